@@ -1,0 +1,1 @@
+"""The CPU back end: explicit vector LLVM IR, compiled for the host."""

@@ -1,0 +1,209 @@
+"""A program as LLVM IR with explicit vectors, which needs no optimiser passes.
+
+The function takes a table of int64: the loop's shape; each operand's address and strides in
+bytes, arguments first; then the counters. It walks the rows of the last axis with whole vectors
+and finishes each one pixel at a time, so that it never touches memory past a row.
+"""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from propagate_kernels.graph import BOOL, Program, Step
+
+
+class Access(NamedTuple):
+    """How an operand lies along a row."""
+
+    pattern: Literal["contiguous", "uniform", "strided"]
+    swapped: bool = False
+
+
+_FLOAT_OPS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
+_INTRINSICS = {"fma": "fma", "sqrt": "sqrt", "abs": "fabs"}
+_COMPARISONS = {
+    "f": {"lt": "fcmp olt", "le": "fcmp ole", "eq": "fcmp oeq"},
+    "i": {"lt": "icmp slt", "le": "icmp sle", "eq": "icmp eq"},
+    "u": {"lt": "icmp ult", "le": "icmp ule", "eq": "icmp eq"},
+}
+
+
+def emit(program: Program, accesses: Sequence[Access], ndim: int, lanes: int) -> str:
+    """The IR of `void kernel(int64 *table)` for a lowered program."""
+    return _Emitter(program, accesses, ndim).module(lanes)
+
+
+def _element(dtype: str) -> str:
+    return {BOOL: "i1", "f4": "float", "f8": "double"}.get(dtype) or f"i{8 * int(dtype[1])}"
+
+
+def _conversion(source: str, target: str) -> str:
+    if target[0] == "f":
+        wider = "fpext" if target > source else "fptrunc"
+        return {"f": wider, "i": "sitofp", "u": "uitofp"}[source[0]]
+    if target[1] > source[1]:
+        return "sext" if source[0] == "i" else "zext"
+    return "trunc" if target[1] < source[1] else "bitcast"
+
+
+class _Emitter:
+    def __init__(self, program: Program, accesses: Sequence[Access], ndim: int) -> None:
+        self.program, self.accesses, self.ndim = program, accesses, ndim
+        self.lines: list[str] = []
+        self.declarations: set[str] = set()
+        self.lanes = 1
+        self.rows: list[str] = []  # each operand's address at the start of the current row
+        self.strides: list[list[str]] = []
+        self.uniforms: dict[int, str] = {}
+
+    def let(self, instruction: str) -> str:
+        name = f"%v{len(self.lines)}"
+        self.lines.append(f"  {name} = {instruction}")
+        return name
+
+    def vector(self, dtype: str) -> str:
+        return f"<{self.lanes} x {_element(dtype)}>"
+
+    def slot(self, index: int) -> str:
+        return self.let(f"getelementptr i64, ptr %table, i64 {index}")
+
+    def entry(self, index: int, kind: str = "i64") -> str:
+        return self.let(f"load {kind}, ptr {self.slot(index)}")
+
+    def advance(self, address: str, count: str | int, stride: str | int) -> str:
+        distance = self.let(f"mul i64 {count}, {stride}")
+        return self.let(f"getelementptr i8, ptr {address}, i64 {distance}")
+
+    def call(self, name: str, result: str, args: Sequence[str]) -> str:
+        self.declarations.add(f"declare {result} @llvm.{name}({', '.join([result] * len(args))})")
+        return self.let(f"call {result} @llvm.{name}({', '.join(f'{result} {a}' for a in args)})")
+
+    def module(self, lanes: int) -> str:
+        shape = [self.entry(axis) for axis in range(self.ndim)]
+        starts = range(self.ndim, self.ndim + len(self.accesses) * (self.ndim + 1), self.ndim + 1)
+        self.rows = [self.entry(start, "ptr") for start in starts]
+        self.strides = [[self.entry(s + 1 + axis) for axis in range(self.ndim)] for s in starts]
+        row_count = "1"
+        for length in shape[:-1]:
+            row_count = self.let(f"mul i64 {row_count}, {length}")
+        whole = self.let(f"and i64 {shape[-1]}, {-lanes}")
+
+        self.lines += ["  br label %row", "row:", "  %r = phi i64 [0, %entry], [%next, %tail.end]"]
+        self.start_row(shape)
+        self.loop("body", "row", lanes, "0", whole)
+        self.loop("tail", "body.end", 1, whole, shape[-1])
+        self.lines += [
+            "  %next = add i64 %r, 1",
+            f"  %more = icmp slt i64 %next, {row_count}",
+            "  br i1 %more, label %row, label %done",
+            "done:",
+            "  ret void",
+        ]
+        header = ["define void @kernel(ptr noalias %table) nounwind {", "entry:"]
+        return "\n".join([*sorted(self.declarations), *header, *self.lines, "}"])
+
+    def start_row(self, shape: Sequence[str]) -> None:
+        rest = "%r"
+        for axis in reversed(range(self.ndim - 1)):
+            index = self.let(f"urem i64 {rest}, {shape[axis]}") if axis else rest
+            rest = self.let(f"udiv i64 {rest}, {shape[axis]}") if axis else rest
+            self.rows = [
+                self.advance(row, index, strides[axis])
+                for row, strides in zip(self.rows, self.strides, strict=True)
+            ]
+        for operand, dtype in enumerate(self.program.argument_dtypes):
+            if self.accesses[operand].pattern == "uniform":
+                load = f"load {_element(dtype)}, ptr {self.rows[operand]}, align 1"
+                self.uniforms[operand] = self.let(load)
+
+    def loop(self, name: str, previous: str, lanes: int, start: str, stop: str) -> None:
+        self.lanes = lanes
+        column = f"%{name}.i"
+        needed = self.let(f"icmp slt i64 {start}, {stop}")
+        self.lines += [
+            f"  br i1 {needed}, label %{name}, label %{name}.end",
+            f"{name}:",
+            f"  {column} = phi i64 [{start}, %{previous}], [%{name}.next, %{name}]",
+        ]
+        values: list[str] = []
+        for step in self.program.steps:
+            if step.op == "argument":
+                values.append(self.load(step.literal, step.dtype, column))
+            else:
+                values.append(self.compute(step, [values[arg] for arg in step.args]))
+        first_output = len(self.accesses) - len(self.program.outputs)
+        for operand, position in enumerate(self.program.outputs, first_output):
+            self.store(operand, self.program.steps[position].dtype, column, values[position])
+        first_counter = self.ndim + len(self.accesses) * (self.ndim + 1)
+        for index, position in enumerate(self.program.counters, first_counter):
+            self.count(index, values[position])
+        self.lines.append(f"  %{name}.next = add i64 {column}, {lanes}")
+        again = self.let(f"icmp slt i64 %{name}.next, {stop}")
+        self.lines += [f"  br i1 {again}, label %{name}, label %{name}.end", f"{name}.end:"]
+
+    def addresses(self, operand: int, column: str) -> list[str]:
+        stride = self.strides[operand][-1]
+        first = self.advance(self.rows[operand], column, stride)
+        return [self.advance(first, lane, stride) for lane in range(self.lanes)]
+
+    def load(self, operand: int, dtype: str, column: str) -> str:
+        vector, element = self.vector(dtype), _element(dtype)
+        access = self.accesses[operand]
+        if access.pattern == "contiguous":
+            address = self.advance(self.rows[operand], column, dtype[1])
+            value = self.let(f"load {vector}, ptr {address}, align 1")
+        elif access.pattern == "uniform":
+            one = self.let(f"insertelement {vector} poison, {element} {self.uniforms[operand]}, i32 0")
+            zeros = f"{self.vector('i4')} zeroinitializer"
+            value = self.let(f"shufflevector {vector} {one}, {vector} poison, {zeros}")
+        else:
+            value = "poison"
+            for lane, address in enumerate(self.addresses(operand, column)):
+                item = self.let(f"load {element}, ptr {address}, align 1")
+                value = self.let(f"insertelement {vector} {value}, {element} {item}, i32 {lane}")
+        if not access.swapped:
+            return value
+        bits = f"u{dtype[1]}"
+        value = self.let(f"bitcast {vector} {value} to {self.vector(bits)}")
+        value = self.call(f"bswap.v{self.lanes}{_element(bits)}", self.vector(bits), [value])
+        return self.let(f"bitcast {self.vector(bits)} {value} to {vector}")
+
+    def store(self, operand: int, dtype: str, column: str, value: str) -> None:
+        vector = self.vector(dtype)
+        if self.accesses[operand].pattern == "contiguous":
+            address = self.advance(self.rows[operand], column, dtype[1])
+            self.lines.append(f"  store {vector} {value}, ptr {address}, align 1")
+            return
+        for lane, address in enumerate(self.addresses(operand, column)):
+            item = self.let(f"extractelement {vector} {value}, i32 {lane}")
+            self.lines.append(f"  store {_element(dtype)} {item}, ptr {address}, align 1")
+
+    def count(self, index: int, condition: str) -> None:
+        bits = self.let(f"bitcast {self.vector(BOOL)} {condition} to i{self.lanes}")
+        found = self.call("ctpop.i64", "i64", [self.let(f"zext i{self.lanes} {bits} to i64")])
+        total = self.let(f"add i64 {self.entry(index)}, {found}")
+        self.lines.append(f"  store i64 {total}, ptr {self.slot(index)}")
+
+    def compute(self, step: Step, args: Sequence[str]) -> str:
+        op, result = step.op, self.vector(step.dtype)
+        if op == "constant":
+            bits = BOOL if step.dtype == BOOL else f"u{step.dtype[1]}"
+            items = ", ".join([f"{_element(bits)} {step.literal}"] * self.lanes)
+            return self.let(f"bitcast {self.vector(bits)} <{items}> to {result}")
+        if op == "select":
+            condition = f"{self.vector(BOOL)} {args[0]}"
+            return self.let(f"select {condition}, {result} {args[1]}, {result} {args[2]}")
+        if op in _INTRINSICS:
+            return self.call(f"{_INTRINSICS[op]}.v{self.lanes}f{8 * int(step.dtype[1])}", result, args)
+
+        source = self.program.steps[step.args[0]].dtype
+        operands = f"{self.vector(source)} {', '.join(args)}"
+        if op in ("convert", "view"):
+            cast = "bitcast" if op == "view" else _conversion(source, step.dtype)
+            return self.let(f"{cast} {operands} to {result}")
+        if op in ("lt", "le", "eq"):
+            return self.let(f"{_COMPARISONS[source[0]][op]} {operands}")
+        if source[0] == "f":
+            return self.let(f"{'fneg' if op == 'neg' else _FLOAT_OPS[op]} {operands}")
+        if op == "shr":
+            return self.let(f"{'ashr' if source[0] == 'i' else 'lshr'} {operands}")
+        return self.let(f"{op} {operands}")

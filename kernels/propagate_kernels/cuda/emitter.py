@@ -1,0 +1,186 @@
+"""A program as the source of a `cupy.ElementwiseKernel`.
+
+CuPy always compiles with `-ftz=true`, and lets the compiler contract a·b + c. So every
+floating-point step, comparisons included, is inline PTX with an explicit rounding, which neither
+setting touches.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from propagate_kernels.graph import BOOL, Program, Step
+
+WORD_PIXELS = 4
+"""Pixels per thread of the word kernel: a float32 result is then one 16-byte store."""
+
+_C_TYPES = {
+    BOOL: "bool",
+    "i1": "signed char",
+    "u1": "unsigned char",
+    "i2": "short",
+    "u2": "unsigned short",
+    "i4": "int",
+    "u4": "unsigned int",
+    "i8": "long long",
+    "u8": "unsigned long long",
+    "f4": "float",
+    "f8": "double",
+}
+_REGISTERS = {"f4": "f", "f8": "d", "i4": "r", "u4": "r", "i8": "l", "u8": "l"}
+_OPERATORS = {"add": "+", "sub": "-", "and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
+_COMPARISONS = {"lt": "<", "le": "<=", "eq": "=="}
+_WORD = f"""
+template <class T> struct alignas(sizeof(T) < 4 ? {WORD_PIXELS} * sizeof(T) : 16) Word {{
+  T lane[{WORD_PIXELS}];
+}};
+"""
+
+
+class Source(NamedTuple):
+    """The arguments of `cupy.ElementwiseKernel`."""
+
+    in_params: str
+    out_params: str
+    operation: str
+    name: str
+    preamble: str
+
+
+def emit_plain(program: Program) -> Source:
+    """One pixel per thread; CuPy does the striding and broadcasting."""
+    args, outs = _names(program)
+    return Source(
+        ", ".join(f"{np.dtype(dtype).name} {name}" for name, dtype in args.items()),
+        _out_params(program, ""),
+        _counted(program, f"pixel({', '.join([*args, *outs, 'found'])});"),
+        "propagate_plain",
+        _pixel_function(program),
+    )
+
+
+def emit_words(program: Program, is_array: Sequence[bool]) -> Source:
+    """Whole words per thread, for contiguous and aligned arrays of `pixels` elements.
+
+    The last thread finishes an odd length one pixel at a time, so that one launch does it all.
+    """
+    args, outs = _names(program)
+    arrays = {name: args[name] for name, flag in zip(args, is_array, strict=True) if flag}
+    words = {name: f"Word<{_C_TYPES[dtype]}>" for name, dtype in (arrays | outs).items()}
+
+    def call(element: str) -> str:
+        operands = [element.format(name) if name in words else name for name in [*args, *outs]]
+        return f"pixel({', '.join([*operands, 'found'])});"
+
+    lines = [
+        f"const long long first = (long long)i * {WORD_PIXELS};",
+        f"if (first + {WORD_PIXELS} <= pixels) {{",
+        *(f"  {words[a]} {a}_word = ((const {words[a]}*)&{a}[0])[i];" for a in arrays),
+        *(f"  {words[out]} {out}_word;" for out in outs),
+        "  #pragma unroll",
+        f"  for (int j = 0; j < {WORD_PIXELS}; ++j) {call('{}_word.lane[j]')}",
+        *(f"  (({words[out]}*)&{out}[0])[i] = {out}_word;" for out in outs),
+        "} else {",
+        "  #pragma unroll 1",
+        f"  for (long long j = first; j < pixels; ++j) {call('(&{}[0])[j]')}",
+        "}",
+    ]
+    params = [f"{'raw ' * (a in arrays)}{np.dtype(dtype).name} {a}" for a, dtype in args.items()]
+    return Source(
+        ", ".join([*params, "int64 pixels"]),
+        _out_params(program, "raw "),
+        _counted(program, "\n".join(lines)),
+        "propagate_words",
+        _WORD + _pixel_function(program),
+    )
+
+
+def _names(program: Program) -> tuple[dict[str, str], dict[str, str]]:
+    """The dtypes of the arguments and of the outputs, by their names in the source."""
+    return (
+        {f"arg{index}": dtype for index, dtype in enumerate(program.argument_dtypes)},
+        {f"out{index}": dtype for index, dtype in enumerate(program.output_dtypes)},
+    )
+
+
+def _out_params(program: Program, prefix: str) -> str:
+    params = [f"{prefix}{np.dtype(t).name} {name}" for name, t in _names(program)[1].items()]
+    return ", ".join(params + ["raw uint64 counts"] * bool(program.counters))
+
+
+def _counted(program: Program, body: str) -> str:
+    additions = [
+        f"if (found[{k}]) atomicAdd(&counts[{k}], (unsigned long long)found[{k}]);"
+        for k in range(len(program.counters))
+    ]
+    return "\n".join([f"int found[{len(additions) or 1}] = {{}};", body, *additions])
+
+
+def _pixel_function(program: Program) -> str:
+    args, outs = _names(program)
+    params = [f"{_C_TYPES[dtype]} {name}" for name, dtype in args.items()]
+    params += [f"{_C_TYPES[dtype]}& {name}" for name, dtype in outs.items()]
+    lines = [_statement(f"v{k}", step, program) for k, step in enumerate(program.steps)]
+    lines += [f"{name} = v{k};" for name, k in zip(outs, program.outputs, strict=True)]
+    lines += [f"found[{index}] += v{k};" for index, k in enumerate(program.counters)]
+    body = "\n  ".join(lines)
+    return f"__device__ __forceinline__ void pixel({', '.join(params)}, int* found) {{\n  {body}\n}}\n"
+
+
+def _statement(name: str, step: Step, program: Program) -> str:
+    args = [f"v{position}" for position in step.args]
+    source = program.steps[step.args[-1]].dtype if args else step.dtype
+    instruction = _instruction(step, source)
+    if instruction is None:
+        return f"const {_C_TYPES[step.dtype]} {name} = {_expression(step, source, args)};"
+    dtype = "u4" if step.dtype == BOOL else step.dtype  # inline PTX cannot return a predicate
+    slots = ", ".join(f"%{index}" for index in range(len(args) + 1))
+    inputs = ", ".join(f'"{_REGISTERS[source]}"({arg})' for arg in args)
+    output = f'"={_REGISTERS[dtype]}"({name}_raw)'
+    return (
+        f'{_C_TYPES[dtype]} {name}_raw; asm("{instruction} {slots};" : {output} : {inputs}); '
+        f"const {_C_TYPES[step.dtype]} {name} = {name}_raw;"
+    )
+
+
+def _ptx_type(dtype: str) -> str:
+    return f"{dtype[0].replace('i', 's')}{8 * int(dtype[1])}"
+
+
+def _instruction(step: Step, source: str) -> str | None:
+    """The PTX for a floating-point step; None for what is safe to leave to the compiler."""
+    if step.op == "convert" and step.dtype[0] == "f":
+        rounding = "" if source == "f4" else ".rn"
+        return f"cvt{rounding}.{_ptx_type(step.dtype)}.{_ptx_type(source)}"
+    if source[0] != "f" or step.op in ("argument", "constant", "select", "view"):
+        return None
+    if step.op in _COMPARISONS:
+        return f"set.{step.op}.u32.{_ptx_type(source)}"
+    rounding = "" if step.op in ("neg", "abs") else ".rn"
+    return f"{step.op}{rounding}.{_ptx_type(source)}"
+
+
+def _expression(step: Step, source: str, args: Sequence[str]) -> str:
+    if step.op == "argument":
+        return f"arg{step.literal}"
+    if step.op == "constant":
+        return _from_bits(f"{step.literal:#x}ull", step.dtype)
+    if step.op == "select":
+        return f"{args[0]} ? {args[1]} : {args[2]}"
+    if step.op == "view":
+        bits = {"f4": "__float_as_uint", "f8": "__double_as_longlong"}.get(source, "")
+        return _from_bits(f"{bits}({args[0]})", step.dtype)
+    if step.op == "convert":
+        return f"({_C_TYPES[step.dtype]}){args[0]}"
+    if step.op in ("add", "sub", "shl"):  # signed overflow is undefined in C++, and wraps in LLVM
+        return f"({_C_TYPES['u' + source[1]]}){args[0]} {_OPERATORS[step.op]} {args[1]}"
+    return f"{args[0]} {(_OPERATORS | _COMPARISONS)[step.op]} {args[1]}"
+
+
+def _from_bits(bits: str, dtype: str) -> str:
+    if dtype == "f4":
+        return f"__uint_as_float((unsigned int){bits})"
+    if dtype == "f8":
+        return f"__longlong_as_double((long long){bits})"
+    return f"({_C_TYPES[dtype]}){bits}"

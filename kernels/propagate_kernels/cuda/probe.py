@@ -1,0 +1,121 @@
+"""Hand out a CUDA kernel only once it has given the CPU's bits on a fixed probe."""
+
+import platform
+import threading
+from collections.abc import Sequence
+from typing import NoReturn
+
+import cupy
+import numpy as np
+
+from propagate_kernels.cpu.launch import CpuDevice
+from propagate_kernels.cuda.kernels import Kernel, Variant
+from propagate_kernels.errors import KernelError
+from propagate_kernels.graph import Array
+
+_LENGTH = 1031  # odd, so that the word kernel's tail runs
+_JUNK = 0xA5
+
+_lock = threading.Lock()
+_trusted: dict[tuple[int, Variant], Kernel] = {}
+
+
+def trusted_kernel(variant: Variant, operands: Sequence[Array]) -> Kernel:
+    """The kernel for a variant, probed with the scalars among these operands if it is new."""
+    key = cupy.cuda.runtime.getDevice(), variant
+    with _lock:
+        if key not in _trusted:
+            kernel = Kernel(variant)
+            scalars = {k: operands[k] for k, kind in enumerate(variant.layouts) if kind == "scalar"}
+            _probe(kernel, scalars)
+            _probe(kernel, _near_one(scalars))
+            _trusted[key] = kernel
+        return _trusted[key]
+
+
+def _near_one(scalars: dict[int, Array]) -> dict[int, Array]:
+    """Scales of order 1, with which even 8-bit codes reach subnormal results."""
+    return {
+        k: np.copysign(1 + k / 16, value).astype(value.dtype) if value.dtype.kind == "f" else value
+        for k, value in scalars.items()
+    }
+
+
+def _values(dtype: np.dtype[np.generic], size: int, scalars: Sequence[Array], seed: int) -> Array:
+    """Ordinary values, the type's extremes, and the scalars, among which are the nodata codes."""
+    random = np.random.default_rng(seed)
+    values = np.exp(random.uniform(0, np.log(127), size))
+    with np.errstate(all="ignore"):
+        if dtype.kind == "f":
+            values *= random.choice([1, 1, 1, 0.01, -1, 1e-40, 1e30], size)
+            special = np.array([0.0, -0.0, np.inf, -np.inf, np.nan], dtype)
+        else:
+            limits = np.iinfo(dtype.str)
+            special = np.array([0, limits.min, limits.max], dtype)
+        special = np.concatenate([special, *(np.ravel(x).astype(dtype) for x in scalars)])
+        values = values.astype(dtype)
+    values[random.choice(size, size // 8)] = random.choice(special, size // 8)
+    return values
+
+
+def _upload(array: Array, layout: str) -> Array:
+    if layout == "scalar":
+        return array
+    if layout == "contiguous":
+        return cupy.asarray(array)
+    return cupy.asarray(np.repeat(array, 2, axis=-1))[..., ::2]
+
+
+def _download(array: Array, layout: str) -> Array:
+    return array.get() if layout == "contiguous" else array.base.get()[..., ::2]
+
+
+def _probe(kernel: Kernel, scalars: dict[int, Array]) -> None:
+    program, _, ndim, layouts = kernel.variant
+    shape = (*(1,) * (ndim - 2), 3, _LENGTH)[-ndim:]
+    size = int(np.prod(shape))
+    args = [
+        scalars[k]
+        if k in scalars
+        else _values(np.dtype(dtype), size, list(scalars.values()), k).reshape(shape)
+        for k, dtype in enumerate(program.argument_dtypes)
+    ]
+    outs = [
+        np.full(size * int(dtype[1]), _JUNK, "u1").view(dtype).reshape(shape)
+        for dtype in program.output_dtypes
+    ]
+    operands = list(map(_upload, [*args, *outs], layouts))
+    counts = kernel(operands)
+    cupy.cuda.get_current_stream().synchronize()
+    results = list(map(_download, operands[len(args) :], layouts[len(args) :]))
+
+    expected_counts = CpuDevice().launch(program, args, outs)
+    for index, (result, expected) in enumerate(zip(results, outs, strict=True)):
+        bits = f"u{expected.itemsize}"
+        both_nan = np.isnan(result) & np.isnan(expected)
+        wrong = (result.view(bits) != expected.view(bits)) & ~both_nan
+        if wrong.any():
+            at = tuple(np.argwhere(wrong)[0])
+            inputs = [np.broadcast_to(arg, shape)[at].item() for arg in args]
+            _refuse(
+                kernel.variant,
+                f"{wrong.sum()} of {size} pixels of output {index} differ; for arguments {inputs} "
+                f"the GPU gave {result[at].item()!r} and the CPU {expected[at].item()!r}",
+            )
+    if counts != expected_counts:
+        _refuse(kernel.variant, f"the GPU counted {counts} and the CPU {expected_counts}")
+
+
+def _refuse(variant: Variant, finding: str) -> NoReturn:
+    runtime = cupy.cuda.runtime
+    steps = " ".join(f"{step.op}:{step.dtype}" for step in variant.program.steps)
+    raise KernelError(
+        "a CUDA kernel disagrees with the CPU on its self-test, so it was not used. "
+        "Run with --backend cpu, and paste this into a bug report:\n"
+        f"  {finding}\n"
+        f"  kernel: {'words' if variant.words else 'plain'}, {variant.ndim}-D, {variant.layouts}\n"
+        f"  steps: {steps}\n"
+        f"  CuPy {cupy.__version__}, NVRTC {cupy.cuda.nvrtc.getVersion()}, "
+        f"driver {runtime.driverGetVersion()}, sm_{cupy.cuda.Device().compute_capability}, "
+        f"NumPy {np.__version__}, {platform.platform()}"
+    )

@@ -1,0 +1,36 @@
+"""What a back end provides."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from propagate_kernels.graph import Array, Program
+
+
+class Device(Protocol):
+    """Memory and launches for one evaluation, on one thread."""
+
+    name: str
+
+    def session(self) -> AbstractContextManager[None]:
+        """Encloses every other call. Fetched arrays are complete when it ends."""
+
+    def load(self, array: Array) -> Array:
+        """The array where this device's kernels can read it."""
+
+    def empty(self, shape: tuple[int, ...], dtype: str) -> Array: ...
+
+    def launch(self, program: Program, args: Sequence[Array], outs: Sequence[Array]) -> list[int]:
+        """Fill `outs`, against which `args` broadcast, and return the program's counts."""
+
+    def fetch(self, array: Array) -> Array:
+        """The array where the caller's inputs were."""
+
+
+def is_on_gpu(array: Array) -> bool:
+    """Whether this is a CuPy array, found without importing CuPy."""
+    return type(array).__module__.partition(".")[0] == "cupy"
+
+
+def to_host(array: Array) -> Array:
+    return array.get() if is_on_gpu(array) else array

@@ -1,0 +1,158 @@
+"""Elementary functions, written once on the IEEE primitives. All return float32.
+
+`benchmarks/accuracy.py` measures their error.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+from propagate_kernels.graph import F32, F64, I32, I64, U32, Node, Program, constant, flatten
+
+# Adding these rounds to an integer, which is then found in the low bits of the sum.
+ROUNDER_32 = 1.5 * 2.0**23
+ROUNDER_64 = 1.5 * 2.0**52
+
+_LN2 = math.log(2)
+_LN2_HEAD = 0.693145751953125  # few enough bits that its multiples are exact in float32
+_HALF_PI_HEAD = float.fromhex("0x1.921fb544p+0")  # 33 bits: exact multiples up to 2**20
+_HALF_PI_TAIL = 6.077100506506192e-11
+_LARGEST_ANGLE = 2.0**20
+
+# A minimax fit of exp on ±ln(2)/2, from the constant term up.
+_EXP = (1.0, 1.0, 4.999999404e-01, 1.666652113e-01, 4.166838899e-02, 8.368735202e-03, 1.381455921e-03)
+
+
+def _polynomial(x: Node, coefficients: Sequence[float]) -> Node:
+    total = constant(coefficients[-1], x.dtype)
+    for coefficient in reversed(coefficients[:-1]):
+        # A float64 fma would need a second helper on processors that have none.
+        total = total.fma(x, coefficient) if x.dtype == F32 else total * x + coefficient
+    return total
+
+
+def _reduce_by_ln2(x: Node) -> tuple[Node, Node]:
+    """k and r with x = k·ln 2 + r. Only the low bits of k mean anything."""
+    rounded = x.to(F32).fma(1 / _LN2, ROUNDER_32)
+    k = rounded - ROUNDER_32
+    if x.dtype == F64:
+        return rounded.view(U32), (x - k.to(F64) * _LN2).to(F32)
+    return rounded.view(U32), k.fma(_LN2_HEAD - _LN2, k.fma(-_LN2_HEAD, x))
+
+
+def _power_of_two(biased_exponent: Node) -> Node:
+    return (biased_exponent << 23).view(F32)
+
+
+def exp(x: Node) -> Node:
+    """A float64 argument is reduced before it is rounded, so a large one loses nothing."""
+    k, r = _reduce_by_ln2(x.clamp(-104.0, 89.0))
+    # 2**k is applied in halves, each a normal number, so that subnormal results round once.
+    both = k + 254
+    half = both >> 1
+    return _polynomial(r, _EXP) * _power_of_two(half) * _power_of_two(both - half)
+
+
+def expm1(x: Node) -> Node:
+    k, r = _reduce_by_ln2(x.clamp(-18.0, 89.0))
+    small = (r * r).fma(_polynomial(r, [1 / math.factorial(n) for n in range(2, 9)]), r)
+    half_scale = _power_of_two(k + 126)  # 2**k itself overflows just before the result does
+    scaled = half_scale.fma(small, half_scale - 0.5) * 2.0
+    return scaled.replace(half_scale.equals(0.5), small)
+
+
+def _wide_log(x: Node) -> Node:
+    """The logarithm of a float32 to about 1e-12, as float64."""
+    subnormal = x < 2.0**-126
+    bits = x.replace(subnormal, x * 2.0**24).view(I32)
+    k = (bits - 0x3F3504F3) >> 23  # the bits of sqrt(1/2): the mantissa comes out near 1
+    mantissa = (bits - (k << 23)).view(F32).to(F64)
+    s = (mantissa - 1.0) / (mantissa + 1.0)
+    twice_atanh = s * _polynomial(s * s, [2 / n for n in range(1, 15, 2)])
+    result = k.replace(subnormal, k - 24).to(F64) * _LN2 + twice_atanh
+    result = result.replace(x.equals(math.inf), math.inf).replace(x.equals(0.0), -math.inf)
+    return result.replace(~(x >= 0.0), math.nan)
+
+
+def log(x: Node) -> Node:
+    return _wide_log(x.to(F32)).to(F32)
+
+
+def log10(x: Node) -> Node:
+    return (_wide_log(x.to(F32)) * (1 / math.log(10))).to(F32)
+
+
+def _is_integer(x: Node) -> Node:
+    size = abs(x).to(F64)
+    return (size >= 2.0**24) | ((size + ROUNDER_64) - ROUNDER_64).equals(size)
+
+
+def power(base: Node, exponent: Node) -> Node:
+    """Follows C's `pow`, also for negative bases, zeros and infinities."""
+    x, y = base.to(F32), exponent.to(F32)
+    size = exp(_wide_log(abs(x)) * y.to(F64))
+    size = size.replace(abs(x).equals(1.0) & abs(y).equals(math.inf), 1.0)
+    whole = _is_integer(y)
+    odd = whole & (abs(y) >= 1.0) & ~_is_integer(y * 0.5)
+    result = size.replace(odd & (x.view(I32) < 0), -size)
+    result = result.replace((x < 0.0) & (x > -math.inf) & ~whole, math.nan)
+    return result.replace(y.equals(0.0) | x.equals(1.0), 1.0)
+
+
+def _quadrant(x: Node) -> tuple[Node, Node, Node]:
+    """k, sin r and cos r with x = k·π/2 + r; NaN where float32 no longer resolves an angle."""
+    wide = x.to(F64)
+    rounded = wide * (2 / math.pi) + ROUNDER_64
+    k = rounded - ROUNDER_64
+    r = ((wide - k * _HALF_PI_HEAD) - k * _HALF_PI_TAIL).to(F32)
+    r = r.replace(abs(x) > _LARGEST_ANGLE, math.nan)
+    square = r * r
+    taylor = [(-1) ** (n // 2) / math.factorial(n) for n in range(11)]
+    sine = (r * square).fma(_polynomial(square, taylor[3::2]), r)
+    return rounded.view(I64).to(I32), sine, _polynomial(square, taylor[0::2])
+
+
+def _turned_sine(x: Node, quarter_turns: int) -> Node:
+    k, sine, cosine = _quadrant(x)
+    k = k + quarter_turns
+    value = sine.replace((k & 1).equals(1), cosine)
+    return value.replace((k & 2).equals(2), -value)
+
+
+def sin(x: Node) -> Node:
+    return _turned_sine(x, 0)
+
+
+def cos(x: Node) -> Node:
+    return _turned_sine(x, 1)
+
+
+def tan(x: Node) -> Node:
+    k, sine, cosine = _quadrant(x)
+    odd = (k & 1).equals(1)
+    return sine.replace(odd, -cosine) / cosine.replace(odd, sine)
+
+
+FUNCTIONS: dict[str, Callable[..., Node]] = {
+    function.__name__: function for function in (exp, expm1, log, log10, power, sin, cos, tan)
+}
+
+
+def lower(program: Program) -> Program:
+    """Expand the elementary functions. Tracing leaves them whole, to keep signatures short."""
+    nodes: list[Node] = []
+    for step in program.steps:
+        args = tuple(nodes[position] for position in step.args)
+        if step.op in FUNCTIONS:
+            nodes.append(FUNCTIONS[step.op](*args))
+        else:
+            nodes.append(Node(step.op, step.dtype, args, step.literal))
+    lowered, arguments = flatten(
+        [nodes[position] for position in program.outputs],
+        [nodes[position] for position in program.counters],
+    )
+    # Expansion may meet the arguments in another order; callers know them by the first.
+    steps = tuple(
+        step._replace(literal=arguments[step.literal].payload) if step.op == "argument" else step
+        for step in lowered.steps
+    )
+    return lowered._replace(steps=steps)

@@ -1,0 +1,5 @@
+"""The one error that the kernels raise on purpose."""
+
+
+class KernelError(Exception):
+    """A formula cannot be compiled or run. The message is written for the end user."""

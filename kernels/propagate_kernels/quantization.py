@@ -1,0 +1,109 @@
+"""Stored codes to values and back, as nodes of the formula's own graph."""
+
+import math
+from dataclasses import dataclass
+from functools import reduce
+from operator import or_
+
+import numpy as np
+
+from propagate_kernels.elementary import ROUNDER_64
+from propagate_kernels.errors import KernelError
+from propagate_kernels.graph import BOOL, F32, F64, I32, I64, U32, Array, Node, argument, constant
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """How codes become values. Each number may be an array that broadcasts against the codes."""
+
+    scale: Array = 1.0
+    offset: Array = 0.0
+    masked: tuple[tuple[Array, Array], ...] = ()
+    """Inclusive ranges of codes that are nodata. Each end must fit the codes' dtype."""
+    clip: tuple[float, float] | None = None
+    recode: tuple[tuple[float, float], ...] = ()
+    """Codes, and the values that they stand for whether masked or not."""
+
+
+def dequantize(
+    codes: Array, mask: Array | None, quantization: Quantization, dtype: str = F32
+) -> tuple[Node, Node]:
+    """The value, as `dtype`, and whether it is nodata. `mask` is true or non-zero at nodata."""
+    stored = _load(codes)
+    value = _scaled(stored, codes.dtype, quantization, dtype)
+    if quantization.clip is not None:
+        value = value.clamp(*(_parameter(limit, dtype) for limit in quantization.clip))
+
+    conditions = [_within(stored, low, high) for low, high in quantization.masked]
+    if codes.dtype.kind == "f":
+        conditions.append(stored.isnan())
+    if mask is not None:
+        conditions.append(~argument(mask.view("u1")).equals(0))
+    nodata = reduce(or_, conditions) if conditions else constant(False, BOOL)
+
+    for code, replacement in quantization.recode:
+        found = stored.isnan() if math.isnan(code) else _within(stored, code, code)
+        value = value.replace(found, _parameter(replacement, dtype))
+        nodata = nodata & ~found
+    # NaN carries nodata through sums, and keeps junk codes off the slow path of subnormals.
+    return value.replace(nodata, math.nan), nodata
+
+
+def quantize(
+    value: Node, dtype: str, scale: float, offset: float, codes: tuple[int, int], nodata: int
+) -> tuple[Node, Node]:
+    """The nearest of `codes` (inclusive), or `nodata` for NaN; and whether the value saturated."""
+    exact = (value.to(F64) - _parameter(offset, F64)) * _parameter(1 / scale, F64)
+    saturated = (exact < codes[0] - 0.5) | (exact > codes[1] + 0.5)
+    limited = exact.clamp(*codes).replace(exact.isnan(), nodata)
+    return (limited + ROUNDER_64).view(I64).to(dtype), saturated
+
+
+def _parameter(value: Array, dtype: str) -> Node:
+    with np.errstate(over="ignore"):
+        return argument(np.asarray(value, dtype))
+
+
+def _load(codes: Array) -> Node:
+    """The codes in a type that holds them exactly and that every back end can compare."""
+    kind, size = codes.dtype.kind, codes.dtype.itemsize
+    if kind not in "biuf":
+        raise KernelError(f"cannot compute with {codes.dtype} values; they must be real numbers")
+    if kind == "b":
+        return argument(codes.view("u1")).to(I32)
+    if kind == "f" and size == 2:
+        return _from_half(argument(codes.view(f"{codes.dtype.byteorder}u2")))
+    if size > 8:  # longdouble has no portable layout
+        with np.errstate(over="ignore"):
+            return argument(codes.astype(F64))
+    return argument(codes).to(I32) if size < 4 else argument(codes)
+
+
+def _from_half(half: Node) -> Node:
+    """Widen float16 by its bits: LLVM's own conversion needs F16C or an outside helper."""
+    bits = half.to(U32)
+    shifted = (bits & 0x7FFF) << 13
+    size = (shifted.view(F32) * 2.0**112).view(U32)
+    size = size.replace((bits & 0x7C00).equals(0x7C00), shifted | 0x7F800000)
+    return (size | ((bits & 0x8000) << 16)).view(F32)
+
+
+def _within(stored: Node, low: Array, high: Array) -> Node:
+    if np.array_equal(low, high):
+        return stored.equals(_parameter(low, stored.dtype))
+    return (stored >= _parameter(low, stored.dtype)) & (stored <= _parameter(high, stored.dtype))
+
+
+def _scaled(stored: Node, source: np.dtype[np.generic], q: Quantization, dtype: str) -> Node:
+    """stored·scale + offset, with the error of a single rounding to `dtype`."""
+    scale = np.asarray(q.scale, F64)
+    shifted = np.any(q.offset)
+    if not shifted and (scale == 1).all():
+        return stored.to(dtype)
+    moderate = ((abs(scale) > 1e-25) & (abs(scale) < 1e25)).all()
+    if dtype == F32 and source.itemsize <= 2 and source.kind != "f" and moderate and not shifted:
+        # The usual packed raster stays off float64, which most GPUs run slowly.
+        head, code = scale.astype(F32), stored.to(F32)
+        return code.fma(_parameter(head, F32), code * _parameter(scale - head, F32))
+    # An offset can cancel the product: 1000 × 1e-4 - 0.1 is -4e-9 in float32.
+    return (stored.to(F64) * _parameter(scale, F64) + _parameter(q.offset, F64)).to(dtype)
