@@ -1,0 +1,69 @@
+"""The errors and the warning that users meet."""
+
+from __future__ import annotations
+
+import difflib
+import importlib
+import re
+import warnings
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from propagate.report import Report
+
+_LOGIN = re.compile(r"(?<=://)[^/\s]*@")
+_QUERY = re.compile(r"((?:://|/vsi)[^\s?'\"]*)\?[^\s'\"]*?(?=:?(?:[\s'\"]|$))")
+
+
+def redact(text: str) -> str:
+    """The text without the logins and queries of its URLs, where credentials travel."""
+    return _QUERY.sub(r"\1", _LOGIN.sub("", text))
+
+
+class PropagateError(Exception):
+    """Bad input or a failed run. The message names the cause and, where there is one, the fix."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(redact(message))
+
+
+class VerificationError(PropagateError):
+    """A result disagrees with float64, so it was not saved. `report` has the details."""
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(f"verification {report.verification}\nNothing was saved.")
+        self.report = report
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.report,)
+
+
+class PropagateWarning(UserWarning):
+    """The result is what was asked for, but something about it deserves a look."""
+
+
+def warn(messages: Iterable[str]) -> None:
+    for message in messages:
+        warnings.warn(message, PropagateWarning, stacklevel=3)
+
+
+def unknown(what: str, word: object, known: Iterable[str]) -> PropagateError:
+    """The error for a misspelt name, with the nearest valid one."""
+    names = {name.lower(): name for name in known}
+    nearest = difflib.get_close_matches(str(word).lower(), names, n=1, cutoff=0.5)
+    hint = f" Did you mean {names[nearest[0]]!r}?" if nearest else ""
+    valid = f" Valid: {', '.join(names.values())}." if len(names) <= 24 else ""
+    return PropagateError(f"unknown {what} {word!r}.{hint}{valid}")
+
+
+def optional_module(name: str, extra: str, purpose: str) -> Any:
+    """Import an optional dependency, or say which extra brings it."""
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise PropagateError(
+            f"{purpose} needs {name.partition('.')[0]}, which does not import ({error}). Install "
+            f"the `{extra}` extra: pip install 'propagate-raster[{extra}]', "
+            f"or '.[{extra}]' in a checkout."
+        ) from error

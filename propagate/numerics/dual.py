@@ -1,0 +1,118 @@
+"""Forward-mode differentiation of a formula.
+
+A `Dual` wraps whatever the formula is being evaluated on, so the derivative joins the kernel's
+graph, the float64 reference and the error bound alike.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from propagate.errors import PropagateError
+
+
+def _power_by_base(f: Any, d: Any, x: Any, y: Any) -> Any:
+    return d * np.where(y == 0, 0.0, y * x ** (y - 1))
+
+
+def _power_by_exponent(f: Any, d: Any, x: Any, y: Any) -> Any:
+    return d * np.where(x == 0, 0.0, f * np.log(x))
+
+
+# For each argument: (result, that argument's derivative, *arguments) -> its share.
+_RULES: dict[str, tuple[Callable[..., Any], ...]] = {
+    "add": (lambda f, d, x, y: d, lambda f, d, x, y: d),
+    "subtract": (lambda f, d, x, y: d, lambda f, d, x, y: -d),
+    "multiply": (lambda f, d, x, y: d * y, lambda f, d, x, y: x * d),
+    "divide": (lambda f, d, x, y: d / y, lambda f, d, x, y: -(f / y) * d),
+    "power": (_power_by_base, _power_by_exponent),
+    "minimum": (
+        lambda f, d, x, y: np.where(x <= y, d, 0.0),
+        lambda f, d, x, y: np.where(x <= y, 0.0, d),
+    ),
+    "maximum": (
+        lambda f, d, x, y: np.where(x >= y, d, 0.0),
+        lambda f, d, x, y: np.where(x >= y, 0.0, d),
+    ),
+    "negative": (lambda f, d, x: -d,),
+    "positive": (lambda f, d, x: d,),
+    "absolute": (lambda f, d, x: np.where(x < 0, -d, d),),
+    "square": (lambda f, d, x: 2 * x * d,),
+    "sqrt": (lambda f, d, x: d / (2 * f),),
+    "exp": (lambda f, d, x: f * d,),
+    "expm1": (lambda f, d, x: np.exp(x) * d,),
+    "log": (lambda f, d, x: d / x,),
+    "log10": (lambda f, d, x: d / (x * math.log(10)),),
+    "sin": (lambda f, d, x: np.cos(x) * d,),
+    "cos": (lambda f, d, x: -np.sin(x) * d,),
+    "tan": (lambda f, d, x: (1 + f * f) * d,),
+    "radians": (lambda f, d, x: np.radians(d),),
+}
+_RULES |= {"fabs": _RULES["absolute"], "deg2rad": _RULES["radians"]}
+_CONDITIONS = ("less", "greater", "equal", "not_equal", "isnan", "logical_")
+
+
+class Dual(NDArrayOperatorsMixin):
+    """A value and its derivative by one operand."""
+
+    wraps_formula_values = True
+
+    def __init__(self, value: Any, derivative: Any) -> None:
+        self.value, self.derivative = value, derivative
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        name = ufunc.__name__
+        values = [value_of(arg) for arg in args]
+        if name.startswith(_CONDITIONS):
+            return ufunc(*values)
+        if name not in _RULES or method != "__call__" or kwargs:
+            raise PropagateError(f"{name} cannot be differentiated as it is used in this formula.")
+        result = ufunc(*values)
+        shares = [
+            rule(result, arg.derivative, *values)
+            for rule, arg in zip(_RULES[name], args, strict=True)
+            if isinstance(arg, Dual)
+        ]
+        return Dual(result, sum(shares[1:], shares[0]))
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if function is np.where and len(args) == 3:
+            condition, *branches = args
+            return Dual(
+                np.where(value_of(condition), *map(value_of, branches)),
+                np.where(value_of(condition), *map(derivative_of, branches)),
+            )
+        if function is np.clip and len(args) == 3:
+            value, low, high = args
+            value = value if low is None else np.maximum(value, low)
+            return value if high is None else np.minimum(value, high)
+        raise PropagateError(f"{function.__name__} cannot be differentiated.")
+
+
+def value_of(number: Any) -> Any:
+    return number.value if isinstance(number, Dual) else number
+
+
+def derivative_of(number: Any) -> Any:
+    return number.derivative if isinstance(number, Dual) else np.float64(0)
+
+
+def with_slope(slope: Callable[[Any], Any]) -> Callable[[Callable[[Any], Any]], Callable[[Any], Any]]:
+    """Give a function its own derivative, where differentiating its steps would lose digits."""
+
+    def decorate(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        @functools.wraps(function)
+        def differentiable(x: Any) -> Any:
+            if isinstance(x, Dual):
+                return Dual(function(x.value), slope(x.value) * x.derivative)
+            return function(x)
+
+        return differentiable
+
+    return decorate

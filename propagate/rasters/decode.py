@@ -1,0 +1,31 @@
+"""Decode stored codes in float64, with NumPy alone.
+
+The kernels have a decoder of their own. If the reference shared it, the two would agree on its bugs.
+"""
+
+import math
+
+import numpy as np
+
+from propagate.rasters.encoding import Array, Block, on_host
+
+
+def decode(block: Block) -> Array:
+    """Physical values, with NaN for nodata."""
+    block = block.map(on_host)
+    codes, encoding = block.codes, block.encoding
+    with np.errstate(all="ignore"):
+        values = np.array(codes, np.float64)
+        if np.any(encoding.scale != 1):
+            values *= encoding.scale
+        if np.any(encoding.offset):
+            values += encoding.offset
+    if encoding.clip is not None:
+        np.clip(values, *encoding.clip, out=values)
+    for low, high in encoding.masked:
+        np.copyto(values, np.nan, where=(codes >= low) & (codes <= high))
+    if block.mask is not None:
+        np.copyto(values, np.nan, where=block.mask)
+    for code, value in encoding.recode:
+        np.copyto(values, value, where=np.isnan(codes) if math.isnan(code) else codes == code)
+    return values

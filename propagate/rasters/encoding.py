@@ -1,0 +1,149 @@
+"""What stored codes mean."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from propagate.operands import Range
+
+Array: TypeAlias = Any
+"""A NumPy, CuPy or Dask array."""
+
+DType: TypeAlias = np.dtype[Any]
+Window: TypeAlias = tuple[slice, ...]
+
+_NOTHING = (1, 0)
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """value = clip(code·scale + offset), unless the code is masked or recoded. NaN is nodata.
+
+    In a `Block`, the scale, offset and masked ends may be arrays with one entry per band.
+    """
+
+    scale: Any = 1.0
+    offset: Any = 0.0
+    masked: tuple[tuple[Any, Any], ...] = ()
+    """Inclusive ranges whose ends the codes' dtype holds exactly."""
+    clip: Range | None = None
+    recode: tuple[tuple[float, float], ...] = ()
+
+    def map_bands(self, change: Callable[[Array], Array]) -> Encoding:
+        def changed(number: Any) -> Any:
+            return change(number) if isinstance(number, np.ndarray) else number
+
+        masked = tuple((changed(low), changed(high)) for low, high in self.masked)
+        return replace(self, scale=changed(self.scale), offset=changed(self.offset), masked=masked)
+
+
+def stack(encodings: Sequence[Encoding], dtype: DType, shape: tuple[int, ...]) -> Encoding:
+    """One encoding for all the bands, whose arrays take this shape."""
+    if len(set(encodings)) == 1:
+        return encodings[0]
+
+    def column(values: Iterable[Any], kind: Any) -> Array:
+        return np.array(list(values), kind).reshape(shape)
+
+    count = max(len(encoding.masked) for encoding in encodings)
+    padded = [(*e.masked, *[_NOTHING] * (count - len(e.masked))) for e in encodings]
+    return replace(
+        encodings[0],
+        scale=column((encoding.scale for encoding in encodings), float),
+        offset=column((encoding.offset for encoding in encodings), float),
+        masked=tuple(
+            (column((r[0] for r in ranges), dtype), column((r[1] for r in ranges), dtype))
+            for ranges in zip(*padded, strict=True)
+        ),
+    )
+
+
+@dataclass(frozen=True)
+class Block:
+    """Part of an operand, as stored. `mask` is true at nodata, besides the encoding's own."""
+
+    codes: Array
+    mask: Array | None
+    encoding: Encoding
+
+    def map(self, change: Callable[[Array], Array]) -> Block:
+        """Apply the same cut or transposition to all that varies by pixel or band."""
+        mask = None if self.mask is None else change(self.mask)
+        return Block(change(self.codes), mask, self.encoding.map_bands(change))
+
+    def __getitem__(self, index: tuple[Any, ...]) -> Block:
+        return self.map(lambda array: cut(array, index))
+
+
+def cut(array: Array, index: tuple[Any, ...]) -> Array:
+    """Index an array as if it had been broadcast, while leaving its axes of length 1 alone."""
+    parts = (part if n != 1 else slice(None) for part, n in zip(index, array.shape, strict=True))
+    return array[(*parts, ...)]
+
+
+def on_host(array: Array) -> Array:
+    return array.get() if hasattr(array, "get") else array
+
+
+def codes_within(span: Range, dtype: DType) -> Range | None:
+    """The range in terms of a dtype's own codes; None if it has none there."""
+    low, high = span
+    if math.isnan(low):
+        return None
+    if dtype.kind == "f":
+        ends = _nearest(low, dtype), _nearest(high, dtype)
+        lost = low == high and (math.isinf(ends[0]) != math.isinf(low) or (low and not ends[0]))
+        return None if lost else ends
+    limits = np.iinfo(dtype)
+    if low > limits.max or high < limits.min:
+        return None
+    low, high = math.ceil(max(low, limits.min)), math.floor(min(high, limits.max))
+    return (low, high) if low <= high else None
+
+
+def nodata_codes(span: Range, dtype: DType) -> Range | None:
+    """Like `codes_within`, for nodata.
+
+    A type's extreme is often typed short, as -3.4e38, or rounded past the end. Either stands for
+    everything out there.
+    """
+    if dtype.kind == "f" and span[0] == span[1]:
+        for edge, beyond in ((3.4e38, 3.41e38), (1.7e308, math.inf)):
+            if edge <= abs(span[0]) <= beyond and math.isfinite(start := _nearest(edge, dtype)):
+                start = min(start, edge if dtype.itemsize > 4 else start)
+                stop = math.inf if edge > 1e308 or dtype.itemsize == 4 else beyond
+                return (start, stop) if span[0] > 0 else (-stop, -start)
+    return codes_within(span, dtype)
+
+
+def codes_outside(span: Range, dtype: DType) -> list[Range]:
+    inside = codes_within(span, dtype)
+    if dtype.kind != "f":
+        limits = np.iinfo(dtype)
+        if inside is None:
+            return [(limits.min, limits.max)]
+        sides = [(limits.min, inside[0] - 1), (inside[1] + 1, limits.max)]
+        return [(low, high) for low, high in sides if low <= high]
+    if inside is None:
+        return [(-math.inf, math.inf)]
+    kind = _narrowest(dtype)
+    with np.errstate(over="ignore"):
+        below = float(np.nextafter(kind(inside[0]), kind(-math.inf)))
+        above = float(np.nextafter(kind(inside[1]), kind(math.inf)))
+    return [(-math.inf, below)] * (inside[0] > -math.inf) + [(above, math.inf)] * (
+        inside[1] < math.inf
+    )
+
+
+def _narrowest(dtype: DType) -> Any:
+    return np.float64 if dtype.itemsize > 8 else dtype.type
+
+
+def _nearest(value: float, dtype: DType) -> float:
+    with np.errstate(over="ignore"):
+        return float(_narrowest(dtype)(value))

@@ -1,0 +1,181 @@
+"""Where a raster's pixels lie."""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+from affine import Affine
+from rasterio.control import GroundControlPoint
+from rasterio.crs import CRS
+from rasterio.rpc import RPC
+
+from propagate.errors import PropagateError
+
+TOLERANCE = 1e-3
+"""Grids that agree everywhere to this share of a pixel are one grid."""
+
+MAX_SIDE, MAX_PIXELS, MAX_BANDS = 2**21, 2**40, 65_535
+
+Transform = tuple[float, ...]
+"""a, b, c, d, e, f, with x = a·column + b·row + c and y = d·column + e·row + f at pixel corners."""
+
+
+@dataclass(frozen=True)
+class Grid:
+    height: int
+    width: int
+    transform: Transform | None = None
+    crs: str | None = None
+    """As WKT."""
+    gcps: tuple[tuple[float, ...], ...] = ()
+    """Row, column, x, y and z of each ground control point."""
+    rpcs: str | None = None
+    """Rational polynomial coefficients, as JSON."""
+    point: bool = False
+    """GeoTIFF's PixelIsPoint. The transform is by corners all the same."""
+    precision: float = TOLERANCE
+    """In pixels. Coarser only where the grid was found from float32 coordinates."""
+
+    @classmethod
+    def of(cls, dataset: Any) -> Grid:
+        """Of an open rasterio dataset."""
+        points, points_crs = dataset.gcps
+        crs = dataset.crs or points_crs
+        return cls(
+            dataset.height,
+            dataset.width,
+            None if dataset.transform.is_identity else tuple(dataset.transform)[:6],
+            crs.to_wkt() if crs else None,
+            tuple((p.row, p.col, p.x, p.y, p.z or 0.0) for p in points),
+            json.dumps(dataset.rpcs.to_dict()) if dataset.rpcs else None,
+            dataset.tags().get("AREA_OR_POINT", "").lower() == "point",
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if key != "precision"}
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> Grid:
+        grid = cls(**stored)
+        transform = grid.transform and tuple(grid.transform)
+        return replace(grid, transform=transform, gcps=tuple(map(tuple, grid.gcps)))
+
+    @property
+    def affine(self) -> Affine:
+        return Affine(*self.transform) if self.transform else Affine.identity()
+
+    @property
+    def is_rectilinear(self) -> bool:
+        return self.transform is not None and self.transform[1] == self.transform[3] == 0
+
+    def profile(self) -> dict[str, Any]:
+        """The arguments with which rasterio writes this grid."""
+        profile: dict[str, Any] = {"height": self.height, "width": self.width, "crs": self.crs}
+        if self.transform:
+            profile["transform"] = self.affine
+        elif self.gcps:
+            profile["gcps"] = [GroundControlPoint(*point) for point in self.gcps]
+            profile["crs"] = self.crs or CRS()
+        if self.rpcs:
+            profile["rpcs"] = RPC(**json.loads(self.rpcs))
+        return profile
+
+    def subset(self, pixels: Transform) -> Grid:
+        """The grid of a slice, given the transform from the slice's pixels to this grid's."""
+        step_x, _, left, _, step_y, top = pixels
+        rpcs = self.rpcs and json.loads(self.rpcs)
+        if rpcs and pixels != (1, 0, 0, 0, 1, 0):
+            for axis, step, start in (("samp", step_x, left), ("line", step_y, top)):
+                rpcs[f"{axis}_off"] = (rpcs[f"{axis}_off"] + 0.5 - start) / step - 0.5
+                rpcs[f"{axis}_scale"] /= step
+        return replace(
+            self,
+            transform=self.transform and compose(self.transform, pixels),
+            gcps=tuple(((r - top) / step_y, (c - left) / step_x, *xyz) for r, c, *xyz in self.gcps),
+            rpcs=json.dumps(rpcs) if rpcs else None,
+        )
+
+    def offset_from(self, other: Grid) -> tuple[float, float]:
+        """The largest distance between matching corners, in the other's columns and rows."""
+        corners = np.array([[0, self.width] * 2, [0, 0, self.height, self.height], [1] * 4])
+        mine, theirs = _matrix(self.affine), _matrix(other.affine)
+        shifts = np.linalg.solve(theirs[:2, :2], ((mine - theirs) @ corners)[:2])
+        column, row = (float(shift[abs(shift).argmax()]) for shift in shifts)
+        return column, row
+
+    def difference(self, other: Grid) -> str | None:
+        """Why the two are not one grid; None if they are."""
+        if self.crs and other.crs and not same_crs(self.crs, other.crs):
+            return "their coordinate systems differ"
+        if (self.transform is None) != (other.transform is None):
+            return "only one of them has a map position"
+        column, row = other.offset_from(self)
+        apart = f"offset by {column:.4g} columns and {row:.4g} rows of pixels"
+        if (self.height, self.width) != (other.height, other.width):
+            return f"their sizes differ, and their corners are {apart}"
+        if not max(abs(column), abs(row)) <= max(self.precision, other.precision):
+            return f"they are {apart}"
+        if self.transform is None and not _close(self._ties(), other._ties()):
+            return "their ground control points or RPCs differ"
+        return None
+
+    def _ties(self) -> list[float]:
+        rpcs = json.loads(self.rpcs or "{}")
+        numbers = [rpcs[key] for key in sorted(rpcs) if not key.startswith("err")]
+        return [x for group in (*self.gcps, *numbers) for x in np.ravel(group)]
+
+    def __str__(self) -> str:
+        parts = [f"{self.width} × {self.height} pixels"]
+        if self.transform:
+            a, b, c, d, e, f = self.transform
+            parts.append(f"size ({a:.10g}, {e:.10g}), origin ({c:.12g}, {f:.12g})")
+            parts += [f"rotation ({b:.6g}, {d:.6g})"] * (not self.is_rectilinear)
+        parts += [f"{len(self.gcps)} ground control points"] * bool(self.gcps)
+        parts += ["RPCs"] * bool(self.rpcs) + ["PixelIsPoint"] * self.point
+        if not (self.transform or self.gcps or self.rpcs):
+            parts.append("no georeferencing")
+        return ", ".join([*parts, _crs_name(self.crs) if self.crs else "no CRS"])
+
+
+def compose(outer: Transform, inner: Transform) -> Transform:
+    return tuple((_matrix(outer) @ _matrix(inner))[:2].ravel().tolist())
+
+
+def _matrix(transform: Any) -> Any:
+    return np.reshape([*tuple(transform)[:6], 0, 0, 1], (3, 3))
+
+
+def _close(first: list[float], second: list[float]) -> bool:
+    return len(first) == len(second) and np.allclose(first, second, rtol=1e-12, atol=1e-12)
+
+
+@functools.lru_cache(maxsize=64)
+def same_crs(first: str, second: str) -> bool:
+    if first == second or CRS.from_wkt(first) == CRS.from_wkt(second):
+        return True
+    import pyproj  # a raster's x is its easting or longitude, whatever order the CRS lists
+
+    return pyproj.CRS(first).equals(pyproj.CRS(second), ignore_axis_order=True)
+
+
+def _crs_name(wkt: str) -> str:
+    crs = CRS.from_wkt(wkt)
+    authority = crs.to_authority(confidence_threshold=90)
+    return ":".join(authority) if authority else str(crs.to_proj4() or wkt.split('"')[1])
+
+
+def require_supported(name: str, bands: int, grid: Grid) -> None:
+    """Refuse an absurd or damaged header before anything is allocated for it."""
+    sides = grid.height, grid.width
+    if max(sides) > MAX_SIDE or bands > MAX_BANDS or bands * math.prod(sides) > MAX_PIXELS:
+        raise PropagateError(
+            f"{name} declares {bands:,} bands of {grid.width:,} × {grid.height:,} pixels. The "
+            f"limits are {MAX_SIDE:,} pixels a side, {MAX_BANDS:,} bands and 2^40 pixels in all."
+        )
+    if grid.transform and not (np.isfinite(grid.transform).all() and grid.affine.determinant):
+        raise PropagateError(f"{name} has a transform that places no pixel: {grid.transform}.")

@@ -1,0 +1,216 @@
+"""Frames from xarray's coordinates and back, in the conventions of CF, rioxarray and odc-geo."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyproj
+import xarray as xr
+
+from propagate.errors import PropagateError
+from propagate.rasters.encoding import Array
+from propagate.rasters.frame import Coordinate, Frame
+from propagate.rasters.grid import TOLERANCE, Grid, Transform
+
+GRID_MAPPING = "spatial_ref"
+
+_NAMES = (("y", "lat", "latitude", "northing"), ("x", "lon", "longitude", "easting"))
+_STANDARD_NAMES = (("projection_y_coordinate", "latitude"), ("projection_x_coordinate", "longitude"))
+_PIXELS = "pixel"
+_BAND_NUMBER = "band number in the file"
+
+
+def frame_of(array: xr.DataArray) -> Frame:
+    mapping = _grid_mapping(array)
+    coords = {
+        str(name): Coordinate(
+            tuple(map(str, coord.dims)),
+            coord.values,
+            {key: value for key, value in coord.attrs.items() if key != "bounds"},
+            binding=coord.attrs.get("long_name") != _BAND_NUMBER,
+        )
+        for name, coord in array.coords.items()
+        if not _is_grid_mapping(coord) and coord.chunks is None
+    }
+    frame = Frame({str(dim): size for dim, size in array.sizes.items()}, coords)
+    spatial = tuple(dim for axis in (0, 1) if (dim := _spatial_dim(frame, axis)))
+    if len(spatial) < 2 or 0 in frame.shape:
+        return frame
+    grid = _grid(frame, spatial, mapping)
+    if grid is not None and not grid.is_rectilinear:
+        coords = {name: coord for name, coord in coords.items() if name not in (*spatial, "xc", "yc")}
+    return Frame(frame.sizes, coords, grid, spatial if grid else ())
+
+
+def to_xarray(frame: Frame, data: Array, attrs: Mapping[str, Any], name: str) -> xr.DataArray:
+    coords = {
+        key: xr.Variable(c.dims, c.values, _label_attrs(key, c)) for key, c in frame.coords.items()
+    }
+    grid = frame.grid
+    if grid is not None:
+        crs = pyproj.CRS(grid.crs) if grid.crs else None
+        coords = _axes(grid, frame.spatial, crs) | coords
+        coords[GRID_MAPPING] = xr.Variable((), 0, _mapping_attrs(grid, crs))
+    array = xr.DataArray(data, coords, frame.dims, name, dict(attrs))
+    if grid is not None:
+        array.encoding["grid_mapping"] = GRID_MAPPING
+    return array
+
+
+def _label_attrs(name: str, coord: Coordinate) -> dict[str, Any]:
+    numbered = name == "band" and not coord.binding
+    return dict(coord.attrs) | ({"long_name": _BAND_NUMBER} if numbered else {})
+
+
+def _axes(grid: Grid, dims: tuple[str, ...], crs: pyproj.CRS | None) -> dict[str, xr.Variable]:
+    """Map coordinates where rows and columns follow the map's axes, and else pixel positions."""
+    a, _, c, _, e, f = grid.transform if grid.transform and grid.is_rectilinear else (1, 0, 0, 0, 1, 0)
+    described = {axis.get("axis"): axis for axis in crs.cs_to_cf()} if crs else {}
+    axes = {}
+    for dim, axis, size, step, start in zip(
+        dims, "YX", (grid.height, grid.width), (e, a), (f, c), strict=True
+    ):
+        attrs = described.get(axis, {}) if grid.is_rectilinear else {"units": _PIXELS}
+        axes[dim] = xr.Variable(dim, (np.arange(size) + 0.5) * step + start, attrs)
+        if grid.transform and not grid.is_rectilinear:
+            axes[dim].encoding["_transform"] = grid.transform  # where odc-geo looks
+    return axes
+
+
+def _mapping_attrs(grid: Grid, crs: pyproj.CRS | None) -> dict[str, Any]:
+    attrs = crs.to_cf() | {"crs_wkt": grid.crs, "spatial_ref": grid.crs} if crs else {}
+    attrs["GeoTransform"] = " ".join(map(str, grid.affine.to_gdal()))
+    if grid.gcps:
+        features = [
+            {
+                "type": "Feature",
+                "properties": {"id": str(number), "info": "", "row": row, "col": column},
+                "geometry": {"type": "Point", "coordinates": position},
+            }
+            for number, (row, column, *position) in enumerate(grid.gcps, 1)
+        ]
+        attrs["gcps"] = json.dumps({"type": "FeatureCollection", "features": features})
+    if grid.rpcs:
+        attrs["rpcs"] = grid.rpcs
+    return attrs | ({"AREA_OR_POINT": "Point"} if grid.point else {})
+
+
+def _is_grid_mapping(coord: xr.DataArray) -> bool:
+    return not {"crs_wkt", "spatial_ref", "grid_mapping_name", "GeoTransform"}.isdisjoint(coord.attrs)
+
+
+def _grid_mapping(array: xr.DataArray) -> dict[str, Any]:
+    named = array.encoding.get("grid_mapping") or array.attrs.get("grid_mapping")
+    found = [coord for coord in array.coords.values() if _is_grid_mapping(coord)]
+    found.sort(key=lambda coord: coord.name != named)
+    own = {key: array.attrs[key] for key in ("crs", "AREA_OR_POINT") if key in array.attrs}
+    return own | (found[0].attrs if found else {})
+
+
+def _spatial_dim(frame: Frame, axis: int) -> str | None:
+    for dim in frame.dims:
+        attrs = frame.coords[dim].attrs if dim in frame.coords else {}
+        if (
+            dim.lower() in _NAMES[axis]
+            or attrs.get("standard_name") in _STANDARD_NAMES[axis]
+            or attrs.get("axis") == "YX"[axis]
+        ):
+            return dim
+    return None
+
+
+def _crs(mapping: Mapping[str, Any]) -> str | None:
+    text = mapping.get("crs_wkt") or mapping.get("spatial_ref")
+    try:
+        if text or "grid_mapping_name" not in mapping:
+            stated = text or mapping.get("crs")
+            crs = pyproj.CRS(stated) if stated else None
+            return text if "[" in str(text) else crs.to_wkt() if crs else None
+        return pyproj.CRS.from_cf(dict(mapping)).to_wkt()
+    except (pyproj.exceptions.CRSError, KeyError) as error:
+        raise PropagateError(f"the array's coordinate system cannot be read: {error}") from None
+
+
+def _stored_grid(height: int, width: int, mapping: Mapping[str, Any]) -> Grid:
+    """The grid as the attributes give it. They do not follow a slice; the coordinates do."""
+    words = str(mapping.get("GeoTransform", "")).split()
+    c, a, b, f, d, e = map(float, words) if len(words) == 6 else (0, 1, 0, 0, 0, 1)
+    points = mapping.get("gcps", {"features": []})
+    features = (json.loads(points) if isinstance(points, str) else points)["features"]
+    rpcs = mapping.get("rpcs")
+    return Grid(
+        height,
+        width,
+        None if (a, b, c, d, e, f) == (1, 0, 0, 0, 1, 0) else (a, b, c, d, e, f),
+        _crs(mapping),
+        tuple(
+            (p["properties"]["row"], p["properties"]["col"], *p["geometry"]["coordinates"])
+            for p in features
+        ),
+        rpcs if isinstance(rpcs, str | None) else json.dumps(rpcs),
+        str(mapping.get("AREA_OR_POINT")).lower() == "point",
+    )
+
+
+def _grid(frame: Frame, dims: tuple[str, ...], mapping: Mapping[str, Any]) -> Grid | None:
+    """None where the pixels are not evenly spaced, or nothing says where they are."""
+    stored = _stored_grid(frame.sizes[dims[0]], frame.sizes[dims[1]], mapping)
+    if not all(dim in frame.coords for dim in dims):
+        if "xc" in frame.coords and "yc" in frame.coords and stored.transform:
+            return replace(stored, transform=_from_centres(frame, dims, stored.transform))
+        return stored if stored.transform or stored.gcps or stored.rpcs else None
+    y, x = (frame.coords[dim] for dim in dims)
+    in_pixels = x.attrs.get("units") == _PIXELS
+    hint = stored.transform if stored.is_rectilinear and not in_pixels else None
+    rows = _spacing(y.values, hint[4] if hint else 1.0 if in_pixels else None)
+    columns = _spacing(x.values, hint[0] if hint else 1.0 if in_pixels else None)
+    if rows is None or columns is None:
+        return None
+    found = (columns[0], 0.0, columns[1], 0.0, rows[0], rows[1])
+    if in_pixels or (stored.transform is None and found == (1, 0, 0, 0, 1, 0)):
+        return stored.subset(found)
+    factor = _unit_factor(x.attrs.get("units"), stored.crs)
+    found = tuple(factor * term for term in found)  # type: ignore[assignment]
+    grid = replace(stored, transform=found, precision=max(rows[2], columns[2]))
+    # The stored transform has all its digits, where coordinates have been through rounding.
+    return stored if hint and grid.difference(stored) is None else grid
+
+
+def _unit_factor(units: str | None, crs: str | None) -> float:
+    """CF files often give in kilometres the coordinates of a projection that is in metres."""
+    if crs and str(units).lower() in ("km", "kilometer", "kilometers", "kilometre", "kilometres"):
+        return 1000 / pyproj.CRS(crs).axis_info[0].unit_conversion_factor
+    return 1.0
+
+
+def _spacing(centres: Array, usual_step: float | None) -> tuple[float, float, float] | None:
+    """The step, the first pixel's edge, and the precision in pixels; None if uneven."""
+    if centres.dtype.kind not in "iuf":
+        return None
+    exact = centres.astype(float)
+    step = (exact[-1] - exact[0]) / (len(exact) - 1) if len(exact) > 1 else usual_step
+    if not step or not math.isfinite(step):
+        return None
+    rounding = float(np.spacing(abs(centres).max())) if centres.dtype.kind == "f" else 0.0
+    precision = max(TOLERANCE, min(2 * rounding / abs(step), 0.1))
+    if not abs(exact - (exact[0] + step * np.arange(len(exact)))).max() <= precision * abs(step):
+        return None
+    return float(step), float(exact[0] - step / 2), precision
+
+
+def _from_centres(frame: Frame, dims: tuple[str, ...], stored: Transform) -> Transform:
+    """A rotated grid's transform, from rioxarray's two-dimensional coordinates."""
+    terms: list[float] = []
+    for name, (across, down) in (("xc", stored[0:2]), ("yc", stored[3:5])):
+        coord = frame.coords[name]
+        centres = coord.values if coord.dims == dims else coord.values.T
+        rows, columns = (size - 1 for size in centres.shape)
+        across = (centres[0, -1] - centres[0, 0]) / columns if columns else across
+        down = (centres[-1, 0] - centres[0, 0]) / rows if rows else down
+        terms += [across, down, centres[0, 0] - (across + down) / 2]
+    return tuple(map(float, terms))

@@ -1,0 +1,101 @@
+"""What a run did and found."""
+
+from __future__ import annotations
+
+import html
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from propagate.version import __version__
+
+REPORT_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Verification:
+    """The comparison with float64."""
+
+    status: Literal["passed", "failed", "unverified"]
+    mode: str = "off"
+    checked: int = 0
+    """Pixels whose finite value was compared. Masks are compared besides."""
+    inconclusive: int = 0
+    """Pixels that lie within a bound which is too wide to vouch for them."""
+    failed: int = 0
+    max_rel_error: float | None = None
+    detail: str = ""
+    """The worst pixel of a failure, or why nothing was verified."""
+
+    def __str__(self) -> str:
+        if self.status == "unverified":
+            return f"unverified: {self.detail}"
+        if self.status == "failed":
+            return f"failed at {self.failed:,} pixels. {self.detail}"
+        doubtful = f", {self.inconclusive:,} inconclusive" if self.inconclusive else ""
+        return (
+            f"passed ({self.mode}): {self.checked:,} pixels against float64{doubtful}, "
+            f"largest relative error {self.max_rel_error:.2g}"
+        )
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """The outcome of `save` or `verify`. `min` and `max` are over the finite pixels."""
+
+    quantity: str
+    units: str | None
+    backend: str
+    pixels: int
+    valid: int
+    min: float | None
+    max: float | None
+    verification: Verification
+    warnings: list[str] = field(default_factory=list)
+    counts: dict[str, int] = field(default_factory=dict)
+    """Pixels in each special case that the model or the packing looks for."""
+    inputs: dict[str, str] = field(default_factory=dict)
+    """How each operand was decoded."""
+    output: str | None = None
+    seconds: float = 0.0
+    sigma: Report | None = None
+    """The report of the uncertainty that was computed in the same pass."""
+
+    @property
+    def passed(self) -> bool:
+        """True only if pixels were compared with float64 and all agreed."""
+        return self.verification.status == "passed" and (self.sigma is None or self.sigma.passed)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format": REPORT_FORMAT, "propagate": __version__, **asdict(self)}
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=2, allow_nan=False) + "\n"
+
+    def _rows(self) -> list[tuple[str, str]]:
+        share = f" ({self.valid / self.pixels:.1%})" if self.pixels else ""
+        units = "" if self.units in (None, "1") else f" {self.units}"
+        span = "no finite value" if self.min is None else f"{self.min:.6g} to {self.max:.6g}{units}"
+        rows = [
+            *self.inputs.items(),
+            ("back end", f"{self.backend}, {self.seconds:.2f} s"),
+            ("valid", f"{self.valid:,} of {self.pixels:,} pixels{share}"),
+            ("range", f"{span} ({self.quantity})"),
+            ("verification", str(self.verification)),
+            *(("warning", warning) for warning in self.warnings),
+            *([("output", self.output)] if self.output else []),
+        ]
+        if self.sigma is not None:
+            own = [row for row in self.sigma._rows() if row not in rows]
+            rows += [(f"sigma {name}", text) for name, text in own]
+        return rows
+
+    def __repr__(self) -> str:
+        rows = self._rows()
+        width = max(len(name) for name, _ in rows)
+        return "\n".join(f"{name:<{width}}  {text}" for name, text in rows)
+
+    def _repr_html_(self) -> str:
+        row = '<tr><th style="text-align:left">{}</th><td style="text-align:left">{}</td></tr>'
+        body = "".join(row.format(*map(html.escape, cells)) for cells in self._rows())
+        return f"<table>{body}</table>"

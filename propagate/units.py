@@ -1,0 +1,160 @@
+"""The units of the operands, in their ordinary spellings."""
+
+import math
+import re
+import unicodedata
+from dataclasses import dataclass
+from typing import Literal
+
+from propagate.errors import PropagateError, unknown
+
+Kind = Literal["length", "extinction", "angle", "temperature", "energy", "dimensionless"]
+
+# Exact, by the definition of the SI.
+BOLTZMANN = 1.380649e-23  # J/K
+AVOGADRO = 6.02214076e23  # 1/mol
+ELEMENTARY_CHARGE = 1.602176634e-19  # C
+PLANCK = 6.62607015e-34  # J s
+LIGHT_SPEED = 299_792_458.0  # m/s
+
+DB_PER_NEPER = 10 / math.log(10)
+"""Decibels of power per unit of optical depth."""
+
+
+@dataclass(frozen=True)
+class Unit:
+    """value·factor + offset is in m, 1/m, rad or K. Energies are E/k, in K."""
+
+    symbol: str
+    factor: float = 1.0
+    offset: float = 0.0
+
+
+def _spelt(*entries: tuple[Unit, str]) -> dict[str, Unit]:
+    return {name: unit for unit, names in entries for name in (unit.symbol.lower(), *names.split())}
+
+
+_PER_MOLE = 1 / (AVOGADRO * BOLTZMANN)
+_LENGTHS = _spelt(
+    (Unit("m"), "meter"),
+    (Unit("km", 1e3), "kilometer"),
+    (Unit("dm", 0.1), "decimeter"),
+    (Unit("cm", 0.01), "centimeter"),
+    (Unit("mm", 1e-3), "millimeter"),
+    (Unit("um", 1e-6), "μm micrometer micron"),
+    (Unit("Mm", 1e6), "megameter"),
+    (Unit("ft", 0.3048), "foot feet"),
+) | {"mm": Unit("mm", 1e-3)}
+_LOSSES = {"1": 1.0, "Np": 1.0, "dB": 1 / DB_PER_NEPER, "dB20": 0.5 / DB_PER_NEPER}
+_UNITS: dict[Kind, dict[str, Unit]] = {
+    "length": _LENGTHS,
+    "extinction": {
+        f"{loss.lower()}/{name}": Unit(f"{loss}/{length.symbol}", factor / length.factor)
+        for loss, factor in _LOSSES.items()
+        for name, length in _LENGTHS.items()
+    },
+    "angle": _spelt(
+        (Unit("deg", math.pi / 180), "degree ° arcdegree angulardegree"),
+        (Unit("rad"), "radian"),
+        (Unit("cos", math.nan), "cosine"),
+    ),
+    "temperature": _spelt(
+        (Unit("K"), "kelvin degk degreek degreesk °k degreekelvin degreeskelvin"),
+        (
+            Unit("degC", offset=273.15),
+            "°c c celsius degreec degreesc degreecelsius degreescelsius degcelsius",
+        ),
+    ),
+    "energy": _spelt(
+        (Unit("eV", ELEMENTARY_CHARGE / BOLTZMANN), "electronvolt"),
+        (Unit("meV", 1e-3 * ELEMENTARY_CHARGE / BOLTZMANN), ""),
+        (Unit("J", 1 / BOLTZMANN), "joule"),
+        (Unit("J/mol", _PER_MOLE), "j/mole"),
+        (Unit("kJ/mol", 1e3 * _PER_MOLE), "kj/mole"),
+        (Unit("kcal/mol", 4184 * _PER_MOLE), "kcal/mole"),
+        (Unit("1/cm", 100 * PLANCK * LIGHT_SPEED / BOLTZMANN), ""),
+        (Unit("K"), "kelvin"),
+    ),
+    "dimensionless": _spelt(
+        (Unit("1"), "- ~ dimensionless unitless none n/a linear fraction m2/m2 m2m-2 m/m"),
+    ),
+}
+_SUGGESTED: dict[Kind, tuple[str, ...]] = {
+    "length": ("m", "km", "cm", "mm", "ft", "metre", "kilometre"),
+    "extinction": ("1/m", "1/km", "m-1", "Np/m", "dB/m", "dB/km", "dB20/m"),
+    "angle": ("deg", "rad", "cos", "degrees", "radians"),
+    "temperature": ("K", "degC", "kelvin", "celsius"),
+    "energy": ("eV", "J", "J/mol", "kJ/mol", "kcal/mol", "1/cm", "K"),
+    "dimensionless": ("1",),
+}
+
+
+def normal_form(text: str) -> str:
+    """One spelling for `dB km⁻¹`, `dB per km` and `db/km`."""
+    text = unicodedata.normalize("NFKC", text.replace("º", "°")).replace("−", "-").strip()
+    # Letter case matters only where M could be mega or milli.
+    text = re.sub(r"\bM(?=eV\b)", "mega", re.sub(r"\bMm\b", "megameter", text))
+    text = text.lower().replace("metre", "meter").replace("_", " ")
+    text = re.sub(r"\^|\*\*|[(){}]", "", re.sub(r"\bper\b", "/", text))
+    if inverse := re.fullmatch(r"(?:(\w+)[ .*·]+)?([^\W\d]+) ?-1", text):
+        text = f"{inverse[1] or ''}/{inverse[2]}"
+    text = re.sub("decibels?", "db", re.sub("nepers?", "np", "".join(text.split())))
+    return "1" + text if text.startswith("/") else text
+
+
+def find(text: str, kind: Kind) -> Unit | None:
+    name = normal_form(text)
+    plural = len(name) > 4 and name.endswith("s")  # not `ms`
+    return _UNITS[kind].get(name) or (_UNITS[kind].get(name[:-1]) if plural else None)
+
+
+def is_decibel(text: str | None) -> bool:
+    """Whether a signal is in dB, with or without a reference such as dBm or dBZ."""
+    return text is not None and re.fullmatch(r"db[a-z]{0,2}", normal_form(text)) is not None
+
+
+def ratio(text: str, other: str) -> float | None:
+    """How many of `other` make a difference of one `text`; None if they cannot be compared."""
+    if normal_form(text) == normal_form(other):
+        return 1.0
+    for kind in _UNITS:
+        if (first := find(text, kind)) and (second := find(other, kind)):
+            factor = 1.0 if first == second else first.factor / second.factor
+            return None if math.isnan(factor) else factor
+    return None
+
+
+@dataclass(frozen=True)
+class Stated:
+    """What is known about an operand's unit."""
+
+    name: str
+    text: str | None = None
+    form: Literal["number", "file", "array"] = "number"
+    by_user: bool = False
+    """False for a unit that came with the data, which is read only where it matters."""
+
+    @property
+    def is_plain(self) -> bool:
+        return self.text is None or find(self.text, "dimensionless") is not None
+
+    def require(self, kind: Kind, reason: str = "") -> Unit:
+        """The unit, which must be of this kind."""
+        example = _SUGGESTED[kind][0]
+        fix = {
+            "number": f"Write it after the number, as in '2 {example}'.",
+            "file": f"Add it to the file, as in FILE,units={example}.",
+            "array": f"Set attrs['units'], or pass (array, {example!r}).",
+        }[self.form]
+        if self.text is None or (self.is_plain and kind != "dimensionless"):
+            choices = ", ".join(_SUGGESTED[kind][:3])
+            raise PropagateError(f"{self.name} needs units of {kind} ({choices}){reason}. {fix}")
+        if unit := find(self.text, kind):
+            return unit
+        problem = unknown(f"{kind} unit", self.text, _SUGGESTED[kind])
+        raise PropagateError(f"{self.name}: {problem}" + ("" if self.by_user else f" {fix}"))
+
+    def require_plain(self) -> None:
+        """Refuse a unit that the user gave and that would be ignored."""
+        if self.by_user and not self.is_plain:
+            raise PropagateError(f"{self.name} is a plain number; remove the unit {self.text!r}.")
