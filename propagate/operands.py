@@ -27,11 +27,6 @@ class Constant:
     value: float | tuple[float, ...]
     units: str | None = None
 
-    def __post_init__(self) -> None:
-        values = self.value if isinstance(self.value, tuple) else (self.value,)
-        if not values or any(map(math.isnan, values)):
-            raise PropagateError(f"{self} is not a number, so every pixel would be nodata.")
-
     def __str__(self) -> str:
         number = list(self.value) if isinstance(self.value, tuple) else self.value
         return f"{number} {self.units or ''}".strip()
@@ -110,9 +105,13 @@ def parse_constant(text: str) -> Constant | None:
         items, closed, units = text[1:].partition("]")
         if not closed:
             raise PropagateError(f"{text!r} has no closing ]. Quote it: '[0.05, 0.08] 1/m'.")
-        if re.search(r",0[0-9]", items) or (re.search(r"\d,\d", items) and re.search("[ ;]", items)):
+        if re.search(r",0[0-9]", items) or (
+            re.search(r"\d,\d", items) and re.search("[ ;]", items)
+        ):
             raise PropagateError(_DECIMAL_COMMA.format(text))
-        return Constant(tuple(float(_finite(item)) for item in items.split(",")), units.strip() or None)
+        return Constant(
+            tuple(float(_finite(item)) for item in items.split(",")), units.strip() or None
+        )
     if re.fullmatch(r"[+-]?(nan|inf|infinity)", text, re.IGNORECASE):
         return Constant(float(text))
     if not (found := re.fullmatch(f"({_NUMBER})(.*)", text, re.DOTALL)):
@@ -170,7 +169,9 @@ def file_spec_from_keywords(path: str, keys: Mapping[str, Any]) -> FileSpec:
         try:
             if key in _REPEATABLE and value is not None:
                 repeats = list(value.items()) if isinstance(value, Mapping) else value
-                parsed[key] = tuple(map(_KEYS[key], repeats if isinstance(repeats, list) else [value]))
+                parsed[key] = tuple(
+                    map(_KEYS[key], repeats if isinstance(repeats, list) else [value])
+                )
             elif value is not None:
                 parsed[key] = _KEYS[key](value)
         except PropagateError as error:

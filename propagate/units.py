@@ -108,6 +108,10 @@ def find(text: str, kind: Kind) -> Unit | None:
     return _UNITS[kind].get(name) or (_UNITS[kind].get(name[:-1]) if plural else None)
 
 
+def kinds_of(text: str) -> list[str]:
+    return [kind for kind in _UNITS if find(text, kind)]
+
+
 def is_decibel(text: str | None) -> bool:
     """Whether a signal is in dB, with or without a reference such as dBm or dBZ."""
     return text is not None and re.fullmatch(r"db[a-z]{0,2}", normal_form(text)) is not None

@@ -19,7 +19,15 @@ _HALF_PI_TAIL = 6.077100506506192e-11
 _LARGEST_ANGLE = 2.0**20
 
 # A minimax fit of exp on ±ln(2)/2, from the constant term up.
-_EXP = (1.0, 1.0, 4.999999404e-01, 1.666652113e-01, 4.166838899e-02, 8.368735202e-03, 1.381455921e-03)
+_EXP = (
+    1.0,
+    1.0,
+    4.999999404e-01,
+    1.666652113e-01,
+    4.166838899e-02,
+    8.368735202e-03,
+    1.381455921e-03,
+)
 
 
 def _polynomial(x: Node, coefficients: Sequence[float]) -> Node:

@@ -1,5 +1,6 @@
 """Accumulation along an axis, as a loop of ordinary elementwise kernels in float64."""
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -36,7 +37,7 @@ class Fold:
         order = range(shape[self.axis])[:: -1 if self.reverse else 1]
 
         if self.kind == "before":
-            moves = list(zip(order, order[1:], strict=False))
+            moves = list(itertools.pairwise(order))
         else:
             moves = [(layer, 0) for layer in order]
             shape[self.axis] = 1

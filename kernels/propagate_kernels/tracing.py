@@ -65,6 +65,9 @@ def _unsupported(what: str) -> NoReturn:
 class Traced(NDArrayOperatorsMixin):
     """Stands in for an array, and records what NumPy is asked to do with it."""
 
+    wraps_formula_values = False
+    """True in types that wrap stand-ins, and so must have the first turn at an operation."""
+
     def __init__(self, node: Node) -> None:
         self.node = node
 
@@ -105,6 +108,11 @@ class Traced(NDArrayOperatorsMixin):
 
     def __getitem__(self, index: Any) -> NoReturn:
         _unsupported("indexing")
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(name)
+        _unsupported(f"the array attribute .{name}")
 
 
 def as_number(value: Any, dtype: str) -> Node:

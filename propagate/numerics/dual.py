@@ -103,7 +103,9 @@ def derivative_of(number: Any) -> Any:
     return number.derivative if isinstance(number, Dual) else np.float64(0)
 
 
-def with_slope(slope: Callable[[Any], Any]) -> Callable[[Callable[[Any], Any]], Callable[[Any], Any]]:
+def with_slope(
+    slope: Callable[[Any], Any],
+) -> Callable[[Callable[[Any], Any]], Callable[[Any], Any]]:
     """Give a function its own derivative, where differentiating its steps would lose digits."""
 
     def decorate(function: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -227,7 +227,9 @@ def _elementary(name: str, operands: list[Interval]) -> Interval:
     ulps = ULP_BOUNDS[name] + operands[0].wide  # a reduced float64 argument is rounded once more
 
     def loosened(end: Any, direction: int) -> Any:
-        moved = end * (1 + np.sign(end) * direction * ulps * 2.0**-23) + direction * ulps * 2.0**-149
+        moved = (
+            end * (1 + np.sign(end) * direction * ulps * 2.0**-23) + direction * ulps * 2.0**-149
+        )
         return np.where(np.sign(moved) == np.sign(end), moved, 0 * np.sign(end))
 
     maybe_nan = reduce(np.logical_or, [x.maybe_nan for x in operands], invalid)

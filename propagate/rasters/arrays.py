@@ -86,11 +86,9 @@ def from_labelled(array: Any, name: str) -> Field:
         origin = opened.origin
         if origin is not None and units != opened.units:
             origin = replace(origin, spec=replace(origin.spec, units=units or "1"))
-        names = dict(zip(opened.frame.dims, frame.dims, strict=True))
-        blocks = {names[dim]: size for dim, size in opened.blocks.items() if dim in names}
-        return replace(
-            opened, frame=frame, units=units, origin=origin, blocks=blocks, chunks=array.chunks
-        )
+        if origin is not None and not frame.places_like(opened.frame):
+            origin = replace(origin, relabelled=True)
+        return replace(opened.with_frame(frame), units=units, origin=origin, chunks=array.chunks)
 
     require_real(array.dtype, name)
     declared, decodings = _decodings(array, name)
@@ -120,7 +118,9 @@ def _decodings(array: Any, name: str) -> tuple[Declared, list[Decoding]]:
     """A scale in `attrs` is still to be applied. One in `encoding` has been."""
     attrs, applied = dict(array.attrs), array.encoding
     attrs |= _tags_lost_by_rioxarray(array)
-    factor, shift = (applied.get(key, neutral) for key, neutral in (("scale_factor", 1), ("add_offset", 0)))
+    factor, shift = (
+        applied.get(key, neutral) for key, neutral in (("scale_factor", 1), ("add_offset", 0))
+    )
     if "scales" in applied or "offsets" in applied or (factor, shift) != (1, 0):
         declared = Declared(array.dtype, cf=True)
         return declared, [_already_decoded(array, attrs, name)]
@@ -128,17 +128,25 @@ def _decodings(array: Any, name: str) -> tuple[Declared, list[Decoding]]:
     declared = Declared(array.dtype, attrs, cf=True)
     if array.dtype.kind == "f" and np.dtype(applied.get("dtype", "f4")).kind in "iu":
         decoding(replace(declared, dtype=np.dtype(applied["dtype"])), _NO_KEYS, name)  # may refuse
-    sample = None if is_lazy(array) else lambda: on_host(array.data.ravel()[:: 1 + array.size // 2**16])
+    sample = (
+        None if is_lazy(array) else lambda: on_host(array.data.ravel()[:: 1 + array.size // 2**16])
+    )
     if "scales" not in attrs and "offsets" not in attrs:
         return declared, [decoding(declared, _NO_KEYS, name, sample)]
     if "band" not in array.coords:
-        raise PropagateError(f"{name} has a scale per band, but no band coordinate to match them by.")
+        raise PropagateError(
+            f"{name} has a scale per band, but no band coordinate to match them by."
+        )
 
     def of_band(key: str, common: str, neutral: float, band: int) -> float:
         return float(attrs[key][band - 1] if key in attrs else attrs.get(common, neutral))
 
     bands = [
-        replace(declared, scale=of_band("scales", "scale_factor", 1, b), offset=of_band("offsets", "add_offset", 0, b))
+        replace(
+            declared,
+            scale=of_band("scales", "scale_factor", 1, b),
+            offset=of_band("offsets", "add_offset", 0, b),
+        )
         for b in np.ravel(array["band"].values)
     ]
     return declared, [decoding(band, _NO_KEYS, name) for band in bands]
@@ -167,7 +175,11 @@ def _already_decoded(array: Any, attrs: Mapping[str, Any], name: str) -> Decodin
     stored = np.dtype(applied.get("dtype", array.dtype))
     if stored.kind not in "iu" or "scales" in applied or attrs.keys().isdisjoint(_VALID):
         return Decoding(Encoding())
-    tags = {k: applied[k] for k in PACKING_ATTRIBUTES if k in applied and k not in ("_FillValue", "missing_value")}
+    tags = {
+        k: applied[k]
+        for k in PACKING_ATTRIBUTES
+        if k in applied and k not in ("_FillValue", "missing_value")
+    }
     declared = Declared(stored, tags | {k: attrs[k] for k in _VALID if k in attrs}, cf=True)
     packed = decoding(declared, _NO_KEYS, name)
     limits, encoding = np.iinfo(declared.code_dtype), packed.encoding

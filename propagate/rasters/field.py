@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
+import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import numpy as np
@@ -30,6 +32,8 @@ class Origin:
     """The local files that its pixels or their meaning come from."""
     like: Grid | None = None
     resampling: str = "nearest"
+    relabelled: bool = False
+    """Whether the user has since given it another grid or other dimensions."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,17 @@ class Field:
         axis = self.frame.dims.index("band")
         shape = tuple(-1 if k == axis else 1 for k in range(codes.ndim))
         return Block(codes, mask, stack(self.encodings[window[axis]], self.dtype, shape))
+
+    def with_frame(self, frame: Frame) -> Field:
+        """Under other labels. The dimensions correspond by position."""
+        names = dict(zip(self.frame.dims, frame.dims, strict=True))
+        blocks = {names[dim]: size for dim, size in self.blocks.items() if dim in names}
+        return replace(self, frame=frame, blocks=blocks)
+
+    def decoding_digest(self) -> str:
+        """Changes with the scale, offset or units, which a sidecar may hold outside the file."""
+        packing = [(float(encoding.scale), float(encoding.offset)) for encoding in self.encodings]
+        return f"{zlib.crc32(json.dumps([packing, self.units]).encode()):08x}"
 
     def __str__(self) -> str:
         units = [f"in {self.units}"] if self.units else []

@@ -16,6 +16,8 @@ from propagate.rasters.grid import Grid
 DESCRIPTION = "description"
 """The coordinate that holds the bands' descriptions."""
 
+AXIS_NAMES = (("y", "lat", "latitude", "northing"), ("x", "lon", "longitude", "easting"))
+
 
 class Coordinate(NamedTuple):
     dims: tuple[str, ...]
@@ -45,6 +47,12 @@ class Frame:
     def bands(self) -> int:
         """All but the last two dimensions, which a GeoTIFF stores as one run of bands."""
         return math.prod(self.shape[:-2])
+
+    def places_like(self, other: Frame) -> bool:
+        """Whether the two have the same dimensions and grid."""
+        if self.dims != other.dims or self.grid is None or other.grid is None:
+            return self.dims == other.dims and self.grid is other.grid
+        return bool(self.grid.crs) == bool(other.grid.crs) and not self.grid.difference(other.grid)
 
     def without(self, dim: str) -> Frame:
         sizes = {name: size for name, size in self.sizes.items() if name != dim}
@@ -97,12 +105,17 @@ def join(frames: Mapping[str, Frame]) -> tuple[Frame, dict[str, Frame], list[str
     Nothing is aligned: whatever two operands share must already agree.
     """
     gridded = {name: frame for name, frame in frames.items() if frame.grid}
-    grid, warnings = _common_grid({name: frame.grid for name, frame in gridded.items() if frame.grid})
+    grid, warnings = _common_grid(
+        {name: frame.grid for name, frame in gridded.items() if frame.grid}
+    )
     spatial = next((frame.spatial for frame in gridded.values()), ())
     frames = {
         name: frame.renamed(dict(zip(frame.spatial, spatial, strict=False)))
         for name, frame in frames.items()
     }
+    for name, frame in frames.items():
+        if grid is not None and frame.grid is None:
+            _require_on_grid(name, frame, next(iter(gridded)), grid, spatial)
     sizes: dict[str, int] = {}
     coords: dict[str, Coordinate] = {}
     owners: dict[str, str] = {}
@@ -116,8 +129,9 @@ def join(frames: Mapping[str, Frame]) -> tuple[Frame, dict[str, Frame], list[str
             owners.setdefault(dim, name)
         sizes = {dim: size for dim, size in frame.sizes.items() if dim not in sizes} | sizes
         for key, coord in frame.coords.items():
-            if key in frame.sizes and key in coords and not (frame.grid and key in spatial):
-                _require_same_labels(key, coords[key], coord, owners[key], name)
+            on_grid = not set(coord.dims).isdisjoint(spatial)
+            if key in coords and not on_grid and (key in frame.sizes or len(coord.dims) > 1):
+                _require_same_labels(key, coords[key], coord, owners[coord.dims[0]], name)
             if key not in coords or (coord.dims and not coords[key].dims):
                 coords[key] = coord
     coords = {k: c for k, c in coords.items() if c.dims or _is_unanimous(k, frames, sizes)}
@@ -139,29 +153,55 @@ def _common_grid(grids: Mapping[str, Grid]) -> tuple[Grid | None, list[str]]:
                 "Put them on one with --like FILE (in Python, open(path, like=...))."
             )
         if grid.crs and not other.crs:
-            warnings.append(f"{name} has no CRS. It has the coordinates of {first}, whose CRS is used.")
+            warnings.append(
+                f"{name} has no CRS. It has the coordinates of {first}, whose CRS is used."
+            )
     return grid, warnings
 
 
-def _require_same_labels(dim: str, a: Coordinate, b: Coordinate, first: str, second: str) -> None:
-    if not (a.binding and b.binding):
-        return
-    differs = np.asarray(a.values != b.values) if _comparable(a, b) else np.ones(len(a.values), bool)
-    if differs.any() and a.values.dtype.kind == b.values.dtype.kind == "f":
-        differs = a.values.astype("f4") != b.values.astype("f4")
-        differs |= abs(a.values - b.values) > 1e-3 * abs(np.diff(a.values)).min(initial=np.inf)
-    if differs.any():
-        at = int(differs.argmax())
+def _require_on_grid(
+    name: str, frame: Frame, owner: str, grid: Grid, spatial: tuple[str, ...]
+) -> None:
+    """An operand with no grid of its own may still have coordinates that place it elsewhere."""
+    placed = [
+        key
+        for key, coord in frame.coords.items()
+        if coord.dims and (key in spatial or any(key.lower() in names for names in AXIS_NAMES))
+    ]
+    for key in placed:
+        values = frame.coords[key].values
+        if key in spatial and values.dtype.kind in "iuf":
+            centres, step = grid.centres(spatial.index(key))
+            if (
+                values.shape == centres.shape
+                and abs(values - centres).max() <= grid.precision * step
+            ):
+                continue
         raise PropagateError(
-            f"{first} and {second} differ along {dim!r}: entry {at + 1} is "
-            f"{label_text(a.values[at])} in one and {label_text(b.values[at])} in the other. "
-            "Select matching entries, or drop that coordinate to pair them by position."
+            f"{name} has {key} coordinates that are not those of {owner}'s grid ({grid}). "
+            "Resample it first; --like does that for a file with a regular grid."
         )
 
 
-def _comparable(a: Coordinate, b: Coordinate) -> bool:
-    kinds = {a.values.dtype.kind, b.values.dtype.kind}
-    return len(kinds) == 1 or kinds <= set("iuf") or "O" in kinds
+def _require_same_labels(key: str, a: Coordinate, b: Coordinate, first: str, second: str) -> None:
+    if not (a.binding and b.binding and a.dims and sorted(a.dims) == sorted(b.dims)):
+        return
+    mine, theirs = a.values, b.values.transpose([b.dims.index(dim) for dim in a.dims])
+    kinds = {mine.dtype.kind, theirs.dtype.kind}
+    if kinds == {"f"}:  # the same labels may have been stored in float32 once
+        narrow = np.float32 if mine.dtype != theirs.dtype else np.float64
+        differs = ~np.isclose(mine.astype(narrow), theirs.astype(narrow), 1e-14, 0, equal_nan=True)
+    elif len(kinds) == 1 or kinds <= set("iuf") or kinds == {"O", "U"}:
+        differs = np.asarray(mine != theirs)
+    else:
+        differs = np.ones(mine.shape, bool)
+    if differs.any():
+        at = int(differs.argmax())
+        raise PropagateError(
+            f"{first} and {second} differ in {key!r}: entry {at + 1} is "
+            f"{label_text(mine.flat[at])} in one and {label_text(theirs.flat[at])} in the other. "
+            "Select matching entries, or drop that coordinate to pair them by position."
+        )
 
 
 def _is_unanimous(key: str, frames: Mapping[str, Frame], sizes: Mapping[str, int]) -> bool:

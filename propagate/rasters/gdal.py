@@ -52,7 +52,9 @@ class GdalSource:
                 codes = tiles.read(self.path, self.token, bands, rows, columns)
             if codes is None or self.alpha or self.has_mask:
                 with configured(self.settings):
-                    dataset = per_thread(self.token, lambda: rasterio.open(self.path, sharing=False))
+                    dataset = per_thread(
+                        self.token, lambda: rasterio.open(self.path, sharing=False)
+                    )
                     codes = dataset.read(list(bands), window=area) if codes is None else codes
                     mask = self._mask(dataset, bands, area)
         return (codes, mask) if stack else (codes[0], None if mask is None else mask[0])
@@ -82,7 +84,9 @@ def open_gdal(spec: FileSpec, direct: bool = True) -> Field:
 def _subdataset(dataset: Any, spec: FileSpec) -> str:
     paths = {path.rpartition(":")[2].strip('"/'): path for path in dataset.subdatasets}
     if spec.var not in paths:
-        listed = f"Choose with var=: {', '.join(paths)}." if paths else "It has bands, not variables."
+        listed = (
+            f"Choose with var=: {', '.join(paths)}." if paths else "It has bands, not variables."
+        )
         problem = f"has no variable {spec.var!r}" if spec.var else "holds several rasters"
         raise PropagateError(f"{spec.name} {problem}. {listed}")
     return str(paths[spec.var])
@@ -145,7 +149,12 @@ def _choose_bands(dataset: Any, spec: FileSpec) -> tuple[tuple[int, ...], int | 
 def _declarations(dataset: Any, bands: Sequence[int]) -> list[Declared]:
     shared = dataset.tags()
     # Each of these properties walks over all the bands.
-    dtypes, scales, offsets, nodata = dataset.dtypes, dataset.scales, dataset.offsets, dataset.nodatavals
+    dtypes, scales, offsets, nodata = (
+        dataset.dtypes,
+        dataset.scales,
+        dataset.offsets,
+        dataset.nodatavals,
+    )
     declared = []
     for band in bands:
         dtype, code = np.dtype(dtypes[band - 1]), nodata[band - 1]

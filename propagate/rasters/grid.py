@@ -73,6 +73,15 @@ class Grid:
     def is_rectilinear(self) -> bool:
         return self.transform is not None and self.transform[1] == self.transform[3] == 0
 
+    def centres(self, axis: int) -> tuple[Any, float]:
+        """The coordinates of the rows (0) or columns (1), and their spacing.
+
+        They are map coordinates if the grid follows the map's axes, and else pixel positions.
+        """
+        a, _, c, _, e, f = tuple(self.affine if self.is_rectilinear else Affine.identity())[:6]
+        size, step, start = ((self.height, e, f), (self.width, a, c))[axis]
+        return (np.arange(size) + 0.5) * step + start, abs(step)
+
     def profile(self) -> dict[str, Any]:
         """The arguments with which rasterio writes this grid."""
         profile: dict[str, Any] = {"height": self.height, "width": self.width, "crs": self.crs}

@@ -14,13 +14,15 @@ import xarray as xr
 
 from propagate.errors import PropagateError
 from propagate.rasters.encoding import Array
-from propagate.rasters.frame import Coordinate, Frame
+from propagate.rasters.frame import AXIS_NAMES, Coordinate, Frame
 from propagate.rasters.grid import TOLERANCE, Grid, Transform
 
 GRID_MAPPING = "spatial_ref"
 
-_NAMES = (("y", "lat", "latitude", "northing"), ("x", "lon", "longitude", "easting"))
-_STANDARD_NAMES = (("projection_y_coordinate", "latitude"), ("projection_x_coordinate", "longitude"))
+_STANDARD_NAMES = (
+    ("projection_y_coordinate", "latitude"),
+    ("projection_x_coordinate", "longitude"),
+)
 _PIXELS = "pixel"
 _BAND_NUMBER = "band number in the file"
 
@@ -43,7 +45,9 @@ def frame_of(array: xr.DataArray) -> Frame:
         return frame
     grid = _grid(frame, spatial, mapping)
     if grid is not None and not grid.is_rectilinear:
-        coords = {name: coord for name, coord in coords.items() if name not in (*spatial, "xc", "yc")}
+        coords = {
+            name: coord for name, coord in coords.items() if name not in (*spatial, "xc", "yc")
+        }
     return Frame(frame.sizes, coords, grid, spatial if grid else ())
 
 
@@ -68,15 +72,11 @@ def _label_attrs(name: str, coord: Coordinate) -> dict[str, Any]:
 
 
 def _axes(grid: Grid, dims: tuple[str, ...], crs: pyproj.CRS | None) -> dict[str, xr.Variable]:
-    """Map coordinates where rows and columns follow the map's axes, and else pixel positions."""
-    a, _, c, _, e, f = grid.transform if grid.transform and grid.is_rectilinear else (1, 0, 0, 0, 1, 0)
     described = {axis.get("axis"): axis for axis in crs.cs_to_cf()} if crs else {}
     axes = {}
-    for dim, axis, size, step, start in zip(
-        dims, "YX", (grid.height, grid.width), (e, a), (f, c), strict=True
-    ):
-        attrs = described.get(axis, {}) if grid.is_rectilinear else {"units": _PIXELS}
-        axes[dim] = xr.Variable(dim, (np.arange(size) + 0.5) * step + start, attrs)
+    for axis, dim in enumerate(dims):
+        attrs = described.get("YX"[axis], {}) if grid.is_rectilinear else {"units": _PIXELS}
+        axes[dim] = xr.Variable(dim, grid.centres(axis)[0], attrs)
         if grid.transform and not grid.is_rectilinear:
             axes[dim].encoding["_transform"] = grid.transform  # where odc-geo looks
     return axes
@@ -101,7 +101,9 @@ def _mapping_attrs(grid: Grid, crs: pyproj.CRS | None) -> dict[str, Any]:
 
 
 def _is_grid_mapping(coord: xr.DataArray) -> bool:
-    return not {"crs_wkt", "spatial_ref", "grid_mapping_name", "GeoTransform"}.isdisjoint(coord.attrs)
+    return not {"crs_wkt", "spatial_ref", "grid_mapping_name", "GeoTransform"}.isdisjoint(
+        coord.attrs
+    )
 
 
 def _grid_mapping(array: xr.DataArray) -> dict[str, Any]:
@@ -116,7 +118,7 @@ def _spatial_dim(frame: Frame, axis: int) -> str | None:
     for dim in frame.dims:
         attrs = frame.coords[dim].attrs if dim in frame.coords else {}
         if (
-            dim.lower() in _NAMES[axis]
+            dim.lower() in AXIS_NAMES[axis]
             or attrs.get("standard_name") in _STANDARD_NAMES[axis]
             or attrs.get("axis") == "YX"[axis]
         ):

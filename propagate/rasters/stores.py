@@ -79,7 +79,7 @@ def open_store(spec: FileSpec) -> Field:
     array = _select_bands(_choose_variable(dataset, spec), spec)
     require_real(array.dtype, spec.name)
     sides = (1, 1, *array.shape)[-2:]
-    require_supported(spec.name, int(np.prod(array.shape[:-2])), Grid(*sides))
+    require_supported(spec.name, int(np.prod(array.shape[:-2])), Grid(sides[0], sides[1]))
     for key in (array.attrs.get("grid_mapping"), "crs", "spatial_ref"):
         if key in dataset.variables:
             array = array.assign_coords({key: xr.Variable((), 0, dataset[key].attrs)})
@@ -136,7 +136,9 @@ def _select_bands(array: xr.DataArray, spec: FileSpec) -> xr.DataArray:
     (first, last), count = spec.band, array.sizes[stacks[0]] if stacks else 1
     if last > count:
         raise PropagateError(f"{spec.name} has no band {last}; it has {count}.")
-    return array.isel({dim: slice(first - 1, last) if last > first else first - 1 for dim in stacks})
+    return array.isel(
+        {dim: slice(first - 1, last) if last > first else first - 1 for dim in stacks}
+    )
 
 
 def _with_crs(frame: Frame, name: str) -> tuple[Frame, list[str]]:

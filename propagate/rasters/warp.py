@@ -84,12 +84,17 @@ class WarpSource:
     def read(self, window: Window) -> tuple[Array, None]:
         *stack, rows, columns = window
         out = np.full([part.stop - part.start for part in window], np.nan)
-        blocks = itertools.product(_blocks(rows, self.target.height), _blocks(columns, self.target.width))
+        blocks = itertools.product(
+            _blocks(rows, self.target.height), _blocks(columns, self.target.width)
+        )
         for (down, out_rows, block_rows), (across, out_columns, block_columns) in blocks:
             with reading("", self.field.name):
                 area = self.footprint(down, across)
                 for index in np.ndindex(out.shape[:-2]) if area else ():
-                    layer = [slice(s.start + k, s.start + k + 1) for s, k in zip(stack, index, strict=True)]
+                    layer = [
+                        slice(s.start + k, s.start + k + 1)
+                        for s, k in zip(stack, index, strict=True)
+                    ]
                     block = self._warp_block(layer, area or (), down, across)
                     out[(*index, out_rows, out_columns)] = block[block_rows, block_columns]
         return out, None
@@ -102,7 +107,9 @@ class WarpSource:
             box, (self.grid.height, self.grid.width), self.factors, strict=True
         ):
             margin = _REACH * max(1.0, factor) + 0.02 * (high - low)
-            window.append(slice(max(0, math.floor(low - margin)), min(size, math.ceil(high + margin))))
+            window.append(
+                slice(max(0, math.floor(low - margin)), min(size, math.ceil(high + margin)))
+            )
         return tuple(window) if all(part.start < part.stop for part in window) else None
 
     def _warp_block(self, layer: list[slice], area: Window, rows: slice, columns: slice) -> Array:
@@ -135,7 +142,9 @@ def _blocks(wanted: slice, size: int) -> list[tuple[slice, slice, slice]]:
     for start in range(wanted.start - wanted.start % _BLOCK, wanted.stop, _BLOCK):
         first, last = max(start, wanted.start), min(start + _BLOCK, wanted.stop)
         in_range = slice(first - wanted.start, last - wanted.start)
-        found.append((slice(start, min(start + _BLOCK, size)), in_range, slice(first - start, last - start)))
+        found.append(
+            (slice(start, min(start + _BLOCK, size)), in_range, slice(first - start, last - start))
+        )
     return found
 
 
@@ -158,7 +167,9 @@ def _source_box(grid: Grid, target: Grid, rows: slice, columns: slice) -> list[t
         bounds = transform_bounds(target.crs, grid.crs, *bounds, densify_pts=64)
     if not np.isfinite(bounds).all():
         return whole
-    left, top, right, bottom = _bounding(~grid.affine, (bounds[0], bounds[2]), (bounds[1], bounds[3]))
+    left, top, right, bottom = _bounding(
+        ~grid.affine, (bounds[0], bounds[2]), (bounds[1], bounds[3])
+    )
     east = _bounding(grid.affine, (0, grid.width), (0, grid.height))[2]
     wraps = bool(grid.crs and grid.crs.startswith("GEOG")) and east > 180 and bounds[0] < 0
     return [(top, bottom), whole[1] if bounds[0] > bounds[2] or wraps else (left, right)]

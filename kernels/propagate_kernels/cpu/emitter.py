@@ -152,7 +152,9 @@ class _Emitter:
             address = self.advance(self.rows[operand], column, dtype[1])
             value = self.let(f"load {vector}, ptr {address}, align 1")
         elif access.pattern == "uniform":
-            one = self.let(f"insertelement {vector} poison, {element} {self.uniforms[operand]}, i32 0")
+            one = self.let(
+                f"insertelement {vector} poison, {element} {self.uniforms[operand]}, i32 0"
+            )
             zeros = f"{self.vector('i4')} zeroinitializer"
             value = self.let(f"shufflevector {vector} {one}, {vector} poison, {zeros}")
         else:
@@ -193,7 +195,9 @@ class _Emitter:
             condition = f"{self.vector(BOOL)} {args[0]}"
             return self.let(f"select {condition}, {result} {args[1]}, {result} {args[2]}")
         if op in _INTRINSICS:
-            return self.call(f"{_INTRINSICS[op]}.v{self.lanes}f{8 * int(step.dtype[1])}", result, args)
+            return self.call(
+                f"{_INTRINSICS[op]}.v{self.lanes}f{8 * int(step.dtype[1])}", result, args
+            )
 
         source = self.program.steps[step.args[0]].dtype
         operands = f"{self.vector(source)} {', '.join(args)}"

@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 from propagate_kernels.errors import KernelError
 
-_INSTALL = "Install the `gpu` extra: pip install 'propagate-raster[gpu]', or '.[gpu]' in a checkout."
+_INSTALL = (
+    "Install the `gpu` extra: pip install 'propagate-raster[gpu]', or '.[gpu]' in a checkout."
+)
 
 
 class Gpu(NamedTuple):
@@ -63,3 +65,10 @@ def gpus() -> list[Gpu]:
         Gpu(gpu["name"].decode(), gpu["totalGlobalMem"], f"{gpu['major']}.{gpu['minor']}")
         for gpu in found
     ]
+
+
+def versions() -> str:
+    import cupy
+
+    nvrtc = ".".join(map(str, cupy.cuda.nvrtc.getVersion()))
+    return f"{cupy.__version__}, NVRTC {nvrtc}, driver {cupy.cuda.runtime.driverGetVersion()}"

@@ -125,7 +125,9 @@ def _pixel_function(program: Program) -> str:
     lines += [f"{name} = v{k};" for name, k in zip(outs, program.outputs, strict=True)]
     lines += [f"found[{index}] += v{k};" for index, k in enumerate(program.counters)]
     body = "\n  ".join(lines)
-    return f"__device__ __forceinline__ void pixel({', '.join(params)}, int* found) {{\n  {body}\n}}\n"
+    return (
+        f"__device__ __forceinline__ void pixel({', '.join(params)}, int* found) {{\n  {body}\n}}\n"
+    )
 
 
 def _statement(name: str, step: Step, program: Program) -> str:

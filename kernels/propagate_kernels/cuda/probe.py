@@ -9,6 +9,7 @@ import cupy
 import numpy as np
 
 from propagate_kernels.cpu.launch import CpuDevice
+from propagate_kernels.cuda.availability import versions
 from propagate_kernels.cuda.kernels import Kernel, Variant
 from propagate_kernels.errors import KernelError
 from propagate_kernels.graph import Array
@@ -107,7 +108,6 @@ def _probe(kernel: Kernel, scalars: dict[int, Array]) -> None:
 
 
 def _refuse(variant: Variant, finding: str) -> NoReturn:
-    runtime = cupy.cuda.runtime
     steps = " ".join(f"{step.op}:{step.dtype}" for step in variant.program.steps)
     raise KernelError(
         "a CUDA kernel disagrees with the CPU on its self-test, so it was not used. "
@@ -115,7 +115,6 @@ def _refuse(variant: Variant, finding: str) -> NoReturn:
         f"  {finding}\n"
         f"  kernel: {'words' if variant.words else 'plain'}, {variant.ndim}-D, {variant.layouts}\n"
         f"  steps: {steps}\n"
-        f"  CuPy {cupy.__version__}, NVRTC {cupy.cuda.nvrtc.getVersion()}, "
-        f"driver {runtime.driverGetVersion()}, sm_{cupy.cuda.Device().compute_capability}, "
+        f"  CuPy {versions()}, sm_{cupy.cuda.Device().compute_capability}, "
         f"NumPy {np.__version__}, {platform.platform()}"
     )

@@ -1,0 +1,74 @@
+"""How commands show their results and errors."""
+
+from __future__ import annotations
+
+import functools
+import traceback
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from propagate.errors import PropagateError, VerificationError, redact
+
+if TYPE_CHECKING:
+    from propagate.report import Report
+
+FAILED, NOT_VERIFIED = 1, 3
+
+
+def example(*commands: str) -> str:
+    """An epilog that click does not rewrap."""
+    return "\b\nExample:\n" + "\n".join(f"  propagate {command}" for command in commands)
+
+
+def show_rows(rows: Sequence[tuple[str, str]]) -> None:
+    width = max(len(name) for name, _ in rows)
+    for name, text in rows:
+        click.echo(redact(f"{name:<{width}}  {text}"))
+
+
+def show_report(report: Report, quiet: bool, verbose: bool, err: bool = True) -> None:
+    """What needs a look is shown even when quiet."""
+    if not quiet:
+        click.echo(repr(report), err=err)
+        for case, count in report.counts.items() if verbose else ():
+            click.echo(f"{case}: {count:,} pixels", err=err)
+        return
+    for one in filter(None, (report, report.sigma)):
+        if one.verification.status != "passed":
+            click.echo(f"verification {one.verification}", err=True)
+        for text in one.warnings:
+            click.echo(f"warning: {text}", err=True)
+
+
+def handles_errors(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds -v, and shows an error as a few lines and an exit status."""
+
+    @click.option(
+        "-v", "--verbose", is_flag=True, help="More detail, and a traceback after an error."
+    )
+    @functools.wraps(command)
+    def guarded(**options: Any) -> None:
+        try:
+            command(**options)
+        except (click.ClickException, click.exceptions.Exit, BrokenPipeError):
+            raise
+        except Exception as error:
+            if options["verbose"]:
+                click.echo(redact(traceback.format_exc()), err=True)
+            click.echo(f"Error: {_explained(error)}", err=True)
+            status = NOT_VERIFIED if isinstance(error, VerificationError) else FAILED
+            raise click.exceptions.Exit(status) from None
+
+    return guarded
+
+
+def _explained(error: Exception) -> str:
+    if isinstance(error, PropagateError):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return "out of memory. Try smaller --chunks or fewer --num-threads."
+    return redact(
+        f"unexpected {type(error).__name__}: {error}\nRun again with -v, and report it as a bug."
+    )

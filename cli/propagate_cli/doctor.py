@@ -1,0 +1,15 @@
+import click
+
+from propagate_cli import console
+
+
+@click.command(epilog=console.example("doctor"))
+@console.handles_errors
+def doctor(verbose: bool) -> None:
+    """Show versions, CPU and GPUs, and test each back end that is present."""
+    from propagate.diagnosis import diagnose
+
+    rows, healthy = diagnose()
+    console.show_rows(rows)
+    if not healthy:
+        raise click.exceptions.Exit(console.FAILED)

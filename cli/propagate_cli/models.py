@@ -1,0 +1,101 @@
+"""A command for each model, made from its declaration, and `calc`."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import click
+
+from propagate.models.declaration import REQUIRED, Model, Parameter
+from propagate_cli import console, options
+
+_OPERANDS = """\
+An OPERAND is a number (0.05), a number with a unit (0.3dB/m, 40deg), one value per band
+("[0.05, 0.08] 1/m"), or a file, PATH[,key=value...], with the keys band, var, scale, offset,
+nodata, valid, recode, clip and units. `propagate info OPERAND` shows how one is read.
+
+"""
+
+
+def command_for(model: Model) -> click.Command:
+    @options.of_every_model
+    @console.handles_errors
+    def command(**given: Any) -> None:
+        _run(model.name, {p.name: given.pop(p.name) for p in model.parameters}, **given)
+
+    epilog = _OPERANDS + console.example(f"{model.name} {model.example}")
+    summary = model.doc.partition("\n")[0]
+    made = click.command(model.name, help=model.doc, short_help=summary, epilog=epilog)(command)
+    made.params[:0] = map(_option, model.parameters)
+    return made
+
+
+def _option(parameter: Parameter) -> click.Option:
+    by_kind: dict[str, dict[str, Any]] = {
+        "operand": {"metavar": "OPERAND"},
+        "choice": {"type": click.Choice([str(choice) for choice in parameter.choices])},
+        "flag": {"is_flag": True},
+        "number": {"type": float},
+        "dimension": {"metavar": "DIMENSION"},
+    }
+    settings = by_kind[parameter.kind]
+    if parameter.default is REQUIRED:
+        settings["required"] = True
+    elif parameter.default:
+        settings |= {"default": str(parameter.default), "show_default": True}
+    return click.Option([f"--{parameter.name.replace('_', '-')}"], help=parameter.help, **settings)
+
+
+class _FormulaFirst(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """A formula that starts with a minus sign is not an option."""
+        if args and re.match(r"-[^-]", args[0]) and re.search(r"[*(+ ]|^-[^fhjoqtv]", args[0]):
+            args = [f" {args[0]}", *args[1:]]
+        return super().parse_args(ctx, args)
+
+
+@click.command(
+    cls=_FormulaFirst,
+    epilog=_OPERANDS + console.example('calc "exp(-2*b*lai)" b=0.15 lai=lai.tif -o t.tif'),
+)
+@click.argument("formula")
+@click.argument("operands", nargs=-1, metavar="NAME=OPERAND...", callback=options.assignments)
+@options.of_every_model
+@console.handles_errors
+def calc(operands: dict[str, str], **given: Any) -> None:
+    """Your own formula, fused and verified like the models.
+
+    It may use + - * / **, comparisons, & | ~, where, minimum, maximum, clip, abs, sqrt, exp, expm1,
+    log, log10, sin, cos, tan, radians, pi and nan. Units are not converted, and angles are in
+    radians. Nodata in any operand is nodata in the result.
+    """
+    _run("calc", operands, **given)
+
+
+def _run(
+    model: str,
+    arguments: Mapping[str, Any],
+    *,
+    chunks: int | None,
+    num_threads: int | None,
+    scheduler: str | None,
+    workers: int | None,
+    dry_run: bool,
+    quiet: bool,
+    verbose: bool,
+    **settings: Any,
+) -> None:
+    options.require_one_cluster(scheduler, workers)
+    from propagate.engine.scheduling import Execution
+    from propagate_pipelines.clusters import connected
+    from propagate_pipelines.scene import Request, describe_scene, run_scene
+
+    request = Request(model, arguments, **settings)
+    if dry_run:
+        console.show_rows(describe_scene(request, chunks))
+        return
+    with connected(scheduler, workers, num_threads) as client:
+        report = run_scene(
+            request, Execution(num_threads, client, chunks, False if quiet else None)
+        )
+    console.show_report(report, quiet, verbose)

@@ -1,0 +1,31 @@
+import click
+
+from propagate_cli import console, options
+
+
+@click.command(epilog=console.example("verify t.tif"))
+@click.argument("output")
+@options.threads
+@options.report
+@options.quiet
+@console.handles_errors
+def verify(
+    output: str, num_threads: int | None, report: str | None, quiet: bool, verbose: bool
+) -> None:
+    """Recompute a finished file in float64 and compare every pixel.
+
+    The recipe is in the file's tags, with the paths of the inputs relative to it. Exits 3 if pixels
+    differ, and 1 if an input has changed or only Python can rebuild the result.
+    """
+    from propagate.engine.scheduling import Execution
+    from propagate.output import companions
+    from propagate.verification.files import verify_file
+
+    if report:
+        companions.require_free(report, [output], overwrite=False)
+    found = verify_file(output, Execution(num_threads, progress=False if quiet else None))
+    if report:
+        companions.write(report, found.to_json().encode())
+    console.show_report(found, quiet, verbose, err=False)
+    if found.verification.status == "failed":
+        raise click.exceptions.Exit(console.NOT_VERIFIED)

@@ -1,0 +1,65 @@
+"""Connect to a Dask cluster, or start local workers, for the length of a command."""
+
+import json
+import logging
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from propagate.errors import PropagateError, optional_module
+
+
+@contextmanager
+def connected(scheduler: str | None, workers: int | None, threads: int | None) -> Iterator[Any]:
+    """A client; None if neither a scheduler nor workers are asked for. `threads` is per worker."""
+    if scheduler is None and workers is None:
+        yield None
+        return
+    distributed = optional_module("distributed", "cluster", "--scheduler or --workers")
+    from propagate.engine.cluster import patience
+
+    if scheduler is None:
+        with (
+            distributed.LocalCluster(
+                n_workers=workers,
+                threads_per_worker=threads or 1,
+                host="127.0.0.1",
+                dashboard_address=None,
+                scheduler_kwargs={"dashboard_address": "127.0.0.1:0", "dashboard": False},
+                silence_logs=logging.CRITICAL,
+            ) as cluster,
+            distributed.Client(cluster, set_as_default=False) as client,
+        ):
+            yield client
+        return
+    address = _address(scheduler, patience())
+    try:
+        client = distributed.Client(address, timeout=patience(), set_as_default=False)
+    except (OSError, ValueError, TypeError) as error:
+        raise PropagateError(
+            f"cannot reach a Dask scheduler at {address}: {error}. "
+            "Give the address that `dask scheduler` prints, or its scheduler file."
+        ) from None
+    with client:
+        yield client
+
+
+def _address(scheduler: str, seconds: float) -> str:
+    """Dask itself would wait for a scheduler file for ever."""
+    if ":" in scheduler and not os.path.exists(scheduler):
+        return scheduler
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            with open(scheduler, encoding="utf-8") as file:
+                return str(json.load(file)["address"])
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            if time.monotonic() > deadline:
+                problem = getattr(error, "strerror", None) or "it holds no address"
+                raise PropagateError(
+                    f"cannot read the scheduler file {scheduler}: {problem}. "
+                    "Give an address such as tcp://HOST:8786, or a file from --scheduler-file."
+                ) from None
+            time.sleep(0.1)

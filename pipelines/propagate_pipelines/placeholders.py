@@ -1,0 +1,90 @@
+"""Find the values of placeholders such as {scene} in the names of files."""
+
+import glob
+import os
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from propagate.errors import PropagateError
+from propagate.operands import is_local
+
+Values = dict[str, str]
+
+_PLACEHOLDER = re.compile(r"\{(\w+)\}")
+
+
+def names_in(value: Any) -> set[str]:
+    """In lower case, from a text or from all the texts in a table or list."""
+    if isinstance(value, str):
+        return {name.lower() for name in _PLACEHOLDER.findall(value)}
+    items = (
+        value.values() if isinstance(value, Mapping) else value if isinstance(value, list) else []
+    )
+    return set().union(*map(names_in, items))
+
+
+def fill(value: Any, values: Values) -> Any:
+    if isinstance(value, str):
+        return _PLACEHOLDER.sub(lambda found: values[found[1].lower()], value)
+    if isinstance(value, Mapping):
+        return {key: fill(item, values) for key, item in value.items()}
+    return [fill(item, values) for item in value] if isinstance(value, list) else value
+
+
+def path_of(template: str) -> str:
+    return re.split(r",\s*\w+\s*=", template)[0]
+
+
+def match_files(templates: Iterable[str], wanted: set[str], base: str) -> list[Values]:
+    """One set of values per scene.
+
+    A scene that only some of the inputs have is kept, so that it fails aloud for the missing file.
+    """
+    groups: dict[frozenset[str], list[Values]] = {}
+    for template in map(path_of, templates):
+        if names_in(template) and is_local(template):
+            groups.setdefault(frozenset(names_in(template)), []).extend(_matches(template, base))
+    if unmatched := sorted(wanted.difference(*groups)):
+        raise PropagateError(
+            f"the placeholder {{{unmatched[0]}}} is in no local input's path, so no file gives its "
+            'values. List them in a table, with scenes = "scenes.csv".'
+        )
+    scenes: list[Values] = [{}]
+    for names in sorted(groups, key=len, reverse=True):
+        if not names <= scenes[0].keys():
+            scenes = [joined for scene in scenes for joined in _join(scene, groups[names])]
+    unique = {tuple(sorted(scene.items())) for scene in scenes}
+    return [dict(items) for items in sorted(unique)]
+
+
+def _join(scene: Values, matches: list[Values]) -> list[Values]:
+    agreeing = [
+        m for m in matches if all(scene.get(name, value) == value for name, value in m.items())
+    ]
+    if not agreeing:
+        raise PropagateError(
+            f"no file gives {', '.join(matches[0].keys() - scene.keys())} for {scene}."
+        )
+    return [scene | match for match in agreeing]
+
+
+def _matches(template: str, base: str) -> list[Values]:
+    pattern = expression = ""
+    seen: list[str] = []
+    for position, part in enumerate(
+        _PLACEHOLDER.split(os.path.normpath(os.path.expanduser(template)))
+    ):
+        name = part.lower()
+        if position % 2 == 0:
+            pattern, expression = pattern + glob.escape(part), expression + re.escape(part)
+        elif name in seen:
+            pattern, expression = pattern + "*", expression + f"(?:\\{seen.index(name) + 1})"
+        else:
+            pattern, expression = pattern + "*", expression + r"([^/\\]+)"
+            seen.append(name)
+    found = [re.fullmatch(expression, path) for path in glob.glob(pattern, root_dir=base)]
+    matches = [dict(zip(seen, match.groups(), strict=True)) for match in found if match]
+    if not matches:
+        raise PropagateError(f"no file matches {template} in {base}.")
+    return matches

@@ -1,0 +1,75 @@
+"""What a batch did, scene by scene."""
+
+from __future__ import annotations
+
+import html
+import json
+from collections import Counter
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from propagate.report import REPORT_FORMAT, Report, Verification
+from propagate.version import __version__
+
+Status = Literal["done", "skipped", "failed", "pending"]
+
+
+@dataclass(frozen=True)
+class SceneReport:
+    scene: str
+    output: str
+    status: Status
+    """`skipped` is up to date, and `pending` is what a dry run would do."""
+    cause: str = ""
+    verification: Verification | None = None
+    report: Report | None = None
+
+    def __str__(self) -> str:
+        verdict = self.verification.status if self.verification else ""
+        details = [self.cause] if self.status == "failed" else [self.cause, verdict]
+        details += self.report.warnings if self.report else []
+        status = {"skipped": "up to date", "pending": "would run"}.get(self.status, self.status)
+        text = "; ".join(filter(None, details)).replace("\n", "\n    ")
+        return f"{status:<10}  {self.output}" + (f"  ({text})" if text else "")
+
+
+@dataclass(frozen=True, repr=False)
+class BatchReport:
+    job: str
+    scenes: list[SceneReport]
+    seconds: float
+
+    @property
+    def failed(self) -> list[SceneReport]:
+        return [scene for scene in self.scenes if scene.status == "failed"]
+
+    @property
+    def passed(self) -> bool:
+        """Whether no scene failed."""
+        return not self.failed
+
+    @property
+    def counts(self) -> dict[str, int]:
+        found = Counter(scene.status for scene in self.scenes)
+        return {"done": 0, "skipped": 0, "failed": 0} | dict(found.items())
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "format": REPORT_FORMAT,
+            "propagate": __version__,
+            "counts": self.counts,
+            **asdict(self),
+        }
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=2, allow_nan=False) + "\n"
+
+    def totals(self) -> str:
+        counts = ", ".join(f"{count:,} {status}" for status, count in self.counts.items())
+        return f"{self.job}: {counts} in {self.seconds:.1f} s"
+
+    def __repr__(self) -> str:
+        return "\n".join([*map(str, self.scenes), self.totals()])
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(repr(self))}</pre>"

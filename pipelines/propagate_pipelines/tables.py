@@ -1,0 +1,66 @@
+"""Text files as editors and spreadsheets save them."""
+
+import codecs
+import csv
+import io
+import re
+
+from propagate.errors import PropagateError
+
+
+def read_text(path: str) -> str:
+    try:
+        with open(path, "rb") as file:
+            data = file.read()
+    except OSError as error:
+        raise PropagateError(f"cannot read {path}: {error.strerror}.") from None
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:
+        raise PropagateError(
+            f"{path} is not UTF-8 text. Save it as UTF-8, in Excel as 'CSV UTF-8'."
+        )
+    return re.sub("\r\n?", "\n", text)
+
+
+def read_table(path: str, columns: set[str]) -> list[dict[str, str]]:
+    """These columns of a CSV file. Their names are in lower case, and the header's may be in any."""
+    text = re.sub(r"\A(?:[\s,;]*\n)+", "", read_text(path))
+    if stated := re.match(r"sep=(.)\n", text, re.IGNORECASE):
+        separator, text = stated[1], text[stated.end() :]
+    else:
+        first_line = re.sub('"[^"]*"', "", text.partition("\n")[0])
+        separator = max(",;\t", key=first_line.count)
+    try:
+        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+        rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
+    except csv.Error as error:
+        raise PropagateError(f"cannot read {path} as a table: {error}.") from None
+    rows = [(line, row) for line, row in rows if any(row)]
+    if len(rows) < 2:
+        raise PropagateError(f"{path} has no scenes. It needs a header, and then a row for each.")
+
+    header = [re.sub(r"[\s-]+", "_", name.lower()) for name in rows[0][1]]
+    for name in sorted(columns):
+        if header.count(name) != 1:
+            raise PropagateError(
+                f"{path} needs exactly one column {name!r}, for the placeholder {{{name}}}. "
+                f"It has: {', '.join(filter(None, header))}."
+            )
+    scenes = []
+    for line, row in rows[1:]:
+        if any(
+            cell for name, cell in zip([*header, *[""] * len(row)], row, strict=False) if not name
+        ):
+            raise PropagateError(
+                f"{path}, line {line}: there are more values than columns. "
+                f"Quote a value that has {separator!r} in it, and write decimals with a point."
+            )
+        cells = dict(zip(header, row, strict=False))
+        if empty := sorted(name for name in columns if not cells.get(name)):
+            raise PropagateError(f"{path}, line {line}: {empty[0]} is empty.")
+        scenes.append({name: cells[name] for name in header if name in columns})
+    return scenes

@@ -1,0 +1,1 @@
+"""Evaluate a formula over rasters, chunk by chunk."""

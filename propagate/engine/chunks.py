@@ -1,0 +1,103 @@
+"""Cut a raster into chunks that suit its files, its output's tiles and the memory."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+from propagate.engine.plan import Plan
+from propagate.rasters.encoding import Window
+
+TILE = 512
+CHUNK_PIXELS = 2**22
+"""Across bands. Chunks of 512² are half as slow again, and those of 4096² take 450 MB."""
+
+_MOST_READ = 2**25
+"""Values that one chunk may grow to, so as not to split what a file stores as one piece."""
+_MOST_LAYERED = 2**24
+
+Shape = tuple[int, ...]
+
+
+def windows(shape: Shape, chunk: Shape) -> Iterator[Window]:
+    return itertools.product(
+        *(
+            [slice(start, min(start + step, size)) for start in range(0, size, step)]
+            for size, step in zip(shape, chunk, strict=True)
+        )
+    )
+
+
+def count(shape: Shape, chunk: Shape) -> int:
+    return math.prod(-(-size // step) for size, step in zip(shape, chunk, strict=True))
+
+
+def extent(window: Window) -> Shape:
+    return tuple(part.stop - part.start for part in window)
+
+
+def shifted(part: Window, window: Window) -> Window:
+    """A window within another, in terms of the whole raster."""
+    pairs = zip(part, window, strict=True)
+    return tuple(slice(w.start + p.start, w.start + p.stop) for p, w in pairs)
+
+
+def tile_side(plan: Plan) -> int:
+    """512, or less where a tile through all the layers would take too much memory."""
+    depth = plan.frame.sizes[plan.axis] if plan.axis else 1
+    sides = [plan.frame.shape[axis] for axis in _plane(plan) if plan.frame.dims[axis] != plan.axis]
+    tile = TILE
+    while tile > 16 and depth * math.prod(min(tile, side) for side in sides) > _MOST_LAYERED:
+        tile //= 2
+    return tile
+
+
+def part_shape(plan: Plan, side: int | None = None) -> Shape:
+    """What one kernel launch covers: whole tiles, or squares of the side that the user chose."""
+    unit = _smallest(plan, side or tile_side(plan))
+    return unit if side else grow(unit, plan.frame.shape, _plane(plan), CHUNK_PIXELS)
+
+
+def chunk_shape(plan: Plan, side: int | None = None) -> Shape:
+    """What one task reads: whole tiles, and as far as may be whole blocks of the inputs."""
+    tile, plane, shape = tile_side(plan), _plane(plan), plan.frame.shape
+    least = _smallest(plan, tile)
+    unit = list(_smallest(plan, -(-side // tile) * tile) if side else least)
+    for axis, dim in enumerate(plan.frame.dims):
+        if not (side and axis in plane):
+            block = max((field.blocks.get(dim, 1) for field in plan.fields.values()), default=1)
+            unit[axis] = min(-(-block // least[axis]) * least[axis], max(shape[axis], 1))
+    if side:
+        return tuple(unit)
+    for axis in sorted(range(len(unit)), key=lambda axis: axis in plane):
+        while math.prod(unit) > _MOST_READ and unit[axis] > least[axis]:
+            unit[axis] = -(-unit[axis] // (2 * least[axis])) * least[axis]
+    return grow(tuple(unit), shape, plane, CHUNK_PIXELS)
+
+
+def grow(unit: Shape, shape: Shape, squared: Sequence[int], limit: int) -> Shape:
+    """Multiples of the unit, up to `limit` values. The `squared` axes grow first, and evenly."""
+    chunk = list(unit)
+    while growing := [axis for axis in squared if chunk[axis] < shape[axis]]:
+        axis = min(reversed(growing), key=lambda axis: chunk[axis])
+        doubled = min(2 * chunk[axis], shape[axis])
+        if math.prod(chunk) // chunk[axis] * doubled > limit:
+            break
+        chunk[axis] = doubled
+    for axis in reversed(range(len(chunk))):
+        room = max(1, limit // math.prod(chunk))
+        chunk[axis] = max(1, min(chunk[axis] * room, shape[axis]))
+    return tuple(chunk)
+
+
+def _plane(plan: Plan) -> list[int]:
+    """The axes of the result's rows and columns."""
+    dims = plan.frame.dims
+    return [dims.index(dim) for dim in plan.frame.spatial or plan.kept(dims)[-2:]]
+
+
+def _smallest(plan: Plan, side: int) -> Shape:
+    plane = _plane(plan)
+    return tuple(
+        max(1, size if dim == plan.axis else min(side, size) if axis in plane else 1)
+        for axis, (dim, size) in enumerate(plan.frame.sizes.items())
+    )

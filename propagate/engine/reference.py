@@ -1,0 +1,57 @@
+"""The same formula in float64, with NumPy's own functions. Nothing here comes from the kernels."""
+
+from collections.abc import Mapping, Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from propagate.engine.packing import SATURATED, Packing
+from propagate.engine.plan import Computed, Plan, Product
+from propagate.rasters.decode import decode
+from propagate.rasters.encoding import Array, Block
+
+
+def operands(plan: Plan, blocks: Mapping[str, Block]) -> dict[str, Any]:
+    return plan.scalars | {name: decode(block) for name, block in blocks.items()}
+
+
+def nodata(plan: Plan, product: Product, values: Mapping[str, Any]) -> Array:
+    """Where an input is missing. Along an axis that is left to the formula's NaN."""
+    masks = [] if plan.axis else [np.isnan(values[name]) for name in product.operands]
+    return reduce(np.logical_or, masks, np.False_)
+
+
+def evaluate(
+    plan: Plan, product: Product, values: Mapping[str, Any], shape: tuple[int, ...]
+) -> tuple[Array, Mapping[str, Any]]:
+    """The result, and the conditions that the formula counts."""
+    result = np.empty(shape)
+    with np.errstate(all="ignore"):
+        result[...], cases = product.formula(values, plan.layers)
+    np.copyto(result, np.nan, where=nodata(plan, product, values))
+    return result, cases
+
+
+def compute(
+    plan: Plan,
+    blocks: Mapping[str, Block],
+    shape: tuple[int, ...],
+    packings: Sequence[Packing | None],
+) -> Computed:
+    """The reference back end."""
+    values = operands(plan, blocks)
+    arrays, counts = [], []
+    for product, packing in zip(plan.products, packings, strict=True):
+        result, cases = evaluate(plan, product, values, shape)
+        present = np.broadcast_to(~nodata(plan, product, values), shape)
+        found = {name: int(np.count_nonzero(case & present)) for name, case in cases.items()}
+        if packing is not None:
+            with np.errstate(all="ignore"):
+                nearest = np.rint(packing.position(result))
+            limited = np.clip(nearest, *packing.codes)
+            found[SATURATED] = int(np.count_nonzero((nearest > limited) | (nearest < limited)))
+            result = np.where(np.isnan(result), packing.nodata, limited).astype(packing.dtype)
+        arrays.append(result)
+        counts.append(found)
+    return Computed(arrays, counts, "reference")

@@ -1,0 +1,1 @@
+"""The models: their operands and options, and how those become a plan."""

@@ -1,0 +1,99 @@
+"""Whatever was passed as an operand, as a constant, a field or a bare array."""
+
+from __future__ import annotations
+
+import numbers
+import os
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from propagate.errors import PropagateError
+from propagate.operands import Constant, FileSpec, locate, parse_operand
+from propagate.rasters.arrays import from_labelled, is_labelled, is_lazy
+from propagate.rasters.encoding import Array
+from propagate.rasters.field import Field
+from propagate.rasters.files import open_file
+from propagate.rasters.grid import Grid
+from propagate.units import Stated
+from propagate_kernels.device import is_on_gpu
+
+
+class Bare(NamedTuple):
+    """An array whose dimensions have no names yet."""
+
+    array: Array
+    units: str | None = None
+    from_list: bool = False
+
+
+Input = Constant | Field | Bare
+
+
+@dataclass(frozen=True)
+class Opening:
+    """How the files among the operands are opened."""
+
+    base: str = ""
+    like: Grid | None = None
+    resampling: str = "nearest"
+
+
+def resolve(name: str, value: Any, opening: Opening) -> tuple[Input, Stated]:
+    try:
+        found, by_user = _resolve(name, value, opening)
+    except PropagateError as error:
+        raise PropagateError(f"{name}: {error}") from error
+    if isinstance(found, Constant):
+        return found, Stated(name, found.units, "number", by_user=True)
+    is_file = isinstance(found, Field) and found.origin is not None
+    return found, Stated(name, found.units, "file" if is_file else "array", by_user)
+
+
+def _resolve(name: str, value: Any, opening: Opening) -> tuple[Input, bool]:
+    """Also says whether the unit is the user's, as opposed to the data's."""
+    if isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], str):
+        return _with_units(name, *value, opening), True
+    if isinstance(value, os.PathLike):
+        value = FileSpec(locate(os.fsdecode(value), opening.base))
+    elif isinstance(value, str):
+        value = parse_operand(value, opening.base)
+    if isinstance(value, FileSpec):
+        value = open_file(value, opening.like, opening.resampling)
+    elif is_labelled(value):
+        value = from_labelled(value, "the array")
+    if isinstance(value, Field):
+        return value, value.origin is not None and value.origin.spec.units is not None
+    if isinstance(value, Constant):
+        return value, True
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        return Constant(float(value)), True
+    if isinstance(value, list | tuple):
+        try:
+            return Bare(np.array(value, float), from_list=True), False
+        except (TypeError, ValueError):
+            raise PropagateError(f"expected a list of numbers, not {value!r:.60}.") from None
+    if hasattr(value, "units") and hasattr(value, "magnitude"):
+        raise PropagateError("give a Pint quantity as a pair, such as (q.magnitude, 'm').")
+    if isinstance(value, np.ndarray):
+        return Bare(value if np.ma.isMaskedArray(value) else np.asarray(value)), False
+    if is_on_gpu(value) or (is_lazy(value) and hasattr(value, "rechunk")):
+        if np.isnan(value.shape).any():
+            raise PropagateError("the array's size is unknown; call compute_chunk_sizes() first.")
+        return Bare(value), False
+    hint = " Choose one of its variables." if hasattr(value, "data_vars") else ""
+    raise PropagateError(
+        f"expected a number, a file or an array, not {type(value).__name__}.{hint}"
+    )
+
+
+def _with_units(name: str, value: Any, units: str, opening: Opening) -> Input:
+    if is_labelled(value):
+        return from_labelled(value.assign_attrs(units=units), "the array")
+    found = None if isinstance(value, str | os.PathLike) else _resolve(name, value, opening)[0]
+    if isinstance(found, Bare):
+        return found._replace(units=units)
+    if isinstance(found, Constant):
+        return Constant(found.value, units)
+    raise PropagateError("a pair is (numbers or an array, unit). A file takes units=.")

@@ -1,0 +1,108 @@
+"""Derivatives of a model, and the first-order uncertainty that follows from them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+
+from propagate import units
+from propagate.engine.plan import Formula, Outcome, Product
+from propagate.errors import PropagateError, unknown
+from propagate.models.setups import Setup
+from propagate.numerics.dual import Dual, derivative_of, value_of
+from propagate.numerics.layers import Layers
+from propagate.units import Stated
+
+
+def sigma_name(operand: str) -> str:
+    """Among the operands. With its space it cannot be the name of another."""
+    return f"sigma {operand}"
+
+
+def gradient(setup: Setup, given: Mapping[str, Stated], by: str) -> Product:
+    product = _differentiable(setup, [by])
+    per = given[by].text
+    return _derived(
+        product,
+        partial(_gradient, product.formula, by),
+        name=f"d_{product.name}_d_{by}",
+        long_name=f"derivative of {product.long_name} by {by}",
+        units=product.units if given[by].is_plain else product.units and f"{product.units}/({per})",
+        call={**(product.call or {}), "gradient": by},
+    )
+
+
+def uncertainty(setup: Setup, given: Mapping[str, Stated], uncertain: list[str]) -> Product:
+    product = _differentiable(setup, uncertain)
+    factors = {name: _sigma_factor(given[name], given[sigma_name(name)]) for name in uncertain}
+    return _derived(
+        product,
+        partial(_uncertainty, product.formula, factors),
+        operands=(*product.operands, *map(sigma_name, uncertain)),
+        name=f"{product.name}_sigma",
+        long_name=f"standard deviation of {product.long_name}",
+        warnings={
+            f"negative_sigma_{name}": f"the sigma of {name} is negative at {{}} pixels. Its size was used."
+            for name in uncertain
+        },
+        call={**(product.call or {}), "sigma": uncertain},
+    )
+
+
+def _derived(product: Product, formula: Formula, **changes: Any) -> Product:
+    bare = replace(product, formula=formula, warnings={}, is_fraction=False, error_floor=0.0)
+    return replace(bare, **changes)
+
+
+def _differentiable(setup: Setup, names: list[str]) -> Product:
+    if setup.axis is not None:
+        raise PropagateError(
+            "gradients and uncertainties are for models that work pixel by pixel, "
+            "so not for column or normalize."
+        )
+    if len(setup.products) > 1:
+        raise PropagateError("gradients and uncertainties are for formulas with one result.")
+    if not names:
+        raise PropagateError("give the standard deviation of at least one operand.")
+    for name in names:
+        if name not in setup.products[0].operands:
+            raise unknown("operand of this call", name, setup.products[0].operands)
+    return setup.products[0]
+
+
+def _sigma_factor(operand: Stated, sigma: Stated) -> float:
+    """A sigma is a difference, so it takes no offset. With no unit it is in the operand's."""
+    if sigma.text is None or (sigma.is_plain and operand.is_plain):
+        return 1.0
+    factor = units.ratio(sigma.text, operand.text) if operand.text else None
+    if factor is None:
+        raise PropagateError(
+            f"the sigma of {operand.name} is in {sigma.text}, which does not convert to the units "
+            f"of {operand.name} ({operand.text or 'none'}). Give both in the same kind of unit."
+        )
+    return factor
+
+
+def _gradient(formula: Formula, by: str, values: Mapping[str, Any], layers: Layers) -> Outcome:
+    result = formula({**values, by: Dual(values[by], np.float64(1))}, layers).value
+    return Outcome(np.where(np.isnan(value_of(result)), np.nan, derivative_of(result)))
+
+
+def _uncertainty(
+    formula: Formula, factors: Mapping[str, float], values: Mapping[str, Any], layers: Layers
+) -> Outcome:
+    terms = [
+        abs(_gradient(formula, name, values, layers).value * (values[sigma_name(name)] * factor))
+        for name, factor in factors.items()
+    ]
+    cases = {f"negative_sigma_{name}": values[sigma_name(name)] < 0 for name in factors}
+    if len(terms) == 1:
+        return Outcome(terms[0], cases)
+    # Squares of the terms themselves would underflow from 1e-19 on.
+    largest = reduce(np.maximum, terms)
+    total = largest * np.sqrt(reduce(np.add, [np.square(term / largest) for term in terms]))
+    return Outcome(np.where((largest == 0) | (largest == np.inf), largest, total), cases)

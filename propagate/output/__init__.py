@@ -1,0 +1,1 @@
+"""Write results so that a file appears only when it is whole and verified."""

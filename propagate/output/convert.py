@@ -1,0 +1,180 @@
+"""Any other format or creation option: GDAL copies our own GeoTIFF, disk to disk, in flat memory."""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+from collections.abc import Mapping
+from concurrent.futures import Future
+from typing import Any
+
+import numpy as np
+import rasterio
+import rasterio.shutil
+from affine import Affine
+
+from propagate.engine.chunks import windows
+from propagate.errors import PropagateError, unknown
+from propagate.output.geotiff import GeoTiffWriter, Tiles
+from propagate.output.layer import Layer
+from propagate.output.staging import Stage
+from propagate.output.target import Target
+from propagate.rasters.grid import Grid
+from propagate.rasters.handles import GDAL_ERRORS, gdal_reason, small_cache
+
+_LOSSLESS_CODECS = ("DEFLATE", "LZW", "ZSTD", "LZMA", "PACKBITS", "NONE")
+_LOSSLESS_OPTIONS = {
+    *("COMPRESS", "PREDICTOR", "LEVEL", "ZLEVEL", "ZSTD_LEVEL", "NUM_THREADS", "BIGTIFF"),
+    *("TILED", "BLOCKSIZE", "BLOCKXSIZE", "BLOCKYSIZE", "INTERLEAVE", "SPARSE_OK"),
+    *("RESAMPLING", "OVERVIEW_RESAMPLING", "OVERVIEWS", "OVERVIEW_COUNT"),
+}
+
+
+def gtiff_defaults(layer: Layer) -> dict[str, str]:
+    """The creation options that describe what `GeoTiffWriter` makes."""
+    return {
+        "TILED": "YES",
+        "BLOCKXSIZE": str(layer.tile),
+        "BLOCKYSIZE": str(layer.tile),
+        "INTERLEAVE": "BAND",
+        "COMPRESS": "DEFLATE",
+        "ZLEVEL": "1",
+        "PREDICTOR": "2" if layer.packing else "3",
+    }
+
+
+def _options(target: Target, layer: Layer, threads: int) -> dict[str, str]:
+    given = target.creation_options
+    if target.format == "GTiff":
+        defaults = gtiff_defaults(layer)
+        if given.get("TILED", "YES").upper() in ("NO", "FALSE", "OFF"):
+            del defaults["BLOCKXSIZE"], defaults["BLOCKYSIZE"]
+    elif target.format == "COG":
+        defaults = {
+            "COMPRESS": "DEFLATE",
+            "LEVEL": "1",
+            "PREDICTOR": "YES",
+            "RESAMPLING": "AVERAGE",
+        }
+    else:
+        return dict(given)
+    codec = given.get("COMPRESS", "DEFLATE").upper()
+    unsuited = {"ZLEVEL", "LEVEL"} if codec != "DEFLATE" else set()
+    unsuited |= {"PREDICTOR"} if codec not in ("DEFLATE", "LZW", "ZSTD") else set()
+    defaults = {name: value for name, value in defaults.items() if name not in unsuited}
+    return defaults | {"BIGTIFF": "IF_SAFER", "NUM_THREADS": str(threads)} | dict(given)
+
+
+class ConvertingWriter:
+    def __init__(self, stage: Stage, layer: Layer, target: Target, threads: int) -> None:
+        self._source, self._path = os.path.join(stage.scratch, "source.tif"), stage.path
+        self._driver, self._options = _driver(target.format), _options(target, layer, threads)
+        if target.creation_options or self._driver != "COG":
+            self._try_options(stage.scratch, layer)
+        self._inner = GeoTiffWriter(self._source, layer, final=False)
+        self.encoder = self._inner.encoder
+
+    def _try_options(self, scratch: str, layer: Layer) -> None:
+        """On a small raster, before the work. GDAL only warns of an option that it will ignore."""
+        source = os.path.join(scratch, "trial-source.tif")
+        profile = {
+            "width": 16,
+            "height": 16,
+            "count": min(layer.frame.bands, 5),
+            "dtype": layer.dtype,
+        }
+        with rasterio.open(
+            source, "w", "GTiff", crs="EPSG:4326", transform=Affine(1, 0, 0, 0, -1, 16), **profile
+        ):
+            pass
+        complaints = _Complaints()
+        logger = logging.getLogger("rasterio")
+        logger.addHandler(complaints)
+        try:
+            trial = os.path.join(scratch, "trial" + os.path.splitext(self._path)[1])
+            rasterio.shutil.copy(source, trial, self._driver, strict=True, **self._options)
+        except GDAL_ERRORS as error:
+            complaints.messages.append(gdal_reason(error))
+        finally:
+            logger.removeHandler(complaints)
+        if complaints.messages:
+            raise PropagateError(
+                f"GDAL cannot write {self._driver} as asked: {complaints.messages[0]}. "
+                "Check --format, --dtype and --co."
+            )
+
+    def write(self, tiles: Tiles) -> None:
+        self._inner.write(tiles)
+
+    def finish(self, tags: Mapping[str, str]) -> None:
+        self._inner.finish(tags)
+        # Python sees no signal while GDAL copies, so the copy gets a thread that can be abandoned.
+        done: Future[None] = Future()
+        threading.Thread(target=self._copy, args=(done,), daemon=True).start()
+        done.result()
+
+    def _copy(self, done: Future[None]) -> None:
+        try:
+            with small_cache, rasterio.Env(COG_TMP_COMPRESSION="NONE"):
+                rasterio.shutil.copy(
+                    self._source, self._path, self._driver, strict=True, **self._options
+                )
+                self._require_faithful()
+        except BaseException as error:
+            done.set_exception(error)
+        else:
+            done.set_result(None)
+
+    def _require_faithful(self) -> None:
+        """What was verified is the source. Unless the copy is surely lossless, all of it is compared."""
+        lossless = self._driver in ("GTiff", "COG") and self._options.keys() <= _LOSSLESS_OPTIONS
+        lossless = lossless and self._options["COMPRESS"].upper() in _LOSSLESS_CODECS
+        with rasterio.open(self._source) as source, rasterio.open(self._path) as copy:
+            parts = list(
+                windows((source.count, *source.shape), (1, 512, 512 if lossless else 8192))
+            )
+            same = source.count == copy.count and Grid.of(source).difference(Grid.of(copy)) is None
+            same = same and (source.scales, source.offsets) == (copy.scales, copy.offsets)
+            for part in (parts[0], parts[len(parts) // 2], parts[-1]) if lossless else parts:
+                same = same and np.array_equal(
+                    _read(source, part), _read(copy, part), equal_nan=True
+                )
+        if not same:
+            raise PropagateError(
+                f"{self._driver} with these options changes the verified values, their mask or "
+                "their grid, so nothing was saved. Choose lossless ones, or pack with --dtype."
+            )
+
+    def close(self) -> None:
+        self._inner.close()
+
+
+def _read(dataset: Any, part: tuple[slice, ...]) -> Any:
+    window = tuple((along.start, along.stop) for along in part[1:])
+    return dataset.read(part[0].stop, window=window, masked=True).astype(float).filled(np.nan)
+
+
+def _driver(name: str) -> str:
+    with rasterio.Env() as env:
+        drivers = {driver.lower(): driver for driver in env.drivers()}
+    if name.lower() in ("vrt", "mem"):
+        raise PropagateError(f"the format {name} stores no pixels. Choose GTiff, COG or another.")
+    if name.lower() not in drivers:
+        raise unknown("format", name, drivers.values())
+    return str(drivers[name.lower()])
+
+
+class _Complaints(logging.Handler):
+    """Collects GDAL's warnings from the current thread."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.messages: list[str] = []
+        self._thread = threading.get_ident()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.thread == self._thread:
+            self.messages.append(
+                record.getMessage().partition(" in ")[2].rstrip(".") or record.getMessage()
+            )

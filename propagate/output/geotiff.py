@@ -1,0 +1,194 @@
+"""Write a tiled GeoTIFF whose tiles are compressed in the tasks that compute them.
+
+GDAL creates the empty file, which gets every CRS and tag right. Tiles are appended in the order in
+which they arrive, and their offsets are filled in at the end. So workers need neither a lock nor
+the output's disk, and a task that runs twice does no harm.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import rasterio
+import tifffile
+from isal import isal_zlib
+
+from propagate.errors import PropagateError
+from propagate.output.layer import Layer
+from propagate.rasters.encoding import Array, Window
+from propagate.rasters.frame import Frame
+from propagate.rasters.grid import MAX_BANDS, Grid
+from propagate_kernels.cpu import predictors
+
+_CLASSIC_LIMIT = 3.4e9
+"""Of raw bytes: DEFLATE can expand noise, and a classic TIFF ends at 4 GiB."""
+
+
+class Tiles(NamedTuple):
+    numbers: list[int]
+    data: list[bytes]
+    checksum: int
+    """Of the first tile's pixels, to be found again through GDAL."""
+
+
+@dataclass(frozen=True)
+class TileEncoder:
+    shape: tuple[int, ...]
+    tile: int
+    nodata: float
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        """Tiles along each dimension."""
+        return (*self.shape[:-2], *(-(-side // self.tile) for side in self.shape[-2:]))
+
+    def __call__(self, array: Array, window: Window) -> Tiles:
+        side, (*leading, rows, columns) = self.tile, window
+        corner = (*(part.start for part in leading), rows.start // side, columns.start // side)
+        predicted = np.empty(side * side * array.itemsize, "u1")
+        numbers: list[int] = []
+        data = []
+        counts = (*array.shape[:-2], *(-(-length // side) for length in array.shape[-2:]))
+        for index in np.ndindex(counts):
+            *layer, row, column = index
+            tile = array[
+                (
+                    *layer,
+                    slice(row * side, (row + 1) * side),
+                    slice(column * side, (column + 1) * side),
+                )
+            ]
+            if not numbers:
+                checksum = _checksum(tile)
+            if tile.shape != (side, side):
+                whole = np.full((side, side), self.nodata, array.dtype)
+                whole[: tile.shape[0], : tile.shape[1]] = tile
+                tile = whole
+            predictors.apply(tile, predicted)
+            numbers.append(int(np.ravel_multi_index(np.add(corner, index), self.grid)))
+            data.append(isal_zlib.compress(predicted.data, 1))
+        return Tiles(numbers, data, checksum)
+
+
+def _checksum(tile: Array) -> int:
+    return isal_zlib.crc32(np.ascontiguousarray(tile).data)
+
+
+def grid_for_gdal(frame: Frame, name: str) -> Grid:
+    """Refuses what only NetCDF or Zarr can hold."""
+    if len(frame.dims) < 2 or frame.bands > MAX_BANDS:
+        raise PropagateError(
+            f"{name}: a result of shape {frame.shape} does not fit a GeoTIFF, which has rows, "
+            f"columns and up to {MAX_BANDS:,} bands. At least one operand must be a raster."
+        )
+    placed = [k for k, coord in frame.coords.items() if set(coord.dims) & set(frame.dims[-2:])]
+    if frame.grid is None and placed:
+        raise PropagateError(
+            f"{name}: the coordinates {', '.join(placed)} are not a regular map grid, so a GeoTIFF "
+            "would lose them. Write .nc or .zarr."
+        )
+    return frame.grid or Grid(frame.shape[-2], frame.shape[-1])
+
+
+class GeoTiffWriter:
+    def __init__(self, path: str, layer: Layer, bigtiff: bool = False, final: bool = True) -> None:
+        """`final` is false for a file that is only there to be converted."""
+        self._path, self._layer, self._final = path, layer, final
+        self.encoder = TileEncoder(layer.frame.shape, layer.tile, layer.nodata)
+        count = math.prod(self.encoder.grid)
+        self._big = (
+            bigtiff or count * layer.tile**2 * np.dtype(layer.dtype).itemsize > _CLASSIC_LIMIT
+        )
+        self._create()
+        self._offsets, self._counts = np.zeros(count, np.int64), np.zeros(count, np.int64)
+        self._checksums: dict[int, int] = {}
+        self._file = open(path, "ab")  # noqa: SIM115
+
+    def _create(self) -> None:
+        layer = self._layer
+        grid = grid_for_gdal(layer.frame, os.path.basename(self._path))
+        with rasterio.open(
+            self._path,
+            "w",
+            driver="GTiff",
+            count=layer.frame.bands,
+            dtype=layer.dtype,
+            nodata=layer.nodata,
+            **grid.profile(),
+            tiled=True,
+            blockxsize=layer.tile,
+            blockysize=layer.tile,
+            interleave="band",
+            photometric="minisblack",
+            compress="deflate",
+            predictor=2 if layer.packing else 3,
+            endianness="little",
+            bigtiff="yes" if self._big else "no",
+            sparse_ok=True,
+        ) as dataset:
+            dataset.update_tags(
+                long_name=layer.long_name, **{"AREA_OR_POINT": "Point"} if grid.point else {}
+            )
+            if any(descriptions := layer.frame.band_descriptions()):
+                dataset.descriptions = descriptions
+            if layer.units:
+                dataset.units = [layer.units] * dataset.count
+            if layer.packing:
+                dataset.scales = [layer.packing.scale] * dataset.count
+                dataset.offsets = [layer.packing.offset] * dataset.count
+
+    def write(self, tiles: Tiles) -> None:
+        start = self._file.tell()
+        sizes = np.array([len(data) for data in tiles.data])
+        self._file.writelines(tiles.data)
+        self._offsets[tiles.numbers] = start + sizes.cumsum() - sizes
+        self._counts[tiles.numbers] = sizes
+        self._checksums[tiles.numbers[0]] = tiles.checksum
+        if self._final and hasattr(os, "posix_fadvise"):
+            # This starts the write to disk now, which leaves little for the last sync to wait for.
+            os.posix_fadvise(self._file.fileno(), start, int(sizes.sum()), os.POSIX_FADV_DONTNEED)
+
+    def finish(self, tags: Mapping[str, str]) -> None:
+        self._file.close()
+        if missing := int(np.count_nonzero(self._counts == 0)):
+            raise OSError(f"{missing} of its {self._counts.size} tiles never arrived")
+        with tifffile.TiffFile(self._path, mode="r+", is_shaped=False) as file:
+            for name, values in (("TileOffsets", self._offsets), ("TileByteCounts", self._counts)):
+                file.pages.first.tags[name].overwrite(
+                    values.tolist(), dtype="Q" if self._big else "I"
+                )
+        with rasterio.open(self._path, "r+", driver="GTiff") as dataset:
+            dataset.update_tags(**tags)
+        self._read_back(tags)
+
+    def _read_back(self, tags: Mapping[str, str]) -> None:
+        """GDAL does not always report a failed write, and the tiles went past it."""
+        known, (down, across), side = (
+            sorted(self._checksums),
+            self.encoder.grid[-2:],
+            self._layer.tile,
+        )
+        with rasterio.open(self._path, driver="GTiff") as dataset:
+            if not tags.items() <= dataset.tags().items():
+                raise OSError("its tags did not reach the disk, which may be full")
+            for number in {known[0], known[len(known) // 2], known[-1]}:
+                band, row, column = map(
+                    int, np.unravel_index(number, (dataset.count, down, across))
+                )
+                rows = row * side, min((row + 1) * side, dataset.height)
+                columns = column * side, min((column + 1) * side, dataset.width)
+                if (
+                    _checksum(dataset.read(band + 1, window=(rows, columns)))
+                    != self._checksums[number]
+                ):
+                    raise OSError(f"tile {number} does not read back as it was written")
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):  # flushing fails again on a disk that was full
+            self._file.close()

@@ -1,0 +1,90 @@
+"""A picture of a finished output."""
+
+from __future__ import annotations
+
+import io
+import textwrap
+from typing import Any
+
+import numpy as np
+import rasterio
+
+from propagate.errors import PropagateError, optional_module
+from propagate.operands import FileSpec
+from propagate.rasters.decode import decode
+from propagate.rasters.encoding import Array, Block
+from propagate.rasters.field import Field
+from propagate.rasters.files import is_store, open_file
+from propagate.rasters.handles import small_cache
+
+_SIDE = 1000
+_NODATA_COLOUR = "0.85"
+
+
+def require_drawable(path: str) -> None:
+    if not path.lower().endswith(".png"):
+        raise PropagateError(
+            f"--quicklook writes a PNG, so its name must end in .png, not {path!r}."
+        )
+    optional_module("matplotlib.figure", "plot", "--quicklook")
+
+
+def draw(output: str, title: str = "") -> bytes:
+    """The first band as a PNG, with a colour bar and a histogram."""
+    from matplotlib.figure import Figure
+
+    field = open_file(FileSpec(output))
+    values = _reduced(field, output)
+    finite = values[np.isfinite(values)]
+    label = textwrap.shorten(field.long_name or "value", 60).replace("$", r"\$")
+    label += "" if field.units in (None, "1") else f" [{field.units}]"
+    low, high = np.percentile(finite, [0.5, 99.5]) if finite.size else (0.0, 1.0)
+
+    figure = Figure(figsize=(10, 4.4), dpi=100, layout="constrained")
+    picture, histogram = figure.subplots(1, 2, width_ratios=(3, 2))
+    picture.set_facecolor(_NODATA_COLOUR)
+    image = picture.imshow(
+        values, vmin=low, vmax=high, interpolation="nearest", **_placement(field, picture)
+    )
+    figure.colorbar(image, label=label, extend="both")
+    _, edges, bars = histogram.hist(finite, bins=60)
+    for bar, centre in zip(bars, (edges[:-1] + edges[1:]) / 2, strict=True):
+        bar.set_facecolor(image.cmap(image.norm(centre)))
+    histogram.set(xlabel=label, ylabel="pixels in the picture")
+    histogram.spines[["top", "right"]].set_visible(False)
+    remarks = [f"band 1 of {field.frame.bands}"] * (field.frame.bands > 1)
+    remarks += ["grey is nodata"] * (finite.size < values.size)
+    figure.suptitle(
+        ", ".join([title or field.name.rpartition("/")[2], *remarks]).replace("$", r"\$")
+    )
+    png = io.BytesIO()
+    figure.savefig(png, format="png")
+    return png.getvalue()
+
+
+def _reduced(field: Field, path: str) -> Array:
+    height, width = (1, 1, *field.frame.shape)[-2:]
+    step = -(-max(height, width) // _SIDE)
+    if is_store(path):
+        window = tuple(
+            slice(0, 1) if k < -2 else slice(None, None, step)
+            for k in range(-len(field.frame.dims), 0)
+        )
+        return decode(field.block(window)).reshape(-(-height // step), -1)
+    with small_cache, rasterio.open(path) as dataset:
+        codes = dataset.read(1, out_shape=(-(-height // step), -(-width // step)))
+    return decode(Block(codes, None, field.encodings[0]))
+
+
+def _placement(field: Field, axes: Any) -> dict[str, Any]:
+    """Map coordinates with north up where the grid allows, and else rows and columns."""
+    grid, (height, width) = field.frame.grid, (1, 1, *field.frame.shape)[-2:]
+    if grid is None or grid.transform is None or not grid.is_rectilinear:
+        axes.set(xlabel="column", ylabel="row")
+        return {"extent": (0, width, height, 0)}
+    a, _, c, _, e, f = grid.transform
+    xs, ys = (c, c + a * width), (f + e * height, f)
+    axes.set(xlabel="x", ylabel="y", xlim=sorted(xs), ylim=sorted(ys))
+    axes.ticklabel_format(useOffset=False, style="plain")
+    axes.locator_params(nbins=4)
+    return {"extent": (*xs, *ys)}

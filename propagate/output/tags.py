@@ -1,0 +1,26 @@
+"""Read the tags of a finished output."""
+
+import rasterio
+
+from propagate import recipe
+from propagate.errors import PropagateError
+from propagate.rasters.files import is_store
+from propagate.rasters.handles import reading
+
+
+def read_tags(path: str) -> dict[str, str]:
+    if is_store(path):
+        from propagate.rasters.stores import open_dataset
+
+        with open_dataset(path, path) as store:
+            return {str(name).lower(): str(value) for name, value in store.attrs.items()}
+    with reading(path, path), rasterio.open(path) as dataset:
+        return {name.lower(): value for name, value in dataset.tags().items()}
+
+
+def job_of(path: str) -> str | None:
+    """The name of the job file that wrote this output; None for any other file."""
+    try:
+        return recipe.loads(read_tags(path).get(recipe.TAG), path).get("job")
+    except PropagateError:
+        return None
