@@ -66,6 +66,9 @@ def trace(
     values: dict[str, Any] = plan.scalars
     missing = {}
     for name, block in blocks.items():
+        if not (plan.fields[name].frame.dims or plan.axis):
+            # A GPU takes a scalar as a parameter, and an array only through its slower kernel.
+            block = block.map(lambda array: array.reshape(()))
         quantization = Quantization(**vars(block.encoding))
         value, missing[name] = dequantize(
             block.codes, block.mask, quantization, F64 if plan.wide else F32

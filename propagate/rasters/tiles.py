@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from isal import igzip_lib, isal_zlib
+from isal import isal_zlib
 
 from propagate.rasters.encoding import Array, DType
 from propagate_kernels.cpu import predictors
@@ -126,7 +126,7 @@ def _decode(layout: _Layout, stored: bytes, row: int, where: str) -> Array:
         inflater = isal_zlib.decompressobj()
         try:
             stored = inflater.decompress(stored, height * row_bytes + 1)
-        except igzip_lib.IsalError as error:
+        except isal_zlib.error as error:  # type: ignore[misc]
             raise OSError(f"{where} is corrupt ({error})") from None
         if not inflater.eof:
             raise OSError(f"{where} does not end where it should")

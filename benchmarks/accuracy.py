@@ -1,0 +1,73 @@
+"""The error of the kernels' elementary functions against float64, over every float32.
+
+python -m benchmarks.accuracy [FUNCTION ...] [--stride N]
+"""
+
+import argparse
+import sys
+from typing import Any
+
+import numpy as np
+
+from propagate.numerics.interval import LARGEST_ANGLE, ULP_BOUNDS
+from propagate_kernels.evaluation import evaluate
+from propagate_kernels.graph import F32, Node, argument
+
+_BATCH = 2**16
+_OVERFLOW = 2.0**128
+
+
+def ulp_error(result: Any, exact: Any) -> Any:
+    """In units of float32's spacing at the exact value. Infinite where only one side is NaN."""
+    with np.errstate(invalid="ignore"):
+        got, wanted = (np.clip(x, -_OVERFLOW, _OVERFLOW, dtype=float) for x in (result, exact))
+        exponent = np.clip(np.frexp(wanted)[1], -125, 128)
+        error = np.ldexp(abs(got - wanted), 24 - np.where(wanted == 0, -125, exponent))
+    return np.where(np.isnan(error), np.where(np.isnan(got) & np.isnan(wanted), 0, np.inf), error)
+
+
+def _error(name: str, *operands: Any) -> float:
+    node = Node(name, F32, tuple(map(argument, operands)))
+    (result,) = evaluate([node], operands[0].shape, "cpu").arrays
+    with np.errstate(all="ignore"):
+        exact = getattr(np, name)(*(operand.astype(float) for operand in operands))
+        if name in ("sin", "cos", "tan"):
+            exact[abs(operands[0]) > LARGEST_ANGLE] = np.nan
+    return float(ulp_error(result, exact).max())
+
+
+def worst_error(name: str, stride: int = 1) -> float:
+    step = _BATCH * stride
+    batches = (np.arange(k, min(k + step, 2**32), stride, "u4") for k in range(0, 2**32, step))
+    return max(_error(name, bits.view("f4")) for bits in batches)
+
+
+def power_error(pairs: int) -> float:
+    """Two operands are too many to try them all. These give results from all of float32's range."""
+    random, worst = np.random.default_rng(0), 0.0
+    for _ in range(max(1, pairs // _BATCH)):
+        base = np.exp2(
+            random.uniform(-1, 1, _BATCH) * random.choice([0.01, 2, 126], _BATCH)
+        ).astype("f4")
+        with np.errstate(divide="ignore"):
+            exponent = random.uniform(-151, 129, _BATCH) / np.log2(base)
+        worst = max(worst, _error("power", base, exponent.astype("f4")))
+    return worst
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("functions", nargs="*", default=list(ULP_BOUNDS))
+    parser.add_argument("--stride", type=int, default=1, help="try every Nth float")
+    options = parser.parse_args()
+    within = True
+    for name in options.functions:
+        stride = options.stride
+        error = power_error(2**28 // stride) if name == "power" else worst_error(name, stride)
+        within &= error <= ULP_BOUNDS[name]
+        print(f"{name:<6} {error:.3f} ULP (bound {ULP_BOUNDS[name]:g})", flush=True)
+    return 0 if within else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

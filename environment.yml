@@ -1,0 +1,26 @@
+# From the checkout: conda env create -f environment.yml && conda activate propagate
+name: propagate
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python>=3.11
+  - click>=8.2
+  - dask-core>=2025.1
+  - llvmlite>=0.45
+  - locket>=1.0
+  - numpy>=2.0
+  - pyproj>=3.6.1
+  - python-isal>=1.7
+  - rasterio>=1.4.3
+  - tifffile>=2024.8.30
+  - xarray>=2025.1.2
+  # The extras: cluster, netcdf, plot, zarr and gpu.
+  - distributed>=2025.1
+  - netcdf4>=1.7.2
+  - matplotlib-base>=3.9
+  - zarr>=3.0.8
+  - cupy>=14.0  # leave this line out on macOS, which has no CUDA
+  - pip
+  - pip:
+      - .

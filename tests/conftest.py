@@ -1,0 +1,67 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.cuda import simulation
+
+# Nothing here may look for cloud credentials, or send loopback traffic through a proxy.
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    CPL_AWS_AUTODETECT_EC2="NO",
+    AWS_NO_SIGN_REQUEST="YES",
+    CPL_MACHINE_IS_GCE="NO",
+    PROJ_NETWORK="OFF",
+    NO_PROXY="127.0.0.1",
+    no_proxy="127.0.0.1",
+)
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+REAL_GPU = simulation.has_real_gpu()
+NO_GPU = None if REAL_GPU else simulation.obstacle()
+SIMULATED = None if REAL_GPU or NO_GPU else simulation.install()
+
+
+def pytest_report_header():
+    return f"CUDA: {'a real GPU' if REAL_GPU else NO_GPU or 'the simulated device'}"
+
+
+@pytest.fixture(autouse=True)
+def _in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _auto_means_cpu(request, monkeypatch):
+    if "cupy" not in request.fixturenames:
+        monkeypatch.setattr("propagate_kernels.evaluation.is_usable", lambda: False)
+
+
+@pytest.fixture
+def cupy():
+    """CuPy on a real GPU where there is one, and otherwise on the simulated device."""
+    if NO_GPU:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(NO_GPU)
+    import cupy
+
+    yield cupy
+    cupy.cuda.runtime.deviceSynchronize()
+    if SIMULATED:
+        errors = SIMULATED.errors[:]
+        SIMULATED.errors.clear()
+        assert not errors, errors[0]
+
+
+@pytest.fixture
+def simulated(cupy):
+    """For what only the simulation can observe."""
+    if SIMULATED is None:
+        pytest.skip("a real GPU does not report its launches and copies")
+    return SIMULATED

@@ -1,0 +1,96 @@
+"""The probe and the simulation notice what they are there to notice."""
+
+import numpy as np
+import pytest
+
+from propagate_kernels.errors import KernelError
+from tests.kernels.graphs import attenuation, sample
+from tests.support import assert_same_bits
+
+SOURCE_BUGS = {
+    "flushed subnormals": ("mul.rn.f32", "mul.rn.ftz.f32"),
+    "unwritten tail": ("j < pixels;", "j < pixels - 1;"),
+    "lanes in the wrong order": ("out0_word.lane[j]", "out0_word.lane[3 - j]"),
+    "lost mask": (" == ", " > 70000 + "),
+}
+
+
+def inputs(seed):
+    """New ones for every test: a pool may hand back an earlier test's correct answer."""
+    return sample("u2", 1003, seed), sample("u1", 1003, seed + 1)
+
+
+@pytest.mark.parametrize("bug", SOURCE_BUGS)
+def test_the_probe_refuses_a_wrong_kernel(cupy, monkeypatch, bug):
+    from propagate_kernels.cuda import kernels, probe
+
+    real = kernels.emit_words
+
+    def planted(*args):
+        source = real(*args)
+        wrong = type(source)(*(text.replace(*SOURCE_BUGS[bug]) for text in source))
+        assert wrong != source
+        return wrong
+
+    monkeypatch.setattr(probe, "_trusted", {})
+    monkeypatch.setattr(kernels, "emit_words", planted)
+    with pytest.raises(KernelError, match=r"(?s)bug report.*the GPU gave.*CuPy \d+.*NVRTC"):
+        attenuation(*inputs(10), "cuda")
+
+
+def test_the_probe_refuses_arguments_in_the_wrong_order(cupy, monkeypatch):
+    from propagate_kernels.cuda import kernels, probe
+
+    real = kernels.Kernel.__call__
+
+    def swapped(self, operands):
+        operands = list(operands)
+        a, b, *_ = (k for k, x in enumerate(operands) if isinstance(x, np.float32))
+        operands[a], operands[b] = operands[b], operands[a]
+        return real(self, operands)
+
+    monkeypatch.setattr(probe, "_trusted", {})
+    monkeypatch.setattr(kernels.Kernel, "__call__", swapped)
+    with pytest.raises(KernelError, match="disagrees with the CPU"):
+        attenuation(*inputs(20), "cuda")
+
+
+def test_a_missing_synchronisation_gives_wrong_data(cupy, simulated, monkeypatch):
+    attenuation(*inputs(30), "cuda")
+    monkeypatch.setattr(cupy.cuda.Stream, "synchronize", lambda self: None)
+    with pytest.raises(AssertionError, match="differ"):
+        assert_same_bits(attenuation(*inputs(32), "cuda"), attenuation(*inputs(32)))
+
+
+def test_a_launch_on_another_stream_gives_wrong_data(cupy, simulated, monkeypatch):
+    from propagate_kernels.cuda.streaming import CudaDevice
+
+    attenuation(*inputs(40), "cuda")
+    real = CudaDevice.launch
+
+    def astray(self, *args):
+        with cupy.cuda.Stream.null:
+            return real(self, *args)
+
+    monkeypatch.setattr(CudaDevice, "launch", astray)
+    with pytest.raises(AssertionError, match="differ"):
+        assert_same_bits(attenuation(*inputs(42), "cuda"), attenuation(*inputs(42)))
+
+
+def test_words_read_from_a_misaligned_address_are_a_fault(cupy, simulated):
+    from propagate_kernels.cuda.kernels import Kernel, arrange
+    from propagate_kernels.graph import F32, argument, flatten
+
+    codes, out = cupy.asarray(inputs(50)[0]), cupy.empty(1000, "f4")
+    variant, _ = arrange(flatten([argument(codes).to("i4").to(F32)])[0], [codes[:1000]], [out])
+    Kernel(variant)([codes[1:1001], out])
+    cupy.cuda.runtime.deviceSynchronize()
+    assert simulated.errors.pop() == "propagate_words used a misaligned address"
+
+
+def test_an_unknown_instruction_stops_the_translation():
+    from tests.cuda.simulation.instructions import Instruction
+
+    for text in ("ex2.approx.f32 %f1, %f2", "add.rz.f32 %f1, %f2, %f3", "bar.sync 0"):
+        with pytest.raises(NotImplementedError):
+            Instruction(text).to_c()

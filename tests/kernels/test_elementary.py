@@ -1,0 +1,48 @@
+import numpy as np
+import pytest
+
+from benchmarks.accuracy import power_error, ulp_error, worst_error
+from propagate.numerics.interval import LARGEST_ANGLE, ULP_BOUNDS
+from propagate_kernels.graph import F32, Node, argument
+from tests.kernels.graphs import EDGES, exp, run
+
+
+@pytest.mark.parametrize("name", [name for name in ULP_BOUNDS if name != "power"])
+def test_each_function_is_within_its_bound_on_a_sample_of_all_floats(name):
+    assert 0.4 < worst_error(name, stride=1021) <= ULP_BOUNDS[name]
+
+
+def test_power_is_within_its_bound():
+    assert 0.4 < power_error(2**20) <= ULP_BOUNDS["power"]
+
+
+def test_the_error_measure_sees_wrong_values():
+    exact = np.array([1.0, 1e-44, np.inf, np.nan, 1.0])
+    wrong = np.array([1 + 2.0**-22, 0, 3e38, 1.0, np.nan], "f4")
+    assert (ulp_error(wrong, exact) >= 2).all()
+
+
+@pytest.mark.parametrize("name", ["exp", "expm1", "log", "log10"])
+def test_edge_values_follow_ieee(name):
+    with np.errstate(all="ignore"):
+        exact = getattr(np, name)(EDGES.astype(float))
+    result = run(Node(name, F32, (argument(EDGES),)), EDGES.shape)
+    assert ulp_error(result, exact).max() <= ULP_BOUNDS[name]
+
+
+def test_power_follows_c_for_zeros_negatives_and_infinities():
+    values = np.concatenate([EDGES, np.array([2, -2, 3, -3, 0.5, -0.5], "f4")])
+    x, y = np.meshgrid(values, values)
+    with np.errstate(all="ignore"):
+        exact = x.astype(float) ** y
+    assert ulp_error(run(Node("power", F32, (argument(x), argument(y))), x.shape), exact).max() <= 2
+
+
+def test_an_angle_too_large_to_resolve_is_nan():
+    x = np.array([LARGEST_ANGLE, 2 * LARGEST_ANGLE, np.inf], "f4")
+    assert np.isnan(run(Node("sin", F32, (argument(x),)), x.shape)).tolist() == [False, True, True]
+
+
+def test_a_float64_exponent_loses_nothing_to_its_size():
+    x = np.random.default_rng(0).uniform(-103, 88, 100_000)
+    assert ulp_error(run(exp(argument(x)), x.shape), np.exp(x)).max() <= ULP_BOUNDS["exp"] + 1
