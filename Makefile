@@ -8,7 +8,7 @@ demo: $(VENV)/.plot
 	$(BIN)/propagate demo
 
 test: $(VENV)/.test
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -97,7 +97,7 @@ def parse_operand(text: str, base: str = "") -> Constant | FileSpec:
 def parse_constant(text: str) -> Constant | None:
     """The number or list in the text; None if it looks like a file."""
     text = text.strip()
-    if re.search(r"\.[a-zA-Z][a-zA-Z0-9]+(,|/?$)|=", re.sub(f"^{_NUMBER}", "0", text)):
+    if re.search(r"\.[a-zA-Z][a-zA-Z0-9]+(,|/?$)|=", re.sub(r"(?<=\.)[eE][0-9]+", "0", text)):
         return None
     if re.match(r"[+-]?[0-9]*,[0-9]", text):
         raise PropagateError(_DECIMAL_COMMA.format(text))

@@ -18,6 +18,7 @@ DType: TypeAlias = np.dtype[Any]
 Window: TypeAlias = tuple[slice, ...]
 
 _NOTHING = (1, 0)
+_FLOAT32_END = float(np.float32(3.4e38))
 
 
 @dataclass(frozen=True)
@@ -112,12 +113,14 @@ def nodata_codes(span: Range, dtype: DType) -> Range | None:
     A type's extreme is often typed short, as -3.4e38, or rounded past the end. Either stands for
     everything out there.
     """
+    size, reach = abs(span[0]), None
     if dtype.kind == "f" and span[0] == span[1]:
-        for edge, beyond in ((3.4e38, 3.41e38), (1.7e308, math.inf)):
-            if edge <= abs(span[0]) <= beyond and math.isfinite(start := _nearest(edge, dtype)):
-                start = min(start, edge if dtype.itemsize > 4 else start)
-                stop = math.inf if edge > 1e308 or dtype.itemsize == 4 else beyond
-                return (start, stop) if span[0] > 0 else (-stop, -start)
+        if _FLOAT32_END <= size <= 3.41e38 and dtype.itemsize >= 4:
+            reach = _FLOAT32_END, math.inf if dtype.itemsize == 4 else 3.41e38
+        elif size >= 1.7e308 and dtype.itemsize >= 8:
+            reach = 1.7e308, math.inf
+    if reach is not None:
+        return reach if span[0] > 0 else (-reach[1], -reach[0])
     return codes_within(span, dtype)
 
 

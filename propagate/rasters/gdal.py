@@ -21,7 +21,7 @@ from propagate.rasters.frame import DESCRIPTION, Coordinate, Frame
 from propagate.rasters.grid import Grid, require_supported
 from propagate.rasters.handles import Settings, configured, current_settings, per_thread, reading
 from propagate.rasters.identity import Stamp
-from propagate.rasters.metadata import Declared, decoding, require_real, tagged_units
+from propagate.rasters.metadata import Declared, decoding, require_real, tag_numbers, tagged_units
 
 _SAMPLE_SIDE = 512
 
@@ -127,7 +127,7 @@ def _field(
         units=spec.units or _units(dataset, bands, declared, spec),
         long_name=declared[0].tags.get("long_name"),
         blocks={"band": len(bands) if interleaved else 1, "y": block_rows, "x": block_columns},
-        origin=Origin(spec, _local_files(dataset)),
+        origin=Origin(spec, () if "://" in path else _local_files(dataset)),
         notes=tuple(notes),
         warnings=tuple(dict.fromkeys(text for one in decodings for text in one.warnings)),
     )
@@ -147,36 +147,29 @@ def _choose_bands(dataset: Any, spec: FileSpec) -> tuple[tuple[int, ...], int | 
 
 
 def _declarations(dataset: Any, bands: Sequence[int]) -> list[Declared]:
-    shared = dataset.tags()
+    dtype, shared = np.dtype(dataset.dtypes[bands[0] - 1]), dataset.tags()
     # Each of these properties walks over all the bands.
-    dtypes, scales, offsets, nodata = (
-        dataset.dtypes,
-        dataset.scales,
-        dataset.offsets,
-        dataset.nodatavals,
-    )
-    declared = []
-    for band in bands:
-        dtype, code = np.dtype(dtypes[band - 1]), nodata[band - 1]
-        if code is not None and dtype.kind in "iu" and abs(code) >= 2**53:
-            code = _exact_nodata(dataset, band)
-        tags = shared | dataset.tags(band)
-        declared.append(Declared(dtype, tags, scales[band - 1], offsets[band - 1], code))
-    return declared
+    scales, offsets, nodata = dataset.scales, dataset.offsets, dataset.nodatavals
+    if dtype.name in ("int64", "uint64") or (dtype.name == "float32" and None in nodata):
+        nodata = _nodata_as_written(dataset)
+    return [
+        Declared(dtype, shared | dataset.tags(b), scales[b - 1], offsets[b - 1], nodata[b - 1])
+        for b in bands
+    ]
 
 
-def _exact_nodata(dataset: Any, band: int) -> int:
-    """rasterio gives nodata as a float, which cannot hold every 64-bit code. A VRT spells it out."""
+def _nodata_as_written(dataset: Any) -> list[float | None]:
+    """rasterio rounds a 64-bit code, and drops one just past its type's end. A VRT spells it out."""
     from xml.etree import ElementTree
 
     from rasterio import shutil
 
     with rasterio.MemoryFile(ext=".vrt") as description:
         shutil.copy(dataset, description.name, driver="VRT")
-        text = ElementTree.fromstring(description.read()).findtext(
-            f"VRTRasterBand[@band='{band}']/NoDataValue", ""
-        )
-    return int(text)
+        text = description.read().decode(errors="replace")
+    bands = ElementTree.fromstring(text).findall("VRTRasterBand")
+    found = (tag_numbers(band.findtext("NoDataValue", "")) for band in bands)
+    return [numbers[0] if numbers else None for numbers in found]
 
 
 def _sample(dataset: Any, band: int) -> Array:

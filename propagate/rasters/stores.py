@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -60,17 +61,30 @@ def open_dataset(path: str, name: str) -> xr.Dataset:
         optional_module("netCDF4", "netcdf", f"reading {name}")
     with _reading(name):
         dataset = xr.open_dataset(path, decode_cf=False, cache=False, **options)
-        _require_whole(dataset, path)
+        if os.path.isfile(path):
+            _require_whole(path)
         raw = {key: False for key in dataset.data_vars if dataset[key].ndim >= 2}
         return xr.decode_cf(dataset, mask_and_scale=raw, decode_timedelta=False)  # type: ignore[arg-type]
 
 
-def _require_whole(dataset: xr.Dataset, path: str) -> None:
-    """netCDF reads the missing end of a classic file as zeros."""
-    if os.path.isfile(path):
-        with open(path, "rb") as file:
-            if file.read(3) == b"CDF" and os.path.getsize(path) < dataset.nbytes:
-                raise OSError("it is shorter than its header says")
+def _require_whole(path: str) -> None:
+    """netCDF reads the missing end of a classic file as zeros, unless it is opened from memory."""
+    import netCDF4
+
+    with open(path, "rb") as file:
+        if file.read(3) != b"CDF":
+            return
+        content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    store = xr.backends.NetCDF4DataStore.open(path)  # type: ignore[no-untyped-call]
+    with store, store.lock:  # the library is not thread-safe
+        try:
+            with netCDF4.Dataset("in memory", memory=memoryview(content)) as dataset:
+                dataset.set_auto_maskandscale(False)
+                for variable in dataset.variables.values():
+                    if variable.ndim and variable.size:
+                        variable[(-1,) * variable.ndim]
+        except (OSError, RuntimeError):
+            raise OSError("it is shorter than its header says") from None
 
 
 def open_store(spec: FileSpec) -> Field:

@@ -1,0 +1,141 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import propagate
+from propagate.engine import fused
+from propagate.models.catalog import MODELS
+from propagate_cli.main import cli
+from tests.support import SCENE, command, finish, listing, packed_scene, start
+
+
+def modules_after(code):
+    script = f"import sys\ntry:\n    {code}\nfinally:\n    print(*sys.modules)"
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True
+    )
+    return set(done.stdout.split())
+
+
+@pytest.mark.parametrize("words", [["--help"], ["transmittance", "--help"], ["calc", "-h"]])
+def test_help_imports_no_numpy(words):
+    loaded = modules_after(f"from propagate_cli.main import cli; cli({words})")
+    assert "propagate.models.catalog" in loaded
+    assert "numpy" not in loaded
+
+
+def test_neither_the_import_nor_a_geotiff_run_loads_cupy_or_xarray():
+    packed_scene()
+    words = [*SCENE.split(), "-o", "t.tif", "--backend", "cpu"]
+    loaded = modules_after(
+        f"from propagate import *; from propagate_cli.main import cli; cli({words})"
+    )
+    assert "t.tif" in listing()
+    assert loaded.isdisjoint({"cupy", "xarray", "pandas", "distributed"})
+
+
+@pytest.mark.parametrize("name", cli.commands)
+def test_each_commands_help_has_an_example(name):
+    assert f"Example:\n    propagate {name}" in command(f"{name} --help")
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_command_has_its_functions_keywords(name):
+    options = {option for parameter in cli.commands[name].params for option in parameter.opts}
+    keywords = getattr(propagate, name).__code__.co_varnames
+    assert {f"--{keyword.replace('_', '-')}" for keyword in keywords} <= options
+
+
+def test_the_summary_says_how_inputs_were_decoded_and_what_was_checked():
+    packed_scene()
+    printed = finish(start(f"{SCENE} -o t.tif --backend cpu"))
+    for words in (
+        "uint16, scale 1e-05",
+        "nodata 255",
+        "cpu",
+        "of 6,300 pixels",
+        "range",
+        "passed (sample)",
+    ):
+        assert words in printed
+    assert printed.replace("\n", "").isprintable()
+    assert "#" not in printed
+    assert command(f"{SCENE} -o u.tif -q") == ""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="uses a pseudo-terminal")
+def test_a_terminal_gets_a_progress_bar():
+    packed_scene()
+    reader, terminal = os.openpty()
+    try:
+        finish(start(f"{SCENE} -o t.tif", stderr=terminal))
+        assert b"#] 1 of 1 chunks" in os.read(reader, 10_000)
+    finally:
+        os.close(reader)
+        os.close(terminal)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "transmittance --kappa 1 --path 1",
+        "boltzmann -o t.tif",
+        f"{SCENE} -o t.tif --passes 3",
+        f"{SCENE} -o t.tif -j 0",
+        f"{SCENE} -o t.tif --workers 1 --scheduler a:1",
+    ],
+)
+def test_bad_usage_exits_2(line):
+    assert "Error" in command(line, 2)
+
+
+def test_numbers_alone_are_no_raster():
+    assert "must be a raster" in command("transmittance --kappa 1 --path 1 -o t.tif", 1)
+
+
+def test_a_traceback_comes_only_with_v():
+    assert "Traceback" not in command(f"{SCENE} -o t.tif", 1)
+    assert "Traceback" in command(f"{SCENE} -o t.tif -v", 1)
+
+
+def test_the_demo_is_labelled_verified_and_repeatable():
+    for _ in range(2):
+        printed = command("demo here")
+    assert "synthetic" in printed
+    assert "passed (full)" in printed
+    assert propagate.verify("here/synthetic_transmittance.tif").passed
+    assert Path("here/synthetic_transmittance.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_demo_replaces_no_file_of_the_users():
+    Path("synthetic_height.tif").write_text("mine")
+    assert "not from the demo" in command("demo .", 1)
+
+
+def test_doctor_fails_when_the_self_test_does(monkeypatch):
+    real = fused.compute
+    monkeypatch.setattr("propagate_kernels.cuda.availability.obstacle", lambda: "as planted")
+    assert "passed (full)" in command("doctor")
+    monkeypatch.setattr(
+        fused, "compute", lambda *args: (c := real(*args))._replace(arrays=[c.arrays[0] * 1.01])
+    )
+    assert "failed at" in command("doctor", 1)
+
+
+@pytest.mark.parametrize(
+    ("module", "options", "extra"),
+    [
+        ("netCDF4", "-o t.nc", "netcdf"),
+        ("zarr", "-o t.zarr", "zarr"),
+        ("matplotlib.figure", "-o t.tif --quicklook t.png", "plot"),
+        ("distributed", "-o t.tif --workers 2", "cluster"),
+    ],
+)
+def test_a_missing_optional_dependency_names_its_extra(monkeypatch, module, options, extra):
+    packed_scene()
+    monkeypatch.setitem(sys.modules, module, None)
+    assert f"propagate-raster[{extra}]" in command(f"{SCENE} {options}", 1)
+    assert listing() == ["kappa.tif", "path.tif"]

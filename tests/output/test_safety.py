@@ -1,0 +1,186 @@
+"""An output appears whole or not at all, and nothing else is lost."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import rasterio
+
+import propagate
+from propagate.engine import fused
+from propagate.output import geotiff, staging
+from tests.support import SCENE, command, finish, listing, packed_scene, start, wait_for
+
+posix_only = pytest.mark.skipif(sys.platform == "win32", reason="uses signals and resource limits")
+INPUTS = ["kappa.tif", "path.tif"]
+
+
+@pytest.fixture
+def earlier():
+    packed_scene((600, 600))
+    Path("t.tif").write_text("an earlier output")
+    yield
+    assert Path("t.tif").read_text() == "an earlier output"
+    assert [name for name in listing() if name != "huge.tif"] == [*INPUTS, "t.tif"]
+
+
+def endless_scene(name="huge.tif"):
+    """Takes far longer than any test waits."""
+    rasterio.open(
+        name,
+        "w",
+        "GTiff",
+        200_000,
+        200_000,
+        1,
+        dtype="u1",
+        tiled=True,
+        blockxsize=2048,
+        blockysize=2048,
+        sparse_ok=True,
+    ).close()
+    return f"transmittance --kappa 1 --path {name}"
+
+
+def is_writing(output="t.tif"):
+    return any(Path().glob(f".{output}.partial/*/new/{output}"))
+
+
+def test_an_existing_output_needs_overwrite(earlier):
+    assert "--overwrite" in command(f"{SCENE} -o t.tif", 1)
+
+
+def test_a_dry_run_shows_the_plan_and_writes_nothing(earlier):
+    plan = command(f"{SCENE} -o t.tif --overwrite --dry-run --report r.json")
+    assert all(words in plan for words in ("scale 0.2", "360,000 pixels", "would write"))
+
+
+@posix_only
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_leaves_no_partial_file(earlier, number):
+    process = start(f"{endless_scene()} -o t.tif --overwrite")
+    try:
+        wait_for(is_writing)
+        assert "another run is writing" in command(f"{SCENE} -o t.tif --overwrite", 1)
+    finally:
+        process.send_signal(number)
+    assert "Traceback" not in finish(process, 128 + number)
+
+
+@posix_only
+def test_what_a_killed_run_left_is_cleared_by_the_next():
+    packed_scene()
+    process = start(f"{endless_scene()} -o t.tif")
+    try:
+        wait_for(is_writing)
+    finally:
+        process.kill()
+    finish(process, -signal.SIGKILL)
+    assert "t.tif" not in listing()
+    command(f"{SCENE} -o t.tif")
+    assert listing() == ["huge.tif", *INPUTS, "t.tif"]
+
+
+@posix_only
+@pytest.mark.parametrize("output", ["t.tif", "t.tif -f COG", "u.nc", "u.zarr"])
+def test_a_full_disk_is_named(earlier, output):
+    import resource
+
+    def limit_file_size():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
+
+    message = finish(start(f"{SCENE} --overwrite -o {output}", preexec_fn=limit_file_size), 1)
+    assert f"Error: cannot write {output.split()[0]}" in message
+    assert "Traceback" not in message
+
+
+def test_an_unwritable_folder_is_found_before_computing(earlier, monkeypatch):
+    monkeypatch.delattr(fused, "compute")
+    assert "folder does not exist" in command(f"{SCENE} -o absent/t.tif", 1)
+    assert "folder does not exist" in command(f"{SCENE} -o u.tif --report absent/r.json", 1)
+    monkeypatch.setattr(os, "access", lambda *args: False)  # root may write anywhere
+    assert "no permission" in command(f"{SCENE} -o u.tif", 1)
+
+
+@pytest.mark.parametrize(
+    "output", ["path.tif", "./link.tif", "hard.tif", "u.tif --report path.tif"]
+)
+def test_an_output_that_is_also_an_input_is_refused(output):
+    packed_scene()
+    os.symlink("path.tif", "link.tif")
+    os.link("path.tif", "hard.tif")
+    before = Path("path.tif").read_bytes()
+    assert "an input" in command(f"{SCENE} --overwrite -o {output}", 1)
+    assert Path("path.tif").read_bytes() == before
+
+
+def test_a_folder_is_replaced_only_if_it_is_a_zarr_store():
+    packed_scene()
+    Path("mine.zarr").mkdir()
+    Path("mine.zarr/notes.txt").write_text("keep")
+    assert "is a folder" in command(f"{SCENE} -o mine.zarr --overwrite", 1)
+    assert listing("mine.zarr") == ["notes.txt"]
+
+
+def test_only_an_earlier_report_is_replaced_unasked():
+    packed_scene()
+    Path("notes.json").write_text('{"mine": 1}')
+    assert "--overwrite" in command(f"{SCENE} -o a.tif --report notes.json", 1)
+    for name in "ab":
+        command(f"{SCENE} -o {name}.tif --report r.json")
+    assert "b.tif" in Path("r.json").read_text()
+
+
+def test_overwrite_removes_the_old_outputs_sidecars():
+    packed_scene()
+    for name in ("t.tif", "t.tif.aux.xml", "t.tif.ovr", "t.tif.msk", "t.tfw"):
+        Path(name).write_text("old")
+    command(f"{SCENE} -o t.tif --overwrite")
+    assert listing() == [*INPUTS, "t.tif"]
+
+
+def test_a_failed_rename_puts_the_sidecars_back(monkeypatch):
+    packed_scene()
+    for name in ("t.tif", "t.tif.ovr"):
+        Path(name).write_text("old")
+    real = os.replace
+
+    def refuse(source, target):
+        if target.endswith("t.tif"):
+            raise PermissionError(13, "Permission denied")
+        real(source, target)
+
+    monkeypatch.setattr(staging.os, "replace", refuse)
+    assert "Permission denied" in command(f"{SCENE} -o t.tif --overwrite", 1)
+    assert listing() == [*INPUTS, "t.tif", "t.tif.ovr"]
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (
+            lambda tiles: tiles._replace(numbers=tiles.numbers[:-1], data=tiles.data[:-1]),
+            "never arrived",
+        ),
+        (lambda tiles: tiles._replace(data=tiles.data[::-1]), "does not read back"),
+    ],
+)
+def test_a_lost_or_misplaced_tile_stops_the_rename(earlier, monkeypatch, change, words):
+    real = geotiff.GeoTiffWriter.write
+    monkeypatch.setattr(
+        geotiff.GeoTiffWriter, "write", lambda self, tiles: real(self, change(tiles))
+    )
+    assert words in command(f"{SCENE} -o t.tif --overwrite", 1)
+
+
+def test_a_tile_that_arrives_twice_does_no_harm(monkeypatch):
+    real = geotiff.GeoTiffWriter.write
+    monkeypatch.setattr(
+        geotiff.GeoTiffWriter, "write", lambda self, tiles: [real(self, tiles) for _ in "12"]
+    )
+    data = np.arange(6, dtype="f4").reshape(2, 3)
+    propagate.save(data, "t.tif")
+    np.testing.assert_array_equal(propagate.open("t.tif"), data)

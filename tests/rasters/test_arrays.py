@@ -1,0 +1,164 @@
+"""Arrays from Python, whoever opened them."""
+
+import pickle
+
+import dask
+import dask.array as da
+import numpy as np
+import pytest
+import rioxarray
+import xarray as xr
+
+import propagate
+from propagate import PropagateError
+from tests.support import assert_close, packed_scene, read, write
+
+CODES = np.array([[0, 30, 100, 101, 255]], "u1")
+VALUES = np.array([[1, 4, 11, np.nan, np.nan]])
+
+
+def values_of(array):
+    return np.squeeze(propagate.calc("x", x=array).values)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"masked": True}, {"mask_and_scale": True}, {"chunks": True}]
+)
+@pytest.mark.parametrize("place", ["band", "tags"])
+def test_what_rioxarray_opened_is_decoded_exactly_once(place, options):
+    tags, edit = {"valid_range": "0, 100"}, {"scales": [0.1], "offsets": [1]}
+    if place == "tags":
+        tags, edit = tags | {"scale_factor": 0.1, "add_offset": 1}, {}
+    array = rioxarray.open_rasterio(
+        write("a.tif", CODES, nodata=255, tags=tags, edit=edit), **options
+    )
+    assert_close(values_of(array), VALUES[0])
+
+
+@pytest.mark.filterwarnings("ignore:(Scales|Offsets) differ")
+@pytest.mark.parametrize("decoded", [False, True])
+def test_rioxarrays_scales_per_band_follow_a_selection(decoded):
+    write("a.tif", np.full((3, 2, 2), 10, "i2"), edit={"scales": [1, 2, 3], "offsets": [0, 0, 5]})
+    array = rioxarray.open_rasterio("a.tif", mask_and_scale=decoded)
+    assert values_of(array.sel(band=[3, 1]))[:, 0, 0].tolist() == [35, 10]
+    assert values_of(array.sel(band=2))[0, 0] == 20
+
+
+@pytest.mark.parametrize("options", [{}, {"masked": True}, {"mask_and_scale": True}])
+def test_an_odd_scale_tag_is_refused_through_rioxarray_too(options):
+    array = rioxarray.open_rasterio(write("a.tif", CODES, tags={"scaling_factor": 0.01}), **options)
+    with pytest.raises(PropagateError, match="scaling_factor"):
+        values_of(array)
+
+
+@pytest.mark.parametrize("decoded", [False, True])
+def test_what_xarray_opened_is_decoded_exactly_once(decoded):
+    attrs = {"scale_factor": 0.1, "add_offset": 1.0, "_FillValue": np.int8(-1), "_Unsigned": "true"}
+    attrs["valid_range"] = np.array([0, 100], "i1")
+    xr.DataArray(CODES.view("i1"), dims=("y", "x"), attrs=attrs, name="v").to_netcdf("a.nc")
+    with xr.open_dataarray("a.nc", mask_and_scale=decoded) as array:
+        assert_close(values_of(array), VALUES[0])
+
+
+def test_an_opened_array_reaches_the_kernel_as_codes_until_it_is_changed():
+    packed_scene()
+    path = propagate.open("path.tif")
+    assert "uint8" in propagate.verify(propagate.transmittance(0.05, path.copy())).inputs["path"]
+    path[0, 0] = 1000.0
+    result = propagate.transmittance(0.001, path)
+    assert "float64" in propagate.verify(result).inputs["path"]
+    assert float(result[0, 0]) == pytest.approx(np.exp(-2))
+
+
+def test_arithmetic_and_slices_of_an_opened_array_are_not_scaled_again():
+    packed_scene()
+    path = propagate.open("path.tif")
+    assert_close(values_of(path * 2), read("path.tif") * 2)
+    assert_close(values_of(path[5:20, ::2].T), read("path.tif")[5:20, ::2].T)
+
+
+def test_units_are_read_from_the_array_as_it_is_passed():
+    write("a.tif", np.array([[2.0]]), edit={"units": ["m"]})
+    path = propagate.open("a.tif")
+    path.attrs["units"] = "km"
+    result = propagate.transmittance("1e-3 1/m", path, passes=1)
+    assert float(result[0, 0]) == pytest.approx(np.exp(-2))
+    propagate.save(result, "t.tif")
+    assert propagate.verify("t.tif").passed
+
+
+def test_each_kind_of_array_gives_its_own_kind_and_is_left_unchanged():
+    path = np.array([[1.0, 2.0], [3.0, 4.0]])
+    expected = np.exp(-0.2 * path)
+    for given, kind in [
+        (path, np.ndarray),
+        (path.tolist(), np.ndarray),
+        (da.from_array(path, 1), da.Array),
+        (xr.DataArray(path), xr.DataArray),
+    ]:
+        result = propagate.transmittance(0.1, given)
+        assert isinstance(result, kind)
+        assert result.dtype == np.float32
+        assert_close(np.asarray(result), expected)
+    assert path.tolist() == [[1, 2], [3, 4]]
+    assert propagate.transmittance(0.1, 2) == pytest.approx(np.exp(-0.4))
+    assert propagate.transmittance(0.1, path, backend="reference").dtype == np.float64
+
+
+@pytest.mark.parametrize("wrap", [lambda a: a, lambda a: da.from_array(a, 2, asarray=False)])
+def test_a_masked_array_keeps_its_mask(wrap):
+    path = wrap(np.ma.array([1, 2, 3], mask=[0, 1, 0]))
+    assert_close(np.asarray(propagate.transmittance(0.5, path)), [np.exp(-1), np.nan, np.exp(-3)])
+
+
+def test_nothing_is_computed_early_and_the_users_chunks_are_kept():
+    def refuse(*args, **kwargs):
+        raise AssertionError("something was computed")
+
+    packed_scene()
+    with dask.config.set(scheduler=refuse):
+        path = propagate.open("path.tif", chunks=32)
+        result = propagate.transmittance(propagate.open("kappa.tif", chunks=32) * 2, path)
+    assert result.chunks == ((32, 32, 6), (32, 32, 26))
+
+
+def test_a_lazy_result_survives_pickling():
+    expected = packed_scene()
+    result = pickle.loads(pickle.dumps(propagate.transmittance("kappa.tif", "path.tif")))
+    assert propagate.verify(result).passed
+    assert_close(result.values, expected)
+
+
+def test_data_arrays_broadcast_by_name():
+    kappa = xr.DataArray([0.1, 0.2], {"wavelength": [550, 860]})
+    path = xr.DataArray(np.arange(6.0).reshape(3, 2), dims=("x", "y"))
+    factor = xr.DataArray(np.arange(6.0).reshape(2, 3) / 9, dims=("y", "x")).chunk(1)
+    result = propagate.boltzmann(path, beta=kappa, factor=factor)
+    xr.testing.assert_allclose(result, np.exp(-kappa * path * factor).transpose(*result.dims))
+    assert result.dims == ("wavelength", "x", "y")
+
+
+def test_one_value_per_band_goes_with_a_stack_or_makes_one():
+    write("stack.tif", np.ones((2, 3, 3), "f4"))
+    write("flat.tif", np.ones((3, 3), "f4"))
+    for path in ("stack.tif", "flat.tif", np.ones((2, 3, 3))):
+        result = np.asarray(propagate.transmittance("[0.5, 1]", path))
+        assert_close(result[:, 1, 1], np.exp([-1, -2]))
+    with pytest.raises(PropagateError, match="2 entries along 'band' but kappa has 3"):
+        propagate.transmittance("[1, 2, 3]", "stack.tif")
+
+
+@pytest.mark.parametrize(
+    ("path", "words"),
+    [
+        (np.ones(3, complex), "complex"),
+        (np.array(["a"]), "not numbers"),
+        (xr.Dataset(), "variables"),
+        ({}, "not dict"),
+        (np.nan, "NaN"),
+        (np.ones(4), "do not broadcast"),
+    ],
+)
+def test_what_is_no_operand_is_named(path, words):
+    with pytest.raises(PropagateError, match=words):
+        propagate.transmittance(np.ones(3), path)

@@ -1,0 +1,100 @@
+"""The reader that goes past GDAL gives GDAL's pixels, or leaves the file to it."""
+
+import uuid
+
+import numpy as np
+import pytest
+import rasterio
+import tifffile
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import propagate
+from propagate.rasters import tiles
+from tests.support import command, listing, write
+
+
+@st.composite
+def layouts(draw):
+    dtype = draw(st.sampled_from(["u1", "i1", "u2", "i2", "u4", "i4", "i8", "f4", "f8"]))
+    compress = draw(st.sampled_from(["deflate", "deflate", "deflate", "none", "lzw", "zstd"]))
+    profile = {
+        "compress": compress,
+        "predictor": 1 if compress == "none" else draw(st.integers(1, 3 if dtype[0] == "f" else 2)),
+        "interleave": draw(st.sampled_from(["band", "pixel"])),
+        "endianness": draw(st.sampled_from(["little", "little", "little", "big"])),
+        "bigtiff": draw(st.sampled_from(["yes", "no"])),
+        "sparse_ok": draw(st.booleans()),
+    }
+    if draw(st.booleans()):
+        profile |= {"tiled": True, "blockxsize": draw(st.sampled_from([16, 48])), "blockysize": 32}
+    else:
+        profile["blockysize"] = draw(st.integers(1, 90))
+    shape = draw(st.integers(1, 4)), draw(st.integers(1, 80)), draw(st.integers(1, 150))
+    spans = [
+        sorted(draw(st.lists(st.integers(0, n), min_size=2, max_size=2, unique=True)))
+        for n in shape
+    ]
+    return dtype, shape, profile, tuple(slice(*span) for span in spans)
+
+
+@settings(max_examples=400)
+@given(layouts(), st.booleans())
+def test_any_window_of_any_layout_equals_gdals(layout, blank):
+    dtype, shape, profile, window = layout
+    data = np.random.default_rng(0).bytes(np.prod(shape) * int(dtype[1]))
+    data = np.frombuffer(data, dtype).reshape(shape).copy()
+    if blank:
+        data[:, :32, :48] = 0
+    write("a.tif", data, photometric="minisblack", **profile)
+    bands = range(window[0].start + 1, window[0].stop + 1)
+    found = tiles.read("a.tif", uuid.uuid4().hex, bands, *window[1:])
+    plain = profile["compress"] in ("deflate", "none") and profile["endianness"] == "little"
+    if plain and not (profile["sparse_ok"] or dtype == "i8" or profile["predictor"] == 3):
+        assert found is not None
+    if found is not None:
+        with rasterio.open("a.tif") as dataset:
+            assert found.tobytes() == dataset.read()[window].tobytes()
+
+
+@pytest.mark.parametrize("profile", [{"nbits": 12}, {"compress": "lerc"}, {"endianness": "big"}])
+def test_what_is_not_understood_is_left_to_gdal(profile):
+    data = np.arange(600, dtype="u2").reshape(20, 30)
+    write("a.tif", data, **profile)
+    assert tiles.read("a.tif", uuid.uuid4().hex, [1], slice(0, 20), slice(0, 30)) is None
+    np.testing.assert_array_equal(propagate.open("a.tif"), data)
+
+
+def test_sparse_tiles_are_nodata():
+    data = np.full((32, 32), 9, "u1")
+    data[16:, 16:] = 3
+    write(
+        "a.tif",
+        data,
+        nodata=9,
+        sparse_ok=True,
+        tiled=True,
+        blockxsize=16,
+        blockysize=16,
+        compress="deflate",
+    )
+    np.testing.assert_array_equal(propagate.open("a.tif"), np.where(data == 9, np.nan, data))
+
+
+@pytest.mark.parametrize("compress", ["deflate", "none", "zstd"])
+@pytest.mark.parametrize("damage", ["truncated", "flipped", "short count"])
+def test_a_damaged_tile_is_an_error_that_names_the_file(compress, damage):
+    if (compress, damage) in (("none", "flipped"), ("zstd", "flipped")):
+        damage = "truncated"  # neither has a checksum
+    data = np.random.default_rng(0).integers(0, 9, (64, 64), "u2")
+    write("bad.tif", data, tiled=True, blockxsize=32, blockysize=32, compress=compress)
+    with tifffile.TiffFile("bad.tif", mode="r+") as file:
+        start, counts = file.pages[0].dataoffsets[-1], file.pages[0].databytecounts
+        if damage == "short count":
+            file.pages[0].tags["TileByteCounts"].overwrite([*counts[:-1], counts[-1] - 40])
+    with open("bad.tif", "r+b") as file:
+        file.seek(start + 100)
+        if damage != "short count":
+            file.truncate() if damage == "truncated" else file.write(b"\x55" * 3)
+    assert "cannot read bad.tif" in command("transmittance --kappa 0.1 --path bad.tif -o t.tif", 1)
+    assert listing() == ["bad.tif"]
