@@ -69,7 +69,7 @@ def command(line, status=0):
         cli, shlex.split(line), prog_name="propagate", catch_exceptions=False
     )
     assert result.exit_code == status, result.output
-    assert "unexpected" not in result.output, result.output
+    assert "report it as a bug" not in result.output, result.output
     return result.output
 
 

@@ -99,7 +99,7 @@ def run_on_cluster(
             }
             if not running:
                 return
-            for future in _finished(running):
+            for future in _finished(client, running):
                 try:
                     succeeded, result = future.result(max(patience(), _POLL_SECONDS))
                 except TimeoutError:  # its worker has died since, and it is being computed again
@@ -123,9 +123,10 @@ def run_on_cluster(
             future.release()
 
 
-def _finished(running: Iterable[Any]) -> list[Any]:
+def _finished(client: Any, running: Iterable[Any]) -> list[Any]:
     try:
-        return list(distributed.wait(list(running), _POLL_SECONDS, "FIRST_COMPLETED").done)
+        with client.as_current():
+            return list(distributed.wait(list(running), _POLL_SECONDS, "FIRST_COMPLETED").done)
     except TimeoutError:
         return []
 

@@ -45,7 +45,7 @@ def test_a_chunk_larger_than_a_launch_is_worked_off_in_parts(monkeypatch):
 )
 def test_chunks_are_whole_tiles_and_whole_blocks_of_the_input(size, profile, expected):
     rasterio.open(
-        "a.tif", "w", "GTiff", size[2], size[1], size[0], dtype="u1", sparse_ok=True, **profile
+        "a.tif", "w", "GTiff", size[2], size[1], size[0], dtype="uint8", sparse_ok=True, **profile
     ).close()
     plan = make_plan(propagate.transmittance.model, {"kappa": 1, "path": "a.tif"})
     assert chunks.chunk_shape(plan) == expected

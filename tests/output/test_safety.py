@@ -36,7 +36,7 @@ def endless_scene(name="huge.tif"):
         200_000,
         200_000,
         1,
-        dtype="u1",
+        dtype="uint8",
         tiled=True,
         blockxsize=2048,
         blockysize=2048,

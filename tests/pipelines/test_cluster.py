@@ -5,6 +5,7 @@ import socket
 import sys
 from pathlib import Path
 
+import dask
 import numpy as np
 import pytest
 import rasterio
@@ -77,7 +78,9 @@ def scenes(count, shape=(64, 64)):
 
 
 def test_threads_processes_and_the_cluster_give_the_same_bits(cluster):
-    assert_close(packed_scene(SHAPE), (command(f"{SCENE} -o threads.tif"), read("threads.tif"))[1])
+    expected = packed_scene(SHAPE)
+    command(f"{SCENE} -o threads.tif")
+    assert_close(read("threads.tif"), expected)
     finish(start(f"{SCENE} --chunks 512 --workers 2 -o processes.tif"))
     command(f"{SCENE} --chunks 512 --scheduler {cluster.address} -o address.tif")
     command(f"{SCENE} --scheduler {cluster.file} -o file.nc")
@@ -96,8 +99,6 @@ def test_a_gpu_worker_and_a_cpu_worker_give_the_same_bits(cluster, cupy):
 
 
 def test_python_uses_the_active_client_for_files_arrays_and_formulas(cluster, monkeypatch):
-    import dask
-
     expected = packed_scene(SHAPE)
     kappa, path = propagate.open("kappa.tif"), propagate.open("path.tif")
     two_way = propagate.fuse(lambda k, h, c: np.exp(c * k * h))

@@ -23,8 +23,8 @@ RECIPE_1 = {
         "path": {
             "path": "in/path.asc",
             "keys": ["scale=0.5", "nodata=9", "units=m"],
-            "decoding": "DIGEST",
-            "fingerprint": "PRINT",
+            "decoding": "a0e23ae8",
+            "fingerprint": "57:crc32:92ebe542",
         },
     },
     "output": {"format": "GTiff", "dtype": "float32", "range": None, "co": {}},

@@ -1,0 +1,63 @@
+"""Synthetic inputs that compress like real ones: smooth fields with noise, and about 10% nodata."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import rasterio
+from affine import Affine
+
+KAPPA_SCALE, HEIGHT_SCALE = 1e-5, 0.2
+TILED = {"tiled": True, "blockxsize": 512, "blockysize": 512}
+
+
+def write_scene(folder: Path, side: int, bands: int = 1, seed: int = 0, **options: Any) -> Path:
+    """kappa.tif as uint16 and height.tif as uint8, unless they are there already."""
+    done = folder / "complete"
+    if done.exists():
+        return folder
+    folder.mkdir(parents=True, exist_ok=True)
+    profile = {
+        "driver": "GTiff",
+        "width": side,
+        "height": side,
+        "count": bands,
+        "crs": "EPSG:32633",
+    }
+    profile |= {
+        "transform": Affine(10, 0, 3e5, 0, -10, 5.5e6),
+        "compress": "deflate",
+        "predictor": 2,
+    }
+    profile |= {
+        "interleave": "band",
+        "num_threads": "all_cpus",
+        "bigtiff": "if_safer",
+        **TILED,
+        **options,
+    }
+    random, x = np.random.default_rng(seed), np.arange(side, dtype="f4")
+    with (
+        rasterio.Env(GDAL_CACHEMAX=256 * 2**20),
+        rasterio.open(folder / "kappa.tif", "w", dtype="uint16", nodata=65535, **profile) as kappa,
+        rasterio.open(folder / "height.tif", "w", dtype="uint8", nodata=255, **profile) as height,
+    ):
+        kappa.scales, height.scales = [KAPPA_SCALE] * bands, [HEIGHT_SCALE] * bands
+        for top in range(0, side, 512):
+            y, window = x[top : top + 512, None], ((top, min(top + 512, side)), (0, side))
+            phase = np.arange(seed, seed + bands, dtype="f4")[:, None, None]
+            missing = np.sin(x / 173 + phase) * np.sin(y / 211) > 0.68
+            smooth = (
+                np.sin(x / 410 + phase) * np.cos(y / 290),
+                np.cos(x / 150) * np.sin(y / 330 + phase),
+            )
+            for file, field, mean, swing, noise in (
+                (kappa, smooth[0], 5000, 3000, 60),
+                (height, smooth[1], 100, 70, 3),
+            ):
+                values = mean + swing * field + noise * random.standard_normal(field.shape, "f4")
+                file.write(
+                    np.where(missing, file.nodata, values).astype(file.dtypes[0]), window=window
+                )
+    done.touch()
+    return folder
