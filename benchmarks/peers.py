@@ -105,7 +105,7 @@ def steps(peer: str, job: Job) -> Steps | None:
         words += ["--ot", "Float32", "--nodata", "nan", "--of", "COG" if job.cog else "GTiff"]
         return [[program, *words, "-q", *job.options("--co"), "-o", output]]
     if peer == "rio calc":
-        formula = f"(exp (* {FACTOR} (* (read 1) (read 2))))"
+        formula = f"(exp (* {FACTOR} (read 1) (read 2)))"
         words = [
             "calc",
             formula,

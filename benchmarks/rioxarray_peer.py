@@ -16,5 +16,5 @@ if __name__ == "__main__":
     )
     result = np.exp(-2 * kappa * height).drop_attrs(deep=False).rio.write_nodata(np.nan)
     result.rio.to_raster(
-        output, driver, lock=threading.Lock() if driver == "GTiff" else None, **options
+        output, driver=driver, lock=threading.Lock() if driver == "GTiff" else None, **options
     )

@@ -21,6 +21,8 @@ from propagate.verification.compare import Comparison, compare
 Encoder = Callable[[Array, Window], Any]
 """Turns part of a result into what its writer stores."""
 
+_CACHED_VALUES = 2**17
+
 
 @dataclass
 class Summary:
@@ -47,6 +49,11 @@ class Summary:
                 low, high = packing.unpack(np.array([codes.min(), codes.max()])).tolist()
                 self.add(Summary(codes.size, low, high))
             return
+        flat = values.reshape(-1)
+        for start in range(0, flat.size, _CACHED_VALUES):
+            self._add_floats(flat[start : start + _CACHED_VALUES])
+
+    def _add_floats(self, values: Array) -> None:
         valid = values.size - int(np.count_nonzero(np.isnan(values)))
         if not valid:
             return
@@ -55,7 +62,8 @@ class Summary:
             finite = values[np.isfinite(values)]
             low, high = finite.min(initial=math.inf), finite.max(initial=-math.inf)
             self.counts["infinite"] += valid - finite.size
-        self.add(Summary(valid, float(low), float(high)))
+        self.valid += valid
+        self.low, self.high = min(self.low, float(low)), max(self.high, float(high))
 
 
 class ChunkResult(NamedTuple):

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 import rasterio
 import tifffile
-from isal import isal_zlib
+from isal import igzip_lib, isal_zlib
 
 from propagate.errors import PropagateError
 from propagate.output.layer import Layer
@@ -72,7 +72,11 @@ class TileEncoder:
                 tile = whole
             predictors.apply(tile, predicted)
             numbers.append(int(np.ravel_multi_index(np.add(corner, index), self.grid)))
-            data.append(isal_zlib.compress(predicted.data, 1))
+            data.append(
+                igzip_lib.compress(
+                    predicted.data, 1, igzip_lib.COMP_ZLIB, igzip_lib.MEM_LEVEL_LARGE
+                )
+            )
         return Tiles(numbers, data, checksum)
 
 

@@ -11,9 +11,10 @@ import itertools
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import BinaryIO
 
 import numpy as np
-from isal import isal_zlib
+from isal import igzip_lib
 
 from propagate.rasters.encoding import Array, DType
 from propagate_kernels.cpu import predictors
@@ -21,13 +22,14 @@ from propagate_kernels.cpu import predictors
 _NONE, _DEFLATE = (1,), (8, 32946)
 _GREY_RGB_OR_PALETTE = (1, 2, 3)
 _LARGEST_BLOCK = 2**26
+_MOST_SAMPLES = 512
+_RUN_BYTES = 2**19
 
 
 @dataclass(frozen=True)
 class _Layout:
     dtype: DType
     height: int
-    width: int
     block: tuple[int, int]
     samples: int
     """Bands that are interleaved within a block."""
@@ -37,6 +39,10 @@ class _Layout:
     offsets: Array
     counts: Array
     """Both by plane, block row and block column."""
+
+    @property
+    def block_bytes(self) -> int:
+        return self.block[0] * self.block[1] * self.samples * self.dtype.itemsize
 
 
 @functools.lru_cache(maxsize=32)
@@ -60,6 +66,7 @@ def _layout(path: str, token: str) -> _Layout | None:
                 and page.photometric in _GREY_RGB_OR_PALETTE
                 and page.predictor in ((1,) if page.compression in _NONE else (1, 2, 3))
                 and (page.predictor != 3 or (dtype.kind == "f" and samples == 1))
+                and samples <= _MOST_SAMPLES
                 and page.fillorder == page.imagedepth == 1
                 and 0 < block[0] * block[1] * samples * dtype.itemsize <= _LARGEST_BLOCK
             ):
@@ -69,7 +76,6 @@ def _layout(path: str, token: str) -> _Layout | None:
             return _Layout(
                 dtype,
                 page.imagelength,
-                page.imagewidth,
                 block,
                 samples,
                 page.is_tiled,
@@ -97,19 +103,26 @@ def read(path: str, token: str, bands: Sequence[int], rows: slice, columns: slic
         return None
 
     out = np.empty((len(bands), rows.stop - rows.start, columns.stop - columns.start), layout.dtype)
+    # Strips are often a single row, so several are decoded together.
+    together = 1 if layout.tiled else max(1, _RUN_BYTES // layout.block_bytes)
+    runs = [down[start : start + together] for start in range(0, len(down), together)]
     with open(path, "rb", buffering=0) as file:
-        for (k, plane), row, column in itertools.product(enumerate(planes), down, across):
-            file.seek(int(layout.offsets[plane, row, column]))
-            stored = file.read(min(int(layout.counts[plane, row, column]), 2 * _LARGEST_BLOCK))
-            block = _decode(layout, stored, row, f"block {column}, {row} of band {plane + 1}")
-            target_rows, block_rows = _overlap(rows, row * height, height)
+        for (k, plane), run, column in itertools.product(enumerate(planes), runs, across):
+            stored = b"".join([_inflated(file, layout, (plane, row, column)) for row in run])
+            block = np.frombuffer(stored, layout.dtype).reshape(-1, width, layout.samples)
+            target_rows, block_rows = _overlap(rows, run[0] * height, len(run) * height)
             target_columns, block_columns = _overlap(columns, column * width, width)
-            block = block[block_rows, block_columns]
+            if layout.samples == 1 and block_columns == slice(0, width):
+                _unpredict(layout, block[block_rows], out[k, target_rows, target_columns, None])
+                continue
+            values = np.empty_like(block[block_rows])
+            _unpredict(layout, block[block_rows], values)
             if layout.samples == 1:
-                out[k, target_rows, target_columns] = block[..., 0]
+                out[k, target_rows, target_columns] = values[:, block_columns, 0]
             else:
-                chosen = block[..., indices[0] : indices[-1] + 1]
-                out[:, target_rows, target_columns] = np.moveaxis(chosen, -1, 0)
+                chosen = values[:, block_columns, indices[0] : indices[-1] + 1]
+                for row, pixels in enumerate(chosen, target_rows.start):  # stays in the cache
+                    out[:, row, target_columns] = pixels.T
     return out
 
 
@@ -118,21 +131,31 @@ def _overlap(wanted: slice, start: int, length: int) -> tuple[slice, slice]:
     return slice(first - wanted.start, last - wanted.start), slice(first - start, last - start)
 
 
-def _decode(layout: _Layout, stored: bytes, row: int, where: str) -> Array:
-    """One block, as rows, columns and samples."""
-    height, width = layout.block
-    row_bytes = width * layout.samples * layout.dtype.itemsize
+def _inflated(file: BinaryIO, layout: _Layout, index: tuple[int, int, int]) -> bytes:
+    """The rows of one block that lie within the image."""
+    plane, row, column = index
+    where = f"block {column}, {row} of band {plane + 1}"
+    file.seek(int(layout.offsets[index]))
+    stored = file.read(min(int(layout.counts[index]), 2 * _LARGEST_BLOCK))
     if layout.deflated:
-        inflater = isal_zlib.decompressobj()
+        inflater = igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_ZLIB)
         try:
-            stored = inflater.decompress(stored, height * row_bytes + 1)
-        except isal_zlib.error as error:  # type: ignore[misc]
+            stored = inflater.decompress(stored, layout.block_bytes + 1)
+        except igzip_lib.IsalError as error:  # type: ignore[misc]
             raise OSError(f"{where} is corrupt ({error})") from None
         if not inflater.eof:
             raise OSError(f"{where} does not end where it should")
-    rows = min(height, layout.height - row * height)
-    if len(stored) < rows * row_bytes:
+    height = layout.block[0]
+    needed = layout.block_bytes // height * min(height, layout.height - row * height)
+    if len(stored) < needed:
         raise OSError(f"{where} is short")
-    count = rows * width * layout.samples
-    block = np.frombuffer(stored, layout.dtype, count).reshape(rows, width, layout.samples)
-    return block if layout.predictor == 1 else predictors.undo(block, layout.predictor)
+    return stored[:needed]
+
+
+def _unpredict(layout: _Layout, block: Array, out: Array) -> None:
+    if layout.predictor == 1:
+        out[...] = block
+    elif layout.predictor == 2:
+        predictors.undo_differences(block, out)
+    else:
+        predictors.undo_byte_planes(block, out)

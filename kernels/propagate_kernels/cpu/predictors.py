@@ -1,26 +1,161 @@
-"""TIFF's predictors, on little-endian machines."""
+"""TIFF's predictors, for little-endian machines. In NumPy they cost a fifth of a whole run.
+
+Each kernel loops over rows. Its table holds their number and length, then the source's address and
+row stride in bytes, then the target's.
+"""
+
+from collections.abc import Callable
+from functools import reduce
+from operator import or_
 
 import numpy as np
 
-from propagate_kernels.graph import Array
+from propagate_kernels.cpu.compiler import compiled
+from propagate_kernels.cpu.launch import CpuDevice
+from propagate_kernels.graph import Array, argument, flatten
 
+_LANES = 16  # a tile's width is a multiple of this
 
-def undo(block: Array, predictor: int) -> Array:
-    """The values of a block of rows, columns and samples."""
-    if predictor == 2:
-        bits = f"u{block.itemsize}"
-        return np.cumsum(block.view(bits), 1, bits).view(block.dtype)
-    rows, width, _ = block.shape
-    planes = np.cumsum(block.view("u1").reshape(rows, -1), 1, "u1").reshape(rows, -1, width)
-    return np.ascontiguousarray(planes[:, ::-1].transpose(0, 2, 1)).view(block.dtype)
+_ROWS = """
+define void @kernel(ptr %table) nounwind {{
+entry:
+  %fields = load <6 x i64>, ptr %table, align 8
+  %rows = extractelement <6 x i64> %fields, i32 0
+  %width = extractelement <6 x i64> %fields, i32 1
+  %source.first = extractelement <6 x i64> %fields, i32 2
+  %source.stride = extractelement <6 x i64> %fields, i32 3
+  %target.first = extractelement <6 x i64> %fields, i32 4
+  %target.stride = extractelement <6 x i64> %fields, i32 5
+  br label %row
+row:
+  %r = phi i64 [0, %entry], [%r.next, %row.end]
+  %source.row = phi i64 [%source.first, %entry], [%source.next, %row.end]
+  %target.row = phi i64 [%target.first, %entry], [%target.next, %row.end]
+  %source = inttoptr i64 %source.row to ptr
+  %target = inttoptr i64 %target.row to ptr
+  {start}
+  br label %column
+column:
+  %i = phi i64 [0, %row], [%i.next, %column]
+  %carry = phi {vector} [{initial}, %row], [{carried}, %column]
+  %offset = mul i64 %i, {size}
+  %from = getelementptr i8, ptr %source, i64 %offset
+  %to = getelementptr i8, ptr %target, i64 %offset
+  %value = load {vector}, ptr %from, align 1
+  {body}
+  %i.next = add i64 %i, {step}
+  %more.columns = icmp slt i64 %i.next, %width
+  br i1 %more.columns, label %column, label %row.end
+row.end:
+  %r.next = add i64 %r, 1
+  %source.next = add i64 %source.row, %source.stride
+  %target.next = add i64 %target.row, %target.stride
+  %more.rows = icmp slt i64 %r.next, %rows
+  br i1 %more.rows, label %row, label %done
+done:
+  ret void
+}}
+"""
 
 
 def apply(tile: Array, out: Array) -> None:
-    """Write the bytes of predictor 3 (floats) or 2 (integers) for a 2-D tile into `out`."""
-    rows, width = tile.shape
-    if tile.dtype.kind == "f":
-        planes = tile.view("u1").reshape(rows, width, -1)[..., ::-1].transpose(0, 2, 1)
-        tile = np.ascontiguousarray(planes).reshape(rows, -1)
-    out = out.view(tile.dtype).reshape(tile.shape)
-    out[:, 0] = tile[:, 0]
-    np.subtract(tile[:, 1:], tile[:, :-1], out=out[:, 1:])
+    """Write a 2-D tile's bytes into `out`, under predictor 3 for floats and 2 for integers."""
+    if tile.shape[1] % _LANES or out.nbytes != tile.nbytes or not out.flags.c_contiguous:
+        raise ValueError(f"cannot predict a tile of shape {tile.shape} into {out.nbytes} bytes")
+    source = _byte_planes if tile.dtype.kind == "f" else _differences
+    _run(source, (tile.itemsize,), tile, out.view(tile.dtype).reshape(tile.shape))
+
+
+def undo_differences(block: Array, out: Array) -> None:
+    """Predictor 2. Both arrays are rows, columns and samples."""
+    _run(_running_sums, (block.itemsize, block.shape[2]), block, out)
+
+
+def undo_byte_planes(block: Array, out: Array) -> None:
+    """Predictor 3, for one sample a pixel."""
+    rows, width, _ = block.shape
+    size, differences = block.itemsize, block.view("u1").reshape(rows, -1, 1)
+    summed = np.empty_like(differences)
+    undo_differences(differences, summed)
+    planes = summed.reshape(rows, size, width)[:, ::-1]
+    parts = [argument(planes[:, k]).to(f"u{size}") << 8 * k for k in range(size)]
+    program, nodes = flatten([reduce(or_, parts)])
+    CpuDevice().launch(program, [node.payload for node in nodes], [out[..., 0].view(f"u{size}")])
+
+
+def _run(source: Callable[..., str], variant: tuple[int, ...], array: Array, out: Array) -> None:
+    if not array[0].flags.c_contiguous:
+        array = np.ascontiguousarray(array)
+    if (array.shape, array.itemsize) != (out.shape, out.itemsize) or not out[0].flags.c_contiguous:
+        raise ValueError(f"cannot write rows of shape {array.shape} into {out.shape}")
+    kernel = compiled((source, variant), lambda lanes: source(*variant))
+    places = array.ctypes.data, array.strides[0], out.ctypes.data, out.strides[0]
+    table = np.array([*array.shape[:2], *places], np.int64)
+    kernel(table.ctypes.data)
+
+
+def _running_sums(size: int, samples: int) -> str:
+    pixel = f"<{samples} x i{8 * size}>"
+    body = f"%sum = add {pixel} %carry, %value\n  store {pixel} %sum, ptr %to, align 1"
+    return _ROWS.format(
+        vector=pixel,
+        start="",
+        initial="zeroinitializer",
+        carried="%sum",
+        size=size * samples,
+        step=1,
+        body=body,
+    )
+
+
+def _against_previous(size: int, lines: list[str], start: list[str], initial: str) -> str:
+    """`lines` see a vector of pixels as %value, and their left neighbours as %previous."""
+    vector = f"<{_LANES} x i{8 * size}>"
+    lanes = ", ".join(f"i32 {_LANES - 1 + k}" for k in range(_LANES))
+    shuffle = (
+        f"%previous = shufflevector {vector} %carry, {vector} %value, <{_LANES} x i32> <{lanes}>"
+    )
+    return _ROWS.format(
+        vector=vector,
+        start="\n  ".join(start),
+        initial=initial,
+        carried="%value",
+        size=size,
+        step=_LANES,
+        body="\n  ".join([shuffle, *lines]),
+    )
+
+
+def _differences(size: int) -> str:
+    vector = f"<{_LANES} x i{8 * size}>"
+    lines = [f"%step = sub {vector} %value, %previous", f"store {vector} %step, ptr %to, align 1"]
+    return _against_previous(size, lines, [], "zeroinitializer")
+
+
+def _byte_planes(size: int) -> str:
+    """A row holds all its pixels' highest bytes, then the next highest, each less the one before."""
+    word, octets, plane = f"i{8 * size}", f"<{_LANES * size} x i8>", f"<{_LANES} x i8>"
+    vector = f"<{_LANES} x {word}>"
+    # So a plane's first byte follows the last pixel's byte in the plane above.
+    start = [
+        "%last.i = sub i64 %width, 1",
+        f"%last.at = getelementptr {word}, ptr %source, i64 %last.i",
+        f"%last = load {word}, ptr %last.at, align 1",
+        f"%above = lshr {word} %last, 8",
+        f"%initial = insertelement {vector} zeroinitializer, {word} %above, i32 {_LANES - 1}",
+    ]
+    lines = [
+        f"%a = bitcast {vector} %value to {octets}",
+        f"%b = bitcast {vector} %previous to {octets}",
+        f"%steps = sub {octets} %a, %b",
+        "%here = getelementptr i8, ptr %target, i64 %i",
+    ]
+    for k in range(size):
+        picks = ", ".join(f"i32 {lane * size + size - 1 - k}" for lane in range(_LANES))
+        lines += [
+            f"%plane{k} = shufflevector {octets} %steps, {octets} poison, <{_LANES} x i32> <{picks}>",
+            f"%skip{k} = mul i64 %width, {k}",
+            f"%to{k} = getelementptr i8, ptr %here, i64 %skip{k}",
+            f"store {plane} %plane{k}, ptr %to{k}, align 1",
+        ]
+    return _against_previous(size, lines, start, "%initial")
