@@ -1,6 +1,7 @@
 """Whole commands, file to file, against GDAL's calculators: python -m benchmarks.files [CASE ...]"""
 
 import argparse
+import compileall
 import statistics
 import tempfile
 from pathlib import Path
@@ -128,6 +129,8 @@ def main() -> None:
     parser.add_argument("--chart", metavar="FILE.png", help="draw the case `scene`")
     options = parser.parse_args()
     print(f"{hardware()}; medians of {options.rounds}")
+    for package in ("propagate", "kernels", "pipelines", "cli"):  # as an installed wheel has them
+        compileall.compile_dir(Path(__file__).parent.parent / package, quiet=1)
     helps = [process_cost([peers.find("propagate") or "", "--help"]).seconds for _ in range(9)]
     verdict("propagate --help in seconds", statistics.median(helps), at_most=0.15)
     with tempfile.TemporaryDirectory() as scratch:

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import platform
 import signal
 import sys
 import time
@@ -14,6 +15,7 @@ from propagate.version import __version__
 from propagate_cli import batch, demo, doctor, info, models, verify
 
 _CLEAN_UP_SECONDS = 5
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 @click.group(
@@ -51,10 +53,21 @@ def _stop(number: int, frame: FrameType | None) -> None:
     raise _Stopped(128 + number)
 
 
+def _keep_freed_memory() -> None:
+    """glibc otherwise gives each chunk's buffers back to the system, and faults them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        import ctypes
+
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 2**25)
+        mallopt(_M_TRIM_THRESHOLD, 2**27)
+
+
 def run() -> None:
     # Collections during the imports, and BLAS threads that nothing uses, only slow the start.
     gc.set_threshold(200_000)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    _keep_freed_memory()
     signal.signal(signal.SIGINT, _stop)
     signal.signal(signal.SIGTERM, _stop)
     for stream in (sys.stdout, sys.stderr):

@@ -18,17 +18,19 @@ def operands(plan: Plan, blocks: Mapping[str, Block]) -> dict[str, Any]:
 
 def nodata(plan: Plan, product: Product, values: Mapping[str, Any]) -> Array:
     """Where an input is missing. Along an axis that is left to the formula's NaN."""
-    masks = [] if plan.axis else [np.isnan(values[name]) for name in product.operands]
-    return reduce(np.logical_or, masks, np.False_)
+    masks = [np.isnan(values[name]) for name in product.operands if name in plan.fields]
+    return reduce(np.logical_or, masks) if masks and not plan.axis else np.False_
 
 
 def evaluate(
     plan: Plan, product: Product, values: Mapping[str, Any], shape: tuple[int, ...]
 ) -> tuple[Array, Mapping[str, Any]]:
     """The result, and the conditions that the formula counts."""
-    result = np.empty(shape)
     with np.errstate(all="ignore"):
-        result[...], cases = product.formula(values, plan.layers)
+        result, cases = product.formula(values, plan.layers)
+    is_new = isinstance(result, np.ndarray) and all(result is not x for x in values.values())
+    if not (is_new and result.shape == shape and result.dtype == np.float64):
+        result = np.broadcast_to(result, shape).astype(np.float64)
     np.copyto(result, np.nan, where=nodata(plan, product, values))
     return result, cases
 

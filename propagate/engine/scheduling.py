@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
@@ -112,17 +112,19 @@ def run_all(
 
 
 def _run_on_threads(
-    step: Callable[..., None], arguments: list[tuple[Any, Mapping[str, Array]]], pool: Any
+    step: Callable[..., None],
+    arguments: list[tuple[Any, Mapping[str, Array]]],
+    pool: ThreadPoolExecutor,
 ) -> None:
-    import dask
-    import dask.threaded
-
     if any(is_lazy(piece) for _, pieces in arguments[:1] for piece in pieces.values()):
+        import dask
+
         steps = [dask.delayed(partial(step, item))(pieces) for item, pieces in arguments]  # type: ignore[attr-defined]
         dask.compute(*steps, scheduler="threads", pool=pool)  # type: ignore[attr-defined,no-untyped-call]
-    else:
-        graph = {("chunk", k): (partial(step, *pair),) for k, pair in enumerate(arguments)}
-        dask.threaded.get(graph, list(graph), pool=pool)
+        return
+    # Chunks of files depend on nothing, and importing Dask would add 4% to a scene's time.
+    for future in as_completed([pool.submit(step, *pair) for pair in arguments]):
+        future.result()
 
 
 def _arguments(plan: Plan, shape: chunks.Shape) -> Iterator[tuple[Window, dict[str, Array]]]:

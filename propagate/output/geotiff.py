@@ -11,6 +11,7 @@ import contextlib
 import math
 import os
 from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ from propagate.rasters.frame import Frame
 from propagate.rasters.grid import MAX_BANDS, Grid
 from propagate_kernels.cpu import predictors
 
+_SYNC_BYTES = 2**24
 _CLASSIC_LIMIT = 3.4e9
 """Of raw bytes: DEFLATE can expand noise, and a classic TIFF ends at 4 GiB."""
 
@@ -113,6 +115,8 @@ class GeoTiffWriter:
         self._offsets, self._counts = np.zeros(count, np.int64), np.zeros(count, np.int64)
         self._checksums: dict[int, int] = {}
         self._file = open(path, "ab")  # noqa: SIM115
+        self._syncer, self._synced = ThreadPoolExecutor(1), 0
+        self._syncs: list[Future[None]] = []
 
     def _create(self) -> None:
         layer = self._layer
@@ -154,11 +158,18 @@ class GeoTiffWriter:
         self._offsets[tiles.numbers] = start + sizes.cumsum() - sizes
         self._counts[tiles.numbers] = sizes
         self._checksums[tiles.numbers[0]] = tiles.checksum
-        if self._final and hasattr(os, "posix_fadvise"):
-            # This starts the write to disk now, which leaves little for the last sync to wait for.
-            os.posix_fadvise(self._file.fileno(), start, int(sizes.sum()), os.POSIX_FADV_DONTNEED)
+        # Syncing along the way leaves little for the last sync to wait for.
+        if (
+            self._final
+            and start - self._synced > _SYNC_BYTES
+            and all(s.done() for s in self._syncs[-1:])
+        ):
+            self._synced = start
+            self._syncs.append(self._syncer.submit(os.fsync, self._file.fileno()))
 
     def finish(self, tags: Mapping[str, str]) -> None:
+        for sync in self._syncs:
+            sync.result()  # a failed write is reported once, to whichever sync comes first
         self._file.close()
         if missing := int(np.count_nonzero(self._counts == 0)):
             raise OSError(f"{missing} of its {self._counts.size} tiles never arrived")
@@ -194,5 +205,6 @@ class GeoTiffWriter:
                     raise OSError(f"tile {number} does not read back as it was written")
 
     def close(self) -> None:
+        self._syncer.shutdown()
         with contextlib.suppress(OSError):  # flushing fails again on a disk that was full
             self._file.close()

@@ -16,14 +16,17 @@ def decode(block: Block) -> Array:
     codes, encoding = block.codes, block.encoding
     with np.errstate(all="ignore"):
         values = np.array(codes, np.float64)
-        if np.any(encoding.scale != 1):
+        if np.ndim(encoding.scale) or encoding.scale != 1:
             values *= encoding.scale
-        if np.any(encoding.offset):
+        if np.ndim(encoding.offset) or encoding.offset:
             values += encoding.offset
     if encoding.clip is not None:
         np.clip(values, *encoding.clip, out=values)
     for low, high in encoding.masked:
-        np.copyto(values, np.nan, where=(codes >= low) & (codes <= high))
+        single = not np.ndim(low) and low == high
+        np.copyto(
+            values, np.nan, where=codes == low if single else (codes >= low) & (codes <= high)
+        )
     if block.mask is not None:
         np.copyto(values, np.nan, where=block.mask)
     for code, value in encoding.recode:

@@ -20,7 +20,7 @@ TOO_WIDE = 1e-3
 """A bound wider than this share of the value vouches for nothing."""
 
 _SAMPLE_EVERY = 64
-_PIECE_PIXELS = 2**15  # keeps the float64 temporaries in the cache
+_PIECE_PIXELS = 2**16  # keeps the float64 temporaries in the cache
 _SMALLEST_NORMAL = 2.0**-126
 
 
@@ -96,6 +96,19 @@ def _pieces(shape: tuple[int, ...], free: list[int]) -> Iterator[Window]:
     return chunks.windows(shape, chunks.grow(unit, shape, (), _PIECE_PIXELS))
 
 
+def _all_close(actual: Array, expected: Array) -> Comparison | None:
+    """The usual case in few passes. None if any pixel needs a closer look."""
+    error = np.array(actual, np.float64)
+    error -= expected
+    error /= expected
+    largest = np.fmax.reduce(np.abs(error, out=error), None, initial=0.0)
+    # The error is NaN wherever either side is, so three equal counts mean equal masks.
+    counts = {int(np.count_nonzero(np.isnan(array))) for array in (error, actual, expected)}
+    if largest > CLOSE_ENOUGH or len(counts) > 1:
+        return None
+    return Comparison(error.size - counts.pop(), error=float(largest))
+
+
 @dataclass
 class _Piece:
     plan: Plan
@@ -108,6 +121,12 @@ class _Piece:
     def compare(self) -> Comparison:
         expected = reference.evaluate(self.plan, self.product, self.values, self.stored.shape)[0]
         packing = self.packing
+        if (
+            packing is None
+            and not self.product.error_floor
+            and (found := _all_close(self.stored, expected))
+        ):
+            return found
         actual = self.stored if packing is None else packing.unpack(self.stored)
         if packing is None:
             size = np.maximum(abs(expected), max(self.product.error_floor, _SMALLEST_NORMAL))

@@ -4,7 +4,7 @@ Each kernel loops over rows. Its table holds their number and length, then the s
 row stride in bytes, then the target's.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import reduce
 from operator import or_
 
@@ -68,7 +68,10 @@ def apply(tile: Array, out: Array) -> None:
 
 def undo_differences(block: Array, out: Array) -> None:
     """Predictor 2. Both arrays are rows, columns and samples."""
-    _run(_running_sums, (block.itemsize, block.shape[2]), block, out)
+    if block.shape[2] == 1 and block.shape[1] % _LANES == 0:
+        _run(_vector_sums, (block.itemsize,), block, out)
+    else:
+        _run(_running_sums, (block.itemsize, block.shape[2]), block, out)
 
 
 def undo_byte_planes(block: Array, out: Array) -> None:
@@ -105,6 +108,36 @@ def _running_sums(size: int, samples: int) -> str:
         size=size * samples,
         step=1,
         body=body,
+    )
+
+
+def _vector_sums(size: int) -> str:
+    """Each step adds the lanes 1, 2, 4 and then 8 places to the left."""
+    vector = f"<{_LANES} x i{8 * size}>"
+
+    def shuffled(name: str, source: str, lanes: Iterable[int]) -> str:
+        picks = f"<{_LANES} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
+        return f"{name} = shufflevector {vector} zeroinitializer, {vector} {source}, {picks}"
+
+    lines, total = [], "%value"
+    for shift in (1, 2, 4, 8):
+        lines.append(shuffled(f"%left{shift}", total, range(_LANES - shift, 2 * _LANES - shift)))
+        lines.append(f"%sum{shift} = add {vector} {total}, %left{shift}")
+        total = f"%sum{shift}"
+    lines += [
+        f"%sum = add {vector} {total}, %carry",
+        f"store {vector} %sum, ptr %to, align 1",
+        shuffled("%last", total, [2 * _LANES - 1] * _LANES),
+        f"%onward = add {vector} %carry, %last",
+    ]
+    return _ROWS.format(
+        vector=vector,
+        start="",
+        initial="zeroinitializer",
+        carried="%onward",
+        size=size,
+        step=_LANES,
+        body="\n  ".join(lines),
     )
 
 
