@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint wheel-check bench bench-gpu clean
+.PHONY: demo test lint wheel-check bench bench-batches bench-gpu clean
 
 demo: $(VENV)/.plot
 	$(BIN)/propagate demo
@@ -28,6 +28,9 @@ wheel-check: $(BIN)/python
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.kernels
 	$(BIN)/python -m benchmarks.files
+
+bench-batches: $(VENV)/.bench
+	$(BIN)/python -m benchmarks.batches
 
 bench-gpu: $(VENV)/.gpu
 	$(BIN)/python -m benchmarks.gpu

@@ -1,0 +1,114 @@
+"""The CUDA kernels against CuPy and the card's own limits: python -m benchmarks.gpu
+
+Figures from the tests' simulated device mean nothing.
+"""
+
+import argparse
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import cupy
+import cupyx
+import numpy as np
+import xarray as xr
+
+import propagate
+from benchmarks.measuring import alternate, verdict
+from propagate.engine.chunks import CHUNK_PIXELS
+from propagate.engine.cores import usable_cores
+from propagate_kernels.cuda import availability
+
+SCALES = {"uint16": 1e-5, "uint8": 0.2}
+
+
+def labelled(codes: Any) -> xr.DataArray:
+    attrs = {"scale_factor": SCALES[codes.dtype.name], "_FillValue": np.iinfo(codes.dtype).max}
+    return xr.DataArray(codes, attrs=attrs)
+
+
+def composed(kappa: Any, path: Any) -> Any:
+    """As a CuPy user writes it."""
+    tau = (kappa.astype(np.float32) * np.float32(-2e-5)) * (
+        path.astype(np.float32) * np.float32(0.2)
+    )
+    return cupy.where((kappa == 65535) | (path == 255), np.float32("nan"), cupy.exp(tau))
+
+
+def race(contenders: Mapping[str, Callable[[], Any]], pixels: int, rounds: int) -> list[float]:
+    def finished(contender: Callable[[], Any]) -> Callable[[], Any]:
+        return lambda: (contender(), cupy.cuda.runtime.deviceSynchronize())
+
+    seconds = alternate({name: finished(one) for name, one in contenders.items()}, rounds)
+    for name, time in seconds.items():
+        print(f"  {name:<16} {time * 1e3:9.3f} ms, {7 * pixels / time / 1e9:7.1f} GB/s")
+    return list(seconds.values())
+
+
+def on_the_device(kappa: Any, path: Any, rounds: int) -> None:
+    print("uint16 + uint8 on the device: 7 bytes move for each pixel")
+    codes = cupy.asarray(kappa), cupy.asarray(path)
+    operands, fused = [labelled(one) for one in codes], cupy.fuse(composed)
+    source, target = (cupy.empty(7 * kappa.size // 2, "u1") for _ in range(2))
+    result = propagate.transmittance(*operands, backend="cuda").data
+    np.testing.assert_allclose(result[:9999].get(), composed(*codes)[:9999].get(), 1e-5)
+    contenders = {
+        "propagate": lambda: propagate.transmittance(*operands, backend="cuda"),
+        "composed CuPy": lambda: composed(*codes),
+        "cupy.fuse": lambda: fused(*codes),
+        "device copy": lambda: target.data.copy_from_device_async(source.data, source.nbytes),
+    }
+    ours, by_hand, _, copy = race(contenders, kappa.size, rounds)
+    verdict("share of the copy's bandwidth", copy / ours, at_least=0.85)
+    verdict("speed against composed CuPy", by_hand / ours, at_least=3)
+
+
+def host_to_host(kappa: Any, path: Any, rounds: int) -> None:
+    print(f"the same from host memory and back, in chunks on {usable_cores()} threads")
+    parts = [slice(start, start + CHUNK_PIXELS) for start in range(0, kappa.size, CHUNK_PIXELS)]
+    operands = [(labelled(kappa[part]), labelled(path[part])) for part in parts]
+    sizes = 3 * kappa.size, 4 * kappa.size
+    pinned, device = (
+        [make(size, "u1") for size in sizes] for make in (cupyx.empty_pinned, cupy.empty)
+    )
+    up, down = (cupy.cuda.Stream(non_blocking=True) for _ in range(2))
+
+    def transfers() -> None:
+        device[0].set(pinned[0], up)
+        device[1].get(down, out=pinned[1], blocking=False)
+
+    with ThreadPoolExecutor(usable_cores()) as pool:
+
+        def streamed(backend: str) -> Callable[[], Any]:
+            return lambda: sum(
+                pool.map(lambda x: propagate.transmittance(*x, backend=backend).size, operands)
+            )
+
+        contenders = {
+            "cuda": streamed("cuda"),
+            "cpu": streamed("cpu"),
+            "transfers alone": transfers,
+        }
+        ours, _, limit = race(contenders, kappa.size, rounds)
+    print(f"  share of the transfer limit: {limit / ours:.2f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--pixels", type=int, default=0, help="by default, as many as fit well")
+    parser.add_argument("--rounds", type=int, default=9)
+    options = parser.parse_args()
+    availability.require()
+    gpu = availability.gpus()[0]
+    pixels = options.pixels or min(2**31, gpu.memory // 40)
+    print(
+        f"{gpu.name}, CuPy {availability.versions()}; {pixels:,} pixels, medians of {options.rounds}"
+    )
+    random = np.random.default_rng(0)
+    kappa, path = (random.integers(0, np.iinfo(t).max, pixels, t, endpoint=True) for t in SCALES)
+    on_the_device(kappa, path, options.rounds)
+    host_to_host(kappa[: 2**28], path[: 2**28], options.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,125 @@
+"""What the manual and the examples show does run."""
+
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import nbclient
+import nbformat
+import numpy as np
+import pytest
+import xarray as xr
+from affine import Affine
+
+import propagate
+from propagate_pipelines import run_batch
+from tests.support import ROOT, command, finish, start, write
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SHAPE = (24, 30)
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+@pytest.fixture
+def products():
+    """Small files that are stored as the real products are."""
+    random = np.random.default_rng(0)
+
+    def codes(low, high, dtype, shape=SHAPE):
+        return random.uniform(low, high, shape).astype(dtype)
+
+    lai = np.where(random.random(SHAPE) < 0.1, 253, codes(0, 70, "u1")).astype("u1")
+    write(
+        "lai.tif",
+        lai,
+        nodata=255,
+        tags={"scale_factor": 0.1, "valid_range": "0, 100", "units": "m^2/m^2"},
+    )
+    write("height.tif", codes(0, 30, "u1"), nodata=255)
+    write("kappa.tif", codes(0, 9000, "u2"), edit={"scales": [1e-5]})
+    coarse = Affine(20, 0, 500_000, 0, -20, 5_000_000)
+    write("vv.tif", codes(-20, -5, "f4", (12, 15)), transform=coarse)
+    write("incidence.tif", codes(30, 45, "f4"))
+    write("aod.tif", codes(100, 9000, "i2"), tags={"scaling_factor": 1e-4, "unit": "dimensionless"})
+    write("layers.tif", codes(0, 0.3, "f4", (3, *SHAPE)))
+    write("landsat_st_b10.tif", codes(38_000, 46_000, "u2"), nodata=0)
+    coords = {
+        "time": np.array(["2020-01-01", "2020-01-02"], "M8[ns]"),
+        "latitude": [50, 49.75],
+        "longitude": [7, 7.25],
+    }
+    era5 = xr.DataArray(codes(270, 300, "f8", (2, 2, 2)), coords, name="t2m", attrs={"units": "K"})
+    packing = {"dtype": "i2", "scale_factor": 0.002, "add_offset": 280.0, "_FillValue": -32767}
+    era5.to_netcdf("era5.nc", encoding={"t2m": packing})
+
+
+@pytest.mark.parametrize("name", ["README.md", "docs/recipes.md"])
+def test_the_commands_run_and_pass_verification(name, products):
+    lines = "".join(blocks(ROOT / name, "console")).replace("\\\n", "").splitlines()
+    assert lines
+    for line in lines:
+        printed = command(line.removeprefix("propagate "))
+        assert "passed" in printed or line.startswith("propagate info")
+        assert "warning" not in printed
+
+
+@pytest.mark.parametrize("name", ["README.md", "docs/api.md"])
+def test_the_python_runs(name, products):
+    code = "\n".join(blocks(ROOT / name, "python"))
+    subprocess.run([sys.executable, "-c", code], check=True)
+    assert propagate.verify("two_way.tif").passed
+
+
+def test_the_public_names_are_exactly_those_in_the_manual():
+    documented = re.findall(
+        r"^\| `(\w+)` \|", (ROOT / "docs/api.md").read_text(encoding="utf-8"), re.MULTILINE
+    )
+    assert sorted(documented) == sorted(propagate.__all__)
+    assert all(getattr(propagate, name) for name in propagate.__all__)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\(([^)#:]+)[)#]", page.read_text(encoding="utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+    assert page.name == "README.md" or f"docs/{page.name}" in PAGES[0].read_text(encoding="utf-8")
+
+
+def test_the_job_files_run():
+    shutil.copytree(ROOT / "examples", "jobs")
+    Path("jobs/manual.toml").write_text(blocks(ROOT / "docs/clusters.md", "toml")[0])
+    for scene in ("north", "south"):
+        write(f"jobs/height/{scene}.tif", np.full(SHAPE, 9, "u1"))
+        write(f"jobs/vv/{scene}.tif", np.full(SHAPE, -12, "f4"))
+    done = [
+        run_batch(f"jobs/{name}.toml", overwrite=True).counts["done"]
+        for name in ("canopy", "backscatter", "manual")
+    ]
+    assert done == [2, 2, 2]
+
+
+def test_the_notebook_runs_to_a_verified_cog_with_plots():
+    notebook = nbformat.read(ROOT / "examples/vegetation_correction.ipynb", 4)
+    nbclient.NotebookClient(notebook, timeout=180, resources={"metadata": {"path": "."}}).execute()
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    shown = [output.get("data", {}) for output in outputs]
+    printed = "".join(output.get("text", "") for output in outputs)
+    assert sum("image/png" in data for data in shown) == 2
+    assert any("passed (full)" in data.get("text/html", "") for data in shown)
+    assert "1 of 1 chunks" in printed
+    assert float(re.search(r"signal: (\S+) dB", printed)[1]) < 0.01
+    assert propagate.verify("scene/soil.tif").passed
+
+
+def test_the_gpu_benchmark_runs(cupy):
+    printed = finish(
+        start("--pixels 4096 --rounds 1", module="tests.cuda.simulation benchmarks.gpu")
+    )
+    assert all(
+        name in printed for name in ("composed CuPy", "cupy.fuse", "device copy", "transfer limit")
+    )
