@@ -131,7 +131,7 @@ def steps(peer: str, job: Job) -> Steps | None:
         "Float32",
     ]
     words += ["--NoDataValue", "-1", "--quiet", "--overwrite", "--outfile", first]
-    words += ["--allBands", "A", "--allBands", "B"] * (job.bands > 1)
+    words += ["--allBands", "A"] * (job.bands > 1)
     if not job.cog:
         return [[program, *words, *job.options("--co")]]
     translate = [

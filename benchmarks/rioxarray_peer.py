@@ -14,7 +14,11 @@ if __name__ == "__main__":
         rioxarray.open_rasterio(path, chunks=chunks, mask_and_scale=True, lock=False)
         for path in inputs
     )
-    result = np.exp(-2 * kappa * height).drop_attrs(deep=False).rio.write_nodata(np.nan)
+    result = (
+        np.exp(-2 * kappa * height.squeeze("band", drop=True))
+        .drop_attrs(deep=False)
+        .rio.write_nodata(np.nan)
+    )
     result.rio.to_raster(
         output, driver=driver, lock=threading.Lock() if driver == "GTiff" else None, **options
     )

@@ -12,7 +12,7 @@ TILED = {"tiled": True, "blockxsize": 512, "blockysize": 512}
 
 
 def write_scene(folder: Path, side: int, bands: int = 1, seed: int = 0, **options: Any) -> Path:
-    """kappa.tif as uint16 and height.tif as uint8, unless they are there already."""
+    """kappa.tif as uint16, with the bands, and height.tif as uint8, unless they are there already."""
     done = folder / "complete"
     if done.exists():
         return folder
@@ -21,7 +21,6 @@ def write_scene(folder: Path, side: int, bands: int = 1, seed: int = 0, **option
         "driver": "GTiff",
         "width": side,
         "height": side,
-        "count": bands,
         "crs": "EPSG:32633",
     }
     profile |= {
@@ -39,17 +38,21 @@ def write_scene(folder: Path, side: int, bands: int = 1, seed: int = 0, **option
     random, x = np.random.default_rng(seed), np.arange(side, dtype="f4")
     with (
         rasterio.Env(GDAL_CACHEMAX=256 * 2**20),
-        rasterio.open(folder / "kappa.tif", "w", dtype="uint16", nodata=65535, **profile) as kappa,
-        rasterio.open(folder / "height.tif", "w", dtype="uint8", nodata=255, **profile) as height,
+        rasterio.open(
+            folder / "kappa.tif", "w", count=bands, dtype="uint16", nodata=65535, **profile
+        ) as kappa,
+        rasterio.open(
+            folder / "height.tif", "w", count=1, dtype="uint8", nodata=255, **profile
+        ) as height,
     ):
-        kappa.scales, height.scales = [KAPPA_SCALE] * bands, [HEIGHT_SCALE] * bands
+        kappa.scales, height.scales = [KAPPA_SCALE] * bands, [HEIGHT_SCALE]
         for top in range(0, side, 512):
             y, window = x[top : top + 512, None], ((top, min(top + 512, side)), (0, side))
             phase = np.arange(seed, seed + bands, dtype="f4")[:, None, None]
-            missing = np.sin(x / 173 + phase) * np.sin(y / 211) > 0.68
+            missing = np.sin(x / 173 + seed) * np.sin(y / 211) > 0.68
             smooth = (
                 np.sin(x / 410 + phase) * np.cos(y / 290),
-                np.cos(x / 150) * np.sin(y / 330 + phase),
+                np.cos(x / 150) * np.sin(y / 330 + phase[:1]),
             )
             for file, field, mean, swing, noise in (
                 (kappa, smooth[0], 5000, 3000, 60),
