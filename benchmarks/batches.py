@@ -82,7 +82,8 @@ def write_mosaic(piece: Path, side: int, name: str) -> str:
     dtype, nodata, scale = {"kappa": ("UInt16", 65535, 1e-5), "height": ("Byte", 255, 0.2)}[name]
     size = f'xSize="{PIECE_SIDE}" ySize="{PIECE_SIDE}"'
     sources = "".join(
-        f"<SimpleSource><SourceFilename>{piece / name}.tif</SourceFilename><SourceBand>1</SourceBand>"
+        f"<SimpleSource><SourceFilename>{piece / name}.tif</SourceFilename><SourceBand>"
+        "1</SourceBand>"
         f'<SrcRect xOff="0" yOff="0" {size}/><DstRect xOff="{x}" yOff="{y}" {size}/></SimpleSource>'
         for y in range(0, side, PIECE_SIDE)
         for x in range(0, side, PIECE_SIDE)
@@ -90,7 +91,8 @@ def write_mosaic(piece: Path, side: int, name: str) -> str:
     path = piece / f"{name}-{side}.vrt"
     path.write_text(
         f'<VRTDataset rasterXSize="{side}" rasterYSize="{side}"><SRS>EPSG:32633</SRS>'
-        f'<GeoTransform>3e5,10,0,5.5e6,0,-10</GeoTransform><VRTRasterBand dataType="{dtype}" band="1">'
+        "<GeoTransform>3e5,10,0,5.5e6,0,-10</GeoTransform><VRTRasterBand "
+        f'dataType="{dtype}" band="1">'
         f"<NoDataValue>{nodata}</NoDataValue><Scale>{scale}</Scale>{sources}</VRTRasterBand></VRTDataset>"
     )
     return str(path)
@@ -135,7 +137,8 @@ def watch(client: Any, piece: Path, side: int, chunks: int, delay: float = 0) ->
 
 def huge_mosaic(folder: Path) -> None:
     print(
-        f"a virtual {MOSAIC_SIDE:,}² mosaic on two single-threaded workers, stopped after {CHUNKS} chunks"
+        f"a virtual {MOSAIC_SIDE:,}² mosaic on two single-threaded workers, stopped after "
+        f"{CHUNKS} chunks"
     )
     piece = write_scene(folder / "piece", PIECE_SIDE)
 
@@ -147,7 +150,8 @@ def huge_mosaic(folder: Path) -> None:
         small = watch(client, piece, 2 * PIECE_SIDE, 100)
         slow = watch(client, piece, MOSAIC_SIDE, 60, delay=0.4)
     print(
-        f"  {rate(huge) / 1e6:.0f} million pixels a second; {rate(small) / 1e6:.0f} on {2 * PIECE_SIDE:,}²"
+        f"  {rate(huge) / 1e6:.0f} million pixels a second; "
+        f"{rate(small) / 1e6:.0f} on {2 * PIECE_SIDE:,}²"
     )
     verdict("seconds to the first tile", huge[0].seconds, at_most=10)
     verdict("the client's memory in MB", max(sample.client for sample in huge), at_most=500)

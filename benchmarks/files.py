@@ -1,4 +1,4 @@
-"""Whole commands, file to file, against GDAL's calculators: python -m benchmarks.files [CASE ...]"""
+"""Whole commands against GDAL's calculators: python -m benchmarks.files [CASE ...]"""
 
 import argparse
 import compileall

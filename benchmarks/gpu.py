@@ -18,6 +18,9 @@ from benchmarks.measuring import alternate, verdict
 from propagate.engine.chunks import CHUNK_PIXELS
 from propagate.engine.cores import usable_cores
 from propagate_kernels.cuda import availability
+from propagate_kernels.evaluation import evaluate
+from propagate_kernels.graph import F32, Node
+from propagate_kernels.quantization import Quantization, dequantize
 
 SCALES = {"uint16": 1e-5, "uint8": 0.2}
 
@@ -52,13 +55,19 @@ def on_the_device(kappa: Any, path: Any, rounds: int) -> None:
     source, target = (cupy.empty(7 * kappa.size // 2, "u1") for _ in range(2))
     result = propagate.transmittance(*operands, backend="cuda").data
     np.testing.assert_allclose(result[:9999].get(), composed(*codes)[:9999].get(), 1e-5)
+    first, second = (
+        dequantize(one, None, Quantization(SCALES[one.dtype.name], masked=((top, top),)))[0]
+        for one, top in zip(codes, (65535, 255), strict=True)
+    )
+    graph = [Node("exp", F32, (first * -2.0 * second,))]
     contenders = {
-        "propagate": lambda: propagate.transmittance(*operands, backend="cuda"),
+        "the kernel": lambda: evaluate(graph, kappa.shape, "cuda", resident=True),
+        "transmittance()": lambda: propagate.transmittance(*operands, backend="cuda"),
         "composed CuPy": lambda: composed(*codes),
         "cupy.fuse": lambda: fused(*codes),
         "device copy": lambda: target.data.copy_from_device_async(source.data, source.nbytes),
     }
-    ours, by_hand, _, copy = race(contenders, kappa.size, rounds)
+    ours, _, by_hand, _, copy = race(contenders, kappa.size, rounds)
     verdict("share of the copy's bandwidth", copy / ours, at_least=0.85)
     verdict("speed against composed CuPy", by_hand / ours, at_least=3)
 
@@ -102,7 +111,8 @@ def main() -> None:
     gpu = availability.gpus()[0]
     pixels = options.pixels or min(2**31, gpu.memory // 40)
     print(
-        f"{gpu.name}, CuPy {availability.versions()}; {pixels:,} pixels, medians of {options.rounds}"
+        f"{gpu.name}, CuPy {availability.versions()}; "
+        f"{pixels:,} pixels, medians of {options.rounds}"
     )
     random = np.random.default_rng(0)
     kappa, path = (random.integers(0, np.iinfo(t).max, pixels, t, endpoint=True) for t in SCALES)

@@ -12,7 +12,7 @@ TILED = {"tiled": True, "blockxsize": 512, "blockysize": 512}
 
 
 def write_scene(folder: Path, side: int, bands: int = 1, seed: int = 0, **options: Any) -> Path:
-    """kappa.tif as uint16, with the bands, and height.tif as uint8, unless they are there already."""
+    """kappa.tif (uint16, with the bands) and height.tif (uint8), unless they exist."""
     done = folder / "complete"
     if done.exists():
         return folder

@@ -1,4 +1,4 @@
-"""Transmittance and Boltzmann weights over rasters, on fused kernels and checked against float64."""
+"""Transmittance and Boltzmann weights over rasters, fused and checked against float64."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

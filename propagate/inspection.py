@@ -88,7 +88,8 @@ def _suspicions(field: Field, report: Report) -> list[str]:
         code = (float(extreme or 0) - encoding.offset) / encoding.scale
         if abs(code) >= 1e30 or any(math.isclose(code, known) for known in sentinels):
             found.append(
-                f"the stored value {code:.9g} is often nodata. If it is here, add nodata={code:.9g}."
+                f"the stored value {code:.9g} is often nodata. "
+                f"If it is here, add nodata={code:.9g}."
             )
     if field.frame.grid is not None and field.frame.grid.crs is None:
         found.append("there is no CRS.")

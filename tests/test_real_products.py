@@ -1,7 +1,7 @@
 """Extra tests on real rasters, which are not part of the project.
 
-They run if PROPAGATE_TEST_DATA names a folder with `expected.tsv` (commands, with the count, minimum,
-mean and maximum that they must give) and `format/` (awkward GeoTIFFs).
+They run if PROPAGATE_TEST_DATA names a folder with `expected.tsv` (commands, with the count,
+minimum, mean and maximum that they give) and `format/` (awkward GeoTIFFs).
 """
 
 import csv

@@ -138,7 +138,8 @@ class _SceneTask:
             foreign.append(picture)
         if foreign:
             raise PropagateError(
-                f"{foreign[0]} exists, and {self.job} did not write it. Add --overwrite to replace it."
+                f"{foreign[0]} exists, and {self.job} did not write it. "
+                "Add --overwrite to replace it."
             )
         if self.dry_run:
             return _outcome(scene, "pending", "replaces its output" if existing else "")

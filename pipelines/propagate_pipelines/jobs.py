@@ -156,14 +156,15 @@ def _inputs(request: Request) -> list[str]:
 
 
 def _without_clashes(scenes: list[Scene], job: str, matched: bool) -> list[Scene]:
-    """Refuse shared outputs. Drop the scenes that are only this job's earlier outputs, matched again."""
+    """Refuse shared outputs. Drop scenes that are only this job's earlier outputs."""
     writers: dict[str, Scene] = {}
     for scene in scenes:
         paths = [target.path for target in scene.request.targets()]
         for path in filter(None, [*paths, scene.request.companions().quicklook]):
             if (real := os.path.realpath(path)) in writers:
                 raise PropagateError(
-                    f"the scenes {writers[real].name!r} and {scene.name!r} have one output, {path}. "
+                    f"the scenes {writers[real].name!r} and {scene.name!r} have one "
+                    f"output, {path}. "
                     "Put the placeholder that tells them apart in the output's name."
                 )
             writers[real] = scene

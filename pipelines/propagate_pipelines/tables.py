@@ -27,7 +27,7 @@ def read_text(path: str) -> str:
 
 
 def read_table(path: str, columns: set[str]) -> list[dict[str, str]]:
-    """These columns of a CSV file. Their names are in lower case, and the header's may be in any."""
+    """These columns of a CSV file. Their names are in lower case, the header's in any."""
     text = re.sub(r"\A(?:[\s,;]*\n)+", "", read_text(path))
     if stated := re.match(r"sep=(.)\n", text, re.IGNORECASE):
         separator, text = stated[1], text[stated.end() :]

@@ -1,4 +1,4 @@
-"""A computation that has been checked and is ready to run. The API, CLI and batches all make one."""
+"""A computation that is checked and ready to run. The API, CLI and batches all make one."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ class Plan:
     axis: str | None = None
     """The dimension that the formula accumulates along. A chunk holds all of it."""
     wide: bool = False
-    """Whether the kernel decodes to float64, for an exponent that float32 cannot hold well enough."""
+    """Whether the kernel decodes to float64, for an exponent that float32 is too coarse for."""
     warnings: tuple[str, ...] = ()
 
     @property

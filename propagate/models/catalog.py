@@ -19,7 +19,8 @@ Backend = Literal["auto", "cpu", "cuda", "reference"]
 Kappa = Annotated[
     Any,
     Help(
-        "One-way power extinction κ: 1/m, 1/km, dB/m, dB/km or dB20/m. With no unit, per unit of the path."
+        "One-way power extinction κ: 1/m, 1/km, dB/m, dB/km or dB20/m. "
+        "With no unit, per unit of the path."
     ),
 ]
 Path = Annotated[Any, Help("Vertical path ℓ: m, km, or dimensionless, such as LAI.")]

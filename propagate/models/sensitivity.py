@@ -46,7 +46,7 @@ def uncertainty(setup: Setup, given: Mapping[str, Stated], uncertain: list[str])
         name=f"{product.name}_sigma",
         long_name=f"standard deviation of {product.long_name}",
         warnings={
-            f"negative_sigma_{name}": f"the sigma of {name} is negative at {{}} pixels. Its size was used."
+            f"negative_sigma_{name}": f"the sigma of {name} is negative at {{}} pixels."
             for name in uncertain
         },
         call={**(product.call or {}), "sigma": uncertain},

@@ -97,7 +97,7 @@ class _Path:
         return {f"negative_{name}": values[name] < 0 for name in self.terms}
 
     def warnings(self) -> dict[str, str]:
-        text = "is negative at {} pixels, and was used as given. To count them as 0, add clip=0: to it."
+        text = "is negative at {} pixels, and was used as given. To make them 0, add clip=0: to it."
         return {f"negative_{name}": f"{name} {text}" for name in self.terms}
 
 

@@ -1,4 +1,4 @@
-"""Any other format or creation option: GDAL copies our own GeoTIFF, disk to disk, in flat memory."""
+"""Any other format or creation option: GDAL copies our GeoTIFF, disk to disk, in flat memory."""
 
 from __future__ import annotations
 
@@ -127,7 +127,7 @@ class ConvertingWriter:
             done.set_result(None)
 
     def _require_faithful(self) -> None:
-        """What was verified is the source. Unless the copy is surely lossless, all of it is compared."""
+        """Only the source was verified. A copy that may be lossy is compared with it in full."""
         lossless = self._driver in ("GTiff", "COG") and self._options.keys() <= _LOSSLESS_OPTIONS
         lossless = lossless and self._options["COMPRESS"].upper() in _LOSSLESS_CODECS
         with rasterio.open(self._source) as source, rasterio.open(self._path) as copy:

@@ -54,7 +54,7 @@ class Stage:
         ):
             raise PropagateError(f"{taken[-1]} exists. Add --overwrite to replace it.")
 
-        # A file is replaced in one step. A folder cannot be, so it is moved aside like the sidecars.
+        # A file is replaced in one step. A folder cannot be, so it goes aside like the sidecars.
         aside = [*stale, *places[:-1], *[self.destination] * os.path.isdir(self.path)]
         moves = [
             (path, os.path.join(self.scratch, f"old-{k}"))

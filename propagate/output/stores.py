@@ -1,4 +1,4 @@
-"""Write NetCDF and Zarr with CF metadata. xarray writes the coordinates, and chunks follow one by one."""
+"""Write NetCDF and Zarr with CF metadata. xarray writes the coordinates, and chunks follow."""
 
 from __future__ import annotations
 

@@ -153,7 +153,7 @@ def _decodings(array: Any, name: str) -> tuple[Declared, list[Decoding]]:
 
 
 def _tags_lost_by_rioxarray(array: Any) -> dict[str, Any]:
-    """rioxarray overwrites a file's `scale_factor` tag with the band's own scale, even if that is 1."""
+    """rioxarray overwrites a file's `scale_factor` tag with the band's scale, even a 1."""
     stated = array.encoding | array.attrs
     source = array.encoding.get("source", "")
     if not (
@@ -170,7 +170,7 @@ def _tags_lost_by_rioxarray(array: Any) -> dict[str, Any]:
 
 
 def _already_decoded(array: Any, attrs: Mapping[str, Any], name: str) -> Decoding:
-    """xarray decodes a packed variable but leaves its valid range in codes, and does not apply it."""
+    """xarray decodes a packed variable but leaves its valid range in codes, unapplied."""
     applied = array.encoding
     stored = np.dtype(applied.get("dtype", array.dtype))
     if stored.kind not in "iu" or "scales" in applied or attrs.keys().isdisjoint(_VALID):

@@ -1,6 +1,6 @@
 """Decode stored codes in float64, with NumPy alone.
 
-The kernels have a decoder of their own. If the reference shared it, the two would agree on its bugs.
+The kernels have a decoder of their own. If it were shared, both would agree on its bugs.
 """
 
 import math

@@ -205,7 +205,7 @@ def _require_same_labels(key: str, a: Coordinate, b: Coordinate, first: str, sec
 
 
 def _is_unanimous(key: str, frames: Mapping[str, Frame], sizes: Mapping[str, int]) -> bool:
-    """A scalar label, such as one band's number, describes the result only if nothing disputes it."""
+    """A scalar label, such as a date, describes the result only if nothing disputes it."""
     labels = {str(frame.coords[key].values) for frame in frames.values() if key in frame.coords}
     return len(labels) == 1 and key not in sizes
 

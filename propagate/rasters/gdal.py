@@ -159,7 +159,7 @@ def _declarations(dataset: Any, bands: Sequence[int]) -> list[Declared]:
 
 
 def _nodata_as_written(dataset: Any) -> list[float | None]:
-    """rasterio rounds a 64-bit code, and drops one just past its type's end. A VRT spells it out."""
+    """rasterio rounds a 64-bit code, and drops one just past its type's end. A VRT has both."""
     from xml.etree import ElementTree
 
     from rasterio import shutil
@@ -185,7 +185,8 @@ def _units(
     found = {own[b - 1] or tagged_units(one.tags) for b, one in zip(bands, declared, strict=True)}
     if len(found) > 1:
         raise PropagateError(
-            f"the bands of {spec.name} are in different units ({', '.join(sorted(map(str, found)))}). "
+            f"the bands of {spec.name} are in different units "
+            f"({', '.join(sorted(map(str, found)))}). "
             "Choose some with band=, or replace the units with units=."
         )
     return found.pop()
@@ -203,7 +204,7 @@ def _frame(dataset: Any, bands: Sequence[int], grid: Grid) -> Frame:
 
 
 def _local_files(dataset: Any) -> tuple[str, ...]:
-    """Nothing if any part is remote. Viewers add statistics and overviews, which change no pixel."""
+    """Nothing if any part is remote. Viewers' statistics and overviews change no pixel."""
     files = [file for file in dataset.files if not file.endswith((".aux.xml", ".ovr"))]
     if not all(is_local(file) and os.path.exists(file) for file in files):
         return ()

@@ -89,7 +89,8 @@ def decoding(
     offset = file_offset if spec.offset is None else spec.offset
     if not (math.isfinite(scale) and math.isfinite(offset) and scale):
         raise PropagateError(
-            f"{name} declares scale {scale} and offset {offset}. Replace them with scale= and offset=."
+            f"{name} declares scale {scale} and offset {offset}. "
+            "Replace them with scale= and offset=."
         )
     for part, value, neutral, given in (
         ("scale", scale, 1, spec.scale),
@@ -126,7 +127,7 @@ def show_range(span: Range) -> str:
 
 
 def tag_numbers(value: Any) -> list[float] | None:
-    """The numbers in an attribute or in a tag such as `{0, 100}`; None if it holds anything else."""
+    """The numbers in an attribute or in a tag such as `{0, 100}`; None if it holds more."""
     if not isinstance(value, str):
         array = np.ravel(value)
         return list(array.tolist()) if array.dtype.kind in "iuf" and array.size else None
@@ -157,7 +158,8 @@ class _Reader:
         found = tag_numbers(value)
         if found is None or count not in (None, len(found)):
             raise PropagateError(
-                f"{self.name} has the tag {tag}={value!r}, which cannot be read. Replace it with {fix}."
+                f"{self.name} has the tag {tag}={value!r}, which cannot be read. "
+                f"Replace it with {fix}."
             )
         return found
 
@@ -237,7 +239,8 @@ class _Reader:
         )
         if not low <= high:
             raise PropagateError(
-                f"{self.name} declares the empty valid range {low}:{high}. Replace it with valid=LO:HI."
+                f"{self.name} declares the empty valid range {low}:{high}. "
+                "Replace it with valid=LO:HI."
             )
         source = f"tag {tags[0]}"
         if (scale, offset) == (1, 0) or self.dtype.kind == "f" or not scale:

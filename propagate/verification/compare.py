@@ -74,7 +74,7 @@ def compare(
 
 
 def _sample_rows(actual: Array, axis: int, packing: Packing | None, window: Window) -> Array:
-    """Evenly spread rows with the first and the last, and one that has a value if none of them does."""
+    """Evenly spread rows with the first and the last, and one with a value if they have none."""
     length = actual.shape[axis]
     # The phase differs from chunk to chunk, so that no fixed set of rows is always left out.
     phase = (

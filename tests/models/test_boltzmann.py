@@ -67,7 +67,8 @@ def test_normalised_weights_hold_for_large_exponents(centre):
 def test_levels_with_degeneracies_over_a_temperature_map():
     write("t.tif", np.array([[200, 300, np.nan]], "f4"), edit={"units": ["K"]})
     command(
-        "boltzmann --energy '[0, 300] K' --prefactor '[1, 3]' --temperature t.tif --normalize band -o w.tif"
+        "boltzmann --energy '[0, 300] K' --prefactor '[1, 3]' --temperature t.tif "
+        "--normalize band -o w.tif"
     )
     upper = 3 * np.exp([-1.5, -1, np.nan])
     assert_close(read("w.tif")[:, 0], np.array([np.ones(3), upper]) / (1 + upper))

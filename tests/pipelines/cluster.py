@@ -8,6 +8,7 @@ import distributed
 
 from tests.support import start, wait_for
 
+_LOOPBACK = "--host 127.0.0.1 --no-dashboard --dashboard-address 127.0.0.1:0"
 _QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 
 
@@ -15,7 +16,7 @@ class Cluster:
     def __init__(self, folder):
         self.folder, self.file = Path(folder), Path(folder) / "scheduler.json"
         self.workers = {}
-        options = "--host 127.0.0.1 --port 0 --no-dashboard --dashboard-address 127.0.0.1:0"
+        options = f"{_LOOPBACK} --port 0"
         self.scheduler = start(
             f"scheduler {options} --scheduler-file {self.file}", "dask", cwd=folder, **_QUIET
         )
@@ -28,11 +29,11 @@ class Cluster:
             raise
 
     def add_workers(self, *names, module="dask", env=None):
-        options = "--host 127.0.0.1 --nthreads 1 --no-nanny --no-dashboard --dashboard-address 127.0.0.1:0"
+        options = f"{_LOOPBACK} --nthreads 1 --no-nanny --local-directory {self.folder}"
         for name in names:
             with open(self.folder / f"{name}.log", "w") as log:
                 self.workers[name] = start(
-                    f"worker {self.address} {options} --name {name} --local-directory {self.folder}",
+                    f"worker {self.address} {options} --name {name}",
                     module,
                     {"CUDA_VISIBLE_DEVICES": ""} if env is None else env,
                     cwd=self.folder,

@@ -131,22 +131,26 @@ def test_outputs_beside_the_inputs_do_not_become_scenes():
         ("boltzmann", '[inputs]\nenergy = "PATH"\nbeta = 0.5', np.exp(-1.5)),
         (
             "attenuate",
-            '[inputs]\nsignal = 2\noptical_depth = "PATH"\nangle = "60 deg"\n[options]\nreturn_angle = "0 deg"',
+            '[inputs]\nsignal = 2\noptical_depth = "PATH"\nangle = "60 deg"\n[options]\n'
+            'return_angle = "0 deg"',
             2 * np.exp(-9),
         ),
         (
             "correct",
-            '[inputs]\nsignal = 2\noptical_depth = "PATH"\n[options]\nmin_transmittance = 0\nformat = "COG"\nco = { compress = "ZSTD" }',
+            '[inputs]\nsignal = 2\noptical_depth = "PATH"\n[options]\nmin_transmittance = 0\n'
+            'format = "COG"\nco = { compress = "ZSTD" }',
             2 * np.exp(6),
         ),
         (
             "column",
-            '[inputs]\nkappa = [0.1, 0.2]\nthickness = "PATH"\n[options]\nlike = "height/a.tif"\nquicklook = "{scene}.png"',
+            '[inputs]\nkappa = [0.1, 0.2]\nthickness = "PATH"\n[options]\n'
+            'like = "height/a.tif"\nquicklook = "{scene}.png"',
             np.exp(-1.8),
         ),
         (
             "transmittance",
-            'sigma_output = "s/{scene}.tif"\n[inputs]\noptical_depth = "PATH"\n[sigma]\noptical_depth = 0.1',
+            'sigma_output = "s/{scene}.tif"\n[inputs]\noptical_depth = "PATH"\n[sigma]\n'
+            "optical_depth = 0.1",
             np.exp(-6),
         ),
     ],

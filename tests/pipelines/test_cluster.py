@@ -38,7 +38,13 @@ pytestmark = [
 ]
 
 SHAPE = (1100, 2100)
-JOB = 'model = "transmittance"\noutput = "out/{n}.tif"\n[inputs]\nkappa = "in/{n}/kappa.tif"\npath = "in/{n}/path.tif"\n'
+JOB = """\
+model = "transmittance"
+output = "out/{n}.tif"
+[inputs]
+kappa = "in/{n}/kappa.tif"
+path = "in/{n}/path.tif"
+"""
 
 
 @pytest.fixture(scope="module")

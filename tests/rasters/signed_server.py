@@ -1,4 +1,4 @@
-"""Serves the working folder on loopback, by ranges, to those who know the query. Prints its port."""
+"""Serves the working folder on loopback to those who know the query. Prints its port."""
 
 import re
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer

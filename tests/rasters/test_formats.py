@@ -171,7 +171,8 @@ def test_a_bad_file_gets_a_short_error_and_no_output(words):
 def test_paths_with_spaces_accents_and_commas():
     write("forêt, 2020/hauteur é,1.tif", np.ones((2, 2), "f4"))
     command(
-        "transmittance --kappa 1m-1 --path 'forêt, 2020/hauteur é,1.tif,units=m' -o 'forêt, 2020/t ü,2.tif'"
+        "transmittance --kappa 1m-1 --path 'forêt, 2020/hauteur é,1.tif,units=m' -o 'forêt, "
+        "2020/t ü,2.tif'"
     )
     assert_close(read("forêt, 2020/t ü,2.tif"), np.full((2, 2), np.exp(-2)))
     command("verify 'forêt, 2020/t ü,2.tif'")

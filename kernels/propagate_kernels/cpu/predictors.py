@@ -166,7 +166,7 @@ def _differences(size: int) -> str:
 
 
 def _byte_planes(size: int) -> str:
-    """A row holds all its pixels' highest bytes, then the next highest, each less the one before."""
+    """A row holds its pixels' highest bytes, then the next highest, each less the one before."""
     word, octets, plane = f"i{8 * size}", f"<{_LANES * size} x i8>", f"<{_LANES} x i8>"
     vector = f"<{_LANES} x {word}>"
     # So a plane's first byte follows the last pixel's byte in the plane above.
@@ -186,7 +186,8 @@ def _byte_planes(size: int) -> str:
     for k in range(size):
         picks = ", ".join(f"i32 {lane * size + size - 1 - k}" for lane in range(_LANES))
         lines += [
-            f"%plane{k} = shufflevector {octets} %steps, {octets} poison, <{_LANES} x i32> <{picks}>",
+            f"%plane{k} = shufflevector {octets} %steps, {octets} poison, <{_LANES} x "
+            f"i32> <{picks}>",
             f"%skip{k} = mul i64 %width, {k}",
             f"%to{k} = getelementptr i8, ptr %here, i64 %skip{k}",
             f"store {plane} %plane{k}, ptr %to{k}, align 1",

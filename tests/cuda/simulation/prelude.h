@@ -22,6 +22,11 @@ static inline u64 bits_f64(double x) { u64 bits; memcpy(&bits, &x, 8); return bi
 
 static inline float flushed(float x) { return fpclassify(x) == FP_SUBNORMAL ? 0 * x : x; }
 
+static inline float rounded_down(double x) {
+  float nearest = x;
+  return nearest <= x ? nearest : nextafterf(nearest, -INFINITY);
+}
+
 /* prmt: each nibble of the selector picks a byte, or with its top bit that byte's sign. */
 static inline u32 permute(u32 low, u32 high, u32 selector) {
   u32 result = 0;
