@@ -45,7 +45,7 @@ def test_look_alikes_are_not_guessed(text, kind):
 
 
 def test_an_unknown_unit_comes_with_the_nearest():
-    with pytest.raises(PropagateError, match="'dB/kn'. Did you mean 'dB/km'"):
+    with pytest.raises(PropagateError, match=r"'dB/kn'. Did you mean 'dB/km'"):
         units.Stated("kappa", "dB/kn").require("extinction")
 
 

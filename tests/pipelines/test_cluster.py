@@ -198,7 +198,7 @@ def test_a_worker_that_cannot_see_an_input_says_so(cluster):
     os.remove("path.tif")
     with (
         cluster.client.as_current(),
-        pytest.raises(PropagateError, match="cannot see .*path.tif from"),
+        pytest.raises(PropagateError, match=r"cannot see .*path.tif from"),
     ):
         propagate.verify(result)
 

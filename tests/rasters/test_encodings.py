@@ -118,7 +118,7 @@ def test_a_range_in_physical_units_does_not_mask_everything(span):
 
 def test_a_tag_that_cannot_be_read_is_refused_with_the_key_that_replaces_it():
     path = row([1, 200], "u1", tags={"valid_range": "0 to 100"})
-    with pytest.raises(PropagateError, match="valid_range.*valid=LO:HI"):
+    with pytest.raises(PropagateError, match=r"valid_range.*valid=LO:HI"):
         propagate.open(path)
     assert_reads_as(path, [1, NAN], valid=(0, 100))
 

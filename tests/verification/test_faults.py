@@ -285,7 +285,7 @@ def test_only_a_result_as_its_model_returned_it_can_be_verified():
         propagate.open("path.tif"),
         np.ones(3),
     ):
-        with pytest.raises(PropagateError, match="verify.model"):
+        with pytest.raises(PropagateError, match=r"verify.model"):
             verify(other)
     assert verify(result).passed
     assert propagate.save(edited, "t.tif").verification.status == "unverified"
