@@ -97,6 +97,8 @@ def open(
 
 def _spec(path: PathLike, keys: Mapping[str, Any]) -> FileSpec:
     """A string may carry keys as it does on the command line."""
+    if not isinstance(path, str | os.PathLike):
+        raise PropagateError(f"expected the path of a file, not {type(path).__name__}.")
     name, items = split_keys(path) if isinstance(path, str) else (os.fsdecode(path), [])
     return file_spec(locate(name), items + file_spec_from_keywords(name, keys).keys())
 
@@ -251,7 +253,7 @@ def uncertainty(model: Callable[..., Any], sigmas: Mapping[str, Any], /, **argum
     For one, `uncertainty(transmittance, {"path": "2 m"}, kappa="0.3 dB/m", path=height)`. A sigma
     is any operand. With no unit it is in its operand's, and in °C it takes no offset.
     """
-    plan = plan_call(model_of(model), arguments, sigmas=sigmas)
+    plan = plan_call(model_of(model), arguments, sigmas=sigmas or {})
     return result_of(
         replace(plan, products=plan.products[1:]), [*arguments.values(), *sigmas.values()]
     )

@@ -113,8 +113,8 @@ def kinds_of(text: str) -> list[str]:
 
 
 def is_decibel(text: str | None) -> bool:
-    """Whether a signal is in dB, with or without a reference such as dBm or dBZ."""
-    return text is not None and re.fullmatch(r"db[a-z]{0,2}", normal_form(text)) is not None
+    """Whether a signal is in dB, with or without a reference, as in dBm or dB re 1 µPa."""
+    return text is not None and normal_form(text).startswith("db") and not find(text, "extinction")
 
 
 def ratio(text: str, other: str) -> float | None:
@@ -159,6 +159,20 @@ class Stated:
         raise PropagateError(f"{self.name}: {problem}" + ("" if self.by_user else f" {fix}"))
 
     def require_plain(self) -> None:
-        """Refuse a unit that the user gave and that would be ignored."""
-        if self.by_user and not self.is_plain:
-            raise PropagateError(f"{self.name} is a plain number; remove the unit {self.text!r}.")
+        """Refuse a unit that would be ignored. Of the data's own, only one that means something."""
+        if self.text is None or self.is_plain:
+            return
+        if (
+            self.by_user
+            or kinds_of(self.text)
+            or is_decibel(self.text)
+            or "/" in normal_form(self.text)
+        ):
+            fix = (
+                "Remove it."
+                if self.by_user
+                else "If the values are right as they are, set units=1."
+            )
+            raise PropagateError(
+                f"{self.name} is a plain number, but has the unit {self.text!r}. {fix}"
+            )

@@ -63,10 +63,10 @@ def _unsupported(what: str) -> NoReturn:
 
 
 class Traced(NDArrayOperatorsMixin):
-    """Stands in for an array, and records what NumPy is asked to do with it."""
+    """Stands in for an array, and records what NumPy is asked to do with it.
 
-    wraps_formula_values = False
-    """True in types that wrap stand-ins, and so must have the first turn at an operation."""
+    A type that wraps stand-ins has `wraps_formula_values`, and gets the first turn at an operation.
+    """
 
     def __init__(self, node: Node) -> None:
         self.node = node
@@ -74,12 +74,9 @@ class Traced(NDArrayOperatorsMixin):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         if any(getattr(arg, "wraps_formula_values", False) for arg in args):
             return NotImplemented
-        name = ufunc.__name__
-        if method != "__call__":
-            _unsupported(f"{name}.{method}")
-        if kwargs:
-            _unsupported("changing an array in place" if "out" in kwargs else f"{name}(**options)")
-        return Traced(_apply(name, args))
+        if method != "__call__" or kwargs:
+            _unsupported(f"this use of {ufunc.__name__}")
+        return Traced(_apply(ufunc.__name__, args))
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if any(getattr(arg, "wraps_formula_values", False) for arg in args):
@@ -87,32 +84,14 @@ class Traced(NDArrayOperatorsMixin):
         if function is np.where and len(args) == 3:
             chosen, otherwise = _numbers(args[1:])
             return Traced(otherwise.replace(as_condition(args[0]), chosen))
-        if function is np.clip and len(args) == 3 and not kwargs:
-            value, low, high = args
-            value = value if low is None else np.maximum(value, low)
-            return value if high is None else np.minimum(value, high)
-        _unsupported(function.__name__ + (" with keywords" if function is np.clip else ""))
+        _unsupported(function.__name__)
 
     def fold(self, kind: str, axis: int, reverse: bool) -> Traced:
         """Accumulate along an axis; see `Fold`."""
         return Traced(Node("argument", F64, payload=Fold(kind, self.node, axis, reverse)))
 
     def __bool__(self) -> NoReturn:
-        _unsupported("a pixel's value in `if`, `and`, `or`, `min` or `max` (use np.where)")
-
-    def __float__(self) -> NoReturn:
-        _unsupported("a pixel's value as a Python number (use np.exp, not math.exp)")
-
-    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        _unsupported("conversion to an array")
-
-    def __getitem__(self, index: Any) -> NoReturn:
-        _unsupported("indexing")
-
-    def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("_") or not hasattr(np.ndarray, name):
-            raise AttributeError(name)
-        _unsupported(f"the array attribute .{name}")
+        _unsupported("a pixel's value in `if` (use np.where)")
 
 
 def as_number(value: Any, dtype: str) -> Node:
@@ -120,10 +99,6 @@ def as_number(value: Any, dtype: str) -> Node:
     if isinstance(value, Traced):
         node = value.node
         return constant(0, dtype).replace(node, 1) if node.dtype == BOOL else node.to(dtype)
-    if np.asarray(value).dtype.kind not in "biuf":
-        _unsupported(f"the value {value!r}")
-    if np.ndim(value):
-        _unsupported("an array that is not one of the formula's arguments")
     with np.errstate(over="ignore"):
         return argument(np.asarray(value, dtype))
 

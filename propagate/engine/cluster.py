@@ -26,6 +26,11 @@ T = TypeVar("T")
 TIMEOUT_VARIABLE = "PROPAGATE_CLUSTER_TIMEOUT"
 _TASKS_PER_THREAD = 3
 _POLL_SECONDS = 1.0
+# Only newer releases of distributed have the second.
+_DISCONNECTED = (
+    distributed.CancelledError,
+    getattr(distributed.client, "ClosedClientError", distributed.CancelledError),
+)
 
 
 def patience() -> float:
@@ -116,7 +121,7 @@ def run_on_cluster(
                 del running[future]
                 future.release()
                 sink(result)
-    except (distributed.CancelledError, distributed.client.ClosedClientError) as error:
+    except _DISCONNECTED as error:
         raise _lost(error) from None
     finally:
         for future in running:

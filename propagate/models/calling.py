@@ -12,7 +12,7 @@ from propagate.errors import PropagateError, warn
 from propagate.models.declaration import Model
 from propagate.models.fusion import inside_formula
 from propagate.models.planning import make_plan
-from propagate.rasters.arrays import attach, carried, is_labelled
+from propagate.rasters.arrays import attach, carried, is_labelled, is_lazy
 from propagate.rasters.encoding import Array
 
 
@@ -38,8 +38,14 @@ def result_of(plan: Plan, passed: Any) -> Any:
     """DataArrays if any of what was passed is one or is a file, and else bare arrays."""
     operands = [value[0] if isinstance(value, tuple) and value else value for value in passed]
     labelled = any(map(is_labelled, operands)) or any(f.source for f in plan.fields.values())
-    singles = [replace(plan, products=(product,)) for product in plan.products]
     lazy = results.is_deferred(plan)
+    if lazy:  # the caller may change an array before the result is computed
+        held = {
+            k: f for k, f in plan.fields.items() if f.array is not None and not is_lazy(f.array)
+        }
+        copies = {name: replace(field, array=field.array.copy()) for name, field in held.items()}  # type: ignore[union-attr]
+        plan = replace(plan, fields={**plan.fields, **copies})
+    singles = [replace(plan, products=(product,)) for product in plan.products]
     arrays = [results.deferred(single) for single in singles] if lazy else results.computed(plan)
     if labelled:
         arrays = [

@@ -8,13 +8,12 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, overload
 
-import numpy as np
-
 from propagate.engine.plan import Outcome, Product
 from propagate.errors import PropagateError
 from propagate.models.declaration import Model, Parameter
 from propagate.models.setups import Setup
 from propagate.numerics.layers import Layers
+from propagate.numerics.tape import Tape, record
 from propagate.units import Stated
 
 Function = Callable[..., Any]
@@ -66,7 +65,11 @@ def _fused(function: Function, units: str | None, long_name: str | None) -> Func
             return function(*args, **kwargs)
         from propagate.models.calling import call
 
-        return call(model, {**signature.bind(*args, **kwargs).arguments, "backend": backend})
+        try:
+            operands = signature.bind(*args, **kwargs).arguments
+        except TypeError as error:
+            raise PropagateError(f"{name}{signature}: {error}.") from None
+        return call(model, {**operands, "backend": backend})
 
     fused.model = model  # type: ignore[attr-defined]
     return fused
@@ -86,37 +89,21 @@ def formula_setup(
                 f"{one.name} has the unit {one.text!r}, but a formula converts no units. "
                 "Give the plain number that the formula expects."
             )
-    names = tuple(given)
-    with np.errstate(all="ignore"):
-        trial = _evaluate(function, names, dict.fromkeys(names, np.float64(1)))
-    indices = range(len(trial)) if isinstance(trial, tuple) else [None]
-    products = [
-        Product(
-            functools.partial(_formula, function, names, index),
-            names,
-            name if index is None else f"{name}_{index}",
-            long_name,
-            units,
-        )
-        for index in indices
-    ]
-    return Setup(tuple(products))
-
-
-def _evaluate(function: Function, names: tuple[str, ...], values: Mapping[str, Any]) -> Any:
     token = inside_formula.set(True)
     try:
-        return function(**{name: values[name] for name in names})
+        tape = record(function, tuple(given))
     finally:
         inside_formula.reset(token)
+    count = len(tape.results)
+    names = [name] if count == 1 else [f"{name}_{index}" for index in range(count)]
+    formulas = [functools.partial(_played, tape, index) for index in range(count)]
+    return Setup(
+        tuple(
+            Product(formula, tape.names, own, long_name, units)
+            for formula, own in zip(formulas, names, strict=True)
+        )
+    )
 
 
-def _formula(
-    function: Function,
-    names: tuple[str, ...],
-    index: int | None,
-    values: Mapping[str, Any],
-    layers: Layers,
-) -> Outcome:
-    result = _evaluate(function, names, values)
-    return Outcome(result if index is None else result[index])
+def _played(tape: Tape, index: int, values: Mapping[str, Any], layers: Layers) -> Outcome:
+    return Outcome(tape.play(values, index))

@@ -71,7 +71,12 @@ def _resolve(name: str, value: Any, opening: Opening) -> tuple[Input, bool]:
         return Constant(float(value)), True
     if isinstance(value, list | tuple):
         try:
-            return Bare(np.array(value, float), from_list=True), False
+            if any(is_labelled(item) or is_lazy(item) for item in value):
+                raise PropagateError("join a list of rasters into one first, with xarray.concat.")
+            array = (np.ma.array if any(map(np.ma.isMaskedArray, value)) else np.array)(
+                value, float
+            )
+            return Bare(array, from_list=True), False
         except (TypeError, ValueError):
             raise PropagateError(f"expected a list of numbers, not {value!r:.60}.") from None
     if hasattr(value, "units") and hasattr(value, "magnitude"):

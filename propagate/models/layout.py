@@ -14,7 +14,8 @@ from propagate.models.setups import Setup
 from propagate.operands import Constant
 from propagate.rasters.arrays import from_bare
 from propagate.rasters.field import Field
-from propagate.rasters.frame import Frame, join
+from propagate.rasters.frame import Frame
+from propagate.rasters.joining import join
 
 
 class Layout(NamedTuple):
@@ -39,7 +40,10 @@ def lay_out(inputs: Mapping[str, Input], setup: Setup) -> Layout:
             elif only_numbers or not setup.folds_numbers:
                 bare[name] = Bare(np.array(one.value), one.units)
         elif isinstance(one, Bare):
-            along_axis = setup.axis is not None and name in setup.layered[:2]
+            # An axis number counts the first operand's own axes, as it does in NumPy.
+            along_axis = (
+                setup.axis is not None and name in setup.layered[isinstance(setup.axis, int) : 2]
+            )
             is_list = one.array.ndim == 1 and (along_axis or (one.from_list and bool(fields)))
             (per_band if is_list else bare)[name] = one
 

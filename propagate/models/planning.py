@@ -37,6 +37,10 @@ def make_plan(
     """
     if backend not in BACKENDS:
         raise unknown("backend", backend, BACKENDS)
+    if not isinstance(sigmas or {}, Mapping):
+        raise PropagateError(
+            f'give the sigmas by operand, as in {{"path": "2 m"}}, not {sigmas!r}.'
+        )
     operands, options = model.bind(arguments)
     everything = operands | {sensitivity.sigma_name(k): v for k, v in (sigmas or {}).items()}
     resolved = {

@@ -158,12 +158,10 @@ class _Powers:
         present = [given[name] for name in ("signal", "background") if name in given]
         levels = frozenset(one.name for one in present if units.is_decibel(one.text))
         for one in present:
-            if (
-                one.by_user
-                and one.name not in levels
-                and units.normal_form(one.text or "").startswith("db")
-            ):
-                raise PropagateError(f"{one.name}: unknown unit {one.text!r}. Did you mean 'dB'?")
+            if one.text and units.find(one.text, "extinction") and "db" in one.text.lower():
+                raise PropagateError(
+                    f"{one.name} is in {one.text}, which is an extinction. Use dB."
+                )
         # Plain dB and plain numbers are two forms of one ratio. Any other unit must be shared.
         named = {units.normal_form(one.text or "") for one in present if not one.is_plain}
         if len(named) > 1:
@@ -251,7 +249,10 @@ def boltzmann(given: Given, options: Values) -> Setup:
     if "reference_temperature" in given and "beta" in given:
         raise PropagateError("reference_temperature needs temperature, not beta.")
     for name in given.keys() & {"beta", "factor"}:
-        given[name].require_plain()
+        if (
+            name == "beta" or given[name].by_user
+        ):  # β may be per unit of a raster that is the factor
+            given[name].require_plain()
     temperatures = [name for name in ("temperature", "reference_temperature") if name in given]
     scales = {name: given[name].require("temperature") for name in temperatures}
     energy = (

@@ -88,10 +88,6 @@ class Dual(NDArrayOperatorsMixin):
                 np.where(value_of(condition), *map(value_of, branches)),
                 np.where(value_of(condition), *map(derivative_of, branches)),
             )
-        if function is np.clip and len(args) == 3:
-            value, low, high = args
-            value = value if low is None else np.maximum(value, low)
-            return value if high is None else np.minimum(value, high)
         raise PropagateError(f"{function.__name__} cannot be differentiated.")
 
 

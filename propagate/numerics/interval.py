@@ -68,10 +68,6 @@ class Interval(NDArrayOperatorsMixin):
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if any(getattr(arg, "wraps_formula_values", False) for arg in args):
             return NotImplemented
-        if function is np.clip:
-            value, low, high = args
-            value = value if low is None else np.maximum(value, low)
-            return value if high is None else np.minimum(value, high)
         if function is not np.where:
             return NotImplemented
         certain, possible = _truth(as_interval(args[0]))

@@ -13,7 +13,8 @@ import xarray as xr
 from propagate.errors import optional_module
 from propagate.output.layer import Layer
 from propagate.rasters.encoding import Array, Window
-from propagate.rasters.labelled import GRID_MAPPING, to_xarray
+from propagate.rasters.frame import GRID_MAPPING
+from propagate.rasters.labelled import to_xarray
 
 
 def _as_is(array: Array, window: Window) -> tuple[Array, Window]:
@@ -40,7 +41,7 @@ class _StoreWriter:
         self.attrs: dict[str, Any] = {"long_name": layer.long_name}
         if layer.units:
             self.attrs["units"] = layer.units
-        if frame.grid:
+        if GRID_MAPPING in self.skeleton:
             self.attrs["grid_mapping"] = GRID_MAPPING
         if self.skeleton.data_vars:
             self.attrs["coordinates"] = " ".join(map(str, self.skeleton.data_vars))

@@ -4,56 +4,81 @@ from __future__ import annotations
 
 import json
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pyproj
+import rasterio
 import xarray as xr
 
 from propagate.errors import PropagateError
 from propagate.rasters.encoding import Array
-from propagate.rasters.frame import AXIS_NAMES, Coordinate, Frame
+from propagate.rasters.frame import AXIS_NAMES, DESCRIPTION, GRID_MAPPING, Coordinate, Frame
 from propagate.rasters.grid import TOLERANCE, Grid, Transform
-
-GRID_MAPPING = "spatial_ref"
 
 _STANDARD_NAMES = (
     ("projection_y_coordinate", "latitude"),
     ("projection_x_coordinate", "longitude"),
 )
+_PLACEMENT = ("GeoTransform", "gcps", "rpcs")
+_LEVELS = "levels of the index"
 _PIXELS = "pixel"
 _BAND_NUMBER = "band number in the file"
 
 
 def frame_of(array: xr.DataArray) -> Frame:
+    """Coordinates that are lazy stay so."""
     mapping = _grid_mapping(array)
     coords = {
-        str(name): Coordinate(
-            tuple(map(str, coord.dims)),
-            coord.values,
-            {key: value for key, value in coord.attrs.items() if key != "bounds"},
-            binding=coord.attrs.get("long_name") != _BAND_NUMBER,
-        )
+        str(name): _coordinate(coord)
         for name, coord in array.coords.items()
-        if not _is_grid_mapping(coord) and coord.chunks is None
+        if not _is_grid_mapping(coord)
     }
     frame = Frame({str(dim): size for dim, size in array.sizes.items()}, coords)
     spatial = tuple(dim for axis in (0, 1) if (dim := _spatial_dim(frame, axis)))
-    if len(spatial) < 2 or 0 in frame.shape:
-        return frame
-    grid = _grid(frame, spatial, mapping)
-    if grid is not None and not grid.is_rectilinear:
-        coords = {
-            name: coord for name, coord in coords.items() if name not in (*spatial, "xc", "yc")
-        }
-    return Frame(frame.sizes, coords, grid, spatial if grid else ())
+    grid = _grid(frame, spatial, mapping) if len(spatial) == 2 and 0 not in frame.shape else None
+    if grid is None:
+        if crs := _crs(mapping):
+            attrs = {key: value for key, value in mapping.items() if key not in _PLACEMENT}
+            coords[GRID_MAPPING] = Coordinate((), np.array(0), attrs | {"crs_wkt": crs}, False)
+        return Frame(frame.sizes, coords)
+    if coords.keys().isdisjoint((*spatial, "xc")):
+        _require_unsliced(array, grid)
+    if not grid.is_rectilinear:
+        coords = {name: c for name, c in coords.items() if name not in (*spatial, "xc", "yc")}
+    return Frame(frame.sizes, coords, grid, spatial)
+
+
+def _coordinate(coord: xr.DataArray) -> Coordinate:
+    attrs = {key: value for key, value in coord.attrs.items() if key != "bounds"}
+    if coord.dims == (coord.name,) and len(levels := coord.to_index().names) > 1:
+        attrs[_LEVELS] = list(levels)
+    values = coord.data if coord.chunks else coord.values
+    binding = attrs.get("long_name") != _BAND_NUMBER and coord.name != DESCRIPTION
+    return Coordinate(tuple(map(str, coord.dims)), values, attrs, binding)
+
+
+def _require_unsliced(array: xr.DataArray, grid: Grid) -> None:
+    """Without coordinates, a slice keeps the whole file's georeferencing."""
+    source = array.encoding.get("source", "")
+    if "rasterio_dtype" in array.encoding and os.path.isfile(source):
+        with rasterio.open(source) as dataset:
+            if dataset.shape != (grid.height, grid.width):
+                raise PropagateError(
+                    f"this is a slice of {source} with no coordinates to say where it lies. "
+                    "Open the file with propagate.open, whose slices keep their place."
+                )
 
 
 def to_xarray(frame: Frame, data: Array, attrs: Mapping[str, Any], name: str) -> xr.DataArray:
+    stacked = {key: c.attrs[_LEVELS] for key, c in frame.coords.items() if _LEVELS in c.attrs}
     coords = {
-        key: xr.Variable(c.dims, c.values, _label_attrs(key, c)) for key, c in frame.coords.items()
+        key: xr.Variable(c.dims, c.values, _label_attrs(key, c))
+        for key, c in frame.coords.items()
+        if key not in stacked
     }
     grid = frame.grid
     if grid is not None:
@@ -61,7 +86,8 @@ def to_xarray(frame: Frame, data: Array, attrs: Mapping[str, Any], name: str) ->
         coords = _axes(grid, frame.spatial, crs) | coords
         coords[GRID_MAPPING] = xr.Variable((), 0, _mapping_attrs(grid, crs))
     array = xr.DataArray(data, coords, frame.dims, name, dict(attrs))
-    if grid is not None:
+    array = array.set_index(stacked) if stacked else array
+    if GRID_MAPPING in coords:
         array.encoding["grid_mapping"] = GRID_MAPPING
     return array
 
@@ -174,7 +200,12 @@ def _grid(frame: Frame, dims: tuple[str, ...], mapping: Mapping[str, Any]) -> Gr
     if rows is None or columns is None:
         return None
     found = (columns[0], 0.0, columns[1], 0.0, rows[0], rows[1])
-    if in_pixels or (stored.transform is None and found == (1, 0, 0, 0, 1, 0)):
+    # rioxarray gives a raster that has no transform the centres of its pixels, unlabelled.
+    counted = all(
+        step % 1 == 0 and (edge + step / 2) % 1 == 0.5 for step, edge, _ in (rows, columns)
+    )
+    unplaced = stored.transform is None and "GeoTransform" in mapping
+    if in_pixels or (unplaced and counted) or found == (1, 0, 0, 0, 1, 0):
         return stored.subset(found)
     factor = _unit_factor(x.attrs.get("units"), stored.crs)
     found = tuple(factor * term for term in found)  # type: ignore[assignment]
@@ -212,7 +243,8 @@ def _from_centres(frame: Frame, dims: tuple[str, ...], stored: Transform) -> Tra
         coord = frame.coords[name]
         centres = coord.values if coord.dims == dims else coord.values.T
         rows, columns = (size - 1 for size in centres.shape)
-        across = (centres[0, -1] - centres[0, 0]) / columns if columns else across
-        down = (centres[-1, 0] - centres[0, 0]) / rows if rows else down
-        terms += [across, down, centres[0, 0] - (across + down) / 2]
+        first, right, below = (float(centres[at]) for at in ((0, 0), (0, -1), (-1, 0)))
+        across = (right - first) / columns if columns else across
+        down = (below - first) / rows if rows else down
+        terms += [across, down, first - (across + down) / 2]
     return tuple(map(float, terms))

@@ -26,6 +26,7 @@ PACKING_ATTRIBUTES = (
     "add_offset",
     "_FillValue",
     "missing_value",
+    "nodata",
     "valid_range",
     "valid_min",
     "valid_max",
@@ -138,6 +139,17 @@ def tag_numbers(value: Any) -> list[float] | None:
         return None
 
 
+def doubtful_scales(tags: Mapping[str, Any]) -> dict[str, float]:
+    """The tags that look like a scale, besides the standard one."""
+    found = {
+        tag: tag_numbers(value) or []
+        for tag, value in tags.items()
+        if tag != "scale_factor"
+        and _LOOKS_LIKE_SCALE.fullmatch(re.sub("[^a-z]", "", str(tag).lower()))
+    }
+    return {tag: x[0] for tag, x in found.items() if len(x) == 1 and x[0] not in (0, 1)}
+
+
 def tagged_units(tags: Mapping[str, Any]) -> str | None:
     found = (str(value).strip() for key, value in tags.items() if key.lower() in ("units", "unit"))
     return next(filter(None, found), None)
@@ -199,16 +211,13 @@ class _Reader:
         return scale, tagged("add_offset", "offset", spec.offset, 0), "tag"
 
     def refuse_other_scales(self) -> None:
-        for tag, value in self.declared.tags.items():
-            plain = re.sub("[^a-z]", "", str(tag).lower())
-            found = tag_numbers(value) if _LOOKS_LIKE_SCALE.fullmatch(plain) else None
-            if found and len(found) == 1 and found[0] not in (0, 1):
-                raise PropagateError(
-                    f"{self.name} holds integers and has the tag {tag}={value}, which is not a "
-                    f"standard scale and may be a factor or a divisor. Add scale={found[0]:g} to "
-                    f"multiply, scale={1 / found[0]:g} to divide, or scale=1 for the stored values "
-                    "(on an array, set attrs['scale_factor'] and remove that tag)."
-                )
+        for tag, number in doubtful_scales(self.declared.tags).items():
+            raise PropagateError(
+                f"{self.name} holds integers and has the tag {tag}={number:g}, which is not a "
+                f"standard scale and may be a factor or a divisor. Add scale={number:g} to "
+                f"multiply, scale={1 / number:g} to divide, or scale=1 for the stored values "
+                "(on an array, set attrs['scale_factor'] and remove that tag)."
+            )
 
     def mask(self, span: Range, source: str) -> list[Range]:
         codes = nodata_codes(span, self.dtype)
@@ -222,7 +231,7 @@ class _Reader:
         if self.declared.nodata is not None:
             code = self.resigned(self.declared.nodata)
             found[show_range((code, code))] = code, "the band's own"
-        for tag in ("_FillValue", "missing_value"):
+        for tag in ("_FillValue", "missing_value", *["nodata"] * self.declared.cf):
             for code in self.codes(tag, None, "nodata=none,nodata=CODE"):
                 found.setdefault(show_range((code, code)), (code, f"tag {tag}"))
         return [span for code, source in found.values() for span in self.mask((code, code), source)]

@@ -104,7 +104,7 @@ def open_store(spec: FileSpec) -> Field:
     middle = tuple(slice(max(0, n - _SAMPLE_SIDE) // 2, (n + _SAMPLE_SIDE) // 2) for n in sides)
     sample = ((slice(0, 1),) * array.ndim + middle)[-array.ndim :] if array.ndim else ()
 
-    declared = Declared(array.dtype, array.attrs, cf=True)
+    declared = Declared(array.dtype, _default_fill(array, spec) | array.attrs, cf=True)
     found = decoding(declared, spec, spec.name, lambda: source.read(sample)[0])
     return Field(
         spec.name,
@@ -121,13 +121,22 @@ def open_store(spec: FileSpec) -> Field:
     )
 
 
-def raster_names(dataset: xr.Dataset) -> list[str]:
+def _default_fill(array: xr.DataArray, spec: FileSpec) -> dict[str, Any]:
+    """What netCDF leaves in cells that were never written. It does not count for bytes."""
+    if os.path.isdir(spec.path) or array.dtype.itemsize == 1 or "_Unsigned" in array.attrs:
+        return {}
+    import netCDF4
+
+    return {"_FillValue": netCDF4.default_fillvals[array.dtype.str[1:]]}
+
+
+def _raster_names(dataset: xr.Dataset) -> list[str]:
     bounds = {variable.attrs.get("bounds") for variable in dataset.variables.values()}
     return [str(k) for k, array in dataset.data_vars.items() if array.ndim >= 2 and k not in bounds]
 
 
 def _choose_variable(dataset: xr.Dataset, spec: FileSpec) -> xr.DataArray:
-    names = raster_names(dataset)
+    names = _raster_names(dataset)
     if spec.var is not None and spec.var not in dataset.data_vars:
         raise PropagateError(f"{spec.name}: {unknown('variable', spec.var, names)}")
     if spec.var is None and len(names) != 1:

@@ -90,3 +90,11 @@ def test_levels_with_degeneracies_over_a_temperature_map():
 def test_nothing_is_guessed(arguments, words):
     with pytest.raises(PropagateError, match=words):
         boltzmann(**{"energy": "1 eV", **arguments})
+
+
+def test_an_axis_number_follows_numpys_broadcasting():
+    energy, beta = np.array([0, 1, 2.0]), np.array([[1], [2.0]])
+    weights = np.exp(-beta * energy)
+    assert_close(
+        boltzmann(energy, beta=beta, normalize=-1), weights / weights.sum(-1, keepdims=True)
+    )

@@ -167,3 +167,10 @@ def test_the_water_cloud_model_by_fuse_matches_the_built_in_ones():
         water_cloud(0.05, lai, ANGLE),
         attenuate(0.05, 0.15, lai, background=canopy, angle=(ANGLE, "deg")),
     )
+
+
+def test_units_that_come_with_the_data_count_where_they_change_the_answer():
+    level = xr.DataArray([20.0], attrs={"units": "dB re 1 uPa"})
+    assert_close(attenuate(level, optical_depth=0.5).values, [20 - 10 / np.log(10)])
+    with pytest.raises(PropagateError, match="units=1"):
+        transmittance(optical_depth=level)

@@ -1,5 +1,6 @@
 import math
 
+import dask.array as da
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -69,6 +70,9 @@ def test_a_fused_function_takes_files_calls_others_and_gives_several_results():
         (lambda x: x % 2, "remainder"),
         (lambda x: np.sum(x), "sum"),
         (lambda x: x.mean(), "mean"),
+        (lambda x: x[0], "indexing"),
+        (lambda x: None, "the value None"),
+        (lambda x: (x > 1) - (x > 2), "comparisons alone"),
         (lambda x: math.exp(x), "np.exp, not math.exp"),
         (lambda x: x if x > 0 else 0, "np.where"),
         (lambda x: x * X, "not one of the formula's arguments"),
@@ -162,3 +166,18 @@ def test_any_text_is_a_formula_or_a_propagate_error(text):
     except PropagateError:
         return
     assert result.shape == X.shape
+
+
+def test_a_lazy_result_keeps_the_values_that_its_function_saw():
+    settings, results = {}, []
+    scaled = fuse(lambda v: v * settings["factor"])
+    for settings["factor"] in (1, 2):
+        results.append(scaled(da.ones(3)))
+    assert [float(result[0]) for result in results] == [1, 2]
+
+
+def test_the_reference_back_end_takes_no_formula_that_would_depend_on_the_chunks():
+    with pytest.raises(PropagateError, match="mean"):
+        fuse(lambda v: v - np.mean(v))(X, backend="reference")
+    with pytest.raises(PropagateError, match="missing a required argument"):
+        fuse(lambda v: v)()

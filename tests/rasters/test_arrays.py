@@ -10,7 +10,7 @@ import rioxarray
 import xarray as xr
 
 import propagate
-from propagate import PropagateError
+from propagate import PropagateError, PropagateWarning
 from tests.support import assert_close, packed_scene, read, write
 
 CODES = np.array([[0, 30, 100, 101, 255]], "u1")
@@ -162,3 +162,59 @@ def test_one_value_per_band_goes_with_a_stack_or_makes_one():
 def test_what_is_no_operand_is_named(path, words):
     with pytest.raises(PropagateError, match=words):
         propagate.transmittance(np.ones(3), path)
+
+
+@pytest.mark.parametrize(
+    ("tags", "edit", "words"),
+    [
+        ({}, {"scales": [0.1]}, "applied it already"),
+        ({"scale_factor": 0.1, "scale_factor_err": 0}, {}, "scale_factor_err but no scale"),
+        ({"scaling_factor": 0.1}, {}, "scaling_factor but no scale"),
+    ],
+)
+def test_a_scale_that_arithmetic_may_have_made_stale_warns(tags, edit, words):
+    raw = rioxarray.open_rasterio(write("a.tif", CODES, tags=tags, edit=edit))
+    with pytest.warns(PropagateWarning, match=words):
+        values_of(raw.where(raw < 200))
+
+
+def test_a_range_in_codes_is_not_applied_to_values_that_have_lost_their_packing():
+    kelvin = xr.DataArray([280.0, 300.0], attrs={"valid_range": np.array([7500, 32000], "u2")})
+    with pytest.warns(PropagateWarning, match="valid_range of integers was not applied"):
+        assert values_of(kelvin).tolist() == [280, 300]
+
+
+def test_a_physical_range_on_codes_that_rioxarray_made_floats():
+    tags, edit = {"valid_range": "{0.0,1.5}"}, {"scales": [1e-4]}
+    write("a.tif", np.array([[-5, 5000, 15001]], "i2"), tags=tags, edit=edit)
+    assert_close(values_of(rioxarray.open_rasterio("a.tif", masked=True)), [np.nan, 0.5, np.nan])
+
+
+def test_other_ways_to_state_nodata():
+    assert_close(
+        values_of(xr.DataArray(np.array([1, 255], "u1"), attrs={"nodata": 255})), [1, np.nan]
+    )
+    assert_close(propagate.calc("x", x=[np.ma.masked_equal([1, 255], 255)]), [[1, np.nan]])
+    opened = propagate.open(write("a.tif", np.array([[1, 99]], "u1")))
+    assert_close(values_of(opened.rio.write_nodata(99)), [1, np.nan])
+
+
+@pytest.mark.filterwarnings("ignore:Scales differ")
+def test_scales_per_band_are_refused_once_the_bands_are_renamed():
+    write("a.tif", np.ones((2, 2, 2), "u1"), edit={"scales": [1, 2]})
+    with pytest.raises(PropagateError, match="band numbers"):
+        values_of(rioxarray.open_rasterio("a.tif").assign_coords(band=[0, 1]))
+
+
+def test_a_lazy_result_keeps_the_values_that_a_numpy_operand_had():
+    kappa = np.full((1, 2), 0.5)
+    result = propagate.transmittance(kappa, write("a.tif", np.ones((1, 2), "u1")))
+    kappa[:] = 9
+    assert propagate.save(result, "t.tif").max == pytest.approx(np.exp(-1))
+
+
+def test_single_pixels_and_stacked_dimensions():
+    opened = propagate.open(write("a.tif", np.arange(6, dtype="u1").reshape(2, 3)))
+    assert propagate.verify(propagate.transmittance(0.1, opened[1, 1])).passed
+    result = propagate.transmittance(0.1, opened.stack(z=("y", "x"))).unstack("z")
+    assert_close(result.sel(y=opened.y).values, np.exp(-0.2 * read("a.tif")))

@@ -1,6 +1,7 @@
 import os
 from pathlib import Path
 
+import netCDF4
 import numpy as np
 import pytest
 import rasterio.shutil
@@ -176,3 +177,11 @@ def test_paths_with_spaces_accents_and_commas():
     )
     assert_close(read("forêt, 2020/t ü,2.tif"), np.full((2, 2), np.exp(-2)))
     command("verify 'forêt, 2020/t ü,2.tif'")
+
+
+@pytest.mark.parametrize("dtype", ["u2", "f4"])
+def test_cells_of_a_netcdf_that_were_never_written_are_nodata(dtype):
+    with netCDF4.Dataset("a.nc", "w") as dataset:
+        dims = [dataset.createDimension(name, 2) for name in "yx"]
+        dataset.createVariable("v", dtype, dims)[0] = 3
+    assert_close(propagate.open("a.nc").values, [[3, 3], [np.nan, np.nan]])

@@ -247,3 +247,49 @@ def test_a_grid_survives_its_stored_form():
     with rasterio.open(write("a.tif", DATA, **GEOREFERENCING["gcps"])) as file:
         grid = Grid.of(file)
     assert Grid.from_dict(grid.to_dict()) == grid
+
+
+def test_a_chunked_slice_of_a_rotated_raster_keeps_its_place():
+    write("a.tif", DATA, **GEOREFERENCING["rotated"])
+    propagate.save(rioxarray.open_rasterio("a.tif", chunks=True)[:, 2:, 1:], "t.tif")
+    assert georeferencing("t.tif")[1].almost_equals(Affine(8, 6, 5e5 + 20, 6, -8, 5e6 - 10))
+
+
+def test_rioxarrays_slices_of_unplaced_rasters_get_no_false_place():
+    write("a.tif", DATA, transform=None)
+    propagate.save(rioxarray.open_rasterio("a.tif")[:, 2:, 1:], "t.tif")
+    assert georeferencing("t.tif")[1].is_identity
+    write("b.tif", DATA, **GEOREFERENCING["gcps"])
+    with pytest.raises(PropagateError, match="slice of"):
+        propagate.save(rioxarray.open_rasterio("b.tif")[:, 2:], "u.tif")
+
+
+def test_lazy_coordinates_are_kept_and_compared():
+    def swath(east):
+        return xr.DataArray(DATA, {"lon": (("y", "x"), DATA + east)}, ("y", "x")).chunk(2)
+
+    assert_close(propagate.transmittance(swath(0), swath(0)).lon.values, DATA)
+    with pytest.raises(PropagateError, match="differ in 'lon'"):
+        propagate.transmittance(swath(0), swath(30))
+
+
+def test_a_transect_keeps_its_crs():
+    row = propagate.open(write("a.tif", DATA))[0]
+    assert propagate.transmittance(0.1, row).rio.crs == "EPSG:32633"
+    with pytest.raises(PropagateError, match="different coordinate systems"):
+        propagate.transmittance(row, propagate.open(write("b.tif", DATA, crs="EPSG:32634"))[0])
+
+
+@pytest.mark.parametrize(
+    ("mine", "theirs"),
+    [
+        (["red", "nir"], ["nir", "red"]),
+        (["2020-01-01", "2020-01-02"], ["2023-01-01", "2023-01-02"]),
+    ],
+)
+def test_bands_whose_descriptions_disagree_are_not_paired_silently(mine, theirs):
+    for name, texts in (("a.tif", mine), ("b.tif", theirs), ("c.tif", ["height 1", "height 2"])):
+        write(name, np.stack([DATA, DATA]), edit={"descriptions": texts})
+    with pytest.warns(PropagateWarning, match=f"puts '{mine[0]}' with '{theirs[0]}'"):
+        propagate.transmittance("a.tif", "b.tif")
+    assert propagate.transmittance("a.tif", "c.tif").description.values.tolist() == mine

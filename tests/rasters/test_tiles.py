@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import propagate
 from propagate.rasters import tiles
+from propagate_kernels.cpu import predictors
 from tests.support import command, listing, write
 
 
@@ -18,9 +19,11 @@ from tests.support import command, listing, write
 def layouts(draw):
     dtype = draw(st.sampled_from(["u1", "i1", "u2", "i2", "u4", "i4", "i8", "f4", "f8"]))
     compress = draw(st.sampled_from(["deflate", "deflate", "deflate", "none", "lzw", "zstd"]))
+    # Older GDALs cannot write differences of 64-bit samples.
+    predictors = [1, *[2] * (dtype[1] != "8"), *[3] * (dtype[0] == "f")]
     profile = {
         "compress": compress,
-        "predictor": 1 if compress == "none" else draw(st.integers(1, 3 if dtype[0] == "f" else 2)),
+        "predictor": 1 if compress == "none" else draw(st.sampled_from(predictors)),
         "interleave": draw(st.sampled_from(["band", "pixel"])),
         "endianness": draw(st.sampled_from(["little", "little", "little", "big"])),
         "bigtiff": draw(st.sampled_from(["yes", "no"])),
@@ -55,6 +58,14 @@ def test_any_window_of_any_layout_equals_gdals(layout, blank):
     if found is not None:
         with rasterio.open("a.tif") as dataset:
             assert found.tobytes() == dataset.read()[window].tobytes()
+
+
+@pytest.mark.parametrize("width", [16, 17])
+def test_differences_of_64_bit_samples(width):
+    data = np.random.default_rng(0).integers(0, 2**64, (3, width, 1), "u8")
+    out = np.empty_like(data)
+    predictors.undo_differences(np.diff(data, axis=1, prepend=np.uint64(0)), out)
+    np.testing.assert_array_equal(out, data)
 
 
 @pytest.mark.parametrize("profile", [{"nbits": 12}, {"compress": "lerc"}, {"endianness": "big"}])
