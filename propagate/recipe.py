@@ -44,7 +44,7 @@ def _operand(field: Field, folder: str) -> dict[str, Any]:
         return {"array": str(field)}
     origin, path = field.origin, field.origin.spec.path
     entry: dict[str, Any] = {
-        "path": _relative(path, folder) if is_local(path) else redact(path),
+        "path": relative(path, folder) if is_local(path) else redact(path),
         "keys": origin.spec.keys(),
         "decoding": field.decoding_digest(),
         "fingerprint": fingerprint(origin.files),
@@ -54,7 +54,7 @@ def _operand(field: Field, folder: str) -> dict[str, Any]:
     return entry
 
 
-def _relative(path: str, folder: str) -> str:
+def relative(path: str, folder: str) -> str:
     real = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
     try:
         return os.path.relpath(real, os.path.realpath(folder)).replace(os.sep, "/")

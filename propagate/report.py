@@ -87,7 +87,7 @@ class Report:
         ]
         if self.sigma is not None:
             own = [row for row in self.sigma._rows() if row not in rows]
-            rows += [(f"sigma {name}", text) for name, text in own]
+            rows += [(f"sigma {name.removeprefix('sigma ')}", text) for name, text in own]
         return rows
 
     def __repr__(self) -> str:

@@ -146,7 +146,7 @@ class Stated:
         """The unit, which must be of this kind."""
         example = _SUGGESTED[kind][0]
         fix = {
-            "number": f"Write it after the number, as in '2 {example}'.",
+            "number": f"Write it after the number, as in 'NUMBER {example}'.",
             "file": f"Add it to the file, as in FILE,units={example}.",
             "array": f"Set attrs['units'], or pass (array, {example!r}).",
         }[self.form]

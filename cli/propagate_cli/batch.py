@@ -1,7 +1,10 @@
+from collections import Counter
+
 import click
 
 from propagate_cli import console, options
 
+_REPEATS = 5
 _JOB = """
 
 \b
@@ -57,12 +60,15 @@ def batch(
             num_threads=num_threads,
             progress=False if quiet else None,
         )
+    causes: Counter[str] = Counter()
     for scene in done.scenes:
-        remarkable = scene.status == "failed" or (
-            scene.report and (scene.report.warnings or not scene.report.passed)
-        )
-        if remarkable or not quiet:
+        causes[scene.cause] += scene.status == "failed"
+        doubtful = scene.report and (scene.report.warnings or not scene.report.passed)
+        if causes[scene.cause] <= _REPEATS and (scene.status == "failed" or doubtful or not quiet):
             click.echo(scene, err=not dry_run)
+    for cause, count in causes.items():
+        if count > _REPEATS:
+            click.echo(f"and {count - _REPEATS:,} more failed with: {cause}", err=not dry_run)
     if done.failed or not quiet:
         click.echo(done.totals(), err=not dry_run)
     if done.failed:

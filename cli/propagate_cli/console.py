@@ -67,6 +67,8 @@ def handles_errors(command: Callable[..., None]) -> Callable[..., None]:
 def _explained(error: Exception) -> str:
     if isinstance(error, PropagateError):
         return str(error)
+    if isinstance(error, UnicodeEncodeError):
+        return f"a name cannot be written in this locale ({error.encoding}). Set LC_ALL=C.UTF-8."
     if isinstance(error, MemoryError):
         return "out of memory. Try smaller --chunks or fewer --num-threads."
     return redact(

@@ -25,7 +25,9 @@ def command_for(model: Model) -> click.Command:
 
     epilog = _OPERANDS + console.example(f"{model.name} {model.example}")
     summary = model.doc.partition("\n")[0]
-    made = click.command(model.name, help=model.doc, short_help=summary, epilog=epilog)(command)
+    made = click.command(model.name, _Operands, help=model.doc, short_help=summary, epilog=epilog)(
+        command
+    )
     made.params[:0] = map(_option, model.parameters)
     return made
 
@@ -44,6 +46,17 @@ def _option(parameter: Parameter) -> click.Option:
     elif parameter.default:
         settings |= {"default": str(parameter.default), "show_default": True}
     return click.Option([f"--{parameter.name.replace('_', '-')}"], help=parameter.help, **settings)
+
+
+class _Operands(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.UsageError as error:
+            if "extra argument" not in error.message:
+                raise
+            hint = "An operand is one word: write 0.3dB/m and a.tif,units=m, or quote it."
+            raise click.UsageError(f"{error.message}. {hint}", ctx) from None
 
 
 class _FormulaFirst(click.Command):

@@ -22,7 +22,7 @@ def verify(
     from propagate.verification.files import verify_file
 
     if report:
-        companions.require_free(report, [output], overwrite=False)
+        companions.require_free(report, [output], overwrite=None)
     found = verify_file(output, Execution(num_threads, progress=False if quiet else None))
     if report:
         companions.write(report, found.to_json().encode())

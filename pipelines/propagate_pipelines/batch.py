@@ -11,15 +11,17 @@ from typing import Any
 
 from propagate import recipe
 from propagate.engine.progress import progress_bar
+from propagate.engine.running import VERIFY_MODES
 from propagate.engine.scheduling import Execution, active_client, run_all
 from propagate.errors import PropagateError, VerificationError, redact
 from propagate.output import companions, quicklook, saving
 from propagate.output.staging import clear_leftovers, writing
-from propagate.output.tags import job_of, read_tags
+from propagate.output.tags import read_tags, written_by
 from propagate.output.target import Target
 from propagate.rasters.handles import Settings, configured, current_settings
 from propagate.report import Verification
 from propagate_pipelines.jobs import Scene, load_job
+from propagate_pipelines.scene import Request
 from propagate_pipelines.summary import BatchReport, SceneReport, Status
 
 
@@ -42,14 +44,13 @@ def run_batch(
     started = time.perf_counter()
     loaded = load_job(job)
     if report is not None:
-        outputs = [target.path for scene in loaded.scenes for target in scene.request.targets()]
-        companions.require_free(os.fspath(report), [os.fspath(job), *outputs], overwrite)
+        companions.require_free(os.fspath(report), loaded.files(), overwrite)
     client = None if dry_run else client or active_client()
     execution = Execution(num_threads, client, loaded.chunks)
     # Scenes run side by side. Only threads that they leave idle go to the chunks within one.
     inner = replace(execution, threads=max(1, execution.thread_count // max(1, len(loaded.scenes))))
     task = _SceneTask(
-        loaded.name,
+        loaded.path,
         overwrite,
         dry_run,
         current_settings(),
@@ -70,7 +71,7 @@ def run_batch(
                 or _outcome(scene, "failed", "the batch was stopped")[1]
                 for scene in loaded.scenes
             ]
-            return BatchReport(loaded.name, scenes, time.perf_counter() - started)
+            return BatchReport(os.path.basename(loaded.path), scenes, time.perf_counter() - started)
 
         try:
             arguments: Any = ((scene, {}) for scene in loaded.scenes)
@@ -124,21 +125,24 @@ class _SceneTask:
         plan = saving.prepare(request.plan(), targets)[0]
         for target in () if self.dry_run else targets:
             clear_leftovers(target.path)
-        recipes = [made and made | {"job": self.job} for made in saving.recipes_for(plan, targets)]
+        recipes = [
+            made and made | {"job": recipe.relative(self.job, os.path.dirname(target.path))}
+            for made, target in zip(saving.recipes_for(plan, targets), targets, strict=True)
+        ]
         picture = request.companions().quicklook
         if picture:
             quicklook.require_drawable(picture)
         stored = None if self.overwrite else _stored_verification(targets, recipes)
-        if stored and not (picture and not os.path.exists(picture)):
+        if stored and _is_enough(stored, request) and not (picture and not os.path.exists(picture)):
             return _outcome(scene, "skipped", verification=stored)
 
         existing = [target for target in targets if os.path.lexists(target.path)]
-        foreign = [t.path for t in existing if not self.overwrite and job_of(t.path) != self.job]
-        if picture and os.path.exists(picture) and not (existing or self.overwrite):
+        foreign = [target.path for target in existing if not written_by(target.path, self.job)]
+        if picture and os.path.exists(picture) and not quicklook.is_quicklook(picture):
             foreign.append(picture)
-        if foreign:
+        if foreign and not self.overwrite:
             raise PropagateError(
-                f"{foreign[0]} exists, and {self.job} did not write it. "
+                f"{foreign[0]} exists, and this job did not write it. "
                 "Add --overwrite to replace it."
             )
         if self.dry_run:
@@ -153,6 +157,12 @@ class _SceneTask:
             targets[0].path,
         )
         return _outcome(scene, "done", verification=report.verification, report=report)
+
+
+def _is_enough(stored: Verification, request: Request) -> bool:
+    """Whether an output was checked as closely as the job now asks, or cannot be."""
+    unverifiable = request.backend == "reference" or str(request.dtype).lower() == "float64"
+    return unverifiable or VERIFY_MODES.index(stored.mode) >= VERIFY_MODES.index(request.verify)
 
 
 def _stored_verification(

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from propagate.errors import PropagateError, redact, unknown
 from propagate.models.rebuilding import find_model
 from propagate.operands import Constant, FileSpec, locate, parse_operand
-from propagate.output.tags import job_of
+from propagate.output.tags import written_by
 from propagate_pipelines import placeholders
 from propagate_pipelines.scene import Request
 from propagate_pipelines.tables import read_table, read_text
@@ -42,17 +42,24 @@ class Scene(NamedTuple):
 
 @dataclass(frozen=True)
 class Job:
-    name: str
-    """The file's name, with which the job marks its outputs."""
+    path: str
     scenes: list[Scene]
     chunks: int | None
+    table: str | None
+
+    def files(self) -> list[str]:
+        """All that the job reads or writes."""
+        found = [self.path, *filter(None, [self.table])]
+        for _, request in self.scenes:
+            found += [*_inputs(request), *_outputs(request)]
+        return found
 
 
 def load_job(path: str | os.PathLike[str]) -> Job:
     path = locate(os.fspath(path))
     text = read_text(path)
     try:
-        return _job(tomllib.loads(text), *os.path.split(path))
+        return _job(tomllib.loads(text), path)
     except tomllib.TOMLDecodeError as error:
         raise PropagateError(
             f"{path} is not valid TOML: {error}. Put texts in straight quotes, write paths with / "
@@ -85,7 +92,8 @@ def _merged(*tables: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for table in tables for key, value in table.items()}
 
 
-def _job(document: Mapping[str, Any], base: str, name: str) -> Job:
+def _job(document: Mapping[str, Any], path: str) -> Job:
+    base = os.path.dirname(path)
     top = _keys(document, "key", _TOP_LEVEL)
     for key in ("model", "output", "inputs"):
         if key not in top:
@@ -94,6 +102,8 @@ def _job(document: Mapping[str, Any], base: str, name: str) -> Job:
     parameters = () if model == "calc" else find_model(model).parameters
     own = dict.fromkeys((parameter.name for parameter in parameters), object)
     inputs = top.pop("inputs") if model == "calc" else _keys(top.pop("inputs"), "input", own)
+    if "overwrite" in top.get("options", {}):
+        raise PropagateError("overwrite is no key of a job. Run `propagate batch --overwrite`.")
     options = _keys(top.pop("options", {}), "option", own | _SETTINGS)
     arguments = _merged(inputs, {key: options.pop(key) for key in own if key in options})
     settings = _merged(top, options)
@@ -120,7 +130,9 @@ def _job(document: Mapping[str, Any], base: str, name: str) -> Job:
     for key, value in arguments.items():  # what is wrong with these is wrong for every scene
         if isinstance(value, str) and kinds.get(key, "operand") == "operand":
             _require_readable(key, placeholders.fill(value, rows[0]), base, value)
-    return Job(name, _without_clashes(scenes, name, matched=table is None), chunks)
+    return Job(
+        path, _without_clashes(scenes, path, table is None), chunks, table and locate(table, base)
+    )
 
 
 def _typed(key: str, value: Any, kind: str) -> Any:
@@ -155,12 +167,16 @@ def _inputs(request: Request) -> list[str]:
     return [os.path.realpath(spec.path) for spec in specs if isinstance(spec, FileSpec)]
 
 
+def _outputs(request: Request) -> list[str]:
+    paths = [target.path for target in request.targets()]
+    return list(filter(None, [*paths, request.companions().quicklook]))
+
+
 def _without_clashes(scenes: list[Scene], job: str, matched: bool) -> list[Scene]:
     """Refuse shared outputs. Drop scenes that are only this job's earlier outputs."""
     writers: dict[str, Scene] = {}
     for scene in scenes:
-        paths = [target.path for target in scene.request.targets()]
-        for path in filter(None, [*paths, scene.request.companions().quicklook]):
+        for path in _outputs(scene.request):
             if (real := os.path.realpath(path)) in writers:
                 raise PropagateError(
                     f"the scenes {writers[real].name!r} and {scene.name!r} have one "
@@ -173,6 +189,6 @@ def _without_clashes(scenes: list[Scene], job: str, matched: bool) -> list[Scene
         outputs = [path for path in _inputs(scene.request) if path in writers]
         if not outputs:
             kept.append(scene)
-        elif not (matched and job_of(outputs[0]) == job):
+        elif not (matched and written_by(outputs[0], job)):
             raise PropagateError(f"{outputs[0]} is both an input and an output of this job.")
     return kept

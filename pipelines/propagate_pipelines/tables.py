@@ -48,7 +48,7 @@ def read_table(path: str, columns: set[str]) -> list[dict[str, str]]:
         if header.count(name) != 1:
             raise PropagateError(
                 f"{path} needs exactly one column {name!r}, for the placeholder {{{name}}}. "
-                f"It has: {', '.join(filter(None, header))}."
+                f"Its first row, which must be the header, has: {', '.join(filter(None, header))}."
             )
     scenes = []
     for line, row in rows[1:]:
@@ -62,5 +62,12 @@ def read_table(path: str, columns: set[str]) -> list[dict[str, str]]:
         cells = dict(zip(header, row, strict=False))
         if empty := sorted(name for name in columns if not cells.get(name)):
             raise PropagateError(f"{path}, line {line}: {empty[0]} is empty.")
+        if commas := [
+            cells[name] for name in columns if re.fullmatch(r"[+-]?\d+,\d+", cells[name])
+        ]:
+            raise PropagateError(
+                f"{path}, line {line}: {commas[0]} seems to have a decimal comma. "
+                "Write it with a point."
+            )
         scenes.append({name: cells[name] for name in header if name in columns})
     return scenes

@@ -17,7 +17,7 @@ from propagate.errors import unknown
 from propagate.rasters.encoding import Array, Window
 from propagate.report import Report, Verification
 
-VERIFY_MODES = ("sample", "full", "off")
+VERIFY_MODES = ("off", "sample", "full")  # each closer than the one before
 _INCONCLUSIVE_SHARE = 1e-3
 
 
@@ -129,7 +129,8 @@ def _warnings(
     found = [texts[case].format(f"{count:,}") for case, count in summary.counts.items() if count]
     advice = "Look at each input with `propagate info`."
     if not summary.valid:
-        found.append(f"every pixel of the result is nodata. {advice}")
+        angles = " Angles of 90° or more give nodata." * ("angle" in product.operands)
+        found.append(f"every pixel of the result is nodata.{angles} {advice}")
     elif summary.low == summary.high == 0:
         found.append(
             f"every valid pixel of the result is 0; a scale or unit may be missing. {advice}"

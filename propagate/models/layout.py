@@ -108,7 +108,8 @@ def _require_layers(fields: Mapping[str, Field], frame: Frame, axis: str, setup:
     if not set(having) & set(setup.layered) or not frame.sizes[axis]:
         choices = [dim for dim in frame.dims if dim not in frame.spatial and dim != axis]
         if choices:
-            raise unknown("dimension", axis, choices)
+            option = "dim" if setup.layered[0] == "kappa" else "normalize"
+            raise PropagateError(f"{unknown('dimension', axis, choices)} Choose with --{option}.")
         raise PropagateError(
             f"{setup.layered[0]} has no layers along {axis!r}. Give a file with several bands, "
             "or one value each, as in '[0.1, 0.2]'."

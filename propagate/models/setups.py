@@ -54,6 +54,11 @@ def _length_factor(kappa: Stated, length: Stated) -> float:
     """What makes an optical depth of κ·ℓ."""
     if not kappa.is_plain:
         factor = kappa.require("extinction").factor
+        if length.text is not None and length.is_plain:
+            raise PropagateError(
+                f"{kappa.name} is in {kappa.text}, but {length.name} has the dimensionless units "
+                f"{length.text}. Give {kappa.name} with no unit, per unit of the {length.name}."
+            )
         return factor * length.require("length", f", since {kappa.name} is in {kappa.text}").factor
     if length.by_user and not length.is_plain:
         length.require("length")

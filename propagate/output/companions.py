@@ -47,8 +47,8 @@ class Companions:
             write(self.report, report.to_json().encode())
 
 
-def require_free(path: str, others: Iterable[str], overwrite: bool) -> None:
-    """Before the run. Only an earlier report may be replaced without being told to."""
+def require_free(path: str, others: Iterable[str], overwrite: bool | None) -> None:
+    """Only an earlier report is replaced unasked. `None` says that there is no --overwrite."""
     others = list(others)
     if os.path.realpath(path) in map(os.path.realpath, others) or os.path.isdir(path):
         raise PropagateError(
@@ -58,7 +58,8 @@ def require_free(path: str, others: Iterable[str], overwrite: bool) -> None:
     if not _is_stream(path):
         require_writable(path)
         if os.path.exists(path) and not (overwrite or _is_report(path)):
-            raise PropagateError(f"{path} exists. Add --overwrite to replace it.")
+            fix = "Choose another name" if overwrite is None else "Add --overwrite to replace it"
+            raise PropagateError(f"{path} exists. {fix}.")
 
 
 def write(path: str, content: bytes) -> None:

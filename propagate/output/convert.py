@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import tempfile
 import threading
 from collections.abc import Mapping
 from concurrent.futures import Future
@@ -66,43 +67,43 @@ def _options(target: Target, layer: Layer, threads: int) -> dict[str, str]:
     return defaults | {"BIGTIFF": "IF_SAFER", "NUM_THREADS": str(threads)} | dict(given)
 
 
-class ConvertingWriter:
-    def __init__(self, stage: Stage, layer: Layer, target: Target, threads: int) -> None:
-        self._source, self._path = os.path.join(stage.scratch, "source.tif"), stage.path
-        self._driver, self._options = _driver(target.format), _options(target, layer, threads)
-        if target.creation_options or self._driver != "COG":
-            self._try_options(stage.scratch, layer)
-        self._inner = GeoTiffWriter(self._source, layer, final=False)
-        self.encoder = self._inner.encoder
-
-    def _try_options(self, scratch: str, layer: Layer) -> None:
-        """On a small raster, before the work. GDAL only warns of an option that it will ignore."""
-        source = os.path.join(scratch, "trial-source.tif")
-        profile = {
-            "width": 16,
-            "height": 16,
-            "count": min(layer.frame.bands, 5),
-            "dtype": layer.dtype,
-        }
-        with rasterio.open(
-            source, "w", "GTiff", crs="EPSG:4326", transform=Affine(1, 0, 0, 0, -1, 16), **profile
-        ):
-            pass
-        complaints = _Complaints()
-        logger = logging.getLogger("rasterio")
+def try_options(target: Target, layer: Layer) -> None:
+    """On a small raster, before the work. GDAL only warns of an option that it will ignore."""
+    if target.format in ("GTiff", "COG") and not target.creation_options:
+        return
+    driver, complaints, logger = (
+        _driver(target.format),
+        _Complaints(),
+        logging.getLogger("rasterio"),
+    )
+    profile = {"width": 16, "height": 16, "count": min(layer.frame.bands, 5), "dtype": layer.dtype}
+    with tempfile.TemporaryDirectory() as scratch:
+        source, trial = (
+            os.path.join(scratch, name) for name in ("source", os.path.basename(target.path))
+        )
+        grid = {"crs": "EPSG:4326", "transform": Affine(1, 0, 0, 0, -1, 16)}
+        rasterio.open(source, "w", "GTiff", **grid, **profile).close()
         logger.addHandler(complaints)
         try:
-            trial = os.path.join(scratch, "trial" + os.path.splitext(self._path)[1])
-            rasterio.shutil.copy(source, trial, self._driver, strict=True, **self._options)
+            rasterio.shutil.copy(source, trial, driver, strict=True, **_options(target, layer, 1))
         except GDAL_ERRORS as error:
             complaints.messages.append(gdal_reason(error))
         finally:
             logger.removeHandler(complaints)
-        if complaints.messages:
-            raise PropagateError(
-                f"GDAL cannot write {self._driver} as asked: {complaints.messages[0]}. "
-                "Check --format, --dtype and --co."
-            )
+    if complaints.messages:
+        raise PropagateError(
+            f"GDAL cannot write {driver} as asked: {complaints.messages[0]}. "
+            "Check --format, --dtype and --co."
+        )
+
+
+class ConvertingWriter:
+    def __init__(self, stage: Stage, layer: Layer, target: Target, threads: int) -> None:
+        self._source, self._path = os.path.join(stage.scratch, "source.tif"), stage.path
+        self._driver, self._options = _driver(target.format), _options(target, layer, threads)
+        self._threads = str(threads)
+        self._inner = GeoTiffWriter(self._source, layer, final=False)
+        self.encoder = self._inner.encoder
 
     def write(self, tiles: Tiles) -> None:
         self._inner.write(tiles)
@@ -116,7 +117,10 @@ class ConvertingWriter:
 
     def _copy(self, done: Future[None]) -> None:
         try:
-            with small_cache, rasterio.Env(COG_TMP_COMPRESSION="NONE"):
+            with (
+                small_cache,
+                rasterio.Env(COG_TMP_COMPRESSION="NONE", GDAL_NUM_THREADS=self._threads),
+            ):
                 rasterio.shutil.copy(
                     self._source, self._path, self._driver, strict=True, **self._options
                 )
@@ -134,16 +138,18 @@ class ConvertingWriter:
             parts = list(
                 windows((source.count, *source.shape), (1, 512, 512 if lossless else 8192))
             )
-            same = source.count == copy.count and Grid.of(source).difference(Grid.of(copy)) is None
-            same = same and (source.scales, source.offsets) == (copy.scales, copy.offsets)
+            changed = None
+            if source.count != copy.count or Grid.of(source).difference(Grid.of(copy)):
+                changed = "grid"
+            elif (source.scales, source.offsets) != (copy.scales, copy.offsets):
+                changed = "scale"
             for part in (parts[0], parts[len(parts) // 2], parts[-1]) if lossless else parts:
-                same = same and np.array_equal(
-                    _read(source, part), _read(copy, part), equal_nan=True
-                )
-        if not same:
+                if not (changed or np.array_equal(_read(source, part), _read(copy, part), True)):
+                    changed = "values or their mask"
+        if changed:
             raise PropagateError(
-                f"{self._driver} with these options changes the verified values, their mask or "
-                "their grid, so nothing was saved. Choose lossless ones, or pack with --dtype."
+                f"{self._driver} with these options changes the verified {changed}, so nothing was "
+                "saved. Choose lossless options or another format. For a picture, use --quicklook."
             )
 
     def close(self) -> None:

@@ -44,6 +44,7 @@ class TileEncoder:
     shape: tuple[int, ...]
     tile: int
     nodata: float
+    compressed: bool
 
     @property
     def grid(self) -> tuple[int, ...]:
@@ -72,14 +73,14 @@ class TileEncoder:
                 whole = np.full((side, side), self.nodata, array.dtype)
                 whole[: tile.shape[0], : tile.shape[1]] = tile
                 tile = whole
-            predictors.apply(tile, predicted)
             numbers.append(int(np.ravel_multi_index(np.add(corner, index), self.grid)))
-            data.append(
-                igzip_lib.compress(
-                    predicted.data, 1, igzip_lib.COMP_ZLIB, igzip_lib.MEM_LEVEL_LARGE
-                )
-            )
+            data.append(_deflated(tile, predicted) if self.compressed else tile.tobytes())
         return Tiles(numbers, data, checksum)
+
+
+def _deflated(tile: Array, scratch: Array) -> bytes:
+    predictors.apply(tile, scratch)
+    return igzip_lib.compress(scratch.data, 1, igzip_lib.COMP_ZLIB, igzip_lib.MEM_LEVEL_LARGE)
 
 
 def _checksum(tile: Array) -> int:
@@ -104,9 +105,9 @@ def grid_for_gdal(frame: Frame, name: str) -> Grid:
 
 class GeoTiffWriter:
     def __init__(self, path: str, layer: Layer, bigtiff: bool = False, final: bool = True) -> None:
-        """`final` is false for a file that is only there to be converted."""
+        """A file that is not `final` is only converted, which is quicker uncompressed."""
         self._path, self._layer, self._final = path, layer, final
-        self.encoder = TileEncoder(layer.frame.shape, layer.tile, layer.nodata)
+        self.encoder = TileEncoder(layer.frame.shape, layer.tile, layer.nodata, final)
         count = math.prod(self.encoder.grid)
         self._big = (
             bigtiff or count * layer.tile**2 * np.dtype(layer.dtype).itemsize > _CLASSIC_LIMIT
@@ -134,8 +135,9 @@ class GeoTiffWriter:
             blockysize=layer.tile,
             interleave="band",
             photometric="minisblack",
-            compress="deflate",
-            predictor=2 if layer.packing else 3,
+            **{"compress": "deflate", "predictor": 2 if layer.packing else 3}
+            if self._final
+            else {},
             endianness="little",
             bigtiff="yes" if self._big else "no",
             sparse_ok=True,

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import rasterio
+from rasterio.crs import CRS
 
 from propagate.errors import PropagateError, optional_module
 from propagate.operands import FileSpec
@@ -18,6 +19,7 @@ from propagate.rasters.files import is_store, open_file
 from propagate.rasters.handles import small_cache
 
 _SIDE = 1000
+_SOFTWARE = "propagate quicklook"
 _NODATA_COLOUR = "0.85"
 
 
@@ -58,8 +60,14 @@ def draw(output: str, title: str = "") -> bytes:
         ", ".join([title or field.name.rpartition("/")[2], *remarks]).replace("$", r"\$")
     )
     png = io.BytesIO()
-    figure.savefig(png, format="png")
+    figure.savefig(png, format="png", metadata={"Software": _SOFTWARE})
     return png.getvalue()
+
+
+def is_quicklook(path: str) -> bool:
+    """Whether `draw` made this file. The mark comes before the pixels."""
+    with open(path, "rb") as file:
+        return _SOFTWARE.encode() in file.read(1024)
 
 
 def _reduced(field: Field, path: str) -> Array:
@@ -83,8 +91,12 @@ def _placement(field: Field, axes: Any) -> dict[str, Any]:
         axes.set(xlabel="column", ylabel="row")
         return {"extent": (0, width, height, 0)}
     a, _, c, _, e, f = grid.transform
+    names = "x", "y"
+    if crs := grid.crs and CRS.from_wkt(grid.crs):
+        unit = crs.units_factor[0]
+        names = ("longitude", "latitude") if crs.is_geographic else (f"x [{unit}]", f"y [{unit}]")
     xs, ys = (c, c + a * width), (f + e * height, f)
-    axes.set(xlabel="x", ylabel="y", xlim=sorted(xs), ylim=sorted(ys))
+    axes.set(xlabel=names[0], ylabel=names[1], xlim=sorted(xs), ylim=sorted(ys))
     axes.ticklabel_format(useOffset=False, style="plain")
     axes.locator_params(nbins=4)
     return {"extent": (*xs, *ys)}

@@ -21,7 +21,7 @@ from propagate.engine.running import run
 from propagate.engine.scheduling import Execution
 from propagate.engine.tasks import Encoder
 from propagate.errors import PropagateError, VerificationError
-from propagate.output.convert import ConvertingWriter, gtiff_defaults
+from propagate.output.convert import ConvertingWriter, gtiff_defaults, try_options
 from propagate.output.geotiff import GeoTiffWriter, grid_for_gdal
 from propagate.output.layer import Layer, Writer
 from propagate.output.staging import Stage, require_writable, staged, writing
@@ -50,14 +50,15 @@ def prepare(plan: Plan, targets: Sequence[Target]) -> tuple[Plan, list[Layer]]:
         raise PropagateError(f"{targets[0].name} is named for two outputs.")
     layers = []
     for product, target in zip(plan.products, targets, strict=True):
-        if target.format not in STORES:
-            grid_for_gdal(plan.result, target.name)
         labels = product.name, product.long_name, product.units
         layers.append(
             Layer(
                 plan.result, target.dtype, target.packing(product), chunks.tile_side(plan), *labels
             )
         )
+        if target.format not in STORES:
+            grid_for_gdal(plan.result, target.name)
+            try_options(target, layers[-1])
     return plan, layers
 
 

@@ -1,5 +1,7 @@
 """Read the tags of a finished output."""
 
+import os
+
 import rasterio
 
 from propagate import recipe
@@ -18,9 +20,10 @@ def read_tags(path: str) -> dict[str, str]:
         return {name.lower(): value for name, value in dataset.tags().items()}
 
 
-def job_of(path: str) -> str | None:
-    """The name of the job file that wrote this output; None for any other file."""
+def written_by(path: str, job: str) -> bool:
+    """Whether this output came from the job file at that path."""
     try:
-        return recipe.loads(read_tags(path).get(recipe.TAG), path).get("job")
+        mark = recipe.loads(read_tags(path).get(recipe.TAG), path).get("job")
     except PropagateError:
-        return None
+        return False
+    return bool(mark == recipe.relative(job, os.path.dirname(path)))

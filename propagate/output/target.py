@@ -52,7 +52,10 @@ class Target:
         if _BY_SUFFIX.get(suffix) not in (None, format) and {format, _BY_SUFFIX[suffix]} & {
             *STORES
         }:
-            raise PropagateError(f"{path} is not a name for the format {format}.")
+            raise PropagateError(
+                f"{path} is not a name for the format {format}. "
+                "Change its ending, or leave out --format."
+            )
         dtype = getattr(dtype, "__name__", str(dtype or "float32")).lower()
         if dtype not in DTYPES:
             raise unknown("dtype", dtype, DTYPES)
@@ -95,15 +98,15 @@ class Target:
     def require_free(self, inputs: Iterable[str]) -> None:
         require_not_input(self.path, inputs)
         if os.path.isdir(self.path) and not (self.format == "Zarr" and is_zarr(self.path)):
-            raise PropagateError(f"{self.name} is a folder. Give the name of a file.")
+            raise PropagateError(
+                f"{self.name} is a folder, and no Zarr store. Choose another name."
+            )
         if os.path.exists(self.path) and not (
             os.path.isfile(self.path) or os.path.isdir(self.path)
         ):
             raise PropagateError(f"{self.name} is not a regular file, and cannot be replaced.")
         if os.path.lexists(self.path) and not self.overwrite:
-            raise PropagateError(
-                f"{self.name} exists. Add --overwrite (overwrite=True) to replace it."
-            )
+            raise PropagateError(f"{self.name} exists. Add --overwrite to replace it.")
 
 
 def require_not_input(path: str, inputs: Iterable[str]) -> None:

@@ -50,7 +50,7 @@ def _is_scaled(described: Mapping[str, Any]) -> bool:
 
 
 def _doubts(array: Any, attrs: dict[str, Any], name: str) -> list[str]:
-    """Of an array that has lost its encoding. A range that may be in codes is taken out of `attrs`."""
+    """Of an array that has lost its encoding. A range that may be in codes leaves `attrs`."""
     label = f"{name} {array.name!r}" if array.name else name
     advice = "To be sure, use propagate.open."
     is_float = array.dtype.kind == "f"
@@ -77,7 +77,7 @@ def _by_band(array: Any, declared: Declared, name: str) -> list[Declared]:
     lists = [attrs[key] for key in ("scales", "offsets") if key in attrs]
     if not lists:
         return [declared]
-    numbers = np.ravel(array["band"]).tolist() if "band" in array.coords else [None]
+    numbers = np.ravel(array["band"]).tolist() if "band" in array.coords else [0]
     if not set(numbers) <= set(range(1, len(lists[0]) + 1)):
         raise PropagateError(
             f"{name} has a scale per band, but not the file's band numbers to match them by. "
@@ -109,7 +109,7 @@ def _tags_lost_by_rioxarray(array: Any) -> dict[str, Any]:
 def _with_valid_range(
     array: Any, stored: DType, tags: Mapping[str, Any], name: str, is_scaled: bool
 ) -> Decoding:
-    """For integers that were made floats, and perhaps scaled. xarray leaves their range unapplied."""
+    """For integers that were made floats, and perhaps scaled. xarray applies no range."""
     declared = Declared(stored, tags, cf=True)
     packed = decoding(declared, _NO_KEYS, name)
     limits, encoding = np.iinfo(declared.code_dtype), packed.encoding

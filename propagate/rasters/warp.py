@@ -31,6 +31,8 @@ _PLANE = 'LOCAL_CS["plane",UNIT["unknown",1]]'
 def warp(field: Field, target: Grid, resampling: str) -> Field:
     """The field on the target grid. It is returned as it is if it lies there already."""
     if resampling not in METHODS:
+        if resampling == "mean":  # whose nearest spelling is `min`
+            raise PropagateError("unknown resampling 'mean'. GDAL calls it 'average'.")
         raise unknown("resampling", resampling, METHODS)
     frame, grid = field.frame, field.frame.grid
     origin = field.origin and replace(field.origin, like=target, resampling=resampling)
@@ -51,7 +53,10 @@ def warp(field: Field, target: Grid, resampling: str) -> Field:
     with reading("", field.name):
         overlaps = source.footprint(slice(0, target.height), slice(0, target.width)) is not None
     if not overlaps:
-        raise PropagateError(f"{field.name} lies outside the --like raster:\n  {grid}\n  {target}")
+        raise PropagateError(
+            f"{field.name} lies outside the --like raster. Check that both cover one place.\n"
+            f"  {field.name}: {grid}\n  --like: {target}"
+        )
     sizes = {dim: size for dim, size in frame.sizes.items() if dim not in frame.spatial}
     sizes |= dict(zip(frame.spatial, (target.height, target.width), strict=True))
     return replace(
@@ -99,6 +104,13 @@ class WarpSource:
                     out[(*index, out_rows, out_columns)] = block[block_rows, block_columns]
         return out, None
 
+    @property
+    def _may_wrap(self) -> bool:
+        if not (_is_geographic(self.grid) and _is_geographic(self.target)):
+            return False
+        boxes = [_bounding(g.affine, (0, g.width), (0, g.height)) for g in (self.grid, self.target)]
+        return any(box[0] < -180 or box[2] > 180 for box in boxes)
+
     def footprint(self, rows: slice, columns: slice) -> Window | None:
         """The source's rows and columns that a window of the target draws on."""
         box = _source_box(self.grid, self.target, rows, columns)
@@ -121,18 +133,26 @@ class WarpSource:
         scales = {}
         if self.resampling in METHODS[1:5]:
             scales = {"YSCALE": min(1, 1 / self.factors[0]), "XSCALE": min(1, 1 / self.factors[1])}
-        reproject(
-            np.ascontiguousarray(values.reshape(values.shape[-2:])),
-            out,
-            src_transform=_shifted(self.grid, *area),
-            src_crs=self.grid.crs or _PLANE,
-            src_nodata=np.nan,
-            dst_transform=_shifted(self.target, rows, columns),
-            dst_crs=self.target.crs or _PLANE,
-            dst_nodata=np.nan,
-            resampling=Resampling[self.resampling],
-            **scales,
-        )
+        source = np.ascontiguousarray(values.reshape(values.shape[-2:]))
+        # GDAL's own wrapping of longitudes misses some, and averages the globe at the seam.
+        systems = self.grid.crs, self.target.crs
+        if not (systems[0] and systems[1]) or same_crs(systems[0], systems[1]):
+            systems = _PLANE, _PLANE
+        for turn in (0, -360, 360) if self._may_wrap else (0,):
+            part = np.full(out.shape, np.nan)
+            reproject(
+                source,
+                part,
+                src_transform=_shifted(self.grid, area[0], area[1], turn),
+                src_crs=systems[0],
+                src_nodata=np.nan,
+                dst_transform=_shifted(self.target, rows, columns),
+                dst_crs=systems[1],
+                dst_nodata=np.nan,
+                resampling=Resampling[self.resampling],
+                **scales,
+            )
+            np.copyto(out, part, where=np.isnan(out))
         return out
 
 
@@ -148,8 +168,9 @@ def _blocks(wanted: slice, size: int) -> list[tuple[slice, slice, slice]]:
     return found
 
 
-def _shifted(grid: Grid, rows: slice, columns: slice) -> Affine:
-    return Affine(*compose(tuple(grid.affine), (1, 0, columns.start, 0, 1, rows.start)))
+def _shifted(grid: Grid, rows: slice, columns: slice, east: float = 0) -> Affine:
+    corner = compose(tuple(grid.affine), (1, 0, columns.start, 0, 1, rows.start))
+    return Affine(*compose((1, 0, east, 0, 1, 0), corner))
 
 
 def _bounding(transform: Affine, xs: tuple[float, float], ys: tuple[float, float]) -> list[float]:
@@ -170,9 +191,15 @@ def _source_box(grid: Grid, target: Grid, rows: slice, columns: slice) -> list[t
     left, top, right, bottom = _bounding(
         ~grid.affine, (bounds[0], bounds[2]), (bounds[1], bounds[3])
     )
-    east = _bounding(grid.affine, (0, grid.width), (0, grid.height))[2]
-    wraps = bool(grid.crs and grid.crs.startswith("GEOG")) and east > 180 and bounds[0] < 0
+    west, _, east, _ = _bounding(grid.affine, (0, grid.width), (0, grid.height))
+    # A window that reaches the source only by going round the globe may draw on any column.
+    turns = [turn for turn in (-360, 360) if bounds[0] + turn < east and bounds[2] + turn > west]
+    wraps = _is_geographic(grid) and bool(turns)
     return [(top, bottom), whole[1] if bounds[0] > bounds[2] or wraps else (left, right)]
+
+
+def _is_geographic(grid: Grid) -> bool:
+    return bool(grid.crs and grid.crs.startswith("GEOG"))
 
 
 def _factors(grid: Grid, target: Grid) -> tuple[float, float]:

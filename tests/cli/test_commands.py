@@ -92,6 +92,10 @@ def test_bad_usage_exits_2(line):
     assert "Error" in command(line, 2)
 
 
+def test_a_space_in_an_operand_gets_a_hint():
+    assert "write 0.3dB/m" in command("transmittance --kappa 0.3 dB/m --path a.tif -o t.tif", 2)
+
+
 def test_numbers_alone_are_no_raster():
     assert "must be a raster" in command("transmittance --kappa 1 --path 1 -o t.tif", 1)
 

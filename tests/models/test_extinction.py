@@ -94,7 +94,7 @@ def test_negative_values_are_computed_with_a_warning():
         ({"kappa": 1}, "both kappa and path"),
         ({"kappa": 1, "path": 1, "optical_depth": 1}, "optical_depth alone"),
         ({"kappa": "1 dB/m", "path": np.ones(2)}, "path needs units of length"),
-        ({"kappa": "1 dB/m", "path": "3 m2/m2"}, "path needs units of length"),
+        ({"kappa": "1 dB/m", "path": "3 m2/m2"}, "Give kappa with no unit"),
         ({"kappa": "1 dB", "path": "3 m"}, "Did you mean 'dB/m'"),
         ({"kappa": 1, "path": "3 metr"}, "Did you mean 'metre'"),
         ({"optical_depth": "3 m"}, "plain number"),

@@ -166,6 +166,8 @@ def test_other_options_and_drivers_go_through_gdal(options, profile):
 def test_options_that_would_be_ignored_or_lose_data_are_refused(options, words):
     packed_scene()
     assert words in command(f"{SCENE} {options}", 1)
+    if "MAX_Z_ERROR" not in options:
+        assert words in command(f"{SCENE} {options} --dry-run", 1)
     assert listing() == ["kappa.tif", "path.tif"]
 
 

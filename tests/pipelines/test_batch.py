@@ -236,3 +236,46 @@ def test_a_table_that_cannot_be_used_says_why(content, words):
     job(WITH_TABLE)
     Path("job/scenes.csv").write_bytes(content)
     assert words in command("batch job/job.toml", 1)
+
+
+def test_asking_for_a_closer_check_redoes_the_scenes():
+    for mode, status in (
+        ("off", "done"),
+        ("sample", "done"),
+        ("full", "done"),
+        ("sample", "skipped"),
+    ):
+        job(f'{JOB}verify = "{mode}"')
+        assert set(statuses().values()) == {status}
+
+
+def test_another_job_of_the_same_name_replaces_nothing():
+    statuses()
+    Path("job/other").mkdir()
+    other = JOB.replace('"out', '"../out').replace('"height', '"../height').replace("0.3", "0.9")
+    Path("job/other/job.toml").write_text(other)
+    assert run_batch("job/other/job.toml").counts["failed"] == 3
+
+
+def test_a_users_picture_is_not_replaced():
+    job(JOB + 'quicklook = "{scene}.png"')
+    Path("job/a.png").write_text("mine")
+    assert statuses()["a"] == "failed"
+    job(JOB.replace("0.3", "0.4") + 'quicklook = "{scene}.png"')
+    assert statuses() == {"a": "failed", "b, c": "done", "d": "done"}
+
+
+@pytest.mark.parametrize("name", ["height/a.tif", "scenes.csv", "job.toml", "out/a_t.tif"])
+def test_the_report_takes_the_place_of_nothing_that_the_job_needs(name):
+    job(WITH_TABLE)
+    Path("job/scenes.csv").write_text("scene,kappa\na,1")
+    assert "an input or another output" in command(
+        f"batch job/job.toml --overwrite --report job/{name}", 1
+    )
+
+
+def test_one_mistake_in_many_scenes_is_not_repeated_for_each():
+    for number in range(9):
+        height(str(number), 1)
+    job(JOB.replace(",units=m", ""))
+    assert "and 7 more failed with: path needs units" in command("batch job/job.toml", 1)

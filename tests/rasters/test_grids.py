@@ -217,17 +217,17 @@ def test_like_takes_an_array_and_keeps_the_bands():
     )
 
 
-def test_like_finds_the_west_in_longitudes_from_0_to_360():
-    write(
-        "world.tif",
-        np.tile(np.arange(360, dtype="f4"), (180, 1)),
-        crs="EPSG:4326",
-        transform=Affine(1, 0, 0, 0, -1, 90),
-    )
-    write(
-        "like.tif", np.zeros((2, 4), "u1"), crs="EPSG:4326", transform=Affine(1, 0, -2, 0, -1, 10)
-    )
-    assert propagate.open("world.tif", like="like.tif").values[0].tolist() == [358, 359, 0, 1]
+@pytest.mark.parametrize("resampling", ["nearest", "average"])
+@pytest.mark.parametrize(
+    ("source", "target", "width"), [(0, -2, 4), (-180, 0, 360), (0, -180, 360), (-180, 200, 3)]
+)
+def test_like_knows_that_longitudes_go_round(source, target, width, resampling):
+    def longitudes(name, west, count):
+        values = np.tile((west + np.arange(count, dtype="f4")) % 360, (20, 1))
+        return write(name, values, crs="EPSG:4326", transform=Affine(1, 0, west, 0, -1, 10))
+
+    world, like = longitudes("world.tif", source, 360), longitudes("like.tif", target, width)
+    assert_close(propagate.open(world, like=like, resampling=resampling).values, read(like))
 
 
 @pytest.mark.parametrize(
