@@ -13,7 +13,8 @@ from propagate.numerics.interval import LARGEST_ANGLE, ULP_BOUNDS
 from propagate_kernels.evaluation import evaluate
 from propagate_kernels.graph import F32, Node, argument
 
-_BATCH = 2**16
+_BATCH = 2**15
+_EXPONENT_BITS = np.uint64(0x7FF << 52)
 _OVERFLOW = 2.0**128
 
 
@@ -21,9 +22,12 @@ def ulp_error(result: Any, exact: Any) -> Any:
     """In units of float32's spacing at the exact value. Infinite where only one side is NaN."""
     with np.errstate(invalid="ignore"):
         got, wanted = (np.clip(x, -_OVERFLOW, _OVERFLOW, dtype=float) for x in (result, exact))
-        exponent = np.clip(np.frexp(wanted)[1], -125, 128)
-        error = np.ldexp(abs(got - wanted), 24 - np.where(wanted == 0, -125, exponent))
-    return np.where(np.isnan(error), np.where(np.isnan(got) & np.isnan(wanted), 0, np.inf), error)
+        power_of_two = (wanted.view("u8") & _EXPONENT_BITS).view("f8")
+        error = abs(got - wanted) * 2.0**23 / np.clip(power_of_two, 2.0**-126, 2.0**127)
+    mine, theirs = np.isnan(got), np.isnan(wanted)
+    error[mine | theirs] = np.inf
+    error[mine & theirs] = 0
+    return error
 
 
 def _error(name: str, *operands: Any) -> float:

@@ -67,6 +67,10 @@ def measure(case: str, folder: Path, rounds: int, chosen: list[str]) -> dict[str
                 require_same_pixels(folder / "ours.tif", job.output)
             for leftover in folder.glob("out.tif*"):
                 leftover.unlink()
+        if case != "scene":  # a peer that is far behind cannot be the fastest, so it runs once
+            times = {name: found[0].seconds for name, found in runs.items() if name != OURS}
+            behind = [name for name, time in times.items() if time > 1.25 * min(times.values())]
+            contenders = {name: steps for name, steps in contenders.items() if name not in behind}
     return {
         name: Result(*map(statistics.median, zip(*found, strict=True)))
         for name, found in runs.items()
