@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import socket
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -115,7 +116,8 @@ class _SceneTask:
                 scene, "failed", str(error), verification=found.verification, report=found
             )
         except PropagateError as error:
-            return _outcome(scene, "failed", str(error))
+            where = "" if self.execution else f" (on the worker at {socket.gethostname()})"
+            return _outcome(scene, "failed", f"{error}{where}")
         except Exception as error:  # not even a bug that one scene meets may stop the others
             return _outcome(scene, "failed", f"unexpected {type(error).__name__}: {error}")
 

@@ -10,6 +10,14 @@ from typing import Any
 
 from propagate.errors import PropagateError, optional_module
 
+# Dask's defaults sample a profile that nobody will see, and fault every buffer in anew.
+_LOCAL_WORKERS = {
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.system-monitor.gil.enabled": False,
+    "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": 2**27,
+    "distributed.nanny.pre-spawn-environ.MALLOC_MMAP_THRESHOLD_": 2**25,
+}
+
 
 @contextmanager
 def connected(scheduler: str | None, workers: int | None, threads: int | None) -> Iterator[Any]:
@@ -18,10 +26,13 @@ def connected(scheduler: str | None, workers: int | None, threads: int | None) -
         yield None
         return
     distributed = optional_module("distributed", "cluster", "--scheduler or --workers")
+    import dask.config
+
     from propagate.engine.cluster import patience
 
     if scheduler is None:
         with (
+            dask.config.set(_LOCAL_WORKERS),
             distributed.LocalCluster(
                 n_workers=workers,
                 threads_per_worker=threads or 1,

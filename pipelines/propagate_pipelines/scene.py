@@ -59,6 +59,10 @@ class Request:
             raise PropagateError("--sigma and --sigma-output go together; give both.")
         if self.resampling and not self.like:
             raise PropagateError("--resampling needs --like, to say which grid to resample to.")
+        if self.resampling:
+            from propagate.rasters.warp import require_method
+
+            require_method(self.resampling)
         self.targets()
         return model
 

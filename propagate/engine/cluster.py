@@ -88,10 +88,8 @@ def run_on_cluster(
     running: dict[Any, Any] = {}
 
     def submit(item: Any, pieces: Mapping[str, Any]) -> Any:
-        args, key = (
-            (__version__, packed, cloudpickle.dumps(item), pieces),
-            f"propagate-{uuid.uuid4().hex}",
-        )
+        args = __version__, packed, cloudpickle.dumps(item), pieces
+        key = f"propagate-{uuid.uuid4().hex}"
         if any(map(is_lazy, pieces.values())):
             return client.compute(dask.delayed(entry)(*args, dask_key_name=key))  # type: ignore[attr-defined]
         return client.submit(entry, *args, key=key)

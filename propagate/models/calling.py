@@ -14,6 +14,7 @@ from propagate.models.fusion import inside_formula
 from propagate.models.planning import make_plan
 from propagate.rasters.arrays import attach, carried, is_labelled, is_lazy
 from propagate.rasters.encoding import Array
+from propagate.rasters.field import Field
 
 
 def plan_call(model: Model, arguments: Mapping[str, Any], **sensitivity: Any) -> Plan:
@@ -39,12 +40,8 @@ def result_of(plan: Plan, passed: Any) -> Any:
     operands = [value[0] if isinstance(value, tuple) and value else value for value in passed]
     labelled = any(map(is_labelled, operands)) or any(f.source for f in plan.fields.values())
     lazy = results.is_deferred(plan)
-    if lazy:  # the caller may change an array before the result is computed
-        held = {
-            k: f for k, f in plan.fields.items() if f.array is not None and not is_lazy(f.array)
-        }
-        copies = {name: replace(field, array=field.array.copy()) for name, field in held.items()}  # type: ignore[union-attr]
-        plan = replace(plan, fields={**plan.fields, **copies})
+    if lazy:
+        plan = replace(plan, fields={name: _frozen(one) for name, one in plan.fields.items()})
     singles = [replace(plan, products=(product,)) for product in plan.products]
     arrays = [results.deferred(single) for single in singles] if lazy else results.computed(plan)
     if labelled:
@@ -52,6 +49,13 @@ def result_of(plan: Plan, passed: Any) -> Any:
             _label(single, array, lazy) for single, array in zip(singles, arrays, strict=True)
         ]
     return arrays[0] if len(arrays) == 1 else tuple(arrays)
+
+
+def _frozen(field: Field) -> Field:
+    """The caller may change an array before a lazy result is computed."""
+    if field.array is None or is_lazy(field.array):
+        return field
+    return replace(field, array=field.array.copy())
 
 
 def _label(plan: Plan, data: Array, lazy: bool) -> Any:

@@ -79,9 +79,10 @@ class Field:
         return replace(self, frame=frame, blocks=blocks)
 
     def decoding_digest(self) -> str:
-        """Changes with the scale, offset or units, which a sidecar may hold outside the file."""
-        packing = [(float(encoding.scale), float(encoding.offset)) for encoding in self.encodings]
-        return f"{zlib.crc32(json.dumps([packing, self.units]).encode()):08x}"
+        """Changes with the scale, offset, masks or units, which a sidecar may hold."""
+        stored: Field = getattr(self.source, "field", self)  # a warp's own values are plain
+        parts = [(float(e.scale), float(e.offset), e.masked) for e in stored.encodings]
+        return f"{zlib.crc32(json.dumps([parts, self.units]).encode()):08x}"
 
     def __str__(self) -> str:
         units = [f"in {self.units}"] if self.units else []

@@ -28,12 +28,16 @@ _REACH = 4  # of the widest resampling kernel, in pixels of the coarser grid
 _PLANE = 'LOCAL_CS["plane",UNIT["unknown",1]]'
 
 
+def require_method(resampling: str) -> None:
+    if resampling == "mean":  # whose nearest spelling is `min`
+        raise PropagateError("unknown resampling 'mean'. GDAL calls it 'average'.")
+    if resampling not in METHODS:
+        raise unknown("resampling", resampling, METHODS)
+
+
 def warp(field: Field, target: Grid, resampling: str) -> Field:
     """The field on the target grid. It is returned as it is if it lies there already."""
-    if resampling not in METHODS:
-        if resampling == "mean":  # whose nearest spelling is `min`
-            raise PropagateError("unknown resampling 'mean'. GDAL calls it 'average'.")
-        raise unknown("resampling", resampling, METHODS)
+    require_method(resampling)
     frame, grid = field.frame, field.frame.grid
     origin = field.origin and replace(field.origin, like=target, resampling=resampling)
     coords = {k: c for k, c in frame.coords.items() if set(c.dims).isdisjoint(frame.spatial)}

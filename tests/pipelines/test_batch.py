@@ -69,6 +69,16 @@ def test_a_rerun_redoes_only_what_has_changed():
     assert set(statuses(overwrite=True).values()) == {"done"}
 
 
+@pytest.mark.parametrize("options", ["", 'like = "height/coarse.grid"'])
+def test_nodata_that_changes_in_a_sidecar_counts_as_a_change(options):
+    write("job/height/coarse.grid", np.ones((5, 5), "u1"))
+    job(JOB + options)
+    statuses()
+    band = '<PAMRasterBand band="1"><NoDataValue>7</NoDataValue></PAMRasterBand>'
+    Path("job/height/a.tif.aux.xml").write_text(f"<PAMDataset>{band}</PAMDataset>")
+    assert statuses() == {"a": "done", "b, c": "skipped", "d": "skipped"}
+
+
 def test_a_dry_run_writes_nothing():
     assert set(statuses(dry_run=True).values()) == {"pending"}
     assert listing("job") == ["height", "job.toml"]
@@ -174,6 +184,7 @@ def test_every_model_and_calc(model, body, expected):
         ('"transmittance"', '"transmitance"', "Did you mean 'transmittance'"),
         ("passes = 2", "passes = 3", "passes"),
         ("passes = 2", 'dtype = "int8"', "unknown dtype"),
+        ("passes = 2", 'like = "height/a.tif"\nresampling = "mean"', "calls it 'average'"),
         ("passes = 2", "kappa = 1", "twice"),
         ("0.3 dB", "0,3 dB", "decimal comma"),
         ("units=m", "unit=m", "Did you mean 'units'"),

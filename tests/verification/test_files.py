@@ -23,7 +23,7 @@ RECIPE_1 = {
         "path": {
             "path": "in/path.asc",
             "keys": ["scale=0.5", "nodata=9", "units=m"],
-            "decoding": "a0e23ae8",
+            "decoding": "1f7ba9ee",
             "fingerprint": "57:crc32:92ebe542",
         },
     },
