@@ -122,7 +122,7 @@ def _run_on_threads(
         steps = [dask.delayed(partial(step, item))(pieces) for item, pieces in arguments]  # type: ignore[attr-defined]
         dask.compute(*steps, scheduler="threads", pool=pool)  # type: ignore[attr-defined,no-untyped-call]
         return
-    # Chunks of files depend on nothing, and importing Dask would add 4% to a scene's time.
+    # Chunks of files depend on nothing, and importing Dask would slow a command's start.
     for future in as_completed([pool.submit(step, *pair) for pair in arguments]):
         future.result()
 
