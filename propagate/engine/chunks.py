@@ -9,7 +9,7 @@ from propagate.rasters.encoding import Window
 
 TILE = 512
 CHUNK_PIXELS = 2**22
-"""Across bands. Chunks of 512² are half as slow again, and those of 4096² take 450 MB."""
+"""Across bands. Smaller chunks spend more of their time in Python, and larger ones more memory."""
 
 _MOST_READ = 2**25
 """Values that one chunk may grow to, so as not to split what a file stores as one piece."""
