@@ -1,0 +1,126 @@
+"""What a release stored still opens, and what it offered is still there."""
+
+import json
+import shlex
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import propagate
+from propagate_pipelines import run_batch
+from tests.release.interface import pinned_interface, public_interface
+from tests.release.record import save_from_python
+from tests.support import assert_close, assert_same_bits, command
+
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/interface.txt"))
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*WGS 84 is assumed")
+
+
+def in_every_release(*patterns):
+    found = [
+        pytest.param(release, name, id=f"{release.name}/{name}")
+        for release in RELEASES
+        for pattern in patterns
+        for path in sorted(release.glob(pattern))
+        if not (name := path.relative_to(release).as_posix()).endswith(".aux.xml")
+    ]
+    assert found
+    return pytest.mark.parametrize(("release", "name"), found)
+
+
+each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+
+
+def copy_here(release):
+    shutil.copytree(release, ".", dirs_exist_ok=True)
+
+
+def assert_same_values(name, release):
+    now, then = (propagate.open(folder / name) for folder in (Path(), release))
+    assert now.attrs == then.attrs
+    if "float64" in name:  # NumPy's own exp differs in the last digit between processors
+        assert_close(now.values, then.values, rtol=1e-14)
+    else:
+        assert_same_bits(now.values, then.values)
+
+
+def keys_of(document):
+    """Every path of keys through nested JSON."""
+    if isinstance(document, list):
+        return set().union(*map(keys_of, document))
+    if not isinstance(document, dict):
+        return set()
+    return {(key, *rest) for key, value in document.items() for rest in {(), *keys_of(value)}}
+
+
+@in_every_release("out/*", "batch/*")
+def test_a_stored_output_verifies(release, name):
+    copy_here(release)
+    verification = propagate.verify(name).verification
+    if "float64" in name:
+        assert "matches the reference back end" in verification.detail
+    else:
+        assert verification.status == "passed"
+        assert verification.checked == np.isfinite(propagate.open(name).values).sum()
+
+
+@pytest.mark.parametrize(
+    ("output", "changed"),
+    [
+        ("out/plain.tif", "in/height.tif"),
+        ("out/sidecars.tif", "in/sidecars.tif.msk"),
+        ("out/rate.tif", "in/t2m.zarr/.zattrs"),
+    ],
+)
+@each_release
+def test_a_stored_output_still_knows_its_inputs(release, output, changed):
+    copy_here(release)
+    with open(changed, "ab") as file:
+        file.write(b" ")
+    assert "has changed since" in command(f"verify {output}", 1)
+
+
+@in_every_release("*.toml")
+def test_a_stored_job_reruns_without_overwrite_and_is_then_up_to_date(release, name):
+    copy_here(release)
+    rerun = run_batch(name, report="rerun.json")
+    assert rerun.passed, rerun
+    for scene in rerun.scenes:
+        assert scene.verification.status == "passed"
+        assert_same_values(scene.output, release)
+    assert {scene.status for scene in run_batch(name).scenes} == {"skipped"}
+
+    run_batch(name, overwrite=True, report="rerun.json")
+    stored = Path("reports", name).with_suffix(".json")
+    assert keys_of(json.loads(stored.read_text())) <= keys_of(
+        json.loads(Path("rerun.json").read_text())
+    )
+
+
+@each_release
+def test_the_same_commands_give_the_same_bits_and_reports(release):
+    copy_here(release)
+    shutil.rmtree("out")
+    Path("out").mkdir()
+    for line in Path("commands.txt").read_text().splitlines():
+        command(line)
+        if "--report" in (words := shlex.split(line)):
+            name = words[words.index("--report") + 1]
+            now, then = (json.loads((folder / name).read_text()) for folder in (Path(), release))
+            assert keys_of(then) <= keys_of(now)
+            for key in ("quantity", "units", "pixels", "valid", "min", "max", "counts"):
+                assert now[key] == then[key]
+    save_from_python()
+    for path in release.glob("out/*"):
+        if path.suffix != ".xml":
+            assert_same_values(f"out/{path.name}", release)
+
+
+@each_release
+def test_nothing_public_has_gone(release):
+    copy_here(release)
+    now = public_interface(propagate.verify("out/plain.tif"), run_batch("formula.toml"))
+    assert sorted(set(pinned_interface(release)) - set(now)) == []
