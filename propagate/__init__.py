@@ -7,7 +7,7 @@ from propagate.errors import PropagateError, PropagateWarning, VerificationError
 from propagate.version import __version__
 
 if TYPE_CHECKING:
-    from propagate.api import gradient, open, save, uncertainty, verify
+    from propagate.api.functions import gradient, open, save, uncertainty, verify
     from propagate.models.catalog import (
         attenuate,
         boltzmann,
@@ -43,7 +43,7 @@ __all__ = [
 
 # Names are imported when they are first used, so that the command line starts without NumPy.
 _HOMES = {
-    **dict.fromkeys(("gradient", "open", "save", "uncertainty", "verify"), "api"),
+    **dict.fromkeys(("gradient", "open", "save", "uncertainty", "verify"), "api.functions"),
     "calc": "models.expression",
     "fuse": "models.fusion",
     "Report": "report",

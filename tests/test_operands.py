@@ -7,7 +7,9 @@ from hypothesis import strategies as st
 
 from propagate import PropagateError
 from propagate.errors import redact
-from propagate.operands import Constant, FileSpec, file_spec, file_spec_from_keywords, parse_operand
+from propagate.models.operands import parse_operand
+from propagate.sources.spec import FileSpec, file_spec, file_spec_from_keywords
+from propagate.stages.constant import Constant
 
 INF = math.inf
 

@@ -15,7 +15,7 @@ def demo(folder: str, verbose: bool) -> None:
     The inputs are extinction in dB/m and canopy height in m, packed as uint16 and uint8. DIR is
     propagate-demo by default.
     """
-    from propagate.engine.scheduling import Execution
+    from propagate.engine.executors import Execution
     from propagate_pipelines.demo import write_scene
     from propagate_pipelines.scene import run_scene
 

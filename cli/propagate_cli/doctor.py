@@ -7,7 +7,7 @@ from propagate_cli import console
 @console.handles_errors
 def doctor(verbose: bool) -> None:
     """Show versions, CPU and GPUs, and test each back end that is present."""
-    from propagate.diagnosis import diagnose
+    from propagate.workflows.doctor import diagnose
 
     rows, healthy = diagnose()
     console.show_rows(rows)

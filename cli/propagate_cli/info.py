@@ -12,7 +12,7 @@ def info(operand: str, verbose: bool) -> None:
     That is its grid, its encoding and where each part came from, its units, and the range of its
     decoded values, for which every pixel is read.
     """
-    from propagate.engine.scheduling import Execution
-    from propagate.inspection import describe
+    from propagate.engine.executors import Execution
+    from propagate.workflows.info import describe
 
     console.show_rows(describe(operand, Execution(progress=None)))

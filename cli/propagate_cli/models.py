@@ -99,7 +99,7 @@ def _run(
     **settings: Any,
 ) -> None:
     options.require_one_cluster(scheduler, workers)
-    from propagate.engine.scheduling import Execution
+    from propagate.engine.executors import Execution
     from propagate_pipelines.clusters import connected
     from propagate_pipelines.scene import Request, describe_scene, run_scene
 

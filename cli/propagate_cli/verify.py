@@ -17,9 +17,9 @@ def verify(
     The recipe is in the file's tags, with the paths of the inputs relative to it. Exits 3 if pixels
     differ, and 1 if an input has changed or only Python can rebuild the result.
     """
-    from propagate.engine.scheduling import Execution
-    from propagate.output import companions
-    from propagate.verification.files import verify_file
+    from propagate.engine.executors import Execution
+    from propagate.output import side_files as companions
+    from propagate.workflows.verify import verify_file
 
     if report:
         companions.require_free(report, [output], overwrite=None)

@@ -10,17 +10,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from propagate import recipe
+from propagate.engine.executors import Execution, active_client, run_all
 from propagate.engine.progress import progress_bar
-from propagate.engine.running import VERIFY_MODES
-from propagate.engine.scheduling import Execution, active_client, run_all
+from propagate.engine.run import VERIFY_MODES
 from propagate.errors import PropagateError, VerificationError, redact
-from propagate.output import companions, quicklook, saving
-from propagate.output.staging import clear_leftovers, writing
-from propagate.output.tags import read_tags, written_by
+from propagate.output import quicklook
+from propagate.output import side_files as companions
+from propagate.output.draft import clear_leftovers, writing
 from propagate.output.target import Target
-from propagate.rasters.handles import Settings, configured, current_settings
+from propagate.provenance import recipe
+from propagate.provenance.tags import read_tags, written_by
 from propagate.report import Verification
+from propagate.sources.gdal_settings import Settings, configured, current_settings
+from propagate.workflows import save as saving
 from propagate_pipelines.jobs import Scene, load_job
 from propagate_pipelines.scene import Request
 from propagate_pipelines.summary import BatchReport, SceneReport, Status

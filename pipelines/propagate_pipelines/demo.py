@@ -7,9 +7,9 @@ import rasterio
 from affine import Affine
 
 from propagate.errors import PropagateError
-from propagate.output.staging import writing
-from propagate.output.tags import read_tags
-from propagate.rasters.encoding import Array
+from propagate.output.draft import writing
+from propagate.provenance.tags import read_tags
+from propagate.raster.array import Array
 from propagate_pipelines.scene import Request
 
 _SIDE = 1024

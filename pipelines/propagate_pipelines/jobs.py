@@ -10,9 +10,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from propagate.errors import PropagateError, redact, unknown
-from propagate.models.rebuilding import find_model
-from propagate.operands import Constant, FileSpec, locate, parse_operand
-from propagate.output.tags import written_by
+from propagate.models.operands import parse_operand
+from propagate.provenance.replay import find_model
+from propagate.provenance.tags import written_by
+from propagate.sources.paths import locate
+from propagate.sources.spec import FileSpec
+from propagate.stages.constant import Constant
 from propagate_pipelines import placeholders
 from propagate_pipelines.scene import Request
 from propagate_pipelines.tables import read_table, read_text

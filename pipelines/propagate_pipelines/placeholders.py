@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from propagate.errors import PropagateError
-from propagate.operands import is_local
+from propagate.sources.paths import is_local
 
 Values = dict[str, str]
 

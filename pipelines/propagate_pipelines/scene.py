@@ -8,20 +8,22 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from propagate.engine import chunks
+from propagate.engine.executors import Execution
 from propagate.engine.plan import Plan
-from propagate.engine.running import VERIFY_MODES
-from propagate.engine.scheduling import Execution
+from propagate.engine.run import VERIFY_MODES
 from propagate.errors import PropagateError, unknown
 from propagate.models.declaration import BACKENDS, Model
-from propagate.models.inputs import Opening
-from propagate.models.planning import make_plan
-from propagate.models.rebuilding import find_model
-from propagate.operands import file_spec, locate, split_keys
-from propagate.output import saving
-from propagate.output.companions import Companions
+from propagate.models.operands import Opening
+from propagate.models.planner import make_plan
+from propagate.output.side_files import Companions
 from propagate.output.target import Target, require_not_input
-from propagate.rasters.files import grid_of
+from propagate.provenance.replay import find_model
+from propagate.raster.window import window_count
 from propagate.report import Report
+from propagate.sources.files import grid_of
+from propagate.sources.paths import locate
+from propagate.sources.spec import file_spec, split_keys
+from propagate.workflows import save as saving
 
 
 @dataclass(frozen=True, repr=False)
@@ -60,7 +62,7 @@ class Request:
         if self.resampling and not self.like:
             raise PropagateError("--resampling needs --like, to say which grid to resample to.")
         if self.resampling:
-            from propagate.rasters.warp import require_method
+            from propagate.stages.regrid import require_method
 
             require_method(self.resampling)
         self.targets()
@@ -117,7 +119,7 @@ def describe_scene(request: Request, side: int | None) -> list[tuple[str, str]]:
         *plan.descriptions().items(),
         ("result", f"{size}, {math.prod(plan.result.shape):,} pixels"),
         ("grid", str(plan.result.grid or "none")),
-        ("chunks", f"{chunks.count(plan.frame.shape, chunk):,} of {' × '.join(map(str, chunk))}"),
+        ("chunks", f"{window_count(plan.frame.shape, chunk):,} of {' × '.join(map(str, chunk))}"),
         ("back end", plan.backend),
         ("verification", request.verify),
         *(

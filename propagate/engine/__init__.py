@@ -1,1 +1,1 @@
-"""Evaluate a formula over rasters, chunk by chunk."""
+"""Evaluate a plan chunk by chunk, and compare the result with float64."""

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
-from propagate.engine import fused, reference
-from propagate.engine.packing import Packing
+from propagate.engine import kernel, reference
 from propagate.engine.plan import Computed, Plan
-from propagate.rasters.encoding import Block
+from propagate.raster.block import Block
+from propagate.raster.packing import Packing
 
 
 def compute_block(
@@ -15,6 +15,6 @@ def compute_block(
     packings: Sequence[Packing | None] | None = None,
 ) -> Computed:
     """For blocks that broadcast to `shape`. An axis that is summed over is kept, with length 1."""
-    compute = reference.compute if plan.backend == "reference" else fused.compute
+    compute = reference.compute if plan.backend == "reference" else kernel.compute
     packings = packings or [None] * len(plan.products)
     return compute(plan, blocks, plan.with_unit_axis(shape), packings)

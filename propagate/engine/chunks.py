@@ -1,11 +1,10 @@
 """Cut a raster into chunks that suit its files, its output's tiles and the memory."""
 
-import itertools
 import math
-from collections.abc import Iterator, Sequence
 
 from propagate.engine.plan import Plan
-from propagate.rasters.encoding import Window
+from propagate.raster.array import Array, is_lazy
+from propagate.raster.window import Shape, grow
 
 TILE = 512
 CHUNK_PIXELS = 2**22
@@ -14,31 +13,6 @@ CHUNK_PIXELS = 2**22
 _MOST_READ = 2**25
 """Values that one chunk may grow to, so as not to split what a file stores as one piece."""
 _MOST_LAYERED = 2**24
-
-Shape = tuple[int, ...]
-
-
-def windows(shape: Shape, chunk: Shape) -> Iterator[Window]:
-    return itertools.product(
-        *(
-            [slice(start, min(start + step, size)) for start in range(0, size, step)]
-            for size, step in zip(shape, chunk, strict=True)
-        )
-    )
-
-
-def count(shape: Shape, chunk: Shape) -> int:
-    return math.prod(-(-size // step) for size, step in zip(shape, chunk, strict=True))
-
-
-def extent(window: Window) -> Shape:
-    return tuple(part.stop - part.start for part in window)
-
-
-def shifted(part: Window, window: Window) -> Window:
-    """A window within another, in terms of the whole raster."""
-    pairs = zip(part, window, strict=True)
-    return tuple(slice(w.start + p.start, w.start + p.stop) for p, w in pairs)
 
 
 def tile_side(plan: Plan) -> int:
@@ -74,21 +48,6 @@ def chunk_shape(plan: Plan, side: int | None = None) -> Shape:
     return grow(tuple(unit), shape, plane, CHUNK_PIXELS)
 
 
-def grow(unit: Shape, shape: Shape, squared: Sequence[int], limit: int) -> Shape:
-    """Multiples of the unit, up to `limit` values. The `squared` axes grow first, and evenly."""
-    chunk = list(unit)
-    while growing := [axis for axis in squared if chunk[axis] < shape[axis]]:
-        axis = min(reversed(growing), key=lambda axis: chunk[axis])
-        doubled = min(2 * chunk[axis], shape[axis])
-        if math.prod(chunk) // chunk[axis] * doubled > limit:
-            break
-        chunk[axis] = doubled
-    for axis in reversed(range(len(chunk))):
-        room = max(1, limit // math.prod(chunk))
-        chunk[axis] = max(1, min(chunk[axis] * room, shape[axis]))
-    return tuple(chunk)
-
-
 def _plane(plan: Plan) -> list[int]:
     """The axes of the result's rows and columns."""
     dims = plan.frame.dims
@@ -101,3 +60,23 @@ def _smallest(plan: Plan, side: int) -> Shape:
         max(1, size if dim == plan.axis else min(side, size) if axis in plane else 1)
         for axis, (dim, size) in enumerate(plan.frame.sizes.items())
     )
+
+
+Chunks = tuple[tuple[int, ...], ...]
+
+
+def regular(shape: Shape, chunk: Shape) -> Chunks:
+    return tuple(
+        tuple(min(step, size - start) for start in range(0, size, step)) or (0,)
+        for size, step in zip(shape, chunk, strict=True)
+    )
+
+
+def rechunked(array: Array, sizes: Chunks) -> Array:
+    """As a Dask array with these chunks, except along the axes where it is broadcast."""
+    import dask.array
+
+    own = tuple((1,) if n == 1 else along for n, along in zip(array.shape, sizes, strict=True))
+    if is_lazy(array):
+        return array.rechunk(own)
+    return dask.array.from_array(array, own, name=False, asarray=False)

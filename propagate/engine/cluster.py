@@ -18,7 +18,7 @@ import dask
 import distributed
 
 from propagate.errors import PropagateError
-from propagate.rasters.arrays import is_lazy
+from propagate.raster.array import is_lazy
 from propagate.version import __version__
 
 T = TypeVar("T")

@@ -9,10 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from propagate.numerics.layers import Layers
-from propagate.operands import Constant, Range
-from propagate.rasters.encoding import Array, Block, Window
-from propagate.rasters.field import Field
-from propagate.rasters.frame import Frame
+from propagate.raster.array import Array
+from propagate.raster.block import Block
+from propagate.raster.codes import Range
+from propagate.raster.frame import Frame
+from propagate.raster.window import Window
+from propagate.sources.field import Field
+from propagate.stages.constant import Constant
 
 
 class Outcome(NamedTuple):

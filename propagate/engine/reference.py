@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from propagate.engine.packing import SATURATED, Packing
 from propagate.engine.plan import Computed, Plan, Product
-from propagate.rasters.decode import decode
-from propagate.rasters.encoding import Array, Block
+from propagate.raster.array import Array
+from propagate.raster.block import Block
+from propagate.raster.decode import decode
+from propagate.raster.packing import SATURATED, Packing
 
 
 def operands(plan: Plan, blocks: Mapping[str, Block]) -> dict[str, Any]:

@@ -61,7 +61,7 @@ _BACKEND = "auto, cpu, cuda, or reference for float64. One that cannot run is an
 
 
 def _call(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-    from propagate.models.calling import call
+    from propagate.api.call import call
 
     return call(model_of(function), arguments)
 

@@ -60,7 +60,7 @@ def calc(formula: str, /, *, backend: str = "auto", **operands: Any) -> Any:
     It may use arithmetic, `**`, comparisons, `&`, `|`, `~`, `where`, `minimum`, `maximum`, `clip`,
     `abs`, `sqrt`, `exp`, `expm1`, `log`, `log10`, `sin`, `cos`, `tan`, `radians`, `pi` and `nan`.
     """
-    from propagate.models.calling import call
+    from propagate.api.call import call
 
     return call(calc_model(formula, operands), {**operands, "backend": backend})
 

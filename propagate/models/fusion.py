@@ -63,7 +63,7 @@ def _fused(function: Function, units: str | None, long_name: str | None) -> Func
     def fused(*args: Any, backend: str = "auto", **kwargs: Any) -> Any:
         if inside_formula.get():
             return function(*args, **kwargs)
-        from propagate.models.calling import call
+        from propagate.api.call import call
 
         try:
             operands = signature.bind(*args, **kwargs).arguments

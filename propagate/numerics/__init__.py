@@ -1,1 +1,1 @@
-"""Number types that a formula can be called with in place of arrays."""
+"""The functions that formulas may use, and the kinds of value that formulas are called with."""

@@ -15,14 +15,15 @@ import rasterio
 import rasterio.shutil
 from affine import Affine
 
-from propagate.engine.chunks import windows
 from propagate.errors import PropagateError, unknown
+from propagate.output.draft import Stage
 from propagate.output.geotiff import GeoTiffWriter, Tiles
-from propagate.output.layer import Layer
-from propagate.output.staging import Stage
 from propagate.output.target import Target
-from propagate.rasters.grid import Grid
-from propagate.rasters.handles import GDAL_ERRORS, gdal_reason, small_cache
+from propagate.output.variable import Layer
+from propagate.raster.grid import Grid
+from propagate.raster.window import windows
+from propagate.sources.gdal_errors import GDAL_ERRORS, gdal_reason
+from propagate.sources.gdal_settings import small_cache
 
 _LOSSLESS_CODECS = ("DEFLATE", "LZW", "ZSTD", "LZMA", "PACKBITS", "NONE")
 _LOSSLESS_OPTIONS = {

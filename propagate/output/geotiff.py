@@ -21,10 +21,11 @@ import tifffile
 from isal import igzip_lib, isal_zlib
 
 from propagate.errors import PropagateError
-from propagate.output.layer import Layer
-from propagate.rasters.encoding import Array, Window
-from propagate.rasters.frame import Frame
-from propagate.rasters.grid import MAX_BANDS, Grid
+from propagate.output.variable import Layer
+from propagate.raster.array import Array
+from propagate.raster.frame import Frame
+from propagate.raster.grid import MAX_BANDS, Grid
+from propagate.raster.window import Window
 from propagate_kernels.cpu import predictors
 
 _SYNC_BYTES = 2**24

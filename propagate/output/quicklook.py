@@ -11,12 +11,13 @@ import rasterio
 from rasterio.crs import CRS
 
 from propagate.errors import PropagateError, optional_module
-from propagate.operands import FileSpec
-from propagate.rasters.decode import decode
-from propagate.rasters.encoding import Array, Block
-from propagate.rasters.field import Field
-from propagate.rasters.files import is_store, open_file
-from propagate.rasters.handles import small_cache
+from propagate.raster.array import Array
+from propagate.raster.block import Block
+from propagate.raster.decode import decode
+from propagate.sources.field import Field
+from propagate.sources.files import is_store, open_file
+from propagate.sources.gdal_settings import small_cache
+from propagate.sources.spec import FileSpec
 
 _SIDE = 1000
 _SOFTWARE = "propagate quicklook"

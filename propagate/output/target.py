@@ -8,11 +8,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from propagate.engine.packing import CODES, Packing
 from propagate.engine.plan import Product
 from propagate.errors import PropagateError, unknown
-from propagate.operands import Range, is_local, locate, parse_range
-from propagate.rasters.files import is_zarr
+from propagate.raster.codes import Range
+from propagate.raster.packing import CODES, Packing
+from propagate.sources.files import is_zarr
+from propagate.sources.number_text import parse_range
+from propagate.sources.paths import display_name, is_local, locate
 
 DTYPES = ("float32", "float64", *CODES)
 STORES = ("netCDF", "Zarr")
@@ -73,7 +75,7 @@ class Target:
 
     @property
     def name(self) -> str:
-        return self.path.removeprefix(os.path.join(os.getcwd(), ""))
+        return display_name(self.path)
 
     def packing(self, product: Product) -> Packing | None:
         if self.dtype not in CODES:

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import propagate
-from propagate.engine import fused
+from propagate.engine import kernel
 from propagate.models.catalog import MODELS
 from propagate_cli.main import cli
 from tests.support import SCENE, command, finish, listing, packed_scene, start
@@ -120,11 +120,11 @@ def test_the_demo_replaces_no_file_of_the_users():
 
 
 def test_doctor_fails_when_the_self_test_does(monkeypatch):
-    real = fused.compute
+    real = kernel.compute
     monkeypatch.setattr("propagate_kernels.cuda.availability.obstacle", lambda: "as planted")
     assert "passed (full)" in command("doctor")
     monkeypatch.setattr(
-        fused, "compute", lambda *args: (c := real(*args))._replace(arrays=[c.arrays[0] * 1.01])
+        kernel, "compute", lambda *args: (c := real(*args))._replace(arrays=[c.arrays[0] * 1.01])
     )
     assert "failed at" in command("doctor", 1)
 

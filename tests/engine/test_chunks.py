@@ -8,7 +8,7 @@ import rasterio
 import propagate
 from propagate.engine import chunks
 from propagate.engine.cores import usable_cores
-from propagate.models.planning import make_plan
+from propagate.models.planner import make_plan
 from tests.support import SCENE, assert_close, assert_same_bits, command, packed_scene, read, write
 
 

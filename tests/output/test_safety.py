@@ -10,8 +10,8 @@ import pytest
 import rasterio
 
 import propagate
-from propagate.engine import fused
-from propagate.output import geotiff, staging
+from propagate.engine import kernel
+from propagate.output import draft, geotiff
 from tests.support import SCENE, command, finish, listing, packed_scene, start, wait_for
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="uses signals and resource limits")
@@ -98,7 +98,7 @@ def test_a_full_disk_is_named(earlier, output):
 
 
 def test_an_unwritable_folder_is_found_before_computing(earlier, monkeypatch):
-    monkeypatch.delattr(fused, "compute")
+    monkeypatch.delattr(kernel, "compute")
     assert "folder does not exist" in command(f"{SCENE} -o absent/t.tif", 1)
     assert "folder does not exist" in command(f"{SCENE} -o u.tif --report absent/r.json", 1)
     monkeypatch.setattr(os, "access", lambda *args: False)  # root may write anywhere
@@ -153,7 +153,7 @@ def test_a_failed_rename_puts_the_sidecars_back(monkeypatch):
             raise PermissionError(13, "Permission denied")
         real(source, target)
 
-    monkeypatch.setattr(staging.os, "replace", refuse)
+    monkeypatch.setattr(draft.os, "replace", refuse)
     assert "Permission denied" in command(f"{SCENE} -o t.tif --overwrite", 1)
     assert listing() == [*INPUTS, "t.tif", "t.tif.ovr"]
 

@@ -14,7 +14,7 @@ import propagate
 from propagate import PropagateError
 from propagate.engine import cluster as feeding
 from propagate.output import geotiff
-from propagate.rasters.gdal import GdalSource
+from propagate.sources.gdal import GdalSource
 from propagate_pipelines import run_batch
 from tests.pipelines.cluster import Cluster
 from tests.support import (

@@ -11,7 +11,7 @@ from rasterio.warp import reproject
 
 import propagate
 from propagate import PropagateError, PropagateWarning
-from propagate.rasters.grid import Grid
+from propagate.raster.grid import Grid
 from tests.support import UTM, assert_close, assert_same_bits, command, listing, read, write
 
 DATA = np.arange(1, 31, dtype="f4").reshape(5, 6)

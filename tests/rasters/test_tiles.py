@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import propagate
-from propagate.rasters import tiles
+from propagate.sources import tiff_tiles
 from propagate_kernels.cpu import predictors
 from tests.support import command, listing, write
 
@@ -51,7 +51,7 @@ def test_any_window_of_any_layout_equals_gdals(layout, blank):
         data[:, :32, :48] = 0
     write("a.tif", data, photometric="minisblack", **profile)
     bands = range(window[0].start + 1, window[0].stop + 1)
-    found = tiles.read("a.tif", uuid.uuid4().hex, bands, *window[1:])
+    found = tiff_tiles.read("a.tif", uuid.uuid4().hex, bands, *window[1:])
     plain = profile["compress"] in ("deflate", "none") and profile["endianness"] == "little"
     if plain and not (profile["sparse_ok"] or dtype == "i8" or profile["predictor"] == 3):
         assert found is not None
@@ -72,7 +72,7 @@ def test_differences_of_64_bit_samples(width):
 def test_what_is_not_understood_is_left_to_gdal(profile):
     data = np.arange(600, dtype="u2").reshape(20, 30)
     write("a.tif", data, **profile)
-    assert tiles.read("a.tif", uuid.uuid4().hex, [1], slice(0, 20), slice(0, 30)) is None
+    assert tiff_tiles.read("a.tif", uuid.uuid4().hex, [1], slice(0, 20), slice(0, 30)) is None
     np.testing.assert_array_equal(propagate.open("a.tif"), data)
 
 

@@ -11,27 +11,27 @@ from hypothesis import strategies as st
 
 import propagate
 from propagate import PropagateError, VerificationError, calc, transmittance, verify
-from propagate.engine import fused, reference
+from propagate.engine import kernel, reference
 from propagate.models.expression import calc_model
 from tests.support import SCENE, command, listing, packed_scene, write
 
 
 def plant_in_inputs(monkeypatch, change):
-    real = fused.compute
+    real = kernel.compute
     monkeypatch.setattr(
-        fused, "compute", lambda plan, blocks, *rest: real(plan, change(blocks), *rest)
+        kernel, "compute", lambda plan, blocks, *rest: real(plan, change(blocks), *rest)
     )
 
 
 def plant_in_result(monkeypatch, change):
-    real = fused.compute
+    real = kernel.compute
 
     def faulty(*args):
         computed = real(*args)
         change(computed.arrays[-1])
         return computed
 
-    monkeypatch.setattr(fused, "compute", faulty)
+    monkeypatch.setattr(kernel, "compute", faulty)
 
 
 def with_encoding(block, **changes):

@@ -10,7 +10,7 @@ import xarray as xr
 from affine import Affine
 
 import propagate
-from propagate.rasters import tiles
+from propagate.sources import tiff_tiles
 from tests.support import SCENE, command, packed_scene, write
 
 RECIPE_1 = {
@@ -64,7 +64,7 @@ def test_an_output_verifies_through_gdal_after_it_is_copied_with_its_inputs(outp
     command(f"transmittance --kappa here/in/kappa.tif --path here/in/path.tif -o here/out/{output}")
     shutil.copytree("here", "there", copy_function=shutil.copyfile)
     shutil.rmtree("here")
-    monkeypatch.delattr(tiles, "read")
+    monkeypatch.delattr(tiff_tiles, "read")
     assert "passed (full)" in command(f"verify there/out/{output.split()[0]}")
 
 

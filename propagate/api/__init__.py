@@ -1,0 +1,1 @@
+"""The public functions, and the lazy DataArrays that they return."""

@@ -1,0 +1,1 @@
+"""Recipes: the record of how an output was made, its formats, and its replay."""

@@ -1,0 +1,94 @@
+"""The record, kept in an output's tags, of how it was made."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from propagate.engine.plan import Plan, Product
+from propagate.errors import PropagateError, redact
+from propagate.sources.field import Field
+from propagate.sources.identity import fingerprint
+from propagate.sources.paths import is_local
+from propagate.version import __version__
+
+FORMAT = 1
+TAG = "propagate_recipe"
+VERIFICATION_TAG = "propagate_verification"
+
+Recipe = dict[str, Any]
+
+_REQUIRED = {"model": str, "options": dict, "operands": dict, "output": dict, "backend": str}
+_INCIDENTAL = ("propagate", "backend", "job")
+
+
+def describe(plan: Plan, product: Product, folder: str, output: Mapping[str, Any]) -> Recipe | None:
+    """Paths are relative to `folder`, so that outputs can move together with their inputs."""
+    if product.call is None:
+        return None
+    operands = {
+        name: {"value": str(plan.constants[name])}
+        if name in plan.constants
+        else _operand(plan.fields[name], folder)
+        for name in product.operands
+    }
+    recipe = {"format": FORMAT, "propagate": __version__, **product.call}
+    recipe |= {"operands": operands, "output": dict(output), "backend": plan.backend}
+    return dict(json.loads(json.dumps(recipe)))
+
+
+def _operand(field: Field, folder: str) -> dict[str, Any]:
+    if field.origin is None or field.origin.relabelled:
+        return {"array": str(field)}
+    origin, path = field.origin, field.origin.spec.path
+    entry: dict[str, Any] = {
+        "path": relative(path, folder) if is_local(path) else redact(path),
+        "keys": origin.spec.keys(),
+        "decoding": field.decoding_digest(),
+        "fingerprint": fingerprint(origin.files),
+    }
+    if origin.like is not None:
+        entry |= {"like": origin.like.to_dict(), "resampling": origin.resampling}
+    return entry
+
+
+def relative(path: str, folder: str) -> str:
+    real = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+    try:
+        return os.path.relpath(real, os.path.realpath(folder)).replace(os.sep, "/")
+    except ValueError:  # on another drive
+        return path
+
+
+def loads(text: str | None, name: str) -> Recipe:
+    if text is None:
+        raise PropagateError(
+            f"{name} has no recipe. Only a model's own result gets one when it is saved."
+        )
+    try:
+        recipe = json.loads(text)
+        newer = recipe["format"] > FORMAT
+        whole = newer or all(isinstance(recipe[key], kind) for key, kind in _REQUIRED.items())
+    except (ValueError, TypeError, KeyError):
+        whole = False
+    if not whole:
+        raise PropagateError(f"the recipe of {name} is damaged.")
+    if newer:
+        raise PropagateError(
+            f"the recipe of {name} has format {recipe['format']}, and propagate {__version__} "
+            f"reads up to {FORMAT}. Upgrade propagate."
+        )
+    return dict(recipe)
+
+
+def gives_same_pixels(old: Recipe, new: Recipe) -> bool:
+    """Never true of remote inputs, whose content is not known."""
+
+    def essence(recipe: Recipe) -> tuple[Recipe, bool]:
+        kept = {key: value for key, value in recipe.items() if key not in _INCIDENTAL}
+        return kept, recipe["backend"] == "reference"
+
+    known = all("value" in entry or entry.get("fingerprint") for entry in new["operands"].values())
+    return known and essence(old) == essence(new)

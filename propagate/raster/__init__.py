@@ -1,0 +1,1 @@
+"""Plain values that describe a raster: its grid, frame, encoding and blocks. No I/O."""

@@ -1,0 +1,183 @@
+"""The frame that several operands share."""
+
+import itertools
+import re
+from collections.abc import Mapping
+
+import numpy as np
+
+from propagate.errors import PropagateError
+from propagate.raster.frame import (
+    AXIS_NAMES,
+    DESCRIPTION,
+    Coordinate,
+    Frame,
+    label_text,
+)
+from propagate.raster.grid import Grid, same_crs
+
+_DATE = re.compile(r"\d{4}-\d\d-\d\d[T0-9:]*")
+
+
+def join(frames: Mapping[str, Frame]) -> tuple[Frame, dict[str, Frame], list[str]]:
+    """The frame that these broadcast to, each one with its dimensions named alike, and warnings.
+
+    Nothing is aligned: whatever two operands share must already agree.
+    """
+    gridded = {name: frame for name, frame in frames.items() if frame.grid}
+    grid, warnings = _common_grid(
+        {name: frame.grid for name, frame in gridded.items() if frame.grid}
+    )
+    spatial = next((frame.spatial for frame in gridded.values()), ())
+    frames = {
+        name: frame.renamed(dict(zip(frame.spatial, spatial, strict=False)))
+        for name, frame in frames.items()
+    }
+    for name, frame in frames.items():
+        if grid is not None and frame.grid is None:
+            _require_on_grid(name, frame, next(iter(gridded)), grid, spatial)
+    sizes: dict[str, int] = {}
+    coords: dict[str, Coordinate] = {}
+    owners: dict[str, str] = {}
+    for name, frame in sorted(frames.items(), key=lambda item: -len(item[1].dims)):
+        for dim, size in frame.sizes.items():
+            if sizes.get(dim, size) != size:
+                raise PropagateError(
+                    f"{owners[dim]} has {sizes[dim]} entries along {dim!r} but {name} has {size}. "
+                    "Select matching ones, for a file with band=. An array with a single one goes "
+                    "with any stack after .squeeze()."
+                )
+            owners.setdefault(dim, name)
+        sizes = {dim: size for dim, size in frame.sizes.items() if dim not in sizes} | sizes
+        for key, coord in frame.coords.items():
+            on_grid = not set(coord.dims).isdisjoint(spatial)
+            if key in coords and not on_grid and (key in frame.sizes or len(coord.dims) > 1):
+                _require_same_labels(key, coords[key], coord, owners[coord.dims[0]], name)
+            if key not in coords or (coord.dims and not coords[key].dims):
+                coords[key] = coord
+    coords = {k: c for k, c in coords.items() if c.dims or _is_unanimous(k, frames, sizes)}
+    _require_one_stack(frames, spatial)
+    _require_one_crs(frames)
+    return Frame(sizes, coords, grid, spatial), frames, warnings + _doubtful_pairings(frames)
+
+
+def _common_grid(grids: Mapping[str, Grid]) -> tuple[Grid | None, list[str]]:
+    if not grids:
+        return None, []
+    # Those with a CRS come first, so that all are compared with one that has it.
+    (first, grid), *others = sorted(grids.items(), key=lambda item: item[1].crs is None)
+    warnings = []
+    for name, other in others:
+        if difference := grid.difference(other):
+            raise PropagateError(
+                f"{first} and {name} are on different grids: {difference}.\n"
+                f"  {first}: {grid}\n  {name}: {other}\n"
+                "Put them on one with --like FILE (in Python, open(path, like=...))."
+            )
+        if grid.crs and not other.crs:
+            warnings.append(
+                f"{name} has no CRS. It has the coordinates of {first}, whose CRS is used."
+            )
+    return grid, warnings
+
+
+def _require_on_grid(
+    name: str, frame: Frame, owner: str, grid: Grid, spatial: tuple[str, ...]
+) -> None:
+    """An operand with no grid of its own may still have coordinates that place it elsewhere."""
+    placed = [
+        key
+        for key, coord in frame.coords.items()
+        if coord.dims and (key in spatial or any(key.lower() in names for names in AXIS_NAMES))
+    ]
+    for key in placed:
+        values = frame.coords[key].values
+        if key in spatial and values.dtype.kind in "iuf":
+            centres, step = grid.centres(spatial.index(key))
+            if (
+                values.shape == centres.shape
+                and abs(values - centres).max() <= grid.precision * step
+            ):
+                continue
+        raise PropagateError(
+            f"{name} has {key} coordinates that are not those of {owner}'s grid ({grid}). "
+            "Resample it first; --like does that for a file with a regular grid."
+        )
+
+
+def _require_same_labels(key: str, a: Coordinate, b: Coordinate, first: str, second: str) -> None:
+    if not (a.binding and b.binding and a.dims and sorted(a.dims) == sorted(b.dims)):
+        return
+    if getattr(a.values, "name", 0) == getattr(b.values, "name", 1):  # one lazy array
+        return
+    mine = np.asarray(a.values)
+    theirs = np.asarray(b.values).transpose([b.dims.index(dim) for dim in a.dims])
+    kinds = {mine.dtype.kind, theirs.dtype.kind}
+    if kinds == {"f"}:  # the same labels may have been stored in float32 once
+        narrow = np.float32 if mine.dtype != theirs.dtype else np.float64
+        differs = ~np.isclose(mine.astype(narrow), theirs.astype(narrow), 1e-14, 0, equal_nan=True)
+    elif len(kinds) == 1 or kinds <= set("iuf") or kinds == {"O", "U"}:
+        differs = np.asarray(mine != theirs)
+    else:
+        differs = np.ones(mine.shape, bool)
+    if differs.any():
+        at = int(differs.argmax())
+        raise PropagateError(
+            f"{first} and {second} differ in {key!r}: entry {at + 1} is "
+            f"{label_text(mine.flat[at])} in one and {label_text(theirs.flat[at])} in the other. "
+            "Select matching entries, or drop that coordinate to pair them by position."
+        )
+
+
+def _is_unanimous(key: str, frames: Mapping[str, Frame], sizes: Mapping[str, int]) -> bool:
+    """A scalar label, such as a date, describes the result only if nothing disputes it."""
+    labels = {str(frame.coords[key].values) for frame in frames.values() if key in frame.coords}
+    return len(labels) == 1 and key not in sizes
+
+
+def _require_one_crs(frames: Mapping[str, Frame]) -> None:
+    """Also of operands that have no grid, such as transects."""
+    systems = {name: frame.crs for name, frame in frames.items() if frame.crs}
+    for (first, mine), (second, theirs) in itertools.pairwise(systems.items()):
+        if not same_crs(mine, theirs):
+            raise PropagateError(f"{first} and {second} are in different coordinate systems.")
+
+
+def _doubtful_pairings(frames: Mapping[str, Frame]) -> list[str]:
+    """Bands pair by position. Their labels may show other dates, or another order."""
+    found = []
+    for key in ("band", DESCRIPTION):
+        labels = {
+            name: list(map(str, np.asarray(frame.coords[key].values)))
+            for name, frame in frames.items()
+            if key in frame.coords and frame.coords[key].dims == ("band",)
+            if sum(key in other.coords for other in frames.values()) > 1
+        }
+        for (first, mine), (second, theirs) in itertools.combinations(labels.items(), 2):
+            dated = all(_DATE.search(text) for text in (*mine, *theirs))
+            dates = [[_DATE.findall(text) for text in texts] for texts in (mine, theirs)]
+            if mine != theirs and (
+                sorted(mine) == sorted(theirs) or (dated and dates[0] != dates[1])
+            ):
+                a, b = next(pair for pair in zip(mine, theirs, strict=True) if pair[0] != pair[1])
+                found.append(
+                    f"the bands of {first} and {second} were paired by position, which puts "
+                    f"{a!r} with {b!r}."
+                )
+    return found[:1]
+
+
+def _require_one_stack(frames: Mapping[str, Frame], spatial: tuple[str, ...]) -> None:
+    """A file's bands are often dates. Crossing them with another's time axis is never meant."""
+    stacks = {name: set(f.dims) - set(spatial) for name, f in frames.items() if f.grid}
+    for name, frame in frames.items():
+        if "band" not in frame.coords or frame.coords["band"].binding or "band" not in frame.dims:
+            continue
+        for other, dims in stacks.items():
+            crossed = [dim for dim in dims if frames[other].sizes[dim] > 1]
+            if crossed and "band" not in dims:
+                raise PropagateError(
+                    f"{name} is a stack along 'band' and {other} along {crossed[0]!r}, so it is "
+                    "not clear which layers go together. Select one with band=, or in Python "
+                    "give both the same dimension."
+                )

@@ -1,0 +1,115 @@
+"""Dimensions, their labels and the grid: all that says which pixel is which."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from propagate.raster.array import Array
+from propagate.raster.grid import Grid
+
+DESCRIPTION = "description"
+"""The coordinate that holds the bands' descriptions."""
+GRID_MAPPING = "spatial_ref"
+"""The coordinate that holds the CRS. Only a frame with no grid has it among its own."""
+
+INDEX_LEVELS = "levels of the index"
+"""The attribute under which a coordinate lists the levels of a stacked (multi-)index."""
+PIXEL_UNITS = "pixel"
+"""The units of coordinates that count rows or columns."""
+BAND_NUMBER = "band number in the file"
+"""The long name of a coordinate that only counts a file's bands."""
+
+AXIS_NAMES = (("y", "lat", "latitude", "northing"), ("x", "lon", "longitude", "easting"))
+
+
+class Coordinate(NamedTuple):
+    dims: tuple[str, ...]
+    values: Array
+    attrs: Mapping[str, Any] = {}
+    binding: bool = True
+    """False for a file's band numbers, which pair by position."""
+
+
+@dataclass(frozen=True)
+class Frame:
+    sizes: Mapping[str, int]
+    coords: Mapping[str, Coordinate] = field(default_factory=dict)
+    grid: Grid | None = None
+    spatial: tuple[str, ...] = ()
+    """The dimensions of the grid's rows and columns."""
+
+    @property
+    def dims(self) -> tuple[str, ...]:
+        return tuple(self.sizes)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.sizes.values())
+
+    @property
+    def bands(self) -> int:
+        """All but the last two dimensions, which a GeoTIFF stores as one run of bands."""
+        return math.prod(self.shape[:-2])
+
+    @property
+    def crs(self) -> str | None:
+        if self.grid is None and GRID_MAPPING in self.coords:
+            return str(self.coords[GRID_MAPPING].attrs["crs_wkt"])
+        return self.grid.crs if self.grid else None
+
+    def places_like(self, other: Frame) -> bool:
+        """Whether the two have the same dimensions and grid."""
+        if self.dims != other.dims or self.grid is None or other.grid is None:
+            return self.dims == other.dims and self.grid is other.grid
+        return bool(self.grid.crs) == bool(other.grid.crs) and not self.grid.difference(other.grid)
+
+    def without(self, dim: str) -> Frame:
+        sizes = {name: size for name, size in self.sizes.items() if name != dim}
+        coords = {name: coord for name, coord in self.coords.items() if dim not in coord.dims}
+        if dim in self.spatial:
+            return Frame(sizes, coords)
+        return replace(self, sizes=sizes, coords=coords)
+
+    def renamed(self, names: Mapping[str, str]) -> Frame:
+        def rename(dims: Sequence[str]) -> tuple[str, ...]:
+            return tuple(names.get(dim, dim) for dim in dims)
+
+        return Frame(
+            dict(zip(rename(self.dims), self.shape, strict=True)),
+            {names.get(k, k): c._replace(dims=rename(c.dims)) for k, c in self.coords.items()},
+            self.grid,
+            rename(self.spatial),
+        )
+
+    def spatial_last(self) -> Frame:
+        order = [dim for dim in self.dims if dim not in self.spatial] + list(self.spatial)
+        return replace(self, sizes={dim: self.sizes[dim] for dim in order})
+
+    def band_descriptions(self) -> list[str]:
+        """One text per band, from the descriptions, dates and other labels. Empty where none."""
+        leading = self.dims[:-2]
+        shown = {
+            "" if name == DESCRIPTION else f"{name}=": (coord.dims, np.asarray(coord.values))
+            for name, coord in self.coords.items()
+            if (name == DESCRIPTION or coord.binding) and set(coord.dims) <= set(leading)
+            if not (name == "band" and coord.values.dtype.kind in "iu")
+        }
+        labels = []
+        for index in np.ndindex(self.shape[:-2]):
+            at = dict(zip(leading, index, strict=True))
+            texts = {
+                key: label_text(x[tuple(at[d] for d in dims)]) for key, (dims, x) in shown.items()
+            }
+            labels.append(", ".join(key + text for key, text in texts.items() if text))
+        return labels
+
+
+def label_text(value: Any) -> str:
+    if isinstance(value, np.datetime64):
+        return str(np.datetime_as_string(value, unit="auto"))
+    return str(value)

@@ -1,0 +1,54 @@
+"""Rectangular parts of a raster."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
+
+Window: TypeAlias = tuple[slice, ...]
+Shape = tuple[int, ...]
+
+
+def windows(shape: Shape, chunk: Shape) -> Iterator[Window]:
+    return itertools.product(
+        *(
+            [slice(start, min(start + step, size)) for start in range(0, size, step)]
+            for size, step in zip(shape, chunk, strict=True)
+        )
+    )
+
+
+def window_count(shape: Shape, chunk: Shape) -> int:
+    return math.prod(-(-size // step) for size, step in zip(shape, chunk, strict=True))
+
+
+def extent(window: Window) -> Shape:
+    return tuple(part.stop - part.start for part in window)
+
+
+def shifted(part: Window, window: Window) -> Window:
+    """A window within another, in terms of the whole raster."""
+    pairs = zip(part, window, strict=True)
+    return tuple(slice(w.start + p.start, w.start + p.stop) for p, w in pairs)
+
+
+def grow(unit: Shape, shape: Shape, squared: Sequence[int], limit: int) -> Shape:
+    """Multiples of the unit, up to `limit` values. The `squared` axes grow first, and evenly."""
+    chunk = list(unit)
+    while growing := [axis for axis in squared if chunk[axis] < shape[axis]]:
+        axis = min(reversed(growing), key=lambda axis: chunk[axis])
+        doubled = min(2 * chunk[axis], shape[axis])
+        if math.prod(chunk) // chunk[axis] * doubled > limit:
+            break
+        chunk[axis] = doubled
+    for axis in reversed(range(len(chunk))):
+        room = max(1, limit // math.prod(chunk))
+        chunk[axis] = max(1, min(chunk[axis] * room, shape[axis]))
+    return tuple(chunk)
+
+
+def overlap(wanted: slice, start: int, length: int) -> tuple[slice, slice]:
+    first, last = max(wanted.start, start), min(wanted.stop, start + length)
+    return slice(first - wanted.start, last - wanted.start), slice(first - start, last - start)

@@ -1,1 +1,0 @@
-"""Rasters as they are stored: their codes, what the codes mean, and where the pixels lie."""

@@ -1,0 +1,130 @@
+"""What a DataArray's attributes say about its values.
+
+A scale in `attrs` is still to be applied, and one in `encoding` has been. Arithmetic, `where` and
+`astype` keep the first and drop the second, so after those an attribute may be stale.
+"""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import rasterio
+
+from propagate.errors import PropagateError
+from propagate.raster.array import DType, on_host
+from propagate.raster.codes import codes_within
+from propagate.raster.encoding import Encoding
+from propagate.sources.metadata import Declared, Decoding, decoding, doubtful_scales, tag_numbers
+from propagate.sources.spec import FileSpec
+
+_NO_KEYS = FileSpec("")
+_VALID = ("valid_range", "valid_min", "valid_max")
+_SCALES = ("scale_factor", "add_offset", "scales", "offsets")
+
+
+def array_decodings(array: Any, name: str) -> tuple[DType, list[Decoding]]:
+    """The type of the codes, and one decoding for all or one per band."""
+    attrs, encoding = array.attrs | _tags_lost_by_rioxarray(array), array.encoding
+    stored = np.dtype(encoding.get("dtype", array.dtype))
+    was_integer = array.dtype.kind == "f" and stored.kind in "iu"
+    valid = {key: attrs[key] for key in _VALID if key in attrs}
+    if _is_scaled(encoding):
+        packing = {k: encoding[k] for k in (*_SCALES[:2], "_Unsigned") if k in encoding}
+        known = was_integer and "scales" not in encoding
+        ranged = _with_valid_range(array, stored, packing | valid, name, True) if known else None
+        return array.dtype, [ranged or Decoding(Encoding())]
+    if was_integer and "scales" not in attrs and "offsets" not in attrs:
+        return array.dtype, [_with_valid_range(array, stored, attrs, name, False)]
+
+    doubts = [] if "dtype" in encoding or "source" in encoding else _doubts(array, attrs, name)
+    declared = Declared(array.dtype, attrs, cf=True)
+    step = 1 + array.size // 2**16
+    sample = None if array.chunks else lambda: on_host(array.data.ravel()[::step])
+    found = [decoding(band, _NO_KEYS, name, sample) for band in _by_band(array, declared, name)]
+    return declared.code_dtype, [replace(one, warnings=(*one.warnings, *doubts)) for one in found]
+
+
+def _is_scaled(described: Mapping[str, Any]) -> bool:
+    per_band = "scales" in described or "offsets" in described
+    return per_band or (described.get("scale_factor", 1), described.get("add_offset", 0)) != (1, 0)
+
+
+def _doubts(array: Any, attrs: dict[str, Any], name: str) -> list[str]:
+    """Of an array that has lost its encoding. A range that may be in codes leaves `attrs`."""
+    label = f"{name} {array.name!r}" if array.name else name
+    advice = "To be sure, use propagate.open."
+    is_float = array.dtype.kind == "f"
+    if _is_scaled(attrs):
+        text = f"{label} holds floats and has a scale in its attrs, which was applied."
+        return [f"{text} If you have applied it already, remove it. {advice}"] * is_float
+    if hints := [*doubtful_scales(attrs), *attrs.keys() & {"scale_factor_err"}]:
+        return [
+            f"{label} has the attribute {hints[0]} but no scale, and was used as it is. {advice}"
+        ]
+    ranges = [
+        key for key in _VALID if all(type(x) is int for x in tag_numbers(attrs.get(key)) or [0.0])
+    ]
+    if ranges and is_float and "scale_factor" not in attrs:
+        for key in ranges:
+            del attrs[key]
+        return [f"{label} holds floats, so its {ranges[0]} of integers was not applied. {advice}"]
+    return []
+
+
+def _by_band(array: Any, declared: Declared, name: str) -> list[Declared]:
+    """rioxarray lists scales that differ, and only the band numbers follow a selection."""
+    attrs = declared.tags
+    lists = [attrs[key] for key in ("scales", "offsets") if key in attrs]
+    if not lists:
+        return [declared]
+    numbers = np.ravel(array["band"]).tolist() if "band" in array.coords else [0]
+    if not set(numbers) <= set(range(1, len(lists[0]) + 1)):
+        raise PropagateError(
+            f"{name} has a scale per band, but not the file's band numbers to match them by. "
+            "Open it with mask_and_scale=True, or with propagate.open."
+        )
+    scales = attrs.get("scales", [attrs.get("scale_factor", 1)] * len(lists[0]))
+    offsets = attrs.get("offsets", [attrs.get("add_offset", 0)] * len(lists[0]))
+    return [
+        replace(declared, scale=float(scales[int(k) - 1]), offset=float(offsets[int(k) - 1]))
+        for k in numbers
+    ]
+
+
+def _tags_lost_by_rioxarray(array: Any) -> dict[str, Any]:
+    """rioxarray overwrites a file's `scale_factor` tag with the band's scale, even a 1."""
+    stated = array.encoding | array.attrs
+    source = array.encoding.get("source", "")
+    if not (
+        "int" in array.encoding.get("rasterio_dtype", "")
+        and (stated.get("scale_factor"), stated.get("add_offset")) == (1, 0)
+        and os.path.isfile(source)
+    ):
+        return {}
+    with rasterio.open(source) as dataset:
+        tags = dataset.tags() | dataset.tags(1)
+    return {key: tags[key] for key in ("scale_factor", "add_offset") if key in tags}
+
+
+def _with_valid_range(
+    array: Any, stored: DType, tags: Mapping[str, Any], name: str, is_scaled: bool
+) -> Decoding:
+    """For integers that were made floats, and perhaps scaled. xarray applies no range."""
+    declared = Declared(stored, tags, cf=True)
+    packed = decoding(declared, _NO_KEYS, name)
+    limits, encoding = np.iinfo(declared.code_dtype), packed.encoding
+    scale, offset = (encoding.scale, encoding.offset) if is_scaled else (1, 0)
+    masked: list[Any] = []
+    for low, high in encoding.masked:
+        ends = (
+            -np.inf if low == limits.min else low - 0.5,
+            np.inf if high == limits.max else high + 0.5,
+        )
+        first, last = sorted(end * scale + offset for end in ends)
+        masked.append(codes_within((first, last), array.dtype))
+    spans = tuple(filter(None, masked))
+    if is_scaled:
+        return Decoding(Encoding(masked=spans), ("decoded already",), packed.warnings)
+    return replace(packed, encoding=replace(encoding, masked=spans))

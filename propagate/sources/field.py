@@ -1,0 +1,92 @@
+"""An operand that has pixels, before any of them is read."""
+
+from __future__ import annotations
+
+import json
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+import numpy as np
+
+from propagate.raster.array import Array, DType
+from propagate.raster.block import Block
+from propagate.raster.encoding import Encoding, stack
+from propagate.raster.frame import Frame
+from propagate.raster.grid import Grid
+from propagate.raster.window import Window
+from propagate.sources.spec import FileSpec
+
+
+class Source(Protocol):
+    """Reads stored codes. It is small when pickled, and safe to call from any thread."""
+
+    def read(self, window: Window) -> tuple[Array, Array | None]:
+        """The codes, and a mask that is true at nodata if the data has one besides."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    """How to open a field again."""
+
+    spec: FileSpec
+    files: tuple[str, ...]
+    """The local files that its pixels or their meaning come from."""
+    like: Grid | None = None
+    resampling: str = "nearest"
+    relabelled: bool = False
+    """Whether the user has since given it another grid or other dimensions."""
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    frame: Frame
+    dtype: DType
+    source: Source | None = None
+    array: Array | None = None
+    """In place of a source: the user's own array, which tasks are handed piece by piece."""
+    encodings: tuple[Encoding, ...] = (Encoding(),)
+    """One for all, or one per entry of the dimension `band`."""
+    units: str | None = None
+    long_name: str | None = None
+    blocks: Mapping[str, int] = field(default_factory=dict)
+    """The extent, by dimension, of what the file stores as one piece."""
+    chunks: tuple[tuple[int, ...], ...] | None = None
+    """The Dask chunks that the user chose."""
+    origin: Origin | None = None
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    def block(self, window: Window, piece: Array | None = None) -> Block:
+        """The stored data in a window of this field's own dimensions."""
+        if self.source is not None:
+            codes, mask = self.source.read(window)
+        elif isinstance(piece, np.ma.MaskedArray):
+            codes, mask = piece.data, None if piece.mask is np.ma.nomask else piece.mask
+        else:
+            codes, mask = np.asarray(piece) if isinstance(piece, np.generic) else piece, None
+        if codes.dtype.kind != self.dtype.kind:
+            codes = codes.view(self.dtype.newbyteorder(codes.dtype.byteorder))
+        if len(self.encodings) == 1:
+            return Block(codes, mask, self.encodings[0])
+        axis = self.frame.dims.index("band")
+        shape = tuple(-1 if k == axis else 1 for k in range(codes.ndim))
+        return Block(codes, mask, stack(self.encodings[window[axis]], self.dtype, shape))
+
+    def with_frame(self, frame: Frame) -> Field:
+        """Under other labels. The dimensions correspond by position."""
+        names = dict(zip(self.frame.dims, frame.dims, strict=True))
+        blocks = {names[dim]: size for dim, size in self.blocks.items() if dim in names}
+        return replace(self, frame=frame, blocks=blocks)
+
+    def decoding_digest(self) -> str:
+        """Changes with the scale, offset, masks or units, which a sidecar may hold."""
+        stored: Field = getattr(self.source, "field", self)  # a warp's own values are plain
+        parts = [(float(e.scale), float(e.offset), e.masked) for e in stored.encodings]
+        return f"{zlib.crc32(json.dumps([parts, self.units]).encode()):08x}"
+
+    def __str__(self) -> str:
+        units = [f"in {self.units}"] if self.units else []
+        return f"{self.name}: " + ", ".join([self.dtype.name, *self.notes, *units])

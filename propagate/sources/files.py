@@ -1,0 +1,43 @@
+"""Open a file with the reader that suits it."""
+
+import os
+from dataclasses import replace
+
+from propagate.errors import PropagateError
+from propagate.raster.grid import Grid
+from propagate.sources.field import Field
+from propagate.sources.gdal import open_gdal
+from propagate.sources.paths import is_local
+from propagate.sources.spec import FileSpec
+
+_NETCDF_SUFFIXES = (".nc", ".nc4", ".cdf", ".netcdf")
+_ZARR_MARKS = ("zarr.json", ".zgroup", ".zarray")
+
+
+def is_zarr(path: str) -> bool:
+    return any(os.path.isfile(os.path.join(path, mark)) for mark in _ZARR_MARKS)
+
+
+def is_store(path: str) -> bool:
+    """Whether xarray reads this, in place of GDAL."""
+    return is_zarr(path) or (os.path.isfile(path) and path.lower().endswith(_NETCDF_SUFFIXES))
+
+
+def open_file(spec: FileSpec, direct: bool = True) -> Field:
+    """Read the metadata, and no pixels. `direct=False` leaves a TIFF's tiles to GDAL."""
+    if is_local(spec.path) and not os.path.exists(spec.path):
+        raise PropagateError(f"{spec.name}: no such file. Check the path and the working folder.")
+    if is_store(spec.path):
+        from propagate.sources.stores import open_store
+
+        return open_store(spec)
+    return open_gdal(spec, direct)
+
+
+def grid_of(spec: FileSpec) -> Grid:
+    """A file's grid, whatever may be wrong with its values."""
+    harmless = replace(spec, scale=1.0, offset=0.0, nodata=(None,), valid=(0, 1), units="1")
+    grid = open_file(harmless).frame.grid
+    if grid is None:
+        raise PropagateError(f"{spec.name} has no regular grid to put other rasters on.")
+    return grid

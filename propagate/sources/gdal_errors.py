@@ -1,0 +1,33 @@
+"""GDAL's errors, in words that name the file and the cause."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rasterio._err import CPLE_BaseError  # what rasterio.shutil and rasterio.warp raise
+from rasterio.errors import RasterioError
+
+from propagate.errors import PropagateError
+
+GDAL_ERRORS = (RasterioError, CPLE_BaseError, OSError)
+
+
+def gdal_reason(error: BaseException) -> str:
+    """GDAL's own words. rasterio's outermost message is often only "see previous exception"."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return str(error).strip().rstrip(".")
+
+
+@contextmanager
+def reading(path: str, name: str) -> Iterator[None]:
+    """Report GDAL's errors as ours. They may quote a URL's query without the rest of it."""
+    try:
+        yield
+    except GDAL_ERRORS as error:
+        reason = gdal_reason(error)
+        if query := path.partition("?")[2]:
+            reason = reason.replace(f"?{query}", "")
+        hint = "" if "://" in path else " The file may be truncated, damaged or not a raster."
+        raise PropagateError(f"cannot read {name}: {reason}.{hint}") from None

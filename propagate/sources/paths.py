@@ -1,0 +1,33 @@
+"""Paths and addresses."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from propagate.errors import PropagateError, redact
+
+_NOT_LOCAL = re.compile(r"/vsi\w+[/?]|[a-zA-Z][a-zA-Z0-9+]+://|[A-Z][A-Z0-9_]+:")
+
+
+def is_local(path: str) -> bool:
+    """Whether this is a path of the file system, and not a URL or one of GDAL's own names."""
+    return not _NOT_LOCAL.match(path) or os.path.exists(path)
+
+
+def locate(path: str, base: str = "") -> str:
+    """A path that means the same in any working directory, and so on any worker."""
+    if "\0" in path or not path:
+        raise PropagateError(f"{path!r} is not a file name.")
+    if not is_local(path):
+        return path
+    joined = os.path.join(os.getcwd(), base, os.path.expanduser(path))
+    # `link/..` is not the folder that holds the link.
+    return os.path.realpath(joined) if ".." in joined.split(os.sep) else os.path.abspath(joined)
+
+
+def display_name(path: str) -> str:
+    """For messages: relative to the working folder where it lies within it, with no credentials."""
+    if not is_local(path):
+        return redact(path)
+    return path.removeprefix(os.path.join(os.getcwd(), ""))

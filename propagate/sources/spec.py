@@ -1,0 +1,159 @@
+"""A file and its keys, as users write them: `height.tif,band=2,units=m`."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from propagate.errors import PropagateError, unknown
+from propagate.raster.codes import Range
+from propagate.sources.number_text import (
+    DECIMAL_COMMA,
+    NUMBER,
+    is_pair,
+    parse_finite,
+    parse_number,
+    parse_pair,
+    parse_range,
+)
+from propagate.sources.paths import display_name, is_local, locate
+
+
+@dataclass(frozen=True)
+class FileSpec:
+    """A file, and what the user says about how to read it."""
+
+    path: str = field(repr=False)
+    band: tuple[int, int] | None = None
+    var: str | None = None
+    scale: float | None = None
+    offset: float | None = None
+    nodata: tuple[Range | None, ...] = ()
+    """None among these drops the file's own."""
+    valid: Range | None = None
+    recode: tuple[tuple[float, float], ...] = ()
+    clip: Range | None = None
+    units: str | None = None
+
+    @property
+    def name(self) -> str:
+        return display_name(self.path)
+
+    def keys(self) -> list[str]:
+        """The `key=value` items that `file_spec` reads back."""
+        items = [(key, getattr(self, key)) for key in _KEYS]
+        return [
+            f"{key}={_written(value, key)}"
+            for key, given in items
+            if given is not None
+            for value in (given if key in _REPEATABLE else [given])
+        ]
+
+
+def split_keys(text: str, base: str = "") -> tuple[str, list[str]]:
+    """The path and its `key=value` items. A name that has commas wins if the file is there."""
+    parts = text.split(",")
+    if not is_local(text):
+        cut = len(parts)
+        while cut > 1 and re.match(r"\s*\w+=", parts[cut - 1]):
+            cut -= 1
+        return ",".join(parts[:cut]), parts[cut:]
+    for cut in range(len(parts), 0, -1):
+        path = ",".join(parts[:cut])
+        if path and os.path.exists(locate(path, base)) and not re.fullmatch(NUMBER, path):
+            return path, parts[cut:]
+    cut = next((k for k, part in enumerate(parts) if k and "=" in part), len(parts))
+    return ",".join(parts[:cut]), parts[cut:]
+
+
+def file_spec(path: str, items: list[str]) -> FileSpec:
+    """From the `key=value` items of the command line."""
+    keys: dict[str, Any] = {}
+    for previous, item in zip(["", *items], items, strict=False):
+        key, equals, value = (part.strip() for part in item.partition("="))
+        if not equals and re.match(r"[0-9]", key) and previous[-1:].isdigit():
+            raise PropagateError(
+                DECIMAL_COMMA.format(f"{previous},{item}") + " A range is written 2:4."
+            )
+        if not equals:
+            raise PropagateError(f"{path}: expected key=value after the comma, not {item!r}.")
+        if key in _REPEATABLE:
+            keys.setdefault(key, []).append(value)
+        elif keys.setdefault(key, value) != value:
+            raise PropagateError(f"{path}: {key}= is given twice.")
+    return file_spec_from_keywords(path, keys)
+
+
+def file_spec_from_keywords(path: str, keys: Mapping[str, Any]) -> FileSpec:
+    """From Python's values, or from their text."""
+    parsed: dict[str, Any] = {}
+    for key, value in keys.items():
+        if key not in _KEYS:
+            raise PropagateError(f"{path}: {unknown('key', key, _KEYS)}")
+        try:
+            if key in _REPEATABLE and value is not None:
+                repeats = list(value.items()) if isinstance(value, Mapping) else value
+                parsed[key] = tuple(
+                    map(_KEYS[key], repeats if isinstance(repeats, list) else [value])
+                )
+            elif value is not None:
+                parsed[key] = _KEYS[key](value)
+        except PropagateError as error:
+            raise PropagateError(f"{path}: {key}: {error}") from None
+    return FileSpec(path, **parsed)
+
+
+def _scale(value: Any) -> float:
+    if (scale := parse_finite(value)) == 0:
+        raise PropagateError("a scale of 0 would erase the data.")
+    return float(scale)
+
+
+def _band(value: Any) -> tuple[int, int]:
+    first, last = map(
+        parse_number, parse_pair(value, "2 or 2:4") if is_pair(value) else (value, value)
+    )
+    if not (isinstance(first, int) and isinstance(last, int) and 1 <= first <= last):
+        raise PropagateError(f"bands are counted from 1, as in 2 or 2:4, not {value!r}.")
+    return first, last
+
+
+def _nodata(value: Any) -> Range | None:
+    if isinstance(value, str) and value.lower() == "none":
+        return None
+    return parse_range(value) if is_pair(value) else (parse_number(value), parse_number(value))
+
+
+def _recode(value: Any) -> tuple[float, float]:
+    code, replacement = parse_pair(value, "CODE:VALUE, such as 253:0")
+    return parse_number(code), parse_finite(replacement)
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise PropagateError(f"expected a name, not {value!r}.")
+    return value.strip()
+
+
+def _written(value: Any, key: str) -> str:
+    if not isinstance(value, tuple):
+        return "none" if value is None else str(value)
+    single = key in ("band", "nodata") and not value[0] < value[1]
+    return ":".join(map(str, value[:1] if single else value))
+
+
+_KEYS: dict[str, Callable[[Any], Any]] = {
+    "band": _band,
+    "var": _text,
+    "scale": _scale,
+    "offset": lambda value: float(parse_finite(value)),
+    "nodata": _nodata,
+    "valid": parse_range,
+    "recode": _recode,
+    "clip": parse_range,
+    "units": _text,
+}
+_REPEATABLE = ("nodata", "recode")

@@ -1,1 +1,0 @@
-"""Check results against float64."""

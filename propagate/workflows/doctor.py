@@ -1,0 +1,93 @@
+"""What is installed, what the machine has, and whether each back end computes correctly."""
+
+import platform
+from importlib import metadata
+from typing import NamedTuple
+
+import numpy as np
+import rasterio
+
+from propagate.engine.cores import usable_cores
+from propagate.engine.executors import Execution
+from propagate.engine.run import run
+from propagate.errors import PropagateError
+from propagate.models.catalog import MODELS
+from propagate.models.planner import make_plan
+from propagate.raster.encoding import Encoding
+from propagate.raster.frame import Frame
+from propagate.sources.field import Field
+from propagate.version import __version__
+from propagate_kernels.cpu.compiler import host
+from propagate_kernels.cuda import availability
+
+_REQUIRED = ("numpy", "llvmlite", "dask", "xarray", "rasterio", "isal", "tifffile")
+_EXTRAS = {"distributed": "cluster", "netCDF4": "netcdf", "zarr": "zarr", "matplotlib": "plot"}
+
+
+class Diagnosis(NamedTuple):
+    rows: list[tuple[str, str]]
+    healthy: bool
+
+
+def diagnose() -> Diagnosis:
+    cpu = host()
+    rows = [
+        ("propagate", __version__),
+        ("Python", f"{platform.python_version()} on {platform.platform()}"),
+        *((name, _version(name) or "installed, version unknown") for name in _REQUIRED),
+        ("GDAL", rasterio.__gdal_version__),
+        *(
+            (name, _version(name) or f"not installed (extra `{extra}`)")
+            for name, extra in _EXTRAS.items()
+        ),
+        (
+            "CPU",
+            f"{cpu.cpu}, {cpu.instructions}{', fma' * cpu.has_fma}, {usable_cores()} usable cores",
+        ),
+    ]
+    if not cpu.has_fma:
+        rows.append(
+            ("warning", "this CPU has no FMA. Results are the same, but come much more slowly.")
+        )
+    backends = ["cpu"]
+    if reason := availability.obstacle():
+        rows.append(("GPU", f"none: {reason}"))
+    else:
+        backends.append("cuda")
+        rows.append(("CuPy", availability.versions()))
+        rows += [
+            (
+                "GPU",
+                f"{gpu.name}, {gpu.memory / 2**30:.1f} GiB, compute capability {gpu.capability}",
+            )
+            for gpu in availability.gpus()
+        ]
+    results = {backend: _self_test(backend) for backend in backends}
+    rows += [(f"{backend} self-test", text) for backend, (_, text) in results.items()]
+    return Diagnosis(rows, all(passed for passed, _ in results.values()))
+
+
+def _version(name: str) -> str | None:
+    try:
+        return metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _self_test(backend: str) -> tuple[bool, str]:
+    """Packed inputs with nodata go through the real kernel, and every pixel against float64."""
+
+    def packed(dtype: str, scale: float) -> Field:
+        top = np.iinfo(dtype).max
+        codes = np.random.default_rng(top).integers(0, top, (257, 513), dtype, endpoint=True)
+        encoding = Encoding(scale, masked=((top, top),))
+        return Field(
+            "test", Frame({"y": 257, "x": 513}), codes.dtype, array=codes, encodings=(encoding,)
+        )
+
+    try:
+        operands = {"kappa": packed("uint16", 1e-5), "path": packed("uint8", 0.2)}
+        (report,) = run(make_plan(MODELS["transmittance"], operands, backend), "full", Execution(1))
+    except PropagateError as error:
+        return False, f"failed: {error}"
+    return report.passed, str(report.verification)
