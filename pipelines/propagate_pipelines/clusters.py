@@ -28,7 +28,7 @@ def connected(scheduler: str | None, workers: int | None, threads: int | None) -
     distributed = optional_module("distributed", "cluster", "--scheduler or --workers")
     import dask.config
 
-    from propagate.engine.cluster import patience
+    from propagate.engine.cluster import timeout_seconds
 
     if scheduler is None:
         with (
@@ -45,9 +45,9 @@ def connected(scheduler: str | None, workers: int | None, threads: int | None) -
         ):
             yield client
         return
-    address = _address(scheduler, patience())
+    address = _address(scheduler, timeout_seconds())
     try:
-        client = distributed.Client(address, timeout=patience(), set_as_default=False)
+        client = distributed.Client(address, timeout=timeout_seconds(), set_as_default=False)
     except (OSError, ValueError, TypeError) as error:
         raise PropagateError(
             f"cannot reach a Dask scheduler at {address}: {error}. "

@@ -9,31 +9,31 @@ from __future__ import annotations
 import os
 import time
 import uuid
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any, TypeVar
 
 import cloudpickle
-import dask
 import distributed
+from dask.delayed import delayed
 
+from propagate.engine.plan import ArrayChunks
 from propagate.errors import PropagateError
 from propagate.raster.array import is_lazy
 from propagate.version import __version__
 
-T = TypeVar("T")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+Answer = tuple[bool, Any]
+"""Whether a task succeeded, and then its result or else the text of its error."""
 
 TIMEOUT_VARIABLE = "PROPAGATE_CLUSTER_TIMEOUT"
 _TASKS_PER_THREAD = 3
 _POLL_SECONDS = 1.0
-# Only newer releases of distributed have the second.
-_DISCONNECTED = (
-    distributed.CancelledError,
-    getattr(distributed.client, "ClosedClientError", distributed.CancelledError),
-)
 
 
-def patience() -> float:
+def timeout_seconds() -> float:
     """Seconds to wait for a scheduler, or for a cluster with no workers to get one."""
     text = os.environ.get(TIMEOUT_VARIABLE, "30")
     try:
@@ -44,13 +44,13 @@ def patience() -> float:
         ) from None
 
 
-def _entry_point() -> Callable[..., tuple[bool, Any]]:
+def _entry_point() -> Callable[..., Answer]:
     """What workers call. A nested function is pickled by value, so it runs without this package.
 
     Errors come back as values: Dask logs a failed task's arguments, which may hold credentials.
     """
 
-    def propagate_task(version: str, task: bytes, item: bytes, pieces: Any) -> tuple[bool, Any]:
+    def propagate_task(version: str, task: bytes, item: bytes, arrays: object) -> Answer:
         import pickle
         import socket
         import traceback
@@ -67,7 +67,7 @@ def _entry_point() -> Callable[..., tuple[bool, Any]]:
         if __version__ != version:
             return False, f"{worker} has propagate {__version__}. Install {version} there, as here."
         try:
-            return True, pickle.loads(task)(pickle.loads(item), pieces)
+            return True, pickle.loads(task)(pickle.loads(item), arrays)
         except PropagateError as error:
             return False, str(error)
         except Exception:
@@ -77,34 +77,35 @@ def _entry_point() -> Callable[..., tuple[bool, Any]]:
 
 
 def run_on_cluster(
-    client: Any,
-    task: Callable[..., T],
-    arguments: Iterable[tuple[Any, Mapping[str, Any]]],
-    sink: Callable[[T], None],
-    on_lost: Callable[[Any, str], T] | None,
+    client: distributed.Client,
+    task: Callable[[Item, ArrayChunks], Result],
+    items: Iterable[tuple[Item, ArrayChunks]],
+    collect: Callable[[Result], None],
+    on_lost: Callable[[Item, str], Result] | None,
 ) -> None:
-    entry, packed, waiting = _entry_point(), cloudpickle.dumps(task), iter(arguments)
+    entry, pickled_task, waiting = _entry_point(), cloudpickle.dumps(task), iter(items)
     capacity = _Capacity(client)
-    running: dict[Any, Any] = {}
+    running: dict[distributed.Future[Answer], Item] = {}
 
-    def submit(item: Any, pieces: Mapping[str, Any]) -> Any:
-        args = __version__, packed, cloudpickle.dumps(item), pieces
+    def submit(item: Item, arrays: ArrayChunks) -> distributed.Future[Answer]:
+        args = __version__, pickled_task, cloudpickle.dumps(item), arrays
         key = f"propagate-{uuid.uuid4().hex}"
-        if any(map(is_lazy, pieces.values())):
-            return client.compute(dask.delayed(entry)(*args, dask_key_name=key))  # type: ignore[attr-defined]
-        return client.submit(entry, *args, key=key)
+        with _talking_to(client):
+            if any(map(is_lazy, arrays.values())):
+                return client.compute(delayed(entry)(*args, dask_key_name=key))  # type: ignore[no-any-return]
+            return client.submit(entry, *args, key=key)
 
     try:
         while True:
             room = _TASKS_PER_THREAD * capacity.threads() - len(running)
-            running |= {
-                submit(item, pieces): item for item, pieces in islice(waiting, max(room, 0))
-            }
+            for item, arrays in islice(waiting, max(room, 0)):
+                running[submit(item, arrays)] = item
             if not running:
                 return
             for future in _finished(client, running):
                 try:
-                    succeeded, result = future.result(max(patience(), _POLL_SECONDS))
+                    with _talking_to(client):
+                        succeeded, result = future.result(max(timeout_seconds(), _POLL_SECONDS))
                 except TimeoutError:  # its worker has died since, and it is being computed again
                     continue
                 except distributed.KilledWorker:
@@ -118,20 +119,49 @@ def run_on_cluster(
                     raise PropagateError(result)
                 del running[future]
                 future.release()
-                sink(result)
-    except _DISCONNECTED as error:
-        raise _lost(error) from None
+                collect(result)
     finally:
         for future in running:
             future.release()
 
 
-def _finished(client: Any, running: Iterable[Any]) -> list[Any]:
+def _finished(
+    client: distributed.Client, running: Iterable[distributed.Future[Answer]]
+) -> list[distributed.Future[Answer]]:
     try:
-        with client.as_current():
+        with _talking_to(client), client.as_current():
             return list(distributed.wait(list(running), _POLL_SECONDS, "FIRST_COMPLETED").done)
     except TimeoutError:
         return []
+
+
+@contextmanager
+def _talking_to(client: distributed.Client) -> Iterator[None]:
+    """Around every call to the client.
+
+    What a dying scheduler raises depends on the instant: a closed or refused connection, a
+    cancelled future, an attribute that has become None. So the scheduler is asked, and the error
+    is passed on as it is only if it answers.
+    """
+    try:
+        yield
+    except (Exception, distributed.CancelledError) as error:
+        if isinstance(error, TimeoutError) and client.status == "running":
+            raise  # the caller asks for the cluster's threads next, which notices a loss
+        if isinstance(error, distributed.CancelledError):
+            raise _lost(error) from None
+        _count_threads(client)
+        raise
+
+
+def _count_threads(client: distributed.Client) -> int:
+    try:
+        if client.status != "running":
+            raise OSError(f"the client is {client.status}")
+        threads = client.sync(client.scheduler.ncores, callback_timeout=timeout_seconds())  # type: ignore[union-attr]
+    except (OSError, RuntimeError, AttributeError, distributed.CancelledError) as error:
+        raise _lost(error) from None
+    return sum(threads.values())
 
 
 def _lost(error: BaseException) -> PropagateError:
@@ -144,31 +174,23 @@ def _lost(error: BaseException) -> PropagateError:
 class _Capacity:
     """The cluster's threads, looked up about once a second."""
 
-    def __init__(self, client: Any) -> None:
+    def __init__(self, client: distributed.Client) -> None:
         self._client = client
+        self._address = getattr(client.scheduler, "address", "ADDRESS")
         self._threads, self._asked = 0, -_POLL_SECONDS
 
     def threads(self) -> int:
         if time.monotonic() - self._asked < _POLL_SECONDS:
             return self._threads
-        deadline = time.monotonic() + patience()
-        while not (threads := self._ask()):
+        deadline = time.monotonic() + timeout_seconds()
+        while not (threads := _count_threads(self._client)):
             if time.monotonic() > deadline:
                 state = "lost all its workers" if self._threads else "has no workers"
                 raise PropagateError(
-                    f"the cluster {state}, and none came in {patience():g} s. Start one with "
-                    f"`dask worker {self._client.scheduler.address}`, or wait longer by "
+                    f"the cluster {state}, and none came in {timeout_seconds():g} s. Start one "
+                    f"with `dask worker {self._address}`, or wait longer by "
                     f"setting {TIMEOUT_VARIABLE}."
                 )
             time.sleep(0.1)
         self._threads, self._asked = threads, time.monotonic()
         return threads
-
-    def _ask(self) -> int:
-        client = self._client
-        try:
-            if client.status != "running":
-                raise OSError(f"the client is {client.status}")
-            return sum(client.sync(client.scheduler.ncores, callback_timeout=patience()).values())
-        except (OSError, RuntimeError) as error:
-            raise _lost(error) from None

@@ -18,7 +18,7 @@ from propagate.engine.progress import progress_bar
 from propagate.errors import PropagateError
 from propagate.raster.array import Array, cut, is_lazy
 from propagate.raster.window import Shape, Window, window_count, windows
-from propagate.sources.gdal_settings import small_cache
+from propagate.sources.handles import many_reads
 
 T = TypeVar("T")
 
@@ -65,7 +65,7 @@ def run_chunks(
     """The sink is called once per chunk, in any order, by one thread at a time."""
     shape = chunks.chunk_shape(plan, execution.chunks)
     total = window_count(plan.frame.shape, shape)
-    with progress_bar(total, "chunks", execution.progress) as advance, small_cache:
+    with progress_bar(total, "chunks", execution.progress) as advance, many_reads():
 
         def deliver(result: T) -> None:
             sink(result)

@@ -15,7 +15,11 @@ from propagate.raster.codes import Range
 from propagate.raster.frame import Frame
 from propagate.raster.window import Window
 from propagate.sources.field import Field
+from propagate.sources.identity import Identity
 from propagate.stages.constant import Constant
+
+ArrayChunks = Mapping[str, Array]
+"""One window of each operand that is the user's own array. In a graph they are still lazy."""
 
 
 class Outcome(NamedTuple):
@@ -86,6 +90,10 @@ class Plan:
         """The user's own arrays, with the plan's dimensions. Those they lack have length 1."""
         held = {name: one for name, one in self.fields.items() if one.array is not None}
         return {name: self._align(one, one.array) for name, one in held.items()}
+
+    def identities(self) -> list[Identity]:
+        """Of every file that the plan reads."""
+        return [identity for one in self.fields.values() for identity in one.identities()]
 
     def descriptions(self) -> dict[str, str]:
         """How each operand is decoded."""

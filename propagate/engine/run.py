@@ -63,6 +63,8 @@ def run(
                 sink.write(payload)
 
     run_chunks(plan, task, collect, execution)
+    for identity in plan.identities():
+        identity.files.require_unchanged()
     seconds = time.perf_counter() - started
     return [
         _report(plan, product, summary, _verification(summary, verify, excuse), packing, seconds)

@@ -17,7 +17,7 @@ from propagate.raster.array import Array, cut, on_host
 from propagate.raster.block import Block
 from propagate.raster.packing import Packing
 from propagate.raster.window import Shape, Window, extent, shifted, windows
-from propagate.sources.gdal_settings import small_cache
+from propagate.sources.handles import many_reads
 
 Encoder = Callable[[Array, Window], Any]
 """Turns part of a result into what its writer stores."""
@@ -90,7 +90,7 @@ class ChunkTask:
     def __call__(self, window: Window, pieces: Mapping[str, Array]) -> ChunkResult:
         plan = self.plan
         result = ChunkResult([Summary() for _ in plan.products], [[] for _ in plan.products])
-        with small_cache:
+        with many_reads():
             blocks = plan.read(window, pieces)
             for part in windows(extent(window), self.part):
                 own = {name: block[part] for name, block in blocks.items()}

@@ -14,12 +14,13 @@ import numpy as np
 import rasterio
 import rasterio.shutil
 from affine import Affine
+from rasterio.io import DatasetReader
 
 from propagate.errors import PropagateError, unknown
 from propagate.output.draft import Stage
 from propagate.output.geotiff import GeoTiffWriter, Tiles
 from propagate.output.target import Target
-from propagate.output.variable import Layer
+from propagate.output.variable import Variable
 from propagate.raster.grid import Grid
 from propagate.raster.window import windows
 from propagate.sources.gdal_errors import GDAL_ERRORS, gdal_reason
@@ -33,23 +34,23 @@ _LOSSLESS_OPTIONS = {
 }
 
 
-def gtiff_defaults(layer: Layer) -> dict[str, str]:
+def gtiff_defaults(variable: Variable) -> dict[str, str]:
     """The creation options that describe what `GeoTiffWriter` makes."""
     return {
         "TILED": "YES",
-        "BLOCKXSIZE": str(layer.tile),
-        "BLOCKYSIZE": str(layer.tile),
+        "BLOCKXSIZE": str(variable.tile),
+        "BLOCKYSIZE": str(variable.tile),
         "INTERLEAVE": "BAND",
         "COMPRESS": "DEFLATE",
         "ZLEVEL": "1",
-        "PREDICTOR": "2" if layer.packing else "3",
+        "PREDICTOR": "2" if variable.packing else "3",
     }
 
 
-def _options(target: Target, layer: Layer, threads: int) -> dict[str, str]:
+def _options(target: Target, variable: Variable, threads: int) -> dict[str, str]:
     given = target.creation_options
     if target.format == "GTiff":
-        defaults = gtiff_defaults(layer)
+        defaults = gtiff_defaults(variable)
         if given.get("TILED", "YES").upper() in ("NO", "FALSE", "OFF"):
             del defaults["BLOCKXSIZE"], defaults["BLOCKYSIZE"]
     elif target.format == "COG":
@@ -68,7 +69,7 @@ def _options(target: Target, layer: Layer, threads: int) -> dict[str, str]:
     return defaults | {"BIGTIFF": "IF_SAFER", "NUM_THREADS": str(threads)} | dict(given)
 
 
-def try_options(target: Target, layer: Layer) -> None:
+def try_options(target: Target, variable: Variable) -> None:
     """On a small raster, before the work. GDAL only warns of an option that it will ignore."""
     if target.format in ("GTiff", "COG") and not target.creation_options:
         return
@@ -77,7 +78,12 @@ def try_options(target: Target, layer: Layer) -> None:
         _Complaints(),
         logging.getLogger("rasterio"),
     )
-    profile = {"width": 16, "height": 16, "count": min(layer.frame.bands, 5), "dtype": layer.dtype}
+    profile = {
+        "width": 16,
+        "height": 16,
+        "count": min(variable.frame.bands, 5),
+        "dtype": variable.dtype,
+    }
     with tempfile.TemporaryDirectory() as scratch:
         source, trial = (
             os.path.join(scratch, name) for name in ("source", os.path.basename(target.path))
@@ -86,7 +92,9 @@ def try_options(target: Target, layer: Layer) -> None:
         rasterio.open(source, "w", "GTiff", **grid, **profile).close()
         logger.addHandler(complaints)
         try:
-            rasterio.shutil.copy(source, trial, driver, strict=True, **_options(target, layer, 1))
+            rasterio.shutil.copy(
+                source, trial, driver, strict=True, **_options(target, variable, 1)
+            )
         except GDAL_ERRORS as error:
             complaints.messages.append(gdal_reason(error))
         finally:
@@ -99,11 +107,11 @@ def try_options(target: Target, layer: Layer) -> None:
 
 
 class ConvertingWriter:
-    def __init__(self, stage: Stage, layer: Layer, target: Target, threads: int) -> None:
+    def __init__(self, stage: Stage, variable: Variable, target: Target, threads: int) -> None:
         self._source, self._path = os.path.join(stage.scratch, "source.tif"), stage.path
-        self._driver, self._options = _driver(target.format), _options(target, layer, threads)
+        self._driver, self._options = _driver(target.format), _options(target, variable, threads)
         self._threads = str(threads)
-        self._inner = GeoTiffWriter(self._source, layer, final=False)
+        self._inner = GeoTiffWriter(self._source, variable, final=False)
         self.encoder = self._inner.encoder
 
     def write(self, tiles: Tiles) -> None:
@@ -157,7 +165,7 @@ class ConvertingWriter:
         self._inner.close()
 
 
-def _read(dataset: Any, part: tuple[slice, ...]) -> Any:
+def _read(dataset: DatasetReader, part: tuple[slice, ...]) -> Any:
     window = tuple((along.start, along.stop) for along in part[1:])
     return dataset.read(part[0].stop, window=window, masked=True).astype(float).filled(np.nan)
 

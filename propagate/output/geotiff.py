@@ -21,7 +21,7 @@ import tifffile
 from isal import igzip_lib, isal_zlib
 
 from propagate.errors import PropagateError
-from propagate.output.variable import Layer
+from propagate.output.variable import Variable
 from propagate.raster.array import Array
 from propagate.raster.frame import Frame
 from propagate.raster.grid import MAX_BANDS, Grid
@@ -105,13 +105,15 @@ def grid_for_gdal(frame: Frame, name: str) -> Grid:
 
 
 class GeoTiffWriter:
-    def __init__(self, path: str, layer: Layer, bigtiff: bool = False, final: bool = True) -> None:
+    def __init__(
+        self, path: str, variable: Variable, bigtiff: bool = False, final: bool = True
+    ) -> None:
         """A file that is not `final` is only converted, which is quicker uncompressed."""
-        self._path, self._layer, self._final = path, layer, final
-        self.encoder = TileEncoder(layer.frame.shape, layer.tile, layer.nodata, final)
+        self._path, self._variable, self._final = path, variable, final
+        self.encoder = TileEncoder(variable.frame.shape, variable.tile, variable.nodata, final)
         count = math.prod(self.encoder.grid)
         self._big = (
-            bigtiff or count * layer.tile**2 * np.dtype(layer.dtype).itemsize > _CLASSIC_LIMIT
+            bigtiff or count * variable.tile**2 * np.dtype(variable.dtype).itemsize > _CLASSIC_LIMIT
         )
         self._create()
         self._offsets, self._counts = np.zeros(count, np.int64), np.zeros(count, np.int64)
@@ -121,22 +123,22 @@ class GeoTiffWriter:
         self._syncs: list[Future[None]] = []
 
     def _create(self) -> None:
-        layer = self._layer
-        grid = grid_for_gdal(layer.frame, os.path.basename(self._path))
+        variable = self._variable
+        grid = grid_for_gdal(variable.frame, os.path.basename(self._path))
         with rasterio.open(
             self._path,
             "w",
             driver="GTiff",
-            count=layer.frame.bands,
-            dtype=layer.dtype,
-            nodata=layer.nodata,
+            count=variable.frame.bands,
+            dtype=variable.dtype,
+            nodata=variable.nodata,
             **grid.profile(),
             tiled=True,
-            blockxsize=layer.tile,
-            blockysize=layer.tile,
+            blockxsize=variable.tile,
+            blockysize=variable.tile,
             interleave="band",
             photometric="minisblack",
-            **{"compress": "deflate", "predictor": 2 if layer.packing else 3}
+            **{"compress": "deflate", "predictor": 2 if variable.packing else 3}
             if self._final
             else {},
             endianness="little",
@@ -144,15 +146,15 @@ class GeoTiffWriter:
             sparse_ok=True,
         ) as dataset:
             dataset.update_tags(
-                long_name=layer.long_name, **{"AREA_OR_POINT": "Point"} if grid.point else {}
+                long_name=variable.long_name, **{"AREA_OR_POINT": "Point"} if grid.point else {}
             )
-            if any(descriptions := layer.frame.band_descriptions()):
+            if any(descriptions := variable.frame.band_descriptions()):
                 dataset.descriptions = descriptions
-            if layer.units:
-                dataset.units = [layer.units] * dataset.count
-            if layer.packing:
-                dataset.scales = [layer.packing.scale] * dataset.count
-                dataset.offsets = [layer.packing.offset] * dataset.count
+            if variable.units:
+                dataset.units = [variable.units] * dataset.count
+            if variable.packing:
+                dataset.scales = [variable.packing.scale] * dataset.count
+                dataset.offsets = [variable.packing.offset] * dataset.count
 
     def write(self, tiles: Tiles) -> None:
         start = self._file.tell()
@@ -190,7 +192,7 @@ class GeoTiffWriter:
         known, (down, across), side = (
             sorted(self._checksums),
             self.encoder.grid[-2:],
-            self._layer.tile,
+            self._variable.tile,
         )
         with rasterio.open(self._path, driver="GTiff") as dataset:
             if not tags.items() <= dataset.tags().items():

@@ -10,7 +10,7 @@ from propagate.raster.packing import Packing
 
 
 @dataclass(frozen=True)
-class Layer:
+class Variable:
     frame: Frame
     """With rows and columns last."""
     dtype: str

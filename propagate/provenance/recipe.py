@@ -10,18 +10,19 @@ from typing import Any
 from propagate.engine.plan import Plan, Product
 from propagate.errors import PropagateError, redact
 from propagate.sources.field import Field
-from propagate.sources.identity import fingerprint
+from propagate.sources.identity import what_changed
 from propagate.sources.paths import is_local
 from propagate.version import __version__
 
-FORMAT = 1
+FORMAT = 2
 TAG = "propagate_recipe"
 VERIFICATION_TAG = "propagate_verification"
 
 Recipe = dict[str, Any]
+"""Parsed JSON, with the keys that docs/outputs.md lists."""
+OperandEntry = dict[str, Any]
 
 _REQUIRED = {"model": str, "options": dict, "operands": dict, "output": dict, "backend": str}
-_INCIDENTAL = ("propagate", "backend", "job")
 
 
 def describe(plan: Plan, product: Product, folder: str, output: Mapping[str, Any]) -> Recipe | None:
@@ -39,15 +40,14 @@ def describe(plan: Plan, product: Product, folder: str, output: Mapping[str, Any
     return dict(json.loads(json.dumps(recipe)))
 
 
-def _operand(field: Field, folder: str) -> dict[str, Any]:
+def _operand(field: Field, folder: str) -> OperandEntry:
     if field.origin is None or field.origin.relabelled:
         return {"array": str(field)}
     origin, path = field.origin, field.origin.spec.path
-    entry: dict[str, Any] = {
+    entry: OperandEntry = {
         "path": relative(path, folder) if is_local(path) else redact(path),
         "keys": origin.spec.keys(),
-        "decoding": field.decoding_digest(),
-        "fingerprint": fingerprint(origin.files),
+        "identity": origin.identity.record(),
     }
     if origin.like is not None:
         entry |= {"like": origin.like.to_dict(), "resampling": origin.resampling}
@@ -84,11 +84,25 @@ def loads(text: str | None, name: str) -> Recipe:
 
 
 def gives_same_pixels(old: Recipe, new: Recipe) -> bool:
-    """Never true of remote inputs, whose content is not known."""
+    """Never true of remote inputs, or of format 1, whose identities say too little to be sure."""
+    if _without_inputs(old) != _without_inputs(new):
+        return False
+    for name, entry in new["operands"].items():
+        if "value" in entry:
+            continue
+        if "identity" not in entry or entry["identity"]["files"] is None:
+            return False
+        if what_changed(old["operands"][name]["identity"], entry["identity"]):
+            return False
+    return True
 
-    def essence(recipe: Recipe) -> tuple[Recipe, bool]:
-        kept = {key: value for key, value in recipe.items() if key not in _INCIDENTAL}
-        return kept, recipe["backend"] == "reference"
 
-    known = all("value" in entry or entry.get("fingerprint") for entry in new["operands"].values())
-    return known and essence(old) == essence(new)
+def _without_inputs(recipe: Recipe) -> Recipe:
+    """All that decides the pixels, apart from the identities of the inputs."""
+    essence = {key: value for key, value in recipe.items() if key not in ("propagate", "job")}
+    essence["backend"] = recipe["backend"] == "reference"  # the others give the same bits
+    essence["operands"] = {
+        name: {key: value for key, value in entry.items() if key != "identity"}
+        for name, entry in recipe["operands"].items()
+    }
+    return essence

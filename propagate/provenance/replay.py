@@ -14,9 +14,10 @@ from propagate.models.expression import calc_model
 from propagate.models.operands import Opening
 from propagate.models.planner import make_plan
 from propagate.models.sensitivity import sigma_name
+from propagate.provenance.format1 import what_changed_since_format1
 from propagate.provenance.recipe import Recipe
 from propagate.raster.grid import Grid
-from propagate.sources.identity import fingerprint
+from propagate.sources.identity import what_changed
 from propagate.sources.paths import locate
 from propagate.sources.spec import file_spec
 from propagate.stages.constant import parse_constant
@@ -66,13 +67,19 @@ def _operand(key: str, entry: dict[str, Any], folder: str, name: str) -> Any:
         field = Opening(folder, like, entry.get("resampling", "nearest")).open(spec, direct=False)
     except PropagateError as error:
         raise PropagateError(f"cannot verify {name} without its input {key}. {error}") from error
-    files = field.origin.files if field.origin else ()
-    if (fingerprint(files), field.decoding_digest()) != (entry["fingerprint"], entry["decoding"]):
+    (identity,) = field.identities()
+    if "identity" in entry:
+        changed = what_changed(entry["identity"], identity.record())
+        is_known = entry["identity"]["files"] is not None
+    else:
+        changed = what_changed_since_format1(entry, identity)
+        is_known = entry["fingerprint"] is not None
+    if changed:
         raise PropagateError(
-            f"{spec.name} has changed since {name} was made from it, so the two cannot be "
-            "compared. Make the output again."
+            f"{spec.name} has changed since {name} was made from it, in {changed}, so the two "
+            "cannot be compared. Make the output again."
         )
-    if not files:
+    if not is_known:
         remark = f"{spec.name} is not a local file, so a change to it would show as wrong pixels."
         field = replace(field, warnings=(*field.warnings, remark))
     return field

@@ -12,10 +12,9 @@ from propagate.sources.gdal_errors import reading
 
 def read_tags(path: str) -> dict[str, str]:
     if is_store(path):
-        from propagate.sources.stores import open_dataset
+        from propagate.sources.stores import read_attributes
 
-        with open_dataset(path, path) as store:
-            return {str(name).lower(): str(value) for name, value in store.attrs.items()}
+        return {name.lower(): value for name, value in read_attributes(path).items()}
     with reading(path, path), rasterio.open(path) as dataset:
         return {name.lower(): value for name, value in dataset.tags().items()}
 

@@ -66,7 +66,7 @@ class Frame:
         """Whether the two have the same dimensions and grid."""
         if self.dims != other.dims or self.grid is None or other.grid is None:
             return self.dims == other.dims and self.grid is other.grid
-        return bool(self.grid.crs) == bool(other.grid.crs) and not self.grid.difference(other.grid)
+        return self.grid.is_same(other.grid)
 
     def without(self, dim: str) -> Frame:
         sizes = {name: size for name, size in self.sizes.items() if name != dim}

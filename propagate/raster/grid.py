@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import json
 import math
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, TypedDict
 
 import numpy as np
 from affine import Affine
 from rasterio.control import GroundControlPoint
 from rasterio.crs import CRS
+from rasterio.io import DatasetReader
 from rasterio.rpc import RPC
 
 from propagate.errors import PropagateError
@@ -23,6 +24,18 @@ MAX_SIDE, MAX_PIXELS, MAX_BANDS = 2**21, 2**40, 65_535
 
 Transform = tuple[float, ...]
 """a, b, c, d, e, f, with x = a·column + b·row + c and y = d·column + e·row + f at pixel corners."""
+
+
+class GridRecord(TypedDict):
+    """A grid as JSON."""
+
+    height: int
+    width: int
+    transform: list[float] | None
+    crs: str | None
+    gcps: list[list[float]]
+    rpcs: str | None
+    point: bool
 
 
 @dataclass(frozen=True)
@@ -42,7 +55,7 @@ class Grid:
     """In pixels. Coarser only where the grid was found from float32 coordinates."""
 
     @classmethod
-    def of(cls, dataset: Any) -> Grid:
+    def of(cls, dataset: DatasetReader) -> Grid:
         """Of an open rasterio dataset."""
         points, points_crs = dataset.gcps
         crs = dataset.crs or points_crs
@@ -56,14 +69,28 @@ class Grid:
             dataset.tags().get("AREA_OR_POINT", "").lower() == "point",
         )
 
-    def to_dict(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self).items() if key != "precision"}
+    def to_dict(self) -> GridRecord:
+        return {
+            "height": self.height,
+            "width": self.width,
+            "transform": list(self.transform) if self.transform else None,
+            "crs": self.crs,
+            "gcps": [list(point) for point in self.gcps],
+            "rpcs": self.rpcs,
+            "point": self.point,
+        }
 
     @classmethod
-    def from_dict(cls, stored: dict[str, Any]) -> Grid:
-        grid = cls(**stored)
-        transform = grid.transform and tuple(grid.transform)
-        return replace(grid, transform=transform, gcps=tuple(map(tuple, grid.gcps)))
+    def from_dict(cls, stored: GridRecord) -> Grid:
+        return cls(
+            stored["height"],
+            stored["width"],
+            tuple(stored["transform"]) if stored["transform"] else None,
+            stored["crs"],
+            tuple(map(tuple, stored["gcps"])),
+            stored["rpcs"],
+            stored["point"],
+        )
 
     @property
     def affine(self) -> Affine:
@@ -132,6 +159,10 @@ class Grid:
         if self.transform is None and not _close(self._ties(), other._ties()):
             return "their ground control points or RPCs differ"
         return None
+
+    def is_same(self, other: Grid) -> bool:
+        """Whether the two are one grid, and neither has a CRS that the other lacks."""
+        return bool(self.crs) == bool(other.crs) and self.difference(other) is None
 
     def _ties(self) -> list[float]:
         rpcs = json.loads(self.rpcs or "{}")

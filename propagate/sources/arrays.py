@@ -42,7 +42,7 @@ def from_labelled(array: Any, name: str) -> Field:
     if isinstance(opened, Field) and (len(opened.encodings) == 1 or "band" in frame.dims):
         origin = opened.origin
         if origin is not None and units != opened.units:
-            origin = replace(origin, spec=replace(origin.spec, units=units or "1"))
+            origin = origin.with_units(units or "1")
         if origin is not None and not frame.places_like(opened.frame):
             origin = replace(origin, relabelled=True)
         return replace(opened.with_frame(frame), units=units, origin=origin, chunks=array.chunks)

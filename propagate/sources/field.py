@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import json
-import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Protocol
@@ -16,6 +14,7 @@ from propagate.raster.encoding import Encoding, stack
 from propagate.raster.frame import Frame
 from propagate.raster.grid import Grid
 from propagate.raster.window import Window
+from propagate.sources.identity import Identity
 from propagate.sources.spec import FileSpec
 
 
@@ -31,12 +30,19 @@ class Origin:
     """How to open a field again."""
 
     spec: FileSpec
-    files: tuple[str, ...]
-    """The local files that its pixels or their meaning come from."""
+    identity: Identity
     like: Grid | None = None
     resampling: str = "nearest"
     relabelled: bool = False
     """Whether the user has since given it another grid or other dimensions."""
+
+    def with_units(self, units: str) -> Origin:
+        """As if the file had been opened with `units=`."""
+        return replace(
+            self,
+            spec=replace(self.spec, units=units),
+            identity=replace(self.identity, units=units),
+        )
 
 
 @dataclass(frozen=True)
@@ -81,11 +87,9 @@ class Field:
         blocks = {names[dim]: size for dim, size in self.blocks.items() if dim in names}
         return replace(self, frame=frame, blocks=blocks)
 
-    def decoding_digest(self) -> str:
-        """Changes with the scale, offset, masks or units, which a sidecar may hold."""
-        stored: Field = getattr(self.source, "field", self)  # a warp's own values are plain
-        parts = [(float(e.scale), float(e.offset), e.masked) for e in stored.encodings]
-        return f"{zlib.crc32(json.dumps([parts, self.units]).encode()):08x}"
+    def identities(self) -> list[Identity]:
+        """Of the files that this field reads. An array has none."""
+        return [self.origin.identity] if self.origin else []
 
     def __str__(self) -> str:
         units = [f"in {self.units}"] if self.units else []

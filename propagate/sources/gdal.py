@@ -6,11 +6,12 @@ import os
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
 
 import numpy as np
 import rasterio
 from rasterio.enums import ColorInterp, MaskFlags
+from rasterio.io import DatasetReader
 
 from propagate.errors import PropagateError
 from propagate.raster.array import Array
@@ -20,14 +21,16 @@ from propagate.raster.window import Window
 from propagate.sources import tiff_tiles
 from propagate.sources.field import Field, Origin
 from propagate.sources.gdal_errors import reading
+from propagate.sources.gdal_files import files_of
 from propagate.sources.gdal_settings import Settings, configured, current_settings
 from propagate.sources.handles import per_thread
-from propagate.sources.identity import Stamp
+from propagate.sources.identity import Files, Identity
 from propagate.sources.metadata import Declared, decoding, require_real, tag_numbers, tagged_units
-from propagate.sources.paths import is_local
 from propagate.sources.spec import FileSpec
 
 _SAMPLE_SIDE = 512
+_MASKS_OF_NO_BAND = {MaskFlags.all_valid, MaskFlags.nodata, MaskFlags.alpha}
+"""A band with none of these flags has a mask band, in the file or beside it."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class GdalSource:
     bands: tuple[int, ...]
     alpha: int | None
     has_mask: bool
-    stamp: Stamp | None
+    files: Files
     settings: Settings
     direct: bool
     """Whether this is a local TIFF, whose tiles may be simple enough to read without GDAL."""
@@ -45,47 +48,49 @@ class GdalSource:
     """Handles belong to one opening, so that a worker never serves a replaced file's pixels."""
 
     def read(self, window: Window) -> tuple[Array, Array | None]:
-        if self.stamp is not None:
-            self.stamp.require_unchanged()
         *stack, rows, columns = window
         bands = self.bands[stack[0]] if stack else self.bands
-        area = (rows.start, rows.stop), (columns.start, columns.stop)
-        codes = mask = None
-        with reading(self.path, self.name):
-            if self.direct:
-                codes = tiff_tiles.read(self.path, self.token, bands, rows, columns)
-            if codes is None or self.alpha or self.has_mask:
-                with configured(self.settings):
-                    dataset = per_thread(
-                        self.token, lambda: rasterio.open(self.path, sharing=False)
-                    )
-                    codes = dataset.read(list(bands), window=area) if codes is None else codes
-                    mask = self._mask(dataset, bands, area)
+        with self.files.watched(), reading(self.path, self.name):
+            codes, mask = self._read(bands, rows, columns)
         return (codes, mask) if stack else (codes[0], None if mask is None else mask[0])
 
-    def _mask(self, dataset: Any, bands: Sequence[int], area: Any) -> Array | None:
-        mask = dataset.read_masks(list(bands), window=area) == 0 if self.has_mask else None
-        if self.alpha is None:
-            return mask
-        # GDAL's own mask ignores alpha where there is a nodata value too, or more than four bands.
-        clear = dataset.read([self.alpha], window=area) == 0
-        return clear if mask is None else mask | clear
+    def _read(
+        self, bands: Sequence[int], rows: slice, columns: slice
+    ) -> tuple[Array, Array | None]:
+        codes = None
+        if self.direct:
+            codes = tiff_tiles.read(self.path, self.token, bands, rows, columns)
+        if codes is not None and not (self.alpha or self.has_mask):
+            return codes, None
+        area = (rows.start, rows.stop), (columns.start, columns.stop)
+        with configured(self.settings):
+            dataset = per_thread(self.token, lambda: rasterio.open(self.path, sharing=False))
+            if codes is None:
+                codes = dataset.read(list(bands), window=area)
+            mask = dataset.read_masks(list(bands), window=area) == 0 if self.has_mask else None
+            if self.alpha is not None:
+                # GDAL's own mask ignores alpha beside a nodata value, or more than four bands.
+                clear = dataset.read([self.alpha], window=area) == 0
+                mask = clear if mask is None else mask | clear
+        return codes, mask
 
 
 def open_gdal(spec: FileSpec, direct: bool = True) -> Field:
     """`direct=False` leaves all reading to GDAL."""
     settings = current_settings()
-    with reading(spec.path, spec.name), configured(settings):
-        stamp = Stamp.of(spec.path) if os.path.isfile(spec.path) else None
+    # A file that is replaced while it is being opened would get its successor's identity.
+    named = Files.of([spec.path] if os.path.isfile(spec.path) else [])
+    with named.watched(), reading(spec.path, spec.name), configured(settings):
         with rasterio.open(spec.path, sharing=False) as dataset:
             if spec.var is None and (dataset.count or not dataset.subdatasets):
-                return _field(dataset, spec, spec.path, stamp, settings, direct)
+                is_local_tiff = dataset.driver == "GTiff" and bool(named.paths)
+                return _field(dataset, spec, spec.path, settings, direct and is_local_tiff)
             path = _subdataset(dataset, spec)
         with rasterio.open(path, sharing=False) as dataset:
-            return _field(dataset, spec, path, stamp, settings, direct=False)
+            return _field(dataset, spec, path, settings, direct=False)
 
 
-def _subdataset(dataset: Any, spec: FileSpec) -> str:
+def _subdataset(dataset: DatasetReader, spec: FileSpec) -> str:
     paths = {path.rpartition(":")[2].strip('"/'): path for path in dataset.subdatasets}
     if spec.var not in paths:
         listed = (
@@ -97,7 +102,7 @@ def _subdataset(dataset: Any, spec: FileSpec) -> str:
 
 
 def _field(
-    dataset: Any, spec: FileSpec, path: str, stamp: Stamp | None, settings: Settings, direct: bool
+    dataset: DatasetReader, spec: FileSpec, path: str, settings: Settings, direct: bool
 ) -> Field:
     grid = Grid.of(dataset)
     require_supported(spec.name, dataset.count, grid)
@@ -106,38 +111,47 @@ def _field(
     if len({dtypes[band - 1] for band in bands}) > 1:
         raise PropagateError(f"{spec.name} has bands of different types. Choose some with band=.")
     require_real(dtypes[bands[0] - 1], spec.name)
-    implied = {MaskFlags.all_valid, MaskFlags.nodata, MaskFlags.alpha}
-    has_mask = any(implied.isdisjoint(flags[band - 1]) for band in bands)
-    direct = direct and dataset.driver == "GTiff" and stamp is not None
-    source = GdalSource(path, spec.name, bands, alpha, has_mask, stamp, settings, direct)
+    has_mask = any(_MASKS_OF_NO_BAND.isdisjoint(flags[band - 1]) for band in bands)
+    files = files_of(dataset)
 
     declared = _declarations(dataset, bands)
     decodings = [
-        decoding(one, spec, spec.name, lambda band=band: _sample(dataset, band))  # type: ignore[misc]
+        decoding(one, spec, spec.name, partial(_sample, dataset, band))
         for band, one in zip(bands, declared, strict=True)
     ]
     encodings = tuple(one.encoding for one in decodings)
-    varies = len(set(encodings)) > 1
-    notes = [f"{len(bands)} bands" + " (the first is shown)" * varies] * (len(bands) > 1)
-    notes += [*decodings[0].notes, *["mask band"] * has_mask, *["alpha"] * (alpha is not None)]
-    block_rows, block_columns = dataset.block_shapes[bands[0] - 1]
+    if len(set(encodings)) == 1:
+        encodings = encodings[:1]
+    units = spec.units or _units(dataset, bands, declared, spec)
+    descriptions = dataset.descriptions
+    labels = tuple(descriptions[band - 1] or "" for band in bands)
+
+    notes = list(decodings[0].notes)
+    if len(bands) > 1:
+        remark = " (the first is shown)" if len(encodings) > 1 else ""
+        notes.insert(0, f"{len(bands)} bands{remark}")
+    if has_mask:
+        notes.append("mask band")
+    if alpha is not None:
+        notes.append("alpha")
+    rows, columns = dataset.block_shapes[bands[0] - 1]
     interleaved = dataset.tags(ns="IMAGE_STRUCTURE").get("INTERLEAVE") == "PIXEL"
     return Field(
         spec.name,
-        _frame(dataset, bands, grid),
+        _frame(bands, labels, grid),
         declared[0].code_dtype,
-        source,
-        encodings=encodings if varies else encodings[:1],
-        units=spec.units or _units(dataset, bands, declared, spec),
+        GdalSource(path, spec.name, bands, alpha, has_mask, files.for_reader(), settings, direct),
+        encodings=encodings,
+        units=units,
         long_name=declared[0].tags.get("long_name"),
-        blocks={"band": len(bands) if interleaved else 1, "y": block_rows, "x": block_columns},
-        origin=Origin(spec, () if "://" in path else _local_files(dataset)),
+        blocks={"band": len(bands) if interleaved else 1, "y": rows, "x": columns},
+        origin=Origin(spec, Identity(spec.path, files, encodings, units, grid, labels)),
         notes=tuple(notes),
         warnings=tuple(dict.fromkeys(text for one in decodings for text in one.warnings)),
     )
 
 
-def _choose_bands(dataset: Any, spec: FileSpec) -> tuple[tuple[int, ...], int | None]:
+def _choose_bands(dataset: DatasetReader, spec: FileSpec) -> tuple[tuple[int, ...], int | None]:
     roles = dict(zip(dataset.indexes, dataset.colorinterp, strict=True))
     alphas = [band for band, role in roles.items() if role == ColorInterp.alpha]
     first, last = spec.band or (1, dataset.count)
@@ -150,7 +164,7 @@ def _choose_bands(dataset: Any, spec: FileSpec) -> tuple[tuple[int, ...], int | 
     return bands, alphas[0] if alphas else None
 
 
-def _declarations(dataset: Any, bands: Sequence[int]) -> list[Declared]:
+def _declarations(dataset: DatasetReader, bands: Sequence[int]) -> list[Declared]:
     dtype, shared = np.dtype(dataset.dtypes[bands[0] - 1]), dataset.tags()
     # Each of these properties walks over all the bands.
     scales, offsets, nodata = dataset.scales, dataset.offsets, dataset.nodatavals
@@ -162,7 +176,7 @@ def _declarations(dataset: Any, bands: Sequence[int]) -> list[Declared]:
     ]
 
 
-def _nodata_as_written(dataset: Any) -> list[float | None]:
+def _nodata_as_written(dataset: DatasetReader) -> list[float | None]:
     """rasterio rounds a 64-bit code, and drops one just past its type's end. A VRT has both."""
     from xml.etree import ElementTree
 
@@ -176,14 +190,14 @@ def _nodata_as_written(dataset: Any) -> list[float | None]:
     return [numbers[0] if numbers else None for numbers in found]
 
 
-def _sample(dataset: Any, band: int) -> Array:
+def _sample(dataset: DatasetReader, band: int) -> Array:
     top, left = (max(0, (side - _SAMPLE_SIDE) // 2) for side in dataset.shape)
     bottom, right = min(dataset.height, top + _SAMPLE_SIDE), min(dataset.width, left + _SAMPLE_SIDE)
     return dataset.read(band, window=((top, bottom), (left, right)))
 
 
 def _units(
-    dataset: Any, bands: Sequence[int], declared: Sequence[Declared], spec: FileSpec
+    dataset: DatasetReader, bands: Sequence[int], declared: Sequence[Declared], spec: FileSpec
 ) -> str | None:
     own = dataset.units
     found = {own[b - 1] or tagged_units(one.tags) for b, one in zip(bands, declared, strict=True)}
@@ -196,20 +210,13 @@ def _units(
     return found.pop()
 
 
-def _frame(dataset: Any, bands: Sequence[int], grid: Grid) -> Frame:
-    sizes = {"y": grid.height, "x": grid.width}
-    dims = ("band",) * (len(bands) > 1)
-    shape = (len(bands),) * len(dims)
-    coords = {"band": Coordinate(dims, np.array(bands), binding=False)} if dims else {}
-    descriptions = dataset.descriptions
-    if any(texts := [descriptions[band - 1] or "" for band in bands]):
-        coords[DESCRIPTION] = Coordinate(dims, np.array(texts).reshape(shape), binding=False)
-    return Frame(dict(zip(dims, shape, strict=True)) | sizes, coords, grid, ("y", "x"))
-
-
-def _local_files(dataset: Any) -> tuple[str, ...]:
-    """Nothing if any part is remote. Viewers' statistics and overviews change no pixel."""
-    files = [file for file in dataset.files if not file.endswith((".aux.xml", ".ovr"))]
-    if not all(is_local(file) and os.path.exists(file) for file in files):
-        return ()
-    return tuple(os.path.abspath(file) for file in files)
+def _frame(bands: Sequence[int], descriptions: Sequence[str], grid: Grid) -> Frame:
+    """A single band has no dimension of its own, so that it goes with any stack."""
+    stack = {"band": len(bands)} if len(bands) > 1 else {}
+    coords = {}
+    if stack:
+        coords["band"] = Coordinate(("band",), np.array(bands), binding=False)
+    if any(descriptions):
+        texts = np.array(descriptions).reshape(tuple(stack.values()))
+        coords[DESCRIPTION] = Coordinate(tuple(stack), texts, binding=False)
+    return Frame(stack | {"y": grid.height, "x": grid.width}, coords, grid, ("y", "x"))

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
+
+from propagate.sources.gdal_settings import small_cache
 
 T = TypeVar("T")
 
@@ -23,3 +26,35 @@ def per_thread(key: Hashable, make: Callable[[], T]) -> T:
             cache.popitem(last=False)
     cache.move_to_end(key)
     return cache[key]
+
+
+class _KeptOpen:
+    """While any thread is within this, shared handles stay open. The last one out closes them."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._closers: dict[str, Callable[[], None]] = {}
+
+    def close_at_end(self, owner: str, close: Callable[[], None]) -> None:
+        self._closers[owner] = close
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._users += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._users -= 1
+            while self._users == 0 and self._closers:
+                self._closers.popitem()[1]()
+
+
+kept_open = _KeptOpen()
+
+
+@contextmanager
+def many_reads() -> Iterator[None]:
+    """Around a run or a chunk: files stay open between reads, and GDAL's cache stays small."""
+    with kept_open, small_cache:
+        yield

@@ -1,66 +1,206 @@
-"""Tell whether a file is still the one that was opened, or that an output was made from."""
+"""What an input consists of, and so whether it has changed.
 
+The one answer for a run, a rerun and `verify`, and to "is this output an input?".
+"""
+
+from __future__ import annotations
+
+import json
 import os
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, TypedDict
 
 from isal import isal_zlib
 
 from propagate.errors import PropagateError
+from propagate.raster.encoding import Encoding
+from propagate.raster.grid import Grid, GridRecord
+from propagate.sources import sidecars
+from propagate.sources.paths import display_name, overlaps
 
-_CHECKSUM_BUDGET = 2**30
+CHECKSUM_BUDGET = 2**30
 """Beyond this many bytes, modification times stand in for the content."""
+
+_WATCHED_AT_EACH_READ = 256
+"""Looking at more files than this would cost more than reading a chunk."""
+
+
+class FileState(NamedTuple):
+    size: int
+    modified: int
+    """In nanoseconds."""
+
+
+States = Mapping[str, FileState | str]
+"""By path. A sidecar that viewers write to has what it states in place of its size and time."""
+
+
+class IdentityRecord(TypedDict):
+    """An identity as a recipe stores it. It survives copying the files elsewhere."""
+
+    files: str | None
+    encoding: str
+    labels: str
+    grid: GridRecord | None
 
 
 @dataclass(frozen=True)
-class Stamp:
-    """A local file as it was when it was opened."""
+class Files:
+    """The local files that an input's pixels come from, as they were when it was opened."""
 
-    path: str
-    size: int
-    modified: int
+    paths: tuple[str, ...]
+    """A folder stands for all that is in it."""
+    states: States
+    is_complete: bool = True
+    """False if some of the pixels come from where no change can be seen, such as a server."""
 
     @classmethod
-    def of(cls, path: str) -> "Stamp":
-        status = os.stat(path)
-        return cls(path, status.st_size, status.st_mtime_ns)
+    def of(cls, paths: Iterable[str], is_complete: bool = True) -> Files:
+        paths = tuple(dict.fromkeys(paths))
+        return cls(paths, _survey(paths), is_complete)
 
     def require_unchanged(self) -> None:
-        try:
-            unchanged = self == Stamp.of(self.path)
-        except OSError as error:
+        now = _survey(self.paths)
+        if now == self.states:
+            return
+        path = next(p for p in (*self.states, *now) if now.get(p) != self.states.get(p))
+        if not (os.path.exists(path) or sidecars.is_pam(path)):
             raise PropagateError(
-                f"cannot see {self.path} from {socket.gethostname()}: {error.strerror}. "
-                "On a cluster, every worker needs the inputs at the same path."
-            ) from None
-        if not unchanged:
-            raise PropagateError(f"{self.path} has changed since it was opened. Open it again.")
+                f"cannot see {path} from {socket.gethostname()}, though it was there when it was "
+                "opened. On a cluster, every worker needs the inputs at the same path."
+            )
+        raise PropagateError(
+            f"{display_name(path)} has changed since it was opened. Open it again."
+        )
+
+    def for_reader(self) -> Files:
+        """What each read carries and looks at: all of these, or of very many only the first.
+
+        A run looks at all of them once more when it ends.
+        """
+        if len(self.states) <= _WATCHED_AT_EACH_READ:
+            return self
+        first, state = next(iter(self.states.items()))
+        return Files((first,), {first: state}, is_complete=False)
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        """Around a read. A change is named as such, also where it has made the read fail."""
+        self.require_unchanged()
+        try:
+            yield
+        finally:
+            self.require_unchanged()
+
+    @cached_property
+    def checksum(self) -> str | None:
+        """A short text that changes with the content. None if not all of that can be seen."""
+        if not (self.is_complete and self.states):
+            return None
+        files = {path: state for path, state in self.states.items() if isinstance(state, FileState)}
+        size = sum(state.size for state in files.values())
+        # In a store, a chunk's name says where it lies.
+        layout = [
+            (self._name_in_folder(path), state.size if isinstance(state, FileState) else state)
+            for path, state in self.states.items()
+        ]
+        if size > CHECKSUM_BUDGET:
+            microseconds = [state.modified // 1000 for state in files.values()]
+            return f"{size}:mtime:{digest([layout, microseconds])}"
+        return f"{size}:crc32:{digest([layout, content_crc(files)])}"
+
+    def _name_in_folder(self, path: str) -> str:
+        folder = next((folder for folder in self._folders if path.startswith(folder)), None)
+        return "" if folder is None else path.removeprefix(folder).replace(os.sep, "/")
+
+    @cached_property
+    def _folders(self) -> list[str]:
+        return [os.path.join(path, "") for path in self.paths if os.path.isdir(path)]
 
 
-def fingerprint(paths: Sequence[str]) -> str | None:
-    """A short text that changes with the content. None if there is no local file to read."""
-    if not paths:
-        return None
+@dataclass(frozen=True)
+class Identity:
+    """An input's files, and what was read from them about the meaning and place of its codes."""
+
+    path: str
+    """The file or store that the user named, of which `files` may be only a part."""
+    files: Files
+    encodings: tuple[Encoding, ...]
+    units: str | None
+    grid: Grid | None
+    labels: tuple[str, ...] = ()
+    """The bands' descriptions, which a sidecar may hold."""
+
+    def includes(self, path: str) -> bool:
+        """Whether writing to this path would destroy a part of the input."""
+        return overlaps(path, [self.path, *self.files.paths])
+
+    def record(self) -> IdentityRecord:
+        encodings = [(float(e.scale), float(e.offset), e.masked) for e in self.encodings]
+        return {
+            "files": self.files.checksum,
+            "encoding": digest([encodings, self.units]),
+            "labels": digest(self.labels),
+            "grid": self.grid.to_dict() if self.grid else None,
+        }
+
+
+def what_changed(then: IdentityRecord, now: IdentityRecord) -> str | None:
+    """The part of an input that differs between two records of it; None if they agree."""
+    if then["files"] != now["files"]:
+        return "its files"
+    if then["encoding"] != now["encoding"]:
+        return "its scale, offset, masks or units"
+    if then["labels"] != now["labels"]:
+        return "its band descriptions"
+    if then["grid"] is None or now["grid"] is None:
+        return None if then["grid"] == now["grid"] else "its grid"
+    # Not by their text: each release of PROJ spells a coordinate system in its own way.
+    old, new = Grid.from_dict(then["grid"]), Grid.from_dict(now["grid"])
+    return None if old.is_same(new) and old.point == new.point else "its grid"
+
+
+def digest(value: object) -> str:
+    return f"{isal_zlib.crc32(json.dumps(value).encode()):08x}"
+
+
+def content_crc(paths: Iterable[str]) -> int:
+    """The CRC-32 of these files, one after another."""
+    checksum, buffer = 0, memoryview(bytearray(2**20))
     try:
-        stamps = [Stamp.of(file) for path in paths for file in _files_under(path)]
-        size, checksum = sum(stamp.size for stamp in stamps), 0
-        if size > _CHECKSUM_BUDGET:
-            times = " ".join(str(stamp.modified // 10**3) for stamp in stamps)
-            return f"{size}:mtime:{isal_zlib.crc32(times.encode()):08x}"
-        buffer = memoryview(bytearray(2**20))
-        for stamp in stamps:
-            with open(stamp.path, "rb", buffering=0) as file:
+        for path in paths:
+            with open(path, "rb", buffering=0) as file:
                 while count := file.readinto(buffer):
                     checksum = isal_zlib.crc32(buffer[:count], checksum)
     except OSError as error:
         raise PropagateError(f"cannot read {error.filename}: {error.strerror}.") from None
-    return f"{size}:crc32:{checksum:08x}"
+    return checksum
 
 
-def _files_under(path: str) -> Iterator[str]:
+def files_under(path: str) -> Iterator[str]:
+    """A file itself, or all that a folder holds, in a fixed order."""
     if not os.path.isdir(path):
         yield path
     for folder, subfolders, names in os.walk(path):
         subfolders.sort()
         yield from (os.path.join(folder, name) for name in sorted(names))
+
+
+def _survey(paths: Sequence[str]) -> States:
+    """A file that is absent has no entry, so its coming or going is a change too."""
+    states: dict[str, FileState | str] = {}
+    for path in paths:
+        for file in files_under(path):
+            try:
+                if not sidecars.is_pam(file):
+                    status = os.stat(file)
+                    states[file] = FileState(status.st_size, status.st_mtime_ns)
+                elif statements := sidecars.pam_statements(file):
+                    states[file] = digest(statements)
+            except OSError:
+                continue
+    return states

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterable
 
 from propagate.errors import PropagateError, redact
 
@@ -31,3 +32,15 @@ def display_name(path: str) -> str:
     if not is_local(path):
         return redact(path)
     return path.removeprefix(os.path.join(os.getcwd(), ""))
+
+
+def overlaps(path: str, others: Iterable[str]) -> bool:
+    """Whether a path is one of the others under any name, lies within one, or holds one."""
+    real = os.path.realpath(path)
+    exists = os.path.exists(real)
+    for other in map(os.path.realpath, others):
+        if real == other or real.startswith(other + os.sep) or other.startswith(real + os.sep):
+            return True
+        if exists and os.path.exists(other) and os.path.samefile(real, other):
+            return True
+    return False

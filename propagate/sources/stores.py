@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import mmap
+import math
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
-import numpy as np
 import pyproj
 import xarray as xr
 
@@ -20,23 +20,28 @@ from propagate.raster.grid import Grid, require_supported
 from propagate.raster.window import Window
 from propagate.sources.coordinates import frame_of
 from propagate.sources.field import Field, Origin
-from propagate.sources.identity import Stamp
+from propagate.sources.identity import Files, Identity
 from propagate.sources.metadata import Declared, decoding, require_real, tagged_units
+from propagate.sources.netcdf import NetcdfFile
 from propagate.sources.spec import FileSpec
 
 _SAMPLE_SIDE = 256
+
+
+Access = Callable[[], AbstractContextManager[None]]
+"""Gives the context within which a store's arrays may be read."""
 
 
 @dataclass(frozen=True)
 class StoreSource:
     variable: xr.Variable = field(repr=False)
     name: str
-    stamp: Stamp
+    files: Files
+    access: Access
 
     def read(self, window: Window) -> tuple[Array, None]:
         # Zarr takes a store that is out of sight for one whose chunks are all empty.
-        self.stamp.require_unchanged()
-        with _reading(self.name):
+        with self.files.watched(), _reading(self.name), self.access():
             return self.variable[window].values, None
 
 
@@ -52,74 +57,78 @@ def _reading(name: str) -> Iterator[None]:
         ) from error
 
 
-def open_dataset(path: str, name: str) -> xr.Dataset:
-    """Lazily, and with the codes as stored."""
-    options: dict[str, Any] = {"engine": "netcdf4"}
+def read_attributes(path: str) -> dict[str, str]:
+    """The global ones, as text."""
+    with _opened(path, path) as (dataset, _):
+        return {str(name): str(value) for name, value in dataset.attrs.items()}
+
+
+@contextmanager
+def _opened(path: str, name: str) -> Iterator[tuple[xr.Dataset, Access]]:
+    """Lazily, and with the rasters' codes as stored. After this block, reading needs the access."""
+    access: Access = nullcontext
     if os.path.isdir(path):
         optional_module("zarr", "zarr", f"reading {name}")
-        options = {"engine": "zarr", "consolidated": False}
+        open_raw = partial(_open_zarr, path)
     else:
         optional_module("netCDF4", "netcdf", f"reading {name}")
-    with _reading(name):
-        dataset = xr.open_dataset(path, decode_cf=False, cache=False, **options)
-        if os.path.isfile(path):
-            _require_whole(path)
-        raw = {key: False for key in dataset.data_vars if dataset[key].ndim >= 2}
-        return xr.decode_cf(dataset, mask_and_scale=raw, decode_timedelta=False)  # type: ignore[arg-type]
+        file = NetcdfFile(path)
+        access, open_raw = file.access, partial(file.open_raw)
+    with _reading(name), access():
+        dataset = open_raw()
+        rasters = {key: False for key in dataset.data_vars if dataset[key].ndim >= 2}
+        yield xr.decode_cf(dataset, mask_and_scale=rasters, decode_timedelta=False), access  # type: ignore[arg-type]
 
 
-def _require_whole(path: str) -> None:
-    """netCDF reads the missing end of a classic file as zeros, unless it is opened from memory."""
-    import netCDF4
-
-    with open(path, "rb") as file:
-        if file.read(3) != b"CDF":
-            return
-        content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    store = xr.backends.NetCDF4DataStore.open(path)  # type: ignore[no-untyped-call]
-    with store, store.lock:  # the library is not thread-safe
-        try:
-            with netCDF4.Dataset("in memory", memory=memoryview(content)) as dataset:
-                dataset.set_auto_maskandscale(False)
-                for variable in dataset.variables.values():
-                    if variable.ndim and variable.size:
-                        variable[(-1,) * variable.ndim]
-        except (OSError, RuntimeError):
-            raise OSError("it is shorter than its header says") from None
+def _open_zarr(path: str) -> xr.Dataset:
+    return xr.open_dataset(path, engine="zarr", consolidated=False, decode_cf=False, cache=False)
 
 
 def open_store(spec: FileSpec) -> Field:
-    stamp = Stamp.of(spec.path)
-    dataset = open_dataset(spec.path, spec.name)
-    array = _select_bands(_choose_variable(dataset, spec), spec)
-    require_real(array.dtype, spec.name)
-    sides = (1, 1, *array.shape)[-2:]
-    require_supported(spec.name, int(np.prod(array.shape[:-2])), Grid(sides[0], sides[1]))
-    for key in (array.attrs.get("grid_mapping"), "crs", "spatial_ref"):
-        if key in dataset.variables:
-            array = array.assign_coords({key: xr.Variable((), 0, dataset[key].attrs)})
-            break
-    with _reading(spec.name):
+    # A file that is replaced while it is being opened would get its successor's identity.
+    named = Files.of([spec.path] if os.path.isfile(spec.path) else [])
+    with named.watched(), _opened(spec.path, spec.name) as (dataset, access):
+        array = _select_bands(_choose_variable(dataset, spec), spec)
+        require_real(array.dtype, spec.name)
+        *_, height, width = (1, 1, *array.shape)
+        require_supported(spec.name, math.prod(array.shape[:-2]), Grid(height, width))
+        for key in (array.attrs.get("grid_mapping"), "crs", "spatial_ref"):
+            if key in dataset.variables:
+                array = array.assign_coords({key: xr.Variable((), 0, dataset[key].attrs)})
+                break
         frame, remarks = _with_crs(frame_of(array), spec.name)
-    source = StoreSource(array.variable, spec.name, stamp)
-    middle = tuple(slice(max(0, n - _SAMPLE_SIDE) // 2, (n + _SAMPLE_SIDE) // 2) for n in sides)
-    sample = ((slice(0, 1),) * array.ndim + middle)[-array.ndim :] if array.ndim else ()
+    files = named if named.paths else _zarr_files(spec.path, array)
+    source = StoreSource(array.variable, spec.name, files.for_reader(), access)
 
     declared = Declared(array.dtype, _default_fill(array, spec) | array.attrs, cf=True)
-    found = decoding(declared, spec, spec.name, lambda: source.read(sample)[0])
+    found = decoding(declared, spec, spec.name, lambda: source.read(_sample_window(array.shape))[0])
+    encodings, units = (found.encoding,), spec.units or tagged_units(array.attrs)
     return Field(
         spec.name,
         frame,
         declared.code_dtype,
         source,
-        encodings=(found.encoding,),
-        units=spec.units or tagged_units(array.attrs),
+        encodings=encodings,
+        units=units,
         long_name=array.attrs.get("long_name"),
         blocks=array.encoding.get("preferred_chunks", {}),
-        origin=Origin(spec, (spec.path,)),
+        origin=Origin(spec, Identity(spec.path, files, encodings, units, frame.grid)),
         notes=(f"variable {array.name}", *found.notes),
         warnings=(*found.warnings, *remarks),
     )
+
+
+def _zarr_files(store: str, array: xr.DataArray) -> Files:
+    """Those of the variable and of its coordinates. The store's other variables may be huge."""
+    names = [array.name, *sorted(map(str, array.coords))]
+    return Files.of(os.path.join(store, str(name)) for name in names)
+
+
+def _sample_window(shape: tuple[int, ...]) -> Window:
+    """The middle of the first map."""
+    first_map = [slice(0, 1) for _ in shape[:-2]]
+    middle = [slice(max(0, n - _SAMPLE_SIDE) // 2, (n + _SAMPLE_SIDE) // 2) for n in shape[-2:]]
+    return (*first_map, *middle)
 
 
 def _default_fill(array: xr.DataArray, spec: FileSpec) -> dict[str, Any]:

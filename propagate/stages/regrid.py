@@ -43,7 +43,7 @@ def regrid(field: Field, target: Grid, resampling: str) -> Field:
     frame, grid = field.frame, field.frame.grid
     origin = field.origin and replace(field.origin, like=target, resampling=resampling)
     coords = {k: c for k, c in frame.coords.items() if set(c.dims).isdisjoint(frame.spatial)}
-    if grid is not None and grid.difference(target) is None and bool(grid.crs) == bool(target.crs):
+    if grid is not None and grid.is_same(target):
         return replace(field, frame=replace(frame, coords=coords, grid=target), origin=origin)
     if grid is None or grid.transform is None or target.transform is None:
         lacking = field.name if target.transform else "the --like raster"

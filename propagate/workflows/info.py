@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from dataclasses import replace
 
 from propagate import units
@@ -37,7 +38,7 @@ def describe(operand: str, execution: Execution) -> list[tuple[str, str]]:
         for name, coord in frame.coords.items()
         if set(coord.dims).isdisjoint(frame.spatial) and coord.values.size
     ]
-    tags = read_tags(spec.path) if field.origin and field.origin.files else {}
+    tags = read_tags(spec.path) if os.path.exists(spec.path) else {}
     return [
         ("file", field.name),
         ("dimensions", ", ".join(f"{dim} {size}" for dim, size in frame.sizes.items())),

@@ -24,7 +24,7 @@ from propagate.output.convert import ConvertingWriter, gtiff_defaults, try_optio
 from propagate.output.draft import Stage, require_writable, staged, writing
 from propagate.output.geotiff import GeoTiffWriter, grid_for_gdal
 from propagate.output.target import STORES, Target
-from propagate.output.variable import Layer, Writer
+from propagate.output.variable import Variable, Writer
 from propagate.provenance import recipe
 from propagate.raster.array import Array
 from propagate.raster.window import Window
@@ -32,10 +32,10 @@ from propagate.report import Report
 
 
 def input_files(plan: Plan) -> list[str]:
-    return [file for field in plan.fields.values() if field.origin for file in field.origin.files]
+    return [p for one in plan.identities() for p in (one.path, *one.files.paths)]
 
 
-def prepare(plan: Plan, targets: Sequence[Target]) -> tuple[Plan, list[Layer]]:
+def prepare(plan: Plan, targets: Sequence[Target]) -> tuple[Plan, list[Variable]]:
     """The plan as it will run into these targets, one per product. Nothing is written."""
     if any(target.dtype == "float64" for target in targets):
         if plan.backend in ("cpu", "cuda") and plan.products[0].call is not None:
@@ -53,7 +53,7 @@ def prepare(plan: Plan, targets: Sequence[Target]) -> tuple[Plan, list[Layer]]:
     for product, target in zip(plan.products, targets, strict=True):
         labels = product.name, product.long_name, product.units
         layers.append(
-            Layer(
+            Variable(
                 plan.result, target.dtype, target.packing(product), chunks.tile_side(plan), *labels
             )
         )
@@ -89,15 +89,15 @@ def save_plan(
     require_free(plan, targets)
     with ExitStack() as stack:
         outputs = []
-        for target, layer in zip(targets, layers, strict=True):
+        for target, variable in zip(targets, layers, strict=True):
             stage = stack.enter_context(staged(target.path))
             with writing(target.name):
                 outputs.append(
-                    _Output(target, stage, _writer(stage, layer, target, execution), layer)
+                    _Output(target, stage, _writer(stage, variable, target, execution), variable)
                 )
             stack.callback(outputs[-1].writer.close)
         recipes = recipes or recipes_for(plan, targets)
-        reports = run(plan, verify, execution, [layer.packing for layer in layers], outputs)
+        reports = run(plan, verify, execution, [variable.packing for variable in layers], outputs)
         if failed := [report for report in reports if report.verification.status == "failed"]:
             raise VerificationError(failed[0])
         for output, report, made in zip(outputs, reports, recipes, strict=True):
@@ -117,20 +117,22 @@ def _tags(report: Report, made: recipe.Recipe | None) -> dict[str, str]:
     return tags | ({recipe.TAG: json.dumps(made | {"backend": report.backend})} if made else {})
 
 
-def _writer(stage: Stage, layer: Layer, target: Target, execution: Execution) -> Writer:
-    if target.format in STORES:
-        from propagate.output import cf as stores
+def _writer(stage: Stage, variable: Variable, target: Target, execution: Execution) -> Writer:
+    if target.format == "Zarr":
+        from propagate.output.zarr import ZarrWriter
 
-        return (stores.ZarrWriter if target.format == "Zarr" else stores.NetcdfWriter)(
-            stage.path, layer
-        )
+        return ZarrWriter(stage.path, variable)
+    if target.format == "netCDF":
+        from propagate.output.netcdf import NetcdfWriter
+
+        return NetcdfWriter(stage.path, variable)
     options = {name: value.upper() for name, value in target.creation_options.items()}
     options.pop("NUM_THREADS", None)
     bigtiff = options.pop("BIGTIFF", "IF_SAFER")
-    usual = options.items() <= gtiff_defaults(layer).items()
+    usual = options.items() <= gtiff_defaults(variable).items()
     if target.format == "GTiff" and usual and bigtiff in ("YES", "IF_SAFER", "IF_NEEDED"):
-        return GeoTiffWriter(stage.path, layer, bigtiff == "YES")
-    return ConvertingWriter(stage, layer, target, execution.thread_count)
+        return GeoTiffWriter(stage.path, variable, bigtiff == "YES")
+    return ConvertingWriter(stage, variable, target, execution.thread_count)
 
 
 @dataclass(frozen=True)
@@ -140,11 +142,11 @@ class _Output:
     target: Target
     stage: Stage
     writer: Writer
-    layer: Layer
+    variable: Variable
 
     @property
     def encoder(self) -> Encoder:
-        if self.layer.dtype == "float32":
+        if self.variable.dtype == "float32":
             return partial(_narrowed, self.writer.encoder)
         return self.writer.encoder
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import propagate
 from propagate import PropagateError, PropagateWarning
-from tests.rasters.test_formats import DAYS, store
+from tests.sources.test_formats import DAYS, store
 from tests.support import (
     SCENE,
     UTM,

@@ -3,9 +3,11 @@ import os
 import signal
 import socket
 import sys
+import threading
 from pathlib import Path
 
-import dask
+import dask.array
+import distributed
 import numpy as np
 import pytest
 import rasterio
@@ -234,6 +236,47 @@ def test_a_scheduler_that_dies_in_mid_job(tmp_path_factory, impatient, monkeypat
             f"{SCENE} --chunks 512 --scheduler {doomed.address} -o t.tif", 1
         )
     assert listing() == ["kappa.tif", "path.tif"]
+
+
+@pytest.mark.parametrize(
+    ("owner", "method"),
+    [(distributed.Future, "result"), (distributed.Client, "submit"), (distributed, "wait")],
+)
+@pytest.mark.parametrize("frozen_first", [False, True])
+def test_a_scheduler_that_dies_during_any_call(
+    tmp_path_factory, monkeypatch, owner, method, frozen_first
+):
+    """Frozen first, it takes the request and dies before it answers."""
+    monkeypatch.setenv(feeding.TIMEOUT_VARIABLE, "5")
+    packed_scene(SHAPE)
+    real = getattr(owner, method)
+    with Cluster(tmp_path_factory.mktemp("doomed")) as doomed:
+        doomed.add_workers("a")
+
+        def die_then_call(*args, **options):
+            monkeypatch.setattr(owner, method, real)
+            if frozen_first:
+                doomed.scheduler.send_signal(signal.SIGSTOP)
+                threading.Timer(0.5, doomed.scheduler.kill).start()
+            else:
+                doomed.scheduler.kill()
+                doomed.scheduler.wait()
+            return real(*args, **options)
+
+        monkeypatch.setattr(owner, method, die_then_call)
+        assert "lost the connection" in command(
+            f"{SCENE} --chunks 512 --scheduler {doomed.address} -o t.tif", 1
+        )
+    assert listing() == ["kappa.tif", "path.tif"]
+
+
+def test_an_operands_own_connection_error_is_not_blamed_on_the_scheduler(cluster):
+    def refuse(block):
+        raise ConnectionRefusedError("the user's own database")
+
+    lazy = dask.array.ones((8, 8)).map_blocks(refuse, meta=np.empty((0, 0)))
+    with cluster.client.as_current(), pytest.raises(ConnectionRefusedError, match="own database"):
+        propagate.save(propagate.transmittance(1, lazy), "t.tif")
 
 
 def test_an_unreachable_scheduler(impatient):

@@ -109,7 +109,7 @@ def test_a_vrt_is_read_and_its_sources_count_as_inputs():
 @pytest.fixture
 def server():
     """In a process of its own, since rasterio holds the GIL over some requests."""
-    process = start("", module="tests.rasters.signed_server")
+    process = start("", module="tests.sources.signed_server")
     yield f"http://127.0.0.1:{int(process.stdout.readline())}"
     process.kill()
     process.communicate()

@@ -1,0 +1,50 @@
+"""Recipes of format 1, which knew an input by a `fingerprint` and a `decoding`.
+
+The fingerprint covers a whole store, or else the files that GDAL lists for the input itself. So it
+misses what lies behind a nested VRT, and neither of the two covers the grid. A change there shows
+as wrong pixels or a wrong position when the output is verified.
+"""
+
+import os
+from collections.abc import Mapping
+
+import rasterio
+from isal import isal_zlib
+
+from propagate.sources.files import is_store
+from propagate.sources.gdal_errors import reading
+from propagate.sources.identity import Identity, content_crc, digest, files_under
+from propagate.sources.paths import display_name, is_local
+
+
+def what_changed_since_format1(entry: Mapping[str, object], identity: Identity) -> str | None:
+    """The part of an input that differs from its entry in a recipe; None if they agree."""
+    if entry["fingerprint"] != _fingerprint(_listed_files(identity.path)):
+        return "its files"
+    encodings = [(float(e.scale), float(e.offset), e.masked) for e in identity.encodings]
+    if entry["decoding"] != digest([encodings, identity.units]):
+        return "its scale, offset, masks or units"
+    return None
+
+
+def _listed_files(path: str) -> list[str]:
+    """Nothing if any of them is not a plain local file."""
+    if is_store(path):
+        return [path]
+    if "://" in path:
+        return []
+    with reading(path, display_name(path)), rasterio.open(path) as dataset:
+        names = [name for name in dataset.files if not name.endswith((".aux.xml", ".ovr"))]
+    return names if all(is_local(name) and os.path.exists(name) for name in names) else []
+
+
+def _fingerprint(paths: list[str]) -> str | None:
+    if not paths:
+        return None
+    files = [file for path in paths for file in files_under(path)]
+    states = [os.stat(file) for file in files]
+    size = sum(state.st_size for state in states)
+    if size > 2**30:
+        microseconds = " ".join(str(state.st_mtime_ns // 1000) for state in states)
+        return f"{size}:mtime:{isal_zlib.crc32(microseconds.encode()):08x}"
+    return f"{size}:crc32:{content_crc(files):08x}"

@@ -1,0 +1,102 @@
+"""Use netCDF-C, which is not thread-safe, from many threads.
+
+Every call into it is made under one lock: opening, closing and reading attributes as well. xarray
+locks only the reading of values, and closes files from whichever thread drops them. So its file
+cache is not used, and files are closed here, under the lock.
+"""
+
+from __future__ import annotations
+
+import mmap
+import threading
+import uuid
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING
+
+import xarray as xr
+from xarray.backends.netCDF4_ import NETCDF4_PYTHON_LOCK
+
+from propagate.sources.handles import kept_open
+
+if TYPE_CHECKING:
+    import netCDF4
+
+Lock = AbstractContextManager[object]
+
+_MOST_OPEN_FILES = 16
+
+_lock = threading.Lock()
+_open_files: OrderedDict[str, netCDF4.Dataset] = OrderedDict()
+
+
+@contextmanager
+def exclusive(xarray_lock: Lock = NETCDF4_PYTHON_LOCK) -> Iterator[None]:
+    """Keeps out our other threads, and those that read the user's own xarray arrays."""
+    with _lock, xarray_lock:
+        yield
+
+
+@dataclass(frozen=True)
+class NetcdfFile(xr.backends.FileManager):  # type: ignore[type-arg]
+    """A file to read, which xarray may use within `access`, and only there."""
+
+    path: str
+    token: str = field(default_factory=lambda: uuid.uuid4().hex)
+    xarray_lock: Lock = NETCDF4_PYTHON_LOCK
+    """It travels to a worker as the lock of the user's arrays does, and so stays the same one."""
+
+    @contextmanager
+    def access(self) -> Iterator[None]:
+        with kept_open, exclusive(self.xarray_lock):
+            kept_open.close_at_end(__name__, partial(_close_all, self.xarray_lock))
+            yield
+
+    def acquire(self, needs_lock: bool = True) -> netCDF4.Dataset:
+        import netCDF4
+
+        if self.token not in _open_files:
+            if len(_open_files) >= _MOST_OPEN_FILES:
+                _open_files.popitem(last=False)[1].close()
+            _open_files[self.token] = netCDF4.Dataset(self.path)
+        _open_files.move_to_end(self.token)
+        return _open_files[self.token]
+
+    def acquire_context(self, needs_lock: bool = True) -> AbstractContextManager[netCDF4.Dataset]:
+        return nullcontext(self.acquire())
+
+    def close(self, needs_lock: bool = True) -> None:
+        """Left to the end of `access`, or of the run around it."""
+
+    def open_raw(self) -> xr.Dataset:
+        """Lazily, and with nothing decoded."""
+        store = xr.backends.NetCDF4DataStore(self, mode="r", lock=False)  # type: ignore[no-untyped-call]
+        _require_whole(self.path)
+        return xr.open_dataset(store, decode_cf=False, cache=False)
+
+
+def _close_all(xarray_lock: Lock) -> None:
+    with exclusive(xarray_lock):
+        while _open_files:
+            _open_files.popitem()[1].close()
+
+
+def _require_whole(path: str) -> None:
+    """netCDF reads the missing end of a classic file as zeros, unless it is opened from memory."""
+    import netCDF4
+
+    with open(path, "rb") as file:
+        if file.read(3) != b"CDF":
+            return
+        content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    try:
+        with netCDF4.Dataset("in memory", memory=memoryview(content)) as dataset:
+            dataset.set_auto_maskandscale(False)
+            for variable in dataset.variables.values():
+                if variable.ndim and variable.size:
+                    variable[(-1,) * variable.ndim]
+    except (OSError, RuntimeError):
+        raise OSError("it is shorter than its header says") from None

@@ -1,0 +1,41 @@
+"""The small files that GDAL keeps beside a raster."""
+
+import os
+from xml.etree import ElementTree
+
+PAM = ".aux.xml"
+"""GDAL's "persistent auxiliary metadata": georeferencing and scales, but also statistics."""
+OVERVIEWS = ".ovr"
+MASK = ".msk"
+
+_WORLD_FILES = (".tfw", ".tifw", ".tiffw", ".wld")
+_BEARS_ON_PIXELS = {"SRS", "GeoTransform", "GCPList", "NoDataValue", "Scale", "Offset", "UnitType"}
+
+
+def is_pam(path: str) -> bool:
+    return path.endswith(PAM)
+
+
+def is_tiff(path: str) -> bool:
+    return path.lower().endswith((".tif", ".tiff"))
+
+
+def beside_tiff(path: str) -> list[str]:
+    """A TIFF's masks, overviews and world files, found without the cost of opening it."""
+    stem = os.path.splitext(path)[0]
+    names = [path + MASK, path + OVERVIEWS, *(stem + suffix for suffix in _WORLD_FILES)]
+    return [name for name in names if os.path.exists(name)]
+
+
+def pam_statements(path: str) -> list[str]:
+    """What a PAM file says of values and positions. A viewer's statistics are not among that."""
+    try:
+        dataset = ElementTree.parse(path).getroot()
+    except ElementTree.ParseError:  # GDAL ignores such a file too
+        return []
+    return [
+        f"{parent.get('band', '')} {ElementTree.tostring(child, 'unicode').strip()}"
+        for parent in dataset.iter()
+        for child in parent
+        if child.tag in _BEARS_ON_PIXELS
+    ]
