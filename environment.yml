@@ -5,7 +5,9 @@ channels:
   - nodefaults
 dependencies:
   - python>=3.11
+  - affine>=2.4
   - click>=8.2
+  - cloudpickle>=3.0
   - dask-core>=2025.1
   - llvmlite>=0.45
   - locket>=1.0

@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from propagate.numerics.interval import LARGEST_ANGLE, ULP_BOUNDS
+from propagate.numerics.functions import FUNCTIONS, LARGEST_ANGLE
 from propagate_kernels.evaluation import evaluate
 from propagate_kernels.graph import F32, Node, argument
+
+ULP_BOUNDS = {name: row.ulps for name, row in FUNCTIONS.items() if row.ulps}
 
 _BATCH = 2**15
 _EXPONENT_BITS = np.uint64(0x7FF << 52)

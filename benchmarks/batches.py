@@ -18,7 +18,7 @@ from benchmarks.files import require_same_pixels
 from benchmarks.measuring import hardware, process_cost, verdict
 from benchmarks.scenes import write_scene
 from propagate.output.geotiff import GeoTiffWriter
-from propagate_pipelines.clusters import connected
+from propagate.workflows.connect import connected
 
 SCENES, SCENE_SIDE = 200, 2048
 MOSAIC_SIDE, PIECE_SIDE, CHUNKS = 200_000, 10_240, 200

@@ -1,23 +1,26 @@
 """Transmittance and Boltzmann weights over rasters, fused and checked against float64."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from propagate.errors import PropagateError, PropagateWarning, VerificationError
 from propagate.version import __version__
 
 if TYPE_CHECKING:
-    from propagate.api.functions import gradient, open, save, uncertainty, verify
-    from propagate.models.catalog import (
+    from propagate.api.models import (
         attenuate,
         boltzmann,
+        calc,
         column,
         correct,
+        fuse,
         scaled_prod_exp,
         transmittance,
     )
-    from propagate.models.expression import calc
-    from propagate.models.fusion import fuse
+    from propagate.api.open import open
+    from propagate.api.save import save
+    from propagate.api.sensitivity import gradient, uncertainty
+    from propagate.api.verify import verify
     from propagate.report import Report
 
 __all__ = [
@@ -42,18 +45,32 @@ __all__ = [
 ]
 
 # Names are imported when they are first used, so that the command line starts without NumPy.
-_HOMES = {
-    **dict.fromkeys(("gradient", "open", "save", "uncertainty", "verify"), "api.functions"),
-    "calc": "models.expression",
-    "fuse": "models.fusion",
-    "Report": "report",
+_MODULES = {
+    "api.models": (
+        "attenuate",
+        "boltzmann",
+        "calc",
+        "column",
+        "correct",
+        "fuse",
+        "scaled_prod_exp",
+        "transmittance",
+    ),
+    "api.open": ("open",),
+    "api.save": ("save",),
+    "api.sensitivity": ("gradient", "uncertainty"),
+    "api.verify": ("verify",),
+    "report": ("Report",),
 }
 
 
-def __getattr__(name: str) -> Any:
-    if name not in __all__:
+if not TYPE_CHECKING:  # a type checker would let any misspelt name through
+
+    def __getattr__(name: str) -> object:
+        for module, names in _MODULES.items():
+            if name in names:
+                return getattr(importlib.import_module(f"propagate.{module}"), name)
         raise AttributeError(f"module 'propagate' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"propagate.{_HOMES.get(name, 'models.catalog')}"), name)
 
 
 def __dir__() -> list[str]:

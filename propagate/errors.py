@@ -1,4 +1,8 @@
-"""The errors and the warning that users meet."""
+"""The errors and the warning that users meet.
+
+A message names an option as Python does, in backticks: `like`, `overwrite=True`. The command line
+respells those as it shows them.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,8 @@ import importlib
 import re
 import warnings
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from propagate.report import Report
@@ -35,7 +40,7 @@ class VerificationError(PropagateError):
         super().__init__(f"verification {report.verification}\nNothing was saved.")
         self.report = report
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type, tuple[Report]]:
         return type(self), (self.report,)
 
 
@@ -57,7 +62,7 @@ def unknown(what: str, word: object, known: Iterable[str]) -> PropagateError:
     return PropagateError(f"unknown {what} {word!r}.{hint}{valid}")
 
 
-def optional_module(name: str, extra: str, purpose: str) -> Any:
+def optional_module(name: str, extra: str, purpose: str) -> ModuleType:
     """Import an optional dependency, or say which extra brings it."""
     try:
         return importlib.import_module(name)

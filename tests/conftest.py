@@ -25,7 +25,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 REAL_GPU = simulation.has_real_gpu()
-NO_GPU = None if REAL_GPU else simulation.obstacle()
+NO_GPU = None if REAL_GPU else simulation.why_unavailable()
 SIMULATED = None if REAL_GPU or NO_GPU else simulation.install()
 
 

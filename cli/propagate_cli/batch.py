@@ -1,3 +1,5 @@
+"""`propagate batch`."""
+
 from collections import Counter
 
 import click
@@ -47,10 +49,12 @@ def batch(
     their units are written as on the command line, and paths start at the job file.
     """
     options.require_one_cluster(scheduler, workers)
+    from propagate.workflows.connect import connected
     from propagate_pipelines import run_batch
-    from propagate_pipelines.clusters import connected
 
-    with connected(*((None, None) if dry_run else (scheduler, workers)), num_threads) as client:
+    if dry_run:
+        scheduler = workers = None
+    with connected(scheduler, workers, num_threads) as client:
         done = run_batch(
             job,
             client,
@@ -65,10 +69,13 @@ def batch(
         causes[scene.cause] += scene.status == "failed"
         doubtful = scene.report and (scene.report.warnings or not scene.report.passed)
         if causes[scene.cause] <= _REPEATS and (scene.status == "failed" or doubtful or not quiet):
-            click.echo(scene, err=not dry_run)
+            click.echo(console.respelt(str(scene)), err=not dry_run)
     for cause, count in causes.items():
         if count > _REPEATS:
-            click.echo(f"and {count - _REPEATS:,} more failed with: {cause}", err=not dry_run)
+            click.echo(
+                f"and {count - _REPEATS:,} more failed with: {console.respelt(cause)}",
+                err=not dry_run,
+            )
     if done.failed or not quiet:
         click.echo(done.totals(), err=not dry_run)
     if done.failed:

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import functools
+import re
 import traceback
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
 from propagate.errors import PropagateError, VerificationError, redact
+from propagate_cli.options import spelling
 
 if TYPE_CHECKING:
     from propagate.report import Report
 
 FAILED, NOT_VERIFIED = 1, 3
+
+_PYTHON_OPTION = re.compile(r'`(?P<name>\w+)(?:="?(?P<value>\w+)"?)?`')
 
 
 def example(*commands: str) -> str:
@@ -22,24 +26,42 @@ def example(*commands: str) -> str:
     return "\b\nExample:\n" + "\n".join(f"  propagate {command}" for command in commands)
 
 
+def respelt(text: str) -> str:
+    """A message with its options as this command spells them.
+
+    The library names an option as Python does, in backticks: `like`, `overwrite=True`. One that the
+    command does not have stays so, since a job file spells it in the same way.
+    """
+    own = {name for one in click.get_current_context().command.params for name in one.opts}
+
+    def as_option(found: re.Match[str]) -> str:
+        option, value = spelling(found["name"]), found["value"]
+        if option not in own:
+            return found[0]
+        return option if value in (None, "True") else f"{option} {value}"
+
+    return _PYTHON_OPTION.sub(as_option, text)
+
+
 def show_rows(rows: Sequence[tuple[str, str]]) -> None:
     width = max(len(name) for name, _ in rows)
     for name, text in rows:
-        click.echo(redact(f"{name:<{width}}  {text}"))
+        click.echo(respelt(redact(f"{name:<{width}}  {text}")))
 
 
 def show_report(report: Report, quiet: bool, verbose: bool, err: bool = True) -> None:
     """What needs a look is shown even when quiet."""
     if not quiet:
-        click.echo(repr(report), err=err)
-        for case, count in report.counts.items() if verbose else ():
-            click.echo(f"{case}: {count:,} pixels", err=err)
+        click.echo(respelt(repr(report)), err=err)
+        if verbose:
+            for case, count in report.counts.items():
+                click.echo(f"{case}: {count:,} pixels", err=err)
         return
     for one in filter(None, (report, report.sigma)):
         if one.verification.status != "passed":
             click.echo(f"verification {one.verification}", err=True)
         for text in one.warnings:
-            click.echo(f"warning: {text}", err=True)
+            click.echo(f"warning: {respelt(text)}", err=True)
 
 
 def handles_errors(command: Callable[..., None]) -> Callable[..., None]:
@@ -49,7 +71,7 @@ def handles_errors(command: Callable[..., None]) -> Callable[..., None]:
         "-v", "--verbose", is_flag=True, help="More detail, and a traceback after an error."
     )
     @functools.wraps(command)
-    def guarded(**options: Any) -> None:
+    def guarded(**options: object) -> None:
         try:
             command(**options)
         except (click.ClickException, click.exceptions.Exit, BrokenPipeError):
@@ -57,7 +79,7 @@ def handles_errors(command: Callable[..., None]) -> Callable[..., None]:
         except Exception as error:
             if options["verbose"]:
                 click.echo(redact(traceback.format_exc()), err=True)
-            click.echo(f"Error: {_explained(error)}", err=True)
+            click.echo(f"Error: {respelt(_explained(error))}", err=True)
             status = NOT_VERIFIED if isinstance(error, VerificationError) else FAILED
             raise click.exceptions.Exit(status) from None
 
@@ -70,7 +92,7 @@ def _explained(error: Exception) -> str:
     if isinstance(error, UnicodeEncodeError):
         return f"a name cannot be written in this locale ({error.encoding}). Set LC_ALL=C.UTF-8."
     if isinstance(error, MemoryError):
-        return "out of memory. Try smaller --chunks or fewer --num-threads."
+        return "out of memory. Try smaller `chunks` or a lower `num_threads`."
     return redact(
         f"unexpected {type(error).__name__}: {error}\nRun again with -v, and report it as a bug."
     )

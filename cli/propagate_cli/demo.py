@@ -1,3 +1,5 @@
+"""`propagate demo`."""
+
 import importlib.util
 import shlex
 
@@ -15,16 +17,16 @@ def demo(folder: str, verbose: bool) -> None:
     The inputs are extinction in dB/m and canopy height in m, packed as uint16 and uint8. DIR is
     propagate-demo by default.
     """
-    from propagate.engine.executors import Execution
-    from propagate_pipelines.demo import write_scene
-    from propagate_pipelines.scene import run_scene
+    from propagate.workflows.demo import write_scene
 
     request = write_scene(folder, picture=importlib.util.find_spec("matplotlib") is not None)
-    words = [word for name, value in request.arguments.items() for word in (f"--{name}", value)]
-    command = shlex.join(
-        ["propagate", request.model, *words, "--verify", "full", "-o", request.output]
-    )
+    options = request.options
+    words = ["propagate", request.model]
+    for name, value in request.arguments.items():
+        words += [f"--{name}", str(value)]
+    command = shlex.join([*words, "--verify", options.verify, "-o", str(options.output)])
     click.echo(f"Wrote a synthetic scene, not a real place, to {folder}. Running:\n\n  {command}\n")
-    console.show_report(run_scene(request, Execution(progress=None)), False, verbose, err=False)
+    report = request.prepare().run(options.execution(client=None, progress=None))
+    console.show_report(report, quiet=False, verbose=verbose, err=False)
     missing = "none; for one, install the `plot` extra"
-    click.echo(f"\nPicture: {request.quicklook or missing}")
+    click.echo(f"\nPicture: {options.quicklook or missing}")

@@ -1,3 +1,5 @@
+"""`propagate doctor`."""
+
 import click
 
 from propagate_cli import console
@@ -7,9 +9,9 @@ from propagate_cli import console
 @console.handles_errors
 def doctor(verbose: bool) -> None:
     """Show versions, CPU and GPUs, and test each back end that is present."""
-    from propagate.workflows.doctor import diagnose
+    from propagate.workflows.doctor import check_installation
 
-    rows, healthy = diagnose()
+    rows, healthy = check_installation()
     console.show_rows(rows)
     if not healthy:
         raise click.exceptions.Exit(console.FAILED)

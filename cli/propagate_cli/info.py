@@ -1,3 +1,5 @@
+"""`propagate info`."""
+
 import click
 
 from propagate_cli import console
@@ -12,7 +14,6 @@ def info(operand: str, verbose: bool) -> None:
     That is its grid, its encoding and where each part came from, its units, and the range of its
     decoded values, for which every pixel is read.
     """
-    from propagate.engine.executors import Execution
-    from propagate.workflows.info import describe
+    from propagate.workflows.info import describe_operand
 
-    console.show_rows(describe(operand, Execution(progress=None)))
+    console.show_rows(describe_operand(operand))

@@ -10,8 +10,8 @@ from types import FrameType
 
 import click
 
-from propagate.models.catalog import MODELS
 from propagate.version import __version__
+from propagate.workflows.declarations import COMMANDS
 from propagate_cli import batch, demo, doctor, info, models, verify
 
 _CLEAN_UP_SECONDS = 5
@@ -20,7 +20,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 @click.group(
     commands=[
-        *map(models.command_for, MODELS.values()),
+        *map(models.command_for, COMMANDS.values()),
         models.calc,
         verify.verify,
         info.info,
@@ -72,9 +72,8 @@ def run() -> None:
     signal.signal(signal.SIGTERM, _stop)
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
-            stream.reconfigure(
-                errors="replace"
-            )  # help has Greek letters, whatever the terminal has
+            # Help has Greek letters, whatever the terminal has.
+            stream.reconfigure(errors="replace")
     try:
         cli(prog_name="propagate")
     except _Stopped as stopped:

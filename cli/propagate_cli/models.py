@@ -6,7 +6,8 @@ from typing import Any
 
 import click
 
-from propagate.models.declaration import REQUIRED, Model, Parameter
+from propagate.workflows.declarations import REQUIRED, Model, Parameter, formula_functions
+from propagate.workflows.options import RunOptions
 from propagate_cli import console, options
 
 _OPERANDS = """\
@@ -45,18 +46,20 @@ def _option(parameter: Parameter) -> click.Option:
         settings["required"] = True
     elif parameter.default:
         settings |= {"default": str(parameter.default), "show_default": True}
-    return click.Option([f"--{parameter.name.replace('_', '-')}"], help=parameter.help, **settings)
+    return click.Option([options.spelling(parameter.name)], help=parameter.help, **settings)
 
 
 class _Operands(click.Command):
+    allow_extra_args = True  # so that they can be refused with a hint
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        try:
-            return super().parse_args(ctx, args)
-        except click.UsageError as error:
-            if "extra argument" not in error.message:
-                raise
-            hint = "An operand is one word: write 0.3dB/m and a.tif,units=m, or quote it."
-            raise click.UsageError(f"{error.message}. {hint}", ctx) from None
+        if extra := super().parse_args(ctx, args):
+            raise click.UsageError(
+                f"Got unexpected extra arguments ({' '.join(extra)}). An operand is one word: "
+                "write 0.3dB/m and a.tif,units=m, or quote it.",
+                ctx,
+            )
+        return []
 
 
 class _FormulaFirst(click.Command):
@@ -69,6 +72,9 @@ class _FormulaFirst(click.Command):
 
 @click.command(
     cls=_FormulaFirst,
+    help="Your own formula, fused and verified like the models.\n\n"
+    f"It may use {formula_functions()}, and the constants pi, e, inf and nan. Units are not "
+    "converted, and angles are in radians. Nodata in any operand is nodata in the result.",
     epilog=_OPERANDS + console.example('calc "exp(-2*b*lai)" b=0.15 lai=lai.tif -o t.tif'),
 )
 @click.argument("formula")
@@ -76,39 +82,30 @@ class _FormulaFirst(click.Command):
 @options.of_every_model
 @console.handles_errors
 def calc(operands: dict[str, str], **given: Any) -> None:
-    """Your own formula, fused and verified like the models.
-
-    It may use + - * / **, comparisons, & | ~, where, minimum, maximum, clip, abs, sqrt, exp, expm1,
-    log, log10, sin, cos, tan, radians, pi and nan. Units are not converted, and angles are in
-    radians. Nodata in any operand is nodata in the result.
-    """
     _run("calc", operands, **given)
 
 
 def _run(
     model: str,
-    arguments: Mapping[str, Any],
+    arguments: Mapping[str, object],
     *,
-    chunks: int | None,
-    num_threads: int | None,
+    formula: str | None = None,
     scheduler: str | None,
     workers: int | None,
     dry_run: bool,
     quiet: bool,
     verbose: bool,
-    **settings: Any,
+    **run_options: Any,
 ) -> None:
     options.require_one_cluster(scheduler, workers)
-    from propagate.engine.executors import Execution
-    from propagate_pipelines.clusters import connected
-    from propagate_pipelines.scene import Request, describe_scene, run_scene
+    from propagate.workflows.connect import connected
+    from propagate.workflows.request import Request
 
-    request = Request(model, arguments, **settings)
+    chosen = RunOptions(**run_options)
+    save = Request(model, arguments, chosen, formula).prepare()
     if dry_run:
-        console.show_rows(describe_scene(request, chunks))
+        console.show_rows(save.dry_run(chosen.chunks))
         return
-    with connected(scheduler, workers, num_threads) as client:
-        report = run_scene(
-            request, Execution(num_threads, client, chunks, False if quiet else None)
-        )
+    with connected(scheduler, workers, chosen.num_threads) as client:
+        report = save.run(chosen.execution(client, progress=False if quiet else None))
     console.show_report(report, quiet, verbose)

@@ -1,3 +1,5 @@
+"""`propagate verify`."""
+
 import click
 
 from propagate_cli import console, options
@@ -17,15 +19,10 @@ def verify(
     The recipe is in the file's tags, with the paths of the inputs relative to it. Exits 3 if pixels
     differ, and 1 if an input has changed or only Python can rebuild the result.
     """
-    from propagate.engine.executors import Execution
-    from propagate.output import side_files as companions
     from propagate.workflows.verify import verify_file
 
-    if report:
-        companions.require_free(report, [output], overwrite=None)
-    found = verify_file(output, Execution(num_threads, progress=False if quiet else None))
-    if report:
-        companions.write(report, found.to_json().encode())
+    progress = False if quiet else None
+    found = verify_file(output, num_threads=num_threads, progress=progress, report_path=report)
     console.show_report(found, quiet, verbose, err=False)
     if found.verification.status == "failed":
         raise click.exceptions.Exit(console.NOT_VERIFIED)

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
-from propagate_kernels.graph import Array, Program
+import numpy as np
+
+from propagate_kernels.graph import Array, DeviceArray, Program
 
 
 class Device(Protocol):
@@ -27,10 +29,10 @@ class Device(Protocol):
         """The array where the caller's inputs were."""
 
 
-def is_on_gpu(array: Array) -> bool:
+def is_on_gpu(array: object) -> bool:
     """Whether this is a CuPy array, found without importing CuPy."""
     return type(array).__module__.partition(".")[0] == "cupy"
 
 
-def to_host(array: Array) -> Array:
-    return array.get() if is_on_gpu(array) else array
+def to_host(array: DeviceArray) -> Array:
+    return np.asarray(array.get() if is_on_gpu(array) else array)

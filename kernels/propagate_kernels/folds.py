@@ -26,7 +26,7 @@ class Fold:
 
     def run(self, device: Device, resolve: Callable[[Node], Array]) -> Array:
         """Compute the array. `resolve` gives an argument node's data on the device."""
-        so_far, term = argument(np.float64(0)), self.term.to(F64)
+        so_far, term = argument(np.zeros((), F64)), self.term.to(F64)
         if self.kind == "maximum":
             start, update = -math.inf, so_far.replace((term > so_far) | term.isnan(), term)
         else:

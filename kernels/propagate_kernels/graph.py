@@ -11,9 +11,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+import numpy.typing as npt
 
-Array: TypeAlias = Any
-"""A NumPy or CuPy array, or a NumPy scalar."""
+Array: TypeAlias = npt.NDArray[Any]
+"""A NumPy array or scalar, or a CuPy array, which is used only as far as it is like one."""
+
+DeviceArray: TypeAlias = Any
+"""Whatever a back end holds its operands in. CuPy has no types to check against."""
 
 BOOL, F32, F64, I32, U32, I64 = "b1", "f4", "f8", "i4", "u4", "i8"
 

@@ -11,14 +11,17 @@ from propagate_kernels.elementary import ROUNDER_64
 from propagate_kernels.errors import KernelError
 from propagate_kernels.graph import BOOL, F32, F64, I32, I64, U32, Array, Node, argument, constant
 
+Numbers = Array | float
+"""One number, or an array that broadcasts against the codes."""
+
 
 @dataclass(frozen=True)
 class Quantization:
-    """How codes become values. Each number may be an array that broadcasts against the codes."""
+    """How codes become values."""
 
-    scale: Array = 1.0
-    offset: Array = 0.0
-    masked: tuple[tuple[Array, Array], ...] = ()
+    scale: Numbers = 1.0
+    offset: Numbers = 0.0
+    masked: tuple[tuple[Numbers, Numbers], ...] = ()
     """Inclusive ranges of codes that are nodata. Each end must fit the codes' dtype."""
     clip: tuple[float, float] | None = None
     recode: tuple[tuple[float, float], ...] = ()
@@ -59,7 +62,7 @@ def quantize(
     return (limited + ROUNDER_64).view(I64).to(dtype), saturated
 
 
-def _parameter(value: Array, dtype: str) -> Node:
+def _parameter(value: Numbers, dtype: str) -> Node:
     with np.errstate(over="ignore"):
         return argument(np.asarray(value, dtype))
 
@@ -88,7 +91,7 @@ def _from_half(half: Node) -> Node:
     return (size | ((bits & 0x8000) << 16)).view(F32)
 
 
-def _within(stored: Node, low: Array, high: Array) -> Node:
+def _within(stored: Node, low: Numbers, high: Numbers) -> Node:
     if np.array_equal(low, high):
         return stored.equals(_parameter(low, stored.dtype))
     return (stored >= _parameter(low, stored.dtype)) & (stored <= _parameter(high, stored.dtype))

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from propagate_kernels.elementary import FUNCTIONS
-from propagate_kernels.errors import KernelError
+from propagate_kernels.errors import KernelError, UnsupportedError
 from propagate_kernels.folds import Fold
 from propagate_kernels.graph import BOOL, F32, F64, Node, argument, constant
 
@@ -52,14 +52,10 @@ _LOGICAL: dict[str, Callable[..., Node]] = {
     "invert": operator.invert,
     "logical_not": operator.invert,
 }
-_SUPPORTED = (
-    "arithmetic, powers, comparisons, &, |, ~, where, minimum, maximum, clip, abs, sqrt, exp, "
-    "expm1, log, log10, sin, cos, tan and radians"
-)
 
 
 def _unsupported(what: str) -> NoReturn:
-    raise KernelError(f"{what} is not supported in a formula. Formulas may use {_SUPPORTED}.")
+    raise UnsupportedError(f"{what} is not supported in a formula.")
 
 
 class Traced(NDArrayOperatorsMixin):
@@ -116,12 +112,12 @@ def _is_condition(value: Any) -> bool:
     return np.asarray(value).dtype == bool
 
 
-def _is_wide(values: tuple[Any, ...]) -> bool:
+def _has_float64(values: tuple[Any, ...]) -> bool:
     return any(isinstance(value, Traced) and value.node.dtype == F64 for value in values)
 
 
 def _numbers(values: tuple[Any, ...]) -> list[Node]:
-    return [as_number(value, F64 if _is_wide(values) else F32) for value in values]
+    return [as_number(value, F64 if _has_float64(values) else F32) for value in values]
 
 
 def _apply(name: str, args: tuple[Any, ...]) -> Node:

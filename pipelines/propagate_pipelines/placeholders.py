@@ -7,41 +7,41 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from propagate.errors import PropagateError
-from propagate.sources.paths import is_local
+from propagate.paths import is_local
 
-Values = dict[str, str]
+Fills = dict[str, str]
+"""What each placeholder stands for in one scene."""
 
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 
 
-def names_in(value: Any) -> set[str]:
+def names_in(value: object) -> set[str]:
     """In lower case, from a text or from all the texts in a table or list."""
     if isinstance(value, str):
         return {name.lower() for name in _PLACEHOLDER.findall(value)}
-    items = (
-        value.values() if isinstance(value, Mapping) else value if isinstance(value, list) else []
-    )
-    return set().union(*map(names_in, items))
-
-
-def fill(value: Any, values: Values) -> Any:
-    if isinstance(value, str):
-        return _PLACEHOLDER.sub(lambda found: values[found[1].lower()], value)
     if isinstance(value, Mapping):
-        return {key: fill(item, values) for key, item in value.items()}
-    return [fill(item, values) for item in value] if isinstance(value, list) else value
+        return names_in(list(value.values()))
+    return set().union(*map(names_in, value)) if isinstance(value, list) else set()
+
+
+def fill(value: Any, fills: Fills) -> Any:
+    if isinstance(value, str):
+        return _PLACEHOLDER.sub(lambda found: fills[found[1].lower()], value)
+    if isinstance(value, Mapping):
+        return {key: fill(item, fills) for key, item in value.items()}
+    return [fill(item, fills) for item in value] if isinstance(value, list) else value
 
 
 def path_of(template: str) -> str:
     return re.split(r",\s*\w+\s*=", template)[0]
 
 
-def match_files(templates: Iterable[str], wanted: set[str], base: str) -> list[Values]:
+def match_files(templates: Iterable[str], wanted: set[str], base: str) -> list[Fills]:
     """One set of values per scene.
 
     A scene that only some of the inputs have is kept, so that it fails aloud for the missing file.
     """
-    groups: dict[frozenset[str], list[Values]] = {}
+    groups: dict[frozenset[str], list[Fills]] = {}
     for template in map(path_of, templates):
         if names_in(template) and is_local(template):
             groups.setdefault(frozenset(names_in(template)), []).extend(_matches(template, base))
@@ -50,7 +50,7 @@ def match_files(templates: Iterable[str], wanted: set[str], base: str) -> list[V
             f"the placeholder {{{unmatched[0]}}} is in no local input's path, so no file gives its "
             'values. List them in a table, with scenes = "scenes.csv".'
         )
-    scenes: list[Values] = [{}]
+    scenes: list[Fills] = [{}]
     for names in sorted(groups, key=len, reverse=True):
         if not names <= scenes[0].keys():
             scenes = [joined for scene in scenes for joined in _join(scene, groups[names])]
@@ -58,7 +58,7 @@ def match_files(templates: Iterable[str], wanted: set[str], base: str) -> list[V
     return [dict(items) for items in sorted(unique)]
 
 
-def _join(scene: Values, matches: list[Values]) -> list[Values]:
+def _join(scene: Fills, matches: list[Fills]) -> list[Fills]:
     agreeing = [
         m for m in matches if all(scene.get(name, value) == value for name, value in m.items())
     ]
@@ -69,7 +69,7 @@ def _join(scene: Values, matches: list[Values]) -> list[Values]:
     return [scene | match for match in agreeing]
 
 
-def _matches(template: str, base: str) -> list[Values]:
+def _matches(template: str, base: str) -> list[Fills]:
     pattern = expression = ""
     seen: list[str] = []
     for position, part in enumerate(

@@ -6,12 +6,11 @@ import html
 import json
 from collections import Counter
 from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from typing import Any
 
 from propagate.report import REPORT_FORMAT, Report, Verification
 from propagate.version import __version__
-
-Status = Literal["done", "skipped", "failed", "pending"]
+from propagate.workflows.scenes import Status
 
 
 @dataclass(frozen=True)
@@ -19,7 +18,6 @@ class SceneReport:
     scene: str
     output: str
     status: Status
-    """`skipped` is up to date, and `pending` is what a dry run would do."""
     cause: str = ""
     verification: Verification | None = None
     report: Report | None = None

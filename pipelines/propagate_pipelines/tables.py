@@ -3,6 +3,7 @@
 import codecs
 import csv
 import io
+import itertools
 import re
 
 from propagate.errors import PropagateError
@@ -52,9 +53,7 @@ def read_table(path: str, columns: set[str]) -> list[dict[str, str]]:
             )
     scenes = []
     for line, row in rows[1:]:
-        if any(
-            cell for name, cell in zip([*header, *[""] * len(row)], row, strict=False) if not name
-        ):
+        if any(cell and not name for name, cell in itertools.zip_longest(header, row)):
             raise PropagateError(
                 f"{path}, line {line}: there are more values than columns. "
                 f"Quote a value that has {separator!r} in it, and write decimals with a point."

@@ -1,18 +1,26 @@
 """Cut a raster into chunks that suit its files, its output's tiles and the memory."""
 
+from __future__ import annotations
+
 import math
+from typing import TYPE_CHECKING
 
 from propagate.engine.plan import Plan
-from propagate.raster.array import Array, is_lazy
-from propagate.raster.window import Shape, grow
+from propagate.raster.array import Array
+from propagate.raster.window import Shape, grow, round_up
+
+if TYPE_CHECKING:
+    import dask.array
 
 TILE = 512
 CHUNK_PIXELS = 2**22
 """Across bands. Smaller chunks spend more of their time in Python, and larger ones more memory."""
 
+
 _MOST_READ = 2**25
-"""Values that one chunk may grow to, so as not to split what a file stores as one piece."""
+"""Values that one chunk may grow to, so as not to split what a file compresses as one."""
 _MOST_LAYERED = 2**24
+"""Values in one tile through all the layers."""
 
 
 def tile_side(plan: Plan) -> int:
@@ -32,37 +40,46 @@ def part_shape(plan: Plan, side: int | None = None) -> Shape:
 
 
 def chunk_shape(plan: Plan, side: int | None = None) -> Shape:
-    """What one task reads: whole tiles, and as far as may be whole blocks of the inputs."""
+    """What one task reads: whole tiles of the output, and if it can, whole ones of the inputs."""
     tile, plane, shape = tile_side(plan), _plane(plan), plan.frame.shape
-    least = _smallest(plan, tile)
-    unit = list(_smallest(plan, -(-side // tile) * tile) if side else least)
-    for axis, dim in enumerate(plan.frame.dims):
-        if not (side and axis in plane):
-            block = max((field.blocks.get(dim, 1) for field in plan.fields.values()), default=1)
-            unit[axis] = min(-(-block // least[axis]) * least[axis], max(shape[axis], 1))
+    one_tile = _smallest(plan, tile)
+    chunk = [
+        min(round_up(_stored_length(plan, dim), step), max(size, 1))
+        for dim, step, size in zip(plan.frame.dims, one_tile, shape, strict=True)
+    ]
     if side:
-        return tuple(unit)
-    for axis in sorted(range(len(unit)), key=lambda axis: axis in plane):
-        while math.prod(unit) > _MOST_READ and unit[axis] > least[axis]:
-            unit[axis] = -(-unit[axis] // (2 * least[axis])) * least[axis]
-    return grow(tuple(unit), shape, plane, CHUNK_PIXELS)
+        asked = _smallest(plan, round_up(side, tile))
+        return tuple(asked[axis] if axis in plane else chunk[axis] for axis in range(len(shape)))
+    bands_first = sorted(range(len(chunk)), key=lambda axis: axis in plane)
+    for axis in bands_first:
+        while math.prod(chunk) > _MOST_READ and chunk[axis] > one_tile[axis]:
+            chunk[axis] = round_up(chunk[axis], 2 * one_tile[axis]) // 2
+    return grow(tuple(chunk), shape, plane, CHUNK_PIXELS)
+
+
+def _stored_length(plan: Plan, dim: str) -> int:
+    """The longest extent along a dimension that any input compresses as one."""
+    return max((field.storage_unit.get(dim, 1) for field in plan.fields.values()), default=1)
 
 
 def _plane(plan: Plan) -> list[int]:
     """The axes of the result's rows and columns."""
     dims = plan.frame.dims
-    return [dims.index(dim) for dim in plan.frame.spatial or plan.kept(dims)[-2:]]
+    return [dims.index(dim) for dim in plan.frame.spatial or plan.of_result(dims)[-2:]]
 
 
 def _smallest(plan: Plan, side: int) -> Shape:
-    plane = _plane(plan)
-    return tuple(
-        max(1, size if dim == plan.axis else min(side, size) if axis in plane else 1)
-        for axis, (dim, size) in enumerate(plan.frame.sizes.items())
-    )
+    """A square of one band, or of all the layers where the formula sums over them."""
+    lengths = dict.fromkeys(plan.frame.dims, 1)
+    for axis in _plane(plan):
+        lengths[plan.frame.dims[axis]] = min(side, plan.frame.shape[axis])
+    if plan.axis:
+        lengths[plan.axis] = plan.frame.sizes[plan.axis]
+    return tuple(max(1, length) for length in lengths.values())
 
 
 Chunks = tuple[tuple[int, ...], ...]
+"""As Dask gives them: along each axis, the length of every chunk."""
 
 
 def regular(shape: Shape, chunk: Shape) -> Chunks:
@@ -72,11 +89,12 @@ def regular(shape: Shape, chunk: Shape) -> Chunks:
     )
 
 
-def rechunked(array: Array, sizes: Chunks) -> Array:
+def rechunked(array: Array, sizes: Chunks) -> dask.array.Array:
     """As a Dask array with these chunks, except along the axes where it is broadcast."""
     import dask.array
 
     own = tuple((1,) if n == 1 else along for n, along in zip(array.shape, sizes, strict=True))
-    if is_lazy(array):
+    if isinstance(array, dask.array.Array):
         return array.rechunk(own)
-    return dask.array.from_array(array, own, name=False, asarray=False)
+    lazy: dask.array.Array = dask.array.from_array(array, own, name=False, asarray=False)
+    return lazy

@@ -12,19 +12,18 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
 import cloudpickle
 import distributed
 from dask.delayed import delayed
 
+from propagate.engine.executors import Item, Result
 from propagate.engine.plan import ArrayChunks
 from propagate.errors import PropagateError
 from propagate.raster.array import is_lazy
 from propagate.version import __version__
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 Answer = tuple[bool, Any]
 """Whether a task succeeded, and then its result or else the text of its error."""
 
@@ -112,7 +111,7 @@ def run_on_cluster(
                     cause = "it killed each worker that ran it. They may be short of memory."
                     if on_lost is None:
                         raise PropagateError(
-                            f"a chunk failed: {cause} Try smaller --chunks."
+                            f"a chunk failed: {cause} Try smaller `chunks`."
                         ) from None
                     succeeded, result = True, on_lost(running[future], cause)
                 if not succeeded:

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from propagate.engine import reference
-from propagate.engine.plan import Plan, Product
+from propagate.engine.formula import Product
+from propagate.engine.plan import Plan
+from propagate.engine.sample import sample_rows
 from propagate.numerics.interval import Interval, as_interval
+from propagate.numerics.values import Value
 from propagate.raster.array import Array, cut
-from propagate.raster.block import Block
+from propagate.raster.block import Block, cut_blocks
 from propagate.raster.packing import Packing
 from propagate.raster.window import Window, grow, windows
 
@@ -21,19 +23,21 @@ CLOSE_ENOUGH = 1e-6
 TOO_WIDE = 1e-3
 """A bound wider than this share of the value vouches for nothing."""
 
-_SAMPLE_EVERY = 64
-_PIECE_PIXELS = 2**16  # keeps the float64 temporaries in the cache
+_STRIP_PIXELS = 2**16  # keeps the float64 temporaries in the cache
 _SMALLEST_NORMAL = 2.0**-126
 
 
 @dataclass
 class Comparison:
+    """Numbers of pixels, as in the report's `Verification`."""
+
     checked: int = 0
     inconclusive: int = 0
     failed: int = 0
     error: float = 0.0
     """The largest finite relative error among checked and failed pixels."""
     worst: str = ""
+    """Describes the worst pixel that failed."""
     worst_error: float = -1.0
 
     def add(self, other: Comparison) -> None:
@@ -58,44 +62,24 @@ def compare(
     places = [np.arange(part.start, part.stop) for part in window]
     free = [axis for axis, dim in enumerate(plan.frame.dims) if dim != plan.axis]
     if sampled and free:
-        axis = free[-2:][0]
-        rows = _sample_rows(actual, axis, packing, window)
+        axis = free[-2] if len(free) > 1 else free[0]  # that of the rows
+        rows = sample_rows(actual, axis, packing, window)
         index = tuple(rows if k == axis else slice(None) for k in range(len(window)))
-        blocks, actual = {name: block[index] for name, block in blocks.items()}, cut(actual, index)
+        blocks, actual = cut_blocks(blocks, index), cut(actual, index)
         places[axis] = places[axis][rows]
 
     total = Comparison()
     with np.errstate(all="ignore"):
-        for piece in _pieces(tuple(map(len, places)), free):
-            values = reference.operands(
-                plan, {name: block[piece] for name, block in blocks.items()}
-            )
-            where = [along[part] for along, part in zip(places, piece, strict=True)]
-            total.add(_Piece(plan, product, values, cut(actual, piece), packing, where).compare())
+        for strip in _strips(tuple(map(len, places)), free):
+            values = reference.decoded_operands(plan, cut_blocks(blocks, strip))
+            where = [along[part] for along, part in zip(places, strip, strict=True)]
+            total.add(_Strip(plan, product, values, cut(actual, strip), packing, where).compare())
     return total
 
 
-def _sample_rows(actual: Array, axis: int, packing: Packing | None, window: Window) -> Array:
-    """Evenly spread rows with the first and the last, and one with a value if they have none."""
-    length = actual.shape[axis]
-    # The phase differs from chunk to chunk, so that no fixed set of rows is always left out.
-    phase = (
-        sum(part.start // max(1, part.stop - part.start) for part in window) * 23 % _SAMPLE_EVERY
-    )
-    rows = np.array(sorted({0, length - 1, *range(phase, length, _SAMPLE_EVERY)}))
-
-    def has_value(array: Array) -> Array:
-        return np.isfinite(array) if packing is None else array != packing.nodata
-
-    if has_value(actual.take(rows, axis)).any():
-        return rows
-    others = tuple(k for k in range(actual.ndim) if k != axis)
-    return np.array(sorted({*rows.tolist(), int(has_value(actual).sum(others).argmax())}))
-
-
-def _pieces(shape: tuple[int, ...], free: list[int]) -> Iterator[Window]:
+def _strips(shape: tuple[int, ...], free: list[int]) -> Iterator[Window]:
     unit = tuple(1 if axis in free else size for axis, size in enumerate(shape))
-    return windows(shape, grow(unit, shape, (), _PIECE_PIXELS))
+    return windows(shape, grow(unit, shape, (), _STRIP_PIXELS))
 
 
 def _all_close(actual: Array, expected: Array) -> Comparison | None:
@@ -112,24 +96,28 @@ def _all_close(actual: Array, expected: Array) -> Comparison | None:
 
 
 @dataclass
-class _Piece:
+class _Strip:
+    """A few rows of a result, and its operands there in float64."""
+
     plan: Plan
     product: Product
-    values: dict[str, Any]
-    stored: Array
+    values: dict[str, Array]
+    actual: Array
+    """As the kernel gave it: values, or the codes of a packed result."""
     packing: Packing | None
     places: list[Array]
+    """Along each axis, the positions of these pixels in the whole raster."""
 
     def compare(self) -> Comparison:
-        expected = reference.evaluate(self.plan, self.product, self.values, self.stored.shape)[0]
+        expected = reference.evaluate(self.plan, self.product, self.values, self.actual.shape)[0]
         packing = self.packing
         if (
             packing is None
             and not self.product.error_floor
-            and (found := _all_close(self.stored, expected))
+            and (found := _all_close(self.actual, expected))
         ):
             return found
-        actual = self.stored if packing is None else packing.unpack(self.stored)
+        actual = self.actual if packing is None else packing.unpack(self.actual)
         if packing is None:
             size = np.maximum(abs(expected), max(self.product.error_floor, _SMALLEST_NORMAL))
             enough = CLOSE_ENOUGH
@@ -182,14 +170,15 @@ class _Piece:
         """At the doubtful pixels. Along an axis those depend on the others, so all are computed."""
         plan = self.plan
 
-        def picked(array: Any) -> Array:
+        def picked(array: Array) -> Array:
             return np.broadcast_to(array, doubtful.shape)[doubtful]
 
         def bounded(exact: Array) -> Interval:
-            interval = Interval(exact, exact, wide=True)
-            return interval if plan.wide else interval.rounded()
+            interval = Interval(exact, exact, in_float64=True)
+            return interval if plan.in_float64 else interval.rounded()
 
-        operands = plan.scalars | {
+        operands: dict[str, Value] = dict(plan.scalars)
+        operands |= {
             name: bounded(self.values[name] if plan.axis else picked(self.values[name]))
             for name in plan.fields
         }
@@ -199,7 +188,9 @@ class _Piece:
         missing = picked(reference.nodata(plan, self.product, self.values))
         return np.where(missing, np.nan, low), np.where(missing, np.nan, high), maybe_nan | missing
 
-    def _describe(self, at: tuple[int, ...], got: float, expected: float, span: Any) -> str:
+    def _describe(
+        self, at: tuple[int, ...], got: float, expected: float, span: tuple[float, float]
+    ) -> str:
         plan = self.plan
         index = [
             f"{dim}={along[k]}"
@@ -214,11 +205,12 @@ class _Piece:
             value = np.ravel(
                 cut(self.values[name], pixel) if name in plan.fields else self.values[name]
             )
-            shown = ", ".join(map(_shown, value[:4])) + ", …" * (value.size > 4)
+            shown = ", ".join(map(_shown, value[:4])) + (", …" if value.size > 4 else "")
             inputs.append(f"{name} = {shown}")
         allowed = "" if np.isnan(span[0]) else f" (allowed: {span[0]:.9g} to {span[1]:.9g})"
+        place = ", ".join(plan.of_result(tuple(index))) or "the only pixel"
         return (
-            f"The worst is at {', '.join(plan.kept(tuple(index))) or 'the only pixel'} (from 0): "
+            f"The worst is at {place} (from 0): "
             f"{_shown(got)}, where float64 gives {_shown(expected)}{allowed}. "
             f"Its inputs: {'; '.join(inputs)}."
         )

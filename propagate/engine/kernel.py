@@ -5,16 +5,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import reduce
 from operator import or_
-from typing import Any
 
 import numpy as np
 
 from propagate.engine.plan import Computed, Plan
 from propagate.errors import PropagateError
+from propagate.numerics import functions
+from propagate.numerics.values import Value
 from propagate.raster.block import Block
 from propagate.raster.packing import SATURATED, Packing
 from propagate_kernels.device import is_on_gpu
-from propagate_kernels.errors import KernelError
+from propagate_kernels.errors import KernelError, UnsupportedError
 from propagate_kernels.evaluation import evaluate
 from propagate_kernels.graph import BOOL, F32, F64, Node, constant
 from propagate_kernels.quantization import Quantization, dequantize, quantize
@@ -26,6 +27,8 @@ def _kernel_errors() -> Iterator[None]:
     try:
         with np.errstate(all="ignore"):
             yield
+    except UnsupportedError as error:
+        raise PropagateError(f"{error} Formulas may use {functions.summary()}.") from error
     except KernelError as error:
         raise PropagateError(str(error)) from error
 
@@ -63,7 +66,7 @@ def trace(
     plan: Plan, blocks: Mapping[str, Block], packings: Sequence[Packing | None]
 ) -> tuple[list[Node], list[dict[str, Node]]]:
     """Each product's node, and the conditions that it counts."""
-    values: dict[str, Any] = plan.scalars
+    values: dict[str, Value] = dict(plan.scalars)
     missing = {}
     for name, block in blocks.items():
         if not (plan.fields[name].frame.dims or plan.axis):
@@ -71,7 +74,7 @@ def trace(
             block = block.map(lambda array: array.reshape(()))
         quantization = Quantization(**vars(block.encoding))
         value, missing[name] = dequantize(
-            block.codes, block.mask, quantization, F64 if plan.wide else F32
+            block.codes, block.mask, quantization, F64 if plan.in_float64 else F32
         )
         values[name] = Traced(value)
 
@@ -80,7 +83,7 @@ def trace(
         outcome = product.formula(values, plan.layers)
         value = as_number(outcome.value, F32)
         # Along an axis, NaN alone says which layers a missing one reaches.
-        masks = [] if plan.axis else [missing[k] for k in product.operands if k in missing]
+        masks = [] if plan.axis else [missing[n] for n in product.operands if n in missing]
         nodata = reduce(or_, masks) if masks else constant(False, BOOL)
         value = value.replace(nodata | value.isnan(), math.nan)  # one NaN on every back end
         counted = {

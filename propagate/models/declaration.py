@@ -1,7 +1,7 @@
-"""A model's operands and options, read from its function's signature.
+"""A model's operands and options, read from the signature that declares them.
 
-The command, the job-file keys and the recipe all come from here. Only the standard library is
-imported, so that `--help` is quick.
+The Python function, the command, the job-file keys and the recipe all come from that signature.
+Nothing here or in a model's own file imports NumPy, so that `--help` is quick.
 """
 
 from __future__ import annotations
@@ -10,17 +10,29 @@ import inspect
 import numbers
 import typing
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 from propagate.errors import PropagateError, unknown
+from propagate.models.setup import Options, Setup, Units
 
-if TYPE_CHECKING:
-    from propagate.models.setups import Setup
-    from propagate.units import Stated
+Operand: TypeAlias = Any
+"""A number, a number with a unit (`"0.3 dB/m"`), one value per band (`"[0.05, 0.08] 1/m"`), a
+file, a DataArray, a NumPy, masked, CuPy or Dask array, or a pair of an array and its unit."""
+Dimension: TypeAlias = str | int
+"""A dimension's name, or for bare arrays the number of an axis."""
 
-BACKENDS = ("auto", "cpu", "cuda", "reference")
-REQUIRED: Any = inspect.Parameter.empty
+Kind = Literal["operand", "choice", "flag", "number", "dimension"]
+Declaration = TypeVar("Declaration", bound=Callable[..., None])
+
+REQUIRED: object = inspect.Parameter.empty
+
+_KIND_OF_TYPE: dict[object, Kind] = {
+    Operand: "operand",
+    bool: "flag",
+    float: "number",
+    Dimension: "dimension",
+    Dimension | None: "dimension",
+}
 
 
 class Help(NamedTuple):
@@ -29,47 +41,47 @@ class Help(NamedTuple):
     text: str
 
 
-@dataclass(frozen=True)
-class Parameter:
+class Parameter(NamedTuple):
     name: str
     help: str = ""
-    kind: Literal["operand", "choice", "flag", "number", "dimension"] = "operand"
-    default: Any = REQUIRED
-    choices: tuple[Any, ...] = ()
+    kind: Kind = "operand"
+    default: object = REQUIRED
+    choices: tuple[object, ...] = ()
 
-    def checked(self, value: Any) -> Any:
+    def checked(self, value: object) -> object:
         """An option's value, which may come from Python or a job file."""
-        is_flag = type(value).__name__ == "bool"
         if self.kind == "choice":
-            found = [choice for choice in self.choices if str(choice) == str(value)]
-            if not found:
-                raise unknown(self.name, value, map(str, self.choices))
-            return found[0]
-        if self.kind == "flag" and is_flag:
+            by_text = {str(choice): choice for choice in self.choices}
+            if str(value) not in by_text:
+                raise unknown(self.name, value, by_text)
+            return by_text[str(value)]
+        is_bool = type(value).__name__ == "bool"  # NumPy's has the same name
+        if self.kind == "flag" and is_bool:
             return bool(value)
-        if self.kind == "number" and isinstance(value, numbers.Real) and not is_flag:
+        if self.kind == "number" and isinstance(value, numbers.Real) and not is_bool:
             return float(value)
-        if self.kind == "dimension" and isinstance(value, str | int | None) and not is_flag:
+        if self.kind == "dimension" and isinstance(value, Dimension | None) and not is_bool:
             return value
-        expected = {"flag": "true or false", "number": "a number"}.get(
-            self.kind, "a dimension's name"
-        )
-        raise PropagateError(f"{self.name} must be {expected}, not {value!r}.")
+        expected = {
+            "flag": "true or false",
+            "number": "a number",
+            "dimension": "a dimension's name",
+        }
+        raise PropagateError(f"{self.name} must be {expected[self.kind]}, not {value!r}.")
 
 
-@dataclass(frozen=True)
-class Model:
+class Model(NamedTuple):
     name: str
     parameters: tuple[Parameter, ...]
-    setup: Callable[[Mapping[str, Stated], Mapping[str, Any]], Setup]
-    """From the operands' units and the options to the formula."""
+    set_up: Callable[[Units, Options], Setup]
+    """Checks the operands' units and the options, and gives the formula."""
     doc: str = ""
     example: str = ""
-    """Of the command line."""
-    recipe: Mapping[str, Any] | None = None
+    """Of the command line. A model with none has no command."""
+    recipe: Mapping[str, str] = {}
     """What a recipe needs, besides the name, to find the formula again."""
 
-    def bind(self, arguments: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    def bind(self, arguments: Mapping[str, object]) -> tuple[dict[str, Operand], dict[str, object]]:
         """The operands that were given, and every option."""
         known = {parameter.name: parameter for parameter in self.parameters}
         for name in arguments:
@@ -88,20 +100,38 @@ class Model:
         return operands, options
 
 
-def parameters_of(function: Callable[..., Any]) -> tuple[Parameter, ...]:
-    found = []
-    for name, parameter in inspect.signature(function).parameters.items():
-        if name == "backend":
-            continue
-        base, annotation = typing.get_args(parameter.annotation)
-        choices = typing.get_args(base) if typing.get_origin(base) is Literal else ()
-        kinds = {Any: "operand", bool: "flag", float: "number"}
-        kind: Any = "choice" if choices else kinds.get(base, "dimension")
-        found.append(Parameter(name, annotation.text, kind, parameter.default, choices))
-    return tuple(found)
+def declares_model(
+    set_up: Callable[[Units, Options], Setup], example: str = ""
+) -> Callable[[Declaration], Declaration]:
+    """For a function with no body, whose name, signature and docstring are those of a model."""
+
+    def declare(function: Declaration) -> Declaration:
+        parameters = inspect.signature(function).parameters.values()
+        declared = tuple(_parameter(one) for one in parameters if one.name != "backend")
+        doc = inspect.getdoc(function) or ""
+        function.__dict__["model"] = Model(function.__name__, declared, set_up, doc, example)
+        return function
+
+    return declare
 
 
-def model_of(function: Any) -> Model:
+def _parameter(declared: inspect.Parameter) -> Parameter:
+    annotation = declared.annotation
+    if typing.get_origin(annotation) is not Annotated:
+        raise TypeError(f"declare {declared.name} as Annotated[TYPE, Help(...)]")
+    base, described = typing.get_args(annotation)
+    if typing.get_origin(base) is Literal:
+        choices = typing.get_args(base)
+        return Parameter(declared.name, described.text, "choice", declared.default, choices)
+    if base not in _KIND_OF_TYPE:
+        raise TypeError(
+            f"{declared.name} has the type {base}, which commands and job files cannot give. "
+            "Use Operand, Dimension, bool, float or a Literal."
+        )
+    return Parameter(declared.name, described.text, _KIND_OF_TYPE[base], declared.default)
+
+
+def model_of(function: object) -> Model:
     model = getattr(function, "model", None)
     if not isinstance(model, Model):
         raise PropagateError(

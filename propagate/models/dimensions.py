@@ -10,8 +10,8 @@ import numpy as np
 
 from propagate.errors import PropagateError, unknown
 from propagate.models.operands import Bare, Input
-from propagate.models.setups import Setup
-from propagate.raster.broadcast import join
+from propagate.models.setup import Layering, Setup
+from propagate.raster.broadcast import broadcast
 from propagate.raster.frame import Frame
 from propagate.sources.arrays import from_bare
 from propagate.sources.field import Field
@@ -28,46 +28,68 @@ class Layout(NamedTuple):
 def lay_out(inputs: Mapping[str, Input], setup: Setup) -> Layout:
     """Bare arrays broadcast from the right, as in NumPy. Lists go along the bands or layers."""
     fields = {name: one for name, one in inputs.items() if isinstance(one, Field)}
-    frame = join({name: field.frame for name, field in fields.items()})[0]
-    only_numbers = all(
-        isinstance(one, Constant) and not np.ndim(one.value) for one in inputs.values()
-    )
-    bare, per_band = {}, {}
-    for name, one in inputs.items():
-        if isinstance(one, Constant):
-            if np.ndim(one.value):
-                per_band[name] = Bare(np.array(one.value), one.units)
-            elif only_numbers or not setup.folds_numbers:
-                bare[name] = Bare(np.array(one.value), one.units)
-        elif isinstance(one, Bare):
-            # An axis number counts the first operand's own axes, as it does in NumPy.
-            along_axis = (
-                setup.axis is not None and name in setup.layered[isinstance(setup.axis, int) : 2]
-            )
-            is_list = one.array.ndim == 1 and (along_axis or (one.from_list and bool(fields)))
-            (per_band if is_list else bare)[name] = one
+    labelled_frame = broadcast({name: field.frame for name, field in fields.items()}).frame
+    arrays, lists = _arrays_and_lists(inputs, setup, with_rasters=bool(fields))
+    sizes = _sizes_with(arrays, labelled_frame)
+    stack_dim = _stack_dim(sizes, labelled_frame, setup.layering, arrays)
+    for name, one in arrays.items():
+        fields[name] = _from_the_right(name, one, sizes)
+    for name, one in lists.items():
+        fields[name] = from_bare(one.array, name, (stack_dim,), one.units)
 
-    sizes = _bare_sizes(bare, frame)
-    stack = _stack_dim(sizes, frame, setup, bare) if per_band or setup.axis is not None else ""
-    for name, (array, units, _) in bare.items():
-        dims = tuple(sizes)[len(sizes) - array.ndim :]
-        kept = [length == sizes[dim] for dim, length in zip(dims, array.shape, strict=True)]
-        squeezed = array if all(kept) else array[(*(slice(None) if k else 0 for k in kept), ...)]
-        own = tuple(dim for dim, keep in zip(dims, kept, strict=True) if keep)
-        fields[name] = from_bare(squeezed, name, own, units)
-    for name, (array, units, _) in per_band.items():
-        fields[name] = from_bare(array, name, (stack,), units)
-
-    frame, frames, warnings = join({name: field.frame for name, field in fields.items()})
+    frame, frames, warnings = broadcast({name: field.frame for name, field in fields.items()})
     order = [*(dim for dim in frame.dims if dim not in sizes), *sizes]
     frame = replace(frame, sizes={dim: frame.sizes[dim] for dim in order})
     fields = {name: field.with_frame(frames[name]) for name, field in fields.items()}
-    if setup.axis is not None:
-        _require_layers(fields, frame, stack, setup)
-    return Layout(fields, frame, None if setup.axis is None else stack, warnings)
+    if setup.layering is None:
+        return Layout(fields, frame, None, warnings)
+    _require_layers(fields, frame, stack_dim, setup.layering)
+    return Layout(fields, frame, stack_dim, warnings)
 
 
-def _bare_sizes(bare: Mapping[str, Bare], frame: Frame) -> dict[str, int]:
+def _arrays_and_lists(
+    inputs: Mapping[str, Input], setup: Setup, with_rasters: bool
+) -> tuple[dict[str, Bare], dict[str, Bare]]:
+    """The operands with no dimension names: those that broadcast, and those with one per band.
+
+    A single number is in neither, unless the kernel has to take it as an array.
+    """
+    arrays, lists = {}, {}
+    only_numbers = all(isinstance(one, Constant) and one.is_scalar for one in inputs.values())
+    for name, one in inputs.items():
+        if isinstance(one, Constant) and not one.is_scalar:
+            lists[name] = Bare(np.array(one.value), one.units)
+        elif isinstance(one, Constant) and (only_numbers or not setup.folds_numbers):
+            arrays[name] = Bare(np.array(one.value), one.units)
+        elif isinstance(one, Bare):
+            is_per_band = _is_per_layer(name, setup.layering) or (one.from_list and with_rasters)
+            if is_per_band and one.array.ndim == 1:
+                lists[name] = one
+            else:
+                arrays[name] = one
+    return arrays, lists
+
+
+def _is_per_layer(name: str, layering: Layering | None) -> bool:
+    """Whether this operand, as a one-dimensional array, runs along the layers."""
+    if layering is None:
+        return False
+    # The number of an axis counts the stack's own axes, as it does in NumPy.
+    is_named_stack = name == layering.stack and isinstance(layering.dim, str)
+    return is_named_stack or name == layering.per_layer
+
+
+def _from_the_right(name: str, bare: Bare, sizes: Mapping[str, int]) -> Field:
+    """An array under the last of these dimensions, less those along which it is broadcast."""
+    dims = tuple(sizes)[len(sizes) - bare.array.ndim :]
+    own = [dim for dim, length in zip(dims, bare.array.shape, strict=True) if length == sizes[dim]]
+    array = bare.array
+    if len(own) < len(dims):
+        array = array[(*(slice(None) if dim in own else 0 for dim in dims), ...)]
+    return from_bare(array, name, tuple(own), bare.units)
+
+
+def _sizes_with(bare: Mapping[str, Bare], frame: Frame) -> dict[str, int]:
     """The named operands' dimensions, after any that only the bare arrays have."""
     shapes = {name: one.array.shape for name, one in bare.items()}
     try:
@@ -77,44 +99,51 @@ def _bare_sizes(bare: Mapping[str, Bare], frame: Frame) -> dict[str, int]:
         fits = False
     if not fits:
         listed = [f"{name} {shape}" for name, shape in shapes.items()]
-        listed += [f"the rasters {frame.shape}"] * bool(frame.dims)
+        if frame.dims:
+            listed.append(f"the rasters {frame.shape}")
         raise PropagateError(f"the shapes do not broadcast: {', '.join(listed)}.")
     extra = [f"axis_{k}" for k in range(len(shape) - len(frame.dims))]
     return dict(zip((*extra, *frame.dims), shape, strict=True))
 
 
 def _stack_dim(
-    sizes: Mapping[str, int], frame: Frame, setup: Setup, bare: Mapping[str, Bare]
+    sizes: Mapping[str, int], frame: Frame, layering: Layering | None, arrays: Mapping[str, Bare]
 ) -> str:
-    """The dimension that "band" means here. It is a new one if the operands are all flat."""
-    dims, axis = tuple(sizes), setup.axis
-    if isinstance(axis, int):
-        if dims and not -len(dims) <= axis < len(dims):
-            raise PropagateError(f"there is no axis {axis} among {len(dims)}.")
-        return dims[axis] if dims else "band"
-    if axis not in (None, "band") or "band" in dims:
-        return axis or "band"
-    if axis is not None and not frame.dims and setup.layered[0] in bare and dims:
-        return dims[0]
+    """The dimension of the layers, or else of one value per band. It may be a new one, "band"."""
+    dims = tuple(sizes)
+    chosen = "band" if layering is None else layering.dim
+    if isinstance(chosen, int):
+        if dims and not -len(dims) <= chosen < len(dims):
+            raise PropagateError(f"there is no axis {chosen} among {len(dims)}.")
+        return dims[chosen] if dims else "band"
+    if chosen != "band" or "band" in dims:
+        return chosen or "band"
+    if layering is not None and layering.stack in arrays and dims and not frame.dims:
+        return dims[0]  # of bare arrays alone, the first axis is the bands
+
     others = [dim for dim in dims if dim not in frame.spatial] if frame.spatial else dims[:-2]
     if len(others) > 1 and frame.dims:
         others = [dim for dim in others if sizes[dim] > 1]
-    named = axis is not None and bool(others) and others[-1] in frame.dims
-    return others[-1] if len(others) == 1 and not named else "band"
+    if len(others) != 1:
+        return "band"
+    # A dimension with a name of its own, such as time, is summed over only when it is asked for.
+    return "band" if layering is not None and others[0] in frame.dims else others[0]
 
 
-def _require_layers(fields: Mapping[str, Field], frame: Frame, axis: str, setup: Setup) -> None:
-    having = [name for name, field in fields.items() if axis in field.frame.dims]
-    if not set(having) & set(setup.layered) or not frame.sizes[axis]:
-        choices = [dim for dim in frame.dims if dim not in frame.spatial and dim != axis]
-        if choices:
-            option = "dim" if setup.layered[0] == "kappa" else "normalize"
-            raise PropagateError(f"{unknown('dimension', axis, choices)} Choose with --{option}.")
+def _require_layers(
+    fields: Mapping[str, Field], frame: Frame, dim: str, layering: Layering
+) -> None:
+    having = [name for name, field in fields.items() if dim in field.frame.dims]
+    if set(having).isdisjoint(layering.operands) or not frame.sizes[dim]:
+        if choices := [other for other in frame.dims if other not in (*frame.spatial, dim)]:
+            problem = unknown("dimension", dim, choices)
+            raise PropagateError(f"{problem} Choose with `{layering.option}`.")
         raise PropagateError(
-            f"{setup.layered[0]} has no layers along {axis!r}. Give a file with several bands, "
+            f"{layering.stack} has no layers along {dim!r}. Give a file with several bands, "
             "or one value each, as in '[0.1, 0.2]'."
         )
-    if setup.reduces and (varying := [name for name in having if name not in setup.layered]):
+    varying = [name for name in having if name not in layering.operands]
+    if layering.reduces and varying:
         raise PropagateError(
-            f"{varying[0]} varies along {axis!r}, but must hold for all the layers."
+            f"{varying[0]} varies along {dim!r}, but must hold for all the layers."
         )

@@ -6,11 +6,13 @@ import numbers
 import os
 import re
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from propagate.errors import PropagateError
+from propagate.models.declaration import Operand
+from propagate.paths import locate
 from propagate.raster.array import Array, is_lazy
 from propagate.raster.grid import Grid
 from propagate.sources.arrays import from_labelled
@@ -18,7 +20,6 @@ from propagate.sources.attachment import is_labelled
 from propagate.sources.field import Field
 from propagate.sources.files import open_file
 from propagate.sources.number_text import NUMBER
-from propagate.sources.paths import locate
 from propagate.sources.spec import FileSpec, file_spec, split_keys
 from propagate.stages.constant import Constant, parse_constant
 from propagate.units import Stated
@@ -53,7 +54,7 @@ class Opening:
         return regrid(field, self.like, self.resampling)
 
 
-def resolve(name: str, value: Any, opening: Opening) -> tuple[Input, Stated]:
+def resolve(name: str, value: Operand, opening: Opening) -> tuple[Input, Stated]:
     try:
         found, by_user = _resolve(name, value, opening)
     except PropagateError as error:
@@ -64,7 +65,7 @@ def resolve(name: str, value: Any, opening: Opening) -> tuple[Input, Stated]:
     return found, Stated(name, found.units, "file" if is_file else "array", by_user)
 
 
-def _resolve(name: str, value: Any, opening: Opening) -> tuple[Input, bool]:
+def _resolve(name: str, value: Operand, opening: Opening) -> tuple[Input, bool]:
     """Also says whether the unit is the user's, as opposed to the data's."""
     if isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], str):
         return _with_units(name, *value, opening), True
@@ -86,9 +87,8 @@ def _resolve(name: str, value: Any, opening: Opening) -> tuple[Input, bool]:
         try:
             if any(is_labelled(item) or is_lazy(item) for item in value):
                 raise PropagateError("join a list of rasters into one first, with xarray.concat.")
-            array = (np.ma.array if any(map(np.ma.isMaskedArray, value)) else np.array)(
-                value, float
-            )
+            has_masks = any(map(np.ma.isMaskedArray, value))
+            array = np.ma.array(value, float) if has_masks else np.array(value, float)
             return Bare(array, from_list=True), False
         except (TypeError, ValueError):
             raise PropagateError(f"expected a list of numbers, not {value!r:.60}.") from None
@@ -106,7 +106,7 @@ def _resolve(name: str, value: Any, opening: Opening) -> tuple[Input, bool]:
     )
 
 
-def _with_units(name: str, value: Any, units: str, opening: Opening) -> Input:
+def _with_units(name: str, value: Operand, units: str, opening: Opening) -> Input:
     if is_labelled(value):
         return from_labelled(value.assign_attrs(units=units), "the array")
     found = None if isinstance(value, str | os.PathLike) else _resolve(name, value, opening)[0]

@@ -4,31 +4,28 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any
 
-import numpy as np
-
+from propagate.engine.choices import BACKENDS
+from propagate.engine.formula import Outcome, Product, Values
 from propagate.engine.kernel import require_traceable
-from propagate.engine.plan import Outcome, Plan, Product
+from propagate.engine.plan import Plan
 from propagate.errors import PropagateError, unknown
 from propagate.models import sensitivity
-from propagate.models.declaration import BACKENDS, Model
+from propagate.models.declaration import Model
 from propagate.models.dimensions import lay_out
 from propagate.models.operands import Opening, resolve
-from propagate.numerics.layers import Layers
 from propagate.sources.field import Field
 from propagate.stages.constant import Constant
 
 
 def make_plan(
     model: Model,
-    arguments: Mapping[str, Any],
+    arguments: Mapping[str, object],
     backend: str = "auto",
     opening: Opening | None = None,
     *,
     gradient: str | None = None,
-    sigmas: Mapping[str, Any] | None = None,
+    sigmas: Mapping[str, object] | None = None,
 ) -> Plan:
     """Files are opened, but no pixel is read.
 
@@ -50,20 +47,21 @@ def make_plan(
     given = {name: stated for name, (_, stated) in resolved.items()}
     constants = {name: one for name, one in inputs.items() if isinstance(one, Constant)}
 
-    setup = model.setup({name: given[name] for name in operands}, options)
-    call = {"model": model.name, **(model.recipe or {}), "options": options}
-    setup = replace(setup, products=tuple(replace(p, call=call) for p in setup.products))
+    setup = model.set_up({name: given[name] for name in operands}, options)
+    call = {"model": model.name, **model.recipe, "options": options}
+    setup = setup._replace(products=tuple(one._replace(call=call) for one in setup.products))
     products = setup.products
     if gradient is not None:
         products = (sensitivity.gradient(setup, given, gradient),)
     if sigmas is not None:
         products += (sensitivity.uncertainty(setup, given, list(sigmas)),)
     for name, constant in constants.items():
-        if setup.folds_numbers and not np.ndim(constant.value) and math.isnan(constant.value):  # type: ignore[arg-type]
+        if setup.folds_numbers and isinstance(constant.value, float) and math.isnan(constant.value):
             raise PropagateError(f"{name} is NaN, so every pixel would be nodata.")
 
     fields, frame, axis, warnings = lay_out(inputs, setup)
-    result = frame.without(axis) if axis and setup.reduces else frame
+    reduces = setup.layering is not None and setup.layering.reduces
+    result = frame.without(axis) if axis and reduces else frame
     warnings = [text for field in fields.values() for text in field.warnings] + warnings
     plan = Plan(
         products,
@@ -73,7 +71,7 @@ def make_plan(
         result,
         backend,
         axis,
-        setup.wide,
+        setup.in_float64,
         tuple(dict.fromkeys(warnings)),
     )
     if backend != "reference":
@@ -89,5 +87,5 @@ def copying_plan(field: Field, name: str = "values") -> Plan:
     )
 
 
-def _copy(values: Mapping[str, Any], layers: Layers) -> Outcome:
+def _copy(values: Values, layers: object) -> Outcome:
     return Outcome(values["values"])

@@ -2,46 +2,47 @@
 
 from __future__ import annotations
 
+import math
+import operator
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial, reduce
-from typing import Any
 
 import numpy as np
 
 from propagate import units
-from propagate.engine.plan import Formula, Outcome, Product
+from propagate.engine.formula import Formula, Outcome, Product, Values
 from propagate.errors import PropagateError, unknown
-from propagate.models.setups import Setup
+from propagate.models.setup import Setup, Units
 from propagate.numerics.dual import Dual, derivative_of, value_of
+from propagate.numerics.functions import isnan, maximum, sqrt, square, where
 from propagate.numerics.layers import Layers
 from propagate.units import Stated
 
 
 def sigma_name(operand: str) -> str:
-    """Among the operands. With its space it cannot be the name of another."""
+    """The name under which an operand's sigma is an operand too. Its space keeps it unique."""
     return f"sigma {operand}"
 
 
-def gradient(setup: Setup, given: Mapping[str, Stated], by: str) -> Product:
+def gradient(setup: Setup, given: Units, by: str) -> Product:
     product = _differentiable(setup, [by])
-    per = given[by].text
-    return _derived(
-        product,
-        partial(_gradient, product.formula, by),
+    unit = product.units
+    if unit and not given[by].is_plain:
+        unit = f"{unit}/({given[by].text})"
+    return _without_checks(product)._replace(
+        formula=partial(_gradient, product.formula, by),
         name=f"d_{product.name}_d_{by}",
         long_name=f"derivative of {product.long_name} by {by}",
-        units=product.units if given[by].is_plain else product.units and f"{product.units}/({per})",
+        units=unit,
         call={**(product.call or {}), "gradient": by},
     )
 
 
-def uncertainty(setup: Setup, given: Mapping[str, Stated], uncertain: list[str]) -> Product:
+def uncertainty(setup: Setup, given: Units, uncertain: list[str]) -> Product:
     product = _differentiable(setup, uncertain)
     factors = {name: _sigma_factor(given[name], given[sigma_name(name)]) for name in uncertain}
-    return _derived(
-        product,
-        partial(_uncertainty, product.formula, factors),
+    return _without_checks(product)._replace(
+        formula=partial(_uncertainty, product.formula, factors),
         operands=(*product.operands, *map(sigma_name, uncertain)),
         name=f"{product.name}_sigma",
         long_name=f"standard deviation of {product.long_name}",
@@ -53,13 +54,13 @@ def uncertainty(setup: Setup, given: Mapping[str, Stated], uncertain: list[str])
     )
 
 
-def _derived(product: Product, formula: Formula, **changes: Any) -> Product:
-    bare = replace(product, formula=formula, warnings={}, is_fraction=False, error_floor=0.0)
-    return replace(bare, **changes)
+def _without_checks(product: Product) -> Product:
+    """What is expected of a model's result does not hold for its derivatives."""
+    return product._replace(warnings={}, is_fraction=False, error_floor=0.0)
 
 
 def _differentiable(setup: Setup, names: list[str]) -> Product:
-    if setup.axis is not None:
+    if setup.layering is not None:
         raise PropagateError(
             "gradients and uncertainties are for models that work pixel by pixel, "
             "so not for column or normalize."
@@ -87,13 +88,13 @@ def _sigma_factor(operand: Stated, sigma: Stated) -> float:
     return factor
 
 
-def _gradient(formula: Formula, by: str, values: Mapping[str, Any], layers: Layers) -> Outcome:
+def _gradient(formula: Formula, by: str, values: Values, layers: Layers) -> Outcome:
     result = formula({**values, by: Dual(values[by], np.float64(1))}, layers).value
-    return Outcome(np.where(np.isnan(value_of(result)), np.nan, derivative_of(result)))
+    return Outcome(where(isnan(value_of(result)), math.nan, derivative_of(result)))
 
 
 def _uncertainty(
-    formula: Formula, factors: Mapping[str, float], values: Mapping[str, Any], layers: Layers
+    formula: Formula, factors: Mapping[str, float], values: Values, layers: Layers
 ) -> Outcome:
     terms = [
         abs(_gradient(formula, name, values, layers).value * (values[sigma_name(name)] * factor))
@@ -103,6 +104,6 @@ def _uncertainty(
     if len(terms) == 1:
         return Outcome(terms[0], cases)
     # Squares of the terms themselves would underflow from 1e-19 on.
-    largest = reduce(np.maximum, terms)
-    total = largest * np.sqrt(reduce(np.add, [np.square(term / largest) for term in terms]))
-    return Outcome(np.where((largest == 0) | (largest == np.inf), largest, total), cases)
+    largest = reduce(lambda a, b: maximum(a, b), terms)
+    total = largest * sqrt(reduce(operator.add, [square(term / largest) for term in terms]))
+    return Outcome(where((largest == 0) | (largest == math.inf), largest, total), cases)

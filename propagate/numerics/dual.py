@@ -6,7 +6,6 @@ graph, the float64 reference and the error bound alike.
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -15,18 +14,21 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from propagate.errors import PropagateError
+from propagate.numerics.functions import BY_ANY_NAME, log, where
+from propagate.numerics.values import UnaryFunction, Value
 
 
-def _power_by_base(f: Any, d: Any, x: Any, y: Any) -> Any:
-    return d * np.where(y == 0, 0.0, y * x ** (y - 1))
+def _power_by_base(f: Value, d: Value, x: Value, y: Value) -> Value:
+    return d * where(y == 0, 0.0, y * x ** (y - 1))
 
 
-def _power_by_exponent(f: Any, d: Any, x: Any, y: Any) -> Any:
-    return d * np.where(x == 0, 0.0, f * np.log(x))
+def _power_by_exponent(f: Value, d: Value, x: Value, y: Value) -> Value:
+    return d * where(x == 0, 0.0, f * log(x))
 
 
-# For each argument: (result, that argument's derivative, *arguments) -> its share.
-_RULES: dict[str, tuple[Callable[..., Any], ...]] = {
+# One rule for each argument of a function: that argument's share of the derivative, from the
+# function's result f, the argument's own derivative d, and the arguments x and y.
+_RULES: dict[str, tuple[Callable[..., Value], ...]] = {
     "add": (lambda f, d, x, y: d, lambda f, d, x, y: d),
     "subtract": (lambda f, d, x, y: d, lambda f, d, x, y: -d),
     "multiply": (lambda f, d, x, y: d * y, lambda f, d, x, y: x * d),
@@ -54,8 +56,6 @@ _RULES: dict[str, tuple[Callable[..., Any], ...]] = {
     "tan": (lambda f, d, x: (1 + f * f) * d,),
     "radians": (lambda f, d, x: np.radians(d),),
 }
-_RULES |= {"fabs": _RULES["absolute"], "deg2rad": _RULES["radians"]}
-_CONDITIONS = ("less", "greater", "equal", "not_equal", "isnan", "logical_")
 
 
 class Dual(NDArrayOperatorsMixin):
@@ -63,20 +63,26 @@ class Dual(NDArrayOperatorsMixin):
 
     wraps_formula_values = True
 
-    def __init__(self, value: Any, derivative: Any) -> None:
+    def __init__(self, value: Value, derivative: Value) -> None:
         self.value, self.derivative = value, derivative
 
+    def chain_rule(self, function: UnaryFunction, slope: UnaryFunction) -> Dual:
+        """Apply a function whose derivative is known; see `with_slope`."""
+        return Dual(function(self.value), slope(self.value) * self.derivative)
+
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
-        name = ufunc.__name__
+        function = BY_ANY_NAME.get(ufunc.__name__)
         values = [value_of(arg) for arg in args]
-        if name.startswith(_CONDITIONS):
+        if function is not None and function.gives_condition:
             return ufunc(*values)
-        if name not in _RULES or method != "__call__" or kwargs:
-            raise PropagateError(f"{name} cannot be differentiated as it is used in this formula.")
+        if function is None or method != "__call__" or kwargs:
+            raise PropagateError(
+                f"{ufunc.__name__} cannot be differentiated as it is used in this formula."
+            )
         result = ufunc(*values)
         shares = [
             rule(result, arg.derivative, *values)
-            for rule, arg in zip(_RULES[name], args, strict=True)
+            for rule, arg in zip(_RULES[function.name], args, strict=True)
             if isinstance(arg, Dual)
         ]
         return Dual(result, sum(shares[1:], shares[0]))
@@ -91,26 +97,9 @@ class Dual(NDArrayOperatorsMixin):
         raise PropagateError(f"{function.__name__} cannot be differentiated.")
 
 
-def value_of(number: Any) -> Any:
+def value_of(number: Value) -> Value:
     return number.value if isinstance(number, Dual) else number
 
 
-def derivative_of(number: Any) -> Any:
+def derivative_of(number: Value) -> Value:
     return number.derivative if isinstance(number, Dual) else np.float64(0)
-
-
-def with_slope(
-    slope: Callable[[Any], Any],
-) -> Callable[[Callable[[Any], Any]], Callable[[Any], Any]]:
-    """Give a function its own derivative, where differentiating its steps would lose digits."""
-
-    def decorate(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        @functools.wraps(function)
-        def differentiable(x: Any) -> Any:
-            if isinstance(x, Dual):
-                return Dual(function(x.value), slope(x.value) * x.derivative)
-            return function(x)
-
-        return differentiable
-
-    return decorate

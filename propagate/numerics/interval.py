@@ -12,24 +12,15 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from propagate.numerics.layers import fold
+from propagate.numerics.functions import BY_ANY_NAME, FUNCTIONS, LARGEST_ANGLE
+from propagate.numerics.layers import FoldKind, fold_array
 
-ULP_BOUNDS = {
-    "exp": 1.0,
-    "expm1": 2.0,
-    "log": 1.0,
-    "log10": 1.0,
-    "power": 2.0,
-    "sin": 2.0,
-    "cos": 2.0,
-    "tan": 4.0,
-}
-"""What the kernels' functions are held to, in units in the last place of float32."""
-
-LARGEST_ANGLE = 2.0**20
-"""Beyond this, sin, cos and tan give nodata."""
+Ends = npt.NDArray[np.float64]
+Flags = npt.NDArray[np.bool_]
+_NOWHERE: Flags = np.asarray(False)
 
 
 class Interval(NDArrayOperatorsMixin):
@@ -38,10 +29,12 @@ class Interval(NDArrayOperatorsMixin):
     A comparison gives an interval too: [0, 0], [1, 1], or [0, 1] where it could go either way.
     """
 
-    def __init__(self, low: Any, high: Any, maybe_nan: Any = False, wide: bool = False) -> None:
+    def __init__(
+        self, low: Ends, high: Ends, maybe_nan: Flags = _NOWHERE, in_float64: bool = False
+    ) -> None:
         self.low, self.high = low, high
         self.maybe_nan = maybe_nan | np.isnan(low)
-        self.wide = wide
+        self.in_float64 = in_float64
         """Held in float64 by the kernel, whose steps then round as NumPy's do."""
 
     def rounded(self) -> Interval:
@@ -51,19 +44,19 @@ class Interval(NDArrayOperatorsMixin):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         if any(getattr(arg, "wraps_formula_values", False) for arg in args):
             return NotImplemented
-        name = _ALIASES.get(ufunc.__name__, ufunc.__name__)
+        name = BY_ANY_NAME[ufunc.__name__].name
         if name == "power" and not isinstance(args[1], Interval) and args[1] == 2:
             name, args = "square", args[:1]
-        operands, wide = _operands(args)
+        operands, in_float64 = _operands(args)
         if name in _CONDITIONS:
             certain, possible = _CONDITIONS[name](*operands)
-            return Interval(certain * 1.0, possible * 1.0)
-        if name in ULP_BOUNDS:
+            return Interval(np.asarray(certain, np.float64), np.asarray(possible, np.float64))
+        if FUNCTIONS[name].ulps:
             return _elementary(name, operands)
         bounds = _ARITHMETIC[name](*operands)
         maybe_nan = reduce(np.logical_or, [x.maybe_nan for x in operands], bounds.invalid)
-        result = Interval(bounds.low, bounds.high, maybe_nan, wide)
-        return result if wide else result.rounded()
+        result = Interval(bounds.low, bounds.high, maybe_nan, in_float64)
+        return result if in_float64 else result.rounded()
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if any(getattr(arg, "wraps_formula_values", False) for arg in args):
@@ -71,22 +64,22 @@ class Interval(NDArrayOperatorsMixin):
         if function is not np.where:
             return NotImplemented
         certain, possible = _truth(as_interval(args[0]))
-        (x, y), wide = _operands(args[1:])
+        (x, y), in_float64 = _operands(args[1:])
         return Interval(
             np.fmin(np.where(possible, x.low, np.nan), np.where(certain, np.nan, y.low)),
             np.fmax(np.where(possible, x.high, np.nan), np.where(certain, np.nan, y.high)),
             (possible & x.maybe_nan) | (~certain & y.maybe_nan),
-            wide,
+            in_float64,
         )
 
-    def fold(self, kind: str, axis: int, reverse: bool) -> Interval:
+    def fold(self, kind: FoldKind, axis: int, reverse: bool) -> Interval:
         """Sums and maxima along an axis rise with each term, and are kept in float64."""
-        low, high = (fold(end, kind, axis, reverse) for end in (self.low, self.high))
-        doubt = fold(np.where(self.maybe_nan, np.nan, 0.0), kind, axis, reverse)
-        return Interval(low, high, np.isnan(doubt), wide=True)
+        low, high = (fold_array(end, kind, axis, reverse) for end in (self.low, self.high))
+        doubt = fold_array(np.where(self.maybe_nan, np.nan, 0.0), kind, axis, reverse)
+        return Interval(low, high, np.isnan(doubt), in_float64=True)
 
 
-def as_interval(value: Any) -> Interval:
+def as_interval(value: object) -> Interval:
     """An exact number as an interval."""
     if isinstance(value, Interval):
         return value
@@ -95,42 +88,43 @@ def as_interval(value: Any) -> Interval:
 
 
 class _Bounds(NamedTuple):
-    low: Any
-    high: Any
-    invalid: Any = False
+    low: Ends
+    high: Ends
+    invalid: Flags = _NOWHERE
     """Where some of the operands' possible values give NaN."""
 
 
-def _round_up(x: Any) -> Any:
+def _round_up(x: Ends) -> Ends:
     nearest = np.asarray(x).astype(np.float32)
     return np.where(nearest < x, np.nextafter(nearest, np.float32(np.inf)), nearest).astype(float)
 
 
-def _operands(args: tuple[Any, ...]) -> tuple[list[Interval], bool]:
-    wide = any(isinstance(arg, Interval) and arg.wide for arg in args)
+def _operands(args: tuple[object, ...]) -> tuple[list[Interval], bool]:
+    """Also says whether the step is in float64. If not, plain numbers are rounded first."""
+    in_float64 = any(isinstance(arg, Interval) and arg.in_float64 for arg in args)
     return [
-        as_interval(arg) if wide or isinstance(arg, Interval) else as_interval(arg).rounded()
+        as_interval(arg) if in_float64 or isinstance(arg, Interval) else as_interval(arg).rounded()
         for arg in args
-    ], wide
+    ], in_float64
 
 
-def _spans_zero(x: Interval) -> Any:
+def _spans_zero(x: Interval) -> Flags:
     return (x.low <= 0) & (x.high >= 0)
 
 
-def _corners(operation: Callable[[Any, Any], Any], x: Interval, y: Interval) -> _Bounds:
+def _corners(operation: np.ufunc, x: Interval, y: Interval) -> _Bounds:
     values = [operation(a, b) for a in (x.low, x.high) for b in (y.low, y.high)]
     invalid = reduce(np.logical_or, map(np.isnan, values))
     return _Bounds(reduce(np.fmin, values), reduce(np.fmax, values), invalid)
 
 
-def _unbounded(bounds: _Bounds, where: Any) -> _Bounds:
+def _unbounded(bounds: _Bounds, where: Flags) -> _Bounds:
     low, high = np.where(where, -np.inf, bounds.low), np.where(where, np.inf, bounds.high)
     return _Bounds(low, high, bounds.invalid | where)
 
 
 def _multiply(x: Interval, y: Interval) -> _Bounds:
-    def meets_infinity(a: Interval, b: Interval) -> Any:
+    def meets_infinity(a: Interval, b: Interval) -> Flags:
         return _spans_zero(a) & (np.isinf(b.low) | np.isinf(b.high))
 
     bounds = _corners(np.multiply, x, y)
@@ -145,13 +139,19 @@ def _absolute(x: Interval) -> _Bounds:
     return _Bounds(np.maximum(np.maximum(x.low, -x.high), 0), np.maximum(x.high, -x.low))
 
 
-def _of_positive(function: Callable[[Any], Any], x: Interval) -> _Bounds:
+def _square(x: Interval) -> _Bounds:
+    size = _absolute(x)
+    return _Bounds(size.low * size.low, size.high * size.high)
+
+
+def _of_positive(function: np.ufunc, x: Interval) -> _Bounds:
     low = np.where(x.high < 0, np.nan, np.maximum(x.low, 0))
     return _Bounds(function(low), function(x.high), x.low < 0)
 
 
 def _radians(x: Interval) -> _Bounds:
-    return _multiply(x, _operands((x, math.pi / 180))[0][1])
+    (_, per_degree), _ = _operands((x, math.pi / 180))
+    return _multiply(x, per_degree)
 
 
 _ARITHMETIC: dict[str, Callable[..., _Bounds]] = {
@@ -162,27 +162,20 @@ _ARITHMETIC: dict[str, Callable[..., _Bounds]] = {
     "negative": lambda x: _Bounds(-x.high, -x.low),
     "positive": lambda x: _Bounds(x.low, x.high),
     "absolute": _absolute,
-    "square": lambda x: _Bounds(*(end * end for end in _absolute(x)[:2])),
+    "square": _square,
     "sqrt": lambda x: _of_positive(np.sqrt, x),
     "radians": _radians,
     "minimum": lambda x, y: _Bounds(np.minimum(x.low, y.low), np.minimum(x.high, y.high)),
     "maximum": lambda x, y: _Bounds(np.maximum(x.low, y.low), np.maximum(x.high, y.high)),
 }
-_ALIASES = {
-    "fabs": "absolute",
-    "deg2rad": "radians",
-    "bitwise_and": "logical_and",
-    "bitwise_or": "logical_or",
-    "invert": "logical_not",
-}
 
 
-def _contains(x: Interval, phase: float, period: float) -> Any:
+def _contains(x: Interval, phase: float, period: float) -> Flags:
     """Whether phase + k·period lies within the interval for some whole k."""
     return np.floor((x.high - phase) / period) >= np.ceil((x.low - phase) / period)
 
 
-def _wave(function: Callable[[Any], Any], crest: float, x: Interval) -> _Bounds:
+def _wave(function: np.ufunc, crest: float, x: Interval) -> _Bounds:
     ends = function(x.low), function(x.high)
     return _Bounds(
         np.where(_contains(x, crest + math.pi, math.tau), -1.0, np.fmin(*ends)),
@@ -204,7 +197,7 @@ def _power(x: Interval, y: Interval) -> _Bounds:
     return _unbounded(bounds, pole | ((x.low < 0) & (y.low < y.high) & _contains(y, 0, 1)))
 
 
-_FUNCTIONS: dict[str, Callable[..., _Bounds]] = {
+_ELEMENTARY: dict[str, Callable[..., _Bounds]] = {
     "exp": lambda x: _Bounds(np.exp(x.low), np.exp(x.high)),
     "expm1": lambda x: _Bounds(np.expm1(x.low), np.expm1(x.high)),
     "log": lambda x: _of_positive(np.log, x),
@@ -219,10 +212,12 @@ _FUNCTIONS: dict[str, Callable[..., _Bounds]] = {
 def _elementary(name: str, operands: list[Interval]) -> Interval:
     if name in ("log", "log10", "power"):  # these narrow a float64 argument first
         operands = [x.rounded() for x in operands]
-    low, high, invalid = _FUNCTIONS[name](*operands)
-    ulps = ULP_BOUNDS[name] + operands[0].wide  # a reduced float64 argument is rounded once more
+    low, high, invalid = _ELEMENTARY[name](*operands)
+    ulps = FUNCTIONS[name].ulps
+    if operands[0].in_float64:
+        ulps += 1  # a float64 argument is rounded once more, after its reduction
 
-    def loosened(end: Any, direction: int) -> Any:
+    def loosened(end: Ends, direction: int) -> Ends:
         moved = (
             end * (1 + np.sign(end) * direction * ulps * 2.0**-23) + direction * ulps * 2.0**-149
         )
@@ -232,11 +227,11 @@ def _elementary(name: str, operands: list[Interval]) -> Interval:
     return Interval(loosened(low, -1), loosened(high, 1), maybe_nan).rounded()
 
 
-Truth = tuple[Any, Any]
+Truth = tuple[Flags, Flags]
 """Where a condition is certain to hold, and where it may."""
 
 
-def _ordered(compare: Callable[[Any, Any], Any], x: Interval, y: Interval) -> Truth:
+def _ordered(compare: np.ufunc, x: Interval, y: Interval) -> Truth:
     return compare(x.high, y.low) & ~(x.maybe_nan | y.maybe_nan), compare(x.low, y.high)
 
 

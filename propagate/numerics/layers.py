@@ -1,9 +1,14 @@
 """Sums and maxima along an axis, for arrays and for the types that stand in for them."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Literal
 
 import numpy as np
+import numpy.typing as npt
+
+from propagate.numerics.values import Value
+
+FoldKind = Literal["total", "maximum", "before"]
 
 
 @dataclass(frozen=True)
@@ -12,24 +17,32 @@ class Layers:
 
     axis: int
 
-    def total(self, term: Any) -> Any:
-        return fold(term, "total", self.axis, False)
+    def total(self, term: Value) -> Value:
+        return fold(term, "total", self.axis, reverse=False)
 
-    def maximum(self, term: Any) -> Any:
-        return fold(term, "maximum", self.axis, False)
+    def maximum(self, term: Value) -> Value:
+        return fold(term, "maximum", self.axis, reverse=False)
 
-    def before(self, term: Any, reverse: bool) -> Any:
+    def before(self, term: Value, reverse: bool) -> Value:
         """For each layer, the sum over those that precede it."""
         return fold(term, "before", self.axis, reverse)
 
 
-def fold(term: Any, kind: str, axis: int, reverse: bool) -> Any:
-    if hasattr(term, "fold"):
-        return term.fold(kind, axis, reverse)
-    if np.ndim(term) == 0 and kind == "maximum":
-        return term
-    if kind != "before":
-        return (np.sum if kind == "total" else np.max)(term, axis, keepdims=True)
+def fold(term: Value, kind: FoldKind, axis: int, reverse: bool) -> Value:
+    """A type that stands in for arrays does this with a method `fold` of its own."""
+    if own_fold := getattr(term, "fold", None):
+        folded: Value = own_fold(kind, axis, reverse)
+        return folded
+    return fold_array(np.asarray(term), kind, axis, reverse)
+
+
+def fold_array(
+    term: npt.NDArray[np.float64], kind: FoldKind, axis: int, reverse: bool
+) -> npt.NDArray[np.float64]:
+    if kind == "maximum":
+        return term if term.ndim == 0 else np.asarray(term.max(axis, keepdims=True))
+    if kind == "total":
+        return np.asarray(term.sum(axis, keepdims=True))
     step = -1 if reverse else 1
     ordered = np.moveaxis(term, axis, 0)[::step]
     sums = np.zeros(ordered.shape)

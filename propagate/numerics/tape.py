@@ -6,14 +6,15 @@ need none of the user's code.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, cast
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from propagate.errors import PropagateError
+from propagate.numerics.values import Value
 
 
 class _Slot(NamedTuple):
@@ -22,19 +23,20 @@ class _Slot(NamedTuple):
     position: int
 
 
-Step = tuple[Callable[..., Any], tuple[Any, ...]]
+_Term = _Slot | Value
+Step = tuple[Callable[..., Value], tuple[_Term, ...]]
 
 
 @dataclass(frozen=True)
 class Tape:
     names: tuple[str, ...]
     steps: tuple[Step, ...]
-    results: tuple[Any, ...]
+    results: tuple[_Term, ...]
 
-    def play(self, values: Mapping[str, Any], result: int) -> Any:
+    def play(self, values: Mapping[str, Value], result: int) -> Value:
         slots = [values[name] for name in self.names]
 
-        def fetched(term: Any) -> Any:
+        def fetched(term: _Term) -> Value:
             return slots[term.position] if isinstance(term, _Slot) else term
 
         for function, terms in self.steps:
@@ -45,7 +47,7 @@ class Tape:
         return fetched(self.results[result])
 
 
-def record(function: Callable[..., Any], names: tuple[str, ...]) -> Tape:
+def record(function: Callable[..., object], names: tuple[str, ...]) -> Tape:
     steps: list[Step] = []
     symbols = {name: _Symbol(_Slot(k), len(names), steps) for k, name in enumerate(names)}
     with np.errstate(all="ignore"):
@@ -60,21 +62,23 @@ def _unsupported(what: str) -> NoReturn:
     raise PropagateError(f"{what} is not supported in a formula, which works pixel by pixel.")
 
 
-def _term(value: Any) -> Any:
+def _term(value: Any) -> _Term:
     if isinstance(value, _Symbol):
         return value.slot
     if hasattr(value, "dims") or np.ndim(value):
         _unsupported("an array that is not one of the formula's arguments")
     if np.asarray(value).dtype.kind not in "biuf":
         _unsupported(f"the value {value!r}")
-    return np.bool_(value) if np.asarray(value).dtype == bool else np.float64(value)
+    return cast(Value, np.bool_(value)) if np.asarray(value).dtype == bool else np.float64(value)
 
 
 class _Symbol(NDArrayOperatorsMixin):
+    """Stands in for a value, and adds a step for whatever NumPy is asked to do with it."""
+
     def __init__(self, slot: _Slot, operands: int, steps: list[Step]) -> None:
         self.slot, self._operands, self._steps = slot, operands, steps
 
-    def _step(self, function: Callable[..., Any], args: Any) -> _Symbol:
+    def _step(self, function: Callable[..., Value], args: Iterable[object]) -> _Symbol:
         self._steps.append((function, tuple(map(_term, args))))
         return _Symbol(_Slot(self._operands + len(self._steps) - 1), self._operands, self._steps)
 
@@ -102,10 +106,10 @@ class _Symbol(NDArrayOperatorsMixin):
     def __float__(self) -> NoReturn:
         _unsupported("an operand as a Python number (use np.exp, not math.exp)")
 
-    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def __array__(self, *args: object, **kwargs: object) -> NoReturn:
         _unsupported("conversion to an array")
 
-    def __getitem__(self, index: Any) -> NoReturn:
+    def __getitem__(self, index: object) -> NoReturn:
         _unsupported("indexing")
 
     def __getattr__(self, name: str) -> NoReturn:

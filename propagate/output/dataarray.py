@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from typing import Any
 
 import pyproj
 import xarray as xr
@@ -21,7 +20,7 @@ from propagate.raster.frame import (
 from propagate.raster.grid import Grid
 
 
-def to_xarray(frame: Frame, data: Array, attrs: Mapping[str, Any], name: str) -> xr.DataArray:
+def to_xarray(frame: Frame, data: Array, attrs: Mapping[str, object], name: str) -> xr.DataArray:
     stacked = {
         key: c.attrs[INDEX_LEVELS] for key, c in frame.coords.items() if INDEX_LEVELS in c.attrs
     }
@@ -42,7 +41,7 @@ def to_xarray(frame: Frame, data: Array, attrs: Mapping[str, Any], name: str) ->
     return array
 
 
-def _label_attrs(name: str, coord: Coordinate) -> dict[str, Any]:
+def _label_attrs(name: str, coord: Coordinate) -> dict[str, object]:
     numbered = name == "band" and not coord.binding
     return dict(coord.attrs) | ({"long_name": BAND_NUMBER} if numbered else {})
 
@@ -58,7 +57,7 @@ def _axes(grid: Grid, dims: tuple[str, ...], crs: pyproj.CRS | None) -> dict[str
     return axes
 
 
-def _mapping_attrs(grid: Grid, crs: pyproj.CRS | None) -> dict[str, Any]:
+def _mapping_attrs(grid: Grid, crs: pyproj.CRS | None) -> dict[str, object]:
     attrs = crs.to_cf() | {"crs_wkt": grid.crs, "spatial_ref": grid.crs} if crs else {}
     attrs["GeoTransform"] = " ".join(map(str, grid.affine.to_gdal()))
     if grid.gcps:

@@ -25,7 +25,9 @@ class _Busy(PropagateError):
 
 
 @dataclass(frozen=True)
-class Stage:
+class Draft:
+    """An output that is being written."""
+
     destination: str
     scratch: str
     """A private folder on the destination's file system."""
@@ -44,26 +46,20 @@ class Stage:
     def publish(self, overwrite: bool) -> None:
         """Replace the destination, and drop the sidecars that describe an earlier file."""
         new, folder = os.path.dirname(self.path), os.path.dirname(self.destination)
-        names = sorted(os.listdir(new), key=lambda name: name == os.path.basename(self.path))
-        places = [os.path.join(folder, name) for name in names]
-        stale = [self.destination + suffix for suffix in _SIDECARS]
-        if self.destination.endswith((".tif", ".tiff")) and os.path.exists(self.destination):
-            stale.append(os.path.splitext(self.destination)[0] + ".tfw")
-        if not overwrite and (
-            taken := [p for p in places if p not in stale and os.path.lexists(p)]
-        ):
-            raise PropagateError(f"{taken[-1]} exists. Add --overwrite to replace it.")
+        own_sidecars = [name for name in os.listdir(new) if name != os.path.basename(self.path)]
+        arrivals = [(os.path.join(new, name), os.path.join(folder, name)) for name in own_sidecars]
+        arrivals.append((self.path, self.destination))
+        stale = stale_sidecars(self.destination)
+        replaced = [place for _, place in arrivals if os.path.lexists(place) and place not in stale]
+        if replaced and not overwrite:
+            raise PropagateError(f"{replaced[-1]} exists. Add `overwrite=True` to replace it.")
 
         # A file is replaced in one step. A folder cannot be, so it goes aside like the sidecars.
-        aside = [*stale, *places[:-1], *[self.destination] * os.path.isdir(self.path)]
-        moves = [
-            (path, os.path.join(self.scratch, f"old-{k}"))
-            for k, path in enumerate(dict.fromkeys(aside))
-            if os.path.lexists(path)
+        aside = [
+            p for p in (*stale, *replaced) if p != self.destination or os.path.isdir(self.path)
         ]
-        moves += [
-            (os.path.join(new, name), place) for name, place in zip(names, places, strict=True)
-        ]
+        moves = [(path, os.path.join(self.scratch, f"old-{k}")) for k, path in enumerate(aside)]
+        moves += arrivals
         try:
             for source, target in moves:
                 os.replace(source, target)
@@ -75,13 +71,21 @@ class Stage:
             raise
 
 
+def stale_sidecars(destination: str) -> list[str]:
+    """The files that GDAL would take to describe a new file of this name."""
+    names = [destination + suffix for suffix in _SIDECARS]
+    if destination.endswith((".tif", ".tiff")) and os.path.exists(destination):
+        names.append(os.path.splitext(destination)[0] + ".tfw")
+    return [name for name in names if os.path.lexists(name)]
+
+
 def _hidden_folder(destination: str) -> str:
     folder, name = os.path.split(destination)
     return os.path.join(folder, f".{name}.partial")
 
 
 @contextlib.contextmanager
-def staged(destination: str) -> Iterator[Stage]:
+def drafted(destination: str) -> Iterator[Draft]:
     """Holds a lock on the output. The system frees it when a process dies, however it dies."""
     hidden = _hidden_folder(destination)
     with writing(destination):
@@ -98,9 +102,9 @@ def staged(destination: str) -> Iterator[Stage]:
         with writing(destination):
             for leftover in set(os.listdir(hidden)) - {_LOCK}:
                 shutil.rmtree(os.path.join(hidden, leftover), ignore_errors=True)
-            stage = Stage(destination, tempfile.mkdtemp(dir=hidden))
-            os.mkdir(os.path.dirname(stage.path))
-        yield stage
+            draft = Draft(destination, tempfile.mkdtemp(dir=hidden))
+            os.mkdir(os.path.dirname(draft.path))
+        yield draft
     finally:
         shutil.rmtree(hidden, ignore_errors=True)
         lock.release()
@@ -113,7 +117,7 @@ def clear_leftovers(destination: str) -> None:
     deadline = time.monotonic() + _WAIT_SECONDS
     while os.path.isdir(_hidden_folder(destination)) and time.monotonic() < deadline:
         try:
-            with staged(destination):
+            with drafted(destination):
                 return
         except _Busy:
             time.sleep(0.1)

@@ -12,80 +12,20 @@ import math
 import os
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import rasterio
 import tifffile
-from isal import igzip_lib, isal_zlib
 
 from propagate.errors import PropagateError
+from propagate.output.tile_encoder import TileEncoder, Tiles, pixel_checksum
 from propagate.output.variable import Variable
-from propagate.raster.array import Array
 from propagate.raster.frame import Frame
 from propagate.raster.grid import MAX_BANDS, Grid
-from propagate.raster.window import Window
-from propagate_kernels.cpu import predictors
 
 _SYNC_BYTES = 2**24
 _CLASSIC_LIMIT = 3.4e9
 """Of raw bytes: DEFLATE can expand noise, and a classic TIFF ends at 4 GiB."""
-
-
-class Tiles(NamedTuple):
-    numbers: list[int]
-    data: list[bytes]
-    checksum: int
-    """Of the first tile's pixels, to be found again through GDAL."""
-
-
-@dataclass(frozen=True)
-class TileEncoder:
-    shape: tuple[int, ...]
-    tile: int
-    nodata: float
-    compressed: bool
-
-    @property
-    def grid(self) -> tuple[int, ...]:
-        """Tiles along each dimension."""
-        return (*self.shape[:-2], *(-(-side // self.tile) for side in self.shape[-2:]))
-
-    def __call__(self, array: Array, window: Window) -> Tiles:
-        side, (*leading, rows, columns) = self.tile, window
-        corner = (*(part.start for part in leading), rows.start // side, columns.start // side)
-        predicted = np.empty(side * side * array.itemsize, "u1")
-        numbers: list[int] = []
-        data = []
-        counts = (*array.shape[:-2], *(-(-length // side) for length in array.shape[-2:]))
-        for index in np.ndindex(counts):
-            *layer, row, column = index
-            tile = array[
-                (
-                    *layer,
-                    slice(row * side, (row + 1) * side),
-                    slice(column * side, (column + 1) * side),
-                )
-            ]
-            if not numbers:
-                checksum = _checksum(tile)
-            if tile.shape != (side, side):
-                whole = np.full((side, side), self.nodata, array.dtype)
-                whole[: tile.shape[0], : tile.shape[1]] = tile
-                tile = whole
-            numbers.append(int(np.ravel_multi_index(np.add(corner, index), self.grid)))
-            data.append(_deflated(tile, predicted) if self.compressed else tile.tobytes())
-        return Tiles(numbers, data, checksum)
-
-
-def _deflated(tile: Array, scratch: Array) -> bytes:
-    predictors.apply(tile, scratch)
-    return igzip_lib.compress(scratch.data, 1, igzip_lib.COMP_ZLIB, igzip_lib.MEM_LEVEL_LARGE)
-
-
-def _checksum(tile: Array) -> int:
-    return isal_zlib.crc32(np.ascontiguousarray(tile).data)
 
 
 def grid_for_gdal(frame: Frame, name: str) -> Grid:
@@ -125,6 +65,8 @@ class GeoTiffWriter:
     def _create(self) -> None:
         variable = self._variable
         grid = grid_for_gdal(variable.frame, os.path.basename(self._path))
+        predictor = 2 if variable.packing else 3
+        compression = {"compress": "deflate", "predictor": predictor} if self._final else {}
         with rasterio.open(
             self._path,
             "w",
@@ -138,16 +80,14 @@ class GeoTiffWriter:
             blockysize=variable.tile,
             interleave="band",
             photometric="minisblack",
-            **{"compress": "deflate", "predictor": 2 if variable.packing else 3}
-            if self._final
-            else {},
+            **compression,
             endianness="little",
             bigtiff="yes" if self._big else "no",
             sparse_ok=True,
         ) as dataset:
-            dataset.update_tags(
-                long_name=variable.long_name, **{"AREA_OR_POINT": "Point"} if grid.point else {}
-            )
+            dataset.update_tags(long_name=variable.long_name)
+            if grid.point:
+                dataset.update_tags(AREA_OR_POINT="Point")
             if any(descriptions := variable.frame.band_descriptions()):
                 dataset.descriptions = descriptions
             if variable.units:
@@ -164,11 +104,8 @@ class GeoTiffWriter:
         self._counts[tiles.numbers] = sizes
         self._checksums[tiles.numbers[0]] = tiles.checksum
         # Syncing along the way leaves little for the last sync to wait for.
-        if (
-            self._final
-            and start - self._synced > _SYNC_BYTES
-            and all(s.done() for s in self._syncs[-1:])
-        ):
+        is_syncing = bool(self._syncs) and not self._syncs[-1].done()
+        if self._final and start - self._synced > _SYNC_BYTES and not is_syncing:
             self._synced = start
             self._syncs.append(self._syncer.submit(os.fsync, self._file.fileno()))
 
@@ -189,11 +126,8 @@ class GeoTiffWriter:
 
     def _read_back(self, tags: Mapping[str, str]) -> None:
         """GDAL does not always report a failed write, and the tiles went past it."""
-        known, (down, across), side = (
-            sorted(self._checksums),
-            self.encoder.grid[-2:],
-            self._variable.tile,
-        )
+        known, side = sorted(self._checksums), self._variable.tile
+        down, across = self.encoder.grid[-2:]
         with rasterio.open(self._path, driver="GTiff") as dataset:
             if not tags.items() <= dataset.tags().items():
                 raise OSError("its tags did not reach the disk, which may be full")
@@ -204,7 +138,7 @@ class GeoTiffWriter:
                 rows = row * side, min((row + 1) * side, dataset.height)
                 columns = column * side, min((column + 1) * side, dataset.width)
                 if (
-                    _checksum(dataset.read(band + 1, window=(rows, columns)))
+                    pixel_checksum(dataset.read(band + 1, window=(rows, columns)))
                     != self._checksums[number]
                 ):
                     raise OSError(f"tile {number} does not read back as it was written")

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import io
+import os
 import textwrap
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import rasterio
@@ -14,10 +15,14 @@ from propagate.errors import PropagateError, optional_module
 from propagate.raster.array import Array
 from propagate.raster.block import Block
 from propagate.raster.decode import decode
+from propagate.raster.window import ceil_div
 from propagate.sources.field import Field
 from propagate.sources.files import is_store, open_file
 from propagate.sources.gdal_settings import small_cache
 from propagate.sources.spec import FileSpec
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _SIDE = 1000
 _SOFTWARE = "propagate quicklook"
@@ -27,12 +32,12 @@ _NODATA_COLOUR = "0.85"
 def require_drawable(path: str) -> None:
     if not path.lower().endswith(".png"):
         raise PropagateError(
-            f"--quicklook writes a PNG, so its name must end in .png, not {path!r}."
+            f"`quicklook` writes a PNG, so its name must end in .png, not {path!r}."
         )
-    optional_module("matplotlib.figure", "plot", "--quicklook")
+    optional_module("matplotlib.figure", "plot", "`quicklook`")
 
 
-def draw(output: str, title: str = "") -> bytes:
+def draw(output: str) -> bytes:
     """The first band as a PNG, with a colour bar and a histogram."""
     from matplotlib.figure import Figure
 
@@ -55,11 +60,12 @@ def draw(output: str, title: str = "") -> bytes:
         bar.set_facecolor(image.cmap(image.norm(centre)))
     histogram.set(xlabel=label, ylabel="pixels in the picture")
     histogram.spines[["top", "right"]].set_visible(False)
-    remarks = [f"band 1 of {field.frame.bands}"] * (field.frame.bands > 1)
-    remarks += ["grey is nodata"] * (finite.size < values.size)
-    figure.suptitle(
-        ", ".join([title or field.name.rpartition("/")[2], *remarks]).replace("$", r"\$")
-    )
+    title = os.path.basename(field.name)
+    if field.frame.bands > 1:
+        title += f", band 1 of {field.frame.bands}"
+    if finite.size < values.size:
+        title += ", grey is nodata"
+    figure.suptitle(title.replace("$", r"\$"))
     png = io.BytesIO()
     figure.savefig(png, format="png", metadata={"Software": _SOFTWARE})
     return png.getvalue()
@@ -73,19 +79,19 @@ def is_quicklook(path: str) -> bool:
 
 def _reduced(field: Field, path: str) -> Array:
     height, width = (1, 1, *field.frame.shape)[-2:]
-    step = -(-max(height, width) // _SIDE)
+    step = ceil_div(max(height, width), _SIDE)
     if is_store(path):
         window = tuple(
             slice(0, 1) if k < -2 else slice(None, None, step)
             for k in range(-len(field.frame.dims), 0)
         )
-        return decode(field.block(window)).reshape(-(-height // step), -1)
+        return decode(field.block(window)).reshape(ceil_div(height, step), -1)
     with small_cache, rasterio.open(path) as dataset:
-        codes = dataset.read(1, out_shape=(-(-height // step), -(-width // step)))
+        codes = dataset.read(1, out_shape=(ceil_div(height, step), ceil_div(width, step)))
     return decode(Block(codes, None, field.encodings[0]))
 
 
-def _placement(field: Field, axes: Any) -> dict[str, Any]:
+def _placement(field: Field, axes: Axes) -> dict[str, Any]:
     """Map coordinates with north up where the grid allows, and else rows and columns."""
     grid, (height, width) = field.frame.grid, (1, 1, *field.frame.shape)[-2:]
     if grid is None or grid.transform is None or not grid.is_rectilinear:

@@ -2,76 +2,47 @@
 
 import json
 import os
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable
 
-from propagate.errors import PropagateError, VerificationError
-from propagate.output import quicklook
-from propagate.output.draft import require_writable, staged, writing
-from propagate.output.target import require_not_input
-from propagate.report import Report
+from propagate.errors import PropagateError
+from propagate.output.draft import drafted, require_writable, writing
+from propagate.paths import display_name, overlaps
 
 
-@dataclass(frozen=True)
-class Companions:
-    report: str | None = None
-    quicklook: str | None = None
-
-    @classmethod
-    def of(cls, *paths: str | os.PathLike[str] | None) -> "Companions":
-        return cls(*(None if path is None else os.fspath(path) for path in paths))
-
-    def require_free(self, others: Iterable[str], overwrite: bool) -> None:
-        """`others` are the run's inputs and outputs."""
-        others = list(others)
-        if self.quicklook is not None:
-            quicklook.require_drawable(self.quicklook)
-        for path in filter(None, (self.report, self.quicklook)):
-            require_free(path, others, overwrite)
-            others.append(path)
-
-    def after(self, save: Callable[[], Report], output: str) -> Report:
-        """Run `save` and write these files. The report is written of a failed verification too."""
-        try:
-            report = save()
-        except VerificationError as error:
-            self._write_report(error.report)
-            raise
-        self._write_report(report)
-        if self.quicklook is not None:
-            write(self.quicklook, quicklook.draw(output))
-        return report
-
-    def _write_report(self, report: Report) -> None:
-        if self.report is not None:
-            write(self.report, report.to_json().encode())
-
-
-def require_free(path: str, others: Iterable[str], overwrite: bool | None) -> None:
-    """Only an earlier report is replaced unasked. `None` says that there is no --overwrite."""
-    others = list(others)
-    if os.path.realpath(path) in map(os.path.realpath, others) or os.path.isdir(path):
-        raise PropagateError(
-            f"{path} is a folder, an input or another output. Choose another name."
+def require_side_file_replaceable(
+    path: str, overwrite: bool, has_overwrite_option: bool = True
+) -> None:
+    """Only an earlier report is replaced unasked."""
+    if os.path.isdir(path):
+        raise PropagateError(f"{display_name(path)} is a folder. Choose another name.")
+    if _is_stream(path):
+        return
+    require_writable(path)
+    if os.path.exists(path) and not (overwrite or _is_report(path)):
+        fix = (
+            "Add `overwrite=True` to replace it" if has_overwrite_option else "Choose another name"
         )
-    require_not_input(path, others)
-    if not _is_stream(path):
-        require_writable(path)
-        if os.path.exists(path) and not (overwrite or _is_report(path)):
-            fix = "Choose another name" if overwrite is None else "Add --overwrite to replace it"
-            raise PropagateError(f"{path} exists. {fix}.")
+        raise PropagateError(f"{display_name(path)} exists. {fix}.")
 
 
-def write(path: str, content: bytes) -> None:
+def require_apart(path: str, others: Iterable[str]) -> None:
+    """`others` are what the run reads, and what else it writes."""
+    if overlaps(path, others):
+        raise PropagateError(
+            f"{display_name(path)} is an input or another output. Choose another name."
+        )
+
+
+def write_side_file(path: str, content: bytes) -> None:
     with writing(path):
         if _is_stream(path):
             with open(path, "ab") as stream:
                 stream.write(content)
             return
-        with staged(os.path.abspath(path)) as stage:
-            with open(stage.path, "wb") as file:
+        with drafted(os.path.abspath(path)) as draft:
+            with open(draft.path, "wb") as file:
                 file.write(content)
-            stage.publish(overwrite=True)
+            draft.publish(overwrite=True)
 
 
 def _is_stream(path: str) -> bool:

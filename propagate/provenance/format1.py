@@ -11,10 +11,10 @@ from collections.abc import Mapping
 import rasterio
 from isal import isal_zlib
 
+from propagate.paths import display_name, is_local
 from propagate.sources.files import is_store
 from propagate.sources.gdal_errors import reading
 from propagate.sources.identity import Identity, content_crc, digest, files_under
-from propagate.sources.paths import display_name, is_local
 
 
 def what_changed_since_format1(entry: Mapping[str, object], identity: Identity) -> str | None:

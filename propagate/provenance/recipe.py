@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Mapping
 from typing import Any
 
-from propagate.engine.plan import Plan, Product
+from propagate.engine.formula import Product
+from propagate.engine.plan import Plan
 from propagate.errors import PropagateError, redact
+from propagate.paths import is_local, relative_path
 from propagate.sources.field import Field
 from propagate.sources.identity import what_changed
-from propagate.sources.paths import is_local
 from propagate.version import __version__
 
 FORMAT = 2
-TAG = "propagate_recipe"
-VERIFICATION_TAG = "propagate_verification"
 
 Recipe = dict[str, Any]
 """Parsed JSON, with the keys that docs/outputs.md lists."""
@@ -25,7 +23,9 @@ OperandEntry = dict[str, Any]
 _REQUIRED = {"model": str, "options": dict, "operands": dict, "output": dict, "backend": str}
 
 
-def describe(plan: Plan, product: Product, folder: str, output: Mapping[str, Any]) -> Recipe | None:
+def make_recipe(
+    plan: Plan, product: Product, folder: str, output: Mapping[str, object], job: str | None
+) -> Recipe | None:
     """Paths are relative to `folder`, so that outputs can move together with their inputs."""
     if product.call is None:
         return None
@@ -37,6 +37,8 @@ def describe(plan: Plan, product: Product, folder: str, output: Mapping[str, Any
     }
     recipe = {"format": FORMAT, "propagate": __version__, **product.call}
     recipe |= {"operands": operands, "output": dict(output), "backend": plan.backend}
+    if job is not None:
+        recipe["job"] = relative_path(job, folder)
     return dict(json.loads(json.dumps(recipe)))
 
 
@@ -45,7 +47,7 @@ def _operand(field: Field, folder: str) -> OperandEntry:
         return {"array": str(field)}
     origin, path = field.origin, field.origin.spec.path
     entry: OperandEntry = {
-        "path": relative(path, folder) if is_local(path) else redact(path),
+        "path": relative_path(path, folder) if is_local(path) else redact(path),
         "keys": origin.spec.keys(),
         "identity": origin.identity.record(),
     }
@@ -54,28 +56,20 @@ def _operand(field: Field, folder: str) -> OperandEntry:
     return entry
 
 
-def relative(path: str, folder: str) -> str:
-    real = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
-    try:
-        return os.path.relpath(real, os.path.realpath(folder)).replace(os.sep, "/")
-    except ValueError:  # on another drive
-        return path
-
-
-def loads(text: str | None, name: str) -> Recipe:
+def parse_recipe(text: str | None, name: str) -> Recipe:
     if text is None:
         raise PropagateError(
             f"{name} has no recipe. Only a model's own result gets one when it is saved."
         )
     try:
         recipe = json.loads(text)
-        newer = recipe["format"] > FORMAT
-        whole = newer or all(isinstance(recipe[key], kind) for key, kind in _REQUIRED.items())
+        is_newer = recipe["format"] > FORMAT
+        is_whole = is_newer or all(isinstance(recipe[key], kind) for key, kind in _REQUIRED.items())
     except (ValueError, TypeError, KeyError):
-        whole = False
-    if not whole:
+        is_whole = False
+    if not is_whole:
         raise PropagateError(f"the recipe of {name} is damaged.")
-    if newer:
+    if is_newer:
         raise PropagateError(
             f"the recipe of {name} has format {recipe['format']}, and propagate {__version__} "
             f"reads up to {FORMAT}. Upgrade propagate."

@@ -1,13 +1,30 @@
-"""Read the tags of a finished output."""
+"""The tags in which an output keeps its recipe and its verification."""
 
-import os
+import json
+from dataclasses import asdict
 
 import rasterio
 
-from propagate.errors import PropagateError
-from propagate.provenance import recipe
+from propagate.paths import display_name
+from propagate.provenance.recipe import Recipe, parse_recipe
+from propagate.report import Report
 from propagate.sources.files import is_store
 from propagate.sources.gdal_errors import reading
+
+RECIPE_TAG = "propagate_recipe"
+VERIFICATION_TAG = "propagate_verification"
+
+
+def tags_for(report: Report, recipe: Recipe | None) -> dict[str, str]:
+    """The recipe gets the back end that ran, in place of the one that was asked for."""
+    tags = {VERIFICATION_TAG: json.dumps(asdict(report.verification))}
+    if recipe is not None:
+        tags[RECIPE_TAG] = json.dumps(recipe | {"backend": report.backend})
+    return tags
+
+
+def read_recipe(path: str) -> Recipe:
+    return parse_recipe(read_tags(path).get(RECIPE_TAG), display_name(path))
 
 
 def read_tags(path: str) -> dict[str, str]:
@@ -17,12 +34,3 @@ def read_tags(path: str) -> dict[str, str]:
         return {name.lower(): value for name, value in read_attributes(path).items()}
     with reading(path, path), rasterio.open(path) as dataset:
         return {name.lower(): value for name, value in dataset.tags().items()}
-
-
-def written_by(path: str, job: str) -> bool:
-    """Whether this output came from the job file at that path."""
-    try:
-        mark = recipe.loads(read_tags(path).get(recipe.TAG), path).get("job")
-    except PropagateError:
-        return False
-    return bool(mark == recipe.relative(job, os.path.dirname(path)))

@@ -1,26 +1,30 @@
-"""Arrays of any of the three kinds that an operand may hold."""
+"""The arrays that an operand may hold, and what works on all of them."""
 
 from __future__ import annotations
 
 from typing import Any, TypeAlias
 
 import numpy as np
+import numpy.typing as npt
 
-Array: TypeAlias = Any
-"""A NumPy, CuPy or Dask array."""
-
+Array: TypeAlias = npt.NDArray[Any]
+"""A NumPy array, or a CuPy or Dask array, which are used only as far as they are like one."""
 DType: TypeAlias = np.dtype[Any]
+Index: TypeAlias = tuple[slice | Array, ...]
+"""For each axis, a range or a list of positions."""
 
 
-def cut(array: Array, index: tuple[Any, ...]) -> Array:
+def cut(array: Array, index: Index) -> Array:
     """Index an array as if it had been broadcast, while leaving its axes of length 1 alone."""
     parts = (part if n != 1 else slice(None) for part, n in zip(index, array.shape, strict=True))
     return array[(*parts, ...)]
 
 
 def on_host(array: Array) -> Array:
-    return array.get() if hasattr(array, "get") else array
+    """A CuPy array as NumPy, and any other as it is."""
+    download = getattr(array, "get", None)
+    return array if download is None else np.asarray(download())
 
 
-def is_lazy(array: Any) -> bool:
+def is_lazy(array: object) -> bool:
     return hasattr(array, "__dask_graph__") and array.__dask_graph__() is not None

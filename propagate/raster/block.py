@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
-from propagate.raster.array import Array, cut
+from propagate.raster.array import Array, Index, cut
 from propagate.raster.encoding import Encoding
 
 
@@ -23,5 +22,9 @@ class Block:
         mask = None if self.mask is None else change(self.mask)
         return Block(change(self.codes), mask, self.encoding.map_bands(change))
 
-    def __getitem__(self, index: tuple[Any, ...]) -> Block:
+    def __getitem__(self, index: Index) -> Block:
         return self.map(lambda array: cut(array, index))
+
+
+def cut_blocks(blocks: Mapping[str, Block], index: Index) -> dict[str, Block]:
+    return {name: block[index] for name, block in blocks.items()}

@@ -3,6 +3,7 @@
 import itertools
 import re
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,23 +20,38 @@ from propagate.raster.grid import Grid, same_crs
 _DATE = re.compile(r"\d{4}-\d\d-\d\d[T0-9:]*")
 
 
-def join(frames: Mapping[str, Frame]) -> tuple[Frame, dict[str, Frame], list[str]]:
-    """The frame that these broadcast to, each one with its dimensions named alike, and warnings.
+class Broadcast(NamedTuple):
+    frame: Frame
+    """What the operands broadcast to."""
+    frames: dict[str, Frame]
+    """Each operand's own, with its rows and columns under the shared names."""
+    warnings: list[str]
 
-    Nothing is aligned: whatever two operands share must already agree.
-    """
-    gridded = {name: frame for name, frame in frames.items() if frame.grid}
-    grid, warnings = _common_grid(
-        {name: frame.grid for name, frame in gridded.items() if frame.grid}
-    )
-    spatial = next((frame.spatial for frame in gridded.values()), ())
-    frames = {
+
+def broadcast(frames: Mapping[str, Frame]) -> Broadcast:
+    """Nothing is aligned: whatever two operands share must already agree."""
+    grids = {name: frame.grid for name, frame in frames.items() if frame.grid}
+    grid, warnings = _common_grid(grids)
+    first_gridded = next(iter(grids), "")
+    spatial = frames[first_gridded].spatial if grids else ()
+    renamed = {
         name: frame.renamed(dict(zip(frame.spatial, spatial, strict=False)))
         for name, frame in frames.items()
     }
-    for name, frame in frames.items():
+    for name, frame in renamed.items():
         if grid is not None and frame.grid is None:
-            _require_on_grid(name, frame, next(iter(gridded)), grid, spatial)
+            _require_on_grid(name, frame, first_gridded, grid, spatial)
+    sizes, coords = _merge_dimensions(renamed, spatial)
+    _require_one_stack(renamed, spatial)
+    _require_one_crs(renamed)
+    warnings += _doubtful_pairings(renamed)
+    return Broadcast(Frame(sizes, coords, grid, spatial), renamed, warnings)
+
+
+def _merge_dimensions(
+    frames: Mapping[str, Frame], spatial: tuple[str, ...]
+) -> tuple[dict[str, int], dict[str, Coordinate]]:
+    """The operand with the most dimensions sets their order, and any others come before those."""
     sizes: dict[str, int] = {}
     coords: dict[str, Coordinate] = {}
     owners: dict[str, str] = {}
@@ -55,10 +71,7 @@ def join(frames: Mapping[str, Frame]) -> tuple[Frame, dict[str, Frame], list[str
                 _require_same_labels(key, coords[key], coord, owners[coord.dims[0]], name)
             if key not in coords or (coord.dims and not coords[key].dims):
                 coords[key] = coord
-    coords = {k: c for k, c in coords.items() if c.dims or _is_unanimous(k, frames, sizes)}
-    _require_one_stack(frames, spatial)
-    _require_one_crs(frames)
-    return Frame(sizes, coords, grid, spatial), frames, warnings + _doubtful_pairings(frames)
+    return sizes, {k: c for k, c in coords.items() if c.dims or _is_unanimous(k, frames, sizes)}
 
 
 def _common_grid(grids: Mapping[str, Grid]) -> tuple[Grid | None, list[str]]:
@@ -72,7 +85,8 @@ def _common_grid(grids: Mapping[str, Grid]) -> tuple[Grid | None, list[str]]:
             raise PropagateError(
                 f"{first} and {name} are on different grids: {difference}.\n"
                 f"  {first}: {grid}\n  {name}: {other}\n"
-                "Put them on one with --like FILE (in Python, open(path, like=...))."
+                "Put them on one with `like`, which takes the file whose grid to use. "
+                "In Python it is a keyword of propagate.open."
             )
         if grid.crs and not other.crs:
             warnings.append(
@@ -101,14 +115,15 @@ def _require_on_grid(
                 continue
         raise PropagateError(
             f"{name} has {key} coordinates that are not those of {owner}'s grid ({grid}). "
-            "Resample it first; --like does that for a file with a regular grid."
+            "Resample it first; `like` does that for a file with a regular grid."
         )
 
 
 def _require_same_labels(key: str, a: Coordinate, b: Coordinate, first: str, second: str) -> None:
     if not (a.binding and b.binding and a.dims and sorted(a.dims) == sorted(b.dims)):
         return
-    if getattr(a.values, "name", 0) == getattr(b.values, "name", 1):  # one lazy array
+    dask_name = getattr(a.values, "name", None)
+    if dask_name is not None and dask_name == getattr(b.values, "name", None):
         return
     mine = np.asarray(a.values)
     theirs = np.asarray(b.values).transpose([b.dims.index(dim) for dim in a.dims])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
@@ -57,19 +57,23 @@ def codes_outside(span: Range, dtype: DType) -> list[Range]:
         return [(low, high) for low, high in sides if low <= high]
     if inside is None:
         return [(-math.inf, math.inf)]
-    kind = _narrowest(dtype)
+    kind = _scalar_type(dtype)
     with np.errstate(over="ignore"):
         below = float(np.nextafter(kind(inside[0]), kind(-math.inf)))
         above = float(np.nextafter(kind(inside[1]), kind(math.inf)))
-    return [(-math.inf, below)] * (inside[0] > -math.inf) + [(above, math.inf)] * (
-        inside[1] < math.inf
-    )
+    outside: list[Range] = []
+    if inside[0] > -math.inf:
+        outside.append((-math.inf, below))
+    if inside[1] < math.inf:
+        outside.append((above, math.inf))
+    return outside
 
 
-def _narrowest(dtype: DType) -> Any:
+def _scalar_type(dtype: DType) -> Callable[[float], float]:
+    """A long double is read as float64."""
     return np.float64 if dtype.itemsize > 8 else dtype.type
 
 
 def _nearest(value: float, dtype: DType) -> float:
     with np.errstate(over="ignore"):
-        return float(_narrowest(dtype)(value))
+        return float(_scalar_type(dtype)(value))

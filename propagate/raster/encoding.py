@@ -4,32 +4,33 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from propagate.raster.array import Array, DType
 from propagate.raster.codes import Range
 
-_NOTHING = (1, 0)
+_EMPTY_RANGE = (1, 0)
+
+
+PerBand: TypeAlias = Any
+"""A number. In a `Block`, it may be an array with one entry per band."""
 
 
 @dataclass(frozen=True)
 class Encoding:
-    """value = clip(code·scale + offset), unless the code is masked or recoded. NaN is nodata.
+    """value = clip(code·scale + offset), unless the code is masked or recoded. NaN is nodata."""
 
-    In a `Block`, the scale, offset and masked ends may be arrays with one entry per band.
-    """
-
-    scale: Any = 1.0
-    offset: Any = 0.0
-    masked: tuple[tuple[Any, Any], ...] = ()
+    scale: PerBand = 1.0
+    offset: PerBand = 0.0
+    masked: tuple[tuple[PerBand, PerBand], ...] = ()
     """Inclusive ranges whose ends the codes' dtype holds exactly."""
     clip: Range | None = None
     recode: tuple[tuple[float, float], ...] = ()
 
     def map_bands(self, change: Callable[[Array], Array]) -> Encoding:
-        def changed(number: Any) -> Any:
+        def changed(number: PerBand) -> PerBand:
             return change(number) if isinstance(number, np.ndarray) else number
 
         masked = tuple((changed(low), changed(high)) for low, high in self.masked)
@@ -41,11 +42,11 @@ def stack(encodings: Sequence[Encoding], dtype: DType, shape: tuple[int, ...]) -
     if len(set(encodings)) == 1:
         return encodings[0]
 
-    def column(values: Iterable[Any], kind: Any) -> Array:
+    def column(values: Iterable[float], kind: DType | type) -> Array:
         return np.array(list(values), kind).reshape(shape)
 
     count = max(len(encoding.masked) for encoding in encodings)
-    padded = [(*e.masked, *[_NOTHING] * (count - len(e.masked))) for e in encodings]
+    padded = [(*e.masked, *[_EMPTY_RANGE] * (count - len(e.masked))) for e in encodings]
     return replace(
         encodings[0],
         scale=column((encoding.scale for encoding in encodings), float),

@@ -92,24 +92,28 @@ class Frame:
 
     def band_descriptions(self) -> list[str]:
         """One text per band, from the descriptions, dates and other labels. Empty where none."""
-        leading = self.dims[:-2]
-        shown = {
-            "" if name == DESCRIPTION else f"{name}=": (coord.dims, np.asarray(coord.values))
+        band_dims = self.dims[:-2]
+        labels = {
+            name: coord._replace(values=np.asarray(coord.values))
             for name, coord in self.coords.items()
-            if (name == DESCRIPTION or coord.binding) and set(coord.dims) <= set(leading)
-            if not (name == "band" and coord.values.dtype.kind in "iu")
+            if set(coord.dims) <= set(band_dims) and _describes_a_band(name, coord)
         }
-        labels = []
+        descriptions = []
         for index in np.ndindex(self.shape[:-2]):
-            at = dict(zip(leading, index, strict=True))
-            texts = {
-                key: label_text(x[tuple(at[d] for d in dims)]) for key, (dims, x) in shown.items()
-            }
-            labels.append(", ".join(key + text for key, text in texts.items() if text))
-        return labels
+            position, words = dict(zip(band_dims, index, strict=True)), []
+            for name, coord in labels.items():
+                if text := label_text(coord.values[tuple(position[dim] for dim in coord.dims)]):
+                    words.append(text if name == DESCRIPTION else f"{name}={text}")
+            descriptions.append(", ".join(words))
+        return descriptions
 
 
-def label_text(value: Any) -> str:
+def _describes_a_band(name: str, coord: Coordinate) -> bool:
+    is_band_number = name == "band" and coord.values.dtype.kind in "iu"
+    return name == DESCRIPTION or (coord.binding and not is_band_number)
+
+
+def label_text(value: object) -> str:
     if isinstance(value, np.datetime64):
         return str(np.datetime_as_string(value, unit="auto"))
     return str(value)

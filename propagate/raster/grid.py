@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import json
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any, TypedDict
+from typing import TypedDict
 
 import numpy as np
 from affine import Affine
@@ -16,6 +17,7 @@ from rasterio.io import DatasetReader
 from rasterio.rpc import RPC
 
 from propagate.errors import PropagateError
+from propagate.raster.array import Array
 
 TOLERANCE = 1e-3
 """Grids that agree everywhere to this share of a pixel are one grid."""
@@ -56,7 +58,6 @@ class Grid:
 
     @classmethod
     def of(cls, dataset: DatasetReader) -> Grid:
-        """Of an open rasterio dataset."""
         points, points_crs = dataset.gcps
         crs = dataset.crs or points_crs
         return cls(
@@ -100,7 +101,7 @@ class Grid:
     def is_rectilinear(self) -> bool:
         return self.transform is not None and self.transform[1] == self.transform[3] == 0
 
-    def centres(self, axis: int) -> tuple[Any, float]:
+    def centres(self, axis: int) -> tuple[Array, float]:
         """The coordinates of the rows (0) or columns (1), and their spacing.
 
         They are map coordinates if the grid follows the map's axes, and else pixel positions.
@@ -109,9 +110,9 @@ class Grid:
         size, step, start = ((self.height, e, f), (self.width, a, c))[axis]
         return (np.arange(size) + 0.5) * step + start, abs(step)
 
-    def profile(self) -> dict[str, Any]:
+    def profile(self) -> dict[str, object]:
         """The arguments with which rasterio writes this grid."""
-        profile: dict[str, Any] = {"height": self.height, "width": self.width, "crs": self.crs}
+        profile: dict[str, object] = {"height": self.height, "width": self.width, "crs": self.crs}
         if self.transform:
             profile["transform"] = self.affine
         elif self.gcps:
@@ -156,7 +157,7 @@ class Grid:
             return f"their sizes differ, and their corners are {apart}"
         if not max(abs(column), abs(row)) <= max(self.precision, other.precision):
             return f"they are {apart}"
-        if self.transform is None and not _close(self._ties(), other._ties()):
+        if self.transform is None and not _close(self._tie_numbers(), other._tie_numbers()):
             return "their ground control points or RPCs differ"
         return None
 
@@ -164,7 +165,8 @@ class Grid:
         """Whether the two are one grid, and neither has a CRS that the other lacks."""
         return bool(self.crs) == bool(other.crs) and self.difference(other) is None
 
-    def _ties(self) -> list[float]:
+    def _tie_numbers(self) -> list[float]:
+        """Every number in the ground control points and the RPCs."""
         rpcs = json.loads(self.rpcs or "{}")
         numbers = [rpcs[key] for key in sorted(rpcs) if not key.startswith("err")]
         return [x for group in (*self.gcps, *numbers) for x in np.ravel(group)]
@@ -174,9 +176,14 @@ class Grid:
         if self.transform:
             a, b, c, d, e, f = self.transform
             parts.append(f"size ({a:.10g}, {e:.10g}), origin ({c:.12g}, {f:.12g})")
-            parts += [f"rotation ({b:.6g}, {d:.6g})"] * (not self.is_rectilinear)
-        parts += [f"{len(self.gcps)} ground control points"] * bool(self.gcps)
-        parts += ["RPCs"] * bool(self.rpcs) + ["PixelIsPoint"] * self.point
+            if not self.is_rectilinear:
+                parts.append(f"rotation ({b:.6g}, {d:.6g})")
+        if self.gcps:
+            parts.append(f"{len(self.gcps)} ground control points")
+        if self.rpcs:
+            parts.append("RPCs")
+        if self.point:
+            parts.append("PixelIsPoint")
         if not (self.transform or self.gcps or self.rpcs):
             parts.append("no georeferencing")
         return ", ".join([*parts, _crs_name(self.crs) if self.crs else "no CRS"])
@@ -186,7 +193,7 @@ def compose(outer: Transform, inner: Transform) -> Transform:
     return tuple((_matrix(outer) @ _matrix(inner))[:2].ravel().tolist())
 
 
-def _matrix(transform: Any) -> Any:
+def _matrix(transform: Iterable[float]) -> Array:
     return np.reshape([*tuple(transform)[:6], 0, 0, 1], (3, 3))
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
 Window: TypeAlias = tuple[slice, ...]
+"""A range along each axis."""
 Shape = tuple[int, ...]
 
 
@@ -21,7 +22,7 @@ def windows(shape: Shape, chunk: Shape) -> Iterator[Window]:
 
 
 def window_count(shape: Shape, chunk: Shape) -> int:
-    return math.prod(-(-size // step) for size, step in zip(shape, chunk, strict=True))
+    return math.prod(ceil_div(size, step) for size, step in zip(shape, chunk, strict=True))
 
 
 def extent(window: Window) -> Shape:
@@ -50,5 +51,15 @@ def grow(unit: Shape, shape: Shape, squared: Sequence[int], limit: int) -> Shape
 
 
 def overlap(wanted: slice, start: int, length: int) -> tuple[slice, slice]:
+    """What a range shares with a tile that begins at `start`: within the range, and the tile."""
     first, last = max(wanted.start, start), min(wanted.stop, start + length)
     return slice(first - wanted.start, last - wanted.start), slice(first - start, last - start)
+
+
+def ceil_div(length: int, step: int) -> int:
+    """How many steps cover a length."""
+    return -(-length // step)
+
+
+def round_up(length: int, step: int) -> int:
+    return ceil_div(length, step) * step

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from propagate.errors import PropagateError
 from propagate.raster.array import Array, is_lazy
@@ -12,12 +12,11 @@ from propagate.raster.frame import Frame
 from propagate.sources.attachment import carried
 from propagate.sources.attributes import array_decodings
 from propagate.sources.field import Field
-from propagate.sources.metadata import (
-    PACKING_ATTRIBUTES,
-    Declared,
-    require_real,
-    tagged_units,
-)
+from propagate.sources.metadata import PACKING_ATTRIBUTES, BandMetadata, require_real
+from propagate.sources.tag_values import tagged_units
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 
 def from_bare(array: Array, name: str, dims: tuple[str, ...], units: str | None) -> Field:
@@ -26,14 +25,14 @@ def from_bare(array: Array, name: str, dims: tuple[str, ...], units: str | None)
     return Field(
         "array",
         Frame(dict(zip(dims, array.shape, strict=True))),
-        Declared(array.dtype).code_dtype,
+        BandMetadata(array.dtype).code_dtype,
         array=array,
         units=units,
-        chunks=array.chunks if is_lazy(array) else None,
+        chunks=getattr(array, "chunks", None) if is_lazy(array) else None,
     )
 
 
-def from_labelled(array: Any, name: str) -> Field:
+def from_labelled(array: xr.DataArray, name: str) -> Field:
     """Of a DataArray. Its units, dimensions and grid are read as they are now."""
     from propagate.sources.coordinates import frame_of
 

@@ -4,42 +4,52 @@ A scale in `attrs` is still to be applied, and one in `encoding` has been. Arith
 `astype` keep the first and drop the second, so after those an attribute may be stale.
 """
 
+from __future__ import annotations
+
 import os
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import rasterio
 
 from propagate.errors import PropagateError
 from propagate.raster.array import DType, on_host
-from propagate.raster.codes import codes_within
+from propagate.raster.codes import Range, codes_within
 from propagate.raster.encoding import Encoding
-from propagate.sources.metadata import Declared, Decoding, decoding, doubtful_scales, tag_numbers
+from propagate.sources.metadata import BandMetadata, Decoding, decoding
 from propagate.sources.spec import FileSpec
+from propagate.sources.tag_values import doubtful_scales, tag_numbers
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 _NO_KEYS = FileSpec("")
 _VALID = ("valid_range", "valid_min", "valid_max")
-_SCALES = ("scale_factor", "add_offset", "scales", "offsets")
+_CF_PACKING = ("scale_factor", "add_offset", "_Unsigned")
 
 
-def array_decodings(array: Any, name: str) -> tuple[DType, list[Decoding]]:
+def array_decodings(array: xr.DataArray, name: str) -> tuple[DType, list[Decoding]]:
     """The type of the codes, and one decoding for all or one per band."""
     attrs, encoding = array.attrs | _tags_lost_by_rioxarray(array), array.encoding
     stored = np.dtype(encoding.get("dtype", array.dtype))
     was_integer = array.dtype.kind == "f" and stored.kind in "iu"
     valid = {key: attrs[key] for key in _VALID if key in attrs}
     if _is_scaled(encoding):
-        packing = {k: encoding[k] for k in (*_SCALES[:2], "_Unsigned") if k in encoding}
+        packing = {k: encoding[k] for k in _CF_PACKING if k in encoding}
         known = was_integer and "scales" not in encoding
-        ranged = _with_valid_range(array, stored, packing | valid, name, True) if known else None
+        ranged = (
+            _with_valid_range(array, stored, packing | valid, name, is_scaled=True)
+            if known
+            else None
+        )
         return array.dtype, [ranged or Decoding(Encoding())]
     if was_integer and "scales" not in attrs and "offsets" not in attrs:
-        return array.dtype, [_with_valid_range(array, stored, attrs, name, False)]
+        return array.dtype, [_with_valid_range(array, stored, attrs, name, is_scaled=False)]
 
     doubts = [] if "dtype" in encoding or "source" in encoding else _doubts(array, attrs, name)
-    declared = Declared(array.dtype, attrs, cf=True)
+    declared = BandMetadata(array.dtype, attrs, cf=True)
     step = 1 + array.size // 2**16
     sample = None if array.chunks else lambda: on_host(array.data.ravel()[::step])
     found = [decoding(band, _NO_KEYS, name, sample) for band in _by_band(array, declared, name)]
@@ -51,21 +61,19 @@ def _is_scaled(described: Mapping[str, Any]) -> bool:
     return per_band or (described.get("scale_factor", 1), described.get("add_offset", 0)) != (1, 0)
 
 
-def _doubts(array: Any, attrs: dict[str, Any], name: str) -> list[str]:
+def _doubts(array: xr.DataArray, attrs: dict[str, Any], name: str) -> list[str]:
     """Of an array that has lost its encoding. A range that may be in codes leaves `attrs`."""
     label = f"{name} {array.name!r}" if array.name else name
     advice = "To be sure, use propagate.open."
     is_float = array.dtype.kind == "f"
     if _is_scaled(attrs):
         text = f"{label} holds floats and has a scale in its attrs, which was applied."
-        return [f"{text} If you have applied it already, remove it. {advice}"] * is_float
+        return [f"{text} If you have applied it already, remove it. {advice}"] if is_float else []
     if hints := [*doubtful_scales(attrs), *attrs.keys() & {"scale_factor_err"}]:
         return [
             f"{label} has the attribute {hints[0]} but no scale, and was used as it is. {advice}"
         ]
-    ranges = [
-        key for key in _VALID if all(type(x) is int for x in tag_numbers(attrs.get(key)) or [0.0])
-    ]
+    ranges = [key for key in _VALID if key in attrs and _are_integers(attrs[key])]
     if ranges and is_float and "scale_factor" not in attrs:
         for key in ranges:
             del attrs[key]
@@ -73,7 +81,12 @@ def _doubts(array: Any, attrs: dict[str, Any], name: str) -> list[str]:
     return []
 
 
-def _by_band(array: Any, declared: Declared, name: str) -> list[Declared]:
+def _are_integers(attribute: object) -> bool:
+    numbers = tag_numbers(attribute)
+    return numbers is not None and all(isinstance(number, int) for number in numbers)
+
+
+def _by_band(array: xr.DataArray, declared: BandMetadata, name: str) -> list[BandMetadata]:
     """rioxarray lists scales that differ, and only the band numbers follow a selection."""
     attrs = declared.tags
     lists = [attrs[key] for key in ("scales", "offsets") if key in attrs]
@@ -93,7 +106,7 @@ def _by_band(array: Any, declared: Declared, name: str) -> list[Declared]:
     ]
 
 
-def _tags_lost_by_rioxarray(array: Any) -> dict[str, Any]:
+def _tags_lost_by_rioxarray(array: xr.DataArray) -> dict[str, Any]:
     """rioxarray overwrites a file's `scale_factor` tag with the band's scale, even a 1."""
     stated = array.encoding | array.attrs
     source = array.encoding.get("source", "")
@@ -109,14 +122,14 @@ def _tags_lost_by_rioxarray(array: Any) -> dict[str, Any]:
 
 
 def _with_valid_range(
-    array: Any, stored: DType, tags: Mapping[str, Any], name: str, is_scaled: bool
+    array: xr.DataArray, stored: DType, tags: Mapping[str, Any], name: str, is_scaled: bool
 ) -> Decoding:
     """For integers that were made floats, and perhaps scaled. xarray applies no range."""
-    declared = Declared(stored, tags, cf=True)
+    declared = BandMetadata(stored, tags, cf=True)
     packed = decoding(declared, _NO_KEYS, name)
     limits, encoding = np.iinfo(declared.code_dtype), packed.encoding
     scale, offset = (encoding.scale, encoding.offset) if is_scaled else (1, 0)
-    masked: list[Any] = []
+    masked: list[Range | None] = []
     for low, high in encoding.masked:
         ends = (
             -np.inf if low == limits.min else low - 0.5,

@@ -47,33 +47,42 @@ class Origin:
 
 @dataclass(frozen=True)
 class Field:
+    """Where its codes come from, what they mean, and where they lie."""
+
     name: str
     frame: Frame
     dtype: DType
     source: Source | None = None
     array: Array | None = None
-    """In place of a source: the user's own array, which tasks are handed piece by piece."""
+    """In place of a source: the user's own array, of which each task is handed its window."""
     encodings: tuple[Encoding, ...] = (Encoding(),)
     """One for all, or one per entry of the dimension `band`."""
     units: str | None = None
     long_name: str | None = None
-    blocks: Mapping[str, int] = field(default_factory=dict)
-    """The extent, by dimension, of what the file stores as one piece."""
+    storage_unit: Mapping[str, int] = field(default_factory=dict)
+    """The extent, by dimension, of what the file compresses as one: a tile, strip or chunk."""
     chunks: tuple[tuple[int, ...], ...] | None = None
     """The Dask chunks that the user chose."""
     origin: Origin | None = None
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
 
-    def block(self, window: Window, piece: Array | None = None) -> Block:
-        """The stored data in a window of this field's own dimensions."""
+    def block(self, window: Window, array: Array | None = None) -> Block:
+        """The stored data in a window of this field's own dimensions.
+
+        A field with no source is handed that window of the user's array.
+        """
+        mask: Array | None = None
         if self.source is not None:
             codes, mask = self.source.read(window)
-        elif isinstance(piece, np.ma.MaskedArray):
-            codes, mask = piece.data, None if piece.mask is np.ma.nomask else piece.mask
+        elif array is None:
+            raise ValueError(f"{self.name} has no source, and was given no array")
+        elif isinstance(array, np.ma.MaskedArray):
+            codes = array.data
+            mask = None if array.mask is np.ma.nomask else np.asarray(array.mask)
         else:
-            codes, mask = np.asarray(piece) if isinstance(piece, np.generic) else piece, None
-        if codes.dtype.kind != self.dtype.kind:
+            codes = np.asarray(array) if isinstance(array, np.generic) else array
+        if codes.dtype.kind != self.dtype.kind:  # signed bytes that `_Unsigned` says are not
             codes = codes.view(self.dtype.newbyteorder(codes.dtype.byteorder))
         if len(self.encodings) == 1:
             return Block(codes, mask, self.encodings[0])
@@ -84,8 +93,8 @@ class Field:
     def with_frame(self, frame: Frame) -> Field:
         """Under other labels. The dimensions correspond by position."""
         names = dict(zip(self.frame.dims, frame.dims, strict=True))
-        blocks = {names[dim]: size for dim, size in self.blocks.items() if dim in names}
-        return replace(self, frame=frame, blocks=blocks)
+        unit = {names[dim]: size for dim, size in self.storage_unit.items() if dim in names}
+        return replace(self, frame=frame, storage_unit=unit)
 
     def identities(self) -> list[Identity]:
         """Of the files that this field reads. An array has none."""

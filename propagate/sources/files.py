@@ -4,10 +4,11 @@ import os
 from dataclasses import replace
 
 from propagate.errors import PropagateError
+from propagate.paths import is_local
 from propagate.raster.grid import Grid
 from propagate.sources.field import Field
 from propagate.sources.gdal import open_gdal
-from propagate.sources.paths import is_local
+from propagate.sources.identity import Identity
 from propagate.sources.spec import FileSpec
 
 _NETCDF_SUFFIXES = (".nc", ".nc4", ".cdf", ".netcdf")
@@ -34,10 +35,9 @@ def open_file(spec: FileSpec, direct: bool = True) -> Field:
     return open_gdal(spec, direct)
 
 
-def grid_of(spec: FileSpec) -> Grid:
-    """A file's grid, whatever may be wrong with its values."""
-    harmless = replace(spec, scale=1.0, offset=0.0, nodata=(None,), valid=(0, 1), units="1")
-    grid = open_file(harmless).frame.grid
-    if grid is None:
+def open_grid(spec: FileSpec) -> tuple[Grid, list[Identity]]:
+    """A file's grid, whatever may be wrong with its values, and what it was read from."""
+    field = open_file(replace(spec, scale=1.0, offset=0.0, nodata=(None,), valid=(0, 1), units="1"))
+    if field.frame.grid is None:
         raise PropagateError(f"{spec.name} has no regular grid to put other rasters on.")
-    return grid
+    return field.frame.grid, field.identities()

@@ -25,8 +25,9 @@ from propagate.sources.gdal_files import files_of
 from propagate.sources.gdal_settings import Settings, configured, current_settings
 from propagate.sources.handles import per_thread
 from propagate.sources.identity import Files, Identity
-from propagate.sources.metadata import Declared, decoding, require_real, tag_numbers, tagged_units
+from propagate.sources.metadata import BandMetadata, decoding, require_real
 from propagate.sources.spec import FileSpec
+from propagate.sources.tag_values import tag_numbers, tagged_units
 
 _SAMPLE_SIDE = 512
 _MASKS_OF_NO_BAND = {MaskFlags.all_valid, MaskFlags.nodata, MaskFlags.alpha}
@@ -144,7 +145,7 @@ def _field(
         encodings=encodings,
         units=units,
         long_name=declared[0].tags.get("long_name"),
-        blocks={"band": len(bands) if interleaved else 1, "y": rows, "x": columns},
+        storage_unit={"band": len(bands) if interleaved else 1, "y": rows, "x": columns},
         origin=Origin(spec, Identity(spec.path, files, encodings, units, grid, labels)),
         notes=tuple(notes),
         warnings=tuple(dict.fromkeys(text for one in decodings for text in one.warnings)),
@@ -164,14 +165,14 @@ def _choose_bands(dataset: DatasetReader, spec: FileSpec) -> tuple[tuple[int, ..
     return bands, alphas[0] if alphas else None
 
 
-def _declarations(dataset: DatasetReader, bands: Sequence[int]) -> list[Declared]:
+def _declarations(dataset: DatasetReader, bands: Sequence[int]) -> list[BandMetadata]:
     dtype, shared = np.dtype(dataset.dtypes[bands[0] - 1]), dataset.tags()
     # Each of these properties walks over all the bands.
     scales, offsets, nodata = dataset.scales, dataset.offsets, dataset.nodatavals
     if dtype.name in ("int64", "uint64") or (dtype.name == "float32" and None in nodata):
         nodata = _nodata_as_written(dataset)
     return [
-        Declared(dtype, shared | dataset.tags(b), scales[b - 1], offsets[b - 1], nodata[b - 1])
+        BandMetadata(dtype, shared | dataset.tags(b), scales[b - 1], offsets[b - 1], nodata[b - 1])
         for b in bands
     ]
 
@@ -193,11 +194,11 @@ def _nodata_as_written(dataset: DatasetReader) -> list[float | None]:
 def _sample(dataset: DatasetReader, band: int) -> Array:
     top, left = (max(0, (side - _SAMPLE_SIDE) // 2) for side in dataset.shape)
     bottom, right = min(dataset.height, top + _SAMPLE_SIDE), min(dataset.width, left + _SAMPLE_SIDE)
-    return dataset.read(band, window=((top, bottom), (left, right)))
+    return np.asarray(dataset.read(band, window=((top, bottom), (left, right))))
 
 
 def _units(
-    dataset: DatasetReader, bands: Sequence[int], declared: Sequence[Declared], spec: FileSpec
+    dataset: DatasetReader, bands: Sequence[int], declared: Sequence[BandMetadata], spec: FileSpec
 ) -> str | None:
     own = dataset.units
     found = {own[b - 1] or tagged_units(one.tags) for b, one in zip(bands, declared, strict=True)}

@@ -6,10 +6,10 @@ import re
 import rasterio
 from rasterio.io import DatasetReader
 
+from propagate.paths import is_local
 from propagate.sources import sidecars
 from propagate.sources.gdal_errors import GDAL_ERRORS
 from propagate.sources.identity import Files
-from propagate.sources.paths import is_local
 
 _HIDE_THEIR_SOURCES = {"GTI", "STACIT", "STACTA", "WMS", "WMTS", "WCS", "OGCAPI", "HTTP"}
 """Drivers that list a file which only describes where the pixels are."""

@@ -17,10 +17,10 @@ from typing import NamedTuple, TypedDict
 from isal import isal_zlib
 
 from propagate.errors import PropagateError
+from propagate.paths import display_name, overlaps
 from propagate.raster.encoding import Encoding
 from propagate.raster.grid import Grid, GridRecord
 from propagate.sources import sidecars
-from propagate.sources.paths import display_name, overlaps
 
 CHECKSUM_BUDGET = 2**30
 """Beyond this many bytes, modification times stand in for the content."""
@@ -135,9 +135,13 @@ class Identity:
     labels: tuple[str, ...] = ()
     """The bands' descriptions, which a sidecar may hold."""
 
+    @property
+    def paths(self) -> tuple[str, ...]:
+        return (self.path, *self.files.paths)
+
     def includes(self, path: str) -> bool:
         """Whether writing to this path would destroy a part of the input."""
-        return overlaps(path, [self.path, *self.files.paths])
+        return overlaps(path, self.paths)
 
     def record(self) -> IdentityRecord:
         encodings = [(float(e.scale), float(e.offset), e.masked) for e in self.encodings]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +14,7 @@ from propagate.raster.array import Array, DType
 from propagate.raster.codes import Range, codes_outside, codes_within, nodata_codes
 from propagate.raster.encoding import Encoding
 from propagate.sources.spec import FileSpec
+from propagate.sources.tag_values import doubtful_scales, tag_numbers
 
 PACKING_ATTRIBUTES = (
     "scale_factor",
@@ -27,13 +27,14 @@ PACKING_ATTRIBUTES = (
     "valid_max",
     "_Unsigned",
 )
-_LOOKS_LIKE_SCALE = re.compile(
-    r".*(scale|scaling)(factor|value)?|.*quantificationvalue|.*multiplier|gain|slope"
-)
+
+
+class ScaleError(PropagateError):
+    """A file's scale cannot be used, and `scale=` would replace it."""
 
 
 @dataclass(frozen=True)
-class Declared:
+class BandMetadata:
     """What the data says of one band."""
 
     dtype: DType
@@ -76,15 +77,15 @@ def require_real(dtype: DType | str, name: str) -> None:
 
 
 def decoding(
-    declared: Declared, spec: FileSpec, name: str, sample: Callable[[], Array] | None = None
+    declared: BandMetadata, spec: FileSpec, name: str, sample: Callable[[], Array] | None = None
 ) -> Decoding:
     """`sample` reads a few codes, to settle a range that may be stored or physical."""
-    reader = _Reader(declared, name)
+    reader = _TagReader(declared, name)
     file_scale, file_offset, source = reader.packing(spec)
     scale = file_scale if spec.scale is None else spec.scale
     offset = file_offset if spec.offset is None else spec.offset
     if not (math.isfinite(scale) and math.isfinite(offset) and scale):
-        raise PropagateError(
+        raise ScaleError(
             f"{name} declares scale {scale} and offset {offset}. "
             "Replace them with scale= and offset=."
         )
@@ -122,38 +123,10 @@ def show_range(span: Range) -> str:
     return ends[0] if ends[0] == ends[1] else ":".join(ends)
 
 
-def tag_numbers(value: Any) -> list[float] | None:
-    """The numbers in an attribute or in a tag such as `{0, 100}`; None if it holds more."""
-    if not isinstance(value, str):
-        array = np.ravel(value)
-        return list(array.tolist()) if array.dtype.kind in "iuf" and array.size else None
-    words = [word for word in re.split(r"[\s,;{}\[\]()]+", value) if word]
-    try:
-        return [int(w) if re.fullmatch(r"[+-]?\d{1,20}", w) else float(w) for w in words] or None
-    except ValueError:
-        return None
-
-
-def doubtful_scales(tags: Mapping[str, Any]) -> dict[str, float]:
-    """The tags that look like a scale, besides the standard one."""
-    found = {
-        tag: tag_numbers(value) or []
-        for tag, value in tags.items()
-        if tag != "scale_factor"
-        and _LOOKS_LIKE_SCALE.fullmatch(re.sub("[^a-z]", "", str(tag).lower()))
-    }
-    return {tag: x[0] for tag, x in found.items() if len(x) == 1 and x[0] not in (0, 1)}
-
-
-def tagged_units(tags: Mapping[str, Any]) -> str | None:
-    found = (str(value).strip() for key, value in tags.items() if key.lower() in ("units", "unit"))
-    return next(filter(None, found), None)
-
-
-class _Reader:
+class _TagReader:
     """Reads one band's tags, and keeps notes of what it used."""
 
-    def __init__(self, declared: Declared, name: str) -> None:
+    def __init__(self, declared: BandMetadata, name: str) -> None:
         self.declared, self.name, self.dtype = declared, name, declared.code_dtype
         self.notes: list[str] = []
         self.warnings: list[str] = []
@@ -164,7 +137,7 @@ class _Reader:
         value = self.declared.tags[tag]
         found = tag_numbers(value)
         if found is None or count not in (None, len(found)):
-            raise PropagateError(
+            raise (ScaleError if tag == "scale_factor" else PropagateError)(
                 f"{self.name} has the tag {tag}={value!r}, which cannot be read. "
                 f"Replace it with {fix}."
             )
@@ -175,9 +148,9 @@ class _Reader:
         found = self.numbers(tag, count, fix)
         if self.dtype.kind == self.declared.dtype.kind or self.declared.dtype.kind == "b":
             return found
-        return [self.resigned(number) for number in found]
+        return [self.with_stated_sign(number) for number in found]
 
-    def resigned(self, number: float) -> float:
+    def with_stated_sign(self, number: float) -> float:
         stored = self.declared.dtype
         if stored.kind not in "iu" or codes_within((number, number), stored) is None:
             return number
@@ -207,7 +180,7 @@ class _Reader:
 
     def refuse_other_scales(self) -> None:
         for tag, number in doubtful_scales(self.declared.tags).items():
-            raise PropagateError(
+            raise ScaleError(
                 f"{self.name} holds integers and has the tag {tag}={number:g}, which is not a "
                 f"standard scale and may be a factor or a divisor. Add scale={number:g} to "
                 f"multiply, scale={1 / number:g} to divide, or scale=1 for the stored values "
@@ -216,17 +189,20 @@ class _Reader:
 
     def mask(self, span: Range, source: str) -> list[Range]:
         codes = nodata_codes(span, self.dtype)
-        idle = codes is None and not (math.isnan(span[0]) and self.dtype.kind == "f")
-        remark = f", which no {self.dtype.name} matches" if idle else ""
+        matches_nothing = codes is None and not (math.isnan(span[0]) and self.dtype.kind == "f")
+        remark = f", which no {self.dtype.name} matches" if matches_nothing else ""
         self.notes.append(f"nodata {show_range(span)} ({source}{remark})")
         return [] if codes is None else [codes]
 
     def nodata(self) -> list[Range]:
         found: dict[str, tuple[float, str]] = {}
         if self.declared.nodata is not None:
-            code = self.resigned(self.declared.nodata)
+            code = self.with_stated_sign(self.declared.nodata)
             found[show_range((code, code))] = code, "the band's own"
-        for tag in ("_FillValue", "missing_value", *["nodata"] * self.declared.cf):
+        tags = ["_FillValue", "missing_value"]
+        if self.declared.cf:
+            tags.append("nodata")
+        for tag in tags:
             for code in self.codes(tag, None, "nodata=none,nodata=CODE"):
                 found.setdefault(show_range((code, code)), (code, f"tag {tag}"))
         return [span for code, source in found.values() for span in self.mask((code, code), source)]

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from propagate.errors import PropagateError, unknown
+from propagate.paths import display_name, is_local, locate
 from propagate.raster.codes import Range
 from propagate.sources.number_text import (
     DECIMAL_COMMA,
@@ -19,7 +20,6 @@ from propagate.sources.number_text import (
     parse_pair,
     parse_range,
 )
-from propagate.sources.paths import display_name, is_local, locate
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ def file_spec(path: str, items: list[str]) -> FileSpec:
     return file_spec_from_keywords(path, keys)
 
 
-def file_spec_from_keywords(path: str, keys: Mapping[str, Any]) -> FileSpec:
+def file_spec_from_keywords(path: str, keys: Mapping[str, object]) -> FileSpec:
     """From Python's values, or from their text."""
     parsed: dict[str, Any] = {}
     for key, value in keys.items():
@@ -106,13 +106,13 @@ def file_spec_from_keywords(path: str, keys: Mapping[str, Any]) -> FileSpec:
     return FileSpec(path, **parsed)
 
 
-def _scale(value: Any) -> float:
+def _scale(value: object) -> float:
     if (scale := parse_finite(value)) == 0:
         raise PropagateError("a scale of 0 would erase the data.")
     return float(scale)
 
 
-def _band(value: Any) -> tuple[int, int]:
+def _band(value: object) -> tuple[int, int]:
     first, last = map(
         parse_number, parse_pair(value, "2 or 2:4") if is_pair(value) else (value, value)
     )
@@ -121,31 +121,31 @@ def _band(value: Any) -> tuple[int, int]:
     return first, last
 
 
-def _nodata(value: Any) -> Range | None:
+def _nodata(value: object) -> Range | None:
     if isinstance(value, str) and value.lower() == "none":
         return None
     return parse_range(value) if is_pair(value) else (parse_number(value), parse_number(value))
 
 
-def _recode(value: Any) -> tuple[float, float]:
+def _recode(value: object) -> tuple[float, float]:
     code, replacement = parse_pair(value, "CODE:VALUE, such as 253:0")
     return parse_number(code), parse_finite(replacement)
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     if not isinstance(value, str) or not value.strip():
         raise PropagateError(f"expected a name, not {value!r}.")
     return value.strip()
 
 
-def _written(value: Any, key: str) -> str:
+def _written(value: object, key: str) -> str:
     if not isinstance(value, tuple):
         return "none" if value is None else str(value)
     single = key in ("band", "nodata") and not value[0] < value[1]
-    return ":".join(map(str, value[:1] if single else value))
+    return str(value[0]) if single else ":".join(map(str, value))
 
 
-_KEYS: dict[str, Callable[[Any], Any]] = {
+_KEYS: dict[str, Callable[[object], object]] = {
     "band": _band,
     "var": _text,
     "scale": _scale,

@@ -21,9 +21,10 @@ from propagate.raster.window import Window
 from propagate.sources.coordinates import frame_of
 from propagate.sources.field import Field, Origin
 from propagate.sources.identity import Files, Identity
-from propagate.sources.metadata import Declared, decoding, require_real, tagged_units
+from propagate.sources.metadata import BandMetadata, decoding, require_real
 from propagate.sources.netcdf import NetcdfFile
 from propagate.sources.spec import FileSpec
+from propagate.sources.tag_values import tagged_units
 
 _SAMPLE_SIDE = 256
 
@@ -100,7 +101,7 @@ def open_store(spec: FileSpec) -> Field:
     files = named if named.paths else _zarr_files(spec.path, array)
     source = StoreSource(array.variable, spec.name, files.for_reader(), access)
 
-    declared = Declared(array.dtype, _default_fill(array, spec) | array.attrs, cf=True)
+    declared = BandMetadata(array.dtype, _default_fill(array, spec) | array.attrs, cf=True)
     found = decoding(declared, spec, spec.name, lambda: source.read(_sample_window(array.shape))[0])
     encodings, units = (found.encoding,), spec.units or tagged_units(array.attrs)
     return Field(
@@ -111,7 +112,7 @@ def open_store(spec: FileSpec) -> Field:
         encodings=encodings,
         units=units,
         long_name=array.attrs.get("long_name"),
-        blocks=array.encoding.get("preferred_chunks", {}),
+        storage_unit=array.encoding.get("preferred_chunks", {}),
         origin=Origin(spec, Identity(spec.path, files, encodings, units, frame.grid)),
         notes=(f"variable {array.name}", *found.notes),
         warnings=(*found.warnings, *remarks),

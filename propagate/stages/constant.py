@@ -16,6 +16,10 @@ class Constant:
     value: float | tuple[float, ...]
     units: str | None = None
 
+    @property
+    def is_scalar(self) -> bool:
+        return not isinstance(self.value, tuple)
+
     def __str__(self) -> str:
         number = list(self.value) if isinstance(self.value, tuple) else self.value
         return f"{number} {self.units or ''}".strip()

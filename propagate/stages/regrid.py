@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from affine import Affine
 from rasterio.enums import Resampling
-from rasterio.warp import reproject, transform_bounds
+from rasterio.warp import reproject
 
 from propagate.errors import PropagateError, unknown
 from propagate.raster.array import Array
@@ -17,15 +17,15 @@ from propagate.raster.decode import decode
 from propagate.raster.encoding import Encoding
 from propagate.raster.frame import Frame
 from propagate.raster.grid import Grid, compose, same_crs
-from propagate.raster.window import Window
+from propagate.raster.window import Window, extent, overlap, shifted
 from propagate.sources.field import Field
 from propagate.sources.gdal_errors import reading
+from propagate.stages.footprint import bounding_box, is_geographic, pixel_ratios, source_box
 
-METHODS = (
-    *("nearest", "bilinear", "cubic", "cubic_spline", "lanczos"),
-    *("average", "mode", "min", "max", "med", "q1", "q3", "sum", "rms"),
-)
-_BLOCK = 512
+_INTERPOLATING = ("bilinear", "cubic", "cubic_spline", "lanczos")
+_AGGREGATING = ("average", "mode", "min", "max", "med", "q1", "q3", "sum", "rms")
+METHODS = ("nearest", *_INTERPOLATING, *_AGGREGATING)
+_TILE = 512
 _REACH = 4  # of the widest resampling kernel, in pixels of the coarser grid
 _PLANE = 'LOCAL_CS["plane",UNIT["unknown",1]]'
 
@@ -46,22 +46,22 @@ def regrid(field: Field, target: Grid, resampling: str) -> Field:
     if grid is not None and grid.is_same(target):
         return replace(field, frame=replace(frame, coords=coords, grid=target), origin=origin)
     if grid is None or grid.transform is None or target.transform is None:
-        lacking = field.name if target.transform else "the --like raster"
+        lacking = field.name if target.transform else "the `like` raster"
         raise PropagateError(
-            f"--like cannot place {field.name}: {lacking} has no regular map grid. "
+            f"`like` cannot place {field.name}: {lacking} has no regular map grid. "
             "Rectify it first, for one with gdalwarp."
         )
     if bool(grid.crs) != bool(target.crs):
-        lacking = "the --like raster" if grid.crs else field.name
-        raise PropagateError(f"--like cannot place {field.name}: {lacking} has no CRS.")
+        lacking = "the `like` raster" if grid.crs else field.name
+        raise PropagateError(f"`like` cannot place {field.name}: {lacking} has no CRS.")
 
-    source = WarpSource(field, grid, target, resampling, _factors(grid, target))
+    source = WarpSource(field, grid, target, resampling, pixel_ratios(grid, target))
     with reading("", field.name):
         overlaps = source.footprint(slice(0, target.height), slice(0, target.width)) is not None
     if not overlaps:
         raise PropagateError(
-            f"{field.name} lies outside the --like raster. Check that both cover one place.\n"
-            f"  {field.name}: {grid}\n  --like: {target}"
+            f"{field.name} lies outside the `like` raster. Check that both cover one place.\n"
+            f"  {field.name}: {grid}\n  `like`: {target}"
         )
     sizes = {dim: size for dim, size in frame.sizes.items() if dim not in frame.spatial}
     sizes |= dict(zip(frame.spatial, (target.height, target.width), strict=True))
@@ -71,7 +71,7 @@ def regrid(field: Field, target: Grid, resampling: str) -> Field:
         dtype=np.dtype(np.float64),
         source=source,
         encodings=(Encoding(),),
-        blocks=dict.fromkeys(frame.spatial, _BLOCK),
+        storage_unit=dict.fromkeys(frame.spatial, _TILE),
         origin=origin,
         notes=(f"resampled ({resampling}) from {field.dtype.name}", *field.notes),
     )
@@ -81,7 +81,7 @@ def regrid(field: Field, target: Grid, resampling: str) -> Field:
 class WarpSource:
     """Decodes and masks first, so that no nodata code is ever interpolated.
 
-    GDAL's results depend on the window that it is given, so it is given fixed blocks of the target
+    GDAL's results depend on the window that it is given, so it is given fixed tiles of the target
     and one scale for all of them, whatever the chunks are.
     """
 
@@ -94,32 +94,33 @@ class WarpSource:
 
     def read(self, window: Window) -> tuple[Array, None]:
         *stack, rows, columns = window
-        out = np.full([part.stop - part.start for part in window], np.nan)
-        blocks = itertools.product(
-            _blocks(rows, self.target.height), _blocks(columns, self.target.width)
+        out = np.full(extent(window), np.nan)
+        tiles = itertools.product(
+            _tiles(rows, self.target.height), _tiles(columns, self.target.width)
         )
-        for (down, out_rows, block_rows), (across, out_columns, block_columns) in blocks:
+        for (down, out_rows, tile_rows), (across, out_columns, tile_columns) in tiles:
             with reading("", self.field.name):
                 area = self.footprint(down, across)
-                for index in np.ndindex(out.shape[:-2]) if area else ():
-                    layer = [
-                        slice(s.start + k, s.start + k + 1)
-                        for s, k in zip(stack, index, strict=True)
-                    ]
-                    block = self._warp_block(layer, area or (), down, across)
-                    out[(*index, out_rows, out_columns)] = block[block_rows, block_columns]
+                if area is None:
+                    continue
+                for index in np.ndindex(out.shape[:-2]):
+                    band = shifted(tuple(slice(k, k + 1) for k in index), tuple(stack))
+                    tile = self._warp_tile(band, area, down, across)
+                    out[(*index, out_rows, out_columns)] = tile[tile_rows, tile_columns]
         return out, None
 
     @property
     def _may_wrap(self) -> bool:
-        if not (_is_geographic(self.grid) and _is_geographic(self.target)):
+        if not (is_geographic(self.grid) and is_geographic(self.target)):
             return False
-        boxes = [_bounding(g.affine, (0, g.width), (0, g.height)) for g in (self.grid, self.target)]
+        boxes = [
+            bounding_box(g.affine, (0, g.width), (0, g.height)) for g in (self.grid, self.target)
+        ]
         return any(box[0] < -180 or box[2] > 180 for box in boxes)
 
     def footprint(self, rows: slice, columns: slice) -> Window | None:
         """The source's rows and columns that a window of the target draws on."""
-        box = _source_box(self.grid, self.target, rows, columns)
+        box = source_box(self.grid, self.target, rows, columns)
         window = []
         for (low, high), size, factor in zip(
             box, (self.grid.height, self.grid.width), self.factors, strict=True
@@ -130,14 +131,14 @@ class WarpSource:
             )
         return tuple(window) if all(part.start < part.stop for part in window) else None
 
-    def _warp_block(self, layer: list[slice], area: Window, rows: slice, columns: slice) -> Array:
+    def _warp_tile(self, band: Window, area: Window, rows: slice, columns: slice) -> Array:
         frame = self.field.frame
-        parts = dict(zip(frame.spatial_last().dims, (*layer, *area), strict=True))
+        parts = dict(zip(frame.spatial_last().dims, (*band, *area), strict=True))
         values = decode(self.field.block(tuple(parts[dim] for dim in frame.dims)))
         values = np.moveaxis(values, [frame.dims.index(dim) for dim in frame.spatial], (-2, -1))
         out = np.full((rows.stop - rows.start, columns.stop - columns.start), np.nan)
         scales = {}
-        if self.resampling in METHODS[1:5]:
+        if self.resampling in _INTERPOLATING:
             scales = {"YSCALE": min(1, 1 / self.factors[0]), "XSCALE": min(1, 1 / self.factors[1])}
         source = np.ascontiguousarray(values.reshape(values.shape[-2:]))
         # GDAL's own wrapping of longitudes misses some, and averages the globe at the seam.
@@ -149,10 +150,10 @@ class WarpSource:
             reproject(
                 source,
                 part,
-                src_transform=_shifted(self.grid, area[0], area[1], turn),
+                src_transform=_transform_at(self.grid, area[0], area[1], turn),
                 src_crs=systems[0],
                 src_nodata=np.nan,
-                dst_transform=_shifted(self.target, rows, columns),
+                dst_transform=_transform_at(self.target, rows, columns),
                 dst_crs=systems[1],
                 dst_nodata=np.nan,
                 resampling=Resampling[self.resampling],
@@ -162,56 +163,14 @@ class WarpSource:
         return out
 
 
-def _blocks(wanted: slice, size: int) -> list[tuple[slice, slice, slice]]:
-    """Each block that a range touches, and their overlap within the range and within the block."""
-    found = []
-    for start in range(wanted.start - wanted.start % _BLOCK, wanted.stop, _BLOCK):
-        first, last = max(start, wanted.start), min(start + _BLOCK, wanted.stop)
-        in_range = slice(first - wanted.start, last - wanted.start)
-        found.append(
-            (slice(start, min(start + _BLOCK, size)), in_range, slice(first - start, last - start))
-        )
-    return found
+def _tiles(wanted: slice, size: int) -> list[tuple[slice, slice, slice]]:
+    """Each tile that a range touches, and their overlap within the range and within the tile."""
+    return [
+        (slice(start, min(start + _TILE, size)), *overlap(wanted, start, _TILE))
+        for start in range(wanted.start - wanted.start % _TILE, wanted.stop, _TILE)
+    ]
 
 
-def _shifted(grid: Grid, rows: slice, columns: slice, east: float = 0) -> Affine:
+def _transform_at(grid: Grid, rows: slice, columns: slice, east: float = 0) -> Affine:
     corner = compose(tuple(grid.affine), (1, 0, columns.start, 0, 1, rows.start))
     return Affine(*compose((1, 0, east, 0, 1, 0), corner))
-
-
-def _bounding(transform: Affine, xs: tuple[float, float], ys: tuple[float, float]) -> list[float]:
-    a, b, c, d, e, f = tuple(transform)[:6]
-    x, y = np.array(list(itertools.product(xs, ys))).T
-    x, y = a * x + b * y + c, d * x + e * y + f
-    return [x.min(), y.min(), x.max(), y.max()]
-
-
-def _source_box(grid: Grid, target: Grid, rows: slice, columns: slice) -> list[tuple[float, float]]:
-    """The span of source rows and of source columns under a window of the target."""
-    whole = [(0.0, float(grid.height)), (0.0, float(grid.width))]
-    bounds = _bounding(target.affine, (columns.start, columns.stop), (rows.start, rows.stop))
-    if grid.crs and target.crs and not same_crs(grid.crs, target.crs):
-        bounds = transform_bounds(target.crs, grid.crs, *bounds, densify_pts=64)
-    if not np.isfinite(bounds).all():
-        return whole
-    left, top, right, bottom = _bounding(
-        ~grid.affine, (bounds[0], bounds[2]), (bounds[1], bounds[3])
-    )
-    west, _, east, _ = _bounding(grid.affine, (0, grid.width), (0, grid.height))
-    # A window that reaches the source only by going round the globe may draw on any column.
-    turns = [turn for turn in (-360, 360) if bounds[0] + turn < east and bounds[2] + turn > west]
-    wraps = _is_geographic(grid) and bool(turns)
-    return [(top, bottom), whole[1] if bounds[0] > bounds[2] or wraps else (left, right)]
-
-
-def _is_geographic(grid: Grid) -> bool:
-    return bool(grid.crs and grid.crs.startswith("GEOG"))
-
-
-def _factors(grid: Grid, target: Grid) -> tuple[float, float]:
-    """Source pixels per target pixel, at the target's centre."""
-    row, column = target.height // 2, target.width // 2
-    with reading("", "the --like raster"):
-        box = _source_box(grid, target, slice(row, row + 1), slice(column, column + 1))
-    down, across = (round(high - low, 6) or 1e-6 for low, high in box)
-    return down, down if across == grid.width else across

@@ -24,13 +24,14 @@ _REQUIRED = ("numpy", "llvmlite", "dask", "xarray", "rasterio", "isal", "tifffil
 _EXTRAS = {"distributed": "cluster", "netCDF4": "netcdf", "zarr": "zarr", "matplotlib": "plot"}
 
 
-class Diagnosis(NamedTuple):
+class Checkup(NamedTuple):
     rows: list[tuple[str, str]]
     healthy: bool
 
 
-def diagnose() -> Diagnosis:
+def check_installation() -> Checkup:
     cpu = host()
+    instructions = f"{cpu.instructions}, fma" if cpu.has_fma else cpu.instructions
     rows = [
         ("propagate", __version__),
         ("Python", f"{platform.python_version()} on {platform.platform()}"),
@@ -40,17 +41,14 @@ def diagnose() -> Diagnosis:
             (name, _version(name) or f"not installed (extra `{extra}`)")
             for name, extra in _EXTRAS.items()
         ),
-        (
-            "CPU",
-            f"{cpu.cpu}, {cpu.instructions}{', fma' * cpu.has_fma}, {usable_cores()} usable cores",
-        ),
+        ("CPU", f"{cpu.cpu}, {instructions}, {usable_cores()} usable cores"),
     ]
     if not cpu.has_fma:
         rows.append(
             ("warning", "this CPU has no FMA. Results are the same, but come much more slowly.")
         )
     backends = ["cpu"]
-    if reason := availability.obstacle():
+    if reason := availability.why_unavailable():
         rows.append(("GPU", f"none: {reason}"))
     else:
         backends.append("cuda")
@@ -64,7 +62,7 @@ def diagnose() -> Diagnosis:
         ]
     results = {backend: _self_test(backend) for backend in backends}
     rows += [(f"{backend} self-test", text) for backend, (_, text) in results.items()]
-    return Diagnosis(rows, all(passed for passed, _ in results.values()))
+    return Checkup(rows, all(passed for passed, _ in results.values()))
 
 
 def _version(name: str) -> str | None:

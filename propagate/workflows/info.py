@@ -9,28 +9,29 @@ from dataclasses import replace
 from propagate import units
 from propagate.engine.executors import Execution
 from propagate.engine.run import run
-from propagate.errors import PropagateError
 from propagate.models.operands import parse_operand
 from propagate.models.planner import copying_plan
-from propagate.provenance.recipe import TAG, VERIFICATION_TAG
-from propagate.provenance.tags import read_tags
+from propagate.provenance.tags import RECIPE_TAG, VERIFICATION_TAG, read_tags
 from propagate.raster.frame import label_text
 from propagate.report import Report
 from propagate.sources.field import Field
 from propagate.sources.files import open_file
+from propagate.sources.metadata import ScaleError
 from propagate.sources.spec import FileSpec
 from propagate.stages.constant import Constant
 
 _SENTINELS = (-32768, -32767, -9999, -999, 9999, 32767, 65535)
 
 
-def describe(operand: str, execution: Execution) -> list[tuple[str, str]]:
+def describe_operand(operand: str) -> list[tuple[str, str]]:
     """Rows of a name and a text. Every pixel is read, for the range."""
     spec = parse_operand(operand)
     if isinstance(spec, Constant):
         return [("value", str(spec)), ("units", _units(spec.units, "given"))]
     field, refusal = _open(spec)
-    (report,) = run(replace(copying_plan(field), backend="reference"), "off", execution)
+    (report,) = run(
+        replace(copying_plan(field), backend="reference"), "off", Execution(progress=None)
+    )
     frame = field.frame
     span = "no finite value" if report.min is None else f"{report.min:.9g} to {report.max:.9g}"
     labels = [
@@ -51,7 +52,7 @@ def describe(operand: str, execution: Execution) -> list[tuple[str, str]]:
         ("range", span),
         *(
             (name, tags[tag])
-            for name, tag in (("recipe", TAG), ("verified", VERIFICATION_TAG))
+            for name, tag in (("recipe", RECIPE_TAG), ("verified", VERIFICATION_TAG))
             if tag in tags
         ),
         *(("warning", text) for text in [*refusal, *field.warnings, *_suspicions(field, report)]),
@@ -62,8 +63,8 @@ def _open(spec: FileSpec) -> tuple[Field, list[str]]:
     """A file that a model would refuse for its scale is shown as stored, with that refusal."""
     try:
         return open_file(spec), []
-    except PropagateError as error:
-        if spec.scale is not None or "scale=" not in str(error):
+    except ScaleError as error:
+        if spec.scale is not None:
             raise
         field = open_file(replace(spec, scale=1.0))
         notes = tuple(note for note in field.notes if not note.startswith("scale"))

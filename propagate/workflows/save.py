@@ -1,43 +1,207 @@
-"""Run a plan into files."""
+"""The one way to save a result, for Python, a command and a batch alike."""
 
 from __future__ import annotations
 
-import json
 import math
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, replace
-from functools import partial
-from typing import Any
-
-import numpy as np
+from dataclasses import dataclass, replace
 
 from propagate.engine import chunks
+from propagate.engine.choices import VerifyMode
 from propagate.engine.executors import Execution
 from propagate.engine.plan import Plan
 from propagate.engine.run import run
-from propagate.engine.task import Encoder
 from propagate.errors import PropagateError, VerificationError
-from propagate.output.convert import ConvertingWriter, gtiff_defaults, try_options
-from propagate.output.draft import Stage, require_writable, staged, writing
-from propagate.output.geotiff import GeoTiffWriter, grid_for_gdal
-from propagate.output.target import STORES, Target
-from propagate.output.variable import Variable, Writer
-from propagate.provenance import recipe
-from propagate.raster.array import Array
-from propagate.raster.window import Window
+from propagate.output import quicklook
+from propagate.output.draft import stale_sidecars, writing
+from propagate.output.side_files import (
+    require_apart,
+    require_side_file_replaceable,
+    write_side_file,
+)
+from propagate.output.target import Target
+from propagate.output.variable import Variable
+from propagate.output.writers import open_output, require_storable
+from propagate.paths import PathLike, display_name, locate
+from propagate.provenance.recipe import Recipe, make_recipe
+from propagate.provenance.tags import tags_for
+from propagate.raster.window import window_count
 from propagate.report import Report
+from propagate.sources.identity import Identity
+from propagate.workflows.options import RunOptions
 
 
-def input_files(plan: Plan) -> list[str]:
-    return [p for one in plan.identities() for p in (one.path, *one.files.paths)]
+@dataclass(frozen=True)
+class Places:
+    """All the files that a save writes."""
+
+    targets: tuple[Target, ...]
+    """One for each product: the result, and then any sigma."""
+    report: str | None
+    quicklook: str | None
+    overwrite_side_files: bool
+
+    @classmethod
+    def of(cls, options: RunOptions, base: str = "") -> Places:
+        """Relative paths start at `base`."""
+
+        def target(path: PathLike, dtype: object, span: object) -> Target:
+            return Target.of(path, base, options.format, dtype, span, options.co, options.overwrite)
+
+        targets = [target(options.output, options.dtype, options.output_range)]
+        if options.sigma_output:
+            # The range that suits the result would not suit its error, so that is never packed.
+            dtype = "float64" if targets[0].dtype == "float64" else "float32"
+            targets.append(target(options.sigma_output, dtype, None))
+        report, picture = (
+            locate(os.fspath(path), base) if path else None
+            for path in (options.report, options.quicklook)
+        )
+        return cls(tuple(targets), report, picture, options.overwrite)
+
+    @property
+    def side_files(self) -> list[str]:
+        return [path for path in (self.report, self.quicklook) if path]
+
+    @property
+    def paths(self) -> list[str]:
+        return [*(target.path for target in self.targets), *self.side_files]
 
 
-def prepare(plan: Plan, targets: Sequence[Target]) -> tuple[Plan, list[Variable]]:
-    """The plan as it will run into these targets, one per product. Nothing is written."""
-    if any(target.dtype == "float64" for target in targets):
+@dataclass(frozen=True)
+class Save:
+    """A plan and where its products go. Nothing is written until it is run."""
+
+    plan: Plan
+    """In the order of the files, and with the back end that the output's type needs."""
+    variables: tuple[Variable, ...]
+    places: Places
+    verify: VerifyMode
+    inputs: tuple[Identity, ...]
+    job: str | None
+    """The path of the job file that asks for it. A job makes its outputs' folders."""
+
+    def recipes(self) -> list[Recipe | None]:
+        return [
+            make_recipe(
+                self.plan, product, os.path.dirname(target.path), target.settings(product), self.job
+            )
+            for product, target in zip(self.plan.products, self.places.targets, strict=True)
+        ]
+
+    def require_sound(self) -> None:
+        """No input is at risk, and the formats can hold the result. No folder need exist yet."""
+        targets = self.places.targets
+        if len({os.path.realpath(target.path) for target in targets}) < len(targets):
+            raise PropagateError(f"{targets[0].name} is named for two outputs.")
+        for target in targets:
+            for path in (target.path, *stale_sidecars(target.path)):
+                if any(identity.includes(path) for identity in self.inputs):
+                    raise PropagateError(
+                        f"{display_name(path)} is also an input, and writing {target.name} would "
+                        "destroy it. Choose another name for the output."
+                    )
+        taken = [path for identity in self.inputs for path in identity.paths]
+        taken += [target.path for target in targets]
+        for path in self.places.side_files:
+            require_apart(path, taken)
+            taken.append(path)
+        if self.places.quicklook:
+            quicklook.require_drawable(self.places.quicklook)
+        for target, variable in zip(targets, self.variables, strict=True):
+            require_storable(target, variable)
+
+    def require_room(self) -> None:
+        """Each file can be written, and whatever is in its place may be replaced."""
+        for target in self.places.targets:
+            target.require_replaceable()
+        for path in self.places.side_files:
+            require_side_file_replaceable(path, self.places.overwrite_side_files)
+
+    def run(self, execution: Execution) -> Report:
+        """Raises `VerificationError`, and publishes no result, if any product fails its check."""
+        started = time.perf_counter()
+        self.require_sound()
+        if self.job is not None:
+            for path in self.places.paths:
+                with writing(path):
+                    os.makedirs(os.path.dirname(path), exist_ok=True)
+        self.require_room()
+        try:
+            reports = self._write(execution)
+        except VerificationError as error:
+            self._write_report(error.report)
+            raise
+        seconds = time.perf_counter() - started
+        result, *sigma = (
+            replace(report, output=target.name, seconds=seconds)
+            for report, target in zip(reports, self.places.targets, strict=True)
+        )
+        report = replace(result, sigma=sigma[0] if sigma else None)
+        self._write_report(report)
+        if self.places.quicklook:
+            write_side_file(self.places.quicklook, quicklook.draw(self.places.targets[0].path))
+        return report
+
+    def _write(self, execution: Execution) -> list[Report]:
+        with ExitStack() as stack:
+            outputs = [
+                stack.enter_context(open_output(target, variable, execution.thread_count))
+                for target, variable in zip(self.places.targets, self.variables, strict=True)
+            ]
+            recipes = self.recipes()
+            destinations = [output.destination for output in outputs]
+            reports = run(self.plan, self.verify, execution, destinations)
+            for report in reports:
+                if report.verification.status == "failed":
+                    raise VerificationError(report)
+            for output, report, recipe in zip(outputs, reports, recipes, strict=True):
+                output.finish(tags_for(report, recipe))
+            for output in outputs:
+                output.publish()
+        return reports
+
+    def _write_report(self, report: Report) -> None:
+        if self.places.report:
+            write_side_file(self.places.report, report.to_json().encode())
+
+    def dry_run(self, chunk_side: int | None) -> list[tuple[str, str]]:
+        """Check as `run` does, and say what it would do, as rows of a name and a text."""
+        self.require_sound()
+        self.require_room()
+        plan, chunk = self.plan, chunks.chunk_shape(self.plan, chunk_side)
+        size = " × ".join(f"{dim} {length:,}" for dim, length in plan.result.sizes.items())
+        return [
+            *plan.descriptions().items(),
+            ("result", f"{size}, {math.prod(plan.result.shape):,} pixels"),
+            ("grid", str(plan.result.grid or "none")),
+            (
+                "chunks",
+                f"{window_count(plan.frame.shape, chunk):,} of {' × '.join(map(str, chunk))}",
+            ),
+            ("back end", plan.backend),
+            ("verification", self.verify),
+            *(
+                ("would write", f"{target.name}: {one.long_name}, {target.format}, {target.dtype}")
+                for target, one in zip(self.places.targets, self.variables, strict=True)
+            ),
+            *(("warning", text) for text in plan.warnings),
+        ]
+
+
+def prepare_save(
+    plan: Plan,
+    options: RunOptions,
+    base: str = "",
+    job: str | None = None,
+    also_read: Sequence[Identity] = (),
+) -> Save:
+    """`also_read` are inputs that give no pixels, such as the file that gave the grid."""
+    places = Places.of(options, base)
+    if places.targets[0].dtype == "float64":
         if plan.backend in ("cpu", "cuda") and plan.products[0].call is not None:
             raise PropagateError(
                 f"float64 comes from the reference back end, not from {plan.backend}. "
@@ -47,120 +211,16 @@ def prepare(plan: Plan, targets: Sequence[Target]) -> tuple[Plan, list[Variable]
     plan = plan.in_file_order()
     if not math.prod(plan.result.shape):
         raise PropagateError(f"the result has no pixels: its shape is {plan.result.shape}.")
-    if len({os.path.realpath(target.path) for target in targets}) < len(targets):
-        raise PropagateError(f"{targets[0].name} is named for two outputs.")
-    layers = []
-    for product, target in zip(plan.products, targets, strict=True):
-        labels = product.name, product.long_name, product.units
-        layers.append(
-            Variable(
-                plan.result, target.dtype, target.packing(product), chunks.tile_side(plan), *labels
-            )
+    variables = tuple(
+        Variable(
+            plan.result,
+            target.dtype,
+            target.packing(product),
+            chunks.tile_side(plan),
+            product.name,
+            product.long_name,
+            product.units,
         )
-        if target.format not in STORES:
-            grid_for_gdal(plan.result, target.name)
-            try_options(target, layers[-1])
-    return plan, layers
-
-
-def require_free(plan: Plan, targets: Sequence[Target]) -> None:
-    for target in targets:
-        target.require_free(input_files(plan))
-        require_writable(target.path)
-
-
-def recipes_for(plan: Plan, targets: Sequence[Target]) -> list[recipe.Recipe | None]:
-    return [
-        recipe.describe(plan, product, os.path.dirname(target.path), target.settings(product))
-        for product, target in zip(plan.products, targets, strict=True)
-    ]
-
-
-def save_plan(
-    plan: Plan,
-    targets: Sequence[Target],
-    verify: str,
-    execution: Execution,
-    recipes: Sequence[recipe.Recipe | None] | None = None,
-) -> Report:
-    """Raises `VerificationError`, and publishes nothing, if any product fails its check."""
-    started = time.perf_counter()
-    plan, layers = prepare(plan, targets)
-    require_free(plan, targets)
-    with ExitStack() as stack:
-        outputs = []
-        for target, variable in zip(targets, layers, strict=True):
-            stage = stack.enter_context(staged(target.path))
-            with writing(target.name):
-                outputs.append(
-                    _Output(target, stage, _writer(stage, variable, target, execution), variable)
-                )
-            stack.callback(outputs[-1].writer.close)
-        recipes = recipes or recipes_for(plan, targets)
-        reports = run(plan, verify, execution, [variable.packing for variable in layers], outputs)
-        if failed := [report for report in reports if report.verification.status == "failed"]:
-            raise VerificationError(failed[0])
-        for output, report, made in zip(outputs, reports, recipes, strict=True):
-            output.finish(_tags(report, made))
-        for output in outputs:
-            with writing(output.target.name):
-                output.stage.publish(output.target.overwrite)
-    seconds = time.perf_counter() - started
-    first, *rest = (
-        replace(r, output=t.name, seconds=seconds) for r, t in zip(reports, targets, strict=True)
+        for product, target in zip(plan.products, places.targets, strict=True)
     )
-    return replace(first, sigma=rest[0] if rest else None)
-
-
-def _tags(report: Report, made: recipe.Recipe | None) -> dict[str, str]:
-    tags = {recipe.VERIFICATION_TAG: json.dumps(asdict(report.verification))}
-    return tags | ({recipe.TAG: json.dumps(made | {"backend": report.backend})} if made else {})
-
-
-def _writer(stage: Stage, variable: Variable, target: Target, execution: Execution) -> Writer:
-    if target.format == "Zarr":
-        from propagate.output.zarr import ZarrWriter
-
-        return ZarrWriter(stage.path, variable)
-    if target.format == "netCDF":
-        from propagate.output.netcdf import NetcdfWriter
-
-        return NetcdfWriter(stage.path, variable)
-    options = {name: value.upper() for name, value in target.creation_options.items()}
-    options.pop("NUM_THREADS", None)
-    bigtiff = options.pop("BIGTIFF", "IF_SAFER")
-    usual = options.items() <= gtiff_defaults(variable).items()
-    if target.format == "GTiff" and usual and bigtiff in ("YES", "IF_SAFER", "IF_NEEDED"):
-        return GeoTiffWriter(stage.path, variable, bigtiff == "YES")
-    return ConvertingWriter(stage, variable, target, execution.thread_count)
-
-
-@dataclass(frozen=True)
-class _Output:
-    """A writer whose failures are reported under the output's name."""
-
-    target: Target
-    stage: Stage
-    writer: Writer
-    variable: Variable
-
-    @property
-    def encoder(self) -> Encoder:
-        if self.variable.dtype == "float32":
-            return partial(_narrowed, self.writer.encoder)
-        return self.writer.encoder
-
-    def write(self, payload: Any) -> None:
-        with writing(self.target.name):
-            self.writer.write(payload)
-
-    def finish(self, tags: Mapping[str, str]) -> None:
-        with writing(self.target.name):
-            self.writer.finish(tags)
-            self.stage.sync()
-
-
-def _narrowed(encoder: Encoder, array: Array, window: Window) -> Any:
-    """The reference back end gives float64, whatever is to be stored."""
-    with np.errstate(over="ignore"):
-        return encoder(array.astype(np.float32, copy=False), window)
+    return Save(plan, variables, places, options.verify, (*plan.identities(), *also_read), job)

@@ -1,20 +1,27 @@
-"""Recompute a finished file from its recipe."""
+"""Compare every pixel with float64: of a plan, or of a finished file by its recipe."""
 
 from __future__ import annotations
 
 import math
 import os
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from propagate.engine.executors import Execution
 from propagate.engine.plan import Plan
-from propagate.engine.run import run
+from propagate.engine.run import Destination, run
+from propagate.engine.task import Delivery
 from propagate.errors import PropagateError
-from propagate.provenance import recipe
-from propagate.provenance.replay import rebuild
-from propagate.provenance.tags import read_tags
+from propagate.output.side_files import (
+    require_apart,
+    require_side_file_replaceable,
+    write_side_file,
+)
+from propagate.paths import locate
+from propagate.provenance.replay import replay
+from propagate.provenance.tags import read_recipe
 from propagate.raster.array import Array
 from propagate.raster.decode import decode
 from propagate.raster.packing import CODES, Packing
@@ -22,30 +29,55 @@ from propagate.raster.window import Window, extent
 from propagate.report import Report, Verification
 from propagate.sources.field import Field
 from propagate.sources.files import open_file
-from propagate.sources.paths import locate
 from propagate.sources.spec import FileSpec
 
+if TYPE_CHECKING:
+    from distributed import Client
 
-def verify_file(path: str, execution: Execution) -> Report:
+_WORST_FIRST = ("failed", "unverified", "passed")
+
+
+def verify_plan(plan: Plan, client: Client | None) -> Report:
+    """The report of its worst product."""
+    reports = run(plan, "full", Execution(client=client, progress=None))
+    return min(reports, key=lambda report: _WORST_FIRST.index(report.verification.status))
+
+
+def verify_file(
+    path: str,
+    client: Client | None = None,
+    num_threads: int | None = None,
+    progress: bool | None = None,
+    report_path: str | None = None,
+) -> Report:
     """Inputs and output are read without the shortcuts that `save` takes around GDAL."""
     spec = FileSpec(locate(path))
     output = open_file(spec, direct=False)
-    tags = read_tags(spec.path)
-    stored = recipe.loads(tags.get(recipe.TAG), spec.name)
-    plan = rebuild(stored, os.path.dirname(os.path.realpath(spec.path)), spec.name)
-    plan = replace(plan, backend="reference").in_file_order()
-    dtype = stored["output"]["dtype"]
-    packing = Packing(dtype, *stored["output"]["range"]) if dtype in CODES else None
+    recipe = read_recipe(spec.path)
+    plan = replay(recipe, os.path.dirname(os.path.realpath(spec.path)), spec.name).in_file_order()
+    if report_path:
+        read = [*output.identities(), *plan.identities()]
+        require_apart(report_path, [file for identity in read for file in identity.paths])
+        require_side_file_replaceable(report_path, overwrite=False, has_overwrite_option=False)
+    dtype = recipe["output"]["dtype"]
+    packing = Packing(dtype, *recipe["output"]["range"]) if dtype in CODES else None
     _require_same_layout(plan, output)
-    reader = _Reader(output, plan.result.shape, packing)
-    (report,) = run(plan, "full", execution, [packing], stored=reader)
+    (report,) = run(
+        plan,
+        "full",
+        Execution(num_threads, client, progress=progress),
+        [Destination(Delivery(packing))],
+        read_saved=_SavedResult(output, plan.result.shape, packing),
+    )
     verification = report.verification
-    if dtype == "float64" or stored["backend"] == "reference":
+    if verification.status == "passed" and (dtype == "float64" or recipe["backend"] == "reference"):
         # The file is intact, but it came from the very code that has just checked it.
-        excuse = "the file matches the reference back end, which wrote it and cannot verify itself"
-        if verification.status == "passed":
-            verification = Verification("unverified", "full", detail=excuse)
-    return replace(report, backend=stored["backend"], verification=verification, output=spec.name)
+        detail = "the file matches the reference back end, which wrote it and cannot verify itself"
+        verification = Verification("unverified", "full", detail=detail)
+    report = replace(report, backend=recipe["backend"], verification=verification, output=spec.name)
+    if report_path:
+        write_side_file(report_path, report.to_json().encode())
+    return report
 
 
 def _require_same_layout(plan: Plan, output: Field) -> None:
@@ -60,7 +92,7 @@ def _require_same_layout(plan: Plan, output: Field) -> None:
 
 
 @dataclass(frozen=True)
-class _Reader:
+class _SavedResult:
     """Reads a window of the result from a file, which may keep its leading dimensions as bands.
 
     The values are decoded as the file says, so a scale or nodata that was edited is noticed.
@@ -75,12 +107,14 @@ class _Reader:
             values = decode(self.output.block(window))
         else:
             numbers = np.arange(math.prod(self.shape[:-2])).reshape(self.shape[:-2])[window[:-2]]
-            stacked = len(self.output.frame.dims) > 2
-            windows = [(*[slice(k, k + 1)] * stacked, *window[-2:]) for k in numbers.flat]
-            values = np.array([decode(self.output.block(one)) for one in windows])
+            values = np.array([self._band(int(number), window[-2:]) for number in numbers.flat])
         values = values.reshape(extent(window))
         if self.packing is None:
             return values.astype(self.output.dtype if self.output.dtype.kind == "f" else float)
         return np.where(
             np.isnan(values), self.packing.nodata, np.rint(self.packing.position(values))
         )
+
+    def _band(self, number: int, area: Window) -> Array:
+        has_bands = len(self.output.frame.dims) > 2
+        return decode(self.output.block((slice(number, number + 1), *area) if has_bands else area))

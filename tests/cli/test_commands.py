@@ -1,3 +1,4 @@
+import inspect
 import os
 import subprocess
 import sys
@@ -7,7 +8,7 @@ import pytest
 
 import propagate
 from propagate.engine import kernel
-from propagate.models.catalog import MODELS
+from propagate.models.catalog import COMMANDS
 from propagate_cli.main import cli
 from tests.support import SCENE, command, finish, listing, packed_scene, start
 
@@ -27,14 +28,14 @@ def test_help_imports_no_numpy(words):
     assert "numpy" not in loaded
 
 
-def test_neither_the_import_nor_a_geotiff_run_loads_cupy_or_xarray():
+def test_neither_the_import_nor_a_geotiff_run_loads_cupy_dask_or_xarray():
     packed_scene()
     words = [*SCENE.split(), "-o", "t.tif", "--backend", "cpu"]
     loaded = modules_after(
         f"from propagate import *; from propagate_cli.main import cli; cli({words})"
     )
     assert "t.tif" in listing()
-    assert loaded.isdisjoint({"cupy", "xarray", "pandas", "distributed"})
+    assert loaded.isdisjoint({"cupy", "dask", "distributed", "pandas", "xarray"})
 
 
 @pytest.mark.parametrize("name", cli.commands)
@@ -42,10 +43,10 @@ def test_each_commands_help_has_an_example(name):
     assert f"Example:\n    propagate {name}" in command(f"{name} --help")
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", COMMANDS)
 def test_a_command_has_its_functions_keywords(name):
     options = {option for parameter in cli.commands[name].params for option in parameter.opts}
-    keywords = getattr(propagate, name).__code__.co_varnames
+    keywords = inspect.signature(getattr(propagate, name)).parameters
     assert {f"--{keyword.replace('_', '-')}" for keyword in keywords} <= options
 
 
@@ -121,7 +122,7 @@ def test_the_demo_replaces_no_file_of_the_users():
 
 def test_doctor_fails_when_the_self_test_does(monkeypatch):
     real = kernel.compute
-    monkeypatch.setattr("propagate_kernels.cuda.availability.obstacle", lambda: "as planted")
+    monkeypatch.setattr("propagate_kernels.cuda.availability.why_unavailable", lambda: "as planted")
     assert "passed (full)" in command("doctor")
     monkeypatch.setattr(
         kernel, "compute", lambda *args: (c := real(*args))._replace(arrays=[c.arrays[0] * 1.01])

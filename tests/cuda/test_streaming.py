@@ -124,7 +124,7 @@ def _fail(*args):
 )
 def test_what_is_missing_is_named_and_auto_uses_the_cpu(cupy, monkeypatch, breakage, words):
     def forget():
-        availability.obstacle.cache_clear()
+        availability.why_unavailable.cache_clear()
         availability.is_usable.cache_clear()
 
     forget()

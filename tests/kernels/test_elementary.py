@@ -2,9 +2,16 @@ import numpy as np
 import pytest
 
 from benchmarks.accuracy import power_error, ulp_error, worst_error
-from propagate.numerics.interval import LARGEST_ANGLE, ULP_BOUNDS
+from propagate.numerics.functions import FUNCTIONS
 from propagate_kernels.graph import F32, Node, argument
 from tests.kernels.graphs import EDGES, exp, run
+
+# As docs/accuracy.md promises them. Written out, so that loosening the verifier's table fails here.
+ULP_BOUNDS = {"exp": 1, "expm1": 2, "log": 1, "log10": 1, "power": 2, "sin": 2, "cos": 2, "tan": 4}
+
+
+def test_the_verifier_allows_these_bounds_and_no_more():
+    assert {name: row.ulps for name, row in FUNCTIONS.items() if row.ulps} == ULP_BOUNDS
 
 
 @pytest.mark.parametrize("name", [name for name in ULP_BOUNDS if name != "power"])
@@ -39,7 +46,7 @@ def test_power_follows_c_for_zeros_negatives_and_infinities():
 
 
 def test_an_angle_too_large_to_resolve_is_nan():
-    x = np.array([LARGEST_ANGLE, 2 * LARGEST_ANGLE, np.inf], "f4")
+    x = np.array([2.0**20, 2.0**20 + 1, np.inf], "f4")
     assert np.isnan(run(Node("sin", F32, (argument(x),)), x.shape)).tolist() == [False, True, True]
 
 

@@ -95,7 +95,7 @@ def test_packing_saturates_and_counts_and_never_wraps(backend):
         x=write("a.tif", np.array([[-np.inf, -5, 0, 10, 11, 1e30, np.nan]], "f4")),
         backend=backend,
     )
-    with pytest.raises(PropagateError, match="--output-range"):
+    with pytest.raises(PropagateError, match="`output_range`"):
         propagate.save(result, "t.tif", dtype="uint8")
     with pytest.warns(PropagateWarning, match="4 pixels lie outside 0:10"):
         report = propagate.save(result, "t.tif", dtype=np.uint8, output_range=(0, 10))

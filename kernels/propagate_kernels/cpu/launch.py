@@ -25,7 +25,7 @@ class CpuDevice:
         return nullcontext()
 
     def load(self, array: Array) -> Array:
-        return np.asarray(to_host(array))
+        return to_host(array)
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> Array:
         return np.empty(shape, dtype)

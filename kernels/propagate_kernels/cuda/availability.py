@@ -19,7 +19,7 @@ class Gpu(NamedTuple):
 
 
 @functools.cache
-def obstacle() -> str | None:
+def why_unavailable() -> str | None:
     """Why CUDA cannot run and how to mend that; None if it can."""
     try:
         import cupy
@@ -49,11 +49,11 @@ def is_usable() -> bool:
             ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
         except OSError:
             return False
-    return obstacle() is None
+    return why_unavailable() is None
 
 
 def require() -> None:
-    if (reason := obstacle()) is not None:
+    if (reason := why_unavailable()) is not None:
         raise KernelError(f"the cuda back end cannot run: {reason}")
 
 

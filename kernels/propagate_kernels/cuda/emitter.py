@@ -86,7 +86,10 @@ def emit_words(program: Program, is_array: Sequence[bool]) -> Source:
         f"  for (long long j = first; j < pixels; ++j) {call('(&{}[0])[j]')}",
         "}",
     ]
-    params = [f"{'raw ' * (a in arrays)}{np.dtype(dtype).name} {a}" for a, dtype in args.items()]
+    params = [
+        f"{'raw ' if name in arrays else ''}{np.dtype(dtype).name} {name}"
+        for name, dtype in args.items()
+    ]
     return Source(
         ", ".join([*params, "int64 pixels"]),
         _out_params(program, "raw "),
@@ -106,7 +109,9 @@ def _names(program: Program) -> tuple[dict[str, str], dict[str, str]]:
 
 def _out_params(program: Program, prefix: str) -> str:
     params = [f"{prefix}{np.dtype(t).name} {name}" for name, t in _names(program)[1].items()]
-    return ", ".join(params + ["raw uint64 counts"] * bool(program.counters))
+    if program.counters:
+        params.append("raw uint64 counts")
+    return ", ".join(params)
 
 
 def _counted(program: Program, body: str) -> str:

@@ -8,7 +8,7 @@ import cupy
 
 from propagate_kernels.cuda.emitter import WORD_PIXELS, emit_plain, emit_words
 from propagate_kernels.elementary import lower
-from propagate_kernels.graph import Array, Program
+from propagate_kernels.graph import DeviceArray, Program
 
 
 class Variant(NamedTuple):
@@ -22,8 +22,8 @@ class Variant(NamedTuple):
 
 
 def arrange(
-    program: Program, args: Sequence[Array], outs: Sequence[Array]
-) -> tuple[Variant, list[Array]]:
+    program: Program, args: Sequence[DeviceArray], outs: Sequence[DeviceArray]
+) -> tuple[Variant, list[DeviceArray]]:
     """The variant that suits these operands, and the operands as it takes them."""
     shape = outs[0].shape
     operands = [
@@ -42,11 +42,11 @@ def arrange(
     return Variant(program, words, operands[-1].ndim, tuple(map(_layout, operands))), operands
 
 
-def _is_array(operand: Array) -> bool:
+def _is_array(operand: DeviceArray) -> bool:
     return isinstance(operand, cupy.ndarray)
 
 
-def _layout(operand: Array) -> str:
+def _layout(operand: DeviceArray) -> str:
     if not _is_array(operand):
         return "scalar"
     return "contiguous" if operand.flags.c_contiguous else "strided"
@@ -64,7 +64,7 @@ class Kernel:
         # Merging axes would let CuPy compile further code that the probe has not seen.
         self._kernel = cupy.ElementwiseKernel(**source._asdict(), reduce_dims=False)
 
-    def __call__(self, operands: Sequence[Array]) -> list[int]:
+    def __call__(self, operands: Sequence[DeviceArray]) -> list[int]:
         """Launch on the current stream. Only reading counts waits for it."""
         args, outs = list(operands[: self._arguments]), list(operands[self._arguments :])
         counters = len(self.variant.program.counters)

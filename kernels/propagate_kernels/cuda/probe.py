@@ -12,7 +12,7 @@ from propagate_kernels.cpu.launch import CpuDevice
 from propagate_kernels.cuda.availability import versions
 from propagate_kernels.cuda.kernels import Kernel, Variant
 from propagate_kernels.errors import KernelError
-from propagate_kernels.graph import Array
+from propagate_kernels.graph import DeviceArray
 
 _LENGTH = 1031  # odd, so that the word kernel's tail runs
 _JUNK = 0xA5
@@ -21,7 +21,7 @@ _lock = threading.Lock()
 _trusted: dict[tuple[int, Variant], Kernel] = {}
 
 
-def trusted_kernel(variant: Variant, operands: Sequence[Array]) -> Kernel:
+def trusted_kernel(variant: Variant, operands: Sequence[DeviceArray]) -> Kernel:
     """The kernel for a variant, probed with the scalars among these operands if it is new."""
     key = cupy.cuda.runtime.getDevice(), variant
     with _lock:
@@ -34,7 +34,7 @@ def trusted_kernel(variant: Variant, operands: Sequence[Array]) -> Kernel:
         return _trusted[key]
 
 
-def _near_one(scalars: dict[int, Array]) -> dict[int, Array]:
+def _near_one(scalars: dict[int, DeviceArray]) -> dict[int, DeviceArray]:
     """Scales of order 1, with which even 8-bit codes reach subnormal results."""
     return {
         k: np.copysign(1 + k / 16, value).astype(value.dtype) if value.dtype.kind == "f" else value
@@ -42,7 +42,9 @@ def _near_one(scalars: dict[int, Array]) -> dict[int, Array]:
     }
 
 
-def _values(dtype: np.dtype[np.generic], size: int, scalars: Sequence[Array], seed: int) -> Array:
+def _values(
+    dtype: np.dtype[np.generic], size: int, scalars: Sequence[DeviceArray], seed: int
+) -> DeviceArray:
     """Ordinary values, the type's extremes, and the scalars, among which are the nodata codes."""
     random = np.random.default_rng(seed)
     values = np.exp(random.uniform(0, np.log(127), size))
@@ -59,7 +61,7 @@ def _values(dtype: np.dtype[np.generic], size: int, scalars: Sequence[Array], se
     return values
 
 
-def _upload(array: Array, layout: str) -> Array:
+def _upload(array: DeviceArray, layout: str) -> DeviceArray:
     if layout == "scalar":
         return array
     if layout == "contiguous":
@@ -67,11 +69,11 @@ def _upload(array: Array, layout: str) -> Array:
     return cupy.asarray(np.repeat(array, 2, axis=-1))[..., ::2]
 
 
-def _download(array: Array, layout: str) -> Array:
+def _download(array: DeviceArray, layout: str) -> DeviceArray:
     return array.get() if layout == "contiguous" else array.base.get()[..., ::2]
 
 
-def _probe(kernel: Kernel, scalars: dict[int, Array]) -> None:
+def _probe(kernel: Kernel, scalars: dict[int, DeviceArray]) -> None:
     program, _, ndim, layouts = kernel.variant
     shape = (*(1,) * (ndim - 2), 3, _LENGTH)[-ndim:]
     size = int(np.prod(shape))
@@ -111,7 +113,7 @@ def _refuse(variant: Variant, finding: str) -> NoReturn:
     steps = " ".join(f"{step.op}:{step.dtype}" for step in variant.program.steps)
     raise KernelError(
         "a CUDA kernel disagrees with the CPU on its self-test, so it was not used. "
-        "Run with --backend cpu, and paste this into a bug report:\n"
+        'Run with `backend="cpu"`, and paste this into a bug report:\n'
         f"  {finding}\n"
         f"  kernel: {'words' if variant.words else 'plain'}, {variant.ndim}-D, {variant.layouts}\n"
         f"  steps: {steps}\n"

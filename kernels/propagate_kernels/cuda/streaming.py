@@ -11,7 +11,7 @@ import numpy as np
 from propagate_kernels.cuda.kernels import arrange
 from propagate_kernels.cuda.probe import trusted_kernel
 from propagate_kernels.errors import KernelError
-from propagate_kernels.graph import Array, Program
+from propagate_kernels.graph import DeviceArray, Program
 
 _thread = threading.local()
 
@@ -47,8 +47,8 @@ class CudaDevice:
 
     def __init__(self, resident: bool) -> None:
         self._resident = resident
-        self._in_flight: list[Array] = []  # `set` does not keep its source alive
-        self._downloads: list[tuple[Array, Array]] = []
+        self._in_flight: list[DeviceArray] = []  # `set` does not keep its source alive
+        self._downloads: list[tuple[DeviceArray, DeviceArray]] = []
 
     @contextmanager
     def session(self) -> Iterator[None]:
@@ -60,8 +60,8 @@ class CudaDevice:
                     stream.synchronize()
         except cupy.cuda.memory.OutOfMemoryError as error:
             raise KernelError(
-                f"the GPU ran out of memory ({error}) Use smaller --chunks (in Python, smaller "
-                "Dask chunks) or fewer --num-threads, or choose --backend cpu."
+                f"the GPU ran out of memory ({error}) Use smaller `chunks` or a lower "
+                '`num_threads`, or choose `backend="cpu"`.'
             ) from error
         except (cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.compiler.CompileException) as error:
             raise KernelError(f"CUDA failed: {error}\nRun `propagate doctor`.") from error
@@ -69,7 +69,7 @@ class CudaDevice:
         for pinned, result in self._downloads:
             np.copyto(result, pinned)
 
-    def load(self, array: Array) -> Array:
+    def load(self, array: DeviceArray) -> DeviceArray:
         if isinstance(array, cupy.ndarray):
             if not array.dtype.isnative:
                 raise KernelError("CuPy misreads big-endian arrays; convert this one on the host")
@@ -85,16 +85,18 @@ class CudaDevice:
             loaded.set(pinned)
         return loaded
 
-    def empty(self, shape: tuple[int, ...], dtype: str) -> Array:
+    def empty(self, shape: tuple[int, ...], dtype: str) -> DeviceArray:
         return cupy.empty(shape, dtype)
 
-    def launch(self, program: Program, args: Sequence[Array], outs: Sequence[Array]) -> list[int]:
+    def launch(
+        self, program: Program, args: Sequence[DeviceArray], outs: Sequence[DeviceArray]
+    ) -> list[int]:
         if outs[0].size == 0:
             return [0] * len(program.counters)
         variant, operands = arrange(program, args, outs)
         return trusted_kernel(variant, operands)(operands)
 
-    def fetch(self, array: Array) -> Array:
+    def fetch(self, array: DeviceArray) -> DeviceArray:
         if self._resident:
             return array
         result = np.empty(array.shape, array.dtype)

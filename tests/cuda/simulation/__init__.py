@@ -24,7 +24,7 @@ def has_real_gpu():
     return driver.cuInit(0) == driver.cuDeviceGetCount(ctypes.byref(count)) == 0 < count.value
 
 
-def obstacle():
+def why_unavailable():
     """Why the simulation cannot run here; None if it can."""
     if sys.platform != "linux":
         return f"CuPy and NVRTC are not available on {platform.system()}"

@@ -1,14 +1,19 @@
 """Connect to a Dask cluster, or start local workers, for the length of a command."""
 
+from __future__ import annotations
+
 import json
 import logging
 import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
 
 from propagate.errors import PropagateError, optional_module
+
+if TYPE_CHECKING:
+    from distributed import Client
 
 # Dask's defaults sample a profile that nobody will see, and fault every buffer in anew.
 _LOCAL_WORKERS = {
@@ -20,12 +25,14 @@ _LOCAL_WORKERS = {
 
 
 @contextmanager
-def connected(scheduler: str | None, workers: int | None, threads: int | None) -> Iterator[Any]:
+def connected(
+    scheduler: str | None, workers: int | None, threads: int | None
+) -> Iterator[Client | None]:
     """A client; None if neither a scheduler nor workers are asked for. `threads` is per worker."""
     if scheduler is None and workers is None:
         yield None
         return
-    distributed = optional_module("distributed", "cluster", "--scheduler or --workers")
+    distributed = optional_module("distributed", "cluster", "running on a cluster")
     import dask.config
 
     from propagate.engine.cluster import timeout_seconds
@@ -71,6 +78,6 @@ def _address(scheduler: str, seconds: float) -> str:
                 problem = getattr(error, "strerror", None) or "it holds no address"
                 raise PropagateError(
                     f"cannot read the scheduler file {scheduler}: {problem}. "
-                    "Give an address such as tcp://HOST:8786, or a file from --scheduler-file."
+                    "Give an address such as tcp://HOST:8786, or a file from `dask scheduler`."
                 ) from None
             time.sleep(0.1)

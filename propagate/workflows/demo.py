@@ -10,7 +10,8 @@ from propagate.errors import PropagateError
 from propagate.output.draft import writing
 from propagate.provenance.tags import read_tags
 from propagate.raster.array import Array
-from propagate_pipelines.scene import Request
+from propagate.workflows.options import RunOptions
+from propagate.workflows.request import Request
 
 _SIDE = 1024
 _LABEL = "synthetic: made by `propagate demo`, and not a real place"
@@ -35,14 +36,10 @@ def write_scene(folder: str, picture: bool) -> Request:
         os.makedirs(folder, exist_ok=True)
         _write(paths["kappa"], kappa, lakes, "uint16", 1e-5, "dB/m")
         _write(paths["height"], height, lakes, "uint8", 0.2, "m")
-    return Request(
-        "transmittance",
-        {"kappa": paths["kappa"], "path": paths["height"], "angle": "35 deg"},
-        output,
-        overwrite=True,
-        verify="full",
-        quicklook=os.path.join(folder, f"{_OUTPUT}.png") if picture else None,
-    )
+    operands = {"kappa": paths["kappa"], "path": paths["height"], "angle": "35 deg"}
+    quicklook = os.path.join(folder, f"{_OUTPUT}.png") if picture else None
+    options = RunOptions(output, overwrite=True, verify="full", quicklook=quicklook)
+    return Request("transmittance", operands, options)
 
 
 def _require_ours(marked: str, paths: list[str]) -> None:
@@ -59,7 +56,7 @@ def _smooth(random: np.random.Generator, length: float) -> Array:
     down, across = np.fft.fftfreq(_SIDE)[:, None], np.fft.rfftfreq(_SIDE)
     spectrum = np.fft.rfft2(random.normal(size=(_SIDE, _SIDE)))
     field = np.fft.irfft2(spectrum / (1 + (6 * length) ** 2 * (down**2 + across**2)) ** 1.5)
-    return (field - field.mean()) / field.std()
+    return np.asarray((field - field.mean()) / field.std())
 
 
 def _write(path: str, values: Array, missing: Array, dtype: str, scale: float, units: str) -> None:

@@ -44,3 +44,14 @@ def overlaps(path: str, others: Iterable[str]) -> bool:
         if exists and os.path.exists(other) and os.path.samefile(real, other):
             return True
     return False
+
+
+PathLike = str | os.PathLike[str]
+
+
+def relative_path(path: str, folder: str) -> str:
+    real = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+    try:
+        return os.path.relpath(real, os.path.realpath(folder)).replace(os.sep, "/")
+    except ValueError:  # on another drive
+        return path

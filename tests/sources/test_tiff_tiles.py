@@ -1,5 +1,6 @@
 """The reader that goes past GDAL gives GDAL's pixels, or leaves the file to it."""
 
+import itertools
 import uuid
 
 import numpy as np
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 import propagate
 from propagate.sources import tiff_tiles
 from propagate_kernels.cpu import predictors
-from tests.support import command, listing, write
+from tests.support import command, listing, read, write
 
 
 @st.composite
@@ -41,6 +42,39 @@ def layouts(draw):
     return dtype, shape, profile, tuple(slice(*span) for span in spans)
 
 
+def is_read_directly(dtype, shape, profile, window):
+    """What the reader promises to understand. Declining any of it would go unnoticed, but slow."""
+    interleaved = profile["interleave"] == "pixel" and shape[0] > 1
+    return (
+        profile["compress"] in ("deflate", "none")
+        and profile["endianness"] == "little"
+        and dtype != "i8"
+        and not (profile["predictor"] == 3 and interleaved)
+        and not touches_a_sparse_tile(window)
+    )
+
+
+def touches_a_sparse_tile(window):
+    with rasterio.open("a.tif") as dataset:
+        height, width = dataset.block_shapes[0]
+        places = itertools.product(*(range(part.start, part.stop) for part in window))
+        tiles = {(band + 1, row // height, column // width) for band, row, column in places}
+        return not all(
+            dataset.get_tag_item(f"BLOCK_SIZE_{column}_{row}", "TIFF", bidx=band)
+            for band, row, column in tiles
+        )
+
+
+@pytest.mark.parametrize("tiled", [True, False])
+@pytest.mark.parametrize(("dtype", "predictor"), [("u1", 1), ("u2", 2), ("f4", 3), ("f8", 3)])
+def test_a_run_on_a_plain_tiff_asks_gdal_for_no_pixel(monkeypatch, tiled, dtype, predictor):
+    data = np.arange(600).reshape(20, 30).astype(dtype)
+    write("a.tif", data, compress="deflate", predictor=predictor, tiled=tiled)
+    monkeypatch.delattr("propagate.sources.gdal.per_thread")
+    command("calc a a=a.tif -o t.tif")
+    np.testing.assert_array_equal(read("t.tif"), data)
+
+
 @settings(max_examples=400)
 @given(layouts(), st.booleans())
 def test_any_window_of_any_layout_equals_gdals(layout, blank):
@@ -52,9 +86,7 @@ def test_any_window_of_any_layout_equals_gdals(layout, blank):
     write("a.tif", data, photometric="minisblack", **profile)
     bands = range(window[0].start + 1, window[0].stop + 1)
     found = tiff_tiles.read("a.tif", uuid.uuid4().hex, bands, *window[1:])
-    plain = profile["compress"] in ("deflate", "none") and profile["endianness"] == "little"
-    if plain and not (profile["sparse_ok"] or dtype == "i8" or profile["predictor"] == 3):
-        assert found is not None
+    assert (found is not None) == is_read_directly(dtype, shape, profile, window)
     if found is not None:
         with rasterio.open("a.tif") as dataset:
             assert found.tobytes() == dataset.read()[window].tobytes()

@@ -1,0 +1,97 @@
+"""The models as Python functions: the built-in ones, `calc` and `fuse`."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import textwrap
+from collections.abc import Callable
+from typing import Any, ParamSpec, overload
+
+from propagate.api.call import call
+from propagate.errors import PropagateError
+from propagate.models import boltzmann as boltzmann_family
+from propagate.models import column as column_family
+from propagate.models import scaled_prod_exp as scaled_prod_exp_family
+from propagate.models import signal as signal_family
+from propagate.models import transmittance as transmittance_family
+from propagate.models.declaration import Operand, model_of
+from propagate.models.user_formula import calc_model, fused_model, inside_formula
+from propagate.numerics import functions
+
+Signature = ParamSpec("Signature")
+Function = Callable[..., Any]
+
+_BACKEND_HELP = "auto, cpu, cuda, or reference for float64. One that cannot run is an error."
+
+
+def _public(declaration: Callable[Signature, None]) -> Callable[Signature, Any]:
+    """The function that runs a model, with the signature that declares it."""
+    model, signature = model_of(declaration), inspect.signature(declaration)
+
+    @functools.wraps(declaration)
+    def function(*args: Signature.args, **kwargs: Signature.kwargs) -> Any:
+        try:
+            arguments = signature.bind(*args, **kwargs).arguments
+        except TypeError as error:
+            raise TypeError(f"{model.name}() {error}") from None
+        return call(model, arguments)
+
+    helps = {one.name: one.help for one in model.parameters} | {"backend": _BACKEND_HELP}
+    described = "".join(f"{name}\n    {text}\n" for name, text in helps.items())
+    function.__doc__ = f"{model.doc}\n\nParameters\n----------\n{described}"
+    function.__module__ = __name__  # where pickle looks for it
+    return function
+
+
+transmittance = _public(transmittance_family.transmittance)
+attenuate = _public(signal_family.attenuate)
+correct = _public(signal_family.correct)
+boltzmann = _public(boltzmann_family.boltzmann)
+column = _public(column_family.column)
+scaled_prod_exp = _public(scaled_prod_exp_family.scaled_prod_exp)
+
+
+def calc(formula: str, /, *, backend: str = "auto", **operands: Operand) -> Any:
+    return call(calc_model(formula, operands), {**operands, "backend": backend})
+
+
+calc.__doc__ = (
+    'Compute a formula that is given as text, such as `calc("exp(-2*b*lai)", b=0.15, lai=lai)`.\n\n'
+    + textwrap.fill(f"It may use {functions.summary()}, and the constants pi, e, inf and nan.", 96)
+)
+
+
+@overload
+def fuse(function: Function, /) -> Function: ...
+@overload
+def fuse(
+    *, units: str | None = None, long_name: str | None = None
+) -> Callable[[Function], Function]: ...
+
+
+def fuse(
+    function: Function | None = None, /, *, units: str | None = None, long_name: str | None = None
+) -> Function:
+    """Make a model of a function that is written in NumPy.
+
+    It gets the decoding, the single kernel, the GPU and the verification of the built-in models,
+    and their `backend` keyword. Nodata in any operand is nodata in the result. Units are not
+    converted; `units` and `long_name` label the result. It may return a tuple of results.
+    """
+    if function is None:
+        return functools.partial(fuse, units=units, long_name=long_name)
+    model, signature = fused_model(function, units, long_name), inspect.signature(function)
+
+    @functools.wraps(function)
+    def fused(*args: Operand, backend: str = "auto", **kwargs: Operand) -> Any:
+        if inside_formula.get():
+            return function(*args, **kwargs)
+        try:
+            operands = signature.bind(*args, **kwargs).arguments
+        except TypeError as error:
+            raise PropagateError(f"{model.recipe['function']}{signature}: {error}.") from None
+        return call(model, {**operands, "backend": backend})
+
+    fused.__dict__["model"] = model
+    return fused

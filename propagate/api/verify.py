@@ -1,0 +1,35 @@
+"""`propagate.verify`."""
+
+import os
+
+from propagate.api.call import plan_call
+from propagate.engine.executors import active_client
+from propagate.engine.plan import Plan
+from propagate.errors import PropagateError
+from propagate.models.declaration import Operand, model_of
+from propagate.report import Report
+from propagate.sources.attachment import carried
+from propagate.workflows.verify import verify_file, verify_plan
+
+
+def verify(subject: object, /, **arguments: Operand) -> Report:
+    """Check every pixel against float64. The report's `passed` says whether all agree.
+
+    `subject` is a lazy result as its model returned it, the path of a saved one, or a model, which
+    is then run on `arguments`.
+    """
+    if callable(subject):
+        return verify_plan(plan_call(model_of(subject), arguments), active_client())
+    if arguments:
+        raise PropagateError(
+            f"verify takes operands only after a model, not {', '.join(arguments)}."
+        )
+    if isinstance(subject, str | os.PathLike):
+        return verify_file(os.fspath(subject), active_client())
+    plan = carried(subject)
+    if not isinstance(plan, Plan):
+        raise PropagateError(
+            "this array is not a lazy result as its model returned it, so there is nothing to "
+            "recompute it from. Use verify(model, **operands), which takes any operands."
+        )
+    return verify_plan(plan, active_client())

@@ -1,0 +1,153 @@
+"""Boltzmann weights and Arrhenius rates.
+
+    w = A · exp(-β · E · s)        β = 1/(k·T), or (1/T - 1/Tref)/k, or given
+
+    E        energy [eV, J, J/mol, 1/cm, or K for E/k]
+    T, Tref  temperature, and that at which w = A [K or °C]
+    A        prefactor or degeneracy [any; w takes its unit]
+    s        a plain factor [1]
+
+The system is in thermal equilibrium, and neither A nor E depends on the temperature.
+
+Reference: "Arrhenius equation", IUPAC Gold Book, doi:10.1351/goldbook.A00446.
+"""
+
+import math
+from collections.abc import Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, NamedTuple
+
+from propagate.engine.choices import Backend
+from propagate.engine.formula import Outcome, Product, Values
+from propagate.errors import PropagateError
+from propagate.models.declaration import Dimension, Help, Operand, declares_model
+from propagate.models.setup import Layering, Options, Setup, Units
+from propagate.numerics.functions import exp, where
+from propagate.numerics.values import Value, product
+
+if TYPE_CHECKING:
+    from propagate.numerics.layers import Layers
+
+
+class Conversions(NamedTuple):
+    """From the units in which the operands were given."""
+
+    energy_to_kelvin: float
+    """The factor that makes E/k [K] of the energy; 1 if β is given."""
+    offsets_to_kelvin: Mapping[str, float]
+    """For each temperature that is given."""
+
+
+def _exponent(conversions: Conversions, values: Values) -> Value:
+    """-β·E·s [1]."""
+    kelvin = {name: values[name] + offset for name, offset in conversions.offsets_to_kelvin.items()}
+    beta = inverse_temperature(kelvin["temperature"]) if kelvin else values["beta"]
+    if "reference_temperature" in kelvin:
+        beta = beta - inverse_temperature(kelvin["reference_temperature"])
+    return product(-conversions.energy_to_kelvin, beta, values["energy"], values.get("factor", 1.0))
+
+
+def inverse_temperature(kelvin: Value) -> Value:
+    """1/T [1/K]. Nodata at and below absolute zero."""
+    return where(kelvin > 0, 1 / kelvin, math.nan)
+
+
+def _weight(exponent: Value, prefactor: Value | None) -> Value:
+    """A·exp(exponent)."""
+    if prefactor is None:
+        return exp(exponent)
+    # In halves, so that a large A is not lost to an exponential that underflows on its own.
+    half = exp(0.5 * exponent)
+    return prefactor * half * half
+
+
+def _weights(conversions: Conversions, values: Values, states: object) -> Outcome:
+    return Outcome(_weight(_exponent(conversions, values), values.get("prefactor")))
+
+
+def _populations(conversions: Conversions, values: Values, states: "Layers") -> Outcome:
+    """w / Σ w, with the largest exponent taken out so that nothing overflows."""
+    exponent = _exponent(conversions, values)
+    weights = _weight(exponent - states.maximum(exponent), values.get("prefactor"))
+    return Outcome(weights / states.total(weights))
+
+
+# The checks of the units
+
+
+def _conversions_of(units: Units) -> Conversions:
+    if ("beta" in units) == ("temperature" in units):
+        raise PropagateError("give either beta or temperature.")
+    if "reference_temperature" in units and "beta" in units:
+        raise PropagateError("reference_temperature needs temperature, not beta.")
+    # A raster that is the factor may have a unit of its own, which β is then per.
+    if "factor" in units and units["factor"].by_user:
+        units["factor"].require_plain()
+    energy = units["energy"]
+    if "beta" in units:
+        units["beta"].require_plain()
+        if energy.by_user and not energy.is_plain:
+            energy.require("energy")
+        return Conversions(1.0, {})
+    offsets = {
+        name: units[name].require("temperature").offset
+        for name in ("temperature", "reference_temperature")
+        if name in units
+    }
+    return Conversions(energy.require("energy", ", to go with a temperature").factor, offsets)
+
+
+def _set_up(units: Units, options: Options) -> Setup:
+    conversions = _conversions_of(units)
+    long_name = "Arrhenius factor" if "reference_temperature" in units else "Boltzmann weight"
+    if options["normalize"] is None:
+        unit = units["prefactor"].text if "prefactor" in units else None
+        formula = partial(_weights, conversions)
+        weight = Product(formula, tuple(units), "weight", long_name, unit or "1")
+        return Setup((weight,), in_float64="temperature" in units)
+
+    formula = partial(_populations, conversions)
+    share = Product(
+        formula, tuple(units), "weight", f"normalised {long_name}", "1", is_fraction=True
+    )
+    states = Layering(
+        options["normalize"],
+        "normalize",
+        stack="energy",
+        per_layer="prefactor",
+        others=("factor", "beta", "temperature"),
+    )
+    return Setup((share,), states, in_float64=True)
+
+
+# The declaration
+
+
+@declares_model(
+    _set_up,
+    "--energy 0.65eV --temperature lst.tif,units=K --reference-temperature 20degC -o rate.tif",
+)
+def boltzmann(
+    energy: Annotated[
+        Operand,
+        Help("Energy E. With a temperature: eV, J, J/mol, kJ/mol, 1/cm or K. With beta, any."),
+    ],
+    *,
+    beta: Annotated[Operand, Help("β, a plain number per unit of the energy.")] = None,
+    temperature: Annotated[Operand, Help("Temperature, for β = 1/kT: K or degC.")] = None,
+    factor: Annotated[Operand, Help("Plain factor s in the exponent. 1 if left out.")] = None,
+    prefactor: Annotated[
+        Operand, Help("Prefactor A, whose unit the result takes. 1 if left out.")
+    ] = None,
+    reference_temperature: Annotated[
+        Operand, Help("For the Arrhenius form, with 1/T - 1/Tref in place of 1/T: K or degC.")
+    ] = None,
+    normalize: Annotated[
+        Dimension | None, Help("A dimension, such as band, over which the weights sum to 1.")
+    ] = None,
+    backend: Backend = "auto",
+) -> None:
+    """Boltzmann weight or Arrhenius rate A·exp(-β·E·s).
+
+    Give either beta or a temperature. Temperatures at or below 0 K give nodata.
+    """

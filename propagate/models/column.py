@@ -1,0 +1,100 @@
+"""The transmittance of a stack of layers.
+
+    τ = passes · Σ κᵢ·Δzᵢ / cos θ        T = exp(-τ)
+
+    κᵢ   one-way extinction of power in layer i [1/m]
+    Δzᵢ  its vertical thickness [m]
+    θ    angle from the vertical [deg, rad, or as its cosine]
+
+κ is constant within a layer, the layers are level, and the beam is not bent between them.
+
+Reference: this is the two-way term of the lidar equation, summed over layers, as in Fernald (1984),
+"Analysis of atmospheric lidar observations: some comments", Applied Optics 23(5), 652-653.
+"""
+
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from propagate.engine.choices import Backend
+from propagate.engine.formula import Outcome, Values
+from propagate.errors import PropagateError
+from propagate.models.declaration import Dimension, Help, Operand, declares_model
+from propagate.models.setup import Layering, Options, Setup, Units
+from propagate.models.transmittance import (
+    Angle,
+    Beam,
+    Passes,
+    Quantity,
+    beam_of,
+    quantity_of,
+    quantity_product,
+)
+
+if TYPE_CHECKING:
+    from propagate.numerics.layers import Layers
+
+
+def _total(beam: Beam, quantity: str, values: Values, layers: "Layers") -> Outcome:
+    """Through all the layers."""
+    vertical_depth = layers.total(values["kappa"] * values["thickness"])
+    cases = {f"negative_{name}": layers.maximum(-values[name]) > 0 for name in beam.terms}
+    return Outcome(quantity_of(beam.along_beam(values, vertical_depth), quantity), cases)
+
+
+def _cumulative(
+    beam: Beam, quantity: str, at: str, reverse: bool, values: Values, layers: "Layers"
+) -> Outcome:
+    """Down to the top (entry), middle or bottom (exit) of each layer."""
+    own_depth = values["kappa"] * values["thickness"]
+    vertical_depth = layers.before(own_depth, reverse)
+    if at == "middle":
+        vertical_depth = vertical_depth + 0.5 * own_depth
+    elif at == "bottom":
+        vertical_depth = vertical_depth + own_depth
+    tau = beam.along_beam(values, vertical_depth)
+    return Outcome(quantity_of(tau, quantity), beam.cases(values))
+
+
+def _set_up(units: Units, options: Options) -> Setup:
+    beam, quantity = beam_of(units, options, path="thickness"), options["quantity"]
+    if options["cumulative"]:
+        formula = partial(_cumulative, beam, quantity, options["at"], options["reverse"])
+    elif options["at"] == "bottom":
+        formula = partial(_total, beam, quantity)
+    else:
+        raise PropagateError(f"at={options['at']} applies to each layer, so it needs cumulative.")
+    layering = Layering(
+        options["dim"],
+        "dim",
+        stack="kappa",
+        per_layer="thickness",
+        reduces=not options["cumulative"],
+    )
+    return Setup((quantity_product(formula, units, beam, quantity),), layering)
+
+
+@declares_model(
+    _set_up, "--kappa layers.tif,units=1/km --thickness 500m --cumulative -o profile.tif"
+)
+def column(
+    kappa: Annotated[Operand, Help("Extinction of each layer: 1/m, 1/km, dB/m, dB/km or dB20/m.")],
+    thickness: Annotated[
+        Operand, Help("Thickness of the layers, one for all or one each: m or km.")
+    ],
+    *,
+    dim: Annotated[Dimension, Help("The dimension of the layers.")] = "band",
+    cumulative: Annotated[bool, Help("A result for every layer, in place of the total.")] = False,
+    at: Annotated[
+        Literal["bottom", "middle", "top"],
+        Help("Where in each layer a cumulative result holds. The beam enters at the top."),
+    ] = "bottom",
+    reverse: Annotated[bool, Help("The beam enters at the last layer.")] = False,
+    angle: Angle = None,
+    passes: Passes = 2,
+    quantity: Quantity = "transmittance",
+    backend: Backend = "auto",
+) -> None:
+    """Transmittance through layers, with τ = passes·Σ κᵢ·Δzᵢ / cos θ.
+
+    A missing layer makes nodata of whatever lies beyond it.
+    """

@@ -1,0 +1,207 @@
+"""A signal behind a medium that both weakens it and adds a return of its own.
+
+    attenuate:  S·T + B·(1 - T)        correct:  (S - B·(1 - T)) / T
+
+    S  the signal [any linear unit of power, or dB]
+    B  the background: what an opaque layer of the medium would return [as S]
+    T  the medium's transmittance [1], as in `transmittance.py`
+
+The two returns add as powers, and nothing bounces between the medium and what lies behind it.
+
+Reference: with B = A·V·cos θ and κ·ℓ = b·V, this is the Water Cloud Model of Attema and Ulaby
+(1978), "Vegetation modeled as a water cloud", Radio Science 13(2), 357-364.
+"""
+
+import math
+from functools import partial
+from typing import Annotated, NamedTuple
+
+from propagate.engine.choices import Backend
+from propagate.engine.formula import Formula, Outcome, Product, Values
+from propagate.errors import PropagateError
+from propagate.models.declaration import Help, Operand, declares_model
+from propagate.models.setup import Options, Setup, Units
+from propagate.models.transmittance import (
+    Angle,
+    Beam,
+    Kappa,
+    OpticalDepth,
+    Passes,
+    Path,
+    ReturnAngle,
+    absorbed,
+    beam_of,
+    loss_db,
+    transmitted,
+)
+from propagate.numerics.functions import exp, log, log10, where
+from propagate.numerics.values import Condition, Value
+from propagate.units import DB_PER_NEPER, find, is_decibel, normal_form
+
+_LOW_TRANSMITTANCE, _NEGATIVE_POWER = "below_min_transmittance", "negative_power"
+
+
+class Powers(NamedTuple):
+    """Which of the signal and the background are levels in dB, and which are linear."""
+
+    in_decibels: tuple[str, ...]
+    linear: tuple[str, ...]
+
+    def as_linear(self, values: Values, name: str) -> Value:
+        return exp(values[name] * (1 / DB_PER_NEPER)) if name in self.in_decibels else values[name]
+
+    def as_signal(self, power: Value) -> Value:
+        """A linear power in the signal's unit. In dB, one that is not positive is nodata."""
+        if "signal" in self.linear:
+            return power
+        return where(power > 0, 10 * log10(power), math.nan)
+
+    def cases(self, values: Values) -> dict[str, Condition]:
+        return {f"negative_{name}": values[name] < 0 for name in self.linear}
+
+    def warnings(self) -> dict[str, str]:
+        text = (
+            "is negative at {} pixels, and was used as linear power. If it is in dB, add units=dB."
+        )
+        return {f"negative_{name}": f"{name} {text}" for name in self.linear}
+
+
+def _attenuate(beam: Beam, powers: Powers, values: Values, layers: object) -> Outcome:
+    tau = beam.optical_depth(values)
+    if "background" in values:
+        signal, background = (powers.as_linear(values, name) for name in ("signal", "background"))
+        seen = powers.as_signal(signal * transmitted(tau) + background * absorbed(tau))
+    elif "signal" in powers.in_decibels:
+        seen = values["signal"] - loss_db(tau)
+    else:
+        seen = values["signal"] * transmitted(tau)
+    return Outcome(seen, beam.cases(values) | powers.cases(values))
+
+
+def _correct(
+    beam: Beam, powers: Powers, min_transmittance: float, values: Values, layers: object
+) -> Outcome:
+    tau = beam.optical_depth(values)
+    too_opaque = tau > -log(min_transmittance)
+    cases = beam.cases(values) | powers.cases(values) | {_LOW_TRANSMITTANCE: too_opaque}
+    if "background" in values:
+        signal, background = (powers.as_linear(values, name) for name in ("signal", "background"))
+        power = (signal - background * absorbed(tau)) / transmitted(tau)
+        corrected = powers.as_signal(power)
+        if "signal" in powers.in_decibels:
+            cases[_NEGATIVE_POWER] = (power <= 0) & ~too_opaque
+    elif "signal" in powers.in_decibels:
+        corrected = values["signal"] + loss_db(tau)
+    else:
+        corrected = values["signal"] / transmitted(tau)
+    return Outcome(where(too_opaque, math.nan, corrected), cases)
+
+
+# The checks of the units
+
+
+def _powers_of(units: Units) -> Powers:
+    given = [units[name] for name in ("signal", "background") if name in units]
+    for one in given:
+        if one.text and find(one.text, "extinction") and "db" in one.text.lower():
+            raise PropagateError(f"{one.name} is in {one.text}, which is an extinction. Use dB.")
+    # Plain dB and plain numbers are two forms of one ratio. Any other unit must be shared.
+    if len({normal_form(one.text or "") for one in given if not one.is_plain}) > 1:
+        raise PropagateError(
+            f"signal is in {given[0].text} and background in {given[1].text}. "
+            "Give both in one unit."
+        )
+    return Powers(
+        in_decibels=tuple(one.name for one in given if is_decibel(one.text)),
+        linear=tuple(one.name for one in given if not is_decibel(one.text)),
+    )
+
+
+def _signal_setup(formula: Formula, units: Units, name: str, warnings: dict[str, str]) -> Setup:
+    signal_unit = units["signal"].text
+    result = Product(
+        formula,
+        tuple(units),
+        name,
+        long_name=name.replace("_", " "),
+        units=signal_unit,
+        warnings=warnings,
+        error_floor=1.0 if is_decibel(signal_unit) else 0.0,
+    )
+    return Setup((result,))
+
+
+def _set_up_attenuate(units: Units, options: Options) -> Setup:
+    beam, powers = beam_of(units, options), _powers_of(units)
+    warnings = beam.warnings() | powers.warnings()
+    return _signal_setup(partial(_attenuate, beam, powers), units, "attenuated_signal", warnings)
+
+
+def _set_up_correct(units: Units, options: Options) -> Setup:
+    beam, powers, least = beam_of(units, options), _powers_of(units), options["min_transmittance"]
+    if not 0 <= least <= 1:
+        raise PropagateError(f"min_transmittance must be between 0 and 1, not {least:g}.")
+    warnings = beam.warnings() | powers.warnings()
+    warnings[_LOW_TRANSMITTANCE] = (
+        f"{{}} pixels are nodata because T is below min_transmittance ({least:g})."
+    )
+    warnings[_NEGATIVE_POWER] = (
+        "{} pixels are nodata because the corrected power is not positive, and so has no dB."
+    )
+    formula = partial(_correct, beam, powers, least)
+    return _signal_setup(formula, units, "corrected_signal", warnings)
+
+
+# The declarations
+
+Signal = Annotated[Operand, Help("Signal S: linear power, or dB. The result is in its unit.")]
+Background = Annotated[
+    Operand, Help("The medium's own return B: linear power, or dB. 0 if left out.")
+]
+
+
+@declares_model(
+    _set_up_attenuate,
+    "--signal 0.05 --background 0.25 --kappa 0.15 --path lai.tif --angle 35deg -o seen.tif",
+)
+def attenuate(
+    signal: Signal,
+    kappa: Kappa = None,
+    path: Path = None,
+    *,
+    background: Background = None,
+    optical_depth: OpticalDepth = None,
+    angle: Angle = None,
+    return_angle: ReturnAngle = None,
+    passes: Passes = 2,
+    backend: Backend = "auto",
+) -> None:
+    """A signal as seen through a medium: S·T + B·(1 - T).
+
+    T is that of `transmittance`. Levels in dB are combined as linear power.
+    """
+
+
+@declares_model(
+    _set_up_correct,
+    "--signal vv.tif,units=dB --kappa 0.15 --path lai.tif --angle 35deg -o soil.tif",
+)
+def correct(
+    signal: Signal,
+    kappa: Kappa = None,
+    path: Path = None,
+    *,
+    background: Background = None,
+    optical_depth: OpticalDepth = None,
+    angle: Angle = None,
+    return_angle: ReturnAngle = None,
+    passes: Passes = 2,
+    min_transmittance: Annotated[
+        float, Help("Where T is below this, the result is nodata.")
+    ] = 1e-3,
+    backend: Backend = "auto",
+) -> None:
+    """A signal with the medium removed: (S - B·(1 - T)) / T.
+
+    The inverse of `attenuate`. In dB, a corrected power that is not positive is nodata.
+    """

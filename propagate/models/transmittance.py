@@ -1,0 +1,195 @@
+"""The transmittance of a medium along a beam, by the Beer-Lambert law.
+
+    τ = passes · κ · ℓ / cos θ        T = exp(-τ)
+
+    κ  one-way extinction of power [1/m], or per unit of a dimensionless path
+    ℓ  vertical path [m], or a dimensionless amount such as leaf area index
+    θ  angle from the vertical [deg, rad, or as its cosine]
+
+The medium is a level slab, the beam is straight, and what is scattered out of it does not return.
+
+Reference: "Beer-Lambert law", IUPAC Gold Book, doi:10.1351/goldbook.B00626. The two-way slant form
+is that of Attema and Ulaby (1978), Radio Science 13(2), 357-364.
+"""
+
+import math
+from functools import partial
+from typing import Annotated, Literal, NamedTuple
+
+from propagate.engine.choices import Backend
+from propagate.engine.formula import Formula, Outcome, Product, Values
+from propagate.errors import PropagateError
+from propagate.models.declaration import Help, Operand, declares_model
+from propagate.models.setup import Options, Setup, Units
+from propagate.numerics.functions import cos, exp, expm1, radians, sin, where
+from propagate.numerics.values import Condition, Value, product, with_slope
+from propagate.units import DB_PER_NEPER, Stated
+
+
+class Beam(NamedTuple):
+    """The way through the medium, as far as the units and options decide it."""
+
+    terms: tuple[str, ...]
+    """The operands whose product is the vertical depth: κ and ℓ, or the optical depth alone."""
+    unit_factor: float
+    """Makes nepers of that product."""
+    passes: int
+    angle_unit: str | None
+    return_angle_unit: str | None
+
+    def optical_depth(self, values: Values) -> Value:
+        """τ [1] = passes·κ·ℓ / cos θ."""
+        return self.along_beam(values, *(values[name] for name in self.terms))
+
+    def along_beam(self, values: Values, *kappa_and_path: Value) -> Value:
+        """τ [1] from the factors of the vertical depth. With θᵣ, κ·ℓ·(1/cos θ + 1/cos θᵣ)."""
+        air_mass = secant(values["angle"], self.angle_unit) if self.angle_unit else 1.0
+        if self.return_angle_unit is None:
+            return product(self.unit_factor, *kappa_and_path, self.passes, air_mass)
+        air_mass_back = secant(values["return_angle"], self.return_angle_unit)
+        return product(self.unit_factor, *kappa_and_path, air_mass + air_mass_back)
+
+    def cases(self, values: Values) -> dict[str, Condition]:
+        return {f"negative_{name}": values[name] < 0 for name in self.terms}
+
+    def warnings(self) -> dict[str, str]:
+        text = "is negative at {} pixels, and was used as given. To make them 0, add clip=0: to it."
+        return {f"negative_{name}": f"{name} {text}" for name in self.terms}
+
+
+def secant(angle: Value, unit: str) -> Value:
+    """1/cos θ [1], for θ in [deg], in [rad], or as its cosine. Nodata from 90° on."""
+    if unit == "cos":
+        return where((angle > 0) & (angle <= 1), 1 / angle, math.nan)
+    if unit == "deg":
+        return where(abs(angle) < 90, 1 / _cos_degrees(angle), math.nan)
+    return where(abs(angle) < math.pi / 2, 1 / cos(angle), math.nan)
+
+
+@with_slope(lambda degrees: sin(radians(degrees)) * (-math.pi / 180))
+def _cos_degrees(degrees: Value) -> Value:
+    # 90 - θ is exact near the horizon, where θ in radians has lost the digits that matter.
+    return sin(radians(90 - abs(degrees)))
+
+
+def transmitted(tau: Value) -> Value:
+    """T [1] = exp(-τ)."""
+    return exp(-tau)
+
+
+def absorbed(tau: Value) -> Value:
+    """1 - T [1], without the cancellation of a thin medium."""
+    return -expm1(-tau)
+
+
+def loss_db(tau: Value) -> Value:
+    """-10·log10(T) [dB], which stays finite where T underflows."""
+    return DB_PER_NEPER * tau
+
+
+def quantity_of(tau: Value, quantity: str) -> Value:
+    if quantity == "transmittance":
+        return transmitted(tau)
+    if quantity == "absorptance":
+        return absorbed(tau)
+    return loss_db(tau) if quantity == "loss-db" else tau
+
+
+def _formula(beam: Beam, quantity: str, values: Values, layers: object) -> Outcome:
+    return Outcome(quantity_of(beam.optical_depth(values), quantity), beam.cases(values))
+
+
+# The checks of the units
+
+
+def beam_of(units: Units, options: Options, path: str = "path") -> Beam:
+    """`path` names the operand that is ℓ."""
+    terms = tuple(name for name in ("kappa", path, "optical_depth") if name in units)
+    if terms not in (("kappa", path), ("optical_depth",)):
+        raise PropagateError("give both kappa and path, or optical_depth alone.")
+    if "return_angle" in units and ("angle" not in units or options["passes"] != 2):
+        raise PropagateError("return_angle needs an angle for the way there, and passes=2.")
+    if "optical_depth" in units:
+        units["optical_depth"].require_plain()
+        unit_factor = 1.0
+    else:
+        unit_factor = _to_nepers(units["kappa"], units[path])
+    there, back = (
+        units[name].require("angle").symbol if name in units else None
+        for name in ("angle", "return_angle")
+    )
+    return Beam(terms, unit_factor, options["passes"], there, back)
+
+
+def _to_nepers(kappa: Stated, length: Stated) -> float:
+    """The factor that makes an optical depth of κ·ℓ. A κ with no unit is per unit of ℓ."""
+    if kappa.is_plain:
+        if length.by_user and not length.is_plain:
+            length.require("length")
+        return 1.0
+    per_metre = kappa.require("extinction").factor
+    if length.text is not None and length.is_plain:
+        raise PropagateError(
+            f"{kappa.name} is in {kappa.text}, but {length.name} has the dimensionless units "
+            f"{length.text}. Give {kappa.name} with no unit, per unit of the {length.name}."
+        )
+    return per_metre * length.require("length", f", since {kappa.name} is in {kappa.text}").factor
+
+
+def quantity_product(formula: Formula, units: Units, beam: Beam, quantity: str) -> Product:
+    ways = "one-way" if beam.passes == 1 else "two-way"
+    noun = {"total-optical-depth": "optical depth", "loss-db": "loss"}.get(quantity, quantity)
+    return Product(
+        formula,
+        tuple(units),
+        name=quantity.replace("-", "_"),
+        long_name=f"{ways} {noun}",
+        units="dB" if quantity == "loss-db" else "1",
+        warnings=beam.warnings(),
+        is_fraction=quantity in ("transmittance", "absorptance"),
+    )
+
+
+def _set_up(units: Units, options: Options) -> Setup:
+    beam, quantity = beam_of(units, options), options["quantity"]
+    return Setup((quantity_product(partial(_formula, beam, quantity), units, beam, quantity),))
+
+
+# The declaration
+
+Kappa = Annotated[
+    Operand,
+    Help(
+        "One-way power extinction κ: 1/m, 1/km, dB/m, dB/km or dB20/m. "
+        "With no unit, per unit of the path."
+    ),
+]
+Path = Annotated[Operand, Help("Vertical path ℓ: m, km, or dimensionless, such as LAI.")]
+OpticalDepth = Annotated[Operand, Help("κ·ℓ, vertical and one way, in place of kappa and path.")]
+Angle = Annotated[
+    Operand, Help("Angle θ from the vertical: deg, rad or cos. Vertical if left out.")
+]
+ReturnAngle = Annotated[Operand, Help("Angle of the way back, if it differs: deg, rad or cos.")]
+Passes = Annotated[Literal[1, 2], Help("1 for one way, 2 for there and back.")]
+Quantity = Annotated[
+    Literal["transmittance", "absorptance", "total-optical-depth", "loss-db"],
+    Help("T, 1 - T, τ, or the loss as a positive number of dB."),
+]
+
+
+@declares_model(_set_up, "--kappa 0.3dB/m --path height.tif,units=m --angle 40deg -o t.tif")
+def transmittance(
+    kappa: Kappa = None,
+    path: Path = None,
+    *,
+    optical_depth: OpticalDepth = None,
+    angle: Angle = None,
+    return_angle: ReturnAngle = None,
+    passes: Passes = 2,
+    quantity: Quantity = "transmittance",
+    backend: Backend = "auto",
+) -> None:
+    """Transmittance T = exp(-τ), with τ = passes·κ·ℓ / cos θ.
+
+    With a return angle, 1/cos θ + 1/cos θᵣ replaces 2/cos θ. Angles of 90° or more give nodata.
+    """

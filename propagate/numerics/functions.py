@@ -1,0 +1,97 @@
+"""The table of all that a formula may do. The parser, the help and the tolerances come from it.
+
+A new row needs a kernel (`propagate_kernels/tracing.py`), an interval rule (`interval.py`) and a
+derivative (`dual.py`); a test holds every row to that. The rows are callable, and import NumPy only
+then, so that a model can be written with them and still be declared quickly.
+"""
+
+from typing import NamedTuple
+
+from propagate.numerics.values import Condition, Value
+
+LARGEST_ANGLE = 2.0**20
+"""In radians. Beyond this, sin, cos and tan give nodata."""
+
+
+class Function(NamedTuple):
+    name: str
+    """NumPy's."""
+    arity: int
+    written: str | None
+    """Its name or its operator in a formula that is text; None if only Python can call it."""
+    ulps: float = 0
+    """The bound on its error, in units in the last place of float32.
+
+    0 if it is exact, or made of correctly rounded steps that the interval rule follows.
+    """
+    gives_condition: bool = False
+    aliases: tuple[str, ...] = ()
+    """NumPy's other names for it."""
+
+    def __call__(self, *args: Value | Condition) -> Value:
+        import numpy
+
+        result: Value = getattr(numpy, self.name)(*args)
+        return result
+
+
+FUNCTIONS: dict[str, Function] = {}
+"""By NumPy's name."""
+
+
+def _row(
+    name: str,
+    arity: int,
+    written: str | None,
+    ulps: float = 0,
+    gives_condition: bool = False,
+    aliases: tuple[str, ...] = (),
+) -> Function:
+    FUNCTIONS[name] = Function(name, arity, written, ulps, gives_condition, aliases)
+    return FUNCTIONS[name]
+
+
+add = _row("add", 2, "+")
+subtract = _row("subtract", 2, "-")
+multiply = _row("multiply", 2, "*")
+divide = _row("divide", 2, "/")
+power = _row("power", 2, "**", ulps=2)
+positive = _row("positive", 1, "+")
+negative = _row("negative", 1, "-")
+square = _row("square", 1, None)
+
+less = _row("less", 2, "<", gives_condition=True)
+less_equal = _row("less_equal", 2, "<=", gives_condition=True)
+greater = _row("greater", 2, ">", gives_condition=True)
+greater_equal = _row("greater_equal", 2, ">=", gives_condition=True)
+equal = _row("equal", 2, "==", gives_condition=True)
+not_equal = _row("not_equal", 2, "!=", gives_condition=True)
+isnan = _row("isnan", 1, None, gives_condition=True)
+logical_and = _row("logical_and", 2, "&", gives_condition=True, aliases=("bitwise_and",))
+logical_or = _row("logical_or", 2, "|", gives_condition=True, aliases=("bitwise_or",))
+logical_not = _row("logical_not", 1, "~", gives_condition=True, aliases=("invert",))
+
+where = _row("where", 3, "where")
+minimum = _row("minimum", 2, "minimum")
+maximum = _row("maximum", 2, "maximum")
+clip = _row("clip", 3, "clip")
+absolute = _row("absolute", 1, "abs", aliases=("fabs",))
+sqrt = _row("sqrt", 1, "sqrt")
+exp = _row("exp", 1, "exp", ulps=1)
+expm1 = _row("expm1", 1, "expm1", ulps=2)
+log = _row("log", 1, "log", ulps=1)
+log10 = _row("log10", 1, "log10", ulps=1)
+sin = _row("sin", 1, "sin", ulps=2)
+cos = _row("cos", 1, "cos", ulps=2)
+tan = _row("tan", 1, "tan", ulps=4)
+radians = _row("radians", 1, "radians", aliases=("deg2rad",))
+
+BY_ANY_NAME = {name: row for row in FUNCTIONS.values() for name in (row.name, *row.aliases)}
+
+
+def summary() -> str:
+    """For help and errors: the operators, and then the functions by name."""
+    written = dict.fromkeys(row.written for row in FUNCTIONS.values() if row.written)
+    operators = " ".join(text for text in written if not text.isidentifier())
+    *names, last = (text for text in written if text.isidentifier())
+    return f"{operators}, {', '.join(names)} and {last}"

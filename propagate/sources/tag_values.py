@@ -1,0 +1,40 @@
+"""Read numbers, units and hints of a scale out of a file's tags or an array's attributes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+import numpy as np
+
+_LOOKS_LIKE_SCALE = re.compile(
+    r".*(scale|scaling)(factor|value)?|.*quantificationvalue|.*multiplier|gain|slope"
+)
+
+
+def tag_numbers(value: object) -> list[float] | None:
+    """The numbers in an attribute or in a tag such as `{0, 100}`; None if it holds more."""
+    if not isinstance(value, str):
+        array = np.asarray(value).ravel()
+        return list(array.tolist()) if array.dtype.kind in "iuf" and array.size else None
+    words = [word for word in re.split(r"[\s,;{}\[\]()]+", value) if word]
+    try:
+        return [int(w) if re.fullmatch(r"[+-]?\d{1,20}", w) else float(w) for w in words] or None
+    except ValueError:
+        return None
+
+
+def doubtful_scales(tags: Mapping[str, object]) -> dict[str, float]:
+    """The tags that look like a scale, besides the standard one."""
+    found = {
+        tag: tag_numbers(value) or []
+        for tag, value in tags.items()
+        if tag != "scale_factor"
+        and _LOOKS_LIKE_SCALE.fullmatch(re.sub("[^a-z]", "", str(tag).lower()))
+    }
+    return {tag: x[0] for tag, x in found.items() if len(x) == 1 and x[0] not in (0, 1)}
+
+
+def tagged_units(tags: Mapping[str, object]) -> str | None:
+    found = (str(value).strip() for key, value in tags.items() if key.lower() in ("units", "unit"))
+    return next(filter(None, found), None)

@@ -1,0 +1,83 @@
+"""One run from files to a file, as a command or one scene of a batch asks for it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from propagate.errors import PropagateError
+from propagate.models.lookup import find_model
+from propagate.models.operands import Opening, parse_operand
+from propagate.models.planner import make_plan
+from propagate.paths import locate
+from propagate.sources.files import open_grid
+from propagate.sources.identity import Identity
+from propagate.sources.spec import FileSpec, file_spec, split_keys
+from propagate.workflows.options import RunOptions
+from propagate.workflows.save import Places, Save, prepare_save
+
+
+@dataclass(frozen=True, repr=False)
+class Request:
+    model: str
+    arguments: Mapping[str, object]
+    """The model's operands and options."""
+    options: RunOptions
+    formula: str | None = None
+    """For the model `calc`."""
+    base: str = ""
+    """Where relative paths start."""
+
+    def check(self) -> None:
+        """All that can be checked without opening a file."""
+        find_model(self.model, self.formula, self.arguments).bind(self.arguments)
+        if self.options.resampling:
+            from propagate.stages.regrid import require_method
+
+            require_method(self.options.resampling)
+        Places.of(self.options, self.base)
+
+    def prepare(self, job: str | None = None) -> Save:
+        """Open the inputs and check the call. `job` is the path of the job file that asks."""
+        options, model = self.options, find_model(self.model, self.formula, self.arguments)
+        opening = Opening(self.base)
+        also_read: list[Identity] = []
+        if options.like:
+            path, keys = split_keys(options.like, self.base)
+            grid, also_read = open_grid(file_spec(locate(path, self.base), keys))
+            opening = Opening(self.base, grid, options.resampling or "nearest")
+        sigmas = options.sigma or None
+        plan = make_plan(model, self.arguments, options.backend, opening, sigmas=sigmas)
+        return prepare_save(plan, options, self.base, job, also_read)
+
+    def output_paths(self) -> list[str]:
+        return Places.of(self.options, self.base).paths
+
+    def input_paths(self) -> list[str]:
+        """The files that the operands name, with links resolved. None is opened."""
+        paths = []
+        sigmas = self.options.sigma or {}
+        for value in (*self.arguments.values(), *sigmas.values(), self.options.like):
+            with contextlib.suppress(PropagateError):  # the run itself will say so
+                operand = parse_operand(value, self.base) if isinstance(value, str) else None
+                if isinstance(operand, FileSpec):
+                    paths.append(os.path.realpath(operand.path))
+        return paths
+
+
+def require_operand(text: str, base: str) -> None:
+    """Raise if this is not the way to write an operand. Its file need not exist."""
+    parse_operand(text, base)
+
+
+def files_behind(path: str) -> list[str]:
+    """The sources of a VRT at any depth, with links resolved. Any other file has none."""
+    if not (path.lower().endswith(".vrt") and os.path.isfile(path)):
+        return []
+    try:
+        _, (identity,) = open_grid(FileSpec(path))
+    except PropagateError:  # the run itself will say so
+        return []
+    return [os.path.realpath(file) for file in identity.files.paths]

@@ -1,0 +1,61 @@
+"""What a job makes of outputs that are there already: skip, replace, or leave alone."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import replace
+
+from propagate.engine.choices import is_as_close
+from propagate.errors import PropagateError
+from propagate.output import quicklook
+from propagate.paths import relative_path
+from propagate.provenance.recipe import gives_same_pixels, parse_recipe
+from propagate.provenance.tags import RECIPE_TAG, VERIFICATION_TAG, read_recipe, read_tags
+from propagate.report import Verification
+from propagate.workflows.save import Save
+
+
+def verification_if_up_to_date(save: Save) -> Verification | None:
+    """The result's, if every file is there, made as it would be now and checked as closely."""
+    if not all(map(os.path.exists, save.places.paths)):
+        return None
+    verifications = []
+    for target, wanted in zip(save.places.targets, save.recipes(), strict=True):
+        try:
+            tags = read_tags(target.path)
+            stored = parse_recipe(tags.get(RECIPE_TAG), target.name)
+            if wanted is None or not gives_same_pixels(stored, wanted):
+                return None
+            verifications.append(Verification(**json.loads(tags[VERIFICATION_TAG])))
+        except (PropagateError, KeyError, TypeError, ValueError, AttributeError):
+            return None  # a damaged output is not up to date
+    cannot_be_verified = save.plan.backend == "reference"
+    is_checked = cannot_be_verified or is_as_close(verifications[0].mode, save.verify)
+    return verifications[0] if is_checked else None
+
+
+def replacing_own_files(save: Save, job: str, overwrite: bool) -> Save:
+    """Let the save replace what is there now. Without `overwrite`, the job must have made it."""
+    places = save.places
+    existing = [target.path for target in places.targets if os.path.lexists(target.path)]
+    if not overwrite:
+        foreign = [path for path in existing if not written_by(path, job)]
+        picture = places.quicklook
+        if picture and os.path.exists(picture) and not quicklook.is_quicklook(picture):
+            foreign.append(picture)
+        if foreign:
+            raise PropagateError(
+                f"{foreign[0]} exists, and this job did not write it. "
+                "Add `overwrite=True` to replace it."
+            )
+    targets = tuple(replace(one, overwrite=one.path in existing) for one in places.targets)
+    return replace(save, places=replace(places, targets=targets, overwrite_side_files=True))
+
+
+def written_by(path: str, job: str) -> bool:
+    """Whether this output came from the job file at that path."""
+    try:
+        return bool(read_recipe(path).get("job") == relative_path(job, os.path.dirname(path)))
+    except PropagateError:
+        return False

@@ -1,0 +1,124 @@
+"""Run the scenes of a job side by side, here or on a cluster. One failure stops no other."""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from propagate.engine.executors import Execution, active_client, execute
+from propagate.engine.plan import ArrayChunks
+from propagate.engine.progress import progress_bar
+from propagate.errors import PropagateError, VerificationError, redact
+from propagate.output.draft import clear_leftovers
+from propagate.output.side_files import (
+    require_apart,
+    require_side_file_replaceable,
+    write_side_file,
+)
+from propagate.report import Report, Verification
+from propagate.sources.gdal_settings import Settings, configured, current_settings
+from propagate.workflows.options import require_count
+from propagate.workflows.request import Request
+from propagate.workflows.rerun import replacing_own_files, verification_if_up_to_date
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+Status = Literal["done", "skipped", "failed", "pending"]
+"""`skipped` is up to date, and `pending` is what a dry run would do."""
+
+
+class SceneOutcome(NamedTuple):
+    status: Status
+    cause: str = ""
+    verification: Verification | None = None
+    report: Report | None = None
+
+
+def run_scenes(
+    requests: Sequence[Request],
+    job: str,
+    collect: Callable[[int, SceneOutcome], None],
+    *,
+    client: Client | None,
+    overwrite: bool,
+    dry_run: bool,
+    num_threads: int | None,
+    progress: bool | None,
+) -> None:
+    """`collect` gets each request's position and outcome as soon as that is known."""
+    require_count("num_threads", num_threads)
+    execution = Execution(num_threads, None if dry_run else client or active_client())
+    # Only threads that the scenes leave idle go to the chunks within one.
+    within_scene = replace(
+        execution, threads=max(1, execution.thread_count // max(1, len(requests)))
+    )
+    task = _SceneTask(
+        job, overwrite, dry_run, current_settings(), None if execution.client else within_scene
+    )
+
+    def on_lost(scene: tuple[int, Request], cause: str) -> tuple[int, SceneOutcome]:
+        return scene[0], SceneOutcome("failed", cause)
+
+    with progress_bar(len(requests), "scenes", progress) as advance:
+
+        def collect_and_advance(result: tuple[int, SceneOutcome]) -> None:
+            collect(*result)
+            advance()
+
+        scenes = [(scene, _NO_ARRAYS) for scene in enumerate(requests)]
+        execute(task, scenes, collect_and_advance, execution, on_lost)
+
+
+_NO_ARRAYS: ArrayChunks = {}
+
+
+@dataclass(frozen=True)
+class _SceneTask:
+    job: str
+    overwrite: bool
+    dry_run: bool
+    settings: Settings
+    execution: Execution | None
+    """None on a cluster, where a scene has the one thread that Dask gives it."""
+
+    def __call__(self, scene: tuple[int, Request], arrays: ArrayChunks) -> tuple[int, SceneOutcome]:
+        position, request = scene
+        try:
+            with configured(self.settings):
+                return position, self._run(request)
+        except VerificationError as error:
+            report = error.report
+            return position, SceneOutcome("failed", str(error), report.verification, report)
+        except PropagateError as error:
+            where = "" if self.execution else f" (on the worker at {socket.gethostname()})"
+            return position, SceneOutcome("failed", f"{error}{where}")
+        except Exception as error:  # not even a bug that one scene meets may stop the others
+            return position, SceneOutcome(
+                "failed", redact(f"unexpected {type(error).__name__}: {error}")
+            )
+
+    def _run(self, request: Request) -> SceneOutcome:
+        save = request.prepare(self.job)
+        if not self.dry_run:
+            for target in save.places.targets:
+                clear_leftovers(target.path)
+        if not self.overwrite and (verification := verification_if_up_to_date(save)):
+            return SceneOutcome("skipped", verification=verification)
+        save = replacing_own_files(save, self.job, self.overwrite)
+        if self.dry_run:
+            save.require_sound()
+            replaces = any(target.overwrite for target in save.places.targets)
+            return SceneOutcome("pending", "replaces its output" if replaces else "")
+        execution = replace(self.execution or Execution(threads=1), chunks=request.options.chunks)
+        report = save.run(execution)
+        return SceneOutcome("done", verification=report.verification, report=report)
+
+
+def reserve_report(path: str, job_files: Sequence[str], overwrite: bool) -> Callable[[str], None]:
+    """Make sure that a batch's report can go there, and give the function that writes it."""
+    require_apart(path, job_files)
+    require_side_file_replaceable(path, overwrite)
+    return lambda text: write_side_file(path, text.encode())
