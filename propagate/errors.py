@@ -6,7 +6,6 @@ respells those as it shows them.
 
 from __future__ import annotations
 
-import difflib
 import importlib
 import re
 import warnings
@@ -55,6 +54,8 @@ def warn(messages: Iterable[str]) -> None:
 
 def unknown(what: str, word: object, known: Iterable[str]) -> PropagateError:
     """The error for a misspelt name, with the nearest valid one."""
+    import difflib  # not on the way to `--help`
+
     names = {name.lower(): name for name in known}
     nearest = difflib.get_close_matches(str(word).lower(), names, n=1, cutoff=0.5)
     hint = f" Did you mean {names[nearest[0]]!r}?" if nearest else ""

@@ -3,8 +3,7 @@
 import math
 import re
 import unicodedata
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from propagate.errors import PropagateError, unknown
 
@@ -21,8 +20,7 @@ DB_PER_NEPER = 10 / math.log(10)
 """Decibels of power per unit of optical depth."""
 
 
-@dataclass(frozen=True)
-class Unit:
+class Unit(NamedTuple):
     """value·factor + offset is in m, 1/m, rad or K. Energies are E/k, in K."""
 
     symbol: str
@@ -128,8 +126,7 @@ def ratio(text: str, other: str) -> float | None:
     return None
 
 
-@dataclass(frozen=True)
-class Stated:
+class Stated(NamedTuple):
     """What is known about an operand's unit."""
 
     name: str

@@ -1,5 +1,7 @@
 """What the manual and the examples show does run."""
 
+import importlib
+import operator
 import re
 import shutil
 import subprocess
@@ -73,6 +75,24 @@ def test_the_python_runs(name, products):
     code = "\n".join(blocks(ROOT / name, "python"))
     subprocess.run([sys.executable, "-c", code], check=True)
     assert propagate.verify("two_way.tif").passed
+
+
+def test_the_example_of_a_new_model_is_one():
+    namespace = {}
+    exec(blocks(ROOT / "docs/architecture.md", "python")[0], namespace)
+    report = propagate.verify(namespace["gaps"], lai=np.array([2.0]), angle="60 deg")
+    assert report.passed
+    assert report.max == pytest.approx(np.exp(-2))
+
+
+def test_the_files_and_names_in_the_architecture_exist():
+    text = (ROOT / "docs/architecture.md").read_text(encoding="utf-8").replace("models/gaps.py", "")
+    for path in re.findall(r"`(\w+/[\w/.]*)`", text):
+        assert (ROOT / path).exists() or (ROOT / "propagate" / path).exists(), path
+    for name, path in re.findall(r"`([\w.]+)` in `([\w/]+)\.py`", text):
+        assert operator.attrgetter(name)(
+            importlib.import_module(f"propagate.{path}".replace("/", "."))
+        )
 
 
 def test_the_public_names_are_exactly_those_in_the_manual():

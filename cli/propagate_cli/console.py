@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import re
-import traceback
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
@@ -72,12 +71,16 @@ def handles_errors(command: Callable[..., None]) -> Callable[..., None]:
     )
     @functools.wraps(command)
     def guarded(**options: object) -> None:
+        if before_work := click.get_current_context().obj:  # `main.run` gives it
+            before_work()
         try:
             command(**options)
         except (click.ClickException, click.exceptions.Exit, BrokenPipeError):
             raise
         except Exception as error:
             if options["verbose"]:
+                import traceback
+
                 click.echo(redact(traceback.format_exc()), err=True)
             click.echo(f"Error: {respelt(_explained(error))}", err=True)
             status = NOT_VERIFIED if isinstance(error, VerificationError) else FAILED

@@ -2,7 +2,6 @@
 
 import gc
 import os
-import platform
 import signal
 import sys
 import time
@@ -15,7 +14,6 @@ from propagate.workflows.declarations import COMMANDS
 from propagate_cli import batch, demo, doctor, info, models, verify
 
 _CLEAN_UP_SECONDS = 5
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 @click.group(
@@ -53,21 +51,17 @@ def _stop(number: int, frame: FrameType | None) -> None:
     raise _Stopped(128 + number)
 
 
-def _keep_freed_memory() -> None:
-    """glibc otherwise gives each chunk's buffers back to the system, and faults them in again."""
-    if platform.libc_ver()[0] == "glibc":
-        import ctypes
+def _before_work() -> None:
+    """Called once a command has been parsed, so that `--help` does not wait for it."""
+    from propagate_cli.memory import keep_freed_memory
 
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 2**25)
-        mallopt(_M_TRIM_THRESHOLD, 2**27)
+    keep_freed_memory()
 
 
 def run() -> None:
     # Collections during the imports, and BLAS threads that nothing uses, only slow the start.
     gc.set_threshold(200_000)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    _keep_freed_memory()
     signal.signal(signal.SIGINT, _stop)
     signal.signal(signal.SIGTERM, _stop)
     for stream in (sys.stdout, sys.stderr):
@@ -75,7 +69,7 @@ def run() -> None:
             # Help has Greek letters, whatever the terminal has.
             stream.reconfigure(errors="replace")
     try:
-        cli(prog_name="propagate")
+        cli(prog_name="propagate", obj=_before_work)
     except _Stopped as stopped:
         click.echo("\nStopped. No partial output was left.", err=True)
         # GDAL may still be copying in a thread, which a normal exit would pull the rug from.

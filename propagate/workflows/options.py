@@ -32,7 +32,7 @@ class Option(NamedTuple):
     in_job_files: bool = True
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, eq=False)
 class RunOptions:
     output: Annotated[
         PathLike, Option("A .tif, .nc or .zarr.", metavar="FILE", short="-o", in_job_files=False)
