@@ -2,18 +2,13 @@
 
 import gc
 import os
-import signal
 import sys
-import time
-from types import FrameType
 
 import click
 
 from propagate.version import __version__
 from propagate.workflows.declarations import COMMANDS
 from propagate_cli import batch, demo, doctor, info, models, verify
-
-_CLEAN_UP_SECONDS = 5
 
 
 @click.group(
@@ -39,31 +34,18 @@ class _Stopped(SystemExit):
     """Unwinds the stack, which removes partial files."""
 
 
-def _stop(number: int, frame: FrameType | None) -> None:
-    first = time.monotonic()
-
-    def insist(number: int, frame: FrameType | None) -> None:
-        if time.monotonic() - first > _CLEAN_UP_SECONDS:
-            os._exit(128 + number)
-
-    signal.signal(signal.SIGINT, insist)
-    signal.signal(signal.SIGTERM, insist)
-    raise _Stopped(128 + number)
-
-
 def _before_work() -> None:
     """Called once a command has been parsed, so that `--help` does not wait for it."""
-    from propagate_cli.memory import keep_freed_memory
+    from propagate_cli import process
 
-    keep_freed_memory()
+    process.keep_freed_memory()
+    process.raise_on_signals(_Stopped)
 
 
 def run() -> None:
     # Collections during the imports, and BLAS threads that nothing uses, only slow the start.
     gc.set_threshold(200_000)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    signal.signal(signal.SIGINT, _stop)
-    signal.signal(signal.SIGTERM, _stop)
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             # Help has Greek letters, whatever the terminal has.

@@ -19,18 +19,19 @@ nodata, valid, recode, clip and units. `propagate info OPERAND` shows how one is
 
 
 def command_for(model: Model) -> click.Command:
-    @options.of_every_model
+    @click.command(
+        model.name,
+        _Operands,
+        params=[*map(_option, model.parameters), *options.of_every_model],
+        help=model.doc,
+        short_help=model.doc.partition("\n")[0],
+        epilog=_OPERANDS + console.example(f"{model.name} {model.example}"),
+    )
     @console.handles_errors
     def command(**given: Any) -> None:
         _run(model.name, {p.name: given.pop(p.name) for p in model.parameters}, **given)
 
-    epilog = _OPERANDS + console.example(f"{model.name} {model.example}")
-    summary = model.doc.partition("\n")[0]
-    made = click.command(model.name, _Operands, help=model.doc, short_help=summary, epilog=epilog)(
-        command
-    )
-    made.params[:0] = map(_option, model.parameters)
-    return made
+    return command
 
 
 def _option(parameter: Parameter) -> click.Option:
@@ -72,6 +73,7 @@ class _FormulaFirst(click.Command):
 
 @click.command(
     cls=_FormulaFirst,
+    params=[*options.of_every_model],
     help="Your own formula, fused and verified like the models.\n\n"
     f"It may use {formula_functions()}, and the constants pi, e, inf and nan. Units are not "
     "converted, and angles are in radians. Nodata in any operand is nodata in the result.",
@@ -79,7 +81,6 @@ class _FormulaFirst(click.Command):
 )
 @click.argument("formula")
 @click.argument("operands", nargs=-1, metavar="NAME=OPERAND...", callback=options.assignments)
-@options.of_every_model
 @console.handles_errors
 def calc(operands: dict[str, str], **given: Any) -> None:
     _run("calc", operands, **given)

@@ -76,4 +76,11 @@ cluster = _together(
     ),
     click.option("--workers", type=_COUNT, metavar="N", help="Run on N local processes."),
 )
-of_every_model = _together(*map(run_option, OPTIONS), cluster, dry_run, quiet)
+
+
+def _made_once(options: Decorator) -> list[click.Parameter]:
+    """Options that commands can share. Making them for each would slow every start."""
+    return click.command("shared")(options(lambda: None)).params
+
+
+of_every_model = _made_once(_together(*map(run_option, OPTIONS), cluster, dry_run, quiet))
