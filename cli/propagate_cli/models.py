@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from propagate.workflows.declarations import REQUIRED, Model, Parameter, formula_functions
-from propagate.workflows.options import RunOptions
+from propagate.workflows.options import RUN_OPTIONS, RunOptions
 from propagate_cli import console, options
 
 _OPERANDS = """\
@@ -43,11 +43,16 @@ def _option(parameter: Parameter) -> click.Option:
         "dimension": {"metavar": "DIMENSION"},
     }
     settings = by_kind[parameter.kind]
+    name = options.spelling(parameter.name)
+    if parameter.name in RUN_OPTIONS:
+        raise TypeError(f"a model cannot have {name}, which is an option of every run")
+    if parameter.default is True:
+        return click.Option([f"{name}/--no-{name[2:]}"], default=True, help=parameter.help)
     if parameter.default is REQUIRED:
         settings["required"] = True
     elif parameter.default:
         settings |= {"default": str(parameter.default), "show_default": True}
-    return click.Option([options.spelling(parameter.name)], help=parameter.help, **settings)
+    return click.Option([name], help=parameter.help, **settings)
 
 
 class _Operands(click.Command):
@@ -66,8 +71,11 @@ class _Operands(click.Command):
 class _FormulaFirst(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """A formula that starts with a minus sign is not an option."""
-        if args and re.match(r"-[^-]", args[0]) and re.search(r"[*(+ ]|^-[^fhjoqtv]", args[0]):
-            args = [f" {args[0]}", *args[1:]]
+        if args and re.match(r"-[^-]", args[0]):
+            spellings = {name for one in self.get_params(ctx) for name in one.opts}
+            has_arithmetic = re.search(r"[*(+ ]", args[0])
+            if has_arithmetic or args[0][:2] not in spellings:
+                args = [f" {args[0]}", *args[1:]]
         return super().parse_args(ctx, args)
 
 
@@ -75,7 +83,7 @@ class _FormulaFirst(click.Command):
     cls=_FormulaFirst,
     params=[*options.of_every_model],
     help="Your own formula, fused and verified like the models.\n\n"
-    f"It may use {formula_functions()}, and the constants pi, e, inf and nan. Units are not "
+    f"It may use {formula_functions(with_constants=True)}. Units are not "
     "converted, and angles are in radians. Nodata in any operand is nodata in the result.",
     epilog=_OPERANDS + console.example('calc "exp(-2*b*lai)" b=0.15 lai=lai.tif -o t.tif'),
 )

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from propagate.workflows.options import OPTIONS, RunOptions
+from propagate.workflows.options import RUN_OPTIONS, RunOptions
 
 Command = Callable[..., None]
 Decorator = Callable[[Command], Command]
@@ -20,7 +20,7 @@ def spelling(name: str) -> str:
 
 def run_option(name: str) -> Decorator:
     """One of the options that Python and job files have too, made from its declaration."""
-    option = OPTIONS[name]
+    option = RUN_OPTIONS[name]
     settings: dict[str, Any] = {"help": option.help, "metavar": option.metavar}
     if option.kind == "flag":
         settings["is_flag"] = True
@@ -83,4 +83,4 @@ def _made_once(options: Decorator) -> list[click.Parameter]:
     return click.command("shared")(options(lambda: None)).params
 
 
-of_every_model = _made_once(_together(*map(run_option, OPTIONS), cluster, dry_run, quiet))
+of_every_model = _made_once(_together(*map(run_option, RUN_OPTIONS), cluster, dry_run, quiet))

@@ -68,7 +68,7 @@ def expm1(x: Node) -> Node:
     return scaled.replace(half_scale.equals(0.5), small)
 
 
-def _wide_log(x: Node) -> Node:
+def _float64_log(x: Node) -> Node:
     """The logarithm of a float32 to about 1e-12, as float64."""
     subnormal = x < 2.0**-126
     bits = x.replace(subnormal, x * 2.0**24).view(I32)
@@ -82,11 +82,11 @@ def _wide_log(x: Node) -> Node:
 
 
 def log(x: Node) -> Node:
-    return _wide_log(x.to(F32)).to(F32)
+    return _float64_log(x.to(F32)).to(F32)
 
 
 def log10(x: Node) -> Node:
-    return (_wide_log(x.to(F32)) * (1 / math.log(10))).to(F32)
+    return (_float64_log(x.to(F32)) * (1 / math.log(10))).to(F32)
 
 
 def _is_integer(x: Node) -> Node:
@@ -97,7 +97,7 @@ def _is_integer(x: Node) -> Node:
 def power(base: Node, exponent: Node) -> Node:
     """Follows C's `pow`, also for negative bases, zeros and infinities."""
     x, y = base.to(F32), exponent.to(F32)
-    size = exp(_wide_log(abs(x)) * y.to(F64))
+    size = exp(_float64_log(abs(x)) * y.to(F64))
     size = size.replace(abs(x).equals(1.0) & abs(y).equals(math.inf), 1.0)
     whole = _is_integer(y)
     odd = whole & (abs(y) >= 1.0) & ~_is_integer(y * 0.5)
@@ -108,10 +108,10 @@ def power(base: Node, exponent: Node) -> Node:
 
 def _quadrant(x: Node) -> tuple[Node, Node, Node]:
     """k, sin r and cos r with x = k·π/2 + r; NaN where float32 no longer resolves an angle."""
-    wide = x.to(F64)
-    rounded = wide * (2 / math.pi) + ROUNDER_64
+    angle = x.to(F64)
+    rounded = angle * (2 / math.pi) + ROUNDER_64
     k = rounded - ROUNDER_64
-    r = ((wide - k * _HALF_PI_HEAD) - k * _HALF_PI_TAIL).to(F32)
+    r = ((angle - k * _HALF_PI_HEAD) - k * _HALF_PI_TAIL).to(F32)
     r = r.replace(abs(x) > _LARGEST_ANGLE, math.nan)
     square = r * r
     taylor = [(-1) ** (n // 2) / math.factorial(n) for n in range(11)]

@@ -7,7 +7,8 @@ import time
 from typing import TYPE_CHECKING
 
 from propagate.paths import PathLike
-from propagate.workflows.scenes import SceneOutcome, reserve_report, run_scenes
+from propagate.workflows.job_checks import reserve_report
+from propagate.workflows.scenes import SceneOutcome, run_scenes
 from propagate_pipelines.jobs import load_job
 from propagate_pipelines.summary import BatchReport, SceneReport
 
@@ -33,13 +34,14 @@ def run_batch(
     """
     started = time.perf_counter()
     loaded = load_job(job)
+    requests = [scene.request for scene in loaded.scenes]
     write_report = None
     if report is not None:
-        write_report = reserve_report(os.fspath(report), loaded.files, overwrite)
+        write_report = reserve_report(os.fspath(report), loaded.files, requests, overwrite)
     outcomes = [SceneOutcome("failed", "the batch was stopped") for _ in loaded.scenes]
     try:
         run_scenes(
-            [scene.request for scene in loaded.scenes],
+            requests,
             loaded.path,
             outcomes.__setitem__,
             client=client,

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 
 from propagate.errors import PropagateError, unknown
 from propagate.paths import PathLike, locate
-from propagate.workflows.declarations import COMMANDS, Parameter
-from propagate.workflows.options import OPTIONS, RunOptions
-from propagate.workflows.request import Request, files_behind, require_operand
+from propagate.workflows.declarations import Parameter, command_named
+from propagate.workflows.job_checks import require_operand, vrt_sources
+from propagate.workflows.options import RUN_OPTIONS, RunOptions
+from propagate.workflows.request import Request
 from propagate_pipelines import placeholders
 from propagate_pipelines.placeholders import Fills
 from propagate_pipelines.scenes import Scene, without_clashes
@@ -34,9 +35,9 @@ _TOML_TYPES: KeyTypes = {
     "settings": dict | list,
     "operands": dict,
 }
-"""By the kind of a run's option."""
-_RUN_OPTIONS: KeyTypes = {
-    name: _TOML_TYPES[option.kind] for name, option in OPTIONS.items() if option.in_job_files
+"""What TOML may give for each kind of a run's option."""
+_OPTION_TYPES: KeyTypes = {
+    name: _TOML_TYPES[option.kind] for name, option in RUN_OPTIONS.items() if option.in_job_files
 }
 _TOP_LEVEL: KeyTypes = {
     **dict.fromkeys(("model", "output", "scenes", "formula", "sigma_output"), str),
@@ -120,12 +121,11 @@ def _job(document: Table, path: str) -> Job:
         if isinstance(value, str) and kinds.get(key, "operand") == "operand":
             _require_readable_template(key, value, rows[0], base)
 
-    sources_of = functools.cache(files_behind)
+    sources_of = functools.cache(vrt_sources)
     scenes = without_clashes(scenes, path, sources_of, from_file_names=table is None)
     files = [path] if table is None else [path, locate(table, base)]
     for scene in scenes:
         files += [*scene.request.input_paths(), *scene.request.output_paths()]
-    files += [source for file in dict.fromkeys(files) for source in sources_of(file)]
     return Job(path, scenes, files)
 
 
@@ -149,7 +149,7 @@ def _sections(document: Table) -> _Sections:
     inputs = top.pop("inputs") if model == "calc" else _keys(top.pop("inputs"), "input", own)
     if "overwrite" in top.get("options", {}):
         raise PropagateError("overwrite is no key of a job. Run `propagate batch --overwrite`.")
-    options = _keys(top.pop("options", {}), "option", {**own, **_RUN_OPTIONS, "formula": str})
+    options = _keys(top.pop("options", {}), "option", {**own, **_OPTION_TYPES, "formula": str})
     arguments = _merged(inputs, {key: options.pop(key) for key in own if key in options})
     settings = _merged(top, options)
     if "formula" in settings and model != "calc":
@@ -159,11 +159,7 @@ def _sections(document: Table) -> _Sections:
 
 def _parameters_of(model: str) -> tuple[Parameter, ...]:
     """`calc` declares none: its operands are whatever its formula names."""
-    if model == "calc":
-        return ()
-    if model not in COMMANDS:
-        raise unknown("model", model, [*COMMANDS, "calc"])
-    return COMMANDS[model].parameters
+    return () if model == "calc" else command_named(model).parameters
 
 
 def _typed(key: str, value: object, kind: str) -> object:

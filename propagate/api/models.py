@@ -58,7 +58,7 @@ def calc(formula: str, /, *, backend: str = "auto", **operands: Operand) -> Any:
 
 calc.__doc__ = (
     'Compute a formula that is given as text, such as `calc("exp(-2*b*lai)", b=0.15, lai=lai)`.\n\n'
-    + textwrap.fill(f"It may use {functions.summary()}, and the constants pi, e, inf and nan.", 96)
+    + textwrap.fill(f"It may use {functions.summary(with_constants=True)}.", 96)
 )
 
 
@@ -81,7 +81,7 @@ def fuse(
     """
     if function is None:
         return functools.partial(fuse, units=units, long_name=long_name)
-    model, signature = fused_model(function, units, long_name), inspect.signature(function)
+    signature, model = inspect.signature(function), fused_model(function, units, long_name)
 
     @functools.wraps(function)
     def fused(*args: Operand, backend: str = "auto", **kwargs: Operand) -> Any:

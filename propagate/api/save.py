@@ -23,7 +23,7 @@ from propagate.report import Report
 from propagate.sources.arrays import from_bare
 from propagate.sources.attachment import carried, is_labelled
 from propagate.sources.field import Field
-from propagate.workflows.options import OPTIONS, RunOptions
+from propagate.workflows.options import RUN_OPTIONS, RunOptions
 from propagate.workflows.save import prepare_save
 
 if TYPE_CHECKING:
@@ -59,8 +59,19 @@ def save(
     progress
         By default shown on a terminal and in a notebook.
     """
-    run_options = {name: value for name, value in locals().items() if name in OPTIONS}
-    options = RunOptions(output=path, **run_options)
+    options = RunOptions(
+        path,
+        overwrite,
+        format,
+        co,
+        dtype,
+        output_range,
+        verify=verify,
+        report=report,
+        quicklook=quicklook,
+        chunks=chunks,
+        num_threads=num_threads,
+    )
     plan = _plan_of(result)
     done = prepare_save(plan, options).run(options.execution(active_client(), progress))
     warn(text for text in done.warnings if text not in plan.warnings)
@@ -68,9 +79,9 @@ def save(
 
 
 save.__doc__ = inspect.cleandoc(save.__doc__ or "") + "".join(
-    f"\n{name}\n    {OPTIONS[name].help}"
+    f"\n{name}\n    {RUN_OPTIONS[name].help}"
     for name in inspect.signature(save).parameters
-    if name in OPTIONS
+    if name in RUN_OPTIONS
 )
 
 

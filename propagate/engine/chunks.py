@@ -33,7 +33,7 @@ def tile_side(plan: Plan) -> int:
     return tile
 
 
-def part_shape(plan: Plan, side: int | None = None) -> Shape:
+def launch_shape(plan: Plan, side: int | None = None) -> Shape:
     """What one kernel launch covers: whole tiles, or squares of the side that the user chose."""
     unit = _smallest(plan, side or tile_side(plan))
     return unit if side else grow(unit, plan.frame.shape, _plane(plan), CHUNK_PIXELS)
@@ -59,7 +59,7 @@ def chunk_shape(plan: Plan, side: int | None = None) -> Shape:
 
 def _stored_length(plan: Plan, dim: str) -> int:
     """The longest extent along a dimension that any input compresses as one."""
-    return max((field.storage_unit.get(dim, 1) for field in plan.fields.values()), default=1)
+    return max((field.tile_shape.get(dim, 1) for field in plan.fields.values()), default=1)
 
 
 def _plane(plan: Plan) -> list[int]:

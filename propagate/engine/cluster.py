@@ -164,7 +164,7 @@ def _count_threads(client: distributed.Client) -> int:
 
 
 def _lost(error: BaseException) -> PropagateError:
-    reason = str(error).partition("\n")[0] or type(error).__name__
+    reason = str(error).partition("\n")[0].rstrip(": ") or type(error).__name__
     return PropagateError(
         f"lost the connection to the Dask scheduler ({reason}). Run again once it is back."
     )

@@ -32,7 +32,7 @@ class Product(NamedTuple):
     long_name: str
     units: str | None = None
     warnings: Mapping[str, str] = {}
-    """By case. Each has {} for the number of pixels."""
+    """The warning for each case that the formula counts, with {} for the number of pixels."""
     is_fraction: bool = False
     """Whether it should lie between 0 and 1."""
     error_floor: float = 0.0

@@ -45,8 +45,9 @@ def run(
         plan.for_tasks(),
         tuple(destination.delivery for destination in destinations),
         "off" if why_unverified else verify,
-        part=chunk if side else chunks.part_shape(plan),
-        launch=chunks.part_shape(plan, side),
+        # An encoder needs whole tiles. The user's side may cut those, and its chunk never does.
+        part=chunk if side else chunks.launch_shape(plan),
+        launch=chunks.launch_shape(plan, side),
         read_saved=read_saved,
     )
     summaries = [Summary() for _ in plan.products]

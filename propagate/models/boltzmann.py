@@ -23,19 +23,19 @@ from propagate.errors import PropagateError
 from propagate.models.declaration import Dimension, Help, Operand, declares_model
 from propagate.models.setup import Layering, Options, Setup, Units
 from propagate.numerics.functions import exp, where
-from propagate.numerics.values import Value, product
+from propagate.numerics.values import Value, multiply_all
 
 if TYPE_CHECKING:
     from propagate.numerics.layers import Layers
 
 
 class Conversions(NamedTuple):
-    """From the units in which the operands were given."""
+    """What takes the energy and the temperatures from their own units to kelvin."""
 
     energy_to_kelvin: float
     """The factor that makes E/k [K] of the energy; 1 if β is given."""
     offsets_to_kelvin: Mapping[str, float]
-    """For each temperature that is given."""
+    """What to add to each temperature operand, by its name. Empty if β is given."""
 
 
 def _exponent(conversions: Conversions, values: Values) -> Value:
@@ -44,7 +44,9 @@ def _exponent(conversions: Conversions, values: Values) -> Value:
     beta = inverse_temperature(kelvin["temperature"]) if kelvin else values["beta"]
     if "reference_temperature" in kelvin:
         beta = beta - inverse_temperature(kelvin["reference_temperature"])
-    return product(-conversions.energy_to_kelvin, beta, values["energy"], values.get("factor", 1.0))
+    return multiply_all(
+        -conversions.energy_to_kelvin, beta, values["energy"], values.get("factor", 1.0)
+    )
 
 
 def inverse_temperature(kelvin: Value) -> Value:

@@ -1,5 +1,6 @@
 """The built-in models, by name."""
 
+from propagate.errors import unknown
 from propagate.models.boltzmann import boltzmann
 from propagate.models.column import column
 from propagate.models.declaration import Model, model_of
@@ -11,4 +12,10 @@ _DECLARATIONS = (transmittance, attenuate, correct, boltzmann, column, scaled_pr
 
 MODELS: dict[str, Model] = {model.name: model for model in map(model_of, _DECLARATIONS)}
 COMMANDS = {name: model for name, model in MODELS.items() if model.example}
-"""Those that commands and job files offer."""
+"""Those that commands and job files offer: all that are declared with an example."""
+
+
+def command_named(name: str) -> Model:
+    if name not in COMMANDS:
+        raise unknown("model", name, [*COMMANDS, "calc"])
+    return COMMANDS[name]

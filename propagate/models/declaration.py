@@ -55,7 +55,7 @@ class Parameter(NamedTuple):
             if str(value) not in by_text:
                 raise unknown(self.name, value, by_text)
             return by_text[str(value)]
-        is_bool = type(value).__name__ == "bool"  # NumPy's has the same name
+        is_bool = isinstance(value, bool) or getattr(value, "dtype", None) == "bool"
         if self.kind == "flag" and is_bool:
             return bool(value)
         if self.kind == "number" and isinstance(value, numbers.Real) and not is_bool:
@@ -106,7 +106,7 @@ def declares_model(
     """For a function with no body, whose name, signature and docstring are those of a model."""
 
     def declare(function: Declaration) -> Declaration:
-        parameters = inspect.signature(function).parameters.values()
+        parameters = inspect.signature(function, eval_str=True).parameters.values()
         declared = tuple(_parameter(one) for one in parameters if one.name != "backend")
         doc = inspect.getdoc(function) or ""
         function.__dict__["model"] = Model(function.__name__, declared, set_up, doc, example)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import itertools
-import math
 import unicodedata
 import warnings
 from collections.abc import Mapping
@@ -15,6 +14,7 @@ import numpy as np
 
 from propagate.errors import PropagateError, unknown
 from propagate.numerics.functions import (
+    CONSTANTS,
     FUNCTIONS,
     Function,
     logical_and,
@@ -36,7 +36,6 @@ _OPERATORS: dict[type, str] = {
 _AS_WRITTEN = {(row.written, row.arity): row for row in FUNCTIONS.values()}
 _BY_NAME = {text: row for (text, _), row in _AS_WRITTEN.items() if text and text.isidentifier()}
 _LOGIC = (logical_and, logical_or, logical_not)
-_CONSTANTS = {"pi": math.pi, "e": math.e, "inf": math.inf, "nan": math.nan}
 _HINTS: dict[type, str] = {
     ast.BitXor: " A power is written **.",
     ast.IfExp: " Use where(condition, a, b).",
@@ -92,8 +91,8 @@ class Expression:
             case ast.Constant(int() | float() as value) if _is_number(value):
                 return float(value)
             case ast.Name(name):
-                if name not in self.names and name not in _CONSTANTS:
-                    problem = unknown("name", name, [*self.names, *_CONSTANTS])
+                if name not in self.names and name not in CONSTANTS:
+                    problem = unknown("name", name, [*self.names, *CONSTANTS])
                     raise PropagateError(f"{problem} Give it a value, as in {name}=FILE.")
                 used.add(name)
                 return name
@@ -133,7 +132,7 @@ class Expression:
         return ast.get_source_segment(self.text, node)
 
     def __call__(self, /, **operands: Value) -> Value:
-        values = _CONSTANTS | {key: operands[name] for key, name in self.names.items()}
+        values = CONSTANTS | {key: operands[name] for key, name in self.names.items()}
         return _as_number(self._root, values)
 
 

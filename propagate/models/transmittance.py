@@ -22,7 +22,7 @@ from propagate.errors import PropagateError
 from propagate.models.declaration import Help, Operand, declares_model
 from propagate.models.setup import Options, Setup, Units
 from propagate.numerics.functions import cos, exp, expm1, radians, sin, where
-from propagate.numerics.values import Condition, Value, product, with_slope
+from propagate.numerics.values import Condition, Value, multiply_all, with_slope
 from propagate.units import DB_PER_NEPER, Stated
 
 
@@ -45,9 +45,9 @@ class Beam(NamedTuple):
         """τ [1] from the factors of the vertical depth. With θᵣ, κ·ℓ·(1/cos θ + 1/cos θᵣ)."""
         air_mass = secant(values["angle"], self.angle_unit) if self.angle_unit else 1.0
         if self.return_angle_unit is None:
-            return product(self.unit_factor, *kappa_and_path, self.passes, air_mass)
+            return multiply_all(self.unit_factor, *kappa_and_path, self.passes, air_mass)
         air_mass_back = secant(values["return_angle"], self.return_angle_unit)
-        return product(self.unit_factor, *kappa_and_path, air_mass + air_mass_back)
+        return multiply_all(self.unit_factor, *kappa_and_path, air_mass + air_mass_back)
 
     def cases(self, values: Values) -> dict[str, Condition]:
         return {f"negative_{name}": values[name] < 0 for name in self.terms}

@@ -5,6 +5,7 @@ derivative (`dual.py`); a test holds every row to that. The rows are callable, a
 then, so that a model can be written with them and still be declared quickly.
 """
 
+import math
 from typing import NamedTuple
 
 from propagate.numerics.values import Condition, Value
@@ -15,7 +16,7 @@ LARGEST_ANGLE = 2.0**20
 
 class Function(NamedTuple):
     name: str
-    """NumPy's."""
+    """As NumPy calls it."""
     arity: int
     written: str | None
     """Its name or its operator in a formula that is text; None if only Python can call it."""
@@ -36,7 +37,7 @@ class Function(NamedTuple):
 
 
 FUNCTIONS: dict[str, Function] = {}
-"""By NumPy's name."""
+"""Every row, under the name that NumPy has for its function."""
 
 
 def _row(
@@ -89,9 +90,14 @@ radians = _row("radians", 1, "radians", aliases=("deg2rad",))
 BY_ANY_NAME = {name: row for row in FUNCTIONS.values() for name in (row.name, *row.aliases)}
 
 
-def summary() -> str:
+CONSTANTS = {"pi": math.pi, "e": math.e, "inf": math.inf, "nan": math.nan}
+"""The names that a formula in text knows without being given them."""
+
+
+def summary(with_constants: bool = False) -> str:
     """For help and errors: the operators, and then the functions by name."""
     written = dict.fromkeys(row.written for row in FUNCTIONS.values() if row.written)
     operators = " ".join(text for text in written if not text.isidentifier())
     *names, last = (text for text in written if text.isidentifier())
-    return f"{operators}, {', '.join(names)} and {last}"
+    text = f"{operators}, {', '.join(names)} and {last}"
+    return f"{text}, and the constants {', '.join(CONSTANTS)}" if with_constants else text

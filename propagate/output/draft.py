@@ -43,12 +43,15 @@ class Draft:
                 with open(os.path.join(folder, name), "rb+") as file:
                     os.fsync(file.fileno())
 
+    def own_sidecars(self) -> dict[str, str]:
+        """The files that the format has put beside the draft, and the place of each."""
+        new, folder = os.path.dirname(self.path), os.path.dirname(self.destination)
+        names = [name for name in os.listdir(new) if name != os.path.basename(self.path)]
+        return {os.path.join(new, name): os.path.join(folder, name) for name in names}
+
     def publish(self, overwrite: bool) -> None:
         """Replace the destination, and drop the sidecars that describe an earlier file."""
-        new, folder = os.path.dirname(self.path), os.path.dirname(self.destination)
-        own_sidecars = [name for name in os.listdir(new) if name != os.path.basename(self.path)]
-        arrivals = [(os.path.join(new, name), os.path.join(folder, name)) for name in own_sidecars]
-        arrivals.append((self.path, self.destination))
+        arrivals = [*self.own_sidecars().items(), (self.path, self.destination)]
         stale = stale_sidecars(self.destination)
         replaced = [place for _, place in arrivals if os.path.lexists(place) and place not in stale]
         if replaced and not overwrite:

@@ -18,7 +18,7 @@ def require_side_file_replaceable(
     if _is_stream(path):
         return
     require_writable(path)
-    if os.path.exists(path) and not (overwrite or _is_report(path)):
+    if os.path.exists(path) and not (overwrite or is_report(path)):
         fix = (
             "Add `overwrite=True` to replace it" if has_overwrite_option else "Choose another name"
         )
@@ -51,7 +51,7 @@ def _is_stream(path: str) -> bool:
     )
 
 
-def _is_report(path: str) -> bool:
+def is_report(path: str) -> bool:
     try:
         with open(path, "rb") as file:
             start = file.read(1)

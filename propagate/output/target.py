@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 
 from propagate.engine.formula import Product
 from propagate.errors import PropagateError, unknown
-from propagate.output.draft import require_writable
 from propagate.output.formats import DTYPES, STORES, format_of
 from propagate.paths import PathLike, display_name, is_local, locate
 from propagate.raster.codes import Range
@@ -79,7 +78,7 @@ class Target:
         return Packing(self.dtype, float(low), float(high))
 
     def settings(self, product: Product) -> dict[str, object]:
-        """For the recipe."""
+        """The format, type, range and creation options, as a recipe records them."""
         packing = self.packing(product)
         span = [packing.low, packing.high] if packing else None
         return {
@@ -90,7 +89,7 @@ class Target:
         }
 
     def require_replaceable(self) -> None:
-        """Whatever is at the path may go, and the folder can be written."""
+        """Whatever is at the path may go."""
         if os.path.isdir(self.path) and not (self.format == "Zarr" and is_zarr(self.path)):
             raise PropagateError(
                 f"{self.name} is a folder, and no Zarr store. Choose another name."
@@ -101,7 +100,6 @@ class Target:
             raise PropagateError(f"{self.name} is not a regular file, and cannot be replaced.")
         if os.path.lexists(self.path) and not self.overwrite:
             raise PropagateError(f"{self.name} exists. Add `overwrite=True` to replace it.")
-        require_writable(self.path)
 
 
 def _creation_options(given: CreationOptions) -> dict[str, str]:

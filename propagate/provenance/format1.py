@@ -41,7 +41,7 @@ def _listed_files(path: str) -> list[str]:
 def _fingerprint(paths: list[str]) -> str | None:
     if not paths:
         return None
-    files = [file for path in paths for file in files_under(path)]
+    files = [file for path in paths for file in files_under(path, follow_links=False)]
     states = [os.stat(file) for file in files]
     size = sum(state.st_size for state in states)
     if size > 2**30:

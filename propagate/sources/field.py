@@ -59,7 +59,7 @@ class Field:
     """One for all, or one per entry of the dimension `band`."""
     units: str | None = None
     long_name: str | None = None
-    storage_unit: Mapping[str, int] = field(default_factory=dict)
+    tile_shape: Mapping[str, int] = field(default_factory=dict)
     """The extent, by dimension, of what the file compresses as one: a tile, strip or chunk."""
     chunks: tuple[tuple[int, ...], ...] | None = None
     """The Dask chunks that the user chose."""
@@ -93,8 +93,8 @@ class Field:
     def with_frame(self, frame: Frame) -> Field:
         """Under other labels. The dimensions correspond by position."""
         names = dict(zip(self.frame.dims, frame.dims, strict=True))
-        unit = {names[dim]: size for dim, size in self.storage_unit.items() if dim in names}
-        return replace(self, frame=frame, storage_unit=unit)
+        unit = {names[dim]: size for dim, size in self.tile_shape.items() if dim in names}
+        return replace(self, frame=frame, tile_shape=unit)
 
     def identities(self) -> list[Identity]:
         """Of the files that this field reads. An array has none."""

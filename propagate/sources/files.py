@@ -35,9 +35,14 @@ def open_file(spec: FileSpec, direct: bool = True) -> Field:
     return open_gdal(spec, direct)
 
 
+def open_for_grid(spec: FileSpec) -> Field:
+    """For its grid or its files, whatever may be wrong with its values."""
+    return open_file(replace(spec, scale=1.0, offset=0.0, nodata=(None,), valid=(0, 1), units="1"))
+
+
 def open_grid(spec: FileSpec) -> tuple[Grid, list[Identity]]:
-    """A file's grid, whatever may be wrong with its values, and what it was read from."""
-    field = open_file(replace(spec, scale=1.0, offset=0.0, nodata=(None,), valid=(0, 1), units="1"))
+    """A file's grid, and what it was read from."""
+    field = open_for_grid(spec)
     if field.frame.grid is None:
         raise PropagateError(f"{spec.name} has no regular grid to put other rasters on.")
     return field.frame.grid, field.identities()

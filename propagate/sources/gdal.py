@@ -145,7 +145,7 @@ def _field(
         encodings=encodings,
         units=units,
         long_name=declared[0].tags.get("long_name"),
-        storage_unit={"band": len(bands) if interleaved else 1, "y": rows, "x": columns},
+        tile_shape={"band": len(bands) if interleaved else 1, "y": rows, "x": columns},
         origin=Origin(spec, Identity(spec.path, files, encodings, units, grid, labels)),
         notes=tuple(notes),
         warnings=tuple(dict.fromkeys(text for one in decodings for text in one.warnings)),

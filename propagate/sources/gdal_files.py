@@ -2,6 +2,7 @@
 
 import os
 import re
+from xml.etree import ElementTree
 
 import rasterio
 from rasterio.io import DatasetReader
@@ -11,7 +12,7 @@ from propagate.sources import sidecars
 from propagate.sources.gdal_errors import GDAL_ERRORS
 from propagate.sources.identity import Files
 
-_HIDE_THEIR_SOURCES = {"GTI", "STACIT", "STACTA", "WMS", "WMTS", "WCS", "OGCAPI", "HTTP"}
+_HIDE_THEIR_SOURCES = {"GTI", "STACIT", "STACTA", "WMS", "WMTS", "WCS", "OGCAPI", "HTTP", "MRF"}
 """Drivers that list a file which only describes where the pixels are."""
 
 _REMOTE = re.compile(r"/vsi(?!zip|gzip|tar|7z|rar|subfile)|(?<!vrt)://")
@@ -35,9 +36,10 @@ class _Search:
     def add_dataset(self, dataset: DatasetReader, names: list[str]) -> None:
         if dataset.driver in _HIDE_THEIR_SOURCES or _REMOTE.search(dataset.name):
             self.is_complete = False
-        for name in names:
+        has_sources = dataset.driver in ("VRT", "DERIVED")
+        for name in (*names, *_mask_sources(dataset)):
             self._add_name(name)
-            if dataset.driver == "VRT" and name != dataset.name:
+            if has_sources and name != dataset.name:
                 self._add_source(name)
 
     def _add_name(self, name: str) -> None:
@@ -65,6 +67,20 @@ class _Search:
         except GDAL_ERRORS:
             # Raw bytes are a source that opens only through the VRT, and has no other files.
             self.is_complete &= is_local(name)
+
+
+def _mask_sources(dataset: DatasetReader) -> list[str]:
+    """What the mask bands of a VRT read, which GDAL leaves out of its list of files."""
+    text = dataset.tags(ns="xml:VRT").get("xml:VRT", "") if dataset.driver == "VRT" else ""
+    if "<MaskBand" not in text:
+        return []
+    names = []
+    for source in ElementTree.fromstring(text).iterfind(".//MaskBand//SourceFilename"):
+        name = source.text or ""
+        if source.get("relativeToVRT") == "1" and is_local(name):
+            name = os.path.join(os.path.dirname(os.path.realpath(dataset.name)), name)
+        names.append(name)
+    return names
 
 
 def _files_named_in(name: str) -> list[str]:

@@ -68,7 +68,7 @@ class Files:
         if now == self.states:
             return
         path = next(p for p in (*self.states, *now) if now.get(p) != self.states.get(p))
-        if not (os.path.exists(path) or sidecars.is_pam(path)):
+        if not now:  # as opposed to a chunk or a sidecar that has been deleted
             raise PropagateError(
                 f"cannot see {path} from {socket.gethostname()}, though it was there when it was "
                 "opened. On a cluster, every worker needs the inputs at the same path."
@@ -111,7 +111,12 @@ class Files:
         if size > CHECKSUM_BUDGET:
             microseconds = [state.modified // 1000 for state in files.values()]
             return f"{size}:mtime:{digest([layout, microseconds])}"
-        return f"{size}:crc32:{digest([layout, content_crc(files)])}"
+        with self.watched():
+            return f"{size}:crc32:{digest([layout, content_crc(files)])}"
+
+    def subfolders(self) -> set[str]:
+        """Those of a store that hold its files. A link may put them outside the store."""
+        return {os.path.dirname(path) for path in self.states if self._name_in_folder(path)}
 
     def _name_in_folder(self, path: str) -> str:
         folder = next((folder for folder in self._folders if path.startswith(folder)), None)
@@ -137,7 +142,9 @@ class Identity:
 
     @property
     def paths(self) -> tuple[str, ...]:
-        return (self.path, *self.files.paths)
+        """All that no output may replace, also the sidecars that `files` leaves out."""
+        own_sidecars = self.path + sidecars.PAM, self.path + sidecars.OVERVIEWS
+        return (self.path, *own_sidecars, *self.files.paths, *self.files.subfolders())
 
     def includes(self, path: str) -> bool:
         """Whether writing to this path would destroy a part of the input."""
@@ -185,12 +192,18 @@ def content_crc(paths: Iterable[str]) -> int:
     return checksum
 
 
-def files_under(path: str) -> Iterator[str]:
+def files_under(path: str, follow_links: bool = True) -> Iterator[str]:
     """A file itself, or all that a folder holds, in a fixed order."""
     if not os.path.isdir(path):
         yield path
-    for folder, subfolders, names in os.walk(path):
-        subfolders.sort()
+    visited = set()
+    for folder, subfolders, names in os.walk(path, followlinks=follow_links):
+        visited.add(os.path.realpath(folder))
+        subfolders[:] = sorted(
+            name
+            for name in subfolders
+            if os.path.realpath(os.path.join(folder, name)) not in visited
+        )
         yield from (os.path.join(folder, name) for name in sorted(names))
 
 

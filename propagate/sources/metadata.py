@@ -253,8 +253,11 @@ class _TagReader:
         codes = np.ravel(sample()).view(self.dtype)
         for low, high in masked:
             codes = codes[(codes < low) | (codes > high)]
-        kept = [((codes >= low) & (codes <= high)).any() for low, high in (span, physical)]
-        return bool(kept[1] and not kept[0])
+
+        def keeps_a_pixel(ends: Range) -> bool:
+            return bool(((codes >= ends[0]) & (codes <= ends[1])).any())
+
+        return keeps_a_pixel(physical) and not keeps_a_pixel(span)
 
     def recoded(self, code: float, value: float) -> tuple[float, float]:
         exact = codes_within((code, code), self.dtype)

@@ -23,7 +23,8 @@ def is_tiff(path: str) -> bool:
 def beside_tiff(path: str) -> list[str]:
     """A TIFF's masks, overviews and world files, found without the cost of opening it."""
     stem = os.path.splitext(path)[0]
-    names = [path + MASK, path + OVERVIEWS, *(stem + suffix for suffix in _WORLD_FILES)]
+    parts = [(path, MASK), (path, OVERVIEWS), *((stem, suffix) for suffix in _WORLD_FILES)]
+    names = [start + spelt for start, suffix in parts for spelt in (suffix, suffix.upper())]
     return [name for name in names if os.path.exists(name)]
 
 

@@ -112,7 +112,7 @@ def open_store(spec: FileSpec) -> Field:
         encodings=encodings,
         units=units,
         long_name=array.attrs.get("long_name"),
-        storage_unit=array.encoding.get("preferred_chunks", {}),
+        tile_shape=array.encoding.get("preferred_chunks", {}),
         origin=Origin(spec, Identity(spec.path, files, encodings, units, frame.grid)),
         notes=(f"variable {array.name}", *found.notes),
         warnings=(*found.warnings, *remarks),

@@ -40,7 +40,7 @@ class _Layout:
     predictor: int
     offsets: Array
     counts: Array
-    """Both by plane, tile row and tile column."""
+    """Like the offsets, in bytes, and indexed by plane, row of tiles and column of tiles."""
 
     @property
     def tile_bytes(self) -> int:
@@ -131,7 +131,7 @@ def read(path: str, token: str, bands: Sequence[int], rows: slice, columns: slic
 def _inflated(file: BinaryIO, layout: _Layout, index: tuple[int, int, int]) -> bytes:
     """The rows of one tile that lie within the image."""
     plane, row, column = index
-    where = f"block {column}, {row} of band {plane + 1}"
+    where = f"tile {column}, {row} of band {plane + 1}"
     file.seek(int(layout.offsets[index]))
     stored = file.read(min(int(layout.counts[index]), 2 * _LARGEST_TILE))
     if layout.deflated:

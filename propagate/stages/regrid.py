@@ -71,7 +71,7 @@ def regrid(field: Field, target: Grid, resampling: str) -> Field:
         dtype=np.dtype(np.float64),
         source=source,
         encodings=(Encoding(),),
-        storage_unit=dict.fromkeys(frame.spatial, _TILE),
+        tile_shape=dict.fromkeys(frame.spatial, _TILE),
         origin=origin,
         notes=(f"resampled ({resampling}) from {field.dtype.name}", *field.notes),
     )

@@ -60,8 +60,15 @@ def connected(
             f"cannot reach a Dask scheduler at {address}: {error}. "
             "Give the address that `dask scheduler` prints, or its scheduler file."
         ) from None
-    with client:
-        yield client
+    # A client whose scheduler has died logs tracebacks, beside the error that says the same.
+    logger = logging.getLogger("distributed.client")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        with client:
+            yield client
+    finally:
+        logger.setLevel(level)
 
 
 def _address(scheduler: str, seconds: float) -> str:

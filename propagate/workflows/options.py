@@ -1,7 +1,9 @@
 """The options of a run, declared once for Python, the commands and job files.
 
-An option's name is a keyword of `propagate.save`, a job file's key, and with dashes a command's
-option. Nothing here imports NumPy, so that `--help` is quick.
+Every model's command has them all, with dashes. Job files have those marked `in_job_files`, and
+`propagate.save` those that are about the output and not about the operands.
+
+Nothing here imports NumPy, so that `--help` is quick.
 """
 
 from collections.abc import Iterable, Mapping
@@ -19,13 +21,13 @@ if TYPE_CHECKING:
 
     from propagate.engine.executors import Execution
 
-OptionKind = Literal["text", "flag", "count", "choice", "range", "settings", "operands"]
+RunOptionKind = Literal["text", "flag", "count", "choice", "range", "settings", "operands"]
 """`settings` are NAME=VALUE, and `operands` are NAME=OPERAND; a command repeats either."""
 
 
-class Option(NamedTuple):
+class RunOption(NamedTuple):
     help: str
-    kind: OptionKind = "text"
+    kind: RunOptionKind = "text"
     metavar: str | None = None
     short: str | None = None
     choices: tuple[str, ...] = ()
@@ -35,21 +37,21 @@ class Option(NamedTuple):
 @dataclass(frozen=True, repr=False, eq=False)
 class RunOptions:
     output: Annotated[
-        PathLike, Option("A .tif, .nc or .zarr.", metavar="FILE", short="-o", in_job_files=False)
+        PathLike, RunOption("A .tif, .nc or .zarr.", metavar="FILE", short="-o", in_job_files=False)
     ]
     overwrite: Annotated[
-        bool, Option("Replace an existing output.", "flag", in_job_files=False)
+        bool, RunOption("Replace an existing output.", "flag", in_job_files=False)
     ] = False
     format: Annotated[
-        str | None, Option("GTiff, COG or another GDAL driver.", metavar="DRIVER", short="-f")
+        str | None, RunOption("GTiff, COG or another GDAL driver.", metavar="DRIVER", short="-f")
     ] = None
     co: Annotated[
         Mapping[str, object] | Iterable[str] | None,
-        Option("GDAL's creation options.", "settings", "NAME=VALUE"),
+        RunOption("GDAL's creation options.", "settings", "NAME=VALUE"),
     ] = None
     dtype: Annotated[
         "npt.DTypeLike",
-        Option(
+        RunOption(
             "float64 uses the reference back end. Integers are packed.",
             "choice",
             short="-t",
@@ -58,39 +60,40 @@ class RunOptions:
     ] = "float32"
     output_range: Annotated[
         tuple[float, float] | str | None,
-        Option("What a packed output spans; 0:1 for a transmittance.", "range", "LO:HI"),
+        RunOption("What a packed output spans; 0:1 for a transmittance.", "range", "LO:HI"),
     ] = None
-    like: Annotated[str | None, Option("Put every input on this file's grid.", metavar="FILE")] = (
-        None
-    )
+    like: Annotated[
+        str | None, RunOption("Put every input on this file's grid.", metavar="FILE")
+    ] = None
     resampling: Annotated[
         str | None,
-        Option("How: nearest (default), bilinear, cubic, average, ...", metavar="METHOD"),
+        RunOption("How: nearest (default), bilinear, cubic, average, ...", metavar="METHOD"),
     ] = None
     sigma: Annotated[
         Mapping[str, object] | None,
-        Option("An operand's standard deviation, such as path=2m.", "operands", "NAME=OPERAND"),
+        RunOption("An operand's standard deviation, such as path=2m.", "operands", "NAME=OPERAND"),
     ] = None
     sigma_output: Annotated[
-        str | None, Option("Where the result's standard deviation goes.", metavar="FILE")
+        str | None, RunOption("Where the result's standard deviation goes.", metavar="FILE")
     ] = None
     verify: Annotated[
         VerifyMode,
-        Option(
+        RunOption(
             "Check some rows of every chunk against float64, all pixels, or none.",
             "choice",
             choices=VERIFY_MODES,
         ),
     ] = "sample"
-    backend: Annotated[Backend, Option("Where the kernel runs.", "choice", choices=BACKENDS)] = (
+    backend: Annotated[Backend, RunOption("Where the kernel runs.", "choice", choices=BACKENDS)] = (
         "auto"
     )
     chunks: Annotated[
-        int | None, Option("The side of a chunk in pixels. The default suits the files.", "count")
+        int | None,
+        RunOption("The side of a chunk in pixels. The default suits the files.", "count"),
     ] = None
     num_threads: Annotated[
         int | None,
-        Option(
+        RunOption(
             "Threads. By default, the cores that may be used.",
             "count",
             short="-j",
@@ -98,10 +101,10 @@ class RunOptions:
         ),
     ] = None
     report: Annotated[
-        PathLike | None, Option("Write the report as JSON.", metavar="FILE", in_job_files=False)
+        PathLike | None, RunOption("Write the report as JSON.", metavar="FILE", in_job_files=False)
     ] = None
     quicklook: Annotated[
-        PathLike | None, Option("Draw the result, with its histogram.", metavar="FILE.png")
+        PathLike | None, RunOption("Draw the result, with its histogram.", metavar="FILE.png")
     ] = None
 
     def __post_init__(self) -> None:
@@ -123,7 +126,7 @@ class RunOptions:
         return Execution(self.num_threads, client, self.chunks, progress)
 
 
-OPTIONS: dict[str, Option] = {
+RUN_OPTIONS: dict[str, RunOption] = {
     name: declared.__metadata__[0] for name, declared in RunOptions.__annotations__.items()
 }
 

@@ -65,19 +65,3 @@ class Request:
                 if isinstance(operand, FileSpec):
                     paths.append(os.path.realpath(operand.path))
         return paths
-
-
-def require_operand(text: str, base: str) -> None:
-    """Raise if this is not the way to write an operand. Its file need not exist."""
-    parse_operand(text, base)
-
-
-def files_behind(path: str) -> list[str]:
-    """The sources of a VRT at any depth, with links resolved. Any other file has none."""
-    if not (path.lower().endswith(".vrt") and os.path.isfile(path)):
-        return []
-    try:
-        _, (identity,) = open_grid(FileSpec(path))
-    except PropagateError:  # the run itself will say so
-        return []
-    return [os.path.realpath(file) for file in identity.files.paths]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
@@ -16,7 +16,7 @@ from propagate.engine.plan import Plan
 from propagate.engine.run import run
 from propagate.errors import PropagateError, VerificationError
 from propagate.output import quicklook
-from propagate.output.draft import stale_sidecars, writing
+from propagate.output.draft import require_writable, stale_sidecars, writing
 from propagate.output.side_files import (
     require_apart,
     require_side_file_replaceable,
@@ -56,10 +56,8 @@ class Places:
             # The range that suits the result would not suit its error, so that is never packed.
             dtype = "float64" if targets[0].dtype == "float64" else "float32"
             targets.append(target(options.sigma_output, dtype, None))
-        report, picture = (
-            locate(os.fspath(path), base) if path else None
-            for path in (options.report, options.quicklook)
-        )
+        report = None if options.report is None else locate(os.fspath(options.report), base)
+        picture = locate(os.fspath(options.quicklook), base) if options.quicklook else None
         return cls(tuple(targets), report, picture, options.overwrite)
 
     @property
@@ -92,18 +90,18 @@ class Save:
             for product, target in zip(self.plan.products, self.places.targets, strict=True)
         ]
 
-    def require_sound(self) -> None:
-        """No input is at risk, and the formats can hold the result. No folder need exist yet."""
+    def check(self) -> None:
+        """Find all that stands in the way, without writing anything."""
+        self._require_sound()
+        self._require_room()
+
+    def _require_sound(self) -> None:
+        """No input is at risk, and the formats can hold the result."""
         targets = self.places.targets
         if len({os.path.realpath(target.path) for target in targets}) < len(targets):
             raise PropagateError(f"{targets[0].name} is named for two outputs.")
         for target in targets:
-            for path in (target.path, *stale_sidecars(target.path)):
-                if any(identity.includes(path) for identity in self.inputs):
-                    raise PropagateError(
-                        f"{display_name(path)} is also an input, and writing {target.name} would "
-                        "destroy it. Choose another name for the output."
-                    )
+            self._require_no_input_among([target.path, *stale_sidecars(target.path)], target)
         taken = [path for identity in self.inputs for path in identity.paths]
         taken += [target.path for target in targets]
         for path in self.places.side_files:
@@ -114,22 +112,35 @@ class Save:
         for target, variable in zip(targets, self.variables, strict=True):
             require_storable(target, variable)
 
-    def require_room(self) -> None:
-        """Each file can be written, and whatever is in its place may be replaced."""
+    def _require_no_input_among(self, paths: Iterable[str], target: Target) -> None:
+        for path in paths:
+            if any(identity.includes(path) for identity in self.inputs):
+                raise PropagateError(
+                    f"{display_name(path)} is also an input, and writing {target.name} would "
+                    "destroy it. Choose another name for the output."
+                )
+
+    def _require_room(self) -> None:
+        """Whatever is in each file's place may be replaced, and its folder can be written."""
         for target in self.places.targets:
             target.require_replaceable()
-        for path in self.places.side_files:
+            if self._has_folder(target.path):
+                require_writable(target.path)
+        for path in filter(self._has_folder, self.places.side_files):
             require_side_file_replaceable(path, self.places.overwrite_side_files)
+
+    def _has_folder(self, path: str) -> bool:
+        """False only where a job has yet to make it."""
+        return self.job is None or os.path.exists(os.path.dirname(path))
 
     def run(self, execution: Execution) -> Report:
         """Raises `VerificationError`, and publishes no result, if any product fails its check."""
         started = time.perf_counter()
-        self.require_sound()
+        self.check()
         if self.job is not None:
             for path in self.places.paths:
                 with writing(path):
                     os.makedirs(os.path.dirname(path), exist_ok=True)
-        self.require_room()
         try:
             reports = self._write(execution)
         except VerificationError as error:
@@ -160,6 +171,7 @@ class Save:
                     raise VerificationError(report)
             for output, report, recipe in zip(outputs, reports, recipes, strict=True):
                 output.finish(tags_for(report, recipe))
+                self._require_no_input_among(output.draft.own_sidecars().values(), output.target)
             for output in outputs:
                 output.publish()
         return reports
@@ -170,8 +182,7 @@ class Save:
 
     def dry_run(self, chunk_side: int | None) -> list[tuple[str, str]]:
         """Check as `run` does, and say what it would do, as rows of a name and a text."""
-        self.require_sound()
-        self.require_room()
+        self.check()
         plan, chunk = self.plan, chunks.chunk_shape(self.plan, chunk_side)
         size = " × ".join(f"{dim} {length:,}" for dim, length in plan.result.sizes.items())
         return [

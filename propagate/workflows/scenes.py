@@ -12,11 +12,6 @@ from propagate.engine.plan import ArrayChunks
 from propagate.engine.progress import progress_bar
 from propagate.errors import PropagateError, VerificationError, redact
 from propagate.output.draft import clear_leftovers
-from propagate.output.side_files import (
-    require_apart,
-    require_side_file_replaceable,
-    write_side_file,
-)
 from propagate.report import Report, Verification
 from propagate.sources.gdal_settings import Settings, configured, current_settings
 from propagate.workflows.options import require_count
@@ -109,16 +104,9 @@ class _SceneTask:
             return SceneOutcome("skipped", verification=verification)
         save = replacing_own_files(save, self.job, self.overwrite)
         if self.dry_run:
-            save.require_sound()
+            save.check()
             replaces = any(target.overwrite for target in save.places.targets)
             return SceneOutcome("pending", "replaces its output" if replaces else "")
         execution = replace(self.execution or Execution(threads=1), chunks=request.options.chunks)
         report = save.run(execution)
         return SceneOutcome("done", verification=report.verification, report=report)
-
-
-def reserve_report(path: str, job_files: Sequence[str], overwrite: bool) -> Callable[[str], None]:
-    """Make sure that a batch's report can go there, and give the function that writes it."""
-    require_apart(path, job_files)
-    require_side_file_replaceable(path, overwrite)
-    return lambda text: write_side_file(path, text.encode())

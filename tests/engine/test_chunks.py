@@ -49,7 +49,7 @@ def test_chunks_are_whole_tiles_and_whole_blocks_of_the_input(size, profile, exp
     ).close()
     plan = make_plan(propagate.transmittance.model, {"kappa": 1, "path": "a.tif"})
     assert chunks.chunk_shape(plan) == expected
-    assert math.prod(chunks.part_shape(plan)) <= chunks.CHUNK_PIXELS
+    assert math.prod(chunks.launch_shape(plan)) <= chunks.CHUNK_PIXELS
 
 
 def test_rows_and_columns_need_not_come_last():

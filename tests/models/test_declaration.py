@@ -5,7 +5,15 @@ import pytest
 
 import propagate
 from propagate.models.catalog import MODELS
-from propagate.models.declaration import Dimension, Help, Operand, declares_model, model_of
+from propagate.models.declaration import (
+    Dimension,
+    Help,
+    Operand,
+    Parameter,
+    declares_model,
+    model_of,
+)
+from propagate_cli.models import command_for
 
 
 def declared(annotation):
@@ -48,3 +56,19 @@ def test_a_model_is_an_ordinary_function_with_its_parameters_described(name):
     assert all(parameter.help in function.__doc__ for parameter in MODELS[name].parameters)
     with pytest.raises(TypeError, match=rf"{name}\(\)"):
         function(no_such_keyword=1)
+
+
+def test_an_annotation_in_quotes_is_understood():
+    assert declared('Annotated[bool, Help("Text.")]').kind == "flag"
+
+
+def test_a_flag_that_is_on_by_default_can_be_turned_off():
+    model = MODELS["column"]._replace(parameters=(Parameter("smooth", "", "flag", True),))
+    parse = command_for(model).make_context
+    assert parse("column", ["-o", "o.tif"]).params["smooth"] is True
+    assert parse("column", ["-o", "o.tif", "--no-smooth"]).params["smooth"] is False
+
+
+def test_no_model_may_shadow_an_option_of_the_run():
+    with pytest.raises(TypeError, match="--sigma"):
+        command_for(MODELS["column"]._replace(parameters=(Parameter("sigma"),)))

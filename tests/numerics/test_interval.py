@@ -162,3 +162,72 @@ def test_along_an_axis_the_ends_are_folded_and_nothing_is_added(fold):
     np.testing.assert_array_equal(bounds.low, folded(low))
     np.testing.assert_array_equal(bounds.high, folded(low + 1e-3))
     np.testing.assert_array_equal(bounds.maybe_nan, np.isnan(folded(np.where(doubtful, np.nan, 0))))
+
+
+def any_points(name, random):
+    """From the smallest float32 to the largest, and whole numbers, which a negative base needs."""
+    points = []
+    for _ in range(FUNCTIONS[name].arity):
+        exponents = random.uniform(-1, 1, COUNT) * random.choice([8, 20, 127], COUNT)
+        sizes = np.where(
+            random.random(COUNT) < 0.2, random.integers(1, 9, COUNT), np.exp2(exponents)
+        )
+        points.append((sizes * random.choice([-1, 1], COUNT)).astype("f4"))
+    return points
+
+
+def assert_tight(bounds, exact, reach, where):
+    """Also allows `reach` steps among the subnormals, and knows that float32 ends."""
+    where = where & (abs(exact) < 3e38)
+    slack = reach * (abs(exact) * 2.0**-23 * (1 + 1e-6) + 2.0**-149)
+    assert where.sum() > COUNT / 10
+    assert ((bounds.low >= exact - slack) & (bounds.high <= exact + slack))[where].all()
+    assert not np.broadcast_to(bounds.maybe_nan, where.shape)[where].any()
+
+
+@pytest.mark.parametrize("name", REACH)
+def test_the_interval_of_a_point_is_tight_over_all_of_float32(name):
+    points = any_points(name, np.random.default_rng(3))
+    bounds = interval_of(name, [(x, x) for x in points])
+    with np.errstate(all="ignore"):
+        exact = getattr(np, name)(*(x.astype(float) for x in points))
+        is_resolved = abs(points[0]) <= (2.0**20 if name in ("sin", "cos", "tan") else np.inf)
+        assert_tight(bounds, exact, REACH[name], is_resolved)
+    assert np.isnan(bounds.low[np.isnan(exact)]).all()
+
+
+@pytest.mark.parametrize("name", ["add", "subtract", "multiply", "divide", "exp", "expm1"])
+def test_with_a_float64_operand_only_the_functions_round(name):
+    points = np.random.default_rng(4).uniform(-80, 80, (FUNCTIONS[name].arity, COUNT))
+    function = getattr(np, name)
+    bounds = function(*(Interval(x, x, in_float64=True) for x in points))
+    if not FUNCTIONS[name].ulps:
+        assert bounds.low.tolist() == bounds.high.tolist() == function(*points).tolist()
+        return
+    assert_tight(bounds, function(*points), REACH[name] + 1, np.ones(COUNT, bool))
+    narrow = function(Interval(points[0], points[0]))
+    assert (bounds.high - bounds.low).sum() > (narrow.high - narrow.low).sum()
+
+
+def test_a_plain_number_is_rounded_as_the_kernel_rounds_it():
+    x = np.array([np.float32(0.1)], float)
+    bounds = Interval(x, x) - 0.1
+    assert bounds.low <= 0 <= bounds.high
+
+
+@pytest.mark.parametrize("name", REACH)
+def test_a_value_that_may_be_nan_makes_its_result_so(name):
+    arity = FUNCTIONS[name].arity
+    ones, doubts = np.ones(arity + 1), np.eye(arity, arity + 1, dtype=bool)
+    operands = dict(zip("xyz", (Interval(ones, ones, doubt) for doubt in doubts), strict=False))
+    bounds = record(formula_of(name), tuple(operands)).play(operands, 0)
+    assert bounds.maybe_nan.tolist() == doubts.any(0).tolist()
+
+
+def test_a_value_that_may_be_nan_leaves_a_comparison_open_and_only_its_own_branch_in_doubt():
+    sure, unsure = (Interval(np.ones(1), np.ones(1), np.array([flag])) for flag in (False, True))
+    assert ((unsure > 0).low, (unsure > 0).high) == (0, 1)
+    assert not np.where(sure > 0, sure, unsure).maybe_nan
+    assert not np.where(sure < 0, unsure, sure).maybe_nan
+    assert np.where(sure > 0, unsure, sure).maybe_nan
+    assert np.where(sure < 0, sure, unsure).maybe_nan

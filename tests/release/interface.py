@@ -1,4 +1,4 @@
-"""List what programs may rely on: public names, parameters, options and job-file keys."""
+"""List what programs may rely on: public names, parameters and options."""
 
 import dataclasses
 import inspect

@@ -1,6 +1,7 @@
 """Pin a release: python -m tests.release.record tests/release/VERSION
 
-Run this with the release itself installed. Its files are never edited or recorded again.
+Run this with the release itself installed. Its files are never edited or recorded again. List the
+keys that its job files take in `job_keys.txt` beside them.
 """
 
 import os

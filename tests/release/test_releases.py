@@ -124,3 +124,11 @@ def test_nothing_public_has_gone(release):
     copy_here(release)
     now = public_interface(propagate.verify("out/plain.tif"), run_batch("formula.toml"))
     assert sorted(set(pinned_interface(release)) - set(now)) == []
+
+
+@each_release
+def test_no_key_of_a_job_file_has_gone(release):
+    for key in (release / "job_keys.txt").read_text().split():
+        job = {"model": '"calc"', "output": '"o.tif"', "inputs": "{}"} | {key: "2020-01-01"}
+        Path("job.toml").write_text("\n".join(f"{name} = {text}" for name, text in job.items()))
+        assert f"{key.removeprefix('options.')} must be" in command("batch job.toml", 1)

@@ -55,6 +55,23 @@ def envi_behind_a_vrt(value):
     return "top.vrt", tiff(value, "a.bin", driver="ENVI")
 
 
+def mask_of_a_vrt(value):
+    """With 1, the first mask hides the last row. The pixels are always 9."""
+    if not os.path.exists("top.vrt"):
+        tiff(9), vrt("top.vrt", "a.tif"), vrt("mask.vrt", "mask.tif")
+        band = Path("mask.vrt").read_text().partition("</GeoTransform>")[2]
+        ending = f"<MaskBand>{band.removesuffix('</VRTDataset>')}</MaskBand></VRTDataset>"
+        Path("top.vrt").write_text(Path("top.vrt").read_text().replace("</VRTDataset>", ending))
+    mask = np.full(SHAPE, 255, "u1")
+    mask[-1] *= value == 9
+    return "top.vrt", write("mask.tif", mask)
+
+
+def derived_from_a_vrt(value):
+    top, part = nested(value)
+    return f"DERIVED_SUBDATASET:AMPLITUDE:{os.path.abspath(top)}", part
+
+
 def variable_behind_a_vrt(value):
     maps = {name: (("y", "x"), np.full(SHAPE, value, "i1")) for name in "uv"}
     xr.Dataset(maps).to_netcdf("new.nc")
@@ -86,6 +103,16 @@ def many_zarr_chunks(value):
     return "a.zarr", "a.zarr/v/366.0"
 
 
+def zarr_with_a_linked_folder(value):
+    if not os.path.exists("a.zarr"):
+        store = xr.Dataset({"v": (("y", "x"), np.ones(SHAPE, "u1"))})
+        store.to_zarr("a.zarr", consolidated=False, encoding={"v": {"chunks": (512, 20)}})
+        os.rename("a.zarr/v/c", "elsewhere")
+        os.symlink(os.path.abspath("elsewhere"), "a.zarr/v/c")
+    zarr.open_array("a.zarr/v", mode="r+")[1050:] = value
+    return "a.zarr", "elsewhere/2/0"
+
+
 def zarr_through_gdal(value):
     _, chunk = zarr_chunks(value)
     return f'ZARR:"{os.path.abspath("a.zarr")}":/v', chunk
@@ -101,6 +128,9 @@ each_input = pytest.mark.parametrize(
         zarr_chunks,
         many_zarr_chunks,
         zarr_through_gdal,
+        zarr_with_a_linked_folder,
+        mask_of_a_vrt,
+        derived_from_a_vrt,
     ],
 )
 
@@ -200,7 +230,7 @@ def test_the_sidecars_of_a_vrts_source_count_but_not_a_viewers_statistics():
     pam("a.tif", band="<NoDataValue>1</NoDataValue>")
     assert rerun() == "done"
     assert not read("o.tif").any()
-    tiff(255, "a.tif.msk", tags={"INTERNAL_MASK_FLAGS_1": 2})
+    tiff(255, "a.tif.MSK", tags={"INTERNAL_MASK_FLAGS_1": 2})
     assert rerun() == "done"
 
 
@@ -241,3 +271,29 @@ def test_a_vrt_that_refers_to_itself_is_an_error_and_no_endless_search():
     vrt("a.vrt", "b.vrt")
     vrt("b.vrt", "./a.vrt")
     assert "cannot read a.vrt" in command("calc a a=a.vrt -o o.tif", 1)
+
+
+def test_an_outputs_own_header_does_not_replace_that_of_an_input():
+    tiff(1, "a.bil", driver="ENVI")
+    header = Path("a.hdr").read_text()
+    assert "a.hdr is also an input" in command("calc 2*a a=a.bil -f ENVI -o a.dat --overwrite", 1)
+    assert Path("a.hdr").read_text() == header
+    assert "a.dat" not in listing()
+
+
+@pytest.mark.parametrize("sidecar", ["a.tif.aux.xml", "a.tif.msk"])
+def test_no_report_replaces_an_inputs_sidecar(sidecar):
+    job(tiff(1))
+    pam("a.tif", band="<Scale>2</Scale>")
+    tiff(255, "a.tif.msk", tags={"INTERNAL_MASK_FLAGS_1": 2})
+    for line in ("calc a a=a.tif -o o.tif", "batch job.toml"):
+        assert "an input" in command(f"{line} --overwrite --report {sidecar}", 1)
+
+
+def test_a_deleted_chunk_is_called_a_change():
+    store, chunk = zarr_chunks(1)
+    result = propagate.calc("2*a", a=store)
+    os.remove(chunk)
+    for use in (result.compute, lambda: propagate.save(result, "o.tif")):
+        with pytest.raises(PropagateError, match="has changed since it was opened"):
+            use()

@@ -141,3 +141,23 @@ def test_a_damaged_tile_is_an_error_that_names_the_file(compress, damage):
             file.truncate() if damage == "truncated" else file.write(b"\x55" * 3)
     assert "cannot read bad.tif" in command("transmittance --kappa 0.1 --path bad.tif -o t.tif", 1)
     assert listing() == ["bad.tif"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "options"),
+    [
+        ((2048, 2048), "f8", {"tile": (2048, 2048), "compression": "zlib"}),
+        ((30, 40), "u2", {"compression": "deflate"}),  # the older of its two codes
+        ((30, 40, 3), "u1", {"photometric": "rgb"}),
+        ((30, 40), "u1", {"photometric": "palette", "colormap": np.zeros((3, 256), "u2")}),
+        ((8, 9, 512), "i2", {"photometric": "minisblack", "planarconfig": "contig"}),
+    ],
+)
+def test_large_tiles_colours_and_deep_pixels_are_read_directly(shape, dtype, options):
+    data = (np.arange(np.prod(shape)) % 251).reshape(shape).astype(dtype)
+    tifffile.imwrite("a.tif", data, **options)
+    expected = np.moveaxis(np.atleast_3d(data), -1, 0)
+    bands, window = range(1, len(expected) + 1), (slice(0, size) for size in shape[:2])
+    np.testing.assert_array_equal(
+        tiff_tiles.read("a.tif", uuid.uuid4().hex, bands, *window), expected
+    )

@@ -11,7 +11,7 @@ import propagate
 from propagate import PropagateError
 from propagate.output import writers
 from propagate.provenance.tags import read_recipe
-from propagate.workflows.options import OPTIONS
+from propagate.workflows.options import RUN_OPTIONS
 from propagate_cli.main import cli
 from propagate_pipelines import run_batch
 from tests.sources.test_identity import tiff, vrt
@@ -39,9 +39,9 @@ def test_all_three_write_the_same_file():
 
 def test_every_keyword_of_save_is_a_declared_option_that_commands_have_too():
     keywords = set(inspect.signature(propagate.save).parameters) - {"result", "path", "progress"}
-    assert keywords < set(OPTIONS)
-    assert all(OPTIONS[name].help in propagate.save.__doc__ for name in keywords)
-    assert set(OPTIONS) < {parameter.name for parameter in cli.commands["calc"].params}
+    assert keywords < set(RUN_OPTIONS)
+    assert all(RUN_OPTIONS[name].help in propagate.save.__doc__ for name in keywords)
+    assert set(RUN_OPTIONS) < {parameter.name for parameter in cli.commands["calc"].params}
 
 
 def test_creation_options_are_tried_once_and_not_for_a_scene_that_is_up_to_date(monkeypatch):
@@ -99,3 +99,9 @@ def test_a_batchs_report_replaces_no_source_of_a_vrt():
     tiff(1), vrt("a.vrt", "a.tif")
     job(inputs='[inputs]\noptical_depth = "a.vrt"\n')
     assert "an input" in command("batch job.toml --overwrite --report a.tif", 1)
+
+
+def test_a_batchs_dry_run_finds_what_its_run_would():
+    packed_scene()
+    Path("c.tif").mkdir()
+    assert "is a folder" in command(f"batch {job()} --overwrite --dry-run", 1)

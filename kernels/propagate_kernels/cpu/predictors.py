@@ -66,18 +66,18 @@ def apply(tile: Array, out: Array) -> None:
     _run(source, (tile.itemsize,), tile, out.view(tile.dtype).reshape(tile.shape))
 
 
-def undo_differences(block: Array, out: Array) -> None:
+def undo_differences(tile: Array, out: Array) -> None:
     """Predictor 2. Both arrays are rows, columns and samples."""
-    if block.shape[2] == 1 and block.shape[1] % _LANES == 0:
-        _run(_vector_sums, (block.itemsize,), block, out)
+    if tile.shape[2] == 1 and tile.shape[1] % _LANES == 0:
+        _run(_vector_sums, (tile.itemsize,), tile, out)
     else:
-        _run(_running_sums, (block.itemsize, block.shape[2]), block, out)
+        _run(_running_sums, (tile.itemsize, tile.shape[2]), tile, out)
 
 
-def undo_byte_planes(block: Array, out: Array) -> None:
+def undo_byte_planes(tile: Array, out: Array) -> None:
     """Predictor 3, for one sample a pixel."""
-    rows, width, _ = block.shape
-    size, differences = block.itemsize, block.view("u1").reshape(rows, -1, 1)
+    rows, width, _ = tile.shape
+    size, differences = tile.itemsize, tile.view("u1").reshape(rows, -1, 1)
     summed = np.empty_like(differences)
     undo_differences(differences, summed)
     planes = summed.reshape(rows, size, width)[:, ::-1]

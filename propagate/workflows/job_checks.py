@@ -1,0 +1,52 @@
+"""What a job checks across its scenes, before any of them runs."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+
+from propagate.errors import PropagateError
+from propagate.models.operands import parse_operand
+from propagate.output.side_files import (
+    is_report,
+    require_apart,
+    require_side_file_replaceable,
+    write_side_file,
+)
+from propagate.sources.files import open_for_grid
+from propagate.sources.spec import FileSpec
+from propagate.workflows.request import Request
+
+
+def require_operand(text: str, base: str) -> None:
+    """Raise if this is not the way to write an operand. Its file need not exist."""
+    parse_operand(text, base)
+
+
+def vrt_sources(path: str) -> list[str]:
+    """Those at any depth, with links resolved.
+
+    Other files are not opened for this. Each scene guards all the parts of its own inputs.
+    """
+    return _parts_of(path) if path.lower().endswith(".vrt") else []
+
+
+def _parts_of(path: str) -> list[str]:
+    try:
+        identities = open_for_grid(FileSpec(path)).identities() if os.path.exists(path) else []
+    except PropagateError:  # the scene itself will say so
+        return []
+    return [os.path.realpath(part) for identity in identities for part in identity.paths]
+
+
+def reserve_report(
+    path: str, job_files: Sequence[str], requests: Iterable[Request], overwrite: bool
+) -> Callable[[str], None]:
+    """Make sure that a batch's report can go there, and give the function that writes it."""
+    require_apart(path, job_files)
+    require_side_file_replaceable(path, overwrite)
+    if os.path.isfile(path) and not is_report(path):  # rare, and so worth opening every input for
+        for request in requests:
+            for file in request.input_paths():
+                require_apart(path, _parts_of(file))
+    return lambda text: write_side_file(path, text.encode())
