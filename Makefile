@@ -28,6 +28,7 @@ wheel-check: $(BIN)/python
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.kernels
 	$(BIN)/python -m benchmarks.files
+	$(BIN)/python -m benchmarks.chains
 
 bench-batches: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.batches

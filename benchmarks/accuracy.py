@@ -61,6 +61,16 @@ def power_error(pairs: int) -> float:
     return worst
 
 
+def arctan2_error(pairs: int) -> float:
+    """Points in every direction, also very near the axes and the diagonals."""
+    random, worst = np.random.default_rng(0), 0.0
+    for _ in range(max(1, pairs // _BATCH)):
+        exponents = random.uniform(-1, 1, (2, _BATCH)) * random.choice([0.01, 2, 126], _BATCH)
+        y, x = (np.exp2(exponents) * random.choice([-1, 1], (2, _BATCH))).astype("f4")
+        worst = max(worst, _error("arctan2", y, x))
+    return worst
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("functions", nargs="*", default=list(ULP_BOUNDS))
@@ -69,9 +79,10 @@ def main() -> int:
     within = True
     for name in options.functions:
         stride = options.stride
-        error = power_error(2**28 // stride) if name == "power" else worst_error(name, stride)
+        of_pairs = {"power": power_error, "arctan2": arctan2_error}.get(name)
+        error = of_pairs(2**28 // stride) if of_pairs else worst_error(name, stride)
         within &= error <= ULP_BOUNDS[name]
-        print(f"{name:<6} {error:.3f} ULP (bound {ULP_BOUNDS[name]:g})", flush=True)
+        print(f"{name:<7} {error:.3f} ULP (bound {ULP_BOUNDS[name]:g})", flush=True)
     return 0 if within else 1
 
 

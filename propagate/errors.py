@@ -33,14 +33,14 @@ class PropagateError(Exception):
 
 
 class VerificationError(PropagateError):
-    """A result disagrees with float64, so it was not saved. `report` has the details."""
+    """A result disagrees with float64, so it was not used. `report` has the details."""
 
-    def __init__(self, report: Report) -> None:
-        super().__init__(f"verification {report.verification}\nNothing was saved.")
-        self.report = report
+    def __init__(self, report: Report, consequence: str = "Nothing was saved.") -> None:
+        super().__init__(f"verification {report.verification}\n{consequence}")
+        self.report, self._consequence = report, consequence
 
-    def __reduce__(self) -> tuple[type, tuple[Report]]:
-        return type(self), (self.report,)
+    def __reduce__(self) -> tuple[type, tuple[Report, str]]:
+        return type(self), (self.report, self._consequence)
 
 
 class PropagateWarning(UserWarning):

@@ -25,7 +25,7 @@ class Verification:
     failed: int = 0
     max_rel_error: float | None = None
     detail: str = ""
-    """The worst pixel of a failure, or why nothing was verified."""
+    """The worst pixel of a failure, why nothing was verified, or what `passed` does not cover."""
 
     def __str__(self) -> str:
         if self.status == "unverified":
@@ -33,9 +33,10 @@ class Verification:
         if self.status == "failed":
             return f"failed at {self.failed:,} pixels. {self.detail}"
         doubtful = f", {self.inconclusive:,} inconclusive" if self.inconclusive else ""
+        gaps = f"; {self.detail}" if self.detail else ""
         return (
             f"passed ({self.mode}): {self.checked:,} pixels against float64{doubtful}, "
-            f"largest relative error {self.max_rel_error:.2g}"
+            f"largest relative error {self.max_rel_error:.2g}{gaps}"
         )
 
 

@@ -6,6 +6,7 @@ import unicodedata
 from typing import Literal, NamedTuple
 
 from propagate.errors import PropagateError, unknown
+from propagate.meaning import Meaning
 
 Kind = Literal["length", "extinction", "angle", "temperature", "energy", "dimensionless"]
 
@@ -131,9 +132,10 @@ class Stated(NamedTuple):
 
     name: str
     text: str | None = None
-    form: Literal["number", "file", "array"] = "number"
+    form: Literal["number", "file", "array", "result"] = "number"
     by_user: bool = False
     """False for a unit that came with the data, which is read only where it matters."""
+    meaning: Meaning | None = None
 
     @property
     def is_plain(self) -> bool:
@@ -146,6 +148,7 @@ class Stated(NamedTuple):
             "number": f"Write it after the number, as in 'NUMBER {example}'.",
             "file": f"Add it to the file, as in FILE,units={example}.",
             "array": f"Set attrs['units'], or pass (array, {example!r}).",
+            "result": f"Add it, as in =FORMULA,units={example}, or pass (result, {example!r}).",
         }[self.form]
         if self.text is None or (self.is_plain and kind != "dimensionless"):
             choices = ", ".join(_SUGGESTED[kind][:3])

@@ -60,7 +60,7 @@ def products():
     era5.to_netcdf("era5.nc", encoding={"t2m": packing})
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/recipes.md"])
+@pytest.mark.parametrize("name", ["README.md", "docs/recipes.md", "docs/chains.md"])
 def test_the_commands_run_and_pass_verification(name, products):
     lines = "".join(blocks(ROOT / name, "console")).replace("\\\n", "").splitlines()
     assert lines
@@ -70,11 +70,14 @@ def test_the_commands_run_and_pass_verification(name, products):
         assert "warning" not in printed
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/api.md"])
-def test_the_python_runs(name, products):
+@pytest.mark.parametrize(
+    ("name", "output"),
+    [("README.md", "two_way.tif"), ("docs/api.md", "two_way.tif"), ("docs/chains.md", "loss.tif")],
+)
+def test_the_python_runs(name, output, products):
     code = "\n".join(blocks(ROOT / name, "python"))
     subprocess.run([sys.executable, "-c", code], check=True)
-    assert propagate.verify("two_way.tif").passed
+    assert propagate.verify(output).passed
 
 
 def test_the_example_of_a_new_model_is_one():
@@ -113,14 +116,16 @@ def test_links_lead_somewhere(page):
 def test_the_job_files_run():
     shutil.copytree(ROOT / "examples", "jobs")
     Path("jobs/manual.toml").write_text(blocks(ROOT / "docs/clusters.md", "toml")[0])
+    Path("jobs/chain.toml").write_text(blocks(ROOT / "docs/chains.md", "toml")[0])
     for scene in ("north", "south"):
+        write(f"jobs/aod/{scene}.tif", np.full(SHAPE, 0.2, "f4"))
         write(f"jobs/height/{scene}.tif", np.full(SHAPE, 9, "u1"))
         write(f"jobs/vv/{scene}.tif", np.full(SHAPE, -12, "f4"))
     done = [
         run_batch(f"jobs/{name}.toml", overwrite=True).counts["done"]
-        for name in ("canopy", "backscatter", "manual")
+        for name in ("canopy", "backscatter", "manual", "chain")
     ]
-    assert done == [2, 2, 2]
+    assert done == [2, 2, 2, 2]
 
 
 def test_the_notebook_runs_to_a_verified_cog_with_plots():

@@ -18,11 +18,13 @@ DATA = Path(os.environ.get("PROPAGATE_TEST_DATA", ROOT.parent / "shared" / "data
 if not (DATA / "expected.tsv").exists():
     pytest.skip("no real rasters; see PROPAGATE_TEST_DATA", allow_module_level=True)
 
-ROWS = list(
-    csv.DictReader(
-        (DATA / "expected.tsv").read_text().splitlines(), delimiter="\t", quoting=csv.QUOTE_NONE
-    )
-)
+
+def rows_of(name):
+    lines = (DATA / name).read_text().splitlines() if (DATA / name).exists() else []
+    return list(csv.DictReader(lines, delimiter="\t", quoting=csv.QUOTE_NONE))
+
+
+ROWS = rows_of("expected.tsv") + rows_of("jobs.tsv")[:1]
 
 
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row["command"][10:90])

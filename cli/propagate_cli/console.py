@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 FAILED, NOT_VERIFIED = 1, 3
 
-_PYTHON_OPTION = re.compile(r'`(?P<name>\w+)(?:="?(?P<value>\w+)"?)?`')
+_PYTHON_OPTION = re.compile(r'`(?P<name>\w+)(?:="?(?P<value>[\w-]+)"?)?`')
 
 
 def example(*commands: str) -> str:

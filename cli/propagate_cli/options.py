@@ -53,7 +53,7 @@ def assignments(
     found: dict[str, str] = {}
     for item in items:
         name, equals, operand = item.partition("=")
-        if not equals or not name.replace("-", "_").isidentifier():
+        if not equals or not all(part.isidentifier() for part in name.replace("-", "_").split(".")):
             raise click.BadParameter(
                 f"expected NAME=OPERAND, such as path=2m, not {item.partition('?')[0]!r}."
             )

@@ -140,8 +140,48 @@ def tan(x: Node) -> Node:
     return sine.replace(odd, -cosine) / cosine.replace(odd, sine)
 
 
+def _angle_of(y: Node, x: Node) -> Node:
+    """The angle of the point (x, y) to about 1e-9, from float64 and following C's `atan2`."""
+    height, width = abs(y), abs(x)
+    is_steep = height > width
+    slope = height.replace(is_steep, width) / width.replace(is_steep, height)
+    slope = slope.replace(height.equals(width), 1.0).replace(
+        height.equals(0.0) & width.equals(0.0), 0.0
+    )
+    # Turning by π/4 brings the slope within ±tan(π/8), where the series is short.
+    is_turned = slope > math.tan(math.pi / 8)
+    slope = slope.replace(is_turned, (slope - 1.0) / (slope + 1.0))
+    angle = slope * _polynomial(slope * slope, [(-1) ** n / (2 * n + 1) for n in range(11)])
+    angle = angle.replace(is_turned, angle + math.pi / 4)
+    angle = angle.replace(is_steep, -angle + math.pi / 2)
+    angle = angle.replace(x.view(I64) < 0, -angle + math.pi)
+    return angle.replace(y.view(I64) < 0, -angle).to(F32)
+
+
+def arctan2(y: Node, x: Node) -> Node:
+    return _angle_of(y.to(F64), x.to(F64))
+
+
+def arctan(x: Node) -> Node:
+    return _angle_of(x.to(F64), constant(1, F64))
+
+
+def _other_leg(leg: Node) -> Node:
+    """sqrt(1 - leg²), without the cancellation near ±1."""
+    return ((leg + 1.0) * (-leg + 1.0)).sqrt()
+
+
+def arcsin(x: Node) -> Node:
+    return _angle_of(x.to(F64), _other_leg(x.to(F64)))
+
+
+def arccos(x: Node) -> Node:
+    return _angle_of(_other_leg(x.to(F64)), x.to(F64))
+
+
 FUNCTIONS: dict[str, Callable[..., Node]] = {
-    function.__name__: function for function in (exp, expm1, log, log10, power, sin, cos, tan)
+    function.__name__: function
+    for function in (exp, expm1, log, log10, power, sin, cos, tan, arcsin, arccos, arctan, arctan2)
 }
 
 

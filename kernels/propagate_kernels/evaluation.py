@@ -8,6 +8,7 @@ from propagate_kernels.cuda.availability import is_usable, require
 from propagate_kernels.device import Device
 from propagate_kernels.folds import Fold
 from propagate_kernels.graph import Array, Node, flatten
+from propagate_kernels.layers import Taken
 
 
 class Evaluation(NamedTuple):
@@ -59,7 +60,7 @@ class _Arguments:
 
     def resolve(self, node: Node) -> Array:
         if node not in self._arrays:
-            if isinstance(node.payload, Fold):
+            if isinstance(node.payload, Fold | Taken):
                 self._arrays[node] = node.payload.run(self._device, self.resolve)
             else:
                 self._arrays[node] = self._device.load(node.payload)

@@ -19,7 +19,7 @@ Array: TypeAlias = npt.NDArray[Any]
 DeviceArray: TypeAlias = Any
 """Whatever a back end holds its operands in. CuPy has no types to check against."""
 
-BOOL, F32, F64, I32, U32, I64 = "b1", "f4", "f8", "i4", "u4", "i8"
+BOOL, F32, F64, I32, U32, I64, U64 = "b1", "f4", "f8", "i4", "u4", "i8", "u8"
 
 
 @dataclass(frozen=True, eq=False, slots=True, repr=False)
@@ -61,10 +61,10 @@ class Node:
     def __xor__(self, other: Node | int) -> Node:
         return self._binary("xor", other)
 
-    def __lshift__(self, bits: int) -> Node:
+    def __lshift__(self, bits: Node | int) -> Node:
         return self._binary("shl", bits)
 
-    def __rshift__(self, bits: int) -> Node:
+    def __rshift__(self, bits: Node | int) -> Node:
         return self._binary("shr", bits)
 
     def __lt__(self, other: Node | float) -> Node:

@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
+from propagate_kernels import rounding
 from propagate_kernels.elementary import FUNCTIONS
 from propagate_kernels.errors import KernelError, UnsupportedError
 from propagate_kernels.folds import Fold
@@ -29,6 +30,9 @@ _ARITHMETIC: dict[str, Callable[..., Node]] = {
     "absolute": abs,
     "fabs": abs,
     "sqrt": Node.sqrt,
+    "floor": rounding.floor,
+    "floor_divide": rounding.floor_divide,
+    "remainder": rounding.remainder,
     "square": lambda x: x * x,
     "radians": lambda x: x * (math.pi / 180),
     "deg2rad": lambda x: x * (math.pi / 180),
@@ -106,6 +110,11 @@ def as_condition(value: Any) -> Node:
     return ~as_number(value, F32).equals(0)
 
 
+def comparison(name: str, x: Node, y: Node) -> Node:
+    """By NumPy's name for it."""
+    return _SELECTING[name](x, y)
+
+
 def _is_condition(value: Any) -> bool:
     if isinstance(value, Traced):
         return value.node.dtype == BOOL
@@ -123,7 +132,7 @@ def _numbers(values: tuple[Any, ...]) -> list[Node]:
 def _apply(name: str, args: tuple[Any, ...]) -> Node:
     if name in _LOGICAL:
         if not name.startswith("logical") and not all(map(_is_condition, args)):
-            _unsupported("&, | or ~ on numbers (put each comparison in parentheses)")
+            _unsupported("&, | or ~ on computed numbers (put each comparison in parentheses)")
         return _LOGICAL[name](*map(as_condition, args))
     if name in _SELECTING:
         return _SELECTING[name](*_numbers(args))

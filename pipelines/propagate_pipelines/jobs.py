@@ -6,17 +6,18 @@ import contextlib
 import functools
 import os
 import tomllib
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import UnionType
-from typing import Any, NamedTuple
+from typing import Any
 
 from propagate.errors import PropagateError, unknown
 from propagate.paths import PathLike, locate
 from propagate.workflows.declarations import Parameter, command_named
 from propagate.workflows.job_checks import require_operand, vrt_sources
 from propagate.workflows.options import RUN_OPTIONS, RunOptions
-from propagate.workflows.request import Request
+from propagate.workflows.request import Request, Step
 from propagate_pipelines import placeholders
 from propagate_pipelines.placeholders import Fills
 from propagate_pipelines.scenes import Scene, without_clashes
@@ -41,8 +42,9 @@ _OPTION_TYPES: KeyTypes = {
 }
 _TOP_LEVEL: KeyTypes = {
     **dict.fromkeys(("model", "output", "scenes", "formula", "sigma_output"), str),
-    **dict.fromkeys(("inputs", "options", "sigma"), dict),
+    **dict.fromkeys(("inputs", "options", "sigma", "let", "steps"), dict),
 }
+_STEP_KEYS: KeyTypes = {"model": str, "formula": str, "inputs": dict, "options": dict}
 _TYPE_NAMES: Mapping[object, str] = {
     str: "a text in quotes",
     dict: "a table",
@@ -97,28 +99,36 @@ def _merged(*tables: Table) -> Table:
 
 def _job(document: Table, path: str) -> Job:
     base = os.path.dirname(path)
-    model, table, arguments, settings = _sections(document)
-    kinds = {parameter.name: parameter.kind for parameter in _parameters_of(model)}
+    top = _keys(document, "key", _TOP_LEVEL)
+    if "output" not in top:
+        raise PropagateError("the job has no output.")
+    table = top.pop("scenes", None)
+    steps = {name: _step(name, keys) for name, keys in top.pop("steps", {}).items()}
+    main, settings = _call(top, "job", _OPTION_TYPES)
+    calls = [main, *steps.values()]
+    named = [*settings.get("sigma", {}).items(), *settings.get("let", {}).items()]
+    operands = [*(item for call in calls for item in _operands_of(call)), *named]
 
-    wanted = placeholders.names_in([arguments, settings])
+    wanted = placeholders.names_in([[[call.arguments, call.formula] for call in calls], settings])
     if table is not None:
         rows = read_table(locate(table, base), wanted)
     else:
-        operands = [*arguments.values(), *settings.get("sigma", {}).values(), settings.get("like")]
-        rows = placeholders.match_files([x for x in operands if isinstance(x, str)], wanted, base)
+        texts = [*(value for _, value in operands), settings.get("like")]
+        paths = [x for x in texts if isinstance(x, str) and not x.lstrip().startswith("=")]
+        rows = placeholders.match_files(paths, wanted, base)
     scenes = []
     for fills in rows:
-        typed = {
-            key: _typed(key, value, kinds.get(key, "operand"))
-            for key, value in placeholders.fill(arguments, fills).items()
-        }
-        options = placeholders.fill(settings, fills)
-        formula = options.pop("formula", None)
-        request = Request(model, typed, RunOptions(**options), formula, base)
+        call, options = _filled(main, fills), placeholders.fill(settings, fills)
+        if "let" in options:
+            options["let"] = {k: _typed(k, value, "operand") for k, value in options["let"].items()}
+        own_steps = {name: _filled(step, fills) for name, step in steps.items()}
+        request = Request(
+            call.model, call.arguments, RunOptions(**options), call.formula, base, own_steps
+        )
         request.check()
         scenes.append(Scene(fills, request))
-    for key, value in arguments.items():
-        if isinstance(value, str) and kinds.get(key, "operand") == "operand":
+    for key, value in operands:
+        if isinstance(value, str):
             _require_readable_template(key, value, rows[0], base)
 
     sources_of = functools.cache(vrt_sources)
@@ -129,32 +139,46 @@ def _job(document: Table, path: str) -> Job:
     return Job(path, scenes, files)
 
 
-class _Sections(NamedTuple):
-    model: str
-    table: str | None
-    """The file that lists the scenes."""
-    arguments: Table
-    """The model's own operands and options."""
-    settings: Table
-    """The options of the run, and any formula."""
+def _step(name: str, keys: object) -> Step:
+    try:
+        if not (isinstance(keys, dict) and name.isidentifier()):
+            raise PropagateError("a step is a table [steps.NAME], named as a formula can use it.")
+        return _call(_keys(keys, "key", _STEP_KEYS), "step", {})[0]
+    except PropagateError as error:
+        raise PropagateError(f"step {name}: {error}") from error
 
 
-def _sections(document: Table) -> _Sections:
-    top = _keys(document, "key", _TOP_LEVEL)
-    for key in ("model", "output", "inputs"):
-        if key not in top:
-            raise PropagateError(f"the job has no {key}.")
-    model, table = top.pop("model").strip().lower(), top.pop("scenes", None)
+def _call(table: Table, what: str, run_options: KeyTypes) -> tuple[Step, Table]:
+    """The model of a job or of a step with its arguments, and the rest of its keys."""
+    for key in ("model", "inputs"):
+        if key not in table:
+            raise PropagateError(f"the {what} has no {key}.")
+    model = table.pop("model").strip().lower()
     own = dict.fromkeys((parameter.name for parameter in _parameters_of(model)), object)
-    inputs = top.pop("inputs") if model == "calc" else _keys(top.pop("inputs"), "input", own)
-    if "overwrite" in top.get("options", {}):
+    inputs = table.pop("inputs") if model == "calc" else _keys(table.pop("inputs"), "input", own)
+    if "overwrite" in table.get("options", {}):
         raise PropagateError("overwrite is no key of a job. Run `propagate batch --overwrite`.")
-    options = _keys(top.pop("options", {}), "option", {**own, **_OPTION_TYPES, "formula": str})
+    options = _keys(table.pop("options", {}), "option", {**own, **run_options, "formula": str})
     arguments = _merged(inputs, {key: options.pop(key) for key in own if key in options})
-    settings = _merged(top, options)
-    if "formula" in settings and model != "calc":
+    rest = _merged(table, options)
+    if "formula" in rest and model != "calc":
         raise PropagateError('formula is for model = "calc".')
-    return _Sections(model, table, arguments, settings)
+    return Step(model, arguments, rest.pop("formula", None)), rest
+
+
+def _kinds(model: str) -> defaultdict[str, str]:
+    return defaultdict(lambda: "operand", {one.name: one.kind for one in _parameters_of(model)})
+
+
+def _operands_of(call: Step) -> list[tuple[str, object]]:
+    kinds = _kinds(call.model)
+    return [(key, value) for key, value in call.arguments.items() if kinds[key] == "operand"]
+
+
+def _filled(call: Step, fills: Fills) -> Step:
+    kinds, arguments = _kinds(call.model), placeholders.fill(call.arguments, fills)
+    typed = {key: _typed(key, value, kinds[key]) for key, value in arguments.items()}
+    return Step(call.model, typed, placeholders.fill(call.formula, fills))
 
 
 def _parameters_of(model: str) -> tuple[Parameter, ...]:

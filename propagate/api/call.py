@@ -3,81 +3,112 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from propagate.api.arrays import computed, deferred, is_deferred
+import numpy as np
+
+from propagate.engine.arrays import computed, deferred
 from propagate.engine.plan import Plan
 from propagate.errors import PropagateError, warn
 from propagate.models.declaration import Model, Operand
+from propagate.models.names import NO_NAMES, Names
+from propagate.models.operands import Opening, labelled_tree, resolve
 from propagate.models.planner import make_plan
-from propagate.models.user_formula import inside_formula
-from propagate.raster.array import Array, is_lazy
-from propagate.sources.attachment import attach, carried, is_labelled
-from propagate.sources.field import Field
+from propagate.models.user_formula import current_recording
+from propagate.raster.array import Array, is_lazy, on_host
+from propagate.sources.arrays import is_labelled
+from propagate.stages.carried import mark_result, stages_in_graph
+from propagate.stages.stage import Input, Stage
+from propagate.stages.stored import Stored
+from propagate.stages.tree import rewritten, stages_of
 
 if TYPE_CHECKING:
     import xarray as xr
 
 
+def call(model: Model, arguments: Mapping[str, Operand], names: Names = NO_NAMES) -> Any:
+    if (recording := current_recording.get()) is not None:
+        return recording.call(model, arguments)
+    return result_of(plan_call(model, arguments, names))
+
+
 def plan_call(
     model: Model,
     arguments: Mapping[str, Operand],
-    gradient: str | None = None,
+    names: Names = NO_NAMES,
     sigmas: Mapping[str, Operand] | None = None,
 ) -> Plan:
     """`arguments` may hold `backend`."""
-    if inside_formula.get():
+    if current_recording.get() is not None:
         raise PropagateError(
-            f"{model.name} cannot be called inside a formula. Write it out in NumPy, or pass its "
-            "result as an operand."
+            "verify, gradient and uncertainty cannot be called inside a formula. Pass their "
+            "result to it as an operand."
         )
     rest = {name: value for name, value in arguments.items() if name != "backend"}
-    plan = make_plan(
-        model, rest, arguments.get("backend", "auto"), gradient=gradient, sigmas=sigmas
-    )
-    already_shown = {
-        text for value in rest.values() for text in getattr(carried(value), "warnings", ())
-    }
-    warn(text for text in plan.warnings if text not in already_shown)
+    plan = make_plan(model, rest, arguments.get("backend", "auto"), names=names, sigmas=sigmas)
+    warn_of_what_is_new(plan, rest.values())
     return plan
 
 
-def call(model: Model, arguments: Mapping[str, Operand]) -> Any:
-    return result_of(plan_call(model, arguments), arguments.values())
+def warn_of_what_is_new(plan: Plan, passed: Iterable[Operand]) -> None:
+    """What an operand warned of when it was made is not said again."""
+    arrays = [one[0] if isinstance(one, tuple) and one else one for one in passed]
+    lazy = [one.data if is_labelled(one) else one for one in arrays if is_lazy(one)]
+    stages = [stage for array in lazy for stage in stages_in_graph(array)[0]]
+    already_shown = {text for _, stage in stages_of(stages) for text in stage.warnings}
+    warn(text for text in plan.warnings if text not in already_shown)
 
 
-def result_of(plan: Plan, passed: Iterable[Operand]) -> Any:
-    """DataArrays if any of what was passed is one or is a file, and else bare arrays."""
-    operands = [value[0] if isinstance(value, tuple) and value else value for value in passed]
-    labelled = any(map(is_labelled, operands)) or any(f.source for f in plan.fields.values())
-    lazy = is_deferred(plan)
-    if lazy:
-        plan = replace(
-            plan, fields={name: _with_own_copy(one) for name, one in plan.fields.items()}
-        )
-    singles = [replace(plan, products=(product,)) for product in plan.products]
-    arrays = [deferred(single) for single in singles] if lazy else computed(plan)
+def result_of(plan: Plan) -> Any:
+    """Lazy if any operand is. DataArrays if any is one or is a file, and else bare arrays."""
+    if plan.is_deferred:
+        stages = rewritten(plan.results, _with_own_copy)
+        arrays = [deferred(Plan.of([stage], plan.backend)) for stage in stages]
+    else:
+        arrays = computed(plan)
+        stages = rewritten(plan.results, _as_claimed)
     results = tuple(
-        _label(single, array, lazy) if labelled else array
-        for single, array in zip(singles, arrays, strict=True)
+        array if stage.is_bare else as_dataarray(stage, array)
+        for stage, array in zip(stages, arrays, strict=True)
     )
     return results[0] if len(results) == 1 else results
 
 
-def _with_own_copy(field: Field) -> Field:
-    """The caller may change an array before a lazy result is computed."""
-    if field.array is None or is_lazy(field.array):
-        return field
-    return replace(field, array=field.array.copy())
+def _with_own_copy(stage: Stage) -> Stage:
+    return stage.with_own_copy() if isinstance(stage, Stored) else stage
 
 
-def _label(plan: Plan, data: Array, lazy: bool) -> xr.DataArray:
-    from propagate.output.dataarray import to_xarray
+def _as_claimed(stage: Stage) -> Stage:
+    if isinstance(stage, Stored) and stage.claimed and stage.is_as_returned:
+        return stage.claimed
+    return stage
 
-    (product,) = plan.products
-    attrs = {"long_name": product.long_name} | ({"units": product.units} if product.units else {})
-    array = to_xarray(plan.result, data, attrs, product.name)
-    if lazy:
-        attach(array, plan)
+
+def as_dataarray(stage: Stage, data: Array) -> xr.DataArray:
+    from propagate.raster.dataarray import to_xarray
+
+    label = stage.label
+    attrs = {
+        key: text for key, text in (("long_name", label.long_name), ("units", label.units)) if text
+    }
+    array = to_xarray(stage.frame, data, attrs, label.name)
+    if stage.backend is not None:
+        mark_result(array, stage)
     return array
+
+
+def stage_of(result: Operand) -> Input:
+    """What an array is, for saving or checking it: its tree if that still holds, or its values."""
+    tree = labelled_tree(result) if is_labelled(result) else None
+    stage = tree or resolve(result, Opening(backend="reference"))
+    if not (isinstance(stage, Stored) and stage.claimed and stage.field.array is not None):
+        return stage
+    (again,) = computed(Plan.of([stage.claimed]), warns=False)
+    is_unchanged = np.array_equal(on_host(again), on_host(stage.field.array), equal_nan=True)
+    return stage.claimed if is_unchanged else stage
+
+
+def model_result(result: Operand) -> Stage | None:
+    """The tree of what a model returned. None for any other array."""
+    stage = stage_of(result) if is_labelled(result) or is_lazy(result) else None
+    return stage if isinstance(stage, Stage) and stage.backend is not None else None

@@ -16,7 +16,9 @@ from propagate.models import scaled_prod_exp as scaled_prod_exp_family
 from propagate.models import signal as signal_family
 from propagate.models import transmittance as transmittance_family
 from propagate.models.declaration import Operand, model_of
-from propagate.models.user_formula import calc_model, fused_model, inside_formula
+from propagate.models.lookup import find_call
+from propagate.models.names import NO_NAMES
+from propagate.models.user_formula import current_recording, fused_model
 from propagate.numerics import functions
 
 Signature = ParamSpec("Signature")
@@ -53,7 +55,8 @@ scaled_prod_exp = _public(scaled_prod_exp_family.scaled_prod_exp)
 
 
 def calc(formula: str, /, *, backend: str = "auto", **operands: Operand) -> Any:
-    return call(calc_model(formula, operands), {**operands, "backend": backend})
+    model, own, names = find_call("calc", formula, operands, NO_NAMES)
+    return call(model, {**own, "backend": backend}, names)
 
 
 calc.__doc__ = (
@@ -77,7 +80,8 @@ def fuse(
 
     It gets the decoding, the single kernel, the GPU and the verification of the built-in models,
     and their `backend` keyword. Nodata in any operand is nodata in the result. Units are not
-    converted; `units` and `long_name` label the result. It may return a tuple of results.
+    converted; `units` and `long_name` label the result. It may call other models, and return a
+    tuple of results.
     """
     if function is None:
         return functools.partial(fuse, units=units, long_name=long_name)
@@ -85,7 +89,7 @@ def fuse(
 
     @functools.wraps(function)
     def fused(*args: Operand, backend: str = "auto", **kwargs: Operand) -> Any:
-        if inside_formula.get():
+        if current_recording.get() is not None:
             return function(*args, **kwargs)
         try:
             operands = signature.bind(*args, **kwargs).arguments

@@ -7,16 +7,18 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from propagate.api.arrays import decoded
-from propagate.engine.chunks import Chunks
-from propagate.errors import PropagateError, warn
-from propagate.models.operands import Opening
+from propagate.api.call import as_dataarray, warn_of_what_is_new
+from propagate.engine.arrays import decoded, deferred
+from propagate.engine.plan import Plan
+from propagate.errors import PropagateError
+from propagate.models.keys import regridded, with_keys
+from propagate.models.operands import Opening, as_stored, labelled_tree
 from propagate.paths import PathLike, locate
 from propagate.raster.grid import Grid
-from propagate.sources.attachment import attach, is_labelled
-from propagate.sources.field import Field
+from propagate.sources.arrays import is_labelled
 from propagate.sources.files import open_grid
 from propagate.sources.spec import FileSpec, file_spec, file_spec_from_keywords, split_keys
+from propagate.stages.stage import Input, Stage
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -25,7 +27,7 @@ Limits = tuple[float | None, float | None]
 
 
 def open(
-    path: PathLike,
+    path: PathLike | xr.DataArray,
     *,
     band: int | tuple[int, int] | None = None,
     var: str | None = None,
@@ -42,13 +44,14 @@ def open(
 ) -> xr.DataArray:
     """Open a raster lazily, as physical values with NaN for nodata.
 
-    Passed to a model unchanged, it reaches the kernel as stored codes. Once changed, its changed
-    values are used.
+    Passed to a model as it is, or selected, transposed or rechunked, it reaches the kernel as
+    stored codes. Once changed in any other way, its changed values are used.
 
     Parameters
     ----------
     path
-        Whatever GDAL reads, a NetCDF file or a Zarr store.
+        Whatever GDAL reads, a NetCDF file or a Zarr store. Or a DataArray or a lazy result, which
+        is decoded, masked and regridded as a file would be.
     band
         One band or an inclusive range, from 1.
     var
@@ -70,8 +73,6 @@ def open(
     chunks
         The side of a Dask chunk in pixels, or sizes by dimension. The default suits the file.
     """
-    from propagate.output.dataarray import to_xarray
-
     keys = {
         "band": band,
         "var": var,
@@ -83,21 +84,44 @@ def open(
         "clip": clip,
         "units": units,
     }
-    spec = _spec(path, keys)
-    field = Opening(like=None if like is None else _grid(like), resampling=resampling).open(spec)
-    warn(field.warnings)
-    data = decoded(replace(field, chunks=_chunks(field, chunks)))
-    attrs = {"long_name": field.long_name, "units": field.units}
-    stem = os.path.splitext(field.name.rpartition("/")[2])[0]
-    array = to_xarray(field.frame, data, {k: v for k, v in attrs.items() if v}, var or stem)
-    attach(array, field)
-    return array
+    opening = Opening(like=None if like is None else _grid(like), resampling=resampling)
+    if is_labelled(path):
+        stage, name = (
+            _of_array(path, file_spec_from_keywords("the array", keys), opening),
+            path.name,
+        )
+    else:
+        stage = opening.open(_spec(path, keys))
+        name = var or os.path.splitext(stage.field.name.rpartition("/")[2])[0]
+    label = stage.label._replace(name=str(name or "values"))
+    stage = replace(stage, label=label, chunks=_chunks(stage, chunks))
+    plan = Plan.of([stage])
+    warn_of_what_is_new(plan, [path])
+    return as_dataarray(stage, deferred(plan) if plan.is_of_a_model else decoded(stage))
 
 
-def _spec(path: PathLike, keys: Mapping[str, object]) -> FileSpec:
+def _of_array(array: xr.DataArray, keys: FileSpec, opening: Opening) -> Stage:
+    from propagate.sources.stores import select_bands
+
+    if keys.var:
+        raise PropagateError("var= chooses from a store. Choose the variable with xarray.")
+    array, keys = select_bands(array, keys), replace(keys, band=None)
+    tree = labelled_tree(array)
+    stage: Input
+    if tree is not None and opening.can_fuse(tree) and (tree.backend or not keys.changes_values):
+        stage = with_keys(tree, keys, opening)
+    else:
+        stage = as_stored(array, opening, keys).with_own_copy()
+    assert isinstance(stage, Stage)  # only a number stays one
+    return regridded(stage, opening)
+
+
+def _spec(path: object, keys: Mapping[str, object]) -> FileSpec:
     """A string may carry keys as it does on the command line."""
     if not isinstance(path, str | os.PathLike):
-        raise PropagateError(f"expected the path of a file, not {type(path).__name__}.")
+        raise PropagateError(
+            f"expected the path of a file or a DataArray, not {type(path).__name__}."
+        )
     name, items = split_keys(path) if isinstance(path, str) else (os.fsdecode(path), [])
     return file_spec(locate(name), items + file_spec_from_keywords(name, keys).keys())
 
@@ -115,19 +139,19 @@ def _grid(like: PathLike | xr.DataArray) -> Grid:
 
 
 def _chunks(
-    field: Field, chosen: int | tuple[int, ...] | Mapping[str, int] | None
-) -> Chunks | None:
+    stage: Stage, chosen: int | tuple[int, ...] | Mapping[str, int] | None
+) -> Mapping[int, tuple[int, ...]]:
     if chosen is None:
-        return None
+        return stage.chunks
     from dask.array.core import normalize_chunks
 
-    dims = field.frame.dims
+    dims = stage.frame.dims
     if isinstance(chosen, int):
-        chosen = dict.fromkeys(field.frame.spatial or dims[-2:], chosen)
+        chosen = dict.fromkeys(stage.frame.spatial or dims[-2:], chosen)
     try:
         if isinstance(chosen, Mapping):
             sizes = [chosen.get(dim, 1 if dim not in dims[-2:] else -1) for dim in dims]
             chosen = tuple(sizes) if chosen.keys() <= set(dims) else ()
-        return tuple(normalize_chunks(chosen, field.frame.shape, dtype="f8"))
+        return dict(enumerate(normalize_chunks(chosen, stage.frame.shape, dtype="f8")))
     except (ValueError, TypeError, ZeroDivisionError) as error:
         raise PropagateError(f"chunks do not fit the dimensions {dims}: {error}") from None

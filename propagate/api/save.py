@@ -11,23 +11,23 @@ from typing import TYPE_CHECKING
 
 import numpy.typing as npt
 
+from propagate.api.call import stage_of
 from propagate.engine.choices import VerifyMode
 from propagate.engine.executors import active_client
 from propagate.engine.plan import Plan
 from propagate.errors import PropagateError, warn
 from propagate.models.declaration import Operand
-from propagate.models.operands import Bare, Opening, resolve
-from propagate.models.planner import copying_plan
 from propagate.paths import PathLike
+from propagate.raster.frame import Frame
 from propagate.report import Report
-from propagate.sources.arrays import from_bare
-from propagate.sources.attachment import carried, is_labelled
-from propagate.sources.field import Field
+from propagate.sources.arrays import is_labelled
+from propagate.stages.carried import labelled_like
+from propagate.stages.stage import Stage
 from propagate.workflows.options import RUN_OPTIONS, RunOptions
 from propagate.workflows.save import prepare_save
 
 if TYPE_CHECKING:
-    import xarray as xr
+    pass
 
 
 def save(
@@ -49,8 +49,8 @@ def save(
     """Compute, verify and write a result. The file appears only if all of that succeeds.
 
     The work goes to the active Dask client if there is one. A failed check raises
-    `VerificationError`. Any array but a lazy result as its model returned it is saved as
-    unverified, with no recipe.
+    `VerificationError`. A model's result, or a selection of it, is verified through its whole
+    chain. Any other array is saved as unverified.
 
     Parameters
     ----------
@@ -86,32 +86,25 @@ save.__doc__ = inspect.cleandoc(save.__doc__ or "") + "".join(
 
 
 def _plan_of(result: Operand) -> Plan:
-    plan = carried(result)
-    if isinstance(plan, Plan):
-        return _labelled_like(plan, result)
-    is_path = isinstance(result, str | os.PathLike)
-    found = None if is_path else resolve("result", result, Opening())[0]
-    if isinstance(found, Bare):
-        dims = (*(f"axis_{k}" for k in range(found.array.ndim - 3)), "band", "y", "x")
-        found = from_bare(found.array, "result", dims[len(dims) - found.array.ndim :], found.units)
-    if not isinstance(found, Field):
+    try:
+        stage = None if isinstance(result, str | os.PathLike) else stage_of(result)
+    except PropagateError as error:
+        raise PropagateError(f"result: {error}") from error
+    if not isinstance(stage, Stage):
         raise PropagateError(f"save takes an array and then a path, not {result!r:.60} first.")
-    return copying_plan(found, _variable_name(result.name if is_labelled(result) else None))
-
-
-def _labelled_like(plan: Plan, result: xr.DataArray) -> Plan:
-    """The plan under the names, units and coordinates that its result has now."""
-    from propagate.sources.coordinates import frame_of
-
-    frame, (product,) = frame_of(result), plan.products
-    if not frame.places_like(plan.result):
-        product = product._replace(call={**(product.call or {}), "relabelled": True})
-    product = product._replace(
-        name=_variable_name(result.name),
-        long_name=result.attrs.get("long_name", product.long_name),
-        units=result.attrs.get("units"),
-    )
-    return replace(plan, products=(product,), result=frame)
+    label = stage.label._replace(name="values")
+    if is_labelled(result):
+        long_name = result.attrs.get("long_name")
+        label = label._replace(
+            name=_variable_name(result.name),
+            long_name=long_name if isinstance(long_name, str) else label.long_name,
+        )
+    if stage.is_bare:
+        shape = stage.frame.shape
+        dims = (*(f"axis_{k}" for k in range(len(shape) - 3)), "band", "y", "x")
+        frame = Frame(dict(zip(dims[len(dims) - len(shape) :], shape, strict=True)))
+        stage = labelled_like(stage, frame, label.units)
+    return Plan.of([replace(stage, label=label)])
 
 
 def _variable_name(name: object) -> str:

@@ -1,32 +1,58 @@
 """`propagate.gradient` and `propagate.uncertainty`."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
 from typing import Any
 
-from propagate.api.call import plan_call, result_of
+from propagate.api.call import model_result, plan_call, result_of, warn_of_what_is_new
+from propagate.engine.plan import Plan
+from propagate.errors import PropagateError
 from propagate.models.declaration import Operand, model_of
+from propagate.models.names import NO_NAMES
+from propagate.models.operands import Opening
+from propagate.models.planner import checked_plan, only_result, resolve_sigmas
+from propagate.models.scope import Scope
+from propagate.models.sensitivity import gradient_of, uncertainty_of
+from propagate.models.varied import operands_in
+from propagate.stages.stage import Stage
 
 
-def gradient(model: Callable[..., object], operand: str, /, **arguments: Operand) -> Any:
-    """The derivative of a model by one operand, per unit of that operand as it was given.
+def gradient(model: Operand, operand: str, /, **arguments: Operand) -> Any:
+    """The derivative by one operand, per unit of that operand as it was given.
 
-    For one, `gradient(transmittance, "path", kappa=0.05, path=height)`.
+    `model` is a lazy result, whose operand may lie anywhere in its chain, or a model with its
+    arguments: `gradient(t, "path")`, or `gradient(transmittance, "path", kappa=0.05, path=height)`.
+    An operand that has layers moves in all of them together.
     """
-    return result_of(plan_call(model_of(model), arguments, gradient=operand), arguments.values())
+    return result_of(checked_plan([gradient_of(_subject(model, arguments), operand)]))
 
 
-def uncertainty(
-    model: Callable[..., object], sigmas: Mapping[str, Operand], /, **arguments: Operand
-) -> Any:
-    """The first-order standard deviation of a model, for independent errors in its operands.
+def uncertainty(model: Operand, sigmas: Mapping[str, Operand], /, **arguments: Operand) -> Any:
+    """The first-order standard deviation, for independent errors in some operands.
 
-    For one, `uncertainty(transmittance, {"path": "2 m"}, kappa="0.3 dB/m", path=height)`. A sigma
-    is any operand. With no unit it is in its operand's, and in °C it takes no offset.
+    `model` is as for `gradient`: `uncertainty(t, {"path": "2 m"})`. A sigma is any operand. With no
+    unit it is in its operand's, and in °C it takes no offset. An operand's error is shared by all
+    its layers: they are too high or too low together.
     """
-    plan = plan_call(model_of(model), arguments, sigmas=sigmas or {})
-    return result_of(
-        replace(plan, products=plan.products[1:]), [*arguments.values(), *sigmas.values()]
-    )
+    if callable(model):
+        plan = plan_call(model_of(model), arguments, sigmas=sigmas or {})
+        return result_of(Plan.of(plan.results[-1:]))
+    result = _subject(model, arguments)
+    operands = {one.own_name: one.operand for one in reversed(list(operands_in(result)))}
+    scope = Scope(operands, NO_NAMES, Opening(backend=result.backend or "auto"))
+    plan = checked_plan([uncertainty_of(result, resolve_sigmas(sigmas or {}, scope))])
+    warn_of_what_is_new(plan, [model])
+    return result_of(plan)
+
+
+def _subject(model: Operand, arguments: Mapping[str, Operand]) -> Stage:
+    if callable(model):
+        return only_result(plan_call(model_of(model), arguments).results)
+    result = model_result(model)
+    if result is None:
+        raise PropagateError(
+            "expected a model with its operands, or a model's result that has not been changed "
+            f"since, not this {type(model).__name__}."
+        )
+    if arguments:
+        raise PropagateError(f"a result has its operands already, and takes no {min(arguments)}.")
+    return result

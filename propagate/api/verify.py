@@ -2,20 +2,19 @@
 
 import os
 
-from propagate.api.call import plan_call
+from propagate.api.call import model_result, plan_call
 from propagate.engine.executors import active_client
 from propagate.engine.plan import Plan
 from propagate.errors import PropagateError
 from propagate.models.declaration import Operand, model_of
 from propagate.report import Report
-from propagate.sources.attachment import carried
 from propagate.workflows.verify import verify_file, verify_plan
 
 
 def verify(subject: object, /, **arguments: Operand) -> Report:
     """Check every pixel against float64. The report's `passed` says whether all agree.
 
-    `subject` is a lazy result as its model returned it, the path of a saved one, or a model, which
+    `subject` is a model's result or a selection of it, the path of a saved one, or a model, which
     is then run on `arguments`.
     """
     if callable(subject):
@@ -26,10 +25,10 @@ def verify(subject: object, /, **arguments: Operand) -> Report:
         )
     if isinstance(subject, str | os.PathLike):
         return verify_file(os.fspath(subject), active_client())
-    plan = carried(subject)
-    if not isinstance(plan, Plan):
+    result = model_result(subject)
+    if result is None:
         raise PropagateError(
-            "this array is not a lazy result as its model returned it, so there is nothing to "
+            "this array is not a model's result, or has been changed since, so there is nothing to "
             "recompute it from. Use verify(model, **operands), which takes any operands."
         )
-    return verify_plan(plan, active_client())
+    return verify_plan(Plan.of([result]), active_client())

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from propagate.engine.plan import Plan
+from propagate.engine.plan import Plan, Read
+from propagate.engine.reading import chunked_axes
 from propagate.raster.array import Array
-from propagate.raster.window import Shape, grow, round_up
+from propagate.raster.window import Shape, ceil_div, grow, round_up
 
 if TYPE_CHECKING:
     import dask.array
@@ -23,20 +24,41 @@ _MOST_LAYERED = 2**24
 """Values in one tile through all the layers."""
 
 
+def layering_of(plan: Plan) -> tuple[set[int], int]:
+    """The result's axes that a formula sums along, and the most layers behind any one pixel.
+
+    A chunk holds all of such an axis. Those layers are the ones that the result no longer has.
+    """
+    ndim, whole, hidden_layers = len(plan.frame.dims), set(), 1
+    for read in plan.reads:
+        summed = [(one.axis or 0, len(one.picks)) for one in read.placement.dims if one.is_whole]
+        whole |= {ndim + axis for axis, _ in summed if axis >= -ndim}
+        hidden_layers = max(hidden_layers, math.prod(n for axis, n in summed if axis < -ndim))
+    return whole, hidden_layers
+
+
 def tile_side(plan: Plan) -> int:
     """512, or less where a tile through all the layers would take too much memory."""
-    depth = plan.frame.sizes[plan.axis] if plan.axis else 1
-    sides = [plan.frame.shape[axis] for axis in _plane(plan) if plan.frame.dims[axis] != plan.axis]
+    (whole, hidden_layers), shape = layering_of(plan), plan.frame.shape
+    depth = hidden_layers * math.prod(shape[axis] for axis in whole)
+    sides = [shape[axis] for axis in _plane(plan) if axis not in whole]
     tile = TILE
     while tile > 16 and depth * math.prod(min(tile, side) for side in sides) > _MOST_LAYERED:
         tile //= 2
     return tile
 
 
+def _per_pixel(plan: Plan, values: int) -> int:
+    """How many pixels of the result take this many values to compute."""
+    return max(1, values // layering_of(plan)[1])
+
+
 def launch_shape(plan: Plan, side: int | None = None) -> Shape:
     """What one kernel launch covers: whole tiles, or squares of the side that the user chose."""
     unit = _smallest(plan, side or tile_side(plan))
-    return unit if side else grow(unit, plan.frame.shape, _plane(plan), CHUNK_PIXELS)
+    return (
+        unit if side else grow(unit, plan.frame.shape, _plane(plan), _per_pixel(plan, CHUNK_PIXELS))
+    )
 
 
 def chunk_shape(plan: Plan, side: int | None = None) -> Shape:
@@ -44,38 +66,44 @@ def chunk_shape(plan: Plan, side: int | None = None) -> Shape:
     tile, plane, shape = tile_side(plan), _plane(plan), plan.frame.shape
     one_tile = _smallest(plan, tile)
     chunk = [
-        min(round_up(_stored_length(plan, dim), step), max(size, 1))
-        for dim, step, size in zip(plan.frame.dims, one_tile, shape, strict=True)
+        min(round_up(_stored_length(plan, axis), step), max(size, 1))
+        for axis, (step, size) in enumerate(zip(one_tile, shape, strict=True))
     ]
     if side:
         asked = _smallest(plan, round_up(side, tile))
         return tuple(asked[axis] if axis in plane else chunk[axis] for axis in range(len(shape)))
     bands_first = sorted(range(len(chunk)), key=lambda axis: axis in plane)
     for axis in bands_first:
-        while math.prod(chunk) > _MOST_READ and chunk[axis] > one_tile[axis]:
+        while math.prod(chunk) > _per_pixel(plan, _MOST_READ) and chunk[axis] > one_tile[axis]:
             chunk[axis] = round_up(chunk[axis], 2 * one_tile[axis]) // 2
-    return grow(tuple(chunk), shape, plane, CHUNK_PIXELS)
+    return grow(tuple(chunk), shape, plane, _per_pixel(plan, CHUNK_PIXELS))
 
 
-def _stored_length(plan: Plan, dim: str) -> int:
-    """The longest extent along a dimension that any input compresses as one."""
-    return max((field.tile_shape.get(dim, 1) for field in plan.fields.values()), default=1)
+def _stored_length(plan: Plan, axis: int) -> int:
+    """The longest extent along an axis of the result that any input compresses as one."""
+    lengths = [
+        ceil_div(read.field.tile_shape.get(dim, 1), abs(getattr(along.picks, "step", 1)))
+        for read in plan.reads
+        for dim, along in zip(read.field.frame.dims, read.placement.dims, strict=True)
+        if along.axis == axis - len(plan.frame.dims)
+    ]
+    return max(lengths, default=1)
 
 
 def _plane(plan: Plan) -> list[int]:
     """The axes of the result's rows and columns."""
     dims = plan.frame.dims
-    return [dims.index(dim) for dim in plan.frame.spatial or plan.of_result(dims)[-2:]]
+    return [dims.index(dim) for dim in plan.frame.spatial or dims[-2:]]
 
 
 def _smallest(plan: Plan, side: int) -> Shape:
-    """A square of one band, or of all the layers where the formula sums over them."""
-    lengths = dict.fromkeys(plan.frame.dims, 1)
+    """A square of one band, or of all the layers where a formula sums over them."""
+    shape, lengths = plan.frame.shape, [1 for _ in plan.frame.dims]
     for axis in _plane(plan):
-        lengths[plan.frame.dims[axis]] = min(side, plan.frame.shape[axis])
-    if plan.axis:
-        lengths[plan.axis] = plan.frame.sizes[plan.axis]
-    return tuple(max(1, length) for length in lengths.values())
+        lengths[axis] = min(side, shape[axis])
+    for axis in layering_of(plan)[0]:
+        lengths[axis] = shape[axis]
+    return tuple(max(1, length) for length in lengths)
 
 
 Chunks = tuple[tuple[int, ...], ...]
@@ -89,11 +117,14 @@ def regular(shape: Shape, chunk: Shape) -> Chunks:
     )
 
 
-def rechunked(array: Array, sizes: Chunks) -> dask.array.Array:
-    """As a Dask array with these chunks, except along the axes where it is broadcast."""
+def rechunked(array: Array, read: Read, sizes: Chunks) -> dask.array.Array:
+    """One of the user's arrays as a Dask array, with a block for each of the result's chunks."""
     import dask.array
 
-    own = tuple((1,) if n == 1 else along for n, along in zip(array.shape, sizes, strict=True))
+    own = tuple(
+        (length,) if axis is None else sizes[axis]
+        for axis, length in zip(chunked_axes(read), array.shape, strict=True)
+    )
     if isinstance(array, dask.array.Array):
         return array.rechunk(own)
     lazy: dask.array.Array = dask.array.from_array(array, own, name=False, asarray=False)

@@ -1,22 +1,22 @@
-"""Compare a block of results with the float64 reference, to a tolerance that each pixel derives."""
+"""Compare a part of a result with the float64 reference, to a tolerance that each pixel derives."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from propagate.engine import reference
-from propagate.engine.formula import Product
+from propagate.engine import chunks
 from propagate.engine.plan import Plan
+from propagate.engine.reading import Held
+from propagate.engine.reference import Reference, spots_of
 from propagate.engine.sample import sample_rows
-from propagate.numerics.interval import Interval, as_interval
-from propagate.numerics.values import Value
-from propagate.raster.array import Array, cut
-from propagate.raster.block import Block, cut_blocks
+from propagate.engine.tolerance import bounds_at
+from propagate.raster.array import Array, indexed, on_host
 from propagate.raster.packing import Packing
-from propagate.raster.window import Window, grow, windows
+from propagate.raster.window import Shape, Window, grow, windows
+from propagate.stages.stage import Spots, Stage
 
 CLOSE_ENOUGH = 1e-6
 """A relative error that needs no bound. Nearly all pixels are within it, which saves the time."""
@@ -51,35 +51,34 @@ class Comparison:
 
 def compare(
     plan: Plan,
-    product: Product,
-    blocks: Mapping[str, Block],
+    result: Stage,
+    held: Sequence[Held],
     window: Window,
     actual: Array,
     packing: Packing | None,
     sampled: bool,
 ) -> Comparison:
-    """`actual` is what the kernel made of these blocks, which lie at `window`."""
-    places = [np.arange(part.start, part.stop) for part in window]
-    free = [axis for axis, dim in enumerate(plan.frame.dims) if dim != plan.axis]
-    if sampled and free:
-        axis = free[-2] if len(free) > 1 else free[0]  # that of the rows
-        rows = sample_rows(actual, axis, packing, window)
-        index = tuple(rows if k == axis else slice(None) for k in range(len(window)))
-        blocks, actual = cut_blocks(blocks, index), cut(actual, index)
-        places[axis] = places[axis][rows]
-
+    """`actual` is what the kernel gave for this window of the result, on the host or a GPU."""
+    positions = [np.arange(part.start, part.stop) for part in window]
     total = Comparison()
+    if not actual.size:
+        return total
+    if sampled and actual.ndim:
+        axis = max(actual.ndim - 2, 0)  # that of the rows
+        rows, actual = sample_rows(actual, axis, packing, window)
+        positions[axis] = positions[axis][rows]
+    actual = on_host(actual)
     with np.errstate(all="ignore"):
-        for strip in _strips(tuple(map(len, places)), free):
-            values = reference.decoded_operands(plan, cut_blocks(blocks, strip))
-            where = [along[part] for along, part in zip(places, strip, strict=True)]
-            total.add(_Strip(plan, product, values, cut(actual, strip), packing, where).compare())
+        for strip in _strips(plan, actual.shape):
+            where = [along[part] for along, part in zip(positions, strip, strict=True)]
+            total.add(_Strip(plan, result, held, where, indexed(actual, *strip), packing).compare())
     return total
 
 
-def _strips(shape: tuple[int, ...], free: list[int]) -> Iterator[Window]:
-    unit = tuple(1 if axis in free else size for axis, size in enumerate(shape))
-    return windows(shape, grow(unit, shape, (), _STRIP_PIXELS))
+def _strips(plan: Plan, shape: Shape) -> Iterator[Window]:
+    whole, hidden_layers = chunks.layering_of(plan)
+    unit = tuple(size if axis in whole else 1 for axis, size in enumerate(shape))
+    return windows(shape, grow(unit, shape, (), _STRIP_PIXELS // hidden_layers))
 
 
 def _all_close(actual: Array, expected: Array) -> Comparison | None:
@@ -97,29 +96,33 @@ def _all_close(actual: Array, expected: Array) -> Comparison | None:
 
 @dataclass
 class _Strip:
-    """A few rows of a result, and its operands there in float64."""
+    """A few rows of a result, and the codes that they were made from."""
 
     plan: Plan
-    product: Product
-    values: dict[str, Array]
+    result: Stage
+    held: Sequence[Held]
+    positions: list[Array]
+    """Along each axis, those of these pixels in the whole raster."""
     actual: Array
     """As the kernel gave it: values, or the codes of a packed result."""
     packing: Packing | None
-    places: list[Array]
-    """Along each axis, the positions of these pixels in the whole raster."""
+
+    @property
+    def spots(self) -> Spots:
+        return spots_of(self.plan, self.result, self.positions)
 
     def compare(self) -> Comparison:
-        expected = reference.evaluate(self.plan, self.product, self.values, self.actual.shape)[0]
+        expected, _ = Reference(self.held).values(self.result, self.spots, self.actual.shape)
         packing = self.packing
         if (
             packing is None
-            and not self.product.error_floor
+            and not self.result.label.error_floor
             and (found := _all_close(self.actual, expected))
         ):
             return found
         actual = self.actual if packing is None else packing.unpack(self.actual)
         if packing is None:
-            size = np.maximum(abs(expected), max(self.product.error_floor, _SMALLEST_NORMAL))
+            size = np.maximum(abs(expected), max(self.result.label.error_floor, _SMALLEST_NORMAL))
             enough = CLOSE_ENOUGH
         else:  # errors are shares of the packed range, and a code may be one off
             expected = np.clip(expected, packing.low, packing.high)
@@ -146,13 +149,20 @@ class _Strip:
         size: Array,
     ) -> None:
         """Hold the doubtful pixels to what a correct float32 evaluation could have given."""
-        low, high, maybe_nan = self._bounds(doubtful)
+        low, high, maybe_nan, never_finite = bounds_at(
+            self.plan, self.result, self.held, self.spots, doubtful
+        )
         got, error, size = actual[doubtful], error[doubtful], size[doubtful]
         slack = 0.0
         if self.packing is not None:
             low, high = (np.clip(end, self.packing.low, self.packing.high) for end in (low, high))
             slack = 1.5 * self.packing.scale
-        allowed = np.where(np.isnan(got), maybe_nan, (got >= low - slack) & (got <= high + slack))
+        is_within = (got >= low - slack) & (got <= high + slack)
+        if self.packing is None:
+            is_within &= ~(never_finite & np.isfinite(got))
+        else:  # an infinity is stored as an end of the range
+            is_within &= ~never_finite | (got <= low + slack) | (got >= high - slack)
+        allowed = np.where(np.isnan(got), maybe_nan, is_within)
         conclusive = allowed & (high - low <= TOO_WIDE * size) & np.isfinite(error)
         found.checked += int(np.count_nonzero(conclusive))
         found.inconclusive += int(np.count_nonzero(allowed & ~conclusive))
@@ -166,53 +176,24 @@ class _Strip:
             found.worst_error = float(ranking[k])
             found.worst = self._describe(at, got[k], expected[at], (low[k], high[k]))
 
-    def _bounds(self, doubtful: Array) -> tuple[Array, Array, Array]:
-        """At the doubtful pixels. Along an axis those depend on the others, so all are computed."""
-        plan = self.plan
-
-        def picked(array: Array) -> Array:
-            return np.broadcast_to(array, doubtful.shape)[doubtful]
-
-        def bounded(exact: Array) -> Interval:
-            interval = Interval(exact, exact, in_float64=True)
-            return interval if plan.in_float64 else interval.rounded()
-
-        operands: dict[str, Value] = dict(plan.scalars)
-        operands |= {
-            name: bounded(self.values[name] if plan.axis else picked(self.values[name]))
-            for name in plan.fields
-        }
-        result = as_interval(self.product.formula(operands, plan.layers).value).rounded()
-        ends = [result.low, result.high, result.maybe_nan]
-        low, high, maybe_nan = map(picked, ends) if plan.axis else ends
-        missing = picked(reference.nodata(plan, self.product, self.values))
-        return np.where(missing, np.nan, low), np.where(missing, np.nan, high), maybe_nan | missing
-
     def _describe(
         self, at: tuple[int, ...], got: float, expected: float, span: tuple[float, float]
     ) -> str:
-        plan = self.plan
-        index = [
-            f"{dim}={along[k]}"
-            for dim, along, k in zip(plan.frame.dims, self.places, at, strict=True)
-        ]
-        pixel = tuple(
-            slice(None) if dim == plan.axis else slice(k, k + 1)
-            for dim, k in zip(plan.frame.dims, at, strict=True)
-        )
-        inputs = []
-        for name in self.product.operands:
-            value = np.ravel(
-                cut(self.values[name], pixel) if name in plan.fields else self.values[name]
-            )
-            shown = ", ".join(map(_shown, value[:4])) + (", …" if value.size > 4 else "")
-            inputs.append(f"{name} = {shown}")
+        pixel = [along[k : k + 1] for along, k in zip(self.positions, at, strict=True)]
+        reference = Reference(self.held)
+        reference.evaluate(self.result, spots_of(self.plan, self.result, pixel), "float32")
+        inputs: list[str] = []
+        for operands in reversed(reference.operands):
+            for name, value in operands.items():
+                numbers = np.asarray(value).ravel()
+                shown = ", ".join(map(_shown, numbers[:4])) + (", …" if numbers.size > 4 else "")
+                inputs.append(f"{name} = {shown}")
+        index = [f"{dim}={k}" for dim, (k,) in zip(self.plan.frame.dims, pixel, strict=True)]
         allowed = "" if np.isnan(span[0]) else f" (allowed: {span[0]:.9g} to {span[1]:.9g})"
-        place = ", ".join(plan.of_result(tuple(index))) or "the only pixel"
         return (
-            f"The worst is at {place} (from 0): "
+            f"The worst is at {', '.join(index) or 'the only pixel'} (from 0): "
             f"{_shown(got)}, where float64 gives {_shown(expected)}{allowed}. "
-            f"Its inputs: {'; '.join(inputs)}."
+            f"Its inputs: {'; '.join(dict.fromkeys(inputs))}."
         )
 
 

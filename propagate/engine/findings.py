@@ -3,77 +3,114 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
-from propagate.engine.formula import Product
 from propagate.engine.plan import Plan
 from propagate.engine.summary import Summary
 from propagate.raster.packing import SATURATED, Packing
 from propagate.report import Report, Verification
+from propagate.stages.constant import Constant
+from propagate.stages.stage import Stage
+from propagate.stages.tree import stages_of, walk
 
 _INCONCLUSIVE_SHARE = 1e-3
 
 
-def verification_of(summary: Summary, mode: str, why_unverified: str | None) -> Verification:
+def verification_of(
+    result: Stage, summary: Summary, mode: str, why_unverified: str | None
+) -> Verification:
     if why_unverified:
         return Verification("unverified", detail=why_unverified)
     found = summary.comparison
     counted = Verification("passed", mode, found.checked, found.inconclusive, found.failed)
     if found.failed:
         return replace(counted, status="failed", max_rel_error=found.error, detail=found.worst)
-    if not found.checked:
-        return replace(
-            counted, status="unverified", detail="there was no finite pixel to vouch for"
+    if found.inconclusive > found.checked:
+        detail = (
+            f"{found.inconclusive:,} pixels are inconclusive in float32, "
+            f"and only {found.checked:,} could be checked"
         )
-    return replace(counted, max_rel_error=found.error)
+        return replace(counted, status="unverified", detail=detail)
+    if not found.checked:
+        detail = "there was no finite pixel to vouch for"
+        return replace(counted, status="unverified", detail=detail)
+    gaps = {
+        stage.key: f"{name} ({stage.not_covered})"
+        for name, stage in reversed(list(stages_of([result])))
+        if stage.not_covered
+    }
+    detail = f"not covered: {'; '.join(reversed(gaps.values()))}" if gaps else ""
+    return replace(counted, max_rel_error=found.error, detail=detail)
+
+
+def describe_operands(results: Sequence[Stage]) -> dict[str, str]:
+    """How each operand is read or made. One that several formulas use is shown once."""
+    descriptions: dict[str, str] = {}
+    shown: set[str] = set()
+    for name, operand in walk(results):
+        if name and name not in descriptions and ("." not in name or operand.key not in shown):
+            descriptions[name] = (
+                str(operand) if isinstance(operand, Constant) else operand.describe()
+            )
+            shown.add(operand.key)
+    return descriptions
 
 
 def report_of(
     plan: Plan,
-    product: Product,
+    index: int,
     summary: Summary,
     verification: Verification,
     packing: Packing | None,
     seconds: float,
 ) -> Report:
-    finite = summary.low <= summary.high
-    counts = dict.fromkeys(product.warnings, 0) | dict(summary.counts)
+    """Of one of the plan's results."""
+    result, is_finite = plan.results[index], summary.low <= summary.high
+    case_warnings = dict(plan.cases[index].values())
+    inputs = describe_operands([result]) if plan.is_of_a_model else {"values": result.describe()}
     return Report(
-        product.long_name,
-        product.units,
+        result.label.long_name or result.label.name,
+        result.label.units,
         "+".join(sorted(summary.backends)) or plan.backend,
-        math.prod(plan.result.shape),
+        math.prod(plan.frame.shape),
         summary.valid,
-        summary.low if finite else None,
-        summary.high if finite else None,
+        summary.low if is_finite else None,
+        summary.high if is_finite else None,
         verification,
-        [*plan.warnings, *_warnings(product, summary, verification, packing)],
-        counts,
-        {name: text for name, text in plan.descriptions().items() if name in product.operands},
+        [
+            *plan.warnings,
+            *_case_warnings(case_warnings, summary, packing),
+            *_doubts(result, summary, verification),
+        ],
+        dict.fromkeys(case_warnings, 0) | dict(summary.counts),
+        inputs,
         seconds=seconds,
     )
 
 
-def _warnings(
-    product: Product, summary: Summary, verification: Verification, packing: Packing | None
-) -> list[str]:
-    texts = dict(product.warnings, infinite="{} pixels are infinite; float32 ends at 3.4e38.")
+def _case_warnings(texts: dict[str, str], summary: Summary, packing: Packing | None) -> list[str]:
+    texts = texts | {"infinite": "{} pixels are infinite; float32 ends at 3.4e38."}
     if packing is not None:
         texts[SATURATED] = (
             f"{{}} pixels lie outside {packing.low:g}:{packing.high:g} and were stored as its "
             "ends. Widen `output_range`."
         )
-    found = [texts[case].format(f"{count:,}") for case, count in summary.counts.items() if count]
+    return [texts[case].format(f"{count:,}") for case, count in summary.counts.items() if count]
+
+
+def _doubts(result: Stage, summary: Summary, verification: Verification) -> list[str]:
+    found, label = [], result.label
     advice = "Look at each input with `propagate info`."
     if not summary.valid:
-        angles = " Angles of 90° or more give nodata." if "angle" in product.operands else ""
-        found.append(f"every pixel of the result is nodata.{angles} {advice}")
+        hint = f" {label.nodata_hint}" if label.nodata_hint else ""
+        found.append(f"every pixel of the result is nodata.{hint} {advice}")
     elif summary.low == summary.high == 0:
         found.append(
             f"every valid pixel of the result is 0; a scale or unit may be missing. {advice}"
         )
-    if product.is_fraction and summary.high > 1 + 1e-6:
-        found.append(f"the {product.long_name} is above 1 in places, up to {summary.high:.6g}.")
+    if label.is_fraction and summary.high > 1 + 1e-6:
+        found.append(f"the {label.long_name} is above 1 in places, up to {summary.high:.6g}.")
     if verification.inconclusive > _INCONCLUSIVE_SHARE * verification.checked:
         found.append(
             f"{verification.inconclusive:,} of the pixels that were compared are inconclusive: "

@@ -1,138 +1,151 @@
-"""A computation that is checked and ready to run. The API, CLI and batches all make one."""
+"""Stages that are ready to run, each in its place. The API, CLI and batches all make one."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import NamedTuple, TypeVar
+from functools import cached_property
+from typing import NamedTuple
 
-import numpy as np
-
-from propagate.engine.formula import Product
-from propagate.numerics.layers import Layers
-from propagate.raster.array import Array
-from propagate.raster.block import Block
+from propagate.raster.array import Array, is_lazy
 from propagate.raster.frame import Frame
-from propagate.raster.window import Window
 from propagate.sources.field import Field
 from propagate.sources.identity import Identity
-from propagate.stages.constant import Constant
-
-T = TypeVar("T")
+from propagate.stages.stage import Along, CaseKey, Placed, Placement, Stage
+from propagate.stages.stored import Stored
+from propagate.stages.tree import qualified, rewritten, stages_of
 
 ArrayChunks = Mapping[str, Array]
-"""One window of each operand that is the user's own array. In a graph they are still lazy."""
+"""For each read of the user's own array, what one chunk needs. In a graph they are still lazy."""
+
+
+class Read(NamedTuple):
+    """A stored stage, and the entries of it that the plan needs in one place."""
+
+    name: str
+    key: str
+    field: Field
+    placement: Placement
+
+
+class Case(NamedTuple):
+    name: str
+    """Within a chain, with the name of the operand that counts it: "signal.negative_path"."""
+    warning: str
 
 
 @dataclass(frozen=True)
 class Plan:
-    products: tuple[Product, ...]
-    fields: Mapping[str, Field]
-    constants: Mapping[str, Constant]
-    """Those that vary by band are among the fields as well."""
+    results: tuple[Stage, ...]
+    """They are computed together, in one kernel."""
     frame: Frame
-    """What the fields broadcast to."""
-    result: Frame
-    """The same dimensions in the same order, less the axis if it is summed over."""
-    backend: str = "auto"
-    axis: str | None = None
-    """The dimension that the formula accumulates along. A chunk holds all of it."""
-    in_float64: bool = False
-    """Whether the kernel decodes to float64, for an exponent that float32 is too coarse for."""
-    warnings: tuple[str, ...] = ()
+    backend: str
+
+    @classmethod
+    def of(cls, results: Sequence[Stage], backend: str | None = None) -> Plan:
+        """The last result has every dimension: a sigma may have some that its result lacks."""
+        frame, alike = results[-1].frame, []
+        for result in results:
+            if not set(result.frame.dims) <= set(frame.dims):  # lat and lon, say, beside y and x
+                names = dict(zip(result.frame.spatial, frame.spatial, strict=True))
+                result = replace(result, frame=result.frame.renamed(names))
+            alike.append(result)
+        return cls(tuple(alike), frame, backend or results[0].backend or "cpu")
 
     @property
-    def layers(self) -> Layers:
-        return Layers(self.frame.dims.index(self.axis) if self.axis else 0)
+    def is_of_a_model(self) -> bool:
+        """False for a plain copy of a file or an array, which has nothing to verify."""
+        return self.results[0].backend is not None
+
+    @cached_property
+    def placed(self) -> tuple[Placed, ...]:
+        placer, dims, ndim = _Placer(), self.frame.dims, len(self.frame.dims)
+        roots = []
+        for result in self.results:
+            alongs = tuple(
+                Along(range(size), dims.index(dim) - ndim)
+                for dim, size in result.frame.sizes.items()
+            )
+            roots.append(placer.place(result, Placement(alongs, ndim), ""))
+        return tuple(roots)
+
+    @cached_property
+    def reads(self) -> tuple[Read, ...]:
+        reads: dict[str, Read] = {}
+        waiting, seen = list(self.placed), set()
+        while waiting:
+            placed = waiting.pop(0)
+            if placed.name not in seen:
+                seen.add(placed.name)
+                waiting += placed.inputs.values()
+                if isinstance(stage := placed.stage, Stored):
+                    reads[placed.name] = Read(placed.name, stage.key, stage.field, placed.placement)
+        return tuple(reads.values())
+
+    @cached_property
+    def cases(self) -> tuple[dict[CaseKey, Case], ...]:
+        """For each result, all that it and the stages under it count."""
+        all_cases = []
+        for result in self.results:
+            cases: dict[CaseKey, Case] = {}
+            for operand, stage in stages_of([result], computed_only=True):
+                for name, text in stage.case_warnings.items():
+                    warning = f"in {operand}, {text}" if operand else text
+                    cases.setdefault((stage.key, name), Case(qualified(operand, name), warning))
+            all_cases.append(cases)
+        return tuple(all_cases)
 
     @property
-    def reduces(self) -> bool:
-        return len(self.result.dims) < len(self.frame.dims)
+    def is_deferred(self) -> bool:
+        """Whether any operand is a file or a lazy array, as one from `open` always is."""
+        leaves = [stage for _, stage in stages_of(self.results) if isinstance(stage, Stored)]
+        return any(
+            leaf.field.source is not None or is_lazy(leaf.field.array) or leaf.is_own_copy
+            for leaf in leaves
+        )
 
     @property
-    def scalars(self) -> dict[str, Array]:
-        """The operands that are one number. As NumPy's, they divide by zero as arrays do."""
-        return {
-            name: np.array(constant.value, np.float64)[()]
-            for name, constant in self.constants.items()
-            if name not in self.fields
-        }
-
-    @property
-    def arrays(self) -> dict[str, Array]:
-        """The user's own arrays, with the plan's dimensions. Those they lack have length 1."""
-        return {
-            name: self._align(one, one.array)
-            for name, one in self.fields.items()
-            if one.array is not None
-        }
+    def warnings(self) -> tuple[str, ...]:
+        texts = (text for _, stage in stages_of(self.results) for text in stage.warnings)
+        return tuple(dict.fromkeys(texts))
 
     def identities(self) -> list[Identity]:
         """Of every file that the plan reads."""
-        return [identity for one in self.fields.values() for identity in one.identities()]
-
-    def descriptions(self) -> dict[str, str]:
-        """How each operand is decoded."""
-        names = dict.fromkeys(name for product in self.products for name in product.operands)
-        return {name: str(self.constants.get(name) or self.fields[name]) for name in names}
-
-    def of_result(self, per_dim: tuple[T, ...]) -> tuple[T, ...]:
-        """A window or shape of the frame, without the axis that the result has lost."""
-        axis = self.layers.axis
-        return per_dim[:axis] + per_dim[axis + 1 :] if self.reduces else per_dim
-
-    def computed_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """What the formula gives for blocks of this shape: a summed axis stays, with length 1."""
-        axis = self.layers.axis
-        return (*shape[:axis], 1, *shape[axis + 1 :]) if self.reduces else shape
-
-    def read(self, window: Window, arrays: ArrayChunks) -> dict[str, Block]:
-        """Every field's block. `arrays` are this window's parts of the plan's own."""
-        parts = dict(zip(self.frame.dims, window, strict=True))
-        blocks = {}
-        for name, one in self.fields.items():
-            own_window = tuple(parts[dim] for dim in one.frame.dims)
-            array = self._unalign(one, arrays[name]) if name in arrays else None
-            blocks[name] = one.block(own_window, array).map(partial(self._align, one))
-        return blocks
-
-    def _align(self, one: Field, array: Array) -> Array:
-        own = one.frame.dims
-        if own == self.frame.dims:
-            return array
-        ordered = array.transpose([own.index(dim) for dim in self.frame.dims if dim in own])
-        return ordered[tuple(slice(None) if dim in own else None for dim in self.frame.dims)]
-
-    def _unalign(self, one: Field, array: Array) -> Array:
-        own = one.frame.dims
-        if own == self.frame.dims:
-            return array
-        present = [dim for dim in self.frame.dims if dim in own]
-        bare = array[(*(slice(None) if dim in own else 0 for dim in self.frame.dims), ...)]
-        return bare.transpose([present.index(dim) for dim in own])
+        found = [one for _, stage in stages_of(self.results) for one in stage.identities()]
+        return list({id(one.files): one for one in found}.values())
 
     def for_tasks(self) -> Plan:
         """Without the arrays and labels, which would travel with every task."""
-        fields = {
-            name: replace(one, array=None, frame=Frame(one.frame.sizes), origin=None, chunks=None)
-            for name, one in self.fields.items()
-        }
-        frame, result = Frame(self.frame.sizes), Frame(self.result.sizes)
-        return replace(self, fields=fields, frame=frame, result=result)
+        results = rewritten(self.results, lambda stage: stage.for_tasks())
+        return Plan(results, Frame(self.frame.sizes), self.backend)
 
     def in_file_order(self) -> Plan:
-        """With rows and columns last, and an axis that is summed over first."""
-        result = self.result.spatial_last()
-        own = dict(zip(self.result.dims, self.of_result(self.frame.dims), strict=True))
-        order = [dim for dim in self.frame.dims if dim not in own.values()]
-        order += [own[dim] for dim in result.dims]
-        frame = replace(self.frame, sizes={dim: self.frame.sizes[dim] for dim in order})
-        return replace(self, frame=frame, result=result)
+        """With rows and columns last."""
+        return replace(self, frame=self.frame.spatial_last())
+
+
+class _Placer:
+    """A stage that is needed twice in the same way is placed, read and computed once."""
+
+    def __init__(self) -> None:
+        self._placed: dict[tuple[str, Placement], Placed] = {}
+        self._names: set[str] = set()
+
+    def place(self, stage: Stage, placement: Placement, name: str) -> Placed:
+        if (stage.key, placement) not in self._placed:
+            inputs = {
+                own: self.place(stage.inputs[own], where, qualified(name, own))
+                for own, where in stage.place_inputs(placement).items()
+            }
+            while name in self._names:
+                name += "'"
+            self._names.add(name)
+            self._placed[stage.key, placement] = Placed(name, stage, placement, inputs)
+        return self._placed[stage.key, placement]
 
 
 class Computed(NamedTuple):
-    """The products of one block."""
+    """The results of one launch, and for each the number of pixels by the name of a case."""
 
     arrays: list[Array]
     counts: list[dict[str, int]]

@@ -12,16 +12,17 @@ from propagate.engine.executors import Execution, execute
 from propagate.engine.findings import report_of, verification_of
 from propagate.engine.plan import ArrayChunks, Plan
 from propagate.engine.progress import progress_bar
+from propagate.engine.reading import chunk_of, user_arrays
 from propagate.engine.summary import Summary
 from propagate.engine.task import ChunkResult, ChunkTask, Delivery, Payload
-from propagate.raster.array import Array, cut, is_lazy
+from propagate.raster.array import Array, is_lazy
 from propagate.raster.window import Shape, Window, window_count, windows
 from propagate.report import Report
 from propagate.sources.handles import many_reads
 
 
 class Destination(NamedTuple):
-    """What becomes of one product. By default it is only summarised and checked."""
+    """What becomes of one result. By default it is only summarised and checked."""
 
     delivery: Delivery = Delivery()
     write: Callable[[Payload], None] | None = None
@@ -35,9 +36,9 @@ def run(
     destinations: Sequence[Destination] = (),
     read_saved: Callable[[Window], Array] | None = None,
 ) -> list[Report]:
-    """One report per product. With `read_saved`, a finished result is checked and none is made."""
+    """One report per result. With `read_saved`, a finished result is checked and none is made."""
     started = time.perf_counter()
-    destinations = destinations or [Destination() for _ in plan.products]
+    destinations = destinations or [Destination() for _ in plan.results]
     why_unverified = _why_unverified(plan, verify, is_saved=read_saved is not None)
     side = execution.chunks
     chunk = chunks.chunk_shape(plan, side)
@@ -50,7 +51,7 @@ def run(
         launch=chunks.launch_shape(plan, side),
         read_saved=read_saved,
     )
-    summaries = [Summary() for _ in plan.products]
+    summaries = [Summary() for _ in plan.results]
     total = window_count(plan.frame.shape, chunk)
 
     with progress_bar(total, "chunks", execution.progress) as advance, many_reads():
@@ -69,31 +70,40 @@ def run(
         identity.files.require_unchanged()
     seconds = time.perf_counter() - started
     reports = []
-    for product, summary, delivery in zip(plan.products, summaries, task.deliveries, strict=True):
-        verification = verification_of(summary, verify, why_unverified)
-        reports.append(report_of(plan, product, summary, verification, delivery.packing, seconds))
+    for index, (summary, delivery) in enumerate(zip(summaries, task.deliveries, strict=True)):
+        verification = verification_of(plan.results[index], summary, verify, why_unverified)
+        reports.append(report_of(plan, index, summary, verification, delivery.packing, seconds))
     return reports
 
 
 def _why_unverified(plan: Plan, verify: VerifyMode, is_saved: bool) -> str | None:
-    if plan.products[0].call is None:
-        return "the array is not a lazy result as its model returned it"
+    if not plan.is_of_a_model:
+        return "the array is not a model's result, or has been changed since"
     if plan.backend == "reference" and not is_saved:
         return "the reference back end cannot verify itself"
     return "verification is off" if verify == "off" else None
 
 
 def _windows_with_arrays(plan: Plan, chunk: Shape) -> Iterator[tuple[Window, ArrayChunks]]:
-    """Each chunk's window, and its part of the user's arrays. A lazy array's part stays lazy."""
-    arrays = plan.arrays
+    """Each chunk's window, and what it needs of the user's arrays. A lazy one stays lazy."""
+    arrays = user_arrays(plan)
+    reads = [read for read in plan.reads if read.name in arrays]
     delayed = {
-        name: chunks.rechunked(array, chunks.regular(plan.frame.shape, chunk)).to_delayed()
-        for name, array in arrays.items()
-        if is_lazy(array)
+        read.name: chunks.rechunked(
+            arrays[read.name], read, chunks.regular(plan.frame.shape, chunk)
+        ).to_delayed()
+        for read in reads
+        if is_lazy(arrays[read.name])
     }
     for window in windows(plan.frame.shape, chunk):
-        position = [part.start // step for part, step in zip(window, chunk, strict=True)]
-        one_chunk = tuple(slice(k, k + 1) for k in position)
-        parts = {name: cut(array, window) for name, array in arrays.items() if name not in delayed}
-        parts |= {name: cut(grid, one_chunk).item() for name, grid in delayed.items()}
-        yield window, parts
+        numbers = [part.start // step for part, step in zip(window, chunk, strict=True)]
+        one_block = tuple(slice(number, number + 1) for number in numbers)
+        yield (
+            window,
+            {
+                read.name: chunk_of(delayed[read.name], read, one_block).item()
+                if read.name in delayed
+                else chunk_of(arrays[read.name], read, window)
+                for read in reads
+            },
+        )

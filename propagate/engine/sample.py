@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import numpy as np
 
-from propagate.raster.array import Array
+from propagate.raster.array import Array, on_host
 from propagate.raster.packing import Packing
 from propagate.raster.window import Window
 
 _SAMPLE_EVERY = 64
 
 
-def sample_rows(actual: Array, axis: int, packing: Packing | None, window: Window) -> Array:
-    """Evenly spread rows with the first and the last, and one with a value if they have none."""
+def sample_rows(
+    actual: Array, axis: int, packing: Packing | None, window: Window
+) -> tuple[Array, Array]:
+    """Evenly spread rows with the first and the last, and one with a value if they have none.
+
+    Gives their numbers, and their pixels on the host. The rest stays where it is, if it can.
+    """
     length = actual.shape[axis]
     # The phase differs from chunk to chunk, so that no fixed set of rows is always left out.
     chunk_number = sum(part.start // max(1, part.stop - part.start) for part in window)
@@ -22,7 +27,10 @@ def sample_rows(actual: Array, axis: int, packing: Packing | None, window: Windo
     def has_value(array: Array) -> Array:
         return np.isfinite(array) if packing is None else array != packing.nodata
 
-    if has_value(actual.take(rows, axis)).any():
-        return rows
+    sample = on_host(actual.take(rows, axis))
+    if has_value(sample).any():
+        return rows, sample
+    actual = on_host(actual)
     others = tuple(k for k in range(actual.ndim) if k != axis)
-    return np.array(sorted({*rows.tolist(), int(has_value(actual).sum(others).argmax())}))
+    rows = np.array(sorted({*rows.tolist(), int(has_value(actual).sum(others).argmax())}))
+    return rows, actual.take(rows, axis)

@@ -6,20 +6,21 @@ Every way to compute a result runs this task: a save, a check, a lazy array and 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from propagate.engine import kernel, reference
+from propagate.engine import kernel
 from propagate.engine.choices import VerifyMode
 from propagate.engine.compare import compare
 from propagate.engine.plan import ArrayChunks, Computed, Plan
+from propagate.engine.reading import Held, kernel_blocks, read_chunk
+from propagate.engine.reference import compute_in_float64
 from propagate.engine.summary import Summary
-from propagate.raster.array import Array, cut, on_host
-from propagate.raster.block import Block, cut_blocks
+from propagate.raster.array import Array, on_host
 from propagate.raster.packing import Packing
 from propagate.raster.window import Shape, Window, extent, shifted, window_count, windows
 from propagate.sources.handles import many_reads
@@ -31,15 +32,15 @@ Encoder = Callable[[Array, Window], Payload]
 
 
 class Delivery(NamedTuple):
-    """The form in which one product leaves the task."""
+    """The form in which one result leaves the task."""
 
     packing: Packing | None = None
     encoder: Encoder | None = None
-    """With none, the product is only summarised and checked."""
+    """With none, the result is only summarised and checked."""
 
 
 class ChunkResult(NamedTuple):
-    """Each list has an entry for each product."""
+    """Each list has an entry for each result."""
 
     summaries: list[Summary]
     payloads: list[list[Payload]]
@@ -61,22 +62,20 @@ class ChunkTask:
     """If not, no statistics are taken, and a result that is on a GPU stays there."""
 
     def __call__(self, window: Window, arrays: ArrayChunks) -> ChunkResult:
-        products = self.plan.products
-        result = ChunkResult([Summary() for _ in products], [[] for _ in products])
-        reads_files = any(field.source for field in self.plan.fields.values())
+        results = self.plan.results
+        found = ChunkResult([Summary() for _ in results], [[] for _ in results])
+        reads_files = any(read.field.source for read in self.plan.reads)
         with many_reads() if reads_files else nullcontext():
-            blocks = self.plan.read(window, arrays)
-            if self.part is None:
-                self._add_part(result, blocks, window)
-                return result
-            for part in windows(extent(window), self.part):
-                self._add_part(result, cut_blocks(blocks, part), shifted(part, window))
-        return result
+            chunk = _Chunk(window, read_chunk(self.plan, window, arrays))
+            whole = tuple(slice(0, length) for length in extent(window))
+            for part in [whole] if self.part is None else windows(extent(window), self.part):
+                self._add_part(found, chunk, part)
+        return found
 
-    def _add_part(self, result: ChunkResult, blocks: Mapping[str, Block], window: Window) -> None:
-        plan, computed = self.plan, self._compute(blocks, window)
-        for index, product in enumerate(plan.products):
-            array, summary = computed.arrays[index], result.summaries[index]
+    def _add_part(self, found: ChunkResult, chunk: _Chunk, part: Window) -> None:
+        computed, window = self._compute(chunk, part), shifted(part, chunk.window)
+        for index, result in enumerate(self.plan.results):
+            array, summary = computed.arrays[index], found.summaries[index]
             packing, encoder = self.deliveries[index]
             summary.backends.add(computed.backend)
             summary.counts.update(computed.counts[index])
@@ -85,36 +84,36 @@ class ChunkTask:
                 summary.add_values(array, packing)
             if self.verify != "off":
                 sampled = self.verify == "sample"
-                found = compare(plan, product, blocks, window, array, packing, sampled)
-                summary.comparison.add(found)
+                summary.comparison.add(
+                    compare(self.plan, result, chunk.held, window, array, packing, sampled)
+                )
             if encoder is not None:
-                place = plan.of_result(window)
-                result.payloads[index].append(encoder(array.reshape(extent(place)), place))
+                found.payloads[index].append(encoder(array, window))
 
-    def _compute(self, blocks: Mapping[str, Block], window: Window) -> Computed:
-        shape = extent(window)
+    def _compute(self, chunk: _Chunk, part: Window) -> Computed:
+        shape = extent(part)
         if self.read_saved is not None:
-            saved = self.read_saved(self.plan.of_result(window))
-            return Computed([saved.reshape(self.plan.computed_shape(shape))], [{}], "stored")
+            return Computed([self.read_saved(shifted(part, chunk.window))], [{}], "stored")
         if self.launch is None or window_count(shape, self.launch) == 1:
-            return self._launch(blocks, shape)
+            return self._launch(chunk, part)
 
         arrays: list[Array] = []
-        counts: list[Counter[str]] = [Counter() for _ in self.plan.products]
+        counts: list[Counter[str]] = [Counter() for _ in self.plan.results]
         for launch in windows(shape, self.launch):
-            launched = self._launch(cut_blocks(blocks, launch), extent(launch))
-            if not arrays:
-                whole = self.plan.computed_shape(shape)
-                arrays = [np.empty(whole, array.dtype) for array in launched.arrays]
+            launched = self._launch(chunk, shifted(launch, part))
+            arrays = arrays or [np.empty(shape, array.dtype) for array in launched.arrays]
             for index, array in enumerate(arrays):
-                cut(array, launch)[...] = on_host(launched.arrays[index])
+                array[launch] = on_host(launched.arrays[index])
                 counts[index].update(launched.counts[index])
         return Computed(arrays, [dict(found) for found in counts], launched.backend)
 
-    def _launch(self, blocks: Mapping[str, Block], shape: Shape) -> Computed:
-        backend = reference if self.plan.backend == "reference" else kernel
-        packings = [delivery.packing for delivery in self.deliveries]
-        computed: Computed = backend.compute(
-            self.plan, blocks, self.plan.computed_shape(shape), packings
-        )
-        return computed
+    def _launch(self, chunk: _Chunk, part: Window) -> Computed:
+        window, packings = shifted(part, chunk.window), [one.packing for one in self.deliveries]
+        if self.plan.backend == "reference":
+            return compute_in_float64(self.plan, chunk.held, window, packings)
+        return kernel.compute(self.plan, kernel_blocks(chunk.held, part), window, packings)
+
+
+class _Chunk(NamedTuple):
+    window: Window
+    held: list[Held]

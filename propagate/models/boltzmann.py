@@ -18,12 +18,12 @@ from functools import partial
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 from propagate.engine.choices import Backend
-from propagate.engine.formula import Outcome, Product, Values
 from propagate.errors import PropagateError
 from propagate.models.declaration import Dimension, Help, Operand, declares_model
-from propagate.models.setup import Layering, Options, Setup, Units
+from propagate.models.setup import Options, Setup, Units
 from propagate.numerics.functions import exp, where
 from propagate.numerics.values import Value, multiply_all
+from propagate.stages.product import Layering, Outcome, Product, Values
 
 if TYPE_CHECKING:
     from propagate.numerics.layers import Layers
@@ -116,7 +116,7 @@ def _set_up(units: Units, options: Options) -> Setup:
         options["normalize"],
         "normalize",
         stack="energy",
-        per_layer="prefactor",
+        per_layer=("prefactor",),
         others=("factor", "beta", "temperature"),
     )
     return Setup((share,), states, in_float64=True)

@@ -16,10 +16,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from propagate.engine.choices import Backend
-from propagate.engine.formula import Outcome, Values
 from propagate.errors import PropagateError
 from propagate.models.declaration import Dimension, Help, Operand, declares_model
-from propagate.models.setup import Layering, Options, Setup, Units
+from propagate.models.setup import Options, Setup, Units
 from propagate.models.transmittance import (
     Angle,
     Beam,
@@ -29,6 +28,7 @@ from propagate.models.transmittance import (
     quantity_of,
     quantity_product,
 )
+from propagate.stages.product import Layering, Outcome, Values
 
 if TYPE_CHECKING:
     from propagate.numerics.layers import Layers
@@ -67,7 +67,7 @@ def _set_up(units: Units, options: Options) -> Setup:
         options["dim"],
         "dim",
         stack="kappa",
-        per_layer="thickness",
+        per_layer=("thickness",),
         reduces=not options["cumulative"],
     )
     return Setup((quantity_product(formula, units, beam, quantity),), layering)

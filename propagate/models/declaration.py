@@ -78,7 +78,9 @@ class Model(NamedTuple):
     doc: str = ""
     example: str = ""
     """Of the command line. A model with none has no command."""
-    recipe: Mapping[str, str] = {}
+    revision: int = 1
+    """Raised when the formula is mended, so that a rerun makes its outputs again."""
+    recipe: Mapping[str, object] = {}
     """What a recipe needs, besides the name, to find the formula again."""
 
     def bind(self, arguments: Mapping[str, object]) -> tuple[dict[str, Operand], dict[str, object]]:
@@ -101,7 +103,7 @@ class Model(NamedTuple):
 
 
 def declares_model(
-    set_up: Callable[[Units, Options], Setup], example: str = ""
+    set_up: Callable[[Units, Options], Setup], example: str = "", revision: int = 1
 ) -> Callable[[Declaration], Declaration]:
     """For a function with no body, whose name, signature and docstring are those of a model."""
 
@@ -109,7 +111,9 @@ def declares_model(
         parameters = inspect.signature(function, eval_str=True).parameters.values()
         declared = tuple(_parameter(one) for one in parameters if one.name != "backend")
         doc = inspect.getdoc(function) or ""
-        function.__dict__["model"] = Model(function.__name__, declared, set_up, doc, example)
+        function.__dict__["model"] = Model(
+            function.__name__, declared, set_up, doc, example, revision
+        )
         return function
 
     return declare

@@ -9,65 +9,94 @@ from typing import NamedTuple
 import numpy as np
 
 from propagate.errors import PropagateError, unknown
-from propagate.models.operands import Bare, Input
-from propagate.models.setup import Layering, Setup
+from propagate.models.operands import bare_stage
 from propagate.raster.broadcast import broadcast
 from propagate.raster.frame import Frame
-from propagate.sources.arrays import from_bare
-from propagate.sources.field import Field
 from propagate.stages.constant import Constant
+from propagate.stages.formula import Layout
+from propagate.stages.product import Layering
+from propagate.stages.stage import Input, Stage
 
 
-class Layout(NamedTuple):
-    fields: dict[str, Field]
+class LaidOut(NamedTuple):
+    arrays: dict[str, Stage]
+    """The operands that are not one number."""
+    layout: Layout
     frame: Frame
-    axis: str | None
+    """The result's."""
+    is_bare: bool
+    is_list: bool
     warnings: list[str]
 
 
-def lay_out(inputs: Mapping[str, Input], setup: Setup) -> Layout:
+def lay_out(inputs: Mapping[str, Input], layering: Layering | None, folds_numbers: bool) -> LaidOut:
     """Bare arrays broadcast from the right, as in NumPy. Lists go along the bands or layers."""
-    fields = {name: one for name, one in inputs.items() if isinstance(one, Field)}
-    labelled_frame = broadcast({name: field.frame for name, field in fields.items()}).frame
-    arrays, lists = _arrays_and_lists(inputs, setup, with_rasters=bool(fields))
+    labelled = {k: one for k, one in inputs.items() if isinstance(one, Stage) and not one.is_bare}
+    frames = {name: stage.frame for name, stage in labelled.items()}
+    labelled_frame = broadcast(frames).frame
+    arrays, lists = _arrays_and_lists(inputs, layering, folds_numbers, with_rasters=bool(labelled))
     sizes = _sizes_with(arrays, labelled_frame)
-    stack_dim = _stack_dim(sizes, labelled_frame, setup.layering, arrays)
-    for name, one in arrays.items():
-        fields[name] = _from_the_right(name, one, sizes)
-    for name, one in lists.items():
-        fields[name] = from_bare(one.array, name, (stack_dim,), one.units)
+    stack_dim = _stack_dim(sizes, labelled_frame, layering, arrays)
+    bare_dims: dict[str, tuple[str | None, ...]] = dict.fromkeys(lists, (stack_dim,))
+    for name, stage in arrays.items():
+        last = tuple(sizes)[len(sizes) - len(stage.frame.dims) :]
+        lengths = dict(zip(last, stage.frame.shape, strict=True))
+        frames[name] = Frame({dim: n for dim, n in lengths.items() if n == sizes[dim]})
+        bare_dims[name] = tuple(dim if dim in frames[name].sizes else None for dim in last)
+    frames |= {name: Frame({stack_dim: stage.frame.shape[0]}) for name, stage in lists.items()}
 
-    frame, frames, warnings = broadcast({name: field.frame for name, field in fields.items()})
+    frame, frames, warnings = broadcast(frames)
     order = [*(dim for dim in frame.dims if dim not in sizes), *sizes]
-    frame = replace(frame, sizes={dim: frame.sizes[dim] for dim in order})
-    fields = {name: field.with_frame(frames[name]) for name, field in fields.items()}
-    if setup.layering is None:
-        return Layout(fields, frame, None, warnings)
-    _require_layers(fields, frame, stack_dim, setup.layering)
-    return Layout(fields, frame, stack_dim, warnings)
+    frame = result = replace(frame, sizes={dim: frame.sizes[dim] for dim in order})
+    if layering is not None:
+        _require_layers(frames, frame, stack_dim, layering)
+        if layering.reduces:
+            result = frame.without(stack_dim)
+            order = [*result.dims, stack_dim]
+    axes = {
+        name: tuple(
+            None if dim is None else order.index(dim) for dim in bare_dims.get(name, own.dims)
+        )
+        for name, own in frames.items()
+    }
+    layout = Layout(axes)
+    if layering is not None:
+        layout = Layout(axes, order.index(stack_dim), frame.sizes[stack_dim])
+    is_list = (
+        not labelled
+        and len(result.dims) == 1
+        and all(one.is_list or not one.frame.dims for one in arrays.values())
+    )
+    return LaidOut(labelled | arrays | lists, layout, result, not labelled, is_list, warnings)
 
 
 def _arrays_and_lists(
-    inputs: Mapping[str, Input], setup: Setup, with_rasters: bool
-) -> tuple[dict[str, Bare], dict[str, Bare]]:
+    inputs: Mapping[str, Input], layering: Layering | None, folds_numbers: bool, with_rasters: bool
+) -> tuple[dict[str, Stage], dict[str, Stage]]:
     """The operands with no dimension names: those that broadcast, and those with one per band.
 
     A single number is in neither, unless the kernel has to take it as an array.
     """
-    arrays, lists = {}, {}
+    arrays: dict[str, Stage] = {}
+    lists: dict[str, Stage] = {}
     only_numbers = all(isinstance(one, Constant) and one.is_scalar for one in inputs.values())
     for name, one in inputs.items():
         if isinstance(one, Constant) and not one.is_scalar:
-            lists[name] = Bare(np.array(one.value), one.units)
-        elif isinstance(one, Constant) and (only_numbers or not setup.folds_numbers):
-            arrays[name] = Bare(np.array(one.value), one.units)
-        elif isinstance(one, Bare):
-            is_per_band = _is_per_layer(name, setup.layering) or (one.from_list and with_rasters)
-            if is_per_band and one.array.ndim == 1:
+            lists[name] = _as_stage(one)
+        elif isinstance(one, Constant) and (only_numbers or not folds_numbers):
+            arrays[name] = _as_stage(one)
+        elif isinstance(one, Stage) and one.is_bare:
+            is_per_band = _is_per_layer(name, layering) or (one.is_list and with_rasters)
+            if is_per_band and len(one.frame.dims) == 1:
                 lists[name] = one
             else:
                 arrays[name] = one
     return arrays, lists
+
+
+def _as_stage(constant: Constant) -> Stage:
+    stage = bare_stage(np.array(constant.value), constant.units)
+    return replace(stage, key=constant.key, is_own_copy=True)
 
 
 def _is_per_layer(name: str, layering: Layering | None) -> bool:
@@ -76,22 +105,12 @@ def _is_per_layer(name: str, layering: Layering | None) -> bool:
         return False
     # The number of an axis counts the stack's own axes, as it does in NumPy.
     is_named_stack = name == layering.stack and isinstance(layering.dim, str)
-    return is_named_stack or name == layering.per_layer
+    return is_named_stack or name in layering.per_layer
 
 
-def _from_the_right(name: str, bare: Bare, sizes: Mapping[str, int]) -> Field:
-    """An array under the last of these dimensions, less those along which it is broadcast."""
-    dims = tuple(sizes)[len(sizes) - bare.array.ndim :]
-    own = [dim for dim, length in zip(dims, bare.array.shape, strict=True) if length == sizes[dim]]
-    array = bare.array
-    if len(own) < len(dims):
-        array = array[(*(slice(None) if dim in own else 0 for dim in dims), ...)]
-    return from_bare(array, name, tuple(own), bare.units)
-
-
-def _sizes_with(bare: Mapping[str, Bare], frame: Frame) -> dict[str, int]:
+def _sizes_with(bare: Mapping[str, Stage], frame: Frame) -> dict[str, int]:
     """The named operands' dimensions, after any that only the bare arrays have."""
-    shapes = {name: one.array.shape for name, one in bare.items()}
+    shapes = {name: one.frame.shape for name, one in bare.items()}
     try:
         shape = np.broadcast_shapes(frame.shape, *shapes.values())
         fits = shape[len(shape) - len(frame.shape) :] == frame.shape
@@ -107,7 +126,7 @@ def _sizes_with(bare: Mapping[str, Bare], frame: Frame) -> dict[str, int]:
 
 
 def _stack_dim(
-    sizes: Mapping[str, int], frame: Frame, layering: Layering | None, arrays: Mapping[str, Bare]
+    sizes: Mapping[str, int], frame: Frame, layering: Layering | None, arrays: Mapping[str, Stage]
 ) -> str:
     """The dimension of the layers, or else of one value per band. It may be a new one, "band"."""
     dims = tuple(sizes)
@@ -131,9 +150,9 @@ def _stack_dim(
 
 
 def _require_layers(
-    fields: Mapping[str, Field], frame: Frame, dim: str, layering: Layering
+    frames: Mapping[str, Frame], frame: Frame, dim: str, layering: Layering
 ) -> None:
-    having = [name for name, field in fields.items() if dim in field.frame.dims]
+    having = [name for name, own in frames.items() if dim in own.dims]
     if set(having).isdisjoint(layering.operands) or not frame.sizes[dim]:
         if choices := [other for other in frame.dims if other not in (*frame.spatial, dim)]:
             problem = unknown("dimension", dim, choices)

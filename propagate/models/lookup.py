@@ -1,19 +1,36 @@
-"""Find a model by the name that a command, a job file or a recipe gives."""
+"""Find a model by the name that a command or a job file gives."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 
 from propagate.errors import PropagateError
 from propagate.models.catalog import command_named
 from propagate.models.declaration import Model
+from propagate.models.expression import names_used
+from propagate.models.names import Names, as_formula
 from propagate.models.user_formula import calc_model
 
 
-def find_model(name: str, formula: str | None = None, operands: Iterable[str] = ()) -> Model:
-    """A built-in model, or for "calc" the one that this formula of these operands makes."""
-    if name == "calc":
-        if not isinstance(formula, str):
-            raise PropagateError('calc needs a formula, such as "exp(-2*b*lai)".')
-        return calc_model(formula, operands)
-    return command_named(name)
+def find_call(
+    name: str, formula: str | None, arguments: Mapping[str, object], names: Names
+) -> tuple[Model, dict[str, object], Names]:
+    """The model, its arguments, and the names that its formulas may use.
+
+    The operands of `calc` are whatever its formula uses: also a name, and not an operand that only
+    other formulas use.
+    """
+    if name != "calc":
+        return command_named(name), dict(arguments), names
+    if not isinstance(formula, str):
+        raise PropagateError('calc needs a formula, such as "exp(-2*b*lai)".')
+    known = [*arguments, *names.defined]
+    used = names_used(formula, known)
+    texts = [one.formula for value in arguments.values() if (one := as_formula(value))]
+    used_elsewhere = {other for text in texts for other in names_used(text, known)}
+    helpers = {k: v for k, v in arguments.items() if k in used_elsewhere and k not in used}
+    own = {key: value for key, value in arguments.items() if key not in helpers}
+    own |= {key: f"={key}" for key in used if key in names.defined and key not in arguments}
+    if twice := helpers.keys() & names.defined:
+        raise PropagateError(f"{min(twice)} is both an operand and a name. Rename one of them.")
+    return calc_model(formula, own), own, names._replace(lets={**names.lets, **helpers})

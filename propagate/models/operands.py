@@ -1,12 +1,13 @@
-"""Whatever was passed as an operand, as a constant, a field or a bare array."""
+"""Whatever was passed as an operand, as a constant or a stage."""
 
 from __future__ import annotations
 
 import numbers
 import os
 import re
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,106 +16,48 @@ from propagate.models.declaration import Operand
 from propagate.paths import locate
 from propagate.raster.array import Array, is_lazy
 from propagate.raster.grid import Grid
-from propagate.sources.arrays import from_labelled
-from propagate.sources.attachment import is_labelled
-from propagate.sources.field import Field
+from propagate.sources.arrays import from_bare, from_labelled, is_labelled, units_of, unnamed_frame
 from propagate.sources.files import open_file
+from propagate.sources.metadata import PACKING_ATTRIBUTES
 from propagate.sources.number_text import NUMBER
 from propagate.sources.spec import FileSpec, file_spec, split_keys
+from propagate.stages.carried import labelled_like, mark_of, stages_in_graph, tree_of
 from propagate.stages.constant import Constant, parse_constant
+from propagate.stages.stage import Input, Stage
+from propagate.stages.stored import Stored
+from propagate.stages.tree import is_too_large, stages_of
 from propagate.units import Stated
 from propagate_kernels.device import is_on_gpu
 
+if TYPE_CHECKING:
+    import xarray as xr
 
-class Bare(NamedTuple):
-    """An array whose dimensions have no names yet."""
-
-    array: Array
-    units: str | None = None
-    from_list: bool = False
-
-
-Input = Constant | Field | Bare
+NO_KEYS = FileSpec("")
 
 
 @dataclass(frozen=True)
 class Opening:
-    """How the files among the operands are opened."""
+    """How a call's operands are opened."""
 
     base: str = ""
+    """Where relative paths start."""
     like: Grid | None = None
     resampling: str = "nearest"
+    backend: str = "auto"
+    """That of the call."""
 
-    def open(self, spec: FileSpec, direct: bool = True) -> Field:
+    def open(self, spec: FileSpec, direct: bool = True) -> Stored:
         field = open_file(spec, direct)
-        if self.like is None:
-            return field
-        from propagate.stages.regrid import regrid  # GDAL's warper is slow to import
+        if self.like is not None:
+            from propagate.stages.regrid import regrid  # GDAL's warper is slow to import
 
-        return regrid(field, self.like, self.resampling)
+            field = regrid(field, self.like, self.resampling)
+        return Stored.of(field)
 
-
-def resolve(name: str, value: Operand, opening: Opening) -> tuple[Input, Stated]:
-    try:
-        found, by_user = _resolve(name, value, opening)
-    except PropagateError as error:
-        raise PropagateError(f"{name}: {error}") from error
-    if isinstance(found, Constant):
-        return found, Stated(name, found.units, "number", by_user=True)
-    is_file = isinstance(found, Field) and found.origin is not None
-    return found, Stated(name, found.units, "file" if is_file else "array", by_user)
-
-
-def _resolve(name: str, value: Operand, opening: Opening) -> tuple[Input, bool]:
-    """Also says whether the unit is the user's, as opposed to the data's."""
-    if isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], str):
-        return _with_units(name, *value, opening), True
-    if isinstance(value, os.PathLike):
-        value = FileSpec(locate(os.fsdecode(value), opening.base))
-    elif isinstance(value, str):
-        value = parse_operand(value, opening.base)
-    if isinstance(value, FileSpec):
-        value = opening.open(value)
-    elif is_labelled(value):
-        value = from_labelled(value, "the array")
-    if isinstance(value, Field):
-        return value, value.origin is not None and value.origin.spec.units is not None
-    if isinstance(value, Constant):
-        return value, True
-    if isinstance(value, numbers.Real) and not isinstance(value, bool):
-        return Constant(float(value)), True
-    if isinstance(value, list | tuple):
-        try:
-            if any(is_labelled(item) or is_lazy(item) for item in value):
-                raise PropagateError("join a list of rasters into one first, with xarray.concat.")
-            has_masks = any(map(np.ma.isMaskedArray, value))
-            array = np.ma.array(value, float) if has_masks else np.array(value, float)
-            return Bare(array, from_list=True), False
-        except (TypeError, ValueError):
-            raise PropagateError(f"expected a list of numbers, not {value!r:.60}.") from None
-    if hasattr(value, "units") and hasattr(value, "magnitude"):
-        raise PropagateError("give a Pint quantity as a pair, such as (q.magnitude, 'm').")
-    if isinstance(value, np.ndarray):
-        return Bare(value if np.ma.isMaskedArray(value) else np.asarray(value)), False
-    if is_on_gpu(value) or (is_lazy(value) and hasattr(value, "rechunk")):
-        if np.isnan(value.shape).any():
-            raise PropagateError("the array's size is unknown; call compute_chunk_sizes() first.")
-        return Bare(value), False
-    hint = " Choose one of its variables." if hasattr(value, "data_vars") else ""
-    raise PropagateError(
-        f"expected a number, a file or an array, not {type(value).__name__}.{hint}"
-    )
-
-
-def _with_units(name: str, value: Operand, units: str, opening: Opening) -> Input:
-    if is_labelled(value):
-        return from_labelled(value.assign_attrs(units=units), "the array")
-    found = None if isinstance(value, str | os.PathLike) else _resolve(name, value, opening)[0]
-    if isinstance(found, Bare):
-        return found._replace(units=units)
-    if isinstance(found, Constant):
-        return Constant(found.value, units)
-    raise PropagateError("a pair is (numbers or an array, unit). A file takes units=.")
+    def can_fuse(self, stage: Stage) -> bool:
+        """What was asked for in float64 is not computed again in float32."""
+        keeps_digits = stage.backend != "reference" or self.backend == "reference"
+        return keeps_digits and not is_too_large(stage)
 
 
 def parse_operand(text: str, base: str = "") -> Constant | FileSpec:
@@ -127,3 +70,113 @@ def parse_operand(text: str, base: str = "") -> Constant | FileSpec:
         if constant is not None:
             return constant
     return file_spec(locate(path, base), items)
+
+
+def resolve(value: Operand, opening: Opening) -> Input:
+    if isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], str):
+        if isinstance(value[0], str | os.PathLike):
+            raise PropagateError("a pair is (numbers or an array, unit). A file takes units=.")
+        array = value[0].assign_attrs(units=value[1]) if is_labelled(value[0]) else value[0]
+        return with_units(resolve(array, opening), value[1])
+    if isinstance(value, os.PathLike):
+        value = FileSpec(locate(os.fsdecode(value), opening.base))
+    elif isinstance(value, str):
+        value = parse_operand(value, opening.base)
+    if isinstance(value, FileSpec):
+        return opening.open(value)
+    if isinstance(value, Stage | Constant):
+        return value
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        return Constant(float(value))
+    if is_labelled(value):
+        tree = labelled_tree(value)
+        return tree if tree is not None and opening.can_fuse(tree) else as_stored(value, opening)
+    if isinstance(value, list | tuple):
+        return replace(bare_stage(_list_as_array(value)), is_list=True)
+    if hasattr(value, "units") and hasattr(value, "magnitude"):
+        raise PropagateError("give a Pint quantity as a pair, such as (q.magnitude, 'm').")
+    if isinstance(value, np.ndarray):
+        return bare_stage(value if np.ma.isMaskedArray(value) else np.asarray(value))
+    if is_on_gpu(value) or (is_lazy(value) and hasattr(value, "rechunk")):
+        if np.isnan(value.shape).any():
+            raise PropagateError("the array's size is unknown; call compute_chunk_sizes() first.")
+        tree = tree_of(value)
+        return _without_names(tree) if tree and opening.can_fuse(tree) else bare_stage(value)
+    hint = " Choose one of its variables." if hasattr(value, "data_vars") else ""
+    raise PropagateError(
+        f"expected a number, a file or an array, not {type(value).__name__}.{hint}"
+    )
+
+
+def with_units(operand: Input, units: str) -> Input:
+    """With the user's own unit, it is whatever the user says."""
+    if isinstance(operand, Constant):
+        return replace(operand, units=units)
+    return replace(
+        operand, label=operand.label._replace(units=units, units_by_user=True, meaning=None)
+    )
+
+
+def stated(name: str, operand: Input) -> Stated:
+    """What a model is told of an operand."""
+    if isinstance(operand, Constant):
+        return Stated(name, operand.units, "number", by_user=True)
+    label = operand.label
+    found = Stated(name, label.units, "array", label.units_by_user, label.meaning)
+    if operand.backend is not None:
+        return found._replace(form="result")
+    leaves = [stage for _, stage in stages_of([operand]) if isinstance(stage, Stored)]
+    return found._replace(form="file") if leaves[0].field.origin else found
+
+
+def labelled_tree(array: xr.DataArray) -> Stage | None:
+    """The tree of a lazy DataArray, under its present labels. None if it has none any more."""
+    from propagate.sources.coordinates import frame_of
+
+    is_packed_anew = not array.attrs.keys().isdisjoint(PACKING_ATTRIBUTES)
+    tree = None if array.chunks is None or is_packed_anew else tree_of(array.data)
+    return tree and labelled_like(tree, frame_of(array), units_of(array))
+
+
+def as_stored(array: xr.DataArray, opening: Opening, keys: FileSpec = NO_KEYS) -> Stored:
+    """A DataArray's own values, with what is still known of where they came from."""
+    field = from_labelled(array, keys)
+    stage = _with_history(Stored.of(field))
+    if keys.units:
+        stage = replace(stage, label=stage.label._replace(units_by_user=True))
+    if (mark := mark_of(array)) is None:
+        return stage
+    claimed = mark.stage
+    if claimed and claimed.frame.shape == array.shape and opening.can_fuse(claimed):
+        claimed = labelled_like(claimed, field.frame, field.units)
+        stage = replace(stage, claimed=claimed, is_as_returned=mark.data_id == id(array.data))
+    label = stage.label._replace(meaning=None if keys.changes_values else mark.meaning)
+    return replace(stage, label=label, is_from_model=True)
+
+
+def bare_stage(array: Array, units: str | None = None) -> Stored:
+    return replace(_with_history(Stored.of(from_bare(array, "the array", units))), is_bare=True)
+
+
+def _with_history(stage: Stored) -> Stored:
+    made_from, is_from_model = stages_in_graph(stage.field.array)
+    return replace(stage, made_from=made_from, is_from_model=is_from_model)
+
+
+def _without_names(tree: Stage) -> Stage:
+    """A Dask array has no labels and no units, even if it was taken out of a DataArray."""
+    label = tree.label._replace(units=None)
+    if tree.is_bare:
+        return replace(tree, label=label)
+    frame = unnamed_frame(tree.frame.shape)
+    return replace(tree, label=label, frame=frame, natural_frame=tree.frame, is_bare=True)
+
+
+def _list_as_array(items: Sequence[Operand]) -> Array:
+    if any(is_labelled(item) or is_lazy(item) for item in items):
+        raise PropagateError("join a list of rasters into one first, with xarray.concat.")
+    try:
+        has_masks = any(map(np.ma.isMaskedArray, items))
+        return np.ma.array(items, float) if has_masks else np.array(items, float)
+    except (TypeError, ValueError):
+        raise PropagateError(f"expected a list of numbers, not {items!r:.60}.") from None

@@ -7,10 +7,10 @@ the bits of three separate float32 operations.
 from typing import Annotated
 
 from propagate.engine.choices import Backend
-from propagate.engine.formula import Outcome, Product, Values
 from propagate.models.declaration import Help, Operand, declares_model
 from propagate.models.setup import Options, Setup, Units
 from propagate.numerics.functions import exp
+from propagate.stages.product import Outcome, Product, Values
 
 
 def _formula(values: Values, layers: object) -> Outcome:

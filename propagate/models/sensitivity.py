@@ -1,78 +1,129 @@
-"""Derivatives of a model, and the first-order uncertainty that follows from them."""
+"""Derivatives of a chain, and the first-order uncertainty that follows from them.
+
+The slope of a stage is a stage too: the same formula, on dual numbers, of the operands and their
+slopes. So it is fused, verified and recorded like any other.
+"""
 
 from __future__ import annotations
 
-import math
-import operator
-from collections.abc import Mapping
-from functools import partial, reduce
+import itertools
+import uuid
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from propagate import units
-from propagate.engine.formula import Formula, Outcome, Product, Values
-from propagate.errors import PropagateError, unknown
-from propagate.models.setup import Setup, Units
-from propagate.numerics.dual import Dual, derivative_of, value_of
-from propagate.numerics.functions import isnan, maximum, sqrt, square, where
-from propagate.numerics.layers import Layers
+from propagate.errors import PropagateError
+from propagate.models.apply import formula_stage
+from propagate.models.dimensions import lay_out
+from propagate.models.operands import stated
+from propagate.models.setup import Options, Setup
+from propagate.models.slope_formulas import (
+    in_quadrature,
+    pointwise_sigma,
+    sigma_name,
+    slope_formula,
+    slope_name,
+    unchanged,
+)
+from propagate.models.varied import VariedOperand, find_varied, operands_in
+from propagate.stages.constant import Constant
+from propagate.stages.formula import Call, FormulaStage
+from propagate.stages.product import Product
+from propagate.stages.selection import Selection
+from propagate.stages.stage import Input, Stage
 from propagate.units import Stated
 
-
-def sigma_name(operand: str) -> str:
-    """The name under which an operand's sigma is an operand too. Its space keeps it unique."""
-    return f"sigma {operand}"
+DERIVED_MODELS = ("gradient", "uncertainty")
 
 
-def gradient(setup: Setup, given: Units, by: str) -> Product:
-    product = _differentiable(setup, [by])
-    unit = product.units
-    if unit and not given[by].is_plain:
-        unit = f"{unit}/({given[by].text})"
-    return _without_checks(product)._replace(
-        formula=partial(_gradient, product.formula, by),
-        name=f"d_{product.name}_d_{by}",
-        long_name=f"derivative of {product.long_name} by {by}",
-        units=unit,
-        call={**(product.call or {}), "gradient": by},
-    )
+class _Sigma(NamedTuple):
+    of: str
+    """The name that the user gave the operand."""
+    operand: Input
+    factor: float
+    """To the units of its operand."""
 
 
-def uncertainty(setup: Setup, given: Units, uncertain: list[str]) -> Product:
-    product = _differentiable(setup, uncertain)
-    factors = {name: _sigma_factor(given[name], given[sigma_name(name)]) for name in uncertain}
-    return _without_checks(product)._replace(
-        formula=partial(_uncertainty, product.formula, factors),
-        operands=(*product.operands, *map(sigma_name, uncertain)),
-        name=f"{product.name}_sigma",
-        long_name=f"standard deviation of {product.long_name}",
-        warnings={
-            f"negative_sigma_{name}": f"the sigma of {name} is negative at {{}} pixels."
-            for name in uncertain
-        },
-        call={**(product.call or {}), "sigma": uncertain},
-    )
+def gradient_of(result: Stage, by: str) -> Stage:
+    varied, label = find_varied(result, by), result.label
+    unit, per = label.units, stated(by, varied.operand)
+    if unit and not per.is_plain:
+        unit = f"{unit}/({per.text})"
+    name = f"d_{label.name}_d_{by.replace('.', '_')}"
+    product = Product(unchanged, ("",), name, f"derivative of {label.long_name} by {by}", unit)
+    call = _call(product, result, "gradient", {"by": by}, {})
+    slope = _Slopes(varied, None).of_result(result)
+    return formula_stage(product, {"": slope}, call, Setup((product,)))
 
 
-def _without_checks(product: Product) -> Product:
-    """What is expected of a model's result does not hold for its derivatives."""
-    return product._replace(warnings={}, is_fraction=False, error_floor=0.0)
-
-
-def _differentiable(setup: Setup, names: list[str]) -> Product:
-    if setup.layering is not None:
-        raise PropagateError(
-            "gradients and uncertainties are for models that work pixel by pixel, "
-            "so not for column or normalize."
-        )
-    if len(setup.products) > 1:
-        raise PropagateError("gradients and uncertainties are for formulas with one result.")
-    if not names:
+def uncertainty_of(result: Stage, given: Mapping[str, Input]) -> Stage:
+    """The errors of different operands are independent. One operand's is shared by its layers."""
+    if not given:
         raise PropagateError("give the standard deviation of at least one operand.")
-    for name in names:
-        if name not in setup.products[0].operands:
-            raise unknown("operand of this call", name, setup.products[0].operands)
-    return setup.products[0]
+    varied = {name: find_varied(result, name) for name in given}
+    for (first, a), (second, b) in itertools.combinations(varied.items(), 2):
+        if a.is_used_as(b.user, b.own_name, b.operand):
+            raise PropagateError(f"{first} and {second} are one quantity. Give it one sigma.")
+    sigmas = [
+        _Sigma(name, sigma, _sigma_factor(stated(name, varied[name].operand), stated(name, sigma)))
+        for name, sigma in given.items()
+    ]
+    for one in sigmas:
+        if isinstance(one.operand, Constant) and np.isnan(one.operand.value).all():
+            raise PropagateError(f"{sigma_name(one.of)} is NaN, so every pixel would be nodata.")
+    label, operands = result.label, {sigma_name(name): sigma for name, sigma in given.items()}
+    long_name = f"standard deviation of {label.long_name}"
+    product = Product(unchanged, (), f"{label.name}_sigma", long_name, label.units)
+    call = _call(product, result, "uncertainty", {"of": list(given)}, operands)
+
+    if isinstance(result, FormulaStage) and _is_one_pointwise_step(result, varied):
+        # Each sigma is applied last, in the formula's own precision, and may add dimensions.
+        own = {varied[one.of].own_name: one for one in sigmas}
+        product = product._replace(
+            formula=partial(pointwise_sigma, result.product.formula, _factors(own)),
+            warnings=_negative_sigma_warnings(given),
+            integer_operands=result.product.integer_operands,
+            masks_nodata=result.product.masks_nodata,
+        )
+        setup = Setup((product,), None, result.computes_in_float64, result.folds_numbers)
+        return formula_stage(product, {**result.arguments, **operands}, call, setup)
+    terms = {f"by {one.of}": _Slopes(varied[one.of], one).of_result(result) for one in sigmas}
+    product = product._replace(formula=in_quadrature)
+    return formula_stage(product, terms, call, Setup((product,)))
+
+
+def _call(
+    product: Product, result: Stage, model: str, options: Options, sigmas: Mapping[str, Input]
+) -> Call:
+    record = {"model": model, "revision": 1, "options": options}
+    return Call(product.long_name, record, {"": result, **sigmas}, result.backend or "auto")
+
+
+def _is_one_pointwise_step(result: FormulaStage, varied: Mapping[str, VariedOperand]) -> bool:
+    is_plain = result.layering is None and result.natural_frame is None and not _is_derived(result)
+    stages = [one for one in result.arguments.values() if isinstance(one, Stage)]
+    return is_plain and all(
+        [
+            name
+            for name, operand in result.arguments.items()
+            if one.is_used_as(result, name, operand)
+        ]
+        == [one.own_name]
+        and not any(_uses(stage, one) for stage in stages)
+        for one in varied.values()
+    )
+
+
+def _is_derived(stage: Stage) -> bool:
+    return isinstance(stage, FormulaStage) and stage.call.record.get("model") in DERIVED_MODELS
+
+
+def _uses(stage: Stage, varied: VariedOperand) -> bool:
+    return any(varied.is_used_as(one.user, one.own_name, one.operand) for one in operands_in(stage))
 
 
 def _sigma_factor(operand: Stated, sigma: Stated) -> float:
@@ -88,22 +139,95 @@ def _sigma_factor(operand: Stated, sigma: Stated) -> float:
     return factor
 
 
-def _gradient(formula: Formula, by: str, values: Values, layers: Layers) -> Outcome:
-    result = formula({**values, by: Dual(values[by], np.float64(1))}, layers).value
-    return Outcome(where(isnan(value_of(result)), math.nan, derivative_of(result)))
+def _factors(sigmas: Mapping[str, _Sigma]) -> dict[str, tuple[str, float]]:
+    """For each operand, the user's name for it and the factor of its sigma."""
+    return {name: (sigma.of, sigma.factor) for name, sigma in sigmas.items()}
 
 
-def _uncertainty(
-    formula: Formula, factors: Mapping[str, float], values: Values, layers: Layers
-) -> Outcome:
-    terms = [
-        abs(_gradient(formula, name, values, layers).value * (values[sigma_name(name)] * factor))
-        for name, factor in factors.items()
-    ]
-    cases = {f"negative_sigma_{name}": values[sigma_name(name)] < 0 for name in factors}
-    if len(terms) == 1:
-        return Outcome(terms[0], cases)
-    # Squares of the terms themselves would underflow from 1e-19 on.
-    largest = reduce(lambda a, b: maximum(a, b), terms)
-    total = largest * sqrt(reduce(operator.add, [square(term / largest) for term in terms]))
-    return Outcome(where((largest == 0) | (largest == math.inf), largest, total), cases)
+def _negative_sigma_warnings(names: Iterable[str]) -> dict[str, str]:
+    text = "the sigma of {} is negative at {{}} pixels."
+    return {f"negative_sigma_{name}": text.format(name) for name in names}
+
+
+class _Slopes:
+    """Makes the stages that say how far others move as one operand moves by 1, or its sigma."""
+
+    def __init__(self, varied: VariedOperand, sigma: _Sigma | None) -> None:
+        self._varied, self._sigma = varied, sigma
+        self._slopes: dict[str, Stage | None] = {}
+
+    def of_result(self, result: Stage) -> Stage:
+        slope = self._of(result)
+        if slope is None:
+            raise PropagateError(f"the result does not depend on {self._varied.name}.")
+        return slope
+
+    def _of(self, stage: Stage) -> Stage | None:
+        """None if the stage does not depend on the operand."""
+        if stage.key not in self._slopes:
+            self._slopes[stage.key] = self._new_slope(stage)
+        slope = self._slopes[stage.key]
+        return slope and replace(slope, frame=stage.frame, is_bare=stage.is_bare)
+
+    def _new_slope(self, stage: Stage) -> Stage | None:
+        if isinstance(stage, Selection):
+            slope = self._of(stage.whole)
+            return slope and replace(stage, whole=slope, key=uuid.uuid4().hex)
+        if isinstance(stage, FormulaStage) and not _is_derived(stage):
+            return self._of_formula(stage)
+        if _uses(stage, self._varied):
+            raise PropagateError(
+                f"{self._varied.name} lies under a resampling, a gradient or an uncertainty, and "
+                "no derivative is taken through those."
+            )
+        return None
+
+    def _of_formula(self, stage: FormulaStage) -> Stage | None:
+        moved, slopes = [], {}
+        for name, operand in stage.arguments.items():
+            if self._varied.is_used_as(stage, name, operand):
+                moved.append(name)
+            elif isinstance(operand, Stage) and (slope := self._of(operand)):
+                slopes[name] = slope
+        if not (moved or slopes):
+            return None
+        sigma = self._sigma if moved else None
+        if sigma is not None:
+            stage = _with_sigma(stage, sigma, moved)
+        step = None if sigma is None else (sigma.of, sigma.factor)
+        reduces = stage.layering is not None and stage.layering.reduces
+        formula = partial(
+            slope_formula, stage.product.formula, tuple(moved), tuple(slopes), step, reduces
+        )
+        warnings = _negative_sigma_warnings([] if sigma is None else [sigma.of])
+        named = {slope_name(name): slope for name, slope in slopes.items()}
+        axes = {slope_name(name): stage.layout.axes[name] for name in slopes}
+        return replace(
+            stage,
+            key=uuid.uuid4().hex,
+            product=stage.product._replace(formula=formula, warnings=warnings),
+            arguments={**stage.arguments, **named},
+            arrays={**stage.arrays, **named},
+            layout=stage.layout._replace(axes={**stage.layout.axes, **axes}),
+        )
+
+
+def _with_sigma(stage: FormulaStage, sigma: _Sigma, moved: list[str]) -> FormulaStage:
+    """With the sigma as one more operand, which lies along the layers if its operand may."""
+    name, layering = sigma_name(sigma.of), stage.layering
+    if layering is not None and not set(moved).isdisjoint(layering.operands):
+        layering = layering._replace(per_layer=(*layering.per_layer, name))
+    arguments = {**stage.arguments, name: sigma.operand}
+    laid_out = lay_out(arguments, layering, stage.folds_numbers)
+    if laid_out.frame.shape != stage.frame.shape:
+        raise PropagateError(
+            f"the sigma of {sigma.of} has dimensions that the step which takes {sigma.of} lacks. "
+            "Within a chain or a column, a sigma lies where its operand does."
+        )
+    return replace(
+        stage,
+        arguments=arguments,
+        arrays=laid_out.arrays,
+        layout=laid_out.layout,
+        warnings=tuple(laid_out.warnings),
+    )

@@ -17,7 +17,6 @@ from functools import partial
 from typing import Annotated, NamedTuple
 
 from propagate.engine.choices import Backend
-from propagate.engine.formula import Formula, Outcome, Product, Values
 from propagate.errors import PropagateError
 from propagate.models.declaration import Help, Operand, declares_model
 from propagate.models.setup import Options, Setup, Units
@@ -36,6 +35,7 @@ from propagate.models.transmittance import (
 )
 from propagate.numerics.functions import exp, log, log10, where
 from propagate.numerics.values import Condition, Value
+from propagate.stages.product import Formula, Outcome, Product, Values
 from propagate.units import DB_PER_NEPER, find, is_decibel, normal_form
 
 _LOW_TRANSMITTANCE, _NEGATIVE_POWER = "below_min_transmittance", "negative_power"
@@ -117,7 +117,9 @@ def _powers_of(units: Units) -> Powers:
     )
 
 
-def _signal_setup(formula: Formula, units: Units, name: str, warnings: dict[str, str]) -> Setup:
+def _signal_setup(
+    formula: Formula, units: Units, beam: Beam, name: str, warnings: dict[str, str]
+) -> Setup:
     signal_unit = units["signal"].text
     result = Product(
         formula,
@@ -127,6 +129,7 @@ def _signal_setup(formula: Formula, units: Units, name: str, warnings: dict[str,
         units=signal_unit,
         warnings=warnings,
         error_floor=1.0 if is_decibel(signal_unit) else 0.0,
+        nodata_hint=beam.nodata_hint,
     )
     return Setup((result,))
 
@@ -134,7 +137,9 @@ def _signal_setup(formula: Formula, units: Units, name: str, warnings: dict[str,
 def _set_up_attenuate(units: Units, options: Options) -> Setup:
     beam, powers = beam_of(units, options), _powers_of(units)
     warnings = beam.warnings() | powers.warnings()
-    return _signal_setup(partial(_attenuate, beam, powers), units, "attenuated_signal", warnings)
+    return _signal_setup(
+        partial(_attenuate, beam, powers), units, beam, "attenuated_signal", warnings
+    )
 
 
 def _set_up_correct(units: Units, options: Options) -> Setup:
@@ -149,7 +154,7 @@ def _set_up_correct(units: Units, options: Options) -> Setup:
         "{} pixels are nodata because the corrected power is not positive, and so has no dB."
     )
     formula = partial(_correct, beam, powers, least)
-    return _signal_setup(formula, units, "corrected_signal", warnings)
+    return _signal_setup(formula, units, beam, "corrected_signal", warnings)
 
 
 # The declarations

@@ -17,12 +17,13 @@ from functools import partial
 from typing import Annotated, Literal, NamedTuple
 
 from propagate.engine.choices import Backend
-from propagate.engine.formula import Formula, Outcome, Product, Values
 from propagate.errors import PropagateError
+from propagate.meaning import Meaning
 from propagate.models.declaration import Help, Operand, declares_model
 from propagate.models.setup import Options, Setup, Units
 from propagate.numerics.functions import cos, exp, expm1, radians, sin, where
 from propagate.numerics.values import Condition, Value, multiply_all, with_slope
+from propagate.stages.product import Formula, Outcome, Product, Values
 from propagate.units import DB_PER_NEPER, Stated
 
 
@@ -36,6 +37,8 @@ class Beam(NamedTuple):
     passes: int
     angle_unit: str | None
     return_angle_unit: str | None
+    given_depth: Meaning | None = None
+    """What the optical depth is, where it is a model's result."""
 
     def optical_depth(self, values: Values) -> Value:
         """τ [1] = passes·κ·ℓ / cos θ."""
@@ -48,6 +51,10 @@ class Beam(NamedTuple):
             return multiply_all(self.unit_factor, *kappa_and_path, self.passes, air_mass)
         air_mass_back = secant(values["return_angle"], self.return_angle_unit)
         return multiply_all(self.unit_factor, *kappa_and_path, air_mass + air_mass_back)
+
+    @property
+    def nodata_hint(self) -> str:
+        return "Angles of 90° or more give nodata." if self.angle_unit else ""
 
     def cases(self, values: Values) -> dict[str, Condition]:
         return {f"negative_{name}": values[name] < 0 for name in self.terms}
@@ -111,6 +118,7 @@ def beam_of(units: Units, options: Options, path: str = "path") -> Beam:
         raise PropagateError("return_angle needs an angle for the way there, and passes=2.")
     if "optical_depth" in units:
         units["optical_depth"].require_plain()
+        _require_counted_once(units["optical_depth"].meaning, options["passes"], "angle" in units)
         unit_factor = 1.0
     else:
         unit_factor = _to_nepers(units["kappa"], units[path])
@@ -118,7 +126,29 @@ def beam_of(units: Units, options: Options, path: str = "path") -> Beam:
         units[name].require("angle").symbol if name in units else None
         for name in ("angle", "return_angle")
     )
-    return Beam(terms, unit_factor, options["passes"], there, back)
+    given_depth = units["optical_depth"].meaning if "optical_depth" in units else None
+    return Beam(terms, unit_factor, options["passes"], there, back, given_depth)
+
+
+def _require_counted_once(depth: Meaning | None, passes: int, has_angle: bool) -> None:
+    """`optical_depth` is vertical and one way, and a model's total may be neither."""
+    if depth is None:
+        return
+    if depth.quantity != "total-optical-depth":
+        raise PropagateError(
+            f"optical_depth was given a model's {depth.quantity}, which is no optical depth. Make "
+            'it with `quantity="total-optical-depth"`, `passes=1` and no angle.'
+        )
+    if depth.passes > 1 and passes > 1:
+        raise PropagateError(
+            "optical_depth already holds the way there and back, which would be counted twice. "
+            "Give `passes=1` here, or make it with `passes=1`."
+        )
+    if depth.is_slant and has_angle:
+        raise PropagateError(
+            "optical_depth already holds along a slant beam, and the angle would be counted twice. "
+            "Leave out the angle here (with `passes=1` if it holds both ways), or where it is made."
+        )
 
 
 def _to_nepers(kappa: Stated, length: Stated) -> float:
@@ -137,7 +167,9 @@ def _to_nepers(kappa: Stated, length: Stated) -> float:
 
 
 def quantity_product(formula: Formula, units: Units, beam: Beam, quantity: str) -> Product:
-    ways = "one-way" if beam.passes == 1 else "two-way"
+    given = beam.given_depth or Meaning(quantity, passes=1, is_slant=False)
+    meaning = Meaning(quantity, beam.passes * given.passes, given.is_slant or bool(beam.angle_unit))
+    ways = "one-way" if meaning.passes == 1 else "two-way"
     noun = {"total-optical-depth": "optical depth", "loss-db": "loss"}.get(quantity, quantity)
     return Product(
         formula,
@@ -147,6 +179,8 @@ def quantity_product(formula: Formula, units: Units, beam: Beam, quantity: str) 
         units="dB" if quantity == "loss-db" else "1",
         warnings=beam.warnings(),
         is_fraction=quantity in ("transmittance", "absorptance"),
+        nodata_hint=beam.nodata_hint,
+        meaning=meaning,
     )
 
 

@@ -4,25 +4,72 @@ from __future__ import annotations
 
 import contextvars
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from typing import NamedTuple
 
-from propagate.engine.formula import Outcome, Product, Values
 from propagate.errors import PropagateError
 from propagate.models.declaration import Model, Parameter
 from propagate.models.expression import Expression
 from propagate.models.setup import Options, Setup, Units
-from propagate.numerics.tape import Tape, record
+from propagate.numerics.tape import Recorder, Symbol, Tape
+from propagate.stages.product import Outcome, Product, Values
+from propagate.units import Stated, find
 
-inside_formula = contextvars.ContextVar("inside_formula", default=False)
-"""True while a user's function is being run on stand-ins."""
+REVISION = 1
+"""Of what formulas mean; see `Model.revision`."""
 
 
-def calc_model(formula: str, names: Iterable[str]) -> Model:
+class InnerOperand(NamedTuple):
+    """What a user's function has computed, and passes to a model."""
+
+    tape: Tape
+    units: str | None
+
+
+class InnerCall(NamedTuple):
+    name: str
+    model: Model
+    arguments: Mapping[str, object]
+
+
+class Recording:
+    """Of a user's function that is being run on stand-ins."""
+
+    def __init__(self) -> None:
+        self.recorder = Recorder()
+        self.calls: list[InnerCall] = []
+
+    def call(self, model: Model, arguments: Mapping[str, object]) -> Symbol:
+        """A model that the function calls becomes a stage of its own, and so keeps its bits."""
+        name = f"{model.name} {len(self.calls) + 1}"
+        own = {key: self._taped(value) for key, value in arguments.items() if key != "backend"}
+        self.calls.append(InnerCall(name, model, own))
+        return self.recorder.operand(name)
+
+    def _taped(self, argument: object) -> object:
+        match argument:
+            case Symbol():
+                return InnerOperand(self.recorder.tape_to(argument), None)
+            case tuple((Symbol() as value, str() as units)):
+                return InnerOperand(self.recorder.tape_to(value), units)
+        return argument
+
+
+current_recording: contextvars.ContextVar[Recording | None]
+current_recording = contextvars.ContextVar("current_recording", default=None)
+
+
+def calc_model(formula: str, names: Iterable[str], as_operand: bool = False) -> Model:
+    """A formula that is an operand may use its model's other operands, which have their units."""
     expression = Expression(formula, list(names))
     parameters = tuple(Parameter(name) for name in expression.names.values())
-    set_up = partial(_set_up, expression, "result", expression.text, None)
-    return Model("calc", parameters, set_up, recipe={"formula": expression.text})
+    check = partial(_require_angles_converted, expression) if as_operand else _require_no_units
+    set_up = partial(_set_up, expression, "result", expression.text, None, check)
+    recipe: dict[str, object] = {"formula": expression.text}
+    if as_operand:
+        recipe["as_operand"] = True
+    return Model("calc", parameters, set_up, revision=REVISION, recipe=recipe)
 
 
 def fused_model(function: Callable[..., object], unit: str | None, long_name: str | None) -> Model:
@@ -36,8 +83,29 @@ def fused_model(function: Callable[..., object], unit: str | None, long_name: st
                 "other than backend."
             )
         parameters.append(Parameter(declared.name, default=declared.default))
-    set_up = partial(_set_up, function, name, long_name or name, unit)
-    return Model("fuse", tuple(parameters), set_up, recipe={"function": name})
+    set_up = partial(_set_up, function, name, long_name or name, unit, _require_no_units)
+    return Model("fuse", tuple(parameters), set_up, revision=REVISION, recipe={"function": name})
+
+
+def _require_no_units(operand: Stated) -> None:
+    if operand.form == "number" and not operand.is_plain:
+        raise PropagateError(
+            f"{operand.name} has the unit {operand.text!r}, but a formula converts no units. "
+            "Give the plain number that the formula expects."
+        )
+
+
+def _require_angles_converted(expression: Expression, operand: Stated) -> None:
+    """The formula gets the number as it was given, so it must treat it as what it is."""
+    unit = find(operand.text or "", "angle")
+    for function in expression.functions_applied_to(operand.name) if unit else ():
+        expected = {"sin": "rad", "cos": "rad", "tan": "rad", "radians": "deg"}.get(function)
+        if unit and expected not in (None, unit.symbol):
+            fix = f"{function}(radians({operand.name}))" if unit.symbol == "deg" else None
+            raise PropagateError(
+                f"{operand.name} is in {operand.text}, but {function} takes {expected}. "
+                + (f"Write {fix}." if fix else "A formula gets it as it was given.")
+            )
 
 
 def _set_up(
@@ -45,29 +113,47 @@ def _set_up(
     name: str,
     long_name: str,
     unit: str | None,
+    check_unit: Callable[[Stated], None],
     units: Units,
     options: Options,
 ) -> Setup:
-    for one in units.values():
-        if one.form == "number" and not one.is_plain:
-            raise PropagateError(
-                f"{one.name} has the unit {one.text!r}, but a formula converts no units. "
-                "Give the plain number that the formula expects."
-            )
-    token = inside_formula.set(True)
+    recording = Recording()
+    token = current_recording.set(recording)
     try:
-        tape = record(function, tuple(units))
+        tapes = recording.recorder.record(function, units)
     finally:
-        inside_formula.reset(token)
-    count = len(tape.results)
-    names = [name] if count == 1 else [f"{name}_{index}" for index in range(count)]
-    return Setup(
-        tuple(
-            Product(partial(_played, tape, index), tape.names, own_name, long_name, unit)
-            for index, own_name in enumerate(names)
-        )
+        current_recording.reset(token)
+
+    passed = [
+        argument.tape
+        for call in recording.calls
+        for argument in call.arguments.values()
+        if isinstance(argument, InnerOperand)
+    ]
+    in_results = dict.fromkeys(operand for tape in tapes for operand in tape.operands)
+    in_calls = {operand for tape in passed for operand in tape.operands}
+    in_arithmetic = {*in_results, *(one for tape in passed if tape.steps for one in tape.operands)}
+    for operand, stated in units.items():
+        if operand in in_arithmetic or operand not in in_calls:  # else only a model sees its unit
+            check_unit(stated)
+    # An operand that nothing uses still lends the result its dimensions and its nodata.
+    own = [operand for operand in units if operand in in_results or operand not in in_calls]
+    operands = tuple(dict.fromkeys((*own, *in_results)))
+
+    names = [name] if len(tapes) == 1 else [f"{name}_{index}" for index in range(len(tapes))]
+    products = (
+        product_of(tape, operands, own_name, long_name, unit)
+        for tape, own_name in zip(tapes, names, strict=True)
     )
+    return Setup(tuple(products), inner_calls=tuple(recording.calls))
 
 
-def _played(tape: Tape, index: int, values: Values, layers: object) -> Outcome:
-    return Outcome(tape.play(values, index))
+def product_of(
+    tape: Tape, operands: tuple[str, ...], name: str, long_name: str, unit: str | None
+) -> Product:
+    formula = partial(_played, tape)
+    return Product(formula, operands, name, long_name, unit, integer_operands=tape.integer_operands)
+
+
+def _played(tape: Tape, values: Values, layers: object) -> Outcome:
+    return Outcome(tape.play(values))

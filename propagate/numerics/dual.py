@@ -14,8 +14,14 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from propagate.errors import PropagateError
-from propagate.numerics.functions import BY_ANY_NAME, log, where
+from propagate.numerics.functions import BY_ANY_NAME, isnan, log, where
+from propagate.numerics.layers import FoldKind, fold
 from propagate.numerics.values import UnaryFunction, Value
+
+
+def _flat(*_: Value) -> Value:
+    """The slope of a staircase, between its steps."""
+    return np.float64(0)
 
 
 def _power_by_base(f: Value, d: Value, x: Value, y: Value) -> Value:
@@ -54,6 +60,16 @@ _RULES: dict[str, tuple[Callable[..., Value], ...]] = {
     "sin": (lambda f, d, x: np.cos(x) * d,),
     "cos": (lambda f, d, x: -np.sin(x) * d,),
     "tan": (lambda f, d, x: (1 + f * f) * d,),
+    "arcsin": (lambda f, d, x: d / np.sqrt((1 - x) * (1 + x)),),
+    "arccos": (lambda f, d, x: -d / np.sqrt((1 - x) * (1 + x)),),
+    "arctan": (lambda f, d, x: d / (1 + x * x),),
+    "arctan2": (
+        lambda f, d, y, x: d * x / (x * x + y * y),
+        lambda f, d, y, x: -d * y / (x * x + y * y),
+    ),
+    "floor": (_flat,),
+    "floor_divide": (_flat, _flat),
+    "remainder": (lambda f, d, x, y: d, lambda f, d, x, y: -(x // y) * d),
     "radians": (lambda f, d, x: np.radians(d),),
 }
 
@@ -69,6 +85,14 @@ class Dual(NDArrayOperatorsMixin):
     def chain_rule(self, function: UnaryFunction, slope: UnaryFunction) -> Dual:
         """Apply a function whose derivative is known; see `with_slope`."""
         return Dual(function(self.value), slope(self.value) * self.derivative)
+
+    def fold(self, kind: FoldKind, axis: int, reverse: bool) -> Value:
+        """A maximum counts as a constant. Formulas use one only as a shift that cancels."""
+        value = fold(self.value, kind, axis, reverse)
+        if kind == "maximum":
+            return value
+        in_every_layer = where(isnan(self.value), math.nan, self.derivative)
+        return Dual(value, fold(in_every_layer, kind, axis, reverse))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         function = BY_ANY_NAME.get(ufunc.__name__)

@@ -12,6 +12,8 @@ from propagate.numerics.values import Condition, Value
 
 LARGEST_ANGLE = 2.0**20
 """In radians. Beyond this, sin, cos and tan give nodata."""
+LARGEST_QUOTIENT = 2.0**28
+"""Where x // y is beyond this, x % y gives nodata."""
 
 
 class Function(NamedTuple):
@@ -57,6 +59,8 @@ subtract = _row("subtract", 2, "-")
 multiply = _row("multiply", 2, "*")
 divide = _row("divide", 2, "/")
 power = _row("power", 2, "**", ulps=2)
+floor_divide = _row("floor_divide", 2, "//")
+remainder = _row("remainder", 2, "%")
 positive = _row("positive", 1, "+")
 negative = _row("negative", 1, "-")
 square = _row("square", 1, None)
@@ -77,6 +81,7 @@ minimum = _row("minimum", 2, "minimum")
 maximum = _row("maximum", 2, "maximum")
 clip = _row("clip", 3, "clip")
 absolute = _row("absolute", 1, "abs", aliases=("fabs",))
+floor = _row("floor", 1, "floor")
 sqrt = _row("sqrt", 1, "sqrt")
 exp = _row("exp", 1, "exp", ulps=1)
 expm1 = _row("expm1", 1, "expm1", ulps=2)
@@ -85,7 +90,22 @@ log10 = _row("log10", 1, "log10", ulps=1)
 sin = _row("sin", 1, "sin", ulps=2)
 cos = _row("cos", 1, "cos", ulps=2)
 tan = _row("tan", 1, "tan", ulps=4)
+arcsin = _row("arcsin", 1, "arcsin", ulps=1)
+arccos = _row("arccos", 1, "arccos", ulps=1)
+arctan = _row("arctan", 1, "arctan", ulps=1)
+arctan2 = _row("arctan2", 2, "arctan2", ulps=1)
 radians = _row("radians", 1, "radians", aliases=("deg2rad",))
+
+BIT_OPERATIONS = {
+    row.name: row
+    for row in (
+        Function("bitwise_and", 2, "&"),
+        Function("bitwise_or", 2, "|"),
+        Function("left_shift", 2, "<<"),
+        Function("right_shift", 2, ">>"),
+    )
+}
+"""These work on stored integers, exactly, and so need no interval rule; see `bits.py`."""
 
 BY_ANY_NAME = {name: row for row in FUNCTIONS.values() for name in (row.name, *row.aliases)}
 
@@ -96,7 +116,9 @@ CONSTANTS = {"pi": math.pi, "e": math.e, "inf": math.inf, "nan": math.nan}
 
 def summary(with_constants: bool = False) -> str:
     """For help and errors: the operators, and then the functions by name."""
-    written = dict.fromkeys(row.written for row in FUNCTIONS.values() if row.written)
+    written = dict.fromkeys(
+        row.written for row in (*FUNCTIONS.values(), *BIT_OPERATIONS.values()) if row.written
+    )
     operators = " ".join(text for text in written if not text.isidentifier())
     *names, last = (text for text in written if text.isidentifier())
     text = f"{operators}, {', '.join(names)} and {last}"

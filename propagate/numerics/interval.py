@@ -15,7 +15,7 @@ import numpy as np
 import numpy.typing as npt
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from propagate.numerics.functions import BY_ANY_NAME, FUNCTIONS, LARGEST_ANGLE
+from propagate.numerics.functions import BY_ANY_NAME, FUNCTIONS, LARGEST_ANGLE, LARGEST_QUOTIENT
 from propagate.numerics.layers import FoldKind, fold_array
 
 Ends = npt.NDArray[np.float64]
@@ -30,16 +30,25 @@ class Interval(NDArrayOperatorsMixin):
     """
 
     def __init__(
-        self, low: Ends, high: Ends, maybe_nan: Flags = _NOWHERE, in_float64: bool = False
+        self,
+        low: Ends,
+        high: Ends,
+        maybe_nan: Flags = _NOWHERE,
+        in_float64: bool = False,
+        never_finite: Flags = _NOWHERE,
     ) -> None:
         self.low, self.high = low, high
         self.maybe_nan = maybe_nan | np.isnan(low)
         self.in_float64 = in_float64
         """Held in float64 by the kernel, whose steps then round as NumPy's do."""
+        self.never_finite = never_finite
+        """Where the value is infinite or NaN, though its sign is open: a division by exactly 0."""
 
     def rounded(self) -> Interval:
         """As float32 may hold it."""
-        return Interval(-_round_up(-self.low), _round_up(self.high), self.maybe_nan)
+        return Interval(
+            -_round_up(-self.low), _round_up(self.high), self.maybe_nan, False, self.never_finite
+        )
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         if any(getattr(arg, "wraps_formula_values", False) for arg in args):
@@ -52,10 +61,14 @@ class Interval(NDArrayOperatorsMixin):
             certain, possible = _CONDITIONS[name](*operands)
             return Interval(np.asarray(certain, np.float64), np.asarray(possible, np.float64))
         if FUNCTIONS[name].ulps:
-            return _elementary(name, operands)
+            result = _elementary(name, operands)
+            result.never_finite = _never_finite(name, operands)
+            return result
         bounds = _ARITHMETIC[name](*operands)
         maybe_nan = reduce(np.logical_or, [x.maybe_nan for x in operands], bounds.invalid)
-        result = Interval(bounds.low, bounds.high, maybe_nan, in_float64)
+        result = Interval(
+            bounds.low, bounds.high, maybe_nan, in_float64, _never_finite(name, operands)
+        )
         return result if in_float64 else result.rounded()
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
@@ -70,7 +83,16 @@ class Interval(NDArrayOperatorsMixin):
             np.fmax(np.where(possible, x.high, np.nan), np.where(certain, np.nan, y.high)),
             (possible & x.maybe_nan) | (~certain & y.maybe_nan),
             in_float64,
+            (~possible | x.never_finite) & (certain | y.never_finite),
         )
+
+    def map(self, change: Callable[[npt.NDArray[Any]], npt.NDArray[Any]]) -> Interval:
+        """Apply the same cut to all that it holds."""
+        low, high, maybe_nan, never_finite = (
+            change(array)
+            for array in np.broadcast_arrays(self.low, self.high, self.maybe_nan, self.never_finite)
+        )
+        return Interval(low, high, maybe_nan, self.in_float64, never_finite)
 
     def fold(self, kind: FoldKind, axis: int, reverse: bool) -> Interval:
         """Sums and maxima along an axis rise with each term, and are kept in float64."""
@@ -112,7 +134,7 @@ def _spans_zero(x: Interval) -> Flags:
     return (x.low <= 0) & (x.high >= 0)
 
 
-def _corners(operation: np.ufunc, x: Interval, y: Interval) -> _Bounds:
+def _corners(operation: Callable[[Ends, Ends], Ends], x: Interval, y: Interval) -> _Bounds:
     values = [operation(a, b) for a in (x.low, x.high) for b in (y.low, y.high)]
     invalid = reduce(np.logical_or, map(np.isnan, values))
     return _Bounds(reduce(np.fmin, values), reduce(np.fmax, values), invalid)
@@ -132,7 +154,47 @@ def _multiply(x: Interval, y: Interval) -> _Bounds:
 
 
 def _divide(x: Interval, y: Interval) -> _Bounds:
-    return _unbounded(_corners(np.divide, x, y), _spans_zero(y) & ~np.isnan(x.low))
+    is_nan = np.isnan(x.low) | (_is_zero(x) & _is_zero(y))
+    return _unbounded(_corners(np.divide, x, y), _spans_zero(y) & ~is_nan)
+
+
+def _is_zero(x: Interval) -> Flags:
+    return (x.low >= 0) & (x.high <= 0)
+
+
+def _never_finite(name: str, operands: list[Interval]) -> Flags:
+    first, last = operands[0], operands[-1]
+    if name in ("divide", "floor_divide"):
+        return first.never_finite | _is_zero(last)
+    if name == "power":
+        return (_is_zero(first) & (last.high < 0)) | (first.never_finite & (last.low > 0))
+    if name in _KEEP_INFINITY:
+        return first.never_finite | last.never_finite
+    return _NOWHERE
+
+
+_KEEP_INFINITY = {
+    *("add", "subtract", "multiply", "negative", "positive", "absolute"),
+    *("square", "sqrt", "log", "log10", "radians", "floor"),
+}
+
+
+def _floor_divide(x: Interval, y: Interval) -> _Bounds:
+    # NumPy has NaN for an infinite dividend, where large finite ones have a quotient.
+    exact, near = _corners(np.floor_divide, x, y), _divide(x, y)
+    low, high = np.fmin(exact.low, np.floor(near.low)), np.fmax(exact.high, np.floor(near.high))
+    return _Bounds(low, high, exact.invalid | near.invalid)
+
+
+def _remainder(x: Interval, y: Interval) -> _Bounds:
+    """Within one period it follows its operands. Across a step it may be anywhere up to y."""
+    quotient, within = _floor_divide(x, y), _corners(np.remainder, x, y)
+    steps = (quotient.low < quotient.high) & ~_is_zero(y)
+    return _Bounds(
+        np.where(steps, np.minimum(y.low, 0), within.low),
+        np.where(steps, np.maximum(y.high, 0), within.high),
+        quotient.invalid | (np.maximum(-quotient.low, quotient.high) > LARGEST_QUOTIENT),
+    )
 
 
 def _absolute(x: Interval) -> _Bounds:
@@ -159,6 +221,9 @@ _ARITHMETIC: dict[str, Callable[..., _Bounds]] = {
     "subtract": lambda x, y: _corners(np.subtract, x, y),
     "multiply": _multiply,
     "divide": _divide,
+    "floor_divide": _floor_divide,
+    "remainder": _remainder,
+    "floor": lambda x: _Bounds(np.floor(x.low), np.floor(x.high)),
     "negative": lambda x: _Bounds(-x.high, -x.low),
     "positive": lambda x: _Bounds(x.low, x.high),
     "absolute": _absolute,
@@ -189,8 +254,26 @@ def _tan(x: Interval) -> _Bounds:
     return _unbounded(bounds, _contains(x, math.pi / 2, math.pi))
 
 
+def _pow(x: Ends, y: Ends) -> Ends:
+    """C's. For a single exponent of 0.5 NumPy takes a square root, which has NaN at -inf."""
+    return np.where((x == -np.inf) & (y == 0.5), np.inf, np.power(x, y))
+
+
+def _of_a_ratio(function: np.ufunc, x: Interval) -> _Bounds:
+    """arcsin or arccos, which are monotonic from -1 to 1."""
+    is_outside = (x.low > 1) | (x.high < -1)
+    ends = [function(np.where(is_outside, np.nan, np.clip(end, -1, 1))) for end in (x.low, x.high)]
+    return _Bounds(np.minimum(*ends), np.maximum(*ends), (x.low < -1) | (x.high > 1))
+
+
+def _arctan2(y: Interval, x: Interval) -> _Bounds:
+    """It jumps across the negative x axis, and there the sign of a zero decides."""
+    corners, jumps = _corners(np.arctan2, y, x), _spans_zero(y) & (x.low <= 0)
+    return _Bounds(np.where(jumps, -math.pi, corners.low), np.where(jumps, math.pi, corners.high))
+
+
 def _power(x: Interval, y: Interval) -> _Bounds:
-    bounds = _corners(np.power, x, y)
+    bounds = _corners(_pow, x, y)
     bounds = bounds._replace(low=np.where(_spans_zero(x), np.fmin(bounds.low, 0), bounds.low))
     pole = _spans_zero(x) & (y.low < 0)
     # A negative base has a power only at whole exponents, which rounding may hit or miss.
@@ -206,6 +289,10 @@ _ELEMENTARY: dict[str, Callable[..., _Bounds]] = {
     "sin": lambda x: _wave(np.sin, math.pi / 2, x),
     "cos": lambda x: _wave(np.cos, 0, x),
     "tan": _tan,
+    "arcsin": lambda x: _of_a_ratio(np.arcsin, x),
+    "arccos": lambda x: _of_a_ratio(np.arccos, x),
+    "arctan": lambda x: _Bounds(np.arctan(x.low), np.arctan(x.high)),
+    "arctan2": _arctan2,
 }
 
 

@@ -1,7 +1,7 @@
 """Sums and maxima along an axis, for arrays and for the types that stand in for them."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import numpy.typing as npt
@@ -48,3 +48,19 @@ def fold_array(
     sums = np.zeros(ordered.shape)
     np.cumsum(ordered[:-1], 0, out=sums[1:])
     return np.moveaxis(sums[::step], 0, axis)
+
+
+def take_layers(term: Value, axis: int, layers: int | npt.NDArray[np.intp]) -> Value:
+    """Some layers of an array or an interval. A single number also drops the axis."""
+
+    def taken(array: npt.NDArray[Any]) -> npt.NDArray[Any]:
+        if array.ndim == 0:
+            return array
+        if array.shape[axis] == 1:  # it holds for every layer
+            return array.squeeze(axis) if isinstance(layers, int) else array
+        return np.asarray(array.take(layers, axis))
+
+    if own_map := getattr(term, "map", None):
+        mapped: Value = own_map(taken)
+        return mapped
+    return taken(np.asarray(term))

@@ -8,85 +8,166 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn, cast
+from functools import partial
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from propagate.errors import PropagateError
+from propagate.numerics import bits
+from propagate.numerics.functions import BIT_OPERATIONS
 from propagate.numerics.values import Value
 
 
-class _Slot(NamedTuple):
-    """An operand, or after those the result of a step."""
+class _Operand(NamedTuple):
+    name: str
+    as_integer: bool = False
 
-    position: int
+
+class _StepResult(NamedTuple):
+    number: int
 
 
-_Term = _Slot | Value
-Step = tuple[Callable[..., Value], tuple[_Term, ...]]
+_Term = _Operand | _StepResult | np.float64 | np.bool_ | int
+
+
+class _Step(NamedTuple):
+    function: Callable[..., Any]
+    args: tuple[_Term, ...]
 
 
 @dataclass(frozen=True)
 class Tape:
-    names: tuple[str, ...]
-    steps: tuple[Step, ...]
-    results: tuple[_Term, ...]
+    """The steps that lead to one result, by their numbers, in order."""
 
-    def play(self, values: Mapping[str, Value], result: int) -> Value:
-        slots = [values[name] for name in self.names]
+    steps: Mapping[int, _Step]
+    result: _Term
 
-        def fetched(term: _Term) -> Value:
-            return slots[term.position] if isinstance(term, _Slot) else term
+    @property
+    def operands(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(operand.name for operand in self._operands()))
 
-        for function, terms in self.steps:
+    @property
+    def integer_operands(self) -> tuple[str, ...]:
+        """Those whose bits it uses."""
+        return tuple(dict.fromkeys(one.name for one in self._operands() if one.as_integer))
+
+    def _operands(self) -> list[_Operand]:
+        terms = [self.result, *(arg for step in self.steps.values() for arg in step.args)]
+        return [term for term in terms if isinstance(term, _Operand)]
+
+    def play(self, values: Mapping[str, Any]) -> Value:
+        results: dict[int, Any] = {}
+
+        def fetched(term: _Term) -> Any:
+            if isinstance(term, _Operand):
+                return values[bits.integer_name(term.name) if term.as_integer else term.name]
+            return results[term.number] if isinstance(term, _StepResult) else term
+
+        for number, (function, args) in self.steps.items():
             try:
-                slots.append(function(*map(fetched, terms)))
+                results[number] = function(*map(fetched, args))
             except TypeError as error:
-                raise PropagateError(f"the formula's {function.__name__} fails: {error}") from error
-        return fetched(self.results[result])
+                name = getattr(function, "__name__", "bit operation")
+                raise PropagateError(f"the formula's {name} fails: {error}") from error
+        result: Value = fetched(self.result)
+        return result
 
 
-def record(function: Callable[..., object], names: tuple[str, ...]) -> Tape:
-    steps: list[Step] = []
-    symbols = {name: _Symbol(_Slot(k), len(names), steps) for k, name in enumerate(names)}
-    with np.errstate(all="ignore"):
-        returned = function(**symbols)
-    results = tuple(map(_term, returned if isinstance(returned, tuple) else (returned,)))
-    if not results:
-        raise PropagateError("the formula returns nothing.")
-    return Tape(names, tuple(steps), results)
+class Recorder:
+    """Hands out stand-ins for operands, and notes what is done with them."""
+
+    def __init__(self) -> None:
+        self._steps: list[_Step] = []
+        self.integer_operands: set[str] = set()
+
+    def operand(self, name: str) -> Symbol:
+        return Symbol(self, _Operand(name))
+
+    def step(self, function: Callable[..., Any], args: Iterable[_Term]) -> _StepResult:
+        self._steps.append(_Step(function, tuple(args)))
+        return _StepResult(len(self._steps) - 1)
+
+    def tape_to(self, value: object) -> Tape:
+        result = _as_number(value)
+        needed, steps = {result} if isinstance(result, _StepResult) else set(), {}
+        for number in reversed(range(len(self._steps))):
+            if _StepResult(number) in needed:
+                steps[number] = step = self._steps[number]
+                needed |= {arg for arg in step.args if isinstance(arg, _StepResult)}
+        return Tape(dict(reversed(steps.items())), result)
+
+    def record(self, function: Callable[..., object], names: Iterable[str]) -> list[Tape]:
+        """Call the function on stand-ins. It gives a tape for each result that it returns."""
+        with np.errstate(all="ignore"):
+            returned = function(**{name: self.operand(name) for name in names})
+        results = returned if isinstance(returned, tuple) else (returned,)
+        if not results:
+            raise PropagateError("the formula returns nothing.")
+        return [self.tape_to(result) for result in results]
 
 
 def _unsupported(what: str) -> NoReturn:
     raise PropagateError(f"{what} is not supported in a formula, which works pixel by pixel.")
 
 
-def _term(value: Any) -> _Term:
-    if isinstance(value, _Symbol):
-        return value.slot
-    if hasattr(value, "dims") or np.ndim(value):
+def _as_number(value: object) -> _Term:
+    if isinstance(value, Symbol):
+        return value._recorder.step(bits.as_value, [value._term]) if value._is_bits else value._term
+    if isinstance(value, int) and not isinstance(value, bool):
+        return np.float64(value)
+    if hasattr(value, "dims") or (number := np.asarray(value)).ndim:
         _unsupported("an array that is not one of the formula's arguments")
-    if np.asarray(value).dtype.kind not in "biuf":
+    if number.dtype.kind not in "biuf":
         _unsupported(f"the value {value!r}")
-    return cast(Value, np.bool_(value)) if np.asarray(value).dtype == bool else np.float64(value)
+    return np.bool_(number) if number.dtype == bool else np.float64(number)
 
 
-class _Symbol(NDArrayOperatorsMixin):
+def _as_integer(value: object) -> _Term | None:
+    """None for what has no exact bits: the result of arithmetic, a comparison, or a fraction."""
+    if isinstance(value, Symbol):
+        if isinstance(value._term, _Operand):
+            return value._term._replace(as_integer=True)
+        return value._term if value._is_bits else None
+    if isinstance(value, int | np.integer) and not isinstance(value, bool):
+        return int(value)
+    is_exact = isinstance(value, float) and value.is_integer() and abs(value) <= 2**53
+    return int(value) if isinstance(value, float) and is_exact else None
+
+
+class Symbol(NDArrayOperatorsMixin):
     """Stands in for a value, and adds a step for whatever NumPy is asked to do with it."""
 
-    def __init__(self, slot: _Slot, operands: int, steps: list[Step]) -> None:
-        self.slot, self._operands, self._steps = slot, operands, steps
+    def __init__(self, recorder: Recorder, term: _Term, is_bits: bool = False) -> None:
+        self._recorder, self._term = recorder, term
+        self._is_bits = is_bits
+        """Whether it is the result of a bit operation, and so still an exact integer."""
 
-    def _step(self, function: Callable[..., Value], args: Iterable[object]) -> _Symbol:
-        self._steps.append((function, tuple(map(_term, args))))
-        return _Symbol(_Slot(self._operands + len(self._steps) - 1), self._operands, self._steps)
+    def _step(self, function: Callable[..., Any], args: Iterable[object]) -> Symbol:
+        return Symbol(self._recorder, self._recorder.step(function, [*map(_as_number, args)]))
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: object, **kwargs: object) -> Any:
+        name = ufunc.__name__
         if "out" in kwargs:
             _unsupported("changing a value in place (write x = x + y)")
         if method != "__call__" or kwargs or ufunc.signature or ufunc.nout > 1:
-            _unsupported(f"this use of {ufunc.__name__}")
+            _unsupported(f"this use of {name}")
+        recorder = self._recorder
+        integers = [term for term in map(_as_integer, args) if term is not None]
+        operands = {term.name for term in integers if isinstance(term, _Operand)}
+        if len(integers) == len(args) and name in BIT_OPERATIONS:
+            recorder.integer_operands |= operands
+            return Symbol(recorder, recorder.step(partial(bits.bitwise, name), integers), True)
+        if name in ("left_shift", "right_shift"):
+            raise PropagateError(
+                f"{BIT_OPERATIONS[name].written} shifts a stored integer by a whole number. "
+                "Shift first, and do any arithmetic afterwards."
+            )
+        has_bits = any(isinstance(arg, Symbol) and arg._is_bits for arg in args)
+        are_exact = len(integers) == len(args) and operands <= recorder.integer_operands
+        if name in bits.COMPARISONS and has_bits and are_exact:
+            return Symbol(recorder, recorder.step(partial(bits.compare, name), integers))
         return self._step(ufunc, args)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 import xarray as xr
 
-from propagate.output.dataarray import to_xarray
 from propagate.output.variable import Variable
 from propagate.raster.array import Array
+from propagate.raster.dataarray import to_xarray
 from propagate.raster.frame import GRID_MAPPING
 from propagate.raster.window import Window
 

@@ -7,7 +7,6 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from propagate.engine.formula import Product
 from propagate.errors import PropagateError, unknown
 from propagate.output.formats import DTYPES, STORES, format_of
 from propagate.paths import PathLike, display_name, is_local, locate
@@ -15,6 +14,7 @@ from propagate.raster.codes import Range
 from propagate.raster.packing import CODES, Packing
 from propagate.sources.files import is_zarr
 from propagate.sources.number_text import parse_range
+from propagate.stages.stage import Label
 
 CreationOptions = Mapping[str, object] | Iterable[str]
 """By name, or as NAME=VALUE."""
@@ -66,20 +66,20 @@ class Target:
     def name(self) -> str:
         return display_name(self.path)
 
-    def packing(self, product: Product) -> Packing | None:
+    def packing(self, label: Label) -> Packing | None:
         if self.dtype not in CODES:
             return None
-        if self.output_range is None and not product.is_fraction:
+        if self.output_range is None and not label.is_fraction:
             raise PropagateError(
-                f"to store the {product.long_name} as {self.dtype}, give `output_range`: the "
-                "lowest and the highest value, as in 0:40."
+                f"to store the {label.long_name or label.name} as {self.dtype}, give "
+                "`output_range`: the lowest and the highest value, as in 0:40."
             )
         low, high = self.output_range or (0, 1)
         return Packing(self.dtype, float(low), float(high))
 
-    def settings(self, product: Product) -> dict[str, object]:
+    def settings(self, label: Label) -> dict[str, object]:
         """The format, type, range and creation options, as a recipe records them."""
-        packing = self.packing(product)
+        packing = self.packing(label)
         span = [packing.low, packing.high] if packing else None
         return {
             "format": self.format,

@@ -11,10 +11,13 @@ from collections.abc import Mapping
 import rasterio
 from isal import isal_zlib
 
+from propagate.models.slope_formulas import sigma_name
 from propagate.paths import display_name, is_local
+from propagate.provenance.recipe import Recipe
 from propagate.sources.files import is_store
 from propagate.sources.gdal_errors import reading
 from propagate.sources.identity import Identity, content_crc, digest, files_under
+from propagate.stages.stage import Entry
 
 
 def what_changed_since_format1(entry: Mapping[str, object], identity: Identity) -> str | None:
@@ -48,3 +51,44 @@ def _fingerprint(paths: list[str]) -> str | None:
         microseconds = " ".join(str(state.st_mtime_ns // 1000) for state in states)
         return f"{size}:mtime:{isal_zlib.crc32(microseconds.encode()):08x}"
     return f"{size}:crc32:{content_crc(files):08x}"
+
+
+def upgraded(recipe: Recipe) -> Recipe:
+    """The same recipe, nested as format 2 has it. Raises `KeyError` if a key is missing."""
+    operands = dict(recipe["operands"])
+    for operand in operands.values():
+        _require_keys(operand)
+    sigmas = {sigma_name(name): operands.pop(sigma_name(name)) for name in recipe.get("sigma", ())}
+    entry: Entry = {
+        "model": recipe["model"],
+        "revision": 1,
+        "options": recipe["options"],
+        "operands": operands,
+    }
+    entry |= {key: recipe[key] for key in ("formula", "function", "relabelled") if key in recipe}
+    if "gradient" in recipe:
+        entry = _derived("gradient", {"by": recipe["gradient"]}, {"of": entry})
+    elif "sigma" in recipe:
+        entry = _derived("uncertainty", {"of": recipe["sigma"]}, {"of": entry, **sigmas})
+    output = {key: recipe["output"][key] for key in ("format", "dtype", "range", "co")}
+    return (
+        entry
+        | {"output": output}
+        | {key: recipe[key] for key in ("format", "propagate", "backend")}
+    )
+
+
+def _derived(model: str, options: Entry, operands: Entry) -> Entry:
+    return {"model": model, "revision": 1, "options": options, "operands": operands}
+
+
+def _require_keys(entry: Entry) -> None:
+    needed = (
+        set()
+        if "value" in entry or "array" in entry
+        else {"path", "keys", "fingerprint", "decoding"}
+    )
+    if "like" in entry or "resampling" in entry:
+        needed |= {"like", "resampling"}
+    if missing := needed - entry.keys():
+        raise KeyError(min(missing))

@@ -1,4 +1,4 @@
-"""The record, kept in an output's tags, of how it was made."""
+"""The record, kept in an output's tags, of how it was made: its tree of stages, as nested JSON."""
 
 from __future__ import annotations
 
@@ -6,57 +6,117 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from propagate.engine.formula import Product
-from propagate.engine.plan import Plan
 from propagate.errors import PropagateError, redact
 from propagate.paths import is_local, relative_path
-from propagate.sources.field import Field
-from propagate.sources.identity import what_changed
+from propagate.provenance.values import labels_record, small_array_record
+from propagate.raster.labels import changed_labels
+from propagate.sources.field import Field, Origin
+from propagate.sources.identity import IdentityRecord, what_changed
+from propagate.stages.constant import Constant
+from propagate.stages.stage import Entry, Input, Stage
+from propagate.stages.stored import Stored
+from propagate.stages.tree import stages_of
 from propagate.version import __version__
 
 FORMAT = 2
 
 Recipe = dict[str, Any]
 """Parsed JSON, with the keys that docs/outputs.md lists."""
-OperandEntry = dict[str, Any]
 
-_REQUIRED = {"model": str, "options": dict, "operands": dict, "output": dict, "backend": str}
+_INCIDENTAL = ("propagate", "job", "backend", "key_count")
+"""The keys of a recipe that change no pixel."""
 
 
 def make_recipe(
-    plan: Plan, product: Product, folder: str, output: Mapping[str, object], job: str | None
+    result: Stage, backend: str, folder: str, output: Mapping[str, object], job: str | None
 ) -> Recipe | None:
-    """Paths are relative to `folder`, so that outputs can move together with their inputs."""
-    if product.call is None:
+    """Paths are relative to `folder`, so that outputs can move together with their inputs.
+
+    An array that no model has a part in has no recipe.
+    """
+    if not any(stage.backend or stage.not_covered for _, stage in stages_of([result])):
         return None
-    operands = {
-        name: {"value": str(plan.constants[name])}
-        if name in plan.constants
-        else _operand(plan.fields[name], folder)
-        for name in product.operands
-    }
-    recipe = {"format": FORMAT, "propagate": __version__, **product.call}
-    recipe |= {"operands": operands, "output": dict(output), "backend": plan.backend}
+    meaning = result.label.meaning
+    recipe = {"format": FORMAT, "propagate": __version__, **_Writer(folder).entry(result)}
+    recipe |= {"meaning": meaning and meaning._asdict(), "output": dict(output), "backend": backend}
     if job is not None:
         recipe["job"] = relative_path(job, folder)
-    return dict(json.loads(json.dumps(recipe)))
+    as_stored: Recipe = json.loads(json.dumps(recipe))
+    return as_stored | {"key_count": count_keys(as_stored) + 1}
 
 
-def _operand(field: Field, folder: str) -> OperandEntry:
-    if field.origin is None or field.origin.relabelled:
-        return {"array": str(field)}
-    origin, path = field.origin, field.origin.spec.path
-    entry: OperandEntry = {
-        "path": relative_path(path, folder) if is_local(path) else redact(path),
-        "keys": origin.spec.keys(),
-        "identity": origin.identity.record(),
-    }
-    if origin.like is not None:
-        entry |= {"like": origin.like.to_dict(), "resampling": origin.resampling}
-    return entry
+def count_keys(value: object) -> int:
+    """At any depth. It is stored too, so that a missing key is noticed even if it has a default."""
+    if isinstance(value, dict):
+        return len(value) + sum(map(count_keys, value.values()))
+    return sum(map(count_keys, value)) if isinstance(value, list) else 0
+
+
+class _Writer:
+    """What stages ask of a recipe; see `RecipeWriter`."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._written: dict[object, tuple[Input, Entry]] = {}
+        self._shared = 0
+
+    def entry(self, operand: Input) -> Entry:
+        """What is used more than once is written once, with an `id` for the others to refer to."""
+        is_file = isinstance(operand, Stored) and operand.field.origin is not None
+        key = id(operand) if is_file else operand.key  # a file is known again by its path
+        if key not in self._written:
+            entry: Entry = (
+                {"value": str(operand)} if isinstance(operand, Constant) else operand.entry(self)
+            )
+            self._written[key] = operand, entry
+            entry |= self._labels(operand)
+            return entry
+        first, entry = self._written[key]
+        if "id" not in entry:
+            self._shared += 1
+            entry["id"] = self._shared
+        if operand is first:
+            return {"same_as": entry["id"]}
+        return {"copy_of": entry["id"], "units": _units(operand), **self._labels(operand)}
+
+    def _labels(self, operand: Input) -> Entry:
+        """The units, and any coordinates that the user has changed."""
+        if isinstance(operand, Constant):
+            return {}
+        entry: Entry = {"units": operand.label.units}
+        natural = operand.natural_frame
+        if natural is not None:
+            labels = None
+            if operand.frame.places_like(natural):
+                labels = labels_record(changed_labels(natural, operand.frame))
+            entry |= {"relabelled": True} if labels is None else {"labels": labels}
+        return entry
+
+    def file(self, origin: Origin) -> Entry:
+        path = origin.spec.path
+        entry: Entry = {
+            "path": relative_path(path, self._folder) if is_local(path) else redact(path),
+            "keys": origin.spec.keys(),
+            "identity": origin.identity.record(),
+        }
+        if origin.like is not None:
+            entry |= {"like": origin.like.to_dict(), "resampling": origin.resampling}
+        return entry
+
+    def small_array(self, stage: Stage, field: Field) -> Entry:
+        return small_array_record(stage, field)
+
+
+def _units(operand: Input) -> str | None:
+    return operand.units if isinstance(operand, Constant) else operand.label.units
+
+
+def damaged(name: str) -> PropagateError:
+    return PropagateError(f"the recipe of {name} is damaged.")
 
 
 def parse_recipe(text: str | None, name: str) -> Recipe:
+    """In the format that it was stored in. Whether it is whole is found when it is replayed."""
     if text is None:
         raise PropagateError(
             f"{name} has no recipe. Only a model's own result gets one when it is saved."
@@ -64,11 +124,8 @@ def parse_recipe(text: str | None, name: str) -> Recipe:
     try:
         recipe = json.loads(text)
         is_newer = recipe["format"] > FORMAT
-        is_whole = is_newer or all(isinstance(recipe[key], kind) for key, kind in _REQUIRED.items())
-    except (ValueError, TypeError, KeyError):
-        is_whole = False
-    if not is_whole:
-        raise PropagateError(f"the recipe of {name} is damaged.")
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise damaged(name) from None
     if is_newer:
         raise PropagateError(
             f"the recipe of {name} has format {recipe['format']}, and propagate {__version__} "
@@ -79,24 +136,15 @@ def parse_recipe(text: str | None, name: str) -> Recipe:
 
 def gives_same_pixels(old: Recipe, new: Recipe) -> bool:
     """Never true of remote inputs, or of format 1, whose identities say too little to be sure."""
-    if _without_inputs(old) != _without_inputs(new):
-        return False
-    for name, entry in new["operands"].items():
-        if "value" in entry:
-            continue
-        if "identity" not in entry or entry["identity"]["files"] is None:
-            return False
-        if what_changed(old["operands"][name]["identity"], entry["identity"]):
-            return False
-    return True
+    if (old["backend"] == "reference") != (new["backend"] == "reference"):
+        return False  # the other back ends give the same bits
+    old, new = ({k: v for k, v in one.items() if k not in _INCIDENTAL} for one in (old, new))
+    return _is_same(old, new)
 
 
-def _without_inputs(recipe: Recipe) -> Recipe:
-    """All that decides the pixels, apart from the identities of the inputs."""
-    essence = {key: value for key, value in recipe.items() if key not in ("propagate", "job")}
-    essence["backend"] = recipe["backend"] == "reference"  # the others give the same bits
-    essence["operands"] = {
-        name: {key: value for key, value in entry.items() if key != "identity"}
-        for name, entry in recipe["operands"].items()
-    }
-    return essence
+def _is_same(old: Any, new: Any) -> bool:
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return bool(old == new)
+    if new.keys() == IdentityRecord.__required_keys__ and not isinstance(new["files"], dict):
+        return new["files"] is not None and what_changed(old, new) is None  # type: ignore[arg-type]
+    return old.keys() == new.keys() and all(_is_same(old[key], new[key]) for key in new)

@@ -5,13 +5,13 @@ from dataclasses import asdict
 
 import rasterio
 
+from propagate.meaning import RECIPE_TAG
 from propagate.paths import display_name
 from propagate.provenance.recipe import Recipe, parse_recipe
 from propagate.report import Report
 from propagate.sources.files import is_store
 from propagate.sources.gdal_errors import reading
 
-RECIPE_TAG = "propagate_recipe"
 VERIFICATION_TAG = "propagate_verification"
 
 

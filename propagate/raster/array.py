@@ -10,14 +10,20 @@ import numpy.typing as npt
 Array: TypeAlias = npt.NDArray[Any]
 """A NumPy array, or a CuPy or Dask array, which are used only as far as they are like one."""
 DType: TypeAlias = np.dtype[Any]
-Index: TypeAlias = tuple[slice | Array, ...]
-"""For each axis, a range or a list of positions."""
+Index: TypeAlias = tuple[Any, ...]
+"""Anything that NumPy takes in square brackets."""
 
 
 def cut(array: Array, index: Index) -> Array:
     """Index an array as if it had been broadcast, while leaving its axes of length 1 alone."""
     parts = (part if n != 1 else slice(None) for part, n in zip(index, array.shape, strict=True))
     return array[(*parts, ...)]
+
+
+def indexed(array: Array, *index: object) -> Array:
+    """An array, also where the index leaves no axis."""
+    keys: Index = (*index, ...)
+    return array[keys]
 
 
 def on_host(array: Array) -> Array:

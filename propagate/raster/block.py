@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from propagate.raster.array import Array, Index, cut
+from propagate.raster.array import Array
 from propagate.raster.encoding import Encoding
 
 
@@ -21,10 +21,3 @@ class Block:
         """Apply the same cut or transposition to all that varies by pixel or band."""
         mask = None if self.mask is None else change(self.mask)
         return Block(change(self.codes), mask, self.encoding.map_bands(change))
-
-    def __getitem__(self, index: Index) -> Block:
-        return self.map(lambda array: cut(array, index))
-
-
-def cut_blocks(blocks: Mapping[str, Block], index: Index) -> dict[str, Block]:
-    return {name: block[index] for name, block in blocks.items()}

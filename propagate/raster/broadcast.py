@@ -13,9 +13,9 @@ from propagate.raster.frame import (
     DESCRIPTION,
     Coordinate,
     Frame,
-    label_text,
 )
 from propagate.raster.grid import Grid, same_crs
+from propagate.raster.labels import first_difference
 
 _DATE = re.compile(r"\d{4}-\d\d-\d\d[T0-9:]*")
 
@@ -122,24 +122,11 @@ def _require_on_grid(
 def _require_same_labels(key: str, a: Coordinate, b: Coordinate, first: str, second: str) -> None:
     if not (a.binding and b.binding and a.dims and sorted(a.dims) == sorted(b.dims)):
         return
-    dask_name = getattr(a.values, "name", None)
-    if dask_name is not None and dask_name == getattr(b.values, "name", None):
-        return
-    mine = np.asarray(a.values)
-    theirs = np.asarray(b.values).transpose([b.dims.index(dim) for dim in a.dims])
-    kinds = {mine.dtype.kind, theirs.dtype.kind}
-    if kinds == {"f"}:  # the same labels may have been stored in float32 once
-        narrow = np.float32 if mine.dtype != theirs.dtype else np.float64
-        differs = ~np.isclose(mine.astype(narrow), theirs.astype(narrow), 1e-14, 0, equal_nan=True)
-    elif len(kinds) == 1 or kinds <= set("iuf") or kinds == {"O", "U"}:
-        differs = np.asarray(mine != theirs)
-    else:
-        differs = np.ones(mine.shape, bool)
-    if differs.any():
-        at = int(differs.argmax())
+    if difference := first_difference(a, b):
+        position, mine, theirs = difference
         raise PropagateError(
-            f"{first} and {second} differ in {key!r}: entry {at + 1} is "
-            f"{label_text(mine.flat[at])} in one and {label_text(theirs.flat[at])} in the other. "
+            f"{first} and {second} differ in {key!r}: entry {position + 1} is {mine} in one and "
+            f"{theirs} in the other. "
             "Select matching entries, or drop that coordinate to pair them by position."
         )
 

@@ -2,69 +2,80 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 from propagate.errors import PropagateError
-from propagate.raster.array import Array, is_lazy
+from propagate.meaning import RECIPE_TAG, Meaning
+from propagate.raster.array import Array
 from propagate.raster.frame import Frame
-from propagate.sources.attachment import carried
+from propagate.raster.window import Shape
 from propagate.sources.attributes import array_decodings
 from propagate.sources.field import Field
-from propagate.sources.metadata import PACKING_ATTRIBUTES, BandMetadata, require_real
-from propagate.sources.tag_values import tagged_units
+from propagate.sources.files import is_store
+from propagate.sources.metadata import BandMetadata, require_real
+from propagate.sources.spec import FileSpec
+from propagate.sources.tag_values import meaning_of_file, tagged_units
 
 if TYPE_CHECKING:
     import xarray as xr
 
 
-def from_bare(array: Array, name: str, dims: tuple[str, ...], units: str | None) -> Field:
-    """Of a NumPy, masked, CuPy or Dask array, whose axes of length 1 have been dropped."""
+def is_labelled(value: object) -> TypeGuard[xr.DataArray]:
+    """Whether this is a DataArray, found without importing xarray."""
+    return "xarray" in sys.modules and isinstance(value, sys.modules["xarray"].DataArray)
+
+
+def unnamed_frame(shape: Shape) -> Frame:
+    return Frame({f"axis_{axis}": size for axis, size in enumerate(shape)})
+
+
+def from_bare(array: Array, name: str, units: str | None) -> Field:
+    """Of a NumPy, masked, CuPy or Dask array."""
     require_real(array.dtype, name)
-    return Field(
-        "array",
-        Frame(dict(zip(dims, array.shape, strict=True))),
-        BandMetadata(array.dtype).code_dtype,
-        array=array,
-        units=units,
-        chunks=getattr(array, "chunks", None) if is_lazy(array) else None,
-    )
+    dtype = BandMetadata(array.dtype).code_dtype
+    return Field("array", unnamed_frame(array.shape), dtype, array=array, units=units)
 
 
-def from_labelled(array: xr.DataArray, name: str) -> Field:
-    """Of a DataArray. Its units, dimensions and grid are read as they are now."""
+def from_labelled(array: xr.DataArray, keys: FileSpec) -> Field:
+    """Of a DataArray, as it is now, and with the user's keys."""
     from propagate.sources.coordinates import frame_of
 
-    frame, units = frame_of(array), _units(array.attrs, name)
-    opened = carried(array) if array.attrs.keys().isdisjoint(PACKING_ATTRIBUTES) else None
-    if isinstance(opened, Field) and (len(opened.encodings) == 1 or "band" in frame.dims):
-        origin = opened.origin
-        if origin is not None and units != opened.units:
-            origin = origin.with_units(units or "1")
-        if origin is not None and not frame.places_like(opened.frame):
-            origin = replace(origin, relabelled=True)
-        return replace(opened.with_frame(frame), units=units, origin=origin, chunks=array.chunks)
-
-    require_real(array.dtype, name)
-    dtype, decodings = array_decodings(array, name)
+    require_real(array.dtype, "the array")
+    dtype, decodings = array_decodings(array, "the array", keys)
     return Field(
         "array" if array.name is None else f"array {array.name!r}",
-        frame,
+        frame_of(array),
         dtype,
         array=array.data,
         encodings=tuple(one.encoding for one in decodings),
-        units=units,
+        units=keys.units or units_of(array),
         long_name=text if isinstance(text := array.attrs.get("long_name"), str) else None,
-        chunks=array.chunks,
+        meaning=_meaning(array, keys),
         notes=decodings[0].notes,
         warnings=decodings[0].warnings,
     )
 
 
-def _units(attrs: Mapping[str, Any], name: str) -> str | None:
-    if not isinstance(attrs.get("units"), tuple | list):
-        return tagged_units(attrs)
-    if len(set(attrs["units"])) > 1:  # rioxarray lists them by band
-        raise PropagateError(f"{name} has several units, {attrs['units']}. Set attrs['units'].")
-    return attrs["units"][0] or None
+def units_of(array: xr.DataArray) -> str | None:
+    units = array.attrs.get("units")
+    if not isinstance(units, tuple | list):
+        return tagged_units(array.attrs)
+    if len(set(units)) > 1:  # rioxarray lists them by band
+        raise PropagateError(f"the array has several units, {units}. Set attrs['units'].")
+    return units[0] or None
+
+
+def _meaning(array: xr.DataArray, keys: FileSpec) -> Meaning | None:
+    """Of an output that another library has opened. Arithmetic drops the encoding's `source`."""
+    source = array.encoding.get("source")
+    if not isinstance(source, str):
+        return None
+    tags: Mapping[str, Any] = array.attrs  # rioxarray copies the file's tags
+    is_of_a_beam = str(tags.get("long_name")).startswith(("one-way ", "two-way "))
+    if is_of_a_beam and RECIPE_TAG not in tags and is_store(source):
+        from propagate.sources.stores import read_attributes
+
+        tags = read_attributes(source)
+    return meaning_of_file(tags, keys)

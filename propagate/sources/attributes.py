@@ -30,7 +30,7 @@ _VALID = ("valid_range", "valid_min", "valid_max")
 _CF_PACKING = ("scale_factor", "add_offset", "_Unsigned")
 
 
-def array_decodings(array: xr.DataArray, name: str) -> tuple[DType, list[Decoding]]:
+def array_decodings(array: xr.DataArray, name: str, keys: FileSpec) -> tuple[DType, list[Decoding]]:
     """The type of the codes, and one decoding for all or one per band."""
     attrs, encoding = array.attrs | _tags_lost_by_rioxarray(array), array.encoding
     stored = np.dtype(encoding.get("dtype", array.dtype))
@@ -44,16 +44,26 @@ def array_decodings(array: xr.DataArray, name: str) -> tuple[DType, list[Decodin
             if known
             else None
         )
-        return array.dtype, [ranged or Decoding(Encoding())]
+        return array.dtype, [_with_keys(ranged or Decoding(Encoding()), array.dtype, keys, name)]
     if was_integer and "scales" not in attrs and "offsets" not in attrs:
-        return array.dtype, [_with_valid_range(array, stored, attrs, name, is_scaled=False)]
+        ranged = _with_valid_range(array, stored, attrs, name, is_scaled=False, scale=keys.scale)
+        return array.dtype, [_with_keys(ranged, array.dtype, keys, name)]
 
     doubts = [] if "dtype" in encoding or "source" in encoding else _doubts(array, attrs, name)
     declared = BandMetadata(array.dtype, attrs, cf=True)
     step = 1 + array.size // 2**16
     sample = None if array.chunks else lambda: on_host(array.data.ravel()[::step])
-    found = [decoding(band, _NO_KEYS, name, sample) for band in _by_band(array, declared, name)]
+    found = [decoding(band, keys, name, sample) for band in _by_band(array, declared, name)]
     return declared.code_dtype, [replace(one, warnings=(*one.warnings, *doubts)) for one in found]
+
+
+def _with_keys(own: Decoding, dtype: DType, keys: FileSpec, name: str) -> Decoding:
+    """The user's keys, on values that another library has already made floats of."""
+    if not keys.changes_values:
+        return own
+    given = decoding(BandMetadata(dtype, {}, own.encoding.scale, own.encoding.offset), keys, name)
+    masked = (*(own.encoding.masked if keys.valid is None else ()), *given.encoding.masked)
+    return Decoding(replace(given.encoding, masked=masked), given.notes, own.warnings)
 
 
 def _is_scaled(described: Mapping[str, Any]) -> bool:
@@ -122,20 +132,25 @@ def _tags_lost_by_rioxarray(array: xr.DataArray) -> dict[str, Any]:
 
 
 def _with_valid_range(
-    array: xr.DataArray, stored: DType, tags: Mapping[str, Any], name: str, is_scaled: bool
+    array: xr.DataArray,
+    stored: DType,
+    tags: Mapping[str, Any],
+    name: str,
+    is_scaled: bool,
+    scale: float | None = None,
 ) -> Decoding:
     """For integers that were made floats, and perhaps scaled. xarray applies no range."""
     declared = BandMetadata(stored, tags, cf=True)
-    packed = decoding(declared, _NO_KEYS, name)
+    packed = decoding(declared, replace(_NO_KEYS, scale=scale), name)
     limits, encoding = np.iinfo(declared.code_dtype), packed.encoding
-    scale, offset = (encoding.scale, encoding.offset) if is_scaled else (1, 0)
+    factor, offset = (encoding.scale, encoding.offset) if is_scaled else (1, 0)
     masked: list[Range | None] = []
     for low, high in encoding.masked:
         ends = (
             -np.inf if low == limits.min else low - 0.5,
             np.inf if high == limits.max else high + 0.5,
         )
-        first, last = sorted(end * scale + offset for end in ends)
+        first, last = sorted(end * factor + offset for end in ends)
         masked.append(codes_within((first, last), array.dtype))
     spans = tuple(filter(None, masked))
     if is_scaled:

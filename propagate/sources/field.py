@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
 
+from propagate.meaning import Meaning
 from propagate.raster.array import Array, DType
 from propagate.raster.block import Block
 from propagate.raster.encoding import Encoding, stack
 from propagate.raster.frame import Frame
 from propagate.raster.grid import Grid
+from propagate.raster.picks import Picks
 from propagate.raster.window import Window
 from propagate.sources.identity import Identity
+from propagate.sources.scattered import read_picks
 from propagate.sources.spec import FileSpec
 
 
@@ -33,16 +36,6 @@ class Origin:
     identity: Identity
     like: Grid | None = None
     resampling: str = "nearest"
-    relabelled: bool = False
-    """Whether the user has since given it another grid or other dimensions."""
-
-    def with_units(self, units: str) -> Origin:
-        """As if the file had been opened with `units=`."""
-        return replace(
-            self,
-            spec=replace(self.spec, units=units),
-            identity=replace(self.identity, units=units),
-        )
 
 
 @dataclass(frozen=True)
@@ -61,20 +54,25 @@ class Field:
     long_name: str | None = None
     tile_shape: Mapping[str, int] = field(default_factory=dict)
     """The extent, by dimension, of what the file compresses as one: a tile, strip or chunk."""
-    chunks: tuple[tuple[int, ...], ...] | None = None
-    """The Dask chunks that the user chose."""
+    meaning: Meaning | None = None
+    """What it is, if a model made the file."""
     origin: Origin | None = None
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
 
-    def block(self, window: Window, array: Array | None = None) -> Block:
-        """The stored data in a window of this field's own dimensions.
+    def block(self, window: Window) -> Block:
+        """The stored data in a window of a field that has a source."""
+        sizes = self.frame.shape
+        return self.block_at(tuple(range(n)[part] for n, part in zip(sizes, window, strict=True)))
 
-        A field with no source is handed that window of the user's array.
+    def block_at(self, picks: tuple[Picks, ...], array: Array | None = None) -> Block:
+        """The stored data at some entries of each dimension.
+
+        A field with no source is handed that part of the user's array.
         """
         mask: Array | None = None
         if self.source is not None:
-            codes, mask = self.source.read(window)
+            codes, mask = read_picks(self.source.read, picks, self.dtype)
         elif array is None:
             raise ValueError(f"{self.name} has no source, and was given no array")
         elif isinstance(array, np.ma.MaskedArray):
@@ -87,14 +85,17 @@ class Field:
         if len(self.encodings) == 1:
             return Block(codes, mask, self.encodings[0])
         axis = self.frame.dims.index("band")
+        encodings = [self.encodings[band] for band in picks[axis]] or self.encodings[:1]
         shape = tuple(-1 if k == axis else 1 for k in range(codes.ndim))
-        return Block(codes, mask, stack(self.encodings[window[axis]], self.dtype, shape))
+        return Block(codes, mask, stack(encodings, self.dtype, shape))
 
-    def with_frame(self, frame: Frame) -> Field:
-        """Under other labels. The dimensions correspond by position."""
-        names = dict(zip(self.frame.dims, frame.dims, strict=True))
-        unit = {names[dim]: size for dim, size in self.tile_shape.items() if dim in names}
-        return replace(self, frame=frame, tile_shape=unit)
+    @property
+    def is_plain_integer(self) -> bool:
+        """Whether its values are its codes, apart from those that are masked."""
+        return self.dtype.kind in "iu" and all(
+            (one.scale, one.offset, one.clip, one.recode) == (1, 0, None, ())
+            for one in self.encodings
+        )
 
     def identities(self) -> list[Identity]:
         """Of the files that this field reads. An array has none."""

@@ -27,7 +27,7 @@ from propagate.sources.handles import per_thread
 from propagate.sources.identity import Files, Identity
 from propagate.sources.metadata import BandMetadata, decoding, require_real
 from propagate.sources.spec import FileSpec
-from propagate.sources.tag_values import tag_numbers, tagged_units
+from propagate.sources.tag_values import meaning_of_file, tag_numbers, tagged_units
 
 _SAMPLE_SIDE = 512
 _MASKS_OF_NO_BAND = {MaskFlags.all_valid, MaskFlags.nodata, MaskFlags.alpha}
@@ -146,6 +146,7 @@ def _field(
         units=units,
         long_name=declared[0].tags.get("long_name"),
         tile_shape={"band": len(bands) if interleaved else 1, "y": rows, "x": columns},
+        meaning=meaning_of_file(declared[0].tags, spec),
         origin=Origin(spec, Identity(spec.path, files, encodings, units, grid, labels)),
         notes=tuple(notes),
         warnings=tuple(dict.fromkeys(text for one in decodings for text in one.warnings)),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from propagate.errors import PropagateError, unknown
@@ -41,6 +41,11 @@ class FileSpec:
     @property
     def name(self) -> str:
         return display_name(self.path)
+
+    @property
+    def changes_values(self) -> bool:
+        """Whether any key bears on what a number is, as opposed to which numbers are meant."""
+        return replace(self, band=None, var=None, units=None) != FileSpec(self.path)
 
     def keys(self) -> list[str]:
         """The `key=value` items that `file_spec` reads back."""

@@ -24,7 +24,7 @@ from propagate.sources.identity import Files, Identity
 from propagate.sources.metadata import BandMetadata, decoding, require_real
 from propagate.sources.netcdf import NetcdfFile
 from propagate.sources.spec import FileSpec
-from propagate.sources.tag_values import tagged_units
+from propagate.sources.tag_values import meaning_of_file, tagged_units
 
 _SAMPLE_SIDE = 256
 
@@ -89,7 +89,7 @@ def open_store(spec: FileSpec) -> Field:
     # A file that is replaced while it is being opened would get its successor's identity.
     named = Files.of([spec.path] if os.path.isfile(spec.path) else [])
     with named.watched(), _opened(spec.path, spec.name) as (dataset, access):
-        array = _select_bands(_choose_variable(dataset, spec), spec)
+        array = select_bands(_choose_variable(dataset, spec), spec)
         require_real(array.dtype, spec.name)
         *_, height, width = (1, 1, *array.shape)
         require_supported(spec.name, math.prod(array.shape[:-2]), Grid(height, width))
@@ -113,6 +113,7 @@ def open_store(spec: FileSpec) -> Field:
         units=units,
         long_name=array.attrs.get("long_name"),
         tile_shape=array.encoding.get("preferred_chunks", {}),
+        meaning=meaning_of_file(dataset.attrs, spec),
         origin=Origin(spec, Identity(spec.path, files, encodings, units, frame.grid)),
         notes=(f"variable {array.name}", *found.notes),
         warnings=(*found.warnings, *remarks),
@@ -156,7 +157,7 @@ def _choose_variable(dataset: xr.Dataset, spec: FileSpec) -> xr.DataArray:
     return dataset[spec.var or names[0]]
 
 
-def _select_bands(array: xr.DataArray, spec: FileSpec) -> xr.DataArray:
+def select_bands(array: xr.DataArray, spec: FileSpec) -> xr.DataArray:
     """`band=` counts along the one axis, besides rows and columns, that has several entries."""
     if spec.band is None:
         return array

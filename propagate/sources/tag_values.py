@@ -7,6 +7,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from propagate.meaning import RECIPE_TAG, Meaning, meaning_in_recipe
+from propagate.sources.spec import FileSpec
+
 _LOOKS_LIKE_SCALE = re.compile(
     r".*(scale|scaling)(factor|value)?|.*quantificationvalue|.*multiplier|gain|slope"
 )
@@ -38,3 +41,9 @@ def doubtful_scales(tags: Mapping[str, object]) -> dict[str, float]:
 def tagged_units(tags: Mapping[str, object]) -> str | None:
     found = (str(value).strip() for key, value in tags.items() if key.lower() in ("units", "unit"))
     return next(filter(None, found), None)
+
+
+def meaning_of_file(tags: Mapping[str, object], spec: FileSpec) -> Meaning | None:
+    """What a file is, if a model wrote it. With the user's own scale it is something else."""
+    recipes = [text for name, text in tags.items() if str(name).lower() == RECIPE_TAG]
+    return meaning_in_recipe(recipes[0]) if recipes and spec.scale is None else None

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+import uuid
+from dataclasses import dataclass, field
 
 from propagate.errors import PropagateError
 from propagate.sources.number_text import DECIMAL_COMMA, NUMBER, parse_finite
@@ -15,10 +16,19 @@ class Constant:
 
     value: float | tuple[float, ...]
     units: str | None = None
+    key: str = field(default_factory=lambda: uuid.uuid4().hex, compare=False, repr=False)
+    """Shared only by the uses of one name. Equal numbers need not be the same quantity."""
 
     @property
     def is_scalar(self) -> bool:
         return not isinstance(self.value, tuple)
+
+    @property
+    def number(self) -> float:
+        """Of a scalar."""
+        if isinstance(self.value, tuple):
+            raise TypeError(f"{self} has one number per band")
+        return self.value
 
     def __str__(self) -> str:
         number = list(self.value) if isinstance(self.value, tuple) else self.value

@@ -16,6 +16,7 @@ from propagate.models.planner import make_plan
 from propagate.raster.encoding import Encoding
 from propagate.raster.frame import Frame
 from propagate.sources.field import Field
+from propagate.stages.stored import Stored
 from propagate.version import __version__
 from propagate_kernels.cpu.compiler import host
 from propagate_kernels.cuda import availability
@@ -75,13 +76,12 @@ def _version(name: str) -> str | None:
 def _self_test(backend: str) -> tuple[bool, str]:
     """Packed inputs with nodata go through the real kernel, and every pixel against float64."""
 
-    def packed(dtype: str, scale: float) -> Field:
+    def packed(dtype: str, scale: float) -> Stored:
         top = np.iinfo(dtype).max
         codes = np.random.default_rng(top).integers(0, top, (257, 513), dtype, endpoint=True)
         encoding = Encoding(scale, masked=((top, top),))
-        return Field(
-            "test", Frame({"y": 257, "x": 513}), codes.dtype, array=codes, encodings=(encoding,)
-        )
+        frame = Frame({"y": 257, "x": 513})
+        return Stored.of(Field("test", frame, codes.dtype, array=codes, encodings=(encoding,)))
 
     try:
         operands = {"kappa": packed("uint16", 1e-5), "path": packed("uint8", 0.2)}

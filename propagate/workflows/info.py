@@ -8,10 +8,11 @@ from dataclasses import replace
 
 from propagate import units
 from propagate.engine.executors import Execution
+from propagate.engine.plan import Plan
 from propagate.engine.run import run
+from propagate.meaning import RECIPE_TAG
 from propagate.models.operands import parse_operand
-from propagate.models.planner import copying_plan
-from propagate.provenance.tags import RECIPE_TAG, VERIFICATION_TAG, read_tags
+from propagate.provenance.tags import VERIFICATION_TAG, read_tags
 from propagate.raster.frame import label_text
 from propagate.report import Report
 from propagate.sources.field import Field
@@ -19,6 +20,7 @@ from propagate.sources.files import open_file
 from propagate.sources.metadata import ScaleError
 from propagate.sources.spec import FileSpec
 from propagate.stages.constant import Constant
+from propagate.stages.stored import Stored
 
 _SENTINELS = (-32768, -32767, -9999, -999, 9999, 32767, 65535)
 
@@ -29,9 +31,7 @@ def describe_operand(operand: str) -> list[tuple[str, str]]:
     if isinstance(spec, Constant):
         return [("value", str(spec)), ("units", _units(spec.units, "given"))]
     field, refusal = _open(spec)
-    (report,) = run(
-        replace(copying_plan(field), backend="reference"), "off", Execution(progress=None)
-    )
+    (report,) = run(Plan.of([Stored.of(field)], "reference"), "off", Execution(progress=None))
     frame = field.frame
     span = "no finite value" if report.min is None else f"{report.min:.9g} to {report.max:.9g}"
     labels = [

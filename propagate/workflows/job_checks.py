@@ -6,6 +6,8 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 
 from propagate.errors import PropagateError
+from propagate.models.expression import names_used
+from propagate.models.names import as_formula
 from propagate.models.operands import parse_operand
 from propagate.output.side_files import (
     is_report,
@@ -14,13 +16,17 @@ from propagate.output.side_files import (
     write_side_file,
 )
 from propagate.sources.files import open_for_grid
-from propagate.sources.spec import FileSpec
+from propagate.sources.spec import FileSpec, file_spec
 from propagate.workflows.request import Request
 
 
 def require_operand(text: str, base: str) -> None:
     """Raise if this is not the way to write an operand. Its file need not exist."""
-    parse_operand(text, base)
+    if (written := as_formula(text, base)) is None:
+        parse_operand(text, base)
+    else:
+        names_used(written.formula, ())
+        file_spec(f"={written.formula}", written.keys)
 
 
 def vrt_sources(path: str) -> list[str]:

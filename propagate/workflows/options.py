@@ -76,6 +76,10 @@ class RunOptions:
     sigma_output: Annotated[
         str | None, RunOption("Where the result's standard deviation goes.", metavar="FILE")
     ] = None
+    let: Annotated[
+        Mapping[str, object] | None,
+        RunOption("A name for formulas to use, such as lai=lai.tif.", "operands", "NAME=OPERAND"),
+    ] = None
     verify: Annotated[
         VerifyMode,
         RunOption(

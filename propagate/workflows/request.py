@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from propagate.errors import PropagateError
-from propagate.models.lookup import find_model
+from propagate.models.lookup import find_call
+from propagate.models.names import Names, Step, as_formula
 from propagate.models.operands import Opening, parse_operand
 from propagate.models.planner import make_plan
 from propagate.paths import locate
@@ -17,6 +18,8 @@ from propagate.sources.identity import Identity
 from propagate.sources.spec import FileSpec, file_spec, split_keys
 from propagate.workflows.options import RunOptions
 from propagate.workflows.save import Places, Save, prepare_save
+
+__all__ = ["Request", "Step"]
 
 
 @dataclass(frozen=True, repr=False)
@@ -29,10 +32,25 @@ class Request:
     """For the model `calc`."""
     base: str = ""
     """Where relative paths start."""
+    steps: Mapping[str, Step] = field(default_factory=dict)
+
+    @property
+    def names(self) -> Names:
+        return Names(self.options.let or {}, self.steps)
 
     def check(self) -> None:
         """All that can be checked without opening a file."""
-        find_model(self.model, self.formula, self.arguments).bind(self.arguments)
+        for name, step in {
+            "": Step(self.model, self.arguments, self.formula),
+            **self.steps,
+        }.items():
+            try:
+                model, arguments, _ = find_call(
+                    step.model, step.formula, step.arguments, self.names
+                )
+                model.bind(arguments)
+            except PropagateError as error:
+                raise PropagateError(f"step {name}: {error}" if name else str(error)) from error
         if self.options.resampling:
             from propagate.stages.regrid import require_method
 
@@ -41,15 +59,18 @@ class Request:
 
     def prepare(self, job: str | None = None) -> Save:
         """Open the inputs and check the call. `job` is the path of the job file that asks."""
-        options, model = self.options, find_model(self.model, self.formula, self.arguments)
+        options = self.options
+        model, arguments, names = find_call(self.model, self.formula, self.arguments, self.names)
         opening = Opening(self.base)
         also_read: list[Identity] = []
         if options.like:
             path, keys = split_keys(options.like, self.base)
             grid, also_read = open_grid(file_spec(locate(path, self.base), keys))
             opening = Opening(self.base, grid, options.resampling or "nearest")
-        sigmas = options.sigma or None
-        plan = make_plan(model, self.arguments, options.backend, opening, sigmas=sigmas)
+        backend, sigmas = options.backend, options.sigma or None
+        if backend == "auto" and Places.of(options, self.base).targets[0].dtype == "float64":
+            backend = "reference"
+        plan = make_plan(model, arguments, backend, opening, names=names, sigmas=sigmas)
         return prepare_save(plan, options, self.base, job, also_read)
 
     def output_paths(self) -> list[str]:
@@ -59,7 +80,14 @@ class Request:
         """The files that the operands name, with links resolved. None is opened."""
         paths = []
         sigmas = self.options.sigma or {}
-        for value in (*self.arguments.values(), *sigmas.values(), self.options.like):
+        for value in (
+            *self.arguments.values(),
+            *sigmas.values(),
+            *self.names.operands(),
+            self.options.like,
+        ):
+            if as_formula(value, self.base):
+                continue
             with contextlib.suppress(PropagateError):  # the run itself will say so
                 operand = parse_operand(value, self.base) if isinstance(value, str) else None
                 if isinstance(operand, FileSpec):

@@ -8,10 +8,11 @@ from dataclasses import replace
 
 from propagate.engine.choices import is_as_close
 from propagate.errors import PropagateError
+from propagate.meaning import RECIPE_TAG
 from propagate.output import quicklook
 from propagate.paths import relative_path
 from propagate.provenance.recipe import gives_same_pixels, parse_recipe
-from propagate.provenance.tags import RECIPE_TAG, VERIFICATION_TAG, read_recipe, read_tags
+from propagate.provenance.tags import VERIFICATION_TAG, read_recipe, read_tags
 from propagate.report import Verification
 from propagate.workflows.save import Save
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from propagate.engine import chunks
 from propagate.engine.choices import VerifyMode
 from propagate.engine.executors import Execution
+from propagate.engine.findings import describe_operands
 from propagate.engine.plan import Plan
 from propagate.engine.run import run
 from propagate.errors import PropagateError, VerificationError
@@ -33,13 +34,18 @@ from propagate.report import Report
 from propagate.sources.identity import Identity
 from propagate.workflows.options import RunOptions
 
+_PAST_ITS_MODEL = (
+    "this array was made from a model's result by steps that cannot be verified, so it was saved "
+    "as unverified. To verify those steps too, write them with calc or fuse."
+)
+
 
 @dataclass(frozen=True)
 class Places:
     """All the files that a save writes."""
 
     targets: tuple[Target, ...]
-    """One for each product: the result, and then any sigma."""
+    """One for each result: the result, and then any sigma."""
     report: str | None
     quicklook: str | None
     overwrite_side_files: bool
@@ -71,7 +77,7 @@ class Places:
 
 @dataclass(frozen=True)
 class Save:
-    """A plan and where its products go. Nothing is written until it is run."""
+    """A plan and where its results go. Nothing is written until it is run."""
 
     plan: Plan
     """In the order of the files, and with the back end that the output's type needs."""
@@ -85,9 +91,13 @@ class Save:
     def recipes(self) -> list[Recipe | None]:
         return [
             make_recipe(
-                self.plan, product, os.path.dirname(target.path), target.settings(product), self.job
+                result,
+                self.plan.backend,
+                os.path.dirname(target.path),
+                target.settings(result.label),
+                self.job,
             )
-            for product, target in zip(self.plan.products, self.places.targets, strict=True)
+            for result, target in zip(self.plan.results, self.places.targets, strict=True)
         ]
 
     def check(self) -> None:
@@ -134,7 +144,7 @@ class Save:
         return self.job is None or os.path.exists(os.path.dirname(path))
 
     def run(self, execution: Execution) -> Report:
-        """Raises `VerificationError`, and publishes no result, if any product fails its check."""
+        """Raises `VerificationError`, and publishes no result, if any result fails its check."""
         started = time.perf_counter()
         self.check()
         if self.job is not None:
@@ -152,6 +162,9 @@ class Save:
             for report, target in zip(reports, self.places.targets, strict=True)
         )
         report = replace(result, sigma=sigma[0] if sigma else None)
+        is_past_its_model = not self.plan.is_of_a_model and self.plan.results[0].not_covered
+        if is_past_its_model and self.verify != "off":
+            report = replace(report, warnings=[*report.warnings, _PAST_ITS_MODEL])
         self._write_report(report)
         if self.places.quicklook:
             write_side_file(self.places.quicklook, quicklook.draw(self.places.targets[0].path))
@@ -184,11 +197,11 @@ class Save:
         """Check as `run` does, and say what it would do, as rows of a name and a text."""
         self.check()
         plan, chunk = self.plan, chunks.chunk_shape(self.plan, chunk_side)
-        size = " × ".join(f"{dim} {length:,}" for dim, length in plan.result.sizes.items())
+        size = " × ".join(f"{dim} {length:,}" for dim, length in plan.frame.sizes.items())
         return [
-            *plan.descriptions().items(),
-            ("result", f"{size}, {math.prod(plan.result.shape):,} pixels"),
-            ("grid", str(plan.result.grid or "none")),
+            *describe_operands(plan.results).items(),
+            ("result", f"{size}, {math.prod(plan.frame.shape):,} pixels"),
+            ("grid", str(plan.frame.grid or "none")),
             (
                 "chunks",
                 f"{window_count(plan.frame.shape, chunk):,} of {' × '.join(map(str, chunk))}",
@@ -213,25 +226,25 @@ def prepare_save(
     """`also_read` are inputs that give no pixels, such as the file that gave the grid."""
     places = Places.of(options, base)
     if places.targets[0].dtype == "float64":
-        if plan.backend in ("cpu", "cuda") and plan.products[0].call is not None:
+        if plan.backend in ("cpu", "cuda") and plan.is_of_a_model:
             raise PropagateError(
                 f"float64 comes from the reference back end, not from {plan.backend}. "
                 "Leave out the back end, or choose float32."
             )
         plan = replace(plan, backend="reference")
     plan = plan.in_file_order()
-    if not math.prod(plan.result.shape):
-        raise PropagateError(f"the result has no pixels: its shape is {plan.result.shape}.")
+    if not math.prod(plan.frame.shape):
+        raise PropagateError(f"the result has no pixels: its shape is {plan.frame.shape}.")
     variables = tuple(
         Variable(
-            plan.result,
+            plan.frame,
             target.dtype,
-            target.packing(product),
+            target.packing(result.label),
             chunks.tile_side(plan),
-            product.name,
-            product.long_name,
-            product.units,
+            result.label.name,
+            result.label.long_name or result.label.name,
+            result.label.units,
         )
-        for product, target in zip(plan.products, places.targets, strict=True)
+        for result, target in zip(plan.results, places.targets, strict=True)
     )
     return Save(plan, variables, places, options.verify, (*plan.identities(), *also_read), job)

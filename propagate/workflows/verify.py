@@ -14,6 +14,7 @@ from propagate.engine.plan import Plan
 from propagate.engine.run import Destination, run
 from propagate.engine.task import Delivery
 from propagate.errors import PropagateError
+from propagate.output.formats import STORES
 from propagate.output.side_files import (
     require_apart,
     require_side_file_replaceable,
@@ -24,12 +25,15 @@ from propagate.provenance.replay import replay
 from propagate.provenance.tags import read_recipe
 from propagate.raster.array import Array
 from propagate.raster.decode import decode
-from propagate.raster.packing import CODES, Packing
+from propagate.raster.frame import Frame
+from propagate.raster.labels import changed_labels
+from propagate.raster.packing import Packing
 from propagate.raster.window import Window, extent
 from propagate.report import Report, Verification
 from propagate.sources.field import Field
 from propagate.sources.files import open_file
 from propagate.sources.spec import FileSpec
+from propagate.units import kinds_of
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -38,7 +42,7 @@ _WORST_FIRST = ("failed", "unverified", "passed")
 
 
 def verify_plan(plan: Plan, client: Client | None) -> Report:
-    """The report of its worst product."""
+    """The report of its worst result."""
     reports = run(plan, "full", Execution(client=client, progress=None))
     return min(reports, key=lambda report: _WORST_FIRST.index(report.verification.status))
 
@@ -53,42 +57,76 @@ def verify_file(
     """Inputs and output are read without the shortcuts that `save` takes around GDAL."""
     spec = FileSpec(locate(path))
     output = open_file(spec, direct=False)
-    recipe = read_recipe(spec.path)
-    plan = replay(recipe, os.path.dirname(os.path.realpath(spec.path)), spec.name).in_file_order()
+    folder = os.path.dirname(os.path.realpath(spec.path))
+    made = replay(read_recipe(spec.path), folder, spec.name)
+    plan = Plan.of([made.result], "reference").in_file_order()
     if report_path:
         read = [*output.identities(), *plan.identities()]
         require_apart(report_path, [file for identity in read for file in identity.paths])
         require_side_file_replaceable(report_path, overwrite=False, has_overwrite_option=False)
-    dtype = recipe["output"]["dtype"]
-    packing = Packing(dtype, *recipe["output"]["range"]) if dtype in CODES else None
     _require_same_layout(plan, output)
+    mislabelled = _label_difference(plan, output, made.file_format)
+    if mislabelled and made.knows_labels:
+        raise PropagateError(f"{spec.name} is not labelled as it was saved: {mislabelled}.")
     (report,) = run(
         plan,
         "full",
         Execution(num_threads, client, progress=progress),
-        [Destination(Delivery(packing))],
-        read_saved=_SavedResult(output, plan.result.shape, packing),
+        [Destination(Delivery(made.packing))],
+        read_saved=_SavedResult(output, plan.frame.shape, made.packing),
     )
     verification = report.verification
-    if verification.status == "passed" and (dtype == "float64" or recipe["backend"] == "reference"):
+    if verification.status == "passed" and (made.dtype == "float64" or made.backend == "reference"):
         # The file is intact, but it came from the very code that has just checked it.
         detail = "the file matches the reference back end, which wrote it and cannot verify itself"
         verification = Verification("unverified", "full", detail=detail)
-    report = replace(report, backend=recipe["backend"], verification=verification, output=spec.name)
+    report = replace(report, backend=made.backend, verification=verification, output=spec.name)
+    if mislabelled:
+        remark = f"{mislabelled}. Unless that was set in Python before saving, the file was edited."
+        report = replace(report, warnings=[*report.warnings, remark])
     if report_path:
         write_side_file(report_path, report.to_json().encode())
     return report
 
 
 def _require_same_layout(plan: Plan, output: Field) -> None:
-    mine, theirs = plan.result, output.frame
+    mine, theirs = plan.frame, output.frame
     problem = mine.grid.difference(theirs.grid) if mine.grid and theirs.grid else None
     if mine.grid and theirs.grid and mine.grid.crs and not theirs.grid.crs:
         problem = "it has lost its CRS"
+    if mine.grid and mine.grid.transform and theirs.grid is None:
+        problem = "it has lost its map position"
+    if theirs.grid and theirs.grid.crs and not mine.crs and not _is_in_degrees(theirs):
+        problem = "it has a CRS, and they have none"
     if (mine.bands, mine.shape[-2:]) != (theirs.bands, theirs.shape[-2:]):
         problem = f"its shape is {theirs.shape}, and the recipe gives {mine.shape}"
     if problem:
         raise PropagateError(f"{output.name} does not lie where its inputs do: {problem}.")
+
+
+def _is_in_degrees(frame: Frame) -> bool:
+    """A store's longitudes are read as WGS 84, also where they were saved with no CRS."""
+    columns = frame.coords.get(frame.spatial[1])
+    return columns is not None and str(columns.attrs.get("units")).startswith("degree")
+
+
+def _label_difference(plan: Plan, output: Field, file_format: str) -> str | None:
+    """How the file's units, dates or other labels differ from those of the result."""
+    # Other formats may drop both, or name the bands as they please.
+    keeps_labels = file_format in ("GTiff", "COG", *STORES)
+    units = plan.results[0].label.units
+    is_of_a_vertical_crs = units is None and "length" in kinds_of(output.units or "")
+    is_dropped = output.units is None and not keeps_labels
+    if output.units != units and not (is_of_a_vertical_crs or is_dropped):
+        return f"its units are {output.units or 'gone'}, and the recipe gives {units or 'none'}"
+    if file_format in STORES:
+        changed = changed_labels(plan.frame, output.frame).keys() & plan.frame.coords.keys()
+        return f"its coordinate {min(changed)} is not that of its inputs" if changed else None
+    (identity,) = output.identities()
+    for found, expected in zip(identity.labels, plan.frame.band_descriptions(), strict=True):
+        if found != expected and (keeps_labels or (found and expected)):
+            return f"it has the band {found!r}, where the recipe gives {expected!r}"
+    return None
 
 
 @dataclass(frozen=True)

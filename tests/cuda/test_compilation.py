@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import propagate
+from propagate_kernels.cache import KernelCache
 from tests.kernels.graphs import attenuation, sample
 
 UNSAFE = re.compile(r"\S*\.(?:ftz|approx|full)\b\S*|\b(?:mul|add|sub|mad|div)\.f(?:32|64)")
@@ -26,7 +27,7 @@ def compile_for(cupy, monkeypatch):
         return real(program, options, *args, **kwargs)
 
     with monkeypatch.context() as patch:
-        patch.setattr(probe, "_trusted", {})
+        patch.setattr(probe, "_trusted", KernelCache())
         patch.setattr(compiler._NVRTCProgram, "compile", record)
         # A comment that no cache has seen makes CuPy compile afresh.
         unseen = f"// {np.random.default_rng().integers(2**63)}\n"

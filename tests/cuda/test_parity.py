@@ -113,3 +113,12 @@ def test_each_model(name):
     expected = model(**operands, backend="cpu")
     assert np.isfinite(expected).sum() > expected.size / 3
     assert_same_bits(model(**operands, backend="cuda"), expected)
+
+
+@pytest.mark.parametrize(
+    "formula", ["arcsin(x) + arccos(x)", "arctan2(x, y) + arctan(x)", "x % y", "x // y + floor(x)"]
+)
+def test_the_inverse_angles_and_the_staircases(formula):
+    x, y, _ = triples()
+    operands = {"x": x, "y": y} if "y" in formula else {"x": x}
+    assert_same_bits(*(propagate.calc(formula, backend=one, **operands) for one in ("cuda", "cpu")))

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from propagate_kernels.cache import KernelCache
 from propagate_kernels.errors import KernelError
 from tests.kernels.graphs import attenuation, sample
 from tests.support import assert_same_bits
@@ -32,7 +33,7 @@ def test_the_probe_refuses_a_wrong_kernel(cupy, monkeypatch, bug):
         assert wrong != source
         return wrong
 
-    monkeypatch.setattr(probe, "_trusted", {})
+    monkeypatch.setattr(probe, "_trusted", KernelCache())
     monkeypatch.setattr(kernels, "emit_words", planted)
     with pytest.raises(KernelError, match=r"(?s)bug report.*the GPU gave.*CuPy \d+.*NVRTC"):
         attenuation(*inputs(10), "cuda")
@@ -49,7 +50,7 @@ def test_the_probe_refuses_arguments_in_the_wrong_order(cupy, monkeypatch):
         operands[a], operands[b] = operands[b], operands[a]
         return real(self, operands)
 
-    monkeypatch.setattr(probe, "_trusted", {})
+    monkeypatch.setattr(probe, "_trusted", KernelCache())
     monkeypatch.setattr(kernels.Kernel, "__call__", swapped)
     with pytest.raises(KernelError, match="disagrees with the CPU"):
         attenuation(*inputs(20), "cuda")

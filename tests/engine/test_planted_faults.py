@@ -138,7 +138,7 @@ def check(formula, **operands):
 
 
 def test_cancellation_is_inconclusive_and_said_so_but_is_no_failure():
-    report = check("(1 - exp(-x)) / x", x=np.geomspace(1e-9, 1, 5000))
+    report = check("(1 - exp(-x)) / x", x=np.geomspace(1e-6, 10, 5000))
     assert report.passed
     assert report.verification.inconclusive > 1000
     assert report.verification.checked + report.verification.inconclusive == 5000
@@ -160,6 +160,42 @@ def test_a_threshold_that_equals_a_stored_value_raises_no_alarm(comparison):
     assert doubts > 0 or comparison in ("<", ">=")
 
 
+def test_with_more_pixels_inconclusive_than_checked_nothing_has_passed():
+    x = np.array([0, 0, 0.3, 0.6, 0.9])
+    assert check("(x + 1e8) - 1e8", x=x[:4]).passed
+    verification = check("(x + 1e8) - 1e8", x=x).verification
+    assert (verification.status, verification.checked, verification.inconclusive) == (
+        "unverified",
+        2,
+        3,
+    )
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        "1/x",
+        "x/x",
+        "2 - 3*(1/x)",
+        "abs(-1/x)",
+        "x**-2",
+        "log(x)",
+        "1//x",
+        "1%x",
+        "where(x<1, 1/x, 0)",
+    ],
+)
+def test_a_number_where_exact_arithmetic_has_none_fails(monkeypatch, formula):
+    x = np.array([0.0, 2, 4])
+    assert check(formula, x=x).verification.failed == 0
+    plant_in_result(monkeypatch, lambda array: array.put(0, 42))
+    assert check(formula, x=x).verification.failed == 1
+
+
+def test_the_root_of_minus_infinity_raises_no_alarm():
+    assert check("x**0.5", x=np.array([4, 9, -np.inf])).passed
+
+
 def test_a_wrong_branch_away_from_the_threshold_is_caught(monkeypatch):
     plant_in_result(monkeypatch, lambda array: array.put(4, 2))
     assert check("where(x > 5, 2, 1)", x=np.arange(9)).verification.failed == 1
@@ -178,6 +214,10 @@ UNARY = [
     "cos({})",
     "tan({})",
     "radians({})",
+    "floor({})",
+    "arcsin({})",
+    "arccos({})",
+    "arctan({})",
 ]
 BINARY = [
     "({}+{})",
@@ -185,6 +225,9 @@ BINARY = [
     "({}*{})",
     "({}/{})",
     "({})**({})",
+    "({}%{})",
+    "({}//{})",
+    "arctan2({},{})",
     "minimum({},{})",
     "maximum({},{})",
     "({}<{})",
@@ -224,7 +267,7 @@ AWKWARD = np.array(
 AWKWARD = np.concatenate([AWKWARD, -AWKWARD, RANDOM.normal(0, 3, 10)])
 
 
-@settings(max_examples=300)
+@settings(max_examples=500)
 @given(FORMULAS)
 def test_no_formula_raises_a_false_alarm(formula):
     values = dict(zip("xy", np.meshgrid(AWKWARD, AWKWARD), strict=True))
@@ -280,7 +323,7 @@ def test_only_a_result_as_its_model_returned_it_can_be_verified():
     for other in (
         edited,
         result * 1,
-        result[1:],
+        result.roll(x=1),
         result.compute(),
         propagate.open("path.tif"),
         np.ones(3),
@@ -288,5 +331,8 @@ def test_only_a_result_as_its_model_returned_it_can_be_verified():
         with pytest.raises(PropagateError, match=r"verify.model"):
             verify(other)
     assert verify(result).passed
-    assert propagate.save(edited, "t.tif").verification.status == "unverified"
-    assert "no recipe" in command("verify t.tif", 1)
+    with pytest.warns(propagate.PropagateWarning, match="cannot be verified"):
+        assert propagate.save(edited, "t.tif").verification.status == "unverified"
+    assert "the result was an array" in command("verify t.tif", 1)
+    propagate.save(np.ones((2, 2)), "plain.tif")
+    assert "no recipe" in command("verify plain.tif", 1)

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
+from propagate_kernels.cache import KernelCache
 from propagate_kernels.cpu import compiler
 from propagate_kernels.cpu.emitter import Access, emit
 from propagate_kernels.cpu.launch import CpuDevice
@@ -63,7 +64,7 @@ def test_the_tail_touches_nothing_past_its_buffers(length):
 
 def test_other_scales_and_threads_share_one_compilation(monkeypatch):
     compilations, real = [], compiler._compile
-    monkeypatch.setattr(compiler, "_compiled", {})
+    monkeypatch.setattr(compiler, "_compiled", KernelCache())
     monkeypatch.setattr(compiler, "_compile", lambda ir: compilations.append(ir) or real(ir))
     x = np.full(100, 3, "u2")
     with ThreadPoolExecutor(4) as pool:
@@ -91,7 +92,9 @@ def test_other_processors_need_no_outside_symbol_but_fmaf(triple, cpu):
         value, _ = dequantize(np.zeros(1, dtype), None, Quantization(masked=((1, 2),)))
         wide, _ = dequantize(np.zeros(1, dtype), None, Quantization(2, 3), F64)
         outputs += [(value / value).sqrt(), -abs(wide / wide).sqrt()]
-    outputs += [Node(name, F32, (outputs[0],) * (1 + (name == "power"))) for name in FUNCTIONS]
+    outputs += [
+        Node(name, F32, (outputs[0],) * (1 + (name in ("power", "arctan2")))) for name in FUNCTIONS
+    ]
     code, saturated = quantize(outputs[0], "u2", 1.0, 0.0, (0, 9), 10)
     program = lower(flatten([*outputs, code], [saturated])[0])
     accesses = [Access("contiguous", dtype[1] != "1") for dtype in program.argument_dtypes]

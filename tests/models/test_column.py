@@ -51,8 +51,8 @@ def test_a_thousand_layers_stay_within_1e_5(kind):
 def test_a_deep_stack_is_cut_into_chunks_of_bounded_size():
     stack = np.broadcast_to(np.float32(1), (1000, 5000, 5000))
     shape = chunks.chunk_shape(make_plan(column.model, {"kappa": stack, "thickness": 1}))
-    assert shape[0] == 1000
-    assert math.prod(shape) <= 2**24
+    assert len(shape) == 2
+    assert 1000 * math.prod(shape) <= 2**24
 
 
 def test_any_named_dimension_in_any_position():

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import propagate
 from propagate import PropagateError, calc, fuse
+from propagate_kernels.cache import KernelCache
 from propagate_kernels.cpu import compiler
 from tests.support import assert_close, command, listing, packed_scene, read
 
@@ -66,8 +67,8 @@ def test_a_fused_function_takes_files_calls_others_and_gives_several_results():
 @pytest.mark.parametrize(
     ("function", "words"),
     [
-        (lambda x: np.arctan(x), "arctan"),
-        (lambda x: x % 2, "remainder"),
+        (lambda x: np.cbrt(x), "cbrt"),
+        (lambda x: x ^ 2, "xor"),
         (lambda x: np.sum(x), "sum"),
         (lambda x: x.mean(), "mean"),
         (lambda x: x[0], "indexing"),
@@ -77,7 +78,7 @@ def test_a_fused_function_takes_files_calls_others_and_gives_several_results():
         (lambda x: x if x > 0 else 0, "np.where"),
         (lambda x: x * X, "not one of the formula's arguments"),
         (lambda x: x * 1e50, "too large for float32"),
-        (lambda x: propagate.transmittance(1, x), "inside a formula"),
+        (lambda x: propagate.verify(propagate.transmittance, optical_depth=x), "inside a formula"),
     ],
 )
 def test_what_fuse_does_not_support_is_named_before_anything_is_read(function, words):
@@ -116,7 +117,7 @@ def test_calc_refuses_what_is_not_on_its_list(formula, words):
 
 def test_a_users_names_never_reach_generated_code(monkeypatch):
     sources, real = [], compiler._compile
-    monkeypatch.setattr(compiler, "_compiled", {})
+    monkeypatch.setattr(compiler, "_compiled", KernelCache())
     monkeypatch.setattr(compiler, "_compile", lambda ir: sources.append(ir) or real(ir))
     assert_close(calc("my_name * ℓ", my_name=X, **{"ℓ": Y}), x * y)
     assert len(sources) == 1

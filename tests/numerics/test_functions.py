@@ -20,6 +20,8 @@ WRITTEN = [name for name, row in FUNCTIONS.items() if row.written]
 
 
 def operands_of(name):
+    if name in ("arcsin", "arccos"):
+        return {"x": OPERANDS["x"] - 0.5}
     return dict(list(OPERANDS.items())[: FUNCTIONS[name].arity])
 
 

@@ -12,7 +12,7 @@ import propagate
 from propagate.numerics.functions import FUNCTIONS
 from propagate.numerics.interval import Interval
 from propagate.numerics.layers import Layers
-from propagate.numerics.tape import record
+from propagate.numerics.tape import Recorder
 
 COUNT = 4000
 SPECIAL = np.array([0, 1e-44, 1e-30, 0.5, 1, np.pi / 2, 2, 3, np.pi, 88.7, 104, 2e6, 3e38, np.inf])
@@ -21,6 +21,8 @@ SPECIAL = np.concatenate([SPECIAL, -SPECIAL, [np.nan]]).astype("f4")
 # How far an interval may reach past the exact range, in units of 2**-23 of its ends: the function's
 # own bound, and one more for rounding outwards. Written out, and not taken from the verifier.
 REACH = {"exp": 2, "expm1": 3, "log": 2, "log10": 2, "power": 3, "sin": 3, "cos": 3, "tan": 5}
+REACH |= dict.fromkeys(("arcsin", "arccos", "arctan", "arctan2"), 2)
+REACH |= {"floor": 0, "floor_divide": 1, "remainder": 1}
 REACH |= {"radians": 2}  # its constant is rounded too
 REACH |= dict.fromkeys(("add", "subtract", "multiply", "divide", "square", "sqrt"), 1)
 REACH |= dict.fromkeys(("positive", "negative", "absolute", "minimum", "maximum", "clip"), 0)
@@ -37,13 +39,16 @@ def formula_of(name):
     }[arity]
 
 
+def played(name, operands):
+    (tape,) = Recorder().record(formula_of(name), operands)
+    return tape.play(operands)
+
+
 def interval_of(name, spans):
     names = "xyz"[: len(spans)]
     operands = [Interval(low.astype(float), high.astype(float)) for low, high in spans]
     with np.errstate(all="ignore"):
-        return record(formula_of(name), tuple(names)).play(
-            dict(zip(names, operands, strict=True)), 0
-        )
+        return played(name, dict(zip(names, operands, strict=True)))
 
 
 def any_spans(random):
@@ -90,6 +95,10 @@ def tame_spans(name, random, width):
         low = random.uniform(0.05, 9, COUNT)
         if name not in ("log", "log10", "sqrt") and (name, position) != ("power", 0):
             low *= random.choice([-1, 1], COUNT)
+        if name in ("arcsin", "arccos"):
+            low = random.uniform(-1, 0.95, COUNT)
+        if name == "remainder":  # within one period
+            low = random.uniform(2, 2.1, COUNT) if position else random.uniform(4.5, 5.9, COUNT)
         if name == "tan":
             low = random.uniform(-1.5, 1.4, COUNT) + np.pi * random.integers(-3, 3, COUNT)
         spans.append((low.astype("f4"), (low + width * random.random(COUNT)).astype("f4")))
@@ -192,6 +201,8 @@ def test_the_interval_of_a_point_is_tight_over_all_of_float32(name):
     with np.errstate(all="ignore"):
         exact = getattr(np, name)(*(x.astype(float) for x in points))
         is_resolved = abs(points[0]) <= (2.0**20 if name in ("sin", "cos", "tan") else np.inf)
+        if name == "remainder":
+            is_resolved = abs(points[0] / points[1].astype(float)) < 2.0**28
         assert_tight(bounds, exact, REACH[name], is_resolved)
     assert np.isnan(bounds.low[np.isnan(exact)]).all()
 
@@ -220,7 +231,7 @@ def test_a_value_that_may_be_nan_makes_its_result_so(name):
     arity = FUNCTIONS[name].arity
     ones, doubts = np.ones(arity + 1), np.eye(arity, arity + 1, dtype=bool)
     operands = dict(zip("xyz", (Interval(ones, ones, doubt) for doubt in doubts), strict=False))
-    bounds = record(formula_of(name), tuple(operands)).play(operands, 0)
+    bounds = played(name, operands)
     assert bounds.maybe_nan.tolist() == doubts.any(0).tolist()
 
 

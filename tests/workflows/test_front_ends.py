@@ -33,7 +33,11 @@ def test_all_three_write_the_same_file():
     command(f"{SCENE} -o b.tif -t uint16 --co COMPRESS=LZW --verify full")
     run_batch(job(options='dtype = "uint16"\nco = ["COMPRESS=LZW"]\nverify = "full"'))
     assert Path("a.tif").read_bytes() == Path("b.tif").read_bytes()
-    assert read_recipe("c.tif") == read_recipe("a.tif") | {"job": "job.toml"}
+    recipe = read_recipe("a.tif")
+    assert read_recipe("c.tif") == recipe | {
+        "job": "job.toml",
+        "key_count": recipe["key_count"] + 1,
+    }
     np.testing.assert_array_equal(propagate.open("c.tif"), propagate.open("a.tif"))
 
 

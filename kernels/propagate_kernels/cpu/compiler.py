@@ -1,16 +1,24 @@
-"""Compile LLVM IR for the host, once per process."""
+"""Compile LLVM IR for the host."""
 
 import ctypes
 import functools
-import threading
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-Kernel = Callable[[int], None]
-"""Takes the address of its table. ctypes releases the GIL for the call."""
+from propagate_kernels.cache import KernelCache
 
-_lock = threading.Lock()
-_compiled: dict[Hashable, tuple[Kernel, Any]] = {}
+
+class Kernel(NamedTuple):
+    function: Callable[[int], None]
+    engine: object
+    """Owns the machine code, which is freed with it."""
+
+    def __call__(self, table_address: int) -> None:
+        """ctypes releases the GIL for the call."""
+        self.function(table_address)
+
+
+_compiled: KernelCache[Kernel] = KernelCache()
 
 
 class Host(NamedTuple):
@@ -39,21 +47,17 @@ def host() -> Host:
 
 def compiled(signature: Hashable, source: Callable[[int], str]) -> Kernel:
     """The function `kernel` of the IR that `source` writes for a number of float32 lanes."""
-    if signature not in _compiled:
-        with _lock:
-            if signature not in _compiled:
-                _compiled[signature] = _compile(source(host().lanes))
-    return _compiled[signature][0]
+    return _compiled.get(signature, lambda: _compile(source(host().lanes)))
 
 
-def _compile(source: str) -> tuple[Kernel, Any]:
-    """The function, and the engine that owns its machine code."""
+def _compile(source: str) -> Kernel:
     import llvmlite.binding as llvm
 
     target = llvm.Target.from_triple(llvm.get_process_triple())
     machine = target.create_target_machine(cpu=host().cpu, features=host().features, jit=True)
-    module = llvm.parse_assembly(source)
+    module = llvm.parse_assembly(source, llvm.create_context())  # the global one only ever grows
     module.verify()
     engine = llvm.create_mcjit_compiler(module, machine)
     engine.finalize_object()
-    return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(engine.get_function_address("kernel")), engine
+    address = engine.get_function_address("kernel")
+    return Kernel(ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address), (engine, module))

@@ -1,13 +1,13 @@
 """Hand out a CUDA kernel only once it has given the CPU's bits on a fixed probe."""
 
 import platform
-import threading
 from collections.abc import Sequence
 from typing import NoReturn
 
 import cupy
 import numpy as np
 
+from propagate_kernels.cache import KernelCache
 from propagate_kernels.cpu.launch import CpuDevice
 from propagate_kernels.cuda.availability import versions
 from propagate_kernels.cuda.kernels import Kernel, Variant
@@ -17,21 +17,20 @@ from propagate_kernels.graph import DeviceArray
 _LENGTH = 1031  # odd, so that the word kernel's tail runs
 _JUNK = 0xA5
 
-_lock = threading.Lock()
-_trusted: dict[tuple[int, Variant], Kernel] = {}
+_trusted: KernelCache[Kernel] = KernelCache()
 
 
 def trusted_kernel(variant: Variant, operands: Sequence[DeviceArray]) -> Kernel:
     """The kernel for a variant, probed with the scalars among these operands if it is new."""
-    key = cupy.cuda.runtime.getDevice(), variant
-    with _lock:
-        if key not in _trusted:
-            kernel = Kernel(variant)
-            scalars = {k: operands[k] for k, kind in enumerate(variant.layouts) if kind == "scalar"}
-            _probe(kernel, scalars)
-            _probe(kernel, _near_one(scalars))
-            _trusted[key] = kernel
-        return _trusted[key]
+
+    def probed() -> Kernel:
+        kernel = Kernel(variant)
+        scalars = {k: operands[k] for k, kind in enumerate(variant.layouts) if kind == "scalar"}
+        _probe(kernel, scalars)
+        _probe(kernel, _near_one(scalars))
+        return kernel
+
+    return _trusted.get((cupy.cuda.runtime.getDevice(), variant), probed)
 
 
 def _near_one(scalars: dict[int, DeviceArray]) -> dict[int, DeviceArray]:

@@ -1,0 +1,173 @@
+"""A plan's results as arrays: computed at once, or as a Dask array whose tasks check themselves."""
+
+from __future__ import annotations
+
+import uuid
+from dataclasses import dataclass
+from typing import Any, cast
+
+import numpy as np
+import numpy.typing as npt
+
+from propagate.engine import chunks
+from propagate.engine.choices import VerifyMode
+from propagate.engine.chunks import Chunks
+from propagate.engine.findings import report_of, verification_of
+from propagate.engine.plan import ArrayChunks, Plan
+from propagate.engine.reading import chunk_of, chunked_axes, user_arrays
+from propagate.engine.task import ChunkTask, Delivery
+from propagate.errors import VerificationError, warn
+from propagate.raster.array import Array, DType, is_lazy, on_host
+from propagate.raster.window import Window
+from propagate.sources.field import Field
+from propagate.stages.carried import MODEL_PREFIX, note_in_graph
+from propagate.stages.selection import View
+from propagate.stages.stage import Stage
+from propagate_kernels.device import is_on_gpu
+
+
+def computed(plan: Plan, warns: bool = True) -> list[Array]:
+    """Every result of in-memory operands, from one launch."""
+    whole = tuple(slice(0, size) for size in plan.frame.shape)
+    arrays = _run(_task_for(plan, "off"), whole, user_arrays(plan), warns)
+    return [array[()] for array in arrays]
+
+
+def deferred(plan: Plan, dtype: npt.DTypeLike | None = None) -> Array:
+    """A plan's only result as a Dask array, in the back end's own type unless one is given."""
+    import dask.array
+
+    from propagate.stages.tree_array import with_tree
+
+    (result,) = plan.results
+    sizes, arrays, ndim = _dask_chunks(plan), user_arrays(plan), len(plan.frame.dims)
+    reads = [read for read in plan.reads if read.name in arrays]
+    prototypes = [getattr(array, "_meta", array) for array in arrays.values()]
+    dtype = dtype or (np.float64 if plan.backend == "reference" else np.float32)
+    meta = np.empty_like(next(filter(is_on_gpu, prototypes), np.empty(0)), dtype, shape=(0,) * ndim)
+
+    # Dask pairs blocks by the labels of their axes. A task learns its window from the positions.
+    indexed: list[Any] = []
+    for axis, (size, along) in enumerate(zip(plan.frame.shape, sizes, strict=True)):
+        indexed += [dask.array.arange(size, chunks=(along,)), (f"{axis - ndim}",)]
+    for read in reads:
+        labels = [
+            f"{read.name} {own}" if axis is None else f"{axis}"
+            for own, axis in enumerate(chunked_axes(read))
+        ]
+        indexed += [chunks.rechunked(arrays[read.name], read, sizes), tuple(labels)]
+    task = _task_for(plan.for_tasks(), "sample" if _can_be_verified(plan) else "off")
+    prefix = MODEL_PREFIX if plan.is_of_a_model else "propagate-"
+    lazy = dask.array.blockwise(
+        _DaskBlock(task, tuple(read.name for read in reads), meta.dtype),
+        tuple(f"{axis}" for axis in range(-ndim, 0)),
+        *indexed,
+        # A name from the path would let Dask take a replaced file for the old one.
+        name=f"{prefix}{result.label.name}-{uuid.uuid4().hex}",
+        align_arrays=False,
+        concatenate=True,
+        meta=meta,
+    )
+    note_in_graph(lazy, result)
+    return cast(Array, with_tree(lazy, result, View.whole(result.frame.shape)))
+
+
+def decoded(stage: Stage) -> Array:
+    """Stored codes as a Dask array of values: float32 where that is exact, and else float64."""
+    plan = Plan.of([stage], "reference")
+    is_exact = all(_fits_float32(read.field) for read in plan.reads)
+    return deferred(plan, np.float32 if is_exact else np.float64)
+
+
+def _fits_float32(field: Field) -> bool:
+    if any((encoding.scale, encoding.offset) != (1, 0) for encoding in field.encodings):
+        return False
+    limits = [limit for encoding in field.encodings for limit in encoding.clip or ()]
+    recoded = [value for encoding in field.encodings for _, value in encoding.recode]
+    with np.errstate(over="ignore"):
+        are_exact = all(float(np.float32(number)) == number for number in (*limits, *recoded))
+    return are_exact and np.can_cast(field.dtype, np.float32)
+
+
+def _dask_chunks(plan: Plan) -> Chunks:
+    """Those that the user has chosen for an operand, along each axis where there are any."""
+    (result,) = plan.results
+    default = chunks.regular(plan.frame.shape, chunks.chunk_shape(plan))
+    return tuple(result.chunks.get(axis, along) for axis, along in enumerate(default))
+
+
+def _can_be_verified(plan: Plan) -> bool:
+    return plan.is_of_a_model and plan.backend != "reference"
+
+
+def _task_for(plan: Plan, verify: VerifyMode) -> ChunkTask:
+    deliveries = tuple(Delivery(encoder=_as_it_is) for _ in plan.results)
+    return ChunkTask(plan, deliveries, verify, for_report=False)
+
+
+def _as_it_is(array: Array, window: Window) -> Array:
+    return array
+
+
+def _run(task: ChunkTask, window: Window, arrays: ArrayChunks, warns: bool = True) -> list[Array]:
+    """The results, on the GPU if an operand is there. With no report, findings become warnings."""
+    plan, found = task.plan, task(window, arrays)
+    for index, summary in enumerate(found.summaries):
+        comparison = summary.comparison
+        if comparison.failed:
+            verification = verification_of(plan.results[index], summary, task.verify, None)
+            report = report_of(plan, index, summary, verification, None, 0.0)
+            raise VerificationError(report, "The chunk was not handed out.")
+        texts = dict(plan.cases[index].values())
+        messages = [texts[case].format("some") for case, count in summary.counts.items() if count]
+        if comparison.inconclusive > comparison.checked:
+            messages.append(
+                "a chunk is unverified: at most of its pixels the formula cancels, overflows or "
+                'sits on a threshold in float32. `backend="reference"` computes in float64.'
+            )
+        warn(messages if warns else ())
+    results = [array for (array,) in found.payloads]
+    on_gpu = next(filter(is_on_gpu, arrays.values()), None)
+    return results if on_gpu is None else [np.asarray(array, like=on_gpu) for array in results]
+
+
+class _DaskBlock:
+    """Runs the chunk task for one block of a Dask array."""
+
+    def __init__(self, task: ChunkTask, names: tuple[str, ...], dtype: DType) -> None:
+        self._task, self._names, self._dtype = task, names, dtype
+        self._token = uuid.uuid4().hex
+
+    def __call__(self, *blocks: Array) -> Array:
+        ndim = len(self._task.plan.frame.dims)
+        positions, arrays = blocks[:ndim], dict(zip(self._names, blocks[ndim:], strict=True))
+        window = tuple(
+            slice(int(along[0]), int(along[-1]) + 1) if len(along) else slice(0, 0)
+            for along in positions
+        )
+        (values,) = _run(self._task, window, arrays)
+        return values.astype(self._dtype, copy=False)
+
+    def __dask_tokenize__(self) -> str:
+        return self._token
+
+
+@dataclass(frozen=True)
+class ResultSource:
+    """Reads a model's result as if it were stored. Each window is computed and checked in full."""
+
+    task: ChunkTask
+    arrays: ArrayChunks
+
+    @classmethod
+    def of(cls, plan: Plan) -> ResultSource:
+        verify: VerifyMode = "full" if _can_be_verified(plan) else "off"
+        return cls(_task_for(plan.for_tasks(), verify), user_arrays(plan))
+
+    def read(self, window: Window) -> tuple[Array, None]:
+        arrays = {}
+        for read in self.task.plan.reads:
+            if read.name in self.arrays:
+                part: Any = chunk_of(self.arrays[read.name], read, window)
+                arrays[read.name] = part.compute(scheduler="synchronous") if is_lazy(part) else part
+        return on_host(_run(self.task, window, arrays)[0]), None

@@ -1,0 +1,65 @@
+"""Read what one chunk needs of each stored stage. Kernel and reference share these codes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+from typing import NamedTuple
+
+from propagate.engine.plan import ArrayChunks, Plan, Read
+from propagate.raster.array import Array, cut, indexed
+from propagate.raster.block import Block
+from propagate.raster.picks import Picks, outer_index
+from propagate.raster.window import Window
+
+
+class Held(NamedTuple):
+    """Codes that were read, in their field's own order of axes, and the entries that they are."""
+
+    read: Read
+    picks: tuple[Picks, ...]
+    block: Block
+
+
+def user_arrays(plan: Plan) -> dict[str, Array]:
+    """For each read of the user's own array, all that the plan needs of it."""
+    return {
+        read.name: outer_index(read.field.array, tuple(one.picks for one in read.placement.dims))
+        for read in plan.reads
+        if read.field.array is not None
+    }
+
+
+def chunk_of(array: Array, read: Read, window: Window) -> Array:
+    """The part of one of `user_arrays` that a window of the result needs."""
+    index = (slice(None) if axis is None else window[axis] for axis in chunked_axes(read))
+    return indexed(array, *index)
+
+
+def chunked_axes(read: Read) -> list[int | None]:
+    """For each dimension, the result's axis that cuts it into chunks. None if none does."""
+    return [None if along.is_whole else along.axis for along in read.placement.dims]
+
+
+def read_chunk(plan: Plan, window: Window, arrays: ArrayChunks) -> list[Held]:
+    held = []
+    for read in plan.reads:
+        picks = tuple(along.within(window) for along in read.placement.dims)
+        held.append(Held(read, picks, read.field.block_at(picks, arrays.get(read.name))))
+    return held
+
+
+def kernel_blocks(held: list[Held], part: Window) -> Mapping[str, Block]:
+    """Each read's block within a part of its chunk, with the kernel's axes."""
+    return {one.read.name: one.block.map(partial(_for_kernel, one.read, part)) for one in held}
+
+
+def _for_kernel(read: Read, part: Window, array: Array) -> Array:
+    dims, ndim, is_summed = read.placement
+    cuts = tuple(slice(None) if axis is None else part[axis] for axis in chunked_axes(read))
+    array = cut(array, cuts)[(*(0 if along.axis is None else slice(None) for along in dims), ...)]
+    axes = [along.axis for along in dims if along.axis is not None]
+    if not axes and not is_summed:
+        return array  # a GPU takes a scalar as a parameter, and an array only in its slower kernel
+    array = array.transpose(sorted(range(len(axes)), key=axes.__getitem__))
+    return array[(*(slice(None) if axis in axes else None for axis in range(-ndim, 0)), ...)]

@@ -1,0 +1,29 @@
+"""What a result is, as far as that decides whether another model may take it."""
+
+from typing import NamedTuple
+
+RECIPE_TAG = "propagate_recipe"
+
+
+class Meaning(NamedTuple):
+    quantity: str
+    """As the option `quantity` names it."""
+    passes: int
+    is_slant: bool
+    """Whether it holds along a slant beam, as opposed to the vertical."""
+
+
+def meaning_in_recipe(text: object) -> Meaning | None:
+    """Of a file that has this recipe tag. A tag that cannot be read says nothing."""
+    import json  # not on the way to `--help`
+
+    try:
+        recipe = json.loads(str(text))
+        if recipe["format"] > 1:
+            return Meaning(**recipe["meaning"]) if recipe["meaning"] else None
+        if "gradient" in recipe or "sigma" in recipe:
+            return None
+        options = recipe["options"]
+        return Meaning(options["quantity"], options["passes"], "angle" in recipe["operands"])
+    except (ValueError, KeyError, TypeError):
+        return None

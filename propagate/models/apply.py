@@ -1,0 +1,145 @@
+"""Apply a model to its operands: check their units and dimensions, and make its stages."""
+
+from __future__ import annotations
+
+import math
+import uuid
+from collections.abc import Mapping
+
+from propagate.errors import PropagateError
+from propagate.models.declaration import Model
+from propagate.models.dimensions import LaidOut, lay_out
+from propagate.models.operands import Opening, resolve, stated, with_units
+from propagate.models.setup import Setup
+from propagate.models.user_formula import InnerCall, InnerOperand, product_of
+from propagate.stages.constant import Constant
+from propagate.stages.formula import Call, FormulaStage
+from propagate.stages.product import Product
+from propagate.stages.stage import Input, Label, Stage
+
+
+def apply_model(
+    model: Model, inputs: Mapping[str, Input], options: Mapping[str, object], opening: Opening
+) -> tuple[Stage, ...]:
+    """A stage for each result. No pixel is read."""
+    setup = model.set_up({name: stated(name, one) for name, one in inputs.items()}, options)
+    for name, one in inputs.items():
+        is_nan = isinstance(one, Constant) and one.is_scalar and math.isnan(one.number)
+        if is_nan and setup.folds_numbers:
+            raise PropagateError(f"{name} is NaN, so every pixel would be nodata.")
+    known = dict(inputs)
+    for inner in setup.inner_calls:
+        known[inner.name] = _inner_result(inner, known, opening)
+    record = {"model": model.name, "revision": model.revision, **model.recipe, "options": options}
+    stages = []
+    for product in setup.products:
+        arguments = {name: known[name] for name in product.operands}
+        call = Call(product.long_name, record, inputs, backend_for(opening.backend, arguments))
+        stages.append(formula_stage(product, arguments, call, setup))
+    return tuple(stages)
+
+
+def backend_for(asked: str, operands: Mapping[str, Input]) -> str:
+    """A chain is one kernel. Left to itself, it runs where an operand's model was asked to."""
+    if asked != "auto":
+        return asked
+    inner = [one.backend for one in operands.values() if isinstance(one, Stage)]
+    return next((backend for backend in inner if backend in ("cpu", "cuda")), "auto")
+
+
+def formula_stage(
+    product: Product, arguments: Mapping[str, Input], call: Call, setup: Setup
+) -> FormulaStage:
+    _require_integers(product, arguments)
+    laid_out = lay_out(arguments, setup.layering, setup.folds_numbers)
+    return FormulaStage(
+        frame=laid_out.frame,
+        label=Label(
+            product.name,
+            product.long_name,
+            product.units,
+            meaning=product.meaning,
+            is_fraction=product.is_fraction,
+            error_floor=product.error_floor,
+            nodata_hint=product.nodata_hint,
+        ),
+        key=uuid.uuid4().hex,
+        is_bare=laid_out.is_bare,
+        is_list=laid_out.is_list,
+        chunks=_chunks_of(laid_out),
+        warnings=tuple(laid_out.warnings),
+        product=product,
+        arguments=arguments,
+        arrays=laid_out.arrays,
+        layout=laid_out.layout,
+        call=call,
+        layering=setup.layering,
+        computes_in_float64=setup.in_float64,
+        folds_numbers=setup.folds_numbers,
+    )
+
+
+def _chunks_of(laid_out: LaidOut) -> dict[int, tuple[int, ...]]:
+    """Along each dimension, those of the first operand that the user has chunked there."""
+    chosen: dict[int, tuple[int, ...]] = {}
+    for name, stage in laid_out.arrays.items():
+        for own, axis in enumerate(laid_out.layout.axes[name]):
+            if axis is not None and own in stage.chunks:
+                chosen.setdefault(axis, stage.chunks[own])
+    layer_axis = laid_out.layout.layer_axis
+    if layer_axis is not None and len(chosen.get(layer_axis, ())) > 1:
+        return {}  # merging the layers would multiply the size of the user's chunks
+    return chosen
+
+
+def _require_integers(product: Product, arguments: Mapping[str, Input]) -> None:
+    dtypes = []
+    for name in product.integer_operands:
+        one = arguments[name]
+        if isinstance(one, Constant):
+            if not (
+                isinstance(one.value, float) and one.value.is_integer() and abs(one.value) < 2**53
+            ):
+                raise PropagateError(
+                    f"{name} is used for its bits, so it must be one whole number below 2**53, not "
+                    f"{one}. Write a larger one in the formula itself."
+                )
+        elif one.integer_dtype is None:
+            raise PropagateError(
+                f"&, |, << and >> work on stored integers with no scale, offset, clip or recode, "
+                f"and {name} is not such ({one.describe()}). For its codes, open it with scale=1. "
+                "To join comparisons, put each in parentheses: (a > 0) & (b < 1)."
+            )
+        else:
+            dtypes.append(one.integer_dtype)
+    if any(one.kind == "i" for one in dtypes) and any(one.str[1:] == "u8" for one in dtypes):
+        raise PropagateError(
+            "no integer type holds both uint64 and signed values, so bit operations cannot join "
+            "them. Convert one of the operands."
+        )
+
+
+def _inner_result(call: InnerCall, known: Mapping[str, Input], opening: Opening) -> Stage:
+    """Of a model that a user's function has called."""
+    operands, options = call.model.bind(call.arguments)
+    try:
+        inputs = {name: _inner_operand(one, known, opening) for name, one in operands.items()}
+        (stage,) = apply_model(call.model, inputs, options, opening)
+    except PropagateError as error:
+        raise PropagateError(f"{call.model.name}, within the formula: {error}") from error
+    return stage
+
+
+def _inner_operand(operand: object, known: Mapping[str, Input], opening: Opening) -> Input:
+    if not isinstance(operand, InnerOperand):
+        return resolve(operand, opening)
+    tape = operand.tape
+    arguments = {name: known[name] for name in tape.operands}
+    found: Input
+    if tape.steps:
+        product = product_of(tape, tape.operands, "operand", "part of the formula", None)
+        call = Call(product.long_name, {}, arguments, backend_for(opening.backend, arguments))
+        found = formula_stage(product, arguments, call, Setup((product,)))
+    else:
+        (found,) = arguments.values()
+    return with_units(found, operand.units) if operand.units else found

@@ -1,0 +1,136 @@
+"""Resolve a call's operands, where some are formulas of the others, of names or of steps."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+
+from propagate.errors import PropagateError, unknown
+from propagate.models.apply import apply_model
+from propagate.models.expression import names_used
+from propagate.models.keys import regridded, with_keys
+from propagate.models.lookup import find_call
+from propagate.models.names import Names, as_formula
+from propagate.models.operands import Opening, resolve
+from propagate.models.user_formula import calc_model
+from propagate.sources.spec import file_spec
+from propagate.stages.stage import Input, Stage
+from propagate.stages.tree import MAX_DEPTH
+
+
+class _NameError(PropagateError):
+    """About the names as a whole, so that no one operand is put in front of it."""
+
+
+class Scope:
+    """The operands of one model. Each is resolved once, however many formulas use it."""
+
+    def __init__(
+        self,
+        operands: Mapping[str, object],
+        names: Names,
+        opening: Opening,
+        outer: Scope | None = None,
+    ) -> None:
+        """A step has an `outer` scope, in which it finds whatever is not its own."""
+        self._operands, self._names, self._opening, self._outer = operands, names, opening, outer
+        self._resolved: dict[tuple[str, str], Input] = {}
+        self._resolving: list[tuple[int, str, str]] = outer._resolving if outer else []
+        self._used: set[str] = outer._used if outer else set()
+        if twice := names.lets.keys() & names.steps.keys():
+            raise PropagateError(f"{min(twice)} is both a name and a step. Rename one of them.")
+
+    def operand(self, name: str) -> Input:
+        return self._once("operand", name, lambda: self.resolve(self._operands[name], name))
+
+    def resolve(self, value: object, asker: str | None = None) -> Input:
+        """In the formula of an operand, its own name means a name or step that is called so too."""
+        written = as_formula(value, self._opening.base)
+        if written is None:
+            return resolve(value, self._opening)
+        known = self._known()
+        used = names_used(written.formula, known)
+        inputs = {name: self.named(name, asker) for name in used}
+        if used == [written.formula]:
+            found = inputs[written.formula]
+        else:
+            model = calc_model(written.formula, used, as_operand=True)
+            (found,) = apply_model(model, inputs, {}, self._opening)
+        keys = file_spec(f"={written.formula}", written.keys)
+        return with_keys(found, keys, self._opening)
+
+    def named(self, name: str, asker: str | None = None) -> Input:
+        if name in self._operands and (name != asker or name not in self._defined()):
+            is_also_defined = self._outer is None and name in self._names.defined
+            if is_also_defined and as_formula(self._operands[name]) != (name, []):
+                raise _NameError(f"{name} is both an operand and a name. Rename one of them.")
+            return self.operand(name)
+        if self._outer is not None:
+            return self._outer.named(name, name if name in self._names.defined else None)
+        self._used.add(name)
+        if name in self._names.lets:
+            return self._once("let", name, lambda: self.resolve(self._names.lets[name]))
+        if name in self._names.steps:
+            return self._once("step", name, lambda: self._step(name))
+        problem = unknown("name", name, [one for one in self._known() if one != asker])
+        raise PropagateError(f"{problem} Give it a value with `let`, as in {name}=FILE.")
+
+    def require_all_used(self) -> None:
+        if unused := [name for name in self._names.defined if name not in self._used]:
+            raise PropagateError(f"no formula uses {', '.join(unused)}. Use it or leave it out.")
+
+    def _defined(self) -> list[str]:
+        return self._names.defined if self._outer is None else self._outer._known()
+
+    def _known(self) -> list[str]:
+        return list(dict.fromkeys([*self._operands, *self._defined()]))
+
+    @cached_property
+    def _on_own_grids(self) -> Scope:
+        scope = Scope(self._operands, self._names, replace(self._opening, like=None))
+        scope._resolving, scope._used = self._resolving, self._used
+        return scope
+
+    def _step(self, name: str) -> Input:
+        """On its own inputs' grid, and only then on that of the job."""
+        step, opening = self._names.steps[name], self._opening
+        if opening.like is not None:
+            result = self._on_own_grids.named(name, asker=name)
+            return regridded(result, opening) if isinstance(result, Stage) else result
+        model, arguments, names = find_call(step.model, step.formula, step.arguments, self._names)
+        operands, options = model.bind(arguments)
+        helpers = {key: value for key, value in names.lets.items() if key not in self._names.lets}
+        scope = Scope({**operands, **helpers}, self._names, opening, self)
+        (stage,) = apply_model(
+            model, {key: scope.operand(key) for key in operands}, options, opening
+        )
+        return stage
+
+    def _once(self, kind: str, name: str, make: Callable[[], Input]) -> Input:
+        if (kind, name) not in self._resolved:
+            with self._within(kind, name):
+                self._resolved[kind, name] = make()
+        return self._resolved[kind, name]
+
+    @contextmanager
+    def _within(self, kind: str, name: str) -> Iterator[None]:
+        place = id(self), kind, name
+        if place in self._resolving:
+            circle = [one[2] for one in self._resolving[self._resolving.index(place) :]]
+            path = " -> ".join(one for one, _ in itertools.groupby(circle))
+            raise _NameError(f"{name} depends on itself, in a cycle: {path} -> {name}.")
+        if len(self._resolving) > 2 * MAX_DEPTH:
+            raise _NameError(f"names are nested too deeply, at {name}.")
+        self._resolving.append(place)
+        try:
+            yield
+        except _NameError:
+            raise
+        except PropagateError as error:
+            message = str(error).removeprefix(f"{name}: ")
+            raise PropagateError(f"{name}: {message}") from error
+        finally:
+            self._resolving.pop()

@@ -1,0 +1,220 @@
+"""A job is a tree of stages. This is what every stage answers, and what it may ask in return.
+
+A stage has a frame and units, gives its window to the kernel, gives it again in float64 by other
+code, and has an entry in the recipe. The engine, verification and batches know nothing else of it.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal, NamedTuple, Protocol, Self
+
+from propagate.meaning import Meaning
+from propagate.numerics.values import Condition, Value
+from propagate.raster.array import Array, DType
+from propagate.raster.frame import Frame
+from propagate.raster.picks import Picks
+from propagate.raster.window import Window
+from propagate.sources.field import Field, Origin
+from propagate.sources.identity import Identity
+from propagate.stages.constant import Constant
+
+Form = Literal["float32", "float64", "integer"]
+"""How a formula takes an operand. Only stored integers with no scale come as "integer"."""
+Entry = dict[str, Any]
+"""A stage in a recipe."""
+CaseKey = tuple[str, str]
+"""The key of a stage, and the name of a case that it counts."""
+
+
+class Label(NamedTuple):
+    name: str
+    long_name: str | None = None
+    units: str | None = None
+    units_by_user: bool = False
+    """False for a unit that came with the data."""
+    meaning: Meaning | None = None
+    is_fraction: bool = False
+    error_floor: float = 0.0
+    nodata_hint: str = ""
+    """The last three are its `Product`'s."""
+
+
+class Evaluated(NamedTuple):
+    value: Value
+    cases: Mapping[CaseKey, Condition] = {}
+    """Of this stage and of all under it, at this stage's pixels."""
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Stage(ABC):
+    """Dimensions are matched by position within the tree, so any stage can be given new labels."""
+
+    frame: Frame
+    label: Label
+    key: str
+    """Stages with one key have the same values, and are computed once."""
+    is_bare: bool = False
+    """Whether the user gave its dimensions no names, so that it broadcasts from the right."""
+    is_list: bool = False
+    """Whether it was a Python list, which runs along the bands of a raster."""
+    chunks: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
+    """The Dask chunks that the user chose, by axis."""
+    natural_frame: Frame | None = None
+    """What its inputs would give it, if the user has since changed its coordinates."""
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def inputs(self) -> Mapping[str, Stage]:
+        """The stages whose pixels it needs."""
+        return {}
+
+    @property
+    def operands(self) -> Mapping[str, Stage | Constant]:
+        """What it was made from, as the user knows them. One under the name "" is not shown."""
+        return self.inputs
+
+    @abstractmethod
+    def place_inputs(self, placement: Placement) -> Mapping[str, Placement]:
+        """Which entries of each input the kernel needs, and along which of its axes."""
+
+    @abstractmethod
+    def for_kernel(self, kernel: KernelSide, placed: Placed, form: Form) -> Evaluated: ...
+
+    @abstractmethod
+    def in_float64(self, reference: ReferenceSide, spots: Spots, form: Form) -> Evaluated:
+        """This must not go through `place_inputs`, or both sides would share its faults."""
+
+    @abstractmethod
+    def entry(self, recipe: RecipeWriter) -> Entry: ...
+
+    @abstractmethod
+    def describe(self) -> str:
+        """For the report."""
+
+    @abstractmethod
+    def map_inputs(self, change: Callable[[Stage], Stage]) -> Self:
+        """With each stage directly under it exchanged."""
+
+    def for_tasks(self) -> Self:
+        """Without the labels and arrays of its own, which would travel with every task."""
+        return replace(self, frame=Frame(self.frame.sizes), natural_frame=None, chunks={})
+
+    @property
+    def backend(self) -> str | None:
+        """That which its model was asked for. None if no model has a part in its values."""
+        return next((one.backend for one in self.inputs.values()), None)
+
+    @property
+    def integer_dtype(self) -> DType | None:
+        """If its values are stored integers, with no scale."""
+        return None
+
+    @property
+    def case_warnings(self) -> Mapping[str, str]:
+        """For each case that it counts itself, a text with {} for the number of pixels."""
+        return {}
+
+    @property
+    def not_covered(self) -> str | None:
+        """What lies behind it that verification does not reach."""
+        return None
+
+    def identities(self) -> list[Identity]:
+        """Of the files that it reads itself."""
+        return []
+
+    @cached_property
+    def depth(self) -> int:
+        return 1 + max((one.depth for one in self.inputs.values()), default=0)
+
+    @cached_property
+    def size(self) -> int:
+        """The stages in its tree, with one that is reached in several ways counted for each."""
+        return 1 + sum({one.key: one.size for one in self.inputs.values()}.values())
+
+
+Input = Stage | Constant
+
+
+# The kernel's side
+
+
+class Along(NamedTuple):
+    """How one dimension of a stage lies in the kernel's arrays."""
+
+    picks: Picks
+    """The stage's own entries, for all of the result."""
+    axis: int | None
+    """Negative, so that axes can be put in front. None for a single entry, which has no axis."""
+    is_whole: bool = False
+    """Whether every chunk needs all the picks, as under a sum along this dimension."""
+
+    def within(self, window: Window) -> Picks:
+        """The picks that a window of the result needs."""
+        return self.picks if self.axis is None or self.is_whole else self.picks[window[self.axis]]
+
+
+class Placement(NamedTuple):
+    dims: tuple[Along, ...]
+    ndim: int
+    """Of the kernel's arrays here."""
+    is_summed: bool = False
+    """Whether a formula above it sums along an axis."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Placed:
+    """A stage where a plan uses it."""
+
+    name: str
+    """Unique in its plan."""
+    stage: Stage
+    placement: Placement
+    inputs: Mapping[str, Placed]
+
+
+class KernelSide(Protocol):
+    @property
+    def window(self) -> Window: ...
+    def evaluate(self, placed: Placed, form: Form) -> Evaluated: ...
+    def decode(self, placed: Placed, form: Form) -> Value:
+        """The codes that were read for it."""
+
+    def round_result(self, value: Value) -> Value:
+        """To float32, as if it had been saved."""
+
+    def take(self, values: Sequence[Any], axis: int, layers: int | Picks) -> list[Any]:
+        """Some layers of each value or condition. A single number also drops the axis."""
+
+
+# The reference's side
+
+
+class Spots(NamedTuple):
+    """The pixels that the reference is asked for: every combination of these positions."""
+
+    positions: tuple[Array, ...]
+    axes: tuple[int | None, ...]
+    """For each dimension, its axis in the answer, from the right. None for a single position."""
+    ndim: int
+
+
+class ReferenceSide(Protocol):
+    @property
+    def counts_cases(self) -> bool: ...
+    def evaluate(self, stage: Stage, spots: Spots, form: Form) -> Evaluated: ...
+    def decode(self, key: str, field: Field, spots: Spots, form: Form) -> Value: ...
+    def round_result(self, value: Value) -> Value: ...
+    def note_operands(self, values: Mapping[str, Value]) -> None:
+        """For the message about a pixel that failed."""
+
+
+class RecipeWriter(Protocol):
+    def entry(self, operand: Input) -> Entry: ...
+    def file(self, origin: Origin) -> Entry: ...
+    def small_array(self, stage: Stage, field: Field) -> Entry:
+        """Its values, if they are few enough to keep, and else nothing."""

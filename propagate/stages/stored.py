@@ -1,0 +1,143 @@
+"""The stage at the end of every branch: a file's or an array's codes, with their encoding."""
+
+from __future__ import annotations
+
+import hashlib
+import uuid
+import weakref
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+from isal import isal_zlib
+
+from propagate.raster.array import DType, is_lazy
+from propagate.raster.frame import Frame
+from propagate.sources.field import Field
+from propagate.sources.identity import Identity
+from propagate.stages.stage import (
+    Entry,
+    Evaluated,
+    Form,
+    KernelSide,
+    Label,
+    Placed,
+    Placement,
+    RecipeWriter,
+    ReferenceSide,
+    Spots,
+    Stage,
+)
+from propagate.stages.tree import stages_of
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Stored(Stage):
+    field: Field
+    made_from: tuple[Stage, ...] = ()
+    """What the user's lazy array was computed from, as far as its graph shows."""
+    is_from_model: bool = False
+    """Whether the user's array is known to have been computed from a model's result."""
+    claimed: Stage | None = None
+    """The tree that an array in memory came from, unless the user has edited either since."""
+    is_as_returned: bool = False
+    """Whether it is the very array that the claimed tree gave, and no selection or copy."""
+    is_own_copy: bool = False
+    """Whether the array is out of the user's reach."""
+
+    @classmethod
+    def of(cls, field: Field, name: str = "values") -> Stored:
+        by_user = field.origin is not None and field.origin.spec.units is not None
+        return cls(
+            frame=field.frame,
+            label=Label(name, field.long_name, field.units, by_user, field.meaning),
+            key=_key(field),
+            chunks=dict(
+                enumerate(getattr(field.array, "chunks", ()) if is_lazy(field.array) else ())
+            ),
+            warnings=field.warnings,
+            field=field,
+        )
+
+    def with_own_copy(self) -> Self:
+        """For a lazy result: the user may change an array in memory before that is computed."""
+        array = self.field.array
+        if array is None or is_lazy(array) or self.is_own_copy:
+            return self
+        copy = array.copy(order="C")
+        parts = [np.ma.getdata(copy), np.ma.getmask(copy)] if isinstance(copy, np.ndarray) else []
+        content = [
+            isal_zlib.crc32(np.ravel(part).view("u1").data) for part in parts
+        ] or uuid.uuid4()
+        field = replace(self.field, array=copy)
+        return replace(
+            self, field=field, key=f"{self.key} {content}", is_own_copy=True, claimed=None
+        )
+
+    def place_inputs(self, placement: Placement) -> Mapping[str, Placement]:
+        return {}
+
+    def for_kernel(self, kernel: KernelSide, placed: Placed, form: Form) -> Evaluated:
+        return Evaluated(kernel.decode(placed, form))
+
+    def in_float64(self, reference: ReferenceSide, spots: Spots, form: Form) -> Evaluated:
+        return Evaluated(reference.decode(self.key, self.field, spots, form))
+
+    def entry(self, recipe: RecipeWriter) -> Entry:
+        if self.field.origin is not None:
+            return recipe.file(self.field.origin)
+        entry = {"array": self.describe(), **recipe.small_array(self, self.field)}
+        if models := [recipe.entry(stage) for stage in self.made_from if stage.backend]:
+            entry["made_from"] = models
+        if self.is_from_model:
+            entry["is_from_model"] = True
+        return entry
+
+    def describe(self) -> str:
+        return str(replace(self.field, units=self.label.units))
+
+    def map_inputs(self, change: Callable[[Stage], Stage]) -> Self:
+        return self
+
+    def for_tasks(self) -> Self:
+        field = replace(self.field, array=None, frame=Frame(self.field.frame.sizes), origin=None)
+        return replace(super().for_tasks(), field=field, made_from=(), claimed=None)
+
+    @property
+    def integer_dtype(self) -> DType | None:
+        return self.field.dtype if self.field.is_plain_integer else None
+
+    @property
+    def not_covered(self) -> str | None:
+        return "computed from a model's result outside this chain" if self.is_from_model else None
+
+    def identities(self) -> list[Identity]:
+        behind = [one for _, stage in stages_of(self.made_from) for one in stage.identities()]
+        return [*self.field.identities(), *behind]
+
+
+def _key(field: Field) -> str:
+    """A file that is opened twice in the same way is one stage, as is an array used twice."""
+    if field.origin is not None:
+        origin, states = field.origin, field.origin.identity.files.states
+        spec = replace(origin.spec, units=None)
+        source: object = spec.path, spec.keys(), origin.like, origin.resampling, states
+    else:
+        source = getattr(field.array, "name", None) or _token_of(field.array)  # Dask's, or ours
+    text = repr((source, field.encodings, field.dtype, field.frame.grid if field.origin else None))
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()
+
+
+_tokens: dict[int, str] = {}
+
+
+def _token_of(array: object) -> str:
+    """The same for as long as the array lives, and never that of another."""
+    if id(array) not in _tokens:
+        try:
+            weakref.finalize(array, _tokens.pop, id(array), None)
+        except TypeError:  # it takes no weak reference, and so is not recognised again
+            return uuid.uuid4().hex
+        _tokens[id(array)] = uuid.uuid4().hex
+    return _tokens[id(array)]

@@ -1,0 +1,60 @@
+"""Walk and rewrite a tree of stages. A stage that several others use is visited once."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+
+from propagate.stages.stage import Input, Stage
+
+MAX_DEPTH, MAX_SIZE = 32, 256
+"""Of a chain that is one kernel. Compiling takes longer the more there is of it."""
+
+
+def walk(roots: Iterable[Stage]) -> Iterator[tuple[str, Input]]:
+    """The roots under the name "", and then all operands, nearest first, as in "signal.path"."""
+    waiting: deque[tuple[str, Input]] = deque(("", root) for root in roots)
+    opened: set[str] = set()
+    while waiting:
+        name, operand = waiting.popleft()
+        yield name, operand
+        if isinstance(operand, Stage) and operand.key not in opened:
+            opened.add(operand.key)
+            for own_name, inner in operand.operands.items():
+                waiting.append((qualified(name, own_name), inner))
+
+
+def qualified(outer: str, inner: str) -> str:
+    return ".".join(filter(None, (outer, inner)))
+
+
+def stages_of(roots: Iterable[Stage], computed_only: bool = False) -> Iterator[tuple[str, Stage]]:
+    """Every stage under its nearest name, or only those that the kernel computes."""
+    waiting = deque(("", root) for root in roots)
+    seen: set[int] = set()
+    while waiting:
+        name, stage = waiting.popleft()
+        if id(stage) in seen:
+            continue
+        seen.add(id(stage))
+        yield name, stage
+        named = {} if computed_only else stage.operands
+        for own_name, inner in (*named.items(), *stage.inputs.items()):
+            if isinstance(inner, Stage):
+                waiting.append((qualified(name, own_name), inner))
+
+
+def rewritten(roots: Iterable[Stage], change: Callable[[Stage], Stage]) -> tuple[Stage, ...]:
+    """Each stage goes through `change`, after those under it."""
+    done: dict[int, Stage] = {}
+
+    def visit(stage: Stage) -> Stage:
+        if id(stage) not in done:
+            done[id(stage)] = change(stage.map_inputs(visit))
+        return done[id(stage)]
+
+    return tuple(visit(root) for root in roots)
+
+
+def is_too_large(stage: Stage) -> bool:
+    return stage.depth >= MAX_DEPTH or stage.size >= MAX_SIZE
