@@ -150,12 +150,15 @@ def _step(name: str, keys: object) -> Step:
 
 def _call(table: Table, what: str, run_options: KeyTypes) -> tuple[Step, Table]:
     """The model of a job or of a step with its arguments, and the rest of its keys."""
-    for key in ("model", "inputs"):
-        if key not in table:
-            raise PropagateError(f"the {what} has no {key}.")
+    if "model" not in table:
+        raise PropagateError(f"the {what} has no model.")
     model = table.pop("model").strip().lower()
+    if "inputs" not in table and model != "calc":  # a formula may use names and steps alone
+        raise PropagateError(f"the {what} has no inputs.")
     own = dict.fromkeys((parameter.name for parameter in _parameters_of(model)), object)
-    inputs = table.pop("inputs") if model == "calc" else _keys(table.pop("inputs"), "input", own)
+    inputs = table.pop("inputs", {})
+    if model != "calc":
+        inputs = _keys(inputs, "input", own)
     if "overwrite" in table.get("options", {}):
         raise PropagateError("overwrite is no key of a job. Run `propagate batch --overwrite`.")
     options = _keys(table.pop("options", {}), "option", {**own, **run_options, "formula": str})
