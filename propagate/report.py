@@ -87,7 +87,7 @@ class Report:
             *([("output", self.output)] if self.output else []),
         ]
         if self.sigma is not None:
-            own = [row for row in self.sigma._rows() if row not in rows]
+            own = [row for row in self.sigma._rows() if row not in rows or row[0] == "verification"]
             rows += [(f"sigma {name.removeprefix('sigma ')}", text) for name, text in own]
         return rows
 

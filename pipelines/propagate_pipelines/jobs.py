@@ -107,6 +107,10 @@ def _job(document: Table, path: str) -> Job:
     main, settings = _call(top, "job", _OPTION_TYPES)
     calls = [main, *steps.values()]
     named = [*settings.get("sigma", {}).items(), *settings.get("let", {}).items()]
+    for name, value in named:
+        if isinstance(value, dict) and value:
+            dotted = f"{name}.{next(iter(value))}"
+            raise PropagateError(f'put a name with a dot in quotes: "{dotted}" = ...')
     operands = [*(item for call in calls for item in _operands_of(call)), *named]
 
     wanted = placeholders.names_in([[[call.arguments, call.formula] for call in calls], settings])

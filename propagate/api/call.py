@@ -92,7 +92,7 @@ def as_dataarray(stage: Stage, data: Array) -> xr.DataArray:
         key: text for key, text in (("long_name", label.long_name), ("units", label.units)) if text
     }
     array = to_xarray(stage.frame, data, attrs, label.name)
-    if stage.backend is not None:
+    if stage.backend is not None or label.meaning:
         mark_result(array, stage)
     return array
 

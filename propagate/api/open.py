@@ -19,6 +19,7 @@ from propagate.sources.arrays import is_labelled
 from propagate.sources.files import open_grid
 from propagate.sources.spec import FileSpec, file_spec, file_spec_from_keywords, split_keys
 from propagate.stages.stage import Input, Stage
+from propagate.stages.stored import Stored
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -97,7 +98,8 @@ def open(
     stage = replace(stage, label=label, chunks=_chunks(stage, chunks))
     plan = Plan.of([stage])
     warn_of_what_is_new(plan, [path])
-    return as_dataarray(stage, deferred(plan) if plan.is_of_a_model else decoded(stage))
+    is_read = isinstance(stage, Stored) or not plan.is_of_a_model
+    return as_dataarray(stage, decoded(stage) if is_read else deferred(plan))
 
 
 def _of_array(array: xr.DataArray, keys: FileSpec, opening: Opening) -> Stage:

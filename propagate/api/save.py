@@ -7,7 +7,6 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy.typing as npt
 
@@ -25,9 +24,6 @@ from propagate.stages.carried import labelled_like
 from propagate.stages.stage import Stage
 from propagate.workflows.options import RUN_OPTIONS, RunOptions
 from propagate.workflows.save import prepare_save
-
-if TYPE_CHECKING:
-    pass
 
 
 def save(
@@ -97,7 +93,7 @@ def _plan_of(result: Operand) -> Plan:
         long_name = result.attrs.get("long_name")
         label = label._replace(
             name=_variable_name(result.name),
-            long_name=long_name if isinstance(long_name, str) else label.long_name,
+            long_name=str(long_name) if isinstance(long_name, str) else label.long_name,
         )
     if stage.is_bare:
         shape = stage.frame.shape

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from propagate.api.call import model_result, plan_call, result_of, warn_of_what_is_new
+from propagate.api.call import model_result, plan_call, result_of
 from propagate.engine.plan import Plan
-from propagate.errors import PropagateError
+from propagate.errors import PropagateError, warn
 from propagate.models.declaration import Operand, model_of
 from propagate.models.names import NO_NAMES
 from propagate.models.operands import Opening
@@ -23,7 +23,8 @@ def gradient(model: Operand, operand: str, /, **arguments: Operand) -> Any:
     arguments: `gradient(t, "path")`, or `gradient(transmittance, "path", kappa=0.05, path=height)`.
     An operand that has layers moves in all of them together.
     """
-    return result_of(checked_plan([gradient_of(_subject(model, arguments), operand)]))
+    result = _subject(model, arguments)
+    return _result_with_own_warnings(gradient_of(result, operand), result)
 
 
 def uncertainty(model: Operand, sigmas: Mapping[str, Operand], /, **arguments: Operand) -> Any:
@@ -39,8 +40,13 @@ def uncertainty(model: Operand, sigmas: Mapping[str, Operand], /, **arguments: O
     result = _subject(model, arguments)
     operands = {one.own_name: one.operand for one in reversed(list(operands_in(result)))}
     scope = Scope(operands, NO_NAMES, Opening(backend=result.backend or "auto"))
-    plan = checked_plan([uncertainty_of(result, resolve_sigmas(sigmas or {}, scope))])
-    warn_of_what_is_new(plan, [model])
+    sigma = uncertainty_of(result, resolve_sigmas(sigmas or {}, scope))
+    return _result_with_own_warnings(sigma, result)
+
+
+def _result_with_own_warnings(derived: Stage, subject: Stage) -> Any:
+    plan, already_shown = checked_plan([derived]), Plan.of([subject]).warnings
+    warn(text for text in plan.warnings if text not in already_shown)
     return result_of(plan)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import uuid
 from dataclasses import dataclass
 from typing import Any, cast
@@ -16,7 +17,7 @@ from propagate.engine.findings import report_of, verification_of
 from propagate.engine.plan import ArrayChunks, Plan
 from propagate.engine.reading import chunk_of, chunked_axes, user_arrays
 from propagate.engine.task import ChunkTask, Delivery
-from propagate.errors import VerificationError, warn
+from propagate.errors import PropagateError, VerificationError, warn
 from propagate.raster.array import Array, DType, is_lazy, on_host
 from propagate.raster.window import Window
 from propagate.sources.field import Field
@@ -161,6 +162,13 @@ class ResultSource:
 
     @classmethod
     def of(cls, plan: Plan) -> ResultSource:
+        distributed = sys.modules.get("distributed")
+        lazy = [array for array in user_arrays(plan).values() if is_lazy(array)]
+        if distributed and distributed.futures_of(lazy):
+            raise PropagateError(
+                "`like` cannot resample an array that was persisted on a cluster. Resample it "
+                "before you persist it, or compute it first."
+            )
         verify: VerifyMode = "full" if _can_be_verified(plan) else "off"
         return cls(_task_for(plan.for_tasks(), verify), user_arrays(plan))
 

@@ -36,7 +36,7 @@ def verification_of(
         detail = "there was no finite pixel to vouch for"
         return replace(counted, status="unverified", detail=detail)
     gaps = {
-        stage.key: f"{name} ({stage.not_covered})"
+        stage.key: f"{name or 'the result'} ({stage.not_covered})"
         for name, stage in reversed(list(stages_of([result])))
         if stage.not_covered
     }

@@ -107,8 +107,10 @@ def _require_integers(product: Product, arguments: Mapping[str, Input]) -> None:
         elif one.integer_dtype is None:
             raise PropagateError(
                 f"&, |, << and >> work on stored integers with no scale, offset, clip or recode, "
-                f"and {name} is not such ({one.describe()}). For its codes, open it with scale=1. "
-                "To join comparisons, put each in parentheses: (a > 0) & (b < 1)."
+                f"and {name} is not such ({one.describe()}). For a file's codes, open it with "
+                "scale=1. "
+                "Of a resampled file, take the bits first, in a step or a run of their own. To "
+                "join conditions, make each a comparison: (a > 0) & (b != 0)."
             )
         else:
             dtypes.append(one.integer_dtype)

@@ -96,7 +96,7 @@ def _arrays_and_lists(
 
 def _as_stage(constant: Constant) -> Stage:
     stage = bare_stage(np.array(constant.value), constant.units)
-    return replace(stage, key=constant.key, is_own_copy=True)
+    return replace(stage, key=constant.key, is_constant=True)
 
 
 def _is_per_layer(name: str, layering: Layering | None) -> bool:

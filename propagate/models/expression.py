@@ -123,6 +123,8 @@ class Expression:
                     raise PropagateError(f"{problem} Give it a value, as in {name}=FILE.")
                 used.add(name)
                 return name
+            case ast.UnaryOp(ast.Invert(), ast.Constant(int() as value)) if _is_number(value):
+                return ~value
             case ast.UnaryOp(op, operand):
                 return self._operation(node, op, terms(operand))
             case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
@@ -131,7 +133,11 @@ class Expression:
                 return reduce(lambda *pair: self._operation(node, op, pair), terms(*operands))
             case ast.Compare(left, ops, others) if {*map(type, ops)} <= {*_OPERATORS}:
                 sides = terms(left, *others)
-                if any(map(_is_bit_operation, sides[1:-1])):  # as in `a > 0 & b < 1`
+                # Python reads `a > 0 & b` as `a > (0 & b)`. Only `flags & 8 == 0` is as it looks.
+                tests_bits = isinstance(left, ast.BinOp) and not _has_names(left.right)
+                if any(
+                    map(self._joins_without_parentheses, others if tests_bits else [left, *others])
+                ):
                     raise self._needs_parentheses(node)
                 pairs = itertools.pairwise(sides)
                 links = map(partial(self._operation, node), ops, pairs)
@@ -162,21 +168,19 @@ class Expression:
             raise self._needs_parentheses(node)
         return _Call(function, args)
 
+    def _joins_without_parentheses(self, node: ast.expr) -> bool:
+        if not (isinstance(node, ast.BinOp) and isinstance(node.op, ast.BitAnd | ast.BitOr)):
+            return False
+        text = self.text.encode()
+        before, after = text[: node.col_offset].rstrip(), text[node.end_col_offset :].lstrip()
+        return not (before.endswith(b"(") and after.startswith(b")"))
+
     def _needs_parentheses(self, node: ast.expr) -> PropagateError:
         return PropagateError(
             f"{self._source(node)!r} combines numbers, not comparisons. "
-            "Put each comparison in parentheses: (a > 0) & (b < 1)."
+            "Put each comparison in parentheses: (a > 0) & (b < 1). Compare bits too, as in "
+            "((flags & 8) != 0) & (b < 1)."
         )
-
-    def functions_applied_to(self, operand: str) -> list[str]:
-        """Those that get the operand itself as an argument."""
-        name, waiting, functions = unicodedata.normalize("NFKC", operand), [self._root], []
-        while waiting:
-            if isinstance(term := waiting.pop(), _Call):
-                waiting += term.args
-                if name in term.args:
-                    functions.append(term.function.name)
-        return functions
 
     def _source(self, node: ast.expr) -> str | None:
         return ast.get_source_segment(self.text, node)
@@ -184,6 +188,10 @@ class Expression:
     def __call__(self, /, **operands: Value) -> Value:
         values = CONSTANTS | {key: operands[name] for key, name in self.names.items()}
         return _as_number(self._root, values)
+
+
+def _has_names(node: ast.expr) -> bool:
+    return any(isinstance(part, ast.Name) for part in ast.walk(node))
 
 
 def _is_number(value: float) -> bool:

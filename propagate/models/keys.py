@@ -34,8 +34,9 @@ def with_keys(operand: Input, keys: FileSpec, opening: Opening) -> Input:
         written = replace(keys, units=None).keys()
         (stage,) = apply_model(decode_model(written), {"values": operand}, {}, opening)
         if isinstance(operand, Stage):
-            name, long_name, units, by_user, *_ = operand.label
-            operand = replace(stage, label=Label(name, long_name, units, by_user))
+            name, long_name, units, by_user, meaning, *_ = operand.label
+            meaning = None if keys.changes_meaning else meaning
+            operand = replace(stage, label=Label(name, long_name, units, by_user, meaning))
         else:
             operand = replace(stage, label=stage.label._replace(units=operand.units))
     return with_units(operand, keys.units) if keys.units else operand

@@ -21,7 +21,13 @@ from propagate.sources.files import open_file
 from propagate.sources.metadata import PACKING_ATTRIBUTES
 from propagate.sources.number_text import NUMBER
 from propagate.sources.spec import FileSpec, file_spec, split_keys
-from propagate.stages.carried import labelled_like, mark_of, stages_in_graph, tree_of
+from propagate.stages.carried import (
+    has_name_of_model,
+    labelled_like,
+    mark_of,
+    stages_in_graph,
+    tree_of,
+)
 from propagate.stages.constant import Constant, parse_constant
 from propagate.stages.stage import Input, Stage
 from propagate.stages.stored import Stored
@@ -145,13 +151,13 @@ def as_stored(array: xr.DataArray, opening: Opening, keys: FileSpec = NO_KEYS) -
     if keys.units:
         stage = replace(stage, label=stage.label._replace(units_by_user=True))
     if (mark := mark_of(array)) is None:
-        return stage
+        return replace(stage, is_from_model=stage.is_from_model or has_name_of_model(array))
     claimed = mark.stage
     if claimed and claimed.frame.shape == array.shape and opening.can_fuse(claimed):
         claimed = labelled_like(claimed, field.frame, field.units)
-        stage = replace(stage, claimed=claimed, is_as_returned=mark.data_id == id(array.data))
-    label = stage.label._replace(meaning=None if keys.changes_values else mark.meaning)
-    return replace(stage, label=label, is_from_model=True)
+        stage = replace(stage, claimed=claimed, is_as_returned=mark.is_of(array.data))
+    label = stage.label._replace(meaning=None if keys.changes_meaning else mark.meaning)
+    return replace(stage, label=label, is_from_model=stage.is_from_model or mark.is_of_a_model)
 
 
 def bare_stage(array: Array, units: str | None = None) -> Stored:

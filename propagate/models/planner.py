@@ -41,12 +41,15 @@ def make_plan(
         result = only_result(results)
         given = resolve_sigmas(sigmas, scope)
         # A name that only stands for an operand, as in `path = "=height"`, is that operand.
-        aliases = {
-            name: name_of(scope.named(name, name), result)
-            for name in given
-            if name in names.defined
-        }
-        results += (uncertainty_of(result, {aliases.get(k, k): v for k, v in given.items()}),)
+        typed_as: dict[str, str] = {}
+        for name in given:
+            is_defined = name in names.defined
+            full = name_of(scope.named(name, name), name, result) if is_defined else name
+            if typed_as.setdefault(full, name) != name:
+                raise PropagateError(
+                    f"{typed_as[full]} and {name} are one quantity. Give it one sigma."
+                )
+        results += (uncertainty_of(result, {full: given[name] for full, name in typed_as.items()}),)
     scope.require_all_used()
     return checked_plan(results)
 

@@ -14,11 +14,12 @@ from propagate.models.expression import names_used
 from propagate.models.keys import regridded, with_keys
 from propagate.models.lookup import find_call
 from propagate.models.names import Names, as_formula
-from propagate.models.operands import Opening, resolve
+from propagate.models.operands import Opening, resolve, stated
 from propagate.models.user_formula import calc_model
 from propagate.sources.spec import file_spec
 from propagate.stages.stage import Input, Stage
 from propagate.stages.tree import MAX_DEPTH
+from propagate.units import ratio
 
 
 class _NameError(PropagateError):
@@ -37,6 +38,8 @@ class Scope:
     ) -> None:
         """A step has an `outer` scope, in which it finds whatever is not its own."""
         self._operands, self._names, self._opening, self._outer = operands, names, opening, outer
+        self._on_job_grid: Scope | None = None
+        """Of the scope that steps use under `like`: the job's own."""
         self._resolved: dict[tuple[str, str], Input] = {}
         self._resolving: list[tuple[int, str, str]] = outer._resolving if outer else []
         self._used: set[str] = outer._used if outer else set()
@@ -60,6 +63,12 @@ class Scope:
             model = calc_model(written.formula, used, as_operand=True)
             (found,) = apply_model(model, inputs, {}, self._opening)
         keys = file_spec(f"={written.formula}", written.keys)
+        own = stated(written.formula, found)
+        is_relabelled = keys.units and own.text and own.by_user and not keys.changes_values
+        if is_relabelled and ratio(own.text or "", keys.units or "") not in (None, 1):
+            raise PropagateError(
+                f"{own.name} is in {own.text}, and units={keys.units} converts nothing."
+            )
         return with_keys(found, keys, self._opening)
 
     def named(self, name: str, asker: str | None = None) -> Input:
@@ -91,7 +100,7 @@ class Scope:
     @cached_property
     def _on_own_grids(self) -> Scope:
         scope = Scope(self._operands, self._names, replace(self._opening, like=None))
-        scope._resolving, scope._used = self._resolving, self._used
+        scope._resolving, scope._used, scope._on_job_grid = self._resolving, self._used, self
         return scope
 
     def _step(self, name: str) -> Input:
@@ -113,7 +122,17 @@ class Scope:
         if (kind, name) not in self._resolved:
             with self._within(kind, name):
                 self._resolved[kind, name] = make()
-        return self._resolved[kind, name]
+        found, job = self._resolved[kind, name], self._on_job_grid
+        if job is not None and kind != "step" and not job._would_resample(found):
+            # Both then use one stage, so that a sigma finds the name in both.
+            return job._resolved.setdefault((kind, name), found)
+        return found
+
+    def _would_resample(self, operand: Input) -> bool:
+        like = self._opening.like
+        if not isinstance(operand, Stage) or operand.is_bare or like is None:
+            return False
+        return operand.frame.grid is None or not operand.frame.grid.is_same(like)
 
     @contextmanager
     def _within(self, kind: str, name: str) -> Iterator[None]:

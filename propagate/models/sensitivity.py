@@ -29,12 +29,15 @@ from propagate.models.slope_formulas import (
     slope_name,
     unchanged,
 )
-from propagate.models.varied import VariedOperand, find_varied, operands_in
+from propagate.models.uses import share_a_file
+from propagate.models.varied import VariedOperand, find_varied, operands_in, out_of_reach
 from propagate.stages.constant import Constant
 from propagate.stages.formula import Call, FormulaStage
 from propagate.stages.product import Product
+from propagate.stages.regridded import Regridded
 from propagate.stages.selection import Selection
 from propagate.stages.stage import Input, Stage
+from propagate.stages.tree import walk
 from propagate.units import Stated
 
 DERIVED_MODELS = ("gradient", "uncertainty")
@@ -57,7 +60,7 @@ def gradient_of(result: Stage, by: str) -> Stage:
     product = Product(unchanged, ("",), name, f"derivative of {label.long_name} by {by}", unit)
     call = _call(product, result, "gradient", {"by": by}, {})
     slope = _Slopes(varied, None).of_result(result)
-    return formula_stage(product, {"": slope}, call, Setup((product,)))
+    return _warning_of([varied], formula_stage(product, {"": slope}, call, Setup((product,))))
 
 
 def uncertainty_of(result: Stage, given: Mapping[str, Input]) -> Stage:
@@ -90,10 +93,16 @@ def uncertainty_of(result: Stage, given: Mapping[str, Input]) -> Stage:
             masks_nodata=result.product.masks_nodata,
         )
         setup = Setup((product,), None, result.computes_in_float64, result.folds_numbers)
-        return formula_stage(product, {**result.arguments, **operands}, call, setup)
+        stage = formula_stage(product, {**result.arguments, **operands}, call, setup)
+        return _warning_of(varied.values(), stage)
     terms = {f"by {one.of}": _Slopes(varied[one.of], one).of_result(result) for one in sigmas}
     product = product._replace(formula=in_quadrature)
-    return formula_stage(product, terms, call, Setup((product,)))
+    return _warning_of(varied.values(), formula_stage(product, terms, call, Setup((product,))))
+
+
+def _warning_of(varied: Iterable[VariedOperand], stage: Stage) -> Stage:
+    doubts = [text for one in varied for text in one.warnings]
+    return replace(stage, warnings=(*stage.warnings, *doubts))
 
 
 def _call(
@@ -113,7 +122,7 @@ def _is_one_pointwise_step(result: FormulaStage, varied: Mapping[str, VariedOper
             if one.is_used_as(result, name, operand)
         ]
         == [one.own_name]
-        and not any(_uses(stage, one) for stage in stages)
+        and not any(_uses(stage, one) or _hides(stage, one) for stage in stages)
         for one in varied.values()
     )
 
@@ -124,6 +133,12 @@ def _is_derived(stage: Stage) -> bool:
 
 def _uses(stage: Stage, varied: VariedOperand) -> bool:
     return any(varied.is_used_as(one.user, one.own_name, one.operand) for one in operands_in(stage))
+
+
+def _hides(stage: Stage, varied: VariedOperand) -> bool:
+    """Whether a resampled step in this stage reads the operand's file, on that file's own grid."""
+    parts = (part for _, part in walk([stage]) if isinstance(part, Regridded))
+    return any(share_a_file(part, varied.operand) for part in parts)
 
 
 def _sigma_factor(operand: Stated, sigma: Stated) -> float:
@@ -175,11 +190,8 @@ class _Slopes:
             return slope and replace(stage, whole=slope, key=uuid.uuid4().hex)
         if isinstance(stage, FormulaStage) and not _is_derived(stage):
             return self._of_formula(stage)
-        if _uses(stage, self._varied):
-            raise PropagateError(
-                f"{self._varied.name} lies under a resampling, a gradient or an uncertainty, and "
-                "no derivative is taken through those."
-            )
+        if _uses(stage, self._varied) or _hides(stage, self._varied):
+            raise out_of_reach(self._varied.name)
         return None
 
     def _of_formula(self, stage: FormulaStage) -> Stage | None:
@@ -218,16 +230,29 @@ def _with_sigma(stage: FormulaStage, sigma: _Sigma, moved: list[str]) -> Formula
     if layering is not None and not set(moved).isdisjoint(layering.operands):
         layering = layering._replace(per_layer=(*layering.per_layer, name))
     arguments = {**stage.arguments, name: sigma.operand}
-    laid_out = lay_out(arguments, layering, stage.folds_numbers)
-    if laid_out.frame.shape != stage.frame.shape:
+    own_frame = lay_out(stage.arguments, stage.layering, stage.folds_numbers).frame
+    try:
+        laid_out = lay_out(arguments, layering, stage.folds_numbers)
+    except PropagateError as error:
+        raise PropagateError(
+            f"a sigma lies where its operand does, before any selection of the result. {error}"
+        ) from error
+    dims, layout = laid_out.frame.dims, laid_out.layout
+    if all(one.is_bare for one in stage.arrays.values()):
+        own_frame = laid_out.frame if laid_out.frame.shape == own_frame.shape else own_frame
+    if dict(laid_out.frame.sizes) != dict(own_frame.sizes):
         raise PropagateError(
             f"the sigma of {sigma.of} has dimensions that the step which takes {sigma.of} lacks. "
             "Within a chain or a column, a sigma lies where its operand does."
         )
+    # The sigma may have set another order of the dimensions, and the stage keeps its own.
+    moves: dict[int | None, int] = {dims.index(dim): k for k, dim in enumerate(own_frame.dims)}
+    axes = {key: tuple(moves.get(k, k) for k in own) for key, own in layout.axes.items()}
+    layer_axis = moves.get(layout.layer_axis, layout.layer_axis)
     return replace(
         stage,
         arguments=arguments,
         arrays=laid_out.arrays,
-        layout=laid_out.layout,
+        layout=layout._replace(axes=axes, layer_axis=layer_axis),
         warnings=tuple(laid_out.warnings),
     )

@@ -18,6 +18,7 @@ from propagate.units import Stated, find
 
 REVISION = 1
 """Of what formulas mean; see `Model.revision`."""
+_ANGLE_UNITS = {"sin": "rad", "cos": "rad", "tan": "rad", "radians": "deg", "deg2rad": "deg"}
 
 
 class InnerOperand(NamedTuple):
@@ -64,8 +65,7 @@ def calc_model(formula: str, names: Iterable[str], as_operand: bool = False) -> 
     """A formula that is an operand may use its model's other operands, which have their units."""
     expression = Expression(formula, list(names))
     parameters = tuple(Parameter(name) for name in expression.names.values())
-    check = partial(_require_angles_converted, expression) if as_operand else _require_no_units
-    set_up = partial(_set_up, expression, "result", expression.text, None, check)
+    set_up = partial(_set_up, expression, "result", expression.text, None, as_operand)
     recipe: dict[str, object] = {"formula": expression.text}
     if as_operand:
         recipe["as_operand"] = True
@@ -83,7 +83,7 @@ def fused_model(function: Callable[..., object], unit: str | None, long_name: st
                 "other than backend."
             )
         parameters.append(Parameter(declared.name, default=declared.default))
-    set_up = partial(_set_up, function, name, long_name or name, unit, _require_no_units)
+    set_up = partial(_set_up, function, name, long_name or name, unit, False)
     return Model("fuse", tuple(parameters), set_up, revision=REVISION, recipe={"function": name})
 
 
@@ -95,12 +95,13 @@ def _require_no_units(operand: Stated) -> None:
         )
 
 
-def _require_angles_converted(expression: Expression, operand: Stated) -> None:
+def _require_angles_converted(tape: Tape, operand: Stated) -> None:
     """The formula gets the number as it was given, so it must treat it as what it is."""
     unit = find(operand.text or "", "angle")
-    for function in expression.functions_applied_to(operand.name) if unit else ():
-        expected = {"sin": "rad", "cos": "rad", "tan": "rad", "radians": "deg"}.get(function)
-        if unit and expected not in (None, unit.symbol):
+    for function, factor in tape.factors_at(operand.name) if unit else ():
+        expected = _ANGLE_UNITS.get(function)
+        is_converted = not 0.1 <= factor <= 10  # as by pi/180, and not by 2 or 1/2
+        if unit and expected not in (None, unit.symbol) and not is_converted:
             fix = f"{function}(radians({operand.name}))" if unit.symbol == "deg" else None
             raise PropagateError(
                 f"{operand.name} is in {operand.text}, but {function} takes {expected}. "
@@ -113,7 +114,7 @@ def _set_up(
     name: str,
     long_name: str,
     unit: str | None,
-    check_unit: Callable[[Stated], None],
+    as_operand: bool,
     units: Units,
     options: Options,
 ) -> Setup:
@@ -134,8 +135,10 @@ def _set_up(
     in_calls = {operand for tape in passed for operand in tape.operands}
     in_arithmetic = {*in_results, *(one for tape in passed if tape.steps for one in tape.operands)}
     for operand, stated in units.items():
-        if operand in in_arithmetic or operand not in in_calls:  # else only a model sees its unit
-            check_unit(stated)
+        if not as_operand and (operand in in_arithmetic or operand not in in_calls):
+            _require_no_units(stated)  # else a model sees its unit
+        for tape in (*tapes, *passed):
+            _require_angles_converted(tape, stated)
     # An operand that nothing uses still lends the result its dimensions and its nodata.
     own = [operand for operand in units if operand in in_results or operand not in in_calls]
     operands = tuple(dict.fromkeys((*own, *in_results)))

@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from propagate.errors import PropagateError, unknown
+from propagate.models.uses import share_a_file, uses_in
 from propagate.stages.constant import Constant
 from propagate.stages.stage import Input, Stage
+from propagate.stages.stored import Stored
 from propagate.stages.tree import qualified, walk
 
 
@@ -19,6 +21,9 @@ class VariedOperand(NamedTuple):
     operand: Input
     user: Stage
     """The stage whose operand it is."""
+    also_used_as: frozenset[tuple[str, str]] = frozenset()
+    """The key of each user, and its name there, where other selections lead to the same pixels."""
+    warnings: tuple[str, ...] = ()
 
     @property
     def own_name(self) -> str:
@@ -26,7 +31,7 @@ class VariedOperand(NamedTuple):
 
     def is_used_as(self, user: Stage, name: str, operand: Input) -> bool:
         """Whether another operand is this same quantity, and so varies with it."""
-        if operand is self.operand:
+        if operand is self.operand or (user.key, name) in self.also_used_as:
             return True
         if user.key == self.user.key and name != self.own_name:
             return False  # one call's operands are apart, even if they hold the same values
@@ -48,6 +53,28 @@ def operands_in(result: Stage) -> Iterator[VariedOperand]:
 
 
 def find_varied(result: Stage, name: str) -> VariedOperand:
+    """With its other uses, and a warning for each that may depend on it and is held still."""
+    varied, uses = _named(result, name), list(uses_in(result))
+    own = [use for use in uses if varied.is_used_as(use.user, use.name, use.operand)]
+    others = [use for use in uses if use not in own and use.user.key != varied.user.key]
+    apart = [use for use in others if not any(use.has_pixels_of(one) for one in own)]
+    shared = {(use.user.key, use.name) for use in others}
+    shared -= {(use.user.key, use.name) for use in apart}
+    doubtful = [
+        f"{use.full_name} has some of the data of {name}, selected or decoded in another way"
+        for use in others
+        if (use.user.key, use.name) not in shared and any(use.may_overlap(one) for one in own)
+    ]
+    doubtful += [
+        f"{use.full_name} was computed from a model outside this chain"
+        for use in others
+        if isinstance(use.whole, Stored) and use.whole.is_from_model
+    ]
+    warnings = (f"{text}. It is taken not to vary with {name}." for text in dict.fromkeys(doubtful))
+    return varied._replace(also_used_as=frozenset(shared), warnings=tuple(warnings))
+
+
+def _named(result: Stage, name: str) -> VariedOperand:
     """The last part of a name is enough, where that means one quantity."""
     operands = list(operands_in(result))
     for one in operands:
@@ -63,8 +90,20 @@ def find_varied(result: Stage, name: str) -> VariedOperand:
     return first
 
 
-def name_of(operand: Input, result: Stage) -> str:
-    for one in operands_in(result):
-        if one.operand.key == operand.key:
-            return one.name
-    raise PropagateError("a sigma is given for a name that the result does not depend on.")
+def name_of(operand: Input, given_name: str, result: Stage) -> str:
+    """The full name, within the chain, of what a `let` or a step stands for."""
+    operands = list(operands_in(result))
+    found = [one for one in operands if one.operand is operand]
+    found += [one for one in operands if one.operand.key == operand.key]
+    if found:
+        return found[0].name
+    if share_a_file(operand, result):
+        raise out_of_reach(given_name)
+    raise PropagateError(f"{given_name} has a sigma, but the result does not depend on it.")
+
+
+def out_of_reach(name: str) -> PropagateError:
+    return PropagateError(
+        f"{name} lies under a resampling, a gradient or an uncertainty, and no derivative is "
+        "taken through those."
+    )

@@ -19,6 +19,11 @@ from propagate.numerics import bits
 from propagate.numerics.functions import BIT_OPERATIONS
 from propagate.numerics.values import Value
 
+_KEEP_THE_UNIT = (
+    *("add", "subtract", "positive", "negative", "absolute", "fabs"),
+    *("minimum", "maximum", "where", "floor", "remainder"),
+)
+
 
 class _Operand(NamedTuple):
     name: str
@@ -56,6 +61,26 @@ class Tape:
     def _operands(self) -> list[_Operand]:
         terms = [self.result, *(arg for step in self.steps.values() for arg in step.args)]
         return [term for term in terms if isinstance(term, _Operand)]
+
+    def factors_at(self, operand: str) -> list[tuple[str, float]]:
+        """Each function that an operand reaches by shifts and constant factors, with their size."""
+        reached: list[tuple[str, float]] = []
+        factors: dict[object, float] = {_Operand(operand): 1.0}
+        for number, (function, args) in self.steps.items():
+            name = getattr(function, "__name__", "")
+            args = args[1:] if name == "where" else args
+            carried = [factors[arg] for arg in args if arg in factors]
+            if not carried:
+                continue
+            factor, numbers = max(carried), [abs(float(x)) for x in args if isinstance(x, float)]
+            reached.append((name, factor))
+            if name in _KEEP_THE_UNIT:
+                factors[_StepResult(number)] = factor
+            elif name == "multiply" and numbers:
+                factors[_StepResult(number)] = factor * numbers[0]
+            elif name == "divide" and args[0] in factors and any(numbers):
+                factors[_StepResult(number)] = factor / numbers[0]
+        return reached
 
     def play(self, values: Mapping[str, Any]) -> Value:
         results: dict[int, Any] = {}

@@ -34,9 +34,9 @@ def make_recipe(
 
     An array that no model has a part in has no recipe.
     """
-    if not any(stage.backend or stage.not_covered for _, stage in stages_of([result])):
+    meaning, stages = result.label.meaning, stages_of([result])
+    if not (meaning or any(stage.backend or stage.not_covered for _, stage in stages)):
         return None
-    meaning = result.label.meaning
     recipe = {"format": FORMAT, "propagate": __version__, **_Writer(folder).entry(result)}
     recipe |= {"meaning": meaning and meaning._asdict(), "output": dict(output), "backend": backend}
     if job is not None:

@@ -200,6 +200,5 @@ def _with_labels(operand: Input, entry: Entry) -> Input:
     label = operand.label
     if "units" in entry and entry["units"] != label.units:
         label = label._replace(units=entry["units"], units_by_user=False)
-    if "units" in entry:  # what it is was checked when it was used, or the user overruled that
-        label = label._replace(meaning=None)
+    label = label._replace(meaning=None)  # whatever it is, it was accepted when it was used
     return replace(operand, label=label, frame=with_labels(operand.frame, entry.get("labels", {})))

@@ -51,7 +51,7 @@ def from_labelled(array: xr.DataArray, keys: FileSpec) -> Field:
         array=array.data,
         encodings=tuple(one.encoding for one in decodings),
         units=keys.units or units_of(array),
-        long_name=text if isinstance(text := array.attrs.get("long_name"), str) else None,
+        long_name=str(text) if isinstance(text := array.attrs.get("long_name"), str) else None,
         meaning=_meaning(array, keys),
         notes=decodings[0].notes,
         warnings=decodings[0].warnings,

@@ -47,6 +47,11 @@ class FileSpec:
         """Whether any key bears on what a number is, as opposed to which numbers are meant."""
         return replace(self, band=None, var=None, units=None) != FileSpec(self.path)
 
+    @property
+    def changes_meaning(self) -> bool:
+        """Whether the user says that the values are something else than their maker did."""
+        return (self.scale, self.offset, self.units) != (None, None, None)
+
     def keys(self) -> list[str]:
         """The `key=value` items that `file_spec` reads back."""
         items = [(key, getattr(self, key)) for key in _KEYS]

@@ -44,6 +44,6 @@ def tagged_units(tags: Mapping[str, object]) -> str | None:
 
 
 def meaning_of_file(tags: Mapping[str, object], spec: FileSpec) -> Meaning | None:
-    """What a file is, if a model wrote it. With the user's own scale it is something else."""
+    """What a file is, if a model wrote it. The user's own scale or unit overrules that."""
     recipes = [text for name, text in tags.items() if str(name).lower() == RECIPE_TAG]
-    return meaning_in_recipe(recipes[0]) if recipes and spec.scale is None else None
+    return meaning_in_recipe(recipes[0]) if recipes and not spec.changes_meaning else None

@@ -6,8 +6,10 @@ import sys
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from propagate.meaning import Meaning
-from propagate.raster.array import is_lazy
+from propagate.raster.array import Array, is_lazy, on_host
 from propagate.raster.frame import Frame
 from propagate.raster.labels import changed_labels
 from propagate.stages.selection import select
@@ -20,42 +22,76 @@ MODEL_PREFIX = "propagate-model-"
 """Starts the Dask name of a model's result. That outlasts `persist`, which drops all else."""
 
 _MARK = "propagate"
+_MOVES_ONLY = ("getitem-", "transpose-", "rechunk-", "xarray-")
+"""How Dask names the steps that select, reorder or chunk values."""
+
+Glimpse = tuple[tuple[int, ...], bytes]
+"""An array's shape, and a few of its values."""
 
 
 @dataclass(frozen=True, repr=False)
 class Mark:
-    """Kept in a result's `encoding`, which survives computing and editing but not arithmetic."""
+    """Kept in an array's `encoding`, which survives computing and editing but not arithmetic."""
 
     meaning: Meaning | None
+    is_of_a_model: bool
+    """False for an output that was opened again, which has a meaning too."""
     dask_name: str | None = None
     stage: Stage | None = None
     """Of a result that was computed at once. Only computing it again shows that it still holds."""
     data_id: int | None = None
     """The `id` of that result's values, which tells it from a selection or a copy."""
+    glimpse: Glimpse | None = None
+
+    def is_of(self, data: Array) -> bool:
+        """Whether these are the values that the model returned, as far as a glimpse shows."""
+        return id(data) == self.data_id and _glimpse(data) == self.glimpse
+
+    def shows_an_edit(self, data: Any) -> bool:
+        if is_lazy(data):
+            return data.name != self.dask_name and not data.name.startswith(_MOVES_ONLY)
+        if self.glimpse is None or data.shape != self.glimpse[0]:
+            return False
+        is_view = id(data) != self.data_id and id(data.base) == self.data_id
+        return not is_view and _glimpse(data) != self.glimpse
 
     def __deepcopy__(self, memo: object) -> Mark:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Mark, (self.meaning, self.dask_name)  # without the operands, which may be large
+        # Without the operands, which may be large.
+        return Mark, (self.meaning, self.is_of_a_model, self.dask_name)
+
+
+class _NameOfModel(str):
+    """A result's `long_name`. xarray's arithmetic keeps this very object, and drops the mark."""
+
+
+def has_name_of_model(array: xr.DataArray) -> bool:
+    return isinstance(array.attrs.get("long_name"), _NameOfModel)
+
+
+def _glimpse(data: Array) -> Glimpse:
+    positions = np.linspace(0, data.size - 1, min(data.size, 256)).astype(np.intp)
+    sample = data[np.unravel_index(positions, data.shape)] if data.ndim and data.size else data
+    return data.shape, on_host(sample).tobytes()
 
 
 def mark_result(array: xr.DataArray, stage: Stage) -> None:
-    lazy = is_lazy(array.data)
-    mark = (
-        Mark(stage.label.meaning, array.data.name)
-        if lazy
-        else Mark(stage.label.meaning, None, stage, id(array.data))
-    )
-    array.encoding[_MARK] = mark
+    data, mark = array.data, Mark(stage.label.meaning, stage.backend is not None)
+    if is_lazy(data):
+        array.encoding[_MARK] = replace(mark, dask_name=data.name)
+    else:
+        array.encoding[_MARK] = replace(mark, stage=stage, data_id=id(data), glimpse=_glimpse(data))
+    if mark.is_of_a_model and "long_name" in array.attrs:
+        array.attrs["long_name"] = _NameOfModel(array.attrs["long_name"])
 
 
 def mark_of(array: xr.DataArray) -> Mark | None:
     mark = array.encoding.get(_MARK)
     if not isinstance(mark, Mark):
         return None
-    is_edited = is_lazy(array.data) and array.data.name != mark.dask_name
-    return replace(mark, meaning=None) if is_edited else mark
+    return replace(mark, meaning=None) if mark.shows_an_edit(array.data) else mark
 
 
 def tree_of(array: object) -> Stage | None:

@@ -37,6 +37,10 @@ class Regridded(Stored):
         return replace(self, result=change(self.result))
 
     @property
+    def backend(self) -> str | None:
+        return self.result.backend if self.is_checked else None
+
+    @property
     def not_covered(self) -> str | None:
         if self.result.backend is None:
             return None

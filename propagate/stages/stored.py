@@ -44,7 +44,9 @@ class Stored(Stage):
     is_as_returned: bool = False
     """Whether it is the very array that the claimed tree gave, and no selection or copy."""
     is_own_copy: bool = False
-    """Whether the array is out of the user's reach."""
+    """Whether the array was copied for a lazy array, and is out of the user's reach."""
+    is_constant: bool = False
+    """Whether the array holds the numbers of a `Constant`."""
 
     @classmethod
     def of(cls, field: Field, name: str = "values") -> Stored:
@@ -63,7 +65,7 @@ class Stored(Stage):
     def with_own_copy(self) -> Self:
         """For a lazy result: the user may change an array in memory before that is computed."""
         array = self.field.array
-        if array is None or is_lazy(array) or self.is_own_copy:
+        if array is None or is_lazy(array) or self.is_own_copy or self.is_constant:
             return self
         copy = array.copy(order="C")
         parts = [np.ma.getdata(copy), np.ma.getmask(copy)] if isinstance(copy, np.ndarray) else []

@@ -115,7 +115,10 @@ def _label_difference(plan: Plan, output: Field, file_format: str) -> str | None
     # Other formats may drop both, or name the bands as they please.
     keeps_labels = file_format in ("GTiff", "COG", *STORES)
     units = plan.results[0].label.units
-    is_of_a_vertical_crs = units is None and "length" in kinds_of(output.units or "")
+    has_heights = any(word in (output.frame.crs or "") for word in ("VERT", "ellipsoidal height"))
+    is_of_a_vertical_crs = (
+        has_heights and units is None and "length" in kinds_of(output.units or "")
+    )
     is_dropped = output.units is None and not keeps_labels
     if output.units != units and not (is_of_a_vertical_crs or is_dropped):
         return f"its units are {output.units or 'gone'}, and the recipe gives {units or 'none'}"
@@ -124,7 +127,8 @@ def _label_difference(plan: Plan, output: Field, file_format: str) -> str | None
         return f"its coordinate {min(changed)} is not that of its inputs" if changed else None
     (identity,) = output.identities()
     for found, expected in zip(identity.labels, plan.frame.band_descriptions(), strict=True):
-        if found != expected and (keeps_labels or (found and expected)):
+        differs = sorted(found.split(", ")) != sorted(expected.split(", "))
+        if differs and (keeps_labels or (found and expected)):
             return f"it has the band {found!r}, where the recipe gives {expected!r}"
     return None
 

@@ -82,3 +82,33 @@ def test_an_output_of_format_1_is_known_too():
     shutil.copy(ROOT / "tests/release/0.1.0/out/uint16.nc", "tau.nc")
     assert "Give --passes 1" in command("transmittance --optical-depth tau.nc -o o.tif", 1)
     command("transmittance --optical-depth tau.nc --passes 1 -o o.tif")
+
+
+@pytest.mark.parametrize(
+    "way",
+    [
+        lambda tau: propagate.open(saved(tau, "tau.tif")).compute(),
+        lambda tau: propagate.open(saved(tau, "tau.tif")).persist(),
+        lambda tau: tau.persist().isel(x=slice(1, None)),
+        lambda tau: tau.compute().chunk(),
+        lambda tau: propagate.open(tau, clip=(0, None)),
+        lambda tau: saved(propagate.open(saved(tau, "tau.tif"))[1:], "crop.tif"),
+    ],
+)
+def test_steps_that_change_no_value_keep_the_meaning(way):
+    tau = transmittance(1, write("h.tif", np.ones((2, 3))), quantity="total-optical-depth")
+    with pytest.raises(PropagateError, match="counted twice"):
+        transmittance(optical_depth=way(tau))
+
+
+def test_a_files_meaning_outlasts_a_formula_with_keys_and_yields_to_a_unit():
+    tau = transmittance(1, write("h.tif", np.ones((2, 3))), quantity="total-optical-depth")
+    line = "transmittance -o o.tif --optical-depth"
+    assert "counted twice" in command(f"{line} =t,clip=0: --let t={saved(tau, 'tau.tif')}", 1)
+    command(f"{line} tau.tif,units=1")
+
+
+def test_a_result_in_memory_that_was_edited_is_no_longer_what_it_was():
+    t = transmittance(1, xr.DataArray(np.ones((2, 3)), dims=("y", "x")))
+    t.values = -np.log(t.values) / 2
+    assert_close(transmittance(optical_depth=t).values, np.full((2, 3), np.exp(-2)))

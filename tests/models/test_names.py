@@ -159,3 +159,36 @@ def test_a_step_runs_on_its_own_grid_and_is_regridded_afterwards():
 )
 def test_what_is_wrong_with_a_step_is_said(old, new, words):
     assert words in command(f"batch {job(JOB.replace(old, new))}", 1)
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("calc 'where(a > 2 & m, 1, 0)' a=lai.tif m=m.tif", "in parentheses"),
+        ("calc 'where(m & a > 2, 1, 0)' a=m.tif m=m.tif", "in parentheses"),
+        ("calc 'm == 1 | 2' m=m.tif", "in parentheses"),
+        ("calc 'cos(90 - a)' a=lai.tif,units=deg", "cos takes rad"),
+        ("calc 'sin(abs(a)/2)' a=lai.tif,units=degrees", "sin takes rad"),
+        ("calc 'radians(a)' a=lai.tif,units=rad", "radians takes deg"),
+        ("calc 'a*x' a=lai.tif 'x==tan(2*b)' --let b=35deg", "tan takes rad"),
+        ("calc 'a*x' a=lai.tif x==h,units=m --let h=2km", "converts nothing"),
+    ],
+)
+def test_what_is_easily_misread_is_refused(line, words):
+    write("m.tif", LAI.astype("u1"))
+    assert words in command(f"{line} -o o.tif", 1)
+
+
+@pytest.mark.parametrize(
+    ("formula", "expected"),
+    [
+        ("cos(a*pi/180)", lambda a: np.cos(np.radians(a))),
+        ("sin(radians(90 - a))", lambda a: np.cos(np.radians(a))),
+        ("a & 2 == 0", lambda a: a & 2 == 0),
+        ("2 == (a & 3)", lambda a: a & 3 == 2),
+        ("a & ~1", lambda a: a & ~1),
+    ],
+)
+def test_what_is_plain_is_not(formula, expected):
+    command(f"calc '{formula}' a={write('m.tif', LAI.astype('u1'))},units=deg -o o.tif")
+    assert_close(read("o.tif"), expected(LAI.astype(int)).astype(float))

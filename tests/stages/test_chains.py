@@ -235,3 +235,30 @@ def test_a_model_within_a_fused_function_checks_its_units():
         propagate.fuse(lambda h: transmittance("0.3 dB/m", 2 * h))("flat.tif")
     with pytest.raises(propagate.PropagateError, match="converts no units"):
         propagate.fuse(lambda h, k: transmittance(2 * k, h))("flat.tif,units=m", "0.3 dB/m")
+
+
+def halved_in_place(t):
+    t *= 0.5
+    return t
+
+
+@pytest.mark.parametrize("edit", [lambda t: t * 0.5, lambda t: t.fillna(0), halved_in_place])
+def test_what_was_computed_from_a_result_in_memory_is_named_as_not_covered(edit):
+    t = transmittance(0.1, propagate.open("flat.tif").compute())
+    report = propagate.save(calc("2*t", t=edit(t)), "o.nc")
+    assert report.passed
+    assert "not covered: t" in report.verification.detail
+
+
+def test_a_regridded_result_is_saved_with_what_is_not_covered():
+    like = write("like.tif", np.ones((4, 4)))
+    result = propagate.open(transmittance(0.1, "flat.tif"), like=like)
+    assert "its resampling" in propagate.save(result, "o.tif").verification.detail
+    assert propagate.verify("o.tif").passed
+    assert_close(read("o.tif"), np.exp(-0.2 * read("flat.tif")[:4, :4]))
+
+
+def test_scalar_labels_in_any_order_are_no_change():
+    labelled = propagate.open("flat.tif").assign_coords(satellite="S1A", orbit=3)
+    propagate.save(transmittance(0.1, labelled), "o.tif")
+    assert propagate.verify("o.tif").passed
