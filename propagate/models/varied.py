@@ -67,8 +67,8 @@ def find_varied(result: Stage, name: str) -> VariedOperand:
     ]
     doubtful += [
         f"{use.full_name} was computed from a model outside this chain"
-        for use in others
-        if isinstance(use.whole, Stored) and use.whole.is_from_model
+        for use in uses
+        if isinstance(use.whole, Stored) and use.whole.is_from_model and use not in own
     ]
     warnings = (f"{text}. It is taken not to vary with {name}." for text in dict.fromkeys(doubtful))
     return varied._replace(also_used_as=frozenset(shared), warnings=tuple(warnings))
