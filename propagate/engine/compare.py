@@ -23,7 +23,7 @@ CLOSE_ENOUGH = 1e-6
 TOO_WIDE = 1e-3
 """A bound wider than this share of the value vouches for nothing."""
 
-_STRIP_PIXELS = 2**16  # keeps the float64 temporaries in the cache
+_STRIP_PIXELS = 2**17  # keeps the float64 temporaries in the cache
 _SMALLEST_NORMAL = 2.0**-126
 
 

@@ -100,10 +100,13 @@ def _block_at(held: Sequence[Held], key: str, field: Field, positions: Sequence[
     return Block(np.zeros(shape, field.dtype), np.ones(shape, bool), Encoding())
 
 
-def _find(held: Picks, wanted: Array) -> Array | None:
+def _find(held: Picks, wanted: Array) -> Array | range | None:
     """Where each wanted entry lies among those that are held. None if one is not there."""
     if not wanted.size:
         return wanted
+    if isinstance(held, range) and held.step == 1 and (wanted[1:] - wanted[:-1] == 1).all():
+        run = range(wanted[0] - held.start, wanted[-1] + 1 - held.start)
+        return run if run.start >= 0 and run.stop <= len(held) else None
     if isinstance(held, range):
         places, remainders = np.divmod(wanted - held.start, held.step)
         is_there = not remainders.any() and places.min() >= 0 and places.max() < len(held)
@@ -113,15 +116,15 @@ def _find(held: Picks, wanted: Array) -> Array | None:
     return None if -1 in found else np.array(found)
 
 
-def _taken(index: Sequence[Array], array: Array) -> Array:
+def _taken(index: Sequence[Array | range], array: Array) -> Array:
     """A view as far as the places are consecutive. An axis of length 1 holds for all of them."""
     scattered: list[Index] = []
     for axis, places in enumerate(index):
         before = (slice(None),) * axis
-        if array.shape[axis] == 1 and places.size:
+        if array.shape[axis] == 1 and len(places):
             continue
-        if places.size and (np.diff(places) == 1).all():
-            array = array[(*before, slice(int(places[0]), int(places[-1]) + 1))]
+        if isinstance(places, range):
+            array = array[(*before, slice(places.start, places.stop))]
         else:
             scattered.append((*before, places))
     for along in scattered:
@@ -133,6 +136,8 @@ def _arranged(spots: Spots, array: Array) -> Array:
     """With each dimension on the axis that was asked for."""
     single = tuple(k for k, axis in enumerate(spots.axes) if axis is None)
     axes = [axis for axis in spots.axes if axis is not None]
+    if not single and axes == list(range(-spots.ndim, 0)):
+        return np.asarray(array)
     array = np.asarray(array).squeeze(single)
     padded = array.reshape(array.shape + (1,) * (spots.ndim - array.ndim))
     return np.moveaxis(padded, range(len(axes)), axes)
