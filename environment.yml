@@ -9,6 +9,10 @@ dependencies:
   - click>=8.2
   - cloudpickle>=3.0
   - dask-core>=2025.1
+  - libgdal-grib  # conda-forge keeps these drivers out of rasterio's own GDAL
+  - libgdal-hdf4
+  - libgdal-hdf5
+  - libgdal-jp2openjpeg
   - llvmlite>=0.45
   - locket>=1.0
   - numpy>=2.0

@@ -53,7 +53,7 @@ _UNITS: dict[Kind, dict[str, Unit]] = {
         for name, length in _LENGTHS.items()
     },
     "angle": _spelt(
-        (Unit("deg", math.pi / 180), "degree ° arcdegree angulardegree"),
+        (Unit("deg", math.pi / 180), "degree ° arcdegree angulardegree degreesnorth degreeseast"),
         (Unit("rad"), "radian"),
         (Unit("cos", math.nan), "cosine"),
     ),
@@ -78,6 +78,15 @@ _UNITS: dict[Kind, dict[str, Unit]] = {
         (Unit("1"), "- ~ dimensionless unitless none n/a linear fraction m2/m2 m2m-2 m/m"),
     ),
 }
+_ARITHMETIC = re.compile(
+    r"""
+    ^[*^+×÷·:(!]                        # 0.1*lai, 10**2, 10^-3
+    | ^[x/]\s*[-+(.0-9] | ^-            # 2x3, 1/20, 1 - t
+    | (?<!\*)[*/+×÷]\s*[.0-9](?!\s*/)   # 40deg/2
+    | \s-\s | ^/?\s*(pi|π|e)\b | \b(sqrt|exp|log|log10|sin|cos|tan)\s*\([-.0-9]
+    """,
+    re.VERBOSE,
+)
 _SUGGESTED: dict[Kind, tuple[str, ...]] = {
     "length": ("m", "km", "cm", "mm", "ft", "metre", "kilometre"),
     "extinction": ("1/m", "1/km", "m-1", "Np/m", "dB/m", "dB/km", "dB20/m"),
@@ -113,7 +122,36 @@ def kinds_of(text: str) -> list[str]:
 
 def is_decibel(text: str | None) -> bool:
     """Whether a signal is in dB, with or without a reference, as in dBm or dB re 1 µPa."""
-    return text is not None and normal_form(text).startswith("db") and not find(text, "extinction")
+    if text is None or find(text, "extinction"):
+        return False
+    name = normal_form(text)
+    ends_in_it = "/" not in name and re.search(
+        r"(?i)[ _(\[]db[)\]]?$", text.strip()
+    )  # intensity_db
+    return bool(ends_in_it) or (name.startswith("db") and not name.startswith("dbar"))
+
+
+def is_amplitude(text: str | None) -> bool:
+    """Whether a signal is the square root of a power."""
+    is_named = text is not None and re.search("amplitude|magnitude|sqrt", text.lower())
+    return bool(is_named) and not is_decibel(text)
+
+
+def is_of_classes(text: str | None) -> bool:
+    """Whether a file's unit says that its numbers are names, as MODIS's `class-flag` does."""
+    return (
+        re.search(r"\b(flags?|class(es)?|bit.?(field|mask)|code table)\b", (text or "").lower())
+        is not None
+    )
+
+
+def require_no_arithmetic(text: str, operand: str) -> None:
+    """What follows a number is taken for its unit, so `1/20` must not get by as 1."""
+    if not kinds_of(text) and _ARITHMETIC.search(text):
+        raise PropagateError(
+            f"{operand!r} is arithmetic, and not a number with a unit. Work it out, or write it as "
+            "a formula, as in '=1/20' or '=0.1*lai,units=m'."
+        )
 
 
 def ratio(text: str, other: str) -> float | None:

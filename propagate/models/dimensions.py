@@ -37,6 +37,8 @@ def lay_out(inputs: Mapping[str, Input], layering: Layering | None, folds_number
     arrays, lists = _arrays_and_lists(inputs, layering, folds_numbers, with_rasters=bool(labelled))
     sizes = _sizes_with(arrays, labelled_frame)
     stack_dim = _stack_dim(sizes, labelled_frame, layering, arrays)
+    if lists and layering is None and stack_dim not in sizes:
+        _require_no_other_stacks(next(iter(lists)), labelled_frame)
     bare_dims: dict[str, tuple[str | None, ...]] = dict.fromkeys(lists, (stack_dim,))
     for name, stage in arrays.items():
         last = tuple(sizes)[len(sizes) - len(stage.frame.dims) :]
@@ -147,6 +149,19 @@ def _stack_dim(
         return "band"
     # A dimension with a name of its own, such as time, is summed over only when it is asked for.
     return "band" if layering is not None and others[0] in frame.dims else others[0]
+
+
+def _require_no_other_stacks(name: str, frame: Frame) -> None:
+    others = (
+        [dim for dim in frame.dims if dim not in frame.spatial]
+        if frame.spatial
+        else frame.dims[:-2]
+    )
+    if stacks := [dim for dim in others if frame.sizes[dim] > 1]:
+        raise PropagateError(
+            f"{name} has one value per band, which could go along any of {', '.join(stacks)}. "
+            f"In Python, give it as xarray.DataArray([...], dims={stacks[0]!r})."
+        )
 
 
 def _require_layers(

@@ -18,12 +18,14 @@ from propagate.models.operands import Opening, with_units
 from propagate.models.setup import Setup
 from propagate.numerics.functions import equal, isnan, maximum, minimum, where
 from propagate.raster.encoding import Encoding
+from propagate.sources.band_metadata import BandMetadata
 from propagate.sources.field import Field
-from propagate.sources.metadata import BandMetadata, decoding
+from propagate.sources.metadata import decoding
 from propagate.sources.spec import FileSpec, file_spec
 from propagate.stages.product import Outcome, Product, Values
 from propagate.stages.regridded import Regridded
 from propagate.stages.stage import Input, Label, Stage
+from propagate.stages.stored import Stored
 
 
 def with_keys(operand: Input, keys: FileSpec, opening: Opening) -> Input:
@@ -76,11 +78,16 @@ def regridded(stage: Stage, opening: Opening) -> Stage:
     plan = Plan.of([stage], backend if stage.backend else "reference")
     source, is_checked = ResultSource.of(plan), plan.backend != "reference"
     label, dtype = stage.label, np.dtype("f4" if is_checked else "f8")
-    field = regrid(Field(label.name, stage.frame, dtype, source), like, opening.resampling)
+    is_categorical = isinstance(stage, Stored) and stage.field.is_categorical
+    own_grid = Field(
+        label.name, stage.frame, dtype, source, units=label.units, is_categorical=is_categorical
+    )
+    field = regrid(own_grid, like, opening.resampling)
     return Regridded(
         frame=field.frame,
         label=label,
         key=uuid.uuid4().hex,
+        warnings=field.warnings,
         field=field,
         result=stage,
         like=like,

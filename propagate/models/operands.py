@@ -99,8 +99,7 @@ def resolve(value: Operand, opening: Opening) -> Input:
         return tree if tree is not None and opening.can_fuse(tree) else as_stored(value, opening)
     if isinstance(value, list | tuple):
         return replace(bare_stage(_list_as_array(value)), is_list=True)
-    if hasattr(value, "units") and hasattr(value, "magnitude"):
-        raise PropagateError("give a Pint quantity as a pair, such as (q.magnitude, 'm').")
+    _require_no_own_unit(value)
     if isinstance(value, np.ndarray):
         return bare_stage(value if np.ma.isMaskedArray(value) else np.asarray(value))
     if is_on_gpu(value) or (is_lazy(value) and hasattr(value, "rechunk")):
@@ -178,7 +177,17 @@ def _without_names(tree: Stage) -> Stage:
     return replace(tree, label=label, frame=frame, natural_frame=tree.frame, is_bare=True)
 
 
+def _require_no_own_unit(value: object) -> None:
+    """Quantities of Pint, astropy and unyt turn into plain arrays without a word."""
+    if hasattr(value, "units") and hasattr(value, "magnitude"):
+        raise PropagateError("give a Pint quantity as a pair, such as (q.magnitude, 'm').")
+    if isinstance(value, np.ndarray) and (hasattr(value, "unit") or hasattr(value, "units")):
+        raise PropagateError("give a quantity as a pair, such as (q.value, 'm').")
+
+
 def _list_as_array(items: Sequence[Operand]) -> Array:
+    for item in items:
+        _require_no_own_unit(item)
     if any(is_labelled(item) or is_lazy(item) for item in items):
         raise PropagateError("join a list of rasters into one first, with xarray.concat.")
     try:

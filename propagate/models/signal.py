@@ -2,7 +2,7 @@
 
     attenuate:  S·T + B·(1 - T)        correct:  (S - B·(1 - T)) / T
 
-    S  the signal [any linear unit of power, or dB]
+    S  the signal [any linear unit of power, dB, or amplitude]
     B  the background: what an opaque layer of the medium would return [as S]
     T  the medium's transmittance [1], as in `transmittance.py`
 
@@ -33,25 +33,30 @@ from propagate.models.transmittance import (
     loss_db,
     transmitted,
 )
-from propagate.numerics.functions import exp, log, log10, where
+from propagate.numerics.functions import exp, log, log10, sqrt, where
 from propagate.numerics.values import Condition, Value
 from propagate.stages.product import Formula, Outcome, Product, Values
-from propagate.units import DB_PER_NEPER, find, is_decibel, normal_form
+from propagate.units import DB_PER_NEPER, find, is_amplitude, is_decibel, normal_form
 
 _LOW_TRANSMITTANCE, _NEGATIVE_POWER = "below_min_transmittance", "negative_power"
 
 
 class Powers(NamedTuple):
-    """Which of the signal and the background are levels in dB, and which are linear."""
+    """Which of the signal and the background are levels in dB, amplitudes or linear powers."""
 
     in_decibels: tuple[str, ...]
     linear: tuple[str, ...]
+    amplitudes: tuple[str, ...]
 
     def as_linear(self, values: Values, name: str) -> Value:
+        if name in self.amplitudes:
+            return values[name] * values[name]
         return exp(values[name] * (1 / DB_PER_NEPER)) if name in self.in_decibels else values[name]
 
     def as_signal(self, power: Value) -> Value:
-        """A linear power in the signal's unit. In dB, one that is not positive is nodata."""
+        """A linear power in the signal's unit. It is nodata if that unit has no such value."""
+        if "signal" in self.amplitudes:
+            return where(power >= 0, sqrt(power), math.nan)
         if "signal" in self.linear:
             return power
         return where(power > 0, 10 * log10(power), math.nan)
@@ -73,6 +78,8 @@ def _attenuate(beam: Beam, powers: Powers, values: Values, layers: object) -> Ou
         seen = powers.as_signal(signal * transmitted(tau) + background * absorbed(tau))
     elif "signal" in powers.in_decibels:
         seen = values["signal"] - loss_db(tau)
+    elif "signal" in powers.amplitudes:
+        seen = values["signal"] * transmitted(0.5 * tau)
     else:
         seen = values["signal"] * transmitted(tau)
     return Outcome(seen, beam.cases(values) | powers.cases(values))
@@ -90,8 +97,12 @@ def _correct(
         corrected = powers.as_signal(power)
         if "signal" in powers.in_decibels:
             cases[_NEGATIVE_POWER] = (power <= 0) & ~too_opaque
+        elif "signal" in powers.amplitudes:
+            cases[_NEGATIVE_POWER] = (power < 0) & ~too_opaque
     elif "signal" in powers.in_decibels:
         corrected = values["signal"] + loss_db(tau)
+    elif "signal" in powers.amplitudes:
+        corrected = values["signal"] / transmitted(0.5 * tau)
     else:
         corrected = values["signal"] / transmitted(tau)
     return Outcome(where(too_opaque, math.nan, corrected), cases)
@@ -106,14 +117,29 @@ def _powers_of(units: Units) -> Powers:
         if one.text and find(one.text, "extinction") and "db" in one.text.lower():
             raise PropagateError(f"{one.name} is in {one.text}, which is an extinction. Use dB.")
     # Plain dB and plain numbers are two forms of one ratio. Any other unit must be shared.
-    if len({normal_form(one.text or "") for one in given if not one.is_plain}) > 1:
+    amplitudes = tuple(one.name for one in given if is_amplitude(one.text))
+    if amplitudes and any(one.text is None for one in given):
+        raise PropagateError(
+            f"{amplitudes[0]} is an amplitude, so the other needs a unit too: amplitude, power or dB."
+        )
+    ratios = ("power", "intensity", "db") if amplitudes else ()
+    own_units = {normal_form(one.text or "") for one in given if not one.is_plain}
+    own_units -= {*ratios, *(normal_form(units[name].text or "") for name in amplitudes)}
+    if len(given) > 1 and any(one.is_plain for one in given) and own_units & {"%", "percent"}:
+        raise PropagateError(
+            "only one of signal and background is in percent. Give both in one unit."
+        )
+    if len(own_units) > (0 if amplitudes else 1):
         raise PropagateError(
             f"signal is in {given[0].text} and background in {given[1].text}. "
             "Give both in one unit."
         )
     return Powers(
         in_decibels=tuple(one.name for one in given if is_decibel(one.text)),
-        linear=tuple(one.name for one in given if not is_decibel(one.text)),
+        linear=tuple(
+            one.name for one in given if not is_decibel(one.text) and one.name not in amplitudes
+        ),
+        amplitudes=amplitudes,
     )
 
 
@@ -151,7 +177,7 @@ def _set_up_correct(units: Units, options: Options) -> Setup:
         f"{{}} pixels are nodata because T is below min_transmittance ({least:g})."
     )
     warnings[_NEGATIVE_POWER] = (
-        "{} pixels are nodata because the corrected power is not positive, and so has no dB."
+        "{} pixels are nodata because the corrected power is not positive, as dB and amplitudes need."
     )
     formula = partial(_correct, beam, powers, least)
     return _signal_setup(formula, units, beam, "corrected_signal", warnings)
@@ -159,7 +185,9 @@ def _set_up_correct(units: Units, options: Options) -> Setup:
 
 # The declarations
 
-Signal = Annotated[Operand, Help("Signal S: linear power, or dB. The result is in its unit.")]
+Signal = Annotated[
+    Operand, Help("Signal S: linear power, dB or amplitude. The result is in its unit.")
+]
 Background = Annotated[
     Operand, Help("The medium's own return B: linear power, or dB. 0 if left out.")
 ]

@@ -25,7 +25,7 @@ class CfLayout:
 
     @classmethod
     def of(cls, variable: Variable) -> CfLayout:
-        frame = variable.frame
+        frame = variable.frame.with_centres()
         empty = to_xarray(frame, np.broadcast_to(np.float32(0), frame.shape), {}, variable.name)
         coordinates = xr.Dataset(coords=empty.coords, attrs={"Conventions": "CF-1.10"})
         coordinates = coordinates.reset_coords()

@@ -17,8 +17,9 @@ from propagate.raster.block import Block
 from propagate.raster.decode import decode
 from propagate.raster.window import ceil_div
 from propagate.sources.field import Field
-from propagate.sources.files import is_store, open_file
+from propagate.sources.files import open_file
 from propagate.sources.gdal_settings import small_cache
+from propagate.sources.signatures import is_store
 from propagate.sources.spec import FileSpec
 
 if TYPE_CHECKING:

@@ -12,8 +12,8 @@ from propagate.output.formats import DTYPES, STORES, format_of
 from propagate.paths import PathLike, display_name, is_local, locate
 from propagate.raster.codes import Range
 from propagate.raster.packing import CODES, Packing
-from propagate.sources.files import is_zarr
 from propagate.sources.number_text import parse_range
+from propagate.sources.signatures import is_zarr
 from propagate.stages.stage import Label
 
 CreationOptions = Mapping[str, object] | Iterable[str]

@@ -14,9 +14,9 @@ from isal import isal_zlib
 from propagate.models.slope_formulas import sigma_name
 from propagate.paths import display_name, is_local
 from propagate.provenance.recipe import Recipe
-from propagate.sources.files import is_store
 from propagate.sources.gdal_errors import reading
 from propagate.sources.identity import Identity, content_crc, digest, files_under
+from propagate.sources.signatures import is_store
 from propagate.stages.stage import Entry
 
 

@@ -9,8 +9,8 @@ from propagate.meaning import RECIPE_TAG
 from propagate.paths import display_name
 from propagate.provenance.recipe import Recipe, parse_recipe
 from propagate.report import Report
-from propagate.sources.files import is_store
 from propagate.sources.gdal_errors import reading
+from propagate.sources.signatures import is_store
 
 VERIFICATION_TAG = "propagate_verification"
 

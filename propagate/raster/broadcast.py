@@ -8,14 +8,16 @@ from typing import NamedTuple
 import numpy as np
 
 from propagate.errors import PropagateError
+from propagate.raster.crs import same_crs
 from propagate.raster.frame import (
     AXIS_NAMES,
     DESCRIPTION,
     Coordinate,
     Frame,
 )
-from propagate.raster.grid import Grid, same_crs
+from propagate.raster.grid import Grid
 from propagate.raster.labels import first_difference
+from propagate.raster.pairing import paired, positions_of, require_one_raster
 
 _DATE = re.compile(r"\d{4}-\d\d-\d\d[T0-9:]*")
 
@@ -34,13 +36,11 @@ def broadcast(frames: Mapping[str, Frame]) -> Broadcast:
     grid, warnings = _common_grid(grids)
     first_gridded = next(iter(grids), "")
     spatial = frames[first_gridded].spatial if grids else ()
-    renamed = {
-        name: frame.renamed(dict(zip(frame.spatial, spatial, strict=False)))
-        for name, frame in frames.items()
-    }
+    renamed = paired(frames)
+    require_one_raster(renamed)
     for name, frame in renamed.items():
         if grid is not None and frame.grid is None:
-            _require_on_grid(name, frame, first_gridded, grid, spatial)
+            _require_on_grid(name, frame, first_gridded, renamed[first_gridded])
     sizes, coords = _merge_dimensions(renamed, spatial)
     _require_one_stack(renamed, spatial)
     _require_one_crs(renamed)
@@ -95,33 +95,30 @@ def _common_grid(grids: Mapping[str, Grid]) -> tuple[Grid | None, list[str]]:
     return grid, warnings
 
 
-def _require_on_grid(
-    name: str, frame: Frame, owner: str, grid: Grid, spatial: tuple[str, ...]
-) -> None:
+def _require_on_grid(name: str, frame: Frame, owner: str, gridded: Frame) -> None:
     """An operand with no grid of its own may still have coordinates that place it elsewhere."""
-    placed = [
-        key
-        for key, coord in frame.coords.items()
-        if coord.dims and (key in spatial or any(key.lower() in names for names in AXIS_NAMES))
-    ]
-    for key in placed:
-        values = frame.coords[key].values
-        if key in spatial and values.dtype.kind in "iuf":
-            centres, step = grid.centres(spatial.index(key))
-            if (
-                values.shape == centres.shape
-                and abs(values - centres).max() <= grid.precision * step
-            ):
-                continue
-        raise PropagateError(
-            f"{name} has {key} coordinates that are not those of {owner}'s grid ({grid}). "
-            "Resample it first; `like` does that for a file with a regular grid."
-        )
+    tables = [id(coord) for coord in positions_of(frame).values()]
+    for key, coord in frame.coords.items():
+        is_an_axis = key in gridded.spatial or any(key.lower() in names for names in AXIS_NAMES)
+        if not (coord.dims and (is_an_axis or id(coord) in tables)):
+            continue
+        own = gridded.coords.get(key)
+        is_comparable = own and own.dims == coord.dims and own.values.shape == coord.values.shape
+        if own and is_comparable and not first_difference(own, coord):
+            continue
+        if not gridded.is_labelled_by_centres(key, coord.values):
+            raise PropagateError(
+                f"{name} has {key} coordinates that are not those of {owner}'s grid "
+                f"({gridded.grid}). Resample it first; `like` does that for a file with a regular grid."
+            )
 
 
 def _require_same_labels(key: str, a: Coordinate, b: Coordinate, first: str, second: str) -> None:
     if not (a.binding and b.binding and a.dims and sorted(a.dims) == sorted(b.dims)):
         return
+    epochs = [str(one.attrs.get("units")) for one in (a, b)]
+    if epochs[0] != epochs[1] and all(" since " in text for text in epochs):
+        raise PropagateError(f"{first} counts {key!r} in {epochs[0]}, and {second} in {epochs[1]}.")
     if difference := first_difference(a, b):
         position, mine, theirs = difference
         raise PropagateError(
@@ -141,7 +138,8 @@ def _require_one_crs(frames: Mapping[str, Frame]) -> None:
     """Also of operands that have no grid, such as transects."""
     systems = {name: frame.crs for name, frame in frames.items() if frame.crs}
     for (first, mine), (second, theirs) in itertools.pairwise(systems.items()):
-        if not same_crs(mine, theirs):
+        are_compared = frames[first].grid and frames[second].grid
+        if not (are_compared or same_crs(mine, theirs)):
             raise PropagateError(f"{first} and {second} are in different coordinate systems.")
 
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
+from typing import Any
 
 import pyproj
 import xarray as xr
 
 from propagate.raster.array import Array
+from propagate.raster.axes import factor_to_crs, metres_per_unit
 from propagate.raster.frame import (
     BAND_NUMBER,
     GRID_MAPPING,
@@ -33,7 +35,12 @@ def to_xarray(frame: Frame, data: Array, attrs: Mapping[str, object], name: str)
     if grid is not None:
         crs = pyproj.CRS(grid.crs) if grid.crs else None
         coords = _axes(grid, frame.spatial, crs) | coords
-        coords[GRID_MAPPING] = xr.Variable((), 0, _mapping_attrs(grid, crs))
+        mapping = _mapping_attrs(grid, crs)
+        columns = coords[frame.spatial[1]].attrs
+        factor = factor_to_crs(columns, grid.crs) if metres_per_unit(columns) else None
+        for key in mapping.keys() & {"false_easting", "false_northing"}:
+            mapping[key] /= factor or 1  # CF wants it in the unit of the axes
+        coords[GRID_MAPPING] = xr.Variable((), 0, mapping)
     array = xr.DataArray(data, coords, frame.dims, name, dict(attrs))
     array = array.set_index(stacked) if stacked else array
     if GRID_MAPPING in coords:
@@ -57,7 +64,7 @@ def _axes(grid: Grid, dims: tuple[str, ...], crs: pyproj.CRS | None) -> dict[str
     return axes
 
 
-def _mapping_attrs(grid: Grid, crs: pyproj.CRS | None) -> dict[str, object]:
+def _mapping_attrs(grid: Grid, crs: pyproj.CRS | None) -> dict[str, Any]:
     attrs = crs.to_cf() | {"crs_wkt": grid.crs, "spatial_ref": grid.crs} if crs else {}
     attrs["GeoTransform"] = " ".join(map(str, grid.affine.to_gdal()))
     if grid.gcps:

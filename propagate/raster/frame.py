@@ -86,6 +86,24 @@ class Frame:
             rename(self.spatial),
         )
 
+    def is_labelled_by_centres(self, dim: str, labels: Array) -> bool:
+        """Whether these are the map coordinates of the grid's rows or columns."""
+        if self.grid is None or dim not in self.spatial or labels.dtype.kind not in "iuf":
+            return False
+        centres, step = self.grid.centres(self.spatial.index(dim))
+        if labels.shape != centres.shape:
+            return False
+        return bool(abs(labels - centres).max() <= self.grid.precision * step)
+
+    def with_centres(self) -> Frame:
+        """Without rows and columns labelled in kilometres, angles or edges; the grid has them."""
+        coords = {
+            name: coord
+            for name, coord in self.coords.items()
+            if name not in self.spatial or self.is_labelled_by_centres(name, coord.values)
+        }
+        return replace(self, coords=coords)
+
     def spatial_last(self) -> Frame:
         order = [dim for dim in self.dims if dim not in self.spatial] + list(self.spatial)
         return replace(self, sizes={dim: self.sizes[dim] for dim in order})

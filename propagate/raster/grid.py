@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import json
 import math
 from collections.abc import Iterable
@@ -18,6 +17,7 @@ from rasterio.rpc import RPC
 
 from propagate.errors import PropagateError
 from propagate.raster.array import Array
+from propagate.raster.crs import Points, crs_difference, crs_name, same_crs
 
 TOLERANCE = 1e-3
 """Grids that agree everywhere to this share of a pixel are one grid."""
@@ -54,7 +54,7 @@ class Grid:
     point: bool = False
     """GeoTIFF's PixelIsPoint. The transform is by corners all the same."""
     precision: float = TOLERANCE
-    """In pixels. Coarser only where the grid was found from float32 coordinates."""
+    """In pixels. Coarser only where the grid was found from rounded coordinates."""
 
     @classmethod
     def of(cls, dataset: DatasetReader) -> Grid:
@@ -147,8 +147,11 @@ class Grid:
 
     def difference(self, other: Grid) -> str | None:
         """Why the two are not one grid; None if they are."""
-        if self.crs and other.crs and not same_crs(self.crs, other.crs):
-            return "their coordinate systems differ"
+        if self.crs and other.crs and self.crs != other.crs:
+            a, b, _, d, e, _ = tuple(self.affine)[:6]
+            tolerance = self.precision * min(math.hypot(a, d), math.hypot(b, e))
+            if problem := crs_difference(self.crs, other.crs, self._mesh(), tolerance):
+                return problem
         if (self.transform is None) != (other.transform is None):
             return "only one of them has a map position"
         column, row = other.offset_from(self)
@@ -162,8 +165,20 @@ class Grid:
         return None
 
     def is_same(self, other: Grid) -> bool:
-        """Whether the two are one grid, and neither has a CRS that the other lacks."""
-        return bool(self.crs) == bool(other.crs) and self.difference(other) is None
+        """Whether the two are one grid, with one CRS by definition and not only in practice."""
+        if bool(self.crs) != bool(other.crs):
+            return False
+        is_one_system = not (self.crs and other.crs) or same_crs(self.crs, other.crs)
+        return is_one_system and self.difference(other) is None
+
+    def _mesh(self) -> Points:
+        """The map coordinates of some points all over the raster."""
+        if self.transform is None:
+            return tuple(point[2] for point in self.gcps), tuple(point[3] for point in self.gcps)
+        shares = np.meshgrid(*[np.linspace(0.01, 0.99, 5)] * 2)
+        pixels = [shares[0].ravel() * self.width, shares[1].ravel() * self.height, np.ones(25)]
+        xs, ys, _ = (_matrix(self.transform) @ pixels).tolist()
+        return tuple(xs), tuple(ys)
 
     def _tie_numbers(self) -> list[float]:
         """Every number in the ground control points and the RPCs."""
@@ -186,7 +201,7 @@ class Grid:
             parts.append("PixelIsPoint")
         if not (self.transform or self.gcps or self.rpcs):
             parts.append("no georeferencing")
-        return ", ".join([*parts, _crs_name(self.crs) if self.crs else "no CRS"])
+        return ", ".join([*parts, crs_name(self.crs) if self.crs else "no CRS"])
 
 
 def compose(outer: Transform, inner: Transform) -> Transform:
@@ -199,21 +214,6 @@ def _matrix(transform: Iterable[float]) -> Array:
 
 def _close(first: list[float], second: list[float]) -> bool:
     return len(first) == len(second) and np.allclose(first, second, rtol=1e-12, atol=1e-12)
-
-
-@functools.lru_cache(maxsize=64)
-def same_crs(first: str, second: str) -> bool:
-    if first == second or CRS.from_wkt(first) == CRS.from_wkt(second):
-        return True
-    import pyproj  # a raster's x is its easting or longitude, whatever order the CRS lists
-
-    return pyproj.CRS(first).equals(pyproj.CRS(second), ignore_axis_order=True)
-
-
-def _crs_name(wkt: str) -> str:
-    crs = CRS.from_wkt(wkt)
-    authority = crs.to_authority(confidence_threshold=90)
-    return ":".join(authority) if authority else str(crs.to_proj4() or wkt.split('"')[1])
 
 
 def require_supported(name: str, bands: int, grid: Grid) -> None:

@@ -12,11 +12,13 @@ from propagate.raster.array import Array
 from propagate.raster.frame import Frame
 from propagate.raster.window import Shape
 from propagate.sources.attributes import array_decodings
+from propagate.sources.band_metadata import BandMetadata
 from propagate.sources.field import Field
-from propagate.sources.files import is_store
-from propagate.sources.metadata import BandMetadata, require_real
+from propagate.sources.metadata import require_real
+from propagate.sources.signatures import is_store
 from propagate.sources.spec import FileSpec
-from propagate.sources.tag_values import meaning_of_file, tagged_units
+from propagate.sources.tag_values import holds_classes, meaning_of_file, tagged_units
+from propagate.units import ratio
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -40,22 +42,38 @@ def from_bare(array: Array, name: str, units: str | None) -> Field:
 
 def from_labelled(array: xr.DataArray, keys: FileSpec) -> Field:
     """Of a DataArray, as it is now, and with the user's keys."""
-    from propagate.sources.coordinates import frame_of
+    from propagate.sources.coordinates import locate_array
 
+    array = _without_pint(array)
+    located = locate_array(array)
     require_real(array.dtype, "the array")
     dtype, decodings = array_decodings(array, "the array", keys)
     return Field(
         "array" if array.name is None else f"array {array.name!r}",
-        frame_of(array),
+        located.frame,
         dtype,
         array=array.data,
         encodings=tuple(one.encoding for one in decodings),
         units=keys.units or units_of(array),
         long_name=str(text) if isinstance(text := array.attrs.get("long_name"), str) else None,
         meaning=_meaning(array, keys),
-        notes=decodings[0].notes,
-        warnings=decodings[0].warnings,
+        is_categorical=holds_classes(array.attrs, keys),
+        notes=(*decodings[0].notes, *located.notes),
+        warnings=(*decodings[0].warnings, *(f"the array {text}" for text in located.warnings)),
     )
+
+
+def _without_pint(array: xr.DataArray) -> xr.DataArray:
+    """pint-xarray keeps the unit with the data, and not in `attrs`."""
+    data = array.data
+    if not (hasattr(data, "magnitude") and hasattr(data, "units")):
+        return array
+    own, stated = f"{data.units:~}" or "1", units_of(array)
+    if stated is not None and ratio(own, stated) != 1:
+        raise PropagateError(
+            f"the array is a Pint quantity in {own}, but is said to be in {stated}."
+        )
+    return array.copy(data=data.magnitude, deep=False).assign_attrs(units=own)
 
 
 def units_of(array: xr.DataArray) -> str | None:

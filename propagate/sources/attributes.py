@@ -18,9 +18,11 @@ from propagate.errors import PropagateError
 from propagate.raster.array import DType, on_host
 from propagate.raster.codes import Range, codes_within
 from propagate.raster.encoding import Encoding
-from propagate.sources.metadata import BandMetadata, Decoding, decoding
+from propagate.sources.band_metadata import BandMetadata
+from propagate.sources.conventions import HDF4_TAGS
+from propagate.sources.metadata import OTHER_NODATA, Decoding, decoding
 from propagate.sources.spec import FileSpec
-from propagate.sources.tag_values import doubtful_scales, tag_numbers
+from propagate.sources.tag_values import tag_numbers
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -35,7 +37,7 @@ def array_decodings(array: xr.DataArray, name: str, keys: FileSpec) -> tuple[DTy
     attrs, encoding = array.attrs | _tags_lost_by_rioxarray(array), array.encoding
     stored = np.dtype(encoding.get("dtype", array.dtype))
     was_integer = array.dtype.kind == "f" and stored.kind in "iu"
-    valid = {key: attrs[key] for key in _VALID if key in attrs}
+    valid = {key: attrs[key] for key in (*_VALID, "nodata", *OTHER_NODATA) if key in attrs}
     if _is_scaled(encoding):
         packing = {k: encoding[k] for k in _CF_PACKING if k in encoding}
         known = was_integer and "scales" not in encoding
@@ -44,7 +46,14 @@ def array_decodings(array: xr.DataArray, name: str, keys: FileSpec) -> tuple[DTy
             if known
             else None
         )
-        return array.dtype, [_with_keys(ranged or Decoding(Encoding()), array.dtype, keys, name)]
+        own = ranged or Decoding(Encoding())
+        if encoding.get("add_offset") and any(tag in attrs for tag in HDF4_TAGS):
+            doubt = (
+                f"{name} comes from HDF4, whose add_offset xarray may have applied in the wrong "
+                "way. Open the file with propagate.open."
+            )
+            own = replace(own, warnings=(*own.warnings, doubt))
+        return array.dtype, [_with_keys(own, array.dtype, keys, name)]
     if was_integer and "scales" not in attrs and "offsets" not in attrs:
         ranged = _with_valid_range(array, stored, attrs, name, is_scaled=False, scale=keys.scale)
         return array.dtype, [_with_keys(ranged, array.dtype, keys, name)]
@@ -79,10 +88,8 @@ def _doubts(array: xr.DataArray, attrs: dict[str, Any], name: str) -> list[str]:
     if _is_scaled(attrs):
         text = f"{label} holds floats and has a scale in its attrs, which was applied."
         return [f"{text} If you have applied it already, remove it. {advice}"] if is_float else []
-    if hints := [*doubtful_scales(attrs), *attrs.keys() & {"scale_factor_err"}]:
-        return [
-            f"{label} has the attribute {hints[0]} but no scale, and was used as it is. {advice}"
-        ]
+    if "scale_factor_err" in attrs:
+        return [f"{label} has a scale_factor_err but no scale, and was used as it is. {advice}"]
     ranges = [key for key in _VALID if key in attrs and _are_integers(attrs[key])]
     if ranges and is_float and "scale_factor" not in attrs:
         for key in ranges:

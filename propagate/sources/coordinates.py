@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import json
-import math
 import os
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import pyproj
 import rasterio
 import xarray as xr
 
 from propagate.errors import PropagateError
-from propagate.raster.array import Array
+from propagate.raster.axes import (
+    CENTRE_OFFSET,
+    factor_to_crs,
+    horizontal_kind,
+    is_in_degrees,
+    metres_per_unit,
+)
+from propagate.raster.crs import crs_name
 from propagate.raster.frame import (
-    AXIS_NAMES,
     BAND_NUMBER,
     DESCRIPTION,
     GRID_MAPPING,
@@ -26,36 +30,110 @@ from propagate.raster.frame import (
     Coordinate,
     Frame,
 )
-from propagate.raster.grid import TOLERANCE, Grid, Transform
+from propagate.raster.grid import TOLERANCE, Grid, Transform, compose
+from propagate.sources.grid_mapping import GridMapping, grid_mapping_of, is_grid_mapping
+from propagate.sources.spacing import spacing_of
 
-_STANDARD_NAMES = (
-    ("projection_y_coordinate", "latitude"),
-    ("projection_x_coordinate", "longitude"),
-)
 _PLACEMENT = ("GeoTransform", "gcps", "rpcs")
 
 
+class Located(NamedTuple):
+    frame: Frame
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    """Each is to follow the name of the array or file."""
+
+
 def frame_of(array: xr.DataArray) -> Frame:
+    return locate_array(array).frame
+
+
+def locate_array(array: xr.DataArray) -> Located:
     """Coordinates that are lazy stay so."""
-    mapping = _grid_mapping(array)
     coords = {
         str(name): _coordinate(coord)
         for name, coord in array.coords.items()
-        if not _is_grid_mapping(coord)
+        if not is_grid_mapping(coord, array)
     }
-    frame = Frame({str(dim): size for dim, size in array.sizes.items()}, coords)
-    spatial = tuple(dim for axis in (0, 1) if (dim := _spatial_dim(frame, axis)))
-    grid = _grid(frame, spatial, mapping) if len(spatial) == 2 and 0 not in frame.shape else None
+    sizes = {str(dim): size for dim, size in array.sizes.items()}
+    spatial = _spatial_dims(Frame(sizes, coords))
+    axes = [coords[dim] for dim in spatial if dim in coords]
+    mapping = grid_mapping_of(array, (metres_per_unit(axes[-1].attrs) if axes else None) or 1)
+    mapping = _checked_against(axes, mapping)
+    grid, warnings = None, mapping.warnings
+    if len(spatial) == 2 and 0 not in array.shape:
+        if len(axes) == 2:
+            edge_labels, doubts = _marked_if_on_edges(axes, array.attrs)
+            coords |= dict(zip(spatial, edge_labels, strict=True))
+            warnings += doubts
+        grid = _grid(Frame(sizes, coords), spatial, mapping)
     if grid is None:
-        if crs := _crs(mapping):
-            attrs = {key: value for key, value in mapping.items() if key not in _PLACEMENT}
-            coords[GRID_MAPPING] = Coordinate((), np.array(0), attrs | {"crs_wkt": crs}, False)
-        return Frame(frame.sizes, coords)
+        if mapping.crs:
+            attrs = {key: value for key, value in mapping.attrs.items() if key not in _PLACEMENT}
+            attrs["crs_wkt"] = mapping.crs
+            coords[GRID_MAPPING] = Coordinate((), np.array(0), attrs, False)
+        return Located(Frame(sizes, coords), (), warnings)
     if coords.keys().isdisjoint((*spatial, "xc")):
         _require_unsliced(array, grid)
     if not grid.is_rectilinear:
         coords = {name: c for name, c in coords.items() if name not in (*spatial, "xc", "yc")}
-    return Frame(frame.sizes, coords, grid, spatial)
+    is_on_edges = any(CENTRE_OFFSET in coords[dim].attrs for dim in spatial if dim in coords)
+    notes = ("coordinates at the pixels' edges",) if is_on_edges else ()
+    return Located(Frame(sizes, coords, grid, spatial), notes, warnings)
+
+
+def _spatial_dims(frame: Frame) -> tuple[str, ...]:
+    kinds = {
+        dim: horizontal_kind(dim, frame.coords[dim].attrs if dim in frame.coords else {})
+        for dim in reversed(frame.dims)
+    }
+    first_of = {kind: dim for dim, kind in kinds.items()}
+    return tuple(first_of[kind] for kind in "yx" if kind in first_of)
+
+
+def _checked_against(axes: list[Coordinate], mapping: GridMapping) -> GridMapping:
+    """A system that the axes cannot be in would put the raster in a wrong place."""
+    for axis in axes:
+        units = axis.attrs.get("units")
+        if units != PIXEL_UNITS and factor_to_crs(axis.attrs, mapping.crs) is None:
+            problem = (
+                f"has its axis {axis.dims[0]} in {units!r}, which does not convert to the units of "
+                f"its CRS ({crs_name(mapping.crs or '')}), so that CRS is not used."
+            )
+            return GridMapping({}, None, (problem,))
+    return mapping
+
+
+def _marked_if_on_edges(
+    axes: list[Coordinate], attrs: Mapping[str, Any]
+) -> tuple[list[Coordinate], tuple[str, ...]]:
+    """stackstac labels corners by default, and keeps the true transform in `attrs`."""
+    stated = attrs.get("transform", attrs.get("proj:transform", ()))
+    terms = [] if isinstance(stated, str) else list(np.ravel(stated)[:6])
+    if len(terms) < 6 or terms[1] or terms[3] or not (terms[0] and terms[4]):
+        return axes, ()
+    if any(CENTRE_OFFSET in axis.attrs or axis.values.dtype.kind not in "iuf" for axis in axes):
+        return axes, ()
+    steps, origins = (terms[4], terms[0]), (terms[5], terms[2])
+    pixels = [
+        (axis.values - at) / step for axis, step, at in zip(axes, steps, origins, strict=True)
+    ]
+    if all(abs(along - np.rint(along)).max() < TOLERANCE for along in pixels):
+        is_coarser = any(len(along) > 1 and abs(np.diff(along)).min() > 1.5 for along in pixels)
+        if not is_coarser:
+            marks = [{CENTRE_OFFSET: float(step / 2)} for step in steps]
+            return [
+                a._replace(attrs={**a.attrs, **m}) for a, m in zip(axes, marks, strict=True)
+            ], ()
+    elif all(len(along) < 2 or abs(abs(np.diff(along)) - 1).max() < TOLERANCE for along in pixels):
+        return axes, ()
+    if "spec" not in attrs:  # stackstac's own
+        return axes, ()
+    doubt = (
+        "may have coordinates at its pixels' corners, and they were taken as centres. Make it with "
+        "xy_coords='center', and then remove attrs['spec']."
+    )
+    return axes, (doubt,)
 
 
 def _coordinate(coord: xr.DataArray) -> Coordinate:
@@ -79,45 +157,7 @@ def _require_unsliced(array: xr.DataArray, grid: Grid) -> None:
                 )
 
 
-def _is_grid_mapping(coord: xr.DataArray) -> bool:
-    return not {"crs_wkt", "spatial_ref", "grid_mapping_name", "GeoTransform"}.isdisjoint(
-        coord.attrs
-    )
-
-
-def _grid_mapping(array: xr.DataArray) -> dict[str, Any]:
-    named = array.encoding.get("grid_mapping") or array.attrs.get("grid_mapping")
-    found = [coord for coord in array.coords.values() if _is_grid_mapping(coord)]
-    found.sort(key=lambda coord: coord.name != named)
-    own = {key: array.attrs[key] for key in ("crs", "AREA_OR_POINT") if key in array.attrs}
-    return own | (found[0].attrs if found else {})
-
-
-def _spatial_dim(frame: Frame, axis: int) -> str | None:
-    for dim in frame.dims:
-        attrs = frame.coords[dim].attrs if dim in frame.coords else {}
-        if (
-            dim.lower() in AXIS_NAMES[axis]
-            or attrs.get("standard_name") in _STANDARD_NAMES[axis]
-            or attrs.get("axis") == "YX"[axis]
-        ):
-            return dim
-    return None
-
-
-def _crs(mapping: Mapping[str, Any]) -> str | None:
-    text = mapping.get("crs_wkt") or mapping.get("spatial_ref")
-    try:
-        if text or "grid_mapping_name" not in mapping:
-            stated = text or mapping.get("crs")
-            crs = pyproj.CRS(stated) if stated else None
-            return text if "[" in str(text) else crs.to_wkt() if crs else None
-        return pyproj.CRS.from_cf(dict(mapping)).to_wkt()
-    except (pyproj.exceptions.CRSError, KeyError) as error:
-        raise PropagateError(f"the array's coordinate system cannot be read: {error}") from None
-
-
-def _stored_grid(height: int, width: int, mapping: Mapping[str, Any]) -> Grid:
+def _stored_grid(height: int, width: int, mapping: Mapping[str, Any], crs: str | None) -> Grid:
     """The grid as the attributes give it. They do not follow a slice; the coordinates do."""
     words = str(mapping.get("GeoTransform", "")).split()
     c, a, b, f, d, e = map(float, words) if len(words) == 6 else (0, 1, 0, 0, 0, 1)
@@ -128,7 +168,7 @@ def _stored_grid(height: int, width: int, mapping: Mapping[str, Any]) -> Grid:
         height,
         width,
         None if (a, b, c, d, e, f) == (1, 0, 0, 0, 1, 0) else (a, b, c, d, e, f),
-        _crs(mapping),
+        crs,
         tuple(
             (p["properties"]["row"], p["properties"]["col"], *p["geometry"]["coordinates"])
             for p in features
@@ -138,9 +178,9 @@ def _stored_grid(height: int, width: int, mapping: Mapping[str, Any]) -> Grid:
     )
 
 
-def _grid(frame: Frame, dims: tuple[str, ...], mapping: Mapping[str, Any]) -> Grid | None:
+def _grid(frame: Frame, dims: tuple[str, ...], mapping: GridMapping) -> Grid | None:
     """None where the pixels are not evenly spaced, or nothing says where they are."""
-    stored = _stored_grid(frame.sizes[dims[0]], frame.sizes[dims[1]], mapping)
+    stored = _stored_grid(frame.sizes[dims[0]], frame.sizes[dims[1]], mapping.attrs, mapping.crs)
     if not all(dim in frame.coords for dim in dims):
         if "xc" in frame.coords and "yc" in frame.coords and stored.transform:
             return replace(stored, transform=_from_centres(frame, dims, stored.transform))
@@ -148,45 +188,25 @@ def _grid(frame: Frame, dims: tuple[str, ...], mapping: Mapping[str, Any]) -> Gr
     y, x = (frame.coords[dim] for dim in dims)
     in_pixels = x.attrs.get("units") == PIXEL_UNITS
     hint = stored.transform if stored.is_rectilinear and not in_pixels else None
-    rows = _spacing(y.values, hint[4] if hint else 1.0 if in_pixels else None)
-    columns = _spacing(x.values, hint[0] if hint else 1.0 if in_pixels else None)
+    down, across = (factor_to_crs(axis.attrs, stored.crs) or 1.0 for axis in (y, x))
+    lone_step = 1.0 if in_pixels else None
+    is_longitude = is_in_degrees(x.attrs, "x") or dims[1].lower() in ("lon", "longitude")
+    rows = spacing_of(y.values, y.attrs, hint[4] / down if hint else lone_step, False)
+    columns = spacing_of(x.values, x.attrs, hint[0] / across if hint else lone_step, is_longitude)
     if rows is None or columns is None:
         return None
-    found = (columns[0], 0.0, columns[1], 0.0, rows[0], rows[1])
+    found = (columns.step, 0.0, columns.edge, 0.0, rows.step, rows.edge)
     # rioxarray gives a raster that has no transform the centres of its pixels, unlabelled.
     counted = all(
         step % 1 == 0 and (edge + step / 2) % 1 == 0.5 for step, edge, _ in (rows, columns)
     )
-    unplaced = stored.transform is None and "GeoTransform" in mapping
+    unplaced = stored.transform is None and "GeoTransform" in mapping.attrs
     if in_pixels or (unplaced and counted) or found == (1, 0, 0, 0, 1, 0):
         return stored.subset(found)
-    factor = _unit_factor(x.attrs.get("units"), stored.crs)
-    found = tuple(factor * term for term in found)  # type: ignore[assignment]
-    grid = replace(stored, transform=found, precision=max(rows[2], columns[2]))
+    transform = compose((across, 0, 0, 0, down, 0), found)
+    grid = replace(stored, transform=transform, precision=max(rows.precision, columns.precision))
     # The stored transform has all its digits, where coordinates have been through rounding.
     return stored if hint and grid.difference(stored) is None else grid
-
-
-def _unit_factor(units: str | None, crs: str | None) -> float:
-    """CF files often give in kilometres the coordinates of a projection that is in metres."""
-    if crs and str(units).lower() in ("km", "kilometer", "kilometers", "kilometre", "kilometres"):
-        return 1000 / pyproj.CRS(crs).axis_info[0].unit_conversion_factor
-    return 1.0
-
-
-def _spacing(centres: Array, usual_step: float | None) -> tuple[float, float, float] | None:
-    """The step, the first pixel's edge, and the precision in pixels; None if uneven."""
-    if centres.dtype.kind not in "iuf":
-        return None
-    exact = centres.astype(float)
-    step = (exact[-1] - exact[0]) / (len(exact) - 1) if len(exact) > 1 else usual_step
-    if not step or not math.isfinite(step):
-        return None
-    rounding = float(np.spacing(abs(centres).max())) if centres.dtype.kind == "f" else 0.0
-    precision = max(TOLERANCE, min(2 * rounding / abs(step), 0.1))
-    if not abs(exact - (exact[0] + step * np.arange(len(exact)))).max() <= precision * abs(step):
-        return None
-    return float(step), float(exact[0] - step / 2), precision
 
 
 def _from_centres(frame: Frame, dims: tuple[str, ...], stored: Transform) -> Transform:

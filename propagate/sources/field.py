@@ -49,13 +49,15 @@ class Field:
     array: Array | None = None
     """In place of a source: the user's own array, of which each task is handed its window."""
     encodings: tuple[Encoding, ...] = (Encoding(),)
-    """One for all, or one per entry of the dimension `band`."""
+    """One for all, or one per entry of the dimension `band`, or else of the first."""
     units: str | None = None
     long_name: str | None = None
     tile_shape: Mapping[str, int] = field(default_factory=dict)
     """The extent, by dimension, of what the file compresses as one: a tile, strip or chunk."""
     meaning: Meaning | None = None
     """What it is, if a model made the file."""
+    is_categorical: bool = False
+    """Whether its numbers are classes or flags, between which there is nothing."""
     origin: Origin | None = None
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
@@ -84,7 +86,7 @@ class Field:
             codes = codes.view(self.dtype.newbyteorder(codes.dtype.byteorder))
         if len(self.encodings) == 1:
             return Block(codes, mask, self.encodings[0])
-        axis = self.frame.dims.index("band")
+        axis = self.frame.dims.index("band") if "band" in self.frame.dims else 0
         encodings = [self.encodings[band] for band in picks[axis]] or self.encodings[:1]
         shape = tuple(-1 if k == axis else 1 for k in range(codes.ndim))
         return Block(codes, mask, stack(encodings, self.dtype, shape))

@@ -9,19 +9,8 @@ from propagate.raster.grid import Grid
 from propagate.sources.field import Field
 from propagate.sources.gdal import open_gdal
 from propagate.sources.identity import Identity
+from propagate.sources.signatures import is_store
 from propagate.sources.spec import FileSpec
-
-_NETCDF_SUFFIXES = (".nc", ".nc4", ".cdf", ".netcdf")
-_ZARR_MARKS = ("zarr.json", ".zgroup", ".zarray")
-
-
-def is_zarr(path: str) -> bool:
-    return any(os.path.isfile(os.path.join(path, mark)) for mark in _ZARR_MARKS)
-
-
-def is_store(path: str) -> bool:
-    """Whether xarray reads this, in place of GDAL."""
-    return is_zarr(path) or (os.path.isfile(path) and path.lower().endswith(_NETCDF_SUFFIXES))
 
 
 def open_file(spec: FileSpec, direct: bool = True) -> Field:

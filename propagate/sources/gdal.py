@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -19,15 +19,19 @@ from propagate.raster.frame import DESCRIPTION, Coordinate, Frame
 from propagate.raster.grid import Grid, require_supported
 from propagate.raster.window import Window
 from propagate.sources import tiff_tiles
+from propagate.sources.band_metadata import BandMetadata
 from propagate.sources.field import Field, Origin
+from propagate.sources.gdal_bands import require_whole_if_raw
 from propagate.sources.gdal_errors import reading
 from propagate.sources.gdal_files import files_of
 from propagate.sources.gdal_settings import Settings, configured, current_settings
+from propagate.sources.gdal_variables import grib_bands, grib_dates, grib_names, subdataset
 from propagate.sources.handles import per_thread
 from propagate.sources.identity import Files, Identity
-from propagate.sources.metadata import BandMetadata, decoding, require_real
+from propagate.sources.metadata import decoding, require_real
 from propagate.sources.spec import FileSpec
-from propagate.sources.tag_values import meaning_of_file, tag_numbers, tagged_units
+from propagate.sources.tag_values import holds_classes, meaning_of_file, tagged_units
+from propagate.sources.vrt_bands import declarations_through_vrts
 
 _SAMPLE_SIDE = 512
 _MASKS_OF_NO_BAND = {MaskFlags.all_valid, MaskFlags.nodata, MaskFlags.alpha}
@@ -83,23 +87,13 @@ def open_gdal(spec: FileSpec, direct: bool = True) -> Field:
     named = Files.of([spec.path] if os.path.isfile(spec.path) else [])
     with named.watched(), reading(spec.path, spec.name), configured(settings):
         with rasterio.open(spec.path, sharing=False) as dataset:
-            if spec.var is None and (dataset.count or not dataset.subdatasets):
+            has_bands = spec.var is None and (dataset.count or not dataset.subdatasets)
+            if has_bands or dataset.driver == "GRIB":
                 is_local_tiff = dataset.driver == "GTiff" and bool(named.paths)
                 return _field(dataset, spec, spec.path, settings, direct and is_local_tiff)
-            path = _subdataset(dataset, spec)
+            path = subdataset(dataset, spec)
         with rasterio.open(path, sharing=False) as dataset:
             return _field(dataset, spec, path, settings, direct=False)
-
-
-def _subdataset(dataset: DatasetReader, spec: FileSpec) -> str:
-    paths = {path.rpartition(":")[2].strip('"/'): path for path in dataset.subdatasets}
-    if spec.var not in paths:
-        listed = (
-            f"Choose with var=: {', '.join(paths)}." if paths else "It has bands, not variables."
-        )
-        problem = f"has no variable {spec.var!r}" if spec.var else "holds several rasters"
-        raise PropagateError(f"{spec.name} {problem}. {listed}")
-    return str(paths[spec.var])
 
 
 def _field(
@@ -107,6 +101,7 @@ def _field(
 ) -> Field:
     grid = Grid.of(dataset)
     require_supported(spec.name, dataset.count, grid)
+    require_whole_if_raw(dataset, spec.name)
     bands, alpha = _choose_bands(dataset, spec)
     dtypes, flags = dataset.dtypes, dataset.mask_flag_enums
     if len({dtypes[band - 1] for band in bands}) > 1:
@@ -115,7 +110,7 @@ def _field(
     has_mask = any(_MASKS_OF_NO_BAND.isdisjoint(flags[band - 1]) for band in bands)
     files = files_of(dataset)
 
-    declared = _declarations(dataset, bands)
+    declared = declarations_through_vrts(dataset, bands, spec)
     decodings = [
         decoding(one, spec, spec.name, partial(_sample, dataset, band))
         for band, one in zip(bands, declared, strict=True)
@@ -123,7 +118,7 @@ def _field(
     encodings = tuple(one.encoding for one in decodings)
     if len(set(encodings)) == 1:
         encodings = encodings[:1]
-    units = spec.units or _units(dataset, bands, declared, spec)
+    units, doubts = (spec.units, []) if spec.units else _units(dataset, declared, spec.name)
     descriptions = dataset.descriptions
     labels = tuple(descriptions[band - 1] or "" for band in bands)
 
@@ -135,11 +130,14 @@ def _field(
         notes.append("mask band")
     if alpha is not None:
         notes.append("alpha")
+    frame = _frame(bands, labels, grid)
+    if dataset.driver == "GRIB" and spec.var is not None:
+        frame = _dated(frame, grib_dates(dataset, bands))
     rows, columns = dataset.block_shapes[bands[0] - 1]
     interleaved = dataset.tags(ns="IMAGE_STRUCTURE").get("INTERLEAVE") == "PIXEL"
     return Field(
         spec.name,
-        _frame(bands, labels, grid),
+        frame,
         declared[0].code_dtype,
         GdalSource(path, spec.name, bands, alpha, has_mask, files.for_reader(), settings, direct),
         encodings=encodings,
@@ -147,49 +145,35 @@ def _field(
         long_name=declared[0].tags.get("long_name"),
         tile_shape={"band": len(bands) if interleaved else 1, "y": rows, "x": columns},
         meaning=meaning_of_file(declared[0].tags, spec),
+        is_categorical=holds_classes(declared[0].tags, spec),
         origin=Origin(spec, Identity(spec.path, files, encodings, units, grid, labels)),
         notes=tuple(notes),
-        warnings=tuple(dict.fromkeys(text for one in decodings for text in one.warnings)),
+        warnings=tuple(
+            dict.fromkeys(text for one in decodings for text in (*one.warnings, *doubts))
+        ),
     )
 
 
 def _choose_bands(dataset: DatasetReader, spec: FileSpec) -> tuple[tuple[int, ...], int | None]:
+    """The bands, and any alpha that masks them. Alpha that is asked for by number is data."""
+    is_element = dataset.driver == "GRIB" and spec.var is not None
+    bands = grib_bands(dataset, spec) if is_element else tuple(dataset.indexes)
     roles = dict(zip(dataset.indexes, dataset.colorinterp, strict=True))
     alphas = [band for band, role in roles.items() if role == ColorInterp.alpha]
-    first, last = spec.band or (1, dataset.count)
-    if last > dataset.count:
-        raise PropagateError(f"{spec.name} has no band {last}; it has {dataset.count}.")
-    bands = tuple(band for band in range(first, last + 1) if band not in alphas)
-    if not bands or (spec.band and len(bands) <= last - first):
-        cause = f"band {alphas[0]} is alpha, which is a mask" if alphas else "it has no bands"
+    if spec.band is None:
+        bands = tuple(band for band in bands if band not in alphas)
+    elif spec.band[1] > len(bands):
+        raise PropagateError(f"{spec.name} has no band {spec.band[1]}; it has {len(bands)}.")
+    else:
+        bands = bands[spec.band[0] - 1 : spec.band[1]]
+    if not bands:
+        cause = (
+            f"band {alphas[0]} is alpha; to read it, add band={alphas[0]}"
+            if alphas
+            else "it has no bands"
+        )
         raise PropagateError(f"{spec.name} has no data there: {cause}.")
-    return bands, alphas[0] if alphas else None
-
-
-def _declarations(dataset: DatasetReader, bands: Sequence[int]) -> list[BandMetadata]:
-    dtype, shared = np.dtype(dataset.dtypes[bands[0] - 1]), dataset.tags()
-    # Each of these properties walks over all the bands.
-    scales, offsets, nodata = dataset.scales, dataset.offsets, dataset.nodatavals
-    if dtype.name in ("int64", "uint64") or (dtype.name == "float32" and None in nodata):
-        nodata = _nodata_as_written(dataset)
-    return [
-        BandMetadata(dtype, shared | dataset.tags(b), scales[b - 1], offsets[b - 1], nodata[b - 1])
-        for b in bands
-    ]
-
-
-def _nodata_as_written(dataset: DatasetReader) -> list[float | None]:
-    """rasterio rounds a 64-bit code, and drops one just past its type's end. A VRT has both."""
-    from xml.etree import ElementTree
-
-    from rasterio import shutil
-
-    with rasterio.MemoryFile(ext=".vrt") as description:
-        shutil.copy(dataset, description.name, driver="VRT")
-        text = description.read().decode(errors="replace")
-    bands = ElementTree.fromstring(text).findall("VRTRasterBand")
-    found = (tag_numbers(band.findtext("NoDataValue", "")) for band in bands)
-    return [numbers[0] if numbers else None for numbers in found]
+    return bands, alphas[0] if alphas and set(alphas).isdisjoint(bands) else None
 
 
 def _sample(dataset: DatasetReader, band: int) -> Array:
@@ -199,17 +183,16 @@ def _sample(dataset: DatasetReader, band: int) -> Array:
 
 
 def _units(
-    dataset: DatasetReader, bands: Sequence[int], declared: Sequence[BandMetadata], spec: FileSpec
-) -> str | None:
-    own = dataset.units
-    found = {own[b - 1] or tagged_units(one.tags) for b, one in zip(bands, declared, strict=True)}
-    if len(found) > 1:
-        raise PropagateError(
-            f"the bands of {spec.name} are in different units "
-            f"({', '.join(sorted(map(str, found)))}). "
-            "Choose some with band=, or replace the units with units=."
-        )
-    return found.pop()
+    dataset: DatasetReader, declared: Sequence[BandMetadata], name: str
+) -> tuple[str | None, list[str]]:
+    """The one that all bands share, and any warning."""
+    found = {tagged_units(one.tags) for one in declared}
+    if len(found) == 1:
+        return found.pop(), []
+    problem = f"the bands of {name} are in different units ({', '.join(sorted(map(str, found)))})."
+    if dataset.driver == "GRIB":
+        return None, [f"{problem} Choose an element with var=: {', '.join(grib_names(dataset))}."]
+    raise PropagateError(f"{problem} Choose some with band=, or replace the units with units=.")
 
 
 def _frame(bands: Sequence[int], descriptions: Sequence[str], grid: Grid) -> Frame:
@@ -222,3 +205,12 @@ def _frame(bands: Sequence[int], descriptions: Sequence[str], grid: Grid) -> Fra
         texts = np.array(descriptions).reshape(tuple(stack.values()))
         coords[DESCRIPTION] = Coordinate(tuple(stack), texts, binding=False)
     return Frame(stack | {"y": grid.height, "x": grid.width}, coords, grid, ("y", "x"))
+
+
+def _dated(frame: Frame, dates: Array) -> Frame:
+    """Bands with one date each become a time axis. Members of an ensemble stay bands."""
+    if "band" not in frame.dims:
+        return replace(frame, coords={"time": Coordinate((), dates.reshape(()))})
+    if len(set(dates.tolist())) < len(dates):
+        return replace(frame, coords={**frame.coords, "time": Coordinate(("band",), dates)})
+    return replace(frame, coords={"band": Coordinate(("band",), dates)}).renamed({"band": "time"})

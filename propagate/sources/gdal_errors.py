@@ -9,6 +9,7 @@ from rasterio._err import CPLE_BaseError  # what rasterio.shutil and rasterio.wa
 from rasterio.errors import RasterioError
 
 from propagate.errors import PropagateError
+from propagate.sources.signatures import advice_on_format
 
 GDAL_ERRORS = (RasterioError, CPLE_BaseError, OSError)
 
@@ -29,5 +30,9 @@ def reading(path: str, name: str) -> Iterator[None]:
         reason = gdal_reason(error)
         if query := path.partition("?")[2]:
             reason = reason.replace(f"?{query}", "")
-        hint = "" if "://" in path else " The file may be truncated, damaged or not a raster."
+        if "not recognized as" in reason and (advice := advice_on_format(path)):
+            raise PropagateError(f"cannot read {name}: {advice}") from None
+        hint = " The file may be truncated or damaged."
+        if "://" in path or "not recognized as" in reason:
+            hint = ""
         raise PropagateError(f"cannot read {name}: {reason}.{hint}") from None

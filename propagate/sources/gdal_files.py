@@ -11,6 +11,8 @@ from propagate.paths import is_local
 from propagate.sources import sidecars
 from propagate.sources.gdal_errors import GDAL_ERRORS
 from propagate.sources.identity import Files
+from propagate.sources.snap import header_beside
+from propagate.sources.vrt_bands import source_path
 
 _HIDE_THEIR_SOURCES = {"GTI", "STACIT", "STACTA", "WMS", "WMTS", "WCS", "OGCAPI", "HTTP", "MRF"}
 """Drivers that list a file which only describes where the pixels are."""
@@ -36,6 +38,8 @@ class _Search:
     def add_dataset(self, dataset: DatasetReader, names: list[str]) -> None:
         if dataset.driver in _HIDE_THEIR_SOURCES or _REMOTE.search(dataset.name):
             self.is_complete = False
+        if dataset.driver == "ENVI" and (header := header_beside(dataset.name)):
+            self.paths.append(header)
         has_sources = dataset.driver in ("VRT", "DERIVED")
         for name in (*names, *_mask_sources(dataset)):
             self._add_name(name)
@@ -74,13 +78,8 @@ def _mask_sources(dataset: DatasetReader) -> list[str]:
     text = dataset.tags(ns="xml:VRT").get("xml:VRT", "") if dataset.driver == "VRT" else ""
     if "<MaskBand" not in text:
         return []
-    names = []
-    for source in ElementTree.fromstring(text).iterfind(".//MaskBand//SourceFilename"):
-        name = source.text or ""
-        if source.get("relativeToVRT") == "1" and is_local(name):
-            name = os.path.join(os.path.dirname(os.path.realpath(dataset.name)), name)
-        names.append(name)
-    return names
+    sources = ElementTree.fromstring(text).iterfind(".//MaskBand//SourceFilename")
+    return [source_path(source, dataset.name) for source in sources]
 
 
 def _files_named_in(name: str) -> list[str]:

@@ -23,6 +23,12 @@ _DEFAULTS = {
     "GDAL_HTTP_LOW_SPEED_TIME": "60",
     "GDAL_HTTP_LOW_SPEED_LIMIT": "1",
 }
+_FIXED = {
+    # GDAL otherwise turns some of GRIB's kelvins into °C, and labels others so without turning them.
+    "GRIB_NORMALIZE_UNITS": "NO",
+    # A VRT's own threads would not see these settings.
+    "VRT_NUM_THREADS": "1",
+}
 
 
 # Unreferenced rasters are ordinary input, and `catch_warnings` is not safe among threads.
@@ -40,7 +46,8 @@ def current_settings() -> Settings:
     """The user's configuration, to be applied in whichever thread or process reads."""
     found = {key: value for key, value in os.environ.items() if key.startswith(_SETTING_PREFIXES)}
     found |= rasterio.env.getenv() if rasterio.env.hasenv() else {}
-    return Settings(_DEFAULTS | {k: v for k, v in found.items() if k not in _OF_THIS_MACHINE})
+    users = {key: value for key, value in found.items() if key not in _OF_THIS_MACHINE}
+    return Settings(_DEFAULTS | users | _FIXED)
 
 
 @contextmanager

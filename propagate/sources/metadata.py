@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,10 +12,19 @@ from propagate.errors import PropagateError
 from propagate.raster.array import Array, DType
 from propagate.raster.codes import Range, codes_outside, codes_within, nodata_codes
 from propagate.raster.encoding import Encoding
+from propagate.sources.band_metadata import BandMetadata, ScaleError
+from propagate.sources.conventions import with_conventions
 from propagate.sources.spec import FileSpec
 from propagate.sources.tag_values import doubtful_scales, tag_numbers
+from propagate.sources.unused_tags import unused_tag_warnings
 
+OTHER_NODATA = (
+    *("nodatavals", "nodata_value", "no_data", "no_data_value", "NoDataValue", "NODATA_value"),
+    *("fill_value", "FillValue", "_fillvalue", "MissingValue", "data_ignore_value"),
+)
+"""What other libraries call it, on an array or in a store."""
 PACKING_ATTRIBUTES = (
+    *OTHER_NODATA,
     "scale_factor",
     "add_offset",
     "_FillValue",
@@ -27,35 +35,6 @@ PACKING_ATTRIBUTES = (
     "valid_max",
     "_Unsigned",
 )
-
-
-class ScaleError(PropagateError):
-    """A file's scale cannot be used, and `scale=` would replace it."""
-
-
-@dataclass(frozen=True)
-class BandMetadata:
-    """What the data says of one band."""
-
-    dtype: DType
-    """As stored, before `_Unsigned`."""
-    tags: Mapping[str, Any] = field(default_factory=dict)
-    scale: float = 1.0
-    offset: float = 0.0
-    nodata: float | None = None
-    cf: bool = False
-    """Whether the tags are CF attributes, whose scale applies to floats too."""
-
-    @property
-    def code_dtype(self) -> DType:
-        """The type that the stored bits are to be read as."""
-        unsigned = str(self.tags.get("_Unsigned", "")).lower()
-        if self.dtype.kind == "b":
-            return np.dtype("u1")
-        if self.dtype.kind not in "iu" or unsigned not in ("true", "false"):
-            return self.dtype
-        kind = "u" if unsigned == "true" else "i"
-        return np.dtype(f"{self.dtype.byteorder}{kind}{self.dtype.itemsize}")
 
 
 @dataclass(frozen=True)
@@ -80,10 +59,18 @@ def decoding(
     declared: BandMetadata, spec: FileSpec, name: str, sample: Callable[[], Array] | None = None
 ) -> Decoding:
     """`sample` reads a few codes, to settle a range that may be stored or physical."""
+    declared = with_conventions(declared, spec)
     reader = _TagReader(declared, name)
     file_scale, file_offset, source = reader.packing(spec)
     scale = file_scale if spec.scale is None else spec.scale
     offset = file_offset if spec.offset is None else spec.offset
+    if declared.offset_is_in_codes and offset and spec.offset is None and spec.scale is not None:
+        offset = 0 if scale == 1 else offset / file_scale * scale  # scale=1 asks for the codes
+        if offset:
+            reader.warnings.append(
+                f"{name} has an offset of its own, which was applied with your scale as "
+                f"offset={offset:.9g}. Leave the scale out, or give both."
+            )
     if not (math.isfinite(scale) and math.isfinite(offset) and scale):
         raise ScaleError(
             f"{name} declares scale {scale} and offset {offset}. "
@@ -101,6 +88,9 @@ def decoding(
             f"such as MODIS, store a divisor there: if so, add scale={1 / scale:g}."
         )
 
+    if spec.scale is None and sample is not None:
+        reader.warnings += _warn_if_floats_are_codes(declared, name, sample)
+
     dtype = declared.code_dtype
     masked = [] if None in spec.nodata else reader.nodata()
     for span in filter(None, spec.nodata):
@@ -115,12 +105,41 @@ def decoding(
     if spec.clip is not None:
         reader.notes.append(f"clipped to {show_range(spec.clip)}")
     encoding = Encoding(scale, offset, tuple(dict.fromkeys(masked)), spec.clip, recode)
-    return Decoding(encoding, tuple(reader.notes), tuple(reader.warnings))
+    doubts = [*declared.warnings, *unused_tag_warnings(declared, encoding, spec)]
+    warnings = (*reader.warnings, *(f"{name} {text}" for text in doubts))
+    return Decoding(encoding, (*reader.notes, *declared.notes), warnings)
 
 
 def show_range(span: Range) -> str:
     ends = [str(end) if isinstance(end, int) else f"{end:.9g}" for end in span]
     return ends[0] if ends[0] == ends[1] else ":".join(ends)
+
+
+def _unmasked(codes: Array, masked: list[Range]) -> Array:
+    for low, high in masked:
+        codes = codes[(codes < low) | (codes > high)]
+    return codes
+
+
+def _keeps_a_pixel(span: Range, codes: Array) -> bool:
+    return bool(((codes >= span[0]) & (codes <= span[1])).any())
+
+
+def _warn_if_floats_are_codes(
+    declared: BandMetadata, name: str, sample: Callable[[], Array]
+) -> list[str]:
+    """Changing a packed file's type alone leaves codes in floats, beside a scale that still holds."""
+    scale = declared.number("scale_factor") or 1
+    if scale == 1 or declared.cf or declared.dtype.kind != "f" or declared.scale != 1:
+        return []
+    values = np.ravel(sample())
+    values = values[np.isfinite(values) & (values != declared.nodata) & (values != 0)]
+    if not values.size or (values % 1).any():
+        return []
+    return [
+        f"{name} holds whole numbers as floats, and its tag scale_factor={scale:g} was not applied. "
+        f"If they are still packed, add scale={scale:g}; if not, scale=1."
+    ]
 
 
 class _TagReader:
@@ -159,10 +178,14 @@ class _TagReader:
     def packing(self, spec: FileSpec) -> tuple[float, float, str]:
         declared = self.declared
         if (declared.scale, declared.offset) != (1, 0):
-            return declared.scale, declared.offset, "the band's own"
+            return declared.scale, declared.offset, declared.packing_source
         if self.dtype.kind == "f" and not declared.cf:
-            if tag_numbers(declared.tags.get("scale_factor", 1)) != [1] and spec.scale is None:
-                self.notes.append("tag scale_factor not applied to floats")
+            for tag, neutral, given in (
+                ("scale_factor", 1, spec.scale),
+                ("add_offset", 0, spec.offset),
+            ):
+                if tag_numbers(declared.tags.get(tag, neutral)) != [neutral] and given is None:
+                    self.notes.append(f"tag {tag} not applied to floats")
             return 1.0, 0.0, ""
 
         def tagged(tag: str, key: str, given: float | None, neutral: float) -> float:
@@ -205,6 +228,19 @@ class _TagReader:
         for tag in tags:
             for code in self.codes(tag, None, "nodata=none,nodata=CODE"):
                 found.setdefault(show_range((code, code)), (code, f"tag {tag}"))
+        others = [
+            (self.declared.number(tag), f"tag {tag}") for tag in OTHER_NODATA if self.declared.cf
+        ]
+        if (
+            self.declared.cf
+            and len(per_band := set(tag_numbers(self.declared.tags.get("nodatavals", "")) or ()))
+            == 1
+        ):
+            others.append((per_band.pop(), "tag nodatavals"))
+        for other, source in (*others, *self.declared.more_nodata):
+            if other is not None:
+                code = self.with_stated_sign(other)
+                found.setdefault(show_range((code, code)), (code, source))
         return [span for code, source in found.values() for span in self.mask((code, code), source)]
 
     def valid_range(
@@ -223,6 +259,8 @@ class _TagReader:
                 "Replace it with valid=LO:HI."
             )
         source = f"tag {tags[0]}"
+        if self.dtype.kind == "f" and (scale, offset) == (1, 0) and sample is not None:
+            return self.range_of_floats((low, high), source, masked, sample)
         if (scale, offset) == (1, 0) or self.dtype.kind == "f" or not scale:
             return (low, high), source
         first, last = sorted(((low - offset) / scale, (high - offset) / scale))
@@ -230,6 +268,31 @@ class _TagReader:
         if self.is_physical((low, high), physical, masked, sample):
             return physical, f"{source} {show_range((low, high))}, in physical units"
         return (low, high), source
+
+    def range_of_floats(
+        self, span: Range, source: str, masked: list[Range], sample: Callable[[], Array]
+    ) -> tuple[Range | None, str]:
+        """Unpacking a file leaves its old scale and its range of codes among the tags."""
+        scale = self.declared.number("scale_factor") or 1
+        offset = self.declared.number("add_offset") or 0
+        if (scale, offset) == (1, 0) or any(end % 1 for end in span if math.isfinite(end)):
+            return span, source
+        values = _unmasked(np.ravel(sample()), masked)
+        values = values[np.isfinite(values)]
+        if (values % 1 == 0).all() and _keeps_a_pixel(span, values):
+            return span, source  # still codes
+        factor = 1 / scale if abs(scale) >= 100 else scale
+        low, high = sorted(end * factor + offset for end in span)
+        physical = low - abs(factor) / 2, high + abs(factor) / 2
+        if _keeps_a_pixel(physical, values) or not values.size:
+            return physical, f"{source} {show_range(span)}, scaled as the values were"
+        if _keeps_a_pixel(span, values):
+            return span, source
+        self.warnings.append(
+            f"{self.name} has a valid range of {show_range(span)} that fits its values neither as it "
+            "is nor scaled, so it was not applied. To set one, add valid=LO:HI."
+        )
+        return None, ""
 
     def is_physical(
         self, span: Range, physical: Range, masked: list[Range], sample: Callable[[], Array] | None
@@ -250,14 +313,8 @@ class _TagReader:
             return True
         if sample is None:
             return False
-        codes = np.ravel(sample()).view(self.dtype)
-        for low, high in masked:
-            codes = codes[(codes < low) | (codes > high)]
-
-        def keeps_a_pixel(ends: Range) -> bool:
-            return bool(((codes >= ends[0]) & (codes <= ends[1])).any())
-
-        return keeps_a_pixel(physical) and not keeps_a_pixel(span)
+        codes = _unmasked(np.ravel(sample()).view(self.dtype), masked)
+        return _keeps_a_pixel(physical, codes) and not _keeps_a_pixel(span, codes)
 
     def recoded(self, code: float, value: float) -> tuple[float, float]:
         exact = codes_within((code, code), self.dtype)

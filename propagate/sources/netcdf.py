@@ -17,9 +17,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING
 
+import numpy as np
 import xarray as xr
 from xarray.backends.netCDF4_ import NETCDF4_PYTHON_LOCK
 
+from propagate.raster.axes import is_in_degrees
 from propagate.sources.handles import kept_open
 
 if TYPE_CHECKING:
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
 Lock = AbstractContextManager[object]
 
 _MOST_OPEN_FILES = 16
+_SMALL_FILE = 2**22
 
 _lock = threading.Lock()
 _open_files: OrderedDict[str, netCDF4.Dataset] = OrderedDict()
@@ -71,11 +74,36 @@ class NetcdfFile(xr.backends.FileManager):  # type: ignore[type-arg]
     def close(self, needs_lock: bool = True) -> None:
         """Left to the end of `access`, or of the run around it."""
 
-    def open_raw(self) -> xr.Dataset:
+    def groups(self) -> list[str]:
+        return [group.path.strip("/") for group in _groups(self.acquire())]
+
+    def open_raw(self, group: str) -> xr.Dataset:
         """Lazily, and with nothing decoded."""
-        store = xr.backends.NetCDF4DataStore(self, mode="r", lock=False)  # type: ignore[no-untyped-call]
+        store = xr.backends.NetCDF4DataStore(self, group or None, mode="r", lock=False)  # type: ignore[no-untyped-call]
         _require_whole(self.path)
         return xr.open_dataset(store, decode_cf=False, cache=False)
+
+
+def _groups(root: netCDF4.Dataset) -> Iterator[netCDF4.Dataset]:
+    yield root
+    for group in root.groups.values():
+        yield from _groups(group)
+
+
+def has_cf_positions(path: str) -> bool:
+    """Whether an HDF5 file places its variables as CF does. False without the netCDF library."""
+    try:
+        import netCDF4
+
+        with exclusive(), netCDF4.Dataset(path) as root:
+            return any(
+                "grid_mapping" in one.ncattrs()
+                or (one.dimensions == (name,) and is_in_degrees(one.__dict__, "x"))
+                for group in _groups(root)
+                for name, one in group.variables.items()
+            )
+    except (ImportError, OSError, RuntimeError, AttributeError):
+        return False
 
 
 def _close_all(xarray_lock: Lock) -> None:
@@ -86,17 +114,29 @@ def _close_all(xarray_lock: Lock) -> None:
 
 def _require_whole(path: str) -> None:
     """netCDF reads the missing end of a classic file as zeros, unless it is opened from memory."""
-    import netCDF4
-
     with open(path, "rb") as file:
         if file.read(3) != b"CDF":
             return
         content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     try:
-        with netCDF4.Dataset("in memory", memory=memoryview(content)) as dataset:
-            dataset.set_auto_maskandscale(False)
-            for variable in dataset.variables.values():
-                if variable.ndim and variable.size:
-                    variable[(-1,) * variable.ndim]
+        if len(content) > _SMALL_FILE:
+            _last_values(memoryview(content))
+            return
+        # It reads a header in blocks, which may reach past the end of a small file that is whole.
+        # So that is padded in two ways, and is whole if the padding makes no difference.
+        padded = [content[:] + byte * (len(content) + 2**16) for byte in (b"\0", b"\xff")]
+        if _last_values(memoryview(padded[0])) == _last_values(memoryview(padded[1])):
+            return
     except (OSError, RuntimeError):
-        raise OSError("it is shorter than its header says") from None
+        pass
+    raise OSError("it is shorter than its header says")
+
+
+def _last_values(content: memoryview) -> list[bytes]:
+    import netCDF4
+
+    with netCDF4.Dataset("in memory", memory=content) as dataset:
+        dataset.set_auto_maskandscale(False)
+        dataset.set_auto_chartostring(False)
+        variables = [one for one in dataset.variables.values() if one.size]
+        return [np.asarray(one[(-1,) * one.ndim or ...]).tobytes() for one in variables]

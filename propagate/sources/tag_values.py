@@ -9,6 +9,7 @@ import numpy as np
 
 from propagate.meaning import RECIPE_TAG, Meaning, meaning_in_recipe
 from propagate.sources.spec import FileSpec
+from propagate.units import is_of_classes
 
 _LOOKS_LIKE_SCALE = re.compile(
     r".*(scale|scaling)(factor|value)?|.*quantificationvalue|.*multiplier|gain|slope"
@@ -47,3 +48,13 @@ def meaning_of_file(tags: Mapping[str, object], spec: FileSpec) -> Meaning | Non
     """What a file is, if a model wrote it. The user's own scale or unit overrules that."""
     recipes = [text for name, text in tags.items() if str(name).lower() == RECIPE_TAG]
     return meaning_in_recipe(recipes[0]) if recipes and not spec.changes_meaning else None
+
+
+def holds_classes(tags: Mapping[str, object], spec: FileSpec) -> bool:
+    """By CF's attributes for flags, or by the unit. The user's own unit overrules both."""
+    if spec.units is not None:
+        return is_of_classes(spec.units)
+    # Quantities list their special codes as flag_values too, but they also have a unit or a scale.
+    is_a_quantity = tagged_units(tags) not in (None, "1") or "scale_factor" in tags
+    has_flags = "flag_masks" in tags or ("flag_values" in tags and not is_a_quantity)
+    return has_flags or is_of_classes(tagged_units(tags))

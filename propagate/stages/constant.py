@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from propagate.errors import PropagateError
 from propagate.sources.number_text import DECIMAL_COMMA, NUMBER, parse_finite
+from propagate.units import require_no_arithmetic
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ def parse_constant(text: str) -> Constant | None:
         items, closed, units = text[1:].partition("]")
         if not closed:
             raise PropagateError(f"{text!r} has no closing ]. Quote it: '[0.05, 0.08] 1/m'.")
+        require_no_arithmetic(units.strip(), text)
         if re.search(r",0[0-9]", items) or (
             re.search(r"\d,\d", items) and re.search("[ ;]", items)
         ):
@@ -64,4 +66,5 @@ def parse_constant(text: str) -> Constant | None:
         )
     if re.match(r"\s*[-+._,0-9]", units) and not re.match(r"\s+1\s*(/|$)", units):
         return None
+    require_no_arithmetic(units.strip(), text)
     return Constant(float(number), units.strip() or None)

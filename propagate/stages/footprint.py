@@ -8,7 +8,8 @@ import numpy as np
 from affine import Affine
 from rasterio.warp import transform_bounds
 
-from propagate.raster.grid import Grid, same_crs
+from propagate.raster.crs import same_crs
+from propagate.raster.grid import Grid
 from propagate.sources.gdal_errors import reading
 
 

@@ -13,17 +13,20 @@ from rasterio.warp import reproject
 
 from propagate.errors import PropagateError, unknown
 from propagate.raster.array import Array
+from propagate.raster.crs import same_crs
 from propagate.raster.decode import decode
 from propagate.raster.encoding import Encoding
 from propagate.raster.frame import Frame
-from propagate.raster.grid import Grid, compose, same_crs
+from propagate.raster.grid import Grid, compose
 from propagate.raster.window import Window, extent, overlap, shifted
 from propagate.sources.field import Field
 from propagate.sources.gdal_errors import reading
 from propagate.stages.footprint import bounding_box, is_geographic, pixel_ratios, source_box
+from propagate.units import is_decibel
 
 _INTERPOLATING = ("bilinear", "cubic", "cubic_spline", "lanczos")
 _AGGREGATING = ("average", "mode", "min", "max", "med", "q1", "q3", "sum", "rms")
+_CHOOSING = ("nearest", "mode", "min", "max", "med", "q1", "q3")
 METHODS = ("nearest", *_INTERPOLATING, *_AGGREGATING)
 _TILE = 512
 _REACH = 4  # of the widest resampling kernel, in pixels of the coarser grid
@@ -55,6 +58,7 @@ def regrid(field: Field, target: Grid, resampling: str) -> Field:
         lacking = "the `like` raster" if grid.crs else field.name
         raise PropagateError(f"`like` cannot place {field.name}: {lacking} has no CRS.")
 
+    warnings = (*field.warnings, *_doubts_about(resampling, field))
     source = WarpSource(field, grid, target, resampling, pixel_ratios(grid, target))
     with reading("", field.name):
         overlaps = source.footprint(slice(0, target.height), slice(0, target.width)) is not None
@@ -64,17 +68,37 @@ def regrid(field: Field, target: Grid, resampling: str) -> Field:
             f"  {field.name}: {grid}\n  `like`: {target}"
         )
     sizes = {dim: size for dim, size in frame.sizes.items() if dim not in frame.spatial}
-    sizes |= dict(zip(frame.spatial, (target.height, target.width), strict=True))
+    is_lonlat = frame.spatial[1].lower().startswith("lon")
+    spatial = ("y", "x") if is_lonlat and not is_geographic(target) else frame.spatial
+    sizes |= dict(zip(spatial, (target.height, target.width), strict=True))
     return replace(
         field,
-        frame=Frame(sizes, coords, target, frame.spatial),
+        frame=Frame(sizes, coords, target, spatial),
         dtype=np.dtype(np.float64),
         source=source,
         encodings=(Encoding(),),
-        tile_shape=dict.fromkeys(frame.spatial, _TILE),
+        tile_shape=dict.fromkeys(spatial, _TILE),
         origin=origin,
         notes=(f"resampled ({resampling}) from {field.dtype.name}", *field.notes),
+        warnings=warnings,
     )
+
+
+def _doubts_about(resampling: str, field: Field) -> list[str]:
+    """Of the methods that make new values out of several pixels."""
+    if resampling in _CHOOSING:
+        return []
+    if field.is_categorical:
+        raise PropagateError(
+            f"{field.name} holds classes or flags, and {resampling} resampling would make up new "
+            "ones. Use nearest or mode; or, if they are amounts after all, add units=1."
+        )
+    if is_decibel(field.units):
+        return [
+            f"{field.name} is in {field.units}, and its levels were resampled ({resampling}) as they "
+            "are. That is lower than the level of the mean power. For the latter, resample 10**(x/10)."
+        ]
+    return []
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,9 @@ from propagate.models.operands import parse_operand
 from propagate.provenance.tags import VERIFICATION_TAG, read_tags
 from propagate.raster.frame import label_text
 from propagate.report import Report
+from propagate.sources.band_metadata import ScaleError
 from propagate.sources.field import Field
 from propagate.sources.files import open_file
-from propagate.sources.metadata import ScaleError
 from propagate.sources.spec import FileSpec
 from propagate.stages.constant import Constant
 from propagate.stages.stored import Stored

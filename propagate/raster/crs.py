@@ -1,0 +1,92 @@
+"""Whether two coordinate systems are one, by their definitions or in practice."""
+
+from __future__ import annotations
+
+import functools
+import re
+from typing import TYPE_CHECKING
+
+import numpy as np
+from rasterio.crs import CRS
+
+if TYPE_CHECKING:
+    import pyproj
+
+Points = tuple[tuple[float, ...], tuple[float, ...]]
+"""All x, and all y."""
+
+
+@functools.lru_cache(maxsize=64)
+def same_crs(first: str, second: str) -> bool:
+    if first == second or CRS.from_wkt(first) == CRS.from_wkt(second):
+        return True
+    import pyproj  # a raster's x is its easting or longitude, whatever order the CRS lists
+
+    return pyproj.CRS(first).equals(pyproj.CRS(second), ignore_axis_order=True)
+
+
+def crs_name(wkt: str) -> str:
+    crs = CRS.from_wkt(wkt)
+    authority = crs.to_authority(confidence_threshold=90)
+    return ":".join(authority) if authority else str(crs.to_proj4() or wkt.split('"')[1])
+
+
+def horizontal_part(crs: pyproj.CRS) -> pyproj.CRS:
+    """Without heights, and without a stated shift to WGS 84."""
+    crs = crs.sub_crs_list[0] if crs.is_compound else crs
+    return crs.source_crs if crs.is_bound and crs.source_crs else crs
+
+
+@functools.lru_cache(maxsize=64)
+def crs_difference(first: str, second: str, points: Points, tolerance: float) -> str | None:
+    """None if the same numbers mean the same places in both, to `tolerance` at these points."""
+    if same_crs(first, second):
+        return None
+    import pyproj
+
+    systems = [pyproj.CRS(wkt) for wkt in (first, second)]
+    a, b = (crs.sub_crs_list[0] if crs.is_compound else crs for crs in systems)
+    if a.equals(b, ignore_axis_order=True):
+        return None
+    shift = _largest_shift(a, b, points)
+    if shift is not None and shift <= tolerance:
+        return None
+    mine, theirs = _facts(a), _facts(b)
+    differing = [key for key in {**mine, **theirs} if mine.get(key) != theirs.get(key)]
+    listed = [f"{key}: {mine.get(key, 'none')} or {theirs.get(key, 'none')}" for key in differing]
+    apart = "" if shift is None else f", which moves coordinates by up to {shift:.3g}"
+    return f"their coordinate systems differ ({'; '.join(listed[:4]) or 'in their axes'}){apart}"
+
+
+def _largest_shift(a: pyproj.CRS, b: pyproj.CRS, points: Points) -> float | None:
+    """None if PROJ knows no way from one to the other."""
+    import pyproj
+
+    # PROJ's "ballpark" ignores the datums. That is fair only if one is no more than an ellipsoid.
+    facts = _facts(a), _facts(b)
+    is_unnamed = any(
+        re.search("unknown|undefined|unnamed|not.specified", one["datum"].lower()) for one in facts
+    )
+    may_ignore_datums = is_unnamed and facts[0].get("ellipsoid") == facts[1].get("ellipsoid")
+    try:
+        way = pyproj.Transformer.from_crs(a, b, always_xy=True, allow_ballpark=may_ignore_datums)
+    except pyproj.exceptions.ProjError:
+        return None
+    shifts = np.hypot(*(np.array(way.transform(*points)) - points))
+    shifts = shifts[np.isfinite(shifts)]
+    return float(shifts.max()) if shifts.size else None
+
+
+def _facts(crs: pyproj.CRS) -> dict[str, str]:
+    crs = horizontal_part(crs)
+    operation = crs.coordinate_operation
+    facts = {"projection": operation.method_name if operation else "none"}
+    facts |= (
+        {one.name.lower(): f"{one.value:.12g}" for one in operation.params} if operation else {}
+    )
+    facts["datum"] = crs.datum.name if crs.datum else "none"
+    if ellipsoid := crs.ellipsoid:
+        facts["ellipsoid"] = (
+            f"{ellipsoid.semi_major_metre:.2f} by {ellipsoid.semi_minor_metre:.2f} m"
+        )
+    return facts | {"unit": crs.axis_info[0].unit_name if crs.axis_info else "none"}

@@ -1,0 +1,105 @@
+"""Decide which dimensions of several operands are one, and refuse two rasters that are not."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from propagate.errors import PropagateError
+from propagate.raster.axes import horizontal_kind, kind_of
+from propagate.raster.frame import Coordinate, Frame
+from propagate.raster.labels import first_difference
+
+_ROWS_AND_COLUMNS = (
+    *(("south_north", "west_east"), ("nj", "ni"), ("j", "i"), ("ny", "nx"), ("rlat", "rlon")),
+    *(("row", "col"), ("row", "column"), ("rows", "columns"), ("rows", "cols"), ("nrows", "ncols")),
+    *(("scanline", "ground_pixel"), ("line", "sample"), ("number_of_lines", "pixels_per_line")),
+)
+"""What models and swath products call them."""
+
+
+def paired(frames: Mapping[str, Frame]) -> dict[str, Frame]:
+    """With one name for the axes of one kind, such as `time` and `valid_time`."""
+    if len({dim for frame in frames.values() for dim in frame.dims}) < 2:
+        return dict(frames)
+    kinds = {name: {dim: kind_of(f, dim) for dim in f.dims} for name, f in frames.items()}
+    names: dict[str | None, str] = {}
+    for name in sorted(frames, key=lambda name: frames[name].grid is None):
+        for dim, kind in kinds[name].items():
+            names.setdefault(kind, dim)
+    # An operand with two axes of a kind, such as the start and the target of a forecast, needs both.
+    twice = {
+        kind for own in kinds.values() for kind in own.values() if [*own.values()].count(kind) > 1
+    }
+    found = {}
+    for name, frame in frames.items():
+        changes = {
+            dim: names[kind]
+            for dim, kind in kinds[name].items()
+            if kind is not None and names[kind] not in frame.dims
+            if kind not in twice or dim in frame.spatial
+        }
+        coords = {key: c for key, c in frame.coords.items() if key not in changes.values()}
+        found[name] = replace(frame, coords=coords).renamed(changes)
+    return found
+
+
+def positions_of(frame: Frame) -> dict[str, Coordinate]:
+    """The latitudes ("y") and longitudes ("x") of a curvilinear grid or a swath."""
+    tables = {name: coord for name, coord in frame.coords.items() if len(coord.dims) > 1}
+    kinds = {name: horizontal_kind(name, coord.attrs) for name, coord in tables.items()}
+    return {kind: tables[name] for name, kind in kinds.items() if kind}
+
+
+def _map_dims(frame: Frame) -> tuple[str, ...]:
+    """Those of the rows and columns, if it is known to be a raster."""
+    if frame.spatial:
+        return frame.spatial
+    for coord in positions_of(frame).values():
+        return coord.dims[-2:]
+    by_kind = {kind_of(frame, dim): dim for dim in frame.dims}
+    if "y" in by_kind and "x" in by_kind:
+        return by_kind["y"], by_kind["x"]
+    return next((pair for pair in _ROWS_AND_COLUMNS if set(pair) <= set(frame.dims)), ())
+
+
+def require_one_raster(frames: Mapping[str, Frame]) -> None:
+    """Two rasters are not crossed with each other, and not joined if they lie in two places."""
+    maps = {name: _map_dims(frame) for name, frame in frames.items()}
+    for first, second in itertools.permutations(frames, 2):
+        mine, theirs, other = maps[first], maps[second], frames[second]
+        shape = tuple(frames[first].sizes[dim] for dim in mine)
+        if not theirs and other.shape[-2:] == shape and other.coords.keys().isdisjoint(other.dims):
+            theirs = other.dims[-2:] if set(other.dims).isdisjoint(mine) else ()
+        if mine and theirs and set(mine) != set(theirs):
+            raise PropagateError(
+                f"{first} is a raster along {' and '.join(mine)}, and {second} along "
+                f"{' and '.join(theirs)}. Resample one onto the other; or, if they do hold the "
+                "same pixels, give their dimensions the same names in Python."
+            )
+    for first, second in itertools.combinations(frames, 2):
+        if not (frames[first].grid and frames[second].grid):
+            _require_same_positions(first, second, frames)
+
+
+def _require_same_positions(first: str, second: str, frames: Mapping[str, Frame]) -> None:
+    mine, theirs = positions_of(frames[first]), positions_of(frames[second])
+    for kind in sorted(mine.keys() & theirs.keys()):
+        a, b = _first_map(mine[kind]), _first_map(theirs[kind])
+        if sorted(a.values.shape) == sorted(b.values.shape) and (found := first_difference(a, b)):
+            raise PropagateError(
+                f"{first} and {second} differ in {'latitude' if kind == 'y' else 'longitude'}: "
+                f"one pixel is at {found[1]} in one and at {found[2]} in the other. Resample one "
+                "onto the other, or drop its coordinates to pair them by position."
+            )
+
+
+def _first_map(coord: Coordinate) -> Coordinate:
+    """Some models repeat their positions for every date."""
+    extra = len(coord.dims) - 2
+    if not extra or not coord.values.size:
+        return coord
+    return coord._replace(dims=coord.dims[-2:], values=np.asarray(coord.values[(0,) * extra]))

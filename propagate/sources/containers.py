@@ -1,0 +1,213 @@
+"""Find a variable among the groups of a NetCDF file or a Zarr store, with all that it refers to."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from propagate.errors import PropagateError, optional_module, unknown
+from propagate.raster.axes import CENTRE_OFFSET, horizontal_kind
+from propagate.sources.grid_mapping import CRS_KEYS, mapping_names
+from propagate.sources.netcdf import NetcdfFile
+from propagate.sources.spec import FileSpec
+from propagate.sources.zarr_store import ZarrStore
+
+Container = NetcdfFile | ZarrStore
+
+
+class Chosen(NamedTuple):
+    array: xr.DataArray
+    """With its codes as they are stored, and its coordinates decoded."""
+    paths: dict[str, str]
+    """Within the container, of the variable and of what it has from other groups."""
+    global_attrs: dict[str, Any]
+    warnings: list[str]
+
+
+@contextmanager
+def reading_store(name: str) -> Iterator[None]:
+    try:
+        yield
+    except PropagateError:
+        raise
+    except (KeyError, TypeError, NotImplementedError) as error:  # of metadata that has been read
+        raise PropagateError(f"cannot make sense of {name}: {error}") from error
+    except Exception as error:  # each codec and storage library has errors of its own
+        raise PropagateError(
+            f"cannot read {name}: {error}. It may be truncated or damaged."
+        ) from error
+
+
+def container_at(path: str, name: str) -> Container:
+    if os.path.isdir(path):
+        optional_module("zarr", "zarr", f"reading {name}")
+        return ZarrStore(path)
+    optional_module("netCDF4", "netcdf", f"reading {name}")
+    return NetcdfFile(path)
+
+
+def attributes_of(path: str, variable: str | None = None) -> dict[str, Any]:
+    """Those of a variable at the root, or the global ones. Empty if there is no such variable."""
+    container = container_at(path, path)
+    with reading_store(path), container.access():
+        root = container.open_raw("")
+        return dict(
+            root.attrs if variable is None else root[variable].attrs if variable in root else {}
+        )
+
+
+def choose(container: Container, spec: FileSpec) -> Chosen:
+    """To be called within the container's `access`."""
+    groups = _Groups(container)
+    path, warnings = _chosen_path(groups, spec)
+    group, name = posixpath.split(path)
+    dataset, paths = _with_what_it_refers_to(groups, group, name)
+    dataset = _decoded(dataset, name)
+    array = dataset[name]
+    for key in (
+        *mapping_names(array.attrs.get("grid_mapping"), array.dims)[:1],
+        "crs",
+        "spatial_ref",
+    ):
+        if key in dataset.variables:
+            array = array.assign_coords({key: xr.Variable((), 0, dataset[key].attrs)})
+            break
+    global_attrs = {**groups.raw("").attrs, **dataset.attrs}
+    stated = {key: global_attrs[key] for key in CRS_KEYS if key in global_attrs}
+    array = array.assign_attrs(stated | array.attrs)
+    return Chosen(
+        _marked_if_on_edges(array, dataset), {name: path, **paths}, global_attrs, warnings
+    )
+
+
+class _Groups:
+    def __init__(self, container: Container) -> None:
+        self.raw, self.names = cache(container.open_raw), cache(container.groups)
+
+    def variable(self, path: str) -> xr.Variable | None:
+        group, name = posixpath.split(path)
+        return self.raw(group).variables.get(name) if not group or group in self.names() else None
+
+    def find(self, reference: str, group: str) -> str | None:
+        """By CF's rules: a path, or else the nearest of that name in this group or above it."""
+        if "/" in reference:
+            places = [posixpath.normpath(posixpath.join("/", group, reference)).strip("/")]
+        else:
+            parts = group.split("/") if group else []
+            places = ["/".join([*parts[:count], reference]) for count in range(len(parts), -1, -1)]
+        return next((path for path in places if self.variable(path) is not None), None)
+
+    def rasters(self, least_dims: int) -> list[str]:
+        variables = {
+            posixpath.join(group, str(name)): one
+            for group in self.names()
+            for name, one in self.raw(group).data_vars.variables.items()
+        }
+        holders: list[xr.Dataset | xr.Variable] = [
+            *map(self.raw, self.names()),
+            *(one for group in self.names() for one in self.raw(group).variables.values()),
+        ]
+        texts = [
+            str(one.attrs.get(key, "")) for one in holders for key in ("coordinates", "bounds")
+        ]
+        auxiliary = {posixpath.basename(word) for text in texts for word in text.split()}
+        return [
+            path
+            for path, one in variables.items()
+            if one.ndim >= least_dims and one.dtype.kind != "S"
+            if posixpath.basename(path) not in auxiliary
+        ]
+
+
+def _chosen_path(groups: _Groups, spec: FileSpec) -> tuple[str, list[str]]:
+    wanted = spec.var and spec.var.strip("/")
+    if wanted and groups.variable(wanted) is not None:
+        return wanted, []
+    rasters = groups.rasters(2) or groups.rasters(1)
+    fitting = [path for path in rasters if not wanted or path.endswith(f"/{wanted}")]
+    if len(fitting) == 1:
+        return fitting[0], []
+    if wanted and not fitting:
+        raise PropagateError(f"{spec.name}: {unknown('variable', wanted, rasters)}")
+    listed = f"Choose one with var=: {', '.join(fitting)}." if fitting else ""
+    at_root = [path for path in fitting if "/" not in path]
+    if len(at_root) == 1:
+        return at_root[0], [f"has rasters in groups too, and {at_root[0]} was read. {listed}"]
+    raise PropagateError(f"{spec.name} holds {len(fitting)} rasters. {listed}")
+
+
+def _with_what_it_refers_to(
+    groups: _Groups, group: str, name: str
+) -> tuple[xr.Dataset, dict[str, str]]:
+    """The variable's group, with the coordinates and the grid mapping that lie in other groups."""
+    dataset = groups.raw(group).copy()
+    own = dataset[name].variable
+    mappings = mapping_names(own.attrs.get("grid_mapping"), own.dims)
+    coordinates = str(own.attrs.get("coordinates", "")).split()
+    references, paths = [*map(str, own.dims), *coordinates, *mappings], {}
+    for reference in references:  # which grows meanwhile
+        path, key = groups.find(reference, group), posixpath.basename(reference)
+        found = None if path is None else groups.variable(path)
+        if path is None or found is None or key in paths:
+            continue
+        paths[key] = path
+        if key not in dataset.variables and all(
+            dataset.sizes.get(d, n) == n for d, n in found.sizes.items()
+        ):
+            dataset[key] = found
+            references += str(found.attrs.get("bounds", "")).split()
+    attrs = dataset[name].attrs
+    if coordinates:
+        attrs["coordinates"] = " ".join(
+            key for key in map(posixpath.basename, coordinates) if key in dataset.variables
+        )
+    if mappings:
+        attrs["grid_mapping"] = posixpath.basename(mappings[0])
+    return dataset, {str(key): posixpath.join(group, str(key)) for key in dataset.variables} | paths
+
+
+def _decoded(dataset: xr.Dataset, name: str) -> xr.Dataset:
+    """Times that have no dates, such as "months since", stay numbers with their units."""
+    options: dict[str, Any] = {"mask_and_scale": {name: False}, "decode_timedelta": False}
+    try:
+        return xr.decode_cf(dataset, **options)
+    except (ValueError, OverflowError):
+        has_dates = {key: _decodes(one) for key, one in dataset.variables.items()}
+        bounds = {
+            dataset[key].attrs.get("bounds"): False for key in has_dates if not has_dates[key]
+        }
+        options["decode_times"] = has_dates | bounds
+        return xr.decode_cf(dataset, **options)
+
+
+def _decodes(variable: xr.Variable) -> bool:
+    try:
+        xr.decode_cf(xr.Dataset({"one": variable.to_base_variable()}), decode_timedelta=False)
+    except (ValueError, OverflowError):
+        return False
+    return True
+
+
+def _marked_if_on_edges(array: xr.DataArray, dataset: xr.Dataset) -> xr.DataArray:
+    """CF lets a coordinate lie anywhere within its bounds."""
+    for dim in array.dims:
+        axis = array[dim].variable
+        bounds = dataset.variables.get(str(axis.attrs.get("bounds")))
+        if (
+            bounds is None
+            or bounds.shape != (axis.size, 2)
+            or not horizontal_kind(str(dim), axis.attrs)
+        ):
+            continue
+        edges = bounds.values.astype(float)
+        offset = float(np.median(edges.mean(axis=1) - axis.values))
+        if abs(offset) > 0.05 * np.median(abs(edges[:, 1] - edges[:, 0])):
+            array = array.assign_coords({dim: array[dim].assign_attrs({CENTRE_OFFSET: offset})})
+    return array

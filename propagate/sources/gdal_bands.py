@@ -1,0 +1,97 @@
+"""What a GDAL dataset says of its bands, also where GDAL itself leaves it unread."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import rasterio
+from rasterio.io import DatasetReader
+
+from propagate.errors import PropagateError
+from propagate.sources.band_metadata import BandMetadata
+from propagate.sources.snap import with_snap_header
+from propagate.sources.tag_values import tag_numbers
+
+_RAW_DRIVERS = ("ENVI", "EHdr", "GenBin", "ISCE", "PAux", "ROI_PAC", "RRASTER")
+
+
+def declarations(dataset: DatasetReader, bands: Sequence[int]) -> list[BandMetadata]:
+    dtype, shared = np.dtype(dataset.dtypes[bands[0] - 1]), dataset.tags()
+    if dataset.driver == "ENVI":
+        header = dataset.tags(ns="ENVI")
+        read_by_gdal = ("data_gain_values", "data_offset_values", "data_ignore_value")
+        shared = {key: header[key] for key in header if key not in read_by_gdal} | shared
+    if dataset.driver.startswith("HDF4"):
+        shared.setdefault("calibrated_nt", "")
+    # Each of these properties walks over all the bands.
+    scales, offsets, nodata, units = (
+        dataset.scales,
+        dataset.offsets,
+        dataset.nodatavals,
+        dataset.units,
+    )
+    if dtype.name in ("int64", "uint64") or (dtype.name == "float32" and None in nodata):
+        nodata = _nodata_as_written(dataset)
+    is_half = (
+        dtype.kind == "f" and dataset.tags(bands[0], ns="IMAGE_STRUCTURE").get("NBITS") == "16"
+    )
+    found = []
+    for band in bands:
+        tags = shared | dataset.tags(band)
+        # The label is true only in the GRIB file itself, and as it is opened here.
+        own_unit = tags.get("GRIB_UNIT", "").strip("[]") if dataset.driver == "GRIB" else None
+        if unit := own_unit or units[band - 1]:
+            tags = {"units": unit} | {k: v for k, v in tags.items() if k != "units"}
+        one = BandMetadata(dtype, tags, scales[band - 1], offsets[band - 1], nodata[band - 1])
+        found.append(_with_nodata_in_half_precision(one) if is_half else one)
+    return with_snap_header(dataset, bands, found)
+
+
+def _with_nodata_in_half_precision(band: BandMetadata) -> BandMetadata:
+    """GDAL rounds towards zero when it writes such a file, and other programs to the nearest."""
+    if band.nodata is None or np.isnan(band.nodata):
+        return band
+    with np.errstate(over="ignore"):
+        nearest = np.float16(band.nodata)
+    codes = [float(nearest)]
+    if abs(codes[0]) > abs(band.nodata) and np.isfinite(nearest):
+        codes.append(float(np.nextafter(nearest, np.float16(0))))
+    return replace(band, more_nodata=tuple((code, "in half precision") for code in codes))
+
+
+def _nodata_as_written(dataset: DatasetReader) -> list[float | None]:
+    """rasterio rounds a 64-bit code, and drops one just past its type's end. A VRT has both."""
+    from xml.etree import ElementTree
+
+    from rasterio import shutil
+
+    with rasterio.MemoryFile(ext=".vrt") as description:
+        shutil.copy(dataset, description.name, driver="VRT")
+        text = description.read().decode(errors="replace")
+    bands = ElementTree.fromstring(text).findall("VRTRasterBand")
+    found = (tag_numbers(band.findtext("NoDataValue", "")) for band in bands)
+    return [numbers[0] if numbers else None for numbers in found]
+
+
+def require_whole_if_raw(dataset: DatasetReader, name: str) -> None:
+    """GDAL reads the missing end of some raw formats as zeros."""
+    if dataset.driver not in _RAW_DRIVERS:
+        return
+    header = dataset.tags(ns="ENVI")
+    path = next((file for file in dataset.files if file.lower().endswith(".gri")), dataset.name)
+    if not os.path.isfile(path) or header.get("file_compression", "0") != "0":
+        return
+    stated_bits = dataset.tags(1, ns="IMAGE_STRUCTURE").get("NBITS")
+    bits = sum(
+        int(stated_bits or 8 * np.dtype(one.replace("complex_int16", "i4")).itemsize)
+        for one in dataset.dtypes
+    )
+    needed = int(header.get("header_offset", 0)) + dataset.width * dataset.height * bits // 8
+    if (size := os.path.getsize(path)) < needed:
+        raise PropagateError(
+            f"{name} has {size:,} bytes, and its header says {needed:,}. It is truncated, or the "
+            "header is that of another file."
+        )

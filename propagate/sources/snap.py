@@ -1,0 +1,78 @@
+"""ESA's SNAP keeps scales, nodata and units in an XML header that GDAL does not read."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from xml.etree import ElementTree
+
+from rasterio.io import DatasetReader
+
+from propagate.sources.band_metadata import BandMetadata
+
+_TIFF_TAG = 65000
+
+
+def header_beside(path: str) -> str | None:
+    """`scene.dim`, for a band that is stored as `scene.data/Sigma0_VV.img`."""
+    stem, suffix = os.path.splitext(os.path.dirname(os.path.abspath(path)))
+    return f"{stem}.dim" if suffix == ".data" and os.path.isfile(f"{stem}.dim") else None
+
+
+def with_snap_header(
+    dataset: DatasetReader, bands: Sequence[int], declared: list[BandMetadata]
+) -> list[BandMetadata]:
+    text = _header(dataset)
+    if b"<Dimap_Document" not in text:
+        return declared
+    try:
+        entries = [
+            {part.tag: (part.text or "").strip() for part in entry}
+            for entry in ElementTree.fromstring(text).iter("Spectral_Band_Info")
+        ]
+        entries = [entry for entry in entries if entry.get("VIRTUAL_BAND") != "true"]
+        if dataset.driver == "ENVI":
+            name = os.path.splitext(os.path.basename(dataset.name))[0]
+            entries = [entry for entry in entries if entry.get("BAND_NAME") == name]
+        if len(entries) == dataset.count:
+            return [_applied(entries[k - 1], one) for k, one in zip(bands, declared, strict=True)]
+    except (ElementTree.ParseError, ValueError):
+        pass
+    doubt = "has a header from SNAP that does not fit its bands, so no scale or nodata is taken from it."
+    return [one.saying(doubt) for one in declared]
+
+
+def _header(dataset: DatasetReader) -> bytes:
+    if dataset.driver == "ENVI" and (path := header_beside(dataset.name)):
+        with open(path, "rb") as file:
+            return file.read()
+    if dataset.driver != "GTiff" or not os.path.isfile(dataset.name):
+        return b""
+    import tifffile
+
+    try:
+        with tifffile.TiffFile(dataset.name, is_shaped=False, is_ome=False) as tiff:
+            text = tiff.pages.first.tags.valueof(_TIFF_TAG, "")
+    except Exception:  # GDAL has opened it, and will say so if it cannot be read
+        return b""
+    return text.encode("latin-1", "replace") if isinstance(text, str) else b""
+
+
+def _applied(entry: dict[str, str], band: BandMetadata) -> BandMetadata:
+    if unit := entry.get("PHYSICAL_UNIT"):
+        band = replace(band, tags={**band.tags, "unit": unit})
+    if entry.get("NO_DATA_VALUE_USED") == "true":
+        code = float(entry.get("NO_DATA_VALUE", "")), "SNAP's header"
+        band = replace(band, more_nodata=(*band.more_nodata, code))
+    if entry.get("LOG10_SCALED") == "true":
+        band = band.saying(
+            "holds logarithms, by SNAP's header. Its quantity is 10**x of these values."
+        )
+    scale, offset = float(entry.get("SCALING_FACTOR", 1)), float(entry.get("SCALING_OFFSET", 0))
+    if (scale, offset) == (1, 0) or (band.scale, band.offset) != (1, 0):
+        return band
+    if band.dtype.kind == "f" and "int" in entry.get("DATA_TYPE", ""):
+        # Whether the floats are still codes is not known, so these are left to be warned of.
+        return replace(band, tags={**band.tags, "SCALING_FACTOR": scale, "SCALING_OFFSET": offset})
+    return replace(band, scale=scale, offset=offset, packing_source="SNAP's header")

@@ -1,0 +1,71 @@
+"""Warn of each tag that speaks of a scale, an offset or nodata, and that nothing has used."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator
+
+from propagate.raster.codes import nodata_codes
+from propagate.raster.encoding import Encoding
+from propagate.sources.band_metadata import BandMetadata
+from propagate.sources.spec import FileSpec
+from propagate.sources.tag_values import tag_numbers
+
+_READ_ELSEWHERE = ("scale_factor", "add_offset", "scales", "offsets")
+_SCALE = re.compile(
+    r".*(scal(e|ing)(factor|value)?|gain(value)?|multiplier|quantification(value)?|mult(band)?)s?|slope"
+)
+_OFFSET = re.compile(r".*(offset(value)?|addband)s?|intercept|bias")
+_NODATA = re.compile(r".*(fill|nodata|missing|ignore|invalid|badvalue)(data)?(val|value|scaled)?s?")
+_OF_SOMETHING_ELSE = re.compile(
+    r"#|time|utc|date|header|line|samp|pixel|row|col|map|node|percent|count|number|gap|lat|lon"
+    r"|(^|_)[xy](_|$|offset|scale)|statistics|gr[ae]y",
+)
+"""GDAL lists another variable's attribute as `lat#scale_factor`."""
+
+
+def unused_tag_warnings(band: BandMetadata, encoding: Encoding, spec: FileSpec) -> list[str]:
+    """At most one for each part of the encoding. The user's own key for that part settles it."""
+    found = {}
+    for tag, numbers, word in _numeric_tags(band):
+        shown = (
+            f"has the tag {tag}={', '.join(f'{x:g}' for x in numbers[:3])}, which was not applied."
+        )
+        first = numbers[0]
+        if _SCALE.fullmatch(word) and spec.scale is None and encoding.scale == 1:
+            if first not in (0, 1) and math.isfinite(first):
+                found["scale"] = (
+                    f"{shown} Add scale={first:.9g} to multiply, scale={1 / first:.9g} to divide, or "
+                    "scale=1 if the values are right as they are."
+                )
+        elif _OFFSET.fullmatch(word) and spec.offset is None and encoding.offset == 0:
+            if first and math.isfinite(first):
+                before = f"offset={first * encoding.scale:.9g} before it, " * (encoding.scale != 1)
+                found["offset"] = (
+                    f"{shown} Give offset={first:.9g} to add it after the scale, {before}or offset=0 "
+                    "if the values are right as they are."
+                )
+        elif _NODATA.fullmatch(word) and not spec.nodata:
+            for code in numbers:
+                if not _is_masked(code, band, encoding):
+                    found["nodata"] = f"{shown} If those pixels are nodata, add nodata={code:.9g}."
+    return list(found.values())
+
+
+def _numeric_tags(band: BandMetadata) -> Iterator[tuple[str, list[float], str]]:
+    for tag, value in band.tags.items():
+        name = str(tag).lower()
+        word = re.sub("[^a-z]", "", name)
+        speaks = any(pattern.fullmatch(word) for pattern in (_SCALE, _OFFSET, _NODATA))
+        is_own = speaks and tag not in _READ_ELSEWHERE and not _OF_SOMETHING_ELSE.search(name)
+        if is_own and (numbers := tag_numbers(value)):
+            yield tag, numbers, word
+
+
+def _is_masked(code: float, band: BandMetadata, encoding: Encoding) -> bool:
+    """Also if no pixel can have it."""
+    if band.dtype != band.code_dtype and code < 0:
+        code += 2 ** (8 * band.dtype.itemsize)
+    span = nodata_codes((code, code), band.code_dtype)
+    return span is None or any(low <= span[0] <= high for low, high in encoding.masked)

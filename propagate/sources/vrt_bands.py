@@ -1,0 +1,142 @@
+"""A VRT passes on its sources' codes, but not the tags that say what those mean."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from xml.etree import ElementTree
+
+import rasterio
+from rasterio.io import DatasetReader
+
+from propagate.paths import display_name, is_local
+from propagate.sources.band_metadata import BandMetadata, ScaleError
+from propagate.sources.conventions import with_conventions
+from propagate.sources.gdal_bands import declarations, require_whole_if_raw
+from propagate.sources.gdal_errors import GDAL_ERRORS
+from propagate.sources.spec import FileSpec
+from propagate.sources.tag_values import tagged_units
+
+_MOST_SOURCES = 64
+"""Of one band, spread over all of them. A mosaic may have a hundred thousand."""
+_DEEPEST = 8
+_CHANGE_THE_VALUES = ("ScaleRatio", "ScaleOffset", "LUT", "Exponent", "ColorTableComponent")
+
+SourceBand = tuple[str, int]
+
+
+def declarations_through_vrts(
+    dataset: DatasetReader, bands: Sequence[int], spec: FileSpec, depth: int = 0
+) -> list[BandMetadata]:
+    declared = declarations(dataset, bands)
+    text = dataset.tags(ns="xml:VRT").get("xml:VRT") if dataset.driver == "VRT" else None
+    if not text or depth > _DEEPEST:
+        return declared
+    root = ElementTree.fromstring(text)
+    elements, found = root.findall("VRTRasterBand"), []
+    for band, own in zip(bands, declared, strict=True):
+        names = _source_bands(root, elements[band - 1], band, dataset.name)
+        chosen = names[:: -(-len(names) // _MOST_SOURCES) or 1]
+        sources = {name: one for name in chosen if (one := _declared(name, spec, depth))}
+        if len(sources) < len(names):
+            note = f"the tags of {len(sources):,} of its {len(names):,} sources were read"
+            own = replace(own, notes=(*own.notes, note))
+        is_computed = elements[band - 1].find("PixelFunctionType") is not None
+        found.append(_merged(own, sources, is_computed, spec) if sources else own)
+    return found
+
+
+def _source_bands(
+    root: ElementTree.Element, element: ElementTree.Element, band: int, vrt: str
+) -> list[SourceBand]:
+    """Those whose codes reach the band unscaled."""
+    found = []
+    for source in element:
+        name, number = source.find("SourceFilename"), source.findtext("SourceBand", "1")
+        is_scaled = any(source.find(tag) is not None for tag in _CHANGE_THE_VALUES)
+        if name is not None and number.isdigit() and not is_scaled:
+            found.append((source_path(name, vrt), int(number)))
+    if (warped := root.find("GDALWarpOptions/SourceDataset")) is not None:
+        mapping = root.find(f"GDALWarpOptions/BandList/BandMapping[@dst='{band}']")
+        if mapping is not None:
+            found.append((source_path(warped, vrt), int(mapping.get("src", band))))
+    return list(dict.fromkeys(found))
+
+
+def source_path(element: ElementTree.Element, vrt: str) -> str:
+    name = element.text or ""
+    if element.get("relativeToVRT") != "1":
+        return name
+    folder = os.path.dirname(os.path.realpath(vrt) if is_local(vrt) else vrt)
+    if '"' in name:  # as in NETCDF:"a.nc":t2m
+        return re.sub(r'"(.*?)"', lambda file: f'"{os.path.join(folder, file[1])}"', name, count=1)
+    return os.path.join(folder, name)
+
+
+def _declared(source: SourceBand, spec: FileSpec, depth: int) -> BandMetadata | None:
+    path, band = source
+    try:
+        with rasterio.open(path, sharing=False) as dataset:
+            if band > dataset.count or "complex" in dataset.dtypes[band - 1]:
+                return None
+            require_whole_if_raw(dataset, display_name(path))
+            return declarations_through_vrts(dataset, [band], spec, depth + 1)[0]
+    except GDAL_ERRORS:
+        return None  # reading its pixels will say why
+
+
+def _packing(band: BandMetadata) -> tuple[float, float]:
+    band = with_conventions(band, FileSpec(""))
+    if (band.scale, band.offset) != (1, 0) or band.dtype.kind == "f":
+        return band.scale, band.offset
+    return band.number("scale_factor") or 1, band.number("add_offset") or 0
+
+
+def _merged(
+    own: BandMetadata, sources: dict[SourceBand, BandMetadata], is_computed: bool, spec: FileSpec
+) -> BandMetadata:
+    """What the VRT states itself comes first."""
+    first = next(iter(sources.values()))
+    packings = {_packing(one): display_name(path) for (path, _), one in sources.items()}
+    listed = " and ".join(f"{path} ({s:g}, {o:g})" for (s, o), path in list(packings.items())[:2])
+    if is_computed:
+        if spec.scale is None and _packing(own) == (1, 0) and set(packings) != {(1, 0)}:
+            return own.saying(
+                f"computes on its sources' codes, without the scale and offset of {listed}. "
+                "Give the result's with scale= and offset=."
+            )
+        return own
+    if len(packings) > 1 and spec.scale is None:
+        raise ScaleError(
+            f"{spec.name} joins sources that differ in scale and offset: {listed}. No one scale "
+            "suits them, so unpack each first, as gdal_translate -unscale does."
+        )
+    tags = {**first.tags, **own.tags}
+    if "GRIB_UNIT" in first.tags:  # a VRT copies the label of GDAL's conversion, which is off here
+        tags["GRIB_UNIT"] = first.tags["GRIB_UNIT"]
+    if len(units := {tagged_units(one.tags) for one in sources.values()} - {None}) > 1:
+        own = own.saying(f"joins sources in different units: {', '.join(sorted(map(str, units)))}.")
+    merged = replace(
+        own,
+        tags=tags,
+        more_nodata=(*own.more_nodata, *first.more_nodata),
+        warnings=(*own.warnings, *first.warnings),
+    )
+    holds_codes_as_floats = own.dtype.kind == "f" and first.dtype.kind != "f"
+    if _packing(own) == (1, 0) and (holds_codes_as_floats or (first.scale, first.offset) != (1, 0)):
+        scale, offset = _packing(first)
+        merged = replace(merged, scale=scale, offset=offset, packing_source="its sources'")
+    codes = [
+        one.nodata
+        for one in sources.values()
+        if one.nodata is not None and not math.isnan(one.nodata)
+    ]
+    if own.nodata is None and codes and not spec.nodata:
+        merged = merged.saying(
+            f"has no nodata code, but its sources have {codes[0]:.9g}. Add nodata={codes[0]:.9g} to "
+            "mask that, or nodata=none to keep it."
+        )
+    return merged
