@@ -11,7 +11,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import rasterio
+import xarray as xr
 
+from tests.sources.cf_files import centres_by_gdal, centres_of
 from tests.support import ROOT, assert_close, command, listing, read
 
 DATA = Path(os.environ.get("PROPAGATE_TEST_DATA", ROOT.parent / "shared" / "data"))
@@ -24,7 +26,11 @@ def rows_of(name):
     return list(csv.DictReader(lines, delimiter="\t", quoting=csv.QUOTE_NONE))
 
 
-ROWS = rows_of("expected.tsv") + rows_of("jobs.tsv")[:1]
+ROWS = rows_of("expected.tsv") + [
+    row
+    for number, row in enumerate(rows_of("jobs.tsv"))
+    if number == 0 or any(name in row["command"] for name in (".grib", "trmm_", "cams_across"))
+]
 
 
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row["command"][10:90])
@@ -63,3 +69,35 @@ def test_awkward_files_give_what_rasterio_and_numpy_do(path):
             codes = source.read(band, masked=True)
             expected = codes.astype(float) * source.scales[band - 1] + source.offsets[band - 1]
             np.testing.assert_array_equal(result.read(number), expected.filled(np.nan).astype("f4"))
+
+
+VARIABLES = {"oisst_celsius.nc": "sst", "trmm_classic.nc": "precipitation"}
+ON_A_MAP_GRID = [
+    path
+    for path in sorted(DATA.glob("science/**/*.*"))
+    if path.suffix in (".tif", ".nc", ".grib") and path.name != "radar_stageiv.nc"
+]
+
+
+def corners(centres):
+    """As points on the unit sphere, in an order that does not depend on the raster's own."""
+    lon, lat = np.radians(centres[:, [0, 0, -1, -1], [0, -1, 0, -1]])
+    points = np.c_[np.cos(lon) * np.cos(lat), np.sin(lon) * np.cos(lat), np.sin(lat)]
+    return np.sort(points, axis=0)
+
+
+def centres_of_input(path):
+    if path.suffix != ".nc" or path.name == "daymet_km.nc":
+        return centres_by_gdal(path)
+    with xr.open_dataset(path, decode_times=False) as store:
+        axes = {one.attrs.get("units"): one.values for one in store.coords.values()}
+    return np.array(np.meshgrid(axes["degrees_east"], axes["degrees_north"]), float)
+
+
+@pytest.mark.parametrize("path", ON_A_MAP_GRID, ids=lambda path: path.name[-40:])
+def test_outputs_lie_where_an_independent_reading_puts_the_input(path):
+    keys = ",scale=1" + (f",var={VARIABLES[path.name]}" if path.name in VARIABLES else "")
+    expected = corners(centres_of_input(path))
+    for output in ("o.tif", "o.nc", "o.zarr"):
+        command(f"calc a a={path}{keys} -o {output}")
+        assert np.abs(corners(centres_of(output)) - expected).max() * 6.4e6 < 2  # metres

@@ -120,7 +120,7 @@ def _powers_of(units: Units) -> Powers:
     amplitudes = tuple(one.name for one in given if is_amplitude(one.text))
     if amplitudes and any(one.text is None for one in given):
         raise PropagateError(
-            f"{amplitudes[0]} is an amplitude, so the other needs a unit too: amplitude, power or dB."
+            f"{amplitudes[0]} is an amplitude, so give the other in amplitude, power or dB."
         )
     ratios = ("power", "intensity", "db") if amplitudes else ()
     own_units = {normal_form(one.text or "") for one in given if not one.is_plain}
@@ -177,7 +177,7 @@ def _set_up_correct(units: Units, options: Options) -> Setup:
         f"{{}} pixels are nodata because T is below min_transmittance ({least:g})."
     )
     warnings[_NEGATIVE_POWER] = (
-        "{} pixels are nodata because the corrected power is not positive, as dB and amplitudes need."
+        "{} pixels are nodata because the corrected power is not positive, as its unit needs."
     )
     formula = partial(_correct, beam, powers, least)
     return _signal_setup(formula, units, beam, "corrected_signal", warnings)

@@ -109,7 +109,7 @@ def _require_on_grid(name: str, frame: Frame, owner: str, gridded: Frame) -> Non
         if not gridded.is_labelled_by_centres(key, coord.values):
             raise PropagateError(
                 f"{name} has {key} coordinates that are not those of {owner}'s grid "
-                f"({gridded.grid}). Resample it first; `like` does that for a file with a regular grid."
+                f"({gridded.grid}). Resample it first; `like` does that for a regular grid."
             )
 
 

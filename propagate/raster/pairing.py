@@ -30,7 +30,7 @@ def paired(frames: Mapping[str, Frame]) -> dict[str, Frame]:
     for name in sorted(frames, key=lambda name: frames[name].grid is None):
         for dim, kind in kinds[name].items():
             names.setdefault(kind, dim)
-    # An operand with two axes of a kind, such as the start and the target of a forecast, needs both.
+    # An operand with two axes of a kind, such as a forecast's start and target, needs both.
     twice = {
         kind for own in kinds.values() for kind in own.values() if [*own.values()].count(kind) > 1
     }

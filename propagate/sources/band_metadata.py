@@ -32,7 +32,7 @@ class BandMetadata:
     """Whether the tags are CF attributes, whose scale applies to floats too."""
     packing_source: str = "the band's own"
     offset_is_in_codes: bool = False
-    """Whether the offset was stated as one that is added before scaling, and so follows the scale."""
+    """Whether the file adds its offset before scaling, so that it follows the scale."""
     more_nodata: tuple[tuple[float, str], ...] = ()
     """Further codes, each with where it was found."""
     notes: tuple[str, ...] = ()

@@ -1,6 +1,6 @@
 """Packing that products state in their own tags, put in terms of a scale, an offset and nodata.
 
-Each convention takes the tags that it has used out of the band's, so that the rest can be warned of.
+Each convention removes the tags that it has used, so that the rest can be warned of.
 """
 
 from __future__ import annotations
@@ -79,7 +79,8 @@ def _hdf4(band: BandMetadata, spec: FileSpec) -> BandMetadata:
         return band
     return band.saying(
         f"comes from HDF4, whose products differ in what add_offset means. It was read as {taken}, "
-        f"which offset={readings[taken]:.9g} confirms. For {other}, add offset={readings[other]:.9g}."
+        f"which offset={readings[taken]:.9g} confirms. For {other}, add "
+        f"offset={readings[other]:.9g}."
     )
 
 

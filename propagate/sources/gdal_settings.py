@@ -24,7 +24,7 @@ _DEFAULTS = {
     "GDAL_HTTP_LOW_SPEED_LIMIT": "1",
 }
 _FIXED = {
-    # GDAL otherwise turns some of GRIB's kelvins into °C, and labels others so without turning them.
+    # GDAL otherwise turns some of GRIB's kelvins into °C, and only relabels others.
     "GRIB_NORMALIZE_UNITS": "NO",
     # A VRT's own threads would not see these settings.
     "VRT_NUM_THREADS": "1",

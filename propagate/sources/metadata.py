@@ -128,7 +128,7 @@ def _keeps_a_pixel(span: Range, codes: Array) -> bool:
 def _warn_if_floats_are_codes(
     declared: BandMetadata, name: str, sample: Callable[[], Array]
 ) -> list[str]:
-    """Changing a packed file's type alone leaves codes in floats, beside a scale that still holds."""
+    """Changing a packed file's type alone leaves codes in floats, and their scale holds."""
     scale = declared.number("scale_factor") or 1
     if scale == 1 or declared.cf or declared.dtype.kind != "f" or declared.scale != 1:
         return []
@@ -137,7 +137,7 @@ def _warn_if_floats_are_codes(
     if not values.size or (values % 1).any():
         return []
     return [
-        f"{name} holds whole numbers as floats, and its tag scale_factor={scale:g} was not applied. "
+        f"{name} holds whole floats, and its tag scale_factor={scale:g} was not applied. "
         f"If they are still packed, add scale={scale:g}; if not, scale=1."
     ]
 
@@ -289,8 +289,8 @@ class _TagReader:
         if _keeps_a_pixel(span, values):
             return span, source
         self.warnings.append(
-            f"{self.name} has a valid range of {show_range(span)} that fits its values neither as it "
-            "is nor scaled, so it was not applied. To set one, add valid=LO:HI."
+            f"{self.name} has a valid range of {show_range(span)} that fits its values neither "
+            "as it is nor scaled, so it was not applied. To set one, add valid=LO:HI."
         )
         return None, ""
 

@@ -39,7 +39,7 @@ def with_snap_header(
             return [_applied(entries[k - 1], one) for k, one in zip(bands, declared, strict=True)]
     except (ElementTree.ParseError, ValueError):
         pass
-    doubt = "has a header from SNAP that does not fit its bands, so no scale or nodata is taken from it."
+    doubt = "has a SNAP header that does not fit its bands, so its scale and nodata were not used."
     return [one.saying(doubt) for one in declared]
 
 

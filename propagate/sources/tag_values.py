@@ -34,6 +34,7 @@ def doubtful_scales(tags: Mapping[str, object]) -> dict[str, float]:
         tag: tag_numbers(value) or []
         for tag, value in tags.items()
         if tag != "scale_factor"
+        and "#" not in str(tag)  # GDAL's name for an attribute of another variable
         and _LOOKS_LIKE_SCALE.fullmatch(re.sub("[^a-z]", "", str(tag).lower()))
     }
     return {tag: x[0] for tag, x in found.items() if len(x) == 1 and x[0] not in (0, 1)}

@@ -36,15 +36,15 @@ def unused_tag_warnings(band: BandMetadata, encoding: Encoding, spec: FileSpec) 
         if _SCALE.fullmatch(word) and spec.scale is None and encoding.scale == 1:
             if first not in (0, 1) and math.isfinite(first):
                 found["scale"] = (
-                    f"{shown} Add scale={first:.9g} to multiply, scale={1 / first:.9g} to divide, or "
-                    "scale=1 if the values are right as they are."
+                    f"{shown} Add scale={first:.9g} to multiply, scale={1 / first:.9g} to "
+                    "divide, or scale=1 if the values are right as they are."
                 )
         elif _OFFSET.fullmatch(word) and spec.offset is None and encoding.offset == 0:
             if first and math.isfinite(first):
                 before = f"offset={first * encoding.scale:.9g} before it, " * (encoding.scale != 1)
                 found["offset"] = (
-                    f"{shown} Give offset={first:.9g} to add it after the scale, {before}or offset=0 "
-                    "if the values are right as they are."
+                    f"{shown} Give offset={first:.9g} to add it after the scale, {before}or "
+                    "offset=0 if the values are right as they are."
                 )
         elif _NODATA.fullmatch(word) and not spec.nodata:
             for code in numbers:

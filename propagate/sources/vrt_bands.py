@@ -136,7 +136,7 @@ def _merged(
     ]
     if own.nodata is None and codes and not spec.nodata:
         merged = merged.saying(
-            f"has no nodata code, but its sources have {codes[0]:.9g}. Add nodata={codes[0]:.9g} to "
-            "mask that, or nodata=none to keep it."
+            f"has no nodata code, but its sources have {codes[0]:.9g}. Add nodata={codes[0]:.9g} "
+            "to mask that, or nodata=none to keep it."
         )
     return merged

@@ -73,7 +73,7 @@ class ZarrStore:
         return self.path if self.is_one_array else os.path.join(self.path, variable)
 
     def with_fill_value(self, band: BandMetadata, variable: str, spec: FileSpec) -> BandMetadata:
-        """It is what chunks hold that were never written. Libraries default to 0, which is data too."""
+        """Chunks that were never written hold it. Libraries default to 0, which is data too."""
         node = self._node("" if self.is_one_array else variable)
         if node.fill_value is None or "_FillValue" in node.attrs or band.dtype.kind == "b":
             return band
@@ -85,8 +85,8 @@ class ZarrStore:
         if fill != 0 or spec.nodata or 0 in (band.number("nodata"), band.number("missing_value")):
             return band
         return band.saying(
-            "has the fill value 0, which was taken as nodata, as xarray does. If its zeros are data, "
-            "add nodata=none; if not, nodata=0."
+            "has the fill value 0, which was taken as nodata, as xarray does. If its zeros are "
+            "data, add nodata=none; if not, nodata=0."
         )
 
 

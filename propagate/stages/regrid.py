@@ -95,8 +95,9 @@ def _doubts_about(resampling: str, field: Field) -> list[str]:
         )
     if is_decibel(field.units):
         return [
-            f"{field.name} is in {field.units}, and its levels were resampled ({resampling}) as they "
-            "are. That is lower than the level of the mean power. For the latter, resample 10**(x/10)."
+            f"{field.name} is in {field.units}, and its levels were resampled ({resampling}) as "
+            "they are. That is lower than the level of the mean power; for that, resample "
+            "10**(x/10)."
         ]
     return []
 

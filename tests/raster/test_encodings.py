@@ -32,7 +32,7 @@ def test_the_bands_own_scale_wins_over_tags_and_is_applied_once():
 
 
 def test_tags_scale_integers_but_not_floats():
-    tags = {"scale_factor": 0.1, "add_offset": 2, "scale_factor_err": 0.5}
+    tags = {"scale_factor": 0.1, "add_offset": 2}
     assert_reads_as(row([10, 20], "u1", tags=tags), [3, 4])
     assert_reads_as(row([10, 20], "f4", tags=tags), [10, 20])
 
@@ -142,12 +142,11 @@ def test_a_mask_band_counts_besides_nodata(internal):
 
 
 @pytest.mark.parametrize("nodata", [None, 3])
-def test_alpha_is_a_mask_and_never_data(nodata):
+def test_alpha_is_a_mask_unless_it_is_asked_for(nodata):
     edit = {"colorinterp": [ColorInterp.gray, ColorInterp.alpha]}
     path = write("a.tif", np.array([[[1, 2, 3]], [[0, 1, 65535]]], "u2"), nodata=nodata, edit=edit)
     assert_reads_as(path, [NAN, 2, NAN if nodata else 3])
-    with pytest.raises(PropagateError, match="alpha"):
-        propagate.open(path, band=2)
+    assert_reads_as(path, [0, 1, 65535], band=2)
 
 
 def test_units_come_from_the_band_then_a_tag_and_the_user_replaces_them():

@@ -269,7 +269,7 @@ def test_lazy_coordinates_are_kept_and_compared():
         return xr.DataArray(DATA, {"lon": (("y", "x"), DATA + east)}, ("y", "x")).chunk(2)
 
     assert_close(propagate.transmittance(swath(0), swath(0)).lon.values, DATA)
-    with pytest.raises(PropagateError, match="differ in 'lon'"):
+    with pytest.raises(PropagateError, match="differ in longitude"):
         propagate.transmittance(swath(0), swath(30))
 
 

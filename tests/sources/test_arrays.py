@@ -169,7 +169,7 @@ def test_what_is_no_operand_is_named(path, words):
     [
         ({}, {"scales": [0.1]}, "applied it already"),
         ({"scale_factor": 0.1, "scale_factor_err": 0}, {}, "scale_factor_err but no scale"),
-        ({"scaling_factor": 0.1}, {}, "scaling_factor but no scale"),
+        ({"scaling_factor": 0.1}, {}, "scaling_factor=0.1, which was not applied"),
     ],
 )
 def test_a_scale_that_arithmetic_may_have_made_stale_warns(tags, edit, words):

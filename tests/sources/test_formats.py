@@ -8,7 +8,7 @@ import rasterio.shutil
 import xarray as xr
 
 import propagate
-from propagate import PropagateError, PropagateWarning
+from propagate import PropagateError
 from tests.support import assert_close, command, listing, packed_scene, read, start, write
 
 DAYS = np.array(["2020-01-01", "2020-01-02", "2020-01-03"], "M8[ns]")
@@ -76,11 +76,11 @@ def test_a_truncated_netcdf_is_refused(format):
     assert "cannot read a.nc" in command("transmittance --kappa 1 --path a.nc -o t.tif", 1)
 
 
-def test_longitudes_without_a_datum_warn():
+def test_longitudes_without_a_datum_are_said_to_be_wgs_84():
     lon = xr.Variable("lon", [1.0, 2.0], {"units": "degrees_east"})
     xr.DataArray(np.ones((2, 2)), {"lat": [5.0, 6.0], "lon": lon}, name="v").to_netcdf("a.nc")
-    with pytest.warns(PropagateWarning, match="WGS 84"):
-        assert propagate.open("a.nc").rio.crs == "EPSG:4326"
+    assert propagate.open("a.nc").rio.crs == "EPSG:4326"
+    assert "WGS 84 is assumed" in command("calc a a=a.nc -o o.tif")
 
 
 def test_a_curvilinear_grid_goes_to_netcdf_but_not_to_a_geotiff():
