@@ -44,6 +44,11 @@ _LENGTHS = _spelt(
     (Unit("Mm", 1e6), "megameter"),
     (Unit("ft", 0.3048), "foot feet"),
 ) | {"mm": Unit("mm", 1e-3)}
+_BEARINGS = " ".join(
+    degree + towards
+    for degree in ("deg", "degree", "degrees")
+    for towards in ("true", "north", "east", "n", "e")
+)
 _LOSSES = {"1": 1.0, "Np": 1.0, "dB": 1 / DB_PER_NEPER, "dB20": 0.5 / DB_PER_NEPER}
 _UNITS: dict[Kind, dict[str, Unit]] = {
     "length": _LENGTHS,
@@ -53,7 +58,7 @@ _UNITS: dict[Kind, dict[str, Unit]] = {
         for name, length in _LENGTHS.items()
     },
     "angle": _spelt(
-        (Unit("deg", math.pi / 180), "degree ° arcdegree angulardegree degreesnorth degreeseast"),
+        (Unit("deg", math.pi / 180), f"degree ° arcdegree angulardegree decimaldegree {_BEARINGS}"),
         (Unit("rad"), "radian"),
         (Unit("cos", math.nan), "cosine"),
     ),
@@ -80,10 +85,10 @@ _UNITS: dict[Kind, dict[str, Unit]] = {
 }
 _ARITHMETIC = re.compile(
     r"""
-    ^[*^+×÷·:(!]                        # 0.1*lai, 10**2, 10^-3
+    ^[*^+×÷·:(!−⁄∕⋅∗⁻⁺⁰¹²³⁴-⁹¼-¾⅐-⅞]                        # 0.1*lai, 10**2, 10^-3
     | ^[x/]\s*[-+(.0-9] | ^-            # 2x3, 1/20, 1 - t
-    | (?<!\*)[*/+×÷]\s*[.0-9](?!\s*/)   # 40deg/2
-    | \s-\s | ^/?\s*(pi|π|e)\b | \b(sqrt|exp|log|log10|sin|cos|tan)\s*\([-.0-9]
+    | (?<!\*)[*/+×÷]\s*[.0-9]+(?![.0-9]|\s*/|[a-z])   # 40deg/2
+    | \s-\s | ^/?\s*(pi|π|e)\b(?!-) | ^dB-[0-9.]+$ | \b(sqrt|exp|log|log10|sin|cos|tan)\s*\([-.0-9]
     """,
     re.VERBOSE,
 )
@@ -134,7 +139,8 @@ def is_decibel(text: str | None) -> bool:
 def is_amplitude(text: str | None) -> bool:
     """Whether a signal is the square root of a power."""
     is_named = text is not None and re.search("amplitude|magnitude|sqrt", text.lower())
-    return bool(is_named) and not is_decibel(text)
+    is_squared = re.search("2|²|squar", (text or "").lower()) and "sqrt" not in (text or "")
+    return bool(is_named) and not is_squared and not is_decibel(text)
 
 
 def is_of_classes(text: str | None) -> bool:
@@ -174,6 +180,8 @@ class Stated(NamedTuple):
     by_user: bool = False
     """False for a unit that came with the data, which is read only where it matters."""
     meaning: Meaning | None = None
+    angle_unit: str | None = None
+    """Of a formula's result, which states no unit, if it is still an angle as its operand was."""
 
     @property
     def is_plain(self) -> bool:

@@ -62,6 +62,7 @@ def formula_stage(
             is_fraction=product.is_fraction,
             error_floor=product.error_floor,
             nodata_hint=product.nodata_hint,
+            angle_unit=product.angle_unit,
         ),
         key=uuid.uuid4().hex,
         is_bare=laid_out.is_bare,

@@ -127,7 +127,7 @@ def stated(name: str, operand: Input) -> Stated:
     if isinstance(operand, Constant):
         return Stated(name, operand.units, "number", by_user=True)
     label = operand.label
-    found = Stated(name, label.units, "array", label.units_by_user, label.meaning)
+    found = Stated(name, label.units, "array", label.units_by_user, label.meaning, label.angle_unit)
     if operand.backend is not None:
         return found._replace(form="result")
     leaves = [stage for _, stage in stages_of([operand]) if isinstance(stage, Stored)]

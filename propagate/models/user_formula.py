@@ -97,16 +97,27 @@ def _require_no_units(operand: Stated) -> None:
 
 def _require_angles_converted(tape: Tape, operand: Stated) -> None:
     """The formula gets the number as it was given, so it must treat it as what it is."""
-    unit = find(operand.text or "", "angle")
+    unit = find(operand.text or operand.angle_unit or "", "angle")
     for function, factor in tape.factors_at(operand.name) if unit else ():
         expected = _ANGLE_UNITS.get(function)
-        is_converted = not 0.1 <= factor <= 10  # as by pi/180, and not by 2 or 1/2
+        # As by pi/180 or its inverse, and not by 2 or 1/2.
+        is_converted = factor < 0.1 if unit and unit.symbol == "deg" else not 0.1 <= factor <= 10
         if unit and expected not in (None, unit.symbol) and not is_converted:
             fix = f"{function}(radians({operand.name}))" if unit.symbol == "deg" else None
             raise PropagateError(
-                f"{operand.name} is in {operand.text}, but {function} takes {expected}. "
-                + (f"Write {fix}." if fix else "A formula gets it as it was given.")
+                f"{operand.name} is in {operand.text or unit.symbol}, but {function} takes "
+                f"{expected}. " + (f"Write {fix}." if fix else "A formula gets it as it was given.")
             )
+
+
+def _angle_unit_kept(tape: Tape, units: Units) -> str | None:
+    """As by `90 - elevation`, so that the next formula of a chain can be checked too."""
+    for name, operand in units.items():
+        unit = find(operand.text or operand.angle_unit or "", "angle")
+        factor = dict(tape.factors_at(name)).get("", 0) if unit else 0
+        if unit and unit.symbol != "cos" and 0.1 <= factor <= 10:
+            return unit.symbol
+    return None
 
 
 def _set_up(
@@ -145,7 +156,9 @@ def _set_up(
 
     names = [name] if len(tapes) == 1 else [f"{name}_{index}" for index in range(len(tapes))]
     products = (
-        product_of(tape, operands, own_name, long_name, unit)
+        product_of(tape, operands, own_name, long_name, unit)._replace(
+            angle_unit=_angle_unit_kept(tape, units)
+        )
         for tape, own_name in zip(tapes, names, strict=True)
     )
     return Setup(tuple(products), inner_calls=tuple(recording.calls))

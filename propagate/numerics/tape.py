@@ -63,11 +63,14 @@ class Tape:
         return [term for term in terms if isinstance(term, _Operand)]
 
     def factors_at(self, operand: str) -> list[tuple[str, float]]:
-        """Each function that an operand reaches by shifts and constant factors, with their size."""
+        """Each function that an operand reaches by shifts and constant factors, with their size.
+
+        The name is "" if it reaches the result in that way.
+        """
         reached: list[tuple[str, float]] = []
         factors: dict[object, float] = {_Operand(operand): 1.0}
         for number, (function, args) in self.steps.items():
-            name = getattr(function, "__name__", "")
+            name = getattr(function, "__name__", "bit operation")
             args = args[1:] if name == "where" else args
             carried = [factors[arg] for arg in args if arg in factors]
             if not carried:
@@ -80,6 +83,8 @@ class Tape:
                 factors[_StepResult(number)] = factor * numbers[0]
             elif name == "divide" and args[0] in factors and any(numbers):
                 factors[_StepResult(number)] = factor / numbers[0]
+        if self.result in factors:
+            reached.append(("", factors[self.result]))
         return reached
 
     def play(self, values: Mapping[str, Any]) -> Value:

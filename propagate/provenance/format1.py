@@ -19,6 +19,9 @@ from propagate.sources.identity import Identity, content_crc, digest, files_unde
 from propagate.sources.signatures import is_store
 from propagate.stages.stage import Entry
 
+OTHER_READING = "its scale, offset, masks or units"
+"""With the same files: a sidecar was edited, or this release reads more of the metadata."""
+
 
 def what_changed_since_format1(entry: Mapping[str, object], identity: Identity) -> str | None:
     """The part of an input that differs from its entry in a recipe; None if they agree."""
@@ -26,7 +29,7 @@ def what_changed_since_format1(entry: Mapping[str, object], identity: Identity) 
         return "its files"
     encodings = [(float(e.scale), float(e.offset), e.masked) for e in identity.encodings]
     if entry["decoding"] != digest([encodings, identity.units]):
-        return "its scale, offset, masks or units"
+        return OTHER_READING
     return None
 
 

@@ -15,7 +15,7 @@ from propagate.models.sensitivity import gradient_of, uncertainty_of
 from propagate.models.slope_formulas import sigma_name
 from propagate.models.user_formula import calc_model
 from propagate.paths import locate
-from propagate.provenance.format1 import upgraded, what_changed_since_format1
+from propagate.provenance.format1 import OTHER_READING, upgraded, what_changed_since_format1
 from propagate.provenance.recipe import Recipe, count_keys, damaged
 from propagate.provenance.values import small_array_from, with_labels
 from propagate.raster.grid import Grid
@@ -177,6 +177,12 @@ class _Replay:
         else:
             changed = what_changed_since_format1(entry, identity)
             is_known = entry["fingerprint"] is not None
+            if changed == OTHER_READING:
+                remark = (
+                    f"{spec.name} is not read as it was for {self._name}, in {changed}. Where that "
+                    "changes a value, it shows as wrong pixels."
+                )
+                return replace(stage, warnings=(*stage.warnings, remark))
         if changed:
             raise PropagateError(
                 f"{spec.name} has changed since {self._name} was made from it, in {changed}, so "

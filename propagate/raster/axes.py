@@ -33,7 +33,7 @@ _STANDARD_NAMES = {
 }
 _UNIDATA_TYPES = {"y": ("Lat", "GeoY"), "x": ("Lon", "GeoX")}
 _TIME_NAMES = ("time", "valid_time", "date")
-_LEVEL_NAMES = ("level", "lev", "plev", "pressure_level", "isobaricinhpa")
+_LEVEL_NAMES = ("level", "lev", "plev", "pressure_level", "isobaricinhpa", "depth", "z")
 _US_FOOT = 1200 / 3937
 _MULTIPLE = r"[0-9.]*[0-9](?:[eE][+-]?[0-9]+)?"
 
@@ -93,7 +93,7 @@ def factor_to_crs(attrs: Attrs, wkt: str | None) -> float | None:
     """Makes an axis's labels coordinates of this system. None if its unit does not convert."""
     is_lonlat = is_in_degrees(attrs, "x") or is_in_degrees(attrs, "y")
     text = "deg" if is_lonlat else str(attrs.get("units", "")).strip()
-    if wkt is None or text.lower() in ("", "1", "unknown"):
+    if wkt is None or text.lower() in ("", "unknown") or units.find(text, "dimensionless"):
         return 1.0
     import pyproj
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from propagate.errors import PropagateError
-from propagate.raster.crs import same_crs
+from propagate.raster.crs import crs_difference
 from propagate.raster.frame import (
     AXIS_NAMES,
     DESCRIPTION,
@@ -18,6 +18,7 @@ from propagate.raster.frame import (
 from propagate.raster.grid import Grid
 from propagate.raster.labels import first_difference
 from propagate.raster.pairing import paired, positions_of, require_one_raster
+from propagate.units import find, ratio
 
 _DATE = re.compile(r"\d{4}-\d\d-\d\d[T0-9:]*")
 
@@ -116,9 +117,9 @@ def _require_on_grid(name: str, frame: Frame, owner: str, gridded: Frame) -> Non
 def _require_same_labels(key: str, a: Coordinate, b: Coordinate, first: str, second: str) -> None:
     if not (a.binding and b.binding and a.dims and sorted(a.dims) == sorted(b.dims)):
         return
-    epochs = [str(one.attrs.get("units")) for one in (a, b)]
-    if epochs[0] != epochs[1] and all(" since " in text for text in epochs):
-        raise PropagateError(f"{first} counts {key!r} in {epochs[0]}, and {second} in {epochs[1]}.")
+    units = [str(one.attrs.get("units", "")) for one in (a, b)]
+    if all(units) and _are_other_units(*units):
+        raise PropagateError(f"{first} counts {key!r} in {units[0]}, and {second} in {units[1]}.")
     if difference := first_difference(a, b):
         position, mine, theirs = difference
         raise PropagateError(
@@ -126,6 +127,14 @@ def _require_same_labels(key: str, a: Coordinate, b: Coordinate, first: str, sec
             f"{theirs} in the other. "
             "Select matching entries, or drop that coordinate to pair them by position."
         )
+
+
+def _are_other_units(first: str, second: str) -> bool:
+    """Units that are not known here, such as hPa and millibar, may be two names for one."""
+    if " since " in first and " since " in second:
+        mine, theirs = (re.findall(r"^\w+|[1-9]\d*", text) for text in (first, second))
+        return mine != theirs
+    return bool(find(first, "length") or find(second, "length")) and ratio(first, second) != 1
 
 
 def _is_unanimous(key: str, frames: Mapping[str, Frame], sizes: Mapping[str, int]) -> bool:
@@ -139,8 +148,10 @@ def _require_one_crs(frames: Mapping[str, Frame]) -> None:
     systems = {name: frame.crs for name, frame in frames.items() if frame.crs}
     for (first, mine), (second, theirs) in itertools.pairwise(systems.items()):
         are_compared = frames[first].grid and frames[second].grid
-        if not (are_compared or same_crs(mine, theirs)):
-            raise PropagateError(f"{first} and {second} are in different coordinate systems.")
+        if not are_compared and (problem := crs_difference(mine, theirs, ((), ()), 0)):
+            raise PropagateError(
+                f"{first} and {second} are in different coordinate systems: {problem}."
+            )
 
 
 def _doubtful_pairings(frames: Mapping[str, Frame]) -> list[str]:

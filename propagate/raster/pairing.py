@@ -16,9 +16,11 @@ from propagate.raster.labels import first_difference
 _ROWS_AND_COLUMNS = (
     *(("south_north", "west_east"), ("nj", "ni"), ("j", "i"), ("ny", "nx"), ("rlat", "rlon")),
     *(("row", "col"), ("row", "column"), ("rows", "columns"), ("rows", "cols"), ("nrows", "ncols")),
+    *(("YDim", "XDim"), ("phony_dim_0", "phony_dim_1")),
     *(("scanline", "ground_pixel"), ("line", "sample"), ("number_of_lines", "pixels_per_line")),
 )
 """What models and swath products call them."""
+_POSITIONS = {"xlat": "y", "nav_lat": "y", "xlong": "x", "nav_lon": "x"}
 
 
 def paired(frames: Mapping[str, Frame]) -> dict[str, Frame]:
@@ -34,6 +36,7 @@ def paired(frames: Mapping[str, Frame]) -> dict[str, Frame]:
     twice = {
         kind for own in kinds.values() for kind in own.values() if [*own.values()].count(kind) > 1
     }
+    _require_dates_on_their_axis(frames, names.get("time"))
     found = {}
     for name, frame in frames.items():
         changes = {
@@ -47,10 +50,26 @@ def paired(frames: Mapping[str, Frame]) -> dict[str, Frame]:
     return found
 
 
+def _require_dates_on_their_axis(frames: Mapping[str, Frame], time: str | None) -> None:
+    """A forecast from cfgrib runs along `step`, with its dates in `valid_time`."""
+    for name, frame in frames.items():
+        dates = frame.coords.get("valid_time")
+        if time is None or dates is None or len(dates.dims) != 1 or dates.values.size < 2:
+            continue
+        if not any(kind_of(frame, dim) == "time" for dim in frame.dims):
+            raise PropagateError(
+                f"{name} has its dates along {dates.dims[0]!r}, and another operand along "
+                f"{time!r}. To pair them, use .swap_dims({dates.dims[0]}='valid_time') in Python."
+            )
+
+
 def positions_of(frame: Frame) -> dict[str, Coordinate]:
     """The latitudes ("y") and longitudes ("x") of a curvilinear grid or a swath."""
     tables = {name: coord for name, coord in frame.coords.items() if len(coord.dims) > 1}
-    kinds = {name: horizontal_kind(name, coord.attrs) for name, coord in tables.items()}
+    kinds = {
+        name: horizontal_kind(name, coord.attrs) or _POSITIONS.get(name.lower())
+        for name, coord in tables.items()
+    }
     return {kind: tables[name] for name, kind in kinds.items() if kind}
 
 
@@ -81,7 +100,7 @@ def require_one_raster(frames: Mapping[str, Frame]) -> None:
                 "same pixels, give their dimensions the same names in Python."
             )
     for first, second in itertools.combinations(frames, 2):
-        if not (frames[first].grid and frames[second].grid):
+        if not all(frames[name].grid and frames[name].crs for name in (first, second)):
             _require_same_positions(first, second, frames)
 
 

@@ -23,6 +23,7 @@ from propagate.sources.conventions import HDF4_TAGS
 from propagate.sources.metadata import OTHER_NODATA, Decoding, decoding
 from propagate.sources.spec import FileSpec
 from propagate.sources.tag_values import tag_numbers
+from propagate.sources.vrt_bands import declarations_through_vrts
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -134,8 +135,12 @@ def _tags_lost_by_rioxarray(array: xr.DataArray) -> dict[str, Any]:
     ):
         return {}
     with rasterio.open(source) as dataset:
-        tags = dataset.tags() | dataset.tags(1)
-    return {key: tags[key] for key in ("scale_factor", "add_offset") if key in tags}
+        (band,) = declarations_through_vrts(dataset, [1], FileSpec(source, scale=1.0))
+    tags = dict(band.tags)
+    if (band.scale, band.offset) != (1, 0):  # that of a VRT's sources, or of SNAP's header
+        tags |= {"scale_factor": band.scale, "add_offset": band.offset}
+    hidden = [key for key in _VALID if key not in array.attrs]
+    return {key: tags[key] for key in ("scale_factor", "add_offset", *hidden) if key in tags}
 
 
 def _with_valid_range(

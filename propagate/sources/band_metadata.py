@@ -33,6 +33,9 @@ class BandMetadata:
     packing_source: str = "the band's own"
     offset_is_in_codes: bool = False
     """Whether the file adds its offset before scaling, so that it follows the scale."""
+    is_grib_in_kelvins: bool = False
+    code_shift: float = 0.0
+    """Added to every code before any scale, also the user's."""
     more_nodata: tuple[tuple[float, str], ...] = ()
     """Further codes, each with where it was found."""
     notes: tuple[str, ...] = ()

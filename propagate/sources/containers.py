@@ -13,7 +13,7 @@ import numpy as np
 import xarray as xr
 
 from propagate.errors import PropagateError, optional_module, unknown
-from propagate.raster.axes import CENTRE_OFFSET, horizontal_kind
+from propagate.raster.axes import horizontal_kind
 from propagate.sources.grid_mapping import CRS_KEYS, mapping_names
 from propagate.sources.netcdf import NetcdfFile
 from propagate.sources.spec import FileSpec
@@ -53,14 +53,27 @@ def container_at(path: str, name: str) -> Container:
     return NetcdfFile(path)
 
 
-def attributes_of(path: str, variable: str | None = None) -> dict[str, Any]:
-    """Those of a variable at the root, or the global ones. Empty if there is no such variable."""
+def attributes_of(path: str) -> dict[str, Any]:
+    """The global ones."""
     container = container_at(path, path)
     with reading_store(path), container.access():
-        root = container.open_raw("")
-        return dict(
-            root.attrs if variable is None else root[variable].attrs if variable in root else {}
-        )
+        return dict(container.open_raw("").attrs)
+
+
+def mapping_left_in(path: str, array: xr.DataArray, name: str) -> dict[str, Any]:
+    """The attributes of a grid mapping, if it is sure to be the one that this array had."""
+    container = container_at(path, path)
+    with reading_store(path), container.access():
+        groups = [container.open_raw(group) for group in container.groups()]
+        holders = [dataset for dataset in groups if name in dataset.variables]
+        if len(holders) != 1:
+            return {}
+        axes = [dim for dim in array.indexes if horizontal_kind(str(dim), array[dim].attrs)]
+        if not set(axes) <= set(holders[0].coords):
+            return {}
+        stored = xr.decode_cf(holders[0][axes])
+        is_there = all(np.isin(array[dim], stored[dim]).all() for dim in axes)
+        return dict(holders[0][name].attrs) if is_there else {}
 
 
 def choose(container: Container, spec: FileSpec) -> Chosen:
@@ -82,9 +95,7 @@ def choose(container: Container, spec: FileSpec) -> Chosen:
     global_attrs = {**groups.raw("").attrs, **dataset.attrs}
     stated = {key: global_attrs[key] for key in CRS_KEYS if key in global_attrs}
     array = array.assign_attrs(stated | array.attrs)
-    return Chosen(
-        _marked_if_on_edges(array, dataset), {name: path, **paths}, global_attrs, warnings
-    )
+    return Chosen(_moved_to_centres(array, dataset), {name: path, **paths}, global_attrs, warnings)
 
 
 class _Groups:
@@ -195,19 +206,19 @@ def _decodes(variable: xr.Variable) -> bool:
     return True
 
 
-def _marked_if_on_edges(array: xr.DataArray, dataset: xr.Dataset) -> xr.DataArray:
-    """CF lets a coordinate lie anywhere within its bounds."""
+def _moved_to_centres(array: xr.DataArray, dataset: xr.Dataset) -> xr.DataArray:
+    """CF lets a coordinate lie anywhere within its bounds. Bounds that miss it are stale."""
     for dim in array.dims:
         axis = array[dim].variable
         bounds = dataset.variables.get(str(axis.attrs.get("bounds")))
-        if (
-            bounds is None
-            or bounds.shape != (axis.size, 2)
-            or not horizontal_kind(str(dim), axis.attrs)
-        ):
+        if bounds is None or bounds.shape != (axis.size, 2) or not axis.size:
+            continue
+        if not horizontal_kind(str(dim), axis.attrs):
             continue
         edges = bounds.values.astype(float)
-        offset = float(np.median(edges.mean(axis=1) - axis.values))
-        if abs(offset) > 0.05 * np.median(abs(edges[:, 1] - edges[:, 0])):
-            array = array.assign_coords({dim: array[dim].assign_attrs({CENTRE_OFFSET: offset})})
+        offsets, widths = edges.mean(axis=1) - axis.values, abs(edges[:, 1] - edges[:, 0])
+        is_even = np.ptp(offsets) < 0.01 * widths.min()
+        if is_even and (abs(offsets) < 0.51 * widths).all() and abs(offsets[0]) > 0.05 * widths[0]:
+            centres = xr.Variable(dim, axis.values + offsets.mean(), axis.attrs)
+            array = array.assign_coords({dim: centres})
     return array

@@ -11,8 +11,10 @@ from dataclasses import replace
 
 from propagate.sources.band_metadata import BandMetadata
 from propagate.sources.spec import FileSpec
+from propagate.sources.tag_values import tagged_units
 from propagate.units import find
 
+_FREEZING = 273.15
 HDF4_TAGS = ("calibrated_nt", "scale_factor_err", "add_offset_err")
 """HDF4 writes these beside a scale, and they outlast a conversion to another format."""
 
@@ -30,33 +32,43 @@ def _sentinel_2(band: BandMetadata, spec: FileSpec) -> BandMetadata:
     if not (name and divisor):
         return band
     rest = band.without_tags("QUANTIFICATION_VALUE|_ADD_OFFSET|SPECIAL_VALUE")
-    if band.dtype.kind == "f":
-        return band  # someone has worked on it, and the tags are left to be warned of
-    if (band.scale, band.offset) != (
-        1,
-        0,
-    ) or band.dtype.itemsize == 1:  # or the true-colour picture
+    is_reflectance = re.fullmatch(r"B\d+A?", name) is not None
+    if not is_reflectance:  # aerosol and water vapour have their own; classes have none
+        divisor = band.number(f"{name}_QUANTIFICATION_VALUE")
+    if not divisor or band.dtype.itemsize == 1:  # or it is the true-colour picture
         return rest
-    if not re.fullmatch(r"B\d+A?", name):  # aerosol and water vapour have their own; classes none
-        own = band.number(f"{name}_QUANTIFICATION_VALUE")
-        return replace(rest, scale=1 / own, packing_source="Sentinel-2's") if own else rest
-    offset = band.number("BOA_ADD_OFFSET") or band.number("RADIO_ADD_OFFSET") or 0
-    if not offset and (band.number("PROCESSING_BASELINE") or 0) >= 4 and spec.offset is None:
-        rest = rest.saying(
-            "is of Sentinel-2's baseline 4 or later, and states no offset. Unless that has been "
-            "removed already, add offset=-0.1; if it has, offset=0."
+    offset = (
+        band.number("BOA_ADD_OFFSET") or band.number("RADIO_ADD_OFFSET") or 0
+    ) * is_reflectance
+    if band.dtype.kind == "f":
+        doubt = (
+            "holds floats with Sentinel-2's tags, which were not applied. If they are still codes, "
+            f"add scale={1 / divisor:g},offset={offset / divisor:g},nodata=0; if not, scale=1."
         )
-    special = [(band.number(tag), f"tag {tag}") for tag in band.tags if "SPECIAL_VALUE" in tag]
+        return (
+            rest.saying(doubt)
+            if spec.scale is None or (spec.scale != 1 and spec.offset is None)
+            else rest
+        )
+    special = {tag: band.number(tag) for tag in band.tags if "SPECIAL_VALUE" in tag}
+    codes = [(code, f"tag {tag}") for tag, code in special.items() if code is not None]
+    rest = replace(rest, more_nodata=(*band.more_nodata, *codes))
+    has_own_packing = (band.scale, band.offset) != (1, 0)
+    needs_offset = is_reflectance and (offset or (band.number("PROCESSING_BASELINE") or 0) >= 4)
+    if needs_offset and (has_own_packing or not offset) and not band.offset and spec.offset is None:
+        rest = rest.saying(
+            "is of Sentinel-2's baseline 4 or later, and no offset was applied. Unless that has "
+            f"been removed already, add offset={(offset or -1000) / divisor:g}; "
+            "if it has, offset=0."
+        )
+    if has_own_packing:
+        return rest
     return replace(
         rest,
         scale=1 / divisor,
         offset=offset / divisor,
         packing_source="Sentinel-2's",
         offset_is_in_codes=True,
-        more_nodata=(
-            *band.more_nodata,
-            *((code, tag) for code, tag in special if code is not None),
-        ),
     )
 
 
@@ -75,6 +87,7 @@ def _hdf4(band: BandMetadata, spec: FileSpec) -> BandMetadata:
         return band  # the band's own offset has been set by hand
     taken, other = list(readings)[:: 1 if offset % 1 == 0 and scale != 1 else -1]
     band = replace(band, scale=scale, offset=readings[taken], packing_source=f"tags, as {taken}")
+    band = replace(band, offset_is_in_codes=readings[taken] != offset)
     if spec.offset is not None:
         return band
     return band.saying(
@@ -86,17 +99,26 @@ def _hdf4(band: BandMetadata, spec: FileSpec) -> BandMetadata:
 
 def _envi(band: BandMetadata, spec: FileSpec) -> BandMetadata:
     divisor = band.number("reflectance_scale_factor")
-    if not divisor or divisor == 1 or (band.scale, band.offset) != (1, 0):
-        return band
+    if not divisor or divisor == 1 or band.dtype.kind == "f":
+        return band  # on floats it is often stale, and is left to be warned of
+    if (band.scale, band.offset) != (1, 0):
+        doubt = (
+            f"has a gain and a reflectance scale factor of {divisor:g}. Only the gain was applied."
+        )
+        return band.saying(doubt) if spec.scale is None else band
     source = "1 / the header's reflectance scale factor"
     rest = band.without_tags("reflectance_scale_factor")
     return replace(rest, scale=1 / divisor, packing_source=source)
 
 
 def _grib(band: BandMetadata, spec: FileSpec) -> BandMetadata:
-    """Other programs see GDAL's conversion to °C, so `units=degC` on kelvins asks for that."""
-    asked = find(spec.units or "", "temperature")
-    is_kelvin = band.tags.get("GRIB_UNIT") == "[K]" and band.tags.get("units") == "K"
-    if is_kelvin and asked and asked.offset and not band.offset:
-        return replace(band, offset=-asked.offset, packing_source="from GRIB's kelvins")
+    """Other programs see GDAL's conversion to °C. Keys or a VRT that were written for it get it."""
+    unit = find(spec.units or tagged_units(band.tags) or "", "temperature")
+    offset = band.offset if spec.offset is None else spec.offset
+    undoes_celsius = math.isclose(offset, _FREEZING, abs_tol=0.2)
+    wants_celsius = unit and unit.offset and not math.isclose(offset, -_FREEZING, abs_tol=0.2)
+    if band.is_grib_in_kelvins and (undoes_celsius or wants_celsius):
+        return replace(
+            band, code_shift=-_FREEZING, notes=(*band.notes, "GRIB's kelvins as °C first")
+        )
     return band

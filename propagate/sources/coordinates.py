@@ -33,7 +33,9 @@ from propagate.raster.frame import (
 from propagate.raster.grid import TOLERANCE, Grid, Transform, compose
 from propagate.sources.grid_mapping import GridMapping, grid_mapping_of, is_grid_mapping
 from propagate.sources.spacing import spacing_of
+from propagate.units import kinds_of
 
+_BEYOND_ANY_MAP = 1e8
 _PLACEMENT = ("GeoTransform", "gcps", "rpcs")
 
 
@@ -63,6 +65,8 @@ def locate_array(array: xr.DataArray) -> Located:
     grid, warnings = None, mapping.warnings
     if len(spatial) == 2 and 0 not in array.shape:
         if len(axes) == 2:
+            axes, doubts = _with_likely_units(axes, mapping)
+            warnings += doubts
             edge_labels, doubts = _marked_if_on_edges(axes, array.attrs)
             coords |= dict(zip(spatial, edge_labels, strict=True))
             warnings += doubts
@@ -94,14 +98,42 @@ def _spatial_dims(frame: Frame) -> tuple[str, ...]:
 def _checked_against(axes: list[Coordinate], mapping: GridMapping) -> GridMapping:
     """A system that the axes cannot be in would put the raster in a wrong place."""
     for axis in axes:
-        units = axis.attrs.get("units")
+        units = str(axis.attrs.get("units"))
         if units != PIXEL_UNITS and factor_to_crs(axis.attrs, mapping.crs) is None:
             problem = (
                 f"has its axis {axis.dims[0]} in {units!r}, which does not convert to the units of "
-                f"its CRS ({crs_name(mapping.crs or '')}), so that CRS is not used."
+                f"its CRS ({crs_name(mapping.crs or '')})"
             )
-            return GridMapping({}, None, (problem,))
+            if kinds_of(units):
+                return GridMapping({}, None, (f"{problem}, so that CRS is not used.",))
+            return mapping._replace(warnings=(f"{problem}. It is taken to be in those.",))
     return mapping
+
+
+def _with_likely_units(
+    axes: list[Coordinate], mapping: GridMapping
+) -> tuple[list[Coordinate], tuple[str, ...]]:
+    """Scan angles may come with no unit, and arithmetic on an axis leaves its old one."""
+    if not (mapping.crs and axes) or any(axis.values.dtype.kind not in "iuf" for axis in axes):
+        return axes, ()
+    extent = max(float(abs(axis.values).max(initial=0)) for axis in axes)
+    factor = factor_to_crs(axes[-1].attrs, mapping.crs) or 1
+    if extent * factor > _BEYOND_ANY_MAP and factor != 1:
+        units = "1"
+        doubt = (
+            f"has coordinates far too large for {axes[-1].attrs['units']!r}, which were taken to "
+            "be in the units of its CRS."
+        )
+    elif (
+        factor == 1
+        and 0 < extent < 1
+        and factor_to_crs({"units": "rad"}, mapping.crs)
+        and "eostationary" in mapping.crs
+    ):
+        units, doubt = "rad", "has geostationary coordinates below 1, which were taken as radians."
+    else:
+        return axes, ()
+    return [axis._replace(attrs={**axis.attrs, "units": units}) for axis in axes], (doubt,)
 
 
 def _marked_if_on_edges(
@@ -120,6 +152,12 @@ def _marked_if_on_edges(
     ]
     if all(abs(along - np.rint(along)).max() < TOLERANCE for along in pixels):
         is_coarser = any(len(along) > 1 and abs(np.diff(along)).min() > 1.5 for along in pixels)
+        if attrs.keys().isdisjoint(("spec", "resolution", "resolution_xy")):  # not stackstac's
+            doubt = (
+                "has coordinates on the corners of its attrs['transform'], and they were taken as "
+                "centres. If they are corners, move them by half a pixel; if not, remove that."
+            )
+            return axes, () if is_coarser else (doubt,)
         if not is_coarser:
             marks = [{CENTRE_OFFSET: float(step / 2)} for step in steps]
             return [
@@ -190,7 +228,10 @@ def _grid(frame: Frame, dims: tuple[str, ...], mapping: GridMapping) -> Grid | N
     hint = stored.transform if stored.is_rectilinear and not in_pixels else None
     down, across = (factor_to_crs(axis.attrs, stored.crs) or 1.0 for axis in (y, x))
     lone_step = 1.0 if in_pixels else None
-    is_longitude = is_in_degrees(x.attrs, "x") or dims[1].lower() in ("lon", "longitude")
+    is_lonlat = stored.crs is not None and stored.crs.startswith("GEOG")
+    is_longitude = (
+        is_lonlat or is_in_degrees(x.attrs, "x") or dims[1].lower() in ("lon", "longitude")
+    )
     rows = spacing_of(y.values, y.attrs, hint[4] / down if hint else lone_step, False)
     columns = spacing_of(x.values, x.attrs, hint[0] / across if hint else lone_step, is_longitude)
     if rows is None or columns is None:

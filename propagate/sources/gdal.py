@@ -118,7 +118,11 @@ def _field(
     encodings = tuple(one.encoding for one in decodings)
     if len(set(encodings)) == 1:
         encodings = encodings[:1]
-    units, doubts = (spec.units, []) if spec.units else _units(dataset, declared, spec.name)
+    is_replaced = spec.units and dataset.driver != "GRIB"
+    units, doubts = (None, []) if is_replaced else _units(dataset, declared, spec.name)
+    units = spec.units or units
+    if dataset.driver == "GTiff" and len(dataset.subdatasets) > 1 and spec.var is None:
+        doubts.append(f"{spec.name} has several pages, and the first was read. Choose with var=1.")
     descriptions = dataset.descriptions
     labels = tuple(descriptions[band - 1] or "" for band in bands)
 

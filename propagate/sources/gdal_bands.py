@@ -15,7 +15,7 @@ from propagate.sources.band_metadata import BandMetadata
 from propagate.sources.snap import with_snap_header
 from propagate.sources.tag_values import tag_numbers
 
-_RAW_DRIVERS = ("ENVI", "EHdr", "GenBin", "ISCE", "PAux", "ROI_PAC", "RRASTER")
+_RAW_DRIVERS = ("ENVI", "EHdr", "ERS", "GenBin", "GTX", "ISCE", "PAux", "ROI_PAC", "RRASTER")
 
 
 def declarations(dataset: DatasetReader, bands: Sequence[int]) -> list[BandMetadata]:
@@ -46,6 +46,7 @@ def declarations(dataset: DatasetReader, bands: Sequence[int]) -> list[BandMetad
         if unit := own_unit or units[band - 1]:
             tags = {"units": unit} | {k: v for k, v in tags.items() if k != "units"}
         one = BandMetadata(dtype, tags, scales[band - 1], offsets[band - 1], nodata[band - 1])
+        one = replace(one, is_grib_in_kelvins=own_unit == "K")
         found.append(_with_nodata_in_half_precision(one) if is_half else one)
     return with_snap_header(dataset, bands, found)
 
@@ -82,6 +83,7 @@ def require_whole_if_raw(dataset: DatasetReader, name: str) -> None:
         return
     header = dataset.tags(ns="ENVI")
     path = next((file for file in dataset.files if file.lower().endswith(".gri")), dataset.name)
+    path = os.path.splitext(path)[0] if dataset.driver == "ERS" else path
     if not os.path.isfile(path) or header.get("file_compression", "0") != "0":
         return
     stated_bits = dataset.tags(1, ns="IMAGE_STRUCTURE").get("NBITS")
@@ -90,7 +92,11 @@ def require_whole_if_raw(dataset: DatasetReader, name: str) -> None:
         for one in dataset.dtypes
     )
     needed = int(header.get("header_offset", 0)) + dataset.width * dataset.height * bits // 8
-    if (size := os.path.getsize(path)) < needed:
+    require_size(path, needed + (40 if dataset.driver == "GTX" else 0), name)
+
+
+def require_size(path: str, needed: int, name: str) -> None:
+    if os.path.isfile(path) and (size := os.path.getsize(path)) < needed:
         raise PropagateError(
             f"{name} has {size:,} bytes, and its header says {needed:,}. It is truncated, or the "
             "header is that of another file."

@@ -30,13 +30,15 @@ def subdataset(dataset: DatasetReader, spec: FileSpec) -> str:
 
 def _words(path: str) -> list[str]:
     """The usual name first: the last part. Then the parts before it, and longer ends."""
+    if path.startswith("GTIFF_DIR:"):
+        return [path.split(":")[1]]
     parts = [part.strip('"/') for part in path.split(":")[2:] or path.split(":")[-1:]]
     ends = [":".join(parts[-count:]) for count in range(2, len(parts) + 1)]
     return list(dict.fromkeys([*parts[::-1], *ends, parts[-1].rpartition("/")[2]]))
 
 
 def grib_bands(dataset: DatasetReader, spec: FileSpec) -> tuple[int, ...]:
-    """`var=TMP`, or `var=TMP:850-ISBL` for an element that the file has on several levels."""
+    """`var=TMP`, or `var=TMP:85000-ISBL` for an element that the file has on several levels."""
     names = {band: _grib_name(dataset, band) for band in dataset.indexes}
     wanted = (spec.var or "").lower()
     bands = [k for k, name in names.items() if wanted in (name.lower(), name.lower().split(":")[0])]

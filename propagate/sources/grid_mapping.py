@@ -82,7 +82,9 @@ def grid_mapping_of(array: xr.DataArray, metres_per_unit: float) -> GridMapping:
     for _, value in statements:
         if crs := _as_wkt(value):
             return GridMapping(attrs, crs)
-    if unread := [f"{key}={value!r:.60}" for key, value in statements if value not in (None, "")]:
+    if unread := [
+        f"{key}={value!r:.60}" for key, value in statements if str(value) not in ("None", "")
+    ]:
         return GridMapping(attrs, None, (f"has no CRS, since {unread[0]} cannot be read as one.",))
     if "grid_mapping" in array.attrs and named and "GeoTransform" not in attrs:
         problem = f"has no CRS, since its grid mapping {named[0]!r} is missing or states none."
@@ -92,7 +94,7 @@ def grid_mapping_of(array: xr.DataArray, metres_per_unit: float) -> GridMapping:
 
 def _left_in_the_file(array: xr.DataArray, named: list[str]) -> dict[str, Any]:
     """`xr.open_dataset(...).v` names a grid mapping that it does not carry."""
-    from propagate.sources.containers import attributes_of
+    from propagate.sources.containers import mapping_left_in
     from propagate.sources.signatures import is_store
 
     source = array.encoding.get("source")
@@ -100,7 +102,7 @@ def _left_in_the_file(array: xr.DataArray, named: list[str]) -> dict[str, Any]:
         named and "grid_mapping" in array.attrs and isinstance(source, str) and is_store(source)
     ):
         return {}
-    return attributes_of(source, named[0])
+    return mapping_left_in(source, array, named[0])
 
 
 def _by_cf(attrs: Mapping[str, Any], metres_per_unit: float) -> str | None:
@@ -118,6 +120,8 @@ def _as_wkt(stated: Any) -> str | None:
     if isinstance(stated, Mapping) and "proj" not in stated:  # as GDAL writes it into a Zarr store
         stated = stated.get("wkt") or stated.get("projjson") or stated.get("url") or stated
     try:
-        return pyproj.CRS(stated.item() if hasattr(stated, "item") else stated).to_wkt()
+        stated = stated.item() if hasattr(stated, "item") else stated
+        is_code = isinstance(stated, float) and stated.is_integer()
+        return pyproj.CRS(int(stated) if is_code else stated).to_wkt()
     except (pyproj.exceptions.CRSError, ValueError, TypeError):
         return None

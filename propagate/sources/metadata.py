@@ -91,6 +91,8 @@ def decoding(
     if spec.scale is None and sample is not None:
         reader.warnings += _warn_if_floats_are_codes(declared, name, sample)
 
+    if declared.code_shift:
+        offset += declared.code_shift * scale
     dtype = declared.code_dtype
     masked = [] if None in spec.nodata else reader.nodata()
     for span in filter(None, spec.nodata):

@@ -34,7 +34,10 @@ def spacing_of(
     candidates = [exact]
     if is_longitude and (abs(np.diff(exact)) > 180).any():
         unwrapped = np.unwrap(exact, period=360)
-        candidates.insert(0, unwrapped - 360 if unwrapped.max() > 360 else unwrapped)
+        is_two_far_apart = len(exact) == 2 and abs(unwrapped[1] - unwrapped[0]) > 10
+        candidates.insert(
+            1 if is_two_far_apart else 0, unwrapped - 360 if unwrapped.max() > 360 else unwrapped
+        )
     for centres in candidates:
         step = (centres[-1] - centres[0]) / (len(centres) - 1) if len(centres) > 1 else usual_step
         if not step or not math.isfinite(step):

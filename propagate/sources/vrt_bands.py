@@ -15,14 +15,15 @@ from rasterio.io import DatasetReader
 from propagate.paths import display_name, is_local
 from propagate.sources.band_metadata import BandMetadata, ScaleError
 from propagate.sources.conventions import with_conventions
-from propagate.sources.gdal_bands import declarations, require_whole_if_raw
+from propagate.sources.gdal_bands import declarations, require_size, require_whole_if_raw
 from propagate.sources.gdal_errors import GDAL_ERRORS
 from propagate.sources.spec import FileSpec
-from propagate.sources.tag_values import tagged_units
+from propagate.sources.tag_values import doubtful_scales, tag_numbers, tagged_units
 
 _MOST_SOURCES = 64
 """Of one band, spread over all of them. A mosaic may have a hundred thousand."""
 _DEEPEST = 8
+_MASK_TAGS = ("_FillValue", "missing_value", "valid_range", "valid_min", "valid_max")
 _CHANGE_THE_VALUES = ("ScaleRatio", "ScaleOffset", "LUT", "Exponent", "ColorTableComponent")
 
 SourceBand = tuple[str, int]
@@ -38,7 +39,13 @@ def declarations_through_vrts(
     root = ElementTree.fromstring(text)
     elements, found = root.findall("VRTRasterBand"), []
     for band, own in zip(bands, declared, strict=True):
+        _require_whole_if_raw_band(elements[band - 1], dataset, own)
         names = _source_bands(root, elements[band - 1], band, dataset.name)
+        if _scales_a_grib(elements[band - 1], dataset.name, spec, depth):
+            own = own.saying(
+                "rescales a GRIB temperature, which is read here in K, and by GDAL alone in °C. If "
+                "it was made for °C, give the GRIB file itself."
+            )
         chosen = names[:: -(-len(names) // _MOST_SOURCES) or 1]
         sources = {name: one for name in chosen if (one := _declared(name, spec, depth))}
         if len(sources) < len(names):
@@ -47,6 +54,35 @@ def declarations_through_vrts(
         is_computed = elements[band - 1].find("PixelFunctionType") is not None
         found.append(_merged(own, sources, is_computed, spec) if sources else own)
     return found
+
+
+def _require_whole_if_raw_band(
+    element: ElementTree.Element, dataset: DatasetReader, band: BandMetadata
+) -> None:
+    name = element.find("SourceFilename")
+    if element.get("subClass") == "VRTRawRasterBand" and name is not None:
+        start, across, down = (
+            int(element.findtext(f"{part}Offset", "0")) for part in ("Image", "Pixel", "Line")
+        )
+        last = start + max(0, across * (dataset.width - 1)) + max(0, down * (dataset.height - 1))
+        path = source_path(name, dataset.name)
+        require_size(path, last + band.dtype.itemsize, display_name(path))
+
+
+def _scales_a_grib(element: ElementTree.Element, vrt: str, spec: FileSpec, depth: int) -> bool:
+    """By the first source that it scales."""
+    for source in element:
+        name, number = source.find("SourceFilename"), source.findtext("SourceBand", "1")
+        is_scaled = any(source.find(tag) is not None for tag in _CHANGE_THE_VALUES)
+        if name is not None and number.isdigit() and is_scaled:
+            declared = _declared((source_path(name, vrt), int(number)), spec, depth)
+            return declared is not None and declared.is_grib_in_kelvins
+    return False
+
+
+def _masks_and_hints(band: BandMetadata) -> str:
+    tags = {tag: tag_numbers(band.tags.get(tag, "")) for tag in _MASK_TAGS}
+    return repr((tags, [code for code, _ in band.more_nodata], doubtful_scales(band.tags)))
 
 
 def _source_bands(
@@ -70,6 +106,8 @@ def source_path(element: ElementTree.Element, vrt: str) -> str:
     name = element.text or ""
     if element.get("relativeToVRT") != "1":
         return name
+    if vrt.startswith("vrt://"):
+        vrt = vrt.removeprefix("vrt://").partition("?")[0]
     folder = os.path.dirname(os.path.realpath(vrt) if is_local(vrt) else vrt)
     if '"' in name:  # as in NETCDF:"a.nc":t2m
         return re.sub(r'"(.*?)"', lambda file: f'"{os.path.join(folder, file[1])}"', name, count=1)
@@ -112,7 +150,18 @@ def _merged(
     if len(packings) > 1 and spec.scale is None:
         raise ScaleError(
             f"{spec.name} joins sources that differ in scale and offset: {listed}. No one scale "
-            "suits them, so unpack each first, as gdal_translate -unscale does."
+            "suits them, so unpack each first: propagate calc x x=SOURCE -o UNPACKED.tif."
+        )
+    if len(packings) > 1:
+        own = own.saying(
+            f"joins sources that differ in scale and offset, and all got yours: {listed}."
+        )
+    facts = {_masks_and_hints(one): display_name(path) for (path, _), one in sources.items()}
+    if len(facts) > 1:
+        own = own.saying(
+            f"joins sources whose tags for nodata, range or scale differ, such as "
+            f"{' and '.join([*facts.values()][:2])}. The first one's were used for all; to avoid "
+            "that, unpack each with propagate calc."
         )
     tags = {**first.tags, **own.tags}
     if "GRIB_UNIT" in first.tags:  # a VRT copies the label of GDAL's conversion, which is off here
@@ -122,8 +171,9 @@ def _merged(
     merged = replace(
         own,
         tags=tags,
+        is_grib_in_kelvins=first.is_grib_in_kelvins,
         more_nodata=(*own.more_nodata, *first.more_nodata),
-        warnings=(*own.warnings, *first.warnings),
+        warnings=(*own.warnings, *(text for one in sources.values() for text in one.warnings)),
     )
     holds_codes_as_floats = own.dtype.kind == "f" and first.dtype.kind != "f"
     if _packing(own) == (1, 0) and (holds_codes_as_floats or (first.scale, first.offset) != (1, 0)):

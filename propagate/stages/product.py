@@ -45,6 +45,8 @@ class Product(NamedTuple):
     """Those whose stored integers the formula gets too, under `bits.integer_name`."""
     masks_nodata: bool = True
     """Whether nodata in any operand is nodata in the result. If not, that is left to NaN."""
+    angle_unit: str | None = None
+    """See `Stated.angle_unit`."""
 
 
 class Layering(NamedTuple):

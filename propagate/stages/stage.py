@@ -40,7 +40,8 @@ class Label(NamedTuple):
     is_fraction: bool = False
     error_floor: float = 0.0
     nodata_hint: str = ""
-    """The last three are its `Product`'s."""
+    angle_unit: str | None = None
+    """The last four are its `Product`'s."""
 
 
 class Evaluated(NamedTuple):

@@ -169,6 +169,8 @@ def test_what_is_wrong_with_a_step_is_said(old, new, words):
         ("calc 'm == 1 | 2' m=m.tif", "in parentheses"),
         ("calc 'cos(90 - a)' a=lai.tif,units=deg", "cos takes rad"),
         ("calc 'sin(abs(a)/2)' a=lai.tif,units=degrees", "sin takes rad"),
+        ("calc 'cos(a*180/pi)' a=lai.tif,units=degrees_true", "cos takes rad"),
+        ("calc 'cos(z)' z==90-a --let a=lai.tif,units=deg", "cos takes rad"),
         ("calc 'radians(a)' a=lai.tif,units=rad", "radians takes deg"),
         ("calc 'a*x' a=lai.tif 'x==tan(2*b)' --let b=35deg", "tan takes rad"),
         ("calc 'a*x' a=lai.tif x==h,units=m --let h=2km", "converts nothing"),

@@ -34,7 +34,7 @@ def test_the_bands_own_scale_wins_over_tags_and_is_applied_once():
 def test_tags_scale_integers_but_not_floats():
     tags = {"scale_factor": 0.1, "add_offset": 2}
     assert_reads_as(row([10, 20], "u1", tags=tags), [3, 4])
-    assert_reads_as(row([10, 20], "f4", tags=tags), [10, 20])
+    assert_reads_as(row([10.5, 20], "f4", tags=tags), [10.5, 20])
 
 
 @pytest.mark.parametrize("tag", ["scaling_factor", "Scale", "SCALE_FACTOR", "QUANTIFICATION_VALUE"])

@@ -7,6 +7,7 @@ import numpy as np
 import pint
 import pytest
 import rasterio.shutil
+import rioxarray
 import tifffile
 import xarray as xr
 from affine import Affine
@@ -37,7 +38,7 @@ def values_of(path, **keys):
     [
         ("B8A", {}, [NAN, 0.2, NAN]),
         ("B4", {"scale": 1}, [NAN, 3000, NAN]),
-        ("AOT", {}, [0, 3, 65.535]),
+        ("AOT", {}, [NAN, 3, NAN]),
         ("SCL", {}, [0, 3000, 65535]),
     ],
 )
@@ -147,13 +148,15 @@ def test_a_vrt_does_not_hide_its_sources_tags(dtype):
     assert_close(
         values_of(mosaic("a.vrt", lai, mosaic("inner.vrt", lai), dtype=dtype)), [3.5, NAN] * 2
     )
+    assert_close(values_of("vrt://inner.vrt?bands=1"), [3.5, NAN])
     other = write("b.tif", np.uint8([[1, 2]]), edit={"scales": [0.5]})
     with pytest.raises(PropagateError, match="differ in scale"):
         propagate.open(mosaic("b.vrt", lai, other, dtype=dtype))
 
 
 @pytest.mark.parametrize(
-    "text", ["1/20", "0.1*2", "0.1*lai", "10**-2", "2x3", "40deg/2", "2pi", "[1, 2]/20"]
+    "text",
+    ["1/20", "0.1*2", "0.1*lai", "10**-2", "2x3", "40deg/2", "2pi", "10⁻³", "3dB-2", "[1, 2]/20"],
 )
 def test_arithmetic_is_no_unit(text):
     with pytest.raises(PropagateError, match="is arithmetic"):
@@ -161,9 +164,8 @@ def test_arithmetic_is_no_unit(text):
 
 
 def test_a_formula_of_numbers_is_the_way_to_write_it():
-    command(
-        f"attenuate --signal 0 --background =1/20 --kappa 99 --path {write('a.tif', VALUES)} -o o.tif"
-    )
+    write("a.tif", VALUES)
+    command("attenuate --signal 0 --background =1/20 --kappa 99 --path a.tif -o o.tif")
     assert_close(read("o.tif"), np.full((3, 4), 0.05))
 
 
@@ -223,6 +225,7 @@ def test_grib_keeps_its_own_units(monkeypatch):
         assert array.units == "K"
         assert_close(array.compute(scheduler="threads").values, 280 + VALUES)
     assert_close(propagate.open(path, units="degC").values, 6.85 + VALUES)
+    assert_close(propagate.open(path, offset=273.15, units="K").values, 280 + VALUES)
 
 
 def test_var_picks_a_grib_element_with_its_dates():
@@ -294,3 +297,44 @@ def test_subdatasets_whose_names_share_a_word():
     path = write_netcdf("a.h5", two)
     assert "day/v, night/v" in command(f"info {path},var=v", 1)
     assert_close(values_of(path, var="night/v"), 2 * VALUES.ravel())
+
+
+def test_sentinel_2_with_a_scale_of_its_own_keeps_its_nodata_and_tells_of_its_offset():
+    path = write("a.tif", CODES, tags=SENTINEL_2, edit={"scales": [1e-4]})
+    with pytest.warns(PropagateWarning, match="add offset=-0.1"):
+        propagate.open(path)
+    assert_close(values_of(path, offset=-0.1), [NAN, 0.2, NAN])
+
+
+def test_sources_with_other_masks_are_said():
+    sources = [write(f"{k}.tif", np.uint8([[1, k]]), tags={"_FillValue": k}) for k in (254, 255)]
+    with pytest.warns(PropagateWarning, match="tags for nodata, range or scale differ"):
+        propagate.open(mosaic("a.vrt", *sources))
+
+
+def test_rioxarray_does_not_hide_the_scale_behind_a_vrt():
+    lai = write("a.tif", np.uint8([[35, 254]]), tags={"scale_factor": 0.1, "valid_range": "0, 100"})
+    with rioxarray.open_rasterio(mosaic("a.vrt", lai)) as array:
+        assert_close(calc("a", a=array).values.ravel(), [3.5, NAN])
+
+
+def test_a_squared_amplitude_is_a_power():
+    assert_close(attenuate((np.array([2.0]), "amplitude^2"), 0.5, 1), [2 * np.exp(-1)])
+
+
+def test_a_raw_band_of_a_vrt_that_is_too_short_is_refused():
+    Path("a.raw").write_bytes(bytes(7))
+    Path("a.vrt").write_text(
+        '<VRTDataset rasterXSize="2" rasterYSize="2">'
+        '<VRTRasterBand dataType="UInt16" band="1" subClass="VRTRawRasterBand">'
+        '<SourceFilename relativeToVRT="1">a.raw</SourceFilename></VRTRasterBand></VRTDataset>'
+    )
+    assert "its header says 8" in command("info a.vrt", 1)
+
+
+def test_the_pages_of_a_tiff():
+    for page in (VALUES, 2 * VALUES):
+        tifffile.imwrite("a.tif", page, append=True, photometric="minisblack")
+    with pytest.warns(PropagateWarning, match="several pages"):
+        propagate.open("a.tif")
+    assert_close(values_of("a.tif", var="2"), 2 * VALUES.ravel())

@@ -68,13 +68,17 @@ def test_scan_angles(units, size, output):
 
 
 def test_a_unit_that_does_not_convert_is_said():
-    with pytest.warns(PropagateWarning, match="'furlong', which does not convert"):
-        assert propagate.open(projected(UTM.to_cf(), 201, "furlong")).rio.crs is None
+    with pytest.warns(PropagateWarning, match="'degrees', which does not convert"):
+        assert propagate.open(projected(UTM.to_cf(), 1e5, "degrees")).rio.crs is None
 
 
 @OUTPUTS
 def test_coordinates_at_the_corners_of_a_stated_transform(output):
-    attrs = {"crs": "epsg:32633", "transform": Affine(2e3, 0, X[0] - 1e3, 0, -2e3, Y[0] + 1e3)}
+    attrs = {
+        "crs": "epsg:32633",
+        "resolution": 2e3,
+        "transform": Affine(2e3, 0, X[0] - 1e3, 0, -2e3, Y[0] + 1e3),
+    }
     array = xr.DataArray(VALUES, {"y": Y + 1e3, "x": X - 1e3}, attrs=attrs).chunk()
     assert_lies_at(calc("a", a=array)[1:], IN_UTM[:, 1:], output)
     assert_lies_at(array.assign_coords(y=Y, x=X), IN_UTM, output)
@@ -216,3 +220,56 @@ def test_other_broadcasting_stays_but_values_per_band_make_no_outer_product():
     assert result.size == 120
     with pytest.raises(PropagateError, match="could go along any of"):
         calc("r*w", r=result, w="[1, 2]")
+
+
+@pytest.mark.parametrize("stale", [np.zeros((4, 2)), np.c_[190:194, 191:195] - 0.5])
+def test_bounds_that_miss_their_coordinates_move_nothing(stale):
+    axes = lonlat_axes() | {"edges": ("lon two", stale, {}), "v": ("lat lon", VALUES, {})}
+    axes["lon"][2]["bounds"] = "edges"
+    assert_lies_at(write_netcdf("a.nc", axes), np.meshgrid([10, 11, 12, 13], [52, 51, 50]))
+
+
+@pytest.mark.parametrize(("size", "units"), [(1, "rad"), (35786023, "1")])
+def test_scan_angles_with_a_stale_unit_or_none(size, units):
+    crs = pyproj.CRS("+proj=geos +h=35786023 +lon_0=0 +ellps=GRS80")
+    with pytest.warns(PropagateWarning, match="were taken"):
+        array = propagate.open(projected(crs.to_cf(), size, units))
+    assert_lies_at(array, to_lonlat(crs, *np.meshgrid(X, Y)))
+
+
+def test_a_unit_that_is_not_known_keeps_the_crs():
+    with pytest.warns(PropagateWarning, match="taken to be in those"):
+        assert propagate.open(projected(UTM.to_cf(), 1, "meters_east")).rio.crs == UTM
+
+
+def test_a_grid_mapping_is_not_fetched_for_other_coordinates():
+    with xr.open_dataset(projected(UTM.to_cf())) as dataset:
+        moved = dataset.v.assign_coords(x=X + 7)
+        with pytest.warns(PropagateWarning, match="is missing"):
+            assert calc("a", a=moved).rio.crs is None
+
+
+def test_counted_rows_and_columns_do_not_hide_other_positions():
+    a, b = (
+        curvilinear(("y", "x"), ("lon", "lat"), shift).assign_coords(y=range(3), x=range(4))
+        for shift in (0, 5)
+    )
+    with pytest.raises(PropagateError, match="differ in longitude"):
+        calc("a + b", a=a, b=b)
+
+
+def test_equal_numbers_in_other_units_are_other_labels():
+    a, b = (
+        xr.DataArray([1, 2], {dim: (dim, [10, 20], {"units": units})})
+        for dim, units in (("level", "hPa"), ("depth", "m"))
+    )
+    with pytest.raises(PropagateError, match="in hPa, and b in m"):
+        calc("a + b", a=a, b=b)
+
+
+def test_a_forecasts_steps_are_not_crossed_with_dates():
+    stack = propagate.open(dated("time"))
+    forecast = stack.rename(time="valid_time").swap_dims(valid_time="step")
+    with pytest.raises(PropagateError, match="swap_dims"):
+        calc("a + b", a=stack, b=forecast)
+    assert calc("a + b", a=stack, b=forecast.swap_dims(step="valid_time")).shape == (3, 3, 4)
