@@ -17,7 +17,7 @@ from propagate.engine.plan import Plan
 from propagate.errors import PropagateError, warn
 from propagate.models.declaration import Operand
 from propagate.paths import PathLike
-from propagate.raster.frame import Frame
+from propagate.raster.frame import Frame, raster_dims
 from propagate.report import Report
 from propagate.sources.arrays import is_labelled
 from propagate.stages.carried import labelled_like
@@ -97,8 +97,7 @@ def _plan_of(result: Operand) -> Plan:
         )
     if stage.is_bare:
         shape = stage.frame.shape
-        dims = (*(f"axis_{k}" for k in range(len(shape) - 3)), "band", "y", "x")
-        frame = Frame(dict(zip(dims[len(dims) - len(shape) :], shape, strict=True)))
+        frame = Frame(dict(zip(raster_dims(len(shape)), shape, strict=True)))
         stage = labelled_like(stage, frame, label.units)
     return Plan.of([replace(stage, label=label)])
 

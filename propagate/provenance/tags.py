@@ -29,7 +29,7 @@ def read_recipe(path: str) -> Recipe:
 
 def read_tags(path: str) -> dict[str, str]:
     if is_store(path):
-        from propagate.sources.stores import read_attributes
+        from propagate.sources.containers import read_attributes
 
         return {name.lower(): value for name, value in read_attributes(path).items()}
     with reading(path, path), rasterio.open(path) as dataset:

@@ -126,6 +126,12 @@ class Frame:
         return descriptions
 
 
+def raster_dims(count: int) -> tuple[str, ...]:
+    """Names for the axes of an array that has none, and is to be a raster."""
+    names = (*(f"axis_{k}" for k in range(count - 3)), "band", "y", "x")
+    return names[len(names) - count :]
+
+
 def _describes_a_band(name: str, coord: Coordinate) -> bool:
     is_band_number = name == "band" and coord.values.dtype.kind in "iu"
     return name == DESCRIPTION or (coord.binding and not is_band_number)

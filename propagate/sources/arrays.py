@@ -93,7 +93,7 @@ def _meaning(array: xr.DataArray, keys: FileSpec) -> Meaning | None:
     tags: Mapping[str, Any] = array.attrs  # rioxarray copies the file's tags
     is_of_a_beam = str(tags.get("long_name")).startswith(("one-way ", "two-way "))
     if is_of_a_beam and RECIPE_TAG not in tags and is_store(source):
-        from propagate.sources.stores import read_attributes
+        from propagate.sources.containers import read_attributes
 
         tags = read_attributes(source)
     return meaning_of_file(tags, keys)

@@ -53,11 +53,11 @@ def container_at(path: str, name: str) -> Container:
     return NetcdfFile(path)
 
 
-def attributes_of(path: str) -> dict[str, Any]:
-    """The global ones."""
+def read_attributes(path: str) -> dict[str, str]:
+    """The global ones, as text."""
     container = container_at(path, path)
     with reading_store(path), container.access():
-        return dict(container.open_raw("").attrs)
+        return {str(name): str(value) for name, value in container.open_raw("").attrs.items()}
 
 
 def mapping_left_in(path: str, array: xr.DataArray, name: str) -> dict[str, Any]:

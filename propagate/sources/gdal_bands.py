@@ -84,7 +84,7 @@ def require_whole_if_raw(dataset: DatasetReader, name: str) -> None:
     header = dataset.tags(ns="ENVI")
     path = next((file for file in dataset.files if file.lower().endswith(".gri")), dataset.name)
     path = os.path.splitext(path)[0] if dataset.driver == "ERS" else path
-    if not os.path.isfile(path) or header.get("file_compression", "0") != "0":
+    if header.get("file_compression", "0") != "0":
         return
     stated_bits = dataset.tags(1, ns="IMAGE_STRUCTURE").get("NBITS")
     bits = sum(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
@@ -60,6 +61,7 @@ def decoding(
 ) -> Decoding:
     """`sample` reads a few codes, to settle a range that may be stored or physical."""
     declared = with_conventions(declared, spec)
+    sample = None if sample is None else cache(sample)
     reader = _TagReader(declared, name)
     file_scale, file_offset, source = reader.packing(spec)
     scale = file_scale if spec.scale is None else spec.scale

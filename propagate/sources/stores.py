@@ -18,7 +18,7 @@ from propagate.raster.axes import is_in_degrees
 from propagate.raster.grid import Grid, require_supported
 from propagate.raster.window import Window
 from propagate.sources.band_metadata import BandMetadata
-from propagate.sources.containers import attributes_of, choose, container_at, reading_store
+from propagate.sources.containers import choose, container_at, reading_store
 from propagate.sources.coordinates import Located, frame_of, locate_array
 from propagate.sources.field import Field, Origin
 from propagate.sources.identity import Files, Identity
@@ -45,11 +45,6 @@ class StoreSource:
         # Zarr takes a store that is out of sight for one whose chunks are all empty.
         with self.files.watched(), reading_store(self.name), self.access():
             return self.variable[window].values, None
-
-
-def read_attributes(path: str) -> dict[str, str]:
-    """The global ones, as text."""
-    return {str(name): str(value) for name, value in attributes_of(path).items()}
 
 
 def open_store(spec: FileSpec) -> Field:

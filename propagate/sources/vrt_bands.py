@@ -13,6 +13,7 @@ import rasterio
 from rasterio.io import DatasetReader
 
 from propagate.paths import display_name, is_local
+from propagate.raster.window import ceil_div
 from propagate.sources.band_metadata import BandMetadata, ScaleError
 from propagate.sources.conventions import with_conventions
 from propagate.sources.gdal_bands import declarations, require_size, require_whole_if_raw
@@ -39,19 +40,21 @@ def declarations_through_vrts(
     root = ElementTree.fromstring(text)
     elements, found = root.findall("VRTRasterBand"), []
     for band, own in zip(bands, declared, strict=True):
-        _require_whole_if_raw_band(elements[band - 1], dataset, own)
-        names = _source_bands(root, elements[band - 1], band, dataset.name)
-        if _scales_a_grib(elements[band - 1], dataset.name, spec, depth):
+        element = elements[band - 1]
+        _require_whole_if_raw_band(element, dataset, own)
+        names, rescaled = _source_bands(root, element, band, dataset.name)
+        first_rescaled = _declared(rescaled[0], spec, depth) if rescaled else None
+        if first_rescaled is not None and first_rescaled.is_grib_in_kelvins:
             own = own.saying(
                 "rescales a GRIB temperature, which is read here in K, and by GDAL alone in °C. If "
                 "it was made for °C, give the GRIB file itself."
             )
-        chosen = names[:: -(-len(names) // _MOST_SOURCES) or 1]
+        chosen = names[:: ceil_div(len(names), _MOST_SOURCES) or 1]
         sources = {name: one for name in chosen if (one := _declared(name, spec, depth))}
         if len(sources) < len(names):
             note = f"the tags of {len(sources):,} of its {len(names):,} sources were read"
             own = replace(own, notes=(*own.notes, note))
-        is_computed = elements[band - 1].find("PixelFunctionType") is not None
+        is_computed = element.find("PixelFunctionType") is not None
         found.append(_merged(own, sources, is_computed, spec) if sources else own)
     return found
 
@@ -69,17 +72,6 @@ def _require_whole_if_raw_band(
         require_size(path, last + band.dtype.itemsize, display_name(path))
 
 
-def _scales_a_grib(element: ElementTree.Element, vrt: str, spec: FileSpec, depth: int) -> bool:
-    """By the first source that it scales."""
-    for source in element:
-        name, number = source.find("SourceFilename"), source.findtext("SourceBand", "1")
-        is_scaled = any(source.find(tag) is not None for tag in _CHANGE_THE_VALUES)
-        if name is not None and number.isdigit() and is_scaled:
-            declared = _declared((source_path(name, vrt), int(number)), spec, depth)
-            return declared is not None and declared.is_grib_in_kelvins
-    return False
-
-
 def _masks_and_hints(band: BandMetadata) -> str:
     tags = {tag: tag_numbers(band.tags.get(tag, "")) for tag in _MASK_TAGS}
     return repr((tags, [code for code, _ in band.more_nodata], doubtful_scales(band.tags)))
@@ -87,19 +79,20 @@ def _masks_and_hints(band: BandMetadata) -> str:
 
 def _source_bands(
     root: ElementTree.Element, element: ElementTree.Element, band: int, vrt: str
-) -> list[SourceBand]:
-    """Those whose codes reach the band unscaled."""
-    found = []
+) -> tuple[list[SourceBand], list[SourceBand]]:
+    """Those whose codes reach the band as they are, and those that the VRT rescales."""
+    plain: list[SourceBand] = []
+    rescaled: list[SourceBand] = []
     for source in element:
         name, number = source.find("SourceFilename"), source.findtext("SourceBand", "1")
         is_scaled = any(source.find(tag) is not None for tag in _CHANGE_THE_VALUES)
-        if name is not None and number.isdigit() and not is_scaled:
-            found.append((source_path(name, vrt), int(number)))
+        if name is not None and number.isdigit():
+            (rescaled if is_scaled else plain).append((source_path(name, vrt), int(number)))
     if (warped := root.find("GDALWarpOptions/SourceDataset")) is not None:
         mapping = root.find(f"GDALWarpOptions/BandList/BandMapping[@dst='{band}']")
         if mapping is not None:
-            found.append((source_path(warped, vrt), int(mapping.get("src", band))))
-    return list(dict.fromkeys(found))
+            plain.append((source_path(warped, vrt), int(mapping.get("src", band))))
+    return list(dict.fromkeys(plain)), rescaled
 
 
 def source_path(element: ElementTree.Element, vrt: str) -> str:
@@ -163,14 +156,11 @@ def _merged(
             f"{' and '.join([*facts.values()][:2])}. The first one's were used for all; to avoid "
             "that, unpack each with propagate calc."
         )
-    tags = {**first.tags, **own.tags}
-    if "GRIB_UNIT" in first.tags:  # a VRT copies the label of GDAL's conversion, which is off here
-        tags["GRIB_UNIT"] = first.tags["GRIB_UNIT"]
     if len(units := {tagged_units(one.tags) for one in sources.values()} - {None}) > 1:
         own = own.saying(f"joins sources in different units: {', '.join(sorted(map(str, units)))}.")
     merged = replace(
         own,
-        tags=tags,
+        tags={**first.tags, **own.tags},
         is_grib_in_kelvins=first.is_grib_in_kelvins,
         more_nodata=(*own.more_nodata, *first.more_nodata),
         warnings=(*own.warnings, *(text for one in sources.values() for text in one.warnings)),

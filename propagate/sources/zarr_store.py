@@ -12,6 +12,7 @@ import xarray as xr
 from xarray.core import indexing  # as xarray's guide for back ends has it
 
 from propagate.raster.array import Array
+from propagate.raster.frame import raster_dims
 from propagate.sources.band_metadata import BandMetadata
 from propagate.sources.signatures import is_zarr
 from propagate.sources.spec import FileSpec
@@ -96,8 +97,7 @@ def _dimension_names(array: Any) -> tuple[str, ...]:
 
 
 def _as_variable(array: Any) -> xr.Variable:
-    usual = (*(f"axis_{k}" for k in range(array.ndim - 3)), "band", "y", "x")
-    dims = _dimension_names(array) or usual[len(usual) - array.ndim :]
+    dims = _dimension_names(array) or raster_dims(array.ndim)
     attrs = {key: value for key, value in array.attrs.items() if key != "_ARRAY_DIMENSIONS"}
     encoding = {"preferred_chunks": dict(zip(dims, array.chunks, strict=True))}
     return xr.Variable(dims, indexing.LazilyIndexedArray(_LazyArray(array)), attrs, encoding)
