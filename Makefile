@@ -29,6 +29,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.kernels
 	$(BIN)/python -m benchmarks.files
 	$(BIN)/python -m benchmarks.chains
+	$(BIN)/python -m benchmarks.regridding
 
 bench-batches: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.batches

@@ -5,6 +5,7 @@ import threading
 
 import numpy as np
 import rioxarray
+from rasterio.enums import Resampling
 
 if __name__ == "__main__":
     *inputs, output, driver = sys.argv[1:5]
@@ -14,6 +15,11 @@ if __name__ == "__main__":
         rioxarray.open_rasterio(path, chunks=chunks, mask_and_scale=True, lock=False)
         for path in inputs
     )
+    if height.rio.crs != kappa.rio.crs:
+        threads = int(options["num_threads"])
+        height = height.rio.reproject_match(kappa, resampling=Resampling.bilinear, num_threads=threads).chunk(
+            chunks
+        )
     result = (
         np.exp(-2 * kappa * height.squeeze("band", drop=True))
         .drop_attrs(deep=False)

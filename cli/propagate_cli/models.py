@@ -13,8 +13,8 @@ from propagate_cli import console, options
 _OPERANDS = """\
 An OPERAND is a number (0.05), a number with a unit (0.3dB/m, 40deg), one value per band
 ("[0.05, 0.08] 1/m"), or a file, PATH[,key=value...], with the keys band, var, scale, offset,
-nodata, valid, recode, clip and units. It may also be a formula of the other operands and of
-the names from --let: "=0.1*path,units=m". `propagate info OPERAND` shows how one is read.
+nodata, valid, recode, clip, units and resampling. It may also be a formula of the other operands
+and of the names from --let: "=0.1*path,units=m". `propagate info OPERAND` shows how one is read.
 
 """
 

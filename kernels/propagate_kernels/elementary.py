@@ -6,7 +6,7 @@
 import math
 from collections.abc import Callable, Sequence
 
-from propagate_kernels.graph import F32, F64, I32, I64, U32, Node, Program, constant, flatten
+from propagate_kernels.graph import F32, F64, GIVEN, I32, I64, U32, Node, Program, constant, flatten
 
 # Adding these rounds to an integer, which is then found in the low bits of the sum.
 ROUNDER_32 = 1.5 * 2.0**23
@@ -200,7 +200,7 @@ def lower(program: Program) -> Program:
     )
     # Expansion may meet the arguments in another order; callers know them by the first.
     steps = tuple(
-        step._replace(literal=arguments[step.literal].payload) if step.op == "argument" else step
+        step._replace(literal=arguments[step.literal].payload) if step.op in GIVEN else step
         for step in lowered.steps
     )
     return lowered._replace(steps=steps)

@@ -7,7 +7,7 @@ from propagate_kernels.cpu.launch import CpuDevice
 from propagate_kernels.cuda.availability import is_usable, require
 from propagate_kernels.device import Device
 from propagate_kernels.folds import Fold
-from propagate_kernels.graph import Array, Node, flatten
+from propagate_kernels.graph import Array, DeviceArray, Node, Table, flatten
 from propagate_kernels.layers import Taken
 
 
@@ -56,12 +56,14 @@ class _Arguments:
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._arrays: dict[Node, Array] = {}
+        self._arrays: dict[Node, DeviceArray] = {}
 
-    def resolve(self, node: Node) -> Array:
+    def resolve(self, node: Node) -> DeviceArray:
         if node not in self._arrays:
             if isinstance(node.payload, Fold | Taken):
                 self._arrays[node] = node.payload.run(self._device, self.resolve)
+            elif isinstance(node.payload, Table):
+                self._arrays[node] = Table(self._device.load(node.payload.entries))
             else:
                 self._arrays[node] = self._device.load(node.payload)
         return self._arrays[node]

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
@@ -129,6 +129,32 @@ def argument(array: Array) -> Node:
     return Node("argument", array.dtype.str[1:], payload=array)
 
 
+@dataclass(frozen=True)
+class Table:
+    """A flat, contiguous array that a kernel indexes by itself. It broadcasts as a scalar does."""
+
+    entries: DeviceArray
+    ndim: ClassVar[int] = 0
+    shape: ClassVar[tuple[int, ...]] = ()
+
+
+def table(array: Array) -> Node:
+    """All of a host array, in C order, for `gather`."""
+    if not 0 < array.size < 2**31:
+        raise ValueError(f"a table cannot have {array.size} entries")
+    entries = np.ascontiguousarray(array, array.dtype.newbyteorder("=")).reshape(-1)
+    return Node("table", entries.dtype.str[1:], payload=Table(entries))
+
+
+def gather(entries: Node, index: Node) -> Node:
+    """A table's entry. Any index outside it gives the last, so no other memory is ever read."""
+    return Node("gather", entries.dtype, (entries, index.to(U32)))
+
+
+GIVEN = ("argument", "table")
+"""The steps whose data the caller gives."""
+
+
 class Step(NamedTuple):
     """A node whose operands are positions in `Program.steps`."""
 
@@ -149,8 +175,13 @@ class Program(NamedTuple):
 
     @property
     def argument_dtypes(self) -> list[str]:
-        found = sorted((step.literal, step.dtype) for step in self.steps if step.op == "argument")
+        found = sorted((step.literal, step.dtype) for step in self.steps if step.op in GIVEN)
         return [dtype for _, dtype in found]
+
+    @property
+    def tables(self) -> set[int]:
+        """The positions of the arguments that are tables."""
+        return {step.literal for step in self.steps if step.op == "table"}
 
     @property
     def output_dtypes(self) -> list[str]:
@@ -171,7 +202,7 @@ def flatten(outputs: Sequence[Node], counters: Sequence[Node] = ()) -> tuple[Pro
             pending += [node, *reversed(waiting)]
             continue
         literal = node.payload if node.op == "constant" else 0
-        if node.op == "argument":
+        if node.op in GIVEN:
             literal = len(arguments)
             arguments.append(node)
         step = Step(node.op, node.dtype, tuple(positions[arg] for arg in node.args), literal)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from propagate_kernels.graph import F32, I64, U64, Array, Node, argument, constant
+from propagate_kernels.quantization import Load
 from propagate_kernels.tracing import Traced, comparison
 
 
@@ -16,10 +17,10 @@ class TracedInteger:
     node: Node
 
     @classmethod
-    def of(cls, codes: Array) -> TracedInteger:
+    def of(cls, codes: Array, load: Load = argument) -> TracedInteger:
         if codes.dtype.kind == "b":
             codes = codes.view("u1")
-        return cls(argument(codes).to(I64 if codes.dtype.kind == "i" else U64))
+        return cls(load(codes).to(I64 if codes.dtype.kind == "i" else U64))
 
     @property
     def is_signed(self) -> bool:

@@ -1,6 +1,7 @@
 """Stored codes to values and back, as nodes of the formula's own graph."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 from operator import or_
@@ -13,6 +14,9 @@ from propagate_kernels.graph import BOOL, F32, F64, I32, I64, U32, Array, Node, 
 
 Numbers = Array | float
 """One number, or an array that broadcasts against the codes."""
+
+Load = Callable[[Array], Node]
+"""How each pixel gets its entry of an array: as an argument, or by a gather."""
 
 
 @dataclass(frozen=True)
@@ -29,10 +33,14 @@ class Quantization:
 
 
 def dequantize(
-    codes: Array, mask: Array | None, quantization: Quantization, dtype: str = F32
+    codes: Array,
+    mask: Array | None,
+    quantization: Quantization,
+    dtype: str = F32,
+    load: Load = argument,
 ) -> tuple[Node, Node]:
     """The value, as `dtype`, and whether it is nodata. `mask` is true or non-zero at nodata."""
-    stored = _load(codes)
+    stored = _exact(codes, load)
     value = _scaled(stored, codes.dtype, quantization, dtype)
     if quantization.clip is not None:
         value = value.clamp(*(_parameter(limit, dtype) for limit in quantization.clip))
@@ -41,7 +49,7 @@ def dequantize(
     if codes.dtype.kind == "f":
         conditions.append(stored.isnan())
     if mask is not None:
-        conditions.append(~argument(mask.view("u1")).equals(0))
+        conditions.append(~load(mask.view("u1")).equals(0))
     nodata = reduce(or_, conditions) if conditions else constant(False, BOOL)
 
     for code, replacement in quantization.recode:
@@ -67,19 +75,19 @@ def _parameter(value: Numbers, dtype: str) -> Node:
         return argument(np.asarray(value, dtype))
 
 
-def _load(codes: Array) -> Node:
+def _exact(codes: Array, load: Load) -> Node:
     """The codes in a type that holds them exactly and that every back end can compare."""
     kind, size = codes.dtype.kind, codes.dtype.itemsize
     if kind not in "biuf":
         raise KernelError(f"cannot compute with {codes.dtype} values; they must be real numbers")
     if kind == "b":
-        return argument(codes.view("u1")).to(I32)
+        return load(codes.view("u1")).to(I32)
     if kind == "f" and size == 2:
-        return _from_half(argument(codes.view(f"{codes.dtype.byteorder}u2")))
+        return _from_half(load(codes.view(f"{codes.dtype.byteorder}u2")))
     if size > 8:  # longdouble has no portable layout
         with np.errstate(over="ignore"):
-            return argument(codes.astype(F64))
-    return argument(codes).to(I32) if size < 4 else argument(codes)
+            return load(codes.astype(F64))
+    return load(codes).to(I32) if size < 4 else load(codes)
 
 
 def _from_half(half: Node) -> Node:

@@ -32,6 +32,7 @@ _TOML_TYPES: KeyTypes = {
     "choice": str,
     "flag": bool,
     "count": int,
+    "quantity": str | int | float | list,
     "range": str | list,
     "settings": dict | list,
     "operands": dict,
@@ -49,6 +50,7 @@ _TYPE_NAMES: Mapping[object, str] = {
     str: "a text in quotes",
     dict: "a table",
     int: "a whole number",
+    _TOML_TYPES["quantity"]: "a number or a text in quotes",
 }
 
 

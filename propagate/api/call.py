@@ -109,6 +109,6 @@ def stage_of(result: Operand) -> Input:
 
 
 def model_result(result: Operand) -> Stage | None:
-    """The tree of what a model returned. None for any other array."""
+    """The tree of what a model or a resampling returned. None for any other array."""
     stage = stage_of(result) if is_labelled(result) or is_lazy(result) else None
-    return stage if isinstance(stage, Stage) and stage.backend is not None else None
+    return stage if isinstance(stage, Stage) and stage.is_computed else None

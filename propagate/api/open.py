@@ -11,13 +11,16 @@ from propagate.api.call import as_dataarray, warn_of_what_is_new
 from propagate.engine.arrays import decoded, deferred
 from propagate.engine.plan import Plan
 from propagate.errors import PropagateError
-from propagate.models.keys import regridded, with_keys
+from propagate.models.keys import with_keys
 from propagate.models.operands import Opening, as_stored, labelled_tree
+from propagate.models.target_grid import Resolution, target_around, target_like
 from propagate.paths import PathLike, locate
-from propagate.raster.grid import Grid
+from propagate.raster.frame import Frame
 from propagate.sources.arrays import is_labelled
-from propagate.sources.files import open_grid
+from propagate.sources.files import open_for_grid
 from propagate.sources.spec import FileSpec, file_spec, file_spec_from_keywords, split_keys
+from propagate.stages.regrid.stage import Regrid
+from propagate.stages.regrid.target import TargetGrid
 from propagate.stages.stage import Input, Stage
 from propagate.stages.stored import Stored
 
@@ -41,6 +44,8 @@ def open(
     units: str | None = None,
     like: PathLike | xr.DataArray | None = None,
     resampling: str = "nearest",
+    crs: object = None,
+    res: Resolution | None = None,
     chunks: int | tuple[int, ...] | Mapping[str, int] | None = None,
 ) -> xr.DataArray:
     """Open a raster lazily, as physical values with NaN for nodata.
@@ -71,6 +76,9 @@ def open(
         Replaces the file's.
     like, resampling
         A file or array on whose grid to put this one, and GDAL's name for the method.
+    crs, res
+        A grid with no file: whatever pyproj takes for a CRS, and a pixel size such as 30 or "30 m".
+        It covers this raster, or else `like`.
     chunks
         The side of a Dask chunk in pixels, or sizes by dimension. The default suits the file.
     """
@@ -85,20 +93,24 @@ def open(
         "clip": clip,
         "units": units,
     }
-    opening = Opening(like=None if like is None else _grid(like), resampling=resampling)
+    opening = Opening()
     if is_labelled(path):
-        stage, name = (
-            _of_array(path, file_spec_from_keywords("the array", keys), opening),
-            path.name,
-        )
+        spec = file_spec_from_keywords("the array", keys)
+        stage, name = _of_array(path, spec, opening), path.name
     else:
-        stage = opening.open(_spec(path, keys))
-        name = var or os.path.splitext(stage.field.name.rpartition("/")[2])[0]
+        spec = _spec(path, keys)
+        stage = opening.open(replace(spec, resampling=None))
+        name = var or os.path.splitext(spec.name.rpartition("/")[2])[0]
+    if spec.resampling and resampling not in ("nearest", spec.resampling):
+        raise PropagateError(f"{spec.name}: resampling= is given twice.")
+    target = _target_grid(like, crs, res, (spec.name, stage.frame))
+    method = spec.resampling or (resampling if target else None)
+    stage = Opening(like=target).on_target(stage, method)
     label = stage.label._replace(name=str(name or "values"))
     stage = replace(stage, label=label, chunks=_chunks(stage, chunks))
     plan = Plan.of([stage])
     warn_of_what_is_new(plan, [path])
-    is_read = isinstance(stage, Stored) or not plan.is_of_a_model
+    is_read = isinstance(stage, Stored | Regrid) or not plan.is_of_a_model
     return as_dataarray(stage, decoded(stage) if is_read else deferred(plan))
 
 
@@ -115,7 +127,7 @@ def _of_array(array: xr.DataArray, keys: FileSpec, opening: Opening) -> Stage:
     else:
         stage = as_stored(array, opening, keys).with_own_copy()
     assert isinstance(stage, Stage)  # only a number stays one
-    return regridded(stage, opening)
+    return stage
 
 
 def _spec(path: object, keys: Mapping[str, object]) -> FileSpec:
@@ -128,16 +140,26 @@ def _spec(path: object, keys: Mapping[str, object]) -> FileSpec:
     return file_spec(locate(name), items + file_spec_from_keywords(name, keys).keys())
 
 
-def _grid(like: PathLike | xr.DataArray) -> Grid:
+def _target_grid(
+    like: PathLike | xr.DataArray | None, crs: object, res: object, own: tuple[str, Frame]
+) -> TargetGrid | None:
+    name, frame = own if like is None else _named_frame(like)
+    if crs is None and res is None:
+        return None if like is None else target_like(frame, name)
+    return target_around([(name, frame)], crs, res)
+
+
+def _named_frame(like: PathLike | xr.DataArray) -> tuple[str, Frame]:
     if isinstance(like, str | os.PathLike):
-        return open_grid(_spec(like, {}))[0]
+        field = open_for_grid(_spec(like, {}))
+        return field.name, field.frame
     from propagate.sources.coordinates import frame_of
 
-    if not is_labelled(like) or (grid := frame_of(like).grid) is None:
+    if not is_labelled(like) or (frame := frame_of(like)).grid is None:
         raise PropagateError(
             "like must be a file, or a DataArray with regular x and y coordinates."
         )
-    return grid
+    return "`like`", frame
 
 
 def _chunks(

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import sys
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import numpy as np
@@ -17,7 +16,7 @@ from propagate.engine.findings import report_of, verification_of
 from propagate.engine.plan import ArrayChunks, Plan
 from propagate.engine.reading import chunk_of, chunked_axes, user_arrays
 from propagate.engine.task import ChunkTask, Delivery
-from propagate.errors import PropagateError, VerificationError, warn
+from propagate.errors import VerificationError, warn
 from propagate.raster.array import Array, DType, is_lazy, on_host
 from propagate.raster.window import Window
 from propagate.sources.field import Field
@@ -29,8 +28,7 @@ from propagate_kernels.device import is_on_gpu
 
 def computed(plan: Plan, warns: bool = True) -> list[Array]:
     """Every result of in-memory operands, from one launch."""
-    whole = tuple(slice(0, size) for size in plan.frame.shape)
-    arrays = _run(_task_for(plan, "off"), whole, user_arrays(plan), warns)
+    arrays = _run(_task_for(plan, "off"), plan.whole, user_arrays(plan), warns)
     return [array[()] for array in arrays]
 
 
@@ -76,6 +74,8 @@ def deferred(plan: Plan, dtype: npt.DTypeLike | None = None) -> Array:
 def decoded(stage: Stage) -> Array:
     """Stored codes as a Dask array of values: float32 where that is exact, and else float64."""
     plan = Plan.of([stage], "reference")
+    if plan.unfused:  # the reference would ask PROJ for every pixel
+        return deferred(replace(plan, backend=stage.backend or "cpu", form="float64"), np.float64)
     is_exact = all(_fits_float32(read.field) for read in plan.reads)
     return deferred(plan, np.float32 if is_exact else np.float64)
 
@@ -98,7 +98,7 @@ def _dask_chunks(plan: Plan) -> Chunks:
 
 
 def _can_be_verified(plan: Plan) -> bool:
-    return plan.is_of_a_model and plan.backend != "reference"
+    return plan.is_computed and plan.backend != "reference"
 
 
 def _task_for(plan: Plan, verify: VerifyMode) -> ChunkTask:
@@ -162,13 +162,6 @@ class ResultSource:
 
     @classmethod
     def of(cls, plan: Plan) -> ResultSource:
-        distributed = sys.modules.get("distributed")
-        lazy = [array for array in user_arrays(plan).values() if is_lazy(array)]
-        if distributed and distributed.futures_of(lazy):
-            raise PropagateError(
-                "`like` cannot resample an array that was persisted on a cluster. Resample it "
-                "before you persist it, or compute it first."
-            )
         verify: VerifyMode = "full" if _can_be_verified(plan) else "off"
         return cls(_task_for(plan.for_tasks(), verify), user_arrays(plan))
 

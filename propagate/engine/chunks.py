@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from propagate.engine.plan import Plan, Read
 from propagate.engine.reading import chunked_axes
 from propagate.raster.array import Array
 from propagate.raster.window import Shape, ceil_div, grow, round_up
+from propagate.stages.stage import Placed
 
 if TYPE_CHECKING:
     import dask.array
@@ -30,8 +32,8 @@ def layering_of(plan: Plan) -> tuple[set[int], int]:
     A chunk holds all of such an axis. Those layers are the ones that the result no longer has.
     """
     ndim, whole, hidden_layers = len(plan.frame.dims), set(), 1
-    for read in plan.reads:
-        summed = [(one.axis or 0, len(one.picks)) for one in read.placement.dims if one.is_whole]
+    for leaf in plan.leaves:
+        summed = [(one.axis or 0, len(one.picks)) for one in leaf.placement.dims if one.is_whole]
         whole |= {ndim + axis for axis, _ in summed if axis >= -ndim}
         hidden_layers = max(hidden_layers, math.prod(n for axis, n in summed if axis < -ndim))
     return whole, hidden_layers
@@ -45,7 +47,16 @@ def tile_side(plan: Plan) -> int:
     tile = TILE
     while tile > 16 and depth * math.prod(min(tile, side) for side in sides) > _MOST_LAYERED:
         tile //= 2
+    # A resampled file that stores its bands together is read once only if a chunk has them all.
+    bands = math.prod(_unfused_length(plan, k) for k in range(len(shape)) if k not in _plane(plan))
+    depth = bands * _values_per_pixel(plan)
+    while bands > 1 and tile > 64 and depth * tile**2 > _MOST_LAYERED:
+        tile //= 2
     return tile
+
+
+def _values_per_pixel(plan: Plan) -> int:
+    return max((leaf.stage.values_per_pixel for leaf in plan.unfused), default=1)
 
 
 def _per_pixel(plan: Plan, values: int) -> int:
@@ -53,12 +64,21 @@ def _per_pixel(plan: Plan, values: int) -> int:
     return max(1, values // layering_of(plan)[1])
 
 
+def _usual_pixels(plan: Plan) -> int:
+    return max(1, _per_pixel(plan, CHUNK_PIXELS) // _values_per_pixel(plan))
+
+
 def launch_shape(plan: Plan, side: int | None = None) -> Shape:
     """What one kernel launch covers: whole tiles, or squares of the side that the user chose."""
-    unit = _smallest(plan, side or tile_side(plan))
-    return (
-        unit if side else grow(unit, plan.frame.shape, _plane(plan), _per_pixel(plan, CHUNK_PIXELS))
-    )
+    if side:
+        return _smallest(plan, side)
+    unit, shape = list(_smallest(plan, tile_side(plan))), plan.frame.shape
+    for axis, step in enumerate(unit):  # an unfused stage may read anew for each launch
+        room = max(1, _per_pixel(plan, CHUNK_PIXELS) // math.prod(unit))
+        unit[axis] = min(
+            round_up(_unfused_length(plan, axis), step), room * step, max(shape[axis], 1)
+        )
+    return grow(tuple(unit), shape, _plane(plan), _usual_pixels(plan))
 
 
 def chunk_shape(plan: Plan, side: int | None = None) -> Shape:
@@ -66,7 +86,7 @@ def chunk_shape(plan: Plan, side: int | None = None) -> Shape:
     tile, plane, shape = tile_side(plan), _plane(plan), plan.frame.shape
     one_tile = _smallest(plan, tile)
     chunk = [
-        min(round_up(_stored_length(plan, axis), step), max(size, 1))
+        min(round_up(_stored_length(plan, plan.leaves, axis), step), max(size, 1))
         for axis, (step, size) in enumerate(zip(one_tile, shape, strict=True))
     ]
     if side:
@@ -76,18 +96,22 @@ def chunk_shape(plan: Plan, side: int | None = None) -> Shape:
     for axis in bands_first:
         while math.prod(chunk) > _per_pixel(plan, _MOST_READ) and chunk[axis] > one_tile[axis]:
             chunk[axis] = round_up(chunk[axis], 2 * one_tile[axis]) // 2
-    return grow(tuple(chunk), shape, plane, _per_pixel(plan, CHUNK_PIXELS))
+    return grow(tuple(chunk), shape, plane, _usual_pixels(plan))
 
 
-def _stored_length(plan: Plan, axis: int) -> int:
-    """The longest extent along an axis of the result that any input compresses as one."""
+def _stored_length(plan: Plan, leaves: Iterable[Placed], axis: int) -> int:
+    """The longest extent along an axis of the result that any of these compresses as one."""
     lengths = [
-        ceil_div(read.field.tile_shape.get(dim, 1), abs(getattr(along.picks, "step", 1)))
-        for read in plan.reads
-        for dim, along in zip(read.field.frame.dims, read.placement.dims, strict=True)
+        ceil_div(length, abs(getattr(along.picks, "step", 1)))
+        for leaf in leaves
+        for length, along in zip(leaf.stage.tile_shape, leaf.placement.dims, strict=True)
         if along.axis == axis - len(plan.frame.dims)
     ]
     return max(lengths, default=1)
+
+
+def _unfused_length(plan: Plan, axis: int) -> int:
+    return min(_stored_length(plan, plan.unfused, axis), max(1, plan.frame.shape[axis]))
 
 
 def _plane(plan: Plan) -> list[int]:

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from propagate.engine import chunks
 from propagate.engine.plan import Plan
 from propagate.engine.reading import Held
-from propagate.engine.reference import Reference, spots_of
+from propagate.engine.reference import Reference, spots_of, strips
 from propagate.engine.sample import sample_rows
 from propagate.engine.tolerance import bounds_at
 from propagate.raster.array import Array, indexed, on_host
 from propagate.raster.packing import Packing
-from propagate.raster.window import Shape, Window, grow, windows
+from propagate.raster.window import Window
 from propagate.stages.stage import Spots, Stage
 
 CLOSE_ENOUGH = 1e-6
@@ -23,7 +22,6 @@ CLOSE_ENOUGH = 1e-6
 TOO_WIDE = 1e-3
 """A bound wider than this share of the value vouches for nothing."""
 
-_STRIP_PIXELS = 2**17  # keeps the float64 temporaries in the cache
 _SMALLEST_NORMAL = 2.0**-126
 
 
@@ -69,16 +67,10 @@ def compare(
         positions[axis] = positions[axis][rows]
     actual = on_host(actual)
     with np.errstate(all="ignore"):
-        for strip in _strips(plan, actual.shape):
+        for strip in strips(plan, actual.shape):
             where = [along[part] for along, part in zip(positions, strip, strict=True)]
             total.add(_Strip(plan, result, held, where, indexed(actual, *strip), packing).compare())
     return total
-
-
-def _strips(plan: Plan, shape: Shape) -> Iterator[Window]:
-    whole, hidden_layers = chunks.layering_of(plan)
-    unit = tuple(size if axis in whole else 1 for axis, size in enumerate(shape))
-    return windows(shape, grow(unit, shape, (), _STRIP_PIXELS // hidden_layers))
 
 
 def _all_close(actual: Array, expected: Array) -> Comparison | None:

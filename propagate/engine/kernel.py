@@ -1,21 +1,27 @@
 """Decode, compute and pack a part of a result in one kernel, whatever the length of its chain."""
 
+from __future__ import annotations
+
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from propagate.engine.executors import in_order
+from propagate.engine.lookup import block_at_picks
 from propagate.engine.plan import Computed, Plan
+from propagate.engine.reading import Held
 from propagate.errors import PropagateError
 from propagate.numerics import functions
 from propagate.numerics.values import Value
 from propagate.raster.block import Block
+from propagate.raster.encoding import Encoding
 from propagate.raster.packing import SATURATED, Packing
 from propagate.raster.picks import Picks
 from propagate.raster.window import Window, extent
-from propagate.stages.stage import Evaluated, Form, Placed
+from propagate.stages.stage import CaseKey, Evaluated, Form, Part, Placed
 from propagate_kernels import layers as kernel_layers
 from propagate_kernels.device import is_on_gpu
 from propagate_kernels.errors import KernelError, UnsupportedError
@@ -24,6 +30,8 @@ from propagate_kernels.graph import F32, F64, Node
 from propagate_kernels.integers import TracedInteger
 from propagate_kernels.quantization import Quantization, dequantize, quantize
 from propagate_kernels.tracing import Traced, as_condition, as_number
+
+T = TypeVar("T")
 
 
 @contextmanager
@@ -37,12 +45,23 @@ def _kernel_errors() -> Iterator[None]:
         raise PropagateError(str(error)) from error
 
 
+class Surroundings(NamedTuple):
+    """What the stages that are not fused can draw on."""
+
+    held: Sequence[Held] = ()
+    threads: int = 1
+
+
 def compute(
-    plan: Plan, blocks: Mapping[str, Block], window: Window, packings: Sequence[Packing | None]
+    plan: Plan,
+    blocks: Mapping[str, Block],
+    window: Window,
+    packings: Sequence[Packing | None],
+    surroundings: Surroundings,
 ) -> Computed:
     """`blocks` has an entry for each of the plan's reads, for this window of the result."""
     with _kernel_errors():
-        outputs, cases = _trace(plan, blocks, window, packings)
+        outputs, cases = _trace(_Tracer(plan, blocks, window, surroundings), plan, packings)
         resident = any(is_on_gpu(block.codes) for block in blocks.values())
         counters = [node for nodes in cases for node in nodes.values()]
         arrays, found, backend = evaluate(
@@ -60,19 +79,18 @@ def require_traceable(plan: Plan) -> None:
         )
         for read in plan.reads
     }
-    window = tuple(slice(0, size) for size in plan.frame.shape)
     with _kernel_errors():
-        _trace(plan, blocks, window, [None for _ in plan.results])
+        _trace(_Tracer(plan, blocks, plan.whole, None), plan, [None for _ in plan.results])
 
 
 def _trace(
-    plan: Plan, blocks: Mapping[str, Block], window: Window, packings: Sequence[Packing | None]
+    tracer: _Tracer, plan: Plan, packings: Sequence[Packing | None]
 ) -> tuple[list[Node], list[dict[str, Node]]]:
     """Each result's node, and the conditions that it counts."""
-    tracer, outputs, all_counted = _Tracer(blocks, window), [], []
+    outputs, all_counted = [], []
     for placed, cases, packing in zip(plan.placed, plan.cases, packings, strict=True):
-        result = tracer.evaluate(placed, "float32")
-        value = as_number(result.value, F32)
+        result = tracer.evaluate(placed, plan.form)
+        value = as_number(result.value, _dtype_of(plan.form))
         value = value.replace(value.isnan(), math.nan)  # one NaN on every back end
         counted = {cases[key].name: as_condition(case) for key, case in result.cases.items()}
         if packing is not None:
@@ -85,11 +103,23 @@ def _trace(
     return outputs, all_counted
 
 
+def _dtype_of(form: Form) -> str:
+    return F64 if form == "float64" else F32
+
+
 class _Tracer:
     """What stages ask of the kernel; see `KernelSide`."""
 
-    def __init__(self, blocks: Mapping[str, Block], window: Window) -> None:
-        self._blocks, self.window = blocks, window
+    def __init__(
+        self,
+        plan: Plan,
+        blocks: Mapping[str, Block],
+        window: Window,
+        surroundings: Surroundings | None,
+    ) -> None:
+        """With no `surroundings`, the formula is only tried."""
+        self._backend, self._blocks, self.window = plan.backend, blocks, window
+        self._surroundings, self.has_pixels = surroundings or Surroundings(), bool(surroundings)
         self._traced: dict[tuple[str, Form], Evaluated] = {}
 
     def evaluate(self, placed: Placed, form: Form) -> Evaluated:
@@ -105,10 +135,34 @@ class _Tracer:
         if form == "integer":
             return TracedInteger.of(block.codes)
         quantization = Quantization(**vars(block.encoding))
-        value, _ = dequantize(
-            block.codes, block.mask, quantization, F64 if form == "float64" else F32
-        )
+        value, _ = dequantize(block.codes, block.mask, quantization, _dtype_of(form))
         return Traced(value)
+
+    def block_of(self, part: Part, form: Form, case: CaseKey | None) -> tuple[Block, set[CaseKey]]:
+        plan, held = Plan.of_part(part, self._backend, form), self._surroundings.held
+        blocks = {}
+        for read in plan.reads:
+            picks = [along.within(plan.whole) for along in read.placement.dims]
+            block = block_at_picks(held, read.key, read.field, picks)
+            blocks[read.name] = block.map(read.placement.arranged)
+        if plan.is_stored:
+            return blocks[plan.reads[0].name], set()
+
+        tracer = _Tracer(plan, blocks, plan.whole, self._surroundings._replace(threads=1))
+        value, cases = tracer.evaluate(plan.placed[0], form)
+        if case is not None:
+            output = as_number(Traced(as_condition(cases.get(case, False))), F32)
+        elif isinstance(value, TracedInteger):
+            output = value.node
+        else:
+            output = as_number(value, _dtype_of(form))
+        counters = list(map(as_condition, cases.values()))
+        (values,), counts, _ = evaluate([output], plan.frame.shape, plan.backend, counters=counters)
+        found = {key for key, count in zip(cases, counts, strict=True) if count}
+        return Block(values, None, Encoding()), found
+
+    def in_parallel(self, function: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
+        return in_order(function, items, self._surroundings.threads)
 
     def round_result(self, value: Value) -> Value:
         return Traced(as_number(value, F32))

@@ -9,9 +9,11 @@ from typing import NamedTuple
 
 from propagate.raster.array import Array, is_lazy
 from propagate.raster.frame import Frame
+from propagate.raster.window import Window
 from propagate.sources.field import Field
 from propagate.sources.identity import Identity
-from propagate.stages.stage import Along, CaseKey, Placed, Placement, Stage
+from propagate.stages.selection import Selection
+from propagate.stages.stage import Along, CaseKey, Form, Part, Placed, Placement, Stage
 from propagate.stages.stored import Stored
 from propagate.stages.tree import qualified, rewritten, stages_of
 
@@ -40,6 +42,16 @@ class Plan:
     """They are computed together, in one kernel."""
     frame: Frame
     backend: str
+    form: Form = "float32"
+    """In float64, decoding and resampling keep their digits. A formula's result never does."""
+    placement: Placement | None = None
+    """Where its only result lies, if not all of that is wanted."""
+
+    @classmethod
+    def of_part(cls, part: Part, backend: str = "cpu", form: Form = "float32") -> Plan:
+        by_axis = {along.axis: len(along.picks) for along in part.placement.dims}
+        sizes = {f"axis_{axis}": by_axis[axis] for axis in range(-part.placement.ndim, 0)}
+        return cls((part.stage,), Frame(sizes), backend, form, part.placement)
 
     @classmethod
     def of(cls, results: Sequence[Stage], backend: str | None = None) -> Plan:
@@ -54,12 +66,30 @@ class Plan:
 
     @property
     def is_of_a_model(self) -> bool:
-        """False for a plain copy of a file or an array, which has nothing to verify."""
         return self.results[0].backend is not None
+
+    @property
+    def is_computed(self) -> bool:
+        """False for a plain copy of a file or an array, which has nothing to verify."""
+        return self.results[0].is_computed
+
+    @property
+    def is_stored(self) -> bool:
+        """Whether its only result is stored codes, or a selection of them."""
+        stage = self.results[0]
+        while isinstance(stage, Selection):
+            stage = stage.whole
+        return isinstance(stage, Stored)
+
+    @property
+    def whole(self) -> Window:
+        return tuple(slice(0, size) for size in self.frame.shape)
 
     @cached_property
     def placed(self) -> tuple[Placed, ...]:
         placer, dims, ndim = _Placer(), self.frame.dims, len(self.frame.dims)
+        if self.placement is not None:
+            return (placer.place(self.results[0], self.placement, ""),)
         roots = []
         for result in self.results:
             alongs = tuple(
@@ -70,17 +100,31 @@ class Plan:
         return tuple(roots)
 
     @cached_property
-    def reads(self) -> tuple[Read, ...]:
-        reads: dict[str, Read] = {}
+    def leaves(self) -> tuple[Placed, ...]:
+        """Where the kernel's own pixels come from."""
+        leaves: list[Placed] = []
         waiting, seen = list(self.placed), set()
         while waiting:
             placed = waiting.pop(0)
             if placed.name not in seen:
                 seen.add(placed.name)
                 waiting += placed.inputs.values()
-                if isinstance(stage := placed.stage, Stored):
-                    reads[placed.name] = Read(placed.name, stage.key, stage.field, placed.placement)
-        return tuple(reads.values())
+                if not placed.inputs:
+                    leaves.append(placed)
+        return tuple(leaves)
+
+    @cached_property
+    def reads(self) -> tuple[Read, ...]:
+        return tuple(
+            Read(leaf.name, leaf.stage.key, leaf.stage.field, leaf.placement)
+            for leaf in self.leaves
+            if isinstance(leaf.stage, Stored)
+        )
+
+    @cached_property
+    def unfused(self) -> tuple[Placed, ...]:
+        """The stages that ask for parts of their inputs by themselves."""
+        return tuple(leaf for leaf in self.leaves if leaf.stage.inputs)
 
     @cached_property
     def cases(self) -> tuple[dict[CaseKey, Case], ...]:
@@ -115,9 +159,17 @@ class Plan:
         return list({id(one.files): one for one in found}.values())
 
     def for_tasks(self) -> Plan:
-        """Without the arrays and labels, which would travel with every task."""
-        results = rewritten(self.results, lambda stage: stage.for_tasks())
-        return Plan(results, Frame(self.frame.sizes), self.backend)
+        """Without the labels, nor the arrays of which each task is handed its window."""
+        under = [one for leaf in self.unfused for one in leaf.stage.inputs.values()]
+        read_by_tasks = {stage.key for _, stage in stages_of(under)}
+
+        def lightened(stage: Stage) -> Stage:
+            if isinstance(stage, Stored) and stage.key not in read_by_tasks:
+                stage = stage.without_array()
+            return stage.for_tasks()
+
+        results = rewritten(self.results, lightened)
+        return replace(self, results=results, frame=Frame(self.frame.sizes))
 
     def in_file_order(self) -> Plan:
         """With rows and columns last."""

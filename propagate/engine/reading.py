@@ -49,17 +49,21 @@ def read_chunk(plan: Plan, window: Window, arrays: ArrayChunks) -> list[Held]:
     return held
 
 
+def read_ahead(plan: Plan, window: Window) -> list[Held]:
+    """What the unfused stages are likely to ask for in a chunk, on both sides."""
+    held = []
+    for leaf in plan.unfused:
+        picks = tuple(along.within(window) for along in leaf.placement.dims)
+        for inner in map(Plan.of_part, leaf.stage.likely_needs(picks)):
+            held += [*read_chunk(inner, inner.whole, {}), *read_ahead(inner, inner.whole)]
+    return held
+
+
 def kernel_blocks(held: list[Held], part: Window) -> Mapping[str, Block]:
     """Each read's block within a part of its chunk, with the kernel's axes."""
     return {one.read.name: one.block.map(partial(_for_kernel, one.read, part)) for one in held}
 
 
 def _for_kernel(read: Read, part: Window, array: Array) -> Array:
-    dims, ndim, is_summed = read.placement
     cuts = tuple(slice(None) if axis is None else part[axis] for axis in chunked_axes(read))
-    array = cut(array, cuts)[(*(0 if along.axis is None else slice(None) for along in dims), ...)]
-    axes = [along.axis for along in dims if along.axis is not None]
-    if not axes and not is_summed:
-        return array  # a GPU takes a scalar as a parameter, and an array only in its slower kernel
-    array = array.transpose(sorted(range(len(axes)), key=axes.__getitem__))
-    return array[(*(slice(None) if axis in axes else None for axis in range(-ndim, 0)), ...)]
+    return read.placement.arranged(cut(array, cuts))

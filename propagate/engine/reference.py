@@ -6,26 +6,30 @@ So it does not rest on the kernel's idea of which window a stage needs.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from propagate.engine import chunks
+from propagate.engine.lookup import block_at_spots
 from propagate.engine.plan import Computed, Plan
 from propagate.engine.reading import Held
 from propagate.numerics.bits import ExactInteger
 from propagate.numerics.values import Condition, Value
-from propagate.raster.array import Array, Index, on_host
-from propagate.raster.block import Block
+from propagate.raster.array import Array
 from propagate.raster.decode import decode
-from propagate.raster.encoding import Encoding
 from propagate.raster.packing import SATURATED, Packing
-from propagate.raster.picks import Picks, as_picks
-from propagate.raster.window import Shape, Window, extent
+from propagate.raster.window import Shape, Window, extent, grow, shifted, windows
 from propagate.sources.field import Field
 from propagate.stages.product import Values
 from propagate.stages.stage import CaseKey, Evaluated, Form, Spots, Stage
+
+_STRIP_PIXELS = 2**17
+_MOST_DEPTH = 4
+"""A stage that takes many values for each pixel goes through them in batches of its own."""
 
 
 def spots_of(plan: Plan, result: Stage, positions: Sequence[Array]) -> Spots:
@@ -58,13 +62,14 @@ class Reference:
             self._evaluated[key] = result._replace(value=self.as_operand(result.value, form))
         return self._evaluated[key]
 
+    def afresh(self) -> Reference:
+        return type(self)(self.held, self.counts_cases)
+
     def decode(self, key: str, field: Field, spots: Spots, form: Form) -> Any:
-        block = _block_at(self.held, key, field, spots.positions)
-        block = block.map(on_host).map(partial(_arranged, spots))
+        block = block_at_spots(self.held, key, field, spots)
         if form != "integer":
-            return self.lift(self.wanted_pixels(decode(block)), form)
-        codes = self.wanted_pixels(block.codes)
-        widened = codes.astype(np.int64 if codes.dtype.kind == "i" else np.uint64)
+            return self.lift(decode(block), np.asarray(False), form)
+        widened = block.codes.astype(np.int64 if block.codes.dtype.kind == "i" else np.uint64)
         return ExactInteger(widened, partial(self.lift, form="float32"))
 
     def note_operands(self, values: Values) -> None:
@@ -72,10 +77,9 @@ class Reference:
 
     # `tolerance.py` does these in another way, on intervals.
 
-    def wanted_pixels(self, array: Array) -> Array:
-        return array
+    gives_bounds = False
 
-    def lift(self, exact: Array, form: Form) -> Value:
+    def lift(self, exact: Array, is_open: Array, form: Form) -> Value:
         return exact
 
     def as_operand(self, value: Value, form: Form) -> Value:
@@ -85,83 +89,42 @@ class Reference:
         return np.asarray(value, np.float64)
 
 
-def _block_at(held: Sequence[Held], key: str, field: Field, positions: Sequence[Array]) -> Block:
-    for one in held:
-        if one.read.key == key:
-            found = [_find(*pair) for pair in zip(one.picks, positions, strict=True)]
-            index = [along for along in found if along is not None]
-            if len(index) == len(found):
-                return one.block.map(partial(_taken, index))
-    # The kernel did not read the pixels that are meant, which the comparison is about to show.
-    picks = tuple(as_picks(along.tolist()) for along in positions)
-    if field.source is not None:
-        return field.block_at(picks)
-    shape = tuple(map(len, picks))
-    return Block(np.zeros(shape, field.dtype), np.ones(shape, bool), Encoding())
-
-
-def _find(held: Picks, wanted: Array) -> Array | range | None:
-    """Where each wanted entry lies among those that are held. None if one is not there."""
-    if not wanted.size:
-        return wanted
-    if isinstance(held, range) and held.step == 1 and (wanted[1:] - wanted[:-1] == 1).all():
-        run = range(wanted[0] - held.start, wanted[-1] + 1 - held.start)
-        return run if run.start >= 0 and run.stop <= len(held) else None
-    if isinstance(held, range):
-        places, remainders = np.divmod(wanted - held.start, held.step)
-        is_there = not remainders.any() and places.min() >= 0 and places.max() < len(held)
-        return places if is_there else None
-    place_of = {entry: place for place, entry in enumerate(held)}
-    found = [place_of.get(entry, -1) for entry in wanted.tolist()]
-    return None if -1 in found else np.array(found)
-
-
-def _taken(index: Sequence[Array | range], array: Array) -> Array:
-    """A view as far as the places are consecutive. An axis of length 1 holds for all of them."""
-    scattered: list[Index] = []
-    for axis, places in enumerate(index):
-        before = (slice(None),) * axis
-        if array.shape[axis] == 1 and len(places):
-            continue
-        if isinstance(places, range):
-            array = array[(*before, slice(places.start, places.stop))]
-        else:
-            scattered.append((*before, places))
-    for along in scattered:
-        array = array[along]
-    return array
-
-
-def _arranged(spots: Spots, array: Array) -> Array:
-    """With each dimension on the axis that was asked for."""
-    single = tuple(k for k, axis in enumerate(spots.axes) if axis is None)
-    axes = [axis for axis in spots.axes if axis is not None]
-    if not single and axes == list(range(-spots.ndim, 0)):
-        return np.asarray(array)
-    array = np.asarray(array).squeeze(single)
-    padded = array.reshape(array.shape + (1,) * (spots.ndim - array.ndim))
-    return np.moveaxis(padded, range(len(axes)), axes)
+def strips(plan: Plan, shape: Shape) -> Iterator[Window]:
+    """Parts of a window that are small enough to keep float64 temporaries in the cache."""
+    whole, hidden_layers = chunks.layering_of(plan)
+    unit = tuple(size if axis in whole else 1 for axis, size in enumerate(shape))
+    depth = max((leaf.stage.values_per_pixel for leaf in plan.unfused), default=1)
+    pixels = _STRIP_PIXELS // (hidden_layers * min(depth, _MOST_DEPTH))
+    return windows(shape, grow(tuple(max(1, length) for length in unit), shape, (), pixels))
 
 
 def compute_in_float64(
     plan: Plan, held: Sequence[Held], window: Window, packings: Sequence[Packing | None]
 ) -> Computed:
     """The reference back end."""
-    reference, shape = Reference(held, counts_cases=True), extent(window)
-    positions = [np.arange(part.start, part.stop) for part in window]
-    arrays, counts = [], []
-    for result, names, packing in zip(plan.results, plan.cases, packings, strict=True):
-        values, cases = reference.values(result, spots_of(plan, result, positions), shape)
-        found = {
-            names[key].name: int(np.count_nonzero(np.broadcast_to(np.asarray(case), shape)))
-            for key, case in cases.items()
-        }
-        if packing is not None:
-            with np.errstate(all="ignore"):
-                nearest = np.rint(packing.position(values))
-            limited = np.clip(nearest, *packing.codes)
-            found[SATURATED] = int(np.count_nonzero((nearest > limited) | (nearest < limited)))
-            values = np.where(np.isnan(values), packing.nodata, limited).astype(packing.dtype)
-        arrays.append(np.array(values, order="C"))
-        counts.append(found)
-    return Computed(arrays, counts, "reference")
+    shape = extent(window)
+    arrays = [np.empty(shape, packing.dtype if packing else float) for packing in packings]
+    counts: list[Counter[str]] = [Counter() for _ in packings]
+    for strip in strips(plan, shape):
+        reference = Reference(held, counts_cases=True)
+        positions = [np.arange(part.start, part.stop) for part in shifted(strip, window)]
+        for index, (result, packing) in enumerate(zip(plan.results, packings, strict=True)):
+            spots = spots_of(plan, result, positions)
+            values, cases = reference.values(result, spots, extent(strip))
+            for key, case in cases.items():
+                holds = np.broadcast_to(np.asarray(case), values.shape)
+                counts[index][plan.cases[index][key].name] += int(np.count_nonzero(holds))
+            if packing is not None:
+                values, saturated = _packed(values, packing)
+                counts[index][SATURATED] += saturated
+            arrays[index][strip] = values
+    return Computed(arrays, [dict(found) for found in counts], "reference")
+
+
+def _packed(values: Array, packing: Packing) -> tuple[Array, int]:
+    """The codes, and how many of them saturated."""
+    with np.errstate(all="ignore"):
+        nearest = np.rint(packing.position(values))
+    limited = np.clip(nearest, *packing.codes)
+    saturated = int(np.count_nonzero((nearest > limited) | (nearest < limited)))
+    return np.where(np.isnan(values), packing.nodata, limited), saturated

@@ -16,7 +16,7 @@ from propagate.engine.reading import chunk_of, user_arrays
 from propagate.engine.summary import Summary
 from propagate.engine.task import ChunkResult, ChunkTask, Delivery, Payload
 from propagate.raster.array import Array, is_lazy
-from propagate.raster.window import Shape, Window, window_count, windows
+from propagate.raster.window import Shape, Window, ceil_div, window_count, windows
 from propagate.report import Report
 from propagate.sources.handles import many_reads
 
@@ -42,6 +42,7 @@ def run(
     why_unverified = _why_unverified(plan, verify, is_saved=read_saved is not None)
     side = execution.chunks
     chunk = chunks.chunk_shape(plan, side)
+    total = window_count(plan.frame.shape, chunk)
     task = ChunkTask(
         plan.for_tasks(),
         tuple(destination.delivery for destination in destinations),
@@ -50,9 +51,9 @@ def run(
         part=chunk if side else chunks.launch_shape(plan),
         launch=chunks.launch_shape(plan, side),
         read_saved=read_saved,
+        threads=1 if execution.client else ceil_div(execution.thread_count, max(1, total)),
     )
     summaries = [Summary() for _ in plan.results]
-    total = window_count(plan.frame.shape, chunk)
 
     with progress_bar(total, "chunks", execution.progress) as advance, many_reads():
 
@@ -77,7 +78,7 @@ def run(
 
 
 def _why_unverified(plan: Plan, verify: VerifyMode, is_saved: bool) -> str | None:
-    if not plan.is_of_a_model:
+    if not plan.is_computed:
         return "the array is not a model's result, or has been changed since"
     if plan.backend == "reference" and not is_saved:
         return "the reference back end cannot verify itself"

@@ -6,9 +6,10 @@ import numpy as np
 
 from propagate.raster.array import Array, on_host
 from propagate.raster.packing import Packing
-from propagate.raster.window import Window
+from propagate.raster.window import Window, ceil_div
 
 _SAMPLE_EVERY = 64
+_FEWEST_ROWS = 4
 
 
 def sample_rows(
@@ -21,8 +22,13 @@ def sample_rows(
     length = actual.shape[axis]
     # The phase differs from chunk to chunk, so that no fixed set of rows is always left out.
     chunk_number = sum(part.start // max(1, part.stop - part.start) for part in window)
-    phase = chunk_number * 23 % _SAMPLE_EVERY
-    rows = np.array(sorted({0, length - 1, *range(phase, length, _SAMPLE_EVERY)}))
+    step = min(_SAMPLE_EVERY, ceil_div(length, _FEWEST_ROWS))
+    # It moves within a chunk too, or a fault in every other row could lie between the samples.
+    spread = [
+        start + (chunk_number * 23 + number) % step
+        for number, start in enumerate(range(0, length, step))
+    ]
+    rows = np.array(sorted({0, length - 1, *(row for row in spread if row < length)}))
 
     def has_value(array: Array) -> Array:
         return np.isfinite(array) if packing is None else array != packing.nodata

@@ -17,7 +17,7 @@ from propagate.engine import kernel
 from propagate.engine.choices import VerifyMode
 from propagate.engine.compare import compare
 from propagate.engine.plan import ArrayChunks, Computed, Plan
-from propagate.engine.reading import Held, kernel_blocks, read_chunk
+from propagate.engine.reading import Held, kernel_blocks, read_ahead, read_chunk
 from propagate.engine.reference import compute_in_float64
 from propagate.engine.summary import Summary
 from propagate.raster.array import Array, on_host
@@ -60,13 +60,16 @@ class ChunkTask:
     """Reads a finished result, which is then checked in place of a new one."""
     for_report: bool = True
     """If not, no statistics are taken, and a result that is on a GPU stays there."""
+    threads: int = 1
+    """For work within one chunk, where there are fewer chunks than threads."""
 
     def __call__(self, window: Window, arrays: ArrayChunks) -> ChunkResult:
         results = self.plan.results
         found = ChunkResult([Summary() for _ in results], [[] for _ in results])
-        reads_files = any(read.field.source for read in self.plan.reads)
+        reads_files = self.plan.unfused or any(read.field.source for read in self.plan.reads)
         with many_reads() if reads_files else nullcontext():
-            chunk = _Chunk(window, read_chunk(self.plan, window, arrays))
+            own = read_chunk(self.plan, window, arrays)
+            chunk = _Chunk(window, own, own + read_ahead(self.plan, window))
             whole = tuple(slice(0, length) for length in extent(window))
             for part in [whole] if self.part is None else windows(extent(window), self.part):
                 self._add_part(found, chunk, part)
@@ -111,9 +114,14 @@ class ChunkTask:
         window, packings = shifted(part, chunk.window), [one.packing for one in self.deliveries]
         if self.plan.backend == "reference":
             return compute_in_float64(self.plan, chunk.held, window, packings)
-        return kernel.compute(self.plan, kernel_blocks(chunk.held, part), window, packings)
+        surroundings = kernel.Surroundings(chunk.held, self.threads)
+        blocks = kernel_blocks(chunk.own, part)
+        return kernel.compute(self.plan, blocks, window, packings, surroundings)
 
 
 class _Chunk(NamedTuple):
     window: Window
+    own: list[Held]
+    """One for each of the plan's reads."""
     held: list[Held]
+    """Those, and what was read ahead."""

@@ -30,10 +30,10 @@ def bounds_at(
 ) -> Bounds:
     """At the pixels where `wanted` is true."""
     # Under a sum along an axis, a pixel depends on the others, and so all are computed.
-    is_pointwise = not any(read.placement.is_summed for read in plan.reads)
-    tolerance = _Tolerance(held, wanted if is_pointwise else None)
+    is_pointwise = not any(leaf.placement.is_summed for leaf in plan.leaves)
+    spots = spots.one_by_one(wanted) if is_pointwise else spots
     with np.errstate(all="ignore"):
-        interval = as_interval(tolerance.evaluate(result, spots, "float32").value)
+        interval = as_interval(_Tolerance(held).evaluate(result, spots, "float32").value)
     ends = interval.low, interval.high, interval.maybe_nan, interval.never_finite
     if is_pointwise:
         return Bounds(*(np.broadcast_to(end, int(wanted.sum())) for end in ends))
@@ -43,24 +43,15 @@ def bounds_at(
 class _Tolerance(Reference):
     """The reference, on intervals."""
 
-    def __init__(self, held: Sequence[Held], wanted: Array | None) -> None:
-        super().__init__(held)
-        self._wanted = wanted
+    gives_bounds = True
 
-    def wanted_pixels(self, array: Array) -> Array:
-        if self._wanted is None:
-            return array
-        return np.asarray(np.broadcast_to(array, self._wanted.shape)[self._wanted])
-
-    def lift(self, exact: Array, form: Form) -> Value:
-        interval = Interval(exact, exact, in_float64=True)
+    def lift(self, exact: Array, is_open: Array, form: Form) -> Value:
+        low, high = (np.where(is_open, end, exact) for end in (-np.inf, np.inf))
+        interval = Interval(low, high, in_float64=True)
         return interval if form == "float64" else interval.rounded()
 
     def as_operand(self, value: Value, form: Form) -> Value:
-        if form != "float64":
-            return value
-        x = as_interval(value)
-        return Interval(x.low, x.high, x.maybe_nan, True, x.never_finite)
+        return as_interval(value).held_in_float64() if form == "float64" else value
 
     def round_result(self, value: Value) -> Value:
         return as_interval(value).rounded()

@@ -10,6 +10,7 @@ from propagate.errors import PropagateError
 from propagate.models.declaration import Model
 from propagate.models.dimensions import LaidOut, lay_out
 from propagate.models.operands import Opening, resolve, stated, with_units
+from propagate.models.regridding import has_lost_its_integers
 from propagate.models.setup import Setup
 from propagate.models.user_formula import InnerCall, InnerOperand, product_of
 from propagate.stages.constant import Constant
@@ -68,7 +69,7 @@ def formula_stage(
         is_bare=laid_out.is_bare,
         is_list=laid_out.is_list,
         chunks=_chunks_of(laid_out),
-        warnings=tuple(laid_out.warnings),
+        warnings=(*laid_out.warnings, *_doubts_about_classes(product, arguments)),
         product=product,
         arguments=arguments,
         arrays=laid_out.arrays,
@@ -93,6 +94,16 @@ def _chunks_of(laid_out: LaidOut) -> dict[int, tuple[int, ...]]:
     return chosen
 
 
+def _doubts_about_classes(product: Product, arguments: Mapping[str, Input]) -> list[str]:
+    """A file of classes need not say that it is one, but a formula's use of it does."""
+    return [
+        f"the formula tests {name} for equality, but its whole numbers were resampled into "
+        "fractions. If they are classes or flags, add resampling=nearest to it."
+        for name in product.compared_operands
+        if has_lost_its_integers(arguments[name])
+    ]
+
+
 def _require_integers(product: Product, arguments: Mapping[str, Input]) -> None:
     dtypes = []
     for name in product.integer_operands:
@@ -109,9 +120,8 @@ def _require_integers(product: Product, arguments: Mapping[str, Input]) -> None:
             raise PropagateError(
                 f"&, |, << and >> work on stored integers with no scale, offset, clip or recode, "
                 f"and {name} is not such ({one.describe()}). For a file's codes, open it with "
-                "scale=1. "
-                "Of a resampled file, take the bits first, in a step or a run of their own. To "
-                "join conditions, make each a comparison: (a > 0) & (b != 0)."
+                "scale=1, and resample it with resampling=nearest. To join conditions, make each "
+                "a comparison: (a > 0) & (b != 0)."
             )
         else:
             dtypes.append(one.integer_dtype)

@@ -13,9 +13,9 @@ import numpy as np
 
 from propagate.errors import PropagateError
 from propagate.models.declaration import Operand
+from propagate.models.regridding import regridded
 from propagate.paths import locate
 from propagate.raster.array import Array, is_lazy
-from propagate.raster.grid import Grid
 from propagate.sources.arrays import from_bare, from_labelled, is_labelled, units_of, unnamed_frame
 from propagate.sources.files import open_file
 from propagate.sources.metadata import PACKING_ATTRIBUTES
@@ -29,10 +29,11 @@ from propagate.stages.carried import (
     tree_of,
 )
 from propagate.stages.constant import Constant, parse_constant
+from propagate.stages.regrid.target import Resampling, TargetGrid
 from propagate.stages.stage import Input, Stage
 from propagate.stages.stored import Stored
 from propagate.stages.tree import is_too_large, stages_of
-from propagate.units import Stated
+from propagate.units import Stated, is_of_classes
 from propagate_kernels.device import is_on_gpu
 
 if TYPE_CHECKING:
@@ -47,18 +48,27 @@ class Opening:
 
     base: str = ""
     """Where relative paths start."""
-    like: Grid | None = None
+    like: TargetGrid | None = None
     resampling: str = "nearest"
+    """For the operands that name none of their own."""
     backend: str = "auto"
     """That of the call."""
 
-    def open(self, spec: FileSpec, direct: bool = True) -> Stored:
-        field = open_file(spec, direct)
-        if self.like is not None:
-            from propagate.stages.regrid import regrid  # GDAL's warper is slow to import
+    def open(self, spec: FileSpec, direct: bool = True) -> Stage:
+        stored = Stored.of(open_file(replace(spec, resampling=None), direct))
+        return self.on_target(stored, spec.resampling)
 
-            field = regrid(field, self.like, self.resampling)
-        return Stored.of(field)
+    def on_target(self, stage: Stage, own_method: str | None = None) -> Stage:
+        """On the grid `like`, if there is one."""
+        if self.like is None:
+            if own_method:
+                raise PropagateError(
+                    "resampling= needs a grid to resample to: `like`, `crs` or `res`. A step is "
+                    "computed on its inputs' own grid, so there it goes where the step is used."
+                )
+            return stage
+        asked = Resampling(self.like, own_method or self.resampling)
+        return regridded(stage, asked, self.backend, is_own_method=own_method is not None)
 
     def can_fuse(self, stage: Stage) -> bool:
         """What was asked for in float64 is not computed again in float32."""
@@ -117,9 +127,10 @@ def with_units(operand: Input, units: str) -> Input:
     """With the user's own unit, it is whatever the user says."""
     if isinstance(operand, Constant):
         return replace(operand, units=units)
-    return replace(
-        operand, label=operand.label._replace(units=units, units_by_user=True, meaning=None)
+    label = operand.label._replace(
+        units=units, units_by_user=True, meaning=None, is_categorical=is_of_classes(units)
     )
+    return replace(operand, label=label)
 
 
 def stated(name: str, operand: Input) -> Stated:
@@ -131,7 +142,7 @@ def stated(name: str, operand: Input) -> Stated:
     if operand.backend is not None:
         return found._replace(form="result")
     leaves = [stage for _, stage in stages_of([operand]) if isinstance(stage, Stored)]
-    return found._replace(form="file") if leaves[0].field.origin else found
+    return found._replace(form="file") if leaves[-1].field.origin else found
 
 
 def labelled_tree(array: xr.DataArray) -> Stage | None:

@@ -11,12 +11,12 @@ from functools import cached_property
 from propagate.errors import PropagateError, unknown
 from propagate.models.apply import apply_model
 from propagate.models.expression import names_used
-from propagate.models.keys import regridded, with_keys
+from propagate.models.keys import with_keys
 from propagate.models.lookup import find_call
 from propagate.models.names import Names, as_formula
 from propagate.models.operands import Opening, resolve, stated
 from propagate.models.user_formula import calc_model
-from propagate.sources.spec import file_spec
+from propagate.sources.spec import FileSpec, file_spec
 from propagate.stages.stage import Input, Stage
 from propagate.stages.tree import MAX_DEPTH
 from propagate.units import ratio
@@ -54,16 +54,26 @@ class Scope:
         written = as_formula(value, self._opening.base)
         if written is None:
             return resolve(value, self._opening)
-        known = self._known()
-        used = names_used(written.formula, known)
-        inputs = {name: self.named(name, asker) for name in used}
-        if used == [written.formula]:
-            found = inputs[written.formula]
-        else:
-            model = calc_model(written.formula, used, as_operand=True)
-            (found,) = apply_model(model, inputs, {}, self._opening)
         keys = file_spec(f"={written.formula}", written.keys)
-        own = stated(written.formula, found)
+        if keys.resampling is None:
+            return self._formula(written.formula, keys, asker)
+        # With a method of its own, it is computed first and resampled afterwards.
+        scope = self._on_own_grids if self._opening.like else self
+        found = scope._formula(written.formula, keys, asker)
+        return (
+            self._opening.on_target(found, keys.resampling) if isinstance(found, Stage) else found
+        )
+
+    def _formula(self, formula: str, keys: FileSpec, asker: str | None) -> Input:
+        known = self._known()
+        used = names_used(formula, known)
+        inputs = {name: self.named(name, asker) for name in used}
+        if used == [formula]:
+            found = inputs[formula]
+        else:
+            model = calc_model(formula, used, as_operand=True)
+            (found,) = apply_model(model, inputs, {}, self._opening)
+        own = stated(formula, found)
         is_relabelled = keys.units and own.text and own.by_user and not keys.changes_values
         if is_relabelled and ratio(own.text or "", keys.units or "") not in (None, 1):
             raise PropagateError(
@@ -108,7 +118,7 @@ class Scope:
         step, opening = self._names.steps[name], self._opening
         if opening.like is not None:
             result = self._on_own_grids.named(name, asker=name)
-            return regridded(result, opening) if isinstance(result, Stage) else result
+            return opening.on_target(result) if isinstance(result, Stage) else result
         model, arguments, names = find_call(step.model, step.formula, step.arguments, self._names)
         operands, options = model.bind(arguments)
         helpers = {key: value for key, value in names.lets.items() if key not in self._names.lets}
@@ -129,7 +139,7 @@ class Scope:
         return found
 
     def _would_resample(self, operand: Input) -> bool:
-        like = self._opening.like
+        like = self._opening.like and self._opening.like.grid
         if not isinstance(operand, Stage) or operand.is_bare or like is None:
             return False
         return operand.frame.grid is None or not operand.frame.grid.is_same(like)

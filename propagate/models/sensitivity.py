@@ -29,12 +29,11 @@ from propagate.models.slope_formulas import (
     slope_name,
     unchanged,
 )
-from propagate.models.uses import share_a_file
+from propagate.models.uses import is_resampled_step, share_a_file
 from propagate.models.varied import VariedOperand, find_varied, operands_in, out_of_reach
 from propagate.stages.constant import Constant
 from propagate.stages.formula import Call, FormulaStage
 from propagate.stages.product import Product
-from propagate.stages.regridded import Regridded
 from propagate.stages.selection import Selection
 from propagate.stages.stage import Input, Stage
 from propagate.stages.tree import walk
@@ -137,8 +136,8 @@ def _uses(stage: Stage, varied: VariedOperand) -> bool:
 
 def _hides(stage: Stage, varied: VariedOperand) -> bool:
     """Whether a resampled step in this stage reads the operand's file, on that file's own grid."""
-    parts = (part for _, part in walk([stage]) if isinstance(part, Regridded))
-    return any(share_a_file(part, varied.operand) for part in parts)
+    steps = (part for _, part in walk([stage]) if is_resampled_step(part))
+    return any(share_a_file(part, varied.operand) for part in steps)
 
 
 def _sigma_factor(operand: Stated, sigma: Stated) -> float:

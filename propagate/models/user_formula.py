@@ -168,7 +168,15 @@ def product_of(
     tape: Tape, operands: tuple[str, ...], name: str, long_name: str, unit: str | None
 ) -> Product:
     formula = partial(_played, tape)
-    return Product(formula, operands, name, long_name, unit, integer_operands=tape.integer_operands)
+    return Product(
+        formula,
+        operands,
+        name,
+        long_name,
+        unit,
+        integer_operands=tape.integer_operands,
+        compared_operands=tape.compared_operands,
+    )
 
 
 def _played(tape: Tape, values: Values, layers: object) -> Outcome:

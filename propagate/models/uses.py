@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 from propagate.engine.plan import Plan
 from propagate.sources.spec import FileSpec
+from propagate.stages.regrid.stage import Regrid
+from propagate.stages.regrid.warp import Warped
 from propagate.stages.selection import Selection
 from propagate.stages.stage import Along, Input, Stage
 from propagate.stages.stored import Stored
@@ -74,6 +76,17 @@ def _read_one_file(first: Input, second: Input) -> bool:
     return mine.band[0] <= theirs.band[1] and theirs.band[0] <= mine.band[1]
 
 
+def is_resampled_step(operand: Input) -> bool:
+    source = _source_of(operand)
+    return isinstance(source, Stage) and source is not operand and source.backend is not None
+
+
+def _source_of(operand: Input) -> Input:
+    """What a resampling was given, and any other operand itself."""
+    return operand.source if isinstance(operand, Regrid | Warped) else operand
+
+
 def _spec_of(operand: Input) -> FileSpec | None:
-    origin = operand.field.origin if isinstance(operand, Stored) else None
+    source = _source_of(operand)
+    origin = source.field.origin if isinstance(source, Stored) else None
     return origin.spec if origin else None

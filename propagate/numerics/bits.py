@@ -7,7 +7,7 @@ shift moves past those is lost. A distance that is negative, or 64 and more, shi
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -98,8 +98,13 @@ class ExactInteger:
 
     codes: npt.NDArray[Any]
     """As int64 or uint64."""
-    lift: Callable[[npt.NDArray[np.float64]], Value]
-    """Makes the kind of value that the rest of the formula is computed on."""
+    lift: Callable[[npt.NDArray[np.float64], npt.NDArray[np.bool_]], Value]
+    """Makes the kind of value that the rest of the formula is computed on, given `is_open`."""
+    is_open: npt.NDArray[np.bool_] = field(default_factory=lambda: np.asarray(False))
+    """Where a correct kernel may have another integer: on the edge between two pixels."""
+
+    def map(self, change: Callable[[npt.NDArray[Any]], npt.NDArray[Any]]) -> ExactInteger:
+        return ExactInteger(change(self.codes), self.lift, change(self.is_open))
 
     @property
     def is_signed(self) -> bool:
@@ -109,14 +114,15 @@ class ExactInteger:
         return ExactInteger(np.array(number, np.int64 if number < 0 else np.uint64), self.lift)
 
     def with_sign(self, is_signed: bool) -> ExactInteger:
-        return ExactInteger(self.codes.astype(np.int64 if is_signed else np.uint64), self.lift)
+        return replace(self, codes=self.codes.astype(np.int64 if is_signed else np.uint64))
 
     def bitwise(self, name: str, other: ExactInteger) -> ExactInteger:
-        return ExactInteger(np.asarray(getattr(np, name)(self.codes, other.codes)), self.lift)
+        codes = np.asarray(getattr(np, name)(self.codes, other.codes))
+        return ExactInteger(codes, self.lift, self.is_open | other.is_open)
 
     def compare(self, name: str, other: ExactInteger) -> Value:
         holds = np.asarray(getattr(np, name)(self.codes, other.codes), np.float64)
-        return not_equal(self.lift(holds), 0.0)
+        return not_equal(self.lift(holds, self.is_open | other.is_open), 0.0)
 
     def as_value(self) -> Value:
-        return self.lift(self.codes.astype(np.float64))
+        return self.lift(self.codes.astype(np.float64), self.is_open)

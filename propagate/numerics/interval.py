@@ -50,6 +50,9 @@ class Interval(NDArrayOperatorsMixin):
             -_round_up(-self.low), _round_up(self.high), self.maybe_nan, False, self.never_finite
         )
 
+    def held_in_float64(self) -> Interval:
+        return Interval(self.low, self.high, self.maybe_nan, True, self.never_finite)
+
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         if any(getattr(arg, "wraps_formula_values", False) for arg in args):
             return NotImplemented

@@ -51,13 +51,19 @@ def fold_array(
 
 
 def take_layers(term: Value, axis: int, layers: int | npt.NDArray[np.intp]) -> Value:
-    """Some layers of an array or an interval. A single number also drops the axis."""
+    """Some layers of an array or an interval.
+
+    A single number also drops the axis. So does a layer for each pixel, with all the array's axes.
+    """
+    drops_axis = np.ndim(layers) != 1
 
     def taken(array: npt.NDArray[Any]) -> npt.NDArray[Any]:
         if array.ndim == 0:
             return array
         if array.shape[axis] == 1:  # it holds for every layer
-            return array.squeeze(axis) if isinstance(layers, int) else array
+            return array.squeeze(axis) if drops_axis else array
+        if np.ndim(layers) > 1:
+            return np.take_along_axis(array, np.asarray(layers), axis).squeeze(axis)
         return np.asarray(array.take(layers, axis))
 
     if own_map := getattr(term, "map", None):

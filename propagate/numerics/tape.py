@@ -58,6 +58,13 @@ class Tape:
         """Those whose bits it uses."""
         return tuple(dict.fromkeys(one.name for one in self._operands() if one.as_integer))
 
+    @property
+    def compared_operands(self) -> tuple[str, ...]:
+        """Those that it tests for equality, as it would classes."""
+        tests = [step for step in self.steps.values() if step.function in (np.equal, np.not_equal)]
+        names = (arg.name for step in tests for arg in step.args if isinstance(arg, _Operand))
+        return tuple(dict.fromkeys(names))
+
     def _operands(self) -> list[_Operand]:
         terms = [self.result, *(arg for step in self.steps.values() for arg in step.args)]
         return [term for term in terms if isinstance(term, _Operand)]

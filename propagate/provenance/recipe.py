@@ -32,10 +32,10 @@ def make_recipe(
 ) -> Recipe | None:
     """Paths are relative to `folder`, so that outputs can move together with their inputs.
 
-    An array that no model has a part in has no recipe.
+    An array that no model or resampling has a part in has no recipe.
     """
     meaning, stages = result.label.meaning, stages_of([result])
-    if not (meaning or any(stage.backend or stage.not_covered for _, stage in stages)):
+    if not (meaning or any(stage.is_computed or stage.not_covered for _, stage in stages)):
         return None
     recipe = {"format": FORMAT, "propagate": __version__, **_Writer(folder).entry(result)}
     recipe |= {"meaning": meaning and meaning._asdict(), "output": dict(output), "backend": backend}
@@ -94,14 +94,11 @@ class _Writer:
 
     def file(self, origin: Origin) -> Entry:
         path = origin.spec.path
-        entry: Entry = {
+        return {
             "path": relative_path(path, self._folder) if is_local(path) else redact(path),
             "keys": origin.spec.keys(),
             "identity": origin.identity.record(),
         }
-        if origin.like is not None:
-            entry |= {"like": origin.like.to_dict(), "resampling": origin.resampling}
-        return entry
 
     def small_array(self, stage: Stage, field: Field) -> Entry:
         return small_array_record(stage, field)

@@ -9,21 +9,25 @@ from typing import Any, NamedTuple
 from propagate.errors import PropagateError
 from propagate.models.apply import apply_model
 from propagate.models.catalog import MODELS
-from propagate.models.keys import decode_model, regridded
+from propagate.models.keys import decode_model
 from propagate.models.operands import Opening
+from propagate.models.regridding import regridded
 from propagate.models.sensitivity import gradient_of, uncertainty_of
 from propagate.models.slope_formulas import sigma_name
 from propagate.models.user_formula import calc_model
 from propagate.paths import locate
 from propagate.provenance.format1 import OTHER_READING, upgraded, what_changed_since_format1
+from propagate.provenance.format1_warp import as_format1_warped
 from propagate.provenance.recipe import Recipe, count_keys, damaged
 from propagate.provenance.values import small_array_from, with_labels
 from propagate.raster.grid import Grid
 from propagate.raster.packing import CODES, Packing
 from propagate.raster.picks import Picks
+from propagate.sources.files import open_file
 from propagate.sources.identity import what_changed
 from propagate.sources.spec import file_spec
 from propagate.stages.constant import Constant, parse_constant
+from propagate.stages.regrid.target import Resampling
 from propagate.stages.selection import View, select
 from propagate.stages.stage import Entry, Input, Stage
 from propagate.stages.stored import Stored
@@ -114,6 +118,9 @@ class _Replay:
             if (constant := parse_constant(entry["value"])) is None:
                 raise ValueError("not a number")
             return constant
+        if "path" in entry and "like" in entry:
+            like = Grid.from_dict(entry["like"])
+            return as_format1_warped(self._file(entry, name), like, entry["resampling"], self._name)
         if "path" in entry:
             return self._file(entry, name)
         if "array" in entry:
@@ -122,11 +129,13 @@ class _Replay:
             view = View(tuple(map(_picks, entry["select"])), tuple(entry["order"]))
             return select(self.stage(entry["from"]), view)
         if "regrid" in entry:
-            backend = "reference" if entry["in_float64"] else "cpu"
-            like = Grid.from_dict(entry["like"])
-            return regridded(
-                self.stage(entry["regrid"]), Opening("", like, entry["resampling"], backend)
-            )
+            backend = "reference" if entry.get("in_float64") else "cpu"
+            source = self.operand(entry["regrid"], name)
+            if not isinstance(source, Stage):
+                raise TypeError("a number has no grid")
+            # Whether its numbers are classes was settled when it was made.
+            source = replace(source, label=source.label._replace(is_categorical=False))
+            return regridded(source, Resampling.of_entry(entry), backend)
         return self._formula(entry)
 
     def _formula(self, entry: Entry) -> Stage:
@@ -161,11 +170,8 @@ class _Replay:
     def _file(self, entry: Entry, name: str) -> Stored:
         folder = self._opening.base
         spec = file_spec(locate(entry["path"], folder), entry["keys"])
-        like = Grid.from_dict(entry["like"]) if "like" in entry else None
         try:
-            stage = Opening(folder, like, entry.get("resampling", "nearest")).open(
-                spec, direct=False
-            )
+            stage = Stored.of(open_file(spec, direct=False))
         except PropagateError as error:
             raise PropagateError(
                 f"cannot verify {self._name} without its input {name}. {error}"

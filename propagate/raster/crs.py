@@ -64,9 +64,7 @@ def _largest_shift(a: pyproj.CRS, b: pyproj.CRS, points: Points) -> float | None
 
     # PROJ's "ballpark" ignores the datums. That is fair only if one is no more than an ellipsoid.
     facts = _facts(a), _facts(b)
-    is_unnamed = any(
-        re.search("unknown|undefined|unnamed|not.specified", one["datum"].lower()) for one in facts
-    )
+    is_unnamed = any(map(_has_no_datum, (a, b)))
     may_ignore_datums = is_unnamed and facts[0].get("ellipsoid") == facts[1].get("ellipsoid")
     try:
         way = pyproj.Transformer.from_crs(a, b, always_xy=True, allow_ballpark=may_ignore_datums)
@@ -75,6 +73,29 @@ def _largest_shift(a: pyproj.CRS, b: pyproj.CRS, points: Points) -> float | None
     shifts = np.hypot(*(np.array(way.transform(*points)) - points))
     shifts = shifts[np.isfinite(shifts)]
     return float(shifts.max()) if shifts.size else None
+
+
+def _has_no_datum(crs: pyproj.CRS) -> bool:
+    datum = _facts(crs)["datum"].lower()
+    return re.search("unknown|undefined|unnamed|not.specified|sphere", datum) is not None
+
+
+@functools.lru_cache(maxsize=64)
+def knows_datum_shift(first: str, second: str) -> bool:
+    """True also where one has no more than a sphere or an ellipsoid, as MODIS and models have."""
+    import pyproj
+
+    systems = [pyproj.CRS(wkt) for wkt in (first, second)]
+    if any(map(_has_no_datum, systems)):
+        return True
+    a, b = (crs.sub_crs_list[0] if crs.is_compound else crs for crs in systems)
+    if a.datum == b.datum:
+        return True
+    try:
+        pyproj.Transformer.from_crs(a, b, allow_ballpark=False)
+    except pyproj.exceptions.ProjError:
+        return False
+    return True
 
 
 def _facts(crs: pyproj.CRS) -> dict[str, str]:

@@ -145,13 +145,18 @@ class Grid:
         column, row = (float(shift[abs(shift).argmax()]) for shift in shifts)
         return column, row
 
+    def crs_difference(self, other: Grid) -> str | None:
+        """None if the other's system puts this grid's pixels in the same places."""
+        if not (self.crs and other.crs) or self.crs == other.crs:
+            return None
+        a, b, _, d, e, _ = tuple(self.affine)[:6]
+        tolerance = self.precision * min(math.hypot(a, d), math.hypot(b, e))
+        return crs_difference(self.crs, other.crs, self._mesh(), tolerance)
+
     def difference(self, other: Grid) -> str | None:
         """Why the two are not one grid; None if they are."""
-        if self.crs and other.crs and self.crs != other.crs:
-            a, b, _, d, e, _ = tuple(self.affine)[:6]
-            tolerance = self.precision * min(math.hypot(a, d), math.hypot(b, e))
-            if problem := crs_difference(self.crs, other.crs, self._mesh(), tolerance):
-                return problem
+        if problem := self.crs_difference(other):
+            return problem
         if (self.transform is None) != (other.transform is None):
             return "only one of them has a map position"
         column, row = other.offset_from(self)

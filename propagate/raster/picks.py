@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from propagate.raster.array import Array, indexed
+from propagate.raster.array import Array, Index, indexed
 
 Picks: TypeAlias = range | tuple[int, ...]
 
@@ -49,3 +49,16 @@ def outer_index(array: Array, picks: tuple[Picks, ...]) -> Array:
         if not isinstance(one, range):
             array = indexed(array, *(slice(None) for _ in range(axis)), list(one))
     return array
+
+
+def as_index(places: Array) -> slice | Array:
+    """Rising places as a slice if they are consecutive, since that indexes without a copy."""
+    is_a_run = places[-1] - places[0] < len(places)
+    return slice(places[0], places[-1] + 1) if is_a_run else places
+
+
+def as_outer_index(rows: Array, columns: Array) -> Index:
+    """For every one of these rising rows with every one of these columns, as the last two axes."""
+    down, across = as_index(rows), as_index(columns)
+    are_lists = not (isinstance(down, slice) or isinstance(across, slice))
+    return ..., rows[:, None] if are_lists else down, across

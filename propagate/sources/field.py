@@ -4,17 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from propagate.meaning import Meaning
-from propagate.raster.array import Array, DType
+from propagate.raster.array import Array, DType, is_lazy, on_host
 from propagate.raster.block import Block
 from propagate.raster.encoding import Encoding, stack
 from propagate.raster.frame import Frame
-from propagate.raster.grid import Grid
-from propagate.raster.picks import Picks
+from propagate.raster.picks import Picks, outer_index
 from propagate.raster.window import Window
 from propagate.sources.identity import Identity
 from propagate.sources.scattered import read_picks
@@ -34,8 +33,6 @@ class Origin:
 
     spec: FileSpec
     identity: Identity
-    like: Grid | None = None
-    resampling: str = "nearest"
 
 
 @dataclass(frozen=True)
@@ -70,9 +67,12 @@ class Field:
     def block_at(self, picks: tuple[Picks, ...], array: Array | None = None) -> Block:
         """The stored data at some entries of each dimension.
 
-        A field with no source is handed that part of the user's array.
+        A field with no source is mostly handed that part of the user's array.
         """
         mask: Array | None = None
+        if array is None and self.array is not None:
+            part: Any = outer_index(self.array, picks)
+            array = on_host(part.compute(scheduler="synchronous") if is_lazy(part) else part)
         if self.source is not None:
             codes, mask = read_picks(self.source.read, picks, self.dtype)
         elif array is None:

@@ -5,10 +5,8 @@ from dataclasses import replace
 
 from propagate.errors import PropagateError
 from propagate.paths import is_local
-from propagate.raster.grid import Grid
 from propagate.sources.field import Field
 from propagate.sources.gdal import open_gdal
-from propagate.sources.identity import Identity
 from propagate.sources.signatures import is_store
 from propagate.sources.spec import FileSpec
 
@@ -27,11 +25,3 @@ def open_file(spec: FileSpec, direct: bool = True) -> Field:
 def open_for_grid(spec: FileSpec) -> Field:
     """For its grid or its files, whatever may be wrong with its values."""
     return open_file(replace(spec, scale=1.0, offset=0.0, nodata=(None,), valid=(0, 1), units="1"))
-
-
-def open_grid(spec: FileSpec) -> tuple[Grid, list[Identity]]:
-    """A file's grid, and what it was read from."""
-    field = open_for_grid(spec)
-    if field.frame.grid is None:
-        raise PropagateError(f"{spec.name} has no regular grid to put other rasters on.")
-    return field.frame.grid, field.identities()

@@ -137,6 +137,8 @@ def _field(
     frame = _frame(bands, labels, grid)
     if dataset.driver == "GRIB" and spec.var is not None:
         frame = _dated(frame, grib_dates(dataset, bands))
+    has_palette = dataset.colorinterp[bands[0] - 1] == ColorInterp.palette
+    is_a_legend = has_palette and not units and (encodings[0].scale, encodings[0].offset) == (1, 0)
     rows, columns = dataset.block_shapes[bands[0] - 1]
     interleaved = dataset.tags(ns="IMAGE_STRUCTURE").get("INTERLEAVE") == "PIXEL"
     return Field(
@@ -149,7 +151,7 @@ def _field(
         long_name=declared[0].tags.get("long_name"),
         tile_shape={"band": len(bands) if interleaved else 1, "y": rows, "x": columns},
         meaning=meaning_of_file(declared[0].tags, spec),
-        is_categorical=holds_classes(declared[0].tags, spec),
+        is_categorical=holds_classes(declared[0].tags, spec) or is_a_legend,
         origin=Origin(spec, Identity(spec.path, files, encodings, units, grid, labels)),
         notes=tuple(notes),
         warnings=tuple(

@@ -9,8 +9,9 @@ from collections.abc import Callable
 import numpy as np
 
 from propagate.raster.array import Array, DType, Index
+from propagate.raster.block import Block
 from propagate.raster.picks import Picks, as_positions
-from propagate.raster.window import Window
+from propagate.raster.window import Shape, Window
 
 ReadWindow = Callable[[Window], tuple[Array, "Array | None"]]
 
@@ -61,3 +62,26 @@ def _runs(positions: Array, is_in_plane: bool) -> list[tuple[slice, Array, Array
         entries = positions[places]
         runs.append((slice(int(entries[0]), int(entries[-1]) + 1), entries - entries[0], places))
     return runs
+
+
+def read_points(
+    read: Callable[[Picks, Picks], Block], rows: Array, columns: Array, piece: Shape
+) -> Block:
+    """The pixels at pairs of a row and a column, as one row. There must be at least one.
+
+    `read` gives blocks that end in rows and columns, and is asked for at most a piece at a time.
+    """
+    numbers = rows // piece[0] * (columns.max() // piece[1] + 1) + columns // piece[1]
+    order = np.argsort(numbers, kind="stable")
+    codes, masks = [], []
+    for group in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1):
+        down, across = rows[group], columns[group]
+        top, left = down.min(), across.min()
+        block = read(range(top, down.max() + 1), range(left, across.max() + 1))
+        index = ..., down - top, across - left
+        codes.append(block.codes[index])
+        mask = False if block.mask is None else block.mask
+        masks.append(np.broadcast_to(mask, block.codes.shape)[index])
+    as_asked = ..., None, np.argsort(order)
+    all_codes, all_masks = (np.concatenate(parts, -1)[as_asked] for parts in (codes, masks))
+    return Block(all_codes, all_masks if all_masks.any() else None, block.encoding)

@@ -37,6 +37,7 @@ class FileSpec:
     recode: tuple[tuple[float, float], ...] = ()
     clip: Range | None = None
     units: str | None = None
+    resampling: str | None = None
 
     @property
     def name(self) -> str:
@@ -45,7 +46,9 @@ class FileSpec:
     @property
     def changes_values(self) -> bool:
         """Whether any key bears on what a number is, as opposed to which numbers are meant."""
-        return replace(self, band=None, var=None, units=None) != FileSpec(self.path)
+        return replace(self, band=None, var=None, units=None, resampling=None) != FileSpec(
+            self.path
+        )
 
     @property
     def changes_meaning(self) -> bool:
@@ -165,5 +168,6 @@ _KEYS: dict[str, Callable[[object], object]] = {
     "recode": _recode,
     "clip": parse_range,
     "units": _text,
+    "resampling": _text,
 }
 _REPEATABLE = ("nodata", "recode")

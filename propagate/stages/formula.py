@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -19,6 +19,7 @@ from propagate.numerics.layers import Layers, take_layers
 from propagate.numerics.values import Value
 from propagate.raster.array import Array
 from propagate.raster.picks import Picks
+from propagate.raster.window import Shape
 from propagate.stages.constant import Constant
 from propagate.stages.product import Layering, Product, Values
 from propagate.stages.stage import (
@@ -137,9 +138,10 @@ class FormulaStage(Stage):
                 positions.append(np.array([0]))
                 axes.append(None)
             wanted, axis = positions[layer_axis], axes[layer_axis]
-            if axis is None:
+            if axis is None or axes.count(axis) > 1:  # each pixel has a layer of its own
+                wanted = int(wanted[0]) if axis is None else spots.along(layer_axis)[None]
                 ndim += 1
-                wanted, axis = int(positions[layer_axis][0]), -ndim
+                axis = -ndim
             positions[layer_axis], axes[layer_axis] = np.arange(self.layout.layer_count), axis
             layers = Layers(ndim + axis)
 
@@ -228,6 +230,21 @@ class FormulaStage(Stage):
             arrays={name: change(stage) for name, stage in self.arrays.items()},
             call=self.call._replace(operands=changed(self.call.operands)),
         )
+
+    @cached_property
+    def tile_shape(self) -> Shape:
+        lengths = [1] * (len(self.frame.dims) + 1)
+        for name, stage in self.arrays.items():
+            for axis, length in zip(self.layout.axes[name], stage.tile_shape, strict=True):
+                if axis is not None:
+                    lengths[axis] = max(lengths[axis], length)
+        if self.layout.layer_axis is not None:
+            lengths[self.layout.layer_axis] = self.layout.layer_count
+        return tuple(lengths[:-1])
+
+    @cached_property
+    def values_per_pixel(self) -> int:
+        return super().values_per_pixel * (self.layout.layer_count if self._reduces else 1)
 
     @property
     def backend(self) -> str:

@@ -43,6 +43,8 @@ class Product(NamedTuple):
     meaning: Meaning | None = None
     integer_operands: tuple[str, ...] = ()
     """Those whose stored integers the formula gets too, under `bits.integer_name`."""
+    compared_operands: tuple[str, ...] = ()
+    """Those that the formula tests for equality."""
     masks_nodata: bool = True
     """Whether nodata in any operand is nodata in the result. If not, that is left to NaN."""
     angle_unit: str | None = None

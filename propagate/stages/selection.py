@@ -12,7 +12,7 @@ import numpy as np
 from propagate.raster.array import Array, DType
 from propagate.raster.frame import Frame
 from propagate.raster.picks import Picks, as_slice, pick
-from propagate.raster.window import Shape
+from propagate.raster.window import Shape, ceil_div
 from propagate.sources.arrays import unnamed_frame
 from propagate.stages.stage import (
     Along,
@@ -134,7 +134,7 @@ class Selection(Stage):
             if isinstance(picks, range):
                 positions.append(picks.start + picks.step * wanted)
             else:
-                positions.append(np.array([picks[k] for k in wanted.tolist()], np.intp))
+                positions.append(np.array(picks, np.intp)[wanted])
             axes.append(spots.axes[own])
         return reference.evaluate(
             self.whole, Spots(tuple(positions), tuple(axes), spots.ndim), form
@@ -160,6 +160,14 @@ class Selection(Stage):
 
     def map_inputs(self, change: Callable[[Stage], Stage]) -> Self:
         return replace(self, whole=change(self.whole))
+
+    @property
+    def tile_shape(self) -> Shape:
+        lengths = self.whole.tile_shape
+        steps = [abs(getattr(self.view.picks[axis], "step", 1)) for axis in self.view.order]
+        return tuple(
+            ceil_div(lengths[axis], step) for axis, step in zip(self.view.order, steps, strict=True)
+        )
 
     @property
     def integer_dtype(self) -> DType | None:

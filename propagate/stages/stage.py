@@ -7,20 +7,25 @@ code, and has an entry in the recipe. The engine, verification and batches know 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal, NamedTuple, Protocol, Self
+from typing import Any, Literal, NamedTuple, Protocol, Self, TypeVar
+
+import numpy as np
 
 from propagate.meaning import Meaning
 from propagate.numerics.values import Condition, Value
 from propagate.raster.array import Array, DType
+from propagate.raster.block import Block
 from propagate.raster.frame import Frame
 from propagate.raster.picks import Picks
-from propagate.raster.window import Window
+from propagate.raster.window import Shape, Window
 from propagate.sources.field import Field, Origin
 from propagate.sources.identity import Identity
 from propagate.stages.constant import Constant
+
+T = TypeVar("T")
 
 Form = Literal["float32", "float64", "integer"]
 """How a formula takes an operand. Only stored integers with no scale come as "integer"."""
@@ -41,7 +46,9 @@ class Label(NamedTuple):
     error_floor: float = 0.0
     nodata_hint: str = ""
     angle_unit: str | None = None
-    """The last four are its `Product`'s."""
+    """These four are its `Product`'s."""
+    is_categorical: bool = False
+    """Whether its numbers are classes or flags, between which there is nothing."""
 
 
 class Evaluated(NamedTuple):
@@ -80,7 +87,14 @@ class Stage(ABC):
 
     @abstractmethod
     def place_inputs(self, placement: Placement) -> Mapping[str, Placement]:
-        """Which entries of each input the kernel needs, and along which of its axes."""
+        """Which entries of each input the kernel needs, and along which of its axes.
+
+        An input that is left out is not fused: the stage asks for parts of it, by `block_of`.
+        """
+
+    def likely_needs(self, picks: tuple[Picks, ...]) -> list[Part]:
+        """Of such an input, what to read once for a chunk. Anything else is read when asked for."""
+        return []
 
     @abstractmethod
     def for_kernel(self, kernel: KernelSide, placed: Placed, form: Form) -> Evaluated: ...
@@ -101,13 +115,28 @@ class Stage(ABC):
         """With each stage directly under it exchanged."""
 
     def for_tasks(self) -> Self:
-        """Without the labels and arrays of its own, which would travel with every task."""
+        """Without its labels, which would travel with every task."""
         return replace(self, frame=Frame(self.frame.sizes), natural_frame=None, chunks={})
 
     @property
     def backend(self) -> str | None:
         """That which its model was asked for. None if no model has a part in its values."""
         return next((one.backend for one in self.inputs.values()), None)
+
+    @property
+    def is_computed(self) -> bool:
+        """Whether a kernel has a part in its values, so that there is something to verify."""
+        return self.backend is not None or any(one.is_computed for one in self.inputs.values())
+
+    @property
+    @abstractmethod
+    def tile_shape(self) -> Shape:
+        """Along each dimension, how many entries cost as much to read as one of them."""
+
+    @property
+    def values_per_pixel(self) -> int:
+        """Roughly how many values are in memory for each pixel that is being computed."""
+        return max((one.values_per_pixel for one in self.inputs.values()), default=1)
 
     @property
     def integer_dtype(self) -> DType | None:
@@ -166,6 +195,24 @@ class Placement(NamedTuple):
     is_summed: bool = False
     """Whether a formula above it sums along an axis."""
 
+    def arranged(self, array: Array) -> Array:
+        """An array with the stage's dimensions, on the kernel's axes."""
+        array = array[(*(0 if along.axis is None else slice(None) for along in self.dims), ...)]
+        axes = [along.axis for along in self.dims if along.axis is not None]
+        if not axes and not self.is_summed:
+            return (
+                array  # a GPU takes a scalar as a parameter, and an array only in its slower kernel
+            )
+        array = array.transpose(sorted(range(len(axes)), key=axes.__getitem__))
+        return array[(*(slice(None) if k in axes else None for k in range(-self.ndim, 0)), ...)]
+
+
+class Part(NamedTuple):
+    """Some entries of a stage, with an axis for each of its dimensions."""
+
+    stage: Stage
+    placement: Placement
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Placed:
@@ -181,7 +228,20 @@ class Placed:
 class KernelSide(Protocol):
     @property
     def window(self) -> Window: ...
+    @property
+    def has_pixels(self) -> bool:
+        """False while a formula is only being tried."""
+
     def evaluate(self, placed: Placed, form: Form) -> Evaluated: ...
+    def block_of(self, part: Part, form: Form, case: CaseKey | None) -> tuple[Block, set[CaseKey]]:
+        """On the host: its stored codes, or else its values from a kernel of its own.
+
+        With a `case`, the values are 1 where that holds. Also gives the cases that hold anywhere.
+        """
+
+    def in_parallel(self, function: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
+        """In order, on the threads that the chunks leave idle."""
+
     def decode(self, placed: Placed, form: Form) -> Value:
         """The codes that were read for it."""
 
@@ -196,17 +256,45 @@ class KernelSide(Protocol):
 
 
 class Spots(NamedTuple):
-    """The pixels that the reference is asked for: every combination of these positions."""
+    """The pixels that the reference is asked for: every combination of these positions.
+
+    Dimensions that share an axis are not combined, but pair up entry by entry.
+    """
 
     positions: tuple[Array, ...]
     axes: tuple[int | None, ...]
     """For each dimension, its axis in the answer, from the right. None for a single position."""
     ndim: int
 
+    def along(self, dim: int) -> Array:
+        """A dimension's positions, on their axis."""
+        return self.positions[dim].reshape(
+            [-1 if k == self.axes[dim] else 1 for k in range(-self.ndim, 0)]
+        )
+
+    @property
+    def shape(self) -> Shape:
+        lengths = {axis: len(one) for axis, one in zip(self.axes, self.positions, strict=True)}
+        return tuple(lengths.get(axis, 1) for axis in range(-self.ndim, 0))
+
+    def one_by_one(self, wanted: Array | None = None) -> Spots:
+        """On a single axis: all the pixels, or those where `wanted` is true."""
+        shape = self.shape if wanted is None else wanted.shape
+        spread = [np.broadcast_to(self.along(dim), shape) for dim in range(len(self.axes))]
+        positions = tuple(one.ravel() if wanted is None else one[wanted] for one in spread)
+        return Spots(positions, (-1,) * len(positions), 1)
+
 
 class ReferenceSide(Protocol):
     @property
     def counts_cases(self) -> bool: ...
+    @property
+    def gives_bounds(self) -> bool:
+        """Whether values are intervals: all that a correct kernel could give."""
+
+    def afresh(self) -> ReferenceSide:
+        """One that keeps none of this one's results, for a stage that asks for many in turn."""
+
     def evaluate(self, stage: Stage, spots: Spots, form: Form) -> Evaluated: ...
     def decode(self, key: str, field: Field, spots: Spots, form: Form) -> Value: ...
     def round_result(self, value: Value) -> Value: ...

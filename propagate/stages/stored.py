@@ -14,6 +14,7 @@ from isal import isal_zlib
 
 from propagate.raster.array import DType, is_lazy
 from propagate.raster.frame import Frame
+from propagate.raster.window import Shape
 from propagate.sources.field import Field
 from propagate.sources.identity import Identity
 from propagate.stages.stage import (
@@ -51,9 +52,10 @@ class Stored(Stage):
     @classmethod
     def of(cls, field: Field, name: str = "values") -> Stored:
         by_user = field.origin is not None and field.origin.spec.units is not None
+        label = Label(name, field.long_name, field.units, by_user, field.meaning)
         return cls(
             frame=field.frame,
-            label=Label(name, field.long_name, field.units, by_user, field.meaning),
+            label=label._replace(is_categorical=field.is_categorical),
             key=_key(field),
             chunks=dict(
                 enumerate(getattr(field.array, "chunks", ()) if is_lazy(field.array) else ())
@@ -103,8 +105,16 @@ class Stored(Stage):
         return self
 
     def for_tasks(self) -> Self:
-        field = replace(self.field, array=None, frame=Frame(self.field.frame.sizes), origin=None)
+        field = replace(self.field, frame=Frame(self.field.frame.sizes), origin=None)
         return replace(super().for_tasks(), field=field, made_from=(), claimed=None)
+
+    def without_array(self) -> Self:
+        """For tasks that are each handed their window of it."""
+        return replace(self, field=replace(self.field, array=None))
+
+    @property
+    def tile_shape(self) -> Shape:
+        return tuple(self.field.tile_shape.get(dim, 1) for dim in self.field.frame.dims)
 
     @property
     def integer_dtype(self) -> DType | None:
@@ -124,7 +134,7 @@ def _key(field: Field) -> str:
     if field.origin is not None:
         origin, states = field.origin, field.origin.identity.files.states
         spec = replace(origin.spec, units=None)
-        source: object = spec.path, spec.keys(), origin.like, origin.resampling, states
+        source: object = spec.path, spec.keys(), states
     else:
         source = getattr(field.array, "name", None) or _token_of(field.array)  # Dask's, or ours
     text = repr((source, field.encodings, field.dtype, field.frame.grid if field.origin else None))

@@ -6,7 +6,7 @@ Every model's command has them all, with dashes. Job files have those marked `in
 Nothing here imports NumPy, so that `--help` is quick.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
 
@@ -21,8 +21,11 @@ if TYPE_CHECKING:
 
     from propagate.engine.executors import Execution
 
-RunOptionKind = Literal["text", "flag", "count", "choice", "range", "settings", "operands"]
-"""`settings` are NAME=VALUE, and `operands` are NAME=OPERAND; a command repeats either."""
+RunOptionKind = Literal[
+    "text", "flag", "count", "choice", "quantity", "range", "settings", "operands"
+]
+"""A `quantity` is a text or numbers. `settings` are NAME=VALUE, and `operands` are NAME=OPERAND;
+a command repeats either."""
 
 
 class RunOption(NamedTuple):
@@ -68,6 +71,14 @@ class RunOptions:
     resampling: Annotated[
         str | None,
         RunOption("How: nearest (default), bilinear, cubic, average, ...", metavar="METHOD"),
+    ] = None
+    crs: Annotated[
+        str | int | None,
+        RunOption("Put every input on a grid in this CRS, such as EPSG:3035.", "quantity", "CRS"),
+    ] = None
+    res: Annotated[
+        str | float | Sequence[float] | None,
+        RunOption("The size of that grid's pixels: 30m, 0.25deg or 10x20.", "quantity", "SIZE"),
     ] = None
     sigma: Annotated[
         Mapping[str, object] | None,
@@ -121,8 +132,14 @@ class RunOptions:
         require_count("num_threads", self.num_threads)
         if bool(self.sigma) != bool(self.sigma_output):
             raise PropagateError("`sigma` and `sigma_output` go together; give both.")
-        if self.resampling and not self.like:
-            raise PropagateError("`resampling` needs `like`, to say which grid to resample to.")
+        if self.resampling and not self.has_target_grid:
+            raise PropagateError(
+                "`resampling` needs `like`, `crs` or `res`, to say which grid to resample to."
+            )
+
+    @property
+    def has_target_grid(self) -> bool:
+        return bool(self.like) or self.crs is not None or self.res is not None
 
     def execution(self, client: "Client | None", progress: bool | None) -> "Execution":
         from propagate.engine.executors import Execution

@@ -32,6 +32,7 @@ from propagate.provenance.tags import tags_for
 from propagate.raster.window import window_count
 from propagate.report import Report
 from propagate.sources.identity import Identity
+from propagate.stages.stored import Stored
 from propagate.workflows.options import RunOptions
 
 _PAST_ITS_MODEL = (
@@ -162,7 +163,8 @@ class Save:
             for report, target in zip(reports, self.places.targets, strict=True)
         )
         report = replace(result, sigma=sigma[0] if sigma else None)
-        is_past_its_model = not self.plan.is_of_a_model and self.plan.results[0].not_covered
+        result_stage = self.plan.results[0]
+        is_past_its_model = isinstance(result_stage, Stored) and result_stage.is_from_model
         if is_past_its_model and self.verify != "off":
             report = replace(report, warnings=[*report.warnings, _PAST_ITS_MODEL])
         self._write_report(report)

@@ -37,11 +37,11 @@ def in_memory():
         lambda t: t.to_zarr("t.zarr", zarr_format=2),
         lambda t: (t + 1).mean().compute(),
         lambda t: propagate.save(calc("u", u=t * 2), "o.tif"),
-        lambda t: propagate.open(t, like=write("g.tif", np.ones((99, 99), "u1"))).values,
+        lambda t: propagate.open(t, like=write("g.tif", np.ones((70, 80), "u1"))).values,
     ],
 )
 def test_one_wrong_chunk_of_a_lazy_result_raises_however_it_is_used(expected, monkeypatch, use):
-    wrong = [(30, 10), (70, 90)]
+    wrong = [(30, 10), (70, 80)]
     plant_in_result(monkeypatch, lambda array: array.shape in wrong and array.__imul__(1.001))
     with pytest.raises(VerificationError, match="not handed out") as caught:
         use(lazy())
@@ -176,7 +176,7 @@ def test_open_regrids_an_array_and_a_result_after_it_is_computed(expected):
     for array in (lazy(), lazy().compute()):
         xr.testing.assert_equal(propagate.open(array, like=like, resampling="average"), usual)
     result = calc("2*t", t=propagate.open(lazy(), like=like, resampling="average"))
-    assert "not covered: t (its resampling" in propagate.save(result, "o.tif").verification.detail
+    assert propagate.save(result, "o.tif").verification.detail == ""
     assert "passed (full)" in command("verify o.tif")
     with pytest.raises(PropagateError, match="under a resampling"):
         propagate.gradient(result, "path")

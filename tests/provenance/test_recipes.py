@@ -80,7 +80,7 @@ def verify_with(recipe, path):
 
 def test_whichever_key_is_missing_the_recipe_is_called_damaged():
     packed_scene()
-    opened = propagate.open("path.tif", like="kappa.tif")[2:]
+    opened = propagate.open("path.tif", like=propagate.open("kappa.tif")[1:])[2:]
     result = calc("w*t", w=[1, 2], t=transmittance(0.1, opened, angle="9 deg"))
     propagate.save(propagate.uncertainty(result, {"path": 1}), "o.tif")
     cases = list(without_each_key(read_recipe("o.tif")))

@@ -179,6 +179,7 @@ def test_like_masks_before_it_interpolates_and_can_be_verified():
     command("verify t.tif")
 
 
+@pytest.mark.filterwarnings("ignore:.*of the target grid")
 @pytest.mark.parametrize("resampling", ["nearest", "bilinear", "cubic", "average"])
 def test_like_matches_gdal_and_does_not_depend_on_the_chunks(resampling):
     rows, columns = np.mgrid[:900, :1000]

@@ -12,7 +12,8 @@ import propagate
 from propagate_pipelines import run_batch
 from tests.release.interface import pinned_interface, public_interface
 from tests.release.record import save_from_python
-from tests.support import assert_close, assert_same_bits, command
+from tests.stages.regrid.rasters import Place, bilinear
+from tests.support import assert_close, assert_same_bits, command, read
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/interface.txt"))
 
@@ -43,6 +44,10 @@ def assert_same_values(name, release):
     assert now.attrs == then.attrs
     if "float64" in name:  # NumPy's own exp differs in the last digit between processors
         assert_close(now.values, then.values, rtol=1e-14)
+    elif "reprojected" in name:  # GDAL only approximated the positions, which are now exact
+        rasters = "in/degrees.tif", "in/kappa.tif"
+        assert_close(now.values, bilinear(read(rasters[0]), *map(Place.of, rasters)))
+        assert_close(then.values, now.values, rtol=1e-3)
     else:
         assert_same_bits(now.values, then.values)
 

@@ -4,6 +4,7 @@ import dask.array as da
 import numpy as np
 import pytest
 import xarray as xr
+from affine import Affine
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -250,12 +251,15 @@ def test_what_was_computed_from_a_result_in_memory_is_named_as_not_covered(edit)
     assert "not covered: t" in report.verification.detail
 
 
-def test_a_regridded_result_is_saved_with_what_is_not_covered():
-    like = write("like.tif", np.ones((4, 4)))
-    result = propagate.open(transmittance(0.1, "flat.tif"), like=like)
-    assert "its resampling" in propagate.save(result, "o.tif").verification.detail
-    assert propagate.verify("o.tif").passed
-    assert_close(read("o.tif"), np.exp(-0.2 * read("flat.tif")[:4, :4]))
+def test_a_result_that_gdal_resamples_is_saved_with_what_is_not_covered():
+    like = write("like.tif", np.ones((4, 4)), transform=Affine(7, 0, 5e5, 0, -7, 5e6))
+    result = propagate.open(transmittance(0.1, "flat.tif"), like=like, resampling="cubic")
+    detail = propagate.save(result, "o.tif").verification.detail
+    assert "its resampling (cubic)" in detail
+    assert "checked on their own" in detail
+    assert propagate.verify("o.tif").verification.detail == detail
+    propagate.save(transmittance(0.1, "flat.tif"), "step.tif")
+    assert_close(read("o.tif"), propagate.open("step.tif", like=like, resampling="cubic").values)
 
 
 def test_scalar_labels_in_any_order_are_no_change():

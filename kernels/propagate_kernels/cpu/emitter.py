@@ -1,8 +1,9 @@
 """A program as LLVM IR with explicit vectors, which needs no optimiser passes.
 
-The function takes a table of int64: the loop's shape; each operand's address and strides in
-bytes, arguments first; then the counters. It walks the rows of the last axis with whole vectors
-and finishes each one pixel at a time, so that it never touches memory past a row.
+The function takes a layout in int64: the loop's shape; each operand's address and strides in
+bytes, arguments first; then the counters. A table has its last index in place of its last stride.
+The function walks the rows of the last axis with whole vectors and finishes each one pixel at a
+time, so that it never touches memory past a row.
 """
 
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from propagate_kernels.graph import BOOL, Program, Step
 class Access(NamedTuple):
     """How an operand lies along a row."""
 
-    pattern: Literal["contiguous", "uniform", "strided"]
+    pattern: Literal["contiguous", "uniform", "strided", "table"]
     swapped: bool = False
 
 
@@ -28,7 +29,7 @@ _COMPARISONS = {
 
 
 def emit(program: Program, accesses: Sequence[Access], ndim: int, lanes: int) -> str:
-    """The IR of `void kernel(int64 *table)` for a lowered program."""
+    """The IR of `void kernel(int64 *layout)` for a lowered program."""
     return _Emitter(program, accesses, ndim).module(lanes)
 
 
@@ -64,7 +65,7 @@ class _Emitter:
         return f"<{self.lanes} x {_element(dtype)}>"
 
     def slot(self, index: int) -> str:
-        return self.let(f"getelementptr i64, ptr %table, i64 {index}")
+        return self.let(f"getelementptr i64, ptr %layout, i64 {index}")
 
     def entry(self, index: int, kind: str = "i64") -> str:
         return self.let(f"load {kind}, ptr {self.slot(index)}")
@@ -98,7 +99,7 @@ class _Emitter:
             "done:",
             "  ret void",
         ]
-        header = ["define void @kernel(ptr noalias %table) nounwind {", "entry:"]
+        header = ["define void @kernel(ptr noalias %layout) nounwind {", "entry:"]
         return "\n".join([*sorted(self.declarations), *header, *self.lines, "}"])
 
     def start_row(self, shape: Sequence[str]) -> None:
@@ -128,6 +129,11 @@ class _Emitter:
         for step in self.program.steps:
             if step.op == "argument":
                 values.append(self.load(step.literal, step.dtype, column))
+            elif step.op == "table":
+                values.append("")  # only a gather reads it
+            elif step.op == "gather":
+                operand = self.program.steps[step.args[0]].literal
+                values.append(self.gather(operand, step.dtype, values[step.args[1]]))
             else:
                 values.append(self.compute(step, [values[arg] for arg in step.args]))
         first_output = len(self.accesses) - len(self.program.outputs)
@@ -145,23 +151,39 @@ class _Emitter:
         first = self.advance(self.rows[operand], column, stride)
         return [self.advance(first, lane, stride) for lane in range(self.lanes)]
 
+    def in_every_lane(self, scalar: str, dtype: str) -> str:
+        vector = self.vector(dtype)
+        one = self.let(f"insertelement {vector} poison, {_element(dtype)} {scalar}, i32 0")
+        zeros = f"{self.vector('i4')} zeroinitializer"
+        return self.let(f"shufflevector {vector} {one}, {vector} poison, {zeros}")
+
+    def load_lanes(self, addresses: Sequence[str], dtype: str) -> str:
+        vector, element, value = self.vector(dtype), _element(dtype), "poison"
+        for lane, address in enumerate(addresses):
+            item = self.let(f"load {element}, ptr {address}, align 1")
+            value = self.let(f"insertelement {vector} {value}, {element} {item}, i32 {lane}")
+        return value
+
+    def gather(self, operand: int, dtype: str, index: str) -> str:
+        vector = self.vector("u4")
+        last = self.in_every_lane(self.let(f"trunc i64 {self.strides[operand][-1]} to i32"), "u4")
+        inside = self.call(f"umin.v{self.lanes}i32", vector, [index, last])
+        addresses = []
+        for lane in range(self.lanes):
+            entry = self.let(f"extractelement {vector} {inside}, i32 {lane}")
+            distance = self.let(f"zext i32 {entry} to i64")
+            addresses.append(self.advance(self.rows[operand], distance, dtype[1]))
+        return self.load_lanes(addresses, dtype)
+
     def load(self, operand: int, dtype: str, column: str) -> str:
-        vector, element = self.vector(dtype), _element(dtype)
-        access = self.accesses[operand]
+        vector, access = self.vector(dtype), self.accesses[operand]
         if access.pattern == "contiguous":
             address = self.advance(self.rows[operand], column, dtype[1])
             value = self.let(f"load {vector}, ptr {address}, align 1")
         elif access.pattern == "uniform":
-            one = self.let(
-                f"insertelement {vector} poison, {element} {self.uniforms[operand]}, i32 0"
-            )
-            zeros = f"{self.vector('i4')} zeroinitializer"
-            value = self.let(f"shufflevector {vector} {one}, {vector} poison, {zeros}")
+            value = self.in_every_lane(self.uniforms[operand], dtype)
         else:
-            value = "poison"
-            for lane, address in enumerate(self.addresses(operand, column)):
-                item = self.let(f"load {element}, ptr {address}, align 1")
-                value = self.let(f"insertelement {vector} {value}, {element} {item}, i32 {lane}")
+            value = self.load_lanes(self.addresses(operand, column), dtype)
         if not access.swapped:
             return value
         bits = f"u{dtype[1]}"

@@ -9,7 +9,7 @@ from propagate_kernels.cpu.compiler import compiled
 from propagate_kernels.cpu.emitter import Access, emit
 from propagate_kernels.device import to_host
 from propagate_kernels.elementary import lower
-from propagate_kernels.graph import Array, Program
+from propagate_kernels.graph import Array, Program, Table
 
 _USUAL_NDIM = 3  # shorter loop nests are padded to this, so that they share a compilation
 _SHORT_ROW = 8
@@ -34,40 +34,27 @@ class CpuDevice:
         return array
 
     def launch(self, program: Program, args: Sequence[Array], outs: Sequence[Array]) -> list[int]:
-        counts = [0] * len(program.counters)
         if outs[0].size == 0:
-            return counts
-        operands = [*map(np.asarray, args), *outs]
-        axes = _loop_nest(operands, outs[0].shape)
-        accesses = tuple(map(_access, operands, axes[-1][1]))
-        kernel = compiled(
-            (program, accesses, len(axes)),
-            lambda lanes: emit(lower(program), accesses, len(axes), lanes),
-        )
-        entries = [length for length, _ in axes]
-        for index, operand in enumerate(operands):
-            entries += [operand.ctypes.data, *(strides[index] for _, strides in axes)]
-        table = np.array(entries + counts, np.int64)
-        kernel(table.ctypes.data)
-        return [int(count) for count in table[len(entries) :]]
+            return [0] * len(program.counters)
+        operands = [*args, *outs]
+        return run_loops(program, operands, _merged(loops_over(operands, outs[0].shape)))
 
 
-def _access(operand: Array, stride: int) -> Access:
-    swapped = not operand.dtype.isnative
-    if stride == operand.itemsize:
-        return Access("contiguous", swapped)
-    return Access("strided" if stride else "uniform", swapped)
-
-
-def _loop_nest(operands: Sequence[Array], shape: tuple[int, ...]) -> list[Axis]:
-    """The axes to loop over, merged wherever all operands run on from one into the next."""
+def loops_over(operands: Sequence[Array | Table], shape: tuple[int, ...]) -> list[Axis]:
+    """One for each axis."""
     strides = [
-        np.broadcast_to(operand, shape).strides if operand.ndim else (0,) * len(shape)
-        for operand in operands
+        np.broadcast_to(one, shape).strides
+        if one.ndim and not isinstance(one, Table)
+        else (0,) * len(shape)
+        for one in operands
     ]
+    return [(length, [one[axis] for one in strides]) for axis, length in enumerate(shape)]
+
+
+def _merged(loops: Sequence[Axis]) -> list[Axis]:
+    """Axes become one wherever all operands run on from one into the next."""
     axes: list[Axis] = []
-    for axis, length in enumerate(shape):
-        steps = [operand_strides[axis] for operand_strides in strides]
+    for length, steps in loops:
         if length == 1:
             continue
         if axes and axes[-1][1] == [step * length for step in steps]:
@@ -75,5 +62,35 @@ def _loop_nest(operands: Sequence[Array], shape: tuple[int, ...]) -> list[Axis]:
         axes.append((length, steps))
     if axes and axes[-1][0] < _SHORT_ROW:  # too short for a vector: gather along the longest
         axes.sort(key=lambda axis: axis[0])
-    padding: list[Axis] = [(1, [0] * len(operands))] * (_USUAL_NDIM - len(axes))
-    return padding + axes
+    return axes
+
+
+def run_loops(program: Program, operands: Sequence[Array | Table], loops: list[Axis]) -> list[int]:
+    """The last loop is vectorised, and the others run in order. Gives the program's counts."""
+    padding: list[Axis] = [(1, [0] * len(operands))] * (_USUAL_NDIM - len(loops))
+    axes = padding + loops
+    arrays = [one if isinstance(one, Table) else np.asarray(one) for one in operands]
+    accesses = tuple(map(_access, arrays, axes[-1][1]))
+    kernel = compiled(
+        (program, accesses, len(axes)),
+        lambda lanes: emit(lower(program), accesses, len(axes), lanes),
+    )
+    entries = [length for length, _ in axes]
+    for index, array in enumerate(arrays):
+        strides = [steps[index] for _, steps in axes]
+        if isinstance(array, Table):
+            entries += [array.entries.ctypes.data, *strides[:-1], array.entries.size - 1]
+        else:
+            entries += [array.ctypes.data, *strides]
+    layout = np.array(entries + [0] * len(program.counters), np.int64)
+    kernel(layout.ctypes.data)
+    return [int(count) for count in layout[len(entries) :]]
+
+
+def _access(operand: Array | Table, stride: int) -> Access:
+    if isinstance(operand, Table):
+        return Access("table")
+    swapped = not operand.dtype.isnative
+    if stride == operand.itemsize:
+        return Access("contiguous", swapped)
+    return Access("strided" if stride else "uniform", swapped)

@@ -5,7 +5,7 @@ floating-point step, comparisons included, is inline PTX with an explicit roundi
 setting touches.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -29,7 +29,16 @@ _C_TYPES = {
     "f8": "double",
 }
 _REGISTERS = {"f4": "f", "f8": "d", "i4": "r", "u4": "r", "i8": "l", "u8": "l"}
-_OPERATORS = {"add": "+", "sub": "-", "and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
+_OPERATORS = {
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "and": "&",
+    "or": "|",
+    "xor": "^",
+    "shl": "<<",
+    "shr": ">>",
+}
 _COMPARISONS = {"lt": "<", "le": "<=", "eq": "=="}
 _WORD = f"""
 template <class T> struct alignas(sizeof(T) < 4 ? {WORD_PIXELS} * sizeof(T) : 16) Word {{
@@ -50,11 +59,10 @@ class Source(NamedTuple):
 
 def emit_plain(program: Program) -> Source:
     """One pixel per thread; CuPy does the striding and broadcasting."""
-    args, outs = _names(program)
     return Source(
-        ", ".join(f"{np.dtype(dtype).name} {name}" for name, dtype in args.items()),
+        ", ".join(_in_params(program, ())),
         _out_params(program, ""),
-        _counted(program, f"pixel({', '.join([*args, *outs, 'found'])});"),
+        _counted(program, _call(program, {})),
         "propagate_plain",
         _pixel_function(program),
     )
@@ -70,8 +78,7 @@ def emit_words(program: Program, is_array: Sequence[bool]) -> Source:
     words = {name: f"Word<{_C_TYPES[dtype]}>" for name, dtype in (arrays | outs).items()}
 
     def call(element: str) -> str:
-        operands = [element.format(name) if name in words else name for name in [*args, *outs]]
-        return f"pixel({', '.join([*operands, 'found'])});"
+        return _call(program, {name: element.format(name) for name in words})
 
     lines = [
         f"const long long first = (long long)i * {WORD_PIXELS};",
@@ -86,12 +93,8 @@ def emit_words(program: Program, is_array: Sequence[bool]) -> Source:
         f"  for (long long j = first; j < pixels; ++j) {call('(&{}[0])[j]')}",
         "}",
     ]
-    params = [
-        f"{'raw ' if name in arrays else ''}{np.dtype(dtype).name} {name}"
-        for name, dtype in args.items()
-    ]
     return Source(
-        ", ".join([*params, "int64 pixels"]),
+        ", ".join([*_in_params(program, arrays), "int64 pixels"]),
         _out_params(program, "raw "),
         _counted(program, "\n".join(lines)),
         "propagate_words",
@@ -105,6 +108,26 @@ def _names(program: Program) -> tuple[dict[str, str], dict[str, str]]:
         {f"arg{index}": dtype for index, dtype in enumerate(program.argument_dtypes)},
         {f"out{index}": dtype for index, dtype in enumerate(program.output_dtypes)},
     )
+
+
+def _table_names(program: Program) -> set[str]:
+    return {f"arg{index}" for index in program.tables}
+
+
+def _call(program: Program, elements: Mapping[str, str]) -> str:
+    """Of the pixel function. `elements` says how to index the operands that CuPy does not."""
+    args, outs = _names(program)
+    tables = {name: f"&{name}[0], {name}.size() - 1" for name in _table_names(program)}
+    operands = [{**elements, **tables}.get(name, name) for name in (*args, *outs)]
+    return f"pixel({', '.join([*operands, 'found'])});"
+
+
+def _in_params(program: Program, indexed_here: Iterable[str]) -> list[str]:
+    raw = {*indexed_here, *_table_names(program)}
+    return [
+        f"{'raw ' if name in raw else ''}{np.dtype(dtype).name} {name}"
+        for name, dtype in _names(program)[0].items()
+    ]
 
 
 def _out_params(program: Program, prefix: str) -> str:
@@ -124,7 +147,12 @@ def _counted(program: Program, body: str) -> str:
 
 def _pixel_function(program: Program) -> str:
     args, outs = _names(program)
-    params = [f"{_C_TYPES[dtype]} {name}" for name, dtype in args.items()]
+    params = [
+        f"const {_C_TYPES[dtype]}* {name}, unsigned int {name}_last"
+        if name in _table_names(program)
+        else f"{_C_TYPES[dtype]} {name}"
+        for name, dtype in args.items()
+    ]
     params += [f"{_C_TYPES[dtype]}& {name}" for name, dtype in outs.items()]
     lines = [_statement(f"v{k}", step, program) for k, step in enumerate(program.steps)]
     lines += [f"{name} = v{k};" for name, k in zip(outs, program.outputs, strict=True)]
@@ -137,6 +165,11 @@ def _pixel_function(program: Program) -> str:
 
 def _statement(name: str, step: Step, program: Program) -> str:
     args = [f"v{position}" for position in step.args]
+    if step.op == "table":
+        return ""  # only a gather reads it
+    if step.op == "gather":
+        table = f"arg{program.steps[step.args[0]].literal}"
+        return f"const {_C_TYPES[step.dtype]} {name} = {table}[min({args[1]}, {table}_last)];"
     source = program.steps[step.args[-1]].dtype if args else step.dtype
     instruction = _instruction(step, source)
     if instruction is None:
@@ -180,7 +213,7 @@ def _expression(step: Step, source: str, args: Sequence[str]) -> str:
         return _from_bits(f"{bits}({args[0]})", step.dtype)
     if step.op == "convert":
         return f"({_C_TYPES[step.dtype]}){args[0]}"
-    if step.op in ("add", "sub", "shl"):  # signed overflow is undefined in C++, and wraps in LLVM
+    if step.op in ("add", "sub", "mul", "shl"):  # signed overflow wraps in LLVM, and not in C++
         return f"({_C_TYPES['u' + source[1]]}){args[0]} {_OPERATORS[step.op]} {args[1]}"
     return f"{args[0]} {(_OPERATORS | _COMPARISONS)[step.op]} {args[1]}"
 

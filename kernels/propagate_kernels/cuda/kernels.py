@@ -8,7 +8,7 @@ import cupy
 
 from propagate_kernels.cuda.emitter import WORD_PIXELS, emit_plain, emit_words
 from propagate_kernels.elementary import lower
-from propagate_kernels.graph import DeviceArray, Program
+from propagate_kernels.graph import DeviceArray, Program, Table
 
 
 class Variant(NamedTuple):
@@ -18,7 +18,7 @@ class Variant(NamedTuple):
     words: bool
     ndim: int
     layouts: tuple[str, ...]
-    """`scalar`, `contiguous` or `strided`, for the arguments and then the outputs."""
+    """`scalar`, `table`, `contiguous` or `strided`, for the arguments and then the outputs."""
 
 
 def arrange(
@@ -47,6 +47,8 @@ def _is_array(operand: DeviceArray) -> bool:
 
 
 def _layout(operand: DeviceArray) -> str:
+    if isinstance(operand, Table):
+        return "table"
     if not _is_array(operand):
         return "scalar"
     return "contiguous" if operand.flags.c_contiguous else "strided"
@@ -59,14 +61,16 @@ class Kernel:
         self.variant = variant
         program = lower(variant.program)
         self._arguments = len(program.argument_dtypes)
-        is_array = [layout != "scalar" for layout in variant.layouts[: self._arguments]]
+        layouts = variant.layouts[: self._arguments]
+        is_array = [layout not in ("scalar", "table") for layout in layouts]
         source = emit_words(program, is_array) if variant.words else emit_plain(program)
         # Merging axes would let CuPy compile further code that the probe has not seen.
         self._kernel = cupy.ElementwiseKernel(**source._asdict(), reduce_dims=False)
 
     def __call__(self, operands: Sequence[DeviceArray]) -> list[int]:
         """Launch on the current stream. Only reading counts waits for it."""
-        args, outs = list(operands[: self._arguments]), list(operands[self._arguments :])
+        arrays = [one.entries if isinstance(one, Table) else one for one in operands]
+        args, outs = arrays[: self._arguments], arrays[self._arguments :]
         counters = len(self.variant.program.counters)
         if counters:
             outs.append(cupy.zeros(counters, "u8"))

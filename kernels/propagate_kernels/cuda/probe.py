@@ -12,9 +12,10 @@ from propagate_kernels.cpu.launch import CpuDevice
 from propagate_kernels.cuda.availability import versions
 from propagate_kernels.cuda.kernels import Kernel, Variant
 from propagate_kernels.errors import KernelError
-from propagate_kernels.graph import DeviceArray
+from propagate_kernels.graph import DeviceArray, Table
 
 _LENGTH = 1031  # odd, so that the word kernel's tail runs
+_TABLE_LENGTH = 2**14  # holds most indices that ordinary values and small strides give
 _JUNK = 0xA5
 
 _trusted: KernelCache[Kernel] = KernelCache()
@@ -28,6 +29,8 @@ def trusted_kernel(variant: Variant, operands: Sequence[DeviceArray]) -> Kernel:
         scalars = {k: operands[k] for k, kind in enumerate(variant.layouts) if kind == "scalar"}
         _probe(kernel, scalars)
         _probe(kernel, _near_one(scalars))
+        if variant.program.tables:
+            _probe(kernel, _for_small_tables(scalars))
         return kernel
 
     return _trusted.get((cupy.cuda.runtime.getDevice(), variant), probed)
@@ -38,6 +41,15 @@ def _near_one(scalars: dict[int, DeviceArray]) -> dict[int, DeviceArray]:
     return {
         k: np.copysign(1 + k / 16, value).astype(value.dtype) if value.dtype.kind == "f" else value
         for k, value in scalars.items()
+    }
+
+
+def _for_small_tables(scalars: dict[int, DeviceArray]) -> dict[int, DeviceArray]:
+    """A real window's origin and size would put every index outside the probe's tables."""
+    varied = _near_one(scalars)
+    return {
+        k: value.dtype.type(100 if value > 0 else 0) if value.dtype.kind in "iu" else value
+        for k, value in varied.items()
     }
 
 
@@ -63,6 +75,8 @@ def _values(
 def _upload(array: DeviceArray, layout: str) -> DeviceArray:
     if layout == "scalar":
         return array
+    if layout == "table":
+        return Table(cupy.asarray(array.entries))
     if layout == "contiguous":
         return cupy.asarray(array)
     return cupy.asarray(np.repeat(array, 2, axis=-1))[..., ::2]
@@ -76,12 +90,14 @@ def _probe(kernel: Kernel, scalars: dict[int, DeviceArray]) -> None:
     program, _, ndim, layouts = kernel.variant
     shape = (*(1,) * (ndim - 2), 3, _LENGTH)[-ndim:]
     size = int(np.prod(shape))
-    args = [
-        scalars[k]
-        if k in scalars
-        else _values(np.dtype(dtype), size, list(scalars.values()), k).reshape(shape)
-        for k, dtype in enumerate(program.argument_dtypes)
-    ]
+    args: list[DeviceArray] = []
+    for k, dtype in enumerate(map(np.dtype, program.argument_dtypes)):
+        if k in scalars:
+            args.append(scalars[k])
+        elif k in program.tables:
+            args.append(Table(_values(dtype, _TABLE_LENGTH, list(scalars.values()), k)))
+        else:
+            args.append(_values(dtype, size, list(scalars.values()), k).reshape(shape))
     outs = [
         np.full(size * int(dtype[1]), _JUNK, "u1").view(dtype).reshape(shape)
         for dtype in program.output_dtypes
@@ -98,7 +114,8 @@ def _probe(kernel: Kernel, scalars: dict[int, DeviceArray]) -> None:
         wrong = (result.view(bits) != expected.view(bits)) & ~both_nan
         if wrong.any():
             at = tuple(np.argwhere(wrong)[0])
-            inputs = [np.broadcast_to(arg, shape)[at].item() for arg in args]
+            plain = [arg for arg in args if not isinstance(arg, Table)]
+            inputs = [np.broadcast_to(arg, shape)[at].item() for arg in plain]
             _refuse(
                 kernel.variant,
                 f"{wrong.sum()} of {size} pixels of output {index} differ; for arguments {inputs} "

@@ -1,0 +1,193 @@
+"""Put a stage on a target grid: check that it can go there, and choose how."""
+
+from __future__ import annotations
+
+import hashlib
+import sys
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from propagate.engine.arrays import ResultSource
+from propagate.engine.plan import Plan
+from propagate.errors import PropagateError
+from propagate.raster.array import is_lazy
+from propagate.raster.encoding import Encoding
+from propagate.raster.frame import GRID_MAPPING, Frame
+from propagate.sources.field import Field
+from propagate.stages.regrid.geometry import Geometry
+from propagate.stages.regrid.stage import Method, Regrid
+from propagate.stages.regrid.survey import (
+    doubts_about_datums,
+    geometry_of,
+    is_on_one_lattice,
+    placing_of,
+    survey,
+)
+from propagate.stages.regrid.target import CHOOSING, Resampling, require_method
+from propagate.stages.regrid.warp import Warped, WarpSource
+from propagate.stages.stage import Input, Stage
+from propagate.stages.stored import Stored
+from propagate.stages.tree import stages_of
+from propagate.units import is_decibel
+
+_SHRINKS_FROM = 1 / 0.95
+"""Source pixels to a target pixel, from which GDAL's bilinear takes more than four."""
+
+
+def regridded(stage: Stage, asked: Resampling, backend: str, is_own_method: bool = True) -> Stage:
+    """`is_own_method` is false for a method that was given for all of a job's operands."""
+    require_method(asked.method)
+    if stage.is_bare or not stage.frame.dims or _is_there(stage, asked):
+        return stage
+    name, target = _name_of(stage), asked.target.grid
+    source = placing_of(stage.frame, name)
+    frame = _frame_on_target(stage.frame, source.dims, asked)
+    if target.transform is None and source.grid.is_same(target):
+        return replace(stage, frame=frame)  # ground control points, which only match or do not
+    geometry = geometry_of(source, target, name)
+    found = survey(geometry)
+    if not found.overlaps:
+        raise PropagateError(
+            f"{name} lies outside the `like` raster. Check that both cover one place.\n"
+            f"  {name}: {source.grid}\n  `like`: {target}"
+        )
+    _require_at_hand(stage)
+
+    warnings = [*source.warnings, *doubts_about_datums(geometry, name)]
+    if found.share < 1:
+        warnings.append(
+            f"{name} covers {_shown(found.share)} of the target grid; the rest is nodata."
+        )
+    method: Method | None = "shift"
+    if not is_on_one_lattice(geometry):
+        asked, doubts = _suited_to_values(stage, name, asked, is_own_method)
+        warnings += doubts
+        method = _method_for(asked.method, geometry, max(found.factors) > _SHRINKS_FROM)
+    own_dims = [dim for dim in stage.frame.dims if dim not in source.dims]
+    dims = tuple(stage.frame.dims.index(dim) for dim in (*own_dims, *source.dims))
+    common: dict[str, Any] = {
+        "frame": frame,
+        "label": stage.label,
+        "key": hashlib.sha256(repr((stage.key, asked)).encode()).hexdigest(),
+        "warnings": tuple(warnings),
+        "source": stage,
+        "resampling": asked._replace(remark=source.remark),
+    }
+    if method is not None:
+        return Regrid(
+            **common, source_dims=dims, geometry=geometry, method=method, factors=found.factors
+        )
+    if geometry.uneven:
+        raise PropagateError(
+            f"{name} has uneven axes, which {asked.method} resampling cannot take. Use nearest, "
+            "bilinear, average or sum."
+        )
+    field, is_checked = _as_field(stage, name, backend)
+    warp = WarpSource(field, dims, geometry, asked.method, found.factors)
+    tile = (*(stage.tile_shape[dim] for dim in dims[:-2]), warp.tile, warp.tile)
+    tile_shape = dict(zip(frame.dims, tile, strict=True))
+    warped = Field(
+        name, frame, np.dtype(float), warp, encodings=(Encoding(),), tile_shape=tile_shape
+    )
+    return Warped(**common, field=warped, is_checked=is_checked)
+
+
+def has_lost_its_integers(operand: Input) -> bool:
+    """Whether it is stored integers that a resampling has made new values of."""
+    if not isinstance(operand, Regrid | Warped) or operand.resampling.method in CHOOSING:
+        return False
+    return operand.integer_dtype is None and operand.source.integer_dtype is not None
+
+
+def _is_there(stage: Stage, asked: Resampling) -> bool:
+    """A step that only nearly has the target's grid is left as it is too, and so stays fused."""
+    grid, (target, dims) = stage.frame.grid, asked.target
+    if grid is None or (stage.backend is None and stage.frame.spatial != dims):
+        return False
+    return grid.is_same(target) if stage.backend else grid.to_dict() == target.to_dict()
+
+
+def _name_of(stage: Stage) -> str:
+    return stage.field.name if isinstance(stage, Stored) else stage.label.long_name or "the array"
+
+
+def _frame_on_target(frame: Frame, plane: tuple[str, ...], asked: Resampling) -> Frame:
+    grid, dims = asked.target
+    sizes = {dim: size for dim, size in frame.sizes.items() if dim not in plane}
+    if taken := sizes.keys() & set(dims):
+        raise PropagateError(f"the target's dimension {min(taken)!r} means something else here.")
+    coords = {
+        key: coord
+        for key, coord in frame.coords.items()
+        if set(coord.dims).isdisjoint(plane) and key not in (*dims, GRID_MAPPING)
+    }
+    return Frame(sizes | {dims[0]: grid.height, dims[1]: grid.width}, coords, grid, dims)
+
+
+def _shown(share: float) -> str:
+    if 0.01 <= share <= 0.99:
+        return f"only about {share:.0%}"
+    return "under 1%" if share < 0.01 else "not quite all"
+
+
+def _require_at_hand(stage: Stage) -> None:
+    """A task computes its own window of a lazy array, and cannot fetch a future for that."""
+    distributed = sys.modules.get("distributed")
+    arrays = [one.field.array for _, one in stages_of([stage]) if isinstance(one, Stored)]
+    if distributed and distributed.futures_of(list(filter(is_lazy, arrays))):
+        raise PropagateError(
+            "`like` cannot resample an array that was persisted on a cluster. Resample it "
+            "before you persist it, or compute it first."
+        )
+
+
+def _suited_to_values(
+    stage: Stage, name: str, asked: Resampling, is_own_method: bool
+) -> tuple[Resampling, list[str]]:
+    """Of the methods that make new values out of several pixels."""
+    method, units = asked.method, stage.label.units
+    if method in CHOOSING:
+        return asked, []
+    if stage.label.is_categorical:
+        problem = f"{name} holds classes or flags, and {method} resampling would make up new ones."
+        if_amounts = "if they are amounts after all, add units=1."
+        if is_own_method:
+            raise PropagateError(f"{problem} Use nearest or mode; or, {if_amounts}")
+        advice = (
+            f"It was resampled by nearest. To choose, add resampling=nearest or mode; {if_amounts}"
+        )
+        return asked._replace(method="nearest"), [f"{problem} {advice}"]
+    if is_decibel(units):
+        return asked, [
+            f"{name} is in {units}, and its levels were resampled ({method}) as they are. That is "
+            "lower than the level of the mean power; for that, resample 10**(x/10)."
+        ]
+    return asked, []
+
+
+def _method_for(asked: str, geometry: Geometry, shrinks: bool) -> Method | None:
+    """None leaves it to GDAL. Its own `sum` is off by up to several per cent, so never that."""
+    if asked == "nearest":
+        return "nearest"
+    if asked == "sum":
+        return "sum"
+    if asked == "average" and (geometry.is_one_system or geometry.uneven):
+        return "average"
+    if asked == "bilinear" and shrinks and geometry.is_separable:
+        return "tent"
+    if asked == "bilinear" and (geometry.uneven or not shrinks):
+        return "bilinear"
+    return None
+
+
+def _as_field(stage: Stage, name: str, backend: str) -> tuple[Field, bool]:
+    """Also says whether a kernel computes it, and checks itself."""
+    if isinstance(stage, Stored):
+        return stage.field, False
+    asked = stage.backend or "cpu" if backend == "auto" else backend
+    plan = Plan.of([stage], asked if stage.is_computed else "reference")
+    is_checked = plan.backend != "reference"
+    dtype = np.dtype("f4" if is_checked else "f8")
+    return Field(name, stage.frame, dtype, ResultSource.of(plan)), is_checked

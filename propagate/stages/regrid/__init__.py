@@ -1,0 +1,1 @@
+"""A stage on another grid. The kernel's side and the reference's share only `geometry.py`."""

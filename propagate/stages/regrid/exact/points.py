@@ -1,0 +1,141 @@
+"""`nearest` and `bilinear`."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import replace
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from propagate.numerics.bits import ExactInteger
+from propagate.numerics.interval import Interval, as_interval
+from propagate.raster.array import Array
+from propagate.stages.regrid.exact.source import Source, mapped
+from propagate.stages.regrid.geometry import NUDGE
+from propagate.stages.stage import Spots
+
+_ROOM = 5
+"""The mesh is checked at some points only, and may err by this many times as much between them."""
+
+
+def nearest(source: Source, spots: Spots) -> Any:
+    return _nearest_to(source, spots, *_centres(source, spots))
+
+
+def bilinear(source: Source, spots: Spots) -> Array:
+    row, column = _centres(source, spots)
+    values, weights = _neighbours(source, spots, row, column)
+    mean = _weighted_mean(values, weights)
+    return np.where(np.isnan(_nearest_to(source, spots, row, column)), np.nan, mean)
+
+
+def nearest_bounds(source: Source, spots: Spots) -> Interval | ExactInteger:
+    """Within the mesh's error of the edge between two pixels, either is right."""
+    found = [_nearest_to(source, spots, *point) for point in _around_centres(source, spots)]
+    if not isinstance(found[0], ExactInteger):
+        return _hull(list(map(as_interval, found)))
+    is_open = [(one.codes != found[0].codes) | one.is_open for one in found]
+    return replace(found[0], is_open=reduce(np.logical_or, is_open))
+
+
+def bilinear_bounds(source: Source, spots: Spots) -> Interval:
+    # A weight moves by no more than the position, and the weights that count sum to at least 1/4.
+    share_of_spread = 8 * _ROOM * source.geometry.position_error
+    found = []
+    for row, column in _around_centres(source, spots):
+        values, weights = _neighbours(source, spots, row, column)
+        taps, own = (
+            list(map(as_interval, values)),
+            as_interval(_nearest_to(source, spots, row, column)),
+        )
+        lowest, highest = _hull(taps).low, _hull(taps).high
+        slack = np.nan_to_num(share_of_spread * (highest - lowest), nan=0.0, posinf=0.0)
+        low = _weighted_mean([one.low for one in taps], weights) - slack
+        high = _weighted_mean([one.high for one in taps], weights) + slack
+        is_unsure = reduce(np.logical_or, [one.maybe_nan & ~np.isnan(one.low) for one in taps])
+        has_infinity = np.isinf(lowest) | np.isinf(highest)
+        is_open = is_unsure | has_infinity
+        ends = np.where(is_open, lowest, low), np.where(is_open, highest, high)
+        low, high = (np.where(np.isnan(own.low), np.nan, end) for end in ends)
+        found.append(Interval(low, high, own.maybe_nan | has_infinity))
+    return _hull(found)
+
+
+def _centres(source: Source, spots: Spots) -> tuple[Array, Array]:
+    row, column = (spots.along(dim) + 0.5 for dim in (-2, -1))
+    if source.geometry.is_separable:
+        return source.along(0, row), source.along(1, column)
+    return source.position(row, column)
+
+
+def _around_centres(source: Source, spots: Spots) -> list[tuple[Array, Array]]:
+    (row, column), error = _centres(source, spots), _ROOM * source.geometry.position_error
+    return [(row + i, column + j) for i, j in itertools.product((-error, error), repeat=2)]
+
+
+def _within_one_turn(source: Source, column: Array) -> Array:
+    period, width = source.geometry.period, source.geometry.extent[1]
+    if period is None:
+        return column
+    west = (width - period) / 2 - NUDGE
+    return np.asarray(column - period * np.floor((column - west) / period))
+
+
+def _nearest_to(source: Source, spots: Spots, row: Array, column: Array) -> Any:
+    column = _within_one_turn(source, column)
+    return _pixels(source, spots, np.floor(row + NUDGE), np.floor(column + NUDGE))
+
+
+def _neighbours(
+    source: Source, spots: Spots, row: Array, column: Array
+) -> tuple[list[Any], list[Array]]:
+    """The four pixels whose centres surround each point, and their weights."""
+    top, down = np.divmod(row - 0.5, 1)
+    left, across = np.divmod(_within_one_turn(source, column) - 0.5, 1)
+    corners = list(itertools.product((0, 1), repeat=2))
+    values = [_pixels(source, spots, top + i, left + j) for i, j in corners]
+    return values, [(down if i else 1 - down) * (across if j else 1 - across) for i, j in corners]
+
+
+def _pixels(source: Source, spots: Spots, row: Array, column: Array) -> Any:
+    """With nodata for any that the source does not have."""
+    geometry = source.geometry
+    column = column % geometry.cycle if geometry.cycle else column
+    has_row = (row >= 0) & (row < geometry.source.height)
+    has_column = (column >= 0) & (column < math.ceil(geometry.extent[1]))
+    is_there = has_row & has_column
+    if not geometry.is_separable:
+        has_row = has_column = is_there
+    # In place of a missing pixel, one that is needed anyway.
+    row, column = (
+        np.where(has, index, index[has][0] if has.any() else 0).astype(np.intp)
+        for index, has in ((row, has_row), (column, has_column))
+    )
+    found = source.at(spots, row, column)
+    if is_there.all():
+        return found
+    if isinstance(found, Interval):
+        low, high = (np.where(is_there, end, np.nan) for end in (found.low, found.high))
+        return Interval(low, high, found.maybe_nan)
+    missing = 0 if isinstance(found, ExactInteger) else np.nan
+    return mapped(found, lambda array: np.where(is_there, array, array.dtype.type(missing)))
+
+
+def _weighted_mean(values: list[Array], weights: list[Array]) -> Array:
+    total, weight_sum = np.zeros(()), np.zeros(())
+    for value, weight in zip(values, weights, strict=True):
+        counts = ~np.isnan(value) & (weight > 0)
+        total = total + np.where(counts, value * weight, 0)
+        weight_sum = weight_sum + np.where(counts, weight, 0)
+    return np.asarray(total / weight_sum)
+
+
+def _hull(intervals: list[Interval]) -> Interval:
+    return Interval(
+        reduce(np.fmin, [one.low for one in intervals]),
+        reduce(np.fmax, [one.high for one in intervals]),
+        reduce(np.logical_or, [one.maybe_nan for one in intervals]),
+    )

@@ -1,0 +1,207 @@
+"""What is found out about two grids before any pixel is read."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from propagate.errors import PropagateError
+from propagate.raster.array import Array
+from propagate.raster.axes import factor_to_crs, is_in_degrees, kind_of
+from propagate.raster.crs import crs_name, knows_datum_shift
+from propagate.raster.frame import Frame
+from propagate.raster.grid import Grid
+from propagate.stages.regrid.geometry import Geometry, UnevenAxis, transformer
+from propagate.stages.regrid.positions import in_source, steps_in_source, turns_of
+
+_SAMPLES, _OUTLINE_SAMPLES = 48, 512
+
+
+class Placing(NamedTuple):
+    """Where a raster's pixels lie."""
+
+    grid: Grid
+    dims: tuple[str, ...]
+    uneven: tuple[UnevenAxis, UnevenAxis] | None = None
+    remark: str = ""
+    warnings: tuple[str, ...] = ()
+
+
+def placing_of(frame: Frame, name: str) -> Placing:
+    if frame.grid is not None:
+        return Placing(frame.grid, frame.spatial)
+    by_kind = {kind_of(frame, dim): dim for dim in frame.dims if dim in frame.coords}
+    if not by_kind.keys() >= {"y", "x"}:
+        raise without_map_grid(name, name)
+    dims, crs = (by_kind["y"], by_kind["x"]), frame.crs
+    remark = " from uneven axes, whose pixels end halfway to the next"
+    if crs is None and is_in_degrees(frame.coords[dims[1]].attrs, "x"):
+        import pyproj
+
+        crs, remark = pyproj.CRS("EPSG:4326").to_wkt(), f"{remark}, in WGS 84 for lack of a datum"
+    grid = Grid(frame.sizes[dims[0]], frame.sizes[dims[1]], crs=crs)
+    turn, axes, warnings = Geometry(grid, grid, True).turn, [], []
+    for dim in dims:
+        coord = frame.coords[dim]
+        if coord.values.dtype.kind not in "iuf":
+            raise without_map_grid(name, name)
+        centres = np.asarray(coord.values, float) * (factor_to_crs(coord.attrs, crs) or 1)
+        if turn and dim == dims[1]:
+            centres = np.unwrap(centres, period=turn)
+        steps = np.diff(centres)
+        if not (steps.size and ((steps > 0).all() or (steps < 0).all())):
+            raise PropagateError(
+                f"`like` cannot place {name}: its {dim} needs two or more entries, in order."
+            )
+        if (abs(np.log(steps[1:] / steps[:-1])) > math.log(1.9)).any():
+            warnings.append(f"{name} has a gap in {dim}, which the pixels on both sides now fill.")
+        axes.append(_uneven_axis(centres, turn, is_longitude=dim == dims[1]))
+    return Placing(grid, dims, (axes[0], axes[1]), remark, tuple(warnings))
+
+
+def without_map_grid(name: str, lacking: str) -> PropagateError:
+    return PropagateError(
+        f"`like` cannot place {name}: {lacking} has no regular map grid. "
+        "Rectify it first, for one with gdalwarp."
+    )
+
+
+def _uneven_axis(centres: Array, turn: float | None, is_longitude: bool) -> UnevenAxis:
+    sign = 1.0 if centres[1] > centres[0] else -1.0
+    centres = centres * sign
+    if turn and is_longitude:  # a column that comes round again is left out
+        centres = centres[centres < centres[0] + turn * (1 - 1e-6)]
+    steps = np.diff(centres)[[0, -1]]
+    first, last = centres[0] - steps[0] / 2, centres[-1] + steps[1] / 2
+    if turn and is_longitude and centres[0] + turn - centres[-1] <= 1.5 * steps.max():
+        last = (centres[-1] + centres[0] + turn) / 2
+        first = last - turn
+    elif (
+        turn and not is_longitude
+    ):  # Gaussian latitudes stop short of the poles, their cells do not
+        first = min(-turn / 4, centres[0] - 1e-9) if centres[0] - steps[0] < -turn / 4 else first
+        last = max(turn / 4, centres[-1] + 1e-9) if centres[-1] + steps[1] > turn / 4 else last
+    return UnevenAxis(centres, np.array([first, *(centres[1:] + centres[:-1]) / 2, last]), sign)
+
+
+def geometry_of(source: Placing, target: Grid, name: str) -> Geometry:
+    grid = source.grid
+    if target.transform is None:
+        raise without_map_grid(name, "the `like` raster")
+    if grid.transform is None and source.uneven is None:
+        raise without_map_grid(name, name)
+    if bool(grid.crs) != bool(target.crs):
+        lacking = "the `like` raster" if grid.crs else name
+        raise PropagateError(f"`like` cannot place {name}: {lacking} has no CRS.")
+    is_one_system = target.crs_difference(grid) is None
+    if not is_one_system:
+        import pyproj
+
+        try:
+            transformer(target.crs or "", grid.crs or "")
+        except pyproj.exceptions.ProjError as error:
+            raise PropagateError(f"`like` cannot place {name}: {error}") from None
+    return Geometry(grid, target, is_one_system, source.uneven).with_nested_cells()
+
+
+def doubts_about_datums(geometry: Geometry, name: str) -> list[str]:
+    source, target = geometry.source.crs or "", geometry.target.crs or ""
+    if geometry.is_one_system or knows_datum_shift(target, source):
+        return []
+    return [
+        f"PROJ knows no shift between the datums of {name} ({crs_name(source)}) and of the target, "
+        "so none was applied. Positions may be off by hundreds of metres."
+    ]
+
+
+def is_on_one_lattice(geometry: Geometry) -> bool:
+    if geometry.uneven or not geometry.is_separable:
+        return False
+    steps, starts = np.diag(geometry.relative)[:2], geometry.relative[:2, 2]
+    misses = [*(abs(steps) - 1) * 2**21, *(starts - np.rint(starts))]
+    period = geometry.period
+    if period and not period.is_integer() and not _is_in_first_turn(geometry):
+        return False
+    return bool(max(map(abs, misses)) < 1e-3)
+
+
+def _is_in_first_turn(geometry: Geometry) -> bool:
+    columns = geometry.relative[0] @ [[0.5, geometry.target.width - 0.5], [0, 0], [1, 1]]
+    return not turns_of(geometry, columns).any()
+
+
+class Survey(NamedTuple):
+    share: float
+    """Of the target's pixels, roughly, whose centres the source covers. 1 only if it covers all."""
+    overlaps: bool
+    factors: tuple[float, float]
+    """The source's rows and columns to one pixel of the target, typically."""
+
+
+def survey(geometry: Geometry) -> Survey:
+    target = geometry.target
+    rows, columns, inner_count = _sample(target.height, target.width)
+    row, column = in_source(geometry, rows, columns)
+    column = column - turns_of(geometry, column)
+    height, width = geometry.extent
+    is_covered = (row >= -1e-6) & (row <= height) & (column >= -1e-6) & (column <= width)
+    share = 1.0 if is_covered.all() else min(0.999, float(is_covered[:inner_count].mean()))
+    rows, columns = rows[is_covered], columns[is_covered]
+    if not rows.size:  # the source may lie between the samples
+        rows, columns = _source_in_target(geometry)
+    if not rows.size:
+        return Survey(0.0, False, (1.0, 1.0))
+    some = slice(None, None, max(1, len(rows) // 256))
+    steps = np.array(steps_in_source(geometry, rows[some], columns[some]))
+    steps = steps[:, np.isfinite(steps).all(0)]
+    down, across = np.median(steps, axis=1) if steps.size else (1, 1)
+    if geometry.is_separable and not geometry.uneven:
+        across, down = abs(np.diag(geometry.relative)[:2])
+    return Survey(share, True, (float(down), float(across)))
+
+
+def _sample(height: int, width: int) -> tuple[Array, Array, int]:
+    """Centres of pixels: first the given number that are spread evenly, and then the outline."""
+
+    def spread(size: int, count: int) -> Array:
+        return np.unique(((np.arange(count) + 0.5) * size / count).astype(int))
+
+    def outline(size: int) -> Array:
+        return np.unique(np.linspace(0, size - 1, _OUTLINE_SAMPLES).astype(int))
+
+    grids = [
+        np.meshgrid(spread(height, _SAMPLES), spread(width, _SAMPLES)),
+        np.meshgrid([0, height - 1], outline(width)),
+        np.meshgrid(outline(height), [0, width - 1]),
+    ]
+    rows, columns = (np.concatenate([one[axis].ravel() for one in grids]) for axis in (0, 1))
+    return rows + 0.5, columns + 0.5, grids[0][0].size
+
+
+def coordinates_in(source: Placing, rows: Array, columns: Array) -> tuple[Array, Array]:
+    """The x and y of positions in a raster."""
+    if source.uneven is None:
+        a, b, c, d, e, f = tuple(source.grid.affine)[:6]
+        return a * columns + b * rows + c, d * columns + e * rows + f
+    y, x = (
+        np.interp(positions, np.arange(len(axis.edges)), axis.edges) * axis.sign
+        for axis, positions in zip(source.uneven, (rows, columns), strict=True)
+    )
+    return x, y
+
+
+def _source_in_target(geometry: Geometry) -> tuple[Array, Array]:
+    """The target's positions of some of the source's pixels, as far as they lie within it."""
+    source, target = geometry.source, geometry.target
+    rows, columns, _ = _sample(source.height, source.width)
+    x, y = coordinates_in(Placing(source, (), geometry.uneven), rows, columns)
+    if not geometry.is_one_system:
+        x, y = transformer(source.crs or "", target.crs or "").transform(x, y)
+    reverse = Geometry(target, Grid(1, 1, crs=target.crs), True)
+    with np.errstate(invalid="ignore"):
+        row, column = in_source(reverse, y, x)
+        column = column - turns_of(reverse, column)
+    is_inside = (row > 0) & (row < target.height) & (column > 0) & (column < target.width)
+    return row[is_inside], column[is_inside]

@@ -1,0 +1,59 @@
+"""A gather reads its table, and never anything beside it."""
+
+import numpy as np
+import pytest
+
+from propagate_kernels.cpu.sums import add_in_order
+from propagate_kernels.evaluation import evaluate
+from propagate_kernels.graph import argument, gather, table
+from propagate_kernels.interpolation import Cell, whole_number
+from tests.support import assert_same_bits
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def backend(request):
+    if request.param == "cuda":
+        request.getfixturevalue("cupy")
+    return request.param
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i2", ">u2", "f4", "i8", "f8"])
+def test_any_index_gives_an_entry_of_the_table(backend, dtype):
+    entries = np.arange(1, 101).astype(dtype)
+    index = np.array([*range(100), -1, 100, 101, 2**31 - 1, -(2**31), 2**20, -(2**20)], "i4")
+    (found,) = evaluate([gather(table(entries), argument(index))], index.shape, backend).arrays
+    assert found.tolist() == [*range(1, 101), *[100] * 7]
+
+
+@pytest.mark.parametrize("cycle", [0, 10])
+def test_no_position_leads_outside_the_window(backend, cycle):
+    """The window lies amid memory that would show."""
+    memory = np.full(3000, -1.0, "f4")
+    window = memory[1000:1120]
+    window[:] = np.arange(120)
+    wild = [np.nan, np.inf, -np.inf, 1e300, -1e300, 2.0**31, 2.0**32 + 3, -(2.0**31), 2.0**52]
+    random = np.random.default_rng(0)
+    positions = np.array([*wild, *random.uniform(-20, 30, 40), *random.normal(0, 1e10, 20)])
+    row = Cell.at(argument(positions[:, None]), 1e-6, 3, 10)
+    column = Cell.at(argument(positions), 1e-6, -2, 12, cycle)
+    taps = [
+        gather(table(window), down * whole_number(12) + across)
+        for down in (row.own, row.neighbour)
+        for across in (column.own, column.neighbour)
+    ]
+    found = np.array(evaluate(taps, (len(positions),) * 2, backend).arrays)
+    assert np.isin(found, window).all()
+    assert len(np.unique(found)) > 40
+
+
+def test_a_table_with_no_entry_is_refused():
+    with pytest.raises(ValueError, match="0 entries"):
+        table(np.zeros(0))
+
+
+@pytest.mark.parametrize("width", [1, 3, 8, 37])
+def test_running_sums_keep_their_order_at_any_width(width):
+    terms = np.random.default_rng(0).lognormal(0, 9, (2, 50, width))
+    totals = np.zeros((2, width))
+    add_in_order([totals], [argument(terms)], 50)
+    assert_same_bits(totals, np.cumsum(terms, axis=1)[:, -1])
