@@ -17,9 +17,9 @@ if __name__ == "__main__":
     )
     if height.rio.crs != kappa.rio.crs:
         threads = int(options["num_threads"])
-        height = height.rio.reproject_match(kappa, resampling=Resampling.bilinear, num_threads=threads).chunk(
-            chunks
-        )
+        height = height.rio.reproject_match(
+            kappa, resampling=Resampling.bilinear, num_threads=threads
+        ).chunk(chunks)
     result = (
         np.exp(-2 * kappa * height.squeeze("band", drop=True))
         .drop_attrs(deep=False)

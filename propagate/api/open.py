@@ -19,8 +19,7 @@ from propagate.raster.frame import Frame
 from propagate.sources.arrays import is_labelled
 from propagate.sources.files import open_for_grid
 from propagate.sources.spec import FileSpec, file_spec, file_spec_from_keywords, split_keys
-from propagate.stages.regrid.stage import Regrid
-from propagate.stages.regrid.target import TargetGrid
+from propagate.stages.regrid.target import Resampled, TargetGrid
 from propagate.stages.stage import Input, Stage
 from propagate.stages.stored import Stored
 
@@ -110,7 +109,7 @@ def open(
     stage = replace(stage, label=label, chunks=_chunks(stage, chunks))
     plan = Plan.of([stage])
     warn_of_what_is_new(plan, [path])
-    is_read = isinstance(stage, Stored | Regrid) or not plan.is_of_a_model
+    is_read = isinstance(stage, Stored | Resampled) or not plan.is_of_a_model
     return as_dataarray(stage, decoded(stage) if is_read else deferred(plan))
 
 

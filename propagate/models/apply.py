@@ -10,12 +10,12 @@ from propagate.errors import PropagateError
 from propagate.models.declaration import Model
 from propagate.models.dimensions import LaidOut, lay_out
 from propagate.models.operands import Opening, resolve, stated, with_units
-from propagate.models.regridding import has_lost_its_integers
 from propagate.models.setup import Setup
 from propagate.models.user_formula import InnerCall, InnerOperand, product_of
 from propagate.stages.constant import Constant
 from propagate.stages.formula import Call, FormulaStage
 from propagate.stages.product import Product
+from propagate.stages.regrid.target import Resampled
 from propagate.stages.stage import Input, Label, Stage
 
 
@@ -100,7 +100,7 @@ def _doubts_about_classes(product: Product, arguments: Mapping[str, Input]) -> l
         f"the formula tests {name} for equality, but its whole numbers were resampled into "
         "fractions. If they are classes or flags, add resampling=nearest to it."
         for name in product.compared_operands
-        if has_lost_its_integers(arguments[name])
+        if isinstance(one := arguments[name], Resampled) and one.has_lost_its_integers
     ]
 
 

@@ -13,7 +13,6 @@ import numpy as np
 
 from propagate.errors import PropagateError
 from propagate.models.declaration import Operand
-from propagate.models.regridding import regridded
 from propagate.paths import locate
 from propagate.raster.array import Array, is_lazy
 from propagate.sources.arrays import from_bare, from_labelled, is_labelled, units_of, unnamed_frame
@@ -67,6 +66,8 @@ class Opening:
                     "computed on its inputs' own grid, so there it goes where the step is used."
                 )
             return stage
+        from propagate.models.regridding import regridded  # it would slow every other start
+
         asked = Resampling(self.like, own_method or self.resampling)
         return regridded(stage, asked, self.backend, is_own_method=own_method is not None)
 

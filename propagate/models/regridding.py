@@ -27,7 +27,7 @@ from propagate.stages.regrid.survey import (
 )
 from propagate.stages.regrid.target import CHOOSING, Resampling, require_method
 from propagate.stages.regrid.warp import Warped, WarpSource
-from propagate.stages.stage import Input, Stage
+from propagate.stages.stage import Stage
 from propagate.stages.stored import Stored
 from propagate.stages.tree import stages_of
 from propagate.units import is_decibel
@@ -92,13 +92,6 @@ def regridded(stage: Stage, asked: Resampling, backend: str, is_own_method: bool
         name, frame, np.dtype(float), warp, encodings=(Encoding(),), tile_shape=tile_shape
     )
     return Warped(**common, field=warped, is_checked=is_checked)
-
-
-def has_lost_its_integers(operand: Input) -> bool:
-    """Whether it is stored integers that a resampling has made new values of."""
-    if not isinstance(operand, Regrid | Warped) or operand.resampling.method in CHOOSING:
-        return False
-    return operand.integer_dtype is None and operand.source.integer_dtype is not None
 
 
 def _is_there(stage: Stage, asked: Resampling) -> bool:

@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 from propagate.engine.plan import Plan
 from propagate.sources.spec import FileSpec
-from propagate.stages.regrid.stage import Regrid
-from propagate.stages.regrid.warp import Warped
+from propagate.stages.regrid.target import Resampled
 from propagate.stages.selection import Selection
 from propagate.stages.stage import Along, Input, Stage
 from propagate.stages.stored import Stored
@@ -83,7 +82,7 @@ def is_resampled_step(operand: Input) -> bool:
 
 def _source_of(operand: Input) -> Input:
     """What a resampling was given, and any other operand itself."""
-    return operand.source if isinstance(operand, Regrid | Warped) else operand
+    return operand.source if isinstance(operand, Resampled) else operand
 
 
 def _spec_of(operand: Input) -> FileSpec | None:

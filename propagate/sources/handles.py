@@ -1,4 +1,4 @@
-"""Open files that are kept between reads."""
+"""Open files and inflated tiles that are kept between reads."""
 
 from __future__ import annotations
 
@@ -36,6 +36,10 @@ class _KeptOpen:
         self._users = 0
         self._closers: dict[str, Callable[[], None]] = {}
 
+    @property
+    def is_entered(self) -> bool:
+        return self._users > 0
+
     def close_at_end(self, owner: str, close: Callable[[], None]) -> None:
         self._closers[owner] = close
 
@@ -51,6 +55,36 @@ class _KeptOpen:
 
 
 kept_open = _KeptOpen()
+
+
+class RecentBytes:
+    """Shared by all threads, up to a total size, and only within `kept_open`."""
+
+    def __init__(self, most_bytes: int) -> None:
+        self._most_bytes, self._size = most_bytes, 0
+        self._kept: OrderedDict[Hashable, bytes] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def take(self, key: Hashable) -> bytes | None:
+        with self._lock:
+            found = self._kept.pop(key, None)
+            self._size -= len(found or b"")
+            return found
+
+    def keep(self, key: Hashable, content: bytes) -> None:
+        if not kept_open.is_entered:
+            return
+        kept_open.close_at_end(f"bytes {id(self)}", self._clear)
+        with self._lock:
+            self._size += len(content) - len(self._kept.pop(key, b""))
+            self._kept[key] = content
+            while self._size > self._most_bytes:
+                self._size -= len(self._kept.popitem(last=False)[1])
+
+    def _clear(self) -> None:
+        with self._lock:
+            self._kept.clear()
+            self._size = 0
 
 
 @contextmanager

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import numpy as np
 
@@ -25,19 +25,17 @@ from propagate.stages.regrid.outlines import outline_weighted
 from propagate.stages.regrid.positions import box_under, picks_in
 from propagate.stages.regrid.request import INTEGER, Request
 from propagate.stages.regrid.shift import shifted
-from propagate.stages.regrid.target import Resampling
+from propagate.stages.regrid.target import Resampled
 from propagate.stages.regrid.weights import area_weighted, tent_weighted
 from propagate.stages.stage import (
     Along,
     CaseKey,
-    Entry,
     Evaluated,
     Form,
     KernelSide,
     Part,
     Placed,
     Placement,
-    RecipeWriter,
     ReferenceSide,
     Spots,
     Stage,
@@ -58,13 +56,9 @@ _DTYPES: Mapping[Form, str] = {"float32": F32, "float64": F64, "integer": INTEGE
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Regrid(Stage):
-    """Its dimensions are the source's other ones, the stack, and then the rows and columns."""
-
-    source: Stage
+class Regrid(Resampled):
     source_dims: tuple[int, ...]
     """For each of its dimensions, that of the source."""
-    resampling: Resampling
     geometry: Geometry
     method: Method
     factors: tuple[float, float]
@@ -100,7 +94,7 @@ class Regrid(Stage):
                 dtype,
                 placed.placement,
                 partial(read, case),
-                self._piece,
+                self._piece(_PIECE),
                 _MOST_HELD // depth,
                 kernel.in_parallel,
             )
@@ -147,14 +141,13 @@ class Regrid(Stage):
     def _source_tile(self) -> Shape:
         return tuple(self.source.tile_shape[dim] for dim in self.source_dims)
 
-    @cached_property
-    def _piece(self) -> Shape:
+    def _piece(self, values: int) -> Shape:
         """Whole tiles of the source, unless one of those is too large."""
         *stack, rows, columns = self._source_tile
         depth = math.prod(stack) * self.source.values_per_pixel
-        rows = max(1, min(rows, _MOST_HELD // (depth * columns)))
+        rows = max(1, min(rows, 4 * values // (depth * columns)))
         shape = self.geometry.source.height, self.geometry.source.width
-        return grow((rows, columns), shape, (0, 1), _PIECE // depth)
+        return grow((rows, columns), shape, (0, 1), values // depth)
 
     @property
     def tile_shape(self) -> Shape:
@@ -184,8 +177,7 @@ class Regrid(Stage):
             return value if case is None else np.asarray(cases.get(case, False), float)
 
         def resampled(case: CaseKey | None) -> Any:
-            most_pixels = max(1, _REFERENCE_BATCH // self.source.values_per_pixel)
-            source = Source(self.geometry, partial(evaluate, case), most_pixels)
+            source = Source(self.geometry, partial(evaluate, case), self._piece(_REFERENCE_BATCH))
             return self._exact(source, spots, reference.gives_bounds)
 
         if not math.prod(spots.shape):
@@ -222,15 +214,9 @@ class Regrid(Stage):
         """Whether each of its values is one of the source's."""
         return self.method in ("shift", "nearest")
 
-    def entry(self, recipe: RecipeWriter) -> Entry:
-        return {"regrid": recipe.entry(self.source), **self.resampling.entry()}
-
     def describe(self) -> str:
         how = "on the target's lattice" if self.method == "shift" else self.resampling.describe()
         return f"{self.source.describe()}; {how}"
-
-    def map_inputs(self, change: Callable[[Stage], Stage]) -> Self:
-        return replace(self, source=change(self.source))
 
     @property
     def is_computed(self) -> bool:

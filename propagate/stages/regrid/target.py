@@ -1,12 +1,14 @@
-"""The grid that operands are put on, and the method."""
+"""The grid that operands are put on, the method, and what all resampled stages have."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 from propagate.errors import PropagateError, unknown
 from propagate.raster.grid import Grid
-from propagate.stages.stage import Entry
+from propagate.stages.stage import Entry, Input, RecipeWriter, Stage
 
 INTERPOLATING = ("bilinear", "cubic", "cubic_spline", "lanczos")
 CHOOSING = ("nearest", "mode", "min", "max", "med", "q1", "q3")
@@ -45,3 +47,27 @@ class Resampling(NamedTuple):
 
     def describe(self) -> str:
         return f"resampled ({self.method}){self.remark}"
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Resampled(Stage):
+    """Its dimensions are the source's other ones, the stack, and then the rows and columns."""
+
+    source: Stage
+    resampling: Resampling
+
+    @property
+    def operands(self) -> Mapping[str, Input]:
+        return {"": self.source}
+
+    def entry(self, recipe: RecipeWriter) -> Entry:
+        return {"regrid": recipe.entry(self.source), **self.resampling.entry()}
+
+    def map_inputs(self, change: Callable[[Stage], Stage]) -> Self:
+        return replace(self, source=change(self.source))
+
+    @property
+    def has_lost_its_integers(self) -> bool:
+        """Whether it has made new values of stored integers."""
+        is_lost = self.integer_dtype is None and self.source.integer_dtype is not None
+        return is_lost and self.resampling.method not in CHOOSING

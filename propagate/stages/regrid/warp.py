@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from affine import Affine
@@ -22,8 +22,8 @@ from propagate.sources.field import Field
 from propagate.sources.gdal_errors import reading
 from propagate.stages.regrid.geometry import Geometry
 from propagate.stages.regrid.positions import box_under, clipped, turns_between
-from propagate.stages.regrid.target import INTERPOLATING, Resampling
-from propagate.stages.stage import Entry, Input, RecipeWriter, Stage
+from propagate.stages.regrid.target import INTERPOLATING, Resampled
+from propagate.stages.stage import Entry, RecipeWriter
 from propagate.stages.stored import Stored
 
 PLANE = 'LOCAL_CS["plane",UNIT["unknown",1]]'
@@ -36,27 +36,17 @@ _REACH = 4  # of the widest interpolation, in pixels of the coarser grid
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Warped(Stored):
+class Warped(Resampled, Stored):
     """The kernel takes it as stored values. Any model under it is checked on its own."""
 
-    source: Stage
-    resampling: Resampling
     is_checked: bool
     """Whether a kernel computes the source, as opposed to the reference."""
 
-    @property
-    def operands(self) -> Mapping[str, Input]:
-        return {"": self.source}
-
     def entry(self, recipe: RecipeWriter) -> Entry:
-        entry = {"regrid": recipe.entry(self.source), **self.resampling.entry()}
-        return entry | {"in_float64": not self.is_checked}
+        return super().entry(recipe) | {"in_float64": not self.is_checked}
 
     def describe(self) -> str:
         return f"{self.source.describe()}; {self.resampling.describe()} by GDAL"
-
-    def map_inputs(self, change: Callable[[Stage], Stage]) -> Self:
-        return replace(self, source=change(self.source))
 
     @property
     def backend(self) -> str | None:

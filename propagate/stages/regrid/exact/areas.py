@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -54,7 +55,9 @@ def weighted(
 
 
 Summands = Callable[[Any], list[Array]]
-"""What to add up for each pixel: first 1 where it has a value. A fifth is a size, for the slack."""
+"""What to add up for each pixel: first 1 where it has a value."""
+_SIZE = 4
+"""The summand of bounds that is not weighted, but multiplied by the error of the weights."""
 
 
 def _summands(values: Array) -> list[Array]:
@@ -77,28 +80,43 @@ def _of_rectangles(
     source: Source, spots: Spots, down: Pairs, across: Pairs, summands: Summands
 ) -> Array:
     sums = _zeros(summands, spots.shape)
-    if not (down.cell.size and across.cell.size):
-        return sums
-    columns, column_of = np.unique(across.pixel, return_inverse=True)
-    cells, starts = np.unique(across.cell, return_index=True)
-    maps = sums[0].size // (spots.shape[-2] * spots.shape[-1])
-    step = max(1, source.most_pixels // (maps * len(across.pixel)))
-    for first in range(0, len(down.cell), step):
-        cell, pixel, weight = (one[first : first + step] for one in down)
-        rows, row_of = np.unique(pixel, return_inverse=True)
-        part = with_plane(spots, rows, columns)
+    pieces = itertools.product(_by_piece(down, source.piece[0]), _by_piece(across, source.piece[1]))
+    for rows, columns in pieces:
+        part = with_plane(spots, rows.pixels, columns.pixels)
         for number, summand in enumerate(summands(source.evaluate(part))):
-            extra = _WEIGHT_ERROR if number == 4 else 0.0
-            terms = np.broadcast_to(summand, part.shape)[..., column_of]
-            of_rows = np.add.reduceat(terms * (across.weight + extra), starts, -1)[..., row_of, :]
-            if extra:  # only what the weights' error adds
-                exact = np.add.reduceat(terms * across.weight, starts, -1)[..., row_of, :]
-                of_rows = of_rows * (weight + extra)[:, None] - exact * weight[:, None]
-            else:
-                of_rows *= weight[:, None]
-            for place, row in enumerate(cell):
-                sums[number][..., row, cells] += of_rows[..., place, :]
+            terms = np.broadcast_to(summand, part.shape)
+            found = rows.summed(columns.summed(terms, -1), -2)
+            if number == _SIZE:
+                most = rows.summed(columns.summed(terms, -1, _WEIGHT_ERROR), -2, _WEIGHT_ERROR)
+                found = most - found
+            sums[number][..., rows.cells[:, None], columns.cells] += found
     return sums
+
+
+class _Piece(NamedTuple):
+    """The pairs along one axis whose pixels lie in one piece of the source."""
+
+    pixels: Array
+    cells: Array
+    """Each of those once."""
+    pixel_of_pair: Array
+    first_pair_of_cell: Array
+    weight: Array
+
+    def summed(self, terms: Array, axis: int, extra_weight: float = 0.0) -> Array:
+        weight = (self.weight + extra_weight).reshape(-1, *(1,) * (-1 - axis))
+        weighted = terms.take(self.pixel_of_pair, axis) * weight
+        return np.asarray(np.add.reduceat(weighted, self.first_pair_of_cell, axis))
+
+
+def _by_piece(pairs: Pairs, length: int) -> list[_Piece]:
+    found, numbers = [], pairs.pixel // length
+    for number in np.unique(numbers):
+        cell, pixel, weight = (one[numbers == number] for one in pairs)
+        pixels, pixel_of_pair = np.unique(pixel, return_inverse=True)
+        cells, first_pair_of_cell = np.unique(cell, return_index=True)
+        found.append(_Piece(pixels, cells, pixel_of_pair, first_pair_of_cell, weight))
+    return found
 
 
 def _of_outlines(
@@ -110,7 +128,7 @@ def _of_outlines(
     for overlaps in by_area(source, rows, columns):
         part = with_plane(paired, overlaps.row, overlaps.column)
         for number, summand in enumerate(summands(source.evaluate(part))):
-            weight = _WEIGHT_ERROR if number == 4 else overlaps.weight
+            weight = _WEIGHT_ERROR if number == _SIZE else overlaps.weight
             terms = np.broadcast_to(summand, part.shape) * weight
             np.add.at(np.moveaxis(sums[number], -1, 0), overlaps.cell, np.moveaxis(terms, -1, 0))
     return sums

@@ -86,7 +86,7 @@ def by_area(source: Source, rows: Array, columns: Array) -> Iterator[Overlaps]:
     height = source.geometry.source.height
     top = np.clip(np.floor(y.min(0)), 0, height).astype(np.intp)[of_strip]
     lengths = np.clip(np.ceil(y.max(0)), 0, height).astype(np.intp)[of_strip] - top
-    batch = np.cumsum(lengths) // (source.most_pixels // 8 + 1)
+    batch = np.cumsum(lengths) // (math.prod(source.piece) // 8 + 1)
     for strips in np.split(np.arange(len(lengths)), np.flatnonzero(np.diff(batch)) + 1):
         strip, step = _counted(lengths[strips])
         strip = strips[strip]

@@ -6,7 +6,7 @@ import itertools
 import math
 from dataclasses import replace
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,10 +26,9 @@ def nearest(source: Source, spots: Spots) -> Any:
 
 
 def bilinear(source: Source, spots: Spots) -> Array:
-    row, column = _centres(source, spots)
-    values, weights = _neighbours(source, spots, row, column)
-    mean = _weighted_mean(values, weights)
-    return np.where(np.isnan(_nearest_to(source, spots, row, column)), np.nan, mean)
+    values, weights, is_own = _neighbours(source, spots, *_centres(source, spots))
+    has_no_value = reduce(np.logical_or, map(np.logical_and, is_own, map(np.isnan, values)))
+    return np.where(has_no_value, np.nan, _weighted_mean(values, weights))
 
 
 def nearest_bounds(source: Source, spots: Spots) -> Interval | ExactInteger:
@@ -46,7 +45,7 @@ def bilinear_bounds(source: Source, spots: Spots) -> Interval:
     share_of_spread = 8 * _ROOM * source.geometry.position_error
     found = []
     for row, column in _around_centres(source, spots):
-        values, weights = _neighbours(source, spots, row, column)
+        values, weights, _ = _neighbours(source, spots, row, column)
         taps, own = (
             list(map(as_interval, values)),
             as_interval(_nearest_to(source, spots, row, column)),
@@ -85,36 +84,56 @@ def _within_one_turn(source: Source, column: Array) -> Array:
 
 
 def _nearest_to(source: Source, spots: Spots, row: Array, column: Array) -> Any:
-    column = _within_one_turn(source, column)
-    return _pixels(source, spots, np.floor(row + NUDGE), np.floor(column + NUDGE))
+    down = _entries(source, 0, np.floor(row + NUDGE))
+    across = _entries(source, 1, np.floor(_within_one_turn(source, column) + NUDGE))
+    return _pixels(source, spots, down, across)
 
 
 def _neighbours(
     source: Source, spots: Spots, row: Array, column: Array
-) -> tuple[list[Any], list[Array]]:
-    """The four pixels whose centres surround each point, and their weights."""
-    top, down = np.divmod(row - 0.5, 1)
-    left, across = np.divmod(_within_one_turn(source, column) - 0.5, 1)
-    corners = list(itertools.product((0, 1), repeat=2))
-    values = [_pixels(source, spots, top + i, left + j) for i, j in corners]
-    return values, [(down if i else 1 - down) * (across if j else 1 - across) for i, j in corners]
-
-
-def _pixels(source: Source, spots: Spots, row: Array, column: Array) -> Any:
-    """With nodata for any that the source does not have."""
-    geometry = source.geometry
-    column = column % geometry.cycle if geometry.cycle else column
-    has_row = (row >= 0) & (row < geometry.source.height)
-    has_column = (column >= 0) & (column < math.ceil(geometry.extent[1]))
-    is_there = has_row & has_column
-    if not geometry.is_separable:
-        has_row = has_column = is_there
-    # In place of a missing pixel, one that is needed anyway.
-    row, column = (
-        np.where(has, index, index[has][0] if has.any() else 0).astype(np.intp)
-        for index, has in ((row, has_row), (column, has_column))
+) -> tuple[list[Any], list[Array], list[Array]]:
+    """The four pixels whose centres surround each point, their weights, and which holds it."""
+    sides = []
+    for axis, position in enumerate((row, _within_one_turn(source, column))):
+        first = np.floor(position - 0.5)
+        share, is_in_first = position - 0.5 - first, position + NUDGE < first + 1
+        sides.append(
+            [
+                (_entries(source, axis, first), 1 - share, is_in_first),
+                (_entries(source, axis, first + 1), share, ~is_in_first),
+            ]
+        )
+    corners = list(itertools.product(*sides))
+    return (
+        [_pixels(source, spots, down[0], across[0]) for down, across in corners],
+        [down[1] * across[1] for down, across in corners],
+        [down[2] & across[2] for down, across in corners],
     )
-    found = source.at(spots, row, column)
+
+
+class _Entries(NamedTuple):
+    """Rows or columns. In place of one that the source lacks is one that is needed anyway."""
+
+    index: Array
+    is_there: Array
+
+
+def _entries(source: Source, axis: int, index: Array) -> _Entries:
+    geometry = source.geometry
+    if axis == 1 and geometry.cycle:
+        index = index - geometry.cycle * np.floor(index / geometry.cycle)
+    is_there = (index >= 0) & (index < math.ceil(geometry.extent[axis]))
+    if not is_there.all():
+        index = np.where(is_there, index, index[is_there][0] if is_there.any() else 0)
+    return _Entries(index.astype(np.intp), is_there)
+
+
+def _pixels(source: Source, spots: Spots, rows: _Entries, columns: _Entries) -> Any:
+    """With nodata for any that the source does not have."""
+    is_there, index = rows.is_there & columns.is_there, [rows.index, columns.index]
+    if not (source.geometry.is_separable or is_there.all()):
+        index = [np.where(is_there, one, one.flat[is_there.argmax()]) for one in index]
+    found = source.at(spots, *index)
     if is_there.all():
         return found
     if isinstance(found, Interval):
@@ -127,9 +146,9 @@ def _pixels(source: Source, spots: Spots, row: Array, column: Array) -> Any:
 def _weighted_mean(values: list[Array], weights: list[Array]) -> Array:
     total, weight_sum = np.zeros(()), np.zeros(())
     for value, weight in zip(values, weights, strict=True):
-        counts = ~np.isnan(value) & (weight > 0)
-        total = total + np.where(counts, value * weight, 0)
-        weight_sum = weight_sum + np.where(counts, weight, 0)
+        counted = weight * ~np.isnan(value)
+        total = total + np.where(counted > 0, value * counted, 0)
+        weight_sum = weight_sum + counted
     return np.asarray(total / weight_sum)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from propagate.raster.array import Array
+from propagate.raster.window import Shape
 from propagate.stages.regrid.geometry import Geometry
 from propagate.stages.stage import Spots
 
@@ -18,8 +19,8 @@ class Source:
     geometry: Geometry
     evaluate: Callable[[Spots], Any]
     """Of spots that end in rows and columns: an array, an `Interval` or an `ExactInteger`."""
-    most_pixels: int
-    """To evaluate at once."""
+    piece: Shape
+    """The rows and columns to evaluate at once, where there are many."""
 
     def position(self, row: Array, column: Array, of_areas: bool = False) -> tuple[Array, Array]:
         """Of a point of the target, with NaN for nowhere. A longitude is as PROJ gives it."""
