@@ -203,7 +203,8 @@ class Regrid(Resampled):
         if self.method == "tent":
             by_distance = partial(overlaps.by_distance, factors=self.factors)
             mean = areas.weighted(source, spots, by_distance, False, as_bounds)
-            return where(isnan(nearest(source, spots)), math.nan, mean)
+            own: Any = nearest(source, spots)
+            return where(isnan(own), math.nan, mean)
         is_sum = self.method == "sum"
         by_length = partial(overlaps.by_length, is_sum=is_sum)
         weigh = by_length if self.geometry.is_separable else None

@@ -114,7 +114,7 @@ def _neighbours(
 class _Entries(NamedTuple):
     """Rows or columns. In place of one that the source lacks is one that is needed anyway."""
 
-    index: Array
+    pixels: Array
     is_there: Array
 
 
@@ -130,7 +130,7 @@ def _entries(source: Source, axis: int, index: Array) -> _Entries:
 
 def _pixels(source: Source, spots: Spots, rows: _Entries, columns: _Entries) -> Any:
     """With nodata for any that the source does not have."""
-    is_there, index = rows.is_there & columns.is_there, [rows.index, columns.index]
+    is_there, index = rows.is_there & columns.is_there, [rows.pixels, columns.pixels]
     if not (source.geometry.is_separable or is_there.all()):
         index = [np.where(is_there, one, one.flat[is_there.argmax()]) for one in index]
     found = source.at(spots, *index)
