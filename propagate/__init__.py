@@ -18,6 +18,7 @@ if TYPE_CHECKING:
         transmittance,
     )
     from propagate.api.open import open
+    from propagate.api.reduce import reduce
     from propagate.api.save import save
     from propagate.api.sensitivity import gradient, uncertainty
     from propagate.api.verify import verify
@@ -37,6 +38,7 @@ __all__ = [
     "fuse",
     "gradient",
     "open",
+    "reduce",
     "save",
     "scaled_prod_exp",
     "transmittance",
@@ -57,6 +59,7 @@ _MODULES = {
         "transmittance",
     ),
     "api.open": ("open",),
+    "api.reduce": ("reduce",),
     "api.save": ("save",),
     "api.sensitivity": ("gradient", "uncertainty"),
     "api.verify": ("verify",),

@@ -32,6 +32,20 @@ class PropagateError(Exception):
         super().__init__(redact(message))
 
 
+class GridError(PropagateError):
+    """Two operands are on different grids."""
+
+    def __init__(self, difference: str) -> None:
+        super().__init__(
+            f"{difference}\nPut them on one with `like`, which takes the file whose grid to use. "
+            "In Python it is a keyword of propagate.open."
+        )
+        self.difference = difference
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return type(self), (self.difference,)
+
+
 class VerificationError(PropagateError):
     """A result disagrees with float64, so it was not used. `report` has the details."""
 

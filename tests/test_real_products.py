@@ -13,6 +13,7 @@ import pytest
 import rasterio
 import xarray as xr
 
+from propagate_cli.main import cli
 from tests.sources.cf_files import centres_by_gdal, centres_of
 from tests.support import ROOT, assert_close, command, listing, read
 
@@ -27,9 +28,7 @@ def rows_of(name):
 
 
 ROWS = rows_of("expected.tsv") + [
-    row
-    for number, row in enumerate(rows_of("jobs.tsv"))
-    if number == 0 or any(name in row["command"] for name in (".grib", "trmm_", "cams_across"))
+    row for row in rows_of("jobs.tsv") if row["command"].split()[1] in cli.list_commands(None)
 ]
 
 

@@ -13,8 +13,10 @@ from propagate_cli import console, options
 _OPERANDS = """\
 An OPERAND is a number (0.05), a number with a unit (0.3dB/m, 40deg), one value per band
 ("[0.05, 0.08] 1/m"), or a file, PATH[,key=value...], with the keys band, var, scale, offset,
-nodata, valid, recode, clip, units and resampling. It may also be a formula of the other operands
-and of the names from --let: "=0.1*path,units=m". `propagate info OPERAND` shows how one is read.
+nodata, valid, recode, clip, units, bits, keep, time, resampling, match, max_gap and fill. A PATH
+with *, ? or {date:%Y%m%d}, in quotes, is many files. It may also be a formula of the other
+operands and of the names from --let: "=0.1*path,units=m". `propagate info OPERAND` shows how one
+is read.
 
 """
 
@@ -63,7 +65,7 @@ class _Operands(click.Command):
         if extra := super().parse_args(ctx, args):
             raise click.UsageError(
                 f"Got unexpected extra arguments ({' '.join(extra)}). An operand is one word: "
-                "write 0.3dB/m and a.tif,units=m, or quote it.",
+                "write 0.3dB/m and a.tif,units=m, or quote it, as you must a pattern.",
                 ctx,
             )
         return []

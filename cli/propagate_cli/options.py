@@ -26,10 +26,14 @@ def run_option(name: str) -> Decorator:
         settings["is_flag"] = True
     elif option.kind == "count":
         settings |= {"type": _COUNT, "metavar": "N"}
+    elif option.kind == "whole":
+        settings |= {"type": click.IntRange(min=0), "metavar": "N"}
+    elif option.kind == "box":
+        settings |= {"type": float, "nargs": 4}
     elif option.kind == "choice":
         choice = click.Choice(option.choices, case_sensitive=False)
         settings |= {"type": choice, "default": getattr(RunOptions, name), "show_default": True}
-    elif option.kind in ("settings", "operands"):
+    elif option.kind in ("texts", "settings", "operands"):
         settings |= {"multiple": True, "help": f"{option.help} Repeatable."}
         settings["callback"] = assignments if option.kind == "operands" else None
     has_default = hasattr(RunOptions, name)

@@ -30,6 +30,10 @@ class Quantization:
     clip: tuple[float, float] | None = None
     recode: tuple[tuple[float, float], ...] = ()
     """Codes, and the values that they stand for whether masked or not."""
+    bits: tuple[int, int] | None = None
+    """The first and the last of those that are the value."""
+    keep: tuple[tuple[float, float], ...] | None = None
+    """Inclusive ranges of codes, or of those bits, outside which all is nodata."""
 
 
 def dequantize(
@@ -41,11 +45,15 @@ def dequantize(
 ) -> tuple[Node, Node]:
     """The value, as `dtype`, and whether it is nodata. `mask` is true or non-zero at nodata."""
     stored = _exact(codes, load)
-    value = _scaled(stored, codes.dtype, quantization, dtype)
+    number = stored if quantization.bits is None else _bits_of(stored, *quantization.bits)
+    value = _scaled(number, codes.dtype, quantization, dtype)
     if quantization.clip is not None:
         value = value.clamp(*(_parameter(limit, dtype) for limit in quantization.clip))
 
     conditions = [_within(stored, low, high) for low, high in quantization.masked]
+    if quantization.keep is not None:
+        kept = [_within(number, low, high) for low, high in quantization.keep]
+        conditions.append(~reduce(or_, kept, constant(False, BOOL)))
     if codes.dtype.kind == "f":
         conditions.append(stored.isnan())
     if mask is not None:
@@ -88,6 +96,10 @@ def _exact(codes: Array, load: Load) -> Node:
         with np.errstate(over="ignore"):
             return load(codes.astype(F64))
     return load(codes).to(I32) if size < 4 else load(codes)
+
+
+def _bits_of(stored: Node, first: int, last: int) -> Node:
+    return (stored.to(f"u{stored.dtype[1]}") >> first) & ((1 << (last + 1 - first)) - 1)
 
 
 def _from_half(half: Node) -> Node:

@@ -21,7 +21,7 @@ from propagate.workflows.request import Request, Step
 from propagate_pipelines import placeholders
 from propagate_pipelines.placeholders import Fills
 from propagate_pipelines.scenes import Scene, without_clashes
-from propagate_pipelines.tables import read_table, read_text
+from propagate_pipelines.tables import MAY_BE_MISSING, read_table, read_text
 
 Table = dict[str, Any]
 """As TOML gives it."""
@@ -31,7 +31,10 @@ _TOML_TYPES: KeyTypes = {
     "text": str,
     "choice": str,
     "flag": bool,
+    "texts": str | list | dict,
     "count": int,
+    "whole": int,
+    "box": str | list,
     "quantity": str | int | float | list,
     "range": str | list,
     "settings": dict | list,
@@ -44,6 +47,7 @@ _OPTION_TYPES: KeyTypes = {
 _TOP_LEVEL: KeyTypes = {
     **dict.fromkeys(("model", "output", "scenes", "formula", "sigma_output"), str),
     **dict.fromkeys(("inputs", "options", "sigma", "let", "steps"), dict),
+    "mask": _TOML_TYPES["texts"],
 }
 _STEP_KEYS: KeyTypes = {"model": str, "formula": str, "inputs": dict, "options": dict}
 _TYPE_NAMES: Mapping[object, str] = {
@@ -119,7 +123,7 @@ def _job(document: Table, path: str) -> Job:
     if table is not None:
         rows = read_table(locate(table, base), wanted)
     else:
-        texts = [*(value for _, value in operands), settings.get("like")]
+        texts = [*(value for _, value in operands), settings.get("like"), settings.get("aoi")]
         paths = [x for x in texts if isinstance(x, str) and not x.lstrip().startswith("=")]
         rows = placeholders.match_files(paths, wanted, base)
     scenes = []
@@ -132,6 +136,8 @@ def _job(document: Table, path: str) -> Job:
             call.model, call.arguments, RunOptions(**options), call.formula, base, own_steps
         )
         request.check()
+        if table is not None:
+            _require_no_missing_value(fills, request, table)
         scenes.append(Scene(fills, request))
     for key, value in operands:
         if isinstance(value, str):
@@ -143,6 +149,16 @@ def _job(document: Table, path: str) -> Job:
     for scene in scenes:
         files += [*scene.request.input_paths(), *scene.request.output_paths()]
     return Job(path, scenes, files)
+
+
+def _require_no_missing_value(fills: Fills, request: Request, table: str) -> None:
+    """NA may also be a name, so it is taken for a gap only if it leads to no file."""
+    for column, cell in fills.items():
+        if cell.lower() in MAY_BE_MISSING and not all(map(os.path.exists, request.input_paths())):
+            row = ", ".join(fills.values())
+            raise PropagateError(
+                f"{table}, the row {row}: {column} is {cell}, and so has no value."
+            )
 
 
 def _step(name: str, keys: object) -> Step:

@@ -3,9 +3,10 @@
 import glob
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from propagate import patterns
 from propagate.errors import PropagateError
 from propagate.paths import is_local
 
@@ -70,21 +71,27 @@ def _join(scene: Fills, matches: list[Fills]) -> list[Fills]:
 
 
 def _matches(template: str, base: str) -> list[Fills]:
+    """Its other parts are a pattern only if no file has them in its name as they are."""
+    plain = _values_in(template, base, glob.escape, re.escape)
+    if matches := plain or _values_in(template, base, patterns.as_glob, patterns.as_expression):
+        return matches
+    raise PropagateError(f"no file matches {template} in {base}.")
+
+
+def _values_in(
+    template: str, base: str, as_glob: Callable[[str], str], as_expression: Callable[[str], str]
+) -> list[Fills]:
     pattern = expression = ""
     seen: list[str] = []
-    for position, part in enumerate(
-        _PLACEHOLDER.split(os.path.normpath(os.path.expanduser(template)))
-    ):
+    parts = _PLACEHOLDER.split(os.path.normpath(os.path.expanduser(template)))
+    for position, part in enumerate(parts):
         name = part.lower()
         if position % 2 == 0:
-            pattern, expression = pattern + glob.escape(part), expression + re.escape(part)
+            pattern, expression = pattern + as_glob(part), expression + as_expression(part)
         elif name in seen:
             pattern, expression = pattern + "*", expression + f"(?:\\{seen.index(name) + 1})"
         else:
             pattern, expression = pattern + "*", expression + r"([^/\\]+)"
             seen.append(name)
     found = [re.fullmatch(expression, path) for path in glob.glob(pattern, root_dir=base)]
-    matches = [dict(zip(seen, match.groups(), strict=True)) for match in found if match]
-    if not matches:
-        raise PropagateError(f"no file matches {template} in {base}.")
-    return matches
+    return [dict(zip(seen, match.groups(), strict=True)) for match in found if match]

@@ -8,6 +8,9 @@ import re
 
 from propagate.errors import PropagateError
 
+_MISSING = ("n/a", "#n/a", "n.a.", "<na>", "#value!", "#ref!", "#div/0!", "#name?")
+MAY_BE_MISSING = ("na", "nan", "null", "none", "-", "–", "?")
+
 
 def read_text(path: str) -> str:
     try:
@@ -61,6 +64,9 @@ def read_table(path: str, columns: set[str]) -> list[dict[str, str]]:
         cells = dict(zip(header, row, strict=False))
         if empty := sorted(name for name in columns if not cells.get(name)):
             raise PropagateError(f"{path}, line {line}: {empty[0]} is empty.")
+        if gaps := sorted(name for name in columns if cells[name].lower() in _MISSING):
+            cell = cells[gaps[0]]
+            raise PropagateError(f"{path}, line {line}: {gaps[0]} is {cell}, and so has no value.")
         if commas := [
             cells[name] for name in columns if re.fullmatch(r"[+-]?\d+,\d+", cells[name])
         ]:

@@ -88,9 +88,8 @@ def as_dataarray(stage: Stage, data: Array) -> xr.DataArray:
     from propagate.raster.dataarray import to_xarray
 
     label = stage.label
-    attrs = {
-        key: text for key, text in (("long_name", label.long_name), ("units", label.units)) if text
-    }
+    texts = {"long_name": label.long_name, "units": label.units, "cell_methods": label.cell_methods}
+    attrs = {key: text for key, text in texts.items() if text}
     array = to_xarray(stage.frame, data, attrs, label.name)
     if stage.backend is not None or label.meaning:
         mark_result(array, stage)

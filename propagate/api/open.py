@@ -3,23 +3,39 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from propagate.api.call import as_dataarray, warn_of_what_is_new
 from propagate.engine.arrays import decoded, deferred
 from propagate.engine.plan import Plan
-from propagate.errors import PropagateError
+from propagate.errors import PropagateError, warn
+from propagate.models.area import Area, cropped, within_polygons
+from propagate.models.dates import within_period
+from propagate.models.joining import frames_of
 from propagate.models.keys import with_keys
-from propagate.models.operands import Opening, as_stored, labelled_tree
-from propagate.models.target_grid import Resolution, target_around, target_like
+from propagate.models.masks import Mask, mask_name
+from propagate.models.operands import (
+    NO_KEYS,
+    Opening,
+    as_stored,
+    as_written,
+    labelled_tree,
+    resolve,
+)
+from propagate.models.preparation import as_mask, opened, prepared
+from propagate.models.target_grid import Resolution, find_target, frames_of_like
 from propagate.paths import PathLike, locate
+from propagate.raster.dates import TimeAxis, dates_from, is_dates, parse_date, time_axis
 from propagate.raster.frame import Frame
 from propagate.sources.arrays import is_labelled
-from propagate.sources.files import open_for_grid
+from propagate.sources.file_set import FileSet
 from propagate.sources.spec import FileSpec, file_spec, file_spec_from_keywords, split_keys
-from propagate.stages.regrid.target import Resampled, TargetGrid
+from propagate.stages.regrid.target import Resampled
 from propagate.stages.stage import Input, Stage
 from propagate.stages.stored import Stored
 
@@ -30,7 +46,7 @@ Limits = tuple[float | None, float | None]
 
 
 def open(
-    path: PathLike | xr.DataArray,
+    path: PathLike | list[PathLike] | xr.DataArray,
     *,
     band: int | tuple[int, int] | None = None,
     var: str | None = None,
@@ -41,6 +57,17 @@ def open(
     recode: Mapping[float, float] | None = None,
     clip: Limits | None = None,
     units: str | None = None,
+    bits: int | tuple[int, int] | None = None,
+    keep: float | Limits | list[float | Limits] | None = None,
+    mask: object = None,
+    time: object = None,
+    match: str | None = None,
+    max_gap: object = None,
+    times: object = None,
+    fill: float | None = None,
+    bounds: Sequence[float] | None = None,
+    bounds_crs: object = None,
+    aoi: object = None,
     like: PathLike | xr.DataArray | None = None,
     resampling: str = "nearest",
     crs: object = None,
@@ -55,7 +82,8 @@ def open(
     Parameters
     ----------
     path
-        Whatever GDAL reads, a NetCDF file or a Zarr store. Or a DataArray or a lazy result, which
+        Whatever GDAL reads, a NetCDF file or a Zarr store. A pattern with `*`, `?` or
+        `{date:FORMAT}`, or a list, stacks and mosaics many. Or a DataArray or a lazy result, which
         is decoded, masked and regridded as a file would be.
     band
         One band or an inclusive range, from 1.
@@ -73,6 +101,24 @@ def open(
         Limits on the decoded value.
     units
         Replaces the file's.
+    bits
+        One bit of the stored integer or an inclusive range, from 0, as the value.
+    keep
+        A stored value, a range, or a list of them, after `bits`. All others are nodata.
+    mask
+        What to keep, before any resampling: a raster that has `keep`, a boolean array, a `calc`
+        that is a condition, or a list of those.
+    time
+        Only these dates: a pair, or a text such as "2020-06/2020-08". Both ends are included.
+    match, max_gap, times
+        Put it on the dates `times`, or on those of that array: by "nearest", "previous" or
+        "linear". It is nodata where a date that it needs is further off than a gap such as "16d".
+    fill
+        A value for every pixel that would be nodata in the end.
+    bounds, bounds_crs
+        Only this part of the grid: west, south, east and north, by default in the grid's CRS.
+    aoi
+        Only the pixels within some polygons: a file, GeoJSON, or a GeoDataFrame.
     like, resampling
         A file or array on whose grid to put this one, and GDAL's name for the method.
     crs, res
@@ -91,24 +137,43 @@ def open(
         "recode": recode,
         "clip": clip,
         "units": units,
+        "bits": bits,
+        "keep": keep,
+        "time": time,
+        "match": match,
+        "max_gap": max_gap,
+        "fill": fill,
     }
-    opening = Opening()
+    source: Stage | FileSet
     if is_labelled(path):
-        spec = file_spec_from_keywords("the array", keys)
-        stage, name = _of_array(path, spec, opening), path.name
+        spec, name = file_spec_from_keywords("the array", keys), path.name
+        source = within_period(_of_array(path, spec, Opening()), spec.time, spec.name)
     else:
         spec = _spec(path, keys)
-        stage = opening.open(replace(spec, resampling=None))
-        name = var or os.path.splitext(spec.name.rpartition("/")[2])[0]
+        source = opened(spec)
+        name = var or (not spec.is_many and os.path.splitext(spec.name.rpartition("/")[2])[0])
     if spec.resampling and resampling not in ("nearest", spec.resampling):
         raise PropagateError(f"{spec.name}: resampling= is given twice.")
-    target = _target_grid(like, crs, res, (spec.name, stage.frame))
-    method = spec.resampling or (resampling if target else None)
-    stage = Opening(like=target).on_target(stage, method)
+    if times is not None and spec.match is None:
+        raise PropagateError("`times` needs `match`, to say how: nearest, previous or linear.")
+
+    def own_frames() -> list[tuple[str, list[Frame]]]:
+        return [(spec.name, frames_of(source) if isinstance(source, FileSet) else [source.frame])]
+
+    area = Area.of(bounds, bounds_crs, aoi)
+    target = find_target(None if like is None else _named_frames(like), own_frames, crs, res, area)
+    if target is None and resampling != "nearest":
+        warn(["`resampling` does nothing without `like`, `crs` or `res`."])
+    spec = replace(spec, resampling=spec.resampling or (resampling if target else None))
+    masks = [] if mask is None else mask if isinstance(mask, list) else [mask]
+    own_masks = [_mask(mask_name(number), one) for number, one in enumerate(masks)]
+    stage = prepared(source, spec, Opening(like=target), own_masks, partial(_dates, times))
+    if area is not None:
+        stage = within_polygons(stage if target else cropped(stage, area), area.polygons)
     label = stage.label._replace(name=str(name or "values"))
     stage = replace(stage, label=label, chunks=_chunks(stage, chunks))
     plan = Plan.of([stage])
-    warn_of_what_is_new(plan, [path])
+    warn_of_what_is_new(plan, [path, *masks])
     is_read = isinstance(stage, Stored | Resampled) or not plan.is_of_a_model
     return as_dataarray(stage, decoded(stage) if is_read else deferred(plan))
 
@@ -131,6 +196,10 @@ def _of_array(array: xr.DataArray, keys: FileSpec, opening: Opening) -> Stage:
 
 def _spec(path: object, keys: Mapping[str, object]) -> FileSpec:
     """A string may carry keys as it does on the command line."""
+    if isinstance(path, list | tuple) and isinstance(
+        listed := as_written(list(path), ""), FileSpec
+    ):
+        return replace(file_spec_from_keywords(listed.path, keys), other_paths=listed.other_paths)
     if not isinstance(path, str | os.PathLike):
         raise PropagateError(
             f"expected the path of a file or a DataArray, not {type(path).__name__}."
@@ -139,26 +208,40 @@ def _spec(path: object, keys: Mapping[str, object]) -> FileSpec:
     return file_spec(locate(name), items + file_spec_from_keywords(name, keys).keys())
 
 
-def _target_grid(
-    like: PathLike | xr.DataArray | None, crs: object, res: object, own: tuple[str, Frame]
-) -> TargetGrid | None:
-    name, frame = own if like is None else _named_frame(like)
-    if crs is None and res is None:
-        return None if like is None else target_like(frame, name)
-    return target_around([(name, frame)], crs, res)
-
-
-def _named_frame(like: PathLike | xr.DataArray) -> tuple[str, Frame]:
+def _named_frames(like: PathLike | xr.DataArray) -> tuple[str, list[Frame]]:
     if isinstance(like, str | os.PathLike):
-        field = open_for_grid(_spec(like, {}))
-        return field.name, field.frame
+        return frames_of_like(_spec(like, {}))[0]
     from propagate.sources.coordinates import frame_of
 
     if not is_labelled(like) or (frame := frame_of(like)).grid is None:
         raise PropagateError(
             "like must be a file, or a DataArray with regular x and y coordinates."
         )
-    return "`like`", frame
+    return "`like`", [frame]
+
+
+def _mask(name: str, value: object) -> Mask:
+    if isinstance(spec := as_written(value, ""), FileSpec):
+        return as_mask(name, opened(spec), spec)
+    if not isinstance(stage := resolve(value, Opening()), Stage):
+        raise PropagateError(f"{name} is a number, and must be a raster or a condition.")
+    return as_mask(name, stage.with_own_copy() if isinstance(stage, Stored) else stage, NO_KEYS)
+
+
+def _dates(times: object) -> TimeAxis | None:
+    """Of an array that has dates, or from one or several dates."""
+    if times is None:
+        return None
+    from propagate.sources.coordinates import frame_of
+
+    if is_labelled(times) and (axis := time_axis(frame_of(times))) is not None:
+        return axis
+    given = np.asarray(times)
+    if not is_dates(given):
+        given = dates_from([parse_date(one) for one in given.flat]).reshape(given.shape)
+    if given.ndim > 1 or not given.size:
+        raise PropagateError("`times` is a date, a list of them, or an array that has dates.")
+    return TimeAxis("time" if given.ndim else None, given, "time")
 
 
 def _chunks(

@@ -74,7 +74,7 @@ def deferred(plan: Plan, dtype: npt.DTypeLike | None = None) -> Array:
 def decoded(stage: Stage) -> Array:
     """Stored codes as a Dask array of values: float32 where that is exact, and else float64."""
     plan = Plan.of([stage], "reference")
-    if plan.unfused:  # the reference would ask PROJ for every pixel
+    if plan.is_computed:  # the reference would be slow, and could not be checked
         return deferred(replace(plan, backend=stage.backend or "cpu", form="float64"), np.float64)
     is_exact = all(_fits_float32(read.field) for read in plan.reads)
     return deferred(plan, np.float32 if is_exact else np.float64)
@@ -120,7 +120,11 @@ def _run(task: ChunkTask, window: Window, arrays: ArrayChunks, warns: bool = Tru
             report = report_of(plan, index, summary, verification, None, 0.0)
             raise VerificationError(report, "The chunk was not handed out.")
         texts = dict(plan.cases[index].values())
-        messages = [texts[case].format("some") for case, count in summary.counts.items() if count]
+        messages = [
+            texts[case].format("some")
+            for case, count in summary.counts.items()
+            if count and texts[case]
+        ]
         if comparison.inconclusive > comparison.checked:
             messages.append(
                 "a chunk is unverified: at most of its pixels the formula cancels, overflows or "

@@ -8,6 +8,9 @@ BACKENDS: tuple[Backend, ...] = get_args(Backend)
 VerifyMode = Literal["sample", "full", "off"]
 VERIFY_MODES: tuple[VerifyMode, ...] = get_args(VerifyMode)
 
+STATISTICS = ("mean", "sum", "min", "max", "std", "count")
+PERIODS = ("year", "month", "day")
+
 
 def is_as_close(mode: str, other: str) -> bool:
     """Whether one mode of verification checks at least as many pixels as another."""

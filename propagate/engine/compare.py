@@ -10,7 +10,7 @@ import numpy as np
 from propagate.engine.plan import Plan
 from propagate.engine.reading import Held
 from propagate.engine.reference import Reference, spots_of, strips
-from propagate.engine.sample import sample_rows
+from propagate.engine.sample import row_axis, sample_rows
 from propagate.engine.tolerance import bounds_at
 from propagate.raster.array import Array, indexed, on_host
 from propagate.raster.packing import Packing
@@ -62,7 +62,7 @@ def compare(
     if not actual.size:
         return total
     if sampled and actual.ndim:
-        axis = max(actual.ndim - 2, 0)  # that of the rows
+        axis = row_axis(actual.ndim)
         rows, actual = sample_rows(actual, axis, packing, window)
         positions[axis] = positions[axis][rows]
     actual = on_host(actual)

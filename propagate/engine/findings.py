@@ -68,7 +68,12 @@ def report_of(
     """Of one of the plan's results."""
     result, is_finite = plan.results[index], summary.low <= summary.high
     case_warnings = dict(plan.cases[index].values())
-    inputs = describe_operands([result]) if plan.is_of_a_model else {"values": result.describe()}
+    inputs = describe_operands([result])
+    if not plan.is_of_a_model:
+        inputs = {"values": result.describe(), **inputs}
+    for mask in (name for name, text in case_warnings.items() if not text):
+        removed = f"removed {summary.counts[mask]:,} values"
+        inputs[mask] = f"{inputs[mask]}; {removed}" if mask in inputs else removed
     return Report(
         result.label.long_name or result.label.name,
         result.label.units,
@@ -96,7 +101,11 @@ def _case_warnings(texts: dict[str, str], summary: Summary, packing: Packing | N
             f"{{}} pixels lie outside {packing.low:g}:{packing.high:g} and were stored as its "
             "ends. Widen `output_range`."
         )
-    return [texts[case].format(f"{count:,}") for case, count in summary.counts.items() if count]
+    return [
+        texts[case].format(f"{count:,}")
+        for case, count in summary.counts.items()
+        if count and texts[case]
+    ]
 
 
 def _doubts(result: Stage, summary: Summary, verification: Verification) -> list[str]:

@@ -11,22 +11,24 @@ import numpy as np
 
 from propagate.engine.executors import in_order
 from propagate.engine.lookup import block_at_picks
-from propagate.engine.plan import Computed, Plan
-from propagate.engine.reading import Held
+from propagate.engine.plan import Computed, Plan, Tallies
+from propagate.engine.reading import Held, read_part
+from propagate.engine.reference import Reference
 from propagate.errors import PropagateError
 from propagate.numerics import functions
 from propagate.numerics.values import Value
+from propagate.raster.array import Array
 from propagate.raster.block import Block
 from propagate.raster.encoding import Encoding
 from propagate.raster.packing import SATURATED, Packing
-from propagate.raster.picks import Picks
+from propagate.raster.picks import Picks, as_picks
 from propagate.raster.window import Window, extent
-from propagate.stages.stage import CaseKey, Evaluated, Form, Part, Placed
+from propagate.stages.stage import CaseKey, Evaluated, Form, Part, Placed, Placement
 from propagate_kernels import layers as kernel_layers
 from propagate_kernels.device import is_on_gpu
 from propagate_kernels.errors import KernelError, UnsupportedError
 from propagate_kernels.evaluation import evaluate
-from propagate_kernels.graph import F32, F64, Node
+from propagate_kernels.graph import F32, F64, Node, argument
 from propagate_kernels.integers import TracedInteger
 from propagate_kernels.quantization import Quantization, dequantize, quantize
 from propagate_kernels.tracing import Traced, as_condition, as_number
@@ -46,10 +48,13 @@ def _kernel_errors() -> Iterator[None]:
 
 
 class Surroundings(NamedTuple):
-    """What the stages that are not fused can draw on."""
+    """What the stages that are not fused can draw on, and what they leave."""
 
-    held: Sequence[Held] = ()
+    held: list[Held]
+    tallies: Tallies
     threads: int = 1
+    checked: Sequence[Array] | None = None
+    """Along each of the result's axes, the positions that the reference will be asked for."""
 
 
 def compute(
@@ -69,6 +74,13 @@ def compute(
         )
     totals = iter(found)
     return Computed(arrays, [{name: next(totals) for name in nodes} for nodes in cases], backend)
+
+
+def anticipate(plan: Plan, window: Window, surroundings: Surroundings) -> None:
+    """In place of `compute`, where only the reference gives values."""
+    tracer = _Tracer(plan, {}, window, surroundings)
+    for leaf in plan.unfused:
+        leaf.stage.anticipate(tracer, leaf)
 
 
 def require_traceable(plan: Plan) -> None:
@@ -92,7 +104,10 @@ def _trace(
         result = tracer.evaluate(placed, plan.form)
         value = as_number(result.value, _dtype_of(plan.form))
         value = value.replace(value.isnan(), math.nan)  # one NaN on every back end
-        counted = {cases[key].name: as_condition(case) for key, case in result.cases.items()}
+        counted: dict[str, Node] = {}
+        for key, case in result.cases.items():
+            name, node = cases[key].name, as_condition(case)
+            counted[name] = counted[name] | node if name in counted else node
         if packing is not None:
             dtype = np.dtype(packing.dtype).str[1:]
             value, counted[SATURATED] = quantize(
@@ -118,8 +133,9 @@ class _Tracer:
         surroundings: Surroundings | None,
     ) -> None:
         """With no `surroundings`, the formula is only tried."""
-        self._backend, self._blocks, self.window = plan.backend, blocks, window
-        self._surroundings, self.has_pixels = surroundings or Surroundings(), bool(surroundings)
+        self._blocks, self.window = blocks, window
+        self._surroundings = surroundings or Surroundings([], Tallies())
+        self._plan, self.has_pixels = plan, surroundings is not None
         self._traced: dict[tuple[str, Form], Evaluated] = {}
 
     def evaluate(self, placed: Placed, form: Form) -> Evaluated:
@@ -131,7 +147,12 @@ class _Tracer:
         return self._traced[placed.name, form]
 
     def decode(self, placed: Placed, form: Form) -> Any:
-        block = self._blocks[placed.name]
+        return self.decode_block(self._blocks[placed.name], form)
+
+    def as_condition(self, flags: Array) -> Any:
+        return Traced(~argument(flags.view("u1")).equals(0))
+
+    def decode_block(self, block: Block, form: Form) -> Any:
         if form == "integer":
             return TracedInteger.of(block.codes)
         quantization = Quantization(**vars(block.encoding))
@@ -139,27 +160,68 @@ class _Tracer:
         return Traced(value)
 
     def block_of(self, part: Part, form: Form, case: CaseKey | None) -> tuple[Block, set[CaseKey]]:
-        plan, held = Plan.of_part(part, self._backend, form), self._surroundings.held
-        blocks = {}
+        tracer = self._for_part(part, form)
+        if tracer._plan.is_stored:
+            (block,) = tracer._blocks.values()
+            return block, set()
+        values, counts = tracer._computed(case)
+        return Block(values, None, Encoding()), set(counts)
+
+    def values_of(
+        self, part: Part, form: Form, tallies: bool = False
+    ) -> tuple[Array, set[CaseKey]]:
+        values, counts = self._for_part(part, form)._computed(None)
+        if tallies:
+            self._surroundings.tallies.add(counts)
+        return values, set(counts)
+
+    def _for_part(self, part: Part, form: Form) -> _Tracer:
+        plan, blocks = Plan.of_part(part, self._plan.backend, form), {}
         for read in plan.reads:
             picks = [along.within(plan.whole) for along in read.placement.dims]
-            block = block_at_picks(held, read.key, read.field, picks)
+            block = block_at_picks(self._surroundings.held, read.key, read.field, picks)
             blocks[read.name] = block.map(read.placement.arranged)
-        if plan.is_stored:
-            return blocks[plan.reads[0].name], set()
+        return _Tracer(
+            plan, blocks, plan.whole, self._surroundings._replace(threads=1, checked=None)
+        )
 
-        tracer = _Tracer(plan, blocks, plan.whole, self._surroundings._replace(threads=1))
-        value, cases = tracer.evaluate(plan.placed[0], form)
+    def _computed(self, case: CaseKey | None) -> tuple[Array, dict[CaseKey, int]]:
+        """Its plan's only result, or one of its cases; and the counts that are not 0."""
+        plan = self._plan
+        with np.errstate(all="ignore"):
+            value, cases = self.evaluate(plan.placed[0], plan.form)
         if case is not None:
             output = as_number(Traced(as_condition(cases.get(case, False))), F32)
         elif isinstance(value, TracedInteger):
             output = value.node
         else:
-            output = as_number(value, _dtype_of(form))
+            output = as_number(value, _dtype_of(plan.form))
         counters = list(map(as_condition, cases.values()))
         (values,), counts, _ = evaluate([output], plan.frame.shape, plan.backend, counters=counters)
-        found = {key for key, count in zip(cases, counts, strict=True) if count}
-        return Block(values, None, Encoding()), found
+        return values, {key: count for key, count in zip(cases, counts, strict=True) if count}
+
+    def holding(self, part: Part) -> tuple[_Tracer, Reference]:
+        surroundings = self._surroundings._replace(held=read_part(part))
+        tallies = surroundings.tallies if self._plan.backend == "reference" else None
+        return _Tracer(self._plan, {}, self.window, surroundings), Reference(
+            surroundings.held, tallies
+        )
+
+    def checked_places(self, placement: Placement) -> list[Array] | None:
+        checked, places = self._surroundings.checked, []
+        if checked is None:
+            return None
+        for along in placement.dims:
+            if along.axis is None or along.is_whole:
+                places.append(np.arange(len(along.picks)))
+            else:
+                own, part = checked[along.axis], self.window[along.axis]
+                places.append(own[(own >= part.start) & (own < part.stop)] - part.start)
+        return places
+
+    def remember(self, key: str, positions: Sequence[Array], values: Array) -> None:
+        picks = tuple(as_picks(one.tolist()) for one in positions)
+        self._surroundings.held.append(Held(key, picks, Block(values, None, Encoding())))
 
     def in_parallel(self, function: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
         return in_order(function, items, self._surroundings.threads)

@@ -33,14 +33,20 @@ def block_at_picks(held: Sequence[Held], key: str, field: Field, picks: Sequence
 
 def block_at_spots(held: Sequence[Held], key: str, field: Field, spots: Spots) -> Block:
     """On the spots' axes."""
-    axes = [axis for axis in spots.axes if axis is not None]
-    are_paired = len(set(axes)) < len(axes)
     found = _among(held, key, spots.positions)
     if found is None and field.source is None and field.array is None:
         # The kernel was not handed the pixels that are meant, as the comparison will show.
         return Block(np.zeros(spots.shape, field.dtype), np.ones(spots.shape, bool), Encoding())
-    block, index = found or _read(field, spots, are_paired)
-    if are_paired:
+    return _on_axes(spots, *(found or _read(field, spots)))
+
+
+def held_at_spots(held: Sequence[Held], key: str, spots: Spots) -> Block | None:
+    found = _among(held, key, spots.positions)
+    return found and _on_axes(spots, *found)
+
+
+def _on_axes(spots: Spots, block: Block, index: list[Array | range]) -> Block:
+    if spots.has_pairs:
         places = spots._replace(positions=tuple(map(np.asarray, index)))
         return block.map(on_host).map(partial(_paired, places))
     return block.map(partial(_taken, index)).map(on_host).map(partial(_arranged, spots))
@@ -52,7 +58,7 @@ _Found = tuple[Block, list[Array | range]]
 
 def _among(held: Sequence[Held], key: str, positions: Sequence[Array]) -> _Found | None:
     for one in held:
-        if one.read.key == key:
+        if one.key == key:
             found = [_find(*pair) for pair in zip(one.picks, positions, strict=True)]
             index = [along for along in found if along is not None]
             if len(index) == len(found):
@@ -60,12 +66,12 @@ def _among(held: Sequence[Held], key: str, positions: Sequence[Array]) -> _Found
     return None
 
 
-def _read(field: Field, spots: Spots, are_paired: bool) -> _Found:
+def _read(field: Field, spots: Spots) -> _Found:
     unique = [np.unique(along, return_inverse=True) for along in spots.positions]
     picks = [as_picks(entries.tolist()) for entries, _ in unique]
     index: list[Array | range] = [places for _, places in unique]
     by_length = sorted(range(len(picks)), key=lambda dim: len(picks[dim]))
-    if not are_paired or np.prod(list(map(len, picks)), dtype=float) <= _MOST_READ:
+    if not spots.has_pairs or np.prod(list(map(len, picks)), dtype=float) <= _MOST_READ:
         return field.block_at(tuple(picks)), index
     first, second = sorted(by_length[-2:])
     if spots.axes[first] != spots.axes[second]:

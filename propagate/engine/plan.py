@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import threading
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -50,7 +52,7 @@ class Plan:
     @classmethod
     def of_part(cls, part: Part, backend: str = "cpu", form: Form = "float32") -> Plan:
         by_axis = {along.axis: len(along.picks) for along in part.placement.dims}
-        sizes = {f"axis_{axis}": by_axis[axis] for axis in range(-part.placement.ndim, 0)}
+        sizes = {f"axis_{axis}": by_axis.get(axis, 1) for axis in range(-part.placement.ndim, 0)}
         return cls((part.stage,), Frame(sizes), backend, form, part.placement)
 
     @classmethod
@@ -134,8 +136,9 @@ class Plan:
             cases: dict[CaseKey, Case] = {}
             for operand, stage in stages_of([result], computed_only=True):
                 for name, text in stage.case_warnings.items():
-                    warning = f"in {operand}, {text}" if operand else text
-                    cases.setdefault((stage.key, name), Case(qualified(operand, name), warning))
+                    warning = f"in {operand}, {text}" if operand and text else text
+                    case = Case(qualified(operand, name), warning)
+                    cases.setdefault((stage.case_owner, name), case)
             all_cases.append(cases)
         return tuple(all_cases)
 
@@ -156,7 +159,8 @@ class Plan:
     def identities(self) -> list[Identity]:
         """Of every file that the plan reads."""
         found = [one for _, stage in stages_of(self.results) for one in stage.identities()]
-        return list({id(one.files): one for one in found}.values())
+        in_a_set = {id(member.files) for one in found for member in one.members}
+        return list({id(one.files): one for one in found if id(one.files) not in in_a_set}.values())
 
     def for_tasks(self) -> Plan:
         """Without the labels, nor the arrays of which each task is handed its window."""
@@ -202,3 +206,21 @@ class Computed(NamedTuple):
     arrays: list[Array]
     counts: list[dict[str, int]]
     backend: str
+
+
+class Tallies:
+    """The cases that stages count among their inputs, from any thread."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[CaseKey] = Counter()
+        self._lock = threading.Lock()
+
+    def add(self, counts: Mapping[CaseKey, int]) -> None:
+        with self._lock:
+            self._counts.update(counts)
+
+    def by_name(self, cases: Mapping[CaseKey, Case]) -> Counter[str]:
+        named: Counter[str] = Counter()
+        for key in self._counts.keys() & cases.keys():
+            named[cases[key].name] += self._counts[key]
+        return named

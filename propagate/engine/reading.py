@@ -11,12 +11,13 @@ from propagate.raster.array import Array, cut, indexed
 from propagate.raster.block import Block
 from propagate.raster.picks import Picks, outer_index
 from propagate.raster.window import Window
+from propagate.stages.stage import Part
 
 
 class Held(NamedTuple):
     """Codes that were read, in their field's own order of axes, and the entries that they are."""
 
-    read: Read
+    key: str
     picks: tuple[Picks, ...]
     block: Block
 
@@ -45,7 +46,7 @@ def read_chunk(plan: Plan, window: Window, arrays: ArrayChunks) -> list[Held]:
     held = []
     for read in plan.reads:
         picks = tuple(along.within(window) for along in read.placement.dims)
-        held.append(Held(read, picks, read.field.block_at(picks, arrays.get(read.name))))
+        held.append(Held(read.key, picks, read.field.block_at(picks, arrays.get(read.name))))
     return held
 
 
@@ -54,14 +55,20 @@ def read_ahead(plan: Plan, window: Window) -> list[Held]:
     held = []
     for leaf in plan.unfused:
         picks = tuple(along.within(window) for along in leaf.placement.dims)
-        for inner in map(Plan.of_part, leaf.stage.likely_needs(picks)):
-            held += [*read_chunk(inner, inner.whole, {}), *read_ahead(inner, inner.whole)]
+        for part in leaf.stage.likely_needs(picks):
+            held += read_part(part)
     return held
 
 
-def kernel_blocks(held: list[Held], part: Window) -> Mapping[str, Block]:
+def read_part(part: Part) -> list[Held]:
+    plan = Plan.of_part(part)
+    return [*read_chunk(plan, plan.whole, {}), *read_ahead(plan, plan.whole)]
+
+
+def kernel_blocks(plan: Plan, held: list[Held], part: Window) -> Mapping[str, Block]:
     """Each read's block within a part of its chunk, with the kernel's axes."""
-    return {one.read.name: one.block.map(partial(_for_kernel, one.read, part)) for one in held}
+    pairs = zip(plan.reads, held, strict=True)
+    return {read.name: one.block.map(partial(_for_kernel, read, part)) for read, one in pairs}
 
 
 def _for_kernel(read: Read, part: Window, array: Array) -> Array:

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from propagate.engine import chunks
-from propagate.engine.lookup import block_at_spots
-from propagate.engine.plan import Computed, Plan
+from propagate.engine.lookup import block_at_spots, held_at_spots
+from propagate.engine.plan import Computed, Plan, Tallies
 from propagate.engine.reading import Held
 from propagate.numerics.bits import ExactInteger
 from propagate.numerics.values import Condition, Value
@@ -42,8 +42,9 @@ def spots_of(plan: Plan, result: Stage, positions: Sequence[Array]) -> Spots:
 class Reference:
     """What stages ask of the reference; see `ReferenceSide`."""
 
-    def __init__(self, held: Sequence[Held], counts_cases: bool = False) -> None:
-        self.held, self.counts_cases = held, counts_cases
+    def __init__(self, held: Sequence[Held], tallies: Tallies | None = None) -> None:
+        """With `tallies`, cases are counted."""
+        self.held, self._tallies, self.counts_cases = held, tallies, tallies is not None
         self.operands: list[Values] = []
         """Of each formula, the innermost first."""
         self._evaluated: dict[object, Evaluated] = {}
@@ -63,14 +64,28 @@ class Reference:
         return self._evaluated[key]
 
     def afresh(self) -> Reference:
-        return type(self)(self.held, self.counts_cases)
+        return type(self)(self.held, self._tallies)
 
     def decode(self, key: str, field: Field, spots: Spots, form: Form) -> Any:
         block = block_at_spots(self.held, key, field, spots)
-        if form != "integer":
-            return self.lift(decode(block), np.asarray(False), form)
-        widened = block.codes.astype(np.int64 if block.codes.dtype.kind == "i" else np.uint64)
+        return (
+            self.integers(block.codes) if form == "integer" else self.numbers(decode(block), form)
+        )
+
+    def numbers(self, exact: Array, form: Form) -> Value:
+        return self.lift(exact, np.asarray(False), form)
+
+    def integers(self, codes: Array) -> ExactInteger:
+        widened = codes.astype(np.int64 if codes.dtype.kind == "i" else np.uint64)
         return ExactInteger(widened, partial(self.lift, form="float32"))
+
+    def recalled(self, key: str, spots: Spots) -> Array | None:
+        block = None if self.gives_bounds else held_at_spots(self.held, key, spots)
+        return None if block is None else block.codes
+
+    def tally(self, counts: Mapping[CaseKey, int]) -> None:
+        if self._tallies is not None:
+            self._tallies.add(counts)
 
     def note_operands(self, values: Values) -> None:
         self.operands.append(values)
@@ -99,14 +114,18 @@ def strips(plan: Plan, shape: Shape) -> Iterator[Window]:
 
 
 def compute_in_float64(
-    plan: Plan, held: Sequence[Held], window: Window, packings: Sequence[Packing | None]
+    plan: Plan,
+    held: Sequence[Held],
+    window: Window,
+    packings: Sequence[Packing | None],
+    tallies: Tallies,
 ) -> Computed:
     """The reference back end."""
     shape = extent(window)
     arrays = [np.empty(shape, packing.dtype if packing else float) for packing in packings]
     counts: list[Counter[str]] = [Counter() for _ in packings]
     for strip in strips(plan, shape):
-        reference = Reference(held, counts_cases=True)
+        reference = Reference(held, tallies)
         positions = [np.arange(part.start, part.stop) for part in shifted(strip, window)]
         for index, (result, packing) in enumerate(zip(plan.results, packings, strict=True)):
             spots = spots_of(plan, result, positions)

@@ -12,14 +12,21 @@ _SAMPLE_EVERY = 64
 _FEWEST_ROWS = 4
 
 
-def sample_rows(
-    actual: Array, axis: int, packing: Packing | None, window: Window
-) -> tuple[Array, Array]:
-    """Evenly spread rows with the first and the last, and one with a value if they have none.
+def row_axis(ndim: int) -> int:
+    return max(ndim - 2, 0)
 
-    Gives their numbers, and their pixels on the host. The rest stays where it is, if it can.
-    """
-    length = actual.shape[axis]
+
+def positions_to_check(window: Window, sampled: bool) -> list[Array]:
+    """Along each axis, as far as that is known before the result is."""
+    positions = [np.arange(part.start, part.stop) for part in window]
+    if sampled and window and all(one.size for one in positions):
+        axis = row_axis(len(window))
+        positions[axis] = positions[axis][_spread_rows(window, axis)]
+    return positions
+
+
+def _spread_rows(window: Window, axis: int) -> Array:
+    length = window[axis].stop - window[axis].start
     # The phase differs from chunk to chunk, so that no fixed set of rows is always left out.
     chunk_number = sum(part.start // max(1, part.stop - part.start) for part in window)
     step = min(_SAMPLE_EVERY, ceil_div(length, _FEWEST_ROWS))
@@ -28,7 +35,17 @@ def sample_rows(
         start + (chunk_number * 23 + number) % step
         for number, start in enumerate(range(0, length, step))
     ]
-    rows = np.array(sorted({0, length - 1, *(row for row in spread if row < length)}))
+    return np.array(sorted({0, length - 1, *(row for row in spread if row < length)}))
+
+
+def sample_rows(
+    actual: Array, axis: int, packing: Packing | None, window: Window
+) -> tuple[Array, Array]:
+    """Evenly spread rows with the first and the last, and one with a value if they have none.
+
+    Gives their numbers, and their pixels on the host. The rest stays where it is, if it can.
+    """
+    rows = _spread_rows(window, axis)
 
     def has_value(array: Array) -> Array:
         return np.isfinite(array) if packing is None else array != packing.nodata

@@ -16,9 +16,10 @@ import numpy as np
 from propagate.engine import kernel
 from propagate.engine.choices import VerifyMode
 from propagate.engine.compare import compare
-from propagate.engine.plan import ArrayChunks, Computed, Plan
+from propagate.engine.plan import ArrayChunks, Computed, Plan, Tallies
 from propagate.engine.reading import Held, kernel_blocks, read_ahead, read_chunk
 from propagate.engine.reference import compute_in_float64
+from propagate.engine.sample import positions_to_check
 from propagate.engine.summary import Summary
 from propagate.raster.array import Array, on_host
 from propagate.raster.packing import Packing
@@ -76,47 +77,59 @@ class ChunkTask:
         return found
 
     def _add_part(self, found: ChunkResult, chunk: _Chunk, part: Window) -> None:
-        computed, window = self._compute(chunk, part), shifted(part, chunk.window)
+        window = shifted(part, chunk.window)
+        around = kernel.Surroundings(
+            list(chunk.held), Tallies(), self.threads, self._checked(window)
+        )
+        computed = self._compute(chunk, part, around)
         for index, result in enumerate(self.plan.results):
             array, summary = computed.arrays[index], found.summaries[index]
             packing, encoder = self.deliveries[index]
             summary.backends.add(computed.backend)
             summary.counts.update(computed.counts[index])
+            if self.read_saved is None:
+                summary.counts.update(around.tallies.by_name(self.plan.cases[index]))
             if self.for_report:
                 array = on_host(array)
                 summary.add_values(array, packing)
             if self.verify != "off":
                 sampled = self.verify == "sample"
                 summary.comparison.add(
-                    compare(self.plan, result, chunk.held, window, array, packing, sampled)
+                    compare(self.plan, result, around.held, window, array, packing, sampled)
                 )
             if encoder is not None:
                 found.payloads[index].append(encoder(array, window))
 
-    def _compute(self, chunk: _Chunk, part: Window) -> Computed:
+    def _checked(self, window: Window) -> list[Array] | None:
+        if not self.plan.unfused or (self.verify == "off" and self.plan.backend != "reference"):
+            return None
+        return positions_to_check(window, sampled=self.verify == "sample")
+
+    def _compute(self, chunk: _Chunk, part: Window, around: kernel.Surroundings) -> Computed:
         shape = extent(part)
         if self.read_saved is not None:
+            kernel.anticipate(self.plan, shifted(part, chunk.window), around)
             return Computed([self.read_saved(shifted(part, chunk.window))], [{}], "stored")
         if self.launch is None or window_count(shape, self.launch) == 1:
-            return self._launch(chunk, part)
+            return self._launch(chunk, part, around)
 
         arrays: list[Array] = []
         counts: list[Counter[str]] = [Counter() for _ in self.plan.results]
         for launch in windows(shape, self.launch):
-            launched = self._launch(chunk, shifted(launch, part))
+            launched = self._launch(chunk, shifted(launch, part), around)
             arrays = arrays or [np.empty(shape, array.dtype) for array in launched.arrays]
             for index, array in enumerate(arrays):
                 array[launch] = on_host(launched.arrays[index])
                 counts[index].update(launched.counts[index])
         return Computed(arrays, [dict(found) for found in counts], launched.backend)
 
-    def _launch(self, chunk: _Chunk, part: Window) -> Computed:
+    def _launch(self, chunk: _Chunk, part: Window, around: kernel.Surroundings) -> Computed:
         window, packings = shifted(part, chunk.window), [one.packing for one in self.deliveries]
         if self.plan.backend == "reference":
-            return compute_in_float64(self.plan, chunk.held, window, packings)
-        surroundings = kernel.Surroundings(chunk.held, self.threads)
-        blocks = kernel_blocks(chunk.own, part)
-        return kernel.compute(self.plan, blocks, window, packings, surroundings)
+            kernel.anticipate(self.plan, window, around)
+            return compute_in_float64(self.plan, around.held, window, packings, around.tallies)
+        blocks = kernel_blocks(self.plan, chunk.own, part)
+        return kernel.compute(self.plan, blocks, window, packings, around)
 
 
 class _Chunk(NamedTuple):

@@ -64,12 +64,17 @@ def formula_stage(
             error_floor=product.error_floor,
             nodata_hint=product.nodata_hint,
             angle_unit=product.angle_unit,
+            masks_by="condition" if product.is_condition else None,
         ),
         key=uuid.uuid4().hex,
         is_bare=laid_out.is_bare,
         is_list=laid_out.is_list,
         chunks=_chunks_of(laid_out),
-        warnings=(*laid_out.warnings, *_doubts_about_classes(product, arguments)),
+        warnings=(
+            *laid_out.warnings,
+            *_doubts_about_classes(product, arguments),
+            *_futile_tests(product),
+        ),
         product=product,
         arguments=arguments,
         arrays=laid_out.arrays,
@@ -101,6 +106,14 @@ def _doubts_about_classes(product: Product, arguments: Mapping[str, Input]) -> l
         "fractions. If they are classes or flags, add resampling=nearest to it."
         for name in product.compared_operands
         if isinstance(one := arguments[name], Resampled) and one.has_lost_its_integers
+    ]
+
+
+def _futile_tests(product: Product) -> list[str]:
+    return [
+        f"isnan({name}) does nothing, since nodata in an operand is nodata in the result. To give "
+        f"those pixels a value, open {name} with fill=."
+        for name in product.nodata_tests
     ]
 
 

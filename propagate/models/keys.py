@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
+from operator import or_
 
 import numpy as np
 
@@ -26,8 +27,10 @@ def with_keys(operand: Input, keys: FileSpec, opening: Opening) -> Input:
     """As if it had been saved as float32, and that file were opened with these keys."""
     if keys.band or keys.var:
         raise PropagateError("band= and var= choose from a file. Give them to the file itself.")
+    if keys.bits:
+        raise PropagateError("bits= takes stored integers. Give it to the file itself.")
     if keys.changes_values:
-        written = replace(keys, units=None, resampling=None).keys()
+        written = replace(keys.for_reading, units=None).keys()
         (stage,) = apply_model(decode_model(written), {"values": operand}, {}, opening)
         if isinstance(operand, Stage):
             name, long_name, units, by_user, meaning, *_ = operand.label
@@ -35,22 +38,33 @@ def with_keys(operand: Input, keys: FileSpec, opening: Opening) -> Input:
                 name, long_name, units, by_user, None if keys.changes_meaning else meaning
             )
             operand = replace(
-                stage, label=label._replace(is_categorical=operand.label.is_categorical)
+                stage,
+                label=label._replace(
+                    is_categorical=operand.label.is_categorical and not keys.recode,
+                    masks_by="keep" if keys.keep else None,
+                ),
             )
         else:
             operand = replace(stage, label=stage.label._replace(units=operand.units))
     return with_units(operand, keys.units) if keys.units else operand
 
 
+def filled(stage: Stage, value: float, opening: Opening) -> Stage:
+    (found,) = apply_model(decode_model([f"fill={value}"]), {"values": stage}, {}, opening)
+    return replace(found, label=stage.label._replace(masks_by=None, is_fraction=False))
+
+
 def decode_model(keys: list[str]) -> Model:
-    found = decoding(BandMetadata(np.dtype("f4")), file_spec("the result", keys), "the result")
-    formula = partial(_decoded, found.encoding)
-    product = Product(formula, ("values",), "values", ", ".join(found.notes), masks_nodata=False)
+    spec = file_spec("the result", keys)
+    found = decoding(BandMetadata(np.dtype("f4")), spec, "the result")
+    notes = [*found.notes, *([] if spec.fill is None else [f"nodata filled with {spec.fill:g}"])]
+    formula = partial(_decoded, found.encoding, spec.fill)
+    product = Product(formula, ("values",), "values", ", ".join(notes), masks_nodata=False)
     setup = Setup((product,), in_float64=True)
     return Model("decode", (Parameter("values"),), lambda *_: setup, recipe={"keys": keys})
 
 
-def _decoded(encoding: Encoding, values: Values, layers: object) -> Outcome:
+def _decoded(encoding: Encoding, fill: float | None, values: Values, layers: object) -> Outcome:
     stored = value = values["values"]
     if (encoding.scale, encoding.offset) != (1, 0):
         value = stored * encoding.scale + encoding.offset
@@ -58,7 +72,10 @@ def _decoded(encoding: Encoding, values: Values, layers: object) -> Outcome:
         value = minimum(maximum(value, float(encoding.clip[0])), float(encoding.clip[1]))
     for low, high in encoding.masked:
         value = where((stored >= low) & (stored <= high), math.nan, value)
+    if encoding.keep is not None:
+        is_kept = reduce(or_, [(stored >= low) & (stored <= high) for low, high in encoding.keep])
+        value = where(is_kept, value, math.nan)
     for code, replacement in encoding.recode:
         found = isnan(stored) if math.isnan(code) else equal(stored, code)
         value = where(found, float(replacement), value)
-    return Outcome(value)
+    return Outcome(value if fill is None else where(isnan(value), fill, value))

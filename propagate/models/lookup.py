@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from propagate.errors import PropagateError
 from propagate.models.catalog import command_named
@@ -13,12 +13,16 @@ from propagate.models.user_formula import calc_model
 
 
 def find_call(
-    name: str, formula: str | None, arguments: Mapping[str, object], names: Names
+    name: str,
+    formula: str | None,
+    arguments: Mapping[str, object],
+    names: Names,
+    masks: Iterable[object] = (),
 ) -> tuple[Model, dict[str, object], Names]:
     """The model, its arguments, and the names that its formulas may use.
 
     The operands of `calc` are whatever its formula uses: also a name, and not an operand that only
-    other formulas use.
+    other formulas or the `masks` use.
     """
     if name != "calc":
         return command_named(name), dict(arguments), names
@@ -26,7 +30,7 @@ def find_call(
         raise PropagateError('calc needs a formula, such as "exp(-2*b*lai)".')
     known = [*arguments, *names.defined]
     used = names_used(formula, known)
-    texts = [one.formula for value in arguments.values() if (one := as_formula(value))]
+    texts = [one.formula for value in (*arguments.values(), *masks) if (one := as_formula(value))]
     used_elsewhere = {other for text in texts for other in names_used(text, known)}
     helpers = {k: v for k, v in arguments.items() if k in used_elsewhere and k not in used}
     own = {key: value for key, value in arguments.items() if key not in helpers}

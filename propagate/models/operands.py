@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,7 +16,6 @@ from propagate.models.declaration import Operand
 from propagate.paths import locate
 from propagate.raster.array import Array, is_lazy
 from propagate.sources.arrays import from_bare, from_labelled, is_labelled, units_of, unnamed_frame
-from propagate.sources.files import open_file
 from propagate.sources.metadata import PACKING_ATTRIBUTES
 from propagate.sources.number_text import NUMBER
 from propagate.sources.spec import FileSpec, file_spec, split_keys
@@ -53,22 +52,20 @@ class Opening:
     backend: str = "auto"
     """That of the call."""
 
-    def open(self, spec: FileSpec, direct: bool = True) -> Stage:
-        stored = Stored.of(open_file(replace(spec, resampling=None), direct))
-        return self.on_target(stored, spec.resampling)
+    def resampling_for(self, own_method: str | None) -> Resampling | None:
+        if self.like is None and own_method:
+            raise PropagateError(
+                "resampling= needs a grid to resample to: `like`, `crs` or `res`. Within a step, or "
+                "a formula that has a method of its own, operands stay on their own grid."
+            )
+        return self.like and Resampling(self.like, own_method or self.resampling)
 
     def on_target(self, stage: Stage, own_method: str | None = None) -> Stage:
         """On the grid `like`, if there is one."""
-        if self.like is None:
-            if own_method:
-                raise PropagateError(
-                    "resampling= needs a grid to resample to: `like`, `crs` or `res`. A step is "
-                    "computed on its inputs' own grid, so there it goes where the step is used."
-                )
+        if (asked := self.resampling_for(own_method)) is None:
             return stage
         from propagate.models.regridding import regridded  # it would slow every other start
 
-        asked = Resampling(self.like, own_method or self.resampling)
         return regridded(stage, asked, self.backend, is_own_method=own_method is not None)
 
     def can_fuse(self, stage: Stage) -> bool:
@@ -89,18 +86,36 @@ def parse_operand(text: str, base: str = "") -> Constant | FileSpec:
     return file_spec(locate(path, base), items)
 
 
+def as_written(value: Operand, base: str) -> Any:
+    """A text, a path or a list of paths as a `Constant` or a `FileSpec`, and all else as it is."""
+    if isinstance(value, os.PathLike):
+        return FileSpec(locate(os.fsdecode(value), base))
+    if isinstance(value, str):
+        return parse_operand(value, base)
+    if (
+        isinstance(value, list)
+        and value
+        and all(isinstance(one, str | os.PathLike) for one in value)
+    ):
+        if all(isinstance(one, str) and re.fullmatch(NUMBER, one.strip()) for one in value):
+            return value
+        first, *others = sorted(locate(os.fsdecode(one), base) for one in value)
+        return FileSpec(first, other_paths=tuple(others))
+    return value
+
+
 def resolve(value: Operand, opening: Opening) -> Input:
     if isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], str):
         if isinstance(value[0], str | os.PathLike):
             raise PropagateError("a pair is (numbers or an array, unit). A file takes units=.")
         array = value[0].assign_attrs(units=value[1]) if is_labelled(value[0]) else value[0]
         return with_units(resolve(array, opening), value[1])
-    if isinstance(value, os.PathLike):
-        value = FileSpec(locate(os.fsdecode(value), opening.base))
-    elif isinstance(value, str):
-        value = parse_operand(value, opening.base)
+    value = as_written(value, opening.base)
     if isinstance(value, FileSpec):
-        return opening.open(value)
+        # A file's keys may make stages of any kind, whose makers all need this module.
+        from propagate.models.preparation import opened, prepared
+
+        return prepared(opened(value), value, opening)
     if isinstance(value, Stage | Constant):
         return value
     if isinstance(value, numbers.Real) and not isinstance(value, bool):

@@ -4,21 +4,39 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from propagate.engine.choices import BACKENDS
 from propagate.engine.kernel import require_traceable
 from propagate.engine.plan import Plan
 from propagate.errors import PropagateError, unknown
 from propagate.models.apply import apply_model
+from propagate.models.area import Area, cropped, within_polygons
+from propagate.models.dates import on_dates_of
 from propagate.models.declaration import Model
+from propagate.models.masks import mask_name, masked
 from propagate.models.names import NO_NAMES, Names
-from propagate.models.operands import Opening
+from propagate.models.operands import NO_KEYS, Opening
+from propagate.models.reduction import Reduction, reduced
 from propagate.models.scope import Scope
 from propagate.models.sensitivity import uncertainty_of
 from propagate.models.slope_formulas import sigma_name
 from propagate.models.varied import name_of
 from propagate.stages.stage import Input, Stage
 from propagate.stages.tree import MAX_DEPTH
+
+
+class Extras(NamedTuple):
+    """What a command or a job asks for around its model."""
+
+    operand_masks: Mapping[str, Sequence[object]] = {}
+    result_masks: Sequence[object] = ()
+    area: Area | None = None
+    """A target grid has been cut to it already."""
+    reduction: Reduction | None = None
+
+
+NO_EXTRAS = Extras()
 
 
 def make_plan(
@@ -29,13 +47,14 @@ def make_plan(
     *,
     names: Names = NO_NAMES,
     sigmas: Mapping[str, object] | None = None,
+    extras: Extras = NO_EXTRAS,
 ) -> Plan:
     """Files are opened, but no pixel is read. `sigmas` add the standard deviation as a result."""
     if backend not in BACKENDS:
         raise unknown("backend", backend, BACKENDS)
     opening = replace(opening or Opening(), backend=backend)
     operands, options = model.bind(arguments)
-    scope = Scope(operands, names, opening)
+    scope = Scope(operands, names, opening, masks=extras.operand_masks)
     results = apply_model(model, {name: scope.operand(name) for name in operands}, options, opening)
     if sigmas is not None:
         result = only_result(results)
@@ -50,8 +69,21 @@ def make_plan(
                     f"{typed_as[full]} and {name} are one quantity. Give it one sigma."
                 )
         results += (uncertainty_of(result, {full: given[name] for full, name in typed_as.items()}),)
+    for number, value in enumerate(extras.result_masks):
+        name = mask_name(number)
+        mask = scope.result_mask(value, name)
+        if isinstance(mask, Stage):
+            mask = on_dates_of(mask, results[0].frame, NO_KEYS, name)
+        results = tuple(masked(result, mask, name) for result in results)
     scope.require_all_used()
-    return checked_plan(results)
+    return checked_plan([_finished(result, extras, opening) for result in results])
+
+
+def _finished(result: Stage, extras: Extras, opening: Opening) -> Stage:
+    if extras.area is not None:
+        result = result if opening.like else cropped(result, extras.area)
+        result = within_polygons(result, extras.area.polygons)
+    return result if extras.reduction is None else reduced(result, extras.reduction)
 
 
 def resolve_sigmas(sigmas: Mapping[str, object], scope: Scope) -> dict[str, Input]:

@@ -3,33 +3,36 @@
 from __future__ import annotations
 
 import hashlib
-import sys
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from propagate.engine.arrays import ResultSource
 from propagate.engine.plan import Plan
 from propagate.errors import PropagateError
-from propagate.raster.array import is_lazy
 from propagate.raster.encoding import Encoding
 from propagate.raster.frame import GRID_MAPPING, Frame
 from propagate.sources.field import Field
 from propagate.stages.regrid.geometry import Geometry
 from propagate.stages.regrid.stage import Method, Regrid
 from propagate.stages.regrid.survey import (
+    Placing,
+    Survey,
+    covered_share,
     doubts_about_datums,
     geometry_of,
+    goes_round_twice,
     is_on_one_lattice,
     placing_of,
     survey,
 )
-from propagate.stages.regrid.target import CHOOSING, Resampling, require_method
+from propagate.stages.regrid.target import CHOOSING, INTERPOLATING, Resampling, require_method
 from propagate.stages.regrid.warp import Warped, WarpSource
 from propagate.stages.stage import Stage
 from propagate.stages.stored import Stored
-from propagate.stages.tree import stages_of
+from propagate.stages.tree import require_at_hand
 from propagate.units import is_decibel
 
 _SHRINKS_FROM = 1 / 0.95
@@ -38,27 +41,55 @@ _SHRINKS_FROM = 1 / 0.95
 
 def regridded(stage: Stage, asked: Resampling, backend: str, is_own_method: bool = True) -> Stage:
     """`is_own_method` is false for a method that was given for all of a job's operands."""
-    require_method(asked.method)
-    if stage.is_bare or not stage.frame.dims or _is_there(stage, asked):
-        return stage
-    name, target = _name_of(stage), asked.target.grid
-    source = placing_of(stage.frame, name)
-    frame = _frame_on_target(stage.frame, source.dims, asked)
-    if target.transform is None and source.grid.is_same(target):
-        return replace(stage, frame=frame)  # ground control points, which only match or do not
-    geometry = geometry_of(source, target, name)
-    found = survey(geometry)
-    if not found.overlaps:
-        raise PropagateError(
-            f"{name} lies outside the `like` raster. Check that both cover one place.\n"
-            f"  {name}: {source.grid}\n  `like`: {target}"
-        )
-    _require_at_hand(stage)
+    (found,) = regridded_together([stage], asked, backend, is_own_method, _name_of(stage))
+    return found
 
-    warnings = [*source.warnings, *doubts_about_datums(geometry, name)]
-    if found.share < 1:
+
+def regridded_together(
+    stages: Sequence[Stage], asked: Resampling, backend: str, is_own_method: bool, name: str
+) -> list[Stage]:
+    """The parts of one operand, without those that lie outside the target."""
+    require_method(asked.method)
+    first, target = stages[0], asked.target.grid
+    if first.is_bare or not first.frame.dims or (len(stages) == 1 and _is_there(first, asked)):
+        return list(stages)
+    sources = [placing_of(stage.frame, name) for stage in stages]
+    if target.transform is None and all(one.grid.is_same(target) for one in sources):
+        # Ground control points only match, or do not.
+        return [replace(first, frame=_frame_on_target(first.frame, sources[0].dims, asked))]
+    geometries = [geometry_of(source, target, name) for source in sources]
+    by_area = asked.method not in ("nearest", *INTERPOLATING)
+    surveys = [survey(geometry, by_area) for geometry in geometries]
+    if not any(one.overlaps for one in surveys):
+        raise PropagateError(
+            f"{name} lies outside the target grid. Check that both cover one place.\n"
+            f"  {name}: {sources[0].grid}\n  target: {target}"
+        )
+    share = covered_share(surveys)
+    gap = f"{name} covers {_shown(share)} of the target grid; the rest is nodata."
+    job = _Job(asked, backend, is_own_method, name, (gap,) if share < 1 else ())
+    parts = zip(stages, sources, geometries, surveys, strict=True)
+    return [_resampled(job, *part) for part in parts if part[-1].overlaps]
+
+
+class _Job(NamedTuple):
+    asked: Resampling
+    backend: str
+    is_own_method: bool
+    name: str
+    warnings: tuple[str, ...]
+
+
+def _resampled(
+    job: _Job, stage: Stage, source: Placing, geometry: Geometry, found: Survey
+) -> Stage:
+    asked, backend, is_own_method, name, _ = job
+    require_at_hand(stage, "resample")
+    frame = _frame_on_target(stage.frame, source.dims, asked)
+    warnings = [*source.warnings, *doubts_about_datums(geometry, name), *job.warnings]
+    if asked.method == "sum" and goes_round_twice(geometry):
         warnings.append(
-            f"{name} covers {_shown(found.share)} of the target grid; the rest is nodata."
+            f"the target grid is wider than the globe, so its sum counts a strip of {name} twice."
         )
     method: Method | None = "shift"
     if not is_on_one_lattice(geometry):
@@ -70,7 +101,7 @@ def regridded(stage: Stage, asked: Resampling, backend: str, is_own_method: bool
     common: dict[str, Any] = {
         "frame": frame,
         "label": stage.label,
-        "key": hashlib.sha256(repr((stage.key, asked)).encode()).hexdigest(),
+        "key": hashlib.sha256(repr((stage.key, asked.entry())).encode()).hexdigest(),
         "warnings": tuple(warnings),
         "source": stage,
         "resampling": asked._replace(remark=source.remark),
@@ -96,7 +127,7 @@ def regridded(stage: Stage, asked: Resampling, backend: str, is_own_method: bool
 
 def _is_there(stage: Stage, asked: Resampling) -> bool:
     """A step that only nearly has the target's grid is left as it is too, and so stays fused."""
-    grid, (target, dims) = stage.frame.grid, asked.target
+    grid, (target, dims, _) = stage.frame.grid, asked.target
     if grid is None or (stage.backend is None and stage.frame.spatial != dims):
         return False
     return grid.is_same(target) if stage.backend else grid.to_dict() == target.to_dict()
@@ -107,7 +138,7 @@ def _name_of(stage: Stage) -> str:
 
 
 def _frame_on_target(frame: Frame, plane: tuple[str, ...], asked: Resampling) -> Frame:
-    grid, dims = asked.target
+    grid, dims, own_coords = asked.target
     sizes = {dim: size for dim, size in frame.sizes.items() if dim not in plane}
     if taken := sizes.keys() & set(dims):
         raise PropagateError(f"the target's dimension {min(taken)!r} means something else here.")
@@ -116,24 +147,15 @@ def _frame_on_target(frame: Frame, plane: tuple[str, ...], asked: Resampling) ->
         for key, coord in frame.coords.items()
         if set(coord.dims).isdisjoint(plane) and key not in (*dims, GRID_MAPPING)
     }
-    return Frame(sizes | {dims[0]: grid.height, dims[1]: grid.width}, coords, grid, dims)
+    return Frame(
+        sizes | {dims[0]: grid.height, dims[1]: grid.width}, {**coords, **own_coords}, grid, dims
+    )
 
 
 def _shown(share: float) -> str:
     if 0.01 <= share <= 0.99:
         return f"only about {share:.0%}"
     return "under 1%" if share < 0.01 else "not quite all"
-
-
-def _require_at_hand(stage: Stage) -> None:
-    """A task computes its own window of a lazy array, and cannot fetch a future for that."""
-    distributed = sys.modules.get("distributed")
-    arrays = [one.field.array for _, one in stages_of([stage]) if isinstance(one, Stored)]
-    if distributed and distributed.futures_of(list(filter(is_lazy, arrays))):
-        raise PropagateError(
-            "`like` cannot resample an array that was persisted on a cluster. Resample it "
-            "before you persist it, or compute it first."
-        )
 
 
 def _suited_to_values(

@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 
-from propagate.errors import PropagateError, unknown
+from propagate.errors import GridError, PropagateError, unknown
 from propagate.models.apply import apply_model
+from propagate.models.dates import within_period
 from propagate.models.expression import names_used
 from propagate.models.keys import with_keys
 from propagate.models.lookup import find_call
+from propagate.models.masks import Mask, mask_name
 from propagate.models.names import Names, as_formula
-from propagate.models.operands import Opening, resolve, stated
+from propagate.models.operands import NO_KEYS, Opening, as_written, resolve, stated
+from propagate.models.preparation import as_mask, opened, prepared
 from propagate.models.user_formula import calc_model
+from propagate.raster.dates import TimeAxis, time_axis
+from propagate.sources.file_set import FileSet
 from propagate.sources.spec import FileSpec, file_spec
+from propagate.stages.constant import Constant
 from propagate.stages.stage import Input, Stage
 from propagate.stages.tree import MAX_DEPTH
 from propagate.units import ratio
@@ -35,9 +41,12 @@ class Scope:
         names: Names,
         opening: Opening,
         outer: Scope | None = None,
+        masks: Mapping[str, Sequence[object]] | None = None,
     ) -> None:
         """A step has an `outer` scope, in which it finds whatever is not its own."""
         self._operands, self._names, self._opening, self._outer = operands, names, opening, outer
+        self._masks = masks or {}
+        """By the name of the operand, name or step that each is for."""
         self._on_job_grid: Scope | None = None
         """Of the scope that steps use under `like`: the job's own."""
         self._resolved: dict[tuple[str, str], Input] = {}
@@ -47,22 +56,95 @@ class Scope:
             raise PropagateError(f"{min(twice)} is both a name and a step. Rename one of them.")
 
     def operand(self, name: str) -> Input:
-        return self._once("operand", name, lambda: self.resolve(self._operands[name], name))
+        return self._once("operand", name, lambda: self.resolve(self._operands[name], name, name))
 
-    def resolve(self, value: object, asker: str | None = None) -> Input:
-        """In the formula of an operand, its own name means a name or step that is called so too."""
+    def resolve(self, value: object, asker: str | None = None, name: str = "") -> Input:
+        """In the formula of an operand, its own name means a name or step that is called so too.
+
+        It gets the masks that were given for `name`.
+        """
         written = as_formula(value, self._opening.base)
         if written is None:
-            return resolve(value, self._opening)
+            value = as_written(value, self._opening.base)
+            if isinstance(value, FileSpec):
+                return self._prepared(opened(value), value, name)
+            found = resolve(value, self._opening)
+            return self._prepared(found, NO_KEYS, name) if name in self._masks else found
         keys = file_spec(f"={written.formula}", written.keys)
-        if keys.resampling is None:
-            return self._formula(written.formula, keys, asker)
-        # With a method of its own, it is computed first and resampled afterwards.
-        scope = self._on_own_grids if self._opening.like else self
-        found = scope._formula(written.formula, keys, asker)
-        return (
-            self._opening.on_target(found, keys.resampling) if isinstance(found, Stage) else found
+        # With a method or a mask of its own, it is computed first and resampled afterwards.
+        is_resampled_last = keys.resampling or (
+            name in self._masks and written.formula.isidentifier()
         )
+        scope = self._on_own_grids if is_resampled_last else self
+        try:
+            found = scope._formula(written.formula, keys, asker)
+        except GridError as error:
+            if scope is self:
+                raise
+            raise PropagateError(
+                f"{error.difference}\nWith resampling= of its own, a formula is computed on its "
+                "operands' grid, so they must share one."
+            ) from None
+        if isinstance(found, Stage):
+            found = within_period(found, keys.time, keys.name)
+        opening = self._opening if is_resampled_last else replace(self._opening, like=None)
+        return self._prepared(found, keys, name, opening)
+
+    def _prepared(
+        self, source: Input | FileSet, keys: FileSpec, name: str, opening: Opening | None = None
+    ) -> Input:
+        masks = [self._mask(name, *one) for one in enumerate(self._masks.get(name, ()))]
+        if not isinstance(source, Constant):
+            return prepared(source, keys, opening or self._opening, masks, self.dates)
+        if masks or keys.time or keys.match:
+            raise PropagateError("a number has no pixels or dates to mask, select or match.")
+        return source
+
+    def _mask(self, operand: str, number: int, value: object) -> Mask:
+        name, scope = mask_name(number), self._without_masks_of(operand)
+        try:
+            if (written := as_formula(value, self._opening.base)) is not None:
+                keys = file_spec(f"={written.formula}", written.keys)
+                found = scope._formula(written.formula, keys, None)
+            elif isinstance(keys := as_written(value, self._opening.base), FileSpec):
+                return as_mask(name, opened(keys), keys)
+            else:
+                found, keys = resolve(value, self._opening), NO_KEYS
+        except PropagateError as error:
+            raise PropagateError(f"{name}: {error}") from error
+        if isinstance(found, Constant):
+            raise PropagateError(f"{name} is a number, and must be a raster or a condition.")
+        return as_mask(name, within_period(found, keys.time, name), keys)
+
+    def result_mask(self, value: object, name: str) -> Input:
+        """It is never interpolated, unless it has a method of its own."""
+        written = as_formula(value, self._opening.base)
+        keys = as_written(value, self._opening.base) if written is None else None
+        if isinstance(keys, FileSpec) and self._opening.like and not keys.resampling:
+            value = replace(keys, resampling="nearest")
+        return self._once("mask", name, lambda: self.resolve(value))
+
+    def dates(self) -> TimeAxis | None:
+        """Those of the first operand, name or step that has any, and has no `match` itself."""
+        given = {**self._names.lets, **self._operands} if self._outer is None else self._operands
+        names = [*self._operands, *(self._names.defined if self._outer is None else ())]
+        busy = {name for scope, _, name in self._resolving}
+        found = []
+        for name in dict.fromkeys(names):
+            if name in busy or (name in given and not self._may_give_dates(given[name])):
+                continue
+            operand = self.operand(name) if name in self._operands else self.named(name)
+            if isinstance(operand, Stage) and (axis := time_axis(operand.frame)):
+                found.append(axis)
+        if not found and self._outer is not None:
+            return self._outer.dates()
+        return min(found, key=lambda axis: axis.dim is None, default=None)
+
+    def _may_give_dates(self, value: object) -> bool:
+        """A formula has none but those of the others."""
+        if as_formula(value, self._opening.base) is not None:
+            return False
+        return getattr(as_written(value, self._opening.base), "match", None) is None
 
     def _formula(self, formula: str, keys: FileSpec, asker: str | None) -> Input:
         known = self._known()
@@ -91,13 +173,15 @@ class Scope:
             return self._outer.named(name, name if name in self._names.defined else None)
         self._used.add(name)
         if name in self._names.lets:
-            return self._once("let", name, lambda: self.resolve(self._names.lets[name]))
+            return self._once("let", name, lambda: self.resolve(self._names.lets[name], None, name))
         if name in self._names.steps:
             return self._once("step", name, lambda: self._step(name))
         problem = unknown("name", name, [one for one in self._known() if one != asker])
         raise PropagateError(f"{problem} Give it a value with `let`, as in {name}=FILE.")
 
     def require_all_used(self) -> None:
+        if strangers := self._masks.keys() - self._known():
+            raise unknown("operand to mask", min(strangers), self._known())
         if unused := [name for name in self._names.defined if name not in self._used]:
             raise PropagateError(f"no formula uses {', '.join(unused)}. Use it or leave it out.")
 
@@ -109,16 +193,28 @@ class Scope:
 
     @cached_property
     def _on_own_grids(self) -> Scope:
-        scope = Scope(self._operands, self._names, replace(self._opening, like=None))
+        if self._opening.like is None:
+            return self
+        opening = replace(self._opening, like=None)
+        scope = Scope(self._operands, self._names, opening, masks=self._masks)
         scope._resolving, scope._used, scope._on_job_grid = self._resolving, self._used, self
+        return scope
+
+    def _without_masks_of(self, name: str) -> Scope:
+        """On their own grids. A mask may be a condition on the very operand that it masks."""
+        if name not in self._masks:
+            return self._on_own_grids
+        masks = {key: value for key, value in self._masks.items() if key != name}
+        scope = Scope(self._operands, self._names, replace(self._opening, like=None), masks=masks)
+        scope._resolving, scope._used = self._resolving, self._used
         return scope
 
     def _step(self, name: str) -> Input:
         """On its own inputs' grid, and only then on that of the job."""
         step, opening = self._names.steps[name], self._opening
-        if opening.like is not None:
-            result = self._on_own_grids.named(name, asker=name)
-            return opening.on_target(result) if isinstance(result, Stage) else result
+        if opening.like is not None or name in self._masks:
+            result = self._without_masks_of(name).named(name, asker=name)
+            return self._prepared(result, NO_KEYS, name)
         model, arguments, names = find_call(step.model, step.formula, step.arguments, self._names)
         operands, options = model.bind(arguments)
         helpers = {key: value for key, value in names.lets.items() if key not in self._names.lets}

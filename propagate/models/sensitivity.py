@@ -33,6 +33,7 @@ from propagate.models.uses import is_resampled_step, share_a_file
 from propagate.models.varied import VariedOperand, find_varied, operands_in, out_of_reach
 from propagate.stages.constant import Constant
 from propagate.stages.formula import Call, FormulaStage
+from propagate.stages.masked import Masked
 from propagate.stages.product import Product
 from propagate.stages.selection import Selection
 from propagate.stages.stage import Input, Stage
@@ -187,6 +188,9 @@ class _Slopes:
         if isinstance(stage, Selection):
             slope = self._of(stage.whole)
             return slope and replace(stage, whole=slope, key=uuid.uuid4().hex)
+        if isinstance(stage, Masked):
+            slope = self._of(stage.source)
+            return slope and replace(stage, source=slope, key=uuid.uuid4().hex)
         if isinstance(stage, FormulaStage) and not _is_derived(stage):
             return self._of_formula(stage)
         if _uses(stage, self._varied) or _hides(stage, self._varied):

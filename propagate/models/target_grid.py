@@ -5,17 +5,24 @@ from __future__ import annotations
 import math
 import numbers
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from propagate.errors import PropagateError
+from propagate.models.area import Area, cropped_target, extent_in
+from propagate.models.joining import frames_of
 from propagate.raster.array import Array
 from propagate.raster.axes import factor_to_crs
-from propagate.raster.crs import crs_name, same_crs
+from propagate.raster.crs import crs_name, parse_crs, same_crs
 from propagate.raster.frame import Frame
-from propagate.raster.grid import TOLERANCE, Grid, require_supported
+from propagate.raster.grid import MAX_SIDE, TOLERANCE, Grid, require_supported
+from propagate.sources.file_set import open_file_set
+from propagate.sources.files import for_its_grid, open_for_grid
+from propagate.sources.identity import Identity
 from propagate.sources.number_text import NUMBER
+from propagate.sources.spec import FileSpec
 from propagate.stages.regrid.geometry import Geometry, transformer
 from propagate.stages.regrid.survey import Placing, coordinates_in, placing_of
 from propagate.stages.regrid.target import TargetGrid
@@ -24,61 +31,89 @@ from propagate.units import kinds_of
 Resolution = float | str | Sequence[float | str]
 
 _SAMPLES = 101
+_BEYOND_ANY_MAP = 1e8
 
 
-def target_like(frame: Frame, name: str) -> TargetGrid:
-    if frame.grid is None:
-        raise PropagateError(f"{name} has no regular grid to put other rasters on.")
-    return TargetGrid(frame.grid, frame.spatial)
-
-
-def target_around(rasters: Sequence[tuple[str, Frame]], crs: object, res: object) -> TargetGrid:
+def target_around(
+    rasters: Sequence[tuple[str, Sequence[Frame]]],
+    crs: object,
+    res: object,
+    area: Area | None = None,
+) -> TargetGrid:
     """North up, with its origin on a multiple of the resolution.
 
     It takes the extent, and whichever of the two is None, from the raster that covers the least
-    ground. Beyond that one, the result would be nodata.
+    ground. Beyond that one, the result would be nodata. An area's extent comes before that.
     """
     if not rasters:
         raise PropagateError("`crs` and `res` need a raster among the operands, for the extent.")
-    placings = [(name, placing_of(frame, name)) for name, frame in rasters]
-    for name, placing in placings:
-        if (crs is not None or len(placings) > 1) and not placing.grid.crs:
+    placings = [(name, [placing_of(one, name) for one in frames]) for name, frames in rasters]
+    for name, parts in placings:
+        if (crs is not None or len(placings) > 1) and not parts[0].grid.crs:
             raise PropagateError(f"{name} has no CRS, so it is not known where it lies.")
-    name, source = min(placings, key=lambda one: _ground(one[1]))
+    name, parts = min(placings, key=lambda one: sum(map(_ground, one[1])))
+    source = parts[0]
     wkt = source.grid.crs if crs is None else parse_crs(crs)
-    x, y = _sample_in(source, wkt)
+    samples = [_sample_in(part, wkt) for part in parts]
+    x, y = np.concatenate(samples, axis=1)
     if not np.isfinite(x + y).any():
         raise PropagateError(f"{name} lies outside the domain of {crs_name(wkt or '')}.")
     spans = [(float(np.nanmin(one)), float(np.nanmax(one))) for one in (x, y)]
-    steps = _own_resolution(source, wkt, x, y) if res is None else _resolution(res, wkt, spans)
+    spans = spans if area is None else extent_in(area, wkt)
+    steps = (
+        _own_resolution(source, wkt, *samples[0]) if res is None else _resolution(res, wkt, spans)
+    )
     (left, right), (bottom, top) = (
         (math.floor(low / step + TOLERANCE), math.ceil(high / step - TOLERANCE))
         for (low, high), step in zip(spans, steps, strict=True)
     )
+    if (turn := _turn_of(wkt)) and abs(turn / steps[0] - round(turn / steps[0])) < TOLERANCE:
+        right = min(right, left + round(turn / steps[0]))  # once round the globe is enough
     transform = steps[0], 0.0, left * steps[0], 0.0, -steps[1], top * steps[1]
     grid = Grid(max(1, top - bottom), max(1, right - left), transform, wkt)
-    require_supported("the grid from `crs` and `res`", 1, grid)
-    keeps_axes = wkt == source.grid.crs or (
-        _turn_of(wkt) and source.dims[1].lower().startswith("lon")
-    )
-    return TargetGrid(grid, source.dims if keeps_axes else ("y", "x"))
-
-
-def parse_crs(crs: object) -> str:
-    """As WKT."""
-    import pyproj
-
-    try:
-        parsed = pyproj.CRS.from_user_input(crs)
-    except pyproj.exceptions.CRSError:
+    if max(grid.height, grid.width) > MAX_SIDE:
         raise PropagateError(
-            f"`crs` is no coordinate system that PROJ knows: {crs!r}. Give one such as EPSG:32633."
-        ) from None
-    if not (parsed.is_geographic or parsed.is_projected):
-        raise PropagateError(
-            f"`crs` must be geographic or projected, and {parsed.name} is neither."
+            f"the grid from `crs` and `res` would have {grid.width:,} × {grid.height:,} pixels, and "
+            f"the limits are {MAX_SIDE:,} a side. Check `res`, or give the extent with `bounds`."
         )
-    return parsed.to_wkt()
+    require_supported("the grid from `crs` and `res`", 1, grid)
+    is_lonlat = _turn_of(wkt) and source.dims[1].lower().startswith("lon")
+    return TargetGrid(grid, source.dims if wkt == source.grid.crs or is_lonlat else ("y", "x"))
+
+
+def find_target(
+    like: tuple[str, Sequence[Frame]] | None,
+    operands: Callable[[], Sequence[tuple[str, Sequence[Frame]]]],
+    crs: object,
+    res: object,
+    area: Area | None,
+) -> TargetGrid | None:
+    """Each raster has its name, and a frame for each lattice that its files are on."""
+    if crs is not None or res is not None:
+        return target_around([like] if like else operands(), crs, res, area)
+    if like is None:
+        return None
+    name, (frame, *others) = like
+    if frame.grid is None or others:
+        raise PropagateError(f"{name} has no regular grid to put other rasters on.")
+    coords = {dim: frame.coords[dim] for dim in frame.spatial if dim in frame.coords}
+    target = TargetGrid(frame.grid, frame.spatial, coords)
+    return target if area is None else cropped_target(target, area)
+
+
+def frames_of_like(spec: FileSpec) -> tuple[tuple[str, list[Frame]], list[Identity]]:
+    if spec.resampling:
+        raise PropagateError("`like` only gives the grid. Give the method with `resampling`.")
+    return frames_in(spec)
+
+
+def frames_in(spec: FileSpec) -> tuple[tuple[str, list[Frame]], list[Identity]]:
+    """Of a file or a pattern, whatever may be wrong with its values; and what was read for that."""
+    if spec.is_many:
+        files = open_file_set(for_its_grid(spec))
+        return (spec.name, frames_of(files)), [files.origin.identity]
+    field = open_for_grid(spec)
+    return (spec.name, [field.frame]), field.identities()
 
 
 def _turn_of(wkt: str | None) -> float | None:
@@ -96,8 +131,14 @@ def _sample_in(source: Placing, wkt: str | None) -> tuple[Array, Array]:
         y = np.clip(y, -own_turn / 4, own_turn / 4)
     if not (wkt and grid.crs) or same_crs(wkt, grid.crs):
         return x, y
-    x, y = np.array(transformer(grid.crs, wkt).transform(x, y))
+    project = transformer(grid.crs, wkt).transform
+    if own_turn and not (abs(np.array(project(x, y))) < _BEYOND_ANY_MAP).all():
+        y = np.clip(y, *_usable_latitudes(wkt))  # as a global source has, in Mercator
+    own_x, own_y = x, y
+    x, y = np.array(project(x, y))
     x, y = (np.where(np.isfinite(x + y), one, np.nan) for one in (x, y))
+    if not _turn_of(wkt):
+        _move_onto_cuts(project, own_x, own_y, x)
     if (turn := _turn_of(wkt)) and np.isfinite(x).any():
         x = _without_jump(x, turn)
         for pole in (-turn / 4, turn / 4):
@@ -105,6 +146,29 @@ def _sample_in(source: Placing, wkt: str | None) -> tuple[Array, Array]:
                 y[_SAMPLES // 2, _SAMPLES // 2] = pole
                 x[0, :2] = -turn / 2, turn / 2
     return x, y
+
+
+def _usable_latitudes(wkt: str) -> tuple[float, float]:
+    import pyproj
+
+    usable = pyproj.CRS(wkt).area_of_use
+    return (usable.south, usable.north) if usable else (-math.inf, math.inf)
+
+
+def _move_onto_cuts(project: Callable[..., Any], own_x: Array, own_y: Array, x: Array) -> None:
+    """Where two samples lie on either side of the map's cut, `x` gets those sides in their place."""
+    if np.isnan(x).all():
+        return
+    rows, columns = np.nonzero(abs(np.diff(x)) > (np.nanmax(x) - np.nanmin(x)) / 2)
+    before, after = (
+        np.array([one[rows, k] for one in (own_x, own_y)]) for k in (columns, columns + 1)
+    )
+    for _ in range(40 if rows.size else 0):
+        middle = (before + after) / 2
+        found = project(*middle)[0]
+        is_before = abs(found - x[rows, columns]) < abs(found - x[rows, columns + 1])
+        before, after = np.where(is_before, middle, before), np.where(is_before, after, middle)
+        x[rows, np.where(is_before, columns, columns + 1)] = found
 
 
 def _without_jump(longitudes: Array, turn: float) -> Array:

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+
 from propagate.errors import PropagateError
 from propagate.models.declaration import Model, Parameter
 from propagate.models.expression import Expression
@@ -175,7 +177,9 @@ def product_of(
         long_name,
         unit,
         integer_operands=tape.integer_operands,
-        compared_operands=tape.compared_operands,
+        compared_operands=tape.operands_of(np.equal, np.not_equal),
+        nodata_tests=tape.operands_of(np.isnan),
+        is_condition=tape.gives_condition,
     )
 
 

@@ -16,7 +16,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from propagate.errors import PropagateError
 from propagate.numerics import bits
-from propagate.numerics.functions import BIT_OPERATIONS
+from propagate.numerics.functions import BIT_OPERATIONS, BY_ANY_NAME
 from propagate.numerics.values import Value
 
 _KEEP_THE_UNIT = (
@@ -58,12 +58,21 @@ class Tape:
         """Those whose bits it uses."""
         return tuple(dict.fromkeys(one.name for one in self._operands() if one.as_integer))
 
-    @property
-    def compared_operands(self) -> tuple[str, ...]:
-        """Those that it tests for equality, as it would classes."""
-        tests = [step for step in self.steps.values() if step.function in (np.equal, np.not_equal)]
-        names = (arg.name for step in tests for arg in step.args if isinstance(arg, _Operand))
+    def operands_of(self, *functions: object) -> tuple[str, ...]:
+        """Those that it passes to any of these functions as they are."""
+        calls = [step for step in self.steps.values() if step.function in functions]
+        names = (arg.name for step in calls for arg in step.args if isinstance(arg, _Operand))
         return tuple(dict.fromkeys(names))
+
+    @property
+    def gives_condition(self) -> bool:
+        if not isinstance(self.result, _StepResult):
+            return False
+        function = self.steps[self.result.number].function
+        if isinstance(function, partial):
+            return function.func is bits.compare
+        row = BY_ANY_NAME.get(function.__name__)
+        return row is not None and row.gives_condition
 
     def _operands(self) -> list[_Operand]:
         terms = [self.result, *(arg for step in self.steps.values() for arg in step.args)]

@@ -11,7 +11,8 @@ import xarray as xr
 from propagate.output.variable import Variable
 from propagate.raster.array import Array
 from propagate.raster.dataarray import to_xarray
-from propagate.raster.frame import GRID_MAPPING
+from propagate.raster.dates import fields_of, is_dates, show_date
+from propagate.raster.frame import GRID_MAPPING, Frame
 from propagate.raster.window import Window
 
 
@@ -41,14 +42,37 @@ class CfLayout:
             attrs["grid_mapping"] = GRID_MAPPING
         if coordinates.data_vars:
             attrs["coordinates"] = " ".join(map(str, coordinates.data_vars))
+        if variable.cell_methods:
+            attrs["cell_methods"] = variable.cell_methods
         if packing := variable.packing:
             attrs |= {"scale_factor": packing.scale, "add_offset": packing.offset}
-        return cls(coordinates, name, (*one_map, *one_tile), attrs)
+        return cls(_with_bounds(coordinates, frame), name, (*one_map, *one_tile), attrs)
 
     @property
-    def coordinate_encodings(self) -> dict[Hashable, dict[str, None]]:
+    def coordinate_encodings(self) -> dict[Hashable, dict[str, object]]:
         """CF allows no missing values in coordinates, where xarray would declare NaN."""
-        return {name: {"_FillValue": None} for name in self.coordinates.variables}
+        variables = self.coordinates.variables
+        kept = ("units", "dtype")
+        return {
+            name: {key: one.encoding[key] for key in kept if key in one.encoding}
+            | {"_FillValue": None}
+            for name, one in variables.items()
+        }
+
+
+def _with_bounds(coordinates: xr.Dataset, frame: Frame) -> xr.Dataset:
+    """Dates and their bounds must be counted in one way."""
+    for name, coord in frame.coords.items():
+        if coord.bounds is None:
+            continue
+        bounds = xr.Variable((*coord.dims, "bounds"), coord.bounds)
+        own = coordinates[name].variable.copy(deep=False)
+        own.attrs["bounds"] = f"{name}_bounds"
+        if is_dates(coord.values):
+            since = f"seconds since {show_date(min(fields_of(coord.bounds))[:3])}"
+            own.encoding = bounds.encoding = {"units": since, "dtype": "f8"}
+        coordinates = coordinates.assign({name: own, f"{name}_bounds": bounds})
+    return coordinates
 
 
 def with_window(array: Array, window: Window) -> tuple[Array, Window]:

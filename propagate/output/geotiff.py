@@ -86,6 +86,8 @@ class GeoTiffWriter:
             sparse_ok=True,
         ) as dataset:
             dataset.update_tags(long_name=variable.long_name)
+            if variable.cell_methods:
+                dataset.update_tags(cell_methods=variable.cell_methods)
             if grid.point:
                 dataset.update_tags(AREA_OR_POINT="Point")
             if any(descriptions := variable.frame.band_descriptions()):

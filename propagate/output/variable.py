@@ -16,6 +16,7 @@ class Variable:
     name: str
     long_name: str
     units: str | None
+    cell_methods: str | None = None
 
     @property
     def nodata(self) -> float:

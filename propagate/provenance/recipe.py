@@ -12,6 +12,7 @@ from propagate.provenance.values import labels_record, small_array_record
 from propagate.raster.labels import changed_labels
 from propagate.sources.field import Field, Origin
 from propagate.sources.identity import IdentityRecord, what_changed
+from propagate.sources.polygons import Polygons
 from propagate.stages.constant import Constant
 from propagate.stages.stage import Entry, Input, Stage
 from propagate.stages.stored import Stored
@@ -93,12 +94,24 @@ class _Writer:
         return entry
 
     def file(self, origin: Origin) -> Entry:
-        path = origin.spec.path
-        return {
-            "path": relative_path(path, self._folder) if is_local(path) else redact(path),
-            "keys": origin.spec.keys(),
+        spec = origin.spec
+        entry = {
+            "path": self._path(spec.path),
+            "keys": spec.keys(),
             "identity": origin.identity.record(),
         }
+        return entry | (
+            {"other_paths": list(map(self._path, spec.other_paths))} if spec.other_paths else {}
+        )
+
+    def _path(self, path: str) -> str:
+        return relative_path(path, self._folder) if is_local(path) else redact(path)
+
+    def polygons(self, area: Polygons) -> Entry:
+        if area.identity is not None:
+            return {"file": self._path(area.identity.path), "identity": area.identity.record()}
+        shapes = [[ring.tolist() for ring in rings] for rings in area.shapes]
+        return {"geometry": {"type": "MultiPolygon", "coordinates": shapes}, "crs": area.crs}
 
     def small_array(self, stage: Stage, field: Field) -> Entry:
         return small_array_record(stage, field)
@@ -140,6 +153,8 @@ def gives_same_pixels(old: Recipe, new: Recipe) -> bool:
 
 
 def _is_same(old: Any, new: Any) -> bool:
+    if isinstance(old, list) and isinstance(new, list):
+        return len(old) == len(new) and all(map(_is_same, old, new))
     if not (isinstance(old, dict) and isinstance(new, dict)):
         return bool(old == new)
     if new.keys() == IdentityRecord.__required_keys__ and not isinstance(new["files"], dict):

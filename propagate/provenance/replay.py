@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from propagate.errors import PropagateError
 from propagate.models.apply import apply_model
+from propagate.models.area import within_polygons
 from propagate.models.catalog import MODELS
+from propagate.models.dates import dates_of_record, matched
+from propagate.models.joining import joined
 from propagate.models.keys import decode_model
+from propagate.models.masks import Mask, masked
 from propagate.models.operands import Opening
+from propagate.models.reduction import Reduction, reduced
 from propagate.models.regridding import regridded
 from propagate.models.sensitivity import gradient_of, uncertainty_of
 from propagate.models.slope_formulas import sigma_name
@@ -23,9 +29,11 @@ from propagate.provenance.values import small_array_from, with_labels
 from propagate.raster.grid import Grid
 from propagate.raster.packing import CODES, Packing
 from propagate.raster.picks import Picks
+from propagate.sources.file_set import FileSet, open_file_set
 from propagate.sources.files import open_file
 from propagate.sources.identity import what_changed
-from propagate.sources.spec import file_spec
+from propagate.sources.polygons import from_geojson, open_polygons
+from propagate.sources.spec import FileSpec, file_spec
 from propagate.stages.constant import Constant, parse_constant
 from propagate.stages.regrid.target import Resampling
 from propagate.stages.selection import View, select
@@ -72,9 +80,11 @@ def _entries(entry: Entry, name: str = "the result") -> Iterator[tuple[str, Entr
     yield name, entry
     for own, operand in entry.get("operands", {}).items():
         yield from _entries(operand, own)
-    for key in ("from", "regrid"):
+    for key in ("from", "regrid", "masked", "mask", "matched", "reduced", "stage"):
         if key in entry:
             yield from _entries(entry[key], name)
+    for mask in entry.get("masks", ()):
+        yield from _entries(mask, name)
     for model in entry.get("made_from", ()):
         yield from _entries(model, name)
 
@@ -97,8 +107,8 @@ class _Replay:
         self._natural: dict[int, Input] = {}
         self._labelled: dict[int, Input] = {}
 
-    def stage(self, entry: Entry) -> Stage:
-        stage = self.operand(entry)
+    def stage(self, entry: Entry, name: str = "") -> Stage:
+        stage = self.operand(entry, name)
         if not isinstance(stage, Stage):
             raise TypeError("a number has no pixels")
         return stage
@@ -127,16 +137,86 @@ class _Replay:
             return replace(small_array_from(entry), is_from_model=entry.get("is_from_model", False))
         if "select" in entry:
             view = View(tuple(map(_picks, entry["select"])), tuple(entry["order"]))
-            return select(self.stage(entry["from"]), view)
+            return select(self.stage(entry["from"], name), view)
         if "regrid" in entry:
             backend = "reference" if entry.get("in_float64") else "cpu"
-            source = self.operand(entry["regrid"], name)
-            if not isinstance(source, Stage):
-                raise TypeError("a number has no grid")
-            # Whether its numbers are classes was settled when it was made.
-            source = replace(source, label=source.label._replace(is_categorical=False))
+            source = _as_amounts(self.stage(entry["regrid"], name))
             return regridded(source, Resampling.of_entry(entry), backend)
+        if "joined" in entry:
+            return self._joined(entry, name)
+        if "masked" in entry:
+            return self._masked(entry, name)
+        if "matched" in entry:
+            source, dates = self.stage(entry["matched"], name), dates_of_record(entry["dates"])
+            dates = dates._replace(dim=dates.dim or dates.name)  # any single date is selected next
+            return matched(_as_amounts(source), dates, entry["match"], entry["max_gap"], name)
+        if "reduced" in entry:
+            reduction = Reduction(*(entry[key] for key in Reduction._fields))
+            return reduced(self.stage(entry["reduced"], name), reduction)
         return self._formula(entry)
+
+    def _joined(self, entry: Entry, name: str) -> Stage:
+        masks = [
+            Mask(
+                one["name"],
+                self._file_set(one["files"], name)
+                if "files" in one
+                else self.stage(one["stage"], name),
+                file_spec("the mask", one["keys"]),
+            )
+            for one in entry["masks"]
+        ]
+        onto = entry["onto"] and Resampling.of_entry(entry["onto"])
+        return joined(
+            self._file_set(entry["joined"], name), masks, onto, "cpu", is_own_method=False
+        )
+
+    def _masked(self, entry: Entry, name: str) -> Stage:
+        source, mask = self.stage(entry["masked"], name), entry["mask"]
+        if "inside" not in mask:
+            own = self.stage(mask, entry["mask_name"])
+            return masked(source, own, entry["mask_name"], is_condition=entry["is_condition"])
+        area = mask["inside"]
+        if "geometry" in area:
+            return within_polygons(source, from_geojson(area["geometry"], "the area", area["crs"]))
+        with self._needing("aoi"):
+            polygons = open_polygons(area["file"], self._opening.base)
+        assert polygons.identity is not None
+        self._require_unchanged(
+            polygons.name, what_changed(area["identity"], polygons.identity.record())
+        )
+        return within_polygons(source, polygons)
+
+    def _file_set(self, entry: Entry, name: str) -> FileSet:
+        with self._needing(name):
+            files = open_file_set(self._spec(entry), direct=False)
+        self._require_unchanged(
+            files.name, what_changed(entry["identity"], files.origin.identity.record())
+        )
+        return files
+
+    def _spec(self, entry: Entry) -> FileSpec:
+        first, *others = (
+            locate(one, self._opening.base)
+            for one in (entry["path"], *entry.get("other_paths", ()))
+        )
+        return replace(file_spec(first, entry["keys"]), other_paths=tuple(others))
+
+    @contextmanager
+    def _needing(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except PropagateError as error:
+            raise PropagateError(
+                f"cannot verify {self._name} without its input {name}. {error}"
+            ) from error
+
+    def _require_unchanged(self, name: str, changed: str | None) -> None:
+        if changed:
+            raise PropagateError(
+                f"{name} has changed since {self._name} was made from it, in {changed}, so "
+                "the two cannot be compared. Make the output again."
+            )
 
     def _formula(self, entry: Entry) -> Stage:
         inputs = {name: self.operand(one, name) for name, one in entry["operands"].items()}
@@ -155,6 +235,8 @@ class _Replay:
             if checked.keys() != options.keys():
                 raise KeyError("an option is missing")
             (stage,) = apply_model(model, inputs, checked, self._opening)
+            if kind == "decode" and any(key.startswith("keep=") for key in entry["keys"]):
+                stage = replace(stage, label=stage.label._replace(masks_by="keep"))
         except PropagateError as error:
             raise PropagateError(
                 f"the recipe of {self._name} is damaged, or asks for what is now refused: {error}"
@@ -168,14 +250,9 @@ class _Replay:
         return replace(stage, warnings=(*stage.warnings, remark))
 
     def _file(self, entry: Entry, name: str) -> Stored:
-        folder = self._opening.base
-        spec = file_spec(locate(entry["path"], folder), entry["keys"])
-        try:
+        spec = self._spec(entry)
+        with self._needing(name):
             stage = Stored.of(open_file(spec, direct=False))
-        except PropagateError as error:
-            raise PropagateError(
-                f"cannot verify {self._name} without its input {name}. {error}"
-            ) from error
         (identity,) = stage.identities()
         if "identity" in entry:
             changed = what_changed(entry["identity"], identity.record())
@@ -189,15 +266,16 @@ class _Replay:
                     "changes a value, it shows as wrong pixels."
                 )
                 return replace(stage, warnings=(*stage.warnings, remark))
-        if changed:
-            raise PropagateError(
-                f"{spec.name} has changed since {self._name} was made from it, in {changed}, so "
-                "the two cannot be compared. Make the output again."
-            )
+        self._require_unchanged(spec.name, changed)
         if is_known:
             return stage
         remark = f"{spec.name} is not a local file, so a change to it would show as wrong pixels."
         return replace(stage, warnings=(*stage.warnings, remark))
+
+
+def _as_amounts(stage: Stage) -> Stage:
+    """Whether its numbers are classes was settled when it was made."""
+    return replace(stage, label=stage.label._replace(is_categorical=False))
 
 
 def _picks(stored: Any) -> int | Picks:

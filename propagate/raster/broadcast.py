@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from propagate.errors import PropagateError
+from propagate.errors import GridError, PropagateError
 from propagate.raster.crs import crs_difference
 from propagate.raster.frame import (
     AXIS_NAMES,
@@ -83,11 +83,9 @@ def _common_grid(grids: Mapping[str, Grid]) -> tuple[Grid | None, list[str]]:
     warnings = []
     for name, other in others:
         if difference := grid.difference(other):
-            raise PropagateError(
+            raise GridError(
                 f"{first} and {name} are on different grids: {difference}.\n"
-                f"  {first}: {grid}\n  {name}: {other}\n"
-                "Put them on one with `like`, which takes the file whose grid to use. "
-                "In Python it is a keyword of propagate.open."
+                f"  {first}: {grid}\n  {name}: {other}"
             )
         if grid.crs and not other.crs:
             warnings.append(

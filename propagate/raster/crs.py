@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from rasterio.crs import CRS
 
+from propagate.errors import PropagateError
+
 if TYPE_CHECKING:
     import pyproj
 
@@ -111,3 +113,20 @@ def _facts(crs: pyproj.CRS) -> dict[str, str]:
             f"{ellipsoid.semi_major_metre:.2f} by {ellipsoid.semi_minor_metre:.2f} m"
         )
     return facts | {"unit": crs.axis_info[0].unit_name if crs.axis_info else "none"}
+
+
+def parse_crs(crs: object) -> str:
+    """As WKT."""
+    import pyproj
+
+    try:
+        parsed = pyproj.CRS.from_user_input(crs)
+    except pyproj.exceptions.CRSError:
+        raise PropagateError(
+            f"{crs!r} is no coordinate system that PROJ knows. Give one such as EPSG:32633."
+        ) from None
+    if not (parsed.is_geographic or parsed.is_projected):
+        raise PropagateError(
+            f"a CRS must be geographic or projected, and {parsed.name} is neither."
+        )
+    return parsed.to_wkt()

@@ -15,8 +15,14 @@ def decode(block: Block) -> Array:
     """Physical values, with NaN for nodata."""
     block = block.map(on_host)
     codes, encoding = block.codes, block.encoding
+    numbers = codes
+    if encoding.bits is not None:
+        first, last = encoding.bits
+        numbers = codes.astype(np.uint64) // np.uint64(2**first) & np.uint64(
+            2 ** (last + 1 - first) - 1
+        )
     with np.errstate(all="ignore"):
-        values = np.array(codes, np.float64)
+        values = np.array(numbers, np.float64)
         if np.ndim(encoding.scale) or encoding.scale != 1:
             values *= encoding.scale
         if np.ndim(encoding.offset) or encoding.offset:
@@ -28,6 +34,11 @@ def decode(block: Block) -> Array:
         np.copyto(
             values, np.nan, where=codes == low if single else (codes >= low) & (codes <= high)
         )
+    if encoding.keep is not None:
+        is_kept = np.zeros(values.shape, bool)
+        for low, high in encoding.keep:
+            is_kept |= (numbers >= low) & (numbers <= high)
+        np.copyto(values, np.nan, where=~is_kept)
     if block.mask is not None:
         np.copyto(values, np.nan, where=block.mask)
     for code, value in encoding.recode:

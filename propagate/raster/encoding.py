@@ -28,6 +28,10 @@ class Encoding:
     """Inclusive ranges whose ends the codes' dtype holds exactly."""
     clip: Range | None = None
     recode: tuple[tuple[float, float], ...] = ()
+    bits: tuple[int, int] | None = None
+    """The first and the last. They are taken in place of the code, once that has been masked."""
+    keep: tuple[Range, ...] | None = None
+    """All other codes, or other numbers in those bits, are nodata."""
 
     def map_bands(self, change: Callable[[Array], Array]) -> Encoding:
         def changed(number: PerBand) -> PerBand:

@@ -33,6 +33,8 @@ class Coordinate(NamedTuple):
     attrs: Mapping[str, Any] = {}
     binding: bool = True
     """False for a file's band numbers, which pair by position."""
+    bounds: Array | None = None
+    """Where each entry begins and ends, on one more axis."""
 
 
 @dataclass(frozen=True)
@@ -120,7 +122,10 @@ class Frame:
         for index in np.ndindex(self.shape[:-2]):
             position, words = dict(zip(band_dims, index, strict=True)), []
             for name, coord in labels.items():
-                if text := label_text(coord.values[tuple(position[dim] for dim in coord.dims)]):
+                text = label_text(coord.values[tuple(position[dim] for dim in coord.dims)])
+                if coord.bounds is not None and not coord.dims:  # what was reduced to one map
+                    text = "/".join(map(label_text, coord.bounds))
+                if text:
                     words.append(text if name == DESCRIPTION else f"{name}={text}")
             descriptions.append(", ".join(words))
         return descriptions

@@ -137,6 +137,11 @@ class Grid:
             rpcs=json.dumps(rpcs) if rpcs else None,
         )
 
+    def window(self, rows: range, columns: range) -> Grid:
+        """Of consecutive rows and columns, which may lie beyond this grid's own."""
+        moved = self.subset((1, 0, columns.start, 0, 1, rows.start))
+        return replace(moved, height=len(rows), width=len(columns))
+
     def offset_from(self, other: Grid) -> tuple[float, float]:
         """The largest distance between matching corners, in the other's columns and rows."""
         corners = np.array([[0, self.width] * 2, [0, 0, self.height, self.height], [1] * 4])

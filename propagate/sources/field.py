@@ -95,7 +95,7 @@ class Field:
     def is_plain_integer(self) -> bool:
         """Whether its values are its codes, apart from those that are masked."""
         return self.dtype.kind in "iu" and all(
-            (one.scale, one.offset, one.clip, one.recode) == (1, 0, None, ())
+            (one.scale, one.offset, one.clip, one.recode, one.bits) == (1, 0, None, (), None)
             for one in self.encodings
         )
 

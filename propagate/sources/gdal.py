@@ -138,7 +138,8 @@ def _field(
     if dataset.driver == "GRIB" and spec.var is not None:
         frame = _dated(frame, grib_dates(dataset, bands))
     has_palette = dataset.colorinterp[bands[0] - 1] == ColorInterp.palette
-    is_a_legend = has_palette and not units and (encodings[0].scale, encodings[0].offset) == (1, 0)
+    is_plain = (encodings[0].scale, encodings[0].offset, encodings[0].recode) == (1, 0, ())
+    is_a_legend = has_palette and is_plain and not units
     rows, columns = dataset.block_shapes[bands[0] - 1]
     interleaved = dataset.tags(ns="IMAGE_STRUCTURE").get("INTERLEAVE") == "PIXEL"
     return Field(

@@ -18,6 +18,7 @@ from isal import isal_zlib
 
 from propagate.errors import PropagateError
 from propagate.paths import display_name, overlaps
+from propagate.patterns import is_match
 from propagate.raster.encoding import Encoding
 from propagate.raster.grid import Grid, GridRecord
 from propagate.sources import sidecars
@@ -62,6 +63,12 @@ class Files:
     def of(cls, paths: Iterable[str], is_complete: bool = True) -> Files:
         paths = tuple(dict.fromkeys(paths))
         return cls(paths, _survey(paths), is_complete)
+
+    @classmethod
+    def together(cls, parts: Sequence[Files]) -> Files:
+        paths = tuple(dict.fromkeys(path for part in parts for path in part.paths))
+        states = {path: state for part in parts for path, state in part.states.items()}
+        return cls(paths, states, all(part.is_complete for part in parts))
 
     def require_unchanged(self) -> None:
         now = _survey(self.paths)
@@ -139,16 +146,21 @@ class Identity:
     grid: Grid | None
     labels: tuple[str, ...] = ()
     """The bands' descriptions, which a sidecar may hold."""
+    members: tuple[Identity, ...] = ()
+    patterns: tuple[str, ...] = ()
+    """These two are of an input that is many files."""
 
     @property
     def paths(self) -> tuple[str, ...]:
         """All that no output may replace, also the sidecars that `files` leaves out."""
+        if self.members:
+            return tuple(path for member in self.members for path in member.paths)
         own_sidecars = self.path + sidecars.PAM, self.path + sidecars.OVERVIEWS
         return (self.path, *own_sidecars, *self.files.paths, *self.files.subfolders())
 
     def includes(self, path: str) -> bool:
-        """Whether writing to this path would destroy a part of the input."""
-        return overlaps(path, self.paths)
+        """Whether writing to this path would destroy a part of the input, or add one."""
+        return overlaps(path, self.paths) or any(is_match(one, path) for one in self.patterns)
 
     def record(self) -> IdentityRecord:
         encodings = [(float(e.scale), float(e.offset), e.masked) for e in self.encodings]

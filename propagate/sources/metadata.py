@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -60,6 +60,8 @@ def decoding(
     declared: BandMetadata, spec: FileSpec, name: str, sample: Callable[[], Array] | None = None
 ) -> Decoding:
     """`sample` reads a few codes, to settle a range that may be stored or physical."""
+    if spec.bits is not None:
+        return _of_bits(declared, spec, name)
     declared = with_conventions(declared, spec)
     sample = None if sample is None else cache(sample)
     reader = _TagReader(declared, name)
@@ -108,10 +110,48 @@ def decoding(
     recode = tuple(reader.recoded(code, value) for code, value in spec.recode)
     if spec.clip is not None:
         reader.notes.append(f"clipped to {show_range(spec.clip)}")
-    encoding = Encoding(scale, offset, tuple(dict.fromkeys(masked)), spec.clip, recode)
+    keep = _kept(spec, dtype, name)
+    reader.notes += _notes_on_keep(spec)
+    encoding = Encoding(scale, offset, tuple(dict.fromkeys(masked)), spec.clip, recode, keep=keep)
     doubts = [*declared.warnings, *unused_tag_warnings(declared, encoding, spec)]
     warnings = (*reader.warnings, *(f"{name} {text}" for text in doubts))
     return Decoding(encoding, (*reader.notes, *declared.notes), warnings)
+
+
+def _of_bits(declared: BandMetadata, spec: FileSpec, name: str) -> Decoding:
+    assert spec.bits is not None
+    (first, last), dtype = spec.bits, declared.code_dtype
+    if dtype.kind not in "iu" or last >= 8 * dtype.itemsize:
+        cause = f"has no bit {last}" if dtype.kind in "iu" else "has no bits to take"
+        raise PropagateError(
+            f"{name} holds {dtype.name}, which {cause}. Give bits= to a file of flags."
+        )
+    codes = decoding(declared, replace(spec, bits=None, keep=(), scale=1.0, offset=0.0), name)
+    largest = 2 ** (last + 1 - first) - 1
+    if beyond := [span for span in spec.keep if span[0] > largest]:
+        raise PropagateError(
+            f"{name}: bits {show_range(spec.bits)} give 0 to {largest}, and never the "
+            f"{show_range(beyond[0])} of keep=. They are shifted down before they are compared."
+        )
+    keep = _kept(
+        replace(spec, keep=tuple((a, min(b, largest)) for a, b in spec.keep)), np.dtype("u8"), name
+    )
+    notes = [note for note in codes.notes if not note.startswith(("scale", "offset"))]
+    notes += [f"bits {show_range(spec.bits)}", *_notes_on_keep(spec)]
+    encoding = replace(codes.encoding, offset=0.0, bits=spec.bits, keep=keep)
+    return Decoding(encoding, tuple(notes), codes.warnings)
+
+
+def _kept(spec: FileSpec, dtype: DType, name: str) -> tuple[Range, ...] | None:
+    ranges = [codes_within(span, dtype) for span in spec.keep]
+    if None in ranges:
+        lacking = show_range(spec.keep[ranges.index(None)])
+        raise PropagateError(f"{name}: keep: {dtype.name} has no code {lacking}.")
+    return tuple(filter(None, ranges)) or None
+
+
+def _notes_on_keep(spec: FileSpec) -> list[str]:
+    return [f"only {' and '.join(map(show_range, spec.keep))} kept"] if spec.keep else []
 
 
 def show_range(span: Range) -> str:

@@ -10,7 +10,9 @@ from typing import Any
 
 from propagate.errors import PropagateError, unknown
 from propagate.paths import display_name, is_local, locate
+from propagate.patterns import is_pattern
 from propagate.raster.codes import Range
+from propagate.raster.dates import Period, parse_duration, show_duration
 from propagate.sources.number_text import (
     DECIMAL_COMMA,
     NUMBER,
@@ -20,6 +22,8 @@ from propagate.sources.number_text import (
     parse_pair,
     parse_range,
 )
+
+MATCHES = ("nearest", "previous", "linear")
 
 
 @dataclass(frozen=True)
@@ -37,18 +41,45 @@ class FileSpec:
     recode: tuple[tuple[float, float], ...] = ()
     clip: Range | None = None
     units: str | None = None
+    bits: tuple[int, int] | None = None
+    keep: tuple[Range, ...] = ()
+    time: Period | None = None
     resampling: str | None = None
+    match: str | None = None
+    max_gap: float | None = None
+    """In seconds."""
+    fill: float | None = None
+    other_paths: tuple[str, ...] = field(default=(), repr=False)
+    """Of a list of files, those after the first."""
+
+    def __post_init__(self) -> None:
+        if self.max_gap is not None and self.match is None:
+            raise PropagateError(f"{self.name}: max_gap= needs match=.")
+        if self.bits and (self.scale, self.offset) != (None, None):
+            raise PropagateError(
+                f"{self.name}: bits= takes the stored integers, with no scale= or offset=."
+            )
+
+    @property
+    def is_many(self) -> bool:
+        """Whether it is a pattern or a list."""
+        return bool(self.other_paths) or is_pattern(self.path)
+
+    @property
+    def for_reading(self) -> FileSpec:
+        """Without the keys that stages apply afterwards."""
+        return replace(self, time=None, resampling=None, match=None, max_gap=None, fill=None)
 
     @property
     def name(self) -> str:
-        return display_name(self.path)
+        more = f" and {len(self.other_paths):,} more" if self.other_paths else ""
+        return display_name(self.path) + more
 
     @property
     def changes_values(self) -> bool:
         """Whether any key bears on what a number is, as opposed to which numbers are meant."""
-        return replace(self, band=None, var=None, units=None, resampling=None) != FileSpec(
-            self.path
-        )
+        rest = replace(self.for_reading, band=None, var=None, units=None, other_paths=())
+        return rest != FileSpec(self.path)
 
     @property
     def changes_meaning(self) -> bool:
@@ -137,7 +168,28 @@ def _band(value: object) -> tuple[int, int]:
 def _nodata(value: object) -> Range | None:
     if isinstance(value, str) and value.lower() == "none":
         return None
+    return _values(value)
+
+
+def _bits(value: object) -> tuple[int, int]:
+    first, last = map(
+        parse_number, parse_pair(value, "3 or 5:7") if is_pair(value) else (value, value)
+    )
+    if not (isinstance(first, int) and isinstance(last, int) and 0 <= first <= last < 64):
+        raise PropagateError(
+            f"bits are counted from 0, lowest first, as in 3 or 5:7, not {value!r}."
+        )
+    return first, last
+
+
+def _values(value: object) -> Range:
     return parse_range(value) if is_pair(value) else (parse_number(value), parse_number(value))
+
+
+def _match(value: object) -> str:
+    if value not in MATCHES:
+        raise unknown("way to match dates", value, MATCHES)
+    return str(value)
 
 
 def _recode(value: object) -> tuple[float, float]:
@@ -152,9 +204,11 @@ def _text(value: object) -> str:
 
 
 def _written(value: object, key: str) -> str:
+    if key == "max_gap" and isinstance(value, float):
+        return show_duration(value)
     if not isinstance(value, tuple):
         return "none" if value is None else str(value)
-    single = key in ("band", "nodata") and not value[0] < value[1]
+    single = key in ("band", "nodata", "bits", "keep") and not value[0] < value[1]
     return str(value[0]) if single else ":".join(map(str, value))
 
 
@@ -167,7 +221,13 @@ _KEYS: dict[str, Callable[[object], object]] = {
     "valid": parse_range,
     "recode": _recode,
     "clip": parse_range,
-    "units": _text,
+    "units": lambda value: "1" if value == 1 else _text(value),
+    "bits": _bits,
+    "keep": _values,
+    "time": Period.parse,
     "resampling": _text,
+    "match": _match,
+    "max_gap": parse_duration,
+    "fill": lambda value: float(parse_finite(value)),
 }
-_REPEATABLE = ("nodata", "recode")
+_REPEATABLE = ("nodata", "recode", "keep")

@@ -53,8 +53,10 @@ def meaning_of_file(tags: Mapping[str, object], spec: FileSpec) -> Meaning | Non
 
 def holds_classes(tags: Mapping[str, object], spec: FileSpec) -> bool:
     """By CF's attributes for flags, or by the unit. The user's own unit overrules both."""
-    if spec.units is not None:
-        return is_of_classes(spec.units)
+    if spec.units is not None or spec.bits:
+        return spec.units is None or is_of_classes(spec.units)
+    if spec.recode:  # such as land cover that is given heights
+        return False
     # Quantities list their special codes as flag_values too, but they also have a unit or a scale.
     is_a_quantity = tagged_units(tags) not in (None, "1") or "scale_factor" in tags
     has_flags = "flag_masks" in tags or ("flag_values" in tags and not is_a_quantity)

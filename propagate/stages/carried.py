@@ -106,7 +106,13 @@ def labelled_like(stage: Stage, frame: Frame, units: str | None) -> Stage:
     """The stage with the coordinates and units that its array has now."""
     natural = stage.natural_frame or stage.frame
     is_natural = frame.places_like(natural) and not changed_labels(natural, frame)
-    label = stage.label
+    bounded = {  # a DataArray has no place for them
+        key: frame.coords[key]._replace(bounds=one.bounds)
+        for key, one in stage.frame.coords.items()
+        if one.bounds is not None
+        and key in frame.coords.keys() - changed_labels(stage.frame, frame)
+    }
+    frame, label = replace(frame, coords={**frame.coords, **bounded}), stage.label
     if units != label.units:
         label = label._replace(units=units, units_by_user=stage.backend is None)
     return replace(

@@ -36,6 +36,7 @@ from propagate.stages.stage import (
     ReferenceSide,
     Spots,
     Stage,
+    tile_shape_of,
 )
 
 
@@ -103,11 +104,8 @@ class FormulaStage(Stage):
         return Placement(tuple(dims), ndim, is_summed=True)
 
     def place_inputs(self, placement: Placement) -> Mapping[str, Placement]:
-        own, single = self._own_placement(placement), Along(range(1), None)
-        return {
-            name: own._replace(dims=tuple(single if k is None else own.dims[k] for k in axes))
-            for name, axes in self.layout.axes.items()
-        }
+        own = self._own_placement(placement)
+        return {name: own.of_input(axes) for name, axes in self.layout.axes.items()}
 
     def for_kernel(self, kernel: KernelSide, placed: Placed, form: Form) -> Evaluated:
         def evaluate(name: str, form: Form) -> Evaluated:
@@ -146,10 +144,8 @@ class FormulaStage(Stage):
             layers = Layers(ndim + axis)
 
         def evaluate(name: str, form: Form) -> Evaluated:
-            own = self.layout.axes[name]
-            at = tuple(np.array([0]) if k is None else positions[k] for k in own)
-            along = tuple(None if k is None else axes[k] for k in own)
-            return reference.evaluate(self.arrays[name], Spots(at, along, ndim), form)
+            own = Spots(tuple(positions), tuple(axes), ndim).of_input(self.layout.axes[name])
+            return reference.evaluate(self.arrays[name], own, form)
 
         result = self._apply(
             evaluate,
@@ -233,11 +229,7 @@ class FormulaStage(Stage):
 
     @cached_property
     def tile_shape(self) -> Shape:
-        lengths = [1] * (len(self.frame.dims) + 1)
-        for name, stage in self.arrays.items():
-            for axis, length in zip(self.layout.axes[name], stage.tile_shape, strict=True):
-                if axis is not None:
-                    lengths[axis] = max(lengths[axis], length)
+        lengths = list(tile_shape_of(self.arrays, self.layout.axes, len(self.frame.dims) + 1))
         if self.layout.layer_axis is not None:
             lengths[self.layout.layer_axis] = self.layout.layer_count
         return tuple(lengths[:-1])

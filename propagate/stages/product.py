@@ -45,6 +45,9 @@ class Product(NamedTuple):
     """Those whose stored integers the formula gets too, under `bits.integer_name`."""
     compared_operands: tuple[str, ...] = ()
     """Those that the formula tests for equality."""
+    nodata_tests: tuple[str, ...] = ()
+    """Those that it tests for NaN."""
+    is_condition: bool = False
     masks_nodata: bool = True
     """Whether nodata in any operand is nodata in the result. If not, that is left to NaN."""
     angle_unit: str | None = None

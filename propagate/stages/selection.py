@@ -87,6 +87,8 @@ def _selected_frame(whole: Stage, view: View) -> Frame:
     """By xarray, so that a replayed selection has the labels that the user's had."""
     if whole.is_bare:
         return unnamed_frame(tuple(len(view.along(axis)) for axis in view.order))
+    if (window := _window_of_grid(whole.frame, view)) is not None:
+        return window
     from propagate.raster.dataarray import to_xarray
     from propagate.sources.coordinates import frame_of
 
@@ -100,7 +102,29 @@ def _selected_frame(whole: Stage, view: View) -> Frame:
     coords = array.coords.to_dataset().isel(index, missing_dims="ignore").coords
     dims = tuple(frame.dims[axis] for axis in view.order)
     shape = tuple(len(view.along(axis)) for axis in view.order)
-    return frame_of(type(array)(np.broadcast_to(np.float32(0), shape), coords, dims))
+    selected = frame_of(type(array)(np.broadcast_to(np.float32(0), shape), coords, dims))
+    bounded = {
+        key: selected.coords[key]._replace(bounds=one.bounds[tuple(index[dim] for dim in one.dims)])
+        for key, one in frame.coords.items()
+        if one.bounds is not None and key in selected.coords
+    }
+    return replace(selected, coords={**selected.coords, **bounded})
+
+
+def _window_of_grid(frame: Frame, view: View) -> Frame | None:
+    """If only consecutive rows and columns are chosen. A command then needs no xarray."""
+    picks = dict(zip(frame.dims, view.picks, strict=True))
+    spans = [picks[dim] for dim in frame.spatial]
+    rest = View.whole(frame.shape).picks
+    is_plain = view.order == tuple(range(len(picks))) and all(
+        dim in frame.spatial or picks[dim] == whole for dim, whole in zip(picks, rest, strict=True)
+    )
+    is_labelled = any(not set(one.dims).isdisjoint(frame.spatial) for one in frame.coords.values())
+    ranges = [one for one in spans if isinstance(one, range) and one.step == 1 and one]
+    if frame.grid is None or is_labelled or not is_plain or len(ranges) < 2:
+        return None
+    sizes = {**frame.sizes, **dict(zip(frame.spatial, map(len, ranges), strict=True))}
+    return replace(frame, sizes=sizes, grid=frame.grid.window(*ranges))
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

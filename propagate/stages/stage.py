@@ -15,6 +15,7 @@ from typing import Any, Literal, NamedTuple, Protocol, Self, TypeVar
 import numpy as np
 
 from propagate.meaning import Meaning
+from propagate.numerics.functions import logical_or
 from propagate.numerics.values import Condition, Value
 from propagate.raster.array import Array, DType
 from propagate.raster.block import Block
@@ -23,6 +24,7 @@ from propagate.raster.picks import Picks
 from propagate.raster.window import Shape, Window
 from propagate.sources.field import Field, Origin
 from propagate.sources.identity import Identity
+from propagate.sources.polygons import Polygons
 from propagate.stages.constant import Constant
 
 T = TypeVar("T")
@@ -47,6 +49,9 @@ class Label(NamedTuple):
     nodata_hint: str = ""
     angle_unit: str | None = None
     """These four are its `Product`'s."""
+    cell_methods: str | None = None
+    masks_by: Literal["keep", "condition"] | None = None
+    """How it says what to keep, if it can be used as a mask."""
     is_categorical: bool = False
     """Whether its numbers are classes or flags, between which there is nothing."""
 
@@ -96,6 +101,9 @@ class Stage(ABC):
         """Of such an input, what to read once for a chunk. Anything else is read when asked for."""
         return []
 
+    def anticipate(self, kernel: KernelSide, placed: Placed) -> None:  # noqa: B027
+        """Before the reference is asked for all of a window that no kernel has computed."""
+
     @abstractmethod
     def for_kernel(self, kernel: KernelSide, placed: Placed, form: Form) -> Evaluated: ...
 
@@ -139,14 +147,27 @@ class Stage(ABC):
         return max((one.values_per_pixel for one in self.inputs.values()), default=1)
 
     @property
+    def array(self) -> Array | None:
+        """The user's own, if it is one."""
+        return None
+
+    @property
     def integer_dtype(self) -> DType | None:
         """If its values are stored integers, with no scale."""
         return None
 
     @property
     def case_warnings(self) -> Mapping[str, str]:
-        """For each case that it counts itself, a text with {} for the number of pixels."""
+        """For each case that it counts itself, a text with {} for the number of pixels.
+
+        A mask's is empty: what it removes is counted, and is no cause for a warning.
+        """
         return {}
+
+    @property
+    def case_owner(self) -> str:
+        """The first half of its cases' keys."""
+        return self.key
 
     @property
     def not_covered(self) -> str | None:
@@ -168,6 +189,26 @@ class Stage(ABC):
 
 
 Input = Stage | Constant
+
+
+def merged_cases(*all_cases: Mapping[CaseKey, Condition]) -> dict[CaseKey, Any]:
+    merged: dict[CaseKey, Any] = {}
+    for cases in all_cases:
+        for key, case in cases.items():
+            merged[key] = logical_or(merged[key], case) if key in merged else case
+    return merged
+
+
+def tile_shape_of(
+    inputs: Mapping[str, Stage], axes: Mapping[str, tuple[int | None, ...]], ndim: int
+) -> Shape:
+    """The largest tiles of any input. `axes` has the place of each of its dimensions."""
+    lengths = [1] * ndim
+    for name, stage in inputs.items():
+        for axis, length in zip(axes[name], stage.tile_shape, strict=True):
+            if axis is not None:
+                lengths[axis] = max(lengths[axis], length)
+    return tuple(lengths)
 
 
 # The kernel's side
@@ -194,6 +235,11 @@ class Placement(NamedTuple):
     """Of the kernel's arrays here."""
     is_summed: bool = False
     """Whether a formula above it sums along an axis."""
+
+    def of_input(self, axes: Sequence[int | None]) -> Placement:
+        """`axes` has the place of each of its dimensions, or None where it is broadcast."""
+        dims = (Along(range(1), None) if k is None else self.dims[k] for k in axes)
+        return self._replace(dims=tuple(dims))
 
     def arranged(self, array: Array) -> Array:
         """An array with the stage's dimensions, on the kernel's axes."""
@@ -239,6 +285,24 @@ class KernelSide(Protocol):
         With a `case`, the values are 1 where that holds. Also gives the cases that hold anywhere.
         """
 
+    def values_of(
+        self, part: Part, form: Form, tallies: bool = False
+    ) -> tuple[Array, set[CaseKey]]:
+        """As `block_of`, but always decoded. With `tallies`, its cases go to the report."""
+
+    def holding(self, part: Part) -> tuple[KernelSide, ReferenceSide]:
+        """Both sides, with the codes under this part read once for the two."""
+
+    def checked_places(self, placement: Placement) -> list[Array] | None:
+        """Along each dimension, the places in this window that the reference will be asked for."""
+
+    def remember(self, key: str, positions: Sequence[Array], values: Array) -> None:
+        """What the reference has found for a stage, to be `recalled` when it is asked."""
+
+    def decode_block(self, block: Block, form: Form) -> Any:
+        """Of a block on the kernel's axes."""
+
+    def as_condition(self, flags: Array) -> Condition: ...
     def in_parallel(self, function: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
         """In order, on the threads that the chunks leave idle."""
 
@@ -277,6 +341,16 @@ class Spots(NamedTuple):
         lengths = {axis: len(one) for axis, one in zip(self.axes, self.positions, strict=True)}
         return tuple(lengths.get(axis, 1) for axis in range(-self.ndim, 0))
 
+    def of_input(self, axes: Sequence[int | None]) -> Spots:
+        """As `Placement.of_input`."""
+        positions = tuple(np.array([0]) if k is None else self.positions[k] for k in axes)
+        return Spots(positions, tuple(None if k is None else self.axes[k] for k in axes), self.ndim)
+
+    @property
+    def has_pairs(self) -> bool:
+        axes = [axis for axis in self.axes if axis is not None]
+        return len(set(axes)) < len(axes)
+
     def one_by_one(self, wanted: Array | None = None) -> Spots:
         """On a single axis: all the pixels, or those where `wanted` is true."""
         shape = self.shape if wanted is None else wanted.shape
@@ -298,6 +372,12 @@ class ReferenceSide(Protocol):
     def evaluate(self, stage: Stage, spots: Spots, form: Form) -> Evaluated: ...
     def decode(self, key: str, field: Field, spots: Spots, form: Form) -> Value: ...
     def round_result(self, value: Value) -> Value: ...
+    def numbers(self, exact: Array, form: Form) -> Value: ...
+    def integers(self, codes: Array) -> Any: ...
+    def recalled(self, key: str, spots: Spots) -> Array | None: ...
+    def tally(self, counts: Mapping[CaseKey, int]) -> None:
+        """Cases that are counted among a stage's inputs, and not among its own pixels."""
+
     def note_operands(self, values: Mapping[str, Value]) -> None:
         """For the message about a pixel that failed."""
 
@@ -305,5 +385,6 @@ class ReferenceSide(Protocol):
 class RecipeWriter(Protocol):
     def entry(self, operand: Input) -> Entry: ...
     def file(self, origin: Origin) -> Entry: ...
+    def polygons(self, area: Polygons) -> Entry: ...
     def small_array(self, stage: Stage, field: Field) -> Entry:
         """Its values, if they are few enough to keep, and else nothing."""

@@ -7,12 +7,12 @@ import uuid
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 from isal import isal_zlib
 
-from propagate.raster.array import DType, is_lazy
+from propagate.raster.array import Array, DType, is_lazy
 from propagate.raster.frame import Frame
 from propagate.raster.window import Shape
 from propagate.sources.field import Field
@@ -53,9 +53,11 @@ class Stored(Stage):
     def of(cls, field: Field, name: str = "values") -> Stored:
         by_user = field.origin is not None and field.origin.spec.units is not None
         label = Label(name, field.long_name, field.units, by_user, field.meaning)
+        masks_by: Literal["keep", "condition"] | None = "keep" if field.encodings[0].keep else None
+        masks_by = "condition" if field.dtype.kind == "b" else masks_by
         return cls(
             frame=field.frame,
-            label=label._replace(is_categorical=field.is_categorical),
+            label=label._replace(is_categorical=field.is_categorical, masks_by=masks_by),
             key=_key(field),
             chunks=dict(
                 enumerate(getattr(field.array, "chunks", ()) if is_lazy(field.array) else ())
@@ -111,6 +113,10 @@ class Stored(Stage):
     def without_array(self) -> Self:
         """For tasks that are each handed their window of it."""
         return replace(self, field=replace(self.field, array=None))
+
+    @property
+    def array(self) -> Array | None:
+        return self.field.array
 
     @property
     def tile_shape(self) -> Shape:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 
+from propagate.errors import PropagateError
+from propagate.raster.array import is_lazy
 from propagate.stages.stage import Input, Stage
 
 MAX_DEPTH, MAX_SIZE = 32, 256
@@ -25,7 +28,8 @@ def walk(roots: Iterable[Stage]) -> Iterator[tuple[str, Input]]:
 
 
 def qualified(outer: str, inner: str) -> str:
-    return ".".join(filter(None, (outer, inner)))
+    """An input that users have no name for, such as a mosaic's tile, is "" or begins with #."""
+    return outer if inner.startswith("#") else ".".join(filter(None, (outer, inner)))
 
 
 def stages_of(roots: Iterable[Stage], computed_only: bool = False) -> Iterator[tuple[str, Stage]]:
@@ -54,6 +58,17 @@ def rewritten(roots: Iterable[Stage], change: Callable[[Stage], Stage]) -> tuple
         return done[id(stage)]
 
     return tuple(visit(root) for root in roots)
+
+
+def require_at_hand(stage: Stage, action: str) -> None:
+    """A task computes its own window of a lazy array under an unfused stage, and has no futures."""
+    distributed = sys.modules.get("distributed")
+    arrays = [one.array for _, one in stages_of([stage]) if is_lazy(one.array)]
+    if distributed and distributed.futures_of(arrays):
+        raise PropagateError(
+            f"cannot {action} an array that was persisted on a cluster. Do that before you persist "
+            "it, or compute it first."
+        )
 
 
 def is_too_large(stage: Stage) -> bool:

@@ -10,7 +10,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
 
-from propagate.engine.choices import BACKENDS, VERIFY_MODES, Backend, VerifyMode
+from propagate.engine.choices import (
+    BACKENDS,
+    PERIODS,
+    STATISTICS,
+    VERIFY_MODES,
+    Backend,
+    VerifyMode,
+)
 from propagate.errors import PropagateError, unknown
 from propagate.output.formats import DTYPES
 from propagate.paths import PathLike
@@ -22,10 +29,20 @@ if TYPE_CHECKING:
     from propagate.engine.executors import Execution
 
 RunOptionKind = Literal[
-    "text", "flag", "count", "choice", "quantity", "range", "settings", "operands"
+    "text",
+    "flag",
+    "texts",
+    "count",
+    "whole",
+    "box",
+    "choice",
+    "quantity",
+    "range",
+    "settings",
+    "operands",
 ]
 """A `quantity` is a text or numbers. `settings` are NAME=VALUE, and `operands` are NAME=OPERAND;
-a command repeats either."""
+a command repeats those, and `texts`. A `count` starts at 1, and a `whole` number at 0."""
 
 
 class RunOption(NamedTuple):
@@ -80,6 +97,37 @@ class RunOptions:
         str | float | Sequence[float] | None,
         RunOption("The size of that grid's pixels: 30m, 0.25deg or 10x20.", "quantity", "SIZE"),
     ] = None
+    mask: Annotated[
+        Mapping[str, object] | Sequence[object] | str | None,
+        RunOption(
+            "What to keep of the result, or with NAME= of that operand: a file with keep=, such as "
+            "qc.tif,bits=5:7,keep=0:1, or a condition, such as '=ndvi>0.2'.",
+            "texts",
+            "[NAME=]OPERAND",
+        ),
+    ] = None
+    bounds: Annotated[
+        Sequence[float] | str | None,
+        RunOption("Only this part of the grid, widened to whole pixels.", "box", "W S E N"),
+    ] = None
+    bounds_crs: Annotated[
+        str | int | None, RunOption("That of the bounds, if not the grid's.", "quantity", "CRS")
+    ] = None
+    aoi: Annotated[
+        str | None, RunOption("Only the pixels within this file's polygons.", metavar="FILE")
+    ] = None
+    reduce: Annotated[
+        str | None,
+        RunOption("A statistic of the result. Nodata is skipped.", "choice", choices=STATISTICS),
+    ] = None
+    over: Annotated[
+        str | None,
+        RunOption("Along what: by default time, or else the bands.", metavar="DIMENSION"),
+    ] = None
+    by: Annotated[str | None, RunOption("One for each.", "choice", choices=PERIODS)] = None
+    min_count: Annotated[
+        int | None, RunOption("Fewer values give nodata. The default is 1.", "whole")
+    ] = None
     sigma: Annotated[
         Mapping[str, object] | None,
         RunOption("An operand's standard deviation, such as path=2m.", "operands", "NAME=OPERAND"),
@@ -132,6 +180,14 @@ class RunOptions:
         require_count("num_threads", self.num_threads)
         if bool(self.sigma) != bool(self.sigma_output):
             raise PropagateError("`sigma` and `sigma_output` go together; give both.")
+        for name in ("over", "by", "min_count"):
+            if getattr(self, name) is not None and self.reduce is None:
+                raise PropagateError(f"`{name}` needs `reduce`, to say which statistic.")
+        if self.reduce and self.sigma:
+            raise PropagateError(
+                "`sigma` cannot go with `reduce`: that would need to know how the errors of "
+                "different dates are related. For the spread of the values, reduce by std."
+            )
         if self.resampling and not self.has_target_grid:
             raise PropagateError(
                 "`resampling` needs `like`, `crs` or `res`, to say which grid to resample to."

@@ -8,13 +8,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from propagate.errors import PropagateError
+from propagate.models.area import Area, parse_bounds
 from propagate.models.lookup import find_call
 from propagate.models.names import Names, Step, as_formula
 from propagate.models.operands import Opening, parse_operand
-from propagate.models.planner import make_plan
-from propagate.models.target_grid import target_around, target_like
+from propagate.models.planner import Extras, make_plan
+from propagate.models.reduction import Reduction
+from propagate.models.target_grid import find_target, frames_in, frames_of_like
 from propagate.paths import locate
-from propagate.sources.files import open_for_grid
+from propagate.raster.frame import Frame
+from propagate.sources.file_set import paths_of
 from propagate.sources.identity import Identity
 from propagate.sources.spec import FileSpec, file_spec, split_keys
 from propagate.stages.regrid.target import TargetGrid, require_method
@@ -48,59 +51,105 @@ class Request:
         }.items():
             try:
                 model, arguments, _ = find_call(
-                    step.model, step.formula, step.arguments, self.names
+                    step.model,
+                    step.formula,
+                    step.arguments,
+                    self.names,
+                    () if name else self.mask_operands,
                 )
                 model.bind(arguments)
             except PropagateError as error:
                 raise PropagateError(f"step {name}: {error}" if name else str(error)) from error
         if self.options.resampling:
             require_method(self.options.resampling)
+        if self._reduction is not None:
+            self._reduction.require_valid()
+        if self.options.bounds is not None:
+            parse_bounds(self.options.bounds)
         Places.of(self.options, self.base)
 
     def prepare(self, job: str | None = None) -> Save:
         """Open the inputs and check the call. `job` is the path of the job file that asks."""
         options = self.options
-        model, arguments, names = find_call(self.model, self.formula, self.arguments, self.names)
-        target, also_read = self._target_grid()
+        model, arguments, names = find_call(
+            self.model, self.formula, self.arguments, self.names, self.mask_operands
+        )
+        area = Area.of(options.bounds, options.bounds_crs, options.aoi, self.base)
+        target, also_read = self._target_grid(area)
         opening = Opening(self.base, target, options.resampling or "nearest")
         backend, sigmas = options.backend, options.sigma or None
         if backend == "auto" and Places.of(options, self.base).targets[0].dtype == "float64":
             backend = "reference"
-        plan = make_plan(model, arguments, backend, opening, names=names, sigmas=sigmas)
+        extras = Extras(*self._masks(), area, self._reduction)
+        plan = make_plan(
+            model, arguments, backend, opening, names=names, sigmas=sigmas, extras=extras
+        )
         return prepare_save(plan, options, self.base, job, also_read)
 
-    def _target_grid(self) -> tuple[TargetGrid | None, list[Identity]]:
+    def _target_grid(self, area: Area | None) -> tuple[TargetGrid | None, list[Identity]]:
         """Also what it was read from, if that is no operand."""
-        options = self.options
-        if not options.has_target_grid:
-            return None, []
+        options, like = self.options, None
+        also_read: list[Identity] = []
         if options.like:
             path, keys = split_keys(options.like, self.base)
-            fields = [open_for_grid(file_spec(locate(path, self.base), keys))]
-        else:
-            fields = list(map(open_for_grid, self._files()))
-        if options.crs is None and options.res is None:
-            target = target_like(fields[0].frame, fields[0].name)
-        else:
-            target = target_around(
-                [(one.name, one.frame) for one in fields], options.crs, options.res
+            like, also_read = frames_of_like(file_spec(locate(path, self.base), keys))
+
+        def operands() -> list[tuple[str, list[Frame]]]:
+            return [frames_in(spec)[0] for spec in self._files(with_masks=False)]
+
+        return find_target(like, operands, options.crs, options.res, area), also_read
+
+    def _masks(self) -> tuple[dict[str, list[object]], list[object]]:
+        """Those of operands, by name, and those of the result."""
+        given = self.options.mask or ()
+        if isinstance(given, Mapping):
+            lists = {name: one if isinstance(one, list) else [one] for name, one in given.items()}
+            given = [f"{name}={one}" for name, values in lists.items() for one in values]
+        of_operands: dict[str, list[object]] = {}
+        of_result: list[object] = []
+        for text in [given] if isinstance(given, str) else map(str, given):
+            name, _, operand = text.partition("=")
+            is_a_file = operand and os.path.exists(
+                locate(split_keys(text, self.base)[0], self.base)
             )
-        return target, fields[0].identities() if options.like else []
+            if operand and name.strip().replace("-", "_").isidentifier() and not is_a_file:
+                of_operands.setdefault(name.strip().replace("-", "_"), []).append(operand.strip())
+            else:
+                of_result.append(text)
+        return of_operands, of_result
+
+    @property
+    def mask_operands(self) -> list[object]:
+        of_operands, of_result = self._masks()
+        return [*of_result, *(one for masks in of_operands.values() for one in masks)]
+
+    @property
+    def _reduction(self) -> Reduction | None:
+        options = self.options
+        if options.reduce is None:
+            return None
+        min_count = 1 if options.min_count is None else options.min_count
+        return Reduction(options.reduce, options.over, options.by, min_count)
 
     def output_paths(self) -> list[str]:
         return Places.of(self.options, self.base).paths
 
     def input_paths(self) -> list[str]:
         """The files that the operands name, with links resolved. None is opened."""
-        return [os.path.realpath(spec.path) for spec in self._files()]
+        paths = [locate(self.options.aoi, self.base)] if self.options.aoi else []
+        for spec in self._files(with_masks=True):
+            with contextlib.suppress(PropagateError):  # the run itself will say so
+                paths += [one.path for one in paths_of(spec)]
+        return list(map(os.path.realpath, paths))
 
-    def _files(self) -> list[FileSpec]:
+    def _files(self, with_masks: bool) -> list[FileSpec]:
         specs = []
         sigmas = self.options.sigma or {}
         for value in (
             *self.arguments.values(),
             *sigmas.values(),
             *self.names.operands(),
+            *(self.mask_operands if with_masks else ()),
             self.options.like,
         ):
             if as_formula(value, self.base):

@@ -126,6 +126,11 @@ class Save:
     def _require_no_input_among(self, paths: Iterable[str], target: Target) -> None:
         for path in paths:
             if any(identity.includes(path) for identity in self.inputs):
+                if not os.path.lexists(path) and any(one.patterns for one in self.inputs):
+                    raise PropagateError(
+                        f"{target.name} matches the pattern of an input, and would become one. "
+                        "Choose another name or folder for the output."
+                    )
                 raise PropagateError(
                     f"{display_name(path)} is also an input, and writing {target.name} would "
                     "destroy it. Choose another name for the output."
@@ -246,6 +251,7 @@ def prepare_save(
             result.label.name,
             result.label.long_name or result.label.name,
             result.label.units,
+            result.label.cell_methods,
         )
         for result, target in zip(plan.results, places.targets, strict=True)
     )

@@ -14,6 +14,7 @@ import numpy as np
 from rasterio.crs import CRS
 
 from propagate.raster.array import Array
+from propagate.raster.crs import horizontal_part
 from propagate.raster.grid import Grid
 
 if TYPE_CHECKING:
@@ -25,6 +26,8 @@ SLIVER = 1e-6
 """A share of a pixel. An overlap that is smaller comes from rounding, and counts for nothing."""
 MOST_BEND = 0.25
 """A cell whose centre is further from the middle of its corners, for its size, has no outline."""
+INSET = 1e-5
+"""In target pixels. A corner on the cut of the source's map is taken this far inside its cell."""
 
 _SEAM = 0.05
 """In pixels. A pixel size with few digits leaves a global raster this far from closing."""
@@ -136,6 +139,15 @@ class Geometry:
         transform = (np.reshape(tuple(self.source.affine), (3, 3)) @ relative)[:2].ravel()
         return replace(self, target=replace(self.target, transform=tuple(transform.tolist())))
 
+    def is_on_earth(self, rows: Array, columns: Array) -> Array:
+        """PROJ wraps the corners of a sinusoidal map, for one, back onto the globe."""
+        if self.is_one_system or (projection := _rounded_projection(self.target.crs or "")) is None:
+            return np.ones(np.broadcast_shapes(rows.shape, columns.shape), bool)
+        a, b, c, d, e, f = tuple(self.target.affine)[:6]
+        x, y = a * columns + b * rows + c, d * columns + e * rows + f
+        x_again, y_again = projection.transform(*projection.transform(x, y, direction="INVERSE"))
+        return np.asarray(np.hypot(x_again - x, y_again - y) < max(math.hypot(a, d), 1.0))
+
     @property
     def to_source(self) -> pyproj.Transformer:
         return transformer(self.target.crs or "", self.source.crs or "")
@@ -148,3 +160,17 @@ def transformer(from_wkt: str, to_wkt: str) -> pyproj.Transformer:
     systems = [pyproj.CRS(wkt) for wkt in (from_wkt, to_wkt)]
     first, second = (crs.sub_crs_list[0] if crs.is_compound else crs for crs in systems)
     return pyproj.Transformer.from_crs(first, second, always_xy=True)
+
+
+@functools.lru_cache(maxsize=32)
+def _rounded_projection(wkt: str) -> pyproj.Transformer | None:
+    """From longitudes and latitudes. None for those, and for a cylinder, which may go round."""
+    import pyproj
+
+    crs = horizontal_part(pyproj.CRS(wkt))
+    if not crs.is_projected:
+        return None
+    projection = pyproj.Transformer.from_crs(crs.geodetic_crs, crs, always_xy=True)
+    xs, _ = projection.transform([77.0, 77.0, -99.0, -99.0], [0.0, 50.0, 0.0, 50.0])
+    is_cylinder = np.isfinite(xs).all() and np.allclose(xs[::2], xs[1::2], rtol=1e-9)
+    return None if is_cylinder else projection

@@ -14,7 +14,7 @@ import numpy as np
 
 from propagate.raster.array import Array
 from propagate.raster.picks import as_positions
-from propagate.stages.regrid.geometry import MOST_BEND, SLIVER
+from propagate.stages.regrid.geometry import INSET, MOST_BEND, SLIVER, Geometry
 from propagate.stages.regrid.positions import clipped, in_source, near, turns_between
 from propagate.stages.regrid.request import Gatherer, Request, pieces
 from propagate.stages.regrid.weights import finished
@@ -27,7 +27,7 @@ _CORNERS = (0, 0), (0, 1), (1, 1), (1, 0)
 
 def outline_weighted(request: Request, is_sum: bool) -> Node:
     geometry, shape = request.geometry, (len(request.rows), len(request.columns))
-    cells, y, x = _outlines(request)
+    cells, y, x = outlines_of(geometry, as_positions(request.rows), as_positions(request.columns))
     sums = np.zeros((2, *request.stack, math.prod(shape)))
     if cells.size:
         height, width = map(math.ceil, geometry.extent)
@@ -43,19 +43,30 @@ def outline_weighted(request: Request, is_sum: bool) -> Node:
     return finished(request, totals, weights, is_sum)
 
 
-def _outlines(request: Request) -> tuple[Array, Array, Array]:
+def outlines_of(
+    geometry: Geometry, rows: Array, columns: Array, inset: float = INSET
+) -> tuple[Array, Array, Array]:
     """The numbers of the cells that have one, and the rows and columns of their four corners."""
-    geometry = request.geometry
-    rows, columns = as_positions(request.rows), as_positions(request.columns)
     down, across = np.union1d(rows, rows + 1), np.union1d(columns, columns + 1)
     grid = in_source(geometry, down[:, None], across[None, :], of_areas=True)
     top, left = np.searchsorted(down, rows)[:, None], np.searchsorted(across, columns)
     y, x = (np.array([one[top + i, left + j].ravel() for i, j in _CORNERS]) for one in grid)
     centres = in_source(geometry, rows[:, None] + 0.5, columns + 0.5, of_areas=True)
     centre_y, centre_x = (one.ravel() for one in centres)
-    x = near(geometry, x, centre_x)
-    bend = np.hypot(y.mean(0) - centre_y, x.mean(0) - centre_x)
-    cells = np.flatnonzero(bend <= MOST_BEND * np.hypot(np.ptp(y, axis=0), np.ptp(x, axis=0)))
+
+    def is_whole() -> Array:
+        x[:] = near(geometry, x, centre_x)
+        bend = np.hypot(y.mean(0) - centre_y, x.mean(0) - centre_x)
+        return np.asarray(bend <= MOST_BEND * np.hypot(np.ptp(y, axis=0), np.ptp(x, axis=0)))
+
+    torn = np.flatnonzero(~is_whole() & np.isfinite(centre_y))
+    row, column = rows[torn // len(columns)], columns[torn % len(columns)]
+    for corner, (i, j) in enumerate(_CORNERS if torn.size else ()):
+        inside = row + abs(i - inset), column + abs(j - inset)
+        y[corner, torn], x[corner, torn] = in_source(geometry, *inside, of_areas=True)
+    cells = np.flatnonzero(
+        is_whole() & geometry.is_on_earth(rows[:, None] + 0.5, columns + 0.5).ravel()
+    )
     return cells, y[:, cells], x[:, cells]
 
 

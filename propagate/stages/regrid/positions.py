@@ -93,9 +93,12 @@ class Box(NamedTuple):
     bottom: float
     left: float
     right: float
+    is_torn: bool = False
+    """Whether the positions in it jump, as they do across the cut of a map."""
 
     def grown(self, down: float, across: float) -> Box:
-        return Box(self.top - down, self.bottom + down, self.left - across, self.right + across)
+        top, bottom, left, right, is_torn = self
+        return Box(top - down, bottom + down, left - across, right + across, is_torn)
 
 
 def box_under(geometry: Geometry, rows: Picks, columns: Picks) -> Box | None:
@@ -108,7 +111,9 @@ def box_under(geometry: Geometry, rows: Picks, columns: Picks) -> Box | None:
     margins = _doubt(row, None), _doubt(column, geometry.period)
     if geometry.period and not geometry.is_one_system:
         left, right = _shortest_arc(column[np.isfinite(column)], geometry.period)
-    return Box(float(np.nanmin(row)), float(np.nanmax(row)), left, right).grown(*margins)
+    top, bottom = float(np.nanmin(row)), float(np.nanmax(row))
+    is_torn = max(margins) > 0.2 * max(bottom - top, right - left)
+    return Box(top, bottom, left, right, is_torn).grown(*margins)
 
 
 def _doubt(positions: Array, period: float | None) -> float:

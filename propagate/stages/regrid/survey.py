@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -133,33 +135,58 @@ def _is_in_first_turn(geometry: Geometry) -> bool:
 
 
 class Survey(NamedTuple):
-    share: float
-    """Of the target's pixels, roughly, whose centres the source covers. 1 only if it covers all."""
+    covers: Array
+    """Whether the source covers each of some of the target's pixels."""
+    inner_count: int
+    """So many of those, the first, are spread evenly. The others are on its outline."""
     overlaps: bool
     factors: tuple[float, float]
     """The source's rows and columns to one pixel of the target, typically."""
 
 
-def survey(geometry: Geometry) -> Survey:
+def goes_round_twice(geometry: Geometry) -> bool:
+    """Whether some of the target's columns come back to the longitudes of its first."""
+    target, period = geometry.target, geometry.period
+    if not (period and geometry.cycle):
+        return False
+    columns = np.linspace(1e-3, target.width - 1e-3, 9)
+    if not geometry.is_on_earth(np.full(9, target.height / 2), columns).all():
+        return False
+    _, found = in_source(geometry, np.array([target.height / 2]), columns)
+    return bool(np.ptp(np.unwrap(found, period=period)) > period)
+
+
+def _is_covered(geometry: Geometry, rows: Array, columns: Array) -> Array:
+    row, column = in_source(geometry, rows, columns)
+    column, (height, width) = column - turns_of(geometry, column), geometry.extent
+    return np.asarray((row >= -1e-6) & (row <= height) & (column >= -1e-6) & (column <= width))
+
+
+def survey(geometry: Geometry, by_area: bool) -> Survey:
+    """`by_area`, a pixel is covered if any part of it is, and else if its centre is."""
     target = geometry.target
     rows, columns, inner_count = _sample(target.height, target.width)
-    row, column = in_source(geometry, rows, columns)
-    column = column - turns_of(geometry, column)
-    height, width = geometry.extent
-    is_covered = (row >= -1e-6) & (row <= height) & (column >= -1e-6) & (column <= width)
-    share = 1.0 if is_covered.all() else min(0.999, float(is_covered[:inner_count].mean()))
-    rows, columns = rows[is_covered], columns[is_covered]
+    has_centre = is_covered = _is_covered(geometry, rows, columns)
+    for down, across in itertools.product((-0.499, 0.499), repeat=2) if by_area else ():
+        is_covered = is_covered | _is_covered(geometry, rows + down, columns + across)
+    rows, columns = rows[has_centre], columns[has_centre]
     if not rows.size:  # the source may lie between the samples
         rows, columns = _source_in_target(geometry)
     if not rows.size:
-        return Survey(0.0, False, (1.0, 1.0))
+        return Survey(is_covered, inner_count, False, (1.0, 1.0))
     some = slice(None, None, max(1, len(rows) // 256))
     steps = np.array(steps_in_source(geometry, rows[some], columns[some]))
     steps = steps[:, np.isfinite(steps).all(0)]
     down, across = np.median(steps, axis=1) if steps.size else (1, 1)
     if geometry.is_separable and not geometry.uneven:
         across, down = abs(np.diag(geometry.relative)[:2])
-    return Survey(share, True, (float(down), float(across)))
+    return Survey(is_covered, inner_count, True, (float(down), float(across)))
+
+
+def covered_share(surveys: Sequence[Survey]) -> float:
+    """Of one target, roughly. It is 1 only if the sources cover all of it between them."""
+    covers = np.any([one.covers for one in surveys], axis=0)
+    return 1.0 if covers.all() else min(0.999, float(covers[: surveys[0].inner_count].mean()))
 
 
 def _sample(height: int, width: int) -> tuple[Array, Array, int]:

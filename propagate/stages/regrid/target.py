@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 from propagate.errors import PropagateError, unknown
+from propagate.raster.frame import Coordinate
 from propagate.raster.grid import Grid
 from propagate.stages.stage import Entry, Input, RecipeWriter, Stage
 
@@ -27,6 +28,8 @@ class TargetGrid(NamedTuple):
     grid: Grid
     dims: tuple[str, ...] = ("y", "x")
     """The names of its rows and columns."""
+    coords: Mapping[str, Coordinate] = {}
+    """Its own labels for those, to the last digit, since xarray aligns arrays by them."""
 
 
 class Resampling(NamedTuple):
@@ -37,7 +40,7 @@ class Resampling(NamedTuple):
     remark: str = ""
 
     def entry(self) -> Entry:
-        grid, dims = self.target
+        grid, dims, _ = self.target
         return {"like": grid.to_dict(), "dims": dims, "resampling": self.method}
 
     @classmethod

@@ -21,7 +21,8 @@ from propagate.raster.window import Window, extent, grow, overlap, windows
 from propagate.sources.field import Field
 from propagate.sources.gdal_errors import reading
 from propagate.stages.regrid.geometry import Geometry
-from propagate.stages.regrid.positions import box_under, clipped, turns_between
+from propagate.stages.regrid.outlines import outlines_of
+from propagate.stages.regrid.positions import Box, box_under, clipped, in_source, turns_between
 from propagate.stages.regrid.target import INTERPOLATING, Resampled
 from propagate.stages.stage import Entry, RecipeWriter
 from propagate.stages.stored import Stored
@@ -67,8 +68,10 @@ class _Area(NamedTuple):
 
     rows: range
     columns: range
-    turn: float
-    """The columns by which GDAL is told that it lies further on."""
+    east: float = 0.0
+    """How far to move its longitudes, for GDAL to find them where the target's are."""
+    serves: Array | None = None
+    """Which pixels of the tile take their values from it, if not all do."""
 
 
 @dataclass(frozen=True)
@@ -101,39 +104,57 @@ class WarpSource:
             for area in self._areas(down, across):
                 for index, values in self._maps(tuple(stack), area):
                     with reading("", self.field.name):
-                        tile = self._warp(values, area, down, across)[tile_rows, tile_columns]
+                        tile = self._warp(values, area, down, across)
+                    if area.serves is not None:
+                        tile[~area.serves] = np.nan
                     part = indexed(out, *index, out_rows, out_columns)
-                    np.copyto(part, tile, where=np.isnan(part))
+                    np.copyto(part, tile[tile_rows, tile_columns], where=np.isnan(part))
         return out, None
 
     def _areas(self, rows: slice, columns: slice) -> list[_Area]:
-        geometry = self.geometry
+        geometry, (height, width) = self.geometry, self.geometry.extent
+        down, across = np.arange(rows.start, rows.stop), np.arange(columns.start, columns.stop)
         box = box_under(geometry, range(rows.start, rows.stop), range(columns.start, columns.stop))
         if box is None:
             return []
-        reach = [
-            _REACH * max(1, one) if self.method in INTERPOLATING else 2 for one in self.factors
-        ]
-        period, (height, width) = geometry.period, geometry.extent
-        if period and not geometry.is_one_system and box.right - box.left > 0.7 * period:
-            seam = (
-                geometry.turn or 0
-            ) / 2 - geometry.source.affine.c  # PROJ's longitudes jump there
-            right = seam / geometry.source.affine.a + (
-                period if geometry.source.affine.a < 0 else 0
-            )
-            box = box._replace(left=right - period, right=right)
-        box = box.grown(*reach)
-        # GDAL stretches an outermost pixel over a cell that overhangs, unless nodata lies beyond.
-        down, across = (2 * math.ceil(one) + 2 for one in self.factors)
-        area_rows = _padded(box.top, box.bottom, height, down)
+        interpolates = self.method in INTERPOLATING
+        reach = [_REACH * max(1, one) if interpolates else 2 for one in self.factors]
+        box = box.grown(min(reach[0], height), min(reach[1], width))
         if not clipped(box.top, box.bottom, math.ceil(height)):
             return []
+        # GDAL stretches an outermost pixel over a cell that overhangs, unless nodata lies beyond.
+        padding = 0 if interpolates else 1
+        area_rows = _padded(box.top, box.bottom, height, padding)
         if geometry.cycle:
-            return [_Area(area_rows, range(math.floor(box.left), math.ceil(box.right)), 0.0)]
-        return [
-            _Area(area_rows, _padded(box.left - turn, box.right - turn, width, across), turn)
+            return self._round_the_globe(area_rows, box, down, across)
+
+        serves = None
+        if box.is_torn and not interpolates:  # GDAL would take all that lies between the two sides
+            serves = np.zeros((len(down), len(across)), bool)
+            serves.flat[outlines_of(geometry, down, across, inset=0.0)[0]] = True
+        areas = [
+            _Area(
+                area_rows,
+                _padded(box.left - turn, box.right - turn, width, padding),
+                turn * geometry.source.affine.a,
+                serves,
+            )
             for turn in turns_between(geometry, box.left, box.right)
+        ]
+        if geometry.turn and geometry.is_one_system and not geometry.period:  # rotated, in degrees
+            return [one._replace(east=k * geometry.turn) for one in areas for k in (0, -1, 1)]
+        return areas
+
+    def _round_the_globe(self, rows: range, box: Box, down: Array, across: Array) -> list[_Area]:
+        """GDAL knows no seam. So around a pole, each half of the tile has it on the far side."""
+        geometry, cycle = self.geometry, self.geometry.cycle
+        if geometry.is_one_system or box.right - box.left < 0.7 * cycle:
+            return [_Area(rows, range(math.floor(box.left), math.ceil(box.right)))]
+        _, column = in_source(geometry, down[:, None] + 0.5, across + 0.5)
+        is_central = abs(column % cycle - cycle / 2) < cycle / 4
+        return [
+            _Area(rows, range(start, start + cycle - 1), serves=serves)
+            for start, serves in ((0, is_central), (cycle // 2, ~is_central))
         ]
 
     def _maps(self, stack: Window, area: _Area) -> Iterator[tuple[tuple[int, ...], Array]]:
@@ -165,15 +186,16 @@ class WarpSource:
     def _warp(self, values: Array, area: _Area, rows: slice, columns: slice) -> Array:
         from rasterio import warp  # it is slow to import
 
-        geometry, turn = self.geometry, area.turn
+        geometry = self.geometry
         systems = (
             (PLANE, PLANE) if geometry.is_one_system else (geometry.source.crs, geometry.target.crs)
         )
-        placed = transform_at(geometry.source, area.rows.start, area.columns.start + turn)
+        corner, east = transform_at(geometry.source, area.rows.start, area.columns.start), area.east
         if geometry.turn and not geometry.is_one_system:  # GDAL looks only one turn away
-            middle = placed.c + placed.a * len(area.columns) / 2
-            east = -geometry.turn * round(middle / geometry.turn)
-            placed = Affine(*compose((1, 0, east, 0, 1, 0), tuple(placed)))
+            east = -geometry.turn * round(
+                (corner.c + corner.a * len(area.columns) / 2) / geometry.turn
+            )
+        placed = Affine(*compose((1, 0, east, 0, 1, 0), tuple(corner)))
         scales = {}
         if self.method in INTERPOLATING:
             scales = {"YSCALE": min(1, 1 / self.factors[0]), "XSCALE": min(1, 1 / self.factors[1])}

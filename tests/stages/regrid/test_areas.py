@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import propagate
 from propagate.sources import tiff_tiles
 from propagate.stages.regrid import stage
+from propagate.stages.regrid.warp import WarpSource
 from tests.stages.regrid import rasters
 from tests.stages.regrid.rasters import PAIRS, UTM, metres, verified, write_pair
 from tests.support import assert_close, assert_same_bits, command, read
@@ -147,3 +148,75 @@ def test_the_other_methods_are_gdal_s_and_are_said_not_to_be_covered(method):
     assert (np.isnan(read("o.tif")) == np.isnan(expected)).all()
     assert np.nanmedian(abs(read("o.tif") / expected - 1)) < 0.02
     assert "not covered" in command("verify o.tif")
+
+
+EASE = metres("EPSG:6933", -17_367_530.45, 7_314_540.83, 34_735_060.9 / 96, (40, 96))
+SOUTH_POLE = metres("EPSG:3976", -3.95e6, 4.35e6, 1e5, (83, 79))
+
+
+def cosine_of_longitude(place):
+    return 100 * np.cos(
+        np.radians(rasters.positions(rasters.degrees(-180, 90, 1, (180, 360)), place)[1] - 180)
+    )
+
+
+@pytest.mark.parametrize("method", ["average", "max", "bilinear"])
+@pytest.mark.parametrize(
+    ("source", "target"),
+    [
+        (rasters.degrees(-180, 90, 1, (180, 360)), SOUTH_POLE),
+        (rasters.degrees(0, 90, 1, (180, 360)), SOUTH_POLE),
+        (EASE, rasters.degrees(0, 90, 5, (36, 72))),
+    ],
+)
+def test_gdal_never_joins_the_two_sides_of_a_seam_or_a_cut(source, target, method):
+    source.write("a.tif", cosine_of_longitude(source)), target.write("like.tif")
+    found = propagate.open("a.tif", like="like.tif", resampling=method).values
+    if target is SOUTH_POLE:
+        assert np.isfinite(found).mean() > 0.999
+        found[35:52, 31:48] = np.nan  # where a pixel spans many longitudes
+    elif method == "bilinear":
+        assert np.isnan(found[0]).all()  # it ends at 85°
+    assert np.nanmax(abs(found - cosine_of_longitude(target))) < 15
+
+
+@pytest.mark.parametrize(
+    ("target", "tolerance"),
+    [
+        (rasters.degrees(0, 90, 5, (36, 72)), 1e-5),
+        (metres(rasters.SINUSOIDAL, -20_015_109, 10_007_554, 400_302.18, (50, 100)), 0.02),
+    ],
+)
+def test_a_global_sum_loses_nothing_at_a_cut_and_takes_nothing_from_off_the_earth(
+    target, tolerance
+):
+    source = EASE if target.crs == "EPSG:4326" else rasters.degrees(-180, 60, 4, (30, 90))
+    source.write("a.tif", np.ones(source.shape, "u1")), target.write("like.tif")
+    assert np.nansum(verified("sum")) == pytest.approx(np.prod(source.shape), rel=tolerance)
+
+
+def test_gdal_gets_all_of_a_rotated_source_across_the_antimeridian():
+    source = rasters.degrees(170, 10, 0.5, (40, 50)).moved(Affine.rotation(20))
+    (
+        source.write("a.tif", np.ones(source.shape, "u1")),
+        rasters.degrees(-180, 90, 1, (180, 360)).write("like.tif"),
+    )
+    nearest, largest = (
+        propagate.open("a.tif", like="like.tif", resampling=m).values
+        for m in ("nearest", "bilinear")
+    )
+    assert (np.isnan(nearest) == np.isnan(largest)).all()
+
+
+def test_gdal_is_given_little_more_than_a_small_source(monkeypatch):
+    write_pair(UTM, rasters.degrees(12.51, 47.65, 1, (5, 5)))
+    sizes, real = [], WarpSource._warp
+    monkeypatch.setattr(
+        WarpSource, "_warp", lambda *args: sizes.append(args[1].size) or real(*args)
+    )
+    for method in ("bilinear", "average"):
+        assert (
+            np.isfinite(propagate.open("a.tif", like="like.tif", resampling=method).values).sum()
+            <= 1
+        )
+    assert max(sizes) <= 42 * 52

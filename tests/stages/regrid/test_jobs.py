@@ -234,3 +234,49 @@ def test_a_wide_target_is_cut_into_patches_that_meet():
     source, target = degrees(10, 46, 0.01, (200, 900)), metres(UTM.crs, 2e5, 5e6, 30, (3, 17_000))
     values = write_pair(source, target)
     assert_close(rasters.verified("bilinear"), rasters.bilinear(values, source, target), rtol=2e-5)
+
+
+@pytest.mark.filterwarnings("ignore:.*of the target grid")
+def test_a_grid_around_a_globe_goes_round_it_once_and_all_the_way():
+    degrees(-1, 60, 2, (60, 180)).write("a.tif", np.ones((60, 180), "u1"))
+    assert float(propagate.open("a.tif", res=5, resampling="sum").sum()) == pytest.approx(10_800)
+    with pytest.warns(PropagateWarning, match="wider than the globe"):
+        mercator = propagate.open("a.tif", crs=3857, res="100km", resampling="sum")
+    assert (mercator.x.min(), mercator.x.max()) == (-20_050_000, 20_050_000)
+    polar = propagate.open(GLOBE.write("b.tif"), crs=3413, res="200km")
+    assert 30 < polar.sizes["x"] < 80
+
+
+def test_coarsening_onto_cells_that_all_get_a_value_is_no_cause_for_a_warning():
+    UTM.write("a.tif", np.ones(UTM.shape))
+    assert "warning" not in command("calc a a=a.tif --res 700 --resampling average -o o.tif")
+
+
+def test_classes_that_are_recoded_are_amounts():
+    with rasterio.open(
+        UTM.write("c.tif", np.arange(2000).reshape(40, 50).astype("u1") % 2), "r+"
+    ) as file:
+        file.write_colormap(1, {0: (0, 99, 0, 255)})
+    heights = propagate.open(
+        "c.tif", recode={1: 10}, like=COARSE.write("like.tif"), resampling="average"
+    )
+    assert np.unique(heights).tolist() == [4, 6]
+
+
+def test_xarray_finds_the_target_s_own_coordinates():
+    coords = {"lat": np.arange(40, 50, 0.1)[::-1], "lon": np.arange(350, 370, 0.1) % 360}
+    target = xr.DataArray(np.ones((100, 200)), coords, attrs={"crs": "EPSG:4326"})
+    assert (propagate.open(GLOBE.write("a.tif"), like=target) * target).shape == target.shape
+
+
+def test_a_method_that_has_no_effect_is_not_passed_over():
+    write_pair(UTM, FINE)
+    assert "only gives the grid" in command(
+        "calc a a=a.tif --like like.tif,resampling=sum -o o.tif", 1
+    )
+    line = (
+        "calc a a==h*g,resampling=average --let h=a.tif --let g=like.tif --like like.tif -o o.tif"
+    )
+    assert "must share one" in command(line, 1)
+    with pytest.warns(PropagateWarning, match="does nothing"):
+        propagate.open("a.tif", resampling="average")

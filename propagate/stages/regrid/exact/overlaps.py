@@ -10,7 +10,7 @@ import numpy as np
 
 from propagate.raster.array import Array
 from propagate.stages.regrid.exact.source import Source
-from propagate.stages.regrid.geometry import MOST_BEND, SLIVER
+from propagate.stages.regrid.geometry import INSET, MOST_BEND, SLIVER
 
 
 class Pairs(NamedTuple):
@@ -70,13 +70,11 @@ def _counted(lengths: Array) -> tuple[Array, Array]:
 
 def by_area(source: Source, rows: Array, columns: Array) -> Iterator[Overlaps]:
     """Of the cells at these pairs of a row and a column, a bounded number at a time."""
-    down, across = np.array([[0, 1, 1, 0, 0.5], [0, 0, 1, 1, 0.5]])[..., None]
-    y, x = source.position(rows + down, columns + across, of_areas=True)
-    if period := source.geometry.period:
-        x = x[4] + (x - x[4] + period / 2) % period - period / 2
-    size = np.hypot(np.ptp(y[:4], axis=0), np.ptp(x[:4], axis=0))
-    is_whole = np.hypot(y[:4].mean(0) - y[4], x[:4].mean(0) - x[4]) <= MOST_BEND * size
-    cells, y, x = np.flatnonzero(is_whole), y[:4, is_whole], x[:4, is_whole]
+    y, x, is_whole = _corners(source, rows, columns, 0.0)
+    if (torn := ~is_whole).any():
+        y[:, torn], x[:, torn], is_whole[torn] = _corners(source, rows[torn], columns[torn], INSET)
+    is_whole &= source.geometry.is_on_earth(rows + 0.5, columns + 0.5)
+    cells, y, x = np.flatnonzero(is_whole), y[:, is_whole], x[:, is_whole]
     if not cells.size:
         return
     twice_area = ((x - x[0]) * (np.roll(y, -1, 0) - np.roll(y, 1, 0))).sum(0)
@@ -95,6 +93,19 @@ def by_area(source: Source, rows: Array, columns: Array) -> Iterator[Overlaps]:
         kept = weight >= smallest[cell]
         if kept.any():
             yield Overlaps(cells[cell[kept]], row[kept], column[kept], weight[kept])
+
+
+def _corners(
+    source: Source, rows: Array, columns: Array, inset: float
+) -> tuple[Array, Array, Array]:
+    """Their rows and columns in the source, and whether they outline the cell."""
+    first, last = inset, 1 - inset
+    down, across = np.array([[first, last, last, first, 0.5], [first, first, last, last, 0.5]])
+    y, x = source.position(rows + down[:, None], columns + across[:, None], of_areas=True)
+    if period := source.geometry.period:
+        x = x[4] + (x - x[4] + period / 2) % period - period / 2
+    size = np.hypot(np.ptp(y[:4], axis=0), np.ptp(x[:4], axis=0))
+    return y[:4], x[:4], np.hypot(y[:4].mean(0) - y[4], x[:4].mean(0) - x[4]) <= MOST_BEND * size
 
 
 def _area_in_unit_square(y: Array, x: Array) -> Array:

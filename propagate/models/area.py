@@ -1,0 +1,198 @@
+"""Only a part of the grid: within bounds, or within polygons."""
+
+from __future__ import annotations
+
+import math
+import re
+import uuid
+from typing import NamedTuple
+
+import numpy as np
+
+from propagate.errors import PropagateError
+from propagate.models.masks import masked
+from propagate.raster.array import Array
+from propagate.raster.crs import crs_name, parse_crs, same_crs
+from propagate.raster.frame import Frame
+from propagate.raster.grid import TOLERANCE, Grid
+from propagate.sources.number_text import parse_finite
+from propagate.sources.polygons import Polygon, Polygons, open_polygons
+from propagate.stages.inside import NUDGE, Inside
+from propagate.stages.regrid.geometry import Geometry
+from propagate.stages.regrid.positions import clipped, in_source, near, turns_between
+from propagate.stages.regrid.survey import Placing, placing_of
+from propagate.stages.regrid.target import Resampling, TargetGrid
+from propagate.stages.selection import View, select
+from propagate.stages.stage import Label, Stage
+
+_PIECES = 256
+"""Of an edge that is as long as its whole area, when it is taken into another CRS."""
+
+
+class Area(NamedTuple):
+    outline: Polygons
+    """Whose bounding box on the grid is kept. Its CRS is "" if it is in the grid's own."""
+    polygons: Polygons | None = None
+
+    @classmethod
+    def of(cls, bounds: object, bounds_crs: object, aoi: object, base: str = "") -> Area | None:
+        polygons = None if aoi is None else open_polygons(aoi, base)
+        if bounds is None:
+            if bounds_crs is not None:
+                raise PropagateError("`bounds_crs` needs `bounds`.")
+            return None if polygons is None else cls(polygons, polygons)
+        west, south, east, north = parse_bounds(bounds)
+        ring = np.array([[west, south], [east, south], [east, north], [west, north], [west, south]])
+        crs = "" if bounds_crs is None else parse_crs(bounds_crs)
+        return cls(Polygons("`bounds`", ((ring,),), crs), polygons)
+
+
+def parse_bounds(bounds: object) -> tuple[float, ...]:
+    parts = re.split(r"[\s,]+", bounds.strip()) if isinstance(bounds, str) else bounds
+    if not (isinstance(parts, list | tuple | np.ndarray) and len(parts) == 4):
+        raise PropagateError(
+            f"`bounds` are four numbers: west, south, east and north, not {bounds!r}."
+        )
+    west, south, east, north = (float(parse_finite(part)) for part in parts)
+    if south >= north or west == east:
+        raise PropagateError("`bounds` enclose nothing. Give them as west, south, east and north.")
+    return west, south, east, north
+
+
+def window_of(source: Placing, area: Area) -> tuple[range, range]:
+    """Widened to whole pixels. On a global grid, the columns may go on past its seam."""
+    geometry = _geometry(source, area.outline)
+    rings = [rings[0] for rings in _in_pixels(geometry, area.outline)]
+    points = np.concatenate(rings)
+    (left, top), (right, bottom) = points.min(axis=0) + TOLERANCE, points.max(axis=0) - TOLERANCE
+    rows = clipped(min(top, bottom), max(top, bottom), source.grid.height)
+    spans = [
+        clipped(left - turn, max(left, right) - turn, source.grid.width)
+        for turn in turns_between(geometry, left, max(left, right))
+    ]
+    if not (rows and any(spans)):
+        hint = "" if area.outline.crs else " They are in its CRS, unless you give `bounds_crs`."
+        raise PropagateError(
+            f"{area.outline.name} and the grid ({source.grid}) share no pixel.{hint}"
+        )
+    if geometry.cycle and len(spans) > 1 and right - left < geometry.cycle and not source.uneven:
+        return rows, range(math.floor(left), math.ceil(right))
+    return rows, range(min(one.start for one in spans), max(one.stop for one in spans))
+
+
+def extent_in(area: Area, crs: str | None) -> list[tuple[float, float]]:
+    """Along x and along y."""
+    in_map_units = Placing(Grid(1, 1, (1, 0, 0, 0, 1, 0), crs), ())
+    shapes = _in_pixels(_geometry(in_map_units, area.outline), area.outline)
+    x, y = np.concatenate([rings[0] for rings in shapes]).T
+    return [(float(one.min()), float(one.max())) for one in (x, y)]
+
+
+def cropped_target(target: TargetGrid, area: Area) -> TargetGrid:
+    spans = window_of(Placing(target.grid, target.dims), area)
+    coords = {
+        dim: one._replace(values=one.values[span.start : span.stop])
+        for dim, span in zip(target.dims, spans, strict=True)
+        if (one := target.coords.get(dim)) and span.start >= 0 and span.stop <= len(one.values)
+    }
+    return TargetGrid(target.grid.window(*spans), target.dims, coords)
+
+
+def cropped(stage: Stage, area: Area) -> Stage:
+    source = _placing(stage.frame, area)
+    rows, columns = window_of(source, area)
+    if columns.start < 0 or columns.stop > source.grid.width:
+        from propagate.models.regridding import regridded  # it would slow every other start
+
+        target = TargetGrid(source.grid.window(rows, columns), source.dims)
+        return regridded(stage, Resampling(target), "auto")
+    spans = dict(zip(source.dims, (rows, columns), strict=True))
+    index = [spans.get(dim, range(size)) for dim, size in stage.frame.sizes.items()]
+    return select(stage, View.whole(stage.frame.shape).indexed(index))
+
+
+def within_polygons(stage: Stage, polygons: Polygons | None) -> Stage:
+    if polygons is None:
+        return stage
+    return masked(stage, inside(stage.frame, polygons), "aoi", is_condition=True)
+
+
+def inside(frame: Frame, polygons: Polygons) -> Stage:
+    source = _placing(frame, Area(polygons))
+    geometry, shapes = _geometry(source, polygons), []
+    for rings in _in_pixels(geometry, polygons):
+        for turn in turns_between(geometry, rings[0][:, 0].min(), rings[0][:, 0].max()):
+            shapes.append(tuple(ring - (turn, 0) + NUDGE for ring in rings))
+    if not shapes:
+        raise PropagateError(f"{polygons.name} and the grid ({source.grid}) share no pixel.")
+    coords = {
+        key: one
+        for key, one in frame.coords.items()
+        if one.dims and set(one.dims) <= set(source.dims)
+    }
+    own = Frame({dim: frame.sizes[dim] for dim in source.dims}, coords, frame.grid, frame.spatial)
+    return Inside(
+        frame=own, label=Label("aoi"), key=uuid.uuid4().hex, polygons=tuple(shapes), area=polygons
+    )
+
+
+def _placing(frame: Frame, area: Area) -> Placing:
+    try:
+        return placing_of(frame, "the result")
+    except PropagateError:
+        raise PropagateError(f"{area.outline.name} needs a result on a map grid.") from None
+
+
+def _geometry(source: Placing, polygons: Polygons) -> Geometry:
+    """With the polygons' own coordinates as the positions of its target."""
+    grid, crs = source.grid, polygons.crs or source.grid.crs
+    if grid.transform is None and source.uneven is None:
+        raise PropagateError(f"{polygons.name} needs a result on a map grid.")
+    if crs and not grid.crs:
+        raise PropagateError(f"the result has no CRS, so {polygons.name} cannot be placed on it.")
+    is_one_system = not (crs and grid.crs) or same_crs(crs, grid.crs)
+    return Geometry(grid, Grid(1, 1, (1, 0, 0, 0, 1, 0), crs), is_one_system, source.uneven)
+
+
+def _in_pixels(geometry: Geometry, polygons: Polygons) -> list[Polygon]:
+    """As columns and rows. Longitudes do not jump, within a polygon or between them."""
+    shapes = [
+        tuple(_eastwards(ring, geometry, polygons) for ring in rings) for rings in polygons.shapes
+    ]
+    if not geometry.is_one_system or geometry.uneven:
+        longest = np.ptp(np.concatenate([rings[0] for rings in shapes]), axis=0).max() / _PIECES
+        shapes = [tuple(_in_short_pieces(ring, longest) for ring in rings) for rings in shapes]
+    all_rings = [ring for rings in shapes for ring in rings]
+    x, y = np.concatenate(all_rings).T
+    rows, columns = in_source(geometry, y, x, of_areas=True)
+    if not np.isfinite(rows + columns).all():
+        raise PropagateError(
+            f"{polygons.name} reaches beyond the domain of {crs_name(geometry.source.crs or '')}."
+        )
+    if geometry.period and not geometry.is_one_system:
+        columns = np.unwrap(columns, period=geometry.period)
+    placed = iter(np.split(np.c_[columns, rows], np.cumsum(list(map(len, all_rings)))[:-1]))
+    found = [tuple(next(placed) for _ in rings) for rings in shapes]
+    first = found[0][0][0, 0]
+    turns = [near(geometry, rings[0][:1, 0], first)[0] - rings[0][0, 0] for rings in found]
+    return [
+        tuple(ring + np.array([turn, 0]) for ring in rings)
+        for rings, turn in zip(found, turns, strict=True)
+    ]
+
+
+def _eastwards(ring: Array, geometry: Geometry, polygons: Polygons) -> Array:
+    """Bounds whose west lies east of their east go across the antimeridian."""
+    if polygons.name != "`bounds`" or ring[0, 0] < ring[1, 0]:
+        return ring
+    turn = Geometry(geometry.target, geometry.target, True).turn
+    if turn is None:
+        raise PropagateError("`bounds` enclose nothing. Give them as west, south, east and north.")
+    return np.asarray(ring + np.outer([0, 1, 1, 0, 0], (turn, 0)))
+
+
+def _in_short_pieces(ring: Array, longest: float) -> Array:
+    """A straight edge is a curve in another CRS."""
+    counts = np.maximum(1, np.ceil(np.hypot(*np.diff(ring, axis=0).T) / longest))
+    along = np.r_[0, np.cumsum(counts)]
+    return np.array([np.interp(np.arange(along[-1] + 1), along, one) for one in ring.T]).T

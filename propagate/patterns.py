@@ -1,0 +1,161 @@
+"""Paths that stand for many files: `*`, `?` and `{date:FORMAT}`."""
+
+from __future__ import annotations
+
+import datetime
+import functools
+import glob
+import os
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from propagate.errors import PropagateError
+from propagate.paths import display_name, is_local
+
+_WILDCARD = re.compile(r"(\*+|\?|\{date:[^{}]*\})")
+_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+_DIRECTIVES = {
+    "Y": r"\d{4}",
+    **dict.fromkeys("ymdHMS", r"\d\d"),
+    "j": r"\d{3}",
+    "b": f"(?i:{'|'.join(_MONTHS)})",
+}
+_SIDECARS = (".aux.xml", ".ovr", ".msk")
+_SEPARATORS = re.escape("/" + os.sep)
+
+Parts = tuple[tuple[str, str], ...]
+"""Each directive, with the text that it matched."""
+
+
+class Match(NamedTuple):
+    path: str
+    date: tuple[int, ...] | None
+    """From the year down, as far as the name says."""
+
+
+def is_pattern(path: str) -> bool:
+    """A file that has such characters in its own name is that file."""
+    return _WILDCARD.search(path) is not None and is_local(path) and not os.path.lexists(path)
+
+
+def matches(pattern: str) -> list[Match]:
+    """In order of name."""
+    if "{date:" in pattern and {("%", "Y"), ("%", "y")}.isdisjoint(_tokens(pattern)):
+        raise PropagateError(f"in {display_name(pattern)}, the date needs a year: %Y or %y.")
+    found = [
+        match
+        for path in sorted(glob.glob(as_glob(pattern)))
+        if not path.endswith(_SIDECARS) and (match := match_of(pattern, path))
+    ]
+    if not found:
+        near = sorted(glob.glob(as_glob(pattern)))
+        hint = f" The date does not fit {os.path.basename(near[0])}, for one." if near else ""
+        raise PropagateError(f"no file matches {display_name(pattern)}.{hint}")
+    return found
+
+
+def as_glob(pattern: str) -> str:
+    """It matches all that the pattern does, and maybe more."""
+    by_kind = {"*": "*", "?": "?", "%": "*"}
+    return "".join(
+        by_kind.get(kind) or glob.escape(text) for kind, text in _tokens(pattern)
+    ).replace("**", "*")
+
+
+def as_expression(pattern: str) -> str:
+    """A regular expression with no groups."""
+    by_kind = {"*": f"[^{_SEPARATORS}]*?", "?": f"[^{_SEPARATORS}]"}
+    return "".join(
+        _DIRECTIVES[text] if kind == "%" else by_kind.get(kind) or re.escape(text)
+        for kind, text in _tokens(pattern)
+    )
+
+
+def is_match(pattern: str, path: str) -> bool:
+    return re.fullmatch(as_expression(pattern), path) is not None
+
+
+def match_of(pattern: str, path: str) -> Match | None:
+    if not is_match(pattern, path):
+        return None
+    tokens = _tokens(pattern)
+    if not any(kind == "%" for kind, _ in tokens):
+        return Match(path, None)
+    readings = set(_readings(tokens, path, 0, strictly=True)) or set(
+        _readings(tokens, path, 0, False)
+    )
+    dates = sorted({date for parts in readings for date in _dates_in(parts)})
+    shown = display_name(path)
+    if not dates:
+        digits = "".join(text for _, text in min(readings))
+        raise PropagateError(f"the name {shown} has {digits} where the pattern wants a date.")
+    if len(dates) > 1:
+        both = " and ".join("-".join(f"{number:02}" for number in date) for date in dates[:2])
+        raise PropagateError(
+            f"the name {shown} gives two dates, {both}. Spell out more of the name around "
+            "{date:...}, to say which is meant."
+        )
+    return Match(path, dates[0])
+
+
+@functools.lru_cache(maxsize=64)
+def _tokens(pattern: str) -> tuple[tuple[str, str], ...]:
+    """Each has a kind: `*`, `?`, `%` for a part of a date, or "" for plain text."""
+    tokens: list[tuple[str, str]] = []
+    for position, part in enumerate(_WILDCARD.split(pattern)):
+        if position % 2 == 0:
+            tokens.append(("", part))
+        elif part[0] != "{":
+            tokens.append((part[0], ""))
+        else:
+            pieces = re.split("%(.?)", part.removeprefix("{date:")[:-1])
+            tokens += [("%" if k % 2 else "", piece) for k, piece in enumerate(pieces)]
+    if strange := [text for kind, text in tokens if kind == "%" and text not in _DIRECTIVES]:
+        raise PropagateError(
+            f"in {display_name(pattern)}, %{strange[0]} is no part of a date. Use "
+            f"{', '.join(f'%{name}' for name in _DIRECTIVES)}, as in {{date:%Y%m%d}}."
+        )
+    return tuple(token for token in tokens if token != ("", ""))
+
+
+def _readings(
+    tokens: tuple[tuple[str, str], ...], path: str, start: int, strictly: bool
+) -> Iterator[Parts]:
+    """Every way to match. `strictly`, a `*` before a date does not end amid a run of digits."""
+    if not tokens:
+        if start == len(path):
+            yield ()
+        return
+    (kind, text), rest = tokens[0], tokens[1:]
+    if kind == "*":
+        is_before_date = strictly and bool(rest) and rest[0][0] == "%"
+        for end in range(start, start + len(re.split(f"[{_SEPARATORS}]", path[start:])[0]) + 1):
+            if not (is_before_date and end > start and path[end - 1].isdigit()):
+                yield from _readings(rest, path, end, strictly)
+    elif kind == "?":
+        yield from _readings(rest, path, start + 1, strictly)
+    elif kind == "":
+        if path.startswith(text, start):
+            yield from _readings(rest, path, start + len(text), strictly)
+    elif found := re.compile(_DIRECTIVES[text]).match(path, start):
+        for parts in _readings(rest, path, found.end(), strictly):
+            yield ((text, found[0]), *parts)
+
+
+def _dates_in(parts: Parts) -> list[tuple[int, ...]]:
+    """None if it is no date, and two if a part is there twice and differs."""
+    dates = []
+    for said in (dict(parts), dict(reversed(parts))):
+        try:
+            date = datetime.datetime.strptime(
+                " ".join(said.values()), " ".join(f"%{k}" for k in said)
+            )
+        except ValueError:
+            return []
+        if "j" in said and int(said["j"]) != date.timetuple().tm_yday:  # 366 in a common year
+            return []
+        by_precision = ("Yy", "mb", "dj", "H", "M", "S")
+        count = max(k for k, names in enumerate(by_precision, 1) if said.keys() & set(names))
+        dates.append(tuple(date.timetuple())[:count])
+    return dates

@@ -1,0 +1,222 @@
+"""Dates on any calendar, and periods between them."""
+
+from __future__ import annotations
+
+import datetime
+import re
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from propagate.errors import PropagateError
+from propagate.raster.array import Array
+from propagate.raster.frame import DESCRIPTION, Frame
+
+Fields = tuple[int, ...]
+"""Year, month, day, hour, minute and second, or the first few of those."""
+
+_START_OF_YEAR = (0, 1, 1, 0, 0, 0)
+_LARGEST = (9999, 12, 31, 23, 59, 59)
+_ISO = re.compile(r"(\d{4})(?:-(\d\d?)(?:-(\d\d?)(?:[T ](\d\d?)(?::(\d\d)(?::(\d\d))?)?Z?)?)?)?")
+_SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86_400, "day": 86_400, "days": 86_400, "w": 604_800}
+
+
+def is_dates(values: Array) -> bool:
+    """NumPy's, or cftime's on another calendar."""
+    return values.dtype.kind == "M" or any(hasattr(one, "calendar") for one in values.flat[:1])
+
+
+def calendar_of(dates: Array) -> str:
+    calendar = "standard" if dates.dtype.kind == "M" else str(dates.flat[0].calendar)
+    return "standard" if "gregorian" in calendar else calendar
+
+
+def fields_of(dates: Array) -> list[Fields]:
+    listed = dates.astype("M8[s]").ravel().tolist() if dates.dtype.kind == "M" else dates.ravel()
+    return [(d.year, d.month, d.day, d.hour, d.minute, d.second) for d in listed]
+
+
+def dates_from(fields: list[Fields], like: Array | None = None) -> Array:
+    """On the calendar of `like`. A day that its month lacks there becomes the month's last."""
+    whole = [(*one, *_START_OF_YEAR[len(one) :]) for one in fields]
+    if like is None or like.dtype.kind == "M":
+        dates = np.array([_made(datetime.datetime, one) for one in whole], "M8[s]")
+        fits = all(1678 <= one[0] <= 2261 for one in whole)
+        return dates.astype("M8[ns]") if fits else dates
+    example = like.flat[0]
+    names = "year", "month", "day", "hour", "minute", "second"
+
+    def replaced(*numbers: int) -> object:
+        return example.replace(**dict(zip(names, numbers, strict=True)), microsecond=0)
+
+    return np.array([_made(replaced, one) for one in whole], object)
+
+
+def _made(make: Any, fields: Fields) -> object:
+    year, month, day, *time = fields
+    try:
+        return make(*fields)
+    except ValueError:
+        if day <= 28:
+            raise
+        return _made(make, (year, month, day - 1, *time))
+
+
+def start_of_next(starts: Array, period: str) -> Array:
+    """Of the year, month or day after the one that each of these begins."""
+    if period == "day":
+        return starts + (
+            np.timedelta64(1, "D") if starts.dtype.kind == "M" else datetime.timedelta(1)
+        )
+    months = 12 if period == "year" else 1
+    following = [
+        divmod(12 * year + month - 1 + months, 12) for year, month, *_ in fields_of(starts)
+    ]
+    return dates_from([(year, month + 1) for year, month in following], starts)
+
+
+def seconds_since(dates: Array, origin: Array) -> Array:
+    """From the first date of `origin`, on that one's calendar."""
+    if dates.dtype.kind != origin.dtype.kind or calendar_of(dates) != calendar_of(origin):
+        dates = dates_from(fields_of(dates), origin)
+    if dates.dtype.kind == "M":
+        steps = dates.astype("M8[ms]") - origin.astype("M8[ms]").flat[0]
+        return np.asarray(steps / np.timedelta64(1, "s")).ravel()
+    return np.array([(one - origin.flat[0]).total_seconds() for one in dates.flat])
+
+
+def show_date(fields: Fields) -> str:
+    """With no time of day if that is midnight."""
+    fields = fields[:3] if not any(fields[3:]) and len(fields) == 6 else fields
+    return _iso(fields)
+
+
+def _iso(fields: Fields) -> str:
+    rest = (f"{mark}{number:02}" for mark, number in zip("--T::", fields[1:], strict=False))
+    return f"{fields[0]:04}{''.join(rest)}"
+
+
+def show_span(dates: Array) -> str:
+    fields = fields_of(dates)
+    return " to ".join(dict.fromkeys(map(show_date, (min(fields), max(fields)))))
+
+
+class TimeAxis(NamedTuple):
+    dim: str | None
+    """None for a single date, which has no dimension."""
+    dates: Array
+    name: str
+    """Of its coordinate."""
+
+
+def time_axis(frame: Frame) -> TimeAxis | None:
+    """A dimension's own dates come first, then those beside one, and then a single date."""
+    found = [
+        TimeAxis(coord.dims[0] if coord.dims else None, np.asarray(coord.values), name)
+        for name, coord in frame.coords.items()
+        if len(coord.dims) <= 1 and is_dates(coord.values)
+    ]
+    ranked = sorted(
+        found, key=lambda one: (one.dim is None, one.name != "valid_time", one.name != one.dim)
+    )
+    axis = next(iter(ranked), None) or _dated_bands(frame)
+    if axis and axis.dates.dtype.kind == "M" and np.isnat(axis.dates).any():
+        raise PropagateError(f"{axis.name} has an entry with no date.")
+    return axis
+
+
+def _dated_bands(frame: Frame) -> TimeAxis | None:
+    """As a GeoTIFF output keeps them: `time=2020-06-01` in each band's description."""
+    coord = frame.coords.get(DESCRIPTION)
+    texts = [] if coord is None else list(map(str, np.ravel(coord.values)))
+    found = [_ISO.fullmatch(re.sub(r"^\w*time=", "", text)) for text in texts]
+    if coord is None or not all(one and one[3] for one in found):
+        return None
+    dates = dates_from([_numbers(one) for one in found if one]).reshape(coord.values.shape)
+    return TimeAxis(coord.dims[0] if coord.dims else None, dates, DESCRIPTION)
+
+
+def require_time_axis(frame: Frame, name: str, purpose: str) -> TimeAxis:
+    axis = time_axis(frame)
+    if axis is None:
+        raise PropagateError(
+            f"{purpose} needs dates, and {name} has none. Take them from the names of files, with "
+            "a pattern such as 'lai_{date:%Y%m%d}.tif'."
+        )
+    return axis
+
+
+def require_each_date_once(dates: Array, name: str) -> None:
+    seconds = seconds_since(dates, dates)
+    values, first, counts = np.unique(seconds, return_index=True, return_counts=True)
+    if len(values) < len(seconds):
+        twice = show_date(fields_of(dates)[first[counts.argmax()]])
+        raise PropagateError(f"{name} has the date {twice} more than once.")
+
+
+def _numbers(found: re.Match[str]) -> Fields:
+    return tuple(int(part) for part in found.groups() if part is not None)
+
+
+def parse_date(value: object) -> Fields:
+    """To the precision that it is written with."""
+    text = value.isoformat() if hasattr(value, "isoformat") else str(value).strip()
+    found = _ISO.fullmatch(re.sub(r"(\.\d+)?(\+00:00)?$", "", text))
+    fields = _numbers(found) if found else ()
+    limits = zip(fields, _START_OF_YEAR, _LARGEST, strict=False)
+    if not fields or not all(low <= number <= high for number, low, high in limits):
+        raise PropagateError(
+            f"{text!r} is no date. Write 2020, 2020-06, 2020-06-15 or 2020-06-15T12:00."
+        )
+    return fields
+
+
+@dataclass(frozen=True)
+class Period:
+    """Each end includes all of its year, month or day. An empty one is open."""
+
+    first: Fields
+    last: Fields
+
+    @classmethod
+    def parse(cls, value: object) -> Period:
+        ends = value.split("/") if isinstance(value, str) else value
+        ends = (ends.start, ends.stop) if isinstance(ends, slice) else ends
+        ends = ends if isinstance(ends, list | tuple) else [ends]
+        if len(ends) not in (1, 2):
+            raise PropagateError(f"expected FIRST/LAST, such as 2020-06/2020-08, not {value!r}.")
+        first, last = (
+            () if end is None or str(end) == "" else parse_date(end) for end in (ends[0], ends[-1])
+        )
+        if first[: len(last)] > last:
+            raise PropagateError(f"the period {value!r} is empty; put the earlier date first.")
+        return cls(first, last)
+
+    def holds(self, date: Fields) -> bool:
+        """A date that is only a month or a day is held if any part of it is."""
+        return date >= self.first[: len(date)] and date[: len(self.last)] <= self.last
+
+    def __str__(self) -> str:
+        return "/".join(_iso(end) if end else "" for end in (self.first, self.last))
+
+
+def parse_duration(value: object) -> float:
+    """In seconds."""
+    if isinstance(value, datetime.timedelta):
+        seconds = value.total_seconds()
+    elif isinstance(value, np.timedelta64):
+        seconds = float(value / np.timedelta64(1, "s"))
+    else:
+        found = re.fullmatch(r"\s*(\d+\.?\d*)\s*([a-z]+)\s*", str(value).lower())
+        seconds = float(found[1]) * _SECONDS.get(found[2], np.nan) if found else np.nan
+    if not seconds >= 0:
+        raise PropagateError(
+            f"expected a time with a unit (s, min, h, d or w), such as 16d, not {value!r}."
+        )
+    return seconds
+
+
+def show_duration(seconds: float) -> str:
+    unit = next((one for one in ("d", "h", "min") if seconds % _SECONDS[one] == 0), "s")
+    return f"{seconds / _SECONDS[unit]:.15g}{unit}"

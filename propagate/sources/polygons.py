@@ -1,0 +1,119 @@
+"""Read the polygons of an area: GeoJSON by itself, and other formats through pyogrio."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from propagate.errors import PropagateError, optional_module
+from propagate.paths import display_name, locate
+from propagate.raster.array import Array
+from propagate.raster.crs import parse_crs
+from propagate.sources.identity import Files, Identity
+
+Polygon = tuple[Array, ...]
+"""Its outline and then any holes, each as rows of x and y."""
+
+_SHAPEFILE_PARTS = (".shx", ".prj")
+
+
+@dataclass(frozen=True, eq=False)
+class Polygons:
+    name: str
+    shapes: tuple[Polygon, ...]
+    crs: str
+    identity: Identity | None = None
+
+    def __str__(self) -> str:
+        return f"{self.name}: {len(self.shapes):,} polygon{'s' if len(self.shapes) > 1 else ''}"
+
+
+def open_polygons(area: object, base: str = "") -> Polygons:
+    """From a file, from GeoJSON as a dict, or from any object with `__geo_interface__`."""
+    if not isinstance(area, str | os.PathLike):
+        document = getattr(area, "__geo_interface__", area)
+        return from_geojson(document, "the area", getattr(area, "crs", None))
+    path = locate(os.fsdecode(area), base)
+    name = display_name(path)
+    if not os.path.exists(path):
+        raise PropagateError(f"{name}: no such file. Check the path and the working folder.")
+    stem, suffix = os.path.splitext(path)
+    parts = [stem + one for one in _SHAPEFILE_PARTS] if suffix.lower() == ".shp" else []
+    files = Files.of([path, *parts])
+    with files.watched():
+        is_json = suffix.lower() in (".geojson", ".json")
+        document, crs = (_read_json(path, name), None) if is_json else _read_layer(path, name)
+    found = from_geojson(document, name, crs)
+    return Polygons(name, found.shapes, found.crs, Identity(path, files, (), None, None))
+
+
+def _read_json(path: str, name: str) -> object:
+    try:
+        with open(path, "rb") as file:
+            return json.load(file)
+    except (OSError, ValueError) as error:
+        raise PropagateError(f"cannot read {name} as GeoJSON: {error}.") from None
+
+
+def _read_layer(path: str, name: str) -> tuple[object, str]:
+    pyogrio = optional_module("pyogrio", "vector", f"reading {name}")
+    shapely = optional_module("shapely", "vector", f"reading {name}")
+    try:
+        layers = [layer for layer, kind in pyogrio.list_layers(path) if kind]
+        if len(layers) != 1:
+            raise PropagateError(
+                f"{name} has {len(layers)} layers with shapes, and an area needs one."
+            )
+        metadata, _, geometries, _ = pyogrio.raw.read(path, layer=layers[0], columns=[])
+    except (pyogrio.errors.DataSourceError, pyogrio.errors.DataLayerError) as error:
+        raise PropagateError(f"cannot read {name}: {error}") from None
+    if not metadata["crs"]:
+        raise PropagateError(f"{name} has no CRS, so it is not known where it lies.")
+    shapes = [one.__geo_interface__ for one in shapely.from_wkb(geometries) if one is not None]
+    return {"type": "GeometryCollection", "geometries": shapes}, metadata["crs"]
+
+
+def from_geojson(document: Any, name: str, crs: object = None) -> Polygons:
+    """With no CRS, coordinates are longitudes and latitudes, as the standard has it."""
+    try:
+        shapes = tuple(_polygons_in(document, name))
+        stated = crs or (document.get("crs") or {}).get("properties", {}).get("name")
+    except (KeyError, TypeError, ValueError, IndexError, AttributeError):
+        raise PropagateError(f"{name} is not valid GeoJSON.") from None
+    if not shapes:
+        raise PropagateError(f"{name} has no polygon.")
+    points = np.concatenate([ring for rings in shapes for ring in rings])
+    if not np.isfinite(points).all():
+        raise PropagateError(f"{name} has a coordinate that is not a number.")
+    if not stated and (abs(points).max(axis=0) > (360, 90)).any():
+        raise PropagateError(
+            f"{name} names no CRS, so it must be in longitude and latitude, and is not. Save it in "
+            "WGS 84, or as a GeoPackage."
+        )
+    return Polygons(name, shapes, parse_crs(stated or "OGC:CRS84"))
+
+
+def _polygons_in(item: Mapping[str, Any], name: str) -> Iterator[Polygon]:
+    kind = item["type"]
+    inner = {"FeatureCollection": "features", "GeometryCollection": "geometries"}.get(kind)
+    if inner or kind == "Feature":
+        for one in item[inner] if inner else filter(None, [item["geometry"]]):
+            yield from _polygons_in(one, name)
+    elif kind in ("Polygon", "MultiPolygon"):
+        for rings in [item["coordinates"]] if kind == "Polygon" else item["coordinates"]:
+            if len(rings):
+                yield tuple(map(_ring, rings))
+    else:
+        raise PropagateError(f"{name} has a {kind}, which encloses no pixel. Give it a buffer.")
+
+
+def _ring(points: Any) -> Array:
+    ring = np.array([point[:2] for point in points], float).reshape(-1, 2)
+    if len(np.unique(ring, axis=0)) < 3:
+        raise ValueError("a ring needs three corners")
+    return ring if (ring[0] == ring[-1]).all() else np.r_[ring, ring[:1]]

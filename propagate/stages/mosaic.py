@@ -1,0 +1,271 @@
+"""Many rasters on one lattice as one: along time, side by side, or both."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from propagate.numerics.bits import ExactInteger
+from propagate.numerics.interval import Interval, as_interval
+from propagate.raster.array import Array, DType
+from propagate.raster.block import Block
+from propagate.raster.encoding import Encoding
+from propagate.raster.picks import Picks, as_index, as_picks, as_positions
+from propagate.raster.window import Shape
+from propagate.sources.field import Origin
+from propagate.sources.identity import Identity
+from propagate.stages.stage import (
+    Along,
+    CaseKey,
+    Entry,
+    Evaluated,
+    Form,
+    Input,
+    KernelSide,
+    Part,
+    Placed,
+    Placement,
+    RecipeWriter,
+    ReferenceSide,
+    Spots,
+    Stage,
+)
+
+_MOST_HELD = 2**25
+
+
+class Tile(NamedTuple):
+    stage: Stage
+    dims: tuple[int | None, ...]
+    """For each of the mosaic's dimensions, its own. None for the time of a tile with one date."""
+    corner: tuple[int, ...]
+    """Along each, where its first entry lies in the mosaic. Unused along time."""
+    steps: Mapping[int, int] | None = None
+    """For the mosaic's dates that it has, its own entry. Time is then the first dimension."""
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Mosaic(Stage):
+    """Where tiles overlap, the first that has a value gives it."""
+
+    tiles: tuple[Tile, ...]
+    summary: str
+    make_entry: Callable[[RecipeWriter], Entry] | None
+    """A recipe names the files by their pattern, and not one by one."""
+    origins: tuple[Origin, ...]
+    """Of its files, and of those that mask them one by one."""
+    masks: Mapping[str, Stage]
+    """Those that its tiles have, each as a whole, for the report."""
+
+    @cached_property
+    def inputs(self) -> Mapping[str, Stage]:
+        return {f"#{number}": tile.stage for number, tile in enumerate(self.tiles)}
+
+    @property
+    def operands(self) -> Mapping[str, Input]:
+        return self.masks
+
+    def place_inputs(self, placement: Placement) -> Mapping[str, Placement]:
+        return {}  # only the tiles that a window touches are read
+
+    @cached_property
+    def size(self) -> int:
+        return 1 + max(tile.stage.size for tile in self.tiles)
+
+    # The kernel's side
+
+    @cached_property
+    def _boxes(self) -> tuple[Array, Array]:
+        """Each tile's first entry along each dimension, and the one after its last."""
+        starts = np.array([tile.corner for tile in self.tiles])
+        stops = starts + [
+            [1 if dim is None else tile.stage.frame.shape[dim] for dim in tile.dims]
+            for tile in self.tiles
+        ]
+        for number, tile in enumerate(self.tiles):
+            if tile.steps is not None:
+                starts[number, 0], stops[number, 0] = min(tile.steps), max(tile.steps) + 1
+        return starts, stops
+
+    def _touched(self, picks: tuple[Picks, ...]) -> Iterator[tuple[Part, list[Array]]]:
+        """What each tile has of these entries, and where among them that lies."""
+        wanted, (starts, stops) = list(map(as_positions, picks)), self._boxes
+        if not all(picks):
+            return
+        lows, highs = [one.min() for one in wanted], [one.max() for one in wanted]
+        for number in np.flatnonzero(((starts <= highs) & (stops > lows)).all(axis=1)):
+            tile = self.tiles[number]
+            entries = [one - start for one, start in zip(wanted, starts[number], strict=True)]
+            sizes = stops[number] - starts[number]
+            if tile.steps is not None:
+                entries[0] = np.array([tile.steps.get(step, -1) for step in picks[0]])
+                sizes[0] = entries[0].max() + 1
+            places = [
+                np.flatnonzero((one >= 0) & (one < n))
+                for one, n in zip(entries, sizes, strict=True)
+            ]
+            if all(one.size for one in places):
+                yield (
+                    _part_of(tile, [one[at] for one, at in zip(entries, places, strict=True)]),
+                    places,
+                )
+
+    def likely_needs(self, picks: tuple[Picks, ...]) -> list[Part]:
+        parts = [part for part, _ in self._touched(picks)]
+        size = sum(np.prod([len(along.picks) for along in part.placement.dims]) for part in parts)
+        return parts if size <= _MOST_HELD else []
+
+    def for_kernel(self, kernel: KernelSide, placed: Placed, form: Form) -> Evaluated:
+        picks = tuple(along.within(kernel.window) for along in placed.placement.dims)
+        shape = tuple(map(len, picks)) if kernel.has_pixels else (1,) * len(picks)
+        touched = list(self._touched(picks)) if kernel.has_pixels else []
+        arranged = placed.placement.arranged
+        if len(touched) == 1 and tuple(map(len, touched[0][1])) == shape:
+            part = touched[0][0]
+            block, found = kernel.block_of(part, form, None)
+            flags = {case: kernel.block_of(part, "float32", case)[0].codes > 0 for case in found}
+        else:
+            block, flags = self._pasted(kernel, touched, shape, form)
+        cases = {case: kernel.as_condition(arranged(one)) for case, one in sorted(flags.items())}
+        return Evaluated(kernel.decode_block(block.map(arranged), form), cases)
+
+    def _pasted(
+        self, kernel: KernelSide, touched: list[tuple[Part, list[Array]]], shape: Shape, form: Form
+    ) -> tuple[Block, dict[CaseKey, Array]]:
+        """Each tile is decoded by a kernel of its own, with its own scale and masks."""
+        values = np.full(shape, np.nan, "f8" if form == "float64" else "f4")
+        codes = np.zeros(shape, self.integer_dtype) if form == "integer" else None
+        flags: dict[CaseKey, Array] = {}
+        for part, places in touched:
+            index = _index(places)
+            own, found = kernel.values_of(part, "float64" if form == "float64" else "float32")
+            is_free = np.isnan(values[index])
+            values[index] = own if is_free.all() else np.where(is_free, own, values[index])
+            if codes is not None:
+                integers = kernel.block_of(part, form, None)[0].codes.astype(codes.dtype)
+                codes[index] = np.where(is_free, integers, codes[index])
+            for one in flags.values():  # a later tile has made up for what an earlier one lost
+                one[index] &= ~(is_free & ~np.isnan(own))
+            for case in found:
+                holds = kernel.block_of(part, "float32", case)[0].codes > 0
+                flags.setdefault(case, np.zeros(shape, bool))[index] |= holds & is_free
+        return Block(values if codes is None else codes, None, Encoding()), flags
+
+    @cached_property
+    def tile_shape(self) -> Shape:
+        tile = self.tiles[0]
+        own = [1 if dim is None else tile.stage.tile_shape[dim] for dim in tile.dims]
+        return tuple(min(length, size) for length, size in zip(own, self.frame.shape, strict=True))
+
+    @cached_property
+    def values_per_pixel(self) -> int:
+        return max(tile.stage.values_per_pixel for tile in self.tiles)
+
+    # The reference's side
+
+    def in_float64(self, reference: ReferenceSide, spots: Spots, form: Form) -> Evaluated:
+        takes_in: Form = "float32" if form == "integer" else form
+        low, high = np.full(spots.shape, np.nan), np.full(spots.shape, np.nan)
+        is_open = np.ones(spots.shape, bool)  # where a later tile may still give the value
+        codes, is_unsure = np.zeros(spots.shape, self.integer_dtype), np.zeros(spots.shape, bool)
+        cases: dict[CaseKey, Array] = {}
+        for tile, own_spots, index in self._asked_of_tiles(spots):
+            value, own_cases = reference.afresh().evaluate(tile.stage, own_spots, takes_in)
+            own, was_open = as_interval(value), is_open[index]
+            low[index] = np.where(was_open, np.fmin(low[index], own.low), low[index])
+            high[index] = np.where(was_open, np.fmax(high[index], own.high), high[index])
+            if form == "integer":
+                exact: Any = reference.afresh().evaluate(tile.stage, own_spots, form).value
+                codes[index] = np.where(was_open, exact.codes.astype(codes.dtype), codes[index])
+                is_unsure[index] |= was_open & (
+                    exact.is_open | (own.maybe_nan & ~np.isnan(own.low))
+                )
+            for holds in cases.values():
+                holds[index] &= ~(was_open & ~own.maybe_nan)
+            for key, case in own_cases.items():
+                cases.setdefault(key, np.zeros(spots.shape, bool))[index] |= case & was_open
+            is_open[index] = was_open & own.maybe_nan
+        if form == "integer":
+            integers: ExactInteger = reference.integers(codes)
+            return Evaluated(replace(integers, is_open=is_unsure))  # type: ignore[arg-type]
+        return Evaluated(Interval(low, high, is_open) if reference.gives_bounds else low, cases)
+
+    def _asked_of_tiles(self, spots: Spots) -> Iterator[tuple[Tile, Spots, Any]]:
+        """Each tile that has any of the spots, with those in its own terms, and their places."""
+        dates = set(spots.positions[0].tolist())
+        for tile in self.tiles:
+            if tile.steps is not None and dates.isdisjoint(tile.steps):
+                continue
+            has: dict[int | None, Array] = {}
+            own = []
+            for dim, (positions, axis) in enumerate(zip(spots.positions, spots.axes, strict=True)):
+                if dim == 0 and tile.steps is not None:
+                    own.append(np.array([tile.steps.get(k, -1) for k in positions.tolist()]))
+                    is_there = own[-1] >= 0
+                else:
+                    own.append(positions - tile.corner[dim])
+                    is_there = (own[-1] >= 0) & (
+                        own[-1] < tile.stage.frame.shape[tile.dims[dim] or 0]
+                    )
+                has[axis] = has.get(axis, True) & is_there
+            if not all(one.any() for one in has.values()):
+                continue
+            order = sorted((dim, k) for k, dim in enumerate(tile.dims) if dim is not None)
+            positions_there = tuple(own[k][has[spots.axes[k]]] for _, k in order)
+            axes = tuple(spots.axes[k] for _, k in order)
+            places = [np.flatnonzero(has.get(axis, [True])) for axis in range(-spots.ndim, 0)]
+            yield tile, Spots(positions_there, axes, spots.ndim), _index(places)
+
+    def entry(self, recipe: RecipeWriter) -> Entry:
+        assert self.make_entry is not None
+        return self.make_entry(recipe)
+
+    def describe(self) -> str:
+        return self.summary
+
+    def map_inputs(self, change: Callable[[Stage], Stage]) -> Self:
+        return replace(
+            self, tiles=tuple(one._replace(stage=change(one.stage)) for one in self.tiles)
+        )
+
+    def for_tasks(self) -> Self:
+        return replace(super().for_tasks(), make_entry=None, masks={}, origins=())
+
+    @property
+    def backend(self) -> str | None:
+        return self.tiles[0].stage.backend
+
+    @property
+    def is_computed(self) -> bool:
+        return True
+
+    @cached_property
+    def integer_dtype(self) -> DType | None:
+        dtypes = {tile.stage.integer_dtype for tile in self.tiles}
+        if any(one is None for one in dtypes):
+            return None
+        common: DType = np.result_type(*dtypes)
+        return common if common.kind in "iu" else None
+
+    def identities(self) -> list[Identity]:
+        return [origin.identity for origin in self.origins]
+
+
+def _part_of(tile: Tile, entries: list[Array]) -> Part:
+    ndim = len(entries)
+    alongs = {
+        dim: Along(as_picks(entries[axis].tolist()), axis - ndim)
+        for axis, dim in enumerate(tile.dims)
+        if dim is not None
+    }
+    return Part(tile.stage, Placement(tuple(alongs[dim] for dim in sorted(alongs)), ndim))
+
+
+def _index(places: list[Array]) -> Any:
+    """For every combination of these rising places. It gives a view if they are consecutive."""
+    parts = list(map(as_index, places))
+    return (*parts, ...) if all(isinstance(one, slice) for one in parts) else np.ix_(*places)

@@ -1,0 +1,1 @@
+"""A statistic along a dimension, by group."""
