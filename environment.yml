@@ -21,10 +21,12 @@ dependencies:
   - rasterio>=1.4.3
   - tifffile>=2024.8.30
   - xarray>=2025.1.2
-  # The extras: cluster, netcdf, plot, zarr and gpu.
+  # The extras: cluster, netcdf, plot, vector, zarr and gpu.
   - distributed>=2025.1
   - netcdf4>=1.7.2
   - matplotlib-base>=3.9
+  - pyogrio>=0.10
+  - shapely>=2.0
   - zarr>=3.0.8
   - cupy>=14.0  # leave this line out on macOS, which has no CUDA
   - pip

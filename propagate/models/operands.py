@@ -55,8 +55,8 @@ class Opening:
     def resampling_for(self, own_method: str | None) -> Resampling | None:
         if self.like is None and own_method:
             raise PropagateError(
-                "resampling= needs a grid to resample to: `like`, `crs` or `res`. Within a step, or "
-                "a formula that has a method of its own, operands stay on their own grid."
+                "resampling= needs a grid to resample to: `like`, `crs` or `res`. Within a step, "
+                "or a formula that has a method of its own, operands stay on their own grid."
             )
         return self.like and Resampling(self.like, own_method or self.resampling)
 
@@ -183,6 +183,8 @@ def as_stored(array: xr.DataArray, opening: Opening, keys: FileSpec = NO_KEYS) -
         claimed = labelled_like(claimed, field.frame, field.units)
         stage = replace(stage, claimed=claimed, is_as_returned=mark.is_of(array.data))
     label = stage.label._replace(meaning=None if keys.changes_meaning else mark.meaning)
+    if stage.claimed and stage.is_as_returned and stage.claimed.label.masks_by == "condition":
+        label = label._replace(masks_by=label.masks_by or "condition")
     return replace(stage, label=label, is_from_model=stage.is_from_model or mark.is_of_a_model)
 
 

@@ -73,8 +73,8 @@ def target_around(
     grid = Grid(max(1, top - bottom), max(1, right - left), transform, wkt)
     if max(grid.height, grid.width) > MAX_SIDE:
         raise PropagateError(
-            f"the grid from `crs` and `res` would have {grid.width:,} × {grid.height:,} pixels, and "
-            f"the limits are {MAX_SIDE:,} a side. Check `res`, or give the extent with `bounds`."
+            f"the grid from `crs` and `res` would have {grid.width:,} × {grid.height:,} pixels, "
+            f"and the limit is {MAX_SIDE:,} a side. Check `res`, or give the extent with `bounds`."
         )
     require_supported("the grid from `crs` and `res`", 1, grid)
     is_lonlat = _turn_of(wkt) and source.dims[1].lower().startswith("lon")
@@ -156,7 +156,7 @@ def _usable_latitudes(wkt: str) -> tuple[float, float]:
 
 
 def _move_onto_cuts(project: Callable[..., Any], own_x: Array, own_y: Array, x: Array) -> None:
-    """Where two samples lie on either side of the map's cut, `x` gets those sides in their place."""
+    """Where two samples lie on either side of the map's cut, `x` gets those sides instead."""
     if np.isnan(x).all():
         return
     rows, columns = np.nonzero(abs(np.diff(x)) > (np.nanmax(x) - np.nanmin(x)) / 2)

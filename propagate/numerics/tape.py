@@ -66,11 +66,18 @@ class Tape:
 
     @property
     def gives_condition(self) -> bool:
-        if not isinstance(self.result, _StepResult):
+        """Also where that is turned into 1 and 0, as `calc` does."""
+        return self._is_condition(self.result)
+
+    def _is_condition(self, term: _Term) -> bool:
+        if not isinstance(term, _StepResult):
             return False
-        function = self.steps[self.result.number].function
+        function, args = self.steps[term.number]
         if isinstance(function, partial):
             return function.func is bits.compare
+        if function is np.where:
+            gives_one_or_zero = all(isinstance(arg, float) for arg in args[1:])
+            return gives_one_or_zero and args[1:] == (1, 0) and self._is_condition(args[0])
         row = BY_ANY_NAME.get(function.__name__)
         return row is not None and row.gives_condition
 

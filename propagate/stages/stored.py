@@ -54,7 +54,8 @@ class Stored(Stage):
         by_user = field.origin is not None and field.origin.spec.units is not None
         label = Label(name, field.long_name, field.units, by_user, field.meaning)
         masks_by: Literal["keep", "condition"] | None = "keep" if field.encodings[0].keep else None
-        masks_by = "condition" if field.dtype.kind == "b" else masks_by
+        if field.array is not None and field.array.dtype.kind == "b":
+            masks_by = masks_by or "condition"
         return cls(
             frame=field.frame,
             label=label._replace(is_categorical=field.is_categorical, masks_by=masks_by),

@@ -32,6 +32,8 @@ CONDITIONS = [name for name, row in FUNCTIONS.items() if row.gives_condition]
 def formula_of(name):
     function, arity = getattr(np, name), FUNCTIONS[name].arity
     as_number = (lambda x: np.where(x, 1.0, 0.0)) if name in CONDITIONS else (lambda x: x)
+    if name == "isnan":  # of an operand itself, it would be warned of
+        return lambda x: as_number(function(-x))
     return {
         1: lambda x: as_number(function(x)),
         2: lambda x, y: as_number(function(x, y)),

@@ -151,6 +151,7 @@ def test_in_python_a_mask_is_a_file_a_condition_or_booleans():
     for mask in (
         "path.tif,keep=101:254",
         calc("p>20", p=path),
+        calc("p>20", p=path.compute()),
         (path > 20).compute(),
         [path.values > 20],
     ):
@@ -162,9 +163,8 @@ def test_a_sigma_is_masked_as_its_result_is():
     packed_scene(SHAPE)
     command(f"{SCENE} --mask =path>20 --sigma path=1 --sigma-output s.tif -o o.tif")
     assert_close(read("s.tif"), read("o.tif") * 2 * read("kappa.tif"))
-    result = propagate.open(
-        propagate.transmittance("kappa.tif", "path.tif"), mask="path.tif,keep=101:254"
-    )
+    write("qc.tif", (read("path.tif") > 20).astype("u1"))
+    result = propagate.open(propagate.transmittance("kappa.tif", "path.tif"), mask="qc.tif,keep=1")
     assert_close(checked(propagate.uncertainty(result, {"path": 1})), read("s.tif"))
 
 

@@ -196,9 +196,8 @@ class WarpSource:
                 (corner.c + corner.a * len(area.columns) / 2) / geometry.turn
             )
         placed = Affine(*compose((1, 0, east, 0, 1, 0), tuple(corner)))
-        scales = {}
-        if self.method in INTERPOLATING:
-            scales = {"YSCALE": min(1, 1 / self.factors[0]), "XSCALE": min(1, 1 / self.factors[1])}
+        # By these, GDAL also judges how far a cell may reach past the source.
+        scales = {"YSCALE": min(1, 1 / self.factors[0]), "XSCALE": min(1, 1 / self.factors[1])}
         out = np.full(extent((rows, columns)), np.nan)
         warp.reproject(
             values,

@@ -215,8 +215,6 @@ def test_gdal_is_given_little_more_than_a_small_source(monkeypatch):
         WarpSource, "_warp", lambda *args: sizes.append(args[1].size) or real(*args)
     )
     for method in ("bilinear", "average"):
-        assert (
-            np.isfinite(propagate.open("a.tif", like="like.tif", resampling=method).values).sum()
-            <= 1
-        )
+        values = propagate.open("a.tif", like="like.tif", resampling=method).values
+        assert np.isfinite(values).sum() == 1
     assert max(sizes) <= 42 * 52

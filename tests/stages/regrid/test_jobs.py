@@ -54,7 +54,7 @@ def test_an_operand_s_own_method_comes_before_the_job_s():
         ("a=a.tif --res 3parsnips", "no unit of"),
         ("a=a.tif --crs EPSG:4326 --res 30m", "no unit of EPSG:4326"),
         ("a=a.tif --crs EPSG:4326 --res 30", "in the degrees of the CRS"),
-        ("a=a.tif --res 1e-6", "limits are"),
+        ("a=a.tif --res 1e-6", "limit is"),
         ("a=2 --res 30", "need a raster"),
     ],
 )
