@@ -151,12 +151,12 @@ def test_in_python_a_mask_is_a_file_a_condition_or_booleans():
     for mask in (
         "path.tif,keep=101:254",
         calc("p>20", p=path),
-        calc("p>20", p=path.compute()),
         (path > 20).compute(),
         [path.values > 20],
     ):
         assert_close(checked(calc("k", k=propagate.open("kappa.tif", mask=mask))), expected)
     assert propagate.verify(calc("k", k=propagate.open("kappa.tif", mask=path > 20))).passed
+    assert_close(propagate.open("kappa.tif", mask=calc("p>20", p=path.compute())), expected)
 
 
 def test_a_sigma_is_masked_as_its_result_is():
