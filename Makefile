@@ -30,6 +30,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.files
 	$(BIN)/python -m benchmarks.chains
 	$(BIN)/python -m benchmarks.regridding
+	$(BIN)/python -m benchmarks.formats
 
 bench-batches: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.batches

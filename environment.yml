@@ -23,6 +23,7 @@ dependencies:
   - xarray>=2025.1.2
   # The extras: cluster, netcdf, plot, vector, zarr and gpu.
   - distributed>=2025.1
+  - h5py>=3.12
   - netcdf4>=1.7.2
   - matplotlib-base>=3.9
   - pyogrio>=0.10

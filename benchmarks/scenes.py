@@ -64,3 +64,33 @@ def write_scene(folder: Path, side: int, bands: int = 1, seed: int = 0, **option
                 )
     done.touch()
     return folder
+
+
+def write_maps(path: Path, count: int) -> Path:
+    """Hourly temperatures as ERA5 has them: 721 × 1,440, packed, one map to a chunk."""
+    import netCDF4
+
+    if path.exists():
+        return path
+    latitude, longitude = np.linspace(90, -90, 721), np.arange(1440) / 4
+    y, x = np.radians(latitude, dtype="f4")[:, None], np.radians(longitude, dtype="f4")
+    random, draft = np.random.default_rng(0), path.with_suffix(".partial")
+    with netCDF4.Dataset(draft, "w") as file:
+        for name, values, units in (
+            ("time", np.arange(count), "hours since 2020-01-01"),
+            ("latitude", latitude, "degrees_north"),
+            ("longitude", longitude, "degrees_east"),
+        ):
+            file.createDimension(name, len(values))
+            file.createVariable(name, "f8", name)[:] = values
+            file[name].units = units
+        storage = {"compression": "zlib", "complevel": 1, "chunksizes": (1, 721, 1440)}
+        kelvin = file.createVariable(
+            "t2m", "i2", tuple(file.dimensions), fill_value=-32767, **storage
+        )
+        kelvin.setncatts({"units": "K", "scale_factor": 0.0017, "add_offset": 270.0})
+        for hour in range(count):
+            weather = 6 * np.sin(9 * x + hour / 30) * np.cos(7 * y) + 4 * np.sin(x + hour / 3.82)
+            noise = 0.1 * random.standard_normal(weather.shape, "f4")
+            kelvin[hour] = 245 + 55 * np.cos(y) + weather + noise
+    return draft.rename(path)

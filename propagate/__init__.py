@@ -22,9 +22,10 @@ if TYPE_CHECKING:
     from propagate.api.save import save
     from propagate.api.sensitivity import gradient, uncertainty
     from propagate.api.verify import verify
-    from propagate.report import Report
+    from propagate.report import DatasetReport, Report
 
 __all__ = [
+    "DatasetReport",
     "PropagateError",
     "PropagateWarning",
     "Report",
@@ -63,7 +64,7 @@ _MODULES = {
     "api.save": ("save",),
     "api.sensitivity": ("gradient", "uncertainty"),
     "api.verify": ("verify",),
-    "report": ("Report",),
+    "report": ("DatasetReport", "Report"),
 }
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import html
 import json
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 from propagate.version import __version__
@@ -100,3 +101,45 @@ class Report:
         row = '<tr><th style="text-align:left">{}</th><td style="text-align:left">{}</td></tr>'
         body = "".join(row.format(*map(html.escape, cells)) for cells in self._rows())
         return f"<table>{body}</table>"
+
+
+@dataclass(frozen=True, repr=False)
+class DatasetReport(Mapping[str, Report]):
+    """A report for each variable of a Dataset, by its name."""
+
+    variables: Mapping[str, Report]
+
+    def __getitem__(self, name: str) -> Report:
+        return self.variables[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.variables)
+
+    def __len__(self) -> int:
+        return len(self.variables)
+
+    @property
+    def passed(self) -> bool:
+        """True only if every variable has passed."""
+        return all(report.passed for report in self.values())
+
+    def leaving_out(self, names: Iterable[str]) -> DatasetReport:
+        """With a warning that these variables were not checked."""
+        texts = [f"{name} is no model's result, and was not checked." for name in sorted(names)]
+        first, report = next(iter(self.items()))
+        return DatasetReport({**self, first: replace(report, warnings=[*report.warnings, *texts])})
+
+    def to_dict(self) -> dict[str, Any]:
+        variables = {name: report.to_dict() for name, report in self.items()}
+        return {"format": REPORT_FORMAT, "propagate": __version__, "variables": variables}
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=2, allow_nan=False) + "\n"
+
+    def __repr__(self) -> str:
+        return "\n\n".join(f"{name}\n{report!r}" for name, report in self.items())
+
+    def _repr_html_(self) -> str:
+        return "".join(
+            f"<h4>{html.escape(name)}</h4>{one._repr_html_()}" for name, one in self.items()
+        )

@@ -84,7 +84,7 @@ class _FormulaFirst(click.Command):
 
 @click.command(
     cls=_FormulaFirst,
-    params=[*options.of_every_model],
+    params=[*options.of_calc],
     help="Your own formula, fused and verified like the models.\n\n"
     f"It may use {formula_functions(with_constants=True)}. Units are not "
     "converted, and angles are in radians. Nodata in any operand is nodata in the result.",

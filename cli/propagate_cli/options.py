@@ -87,4 +87,5 @@ def _made_once(options: Decorator) -> list[click.Parameter]:
     return click.command("shared")(options(lambda: None)).params
 
 
-of_every_model = _made_once(_together(*map(run_option, RUN_OPTIONS), cluster, dry_run, quiet))
+of_calc = _made_once(_together(*map(run_option, RUN_OPTIONS), cluster, dry_run, quiet))
+of_every_model = [option for option in of_calc if option.name != "units"]

@@ -1,5 +1,7 @@
 """`propagate verify`."""
 
+from collections.abc import Mapping
+
 import click
 
 from propagate_cli import console, options
@@ -23,6 +25,10 @@ def verify(
 
     progress = False if quiet else None
     found = verify_file(output, num_threads=num_threads, progress=progress, report_path=report)
-    console.show_report(found, quiet, verbose, err=False)
-    if found.verification.status == "failed":
+    reports = found if isinstance(found, Mapping) else {"": found}
+    for name, one in reports.items():
+        if name and not (quiet and one.passed and not one.warnings):
+            click.echo(f"variable {name}", err=quiet)
+        console.show_report(one, quiet, verbose, err=False)
+    if any(one.verification.status == "failed" for one in reports.values()):
         raise click.exceptions.Exit(console.NOT_VERIFIED)

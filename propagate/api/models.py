@@ -16,8 +16,9 @@ from propagate.models import scaled_prod_exp as scaled_prod_exp_family
 from propagate.models import signal as signal_family
 from propagate.models import transmittance as transmittance_family
 from propagate.models.declaration import Operand, model_of
+from propagate.models.expression import names_used
 from propagate.models.lookup import find_call
-from propagate.models.names import NO_NAMES
+from propagate.models.names import NO_NAMES, as_formula
 from propagate.models.user_formula import current_recording, fused_model
 from propagate.numerics import functions
 
@@ -55,13 +56,20 @@ scaled_prod_exp = _public(scaled_prod_exp_family.scaled_prod_exp)
 
 
 def calc(formula: str, /, *, backend: str = "auto", **operands: Operand) -> Any:
-    model, own, names = find_call("calc", formula, operands, NO_NAMES)
+    units = None
+    texts = [formula, *(one.formula for value in operands.values() if (one := as_formula(value)))]
+    if "units" in operands and not any("units" in names_used(str(text), ()) for text in texts):
+        units = operands.pop("units")
+        if not isinstance(units, str | None):
+            raise PropagateError(f"the formula does not use units, and {units!r:.40} is no unit.")
+    model, own, names = find_call("calc", formula, operands, NO_NAMES, units=units)
     return call(model, {**own, "backend": backend}, names)
 
 
 calc.__doc__ = (
     'Compute a formula that is given as text, such as `calc("exp(-2*b*lai)", b=0.15, lai=lai)`.\n\n'
     + textwrap.fill(f"It may use {functions.summary(with_constants=True)}.", 96)
+    + "\n\n`units` labels the result, unless the formula has an operand of that name."
 )
 
 

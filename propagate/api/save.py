@@ -4,26 +4,32 @@ from __future__ import annotations
 
 import inspect
 import os
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import numpy.typing as npt
 
 from propagate.api.call import stage_of
 from propagate.engine.choices import VerifyMode
-from propagate.engine.executors import active_client
+from propagate.engine.executors import Execution, active_client
 from propagate.engine.plan import Plan
 from propagate.errors import PropagateError, warn
 from propagate.models.declaration import Operand
+from propagate.output import attributes
 from propagate.paths import PathLike
 from propagate.raster.frame import Frame, raster_dims
-from propagate.report import Report
-from propagate.sources.arrays import is_labelled
+from propagate.report import DatasetReport
+from propagate.sources.arrays import is_dataset, is_labelled
 from propagate.stages.carried import labelled_like
 from propagate.stages.stage import Stage
 from propagate.workflows.options import RUN_OPTIONS, RunOptions
 from propagate.workflows.save import prepare_save
+from propagate.workflows.save_dataset import Member, save_dataset
+from propagate.workflows.variables import as_variable_name
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 
 def save(
@@ -35,18 +41,24 @@ def save(
     co: Mapping[str, object] | Iterable[str] | None = RunOptions.co,
     dtype: npt.DTypeLike = RunOptions.dtype,
     output_range: tuple[float, float] | str | None = RunOptions.output_range,
+    name: str | None = RunOptions.name,
+    attr: Mapping[str, object] | Iterable[str] | None = RunOptions.attr,
+    output_chunks: Mapping[str, int] | Iterable[str] | None = None,
     verify: VerifyMode = RunOptions.verify,
     report: PathLike | None = RunOptions.report,
     quicklook: PathLike | None = RunOptions.quicklook,
     chunks: int | None = RunOptions.chunks,
     num_threads: int | None = RunOptions.num_threads,
     progress: bool | None = None,
-) -> Report:
+) -> Any:
     """Compute, verify and write a result. The file appears only if all of that succeeds.
 
     The work goes to the active Dask client if there is one. A failed check raises
     `VerificationError`. A model's result, or a selection of it, is verified through its whole
-    chain. Any other array is saved as unverified.
+    chain. Any other array is saved as unverified. Its attributes are kept, but for those that tell
+    how it was stored.
+
+    Returns a `Report`, or for a Dataset a `DatasetReport`.
 
     Parameters
     ----------
@@ -62,14 +74,21 @@ def save(
         co,
         dtype,
         output_range,
+        name=name,
+        attr=attr,
+        output_chunks=output_chunks,
         verify=verify,
         report=report,
         quicklook=quicklook,
         chunks=chunks,
         num_threads=num_threads,
     )
-    plan = _plan_of(result)
-    done = prepare_save(plan, options).run(options.execution(active_client(), progress))
+    execution = options.execution(active_client(), progress)
+    if is_dataset(result):
+        return _save_dataset(result, options, execution)
+    plan = Plan.of([_stage_of(result)])
+    attrs = _attrs_of(result) if is_labelled(result) else {}
+    done = prepare_save(plan, options, own_attrs=attrs).run(execution)
     warn(text for text in done.warnings if text not in plan.warnings)
     return done
 
@@ -81,7 +100,7 @@ save.__doc__ = inspect.cleandoc(save.__doc__ or "") + "".join(
 )
 
 
-def _plan_of(result: Operand) -> Plan:
+def _stage_of(result: Operand) -> Stage:
     try:
         stage = None if isinstance(result, str | os.PathLike) else stage_of(result)
     except PropagateError as error:
@@ -92,15 +111,37 @@ def _plan_of(result: Operand) -> Plan:
     if is_labelled(result):
         long_name = result.attrs.get("long_name")
         label = label._replace(
-            name=_variable_name(result.name),
+            name=as_variable_name(result.name),
             long_name=str(long_name) if isinstance(long_name, str) else label.long_name,
         )
     if stage.is_bare:
         shape = stage.frame.shape
         frame = Frame(dict(zip(raster_dims(len(shape)), shape, strict=True)))
         stage = labelled_like(stage, frame, label.units)
-    return Plan.of([replace(stage, label=label)])
+    return replace(stage, label=label)
 
 
-def _variable_name(name: object) -> str:
-    return re.sub(r"\W", "_", str(name or "values"))
+def _attrs_of(array: xr.DataArray) -> dict[str, Any]:
+    """Its label has the long name."""
+    return attributes.kept({key: one for key, one in array.attrs.items() if key != "long_name"})
+
+
+def _save_dataset(dataset: xr.Dataset, options: RunOptions, execution: Execution) -> DatasetReport:
+    from propagate.sources.cell_bounds import bounds_in, with_bounds
+    from propagate.sources.datasets import split_dataset
+
+    (arrays, companions), bounds, members = split_dataset(dataset), bounds_in(dataset), {}
+    for name, array in arrays.items():
+        try:
+            stage = _stage_of(array)
+        except PropagateError as error:
+            raise PropagateError(f"{name}: {str(error).removeprefix('result: ')}") from error
+        members[name] = Member(
+            replace(stage, frame=with_bounds(stage.frame, bounds)), _attrs_of(array)
+        )
+    done = save_dataset(members, companions, options, execution)
+    said = {text for one in members.values() for text in Plan.of([one.stage]).warnings}
+    warn(
+        f"{name}: {text}" for name, one in done.items() for text in one.warnings if text not in said
+    )
+    return done

@@ -1,21 +1,24 @@
 """`propagate.verify`."""
 
 import os
+from typing import Any
 
 from propagate.api.call import model_result, plan_call
 from propagate.engine.executors import active_client
 from propagate.engine.plan import Plan
 from propagate.errors import PropagateError
 from propagate.models.declaration import Operand, model_of
-from propagate.report import Report
+from propagate.report import DatasetReport
+from propagate.sources.arrays import is_dataset
 from propagate.workflows.verify import verify_file, verify_plan
 
 
-def verify(subject: object, /, **arguments: Operand) -> Report:
+def verify(subject: object, /, **arguments: Operand) -> Any:
     """Check every pixel against float64. The report's `passed` says whether all agree.
 
     `subject` is a model's result or a selection of it, the path of a saved one, or a model, which
-    is then run on `arguments`.
+    is then run on `arguments`. Returns a `Report`, or for a Dataset a `DatasetReport`, which has
+    the variables that models made.
     """
     if callable(subject):
         return verify_plan(plan_call(model_of(subject), arguments), active_client())
@@ -25,6 +28,13 @@ def verify(subject: object, /, **arguments: Operand) -> Report:
         )
     if isinstance(subject, str | os.PathLike):
         return verify_file(os.fspath(subject), active_client())
+    if is_dataset(subject):
+        stages = {str(name): model_result(array) for name, array in subject.data_vars.items()}
+        plans = {name: Plan.of([stage]) for name, stage in stages.items() if stage is not None}
+        if not plans:
+            raise PropagateError("no variable of this Dataset is a model's result.")
+        reports = {name: verify_plan(plan, active_client()) for name, plan in plans.items()}
+        return DatasetReport(reports).leaving_out(stages.keys() - plans.keys())
     result = model_result(subject)
     if result is None:
         raise PropagateError(

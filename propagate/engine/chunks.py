@@ -19,7 +19,7 @@ TILE = 512
 CHUNK_PIXELS = 2**22
 """Across bands. Smaller chunks spend more of their time in Python, and larger ones more memory."""
 
-
+_WHOLE_MAP = 2**20
 _MOST_READ = 2**25
 """Values that one chunk may grow to, so as not to split what a file compresses as one."""
 _MOST_LAYERED = 2**24
@@ -68,11 +68,22 @@ def _usual_pixels(plan: Plan) -> int:
     return max(1, _per_pixel(plan, CHUNK_PIXELS) // _values_per_pixel(plan))
 
 
-def launch_shape(plan: Plan, side: int | None = None) -> Shape:
+def store_tile(plan: Plan) -> Shape:
+    """A store's chunk: a whole map of up to 2²⁰ pixels, or else a tile; or several small ones."""
+    shape, plane, side = plan.frame.shape, _plane(plan), tile_side(plan)
+    if side == TILE and math.prod(shape[axis] for axis in plane) <= min(
+        _WHOLE_MAP, _usual_pixels(plan)
+    ):
+        side = _WHOLE_MAP
+    tile = tuple(min(side, size) if axis in plane else 1 for axis, size in enumerate(shape))
+    return grow(tile, shape, (), min(TILE**2, side**2, _usual_pixels(plan)))
+
+
+def launch_shape(plan: Plan, side: int | None = None, tile: Shape | None = None) -> Shape:
     """What one kernel launch covers: whole tiles, or squares of the side that the user chose."""
     if side:
         return _smallest(plan, side)
-    unit, shape = list(_smallest(plan, tile_side(plan))), plan.frame.shape
+    unit, shape = list(_one_tile(plan, tile)), plan.frame.shape
     for axis, step in enumerate(unit):  # an unfused stage may read anew for each launch
         room = max(1, _per_pixel(plan, CHUNK_PIXELS) // math.prod(unit))
         unit[axis] = min(
@@ -81,16 +92,15 @@ def launch_shape(plan: Plan, side: int | None = None) -> Shape:
     return grow(tuple(unit), shape, _plane(plan), _usual_pixels(plan))
 
 
-def chunk_shape(plan: Plan, side: int | None = None) -> Shape:
+def chunk_shape(plan: Plan, side: int | None = None, tile: Shape | None = None) -> Shape:
     """What one task reads: whole tiles of the output, and if it can, whole ones of the inputs."""
-    tile, plane, shape = tile_side(plan), _plane(plan), plan.frame.shape
-    one_tile = _smallest(plan, tile)
+    one_tile, plane, shape = _one_tile(plan, tile), _plane(plan), plan.frame.shape
     chunk = [
         min(round_up(_stored_length(plan, plan.leaves, axis), step), max(size, 1))
         for axis, (step, size) in enumerate(zip(one_tile, shape, strict=True))
     ]
     if side:
-        asked = _smallest(plan, round_up(side, tile))
+        asked = list(map(min, map(round_up, _smallest(plan, side), one_tile), shape))
         return tuple(asked[axis] if axis in plane else chunk[axis] for axis in range(len(shape)))
     bands_first = sorted(range(len(chunk)), key=lambda axis: axis in plane)
     for axis in bands_first:
@@ -118,6 +128,13 @@ def _plane(plan: Plan) -> list[int]:
     """The axes of the result's rows and columns."""
     dims = plan.frame.dims
     return [dims.index(dim) for dim in plan.frame.spatial or dims[-2:]]
+
+
+def _one_tile(plan: Plan, tile: Shape | None) -> Shape:
+    """The output's, within the result, and through all the layers that a formula sums over."""
+    if tile is None:
+        return _smallest(plan, tile_side(plan))
+    return tuple(map(max, map(min, tile, plan.frame.shape), _smallest(plan, 1)))
 
 
 def _smallest(plan: Plan, side: int) -> Shape:

@@ -35,21 +35,25 @@ def run(
     execution: Execution,
     destinations: Sequence[Destination] = (),
     read_saved: Callable[[Window], Array] | None = None,
+    tile: Shape | None = None,
 ) -> list[Report]:
-    """One report per result. With `read_saved`, a finished result is checked and none is made."""
+    """One report per result. With `read_saved`, a finished result is checked and none is made.
+
+    Encoders get whole multiples of `tile`, unless those reach past the result's edge.
+    """
     started = time.perf_counter()
     destinations = destinations or [Destination() for _ in plan.results]
     why_unverified = _why_unverified(plan, verify, is_saved=read_saved is not None)
     side = execution.chunks
-    chunk = chunks.chunk_shape(plan, side)
+    chunk = chunks.chunk_shape(plan, side, tile)
     total = window_count(plan.frame.shape, chunk)
     task = ChunkTask(
         plan.for_tasks(),
         tuple(destination.delivery for destination in destinations),
         "off" if why_unverified else verify,
         # An encoder needs whole tiles. The user's side may cut those, and its chunk never does.
-        part=chunk if side else chunks.launch_shape(plan),
-        launch=chunks.launch_shape(plan, side),
+        part=chunk if side else chunks.launch_shape(plan, tile=tile),
+        launch=chunks.launch_shape(plan, side, tile),
         read_saved=read_saved,
         threads=1 if execution.client else ceil_div(execution.thread_count, max(1, total)),
     )

@@ -105,7 +105,9 @@ def _set_up(units: Units, options: Options) -> Setup:
     if options["normalize"] is None:
         unit = units["prefactor"].text if "prefactor" in units else None
         formula = partial(_weights, conversions)
-        weight = Product(formula, tuple(units), "weight", long_name, unit or "1")
+        has_unit = "prefactor" in units and not units["prefactor"].is_plain
+        name = "rate" if "reference_temperature" in units or has_unit else "weight"
+        weight = Product(formula, tuple(units), name, long_name, unit or "1")
         return Setup((weight,), in_float64="temperature" in units)
 
     formula = partial(_populations, conversions)

@@ -289,7 +289,10 @@ def _mosaic(layer: Sequence[_Placed], name: str) -> Mosaic:
         place_of = {date: place for place, date in enumerate(fields_of(all_dates))}
         step_of = {date: step for step, date in enumerate(sorted(place_of))}
         attrs = own.coords[time].attrs if time in own.coords and first.time_dim else {}
-        coords[time] = Coordinate((time,), all_dates[[place_of[date] for date in step_of]], attrs)
+        order, bounds = [place_of[date] for date in step_of], _time_bounds(layer)
+        coords[time] = Coordinate(
+            (time,), all_dates[order], attrs, bounds=None if bounds is None else bounds[order]
+        )
         sizes = {time: len(step_of), **sizes}
 
     tiles = []
@@ -316,6 +319,17 @@ def _mosaic(layer: Sequence[_Placed], name: str) -> Mosaic:
         origins=(),
         masks={},
     )
+
+
+def _time_bounds(layer: Sequence[_Placed]) -> Array | None:
+    """File after file, if all have them."""
+    found = []
+    for one in layer:
+        coord = one.stage.frame.coords.get(one.time_dim or "")
+        if coord is None or coord.bounds is None:
+            return None
+        found.append(coord.bounds[list(one.entries)])
+    return np.concatenate(found)
 
 
 def _is_shared(key: str, coord: Coordinate, layer: Sequence[_Placed], grid: Grid | None) -> bool:

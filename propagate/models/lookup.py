@@ -18,6 +18,7 @@ def find_call(
     arguments: Mapping[str, object],
     names: Names,
     masks: Iterable[object] = (),
+    units: str | None = None,
 ) -> tuple[Model, dict[str, object], Names]:
     """The model, its arguments, and the names that its formulas may use.
 
@@ -37,4 +38,8 @@ def find_call(
     own |= {key: f"={key}" for key in used if key in names.defined and key not in arguments}
     if twice := helpers.keys() & names.defined:
         raise PropagateError(f"{min(twice)} is both an operand and a name. Rename one of them.")
-    return calc_model(formula, own), own, names._replace(lets={**names.lets, **helpers})
+    return (
+        calc_model(formula, own, units=units),
+        own,
+        names._replace(lets={**names.lets, **helpers}),
+    )

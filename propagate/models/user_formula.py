@@ -63,11 +63,13 @@ current_recording: contextvars.ContextVar[Recording | None]
 current_recording = contextvars.ContextVar("current_recording", default=None)
 
 
-def calc_model(formula: str, names: Iterable[str], as_operand: bool = False) -> Model:
+def calc_model(
+    formula: str, names: Iterable[str], as_operand: bool = False, units: str | None = None
+) -> Model:
     """A formula that is an operand may use its model's other operands, which have their units."""
     expression = Expression(formula, list(names))
     parameters = tuple(Parameter(name) for name in expression.names.values())
-    set_up = partial(_set_up, expression, "result", expression.text, None, as_operand)
+    set_up = partial(_set_up, expression, "result", expression.text, units, as_operand)
     recipe: dict[str, object] = {"formula": expression.text}
     if as_operand:
         recipe["as_operand"] = True

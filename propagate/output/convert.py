@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-import threading
-from collections.abc import Mapping
-from concurrent.futures import Future
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import rasterio
 import rasterio.shutil
+from rasterio.enums import Interleaving
 from rasterio.io import DatasetReader
 
+from propagate.engine.chunks import CHUNK_PIXELS
 from propagate.errors import PropagateError
 from propagate.output.creation_options import creation_options_for, driver_named
-from propagate.output.draft import Draft
+from propagate.output.draft import Draft, require_room_after
 from propagate.output.geotiff import GeoTiffWriter
 from propagate.output.target import Target
 from propagate.output.tile_encoder import Tiles
-from propagate.output.variable import Variable
+from propagate.output.variable import Tags, Variable
 from propagate.raster.array import Array
 from propagate.raster.grid import Grid
-from propagate.raster.window import Window, windows
+from propagate.raster.window import Window, grow, windows
+from propagate.sources.gdal_errors import GDAL_ERRORS, gdal_reason
 from propagate.sources.gdal_settings import small_cache
 
 _LOSSLESS_CODECS = ("DEFLATE", "LZW", "ZSTD", "LZMA", "PACKBITS", "NONE")
@@ -35,69 +38,105 @@ _LOSSLESS_OPTIONS = {
 class ConvertingWriter:
     def __init__(self, draft: Draft, variable: Variable, target: Target, threads: int) -> None:
         self._source, self._path = os.path.join(draft.scratch, "source.tif"), draft.path
-        self._driver, self._options = (
-            driver_named(target.format),
-            creation_options_for(target, variable, threads),
-        )
+        self._driver = driver_named(target.format)
+        self._options = creation_options_for(target, variable, threads)
         self._threads = str(threads)
         self._inner = GeoTiffWriter(self._source, variable, final=False)
-        self.encoder = self._inner.encoder
+        self.encoders = self._inner.encoders
+        # Python sees no signal while GDAL copies, so the copy gets a thread of its own.
+        self._copier = ThreadPoolExecutor(1, "propagate-copy")
 
     def write(self, tiles: Tiles) -> None:
         self._inner.write(tiles)
 
-    def finish(self, tags: Mapping[str, str]) -> None:
+    def finish(self, tags: Sequence[Tags]) -> None:
         self._inner.finish(tags)
-        # Python sees no signal while GDAL copies, so the copy gets a thread that can be abandoned.
-        done: Future[None] = Future()
-        threading.Thread(target=self._copy, args=(done,), daemon=True).start()
-        done.result()
+        self._copier.submit(self._copy).result()
 
-    def _copy(self, done: Future[None]) -> None:
-        try:
-            with (
-                small_cache,
-                rasterio.Env(COG_TMP_COMPRESSION="NONE", GDAL_NUM_THREADS=self._threads),
-            ):
+    def _copy(self) -> None:
+        with small_cache, rasterio.Env(COG_TMP_COMPRESSION="NONE", GDAL_NUM_THREADS=self._threads):
+            try:
                 rasterio.shutil.copy(
                     self._source, self._path, self._driver, strict=True, **self._options
                 )
-                self._require_faithful()
-        except BaseException as error:
-            done.set_exception(error)
-        else:
-            done.set_result(None)
-
-    def _require_faithful(self) -> None:
-        """Only the source was verified. A copy that may be lossy is compared with it in full."""
-        lossless = self._driver in ("GTiff", "COG") and self._options.keys() <= _LOSSLESS_OPTIONS
-        lossless = lossless and self._options["COMPRESS"].upper() in _LOSSLESS_CODECS
-        with rasterio.open(self._source) as source, rasterio.open(self._path) as copy:
-            parts = list(
-                windows((source.count, *source.shape), (1, 512, 512 if lossless else 8192))
-            )
-            changed = None
-            if source.count != copy.count or Grid.of(source).difference(Grid.of(copy)):
-                changed = "grid"
-            elif (source.scales, source.offsets) != (copy.scales, copy.offsets):
-                changed = "scale"
-            for part in (parts[0], parts[len(parts) // 2], parts[-1]) if lossless else parts:
-                if not (
-                    changed
-                    or np.array_equal(_read(source, part), _read(copy, part), equal_nan=True)
-                ):
-                    changed = "values or their mask"
+                changed = _what_changed(self._source, self._path)
+                if self._driver == "COG" and not changed:
+                    _require_overviews(self._path, self._resampling == "AVERAGE")
+            except GDAL_ERRORS as error:
+                require_room_after(self._path)
+                raise OSError(f"{gdal_reason(error)}; the disk may be full") from error
         if changed:
+            require_room_after(self._path)
+            if self._is_lossless:
+                raise OSError(f"GDAL's copy has lost some {changed}; the disk may be full")
             raise PropagateError(
                 f"{self._driver} with these options changes the verified {changed}, so nothing was "
                 "saved. Choose lossless options or another format. For a picture, use `quicklook`."
             )
 
+    @property
+    def _resampling(self) -> str:
+        return self._options.get("OVERVIEW_RESAMPLING", self._options["RESAMPLING"]).upper()
+
+    @property
+    def _is_lossless(self) -> bool:
+        if self._driver not in ("GTiff", "COG") or not self._options.keys() <= _LOSSLESS_OPTIONS:
+            return False
+        return self._options["COMPRESS"].upper() in _LOSSLESS_CODECS
+
     def close(self) -> None:
+        """Nothing stops GDAL's copy but a source that it can no longer read."""
         self._inner.close()
+        with contextlib.suppress(OSError):
+            os.truncate(self._source, 0)
+        self._copier.shutdown()
 
 
-def _read(dataset: DatasetReader, part: Window) -> Array:
+def _what_changed(source_path: str, copy_path: str) -> str | None:
+    """Only the source was verified, and GDAL's threads do not report a failed write."""
+    with rasterio.open(source_path) as source, rasterio.open(copy_path) as copy:
+        if source.count != copy.count or Grid.of(source).difference(Grid.of(copy)):
+            return "grid"
+        if (source.scales, source.offsets) != (copy.scales, copy.offsets):
+            return "scale"
+        masks_alike = str(source.nodata) == str(copy.nodata)
+        masks_alike &= source.mask_flag_enums == copy.mask_flag_enums
+        for part in _parts(copy):
+            mine, theirs = (_read(one, part, not masks_alike) for one in (source, copy))
+            if not np.array_equal(mine, theirs, equal_nan=True):
+                return "values or their mask"
+    return None
+
+
+def _require_overviews(path: str, are_means: bool) -> None:
+    """A tile that was lost fails to read, or in a sparse file is nodata over pixels with values."""
+    with rasterio.open(path) as full:
+        for number in range(len(full.overviews(1))):
+            finer_level = {"overview_level": number - 1} if number else {}
+            with (
+                rasterio.open(path, overview_level=number) as overview,
+                rasterio.open(path, **finer_level) as finer,
+            ):
+                shape = overview.count, *overview.shape
+                for part in windows(shape, (overview.count, *overview.block_shapes[0])):
+                    if not np.isnan(_read(overview, part, masked=True)).all():
+                        continue
+                    under = part[0], *(slice(2 * one.start, 2 * one.stop) for one in part[1:])
+                    valid_share = (~np.isnan(_read(finer, under, masked=True))).mean()
+                    if valid_share > (0 if are_means else 0.75):
+                        raise OSError("a tile of an overview is missing")
+
+
+def _parts(dataset: DatasetReader) -> Iterator[Window]:
+    """Of whole blocks, through all the bands that those hold."""
+    is_by_pixel = dataset.interleaving == Interleaving.pixel
+    block = dataset.count if is_by_pixel else 1, *dataset.block_shapes[0]
+    shape = dataset.count, *dataset.shape
+    return windows(shape, grow(tuple(map(min, block, shape)), shape, (1, 2), CHUNK_PIXELS))
+
+
+def _read(dataset: DatasetReader, part: Window, masked: bool) -> Array:
+    bands = list(range(part[0].start + 1, part[0].stop + 1))
     window = tuple((along.start, along.stop) for along in part[1:])
-    masked = dataset.read(part[0].stop, window=window, masked=True)
-    return np.asarray(masked.astype(float).filled(np.nan))
+    pixels = dataset.read(bands, window=window, masked=masked)
+    return np.asarray(pixels.astype(float).filled(np.nan) if masked else pixels)

@@ -15,18 +15,30 @@ from propagate.output.target import Target
 from propagate.output.variable import Variable
 from propagate.sources.gdal_errors import GDAL_ERRORS, gdal_reason
 
+COG_DEFAULTS = {"COMPRESS": "DEFLATE", "LEVEL": "1", "PREDICTOR": "YES", "RESAMPLING": "AVERAGE"}
+"""The creation options that describe what `CogWriter` makes."""
+_MOST_IN_A_BLOCK = 2**22
+
 
 def gtiff_defaults(variable: Variable) -> dict[str, str]:
     """The creation options that describe what `GeoTiffWriter` makes."""
     return {
         "TILED": "YES",
-        "BLOCKXSIZE": str(variable.tile),
-        "BLOCKYSIZE": str(variable.tile),
+        "BLOCKXSIZE": str(variable.tile[-1]),
+        "BLOCKYSIZE": str(variable.tile[-1]),
         "INTERLEAVE": "BAND",
         "COMPRESS": "DEFLATE",
         "ZLEVEL": "1",
         "PREDICTOR": "2" if variable.packing else "3",
     }
+
+
+def _cog_block_side(variable: Variable) -> int:
+    """GDAL's tiles hold all the bands."""
+    side = 512
+    while side > 128 and variable.frame.bands * side**2 > _MOST_IN_A_BLOCK:
+        side //= 2
+    return side
 
 
 def creation_options_for(target: Target, variable: Variable, threads: int) -> dict[str, str]:
@@ -36,12 +48,9 @@ def creation_options_for(target: Target, variable: Variable, threads: int) -> di
         if given.get("TILED", "YES").upper() in ("NO", "FALSE", "OFF"):
             del defaults["BLOCKXSIZE"], defaults["BLOCKYSIZE"]
     elif target.format == "COG":
-        defaults = {
-            "COMPRESS": "DEFLATE",
-            "LEVEL": "1",
-            "PREDICTOR": "YES",
-            "RESAMPLING": "AVERAGE",
-        }
+        defaults = COG_DEFAULTS | {"BLOCKSIZE": str(_cog_block_side(variable))}
+        if variable.is_categorical:
+            defaults["RESAMPLING"] = "NEAREST"
     else:
         return dict(given)
     codec = given.get("COMPRESS", "DEFLATE").upper()

@@ -1,82 +1,140 @@
-"""Write NetCDF-4. xarray writes the coordinates, and the result follows chunk by chunk."""
+"""Write NetCDF-4 whose chunks are compressed in the tasks that compute them.
+
+netCDF-C creates the file, with xarray's coordinates. h5py then adds each chunk as it is.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import math
-from collections.abc import Iterator, Mapping
+import io
+from collections.abc import Iterator, Sequence
+from typing import Any
 
+import numpy as np
 import xarray as xr
 
 from propagate.errors import optional_module
-from propagate.output.cf import CfLayout, require_complete, with_window
-from propagate.output.variable import Variable
+from propagate.output.cf import CfLayout
+from propagate.output.chunk_encoder import Arrivals, Chunks, encoders_for
+from propagate.output.syncing import EarlySync
+from propagate.output.tile_encoder import deflated
+from propagate.output.variable import Contents, Tags, Variable
 from propagate.raster.array import Array
-from propagate.raster.window import Window
 from propagate.sources.netcdf import exclusive
+from propagate_kernels.cpu.shuffle import shuffled
 
 
 class NetcdfWriter:
     """Holds the file itself: in xarray's cache, the user's other files would push it out."""
 
-    encoder = staticmethod(with_window)
+    def __init__(self, path: str, contents: Contents) -> None:
+        self._netcdf4 = optional_module("netCDF4", "netcdf", "writing NetCDF")
+        h5py = optional_module("h5py", "netcdf", "writing NetCDF")
+        self._path, self._layout = path, CfLayout.of(contents)
+        variables = self._layout.variables
+        self.encoders, self._arrivals = encoders_for(variables, _compressed), Arrivals(variables)
+        self._create()
+        self._file = _NotingFailures(path, "r+")
+        self._sync = EarlySync(self._file.fileno())
+        with _library():
+            self._hdf5 = h5py.File(self._file, "r+")
+            self._arrays = [self._hdf5[one.name] for one in variables]
 
-    def __init__(self, path: str, variable: Variable) -> None:
-        netcdf4 = optional_module("netCDF4", "netcdf", "writing NetCDF")
-        layout = CfLayout.of(variable)
+    def _create(self) -> None:
+        layout = self._layout
         coordinates = layout.coordinates.compute()  # lazy ones may need the lock to be read
-        self._missing_pixels = math.prod(variable.frame.shape)
-        with _library():
-            self._dataset = netcdf4.Dataset(path, "w", format="NETCDF4")
-            try:
-                store = xr.backends.NetCDF4DataStore(self._dataset, mode="w", lock=False)  # type: ignore[no-untyped-call]
-                coordinates.dump_to_store(store, encoding=layout.coordinate_encodings)
-                self._create_variable(variable, layout)
-            except BaseException:
-                self._close_quietly()
-                raise
+        with self._opened("w") as dataset:
+            store = xr.backends.NetCDF4DataStore(dataset, mode="w", lock=False)  # type: ignore[no-untyped-call]
+            coordinates.dump_to_store(store, encoding=layout.coordinate_encodings)
+            for variable in layout.variables:
+                _create_variable(dataset, variable)
 
-    def _create_variable(self, variable: Variable, layout: CfLayout) -> None:
-        for dim, size in variable.frame.sizes.items():
-            if dim not in self._dataset.dimensions:
-                self._dataset.createDimension(dim, size)
-        self._values = self._dataset.createVariable(
-            layout.name,
-            variable.dtype,
-            variable.frame.dims,
-            compression="zlib",
-            complevel=1,
-            chunksizes=layout.chunks or None,
-            fill_value=variable.nodata,
-        )
-        self._values.setncatts(layout.attrs)
-        self._values.set_auto_maskandscale(False)
+    @contextlib.contextmanager
+    def _opened(self, mode: str) -> Iterator[Any]:
+        with _library(), self._netcdf4.Dataset(self._path, mode, format="NETCDF4") as dataset:
+            yield dataset
 
-    def write(self, payload: tuple[Array, Window]) -> None:
-        array, window = payload
+    def write(self, chunks: Chunks) -> None:
+        variable, array = self._layout.variables[chunks.variable], self._arrays[chunks.variable]
         with _library():
-            self._values[window] = array
-        self._missing_pixels -= array.size
+            for index, data in chunks.data.items():
+                if index:
+                    array.id.write_direct_chunk(tuple(np.multiply(index, variable.tile)), data)
+                else:
+                    array[()] = np.frombuffer(data, variable.dtype)[0]
+        self._file.require_no_failure()
+        self._sync.note(sum(map(len, chunks.data.values())))
+        self._arrivals.note(chunks)
 
-    def finish(self, tags: Mapping[str, str]) -> None:
-        require_complete(self._missing_pixels)
-        with _library():
-            self._dataset.setncatts(tags)
-            self._dataset.close()
+    def finish(self, tags: Sequence[Tags]) -> None:
+        self._arrivals.require_all()
+        self._sync.wait()
+        self.close()
+        self._file.require_no_failure()
+        with self._opened("a") as dataset:
+            for name, own in self._layout.holders_of(tags).items():
+                (dataset[name] if name else dataset).setncatts(own)
+        with self._opened("r") as dataset:
+            dataset.set_auto_maskandscale(False)
+            self._arrivals.read_back(lambda name, window: dataset[name][window or ...])
 
     def close(self) -> None:
-        with exclusive():
-            self._close_quietly()
+        self._sync.close()
+        with exclusive(), contextlib.suppress(OSError, RuntimeError):
+            self._hdf5.close()
+        self._file.close()
 
-    def _close_quietly(self) -> None:
-        with contextlib.suppress(OSError, RuntimeError):  # flushing fails again on a full disk
-            if self._dataset.isopen():
-                self._dataset.close()
+
+def _create_variable(dataset: Any, variable: Variable) -> None:
+    for dim, size in variable.frame.sizes.items():
+        if dim not in dataset.dimensions:
+            dataset.createDimension(dim, size)
+    dataset.createVariable(
+        variable.name,
+        variable.dtype,
+        variable.frame.dims,
+        compression="zlib",
+        complevel=1,
+        shuffle=True,
+        chunksizes=variable.tile or None,
+        fill_value=variable.nodata,
+    ).setncatts(variable.attrs)
+
+
+def _compressed(chunk: Array) -> bytes:
+    """A single number has no chunks, and so no filters."""
+    return deflated(shuffled(chunk)) if chunk.ndim else chunk.tobytes()
+
+
+class _NotingFailures(io.FileIO):
+    """HDF5 cannot close a file after a failed write, and may then crash. So it is not told."""
+
+    _failure: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        rest = whole = memoryview(data).cast("B")
+        try:
+            while rest:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self._failure = self._failure or error
+        return len(whole)
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self._failure = self._failure or error
+            return 0
+
+    def require_no_failure(self) -> None:
+        if self._failure is not None:
+            raise self._failure
 
 
 @contextlib.contextmanager
 def _library() -> Iterator[None]:
-    """Around every call into netCDF-C."""
+    """Around every call into netCDF-C or HDF5, which may be one library under both."""
     try:
         with exclusive():
             yield

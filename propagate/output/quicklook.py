@@ -38,11 +38,11 @@ def require_drawable(path: str) -> None:
     optional_module("matplotlib.figure", "plot", "`quicklook`")
 
 
-def draw(output: str) -> bytes:
+def draw(output: str, variable: str | None = None) -> bytes:
     """The first band as a PNG, with a colour bar and a histogram."""
     from matplotlib.figure import Figure
 
-    field = open_file(FileSpec(output))
+    field = open_file(FileSpec(output, var=variable))
     values = _reduced(field, output)
     finite = values[np.isfinite(values)]
     label = textwrap.shorten(field.long_name or "value", 60).replace("$", r"\$")

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from isal import igzip_lib, isal_zlib
 
-from propagate.raster.array import Array
-from propagate.raster.window import Window, ceil_div
+from propagate.raster.array import Array, indexed
+from propagate.raster.window import Shape, Window, ceil_div, windows
 from propagate_kernels.cpu import predictors
 
 
@@ -23,41 +24,46 @@ class Tiles(NamedTuple):
 
 @dataclass(frozen=True)
 class TileEncoder:
-    shape: tuple[int, ...]
-    tile: int
+    shape: Shape
+    side: int
     nodata: float
     compressed: bool
 
     @property
-    def grid(self) -> tuple[int, ...]:
+    def grid(self) -> Shape:
         """Tiles along each dimension."""
-        return (*self.shape[:-2], *(ceil_div(side, self.tile) for side in self.shape[-2:]))
+        return (*self.shape[:-2], *(ceil_div(length, self.side) for length in self.shape[-2:]))
 
     def __call__(self, array: Array, window: Window) -> Tiles:
-        side, (*leading, rows, columns) = self.tile, window
-        corner = (*(part.start for part in leading), rows.start // side, columns.start // side)
+        side, one_band = self.side, (0,) * (array.ndim - 2)
         predicted = np.empty(side * side * array.itemsize, "u1")
-        numbers: list[int] = []
-        data = []
-        counts = (*array.shape[:-2], *(ceil_div(length, side) for length in array.shape[-2:]))
-        for index in np.ndindex(counts):
-            *band, row, column = index
-            top, left = row * side, column * side
-            tile = array[tuple(band)][top : top + side, left : left + side]
-            if not numbers:
-                checksum = pixel_checksum(tile)
-            if tile.shape != (side, side):
-                whole = np.full((side, side), self.nodata, array.dtype)
-                whole[: tile.shape[0], : tile.shape[1]] = tile
-                tile = whole
-            numbers.append(int(np.ravel_multi_index(np.add(corner, index), self.grid)))
-            data.append(_deflated(tile, predicted) if self.compressed else tile.tobytes())
-        return Tiles(numbers, data, checksum)
+        numbers, data = [], []
+        for index, tile in tiles_in(
+            array, window, (*(1 for _ in one_band), side, side), self.nodata
+        ):
+            numbers.append(int(np.ravel_multi_index(index, self.grid)))
+            if self.compressed:
+                predictors.apply(tile[one_band], predicted)
+            data.append(deflated(predicted) if self.compressed else tile.tobytes())
+        return Tiles(numbers, data, pixel_checksum(array[one_band][:side, :side]))
 
 
-def _deflated(tile: Array, scratch: Array) -> bytes:
-    predictors.apply(tile, scratch)
-    return igzip_lib.compress(scratch.data, 1, igzip_lib.COMP_ZLIB, igzip_lib.MEM_LEVEL_LARGE)
+def tiles_in(
+    array: Array, window: Window, shape: Shape, nodata: float
+) -> Iterator[tuple[Shape, Array]]:
+    """Each with its index. The window begins on a tile; one at its end is filled with nodata."""
+    for part in windows(array.shape, shape):
+        tile = indexed(array, *part)
+        if tile.shape != shape:
+            whole = np.full(shape, nodata, array.dtype)
+            whole[tuple(map(slice, tile.shape))] = tile
+            tile = whole
+        starts = (own.start + outer.start for own, outer in zip(part, window, strict=True))
+        yield tuple(start // step for start, step in zip(starts, shape, strict=True)), tile
+
+
+def deflated(content: Array) -> bytes:
+    return igzip_lib.compress(content.data, 1, igzip_lib.COMP_ZLIB, igzip_lib.MEM_LEVEL_LARGE)
 
 
 def pixel_checksum(tile: Array) -> int:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
@@ -12,29 +12,32 @@ import numpy as np
 
 from propagate.engine.run import Destination
 from propagate.engine.task import Delivery, Encoder, Payload
+from propagate.output.cog import CogWriter
 from propagate.output.convert import ConvertingWriter
-from propagate.output.creation_options import gtiff_defaults, try_options
+from propagate.output.creation_options import COG_DEFAULTS, gtiff_defaults, try_options
 from propagate.output.draft import Draft, drafted, writing
 from propagate.output.formats import STORES
 from propagate.output.geotiff import GeoTiffWriter, grid_for_gdal
+from propagate.output.renaming import signals_deferred
 from propagate.output.target import Target
-from propagate.output.variable import Variable
+from propagate.output.variable import Contents, Tags, Variable
 from propagate.raster.array import Array
 from propagate.raster.window import Window
 
 
 class Writer(Protocol):
     @property
-    def encoder(self) -> Encoder:
-        """Runs in the chunk's task, perhaps on another machine."""
+    def encoders(self) -> Sequence[Encoder]:
+        """One for each variable. They run in the chunks' tasks, perhaps on another machine."""
 
     def write(self, payload: Payload) -> None:
-        """Store what the encoder made."""
+        """Store what an encoder made."""
 
-    def finish(self, tags: Mapping[str, str]) -> None:
+    def finish(self, tags: Sequence[Tags]) -> None:
         """Complete the file, and make sure that it reads back."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """After this, none of its threads runs."""
 
 
 def require_storable(target: Target, variable: Variable) -> None:
@@ -49,59 +52,74 @@ class Output:
     """A draft and its writer, whose failures are reported under the output's own name."""
 
     target: Target
-    variable: Variable
+    contents: Contents
     draft: Draft
     writer: Writer
 
-    @property
-    def destination(self) -> Destination:
-        encoder = self.writer.encoder
-        if self.variable.dtype == "float32":
+    def destination(self, number: int) -> Destination:
+        """Of one of its variables."""
+        variable, encoder = self.contents.variables[number], self.writer.encoders[number]
+        if variable.dtype == "float32":
             encoder = partial(_as_float32, encoder)
-        return Destination(Delivery(self.variable.packing, encoder), self.write)
+        return Destination(Delivery(variable.packing, encoder), self.write)
 
     def write(self, payload: Payload) -> None:
         with writing(self.target.name):
             self.writer.write(payload)
 
-    def finish(self, tags: Mapping[str, str]) -> None:
+    def finish(self, tags: Sequence[Tags]) -> None:
         with writing(self.target.name):
             self.writer.finish(tags)
             self.draft.sync()
 
-    def publish(self) -> None:
-        with writing(self.target.name):
-            self.draft.publish(self.target.overwrite)
+
+def publish_together(outputs: Sequence[Output]) -> None:
+    """However this ends, no new output lies beside an old one: the later ones go first."""
+    first, *later = outputs
+    for output in outputs:
+        output.draft.require_room(output.target.overwrite)
+    with signals_deferred():
+        with ExitStack() as stack:
+            for output in later:
+                stack.enter_context(writing(output.target.name))
+                stack.enter_context(output.draft.old_one_withdrawn())
+            with writing(first.target.name):
+                first.draft.publish(first.target.overwrite)
+        for output in later:
+            with writing(output.target.name):
+                output.draft.publish(output.target.overwrite)
 
 
 @contextmanager
-def open_output(target: Target, variable: Variable, threads: int) -> Iterator[Output]:
+def open_output(target: Target, contents: Contents, threads: int) -> Iterator[Output]:
     """Whatever has not been published by the end is removed."""
     with drafted(target.path) as draft:
         with writing(target.name):
-            writer = _writer(draft, variable, target, threads)
-        try:
-            yield Output(target, variable, draft, writer)
-        finally:
-            writer.close()
+            writer = _writer(draft, contents, target, threads)
+        with closing(writer):
+            yield Output(target, contents, draft, writer)
 
 
-def _writer(draft: Draft, variable: Variable, target: Target, threads: int) -> Writer:
+def _writer(draft: Draft, contents: Contents, target: Target, threads: int) -> Writer:
     # These two need xarray, which a command on GeoTIFFs does not import.
     if target.format == "Zarr":
         from propagate.output.zarr import ZarrWriter
 
-        return ZarrWriter(draft.path, variable)
+        return ZarrWriter(draft.path, contents)
     if target.format == "netCDF":
         from propagate.output.netcdf import NetcdfWriter
 
-        return NetcdfWriter(draft.path, variable)
+        return NetcdfWriter(draft.path, contents)
+    (variable,) = contents.variables
     options = {name: value.upper() for name, value in target.creation_options.items()}
     options.pop("NUM_THREADS", None)
     bigtiff = options.pop("BIGTIFF", "IF_SAFER")
-    are_defaults = options.items() <= gtiff_defaults(variable).items()
-    if target.format == "GTiff" and are_defaults and bigtiff in ("YES", "IF_SAFER", "IF_NEEDED"):
-        return GeoTiffWriter(draft.path, variable, bigtiff == "YES")
+    if bigtiff in ("YES", "IF_SAFER", "IF_NEEDED"):
+        if target.format == "GTiff" and options.items() <= gtiff_defaults(variable).items():
+            return GeoTiffWriter(draft.path, variable, bigtiff == "YES")
+        takes_means = target.format == "COG" and not variable.is_categorical
+        if takes_means and options.items() <= COG_DEFAULTS.items():
+            return CogWriter(draft, variable, bigtiff == "YES", threads)
     return ConvertingWriter(draft, variable, target, threads)
 
 

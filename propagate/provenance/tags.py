@@ -23,6 +23,21 @@ def tags_for(report: Report, recipe: Recipe | None) -> dict[str, str]:
     return tags
 
 
+def recipes_by_variable(path: str) -> dict[str, Recipe | None]:
+    """Those of a Dataset's variables. A single result has its recipe in the global tags."""
+    if not is_store(path) or VERIFICATION_TAG in read_tags(path):
+        return {}
+    from propagate.sources.containers import read_variable_attributes
+
+    return {
+        name: parse_recipe(attrs[RECIPE_TAG], f"{name} in {display_name(path)}")
+        if RECIPE_TAG in attrs
+        else None
+        for name, attrs in read_variable_attributes(path).items()
+        if VERIFICATION_TAG in attrs
+    }
+
+
 def read_recipe(path: str) -> Recipe:
     return parse_recipe(read_tags(path).get(RECIPE_TAG), display_name(path))
 

@@ -72,6 +72,8 @@ def _merge_dimensions(
                 _require_same_labels(key, coords[key], coord, owners[coord.dims[0]], name)
             if key not in coords or (coord.dims and not coords[key].dims):
                 coords[key] = coord
+            elif coords[key].bounds is None and key in frame.sizes and coords[key].binding:
+                coords[key] = coords[key]._replace(bounds=coord.bounds)
     return sizes, {k: c for k, c in coords.items() if c.dims or _is_unanimous(k, frames, sizes)}
 
 

@@ -29,6 +29,10 @@ def is_labelled(value: object) -> TypeGuard[xr.DataArray]:
     return "xarray" in sys.modules and isinstance(value, sys.modules["xarray"].DataArray)
 
 
+def is_dataset(value: object) -> TypeGuard[xr.Dataset]:
+    return "xarray" in sys.modules and isinstance(value, sys.modules["xarray"].Dataset)
+
+
 def unnamed_frame(shape: Shape) -> Frame:
     return Frame({f"axis_{axis}": size for axis, size in enumerate(shape)})
 
@@ -50,7 +54,7 @@ def from_labelled(array: xr.DataArray, keys: FileSpec) -> Field:
     dtype, decodings = array_decodings(array, "the array", keys)
     return Field(
         "array" if array.name is None else f"array {array.name!r}",
-        located.frame,
+        _with_bounds_from_its_store(located.frame, array),
         dtype,
         array=array.data,
         encodings=tuple(one.encoding for one in decodings),
@@ -61,6 +65,18 @@ def from_labelled(array: xr.DataArray, keys: FileSpec) -> Field:
         notes=(*decodings[0].notes, *located.notes),
         warnings=(*decodings[0].warnings, *(f"the array {text}" for text in located.warnings)),
     )
+
+
+def _with_bounds_from_its_store(frame: Frame, array: xr.DataArray) -> Frame:
+    """A DataArray has no place for them, and keeps only their name."""
+    from propagate.sources.cell_bounds import name_of_bounds, with_bounds
+    from propagate.sources.containers import bounds_left_in
+
+    source = array.encoding.get("source")
+    others = [coord for name, coord in array.coords.items() if name not in frame.spatial]
+    if not (any(map(name_of_bounds, others)) and isinstance(source, str) and is_store(source)):
+        return frame
+    return with_bounds(frame, bounds_left_in(source, array))
 
 
 def _without_pint(array: xr.DataArray) -> xr.DataArray:

@@ -14,6 +14,7 @@ import xarray as xr
 
 from propagate.errors import PropagateError, optional_module, unknown
 from propagate.raster.axes import horizontal_kind
+from propagate.sources.cell_bounds import bounds_in
 from propagate.sources.grid_mapping import CRS_KEYS, mapping_names
 from propagate.sources.netcdf import NetcdfFile
 from propagate.sources.spec import FileSpec
@@ -29,6 +30,7 @@ class Chosen(NamedTuple):
     """Within the container, of the variable and of what it has from other groups."""
     global_attrs: dict[str, Any]
     warnings: list[str]
+    bounds: xr.Dataset
 
 
 @contextmanager
@@ -76,6 +78,30 @@ def mapping_left_in(path: str, array: xr.DataArray, name: str) -> dict[str, Any]
         return dict(holders[0][name].attrs) if is_there else {}
 
 
+def bounds_left_in(path: str, array: xr.DataArray) -> xr.Dataset:
+    """As `bounds_in`, for the entries that an array from this store still has."""
+    container = container_at(path, path)
+    with reading_store(path), container.access():
+        dataset = _decoded(container.open_raw(""), str(array.name))
+        bounds, found = bounds_in(dataset), {}
+    for name in array.coords.keys() & dataset.indexes.keys():
+        if (key := f"{name}_bounds") in bounds and dataset.indexes[name].is_unique:
+            places = dataset.indexes[name].get_indexer(np.ravel(array[name].values))
+            if (places >= 0).all():
+                found[key] = bounds.variables[key][places if array[name].ndim else places[0]]
+    return xr.Dataset(found)
+
+
+def read_variable_attributes(path: str) -> dict[str, dict[str, str]]:
+    """Of each variable outside any group, as text."""
+    container = container_at(path, path)
+    with reading_store(path), container.access():
+        return {
+            str(name): {str(key): str(value) for key, value in variable.attrs.items()}
+            for name, variable in container.open_raw("").variables.items()
+        }
+
+
 def choose(container: Container, spec: FileSpec) -> Chosen:
     """To be called within the container's `access`."""
     groups = _Groups(container)
@@ -95,7 +121,8 @@ def choose(container: Container, spec: FileSpec) -> Chosen:
     global_attrs = {**groups.raw("").attrs, **dataset.attrs}
     stated = {key: global_attrs[key] for key in CRS_KEYS if key in global_attrs}
     array = array.assign_attrs(stated | array.attrs)
-    return Chosen(_moved_to_centres(array, dataset), {name: path, **paths}, global_attrs, warnings)
+    array, paths = _moved_to_centres(array, dataset), {name: path, **paths}
+    return Chosen(array, paths, global_attrs, warnings, bounds_in(dataset))
 
 
 class _Groups:
@@ -141,7 +168,7 @@ def _chosen_path(groups: _Groups, spec: FileSpec) -> tuple[str, list[str]]:
     wanted = spec.var and spec.var.strip("/")
     if wanted and groups.variable(wanted) is not None:
         return wanted, []
-    rasters = groups.rasters(2) or groups.rasters(1)
+    rasters = groups.rasters(2) or groups.rasters(1) or groups.rasters(0)
     fitting = [path for path in rasters if not wanted or path.endswith(f"/{wanted}")]
     if len(fitting) == 1:
         return fitting[0], []

@@ -12,13 +12,13 @@ from propagate.sources.spec import FileSpec
 
 
 def open_file(spec: FileSpec, direct: bool = True) -> Field:
-    """Read the metadata, and no pixels. `direct=False` leaves a TIFF's tiles to GDAL."""
+    """Read the metadata, and no pixels. `direct=False` leaves all tiles to their library."""
     if is_local(spec.path) and not os.path.exists(spec.path):
         raise PropagateError(f"{spec.name}: no such file. Check the path and the working folder.")
     if is_store(spec.path):
         from propagate.sources.stores import open_store
 
-        return open_store(spec)
+        return open_store(spec, direct)
     return open_gdal(spec, direct)
 
 

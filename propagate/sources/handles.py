@@ -62,16 +62,16 @@ class RecentBytes:
 
     def __init__(self, most_bytes: int) -> None:
         self._most_bytes, self._size = most_bytes, 0
-        self._kept: OrderedDict[Hashable, bytes] = OrderedDict()
+        self._kept: OrderedDict[Hashable, bytes | memoryview] = OrderedDict()
         self._lock = threading.Lock()
 
-    def take(self, key: Hashable) -> bytes | None:
+    def take(self, key: Hashable) -> bytes | memoryview | None:
         with self._lock:
             found = self._kept.pop(key, None)
             self._size -= len(found or b"")
             return found
 
-    def keep(self, key: Hashable, content: bytes) -> None:
+    def keep(self, key: Hashable, content: bytes | memoryview) -> None:
         if not kept_open.is_entered:
             return
         kept_open.close_at_end(f"bytes {id(self)}", self._clear)
@@ -85,6 +85,10 @@ class RecentBytes:
         with self._lock:
             self._kept.clear()
             self._size = 0
+
+
+partly_used = RecentBytes(24 * 2**20)
+"""Tiles that a window cut. The window beside it, or the reference, is likely to want them too."""
 
 
 @contextmanager

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -18,13 +18,16 @@ from propagate.raster.axes import is_in_degrees
 from propagate.raster.grid import Grid, require_supported
 from propagate.raster.window import Window
 from propagate.sources.band_metadata import BandMetadata
-from propagate.sources.containers import choose, container_at, reading_store
+from propagate.sources.cell_bounds import with_bounds
+from propagate.sources.containers import Container, choose, container_at, reading_store
 from propagate.sources.coordinates import Located, frame_of, locate_array
 from propagate.sources.field import Field, Origin
+from propagate.sources.hdf5_chunks import Hdf5Variable
 from propagate.sources.identity import Files, Identity
 from propagate.sources.metadata import decoding, require_real
 from propagate.sources.spec import FileSpec
-from propagate.sources.tag_values import holds_classes, meaning_of_file, tagged_units
+from propagate.sources.store_chunks import ChunkedVariable, DirectReader
+from propagate.sources.tag_values import history_in, holds_classes, meaning_of_file, tagged_units
 from propagate.sources.zarr_store import ZarrStore
 
 _SAMPLE_SIDE = 256
@@ -40,14 +43,18 @@ class StoreSource:
     name: str
     files: Files
     access: Access
+    direct: DirectReader | None
 
     def read(self, window: Window) -> tuple[Array, None]:
         # Zarr takes a store that is out of sight for one whose chunks are all empty.
-        with self.files.watched(), reading_store(self.name), self.access():
-            return self.variable[window].values, None
+        with self.files.watched(), reading_store(self.name):
+            if self.direct and (codes := self.direct.read(window)) is not None:
+                return codes, None
+            with self.access():
+                return self.variable[window].values, None
 
 
-def open_store(spec: FileSpec) -> Field:
+def open_store(spec: FileSpec, direct: bool = True) -> Field:
     # A file that is replaced while it is being opened would get its successor's identity.
     named = Files.of([spec.path] if os.path.isfile(spec.path) else [])
     container, wanted = container_at(spec.path, spec.name), spec
@@ -55,11 +62,13 @@ def open_store(spec: FileSpec) -> Field:
         if isinstance(container, ZarrStore) and (parent := container.in_its_group()):
             container, wanted = parent[0], replace(spec, var=parent[1])
         chosen = choose(container, wanted)
-        array = select_bands(chosen.array, spec)
+        bands = _band_index(chosen.array, spec)
+        array = chosen.array.isel(bands)
         require_real(array.dtype, spec.name)
         *_, height, width = (1, 1, *array.shape)
         require_supported(spec.name, math.prod(array.shape[:-2]), Grid(height, width))
         located = _with_crs(locate_array(array.drop_encoding()))
+        frame = with_bounds(located.frame, chosen.bounds.isel(bands, missing_dims="ignore"))
         path, files = chosen.paths[str(array.name)], named
         declared = BandMetadata(array.dtype, _default_fill(array, spec) | array.attrs, cf=True)
         if isinstance(container, ZarrStore):
@@ -67,25 +76,40 @@ def open_store(spec: FileSpec) -> Field:
             names = [str(array.name), *sorted(map(str, array.coords))]
             files = Files.of(container.folder_of(chosen.paths.get(name, name)) for name in names)
             declared = container.with_fill_value(declared, path, spec)
-    source = StoreSource(array.variable, spec.name, files.for_reader(), container.access)
+        reader = _direct_reader(container, path, chosen.array, bands) if direct else None
+    source = StoreSource(array.variable, spec.name, files.for_reader(), container.access, reader)
     found = decoding(declared, spec, spec.name, lambda: source.read(_sample_window(array.shape))[0])
     encodings, units = (found.encoding,), spec.units or tagged_units(array.attrs)
     doubts = [f"{spec.name} {text}" for text in (*chosen.warnings, *located.warnings)]
     return Field(
         spec.name,
-        located.frame,
+        frame,
         declared.code_dtype,
         source,
         encodings=encodings,
         units=units,
         long_name=array.attrs.get("long_name"),
         tile_shape=array.encoding.get("preferred_chunks", {}),
-        meaning=meaning_of_file(chosen.global_attrs, spec),
+        meaning=meaning_of_file(chosen.global_attrs | array.attrs, spec),
+        history=history_in(chosen.global_attrs),
         is_categorical=holds_classes(array.attrs, spec),
         origin=Origin(spec, Identity(spec.path, files, encodings, units, located.frame.grid)),
         notes=(f"variable {path}", *found.notes, *located.notes),
         warnings=(*found.warnings, *doubts),
     )
+
+
+def _direct_reader(
+    container: Container, path: str, whole: xr.DataArray, bands: Mapping[Hashable, int | slice]
+) -> DirectReader | None:
+    variable: ChunkedVariable | None
+    if isinstance(container, ZarrStore):
+        variable = container.chunks_of(path)
+    else:
+        variable = Hdf5Variable(container, path) if whole.encoding.get("zlib") else None
+    selection = tuple(bands.get(dim, slice(None)) for dim in whole.dims)
+    dtype = whole.dtype.newbyteorder("=")
+    return None if variable is None else DirectReader(variable, whole.shape, dtype, selection)
 
 
 def _sample_window(shape: tuple[int, ...]) -> Window:
@@ -105,9 +129,13 @@ def _default_fill(array: xr.DataArray, spec: FileSpec) -> dict[str, Any]:
 
 
 def select_bands(array: xr.DataArray, spec: FileSpec) -> xr.DataArray:
+    return array if spec.band is None else array.isel(_band_index(array, spec))
+
+
+def _band_index(array: xr.DataArray, spec: FileSpec) -> dict[Hashable, int | slice]:
     """`band=` counts along the one axis, besides rows and columns, that has several entries."""
     if spec.band is None:
-        return array
+        return {}
     spatial = frame_of(array.drop_encoding()).spatial or array.dims[-2:]
     others = [dim for dim in array.dims if dim not in spatial]
     stacks = [dim for dim in others if array.sizes[dim] > 1] or others[:1]
@@ -118,9 +146,7 @@ def select_bands(array: xr.DataArray, spec: FileSpec) -> xr.DataArray:
     (first, last), count = spec.band, array.sizes[stacks[0]] if stacks else 1
     if last > count:
         raise PropagateError(f"{spec.name} has no band {last}; it has {count}.")
-    return array.isel(
-        {dim: slice(first - 1, last) if last > first else first - 1 for dim in stacks}
-    )
+    return {dim: slice(first - 1, last) if last > first else first - 1 for dim in stacks}
 
 
 def _with_crs(located: Located) -> Located:

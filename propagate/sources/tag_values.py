@@ -61,3 +61,9 @@ def holds_classes(tags: Mapping[str, object], spec: FileSpec) -> bool:
     is_a_quantity = tagged_units(tags) not in (None, "1") or "scale_factor" in tags
     has_flags = "flag_masks" in tags or ("flag_values" in tags and not is_a_quantity)
     return has_flags or is_of_classes(tagged_units(tags))
+
+
+def history_in(tags: Mapping[str, object]) -> str | None:
+    """CF's record of the programs that made a file, one to a line."""
+    text = tags.get("history", tags.get("History"))
+    return text if isinstance(text, str) and text.strip() else None

@@ -18,7 +18,7 @@ from isal import igzip_lib
 
 from propagate.raster.array import Array, DType
 from propagate.raster.window import ceil_div, overlap
-from propagate.sources.handles import RecentBytes
+from propagate.sources.handles import partly_used
 from propagate_kernels.cpu import predictors
 
 _NONE, _DEFLATE = (1,), (8, 32946)
@@ -26,9 +26,6 @@ _GREY_RGB_OR_PALETTE = (1, 2, 3)
 _LARGEST_TILE = 2**26
 _MOST_SAMPLES = 512
 _RUN_BYTES = 2**19
-
-_partly_used = RecentBytes(24 * 2**20)
-"""Tiles that a window cut. The window beside it, or the reference, is likely to want them too."""
 
 
 @dataclass(frozen=True)
@@ -119,13 +116,13 @@ def read(path: str, token: str, bands: Sequence[int], rows: slice, columns: slic
             target_rows, tile_rows = overlap(rows, run[0] * height, len(run) * height)
             target_columns, tile_columns = overlap(columns, column * width, width)
             key = token, plane, run, column
-            stored = _partly_used.take(key) or b"".join(
+            stored = partly_used.take(key) or b"".join(
                 [_inflated(file, layout, (plane, row, column)) for row in run]
             )
             tile = np.frombuffer(stored, layout.dtype).reshape(-1, width, layout.samples)
             used = tile_rows.stop - tile_rows.start, tile_columns.stop - tile_columns.start
             if used != (len(tile), min(width, layout.width - column * width)):
-                _partly_used.keep(key, stored)
+                partly_used.keep(key, stored)
             if layout.samples == 1 and tile_columns == slice(0, width):
                 _unpredict(layout, tile[tile_rows], out[k, target_rows, target_columns, None])
                 continue

@@ -53,12 +53,17 @@ def unused_tag_warnings(band: BandMetadata, encoding: Encoding, spec: FileSpec) 
     return list(found.values())
 
 
+def speaks_of_packing(tag: str) -> bool:
+    word = re.sub("[^a-z]", "", tag.lower())
+    speaks = any(pattern.fullmatch(word) for pattern in (_SCALE, _OFFSET, _NODATA))
+    return speaks and not _OF_SOMETHING_ELSE.search(tag.lower())
+
+
 def _numeric_tags(band: BandMetadata) -> Iterator[tuple[str, list[float], str]]:
     for tag, value in band.tags.items():
         name = str(tag).lower()
         word = re.sub("[^a-z]", "", name)
-        speaks = any(pattern.fullmatch(word) for pattern in (_SCALE, _OFFSET, _NODATA))
-        is_own = speaks and tag not in _READ_ELSEWHERE and not _OF_SOMETHING_ELSE.search(name)
+        is_own = speaks_of_packing(name) and tag not in _READ_ELSEWHERE
         if is_own and (numbers := tag_numbers(value)):
             yield tag, numbers, word
 

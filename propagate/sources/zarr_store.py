@@ -16,6 +16,7 @@ from propagate.raster.frame import raster_dims
 from propagate.sources.band_metadata import BandMetadata
 from propagate.sources.signatures import is_zarr
 from propagate.sources.spec import FileSpec
+from propagate.sources.zarr_chunks import ZarrVariable
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,10 @@ class ZarrStore:
 
     def folder_of(self, variable: str) -> str:
         return self.path if self.is_one_array else os.path.join(self.path, variable)
+
+    def chunks_of(self, variable: str) -> ZarrVariable | None:
+        node = self._node("" if self.is_one_array else variable)
+        return ZarrVariable.of(node, self.folder_of(variable))
 
     def with_fill_value(self, band: BandMetadata, variable: str, spec: FileSpec) -> BandMetadata:
         """Chunks that were never written hold it. Libraries default to 0, which is data too."""

@@ -1,11 +1,12 @@
 """The options of a run, declared once for Python, the commands and job files.
 
-Every model's command has them all, with dashes. Job files have those marked `in_job_files`, and
-`propagate.save` those that are about the output and not about the operands.
+Every model's command has them, with dashes; only `calc` has `units`. Job files have those marked
+`in_job_files`, and `propagate.save` those that are about the output and not about the operands.
 
 Nothing here imports NumPy, so that `--help` is quick.
 """
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
@@ -81,6 +82,24 @@ class RunOptions:
     output_range: Annotated[
         tuple[float, float] | str | None,
         RunOption("What a packed output spans; 0:1 for a transmittance.", "range", "LO:HI"),
+    ] = None
+    name: Annotated[
+        str | None, RunOption("Of the variable in a NetCDF or Zarr output.", metavar="NAME")
+    ] = None
+    attr: Annotated[
+        Mapping[str, object] | Iterable[str] | None,
+        RunOption("Attributes for the output, such as a comment.", "settings", "NAME=VALUE"),
+    ] = None
+    units: Annotated[
+        str | None, RunOption("Of the result. Nothing is converted.", metavar="UNITS")
+    ] = None
+    output_chunks: Annotated[
+        Mapping[str, object] | Iterable[str] | None,
+        RunOption(
+            "Of a NetCDF or Zarr output, such as time=744; -1 is all. The rest are fitted.",
+            "settings",
+            "DIMENSION=N",
+        ),
     ] = None
     like: Annotated[
         str | None, RunOption("Put every input on this file's grid.", metavar="FILE")
@@ -178,6 +197,10 @@ class RunOptions:
             raise unknown("verify mode", self.verify, VERIFY_MODES)
         require_count("chunks", self.chunks)
         require_count("num_threads", self.num_threads)
+        if self.name is not None and not re.fullmatch(r"[^\W\d_]\w*", str(self.name)):
+            raise PropagateError(
+                f"`name` is a letter and then letters, digits or _, not {self.name!r}."
+            )
         if bool(self.sigma) != bool(self.sigma_output):
             raise PropagateError("`sigma` and `sigma_output` go together; give both.")
         for name in ("over", "by", "min_count"):
@@ -194,6 +217,24 @@ class RunOptions:
             )
 
     @property
+    def attributes(self) -> dict[str, object]:
+        return _by_name("attr", self.attr)
+
+    @property
+    def chunk_lengths(self) -> dict[str, int]:
+        given = self.output_chunks
+        if isinstance(given, Iterable) and not isinstance(given, Mapping):
+            texts = [given] if isinstance(given, str) else given
+            given = [item for text in texts for item in str(text).split(",")]
+        lengths = _by_name("output_chunks", given)
+        for dim, length in lengths.items():
+            if not re.fullmatch(r"-1|[1-9]\d*", str(length).strip()):
+                raise PropagateError(
+                    f"`output_chunks` takes a count for {dim}, or -1 for all, not {length!r}."
+                )
+        return {dim: int(str(length)) for dim, length in lengths.items()}
+
+    @property
     def has_target_grid(self) -> bool:
         return bool(self.like) or self.crs is not None or self.res is not None
 
@@ -206,6 +247,19 @@ class RunOptions:
 RUN_OPTIONS: dict[str, RunOption] = {
     name: declared.__metadata__[0] for name, declared in RunOptions.__annotations__.items()
 }
+
+
+def _by_name(option: str, given: Mapping[str, object] | Iterable[str] | None) -> dict[str, object]:
+    if given is None or isinstance(given, Mapping):
+        return dict(given or {})
+    found: dict[str, object] = {}
+    for item in given if isinstance(given, Iterable) and not isinstance(given, str) else [given]:
+        name, equals, value = str(item).partition("=")
+        if not (name.strip() and equals):
+            raise PropagateError(f"`{option}` takes NAME=VALUE, not {item!r}.")
+        if found.setdefault(name.strip(), value) != value:
+            raise PropagateError(f"`{option}` gives {name} twice.")
+    return found
 
 
 def require_count(name: str, value: object) -> None:

@@ -15,6 +15,7 @@ from propagate.models.operands import Opening, parse_operand
 from propagate.models.planner import Extras, make_plan
 from propagate.models.reduction import Reduction
 from propagate.models.target_grid import find_target, frames_in, frames_of_like
+from propagate.output.attributes import asked_for
 from propagate.paths import locate
 from propagate.raster.frame import Frame
 from propagate.sources.file_set import paths_of
@@ -22,7 +23,8 @@ from propagate.sources.identity import Identity
 from propagate.sources.spec import FileSpec, file_spec, split_keys
 from propagate.stages.regrid.target import TargetGrid, require_method
 from propagate.workflows.options import RunOptions
-from propagate.workflows.save import Places, Save, prepare_save
+from propagate.workflows.places import Places
+from propagate.workflows.save import Save, prepare_save
 
 __all__ = ["Request", "Step"]
 
@@ -66,13 +68,19 @@ class Request:
             self._reduction.require_valid()
         if self.options.bounds is not None:
             parse_bounds(self.options.bounds)
+        self._require_units_only_of_calc()
+        asked_for(self.options.attributes)
         Places.of(self.options, self.base)
+
+    def _require_units_only_of_calc(self) -> None:
+        if self.options.units is not None and self.model != "calc":
+            raise PropagateError(f"`units` is for calc; {self.model} knows those of its result.")
 
     def prepare(self, job: str | None = None) -> Save:
         """Open the inputs and check the call. `job` is the path of the job file that asks."""
         options = self.options
         model, arguments, names = find_call(
-            self.model, self.formula, self.arguments, self.names, self.mask_operands
+            self.model, self.formula, self.arguments, self.names, self.mask_operands, options.units
         )
         area = Area.of(options.bounds, options.bounds_crs, options.aoi, self.base)
         target, also_read = self._target_grid(area)

@@ -13,7 +13,7 @@ from propagate.engine.executors import Execution
 from propagate.engine.plan import Plan
 from propagate.engine.run import Destination, run
 from propagate.engine.task import Delivery
-from propagate.errors import PropagateError
+from propagate.errors import PropagateError, unknown
 from propagate.output.formats import STORES
 from propagate.output.side_files import (
     require_apart,
@@ -21,18 +21,20 @@ from propagate.output.side_files import (
     write_side_file,
 )
 from propagate.paths import locate
+from propagate.provenance.recipe import Recipe
 from propagate.provenance.replay import replay
-from propagate.provenance.tags import read_recipe
+from propagate.provenance.tags import read_recipe, recipes_by_variable
 from propagate.raster.array import Array
 from propagate.raster.decode import decode
 from propagate.raster.frame import Frame
 from propagate.raster.labels import changed_labels
 from propagate.raster.packing import Packing
-from propagate.raster.window import Window, extent
-from propagate.report import Report, Verification
+from propagate.raster.window import Shape, Window, extent
+from propagate.report import DatasetReport, Report, Verification
 from propagate.sources.field import Field
 from propagate.sources.files import open_file
-from propagate.sources.spec import FileSpec
+from propagate.sources.signatures import is_store
+from propagate.sources.spec import FileSpec, file_spec, split_keys
 from propagate.units import kinds_of
 
 if TYPE_CHECKING:
@@ -53,12 +55,42 @@ def verify_file(
     num_threads: int | None = None,
     progress: bool | None = None,
     report_path: str | None = None,
+) -> Report | DatasetReport:
+    """Inputs and output are read without the shortcuts that `save` takes around their libraries."""
+    name, keys = split_keys(path)
+    spec, execution = (
+        file_spec(locate(name), keys),
+        Execution(num_threads, client, progress=progress),
+    )
+    if spec != FileSpec(spec.path, var=spec.var):
+        raise PropagateError(
+            f"an output is verified as it is. Of the keys, {name} takes only var=."
+        )
+    recipes = recipes_by_variable(spec.path)
+    if recipes and spec.var and spec.var not in recipes:
+        raise unknown("variable", spec.var, recipes)
+    report: Report | DatasetReport
+    if spec.var or not any(recipes.values()):
+        report = _verified(spec, recipes.get(spec.var or ""), execution, report_path)
+    else:
+        reports = {
+            name: _verified(replace(spec, var=name), recipe, execution, report_path)
+            for name, recipe in recipes.items()
+            if recipe
+        }
+        report = DatasetReport(reports).leaving_out(recipes.keys() - reports.keys())
+    if report_path:
+        write_side_file(report_path, report.to_json().encode())
+    return report
+
+
+def _verified(
+    spec: FileSpec, recipe: Recipe | None, execution: Execution, report_path: str | None
 ) -> Report:
-    """Inputs and output are read without the shortcuts that `save` takes around GDAL."""
-    spec = FileSpec(locate(path))
     output = open_file(spec, direct=False)
     folder = os.path.dirname(os.path.realpath(spec.path))
-    made = replay(read_recipe(spec.path), folder, spec.name)
+    name = f"{spec.var} in {spec.name}" if spec.var else spec.name
+    made = replay(recipe or read_recipe(spec.path), folder, name)
     plan = Plan.of([made.result], "reference").in_file_order()
     if report_path:
         read = [*output.identities(), *plan.identities()]
@@ -71,9 +103,10 @@ def verify_file(
     (report,) = run(
         plan,
         "full",
-        Execution(num_threads, client, progress=progress),
+        execution,
         [Destination(Delivery(made.packing))],
         read_saved=_SavedResult(output, plan.frame.shape, made.packing),
+        tile=_tile_of(output, plan),
     )
     verification = report.verification
     if verification.status == "passed" and (made.dtype == "float64" or made.backend == "reference"):
@@ -84,9 +117,14 @@ def verify_file(
     if mislabelled:
         remark = f"{mislabelled}. Unless that was set in Python before saving, the file was edited."
         report = replace(report, warnings=[*report.warnings, remark])
-    if report_path:
-        write_side_file(report_path, report.to_json().encode())
     return report
+
+
+def _tile_of(output: Field, plan: Plan) -> Shape | None:
+    """A store's chunks, so that each is read once."""
+    if output.frame.dims != plan.frame.dims or not is_store(output.identities()[0].path):
+        return None
+    return tuple(output.tile_shape.get(dim, 1) for dim in plan.frame.dims)
 
 
 def _require_same_layout(plan: Plan, output: Field) -> None:

@@ -1,0 +1,75 @@
+"""Cut a part of a result into a store's chunks, compress them, and keep count of those stored."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from propagate.output.tile_encoder import pixel_checksum, tiles_in
+from propagate.output.variable import Variable
+from propagate.raster.array import Array, indexed
+from propagate.raster.window import Shape, Window
+
+
+class Chunks(NamedTuple):
+    variable: int
+    """Its number in the store."""
+    data: dict[Shape, bytes]
+    """By their index, which counts chunks along each axis."""
+    checksum: int
+    """Of the first one's pixels, to be found again through the store's library."""
+
+
+@dataclass(frozen=True)
+class ChunkEncoder:
+    variable: int
+    tile: Shape
+    nodata: float
+    compress: Callable[[Array], bytes]
+
+    def __call__(self, array: Array, window: Window) -> Chunks:
+        first = indexed(array, *map(slice, self.tile))
+        tiles = tiles_in(array, window, self.tile, self.nodata)
+        data = {index: self.compress(tile) for index, tile in tiles}
+        return Chunks(self.variable, data, pixel_checksum(first))
+
+
+def encoders_for(
+    variables: Sequence[Variable], compress: Callable[[Array], bytes]
+) -> list[ChunkEncoder]:
+    return [
+        ChunkEncoder(number, one.tile, one.nodata, compress) for number, one in enumerate(variables)
+    ]
+
+
+class Arrivals:
+    """Which chunks of a store have been written."""
+
+    def __init__(self, variables: Sequence[Variable]) -> None:
+        self._variables = variables
+        self._has_come = [np.zeros(one.tile_counts, bool) for one in variables]
+        self._checksums: list[dict[Shape, int]] = [{} for _ in variables]
+
+    def note(self, chunks: Chunks) -> None:
+        for index in chunks.data:
+            self._has_come[chunks.variable][index] = True
+        self._checksums[chunks.variable][next(iter(chunks.data))] = chunks.checksum
+
+    def require_all(self) -> None:
+        if missing := sum(int(np.count_nonzero(~one)) for one in self._has_come):
+            total = sum(math.prod(one.tile_counts) for one in self._variables)
+            raise OSError(f"{missing} of its {total} chunks never arrived")
+
+    def read_back(self, read: Callable[[str, Window], Array]) -> None:
+        """The chunks went past the store's library, so that is asked for some of them."""
+        for variable, checksums in zip(self._variables, self._checksums, strict=True):
+            known = sorted(checksums)
+            for index in {known[0], known[len(known) // 2], known[-1]}:
+                pairs = zip(index, variable.tile, strict=True)
+                window = tuple(slice(k * step, (k + 1) * step) for k, step in pairs)
+                if pixel_checksum(read(variable.name, window)) != checksums[index]:
+                    raise OSError(f"chunk {index} does not read back as it was written")

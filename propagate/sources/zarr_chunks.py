@@ -1,0 +1,92 @@
+"""Decompress a Zarr array's chunks in the task. Zarr would pass them all through one thread."""
+
+from __future__ import annotations
+
+import math
+import os
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from propagate.raster.array import DType
+from propagate.raster.window import Shape
+from propagate.sources.store_chunks import LARGEST_CHUNK
+
+_COMPRESSORS = ("blosc", "zstd", "zlib", "gzip", "lz4")
+"""Their streams say all that is needed to decompress them."""
+
+
+@dataclass(frozen=True)
+class ZarrVariable:
+    folder: str
+    shape: Shape
+    chunk: Shape
+    dtype: DType
+    compressor: str | None
+    prefix: tuple[str, ...]
+    separator: str
+    """A chunk's name is the prefix and its index, joined by this."""
+    token: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    @classmethod
+    def of(cls, array: Any, folder: str) -> ZarrVariable | None:
+        """None if it has filters, shards, or any order but C's."""
+        metadata, dtype = array.metadata.to_dict(), np.dtype(array.dtype)
+        if dtype.kind not in "iuf" or not array.ndim:
+            return None
+        read = _of_format_2 if metadata["zarr_format"] == 2 else _of_format_3
+        if (found := read(metadata, dtype)) is None:
+            return None
+        variable = cls(folder, tuple(array.shape), tuple(array.chunks), *found)
+        is_small = math.prod(variable.chunk) * dtype.itemsize <= LARGEST_CHUNK
+        return variable if is_small and variable.compressor in (None, *_COMPRESSORS) else None
+
+    def layout(self) -> ZarrVariable:
+        return self
+
+    def decompressed(self, index: Shape) -> bytes | memoryview | None:
+        import numcodecs
+
+        name = self.separator.join((*self.prefix, *map(str, index)))
+        try:
+            with open(os.path.join(self.folder, name), "rb", buffering=0) as file:
+                stored = file.read()
+            if self.compressor is None:
+                return stored
+            if self.compressor == "blosc" and int.from_bytes(stored[12:16], "little") != len(
+                stored
+            ):
+                raise ValueError  # Blosc trusts this length, and would read past the end
+            return memoryview(numcodecs.get_codec({"id": self.compressor}).decode(stored)).cast("B")
+        except FileNotFoundError:
+            return None
+        except Exception:  # each codec has errors of its own
+            raise OSError(f"its chunk {name} cannot be decompressed") from None
+
+
+_Found = tuple[DType, str | None, tuple[str, ...], str]
+
+
+def _of_format_2(metadata: Mapping[str, Any], dtype: DType) -> _Found | None:
+    if metadata["filters"] or metadata["order"] != "C":
+        return None
+    compressor = metadata["compressor"] and metadata["compressor"]["id"]
+    return dtype, compressor, (), metadata["dimension_separator"]
+
+
+def _of_format_3(metadata: Mapping[str, Any], dtype: DType) -> _Found | None:
+    (serializer, *compressors), keys = metadata["codecs"], metadata["chunk_key_encoding"]
+    if serializer["name"] != "bytes" or len(compressors) > 1 or metadata["storage_transformers"]:
+        return None
+    if metadata["chunk_grid"]["name"] != "regular" or keys["name"] not in ("default", "v2"):
+        return None
+    is_big_endian = serializer.get("configuration", {}).get("endian") == "big"
+    return (
+        dtype.newbyteorder(">" if is_big_endian else "<"),
+        compressors[0]["name"] if compressors else None,
+        ("c",) if keys["name"] == "default" else (),
+        keys["configuration"]["separator"],
+    )

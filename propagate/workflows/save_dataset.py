@@ -1,0 +1,108 @@
+"""Save several results into one store, each with its own recipe and verification."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
+
+from propagate.engine.executors import Execution
+from propagate.engine.plan import Plan
+from propagate.engine.run import run
+from propagate.errors import PropagateError, VerificationError
+from propagate.output import attributes
+from propagate.output.draft import recover
+from propagate.output.formats import STORES
+from propagate.output.variable import Attributes, Contents
+from propagate.output.writers import open_output, publish_together
+from propagate.provenance.recipe import make_recipe
+from propagate.provenance.tags import tags_for
+from propagate.report import DatasetReport, Report
+from propagate.stages.stage import Stage
+from propagate.workflows.options import RunOptions
+from propagate.workflows.places import Places
+from propagate.workflows.save import require_no_failure, warned_if_past_its_model
+from propagate.workflows.variables import (
+    for_its_files,
+    require_dimensions,
+    store_attrs,
+    tile_for,
+    variable_of,
+)
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+
+class Member(NamedTuple):
+    stage: Stage
+    attrs: Attributes
+
+
+def save_dataset(
+    members: Mapping[str, Member], companions: xr.Dataset, options: RunOptions, execution: Execution
+) -> DatasetReport:
+    """`companions` is the rest of the Dataset, with its attributes."""
+    started, places = time.perf_counter(), Places.of(options)
+    (target,) = places.targets
+    if target.format not in STORES:
+        raise PropagateError("a Dataset goes into a .nc or a .zarr. Or save each of its variables.")
+    if options.name:
+        raise PropagateError("`name` is for a single array. Rename the Dataset's variables.")
+    passes = _passes(members, target.dtype)
+    require_dimensions(options.chunk_lengths, passes.values())
+    variables = {}
+    for names, plan in passes.items():
+        tile = tile_for(plan, [target], options.chunk_lengths)
+        for name in names:
+            stage, attrs = members[name]
+            variables[name] = variable_of(stage, plan.frame, target, tile, name, attrs)
+    order, stages = list(members), [one.stage for one in members.values()]
+    own = attributes.kept(companions.attrs) | attributes.asked_for(options.attributes)
+    in_order = tuple(variables[name] for name in order)
+    contents = Contents(in_order, store_attrs(own, stages, in_order), companions)
+
+    recover(target.path)
+    places.require_no_input_at_risk([one for plan in passes.values() for one in plan.identities()])
+    places.require_room()
+    reports: dict[str, Report] = {}
+    tags = {}
+    try:
+        with open_output(target, contents, execution.thread_count) as output:
+            for names, plan in passes.items():
+                destinations = [output.destination(order.index(name)) for name in names]
+                tile = variables[names[0]].tile
+                found = run(plan, options.verify, execution, destinations, tile=tile)
+                for name, result, report in zip(names, plan.results, found, strict=True):
+                    folder, settings = os.path.dirname(target.path), target.settings(result.label)
+                    tags[name] = tags_for(
+                        report, make_recipe(result, plan.backend, folder, settings, None)
+                    )
+                    reports[name] = warned_if_past_its_model(report, result, options.verify)
+                require_no_failure(found)
+            output.finish([tags[name] for name in order])
+            publish_together([output])
+    except VerificationError:
+        places.write_report(DatasetReport(reports))
+        raise
+    seconds = time.perf_counter() - started
+    done = DatasetReport(
+        {name: replace(reports[name], output=target.name, seconds=seconds) for name in order}
+    )
+    places.write_report(done)
+    places.draw(order[0])
+    return done
+
+
+def _passes(members: Mapping[str, Member], dtype: str) -> dict[tuple[str, ...], Plan]:
+    """Those with the same dimensions and back end are one kernel, which reads each input once."""
+    groups = defaultdict(list)
+    for name, (stage, _) in members.items():
+        groups[stage.frame.spatial_last().dims, stage.backend, stage.is_computed].append(name)
+    return {
+        tuple(names): for_its_files(Plan.of([members[name].stage for name in names]), dtype)
+        for names in groups.values()
+    }

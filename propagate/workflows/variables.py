@@ -1,0 +1,105 @@
+"""What a plan's results are called in their files, and how they are cut into tiles there."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from propagate.engine import chunks
+from propagate.engine.plan import Plan
+from propagate.errors import PropagateError, unknown
+from propagate.output.attributes import appended_history
+from propagate.output.formats import STORES
+from propagate.output.target import Target
+from propagate.output.variable import Attributes, Variable
+from propagate.raster.frame import Frame
+from propagate.raster.window import Shape, grow, round_up
+from propagate.stages.stage import Stage
+from propagate.stages.stored import Stored
+from propagate.stages.tree import stages_of
+
+_LARGEST_CHUNK = 2**26
+"""In values. Each task holds at least one."""
+
+
+def for_its_files(plan: Plan, dtype: str) -> Plan:
+    """In the order of the files, and with the back end that the output's type needs."""
+    if dtype == "float64":
+        if plan.backend in ("cpu", "cuda") and plan.is_of_a_model:
+            raise PropagateError(
+                f"float64 comes from the reference back end, not from {plan.backend}. "
+                "Leave out the back end, or choose float32."
+            )
+        plan = replace(plan, backend="reference")
+    if not math.prod(plan.frame.shape):
+        raise PropagateError(f"the result has no pixels: its shape is {plan.frame.shape}.")
+    return plan.in_file_order()
+
+
+def variable_of(
+    result: Stage, frame: Frame, target: Target, tile: Shape, name: str, attrs: Attributes
+) -> Variable:
+    label, others = result.label, dict(attrs)
+    return Variable(
+        frame,
+        target.dtype,
+        target.packing(label),
+        tile,
+        name,
+        str(others.pop("long_name", label.long_name or name)),
+        label.units,
+        others.pop("cell_methods", label.cell_methods),
+        label.is_categorical,
+        others,
+    )
+
+
+def tile_for(plan: Plan, targets: Sequence[Target], asked: Mapping[str, int]) -> Shape:
+    """One for all its targets. `asked` may have dimensions of other plans too."""
+    shape = plan.frame.shape
+    if any(target.format not in STORES for target in targets):
+        side = chunks.tile_side(plan)
+        if all(target.format == "COG" for target in targets):
+            side = min(side, round_up(max(shape[-2:], default=1), 16))
+        return tuple(side if axis >= len(shape) - 2 else 1 for axis in range(len(shape)))
+    usual = chunks.store_tile(plan)
+    lengths = {
+        axis: size if asked[dim] == -1 else min(size, asked[dim])
+        for axis, (dim, size) in enumerate(plan.frame.sizes.items())
+        if dim in asked
+    }
+    if not lengths:
+        return usual
+    # The other dimensions make up a chunk of about the usual size.
+    least = tuple(lengths.get(axis, 1) for axis in range(len(shape)))
+    most = tuple(lengths.get(axis, size) for axis, size in enumerate(shape))
+    tile = grow(least, most, range(len(shape))[-2:], max(math.prod(usual), chunks.TILE**2))
+    if math.prod(tile) > _LARGEST_CHUNK:
+        raise PropagateError(
+            f"`output_chunks` gives chunks of {math.prod(tile):,} values, and the limit is "
+            f"{_LARGEST_CHUNK:,}."
+        )
+    return tile
+
+
+def require_dimensions(asked: Iterable[str], plans: Iterable[Plan]) -> None:
+    dims = dict.fromkeys(dim for plan in plans for dim in plan.frame.dims)
+    for dim in asked:
+        if dim not in dims:
+            raise PropagateError(f"`output_chunks`: {unknown('dimension', dim, dims)}")
+
+
+def as_variable_name(name: object) -> str:
+    return re.sub(r"\W", "_", str(name or "values"))
+
+
+def store_attrs(
+    own: Attributes, results: Sequence[Stage], variables: Sequence[Variable]
+) -> Attributes:
+    """The history goes on from the user's own, or else from the first input that has one."""
+    fields = (stage.field for _, stage in stages_of(results) if isinstance(stage, Stored))
+    earlier = own.get("history") or next((one.history for one in fields if one.history), None)
+    made = ", ".join(one.long_name for one in variables)
+    return {"title": made, **own, "history": appended_history(earlier, made)}
