@@ -144,7 +144,7 @@ def _readings(
 
 
 def _dates_in(parts: Parts) -> list[tuple[int, ...]]:
-    """None if it is no date, and two if a part is there twice and differs."""
+    """Empty if it is no date, and two if a part is there twice and differs."""
     dates = []
     for said in (dict(parts), dict(reversed(parts))):
         try:

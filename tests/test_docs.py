@@ -72,7 +72,12 @@ def test_the_commands_run_and_pass_verification(name, products):
 
 @pytest.mark.parametrize(
     ("name", "output"),
-    [("README.md", "two_way.tif"), ("docs/api.md", "two_way.tif"), ("docs/chains.md", "loss.tif")],
+    [
+        ("README.md", "two_way.tif"),
+        ("docs/api.md", "two_way.tif"),
+        ("docs/chains.md", "loss.tif"),
+        ("docs/outputs.md", "both.nc"),
+    ],
 )
 def test_the_python_runs(name, output, products):
     code = "\n".join(blocks(ROOT / name, "python"))

@@ -1,6 +1,7 @@
 """Two whole jobs against xarray in float64, and the faults that each step could have."""
 
 import json
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from tests.stages.regrid import rasters
 from tests.stages.seasons import days, write_store
 from tests.stages.test_inside import in_lonlat, write_geojson
 from tests.stages.test_reduce import rate_of
-from tests.support import assert_close, command, listing, read
+from tests.support import ROOT, assert_close, command, listing, read
 
 SEASON = (
     "correct --signal 's1/*IW?_{date:%Y%m%d}T*_VV.tif,time=2021-04/2021-09' --kappa 0.15 "
@@ -102,6 +103,13 @@ def test_monthly_rates_from_a_year_of_stores():
     expected = rate_of(xr.concat(parts, "time").sel(time="2020", latitude=slice(60, 40)))
     assert_close(propagate.open("rate.zarr").values, expected.resample(time="MS").mean().values)
     assert propagate.verify("rate.zarr").passed
+
+
+def test_the_manual_shows_that_season():
+    (shown,) = re.findall(
+        r"```console\npropagate (.*?)```", (ROOT / "docs/jobs.md").read_text(), re.S
+    )
+    assert shown.replace("\\\n", "").split() == SEASON.split()
 
 
 def a_wrong_date_of_the_lai(patch):

@@ -54,7 +54,7 @@ def run() -> None:
         cli(prog_name="propagate", obj=_before_work)
     except _Stopped as stopped:
         click.echo("\nStopped. No partial output was left.", err=True)
-        # GDAL may still be copying in a thread, which a normal exit would pull the rug from.
+        # A normal exit would wait for any thread that a library has left.
         os._exit(int(stopped.code or 1))
     finally:
         gc.freeze()

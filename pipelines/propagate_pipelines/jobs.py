@@ -19,6 +19,7 @@ from propagate.workflows.job_checks import require_operand, vrt_sources
 from propagate.workflows.options import RUN_OPTIONS, RunOptions
 from propagate.workflows.request import Request, Step
 from propagate_pipelines import placeholders
+from propagate_pipelines.dated_scenes import by_date
 from propagate_pipelines.placeholders import Fills
 from propagate_pipelines.scenes import Scene, without_clashes
 from propagate_pipelines.tables import MAY_BE_MISSING, read_table, read_text
@@ -138,7 +139,7 @@ def _job(document: Table, path: str) -> Job:
         request.check()
         if table is not None:
             _require_no_missing_value(fills, request, table)
-        scenes.append(Scene(fills, request))
+        scenes += by_date(Scene(fills, request))
     for key, value in operands:
         if isinstance(value, str):
             _require_readable_template(key, value, rows[0], base)

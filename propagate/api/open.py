@@ -30,7 +30,15 @@ from propagate.models.operands import (
 from propagate.models.preparation import as_mask, opened, prepared
 from propagate.models.target_grid import Resolution, find_target, frames_of_like
 from propagate.paths import PathLike, locate
-from propagate.raster.dates import TimeAxis, dates_from, is_dates, parse_date, time_axis
+from propagate.raster.dates import (
+    TimeAxis,
+    dates_from,
+    fields_of,
+    is_dates,
+    parse_date,
+    show_date,
+    time_axis,
+)
 from propagate.raster.frame import Frame
 from propagate.sources.arrays import is_labelled
 from propagate.sources.file_set import FileSet
@@ -238,7 +246,13 @@ def _dates(times: object) -> TimeAxis | None:
         return axis
     given = np.asarray(times)
     if not is_dates(given):
-        given = dates_from([parse_date(one) for one in given.flat]).reshape(given.shape)
+        fields = [parse_date(one) for one in given.flat]
+        given = dates_from(fields).reshape(given.shape)
+        for asked, made in zip(fields, fields_of(given), strict=True):
+            if made[: len(asked)] != asked:
+                raise PropagateError(f"`times`: {show_date(asked)} is no date.")
+    if given.dtype.kind == "M" and np.isnat(given).any():
+        raise PropagateError("`times` has an entry with no date.")
     if given.ndim > 1 or not given.size:
         raise PropagateError("`times` is a date, a list of them, or an array that has dates.")
     return TimeAxis("time" if given.ndim else None, given, "time")

@@ -130,7 +130,11 @@ def _save_dataset(dataset: xr.Dataset, options: RunOptions, execution: Execution
     from propagate.sources.cell_bounds import bounds_in, with_bounds
     from propagate.sources.datasets import split_dataset
 
-    (arrays, companions), bounds, members = split_dataset(dataset), bounds_in(dataset), {}
+    (arrays, companions), bounds, members = (
+        split_dataset(dataset),
+        bounds_in(dataset, of_maps_too=True),
+        {},
+    )
     for name, array in arrays.items():
         try:
             stage = _stage_of(array)

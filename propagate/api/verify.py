@@ -29,7 +29,9 @@ def verify(subject: object, /, **arguments: Operand) -> Any:
     if isinstance(subject, str | os.PathLike):
         return verify_file(os.fspath(subject), active_client())
     if is_dataset(subject):
-        stages = {str(name): model_result(array) for name, array in subject.data_vars.items()}
+        from propagate.sources.datasets import split_dataset
+
+        stages = {name: model_result(array) for name, array in split_dataset(subject)[0].items()}
         plans = {name: Plan.of([stage]) for name, stage in stages.items() if stage is not None}
         if not plans:
             raise PropagateError("no variable of this Dataset is a model's result.")

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     import dask.array
 
 TILE = 512
-CHUNK_PIXELS = 2**22
+CHUNK_PIXELS = 2**21
 """Across bands. Smaller chunks spend more of their time in Python, and larger ones more memory."""
 
 _WHOLE_MAP = 2**20

@@ -71,7 +71,8 @@ def report_of(
     inputs = describe_operands([result])
     if not plan.is_of_a_model:
         inputs = {"values": result.describe(), **inputs}
-    for mask in (name for name, text in case_warnings.items() if not text):
+    was_counted = "stored" not in summary.backends
+    for mask in (name for name, text in case_warnings.items() if was_counted and not text):
         removed = f"removed {summary.counts[mask]:,} values"
         inputs[mask] = f"{inputs[mask]}; {removed}" if mask in inputs else removed
     return Report(

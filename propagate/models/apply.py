@@ -64,6 +64,7 @@ def formula_stage(
             error_floor=product.error_floor,
             nodata_hint=product.nodata_hint,
             angle_unit=product.angle_unit,
+            holds_decibels=product.holds_decibels,
             masks_by="condition" if product.is_condition else None,
         ),
         key=uuid.uuid4().hex,

@@ -10,23 +10,20 @@ from typing import NamedTuple
 import numpy as np
 
 from propagate.errors import PropagateError
+from propagate.models.area_outline import in_pixels
 from propagate.models.masks import masked
-from propagate.raster.array import Array
-from propagate.raster.crs import crs_name, parse_crs, same_crs
+from propagate.raster.crs import parse_crs, same_crs
 from propagate.raster.frame import Frame
 from propagate.raster.grid import TOLERANCE, Grid
 from propagate.sources.number_text import parse_finite
-from propagate.sources.polygons import Polygon, Polygons, open_polygons
+from propagate.sources.polygons import Polygons, open_polygons
 from propagate.stages.inside import NUDGE, Inside
 from propagate.stages.regrid.geometry import Geometry
-from propagate.stages.regrid.positions import clipped, in_source, near, turns_between
+from propagate.stages.regrid.positions import clipped, turns_between
 from propagate.stages.regrid.survey import Placing, placing_of
 from propagate.stages.regrid.target import Resampling, TargetGrid
 from propagate.stages.selection import View, select
 from propagate.stages.stage import Label, Stage
-
-_PIECES = 256
-"""Of an edge that is as long as its whole area, when it is taken into another CRS."""
 
 
 class Area(NamedTuple):
@@ -44,7 +41,7 @@ class Area(NamedTuple):
         west, south, east, north = parse_bounds(bounds)
         ring = np.array([[west, south], [east, south], [east, north], [west, north], [west, south]])
         crs = "" if bounds_crs is None else parse_crs(bounds_crs)
-        return cls(Polygons("`bounds`", ((ring,),), crs), polygons)
+        return cls(Polygons("`bounds`", ((ring,),), crs, is_box=True), polygons)
 
 
 def parse_bounds(bounds: object) -> tuple[float, ...]:
@@ -62,7 +59,9 @@ def parse_bounds(bounds: object) -> tuple[float, ...]:
 def window_of(source: Placing, area: Area) -> tuple[range, range]:
     """Widened to whole pixels. On a global grid, the columns may go on past its seam."""
     geometry = _geometry(source, area.outline)
-    rings = [rings[0] for rings in _in_pixels(geometry, area.outline)]
+    rings = [rings[0] for rings in in_pixels(geometry, area.outline)]
+    if not rings:
+        raise _apart(area.outline, source)
     points = np.concatenate(rings)
     (left, top), (right, bottom) = points.min(axis=0) + TOLERANCE, points.max(axis=0) - TOLERANCE
     rows = clipped(min(top, bottom), max(top, bottom), source.grid.height)
@@ -71,20 +70,25 @@ def window_of(source: Placing, area: Area) -> tuple[range, range]:
         for turn in turns_between(geometry, left, max(left, right))
     ]
     if not (rows and any(spans)):
-        hint = "" if area.outline.crs else " They are in its CRS, unless you give `bounds_crs`."
-        raise PropagateError(
-            f"{area.outline.name} and the grid ({source.grid}) share no pixel.{hint}"
-        )
+        raise _apart(area.outline, source)
     if geometry.cycle and len(spans) > 1 and right - left < geometry.cycle and not source.uneven:
-        return rows, range(math.floor(left), math.ceil(right))
+        return rows, range(math.floor(left), math.ceil(right))[: geometry.cycle]
     return rows, range(min(one.start for one in spans), max(one.stop for one in spans))
+
+
+def _apart(polygons: Polygons, source: Placing) -> PropagateError:
+    hint = "" if polygons.crs else " They are in its CRS, unless you give `bounds_crs`."
+    return PropagateError(f"{polygons.name} and the grid ({source.grid}) share no pixel.{hint}")
 
 
 def extent_in(area: Area, crs: str | None) -> list[tuple[float, float]]:
     """Along x and along y."""
     in_map_units = Placing(Grid(1, 1, (1, 0, 0, 0, 1, 0), crs), ())
-    shapes = _in_pixels(_geometry(in_map_units, area.outline), area.outline)
+    shapes = in_pixels(_geometry(in_map_units, area.outline), area.outline, is_on_a_raster=False)
     x, y = np.concatenate([rings[0] for rings in shapes]).T
+    turn = Geometry(in_map_units.grid, in_map_units.grid, True).turn
+    if turn and np.ptp(x) > 3 * turn:  # around a pole
+        x, y = np.array([-turn / 2, turn / 2]), y.clip(-turn / 4, turn / 4)
     return [(float(one.min()), float(one.max())) for one in (x, y)]
 
 
@@ -120,11 +124,13 @@ def within_polygons(stage: Stage, polygons: Polygons | None) -> Stage:
 def inside(frame: Frame, polygons: Polygons) -> Stage:
     source = _placing(frame, Area(polygons))
     geometry, shapes = _geometry(source, polygons), []
-    for rings in _in_pixels(geometry, polygons):
-        for turn in turns_between(geometry, rings[0][:, 0].min(), rings[0][:, 0].max()):
+    for rings in in_pixels(geometry, polygons):
+        left, right = rings[0][:, 0].min(), rings[0][:, 0].max()
+        is_unrolled = geometry.period and right - left > 3 * geometry.period
+        for turn in [0.0] if is_unrolled else turns_between(geometry, left, right):
             shapes.append(tuple(ring - (turn, 0) + NUDGE for ring in rings))
     if not shapes:
-        raise PropagateError(f"{polygons.name} and the grid ({source.grid}) share no pixel.")
+        raise _apart(polygons, source)
     coords = {
         key: one
         for key, one in frame.coords.items()
@@ -152,47 +158,3 @@ def _geometry(source: Placing, polygons: Polygons) -> Geometry:
         raise PropagateError(f"the result has no CRS, so {polygons.name} cannot be placed on it.")
     is_one_system = not (crs and grid.crs) or same_crs(crs, grid.crs)
     return Geometry(grid, Grid(1, 1, (1, 0, 0, 0, 1, 0), crs), is_one_system, source.uneven)
-
-
-def _in_pixels(geometry: Geometry, polygons: Polygons) -> list[Polygon]:
-    """As columns and rows. Longitudes do not jump, within a polygon or between them."""
-    shapes = [
-        tuple(_eastwards(ring, geometry, polygons) for ring in rings) for rings in polygons.shapes
-    ]
-    if not geometry.is_one_system or geometry.uneven:
-        longest = np.ptp(np.concatenate([rings[0] for rings in shapes]), axis=0).max() / _PIECES
-        shapes = [tuple(_in_short_pieces(ring, longest) for ring in rings) for rings in shapes]
-    all_rings = [ring for rings in shapes for ring in rings]
-    x, y = np.concatenate(all_rings).T
-    rows, columns = in_source(geometry, y, x, of_areas=True)
-    if not np.isfinite(rows + columns).all():
-        raise PropagateError(
-            f"{polygons.name} reaches beyond the domain of {crs_name(geometry.source.crs or '')}."
-        )
-    if geometry.period and not geometry.is_one_system:
-        columns = np.unwrap(columns, period=geometry.period)
-    placed = iter(np.split(np.c_[columns, rows], np.cumsum(list(map(len, all_rings)))[:-1]))
-    found = [tuple(next(placed) for _ in rings) for rings in shapes]
-    first = found[0][0][0, 0]
-    turns = [near(geometry, rings[0][:1, 0], first)[0] - rings[0][0, 0] for rings in found]
-    return [
-        tuple(ring + np.array([turn, 0]) for ring in rings)
-        for rings, turn in zip(found, turns, strict=True)
-    ]
-
-
-def _eastwards(ring: Array, geometry: Geometry, polygons: Polygons) -> Array:
-    """Bounds whose west lies east of their east go across the antimeridian."""
-    if polygons.name != "`bounds`" or ring[0, 0] < ring[1, 0]:
-        return ring
-    turn = Geometry(geometry.target, geometry.target, True).turn
-    if turn is None:
-        raise PropagateError("`bounds` enclose nothing. Give them as west, south, east and north.")
-    return np.asarray(ring + np.outer([0, 1, 1, 0, 0], (turn, 0)))
-
-
-def _in_short_pieces(ring: Array, longest: float) -> Array:
-    """A straight edge is a curve in another CRS."""
-    counts = np.maximum(1, np.ceil(np.hypot(*np.diff(ring, axis=0).T) / longest))
-    along = np.r_[0, np.cumsum(counts)]
-    return np.array([np.interp(np.arange(along[-1] + 1), along, one) for one in ring.T]).T

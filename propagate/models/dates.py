@@ -118,7 +118,9 @@ def _doubts(
             f"{name} has no match ({method}) for any of the dates {missing}. Its own are "
             f"{show_span(own.dates)}."
         )
-    doubts = [f"{name} has no match ({method}) for {missing}, which is nodata."] if missing else []
+    doubts = (
+        [f"{name} has no match ({method}) for {missing}, and so no values then."] if missing else []
+    )
     calendars = calendar_of(own.dates), calendar_of(wanted.dates)
     if calendars[0] != calendars[1]:
         doubts.append(

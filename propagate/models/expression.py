@@ -143,6 +143,11 @@ class Expression:
                 links = map(partial(self._operation, node), ops, pairs)
                 return reduce(lambda *pair: _Call(logical_and, pair), links)
             case ast.Call(ast.Name(name), args, []):
+                if name == "isnan":
+                    raise PropagateError(
+                        "nodata in an operand is nodata in the result, so there is no isnan. To "
+                        "give those pixels a value, add fill= to the operand."
+                    )
                 if name not in _BY_NAME:
                     raise unknown("function", name, _BY_NAME)
                 function = _BY_NAME[name]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import uuid
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -20,8 +20,8 @@ from propagate.raster.frame import DESCRIPTION, Coordinate, Frame
 from propagate.raster.grid import Grid, require_supported
 from propagate.raster.labels import first_difference
 from propagate.raster.lattice import corner_on_lattice, covers_the_same
-from propagate.sources.file_set import FileSet, Member
-from propagate.stages.mosaic import Mosaic, Tile
+from propagate.sources.file_set import FileSet, Member, doubts_about_quantities
+from propagate.stages.mosaic import Mosaic, Sheet
 from propagate.stages.regrid.target import Resampling
 from propagate.stages.stage import Entry, RecipeWriter, Stage
 from propagate.stages.stored import Stored
@@ -29,7 +29,7 @@ from propagate.stages.stored import Stored
 _MOST_WARNINGS = 5
 
 
-class _Placed(NamedTuple):
+class _Raster(NamedTuple):
     """A file, or a whole lattice of them that has been resampled."""
 
     name: str
@@ -51,40 +51,42 @@ def joined(
     is_own_method: bool = True,
 ) -> Stage:
     """Masked, and then on the target grid if there is one."""
-    placed = [_Placed(one.field.name, _stage_of(one), *one[1:]) for one in files.members]
-    warnings = _doubts(files, placed)
+    rasters = _rasters_of(files)
+    warnings = _doubts(files, rasters)
     of_wholes = []
     for mask in masks:
         if (counterparts := _counterparts(files, mask)) is None:
             of_wholes.append(mask)
             continue
         count = uuid.uuid4().hex
-        placed = [
+        rasters = [
             one._replace(stage=_masked_file(one, mask, counterpart, count))
-            for one, counterpart in zip(placed, counterparts, strict=True)
+            for one, counterpart in zip(rasters, counterparts, strict=True)
         ]
 
-    layers = _by_lattice(placed)
-    if len(layers) > 1 and resampling is None:
-        first, second = (layer[0] for layer in layers[:2])
+    groups = _by_lattice(rasters)
+    if len(groups) > 1 and resampling is None:
+        first, second = (group[0] for group in groups[:2])
         raise PropagateError(
             f"the files of {files.name} are not on one lattice, so they need a grid to be put on: "
             f"`like`, or `crs` and `res`.\n  {first.name}: {first.stage.frame.grid}\n"
             f"  {second.name}: {second.stage.frame.grid}"
         )
     stages, counts = [], [uuid.uuid4().hex for _ in of_wholes]
-    for layer in layers:
-        stage: Stage = _mosaic(layer, files.name)
+    for group in groups:
+        stage: Stage = _mosaic(group, files.name)
         for mask, count in zip(of_wholes, counts, strict=True):
             stage = masked_where_it_lies(stage, mask, _whole(mask), count)
         stages.append(stage)
+    wholes = [_as_raster(files.name, stage) for stage in stages]
     if resampling is not None:
         from propagate.models.regridding import regridded_together
 
         stages = regridded_together(stages, resampling, backend, is_own_method, files.name)
 
     # One stage stands for all of this in a recipe and a report.
-    whole = _mosaic([_as_placed(files.name, stage) for stage in stages], files.name)
+    parts = [_as_raster(files.name, stage) for stage in stages]
+    whole = _mosaic(parts, files.name, dated_as=wholes)
     how = f"; {resampling.describe()}" if resampling else ""
     mask_sets = [one.source for one in masks if isinstance(one.source, FileSet)]
     states = files.origin.identity.files.states
@@ -104,20 +106,27 @@ def joined(
 
 def frames_of(files: FileSet) -> list[Frame]:
     """One for each lattice."""
-    placed = [_Placed(one.field.name, Stored.of(one.field), *one[1:]) for one in files.members]
-    return [_mosaic(layer, files.name).frame for layer in _by_lattice(placed)]
+    rasters = _rasters_of(files)
+    return [_mosaic(group, files.name).frame for group in _by_lattice(rasters)]
+
+
+def _rasters_of(files: FileSet) -> list[_Raster]:
+    return [
+        _Raster(one.field.name, _stage_of(one), one.time_dim, one.entries, one.dates)
+        for one in files.members
+    ]
 
 
 def _stage_of(member: Member) -> Stage:
     return replace(Stored.of(member.field), warnings=())  # those are gathered for all the files
 
 
-def _as_placed(name: str, stage: Stage) -> _Placed:
+def _as_raster(name: str, stage: Stage) -> _Raster:
     dim = stage.frame.dims[0]
     coord = stage.frame.coords.get(dim)
     if coord is None or not is_dates(coord.values):
-        return _Placed(name, stage, None, (), None)
-    return _Placed(name, stage, dim, tuple(range(len(coord.values))), coord.values)
+        return _Raster(name, stage, None, (), None)
+    return _Raster(name, stage, dim, tuple(range(len(coord.values))), coord.values)
 
 
 def _entry(
@@ -151,7 +160,7 @@ def _summary(files: FileSet, frame: Frame) -> str:
     return f"{', '.join(parts)}, {str(first.field).removeprefix(first.field.name + ': ')}{remark}"
 
 
-def _doubts(files: FileSet, placed: Sequence[_Placed]) -> list[str]:
+def _doubts(files: FileSet, rasters: Sequence[_Raster]) -> list[str]:
     by_kind = defaultdict(list)
     for member in files.members:
         for text in member.field.warnings:
@@ -164,8 +173,9 @@ def _doubts(files: FileSet, placed: Sequence[_Placed]) -> list[str]:
         doubts[_MOST_WARNINGS:] = [
             f"{files.name} has {len(doubts) - _MOST_WARNINGS:,} more warnings."
         ]
+    doubts += doubts_about_quantities(files)
     seen: dict[object, str] = {}
-    for one in placed:
+    for one in rasters:
         for date in one.date_keys:
             first = seen.setdefault((date, one.stage.frame.grid), one.name)
             if first != one.name:
@@ -183,33 +193,41 @@ def _doubts(files: FileSet, placed: Sequence[_Placed]) -> list[str]:
 
 
 def _counterparts(files: FileSet, mask: Mask) -> list[Member] | None:
-    """For each file, the mask's file with the same dates and place. None if any has none.
+    """For each file, the mask's file with its dates and place. None if any has none.
 
-    Only so can a tile's masked pixel be filled from the next, and never be judged by its flags.
+    Only so can one file's masked pixel be filled from the next, and never be judged by its flags.
     """
     if not isinstance(mask.source, FileSet) or mask.keys.match:
         return None
-    waiting = defaultdict(list)
-    for member in mask.source.members:
-        waiting[_first_date(member)].append(member)
-    found = []
+    by_date = defaultdict(list)
+    for number, member in enumerate(mask.source.members):
+        for date in _dates_of(member):
+            by_date[date].append(number)
+    found, uses = [], Counter[tuple[int, Fields]]()
     for member in files.members:
-        candidates = waiting[_first_date(member)]
-        grid = member.field.frame.grid
+        dates, grid = _dates_of(member), member.field.frame.grid
         fitting = [
-            k for k, one in enumerate(candidates) if covers_the_same(grid, one.field.frame.grid)
+            number
+            for number in by_date[dates[0]] or by_date[()]
+            if covers_the_same(grid, (one := mask.source.members[number]).field.frame.grid)
+            and (one.dates is None or set(dates) <= set(_dates_of(one)))
         ]
         if not fitting:
             return None
-        found.append(candidates.pop(fitting[0]))
+        # Several files of one place and date take their masks in order of name.
+        chosen = min(fitting, key=lambda number: uses[number, dates[0]])
+        if uses[chosen, dates[0]] and len(fitting) > 1:
+            return None
+        uses[chosen, dates[0]] += 1
+        found.append(mask.source.members[chosen])
     return found
 
 
-def _first_date(member: Member) -> Fields:
-    return () if member.dates is None else fields_of(member.dates[:1])[0]
+def _dates_of(member: Member) -> list[Fields]:
+    return [()] if member.dates is None else fields_of(member.dates)
 
 
-def _masked_file(file: _Placed, mask: Mask, counterpart: Member, counted_as: str) -> Stage:
+def _masked_file(file: _Raster, mask: Mask, counterpart: Member, counted_as: str) -> Stage:
     try:
         return masked_where_it_lies(file.stage, mask, _stage_of(counterpart), counted_as)
     except PropagateError as error:
@@ -219,6 +237,11 @@ def _masked_file(file: _Placed, mask: Mask, counterpart: Member, counted_as: str
 def _whole(mask: Mask) -> Stage:
     if isinstance(mask.source, Stage):
         return mask.source
+    if len(_by_lattice(_rasters_of(mask.source))) > 1:
+        raise PropagateError(
+            f"the files of {mask.source.name} are not on one lattice, so each file that is masked "
+            "needs one of its own place and dates among them, and no match=. Some have none."
+        )
     return joined(mask.source)
 
 
@@ -226,77 +249,78 @@ def _for_report(mask: Mask) -> Stage:
     if isinstance(mask.source, Stage):
         return mask.source
     files = mask.source
-    placed = [_Placed(one.field.name, _stage_of(one), *one[1:]) for one in files.members]
-    stage = _mosaic(_by_lattice(placed)[0], files.name)
+    rasters = _rasters_of(files)
+    stage = _mosaic(_by_lattice(rasters)[0], files.name)
     return replace(
-        stage, summary=_summary(files, stage.frame), warnings=tuple(_doubts(files, placed))
+        stage, summary=_summary(files, stage.frame), warnings=tuple(_doubts(files, rasters))
     )
 
 
 # Places and dates
 
 
-def _by_lattice(placed: Sequence[_Placed]) -> list[list[_Placed]]:
-    """Layers that are each on one lattice. On any date, an earlier name is in no later layer."""
-    layers: list[list[_Placed]] = []
+def _by_lattice(rasters: Sequence[_Raster]) -> list[list[_Raster]]:
+    """Groups that are each on one lattice. On any date, an earlier name is in no later group."""
+    groups: list[list[_Raster]] = []
     reached: dict[Fields, int] = defaultdict(int)
-    for one in placed:
+    for one in rasters:
         dates = one.date_keys
-        candidates = range(max(reached[date] for date in dates), len(layers))
+        candidates = range(max(reached[date] for date in dates), len(groups))
         number = next(
-            (k for k in candidates if _corner(one, layers[k][0]) is not None), len(layers)
+            (k for k in candidates if _corner(one, groups[k][0]) is not None), len(groups)
         )
-        if number == len(layers):
-            layers.append([])
-        layers[number].append(one)
+        if number == len(groups):
+            groups.append([])
+        groups[number].append(one)
         reached |= dict.fromkeys(dates, number)
-    return layers
+    return groups
 
 
-def _corner(one: _Placed, first: _Placed) -> tuple[int, int] | None:
+def _corner(one: _Raster, first: _Raster) -> tuple[int, int] | None:
     grid, lattice = one.stage.frame.grid, first.stage.frame.grid
     if grid is None or lattice is None:
         return (0, 0) if grid is lattice else None
     return corner_on_lattice(grid, lattice)
 
 
-def _other_dims(one: _Placed) -> list[str]:
+def _other_dims(one: _Raster) -> list[str]:
     """Besides time, with any rows and columns last."""
     return [dim for dim in one.stage.frame.spatial_last().dims if dim != one.time_dim]
 
 
-def _mosaic(layer: Sequence[_Placed], name: str) -> Mosaic:
-    first = layer[0]
+def _mosaic(group: Sequence[_Raster], name: str, dated_as: Sequence[_Raster] = ()) -> Mosaic:
+    """`dated_as` also has what lies outside the target grid, whose dates still count."""
+    first = group[0]
     dims, own = _other_dims(first), first.stage.frame
-    for other in layer[1:]:
+    for other in group[1:]:
         _require_same_layout(first, other)
-    corners = np.array([_corner(one, first) for one in layer])
+    corners = np.array([_corner(one, first) for one in group])
     corners -= corners.min(axis=0)
-    grid = own.grid and _grid_around(layer, corners, name)
+    grid = own.grid and _grid_around(group, corners, name)
     sizes = {dim: own.sizes[dim] for dim in dims}
-    coords = {key: one for key, one in own.coords.items() if _is_shared(key, one, layer, grid)}
+    coords = {key: one for key, one in own.coords.items() if _is_shared(key, one, group, grid)}
     if grid is not None:
         sizes |= dict(zip(own.spatial, (grid.height, grid.width), strict=True))
 
     step_of: dict[Fields, int] = {}
     if first.dates is not None:
-        time, all_dates = (
-            first.time_dim or "time",
-            np.concatenate([one.dates for one in layer if one.dates is not None]),
-        )
+        dated, axis = dated_as or group, own.coords.get(first.time_dim or "")
+        axis = axis if axis is not None and is_dates(axis.values) else None
+        time = axis.dims[0] if axis else "time"
+        all_dates = np.concatenate([one.dates for one in dated if one.dates is not None])
         if time in sizes:
             raise PropagateError(f"{first.name} has a dimension {time!r} that holds no dates.")
         place_of = {date: place for place, date in enumerate(fields_of(all_dates))}
         step_of = {date: step for step, date in enumerate(sorted(place_of))}
-        attrs = own.coords[time].attrs if time in own.coords and first.time_dim else {}
-        order, bounds = [place_of[date] for date in step_of], _time_bounds(layer)
+        attrs = axis.attrs if axis else {}
+        order, bounds = [place_of[date] for date in step_of], _time_bounds(dated)
         coords[time] = Coordinate(
             (time,), all_dates[order], attrs, bounds=None if bounds is None else bounds[order]
         )
         sizes = {time: len(step_of), **sizes}
 
-    tiles = []
-    for one, corner in zip(layer, corners.tolist(), strict=True):
+    sheets = []
+    for one, corner in zip(group, corners.tolist(), strict=True):
         frame = one.stage.frame
         own_dims: list[int | None] = [frame.dims.index(dim) for dim in _other_dims(one)]
         steps = None
@@ -306,14 +330,14 @@ def _mosaic(layer: Sequence[_Placed], name: str) -> Mosaic:
                 zip(map(step_of.__getitem__, one.date_keys), one.entries or (0,), strict=True)
             )
         start = [0] * len(sizes) if grid is None else [0] * (len(sizes) - 2) + corner
-        tiles.append(Tile(one.stage, tuple(own_dims), tuple(start), steps))
+        sheets.append(Sheet(one.stage, tuple(own_dims), tuple(start), steps))
     return Mosaic(
         frame=Frame(sizes, coords, grid, own.spatial),
         label=first.stage.label._replace(
-            is_categorical=any(one.stage.label.is_categorical for one in layer)
+            is_categorical=any(one.stage.label.is_categorical for one in group)
         ),
         key=uuid.uuid4().hex,
-        tiles=tuple(tiles),
+        sheets=tuple(sheets),
         summary=name,
         make_entry=None,
         origins=(),
@@ -321,10 +345,10 @@ def _mosaic(layer: Sequence[_Placed], name: str) -> Mosaic:
     )
 
 
-def _time_bounds(layer: Sequence[_Placed]) -> Array | None:
+def _time_bounds(group: Sequence[_Raster]) -> Array | None:
     """File after file, if all have them."""
     found = []
-    for one in layer:
+    for one in group:
         coord = one.stage.frame.coords.get(one.time_dim or "")
         if coord is None or coord.bounds is None:
             return None
@@ -332,20 +356,20 @@ def _time_bounds(layer: Sequence[_Placed]) -> Array | None:
     return np.concatenate(found)
 
 
-def _is_shared(key: str, coord: Coordinate, layer: Sequence[_Placed], grid: Grid | None) -> bool:
+def _is_shared(key: str, coord: Coordinate, group: Sequence[_Raster], grid: Grid | None) -> bool:
     """Whether a label of the first file is one of them all."""
-    first = layer[0]
+    first = group[0]
     if first.time_dim in coord.dims or (first.dates is not None and is_dates(coord.values)):
         return False
     if grid != first.stage.frame.grid and not set(coord.dims).isdisjoint(first.stage.frame.spatial):
         return False
     if coord.dims and coord.binding:
         return True  # that has been checked
-    others = [one.stage.frame.coords.get(key) for one in layer[1:]]
+    others = [one.stage.frame.coords.get(key) for one in group[1:]]
     return all(one is not None and str(one.values) == str(coord.values) for one in others)
 
 
-def _require_same_layout(first: _Placed, other: _Placed) -> None:
+def _require_same_layout(first: _Raster, other: _Raster) -> None:
     mine, theirs = first.stage.frame, other.stage.frame
     stacks = [
         {
@@ -372,8 +396,8 @@ def _require_same_layout(first: _Placed, other: _Placed) -> None:
             )
 
 
-def _grid_around(layer: Sequence[_Placed], corners: Array, name: str) -> Grid:
-    grids = [one.stage.frame.grid for one in layer if one.stage.frame.grid]
+def _grid_around(group: Sequence[_Raster], corners: Array, name: str) -> Grid:
+    grids = [one.stage.frame.grid for one in group if one.stage.frame.grid]
     height, width = (corners + [(one.height, one.width) for one in grids]).max(axis=0).tolist()
     top, left = corners[0].tolist()
     grid = grids[0].window(range(-top, height - top), range(-left, width - left))

@@ -11,6 +11,7 @@ from propagate.models.dimensions import lay_out
 from propagate.sources.file_set import FileSet
 from propagate.sources.spec import FileSpec
 from propagate.stages.masked import Masked
+from propagate.stages.mosaic import Mosaic
 from propagate.stages.regrid.target import Resampling, TargetGrid
 from propagate.stages.stage import Input, Stage
 
@@ -46,7 +47,7 @@ def masked(
         key=key,
         is_bare=laid_out.is_bare,
         chunks=stage.chunks if laid_out.frame.dims == stage.frame.dims else {},
-        warnings=tuple(laid_out.warnings),
+        warnings=(*laid_out.warnings, *_doubts_about_overlaps(stage, mask, name)),
         source=stage,
         mask=mask,
         mask_name=name,
@@ -54,6 +55,35 @@ def masked(
         axes={"": laid_out.layout.axes["the values"], name: laid_out.layout.axes[name]},
         counted_as=counted_as or key,
     )
+
+
+def _overlapping_mosaics(stage: Stage) -> dict[str, Mosaic]:
+    """Those that its values come from, and not those that have masked it."""
+    found: dict[str, Mosaic] = {}
+    waiting, seen = [stage], set()
+    while waiting:
+        if (one := waiting.pop()).key in seen:
+            continue
+        seen.add(one.key)
+        if isinstance(one, Mosaic) and one.has_overlaps:
+            found[one.key] = one
+        waiting += [one.source] if isinstance(one, Masked) else one.inputs.values()
+    return found
+
+
+def _doubts_about_overlaps(stage: Stage, mask: Stage, name: str) -> list[str]:
+    """In a mosaic of flags, what one file rejects is nodata, and so is filled from the next."""
+    flags = {key for key, one in _overlapping_mosaics(mask).items() if one.label.masks_by == "keep"}
+    if not flags:
+        return []
+    if _overlapping_mosaics(stage).keys() - flags:
+        raise PropagateError(
+            f"{name} and what it masks both have files that overlap, so one file's flags would "
+            "judge another's pixels. Give the operand's own pattern a mask as NAME=PATTERN, or in "
+            "Python as open(PATTERN, mask=PATTERN). It needs a file of the same place and dates "
+            "for each, and no match=."
+        )
+    return [f"{name} has files that overlap. There, a pixel is kept if any of them keeps it."]
 
 
 def masked_where_it_lies(stage: Stage, mask: Mask, own: Stage, counted_as: str = "") -> Stage:

@@ -131,11 +131,11 @@ def _label(label: Label, statistic: str, dim: str) -> Label:
 
 def _doubts(label: Label, reduction: Reduction, largest_group: int) -> tuple[str, ...]:
     doubts, statistic = [], reduction.statistic
-    if is_decibel(label.units) and statistic in ("mean", "sum", "std"):
+    if (is_decibel(label.units) or label.holds_decibels) and statistic in ("mean", "sum", "std"):
         doubts.append(
-            f"the {_WORDS.get(statistic, statistic)} is of levels in {label.units}, and not of "
-            "powers. A mean of decibels is lower than the level of the mean power; for that, "
-            "reduce 10**(x/10)."
+            f"the {_WORDS.get(statistic, statistic)} is of levels in {label.units or 'dB'}, and "
+            "not of powers. A mean of decibels is lower than the level of the mean power; for "
+            "that, reduce 10**(x/10)."
         )
     if label.is_categorical and statistic in ("mean", "sum", "std"):
         doubts.append(f"the values are classes or flags, whose {statistic} means nothing.")

@@ -16,7 +16,7 @@ from propagate.models.expression import Expression
 from propagate.models.setup import Options, Setup, Units
 from propagate.numerics.tape import Recorder, Symbol, Tape
 from propagate.stages.product import Outcome, Product, Values
-from propagate.units import Stated, find
+from propagate.units import Stated, find, is_decibel
 
 REVISION = 1
 """Of what formulas mean; see `Model.revision`."""
@@ -124,6 +124,11 @@ def _angle_unit_kept(tape: Tape, units: Units) -> str | None:
     return None
 
 
+def _keeps_decibels(tape: Tape, units: Units) -> bool:
+    levels = [name for name, operand in units.items() if is_decibel(operand.text)]
+    return any("" in dict(tape.factors_at(name)) for name in levels)
+
+
 def _set_up(
     function: Callable[..., object],
     name: str,
@@ -161,7 +166,8 @@ def _set_up(
     names = [name] if len(tapes) == 1 else [f"{name}_{index}" for index in range(len(tapes))]
     products = (
         product_of(tape, operands, own_name, long_name, unit)._replace(
-            angle_unit=_angle_unit_kept(tape, units)
+            angle_unit=_angle_unit_kept(tape, units),
+            holds_decibels=unit is None and _keeps_decibels(tape, units),
         )
         for tape, own_name in zip(tapes, names, strict=True)
     )

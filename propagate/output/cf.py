@@ -34,8 +34,11 @@ class CfLayout:
     def of(cls, contents: Contents) -> CfLayout:
         own = [_coordinates_of(one.frame.with_centres()) for one in contents.variables]
         companions = [] if contents.companions is None else [contents.companions]
-        coordinates = xr.merge([*own, *companions], compat="override", join="override")
-        coordinates.attrs = {"Conventions": "CF-1.10", **contents.attrs}
+        fullest_first = sorted(own, key=lambda one: "bounds" not in one.dims)
+        coordinates = xr.merge([*fullest_first, *companions], compat="override", join="override")
+        packs_unsigned = any(one.dtype.startswith("uint") for one in contents.variables)
+        version = "1.11" if packs_unsigned else "1.10"  # the first to allow that
+        coordinates.attrs = {"Conventions": f"CF-{version}", **contents.attrs}
         variables = []
         for variable, its_own in zip(contents.variables, own, strict=True):
             is_taken = variable.name in (*coordinates.variables, *variable.frame.dims)
@@ -78,7 +81,9 @@ def _is_given_by_its_axes(grid: Grid) -> bool:
 def _described(name: str, coord: xr.Variable, frame: Frame) -> dict[Any, Any]:
     """CF knows an axis by its attributes, where xarray's users go by its name."""
     attrs = dict(coord.attrs)
-    if name == GRID_MAPPING or "standard_name" in attrs:
+    if name == GRID_MAPPING:
+        return {"long_name": "coordinate reference system"} | attrs
+    if "standard_name" in attrs:
         return attrs
     if name == "time" and is_dates(coord.data):
         return attrs | {"standard_name": "time"}

@@ -29,6 +29,7 @@ from propagate.raster.array import Array
 from propagate.raster.window import Shape, Window, ceil_div, extent, overlap, windows
 from propagate_kernels.cpu import predictors
 
+_COPIED_TOGETHER = 2**24
 _TILES_TOGETHER = 2
 """Along each side. Where a side is odd, the tiles under them are inflated with one more row."""
 
@@ -94,19 +95,29 @@ class CogWriter:
         """In place of the empty file, whose tags it takes."""
         images = [(log.encoder.shape[-2:], log.lengths) for log in self._logs]
         header = header_of(self._path, images, self._bigtiff)
-        with (
-            open(self._scratch.name, "rb", buffering=0) as scratch,
-            open(self._path, "wb") as file,
-            contextlib.closing(EarlySync(file.fileno())) as sync,
-        ):
+        offsets = np.concatenate([log.offsets for log in reversed(self._logs)])
+        lengths = np.concatenate([log.lengths for log in reversed(self._logs)])
+        places = len(header) + np.cumsum(lengths + FRAME_BYTES) - lengths - FRAME_BYTES
+        breaks = np.flatnonzero(np.diff(places // _COPIED_TOGETHER)) + 1
+        batches = np.split(np.c_[places, offsets, lengths], breaks)
+        with open(self._path, "wb") as file, contextlib.closing(EarlySync(file.fileno())) as sync:
             file.write(header)
-            for log in reversed(self._logs):
-                for offset, length in zip(log.offsets.tolist(), log.lengths.tolist(), strict=True):
-                    scratch.seek(offset)
-                    file.writelines(framed(scratch.read(length)))
-                    sync.note(length + FRAME_BYTES)
+            for copied in in_order(self._copy_tiles, batches, self._threads):
+                sync.note(copied)
             sync.wait()
         os.remove(self._scratch.name)
+
+    def _copy_tiles(self, batch: Array) -> int:
+        """Each row has a tile's place in the COG, and its offset and length in the scratch file."""
+        with (
+            open(self._scratch.name, "rb", buffering=0) as scratch,
+            open(self._path, "r+b") as file,
+        ):
+            file.seek(batch[0, 0])
+            for _, offset, length in batch.tolist():
+                scratch.seek(offset)
+                file.writelines(framed(scratch.read(length)))
+        return int(batch[:, 2].sum())
 
     def close(self) -> None:
         with contextlib.suppress(OSError):  # flushing fails again on a disk that was full

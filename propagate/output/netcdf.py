@@ -23,6 +23,9 @@ from propagate.raster.array import Array
 from propagate.sources.netcdf import exclusive
 from propagate_kernels.cpu.shuffle import shuffled
 
+_LEVEL = 2
+"""ISA-L's. On shuffled bytes it is nearly as fast as 1, and nearer to zlib's size."""
+
 
 class NetcdfWriter:
     """Holds the file itself: in xarray's cache, the user's other files would push it out."""
@@ -76,6 +79,8 @@ class NetcdfWriter:
                 (dataset[name] if name else dataset).setncatts(own)
         with self._opened("r") as dataset:
             dataset.set_auto_maskandscale(False)
+            for variable in self._layout.variables:
+                dataset[variable.name].set_var_chunk_cache(size=1)
             self._arrivals.read_back(lambda name, window: dataset[name][window or ...])
 
     def close(self) -> None:
@@ -103,7 +108,7 @@ def _create_variable(dataset: Any, variable: Variable) -> None:
 
 def _compressed(chunk: Array) -> bytes:
     """A single number has no chunks, and so no filters."""
-    return deflated(shuffled(chunk)) if chunk.ndim else chunk.tobytes()
+    return deflated(shuffled(chunk), _LEVEL) if chunk.ndim else chunk.tobytes()
 
 
 class _NotingFailures(io.FileIO):

@@ -62,8 +62,8 @@ def tiles_in(
         yield tuple(start // step for start, step in zip(starts, shape, strict=True)), tile
 
 
-def deflated(content: Array) -> bytes:
-    return igzip_lib.compress(content.data, 1, igzip_lib.COMP_ZLIB, igzip_lib.MEM_LEVEL_LARGE)
+def deflated(content: Array, level: int = 1) -> bytes:
+    return igzip_lib.compress(content.data, level, igzip_lib.COMP_ZLIB, igzip_lib.MEM_LEVEL_LARGE)
 
 
 def pixel_checksum(tile: Array) -> int:

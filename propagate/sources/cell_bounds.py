@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import replace
 
 import numpy as np
@@ -18,15 +19,23 @@ def name_of_bounds(coord: xr.DataArray | xr.Variable) -> str | None:
     return name if isinstance(name, str) else None
 
 
-def bounds_in(dataset: xr.Dataset) -> xr.Dataset:
-    """Under the names of their coordinates, with `_bounds`. A grid says its own."""
+def bounds_variable(dataset: xr.Dataset, coord: Hashable) -> str | None:
+    """By its usual name too, since assigning an array to a Dataset drops the attribute."""
+    own = dataset.variables[coord]
+    for name in filter(None, (name_of_bounds(own), f"{coord}_bnds", f"{coord}_bounds")):
+        bounds = dataset.variables.get(name)
+        if bounds is not None and bounds.dims[:-1] == own.dims and bounds.shape[-1:] == (2,):
+            return name
+    return None
+
+
+def bounds_in(dataset: xr.Dataset, of_maps_too: bool = False) -> xr.Dataset:
+    """Under the names of their coordinates, with `_bounds`."""
     found = {}
     for name, coord in dataset.variables.items():
-        bounds = dataset.variables.get(name_of_bounds(coord))
-        if bounds is None or coord.ndim > 1 or horizontal_kind(str(name), coord.attrs):
-            continue
-        if bounds.dims[:-1] == coord.dims and bounds.shape[-1:] == (2,):
-            found[f"{name}_bounds"] = xr.Variable((*coord.dims, "two ends"), bounds.values)
+        is_wanted = coord.ndim < 2 and (of_maps_too or not horizontal_kind(str(name), coord.attrs))
+        if is_wanted and (own := bounds_variable(dataset, name)):
+            found[f"{name}_bounds"] = xr.Variable((*coord.dims, "two ends"), dataset[own].values)
     return xr.Dataset(found)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import xarray as xr
 
 from propagate.errors import PropagateError
-from propagate.sources.cell_bounds import name_of_bounds
+from propagate.sources.cell_bounds import bounds_variable
 from propagate.sources.grid_mapping import is_grid_mapping
 
 
@@ -14,7 +14,7 @@ def split_dataset(dataset: xr.Dataset) -> tuple[dict[str, xr.DataArray], xr.Data
 
     Bounds and grid mappings are in neither: an output writes those from each variable's frame.
     """
-    bounds = {name_of_bounds(one) for one in dataset.variables.values()}
+    bounds = {bounds_variable(dataset, name) for name in dataset.coords}
     mappings = [
         name
         for name in dataset.variables

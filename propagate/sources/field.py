@@ -53,6 +53,8 @@ class Field:
     """The extent, by dimension, of what the file compresses as one: a tile, strip or chunk."""
     meaning: Meaning | None = None
     """What it is, if a model made the file."""
+    variable: str | None = None
+    """Its name within a store."""
     history: str | None = None
     is_categorical: bool = False
     """Whether its numbers are classes or flags, between which there is nothing."""

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -22,10 +25,10 @@ from propagate.raster.dates import (
     show_date,
     time_axis,
 )
+from propagate.raster.frame import DESCRIPTION
 from propagate.sources.field import Field, Origin
 from propagate.sources.files import open_file
 from propagate.sources.identity import Files, Identity, digest
-from propagate.sources.signatures import is_store
 from propagate.sources.spec import FileSpec
 from propagate.units import find, normal_form, ratio
 
@@ -38,6 +41,8 @@ class Member(NamedTuple):
     """Those along that dimension that are wanted."""
     dates: Array | None = None
     """Of those entries, or the one."""
+    named_span: Fields | None = None
+    """The month or the year, if its name gives no more than that."""
 
 
 @dataclass(frozen=True)
@@ -52,28 +57,23 @@ class FileSet:
 
 
 def paths_of(spec: FileSpec) -> list[Match]:
-    """Without the files whose names put them outside `time`. A store may hold other dates too."""
+    """All that it matches, in order of name."""
     found: dict[str, Match] = {}
     for path in (spec.path, *spec.other_paths):
         found |= {
             one.path: one for one in (matches(path) if is_pattern(path) else [Match(path, None)])
         }
-    period = spec.time
-    wanted = [
-        one
-        for _, one in sorted(found.items())
-        if not (period and one.date) or period.holds(one.date) or is_store(one.path)
-    ]
-    if not wanted:
-        raise _none_in_period(spec, [one.date for one in found.values() if one.date])
-    return wanted
+    return [found[path] for path in sorted(found)]
 
 
 def open_file_set(spec: FileSpec, direct: bool = True) -> FileSet:
-    own = replace(spec.for_reading, other_paths=())
-    members = [
-        _member(open_file(replace(own, path=one.path), direct), one) for one in paths_of(spec)
-    ]
+    own, found = replace(spec.for_reading, other_paths=()), paths_of(spec)
+
+    @functools.cache
+    def opened(match: Match) -> Member:
+        return _member(open_file(replace(own, path=match.path), direct), match)
+
+    members = [opened(one) for one in _worth_opening(found, spec, opened)]
     _require_alike(members)
     if spec.time is not None:
         members = _within_period(members, spec)
@@ -81,13 +81,37 @@ def open_file_set(spec: FileSpec, direct: bool = True) -> FileSet:
     return FileSet(tuple(members), Origin(as_recorded, _identity(members, spec)))
 
 
+def _worth_opening(
+    found: list[Match], spec: FileSpec, opened: Callable[[Match], Member]
+) -> list[Match]:
+    """Not those whose names put them outside `time`, unless the files have time axes."""
+    if (period := spec.time) is None:
+        return found
+    outside = [one for one in found if one.date and not period.holds(one.date)]
+    wanted = sorted(set(found) - set(outside))
+    earlier = [one for one in outside if one.date and one.date < period.first]
+    samples = [*wanted, *sorted(earlier, key=lambda one: one.date or ())[-1:]] or outside[:1]
+    for sample in samples:
+        with contextlib.suppress(PropagateError):  # if it is wanted, that is said later
+            if opened(sample).time_dim:
+                return found
+    if not wanted:
+        raise _none_in_period(spec, [one.date for one in found if one.date])
+    return wanted
+
+
 def _member(field: Field, match: Match) -> Member:
     axis = time_axis(field.frame)
     if axis is not None and axis.dim is not None:
         require_each_date_once(axis.dates, field.name)
+        if len(set(fields_of(axis.dates))) < len(axis.dates):
+            raise PropagateError(
+                f"{field.name} has steps within one second, and files are joined by whole seconds."
+            )
         return Member(field, axis.dim, tuple(range(len(axis.dates))), axis.dates)
     if match.date is not None:
-        return Member(field, dates=dates_from([match.date]))
+        span = match.date if len(match.date) < 3 else None
+        return Member(field, dates=dates_from([match.date]), named_span=span)
     return Member(field, dates=None if axis is None else axis.dates.reshape(1))
 
 
@@ -112,6 +136,33 @@ def _require_alike(members: Sequence[Member]) -> None:
             )
 
 
+def doubts_about_quantities(files: FileSet) -> list[str]:
+    """Their units agree. Their names and labels may still say that they are different things."""
+    first, *others = (one.field for one in files.members)
+    own = _what_it_is(first)
+    for other in others:
+        theirs = _what_it_is(other)
+        for key in sorted(own.keys() & theirs.keys()):
+            if own[key][1] != theirs[key][1]:
+                return [
+                    f"{first.name} has the {key} {own[key][0]}, and {other.name} has "
+                    f"{theirs[key][0]}. They were joined as one quantity."
+                ]
+    return []
+
+
+def _what_it_is(field: Field) -> dict[str, tuple[str, str]]:
+    """Each label, and what of it must agree. A long number in a name is taken for a date."""
+    names = {"variable": field.variable} if field.variable else {}
+    if DESCRIPTION in field.frame.coords and time_axis(field.frame) is None:
+        names["bands"] = ", ".join(map(str, np.ravel(field.frame.coords[DESCRIPTION].values)))
+    found = {key: (text, re.sub(r"\d{4}[\d:T_-]*", "", text)) for key, text in names.items()}
+    for key, coord in field.frame.coords.items():
+        if not coord.dims and coord.binding and coord.values.dtype.kind in "iufU":
+            found[key] = (str(coord.values), str(coord.values))
+    return found
+
+
 def _is_one_unit(first: str | None, second: str | None) -> bool:
     if first is None or second is None or first == second:
         return first == second
@@ -129,7 +180,7 @@ def _within_period(members: Sequence[Member], spec: FileSpec) -> list[Member]:
                 f"time= needs dates, and {member.field.name} has none. Take them from its name, "
                 "with a pattern such as 'lai_{date:%Y%m%d}.tif'."
             )
-        fields = fields_of(member.dates)
+        fields = [member.named_span] if member.named_span else fields_of(member.dates)
         all_dates += fields
         wanted = np.flatnonzero(list(map(spec.time.holds, fields)))
         if wanted.size:

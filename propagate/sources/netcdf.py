@@ -23,6 +23,7 @@ from xarray.backends.netCDF4_ import NETCDF4_PYTHON_LOCK
 
 from propagate.raster.axes import is_in_degrees
 from propagate.sources.handles import kept_open
+from propagate.sources.undecoded import open_undecoded
 
 if TYPE_CHECKING:
     import netCDF4
@@ -81,7 +82,7 @@ class NetcdfFile(xr.backends.FileManager):  # type: ignore[type-arg]
         """Lazily, and with nothing decoded."""
         store = xr.backends.NetCDF4DataStore(self, group or None, mode="r", lock=False)  # type: ignore[no-untyped-call]
         _require_whole(self.path)
-        return xr.open_dataset(store, decode_cf=False, cache=False)
+        return open_undecoded(store, xr.backends.StoreBackendEntrypoint)
 
 
 def _groups(root: netCDF4.Dataset) -> Iterator[netCDF4.Dataset]:

@@ -28,6 +28,8 @@ class Polygons:
     shapes: tuple[Polygon, ...]
     crs: str
     identity: Identity | None = None
+    is_box: bool = False
+    """Whether it is made from bounds, whose west may lie east of their east."""
 
     def __str__(self) -> str:
         return f"{self.name}: {len(self.shapes):,} polygon{'s' if len(self.shapes) > 1 else ''}"

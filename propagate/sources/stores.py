@@ -91,6 +91,7 @@ def open_store(spec: FileSpec, direct: bool = True) -> Field:
         long_name=array.attrs.get("long_name"),
         tile_shape=array.encoding.get("preferred_chunks", {}),
         meaning=meaning_of_file(chosen.global_attrs | array.attrs, spec),
+        variable=path,
         history=history_in(chosen.global_attrs),
         is_categorical=holds_classes(array.attrs, spec),
         origin=Origin(spec, Identity(spec.path, files, encodings, units, located.frame.grid)),

@@ -16,6 +16,7 @@ from propagate.raster.frame import raster_dims
 from propagate.sources.band_metadata import BandMetadata
 from propagate.sources.signatures import is_zarr
 from propagate.sources.spec import FileSpec
+from propagate.sources.undecoded import open_undecoded
 from propagate.sources.zarr_chunks import ZarrVariable
 
 
@@ -59,14 +60,8 @@ class ZarrStore:
         if hasattr(node, "shape"):
             return xr.Dataset({"values": _as_variable(node)})
         try:
-            return xr.open_dataset(
-                self.path,
-                engine="zarr",
-                group=group or None,
-                consolidated=False,
-                decode_cf=False,
-                cache=False,
-            )
+            engine = xr.backends.ZarrBackendEntrypoint
+            return open_undecoded(self.path, engine, group=group or None, consolidated=False)
         except KeyError:  # some array has no names for its dimensions
             arrays = {name: _as_variable(one) for name, one in node.arrays()}
             return xr.Dataset(_without_clashes(arrays), attrs=dict(node.attrs))

@@ -40,7 +40,7 @@ class Masked(Stage):
     axes: Mapping[str, tuple[int | None, ...]]
     """For each dimension of each input, its own. None where a single entry is broadcast."""
     counted_as: str
-    """The tiles of a mosaic each have a stage, and share one count."""
+    """The sheets of a mosaic each have a stage, and share one count."""
 
     @property
     def inputs(self) -> Mapping[str, Stage]:

@@ -86,13 +86,16 @@ class Matched(Stage):
 
     def place_inputs(self, placement: Placement) -> Mapping[str, Placement]:
         along, placements = placement.dims[self.axis], {}
-        for name, entries in zip(self.inputs, self.paired, strict=False):
+        for name, entries in (
+            ("", self.paired.earlier),
+            (_LATER, self.paired.later),
+        ):
             dims = list(placement.dims)
             dims[self.axis] = along._replace(
                 picks=as_picks(entries[as_positions(along.picks)].tolist())
             )
             placements[name] = placement._replace(dims=tuple(dims))
-        return placements
+        return {name: placements[name] for name in self.inputs}
 
     def for_kernel(self, kernel: KernelSide, placed: Placed, form: Form) -> Evaluated:
         earlier = kernel.evaluate(placed.inputs[""], form)

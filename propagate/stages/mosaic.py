@@ -38,10 +38,12 @@ from propagate.stages.stage import (
 _MOST_HELD = 2**25
 
 
-class Tile(NamedTuple):
+class Sheet(NamedTuple):
+    """One raster of a mosaic, and where it lies."""
+
     stage: Stage
     dims: tuple[int | None, ...]
-    """For each of the mosaic's dimensions, its own. None for the time of a tile with one date."""
+    """For each of the mosaic's dimensions, its own. None for the time of a sheet with one date."""
     corner: tuple[int, ...]
     """Along each, where its first entry lies in the mosaic. Unused along time."""
     steps: Mapping[int, int] | None = None
@@ -50,59 +52,70 @@ class Tile(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Mosaic(Stage):
-    """Where tiles overlap, the first that has a value gives it."""
+    """Where sheets overlap, the first that has a value gives it."""
 
-    tiles: tuple[Tile, ...]
+    sheets: tuple[Sheet, ...]
     summary: str
     make_entry: Callable[[RecipeWriter], Entry] | None
     """A recipe names the files by their pattern, and not one by one."""
     origins: tuple[Origin, ...]
     """Of its files, and of those that mask them one by one."""
     masks: Mapping[str, Stage]
-    """Those that its tiles have, each as a whole, for the report."""
+    """Those that its sheets have, each as a whole, for the report."""
 
     @cached_property
     def inputs(self) -> Mapping[str, Stage]:
-        return {f"#{number}": tile.stage for number, tile in enumerate(self.tiles)}
+        return {f"#{number}": sheet.stage for number, sheet in enumerate(self.sheets)}
 
     @property
     def operands(self) -> Mapping[str, Input]:
         return self.masks
 
     def place_inputs(self, placement: Placement) -> Mapping[str, Placement]:
-        return {}  # only the tiles that a window touches are read
+        return {}  # only the sheets that a window touches are read
 
     @cached_property
     def size(self) -> int:
-        return 1 + max(tile.stage.size for tile in self.tiles)
+        return 1 + max(sheet.stage.size for sheet in self.sheets)
 
     # The kernel's side
 
     @cached_property
     def _boxes(self) -> tuple[Array, Array]:
-        """Each tile's first entry along each dimension, and the one after its last."""
-        starts = np.array([tile.corner for tile in self.tiles])
+        """Each sheet's first entry along each dimension, and the one after its last."""
+        starts = np.array([sheet.corner for sheet in self.sheets])
         stops = starts + [
-            [1 if dim is None else tile.stage.frame.shape[dim] for dim in tile.dims]
-            for tile in self.tiles
+            [1 if dim is None else sheet.stage.frame.shape[dim] for dim in sheet.dims]
+            for sheet in self.sheets
         ]
-        for number, tile in enumerate(self.tiles):
-            if tile.steps is not None:
-                starts[number, 0], stops[number, 0] = min(tile.steps), max(tile.steps) + 1
+        for number, sheet in enumerate(self.sheets):
+            if sheet.steps is not None:
+                starts[number, 0], stops[number, 0] = min(sheet.steps), max(sheet.steps) + 1
         return starts, stops
 
+    @cached_property
+    def has_overlaps(self) -> bool:
+        """Whether two sheets share a pixel on one date."""
+        starts, stops = self._boxes
+        for number, sheet in enumerate(self.sheets):
+            meets = (starts[:number] < stops[number]) & (stops[:number] > starts[number])
+            for other in (self.sheets[k] for k in np.flatnonzero(meets.all(axis=1))):
+                if sheet.steps is None or not sheet.steps.keys().isdisjoint(other.steps or ()):
+                    return True
+        return False
+
     def _touched(self, picks: tuple[Picks, ...]) -> Iterator[tuple[Part, list[Array]]]:
-        """What each tile has of these entries, and where among them that lies."""
+        """What each sheet has of these entries, and where among them that lies."""
         wanted, (starts, stops) = list(map(as_positions, picks)), self._boxes
         if not all(picks):
             return
         lows, highs = [one.min() for one in wanted], [one.max() for one in wanted]
         for number in np.flatnonzero(((starts <= highs) & (stops > lows)).all(axis=1)):
-            tile = self.tiles[number]
+            sheet = self.sheets[number]
             entries = [one - start for one, start in zip(wanted, starts[number], strict=True)]
             sizes = stops[number] - starts[number]
-            if tile.steps is not None:
-                entries[0] = np.array([tile.steps.get(step, -1) for step in picks[0]])
+            if sheet.steps is not None:
+                entries[0] = np.array([sheet.steps.get(step, -1) for step in picks[0]])
                 sizes[0] = entries[0].max() + 1
             places = [
                 np.flatnonzero((one >= 0) & (one < n))
@@ -110,7 +123,7 @@ class Mosaic(Stage):
             ]
             if all(one.size for one in places):
                 yield (
-                    _part_of(tile, [one[at] for one, at in zip(entries, places, strict=True)]),
+                    _part_of(sheet, [one[at] for one, at in zip(entries, places, strict=True)]),
                     places,
                 )
 
@@ -136,7 +149,7 @@ class Mosaic(Stage):
     def _pasted(
         self, kernel: KernelSide, touched: list[tuple[Part, list[Array]]], shape: Shape, form: Form
     ) -> tuple[Block, dict[CaseKey, Array]]:
-        """Each tile is decoded by a kernel of its own, with its own scale and masks."""
+        """Each sheet is decoded by a kernel of its own, with its own scale and masks."""
         values = np.full(shape, np.nan, "f8" if form == "float64" else "f4")
         codes = np.zeros(shape, self.integer_dtype) if form == "integer" else None
         flags: dict[CaseKey, Array] = {}
@@ -148,7 +161,7 @@ class Mosaic(Stage):
             if codes is not None:
                 integers = kernel.block_of(part, form, None)[0].codes.astype(codes.dtype)
                 codes[index] = np.where(is_free, integers, codes[index])
-            for one in flags.values():  # a later tile has made up for what an earlier one lost
+            for one in flags.values():  # a later sheet has made up for what an earlier one lost
                 one[index] &= ~(is_free & ~np.isnan(own))
             for case in found:
                 holds = kernel.block_of(part, "float32", case)[0].codes > 0
@@ -157,29 +170,29 @@ class Mosaic(Stage):
 
     @cached_property
     def tile_shape(self) -> Shape:
-        tile = self.tiles[0]
-        own = [1 if dim is None else tile.stage.tile_shape[dim] for dim in tile.dims]
+        sheet = self.sheets[0]
+        own = [1 if dim is None else sheet.stage.tile_shape[dim] for dim in sheet.dims]
         return tuple(min(length, size) for length, size in zip(own, self.frame.shape, strict=True))
 
     @cached_property
     def values_per_pixel(self) -> int:
-        return max(tile.stage.values_per_pixel for tile in self.tiles)
+        return max(sheet.stage.values_per_pixel for sheet in self.sheets)
 
     # The reference's side
 
     def in_float64(self, reference: ReferenceSide, spots: Spots, form: Form) -> Evaluated:
         takes_in: Form = "float32" if form == "integer" else form
         low, high = np.full(spots.shape, np.nan), np.full(spots.shape, np.nan)
-        is_open = np.ones(spots.shape, bool)  # where a later tile may still give the value
+        is_open = np.ones(spots.shape, bool)  # where a later sheet may still give the value
         codes, is_unsure = np.zeros(spots.shape, self.integer_dtype), np.zeros(spots.shape, bool)
         cases: dict[CaseKey, Array] = {}
-        for tile, own_spots, index in self._asked_of_tiles(spots):
-            value, own_cases = reference.afresh().evaluate(tile.stage, own_spots, takes_in)
+        for sheet, own_spots, index in self._asked_of_sheets(spots):
+            value, own_cases = reference.afresh().evaluate(sheet.stage, own_spots, takes_in)
             own, was_open = as_interval(value), is_open[index]
             low[index] = np.where(was_open, np.fmin(low[index], own.low), low[index])
             high[index] = np.where(was_open, np.fmax(high[index], own.high), high[index])
             if form == "integer":
-                exact: Any = reference.afresh().evaluate(tile.stage, own_spots, form).value
+                exact: Any = reference.afresh().evaluate(sheet.stage, own_spots, form).value
                 codes[index] = np.where(was_open, exact.codes.astype(codes.dtype), codes[index])
                 is_unsure[index] |= was_open & (
                     exact.is_open | (own.maybe_nan & ~np.isnan(own.low))
@@ -194,31 +207,31 @@ class Mosaic(Stage):
             return Evaluated(replace(integers, is_open=is_unsure))  # type: ignore[arg-type]
         return Evaluated(Interval(low, high, is_open) if reference.gives_bounds else low, cases)
 
-    def _asked_of_tiles(self, spots: Spots) -> Iterator[tuple[Tile, Spots, Any]]:
-        """Each tile that has any of the spots, with those in its own terms, and their places."""
+    def _asked_of_sheets(self, spots: Spots) -> Iterator[tuple[Sheet, Spots, Any]]:
+        """Each sheet that has any of the spots, with those in its own terms, and their places."""
         dates = set(spots.positions[0].tolist())
-        for tile in self.tiles:
-            if tile.steps is not None and dates.isdisjoint(tile.steps):
+        for sheet in self.sheets:
+            if sheet.steps is not None and dates.isdisjoint(sheet.steps):
                 continue
             has: dict[int | None, Array] = {}
             own = []
             for dim, (positions, axis) in enumerate(zip(spots.positions, spots.axes, strict=True)):
-                if dim == 0 and tile.steps is not None:
-                    own.append(np.array([tile.steps.get(k, -1) for k in positions.tolist()]))
+                if dim == 0 and sheet.steps is not None:
+                    own.append(np.array([sheet.steps.get(k, -1) for k in positions.tolist()]))
                     is_there = own[-1] >= 0
                 else:
-                    own.append(positions - tile.corner[dim])
+                    own.append(positions - sheet.corner[dim])
                     is_there = (own[-1] >= 0) & (
-                        own[-1] < tile.stage.frame.shape[tile.dims[dim] or 0]
+                        own[-1] < sheet.stage.frame.shape[sheet.dims[dim] or 0]
                     )
                 has[axis] = has.get(axis, True) & is_there
             if not all(one.any() for one in has.values()):
                 continue
-            order = sorted((dim, k) for k, dim in enumerate(tile.dims) if dim is not None)
+            order = sorted((dim, k) for k, dim in enumerate(sheet.dims) if dim is not None)
             positions_there = tuple(own[k][has[spots.axes[k]]] for _, k in order)
             axes = tuple(spots.axes[k] for _, k in order)
             places = [np.flatnonzero(has.get(axis, [True])) for axis in range(-spots.ndim, 0)]
-            yield tile, Spots(positions_there, axes, spots.ndim), _index(places)
+            yield sheet, Spots(positions_there, axes, spots.ndim), _index(places)
 
     def entry(self, recipe: RecipeWriter) -> Entry:
         assert self.make_entry is not None
@@ -229,7 +242,7 @@ class Mosaic(Stage):
 
     def map_inputs(self, change: Callable[[Stage], Stage]) -> Self:
         return replace(
-            self, tiles=tuple(one._replace(stage=change(one.stage)) for one in self.tiles)
+            self, sheets=tuple(one._replace(stage=change(one.stage)) for one in self.sheets)
         )
 
     def for_tasks(self) -> Self:
@@ -237,7 +250,7 @@ class Mosaic(Stage):
 
     @property
     def backend(self) -> str | None:
-        return self.tiles[0].stage.backend
+        return self.sheets[0].stage.backend
 
     @property
     def is_computed(self) -> bool:
@@ -245,7 +258,7 @@ class Mosaic(Stage):
 
     @cached_property
     def integer_dtype(self) -> DType | None:
-        dtypes = {tile.stage.integer_dtype for tile in self.tiles}
+        dtypes = {sheet.stage.integer_dtype for sheet in self.sheets}
         if any(one is None for one in dtypes):
             return None
         common: DType = np.result_type(*dtypes)
@@ -255,14 +268,14 @@ class Mosaic(Stage):
         return [origin.identity for origin in self.origins]
 
 
-def _part_of(tile: Tile, entries: list[Array]) -> Part:
+def _part_of(sheet: Sheet, entries: list[Array]) -> Part:
     ndim = len(entries)
     alongs = {
         dim: Along(as_picks(entries[axis].tolist()), axis - ndim)
-        for axis, dim in enumerate(tile.dims)
+        for axis, dim in enumerate(sheet.dims)
         if dim is not None
     }
-    return Part(tile.stage, Placement(tuple(alongs[dim] for dim in sorted(alongs)), ndim))
+    return Part(sheet.stage, Placement(tuple(alongs[dim] for dim in sorted(alongs)), ndim))
 
 
 def _index(places: list[Array]) -> Any:

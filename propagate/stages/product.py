@@ -47,6 +47,7 @@ class Product(NamedTuple):
     """Those that the formula tests for equality."""
     nodata_tests: tuple[str, ...] = ()
     """Those that it tests for NaN."""
+    holds_decibels: bool = False
     is_condition: bool = False
     masks_nodata: bool = True
     """Whether nodata in any operand is nodata in the result. If not, that is left to NaN."""

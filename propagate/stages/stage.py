@@ -49,6 +49,8 @@ class Label(NamedTuple):
     nodata_hint: str = ""
     angle_unit: str | None = None
     """These four are its `Product`'s."""
+    holds_decibels: bool = False
+    """Of a formula's result that states no unit, and only shifts or scales such levels."""
     cell_methods: str | None = None
     masks_by: Literal["keep", "condition"] | None = None
     """How it says what to keep, if it can be used as a mask."""

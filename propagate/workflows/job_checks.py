@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 import os
 from collections.abc import Callable, Iterable, Sequence
 
@@ -15,8 +16,11 @@ from propagate.output.side_files import (
     require_side_file_replaceable,
     write_side_file,
 )
+from propagate.paths import locate
+from propagate.raster.dates import Period, dates_from
+from propagate.sources.file_set import paths_of
 from propagate.sources.files import open_for_grid
-from propagate.sources.spec import FileSpec, file_spec
+from propagate.sources.spec import FileSpec, file_spec, split_keys
 from propagate.workflows.request import Request
 
 
@@ -56,3 +60,18 @@ def reserve_report(
             for file in request.input_paths():
                 require_apart(path, _parts_of(file))
     return lambda text: write_side_file(path, text.encode())
+
+
+def dates_in_names(operand: str, base: str) -> dict[str, datetime.datetime]:
+    """Those of a pattern's files within its `time`, each under the text that selects it."""
+    path, keys = split_keys(operand, base)
+    spec = file_spec(locate(path, base), keys)
+    dates = sorted({one.date for one in paths_of(spec) if one.date})
+    wanted = [date for date in dates if spec.time is None or spec.time.holds(date)]
+    if not wanted:
+        raise PropagateError(f"{spec.name} has no file within time={spec.time}.")
+    moments = dates_from(wanted).astype("M8[s]").tolist()
+    return {
+        str(Period(date, ())).rstrip("/"): moment
+        for date, moment in zip(wanted, moments, strict=True)
+    }

@@ -36,6 +36,7 @@ from propagate.workflows.variables import (
     store_attrs,
     tile_for,
     variable_of,
+    with_two_overviews,
 )
 
 _OF_THE_RESULT = ("long_name", "standard_name")
@@ -66,7 +67,10 @@ class Save:
 
     @property
     def _tile(self) -> Shape:
-        return self._variables[0].tile
+        """What each task is to make whole."""
+        tile = self._variables[0].tile
+        is_cog = self.places.targets[0].format == "COG"
+        return with_two_overviews(self.plan, tile) if is_cog else tile
 
     def recipes(self) -> list[Recipe | None]:
         return [

@@ -84,6 +84,13 @@ def tile_for(plan: Plan, targets: Sequence[Target], asked: Mapping[str, int]) ->
     return tile
 
 
+def with_two_overviews(plan: Plan, tile: Shape) -> Shape:
+    """The pixels under one tile of a COG's second overview, unless a task would be too large."""
+    wide = (*tile[:-2], *(4 * side for side in tile[-2:]))
+    usual, needed = (math.prod(chunks.chunk_shape(plan, tile=one)) for one in (tile, wide))
+    return wide if needed <= 2 * usual else tile
+
+
 def require_dimensions(asked: Iterable[str], plans: Iterable[Plan]) -> None:
     dims = dict.fromkeys(dim for plan in plans for dim in plan.frame.dims)
     for dim in asked:

@@ -36,10 +36,10 @@ def test_a_chunk_larger_than_a_launch_is_worked_off_in_parts(monkeypatch):
 @pytest.mark.parametrize(
     ("size", "profile", "expected"),
     [
-        ((1, 9000, 9000), {"tiled": True}, (2048, 2048)),
+        ((1, 9000, 9000), {"tiled": True}, (1024, 2048)),
         ((1, 9000, 9000), {"blockysize": 1}, (512, 9000)),
         ((1, 9000, 9000), {"tiled": True, "blockxsize": 4096, "blockysize": 1024}, (1024, 4096)),
-        ((100, 1024, 1024), {"tiled": True, "interleave": "band"}, (4, 1024, 1024)),
+        ((100, 1024, 1024), {"tiled": True, "interleave": "band"}, (2, 1024, 1024)),
         ((100, 1024, 1024), {"tiled": True, "interleave": "pixel"}, (100, 512, 512)),
     ],
 )

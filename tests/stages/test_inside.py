@@ -8,6 +8,7 @@ import pyogrio.raw
 import pyproj
 import pytest
 import shapely
+from affine import Affine
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -17,7 +18,7 @@ from propagate.sources.gdal import GdalSource
 from tests.stages.regrid import rasters
 from tests.stages.regrid.rasters import PACIFIC, UTM, Place, write_pair
 from tests.stages.seasons import checked
-from tests.support import assert_close, command, read
+from tests.support import assert_close, command, read, write
 
 TO_LONLAT = pyproj.Transformer.from_crs(UTM.crs, "EPSG:4326", always_xy=True)
 
@@ -142,3 +143,42 @@ def test_an_area_that_gives_no_pixels_is_refused(options, words):
     write_geojson("far.geojson", shapely.box(14, 44, 14.5, 44.5))
     Path("cut.geojson").write_text('{"type":'), Path("list.geojson").write_text("[1]")
     assert words in command(f"calc a a=a.tif {options} -o o.tif", 1)
+
+
+@pytest.mark.parametrize("crs", ["EPSG:3413", "EPSG:3031"])
+@pytest.mark.parametrize("west", [-180, 0])
+def test_an_area_around_a_pole(crs, west):
+    write(
+        "a.tif", np.ones((90, 180), "u1"), crs="EPSG:4326", transform=Affine(2, 0, west, 0, -2, 90)
+    )
+    square = shapely.box(-2e6, -1.9e6, 2.1e6, 2e6)
+    holed = square - shapely.box(-9e5, -1.2e6, -4e5, -5e5) - shapely.box(-2e5, -3e5, 3e5, 2e5)
+    for shape in (square, holed):
+        area = shape.__geo_interface__ | {"crs": {"properties": {"name": crs}}}
+        found = propagate.open("a.tif", aoi=area)
+        lon, lat = np.meshgrid(west + np.arange(1, 360, 2), np.arange(89, -90, -2))
+        x, y = pyproj.Transformer.from_crs(4326, crs, always_xy=True).transform(lon, lat)
+        expected = shapely.contains_xy(shape, x, y)
+        assert found.sum() == expected.sum() > 1000
+        assert (found.notnull().values == expected[np.isin(lat[:, 0], found.y)]).all()
+    assert abs(propagate.open("a.tif", bounds=square.bounds, bounds_crs=crs).y).max() == 89
+
+
+def test_the_whole_globe_as_bounds_repeats_no_meridian():
+    values = np.arange(36.0)[None].repeat(3, 0)
+    write("a.tif", values, crs="EPSG:4326", transform=Affine(10, 0, -5, 0, -10, 15))
+    found = propagate.open("a.tif", bounds=(-180, -90, 180, 90))
+    assert sorted(found.values[0]) == list(range(36))
+
+
+def test_polygons_far_from_a_projected_raster_do_no_harm():
+    write("a.tif", np.ones((30, 40), "u1"))
+    assert propagate.open("a.tif", aoi=shapely.box(-180, -60, 180, 80)).sum() == 1200
+    near = in_lonlat(shapely.box(500_100, 4_999_800, 500_200, 4_999_900))
+    both = shapely.MultiPolygon([near, shapely.box(100, 0, 105, 1)])
+    assert (
+        propagate.open("a.tif", aoi=both).values.tolist()
+        == propagate.open("a.tif", aoi=near).values.tolist()
+    )
+    with pytest.raises(propagate.PropagateError, match="share no pixel"):
+        propagate.open("a.tif", aoi=shapely.box(100, 0, 105, 1))

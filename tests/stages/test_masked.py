@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import xarray as xr
 
 import propagate
 from propagate import PropagateWarning, calc
@@ -195,3 +196,30 @@ def test_fill_comes_last():
 def test_isnan_on_an_operand_points_to_fill():
     with pytest.warns(PropagateWarning, match="open x with fill="):
         propagate.fuse(lambda x: np.where(np.isnan(x), 0, x))(np.ones(3))
+
+
+def overlapping_scenes():
+    """The first is all cloud, and the second is clear."""
+    dates = {"time": np.array(["2020-01-01", "2020-01-02"], "M8[ns]")}
+    for name, left, value, flag in (("a", 0, 999, 1), ("b", 2, 2, 0)):
+        coords = dates | {"y": [1.0, 0.0], "x": left + np.arange(4.0)}
+        for prefix, number in (("v", value), ("q", flag)):
+            array = xr.DataArray(np.full((2, 2, 4), number, "i2"), coords, name="v")
+            array.to_netcdf(f"{prefix}_{name}.nc")
+
+
+@pytest.mark.parametrize("keys", ["", ",time=2020-01-02/"])
+def test_each_of_two_overlapping_files_is_judged_by_its_own_flags(keys):
+    overlapping_scenes()
+    command(f"calc x x=v_?.nc{keys} --mask x=q_?.nc,keep=0 -o o.nc")
+    assert_close(propagate.open("o.nc")[-1, 0], [np.nan, np.nan, 2, 2, 2, 2])
+    assert "removed" not in command("verify o.nc")
+
+
+def test_overlapping_flags_that_cannot_be_paired_are_refused_or_warned_of():
+    overlapping_scenes()
+    for mask in ("q_?.nc,keep=0", "x=q_?.nc,keep=0,match=nearest"):
+        assert "judge another's" in command(f"calc x x=v_?.nc --mask {mask} -o o.nc", 1)
+    with pytest.raises(propagate.PropagateError, match="judge another's"):
+        propagate.open("v_?.nc", mask=propagate.open("q_?.nc", keep=0))
+    assert "kept if any" in command("calc x x=v_a.nc --mask x=q_?.nc,keep=0 -o o.nc")

@@ -167,3 +167,10 @@ def test_a_cell_with_no_value_is_named_as_that(cell):
         'inputs.a = "{day}.tif"'
     )
     assert f"day is {cell or 'empty'}" in command("batch job.toml", 1)
+
+
+@pytest.mark.parametrize("times", [["2020-02-30"], days("2020-01-01", "NaT")])
+def test_times_that_are_no_dates_are_refused(times):
+    write_store("a.nc", days("2020-01-01", "2020-03-01"))
+    with pytest.raises(propagate.PropagateError, match="no date"):
+        propagate.open("a.nc", match="nearest", times=times)

@@ -2,6 +2,8 @@
 
 import os
 import resource
+import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -212,3 +214,76 @@ def test_more_files_than_may_be_open():
 
     finish(start("calc a a=in/{date:%Y-%m-%d}.tif --reduce mean -o o.tif", preexec_fn=limit))
     assert_same_bits(read("o.tif"), np.full((2, 2), 99.5))
+
+
+def test_a_date_whose_files_lie_outside_the_target_is_still_a_date():
+    ones = np.ones((4, 4), "f4")
+    write("a_20200101.tif", ones), write("a_20200111.tif", 3 * ones)
+    write("a_20200105.tif", ones, transform=at(0, 50.5))
+    keys = {"like": "a_20200101.tif", "match": "nearest", "times": ["2020-01-05", "2020-01-10"]}
+    assert_close(propagate.open("a_{date:%Y%m%d}.tif", **keys)[:, 0, 0], [np.nan, 3])
+
+
+def test_files_that_seem_to_hold_different_things_get_a_warning():
+    for day, bands, name, level in ((1, ["VV", "VH"], "tmin", 500), (2, ["VH", "VV"], "tmax", 850)):
+        write(f"b_2020010{day}.tif", np.ones((2, 2, 2), "u1"), edit={"descriptions": bands})
+        array = xr.DataArray(np.ones((2, 2)), {"y": [1.0, 0], "x": [0, 1.0]})
+        array.rename(name).to_netcdf(f"v_2020010{day}.nc")
+        array.rename("t").assign_coords(level=level).to_netcdf(f"l_2020010{day}.nc")
+    for pattern, words in (
+        ("b_{}.tif,band=1", "bands VV"),
+        ("v_{}.nc", "variable tmin"),
+        ("l_{}.nc", "level 500"),
+    ):
+        with pytest.warns(propagate.PropagateWarning, match=f"{words}.*joined as one quantity"):
+            propagate.open(pattern.format("{date:%Y%m%d}"))
+
+
+def test_dated_bands_count_before_a_files_name_and_stack_along_time():
+    for first in (1, 4):
+        dates = [f"time=2020-01-0{first + k}" for k in range(3)]
+        write(f"g_2020010{first}.tif", np.ones((3, 2, 2), "u1"), edit={"descriptions": dates})
+    assert propagate.open("g_{date:%Y%m%d}.tif", time="2020-01-02/").sizes["time"] == 5
+    assert propagate.open("g_{date:%Y%m%d}.tif", time="2020-01-05").sizes["time"] == 1
+
+
+def test_a_month_in_a_name_is_within_any_period_that_it_touches():
+    write_days("m_{:%Y%m}.tif", days("2020-05", "2020-06", "2020-07", "2020-08"))
+    found = propagate.open("m_{date:%Y%m}.tif", time="2020-06-15/2020-07-15")
+    assert found.time.dt.month.values.tolist() == [6, 7]
+
+
+def test_steps_within_one_second_are_not_merged():
+    write_store("s_1.nc", days("2020-01-01T00:00:00.0", "2020-01-01T00:00:00.5"))
+    with pytest.raises(propagate.PropagateError, match="within one second"):
+        propagate.open("s_?.nc")
+
+
+def test_a_date_in_a_jobs_output_makes_a_scene_of_each():
+    signal = write_days("vv_{:%Y%m%d}.tif", days("2020-01-02", "2020-01-09", "2020-02-01"))
+    lai = write_days("lai_{:%Y%j}.tif", days("2020-01-01", "2020-01-11"), seed=1)
+    Path("job.toml").write_text(
+        'model = "calc"\nformula = "a*b"\noutput = "out/{date:%d%b}.tif"\n[inputs]\n'
+        'b = "lai_{date:%Y%j}.tif,match=nearest"\na = "vv_{date:%Y%m%d}.tif,time=/2020-01"'
+    )
+    assert run_batch("job.toml").counts["done"] == 2
+    for step, name in enumerate(("02Jan", "09Jan")):
+        assert_close(read(f"out/{name}.tif"), signal.values[step] * lai.values[step])
+    assert run_batch("job.toml").counts["skipped"] == 2
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="uses a resource limit")
+@pytest.mark.parametrize("suffix", ["tif", "nc"])
+def test_more_files_than_may_be_open(suffix):
+    import resource
+
+    def limit_open_files():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+
+    write("one.tif", np.full((2, 2), 3, "u1"))
+    command("calc a a=one.tif -o one.nc")
+    for day in np.arange("2020-01-01", "2020-04-10", dtype="M8[D]"):
+        shutil.copy(f"one.{suffix}", f"a_{day}.{suffix}")
+    line = f"calc a a=a_{{date:%Y-%m-%d}}.{suffix} --reduce sum -o o.tif -j 2"
+    assert "passed" in finish(start(line, preexec_fn=limit_open_files))
+    assert (read("o.tif") == 300).all()

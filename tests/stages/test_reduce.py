@@ -145,3 +145,15 @@ def test_decibels_get_a_warning_and_what_cannot_be_reduced_an_error():
         with pytest.raises(PropagateError, match=words):
             reduce(**{"result": "a.tif", "statistic": "mean", **arguments})
     assert "needs --reduce" in command("calc a a=a.tif --by month -o o.tif", 1)
+
+
+def test_a_formula_that_leaves_decibels_as_they_are_is_warned_of_too():
+    write("a.tif", np.full((3, 2, 2), -12, "f4"), edit={"units": ["dB"] * 3})
+    assert "levels in dB" in command("calc x+1 x=a.tif --reduce mean -o a.nc")
+    assert "levels in dB" not in command("calc 10**(x/10) x=a.tif --reduce mean -o b.nc")
+
+
+def test_a_single_number_is_saved_and_verified():
+    write("a.tif", np.arange(6, dtype="f4").reshape(2, 3))
+    total = propagate.reduce(propagate.reduce("a.tif", "sum", over="x"), "sum", over="y")
+    assert checked(total) == 15

@@ -3,16 +3,29 @@
 import os
 import signal
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
 import rasterio
+import rasterio.shutil
 
 import propagate
 from propagate.engine import kernel
 from propagate.output import draft, geotiff
-from tests.support import SCENE, command, finish, listing, packed_scene, start, wait_for
+from tests.support import (
+    SCENE,
+    assert_close,
+    command,
+    finish,
+    listing,
+    packed_scene,
+    read,
+    start,
+    wait_for,
+    write,
+)
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="uses signals and resource limits")
 INPUTS = ["kappa.tif", "path.tif"]
@@ -184,3 +197,104 @@ def test_a_tile_that_arrives_twice_does_no_harm(monkeypatch):
     data = np.arange(6, dtype="f4").reshape(2, 3)
     propagate.save(data, "t.tif")
     np.testing.assert_array_equal(propagate.open("t.tif"), data)
+
+
+def stopped_at_a_rename(line, name, number, more=""):
+    """Signals itself just after its first rename to or from that name."""
+    Path("stopping.py").write_text(f"""
+import os
+from propagate_cli.main import run
+replace = os.replace
+def signalling(source, target):
+    replace(source, target)
+    if os.path.abspath({name!r}) in (source, target):
+        os.replace = replace
+        os.kill(os.getpid(), {int(number)})
+os.replace = signalling
+{more}
+run()
+""")
+    return start(line, "stopping")
+
+
+WITH_SIGMA = "calc k*a k={} a=path.tif --sigma a=1 -o t.tif --sigma-output s.tif --overwrite"
+
+
+@posix_only
+@pytest.mark.parametrize("name", ["t.tif", "s.tif"])
+def test_a_signal_waits_until_a_result_and_its_sigma_are_both_in_place(name):
+    packed_scene()
+    command(WITH_SIGMA.format(2))
+    finish(stopped_at_a_rename(WITH_SIGMA.format(3), name, signal.SIGTERM), 143)
+    assert np.nanmax(read("t.tif") / read("path.tif")) == pytest.approx(3)
+    assert np.nanmax(read("s.tif")) == 3
+
+
+@posix_only
+def test_a_kill_leaves_no_old_sigma_beside_a_new_result():
+    packed_scene()
+    command(WITH_SIGMA.format(2))
+    finish(stopped_at_a_rename(WITH_SIGMA.format(3), "t.tif", signal.SIGKILL), -signal.SIGKILL)
+    assert "s.tif" not in listing()
+    command(WITH_SIGMA.format(3))
+    assert listing() == [*INPUTS, "s.tif", "stopping.py", "t.tif"]
+
+
+def test_the_old_sigma_stays_if_the_result_cannot_be_replaced(monkeypatch):
+    packed_scene()
+    command(WITH_SIGMA.format(2))
+    monkeypatch.setattr(draft.Draft, "publish", lambda *args: os.replace("absent", "t.tif"))
+    assert "cannot write t.tif" in command(WITH_SIGMA.format(3), 1)
+    assert np.nanmax(read("s.tif")) == 2
+
+
+@posix_only
+def test_a_store_that_a_kill_caught_between_two_renames_is_put_back():
+    """As on a file system that cannot swap two names."""
+    expected = packed_scene()
+    command(f"{SCENE} -o t.zarr")
+    no_swap = "from propagate.output import draft; draft.exchanged = lambda *names: False"
+    line = "calc p p=path.tif -o t.zarr"
+    finish(
+        stopped_at_a_rename(f"{line} --overwrite", "t.zarr", signal.SIGKILL, no_swap),
+        -signal.SIGKILL,
+    )
+    assert "t.zarr" not in listing()
+    assert "t.zarr exists" in command(line, 1)
+    assert_close(propagate.open("t.zarr"), expected)
+    assert listing() == [*INPUTS, "stopping.py", "t.zarr"]
+
+
+@pytest.mark.parametrize("output", ["t.tif --co COMPRESS=LZW", "t.tif -f COG", "t.nc", "t.zarr"])
+def test_no_thread_of_ours_outlives_an_interrupted_run(output, monkeypatch):
+    packed_scene((600, 600))
+    real_copy = rasterio.shutil.copy
+
+    def copy_until_it_fails(source, *args, **kwargs):
+        real_copy(source, *args, **kwargs)
+        if source.endswith("source.tif"):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            wait_for(lambda: real_copy(source, *args, **kwargs))
+
+    monkeypatch.setattr(rasterio.shutil, "copy", copy_until_it_fails)
+    monkeypatch.setattr(draft.Draft, "sync", lambda self: signal.raise_signal(signal.SIGINT))
+    assert "Aborted" in command(f"{SCENE} -o {output}", 1)
+    assert [one.name for one in threading.enumerate() if one.name.startswith("propagate")] == []
+    assert listing() == INPUTS
+
+
+@posix_only
+def test_a_full_disk_loses_no_tile_of_gdals_threaded_copy():
+    import resource
+
+    values = np.random.default_rng(0).random((1024, 1024), "f4")
+    write("a.tif", values)
+
+    def limit_file_size():  # LZW expands noise, so only the copy meets it
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4_400_000, 4_400_000))
+
+    line = "calc a*2 a=a.tif -o t.tif --co SPARSE_OK=TRUE --co COMPRESS=LZW --co PREDICTOR=1 -j 2"
+    assert "cannot write t.tif: File too large" in finish(
+        start(line, preexec_fn=limit_file_size), 1
+    )
+    assert listing() == ["a.tif"]

@@ -17,18 +17,18 @@ class Running:
     def __init__(self, statistic: str, shape: Shape) -> None:
         self._statistic, self.count = statistic, np.zeros(shape)
         self._total = np.zeros(shape)
-        self._first = np.full(shape, np.nan)
-        """The extreme so far; or for `std` the first value, from which the others are measured."""
-        self._squares = np.zeros(shape) if statistic == "std" else self._total
+        self._extreme = np.full(shape if statistic in ("min", "max") else (), np.nan)
+        self._first = np.full(shape if statistic == "std" else (), np.nan)
+        """The other values are measured from it, so that their squares do not cancel."""
+        self._squares = np.zeros(self._first.shape)
 
     def include(self, layers: Array, at: Index = (...,)) -> None:
         for values in layers:
             has_value = ~np.isnan(values)
             self.count[at] += has_value
             if self._statistic in ("min", "max"):
-                self._first[at] = (np.fmin if self._statistic == "min" else np.fmax)(
-                    self._first[at], values
-                )
+                choose = np.fmin if self._statistic == "min" else np.fmax
+                self._extreme[at] = choose(self._extreme[at], values)
                 continue
             if self._statistic == "std":
                 self._first[at] = np.where(np.isnan(self._first[at]), values, self._first[at])
@@ -39,7 +39,7 @@ class Running:
     def result(self, min_count: int) -> Array:
         mean = self._total / self.count
         found = {"count": self.count, "sum": self._total, "mean": mean}.get(
-            self._statistic, self._first
+            self._statistic, self._extreme
         )
         if self._statistic == "std":
             found = np.sqrt(np.maximum(self._squares / self.count - mean * mean, 0))

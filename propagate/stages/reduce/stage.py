@@ -38,7 +38,7 @@ from propagate.stages.stage import (
 )
 from propagate_kernels.cpu import statistics
 
-_BLOCK = 2**21
+_BLOCK = 2**20
 """Values of the source that are computed at a time, unless one of its tiles has more."""
 _LARGEST_BLOCK = 2**24
 _STRIP = 2**17
