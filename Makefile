@@ -31,6 +31,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.chains
 	$(BIN)/python -m benchmarks.regridding
 	$(BIN)/python -m benchmarks.formats
+	$(BIN)/python -m benchmarks.terrain
 
 bench-batches: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.batches

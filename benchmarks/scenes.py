@@ -94,3 +94,21 @@ def write_maps(path: Path, count: int) -> Path:
             noise = 0.1 * random.standard_normal(weather.shape, "f4")
             kelvin[hour] = 245 + 55 * np.cos(y) + weather + noise
     return draft.rename(path)
+
+
+def write_dem(scene: Path) -> Path:
+    """Hills under a scene, in float32 metres to the centimetre, with slopes of up to about 30°."""
+    path, draft = scene / "dem.tif", scene / "dem.partial.tif"
+    if path.exists():
+        return path
+    with rasterio.open(scene / "height.tif") as like:
+        profile = like.profile | {"dtype": "float32", "nodata": None, "predictor": 3}
+    random, x = np.random.default_rng(0), np.arange(profile["width"], dtype="f4")
+    with rasterio.open(draft, "w", **profile, num_threads="all_cpus") as file:
+        file.units = ["m"]
+        for top in range(0, len(x), 512):
+            y = x[top : top + 512, None]
+            hills = 600 * np.sin(x / 310) * np.cos(y / 270) + 90 * np.sin(x / 37 + y / 53)
+            heights = 1500 + hills + 0.2 * random.standard_normal(hills.shape, "f4")
+            file.write(heights.round(2), 1, window=((top, top + len(y)), (0, len(x))))
+    return draft.rename(path)

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
         column,
         correct,
         fuse,
+        invert,
         scaled_prod_exp,
         transmittance,
     )
@@ -38,6 +39,7 @@ __all__ = [
     "correct",
     "fuse",
     "gradient",
+    "invert",
     "open",
     "reduce",
     "save",
@@ -56,6 +58,7 @@ _MODULES = {
         "column",
         "correct",
         "fuse",
+        "invert",
         "scaled_prod_exp",
         "transmittance",
     ),

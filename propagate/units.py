@@ -182,6 +182,8 @@ class Stated(NamedTuple):
     meaning: Meaning | None = None
     angle_unit: str | None = None
     """Of a formula's result, which states no unit, if it is still an angle as its operand was."""
+    number: float | None = None
+    """Its value, if it is one number."""
 
     @property
     def is_plain(self) -> bool:

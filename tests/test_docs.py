@@ -43,6 +43,7 @@ def products():
         tags={"scale_factor": 0.1, "valid_range": "0, 100", "units": "m^2/m^2"},
     )
     write("height.tif", codes(0, 30, "u1"), nodata=255)
+    write("dem.tif", codes(800, 802, "f4"))
     write("kappa.tif", codes(0, 9000, "u2"), edit={"scales": [1e-5]})
     coarse = Affine(20, 0, 500_000, 0, -20, 5_000_000)
     write("vv.tif", codes(-20, -5, "f4", (12, 15)), transform=coarse)
@@ -60,7 +61,9 @@ def products():
     era5.to_netcdf("era5.nc", encoding={"t2m": packing})
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/recipes.md", "docs/chains.md"])
+@pytest.mark.parametrize(
+    "name", ["README.md", "docs/recipes.md", "docs/chains.md", "docs/physics.md"]
+)
 def test_the_commands_run_and_pass_verification(name, products):
     lines = "".join(blocks(ROOT / name, "console")).replace("\\\n", "").splitlines()
     assert lines

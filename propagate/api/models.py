@@ -12,6 +12,7 @@ from propagate.api.call import call
 from propagate.errors import PropagateError
 from propagate.models import boltzmann as boltzmann_family
 from propagate.models import column as column_family
+from propagate.models import invert as invert_family
 from propagate.models import scaled_prod_exp as scaled_prod_exp_family
 from propagate.models import signal as signal_family
 from propagate.models import transmittance as transmittance_family
@@ -50,6 +51,7 @@ def _public(declaration: Callable[Signature, None]) -> Callable[Signature, Any]:
 transmittance = _public(transmittance_family.transmittance)
 attenuate = _public(signal_family.attenuate)
 correct = _public(signal_family.correct)
+invert = _public(invert_family.invert)
 boltzmann = _public(boltzmann_family.boltzmann)
 column = _public(column_family.column)
 scaled_prod_exp = _public(scaled_prod_exp_family.scaled_prod_exp)

@@ -15,6 +15,10 @@ from propagate.stages.stage import Stage
 from propagate.stages.tree import stages_of, walk
 
 _INCONCLUSIVE_SHARE = 1e-3
+_INFINITE = (
+    "{} pixels are infinite, and do not count as valid. Look for a logarithm of 0, a division by "
+    "0, or an exponent that is far too large."
+)
 
 
 def verification_of(
@@ -96,7 +100,7 @@ def report_of(
 
 
 def _case_warnings(texts: dict[str, str], summary: Summary, packing: Packing | None) -> list[str]:
-    texts = texts | {"infinite": "{} pixels are infinite; float32 ends at 3.4e38."}
+    texts = texts | {"infinite": _INFINITE}
     if packing is not None:
         texts[SATURATED] = (
             f"{{}} pixels lie outside {packing.low:g}:{packing.high:g} and were stored as its "
@@ -113,8 +117,9 @@ def _doubts(result: Stage, summary: Summary, verification: Verification) -> list
     found, label = [], result.label
     advice = "Look at each input with `propagate info`."
     if not summary.valid:
+        state = "nodata or infinite" if summary.counts["infinite"] else "nodata"
         hint = f" {label.nodata_hint}" if label.nodata_hint else ""
-        found.append(f"every pixel of the result is nodata.{hint} {advice}")
+        found.append(f"every pixel of the result is {state}.{hint} {advice}")
     elif summary.low == summary.high == 0:
         found.append(
             f"every valid pixel of the result is 0; a scale or unit may be missing. {advice}"

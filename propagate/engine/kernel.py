@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
@@ -136,6 +136,7 @@ class _Tracer:
         self._blocks, self.window = blocks, window
         self._surroundings = surroundings or Surroundings([], Tallies())
         self._plan, self.has_pixels = plan, surroundings is not None
+        self._shared: dict[Hashable, Any] = {}
         self._traced: dict[tuple[str, Form], Evaluated] = {}
 
     def evaluate(self, placed: Placed, form: Form) -> Evaluated:
@@ -145,6 +146,12 @@ class _Tracer:
                 result = result._replace(value=Traced(as_number(result.value, F64)))
             self._traced[placed.name, form] = result
         return self._traced[placed.name, form]
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        if key not in self._shared:
+            self._shared[key] = make()
+        found: T = self._shared[key]
+        return found
 
     def decode(self, placed: Placed, form: Form) -> Any:
         return self.decode_block(self._blocks[placed.name], form)

@@ -7,9 +7,9 @@ So it does not rest on the kernel's idea of which window a stage needs.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -26,6 +26,8 @@ from propagate.raster.window import Shape, Window, extent, grow, shifted, window
 from propagate.sources.field import Field
 from propagate.stages.product import Values
 from propagate.stages.stage import CaseKey, Evaluated, Form, Spots, Stage
+
+T = TypeVar("T")
 
 _STRIP_PIXELS = 2**17
 _MOST_DEPTH = 4
@@ -47,6 +49,7 @@ class Reference:
         self.held, self._tallies, self.counts_cases = held, tallies, tallies is not None
         self.operands: list[Values] = []
         """Of each formula, the innermost first."""
+        self._shared: dict[Hashable, Any] = {}
         self._evaluated: dict[object, Evaluated] = {}
 
     def values(
@@ -62,6 +65,12 @@ class Reference:
             result = stage.in_float64(self, spots, form)
             self._evaluated[key] = result._replace(value=self.as_operand(result.value, form))
         return self._evaluated[key]
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        if key not in self._shared:
+            self._shared[key] = make()
+        found: T = self._shared[key]
+        return found
 
     def afresh(self) -> Reference:
         return type(self)(self.held, self._tallies)

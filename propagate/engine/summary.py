@@ -53,5 +53,6 @@ class Summary:
             finite = values[np.isfinite(values)]
             low, high = finite.min(initial=math.inf), finite.max(initial=-math.inf)
             self.counts["infinite"] += valid - finite.size
+            valid = finite.size
         self.valid += valid
         self.low, self.high = min(self.low, float(low)), max(self.high, float(high))

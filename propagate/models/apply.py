@@ -28,7 +28,7 @@ def apply_model(
         is_nan = isinstance(one, Constant) and one.is_scalar and math.isnan(one.number)
         if is_nan and setup.folds_numbers:
             raise PropagateError(f"{name} is NaN, so every pixel would be nodata.")
-    known = dict(inputs)
+    known = {**inputs, **(setup.derive(inputs) if setup.derive else {})}
     for inner in setup.inner_calls:
         known[inner.name] = _inner_result(inner, known, opening)
     record = {"model": model.name, "revision": model.revision, **model.recipe, "options": options}

@@ -6,7 +6,8 @@
     Δzᵢ  its vertical thickness [m]
     θ    angle from the vertical [deg, rad, or as its cosine]
 
-κ is constant within a layer, the layers are level, and the beam is not bent between them.
+κ is constant within a layer, and the layers are level. With a refractive index, each layer has its
+own θ, by Snell's law.
 
 Reference: this is the two-way term of the lidar equation, summed over layers, as in Fernald (1984),
 "Analysis of atmospheric lidar observations: some comments", Applied Optics 23(5), 652-653.
@@ -18,9 +19,9 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from propagate.engine.choices import Backend
 from propagate.errors import PropagateError
 from propagate.models.declaration import Dimension, Help, Operand, declares_model
+from propagate.models.geometry import AirMass, Angle, RefractiveIndex
 from propagate.models.setup import Options, Setup, Units
 from propagate.models.transmittance import (
-    Angle,
     Beam,
     Passes,
     Quantity,
@@ -28,6 +29,8 @@ from propagate.models.transmittance import (
     quantity_of,
     quantity_product,
 )
+from propagate.numerics.functions import where
+from propagate.numerics.values import Value
 from propagate.stages.product import Layering, Outcome, Values
 
 if TYPE_CHECKING:
@@ -36,22 +39,35 @@ if TYPE_CHECKING:
 
 def _total(beam: Beam, quantity: str, values: Values, layers: "Layers") -> Outcome:
     """Through all the layers."""
-    vertical_depth = layers.total(values["kappa"] * values["thickness"])
+    depth = layers.total(_own_depth(beam, values))
     cases = {f"negative_{name}": layers.maximum(-values[name]) > 0 for name in beam.terms}
-    return Outcome(quantity_of(beam.along_beam(values, vertical_depth), quantity), cases)
+    for name, case in beam.geometry.cases(values).items():
+        in_every_layer = where(case, 1.0, 0.0) + 0 * values["kappa"]
+        cases[name] = layers.maximum(in_every_layer) > 0
+    return Outcome(quantity_of(_along_beam(beam, values, depth), quantity), cases)
+
+
+def _own_depth(beam: Beam, values: Values) -> Value:
+    """κᵢ·Δzᵢ. A refracted beam has an angle of its own in each layer, which goes in here."""
+    vertical = values["kappa"] * values["thickness"]
+    return beam.along_beam(values, vertical) if "refractive_index" in values else vertical
+
+
+def _along_beam(beam: Beam, values: Values, summed_depth: Value) -> Value:
+    return summed_depth if "refractive_index" in values else beam.along_beam(values, summed_depth)
 
 
 def _cumulative(
     beam: Beam, quantity: str, at: str, reverse: bool, values: Values, layers: "Layers"
 ) -> Outcome:
     """Down to the top (entry), middle or bottom (exit) of each layer."""
-    own_depth = values["kappa"] * values["thickness"]
-    vertical_depth = layers.before(own_depth, reverse)
+    own_depth = _own_depth(beam, values)
+    depth = layers.before(own_depth, reverse)
     if at == "middle":
-        vertical_depth = vertical_depth + 0.5 * own_depth
+        depth = depth + 0.5 * own_depth
     elif at == "bottom":
-        vertical_depth = vertical_depth + own_depth
-    tau = beam.along_beam(values, vertical_depth)
+        depth = depth + own_depth
+    tau = _along_beam(beam, values, depth)
     return Outcome(quantity_of(tau, quantity), beam.cases(values))
 
 
@@ -67,7 +83,7 @@ def _set_up(units: Units, options: Options) -> Setup:
         options["dim"],
         "dim",
         stack="kappa",
-        per_layer=("thickness",),
+        per_layer=("thickness", "refractive_index"),
         reduces=not options["cumulative"],
     )
     return Setup((quantity_product(formula, units, beam, quantity),), layering)
@@ -90,6 +106,8 @@ def column(
     ] = "bottom",
     reverse: Annotated[bool, Help("The beam enters at the last layer.")] = False,
     angle: Angle = None,
+    air_mass: AirMass = "secant",
+    refractive_index: RefractiveIndex = None,
     passes: Passes = 2,
     quantity: Quantity = "transmittance",
     backend: Backend = "auto",

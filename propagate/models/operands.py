@@ -152,7 +152,8 @@ def with_units(operand: Input, units: str) -> Input:
 def stated(name: str, operand: Input) -> Stated:
     """What a model is told of an operand."""
     if isinstance(operand, Constant):
-        return Stated(name, operand.units, "number", by_user=True)
+        number = operand.number if operand.is_scalar else None
+        return Stated(name, operand.units, "number", by_user=True, number=number)
     label = operand.label
     found = Stated(name, label.units, "array", label.units_by_user, label.meaning, label.angle_unit)
     if operand.backend is not None:

@@ -1,6 +1,6 @@
 """What a model makes of its operands' units and its options."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from propagate.stages.product import Layering, Product
@@ -8,6 +8,7 @@ from propagate.units import Stated
 
 if TYPE_CHECKING:
     from propagate.models.user_formula import InnerCall
+    from propagate.stages.stage import Input
 
 Units = Mapping[str, Stated]
 """Of the operands that were given, by name."""
@@ -23,6 +24,7 @@ class Setup(NamedTuple):
     """Whether the kernel decodes to float64, for an exponent that float32 is too coarse for."""
     folds_numbers: bool = True
     """Whether plain numbers are combined in float64 before they meet a raster."""
-
+    derive: "Callable[[Mapping[str, Input]], Mapping[str, Input]] | None" = None
+    """Makes further operands from those that were given, such as slopes from heights."""
     inner_calls: "tuple[InnerCall, ...]" = ()
     """The models that a user's function calls. Each result is an operand of what follows it."""

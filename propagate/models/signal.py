@@ -19,15 +19,25 @@ from typing import Annotated, NamedTuple
 from propagate.engine.choices import Backend
 from propagate.errors import PropagateError
 from propagate.models.declaration import Help, Operand, declares_model
+from propagate.models.geometry import (
+    AirMass,
+    Angle,
+    Aspect,
+    Azimuth,
+    Dem,
+    RefractiveIndex,
+    ReturnAngle,
+    Slope,
+    formula_operands,
+    rises_of_the_dem,
+)
 from propagate.models.setup import Options, Setup, Units
 from propagate.models.transmittance import (
-    Angle,
     Beam,
     Kappa,
     OpticalDepth,
     Passes,
     Path,
-    ReturnAngle,
     absorbed,
     beam_of,
     loss_db,
@@ -149,15 +159,15 @@ def _signal_setup(
     signal_unit = units["signal"].text
     result = Product(
         formula,
-        tuple(units),
+        formula_operands(units),
         name,
         long_name=name.replace("_", " "),
         units=signal_unit,
         warnings=warnings,
         error_floor=1.0 if is_decibel(signal_unit) else 0.0,
-        nodata_hint=beam.nodata_hint,
+        nodata_hint=beam.geometry.nodata_hint,
     )
-    return Setup((result,))
+    return Setup((result,), derive=rises_of_the_dem)
 
 
 def _set_up_attenuate(units: Units, options: Options) -> Setup:
@@ -206,6 +216,12 @@ def attenuate(
     optical_depth: OpticalDepth = None,
     angle: Angle = None,
     return_angle: ReturnAngle = None,
+    slope: Slope = None,
+    aspect: Aspect = None,
+    azimuth: Azimuth = None,
+    dem: Dem = None,
+    air_mass: AirMass = "secant",
+    refractive_index: RefractiveIndex = None,
     passes: Passes = 2,
     backend: Backend = "auto",
 ) -> None:
@@ -228,6 +244,12 @@ def correct(
     optical_depth: OpticalDepth = None,
     angle: Angle = None,
     return_angle: ReturnAngle = None,
+    slope: Slope = None,
+    aspect: Aspect = None,
+    azimuth: Azimuth = None,
+    dem: Dem = None,
+    air_mass: AirMass = "secant",
+    refractive_index: RefractiveIndex = None,
     passes: Passes = 2,
     min_transmittance: Annotated[
         float, Help("Where T is below this, the result is nodata.")

@@ -6,13 +6,13 @@
     ℓ  vertical path [m], or a dimensionless amount such as leaf area index
     θ  angle from the vertical [deg, rad, or as its cosine]
 
-The medium is a level slab, the beam is straight, and what is scattered out of it does not return.
+That is for a level slab and a straight beam; `geometry.py` has what stands for 1 / cos θ elsewhere.
+What is scattered out of the beam does not return.
 
 Reference: "Beer-Lambert law", IUPAC Gold Book, doi:10.1351/goldbook.B00626. The two-way slant form
 is that of Attema and Ulaby (1978), Radio Science 13(2), 357-364.
 """
 
-import math
 from functools import partial
 from typing import Annotated, Literal, NamedTuple
 
@@ -20,9 +20,23 @@ from propagate.engine.choices import Backend
 from propagate.errors import PropagateError
 from propagate.meaning import Meaning
 from propagate.models.declaration import Help, Operand, declares_model
+from propagate.models.geometry import (
+    AirMass,
+    Angle,
+    Aspect,
+    Azimuth,
+    Dem,
+    Geometry,
+    RefractiveIndex,
+    ReturnAngle,
+    Slope,
+    formula_operands,
+    geometry_of,
+    rises_of_the_dem,
+)
 from propagate.models.setup import Options, Setup, Units
-from propagate.numerics.functions import cos, exp, expm1, radians, sin, where
-from propagate.numerics.values import Condition, Value, multiply_all, with_slope
+from propagate.numerics.functions import exp, expm1
+from propagate.numerics.values import Condition, Value, multiply_all
 from propagate.stages.product import Formula, Outcome, Product, Values
 from propagate.units import DB_PER_NEPER, Stated
 
@@ -35,48 +49,30 @@ class Beam(NamedTuple):
     unit_factor: float
     """Makes nepers of that product."""
     passes: int
-    angle_unit: str | None
-    return_angle_unit: str | None
+    geometry: Geometry
     given_depth: Meaning | None = None
     """What the optical depth is, where it is a model's result."""
 
     def optical_depth(self, values: Values) -> Value:
-        """τ [1] = passes·κ·ℓ / cos θ."""
+        """τ [1] = passes·κ·ℓ·m."""
         return self.along_beam(values, *(values[name] for name in self.terms))
 
     def along_beam(self, values: Values, *kappa_and_path: Value) -> Value:
-        """τ [1] from the factors of the vertical depth. With θᵣ, κ·ℓ·(1/cos θ + 1/cos θᵣ)."""
-        air_mass = secant(values["angle"], self.angle_unit) if self.angle_unit else 1.0
-        if self.return_angle_unit is None:
+        """τ [1] from the factors of the vertical depth. With θᵣ, κ·ℓ·(m + mᵣ)."""
+        air_mass = self.geometry.air_mass(values)
+        if "return_angle" not in self.geometry.angle_units:
             return multiply_all(self.unit_factor, *kappa_and_path, self.passes, air_mass)
-        air_mass_back = secant(values["return_angle"], self.return_angle_unit)
+        air_mass_back = self.geometry.air_mass(values, "return_angle")
         return multiply_all(self.unit_factor, *kappa_and_path, air_mass + air_mass_back)
 
-    @property
-    def nodata_hint(self) -> str:
-        return "Angles of 90° or more give nodata." if self.angle_unit else ""
-
     def cases(self, values: Values) -> dict[str, Condition]:
-        return {f"negative_{name}": values[name] < 0 for name in self.terms}
+        negatives = {f"negative_{name}": values[name] < 0 for name in self.terms}
+        return negatives | self.geometry.cases(values)
 
     def warnings(self) -> dict[str, str]:
         text = "is negative at {} pixels, and was used as given. To make them 0, add clip=0: to it."
-        return {f"negative_{name}": f"{name} {text}" for name in self.terms}
-
-
-def secant(angle: Value, unit: str) -> Value:
-    """1/cos θ [1], for θ in [deg], in [rad], or as its cosine. Nodata from 90° on."""
-    if unit == "cos":
-        return where((angle > 0) & (angle <= 1), 1 / angle, math.nan)
-    if unit == "deg":
-        return where(abs(angle) < 90, 1 / _cos_degrees(angle), math.nan)
-    return where(abs(angle) < math.pi / 2, 1 / cos(angle), math.nan)
-
-
-@with_slope(lambda degrees: sin(radians(degrees)) * (-math.pi / 180))
-def _cos_degrees(degrees: Value) -> Value:
-    # 90 - θ is exact near the horizon, where θ in radians has lost the digits that matter.
-    return sin(radians(90 - abs(degrees)))
+        negatives = {f"negative_{name}": f"{name} {text}" for name in self.terms}
+        return negatives | self.geometry.warnings()
 
 
 def transmitted(tau: Value) -> Value:
@@ -114,20 +110,15 @@ def beam_of(units: Units, options: Options, path: str = "path") -> Beam:
     terms = tuple(name for name in ("kappa", path, "optical_depth") if name in units)
     if terms not in (("kappa", path), ("optical_depth",)):
         raise PropagateError("give both kappa and path, or optical_depth alone.")
-    if "return_angle" in units and ("angle" not in units or options["passes"] != 2):
-        raise PropagateError("return_angle needs an angle for the way there, and passes=2.")
+    geometry = geometry_of(units, options)
     if "optical_depth" in units:
         units["optical_depth"].require_plain()
         _require_counted_once(units["optical_depth"].meaning, options["passes"], "angle" in units)
         unit_factor = 1.0
     else:
         unit_factor = _to_nepers(units["kappa"], units[path])
-    there, back = (
-        units[name].require("angle").symbol if name in units else None
-        for name in ("angle", "return_angle")
-    )
     given_depth = units["optical_depth"].meaning if "optical_depth" in units else None
-    return Beam(terms, unit_factor, options["passes"], there, back, given_depth)
+    return Beam(terms, unit_factor, options["passes"], geometry, given_depth)
 
 
 def _require_counted_once(depth: Meaning | None, passes: int, has_angle: bool) -> None:
@@ -168,25 +159,26 @@ def _to_nepers(kappa: Stated, length: Stated) -> float:
 
 def quantity_product(formula: Formula, units: Units, beam: Beam, quantity: str) -> Product:
     given = beam.given_depth or Meaning(quantity, passes=1, is_slant=False)
-    meaning = Meaning(quantity, beam.passes * given.passes, given.is_slant or bool(beam.angle_unit))
+    meaning = Meaning(quantity, beam.passes * given.passes, given.is_slant or "angle" in units)
     ways = "one-way" if meaning.passes == 1 else "two-way"
     noun = {"total-optical-depth": "optical depth", "loss-db": "loss"}.get(quantity, quantity)
     return Product(
         formula,
-        tuple(units),
+        formula_operands(units),
         name=quantity.replace("-", "_"),
         long_name=f"{ways} {noun}",
         units="dB" if quantity == "loss-db" else "1",
         warnings=beam.warnings(),
         is_fraction=quantity in ("transmittance", "absorptance"),
-        nodata_hint=beam.nodata_hint,
+        nodata_hint=beam.geometry.nodata_hint,
         meaning=meaning,
     )
 
 
 def _set_up(units: Units, options: Options) -> Setup:
     beam, quantity = beam_of(units, options), options["quantity"]
-    return Setup((quantity_product(partial(_formula, beam, quantity), units, beam, quantity),))
+    product = quantity_product(partial(_formula, beam, quantity), units, beam, quantity)
+    return Setup((product,), derive=rises_of_the_dem)
 
 
 # The declaration
@@ -200,10 +192,6 @@ Kappa = Annotated[
 ]
 Path = Annotated[Operand, Help("Vertical path ℓ: m, km, or dimensionless, such as LAI.")]
 OpticalDepth = Annotated[Operand, Help("κ·ℓ, vertical and one way, in place of kappa and path.")]
-Angle = Annotated[
-    Operand, Help("Angle θ from the vertical: deg, rad or cos. Vertical if left out.")
-]
-ReturnAngle = Annotated[Operand, Help("Angle of the way back, if it differs: deg, rad or cos.")]
 Passes = Annotated[Literal[1, 2], Help("1 for one way, 2 for there and back.")]
 Quantity = Annotated[
     Literal["transmittance", "absorptance", "total-optical-depth", "loss-db"],
@@ -219,6 +207,12 @@ def transmittance(
     optical_depth: OpticalDepth = None,
     angle: Angle = None,
     return_angle: ReturnAngle = None,
+    slope: Slope = None,
+    aspect: Aspect = None,
+    azimuth: Azimuth = None,
+    dem: Dem = None,
+    air_mass: AirMass = "secant",
+    refractive_index: RefractiveIndex = None,
     passes: Passes = 2,
     quantity: Quantity = "transmittance",
     backend: Backend = "auto",
@@ -226,4 +220,5 @@ def transmittance(
     """Transmittance T = exp(-τ), with τ = passes·κ·ℓ / cos θ.
 
     With a return angle, 1/cos θ + 1/cos θᵣ replaces 2/cos θ. Angles of 90° or more give nodata.
+    Sloping ground, a low sun and water each have their own factor in place of 1/cos θ.
     """

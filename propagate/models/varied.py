@@ -104,6 +104,6 @@ def name_of(operand: Input, given_name: str, result: Stage) -> str:
 
 def out_of_reach(name: str) -> PropagateError:
     return PropagateError(
-        f"{name} lies under a resampling, a match of dates, a reduction, a gradient or an "
-        "uncertainty, and no derivative is taken through those."
+        f"{name} lies under a resampling, a match of dates, a reduction, a DEM's slopes, a "
+        "gradient or an uncertainty, and no derivative is taken through those."
     )

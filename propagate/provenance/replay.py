@@ -40,6 +40,9 @@ from propagate.stages.selection import View, select
 from propagate.stages.stage import Entry, Input, Stage
 from propagate.stages.stored import Stored
 
+_LATER_OPTIONS = {"air_mass"}
+"""A recipe without one of these was made with its default."""
+
 
 class Replayed(NamedTuple):
     result: Stage
@@ -232,7 +235,7 @@ class _Replay:
             else:
                 model = decode_model(entry["keys"]) if kind == "decode" else MODELS[kind]
             _, checked = model.bind(inputs | options)
-            if checked.keys() != options.keys():
+            if checked.keys() - _LATER_OPTIONS != options.keys() - _LATER_OPTIONS:
                 raise KeyError("an option is missing")
             (stage,) = apply_model(model, inputs, checked, self._opening)
             if kind == "decode" and any(key.startswith("keep=") for key in entry["keys"]):

@@ -7,7 +7,7 @@ code, and has an entry in the recipe. The engine, verification and batches know 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, Protocol, Self, TypeVar
@@ -281,6 +281,9 @@ class KernelSide(Protocol):
         """False while a formula is only being tried."""
 
     def evaluate(self, placed: Placed, form: Form) -> Evaluated: ...
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """For work that several stages share."""
+
     def block_of(self, part: Part, form: Form, case: CaseKey | None) -> tuple[Block, set[CaseKey]]:
         """On the host: its stored codes, or else its values from a kernel of its own.
 
@@ -372,6 +375,7 @@ class ReferenceSide(Protocol):
         """One that keeps none of this one's results, for a stage that asks for many in turn."""
 
     def evaluate(self, stage: Stage, spots: Spots, form: Form) -> Evaluated: ...
+    def once(self, key: Hashable, make: Callable[[], T]) -> T: ...
     def decode(self, key: str, field: Field, spots: Spots, form: Form) -> Value: ...
     def round_result(self, value: Value) -> Value: ...
     def numbers(self, exact: Array, form: Form) -> Value: ...

@@ -91,6 +91,16 @@ SIGNAL = {"signal": (-5 * STACK, "dB"), "background": "-25 dB"}
 MODELS = {
     "absorptance": (transmittance, PATH | {"quantity": "absorptance"}),
     "loss": (transmittance, PATH | {"quantity": "loss-db", "return_angle": "1 rad"}),
+    "slope": (
+        transmittance,
+        PATH | {"slope": (STACK * 9, "deg"), "aspect": (STACK * 3, "rad"), "azimuth": "80 deg"},
+    ),
+    "low sun": (
+        transmittance,
+        {"optical_depth": 0.1, "angle": (STACK * 44, "deg"), "air_mass": "kasten-young"},
+    ),
+    "water": (transmittance, PATH | {"refractive_index": STACK + 0.5}),
+    "invert": (propagate.invert, {"transmittance": STACK / 3, "path": (STACK, "m")}),
     "attenuate": (propagate.attenuate, PATH | SIGNAL),
     "correct": (propagate.correct, PATH | {"signal": STACK, "background": 0.1}),
     "arrhenius": (

@@ -38,6 +38,17 @@ CASES = {
         {"optical_depth": 0.2, "angle": "85 deg", "passes": 1, "quantity": "total-optical-depth"},
         0.2 * 11.47371324566986,
     ),
+    "pvlib Kasten-Young air mass": (
+        transmittance,
+        {"optical_depth": 1, "angle": "[0, 60, 85, 89] deg", "air_mass": "kasten-young"}
+        | {"passes": 1, "quantity": "total-optical-depth"},
+        [0.9997119918558381, 1.9942928525292494, 10.305791327930304, 26.310555068385266],
+    ),
+    "Kapok on a slope that faces the sensor": (
+        transmittance,
+        LAYER | {"slope": "15 deg", "aspect": "100 deg", "azimuth": "100 deg"},
+        math.exp(-2 * 0.05 * 3 * math.cos(math.radians(15)) / math.cos(math.radians(40 - 15))),
+    ),
     "gfatpy lidar transmittance": (
         column,
         {"kappa": "[1.5e-4, 2.5e-4, 2e-4] 1/m", "thickness": "500 m", "cumulative": True},

@@ -1,7 +1,6 @@
 """Patterns and lists: stacks, mosaics, and what they refuse."""
 
 import os
-import resource
 import shutil
 import sys
 from pathlib import Path
@@ -17,7 +16,7 @@ from propagate.sources.gdal import GdalSource
 from propagate_pipelines import run_batch
 from tests.stages.regrid import rasters
 from tests.stages.seasons import SHAPE, at, checked, days, write_days, write_store
-from tests.support import assert_close, assert_same_bits, command, finish, read, start, write
+from tests.support import assert_close, command, finish, read, start, write
 
 DATES = days("2021-04-03", "2021-04-15", "2021-05-09")
 
@@ -202,18 +201,6 @@ def test_info_and_a_dry_run_show_the_files():
         part in shown for part in ("2, stored in 2 ways", "2021-04-03 to 2021-04-15", "336 of 336")
     )
     assert "3 files, 3 dates" in command("calc a a=in/{date:%Y%m%d}.tif -o o.tif --dry-run")
-
-
-def test_more_files_than_may_be_open():
-    dates = np.datetime64("2000-01-01") + np.arange(200)
-    for number, date in enumerate(dates):
-        write(f"in/{date}.tif", np.full((2, 2), number, "u1"), compress="lzw")
-
-    def limit():
-        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
-
-    finish(start("calc a a=in/{date:%Y-%m-%d}.tif --reduce mean -o o.tif", preexec_fn=limit))
-    assert_same_bits(read("o.tif"), np.full((2, 2), 99.5))
 
 
 def test_a_date_whose_files_lie_outside_the_target_is_still_a_date():

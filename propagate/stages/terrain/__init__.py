@@ -1,0 +1,1 @@
+"""The slopes of a DEM."""
