@@ -125,7 +125,9 @@ class DatasetReport(Mapping[str, Report]):
 
     def leaving_out(self, names: Iterable[str]) -> DatasetReport:
         """With a warning that these variables were not checked."""
-        texts = [f"{name} is no model's result, and was not checked." for name in sorted(names)]
+        texts = [
+            f"{name} was not checked, since it cannot be made again here." for name in sorted(names)
+        ]
         first, report = next(iter(self.items()))
         return DatasetReport({**self, first: replace(report, warnings=[*report.warnings, *texts])})
 

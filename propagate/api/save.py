@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,7 @@ import numpy.typing as npt
 
 from propagate.api.call import stage_of
 from propagate.engine.choices import VerifyMode
-from propagate.engine.executors import Execution, active_client
+from propagate.engine.executors import active_client
 from propagate.engine.plan import Plan
 from propagate.errors import PropagateError, warn
 from propagate.models.declaration import Operand
@@ -85,7 +86,10 @@ def save(
     )
     execution = options.execution(active_client(), progress)
     if is_dataset(result):
-        return _save_dataset(result, options, execution)
+        members, companions = _members_of(result)
+        reports = save_dataset(members, companions, options, execution)
+        _warn_of_findings(members, reports)
+        return reports
     plan = Plan.of([_stage_of(result)])
     attrs = _attrs_of(result) if is_labelled(result) else {}
     done = prepare_save(plan, options, own_attrs=attrs).run(execution)
@@ -122,30 +126,36 @@ def _stage_of(result: Operand) -> Stage:
 
 
 def _attrs_of(array: xr.DataArray) -> dict[str, Any]:
-    """Its label has the long name."""
+    """All that are kept but `long_name`, which `_stage_of` takes."""
     return attributes.kept({key: one for key, one in array.attrs.items() if key != "long_name"})
 
 
-def _save_dataset(dataset: xr.Dataset, options: RunOptions, execution: Execution) -> DatasetReport:
+def _references_within(dataset: xr.Dataset, array: xr.DataArray) -> dict[str, str]:
+    """The attributes that name other variables, if those are all there."""
+    texts = {key: str(array.attrs.get(key, "")) for key in ("ancillary_variables", "cell_measures")}
+    named = {key: set(re.sub(r"\S+:", "", text).split()) for key, text in texts.items() if text}
+    return {key: texts[key] for key, names in named.items() if names <= set(dataset.variables)}
+
+
+def _members_of(dataset: xr.Dataset) -> tuple[dict[str, Member], xr.Dataset]:
+    """Also the rest of it."""
     from propagate.sources.cell_bounds import bounds_in, with_bounds
     from propagate.sources.datasets import split_dataset
 
-    (arrays, companions), bounds, members = (
-        split_dataset(dataset),
-        bounds_in(dataset, of_maps_too=True),
-        {},
-    )
+    arrays, companions = split_dataset(dataset)
+    bounds, members = bounds_in(dataset, of_maps_too=True), {}
     for name, array in arrays.items():
         try:
             stage = _stage_of(array)
         except PropagateError as error:
             raise PropagateError(f"{name}: {str(error).removeprefix('result: ')}") from error
-        members[name] = Member(
-            replace(stage, frame=with_bounds(stage.frame, bounds)), _attrs_of(array)
-        )
-    done = save_dataset(members, companions, options, execution)
-    said = {text for one in members.values() for text in Plan.of([one.stage]).warnings}
-    warn(
-        f"{name}: {text}" for name, one in done.items() for text in one.warnings if text not in said
-    )
-    return done
+        stage = replace(stage, frame=with_bounds(stage.frame, bounds))
+        attrs = _attrs_of(array) | _references_within(dataset, array)
+        members[name] = Member(stage, attrs, array.dtype)
+    return members, companions
+
+
+def _warn_of_findings(members: Mapping[str, Member], reports: DatasetReport) -> None:
+    for name, report in reports.items():
+        already_shown = Plan.of([members[name].stage]).warnings
+        warn(f"{name}: {text}" for text in report.warnings if text not in already_shown)

@@ -73,9 +73,17 @@ def _overlapping_mosaics(stage: Stage) -> dict[str, Mosaic]:
 
 def _doubts_about_overlaps(stage: Stage, mask: Stage, name: str) -> list[str]:
     """In a mosaic of flags, what one file rejects is nodata, and so is filled from the next."""
-    flags = {key for key, one in _overlapping_mosaics(mask).items() if one.label.masks_by == "keep"}
+    mosaics = _overlapping_mosaics(mask)
+    flags = {key for key, one in mosaics.items() if one.label.masks_by == "keep"}
     if not flags:
-        return []
+        own = _overlapping_mosaics(stage) if mosaics else {}
+        if not (own and mosaics.keys() - own.keys()):
+            return []
+        return [
+            f"{name} and what it masks both have files that overlap. Where their gaps differ, one "
+            "file's pixel is judged by another's. To mask file by file, give the operand's own "
+            "pattern a mask as NAME=PATTERN with keep=."
+        ]
     if _overlapping_mosaics(stage).keys() - flags:
         raise PropagateError(
             f"{name} and what it masks both have files that overlap, so one file's flags would "

@@ -99,6 +99,7 @@ def _groups(dates: Array, by: str | None, dim: str, own: Coordinate) -> tuple[Ar
     attrs = {"standard_name": "time"}
     if by is None:
         spans = dates if own.bounds is None else own.bounds
+        spans = spans[~np.isnat(spans)] if spans.dtype.kind == "M" else spans
         bounds = np.array([spans.min(), spans.max()])
         return np.zeros(len(dates), np.intp), Coordinate(
             (), bounds[:1].reshape(()), attrs, bounds=bounds

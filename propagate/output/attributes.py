@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import json
 import re
@@ -12,64 +13,91 @@ import numpy as np
 
 from propagate.errors import PropagateError
 from propagate.output.variable import Attributes
+from propagate.sources.tag_values import tag_numbers
 from propagate.sources.unused_tags import speaks_of_packing
 from propagate.version import __version__
 
 _OF_THE_STORAGE = re.compile(
     r"_.*|propagate_.*|valid_(range|min|max)|actual_range|statistics_.*|calibrated_nt|units?"
     r"|(scale_factor|add_offset)_err|.*special_value.*|grib_unit|least_significant_digit|dtype"
-    r"|grid_mapping|coordinates|bounds|ancillary_variables|cell_measures|conventions"
-    r"|area_or_point|(geo)?transform|res|resolution(_xy)?|spec|area|is_tiled|descriptions"
+    r"|grid_mapping|coordinates|bounds|climatology|ancillary_variables|cell_measures"
+    r"|area_or_point|geotransform|is_tiled|descriptions"
     r"|crs(_wkt)?|spatial_ref|esri_pe_string|epsg(_code)?|pyproj_srs|proj:.*|proj4.*",
     re.IGNORECASE,
 )
 """They tell how values were stored or where they lay, or name other variables of that file."""
-_NAME = re.compile(r"[^\W_][^/=\x00-\x1f\x7f]*(?<!\s)")
+_OF_A_GRID = ("transform", "res", "resolution", "resolution_xy", "spec", "area")
+"""Where libraries keep a grid. With a text in them, they are the user's own."""
+_RESERVED = ("NAME", "CLASS", "DIMENSION_LIST", "REFERENCE_LIST", "bidx", "ns")
+"""By HDF5 and by rasterio."""
+_LONGEST_NAME = 60
+GLOBAL = ("title", "history", "Conventions")
+"""CF has these only for a whole file."""
 
 
-def is_stale(name: str) -> bool:
+def is_stale(name: str, value: object) -> bool:
     """Whether it would say something wrong, or a second time, in a new file."""
-    return bool(_OF_THE_STORAGE.fullmatch(name)) or speaks_of_packing(name)
+    if isinstance(value, str) and tag_numbers(value) is None:
+        return bool(_OF_THE_STORAGE.fullmatch(name))
+    return bool(_OF_THE_STORAGE.fullmatch(name)) or name in _OF_A_GRID or speaks_of_packing(name)
 
 
 def kept(attrs: Mapping[Any, object]) -> dict[str, Any]:
-    """Of an array's or a Dataset's own, as texts and numbers."""
-    return {
-        _checked(name): _storable(value)
-        for name, value in attrs.items()
-        if not is_stale(str(name)) and value is not None
-    }
+    """Of an array's or a Dataset's own."""
+    return storable({name: one for name, one in attrs.items() if not is_stale(str(name), one)})
+
+
+def storable(attrs: Mapping[Any, object]) -> dict[str, Any]:
+    """As texts and numbers, under names that every format takes."""
+    return {_as_name(name): _as_value(one) for name, one in attrs.items() if one is not None}
 
 
 def asked_for(given: Mapping[str, object]) -> dict[str, Any]:
     """The option `attr`."""
-    for name in filter(is_stale, given):
-        advice = " A formula's result takes `units`." if name.lower() in ("unit", "units") else ""
-        raise PropagateError(
-            f"`attr` cannot set {name}, which would change how the output is read.{advice}"
-        )
-    return kept(given)
+    for name, value in given.items():
+        if is_stale(name, value):
+            is_a_unit = name.lower() in ("unit", "units")
+            raise PropagateError(
+                f"`attr` cannot set {name}, which would change how the output is read."
+                + (" A formula's result takes `units`." if is_a_unit else "")
+            )
+        if _as_name(name) != name:
+            raise PropagateError(
+                f"{name!r} cannot be the name of an attribute. {_as_name(name)!r} can."
+            )
+    return storable(given)
 
 
-def _checked(name: object) -> str:
-    if not _NAME.fullmatch(str(name)):
-        raise PropagateError(f"{name!r} cannot be the name of an attribute. Rename or remove it.")
-    return str(name)
+def _as_name(name: object) -> str:
+    text = re.sub(r"[/=\x00-\x1f\x7f]", "_", _as_text(name)).strip()
+    if len(text.encode()) > 4 * _LONGEST_NAME:
+        text = text[:_LONGEST_NAME].strip()
+    if text in _RESERVED:
+        return f"{text}_"
+    return text if re.match(r"\w", text) else f"attribute{text}"
 
 
-def _storable(value: object) -> Any:
-    if isinstance(value, str):
-        return str(value)
+def _as_text(value: object) -> str:
+    content = value if isinstance(value, bytes) else str(value).encode(errors="replace")
+    return content.decode(errors="replace")
+
+
+def _as_value(value: object) -> Any:
     if isinstance(value, bool | np.bool_):
         return str(bool(value)).lower()
+    if isinstance(value, datetime.date):
+        return value.isoformat()
     items = list(value) if isinstance(value, list | tuple) else [value]
-    if items and all(isinstance(one, int | float | np.number | np.ndarray) for one in items):
-        numbers = np.asarray(value)
-        if numbers.dtype.kind in "iuf" and numbers.ndim <= 1:
-            return numbers[()]
-    if isinstance(value, list | tuple | dict | np.ndarray):
-        return json.dumps(plain(value), default=str, ensure_ascii=False)
-    return value.isoformat() if isinstance(value, datetime.date) else str(value)
+    with contextlib.suppress(TypeError, ValueError):  # such as a ragged list
+        if items and all(isinstance(one, int | float | np.number | np.ndarray) for one in items):
+            numbers = np.asarray(value)
+            if numbers.dtype.kind == "f" and numbers.itemsize not in (4, 8):
+                numbers = numbers.astype(float)
+            if numbers.dtype.kind in "iuf" and numbers.ndim <= 1:
+                return numbers[()]
+        if isinstance(value, list | tuple | dict | np.ndarray):
+            return _as_text(json.dumps(plain(value), default=str, ensure_ascii=False))
+    return _as_text(value)
 
 
 def plain(value: object) -> Any:
@@ -78,9 +106,11 @@ def plain(value: object) -> Any:
 
 
 def as_tags(attrs: Attributes) -> dict[str, str]:
-    """GDAL keeps only texts."""
+    """GDAL keeps only texts, and takes a colon for the end of a name."""
     return {
-        name: ", ".join(map(str, value)) if isinstance(value, np.ndarray) else str(value)
+        name.replace(":", "_"): ", ".join(map(str, value))
+        if isinstance(value, np.ndarray)
+        else str(value)
         for name, value in attrs.items()
     }
 

@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+import itertools
+import re
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from propagate.output.attributes import plain
+from propagate.errors import PropagateError
+from propagate.output.attributes import plain, storable
 from propagate.output.variable import Attributes, Contents, Tags, Variable
+from propagate.raster.array import Array
+from propagate.raster.crs import same_crs
 from propagate.raster.dataarray import to_xarray
 from propagate.raster.dates import fields_of, is_dates, show_date
 from propagate.raster.frame import GRID_MAPPING, Frame
 from propagate.raster.grid import Grid
 
+_STALE_ON_AN_AXIS = ("actual_range", "climatology")
 _IN_DEGREES = {
     ("lat", "latitude"): ("latitude", "degrees_north", 90),
     ("lon", "longitude"): ("longitude", "degrees_east", 360),
@@ -32,18 +39,22 @@ class CfLayout:
 
     @classmethod
     def of(cls, contents: Contents) -> CfLayout:
-        own = [_coordinates_of(one.frame.with_centres()) for one in contents.variables]
-        companions = [] if contents.companions is None else [contents.companions]
-        fullest_first = sorted(own, key=lambda one: "bounds" not in one.dims)
-        coordinates = xr.merge([*fullest_first, *companions], compat="override", join="override")
-        packs_unsigned = any(one.dtype.startswith("uint") for one in contents.variables)
-        version = "1.11" if packs_unsigned else "1.10"  # the first to allow that
-        coordinates.attrs = {"Conventions": f"CF-{version}", **contents.attrs}
+        frames = {one.name: one.frame.with_centres() for one in contents.variables}
+        _require_one_grid(frames)
+        own = {name: _coordinates_of(frame) for name, frame in frames.items()}
+        on_the_grid_first = sorted(frames, key=lambda name: frames[name].grid is None)
+        coordinates = _merged({name: own[name] for name in on_the_grid_first})
+        if contents.companions is not None:
+            coordinates = _with_companions(
+                coordinates, contents.companions, frames[on_the_grid_first[0]]
+            )
+        coordinates.attrs = {**contents.attrs, "Conventions": _conventions(contents)}
         variables = []
-        for variable, its_own in zip(contents.variables, own, strict=True):
+        for variable in contents.variables:
             is_taken = variable.name in (*coordinates.variables, *variable.frame.dims)
             name = f"{variable.name}_values" if is_taken else variable.name
-            variables.append(replace(variable, name=name, attrs=_attrs(variable, its_own)))
+            attrs = _attrs(variable, own[variable.name], coordinates)
+            variables.append(replace(variable, name=name, attrs=attrs))
         return cls(coordinates, tuple(variables), contents.companions is not None)
 
     @property
@@ -60,6 +71,66 @@ class CfLayout:
         """By the name of their variable. Those of a single result are global, under ""."""
         names = [one.name for one in self.variables] if self.is_dataset else [""]
         return dict(zip(names, tags, strict=True))
+
+
+def _conventions(contents: Contents) -> str:
+    """With any of the user's besides CF."""
+    packs_unsigned = any(one.dtype.startswith("uint") for one in contents.variables)
+    version = "1.11" if packs_unsigned else "1.10"  # the first to allow that
+    given = re.findall(r"[^\s,]+", str(contents.attrs.get("Conventions", "")))
+    return " ".join([f"CF-{version}", *(one for one in given if not one.upper().startswith("CF"))])
+
+
+def _require_one_grid(frames: Mapping[str, Frame]) -> None:
+    for (first, mine), (second, theirs) in itertools.combinations(frames.items(), 2):
+        are_apart = mine.grid and theirs.grid and not mine.grid.is_same(theirs.grid)
+        if are_apart or (mine.crs and theirs.crs and not same_crs(mine.crs, theirs.crs)):
+            raise PropagateError(
+                f"{first} and {second} are on different grids, and a store gets only one. Save "
+                "them apart, or put them on one with propagate.open(..., like=)."
+            )
+
+
+def _merged(of_variables: Mapping[str, xr.Dataset]) -> xr.Dataset:
+    """Each coordinate is that of the first to have it. A later one may add its bounds."""
+    found: dict[Hashable, xr.Variable] = {}
+    for owner, dataset in of_variables.items():
+        bounds_names = {one.attrs.get("bounds") for one in dataset.variables.values()}
+        for name, coord in dataset.variables.items():
+            if name in bounds_names or not _are_equal(found.setdefault(name, coord), coord):
+                continue
+            if bounds_name := coord.attrs.get("bounds"):
+                bounds, found[name] = dataset.variables[bounds_name], coord
+                if not _are_equal(found.setdefault(bounds_name, bounds), bounds):
+                    raise PropagateError(
+                        f"{owner} has other bounds of {name} than the variables before it. Save "
+                        "them apart."
+                    )
+    return xr.Dataset(found)
+
+
+def _are_equal(first: xr.Variable, second: xr.Variable) -> bool:
+    return bool(first.equals(second))  # type: ignore[no-untyped-call]
+
+
+def _with_companions(coordinates: xr.Dataset, companions: xr.Dataset, frame: Frame) -> xr.Dataset:
+    added = {}
+    for name, variable in companions.variables.items():
+        added[name] = variable.copy(deep=False)
+        added[name].attrs = storable(variable.attrs)
+        added[name].attrs.pop("grid_mapping", None)
+        if frame.grid and frame.crs and set(frame.spatial) <= set(variable.dims):
+            added[name].attrs["grid_mapping"] = GRID_MAPPING
+    return xr.Dataset({**added, **coordinates.variables})
+
+
+@contextmanager
+def encoding_labels() -> Iterator[None]:
+    """Around xarray's writing of all but the results, which it may find that it cannot do."""
+    try:
+        yield
+    except (TypeError, ValueError, NotImplementedError, AttributeError) as error:
+        raise PropagateError(f"a coordinate or a variable cannot be stored: {error}") from error
 
 
 def _coordinates_of(frame: Frame) -> xr.Dataset:
@@ -80,7 +151,7 @@ def _is_given_by_its_axes(grid: Grid) -> bool:
 
 def _described(name: str, coord: xr.Variable, frame: Frame) -> dict[Any, Any]:
     """CF knows an axis by its attributes, where xarray's users go by its name."""
-    attrs = dict(coord.attrs)
+    attrs = storable({key: one for key, one in coord.attrs.items() if key not in _STALE_ON_AN_AXIS})
     if name == GRID_MAPPING:
         return {"long_name": "coordinate reference system"} | attrs
     if "standard_name" in attrs:
@@ -104,18 +175,28 @@ def _with_bounds(coordinates: xr.Dataset, frame: Frame) -> xr.Dataset:
         own = coordinates[name].variable.copy(deep=False)
         own.attrs["bounds"] = f"{name}_bounds"
         if is_dates(coord.values):
-            since = f"seconds since {show_date(min(fields_of(coord.bounds))[:3])}"
-            own.encoding = bounds.encoding = {"units": since, "dtype": "f8"}
+            own.encoding = bounds.encoding = _counting_of(coord.values, coord.bounds)
         coordinates = coordinates.assign({name: own, f"{name}_bounds": bounds})
     return coordinates
 
 
-def _attrs(variable: Variable, coordinates: xr.Dataset) -> Attributes:
+def _counting_of(dates: Array, bounds: Array) -> dict[str, str]:
+    since = show_date(min(fields_of(dates))[:3])
+    if dates.dtype.kind == "M" and any(
+        (one > one.astype("M8[s]")).any() for one in (dates, bounds)
+    ):
+        return {"units": f"nanoseconds since {since}", "dtype": "i8"}
+    return {"units": f"seconds since {since}", "dtype": "f8"}
+
+
+def _attrs(variable: Variable, coordinates: xr.Dataset, stored: xr.Dataset) -> Attributes:
     attrs: dict[str, Any] = {"long_name": variable.long_name}
     if variable.units:
         attrs["units"] = variable.units
     bounds = {one.attrs.get("bounds") for one in coordinates.variables.values()}
-    auxiliary = [str(name) for name in coordinates.data_vars if name not in bounds]
+    auxiliary = [
+        str(name) for name in coordinates.data_vars if name not in bounds and name in stored
+    ]
     if GRID_MAPPING in coordinates and variable.frame.crs:
         attrs["grid_mapping"] = GRID_MAPPING
     if auxiliary:

@@ -15,9 +15,8 @@ from propagate.raster.array import Array, indexed
 from propagate.raster.window import Shape, Window
 
 
-class Chunks(NamedTuple):
-    variable: int
-    """Its number in the store."""
+class CompressedChunks(NamedTuple):
+    variable_number: int
     data: dict[Shape, bytes]
     """By their index, which counts chunks along each axis."""
     checksum: int
@@ -26,16 +25,16 @@ class Chunks(NamedTuple):
 
 @dataclass(frozen=True)
 class ChunkEncoder:
-    variable: int
+    variable_number: int
     tile: Shape
     nodata: float
     compress: Callable[[Array], bytes]
 
-    def __call__(self, array: Array, window: Window) -> Chunks:
+    def __call__(self, array: Array, window: Window) -> CompressedChunks:
         first = indexed(array, *map(slice, self.tile))
         tiles = tiles_in(array, window, self.tile, self.nodata)
         data = {index: self.compress(tile) for index, tile in tiles}
-        return Chunks(self.variable, data, pixel_checksum(first))
+        return CompressedChunks(self.variable_number, data, pixel_checksum(first))
 
 
 def encoders_for(
@@ -54,10 +53,10 @@ class Arrivals:
         self._has_come = [np.zeros(one.tile_counts, bool) for one in variables]
         self._checksums: list[dict[Shape, int]] = [{} for _ in variables]
 
-    def note(self, chunks: Chunks) -> None:
+    def note(self, chunks: CompressedChunks) -> None:
         for index in chunks.data:
-            self._has_come[chunks.variable][index] = True
-        self._checksums[chunks.variable][next(iter(chunks.data))] = chunks.checksum
+            self._has_come[chunks.variable_number][index] = True
+        self._checksums[chunks.variable_number][next(iter(chunks.data))] = chunks.checksum
 
     def require_all(self) -> None:
         if missing := sum(int(np.count_nonzero(~one)) for one in self._has_come):

@@ -19,7 +19,7 @@ from isal import igzip_lib
 from propagate.engine.executors import in_order
 from propagate.output.cog_header import FRAME_BYTES, framed, header_of
 from propagate.output.draft import Draft
-from propagate.output.geotiff import add_tags, create_empty, require_tags
+from propagate.output.geotiff import create_empty, require_tags
 from propagate.output.overviews import PyramidEncoder, halved, under
 from propagate.output.syncing import EarlySync
 from propagate.output.tile_encoder import TileEncoder, Tiles
@@ -57,7 +57,7 @@ class CogWriter:
                 log.append(self._scratch, tiles)
         self._scratch.close()
         with rasterio.open(self._path, "r+", driver="GTiff") as dataset:
-            add_tags(dataset, tags[0])
+            dataset.update_tags(**tags[0])
         self._lay_out()
         for number, log in enumerate(self._logs):
             level = {"overview_level": number - 1} if number else {}

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 import numpy as np
 import rasterio
 import tifffile
-from rasterio.io import DatasetReader, DatasetWriter
+from rasterio.io import DatasetReader
 
 from propagate.errors import PropagateError
 from propagate.output.attributes import as_tags
@@ -75,7 +75,7 @@ class GeoTiffWriter:
                     values.tolist(), dtype="Q" if self._big else "I"
                 )
         with rasterio.open(self._path, "r+", driver="GTiff") as dataset:
-            add_tags(dataset, tags[0])
+            dataset.update_tags(**tags[0])
         with rasterio.open(self._path, driver="GTiff") as dataset:
             require_tags(dataset, tags[0])
             log.read_back(dataset)
@@ -112,7 +112,7 @@ def create_empty(path: str, variable: Variable, compressed: bool, bigtiff: bool)
         dataset.update_tags(long_name=variable.long_name)
         if variable.cell_methods:
             dataset.update_tags(cell_methods=variable.cell_methods)
-        add_tags(dataset, as_tags(variable.attrs))
+        dataset.update_tags(**as_tags(variable.attrs))
         if grid.point:
             dataset.update_tags(AREA_OR_POINT="Point")
         if any(descriptions := variable.frame.band_descriptions()):
@@ -122,12 +122,6 @@ def create_empty(path: str, variable: Variable, compressed: bool, bigtiff: bool)
         if variable.packing:
             dataset.scales = [variable.packing.scale] * dataset.count
             dataset.offsets = [variable.packing.offset] * dataset.count
-
-
-def add_tags(dataset: DatasetWriter, tags: Tags) -> None:
-    if taken := tags.keys() & {"bidx", "ns"}:  # rasterio's own keywords
-        raise PropagateError(f"a GeoTIFF cannot be given the attribute {min(taken)}. Rename it.")
-    dataset.update_tags(**tags)
 
 
 def require_tags(dataset: DatasetReader, tags: Tags) -> None:

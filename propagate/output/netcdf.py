@@ -14,8 +14,9 @@ import numpy as np
 import xarray as xr
 
 from propagate.errors import optional_module
-from propagate.output.cf import CfLayout
-from propagate.output.chunk_encoder import Arrivals, Chunks, encoders_for
+from propagate.output.cf import CfLayout, encoding_labels
+from propagate.output.chunk_encoder import Arrivals, CompressedChunks, encoders_for
+from propagate.output.draft import require_room_after
 from propagate.output.syncing import EarlySync
 from propagate.output.tile_encoder import deflated
 from propagate.output.variable import Contents, Tags, Variable
@@ -48,17 +49,25 @@ class NetcdfWriter:
         coordinates = layout.coordinates.compute()  # lazy ones may need the lock to be read
         with self._opened("w") as dataset:
             store = xr.backends.NetCDF4DataStore(dataset, mode="w", lock=False)  # type: ignore[no-untyped-call]
-            coordinates.dump_to_store(store, encoding=layout.coordinate_encodings)
+            with encoding_labels():
+                coordinates.dump_to_store(store, encoding=layout.coordinate_encodings)
             for variable in layout.variables:
                 _create_variable(dataset, variable)
 
     @contextlib.contextmanager
     def _opened(self, mode: str) -> Iterator[Any]:
-        with _library(), self._netcdf4.Dataset(self._path, mode, format="NETCDF4") as dataset:
-            yield dataset
+        try:
+            with _library(), self._netcdf4.Dataset(self._path, mode, format="NETCDF4") as dataset:
+                yield dataset
+        except OSError:
+            require_room_after(self._path)
+            raise
 
-    def write(self, chunks: Chunks) -> None:
-        variable, array = self._layout.variables[chunks.variable], self._arrays[chunks.variable]
+    def write(self, chunks: CompressedChunks) -> None:
+        variable, array = (
+            self._layout.variables[chunks.variable_number],
+            self._arrays[chunks.variable_number],
+        )
         with _library():
             for index, data in chunks.data.items():
                 if index:

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from propagate.errors import optional_module
-from propagate.output.cf import CfLayout, for_json
-from propagate.output.chunk_encoder import Arrivals, Chunks, encoders_for
+from propagate.output.cf import CfLayout, encoding_labels, for_json
+from propagate.output.chunk_encoder import Arrivals, CompressedChunks, encoders_for
 from propagate.output.variable import Contents, Tags
 from propagate.raster.array import Array
 
@@ -30,9 +30,10 @@ class ZarrWriter:
         self._small_files: dict[str, Any] = {}
         self._store = self._zarr.storage.MemoryStore(self._small_files)
         coordinates = layout.coordinates.compute()
-        coordinates.to_zarr(
-            self._store, zarr_format=2, consolidated=False, encoding=layout.coordinate_encodings
-        )
+        with encoding_labels():
+            coordinates.to_zarr(
+                self._store, zarr_format=2, consolidated=False, encoding=layout.coordinate_encodings
+            )
         self._group = self._zarr.open_group(self._store, mode="r+", zarr_format=2)
         for variable in layout.variables:
             frame = variable.frame
@@ -52,8 +53,8 @@ class ZarrWriter:
             )
             os.makedirs(os.path.join(path, variable.name))
 
-    def write(self, chunks: Chunks) -> None:
-        name = self._layout.variables[chunks.variable].name
+    def write(self, chunks: CompressedChunks) -> None:
+        name = self._layout.variables[chunks.variable_number].name
         for index, data in chunks.data.items():
             self._put(f"{name}/{'.'.join(map(str, index or (0,)))}", data)
         self._arrivals.note(chunks)

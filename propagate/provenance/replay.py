@@ -63,7 +63,7 @@ def replay(recipe: Recipe, folder: str, name: str) -> Replayed:
             recipe = upgraded(recipe)
         elif count_keys(recipe) != recipe["key_count"]:
             raise damaged(name)
-        if reason := _why_only_python(recipe):
+        if reason := why_only_python(recipe):
             raise PropagateError(
                 f"only Python can rebuild {name}: {reason}. Check the result there, with "
                 "propagate.verify."
@@ -92,7 +92,7 @@ def _entries(entry: Entry, name: str = "the result") -> Iterator[tuple[str, Entr
         yield from _entries(model, name)
 
 
-def _why_only_python(recipe: Recipe) -> str | None:
+def why_only_python(recipe: Recipe) -> str | None:
     for name, entry in _entries(recipe):
         if "array" in entry and ("kept" not in entry or entry is recipe):
             return f"{name} was an array"

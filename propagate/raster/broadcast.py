@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from propagate.errors import GridError, PropagateError
+from propagate.raster.array import Array
 from propagate.raster.crs import crs_difference
 from propagate.raster.frame import (
     AXIS_NAMES,
@@ -72,9 +73,19 @@ def _merge_dimensions(
                 _require_same_labels(key, coords[key], coord, owners[coord.dims[0]], name)
             if key not in coords or (coord.dims and not coords[key].dims):
                 coords[key] = coord
-            elif coords[key].bounds is None and key in frame.sizes and coords[key].binding:
-                coords[key] = coords[key]._replace(bounds=coord.bounds)
-    return sizes, {k: c for k, c in coords.items() if c.dims or _is_unanimous(k, frames, sizes)}
+    return sizes, {
+        key: coord._replace(bounds=_agreed_bounds(key, coord, frames))
+        for key, coord in coords.items()
+        if coord.dims or _is_unanimous(key, frames, sizes)
+    }
+
+
+def _agreed_bounds(key: str, coord: Coordinate, frames: Mapping[str, Frame]) -> Array | None:
+    """None if two operands mean different spans by one date."""
+    owns = [frame.coords[key] for frame in frames.values() if key in frame.coords]
+    found = [one.bounds for one in owns if one.bounds is not None and one.dims == coord.dims]
+    agree = found and all(one is found[0] or np.array_equal(one, found[0]) for one in found)
+    return found[0] if agree else None
 
 
 def _common_grid(grids: Mapping[str, Grid]) -> tuple[Grid | None, list[str]]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import replace
 
-import numpy as np
 import xarray as xr
 
 from propagate.raster.axes import horizontal_kind
@@ -20,11 +19,22 @@ def name_of_bounds(coord: xr.DataArray | xr.Variable) -> str | None:
 
 
 def bounds_variable(dataset: xr.Dataset, coord: Hashable) -> str | None:
-    """By its usual name too, since assigning an array to a Dataset drops the attribute."""
+    """The one that it names, or one with a usual name that encloses it.
+
+    Assigning an array to a Dataset drops the attribute that names it.
+    """
     own = dataset.variables[coord]
     for name in filter(None, (name_of_bounds(own), f"{coord}_bnds", f"{coord}_bounds")):
         bounds = dataset.variables.get(name)
-        if bounds is not None and bounds.dims[:-1] == own.dims and bounds.shape[-1:] == (2,):
+        if bounds is None or bounds.dims[:-1] != own.dims or bounds.shape[-1:] != (2,):
+            continue
+        ends, values = bounds.values, own.values
+        if is_dates(ends) != is_dates(values) or not (is_dates(ends) or ends.dtype.kind in "iuf"):
+            continue
+        if (
+            name == name_of_bounds(own)
+            or ((ends.min(-1) <= values) & (values <= ends.max(-1))).all()
+        ):
             return name
     return None
 
@@ -40,13 +50,10 @@ def bounds_in(dataset: xr.Dataset, of_maps_too: bool = False) -> xr.Dataset:
 
 
 def with_bounds(frame: Frame, bounds: xr.Dataset) -> Frame:
-    """`bounds` are from `bounds_in`. Those that miss their coordinate are stale, and left out."""
+    """`bounds` are from `bounds_in`."""
     coords = dict(frame.coords)
     for name, coord in frame.coords.items():
-        if (found := bounds.variables.get(f"{name}_bounds")) is None:
-            continue
-        ends, values = found.values, np.asarray(coord.values)
-        is_alike = is_dates(ends) == is_dates(values) and ends.shape[:-1] == values.shape
-        if is_alike and ((ends.min(-1) <= values) & (values <= ends.max(-1))).all():
-            coords[name] = coord._replace(bounds=ends)
+        found = bounds.variables.get(f"{name}_bounds")
+        if found is not None and found.shape[:-1] == coord.values.shape:
+            coords[name] = coord._replace(bounds=found.values)
     return replace(frame, coords=coords)

@@ -1,7 +1,7 @@
 """Read a window of a store's variable straight from its chunks, within the task that needs it.
 
-Only the usual codecs are understood. For anything else, also a chunk that is missing or damaged,
-there is no answer here, and the store's own library has the last word.
+Only the usual codecs are understood. For anything else, also a chunk that is missing, there is no
+answer here, and the store's own library has the last word.
 """
 
 from __future__ import annotations

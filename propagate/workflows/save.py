@@ -189,14 +189,14 @@ def prepare_save(
         if contents:  # the sigma
             name = f"{name}_sigma" if options.name else name
             attrs = {key: value for key, value in attrs.items() if key not in _OF_THE_RESULT}
-        history = {"history": attrs.pop("history")} if "history" in attrs else {}
+        overall = {key: attrs.pop(key) for key in attributes.GLOBAL if key in attrs}
         variable = variable_of(result, plan.frame, target, tile, name, attrs)
         if target.format in STORES:
-            contents.append(Contents((variable,), store_attrs(history, [result], [variable])))
+            contents.append(Contents((variable,), store_attrs(overall, [result], [variable])))
             continue
-        if history:
-            history["history"] = attributes.appended_history(history["history"], variable.long_name)
-        contents.append(Contents((replace(variable, attrs={**variable.attrs, **history}),)))
+        if "history" in overall:
+            overall["history"] = attributes.appended_history(overall["history"], variable.long_name)
+        contents.append(Contents((replace(variable, attrs={**variable.attrs, **overall}),)))
     chosen = {"name": options.name, "attr": attributes.as_tags(asked), "chunks": lengths}
     chosen = {key: value for key, value in chosen.items() if value}
     inputs = (*plan.identities(), *also_read)

@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
+
 from propagate.engine.executors import Execution
 from propagate.engine.plan import Plan
 from propagate.engine.run import run
@@ -16,12 +18,15 @@ from propagate.errors import PropagateError, VerificationError
 from propagate.output import attributes
 from propagate.output.draft import recover
 from propagate.output.formats import STORES
+from propagate.output.target import Target
 from propagate.output.variable import Attributes, Contents
 from propagate.output.writers import open_output, publish_together
 from propagate.provenance.recipe import make_recipe
 from propagate.provenance.tags import tags_for
+from propagate.raster.array import DType
 from propagate.report import DatasetReport, Report
 from propagate.stages.stage import Stage
+from propagate.stages.stored import Stored
 from propagate.workflows.options import RunOptions
 from propagate.workflows.places import Places
 from propagate.workflows.save import require_no_failure, warned_if_past_its_model
@@ -40,6 +45,8 @@ if TYPE_CHECKING:
 class Member(NamedTuple):
     stage: Stage
     attrs: Attributes
+    dtype: DType
+    """That of its array."""
 
 
 def save_dataset(
@@ -52,14 +59,16 @@ def save_dataset(
         raise PropagateError("a Dataset goes into a .nc or a .zarr. Or save each of its variables.")
     if options.name:
         raise PropagateError("`name` is for a single array. Rename the Dataset's variables.")
-    passes = _passes(members, target.dtype)
+    targets = {name: _target_of(member, target) for name, member in members.items()}
+    passes = _passes(members, targets)
     require_dimensions(options.chunk_lengths, passes.values())
     variables = {}
     for names, plan in passes.items():
         tile = tile_for(plan, [target], options.chunk_lengths)
         for name in names:
-            stage, attrs = members[name]
-            variables[name] = variable_of(stage, plan.frame, target, tile, name, attrs)
+            stage, attrs, _ = members[name]
+            frame = stage.frame.spatial_last()
+            variables[name] = variable_of(stage, frame, targets[name], tile, name, attrs)
     order, stages = list(members), [one.stage for one in members.values()]
     own = attributes.kept(companions.attrs) | attributes.asked_for(options.attributes)
     in_order = tuple(variables[name] for name in order)
@@ -77,7 +86,8 @@ def save_dataset(
                 tile = variables[names[0]].tile
                 found = run(plan, options.verify, execution, destinations, tile=tile)
                 for name, result, report in zip(names, plan.results, found, strict=True):
-                    folder, settings = os.path.dirname(target.path), target.settings(result.label)
+                    folder = os.path.dirname(target.path)
+                    settings = targets[name].settings(result.label)
                     tags[name] = tags_for(
                         report, make_recipe(result, plan.backend, folder, settings, None)
                     )
@@ -97,12 +107,24 @@ def save_dataset(
     return done
 
 
-def _passes(members: Mapping[str, Member], dtype: str) -> dict[tuple[str, ...], Plan]:
+def _target_of(member: Member, target: Target) -> Target:
+    """`dtype` is for what models have made. Any other variable keeps its digits."""
+    stage = member.stage
+    if stage.is_computed or (isinstance(stage, Stored) and stage.is_from_model):
+        return target
+    dtype = "float32" if np.can_cast(member.dtype, np.float32) else "float64"
+    return replace(target, dtype=dtype, output_range=None)
+
+
+def _passes(
+    members: Mapping[str, Member], targets: Mapping[str, Target]
+) -> dict[tuple[str, ...], Plan]:
     """Those with the same dimensions and back end are one kernel, which reads each input once."""
     groups = defaultdict(list)
-    for name, (stage, _) in members.items():
-        groups[stage.frame.spatial_last().dims, stage.backend, stage.is_computed].append(name)
+    for name, (stage, _, _) in members.items():
+        dims = stage.frame.spatial_last().dims
+        groups[dims, stage.backend, stage.is_computed, targets[name].dtype].append(name)
     return {
         tuple(names): for_its_files(Plan.of([members[name].stage for name in names]), dtype)
-        for names in groups.values()
+        for (*_, dtype), names in groups.items()
     }

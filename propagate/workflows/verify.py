@@ -22,7 +22,7 @@ from propagate.output.side_files import (
 )
 from propagate.paths import locate
 from propagate.provenance.recipe import Recipe
-from propagate.provenance.replay import replay
+from propagate.provenance.replay import replay, why_only_python
 from propagate.provenance.tags import read_recipe, recipes_by_variable
 from propagate.raster.array import Array
 from propagate.raster.decode import decode
@@ -69,14 +69,16 @@ def verify_file(
     recipes = recipes_by_variable(spec.path)
     if recipes and spec.var and spec.var not in recipes:
         raise unknown("variable", spec.var, recipes)
+    whole = {name: one for name, one in recipes.items() if one and not why_only_python(one)}
     report: Report | DatasetReport
-    if spec.var or not any(recipes.values()):
+    if recipes and not (whole or spec.var):
+        raise PropagateError(f"no variable of {spec.name} has a recipe that its files can rebuild.")
+    if spec.var or not recipes:
         report = _verified(spec, recipes.get(spec.var or ""), execution, report_path)
     else:
         reports = {
             name: _verified(replace(spec, var=name), recipe, execution, report_path)
-            for name, recipe in recipes.items()
-            if recipe
+            for name, recipe in whole.items()
         }
         report = DatasetReport(reports).leaving_out(recipes.keys() - reports.keys())
     if report_path:

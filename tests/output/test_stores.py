@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import propagate
-from propagate import PropagateError, VerificationError
+from propagate import PropagateError, PropagateWarning, VerificationError
 from propagate.engine import kernel
 from propagate.output import netcdf, zarr
 from propagate.sources.gdal import GdalSource
@@ -319,7 +319,7 @@ def test_a_variable_that_is_no_result_is_said_to_be_unchecked(results):
     dataset = results[0].assign(ones=(("y", "x"), np.ones((70, 90))))
     report = propagate.save(dataset, "t.nc")
     assert (report.passed, report["t"].passed, report["ones"].passed) == (False, True, False)
-    assert "ones is no model's result, and was not checked" in command("verify t.nc")
+    assert "ones was not checked" in command("verify t.nc")
 
 
 def test_one_wrong_variable_stops_the_whole_dataset(results, monkeypatch):
@@ -336,3 +336,77 @@ def test_one_wrong_variable_stops_the_whole_dataset(results, monkeypatch):
     with pytest.raises(PropagateError, match="a Dataset goes into"):
         propagate.save(results[0], "t.tif")
     assert listing() == ["kappa.tif", "path.tif"]
+
+
+def test_variables_on_two_grids_are_refused():
+    write("a.tif", np.ones((3, 4), "u1")), write("b.tif", np.ones((3, 4), "u1"), crs="EPSG:32634")
+    other = propagate.open("b.tif").rename(x="x2", y="y2", spatial_ref="crs2")
+    other.encoding["grid_mapping"] = "crs2"
+    with pytest.raises(PropagateError, match="different grids"):
+        propagate.save(xr.Dataset({"a": propagate.open("a.tif"), "b": other}), "t.nc")
+
+
+@each_store
+def test_the_map_gives_the_grid_whatever_comes_first(name):
+    write("a.tif", np.ones((3, 4), "u1"), transform=rasterio.Affine(8, 6, 5e5, 6, -8, 5e6))
+    result = propagate.calc("2*a", a="a.tif")
+    with pytest.warns(PropagateWarning, match="mean: this array was made from a model's"):
+        propagate.save(
+            xr.Dataset({"k": 0.3, "row": ("x", np.ones(4)), "mean": result.mean(), "a": result}),
+            name,
+        )
+    report = propagate.verify(name)
+    assert (report.passed, list(report), len(report["a"].warnings)) == (True, ["a"], 3)
+
+
+@each_store
+def test_variables_that_no_model_made_keep_their_digits(name, results):
+    extras = {
+        "id": ("band", [20200101, 20200103, 20200105]),
+        "julian": ("band", 2458849.5 + np.arange(3) / 24),
+        "qc": (("y", "x"), np.ones((70, 90), "u1"), {"flag_values": np.array([0, 1], "u1")}),
+    }
+    dataset = results[0][["t"]].assign(extras)
+    dataset.t.attrs["ancillary_variables"] = "qc"
+    propagate.save(dataset, name, dtype="uint16")
+    saved = xr.load_dataset(name)
+    for key in extras:
+        assert saved[key].dtype == dataset[key].dtype
+        assert (saved[key].values == dataset[key].values).all()
+    assert (saved.t.ancillary_variables, saved.qc.grid_mapping) == ("qc", "spatial_ref")
+
+
+def test_bounds_are_kept_to_the_nanosecond_and_never_mixed_up():
+    dates = days("2020-01-02T00:00:00.987654321", "2020-01-03")
+    for name, hours in (("a.nc", [-24, -1]), ("b.nc", [0, 24])):
+        dataset = write_store("plain.nc", dates).to_dataset()
+        dataset["ends"] = ("time", "nv"), dates[:, None] + np.array(hours, "m8[h]")
+        dataset.time.attrs["bounds"] = "ends"
+        dataset.to_netcdf(name, encoding={"time": {"units": "nanoseconds since 2020-01-01"}})
+        command(f"calc x x={name} -o out_{name}")
+        assert (bounds_of(f"out_{name}") == dataset.ends.values).all()
+        assert propagate.verify(f"out_{name}").passed
+    command("calc x+y x=a.nc y=b.nc -o sum.nc")
+    assert "bounds" not in xr.load_dataset("sum.nc").time.attrs
+    with pytest.raises(PropagateError, match="other bounds of time"):
+        propagate.save(xr.Dataset({name: propagate.open(f"{name}.nc") for name in "ab"}), "t.nc")
+
+
+@pytest.mark.parametrize("name", ["t.nc", "t.zarr", "t.tif"])
+def test_no_attribute_stops_a_save(name):
+    odd = {"NAME": "x", "a/b": 1, "ns": 2, "s2:tile": "33U", "n" * 300: np.float16(1), "raw": b"by"}
+    odd |= {"ragged": [np.ones(1), np.ones(2)], "keys": {(1, 2): 3}, "lone": "\udc80"}
+    own = {"area": "Alps", "offset": "UTC+1", "title": "Mine", "Conventions": "CF-1.8, ACDD-1.3"}
+    array = xr.DataArray(
+        np.ones((1, 2, 2), "f4"), dims=("band", "y", "x"), name="v", attrs=odd | own
+    )
+    propagate.save(array.assign_coords(band=("band", [7], {"more": {"a": 1}})), name)
+    if name != "t.tif":
+        saved = xr.load_dataset(name)
+        assert (saved.v.area, saved.v.offset, saved.v.raw, saved.v.a_b) == (
+            "Alps",
+            "UTC+1",
+            "by",
+            1,
+        )
+        assert (saved.title, saved.Conventions) == ("Mine", "CF-1.10 ACDD-1.3")

@@ -222,4 +222,5 @@ def test_overlapping_flags_that_cannot_be_paired_are_refused_or_warned_of():
         assert "judge another's" in command(f"calc x x=v_?.nc --mask {mask} -o o.nc", 1)
     with pytest.raises(propagate.PropagateError, match="judge another's"):
         propagate.open("v_?.nc", mask=propagate.open("q_?.nc", keep=0))
+    assert "judged by another's" in command("calc x x=v_?.nc --let q=q_?.nc --mask =q<1 -o c.nc")
     assert "kept if any" in command("calc x x=v_a.nc --mask x=q_?.nc,keep=0 -o o.nc")
