@@ -1,10 +1,8 @@
 """NetCDF, Zarr and COG, and a mean over time: python -m benchmarks.formats [CASE ...]"""
 
-import argparse
 import shutil
 import statistics
 import sys
-import tempfile
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -14,7 +12,7 @@ import xarray as xr
 
 from benchmarks import peers
 from benchmarks.files import CASES, SIDE
-from benchmarks.measuring import Cost, hardware, process_cost, verdict
+from benchmarks.measuring import Cost, process_cost, run_cases, verdict
 from benchmarks.scenes import write_maps, write_scene
 from propagate.engine.cores import usable_cores
 from propagate.sources.identity import files_under
@@ -141,16 +139,7 @@ def main() -> None:
         "many-maps": many_maps,
         "large": large,
     }
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=list(cases), help=", ".join(cases))
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--folder", type=Path, help="keep the inputs here between runs")
-    options = parser.parse_args()
-    print(f"{hardware()}; medians of {options.rounds}")
-    with tempfile.TemporaryDirectory() as scratch:
-        for case in options.cases:
-            print(case, flush=True)
-            cases[case](options.folder or Path(scratch), options.rounds)
+    run_cases(cases, __doc__)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,13 @@
 """Time contenders side by side."""
 
+import argparse
 import os
 import platform
 import re
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -60,3 +62,17 @@ def verdict(claim: str, value: float, *, at_least: float = 0, at_most: float = 0
     met = value >= at_least if at_least else value <= at_most
     target = f"at least {at_least:g}" if at_least else f"at most {at_most:g}"
     print(f"  {claim}: {value:.3g} (target {target}: {'met' if met else 'MISSED'})", flush=True)
+
+
+def run_cases(cases: Mapping[str, Callable[[Path, int], None]], description: str | None) -> None:
+    """Those that the command line names. Each gets a folder and the number of rounds."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("cases", nargs="*", default=list(cases), help=", ".join(cases))
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--folder", type=Path, help="keep the inputs here between runs")
+    options = parser.parse_args()
+    print(f"{hardware()}; medians of {options.rounds}")
+    with tempfile.TemporaryDirectory() as scratch:
+        for case in options.cases:
+            print(case, flush=True)
+            cases[case](options.folder or Path(scratch), options.rounds)

@@ -1,9 +1,7 @@
 """Commands that resample, against GDAL and rioxarray: python -m benchmarks.regridding [CASE ...]"""
 
-import argparse
 import statistics
 import sys
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -14,7 +12,7 @@ from rasterio.warp import transform_bounds
 
 from benchmarks import peers
 from benchmarks.files import SIDE
-from benchmarks.measuring import Cost, hardware, process_cost, verdict
+from benchmarks.measuring import Cost, process_cost, run_cases, verdict
 from benchmarks.scenes import HEIGHT_SCALE, TILED, write_scene
 
 ARCSECOND = 1 / 3600
@@ -137,16 +135,7 @@ def shrink(folder: Path, rounds: int) -> None:
 
 def main() -> None:
     cases = {case.__name__: case for case in (bilinear, shift, shrink)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=list(cases), help=", ".join(cases))
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--folder", type=Path, help="keep the inputs here between runs")
-    options = parser.parse_args()
-    print(f"{hardware()}; medians of {options.rounds}")
-    with tempfile.TemporaryDirectory() as scratch:
-        for case in options.cases:
-            print(case, flush=True)
-            cases[case](options.folder or Path(scratch), options.rounds)
+    run_cases(cases, __doc__)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,11 @@
 """The loss through a canopy on terrain, against gdaldem: python -m benchmarks.terrain"""
 
-import argparse
 import math
-import tempfile
 from pathlib import Path
 
 from benchmarks import peers
 from benchmarks.files import SIDE
-from benchmarks.measuring import hardware, verdict
+from benchmarks.measuring import run_cases, verdict
 from benchmarks.regridding import OURS, ours, require_like_pixels, take_turns
 from benchmarks.scenes import HEIGHT_SCALE, KAPPA_SCALE, write_dem, write_scene
 
@@ -58,13 +56,7 @@ def measure(folder: Path, rounds: int) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--folder", type=Path, help="keep the inputs here between runs")
-    options = parser.parse_args()
-    print(f"{hardware()}; medians of {options.rounds}")
-    with tempfile.TemporaryDirectory() as scratch:
-        measure(options.folder or Path(scratch), options.rounds)
+    run_cases({"loss": measure}, __doc__)
 
 
 if __name__ == "__main__":

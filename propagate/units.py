@@ -43,6 +43,7 @@ _LENGTHS = _spelt(
     (Unit("um", 1e-6), "μm micrometer micron"),
     (Unit("Mm", 1e6), "megameter"),
     (Unit("ft", 0.3048), "foot feet"),
+    (Unit("US_survey_foot", 1200 / 3937), "ussurveyfoot ussurveyfeet us-ft usft ftus footus"),
 ) | {"mm": Unit("mm", 1e-3)}
 _BEARINGS = " ".join(
     degree + towards

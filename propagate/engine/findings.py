@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from propagate.engine.plan import Plan
 from propagate.engine.summary import Summary
-from propagate.raster.packing import SATURATED, Packing
+from propagate.raster.packing import INFINITE, SATURATED, Packing
 from propagate.report import Report, Verification
 from propagate.stages.constant import Constant
 from propagate.stages.stage import Stage
@@ -100,8 +100,9 @@ def report_of(
 
 
 def _case_warnings(texts: dict[str, str], summary: Summary, packing: Packing | None) -> list[str]:
-    texts = texts | {"infinite": _INFINITE}
+    texts = texts | {INFINITE: _INFINITE}
     if packing is not None:
+        texts[INFINITE] += " They were stored as the ends of `output_range`."
         texts[SATURATED] = (
             f"{{}} pixels lie outside {packing.low:g}:{packing.high:g} and were stored as its "
             "ends. Widen `output_range`."
@@ -117,7 +118,7 @@ def _doubts(result: Stage, summary: Summary, verification: Verification) -> list
     found, label = [], result.label
     advice = "Look at each input with `propagate info`."
     if not summary.valid:
-        state = "nodata or infinite" if summary.counts["infinite"] else "nodata"
+        state = "nodata or infinite" if summary.counts[INFINITE] else "nodata"
         hint = f" {label.nodata_hint}" if label.nodata_hint else ""
         found.append(f"every pixel of the result is {state}.{hint} {advice}")
     elif summary.low == summary.high == 0:

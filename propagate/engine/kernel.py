@@ -20,7 +20,7 @@ from propagate.numerics.values import Value
 from propagate.raster.array import Array
 from propagate.raster.block import Block
 from propagate.raster.encoding import Encoding
-from propagate.raster.packing import SATURATED, Packing
+from propagate.raster.packing import INFINITE, SATURATED, Packing
 from propagate.raster.picks import Picks, as_picks
 from propagate.raster.window import Window, extent
 from propagate.stages.stage import CaseKey, Evaluated, Form, Part, Placed, Placement
@@ -110,9 +110,11 @@ def _trace(
             counted[name] = counted[name] | node if name in counted else node
         if packing is not None:
             dtype = np.dtype(packing.dtype).str[1:]
-            value, counted[SATURATED] = quantize(
+            counted[INFINITE] = abs(value) >= math.inf
+            value, is_outside = quantize(
                 value, dtype, packing.scale, packing.offset, packing.codes, packing.nodata
             )
+            counted[SATURATED] = is_outside & ~counted[INFINITE]
         outputs.append(value)
         all_counted.append(counted)
     return outputs, all_counted

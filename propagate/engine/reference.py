@@ -21,7 +21,7 @@ from propagate.numerics.bits import ExactInteger
 from propagate.numerics.values import Condition, Value
 from propagate.raster.array import Array
 from propagate.raster.decode import decode
-from propagate.raster.packing import SATURATED, Packing
+from propagate.raster.packing import INFINITE, SATURATED, Packing
 from propagate.raster.window import Shape, Window, extent, grow, shifted, windows
 from propagate.sources.field import Field
 from propagate.stages.product import Values
@@ -143,8 +143,9 @@ def compute_in_float64(
                 holds = np.broadcast_to(np.asarray(case), values.shape)
                 counts[index][plan.cases[index][key].name] += int(np.count_nonzero(holds))
             if packing is not None:
+                infinite = int(np.count_nonzero(np.isinf(values)))
                 values, saturated = _packed(values, packing)
-                counts[index][SATURATED] += saturated
+                counts[index].update({SATURATED: saturated - infinite, INFINITE: infinite})
             arrays[index][strip] = values
     return Computed(arrays, [dict(found) for found in counts], "reference")
 

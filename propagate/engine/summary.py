@@ -10,7 +10,7 @@ import numpy as np
 
 from propagate.engine.compare import Comparison
 from propagate.raster.array import Array
-from propagate.raster.packing import Packing
+from propagate.raster.packing import INFINITE, Packing
 
 _CACHED_VALUES = 2**17
 
@@ -52,7 +52,7 @@ class Summary:
         if np.isinf(low) or np.isinf(high):
             finite = values[np.isfinite(values)]
             low, high = finite.min(initial=math.inf), finite.max(initial=-math.inf)
-            self.counts["infinite"] += valid - finite.size
+            self.counts[INFINITE] += valid - finite.size
             valid = finite.size
         self.valid += valid
         self.low, self.high = min(self.low, float(low)), max(self.high, float(high))

@@ -22,7 +22,7 @@ from propagate.engine.reference import compute_in_float64
 from propagate.engine.sample import positions_to_check
 from propagate.engine.summary import Summary
 from propagate.raster.array import Array, on_host
-from propagate.raster.packing import Packing
+from propagate.raster.packing import INFINITE, Packing
 from propagate.raster.window import Shape, Window, extent, shifted, window_count, windows
 from propagate.sources.handles import many_reads
 
@@ -92,6 +92,7 @@ class ChunkTask:
             if self.for_report:
                 array = on_host(array)
                 summary.add_values(array, packing)
+                summary.valid -= computed.counts[index].get(INFINITE, 0)  # packed, they look valid
             if self.verify != "off":
                 sampled = self.verify == "sample"
                 summary.comparison.add(

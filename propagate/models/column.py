@@ -42,7 +42,7 @@ def _total(beam: Beam, quantity: str, values: Values, layers: "Layers") -> Outco
     depth = layers.total(_own_depth(beam, values))
     cases = {f"negative_{name}": layers.maximum(-values[name]) > 0 for name in beam.terms}
     for name, case in beam.geometry.cases(values).items():
-        in_every_layer = where(case, 1.0, 0.0) + 0 * values["kappa"]
+        in_every_layer = where(case, 1.0, 0.0) + 0 * values["kappa"]  # which has the layers' axis
         cases[name] = layers.maximum(in_every_layer) > 0
     return Outcome(quantity_of(_along_beam(beam, values, depth), quantity), cases)
 

@@ -37,7 +37,7 @@ _EASTWARDS, _NORTHWARDS = "#rise to the east", "#rise to the north"
 _FACING_AWAY, _IMPOSSIBLE_SLOPE, _LOW_INDEX = "facing_away", "impossible_slope", "index_below_1"
 
 
-class Geometry(NamedTuple):
+class BeamGeometry(NamedTuple):
     angle_units: Mapping[str, str]
     """Of each of the angles that were given."""
     kind: Literal["level", "slope", "dem", "kasten-young", "refracting"] = "level"
@@ -150,7 +150,7 @@ def _cos_degrees(degrees: Value) -> Value:
 # The checks
 
 
-def geometry_of(units: Units, options: Options) -> Geometry:
+def geometry_of(units: Units, options: Options) -> BeamGeometry:
     if "return_angle" in units and ("angle" not in units or options["passes"] != 2):
         raise PropagateError("return_angle needs an angle for the way there, and passes=2.")
     angles = [
@@ -178,7 +178,7 @@ def geometry_of(units: Units, options: Options) -> Geometry:
         )
     if asked["refracting"]:
         _require_index(units)
-    return Geometry(angle_units, *kinds)  # type: ignore[arg-type]
+    return BeamGeometry(angle_units, *kinds)  # type: ignore[arg-type]
 
 
 _MEANINGS = {
@@ -222,12 +222,16 @@ def formula_operands(units: Units) -> tuple[str, ...]:
     return (*(name for name in units if name != "dem"), *rises)
 
 
-def rises_of_the_dem(inputs: Mapping[str, "Input"]) -> Mapping[str, "Input"]:
-    if "dem" not in inputs:
+def terrain_operands(inputs: Mapping[str, "Input"]) -> Mapping[str, "Input"]:
+    """A DEM's rises, and any bearing that has gained a warning."""
+    if "azimuth" not in inputs:
         return {}
-    from propagate.models.terrain import rises  # it needs NumPy
+    from propagate.models.terrain import checked_bearings, rises  # they need NumPy
 
-    return dict(zip((_EASTWARDS, _NORTHWARDS), rises(inputs["dem"]), strict=True))
+    found = checked_bearings(inputs)
+    if "dem" in inputs:
+        found[_EASTWARDS], found[_NORTHWARDS] = rises(inputs)
+    return found
 
 
 # The declarations

@@ -28,13 +28,13 @@ from propagate.models.geometry import (
     Slope,
     formula_operands,
     geometry_of,
-    rises_of_the_dem,
+    terrain_operands,
 )
 from propagate.models.setup import Options, Setup, Units
 from propagate.models.transmittance import Beam, Kappa, Passes, Path
 from propagate.numerics.functions import log, where
 from propagate.stages.product import Outcome, Product, Values
-from propagate.units import Stated, find
+from propagate.units import Stated, find, is_amplitude, is_decibel
 
 _SATURATED, _ABOVE_ONE = "saturated_transmittance", "transmittance_above_1"
 
@@ -82,6 +82,13 @@ def _sought(units: Units) -> _Sought:
 def _require_transmittance(given: Stated, passes: int, has_angle: bool) -> None:
     if (given.text or "").strip().lower() in ("%", "percent"):
         raise PropagateError("transmittance is in percent. Add scale=0.01,units=1 to it.")
+    if is_decibel(given.text):
+        raise PropagateError(
+            "transmittance is in dB. Give it as a formula: =10**(-x/10) for a loss x, or "
+            "=10**(x/10) for a level."
+        )
+    if is_amplitude(given.text):
+        raise PropagateError("transmittance is of power, not of amplitude. Square it: =x**2.")
     given.require_plain()
     if (made := given.meaning) is None:
         return
@@ -115,7 +122,7 @@ def _set_up(units: Units, options: Options) -> Setup:
         nodata_hint=geometry.nodata_hint,
         meaning=None if known else Meaning("total-optical-depth", passes=1, is_slant=False),
     )
-    return Setup((result,), derive=rises_of_the_dem)
+    return Setup((result,), derive=terrain_operands)
 
 
 @declares_model(

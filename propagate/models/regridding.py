@@ -104,12 +104,11 @@ def _resampled(
         "key": hashlib.sha256(repr((stage.key, asked.entry())).encode()).hexdigest(),
         "warnings": tuple(warnings),
         "source": stage,
+        "factors": found.factors,
         "resampling": asked._replace(remark=source.remark),
     }
     if method is not None:
-        return Regrid(
-            **common, source_dims=dims, geometry=geometry, method=method, factors=found.factors
-        )
+        return Regrid(**common, source_dims=dims, geometry=geometry, method=method)
     if geometry.uneven:
         raise PropagateError(
             f"{name} has uneven axes, which {asked.method} resampling cannot take. Use nearest, "

@@ -29,7 +29,7 @@ from propagate.models.geometry import (
     ReturnAngle,
     Slope,
     formula_operands,
-    rises_of_the_dem,
+    terrain_operands,
 )
 from propagate.models.setup import Options, Setup, Units
 from propagate.models.transmittance import (
@@ -167,7 +167,7 @@ def _signal_setup(
         error_floor=1.0 if is_decibel(signal_unit) else 0.0,
         nodata_hint=beam.geometry.nodata_hint,
     )
-    return Setup((result,), derive=rises_of_the_dem)
+    return Setup((result,), derive=terrain_operands)
 
 
 def _set_up_attenuate(units: Units, options: Options) -> Setup:

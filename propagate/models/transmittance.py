@@ -25,14 +25,14 @@ from propagate.models.geometry import (
     Angle,
     Aspect,
     Azimuth,
+    BeamGeometry,
     Dem,
-    Geometry,
     RefractiveIndex,
     ReturnAngle,
     Slope,
     formula_operands,
     geometry_of,
-    rises_of_the_dem,
+    terrain_operands,
 )
 from propagate.models.setup import Options, Setup, Units
 from propagate.numerics.functions import exp, expm1
@@ -49,7 +49,7 @@ class Beam(NamedTuple):
     unit_factor: float
     """Makes nepers of that product."""
     passes: int
-    geometry: Geometry
+    geometry: BeamGeometry
     given_depth: Meaning | None = None
     """What the optical depth is, where it is a model's result."""
 
@@ -178,7 +178,7 @@ def quantity_product(formula: Formula, units: Units, beam: Beam, quantity: str) 
 def _set_up(units: Units, options: Options) -> Setup:
     beam, quantity = beam_of(units, options), options["quantity"]
     product = quantity_product(partial(_formula, beam, quantity), units, beam, quantity)
-    return Setup((product,), derive=rises_of_the_dem)
+    return Setup((product,), derive=terrain_operands)
 
 
 # The declaration

@@ -59,6 +59,7 @@ def as_format1_warped(stored: Stored, target: Grid, method: str, output_name: st
         field=Field(field.name, frame, np.dtype(float), source, tile_shape=tile_shape),
         source=stored,
         resampling=Resampling(TargetGrid(target, frame.spatial), method),
+        factors=(1.0, 1.0),  # only slopes ask for them, and format 1 has none
         is_checked=False,
     )
 

@@ -81,6 +81,8 @@ def _size_of(text: str, kind: units.Kind) -> float | None:
         return multiple * _US_FOOT
     if kind == "angle" and re.fullmatch(r"(?i)(micro|[uµμ])rad(ians?)?", name):
         return multiple * 1e-6
+    if kind == "angle" and name == "grad":
+        return multiple * math.pi / 200
     unit = units.find(name, kind)
     return None if unit is None or math.isnan(unit.factor) else multiple * unit.factor
 

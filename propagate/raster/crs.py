@@ -130,3 +130,8 @@ def parse_crs(crs: object) -> str:
             f"a CRS must be geographic or projected, and {parsed.name} is neither."
         )
     return parsed.to_wkt()
+
+
+def counts_depths(wkt: str) -> bool:
+    """Whether it has a vertical axis that points down."""
+    return re.search(r"(?i)AXIS\[[^]]*,\s*down\b", wkt) is not None

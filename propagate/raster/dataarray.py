@@ -55,6 +55,8 @@ def _label_attrs(name: str, coord: Coordinate) -> dict[str, object]:
 
 def _axes(grid: Grid, dims: tuple[str, ...], crs: pyproj.CRS | None) -> dict[str, xr.Variable]:
     described = {axis.get("axis"): axis for axis in crs.cs_to_cf()} if crs else {}
+    if crs and crs.is_geographic and (unit := crs.axis_info[0].unit_name) in ("grad", "radian"):
+        described = {key: axis | {"units": unit} for key, axis in described.items()}  # not degrees
     axes = {}
     for axis, dim in enumerate(dims):
         attrs = described.get("YX"[axis], {}) if grid.is_rectilinear else {"units": PIXEL_UNITS}

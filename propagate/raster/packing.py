@@ -6,7 +6,7 @@ import numpy as np
 
 from propagate.raster.array import Array
 
-SATURATED = "saturated"
+SATURATED, INFINITE = "saturated", "infinite"
 
 CODES = {
     "uint8": ((0, 254), 255),

@@ -17,7 +17,12 @@ from propagate.sources.field import Field
 from propagate.sources.metadata import require_real
 from propagate.sources.signatures import is_store
 from propagate.sources.spec import FileSpec
-from propagate.sources.tag_values import holds_classes, meaning_of_file, tagged_units
+from propagate.sources.tag_values import (
+    counts_downwards,
+    holds_classes,
+    meaning_of_file,
+    tagged_units,
+)
 from propagate.units import ratio
 
 if TYPE_CHECKING:
@@ -62,6 +67,7 @@ def from_labelled(array: xr.DataArray, keys: FileSpec) -> Field:
         long_name=str(text) if isinstance(text := array.attrs.get("long_name"), str) else None,
         meaning=_meaning(array, keys),
         is_categorical=holds_classes(array.attrs, keys),
+        counts_downwards=counts_downwards(array.attrs),
         notes=(*decodings[0].notes, *located.notes),
         warnings=(*decodings[0].warnings, *(f"the array {text}" for text in located.warnings)),
     )

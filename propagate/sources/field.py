@@ -58,6 +58,8 @@ class Field:
     history: str | None = None
     is_categorical: bool = False
     """Whether its numbers are classes or flags, between which there is nothing."""
+    counts_downwards: bool = False
+    """Whether its attributes say that it is a depth."""
     origin: Origin | None = None
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()

@@ -30,7 +30,12 @@ from propagate.sources.handles import per_thread
 from propagate.sources.identity import Files, Identity
 from propagate.sources.metadata import decoding, require_real
 from propagate.sources.spec import FileSpec
-from propagate.sources.tag_values import holds_classes, meaning_of_file, tagged_units
+from propagate.sources.tag_values import (
+    counts_downwards,
+    holds_classes,
+    meaning_of_file,
+    tagged_units,
+)
 from propagate.sources.vrt_bands import declarations_through_vrts
 
 _SAMPLE_SIDE = 512
@@ -153,6 +158,7 @@ def _field(
         tile_shape={"band": len(bands) if interleaved else 1, "y": rows, "x": columns},
         meaning=meaning_of_file(declared[0].tags, spec),
         is_categorical=holds_classes(declared[0].tags, spec) or is_a_legend,
+        counts_downwards=counts_downwards(declared[0].tags),
         origin=Origin(spec, Identity(spec.path, files, encodings, units, grid, labels)),
         notes=tuple(notes),
         warnings=tuple(

@@ -27,7 +27,13 @@ from propagate.sources.identity import Files, Identity
 from propagate.sources.metadata import decoding, require_real
 from propagate.sources.spec import FileSpec
 from propagate.sources.store_chunks import ChunkedVariable, DirectReader
-from propagate.sources.tag_values import history_in, holds_classes, meaning_of_file, tagged_units
+from propagate.sources.tag_values import (
+    counts_downwards,
+    history_in,
+    holds_classes,
+    meaning_of_file,
+    tagged_units,
+)
 from propagate.sources.zarr_store import ZarrStore
 
 _SAMPLE_SIDE = 256
@@ -94,6 +100,7 @@ def open_store(spec: FileSpec, direct: bool = True) -> Field:
         variable=path,
         history=history_in(chosen.global_attrs),
         is_categorical=holds_classes(array.attrs, spec),
+        counts_downwards=counts_downwards(array.attrs),
         origin=Origin(spec, Identity(spec.path, files, encodings, units, located.frame.grid)),
         notes=(f"variable {path}", *found.notes, *located.notes),
         warnings=(*found.warnings, *doubts),

@@ -63,6 +63,11 @@ def holds_classes(tags: Mapping[str, object], spec: FileSpec) -> bool:
     return has_flags or is_of_classes(tagged_units(tags))
 
 
+def counts_downwards(tags: Mapping[str, object]) -> bool:
+    is_named_so = "depth_below" in str(tags.get("standard_name"))
+    return is_named_so or str(tags.get("positive")).lower() == "down"
+
+
 def history_in(tags: Mapping[str, object]) -> str | None:
     """CF's record of the programs that made a file, one to a line."""
     text = tags.get("history", tags.get("History"))

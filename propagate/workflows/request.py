@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from propagate.errors import PropagateError
 from propagate.models.area import Area, parse_bounds
+from propagate.models.catalog import command_named
 from propagate.models.lookup import find_call
 from propagate.models.names import Names, Step, as_formula
 from propagate.models.operands import Opening, parse_operand
@@ -154,9 +155,10 @@ class Request:
         specs = []
         sigmas = self.options.sigma or {}
         for value in (
-            *self.arguments.values(),
+            *_operands_of(Step(self.model, self.arguments)),
             *sigmas.values(),
-            *self.names.operands(),
+            *self.names.lets.values(),
+            *(one for step in self.steps.values() for one in _operands_of(step)),
             *(self.mask_operands if with_masks else ()),
             self.options.like,
         ):
@@ -167,3 +169,10 @@ class Request:
                 if isinstance(operand, FileSpec):
                     specs.append(operand)
         return specs
+
+
+def _operands_of(step: Step) -> list[object]:
+    """Without its options, whose words would be taken for the names of files."""
+    parameters = () if step.model == "calc" else command_named(step.model).parameters
+    options = {one.name for one in parameters if one.kind != "operand"}
+    return [value for name, value in step.arguments.items() if name not in options]

@@ -197,3 +197,26 @@ def test_infinite_pixels_are_not_valid_and_float32_is_not_blamed():
         report = propagate.save(propagate.calc("log(a)", a="a.tif"), "o.tif")
     assert (report.valid, report.counts["infinite"]) == (2, 1)
     assert "float32" not in report.warnings[0]
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_infinite_pixels_are_not_valid_when_packed(backend):
+    write("a.tif", np.array([[0, 1, 2, 9]], "f4"))
+    result = propagate.calc("log(a)", a="a.tif", backend=backend)
+    with pytest.warns(PropagateWarning):
+        report = propagate.save(result, "o.tif", dtype="uint8", output_range=(-1, 1))
+    assert (report.valid, report.counts["infinite"], report.counts["saturated"]) == (3, 1, 1)
+
+
+@pytest.mark.parametrize(("units", "advice"), [("amplitude", "Square it"), ("dB", "for a loss")])
+def test_a_transmittance_that_is_no_ratio_of_powers_is_refused(units, advice):
+    write("t.tif", np.full((2, 2), 0.5, "f4"), edit={"units": [units]})
+    with pytest.raises(PropagateError, match=advice):
+        invert("t.tif")
+
+
+def test_the_survey_foot_is_a_length():
+    write("h.tif", np.full((2, 2), 3937, "f4"), edit={"units": ["US survey foot"]})
+    kappa = invert(np.exp(-2.4), path="h.tif")
+    assert kappa.units == "1/US_survey_foot"
+    assert_close(transmittance(kappa, "1200 m"), np.full((2, 2), np.exp(-2.4)))

@@ -97,9 +97,10 @@ def test_packing_saturates_and_counts_and_never_wraps(backend):
     )
     with pytest.raises(PropagateError, match="`output_range`"):
         propagate.save(result, "t.tif", dtype="uint8")
-    with pytest.warns(PropagateWarning, match="4 pixels lie outside 0:10"):
+    with pytest.warns(PropagateWarning, match="3 pixels lie outside 0:10|1 pixels are infinite"):
         report = propagate.save(result, "t.tif", dtype=np.uint8, output_range=(0, 10))
-    assert (report.counts["saturated"], report.valid, report.max) == (4, 6, 10)
+    assert (report.counts["saturated"], report.counts["infinite"]) == (3, 1)
+    assert (report.valid, report.max) == (5, 10)
     assert_close(read("t.tif"), [[0, 0, 0, 10, 10, 10, np.nan]])
 
 

@@ -225,9 +225,11 @@ def test_a_dem_in_every_model_in_a_job_and_under_a_gradient():
     assert_same_bits(read("t.tif").astype("f4"), t.values)
 
 
-def test_the_gpu_gives_the_same_bits(cupy):
+@pytest.mark.parametrize("regridding", [{}, {"res": 5, "resampling": "bilinear"}])
+def test_the_gpu_gives_the_same_bits(cupy, regridding):
     write("dem.tif", hills((34, 45)))
-    geometry = DEPTH | {"azimuth": "100 deg", "dem": "dem.tif,units=m"}
+    dem = propagate.open("dem.tif", units="m", **regridding)
+    geometry = DEPTH | {"azimuth": "100 deg", "dem": dem}
     assert_same_bits(
         transmittance(**geometry, backend="cuda"), transmittance(**geometry, backend="cpu")
     )
@@ -237,3 +239,80 @@ def test_the_gpu_gives_the_same_bits(cupy):
 def test_a_dem_that_does_not_say_where_north_is_is_refused(crs):
     write("dem.tif", hills(), crs=crs)
     assert "where north is" in command(f"{LOSS} --dem dem.tif,units=m -o t.tif", 1)
+
+
+RISING_EAST = 1 / (np.cos(np.radians(40)) - 0.3 * np.sin(np.radians(40)))
+TRUE_TO_SCALE = "+proj=merc +R=6371000"
+FROM_THE_EAST = DEPTH | {"azimuth": "90 deg"}
+
+
+def write_ramp(name="dem.tif", left=0, top=900, has_void=False, **options):
+    """It rises by 0.3 to the east, in pixels of 30 m."""
+    heights = np.tile(0.3 * (left + 30 * np.arange(60.0)), (60, 1))
+    heights[28:31, 28:31] += np.nan if has_void else 0
+    place = {"crs": TRUE_TO_SCALE, "transform": Affine(30, 0, left, 0, -30, top)}
+    write(name, heights, edit={"units": ["m"]}, **place | options)
+
+
+@pytest.mark.filterwarnings("ignore:.*covers")
+@pytest.mark.parametrize(
+    ("method", "res", "least_valid"),
+    [("bilinear", 10, 0.9), ("bilinear", 7, 0.9), ("bilinear", 90, 0.55), ("average", 120, 0.55)],
+)
+def test_the_rims_of_a_resampled_dem_have_no_slope(method, res, least_valid):
+    write_ramp(has_void=True)
+    dem = propagate.open("dem.tif", res=res, resampling=method)
+    for heights in (dem, (propagate.calc("z + 1", z=dem[::-1]), "m")):
+        found = checked(transmittance(**FROM_THE_EAST, dem=heights))
+        valid = found[np.isfinite(found)]
+        assert valid.size > least_valid * found.size
+        assert abs(valid / RISING_EAST - 1).max() < 1e-3
+
+
+@pytest.mark.filterwarnings("ignore:.*covers")
+@pytest.mark.parametrize("method", ["bilinear", "cubic"])
+def test_tiles_on_two_lattices_leave_no_step_at_their_join(method):
+    write_ramp("a_1.tif"), write_ramp("a_2.tif", left=1695)
+    dem = propagate.open("a_?.tif", res=10, resampling=method)
+    found = transmittance(**FROM_THE_EAST, dem=dem)
+    assert propagate.verify(found).passed
+    assert abs(found.values[10:-10, 10:-10] / RISING_EAST - 1).max() < 1e-3
+
+
+def test_a_resampling_that_makes_steps_or_no_heights_is_named():
+    write_ramp()
+    line = f"{LOSS} --dem dem.tif --overwrite -o t.tif --resampling"
+    assert "makes steps" in command(f"{line} average --res 20")
+    assert "makes steps" not in command(f"{line} average --res 60")
+    assert "gives no heights" in command(f"{line} sum --res 60", 1)
+
+
+def test_bearings_are_not_interpolated_in_silence():
+    write("b.tif", np.array([[350, 10], [10, 350]], "f4"), edit={"units": ["deg"]})
+    line = "transmittance --optical-depth 1 --angle 9deg --slope 9deg --res 5 -o t.tif --overwrite"
+    blended = "b.tif,resampling=bilinear"
+    assert "passes north" in command(f"{line} --aspect {blended} --azimuth 0deg", 1)
+    assert "passes north" in command(f"{line} --aspect 0deg --azimuth {blended}")
+    assert "passes north" not in command(f"{line} --aspect b.tif --azimuth b.tif")
+
+
+@pytest.mark.parametrize("mark", [{"crs": "EPSG:32633+5715"}, {"tags": {"positive": "down"}}])
+def test_a_depth_is_not_taken_for_a_height_in_silence(mark):
+    write_ramp(**mark)
+    assert "marked as a depth" in command(f"{LOSS} --dem dem.tif -o a.tif")
+    assert "as a depth" not in command(f"{LOSS} --dem =-z,units=m --let z=dem.tif -o b.tif")
+
+
+def test_a_dem_in_the_wrong_place_is_named():
+    write("dem.tif", hills(), crs="EPSG:4326"), write("h.tif", hills()[1:])
+    assert "latitude of" in command(f"{LOSS} --dem dem.tif,units=m -o t.tif", 1)
+    line = f"{LOSS} --dem dem.tif,units=m --optical-depth h.tif -o t.tif"
+    assert "and dem are on different grids" in command(line, 1)
+
+
+def test_a_grid_in_grads_stays_where_it_is_as_an_array():
+    write("dem.tif", hills(), crs="EPSG:4807", transform=Affine(2e-4, 0, 1, 0, -2e-4, 52))
+    of_array = transmittance(**FROM_THE_EAST, dem=propagate.open("dem.tif", units="m").compute())
+    assert_close(of_array, transmittance(**FROM_THE_EAST, dem="dem.tif,units=m"))
+    propagate.save(of_array, "o.nc")
+    assert propagate.open("o.nc").y[0] == pytest.approx(51.9999)

@@ -84,6 +84,18 @@ def test_a_signal_leaves_no_partial_file(earlier, number):
 
 
 @posix_only
+def test_a_signal_among_the_small_files_of_a_zarr_store_leaves_nothing():
+    packed_scene()
+    signal_at_each_file = f"""
+from propagate.output.zarr import ZarrWriter
+put = ZarrWriter._put
+ZarrWriter._put = lambda *args: (put(*args), os.kill(os.getpid(), {int(signal.SIGTERM)}))
+"""
+    finish(stopped_at_a_rename(f"{SCENE} -o t.zarr", "", 0, signal_at_each_file), 143)
+    assert listing() == [*INPUTS, "stopping.py"]
+
+
+@posix_only
 def test_what_a_killed_run_left_is_cleared_by_the_next():
     packed_scene()
     process = start(f"{endless_scene()} -o t.tif")

@@ -61,8 +61,10 @@ class Regrid(Resampled):
     """For each of its dimensions, that of the source."""
     geometry: Geometry
     method: Method
-    factors: tuple[float, float]
-    """The source's rows and columns to one pixel of the target, typically."""
+
+    @property
+    def only_moves(self) -> bool:
+        return self.method == "shift"
 
     @property
     def inputs(self) -> Mapping[str, Stage]:

@@ -58,6 +58,18 @@ class Resampled(Stage):
 
     source: Stage
     resampling: Resampling
+    factors: tuple[float, float]
+    """The source's rows and columns to one pixel of the target, typically."""
+
+    @property
+    def only_moves(self) -> bool:
+        """Whether both grids are on one lattice, so that the method does not matter."""
+        return False
+
+    @property
+    def blends(self) -> bool:
+        """Whether it makes new values out of several."""
+        return not (self.only_moves or self.resampling.method in CHOOSING)
 
     @property
     def operands(self) -> Mapping[str, Input]:

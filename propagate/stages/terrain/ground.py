@@ -41,7 +41,13 @@ class Ground:
 
     @classmethod
     def of(cls, grid: Grid, metres_per_height: float) -> Ground:
-        _earth_of(grid.crs or "")
+        earth, (_, _, _, d, e, f) = _earth_of(grid.crs or ""), tuple(grid.affine)[:6]
+        middle = (d * grid.width + e * grid.height) / 2 + f
+        if earth.to_angles is None and abs(middle) * earth.radians_per_angle > math.pi / 2:
+            raise PropagateError(
+                f"dem lies at a latitude of {middle:g}, so it cannot be in "
+                f"{crs_name(grid.crs or '')}. Correct its CRS."
+            )
         return cls(grid, metres_per_height)
 
     @property

@@ -14,7 +14,7 @@ from propagate import PropagateError, PropagateWarning
 from propagate_pipelines import run_batch
 from tests.stages.regrid import rasters
 from tests.stages.regrid.rasters import GLOBE, PAIRS, UTM, degrees, metres, write_pair
-from tests.support import assert_close, assert_same_bits, command, read
+from tests.support import assert_close, assert_same_bits, command, read, write
 
 COARSE = UTM.moved(Affine.scale(5), (8, 10))
 FINE = UTM.moved(Affine.scale(0.5), (80, 100))
@@ -280,3 +280,20 @@ def test_a_method_that_has_no_effect_is_not_passed_over():
     assert "must share one" in command(line, 1)
     with pytest.warns(PropagateWarning, match="does nothing"):
         propagate.open("a.tif", resampling="average")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "transmittance --kappa 0.1 --path a.tif",
+        "attenuate --signal a.tif --kappa 0.1 --path 1",
+        "correct --signal a.tif --kappa 0.1 --path 1 --angle 9deg --air-mass kasten-young",
+        "invert --transmittance a.tif",
+        "column --kappa a.tif --thickness 1",
+        "boltzmann --energy a.tif --beta 1",
+    ],
+)
+def test_every_model_takes_a_resolution_without_a_file(line):
+    write("a.tif", np.full((2, 4, 4), 0.5, "f4"))
+    assert "passed" in command(f"{line} --res 20 -o o.tif")
+    assert grid_of("o.tif")[2] == (2, 2)

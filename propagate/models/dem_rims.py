@@ -1,0 +1,74 @@
+"""Keep the rims of a resampled DEM out of its slopes.
+
+At the source's edges and around its voids, resampling makes do with the neighbours that it has.
+Those heights are near enough, but they level off, so their differences are not.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from propagate.models.apply import apply_model
+from propagate.models.keys import filled
+from propagate.models.masks import masked
+from propagate.models.operands import Opening
+from propagate.models.regridding import regridded
+from propagate.models.user_formula import calc_model
+from propagate.raster.grid import compose
+from propagate.stages.formula import FormulaStage
+from propagate.stages.regrid.geometry import Geometry
+from propagate.stages.regrid.target import Resampled, Resampling, TargetGrid
+from propagate.stages.stage import Label, Stage
+
+_MOST_MISSING = 0.0087
+"""Of a pixel's weights. It is no round number, so that grids that nest have no ties with it."""
+_WIDEST_REACH = 3
+"""Of any method, in pixels of the coarser grid."""
+
+
+def without_rims(stage: Stage) -> Stage:
+    """With nodata wherever a resampling under it lacked neighbours."""
+    if isinstance(stage, FormulaStage) and not stage.product.masks_nodata:
+        return stage  # a `fill` would take the rims for voids
+    changed = {id(one): without_rims(one) for one in stage.inputs.values()}
+    if any(changed[id(one)] is not one for one in stage.inputs.values()):
+        stage = stage.map_inputs(lambda one: changed.get(id(one), one))
+        stage = replace(stage, key=f"{stage.key} without rims")
+    if isinstance(stage, Resampled) and stage.blends:
+        return masked(stage, _has_all_its_neighbours(stage), "partly_covered", is_condition=True)
+    return stage
+
+
+def _has_all_its_neighbours(stage: Resampled) -> Stage:
+    """The same resampling, of 1 for every missing height, gives their share of the weights."""
+    zeros = _with_a_margin(_formula("0 * x", stage.source), stage.factors)
+    is_missing = replace(filled(zeros, 1, Opening()), label=Label("missing"))
+    share = _quiet(regridded(is_missing, stage.resampling, "auto"))
+    return _formula(f"abs(x) < {_MOST_MISSING * min(1, *stage.factors)}", share)
+
+
+def _with_a_margin(stage: Stage, factors: tuple[float, float]) -> Stage:
+    """Of nodata, which stands for what lies beyond its edges."""
+    grid = stage.frame.grid
+    if grid is None or grid.transform is None:
+        return stage
+    rows = math.ceil(_WIDEST_REACH * max(1, *factors))
+    columns = 0 if Geometry(grid, grid, True).cycle else rows
+    wider = replace(
+        grid,
+        height=grid.height + 2 * rows,
+        width=grid.width + 2 * columns,
+        transform=compose(grid.transform, (1, 0, -columns, 0, 1, -rows)),
+    )
+    return _quiet(regridded(stage, Resampling(TargetGrid(wider, stage.frame.spatial)), "auto"))
+
+
+def _formula(text: str, operand: Stage) -> Stage:
+    (found,) = apply_model(calc_model(text, ["x"]), {"x": operand}, {}, Opening())
+    return _quiet(found)
+
+
+def _quiet(stage: Stage) -> Stage:
+    """The user did not ask for it, and has been warned about the DEM itself."""
+    return replace(stage, warnings=())
