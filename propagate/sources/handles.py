@@ -71,13 +71,15 @@ class RecentBytes:
             self._size -= len(found or b"")
             return found
 
-    def keep(self, key: Hashable, content: bytes | memoryview) -> None:
+    def keep(self, key: Hashable, content: bytes | memoryview, goes_first: bool = False) -> None:
+        """With `goes_first`, only for as long as there is room to spare."""
         if not kept_open.is_entered:
             return
         kept_open.close_at_end(f"bytes {id(self)}", self._clear)
         with self._lock:
             self._size += len(content) - len(self._kept.pop(key, b""))
             self._kept[key] = content
+            self._kept.move_to_end(key, last=not goes_first)
             while self._size > self._most_bytes:
                 self._size -= len(self._kept.popitem(last=False)[1])
 
@@ -87,7 +89,7 @@ class RecentBytes:
             self._size = 0
 
 
-partly_used = RecentBytes(24 * 2**20)
+partly_used = RecentBytes(32 * 2**20)
 """Tiles that a window cut. The window beside it, or the reference, is likely to want them too."""
 
 

@@ -120,9 +120,11 @@ def read(path: str, token: str, bands: Sequence[int], rows: slice, columns: slic
                 [_inflated(file, layout, (plane, row, column)) for row in run]
             )
             tile = np.frombuffer(stored, layout.dtype).reshape(-1, width, layout.samples)
-            used = tile_rows.stop - tile_rows.start, tile_columns.stop - tile_columns.start
-            if used != (len(tile), min(width, layout.width - column * width)):
+            corner = len(tile), min(width, layout.width - column * width)
+            if (tile_rows.stop, tile_columns.stop) != corner:
                 partly_used.keep(key, stored)
+            elif tile_rows.start or tile_columns.start:  # a run goes to the right, and then down
+                partly_used.keep(key, stored, goes_first=True)
             if layout.samples == 1 and tile_columns == slice(0, width):
                 _unpredict(layout, tile[tile_rows], out[k, target_rows, target_columns, None])
                 continue

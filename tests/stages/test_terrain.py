@@ -100,9 +100,17 @@ def test_the_slopes_are_those_of_gdaldem():
     assert_close(read("ours.tif"), read("theirs.tif"), 1e-5)
 
 
-@pytest.mark.parametrize("name", ["UTM, far from its meridian", "degrees", "near the south pole"])
-def test_no_seam_between_chunks_or_selections(name):
-    write("dem.tif", hills((530, 600)) / 10, crs=GRIDS[name][0], transform=GRIDS[name][1])
+@pytest.mark.parametrize(
+    ("crs", "transform"),
+    [
+        GRIDS["UTM, far from its meridian"],
+        GRIDS["degrees"],
+        ("EPSG:3031", Affine(10, 0, 36_000, 0, -10, 0)),  # a polynomial for each tile
+        ("EPSG:3031", Affine(10, 0, -2_000, 0, -10, 2_000)),  # and none, around the pole
+    ],
+)
+def test_no_seam_between_chunks_or_selections(crs, transform):
+    write("dem.tif", hills((530, 600)) / 10, crs=crs, transform=transform)
     command(f"{LOSS} --dem dem.tif,units=m -o whole.tif")
     command(f"{LOSS} --dem dem.tif,units=m --chunks 197 -o parts.tif")
     whole = read("whole.tif").astype("f4")
@@ -128,8 +136,8 @@ def test_a_halo_that_is_off_by_one_fails(monkeypatch):
 
 def test_a_scale_that_is_interpolated_wrongly_fails(monkeypatch):
     write("dem.tif", hills())
-    real = ground.Ground.interpolated
-    monkeypatch.setattr(ground.Ground, "interpolated", lambda *args: real(*args) * 0.9996)
+    real = ground.Ground._fit
+    monkeypatch.setattr(ground.Ground, "_fit", lambda *args: real(*args) * 0.9996)
     with pytest.raises(VerificationError):
         propagate.save(transmittance(**DEPTH, dem="dem.tif,units=m", azimuth="9 deg"), "t.tif")
 

@@ -103,7 +103,11 @@ class Box(NamedTuple):
 
 def box_under(geometry: Geometry, rows: Picks, columns: Picks) -> Box | None:
     """Around the part of the target that these span. None if that is nowhere on the Earth."""
-    down, across = (np.linspace(min(one), max(one) + 1, _SAMPLES) for one in (rows, columns))
+    samples = (
+        3 if geometry.is_one_system and not geometry.turn and not geometry.uneven else _SAMPLES
+    )
+    ends = [(one[0], one[-1]) if isinstance(one, range) else one for one in (rows, columns)]
+    down, across = (np.linspace(min(one), max(one) + 1, samples) for one in ends)
     row, column = in_source(geometry, down[:, None], across[None, :])
     if np.isnan(row).all():
         return None

@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -23,7 +24,8 @@ ERROR = 4e-7
 """What interpolated factors may be off by, as a share of the largest at that pixel."""
 
 _TILE = 512
-_MESH_STEPS = 256, 64, 16, 4
+"""For a grid that is too wide or too near a pole for one polynomial."""
+_DEGREE = 4
 _REACH_METRES = 100.0
 """Of the central differences: far for PROJ's rounding, and near for the Earth's curvature."""
 
@@ -38,6 +40,8 @@ class Ground:
 
     grid: Grid
     metres_per_height: float
+    tile: int
+    """The side of the squares that each have a polynomial."""
 
     @classmethod
     def of(cls, grid: Grid, metres_per_height: float) -> Ground:
@@ -48,7 +52,8 @@ class Ground:
                 f"dem lies at a latitude of {middle:g}, so it cannot be in "
                 f"{crs_name(grid.crs or '')}. Correct its CRS."
             )
-        return cls(grid, metres_per_height)
+        whole = cls(grid, metres_per_height, max(grid.height, grid.width))
+        return replace(whole, tile=_TILE) if whole._fit(0, 0) is None else whole
 
     @property
     def _varies_by_row_alone(self) -> bool:
@@ -76,46 +81,76 @@ class Ground:
             inverse = np.array([[row_north, -column_north], [-row_east, column_east]]) / area
         return np.where(np.isfinite(inverse), inverse * self.metres_per_height, np.nan)
 
-    def interpolated(self, rows: Array, columns: Array) -> Array:
+    def interpolated(self, rows: Array, columns: Array) -> Curves:
         """For every one of these rows with every one of these columns, in float32.
 
-        The meshes are fixed to the grid, so no window changes a bit.
+        The tiles are fixed to the grid, so no window changes a bit.
         """
         if self._varies_by_row_alone:
-            return self.exact(rows[:, None], columns[:1]).astype("f4")
+            return Curves.of_values(self.exact(rows[:, None], columns[:1]))
+        tile_rows, tile_columns = rows // self.tile, columns // self.tile
+        fits = {
+            tile: self._fit(*tile)
+            for tile in itertools.product(np.unique(tile_rows), np.unique(tile_columns))
+        }
+        row_at, column_at = (
+            self._within_tile(rows).astype("f4")[:, None],
+            self._within_tile(columns),
+        )
+        if np.ptp(tile_rows) == 0 and all(fit is not None for fit in fits.values()):
+            coefficients = np.empty((_DEGREE + 1, 2, 2, 1, len(columns)), "f4")
+            for (_, tile_column), fit in fits.items():
+                across = tile_columns == tile_column
+                coefficients[..., across] = _down_the_columns(fit, column_at[across])
+            return Curves(coefficients, row_at)
         factors = np.empty((2, 2, len(rows), len(columns)), "f4")
-        tiles = [np.unique(one // _TILE) for one in (rows, columns)]
-        for tile_row, tile_column in itertools.product(*tiles):
-            down = np.flatnonzero(rows // _TILE == tile_row)
-            across = np.flatnonzero(columns // _TILE == tile_column)
-            corner = tile_row * _TILE, tile_column * _TILE
-            factors[as_outer_index(down, across)] = self._in_tile(
-                corner, rows[down], columns[across]
+        for (tile_row, tile_column), fit in fits.items():
+            down = np.flatnonzero(tile_rows == tile_row)
+            across = np.flatnonzero(tile_columns == tile_column)
+            factors[as_outer_index(down, across)] = (
+                self.exact(rows[down, None], columns[across])
+                if fit is None
+                else polynomial(_down_the_columns(fit, column_at[across]), row_at[down])
             )
-        return factors
+        return Curves.of_values(factors)
 
-    def _in_tile(self, corner: tuple[int, int], rows: Array, columns: Array) -> Array:
-        """From the coarsest mesh that is right halfway between its nodes, or else from none."""
-        top, left = corner
-        for step in _MESH_STEPS:
-            halves = np.arange(0, _TILE + 1, step // 2)
-            known = self.exact(top + halves[:, None], left + halves)
-            nodes = known[..., ::2, ::2]
-            error = abs(_between(nodes, halves / step, halves / step) - known)
-            if (error <= ERROR / 4 * abs(known).max(axis=(0, 1))).all():
-                return _between(nodes, (rows - top) / step, (columns - left) / step, "f4")
-        return self.exact(rows[:, None], columns)
+    def _fit(self, tile_row: int, tile_column: int) -> Array | None:
+        """A polynomial's coefficients. None if it errs halfway between its nodes, as at a pole."""
+        points = np.linspace(0, self.tile - 1, 2 * _DEGREE + 1)
+        known = self.exact(tile_row * self.tile + points[:, None], tile_column * self.tile + points)
+        known = np.broadcast_to(known, (2, 2, len(points), len(points)))
+        powers = np.vander(self._within_tile(points), _DEGREE + 1, increasing=True)
+        solver = np.linalg.inv(powers[::2])
+        fit: Array = solver @ known[..., ::2, ::2] @ solver.T
+        error = abs(powers @ fit @ powers.T - known)
+        return fit if (error <= ERROR / 4 * abs(known).max(axis=(0, 1))).all() else None
+
+    def _within_tile(self, pixels: Array) -> Array:
+        """From -1 to 1."""
+        return np.asarray(pixels % self.tile / (self.tile / 2) - 1)
 
 
-def _between(nodes: Array, rows: Array, columns: Array, dtype: str = "f8") -> Array:
-    """Bilinear, at positions that count nodes."""
-    above, before = (np.minimum(one.astype(int), nodes.shape[-1] - 2) for one in (rows, columns))
-    lines = nodes[..., before] + np.diff(nodes)[..., before] * (columns - before)
-    steps, lines = np.diff(lines, axis=-2).astype(dtype), lines.astype(dtype)
-    values: Array = steps[..., above, :]
-    values *= (rows - above).astype(dtype)[:, None]
-    values += lines[..., above, :]
-    return values
+class Curves(NamedTuple):
+    """Factors as a polynomial down each column, so that a kernel needs no array of them."""
+
+    coefficients: Array
+    """By power, and then on the axes of the factors, with a length of 1 where they do not vary."""
+    position: Array
+    """Of each row."""
+
+    @classmethod
+    def of_values(cls, factors: Array) -> Curves:
+        return cls(factors.astype("f4", copy=False)[None], np.zeros((1, 1), "f4"))
+
+
+def polynomial(coefficients: Sequence[Any] | Array, position: Any) -> Any:
+    """Horner's rule, which gives the same bits on arrays and in a kernel."""
+    return functools.reduce(lambda total, one: total * position + one, coefficients[::-1])
+
+
+def _down_the_columns(fit: Any, column_at: Array) -> Array:
+    by_power = polynomial(np.moveaxis(fit, (3, 2), (0, 1))[..., None, None], column_at)
+    return np.asarray(by_power, "f4")
 
 
 @dataclass(frozen=True)

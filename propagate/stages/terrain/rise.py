@@ -36,7 +36,7 @@ from propagate.stages.stage import (
     Spots,
     Stage,
 )
-from propagate.stages.terrain.ground import ERROR, Ground
+from propagate.stages.terrain.ground import ERROR, Ground, polynomial
 
 _OFFSETS = tuple(itertools.product((-1, 0, 1), repeat=2))
 Heights = Mapping[tuple[int, ...], Any]
@@ -138,25 +138,35 @@ class Rise(Stage):
             case: decoded(shifted(kernel.block_of(part, "float32", case)[0], (0, 0))) > 0
             for case in sorted(found)
         }
-        both = []
-        for factors in self._factors(picks):
-            columns, rows = (decoded(Block(one, None, Encoding())) for one in factors)
-            both.append(
-                Evaluated(kernel.round_result(per_column * columns + per_row * rows), cases)
-            )
-        return both
+        return [
+            Evaluated(kernel.round_result(per_column * columns + per_row * rows), cases)
+            for columns, rows in self._factors(kernel, placement, picks)
+        ]
 
-    def _factors(self, picks: tuple[Picks, ...]) -> Array:
-        """With NaN on the edges, and with this stage's dimensions last."""
+    def _factors(
+        self, kernel: KernelSide, placement: Placement, picks: tuple[Picks, ...]
+    ) -> list[list[Any]]:
+        """The ground's, with NaN on the edges."""
+
+        def traced(plane: Array) -> Any:
+            array = plane.reshape(*plane.shape, *(1,) * (len(picks) - 2))
+            array = placement.arranged(np.moveaxis(array, (0, 1), self.plane))
+            return kernel.decode_block(Block(array, None, Encoding()), "float32")
+
+        def nodata_at(is_edge: Array) -> Any:
+            return traced(np.where(is_edge, np.nan, 0).astype("f4"))
+
         rows, columns = (as_positions(picks[dim]) for dim in self.plane)
-        factors = self.ground.interpolated(rows, columns)
-        on_edge = np.isin(columns, () if self.goes_round else (0, self.ground.grid.width - 1))
-        if on_edge.any():
-            factors = np.array(np.broadcast_to(factors, (2, 2, len(rows), len(columns))))
-            factors[..., on_edge] = np.nan
-        factors[..., np.isin(rows, (0, self.ground.grid.height - 1)), :] = np.nan
-        factors = factors.reshape(*factors.shape, *(1,) * (len(picks) - 2))
-        return np.moveaxis(factors, (2, 3), [2 + dim for dim in self.plane])
+        grid, curves = self.ground.grid, self.ground.interpolated(rows, columns)
+        edges = nodata_at(np.isin(rows, (0, grid.height - 1))[:, None])
+        edges = edges + nodata_at(
+            np.isin(columns, () if self.goes_round else (0, grid.width - 1))[None]
+        )
+        position = traced(curves.position)
+        return [
+            [polynomial(list(map(traced, by_power)), position) + edges for by_power in direction]
+            for direction in np.moveaxis(curves.coefficients, 0, 2)
+        ]
 
     # The reference's side
 
