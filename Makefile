@@ -32,6 +32,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.regridding
 	$(BIN)/python -m benchmarks.formats
 	$(BIN)/python -m benchmarks.terrain
+	$(BIN)/python -m benchmarks.points
 
 bench-batches: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.batches

@@ -21,8 +21,10 @@ dependencies:
   - rasterio>=1.4.3
   - tifffile>=2024.8.30
   - xarray>=2025.1.2
-  # The extras: cluster, netcdf, plot, vector, zarr and gpu.
+  # The extras: cluster, lidar, netcdf, plot, vector, zarr and gpu.
   - distributed>=2025.1
+  - laspy>=2.5.4
+  - lazrs-python>=0.6
   - h5py>=3.12
   - netcdf4>=1.7.2
   - matplotlib-base>=3.9

@@ -14,11 +14,13 @@ if TYPE_CHECKING:
         column,
         correct,
         fuse,
+        grid,
         invert,
         scaled_prod_exp,
         transmittance,
     )
     from propagate.api.open import open
+    from propagate.api.points import radius_max
     from propagate.api.reduce import reduce
     from propagate.api.save import save
     from propagate.api.sensitivity import gradient, uncertainty
@@ -39,8 +41,10 @@ __all__ = [
     "correct",
     "fuse",
     "gradient",
+    "grid",
     "invert",
     "open",
+    "radius_max",
     "reduce",
     "save",
     "scaled_prod_exp",
@@ -58,11 +62,13 @@ _MODULES = {
         "column",
         "correct",
         "fuse",
+        "grid",
         "invert",
         "scaled_prod_exp",
         "transmittance",
     ),
     "api.open": ("open",),
+    "api.points": ("radius_max",),
     "api.reduce": ("reduce",),
     "api.save": ("save",),
     "api.sensitivity": ("gradient", "uncertainty"),

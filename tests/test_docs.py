@@ -17,6 +17,7 @@ from affine import Affine
 
 import propagate
 from propagate_pipelines import run_batch
+from tests.stages.points.clouds import write_forest
 from tests.support import ROOT, command, finish, start, write
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -86,6 +87,15 @@ def test_the_python_runs(name, output, products):
     code = "\n".join(blocks(ROOT / name, "python"))
     subprocess.run([sys.executable, "-c", code], check=True)
     assert propagate.verify(output).passed
+
+
+def test_the_page_on_lidar_runs():
+    Path("tiles").mkdir()
+    write_forest("tiles/a.laz")
+    page = ROOT / "docs/lidar.md"
+    for line in "".join(blocks(page, "console")).splitlines():
+        assert "passed" in command(line.removeprefix("propagate "))
+    exec(blocks(page, "python")[0], {})
 
 
 def test_the_example_of_a_new_model_is_one():

@@ -1,5 +1,6 @@
 """A command for each model, made from its declaration, and `calc`."""
 
+import copy
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -22,13 +23,20 @@ is read.
 
 
 def command_for(model: Model) -> click.Command:
+    own = {one.name for one in model.parameters}
+    has_operands = any(one.kind == "operand" for one in model.parameters)
+
     @click.command(
         model.name,
         _Operands,
-        params=[*map(_option, model.parameters), *options.of_every_model],
+        params=[
+            *map(_option, model.parameters),
+            *(one for one in options.of_every_model if one.name not in own),
+        ],
         help=model.doc,
         short_help=model.doc.partition("\n")[0],
-        epilog=_OPERANDS + console.example(f"{model.name} {model.example}"),
+        epilog=(_OPERANDS if has_operands else "")
+        + console.example(f"{model.name} {model.example}"),
     )
     @console.handles_errors
     def command(**given: Any) -> None:
@@ -37,10 +45,17 @@ def command_for(model: Model) -> click.Command:
     return command
 
 
-def _option(parameter: Parameter) -> click.Option:
+def _option(parameter: Parameter) -> click.Parameter:
+    if parameter.kind == "paths":
+        return click.Argument([parameter.name], nargs=-1, required=True)
+    if parameter.kind == "setting" and parameter.name in RUN_OPTIONS:
+        shared = copy.copy(next(one for one in options.of_calc if one.name == parameter.name))
+        shared.__dict__["help"] = parameter.help
+        return shared
     by_kind: dict[str, dict[str, Any]] = {
         "operand": {"metavar": "OPERAND"},
         "choice": {"type": click.Choice([str(choice) for choice in parameter.choices])},
+        "setting": {"metavar": "VALUE"},
         "flag": {"is_flag": True},
         "number": {"type": float},
         "dimension": {"metavar": "DIMENSION"},

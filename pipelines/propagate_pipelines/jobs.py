@@ -125,6 +125,7 @@ def _job(document: Table, path: str) -> Job:
         rows = read_table(locate(table, base), wanted)
     else:
         texts = [*(value for _, value in operands), settings.get("like"), settings.get("aoi")]
+        texts += [path for call in calls for path in _paths_of(call)]
         paths = [x for x in texts if isinstance(x, str) and not x.lstrip().startswith("=")]
         rows = placeholders.match_files(paths, wanted, base)
     scenes = []
@@ -199,6 +200,12 @@ def _kinds(model: str) -> defaultdict[str, str]:
 def _operands_of(call: Step) -> list[tuple[str, object]]:
     kinds = _kinds(call.model)
     return [(key, value) for key, value in call.arguments.items() if kinds[key] == "operand"]
+
+
+def _paths_of(call: Step) -> list[object]:
+    kinds = _kinds(call.model)
+    given = [value for key, value in call.arguments.items() if kinds[key] == "paths"]
+    return [path for one in given for path in (one if isinstance(one, list) else [one])]
 
 
 def _filled(call: Step, fills: Fills) -> Step:

@@ -13,6 +13,7 @@ from propagate.errors import PropagateError
 from propagate.models import boltzmann as boltzmann_family
 from propagate.models import column as column_family
 from propagate.models import invert as invert_family
+from propagate.models import lidar as lidar_family
 from propagate.models import scaled_prod_exp as scaled_prod_exp_family
 from propagate.models import signal as signal_family
 from propagate.models import transmittance as transmittance_family
@@ -54,6 +55,7 @@ correct = _public(signal_family.correct)
 invert = _public(invert_family.invert)
 boltzmann = _public(boltzmann_family.boltzmann)
 column = _public(column_family.column)
+grid = _public(lidar_family.grid)
 scaled_prod_exp = _public(scaled_prod_exp_family.scaled_prod_exp)
 
 

@@ -169,7 +169,9 @@ def open(
         return [(spec.name, frames_of(source) if isinstance(source, FileSet) else [source.frame])]
 
     area = Area.of(bounds, bounds_crs, aoi)
-    target = find_target(None if like is None else _named_frames(like), own_frames, crs, res, area)
+    target = find_target(
+        None if like is None else frames_of_like(like)[0], own_frames, crs, res, area
+    )
     if target is None and resampling != "nearest":
         warn(["`resampling` does nothing without `like`, `crs` or `res`."])
     spec = replace(spec, resampling=spec.resampling or (resampling if target else None))
@@ -214,18 +216,6 @@ def _spec(path: object, keys: Mapping[str, object]) -> FileSpec:
         )
     name, items = split_keys(path) if isinstance(path, str) else (os.fsdecode(path), [])
     return file_spec(locate(name), items + file_spec_from_keywords(name, keys).keys())
-
-
-def _named_frames(like: PathLike | xr.DataArray) -> tuple[str, list[Frame]]:
-    if isinstance(like, str | os.PathLike):
-        return frames_of_like(_spec(like, {}))[0]
-    from propagate.sources.coordinates import frame_of
-
-    if not is_labelled(like) or (frame := frame_of(like)).grid is None:
-        raise PropagateError(
-            "like must be a file, or a DataArray with regular x and y coordinates."
-        )
-    return "`like`", [frame]
 
 
 def _mask(name: str, value: object) -> Mask:

@@ -12,7 +12,7 @@ from propagate.raster.packing import INFINITE, SATURATED, Packing
 from propagate.report import Report, Verification
 from propagate.stages.constant import Constant
 from propagate.stages.stage import Stage
-from propagate.stages.tree import stages_of, walk
+from propagate.stages.tree import qualified, stages_of, walk
 
 _INCONCLUSIVE_SHARE = 1e-3
 _INFINITE = (
@@ -58,6 +58,9 @@ def describe_operands(results: Sequence[Stage]) -> dict[str, str]:
                 str(operand) if isinstance(operand, Constant) else operand.describe()
             )
             shown.add(operand.key)
+        for own, text in operand.own_inputs.items() if isinstance(operand, Stage) else ():
+            if text not in descriptions.values():
+                descriptions[qualified(name, own)] = text
     return descriptions
 
 
@@ -79,6 +82,11 @@ def report_of(
     for mask in (name for name, text in case_warnings.items() if was_counted and not text):
         removed = f"removed {summary.counts[mask]:,} values"
         inputs[mask] = f"{inputs[mask]}; {removed}" if mask in inputs else removed
+    input_counts = {
+        qualified(name, own): count
+        for name, stage in stages_of([result])
+        for own, count in stage.input_counts.items()
+    }
     return Report(
         result.label.long_name or result.label.name,
         result.label.units,
@@ -93,7 +101,7 @@ def report_of(
             *_case_warnings(case_warnings, summary, packing),
             *_doubts(result, summary, verification),
         ],
-        dict.fromkeys(case_warnings, 0) | dict(summary.counts),
+        dict.fromkeys(case_warnings, 0) | dict(summary.counts) | input_counts,
         inputs,
         seconds=seconds,
     )

@@ -126,7 +126,9 @@ class Plan:
     @cached_property
     def unfused(self) -> tuple[Placed, ...]:
         """The stages that ask for parts of their inputs by themselves."""
-        return tuple(leaf for leaf in self.leaves if leaf.stage.inputs)
+        return tuple(
+            leaf for leaf in self.leaves if leaf.stage.inputs or leaf.stage.reads_by_itself
+        )
 
     @cached_property
     def cases(self) -> tuple[dict[CaseKey, Case], ...]:
@@ -145,8 +147,9 @@ class Plan:
     @property
     def is_deferred(self) -> bool:
         """Whether any operand is a file or a lazy array, as one from `open` always is."""
-        leaves = [stage for _, stage in stages_of(self.results) if isinstance(stage, Stored)]
-        return any(
+        stages = [stage for _, stage in stages_of(self.results)]
+        leaves = [stage for stage in stages if isinstance(stage, Stored)]
+        return any(stage.reads_by_itself for stage in stages) or any(
             leaf.field.source is not None or is_lazy(leaf.field.array) or leaf.is_own_copy
             for leaf in leaves
         )

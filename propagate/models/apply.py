@@ -24,6 +24,8 @@ def apply_model(
 ) -> tuple[Stage, ...]:
     """A stage for each result. No pixel is read."""
     setup = model.set_up({name: stated(name, one) for name, one in inputs.items()}, options)
+    if setup.read is not None:
+        return (setup.read(opening),)
     for name, one in inputs.items():
         is_nan = isinstance(one, Constant) and one.is_scalar and math.isnan(one.number)
         if is_nan and setup.folds_numbers:

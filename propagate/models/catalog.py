@@ -5,11 +5,21 @@ from propagate.models.boltzmann import boltzmann
 from propagate.models.column import column
 from propagate.models.declaration import Model, model_of
 from propagate.models.invert import invert
+from propagate.models.lidar import grid
 from propagate.models.scaled_prod_exp import scaled_prod_exp
 from propagate.models.signal import attenuate, correct
 from propagate.models.transmittance import transmittance
 
-_DECLARATIONS = (transmittance, attenuate, correct, invert, boltzmann, column, scaled_prod_exp)
+_DECLARATIONS = (
+    transmittance,
+    attenuate,
+    correct,
+    invert,
+    boltzmann,
+    column,
+    grid,
+    scaled_prod_exp,
+)
 
 MODELS: dict[str, Model] = {model.name: model for model in map(model_of, _DECLARATIONS)}
 COMMANDS = {name: model for name, model in MODELS.items() if model.example}

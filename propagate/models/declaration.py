@@ -8,20 +8,26 @@ from __future__ import annotations
 
 import inspect
 import numbers
+import os
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 from propagate.errors import PropagateError, unknown
 from propagate.models.setup import Options, Setup, Units
+from propagate.paths import PathLike
 
 Operand: TypeAlias = Any
 """A number, a number with a unit (`"0.3 dB/m"`), one value per band (`"[0.05, 0.08] 1/m"`), a
 file, a DataArray, a NumPy, masked, CuPy or Dask array, or a pair of an array and its unit."""
 Dimension: TypeAlias = str | int
 """A dimension's name, or for bare arrays the number of an axis."""
+Paths: TypeAlias = PathLike | Sequence[PathLike]
+"""Files that are no rasters, or patterns of them. A command takes them with no option before."""
+Setting: TypeAlias = Any | None
+"""An option that its model reads itself. If every run has one of that name, this replaces it."""
 
-Kind = Literal["operand", "choice", "flag", "number", "dimension"]
+Kind = Literal["operand", "choice", "flag", "number", "dimension", "paths", "setting"]
 Declaration = TypeVar("Declaration", bound=Callable[..., None])
 
 REQUIRED: object = inspect.Parameter.empty
@@ -32,6 +38,8 @@ _KIND_OF_TYPE: dict[object, Kind] = {
     float: "number",
     Dimension: "dimension",
     Dimension | None: "dimension",
+    Paths: "paths",
+    Setting: "setting",
 }
 
 
@@ -55,6 +63,12 @@ class Parameter(NamedTuple):
             if str(value) not in by_text:
                 raise unknown(self.name, value, by_text)
             return by_text[str(value)]
+        if self.kind == "setting":
+            return value
+        if self.kind == "paths":
+            paths = list(value) if isinstance(value, list | tuple) else [value]
+            if paths and all(isinstance(one, str | os.PathLike) for one in paths):
+                return paths
         is_bool = isinstance(value, bool) or getattr(value, "dtype", None) == "bool"
         if self.kind == "flag" and is_bool:
             return bool(value)
@@ -63,6 +77,7 @@ class Parameter(NamedTuple):
         if self.kind == "dimension" and isinstance(value, Dimension | None) and not is_bool:
             return value
         expected = {
+            "paths": "one or more paths",
             "flag": "true or false",
             "number": "a number",
             "dimension": "a dimension's name",

@@ -7,8 +7,9 @@ from propagate.stages.product import Layering, Product
 from propagate.units import Stated
 
 if TYPE_CHECKING:
+    from propagate.models.operands import Opening
     from propagate.models.user_formula import InnerCall
-    from propagate.stages.stage import Input
+    from propagate.stages.stage import Input, Stage
 
 Units = Mapping[str, Stated]
 """Of the operands that were given, by name."""
@@ -28,3 +29,5 @@ class Setup(NamedTuple):
     """Makes further operands from those that were given, such as slopes from heights."""
     inner_calls: "tuple[InnerCall, ...]" = ()
     """The models that a user's function calls. Each result is an operand of what follows it."""
+    read: "Callable[[Opening], Stage] | None" = None
+    """In place of products, for a model that makes a raster of files that are none."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+import os
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,16 +14,18 @@ import numpy as np
 from propagate.errors import PropagateError
 from propagate.models.area import Area, cropped_target, extent_in
 from propagate.models.joining import frames_of
+from propagate.paths import locate
 from propagate.raster.array import Array
 from propagate.raster.axes import factor_to_crs
 from propagate.raster.crs import crs_name, parse_crs, same_crs
 from propagate.raster.frame import Frame
 from propagate.raster.grid import MAX_SIDE, TOLERANCE, Grid, require_supported
+from propagate.sources.arrays import is_labelled
 from propagate.sources.file_set import open_file_set
 from propagate.sources.files import for_its_grid, open_for_grid
 from propagate.sources.identity import Identity
 from propagate.sources.number_text import NUMBER
-from propagate.sources.spec import FileSpec
+from propagate.sources.spec import FileSpec, file_spec, split_keys
 from propagate.stages.regrid.geometry import Geometry, transformer
 from propagate.stages.regrid.survey import Placing, coordinates_in, placing_of
 from propagate.stages.regrid.target import TargetGrid
@@ -61,7 +64,7 @@ def target_around(
     spans = [(float(np.nanmin(one)), float(np.nanmax(one))) for one in (x, y)]
     spans = spans if area is None else extent_in(area, wkt)
     steps = (
-        _own_resolution(source, wkt, *samples[0]) if res is None else _resolution(res, wkt, spans)
+        _own_resolution(source, wkt, *samples[0]) if res is None else resolution_in(res, wkt, spans)
     )
     (left, right), (bottom, top) = (
         (math.floor(low / step + TOLERANCE), math.ceil(high / step - TOLERANCE))
@@ -101,10 +104,21 @@ def find_target(
     return target if area is None else cropped_target(target, area)
 
 
-def frames_of_like(spec: FileSpec) -> tuple[tuple[str, list[Frame]], list[Identity]]:
-    if spec.resampling:
-        raise PropagateError("`like` only gives the grid. Give the method with `resampling`.")
-    return frames_in(spec)
+def frames_of_like(like: Any, base: str = "") -> tuple[tuple[str, list[Frame]], list[Identity]]:
+    """Of a path, which may have keys, or of a DataArray."""
+    if isinstance(like, str | os.PathLike):
+        path, keys = split_keys(like, base) if isinstance(like, str) else (os.fsdecode(like), [])
+        spec = file_spec(locate(path, base), keys)
+        if spec.resampling:
+            raise PropagateError("`like` only gives the grid. Give the method with `resampling`.")
+        return frames_in(spec)
+    from propagate.sources.coordinates import frame_of
+
+    if not is_labelled(like) or (frame := frame_of(like)).grid is None:
+        raise PropagateError(
+            "like must be a file, or a DataArray with regular x and y coordinates."
+        )
+    return ("`like`", [frame]), []
 
 
 def frames_in(spec: FileSpec) -> tuple[tuple[str, list[Frame]], list[Identity]]:
@@ -209,7 +223,7 @@ def _own_resolution(source: Placing, wkt: str | None, x: Array, y: Array) -> tup
     return side, side
 
 
-def _resolution(
+def resolution_in(
     res: object, wkt: str | None, spans: Sequence[tuple[float, float]]
 ) -> tuple[float, float]:
     """Along x and y, in the units of the CRS."""

@@ -35,7 +35,7 @@ from propagate.sources.identity import what_changed
 from propagate.sources.polygons import from_geojson, open_polygons
 from propagate.sources.spec import FileSpec, file_spec
 from propagate.stages.constant import Constant, parse_constant
-from propagate.stages.regrid.target import Resampling
+from propagate.stages.regrid.target import Resampling, TargetGrid
 from propagate.stages.selection import View, select
 from propagate.stages.stage import Entry, Input, Stage
 from propagate.stages.stored import Stored
@@ -145,6 +145,8 @@ class _Replay:
             backend = "reference" if entry.get("in_float64") else "cpu"
             source = _as_amounts(self.stage(entry["regrid"], name))
             return regridded(source, Resampling.of_entry(entry), backend)
+        if "gridded" in entry:
+            return self._gridded(entry)
         if "joined" in entry:
             return self._joined(entry, name)
         if "masked" in entry:
@@ -157,6 +159,19 @@ class _Replay:
             reduction = Reduction(*(entry[key] for key in Reduction._fields))
             return reduced(self.stage(entry["reduced"], name), reduction)
         return self._formula(entry)
+
+    def _gridded(self, entry: Entry) -> Stage:
+        from propagate.models.point_grid import cloud_of, files_of, on_grid  # slow to import
+        from propagate.sources.clouds.cloud import identity_of
+
+        clouds, options = entry["gridded"], entry["options"]
+        spec = self._spec(clouds)
+        with self._needing("clouds"):
+            files = files_of(spec, options)
+        now = identity_of(spec, files).record()
+        self._require_unchanged(spec.name, what_changed(clouds["identity"], now))
+        target = TargetGrid(Grid.from_dict(entry["onto"]), tuple(entry["dims"]))
+        return on_grid(cloud_of(spec, files), options, target, self._opening.backend)
 
     def _joined(self, entry: Entry, name: str) -> Stage:
         masks = [

@@ -167,6 +167,21 @@ class Stage(ABC):
         return {}
 
     @property
+    def reads_by_itself(self) -> bool:
+        """Whether it has files that are no stages, and from which it makes each window."""
+        return False
+
+    @property
+    def own_inputs(self) -> Mapping[str, str]:
+        """What the report says of those files."""
+        return {}
+
+    @property
+    def input_counts(self) -> Mapping[str, int]:
+        """What it counted in those when they were opened."""
+        return {}
+
+    @property
     def case_owner(self) -> str:
         """The first half of its cases' keys."""
         return self.key

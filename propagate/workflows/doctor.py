@@ -22,7 +22,13 @@ from propagate_kernels.cpu.compiler import host
 from propagate_kernels.cuda import availability
 
 _REQUIRED = ("numpy", "llvmlite", "dask", "xarray", "rasterio", "isal", "tifffile")
-_EXTRAS = {"distributed": "cluster", "netCDF4": "netcdf", "zarr": "zarr", "matplotlib": "plot"}
+_EXTRAS = {
+    "distributed": "cluster",
+    "netCDF4": "netcdf",
+    "zarr": "zarr",
+    "laspy": "lidar",
+    "matplotlib": "plot",
+}
 
 
 class Checkup(NamedTuple):

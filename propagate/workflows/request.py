@@ -6,6 +6,7 @@ import contextlib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from propagate.errors import PropagateError
 from propagate.models.area import Area, parse_bounds
@@ -21,7 +22,7 @@ from propagate.paths import locate
 from propagate.raster.frame import Frame
 from propagate.sources.file_set import paths_of
 from propagate.sources.identity import Identity
-from propagate.sources.spec import FileSpec, file_spec, split_keys
+from propagate.sources.spec import FileSpec, split_keys
 from propagate.stages.regrid.target import TargetGrid, require_method
 from propagate.workflows.options import RunOptions
 from propagate.workflows.places import Places
@@ -83,6 +84,11 @@ class Request:
         model, arguments, names = find_call(
             self.model, self.formula, self.arguments, self.names, self.mask_operands, options.units
         )
+        if options.crs is not None and _paths_of(Step(self.model, self.arguments)):
+            raise PropagateError(
+                "a cloud is gridded in its own CRS. To say what that is, use `cloud_crs`; for "
+                "another, resample the result."
+            )
         area = Area.of(options.bounds, options.bounds_crs, options.aoi, self.base)
         target, also_read = self._target_grid(area)
         opening = Opening(self.base, target, options.resampling or "nearest")
@@ -100,8 +106,7 @@ class Request:
         options, like = self.options, None
         also_read: list[Identity] = []
         if options.like:
-            path, keys = split_keys(options.like, self.base)
-            like, also_read = frames_of_like(file_spec(locate(path, self.base), keys))
+            like, also_read = frames_of_like(options.like, self.base)
 
         def operands() -> list[tuple[str, list[Frame]]]:
             return [frames_in(spec)[0] for spec in self._files(with_masks=False)]
@@ -146,7 +151,9 @@ class Request:
     def input_paths(self) -> list[str]:
         """The files that the operands name, with links resolved. None is opened."""
         paths = [locate(self.options.aoi, self.base)] if self.options.aoi else []
-        for spec in self._files(with_masks=True):
+        steps = Step(self.model, self.arguments), *self.steps.values()
+        clouds = [FileSpec(locate(one, self.base)) for step in steps for one in _paths_of(step)]
+        for spec in (*clouds, *self._files(with_masks=True)):
             with contextlib.suppress(PropagateError):  # the run itself will say so
                 paths += [one.path for one in paths_of(spec)]
         return list(map(os.path.realpath, paths))
@@ -171,8 +178,19 @@ class Request:
         return specs
 
 
+def _arguments_of(step: Step, kind: str) -> list[Any]:
+    """`calc` declares none: all of its are operands."""
+    parameters = () if step.model == "calc" else command_named(step.model).parameters
+    kinds = {one.name: one.kind for one in parameters}
+    return [value for name, value in step.arguments.items() if kinds.get(name, "operand") == kind]
+
+
 def _operands_of(step: Step) -> list[object]:
     """Without its options, whose words would be taken for the names of files."""
-    parameters = () if step.model == "calc" else command_named(step.model).parameters
-    options = {one.name for one in parameters if one.kind != "operand"}
-    return [value for name, value in step.arguments.items() if name not in options]
+    return _arguments_of(step, "operand")
+
+
+def _paths_of(step: Step) -> list[str]:
+    """Of the files that are no rasters."""
+    given = _arguments_of(step, "paths")
+    return [str(path) for one in given for path in ([one] if isinstance(one, str) else one)]

@@ -46,6 +46,7 @@ def test_each_commands_help_has_an_example(name):
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_command_has_its_functions_keywords(name):
     options = {option for parameter in cli.commands[name].params for option in parameter.opts}
+    options |= {f"--{option}" for option in options}  # an argument has no dashes
     keywords = inspect.signature(getattr(propagate, name)).parameters
     assert {f"--{keyword.replace('_', '-')}" for keyword in keywords} <= options
 

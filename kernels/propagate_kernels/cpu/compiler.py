@@ -45,18 +45,27 @@ def host() -> Host:
     return Host(llvm.get_host_cpu_name(), features.flatten(), instructions, lanes, has_fma)
 
 
-def compiled(signature: Hashable, source: Callable[[int], str]) -> Kernel:
-    """The function `kernel` of the IR that `source` writes for a number of float32 lanes."""
-    return _compiled.get(signature, lambda: _compile(source(host().lanes)))
+def compiled(signature: Hashable, source: Callable[[int], str], optimised: bool = False) -> Kernel:
+    """The function `kernel` of the IR that `source` writes for a number of float32 lanes.
+
+    IR that has its own vectors and registers is not `optimised`, which would only take time.
+    """
+    return _compiled.get(signature, lambda: _compile(source(host().lanes), optimised))
 
 
-def _compile(source: str) -> Kernel:
+def _compile(source: str, optimised: bool) -> Kernel:
     import llvmlite.binding as llvm
 
     target = llvm.Target.from_triple(llvm.get_process_triple())
     machine = target.create_target_machine(cpu=host().cpu, features=host().features, jit=True)
     module = llvm.parse_assembly(source, llvm.create_context())  # the global one only ever grows
     module.verify()
+    if optimised:
+        module.triple, module.data_layout = target.triple, str(machine.target_data)
+        tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+        tuning.loop_unrolling = tuning.loop_interleaving = False  # the loops are short
+        passes = llvm.create_pass_builder(machine, tuning)
+        passes.getModulePassManager().run(module, passes)
     engine = llvm.create_mcjit_compiler(module, machine)
     engine.finalize_object()
     address = engine.get_function_address("kernel")

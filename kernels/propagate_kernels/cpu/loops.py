@@ -1,0 +1,236 @@
+"""Compile loops that a graph cannot express, such as those that scatter or search.
+
+A function under `compiled_loops` is called once with stand-ins, and so writes its own LLVM IR. Its
+`for` and `with` blocks become loops and branches. Numbers are int64 or float64, and nothing is
+reassociated or contracted. Indices are not checked.
+"""
+
+from __future__ import annotations
+
+import functools
+import struct
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+from propagate_kernels.cpu.compiler import compiled
+
+_INTEGER, _FLOAT, _BYTE = ir.IntType(64), ir.DoubleType(), ir.IntType(8)
+
+
+def _operation(on_integers: str, on_floats: str = "") -> Callable[[Number, Any], Number]:
+    def method(self: Number, other: Any) -> Number:
+        first, second = self.code.alike(self, other)
+        name = on_floats if first.type == _FLOAT else on_integers
+        return Number(self.code, getattr(self.code.builder, name)(first, second))
+
+    return method
+
+
+def _comparison(symbol: str) -> Callable[[Number, Any], Number]:
+    def method(self: Number, other: Any) -> Number:
+        (first, second), builder = self.code.alike(self, other), self.code.builder
+        compare = builder.fcmp_ordered if first.type == _FLOAT else builder.icmp_signed
+        return Number(self.code, compare(symbol, first, second))
+
+    return method
+
+
+class Number:
+    """Or a condition. An integer becomes a float where it meets one."""
+
+    def __init__(self, code: Code, value: Any) -> None:
+        self.code, self.value = code, value
+
+    __add__ = __radd__ = _operation("add", "fadd")
+    __mul__ = __rmul__ = _operation("mul", "fmul")
+    __sub__ = _operation("sub", "fsub")
+    __truediv__ = _operation("", "fdiv")
+    __and__, __or__, __xor__ = _operation("and_"), _operation("or_"), _operation("xor")
+    __lt__, __le__, __gt__, __ge__, equals = map(_comparison, ("<", "<=", ">", ">=", "=="))
+
+    def __bool__(self) -> bool:
+        raise TypeError("its value is not known yet; use Code.when or Code.where")
+
+    def _rounded(self, how: str) -> Number:
+        function = self.code.builder.module.declare_intrinsic(
+            f"llvm.{how}", [_FLOAT], ir.FunctionType(_FLOAT, [_FLOAT])
+        )
+        return Number(self.code, self.code.builder.call(function, [self.value]))
+
+    def floor(self) -> Number:
+        return self._rounded("floor")
+
+    def ceil(self) -> Number:
+        return self._rounded("ceil")
+
+    def rint(self) -> Number:
+        return self._rounded("rint")
+
+    def index(self) -> Number:
+        """A whole float as an integer."""
+        return Number(self.code, self.code.builder.fptosi(self.value, _INTEGER))
+
+
+class Variable:
+    def __init__(self, code: Code, start: Any) -> None:
+        self._code, first = code, code.lifted(start)
+        with code.builder.goto_entry_block():
+            self._address = code.builder.alloca(first.type)
+        code.builder.store(first, self._address)
+
+    @property
+    def value(self) -> Number:
+        return Number(self._code, self._code.builder.load(self._address))
+
+    @value.setter
+    def value(self, number: Any) -> None:
+        self._code.builder.store(self._code.lifted(number), self._address)
+
+
+class Buffer:
+    """An array of integers or of float64, with any strides."""
+
+    def __init__(self, code: Code, example: np.ndarray[Any, Any], words: Iterator[Number]) -> None:
+        self._code, self._is_signed = code, example.dtype.kind == "i"
+        self._type = _FLOAT if example.dtype.kind == "f" else ir.IntType(8 * example.itemsize)
+        self._start = code.builder.inttoptr(next(words).value, _BYTE.as_pointer())
+        self.shape = [next(words) for _ in example.shape]
+        self._strides: list[Any] = [next(words) for _ in example.shape]
+        if _is_dense(example):  # which lets LLVM use vectors
+            self._strides[-1] = example.itemsize
+
+    def _address(self, index: Any) -> Any:
+        indices = index if isinstance(index, tuple) else (index,)
+        offset = sum(k * stride for k, stride in zip(indices, self._strides, strict=True))
+        address = self._code.builder.gep(self._start, [self._code.lifted(offset)])
+        return self._code.builder.bitcast(address, self._type.as_pointer())
+
+    def __getitem__(self, index: Any) -> Number:
+        builder = self._code.builder
+        value = builder.load(self._address(index), align=1)
+        if self._type != _FLOAT:
+            value = (builder.sext if self._is_signed else builder.zext)(value, _INTEGER)
+        return Number(self._code, value)
+
+    def __setitem__(self, index: Any, number: Any) -> None:
+        builder, value = self._code.builder, self._code.lifted(number)
+        value = value if self._type == _FLOAT else builder.trunc(value, self._type)
+        builder.store(value, self._address(index), align=1)
+
+
+class Code:
+    """The function that is being written."""
+
+    def __init__(self, builder: Any) -> None:
+        self.builder = builder
+
+    def lifted(self, number: Any) -> Any:
+        if isinstance(number, Number):
+            return number.value
+        return ir.Constant(_FLOAT if isinstance(number, float) else _INTEGER, number)
+
+    def alike(self, *numbers: Any) -> list[Any]:
+        values = list(map(self.lifted, numbers))
+        if all(one.type != _FLOAT for one in values):
+            return values
+        return [one if one.type == _FLOAT else self.builder.sitofp(one, _FLOAT) for one in values]
+
+    def variable(self, start: Any) -> Variable:
+        return Variable(self, start)
+
+    def range(self, start: Any, stop: Any) -> Iterator[Number]:
+        builder, counter = self.builder, self.variable(start)
+        test, body, after = (builder.append_basic_block() for _ in "123")
+        builder.branch(test)
+        builder.position_at_end(test)
+        current = counter.value
+        builder.cbranch((current < stop).value, body, after)
+        builder.position_at_end(body)
+        yield current
+        counter.value = current + 1
+        builder.branch(test)
+        builder.position_at_end(after)
+
+    def when(self, condition: Number) -> AbstractContextManager[Any]:
+        branch: AbstractContextManager[Any] = self.builder.if_then(condition.value)
+        return branch
+
+    def where(self, condition: Number, chosen: Any, otherwise: Any) -> Number:
+        return Number(self, self.builder.select(condition.value, *self.alike(chosen, otherwise)))
+
+    def max(self, first: Number, second: Any) -> Number:
+        return self.where(first > second, first, second)
+
+    def min(self, first: Number, second: Any) -> Number:
+        return self.where(first < second, first, second)
+
+
+def compiled_loops(write: Callable[..., None]) -> Callable[..., None]:
+    """The function gets a `Code`, and then a stand-in for each argument.
+
+    Arguments are arrays, numbers, None, or named tuples of those. Keywords are fixed at compile
+    time. A call releases the GIL.
+    """
+
+    @functools.wraps(write)
+    def run(*arguments: Any, **constants: Hashable) -> None:
+        signature = write, tuple(map(_kind, arguments)), tuple(constants.items())
+        kernel = compiled(signature, lambda _: _source(write, arguments, constants), optimised=True)
+        table = np.array([word for one in arguments for word in _words(one)], np.int64)
+        kernel(table.ctypes.data)
+
+    return run
+
+
+def _is_dense(array: np.ndarray[Any, Any]) -> bool:
+    return array.strides[-1] == array.itemsize
+
+
+def _kind(argument: Any) -> Hashable:
+    if isinstance(argument, tuple):
+        return tuple(map(_kind, argument))
+    if not isinstance(argument, np.ndarray):
+        return None if argument is None else isinstance(argument, float)
+    if not (argument.dtype.isnative and (argument.dtype.kind in "biu" or argument.dtype == "f8")):
+        raise TypeError(f"compiled loops take no {argument.dtype}")
+    return argument.dtype.str, argument.ndim, _is_dense(argument)
+
+
+def _words(argument: Any) -> list[int]:
+    if isinstance(argument, tuple):
+        return [word for one in argument for word in _words(one)]
+    if isinstance(argument, np.ndarray):
+        return [argument.ctypes.data, *argument.shape, *argument.strides]
+    if isinstance(argument, float):
+        return list(struct.unpack("q", struct.pack("d", argument)))
+    return [] if argument is None else [argument]
+
+
+def _source(write: Callable[..., None], arguments: Any, constants: dict[str, Hashable]) -> str:
+    module = ir.Module()
+    function = ir.Function(
+        module, ir.FunctionType(ir.VoidType(), [_INTEGER.as_pointer()]), "kernel"
+    )
+    entry, body = function.append_basic_block(), function.append_basic_block()
+    ir.IRBuilder(entry).branch(body)
+    builder = ir.IRBuilder(body)
+    code, count = Code(builder), sum(len(_words(one)) for one in arguments)
+    addresses = [builder.gep(function.args[0], [code.lifted(k)]) for k in range(count)]
+    words = iter([Number(code, builder.load(address)) for address in addresses])
+
+    def stand_in(argument: Any) -> Any:
+        if isinstance(argument, tuple):
+            return type(argument)(*map(stand_in, argument))
+        if isinstance(argument, np.ndarray):
+            return Buffer(code, argument, words)
+        if isinstance(argument, float):
+            return Number(code, builder.bitcast(next(words).value, _FLOAT))
+        return None if argument is None else next(words)
+
+    write(code, *map(stand_in, arguments), **constants)
+    builder.ret_void()
+    return str(module)

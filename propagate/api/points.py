@@ -1,0 +1,115 @@
+"""The radius max-pool."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+
+from propagate.engine.cores import usable_cores
+from propagate.errors import PropagateError, unknown
+from propagate.raster.array import is_lazy, on_host
+from propagate_kernels.device import is_on_gpu
+from propagate_kernels.errors import KernelError
+from propagate_kernels.evaluation import choose_device
+from propagate_kernels.points.pool import Search, pool_on_cpu
+
+_BACKENDS = ("auto", "cpu", "cuda")
+
+
+def radius_max(
+    points: Any,
+    queries: Any,
+    features: Any,
+    radius: float,
+    *,
+    empty: float = 0.0,
+    backend: str = "auto",
+) -> Any:
+    """For each query, each channel's maximum over the points with distance² ≤ radius².
+
+    Distances are taken in float64. A feature that is NaN or masked is skipped, and +0 beats -0. A
+    point or a query with a coordinate that is not finite has no neighbours. The result is float32
+    if that holds every value of the features' type, and else float64. It is a CuPy array if any
+    argument is.
+
+    Parameters
+    ----------
+    points
+        (B, P, D), with D 2 or 3. The batches B may be left out of all three arrays.
+    queries
+        (B, Q, D).
+    features
+        (B, P, C). The result is (B, Q, C).
+    radius
+        In the unit of the coordinates.
+    empty
+        For a channel with no value within the radius.
+    backend
+        auto, cpu or cuda, which give the same bits.
+    """
+    if backend not in _BACKENDS:
+        raise unknown("backend", backend, _BACKENDS)
+    radius, empty = _number("radius", radius), _number("empty", empty)
+    if not radius >= 0:
+        raise PropagateError(f"radius must be 0 or more, not {radius}.")
+    on_gpu = next(filter(is_on_gpu, (points, queries, features)), None)
+    points, queries = (on_host(_real(*one)) for one in (("points", points), ("queries", queries)))
+    features = _real("features", features)
+    _require_shapes(points.shape, queries.shape, features.shape)
+    dtype = np.dtype("f4" if np.can_cast(features.dtype, "f4") else "f8")
+    if math.isfinite(empty) and abs(empty) > float(np.finfo(dtype).max):
+        raise PropagateError(f"{dtype} cannot hold empty={empty}.")
+    shape = (*queries.shape[:-1], features.shape[-1])
+    if points.ndim == 2:
+        points, queries = points[None], queries[None]
+    rows = features.astype(dtype, copy=False).reshape(math.prod(points.shape[:2]), shape[-1])
+    search, count = Search.of(points, queries, radius), math.prod(shape[:-1])
+    try:
+        if choose_device(backend).name == "cuda" and math.prod(shape):
+            from propagate_kernels.cuda.pool import pool_on_gpu
+
+            return pool_on_gpu(search, rows, count, empty, on_gpu is not None).reshape(shape)
+    except KernelError as error:
+        raise PropagateError(str(error)) from error
+    pooled = pool_on_cpu(search, on_host(rows), count, empty, usable_cores()).reshape(shape)
+    return pooled if on_gpu is None else np.asarray(pooled, like=on_gpu)
+
+
+def _number(name: str, value: Any) -> float:
+    is_scalar_array = getattr(value, "shape", None) == () and value.dtype.kind in "iuf"
+    if not (is_scalar_array or isinstance(value, numbers.Real)) or isinstance(value, bool):
+        raise PropagateError(f"{name} must be one number, not {value!r:.60}.")
+    return float(value)
+
+
+def _real(name: str, given: Any) -> Any:
+    if is_lazy(given):
+        raise PropagateError(f"{name} is lazy, and radius_max takes arrays in memory. Compute it.")
+    try:
+        array = given if is_on_gpu(given) else np.asanyarray(given)
+    except ValueError as error:
+        raise PropagateError(f"{name} is no array: {error}") from error
+    if array.dtype.kind not in "biuf":
+        raise PropagateError(f"{name} must be real numbers, not {array.dtype}.")
+    if isinstance(array, np.ma.MaskedArray):
+        return np.ma.filled(array.astype(np.promote_types(array.dtype, "f4")), np.nan)
+    return array if is_on_gpu(array) else np.asarray(array)
+
+
+def _require_shapes(*shapes: tuple[int, ...]) -> None:
+    points, queries, features = shapes
+    if not (
+        len(points) == len(queries) == len(features)
+        and len(points) in (2, 3)
+        and points[-1] == queries[-1]
+        and points[-1] in (2, 3)
+        and points[:-1] == features[:-1]
+        and points[:-2] == queries[:-2]
+    ):
+        raise PropagateError(
+            "points, queries and features must be (B, P, D), (B, Q, D) and (B, P, C), with D 2 or "
+            f"3, and B in all or none. They are {points}, {queries} and {features}."
+        )

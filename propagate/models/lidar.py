@@ -1,0 +1,91 @@
+"""Rasters from a lidar's point cloud.
+
+    surface       the highest Z within the radius of a pixel's centre [m]
+    height        the highest Z - ground within it [m]
+    ground        a local plane through the ground returns, at the centre [m]
+    gap-fraction  N(h ≤ min_height) / N, among the pixel's returns [1]
+    extinction    κ = cos θ · ln(N(h ≤ top) / N(h ≤ bottom)) / Δz, for each layer [1/m]
+
+    h  a return's height above the ground
+    θ  its scan angle; the cosine is averaged over the pixel
+
+Reference: κ is that of MacArthur and Horn (1969), "Foliage profile by vertical measurements",
+Ecology 50(5), 802-804.
+"""
+
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from propagate.engine.choices import Backend
+from propagate.errors import PropagateError
+from propagate.models.declaration import Help, Paths, Setting, declares_model, model_of
+from propagate.models.setup import Options, Setup, Units
+
+if TYPE_CHECKING:
+    from propagate.models.operands import Opening
+    from propagate.stages.stage import Stage
+
+_ONLY_FOR = {
+    "radius": ("height", "surface"),
+    "layer": ("extinction",),
+    "min_height": ("gap-fraction", "extinction"),
+    "returns": ("height", "surface", "gap-fraction", "extinction"),
+    "normalized": ("height", "surface", "gap-fraction", "extinction"),
+}
+
+
+def _set_up(units: Units, options: Options) -> Setup:
+    defaults = {one.name: one.default for one in model_of(grid).parameters}
+    for name, quantities in _ONLY_FOR.items():
+        if options[name] != defaults[name] and options["quantity"] not in quantities:
+            raise PropagateError(
+                f"`{name}` has no part in {options['quantity']}, only in {', '.join(quantities)}."
+            )
+    if options["returns"] == "weighted" and options["quantity"] in _ONLY_FOR["radius"]:
+        raise PropagateError("weights have no part in a highest return. Use all or first.")
+    if options["normalized"] and options["ground"] != defaults["ground"]:
+        raise PropagateError("give `ground` or `normalized`, but not both.")
+    return Setup((), read=partial(_read, options))
+
+
+def _read(options: Options, opening: "Opening") -> "Stage":
+    from propagate.models.point_grid import gridded  # it needs NumPy
+
+    return gridded(options, opening)
+
+
+@declares_model(_set_up, "tiles/*.laz --res 1m -o height.tif")
+def grid(
+    clouds: Annotated[Paths, Help("LAS, LAZ or COPC files, or patterns of them.")],
+    *,
+    quantity: Annotated[
+        Literal["height", "surface", "ground", "gap-fraction", "extinction"],
+        Help("What to map. Height is above the ground, and extinction has a band for each layer."),
+    ] = "height",
+    res: Annotated[
+        Setting, Help("The size of a pixel: by default 1m, or 20m for the last two quantities.")
+    ] = None,
+    like: Annotated[Setting, Help("A raster in the cloud's CRS, whose grid to use.")] = None,
+    bounds: Annotated[Setting, Help("West, south, east and north, widened to pixels.")] = None,
+    bounds_crs: Annotated[Setting, Help("That of the bounds, if not the cloud's.")] = None,
+    aoi: Annotated[Setting, Help("Only the pixels within these polygons.")] = None,
+    radius: Annotated[
+        Setting, Help("From a pixel's centre, in the plane, such as 1m. By default one pixel.")
+    ] = None,
+    layer: Annotated[Setting, Help("The thickness of each layer of extinction.")] = "1m",
+    min_height: Annotated[Setting, Help("Where the canopy, and the first layer, begins.")] = "2m",
+    returns: Annotated[
+        Literal["all", "first", "weighted"],
+        Help("Which count. Weighted, each of a pulse's n returns counts as 1/n."),
+    ] = "all",
+    ground: Annotated[Setting, Help("The classes that are ground.")] = "2,9",
+    normalized: Annotated[bool, Help("Z is the height above the ground already.")] = False,
+    cloud_crs: Annotated[Setting, Help("Where the files do not say, such as EPSG:32633.")] = None,
+    z_units: Annotated[Setting, Help("Where the files do not say: m or ft.")] = None,
+    backend: Backend = "auto",
+) -> None:
+    """Canopy height, surface, ground, gaps or extinction from lidar.
+
+    Withheld points and noise are dropped. The ground must be classified already. Heights come
+    out in metres.
+    """

@@ -1,0 +1,1 @@
+"""Point clouds in LAS, LAZ and COPC files."""

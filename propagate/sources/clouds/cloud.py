@@ -1,0 +1,160 @@
+"""Files of points as one cloud, with the place of every block of them.
+
+Opening reads all the points once, because a header's bounds can be wrong and it counts no classes.
+"""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from propagate import patterns
+from propagate.errors import PropagateError
+from propagate.paths import display_name
+from propagate.raster.array import Array
+from propagate.raster.crs import crs_name, same_crs
+from propagate.sources.clouds.las import LasFile, Reading, Records, Run
+from propagate.sources.field import Origin
+from propagate.sources.identity import Files, Identity
+from propagate.sources.spec import FileSpec
+
+NOISE = 7, 18
+TICKS = 1e6
+"""To a unit of the map, and to a metre of height. Positions are rounded to whole ones."""
+
+
+class Block(NamedTuple):
+    file: LasFile
+    run: Run
+    low: tuple[float, ...]
+    high: tuple[float, ...]
+    """The ends of x, y and z in ticks, among the points that are not dropped."""
+    has_dropped: bool
+
+    def read(self) -> Records:
+        return self.file.read(self.run)
+
+
+def ticks_of(file: LasFile, axis: int) -> float:
+    """To a unit of the file's x, y or z."""
+    return TICKS * (file.system.z_unit.metres if axis == 2 else 1.0)
+
+
+def in_ticks(file: LasFile, axis: int, codes: Array) -> Array:
+    return np.rint((codes * file.scales[axis] + file.offsets[axis]) * ticks_of(file, axis))
+
+
+@dataclass(frozen=True, repr=False)
+class Cloud:
+    name: str
+    files: tuple[LasFile, ...]
+    blocks: tuple[Block, ...]
+    classes: Counter[int]
+    """The points of each that are not dropped."""
+    dropped: dict[str, int]
+    origin: Origin
+
+    @property
+    def crs(self) -> str:
+        return self.files[0].system.crs
+
+    @property
+    def metres_per_unit(self) -> float:
+        return self.files[0].system.metres_per_unit
+
+    def ends(self, axis: int) -> tuple[float, float]:
+        """In ticks."""
+        return min(one.low[axis] for one in self.blocks), max(one.high[axis] for one in self.blocks)
+
+    def blocks_in(self, west: float, south: float, east: float, north: float) -> list[Block]:
+        """Those that may have a point there."""
+        return [
+            one
+            for one in self.blocks
+            if one.low[0] <= east and one.high[0] >= west
+            if one.low[1] <= north and one.high[1] >= south
+        ]
+
+    def __str__(self) -> str:
+        files = [f"{len(self.files):,} files"] if len(self.files) > 1 else []
+        units = dict.fromkeys(one.system.z_unit for one in self.files)
+        parts = [
+            *files,
+            f"{self.classes.total():,} points",
+            *(f"Z in {unit.name} ({unit.said_by})" for unit in units),
+            "dropped {withheld:,} withheld and {noise:,} of noise".format(**self.dropped),
+        ]
+        return f"{self.name}: {', '.join(parts)}"
+
+
+def paths_in(spec: FileSpec) -> list[str]:
+    """Each file once, however many of the paths and patterns name it."""
+    found: dict[str, str] = {}
+    for given in (spec.path, *spec.other_paths):
+        is_many = patterns.is_pattern(given)
+        for path in [one.path for one in patterns.matches(given)] if is_many else [given]:
+            found.setdefault(os.path.realpath(path), path)
+    return list(found.values())
+
+
+def open_files(spec: FileSpec, reading: Reading) -> tuple[LasFile, ...]:
+    """Only their headers are read."""
+    first, *others = files = [LasFile.open(one, reading) for one in paths_in(spec)]
+    for other in others:
+        if not same_crs(first.system.crs, other.system.crs):
+            raise PropagateError(
+                f"{display_name(first.path)} is in {crs_name(first.system.crs)}, and "
+                f"{display_name(other.path)} in {crs_name(other.system.crs)}. Grid them apart."
+            )
+    return tuple(files)
+
+
+def identity_of(spec: FileSpec, files: Iterable[LasFile]) -> Identity:
+    given = tuple(filter(patterns.is_pattern, (spec.path, *spec.other_paths)))
+    together = Files.together([one.files for one in files])
+    return Identity(together.paths[0], together, (), None, None, patterns=given)
+
+
+def surveyed(
+    spec: FileSpec, files: tuple[LasFile, ...], in_parallel: Callable[..., Iterator[Any]]
+) -> Cloud:
+    """`in_parallel` is like `map`."""
+    name = display_name(spec.path) + (" and others" if spec.other_paths else "")
+    blocks, by_class, withheld = [], np.zeros(256, int), 0
+    runs = [(file, run) for file in files for run in file.runs]
+    for block, own_classes, own_withheld in in_parallel(lambda one: _survey(*one), runs):
+        blocks += [block] if block else []
+        by_class, withheld = by_class + own_classes, withheld + own_withheld
+    classes = +Counter(dict(enumerate(by_class.tolist())))
+    dropped = {"withheld": withheld, "noise": sum(classes.pop(one, 0) for one in NOISE)}
+    if not blocks:
+        but = " but withheld ones and noise" if any(dropped.values()) else ""
+        raise PropagateError(f"{name} has no points{but}.")
+    origin = Origin(spec, identity_of(spec, files))
+    return Cloud(name, files, tuple(blocks), classes, dropped, origin)
+
+
+def _survey(file: LasFile, run: Run) -> tuple[Block | None, Array, int]:
+    """Also the points of each class that are not withheld, and how many are."""
+    records = file.read(run)
+    is_withheld, classes = (
+        np.asarray(records["withheld"]) > 0,
+        np.asarray(records["classification"]),
+    )
+    withheld = int(np.count_nonzero(is_withheld))
+    by_class = np.bincount(classes[~is_withheld] if withheld else classes, minlength=256)
+    has_dropped = bool(withheld or by_class[list(NOISE)].any())
+    codes = [np.ascontiguousarray(records[name]) for name in "XYZ"]
+    if has_dropped:
+        is_kept = ~(is_withheld | (classes == NOISE[0]) | (classes == NOISE[1]))
+        codes = [one[is_kept] for one in codes]
+    if not codes[0].size:
+        return None, by_class, withheld
+    ends = [in_ticks(file, k, np.array([one.min(), one.max()])) for k, one in enumerate(codes)]
+    low, high = np.transpose(ends).tolist()
+    return Block(file, run, tuple(low), tuple(high), has_dropped), by_class, withheld

@@ -1,0 +1,183 @@
+"""A cloud's coordinate system and the unit of its heights, from its WKT and its GeoTIFF keys.
+
+laspy takes only an EPSG code from the keys, and none of their units.
+"""
+
+from __future__ import annotations
+
+import functools
+import io
+import math
+import struct
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import pyproj
+from rasterio.errors import NotGeoreferencedWarning
+from rasterio.io import MemoryFile
+
+from propagate.errors import PropagateError
+from propagate.raster.crs import crs_name, horizontal_part, parse_crs, same_crs
+from propagate.units import Stated
+
+_WKT, _KEYS, _KEY_NUMBERS, _KEY_TEXTS = 2112, 34735, 34736, 34737
+_PROJECTED_CRS, _LINEAR_UNIT, _VERTICAL_CRS, _VERTICAL_UNIT = 3072, 3076, 4096, 4099
+_NAMING_A_SYSTEM = 2048, 3074, 3075
+"""The keys of a geographic system, a projection, and a method of projecting."""
+_EPSG_CODES = range(1024, 32767)
+
+
+class Length(NamedTuple):
+    name: str
+    metres: float
+    said_by: str
+
+
+class System(NamedTuple):
+    crs: str
+    """Without its heights."""
+    metres_per_unit: float
+    z_unit: Length
+    warnings: tuple[str, ...] = ()
+
+
+def system_of(header: Any, name: str, cloud_crs: object, z_units: object) -> System:
+    """What the user gives comes before what the file says."""
+    records = {
+        one.record_id: bytes(one.record_data_bytes())
+        for one in (*header.vlrs, *(header.evlrs or ()))
+        if one.user_id == "LASF_Projection"
+    }
+    keys = _short_keys(records.get(_KEYS, b""))
+    own = [one for one in (_of_wkt(records), _of_keys(records, keys)) if one is not None]
+    given = None if cloud_crs is None else pyproj.CRS(parse_crs(cloud_crs))
+    if given is None and not own:
+        raise PropagateError(f"{name} does not say what its CRS is. Give it with `cloud_crs`.")
+    crs = horizontal_part(given or own[0])
+    if not crs.is_projected:
+        raise PropagateError(
+            f"{name} is in {crs_name(crs.to_wkt())}, whose degrees or axes give no distances on a "
+            "map. Project it first, for one with PDAL's filters.reprojection."
+        )
+    doubts = []
+    if given is None:
+        units = [_unit_of(horizontal_part(one)) for one in own if horizontal_part(one).is_projected]
+        _require_one(name, "X and Y", [*units, *_unit_in(keys, _LINEAR_UNIT)], "cloud_crs")
+    elif own and not same_crs(crs.to_wkt(), theirs := horizontal_part(own[0]).to_wkt()):
+        doubts.append(
+            f"{name} says that it is in {crs_name(theirs)}, and `cloud_crs` overruled it."
+        )
+    of_file = [*_heights_of(*own[:1], *_vertical_crs(keys)), *_unit_in(keys, _VERTICAL_UNIT)]
+    if z_units is None:
+        z_unit = _z_unit(name, (given and list(_heights_of(given))) or of_file, _unit_of(crs))
+    else:
+        unit = Stated("`z_units`", str(z_units), by_user=True).require("length")
+        z_unit = Length(unit.symbol, unit.factor, "given")
+    if of_file and not any(_are_alike(z_unit, one) for one in of_file):
+        doubts.append(f"{name} says that its Z is in {of_file[0].name}, which was overruled.")
+    return System(crs.to_wkt(), _unit_of(crs).metres, z_unit, tuple(doubts))
+
+
+def _z_unit(name: str, stated: list[Length], of_the_map: Length) -> Length:
+    """Heights in metres are common over maps in feet, and feet over metres are not."""
+    _require_one(name, "Z", stated, "z_units")
+    if stated:
+        return stated[0]
+    if of_the_map.metres != 1:
+        raise PropagateError(
+            f"{name} has X and Y in {of_the_map.name}, and does not say what Z is in. Give that "
+            "with `z_units`, such as m or ft."
+        )
+    return of_the_map._replace(said_by="not stated, so as X and Y")
+
+
+def _are_alike(first: Length, second: Length) -> bool:
+    """Either foot will do: files mix them up, and they differ by two parts in a million."""
+    return math.isclose(first.metres, second.metres, rel_tol=1e-5)
+
+
+def _require_one(name: str, what: str, stated: list[Length], option: str) -> None:
+    for other in stated[1:]:
+        if not _are_alike(stated[0], other):
+            raise PropagateError(
+                f"{name} states the units of {what} twice and differently: {stated[0].name} "
+                f"({stated[0].said_by}) and {other.name} ({other.said_by}). Say what is right "
+                f"with `{option}`."
+            )
+
+
+def _unit_of(crs: pyproj.CRS, axis: int = 0) -> Length:
+    found = crs.axis_info[axis]
+    return Length(found.unit_name, found.unit_conversion_factor, f"by {crs.name}")
+
+
+def _heights_of(*systems: pyproj.CRS) -> Iterator[Length]:
+    for crs in systems:
+        last = crs.axis_info[-1]
+        if last.direction == "down":
+            raise PropagateError(f"the cloud counts depths ({crs.name}), and not heights.")
+        if last.direction == "up":
+            yield _unit_of(crs, -1)
+
+
+def _short_keys(directory: bytes) -> dict[int, int]:
+    """Those whose value is one small number."""
+    entries = struct.iter_unpack("<4H", directory[8 : len(directory) // 8 * 8])
+    return {key: value for key, place, _, value in entries if place == 0}
+
+
+@functools.cache
+def _epsg_lengths() -> dict[int, Any]:
+    found = pyproj.database.get_units_map("EPSG", "linear").values()
+    return {int(unit.code): unit for unit in found}
+
+
+def _unit_in(keys: dict[int, int], key: int) -> list[Length]:
+    unit = _epsg_lengths().get(keys[key]) if key in keys else None
+    return [Length(unit.name, unit.conv_factor, f"by GeoTIFF key {key}")] if unit else []
+
+
+def _of_code(code: int) -> pyproj.CRS | None:
+    try:
+        return pyproj.CRS.from_epsg(code)
+    except pyproj.exceptions.CRSError:
+        return None
+
+
+def _vertical_crs(keys: dict[int, int]) -> list[pyproj.CRS]:
+    """Older files have a datum's code there, which says nothing of the unit."""
+    crs = _of_code(keys[_VERTICAL_CRS]) if _VERTICAL_CRS in keys else None
+    return [crs] if crs and crs.is_vertical else []
+
+
+def _usable(wkt: str) -> pyproj.CRS | None:
+    try:
+        crs = pyproj.CRS.from_wkt(wkt)
+    except pyproj.exceptions.CRSError:
+        return None
+    return crs if crs.is_projected or crs.is_geographic or crs.is_geocentric else None
+
+
+def _of_wkt(records: dict[int, bytes]) -> pyproj.CRS | None:
+    return _usable(records.get(_WKT, b"").decode(errors="replace").strip("\0 \n"))
+
+
+def _of_keys(records: dict[int, bytes], keys: dict[int, int]) -> pyproj.CRS | None:
+    """A system that the keys spell out is left to GDAL, in a TIFF of one pixel."""
+    if keys.get(_PROJECTED_CRS, 0) in _EPSG_CODES:
+        return _of_code(keys[_PROJECTED_CRS])
+    if keys.keys().isdisjoint(_NAMING_A_SYSTEM):
+        return None
+    import tifffile
+
+    tags: list[Any] = [
+        (tag, kind, len(records[tag]) // struct.calcsize(kind), records[tag], False)
+        for tag, kind in ((_KEYS, "H"), (_KEY_NUMBERS, "d"), (_KEY_TEXTS, "s"))
+        if records.get(tag)
+    ]
+    tifffile.imwrite(image := io.BytesIO(), shape=(1, 1), dtype="u1", extratags=tags)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", NotGeoreferencedWarning)
+        with MemoryFile(image.getvalue()) as file, file.open() as dataset:
+            return _usable(dataset.crs.to_wkt()) if dataset.crs else None

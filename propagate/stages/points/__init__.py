@@ -1,0 +1,1 @@
+"""A point cloud as a raster."""

@@ -1,0 +1,40 @@
+"""What is asked of a cloud: the facts from which each side works out its own pixels."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from propagate.raster.grid import Grid
+from propagate.sources.clouds.cloud import TICKS, Cloud
+
+BY_RADIUS, BY_COUNTS = ("height", "surface"), ("gap-fraction", "extinction")
+
+REACHES = 2, 4, 8, 16, 32
+"""In cells. The ground at one is fitted to the first square around it that has enough."""
+FEWEST_CENTROIDS = 6
+RIDGE = 1e-4
+"""In square cells. It levels a plane in a direction in which its centroids do not spread."""
+
+NO_GROUND, NOTHING_BELOW = math.inf, -math.inf
+"""What each side gives in place of nodata that has one of these causes."""
+
+
+@dataclass(frozen=True, repr=False)
+class Gridding:
+    """Lengths are whole ticks."""
+
+    cloud: Cloud
+    grid: Grid
+    quantity: str
+    radius: float
+    min_height: float
+    layer: float
+    returns: str
+    ground_classes: tuple[int, ...]
+    """None of them if Z is taken as it is."""
+
+    @property
+    def cell(self) -> float:
+        """The side of the ground's cells, which is a metre."""
+        return float(round(TICKS / self.cloud.metres_per_unit))

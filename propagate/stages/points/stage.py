@@ -1,0 +1,165 @@
+"""The stage that makes a raster of a point cloud."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+
+from propagate.numerics.functions import where
+from propagate.numerics.interval import Interval
+from propagate.raster.array import Array
+from propagate.raster.block import Block
+from propagate.raster.encoding import Encoding
+from propagate.raster.picks import as_positions
+from propagate.raster.window import Shape
+from propagate.sources.identity import Identity
+from propagate.stages.points import compiled, exact
+from propagate.stages.points.gridding import BY_COUNTS, NO_GROUND, NOTHING_BELOW, Gridding
+from propagate.stages.stage import (
+    CaseKey,
+    Entry,
+    Evaluated,
+    Form,
+    KernelSide,
+    Placed,
+    Placement,
+    RecipeWriter,
+    ReferenceSide,
+    Spots,
+    Stage,
+)
+
+_GROUND_SLACK = 1e-5
+"""In metres: what rounding may move a plane by, where its centroids lie nearly on one line."""
+_ONLY_LAYER = np.array([0])
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Gridded(Stage):
+    """Its dimensions are any layers, and then the rows and columns."""
+
+    gridding: Gridding
+    options: Entry
+    """Those that a recipe needs to make it again on its grid."""
+    asked_backend: str
+    also_read: tuple[Identity, ...] = ()
+    """The file that gave the grid."""
+
+    def place_inputs(self, placement: Placement) -> Mapping[str, Placement]:
+        return {}
+
+    def _by(self, side: Callable[..., Array], positions: Sequence[Array]) -> Array:
+        """What one of the two sides gives for every combination of these."""
+        shape = tuple(map(len, positions))
+        if not math.prod(shape):
+            return np.empty(shape)
+        *layers, rows, columns = positions
+        return side(self.gridding, *(layers or [_ONLY_LAYER]), rows, columns).reshape(shape)
+
+    def _cases(self, marked: Any) -> dict[CaseKey, Any]:
+        found = {"no_ground": marked >= NO_GROUND, "no_return_below": marked <= NOTHING_BELOW}
+        return {(self.key, name): found[name] for name in self.case_warnings}
+
+    # The kernel's side
+
+    def for_kernel(self, kernel: KernelSide, placed: Placed, form: Form) -> Evaluated:
+        values = np.zeros((1,) * len(self.frame.dims))
+        if kernel.has_pixels:
+            values = kernel.once((self.key, placed.placement), partial(self._both, kernel, placed))
+        block = Block(placed.placement.arranged(values.astype("f4")), None, Encoding())
+        marked = kernel.decode_block(block, "float32")
+        return Evaluated(where(abs(marked) < math.inf, marked, math.nan), self._cases(marked))
+
+    def _both(self, kernel: KernelSide, placed: Placed) -> Array:
+        """The kernel's values. The reference goes through the points meanwhile."""
+        wanted = [as_positions(along.within(kernel.window)) for along in placed.placement.dims]
+        jobs = (
+            partial(self._by, compiled.values_at, wanted),
+            partial(self.anticipate, kernel, placed),
+        )
+        values: Any = list(kernel.in_parallel(lambda job: job(), jobs))[0]  # noqa: RUF015
+        return np.asarray(values)
+
+    def anticipate(self, kernel: KernelSide, placed: Placed) -> None:
+        """Once for the window, and not for each strip of it that is compared."""
+        if (places := kernel.checked_places(placed.placement)) is None:
+            return
+        positions = [
+            np.unique(as_positions(along.within(kernel.window))[own])
+            for along, own in zip(placed.placement.dims, places, strict=True)
+        ]
+        kernel.remember(self.key, positions, self._by(exact.values_at, positions))
+
+    # The reference's side
+
+    def in_float64(self, reference: ReferenceSide, spots: Spots, form: Form) -> Evaluated:
+        marked = reference.recalled(self.key, spots)
+        if marked is None:
+            along = [spots.along(dim) for dim in range(len(spots.axes))]
+            positions = list(map(np.unique, along))
+            marked = self._by(exact.values_at, positions)[
+                tuple(map(np.searchsorted, positions, along))
+            ]
+        value: Any = np.where(np.isfinite(marked), marked, np.nan)
+        if reference.gives_bounds:
+            is_fitted = self.gridding.ground_classes and self.gridding.quantity not in BY_COUNTS
+            slack = _GROUND_SLACK if is_fitted else 1e-8 * abs(value)
+            value = Interval(value - slack, value + slack, in_float64=True)
+        return Evaluated(reference.round_result(value), self._cases(marked))
+
+    def entry(self, recipe: RecipeWriter) -> Entry:
+        return {
+            "gridded": recipe.file(self.gridding.cloud.origin),
+            "options": self.options,
+            "onto": self.gridding.grid.to_dict(),
+            "dims": (self.natural_frame or self.frame).spatial,
+        }
+
+    def describe(self) -> str:
+        return f"{self.label.long_name}, in {self.label.units}".removesuffix(", in 1")
+
+    def map_inputs(self, change: Callable[[Stage], Stage]) -> Self:
+        return self
+
+    def for_tasks(self) -> Self:
+        return replace(super().for_tasks(), also_read=())
+
+    @property
+    def backend(self) -> str:
+        return self.asked_backend
+
+    @property
+    def reads_by_itself(self) -> bool:
+        return True
+
+    @property
+    def tile_shape(self) -> Shape:
+        return *self.frame.shape[:-2], 1, 1
+
+    @property
+    def case_warnings(self) -> Mapping[str, str]:
+        warnings = {}
+        if self.gridding.ground_classes and self.gridding.quantity != "ground":
+            warnings["no_ground"] = "{} pixels are nodata, having returns 32 m from any ground."
+        if self.gridding.quantity == "extinction":
+            warnings["no_return_below"] = (
+                "{} pixels are nodata because no return lies below their layer. A larger `res` "
+                "gives each pixel more returns."
+            )
+        return warnings
+
+    @property
+    def own_inputs(self) -> Mapping[str, str]:
+        return {"clouds": str(self.gridding.cloud)}
+
+    @property
+    def input_counts(self) -> Mapping[str, int]:
+        return {f"{kind}_points": count for kind, count in self.gridding.cloud.dropped.items()}
+
+    def identities(self) -> list[Identity]:
+        return [self.gridding.cloud.origin.identity, *self.also_read]
