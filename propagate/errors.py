@@ -73,7 +73,7 @@ def unknown(what: str, word: object, known: Iterable[str]) -> PropagateError:
     names = {name.lower(): name for name in known}
     nearest = difflib.get_close_matches(str(word).lower(), names, n=1, cutoff=0.5)
     hint = f" Did you mean {names[nearest[0]]!r}?" if nearest else ""
-    valid = f" Valid: {', '.join(names.values())}." if len(names) <= 24 else ""
+    valid = f" Valid: {', '.join(names.values())}." if 0 < len(names) <= 24 else ""
     return PropagateError(f"unknown {what} {word!r}.{hint}{valid}")
 
 

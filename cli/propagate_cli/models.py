@@ -25,13 +25,14 @@ is read.
 def command_for(model: Model) -> click.Command:
     own = {one.name for one in model.parameters}
     has_operands = any(one.kind == "operand" for one in model.parameters)
+    left_out = own if has_operands else own | {"resampling", "sigma", "sigma_output"}
 
     @click.command(
         model.name,
         _Operands,
         params=[
             *map(_option, model.parameters),
-            *(one for one in options.of_every_model if one.name not in own),
+            *(one for one in options.of_every_model if one.name not in left_out),
         ],
         help=model.doc,
         short_help=model.doc.partition("\n")[0],

@@ -13,6 +13,7 @@ Reference: this is the two-way term of the lidar equation, summed over layers, a
 "Analysis of atmospheric lidar observations: some comments", Applied Optics 23(5), 652-653.
 """
 
+from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -35,6 +36,7 @@ from propagate.stages.product import Layering, Outcome, Values
 
 if TYPE_CHECKING:
     from propagate.numerics.layers import Layers
+    from propagate.stages.stage import Input
 
 
 def _total(beam: Beam, quantity: str, values: Values, layers: "Layers") -> Outcome:
@@ -86,7 +88,13 @@ def _set_up(units: Units, options: Options) -> Setup:
         per_layer=("thickness", "refractive_index"),
         reduces=not options["cumulative"],
     )
-    return Setup((quantity_product(formula, units, beam, quantity),), layering)
+    return Setup((quantity_product(formula, units, beam, quantity),), layering, derive=_checked)
+
+
+def _checked(inputs: "Mapping[str, Input]") -> "Mapping[str, Input]":
+    from propagate.models.layer_heights import with_doubts_about_thickness  # it needs NumPy
+
+    return with_doubts_about_thickness(inputs)
 
 
 @declares_model(

@@ -30,6 +30,7 @@ _ONLY_FOR = {
     "layer": ("extinction",),
     "min_height": ("gap-fraction", "extinction"),
     "returns": ("height", "surface", "gap-fraction", "extinction"),
+    "ground": ("height", "ground", "gap-fraction", "extinction"),
     "normalized": ("height", "surface", "gap-fraction", "extinction"),
 }
 
@@ -37,13 +38,13 @@ _ONLY_FOR = {
 def _set_up(units: Units, options: Options) -> Setup:
     defaults = {one.name: one.default for one in model_of(grid).parameters}
     for name, quantities in _ONLY_FOR.items():
-        if options[name] != defaults[name] and options["quantity"] not in quantities:
+        if str(options[name]) != str(defaults[name]) and options["quantity"] not in quantities:
             raise PropagateError(
                 f"`{name}` has no part in {options['quantity']}, only in {', '.join(quantities)}."
             )
     if options["returns"] == "weighted" and options["quantity"] in _ONLY_FOR["radius"]:
         raise PropagateError("weights have no part in a highest return. Use all or first.")
-    if options["normalized"] and options["ground"] != defaults["ground"]:
+    if options["normalized"] and str(options["ground"]) != defaults["ground"]:
         raise PropagateError("give `ground` or `normalized`, but not both.")
     return Setup((), read=partial(_read, options))
 

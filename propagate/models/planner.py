@@ -22,6 +22,7 @@ from propagate.models.scope import Scope
 from propagate.models.sensitivity import uncertainty_of
 from propagate.models.slope_formulas import sigma_name
 from propagate.models.varied import name_of
+from propagate.stages.regrid.target import TargetGrid
 from propagate.stages.stage import Input, Stage
 from propagate.stages.tree import MAX_DEPTH
 
@@ -56,6 +57,9 @@ def make_plan(
     operands, options = model.bind(arguments)
     scope = Scope(operands, names, opening, masks=extras.operand_masks)
     results = apply_model(model, {name: scope.operand(name) for name in operands}, options, opening)
+    if not operands and (grid := results[0].frame.grid):  # it has made its own, for masks to go on
+        like = TargetGrid(grid, results[0].frame.spatial)
+        scope = Scope({}, names, replace(opening, like=like), masks=extras.operand_masks)
     if sigmas is not None:
         result = only_result(results)
         given = resolve_sigmas(sigmas, scope)

@@ -6,6 +6,7 @@ import math
 import os
 import re
 import uuid
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -15,10 +16,11 @@ from propagate.engine.cores import usable_cores
 from propagate.engine.executors import in_order
 from propagate.errors import PropagateError
 from propagate.models.area import Area, extent_in, within_polygons
+from propagate.models.layer_heights import LAYER_HEIGHT
 from propagate.models.operands import Opening
 from propagate.models.setup import Options
 from propagate.models.target_grid import find_target, frames_of_like, resolution_in
-from propagate.paths import locate
+from propagate.paths import display_name, locate
 from propagate.raster.crs import crs_name
 from propagate.raster.frame import Coordinate, Frame
 from propagate.raster.grid import TOLERANCE, Grid, require_supported
@@ -73,21 +75,38 @@ def on_grid(cloud: Cloud, options: Options, target: TargetGrid, backend: str) ->
     sizes = dict(zip(dims, (grid.height, grid.width), strict=True))
     if asked.quantity == "extinction":
         layers = _layers(asked)
-        sizes, coords = {"band": len(layers.values), **sizes}, {**coords, "height": layers}
+        sizes, coords = {"band": len(layers.values), **sizes}, {**coords, LAYER_HEIGHT: layers}
     given = {name: _as_text(options[name]) for name in _KEPT_AS_TEXT}
-    warnings = [text for file in cloud.files for text in file.system.warnings][:3]
-    if options["normalized"] and (lowest := cloud.ends(2)[0] / TICKS) > _HIGH_ABOVE_THE_GROUND:
-        warnings.append(f"{cloud.name} does not look normalized: its lowest Z is {lowest:g} m.")
     return Gridded(
         frame=Frame(sizes, coords, grid, dims),
         label=_LABELS[asked.quantity],
         key=uuid.uuid4().hex,
-        warnings=tuple(warnings),
+        warnings=tuple(_doubts(asked, options["normalized"])),
         gridding=asked,
         options=given
         | {"ground": _classes(options["ground"]), "normalized": options["normalized"]},
         asked_backend=backend,
     )
+
+
+def _doubts(asked: Gridding, is_normalized: bool) -> Iterator[str]:
+    cloud = asked.cloud
+    yield from [text for file in cloud.files for text in file.system.warnings][:3]
+    if is_normalized and (lowest := cloud.ends(2)[0] / TICKS) > _HIGH_ABOVE_THE_GROUND:
+        yield f"{cloud.name} does not look normalized: its lowest Z is {lowest:g} m."
+    datums = sorted(filter(None, {file.system.vertical_datum for file in cloud.files}))
+    if len(datums) > 1 and not is_normalized:
+        yield f"{cloud.name} has Z above {' and '.join(datums)}, and no shift was applied."
+    unclassified = [
+        display_name(path)
+        for path, own in cloud.classes_by_file.items()
+        if own and asked.ground_classes and own.keys().isdisjoint(asked.ground_classes)
+    ]
+    if unclassified:
+        yield (
+            f"{len(unclassified):,} of the files, such as {unclassified[0]}, have no ground. "
+            "Within 32 m of the others', theirs is extrapolated."
+        )
 
 
 def _as_text(option: object) -> str | None:
@@ -127,7 +146,7 @@ def _metres(name: str, options: Options, cloud: Cloud) -> float:
 
 
 def _classes(given: object) -> tuple[int, ...]:
-    text = ",".join(map(str, given)) if isinstance(given, list | tuple) else str(given)
+    text = ",".join(map(str, given)) if isinstance(given, list | tuple | np.ndarray) else str(given)
     parts = re.split(r"[\s,]+", text.strip())
     if not all(one.isdecimal() and int(one) < 256 and int(one) not in NOISE for one in parts):
         raise PropagateError(f"`ground` lists classes that are not noise, such as 2,9, not {text}.")
@@ -135,7 +154,7 @@ def _classes(given: object) -> tuple[int, ...]:
 
 
 def _require_ground(cloud: Cloud, classes: tuple[int, ...]) -> None:
-    if not any(cloud.classes[one] for one in classes):
+    if cloud.classes.keys().isdisjoint(classes):
         raise PropagateError(
             f"{cloud.name} has no ground: no point is of class {' or '.join(map(str, classes))}, "
             f"only of {', '.join(map(str, sorted(cloud.classes)))}. Classify it first, for one "
@@ -191,5 +210,11 @@ def _own_grid(cloud: Cloud, options: Options, area: Area | None) -> Grid:
     right, top_row = max(right, left + 1), max(top_row, bottom + 1)
     transform = steps[0], 0.0, left * steps[0], 0.0, -steps[1], top_row * steps[1]
     grid = Grid(top_row - bottom, right - left, transform, cloud.crs)
+    if area is None and grid.height * grid.width > max(2**27, 1000 * cloud.classes.total()):
+        raise PropagateError(
+            f"{cloud.name} spans {grid.width:,} × {grid.height:,} pixels ({grid}) with only "
+            f"{cloud.classes.total():,} points. If some have strayed, give the extent with "
+            "`bounds`; or else a larger `res`."
+        )
     require_supported(f"the grid over {cloud.name}", 1, grid)
     return grid

@@ -12,13 +12,14 @@ from propagate.raster.crs import counts_depths
 from propagate.stages.formula import FormulaStage
 from propagate.stages.matched import Matched
 from propagate.stages.regrid.geometry import Geometry
-from propagate.stages.regrid.target import INTERPOLATING, Resampled
+from propagate.stages.regrid.target import Resampled
 from propagate.stages.stage import Input, Label, Stage
 from propagate.stages.stored import Stored
 from propagate.stages.terrain.ground import Ground
 from propagate.stages.terrain.rise import Rise
 from propagate.stages.tree import require_at_hand, stages_of
 
+_SMOOTH = ("bilinear", "cubic", "cubic_spline")
 _SMOOTH_FROM = 4
 """Source pixels along one that is averaged, from which the steps between them hardly show."""
 
@@ -78,8 +79,8 @@ def _doubts_about_resampling(resamplings: list[Resampled]) -> Iterator[str]:
         averages_evenly = method == "average" and all(
             one >= _SMOOTH_FROM or abs(one - max(1, round(one))) < 1e-6 for one in stage.factors
         )
-        if method not in INTERPOLATING and not averages_evenly:
-            yield f"dem was resampled by {method}, which makes steps of a smooth slope. {advice}"
+        if method not in _SMOOTH and not averages_evenly:
+            yield f"dem was resampled by {method}, which makes steps in a smooth slope. {advice}"
 
 
 def _doubts_about_depths(dem: Stage) -> Iterator[str]:

@@ -9,6 +9,7 @@ import json
 import os
 import socket
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -170,6 +171,18 @@ class Identity:
             "labels": digest(self.labels),
             "grid": self.grid.to_dict() if self.grid else None,
         }
+
+
+@contextmanager
+def taking_checksums(identities: Sequence[Identity]) -> Iterator[None]:
+    """On a thread of its own. One that fails does so again when it is asked for."""
+    pool = ThreadPoolExecutor(1, "propagate-checksums")
+    try:
+        for identity in identities:
+            pool.submit(getattr, identity.files, "checksum")
+        yield
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def what_changed(then: IdentityRecord, now: IdentityRecord) -> str | None:

@@ -25,7 +25,7 @@ from propagate.provenance.recipe import Recipe, make_recipe
 from propagate.provenance.tags import tags_for
 from propagate.raster.window import Shape, window_count
 from propagate.report import Report
-from propagate.sources.identity import Identity
+from propagate.sources.identity import Identity, taking_checksums
 from propagate.stages.stage import Stage
 from propagate.stages.stored import Stored
 from propagate.workflows.options import RunOptions
@@ -123,11 +123,11 @@ class Save:
                 stack.enter_context(open_output(target, contents, execution.thread_count))
                 for target, contents in zip(self.places.targets, self.contents, strict=True)
             ]
-            recipes = self.recipes()
             destinations = [output.destination(0) for output in outputs]
-            reports = run(self.plan, self.verify, execution, destinations, tile=self._tile)
+            with taking_checksums(self.plan.identities()):
+                reports = run(self.plan, self.verify, execution, destinations, tile=self._tile)
             require_no_failure(reports)
-            for output, report, recipe in zip(outputs, reports, recipes, strict=True):
+            for output, report, recipe in zip(outputs, reports, self.recipes(), strict=True):
                 output.finish([tags_for(report, recipe)])
                 sidecars = output.draft.own_sidecars().values()
                 require_no_input_among(sidecars, output.target, self.inputs)

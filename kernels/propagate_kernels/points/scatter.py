@@ -120,9 +120,13 @@ def keep_highest(
     rows: Axis,
     columns: Axis,
     radius: Number,
+    without_ground: Number,
     highest: Buffer,
 ) -> None:
-    """For each pixel whose centre is within the radius. With no ground, a point is infinite."""
+    """For each pixel whose centre is within the radius.
+
+    A point with no ground under it has the height `without_ground`.
+    """
 
     def near(axis: Axis, position: Number) -> Iterator[Number]:
         offset, reach = position - axis.centres[0], radius + 2.0  # centres were rounded
@@ -132,7 +136,7 @@ def keep_highest(
 
     for _, x, y, z in _within(code, points, box):
         height = _height(ground, x, y, z)
-        height = code.where(height.equals(height), height, math.inf)
+        height = code.where(height.equals(height), height, without_ground)
         for row in near(rows, y):
             for column in near(columns, x):
                 across, up = x - columns.centres[column], y - rows.centres[row]

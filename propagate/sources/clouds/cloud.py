@@ -18,7 +18,7 @@ from propagate.errors import PropagateError
 from propagate.paths import display_name
 from propagate.raster.array import Array
 from propagate.raster.crs import crs_name, same_crs
-from propagate.sources.clouds.las import LasFile, Reading, Records, Run
+from propagate.sources.clouds.las import LasFile, Reading, Records, Run, scan_angles
 from propagate.sources.field import Origin
 from propagate.sources.identity import Files, Identity
 from propagate.sources.spec import FileSpec
@@ -26,6 +26,7 @@ from propagate.sources.spec import FileSpec
 NOISE = 7, 18
 TICKS = 1e6
 """To a unit of the map, and to a metre of height. Positions are rounded to whole ones."""
+_SQUARE, _FARTHEST = 512 * TICKS, 1e9 * TICKS
 
 
 class Block(NamedTuple):
@@ -34,7 +35,16 @@ class Block(NamedTuple):
     low: tuple[float, ...]
     high: tuple[float, ...]
     """The ends of x, y and z in ticks, among the points that are not dropped."""
+    squares: Array | None
+    """If it is very wide, as with a stray point: the corners of the squares that have points."""
     has_dropped: bool
+
+    def reaches(self, low: tuple[float, float], high: tuple[float, float]) -> bool:
+        if not all(self.low[k] <= high[k] and self.high[k] >= low[k] for k in (0, 1)):
+            return False
+        if self.squares is None:
+            return True
+        return bool(((self.squares <= high) & (self.squares + _SQUARE >= low)).all(axis=1).any())
 
     def read(self) -> Records:
         return self.file.read(self.run)
@@ -54,10 +64,14 @@ class Cloud:
     name: str
     files: tuple[LasFile, ...]
     blocks: tuple[Block, ...]
-    classes: Counter[int]
+    classes_by_file: dict[str, Counter[int]]
     """The points of each that are not dropped."""
     dropped: dict[str, int]
     origin: Origin
+
+    @property
+    def classes(self) -> Counter[int]:
+        return sum(self.classes_by_file.values(), Counter())
 
     @property
     def crs(self) -> str:
@@ -71,14 +85,10 @@ class Cloud:
         """In ticks."""
         return min(one.low[axis] for one in self.blocks), max(one.high[axis] for one in self.blocks)
 
-    def blocks_in(self, west: float, south: float, east: float, north: float) -> list[Block]:
-        """Those that may have a point there."""
-        return [
-            one
-            for one in self.blocks
-            if one.low[0] <= east and one.high[0] >= west
-            if one.low[1] <= north and one.high[1] >= south
-        ]
+    def blocks_in(self, *box: float, margin: float = 0) -> list[Block]:
+        """Those that may have a point from a west and a south to an east and a north."""
+        low, high = (box[0] - margin, box[1] - margin), (box[2] + margin, box[3] + margin)
+        return [one for one in self.blocks if one.reaches(low, high)]
 
     def __str__(self) -> str:
         files = [f"{len(self.files):,} files"] if len(self.files) > 1 else []
@@ -109,7 +119,8 @@ def open_files(spec: FileSpec, reading: Reading) -> tuple[LasFile, ...]:
         if not same_crs(first.system.crs, other.system.crs):
             raise PropagateError(
                 f"{display_name(first.path)} is in {crs_name(first.system.crs)}, and "
-                f"{display_name(other.path)} in {crs_name(other.system.crs)}. Grid them apart."
+                f"{display_name(other.path)} in {crs_name(other.system.crs)}. Grid them apart, or "
+                "if those are one system, name it with `cloud_crs`."
             )
     return tuple(files)
 
@@ -120,41 +131,63 @@ def identity_of(spec: FileSpec, files: Iterable[LasFile]) -> Identity:
     return Identity(together.paths[0], together, (), None, None, patterns=given)
 
 
+class _Found(NamedTuple):
+    """In one run of points."""
+
+    block: Block | None
+    by_class: Array
+    """The points that are not withheld."""
+    withheld: int
+
+
 def surveyed(
     spec: FileSpec, files: tuple[LasFile, ...], in_parallel: Callable[..., Iterator[Any]]
 ) -> Cloud:
     """`in_parallel` is like `map`."""
     name = display_name(spec.path) + (" and others" if spec.other_paths else "")
-    blocks, by_class, withheld = [], np.zeros(256, int), 0
+    blocks, withheld = [], 0
+    classes: dict[str, Counter[int]] = {file.path: Counter() for file in files}
     runs = [(file, run) for file in files for run in file.runs]
-    for block, own_classes, own_withheld in in_parallel(lambda one: _survey(*one), runs):
-        blocks += [block] if block else []
-        by_class, withheld = by_class + own_classes, withheld + own_withheld
-    classes = +Counter(dict(enumerate(by_class.tolist())))
-    dropped = {"withheld": withheld, "noise": sum(classes.pop(one, 0) for one in NOISE)}
+    for (file, _), found in zip(runs, in_parallel(lambda one: _survey(*one), runs), strict=True):
+        blocks += [found.block] if found.block else []
+        classes[file.path] += Counter(dict(enumerate(found.by_class.tolist())))
+        withheld += found.withheld
+    noise = sum(own.pop(one, 0) for own in classes.values() for one in NOISE)
     if not blocks:
-        but = " but withheld ones and noise" if any(dropped.values()) else ""
+        but = " but withheld ones and noise" if withheld or noise else ""
         raise PropagateError(f"{name} has no points{but}.")
-    origin = Origin(spec, identity_of(spec, files))
+    origin, dropped = Origin(spec, identity_of(spec, files)), {"withheld": withheld, "noise": noise}
     return Cloud(name, files, tuple(blocks), classes, dropped, origin)
 
 
-def _survey(file: LasFile, run: Run) -> tuple[Block | None, Array, int]:
-    """Also the points of each class that are not withheld, and how many are."""
+def _survey(file: LasFile, run: Run) -> _Found:
     records = file.read(run)
-    is_withheld, classes = (
-        np.asarray(records["withheld"]) > 0,
-        np.asarray(records["classification"]),
-    )
-    withheld = int(np.count_nonzero(is_withheld))
-    by_class = np.bincount(classes[~is_withheld] if withheld else classes, minlength=256)
+    is_kept, classes = np.asarray(records["withheld"]) == 0, np.asarray(records["classification"])
+    withheld = len(records) - int(np.count_nonzero(is_kept))
+    by_class = np.bincount(classes[is_kept] if withheld else classes, minlength=256)
     has_dropped = bool(withheld or by_class[list(NOISE)].any())
     codes = [np.ascontiguousarray(records[name]) for name in "XYZ"]
     if has_dropped:
-        is_kept = ~(is_withheld | (classes == NOISE[0]) | (classes == NOISE[1]))
+        is_kept &= (classes != NOISE[0]) & (classes != NOISE[1])
         codes = [one[is_kept] for one in codes]
     if not codes[0].size:
-        return None, by_class, withheld
-    ends = [in_ticks(file, k, np.array([one.min(), one.max()])) for k, one in enumerate(codes)]
-    low, high = np.transpose(ends).tolist()
-    return Block(file, run, tuple(low), tuple(high), has_dropped), by_class, withheld
+        return _Found(None, by_class, withheld)
+    if file.with_scan_angles and (widest := abs(scan_angles(records)[is_kept]).max()) >= 90:
+        raise PropagateError(
+            f"{display_name(file.path)} has a scan angle of {widest:g}°, and extinction is only "
+            "for beams that come from above."
+        )
+    ends = np.array([in_ticks(file, k, np.r_[one.min(), one.max()]) for k, one in enumerate(codes)])
+    if abs(ends).max() > _FARTHEST:
+        raise PropagateError(
+            f"{display_name(file.path)} has a coordinate of {abs(ends).max() / TICKS:g}, which is "
+            "on no map. Its header's scales or offsets are wrong."
+        )
+    squares = None
+    if np.diff(ends[:2]).max() > 4 * _SQUARE:
+        column, row = (in_ticks(file, k, codes[k]) // _SQUARE for k in (0, 1))
+        squares = np.unique(column + 1j * row).view(float).reshape(-1, 2) * _SQUARE
+    low, high = ends.T.tolist()
+    return _Found(
+        Block(file, run, tuple(low), tuple(high), squares, has_dropped), by_class, withheld
+    )

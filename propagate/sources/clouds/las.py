@@ -71,7 +71,7 @@ class LasFile:
         with _naming_damage(path), laspy.open(path) as reader:
             header = reader.header
             _require_whole(header, name, os.path.getsize(path))
-            if header.are_points_compressed and header.point_count:
+            if header.are_points_compressed:
                 compression = bytes(header.vlrs.get("LasZipVlr")[0].record_data)
             runs = _runs_of_laz(path, header, compression) if compression else _runs_of_las(header)
         scales, offsets = tuple(header.scales.tolist()), tuple(header.offsets.tolist())
@@ -89,6 +89,7 @@ class LasFile:
             compression,
             reading.with_scan_angles,
         )
+        _require_no_more_points(file, int(sum(header.number_of_points_by_return)))
         weakref.finalize(file, spool.forget, file.token)
         return file
 
@@ -166,7 +167,9 @@ def _runs_of_laz(path: str, header: Any, compression: bytes) -> list[Run]:
         table = lazrs.read_chunk_table(file, layout)
     listed = sum(points for points, _ in table)
     # With chunks of one size, the table takes the last to be full.
-    spare = 0 if layout.uses_variable_size_chunks() else layout.chunk_size()
+    spare = 0 if layout.uses_variable_size_chunks() else layout.chunk_size() - 1
+    if not header.point_count and sum(size for _, size in table) < header.point_format.size:
+        return []
     if not listed - spare <= header.point_count <= listed:
         raise PropagateError(
             f"{display_name(path)} has a wrong header: it counts {header.point_count:,} points, "
@@ -184,6 +187,24 @@ def _runs_of_laz(path: str, header: Any, compression: bytes) -> list[Run]:
         else:  # an empty chunk may still have bytes
             runs += last, Run(offset, 0)
     return [run for run in runs if run.points]
+
+
+def _require_no_more_points(file: LasFile, by_return: int) -> None:
+    """Only decompressing can show which of a header's two counts is that of the last chunk."""
+    counted = sum(run.points for run in file.runs)
+    if not (file.compression and 0 < counted < by_return < counted + BLOCK_POINTS):
+        return
+    offset, points, (*others, (in_last, size)) = file.runs[-1]
+    more = by_return - counted
+    try:
+        with _naming_damage(file.path):
+            file._decompressed(Run(offset, points + more, (*others, (in_last + more, size))))
+    except PropagateError:
+        return
+    raise PropagateError(
+        f"{display_name(file.path)} has a wrong header: it counts {counted:,} points, and holds "
+        f"{by_return:,}."
+    )
 
 
 def _require_whole(header: Any, name: str, size: int) -> None:

@@ -33,7 +33,7 @@ class Spool:
             return self._file.read(len(place))
 
     def keep(self, key: Key, content: memoryview) -> None:
-        with self._lock, contextlib.suppress(OSError):  # a full disk only costs time
+        with self._lock, contextlib.suppress(OSError, ValueError):  # a full disk only costs time
             start = self._end if self._end + len(content) <= self._most_bytes else 0
             place = range(start, start + len(content))
             for other, old in list(self._places.items()):
@@ -49,8 +49,9 @@ class Spool:
         with self._lock:
             for key in [key for key in list(self._places) if key[0] == token]:
                 self._places.pop(key, None)
-            if not self._places:
-                self._file, self._end = None, 0  # which closes and so deletes it
+            if self._file is not None and not self._places:
+                self._file.close()  # which deletes it
+                self._file, self._end = None, 0
 
 
 spool = Spool(2**31)

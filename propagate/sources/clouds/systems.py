@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import io
 import math
+import re
 import struct
 import warnings
 from collections.abc import Iterator
@@ -18,13 +19,15 @@ from rasterio.errors import NotGeoreferencedWarning
 from rasterio.io import MemoryFile
 
 from propagate.errors import PropagateError
-from propagate.raster.crs import crs_name, horizontal_part, parse_crs, same_crs
+from propagate.raster.crs import crs_name, horizontal_part, parse_crs
 from propagate.units import Stated
 
 _WKT, _KEYS, _KEY_NUMBERS, _KEY_TEXTS = 2112, 34735, 34736, 34737
 _PROJECTED_CRS, _LINEAR_UNIT, _VERTICAL_CRS, _VERTICAL_UNIT = 3072, 3076, 4096, 4099
 _NAMING_A_SYSTEM = 2048, 3074, 3075
 """The keys of a geographic system, a projection, and a method of projecting."""
+_DATUM_SHIFT = 5
+"""In metres. The keys often have a datum's older name, such as NAD83 for NAD83(2011)."""
 _EPSG_CODES = range(1024, 32767)
 
 
@@ -39,6 +42,7 @@ class System(NamedTuple):
     """Without its heights."""
     metres_per_unit: float
     z_unit: Length
+    vertical_datum: str | None
     warnings: tuple[str, ...] = ()
 
 
@@ -50,25 +54,12 @@ def system_of(header: Any, name: str, cloud_crs: object, z_units: object) -> Sys
         if one.user_id == "LASF_Projection"
     }
     keys = _short_keys(records.get(_KEYS, b""))
-    own = [one for one in (_of_wkt(records), _of_keys(records, keys)) if one is not None]
+    wkt = records.get(_WKT, b"").decode(errors="replace").strip("\0 \n")
+    own = [one for one in (_usable(wkt), _of_keys(records, keys)) if one is not None]
     given = None if cloud_crs is None else pyproj.CRS(parse_crs(cloud_crs))
-    if given is None and not own:
-        raise PropagateError(f"{name} does not say what its CRS is. Give it with `cloud_crs`.")
-    crs = horizontal_part(given or own[0])
-    if not crs.is_projected:
-        raise PropagateError(
-            f"{name} is in {crs_name(crs.to_wkt())}, whose degrees or axes give no distances on a "
-            "map. Project it first, for one with PDAL's filters.reprojection."
-        )
-    doubts = []
-    if given is None:
-        units = [_unit_of(horizontal_part(one)) for one in own if horizontal_part(one).is_projected]
-        _require_one(name, "X and Y", [*units, *_unit_in(keys, _LINEAR_UNIT)], "cloud_crs")
-    elif own and not same_crs(crs.to_wkt(), theirs := horizontal_part(own[0]).to_wkt()):
-        doubts.append(
-            f"{name} says that it is in {crs_name(theirs)}, and `cloud_crs` overruled it."
-        )
-    of_file = [*_heights_of(*own[:1], *_vertical_crs(keys)), *_unit_in(keys, _VERTICAL_UNIT)]
+    crs, doubts = _map_of(name, own, _unit_in(keys, _LINEAR_UNIT), given, header.mins[:2])
+    with_heights = [*own[:1], *_vertical_crs(keys)]
+    of_file = [*_heights_of(*with_heights), *_heights_in(wkt), *_unit_in(keys, _VERTICAL_UNIT)]
     if z_units is None:
         z_unit = _z_unit(name, (given and list(_heights_of(given))) or of_file, _unit_of(crs))
     else:
@@ -76,7 +67,50 @@ def system_of(header: Any, name: str, cloud_crs: object, z_units: object) -> Sys
         z_unit = Length(unit.symbol, unit.factor, "given")
     if of_file and not any(_are_alike(z_unit, one) for one in of_file):
         doubts.append(f"{name} says that its Z is in {of_file[0].name}, which was overruled.")
-    return System(crs.to_wkt(), _unit_of(crs).metres, z_unit, tuple(doubts))
+    parts = [part for one in with_heights for part in one.sub_crs_list or [one]]
+    datum = next((one.datum.name for one in parts if one.is_vertical and one.datum), None)
+    return System(crs.to_wkt(), _unit_of(crs).metres, z_unit, datum, tuple(doubts))
+
+
+def _map_of(
+    name: str, own: list[pyproj.CRS], units: list[Length], given: pyproj.CRS | None, corner: Any
+) -> tuple[pyproj.CRS, list[str]]:
+    """The horizontal system, and any warning. `corner` is a place at which to compare two."""
+    if given is None and not own:
+        raise PropagateError(
+            f"{name} does not say what its CRS is, in a form that PROJ reads. Give it with "
+            "`cloud_crs`."
+        )
+    crs, own = horizontal_part(given or own[0]), list(map(horizontal_part, own))
+    if not crs.is_projected:
+        raise PropagateError(
+            f"{name} is in {crs_name(crs.to_wkt())}, whose degrees or axes give no distances on a "
+            "map. Project it first, for one with PDAL's filters.reprojection."
+        )
+    maps = [one for one in own if one.is_projected]
+    units = [*map(_unit_of, maps), *units]
+    compared = own if given else maps
+    others = [crs_name(one.to_wkt()) for one in compared if _are_apart(crs, one, *corner)]
+    if given is not None:
+        others += [one.name for one in units if not _are_alike(one, _unit_of(crs))]
+        return crs, [f"{name} says that it is in {one}, which was overruled." for one in others[:1]]
+    _require_one(name, "X and Y", units, "cloud_crs")
+    if others:
+        raise PropagateError(
+            f"{name} states its CRS twice and differently: {crs_name(crs.to_wkt())} (as WKT) and "
+            f"{others[0]} (by GeoTIFF keys). Say what is right with `cloud_crs`."
+        )
+    return crs, []
+
+
+def _are_apart(first: pyproj.CRS, second: pyproj.CRS, x: float, y: float) -> bool:
+    if first is second or first == second:
+        return False
+    try:
+        moved = pyproj.Transformer.from_crs(first, second, always_xy=True).transform(x, y)
+    except pyproj.exceptions.ProjError:
+        return True
+    return not math.dist(moved, (x, y)) * _unit_of(first).metres <= _DATUM_SHIFT
 
 
 def _z_unit(name: str, stated: list[Length], of_the_map: Length) -> Length:
@@ -159,8 +193,10 @@ def _usable(wkt: str) -> pyproj.CRS | None:
     return crs if crs.is_projected or crs.is_geographic or crs.is_geocentric else None
 
 
-def _of_wkt(records: dict[int, bytes]) -> pyproj.CRS | None:
-    return _usable(records.get(_WKT, b"").decode(errors="replace").strip("\0 \n"))
+def _heights_in(wkt: str) -> list[Length]:
+    """PROJ skips a vertical part that is nested in the map's, or that only follows it."""
+    found = re.search(r'VERT_?CS\[.*?UNIT\[\s*"([^"]*)"\s*,\s*(\d*\.?\d+)', wkt, re.DOTALL)
+    return [Length(found[1], float(found[2]), "by its WKT")] if found else []
 
 
 def _of_keys(records: dict[int, bytes], keys: dict[int, int]) -> pyproj.CRS | None:

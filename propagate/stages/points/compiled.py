@@ -70,7 +70,7 @@ def _highest(asked: Gridding, rows: Axis, columns: Axis) -> Array:
     (west, east), (south, north) = columns.centres[[0, -1]], rows.centres[[0, -1]]
     box = Box(west - reach, south - reach, east + reach + 1, north + reach + 1)
     for _, points, patch, ground in _over_the_ground(asked, box):
-        scatter.keep_highest(points, patch, ground, rows, columns, asked.radius, highest)
+        scatter.keep_highest(points, patch, ground, rows, columns, asked.radius, NO_GROUND, highest)
     return np.where(highest == -math.inf, np.nan, highest / TICKS)
 
 
@@ -79,7 +79,7 @@ def _counts(asked: Gridding, rows: Axis, columns: Axis, bottom: float, bins: int
     box = Box(columns.edges[0], rows.edges[0], columns.edges[-1], rows.edges[-1])
     for records, points, patch, ground in _over_the_ground(asked, box):
         cosines = np.cos(np.radians(scan_angles(records))) * _WHOLE_COSINE
-        whole = np.rint(cosines).astype(np.int64)
+        whole = np.rint(cosines, out=cosines).astype(np.int32)
         scatter.add_counts(points, patch, ground, rows, columns, bottom, asked.layer, whole, counts)
     return np.moveaxis(counts, -1, 0)
 
@@ -109,8 +109,8 @@ def tallest(asked: Gridding) -> float:
     )
     box = Box(columns.edges[0], rows.edges[0], columns.edges[-1] + 1, rows.edges[-1] + 1)
     highest, everywhere = np.full((1, 1), -math.inf), rows.step + columns.step
-    for _, points, patch, ground in _over_the_ground(asked, box, unknown_ground=math.inf):
-        scatter.keep_highest(points, patch, ground, rows, columns, everywhere, highest)
+    for _, points, patch, ground in _over_the_ground(asked, box):
+        scatter.keep_highest(points, patch, ground, rows, columns, everywhere, -math.inf, highest)
     return float(highest[0, 0])
 
 
@@ -145,14 +145,13 @@ def _weights(asked: Gridding, block: Block, records: Records) -> Array:
 
 
 def _over_the_ground(
-    asked: Gridding, box: Box, unknown_ground: float = math.nan
+    asked: Gridding, box: Box
 ) -> Iterator[tuple[Records, Points, Box, Lattice | None]]:
     """Each block, with a part of the box in which to take its points, and the ground there."""
     for patch in _patches(asked, box) if asked.ground_classes else [box]:
         blocks, ground = asked.cloud.blocks_in(*patch), None
         if blocks and asked.ground_classes:
             ground = _ground(asked, patch)
-            ground.values[np.isnan(ground.values)] = unknown_ground
         for block in blocks:
             records = block.read()
             yield records, _points(block, records, _weights(asked, block, records)), patch, ground
@@ -160,7 +159,7 @@ def _over_the_ground(
 
 def _patches(asked: Gridding, box: Box) -> Iterator[Box]:
     """Of the part of it that the ground can reach."""
-    cuts, margin = [], (REACHES[-1] + 2) * asked.cell
+    cuts, margin = [], asked.ground_reach
     for axis, (low, high) in enumerate(((box.west, box.east), (box.south, box.north))):
         first, last = asked.cloud.ends(axis)
         low, high = max(low, first - margin), min(high, last + margin)
@@ -190,6 +189,6 @@ def _ground_at(asked: Gridding, y: Array, x: Array) -> Array:
     for patch in _patches(asked, Box(x[0], y[0], x[-1] + 1, y[-1] + 1)):
         rows = slice(*np.searchsorted(y, (patch.south, patch.north)))
         columns = slice(*np.searchsorted(x, (patch.west, patch.east)))
-        if heights[rows, columns].size:
+        if heights[rows, columns].size and asked.cloud.blocks_in(*patch, margin=asked.ground_reach):
             scatter.ground_at(_ground(asked, patch), y[rows], x[columns], heights[rows, columns])
     return heights

@@ -17,7 +17,6 @@ from propagate.stages.points.gridding import (
     BY_RADIUS,
     NO_GROUND,
     NOTHING_BELOW,
-    REACHES,
     Gridding,
 )
 
@@ -76,7 +75,11 @@ def _ground(asked: Gridding, rows: _Spans, columns: _Spans) -> Array:
             np.flatnonzero((one.centres >= low[k]) & (one.centres <= high[k]))
             for k, one in enumerate((columns, rows))
         )
-        if across.size and up.size:
+        if (
+            across.size
+            and up.size
+            and asked.cloud.blocks_in(*low, *high, margin=asked.ground_reach)
+        ):
             ground, x = ExactGround(asked, low, high), columns.centres[across]
             for row in up:
                 heights[row, across] = ground.at(x, np.full_like(x, rows.centres[row]))
@@ -129,7 +132,7 @@ def _from_shares(asked: Gridding, layers: Array, rows: _Spans, columns: _Spans) 
 
 def _patches(asked: Gridding, rows: _Spans, columns: _Spans) -> Iterator[tuple[Array, Array]]:
     """The lowest and highest x and y of parts that are small enough to hold their ground."""
-    parts, margin = [], (REACHES[-1] + 2) * asked.cell
+    parts, margin = [], asked.ground_reach
     for axis, spans in enumerate((columns, rows)):
         first, last = asked.cloud.ends(axis)
         low, high = (

@@ -38,3 +38,8 @@ class Gridding:
     def cell(self) -> float:
         """The side of the ground's cells, which is a metre."""
         return float(round(TICKS / self.cloud.metres_per_unit))
+
+    @property
+    def ground_reach(self) -> float:
+        """No ground is known further than this from a return."""
+        return (REACHES[-1] + 2) * self.cell

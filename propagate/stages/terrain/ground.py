@@ -26,6 +26,8 @@ ERROR = 4e-7
 _TILE = 512
 """For a grid that is too wide or too near a pole for one polynomial."""
 _DEGREE = 4
+_LINE = 16
+"""In columns. A line errs by an eighth of the second difference between such nodes."""
 _REACH_METRES = 100.0
 """Of the central differences: far for PROJ's rounding, and near for the Earth's curvature."""
 
@@ -80,6 +82,29 @@ class Ground:
             area = column_east * row_north - row_east * column_north
             inverse = np.array([[row_north, -column_north], [-row_east, column_east]]) / area
         return np.where(np.isfinite(inverse), inverse * self.metres_per_height, np.nan)
+
+    def along_rows(self, rows: Array, columns: Array) -> Array:
+        """For the reference: as `exact`, with straight lines between columns where those hold.
+
+        The columns lie along one axis. PROJ for each of them would take a quarter of a run.
+        """
+        if (
+            self._varies_by_row_alone
+            or columns.size < 4 * _LINE
+            or np.ptp(columns) > 2 * columns.size
+        ):
+            return self.exact(rows, columns)
+        shape, first = [-1 if length > 1 else 1 for length in columns.shape], columns.min()
+        lines, share = np.divmod((columns - first).ravel() / _LINE, 1)
+        nodes = first + _LINE * np.arange(int(lines.max()) + 3)
+        known = np.moveaxis(self.exact(rows, nodes.reshape(shape)), 2 + shape.index(-1), -1)
+        if not (
+            abs(np.diff(known, 2)) <= ERROR / 10 * abs(known).max(axis=(0, 1))[..., 1:-1]
+        ).all():
+            return self.exact(rows, columns)
+        lines = lines.astype(int)
+        between: Array = known[..., lines] + np.diff(known)[..., lines] * share
+        return np.moveaxis(between, -1, 2 + shape.index(-1))
 
     def interpolated(self, rows: Array, columns: Array) -> Curves:
         """For every one of these rows with every one of these columns, in float32.

@@ -191,7 +191,9 @@ class Rise(Stage):
         rows, columns = spots.along(down), spots.along(across)
         is_inside = (rows > 0) & (rows < height - 1)
         is_inside = is_inside & (self.goes_round | ((columns > 0) & (columns < width - 1)))
-        exact = np.where(is_inside, self.ground.exact(rows, columns), np.nan)
+        is_a_check = not (reference.counts_cases or spots.has_pairs)
+        factors = (self.ground.along_rows if is_a_check else self.ground.exact)(rows, columns)
+        exact = np.where(is_inside, factors, np.nan)
         slack = ERROR * abs(exact).max(axis=(0, 1))
 
         def factor(value: Array) -> Any:

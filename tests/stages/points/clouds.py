@@ -9,12 +9,14 @@ import pyproj
 WEST, SOUTH = 500_000, 5_000_000
 
 
-def write_cloud(path, points, crs="EPSG:32633", form=6, keys=None, scale=0.01, **fields):
+def write_cloud(path, points, crs="EPSG:32633", form=6, keys=None, scale=0.01, wkt=None, **fields):
     """`points` has x and y from a corner, and z. `keys` are GeoTIFF's."""
     header = laspy.LasHeader(point_format=form, version="1.4" if form > 5 else "1.2")
     header.scales, header.offsets = [scale] * 3, [WEST, SOUTH, 0]
     if crs:
         header.add_crs(pyproj.CRS(crs))
+    if wkt:
+        header.vlrs.append(laspy.VLR("LASF_Projection", 2112, "", wkt.encode()))
     if keys:
         entries = [word for key, value in sorted(keys.items()) for word in (key, 0, 1, value)]
         directory = struct.pack(f"<{4 + len(entries)}H", 1, 1, 0, len(keys), *entries)

@@ -7,18 +7,23 @@ from pathlib import Path
 import laspy
 import lazrs
 import numpy as np
+import pyproj
 import pytest
+from affine import Affine
 
 import propagate
 from propagate import PropagateError, PropagateWarning, grid
 from propagate.sources.clouds import las
 from propagate.sources.clouds.spool import Spool
+from propagate.stages.points import compiled
 from propagate_pipelines import run_batch
 from tests.stages.points.clouds import SOUTH, WEST, write_cloud, write_forest
 from tests.stages.seasons import checked
-from tests.support import assert_close, assert_same_bits, command, listing, read
+from tests.support import assert_close, assert_same_bits, command, listing, read, write
 
 FOOT = 1200 / 3937
+UTM = pyproj.CRS(32633).to_wkt("WKT1_GDAL")
+IN_FEET = pyproj.CRS(6360).to_wkt("WKT1_GDAL")
 POINTS = [[1, 1, 100], [2, 2, 130]]
 
 
@@ -38,6 +43,10 @@ def test_withheld_points_and_noise_are_dropped_and_counted(name, form):
     ("file", "options", "z_unit", "pixel"),
     [
         ({"crs": "EPSG:32633+6360"}, {}, FOOT, 1),
+        ({"crs": None, "wkt": f"{UTM[:-1]},{IN_FEET}]"}, {}, FOOT, 1),
+        ({"crs": None, "wkt": f"{UTM},{IN_FEET}"}, {}, FOOT, 1),
+        ({"crs": None, "wkt": IN_FEET}, {"cloud_crs": 32633}, FOOT, 1),
+        ({"crs": "EPSG:6339", "keys": {3072: 26910}}, {}, 1, 1),
         ({"crs": "EPSG:2263+5703"}, {}, 1, 1 / FOOT),
         ({"crs": "EPSG:2263"}, {"z_units": "ft"}, 0.3048, 1 / FOOT),
         ({"crs": None}, {"cloud_crs": "EPSG:2263+6360"}, FOOT, 1 / FOOT),
@@ -71,6 +80,7 @@ def test_heights_come_out_in_metres(file, options, z_unit, pixel):
         ({"crs": "EPSG:2263"}, "does not say what Z is in", "--z-units m"),
         ({"keys": {3072: 32633, 3076: 9003}}, "X and Y twice", "--cloud-crs EPSG:32633"),
         ({"keys": {4096: 5703, 4099: 9003}}, "Z twice", "--z-units ft"),
+        ({"keys": {3072: 32632}}, "its CRS twice", "--cloud-crs EPSG:32633"),
         ({"crs": "EPSG:4326"}, "degrees", None),
         ({"crs": "EPSG:32633+5715"}, "counts depths", None),
         ({"withheld": 1}, "no points but withheld", None),
@@ -112,6 +122,62 @@ def test_wrong_bounds_do_no_harm_and_a_wrong_count_is_refused():
     struct.pack_into("<I", content, 107, 100)
     Path("c.las").write_bytes(content)
     assert "counts 100 points, and holds 9,600" in command("grid c.las -o h.tif", 1)
+
+
+@pytest.mark.parametrize("count", [0, 50_000, 59_000, 60_001])
+def test_a_wrong_count_is_refused_in_laz_too(count):
+    write_forest("a.laz", options={"form": 1}, density=25)
+    content = bytearray(Path("a.laz").read_bytes())
+    struct.pack_into("<I", content, 107, count)
+    Path("a.laz").write_bytes(content)
+    with pytest.raises(PropagateError, match=r"wrong header|cut short"):
+        grid("a.laz")
+
+
+def test_tiles_that_are_empty_unclassified_or_on_another_datum():
+    write_forest(options={"crs": "EPSG:32633+5703"}), write_cloud("b.laz", np.empty((0, 3)))
+    assert_same_bits(grid(["a.las", "b.laz"]).values, grid("a.las").values)
+    write_cloud("c.las", [[61, 1, 830]], "EPSG:32633+5714")
+    printed = command("grid a.las c.las -o h.tif")
+    assert ("no shift was applied" in printed, "c.las, have no ground" in printed) == (True, True)
+
+
+def test_a_stray_point_costs_no_ground_between_and_a_far_one_is_named(monkeypatch):
+    points, fields = write_forest()
+    fits, real = [], compiled.fitted
+    monkeypatch.setattr(compiled, "fitted", lambda *args: fits.append(1) or real(*args))
+    for name, place in (("near.las", 20_000), ("far.las", -500_000)):
+        points[0, :2], fields["classification"][0] = place, 2
+        write_cloud(name, points, **fields)
+    assert np.isfinite(checked(grid("near.las", quantity="gap-fraction"))).sum() == 7
+    assert len(fits) <= 8
+    assert "strayed, give the extent with --bounds" in command("grid far.las -o h.tif", 1)
+
+
+def test_impossible_angles_and_offsets_and_a_cloud_as_a_raster_are_named():
+    write_forest(options={"form": 1, "scan_angle_rank": -120})
+    assert "scan angle of 120°" in command("grid a.las --quantity extinction -o k.tif", 1)
+    assert "propagate grid" in command("info a.las", 1)
+    content = bytearray(Path("a.las").read_bytes())
+    struct.pack_into("<d", content, 163, 1e18)
+    Path("a.las").write_bytes(content)
+    assert "on no map" in command("grid a.las -o h.tif", 1)
+
+
+def test_a_mask_is_put_on_the_clouds_grid():
+    (
+        write_forest(),
+        write(
+            "m.tif",
+            np.array([[0, 1], [1, 1]], "u1"),
+            transform=Affine(30, 0, WEST, 0, -20, SOUTH + 40),
+        ),
+    )
+    box = f"{WEST + 20} {SOUTH} {WEST + 40} {SOUTH + 40}"
+    assert "removed 200 values" in command(
+        f"grid a.las --mask m.tif,keep=1 --bounds {box} -o h.tif"
+    )
+    assert propagate.verify("h.tif").passed
 
 
 def test_blocks_that_the_spool_has_lost_are_decompressed_again(monkeypatch):

@@ -70,10 +70,10 @@ def test_the_ground_bridges_a_lake_and_ends_far_from_any():
     ground, shore = checked(grid("a.las", quantity="ground")), points[fields["classification"] == 2]
     assert shore[:, 2].min() <= ground[:, :90].min() < ground[:, :90].max() <= shore[:, 2].max()
     assert np.isnan(ground[:, 93:]).all()
-    for quantity in ("height", "gap-fraction"):
-        with pytest.warns(PropagateWarning, match="32 m from any ground"):
+    for quantity in ("height", "gap-fraction", "extinction"):
+        with pytest.warns(PropagateWarning, match="32 m from any ground|no return lies below"):
             report = propagate.save(grid("a.las", quantity=quantity), "o.tif", overwrite=True)
-        assert (report.passed, np.isnan(read("o.tif")[:, -1]).all()) == (True, True)
+        assert (report.passed, np.isnan(read("o.tif")[..., -1]).all()) == (True, True)
         assert report.counts["no_ground"] > 0
 
 
@@ -97,7 +97,7 @@ def test_gaps_and_extinction_are_those_of_the_counts(returns, form, angle):
         kappa = grid("a.las", quantity="extinction", returns=returns, layer="50cm", **ground)
         expected = np.cos(np.radians(12)) * np.log(up_to[1:] / up_to[:-1]) / 0.5
         assert_close(checked(kappa), expected)
-    assert (kappa.units, kappa.height[0], kappa.height[-1]) == ("1/m", 2.25, 11.75)
+    assert (kappa.units, kappa.layer_height[0], kappa.layer_height[-1]) == ("1/m", 2.25, 11.75)
     through = propagate.column(kappa, "0.5 m", angle="12 deg", passes=1)
     assert_close(checked(through), gaps.values)
 
@@ -109,6 +109,9 @@ def test_column_reads_the_layers_from_any_format():
         assert "passed" in command(f"verify {name}")
         command(f"column --kappa {name} --thickness 1m --passes 1 -o t.tif --overwrite")
         assert_close(read("t.tif"), grid("a.las", quantity="gap-fraction"))
+        for thickness, is_wrong in (("100cm", False), ("2m", True)):
+            line = f"column --kappa {name} --thickness {thickness} -o t.tif --overwrite"
+            assert ("1 m apart" in command(line)) == is_wrong
 
 
 def test_a_layer_with_no_return_below_is_nodata_and_a_point_on_an_edge_has_one_pixel():
@@ -206,6 +209,7 @@ def test_a_height_goes_on_through_a_chain_and_onto_another_grid():
         ({"quantity": "ground", "normalized": True}, "no part in ground"),
         ({"radius": "0m"}, "above 0"),
         ({"radius": "1deg"}, "unknown length unit"),
+        ({"quantity": "surface", "ground": np.array([2, 8])}, "no part in surface"),
         ({"ground": "2,7"}, "not noise"),
         ({"ground": 8}, "no point is of class 8, only of 2, 5.*normalized"),
         ({"bounds": (0, 0, 9, 9)}, "outside the grid"),
