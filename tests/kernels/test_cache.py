@@ -13,8 +13,8 @@ def test_the_kernels_that_were_used_last_are_kept_and_the_others_freed(monkeypat
     monkeypatch.setattr(compiler, "_compiled", cache.KernelCache())
     engines, real = [], compiler._compile
 
-    def watched(source):
-        kernel = real(source)
+    def watched(source, optimised):
+        kernel = real(source, optimised)
         engines.append(weakref.ref(kernel.engine[0]))
         return kernel
 

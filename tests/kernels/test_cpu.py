@@ -65,7 +65,9 @@ def test_the_tail_touches_nothing_past_its_buffers(length):
 def test_other_scales_and_threads_share_one_compilation(monkeypatch):
     compilations, real = [], compiler._compile
     monkeypatch.setattr(compiler, "_compiled", KernelCache())
-    monkeypatch.setattr(compiler, "_compile", lambda ir: compilations.append(ir) or real(ir))
+    monkeypatch.setattr(
+        compiler, "_compile", lambda ir, optimised: compilations.append(ir) or real(ir, optimised)
+    )
     x = np.full(100, 3, "u2")
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda k: attenuation(x, x, scale=0.01 * k)[0], range(2, 10)))

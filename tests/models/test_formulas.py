@@ -118,7 +118,9 @@ def test_calc_refuses_what_is_not_on_its_list(formula, words):
 def test_a_users_names_never_reach_generated_code(monkeypatch):
     sources, real = [], compiler._compile
     monkeypatch.setattr(compiler, "_compiled", KernelCache())
-    monkeypatch.setattr(compiler, "_compile", lambda ir: sources.append(ir) or real(ir))
+    monkeypatch.setattr(
+        compiler, "_compile", lambda ir, optimised: sources.append(ir) or real(ir, optimised)
+    )
     assert_close(calc("my_name * ℓ", my_name=X, **{"ℓ": Y}), x * y)
     assert len(sources) == 1
     assert "my_name" not in sources[0]
