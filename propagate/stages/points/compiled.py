@@ -20,7 +20,7 @@ from propagate_kernels.points import scatter
 from propagate_kernels.points.ground import fitted
 from propagate_kernels.points.scatter import Axis, Box, Lattice, Points, Stored
 
-_PATCH_CELLS = 1100
+_PATCH_CELLS = 750
 _MOST_SPANNED = 2**22
 _WHOLE_PULSE = 360_360
 """A weight that any number of returns divides."""

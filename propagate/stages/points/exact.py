@@ -20,7 +20,7 @@ from propagate.stages.points.gridding import (
     Gridding,
 )
 
-_PATCH_CELLS = 1050
+_PATCH_CELLS = 750
 _STRIPS = 2**12
 
 
@@ -163,6 +163,7 @@ def _returns(asked: Gridding, rows: _Spans, columns: _Spans) -> Iterator[_Return
                 x, y, z = x[counts], y[counts], z[counts]
                 heights = z if ground is None else np.rint(z - ground.at(x, y))
                 yield _Returns(_taken(records, counts), x, y, heights)
+        del ground  # or two would be held while the next is made
 
 
 def _near(block: Block, rows: _Spans) -> Records:
