@@ -277,6 +277,15 @@ def test_a_store_that_a_kill_caught_between_two_renames_is_put_back():
     assert listing() == [*INPUTS, "stopping.py", "t.zarr"]
 
 
+@pytest.fixture
+def interruptible():
+    """A shell starts its background jobs with SIGINT ignored, and Python leaves it so."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
+@pytest.mark.usefixtures("interruptible")
 @pytest.mark.parametrize("output", ["t.tif --co COMPRESS=LZW", "t.tif -f COG", "t.nc", "t.zarr"])
 def test_no_thread_of_ours_outlives_an_interrupted_run(output, monkeypatch):
     packed_scene((600, 600))
