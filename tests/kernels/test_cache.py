@@ -1,4 +1,6 @@
 import gc
+import subprocess
+import sys
 import weakref
 
 import numpy as np
@@ -24,3 +26,22 @@ def test_the_kernels_that_were_used_last_are_kept_and_the_others_freed(monkeypat
         assert calc("+".join("a" * terms), a=np.ones(4)).tolist() == [terms] * 4
     gc.collect()
     assert [engine() is not None for engine in engines] == [True, *[False] * 6, True, True]
+
+
+COLLECT_KERNELS = """
+import gc
+from propagate_kernels.cpu import compiler
+
+compiler.host()
+for number in range(50):
+    cycle = [compiler._compile("define void @kernel(ptr %table) { ret void }", number % 2 == 1)]
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+"""
+
+
+def test_the_cycle_collector_can_free_a_kernel():
+    """In a process of its own, because freeing the parts in the wrong order crashes."""
+    run = subprocess.run([sys.executable, "-c", COLLECT_KERNELS], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr

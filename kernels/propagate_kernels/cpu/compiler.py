@@ -2,8 +2,9 @@
 
 import ctypes
 import functools
+import weakref
 from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from propagate_kernels.cache import KernelCache
 
@@ -11,7 +12,7 @@ from propagate_kernels.cache import KernelCache
 class Kernel(NamedTuple):
     function: Callable[[int], None]
     engine: object
-    """Owns the machine code, which is freed with it."""
+    """Owns the machine code, which is freed with the function."""
 
     def __call__(self, table_address: int) -> None:
         """ctypes releases the GIL for the call."""
@@ -58,7 +59,8 @@ def _compile(source: str, optimised: bool) -> Kernel:
 
     target = llvm.Target.from_triple(llvm.get_process_triple())
     machine = target.create_target_machine(cpu=host().cpu, features=host().features, jit=True)
-    module = llvm.parse_assembly(source, llvm.create_context())  # the global one only ever grows
+    context = llvm.create_context()  # the global one only ever grows
+    module = llvm.parse_assembly(source, context)
     module.verify()
     if optimised:
         module.triple, module.data_layout = target.triple, str(machine.target_data)
@@ -68,5 +70,15 @@ def _compile(source: str, optimised: bool) -> Kernel:
         passes.getModulePassManager().run(module, passes)
     engine = llvm.create_mcjit_compiler(module, machine)
     engine.finalize_object()
-    address = engine.get_function_address("kernel")
-    return Kernel(ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address), (engine, module))
+    function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(engine.get_function_address("kernel"))
+    weakref.finalize(function, _free, engine, context).atexit = False
+    return Kernel(function, (engine, module))
+
+
+def _free(engine: Any, context: Any) -> None:
+    """The engine must go first, or its module is freed twice.
+
+    Python's cycle collector keeps no such order, and gets any kernel that a traceback holds.
+    """
+    engine.close()
+    context.close()
