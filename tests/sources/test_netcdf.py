@@ -68,14 +68,30 @@ def test_every_opening_and_closing_holds_both_locks(monkeypatch):
             netcdf.NETCDF4_PYTHON_LOCK.locks[0].lock.release()
         events.append((event, netcdf._lock.locked() and not xarrays_lock_is_free))
 
-    class Watched(netCDF4.Dataset):
+    open_dataset = netCDF4.Dataset
+
+    class Watched:
+        """No subclass: Python crashes when it collects one together with its datasets."""
+
         def __init__(self, *args, **options):
             note("open")
-            super().__init__(*args, **options)
+            self.dataset = open_dataset(*args, **options)
 
         def close(self):
             note("close")
-            return super().close()
+            return self.dataset.close()
+
+        def __enter__(self):
+            return self
+
+        def __exit__(self, *error):
+            self.close()
+
+        def __getattr__(self, name):
+            return getattr(self.dataset, name)
+
+        def __getitem__(self, name):
+            return self.dataset[name]
 
     monkeypatch.setattr(netCDF4, "Dataset", Watched)
     command(f"calc a+b a={paths[0]},band=1 b={paths[1]},band=1 -o o.nc --quicklook o.png")
