@@ -9,6 +9,7 @@ dependencies:
   - click>=8.2
   - cloudpickle>=3.0
   - dask-core>=2025.1
+  - fsspec>=2025.3
   - libgdal-grib  # conda-forge keeps these drivers out of rasterio's own GDAL
   - libgdal-hdf4
   - libgdal-hdf5
@@ -19,12 +20,15 @@ dependencies:
   - pyproj>=3.6.1
   - python-isal>=1.7
   - rasterio>=1.4.3
+  - requests>=2.32
   - tifffile>=2024.8.30
   - xarray>=2025.1.2
-  # The extras: cluster, lidar, netcdf, plot, vector, zarr and gpu.
+  # The extras: cloud, cluster, lidar, netcdf, plot, vector, zarr and gpu.
+  - s3fs>=2025.3
   - distributed>=2025.1
   - laspy>=2.5.4
   - lazrs-python>=0.6
+  - h5netcdf>=1.6
   - h5py>=3.12
   - netcdf4>=1.7.2
   - matplotlib-base>=3.9

@@ -16,13 +16,17 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from propagate.report import Report
 
-_LOGIN = re.compile(r"(?<=://)[^/\s]*@")
-_QUERY = re.compile(r"((?:://|/vsi)[^\s?'\"]*)\?[^\s'\"]*?(?=:?(?:[\s'\"]|$))")
+# What precedes the @ of an abfs:// address is a container.
+_LOGIN = re.compile(r"(?<=://)(?<!abfs://)(?<!abfss://)[^/\s]*@")
+_REST_OF_WORD = r"[^\s'\"]*?(?=:?(?:[\s'\"]|$))"
+_WEB_QUERY = re.compile(r"((?:(?:https?|ftp)://|/vsi)[^\s?'\"]*)\?" + _REST_OF_WORD, re.IGNORECASE)
+# In a bucket, any other ? is a wildcard.
+_OTHER_QUERY = re.compile(r"(://[^\s'\"]*?)\?[\w.-]+=" + _REST_OF_WORD)
 
 
 def redact(text: str) -> str:
     """The text without the logins and queries of its URLs, where credentials travel."""
-    return _QUERY.sub(r"\1", _LOGIN.sub("", text))
+    return _OTHER_QUERY.sub(r"\1", _WEB_QUERY.sub(r"\1", _LOGIN.sub("", text)))
 
 
 class PropagateError(Exception):

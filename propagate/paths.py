@@ -3,28 +3,111 @@
 from __future__ import annotations
 
 import os
+import posixpath
 import re
 from collections.abc import Iterable
 
 from propagate.errors import PropagateError, redact
 
-_NOT_LOCAL = re.compile(r"/vsi\w+[/?]|[a-zA-Z][a-zA-Z0-9+]+://|[A-Z][A-Z0-9_]+:")
+PathLike = str | os.PathLike[str]
+
+_SCHEME = r"(?:\w+::)*[a-zA-Z][a-zA-Z0-9+]+://"
+_NOT_LOCAL = re.compile(rf"/vsi\w+[/?]|{_SCHEME}|[A-Z][A-Z0-9_]+:")
+_OF_GDAL_ITSELF = re.compile(r"(?:vrt|zip|tar|gzip)(?:\+\w+)?://")
+_SERVER_WITHIN = re.compile(
+    r"/vsi(?:curl|s3|gs|az|adls|oss|swift|hdfs|webhdfs)"
+    r"|(?<![\w./])(?!(?:vrt|zip|tar|gzip|file)://)[a-z][a-z0-9+]+://"
+)
+_GDAL_SPELLINGS = {
+    "/vsicurl/http": "http",
+    "/vsis3/": "s3://",
+    "/vsigs/": "gs://",
+    "/vsiaz/": "az://",
+}
 
 
 def is_local(path: str) -> bool:
-    """Whether this is a path of the file system, and not a URL or one of GDAL's own names."""
+    """Whether this is a path of the file system, and not an address or one of GDAL's own names."""
     return not _NOT_LOCAL.match(path) or os.path.exists(path)
+
+
+def is_address(path: str) -> bool:
+    """Whether it names an object on a server or in a bucket, as s3://bucket/a.tif does."""
+    return "://" in path and bool(re.match(_SCHEME, path)) and not _OF_GDAL_ITSELF.match(path)
+
+
+def names_a_server(name: str) -> bool:
+    """Anywhere within one of GDAL's names, as in /vsizip//vsis3/bucket/a.zip/b.tif."""
+    return not is_local(name) and _SERVER_WITHIN.search(name) is not None
+
+
+def protocol_of(address: str) -> str:
+    return re.split("::|://", address)[0].lower()
+
+
+def is_on_the_web(path: str) -> bool:
+    return is_address(path) and protocol_of(path) in ("http", "https")
+
+
+def as_address(name: str) -> str:
+    """With GDAL's /vsis3/ and the like spelt as everyone else has them. Other names stay."""
+    for prefix, scheme in _GDAL_SPELLINGS.items():
+        if name.startswith(prefix):
+            return scheme + name.removeprefix(prefix)
+    return name
+
+
+def split_query(path: str) -> tuple[str, str]:
+    """The query keeps its `?`. Only a web address has one."""
+    bare, mark, query = path.partition("?") if is_on_the_web(path) else (path, "", "")
+    return bare, mark + query
+
+
+def with_suffix(path: str, suffix: str) -> str:
+    bare, query = split_query(path)
+    return bare + suffix + query
+
+
+def within(folder: str, name: str) -> str:
+    """A path or an address. A query, which may sign a whole container, is passed on."""
+    if not is_address(folder):
+        return os.path.join(folder, name)
+    bare, query = split_query(folder)
+    return f"{bare.rstrip('/')}/{name}{query}" if name else folder
+
+
+def split_folder(path: str) -> tuple[str, str]:
+    """The folder and the name."""
+    if not is_address(path):
+        return os.path.split(os.path.normpath(path))
+    bare, query = split_query(path)
+    folder, name = posixpath.split(bare.rstrip("/"))
+    return folder + query, name
 
 
 def locate(path: str, base: str = "") -> str:
     """A path that means the same in any working directory, and so on any worker."""
     if "\0" in path or not path:
         raise PropagateError(f"{path!r} is not a file name.")
+    if path.startswith("file://") and "!" not in path:  # with a !, rasterio looks in an archive
+        path = path.removeprefix("file://") or "."
     if not is_local(path):
-        return path
+        path = as_address(path)
+        is_a_store = is_address(path) and path.lower().endswith(".zarr/")
+        return path.removesuffix("/") if is_a_store else path
+    if is_address(base) and not os.path.isabs(path):
+        scheme, _, rest = split_query(base)[0].partition("://")
+        return f"{scheme}://{posixpath.normpath(f'{rest}/{path}')}{split_query(base)[1]}"
     joined = os.path.join(os.getcwd(), base, os.path.expanduser(path))
     # `link/..` is not the folder that holds the link.
     return os.path.realpath(joined) if ".." in joined.split(os.sep) else os.path.abspath(joined)
+
+
+def real_path(path: str) -> str:
+    """One spelling for a file, whatever links or credentials lead to it."""
+    if is_address(path):
+        return re.sub("^s3a:", "s3:", re.sub("^gcs:", "gs:", redact(path))).rstrip("/")
+    return os.path.realpath(path)
 
 
 def display_name(path: str) -> str:
@@ -36,21 +119,25 @@ def display_name(path: str) -> str:
 
 def overlaps(path: str, others: Iterable[str]) -> bool:
     """Whether a path is one of the others under any name, lies within one, or holds one."""
-    real = os.path.realpath(path)
+    real, separator = real_path(path), "/" if is_address(path) else os.sep
     exists = os.path.exists(real)
-    for other in map(os.path.realpath, others):
-        if real == other or real.startswith(other + os.sep) or other.startswith(real + os.sep):
+    for other in map(real_path, others):
+        if f"{real}{separator}".startswith(other + separator) or other.startswith(real + separator):
             return True
         if exists and os.path.exists(other) and os.path.samefile(real, other):
             return True
     return False
 
 
-PathLike = str | os.PathLike[str]
-
-
 def relative_path(path: str, folder: str) -> str:
+    """Whole, if only one of them is an address."""
+    if is_address(path) and is_address(folder):
+        return posixpath.relpath(f"/{redact(path)}", f"/{redact(folder)}")
+    if is_address(path):
+        return redact(path)
     real = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+    if is_address(folder):
+        return real.replace(os.sep, "/")
     try:
         return os.path.relpath(real, os.path.realpath(folder)).replace(os.sep, "/")
     except ValueError:  # on another drive

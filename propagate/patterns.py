@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from propagate.errors import PropagateError
-from propagate.paths import display_name, is_local
+from propagate.paths import display_name, is_address, is_local, is_on_the_web
 
 _WILDCARD = re.compile(r"(\*+|\?|\{date:[^{}]*\})")
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
@@ -36,23 +36,34 @@ class Match(NamedTuple):
 
 def is_pattern(path: str) -> bool:
     """A file that has such characters in its own name is that file."""
-    return _WILDCARD.search(path) is not None and is_local(path) and not os.path.lexists(path)
+    if is_on_the_web(path):  # a ? begins its query
+        return "{date:" in path
+    can_be_listed = is_local(path) or is_address(path)
+    return _WILDCARD.search(path) is not None and can_be_listed and not os.path.lexists(path)
 
 
 def matches(pattern: str) -> list[Match]:
     """In order of name."""
     if "{date:" in pattern and {("%", "Y"), ("%", "y")}.isdisjoint(_tokens(pattern)):
         raise PropagateError(f"in {display_name(pattern)}, the date needs a year: %Y or %y.")
+    near = sorted(paths_like(as_glob(pattern)))
     found = [
         match
-        for path in sorted(glob.glob(as_glob(pattern)))
+        for path in near
         if not path.endswith(_SIDECARS) and (match := match_of(pattern, path))
     ]
     if not found:
-        near = sorted(glob.glob(as_glob(pattern)))
         hint = f" The date does not fit {os.path.basename(near[0])}, for one." if near else ""
         raise PropagateError(f"no file matches {display_name(pattern)}.{hint}")
     return found
+
+
+def paths_like(glob_pattern: str, base: str | None = None) -> list[str]:
+    if not is_address(glob_pattern):
+        return glob.glob(glob_pattern, root_dir=base)
+    from propagate.storage.lookup import matching  # not on the way to `--help`
+
+    return matching(glob_pattern)
 
 
 def as_glob(pattern: str) -> str:

@@ -10,6 +10,7 @@ os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     CPL_AWS_AUTODETECT_EC2="NO",
     AWS_NO_SIGN_REQUEST="YES",
+    AWS_CONFIG_FILE=os.devnull,
     CPL_MACHINE_IS_GCE="NO",
     PROJ_NETWORK="OFF",
     NO_PROXY="127.0.0.1",

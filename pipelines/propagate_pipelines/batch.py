@@ -7,7 +7,7 @@ import time
 from typing import TYPE_CHECKING
 
 from propagate.paths import PathLike
-from propagate.workflows.job_checks import reserve_report
+from propagate.workflows.job_checks import StorageOptions, reserve_report, using_storage_options
 from propagate.workflows.scenes import SceneOutcome, run_scenes
 from propagate_pipelines.jobs import load_job
 from propagate_pipelines.summary import BatchReport, SceneReport
@@ -25,19 +25,34 @@ def run_batch(
     report: PathLike | None = None,
     num_threads: int | None = None,
     progress: bool | None = None,
+    storage_options: StorageOptions | None = None,
 ) -> BatchReport:
     """Run a job file. One scene's failure does not stop the rest, so look at the report's `passed`.
 
     Whole scenes go to the workers of `client`, or of the active client, which must all see the
     same storage. With neither they run here. `overwrite` redoes every scene, and replaces files
-    that the job did not write. `report` is a file for the report as JSON.
+    that the job did not write. `report` is a file for the report as JSON. `storage_options` are
+    for the buckets that the job names, as fsspec takes them.
     """
+    with using_storage_options(storage_options):
+        return _run(job, client, overwrite, dry_run, report, num_threads, progress)
+
+
+def _run(
+    job: PathLike,
+    client: Client | None,
+    overwrite: bool,
+    dry_run: bool,
+    report: PathLike | None,
+    num_threads: int | None,
+    progress: bool | None,
+) -> BatchReport:
     started = time.perf_counter()
     loaded = load_job(job)
     requests = [scene.request for scene in loaded.scenes]
     write_report = None
     if report is not None:
-        write_report = reserve_report(os.fspath(report), loaded.files, requests, overwrite)
+        write_report = reserve_report(report, loaded.files, requests, overwrite)
     outcomes = [SceneOutcome("failed", "the batch was stopped") for _ in loaded.scenes]
     try:
         run_scenes(

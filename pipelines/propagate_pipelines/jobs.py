@@ -15,7 +15,12 @@ from typing import Any
 from propagate.errors import PropagateError, unknown
 from propagate.paths import PathLike, locate
 from propagate.workflows.declarations import Parameter, command_named
-from propagate.workflows.job_checks import require_operand, vrt_sources
+from propagate.workflows.job_checks import (
+    has_all_inputs,
+    remembering_listings,
+    require_operand,
+    vrt_sources,
+)
 from propagate.workflows.options import RUN_OPTIONS, RunOptions
 from propagate.workflows.request import Request, Step
 from propagate_pipelines import placeholders
@@ -71,7 +76,8 @@ def load_job(path: PathLike) -> Job:
     path = locate(os.fspath(path))
     text = read_text(path)
     try:
-        return _job(tomllib.loads(text), path)
+        with remembering_listings():
+            return _job(tomllib.loads(text), path)
     except tomllib.TOMLDecodeError as error:
         raise PropagateError(
             f"{path} is not valid TOML: {error}. Put texts in straight quotes, write paths with / "
@@ -156,7 +162,7 @@ def _job(document: Table, path: str) -> Job:
 def _require_no_missing_value(fills: Fills, request: Request, table: str) -> None:
     """NA may also be a name, so it is taken for a gap only if it leads to no file."""
     for column, cell in fills.items():
-        if cell.lower() in MAY_BE_MISSING and not all(map(os.path.exists, request.input_paths())):
+        if cell.lower() in MAY_BE_MISSING and not has_all_inputs(request):
             row = ", ".join(fills.values())
             raise PropagateError(
                 f"{table}, the row {row}: {column} is {cell}, and so has no value."

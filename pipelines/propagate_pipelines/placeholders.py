@@ -8,7 +8,7 @@ from typing import Any
 
 from propagate import patterns
 from propagate.errors import PropagateError
-from propagate.paths import is_local
+from propagate.paths import as_address, is_address, is_local, is_on_the_web
 
 Fills = dict[str, str]
 """What each placeholder stands for in one scene."""
@@ -43,13 +43,14 @@ def match_files(templates: Iterable[str], wanted: set[str], base: str) -> list[F
     A scene that only some of the inputs have is kept, so that it fails aloud for the missing file.
     """
     groups: dict[frozenset[str], list[Fills]] = {}
-    for template in map(path_of, templates):
-        if names_in(template) and is_local(template):
+    for template in (as_address(path_of(one)) for one in templates):
+        can_be_listed = is_local(template) or (is_address(template) and not is_on_the_web(template))
+        if names_in(template) and can_be_listed:
             groups.setdefault(frozenset(names_in(template)), []).extend(_matches(template, base))
     if unmatched := sorted(wanted.difference(*groups)):
         raise PropagateError(
-            f"the placeholder {{{unmatched[0]}}} is in no local input's path, so no file gives its "
-            'values. List them in a table, with scenes = "scenes.csv".'
+            f"the placeholder {{{unmatched[0]}}} is in no local input's path, nor in a bucket's, "
+            'so no file gives its values. List them in a table, with scenes = "scenes.csv".'
         )
     scenes: list[Fills] = [{}]
     for names in sorted(groups, key=len, reverse=True):
@@ -75,7 +76,8 @@ def _matches(template: str, base: str) -> list[Fills]:
     plain = _values_in(template, base, glob.escape, re.escape)
     if matches := plain or _values_in(template, base, patterns.as_glob, patterns.as_expression):
         return matches
-    raise PropagateError(f"no file matches {template} in {base}.")
+    where = "" if is_address(template) else f" in {base}"
+    raise PropagateError(f"no file matches {template}{where}.")
 
 
 def _values_in(
@@ -83,7 +85,9 @@ def _values_in(
 ) -> list[Fills]:
     pattern = expression = ""
     seen: list[str] = []
-    parts = _PLACEHOLDER.split(os.path.normpath(os.path.expanduser(template)))
+    if not is_address(template):
+        template = os.path.normpath(os.path.expanduser(template))
+    parts = _PLACEHOLDER.split(template.removesuffix("/"))
     for position, part in enumerate(parts):
         name = part.lower()
         if position % 2 == 0:
@@ -93,5 +97,5 @@ def _values_in(
         else:
             pattern, expression = pattern + "*", expression + r"([^/\\]+)"
             seen.append(name)
-    found = [re.fullmatch(expression, path) for path in glob.glob(pattern, root_dir=base)]
+    found = [re.fullmatch(expression, path) for path in patterns.paths_like(pattern, base)]
     return [dict(zip(seen, match.groups(), strict=True)) for match in found if match]

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from propagate.errors import PropagateError, redact
+from propagate.paths import real_path
 from propagate.workflows.request import Request
 from propagate.workflows.rerun import written_by
 from propagate_pipelines.placeholders import Fills
@@ -16,7 +17,7 @@ class Scene(NamedTuple):
 
     @property
     def output(self) -> str:
-        return os.fspath(self.request.options.output)
+        return redact(os.fspath(self.request.options.output))
 
     @property
     def name(self) -> str:
@@ -34,7 +35,7 @@ def without_clashes(
     writers: dict[str, Scene] = {}
     for scene in scenes:
         for path in scene.request.output_paths():
-            if (real := os.path.realpath(path)) in writers:
+            if (real := real_path(path)) in writers:
                 raise PropagateError(
                     f"the scenes {writers[real].name!r} and {scene.name!r} have one output, "
                     f"{path}. Put the placeholder that tells them apart in the output's name."

@@ -7,12 +7,15 @@ import itertools
 import re
 
 from propagate.errors import PropagateError
+from propagate.paths import is_address
 
 _MISSING = ("n/a", "#n/a", "n.a.", "<na>", "#value!", "#ref!", "#div/0!", "#name?")
 MAY_BE_MISSING = ("na", "nan", "null", "none", "-", "–", "?")
 
 
 def read_text(path: str) -> str:
+    if is_address(path):
+        raise PropagateError(f"{path} is remote. A job file and its table must be local files.")
     try:
         with open(path, "rb") as file:
             data = file.read()

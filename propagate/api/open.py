@@ -46,6 +46,7 @@ from propagate.sources.spec import FileSpec, file_spec, file_spec_from_keywords,
 from propagate.stages.regrid.target import Resampled
 from propagate.stages.stage import Input, Stage
 from propagate.stages.stored import Stored
+from propagate.storage.settings import StorageOptions, using_storage_options
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -81,6 +82,7 @@ def open(
     crs: object = None,
     res: Resolution | None = None,
     chunks: int | tuple[int, ...] | Mapping[str, int] | None = None,
+    storage_options: StorageOptions | None = None,
 ) -> xr.DataArray:
     """Open a raster lazily, as physical values with NaN for nodata.
 
@@ -134,6 +136,8 @@ def open(
         It covers this raster, or else `like`.
     chunks
         The side of a Dask chunk in pixels, or sizes by dimension. The default suits the file.
+    storage_options
+        For an address such as s3://bucket/a.tif, as fsspec takes them.
     """
     keys = {
         "band": band,
@@ -152,34 +156,37 @@ def open(
         "max_gap": max_gap,
         "fill": fill,
     }
-    source: Stage | FileSet
-    if is_labelled(path):
-        spec, name = file_spec_from_keywords("the array", keys), path.name
-        source = within_period(_of_array(path, spec, Opening()), spec.time, spec.name)
-    else:
-        spec = _spec(path, keys)
-        source = opened(spec)
-        name = var or (not spec.is_many and os.path.splitext(spec.name.rpartition("/")[2])[0])
-    if spec.resampling and resampling not in ("nearest", spec.resampling):
-        raise PropagateError(f"{spec.name}: resampling= is given twice.")
-    if times is not None and spec.match is None:
-        raise PropagateError("`times` needs `match`, to say how: nearest, previous or linear.")
+    with using_storage_options(storage_options, path):
+        source: Stage | FileSet
+        if is_labelled(path):
+            spec, name = file_spec_from_keywords("the array", keys), path.name
+            source = within_period(_of_array(path, spec, Opening()), spec.time, spec.name)
+        else:
+            spec = _spec(path, keys)
+            source = opened(spec)
+            name = var or (not spec.is_many and os.path.splitext(spec.name.rpartition("/")[2])[0])
+        if spec.resampling and resampling not in ("nearest", spec.resampling):
+            raise PropagateError(f"{spec.name}: resampling= is given twice.")
+        if times is not None and spec.match is None:
+            raise PropagateError("`times` needs `match`, to say how: nearest, previous or linear.")
 
-    def own_frames() -> list[tuple[str, list[Frame]]]:
-        return [(spec.name, frames_of(source) if isinstance(source, FileSet) else [source.frame])]
+        def own_frames() -> list[tuple[str, list[Frame]]]:
+            return [
+                (spec.name, frames_of(source) if isinstance(source, FileSet) else [source.frame])
+            ]
 
-    area = Area.of(bounds, bounds_crs, aoi)
-    target = find_target(
-        None if like is None else frames_of_like(like)[0], own_frames, crs, res, area
-    )
-    if target is None and resampling != "nearest":
-        warn(["`resampling` does nothing without `like`, `crs` or `res`."])
-    spec = replace(spec, resampling=spec.resampling or (resampling if target else None))
-    masks = [] if mask is None else mask if isinstance(mask, list) else [mask]
-    own_masks = [_mask(mask_name(number), one) for number, one in enumerate(masks)]
-    stage = prepared(source, spec, Opening(like=target), own_masks, partial(_dates, times))
-    if area is not None:
-        stage = within_polygons(stage if target else cropped(stage, area), area.polygons)
+        area = Area.of(bounds, bounds_crs, aoi)
+        target = find_target(
+            None if like is None else frames_of_like(like)[0], own_frames, crs, res, area
+        )
+        if target is None and resampling != "nearest":
+            warn(["`resampling` does nothing without `like`, `crs` or `res`."])
+        spec = replace(spec, resampling=spec.resampling or (resampling if target else None))
+        masks = [] if mask is None else mask if isinstance(mask, list) else [mask]
+        own_masks = [_mask(mask_name(number), one) for number, one in enumerate(masks)]
+        stage = prepared(source, spec, Opening(like=target), own_masks, partial(_dates, times))
+        if area is not None:
+            stage = within_polygons(stage if target else cropped(stage, area), area.polygons)
     label = stage.label._replace(name=str(name or "values"))
     stage = replace(stage, label=label, chunks=_chunks(stage, chunks))
     plan = Plan.of([stage])

@@ -13,7 +13,7 @@ import numpy.typing as npt
 
 from propagate.api.call import stage_of
 from propagate.engine.choices import VerifyMode
-from propagate.engine.executors import active_client
+from propagate.engine.executors import Execution
 from propagate.engine.plan import Plan
 from propagate.errors import PropagateError, warn
 from propagate.models.declaration import Operand
@@ -24,6 +24,7 @@ from propagate.report import DatasetReport
 from propagate.sources.arrays import is_dataset, is_labelled
 from propagate.stages.carried import labelled_like
 from propagate.stages.stage import Stage
+from propagate.storage.settings import StorageOptions, using_storage_options
 from propagate.workflows.options import RUN_OPTIONS, RunOptions
 from propagate.workflows.save import prepare_save
 from propagate.workflows.save_dataset import Member, save_dataset
@@ -51,6 +52,7 @@ def save(
     chunks: int | None = RunOptions.chunks,
     num_threads: int | None = RunOptions.num_threads,
     progress: bool | None = None,
+    storage_options: StorageOptions | None = None,
 ) -> Any:
     """Compute, verify and write a result. The file appears only if all of that succeeds.
 
@@ -64,7 +66,10 @@ def save(
     Parameters
     ----------
     path
-        Ends in .tif, .nc or .zarr, unless `format` is given.
+        Ends in .tif, .nc or .zarr, unless `format` is given. It may be an address that fsspec
+        writes, such as s3://bucket/name.tif.
+    storage_options
+        For that address, as fsspec takes them.
     progress
         By default shown on a terminal and in a notebook.
     """
@@ -84,7 +89,11 @@ def save(
         chunks=chunks,
         num_threads=num_threads,
     )
-    execution = options.execution(active_client(), progress)
+    with using_storage_options(storage_options, path):
+        return _save(result, options, options.execution(None, progress).as_dask_is_set_up())
+
+
+def _save(result: Operand, options: RunOptions, execution: Execution) -> Any:
     if is_dataset(result):
         members, companions = _members_of(result)
         reports = save_dataset(members, companions, options, execution)

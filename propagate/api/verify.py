@@ -4,30 +4,37 @@ import os
 from typing import Any
 
 from propagate.api.call import model_result, plan_call
-from propagate.engine.executors import active_client
 from propagate.engine.plan import Plan
 from propagate.errors import PropagateError
 from propagate.models.declaration import Operand, model_of
 from propagate.report import DatasetReport
 from propagate.sources.arrays import is_dataset
+from propagate.storage.settings import StorageOptions, using_storage_options
 from propagate.workflows.verify import verify_file, verify_plan
 
 
-def verify(subject: object, /, **arguments: Operand) -> Any:
+def verify(
+    subject: object, /, *, storage_options: StorageOptions | None = None, **arguments: Operand
+) -> Any:
     """Check every pixel against float64. The report's `passed` says whether all agree.
 
     `subject` is a model's result or a selection of it, the path of a saved one, or a model, which
     is then run on `arguments`. Returns a `Report`, or for a Dataset a `DatasetReport`, which has
-    the variables that models made.
+    the variables that models made. `storage_options` are for the output and its inputs.
     """
+    with using_storage_options(storage_options, subject):
+        return _verify(subject, arguments)
+
+
+def _verify(subject: object, arguments: dict[str, Operand]) -> Any:
     if callable(subject):
-        return verify_plan(plan_call(model_of(subject), arguments), active_client())
+        return verify_plan(plan_call(model_of(subject), arguments))
     if arguments:
         raise PropagateError(
             f"verify takes operands only after a model, not {', '.join(arguments)}."
         )
     if isinstance(subject, str | os.PathLike):
-        return verify_file(os.fspath(subject), active_client())
+        return verify_file(os.fspath(subject))
     if is_dataset(subject):
         from propagate.sources.datasets import split_dataset
 
@@ -35,7 +42,7 @@ def verify(subject: object, /, **arguments: Operand) -> Any:
         plans = {name: Plan.of([stage]) for name, stage in stages.items() if stage is not None}
         if not plans:
             raise PropagateError("no variable of this Dataset is a model's result.")
-        reports = {name: verify_plan(plan, active_client()) for name, plan in plans.items()}
+        reports = {name: verify_plan(plan) for name, plan in plans.items()}
         return DatasetReport(reports).leaving_out(stages.keys() - plans.keys())
     result = model_result(subject)
     if result is None:
@@ -43,4 +50,4 @@ def verify(subject: object, /, **arguments: Operand) -> Any:
             "this array is not a model's result, or has been changed since, so there is nothing to "
             "recompute it from. Use verify(model, **operands), which takes any operands."
         )
-    return verify_plan(Plan.of([result]), active_client())
+    return verify_plan(Plan.of([result]))

@@ -6,41 +6,35 @@ worker died.
 
 from __future__ import annotations
 
-import os
 import time
-import uuid
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from itertools import islice
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Generic
 
 import cloudpickle
 import distributed
-from dask.delayed import delayed
 
+from propagate.engine.backlog import Backlog, new_key
+from propagate.engine.dask_graphs import SplitGraph, lazy_among, task_on_blocks
 from propagate.engine.executors import Item, Result
 from propagate.engine.plan import ArrayChunks
+from propagate.engine.scheduler import (
+    POLL_SECONDS,
+    Workers,
+    ask,
+    silence_seconds,
+    talking_to,
+)
 from propagate.errors import PropagateError
-from propagate.raster.array import is_lazy
 from propagate.version import __version__
 
 Answer = tuple[bool, Any]
 """Whether a task succeeded, and then its result or else the text of its error."""
 
-TIMEOUT_VARIABLE = "PROPAGATE_CLUSTER_TIMEOUT"
 _TASKS_PER_THREAD = 3
-_POLL_SECONDS = 1.0
-
-
-def timeout_seconds() -> float:
-    """Seconds to wait for a scheduler, or for a cluster with no workers to get one."""
-    text = os.environ.get(TIMEOUT_VARIABLE, "30")
-    try:
-        return float(text)
-    except ValueError:
-        raise PropagateError(
-            f"{TIMEOUT_VARIABLE} must be a number of seconds, not {text!r}."
-        ) from None
+_OVERDUE = 10
+"""Times as long as the slowest task so far."""
 
 
 def _entry_point() -> Callable[..., Answer]:
@@ -78,118 +72,153 @@ def _entry_point() -> Callable[..., Answer]:
 def run_on_cluster(
     client: distributed.Client,
     task: Callable[[Item, ArrayChunks], Result],
-    items: Iterable[tuple[Item, ArrayChunks]],
+    items: Sequence[tuple[Item, ArrayChunks]],
     collect: Callable[[Result], None],
     on_lost: Callable[[Item, str], Result] | None,
 ) -> None:
-    entry, pickled_task, waiting = _entry_point(), cloudpickle.dumps(task), iter(items)
-    capacity = _Capacity(client)
-    running: dict[distributed.Future[Answer], Item] = {}
+    _Feed(client, task, items, collect, on_lost).run()
 
-    def submit(item: Item, arrays: ArrayChunks) -> distributed.Future[Answer]:
-        args = __version__, pickled_task, cloudpickle.dumps(item), arrays
-        key = f"propagate-{uuid.uuid4().hex}"
-        with _talking_to(client):
-            if any(map(is_lazy, arrays.values())):
-                return client.compute(delayed(entry)(*args, dask_key_name=key))  # type: ignore[no-any-return]
-            return client.submit(entry, *args, key=key)
 
-    try:
-        while True:
-            room = _TASKS_PER_THREAD * capacity.threads() - len(running)
-            for item, arrays in islice(waiting, max(room, 0)):
-                running[submit(item, arrays)] = item
-            if not running:
-                return
-            for future in _finished(client, running):
-                try:
-                    with _talking_to(client):
-                        succeeded, result = future.result(max(timeout_seconds(), _POLL_SECONDS))
-                except TimeoutError:  # its worker has died since, and it is being computed again
-                    continue
-                except distributed.KilledWorker:
-                    cause = "it killed each worker that ran it. They may be short of memory."
-                    if on_lost is None:
-                        raise PropagateError(
-                            f"a chunk failed: {cause} Try smaller `chunks`."
-                        ) from None
-                    succeeded, result = True, on_lost(running[future], cause)
-                if not succeeded:
-                    raise PropagateError(result)
-                del running[future]
+@dataclass
+class _Attempt:
+    number: int
+    """The item's position."""
+    started: float
+    allowed: set[str] | None
+    """The workers that it may run on, if not all."""
+    has_copy: bool = False
+
+
+class _Feed(Generic[Item, Result]):
+    def __init__(
+        self,
+        client: distributed.Client,
+        task: Callable[[Item, ArrayChunks], Result],
+        items: Sequence[tuple[Item, ArrayChunks]],
+        collect: Callable[[Result], None],
+        on_lost: Callable[[Item, str], Result] | None,
+    ) -> None:
+        self._client, self._items, self._collect, self._on_lost = client, items, collect, on_lost
+        self._entry, self._task = _entry_point(), cloudpickle.dumps(task)
+        self._graph = SplitGraph([lazy_among(arrays) for _, arrays in items])
+        self._workers = Workers(client)
+        self._backlog = Backlog(client, self._workers)
+        self._running: dict[distributed.Future[Answer], _Attempt] = {}
+        self._slowest_seconds: float | None = None
+        self._rescued = time.monotonic()
+
+    def run(self) -> None:
+        sent, total = 0, len(self._items)
+        try:
+            while sent < total or self._running:
+                self._workers.look()
+                # With no worker yet, these are what an adaptive cluster starts one for.
+                in_flight = _TASKS_PER_THREAD * max(self._workers.threads, 1)
+                while sent < total and len(self._running) < in_flight:
+                    self._submit(sent)
+                    sent += 1
+                self._backlog.show(total - sent)
+                for future in self._finished():
+                    if future in self._running:
+                        self._receive(future)
+                if time.monotonic() - self._rescued > silence_seconds() / 3:
+                    self._rescue()
+        finally:
+            self._backlog.show(0)
+            self._graph.drop_all()
+            for future in self._running:
                 future.release()
-                collect(result)
-    finally:
-        for future in running:
-            future.release()
 
+    def _submit(self, number: int, avoiding: str | None = None) -> _Attempt:
+        (item, arrays), key, workers = self._items[number], new_key(), self._workers
+        allowed = (workers.working - {avoiding}) or None if workers.silent or avoiding else None
+        where = {"workers": sorted(allowed)} if allowed else {}
+        args = __version__, self._task, cloudpickle.dumps(item)
+        with talking_to(self._client):
+            if lazy_among(arrays):
+                last = task_on_blocks(partial(self._entry, *args), arrays)
+                later = self._graph.wanted_later(number)
+                part = self._graph.part(number, {key: last})
+                future, *held = self._client.get(part, [key, *later], sync=False, **where)
+                self._graph.hold(later, held)
+            else:
+                future = self._client.submit(self._entry, *args, arrays, key=key, **where)
+        self._running[future] = _Attempt(number, time.monotonic(), allowed)
+        return self._running[future]
 
-def _finished(
-    client: distributed.Client, running: Iterable[distributed.Future[Answer]]
-) -> list[distributed.Future[Answer]]:
-    try:
-        with _talking_to(client), client.as_current():
-            return list(distributed.wait(list(running), _POLL_SECONDS, "FIRST_COMPLETED").done)
-    except TimeoutError:
-        return []
+    def _finished(self) -> list[distributed.Future[Answer]]:
+        try:
+            with talking_to(self._client), self._client.as_current():
+                waited = distributed.wait(list(self._running), POLL_SECONDS, "FIRST_COMPLETED")
+        except TimeoutError:
+            return []
+        return list(waited.done)
 
+    def _receive(self, future: distributed.Future[Answer]) -> None:
+        attempt = self._running[future]
+        try:
+            with talking_to(self._client):
+                succeeded, result = future.result(silence_seconds())
+        except TimeoutError:
+            if future.status == "error":  # an operand's own
+                raise
+            self._workers.look()
+            self._rescue()
+            return  # its worker has died or frozen since, and it is computed again
+        except distributed.KilledWorker:
+            cause = "it killed each worker that ran it. They may be short of memory."
+            if self._on_lost is None:
+                raise PropagateError(f"a chunk failed: {cause} Try smaller `chunks`.") from None
+            succeeded, result = True, self._on_lost(self._items[attempt.number][0], cause)
+        if not succeeded:
+            raise PropagateError(result)
+        for twin in [one for one, its in self._running.items() if its.number == attempt.number]:
+            self._forget(twin)
+        self._graph.done(attempt.number)
+        if attempt.allowed is None:
+            seconds = time.monotonic() - attempt.started
+            self._slowest_seconds = max(self._slowest_seconds or 0, seconds)
+        with self._backlog.collecting():
+            self._collect(result)
 
-@contextmanager
-def _talking_to(client: distributed.Client) -> Iterator[None]:
-    """Around every call to the client.
+    def _forget(self, future: distributed.Future[Answer]) -> None:
+        del self._running[future]
+        future.release()
 
-    What a dying scheduler raises depends on the instant: a closed or refused connection, a
-    cancelled future, an attribute that has become None. So the scheduler is asked, and the error
-    is passed on as it is only if it answers.
-    """
-    try:
-        yield
-    except (Exception, distributed.CancelledError) as error:
-        if isinstance(error, TimeoutError) and client.status == "running":
-            raise  # the caller asks for the cluster's threads next, which notices a loss
-        if isinstance(error, distributed.CancelledError):
-            raise _lost(error) from None
-        _count_threads(client)
-        raise
+    def _rescue(self) -> None:
+        """Send elsewhere what waits on a frozen worker. The worker itself is left to its owner."""
+        self._rescued, workers = time.monotonic(), self._workers
+        late = {
+            future: attempt
+            for future, attempt in self._running.items()
+            if self._rescued - attempt.started > silence_seconds()
+        }
+        places = self._places(list(late)) if late and workers.working else {}
+        for future, attempt in late.items() if workers.working else ():
+            place = places.get(str(future.key))
+            if self._is_stuck(attempt, place):
+                self._forget(future)
+                self._submit(attempt.number)
+            elif place and workers.working - {place} and self._deserves_a_copy(attempt):
+                attempt.has_copy = self._submit(attempt.number, place).has_copy = True
 
+    def _is_stuck(self, attempt: _Attempt, place: str | None) -> bool:
+        workers = self._workers
+        if place in workers.silent or (attempt.allowed and not attempt.allowed & workers.working):
+            return True
+        # One of its operands' tasks may be there.
+        is_waiting = place is None and bool(lazy_among(self._items[attempt.number][1]))
+        return is_waiting and bool(workers.silent) and attempt.allowed is None
 
-def _count_threads(client: distributed.Client) -> int:
-    try:
-        if client.status != "running":
-            raise OSError(f"the client is {client.status}")
-        threads = client.sync(client.scheduler.ncores, callback_timeout=timeout_seconds())  # type: ignore[union-attr]
-    except (OSError, RuntimeError, AttributeError, distributed.CancelledError) as error:
-        raise _lost(error) from None
-    return sum(threads.values())
+    def _deserves_a_copy(self, attempt: _Attempt) -> bool:
+        """A worker that answers may still have a thread that hangs, as on a disk that is gone."""
+        usual = silence_seconds() if self._slowest_seconds is None else self._slowest_seconds
+        is_overdue = time.monotonic() - attempt.started > _OVERDUE * usual
+        return is_overdue and self._on_lost is None and not attempt.has_copy
 
-
-def _lost(error: BaseException) -> PropagateError:
-    reason = str(error).partition("\n")[0].rstrip(": ") or type(error).__name__
-    return PropagateError(
-        f"lost the connection to the Dask scheduler ({reason}). Run again once it is back."
-    )
-
-
-class _Capacity:
-    """The cluster's threads, looked up about once a second."""
-
-    def __init__(self, client: distributed.Client) -> None:
-        self._client = client
-        self._address = getattr(client.scheduler, "address", "ADDRESS")
-        self._threads, self._asked = 0, -_POLL_SECONDS
-
-    def threads(self) -> int:
-        if time.monotonic() - self._asked < _POLL_SECONDS:
-            return self._threads
-        deadline = time.monotonic() + timeout_seconds()
-        while not (threads := _count_threads(self._client)):
-            if time.monotonic() > deadline:
-                state = "lost all its workers" if self._threads else "has no workers"
-                raise PropagateError(
-                    f"the cluster {state}, and none came in {timeout_seconds():g} s. Start one "
-                    f"with `dask worker {self._address}`, or wait longer by "
-                    f"setting {TIMEOUT_VARIABLE}."
-                )
-            time.sleep(0.1)
-        self._threads, self._asked = threads, time.monotonic()
-        return threads
+    def _places(self, futures: list[distributed.Future[Answer]]) -> dict[str, str]:
+        """The worker that runs each, or that holds its result."""
+        holders = ask(self._client, "who_has", keys=[future.key for future in futures])
+        runners = ask(self._client, "processing", workers=None)
+        places = {str(key): worker for worker, keys in runners.items() for key in keys}
+        return places | {str(key): workers[0] for key, workers in holders.items() if workers}

@@ -4,23 +4,28 @@ from __future__ import annotations
 
 import sys
 import threading
+import uuid
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from propagate.engine.cores import usable_cores
 from propagate.engine.plan import ArrayChunks
 from propagate.errors import PropagateError
 from propagate.raster.array import is_lazy
+from propagate.storage.waiting import thread_pool
 
 if TYPE_CHECKING:
     from distributed import Client
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+_ROUND = 32
+"""Chunks."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,8 @@ class Execution:
     chunks: int | None = None
     progress: bool | None = False
     """None shows it on a terminal and in a notebook."""
+    scheduler: Callable[..., Any] | None = None
+    """Dask's function for the one that the user has chosen, if that is not threads or a cluster."""
     interrupted: threading.Event = field(default_factory=threading.Event)
     """Shared by runs within a run, whose threads never see the signal themselves."""
 
@@ -39,16 +46,36 @@ class Execution:
     def thread_count(self) -> int:
         return self.threads or usable_cores()
 
+    def as_dask_is_set_up(self) -> Execution:
+        """With the client, the scheduler and the number of threads that Dask itself would use."""
+        if self.client is not None or "dask" not in sys.modules:
+            return self
+        if _is_within_a_task():  # it may hold the last thread, for which its own chunks would wait
+            return replace(self, threads=self.threads or 1)
+        import dask.base
+        import dask.threaded
 
-def active_client() -> Client | None:
-    """The client that Dask itself would compute on, if any."""
+        chosen = dask.base.get_scheduler()
+        owner = getattr(chosen, "__self__", None)
+        if "distributed" in sys.modules and isinstance(owner, sys.modules["distributed"].Client):
+            return replace(self, client=owner)
+        scheduler = None if chosen is dask.threaded.get else chosen
+        usual = 1 if _is_synchronous(scheduler) else dask.config.get("num_workers", None)
+        return replace(self, scheduler=scheduler, threads=self.threads or usual)
+
+
+def _is_within_a_task() -> bool:
     if "distributed" not in sys.modules:
-        return None
-    import dask.base
-    import distributed
+        return False
+    try:
+        sys.modules["distributed"].get_worker()
+    except ValueError:
+        return False
+    return True
 
-    client = getattr(dask.base.get_scheduler(), "__self__", None)
-    return client if isinstance(client, distributed.Client) else None
+
+def _is_synchronous(scheduler: object) -> bool:
+    return scheduler is not None and scheduler is sys.modules["dask.local"].get_sync
 
 
 def execute(
@@ -61,12 +88,13 @@ def execute(
     """Call `task(item, arrays)` for each pair, once those arrays that are lazy are computed.
 
     `collect` gets each result, in any order, from one thread at a time. `on_lost` makes the result
-    of an item that has killed its workers.
+    of an item that has killed its workers. Without one, an item must do no harm if it runs twice.
     """
+    pairs = list(items)
     if execution.client is not None:
         from propagate.engine.cluster import run_on_cluster
 
-        run_on_cluster(execution.client, task, items, collect, on_lost)
+        run_on_cluster(execution.client, task, pairs, collect, on_lost)
         return
 
     lock = threading.Lock()
@@ -78,20 +106,24 @@ def execute(
         with lock:
             collect(result)
 
-    steps = [(partial(step, item), arrays) for item, arrays in items]
+    steps = [(partial(step, item), arrays) for item, arrays in pairs]
     has_lazy_arrays = bool(steps) and any(map(is_lazy, steps[0][1].values()))
-    pool = ThreadPoolExecutor(execution.thread_count, "propagate")
-    try:
-        if has_lazy_arrays:
-            _run_in_dask_graph(steps, pool)
-        else:  # chunks of files depend on nothing, and importing Dask would slow a command's start
-            _run_on_threads(steps, pool)
-    except (KeyboardInterrupt, SystemExit):
-        execution.interrupted.set()
-        raise
-    finally:
-        # No task may outlive the run: it would write to files that are being cleared away.
-        pool.shutdown(cancel_futures=True)
+    is_synchronous = _is_synchronous(execution.scheduler)
+    # No task may outlive the run: it would write to files that are being cleared away.
+    with thread_pool(execution.thread_count, "propagate", execution.interrupted) as pool:
+        try:
+            if has_lazy_arrays and execution.scheduler and not is_synchronous:
+                _run_in_rounds(task, pairs, collect, execution.scheduler)
+            elif has_lazy_arrays:
+                _run_in_dask_graph(steps, None if is_synchronous else pool)
+            elif is_synchronous and execution.thread_count == 1:
+                for one, arrays in steps:
+                    one(arrays)
+            else:  # these depend on nothing, and importing Dask would slow a command's start
+                _run_on_threads(steps, pool)
+        except (KeyboardInterrupt, SystemExit):
+            execution.interrupted.set()
+            raise
 
 
 def in_order(
@@ -102,7 +134,7 @@ def in_order(
         yield from map(function, items)
         return
     running: deque[Future[Result]] = deque()
-    with ThreadPoolExecutor(threads, "propagate-helper") as pool:
+    with thread_pool(threads, "propagate-helper") as pool:
         for item in items:
             running.append(pool.submit(function, item))
             if len(running) > threads:
@@ -119,8 +151,34 @@ def _run_on_threads(steps: Iterable[_Step], pool: ThreadPoolExecutor) -> None:
         future.result()
 
 
-def _run_in_dask_graph(steps: Iterable[_Step], pool: ThreadPoolExecutor) -> None:
+def _run_in_dask_graph(steps: Iterable[_Step], pool: ThreadPoolExecutor | None) -> None:
+    """With no pool, on this thread."""
     from dask.base import compute
     from dask.delayed import delayed
 
-    compute(*(delayed(step)(arrays) for step, arrays in steps), scheduler="threads", pool=pool)
+    tasks = (delayed(step)(arrays) for step, arrays in steps)
+    compute(*tasks, scheduler="threads" if pool else "synchronous", pool=pool)
+
+
+def _run_in_rounds(
+    task: Callable[[Item, ArrayChunks], Result],
+    pairs: Sequence[tuple[Item, ArrayChunks]],
+    collect: Callable[[Result], None],
+    scheduler: Callable[..., Any],
+) -> None:
+    """Its tasks may run in other processes, and it gives no result until it has them all."""
+    from propagate.engine.dask_graphs import SplitGraph, lazy_among, task_on_blocks
+
+    rounds = [pairs[start : start + _ROUND] for start in range(0, len(pairs), _ROUND)]
+    graph = SplitGraph([[b for _, arrays in one for b in lazy_among(arrays)] for one in rounds])
+    for number, one in enumerate(rounds):
+        tasks = {
+            f"propagate-{uuid.uuid4().hex}": task_on_blocks(partial(task, item), arrays)
+            for item, arrays in one
+        }
+        later = graph.wanted_later(number)
+        results, values = scheduler(dict(graph.part(number, tasks)), [list(tasks), later])
+        graph.hold(later, values)
+        graph.done(number)
+        for result in results:
+            collect(result)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from propagate.engine import chunks
@@ -19,6 +20,9 @@ from propagate.raster.array import Array, is_lazy
 from propagate.raster.window import Shape, Window, ceil_div, window_count, windows
 from propagate.report import Report
 from propagate.sources.handles import many_reads
+from propagate.stages.stage import Stage
+from propagate.stages.stored import Stored
+from propagate.stages.tree import rewritten, stages_of
 
 
 class Destination(NamedTuple):
@@ -48,7 +52,7 @@ def run(
     chunk = chunks.chunk_shape(plan, side, tile)
     total = window_count(plan.frame.shape, chunk)
     task = ChunkTask(
-        plan.for_tasks(),
+        _with_summaries_computed(plan.for_tasks(), execution),
         tuple(destination.delivery for destination in destinations),
         "off" if why_unverified else verify,
         # An encoder needs whole tiles. The user's side may cut those, and its chunk never does.
@@ -89,17 +93,38 @@ def _why_unverified(plan: Plan, verify: VerifyMode, is_saved: bool) -> str | Non
     return "verification is off" if verify == "off" else None
 
 
+def _with_summaries_computed(plan: Plan, execution: Execution) -> Plan:
+    """Of the lazy arrays that the tasks read by themselves, under an unfused stage."""
+    if not any(is_lazy(stage.array) for _, stage in stages_of(plan.results)):
+        return plan
+    from propagate.engine.dask_graphs import with_summaries_computed
+
+    alone = "threads" if execution.thread_count > 1 else "synchronous"
+    scheduler = execution.client.get if execution.client else execution.scheduler or alone
+    settled: dict[str, Array] = {}
+
+    def change(stage: Stage) -> Stage:
+        if not (isinstance(stage, Stored) and is_lazy(stage.array)):
+            return stage
+        if stage.key not in settled:
+            settled[stage.key] = with_summaries_computed(stage.array, scheduler)
+        return replace(stage, field=replace(stage.field, array=settled[stage.key]))
+
+    return replace(plan, results=rewritten(plan.results, change))
+
+
 def _windows_with_arrays(plan: Plan, chunk: Shape) -> Iterator[tuple[Window, ArrayChunks]]:
     """Each chunk's window, and what it needs of the user's arrays. A lazy one stays lazy."""
     arrays = user_arrays(plan)
     reads = [read for read in plan.reads if read.name in arrays]
-    delayed = {
-        read.name: chunks.rechunked(
-            arrays[read.name], read, chunks.regular(plan.frame.shape, chunk)
-        ).to_delayed()
-        for read in reads
-        if is_lazy(arrays[read.name])
-    }
+    delayed: dict[str, Array] = {}
+    if lazy := [read for read in reads if is_lazy(arrays[read.name])]:
+        from propagate.engine.dask_graphs import delayed_blocks
+
+        sizes = chunks.regular(plan.frame.shape, chunk)
+        delayed = delayed_blocks(
+            {read.name: chunks.rechunked(arrays[read.name], read, sizes) for read in lazy}
+        )
     for window in windows(plan.frame.shape, chunk):
         numbers = [part.start // step for part, step in zip(window, chunk, strict=True)]
         one_block = tuple(slice(number, number + 1) for number in numbers)

@@ -89,7 +89,7 @@ def joined(
     whole = _mosaic(parts, files.name, dated_as=wholes)
     how = f"; {resampling.describe()}" if resampling else ""
     mask_sets = [one.source for one in masks if isinstance(one.source, FileSet)]
-    states = files.origin.identity.files.states
+    states = files.origin.identity.files.versions
     key = repr(
         (files.origin.spec, files.origin.spec.path, states, resampling and resampling.entry())
     )

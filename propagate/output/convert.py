@@ -24,8 +24,8 @@ from propagate.output.variable import Tags, Variable
 from propagate.raster.array import Array
 from propagate.raster.grid import Grid
 from propagate.raster.window import Window, grow, windows
+from propagate.sources.gdal_cache import small_cache
 from propagate.sources.gdal_errors import GDAL_ERRORS, gdal_reason
-from propagate.sources.gdal_settings import small_cache
 
 _LOSSLESS_CODECS = ("DEFLATE", "LZW", "ZSTD", "LZMA", "PACKBITS", "NONE")
 _LOSSLESS_OPTIONS = {

@@ -18,9 +18,10 @@ from propagate.raster.decode import decode
 from propagate.raster.window import ceil_div
 from propagate.sources.field import Field
 from propagate.sources.files import open_file
-from propagate.sources.gdal_settings import small_cache
+from propagate.sources.gdal_cache import small_cache
 from propagate.sources.signatures import is_store
 from propagate.sources.spec import FileSpec
+from propagate.storage import lookup
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -39,7 +40,7 @@ def require_drawable(path: str) -> None:
 
 
 def draw(output: str, variable: str | None = None) -> bytes:
-    """The first band as a PNG, with a colour bar and a histogram."""
+    """The first band of a local file as a PNG, with a colour bar and a histogram."""
     from matplotlib.figure import Figure
 
     field = open_file(FileSpec(output, var=variable))
@@ -74,8 +75,7 @@ def draw(output: str, variable: str | None = None) -> bytes:
 
 def is_quicklook(path: str) -> bool:
     """Whether `draw` made this file. The mark comes before the pixels."""
-    with open(path, "rb") as file:
-        return _SOFTWARE.encode() in file.read(1024)
+    return _SOFTWARE.encode() in lookup.start_of(path, 1024)
 
 
 def _reduced(field: Field, path: str) -> Array:

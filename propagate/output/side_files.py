@@ -6,19 +6,22 @@ from collections.abc import Iterable
 
 from propagate.errors import PropagateError
 from propagate.output.draft import drafted, require_writable, writing
-from propagate.paths import display_name, overlaps
+from propagate.paths import display_name, is_address, overlaps
+from propagate.storage import lookup
+from propagate.storage.protocols import service_for
+from propagate.storage.snapshot import Snapshot, open_binary
 
 
 def require_side_file_replaceable(
     path: str, overwrite: bool, has_overwrite_option: bool = True
 ) -> None:
     """Only an earlier report is replaced unasked."""
-    if os.path.isdir(path):
+    if lookup.is_folder(path):
         raise PropagateError(f"{display_name(path)} is a folder. Choose another name.")
     if _is_stream(path):
         return
     require_writable(path)
-    if os.path.exists(path) and not (overwrite or is_report(path)):
+    if not overwrite and lookup.is_file(path) and not is_report(path):
         fix = (
             "Add `overwrite=True` to replace it" if has_overwrite_option else "Choose another name"
         )
@@ -34,6 +37,9 @@ def require_apart(path: str, others: Iterable[str]) -> None:
 
 
 def write_side_file(path: str, content: bytes) -> None:
+    if is_address(path):
+        service_for(path).write(path, content, True, lambda: None)
+        return
     with writing(path):
         if _is_stream(path):
             with open(path, "ab") as stream:
@@ -53,7 +59,7 @@ def _is_stream(path: str) -> bool:
 
 def is_report(path: str) -> bool:
     try:
-        with open(path, "rb") as file:
+        with open_binary(Snapshot().file(path)) as file:
             start = file.read(1)
             return not start or (
                 start == b"{" and {"format", "propagate"} <= set(json.loads(start + file.read()))

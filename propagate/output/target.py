@@ -8,13 +8,16 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from propagate.errors import PropagateError, unknown
+from propagate.output import bucket
 from propagate.output.formats import DTYPES, STORES, format_of
-from propagate.paths import PathLike, display_name, is_local, locate
+from propagate.paths import PathLike, display_name, is_address, is_local, locate
 from propagate.raster.codes import Range
 from propagate.raster.packing import CODES, Packing
 from propagate.sources.number_text import parse_range
 from propagate.sources.signatures import is_zarr
 from propagate.stages.stage import Label
+from propagate.storage import lookup
+from propagate.storage.service import Taken
 
 CreationOptions = Mapping[str, object] | Iterable[str]
 """By name, or as NAME=VALUE."""
@@ -42,11 +45,8 @@ class Target:
     ) -> Target:
         """From the user's options, checked as far as that takes no file."""
         path = os.fspath(path)
-        if not is_local(path):
-            raise PropagateError(
-                f"cannot write to {path}: an output is a local file. Upload it afterwards."
-            )
-        located, format = locate(path, base), format_of(path, format)
+        located = output_path(path, base)
+        format = format_of(path, format)
         dtype_name = getattr(dtype, "__name__", str(dtype or "float32")).lower()
         if dtype_name not in DTYPES:
             raise unknown("dtype", dtype_name, DTYPES)
@@ -90,7 +90,10 @@ class Target:
 
     def require_replaceable(self) -> None:
         """Whatever is at the path may go."""
-        if os.path.isdir(self.path) and not (self.format == "Zarr" and is_zarr(self.path)):
+        is_folder = lookup.is_folder(self.path)
+        if is_folder and self._is_unfinished:
+            return
+        if is_folder and not (self.format == "Zarr" and is_zarr(self.path)):
             raise PropagateError(
                 f"{self.name} is a folder, and no Zarr store. Choose another name."
             )
@@ -98,8 +101,24 @@ class Target:
             os.path.isfile(self.path) or os.path.isdir(self.path)
         ):
             raise PropagateError(f"{self.name} is not a regular file, and cannot be replaced.")
-        if os.path.lexists(self.path) and not self.overwrite:
-            raise PropagateError(f"{self.name} exists. Add `overwrite=True` to replace it.")
+        if not self.overwrite and self.exists:
+            raise Taken.of(self.path)
+
+    @property
+    def exists(self) -> bool:
+        return lookup.exists(self.path) and not self._is_unfinished
+
+    @property
+    def _is_unfinished(self) -> bool:
+        is_a_remote_store = self.format == "Zarr" and is_address(self.path)
+        return is_a_remote_store and bucket.is_unfinished_store(self.path)
+
+
+def output_path(path: PathLike, base: str = "") -> str:
+    located = locate(os.fspath(path), base)
+    if not is_local(located):
+        bucket.require_writable_name(located)
+    return located
 
 
 def _creation_options(given: CreationOptions) -> dict[str, str]:

@@ -21,6 +21,7 @@ from propagate.output.geotiff import GeoTiffWriter, grid_for_gdal
 from propagate.output.renaming import signals_deferred
 from propagate.output.target import Target
 from propagate.output.variable import Contents, Tags, Variable
+from propagate.paths import is_address
 from propagate.raster.array import Array
 from propagate.raster.window import Window
 
@@ -76,9 +77,13 @@ class Output:
 def publish_together(outputs: Sequence[Output]) -> None:
     """However this ends, no new output lies beside an old one: the later ones go first."""
     first, *later = outputs
-    for output in outputs:
-        output.draft.require_room(output.target.overwrite)
-    with signals_deferred():
+    with ExitStack() as claims:
+        for output in outputs:
+            if later:
+                claims.enter_context(output.draft.claimed())
+            output.draft.require_room(output.target.overwrite)
+        if not any(is_address(one.target.path) for one in outputs):  # an upload takes too long
+            claims.enter_context(signals_deferred())
         with ExitStack() as stack:
             for output in later:
                 stack.enter_context(writing(output.target.name))

@@ -12,11 +12,12 @@ import rasterio
 from isal import isal_zlib
 
 from propagate.models.slope_formulas import sigma_name
-from propagate.paths import display_name, is_local
+from propagate.paths import as_address, display_name, is_address, is_local
 from propagate.provenance.recipe import Recipe
 from propagate.sources.gdal_errors import reading
 from propagate.sources.identity import Identity, content_crc, digest, files_under
 from propagate.sources.signatures import is_store
+from propagate.sources.vrt_text import has_source
 from propagate.stages.stage import Entry
 
 OTHER_READING = "its scale, offset, masks or units"
@@ -35,10 +36,10 @@ def what_changed_since_format1(entry: Mapping[str, object], identity: Identity) 
 
 def _listed_files(path: str) -> list[str]:
     """Nothing if any of them is not a plain local file."""
+    if "://" in path or has_source(path, lambda name: is_address(as_address(name))):
+        return []
     if is_store(path):
         return [path]
-    if "://" in path:
-        return []
     with reading(path, display_name(path)), rasterio.open(path) as dataset:
         names = [name for name in dataset.files if not name.endswith((".aux.xml", ".ovr"))]
     return names if all(is_local(name) and os.path.exists(name) for name in names) else []

@@ -145,7 +145,7 @@ def parse_recipe(text: str | None, name: str) -> Recipe:
 
 
 def gives_same_pixels(old: Recipe, new: Recipe) -> bool:
-    """Never true of remote inputs, or of format 1, whose identities say too little to be sure."""
+    """Never true where an identity says too little to be sure, as those of format 1 do."""
     if (old["backend"] == "reference") != (new["backend"] == "reference"):
         return False  # the other back ends give the same bits
     old, new = ({k: v for k, v in one.items() if k not in _INCIDENTAL} for one in (old, new))
@@ -158,5 +158,6 @@ def _is_same(old: Any, new: Any) -> bool:
     if not (isinstance(old, dict) and isinstance(new, dict)):
         return bool(old == new)
     if new.keys() == IdentityRecord.__required_keys__ and not isinstance(new["files"], dict):
-        return new["files"] is not None and what_changed(old, new) is None  # type: ignore[arg-type]
+        is_known = new["files"] is not None and old.get("files") == new["files"]
+        return is_known and what_changed(old, new) is None  # type: ignore[arg-type]
     return old.keys() == new.keys() and all(_is_same(old[key], new[key]) for key in new)

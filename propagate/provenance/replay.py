@@ -31,7 +31,7 @@ from propagate.raster.packing import CODES, Packing
 from propagate.raster.picks import Picks
 from propagate.sources.file_set import FileSet, open_file_set
 from propagate.sources.files import open_file
-from propagate.sources.identity import what_changed
+from propagate.sources.identity import can_compare_files, what_changed
 from propagate.sources.polygons import from_geojson, open_polygons
 from propagate.sources.spec import FileSpec, file_spec
 from propagate.stages.constant import Constant, parse_constant
@@ -274,7 +274,7 @@ class _Replay:
         (identity,) = stage.identities()
         if "identity" in entry:
             changed = what_changed(entry["identity"], identity.record())
-            is_known = entry["identity"]["files"] is not None
+            is_known = can_compare_files(entry["identity"], identity.record())
         else:
             changed = what_changed_since_format1(entry, identity)
             is_known = entry["fingerprint"] is not None
@@ -287,7 +287,10 @@ class _Replay:
         self._require_unchanged(spec.name, changed)
         if is_known:
             return stage
-        remark = f"{spec.name} is not a local file, so a change to it would show as wrong pixels."
+        remark = (
+            f"no version of {spec.name} can be compared with the recipe's, so a change to it would "
+            "show as wrong pixels."
+        )
         return replace(stage, warnings=(*stage.warnings, remark))
 
 

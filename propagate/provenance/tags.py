@@ -3,14 +3,14 @@
 import json
 from dataclasses import asdict
 
-import rasterio
-
 from propagate.meaning import RECIPE_TAG
 from propagate.paths import display_name
 from propagate.provenance.recipe import Recipe, parse_recipe
 from propagate.report import Report
 from propagate.sources.gdal_errors import reading
+from propagate.sources.gdal_remote import Visit
 from propagate.sources.signatures import is_store
+from propagate.storage.snapshot import Snapshot
 
 VERIFICATION_TAG = "propagate_verification"
 
@@ -47,5 +47,6 @@ def read_tags(path: str) -> dict[str, str]:
         from propagate.sources.containers import read_attributes
 
         return {name.lower(): value for name, value in read_attributes(path).items()}
-    with reading(path, path), rasterio.open(path) as dataset:
+    visit = Visit(Snapshot())
+    with reading(path, display_name(path)), visit.watched(), visit.open(path) as dataset:
         return {name.lower(): value for name, value in dataset.tags().items()}

@@ -15,7 +15,7 @@ from propagate.sources.attributes import array_decodings
 from propagate.sources.band_metadata import BandMetadata
 from propagate.sources.field import Field
 from propagate.sources.metadata import require_real
-from propagate.sources.signatures import is_store
+from propagate.sources.signatures import is_local_store
 from propagate.sources.spec import FileSpec
 from propagate.sources.tag_values import (
     counts_downwards,
@@ -80,7 +80,9 @@ def _with_bounds_from_its_store(frame: Frame, array: xr.DataArray) -> Frame:
 
     source = array.encoding.get("source")
     others = [coord for name, coord in array.coords.items() if name not in frame.spatial]
-    if not (any(map(name_of_bounds, others)) and isinstance(source, str) and is_store(source)):
+    if not (
+        any(map(name_of_bounds, others)) and isinstance(source, str) and is_local_store(source)
+    ):
         return frame
     return with_bounds(frame, bounds_left_in(source, array))
 
@@ -114,7 +116,7 @@ def _meaning(array: xr.DataArray, keys: FileSpec) -> Meaning | None:
         return None
     tags: Mapping[str, Any] = array.attrs  # rioxarray copies the file's tags
     is_of_a_beam = str(tags.get("long_name")).startswith(("one-way ", "two-way "))
-    if is_of_a_beam and RECIPE_TAG not in tags and is_store(source):
+    if is_of_a_beam and RECIPE_TAG not in tags and is_local_store(source):
         from propagate.sources.containers import read_attributes
 
         tags = read_attributes(source)

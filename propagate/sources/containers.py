@@ -13,12 +13,16 @@ import numpy as np
 import xarray as xr
 
 from propagate.errors import PropagateError, optional_module, unknown
-from propagate.raster.axes import horizontal_kind
+from propagate.paths import display_name, is_address
+from propagate.raster.axes import horizontal_kind, is_in_degrees
 from propagate.sources.cell_bounds import bounds_in
 from propagate.sources.grid_mapping import CRS_KEYS, mapping_names
-from propagate.sources.netcdf import NetcdfFile
+from propagate.sources.netcdf import NetcdfFile, groups_in
+from propagate.sources.netcdf_remote import RemoteNetcdf
+from propagate.sources.signatures import is_remote_zarr
 from propagate.sources.spec import FileSpec
 from propagate.sources.zarr_store import ZarrStore
+from propagate.storage.snapshot import Snapshot
 
 Container = NetcdfFile | ZarrStore
 
@@ -48,23 +52,48 @@ def reading_store(name: str) -> Iterator[None]:
 
 
 def container_at(path: str, name: str) -> Container:
-    if os.path.isdir(path):
+    if is_remote_zarr(path) if is_address(path) else os.path.isdir(path):
         optional_module("zarr", "zarr", f"reading {name}")
-        return ZarrStore(path)
+        return ZarrStore.at(path)
     optional_module("netCDF4", "netcdf", f"reading {name}")
-    return NetcdfFile(path)
+    return _netcdf_at(path)
+
+
+def _netcdf_at(path: str) -> NetcdfFile:
+    return RemoteNetcdf(Snapshot().require(path)) if is_address(path) else NetcdfFile(path)
+
+
+def has_cf_positions(path: str) -> bool:
+    """Whether an HDF5 file places its variables as CF does. False without the netCDF library."""
+    file = _netcdf_at(path)
+    try:
+        with file.access():
+            return any(
+                "grid_mapping" in _attributes_of(one)
+                or (one.dimensions == (name,) and is_in_degrees(_attributes_of(one), "x"))
+                for group in groups_in(file.acquire())
+                for name, one in group.variables.items()
+            )
+    except (ImportError, OSError, RuntimeError, AttributeError, ValueError):
+        return False
+
+
+def _attributes_of(variable: Any) -> dict[str, Any]:
+    if not hasattr(variable, "ncattrs"):  # it is h5netcdf's
+        return dict(variable.attrs)
+    return {name: variable.getncattr(name) for name in variable.ncattrs()}
 
 
 def read_attributes(path: str) -> dict[str, str]:
     """The global ones, as text."""
-    container = container_at(path, path)
+    container = container_at(path, display_name(path))
     with reading_store(path), container.access():
         return {str(name): str(value) for name, value in container.open_raw("").attrs.items()}
 
 
 def mapping_left_in(path: str, array: xr.DataArray, name: str) -> dict[str, Any]:
     """The attributes of a grid mapping, if it is sure to be the one that this array had."""
-    container = container_at(path, path)
+    container = container_at(path, display_name(path))
     with reading_store(path), container.access():
         groups = [container.open_raw(group) for group in container.groups()]
         holders = [dataset for dataset in groups if name in dataset.variables]
@@ -80,7 +109,7 @@ def mapping_left_in(path: str, array: xr.DataArray, name: str) -> dict[str, Any]
 
 def bounds_left_in(path: str, array: xr.DataArray) -> xr.Dataset:
     """As `bounds_in`, for the entries that an array from this store still has."""
-    container = container_at(path, path)
+    container = container_at(path, display_name(path))
     with reading_store(path), container.access():
         dataset = _decoded(container.open_raw(""), str(array.name))
         bounds, found = bounds_in(dataset), {}
@@ -94,7 +123,7 @@ def bounds_left_in(path: str, array: xr.DataArray) -> xr.Dataset:
 
 def read_variable_attributes(path: str) -> dict[str, dict[str, str]]:
     """Of each variable outside any group, as text."""
-    container = container_at(path, path)
+    container = container_at(path, display_name(path))
     with reading_store(path), container.access():
         return {
             str(name): {str(key): str(value) for key, value in variable.attrs.items()}

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from propagate.errors import PropagateError
-from propagate.paths import relative_path
+from propagate.paths import is_address, relative_path, split_folder
 from propagate.patterns import Match, is_pattern, matches
 from propagate.raster.array import Array
 from propagate.raster.dates import (
@@ -30,6 +28,8 @@ from propagate.sources.field import Field, Origin
 from propagate.sources.files import open_file
 from propagate.sources.identity import Files, Identity, digest
 from propagate.sources.spec import FileSpec
+from propagate.storage.service import StorageError
+from propagate.storage.waiting import Interrupted, concurrently
 from propagate.units import find, normal_form, ratio
 
 
@@ -73,7 +73,8 @@ def open_file_set(spec: FileSpec, direct: bool = True) -> FileSet:
     def opened(match: Match) -> Member:
         return _member(open_file(replace(own, path=match.path), direct), match)
 
-    members = [opened(one) for one in _worth_opening(found, spec, opened)]
+    wanted = _worth_opening(found, spec, opened)
+    members = list((concurrently if is_address(spec.path) else map)(opened, wanted))
     _require_alike(members)
     if spec.time is not None:
         members = _within_period(members, spec)
@@ -92,9 +93,13 @@ def _worth_opening(
     earlier = [one for one in outside if one.date and one.date < period.first]
     samples = [*wanted, *sorted(earlier, key=lambda one: one.date or ())[-1:]] or outside[:1]
     for sample in samples:
-        with contextlib.suppress(PropagateError):  # if it is wanted, that is said later
+        try:
             if opened(sample).time_dim:
                 return found
+        except (StorageError, Interrupted):
+            raise
+        except PropagateError:
+            continue  # if it is wanted, that is said later
     if not wanted:
         raise _none_in_period(spec, [one.date for one in found if one.date])
     return wanted
@@ -201,7 +206,7 @@ def _none_in_period(spec: FileSpec, dates: Sequence[Fields]) -> PropagateError:
 def _identity(members: Sequence[Member], spec: FileSpec) -> Identity:
     """One for all, so that a recipe stays short however many files there are."""
     parts = [one for member in members for one in member.field.identities()]
-    folder = os.path.dirname(parts[0].path)
+    folder = split_folder(parts[0].path)[0]
     labels = [
         digest([relative_path(one.path, folder), one.labels, one.grid and one.grid.transform])
         for one in parts

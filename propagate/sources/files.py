@@ -15,7 +15,7 @@ def open_file(spec: FileSpec, direct: bool = True) -> Field:
     """Read the metadata, and no pixels. `direct=False` leaves all tiles to their library."""
     if is_local(spec.path) and not os.path.exists(spec.path):
         raise PropagateError(f"{spec.name}: no such file. Check the path and the working folder.")
-    if spec.path.lower().endswith((".las", ".laz")):
+    if spec.name.lower().endswith((".las", ".laz")):
         raise PropagateError(
             f"{spec.name} is a point cloud. `propagate grid` makes a raster of it."
         )

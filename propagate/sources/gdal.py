@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
-import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import rasterio
@@ -14,6 +15,7 @@ from rasterio.enums import ColorInterp, MaskFlags
 from rasterio.io import DatasetReader
 
 from propagate.errors import PropagateError
+from propagate.paths import is_local
 from propagate.raster.array import Array
 from propagate.raster.frame import DESCRIPTION, Coordinate, Frame
 from propagate.raster.grid import Grid, require_supported
@@ -24,9 +26,9 @@ from propagate.sources.field import Field, Origin
 from propagate.sources.gdal_bands import require_whole_if_raw
 from propagate.sources.gdal_errors import reading
 from propagate.sources.gdal_files import files_of
-from propagate.sources.gdal_settings import Settings, configured, current_settings
+from propagate.sources.gdal_remote import Visit
 from propagate.sources.gdal_variables import grib_bands, grib_dates, grib_names, subdataset
-from propagate.sources.handles import per_thread
+from propagate.sources.handles import drop_from_thread, per_thread
 from propagate.sources.identity import Files, Identity
 from propagate.sources.metadata import decoding, require_real
 from propagate.sources.spec import FileSpec
@@ -37,8 +39,12 @@ from propagate.sources.tag_values import (
     tagged_units,
 )
 from propagate.sources.vrt_bands import declarations_through_vrts
+from propagate.sources.vrt_tiles import VrtTiles
+from propagate.storage.settings import configured
+from propagate.storage.snapshot import File, Snapshot
 
 _SAMPLE_SIDE = 512
+_THE_FILE = "\0"
 _MASKS_OF_NO_BAND = {MaskFlags.all_valid, MaskFlags.nodata, MaskFlags.alpha}
 """A band with none of these flags has a mask band, in the file or beside it."""
 
@@ -46,16 +52,18 @@ _MASKS_OF_NO_BAND = {MaskFlags.all_valid, MaskFlags.nodata, MaskFlags.alpha}
 @dataclass(frozen=True)
 class GdalSource:
     path: str = field(repr=False)
+    subdataset: str | None = field(repr=False)
+    """GDAL's name for the part that is meant, with `_THE_FILE` in the file's place."""
     name: str
+    driver: str
     bands: tuple[int, ...]
     alpha: int | None
     has_mask: bool
     files: Files
-    settings: Settings
+    snapshot: Snapshot
+    """Handles belong to its token, so that a worker never serves a replaced file's pixels."""
     direct: bool
-    """Whether this is a local TIFF, whose tiles may be simple enough to read without GDAL."""
-    token: str = field(default_factory=lambda: uuid.uuid4().hex)
-    """Handles belong to one opening, so that a worker never serves a replaced file's pixels."""
+    """Whether tiles that are simple enough are read without GDAL."""
 
     def read(self, window: Window) -> tuple[Array, Array | None]:
         *stack, rows, columns = window
@@ -67,14 +75,20 @@ class GdalSource:
     def _read(
         self, bands: Sequence[int], rows: slice, columns: slice
     ) -> tuple[Array, Array | None]:
-        codes = None
-        if self.direct:
-            codes = tiff_tiles.read(self.path, self.token, bands, rows, columns)
+        codes, tiff, token = None, self._tiff, self.snapshot.token
+        if tiff is not None and self.direct:
+            codes = tiff_tiles.read(tiff, token, bands, rows, columns)
         if codes is not None and not (self.alpha or self.has_mask):
             return codes, None
         area = (rows.start, rows.stop), (columns.start, columns.stop)
-        with configured(self.settings):
-            dataset = per_thread(self.token, lambda: rasterio.open(self.path, sharing=False))
+        with configured(self.snapshot.settings), self._opened() as (_, dataset, vrt):
+            if vrt is not None and self.direct:
+                codes = vrt.read(bands, (rows, columns))
+            unchecked = [*(bands if codes is None else ()), *filter(None, [self.alpha])]
+            if tiff is not None and unchecked:
+                tiff_tiles.require_intact(tiff, token, unchecked, rows, columns)
+            if vrt is not None:
+                vrt.require_intact(unchecked, (rows, columns))
             if codes is None:
                 codes = dataset.read(list(bands), window=area)
             mask = dataset.read_masks(list(bands), window=area) == 0 if self.has_mask else None
@@ -84,25 +98,66 @@ class GdalSource:
                 mask = clear if mask is None else mask | clear
         return codes, mask
 
+    @property
+    def _tiff(self) -> File | None:
+        if self.driver != "GTiff" or self.subdataset:
+            return None
+        if self.snapshot.states.get(self.path):
+            return self.snapshot.require(self.path)
+        return self.path if is_local(self.path) else None
+
+    @contextmanager
+    def _opened(self) -> Iterator[_Handle]:
+        token = self.snapshot.token
+        handle = per_thread(token, self._open)
+        try:
+            with handle.visit.watched():
+                yield handle
+        except BaseException:
+            drop_from_thread(token)
+            raise
+
+    def _open(self) -> _Handle:
+        visit = Visit(self.snapshot)
+        with visit.watched():
+            if self.subdataset:
+                name = self.subdataset.replace(_THE_FILE, visit.name_for(self.path))
+                dataset = rasterio.open(name, sharing=False)
+            else:
+                dataset = visit.open(self.path)
+            vrt = VrtTiles(dataset, self.snapshot.token) if self.driver == "VRT" else None
+        return _Handle(visit, dataset, vrt)
+
+
+class _Handle(NamedTuple):
+    visit: Visit
+    dataset: DatasetReader
+    vrt: VrtTiles | None
+
 
 def open_gdal(spec: FileSpec, direct: bool = True) -> Field:
-    """`direct=False` leaves all reading to GDAL."""
-    settings = current_settings()
+    """`direct=False` leaves all decoding to GDAL."""
+    visit = Visit(Snapshot())
     # A file that is replaced while it is being opened would get its successor's identity.
     named = Files.of([spec.path] if os.path.isfile(spec.path) else [])
-    with named.watched(), reading(spec.path, spec.name), configured(settings):
-        with rasterio.open(spec.path, sharing=False) as dataset:
+    with (
+        named.watched(),
+        reading(spec.path, spec.name),
+        configured(visit.snapshot.settings),
+        visit.watched(),
+    ):
+        with visit.open(spec.path) as dataset:
             has_bands = spec.var is None and (dataset.count or not dataset.subdatasets)
             if has_bands or dataset.driver == "GRIB":
-                is_local_tiff = dataset.driver == "GTiff" and bool(named.paths)
-                return _field(dataset, spec, spec.path, settings, direct and is_local_tiff)
-            path = subdataset(dataset, spec)
-        with rasterio.open(path, sharing=False) as dataset:
-            return _field(dataset, spec, path, settings, direct=False)
+                return _field(dataset, spec, None, visit.snapshot, direct)
+            name = subdataset(dataset, spec)
+        with rasterio.open(name, sharing=False) as dataset:
+            part = name.replace(visit.name_for(spec.path), _THE_FILE)
+            return _field(dataset, spec, part, visit.snapshot, direct)
 
 
 def _field(
-    dataset: DatasetReader, spec: FileSpec, path: str, settings: Settings, direct: bool
+    dataset: DatasetReader, spec: FileSpec, part: str | None, snapshot: Snapshot, direct: bool
 ) -> Field:
     grid = Grid.of(dataset)
     require_supported(spec.name, dataset.count, grid)
@@ -113,7 +168,7 @@ def _field(
         raise PropagateError(f"{spec.name} has bands of different types. Choose some with band=.")
     require_real(dtypes[bands[0] - 1], spec.name)
     has_mask = any(_MASKS_OF_NO_BAND.isdisjoint(flags[band - 1]) for band in bands)
-    files = files_of(dataset)
+    files, network_doubts = files_of(dataset, spec, snapshot)
 
     declared = declarations_through_vrts(dataset, bands, spec)
     decodings = [
@@ -128,6 +183,7 @@ def _field(
     units = spec.units or units
     if dataset.driver == "GTiff" and len(dataset.subdatasets) > 1 and spec.var is None:
         doubts.append(f"{spec.name} has several pages, and the first was read. Choose with var=1.")
+    doubts += network_doubts
     descriptions = dataset.descriptions
     labels = tuple(descriptions[band - 1] or "" for band in bands)
 
@@ -139,6 +195,9 @@ def _field(
         notes.append("mask band")
     if alpha is not None:
         notes.append("alpha")
+    if snapshot.forbidden:
+        notes.append('sidecars that are "forbidden" taken as absent')
+    notes += files.notes
     frame = _frame(bands, labels, grid)
     if dataset.driver == "GRIB" and spec.var is not None:
         frame = _dated(frame, grib_dates(dataset, bands))
@@ -151,7 +210,18 @@ def _field(
         spec.name,
         frame,
         declared[0].code_dtype,
-        GdalSource(path, spec.name, bands, alpha, has_mask, files.for_reader(), settings, direct),
+        GdalSource(
+            spec.path,
+            part,
+            spec.name,
+            dataset.driver,
+            bands,
+            alpha,
+            has_mask,
+            files.for_reader(),
+            snapshot,
+            direct,
+        ),
         encodings=encodings,
         units=units,
         long_name=declared[0].tags.get("long_name"),

@@ -12,8 +12,10 @@ from rasterio.io import DatasetReader
 
 from propagate.errors import PropagateError
 from propagate.sources.band_metadata import BandMetadata
+from propagate.sources.gdal_remote import file_named
 from propagate.sources.snap import with_snap_header
 from propagate.sources.tag_values import tag_numbers
+from propagate.storage.snapshot import size_of
 
 _RAW_DRIVERS = ("ENVI", "EHdr", "ERS", "GenBin", "GTX", "ISCE", "PAux", "ROI_PAC", "RRASTER")
 
@@ -96,7 +98,7 @@ def require_whole_if_raw(dataset: DatasetReader, name: str) -> None:
 
 
 def require_size(path: str, needed: int, name: str) -> None:
-    if os.path.isfile(path) and (size := os.path.getsize(path)) < needed:
+    if (file := file_named(path)) is not None and (size := size_of(file)) < needed:
         raise PropagateError(
             f"{name} has {size:,} bytes, and its header says {needed:,}. It is truncated, or the "
             "header is that of another file."

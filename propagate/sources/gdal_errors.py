@@ -9,7 +9,9 @@ from rasterio._err import CPLE_BaseError  # what rasterio.shutil and rasterio.wa
 from rasterio.errors import RasterioError
 
 from propagate.errors import PropagateError
+from propagate.sources.gdal_remote import with_real_names
 from propagate.sources.signatures import advice_on_format
+from propagate.storage.protocols import why_left_to_gdal
 
 GDAL_ERRORS = (RasterioError, CPLE_BaseError, OSError)
 
@@ -27,12 +29,12 @@ def reading(path: str, name: str) -> Iterator[None]:
     try:
         yield
     except GDAL_ERRORS as error:
-        reason = gdal_reason(error)
+        reason = with_real_names(gdal_reason(error))
         if query := path.partition("?")[2]:
             reason = reason.replace(f"?{query}", "")
         if "not recognized as" in reason and (advice := advice_on_format(path)):
             raise PropagateError(f"cannot read {name}: {advice}") from None
         hint = " The file may be truncated or damaged."
-        if "://" in path or "not recognized as" in reason:
+        if why_left_to_gdal(path) or "not recognized as" in reason:
             hint = ""
         raise PropagateError(f"cannot read {name}: {reason}.{hint}") from None

@@ -1,4 +1,4 @@
-"""Find every local file that a GDAL dataset reads, through any depth of VRTs."""
+"""Find every file that a GDAL dataset reads, through any depth of VRTs."""
 
 import os
 import re
@@ -7,39 +7,85 @@ from xml.etree import ElementTree
 import rasterio
 from rasterio.io import DatasetReader
 
-from propagate.paths import is_local
+from propagate.paths import (
+    as_address,
+    display_name,
+    is_address,
+    is_local,
+    names_a_server,
+    with_suffix,
+)
 from propagate.sources import sidecars
 from propagate.sources.gdal_errors import GDAL_ERRORS
+from propagate.sources.gdal_plugin import PREFIX
+from propagate.sources.gdal_remote import real_name
 from propagate.sources.identity import Files
+from propagate.sources.remote_files import RemoteFiles
 from propagate.sources.snap import header_beside
+from propagate.sources.spec import FileSpec
 from propagate.sources.vrt_bands import source_path
+from propagate.storage.protocols import why_left_to_gdal
+from propagate.storage.snapshot import Snapshot
 
 _HIDE_THEIR_SOURCES = {"GTI", "STACIT", "STACTA", "WMS", "WMTS", "WCS", "OGCAPI", "HTTP", "MRF"}
 """Drivers that list a file which only describes where the pixels are."""
 
-_REMOTE = re.compile(r"/vsi(?!zip|gzip|tar|7z|rar|subfile)|(?<!vrt)://")
 _ZARR_METADATA = (".zarray", ".zgroup", ".zmetadata", "zarr.json")
+_MOST_REMOTE_SOURCES = 1000
+"""Of a VRT with more, it would take too long to ask for the version of each."""
 
 
-def files_of(dataset: DatasetReader) -> Files:
+def files_of(dataset: DatasetReader, spec: FileSpec, snapshot: Snapshot) -> tuple[Files, list[str]]:
+    """Also a warning, if GDAL itself fetches any of them."""
     search = _Search()
     # The effect of its own PAM file is in its encoding and grid, and its overviews are not read.
-    own = [name for name in dataset.files if not name.endswith((sidecars.PAM, sidecars.OVERVIEWS))]
+    own = [one for one in _listed(dataset) if not one.endswith((sidecars.PAM, sidecars.OVERVIEWS))]
     search.add_dataset(dataset, own)
-    return Files.of(search.paths, search.is_complete)
+    if len(search.addresses) <= _MOST_REMOTE_SOURCES:
+        snapshot.find_all(name for one in search.addresses for name in _with_sidecars(one))
+    else:
+        search.is_complete = False
+    files = Files.of(search.paths, search.is_complete, RemoteFiles.seen_in(snapshot))
+    reasons = (why_left_to_gdal(as_address(one), snapshot.settings) for one in search.elsewhere)
+    if (reason := next(filter(None, reasons), None)) is None:
+        return files, []
+    return files, [
+        f"GDAL itself fetches {display_name(spec.path)} or a part of it, because {reason}. It "
+        "notices no change to it, and takes a sidecar that keeps failing for one that is absent."
+    ]
+
+
+def _with_sidecars(address: str) -> list[str]:
+    if sidecars.is_tiff(address):
+        return [address, *sidecars.of_remote_tiff(address)]
+    return [address, with_suffix(address, sidecars.PAM)]
+
+
+def _listed(dataset: DatasetReader) -> list[str]:
+    """For GDAL's own list of a VRT's files, it would ask a server for each in turn."""
+    if dataset.driver != "VRT" or not dataset.name.startswith(PREFIX):
+        return list(dataset.files)
+    root = ElementTree.fromstring(dataset.tags(ns="xml:VRT")["xml:VRT"])
+    sources = (*root.iter("SourceFilename"), *root.iter("SourceDataset"))
+    return [dataset.name, *(source_path(source, dataset.name) for source in sources)]
 
 
 class _Search:
     def __init__(self) -> None:
         self.paths: list[str] = []
+        self.addresses: set[str] = set()
+        self.elsewhere: list[str] = []
+        """Names that lead to no file here, nor to an address that is read here."""
         self.is_complete = True
         self._opened: set[str] = set()
 
     def add_dataset(self, dataset: DatasetReader, names: list[str]) -> None:
-        if dataset.driver in _HIDE_THEIR_SOURCES or _REMOTE.search(dataset.name):
+        if dataset.driver in _HIDE_THEIR_SOURCES:
             self.is_complete = False
+        if names_a_server(dataset.name):
+            self._add_name(dataset.name)
         if dataset.driver == "ENVI" and (header := header_beside(dataset.name)):
-            self.paths.append(header)
+            self._add_name(header)
         has_sources = dataset.driver in ("VRT", "DERIVED")
         for name in (*names, *_mask_sources(dataset)):
             self._add_name(name)
@@ -47,8 +93,15 @@ class _Search:
                 self._add_source(name)
 
     def _add_name(self, name: str) -> None:
-        found = _files_named_in(name)
-        self.is_complete &= bool(found)
+        if name.startswith(PREFIX) and is_address(real_name(name)):
+            self.addresses.add(real_name(name))
+            return
+        if PREFIX in name[1:]:  # a subdataset, whose file has been looked at already
+            return
+        found = _files_named_in(real_name(name))
+        if not found:
+            self.is_complete = False
+            self.elsewhere.append(name)
         for path in found:
             # Of a Zarr store, GDAL lists the metadata and none of the chunks beside it.
             is_metadata = os.path.basename(path) in _ZARR_METADATA
@@ -57,9 +110,12 @@ class _Search:
     def _add_source(self, name: str) -> None:
         """A VRT lists its sources, but neither their sidecars nor their own sources."""
         key = os.path.realpath(name) if is_local(name) else name
-        if key in self._opened or sidecars.is_pam(name) or not _files_named_in(name):
+        is_remote = name.startswith(PREFIX)
+        if key in self._opened or sidecars.is_pam(name) or not (is_remote or _files_named_in(name)):
             return
         self._opened.add(key)
+        if is_remote and (sidecars.is_tiff(name) or len(self.addresses) > _MOST_REMOTE_SOURCES):
+            return
         if is_local(name):
             self.paths.append(os.path.abspath(name) + sidecars.PAM)
             if sidecars.is_tiff(name):  # a mosaic may have thousands
@@ -67,10 +123,10 @@ class _Search:
                 return
         try:
             with rasterio.open(name, sharing=False) as source:
-                self.add_dataset(source, source.files)
+                self.add_dataset(source, _listed(source))
         except GDAL_ERRORS:
             # Raw bytes are a source that opens only through the VRT, and has no other files.
-            self.is_complete &= is_local(name)
+            self.is_complete &= is_local(name) or is_remote
 
 
 def _mask_sources(dataset: DatasetReader) -> list[str]:
@@ -86,7 +142,7 @@ def _files_named_in(name: str) -> list[str]:
     """A path itself, the a.nc of `NETCDF:"a.nc":t2m`, or the a.zip of `/vsizip/a.zip/b.tif`."""
     if is_local(name):
         return [os.path.abspath(name)]
-    if _REMOTE.search(name):
+    if names_a_server(name) or name.startswith(("/vsimem/", PREFIX)):
         return []
     quoted = re.findall(r'"([^"]+)"', name)
     words = quoted or re.split(r"vrt://|/vsi\w+/|[:?,{}]", name)

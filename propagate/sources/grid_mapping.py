@@ -95,11 +95,14 @@ def grid_mapping_of(array: xr.DataArray, metres_per_unit: float) -> GridMapping:
 def _left_in_the_file(array: xr.DataArray, named: list[str]) -> dict[str, Any]:
     """`xr.open_dataset(...).v` names a grid mapping that it does not carry."""
     from propagate.sources.containers import mapping_left_in
-    from propagate.sources.signatures import is_store
+    from propagate.sources.signatures import is_local_store
 
     source = array.encoding.get("source")
     if not (
-        named and "grid_mapping" in array.attrs and isinstance(source, str) and is_store(source)
+        named
+        and "grid_mapping" in array.attrs
+        and isinstance(source, str)
+        and is_local_store(source)
     ):
         return {}
     return mapping_left_in(source, array, named[0])

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from propagate.sources.gdal_settings import small_cache
+from propagate.sources.gdal_cache import small_cache
 
 T = TypeVar("T")
 
@@ -26,6 +26,10 @@ def per_thread(key: Hashable, make: Callable[[], T]) -> T:
             cache.popitem(last=False)
     cache.move_to_end(key)
     return cache[key]
+
+
+def drop_from_thread(key: Hashable) -> None:
+    _thread.__dict__.get("handles", {}).pop(key, None)
 
 
 class _KeptOpen:

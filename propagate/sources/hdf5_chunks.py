@@ -17,6 +17,7 @@ from propagate.raster.array import Array, DType
 from propagate.raster.window import Shape, ceil_div
 from propagate.sources.netcdf import NetcdfFile, exclusive
 from propagate.sources.store_chunks import LARGEST_CHUNK
+from propagate.storage.snapshot import File, open_binary
 from propagate_kernels.cpu.shuffle import unshuffled
 
 _DEFLATE, _SHUFFLE = 1, 2
@@ -26,7 +27,7 @@ _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
 @dataclass(frozen=True)
 class _Layout:
-    path: str
+    path: File
     shape: Shape
     chunk: Shape
     dtype: DType
@@ -37,7 +38,7 @@ class _Layout:
     def decompressed(self, index: Shape) -> bytes | memoryview | None:
         offset, length = self.spans[index].tolist()
         size = math.prod(self.chunk) * self.dtype.itemsize
-        with open(self.path, "rb", buffering=0) as file:
+        with open_binary(self.path) as file:
             file.seek(offset)
             stored = file.read(min(length, 2 * LARGEST_CHUNK))
         inflater = igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_ZLIB)
@@ -73,9 +74,9 @@ class Hdf5Variable:
 
 @functools.lru_cache(maxsize=64)
 def _layout(variable: Hdf5Variable) -> _Layout | None:
-    path, (group, name) = variable.file.path, posixpath.split(variable.name)
+    path, (group, name) = variable.file.file, posixpath.split(variable.name)
     # As a Python file, it takes no lock that could clash with netCDF's own on the same path.
-    with open(path, "rb") as file:
+    with open_binary(path) as file:
         # After a user block, HDF5's versions differ in where they count offsets from.
         if file.read(8) != _HDF5_SIGNATURE or sys.byteorder != "little":
             return None
@@ -90,7 +91,7 @@ def _layout(variable: Hdf5Variable) -> _Layout | None:
             return None
 
 
-def _layout_of(dataset: Any, path: str) -> _Layout | None:
+def _layout_of(dataset: Any, path: File) -> _Layout | None:
     properties, dtype, chunk = dataset.id.get_create_plist(), dataset.dtype, dataset.chunks
     filters = [properties.get_filter(k)[0] for k in range(properties.get_nfilters())]
     if filters not in ([_DEFLATE], [_SHUFFLE, _DEFLATE]) or dtype.kind not in "iuf":

@@ -11,22 +11,26 @@ import socket
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, TypedDict
 
 from isal import isal_zlib
 
 from propagate.errors import PropagateError
-from propagate.paths import display_name, overlaps
+from propagate.paths import overlaps, with_suffix
 from propagate.patterns import is_match
 from propagate.raster.encoding import Encoding
 from propagate.raster.grid import Grid, GridRecord
 from propagate.sources import sidecars
+from propagate.sources.remote_files import RemoteFiles
+from propagate.storage.service import Changed
+from propagate.storage.snapshot import File
 
 CHECKSUM_BUDGET = 2**30
 """Beyond this many bytes, modification times stand in for the content."""
 
+_BY_ETAG = ":etag:"
 _WATCHED_AT_EACH_READ = 256
 """Looking at more files than this would cost more than reading a chunk."""
 
@@ -52,26 +56,55 @@ class IdentityRecord(TypedDict):
 
 @dataclass(frozen=True)
 class Files:
-    """The local files that an input's pixels come from, as they were when it was opened."""
+    """The files that an input's pixels come from, as they were when it was opened."""
 
     paths: tuple[str, ...]
-    """A folder stands for all that is in it."""
+    """The local ones. A folder stands for all that is in it."""
     states: States
     is_complete: bool = True
-    """False if some of the pixels come from where no change can be seen, such as a server."""
+    """False if some of the pixels come from where no change can be seen, such as a WMS."""
+    remote: tuple[RemoteFiles, ...] = ()
 
     @classmethod
-    def of(cls, paths: Iterable[str], is_complete: bool = True) -> Files:
+    def of(
+        cls, paths: Iterable[str], is_complete: bool = True, remote: tuple[RemoteFiles, ...] = ()
+    ) -> Files:
         paths = tuple(dict.fromkeys(paths))
-        return cls(paths, _survey(paths), is_complete)
+        is_complete &= all(one.is_sure for one in remote)
+        return cls(paths, _survey(paths), is_complete, remote)
+
+    @classmethod
+    def of_one(cls, file: File) -> Files:
+        if isinstance(file, str):
+            return cls.of([file])
+        return cls.of([], remote=(RemoteFiles({file.address: file.state}, (), file.settings),))
 
     @classmethod
     def together(cls, parts: Sequence[Files]) -> Files:
         paths = tuple(dict.fromkeys(path for part in parts for path in part.paths))
         states = {path: state for part in parts for path, state in part.states.items()}
-        return cls(paths, states, all(part.is_complete for part in parts))
+        remote = RemoteFiles.merged([one for part in parts for one in part.remote])
+        return cls(paths, states, all(part.is_complete for part in parts), remote)
+
+    @property
+    def addresses(self) -> list[str]:
+        return [name for one in self.remote for name in (*one.states, *one.folders)]
+
+    @property
+    def notes(self) -> list[str]:
+        return ["a change to it may go unseen"] if self.remote and not self.is_complete else []
+
+    @property
+    def versions(self) -> object:
+        """Equal for two openings between which nothing was seen to change."""
+        return self.states, [one.states for one in self.remote]
 
     def require_unchanged(self) -> None:
+        self._require_local_unchanged()
+        for remote in self.remote:
+            remote.require_unchanged()
+
+    def _require_local_unchanged(self) -> None:
         now = _survey(self.paths)
         if now == self.states:
             return
@@ -81,34 +114,39 @@ class Files:
                 f"cannot see {path} from {socket.gethostname()}, though it was there when it was "
                 "opened. On a cluster, every worker needs the inputs at the same path."
             )
-        raise PropagateError(
-            f"{display_name(path)} has changed since it was opened. Open it again."
-        )
+        raise Changed.of(path)
 
     def for_reader(self) -> Files:
         """What each read carries and looks at: all of these, or of very many only the first.
 
-        A run looks at all of them once more when it ends.
+        A run looks at all of them once more when it ends. A remote read checks its own version.
         """
         if len(self.states) <= _WATCHED_AT_EACH_READ:
-            return self
+            return replace(self, remote=())
         first, state = next(iter(self.states.items()))
         return Files((first,), {first: state}, is_complete=False)
 
     @contextmanager
     def watched(self) -> Iterator[None]:
         """Around a read. A change is named as such, also where it has made the read fail."""
-        self.require_unchanged()
+        self._require_local_unchanged()
         try:
             yield
         finally:
-            self.require_unchanged()
+            self._require_local_unchanged()
 
     @cached_property
     def checksum(self) -> str | None:
         """A short text that changes with the content. None if not all of that can be seen."""
-        if not (self.is_complete and self.states):
+        if not (self.is_complete and (self.states or self.remote)):
             return None
+        if not self.remote:
+            return self._local_checksum()
+        size = sum(state.size for one in self.remote for state in one.states.values())
+        layouts = [one.layout() for one in self.remote]
+        return f"{size}{_BY_ETAG}{digest([layouts, self._local_checksum()])}"
+
+    def _local_checksum(self) -> str:
         files = {path: state for path, state in self.states.items() if isinstance(state, FileState)}
         size = sum(state.size for state in files.values())
         # In a store, a chunk's name says where it lies.
@@ -156,8 +194,9 @@ class Identity:
         """All that no output may replace, also the sidecars that `files` leaves out."""
         if self.members:
             return tuple(path for member in self.members for path in member.paths)
-        own_sidecars = self.path + sidecars.PAM, self.path + sidecars.OVERVIEWS
-        return (self.path, *own_sidecars, *self.files.paths, *self.files.subfolders())
+        own_sidecars = (with_suffix(self.path, one) for one in (sidecars.PAM, sidecars.OVERVIEWS))
+        files = self.files
+        return (self.path, *own_sidecars, *files.paths, *files.subfolders(), *files.addresses)
 
     def includes(self, path: str) -> bool:
         """Whether writing to this path would destroy a part of the input, or add one."""
@@ -185,9 +224,15 @@ def taking_checksums(identities: Sequence[Identity]) -> Iterator[None]:
         pool.shutdown(cancel_futures=True)
 
 
+def can_compare_files(then: IdentityRecord, now: IdentityRecord) -> bool:
+    """Not if either could not be seen, nor a file's checksum with the ETag of its copy."""
+    old, new = then["files"], now["files"]
+    return old is not None and new is not None and (_BY_ETAG in old) == (_BY_ETAG in new)
+
+
 def what_changed(then: IdentityRecord, now: IdentityRecord) -> str | None:
     """The part of an input that differs between two records of it; None if they agree."""
-    if then["files"] != now["files"]:
+    if can_compare_files(then, now) and then["files"] != now["files"]:
         return "its files"
     if then["encoding"] != now["encoding"]:
         return "its scale, offset, masks or units"

@@ -12,18 +12,18 @@ import threading
 import uuid
 from collections import OrderedDict
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import IO, TYPE_CHECKING
 
 import numpy as np
 import xarray as xr
 from xarray.backends.netCDF4_ import NETCDF4_PYTHON_LOCK
 
-from propagate.raster.axes import is_in_degrees
 from propagate.sources.handles import kept_open
 from propagate.sources.undecoded import open_undecoded
+from propagate.storage.snapshot import File, open_binary
 
 if TYPE_CHECKING:
     import netCDF4
@@ -48,7 +48,7 @@ def exclusive(xarray_lock: Lock = NETCDF4_PYTHON_LOCK) -> Iterator[None]:
 class NetcdfFile(xr.backends.FileManager):  # type: ignore[type-arg]
     """A file to read, which xarray may use within `access`, and only there."""
 
-    path: str
+    file: File
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
     xarray_lock: Lock = NETCDF4_PYTHON_LOCK
     """It travels to a worker as the lock of the user's arrays does, and so stays the same one."""
@@ -60,14 +60,17 @@ class NetcdfFile(xr.backends.FileManager):  # type: ignore[type-arg]
             yield
 
     def acquire(self, needs_lock: bool = True) -> netCDF4.Dataset:
-        import netCDF4
-
         if self.token not in _open_files:
             if len(_open_files) >= _MOST_OPEN_FILES:
                 _open_files.popitem(last=False)[1].close()
-            _open_files[self.token] = netCDF4.Dataset(self.path)
+            _open_files[self.token] = self.opened()
         _open_files.move_to_end(self.token)
         return _open_files[self.token]
+
+    def opened(self) -> netCDF4.Dataset:
+        import netCDF4
+
+        return netCDF4.Dataset(str(self.file))
 
     def acquire_context(self, needs_lock: bool = True) -> AbstractContextManager[netCDF4.Dataset]:
         return nullcontext(self.acquire())
@@ -76,35 +79,27 @@ class NetcdfFile(xr.backends.FileManager):  # type: ignore[type-arg]
         """Left to the end of `access`, or of the run around it."""
 
     def groups(self) -> list[str]:
-        return [group.path.strip("/") for group in _groups(self.acquire())]
+        return [group.path.strip("/") for group in groups_in(self.acquire())]
 
     def open_raw(self, group: str) -> xr.Dataset:
         """Lazily, and with nothing decoded."""
         store = xr.backends.NetCDF4DataStore(self, group or None, mode="r", lock=False)  # type: ignore[no-untyped-call]
-        _require_whole(self.path)
+        with open_binary(self.file) as file:
+            require_whole(file)
         return open_undecoded(store, xr.backends.StoreBackendEntrypoint)
 
 
-def _groups(root: netCDF4.Dataset) -> Iterator[netCDF4.Dataset]:
+def groups_in(root: netCDF4.Dataset) -> Iterator[netCDF4.Dataset]:
     yield root
     for group in root.groups.values():
-        yield from _groups(group)
+        yield from groups_in(group)
 
 
-def has_cf_positions(path: str) -> bool:
-    """Whether an HDF5 file places its variables as CF does. False without the netCDF library."""
-    try:
-        import netCDF4
-
-        with exclusive(), netCDF4.Dataset(path) as root:
-            return any(
-                "grid_mapping" in one.ncattrs()
-                or (one.dimensions == (name,) and is_in_degrees(one.__dict__, "x"))
-                for group in _groups(root)
-                for name, one in group.variables.items()
-            )
-    except (ImportError, OSError, RuntimeError, AttributeError):
-        return False
+def forget(token: str) -> None:
+    """Close a file that has failed, so that it is opened anew. To be called under the lock."""
+    if token in _open_files:
+        with suppress(Exception):
+            _open_files.pop(token).close()
 
 
 def _close_all(xarray_lock: Lock) -> None:
@@ -113,12 +108,12 @@ def _close_all(xarray_lock: Lock) -> None:
             _open_files.popitem()[1].close()
 
 
-def _require_whole(path: str) -> None:
+def require_whole(file: IO[bytes]) -> None:
     """netCDF reads the missing end of a classic file as zeros, unless it is opened from memory."""
-    with open(path, "rb") as file:
-        if file.read(3) != b"CDF":
-            return
-        content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    file.seek(0)
+    if file.read(3) != b"CDF":
+        return
+    content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     try:
         if len(content) > _SMALL_FILE:
             _last_values(memoryview(content))

@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import json
 import os
+import tempfile
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from propagate.errors import PropagateError, optional_module
-from propagate.paths import display_name, locate
+from propagate.paths import display_name, is_address, locate, split_folder, split_query
 from propagate.raster.array import Array
 from propagate.raster.crs import parse_crs
 from propagate.sources.identity import Files, Identity
+from propagate.sources.remote_files import RemoteFiles
+from propagate.storage.snapshot import Snapshot
 
 Polygon = tuple[Array, ...]
 """Its outline and then any holes, each as rows of x and y."""
@@ -42,16 +47,32 @@ def open_polygons(area: object, base: str = "") -> Polygons:
         return from_geojson(document, "the area", getattr(area, "crs", None))
     path = locate(os.fsdecode(area), base)
     name = display_name(path)
-    if not os.path.exists(path):
+    if not (is_address(path) or os.path.exists(path)):
         raise PropagateError(f"{name}: no such file. Check the path and the working folder.")
-    stem, suffix = os.path.splitext(path)
-    parts = [stem + one for one in _SHAPEFILE_PARTS] if suffix.lower() == ".shp" else []
-    files = Files.of([path, *parts])
-    with files.watched():
+    bare, query = split_query(path)
+    stem, suffix = os.path.splitext(bare)
+    parts = [stem + one + query for one in _SHAPEFILE_PARTS] if suffix.lower() == ".shp" else []
+    with _on_this_disk(path, parts) as (local, files):
         is_json = suffix.lower() in (".geojson", ".json")
-        document, crs = (_read_json(path, name), None) if is_json else _read_layer(path, name)
+        document, crs = (_read_json(local, name), None) if is_json else _read_layer(local, name)
     found = from_geojson(document, name, crs)
     return Polygons(name, found.shapes, found.crs, Identity(path, files, (), None, None))
+
+
+@contextmanager
+def _on_this_disk(path: str, parts: list[str]) -> Iterator[tuple[str, Files]]:
+    """A remote file is copied, with those of its other parts that exist."""
+    if not is_address(path):
+        files = Files.of([path, *parts])
+        with files.watched():
+            yield path, files
+        return
+    snapshot = Snapshot()
+    with tempfile.TemporaryDirectory() as folder:
+        for one in (snapshot.require(path), *snapshot.find_all(parts)):
+            Path(folder, split_folder(one.address)[1]).write_bytes(one.read((0, one.state.size)))
+        files = Files.of([], remote=RemoteFiles.seen_in(snapshot))
+        yield os.path.join(folder, split_folder(path)[1]), files
 
 
 def _read_json(path: str, name: str) -> object:

@@ -3,6 +3,8 @@
 import os
 from xml.etree import ElementTree
 
+from propagate.paths import split_query
+
 PAM = ".aux.xml"
 """GDAL's "persistent auxiliary metadata": georeferencing and scales, but also statistics."""
 OVERVIEWS = ".ovr"
@@ -17,7 +19,7 @@ def is_pam(path: str) -> bool:
 
 
 def is_tiff(path: str) -> bool:
-    return path.lower().endswith((".tif", ".tiff"))
+    return split_query(path)[0].lower().endswith((".tif", ".tiff"))
 
 
 def beside_tiff(path: str) -> list[str]:
@@ -26,6 +28,13 @@ def beside_tiff(path: str) -> list[str]:
     parts = [(path, MASK), (path, OVERVIEWS), *((stem, suffix) for suffix in _WORLD_FILES)]
     names = [start + spelt for start, suffix in parts for spelt in (suffix, suffix.upper())]
     return [name for name in names if os.path.exists(name)]
+
+
+def of_remote_tiff(address: str) -> list[str]:
+    """Those that can bear on a TIFF which has its own place on the map. They may not exist."""
+    bare, query = split_query(address)
+    names = [bare + suffix for suffix in (PAM, MASK, MASK.upper(), OVERVIEWS)]
+    return [name + query for name in (*names, os.path.splitext(bare)[0] + ".aux")]
 
 
 def pam_statements(path: str) -> list[str]:

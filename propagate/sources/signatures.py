@@ -1,13 +1,20 @@
-"""Tell a local file's format from its first bytes, since its name may mislead."""
+"""Tell a file's format from its first bytes, since its name may mislead."""
 
 from __future__ import annotations
 
 import os
 
+from propagate.paths import is_address, split_query, within
+from propagate.storage import lookup
+from propagate.storage.protocols import is_remote
+from propagate.storage.snapshot import Snapshot
+
 _NETCDF_SUFFIXES = (".nc", ".nc4", ".cdf", ".netcdf")
 _HDF5_OF_GDAL = (".grd", ".kea", ".bag")
 """GDAL has drivers of their own for these, which know where they lie."""
-_ZARR_MARKS = ("zarr.json", ".zgroup", ".zarray")
+_SUFFIXES_OF_GDAL = (".tif", ".tiff", ".vrt", ".jp2")
+ZARR_MARKS = ("zarr.json", ".zgroup", ".zarray")
+_START = 512
 _HDF5 = b"\x89HDF"
 _RASTERS_OF_GDAL = (b"II*\0", b"II+\0", b"MM\0*", b"MM\0+", b"GRIB")
 _UNPACK = "Unpack it, and give the file that is in it."
@@ -26,19 +33,9 @@ _ADVICE = {
 }
 
 
-def _start_of(path: str) -> bytes:
-    try:
-        if os.path.isfile(path):
-            with open(path, "rb") as file:
-                return file.read(512)
-    except OSError:
-        pass  # whatever opens it will say why
-    return b""
-
-
 def advice_on_format(path: str) -> str | None:
     """What a whole file is that cannot be read as it stands, and what to do."""
-    start = _start_of(path)
+    start = lookup.start_of(path, _START)
     if start[257:262] == b"ustar":
         return f"it is a tar archive. {_UNPACK}"
     starts = start, start.lstrip().lower()
@@ -49,18 +46,36 @@ def advice_on_format(path: str) -> str | None:
 
 
 def is_zarr(path: str) -> bool:
-    return any(os.path.isfile(os.path.join(path, mark)) for mark in _ZARR_MARKS)
+    return bool(lookup.present(within(path, mark) for mark in ZARR_MARKS))
+
+
+def is_local_store(path: str) -> bool:
+    return not is_address(path) and is_store(path)
 
 
 def is_store(path: str) -> bool:
     """Whether xarray reads this, in place of GDAL."""
-    if not os.path.isfile(path):
+    name = split_query(path)[0].lower()
+    if is_address(path):
+        if name.endswith(_SUFFIXES_OF_GDAL) or not is_remote(path):  # the first saves requests
+            return False
+        if is_remote_zarr(path):
+            return True
+    elif not os.path.isfile(path):
         return is_zarr(path)
-    start, name = _start_of(path), path.lower()
+    start = lookup.start_of(path, _START)
     if name.endswith(_NETCDF_SUFFIXES):
         return not start.startswith(_RASTERS_OF_GDAL) and advice_on_format(path) is None
     if not start.startswith(_HDF5) or name.endswith(_HDF5_OF_GDAL):
         return False
-    from propagate.sources.netcdf import has_cf_positions
+    from propagate.sources.containers import has_cf_positions
 
     return has_cf_positions(path)  # which GDAL's HDF5 driver would lose
+
+
+def is_remote_zarr(address: str) -> bool:
+    """Some servers answer for any name under that of a file, so the mark must be JSON."""
+    if split_query(address)[0].lower().endswith(_NETCDF_SUFFIXES):
+        return False
+    marks = Snapshot().find_all(within(address, mark) for mark in ZARR_MARKS)
+    return any(mark.read((0, _START)).lstrip().startswith(b"{") for mark in marks)

@@ -9,15 +9,21 @@ from xml.etree import ElementTree
 
 from rasterio.io import DatasetReader
 
+from propagate.errors import PropagateError
+from propagate.paths import is_local
 from propagate.sources.band_metadata import BandMetadata
+from propagate.sources.gdal_remote import file_named
+from propagate.storage.snapshot import open_binary
 
 _TIFF_TAG = 65000
 
 
 def header_beside(path: str) -> str | None:
     """`scene.dim`, for a band that is stored as `scene.data/Sigma0_VV.img`."""
-    stem, suffix = os.path.splitext(os.path.dirname(os.path.abspath(path)))
-    return f"{stem}.dim" if suffix == ".data" and os.path.isfile(f"{stem}.dim") else None
+    stem, suffix = os.path.splitext(
+        os.path.dirname(os.path.abspath(path) if is_local(path) else path)
+    )
+    return f"{stem}.dim" if suffix == ".data" and file_named(f"{stem}.dim") else None
 
 
 def with_snap_header(
@@ -44,16 +50,23 @@ def with_snap_header(
 
 
 def _header(dataset: DatasetReader) -> bytes:
-    if dataset.driver == "ENVI" and (path := header_beside(dataset.name)):
-        with open(path, "rb") as file:
-            return file.read()
-    if dataset.driver != "GTiff" or not os.path.isfile(dataset.name):
+    name = header_beside(dataset.name) if dataset.driver == "ENVI" else dataset.name
+    path = file_named(name) if name and dataset.driver in ("ENVI", "GTiff") else None
+    if path is None:
         return b""
+    if dataset.driver == "ENVI":
+        with open_binary(path) as file:
+            return file.read()
     import tifffile
 
     try:
-        with tifffile.TiffFile(dataset.name, is_shaped=False, is_ome=False) as tiff:
+        with (
+            open_binary(path) as file,
+            tifffile.TiffFile(file, is_shaped=False, is_ome=False) as tiff,
+        ):
             text = tiff.pages.first.tags.valueof(_TIFF_TAG, "")
+    except PropagateError:
+        raise
     except Exception:  # GDAL has opened it, and will say so if it cannot be read
         return b""
     return text.encode("latin-1", "replace") if isinstance(text, str) else b""

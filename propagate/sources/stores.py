@@ -75,13 +75,15 @@ def open_store(spec: FileSpec, direct: bool = True) -> Field:
         require_supported(spec.name, math.prod(array.shape[:-2]), Grid(height, width))
         located = _with_crs(locate_array(array.drop_encoding()))
         frame = with_bounds(located.frame, chosen.bounds.isel(bands, missing_dims="ignore"))
-        path, files = chosen.paths[str(array.name)], named
-        declared = BandMetadata(array.dtype, _default_fill(array, spec) | array.attrs, cf=True)
+        path = chosen.paths[str(array.name)]
         if isinstance(container, ZarrStore):
-            # Only the variable's own files and its coordinates': the store's others may be huge.
             names = [str(array.name), *sorted(map(str, array.coords))]
-            files = Files.of(container.folder_of(chosen.paths.get(name, name)) for name in names)
+            files = container.files_of([chosen.paths.get(name, name) for name in names])
+            declared = BandMetadata(array.dtype, dict(array.attrs), cf=True)
             declared = container.with_fill_value(declared, path, spec)
+        else:
+            files = named if named.paths else Files.of_one(container.file)
+            declared = BandMetadata(array.dtype, _default_fill(array) | array.attrs, cf=True)
         reader = _direct_reader(container, path, chosen.array, bands) if direct else None
     source = StoreSource(array.variable, spec.name, files.for_reader(), container.access, reader)
     found = decoding(declared, spec, spec.name, lambda: source.read(_sample_window(array.shape))[0])
@@ -102,7 +104,7 @@ def open_store(spec: FileSpec, direct: bool = True) -> Field:
         is_categorical=holds_classes(array.attrs, spec),
         counts_downwards=counts_downwards(array.attrs),
         origin=Origin(spec, Identity(spec.path, files, encodings, units, located.frame.grid)),
-        notes=(f"variable {path}", *found.notes, *located.notes),
+        notes=(f"variable {path}", *found.notes, *located.notes, *files.notes),
         warnings=(*found.warnings, *doubts),
     )
 
@@ -127,9 +129,9 @@ def _sample_window(shape: tuple[int, ...]) -> Window:
     return (*first_map, *middle)
 
 
-def _default_fill(array: xr.DataArray, spec: FileSpec) -> dict[str, Any]:
+def _default_fill(array: xr.DataArray) -> dict[str, Any]:
     """What netCDF leaves in cells that were never written. It does not count for bytes."""
-    if os.path.isdir(spec.path) or array.dtype.itemsize == 1 or "_Unsigned" in array.attrs:
+    if array.dtype.itemsize == 1 or "_Unsigned" in array.attrs:
         return {}
     import netCDF4
 

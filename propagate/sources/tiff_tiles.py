@@ -1,7 +1,8 @@
 """Read a plain TIFF's tiles or strips without GDAL, which inflates them more slowly.
 
 Only the simplest layouts are understood. For any other, and for a window with a sparse tile,
-`read` returns None and GDAL does the work.
+`read` returns None and GDAL does the work. GDAL does not notice a damaged DEFLATE tile, so those
+that it is given are inflated here as well.
 """
 
 from __future__ import annotations
@@ -9,16 +10,19 @@ from __future__ import annotations
 import functools
 import itertools
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import BinaryIO
+from typing import Any
 
 import numpy as np
 from isal import igzip_lib
 
+from propagate.errors import PropagateError
 from propagate.raster.array import Array, DType
 from propagate.raster.window import ceil_div, overlap
 from propagate.sources.handles import partly_used
+from propagate.storage.snapshot import File, open_binary
 from propagate_kernels.cpu import predictors
 
 _NONE, _DEFLATE = (1,), (8, 32946)
@@ -26,6 +30,10 @@ _GREY_RGB_OR_PALETTE = (1, 2, 3)
 _LARGEST_TILE = 2**26
 _MOST_SAMPLES = 512
 _RUN_BYTES = 2**19
+_SIGNATURES = (b"II", b"MM")
+
+Index = tuple[int, int, int]
+"""A tile's plane, row and column."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +48,8 @@ class _Layout:
     tiled: bool
     deflated: bool
     predictor: int
+    is_simple: bool
+    """Whether its pixels can be decoded here."""
     offsets: Array
     counts: Array
     """Like the offsets, in bytes, and indexed by plane, row of tiles and column of tiles."""
@@ -48,54 +58,125 @@ class _Layout:
     def tile_bytes(self) -> int:
         return self.tile[0] * self.tile[1] * self.samples * self.dtype.itemsize
 
+    def tiles_in(self, bands: Sequence[int], rows: slice, columns: slice) -> list[Index]:
+        """The window may reach beyond the image."""
+        down, across = (
+            range(max(0, part.start) // step, ceil_div(min(part.stop, size), step))
+            for part, step, size in zip(
+                (rows, columns), self.tile, (self.height, self.width), strict=True
+            )
+        )
+        planes = [band - 1 for band in bands if band <= len(self.counts)]
+        return list(itertools.product(planes if self.samples == 1 else [0], down, across))
 
-@functools.lru_cache(maxsize=32)
-def _layout(path: str, token: str) -> _Layout | None:
+
+@functools.lru_cache(maxsize=128)
+def _layout(path: File, token: str) -> _Layout | None:
     import tifffile
 
     try:
-        with tifffile.TiffFile(path, is_shaped=False, is_ome=False) as file:
-            page, order = file.pages.first, file.byteorder
-            tile = (page.tilelength, page.tilewidth) if page.is_tiled else None
-            tile = tile or (min(page.rowsperstrip, page.imagelength), page.imagewidth)
-            samples = page.samplesperpixel if page.planarconfig == 1 else 1
-            dtype = page.dtype
-            if not (
-                order == "<"
-                and sys.byteorder == "little"
-                and dtype is not None
-                and dtype.str[1:] in ("u1", "i1", "u2", "i2", "u4", "i4", "f4", "f8")
-                and page.bitspersample == 8 * dtype.itemsize
-                and page.compression in _NONE + _DEFLATE
-                and page.photometric in _GREY_RGB_OR_PALETTE
-                and page.predictor in ((1,) if page.compression in _NONE else (1, 2, 3))
-                and (page.predictor != 3 or (dtype.kind == "f" and samples == 1))
-                and samples <= _MOST_SAMPLES
-                and page.fillorder == page.imagedepth == 1
-                and 0 < tile[0] * tile[1] * samples * dtype.itemsize <= _LARGEST_TILE
-            ):
+        with open_binary(path) as file:
+            if file.read(2) not in _SIGNATURES:
                 return None
-            down, across = ceil_div(page.imagelength, tile[0]), ceil_div(page.imagewidth, tile[1])
-            shape = page.samplesperpixel // samples, down, across
-            return _Layout(
-                dtype,
-                page.imagelength,
-                page.imagewidth,
-                tile,
-                samples,
-                page.is_tiled,
-                page.compression in _DEFLATE,
-                int(page.predictor),
-                np.array(page.dataoffsets, np.int64).reshape(shape),
-                np.array(page.databytecounts, np.int64).reshape(shape),
-            )
+            file.seek(0)
+            with tifffile.TiffFile(file, is_shaped=False, is_ome=False) as tiff:
+                return _layout_of(tiff.pages.first, tiff.byteorder)
+    except PropagateError:
+        raise
     except Exception:  # whatever tifffile makes of an odd header, GDAL has the last word on it
         return None
 
 
-def read(path: str, token: str, bands: Sequence[int], rows: slice, columns: slice) -> Array | None:
+def _layout_of(page: Any, byte_order: str) -> _Layout | None:
+    tile = (page.tilelength, page.tilewidth) if page.is_tiled else None
+    tile = tile or (min(page.rowsperstrip, page.imagelength), page.imagewidth)
+    samples = page.samplesperpixel if page.planarconfig == 1 else 1
+    dtype = page.dtype
+    if dtype is None or page.compression not in _NONE + _DEFLATE:
+        return None
+    if not page.fillorder == page.imagedepth == 1:
+        return None
+    is_simple = (
+        byte_order == "<"
+        and sys.byteorder == "little"
+        and dtype.str[1:] in ("u1", "i1", "u2", "i2", "u4", "i4", "f4", "f8")
+        and page.bitspersample == 8 * dtype.itemsize
+        and page.photometric in _GREY_RGB_OR_PALETTE
+        and page.predictor in ((1,) if page.compression in _NONE else (1, 2, 3))
+        and (page.predictor != 3 or (dtype.kind == "f" and samples == 1))
+        and samples <= _MOST_SAMPLES
+        and 0 < tile[0] * tile[1] * samples * dtype.itemsize <= _LARGEST_TILE
+    )
+    down, across = ceil_div(page.imagelength, tile[0]), ceil_div(page.imagewidth, tile[1])
+    shape = page.samplesperpixel // samples, down, across
+    return _Layout(
+        dtype,
+        page.imagelength,
+        page.imagewidth,
+        tile,
+        samples,
+        page.is_tiled,
+        page.compression in _DEFLATE,
+        int(page.predictor),
+        is_simple,
+        np.array(page.dataoffsets, np.int64).reshape(shape),
+        np.array(page.databytecounts, np.int64).reshape(shape),
+    )
+
+
+def has(path: File, token: str, band: int, rows: slice, columns: slice, dtype: DType) -> bool:
+    """Whether it is a TIFF of that type, and the window lies within it."""
+    if (layout := _layout(path, token)) is None or layout.dtype != dtype:
+        return False
+    is_inside = rows.stop <= layout.height and columns.stop <= layout.width
+    has_band = 1 <= band <= len(layout.counts) * layout.samples
+    return has_band and is_inside and min(rows.start, columns.start) >= 0
+
+
+def require_intact(
+    path: File, token: str, bands: Sequence[int], rows: slice, columns: slice
+) -> None:
+    """Each DEFLATE tile in the window inflates, and has its own checksum."""
+    if (layout := _layout(path, token)) is None or not layout.deflated:
+        return
+    tiles = [
+        index
+        for index in layout.tiles_in(bands, rows, columns)
+        # A larger one is too much to hold, and to inflate again for each window.
+        if 0 < layout.counts[index] <= _LARGEST_TILE and layout.tile_bytes <= _LARGEST_TILE
+    ]
+    with _stored_tiles(path, layout, tiles) as stored:
+        for index in tiles:
+            _inflate(stored(index), layout, index)
+
+
+@contextmanager
+def _stored_tiles(
+    path: File, layout: _Layout, wanted: Sequence[Index]
+) -> Iterator[Callable[[Index], bytes]]:
+    """From a server, the wanted ones are fetched together."""
+
+    def span(index: Index) -> tuple[int, int]:
+        start = int(layout.offsets[index])
+        return start, start + min(int(layout.counts[index]), 2 * _LARGEST_TILE)
+
+    if not isinstance(path, str):
+        fetched = dict(zip(wanted, path.read_all(list(map(span, wanted))), strict=True))
+        yield fetched.pop
+        return
+    with open(path, "rb", buffering=0) as file:
+
+        def from_disk(index: Index) -> bytes:
+            start, stop = span(index)
+            file.seek(start)
+            return file.read(stop - start)
+
+        yield from_disk
+
+
+def read(path: File, token: str, bands: Sequence[int], rows: slice, columns: slice) -> Array | None:
     """A window of some bands. `token` stands for one opening of the file."""
-    if (layout := _layout(path, token)) is None:
+    if (layout := _layout(path, token)) is None or not layout.is_simple:
         return None
     height, width = layout.tile
     down = range(rows.start // height, ceil_div(rows.stop, height))
@@ -111,13 +192,17 @@ def read(path: str, token: str, bands: Sequence[int], rows: slice, columns: slic
     # Strips are often a single row, so several are decoded together.
     together = 1 if layout.tiled else max(1, _RUN_BYTES // layout.tile_bytes)
     runs = [down[start : start + together] for start in range(0, len(down), together)]
-    with open(path, "rb", buffering=0) as file:
-        for (k, plane), run, column in itertools.product(enumerate(planes), runs, across):
+    parts = list(itertools.product(enumerate(planes), runs, across))
+    keys = [(token, path, plane, run, column) for (_, plane), run, column in parts]
+    at_hand = {key: found for key in keys if (found := partly_used.take(key))}
+    wanted = [(key[2], row, key[4]) for key in keys if key not in at_hand for row in key[3]]
+    with _stored_tiles(path, layout, wanted) as stored_tile:
+        for ((k, plane), run, column), key in zip(parts, keys, strict=True):
             target_rows, tile_rows = overlap(rows, run[0] * height, len(run) * height)
             target_columns, tile_columns = overlap(columns, column * width, width)
-            key = token, plane, run, column
-            stored = partly_used.take(key) or b"".join(
-                [_inflated(file, layout, (plane, row, column)) for row in run]
+            tiles = [(plane, row, column) for row in run]
+            stored = at_hand.pop(key, None) or b"".join(
+                [_rows_of(stored_tile(index), layout, index) for index in tiles]
             )
             tile = np.frombuffer(stored, layout.dtype).reshape(-1, width, layout.samples)
             corner = len(tile), min(width, layout.width - column * width)
@@ -139,25 +224,31 @@ def read(path: str, token: str, bands: Sequence[int], rows: slice, columns: slic
     return out
 
 
-def _inflated(file: BinaryIO, layout: _Layout, index: tuple[int, int, int]) -> bytes:
-    """The rows of one tile that lie within the image."""
-    plane, row, column = index
-    where = f"tile {column}, {row} of band {plane + 1}"
-    file.seek(int(layout.offsets[index]))
-    stored = file.read(min(int(layout.counts[index]), 2 * _LARGEST_TILE))
+def _rows_of(stored: bytes, layout: _Layout, index: Index) -> bytes:
+    """Those of one tile that lie within the image."""
     if layout.deflated:
-        inflater = igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_ZLIB)
-        try:
-            stored = inflater.decompress(stored, layout.tile_bytes + 1)
-        except igzip_lib.IsalError as error:  # type: ignore[misc]
-            raise OSError(f"{where} is corrupt ({error})") from None
-        if not inflater.eof:
-            raise OSError(f"{where} does not end where it should")
+        stored = _inflate(stored, layout, index)
     height = layout.tile[0]
-    needed = layout.tile_bytes // height * min(height, layout.height - row * height)
+    needed = layout.tile_bytes // height * min(height, layout.height - index[1] * height)
     if len(stored) < needed:
-        raise OSError(f"{where} is short")
+        raise OSError(f"{_tile_name(index)} is short")
     return stored[:needed]
+
+
+def _inflate(stored: bytes, layout: _Layout, index: Index) -> bytes:
+    inflater = igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_ZLIB)
+    try:
+        inflated = inflater.decompress(stored, layout.tile_bytes + 1)
+    except igzip_lib.IsalError as error:  # type: ignore[misc]
+        raise OSError(f"{_tile_name(index)} is corrupt ({error})") from None
+    if not inflater.eof:
+        raise OSError(f"{_tile_name(index)} does not end where it should")
+    return inflated
+
+
+def _tile_name(index: Index) -> str:
+    plane, row, column = index
+    return f"tile {column}, {row} of band {plane + 1}"
 
 
 def _unpredict(layout: _Layout, tile: Array, out: Array) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from xml.etree import ElementTree
@@ -18,8 +17,10 @@ from propagate.sources.band_metadata import BandMetadata, ScaleError
 from propagate.sources.conventions import with_conventions
 from propagate.sources.gdal_bands import declarations, require_size, require_whole_if_raw
 from propagate.sources.gdal_errors import GDAL_ERRORS
+from propagate.sources.gdal_remote import real_name
 from propagate.sources.spec import FileSpec
 from propagate.sources.tag_values import doubtful_scales, tag_numbers, tagged_units
+from propagate.sources.vrt_text import beside
 
 _MOST_SOURCES = 64
 """Of one band, spread over all of them. A mosaic may have a hundred thousand."""
@@ -69,7 +70,7 @@ def _require_whole_if_raw_band(
         )
         last = start + max(0, across * (dataset.width - 1)) + max(0, down * (dataset.height - 1))
         path = source_path(name, dataset.name)
-        require_size(path, last + band.dtype.itemsize, display_name(path))
+        require_size(path, last + band.dtype.itemsize, display_name(real_name(path)))
 
 
 def _masks_and_hints(band: BandMetadata) -> str:
@@ -102,9 +103,7 @@ def source_path(element: ElementTree.Element, vrt: str) -> str:
     if vrt.startswith("vrt://"):
         vrt = vrt.removeprefix("vrt://").partition("?")[0]
     folder = os.path.dirname(os.path.realpath(vrt) if is_local(vrt) else vrt)
-    if '"' in name:  # as in NETCDF:"a.nc":t2m
-        return re.sub(r'"(.*?)"', lambda file: f'"{os.path.join(folder, file[1])}"', name, count=1)
-    return os.path.join(folder, name)
+    return beside(name, folder)
 
 
 def _declared(source: SourceBand, spec: FileSpec, depth: int) -> BandMetadata | None:
@@ -113,7 +112,7 @@ def _declared(source: SourceBand, spec: FileSpec, depth: int) -> BandMetadata | 
         with rasterio.open(path, sharing=False) as dataset:
             if band > dataset.count or "complex" in dataset.dtypes[band - 1]:
                 return None
-            require_whole_if_raw(dataset, display_name(path))
+            require_whole_if_raw(dataset, display_name(real_name(path)))
             return declarations_through_vrts(dataset, [band], spec, depth + 1)[0]
     except GDAL_ERRORS:
         return None  # reading its pixels will say why
@@ -131,7 +130,7 @@ def _merged(
 ) -> BandMetadata:
     """What the VRT states itself comes first."""
     first = next(iter(sources.values()))
-    packings = {_packing(one): display_name(path) for (path, _), one in sources.items()}
+    packings = {_packing(one): display_name(real_name(path)) for (path, _), one in sources.items()}
     listed = " and ".join(f"{path} ({s:g}, {o:g})" for (s, o), path in list(packings.items())[:2])
     if is_computed:
         if spec.scale is None and _packing(own) == (1, 0) and set(packings) != {(1, 0)}:
@@ -149,7 +148,9 @@ def _merged(
         own = own.saying(
             f"joins sources that differ in scale and offset, and all got yours: {listed}."
         )
-    facts = {_masks_and_hints(one): display_name(path) for (path, _), one in sources.items()}
+    facts = {
+        _masks_and_hints(one): display_name(real_name(path)) for (path, _), one in sources.items()
+    }
     if len(facts) > 1:
         own = own.saying(
             f"joins sources whose tags for nodata, range or scale differ, such as "

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,9 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from propagate.errors import PropagateError
+from propagate.paths import within
 from propagate.raster.array import DType
 from propagate.raster.window import Shape
 from propagate.sources.store_chunks import LARGEST_CHUNK
+from propagate.storage.snapshot import Snapshot
 
 _COMPRESSORS = ("blosc", "zstd", "zlib", "gzip", "lz4")
 """Their streams say all that is needed to decompress them."""
@@ -21,7 +23,7 @@ _COMPRESSORS = ("blosc", "zstd", "zlib", "gzip", "lz4")
 
 @dataclass(frozen=True)
 class ZarrVariable:
-    folder: str
+    folder: str = field(repr=False)
     shape: Shape
     chunk: Shape
     dtype: DType
@@ -29,10 +31,12 @@ class ZarrVariable:
     prefix: tuple[str, ...]
     separator: str
     """A chunk's name is the prefix and its index, joined by this."""
+    snapshot: Snapshot | None = field(default=None, compare=False)
+    """Of a remote store."""
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     @classmethod
-    def of(cls, array: Any, folder: str) -> ZarrVariable | None:
+    def of(cls, array: Any, folder: str, snapshot: Snapshot | None = None) -> ZarrVariable | None:
         """None if it has filters, shards, or any order but C's."""
         metadata, dtype = array.metadata.to_dict(), np.dtype(array.dtype)
         if dtype.kind not in "iuf" or not array.ndim:
@@ -40,7 +44,7 @@ class ZarrVariable:
         read = _of_format_2 if metadata["zarr_format"] == 2 else _of_format_3
         if (found := read(metadata, dtype)) is None:
             return None
-        variable = cls(folder, tuple(array.shape), tuple(array.chunks), *found)
+        variable = cls(folder, tuple(array.shape), tuple(array.chunks), *found, snapshot)
         is_small = math.prod(variable.chunk) * dtype.itemsize <= LARGEST_CHUNK
         return variable if is_small and variable.compressor in (None, *_COMPRESSORS) else None
 
@@ -52,9 +56,8 @@ class ZarrVariable:
 
         name = self.separator.join((*self.prefix, *map(str, index)))
         try:
-            with open(os.path.join(self.folder, name), "rb", buffering=0) as file:
-                stored = file.read()
-            if self.compressor is None:
+            stored = self._stored(within(self.folder, name))
+            if stored is None or self.compressor is None:
                 return stored
             if self.compressor == "blosc" and int.from_bytes(stored[12:16], "little") != len(
                 stored
@@ -63,8 +66,16 @@ class ZarrVariable:
             return memoryview(numcodecs.get_codec({"id": self.compressor}).decode(stored)).cast("B")
         except FileNotFoundError:
             return None
+        except PropagateError:
+            raise
         except Exception:  # each codec has errors of its own
             raise OSError(f"its chunk {name} cannot be decompressed") from None
+
+    def _stored(self, path: str) -> bytes | None:
+        if self.snapshot is not None:
+            return self.snapshot.content(path)
+        with open(path, "rb", buffering=0) as file:
+            return file.read()
 
 
 _Found = tuple[DType, str | None, tuple[str, ...], str]

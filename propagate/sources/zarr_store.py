@@ -2,27 +2,53 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 import os
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xarray as xr
 from xarray.core import indexing  # as xarray's guide for back ends has it
 
+from propagate.paths import is_address, split_folder, within
 from propagate.raster.array import Array
 from propagate.raster.frame import raster_dims
+from propagate.raster.window import ceil_div
 from propagate.sources.band_metadata import BandMetadata
-from propagate.sources.signatures import is_zarr
+from propagate.sources.identity import Files
+from propagate.sources.remote_files import RemoteFiles
+from propagate.sources.signatures import ZARR_MARKS, is_zarr
 from propagate.sources.spec import FileSpec
 from propagate.sources.undecoded import open_undecoded
 from propagate.sources.zarr_chunks import ZarrVariable
+from propagate.storage import lookup
+from propagate.storage.snapshot import Snapshot
+from propagate.storage.waiting import concurrently
+
+if TYPE_CHECKING:
+    from propagate.sources.zarr_remote import RemoteZarr
+
+
+_MOST_LISTED, _MOST_ASKED_FOR = 50_000, 1_000
+"""Of a remote array's chunks. With more, finding the version of each would take too long."""
 
 
 @dataclass(frozen=True)
 class ZarrStore:
-    path: str
+    path: str = field(repr=False)
+    remote: RemoteZarr | None = None
+
+    @classmethod
+    def at(cls, path: str) -> ZarrStore:
+        if not is_address(path):
+            return cls(path)
+        from propagate.sources.zarr_remote import RemoteZarr
+
+        return cls(path, RemoteZarr(path, Snapshot()))
 
     def access(self) -> AbstractContextManager[None]:
         return nullcontext()
@@ -30,6 +56,8 @@ class ZarrStore:
     def _node(self, name: str = "") -> Any:
         import zarr
 
+        if self.remote is not None:
+            return zarr.open(self.remote, path=name, mode="r")
         return zarr.open(os.path.join(self.path, name), mode="r")
 
     @property
@@ -38,21 +66,29 @@ class ZarrStore:
 
     def in_its_group(self) -> tuple[ZarrStore, str] | None:
         """If the path leads to an array within a group, which has its coordinates."""
-        folder, name = os.path.split(os.path.normpath(self.path))
+        folder, name = split_folder(self.path)
         if self.is_one_array and is_zarr(folder) and _dimension_names(self._node()):
-            return ZarrStore(folder), name
+            return ZarrStore.at(folder), name
         return None
 
     def groups(self) -> list[str]:
         found = [""]
         for group in [] if self.is_one_array else found:  # which grows meanwhile
-            for name in sorted(os.listdir(os.path.join(self.path, group))):
-                inner = f"{group}/{name}".strip("/")
-                if is_zarr(os.path.join(self.path, inner)) and not hasattr(
-                    self._node(inner), "shape"
-                ):
-                    found.append(inner)
+            if self.remote is None:
+                names = sorted(os.listdir(os.path.join(self.path, group)))
+            else:
+                names = self.remote.names_in(group)
+            inner = [f"{group}/{name}".strip("/") for name in names]
+            are_groups = (concurrently if self.remote else map)(self._is_group, inner)
+            found += itertools.compress(inner, are_groups)
         return found
+
+    def _is_group(self, name: str) -> bool:
+        if self.remote is None:
+            is_node = is_zarr(os.path.join(self.path, name))
+        else:
+            is_node = any(self.remote.metadata(f"{name}/{mark}") for mark in ZARR_MARKS)
+        return is_node and not hasattr(self._node(name), "shape")
 
     def open_raw(self, group: str) -> xr.Dataset:
         """Lazily, and with nothing decoded."""
@@ -61,17 +97,49 @@ class ZarrStore:
             return xr.Dataset({"values": _as_variable(node)})
         try:
             engine = xr.backends.ZarrBackendEntrypoint
-            return open_undecoded(self.path, engine, group=group or None, consolidated=False)
+            return open_undecoded(
+                self.remote or self.path, engine, group=group or None, consolidated=False
+            )
         except KeyError:  # some array has no names for its dimensions
             arrays = {name: _as_variable(one) for name, one in node.arrays()}
             return xr.Dataset(_without_clashes(arrays), attrs=dict(node.attrs))
 
     def folder_of(self, variable: str) -> str:
-        return self.path if self.is_one_array else os.path.join(self.path, variable)
+        return self.path if self.is_one_array else within(self.path, variable)
+
+    def files_of(self, variables: Sequence[str]) -> Files:
+        """Only these arrays' own: the store's others may be huge."""
+        folders = {self.folder_of(name): name for name in variables}
+        if self.remote is None:
+            return Files.of(folders)
+        snapshot, listed, is_complete = self.remote.snapshot, [], True
+        for folder, name in folders.items():
+            found = lookup.listing(folder, "", True, _MOST_LISTED, snapshot.settings)
+            if found is not None:
+                snapshot.states |= found
+                listed.append(folder)
+                continue
+            chunks = self._chunk_names(name)
+            is_complete &= chunks is not None
+            keys = ("zarr.json", ".zarray", ".zattrs", *(chunks or ()))
+            snapshot.find_all(within(folder, key) for key in keys)
+        return Files.of([], is_complete, RemoteFiles.seen_in(snapshot, listed))
+
+    def _chunk_names(self, variable: str) -> list[str] | None:
+        """None if there are too many."""
+        try:
+            node = self._node("" if self.is_one_array else variable)
+        except FileNotFoundError:  # a coordinate that xarray has made up
+            return []
+        counts = list(map(ceil_div, node.shape, node.shards or node.chunks))
+        if math.prod(counts) > _MOST_ASKED_FOR:
+            return None
+        return [node.metadata.encode_chunk_key(index) for index in np.ndindex(*counts)]
 
     def chunks_of(self, variable: str) -> ZarrVariable | None:
         node = self._node("" if self.is_one_array else variable)
-        return ZarrVariable.of(node, self.folder_of(variable))
+        snapshot = None if self.remote is None else self.remote.snapshot
+        return ZarrVariable.of(node, self.folder_of(variable), snapshot)
 
     def with_fill_value(self, band: BandMetadata, variable: str, spec: FileSpec) -> BandMetadata:
         """Chunks that were never written hold it. Libraries default to 0, which is data too."""

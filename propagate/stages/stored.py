@@ -139,7 +139,7 @@ class Stored(Stage):
 def _key(field: Field) -> str:
     """A file that is opened twice in the same way is one stage, as is an array used twice."""
     if field.origin is not None:
-        origin, states = field.origin, field.origin.identity.files.states
+        origin, states = field.origin, field.origin.identity.files.versions
         spec = replace(origin.spec, units=None)
         source: object = spec.path, spec.keys(), states
     else:

@@ -35,7 +35,7 @@ def connected(
     distributed = optional_module("distributed", "cluster", "running on a cluster")
     import dask.config
 
-    from propagate.engine.cluster import timeout_seconds
+    from propagate.engine.scheduler import timeout_seconds
 
     if scheduler is None:
         with (

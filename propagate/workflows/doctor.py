@@ -26,6 +26,7 @@ _EXTRAS = {
     "distributed": "cluster",
     "netCDF4": "netcdf",
     "zarr": "zarr",
+    "s3fs": "cloud",
     "laspy": "lidar",
     "matplotlib": "plot",
 }

@@ -27,6 +27,7 @@ from propagate.stages.regrid.target import require_method
 from propagate.stages.stage import Stage
 from propagate.stages.stored import Stored
 from propagate.stages.tree import stages_of
+from propagate.storage.protocols import is_remote
 
 _SENTINELS = (-32768, -32767, -9999, -999, 9999, 32767, 65535)
 
@@ -58,7 +59,11 @@ def describe_operand(operand: str) -> list[tuple[str, str]]:
         notes = ["no scale applied", *(note for note in notes if not note.startswith("scale"))]
     own_keys, all_keys = spec.for_reading.keys(), spec.keys()
     later_keys = [key for key in all_keys if key not in own_keys]
-    tags = read_tags(spec.path) if os.path.exists(spec.path) else {}
+    tags = (
+        read_tags(spec.path)
+        if not spec.is_many and (is_remote(spec.path) or os.path.exists(spec.path))
+        else {}
+    )
     return [
         *(_files(source) if isinstance(source, FileSet) else [("file", field.name)]),
         ("dimensions", ", ".join(f"{dim} {size}" for dim, size in frame.sizes.items())),

@@ -16,12 +16,31 @@ from propagate.output.side_files import (
     require_side_file_replaceable,
     write_side_file,
 )
-from propagate.paths import locate
+from propagate.output.target import output_path
+from propagate.paths import PathLike, is_local, locate, real_path
 from propagate.raster.dates import Period, dates_from
 from propagate.sources.file_set import paths_of
 from propagate.sources.files import open_for_grid
 from propagate.sources.spec import FileSpec, file_spec, split_keys
+from propagate.storage import lookup
+from propagate.storage.lookup import remembering_listings
+from propagate.storage.settings import StorageOptions, using_storage_options
 from propagate.workflows.request import Request
+
+__all__ = [
+    "StorageOptions",
+    "dates_in_names",
+    "has_all_inputs",
+    "remembering_listings",
+    "require_operand",
+    "reserve_report",
+    "using_storage_options",
+    "vrt_sources",
+]
+
+
+def has_all_inputs(request: Request) -> bool:
+    return all(map(lookup.exists, request.input_paths()))
 
 
 def require_operand(text: str, base: str) -> None:
@@ -46,16 +65,17 @@ def _parts_of(path: str) -> list[str]:
         identities = open_for_grid(FileSpec(path)).identities() if os.path.exists(path) else []
     except PropagateError:  # the scene itself will say so
         return []
-    return [os.path.realpath(part) for identity in identities for part in identity.paths]
+    return [real_path(part) for identity in identities for part in identity.paths]
 
 
 def reserve_report(
-    path: str, job_files: Sequence[str], requests: Iterable[Request], overwrite: bool
+    place: PathLike, job_files: Sequence[str], requests: Iterable[Request], overwrite: bool
 ) -> Callable[[str], None]:
     """Make sure that a batch's report can go there, and give the function that writes it."""
+    path = os.fspath(place) if is_local(os.fspath(place)) else output_path(place)
     require_apart(path, job_files)
     require_side_file_replaceable(path, overwrite)
-    if os.path.isfile(path) and not is_report(path):  # rare, and so worth opening every input for
+    if lookup.is_file(path) and not is_report(path):  # rare, and so worth opening every input for
         for request in requests:
             for file in request.input_paths():
                 require_apart(path, _parts_of(file))

@@ -58,7 +58,13 @@ class RunOption(NamedTuple):
 @dataclass(frozen=True, repr=False, eq=False)
 class RunOptions:
     output: Annotated[
-        PathLike, RunOption("A .tif, .nc or .zarr.", metavar="FILE", short="-o", in_job_files=False)
+        PathLike,
+        RunOption(
+            "A .tif, .nc or .zarr, here or in a bucket.",
+            metavar="FILE",
+            short="-o",
+            in_job_files=False,
+        ),
     ]
     overwrite: Annotated[
         bool, RunOption("Replace an existing output.", "flag", in_job_files=False)

@@ -15,10 +15,11 @@ from propagate.output.side_files import (
     require_side_file_replaceable,
     write_side_file,
 )
-from propagate.output.target import Target
-from propagate.paths import PathLike, display_name, locate
+from propagate.output.target import Target, output_path
+from propagate.paths import PathLike, display_name, is_address, real_path
 from propagate.report import DatasetReport, Report
 from propagate.sources.identity import Identity
+from propagate.storage import lookup
 from propagate.workflows.options import RunOptions
 
 
@@ -46,8 +47,8 @@ class Places:
             raise PropagateError(
                 "`output_chunks` is for NetCDF and Zarr. Set a GeoTIFF's tiles with `co`."
             )
-        report = None if options.report is None else locate(os.fspath(options.report), base)
-        picture = locate(os.fspath(options.quicklook), base) if options.quicklook else None
+        report = None if options.report is None else output_path(options.report, base)
+        picture = output_path(options.quicklook, base) if options.quicklook else None
         return cls(tuple(targets), report, picture, options.overwrite)
 
     @property
@@ -60,7 +61,7 @@ class Places:
 
     def require_no_input_at_risk(self, inputs: Sequence[Identity]) -> None:
         targets = self.targets
-        if len({os.path.realpath(target.path) for target in targets}) < len(targets):
+        if len({real_path(target.path) for target in targets}) < len(targets):
             raise PropagateError(f"{targets[0].name} is named for two outputs.")
         for target in targets:
             require_no_input_among([target.path, *stale_sidecars(target.path)], target, inputs)
@@ -74,7 +75,7 @@ class Places:
         """Whatever is in each file's place may be replaced, and its folder can be written."""
 
         def has_folder(path: str) -> bool:
-            return not makes_folders or os.path.exists(os.path.dirname(path))
+            return not makes_folders or is_address(path) or os.path.exists(os.path.dirname(path))
 
         if self.quicklook:
             quicklook.require_drawable(self.quicklook)
@@ -89,9 +90,13 @@ class Places:
         if self.report:
             write_side_file(self.report, report.to_json().encode())
 
-    def draw(self, variable: str | None = None) -> None:
+    def drawn(self, draft: str, variable: str | None = None) -> bytes:
+        """From the finished draft, which unlike the output is sure to be on this machine."""
+        return quicklook.draw(draft, variable) if self.quicklook else b""
+
+    def write_picture(self, picture: bytes) -> None:
         if self.quicklook:
-            write_side_file(self.quicklook, quicklook.draw(self.targets[0].path, variable))
+            write_side_file(self.quicklook, picture)
 
 
 def require_no_input_among(
@@ -99,7 +104,7 @@ def require_no_input_among(
 ) -> None:
     for path in paths:
         if any(identity.includes(path) for identity in inputs):
-            if not os.path.lexists(path) and any(one.patterns for one in inputs):
+            if not lookup.exists(path) and any(one.patterns for one in inputs):
                 raise PropagateError(
                     f"{target.name} matches the pattern of an input, and would become one. "
                     "Choose another name or folder for the output."

@@ -18,7 +18,7 @@ from propagate.models.planner import Extras, make_plan
 from propagate.models.reduction import Reduction
 from propagate.models.target_grid import find_target, frames_in, frames_of_like
 from propagate.output.attributes import asked_for
-from propagate.paths import locate
+from propagate.paths import locate, real_path
 from propagate.raster.frame import Frame
 from propagate.sources.file_set import paths_of
 from propagate.sources.identity import Identity
@@ -156,7 +156,7 @@ class Request:
         for spec in (*clouds, *self._files(with_masks=True)):
             with contextlib.suppress(PropagateError):  # the run itself will say so
                 paths += [one.path for one in paths_of(spec)]
-        return list(map(os.path.realpath, paths))
+        return list(map(real_path, paths))
 
     def _files(self, with_masks: bool) -> list[FileSpec]:
         specs = []

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import json
-import os
 from dataclasses import replace
 
 from propagate.engine.choices import is_as_close
 from propagate.errors import PropagateError
 from propagate.meaning import RECIPE_TAG
 from propagate.output import quicklook
-from propagate.paths import relative_path
+from propagate.paths import relative_path, split_folder
 from propagate.provenance.recipe import gives_same_pixels, parse_recipe
 from propagate.provenance.tags import VERIFICATION_TAG, read_recipe, read_tags
 from propagate.report import Verification
+from propagate.storage import lookup
+from propagate.storage.service import StorageError
 from propagate.workflows.save import Save
 
 
 def verification_if_up_to_date(save: Save) -> Verification | None:
     """The result's, if every file is there, made as it would be now and checked as closely."""
-    if not all(map(os.path.exists, save.places.paths)):
+    if not all(map(lookup.exists, save.places.paths)):
         return None
     verifications = []
     for target, wanted in zip(save.places.targets, save.recipes(), strict=True):
@@ -29,6 +30,10 @@ def verification_if_up_to_date(save: Save) -> Verification | None:
             if wanted is None or not gives_same_pixels(stored, wanted):
                 return None
             verifications.append(Verification(**json.loads(tags[VERIFICATION_TAG])))
+        except StorageError as error:
+            if not error.is_not_found:
+                raise
+            return None
         except (PropagateError, KeyError, TypeError, ValueError, AttributeError):
             return None  # a damaged output is not up to date
     cannot_be_verified = save.plan.backend == "reference"
@@ -39,11 +44,11 @@ def verification_if_up_to_date(save: Save) -> Verification | None:
 def replacing_own_files(save: Save, job: str, overwrite: bool) -> Save:
     """Let the save replace what is there now. Without `overwrite`, the job must have made it."""
     places = save.places
-    existing = [target.path for target in places.targets if os.path.lexists(target.path)]
+    existing = [target.path for target in places.targets if target.exists]
     if not overwrite:
         foreign = [path for path in existing if not written_by(path, job)]
         picture = places.quicklook
-        if picture and os.path.exists(picture) and not quicklook.is_quicklook(picture):
+        if picture and lookup.is_file(picture) and not quicklook.is_quicklook(picture):
             foreign.append(picture)
         if foreign:
             raise PropagateError(
@@ -57,6 +62,10 @@ def replacing_own_files(save: Save, job: str, overwrite: bool) -> Save:
 def written_by(path: str, job: str) -> bool:
     """Whether this output came from the job file at that path."""
     try:
-        return bool(read_recipe(path).get("job") == relative_path(job, os.path.dirname(path)))
+        return bool(read_recipe(path).get("job") == relative_path(job, split_folder(path)[0]))
+    except StorageError as error:
+        if not error.is_not_found:
+            raise
+        return False
     except PropagateError:
         return False

@@ -21,6 +21,7 @@ from propagate.output.draft import recover, writing
 from propagate.output.formats import STORES
 from propagate.output.variable import Attributes, Contents, Variable
 from propagate.output.writers import open_output, publish_together, require_storable
+from propagate.paths import is_local, split_folder
 from propagate.provenance.recipe import Recipe, make_recipe
 from propagate.provenance.tags import tags_for
 from propagate.raster.window import Shape, window_count
@@ -77,7 +78,7 @@ class Save:
             make_recipe(
                 result,
                 self.plan.backend,
-                os.path.dirname(target.path),
+                split_folder(target.path)[0],
                 {**target.settings(result.label), **self.chosen},
                 self.job,
             )
@@ -98,11 +99,11 @@ class Save:
             recover(target.path)
         self.check()
         if self.job is not None:
-            for path in self.places.paths:
+            for path in filter(is_local, self.places.paths):
                 with writing(path):
                     os.makedirs(os.path.dirname(path), exist_ok=True)
         try:
-            reports = self._write(execution)
+            reports, picture = self._write(execution)
         except VerificationError as error:
             self.places.write_report(error.report)
             raise
@@ -114,10 +115,10 @@ class Save:
         report = replace(result, sigma=sigma[0] if sigma else None)
         report = warned_if_past_its_model(report, self.plan.results[0], self.verify)
         self.places.write_report(report)
-        self.places.draw()
+        self.places.write_picture(picture)
         return report
 
-    def _write(self, execution: Execution) -> list[Report]:
+    def _write(self, execution: Execution) -> tuple[list[Report], bytes]:
         with ExitStack() as stack:
             outputs = [
                 stack.enter_context(open_output(target, contents, execution.thread_count))
@@ -131,8 +132,9 @@ class Save:
                 output.finish([tags_for(report, recipe)])
                 sidecars = output.draft.own_sidecars().values()
                 require_no_input_among(sidecars, output.target, self.inputs)
+            picture = self.places.drawn(outputs[0].draft.path)
             publish_together(outputs)
-        return reports
+        return reports, picture
 
     def dry_run(self, chunk_side: int | None) -> list[tuple[str, str]]:
         """Check as `run` does, and say what it would do, as rows of a name and a text."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections import defaultdict
 from collections.abc import Mapping
@@ -21,6 +20,7 @@ from propagate.output.formats import STORES
 from propagate.output.target import Target
 from propagate.output.variable import Attributes, Contents
 from propagate.output.writers import open_output, publish_together
+from propagate.paths import split_folder
 from propagate.provenance.recipe import make_recipe
 from propagate.provenance.tags import tags_for
 from propagate.raster.array import DType
@@ -86,7 +86,7 @@ def save_dataset(
                 tile = variables[names[0]].tile
                 found = run(plan, options.verify, execution, destinations, tile=tile)
                 for name, result, report in zip(names, plan.results, found, strict=True):
-                    folder = os.path.dirname(target.path)
+                    folder = split_folder(target.path)[0]
                     settings = targets[name].settings(result.label)
                     tags[name] = tags_for(
                         report, make_recipe(result, plan.backend, folder, settings, None)
@@ -94,6 +94,7 @@ def save_dataset(
                     reports[name] = warned_if_past_its_model(report, result, options.verify)
                 require_no_failure(found)
             output.finish([tags[name] for name in order])
+            picture = places.drawn(output.draft.path, order[0])
             publish_together([output])
     except VerificationError:
         places.write_report(DatasetReport(reports))
@@ -103,7 +104,7 @@ def save_dataset(
         {name: replace(reports[name], output=target.name, seconds=seconds) for name in order}
     )
     places.write_report(done)
-    places.draw(order[0])
+    places.write_picture(picture)
     return done
 
 

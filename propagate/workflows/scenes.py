@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from propagate.engine.executors import Execution, active_client, execute
+from propagate.engine.executors import Execution, execute
 from propagate.engine.plan import ArrayChunks
 from propagate.engine.progress import progress_bar
 from propagate.errors import PropagateError, VerificationError, redact
 from propagate.output.draft import clear_leftovers
 from propagate.report import Report, Verification
-from propagate.sources.gdal_settings import Settings, configured, current_settings
+from propagate.storage.settings import Settings, configured, current_settings
 from propagate.workflows.options import require_count
 from propagate.workflows.request import Request
 from propagate.workflows.rerun import replacing_own_files, verification_if_up_to_date
@@ -45,7 +45,9 @@ def run_scenes(
 ) -> None:
     """`collect` gets each request's position and outcome as soon as that is known."""
     require_count("num_threads", num_threads)
-    execution = Execution(num_threads, None if dry_run else client or active_client())
+    execution = Execution(num_threads, client).as_dask_is_set_up()
+    if dry_run:
+        execution = replace(execution, client=None)
     # Only threads that the scenes leave idle go to the chunks within one.
     within_scene = replace(
         execution, threads=max(1, execution.thread_count // max(1, len(requests)))

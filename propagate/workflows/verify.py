@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -20,7 +19,8 @@ from propagate.output.side_files import (
     require_side_file_replaceable,
     write_side_file,
 )
-from propagate.paths import locate
+from propagate.output.target import output_path
+from propagate.paths import is_address, is_local, locate, split_folder
 from propagate.provenance.recipe import Recipe
 from propagate.provenance.replay import replay, why_only_python
 from propagate.provenance.tags import read_recipe, recipes_by_variable
@@ -37,21 +37,17 @@ from propagate.sources.signatures import is_store
 from propagate.sources.spec import FileSpec, file_spec, split_keys
 from propagate.units import kinds_of
 
-if TYPE_CHECKING:
-    from distributed import Client
-
 _WORST_FIRST = ("failed", "unverified", "passed")
 
 
-def verify_plan(plan: Plan, client: Client | None) -> Report:
+def verify_plan(plan: Plan) -> Report:
     """The report of its worst result."""
-    reports = run(plan, "full", Execution(client=client, progress=None))
+    reports = run(plan, "full", Execution(progress=None).as_dask_is_set_up())
     return min(reports, key=lambda report: _WORST_FIRST.index(report.verification.status))
 
 
 def verify_file(
     path: str,
-    client: Client | None = None,
     num_threads: int | None = None,
     progress: bool | None = None,
     report_path: str | None = None,
@@ -60,12 +56,14 @@ def verify_file(
     name, keys = split_keys(path)
     spec, execution = (
         file_spec(locate(name), keys),
-        Execution(num_threads, client, progress=progress),
+        Execution(num_threads, progress=progress).as_dask_is_set_up(),
     )
     if spec != FileSpec(spec.path, var=spec.var):
         raise PropagateError(
             f"an output is verified as it is. Of the keys, {name} takes only var=."
         )
+    if report_path and not is_local(report_path):
+        report_path = output_path(report_path)
     recipes = recipes_by_variable(spec.path)
     if recipes and spec.var and spec.var not in recipes:
         raise unknown("variable", spec.var, recipes)
@@ -90,7 +88,7 @@ def _verified(
     spec: FileSpec, recipe: Recipe | None, execution: Execution, report_path: str | None
 ) -> Report:
     output = open_file(spec, direct=False)
-    folder = os.path.dirname(os.path.realpath(spec.path))
+    folder = split_folder(spec.path if is_address(spec.path) else os.path.realpath(spec.path))[0]
     name = f"{spec.var} in {spec.name}" if spec.var else spec.name
     made = replay(recipe or read_recipe(spec.path), folder, name)
     plan = Plan.of([made.result], "reference").in_file_order()

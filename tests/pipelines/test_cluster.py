@@ -15,6 +15,7 @@ import rasterio
 import propagate
 from propagate import PropagateError
 from propagate.engine import cluster as feeding
+from propagate.engine.scheduler import TIMEOUT_VARIABLE
 from propagate.output import geotiff
 from propagate.sources.gdal import GdalSource
 from propagate_pipelines import run_batch
@@ -66,7 +67,7 @@ def cluster(shared_cluster):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setenv(feeding.TIMEOUT_VARIABLE, "1")
+    monkeypatch.setenv(TIMEOUT_VARIABLE, "1")
 
 
 def after_first_tiles(monkeypatch, action):
@@ -247,7 +248,7 @@ def test_a_scheduler_that_dies_during_any_call(
     tmp_path_factory, monkeypatch, owner, method, frozen_first
 ):
     """Frozen first, it takes the request and dies before it answers."""
-    monkeypatch.setenv(feeding.TIMEOUT_VARIABLE, "5")
+    monkeypatch.setenv(TIMEOUT_VARIABLE, "5")
     packed_scene(SHAPE)
     real = getattr(owner, method)
     with Cluster(tmp_path_factory.mktemp("doomed")) as doomed:

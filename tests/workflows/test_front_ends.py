@@ -42,7 +42,8 @@ def test_all_three_write_the_same_file():
 
 
 def test_every_keyword_of_save_is_a_declared_option_that_commands_have_too():
-    keywords = set(inspect.signature(propagate.save).parameters) - {"result", "path", "progress"}
+    of_python_alone = {"result", "path", "progress", "storage_options"}
+    keywords = set(inspect.signature(propagate.save).parameters) - of_python_alone
     assert keywords < set(RUN_OPTIONS)
     assert all(RUN_OPTIONS[name].help in propagate.save.__doc__ for name in keywords)
     assert set(RUN_OPTIONS) < {parameter.name for parameter in cli.commands["calc"].params}

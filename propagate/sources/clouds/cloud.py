@@ -5,7 +5,6 @@ Opening reads all the points once, because a header's bounds can be wrong and it
 
 from __future__ import annotations
 
-import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ import numpy as np
 
 from propagate import patterns
 from propagate.errors import PropagateError
-from propagate.paths import display_name
+from propagate.paths import display_name, real_path
 from propagate.raster.array import Array
 from propagate.raster.crs import crs_name, same_crs
 from propagate.sources.clouds.las import LasFile, Reading, Records, Run, scan_angles
@@ -108,7 +107,7 @@ def paths_in(spec: FileSpec) -> list[str]:
     for given in (spec.path, *spec.other_paths):
         is_many = patterns.is_pattern(given)
         for path in [one.path for one in patterns.matches(given)] if is_many else [given]:
-            found.setdefault(os.path.realpath(path), path)
+            found.setdefault(real_path(path), path)
     return list(found.values())
 
 
@@ -127,8 +126,9 @@ def open_files(spec: FileSpec, reading: Reading) -> tuple[LasFile, ...]:
 
 def identity_of(spec: FileSpec, files: Iterable[LasFile]) -> Identity:
     given = tuple(filter(patterns.is_pattern, (spec.path, *spec.other_paths)))
-    together = Files.together([one.files for one in files])
-    return Identity(together.paths[0], together, (), None, None, patterns=given)
+    clouds = list(files)
+    together = Files.together([one.files for one in clouds])
+    return Identity(clouds[0].path, together, (), None, None, patterns=given)
 
 
 class _Found(NamedTuple):

@@ -19,6 +19,8 @@ from propagate.raster.array import Array
 from propagate.sources.clouds.spool import spool
 from propagate.sources.clouds.systems import System, system_of
 from propagate.sources.identity import Files
+from propagate.storage.service import StorageError
+from propagate.storage.snapshot import File, Snapshot, open_binary, size_of
 
 BLOCK_POINTS = 200_000
 """Four of LAZ's usual chunks, which lazrs decompresses side by side."""
@@ -50,6 +52,7 @@ class Run(NamedTuple):
 @dataclass(frozen=True)
 class LasFile:
     path: str
+    source: File
     files: Files
     token: str
     """Stands for this opening."""
@@ -65,20 +68,26 @@ class LasFile:
     @classmethod
     def open(cls, path: str, reading: Reading) -> LasFile:
         laspy = optional_module("laspy", "lidar", "reading point clouds")
-        name, files, compression = display_name(path), Files.of([path]), b""
-        if not os.path.isfile(path):
+        name, source, compression = display_name(path), Snapshot().file(path), b""
+        files = Files.of_one(source)
+        if isinstance(source, str) and not os.path.isfile(source):
             raise PropagateError(f"{name}: no such file. Check the path and the working folder.")
-        with _naming_damage(path), laspy.open(path) as reader:
+        with _naming_damage(path), open_binary(source) as opened, laspy.open(opened) as reader:
             header = reader.header
-            _require_whole(header, name, os.path.getsize(path))
+            _require_whole(header, name, size_of(source))
             if header.are_points_compressed:
                 compression = bytes(header.vlrs.get("LasZipVlr")[0].record_data)
-            runs = _runs_of_laz(path, header, compression) if compression else _runs_of_las(header)
+            runs = (
+                _runs_of_laz(source, name, header, compression)
+                if compression
+                else _runs_of_las(header)
+            )
         scales, offsets = tuple(header.scales.tolist()), tuple(header.offsets.tolist())
         if not (np.isfinite([scales, offsets]).all() and min(scales) > 0):
             raise PropagateError(f"{name} is damaged: its header has the scales {scales}.")
         file = cls(
             path,
+            source,
             files,
             uuid.uuid4().hex,
             header.point_format,
@@ -106,7 +115,7 @@ class LasFile:
         return laspy.PackedPointRecord(records, self.point_format)
 
     def _bytes(self, offset: int, count: int) -> bytes:
-        with open(self.path, "rb") as file:
+        with open_binary(self.source) as file:
             file.seek(offset)
             return file.read(count)
 
@@ -154,15 +163,15 @@ def _runs_of_las(header: Any) -> list[Run]:
     ]
 
 
-def _runs_of_laz(path: str, header: Any, compression: bytes) -> list[Run]:
+def _runs_of_laz(source: File, name: str, header: Any, compression: bytes) -> list[Run]:
     lazrs = optional_module("lazrs", "lidar", "reading LAZ")
     if compression[0] == _UNCHUNKED_LAZ:
         raise PropagateError(
-            f"{display_name(path)} is a LAZ of the earliest kind, which cannot be read in parts. "
+            f"{name} is a LAZ of the earliest kind, which cannot be read in parts. "
             "Compress it again, for one with `pdal translate`."
         )
     layout = lazrs.LazVlr(compression)
-    with open(path, "rb") as file:
+    with open_binary(source) as file:
         file.seek(header.offset_to_point_data)
         table = lazrs.read_chunk_table(file, layout)
     listed = sum(points for points, _ in table)
@@ -172,7 +181,7 @@ def _runs_of_laz(path: str, header: Any, compression: bytes) -> list[Run]:
         return []
     if not listed - spare <= header.point_count <= listed:
         raise PropagateError(
-            f"{display_name(path)} has a wrong header: it counts {header.point_count:,} points, "
+            f"{name} has a wrong header: it counts {header.point_count:,} points, "
             f"and its chunks hold about {listed:,}."
         )
     offset, left = header.offset_to_point_data + 8, header.point_count  # after the table's address
@@ -199,6 +208,8 @@ def _require_no_more_points(file: LasFile, by_return: int) -> None:
     try:
         with _naming_damage(file.path):
             file._decompressed(Run(offset, points + more, (*others, (in_last + more, size))))
+    except StorageError:
+        raise
     except PropagateError:
         return
     raise PropagateError(

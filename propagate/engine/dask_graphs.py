@@ -1,0 +1,170 @@
+"""The graphs of the user's Dask arrays, handled so that what they share is computed once."""
+
+from __future__ import annotations
+
+import math
+import uuid
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import dask.array
+import numpy as np
+from dask.core import flatten, get_dependencies
+from dask.delayed import Delayed
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from dask.typing import Key
+
+from propagate.raster.array import Array
+
+_LARGEST_SUMMARY = 2**26
+"""In bytes."""
+
+
+def delayed_blocks(arrays: Mapping[str, dask.array.Array]) -> dict[str, Array]:
+    """As `to_delayed`, which would fuse a common source into each array by itself."""
+    whole = HighLevelGraph.merge(*(array.dask for array in arrays.values()))
+    keys = {name: list(flatten(array.__dask_keys__())) for name, array in arrays.items()}
+    wanted = [key for own in keys.values() for key in own]
+    if any(layer.annotations for layer in whole.layers.values()):
+        graph = whole.cull(set(wanted))  # fusing would lose the workers or resources asked for
+        layers = {name: array.name for name, array in arrays.items()}
+    else:
+        layers = dict.fromkeys(arrays, f"operands-{uuid.uuid4().hex}")
+        optimized = dask.array.optimize(whole, wanted)
+        graph = HighLevelGraph.from_collections(next(iter(layers.values())), optimized, ())
+    blocks = {}
+    for name, array in arrays.items():
+        blocks[name] = np.empty(len(keys[name]), object)
+        for position, key in enumerate(keys[name]):
+            blocks[name][position] = Delayed(key, graph, layer=layers[name])
+        blocks[name] = blocks[name].reshape(array.numblocks)
+    return blocks
+
+
+def lazy_among(arrays: Mapping[str, Any]) -> list[Delayed]:
+    return [one for one in arrays.values() if isinstance(one, Delayed)]
+
+
+def task_on_blocks(function: Callable[[Any], Any], arrays: Mapping[str, Any]) -> tuple[Any, ...]:
+    """As a graph holds it: a call with these arrays, once the lazy ones are computed."""
+    lazy = {name: one.key for name, one in arrays.items() if isinstance(one, Delayed)}
+    at_hand = {name: one for name, one in arrays.items() if name not in lazy}
+    names = list(lazy)
+
+    def call(*blocks: Array) -> Any:  # pickled by value, it needs no package on the worker
+        return function(at_hand | dict(zip(names, blocks, strict=True)))
+
+    return call, *lazy.values()
+
+
+class SplitGraph:
+    """A graph in parts that are run one after another. Each task is in the first that needs it.
+
+    What a later part needs of an earlier one is held, as a value or a future, until it is done.
+    """
+
+    def __init__(self, needs: Sequence[Collection[Delayed]]) -> None:
+        graphs = {id(one.dask): one.dask for blocks in needs for one in blocks}.values()
+        self._tasks = {key: task for graph in graphs for key, task in graph.items()}
+        self._annotated = {
+            key: layer
+            for graph in graphs
+            for layer in getattr(graph, "layers", {}).values()
+            if layer.annotations
+            for key in layer
+        }
+        self._own: list[list[Key]] = []
+        self._borrowed: list[set[Key]] = []
+        owners: dict[Key, int] = {}
+        for number, blocks in enumerate(needs):
+            own, borrowed, waiting = [], set(), [block.key for block in blocks]
+            while waiting:
+                if (key := waiting.pop()) not in owners and key in self._tasks:
+                    owners[key] = number
+                    own.append(key)
+                    waiting += get_dependencies(self._tasks, key)
+                elif owners.get(key, number) != number:
+                    borrowed.add(key)
+            self._own.append(own)
+            self._borrowed.append(borrowed)
+        self._borrowers = Counter(key for keys in self._borrowed for key in keys)
+        self._held: dict[Key, Any] = {}
+
+    def part(self, number: int, more: Mapping[Any, Any]) -> HighLevelGraph:
+        """With `more` tasks, which may refer to the blocks that this part was to give."""
+        plain = {key: self._held[key] for key in self._borrowed[number]} | dict(more)
+        by_layer: dict[int, dict[Key, Any]] = defaultdict(dict)
+        for key in self._own[number]:
+            layer = self._annotated.get(key)
+            (by_layer[id(layer)] if layer else plain)[key] = self._tasks[key]
+        layers = {"part": MaterializedLayer(plain)}
+        for name, tasks in by_layer.items():
+            annotations = self._annotated[next(iter(tasks))].annotations
+            layers[f"annotated-{name}"] = MaterializedLayer(tasks, annotations)
+        return HighLevelGraph(layers, {name: set() for name in layers})
+
+    def wanted_later(self, number: int) -> list[Key]:
+        return [key for key in self._own[number] if self._borrowers[key]]
+
+    def hold(self, keys: Sequence[Key], values: Sequence[Any]) -> None:
+        self._held.update(zip(keys, values, strict=True))
+
+    def drop_all(self) -> None:
+        self._held.clear()
+
+    def done(self, number: int) -> None:
+        for key in self._borrowed[number]:
+            self._borrowers[key] -= 1
+            if not self._borrowers[key]:
+                del self._held[key]
+
+
+def with_summaries_computed(array: Any, scheduler: Callable[..., Any] | str) -> Any:
+    """The same array, with the likes of its maximum or its mean over time as plain values.
+
+    For an array of which each task computes a window by itself, and so would make those again.
+    """
+    graph = array.dask
+    widest: dict[str, int] = {}
+    for name in dask.core.toposort(graph.dependencies, graph.dependencies):
+        below = (max(widest[one], len(graph.layers[one])) for one in graph.dependencies[name])
+        widest[name] = max(below, default=0)
+    summaries, seen, waiting = [], set(), [array.name]
+    while waiting:
+        if (name := waiting.pop()) not in seen:
+            seen.add(name)
+            layer = graph.layers[name]
+            if len(layer) < widest[name] and _size_of(layer) <= _LARGEST_SUMMARY:
+                summaries.append(name)
+            else:
+                waiting += graph.dependencies[name]
+    if not summaries:
+        return array
+    blocks = {
+        name: {key: Delayed(key, graph, layer=name) for key in _blocks_of(name, graph)}
+        for name in summaries
+    }
+    (values,) = dask.base.compute(blocks, scheduler=scheduler)
+    layers = {
+        one: MaterializedLayer(values[one]) if one in values else graph.layers[one] for one in seen
+    }
+    below_each: dict[str, Any] = {
+        one: set() if one in values else graph.dependencies[one] for one in seen
+    }
+    settled = HighLevelGraph(layers, below_each)
+    return dask.array.Array(settled, array.name, array.chunks, meta=array._meta)
+
+
+def _blocks_of(name: str, graph: HighLevelGraph) -> list[Key]:
+    keys = graph.layers[name].get_output_keys()
+    return [key for key in keys if isinstance(key, tuple) and key[0] == name]
+
+
+def _size_of(layer: Any) -> float:
+    """Infinite if it is not known."""
+    described = layer.collection_annotations or {}
+    if not (described.get("shape") is not None and described.get("dtype") is not None):
+        return math.inf
+    size = math.prod(described["shape"]) * np.dtype(described["dtype"]).itemsize
+    return math.inf if math.isnan(size) else float(size)

@@ -1,0 +1,155 @@
+"""Talk to a Dask scheduler that may die, about workers that may come, go or freeze."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import distributed
+
+from propagate.errors import PropagateError
+
+TIMEOUT_VARIABLE = "PROPAGATE_CLUSTER_TIMEOUT"
+POLL_SECONDS = 1.0
+_ANSWER_SECONDS, _QUEUE_SECONDS = 30.0, 3600.0
+_LEAST_SILENCE_SECONDS = 3.0
+_QUIET_WAIT_SECONDS = 2.0
+
+
+def timeout_seconds(default: float = _ANSWER_SECONDS) -> float:
+    """How long to wait for a scheduler, or for a cluster with no workers to get one."""
+    text = os.environ.get(TIMEOUT_VARIABLE)
+    try:
+        return default if text is None else float(text)
+    except ValueError:
+        raise PropagateError(
+            f"{TIMEOUT_VARIABLE} must be a number of seconds, not {text!r}."
+        ) from None
+
+
+def silence_seconds() -> float:
+    """After which a worker is taken to be frozen."""
+    return min(max(timeout_seconds(), _LEAST_SILENCE_SECONDS), _ANSWER_SECONDS)
+
+
+@contextmanager
+def talking_to(client: distributed.Client) -> Iterator[None]:
+    """Around every call to the client.
+
+    What a dying scheduler raises depends on the instant: a closed or refused connection, a
+    cancelled future, an attribute that has become None. So the scheduler is asked, and the error
+    is passed on as it is only if it answers.
+    """
+    try:
+        yield
+    except (Exception, distributed.CancelledError) as error:
+        if isinstance(error, TimeoutError) and client.status == "running":
+            raise  # the caller asks for the cluster's threads next, which notices a loss
+        if isinstance(error, distributed.CancelledError):
+            raise _lost(error) from None
+        ask(client, "ncores")
+        raise
+
+
+def ask(client: distributed.Client, question: str, **arguments: object) -> Any:
+    try:
+        if client.status != "running":
+            raise OSError(f"the client is {client.status}")
+        call = getattr(client.scheduler, question)
+        return client.sync(call, callback_timeout=timeout_seconds(), **arguments)
+    except (OSError, RuntimeError, AttributeError, distributed.CancelledError) as error:
+        raise _lost(error) from None
+
+
+def _lost(error: BaseException) -> PropagateError:
+    reason = str(error).partition("\n")[0].rstrip(": ") or type(error).__name__
+    return PropagateError(
+        f"lost the connection to the Dask scheduler ({reason}). Run again once it is back."
+    )
+
+
+class Workers:
+    """What the scheduler has said of them lately."""
+
+    def __init__(self, client: distributed.Client) -> None:
+        self._client = client
+        self._address = getattr(client.scheduler, "address", "ADDRESS")
+        self._threads: dict[str, int] = {}
+        self._heartbeats: dict[str, tuple[float, float]] = {}
+        """The last one by the scheduler's clock, and by ours when it was first seen."""
+        self._counted = self._listened = -float("inf")
+        self._none_since: float | None = None
+        self._has_had_some = self._has_said = False
+        self.silent: set[str] = set()
+
+    @property
+    def working(self) -> set[str]:
+        return self._threads.keys() - self.silent
+
+    @property
+    def threads(self) -> int:
+        return sum(self._threads[address] for address in self.working)
+
+    @property
+    def can_grow(self) -> bool:
+        """Known only of a cluster that this process manages."""
+        adaptive = getattr(self._client.cluster, "_adaptive", None)
+        return getattr(adaptive, "periodic_callback", None) is not None
+
+    def look(self) -> None:
+        """Raises if there has been none for too long."""
+        if time.monotonic() - self._counted < POLL_SECONDS and self._threads:
+            return
+        self._threads, self._counted = ask(self._client, "ncores"), time.monotonic()
+        if self._counted - self._listened > silence_seconds() / 3:
+            self._listen()
+        if self.working:
+            self._none_since, self._has_had_some, self._has_said = None, True, False
+            return
+        self._none_since = self._none_since or time.monotonic()
+        self._wait_on(time.monotonic() - self._none_since)
+
+    def _listen(self) -> None:
+        try:
+            workers = ask(self._client, "identity", n_workers=-1)["workers"]
+        except TypeError:  # before 2025.3, it lists all of them unasked
+            workers = ask(self._client, "identity")["workers"]
+        self._listened = now = time.monotonic()
+        before, self._heartbeats = self._heartbeats, {}
+        for address, worker in workers.items():
+            beat, since = before.get(address, (None, now))
+            self._heartbeats[address] = (
+                worker["last_seen"],
+                since if beat == worker["last_seen"] else now,
+            )
+        self.silent = {
+            address
+            for address, (_, since) in self._heartbeats.items()
+            if now - since > silence_seconds()
+        }
+
+    def _wait_on(self, waited: float) -> None:
+        cluster, limit = self._client.cluster, timeout_seconds(_QUEUE_SECONDS)
+        requested = getattr(cluster, "requested", None)
+        is_asked_for = not self._threads and (self.can_grow or bool(requested))
+        if self._threads:
+            state = "has only workers that have stopped answering"
+        else:
+            state = "lost all its workers" if self._has_had_some else "has no workers"
+        if waited > limit and not is_asked_for:
+            raise PropagateError(
+                f"the cluster {state}, and none came in {limit:g} s. Start one with "
+                f"`dask worker {self._address}`, or wait longer by setting {TIMEOUT_VARIABLE}."
+            )
+        if waited > _QUIET_WAIT_SECONDS and not self._has_said:
+            self._has_said = True
+            how = "that it has asked for" if is_asked_for else f"for up to {limit:g} s"
+            print(
+                f"\nThe cluster at {self._address} {state}. Waiting for workers {how}.",
+                file=sys.stderr,
+                flush=True,
+            )

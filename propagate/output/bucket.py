@@ -1,0 +1,186 @@
+"""Publish a finished draft to a bucket, or to any other address that fsspec writes."""
+
+from __future__ import annotations
+
+import contextlib
+import getpass
+import hashlib
+import os
+import posixpath
+import tempfile
+from collections.abc import Iterator, Mapping
+
+from propagate.errors import PropagateError
+from propagate.output import lease
+from propagate.output.lease import BucketFolder, Lease
+from propagate.paths import display_name, is_address, is_on_the_web, real_path, split_folder, within
+from propagate.sources.identity import files_under
+from propagate.sources.signatures import is_zarr
+from propagate.storage import lookup
+from propagate.storage.protocols import service_for
+from propagate.storage.service import Taken
+from propagate.storage.settings import current_settings
+from propagate.storage.waiting import cleaning_up, concurrently
+
+_METADATA_IN_ORDER = (".zattrs", ".zarray", ".zmetadata", ".zgroup", "zarr.json")
+"""A store opens once the last is there, so they are written in order and deleted in reverse."""
+_CHUNKS_AT_ONCE = 8
+
+
+def require_writable_name(path: str) -> None:
+    """Of a path that is not local. This makes no request."""
+    if not is_address(path):
+        raise PropagateError(
+            f"cannot write to {path}: an output is a local file, or an address such as "
+            "s3://bucket/name.tif."
+        )
+    if is_on_the_web(path):
+        raise PropagateError(
+            f"cannot write to {path}: a web address can only be read. Name a bucket by its own "
+            "scheme, as in s3://bucket/name.tif."
+        )
+    if path.endswith("/") or (path.count("/") < 3 and not path.startswith("memory")):
+        raise PropagateError(f"{path} names a bucket or a folder. Add the output's own name.")
+
+
+def staging_folder(address: str) -> str:
+    """Always the same for one address, so that a run finds what a killed one has left."""
+    user = os.getuid() if hasattr(os, "getuid") else getpass.getuser()
+    root = os.path.join(tempfile.gettempdir(), f"propagate-{user}")
+    os.makedirs(root, 0o700, exist_ok=True)
+    if hasattr(os, "getuid") and os.lstat(root).st_uid != user:
+        raise PropagateError(f"{root} belongs to another user. Set TMPDIR to a folder of your own.")
+    settings = current_settings()
+    options = settings.options_for(address)
+    endpoints = [
+        *(one.get("endpoint_url") for one in (options, options.get("client_kwargs") or {})),
+        *map(settings.text, ("AWS_S3_ENDPOINT", "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL")),
+    ]
+    key = repr((real_path(address), next(filter(None, endpoints), None)))
+    return os.path.join(root, hashlib.sha256(key.encode(errors="replace")).hexdigest()[:32])
+
+
+def _lease_folder(address: str) -> str:
+    folder, name = split_folder(address)
+    return within(folder, f".{name}.partial")
+
+
+def is_claimed(address: str) -> bool:
+    """Whether a run is publishing it, or was killed while it did."""
+    return lookup.is_file(within(_lease_folder(address), lease.NAME.format(0)))
+
+
+def is_unfinished_store(address: str) -> bool:
+    return is_claimed(address) and not is_zarr(address)
+
+
+class Publisher:
+    """One object appears in one step. Several are written under a lease."""
+
+    def __init__(self, address: str) -> None:
+        self._address, self._service = address, service_for(address)
+        self._lease: Lease | None = None
+        self._has_loose_chunks = False
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """It may be nested. The chunks of a run that was killed are cleared away first."""
+        if self._lease is not None:
+            yield
+            return
+        held = Lease(BucketFolder(_lease_folder(self._address)), self._address)
+        held.acquire()
+        self._lease, self._has_loose_chunks = held, held.was_taken_over
+        try:
+            if held.was_taken_over and not is_zarr(self._address):
+                self._delete_store()
+            self._has_loose_chunks = False
+            yield
+        finally:
+            if self._has_loose_chunks:
+                with cleaning_up():
+                    self._delete_unless_whole()
+            (held.abandon if self._has_loose_chunks else held.release)()
+            self._lease = None
+
+    def _delete_unless_whole(self) -> None:
+        if not is_zarr(self._address):
+            self._delete_store()
+        self._has_loose_chunks = False
+
+    def _require_lease(self) -> None:
+        if self._lease is not None:
+            self._lease.require_held()
+
+    def _write(self, address: str, path: str, overwrite: bool = True) -> None:
+        self._service.write(address, path, overwrite, self._require_lease)
+
+    def _delete(self, address: str) -> None:
+        self._require_lease()
+        self._service.delete(address)
+
+    def withdraw(self) -> None:
+        """For good: a bucket has nowhere to put it aside."""
+        self._has_loose_chunks = True
+        self._delete_store()
+        self._has_loose_chunks = False
+        if lookup.is_file(self._address):
+            self._delete(self._address)
+
+    def file(
+        self, path: str, sidecars: Mapping[str, str], stale: list[str], overwrite: bool
+    ) -> None:
+        """`sidecars` are local paths with their places. At no time does one lie by another file."""
+        if not (sidecars or stale):
+            self._write(self._address, path, overwrite)
+            return
+
+        def make_way() -> None:
+            if lookup.is_file(self._address):
+                if not overwrite:
+                    raise Taken.of(self._address)
+                self._delete(self._address)
+            concurrently(self._delete, stale)
+            for own, place in sidecars.items():
+                self._write(place, own)
+            self._require_lease()
+
+        with self.claimed():
+            self._service.write(self._address, path, overwrite, make_way)
+
+    def store(self, folder: str, overwrite: bool) -> None:
+        keys = [os.path.relpath(one, folder).replace(os.sep, "/") for one in files_under(folder)]
+
+        def send(key: str) -> None:
+            self._write(within(self._address, key), os.path.join(folder, key))
+
+        with self.claimed():
+            if is_zarr(self._address) and not overwrite:
+                raise Taken.of(self._address)
+            self._has_loose_chunks = True
+            self._delete_store()
+            for group in _chunks_first(keys):
+                concurrently(send, group, _CHUNKS_AT_ONCE)
+            self._has_loose_chunks = False
+
+    def _delete_store(self) -> None:
+        old = self._service.listing(self._address, "", True, None)
+        if old is None:
+            raise PropagateError(f"cannot list {display_name(self._address)}, to replace it.")
+        for group in reversed(_chunks_first(list(old))):
+            concurrently(self._delete, group)
+
+
+def _chunks_first(keys: list[str]) -> list[list[str]]:
+    """In groups, each of which may be written at once. The root's metadata is the very last."""
+
+    def rank(key: str) -> tuple[int, int]:
+        name = posixpath.basename(key)
+        if name not in _METADATA_IN_ORDER:
+            return -1, 0
+        return _METADATA_IN_ORDER.index(name), -key.count("/")
+
+    groups: dict[tuple[int, int], list[str]] = {}
+    for key in keys:
+        groups.setdefault(rank(key), []).append(key)
+    return [groups[one] for one in sorted(groups)]

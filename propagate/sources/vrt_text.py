@@ -1,0 +1,62 @@
+"""The names of a VRT's sources, found and changed in its text before GDAL sees it."""
+
+from __future__ import annotations
+
+import html
+import os
+import re
+from collections.abc import Callable
+
+from propagate.paths import is_address, is_local, split_query
+
+_SOURCE = re.compile(rb"<(SourceFilename|SourceDataset)\b([^>]*)>([^<]*)<")
+_RELATIVE = re.compile(rb"""relativeToVRT\s*=\s*["']1["']""", re.IGNORECASE)
+_DEEPEST = 8
+
+
+def is_vrt(path: str) -> bool:
+    return split_query(path)[0].lower().endswith(".vrt")
+
+
+def has_source(path: str, is_wanted: Callable[[str], bool], depth: int = 0) -> bool:
+    """Whether this is a local VRT with such a source, at any depth."""
+    if not (is_vrt(path) and os.path.isfile(path)) or depth > _DEEPEST:
+        return False
+    try:
+        with open(path, "rb") as file:
+            names = {_name_in(found, path) for found in _SOURCE.finditer(file.read())}
+    except OSError:
+        return False  # whatever opens it will say why
+    return any(is_wanted(name) or has_source(name, is_wanted, depth + 1) for name in names)
+
+
+def with_sources_renamed(text: bytes, path: str, rename: Callable[[str], str]) -> bytes:
+    """Those that are relative to a remote VRT stay, and so follow it."""
+
+    def replaced(found: re.Match[bytes]) -> bytes:
+        old = _name_in(found, path)
+        if is_address(path) and _RELATIVE.search(found[2]) and is_local(old):
+            return found[0]
+        name = html.escape(rename(old), quote=False).encode(errors="surrogateescape")
+        return b"<%s%s>%s<" % (found[1], _RELATIVE.sub(b'relativeToVRT="0"', found[2]), name)
+
+    return _SOURCE.sub(replaced, text)
+
+
+def _name_in(found: re.Match[bytes], vrt: str) -> str:
+    name = _unescaped(found[3].decode(errors="surrogateescape").strip())
+    if is_address(vrt) or not _RELATIVE.search(found[2]):
+        return name
+    return beside(name, os.path.dirname(os.path.realpath(vrt)))
+
+
+def _unescaped(text: str) -> str:
+    """`html.unescape` alone would also take the &copy of a query for a character."""
+    return re.sub(r"&#?\w+;", lambda entity: html.unescape(entity[0]), text)
+
+
+def beside(name: str, folder: str) -> str:
+    """A source's name that is relative to its VRT, made whole."""
+    if '"' in name:  # as in NETCDF:"a.nc":t2m
+        return re.sub(r'"(.*?)"', lambda file: f'"{os.path.join(folder, file[1])}"', name, count=1)
+    return name if is_address(name) else os.path.join(folder, name)

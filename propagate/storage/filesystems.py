@@ -1,0 +1,173 @@
+"""Any other protocol that fsspec has."""
+
+from __future__ import annotations
+
+import contextlib
+import posixpath
+import uuid
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import fsspec
+
+from propagate.errors import PropagateError
+from propagate.paths import protocol_of, split_folder, within
+from propagate.storage.service import (
+    FORBIDDEN,
+    NOT_FOUND,
+    Changed,
+    Failure,
+    Listing,
+    ObjectState,
+    Span,
+    StorageError,
+    Taken,
+    require_length,
+    with_retries,
+)
+from propagate.storage.settings import Settings
+from propagate.storage.waiting import cleaning_up
+
+Result = TypeVar("Result")
+
+_OBJECT_STORES = ("gs", "gcs", "az", "abfs", "abfss")
+"""These show an object only once it is whole, and can refuse to replace one."""
+_VERSION_KEYS = (
+    *("ETag", "etag", "generation", "mtime", "last_modified", "LastModified"),
+    *("modificationTime", "modify", "created", "time"),
+)
+
+
+class FsspecService:
+    def __init__(self, settings: Settings, options: dict[str, Any]) -> None:
+        self._settings, self._options = settings, options
+
+    def state(self, address: str) -> ObjectState:
+        return self._tried("read", address, _state_of)
+
+    def read(self, address: str, span: Span | None, expected: ObjectState | None) -> bytes:
+        def fetch(filesystem: Any, path: str) -> bytes:
+            start, end = span or (None, None)
+            content = bytes(filesystem.cat_file(path, start=start, end=end))
+            if expected is not None and _state_of(filesystem, path) != expected:
+                raise Changed.of(address)
+            return require_length(content, span)
+
+        return self._tried("read", address, fetch)
+
+    def listing(self, folder: str, start: str, deep: bool, most: int | None) -> Listing | None:
+        def look(filesystem: Any, path: str) -> Listing:
+            filesystem.invalidate_cache()
+            try:
+                if deep:
+                    entries = list(filesystem.find(path, detail=True).values())
+                else:
+                    entries = filesystem.ls(path, detail=True)
+            except (FileNotFoundError, NotADirectoryError):
+                return {}
+            root = path.strip("/")
+            named = {one["name"].strip("/").removeprefix(root).lstrip("/"): one for one in entries}
+            return {
+                within(folder, name): None if one["type"] == "directory" else _state_in(one)
+                for name, one in named.items()
+                if name and name.startswith(start)
+            }
+
+        return self._tried("list", folder, look)
+
+    def write(
+        self, address: str, source: str | bytes, overwrite: bool, at_last: Callable[[], None]
+    ) -> None:
+        def send(filesystem: Any, path: str, **mode: str) -> None:
+            put = filesystem.pipe_file if isinstance(source, bytes) else filesystem.put_file
+            put(*((path, source) if isinstance(source, bytes) else (source, path)), **mode)
+
+        if protocol_of(address) in _OBJECT_STORES:
+            at_last()
+            mode = {} if overwrite else {"mode": "create"}
+            self._tried("write", address, lambda filesystem, path: send(filesystem, path, **mode))
+            return
+        folder, name = split_folder(address)
+        hidden = f".{name}.{uuid.uuid4().hex}.partial"
+
+        def beside(path: str) -> str:
+            return posixpath.join(posixpath.dirname(path), hidden)
+
+        def send_hidden(filesystem: Any, path: str) -> None:
+            with contextlib.suppress(FileExistsError):
+                filesystem.makedirs(posixpath.dirname(path), exist_ok=True)
+            send(filesystem, beside(path))
+
+        def rename(filesystem: Any, path: str) -> None:
+            filesystem.invalidate_cache()
+            if not overwrite and filesystem.exists(path):
+                raise FileExistsError(path)
+            filesystem.mv(beside(path), path)
+
+        try:
+            self._tried("write", address, send_hidden)
+            at_last()
+            self._tried("write", address, rename)
+        except BaseException:
+            with cleaning_up():
+                self.delete(within(folder, hidden))
+            raise
+
+    def delete(self, address: str) -> None:
+        try:
+            self._tried("delete", address, lambda filesystem, path: filesystem.rm_file(path))
+        except StorageError as error:
+            if not error.is_not_found:
+                raise
+
+    def _tried(self, action: str, address: str, call: Callable[[Any, str], Result]) -> Result:
+        def request() -> Result:
+            try:
+                return call(*fsspec.core.url_to_fs(address, **self._options))
+            except (Failure, PropagateError):
+                raise
+            except FileExistsError:
+                raise Taken.of(address) from None
+            except Exception as error:  # each protocol's library has errors of its own
+                raise _as_failure(error, self._options) from None
+
+        return with_retries(request, action, address, self._settings)
+
+
+def why_unavailable(address: str) -> str | None:
+    try:
+        fsspec.get_filesystem_class(protocol_of(address))
+    except (ImportError, ValueError) as error:
+        return str(error).rstrip(".")
+    return None
+
+
+def _state_of(filesystem: Any, path: str) -> ObjectState:
+    filesystem.invalidate_cache()
+    entry = filesystem.info(path)
+    if entry["type"] == "directory":
+        raise FileNotFoundError(path)
+    return _state_in(entry)
+
+
+def _state_in(entry: dict[str, Any]) -> ObjectState:
+    version = next((entry[key] for key in _VERSION_KEYS if entry.get(key)), "")
+    if hasattr(version, "timestamp"):  # a listing may give the same time as a number
+        version = version.timestamp()
+    return ObjectState(int(entry["size"]), str(version).strip('"'), is_sure=bool(version))
+
+
+def _as_failure(error: Exception, options: dict[str, Any]) -> Failure:
+    if isinstance(error, FileNotFoundError):
+        return Failure("no such file", NOT_FOUND)
+    if isinstance(error, PermissionError):
+        return Failure("no permission", FORBIDDEN)
+    for name in ("status", "status_code", "code"):
+        if isinstance(status := getattr(error, name, None), int) and status >= 400:
+            return Failure.of_status(status)
+    reason = str(error).partition("\n")[0].rstrip(".")
+    for value in options.values():
+        if isinstance(value, str) and len(value) > 3:
+            reason = reason.replace(value, "...")
+    may_pass = isinstance(error, ConnectionError | TimeoutError | EOFError)
+    return Failure(reason or type(error).__name__, may_pass=may_pass)

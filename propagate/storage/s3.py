@@ -1,0 +1,253 @@
+"""S3 and the stores that speak its protocol, through s3fs.
+
+Each request is made by itself, so that it has one set of retries, one status and one ETag.
+"""
+
+from __future__ import annotations
+
+import os
+import uuid
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from propagate.errors import optional_module
+from propagate.storage.service import (
+    FORBIDDEN,
+    Changed,
+    Failure,
+    Listing,
+    ObjectState,
+    Span,
+    StorageError,
+    Taken,
+    require_length,
+    with_retries,
+)
+from propagate.storage.settings import Settings
+from propagate.storage.waiting import cleaning_up, concurrently
+
+Result = TypeVar("Result")
+
+PART_BYTES = 2**24
+_MOST_PARTS = 10_000
+_PARTS_AT_ONCE = 4
+_CONDITION_FAILED, _PAST_THE_END = 412, 416
+_UPLOAD_MARK = "propagate-upload"
+_MAY_PASS = ("RequestTimeout", "ConditionalRequestConflict", "InternalError", "SlowDown")
+_NOT_ABOUT_THE_OBJECT = ("NoSuchBucket", "InvalidAccessKeyId", "SignatureDoesNotMatch")
+
+
+class S3Service:
+    def __init__(self, settings: Settings, options: dict[str, Any]) -> None:
+        self._settings = settings
+        self._writer = _filesystem(settings, options)
+        self._readers = [self._writer]
+        if settings.is_on("AWS_NO_SIGN_REQUEST") and options.keys().isdisjoint({"anon", "key"}):
+            # It is set for public inputs, and the same run may have outputs of its own.
+            signed = self._readers if _has_keys(settings, options) else []
+            self._readers = [_filesystem(settings, options | {"anon": True}), *signed]
+
+    def state(self, address: str) -> ObjectState:
+        found = self._ask("read", address, "head_object", **_place(address))
+        return ObjectState(found["ContentLength"], found["ETag"].strip('"'))
+
+    def read(self, address: str, span: Span | None, expected: ObjectState | None) -> bytes:
+        from fsspec.asyn import sync
+
+        async def fetch(filesystem: Any) -> bytes:
+            part = {"Range": f"bytes={span[0]}-{span[1] - 1}"} if span else {}
+            answer = await filesystem._call_s3(
+                "get_object", filesystem.req_kw, **_place(address), **part
+            )
+            try:
+                if expected is not None and answer["ETag"].strip('"') != expected.version:
+                    raise Changed.of(address)
+                return require_length(await answer["Body"].read(), span)
+            finally:
+                answer["Body"].close()
+
+        try:
+            content: bytes = self._tried("read", address, lambda one: sync(one.loop, fetch, one))
+        except StorageError as error:
+            if error.status == _PAST_THE_END:
+                raise Changed.of(address) from None
+            raise
+        return content
+
+    def listing(self, folder: str, start: str, deep: bool, most: int | None) -> Listing | None:
+        place = _place(f"{folder.rstrip('/')}/{start}")
+        root = "/".join(folder.split("/")[:3])
+        query = {"Bucket": place["Bucket"], "Prefix": place["Key"]}
+        query |= {} if deep else {"Delimiter": "/"}
+        found: Listing = {}
+        while most is None or len(found) <= most:
+            page = self._ask("list", folder, "list_objects_v2", **query)
+            for one in page.get("Contents", ()):
+                if not one["Key"].endswith("/"):  # a console's marker for a folder
+                    found[f"{root}/{one['Key']}"] = ObjectState(one["Size"], one["ETag"].strip('"'))
+            for one in page.get("CommonPrefixes", ()):
+                found.setdefault(f"{root}/{one['Prefix'].removesuffix('/')}", None)
+            if not page.get("IsTruncated"):
+                return found
+            query["ContinuationToken"] = page["NextContinuationToken"]
+        return None
+
+    def write(
+        self, address: str, source: str | bytes, overwrite: bool, at_last: Callable[[], None]
+    ) -> None:
+        place, mark = _place(address), {_UPLOAD_MARK: uuid.uuid4().hex}
+        condition = {} if overwrite else {"IfNoneMatch": "*"}
+
+        def commit(method: str, **arguments: Any) -> None:
+            at_last()
+            try:
+                self._ask("write", address, method, **place, **condition, **arguments)
+            except StorageError as error:
+                # An earlier try may have got through, with only its answer lost.
+                if error.status is not None and self._has_mark(address, mark):
+                    return
+                if error.status == _CONDITION_FAILED:
+                    raise Taken.of(address) from None
+                raise
+
+        if isinstance(source, bytes) or os.path.getsize(source) <= PART_BYTES:
+            body = source if isinstance(source, bytes) else _part_of(source, 0, PART_BYTES)
+            commit("put_object", Body=body, Metadata=mark)
+            return
+        begun = self._ask("write", address, "create_multipart_upload", **place, Metadata=mark)
+        upload = {"UploadId": begun["UploadId"]}
+        try:
+            parts = self._send_parts(address, source, upload)
+            commit("complete_multipart_upload", **upload, MultipartUpload={"Parts": parts})
+        except BaseException:
+            with cleaning_up():
+                self._ask("write", address, "abort_multipart_upload", **place, **upload)
+            raise
+
+    def _send_parts(self, address: str, path: str, upload: dict[str, str]) -> list[dict[str, Any]]:
+        size = os.path.getsize(path)
+        step = max(PART_BYTES, size // _MOST_PARTS + 1)
+
+        def send(start: int) -> dict[str, Any]:
+            part = {"PartNumber": start // step + 1}
+            body = _part_of(path, start, step)
+            sent = self._ask(
+                "write", address, "upload_part", **_place(address), **upload, **part, Body=body
+            )
+            return part | {"ETag": sent["ETag"]}
+
+        return concurrently(send, range(0, size, step), _PARTS_AT_ONCE)
+
+    def _has_mark(self, address: str, mark: dict[str, str]) -> bool:
+        with cleaning_up():
+            stored = self._ask("write", address, "head_object", **_place(address))["Metadata"]
+            return mark[_UPLOAD_MARK] in stored.values()
+        return False
+
+    def delete(self, address: str) -> None:
+        self._ask("delete", address, "delete_object", **_place(address))
+
+    def _ask(self, action: str, address: str, method: str, **arguments: Any) -> Any:
+        return self._tried(
+            action, address, lambda one: one.call_s3(method, one.req_kw, **arguments)
+        )
+
+    def _tried(self, action: str, address: str, call: Callable[[Any], Result]) -> Result:
+        def request() -> Result:
+            *first, last = self._readers if action in ("read", "list") else [self._writer]
+            for filesystem in first:
+                try:
+                    return _translating(call, filesystem)
+                except Failure as failure:
+                    if failure.status != FORBIDDEN:
+                        raise
+            return _translating(call, last)
+
+        return with_retries(request, action, address, self._settings)
+
+
+def _place(address: str) -> dict[str, str]:
+    bucket, _, key = address.partition("://")[2].partition("/")
+    return {"Bucket": bucket, "Key": key}
+
+
+def _part_of(path: str, start: int, length: int) -> bytes:
+    with open(path, "rb") as file:
+        file.seek(start)
+        return file.read(length)
+
+
+def _translating(call: Callable[[Any], Result], filesystem: Any) -> Result:
+    import aiohttp
+    from botocore import exceptions
+
+    try:
+        return call(filesystem)
+    except (Failure, Changed):
+        raise
+    except exceptions.NoCredentialsError:
+        raise Failure(
+            "no AWS credentials were found. To read a public bucket, set AWS_NO_SIGN_REQUEST=YES"
+        ) from None
+    except Exception as error:
+        if isinstance(error.__cause__, exceptions.ClientError):
+            raise _refusal(error.__cause__.response) from None
+        of_the_network = (
+            *(exceptions.ConnectionError, exceptions.HTTPClientError),
+            *(exceptions.IncompleteReadError, aiohttp.ClientError, ConnectionError, TimeoutError),
+        )
+        reason = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
+        may_pass = isinstance(error, of_the_network) or "ParserError" in type(error).__name__
+        raise Failure(reason, may_pass=may_pass) from None
+
+
+def _refusal(response: Any) -> Failure:
+    """Without the server's message, which may quote a key."""
+    code, status = response["Error"].get("Code", ""), response["ResponseMetadata"]["HTTPStatusCode"]
+    failure = Failure.of_status(status, "" if code.isdigit() else code)
+    failure.may_pass |= code in _MAY_PASS
+    if code in _NOT_ABOUT_THE_OBJECT:
+        failure.status = None
+    return failure
+
+
+def _has_keys(settings: Settings, options: dict[str, Any]) -> bool:
+    """Found without asking a metadata service, which is slow to be absent."""
+    file = settings.text("AWS_SHARED_CREDENTIALS_FILE") or "~/.aws/credentials"
+    named = settings.text("AWS_ACCESS_KEY_ID") or settings.text("AWS_PROFILE")
+    return bool(named or "profile" in options or os.path.exists(os.path.expanduser(file)))
+
+
+def _filesystem(settings: Settings, options: dict[str, Any]) -> Any:
+    """The user's options, and where those are silent, what is set for GDAL or for AWS's tools."""
+    s3fs, text = optional_module("s3fs", "cloud", "an s3:// address"), settings.text
+    client = dict(options.get("client_kwargs") or {})
+    found: dict[str, Any] = {"requester_pays": text("AWS_REQUEST_PAYER").lower() == "requester"}
+    own_login = {"key", "username", "profile", "session", "aws_access_key_id"} & {*options, *client}
+    if not (own_login or options.get("anon")):
+        if text("AWS_ACCESS_KEY_ID"):
+            found |= {"key": text("AWS_ACCESS_KEY_ID"), "secret": text("AWS_SECRET_ACCESS_KEY")}
+            found |= {"token": text("AWS_SESSION_TOKEN") or None}
+        elif text("AWS_PROFILE"):
+            found |= {"profile": text("AWS_PROFILE")}
+    endpoint = text("AWS_S3_ENDPOINT") or text("AWS_ENDPOINT_URL_S3") or text("AWS_ENDPOINT_URL")
+    if endpoint and "endpoint_url" not in client:
+        scheme = "https" if settings.is_on("AWS_HTTPS", default=True) else "http"
+        found["endpoint_url"] = endpoint if "://" in endpoint else f"{scheme}://{endpoint}"
+    if region := text("AWS_REGION") or text("AWS_DEFAULT_REGION"):
+        client.setdefault("region_name", region)
+    config: dict[str, Any] = {
+        "retries": {"total_max_attempts": 1},
+        "connect_timeout": settings.number("GDAL_HTTP_CONNECTTIMEOUT") or None,
+        "read_timeout": settings.number("GDAL_HTTP_LOW_SPEED_TIME") or None,
+        "max_pool_connections": 64,
+        # Other stores than Amazon's refuse the checksums that it has added.
+        "request_checksum_calculation": "when_required",
+    }
+    if text("AWS_VIRTUAL_HOSTING"):
+        style = "virtual" if settings.is_on("AWS_VIRTUAL_HOSTING") else "path"
+        config["s3"] = {"addressing_style": style}
+    nested = {"client_kwargs": client, "config_kwargs": config | options.get("config_kwargs", {})}
+    filesystem = s3fs.S3FileSystem(**found | options | nested | {"skip_instance_cache": True})
+    filesystem.retries = 1
+    return filesystem

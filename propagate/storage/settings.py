@@ -1,0 +1,172 @@
+"""All that the user has set about reading and storage. It travels to each thread and worker."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import rasterio
+import rasterio.env
+from rasterio.errors import NotGeoreferencedWarning
+
+from propagate.errors import PropagateError
+from propagate.paths import is_address, locate, protocol_of
+from propagate.storage.libgdal import options_set_in_gdal
+
+StorageOptions = Mapping[str, Any]
+"""As fsspec takes them."""
+
+ANY_STORE = "*"
+
+# GDAL reads any of its options from the environment, and has no list of them to ask for.
+_GDAL_PREFIXES = tuple(
+    """GDAL CPL_ VSI OGR_ OSR_ VRT_ GTI_ GTIFF_ TIFF_ RAW_ RPC_ GEOL ESRI_XML USE_RRD USE_TILE_AS
+    USE_OPENJPEG CONVERT_YCBCR CENTER_LONG CHECK_WITH_INVERT REPORT_COMPD FORCE_BLOCKSIZE
+    AAIGRID_ BAG_ BSB_ DTED_ ECW ENVI_ GEOR_ GPKG_ GRASSASCIIGRID_ GRIB_ GXF_ HDF4_ HDF5_SHIFT HFA_
+    IDRISIDIR ISG_ JP2 JPEG L1B_ MBTILES_ MRF_ MRSID_ NETCDF_ NITF_ OPJ_ OZI_ PDF_ PDS PNG_ PR_NS_
+    PR_WE_ PR_RESOLUTION RL2_ RMF_ RPF SENTINEL2_ SRP_ TAB_APPROX TILEDB_ WMS_ ZARR_ALLOW ZMAP_
+    AWS_ AZURE_ GS_ GOA2_ OSS_ SWIFT_ WEBHDFS_ EEDA_ PL_API_KEY OS_AUTH OS_USER OS_PASSWORD
+    OS_PROJECT OS_REGION OS_IDENTITY OS_APPLICATION""".split()  # noqa: SIM905
+)
+_OF_THIS_MACHINE = (
+    *("GDAL_DATA", "GDAL_DRIVER_PATH", "GDAL_CACHEMAX", "GRIB_RESOURCE_DIR"),
+    *("GDAL_CURL_CA_BUNDLE", "CURL_CA_BUNDLE", "PROJ_DATA", "PROJ_LIB"),
+)
+_DEFAULTS = {
+    # A VRT's sources are otherwise shared between threads, which GDAL does not allow.
+    "VRT_SHARED_SOURCE": "0",
+    # GDAL otherwise serves a replaced object's old bytes for as long as the process lives.
+    "CPL_VSIL_CURL_NON_CACHED": "/vsicurl/:/vsis3/:/vsigs/:/vsiaz/",
+    "GDAL_HTTP_CONNECTTIMEOUT": "30",
+    "GDAL_HTTP_LOW_SPEED_TIME": "60",
+    "GDAL_HTTP_LOW_SPEED_LIMIT": "1",
+    "GDAL_HTTP_MAX_RETRY": "7",
+    "GDAL_HTTP_RETRY_DELAY": "0.1",
+}
+_FIXED = {
+    # GDAL otherwise turns some of GRIB's kelvins into °C, and only relabels others.
+    "GRIB_NORMALIZE_UNITS": "NO",
+    # A VRT's own threads would not see these settings.
+    "VRT_NUM_THREADS": "1",
+}
+_SAME_PROTOCOL = {"s3a": "s3", "gcs": "gs", "http": "https", "abfs": "az", "abfss": "az"}
+
+# Unreferenced rasters are ordinary input, and `catch_warnings` is not safe among threads.
+warnings.filterwarnings("ignore", category=NotGeoreferencedWarning)
+
+_storage_options: ContextVar[Mapping[str, StorageOptions] | None] = ContextVar(
+    "storage options", default=None
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Settings:
+    """They may hold credentials, and so do not print."""
+
+    gdal: Mapping[str, Any] = field(repr=False)
+    storage: Mapping[str, StorageOptions] = field(repr=False)
+    """By protocol."""
+
+    def text(self, name: str) -> str:
+        """Empty if it is not set."""
+        value = self.gdal.get(name)
+        return "" if value is None else str(value)
+
+    def is_on(self, name: str, default: bool = False) -> bool:
+        text = self.text(name).upper()
+        return text not in ("NO", "FALSE", "OFF", "0") if text else default
+
+    def number(self, name: str) -> float:
+        try:
+            return max(0.0, float(self.text(name) or _DEFAULTS[name]))
+        except ValueError:
+            raise PropagateError(f"{name} must be a number, not {self.text(name)!r}.") from None
+
+    def options_for(self, address: str) -> dict[str, Any]:
+        protocol = _usual_name(protocol_of(address))
+        general = {} if protocol == "https" else self.storage.get(ANY_STORE, {})
+        return {**self.storage.get(protocol, {}), **general}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of those that the storage services use."""
+        own = [item for item in self.gdal.items() if item[0].startswith(("GDAL_HTTP", "AWS_"))]
+        text = repr((sorted((name, str(value)) for name, value in own), self.storage))
+        return hashlib.sha256(text.encode(errors="replace")).hexdigest()
+
+
+def _usual_name(protocol: str) -> str:
+    return _SAME_PROTOCOL.get(protocol, protocol)
+
+
+def current_settings() -> Settings:
+    """Those of this thread."""
+    found: dict[str, Any] = {k: os.environ[k] for k in os.environ if k.startswith(_GDAL_PREFIXES)}
+    found |= options_set_in_gdal()
+    found |= rasterio.env.getenv() if rasterio.env.hasenv() else {}
+    users = {key: value for key, value in found.items() if key not in _OF_THIS_MACHINE}
+    storage = _configured_in_fsspec()
+    for protocol, options in (_storage_options.get() or {}).items():
+        storage[protocol] = {**storage.get(protocol, {}), **options}
+    return Settings(_DEFAULTS | users | _FIXED, storage)
+
+
+def _configured_in_fsspec() -> dict[str, StorageOptions]:
+    if "fsspec" not in sys.modules and not any(name.startswith("FSSPEC_") for name in os.environ):
+        return {}
+    import fsspec.config
+
+    found = {_usual_name(protocol): one for protocol, one in fsspec.config.conf.items()}
+    return {name: one for name, one in found.items() if name != "https" and isinstance(one, dict)}
+
+
+@contextmanager
+def configured(settings: Settings) -> Iterator[None]:
+    with rasterio.Env(), _with_options(settings.storage):
+        rasterio.env.setenv(**settings.gdal)  # Env itself refuses AWS keys
+        yield
+
+
+@contextmanager
+def using_storage_options(options: StorageOptions | None, subject: object = None) -> Iterator[None]:
+    """They are for the protocol of `subject` if that is an address, and else for any bucket.
+
+    Options for several protocols are given as {"s3": {...}, "https": {...}}.
+    """
+    if options is None:
+        yield
+        return
+    if not isinstance(options, Mapping):
+        raise PropagateError(f"`storage_options` is a dict, not a {type(options).__name__}.")
+    from fsspec import available_protocols
+
+    first = subject[0] if isinstance(subject, list | tuple) and subject else subject
+    address = locate(first) if isinstance(first, str) and first else ""
+    known = available_protocols()
+    if all(name in known and isinstance(one, Mapping) for name, one in options.items()):
+        by_protocol = {_usual_name(name): one for name, one in options.items()}
+        if "::" in address:  # fsspec itself hands each link of a chain its own
+            by_protocol[protocol_of(address)] = options
+    elif is_address(address):
+        by_protocol = {_usual_name(protocol_of(address)): options}
+    else:
+        by_protocol = {ANY_STORE: options}
+    with _with_options({**(_storage_options.get() or {}), **by_protocol}):
+        yield
+
+
+@contextmanager
+def _with_options(by_protocol: Mapping[str, StorageOptions]) -> Iterator[None]:
+    token = _storage_options.set(by_protocol)
+    try:
+        yield
+    finally:
+        _storage_options.reset(token)

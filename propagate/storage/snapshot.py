@@ -1,0 +1,239 @@
+"""Remote objects as they were when they were first seen. No read mixes two versions of one."""
+
+from __future__ import annotations
+
+import io
+import itertools
+import threading
+import uuid
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, BinaryIO, cast
+
+from propagate.paths import is_address, split_query
+from propagate.storage.protocols import service_for
+from propagate.storage.service import FORBIDDEN, Changed, ObjectState, Span, StorageError
+from propagate.storage.settings import Settings, current_settings
+from propagate.storage.waiting import concurrently
+
+_BLOCK = 2**16
+_KEPT_BLOCKS = 512
+_MOST_READ_AHEAD = 64
+"""In blocks."""
+_GAP_WORTH_READING = 2**16
+_LARGEST_REQUEST = 2**23
+_STATES_THAT_TRAVEL = 512
+_SIGNED_FOR_ANOTHER = (400, 401)
+
+
+class Snapshot:
+    """Belongs to one opening of an input, and is shared by the threads that read it."""
+
+    def __init__(
+        self, settings: Settings | None = None, known: Mapping[str, ObjectState | None] = {}
+    ) -> None:
+        self.settings, self.token = settings or current_settings(), uuid.uuid4().hex
+        self.states = dict(known)
+        """None for what was looked for, and is absent."""
+        self.forbidden: set[str] = set()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker looks up the rest again, and the end of a run compares all of them."""
+        first = itertools.islice(self.states.copy().items(), _STATES_THAT_TRAVEL)
+        return self.__dict__ | {"states": dict(first), "forbidden": set()}
+
+    def require(self, address: str) -> RemoteObject:
+        if (state := self.states.get(address)) is None:
+            state = service_for(address, self.settings).state(address)
+            if self.states.setdefault(address, state) != state:
+                raise Changed.of(address)
+        return RemoteObject(address, state, self.token, self.settings)
+
+    def find(self, address: str) -> RemoteObject | None:
+        """None if the server says that it is not there. Any other failure is an error."""
+        if address in self.states and self.states[address] is None:
+            return None
+        try:
+            return self.require(address)
+        except StorageError as error:
+            if not means_absent(error, address):
+                raise
+            if not error.is_not_found:
+                self.forbidden.add(address)
+        self.states.setdefault(address, None)
+        return None
+
+    def find_all(self, addresses: Iterable[str]) -> list[RemoteObject]:
+        addresses = list(addresses)
+        concurrently(self.find, [one for one in addresses if one not in self.states])
+        return list(filter(None, map(self.find, addresses)))
+
+    def content(self, address: str, is_optional: bool = False) -> bytes | None:
+        """In one request. Unless it `is_optional`, only "not found" means that there is none."""
+        expected = self.states.get(address)
+        if expected is None and address in self.states:
+            return None
+        try:
+            return service_for(address, self.settings).read(address, None, expected)
+        except StorageError as error:
+            if expected is not None and error.is_not_found:
+                raise Changed.of(address) from None
+            if error.is_not_found or (
+                is_optional and not expected and means_absent(error, address)
+            ):
+                return None
+            raise
+
+    def file(self, path: str) -> File:
+        return self.require(path) if is_address(path) else path
+
+
+def means_absent(error: StorageError, address: str) -> bool:
+    """A bucket that may not be listed says "forbidden" of what it does not have."""
+    is_signed = bool(split_query(address)[1])
+    refusals = (FORBIDDEN, *_SIGNED_FOR_ANOTHER) if is_signed else (FORBIDDEN,)
+    return error.is_not_found or error.status in refusals
+
+
+@dataclass(frozen=True)
+class RemoteObject:
+    address: str = field(repr=False)
+    state: ObjectState
+    token: str
+    """Stands for one opening. Nothing that was read is kept for another."""
+    settings: Settings = field(compare=False)
+
+    def read(self, span: Span) -> bytes:
+        """No further than its end."""
+        start, stop = span[0], min(span[1], self.state.size)
+        if start >= stop:
+            return b""
+        try:
+            service = service_for(self.address, self.settings)
+            return service.read(self.address, (start, stop), self.state)
+        except StorageError as error:
+            if error.is_not_found:
+                raise Changed.of(self.address) from None
+            raise
+
+    def read_all(self, spans: Sequence[Span]) -> list[bytes]:
+        """Those that lie close together come in one request."""
+        requests: list[Span] = []
+        request_of = {}
+        for start, stop in sorted(spans):
+            first, last = requests[-1] if requests else (0, -_GAP_WORTH_READING - 1)
+            if start - last <= _GAP_WORTH_READING and stop - first <= _LARGEST_REQUEST:
+                requests[-1] = first, max(last, stop)
+            else:
+                requests.append((start, stop))
+            request_of[start, stop] = len(requests) - 1
+        answers = concurrently(self.read, requests)
+        found = []
+        for start, stop in spans:
+            number = request_of[start, stop]
+            found.append(answers[number][start - requests[number][0] : stop - requests[number][0]])
+        return found
+
+
+File = str | RemoteObject
+"""A local path, or one version of a remote object."""
+
+
+def open_binary(file: File) -> BinaryIO:
+    if isinstance(file, str):
+        return open(file, "rb")
+    return cast(BinaryIO, RemoteFile(file))
+
+
+def size_of(file: File) -> int:
+    with open_binary(file) as opened:
+        return opened.seek(0, io.SEEK_END)
+
+
+class _RecentBlocks:
+    """Headers are read in many small steps, and again by each thread."""
+
+    def __init__(self) -> None:
+        self._blocks: OrderedDict[tuple[RemoteObject, int], bytes] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, source: RemoteObject, number: int) -> bytes | None:
+        with self._lock:
+            if (source, number) in self._blocks:
+                self._blocks.move_to_end((source, number))
+            return self._blocks.get((source, number))
+
+    def keep(self, source: RemoteObject, first: int, content: bytes) -> None:
+        with self._lock:
+            for number, start in enumerate(range(0, len(content), _BLOCK), first):
+                self._blocks[source, number] = content[start : start + _BLOCK]
+            while len(self._blocks) > _KEPT_BLOCKS:
+                self._blocks.popitem(last=False)
+
+
+_recent = _RecentBlocks()
+
+
+class RemoteFile(io.RawIOBase):
+    """It reads further ahead the longer it has been read in order."""
+
+    def __init__(self, source: RemoteObject) -> None:
+        self._source, self._position = source, 0
+        self._next_block, self._ahead = -1, 1
+        self.failure: BaseException | None = None
+
+    def __exit__(self, *error: Any) -> None:
+        """A library that has read from it may have made light of a failure."""
+        self.close()
+        if self.failure is not None:
+            raise self.failure from None
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        origin = (0, self._position, self._source.state.size)[whence]
+        self._position = max(0, origin + offset)
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        target = memoryview(buffer).cast("B")
+        content = self.read(len(target))
+        target[: len(content)] = content
+        return len(content)
+
+    def read(self, size: int | None = -1) -> bytes:
+        start, end = self._position, self._source.state.size
+        stop = end if size is None or size < 0 else min(end, start + size)
+        try:
+            if stop - start > _BLOCK * _MOST_READ_AHEAD:
+                content = self._source.read((start, stop))
+            else:
+                content = self._by_blocks(start, stop) if start < stop else b""
+        except BaseException as error:
+            self.failure = error
+            raise
+        self._position += len(content)
+        return content
+
+    def _by_blocks(self, start: int, stop: int) -> bytes:
+        first, after_last = start // _BLOCK, (stop - 1) // _BLOCK + 1
+        parts = []
+        for number in range(first, after_last):
+            if (block := _recent.get(self._source, number)) is None:
+                parts.append(self._fetched(number, after_last))
+                break
+            parts.append(block)
+        return b"".join(parts)[start - first * _BLOCK : stop - first * _BLOCK]
+
+    def _fetched(self, first: int, after_last: int) -> bytes:
+        is_in_order = first == self._next_block
+        self._ahead = min(2 * self._ahead, _MOST_READ_AHEAD) if is_in_order else 1
+        self._next_block = max(after_last, first + self._ahead)
+        content = self._source.read((first * _BLOCK, self._next_block * _BLOCK))
+        _recent.keep(self._source, first, content)
+        return content

@@ -1,0 +1,116 @@
+"""Wait for a server in such a way that a run can still be stopped.
+
+Only the main thread sees Ctrl-C, and nothing wakes a thread that waits on a socket. So a request
+runs on a thread of its own, which is left behind if its answer is no longer wanted.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed, wait
+from contextlib import contextmanager, suppress
+from typing import TypeVar
+
+from propagate.errors import PropagateError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_POLL_SECONDS = 0.1
+_CLEAN_UP_SECONDS = 2.0
+_AT_ONCE = 16
+
+_reasons_to_stop: contextvars.ContextVar[tuple[Callable[[], bool], ...]] = contextvars.ContextVar(
+    "reasons to stop", default=()
+)
+
+
+class Interrupted(PropagateError):
+    """The run that wanted this has been stopped, or has failed elsewhere."""
+
+
+@contextmanager
+def _stopping_when(*reasons: Callable[[], bool]) -> Iterator[None]:
+    token = _reasons_to_stop.set(reasons)
+    try:
+        yield
+    finally:
+        _reasons_to_stop.reset(token)
+
+
+@contextmanager
+def stopped_by(*events: threading.Event) -> Iterator[None]:
+    with _stopping_when(*_reasons_to_stop.get(), *(event.is_set for event in events)):
+        yield
+
+
+@contextmanager
+def cleaning_up() -> Iterator[None]:
+    """Its requests are made even after a stop, but not waited for long. Their failure is let go."""
+    deadline = time.monotonic() + _CLEAN_UP_SECONDS
+    with suppress(PropagateError), _stopping_when(lambda: time.monotonic() > deadline):
+        yield
+
+
+def require_not_stopped() -> None:
+    if any(has_come() for has_come in _reasons_to_stop.get()):
+        raise Interrupted("interrupted.")
+
+
+@contextmanager
+def thread_pool(threads: int, name: str, *stops: threading.Event) -> Iterator[ThreadPoolExecutor]:
+    """Its threads have this one's storage options and reasons to stop. None outlives the block."""
+    is_over = threading.Event()
+    with stopped_by(is_over, *stops):
+        context = contextvars.copy_context()
+
+    def inherit() -> None:
+        for variable, value in context.items():
+            variable.set(value)
+
+    pool = ThreadPoolExecutor(threads, name, inherit)
+    try:
+        yield pool
+    finally:
+        is_over.set()
+        pool.shutdown(cancel_futures=True)
+
+
+def pause(seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while (left := deadline - time.monotonic()) > 0:
+        require_not_stopped()
+        time.sleep(min(left, _POLL_SECONDS))
+
+
+def awaited(call: Callable[[], Result]) -> Result:
+    require_not_stopped()
+    answer: Future[Result] = Future()
+
+    def run() -> None:
+        try:
+            answer.set_result(call())
+        except BaseException as error:
+            answer.set_exception(error)
+
+    threading.Thread(target=run, name="request", daemon=True).start()
+    while not wait([answer], _POLL_SECONDS).done:
+        require_not_stopped()
+    return answer.result()
+
+
+def concurrently(
+    function: Callable[[Item], Result], items: Iterable[Item], at_once: int = _AT_ONCE
+) -> list[Result]:
+    """As `map`, for work that waits on a server. The first failure stops the rest."""
+    items = list(items)
+    if len(items) < 2:
+        return list(map(function, items))
+    with thread_pool(min(at_once, len(items)), "propagate-storage") as pool:
+        futures = [pool.submit(function, item) for item in items]
+        for future in as_completed(futures):
+            future.result()
+        return [future.result() for future in futures]

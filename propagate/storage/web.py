@@ -1,0 +1,210 @@
+"""Read http:// and https:// addresses, with the logins and headers that GDAL would use.
+
+fsspec's own client is no use here: it reports a 503 as a file that does not exist.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import http.cookiejar
+import os
+import re
+import ssl
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import requests
+import requests.adapters
+
+from propagate.errors import PropagateError, redact
+from propagate.paths import display_name
+from propagate.storage.service import (
+    Changed,
+    Failure,
+    ObjectState,
+    Span,
+    require_length,
+    root_cause,
+    with_retries,
+)
+from propagate.storage.settings import Settings
+from propagate.version import __version__
+
+_WHOLE, _PART, _PAST_THE_END = 200, 206, 416
+_LARGEST_WITHOUT_RANGES = 2**25
+_CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(\d+)")
+_CONNECTIONS = 64
+
+
+class WebService:
+    def __init__(self, settings: Settings, options: dict[str, Any]) -> None:
+        if others := sorted(options.keys() - {"headers"}):
+            raise PropagateError(
+                f"for a web address, `storage_options` takes only headers, not {others[0]}."
+            )
+        self._settings, self._session = settings, _session(settings, options.get("headers", {}))
+        names = "GDAL_HTTP_CONNECTTIMEOUT", "GDAL_HTTP_LOW_SPEED_TIME"
+        self._timeouts = tuple(settings.number(name) or None for name in names)
+
+    def state(self, address: str) -> ObjectState:
+        """By asking for one byte, since a signed address may not be good for HEAD."""
+
+        def request() -> ObjectState:
+            with self._get(address, (0, 1)) as response:
+                if response.status_code == _PART:
+                    response.content  # noqa: B018  (read to its end, the connection is used again)
+                return _state_in(response)
+
+        return with_retries(request, "read", address, self._settings)
+
+    def read(self, address: str, span: Span | None, expected: ObjectState | None) -> bytes:
+        def request() -> bytes:
+            with self._get(address, span) as response:
+                state = _state_in(response)
+                if expected is not None and state != expected:
+                    raise Changed.of(address)
+                if span is None:
+                    return response.content
+                if response.status_code == _WHOLE:
+                    _require_small(state.size)
+                    return require_length(response.content[slice(*span)], span)
+                if _range_in(response)[0] != span[0]:
+                    raise Failure("the server sent another part than was asked for")
+                return require_length(response.content, span)
+
+        return with_retries(request, "read", address, self._settings)
+
+    @contextlib.contextmanager
+    def _get(self, address: str, span: Span | None) -> Iterator[requests.Response]:
+        session = self._session
+        try:
+            with session.get(
+                address,
+                headers={"Range": f"bytes={span[0]}-{span[1] - 1}"} if span else {},
+                stream=True,
+                timeout=self._timeouts,  # type: ignore[arg-type]
+                proxies=dict(session.proxies),  # as arguments, these two beat the environment's
+                verify=session.verify,
+            ) as response:
+                if response.status_code not in (_WHOLE, _PART, _PAST_THE_END):
+                    wait = response.headers.get("Retry-After", "")
+                    raise Failure.of_status(
+                        response.status_code, wait=int(wait) if wait.isdigit() else 0
+                    )
+                yield response
+        except (OSError, ValueError) as error:  # requests' own are among these
+            raise _as_failure(error) from None
+
+    def listing(self, folder: str, start: str, deep: bool, most: int | None) -> None:
+        """The protocol has no such request."""
+
+    def write(
+        self, address: str, source: str | bytes, overwrite: bool, at_last: Callable[[], None]
+    ) -> NoReturn:
+        raise _read_only(address)
+
+    def delete(self, address: str) -> NoReturn:
+        raise _read_only(address)
+
+
+def _read_only(address: str) -> PropagateError:
+    return PropagateError(f"{display_name(address)} is a web address, and can only be read.")
+
+
+def _as_failure(error: Exception) -> Failure:
+    cause = root_cause(error)
+    if isinstance(cause, TimeoutError):
+        return Failure("the server did not answer in time", may_pass=True)
+    errors = requests.exceptions
+    if isinstance(error, ValueError):  # its text would quote the header or the address
+        return Failure(f"the address or a header is not valid ({type(error).__name__})")
+    may_pass = isinstance(error, errors.ConnectionError | errors.ChunkedEncodingError)
+    reason = getattr(cause, "strerror", None) or str(cause) or type(cause).__name__
+    return Failure(
+        redact(re.sub(r"\?\S+", "", reason)),
+        may_pass=may_pass and not isinstance(cause, ssl.SSLCertVerificationError),
+    )
+
+
+def _range_in(response: requests.Response) -> tuple[int | None, int | None]:
+    """Its first byte, and the size of the whole."""
+    found = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", "").strip())
+    return (int(found[1]) if found[1] else None, int(found[2])) if found else (None, None)
+
+
+def _state_in(response: requests.Response) -> ObjectState:
+    headers = response.headers
+    if response.status_code == _WHOLE:
+        is_stated = (
+            headers.get("Content-Length", "").isdigit() and "Content-Encoding" not in headers
+        )
+        size: int | None = int(headers["Content-Length"]) if is_stated else len(response.content)
+    elif response.status_code == _PAST_THE_END:
+        size = _range_in(response)[1] or 0
+    else:
+        size = _range_in(response)[1]
+    if size is None:
+        raise Failure("the server does not say how large it is")
+    if tag := headers.get("ETag"):
+        return ObjectState(size, tag.removeprefix("W/").strip('"'))
+    return ObjectState(size, headers.get("Last-Modified", ""), is_sure=False)
+
+
+def _require_small(size: int) -> None:
+    if size > _LARGEST_WITHOUT_RANGES:
+        raise Failure("the server does not send parts of a file, so download it first")
+
+
+def _session(settings: Settings, headers: dict[str, str]) -> requests.Session:
+    """requests itself reads .netrc, and the usual variables for proxies and certificates."""
+    session, text = requests.Session(), settings.text
+    for scheme in ("http", "https"):
+        session.mount(f"{scheme}://", requests.adapters.HTTPAdapter(pool_maxsize=_CONNECTIONS))
+    session.headers["Accept-Encoding"] = "identity"
+    session.headers["User-Agent"] = text("GDAL_HTTP_USERAGENT") or f"propagate/{__version__}"
+    if text("GDAL_HTTP_BEARER"):
+        session.headers["Authorization"] = f"Bearer {text('GDAL_HTTP_BEARER')}"
+    if text("GDAL_HTTP_COOKIE"):
+        session.headers["Cookie"] = text("GDAL_HTTP_COOKIE")
+    session.headers.update(_headers_for_gdal(settings) | headers)
+    if text("GDAL_HTTP_USERPWD"):
+        user, _, password = text("GDAL_HTTP_USERPWD").partition(":")
+        session.auth = user, password
+    elif "Authorization" in session.headers:
+        session.auth = lambda request: request  # or else .netrc would replace it
+    jar = http.cookiejar.MozillaCookieJar()
+    with contextlib.suppress(OSError):  # curl too starts with none, if the file is not there yet
+        jar.load(os.path.expanduser(text("GDAL_HTTP_COOKIEFILE") or os.devnull), True, True)
+    for cookie in jar:
+        cookie.expires = cookie.expires or None  # curl writes 0 for "until the end"
+        session.cookies.set_cookie(cookie)
+    for scheme in ("http", "https"):
+        if proxy := text(f"GDAL_{scheme.upper()}_PROXY") or text("GDAL_HTTP_PROXY"):
+            kind, _, host = proxy.rpartition("://")
+            login = text("GDAL_HTTP_PROXYUSERPWD")
+            session.proxies[scheme] = f"{kind or 'http'}://{f'{login}@' if login else ''}{host}"
+    if certificate := text("GDAL_HTTP_SSLCERT"):
+        session.cert = certificate, text("GDAL_HTTP_SSLKEY") or certificate
+    trusted = text("GDAL_HTTP_CAPATH") or os.environ.get("SSL_CERT_FILE")
+    session.verify = False if settings.is_on("GDAL_HTTP_UNSAFESSL") else trusted or _own_bundle()
+    return session
+
+
+def _own_bundle() -> str | bool:
+    return os.environ.get("GDAL_CURL_CA_BUNDLE") or True
+
+
+def _headers_for_gdal(settings: Settings) -> dict[str, str]:
+    given, lines = settings.text("GDAL_HTTP_HEADERS"), []
+    if path := settings.text("GDAL_HTTP_HEADER_FILE"):
+        try:
+            with open(path, encoding="utf-8") as file:
+                lines += file.read().splitlines()
+        except OSError as error:
+            raise PropagateError(
+                f"cannot read GDAL_HTTP_HEADER_FILE, {path}: {error.strerror}."
+            ) from None
+    # A comma parts two headers only where a name and a colon follow it.
+    lines += [one.strip('" ') for one in re.split(r'\r?\n|,(?=\s*"?[\w-]+:(?!//))', given)]
+    pairs = (line.partition(":") for line in lines)
+    return {name.strip(): value.strip() for name, colon, value in pairs if colon}
