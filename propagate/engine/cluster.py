@@ -7,6 +7,7 @@ worker died.
 from __future__ import annotations
 
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +17,7 @@ import cloudpickle
 import distributed
 
 from propagate.engine.backlog import Backlog, new_key
-from propagate.engine.dask_graphs import SplitGraph, lazy_among, task_on_blocks
+from propagate.engine.dask_graphs import SplitGraph, lazy_among, task_on_blocks, under_new_keys
 from propagate.engine.executors import Item, Result
 from propagate.engine.plan import ArrayChunks
 from propagate.engine.scheduler import (
@@ -98,26 +99,28 @@ class _Feed(Generic[Item, Result]):
         collect: Callable[[Result], None],
         on_lost: Callable[[Item, str], Result] | None,
     ) -> None:
-        self._client, self._items, self._collect, self._on_lost = client, items, collect, on_lost
+        self._client, self._collect, self._on_lost = client, collect, on_lost
         self._entry, self._task = _entry_point(), cloudpickle.dumps(task)
-        self._graph = SplitGraph([lazy_among(arrays) for _, arrays in items])
+        self._begin(items)
         self._workers = Workers(client)
         self._backlog = Backlog(client, self._workers)
         self._running: dict[distributed.Future[Answer], _Attempt] = {}
         self._slowest_seconds: float | None = None
         self._rescued = time.monotonic()
 
+    def _begin(self, items: Sequence[tuple[Item, ArrayChunks]]) -> None:
+        self._items, self._waiting = items, deque(range(len(items)))
+        self._graph = SplitGraph([lazy_among(arrays) for _, arrays in items])
+
     def run(self) -> None:
-        sent, total = 0, len(self._items)
         try:
-            while sent < total or self._running:
+            while self._waiting or self._running:
                 self._workers.look()
                 # With no worker yet, these are what an adaptive cluster starts one for.
                 in_flight = _TASKS_PER_THREAD * max(self._workers.threads, 1)
-                while sent < total and len(self._running) < in_flight:
-                    self._submit(sent)
-                    sent += 1
-                self._backlog.show(total - sent)
+                while self._waiting and len(self._running) < in_flight:
+                    self._submit(self._waiting.popleft())
+                self._backlog.show(len(self._waiting))
                 for future in self._finished():
                     if future in self._running:
                         self._receive(future)
@@ -193,22 +196,33 @@ class _Feed(Generic[Item, Result]):
             for future, attempt in self._running.items()
             if self._rescued - attempt.started > silence_seconds()
         }
-        places = self._places(list(late)) if late and workers.working else {}
-        for future, attempt in late.items() if workers.working else ():
+        if not (late and workers.working):
+            return
+        places = self._places(list(late))
+        for future, attempt in late.items():
             place = places.get(str(future.key))
-            if self._is_stuck(attempt, place):
+            has_nowhere_to_run = (
+                attempt.allowed is not None and not attempt.allowed & workers.working
+            )
+            if lazy_among(self._items[attempt.number][1]):
+                # Any task of its operands may be there, or anything that an earlier one made.
+                if has_nowhere_to_run or workers.silent & (attempt.allowed or workers.silent):
+                    self._begin_again()
+                    return
+            elif has_nowhere_to_run or place in workers.silent:
                 self._forget(future)
                 self._submit(attempt.number)
-            elif place and workers.working - {place} and self._deserves_a_copy(attempt):
+                continue
+            if place and workers.working - {place} and self._deserves_a_copy(attempt):
                 attempt.has_copy = self._submit(attempt.number, place).has_copy = True
 
-    def _is_stuck(self, attempt: _Attempt, place: str | None) -> bool:
-        workers = self._workers
-        if place in workers.silent or (attempt.allowed and not attempt.allowed & workers.working):
-            return True
-        # One of its operands' tasks may be there.
-        is_waiting = place is None and bool(lazy_among(self._items[attempt.number][1]))
-        return is_waiting and bool(workers.silent) and attempt.allowed is None
+    def _begin_again(self) -> None:
+        """With all that has not been collected yet."""
+        numbers = {*self._waiting, *(attempt.number for attempt in self._running.values())}
+        for future in list(self._running):
+            self._forget(future)
+        items, arrays = zip(*(self._items[number] for number in sorted(numbers)), strict=True)
+        self._begin(list(zip(items, under_new_keys(arrays), strict=True)))
 
     def _deserves_a_copy(self, attempt: _Attempt) -> bool:
         """A worker that answers may still have a thread that hangs, as on a disk that is gone."""

@@ -6,11 +6,12 @@ import math
 import uuid
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import dask.array
 import numpy as np
-from dask.core import flatten, get_dependencies
+from dask.core import flatten, get_dependencies, literal
 from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.typing import Key
@@ -27,7 +28,7 @@ def delayed_blocks(arrays: Mapping[str, dask.array.Array]) -> dict[str, Array]:
     keys = {name: list(flatten(array.__dask_keys__())) for name, array in arrays.items()}
     wanted = [key for own in keys.values() for key in own]
     if any(layer.annotations for layer in whole.layers.values()):
-        graph = whole.cull(set(wanted))  # fusing would lose the workers or resources asked for
+        graph = whole  # fusing would lose the workers or resources asked for
         layers = {name: array.name for name, array in arrays.items()}
     else:
         layers = dict.fromkeys(arrays, f"operands-{uuid.uuid4().hex}")
@@ -56,6 +57,43 @@ def task_on_blocks(function: Callable[[Any], Any], arrays: Mapping[str, Any]) ->
         return function(at_hand | dict(zip(names, blocks, strict=True)))
 
     return call, *lazy.values()
+
+
+def under_new_keys(all_arrays: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """The same blocks, as tasks that a scheduler does not take for any that it has begun."""
+    blocks, mark = [one for arrays in all_arrays for one in lazy_among(arrays)], uuid.uuid4().hex
+    (old,) = {id(one.dask): one.dask for one in blocks}.values()
+    tasks = dict(old)
+    # What was persisted has no task to run again, and the tasks of a shuffle know their own keys.
+    has_shuffle = any("p2p" in str(key) for key in tasks)
+    stay = {key for key, task in tasks.items() if has_shuffle or hasattr(task, "client")}
+
+    def renamed(key: Key) -> Key:
+        return key if key in stay or key not in tasks else f"{key}-{mark}"
+
+    layers = {}
+    for name, layer in old.layers.items():
+        own = {}
+        for key in layer:
+            needs = list(get_dependencies(tasks, key))
+            again = partial(_run_one, key, tasks[key], needs), *map(renamed, needs)
+            own[renamed(key)] = tasks[key] if key in stay else again
+        layers[name] = MaterializedLayer(own, layer.annotations)
+    graph = HighLevelGraph(layers, old.dependencies)
+    return [
+        {
+            name: Delayed(renamed(one.key), graph, layer=one.__dask_layers__()[0])
+            if isinstance(one, Delayed)
+            else one
+            for name, one in arrays.items()
+        }
+        for arrays in all_arrays
+    ]
+
+
+def _run_one(key: Key, task: Any, needs: list[Key], *values: Any) -> Any:
+    given = {name: (literal(value),) for name, value in zip(needs, values, strict=True)}
+    return dask.core.get(given | {key: task}, [key])[0]
 
 
 class SplitGraph:

@@ -150,7 +150,7 @@ class VrtTiles:
     def _behind_warp(self, name: str, area: Area) -> tuple[list[int], Area] | None:
         own = self._dataset
         source = self._warp_source = self._warp_source or rasterio.open(name, sharing=False)
-        if not (own.crs and source.crs and source.transform.is_rectilinear):
+        if not (own.crs and source.crs and source.transform.b == source.transform.d == 0):
             return None
         window = rasterio.windows.Window.from_slices(*area)
         try:
@@ -159,7 +159,8 @@ class VrtTiles:
             return None
         if not np.isfinite(bounds).all():
             return None
-        corners = np.array([~source.transform * one for one in (bounds[:2], bounds[2:])])
+        width, _, left, _, height, top = tuple(source.transform)[:6]
+        corners = (np.reshape(bounds, (2, 2)) - (left, top)) / (width, height)
         columns, rows = (slice(math.floor(min(one)), math.ceil(max(one))) for one in corners.T)
         if columns.stop - columns.start > 1.5 * window.width and source.overviews(1):
             return None

@@ -111,14 +111,14 @@ def test_a_lease_that_is_given_up_meanwhile_is_taken(brisk, monkeypatch):
 
 def test_where_each_machine_has_its_own_locks_the_run_that_was_cleared_away_fails(monkeypatch):
     monkeypatch.setattr(locket, "lock_file", lambda *args, **options: threading.Lock())
-    with draft.drafted(os.path.abspath("t.tif")) as first:
-        with draft.drafted(os.path.abspath("t.tif")) as second:
-            os.makedirs(os.path.dirname(first.path))
-            for one, text in ((first, "first"), (second, "second")):
-                Path(one.path).write_text(text)
-            with pytest.raises(PropagateError, match="another run"):
-                first.publish(overwrite=True)
-            second.publish(overwrite=True)
+    path = os.path.abspath("t.tif")
+    with draft.drafted(path) as first, draft.drafted(path) as second:
+        os.makedirs(os.path.dirname(first.path))
+        for one, text in ((first, "first"), (second, "second")):
+            Path(one.path).write_text(text)
+        with pytest.raises(PropagateError, match="another run"):
+            first.publish(overwrite=True)
+        second.publish(overwrite=True)
     assert (listing(), Path("t.tif").read_text()) == (["t.tif"], "second")
 
 

@@ -71,7 +71,7 @@ def test_any_window_of_a_plain_mosaic_equals_gdals(dtype, background, pieces, ar
         body += source(f"{k}.tif", [*taken, *size], [*placed, *size], *more)
     with rasterio.open(vrt("a.vrt", 40, dtype, body)) as dataset:
         found = VrtTiles(dataset, uuid.uuid4().hex).read([1], area)
-        expected = dataset.read(window=[(part.start, part.stop) for part in area])
+        expected = dataset.read(window=tuple((part.start, part.stop) for part in area))
     np.testing.assert_array_equal(found, expected, strict=True)
 
 

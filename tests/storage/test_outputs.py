@@ -77,7 +77,8 @@ def test_a_dataset_and_a_sigma(s3):
     stored = xr.open_zarr(s3.download("t.zarr"))
     assert_close(stored.t2, np.exp(-4 * height))
     write("a.tif", noise())
-    line = f"calc k*a k={{}} a=a.tif --sigma a=1 -o {s3.address}/a.tif --sigma-output {s3.address}/s.tif"
+    outputs = f"-o {s3.address}/a.tif --sigma-output {s3.address}/s.tif"
+    line = f"calc k*a k={{}} a=a.tif --sigma a=1 {outputs}"
     command(line.format(2))
     s3.requests.clear()
     command(line.format(3) + " --overwrite")
