@@ -13,9 +13,8 @@ from propagate_pipelines import run_batch
 
 if __name__ == "__main__":
     with SLURMCluster(cores=16, processes=16, memory="16 GB", walltime="01:00:00") as cluster:
-        cluster.scale(jobs=4)
+        cluster.adapt(minimum_jobs=0, maximum_jobs=4)
         with Client(cluster) as client:
-            client.wait_for_workers(1)  # a queue may take longer than propagate would wait
             report = run_batch(sys.argv[1], client, report="report.json")
     print(report)
     sys.exit(0 if report.passed else 1)

@@ -1,5 +1,6 @@
 """Clusters that grow, wait and freeze; and the user's own Dask graphs and schedulers."""
 
+import gc
 import os
 import signal
 import sys
@@ -139,7 +140,8 @@ def test_persisted_shuffled_and_annotated_operands_on_a_cluster(client):
         propagate.save(propagate.calc("a", a=lazy), "t.tif", overwrite=True, chunks=1024)
         assert_close(read("t.tif"), values)
     del held, lazy
-    wait_for(lambda: not client.cluster.scheduler.tasks)
+    gc.collect()
+    wait_for(lambda: not client.cluster.scheduler.tasks, 20)
 
 
 def with_licence(block):
