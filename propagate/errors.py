@@ -21,7 +21,7 @@ _LOGIN = re.compile(r"(?<=://)(?<!abfs://)(?<!abfss://)[^/\s]*@")
 _REST_OF_WORD = r"[^\s'\"]*?(?=:?(?:[\s'\"]|$))"
 _WEB_QUERY = re.compile(r"((?:(?:https?|ftp)://|/vsi)[^\s?'\"]*)\?" + _REST_OF_WORD, re.IGNORECASE)
 # In a bucket, any other ? is a wildcard.
-_OTHER_QUERY = re.compile(r"(://[^\s'\"]*?)\?[\w.-]+=" + _REST_OF_WORD)
+_OTHER_QUERY = re.compile(r"(://.*?)\?[\w.-]+=" + _REST_OF_WORD)
 
 
 def redact(text: str) -> str:

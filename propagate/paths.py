@@ -6,6 +6,7 @@ import os
 import posixpath
 import re
 from collections.abc import Iterable
+from urllib.parse import quote
 
 from propagate.errors import PropagateError, redact
 
@@ -18,6 +19,8 @@ _SERVER_WITHIN = re.compile(
     r"/vsi(?:curl|s3|gs|az|adls|oss|swift|hdfs|webhdfs)"
     r"|(?<![\w./])(?!(?:vrt|zip|tar|gzip|file)://)[a-z][a-z0-9+]+://"
 )
+_CACHES = re.compile(r"^((simple|file|block)cache::)+(?=\w+://)")
+"""These links of fsspec's would serve an object's old bytes under its new version."""
 _GDAL_SPELLINGS = {
     "/vsicurl/http": "http",
     "/vsis3/": "s3://",
@@ -50,11 +53,15 @@ def is_on_the_web(path: str) -> bool:
 
 
 def as_address(name: str) -> str:
-    """With GDAL's /vsis3/ and the like spelt as everyone else has them. Other names stay."""
+    """With GDAL's /vsis3/ and the like spelt as everyone else has them. Other names stay.
+
+    A web address is made one word, so that its query can be found and cut from any message.
+    """
+    name = _CACHES.sub("", name)
     for prefix, scheme in _GDAL_SPELLINGS.items():
         if name.startswith(prefix):
-            return scheme + name.removeprefix(prefix)
-    return name
+            name = scheme + name.removeprefix(prefix)
+    return re.sub(r"[\s'\"]", lambda one: quote(one[0]), name) if is_on_the_web(name) else name
 
 
 def split_query(path: str) -> tuple[str, str]:
@@ -72,7 +79,7 @@ def within(folder: str, name: str) -> str:
     """A path or an address. A query, which may sign a whole container, is passed on."""
     if not is_address(folder):
         return os.path.join(folder, name)
-    bare, query = split_query(folder)
+    (bare, query), name = split_query(folder), quote(name) if is_on_the_web(folder) else name
     return f"{bare.rstrip('/')}/{name}{query}" if name else folder
 
 

@@ -7,6 +7,7 @@ import getpass
 import hashlib
 import os
 import posixpath
+import re
 import tempfile
 from collections.abc import Iterator, Mapping
 
@@ -20,11 +21,12 @@ from propagate.storage import lookup
 from propagate.storage.protocols import service_for
 from propagate.storage.service import Taken
 from propagate.storage.settings import current_settings
-from propagate.storage.waiting import cleaning_up, concurrently
+from propagate.storage.waiting import cleaning_up, concurrently, letting_requests_land
 
 _METADATA_IN_ORDER = (".zattrs", ".zarray", ".zmetadata", ".zgroup", "zarr.json")
 """A store opens once the last is there, so they are written in order and deleted in reverse."""
 _CHUNKS_AT_ONCE = 8
+_PART_OF_A_STORE = re.compile(r"(/[^/]+)?/\.z(attrs|array|metadata)|/[^/]+/\d+(\.\d+)*")
 
 
 def require_writable_name(path: str) -> None:
@@ -71,7 +73,16 @@ def is_claimed(address: str) -> bool:
 
 
 def is_unfinished_store(address: str) -> bool:
-    return is_claimed(address) and not is_zarr(address)
+    """Whether all that is there is what a run leaves that is stopped while it sends a store."""
+    if is_zarr(address):
+        return False
+    keys = (key.removeprefix(address) for key in lookup.listing(address, deep=True) or ())
+    return all(map(_PART_OF_A_STORE.fullmatch, keys))
+
+
+def require_listable(address: str) -> None:
+    """Raises the server's refusal."""
+    service_for(address).listing(address, "", False, None)
 
 
 class Publisher:
@@ -90,23 +101,18 @@ class Publisher:
             return
         held = Lease(BucketFolder(_lease_folder(self._address)), self._address)
         held.acquire()
-        self._lease, self._has_loose_chunks = held, held.was_taken_over
+        self._lease = held
         try:
-            if held.was_taken_over and not is_zarr(self._address):
+            if held.was_taken_over and is_unfinished_store(self._address):
                 self._delete_store()
-            self._has_loose_chunks = False
             yield
         finally:
             if self._has_loose_chunks:
                 with cleaning_up():
-                    self._delete_unless_whole()
-            (held.abandon if self._has_loose_chunks else held.release)()
-            self._lease = None
-
-    def _delete_unless_whole(self) -> None:
-        if not is_zarr(self._address):
-            self._delete_store()
-        self._has_loose_chunks = False
+                    if not is_zarr(self._address):
+                        self._delete_store()
+            held.release()
+            self._lease, self._has_loose_chunks = None, False
 
     def _require_lease(self) -> None:
         if self._lease is not None:
@@ -159,8 +165,9 @@ class Publisher:
                 raise Taken.of(self._address)
             self._has_loose_chunks = True
             self._delete_store()
-            for group in _chunks_first(keys):
-                concurrently(send, group, _CHUNKS_AT_ONCE)
+            with letting_requests_land():  # or they would, after the store has been cleared away
+                for group in _chunks_first(keys):
+                    concurrently(send, group, _CHUNKS_AT_ONCE)
             self._has_loose_chunks = False
 
     def _delete_store(self) -> None:

@@ -21,7 +21,7 @@ from propagate.paths import display_name, within
 from propagate.storage.protocols import service_for
 from propagate.storage.service import Taken
 from propagate.storage.snapshot import Snapshot
-from propagate.storage.waiting import cleaning_up, pause, stopped_by
+from propagate.storage.waiting import cleaning_up, letting_requests_land, pause, stopped_by
 
 RENEW_SECONDS, EXPIRY_SECONDS = 1.0, 20.0
 NAME = "lease-{}"
@@ -143,7 +143,7 @@ class Lease:
         return not is_own or self._folder.read(NAME.format(self._number + 1)) is not None
 
     def _keep_renewing(self) -> None:
-        with stopped_by(self._is_over):
+        with stopped_by(self._is_over), letting_requests_land():  # none may follow the release
             while not (self._is_lost or self._is_over.wait(RENEW_SECONDS)):
                 with contextlib.suppress(PropagateError, OSError):  # `require_held` will tell
                     self._renew()
@@ -163,7 +163,7 @@ class Lease:
             raise Busy.of(self._destination)
 
     def abandon(self) -> None:
-        """Its files stay, to tell the next run that there is something to clear away."""
+        """Stop renewing it, and leave its files."""
         self._is_over.set()
         self._renewer.join()
 

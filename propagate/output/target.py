@@ -90,6 +90,8 @@ class Target:
 
     def require_replaceable(self) -> None:
         """Whatever is at the path may go."""
+        if self.format == "Zarr" and is_address(self.path):
+            bucket.require_listable(self.path)
         is_folder = lookup.is_folder(self.path)
         if is_folder and self._is_unfinished:
             return

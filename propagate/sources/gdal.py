@@ -26,7 +26,7 @@ from propagate.sources.field import Field, Origin
 from propagate.sources.gdal_bands import require_whole_if_raw
 from propagate.sources.gdal_errors import reading
 from propagate.sources.gdal_files import files_of
-from propagate.sources.gdal_remote import Visit
+from propagate.sources.gdal_remote import Visit, sidecars_to_ask_for
 from propagate.sources.gdal_variables import grib_bands, grib_dates, grib_names, subdataset
 from propagate.sources.handles import drop_from_thread, per_thread
 from propagate.sources.identity import Files, Identity
@@ -197,6 +197,8 @@ def _field(
         notes.append("alpha")
     if snapshot.forbidden:
         notes.append('sidecars that are "forbidden" taken as absent')
+    if files.remote and not sidecars_to_ask_for(files.addresses[0], snapshot.settings):
+        notes.append("no sidecar looked for, by GDAL's settings")
     notes += files.notes
     frame = _frame(bands, labels, grid)
     if dataset.driver == "GRIB" and spec.var is not None:

@@ -13,12 +13,11 @@ from propagate.paths import (
     is_address,
     is_local,
     names_a_server,
-    with_suffix,
 )
 from propagate.sources import sidecars
 from propagate.sources.gdal_errors import GDAL_ERRORS
 from propagate.sources.gdal_plugin import PREFIX
-from propagate.sources.gdal_remote import real_name
+from propagate.sources.gdal_remote import real_name, sidecars_to_ask_for
 from propagate.sources.identity import Files
 from propagate.sources.remote_files import RemoteFiles
 from propagate.sources.snap import header_beside
@@ -42,7 +41,8 @@ def files_of(dataset: DatasetReader, spec: FileSpec, snapshot: Snapshot) -> tupl
     own = [one for one in _listed(dataset) if not one.endswith((sidecars.PAM, sidecars.OVERVIEWS))]
     search.add_dataset(dataset, own)
     if len(search.addresses) <= _MOST_REMOTE_SOURCES:
-        snapshot.find_all(name for one in search.addresses for name in _with_sidecars(one))
+        beside = (sidecars_to_ask_for(one, snapshot.settings) for one in search.addresses)
+        snapshot.find_all([*search.addresses, *(name for names in beside for name in names)])
     else:
         search.is_complete = False
     files = Files.of(search.paths, search.is_complete, RemoteFiles.seen_in(snapshot))
@@ -53,12 +53,6 @@ def files_of(dataset: DatasetReader, spec: FileSpec, snapshot: Snapshot) -> tupl
         f"GDAL itself fetches {display_name(spec.path)} or a part of it, because {reason}. It "
         "notices no change to it, and takes a sidecar that keeps failing for one that is absent."
     ]
-
-
-def _with_sidecars(address: str) -> list[str]:
-    if sidecars.is_tiff(address):
-        return [address, *sidecars.of_remote_tiff(address)]
-    return [address, with_suffix(address, sidecars.PAM)]
 
 
 def _listed(dataset: DatasetReader) -> list[str]:

@@ -13,18 +13,21 @@ import re
 import uuid
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import BinaryIO, TypeVar
 
 import rasterio
+from rasterio.errors import RasterioError
 from rasterio.io import DatasetReader
 
-from propagate.paths import as_address, is_address, split_folder, split_query
+from propagate.paths import as_address, is_address, split_folder, split_query, with_suffix
 from propagate.sources import gdal_plugin, sidecars, vrt_text
 from propagate.sources.gdal_plugin import PREFIX
 from propagate.storage.protocols import is_remote
 from propagate.storage.service import Span
+from propagate.storage.settings import Settings
 from propagate.storage.snapshot import File, RemoteObject, Snapshot, open_binary
+from propagate.storage.waiting import stopped_by_signals
 
 Result = TypeVar("Result")
 
@@ -44,21 +47,37 @@ class Visit:
         self._vrts: dict[str, bytes] = {}
         self._failure: BaseException | None = None
         self._context = contextvars.copy_context()
+        self._stack, self._is_ready = ExitStack(), False
         self._looks_for_all_sidecars = False
 
     @contextmanager
     def watched(self) -> Iterator[None]:
         """Around all calls to GDAL: raises what has failed, whatever GDAL made of it."""
-        self._context = contextvars.copy_context()
-        try:
-            yield
-        finally:
-            if self._failure is not None:  # for good, since GDAL remembers what it then concluded
-                raise self._failure from None
+        with ExitStack() as self._stack:
+            self._is_ready = False
+            if self._token in _visits:
+                self._get_ready()
+            try:
+                yield
+            except RasterioError as error:
+                self._require_what_gdal_missed(error)
+                raise
+            finally:
+                if self._failure is not None:  # for good, since GDAL remembers what it concluded
+                    raise self._failure from None
 
-    @property
-    def has_failed(self) -> bool:
-        return self._failure is not None
+    def _get_ready(self) -> None:
+        """For GDAL's calls into Python, which no exception must cross."""
+        if not self._is_ready:
+            self._stack.enter_context(stopped_by_signals())
+            self._context, self._is_ready = contextvars.copy_context(), True
+
+    def _require_what_gdal_missed(self, error: BaseException) -> None:
+        """So that the error for a VRT's source has the server's own answer."""
+        said = with_real_names(f"{error} {error.__cause__} ")
+        for address, state in self.snapshot.states.copy().items():
+            if state is None and re.search(rf"{re.escape(split_query(address)[0])}:?\s", said):
+                self.snapshot.require(address)
 
     def open(self, path: str) -> DatasetReader:
         name = self.name_for(path)
@@ -87,6 +106,7 @@ class Visit:
     def _name(self, query: str, rest: str) -> str:
         gdal_plugin.install(_Files)
         _visits[self._token] = self
+        self._get_ready()
         if query not in self._queries:
             self._queries.append(query)
         return f"{PREFIX}{self._token}/{self._queries.index(query)}/{rest}"
@@ -101,7 +121,9 @@ class Visit:
 
     def file(self, path: str) -> File | None:
         if is_address(path):
-            return self.snapshot.find(path)
+            is_known = self.snapshot.states.get(path) is not None
+            may_ask = is_known or has_allowed_ending(path, self.snapshot.settings)
+            return self.snapshot.find(path) if may_ask else None
         return path if os.path.isfile(path) else None
 
     def guarded(self, call: Callable[[], Result]) -> Result | None:
@@ -128,16 +150,36 @@ class Visit:
     def siblings(self, name: str) -> list[str] | None:
         """Of a TIFF, for which GDAL would otherwise ask for dozens of names, one after another."""
         path = self.path_of(name)
-        wants_none = self.snapshot.settings.text("GDAL_DISABLE_READDIR_ON_OPEN") == "EMPTY_DIR"
-        if wants_none or self._looks_for_all_sidecars or not is_address(path):
+        settings = self.snapshot.settings
+        if wants_no_sidecars(settings) or self._looks_for_all_sidecars or not is_address(path):
             return None
         own_name = split_folder(path)[1]
         if own_name.endswith((sidecars.MASK, sidecars.OVERVIEWS)):
             return [own_name]
         if not sidecars.is_tiff(own_name):
             return None
-        found = self.snapshot.find_all(sidecars.of_remote_tiff(path))
+        found = self.snapshot.find_all(sidecars_to_ask_for(path, settings))
         return [own_name, *(split_folder(one.address)[1] for one in found)]
+
+
+def wants_no_sidecars(settings: Settings) -> bool:
+    return settings.text("GDAL_DISABLE_READDIR_ON_OPEN").upper() == "EMPTY_DIR"
+
+
+def has_allowed_ending(address: str, settings: Settings) -> bool:
+    """By GDAL's setting for the only names that a server is to be asked for."""
+    endings = settings.text("CPL_VSIL_CURL_ALLOWED_EXTENSIONS").lower().replace(",", " ").split()
+    name = split_folder(address)[1].lower()
+    return (
+        not endings or name.endswith(tuple(endings)) or ("{noext}" in endings and "." not in name)
+    )
+
+
+def sidecars_to_ask_for(address: str, settings: Settings) -> list[str]:
+    is_tiff = sidecars.is_tiff(address)
+    names = sidecars.of_remote_tiff(address) if is_tiff else [with_suffix(address, sidecars.PAM)]
+    allowed = [one for one in names if has_allowed_ending(one, settings)]
+    return [] if wants_no_sidecars(settings) else allowed
 
 
 class _Reader:

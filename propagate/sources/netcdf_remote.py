@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import xarray as xr
 
 from propagate.errors import PropagateError, optional_module
@@ -68,9 +69,21 @@ class RemoteNetcdf(NetcdfFile):
         return [group.name.strip("/") for group in groups_in(self.acquire())]
 
     def open_raw(self, group: str) -> xr.Dataset:
-        kind: Any = xr.backends.NetCDF4DataStore if self._is_classic else xr.backends.H5NetCDFStore
+        kind: Any = xr.backends.NetCDF4DataStore if self._is_classic else _Hdf5Store
         store = kind(self, group or None, mode="r", lock=False)
         return open_undecoded(store, xr.backends.StoreBackendEntrypoint)
+
+
+class _Hdf5Store(xr.backends.H5NetCDFStore):
+    def get_variables(self) -> dict[str, xr.Variable]:
+        """Without ragged ones, which xarray fails to decode, and none of which is a raster."""
+        import h5py
+
+        return {
+            name: self.open_store_variable(name, one)  # type: ignore[no-untyped-call]
+            for name, one in self.ds.variables.items()
+            if h5py.check_vlen_dtype(np.dtype(one.dtype)) in (None, str, bytes)
+        }
 
 
 def _copy_of(source: RemoteObject) -> mmap.mmap:

@@ -13,6 +13,7 @@ from propagate.errors import PropagateError
 from propagate.paths import is_local
 from propagate.sources.band_metadata import BandMetadata
 from propagate.sources.gdal_remote import file_named
+from propagate.sources.tiff_header import open_tiff
 from propagate.storage.snapshot import open_binary
 
 _TIFF_TAG = 65000
@@ -57,13 +58,8 @@ def _header(dataset: DatasetReader) -> bytes:
     if dataset.driver == "ENVI":
         with open_binary(path) as file:
             return file.read()
-    import tifffile
-
     try:
-        with (
-            open_binary(path) as file,
-            tifffile.TiffFile(file, is_shaped=False, is_ome=False) as tiff,
-        ):
+        with open_tiff(path) as tiff:
             text = tiff.pages.first.tags.valueof(_TIFF_TAG, "")
     except PropagateError:
         raise

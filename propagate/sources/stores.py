@@ -81,6 +81,7 @@ def open_store(spec: FileSpec, direct: bool = True) -> Field:
             files = container.files_of([chosen.paths.get(name, name) for name in names])
             declared = BandMetadata(array.dtype, dict(array.attrs), cf=True)
             declared = container.with_fill_value(declared, path, spec)
+            chosen.warnings.extend(container.doubts)
         else:
             files = named if named.paths else Files.of_one(container.file)
             declared = BandMetadata(array.dtype, _default_fill(array) | array.attrs, cf=True)

@@ -22,7 +22,8 @@ from propagate.errors import PropagateError
 from propagate.raster.array import Array, DType
 from propagate.raster.window import ceil_div, overlap
 from propagate.sources.handles import partly_used
-from propagate.storage.snapshot import File, open_binary
+from propagate.sources.tiff_header import open_tiff
+from propagate.storage.snapshot import File
 from propagate_kernels.cpu import predictors
 
 _NONE, _DEFLATE = (1,), (8, 32946)
@@ -30,7 +31,6 @@ _GREY_RGB_OR_PALETTE = (1, 2, 3)
 _LARGEST_TILE = 2**26
 _MOST_SAMPLES = 512
 _RUN_BYTES = 2**19
-_SIGNATURES = (b"II", b"MM")
 
 Index = tuple[int, int, int]
 """A tile's plane, row and column."""
@@ -72,15 +72,9 @@ class _Layout:
 
 @functools.lru_cache(maxsize=128)
 def _layout(path: File, token: str) -> _Layout | None:
-    import tifffile
-
     try:
-        with open_binary(path) as file:
-            if file.read(2) not in _SIGNATURES:
-                return None
-            file.seek(0)
-            with tifffile.TiffFile(file, is_shaped=False, is_ome=False) as tiff:
-                return _layout_of(tiff.pages.first, tiff.byteorder)
+        with open_tiff(path) as tiff:
+            return _layout_of(tiff.pages.first, tiff.byteorder)
     except PropagateError:
         raise
     except Exception:  # whatever tifffile makes of an odd header, GDAL has the last word on it

@@ -14,12 +14,12 @@ from collections.abc import AsyncIterator, Iterable
 from typing import Any, NoReturn
 
 from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Store
-from zarr.core.buffer import Buffer, BufferPrototype
+from zarr.core.buffer import Buffer, BufferPrototype, default_buffer_prototype
 
 from propagate.errors import PropagateError
 from propagate.paths import display_name, is_on_the_web, split_folder, split_query, within
 from propagate.storage import lookup
-from propagate.storage.service import StorageError
+from propagate.storage.service import Changed, StorageError
 from propagate.storage.snapshot import Snapshot
 
 METADATA = ("zarr.json", ".zarray", ".zattrs", ".zgroup", ".zmetadata")
@@ -34,6 +34,7 @@ class RemoteZarr(Store):
         self.address, self.snapshot = address, snapshot
         self._metadata: dict[str, bytes | None] = {}
         self._names: dict[str, list[str]] = {}
+        self.refused_chunks = 0
 
     def __reduce__(self) -> tuple[type, tuple[str, Snapshot]]:
         return type(self), (self.address, self.snapshot)
@@ -51,6 +52,13 @@ class RemoteZarr(Store):
         if key not in self._metadata:
             self._metadata[key] = self.snapshot.content(within(self.address, key), is_optional=True)
         return self._metadata[key]
+
+    def require_none_missed(self, listed: Iterable[str]) -> None:
+        """Of the metadata that a listing shows, none was taken to be absent."""
+        missed = {within(self.address, key) for key, text in self._metadata.items() if text is None}
+        for address in missed.intersection(listed):
+            self.snapshot.require(address)
+            raise Changed.of(address)
 
     def names_in(self, group: str) -> list[str]:
         """Its arrays and groups, and maybe more."""
@@ -105,8 +113,12 @@ class RemoteZarr(Store):
         return shard.read((start, size))
 
     async def get(
-        self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None
+        self,
+        key: str,
+        prototype: BufferPrototype | None = None,
+        byte_range: ByteRequest | None = None,
     ) -> Buffer | None:
+        prototype = prototype or default_buffer_prototype()
         content = await asyncio.to_thread(self._bytes, key, byte_range)
         return None if content is None else prototype.buffer.from_bytes(content)
 

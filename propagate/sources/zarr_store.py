@@ -9,12 +9,13 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
+from urllib.parse import unquote
 
 import numpy as np
 import xarray as xr
 from xarray.core import indexing  # as xarray's guide for back ends has it
 
-from propagate.paths import is_address, split_folder, within
+from propagate.paths import is_address, is_on_the_web, split_folder, split_query, within
 from propagate.raster.array import Array
 from propagate.raster.frame import raster_dims
 from propagate.raster.window import ceil_div
@@ -68,7 +69,7 @@ class ZarrStore:
         """If the path leads to an array within a group, which has its coordinates."""
         folder, name = split_folder(self.path)
         if self.is_one_array and is_zarr(folder) and _dimension_names(self._node()):
-            return ZarrStore.at(folder), name
+            return ZarrStore.at(folder), unquote(name) if is_on_the_web(folder) else name
         return None
 
     def groups(self) -> list[str]:
@@ -116,6 +117,7 @@ class ZarrStore:
         for folder, name in folders.items():
             found = lookup.listing(folder, "", True, _MOST_LISTED, snapshot.settings)
             if found is not None:
+                self.remote.require_none_missed(found)
                 snapshot.states |= found
                 listed.append(folder)
                 continue
@@ -123,7 +125,21 @@ class ZarrStore:
             is_complete &= chunks is not None
             keys = ("zarr.json", ".zarray", ".zattrs", *(chunks or ()))
             snapshot.find_all(within(folder, key) for key in keys)
+            refused = [key for key in chunks or () if within(folder, key) in snapshot.forbidden]
+            if refused and split_query(folder)[1]:  # a signature that fits its metadata has expired
+                snapshot.require(within(folder, refused[0]))
+            self.remote.refused_chunks += len(refused)
         return Files.of([], is_complete, RemoteFiles.seen_in(snapshot, listed))
+
+    @property
+    def doubts(self) -> list[str]:
+        """Once its files have been found."""
+        count = 0 if self.remote is None else self.remote.refused_chunks
+        text = (
+            f'has {count:,} chunks that are "forbidden", as is all that its server lacks. They '
+            "were taken to hold the fill value."
+        )
+        return [text] if count else []
 
     def _chunk_names(self, variable: str) -> list[str] | None:
         """None if there are too many."""

@@ -198,6 +198,8 @@ def _translating(call: Callable[[Any], Result], filesystem: Any) -> Result:
         )
         reason = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
         may_pass = isinstance(error, of_the_network) or "ParserError" in type(error).__name__
+        if may_pass and not isinstance(error, exceptions.ConnectionError):
+            reason = f"no whole answer came ({type(error).__name__})"  # its text may quote one
         raise Failure(reason, may_pass=may_pass) from None
 
 

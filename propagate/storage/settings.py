@@ -153,8 +153,6 @@ def using_storage_options(options: StorageOptions | None, subject: object = None
     known = available_protocols()
     if all(name in known and isinstance(one, Mapping) for name, one in options.items()):
         by_protocol = {_usual_name(name): one for name, one in options.items()}
-        if "::" in address:  # fsspec itself hands each link of a chain its own
-            by_protocol[protocol_of(address)] = options
     elif is_address(address):
         by_protocol = {_usual_name(protocol_of(address)): options}
     else:

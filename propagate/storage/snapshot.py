@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import itertools
+import re
 import threading
 import uuid
 from collections import OrderedDict
@@ -11,7 +12,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO, cast
 
-from propagate.paths import is_address, split_query
+from propagate.paths import is_address, split_folder, split_query
 from propagate.storage.protocols import service_for
 from propagate.storage.service import FORBIDDEN, Changed, ObjectState, Span, StorageError
 from propagate.storage.settings import Settings, current_settings
@@ -37,6 +38,8 @@ class Snapshot:
         self.states = dict(known)
         """None for what was looked for, and is absent."""
         self.forbidden: set[str] = set()
+        """What was taken to be absent, though the server only refused it."""
+        self._refuses_the_absent: dict[tuple[str, str], bool] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         """A worker looks up the rest again, and the end of a run compares all of them."""
@@ -57,12 +60,35 @@ class Snapshot:
         try:
             return self.require(address)
         except StorageError as error:
-            if not means_absent(error, address):
+            if not self._means_absent(error, address):
                 raise
-            if not error.is_not_found:
-                self.forbidden.add(address)
         self.states.setdefault(address, None)
         return None
+
+    def _means_absent(self, error: StorageError, address: str) -> bool:
+        """A bucket that may not be listed says "forbidden" of all that it does not have."""
+        if error.is_not_found:
+            return True
+        is_signed = bool(split_query(address)[1])
+        if error.status not in (FORBIDDEN, *(_SIGNED_FOR_ANOTHER if is_signed else ())):
+            return False
+        folder, name = split_folder(address)
+        kind = folder, re.sub(r"\d", "", name.rpartition(".")[2])
+        if kind not in self._refuses_the_absent:
+            self._refuses_the_absent[kind] = self._is_refused(folder, name)
+        if self._refuses_the_absent[kind]:
+            self.forbidden.add(address)
+        return self._refuses_the_absent[kind]
+
+    def _is_refused(self, folder: str, name: str) -> bool:
+        """Of a name like this one that cannot exist."""
+        bare, query = split_query(folder)
+        impossible = f"{bare}/{uuid.uuid4().hex}-{name}{query}"
+        try:
+            service_for(impossible, self.settings).state(impossible)
+        except StorageError as error:
+            return error.status in (FORBIDDEN, *_SIGNED_FOR_ANOTHER)
+        return False
 
     def find_all(self, addresses: Iterable[str]) -> list[RemoteObject]:
         addresses = list(addresses)
@@ -79,21 +105,13 @@ class Snapshot:
         except StorageError as error:
             if expected is not None and error.is_not_found:
                 raise Changed.of(address) from None
-            if error.is_not_found or (
-                is_optional and not expected and means_absent(error, address)
-            ):
+            may_be_hidden = is_optional and expected is None
+            if error.is_not_found or (may_be_hidden and self._means_absent(error, address)):
                 return None
             raise
 
     def file(self, path: str) -> File:
         return self.require(path) if is_address(path) else path
-
-
-def means_absent(error: StorageError, address: str) -> bool:
-    """A bucket that may not be listed says "forbidden" of what it does not have."""
-    is_signed = bool(split_query(address)[1])
-    refusals = (FORBIDDEN, *_SIGNED_FOR_ANOTHER) if is_signed else (FORBIDDEN,)
-    return error.is_not_found or error.status in refusals
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,13 @@ runs on a thread of its own, which is left behind if its answer is no longer wan
 from __future__ import annotations
 
 import contextvars
+import signal
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed, wait
 from contextlib import contextmanager, suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from propagate.errors import PropagateError
 
@@ -25,6 +26,11 @@ _AT_ONCE = 16
 
 _reasons_to_stop: contextvars.ContextVar[tuple[Callable[[], bool], ...]] = contextvars.ContextVar(
     "reasons to stop", default=()
+)
+
+
+_left_behind: contextvars.ContextVar[list[Future[Any]] | None] = contextvars.ContextVar(
+    "left behind", default=None
 )
 
 
@@ -55,8 +61,46 @@ def cleaning_up() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def stopped_by_signals() -> Iterator[None]:
+    """Ctrl-C and SIGTERM end a wait at once, but raise their own exception only after the block.
+
+    For calls into a library that calls back into Python, and cannot pass an exception on.
+    """
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = [signal.SIGINT, signal.SIGTERM] if is_main else []
+    received: list[int] = []
+    handlers = {
+        one: signal.signal(one, lambda number, _: received.append(number))
+        for one in numbers
+        if callable(signal.getsignal(one))
+    }
+    try:
+        with _stopping_when(*_reasons_to_stop.get(), lambda: bool(received)):
+            yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if received:
+            signal.raise_signal(received[0])
+
+
+@contextmanager
+def letting_requests_land() -> Iterator[None]:
+    """At its end, the requests that it has left behind get a moment to finish."""
+    requests: list[Future[Any]] = []
+    token = _left_behind.set(requests)
+    try:
+        yield
+    finally:
+        _left_behind.reset(token)
+        wait(requests, _CLEAN_UP_SECONDS)
+
+
 def require_not_stopped() -> None:
-    if any(has_come() for has_come in _reasons_to_stop.get()):
+    # Python joins the threads of Dask and of asyncio as it ends, before any `atexit` runs.
+    is_ending = getattr(threading, "_SHUTTING_DOWN", False)
+    if is_ending or any(has_come() for has_come in _reasons_to_stop.get()):
         raise Interrupted("interrupted.")
 
 
@@ -97,8 +141,12 @@ def awaited(call: Callable[[], Result]) -> Result:
             answer.set_exception(error)
 
     threading.Thread(target=run, name="request", daemon=True).start()
-    while not wait([answer], _POLL_SECONDS).done:
-        require_not_stopped()
+    try:
+        while not wait([answer], _POLL_SECONDS).done:
+            require_not_stopped()
+    finally:
+        if not answer.done() and (requests := _left_behind.get()) is not None:
+            requests.append(answer)
     return answer.result()
 
 

@@ -157,7 +157,8 @@ class S3Server(_Server):
             environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
             start_response(f"{verdict} Planted", [("Content-Type", "application/xml")])
             code = {403: "AccessDenied", 503: "ServiceUnavailable"}.get(verdict, "Planted")
-            return [f"<Error><Code>{code}</Code><Message>of {KEY}</Message></Error>".encode()]
+            text = f"<Error><Code>{code}</Code><Message>of {KEY}</Message></Error>"
+            return [] if environ["REQUEST_METHOD"] == "HEAD" else [text.encode()]
         environ["werkzeug.socket"].shutdown(socket.SHUT_RDWR)
         raise ConnectionError
 

@@ -385,3 +385,21 @@ def test_what_gdal_must_fetch_itself_is_read_with_a_warning(monkeypatch):
 
 def test_a_protocol_that_nothing_has_is_named():
     assert "Protocol not known: nope" in command("info nope://host/a.tif", 1)
+
+
+def test_stores_with_odd_names_and_types(remote):
+    import netCDF4
+    import zarr as library
+
+    library.open_group("plain.zarr", mode="w", zarr_format=2).create_array(
+        "v", data=noise(), fill_value=None
+    )
+    library.consolidate_metadata("plain.zarr")
+    cube().rename(h="LAI #1%25").to_zarr("odd.zarr", zarr_format=2)
+    cube().to_netcdf("ragged.nc")
+    with netCDF4.Dataset("ragged.nc", "a") as dataset:
+        ragged = dataset.createVariable("r", dataset.createVLType("i4", "list"), ("time",))
+        ragged[0] = np.arange(3, dtype="i4")
+    base = remote.publish()
+    for name in ("plain.zarr", "odd.zarr", "ragged.nc"):
+        xr.testing.assert_identical(propagate.open(f"{base}/{name}"), propagate.open(name))

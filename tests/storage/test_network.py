@@ -256,3 +256,86 @@ def test_keys_reach_no_tag_report_or_message(bare_s3, capsys):
     stored = said.encode() + bare_s3.get("t.nc") + bare_s3.get("r.json")
     assert SECRET.encode() not in stored
     assert KEY.encode() not in stored
+
+
+@pytest.mark.parametrize(("make", "part"), SIDECARS)
+def test_a_part_that_alone_is_forbidden_is_an_error(remote, make, part):
+    name = make()
+    line = f"calc a a={remote.publish()}/{name} -o t.nc"
+    remote.fault = lambda request: 403 if request.path.endswith(f"/{part}") else None
+    assert f"{part}: HTTP 403" in command(line, 1)
+
+
+def test_chunks_that_are_refused_as_all_absent_names_are(web):
+    zarr(2)()
+    web.fault = lambda request: None if os.path.exists(request.path[1:]) else 403
+    assert 'has 4 chunks that are "forbidden"' in command(f"calc a a={web.url}/a.zarr -o t.nc")
+    web.fault = lambda request: (
+        401 if request.path[-1].isdigit() and "/h/" in request.path else None
+    )
+    assert "HTTP 401" in command(f"calc a a={web.url}/a.zarr?sig=old -o u.nc", 1)
+
+
+def test_a_source_of_a_vrt_that_is_absent_has_its_status(web):
+    vrt("a.vrt", [write("a.tif", noise()), "b.tif"], 520, 300)
+    assert "b.tif: HTTP 404" in command(f"calc a a={web.url}/a.vrt -o t.tif", 1)
+
+
+@pytest.mark.parametrize(
+    "setting", ["GDAL_DISABLE_READDIR_ON_OPEN=EMPTY_DIR", "CPL_VSIL_CURL_ALLOWED_EXTENSIONS=.TIF"]
+)
+def test_gdals_settings_stop_the_search_for_sidecars(web, monkeypatch, setting):
+    write("a.tif", noise(), compress="lzw")
+    web.fault = lambda request: None if request.path == "/a.tif" else 400
+    monkeypatch.setenv(*setting.split("="))
+    assert "no sidecar looked for" in command(f"calc a a={web.url}/a.tif -o t.tif")
+
+
+@pytest.mark.parametrize("name", ["a b.tif", "it's.tif"])
+def test_a_signature_after_a_space_or_a_quote_goes_nowhere(web, name):
+    write(name, noise())
+    line = f'calc a "a={web.url}/{name}?sig=SECRET&x=1{{}}" -v -o t.tif --report r.json --overwrite'
+    said = command(line.format("")) + command(line.format(",band=x"), 1)
+    web.fault = lambda request: 500
+    said += command(line.format(""), 1) + Path("r.json").read_text()
+    assert b"SECRET" not in said.encode() + Path("t.tif").read_bytes()
+
+
+@posix_only
+@pytest.mark.parametrize("callback", ["_stat", "_open", "_seek", "_read"])
+def test_ctrl_c_just_as_gdal_calls_python_is_not_lost(web, callback):
+    write("a.tif", noise(), compress="lzw")
+    Path("a.tif.aux.xml").write_text("<PAMDataset/>")
+    pending = [1]
+
+    def on_call(frame, event, argument):
+        is_it = frame.f_code.co_qualname == f"_Plugin.{callback}"
+        if event == "call" and is_it and pending and pending.pop():
+            signal.raise_signal(signal.SIGINT)
+
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    sys.setprofile(on_call)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            propagate.open(f"{web.url}/a.tif")
+    finally:
+        sys.setprofile(None)
+        signal.signal(signal.SIGINT, inherited)
+
+
+@posix_only
+def test_a_python_program_ends_on_ctrl_c_though_dasks_threads_wait(web):
+    tiff("deflate")()
+    web.fault = lambda request: "stall" if is_far_in(request) else None
+    Path("program.py").write_text(
+        "import signal, propagate\nsignal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        f"propagate.open('{web.url}/a.tif', chunks=512).compute()"
+    )
+    process = start("", "program")
+    assert web.has_stalled.wait(60)
+    process.send_signal(signal.SIGINT)
+    try:
+        process.wait(20)
+    finally:
+        process.kill()
+    assert "KeyboardInterrupt" in process.communicate()[0]

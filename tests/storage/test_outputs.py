@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import threading
+import time
 import uuid
 from pathlib import Path
 
@@ -316,3 +317,30 @@ def test_an_output_that_was_uploaded_with_its_inputs_verifies_there(s3):
     said = command(f"verify {s3.address}/out/t.tif")
     assert "passed" in said
     assert "no version of" in said
+
+
+def test_chunks_that_land_after_a_failure_are_cleared_or_do_not_block_the_name(s3):
+    write("a.tif", noise((1100, 1100)))
+    line = f"calc a a=a.tif --name v -o {s3.address}/t.zarr"
+
+    def fail_one_and_delay_the_rest(request):
+        if request.method == "PUT" and "/v/" in request.path:
+            return 400 if request.path.endswith("/0.1") else time.sleep(0.3)
+        return None
+
+    s3.fault = fail_one_and_delay_the_rest
+    assert "HTTP 400" in command(line, 1)
+    s3.fault = lambda request: None
+    time.sleep(0.5)
+    assert s3.stored() == []
+    s3.put("t.zarr/old/2.2", b"later still")
+    command(line)
+    assert "t.zarr/old/2.2" not in s3.stored()
+
+
+def test_a_store_needs_the_right_to_list_and_that_is_said_first(s3, monkeypatch):
+    write("a.tif", noise())
+    s3.fault = lambda request: 403 if "list-type" in request.query else None
+    command(f"calc a a=a.tif -o {s3.address}/t.tif")
+    monkeypatch.delattr("propagate.workflows.save.run")
+    assert "cannot list" in command(f"calc a a=a.tif -o {s3.address}/t.zarr", 1)
