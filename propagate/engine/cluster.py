@@ -6,6 +6,7 @@ worker died.
 
 from __future__ import annotations
 
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -34,6 +35,7 @@ Answer = tuple[bool, Any]
 """Whether a task succeeded, and then its result or else the text of its error."""
 
 _TASKS_PER_THREAD = 3
+_MORE_PATIENCE = 4
 _OVERDUE = 10
 """Times as long as the slowest task so far."""
 
@@ -106,7 +108,7 @@ class _Feed(Generic[Item, Result]):
         self._backlog = Backlog(client, self._workers)
         self._running: dict[distributed.Future[Answer], _Attempt] = {}
         self._slowest_seconds: float | None = None
-        self._rescued = time.monotonic()
+        self._rescued, self._patience_seconds = time.monotonic(), silence_seconds()
 
     def _begin(self, items: Sequence[tuple[Item, ArrayChunks]]) -> None:
         self._items, self._waiting = items, deque(range(len(items)))
@@ -194,11 +196,11 @@ class _Feed(Generic[Item, Result]):
         late = {
             future: attempt
             for future, attempt in self._running.items()
-            if self._rescued - attempt.started > silence_seconds()
+            if self._rescued - attempt.started > self._patience_seconds
         }
         if not (late and workers.working):
             return
-        places = self._places(list(late))
+        places, has_moved_any = self._places(list(late)), False
         for future, attempt in late.items():
             place = places.get(str(future.key))
             has_nowhere_to_run = (
@@ -207,14 +209,23 @@ class _Feed(Generic[Item, Result]):
             if lazy_among(self._items[attempt.number][1]):
                 # Any task of its operands may be there, or anything that an earlier one made.
                 if has_nowhere_to_run or workers.silent & (attempt.allowed or workers.silent):
+                    self._be_more_patient()
                     self._begin_again()
                     return
             elif has_nowhere_to_run or place in workers.silent:
                 self._forget(future)
                 self._submit(attempt.number)
+                has_moved_any = True
                 continue
             if place and workers.working - {place} and self._deserves_a_copy(attempt):
                 attempt.has_copy = self._submit(attempt.number, place).has_copy = True
+        if has_moved_any:
+            self._be_more_patient()
+
+    def _be_more_patient(self) -> None:
+        """A task that holds the GIL silences its worker too, and would do so wherever it went."""
+        self._patience_seconds *= _MORE_PATIENCE
+        print("\nA worker has stopped answering. Its work goes to the others.", file=sys.stderr)
 
     def _begin_again(self) -> None:
         """With all that has not been collected yet."""

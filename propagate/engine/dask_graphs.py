@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import sys
 import uuid
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -18,9 +20,6 @@ from dask.typing import Key
 
 from propagate.raster.array import Array
 
-_LARGEST_SUMMARY = 2**26
-"""In bytes."""
-
 
 def delayed_blocks(arrays: Mapping[str, dask.array.Array]) -> dict[str, Array]:
     """As `to_delayed`, which would fuse a common source into each array by itself."""
@@ -32,7 +31,10 @@ def delayed_blocks(arrays: Mapping[str, dask.array.Array]) -> dict[str, Array]:
         layers = {name: array.name for name, array in arrays.items()}
     else:
         layers = dict.fromkeys(arrays, f"operands-{uuid.uuid4().hex}")
-        optimized = dask.array.optimize(whole, wanted)
+        optimized = dict(dask.array.optimize(whole, wanted))
+        if "distributed" in sys.modules:  # it has left only their keys
+            futures = sys.modules["distributed"].futures_of(list(arrays.values()))
+            optimized |= {future.key: future for future in futures}
         graph = HighLevelGraph.from_collections(next(iter(layers.values())), optimized, ())
     blocks = {}
     for name, array in arrays.items():
@@ -91,8 +93,13 @@ def under_new_keys(all_arrays: Sequence[Mapping[str, Any]]) -> list[dict[str, An
     ]
 
 
+def as_task(value: object) -> tuple[Any, ...]:
+    """In a graph, a bare value might be taken for a task or a key."""
+    return (literal(value),)
+
+
 def _run_one(key: Key, task: Any, needs: list[Key], *values: Any) -> Any:
-    given = {name: (literal(value),) for name, value in zip(needs, values, strict=True)}
+    given = {name: as_task(value) for name, value in zip(needs, values, strict=True)}
     return dask.core.get(given | {key: task}, [key])[0]
 
 
@@ -158,40 +165,53 @@ class SplitGraph:
                 del self._held[key]
 
 
-def with_summaries_computed(array: Any, scheduler: Callable[..., Any] | str) -> Any:
+def with_summaries_computed(
+    array: Any, most_bytes: float, compute: Callable[[dict[str, Any]], Mapping[str, Any]]
+) -> Any:
     """The same array, with the likes of its maximum or its mean over time as plain values.
 
     For an array of which each task computes a window by itself, and so would make those again.
+    The smallest are taken, up to `most_bytes` in all. `compute` is given their delayed blocks.
     """
     graph = array.dask
     widest: dict[str, int] = {}
     for name in dask.core.toposort(graph.dependencies, graph.dependencies):
         below = (max(widest[one], len(graph.layers[one])) for one in graph.dependencies[name])
         widest[name] = max(below, default=0)
-    summaries, seen, waiting = [], set(), [array.name]
+
+    def is_summary(name: str) -> bool:
+        layer = graph.layers[name]
+        return len(layer) < widest[name] and _size_of(layer) <= most_bytes
+
+    found = sorted(
+        filter(is_summary, _layers_down_to(is_summary, array)),
+        key=lambda name: (_size_of(graph.layers[name]), name),
+    )
+    totals = itertools.accumulate(_size_of(graph.layers[name]) for name in found)
+    summaries = [name for name, total in zip(found, totals, strict=True) if total <= most_bytes]
+    if not summaries:
+        return array
+    keys = {name: _blocks_of(name, graph) for name in summaries}
+    values = compute(
+        {str(key): Delayed(key, graph, layer=name) for name in keys for key in keys[name]}
+    )
+    layers = {name: graph.layers[name] for name in _layers_down_to(keys.__contains__, array)}
+    below_each = {name: graph.dependencies[name] for name in layers}
+    for name, own in keys.items():
+        layers[name] = MaterializedLayer({key: values[str(key)] for key in own})
+        below_each[name] = set()
+    return dask.array.Array(
+        HighLevelGraph(layers, below_each), array.name, array.chunks, meta=array._meta
+    )
+
+
+def _layers_down_to(is_last: Callable[[str], bool], array: Any) -> set[str]:
+    seen, waiting = set(), [array.name]
     while waiting:
         if (name := waiting.pop()) not in seen:
             seen.add(name)
-            layer = graph.layers[name]
-            if len(layer) < widest[name] and _size_of(layer) <= _LARGEST_SUMMARY:
-                summaries.append(name)
-            else:
-                waiting += graph.dependencies[name]
-    if not summaries:
-        return array
-    blocks = {
-        name: {key: Delayed(key, graph, layer=name) for key in _blocks_of(name, graph)}
-        for name in summaries
-    }
-    (values,) = dask.base.compute(blocks, scheduler=scheduler)
-    layers = {
-        one: MaterializedLayer(values[one]) if one in values else graph.layers[one] for one in seen
-    }
-    below_each: dict[str, Any] = {
-        one: set() if one in values else graph.dependencies[one] for one in seen
-    }
-    settled = HighLevelGraph(layers, below_each)
-    return dask.array.Array(settled, array.name, array.chunks, meta=array._meta)
+            waiting += () if is_last(name) else array.dask.dependencies[name]
+    return seen
 
 
 def _blocks_of(name: str, graph: HighLevelGraph) -> list[Key]:

@@ -8,6 +8,7 @@ import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -91,11 +92,13 @@ def execute(
     of an item that has killed its workers. Without one, an item must do no harm if it runs twice.
     """
     pairs = list(items)
-    if execution.client is not None:
-        from propagate.engine.cluster import run_on_cluster
+    lazy = [one for _, arrays in pairs[:1] for one in arrays.values() if is_lazy(one)]
+    with _client_for(lazy, execution) as client:
+        if client is not None:
+            from propagate.engine.cluster import run_on_cluster
 
-        run_on_cluster(execution.client, task, pairs, collect, on_lost)
-        return
+            run_on_cluster(client, task, pairs, collect, on_lost)
+            return
 
     lock = threading.Lock()
 
@@ -107,14 +110,13 @@ def execute(
             collect(result)
 
     steps = [(partial(step, item), arrays) for item, arrays in pairs]
-    has_lazy_arrays = bool(steps) and any(map(is_lazy, steps[0][1].values()))
     is_synchronous = _is_synchronous(execution.scheduler)
     # No task may outlive the run: it would write to files that are being cleared away.
     with thread_pool(execution.thread_count, "propagate", execution.interrupted) as pool:
         try:
-            if has_lazy_arrays and execution.scheduler and not is_synchronous:
+            if lazy and execution.scheduler and not is_synchronous:
                 _run_in_rounds(task, pairs, collect, execution.scheduler)
-            elif has_lazy_arrays:
+            elif lazy:
                 _run_in_dask_graph(steps, None if is_synchronous else pool)
             elif is_synchronous and execution.thread_count == 1:
                 for one, arrays in steps:
@@ -124,6 +126,16 @@ def execute(
         except (KeyboardInterrupt, SystemExit):
             execution.interrupted.set()
             raise
+
+
+def _client_for(lazy: list[Any], execution: Execution) -> AbstractContextManager[Client | None]:
+    """Within a task, only the cluster can give what was persisted on it."""
+    if execution.client is None and lazy and _is_within_a_task():
+        import distributed
+
+        if distributed.futures_of(lazy[:1]):
+            return distributed.worker_client()  # it frees the task's thread meanwhile
+    return nullcontext(execution.client)
 
 
 def in_order(
@@ -167,7 +179,7 @@ def _run_in_rounds(
     scheduler: Callable[..., Any],
 ) -> None:
     """Its tasks may run in other processes, and it gives no result until it has them all."""
-    from propagate.engine.dask_graphs import SplitGraph, lazy_among, task_on_blocks
+    from propagate.engine.dask_graphs import SplitGraph, as_task, lazy_among, task_on_blocks
 
     rounds = [pairs[start : start + _ROUND] for start in range(0, len(pairs), _ROUND)]
     graph = SplitGraph([[b for _, arrays in one for b in lazy_among(arrays)] for one in rounds])
@@ -178,7 +190,7 @@ def _run_in_rounds(
         }
         later = graph.wanted_later(number)
         results, values = scheduler(dict(graph.part(number, tasks)), [list(tasks), later])
-        graph.hold(later, values)
+        graph.hold(later, list(map(as_task, values)))
         graph.done(number)
         for result in results:
             collect(result)

@@ -24,6 +24,8 @@ from propagate.stages.stage import Stage
 from propagate.stages.stored import Stored
 from propagate.stages.tree import rewritten, stages_of
 
+_SUMMARY_BYTES = 2**26
+
 
 class Destination(NamedTuple):
     """What becomes of one result. By default it is only summarised and checked."""
@@ -99,18 +101,28 @@ def _with_summaries_computed(plan: Plan, execution: Execution) -> Plan:
         return plan
     from propagate.engine.dask_graphs import with_summaries_computed
 
-    alone = "threads" if execution.thread_count > 1 else "synchronous"
-    scheduler = execution.client.get if execution.client else execution.scheduler or alone
+    # On a cluster, they travel with every task.
+    most_bytes = _SUMMARY_BYTES if execution.client is None else _SUMMARY_BYTES // 16
+
+    def compute(blocks: ArrayChunks) -> ArrayChunks:
+        found: list[ArrayChunks] = []
+        execute(_handed_back, [(None, blocks)], found.append, execution)
+        return found[0]
+
     settled: dict[str, Array] = {}
 
     def change(stage: Stage) -> Stage:
         if not (isinstance(stage, Stored) and is_lazy(stage.array)):
             return stage
         if stage.key not in settled:
-            settled[stage.key] = with_summaries_computed(stage.array, scheduler)
+            settled[stage.key] = with_summaries_computed(stage.array, most_bytes, compute)
         return replace(stage, field=replace(stage.field, array=settled[stage.key]))
 
     return replace(plan, results=rewritten(plan.results, change))
+
+
+def _handed_back(item: None, arrays: ArrayChunks) -> ArrayChunks:
+    return arrays
 
 
 def _windows_with_arrays(plan: Plan, chunk: Shape) -> Iterator[tuple[Window, ArrayChunks]]:

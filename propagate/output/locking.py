@@ -15,7 +15,7 @@ from propagate.output.lease import Busy, DiskFolder, Lease
 _LOCK = "lock"
 _NO_LOCKS_HERE = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL, 524)
 """The last is Linux's own ENOTSUPP, which some file systems let out."""
-_TRIES = 5
+_TRIES = 50
 
 
 def is_part_of_lock(name: str) -> bool:
@@ -36,7 +36,7 @@ def locked(folder: str, destination: str) -> Iterator[Callable[[], None]]:
                 os.makedirs(folder, exist_ok=True)
                 require_held = _acquire(stack, folder, destination)
                 break
-            except FileNotFoundError:  # a run that has just ended took the folder away
+            except (FileNotFoundError, FileExistsError):  # a run has just ended, and removed it
                 if not tries_left:
                     raise
         yield require_held
@@ -44,9 +44,8 @@ def locked(folder: str, destination: str) -> Iterator[Callable[[], None]]:
 
 def _acquire(stack: contextlib.ExitStack, folder: str, destination: str) -> Callable[[], None]:
     path = os.path.join(folder, _LOCK)
-    lock = locket.lock_file(path, timeout=0)
     try:
-        lock.acquire()
+        lock = _system_lock(path)
     except locket.LockError:
         raise Busy.of(destination) from None
     except OSError as error:
@@ -61,6 +60,20 @@ def _acquire(stack: contextlib.ExitStack, folder: str, destination: str) -> Call
     stand_in.acquire()
     stack.callback(stand_in.release)
     return stand_in.require_held
+
+
+def _system_lock(path: str) -> locket._Locker:
+    """Raises `FileNotFoundError` if the file that was locked is no longer the one of that name."""
+    with open(path, "ab") as before:
+        lock = locket.lock_file(path, timeout=0)
+        lock.acquire()
+        try:
+            if not os.path.samestat(os.fstat(before.fileno()), os.stat(path)):
+                raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+        except BaseException:
+            lock.release()
+            raise
+    return lock
 
 
 def _release(lock: locket._Locker, path: str) -> None:

@@ -39,6 +39,7 @@ _GDAL_PREFIXES = tuple(
 _OF_THIS_MACHINE = (
     *("GDAL_DATA", "GDAL_DRIVER_PATH", "GDAL_CACHEMAX", "GRIB_RESOURCE_DIR"),
     *("GDAL_CURL_CA_BUNDLE", "CURL_CA_BUNDLE", "PROJ_DATA", "PROJ_LIB"),
+    *("AWS_CA_BUNDLE", "AWS_WEB_IDENTITY_TOKEN_FILE", "CPL_TMPDIR", "CPL_LOG"),
 )
 _DEFAULTS = {
     # A VRT's sources are otherwise shared between threads, which GDAL does not allow.

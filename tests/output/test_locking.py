@@ -148,3 +148,27 @@ def test_no_lock_is_left_where_an_open_file_cannot_be_removed(monkeypatch):
         monkeypatch.setattr(os, name, remove)
     propagate.save(np.ones((4, 5)), "t.tif", report="r.json")
     assert listing() == ["r.json", "t.tif"]
+
+
+def test_a_lock_on_a_file_that_was_removed_meanwhile_does_not_count(monkeypatch):
+    """The holder ends just after this run has opened the file, and a third one begins."""
+    real, others = locket.lock_file, []
+
+    class Overtaken:
+        def __init__(self, path, **options):
+            self.path = path
+
+        def acquire(self):
+            monkeypatch.setattr(locket, "lock_file", real)
+            os.remove(self.path)
+            others.append(real(self.path))
+            others[0].acquire()
+
+        def release(self):
+            pass
+
+    monkeypatch.setattr(locket, "lock_file", Overtaken)
+    with pytest.raises(Busy), draft.drafted(os.path.abspath("t.tif")):
+        pass
+    assert listing(".t.tif.partial") == ["lock"]
+    others[0].release()

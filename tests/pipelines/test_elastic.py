@@ -1,5 +1,6 @@
 """Clusters that grow, wait and freeze; and the user's own Dask graphs and schedulers."""
 
+import ctypes
 import gc
 import os
 import signal
@@ -132,7 +133,7 @@ def test_with_the_synchronous_scheduler_files_are_read_on_the_callers_thread(mon
 
 def test_persisted_shuffled_and_annotated_operands_on_a_cluster(client):
     values, x = large_ramp()
-    held = x.persist()
+    held = (x + 0).persist()
     shuffled = x.rechunk((2048, 256), method="p2p")
     with dask.annotate(resources={"licence": 1}):
         licensed = x.map_blocks(with_licence, meta=EMPTY)
@@ -141,7 +142,7 @@ def test_persisted_shuffled_and_annotated_operands_on_a_cluster(client):
         assert_close(read("t.tif"), values)
     del held, lazy
     gc.collect()
-    wait_for(lambda: not client.cluster.scheduler.tasks, 20)
+    wait_for(lambda: not client.futures)
 
 
 def with_licence(block):
@@ -160,6 +161,37 @@ def test_save_within_a_task_runs_there(client):
         packed_scene(folder=str(n))
     futures = client.map(save_in_a_task, [os.path.abspath(str(n)) for n in range(3)])
     assert all(future.result(60) for future in futures)
+
+
+def save_what_is_persisted(path):
+    with distributed.worker_client() as own:
+        lazy = own.persist(dask.array.ones((70, 90), chunks=30))
+    return propagate.save(propagate.calc("a * 2", a=lazy), path).passed
+
+
+def test_save_within_a_task_takes_what_is_persisted(client):
+    paths = [os.path.abspath(f"{n}.tif") for n in range(3)]
+    assert all(one.result(60) for one in client.map(save_what_is_persisted, paths))
+
+
+def test_summaries_have_one_budget():
+    from propagate.engine.dask_graphs import with_summaries_computed
+
+    x = dask.array.ones((12, 10, 10), chunks=(1, 10, 10))
+    lazy = dask.array.stack([x[k : k + 2].mean(0) for k in range(0, 12, 2)]) / x.max()
+    taken = []
+
+    def compute(blocks):
+        taken.extend(dask.compute(*blocks.values()))
+        return dict(zip(blocks, taken, strict=True))
+
+    np.testing.assert_array_equal(with_summaries_computed(lazy, 2000, compute), 1)
+    assert sorted(one.nbytes for one in taken) == [8, 800, 800]
+
+
+def hold_the_gil(block):
+    ctypes.PyDLL(None).sleep(7)
+    return block
 
 
 def time_out(block):
@@ -250,13 +282,23 @@ def test_a_frozen_worker_does_not_block_the_run(processes, monkeypatch, work):
             assert run_batch("job.toml", processes.client).counts["done"] == 6
         else:
             path = propagate.open("path.tif", chunks=512)
-            result = propagate.transmittance("kappa.tif", path * 1 if work == "arrays" else path)
+            one = processes.client.persist(dask.array.ones(SHAPE[1]), workers="b")
+            result = propagate.transmittance("kappa.tif", path * one if work == "arrays" else path)
             with dask.config.set(scheduler=processes.client):
                 propagate.save(result, "t.tif", chunks=512)
             assert_close(read("t.tif"), expected)
         assert len(processes.client.nthreads()) == 2  # it was not Dask that gave up on it
     finally:
         frozen.send_signal(signal.SIGCONT)
+
+
+def test_a_task_that_holds_the_gil_is_not_sent_round_for_ever(processes, monkeypatch):
+    monkeypatch.setenv(TIMEOUT_VARIABLE, "60")
+    for module in ("scheduler", "cluster"):
+        monkeypatch.setattr(f"propagate.engine.{module}.silence_seconds", lambda: 2.5)
+    lazy = dask.array.ones((8, 8)).map_blocks(hold_the_gil, meta=EMPTY)
+    with dask.config.set(scheduler=processes.client):
+        assert propagate.save(propagate.calc("a", a=lazy), "t.tif").passed
 
 
 def test_with_only_frozen_workers_it_gives_up_in_the_end(processes, monkeypatch):
