@@ -4,6 +4,7 @@ Figures from the tests' simulated device mean nothing.
 """
 
 import argparse
+import math
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -11,23 +12,17 @@ from typing import Any
 import cupy
 import cupyx
 import numpy as np
-import xarray as xr
 
 import propagate
+from benchmarks.gpu_tuning import SCALES, labelled, tuned_and_untuned
 from benchmarks.measuring import alternate, verdict
+from propagate.engine import tuned
 from propagate.engine.chunks import CHUNK_PIXELS
 from propagate.engine.cores import usable_cores
 from propagate_kernels.cuda import availability
 from propagate_kernels.evaluation import evaluate
 from propagate_kernels.graph import F32, Node
 from propagate_kernels.quantization import Quantization, dequantize
-
-SCALES = {"uint16": 1e-5, "uint8": 0.2}
-
-
-def labelled(codes: Any) -> xr.DataArray:
-    attrs = {"scale_factor": SCALES[codes.dtype.name], "_FillValue": np.iinfo(codes.dtype).max}
-    return xr.DataArray(codes, attrs=attrs)
 
 
 def composed(kappa: Any, path: Any) -> Any:
@@ -61,7 +56,9 @@ def on_the_device(kappa: Any, path: Any, rounds: int) -> None:
     )
     graph = [Node("exp", F32, (first * -2.0 * second,))]
     contenders = {
-        "the kernel": lambda: evaluate(graph, kappa.shape, "cuda", resident=True),
+        "the kernel": lambda: evaluate(
+            graph, kappa.shape, "cuda", resident=True, chooser=tuned.chooser()
+        ),
         "transmittance()": lambda: propagate.transmittance(*operands, backend="cuda"),
         "composed CuPy": lambda: composed(*codes),
         "cupy.fuse": lambda: fused(*codes),
@@ -118,6 +115,7 @@ def main() -> None:
     kappa, path = (random.integers(0, np.iinfo(t).max, pixels, t, endpoint=True) for t in SCALES)
     on_the_device(kappa, path, options.rounds)
     host_to_host(kappa[: 2**28], path[: 2**28], options.rounds)
+    tuned_and_untuned(min(4096, math.isqrt(pixels)), options.rounds)
 
 
 if __name__ == "__main__":

@@ -40,6 +40,11 @@ def _in_own_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def _nothing_is_tuned(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
+
+
+@pytest.fixture(autouse=True)
 def _auto_means_cpu(request, monkeypatch):
     if "cupy" not in request.fixturenames:
         monkeypatch.setattr("propagate_kernels.evaluation.is_usable", lambda: False)

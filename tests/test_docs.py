@@ -163,6 +163,7 @@ def test_the_gpu_benchmark_runs(cupy):
     printed = finish(
         start("--pixels 4096 --rounds 1", module="tests.cuda.simulation benchmarks.gpu")
     )
-    assert all(
-        name in printed for name in ("composed CuPy", "cupy.fuse", "device copy", "transfer limit")
-    )
+    names = "composed CuPy", "cupy.fuse", "device copy", "transfer limit", "the gather", "a chain"
+    assert all(name in printed for name in (*names, "reduce", "radius_max"))
+    assert printed.count("untuned") == 5
+    assert "refused" not in printed

@@ -8,7 +8,7 @@ import click
 
 from propagate.version import __version__
 from propagate.workflows.declarations import COMMANDS
-from propagate_cli import batch, demo, doctor, info, models, verify
+from propagate_cli import batch, demo, doctor, info, models, tune, verify
 
 
 @click.group(
@@ -20,6 +20,7 @@ from propagate_cli import batch, demo, doctor, info, models, verify
         batch.batch,
         demo.demo,
         doctor.doctor,
+        tune.tune,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="Start with `propagate demo`. Exit status: 0 done, 1 bad input or a failed run, "

@@ -7,6 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from propagate_kernels.graph import Array, DeviceArray, Program
+from propagate_kernels.shapes import Choice
 
 
 class Device(Protocol):
@@ -15,7 +16,7 @@ class Device(Protocol):
     name: str
 
     def session(self) -> AbstractContextManager[None]:
-        """Encloses every other call. Fetched arrays are complete when it ends."""
+        """Encloses every other call."""
 
     def load(self, array: Array) -> Array:
         """The array where this device's kernels can read it."""
@@ -24,6 +25,12 @@ class Device(Protocol):
 
     def launch(self, program: Program, args: Sequence[Array], outs: Sequence[Array]) -> list[int]:
         """Fill `outs`, against which `args` broadcast, and return the program's counts."""
+
+    def choice_for(self, program: Program, args: Sequence[Array], outs: Sequence[Array]) -> Choice:
+        """What that launch would ask its chooser."""
+
+    def wait(self) -> None:
+        """Until all that has been launched has ended."""
 
     def fetch(self, array: Array) -> Array:
         """The array where the caller's inputs were."""

@@ -7,3 +7,15 @@ class KernelError(Exception):
 
 class UnsupportedError(KernelError):
     """A formula uses something that has no kernel."""
+
+
+class Disagreement(KernelError):
+    """A CUDA kernel does not give the CPU's bits. That is a bug, and never a reason to go on."""
+
+
+class GpuFailure(KernelError):
+    """The card or its driver has failed. The CPU could do the same work."""
+
+
+class GpuOutOfMemory(GpuFailure):
+    """Other work, or this work later, may still fit."""

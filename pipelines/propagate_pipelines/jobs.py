@@ -87,6 +87,13 @@ def load_job(path: PathLike) -> Job:
         raise PropagateError(f"{path}: {error}") from error
 
 
+def first_request(path: PathLike) -> Request:
+    job = load_job(path)
+    if not job.scenes:
+        raise PropagateError(f"{job.path} has no scene.")
+    return job.scenes[0].request
+
+
 def _keys(table: Table, what: str, known: KeyTypes) -> Table:
     """Checked, and in their usual spelling."""
     found: Table = {}

@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from propagate.engine import tuned
 from propagate.engine.cores import usable_cores
-from propagate.errors import PropagateError, unknown
+from propagate.engine.gpus import using_gpu
+from propagate.engine.kernel import kernel_errors
+from propagate.errors import PropagateError, unknown, warn
 from propagate.raster.array import is_lazy, on_host
 from propagate_kernels.device import is_on_gpu
-from propagate_kernels.errors import KernelError
-from propagate_kernels.evaluation import choose_device
+from propagate_kernels.evaluation import choose_device, falling_back, noting_fallbacks
 from propagate_kernels.points.pool import Search, pool_on_cpu
 
 _BACKENDS = ("auto", "cpu", "cuda")
@@ -67,15 +69,23 @@ def radius_max(
         points, queries = points[None], queries[None]
     rows = features.astype(dtype, copy=False).reshape(math.prod(points.shape[:2]), shape[-1])
     search, count = Search.of(points, queries, radius), math.prod(shape[:-1])
-    try:
-        if choose_device(backend).name == "cuda" and math.prod(shape):
+
+    def pooled_on(chosen: str) -> Any:
+        if choose_device(chosen).name == "cuda" and math.prod(shape):
             from propagate_kernels.cuda.pool import pool_on_gpu
 
-            return pool_on_gpu(search, rows, count, empty, on_gpu is not None).reshape(shape)
-    except KernelError as error:
-        raise PropagateError(str(error)) from error
-    pooled = pool_on_cpu(search, on_host(rows), count, empty, usable_cores()).reshape(shape)
-    return pooled if on_gpu is None else np.asarray(pooled, like=on_gpu)
+            return pool_on_gpu(search, rows, count, empty, on_gpu is not None, tuned.chooser())
+        pooled = pool_on_cpu(search, on_host(rows), count, empty, usable_cores())
+        return pooled if on_gpu is None else np.asarray(pooled, like=on_gpu)
+
+    with (
+        kernel_errors(),
+        using_gpu(None, [rows if is_on_gpu(rows) else on_gpu]),
+        noting_fallbacks() as fallbacks,
+    ):
+        result = falling_back(backend, pooled_on).reshape(shape)
+    warn(sorted(fallbacks))
+    return result
 
 
 def _number(name: str, value: Any) -> float:

@@ -13,6 +13,7 @@ from propagate.engine import chunks
 from propagate.engine.choices import VerifyMode
 from propagate.engine.chunks import Chunks
 from propagate.engine.findings import report_of, verification_of
+from propagate.engine.gpus import gpu_for, using_gpu
 from propagate.engine.plan import ArrayChunks, Plan
 from propagate.engine.reading import chunk_of, chunked_axes, user_arrays
 from propagate.engine.task import ChunkTask, Delivery
@@ -56,6 +57,7 @@ def deferred(plan: Plan, dtype: npt.DTypeLike | None = None) -> Array:
         ]
         indexed += [chunks.rechunked(arrays[read.name], read, sizes), tuple(labels)]
     task = _task_for(plan.for_tasks(), "sample" if _can_be_verified(plan) else "off")
+    task = replace(task, gpu=gpu_for(plan))
     prefix = MODEL_PREFIX if plan.is_of_a_model else "propagate-"
     lazy = dask.array.blockwise(
         _DaskBlock(task, tuple(read.name for read in reads), meta.dtype),
@@ -130,10 +132,13 @@ def _run(task: ChunkTask, window: Window, arrays: ArrayChunks, warns: bool = Tru
                 "a chunk is unverified: at most of its pixels the formula cancels, overflows or "
                 'sits on a threshold in float32. `backend="reference"` computes in float64.'
             )
-        warn(messages if warns else ())
+        warn([*(messages if warns else ()), *sorted(summary.fallbacks)])
     results = [array for (array,) in found.payloads]
     on_gpu = next(filter(is_on_gpu, arrays.values()), None)
-    return results if on_gpu is None else [np.asarray(array, like=on_gpu) for array in results]
+    if on_gpu is None:
+        return results
+    with using_gpu(None, [on_gpu]):
+        return [np.asarray(array, like=on_gpu) for array in results]
 
 
 class _DaskBlock:

@@ -11,7 +11,7 @@ from propagate.engine.plan import Plan
 from propagate.engine.reading import Held
 from propagate.engine.reference import Reference, spots_of, strips
 from propagate.engine.sample import row_axis, sample_rows
-from propagate.engine.tolerance import bounds_at
+from propagate.engine.tolerance import Bounds, bounds_at
 from propagate.raster.array import Array, indexed, on_host
 from propagate.raster.packing import Packing
 from propagate.raster.window import Window
@@ -69,7 +69,7 @@ def compare(
     with np.errstate(all="ignore"):
         for strip in strips(plan, actual.shape):
             where = [along[part] for along, part in zip(positions, strip, strict=True)]
-            total.add(_Strip(plan, result, held, where, indexed(actual, *strip), packing).compare())
+            total.add(Strip(plan, result, held, where, packing).compare(indexed(actual, *strip)))
     return total
 
 
@@ -87,32 +87,46 @@ def _all_close(actual: Array, expected: Array) -> Comparison | None:
 
 
 @dataclass
-class _Strip:
-    """A few rows of a result, and the codes that they were made from."""
+class Strip:
+    """A few rows of a result, and the codes that they are made from."""
 
     plan: Plan
     result: Stage
     held: Sequence[Held]
     positions: list[Array]
     """Along each axis, those of these pixels in the whole raster."""
-    actual: Array
-    """As the kernel gave it: values, or the codes of a packed result."""
     packing: Packing | None
+    _expected: Array | None = None
+    _bounds: tuple[Array, Bounds] | None = None
 
     @property
     def spots(self) -> Spots:
         return spots_of(self.plan, self.result, self.positions)
 
-    def compare(self) -> Comparison:
-        expected, _ = Reference(self.held).values(self.result, self.spots, self.actual.shape)
-        packing = self.packing
+    @property
+    def expected(self) -> Array:
+        if self._expected is None:
+            shape = tuple(map(len, self.positions))
+            self._expected, _ = Reference(self.held).values(self.result, self.spots, shape)
+        return self._expected
+
+    def _bounds_at(self, doubtful: Array) -> Bounds:
+        """Kept, since the candidates of a sweep mostly have the same doubtful pixels."""
+        if self._bounds is None or not np.array_equal(self._bounds[0], doubtful):
+            found = bounds_at(self.plan, self.result, self.held, self.spots, doubtful)
+            self._bounds = doubtful, found
+        return self._bounds[1]
+
+    def compare(self, given: Array) -> Comparison:
+        """With what the kernel gave: values, or the codes of a packed result."""
+        expected, packing = self.expected, self.packing
         if (
             packing is None
             and not self.result.label.error_floor
-            and (found := _all_close(self.actual, expected))
+            and (found := _all_close(given, expected))
         ):
             return found
-        actual = self.actual if packing is None else packing.unpack(self.actual)
+        actual = given if packing is None else packing.unpack(given)
         if packing is None:
             size = np.maximum(abs(expected), max(self.result.label.error_floor, _SMALLEST_NORMAL))
             enough = CLOSE_ENOUGH
@@ -141,9 +155,7 @@ class _Strip:
         size: Array,
     ) -> None:
         """Hold the doubtful pixels to what a correct float32 evaluation could have given."""
-        low, high, maybe_nan, never_finite = bounds_at(
-            self.plan, self.result, self.held, self.spots, doubtful
-        )
+        low, high, maybe_nan, never_finite = self._bounds_at(doubtful)
         got, error, size = actual[doubtful], error[doubtful], size[doubtful]
         slack = 0.0
         if self.packing is not None:

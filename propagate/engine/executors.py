@@ -18,6 +18,7 @@ from propagate.engine.plan import ArrayChunks
 from propagate.errors import PropagateError
 from propagate.raster.array import is_lazy
 from propagate.storage.waiting import thread_pool
+from propagate_kernels.cuda.current import adopt_gpu
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -112,7 +113,9 @@ def execute(
     steps = [(partial(step, item), arrays) for item, arrays in pairs]
     is_synchronous = _is_synchronous(execution.scheduler)
     # No task may outlive the run: it would write to files that are being cleared away.
-    with thread_pool(execution.thread_count, "propagate", execution.interrupted) as pool:
+    with thread_pool(
+        execution.thread_count, "propagate", execution.interrupted, on_start=adopt_gpu
+    ) as pool:
         try:
             if lazy and execution.scheduler and not is_synchronous:
                 _run_in_rounds(task, pairs, collect, execution.scheduler)
@@ -146,7 +149,7 @@ def in_order(
         yield from map(function, items)
         return
     running: deque[Future[Result]] = deque()
-    with thread_pool(threads, "propagate-helper") as pool:
+    with thread_pool(threads, "propagate-helper", on_start=adopt_gpu) as pool:
         for item in items:
             running.append(pool.submit(function, item))
             if len(running) > threads:

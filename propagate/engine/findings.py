@@ -98,6 +98,7 @@ def report_of(
         verification,
         [
             *plan.warnings,
+            *sorted(summary.fallbacks),
             *_case_warnings(case_warnings, summary, packing),
             *_doubts(result, summary, verification),
         ],

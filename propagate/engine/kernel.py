@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from propagate.engine import tuned
 from propagate.engine.executors import in_order
 from propagate.engine.lookup import block_at_picks
 from propagate.engine.plan import Computed, Plan, Tallies
@@ -37,7 +38,7 @@ T = TypeVar("T")
 
 
 @contextmanager
-def _kernel_errors() -> Iterator[None]:
+def kernel_errors() -> Iterator[None]:
     try:
         with np.errstate(all="ignore"):
             yield
@@ -45,6 +46,17 @@ def _kernel_errors() -> Iterator[None]:
         raise PropagateError(f"{error} Formulas may use {functions.summary()}.") from error
     except KernelError as error:
         raise PropagateError(str(error)) from error
+
+
+class Launch(NamedTuple):
+    """A kernel with its operands, and all that the reference needs to check it."""
+
+    plan: Plan
+    window: Window
+    outputs: Sequence[Node]
+    counters: Sequence[Node]
+    packings: Sequence[Packing | None]
+    held: Sequence[Held]
 
 
 class Surroundings(NamedTuple):
@@ -55,6 +67,8 @@ class Surroundings(NamedTuple):
     threads: int = 1
     checked: Sequence[Array] | None = None
     """Along each of the result's axes, the positions that the reference will be asked for."""
+    on_launch: Callable[[Launch], None] | None = None
+    """Is shown each kernel that gives a stage's values."""
 
 
 def compute(
@@ -65,12 +79,21 @@ def compute(
     surroundings: Surroundings,
 ) -> Computed:
     """`blocks` has an entry for each of the plan's reads, for this window of the result."""
-    with _kernel_errors():
+    with kernel_errors():
         outputs, cases = _trace(_Tracer(plan, blocks, window, surroundings), plan, packings)
         resident = any(is_on_gpu(block.codes) for block in blocks.values())
         counters = [node for nodes in cases for node in nodes.values()]
+        if surroundings.on_launch is not None:
+            surroundings.on_launch(
+                Launch(plan, window, outputs, counters, packings, surroundings.held)
+            )
         arrays, found, backend = evaluate(
-            outputs, extent(window), plan.backend, counters=counters, resident=resident
+            outputs,
+            extent(window),
+            plan.backend,
+            counters=counters,
+            resident=resident,
+            chooser=tuned.chooser(),
         )
     totals = iter(found)
     return Computed(arrays, [{name: next(totals) for name in nodes} for nodes in cases], backend)
@@ -91,7 +114,7 @@ def require_traceable(plan: Plan) -> None:
         )
         for read in plan.reads
     }
-    with _kernel_errors():
+    with kernel_errors():
         _trace(_Tracer(plan, blocks, plan.whole, None), plan, [None for _ in plan.results])
 
 
@@ -206,7 +229,12 @@ class _Tracer:
         else:
             output = as_number(value, _dtype_of(plan.form))
         counters = list(map(as_condition, cases.values()))
-        (values,), counts, _ = evaluate([output], plan.frame.shape, plan.backend, counters=counters)
+        around = self._surroundings
+        if around.on_launch is not None and case is None and output.dtype in (F32, F64):
+            around.on_launch(Launch(plan, plan.whole, [output], counters, [None], around.held))
+        (values,), counts, _ = evaluate(
+            [output], plan.frame.shape, plan.backend, counters=counters, chooser=tuned.chooser()
+        )
         return values, {key: count for key, count in zip(cases, counts, strict=True) if count}
 
     def holding(self, part: Part) -> tuple[_Tracer, Reference]:

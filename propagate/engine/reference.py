@@ -22,6 +22,7 @@ from propagate.numerics.values import Condition, Value
 from propagate.raster.array import Array
 from propagate.raster.decode import decode
 from propagate.raster.packing import INFINITE, SATURATED, Packing
+from propagate.raster.picks import as_positions, pick
 from propagate.raster.window import Shape, Window, extent, grow, shifted, windows
 from propagate.sources.field import Field
 from propagate.stages.product import Values
@@ -37,6 +38,15 @@ _MOST_DEPTH = 4
 def spots_of(plan: Plan, result: Stage, positions: Sequence[Array]) -> Spots:
     """`positions` are along the plan's axes."""
     dims = plan.frame.dims
+    if plan.placement is not None:
+        alongs = plan.placement.dims
+        entries = (
+            as_positions(
+                one.picks if one.axis is None else pick(one.picks, tuple(positions[one.axis]))
+            )
+            for one in alongs
+        )
+        return Spots(tuple(entries), tuple(one.axis for one in alongs), len(dims))
     own = [dims.index(dim) for dim in result.frame.dims]
     return Spots(tuple(positions[k] for k in own), tuple(k - len(dims) for k in own), len(dims))
 

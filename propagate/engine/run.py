@@ -11,6 +11,7 @@ from propagate.engine import chunks
 from propagate.engine.choices import VerifyMode
 from propagate.engine.executors import Execution, execute
 from propagate.engine.findings import report_of, verification_of
+from propagate.engine.gpus import gpu_for, using_gpu
 from propagate.engine.plan import ArrayChunks, Plan
 from propagate.engine.progress import progress_bar
 from propagate.engine.reading import chunk_of, user_arrays
@@ -62,6 +63,7 @@ def run(
         launch=chunks.launch_shape(plan, side, tile),
         read_saved=read_saved,
         threads=1 if execution.client else ceil_div(execution.thread_count, max(1, total)),
+        gpu=None if execution.client else gpu_for(plan),
     )
     summaries = [Summary() for _ in plan.results]
 
@@ -75,7 +77,11 @@ def run(
                         destination.write(payload)
             advance()
 
-        execute(task, _windows_with_arrays(plan, chunk), collect, execution)
+        with using_gpu(task.gpu):
+            items = list(_windows_with_arrays(plan, chunk))
+            if task.gpu is not None:
+                gpu_for(plan)  # picking from an operand there may have queued more
+            execute(task, items, collect, execution)
 
     for identity in plan.identities():
         identity.files.require_unchanged()

@@ -25,12 +25,15 @@ class Summary:
     counts: Counter[str] = field(default_factory=Counter)
     backends: set[str] = field(default_factory=set)
     comparison: Comparison = field(default_factory=Comparison)
+    fallbacks: set[str] = field(default_factory=set)
+    """Warnings that the CPU has stood in for a GPU."""
 
     def add(self, other: Summary) -> None:
         self.valid += other.valid
         self.low, self.high = min(self.low, other.low), max(self.high, other.high)
         self.counts.update(other.counts)
         self.backends |= other.backends
+        self.fallbacks |= other.fallbacks
         self.comparison.add(other.comparison)
 
     def add_values(self, values: Array, packing: Packing | None = None) -> None:

@@ -15,7 +15,9 @@ import numpy as np
 
 from propagate.engine import kernel
 from propagate.engine.choices import VerifyMode
+from propagate.engine.chunks import launch_shape
 from propagate.engine.compare import compare
+from propagate.engine.gpus import using_gpu
 from propagate.engine.plan import ArrayChunks, Computed, Plan, Tallies
 from propagate.engine.reading import Held, kernel_blocks, read_ahead, read_chunk
 from propagate.engine.reference import compute_in_float64
@@ -25,6 +27,10 @@ from propagate.raster.array import Array, on_host
 from propagate.raster.packing import INFINITE, Packing
 from propagate.raster.window import Shape, Window, extent, shifted, window_count, windows
 from propagate.sources.handles import many_reads
+from propagate_kernels.cpu.arithmetic import with_subnormals
+from propagate_kernels.cuda.current import CallersGpu
+from propagate_kernels.device import is_on_gpu
+from propagate_kernels.evaluation import noting_fallbacks, uses_gpu
 
 Payload = Any
 """Whatever an encoder makes for its own writer."""
@@ -63,17 +69,25 @@ class ChunkTask:
     """If not, no statistics are taken, and a result that is on a GPU stays there."""
     threads: int = 1
     """For work within one chunk, where there are fewer chunks than threads."""
+    gpu: CallersGpu | None = None
 
     def __call__(self, window: Window, arrays: ArrayChunks) -> ChunkResult:
         results = self.plan.results
         found = ChunkResult([Summary() for _ in results], [[] for _ in results])
         reads_files = self.plan.unfused or any(read.field.source for read in self.plan.reads)
-        with many_reads() if reads_files else nullcontext():
+        with (
+            many_reads() if reads_files else nullcontext(),
+            using_gpu(self.gpu, arrays.values()),
+            with_subnormals(),  # the reference would take them for 0 too
+            noting_fallbacks() as fallbacks,
+        ):
             own = read_chunk(self.plan, window, arrays)
             chunk = _Chunk(window, own, own + read_ahead(self.plan, window))
             whole = tuple(slice(0, length) for length in extent(window))
             for part in [whole] if self.part is None else windows(extent(window), self.part):
                 self._add_part(found, chunk, part)
+        for summary in found.summaries:
+            summary.fallbacks |= fallbacks
         return found
 
     def _add_part(self, found: ChunkResult, chunk: _Chunk, part: Window) -> None:
@@ -111,18 +125,24 @@ class ChunkTask:
         if self.read_saved is not None:
             kernel.anticipate(self.plan, shifted(part, chunk.window), around)
             return Computed([self.read_saved(shifted(part, chunk.window))], [{}], "stored")
-        if self.launch is None or window_count(shape, self.launch) == 1:
+        size = self.launch or self._size_for_the_bus(chunk)
+        if size is None or window_count(shape, size) <= 1:
             return self._launch(chunk, part, around)
 
         arrays: list[Array] = []
         counts: list[Counter[str]] = [Counter() for _ in self.plan.results]
-        for launch in windows(shape, self.launch):
+        for launch in windows(shape, size):
             launched = self._launch(chunk, shifted(launch, part), around)
             arrays = arrays or [np.empty(shape, array.dtype) for array in launched.arrays]
             for index, array in enumerate(arrays):
                 array[launch] = on_host(launched.arrays[index])
                 counts[index].update(launched.counts[index])
         return Computed(arrays, [dict(found) for found in counts], launched.backend)
+
+    def _size_for_the_bus(self, chunk: _Chunk) -> Shape | None:
+        """Arrays of any size on the host go through a GPU a part at a time."""
+        is_resident = any(is_on_gpu(one.block.codes) for one in chunk.own)
+        return launch_shape(self.plan) if not is_resident and uses_gpu(self.plan.backend) else None
 
     def _launch(self, chunk: _Chunk, part: Window, around: kernel.Surroundings) -> Computed:
         window, packings = shifted(part, chunk.window), [one.packing for one in self.deliveries]

@@ -105,7 +105,9 @@ def require_not_stopped() -> None:
 
 
 @contextmanager
-def thread_pool(threads: int, name: str, *stops: threading.Event) -> Iterator[ThreadPoolExecutor]:
+def thread_pool(
+    threads: int, name: str, *stops: threading.Event, on_start: Callable[[], None] | None = None
+) -> Iterator[ThreadPoolExecutor]:
     """Its threads have this one's storage options and reasons to stop. None outlives the block."""
     is_over = threading.Event()
     with stopped_by(is_over, *stops):
@@ -114,6 +116,8 @@ def thread_pool(threads: int, name: str, *stops: threading.Event) -> Iterator[Th
     def inherit() -> None:
         for variable, value in context.items():
             variable.set(value)
+        if on_start is not None:
+            on_start()
 
     pool = ThreadPoolExecutor(threads, name, inherit)
     try:

@@ -18,7 +18,8 @@ from propagate.raster.frame import Frame
 from propagate.sources.field import Field
 from propagate.stages.stored import Stored
 from propagate.version import __version__
-from propagate_kernels.cpu.compiler import host
+from propagate.workflows.tune import describe_seats
+from propagate_kernels.cpu.compiler import compiler_version, host
 from propagate_kernels.cuda import availability
 
 _REQUIRED = ("numpy", "llvmlite", "dask", "xarray", "rasterio", "isal", "tifffile")
@@ -55,11 +56,12 @@ def check_installation() -> Checkup:
         rows.append(
             ("warning", "this CPU has no FMA. Results are the same, but come much more slowly.")
         )
-    backends = ["cpu"]
-    if reason := availability.why_unavailable():
+    backends, devices = ["cpu"], [(cpu.name, compiler_version())]
+    if reason := availability.why_not_working():
         rows.append(("GPU", f"none: {reason}"))
     else:
         backends.append("cuda")
+        devices += [(gpu.description, availability.versions()) for gpu in availability.gpus()]
         rows.append(("CuPy", availability.versions()))
         rows += [
             (
@@ -68,6 +70,7 @@ def check_installation() -> Checkup:
             )
             for gpu in availability.gpus()
         ]
+    rows += [("tuned", line) for line in describe_seats(devices)]
     results = {backend: _self_test(backend) for backend in backends}
     rows += [(f"{backend} self-test", text) for backend, (_, text) in results.items()]
     return Checkup(rows, all(passed for passed, _ in results.values()))

@@ -67,7 +67,7 @@ class Save:
         return [one.variables[0] for one in self.contents]
 
     @property
-    def _tile(self) -> Shape:
+    def tile(self) -> Shape:
         """What each task is to make whole."""
         tile = self._variables[0].tile
         is_cog = self.places.targets[0].format == "COG"
@@ -126,7 +126,7 @@ class Save:
             ]
             destinations = [output.destination(0) for output in outputs]
             with taking_checksums(self.plan.identities()):
-                reports = run(self.plan, self.verify, execution, destinations, tile=self._tile)
+                reports = run(self.plan, self.verify, execution, destinations, tile=self.tile)
             require_no_failure(reports)
             for output, report, recipe in zip(outputs, reports, self.recipes(), strict=True):
                 output.finish([tags_for(report, recipe)])
@@ -139,7 +139,7 @@ class Save:
     def dry_run(self, chunk_side: int | None) -> list[tuple[str, str]]:
         """Check as `run` does, and say what it would do, as rows of a name and a text."""
         self.check()
-        plan, chunk = self.plan, chunks.chunk_shape(self.plan, chunk_side, self._tile)
+        plan, chunk = self.plan, chunks.chunk_shape(self.plan, chunk_side, self.tile)
         size = " × ".join(f"{dim} {length:,}" for dim, length in plan.frame.sizes.items())
         return [
             *describe_operands(plan.results).items(),

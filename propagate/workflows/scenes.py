@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from propagate.engine.executors import Execution, execute
+from propagate.engine.gpus import gpu_for, using_gpu
 from propagate.engine.plan import ArrayChunks
 from propagate.engine.progress import progress_bar
 from propagate.errors import PropagateError, VerificationError, redact
@@ -66,7 +67,8 @@ def run_scenes(
             advance()
 
         scenes = [(scene, _NO_ARRAYS) for scene in enumerate(requests)]
-        execute(task, scenes, collect_and_advance, execution, on_lost)
+        with using_gpu(None if execution.client else gpu_for()):
+            execute(task, scenes, collect_and_advance, execution, on_lost)
 
 
 _NO_ARRAYS: ArrayChunks = {}

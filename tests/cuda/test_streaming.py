@@ -123,11 +123,7 @@ def _fail(*args):
     ids=["cupy", "driver", "nvrtc"],
 )
 def test_what_is_missing_is_named_and_auto_uses_the_cpu(cupy, monkeypatch, breakage, words):
-    def forget():
-        availability.why_unavailable.cache_clear()
-        availability.is_usable.cache_clear()
-
-    forget()
+    availability.forget()
     try:
         with monkeypatch.context() as patch:
             breakage(patch, cupy)
@@ -138,4 +134,4 @@ def test_what_is_missing_is_named_and_auto_uses_the_cpu(cupy, monkeypatch, break
                 == "cpu"
             )
     finally:
-        forget()
+        availability.forget()

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from propagate_kernels.cache import KernelCache
+from propagate_kernels.cpu.arithmetic import flushes_subnormals, with_subnormals
 
 
 class Kernel(NamedTuple):
@@ -16,7 +17,11 @@ class Kernel(NamedTuple):
 
     def __call__(self, table_address: int) -> None:
         """ctypes releases the GIL for the call."""
-        self.function(table_address)
+        if not flushes_subnormals():
+            self.function(table_address)
+            return
+        with with_subnormals():
+            self.function(table_address)
 
 
 _compiled: KernelCache[Kernel] = KernelCache()
@@ -28,6 +33,10 @@ class Host(NamedTuple):
     instructions: str
     lanes: int
     has_fma: bool
+
+    @property
+    def name(self) -> str:
+        return f"{self.cpu} with {self.instructions}"
 
 
 @functools.cache
@@ -51,14 +60,24 @@ def compiled(signature: Hashable, source: Callable[[int], str], optimised: bool 
 
     IR that has its own vectors and registers is not `optimised`, which would only take time.
     """
-    return _compiled.get(signature, lambda: _compile(source(host().lanes), optimised))
+    return _compiled.get(signature, lambda: compile_alone(source(host().lanes), optimised))
 
 
-def _compile(source: str, optimised: bool) -> Kernel:
+@functools.cache
+def compiler_version() -> str:
+    import llvmlite
     import llvmlite.binding as llvm
 
+    return f"llvmlite {llvmlite.__version__}, LLVM {'.'.join(map(str, llvm.llvm_version_info))}"
+
+
+def compile_alone(source: str, optimised: bool = False) -> Kernel:
+    """Without keeping it."""
+    import llvmlite.binding as llvm
+
+    processor = host()
     target = llvm.Target.from_triple(llvm.get_process_triple())
-    machine = target.create_target_machine(cpu=host().cpu, features=host().features, jit=True)
+    machine = target.create_target_machine(cpu=processor.cpu, features=processor.features, jit=True)
     context = llvm.create_context()  # the global one only ever grows
     module = llvm.parse_assembly(source, context)
     module.verify()

@@ -28,9 +28,11 @@ _COMPARISONS = {
 }
 
 
-def emit(program: Program, accesses: Sequence[Access], ndim: int, lanes: int) -> str:
-    """The IR of `void kernel(int64 *layout)` for a lowered program."""
-    return _Emitter(program, accesses, ndim).module(lanes)
+def emit(
+    program: Program, accesses: Sequence[Access], ndim: int, lanes: int, unroll: int = 1
+) -> str:
+    """The IR of `void kernel(int64 *layout)` for a lowered program. Both counts are powers of 2."""
+    return _Emitter(program, accesses, ndim).module(lanes, unroll)
 
 
 def _element(dtype: str) -> str:
@@ -78,7 +80,7 @@ class _Emitter:
         self.declarations.add(f"declare {result} @llvm.{name}({', '.join([result] * len(args))})")
         return self.let(f"call {result} @llvm.{name}({', '.join(f'{result} {a}' for a in args)})")
 
-    def module(self, lanes: int) -> str:
+    def module(self, lanes: int, unroll: int) -> str:
         shape = [self.entry(axis) for axis in range(self.ndim)]
         starts = range(self.ndim, self.ndim + len(self.accesses) * (self.ndim + 1), self.ndim + 1)
         self.rows = [self.entry(start, "ptr") for start in starts]
@@ -87,10 +89,15 @@ class _Emitter:
         for length in shape[:-1]:
             row_count = self.let(f"mul i64 {row_count}, {length}")
         whole = self.let(f"and i64 {shape[-1]}, {-lanes}")
+        unrolled = self.let(f"and i64 {shape[-1]}, {-lanes * unroll}")
 
         self.lines += ["  br label %row", "row:", "  %r = phi i64 [0, %entry], [%next, %tail.end]"]
         self.start_row(shape)
-        self.loop("body", "row", lanes, "0", whole)
+        if unroll > 1:
+            self.loop("unrolled", "row", lanes, "0", unrolled, unroll)
+            self.loop("body", "unrolled.end", lanes, unrolled, whole)
+        else:
+            self.loop("body", "row", lanes, "0", whole)
         self.loop("tail", "body.end", 1, whole, shape[-1])
         self.lines += [
             "  %next = add i64 %r, 1",
@@ -116,7 +123,9 @@ class _Emitter:
                 load = f"load {_element(dtype)}, ptr {self.rows[operand]}, align 1"
                 self.uniforms[operand] = self.let(load)
 
-    def loop(self, name: str, previous: str, lanes: int, start: str, stop: str) -> None:
+    def loop(
+        self, name: str, previous: str, lanes: int, start: str, stop: str, unroll: int = 1
+    ) -> None:
         self.lanes = lanes
         column = f"%{name}.i"
         needed = self.let(f"icmp slt i64 {start}, {stop}")
@@ -125,26 +134,34 @@ class _Emitter:
             f"{name}:",
             f"  {column} = phi i64 [{start}, %{previous}], [%{name}.next, %{name}]",
         ]
-        values: list[str] = []
-        for step in self.program.steps:
-            if step.op == "argument":
-                values.append(self.load(step.literal, step.dtype, column))
-            elif step.op == "table":
-                values.append("")  # only a gather reads it
-            elif step.op == "gather":
-                operand = self.program.steps[step.args[0]].literal
-                values.append(self.gather(operand, step.dtype, values[step.args[1]]))
-            else:
-                values.append(self.compute(step, [values[arg] for arg in step.args]))
-        first_output = len(self.accesses) - len(self.program.outputs)
-        for operand, position in enumerate(self.program.outputs, first_output):
-            self.store(operand, self.program.steps[position].dtype, column, values[position])
-        first_counter = self.ndim + len(self.accesses) * (self.ndim + 1)
-        for index, position in enumerate(self.program.counters, first_counter):
-            self.count(index, values[position])
-        self.lines.append(f"  %{name}.next = add i64 {column}, {lanes}")
+        self.vectors([self.let(f"add i64 {column}, {k * lanes}") for k in range(unroll)])
+        self.lines.append(f"  %{name}.next = add i64 {column}, {lanes * unroll}")
         again = self.let(f"icmp slt i64 %{name}.next, {stop}")
         self.lines += [f"  br i1 {again}, label %{name}, label %{name}.end", f"{name}.end:"]
+
+    def vectors(self, columns: Sequence[str]) -> None:
+        """One at each column. Their steps alternate, so that one's latency hides in another's."""
+        computed: dict[str, list[str]] = {column: [] for column in columns}
+        for step in self.program.steps:
+            for column, values in computed.items():
+                values.append(self.value_of(step, values, column))
+        first_output = len(self.accesses) - len(self.program.outputs)
+        first_counter = self.ndim + len(self.accesses) * (self.ndim + 1)
+        for column, values in computed.items():
+            for operand, position in enumerate(self.program.outputs, first_output):
+                self.store(operand, self.program.steps[position].dtype, column, values[position])
+            for index, position in enumerate(self.program.counters, first_counter):
+                self.count(index, values[position])
+
+    def value_of(self, step: Step, earlier: Sequence[str], column: str) -> str:
+        if step.op == "argument":
+            return self.load(step.literal, step.dtype, column)
+        if step.op == "table":
+            return ""  # only a gather reads it
+        if step.op == "gather":
+            operand = self.program.steps[step.args[0]].literal
+            return self.gather(operand, step.dtype, earlier[step.args[1]])
+        return self.compute(step, [earlier[arg] for arg in step.args])
 
     def addresses(self, operand: int, column: str) -> list[str]:
         stride = self.strides[operand][-1]

@@ -5,14 +5,21 @@ from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
-from propagate_kernels.cpu.compiler import compiled
+from propagate_kernels.cpu.compiler import compiled, compiler_version, host
 from propagate_kernels.cpu.emitter import Access, emit
 from propagate_kernels.device import to_host
 from propagate_kernels.elementary import lower
 from propagate_kernels.graph import Array, Program, Table
+from propagate_kernels.shapes import Choice, Chooser, LaunchShape
 
 _USUAL_NDIM = 3  # shorter loop nests are padded to this, so that they share a compilation
 _SHORT_ROW = 8
+_SHAPES = tuple(
+    LaunchShape(lanes, unroll)
+    for lanes in (4, 8, 16, 32)
+    for unroll in (1, 2, 4)
+    if 8 <= lanes * unroll <= 64
+)
 
 Axis = tuple[int, list[int]]
 """A length, and each operand's stride in bytes."""
@@ -20,6 +27,9 @@ Axis = tuple[int, list[int]]
 
 class CpuDevice:
     name = "cpu"
+
+    def __init__(self, chooser: Chooser | None = None) -> None:
+        self._chooser = chooser
 
     def session(self) -> AbstractContextManager[None]:
         return nullcontext()
@@ -37,7 +47,16 @@ class CpuDevice:
         if outs[0].size == 0:
             return [0] * len(program.counters)
         operands = [*args, *outs]
-        return run_loops(program, operands, _merged(loops_over(operands, outs[0].shape)))
+        loops = _merged(loops_over(operands, outs[0].shape))
+        return run_loops(program, operands, loops, self._chooser)
+
+    def choice_for(self, program: Program, args: Sequence[Array], outs: Sequence[Array]) -> Choice:
+        operands = [*args, *outs]
+        loops = _merged(loops_over(operands, outs[0].shape))
+        return _choice(_laid_out(program, operands, loops)[0])
+
+    def wait(self) -> None:
+        """A launch has ended when it returns."""
 
 
 def loops_over(operands: Sequence[Array | Table], shape: tuple[int, ...]) -> list[Axis]:
@@ -65,16 +84,36 @@ def _merged(loops: Sequence[Axis]) -> list[Axis]:
     return axes
 
 
-def run_loops(program: Program, operands: Sequence[Array | Table], loops: list[Axis]) -> list[int]:
-    """The last loop is vectorised, and the others run in order. Gives the program's counts."""
+_Signature = tuple[Program, tuple[Access, ...], int]
+"""With the number of loops."""
+
+
+def _laid_out(
+    program: Program, operands: Sequence[Array | Table], loops: list[Axis]
+) -> tuple[_Signature, list[Array | Table], list[Axis]]:
     padding: list[Axis] = [(1, [0] * len(operands))] * (_USUAL_NDIM - len(loops))
     axes = padding + loops
     arrays = [one if isinstance(one, Table) else np.asarray(one) for one in operands]
-    accesses = tuple(map(_access, arrays, axes[-1][1]))
-    kernel = compiled(
-        (program, accesses, len(axes)),
-        lambda lanes: emit(lower(program), accesses, len(axes), lanes),
+    return (program, tuple(map(_access, arrays, axes[-1][1])), len(axes)), arrays, axes
+
+
+def _choice(signature: _Signature) -> Choice:
+    cpu = host()
+    return Choice(
+        "cpu", cpu.name, compiler_version(), signature, LaunchShape(cpu.lanes, 1), _SHAPES
     )
+
+
+def run_loops(
+    program: Program,
+    operands: Sequence[Array | Table],
+    loops: list[Axis],
+    chooser: Chooser | None = None,
+) -> list[int]:
+    """The last loop is vectorised, and the others run in order. Gives the program's counts."""
+    signature, arrays, axes = _laid_out(program, operands, loops)
+    shape = chooser(_choice(signature)) if chooser else LaunchShape(host().lanes, 1)
+    kernel = compiled((signature, shape), lambda _: emit(lower(program), *signature[1:], *shape))
     entries = [length for length, _ in axes]
     for index, array in enumerate(arrays):
         strides = [steps[index] for _, steps in axes]

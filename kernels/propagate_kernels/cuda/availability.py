@@ -1,15 +1,18 @@
 """Whether CUDA can run in this process, and if not, what is missing."""
 
+import contextlib
 import ctypes
 import functools
+import os
 import sys
 from typing import NamedTuple
 
-from propagate_kernels.errors import KernelError
+from propagate_kernels.errors import GpuFailure
 
 _INSTALL = (
     "Install the `gpu` extra: pip install 'propagate-raster[gpu]', or '.[gpu]' in a checkout."
 )
+_INSUFFICIENT_DRIVER, _NO_DEVICE = 35, 100
 
 
 class Gpu(NamedTuple):
@@ -17,23 +20,49 @@ class Gpu(NamedTuple):
     memory: int
     capability: str
 
+    @property
+    def description(self) -> str:
+        return f"{self.name}, compute capability {self.capability}"
+
+
+class _Absent(str):
+    """A reason that is no fault: this machine is not meant to have a GPU."""
+
+
+_failures: dict[int, str] = {}
+"""By GPU: why it is not used any more."""
+_tried: set[int] = set()
+_has_started = _is_fork_of_started = False
+
 
 @functools.cache
 def why_unavailable() -> str | None:
     """Why CUDA cannot run and how to mend that; None if it can."""
+    global _has_started
+    if _is_fork_of_started:
+        return (
+            "this process was forked after CUDA had started, which CUDA does not survive. Start "
+            'processes with the method "spawn" or "forkserver".'
+        )
     try:
         import cupy
     except ImportError as error:
-        problem = "is not installed" if error.name == "cupy" else f"does not load ({error})"
-        return f"CuPy {problem}. {_INSTALL}"
+        if error.name == "cupy":
+            return _Absent(f"CuPy is not installed. {_INSTALL}")
+        return f"CuPy does not load ({error}). {_INSTALL}"
+    no_gpu = _Absent("the NVIDIA driver sees no GPU. Check CUDA_VISIBLE_DEVICES and nvidia-smi.")
     try:
         if cupy.cuda.runtime.getDeviceCount() == 0:
-            return "the NVIDIA driver sees no GPU. Check CUDA_VISIBLE_DEVICES and nvidia-smi."
+            return no_gpu
     except RuntimeError as error:
-        return (
+        status = getattr(error, "status", None)
+        is_absent = status == _INSUFFICIENT_DRIVER and not _has_driver()
+        reason = (
             f"no working NVIDIA driver with a GPU was found ({error}). "
             "Install a driver for CUDA 12 or newer, and check it with nvidia-smi."
         )
+        return no_gpu if status == _NO_DEVICE else _Absent(reason) if is_absent else reason
+    _has_started = True
     try:
         cupy.cuda.nvrtc.getVersion()
     except (ImportError, OSError, RuntimeError) as error:
@@ -41,20 +70,77 @@ def why_unavailable() -> str | None:
     return None
 
 
+def _has_driver() -> bool:
+    try:
+        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
 @functools.cache
 def is_usable() -> bool:
-    """Whether `auto` picks CUDA. With no driver this spares the import of CuPy."""
-    if "cupy" not in sys.modules:
+    """Whether `auto` is to try CUDA. With no driver this spares the import of CuPy."""
+    return ("cupy" in sys.modules or _has_driver()) and not isinstance(why_unavailable(), _Absent)
+
+
+def why_not_working() -> str | None:
+    """Of the current GPU. Counting GPUs succeeds even if another process has this one to itself."""
+    if reason := why_unavailable():
+        return reason
+    import cupy
+
+    try:
+        number = cupy.cuda.runtime.getDevice()
+    except RuntimeError as error:
+        return f"CUDA does not start ({error})."
+    if number not in _tried:
         try:
-            ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-        except OSError:
-            return False
-    return why_unavailable() is None
+            cupy.cuda.runtime.free(cupy.cuda.runtime.malloc(256))
+        except RuntimeError as error:  # it is tried again, since the card may be free by then
+            return f"GPU {number} is busy or does not work ({error}). Check it with nvidia-smi."
+        _tried.add(number)
+    return _failures.get(number)
+
+
+def give_up(reason: str) -> None:
+    """After most errors, CUDA fails every later call of the process."""
+    with contextlib.suppress(RuntimeError):
+        _failures[sys.modules["cupy"].cuda.runtime.getDevice()] = reason
+
+
+def forget() -> None:
+    """Drop all that has been found out."""
+    for cached in (why_unavailable, is_usable):
+        cached.cache_clear()
+    _tried.clear()
+    _failures.clear()
+
+
+def _after_fork() -> None:
+    global _is_fork_of_started
+    _is_fork_of_started = _has_started
+    forget()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def require() -> None:
-    if (reason := why_unavailable()) is not None:
-        raise KernelError(f"the cuda back end cannot run: {reason}")
+    if (reason := why_not_working()) is not None:
+        raise GpuFailure(f"the cuda back end cannot run: {reason}")
+
+
+def current_gpu() -> str:
+    from cupy.cuda import runtime
+
+    return _described(runtime.getDevice())
+
+
+@functools.cache
+def _described(number: int) -> str:
+    return gpus()[number].description
 
 
 def gpus() -> list[Gpu]:
@@ -67,6 +153,7 @@ def gpus() -> list[Gpu]:
     ]
 
 
+@functools.cache
 def versions() -> str:
     import cupy
 

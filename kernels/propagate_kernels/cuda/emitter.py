@@ -13,7 +13,7 @@ import numpy as np
 from propagate_kernels.graph import BOOL, Program, Step
 
 WORD_PIXELS = 4
-"""Pixels per thread of the word kernel: a float32 result is then one 16-byte store."""
+"""Pixels per thread of the word kernel by default: a float32 result is then one 16-byte store."""
 
 _C_TYPES = {
     BOOL: "bool",
@@ -40,9 +40,9 @@ _OPERATORS = {
     "shr": ">>",
 }
 _COMPARISONS = {"lt": "<", "le": "<=", "eq": "=="}
-_WORD = f"""
-template <class T> struct alignas(sizeof(T) < 4 ? {WORD_PIXELS} * sizeof(T) : 16) Word {{
-  T lane[{WORD_PIXELS}];
+_WORD = """
+template <class T> struct alignas({0} * sizeof(T) < 16 ? {0} * sizeof(T) : 16) Word {{
+  T lane[{0}];
 }};
 """
 
@@ -68,7 +68,7 @@ def emit_plain(program: Program) -> Source:
     )
 
 
-def emit_words(program: Program, is_array: Sequence[bool]) -> Source:
+def emit_words(program: Program, is_array: Sequence[bool], per_thread: int = WORD_PIXELS) -> Source:
     """Whole words per thread, for contiguous and aligned arrays of `pixels` elements.
 
     The last thread finishes an odd length one pixel at a time, so that one launch does it all.
@@ -81,12 +81,12 @@ def emit_words(program: Program, is_array: Sequence[bool]) -> Source:
         return _call(program, {name: element.format(name) for name in words})
 
     lines = [
-        f"const long long first = (long long)i * {WORD_PIXELS};",
-        f"if (first + {WORD_PIXELS} <= pixels) {{",
+        f"const long long first = (long long)i * {per_thread};",
+        f"if (first + {per_thread} <= pixels) {{",
         *(f"  {words[a]} {a}_word = ((const {words[a]}*)&{a}[0])[i];" for a in arrays),
         *(f"  {words[out]} {out}_word;" for out in outs),
         "  #pragma unroll",
-        f"  for (int j = 0; j < {WORD_PIXELS}; ++j) {call('{}_word.lane[j]')}",
+        f"  for (int j = 0; j < {per_thread}; ++j) {call('{}_word.lane[j]')}",
         *(f"  (({words[out]}*)&{out}[0])[i] = {out}_word;" for out in outs),
         "} else {",
         "  #pragma unroll 1",
@@ -98,7 +98,7 @@ def emit_words(program: Program, is_array: Sequence[bool]) -> Source:
         _out_params(program, "raw "),
         _counted(program, "\n".join(lines)),
         "propagate_words",
-        _WORD + _pixel_function(program),
+        _WORD.format(per_thread) + _pixel_function(program),
     )
 
 

@@ -6,40 +6,62 @@ from typing import NamedTuple
 
 import cupy
 
+from propagate_kernels.cuda.availability import current_gpu, versions
 from propagate_kernels.cuda.emitter import WORD_PIXELS, emit_plain, emit_words
 from propagate_kernels.elementary import lower
 from propagate_kernels.graph import DeviceArray, Program, Table
+from propagate_kernels.shapes import Choice, LaunchShape
+
+USUAL_THREADS = 128
+THREADS = (64, 128, 256, 512)
+_PIXELS = (1, 2, 4, 8)
 
 
 class Variant(NamedTuple):
     """All that decides which machine code CuPy runs."""
 
     program: Program
-    words: bool
+    shape: LaunchShape
     ndim: int
     layouts: tuple[str, ...]
     """`scalar`, `table`, `contiguous` or `strided`, for the arguments and then the outputs."""
+
+    @property
+    def words(self) -> bool:
+        return self.shape.depth > 1
 
 
 def arrange(
     program: Program, args: Sequence[DeviceArray], outs: Sequence[DeviceArray]
 ) -> tuple[Variant, list[DeviceArray]]:
-    """The variant that suits these operands, and the operands as it takes them."""
+    """The usual variant for these operands, and the operands as it takes them."""
     shape = outs[0].shape
     operands = [
         cupy.broadcast_to(x, shape) if _is_array(x) and x.shape != shape else x
         for x in (*args, *outs)
     ]
-    arrays = [x for x in operands if _is_array(x)]
-    flat = all(array.flags.c_contiguous for array in arrays)
-    if flat:
+    if all(x.flags.c_contiguous for x in operands if _is_array(x)):
         operands = [x.reshape(-1) if _is_array(x) else x for x in operands]
-    words = (
-        flat
-        and any(array.itemsize <= 2 for array in arrays)
-        and all(array.data.ptr % min(16, WORD_PIXELS * array.itemsize) == 0 for array in arrays)
+    has_codes = any(x.itemsize <= 2 for x in operands if _is_array(x))
+    pixels = WORD_PIXELS if has_codes and _takes_words(operands, WORD_PIXELS) else 1
+    layouts = tuple(map(_layout, operands))
+    return Variant(
+        program, LaunchShape(USUAL_THREADS, pixels), operands[-1].ndim, layouts
+    ), operands
+
+
+def choice_of(usual: Variant, operands: Sequence[DeviceArray]) -> Choice:
+    depths = [one for one in _PIXELS if one == 1 or _takes_words(operands, one)]
+    shapes = tuple(LaunchShape(threads, depth) for depth in depths for threads in THREADS)
+    return Choice("cuda", current_gpu(), versions(), (usual, depths[-1]), usual.shape, shapes)
+
+
+def _takes_words(operands: Sequence[DeviceArray], pixels: int) -> bool:
+    return all(
+        x.ndim == 1 and x.flags.c_contiguous and x.data.ptr % min(16, pixels * x.itemsize) == 0
+        for x in operands
+        if _is_array(x)
     )
-    return Variant(program, words, operands[-1].ndim, tuple(map(_layout, operands))), operands
 
 
 def _is_array(operand: DeviceArray) -> bool:
@@ -63,7 +85,11 @@ class Kernel:
         self._arguments = len(program.argument_dtypes)
         layouts = variant.layouts[: self._arguments]
         is_array = [layout not in ("scalar", "table") for layout in layouts]
-        source = emit_words(program, is_array) if variant.words else emit_plain(program)
+        source = (
+            emit_words(program, is_array, variant.shape.depth)
+            if variant.words
+            else emit_plain(program)
+        )
         # Merging axes would let CuPy compile further code that the probe has not seen.
         self._kernel = cupy.ElementwiseKernel(**source._asdict(), reduce_dims=False)
 
@@ -74,9 +100,12 @@ class Kernel:
         counters = len(self.variant.program.counters)
         if counters:
             outs.append(cupy.zeros(counters, "u8"))
+        threads, per_thread = self.variant.shape
         if self.variant.words:
             pixels = outs[0].size
-            self._kernel(*args, pixels, *outs, size=math.ceil(pixels / WORD_PIXELS))
+            self._kernel(
+                *args, pixels, *outs, size=math.ceil(pixels / per_thread), block_size=threads
+            )
         else:
-            self._kernel(*args, *outs)
+            self._kernel(*args, *outs, block_size=threads)
         return [int(count) for count in outs[-1].get()] if counters else []

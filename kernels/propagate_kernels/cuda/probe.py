@@ -11,7 +11,7 @@ from propagate_kernels.cache import KernelCache
 from propagate_kernels.cpu.launch import CpuDevice
 from propagate_kernels.cuda.availability import versions
 from propagate_kernels.cuda.kernels import Kernel, Variant
-from propagate_kernels.errors import KernelError
+from propagate_kernels.errors import Disagreement
 from propagate_kernels.graph import DeviceArray, Table
 
 _LENGTH = 1031  # odd, so that the word kernel's tail runs
@@ -127,11 +127,12 @@ def _probe(kernel: Kernel, scalars: dict[int, DeviceArray]) -> None:
 
 def _refuse(variant: Variant, finding: str) -> NoReturn:
     steps = " ".join(f"{step.op}:{step.dtype}" for step in variant.program.steps)
-    raise KernelError(
+    raise Disagreement(
         "a CUDA kernel disagrees with the CPU on its self-test, so it was not used. "
         'Run with `backend="cpu"`, and paste this into a bug report:\n'
         f"  {finding}\n"
-        f"  kernel: {'words' if variant.words else 'plain'}, {variant.ndim}-D, {variant.layouts}\n"
+        f"  kernel: {'words' if variant.words else 'plain'}, {variant.shape}, "
+        f"{variant.ndim}-D, {variant.layouts}\n"
         f"  steps: {steps}\n"
         f"  CuPy {versions()}, sm_{cupy.cuda.Device().compute_capability}, "
         f"NumPy {np.__version__}, {platform.platform()}"

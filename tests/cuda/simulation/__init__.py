@@ -2,7 +2,7 @@
 
 Only CuPy's calls into the driver are replaced. Its arrays, memory pools, argument packing and
 generated source all run, and the PTX that NVRTC makes of that source is translated to C and
-executed. It cannot show timing, races between blocks, several devices, or what ptxas does.
+executed. There are two devices. It cannot show timing, races between blocks, or what ptxas does.
 """
 
 import ctypes

@@ -1,4 +1,4 @@
-"""The simulated device. Its methods have the names of the CUDA calls that they stand for.
+"""The simulated devices. The methods have the names of the CUDA calls that they stand for.
 
 It is as unhelpful as CUDA allows. Queued work runs at the last permitted moment and new memory is
 full of junk, so that a missing synchronisation gives wrong data every time.
@@ -12,6 +12,7 @@ from collections import Counter, defaultdict, deque
 from tests.cuda.simulation.ptx import Kernel
 
 JUNK = b"\xdb"
+DEVICES = 2
 _GUARD = _ALIGNMENT = 256
 _DEFAULT_STREAM = 0
 _NOT_READY = 600
@@ -32,8 +33,16 @@ class Heap:
         self.blocks[address] = size, storage
         return address
 
+    def start_of(self, address):
+        blocks = list(self.blocks.items())
+        return next((start for start, (size, _) in blocks if 0 <= address - start < size), None)
+
     def __contains__(self, address):
-        return any(0 <= address - start < size for start, (size, _) in list(self.blocks.items()))
+        return self.start_of(address) is not None
+
+    @property
+    def size(self):
+        return sum(size for size, _ in list(self.blocks.values()))
 
     def is_intact(self):
         guards = (ctypes.string_at(a + size, _GUARD) for a, (size, _) in list(self.blocks.items()))
@@ -67,24 +76,43 @@ class Device:
         """Bytes, by the kinds of memory that they came from and went to."""
         self.memory, self.pinned = Heap(), Heap()
         self.streams = defaultdict(Stream)
+        self.launched_on = []
+        """The device and the threads in a block, for each launch."""
+        self._current, self._owners = threading.local(), {}
+        """The device of each stream, module, function and allocation, by its handle or address."""
         self._objects = {}
         self._handles = itertools.count(100)
 
     def _register(self, thing):
         handle = next(self._handles)
-        self._objects[handle] = thing
+        self._objects[handle], self._owners[handle] = thing, self.getDevice()
         return handle
 
     def _ignore(self, *args):
         return None
 
-    setDevice = _ensure_context = moduleUnload = eventDestroy = _ignore
+    _ensure_context = moduleUnload = eventDestroy = _ignore
+
+    def setDevice(self, number):
+        self._current.number = number
 
     def getDevice(self):
-        return 0
+        """Each thread starts on the first."""
+        return getattr(self._current, "number", 0)
 
     def getDeviceCount(self):
-        return 1
+        return DEVICES
+
+    def deviceCanAccessPeer(self, device, peer):
+        return 0
+
+    def _stream(self, handle):
+        """Each device has a default stream of its own."""
+        return handle if handle in self._owners else -self.getDevice()
+
+    def _require_own(self, what, owner):
+        if owner not in (None, self.getDevice()):
+            self.errors.append(f"device {self.getDevice()} was given {what} of device {owner}")
 
     def driverGetVersion(self):
         return 12090
@@ -98,7 +126,12 @@ class Device:
     # Memory
 
     def malloc(self, size):
-        return self.memory.allocate(size)
+        address = self.memory.allocate(size)
+        self._owners[address] = self.getDevice()
+        return address
+
+    def _owner_of(self, address):
+        return self._owners.get(self.memory.start_of(address))
 
     def hostAlloc(self, size, flags):
         return self.pinned.allocate(size)
@@ -119,7 +152,9 @@ class Device:
     def pointerGetAttributes(self, address):
         from cupy_backends.cuda.api.runtime import PointerAttributes
 
-        return PointerAttributes(0, address, address, self.pointerGetMemoryType(address))
+        return PointerAttributes(
+            self._owner_of(address) or 0, address, address, self.pointerGetMemoryType(address)
+        )
 
     def memcpyAsync(self, target, source, size, direction, stream):
         kinds = self.pointerGetMemoryType(source), self.pointerGetMemoryType(target)
@@ -141,13 +176,15 @@ class Device:
 
     def _enqueue(self, handle, work):
         """The default stream and the blocking ones wait for each other."""
-        own = self.streams[handle]
+        handle = self._stream(handle)
+        own, device = self.streams[handle], self._owners.get(handle, -handle)
         earlier = [
             (other, other.end)
             for key, other in list(self.streams.items())
             if own.blocking
             and other.blocking
-            and (key == _DEFAULT_STREAM) != (handle == _DEFAULT_STREAM)
+            and (key > 0) != (handle > 0)
+            and self._owners.get(key, -key) == device
         ]
 
         def ordered():
@@ -160,6 +197,7 @@ class Device:
     def streamCreateWithFlags(self, flags=0, priority=0):
         handle = next(self._handles)
         self.streams[handle] = Stream(blocking=not flags & 1)
+        self._owners[handle] = self.getDevice()
         return handle
 
     streamCreate = streamCreateWithPriority = streamCreateWithFlags
@@ -169,7 +207,8 @@ class Device:
 
     def streamSynchronize(self, handle):
         self._enqueue(handle, lambda: None)
-        self.streams[handle].run_until(self.streams[handle].end)
+        stream = self.streams[self._stream(handle)]
+        stream.run_until(stream.end)
 
     streamDestroy = streamSynchronize
 
@@ -183,7 +222,8 @@ class Device:
         return self._register((Stream(), 0))
 
     def eventRecord(self, event, handle):
-        self._objects[event] = self.streams[handle], self.streams[handle].end
+        stream = self.streams[self._stream(handle)]
+        self._objects[event] = stream, stream.end
 
     def eventQuery(self, event):
         stream, position = self._objects[event]
@@ -212,6 +252,11 @@ class Device:
         kernel = self._objects[function]
         arguments = kernel.capture(parameters)
         self.launches.append((kernel.name, stream))
+        self.launched_on.append((self.getDevice(), threads))
+        self._require_own("a kernel", self._owners[function])
+        self._require_own("a stream", self._owners.get(stream))
+        for address in kernel.addresses(parameters):
+            self._require_own("memory", self._owner_of(address))
 
         def run():
             if not kernel.run(arguments, blocks, threads):

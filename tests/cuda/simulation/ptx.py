@@ -36,6 +36,12 @@ class Kernel:
         values = map(ctypes.string_at, addresses, self._sizes)
         return (ctypes.c_char_p * len(self._sizes))(*values)
 
+    def addresses(self, parameters):
+        """An array's parameter is larger than any number, and begins with its address."""
+        places = (ctypes.c_void_p * len(self._sizes)).from_address(parameters)
+        arrays = [place for place, size in zip(places, self._sizes, strict=True) if size > 8]
+        return [ctypes.c_uint64.from_address(place).value for place in arrays]
+
     def run(self, arguments, blocks, threads):
         """False if it used a misaligned address, at which a GPU would stop."""
         return bool(self._launch(arguments, blocks, threads))

@@ -1,0 +1,82 @@
+"""CUDA's current device and stream belong to a thread. These hand them on to other threads.
+
+Nothing here imports CuPy, or starts CUDA where no GPU can be in use.
+"""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple
+
+from propagate_kernels.cuda import availability
+from propagate_kernels.device import is_on_gpu
+from propagate_kernels.errors import KernelError
+
+
+class CallersGpu(NamedTuple):
+    number: int
+    process: int
+    """A worker elsewhere has a GPU of its own."""
+
+
+_chosen: ContextVar[int | None] = ContextVar("chosen GPU", default=None)
+
+
+def callers_gpu(arrays: Iterable[object] = ()) -> CallersGpu | None:
+    """That of these arrays, or else the current one. All that this thread has queued is finished.
+
+    Another thread's stream would not wait for that.
+    """
+    number = _gpu_of(arrays)
+    if number is None and ("cupy" not in sys.modules or availability.why_unavailable()):
+        return None
+    import cupy
+
+    current = cupy.cuda.runtime.getDevice()
+    try:
+        for one in range(cupy.cuda.runtime.getDeviceCount()):
+            stream = cupy.cuda.get_current_stream(one)
+            if stream.ptr or one in (current, number):  # or else it has never been started
+                with cupy.cuda.Device(one):
+                    stream.synchronize()
+    except RuntimeError as error:
+        if number is not None:
+            raise KernelError(f"CUDA failed: {error}\nRun `propagate doctor`.") from error
+    return CallersGpu(current if number is None else number, os.getpid())
+
+
+@contextmanager
+def on_gpu(gpu: CallersGpu | None, arrays: Iterable[object] = ()) -> Iterator[None]:
+    """Within this, the arrays' own GPU is the current one, or else the caller's."""
+    number = _gpu_of(arrays)
+    if number is None and gpu is not None and gpu.process == os.getpid():
+        number = gpu.number
+    if number is None:
+        yield
+        return
+    import cupy
+
+    token = _chosen.set(number)
+    try:
+        with cupy.cuda.Device(number):
+            yield
+    finally:
+        _chosen.reset(token)
+
+
+def adopt_gpu() -> None:
+    """For a new thread that has the context of one within `on_gpu`."""
+    if (number := _chosen.get()) is not None:
+        sys.modules["cupy"].cuda.Device(number).use()
+
+
+def _gpu_of(arrays: Iterable[object]) -> int | None:
+    numbers = sorted({one.device.id for one in arrays if is_on_gpu(one) and one.size})  # type: ignore[attr-defined]
+    if len(numbers) > 1:
+        raise KernelError(
+            f"the operands are on the GPUs {numbers[0]} and {numbers[1]}. Copy them to one, with "
+            "cupy.asarray under that device."
+        )
+    return numbers[0] if numbers else None

@@ -1,0 +1,179 @@
+"""Try each launch shape of a kernel on its live operands, and find one that is right and faster."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Literal, NamedTuple, Protocol
+
+import numpy as np
+
+from propagate_kernels.device import Device
+from propagate_kernels.errors import Disagreement, GpuFailure
+from propagate_kernels.evaluation import Arguments, choose_device
+from propagate_kernels.graph import Array, DeviceArray, Node, Program, flatten
+from propagate_kernels.shapes import Choice, LaunchShape
+
+Clock = Callable[[], float]
+Screen = Callable[[Sequence[Array]], str | None]
+"""Says how some results differ from float64, if they do."""
+
+LEAST_GAIN = 0.03
+_JUNK_BYTES = (0xA5, 0x5A)
+"""The default's, and the others'. So a pixel that none of them writes differs too."""
+_SAMPLE_SECONDS, _MOST_REPEATS = 0.002, 200
+_HEATS, _FINALS = 5, 21
+
+
+class Results(NamedTuple):
+    arrays: list[Array]
+    counts: list[int]
+
+
+class Trial(Protocol):
+    """One kernel, with its operands in place."""
+
+    @property
+    def choice(self) -> Choice: ...
+
+    def results(self, shape: LaunchShape, junk: int) -> Results:
+        """On the host, from a launch into buffers that were full of this byte."""
+
+    def repeat(self, shape: LaunchShape, times: int) -> None:
+        """Launch it, and wait for the end."""
+
+
+class Verdict(NamedTuple):
+    choice: Choice
+    status: Literal["faster", "default", "wrong"]
+    """`wrong` is of the default, to whose bits any other is held."""
+    shape: LaunchShape
+    """The fastest of those that are right, or the default."""
+    gain: float
+    """The default's time over that one's."""
+    noise: float
+    refused: dict[LaunchShape, str]
+
+
+def sweep(trial: Trial, screen: Screen, clock: Clock) -> Verdict:
+    choice, refused = trial.choice, {}
+    default = choice.default
+    usual, fault = _screened(trial, default, _JUNK_BYTES[0], screen, None)
+    if fault:
+        refused[default] = fault
+    for shape in dict.fromkeys((default, *choice.candidates)):
+        if fault := _screened(trial, shape, _JUNK_BYTES[1], screen, usual)[1]:
+            refused.setdefault(shape, fault)
+    if default in refused:
+        return Verdict(choice, "wrong", default, 1.0, 0.0, refused)
+    rivals = [one for one in choice.candidates if one not in refused and one != default]
+    if not rivals:
+        return Verdict(choice, "default", default, 1.0, 0.0, refused)
+
+    (once,) = _timed(trial, [default], 1, 1, clock)[default]
+    repeats = max(1, min(_MOST_REPEATS, round(_SAMPLE_SECONDS / max(once, 1e-9))))
+    heats = _timed(trial, rivals, _HEATS, repeats, clock)
+    best = min(rivals, key=lambda shape: statistics.median(heats[shape]))
+    # The best of many is partly the luckiest, so it is timed afresh.
+    finals = _timed(trial, [default, best], _FINALS, repeats, clock)
+    gains = [old / max(new, 1e-12) for old, new in zip(finals[default], finals[best], strict=True)]
+    low, gain, high = statistics.quantiles(gains, n=4)
+    noise = max(high - low, LEAST_GAIN)
+    return Verdict(choice, "faster" if gain - 1 > noise else "default", best, gain, noise, refused)
+
+
+def _screened(
+    trial: Trial, shape: LaunchShape, junk: int, screen: Screen, usual: Results | None
+) -> tuple[Results | None, str | None]:
+    try:
+        found = trial.results(shape, junk)
+    except Disagreement:
+        return None, "it disagrees with the CPU on its self-test"
+    except GpuFailure as error:
+        if shape == trial.choice.default:
+            raise
+        return None, f"it does not run: {error}"
+    fault = screen(found.arrays)
+    if fault is None and usual is not None and not _same_bits(found, usual):
+        fault = "its bits or its counts are not the default's"
+    return found, fault
+
+
+def _same_bits(first: Results, second: Results) -> bool:
+    """Any NaN counts as NaN."""
+    for one, other in zip(first.arrays, second.arrays, strict=True):
+        differs = one.view(f"u{one.itemsize}") != other.view(f"u{one.itemsize}")
+        if not (np.isnan(one[differs]) & np.isnan(other[differs])).all():
+            return False
+    return first.counts == second.counts
+
+
+def _timed(
+    trial: Trial, shapes: Sequence[LaunchShape], rounds: int, repeats: int, clock: Clock
+) -> dict[LaunchShape, list[float]]:
+    """They take turns, in an order that alternates, so that a drift favours none."""
+    seconds: dict[LaunchShape, list[float]] = {shape: [] for shape in shapes}
+    for number in range(rounds):
+        for shape in shapes[:: -1 if number % 2 else 1]:
+            started = clock()
+            trial.repeat(shape, repeats)
+            seconds[shape].append(clock() - started)
+    return seconds
+
+
+def junk_array(shape: tuple[int, ...], dtype: str, byte: int) -> Array:
+    array = np.empty(shape, dtype)
+    array.reshape(-1).view("u1")[:] = byte
+    return array
+
+
+@contextmanager
+def trial_of(
+    outputs: Sequence[Node], counters: Sequence[Node], size: tuple[int, ...], backend: str
+) -> Iterator[Trial]:
+    """As `evaluate` would launch it. The result must have a pixel and an axis."""
+    program, nodes = flatten(outputs, counters)
+    forced = _Forced()
+    device = choose_device(backend, chooser=forced)
+    with device.session():
+        args = list(map(Arguments(device).resolve, nodes))
+        yield _ElementwiseTrial(device, forced, program, args, size)
+
+
+class _Forced:
+    """A chooser that gives the shape on trial."""
+
+    shape: LaunchShape | None = None
+
+    def __call__(self, choice: Choice) -> LaunchShape:
+        return self.shape or choice.default
+
+
+class _ElementwiseTrial:
+    def __init__(
+        self,
+        device: Device,
+        forced: _Forced,
+        program: Program,
+        args: list[DeviceArray],
+        size: tuple[int, ...],
+    ) -> None:
+        self._device, self._forced, self._program, self._args = device, forced, program, args
+        self._size = size
+        self._outs = [device.empty(size, dtype) for dtype in program.output_dtypes]
+        self.choice = device.choice_for(program, args, self._outs)
+
+    def results(self, shape: LaunchShape, junk: int) -> Results:
+        device, self._forced.shape = self._device, shape
+        outs = [device.load(junk_array(self._size, t, junk)) for t in self._program.output_dtypes]
+        device.wait()  # so that a launch which is not waited for leaves the junk to be read
+        counts = device.launch(self._program, self._args, outs)
+        device.wait()
+        return Results([device.fetch(out) for out in outs], counts)
+
+    def repeat(self, shape: LaunchShape, times: int) -> None:
+        self._forced.shape = shape
+        for _ in range(times):
+            self._device.launch(self._program, self._args, self._outs)
+        self._device.wait()

@@ -1,0 +1,30 @@
+"""The GPU on which a caller wants a plan to run, for the threads that do so."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+
+from propagate.engine.kernel import kernel_errors
+from propagate.engine.plan import Plan
+from propagate.stages.tree import stages_of
+from propagate_kernels.cuda.current import CallersGpu, callers_gpu, on_gpu
+from propagate_kernels.device import is_on_gpu
+
+
+def gpu_for(plan: Plan | None = None) -> CallersGpu | None:
+    """Whatever the caller has queued there is finished first. None if it can use no GPU."""
+    arrays = [stage.array for _, stage in stages_of(plan.results)] if plan else []
+    has_operand_there = any(is_on_gpu(getattr(one, "_meta", one)) for one in arrays)
+    if plan is not None and plan.backend in ("cpu", "reference") and not has_operand_there:
+        return None
+    with kernel_errors():
+        return callers_gpu(arrays)
+
+
+@contextmanager
+def using_gpu(gpu: CallersGpu | None, arrays: Iterable[object] = ()) -> Iterator[None]:
+    with ExitStack() as stack:
+        with kernel_errors():
+            stack.enter_context(on_gpu(gpu, arrays))
+        yield

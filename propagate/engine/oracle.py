@@ -1,0 +1,67 @@
+"""What float64 gives for a few windows of one launch, to screen many candidates by."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from propagate.engine.compare import Comparison, Strip
+from propagate.engine.kernel import Launch
+from propagate.raster.array import Array
+from propagate.raster.window import Shape, Window, extent, grow, shifted
+
+WINDOW_PIXELS = 2**14
+_PLACES = (0.0, 0.25, 0.5, 0.75, 1.0)
+"""Along the diagonal. The last has the ends of rows, which a kernel finishes in another way."""
+
+
+class Oracle:
+    """Its operands are cut to the windows before any is copied or cast."""
+
+    def __init__(self, launch: Launch) -> None:
+        plan, parts = launch.plan, _windows(extent(launch.window))
+        self._strips = [
+            (
+                number,
+                part,
+                Strip(plan, result, launch.held, _positions(part, launch.window), packing),
+            )
+            for number, (result, packing) in enumerate(
+                zip(plan.results, launch.packings, strict=True)
+            )
+            for part in parts
+        ]
+        self.has_judged = False
+        """Whether any pixel was well enough conditioned to vouch for a result."""
+
+    @property
+    def has_finite_pixel(self) -> bool:
+        return any(np.isfinite(strip.expected).any() for *_, strip in self._strips)
+
+    def __call__(self, arrays: Sequence[Array]) -> str | None:
+        found = Comparison()
+        with np.errstate(all="ignore"):
+            for number, part, strip in self._strips:
+                found.add(strip.compare(arrays[number][part]))
+        self.has_judged |= found.checked > 0
+        return (
+            f"{found.failed:,} pixels differ from float64. {found.worst}" if found.failed else None
+        )
+
+
+def _windows(shape: Shape) -> list[Window]:
+    """Rows, or of very long ones a part."""
+    size = grow((*(1 for _ in shape[:-1]), min(shape[-1], WINDOW_PIXELS)), shape, (), WINDOW_PIXELS)
+    starts = {
+        tuple(round(place * (length - own)) for length, own in zip(shape, size, strict=True))
+        for place in _PLACES
+    }
+    return [
+        tuple(slice(first, first + own) for first, own in zip(start, size, strict=True))
+        for start in sorted(starts)
+    ]
+
+
+def _positions(part: Window, window: Window) -> list[Array]:
+    return [np.arange(along.start, along.stop) for along in shifted(part, window)]

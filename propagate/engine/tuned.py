@@ -1,0 +1,118 @@
+"""The launch shapes that `propagate tune` has seated, in the user's cache folder.
+
+Each has a file of its own, which appears by rename, so that machines can share the folder. A file
+that cannot be read, or that is for anything else than this very kernel, means the default.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import tempfile
+from typing import NamedTuple
+
+from propagate.version import __version__
+from propagate_kernels.shapes import Choice, Chooser, LaunchShape
+
+FORMAT = 1
+_LARGEST_FILE = 2**14
+
+
+class Seat(NamedTuple):
+    """As it is stored."""
+
+    format: int
+    key: str
+    name: str
+    backend: str
+    device: str
+    compiler: str
+    propagate: str
+    width: int
+    depth: int
+    gain: float
+
+    @property
+    def shape(self) -> LaunchShape:
+        return LaunchShape(self.width, self.depth)
+
+
+def folder() -> str:
+    cache = os.environ.get("XDG_CACHE_HOME", "")
+    home = cache if os.path.isabs(cache) else os.path.expanduser(os.path.join("~", ".cache"))
+    return os.path.join(home, "propagate", "tuned")
+
+
+@functools.lru_cache(maxsize=256)
+def key_of(choice: Choice) -> str:
+    return _digest([__version__, choice.backend, choice.device, choice.compiler, choice.kernel])
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:32]
+
+
+def chooser() -> Chooser | None:
+    """None if nothing is seated, which spares each launch the look-up."""
+    return _seated_shape if seats() else None
+
+
+def _seated_shape(choice: Choice) -> LaunchShape:
+    seat = seats().get(key_of(choice))
+    return seat.shape if seat and seat.shape in choice.candidates else choice.default
+
+
+def seats() -> dict[str, Seat]:
+    """By key. A process reads the folder once."""
+    return _seats_in(folder())
+
+
+@functools.lru_cache(maxsize=4)
+def _seats_in(path: str) -> dict[str, Seat]:
+    try:
+        names = sorted(name for name in os.listdir(path) if name.endswith(".json"))
+    except OSError:
+        return {}
+    found = (_read(os.path.join(path, name)) for name in names)
+    return {seat.key: seat for seat in found if seat is not None}
+
+
+def _read(path: str) -> Seat | None:
+    try:
+        with open(path, "rb") as file:
+            stored = json.loads(file.read(_LARGEST_FILE))
+        checksum, seat = stored.pop("checksum"), Seat(**stored)
+    except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        return None
+    return seat if seat.format == FORMAT and checksum == _digest(tuple(seat)) else None
+
+
+def seat(choice: Choice, name: str, shape: LaunchShape, gain: float) -> None:
+    """Raises `OSError` if the folder cannot be written."""
+    where = choice.backend, choice.device, choice.compiler, __version__
+    new = Seat(FORMAT, key_of(choice), name, *where, *shape, round(gain, 3))
+    os.makedirs(folder(), exist_ok=True)
+    descriptor, draft = tempfile.mkstemp(".partial", ".", folder())
+    try:
+        with os.fdopen(descriptor, "w") as file:
+            json.dump(new._asdict() | {"checksum": _digest(tuple(new))}, file, indent=1)
+        os.replace(draft, _path_of(choice))
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.remove(draft)
+        _seats_in.cache_clear()
+
+
+def unseat(choice: Choice) -> None:
+    """Raises `OSError` if there is one that cannot be removed."""
+    if os.path.lexists(_path_of(choice)):
+        with contextlib.suppress(FileNotFoundError):
+            os.remove(_path_of(choice))
+    _seats_in.cache_clear()
+
+
+def _path_of(choice: Choice) -> str:
+    return os.path.join(folder(), f"{key_of(choice)}.json")

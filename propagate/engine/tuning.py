@@ -1,0 +1,136 @@
+"""Sweep the kernels that a plan launches, on its own pixels, and seat the winners."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from propagate.engine import chunks, kernel, tuned
+from propagate.engine.kernel import Launch
+from propagate.engine.oracle import Oracle
+from propagate.engine.plan import Plan, Tallies
+from propagate.engine.reading import chunk_of, kernel_blocks, read_ahead, read_chunk, user_arrays
+from propagate.raster.packing import Packing
+from propagate.raster.window import Shape, Window, extent, windows
+from propagate.sources.handles import many_reads
+from propagate_kernels.cpu.arithmetic import with_subnormals
+from propagate_kernels.graph import Program, flatten
+from propagate_kernels.sweep import Clock, Screen, Trial, Verdict, sweep, trial_of
+
+BUDGET_SECONDS = 50.0
+_CHUNKS_TRIED = 9
+
+
+class Finding(NamedTuple):
+    name: str
+    verdict: Verdict | None = None
+    """None if it was not swept."""
+    remark: str = ""
+
+    @property
+    def is_wrong(self) -> bool:
+        return self.verdict is not None and self.verdict.status == "wrong"
+
+
+NO_PIXEL = "float64 gives no finite pixel to judge by, so nothing was seated"
+NO_TIME = "left out, for lack of time"
+
+
+class Tuner:
+    """Sweeps each kernel once, however many plans have it."""
+
+    def __init__(self, clock: Clock = time.perf_counter, seconds: float = BUDGET_SECONDS) -> None:
+        self._clock, self._deadline = clock, clock() + seconds
+        self._swept: set[str] = set()
+
+    @property
+    def has_time(self) -> bool:
+        return self._clock() < self._deadline
+
+    def of_plan(
+        self,
+        name: str,
+        plan: Plan,
+        packings: Sequence[Packing | None] = (),
+        tile: Shape | None = None,
+    ) -> list[Finding]:
+        """A stage that is not fused, such as a reduction, has kernels of its own."""
+        packings = packings or [None for _ in plan.results]
+        findings: dict[Program, Finding | None] = {}
+        with many_reads(), with_subnormals(), kernel.kernel_errors():
+            for window in _places_to_try(plan, tile):
+                for launch in _launches(plan, window, packings):
+                    program = flatten(launch.outputs, launch.counters)[0]
+                    if program not in findings or _lacks_pixels(findings[program]):
+                        own = name if launch.plan.placement is None else f"{name}, an inner step"
+                        findings[program] = self._of_launch(own, launch)
+                if not any(map(_lacks_pixels, findings.values())):
+                    break
+        found = [one for one in findings.values() if one is not None]
+        swept = [one for one in found if not _lacks_pixels(one)]
+        return swept if len(swept) == len(found) else [*swept, Finding(name, remark=NO_PIXEL)]
+
+    def _of_launch(self, name: str, launch: Launch) -> Finding | None:
+        size, backend = extent(launch.window), launch.plan.backend
+        if not self.has_time:
+            return Finding(name, remark=NO_TIME)
+        with trial_of(launch.outputs, launch.counters, size, backend) as trial:
+            if tuned.key_of(trial.choice) in self._swept:
+                return None
+            oracle = Oracle(launch)
+            if not oracle.has_finite_pixel:
+                return Finding(name, remark=NO_PIXEL)
+            verdict = sweep(trial, oracle, self._clock)
+        if not oracle.has_judged and verdict.status != "wrong":
+            return Finding(name, remark=NO_PIXEL)
+        return self._settled(name, verdict)
+
+    def of_trial(self, name: str, trial: Trial, screen: Screen) -> Finding:
+        return self._settled(name, sweep(trial, screen, self._clock))
+
+    def _settled(self, name: str, verdict: Verdict) -> Finding:
+        self._swept.add(tuned.key_of(verdict.choice))
+        try:
+            if verdict.status == "faster":
+                tuned.seat(verdict.choice, name, verdict.shape, verdict.gain)
+            else:
+                tuned.unseat(verdict.choice)
+        except OSError as error:
+            remark = f"not kept, since {tuned.folder()} cannot be written ({error.strerror})"
+            return Finding(name, verdict, remark)
+        return Finding(name, verdict)
+
+
+def _lacks_pixels(finding: Finding | None) -> bool:
+    return finding is not None and finding.remark == NO_PIXEL
+
+
+def _places_to_try(plan: Plan, tile: Shape | None) -> list[Window]:
+    """The middle first, since a scene's corners are often empty."""
+    every = list(windows(plan.frame.shape, chunks.launch_shape(plan, tile=tile)))
+    whole = [one for one in every if extent(one) == extent(every[0])]
+    spread = every[:: -(-len(every) // _CHUNKS_TRIED)] if every else []
+    return [*whole[len(whole) // 2 :][:1], *spread]
+
+
+def _launches(plan: Plan, window: Window, packings: Sequence[Packing | None]) -> Iterator[Launch]:
+    """The first of each kernel that computing this window launches, with its operands."""
+    arrays = user_arrays(plan)
+    parts = {r.name: chunk_of(arrays[r.name], r, window) for r in plan.reads if r.name in arrays}
+    own = read_chunk(plan, window, parts)
+    first: dict[Program, Launch] = {}
+
+    def note(launch: Launch) -> None:
+        if extent(launch.window) and all(extent(launch.window)):
+            launch = launch._replace(plan=replace(launch.plan, backend=plan.backend))
+            first.setdefault(flatten(launch.outputs, launch.counters)[0], launch)
+
+    around = kernel.Surroundings([*own, *read_ahead(plan, window)], Tallies(), on_launch=note)
+    whole = tuple(slice(0, length) for length in extent(window))
+    # On the CPU, since a CUDA kernel that is wrong is to be refused, and not to stop the sweep.
+    kernel.compute(
+        replace(plan, backend="cpu"), kernel_blocks(plan, own, whole), window, packings, around
+    )
+    yield from first.values()

@@ -1,0 +1,145 @@
+"""`propagate tune`: for the built-in models on the usual types, or for one job."""
+
+from __future__ import annotations
+
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from propagate.engine import tuned
+from propagate.engine.kernel import kernel_errors
+from propagate.engine.progress import progress_bar
+from propagate.engine.tuning import NO_TIME, Finding, Tuner
+from propagate.errors import PropagateError
+from propagate.raster.array import Array
+from propagate.version import __version__
+from propagate.workflows import usual_jobs
+from propagate.workflows.request import Request
+from propagate_kernels.evaluation import noting_fallbacks, uses_gpu
+from propagate_kernels.shapes import describe
+from propagate_kernels.sweep import Clock
+
+_CHANNELS, _NEIGHBOURS = 32, 30
+_QUERIES_JUDGED = 64
+
+Step = tuple[str, Callable[[], list[Finding]]]
+
+
+def tune_job(
+    request: Request,
+    backend: str | None = None,
+    progress: bool | None = None,
+    clock: Clock = time.perf_counter,
+) -> list[Finding]:
+    """On the pixels of one of its scenes. `backend` replaces the job's own."""
+    tuner = Tuner(clock)
+    step = request.model, partial(_of_request, tuner, request.model, request, backend)
+    return _run(tuner, [step], progress)
+
+
+def tune_models(
+    backend: str | None = None, progress: bool | None = None, clock: Clock = time.perf_counter
+) -> list[Finding]:
+    tuner = Tuner(clock)
+    with tempfile.TemporaryDirectory() as folder:
+        steps: list[Step] = [
+            (name, partial(_of_request, tuner, name, request, backend))
+            for name, request in usual_jobs.write_usual_jobs(folder).items()
+        ]
+        if uses_gpu(backend or "auto"):
+            steps[1:1] = [("radius_max", partial(of_radius_max, tuner, ndim)) for ndim in (2, 3)]
+        return _run(tuner, steps, progress)
+
+
+def _run(tuner: Tuner, steps: Sequence[Step], progress: bool | None) -> list[Finding]:
+    findings: list[Finding] = []
+    with progress_bar(len(steps), "sweeps", progress) as advance, noting_fallbacks() as fallbacks:
+        for name, step in steps:
+            findings += step() if tuner.has_time else [Finding(name, remark=NO_TIME)]
+            advance()
+    return [*findings, *(Finding("warning", remark=text) for text in sorted(fallbacks))]
+
+
+def _of_request(tuner: Tuner, name: str, request: Request, backend: str | None) -> list[Finding]:
+    if backend is not None:
+        request = replace(request, options=replace(request.options, backend=backend))  # type: ignore[arg-type]
+    save = request.prepare()
+    if save.plan.backend == "reference":
+        raise PropagateError("this job runs in float64, on NumPy, and so has no kernel to tune.")
+    packings = [one.variables[0].packing for one in save.contents]
+    return tuner.of_plan(name, save.plan, packings, save.tile)
+
+
+def of_radius_max(
+    tuner: Tuner, ndim: int, point_count: int = 2**17, query_count: int = 2**14
+) -> list[Finding]:
+    """On a GPU. Its CPU loops have no vectors to shape."""
+    from propagate_kernels.cuda.availability import require
+    from propagate_kernels.points.pool import Search
+
+    random = np.random.default_rng(0)
+    points, queries = (random.random((count, ndim)) for count in (point_count, query_count))
+    features = random.standard_normal((point_count, _CHANNELS), "f4")
+    radius = (_NEIGHBOURS / point_count / (np.pi if ndim == 2 else 4 / 3 * np.pi)) ** (1 / ndim)
+    judged = np.linspace(0, query_count - 1, _QUERIES_JUDGED).astype(int)
+    expected = [
+        features[((points - query) ** 2).sum(1) <= radius**2].max(0, initial=-np.inf)
+        for query in queries[judged]
+    ]
+
+    def screen(arrays: Sequence[Array]) -> str | None:
+        wrong = int((arrays[0][judged] != expected).sum())
+        return f"{wrong:,} values differ from a search in float64." if wrong else None
+
+    with kernel_errors():
+        require()
+        from propagate_kernels.cuda.pool import PoolTrial
+        from propagate_kernels.cuda.streaming import CudaDevice
+
+        device, search = CudaDevice(resident=False), Search.of(points[None], queries[None], radius)
+        with device.session():
+            trial = PoolTrial(device, search, features, -np.inf)
+            return [tuner.of_trial(f"radius_max in {ndim} dimensions, float32", trial, screen)]
+
+
+def describe_finding(finding: Finding) -> list[str]:
+    """The outcome, and then a line for each reason why candidates were refused."""
+    if (verdict := finding.verdict) is None:
+        return [finding.remark]
+    backend = verdict.choice.backend
+    measured = f"{verdict.gain:.2f} times as fast, with a noise of {verdict.noise:.2f}"
+    if verdict.status == "wrong":
+        outcome = "the default is WRONG, so nothing was seated. Report this as a bug"
+    elif verdict.status == "faster":
+        outcome = f"{describe(verdict.shape, backend)} is {measured}: {finding.remark or 'seated'}"
+    elif verdict.shape == verdict.choice.default:
+        outcome = "the default stays; no other passed"
+    else:
+        outcome = f"the default stays; {describe(verdict.shape, backend)} is {measured}"
+    by_reason: dict[str, list[str]] = {}
+    for shape, reason in verdict.refused.items():
+        by_reason.setdefault(reason, []).append(describe(shape, backend))
+    refusals = [f"refused {', '.join(shapes)}: {reason}" for reason, shapes in by_reason.items()]
+    return [f"{backend}: {outcome}", *refusals]
+
+
+def describe_seats(in_use: Sequence[tuple[str, str]]) -> list[str]:
+    """`in_use` has each device here, with its compiler."""
+    seats = sorted(tuned.seats().values(), key=lambda seat: (seat.backend, seat.name))
+    own = [
+        one
+        for one in seats
+        if one.propagate == __version__ and (one.device, one.compiler) in in_use
+    ]
+    lines = [
+        f"{one.name}, on {one.device}: {describe(one.shape, one.backend)}, "
+        f"{one.gain:.2f} times as fast"
+        for one in own
+    ] or ["nothing. `propagate tune` looks for faster launch shapes"]
+    if others := len(seats) - len(own):
+        lines.append(f"{others} more in {tuned.folder()}, for other devices or versions")
+    return lines
