@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -56,18 +57,23 @@ class Verdict(NamedTuple):
     refused: dict[LaunchShape, str]
 
 
-def sweep(trial: Trial, screen: Screen, clock: Clock) -> Verdict:
+def sweep(trial: Trial, screen: Screen, clock: Clock, deadline: float = math.inf) -> Verdict:
+    """Past the deadline, it goes on with the candidates that it has screened by then."""
     choice, refused = trial.choice, {}
     default = choice.default
     usual, fault = _screened(trial, default, _JUNK_BYTES[0], screen, None)
     if fault:
         refused[default] = fault
+    tried: list[LaunchShape] = []
     for shape in dict.fromkeys((default, *choice.candidates)):
+        if len(tried) > 1 and clock() > deadline:
+            break
+        tried.append(shape)
         if fault := _screened(trial, shape, _JUNK_BYTES[1], screen, usual)[1]:
             refused.setdefault(shape, fault)
     if default in refused:
         return Verdict(choice, "wrong", default, 1.0, 0.0, refused)
-    rivals = [one for one in choice.candidates if one not in refused and one != default]
+    rivals = [one for one in tried if one not in refused and one != default]
     if not rivals:
         return Verdict(choice, "default", default, 1.0, 0.0, refused)
 

@@ -15,7 +15,8 @@ from propagate_kernels.device import is_on_gpu
 def gpu_for(plan: Plan | None = None) -> CallersGpu | None:
     """Whatever the caller has queued there is finished first. None if it can use no GPU."""
     arrays = [stage.array for _, stage in stages_of(plan.results)] if plan else []
-    has_operand_there = any(is_on_gpu(getattr(one, "_meta", one)) for one in arrays)
+    arrays = [getattr(one, "_meta", one) for one in arrays]  # what a Dask array's blocks are like
+    has_operand_there = any(map(is_on_gpu, arrays))
     if plan is not None and plan.backend in ("cpu", "reference") and not has_operand_there:
         return None
     with kernel_errors():

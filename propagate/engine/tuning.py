@@ -82,13 +82,13 @@ class Tuner:
             oracle = Oracle(launch)
             if not oracle.has_finite_pixel:
                 return Finding(name, remark=NO_PIXEL)
-            verdict = sweep(trial, oracle, self._clock)
+            verdict = sweep(trial, oracle, self._clock, self._deadline)
         if not oracle.has_judged and verdict.status != "wrong":
             return Finding(name, remark=NO_PIXEL)
         return self._settled(name, verdict)
 
     def of_trial(self, name: str, trial: Trial, screen: Screen) -> Finding:
-        return self._settled(name, sweep(trial, screen, self._clock))
+        return self._settled(name, sweep(trial, screen, self._clock, self._deadline))
 
     def _settled(self, name: str, verdict: Verdict) -> Finding:
         self._swept.add(tuned.key_of(verdict.choice))

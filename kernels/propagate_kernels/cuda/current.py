@@ -5,7 +5,8 @@ Nothing here imports CuPy, or starts CUDA where no GPU can be in use.
 
 import os
 import sys
-from collections.abc import Iterable, Iterator
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
@@ -17,41 +18,52 @@ from propagate_kernels.errors import KernelError
 
 class CallersGpu(NamedTuple):
     number: int
-    process: int
+    process: str
     """A worker elsewhere has a GPU of its own."""
 
 
 _chosen: ContextVar[int | None] = ContextVar("chosen GPU", default=None)
+_MARK = uuid.uuid4().hex
 
 
-def callers_gpu(arrays: Iterable[object] = ()) -> CallersGpu | None:
+def _this_process() -> str:
+    """Its id alone is often that of a worker in another container."""
+    return f"{_MARK} {os.getpid()}"
+
+
+def callers_gpu(arrays: Sequence[object] = ()) -> CallersGpu | None:
     """That of these arrays, or else the current one. All that this thread has queued is finished.
 
-    Another thread's stream would not wait for that.
+    Another thread's stream would not wait for that. None if a new thread is as good as this one.
     """
-    number = _gpu_of(arrays)
-    if number is None and ("cupy" not in sys.modules or availability.why_unavailable()):
+    has_operand_there = any(map(is_on_gpu, arrays))
+    if not has_operand_there and ("cupy" not in sys.modules or availability.why_unavailable()):
         return None
     import cupy
 
-    current = cupy.cuda.runtime.getDevice()
+    number = _gpu_of(arrays)
     try:
+        current = cupy.cuda.runtime.getDevice()
         for one in range(cupy.cuda.runtime.getDeviceCount()):
             stream = cupy.cuda.get_current_stream(one)
-            if stream.ptr or one in (current, number):  # or else it has never been started
+            # To wait on any other GPU would start it.
+            if stream.ptr or (has_operand_there and one in (current, number)):
                 with cupy.cuda.Device(one):
                     stream.synchronize()
     except RuntimeError as error:
-        if number is not None:
+        if has_operand_there:
             raise KernelError(f"CUDA failed: {error}\nRun `propagate doctor`.") from error
-    return CallersGpu(current if number is None else number, os.getpid())
+        return None  # the first launch will say why
+    if not has_operand_there and current == 0:
+        return None
+    return CallersGpu(current if number is None else number, _this_process())
 
 
 @contextmanager
 def on_gpu(gpu: CallersGpu | None, arrays: Iterable[object] = ()) -> Iterator[None]:
     """Within this, the arrays' own GPU is the current one, or else the caller's."""
     number = _gpu_of(arrays)
-    if number is None and gpu is not None and gpu.process == os.getpid():
+    if number is None and gpu is not None and gpu.process == _this_process():
         number = gpu.number
     if number is None:
         yield
