@@ -6,7 +6,12 @@ from contextvars import ContextVar
 from typing import NamedTuple, TypeVar
 
 from propagate_kernels.cpu.launch import CpuDevice
-from propagate_kernels.cuda.availability import give_up, is_usable, require, why_not_working
+from propagate_kernels.cuda.availability import (
+    give_up_if_broken,
+    is_usable,
+    require,
+    why_not_working,
+)
 from propagate_kernels.device import Device
 from propagate_kernels.errors import GpuFailure, GpuOutOfMemory
 from propagate_kernels.folds import Fold
@@ -72,7 +77,7 @@ def falling_back(backend: str, work: Callable[[str], T]) -> T:
         if isinstance(error, GpuOutOfMemory):
             _note_fallback("the GPU ran out of memory. Smaller `chunks` may fit.")
         else:
-            give_up(reason := str(error).partition("\n")[0])
+            give_up_if_broken(reason := str(error).partition("\n")[0])
             _note_fallback(reason)
     return work("cpu")
 

@@ -55,6 +55,8 @@ class Verdict(NamedTuple):
     """The default's time over that one's."""
     noise: float
     refused: dict[LaunchShape, str]
+    untried: tuple[LaunchShape, ...] = ()
+    """For lack of time."""
 
 
 def sweep(trial: Trial, screen: Screen, clock: Clock, deadline: float = math.inf) -> Verdict:
@@ -74,8 +76,9 @@ def sweep(trial: Trial, screen: Screen, clock: Clock, deadline: float = math.inf
     if default in refused:
         return Verdict(choice, "wrong", default, 1.0, 0.0, refused)
     rivals = [one for one in tried if one not in refused and one != default]
+    untried = tuple(one for one in choice.candidates if one not in tried)
     if not rivals:
-        return Verdict(choice, "default", default, 1.0, 0.0, refused)
+        return Verdict(choice, "default", default, 1.0, 0.0, refused, untried)
 
     (once,) = _timed(trial, [default], 1, 1, clock)[default]
     repeats = max(1, min(_MOST_REPEATS, round(_SAMPLE_SECONDS / max(once, 1e-9))))
@@ -86,7 +89,9 @@ def sweep(trial: Trial, screen: Screen, clock: Clock, deadline: float = math.inf
     gains = [old / max(new, 1e-12) for old, new in zip(finals[default], finals[best], strict=True)]
     low, gain, high = statistics.quantiles(gains, n=4)
     noise = max(high - low, LEAST_GAIN)
-    return Verdict(choice, "faster" if gain - 1 > noise else "default", best, gain, noise, refused)
+    return Verdict(
+        choice, "faster" if gain - 1 > noise else "default", best, gain, noise, refused, untried
+    )
 
 
 def _screened(

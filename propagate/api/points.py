@@ -14,7 +14,7 @@ from propagate.engine.gpus import using_gpu
 from propagate.engine.kernel import kernel_errors
 from propagate.errors import PropagateError, unknown, warn
 from propagate.raster.array import is_lazy, on_host
-from propagate_kernels.device import is_on_gpu
+from propagate_kernels.device import is_on_gpu, where_it_is
 from propagate_kernels.evaluation import choose_device, falling_back, noting_fallbacks
 from propagate_kernels.points.pool import Search, pool_on_cpu
 
@@ -67,7 +67,8 @@ def radius_max(
     shape = (*queries.shape[:-1], features.shape[-1])
     if points.ndim == 2:
         points, queries = points[None], queries[None]
-    rows = features.astype(dtype, copy=False).reshape(math.prod(points.shape[:2]), shape[-1])
+    with where_it_is(features):
+        rows = features.astype(dtype, copy=False).reshape(math.prod(points.shape[:2]), shape[-1])
     search, count = Search.of(points, queries, radius), math.prod(shape[:-1])
 
     def pooled_on(chosen: str) -> Any:

@@ -19,8 +19,9 @@ _PLACES = (0.0, 0.25, 0.5, 0.75, 1.0)
 class Oracle:
     """Its operands are cut to the windows before any is copied or cast."""
 
-    def __init__(self, launch: Launch) -> None:
-        plan, parts = launch.plan, _windows(extent(launch.window))
+    def __init__(self, launch: Launch, around: Shape | None = None) -> None:
+        """With `around`, there is one more window, which has that pixel."""
+        plan, parts = launch.plan, _windows(extent(launch.window), around)
         self._strips = [
             (
                 number,
@@ -50,13 +51,15 @@ class Oracle:
         )
 
 
-def _windows(shape: Shape) -> list[Window]:
+def _windows(shape: Shape, around: Shape | None) -> list[Window]:
     """Rows, or of very long ones a part."""
     size = grow((*(1 for _ in shape[:-1]), min(shape[-1], WINDOW_PIXELS)), shape, (), WINDOW_PIXELS)
     starts = {
         tuple(round(place * (length - own)) for length, own in zip(shape, size, strict=True))
         for place in _PLACES
     }
+    if around is not None:
+        starts.add(tuple(min(at, n - own) for at, n, own in zip(around, shape, size, strict=True)))
     return [
         tuple(slice(first, first + own) for first, own in zip(start, size, strict=True))
         for start in sorted(starts)

@@ -12,6 +12,7 @@ from propagate.raster.block import Block
 from propagate.raster.picks import Picks, outer_index
 from propagate.raster.window import Window
 from propagate.stages.stage import Part
+from propagate_kernels.device import where_it_is
 
 
 class Held(NamedTuple):
@@ -24,11 +25,13 @@ class Held(NamedTuple):
 
 def user_arrays(plan: Plan) -> dict[str, Array]:
     """For each read of the user's own array, all that the plan needs of it."""
-    return {
-        read.name: outer_index(read.field.array, tuple(one.picks for one in read.placement.dims))
-        for read in plan.reads
-        if read.field.array is not None
-    }
+    arrays = {}
+    for read in plan.reads:
+        if (array := read.field.array) is not None:
+            with where_it_is(array):
+                picks = tuple(one.picks for one in read.placement.dims)
+                arrays[read.name] = outer_index(array, picks)
+    return arrays
 
 
 def chunk_of(array: Array, read: Read, window: Window) -> Array:

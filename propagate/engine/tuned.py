@@ -99,6 +99,7 @@ def seat(choice: Choice, name: str, shape: LaunchShape, gain: float) -> None:
     try:
         with os.fdopen(descriptor, "w") as file:
             json.dump(new._asdict() | {"checksum": _digest(tuple(new))}, file, indent=1)
+        os.chmod(draft, 0o644)
         os.replace(draft, _path_of(choice))
     finally:
         with contextlib.suppress(FileNotFoundError):

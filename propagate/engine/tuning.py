@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from propagate.engine import chunks, kernel, tuned
 from propagate.engine.kernel import Launch
 from propagate.engine.oracle import Oracle
@@ -16,6 +18,7 @@ from propagate.raster.packing import Packing
 from propagate.raster.window import Shape, Window, extent, windows
 from propagate.sources.handles import many_reads
 from propagate_kernels.cpu.arithmetic import with_subnormals
+from propagate_kernels.evaluation import evaluate
 from propagate_kernels.graph import Program, flatten
 from propagate_kernels.sweep import Clock, Screen, Trial, Verdict, sweep, trial_of
 
@@ -35,6 +38,7 @@ class Finding(NamedTuple):
 
 
 NO_PIXEL = "float64 gives no finite pixel to judge by, so nothing was seated"
+INCONCLUSIVE = "in float32 it cancels or overflows wherever it was judged, so nothing was seated"
 NO_TIME = "left out, for lack of time"
 
 
@@ -81,10 +85,12 @@ class Tuner:
                 return None
             oracle = Oracle(launch)
             if not oracle.has_finite_pixel:
+                oracle = Oracle(launch, _first_value(launch))
+            if not oracle.has_finite_pixel:
                 return Finding(name, remark=NO_PIXEL)
             verdict = sweep(trial, oracle, self._clock, self._deadline)
         if not oracle.has_judged and verdict.status != "wrong":
-            return Finding(name, remark=NO_PIXEL)
+            return Finding(name, remark=INCONCLUSIVE)
         return self._settled(name, verdict)
 
     def of_trial(self, name: str, trial: Trial, screen: Screen) -> Finding:
@@ -92,6 +98,9 @@ class Tuner:
 
     def _settled(self, name: str, verdict: Verdict) -> Finding:
         self._swept.add(tuned.key_of(verdict.choice))
+        seated = tuned.seats().get(tuned.key_of(verdict.choice))
+        if seated is not None and seated.shape in verdict.untried:
+            return Finding(name, remark=f"{NO_TIME}; its earlier winner stays")
         try:
             if verdict.status == "faster":
                 tuned.seat(verdict.choice, name, verdict.shape, verdict.gain)
@@ -101,6 +110,20 @@ class Tuner:
             remark = f"not kept, since {tuned.folder()} cannot be written ({error.strerror})"
             return Finding(name, verdict, remark)
         return Finding(name, verdict)
+
+
+def _first_value(launch: Launch) -> tuple[int, ...] | None:
+    """Where the default has one. That only says where float64 is to look."""
+    values, packing = (
+        evaluate(launch.outputs[:1], extent(launch.window), "cpu").arrays[0],
+        launch.packings[0],
+    )
+    has_value = np.isfinite(values) if packing is None else values != packing.nodata
+    return (
+        tuple(map(int, np.unravel_index(has_value.argmax(), values.shape)))
+        if has_value.any()
+        else None
+    )
 
 
 def _lacks_pixels(finding: Finding | None) -> bool:

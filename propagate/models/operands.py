@@ -32,6 +32,7 @@ from propagate.stages.stage import Input, Stage
 from propagate.stages.stored import Stored
 from propagate.stages.tree import is_too_large, stages_of
 from propagate.units import Stated, is_of_classes
+from propagate_kernels.cpu.arithmetic import with_subnormals
 from propagate_kernels.device import is_on_gpu
 
 if TYPE_CHECKING:
@@ -119,7 +120,8 @@ def resolve(value: Operand, opening: Opening) -> Input:
     if isinstance(value, Stage | Constant):
         return value
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
-        return Constant(float(value))
+        with with_subnormals():  # a float32 may be one
+            return Constant(float(value))
     if is_labelled(value):
         tree = labelled_tree(value)
         return tree if tree is not None and opening.can_fuse(tree) else as_stored(value, opening)

@@ -14,6 +14,7 @@ from propagate.raster.frame import Frame
 from propagate.raster.labels import changed_labels
 from propagate.stages.selection import select
 from propagate.stages.stage import Stage
+from propagate_kernels.device import where_it_is
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -73,8 +74,9 @@ def has_name_of_model(array: xr.DataArray) -> bool:
 
 def _glimpse(data: Array) -> Glimpse:
     positions = np.linspace(0, data.size - 1, min(data.size, 256)).astype(np.intp)
-    sample = data[np.unravel_index(positions, data.shape)] if data.ndim and data.size else data
-    return data.shape, on_host(sample).tobytes()
+    with where_it_is(data):
+        sample = data[np.unravel_index(positions, data.shape)] if data.ndim and data.size else data
+        return data.shape, on_host(sample).tobytes()
 
 
 def mark_result(array: xr.DataArray, stage: Stage) -> None:

@@ -31,6 +31,7 @@ from propagate.stages.stage import (
     Stage,
 )
 from propagate.stages.tree import stages_of
+from propagate_kernels.device import where_it_is
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -72,7 +73,8 @@ class Stored(Stage):
         array = self.field.array
         if array is None or is_lazy(array) or self.is_own_copy or self.is_constant:
             return self
-        copy = array.copy(order="C")
+        with where_it_is(array):
+            copy = array.copy(order="C")
         parts = [np.ma.getdata(copy), np.ma.getmask(copy)] if isinstance(copy, np.ndarray) else []
         content = [
             isal_zlib.crc32(np.ravel(part).view("u1").data) for part in parts

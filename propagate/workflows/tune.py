@@ -70,6 +70,8 @@ def _of_request(tuner: Tuner, name: str, request: Request, backend: str | None) 
     save = request.prepare()
     if save.plan.backend == "reference":
         raise PropagateError("this job runs in float64, on NumPy, and so has no kernel to tune.")
+    if not save.plan.frame.dims:
+        raise PropagateError("no operand of this job has pixels, and so it has no kernel to tune.")
     packings = [one.variables[0].packing for one in save.contents]
     return tuner.of_plan(name, save.plan, packings, save.tile)
 
@@ -124,6 +126,8 @@ def describe_finding(finding: Finding) -> list[str]:
     for shape, reason in verdict.refused.items():
         by_reason.setdefault(reason, []).append(describe(shape, backend))
     refusals = [f"refused {', '.join(shapes)}: {reason}" for reason, shapes in by_reason.items()]
+    if verdict.untried:
+        outcome += f"; {len(verdict.untried)} shapes were {NO_TIME}"
     return [f"{backend}: {outcome}", *refusals]
 
 

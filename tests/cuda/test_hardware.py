@@ -91,6 +91,41 @@ def test_arrays_are_computed_where_they_are(cupy, second_gpu):
         propagate.transmittance(cupy.asarray(X), there)
 
 
+def test_a_lazy_result_waits_for_an_operand_on_another_gpu(cupy, second_gpu):
+    values, counts = cupy.zeros((20, 31), "f4"), cupy.ones((5, 2), "i4")
+    cupy.cuda.get_current_stream().synchronize()
+    values += 5
+    cupy.cuda.Device(0).use()
+    assert propagate.save(propagate.calc("a + b", a=values, b=da.ones((20, 31))), "t.tif").passed
+    assert (read("t.tif") == 6).all()
+    propagate.save(propagate.open(xr.DataArray(values))[[3, 1, 2]], "u.tif")
+    assert (read("u.tif") == 5).all()
+    assert propagate.transmittance(0.1, xr.DataArray(values)).data.device.id == 1
+    assert propagate.radius_max(np.eye(5, 2), np.eye(5, 2), counts, 1).device.id == 1
+
+
+def test_making_a_lazy_result_does_not_start_cuda(cupy, afresh, monkeypatch):
+    class NotStarted:
+        def cuCtxGetCurrent(self, context):
+            return 3
+
+    monkeypatch.setattr(availability, "_driver", NotStarted)
+    for name in ("getDevice", "getDeviceCount"):
+        monkeypatch.setattr(cupy.cuda.runtime, name, lambda: pytest.fail("it was started"))
+    propagate.transmittance(0.1, da.ones((4, 4)), backend="cuda")
+
+
+@pytest.mark.parametrize("is_for_good", [False, True])
+def test_a_gpu_is_given_up_only_if_its_error_lasts(cupy, afresh, monkeypatch, is_for_good):
+    with monkeypatch.context() as patch:
+        patch.setattr(cupy.cuda, "PinnedMemory", failing(cupy, "runtime", 2))
+        if is_for_good:
+            patch.setattr(cupy.cuda.runtime, "deviceSynchronize", failing(cupy, "runtime", 719))
+        assert propagate.verify(propagate.transmittance, kappa=0.01, path=Y).backend == "cpu"
+    later = propagate.verify(propagate.transmittance, kappa=0.01, path=Y)
+    assert later.backend == ("cpu" if is_for_good else "cuda")
+
+
 @pytest.fixture
 def afresh(cupy):
     availability.forget()
@@ -127,6 +162,10 @@ def test_auto_goes_to_the_cpu_with_a_warning_and_cuda_is_an_error(
     assert_same_bits(read("t.tif"), read("cpu.tif"))
     with pytest.warns(PropagateWarning, match=words):
         assert isinstance(propagate.transmittance(0.01, Y), np.ndarray)
+    if failure == "launch":
+        monkeypatch.setattr(
+            "propagate_kernels.cuda.pool._OnGpu.launch", failing(cupy, kind, status)
+        )
     with pytest.warns(PropagateWarning, match=words):
         assert propagate.radius_max([[0, 0]], [[0, 1]], [[7.0]], 2) == 7
 

@@ -392,3 +392,30 @@ def test_radius_max_is_tuned_on_a_gpu(simulated, clock, monkeypatch):
     assert (finding.verdict.status, finding.verdict.refused) == ("faster", {})
     assert (propagate.radius_max([[0, 0]], [[0, 1]] * 600, np.float32([[7]]), 2) == 7).all()
     assert simulated.launched_on[-1][1] == 512
+
+
+def test_values_between_the_oracles_windows_are_found(job):
+    kappa = np.full((1024, 1024), np.nan, "f4")
+    kappa[100:103, 900] = 0.1
+    write("kappa.tif", kappa)
+    write("path.tif", np.ones(kappa.shape, "u1"))
+    assert "seated" in command("tune job.toml")
+    assert tuned.seats()
+
+
+def test_a_sweep_that_is_cut_short_keeps_a_winner_that_it_did_not_reach(job, clock, monkeypatch):
+    clock.costs = {launch._SHAPES[-1]: 0.5}
+    command("tune job.toml")
+    real = sweep._ElementwiseTrial.results
+    monkeypatch.setattr(
+        sweep._ElementwiseTrial, "results", lambda *args: clock.spend(None, 20_000) or real(*args)
+    )
+    assert "its earlier winner stays" in command("tune job.toml")
+    assert [seat.shape for seat in tuned.seats().values()] == [launch._SHAPES[-1]]
+
+
+def test_jobs_with_nothing_to_tune_say_why(job):
+    Path("job.toml").write_text(JOB.replace('"kappa.tif"', "0.1").replace('"path.tif"', "2"))
+    assert "no operand of this job has pixels" in command("tune job.toml", 1)
+    Path("job.toml").write_text(f'{JOB}[options]\ndtype="float64"')
+    assert "no kernel to tune" in command("tune job.toml", 1)

@@ -20,12 +20,14 @@ def test_subnormals_survive(flags):
     write("a.tif", depth)
     tiny = propagate.transmittance(optical_depth=depth)
     assert ((tiny > 0) & (tiny < np.finfo("f4").tiny)).sum() > 1000
+    scalar = np.float32(1e-40)
     swap, usual = arithmetic._swapper()
     before = swap(usual | flags)
     try:
         assert arithmetic.flushes_subnormals()
         again = propagate.transmittance(optical_depth=depth)
         scaled = propagate.calc("a * 1e20 * 1e10", a=tiny)
+        from_scalar = propagate.calc("a * b", a=np.ones(1, "f4"), b=scalar)
         report = propagate.save(
             propagate.transmittance(optical_depth="a.tif"), "t.tif", verify="full"
         )
@@ -36,3 +38,4 @@ def test_subnormals_survive(flags):
     assert_same_bits(scaled, propagate.calc("a * 1e20 * 1e10", a=tiny))
     assert_same_bits(read("t.tif"), tiny.astype(float))
     assert report.passed
+    assert from_scalar == scalar

@@ -70,12 +70,24 @@ def why_unavailable() -> str | None:
     return None
 
 
-def _has_driver() -> bool:
+@functools.cache
+def _driver() -> ctypes.CDLL | None:
     try:
-        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
+        return None
+
+
+def _has_driver() -> bool:
+    return _driver() is not None
+
+
+def may_be_in_use() -> bool:
+    """By this thread. Nothing is started to find out, so a fork can still have the GPU."""
+    if "cupy" not in sys.modules or _is_fork_of_started:
         return False
-    return True
+    driver, context = _driver(), ctypes.c_void_p()
+    return driver is None or (driver.cuCtxGetCurrent(ctypes.byref(context)) == 0 and bool(context))
 
 
 @functools.cache
@@ -103,10 +115,15 @@ def why_not_working() -> str | None:
     return _failures.get(number)
 
 
-def give_up(reason: str) -> None:
-    """After most errors, CUDA fails every later call of the process."""
+def give_up_if_broken(reason: str) -> None:
+    """After some errors, CUDA fails every later call of the process. It is asked if it will."""
+    runtime = sys.modules["cupy"].cuda.runtime
     with contextlib.suppress(RuntimeError):
-        _failures[sys.modules["cupy"].cuda.runtime.getDevice()] = reason
+        number = runtime.getDevice()
+        try:
+            runtime.deviceSynchronize()
+        except RuntimeError:
+            _failures[number] = reason
 
 
 def forget() -> None:

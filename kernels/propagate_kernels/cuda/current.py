@@ -37,11 +37,9 @@ def callers_gpu(arrays: Sequence[object] = ()) -> CallersGpu | None:
     Another thread's stream would not wait for that. None if a new thread is as good as this one.
     """
     has_operand_there = any(map(is_on_gpu, arrays))
-    if not has_operand_there and ("cupy" not in sys.modules or availability.why_unavailable()):
+    if not has_operand_there and not availability.may_be_in_use():
         return None
-    import cupy
-
-    number = _gpu_of(arrays)
+    cupy, number = sys.modules["cupy"], _gpu_of(arrays)
     try:
         current = cupy.cuda.runtime.getDevice()
         for one in range(cupy.cuda.runtime.getDeviceCount()):
@@ -50,7 +48,7 @@ def callers_gpu(arrays: Sequence[object] = ()) -> CallersGpu | None:
             if stream.ptr or (has_operand_there and one in (current, number)):
                 with cupy.cuda.Device(one):
                     stream.synchronize()
-    except RuntimeError as error:
+    except (RuntimeError, AttributeError) as error:  # the second, if CuPy has failed to load
         if has_operand_there:
             raise KernelError(f"CUDA failed: {error}\nRun `propagate doctor`.") from error
         return None  # the first launch will say why
