@@ -7,7 +7,7 @@ import threading
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -17,7 +17,7 @@ from propagate.engine.cores import usable_cores
 from propagate.engine.plan import ArrayChunks
 from propagate.errors import PropagateError
 from propagate.raster.array import is_lazy
-from propagate.storage.waiting import thread_pool
+from propagate.storage.waiting import thread_pool, wait_for_all
 from propagate_kernels.cuda.current import adopt_gpu
 
 if TYPE_CHECKING:
@@ -153,17 +153,21 @@ def in_order(
         for item in items:
             running.append(pool.submit(function, item))
             if len(running) > threads:
-                yield running.popleft().result()
+                yield _result_of(running.popleft())
         while running:
-            yield running.popleft().result()
+            yield _result_of(running.popleft())
+
+
+def _result_of(future: Future[Result]) -> Result:
+    wait_for_all([future])
+    return future.result()
 
 
 _Step = tuple[Callable[[ArrayChunks], None], ArrayChunks]
 
 
 def _run_on_threads(steps: Iterable[_Step], pool: ThreadPoolExecutor) -> None:
-    for future in as_completed([pool.submit(step, arrays) for step, arrays in steps]):
-        future.result()
+    wait_for_all([pool.submit(step, arrays) for step, arrays in steps])
 
 
 def _run_in_dask_graph(steps: Iterable[_Step], pool: ThreadPoolExecutor | None) -> None:

@@ -7,11 +7,12 @@ runs on a thread of its own, which is left behind if its answer is no longer wan
 from __future__ import annotations
 
 import contextvars
+import queue
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, as_completed, wait
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
@@ -154,6 +155,24 @@ def awaited(call: Callable[[], Result]) -> Result:
     return answer.result()
 
 
+def wait_for_all(futures: Sequence[Future[Any]]) -> None:
+    """Raises the first failure as soon as there is one.
+
+    It wakes now and then: a signal may land on any thread, and a sleeping main one would miss it.
+    """
+    finished: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
+    for future in futures:
+        future.add_done_callback(finished.put)
+    left = len(futures)
+    while left:
+        try:
+            future = finished.get(timeout=_POLL_SECONDS)
+        except queue.Empty:
+            continue
+        future.result()
+        left -= 1
+
+
 def concurrently(
     function: Callable[[Item], Result], items: Iterable[Item], at_once: int = _AT_ONCE
 ) -> list[Result]:
@@ -163,6 +182,5 @@ def concurrently(
         return list(map(function, items))
     with thread_pool(min(at_once, len(items)), "propagate-storage") as pool:
         futures = [pool.submit(function, item) for item in items]
-        for future in as_completed(futures):
-            future.result()
+        wait_for_all(futures)
         return [future.result() for future in futures]

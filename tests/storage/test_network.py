@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -339,3 +340,27 @@ def test_a_python_program_ends_on_ctrl_c_though_dasks_threads_wait(web):
     finally:
         process.kill()
     assert "KeyboardInterrupt" in process.communicate()[0]
+
+
+@posix_only
+def test_a_signal_that_lands_on_another_thread_stops_the_run_too(web):
+    tiff("deflate")()
+    result = propagate.calc("a", a=f"{web.url}/a.tif")
+
+    def signal_then_stall(request):
+        if not web.has_stalled.is_set():
+            time.sleep(0.3)  # until the main thread sleeps
+            signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+        return "stall"
+
+    web.requests.clear()
+    web.fault, inherited = (
+        signal_then_stall,
+        signal.signal(signal.SIGINT, signal.default_int_handler),
+    )
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            propagate.save(result, "t.tif", num_threads=1)
+    finally:
+        signal.signal(signal.SIGINT, inherited)
+    assert len(web.requests) == 1  # it did not wait for that one to time out, and try again

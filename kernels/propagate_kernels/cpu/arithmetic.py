@@ -59,12 +59,12 @@ def with_subnormals() -> Iterator[None]:
 
 @functools.cache
 def _swapper() -> tuple[Callable[[int], int], int]:
-    from propagate_kernels.cpu.compiler import compile_alone
+    from propagate_kernels.cpu.compiler import compiled
     from propagate_kernels.errors import KernelError
 
     if (found := _BY_MACHINE.get(platform.machine().lower())) is None:
         raise KernelError("another library has set this processor to flush subnormals to zero.")
-    kernel = compile_alone(found[0])
+    kernel = compiled(found[0], lambda lanes: found[0])
 
     def swap(mode: int) -> int:
         modes = np.array([mode, 0], np.int64)

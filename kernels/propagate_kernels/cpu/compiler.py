@@ -60,7 +60,7 @@ def compiled(signature: Hashable, source: Callable[[int], str], optimised: bool 
 
     IR that has its own vectors and registers is not `optimised`, which would only take time.
     """
-    return _compiled.get(signature, lambda: compile_alone(source(host().lanes), optimised))
+    return _compiled.get(signature, lambda: _compile(source(host().lanes), optimised))
 
 
 @functools.cache
@@ -71,8 +71,7 @@ def compiler_version() -> str:
     return f"llvmlite {llvmlite.__version__}, LLVM {'.'.join(map(str, llvm.llvm_version_info))}"
 
 
-def compile_alone(source: str, optimised: bool = False) -> Kernel:
-    """Without keeping it."""
+def _compile(source: str, optimised: bool) -> Kernel:
     import llvmlite.binding as llvm
 
     processor = host()
