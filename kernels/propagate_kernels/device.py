@@ -1,7 +1,7 @@
 """What a back end provides."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Protocol
 
 import numpy as np
@@ -39,11 +39,6 @@ class Device(Protocol):
 def is_on_gpu(array: object) -> bool:
     """Whether this is a CuPy array, found without importing CuPy."""
     return type(array).__module__.partition(".")[0] == "cupy"
-
-
-def where_it_is(array: DeviceArray) -> AbstractContextManager[object]:
-    """CuPy works on the current GPU, and does not wait for the one that an array is on."""
-    return type(array.device)(array.device.id) if is_on_gpu(array) else nullcontext()
 
 
 def to_host(array: DeviceArray) -> Array:

@@ -7,12 +7,11 @@ from functools import partial
 from typing import NamedTuple
 
 from propagate.engine.plan import ArrayChunks, Plan, Read
-from propagate.raster.array import Array, cut, indexed
+from propagate.raster.array import Array, cut, indexed, where_it_is
 from propagate.raster.block import Block
 from propagate.raster.picks import Picks, outer_index
 from propagate.raster.window import Window
 from propagate.stages.stage import Part
-from propagate_kernels.device import where_it_is
 
 
 class Held(NamedTuple):

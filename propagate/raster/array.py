@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -30,6 +31,12 @@ def on_host(array: Array) -> Array:
     """A CuPy array as NumPy, and any other as it is."""
     download = getattr(array, "get", None)
     return array if download is None else np.asarray(download())
+
+
+def where_it_is(array: Any) -> AbstractContextManager[object]:
+    """Makes a CuPy array's GPU the current one. CuPy works there, and waits for no other."""
+    gpu: Any = getattr(array, "device", None)
+    return type(gpu)(gpu.id) if hasattr(gpu, "use") else nullcontext()
 
 
 def is_lazy(array: object) -> bool:

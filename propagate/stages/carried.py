@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from propagate.meaning import Meaning
-from propagate.raster.array import Array, is_lazy, on_host
+from propagate.raster.array import Array, is_lazy, on_host, where_it_is
 from propagate.raster.frame import Frame
 from propagate.raster.labels import changed_labels
 from propagate.stages.selection import select
 from propagate.stages.stage import Stage
-from propagate_kernels.device import where_it_is
 
 if TYPE_CHECKING:
     import xarray as xr

@@ -12,7 +12,7 @@ from typing import Literal, Self
 import numpy as np
 from isal import isal_zlib
 
-from propagate.raster.array import Array, DType, is_lazy
+from propagate.raster.array import Array, DType, is_lazy, where_it_is
 from propagate.raster.frame import Frame
 from propagate.raster.window import Shape
 from propagate.sources.field import Field
@@ -31,7 +31,6 @@ from propagate.stages.stage import (
     Stage,
 )
 from propagate.stages.tree import stages_of
-from propagate_kernels.device import where_it_is
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
