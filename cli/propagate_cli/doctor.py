@@ -8,7 +8,7 @@ from propagate_cli import console
 @click.command(epilog=console.example("doctor"))
 @console.handles_errors
 def doctor(verbose: bool) -> None:
-    """Show versions, CPU and GPUs, and test each back end that is present."""
+    """Show versions, CPU and GPUs, and test each back end."""
     from propagate.workflows.doctor import check_installation
 
     rows, healthy = check_installation()

@@ -10,6 +10,7 @@ import click
 from propagate.workflows.declarations import REQUIRED, Model, Parameter, formula_functions
 from propagate.workflows.options import RUN_OPTIONS, RunOptions
 from propagate_cli import console, options
+from propagate_cli.grouped_help import GroupedCommand
 
 _OPERANDS = """\
 An OPERAND is a number (0.05), a number with a unit (0.3dB/m, 40deg), one value per band
@@ -74,7 +75,7 @@ def _option(parameter: Parameter) -> click.Parameter:
     return click.Option([name], help=parameter.help, **settings)
 
 
-class _Operands(click.Command):
+class _Operands(GroupedCommand):
     allow_extra_args = True  # so that they can be refused with a hint
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -87,7 +88,7 @@ class _Operands(click.Command):
         return []
 
 
-class _FormulaFirst(click.Command):
+class _FormulaFirst(GroupedCommand):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """A formula that starts with a minus sign is not an option."""
         if args and re.match(r"-[^-]", args[0]):

@@ -15,7 +15,7 @@ from propagate_cli import console, options
 @options.quiet
 @console.handles_errors
 def tune(job: str | None, backend: str | None, quiet: bool, verbose: bool) -> None:
-    """Find the fastest launch shapes for this machine, and keep them for later runs.
+    """Find this machine's fastest launch shapes, for later runs.
 
     It sweeps the built-in models on the usual types, or the kernels of a job file on the pixels of
     its first scene. Each candidate is compared with float64, and a winner gives the same bits as

@@ -16,7 +16,7 @@ from propagate_cli import console, options
 def verify(
     output: str, num_threads: int | None, report: str | None, quiet: bool, verbose: bool
 ) -> None:
-    """Recompute a finished file in float64 and compare every pixel.
+    """Check every pixel of a finished file against float64.
 
     The recipe is in the file's tags, with the paths of the inputs relative to it. Exits 3 if pixels
     differ, and 1 if an input has changed or only Python can rebuild the result.

@@ -46,7 +46,12 @@ RunOptionKind = Literal[
 a command repeats those, and `texts`. A `count` starts at 1, and a `whole` number at 0."""
 
 
+OptionGroup = Literal["model", "selection", "output", "running"]
+"""The headings of a command's help, in order."""
+
+
 class RunOption(NamedTuple):
+    group: OptionGroup
     help: str
     kind: RunOptionKind = "text"
     metavar: str | None = None
@@ -60,6 +65,7 @@ class RunOptions:
     output: Annotated[
         PathLike,
         RunOption(
+            "output",
             "A .tif, .nc or .zarr, here or in a bucket.",
             metavar="FILE",
             short="-o",
@@ -67,18 +73,20 @@ class RunOptions:
         ),
     ]
     overwrite: Annotated[
-        bool, RunOption("Replace an existing output.", "flag", in_job_files=False)
+        bool, RunOption("output", "Replace an existing output.", "flag", in_job_files=False)
     ] = False
     format: Annotated[
-        str | None, RunOption("GTiff, COG or another GDAL driver.", metavar="DRIVER", short="-f")
+        str | None,
+        RunOption("output", "GTiff, COG or another GDAL driver.", metavar="DRIVER", short="-f"),
     ] = None
     co: Annotated[
         Mapping[str, object] | Iterable[str] | None,
-        RunOption("GDAL's creation options.", "settings", "NAME=VALUE"),
+        RunOption("output", "GDAL's creation options.", "settings", "NAME=VALUE"),
     ] = None
     dtype: Annotated[
         "npt.DTypeLike",
         RunOption(
+            "output",
             "float64 uses the reference back end. Integers are packed.",
             "choice",
             short="-t",
@@ -87,44 +95,65 @@ class RunOptions:
     ] = "float32"
     output_range: Annotated[
         tuple[float, float] | str | None,
-        RunOption("What a packed output spans; 0:1 for a transmittance.", "range", "LO:HI"),
+        RunOption(
+            "output", "What a packed output spans; 0:1 for a transmittance.", "range", "LO:HI"
+        ),
     ] = None
     name: Annotated[
-        str | None, RunOption("Of the variable in a NetCDF or Zarr output.", metavar="NAME")
+        str | None,
+        RunOption("output", "The variable's name in a NetCDF or Zarr output.", metavar="NAME"),
     ] = None
     attr: Annotated[
         Mapping[str, object] | Iterable[str] | None,
-        RunOption("Attributes for the output, such as a comment.", "settings", "NAME=VALUE"),
+        RunOption(
+            "output", "Attributes for the output, such as a comment.", "settings", "NAME=VALUE"
+        ),
     ] = None
     units: Annotated[
-        str | None, RunOption("Of the result. Nothing is converted.", metavar="UNITS")
+        str | None, RunOption("output", "The result's unit. Nothing is converted.", metavar="UNITS")
     ] = None
     output_chunks: Annotated[
         Mapping[str, object] | Iterable[str] | None,
         RunOption(
-            "Of a NetCDF or Zarr output, such as time=744; -1 is all. The rest are fitted.",
+            "output",
+            "Chunks of a NetCDF or Zarr output, such as time=744; -1 is all. The rest are fitted.",
             "settings",
             "DIMENSION=N",
         ),
     ] = None
     like: Annotated[
-        str | None, RunOption("Put every input on this file's grid.", metavar="FILE")
+        str | None, RunOption("selection", "Put every input on this file's grid.", metavar="FILE")
     ] = None
     resampling: Annotated[
         str | None,
-        RunOption("How: nearest (default), bilinear, cubic, average, ...", metavar="METHOD"),
+        RunOption(
+            "selection",
+            "How to regrid: nearest (default), bilinear, cubic, average, ...",
+            metavar="METHOD",
+        ),
     ] = None
     crs: Annotated[
         str | int | None,
-        RunOption("Put every input on a grid in this CRS, such as EPSG:3035.", "quantity", "CRS"),
+        RunOption(
+            "selection",
+            "Put every input on a grid in this CRS, such as EPSG:3035.",
+            "quantity",
+            "CRS",
+        ),
     ] = None
     res: Annotated[
         str | float | Sequence[float] | None,
-        RunOption("The size of that grid's pixels: 30m, 0.25deg or 10x20.", "quantity", "SIZE"),
+        RunOption(
+            "selection",
+            "The size of that grid's pixels: 30m, 0.25deg or 10x20.",
+            "quantity",
+            "SIZE",
+        ),
     ] = None
     mask: Annotated[
         Mapping[str, object] | Sequence[object] | str | None,
         RunOption(
+            "selection",
             "What to keep of the result, or with NAME= of that operand: a file with keep=, such as "
             "qc.tif,bits=5:7,keep=0:1, or a condition, such as '=ndvi>0.2'.",
             "texts",
@@ -133,55 +162,80 @@ class RunOptions:
     ] = None
     bounds: Annotated[
         Sequence[float] | str | None,
-        RunOption("Only this part of the grid, widened to whole pixels.", "box", "W S E N"),
+        RunOption(
+            "selection", "Only this part of the grid, widened to whole pixels.", "box", "W S E N"
+        ),
     ] = None
     bounds_crs: Annotated[
-        str | int | None, RunOption("That of the bounds, if not the grid's.", "quantity", "CRS")
+        str | int | None,
+        RunOption("selection", "The CRS of the bounds, if not the grid's.", "quantity", "CRS"),
     ] = None
     aoi: Annotated[
-        str | None, RunOption("Only the pixels within this file's polygons.", metavar="FILE")
+        str | None,
+        RunOption("selection", "Only the pixels within this file's polygons.", metavar="FILE"),
     ] = None
     reduce: Annotated[
         str | None,
-        RunOption("A statistic of the result. Nodata is skipped.", "choice", choices=STATISTICS),
+        RunOption(
+            "selection",
+            "A statistic of the result. Nodata is skipped.",
+            "choice",
+            choices=STATISTICS,
+        ),
     ] = None
     over: Annotated[
         str | None,
-        RunOption("Along what: by default time, or else the bands.", metavar="DIMENSION"),
+        RunOption(
+            "selection",
+            "What to reduce along: by default time, or else the bands.",
+            metavar="DIMENSION",
+        ),
     ] = None
-    by: Annotated[str | None, RunOption("One for each.", "choice", choices=PERIODS)] = None
+    by: Annotated[
+        str | None, RunOption("selection", "Reduce to one map for each.", "choice", choices=PERIODS)
+    ] = None
     min_count: Annotated[
-        int | None, RunOption("Fewer values give nodata. The default is 1.", "whole")
+        int | None,
+        RunOption("selection", "A statistic of fewer values is nodata. The default is 1.", "whole"),
     ] = None
     sigma: Annotated[
         Mapping[str, object] | None,
-        RunOption("An operand's standard deviation, such as path=2m.", "operands", "NAME=OPERAND"),
+        RunOption(
+            "model", "An operand's standard deviation, such as path=2m.", "operands", "NAME=OPERAND"
+        ),
     ] = None
     sigma_output: Annotated[
-        str | None, RunOption("Where the result's standard deviation goes.", metavar="FILE")
+        str | None,
+        RunOption("output", "Where the result's standard deviation goes.", metavar="FILE"),
     ] = None
     let: Annotated[
         Mapping[str, object] | None,
-        RunOption("A name for formulas to use, such as lai=lai.tif.", "operands", "NAME=OPERAND"),
+        RunOption(
+            "model", "A name for formulas to use, such as lai=lai.tif.", "operands", "NAME=OPERAND"
+        ),
     ] = None
     verify: Annotated[
         VerifyMode,
         RunOption(
+            "running",
             "Check some rows of every chunk against float64, all pixels, or none.",
             "choice",
             choices=VERIFY_MODES,
         ),
     ] = "sample"
-    backend: Annotated[Backend, RunOption("Where the kernel runs.", "choice", choices=BACKENDS)] = (
-        "auto"
-    )
+    backend: Annotated[
+        Backend, RunOption("running", "Where the kernel runs.", "choice", choices=BACKENDS)
+    ] = "auto"
     chunks: Annotated[
         int | None,
-        RunOption("The side of a chunk in pixels. The default suits the files.", "count"),
+        RunOption(
+            "running", "The side of a chunk in pixels. The default suits the files.", "count"
+        ),
     ] = None
     num_threads: Annotated[
         int | None,
         RunOption(
+            "running",
             "Threads. By default, the cores that may be used.",
             "count",
             short="-j",
@@ -189,10 +243,12 @@ class RunOptions:
         ),
     ] = None
     report: Annotated[
-        PathLike | None, RunOption("Write the report as JSON.", metavar="FILE", in_job_files=False)
+        PathLike | None,
+        RunOption("output", "Write the report as JSON.", metavar="FILE", in_job_files=False),
     ] = None
     quicklook: Annotated[
-        PathLike | None, RunOption("Draw the result, with its histogram.", metavar="FILE.png")
+        PathLike | None,
+        RunOption("output", "Draw the result, with its histogram.", metavar="FILE.png"),
     ] = None
 
     def __post_init__(self) -> None:

@@ -1,5 +1,6 @@
 import inspect
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -41,6 +42,20 @@ def test_neither_the_import_nor_a_geotiff_run_loads_cupy_dask_or_xarray():
 @pytest.mark.parametrize("name", cli.commands)
 def test_each_commands_help_has_an_example(name):
     assert f"Example:\n    propagate {name}" in command(f"{name} --help")
+
+
+@pytest.mark.parametrize("name", [*COMMANDS, "calc"])
+def test_help_lists_each_option_once_under_a_heading(name):
+    _, *parts = re.split(r"^(\w+):\n", command(f"{name} --help"), flags=re.MULTILINE)
+    groups = {
+        heading: re.findall(r"^  (?:-\w, )?(--[\w-]+)", text.partition("\n\n")[0], re.MULTILINE)
+        for heading, text in zip(parts[::2], parts[1::2], strict=True)
+    }
+    assert list(groups) == ["Model", "Selection", "Output", "Running"]
+    options = [max(one.opts, key=len) for one in cli.commands[name].params if "-" in one.opts[0]]
+    assert sorted(one for group in groups.values() for one in group) == sorted([*options, "--help"])
+    expected = {"Model": "--let", "Selection": "--aoi", "Output": "--report", "Running": "--help"}
+    assert all(option in groups[heading] for heading, option in expected.items())
 
 
 @pytest.mark.parametrize("name", COMMANDS)
