@@ -36,6 +36,8 @@ _ARITHMETIC: dict[str, Callable[..., Node]] = {
     "square": lambda x: x * x,
     "radians": lambda x: x * (math.pi / 180),
     "deg2rad": lambda x: x * (math.pi / 180),
+    "degrees": lambda x: x * (180 / math.pi),
+    "rad2deg": lambda x: x * (180 / math.pi),
 }
 _SELECTING: dict[str, Callable[..., Node]] = {
     "minimum": lambda x, y: y.replace((x < y) | x.isnan(), x),

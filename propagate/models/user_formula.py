@@ -20,7 +20,10 @@ from propagate.units import Stated, find, is_decibel
 
 REVISION = 1
 """Of what formulas mean; see `Model.revision`."""
-_ANGLE_UNITS = {"sin": "rad", "cos": "rad", "tan": "rad", "radians": "deg", "deg2rad": "deg"}
+_ANGLE_UNITS = {
+    **dict.fromkeys(("sin", "cos", "tan", "degrees", "rad2deg"), "rad"),
+    **dict.fromkeys(("radians", "deg2rad"), "deg"),
+}
 
 
 class InnerOperand(NamedTuple):
@@ -107,7 +110,8 @@ def _require_angles_converted(tape: Tape, operand: Stated) -> None:
         # As by pi/180 or its inverse, and not by 2 or 1/2.
         is_converted = factor < 0.1 if unit and unit.symbol == "deg" else not 0.1 <= factor <= 10
         if unit and expected not in (None, unit.symbol) and not is_converted:
-            fix = f"{function}(radians({operand.name}))" if unit.symbol == "deg" else None
+            needs_radians = unit.symbol == "deg" and function in ("sin", "cos", "tan")
+            fix = f"{function}(radians({operand.name}))" if needs_radians else None
             raise PropagateError(
                 f"{operand.name} is in {operand.text or unit.symbol}, but {function} takes "
                 f"{expected}. " + (f"Write {fix}." if fix else "A formula gets it as it was given.")

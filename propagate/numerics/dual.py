@@ -71,6 +71,7 @@ _RULES: dict[str, tuple[Callable[..., Value], ...]] = {
     "floor_divide": (_flat, _flat),
     "remainder": (lambda f, d, x, y: d, lambda f, d, x, y: -(x // y) * d),
     "radians": (lambda f, d, x: np.radians(d),),
+    "degrees": (lambda f, d, x: np.degrees(d),),
 }
 
 

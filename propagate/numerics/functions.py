@@ -95,6 +95,7 @@ arccos = _row("arccos", 1, "arccos", ulps=1)
 arctan = _row("arctan", 1, "arctan", ulps=1)
 arctan2 = _row("arctan2", 2, "arctan2", ulps=1)
 radians = _row("radians", 1, "radians", aliases=("deg2rad",))
+degrees = _row("degrees", 1, "degrees", aliases=("rad2deg",))
 
 BIT_OPERATIONS = {
     row.name: row

@@ -178,7 +178,7 @@ def _never_finite(name: str, operands: list[Interval]) -> Flags:
 
 _KEEP_INFINITY = {
     *("add", "subtract", "multiply", "negative", "positive", "absolute"),
-    *("square", "sqrt", "log", "log10", "radians", "floor"),
+    *("square", "sqrt", "log", "log10", "radians", "degrees", "floor"),
 }
 
 
@@ -214,9 +214,9 @@ def _of_positive(function: np.ufunc, x: Interval) -> _Bounds:
     return _Bounds(function(low), function(x.high), x.low < 0)
 
 
-def _radians(x: Interval) -> _Bounds:
-    (_, per_degree), _ = _operands((x, math.pi / 180))
-    return _multiply(x, per_degree)
+def _times(x: Interval, constant: float) -> _Bounds:
+    (_, rounded), _ = _operands((x, constant))
+    return _multiply(x, rounded)
 
 
 _ARITHMETIC: dict[str, Callable[..., _Bounds]] = {
@@ -232,7 +232,8 @@ _ARITHMETIC: dict[str, Callable[..., _Bounds]] = {
     "absolute": _absolute,
     "square": _square,
     "sqrt": lambda x: _of_positive(np.sqrt, x),
-    "radians": _radians,
+    "radians": lambda x: _times(x, math.pi / 180),
+    "degrees": lambda x: _times(x, 180 / math.pi),
     "minimum": lambda x, y: _Bounds(np.minimum(x.low, y.low), np.minimum(x.high, y.high)),
     "maximum": lambda x, y: _Bounds(np.maximum(x.low, y.low), np.maximum(x.high, y.high)),
 }

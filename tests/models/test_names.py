@@ -168,6 +168,7 @@ def test_what_is_wrong_with_a_step_is_said(old, new, words):
         ("calc 'where(m & a > 2, 1, 0)' a=m.tif m=m.tif", "in parentheses"),
         ("calc 'm == 1 | 2' m=m.tif", "in parentheses"),
         ("calc 'cos(90 - a)' a=lai.tif,units=deg", "cos takes rad"),
+        ("calc 'degrees(a)' a=lai.tif,units=deg", "degrees takes rad"),
         ("calc 'sin(abs(a)/2)' a=lai.tif,units=degrees", "sin takes rad"),
         ("calc 'cos(a*180/pi)' a=lai.tif,units=degrees_true", "cos takes rad"),
         ("calc 'cos(z)' z==90-a --let a=lai.tif,units=deg", "cos takes rad"),
