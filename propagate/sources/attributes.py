@@ -60,6 +60,13 @@ def array_decodings(array: xr.DataArray, name: str, keys: FileSpec) -> tuple[DTy
         return array.dtype, [_with_keys(ranged, array.dtype, keys, name)]
 
     doubts = [] if "dtype" in encoding or "source" in encoding else _doubts(array, attrs, name)
+    if _is_scaled(attrs) and _joins_files(array) and None in (keys.scale, keys.offset):
+        doubts.append(
+            f"{name} joins several files that are still packed, and xarray has kept the scale and "
+            "offset of the first alone. If the others' differ, their values are wrong. Open them "
+            "with propagate.open, or with mask_and_scale=True. If they agree, give that scale and "
+            "offset to propagate.open."
+        )
     declared = BandMetadata(array.dtype, attrs, cf=True)
     step = 1 + array.size // 2**16
     sample = None if array.chunks else lambda: on_host(array.data.ravel()[::step])
@@ -79,6 +86,13 @@ def _with_keys(own: Decoding, dtype: DType, keys: FileSpec, name: str) -> Decodi
 def _is_scaled(described: Mapping[str, Any]) -> bool:
     per_band = "scales" in described or "offsets" in described
     return per_band or (described.get("scale_factor", 1), described.get("add_offset", 0)) != (1, 0)
+
+
+def _joins_files(array: xr.DataArray) -> bool:
+    """As `open_mfdataset` and `concat` do. Only a Dask graph still shows that, by its names."""
+    layers = getattr(array.data.dask, "layers", ()) if array.chunks else ()
+    files = sum(str(layer).startswith(("open_dataset-", "open_rasterio-")) for layer in layers)
+    return files > 1 and any(str(layer).startswith("concatenate-") for layer in layers)
 
 
 def _doubts(array: xr.DataArray, attrs: dict[str, Any], name: str) -> list[str]:

@@ -218,3 +218,18 @@ def test_single_pixels_and_stacked_dimensions():
     assert propagate.verify(propagate.transmittance(0.1, opened[1, 1])).passed
     result = propagate.transmittance(0.1, opened.stack(z=("y", "x"))).unstack("z")
     assert_close(result.sel(y=opened.y).values, np.exp(-0.2 * read("a.tif")))
+
+
+def test_packed_files_that_xarray_has_joined_warn_that_one_packing_is_left():
+    for day, offset in ((1, 260.0), (2, 290.0)):
+        packing = {"dtype": "i2", "scale_factor": 0.5, "add_offset": offset, "_FillValue": -1}
+        one = xr.DataArray([[[offset + 1]]], {"time": [day]}, ("time", "y", "x"), name="t")
+        one.to_netcdf(f"{day}.nc", encoding={"t": packing})
+    with xr.open_mfdataset("?.nc", mask_and_scale=False) as joined:
+        with pytest.warns(PropagateWarning, match="offset of the first alone"):
+            values_of(joined.t)
+        assert_close(values_of(propagate.open(joined.t, scale=0.5, offset=260)), [261, 261])
+    with xr.open_mfdataset("?.nc") as joined:
+        assert_close(values_of(joined.t), [261, 291])
+    with xr.open_mfdataset("2.nc", mask_and_scale=False) as alone:
+        assert values_of(alone.t) == 291
