@@ -22,7 +22,7 @@ from propagate.raster.labels import first_difference
 from propagate.raster.lattice import corner_on_lattice, covers_the_same
 from propagate.sources.file_set import FileSet, Member, doubts_about_quantities
 from propagate.stages.mosaic import Mosaic, Sheet
-from propagate.stages.regrid.target import Resampling
+from propagate.stages.regrid.target import ON_THE_LATTICE, Resampled, Resampling
 from propagate.stages.stage import Entry, RecipeWriter, Stage
 from propagate.stages.stored import Stored
 
@@ -79,15 +79,17 @@ def joined(
             stage = masked_where_it_lies(stage, mask, _whole(mask), count)
         stages.append(stage)
     wholes = [_as_raster(files.name, stage) for stage in stages]
+    how = ""
     if resampling is not None:
         from propagate.models.regridding import regridded_together
 
         stages = regridded_together(stages, resampling, backend, is_own_method, files.name)
+        is_resampled = any(isinstance(one, Resampled) and not one.only_moves for one in stages)
+        how = f"; {resampling.describe() if is_resampled else ON_THE_LATTICE}"
 
     # One stage stands for all of this in a recipe and a report.
     parts = [_as_raster(files.name, stage) for stage in stages]
     whole = _mosaic(parts, files.name, dated_as=wholes)
-    how = f"; {resampling.describe()}" if resampling else ""
     mask_sets = [one.source for one in masks if isinstance(one.source, FileSet)]
     states = files.origin.identity.files.versions
     key = repr(

@@ -30,7 +30,9 @@ def same_crs(first: str, second: str) -> bool:
 def crs_name(wkt: str) -> str:
     crs = CRS.from_wkt(wkt)
     authority = crs.to_authority(confidence_threshold=90)
-    return ":".join(authority) if authority else str(crs.to_proj4() or wkt.split('"')[1])
+    if authority:
+        return ":".join(authority)
+    return str(crs.to_proj4().removesuffix(" +no_defs=True") or wkt.split('"')[1])
 
 
 def horizontal_part(crs: pyproj.CRS) -> pyproj.CRS:

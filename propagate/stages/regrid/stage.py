@@ -25,7 +25,7 @@ from propagate.stages.regrid.outlines import outline_weighted
 from propagate.stages.regrid.positions import box_under, picks_in
 from propagate.stages.regrid.request import INTEGER, Request
 from propagate.stages.regrid.shift import shifted
-from propagate.stages.regrid.target import Resampled
+from propagate.stages.regrid.target import ON_THE_LATTICE, Resampled
 from propagate.stages.regrid.weights import area_weighted, tent_weighted
 from propagate.stages.stage import (
     Along,
@@ -218,7 +218,7 @@ class Regrid(Resampled):
         return self.method in ("shift", "nearest")
 
     def describe(self) -> str:
-        how = "on the target's lattice" if self.method == "shift" else self.resampling.describe()
+        how = ON_THE_LATTICE if self.method == "shift" else self.resampling.describe()
         return f"{self.source.describe()}; {how}"
 
     @property

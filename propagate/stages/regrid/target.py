@@ -15,6 +15,8 @@ INTERPOLATING = ("bilinear", "cubic", "cubic_spline", "lanczos")
 CHOOSING = ("nearest", "mode", "min", "max", "med", "q1", "q3")
 """These give one of the source's own values."""
 METHODS = ("nearest", *INTERPOLATING, "average", *CHOOSING[1:], "sum", "rms")
+ON_THE_LATTICE = "on the target's lattice"
+"""What a report says of a source that needed no resampling."""
 
 
 def require_method(resampling: str) -> None:
