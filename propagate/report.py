@@ -15,18 +15,33 @@ REPORT_FORMAT = 1
 
 @dataclass(frozen=True)
 class Verification:
-    """The comparison with float64."""
+    """The comparison with float64.
+
+    Attributes
+    ----------
+    status
+        passed, failed or unverified.
+    mode
+        sample, full or off.
+    checked
+        Pixels whose finite value was compared. Masks are compared besides.
+    inconclusive
+        Pixels that lie within a bound which is too wide to vouch for them.
+    failed
+        Pixels that no correct float32 evaluation could give.
+    max_rel_error
+        The largest relative error that was found.
+    detail
+        The worst pixel of a failure, why nothing was verified, or what `passed` does not cover.
+    """
 
     status: Literal["passed", "failed", "unverified"]
     mode: str = "off"
     checked: int = 0
-    """Pixels whose finite value was compared. Masks are compared besides."""
     inconclusive: int = 0
-    """Pixels that lie within a bound which is too wide to vouch for them."""
     failed: int = 0
     max_rel_error: float | None = None
     detail: str = ""
-    """The worst pixel of a failure, why nothing was verified, or what `passed` does not cover."""
 
     def __str__(self) -> str:
         if self.status == "unverified":
@@ -43,7 +58,31 @@ class Verification:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """The outcome of `save` or `verify`. `min` and `max` are over the finite pixels."""
+    """The outcome of `save` or `verify`. Print it, or store it with `to_dict` or `to_json`.
+
+    Attributes
+    ----------
+    passed
+        True only if pixels were compared with float64 and all agreed.
+    verification
+        The details of that comparison.
+    quantity, units, output
+        What was made, and where it went.
+    backend, seconds
+        What computed it, and how long that took.
+    pixels, valid
+        All pixels, and the finite ones.
+    min, max
+        Over the finite pixels; None if there are none.
+    warnings
+        What deserves a look.
+    counts
+        Pixels in each special case that the model or the packing looks for.
+    inputs
+        How each operand was decoded.
+    sigma
+        The report of the uncertainty that was computed in the same pass.
+    """
 
     quantity: str
     units: str | None
@@ -55,13 +94,10 @@ class Report:
     verification: Verification
     warnings: list[str] = field(default_factory=list)
     counts: dict[str, int] = field(default_factory=dict)
-    """Pixels in each special case that the model or the packing looks for."""
     inputs: dict[str, str] = field(default_factory=dict)
-    """How each operand was decoded."""
     output: str | None = None
     seconds: float = 0.0
     sigma: Report | None = None
-    """The report of the uncertainty that was computed in the same pass."""
 
     @property
     def passed(self) -> bool:
@@ -105,7 +141,10 @@ class Report:
 
 @dataclass(frozen=True, repr=False)
 class DatasetReport(Mapping[str, Report]):
-    """A report for each variable of a Dataset, by its name."""
+    """A mapping of each variable of a Dataset to its `Report`.
+
+    It has `to_dict` and `to_json` too, and `passed` is true only if every variable has passed.
+    """
 
     variables: Mapping[str, Report]
 

@@ -15,3 +15,7 @@ def __getattr__(name: str) -> Any:
     from propagate_pipelines.batch import run_batch
 
     return run_batch
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -29,10 +29,25 @@ def run_batch(
 ) -> BatchReport:
     """Run a job file. One scene's failure does not stop the rest, so look at the report's `passed`.
 
-    Whole scenes go to the workers of `client`, or of the active client, which must all see the
-    same storage. With neither they run here. `overwrite` redoes every scene, and replaces files
-    that the job did not write. `report` is a file for the report as JSON. `storage_options` are
-    for the buckets that the job names, as fsspec takes them.
+    Parameters
+    ----------
+    job
+        The path of a TOML file.
+    client
+        Whole scenes go to its workers, or else to those of the active client, which must all see
+        the same storage. With neither they run here.
+    overwrite
+        Redo every scene, and replace files that the job did not write.
+    dry_run
+        Only find out which scenes would run.
+    report
+        A file for the report as JSON.
+    num_threads
+        By default, the cores that may be used.
+    progress
+        By default shown on a terminal and in a notebook.
+    storage_options
+        For the buckets that the job names, as fsspec takes them.
     """
     with using_storage_options(storage_options):
         return _run(job, client, overwrite, dry_run, report, num_threads, progress)

@@ -15,6 +15,22 @@ from propagate.workflows.scenes import Status
 
 @dataclass(frozen=True)
 class SceneReport:
+    """What became of one scene of a job.
+
+    Attributes
+    ----------
+    scene, output
+        Its name, and its output's path.
+    status
+        done, skipped, failed, or in a dry run pending.
+    cause
+        Why it failed. In a dry run, whether it would replace its output.
+    verification
+        Its output's comparison with float64, also if that was made by an earlier run.
+    report
+        Its `Report`, if it was computed.
+    """
+
     scene: str
     output: str
     status: Status
@@ -33,6 +49,20 @@ class SceneReport:
 
 @dataclass(frozen=True, repr=False)
 class BatchReport:
+    """The outcome of `run_batch`. Print it, or store it with `to_dict` or `to_json`.
+
+    Attributes
+    ----------
+    passed
+        Whether no scene failed. One that is only unverified has not failed.
+    scenes, failed
+        A `SceneReport` for each scene, and for each that failed.
+    counts
+        The number of scenes by their status.
+    job, seconds
+        The job file's name, and how long it took.
+    """
+
     job: str
     scenes: list[SceneReport]
     seconds: float

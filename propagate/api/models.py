@@ -17,7 +17,7 @@ from propagate.models import lidar as lidar_family
 from propagate.models import scaled_prod_exp as scaled_prod_exp_family
 from propagate.models import signal as signal_family
 from propagate.models import transmittance as transmittance_family
-from propagate.models.declaration import Operand, model_of
+from propagate.models.declaration import Operand, model_of, parameters_section
 from propagate.models.expression import names_used
 from propagate.models.lookup import find_call
 from propagate.models.names import NO_NAMES, as_formula
@@ -26,8 +26,6 @@ from propagate.numerics import functions
 
 Signature = ParamSpec("Signature")
 Function = Callable[..., Any]
-
-_BACKEND_HELP = "auto, cpu, cuda, or reference for float64. One that cannot run is an error."
 
 
 def _public(declaration: Callable[Signature, None]) -> Callable[Signature, Any]:
@@ -42,9 +40,6 @@ def _public(declaration: Callable[Signature, None]) -> Callable[Signature, Any]:
             raise TypeError(f"{model.name}() {error}") from None
         return call(model, arguments)
 
-    helps = {one.name: one.help for one in model.parameters} | {"backend": _BACKEND_HELP}
-    described = "".join(f"{name}\n    {text}\n" for name, text in helps.items())
-    function.__doc__ = f"{model.doc}\n\nParameters\n----------\n{described}"
     function.__module__ = __name__  # where pickle looks for it
     return function
 
@@ -73,7 +68,14 @@ def calc(formula: str, /, *, backend: str = "auto", **operands: Operand) -> Any:
 calc.__doc__ = (
     'Compute a formula that is given as text, such as `calc("exp(-2*b*lai)", b=0.15, lai=lai)`.\n\n'
     + textwrap.fill(f"It may use {functions.summary(with_constants=True)}.", 96)
-    + "\n\n`units` labels the result, unless the formula has an operand of that name."
+    + "\n\n"
+    + parameters_section(
+        {
+            "formula": "It is parsed, and never executed. Nothing in it converts units.",
+            "**operands": "One for each name in the formula. `units` labels the result, unless the "
+            "formula has an operand of that name.",
+        }
+    )
 )
 
 
@@ -92,8 +94,15 @@ def fuse(
 
     It gets the decoding, the single kernel, the GPU and the verification of the built-in models,
     and their `backend` keyword. Nodata in any operand is nodata in the result. Units are not
-    converted; `units` and `long_name` label the result. It may call other models, and return a
-    tuple of results.
+    converted.
+
+    Parameters
+    ----------
+    function
+        Each of its arguments is an operand. It may call other models, and return a tuple of
+        results. It is run on stand-ins for the operands, so it must use `np.where` and not `if`.
+    units, long_name
+        Labels for the result.
     """
     if function is None:
         return functools.partial(fuse, units=units, long_name=long_name)

@@ -65,6 +65,8 @@ def save(
 
     Parameters
     ----------
+    result
+        An array, or a Dataset of them.
     path
         Ends in .tif, .nc or .zarr, unless `format` is given. It may be an address that fsspec
         writes, such as s3://bucket/name.tif.

@@ -19,9 +19,16 @@ from propagate.stages.stage import Stage
 def gradient(model: Operand, operand: str, /, **arguments: Operand) -> Any:
     """The derivative by one operand, per unit of that operand as it was given.
 
-    `model` is a lazy result, whose operand may lie anywhere in its chain, or a model with its
-    arguments: `gradient(t, "path")`, or `gradient(transmittance, "path", kappa=0.05, path=height)`.
-    An operand that has layers moves in all of them together.
+    As in `gradient(t, "path")`, or `gradient(transmittance, "path", kappa=0.05, path=height)`.
+
+    Parameters
+    ----------
+    model
+        A lazy result, or a model.
+    operand
+        The name of an operand anywhere in the chain. One that has layers moves in all together.
+    **arguments
+        For a model: its operands and options.
     """
     result = _subject(model, arguments)
     return _result_with_own_warnings(gradient_of(result, operand), result)
@@ -30,9 +37,18 @@ def gradient(model: Operand, operand: str, /, **arguments: Operand) -> Any:
 def uncertainty(model: Operand, sigmas: Mapping[str, Operand], /, **arguments: Operand) -> Any:
     """The first-order standard deviation, for independent errors in some operands.
 
-    `model` is as for `gradient`: `uncertainty(t, {"path": "2 m"})`. A sigma is any operand. With no
-    unit it is in its operand's, and in °C it takes no offset. An operand's error is shared by all
-    its layers: they are too high or too low together.
+    As in `uncertainty(t, {"path": "2 m"})`. An operand's error is shared by all its layers: they
+    are too high or too low together.
+
+    Parameters
+    ----------
+    model
+        A lazy result, or a model.
+    sigmas
+        By operand, its standard deviation: a number, a file or an array. With no unit that is in
+        its operand's, and in °C it takes no offset.
+    **arguments
+        For a model: its operands and options.
     """
     if callable(model):
         plan = plan_call(model_of(model), arguments, sigmas=sigmas or {})

@@ -18,9 +18,16 @@ def verify(
 ) -> Any:
     """Check every pixel against float64. The report's `passed` says whether all agree.
 
-    `subject` is a model's result or a selection of it, the path of a saved one, or a model, which
-    is then run on `arguments`. Returns a `Report`, or for a Dataset a `DatasetReport`, which has
-    the variables that models made. `storage_options` are for the output and its inputs.
+    Returns a `Report`, or for a Dataset a `DatasetReport`, with the variables that models made.
+
+    Parameters
+    ----------
+    subject
+        A model's result or a selection of it, the path of a saved one, or a model.
+    storage_options
+        For a saved result and its inputs, as fsspec takes them.
+    **arguments
+        If the subject is a model: its operands and options.
     """
     with using_storage_options(storage_options, subject):
         return _verify(subject, arguments)

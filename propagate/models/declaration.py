@@ -32,6 +32,7 @@ Declaration = TypeVar("Declaration", bound=Callable[..., None])
 
 REQUIRED: object = inspect.Parameter.empty
 
+_BACKEND_HELP = "auto, cpu, cuda, or reference for float64. One that cannot run is an error."
 _KIND_OF_TYPE: dict[object, Kind] = {
     Operand: "operand",
     bool: "flag",
@@ -55,6 +56,13 @@ class Parameter(NamedTuple):
     kind: Kind = "operand"
     default: object = REQUIRED
     choices: tuple[object, ...] = ()
+
+    @property
+    def type_name(self) -> str:
+        """As a docstring gives it."""
+        if self.kind == "choice":
+            return " or ".join(map(repr, self.choices))
+        return {"flag": "bool", "number": "float"}.get(self.kind, self.kind)
 
     def checked(self, value: object) -> object:
         """An option's value, which may come from Python or a job file."""
@@ -129,9 +137,17 @@ def declares_model(
         function.__dict__["model"] = Model(
             function.__name__, declared, set_up, doc, example, revision
         )
+        helps = {f"{one.name} : {one.type_name}": one.help for one in declared}
+        function.__doc__ = f"{doc}\n\n{parameters_section(helps)}"
         return function
 
     return declare
+
+
+def parameters_section(helps: Mapping[str, str]) -> str:
+    """For a model's docstring, with the `backend` that every model has."""
+    helps = {**helps, "backend : str": _BACKEND_HELP}
+    return "Parameters\n----------\n" + "".join(f"{k}\n    {text}\n" for k, text in helps.items())
 
 
 def _parameter(declared: inspect.Parameter) -> Parameter:
