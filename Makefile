@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+INSTALL ?= $(BIN)/python -m pip install --quiet
 
-.PHONY: demo test lint wheel-check bench bench-batches bench-gpu clean
+.PHONY: demo test lint docs wheel-check bench bench-batches bench-gpu clean
 
 demo: $(VENV)/.plot
 	$(BIN)/propagate demo
@@ -15,6 +16,10 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# A link that leads nowhere fails the build.
+docs: $(VENV)/.docs
+	$(BIN)/mkdocs build
 
 # Installs a wheel with no extras in an environment of its own, and runs it outside the checkout.
 wheel-check: $(BIN)/python
@@ -41,13 +46,13 @@ bench-gpu: $(VENV)/.gpu
 	$(BIN)/python -m benchmarks.gpu
 
 clean:
-	rm -rf $(VENV) propagate-demo
+	rm -rf $(VENV) propagate-demo site
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
 
 # Each of these marks one extra as installed.
-$(addprefix $(VENV)/., plot test lint bench gpu): $(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+$(addprefix $(VENV)/., plot test lint docs bench gpu): $(VENV)/.%: pyproject.toml | $(BIN)/python
+	$(INSTALL) --editable '.[$*]'
 	touch $@

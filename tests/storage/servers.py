@@ -162,8 +162,8 @@ class S3Server(_Server):
         environ["werkzeug.socket"].shutdown(socket.SHUT_RDWR)
         raise ConnectionError
 
-    def new_bucket(self):
-        self.fault, self.bucket = lambda request: None, f"b{uuid.uuid4().hex}"
+    def new_bucket(self, name=None):
+        self.fault, self.bucket = lambda request: None, name or f"b{uuid.uuid4().hex}"
         self.client.create_bucket(Bucket=self.bucket)
         self.address = f"s3://{self.bucket}"
         self.has_stalled.clear()

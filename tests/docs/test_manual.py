@@ -1,6 +1,7 @@
 """What the manual and the examples show does run."""
 
 import importlib
+import inspect
 import operator
 import re
 import shutil
@@ -12,20 +13,19 @@ import nbclient
 import nbformat
 import numpy as np
 import pytest
+import rioxarray  # noqa: F401
 import xarray as xr
 from affine import Affine
+from rasterio.enums import Resampling
 
 import propagate
 from propagate_pipelines import run_batch
+from tests.docs.pages import assert_prints_what_it_shows, blocks, commands_in, run_page
 from tests.stages.points.clouds import write_forest
-from tests.support import ROOT, command, finish, start, write
+from tests.support import ROOT, command, finish, read, start, write
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 SHAPE = (24, 30)
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
 @pytest.fixture
@@ -63,21 +63,22 @@ def products():
 
 
 @pytest.mark.parametrize(
-    "name", ["README.md", "docs/recipes.md", "docs/chains.md", "docs/physics.md"]
+    "name", ["products.md", "chains.md", "physics.md", "inputs.md", "regridding.md", "outputs.md"]
 )
 def test_the_commands_run_and_pass_verification(name, products):
-    lines = "".join(blocks(ROOT / name, "console")).replace("\\\n", "").splitlines()
+    lines = commands_in("".join(blocks(ROOT / "docs" / name, "console")))
     assert lines
     for line in lines:
-        printed = command(line.removeprefix("propagate "))
-        assert "passed" in printed or line.startswith("propagate info")
+        printed = command(line)
+        assert "passed" in printed or line.startswith("info")
         assert "warning" not in printed
 
 
 @pytest.mark.parametrize(
     ("name", "output"),
     [
-        ("README.md", "two_way.tif"),
+        ("docs/xarray.md", "north.tif"),
+        ("docs/troubleshooting.md", "two_way.tif"),
         ("docs/api.md", "two_way.tif"),
         ("docs/chains.md", "loss.tif"),
         ("docs/outputs.md", "both.nc"),
@@ -89,12 +90,45 @@ def test_the_python_runs(name, output, products):
     assert propagate.verify(output).passed
 
 
+def test_the_page_on_conventions_shows_what_is_printed(products):
+    assert_prints_what_it_shows(run_page(ROOT / "docs/conventions.md", {}))
+
+
+def test_each_counterpart_of_an_xarray_method_gives_its_values_and_is_verified(products):
+    page = (ROOT / "docs/xarray.md").read_text(encoding="utf-8")
+    table = page.partition("| In place of | Write |")[2].partition("\n\n")[0]
+    rows = [
+        [re.findall("`(.*?)`", cell) for cell in row.split("|")[1:3]] for row in table.split("\n")
+    ]
+    pairs = [pair for row in rows[2:] for pair in zip(*row, strict=True)]
+    assert len(pairs) == 7
+    codes = np.where(read("lai.tif") > 100, np.nan, read("lai.tif"))
+    for factor, day in enumerate(("20200101", "20200111", "20200201"), 1):
+        write(f"h_{day}.tif", 0.1 * factor * codes)
+    height = propagate.open("h_{date:%Y%m%d}.tif", units="m")
+    t = propagate.transmittance("0.3 dB/m", height)
+    other = propagate.open("vv.tif").expand_dims(time=np.array(["2020-01-04"], "M8[ns]"))
+    names = {
+        "np": np,
+        "propagate": propagate,
+        "Resampling": Resampling,
+        "t": t,
+        "height": height,
+        "other": other,
+    }
+    for theirs, ours in pairs:
+        result = eval(ours, names)
+        assert propagate.verify(result).passed, ours
+        expected = eval(theirs, names | {"t": t.rio.write_nodata(np.nan)})
+        np.testing.assert_allclose(result, expected, rtol=1e-5, atol=1e-6, err_msg=ours)
+
+
 def test_the_page_on_lidar_runs():
     Path("tiles").mkdir()
     write_forest("tiles/a.laz")
     page = ROOT / "docs/lidar.md"
-    for line in "".join(blocks(page, "console")).splitlines():
-        assert "passed" in command(line.removeprefix("propagate "))
+    for line in commands_in("".join(blocks(page, "console"))):
+        assert "passed" in command(line)
     exec(blocks(page, "python")[0], {})
 
 
@@ -122,13 +156,26 @@ def test_the_public_names_are_exactly_those_in_the_manual():
     )
     assert sorted(documented) == sorted(propagate.__all__)
     assert all(getattr(propagate, name) for name in propagate.__all__)
+    reference = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
+    listed = re.findall(r"^::: propagate\.(\w+)$", reference, re.MULTILINE)
+    assert sorted([*listed, "__version__"]) == sorted(propagate.__all__)
+
+
+@pytest.mark.parametrize("name", [name for name in propagate.__all__ if name[0].islower()])
+def test_a_docstring_describes_every_parameter(name):
+    function = getattr(propagate, name)
+    section = inspect.getdoc(function).partition("Parameters\n----------\n")[2]
+    headings = re.findall(r"^\S[^:\n]*", section, re.MULTILINE)
+    described = {word for line in headings for word in re.findall(r"\w+", line)}
+    assert described == set(inspect.signature(function).parameters)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
+def test_links_lead_somewhere_in_the_checkout(page):
     targets = re.findall(r"\]\(([^)#:]+)[)#]", page.read_text(encoding="utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
-    assert page.name == "README.md" or f"docs/{page.name}" in PAGES[0].read_text(encoding="utf-8")
+    if page.parent.name == "docs":
+        assert f"docs/{page.name}" in PAGES[0].read_text(encoding="utf-8")
 
 
 def test_the_job_files_run():
