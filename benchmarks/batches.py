@@ -135,12 +135,19 @@ def watch(client: Any, piece: Path, side: int, chunks: int, delay: float = 0) ->
     raise RuntimeError("the raster ended before it was stopped")
 
 
-def huge_mosaic(folder: Path) -> None:
-    print(
-        f"a virtual {MOSAIC_SIDE:,}² mosaic on two single-threaded workers, stopped after "
-        f"{CHUNKS} chunks"
-    )
-    piece = write_scene(folder / "piece", PIECE_SIDE)
+class MosaicRun(NamedTuple):
+    """Rates are in pixels a second, and memory is in MB."""
+
+    first_tile_seconds: float
+    client_memory: float
+    huge_rate: float
+    small_rate: float
+    early_memory: float
+    late_memory: float
+
+
+def run_mosaic(piece: Path) -> MosaicRun:
+    """On a new cluster, so that its first tile includes the start."""
 
     def rate(samples: list[Sample]) -> float:
         return (samples[-1].pixels - samples[0].pixels) / (samples[-1].seconds - samples[0].seconds)
@@ -149,18 +156,31 @@ def huge_mosaic(folder: Path) -> None:
         huge = watch(client, piece, MOSAIC_SIDE, CHUNKS)
         small = watch(client, piece, 2 * PIECE_SIDE, 100)
         slow = watch(client, piece, MOSAIC_SIDE, 60, delay=0.4)
-    print(
-        f"  {rate(huge) / 1e6:.0f} million pixels a second; "
-        f"{rate(small) / 1e6:.0f} on {2 * PIECE_SIDE:,}²"
-    )
-    verdict("seconds to the first tile", huge[0].seconds, at_most=10)
-    verdict("the client's memory in MB", max(sample.client for sample in huge), at_most=500)
-    verdict("throughput against the small raster's", rate(huge) / rate(small), at_least=0.8)
     early, late = (max(s.client + s.workers for s in part) for part in (slow[5:20], slow[45:]))
+    client_memory = max(sample.client for sample in huge)
+    return MosaicRun(huge[0].seconds, client_memory, rate(huge), rate(small), early, late)
+
+
+def huge_mosaic(folder: Path, rounds: int) -> None:
     print(
-        f"  behind a slow disk, client and workers hold {early:.0f} MB early and {late:.0f} MB late"
+        f"a virtual {MOSAIC_SIDE:,}² mosaic on two single-threaded workers, stopped after "
+        f"{CHUNKS} chunks; medians of {rounds}"
     )
-    verdict("late memory against early", late / early, at_most=1.1)
+    piece = write_scene(folder / "piece", PIECE_SIDE)
+    runs = [run_mosaic(piece) for _ in range(rounds)]
+    run = MosaicRun(*map(statistics.median, zip(*runs, strict=True)))
+    print(
+        f"  {run.huge_rate / 1e6:.0f} million pixels a second; "
+        f"{run.small_rate / 1e6:.0f} on {2 * PIECE_SIDE:,}²"
+    )
+    verdict("seconds to the first tile", run.first_tile_seconds, at_most=10)
+    verdict("the client's memory in MB", run.client_memory, at_most=500)
+    verdict("throughput against the small raster's", run.huge_rate / run.small_rate, at_least=0.8)
+    print(
+        f"  behind a slow disk, client and workers hold {run.early_memory:.0f} MB early and "
+        f"{run.late_memory:.0f} MB late"
+    )
+    verdict("late memory against early", run.late_memory / run.early_memory, at_most=1.1)
 
 
 def main() -> None:
@@ -173,7 +193,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = (options.folder or Path(scratch)).resolve()
         if "mosaic" in options.cases:
-            huge_mosaic(folder)
+            huge_mosaic(folder, options.rounds)
         if "scenes" in options.cases:
             many_scenes(folder, options.rounds)
 

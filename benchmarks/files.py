@@ -135,8 +135,9 @@ def main() -> None:
     print(f"{hardware()}; medians of {options.rounds}")
     for package in ("propagate", "kernels", "pipelines", "cli"):  # as an installed wheel has them
         compileall.compile_dir(Path(__file__).parent.parent / package, quiet=1)
-    helps = [process_cost([peers.find("propagate") or "", "--help"]).seconds for _ in range(9)]
-    verdict("propagate --help in seconds", statistics.median(helps), at_most=0.15)
+    for words in (["--help"], ["correct", "--help"]):
+        times = [process_cost([peers.find("propagate") or "", *words]).seconds for _ in range(21)]
+        verdict(f"propagate {' '.join(words)} in seconds", statistics.median(times), at_most=0.15)
     with tempfile.TemporaryDirectory() as scratch:
         for case in options.cases:
             print(case, flush=True)
