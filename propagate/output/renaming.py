@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import os
-import signal
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from propagate.storage.waiting import holding_signals
+
 _FROM_THE_WORKING_FOLDER, _EXCHANGE = -100, 2
+"""Linux's AT_FDCWD and RENAME_EXCHANGE."""
 
 
 def exchanged(first: str, second: str) -> bool:
@@ -24,18 +25,6 @@ def exchanged(first: str, second: str) -> bool:
 
 @contextmanager
 def signals_deferred() -> Iterator[None]:
-    """Ctrl-C and SIGTERM take effect afterwards. Only the main thread is interrupted by them."""
-    numbers = [one for one in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(one) is not None]
-    if threading.current_thread() is not threading.main_thread():
-        numbers = []
-    received: list[int] = []
-    handlers = {
-        one: signal.signal(one, lambda number, _: received.append(number)) for one in numbers
-    }
-    try:
+    """Keep Ctrl-C and SIGTERM from coming between two renames. They take effect afterwards."""
+    with holding_signals():
         yield
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-        if received:
-            signal.raise_signal(received[0])

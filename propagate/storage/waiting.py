@@ -63,27 +63,39 @@ def cleaning_up() -> Iterator[None]:
 
 
 @contextmanager
-def stopped_by_signals() -> Iterator[None]:
-    """Ctrl-C and SIGTERM end a wait at once, but raise their own exception only after the block.
+def holding_signals(*, only_if_handled: bool = False) -> Iterator[list[int]]:
+    """Put off Ctrl-C and SIGTERM until the block has ended. Yields the signals that have come.
 
-    For calls into a library that calls back into Python, and cannot pass an exception on.
+    With `only_if_handled`, one that has no handler in Python still ends the process at once. On any
+    thread but the main one, which alone is interrupted, this does nothing.
     """
-    is_main = threading.current_thread() is threading.main_thread()
-    numbers = [signal.SIGINT, signal.SIGTERM] if is_main else []
     received: list[int] = []
-    handlers = {
-        one: signal.signal(one, lambda number, _: received.append(number))
-        for one in numbers
-        if callable(signal.getsignal(one))
-    }
+    handlers = {}
+    if threading.current_thread() is threading.main_thread():
+        for number in (signal.SIGINT, signal.SIGTERM):
+            handler = signal.getsignal(number)  # None if set in C, and so not to be put back
+            if handler is not None and (callable(handler) or not only_if_handled):
+                handlers[number] = signal.signal(number, lambda which, _: received.append(which))
     try:
-        with _stopping_when(*_reasons_to_stop.get(), lambda: bool(received)):
-            yield
+        yield received
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
         if received:
             signal.raise_signal(received[0])
+
+
+@contextmanager
+def stopped_by_signals() -> Iterator[None]:
+    """Ctrl-C and SIGTERM end a wait at once, but raise their own exception only after the block.
+
+    For calls into a library that calls back into Python, and cannot pass an exception on.
+    """
+    with (
+        holding_signals(only_if_handled=True) as received,
+        _stopping_when(*_reasons_to_stop.get(), lambda: bool(received)),
+    ):
+        yield
 
 
 @contextmanager
