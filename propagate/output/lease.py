@@ -20,14 +20,18 @@ from propagate.errors import PropagateError
 from propagate.paths import display_name, within
 from propagate.storage.protocols import service_for
 from propagate.storage.service import Taken
+from propagate.storage.settings import current_settings
 from propagate.storage.snapshot import Snapshot
 from propagate.storage.waiting import cleaning_up, letting_requests_land, pause, stopped_by
 
 RENEW_SECONDS, EXPIRY_SECONDS = 1.0, 20.0
 NAME = "lease-{}"
+"""Of each file in the series, by its number. The highest belongs to the holder."""
 
 
 class Busy(PropagateError):
+    """Another run holds the output."""
+
     @classmethod
     def of(cls, destination: str) -> Busy:
         return cls(
@@ -37,10 +41,12 @@ class Busy(PropagateError):
 
 
 class Folder(Protocol):
+    """Where a lease keeps its files."""
+
     def read(self, name: str) -> bytes | None: ...
 
     def write(self, name: str, content: bytes, must_be_new: bool) -> bool:
-        """False if it had to be new, and is not."""
+        """Whether the file was written: False if it had to be new, and is not."""
 
     def delete(self, name: str) -> None: ...
 
@@ -71,7 +77,7 @@ class DiskFolder:
 
 class BucketFolder:
     def __init__(self, address: str) -> None:
-        self._address, self._settings = address, Snapshot().settings
+        self._address, self._settings = address, current_settings()
         self._service = service_for(address, self._settings)
 
     def read(self, name: str) -> bytes | None:
@@ -89,16 +95,21 @@ class BucketFolder:
 
 
 class Lease:
+    """One run's hold on an output. `destination` names that output in errors."""
+
     def __init__(self, folder: Folder, destination: str) -> None:
         self._folder, self._destination = folder, destination
         self._holder = {"run": uuid.uuid4().hex, "machine": _machine(), "process": os.getpid()}
-        self._beats, self._number, self._renewed = itertools.count(), 0, 0.0
-        self._is_over, self._is_lost = threading.Event(), False
+        self._number = 0  # of this run's file in the series
+        self._beats = itertools.count()  # so that each renewal changes the file
+        self._renewed_at = 0.0
+        self._is_over = threading.Event()
+        self._is_lost = False
         self._renewer = threading.Thread(target=self._keep_renewing, name="propagate-lease")
         self._renewer.daemon = True
 
     def acquire(self) -> None:
-        """Raises `Busy` as soon as the holder shows a sign of life."""
+        """Take the lease, or raise `Busy` as soon as its holder shows a sign of life."""
         last: bytes | None = None
         while True:
             if (content := self._folder.read(NAME.format(self._number))) is not None:
@@ -106,12 +117,12 @@ class Lease:
             elif last is None or self._has_expired(last):
                 break
             else:
-                last, self._number = None, 0
-        self._renewed = time.monotonic()
+                last, self._number = None, 0  # it was released, so look again from the start
+        self._renewed_at = time.monotonic()
         if not self._folder.write(NAME.format(self._number), self._content(), must_be_new=True):
             raise Busy.of(self._destination)
         # Meanwhile, a third run may have cleared the series and begun a new one.
-        if self._before() != last or self._is_superseded():
+        if self._read_predecessor() != last or self._is_superseded():
             self._folder.delete(NAME.format(self._number))
             raise Busy.of(self._destination)
         self._renewer.start()
@@ -120,15 +131,15 @@ class Lease:
     def was_taken_over(self) -> bool:
         return self._number > 0
 
-    def _before(self) -> bytes | None:
+    def _read_predecessor(self) -> bytes | None:
         return self._folder.read(NAME.format(self._number - 1)) if self._number else None
 
     def _has_expired(self, content: bytes) -> bool:
-        """False if it was given up while it was being watched."""
+        """Watch the last holder's file until it expires. False if it is released meanwhile."""
         deadline = time.monotonic() + EXPIRY_SECONDS
         while time.monotonic() < deadline and not _has_died_here(content):
             pause(RENEW_SECONDS / 2)
-            if (now := self._before()) is None:
+            if (now := self._read_predecessor()) is None:
                 return False
             if now != content:
                 raise Busy.of(self._destination)
@@ -138,6 +149,7 @@ class Lease:
         return json.dumps(self._holder | {"beat": next(self._beats)}).encode()
 
     def _is_superseded(self) -> bool:
+        """Whether another run has replaced this one's file, or has made the next in the series."""
         own = self._folder.read(NAME.format(self._number)) or b""
         is_own = str(self._holder["run"]).encode() in own
         return not is_own or self._folder.read(NAME.format(self._number + 1)) is not None
@@ -153,11 +165,14 @@ class Lease:
         self._is_lost = self._is_lost or self._is_superseded()
         if not self._is_lost:
             self._folder.write(NAME.format(self._number), self._content(), must_be_new=False)
-            self._renewed = started
+            self._renewed_at = started
 
     def require_held(self) -> None:
-        """Before each step that others would see. This process may have been frozen a while."""
-        if time.monotonic() - self._renewed > EXPIRY_SECONDS / 2:
+        """Raise `Busy` if another run has taken over, as it may while this process is frozen.
+
+        Call this before each step that others would see.
+        """
+        if time.monotonic() - self._renewed_at > EXPIRY_SECONDS / 2:
             self._renew()
         if self._is_lost:
             raise Busy.of(self._destination)
@@ -176,7 +191,7 @@ class Lease:
 
 
 def _machine() -> str:
-    """Containers on one host may share its name, but not their process ids."""
+    """An id for this machine. Containers on one host may share its name, but not process ids."""
     marks = [socket.gethostname()]
     with contextlib.suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot:
         marks += [boot.read(), os.readlink("/proc/self/ns/pid")]
@@ -184,6 +199,7 @@ def _machine() -> str:
 
 
 def _has_died_here(content: bytes) -> bool:
+    """Whether a lease's file names a process of this machine that no longer runs."""
     try:
         holder = json.loads(content)
         if os.name == "posix" and holder["machine"] == _machine():

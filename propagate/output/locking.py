@@ -43,6 +43,7 @@ def locked(folder: str, destination: str) -> Iterator[Callable[[], None]]:
 
 
 def _acquire(stack: contextlib.ExitStack, folder: str, destination: str) -> Callable[[], None]:
+    """Take the system's lock, a lease or both until `stack` closes. Gives the check of them."""
     path = os.path.join(folder, _LOCK)
     try:
         lock = _system_lock(path)
@@ -51,7 +52,7 @@ def _acquire(stack: contextlib.ExitStack, folder: str, destination: str) -> Call
     except OSError as error:
         if error.errno not in _NO_LOCKS_HERE:
             raise
-        stack.callback(_removed, path)
+        stack.callback(_try_to_remove, path)
     else:
         stack.callback(_release, lock, path)
         if not os.path.exists(os.path.join(folder, lease.NAME.format(0))):
@@ -77,14 +78,18 @@ def _system_lock(path: str) -> locket._Locker:
 
 
 def _release(lock: locket._Locker, path: str) -> None:
-    """While it is held, nobody else's file can be removed by mistake. Windows refuses that."""
-    is_gone = _removed(path)
+    """Remove the lock's file, and release the lock.
+
+    The file goes first, since no other run's can then be removed by mistake. Windows refuses that
+    order.
+    """
+    is_gone = _try_to_remove(path)
     lock.release()
     if not is_gone:
-        _removed(path)
+        _try_to_remove(path)
 
 
-def _removed(path: str) -> bool:
+def _try_to_remove(path: str) -> bool:
     try:
         os.remove(path)
     except OSError:
