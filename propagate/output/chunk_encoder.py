@@ -16,11 +16,13 @@ from propagate.raster.window import Shape, Window
 
 
 class CompressedChunks(NamedTuple):
+    """The payload of a store's writer: the chunks of one part of one variable."""
+
     variable_number: int
     data: dict[Shape, bytes]
     """By their index, which counts chunks along each axis."""
     checksum: int
-    """Of the first one's pixels, to be found again through the store's library."""
+    """Of the first chunk's pixels, for `Arrivals.read_back`."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ class Arrivals:
             raise OSError(f"{missing} of its {total} chunks never arrived")
 
     def read_back(self, read: Callable[[str, Window], Array]) -> None:
-        """The chunks went past the store's library, so that is asked for some of them."""
+        """Check the first, middle and last payload through the library, which wrote none."""
         for variable, checksums in zip(self._variables, self._checksums, strict=True):
             known = sorted(checksums)
             for index in {known[0], known[len(known) // 2], known[-1]}:

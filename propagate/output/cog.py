@@ -20,7 +20,7 @@ from propagate.engine.executors import in_order
 from propagate.output.cog_header import FRAME_BYTES, framed, header_of
 from propagate.output.draft import Draft
 from propagate.output.geotiff import create_empty, require_tags
-from propagate.output.overviews import PyramidEncoder, halved, under
+from propagate.output.overviews import PyramidEncoder, halved, pixels_under
 from propagate.output.syncing import EarlySync
 from propagate.output.tile_encoder import TileEncoder, Tiles
 from propagate.output.tile_log import TileLog
@@ -29,17 +29,20 @@ from propagate.raster.array import Array
 from propagate.raster.window import Shape, Window, ceil_div, extent, overlap, windows
 from propagate_kernels.cpu import predictors
 
-_COPIED_TOGETHER = 2**24
+_BYTES_COPIED_TOGETHER = 2**24
 _TILES_TOGETHER = 2
-"""Along each side. Where a side is odd, the tiles under them are inflated with one more row."""
+"""Overview tiles along each side of a window. An odd side needs one more row of finer tiles."""
 
 
 class CogWriter:
     def __init__(self, draft: Draft, variable: Variable, bigtiff: bool, threads: int) -> None:
         self._path, self._variable = draft.path, variable
         self._bigtiff, self._threads = bigtiff, threads
-        full = TileEncoder(variable.frame.shape, variable.tile[-1], variable.nodata, True)
-        self.encoders = [pyramid := PyramidEncoder.of(full)]
+        full = TileEncoder(
+            variable.frame.shape, variable.tile[-1], variable.nodata, compressed=True
+        )
+        pyramid = PyramidEncoder.of(full)
+        self.encoders = [pyramid]
         self._logs = list(map(TileLog, pyramid.levels))
         create_empty(self._path, variable, compressed=True, bigtiff=False)
         self._scratch = open(os.path.join(draft.scratch, "tiles"), "wb")  # noqa: SIM115
@@ -66,8 +69,13 @@ class CogWriter:
                 log.read_back(dataset)
 
     def _overview_tiles(self, finer: TileLog, level: TileEncoder, wanted: Window) -> Tiles:
+        """Make a window of an overview, from the finer level's tiles in the scratch file."""
         shape, side = finer.encoder.shape, level.side
-        window = (*wanted[:-2], under(wanted[-2], shape[-2]), under(wanted[-1], shape[-1]))
+        window = (
+            *wanted[:-2],
+            pixels_under(wanted[-2], shape[-2]),
+            pixels_under(wanted[-1], shape[-1]),
+        )
         pixels = np.empty(extent(window), self._variable.dtype)
         band = [part.start for part in wanted[:-2]]
         spans = [range(part.start // side, ceil_div(part.stop, side)) for part in window[-2:]]
@@ -79,26 +87,27 @@ class CogWriter:
         return level(halved(pixels, window, finer.encoder, wanted), wanted)
 
     def _inflated(self, log: TileLog, index: Shape) -> Array:
-        number, side = np.ravel_multi_index(index, log.encoder.grid), log.encoder.side
+        number, side = np.ravel_multi_index(index, log.encoder.tile_counts), log.encoder.side
         with open(self._scratch.name, "rb", buffering=0) as file:
             file.seek(log.offsets[number])
             stored = file.read(log.lengths[number])
         tile = np.empty((side, side, 1), self._variable.dtype)
         inflated = igzip_lib.decompress(stored, igzip_lib.DECOMP_ZLIB, bufsize=tile.nbytes)
-        undo = (
-            predictors.undo_differences if self._variable.packing else predictors.undo_byte_planes
-        )
-        undo(np.frombuffer(inflated, tile.dtype).reshape(tile.shape), tile)
+        predicted = np.frombuffer(inflated, tile.dtype).reshape(tile.shape)
+        if self._variable.packing:
+            predictors.undo_differences(predicted, tile)
+        else:
+            predictors.undo_byte_planes(predicted, tile)
         return tile[..., 0]
 
     def _lay_out(self) -> None:
-        """In place of the empty file, whose tags it takes."""
+        """Write the COG in place of the empty file, whose tags it takes."""
         images = [(log.encoder.shape[-2:], log.lengths) for log in self._logs]
         header = header_of(self._path, images, self._bigtiff)
         offsets = np.concatenate([log.offsets for log in reversed(self._logs)])
         lengths = np.concatenate([log.lengths for log in reversed(self._logs)])
         places = len(header) + np.cumsum(lengths + FRAME_BYTES) - lengths - FRAME_BYTES
-        breaks = np.flatnonzero(np.diff(places // _COPIED_TOGETHER)) + 1
+        breaks = np.flatnonzero(np.diff(places // _BYTES_COPIED_TOGETHER)) + 1
         batches = np.split(np.c_[places, offsets, lengths], breaks)
         with open(self._path, "wb") as file, contextlib.closing(EarlySync(file.fileno())) as sync:
             file.write(header)
@@ -108,7 +117,11 @@ class CogWriter:
         os.remove(self._scratch.name)
 
     def _copy_tiles(self, batch: Array) -> int:
-        """Each row has a tile's place in the COG, and its offset and length in the scratch file."""
+        """Copy some tiles from the scratch file into the COG, and give their size in bytes.
+
+        Each row of `batch` has a tile's place in the COG, and its offset and length in the scratch
+        file.
+        """
         with (
             open(self._scratch.name, "rb", buffering=0) as scratch,
             open(self._path, "r+b") as file,
@@ -127,8 +140,9 @@ class CogWriter:
 def _still_missing(log: TileLog) -> Iterator[Window]:
     """Windows of a few tiles of one band, of which some have not come."""
     level = log.encoder
-    has_come, bands = (log.lengths > 0).reshape(level.grid), [1 for _ in level.shape[:-2]]
-    in_tiles = windows(level.grid, (*bands, _TILES_TOGETHER, _TILES_TOGETHER))
+    has_come = (log.lengths > 0).reshape(level.tile_counts)
+    bands = [1] * (len(level.shape) - 2)
+    in_tiles = windows(level.tile_counts, (*bands, _TILES_TOGETHER, _TILES_TOGETHER))
     side = _TILES_TOGETHER * level.side
     for tiles, window in zip(in_tiles, windows(level.shape, (*bands, side, side)), strict=True):
         if not has_come[tiles].all():

@@ -17,6 +17,7 @@ from propagate.raster.array import Array
 from propagate.raster.window import Shape, round_up
 
 FRAME_BYTES = 8
+"""What `framed` adds to each tile."""
 
 _LAYOUT = (
     b"LAYOUT=IFDS_BEFORE_DATA\nBLOCK_ORDER=ROW_MAJOR\nBLOCK_LEADER=SIZE_AS_UINT4\n"
@@ -37,7 +38,7 @@ _ALSO_OF_OVERVIEWS = {
 _TYPE_NUMBERS = {"<u4": 4, "<u8": 16}
 
 Image = tuple[Shape, Array]
-"""Its rows and columns, and the length of each tile."""
+"""The full resolution or an overview: its rows and columns, and the bytes of each tile."""
 
 
 class _Tag(NamedTuple):
@@ -48,18 +49,18 @@ class _Tag(NamedTuple):
 
 
 def framed(tile: bytes) -> tuple[bytes, ...]:
-    """With what the notice promises, by which a reader needs no table of lengths."""
+    """A tile between its length and a repeat of its last bytes, as the notice promises."""
     return struct.pack("<I", len(tile)), tile, tile[-4:]
 
 
 def header_of(empty: str, images: Sequence[Image], bigtiff: bool) -> bytes:
-    """`empty` is a GeoTIFF with the tags of the first image."""
+    """All that precedes the tiles. `empty` is the path of a GeoTIFF with the first image's tags."""
     tags = _tags_of(empty)
-    size = len(_packed(_directories(tags, images, 0, True), True))
+    size = len(_serialised(_directories(tags, images, 0, True), True))
     size += sum(int(lengths.sum()) + FRAME_BYTES * lengths.size for _, lengths in images)
     bigtiff = bigtiff or size >= 2**32
-    start = len(_packed(_directories(tags, images, 0, bigtiff), bigtiff))
-    return _packed(_directories(tags, images, start, bigtiff), bigtiff)
+    start = len(_serialised(_directories(tags, images, 0, bigtiff), bigtiff))
+    return _serialised(_directories(tags, images, start, bigtiff), bigtiff)
 
 
 def _tags_of(path: str) -> dict[int, _Tag]:
@@ -79,7 +80,7 @@ def _numbers(values: Array | int, dtype: str = "<u4") -> _Tag:
 def _directories(
     tags: Mapping[int, _Tag], images: Sequence[Image], start: int, bigtiff: bool
 ) -> list[dict[int, _Tag]]:
-    """`start` is where the header ends."""
+    """The tags of each image, for a header that ends at the byte `start`."""
     of_overviews = {code: tags[code] for code in tags.keys() & _ALSO_OF_OVERVIEWS}
     of_overviews[_SUBFILE_TYPE] = _numbers(1)
     directories = []
@@ -96,7 +97,8 @@ def _directories(
     return directories[::-1]
 
 
-def _packed(directories: Sequence[Mapping[int, _Tag]], bigtiff: bool) -> bytes:
+def _serialised(directories: Sequence[Mapping[int, _Tag]], bigtiff: bool) -> bytes:
+    """The header's bytes: the signature, the notice, each directory, and the tables of tiles."""
     word, counter = ("<Q", "<Q") if bigtiff else ("<I", "<H")
     width = struct.calcsize(word)
     header = bytearray(b"II+\0\x08\0\0\0" if bigtiff else b"II*\0")
@@ -110,7 +112,9 @@ def _packed(directories: Sequence[Mapping[int, _Tag]], bigtiff: bool) -> bytes:
             point_here(pointer)
             header.extend(content)
 
-    to_next, tables = len(header), list[tuple[int, bytes]]()
+    # What does not fit a tag's entry waits, with the place of the pointer to it.
+    tables: list[tuple[int, bytes]] = []
+    to_next = len(header)
     header += bytes(width) + _NOTICE
     for directory in directories:
         point_here(to_next)

@@ -17,7 +17,7 @@ from propagate.sources.gdal_errors import GDAL_ERRORS, gdal_reason
 
 COG_DEFAULTS = {"COMPRESS": "DEFLATE", "LEVEL": "1", "PREDICTOR": "YES", "RESAMPLING": "AVERAGE"}
 """The creation options that describe what `CogWriter` makes."""
-_MOST_IN_A_BLOCK = 2**22
+_MOST_VALUES_IN_A_TILE = 2**22
 
 
 def gtiff_defaults(variable: Variable) -> dict[str, str]:
@@ -33,35 +33,41 @@ def gtiff_defaults(variable: Variable) -> dict[str, str]:
     }
 
 
-def _cog_block_side(variable: Variable) -> int:
-    """GDAL's tiles hold all the bands."""
+def _cog_tile_side(variable: Variable) -> int:
+    """Smaller for many bands, since each tile of GDAL's COG driver holds all of them."""
     side = 512
-    while side > 128 and variable.frame.bands * side**2 > _MOST_IN_A_BLOCK:
+    while side > 128 and variable.frame.bands * side**2 > _MOST_VALUES_IN_A_TILE:
         side //= 2
     return side
 
 
 def creation_options_for(target: Target, variable: Variable, threads: int) -> dict[str, str]:
+    """The user's creation options, over those of our defaults that suit them."""
     given = target.creation_options
     if target.format == "GTiff":
         defaults = gtiff_defaults(variable)
         if given.get("TILED", "YES").upper() in ("NO", "FALSE", "OFF"):
             del defaults["BLOCKXSIZE"], defaults["BLOCKYSIZE"]
     elif target.format == "COG":
-        defaults = COG_DEFAULTS | {"BLOCKSIZE": str(_cog_block_side(variable))}
+        defaults = COG_DEFAULTS | {"BLOCKSIZE": str(_cog_tile_side(variable))}
         if variable.is_categorical:
             defaults["RESAMPLING"] = "NEAREST"
     else:
         return dict(given)
     codec = given.get("COMPRESS", "DEFLATE").upper()
-    unsuited = {"ZLEVEL", "LEVEL"} if codec != "DEFLATE" else set()
-    unsuited |= {"PREDICTOR"} if codec not in ("DEFLATE", "LZW", "ZSTD") else set()
-    defaults = {name: value for name, value in defaults.items() if name not in unsuited}
+    if codec != "DEFLATE":
+        defaults.pop("ZLEVEL", None)
+        defaults.pop("LEVEL", None)
+    if codec not in ("DEFLATE", "LZW", "ZSTD"):
+        del defaults["PREDICTOR"]
     return defaults | {"BIGTIFF": "IF_SAFER", "NUM_THREADS": str(threads)} | dict(given)
 
 
 def try_options(target: Target, variable: Variable) -> None:
-    """On a small raster, before the work. GDAL only warns of an option that it will ignore."""
+    """Write a small raster as asked, and raise if GDAL fails or warns.
+
+    This comes before the work. GDAL only warns of an option that it will ignore.
+    """
     if target.format in ("GTiff", "COG") and not target.creation_options:
         return
     driver = driver_named(target.format)
@@ -73,9 +79,8 @@ def try_options(target: Target, variable: Variable) -> None:
         "dtype": variable.dtype,
     }
     with tempfile.TemporaryDirectory() as scratch:
-        source, trial = (
-            os.path.join(scratch, name) for name in ("source", os.path.basename(target.path))
-        )
+        source = os.path.join(scratch, "source")
+        trial = os.path.join(scratch, os.path.basename(target.path))
         grid = {"crs": "EPSG:4326", "transform": Affine(1, 0, 0, 0, -1, 16)}
         rasterio.open(source, "w", "GTiff", **grid, **profile).close()
         logger.addHandler(complaints)
@@ -95,6 +100,7 @@ def try_options(target: Target, variable: Variable) -> None:
 
 
 def driver_named(name: str) -> str:
+    """GDAL's own spelling of a driver's name."""
     with rasterio.Env() as env:
         drivers = {driver.lower(): driver for driver in env.drivers()}
     if name.lower() in ("vrt", "mem"):

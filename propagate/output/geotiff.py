@@ -30,7 +30,7 @@ _CLASSIC_LIMIT = 3.4e9
 
 
 def grid_for_gdal(frame: Frame, name: str) -> Grid:
-    """Refuses what only NetCDF or Zarr can hold."""
+    """The frame's grid, or a bare one. Raises for a frame that only NetCDF or Zarr can hold."""
     if len(frame.dims) < 2 or frame.bands > MAX_BANDS:
         raise PropagateError(
             f"{name}: a result of shape {frame.shape} does not fit a GeoTIFF, which has rows, "
@@ -50,8 +50,11 @@ class GeoTiffWriter:
         self, path: str, variable: Variable, bigtiff: bool = False, final: bool = True
     ) -> None:
         """A file that is not `final` is only converted, which is quicker uncompressed."""
-        self._path, self._final, side = path, final, variable.tile[-1]
-        self._log = TileLog(TileEncoder(variable.frame.shape, side, variable.nodata, final))
+        self._path, self._final = path, final
+        side = variable.tile[-1]
+        self._log = TileLog(
+            TileEncoder(variable.frame.shape, side, variable.nodata, compressed=final)
+        )
         self.encoders = [self._log.encoder]
         raw_bytes = self._log.lengths.size * side**2 * np.dtype(variable.dtype).itemsize
         self._big = bigtiff or raw_bytes > _CLASSIC_LIMIT
@@ -87,7 +90,7 @@ class GeoTiffWriter:
 
 
 def create_empty(path: str, variable: Variable, compressed: bool, bigtiff: bool) -> None:
-    """With all its tags, and no tile."""
+    """Have GDAL write a tiled GeoTIFF with all its tags, and no tile."""
     grid = grid_for_gdal(variable.frame, os.path.basename(path))
     predictor = 2 if variable.packing else 3
     compression = {"compress": "deflate", "predictor": predictor} if compressed else {}
@@ -125,6 +128,6 @@ def create_empty(path: str, variable: Variable, compressed: bool, bigtiff: bool)
 
 
 def require_tags(dataset: DatasetReader, tags: Tags) -> None:
-    """GDAL does not always report a failed write."""
+    """Raise unless the file has these tags. GDAL does not always report a failed write."""
     if not tags.items() <= dataset.tags().items():
         raise OSError("its tags did not reach the disk, which may be full")

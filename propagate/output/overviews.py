@@ -16,7 +16,7 @@ from propagate.raster.array import Array
 from propagate.raster.window import Window, round_up
 from propagate_kernels.cpu.means import mean_of
 
-_SMALL_ENOUGH = 512
+_LONGEST_SIDE_OF_THE_LAST = 512
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class PyramidEncoder:
     @classmethod
     def of(cls, full: TileEncoder) -> PyramidEncoder:
         levels = [full]
-        while max((shape := levels[-1].shape)[-2:]) > _SMALL_ENOUGH:
+        while max((shape := levels[-1].shape)[-2:]) > _LONGEST_SIDE_OF_THE_LAST:
             sides = (max(1, side // 2) for side in shape[-2:])
             levels.append(replace(full, shape=(*shape[:-2], *sides)))
         return cls(tuple(levels))
@@ -50,14 +50,14 @@ class PyramidEncoder:
 
 
 def _whole_tiles_within(part: slice, size: int, side: int) -> slice:
-    """Of the next overview, along an axis of this size."""
-    last = (part.stop - size % 2) // 2 // side * side
-    return slice(
-        round_up(part.start, 2 * side) // 2, max(1, size // 2) if part.stop == size else last
-    )
+    """The range of the next overview whose tiles draw on `part` alone, on an axis of this size."""
+    start = round_up(part.start, 2 * side) // 2
+    if part.stop == size:
+        return slice(start, max(1, size // 2))
+    return slice(start, (part.stop - size % 2) // 2 // side * side)
 
 
-def under(part: slice, size: int) -> slice:
+def pixels_under(part: slice, size: int) -> slice:
     """The pixels that a range of the next overview draws on, along an axis of this size."""
     return slice(2 * part.start, min(size, 2 * part.stop + size % 2))
 
@@ -73,10 +73,16 @@ def halved(array: Array, window: Window, finer: TileEncoder, wanted: Window) -> 
 
 
 def _taps(wanted: slice, first_held: int, size: int) -> list[tuple[slice, Array]]:
-    """Every other pixel from each of up to three starts, with its weights."""
+    """The terms of the mean along one axis: up to three slices of every other pixel, weighted.
+
+    The slices index an array that begins at pixel `first_held` of an axis of this size.
+    """
     pixels, whole = np.arange(wanted.start, wanted.stop), np.ones(1)
-    weights = [whole] if size == 1 else [whole, whole]
-    if size > 1 and size % 2:
+    if size == 1:
+        weights = [whole]
+    elif size % 2 == 0:
+        weights = [whole, whole]
+    else:
         weights = [1 - pixels / (size // 2), whole, (pixels + 1) / (size // 2)]
     start = 2 * wanted.start - first_held
     return [

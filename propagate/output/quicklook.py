@@ -26,7 +26,7 @@ from propagate.storage import lookup
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_SIDE = 1000
+_LONGEST_SIDE = 1000
 _SOFTWARE = "propagate quicklook"
 _NODATA_COLOUR = "0.85"
 
@@ -44,7 +44,7 @@ def draw(output: str, variable: str | None = None) -> bytes:
     from matplotlib.figure import Figure
 
     field = open_file(FileSpec(output, var=variable))
-    values = _reduced(field, output)
+    values = _thumbnail(field, output)
     finite = values[np.isfinite(values)]
     label = textwrap.shorten(field.long_name or "value", 60).replace("$", r"\$")
     label += "" if field.units in (None, "1") else f" [{field.units}]"
@@ -78,9 +78,15 @@ def is_quicklook(path: str) -> bool:
     return _SOFTWARE.encode() in lookup.start_of(path, 1024)
 
 
-def _reduced(field: Field, path: str) -> Array:
-    height, width = (1, 1, *field.frame.shape)[-2:]
-    step = ceil_div(max(height, width), _SIDE)
+def _height_and_width(field: Field) -> tuple[int, ...]:
+    """A series is drawn as one row, and a single number as one pixel."""
+    return (1, 1, *field.frame.shape)[-2:]
+
+
+def _thumbnail(field: Field, path: str) -> Array:
+    """The first band's values, thinned out to the size of the picture."""
+    height, width = _height_and_width(field)
+    step = ceil_div(max(height, width), _LONGEST_SIDE)
     if is_store(path):
         window = tuple(
             slice(0, 1) if k < -2 else slice(None, None, step)
@@ -94,16 +100,18 @@ def _reduced(field: Field, path: str) -> Array:
 
 def _placement(field: Field, axes: Axes) -> dict[str, Any]:
     """Map coordinates with north up where the grid allows, and else rows and columns."""
-    grid, (height, width) = field.frame.grid, (1, 1, *field.frame.shape)[-2:]
+    grid = field.frame.grid
+    height, width = _height_and_width(field)
     if grid is None or grid.transform is None or not grid.is_rectilinear:
         axes.set(xlabel="column", ylabel="row")
         return {"extent": (0, width, height, 0)}
-    a, _, c, _, e, f = grid.transform
+    x_step, _, x_origin, _, y_step, y_origin = grid.transform
     names = "x", "y"
     if crs := grid.crs and CRS.from_wkt(grid.crs):
         unit = crs.units_factor[0]
         names = ("longitude", "latitude") if crs.is_geographic else (f"x [{unit}]", f"y [{unit}]")
-    xs, ys = (c, c + a * width), (f + e * height, f)
+    xs = x_origin, x_origin + x_step * width
+    ys = y_origin + y_step * height, y_origin
     axes.set(xlabel=names[0], ylabel=names[1], xlim=sorted(xs), ylim=sorted(ys))
     axes.ticklabel_format(useOffset=False, style="plain")
     axes.locator_params(nbins=4)

@@ -13,13 +13,14 @@ class EarlySync:
         self._syncs: list[Future[None]] = []
 
     def note(self, written_bytes: int) -> None:
+        """Count what was written, and begin a sync if enough has gathered and none is running."""
         self._unsynced += written_bytes
         if self._unsynced > _SYNC_BYTES and (not self._syncs or self._syncs[-1].done()):
             self._unsynced = 0
             self._syncs.append(self._pool.submit(os.fsync, self._descriptor))
 
     def wait(self) -> None:
-        """A failed write is reported once, to whichever sync comes first."""
+        """Raise any sync's error. The system reports a failed write only to the first sync."""
         for sync in self._syncs:
             sync.result()
 

@@ -15,6 +15,8 @@ from propagate_kernels.cpu import predictors
 
 
 class Tiles(NamedTuple):
+    """The payload of a TIFF's writer: the tiles of one part of one image."""
+
     numbers: list[int]
     """Their positions in the file's table of tiles."""
     data: list[bytes]
@@ -24,34 +26,40 @@ class Tiles(NamedTuple):
 
 @dataclass(frozen=True)
 class TileEncoder:
+    """The encoder for an image of this `shape`, whose square tiles each hold one band."""
+
     shape: Shape
     side: int
     nodata: float
     compressed: bool
 
     @property
-    def grid(self) -> Shape:
+    def tile_counts(self) -> Shape:
         """Tiles along each dimension."""
         return (*self.shape[:-2], *(ceil_div(length, self.side) for length in self.shape[-2:]))
 
     def __call__(self, array: Array, window: Window) -> Tiles:
-        side, one_band = self.side, (0,) * (array.ndim - 2)
+        side, band_axes = self.side, array.ndim - 2
+        first_band, tile_shape = (0,) * band_axes, (1,) * band_axes + (side, side)
         predicted = np.empty(side * side * array.itemsize, "u1")
         numbers, data = [], []
-        for index, tile in tiles_in(
-            array, window, (*(1 for _ in one_band), side, side), self.nodata
-        ):
-            numbers.append(int(np.ravel_multi_index(index, self.grid)))
+        for index, tile in tiles_in(array, window, tile_shape, self.nodata):
+            numbers.append(int(np.ravel_multi_index(index, self.tile_counts)))
             if self.compressed:
-                predictors.apply(tile[one_band], predicted)
-            data.append(deflated(predicted) if self.compressed else tile.tobytes())
-        return Tiles(numbers, data, pixel_checksum(array[one_band][:side, :side]))
+                predictors.apply(tile[first_band], predicted)
+                data.append(deflated(predicted))
+            else:
+                data.append(tile.tobytes())
+        return Tiles(numbers, data, pixel_checksum(array[first_band][:side, :side]))
 
 
 def tiles_in(
     array: Array, window: Window, shape: Shape, nodata: float
 ) -> Iterator[tuple[Shape, Array]]:
-    """Each with its index. The window begins on a tile; one at its end is filled with nodata."""
+    """The index and the pixels of each tile of `array`, which is this window of the whole.
+
+    The window begins on a tile. A tile that reaches past its end is filled with nodata.
+    """
     for part in windows(array.shape, shape):
         tile = indexed(array, *part)
         if tile.shape != shape:

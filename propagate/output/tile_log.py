@@ -12,15 +12,15 @@ from propagate.output.tile_encoder import TileEncoder, Tiles, pixel_checksum
 
 
 class TileLog:
-    """Of one image. A COG's overviews are further images in the same file."""
+    """The offsets and lengths of one image's tiles. Each overview of a COG is an image too."""
 
     def __init__(self, encoder: TileEncoder) -> None:
-        self.encoder, count = encoder, math.prod(encoder.grid)
+        self.encoder, count = encoder, math.prod(encoder.tile_counts)
         self.offsets, self.lengths = np.zeros(count, np.int64), np.zeros(count, np.int64)
         self._checksums: dict[int, int] = {}
 
     def append(self, file: BinaryIO, tiles: Tiles) -> int:
-        """Gives the number of bytes."""
+        """Write the tiles at the end of the file, and give the number of bytes written."""
         start, lengths = file.tell(), np.array([len(data) for data in tiles.data])
         file.writelines(tiles.data)
         self.offsets[tiles.numbers] = start + lengths.cumsum() - lengths
@@ -33,10 +33,10 @@ class TileLog:
             raise OSError(f"{missing} of its {self.lengths.size} tiles never arrived")
 
     def read_back(self, dataset: DatasetReader) -> None:
-        """The tiles went past GDAL, so that is asked for some of them."""
+        """Check the first, middle and last payload through GDAL, which wrote none of them."""
         known, side = sorted(self._checksums), self.encoder.side
         for number in {known[0], known[len(known) // 2], known[-1]}:
-            index = np.unravel_index(number, (dataset.count, *self.encoder.grid[-2:]))
+            index = np.unravel_index(number, (dataset.count, *self.encoder.tile_counts[-2:]))
             band, row, column = map(int, index)
             rows = row * side, min((row + 1) * side, dataset.height)
             columns = column * side, min((column + 1) * side, dataset.width)

@@ -18,6 +18,8 @@ Attributes = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Variable:
+    """A product as its writer sees it."""
+
     frame: Frame
     """With rows and columns last."""
     dtype: str
@@ -30,7 +32,7 @@ class Variable:
     cell_methods: str | None = None
     is_categorical: bool = False
     attrs: Attributes = field(default_factory=dict)
-    """The user's own."""
+    """The user's own attributes."""
 
     @property
     def nodata(self) -> float:
@@ -43,11 +45,11 @@ class Variable:
 
 @dataclass(frozen=True)
 class Contents:
-    """Of one output. Only a store can hold more than one variable."""
+    """The variables of one output. Only a store can hold more than one."""
 
     variables: tuple[Variable, ...]
     attrs: Attributes = field(default_factory=dict)
-    """A store's global ones."""
+    """A store's global attributes."""
     companions: xr.Dataset | None = None
     """The variables of a Dataset that hold no numbers. None if it is no Dataset."""
 
