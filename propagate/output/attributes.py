@@ -25,35 +25,37 @@ _OF_THE_STORAGE = re.compile(
     r"|crs(_wkt)?|spatial_ref|esri_pe_string|epsg(_code)?|pyproj_srs|proj:.*|proj4.*",
     re.IGNORECASE,
 )
-"""They tell how values were stored or where they lay, or name other variables of that file."""
+"""Attributes that tell how or where an input's values were stored, or name its other variables."""
 _OF_A_GRID = ("transform", "res", "resolution", "resolution_xy", "spec", "area")
-"""Where libraries keep a grid. With a text in them, they are the user's own."""
+"""Attributes in which libraries keep a grid. One that holds a text is the user's own."""
 _RESERVED = ("NAME", "CLASS", "DIMENSION_LIST", "REFERENCE_LIST", "bidx", "ns")
-"""By HDF5 and by rasterio."""
+"""Names that HDF5 and rasterio keep for themselves."""
 _LONGEST_NAME = 60
+"""In characters, each of which takes up to 4 bytes."""
 GLOBAL = ("title", "history", "Conventions")
-"""CF has these only for a whole file."""
+"""The attributes that CF gives to a whole file, and not to a variable."""
 
 
 def is_stale(name: str, value: object) -> bool:
-    """Whether it would say something wrong, or a second time, in a new file."""
-    if isinstance(value, str) and tag_numbers(value) is None:
-        return bool(_OF_THE_STORAGE.fullmatch(name))
-    return bool(_OF_THE_STORAGE.fullmatch(name)) or name in _OF_A_GRID or speaks_of_packing(name)
+    """Whether an attribute would say something wrong, or a second time, in a new file."""
+    if _OF_THE_STORAGE.fullmatch(name):
+        return True
+    is_prose = isinstance(value, str) and tag_numbers(value) is None
+    return not is_prose and (name in _OF_A_GRID or speaks_of_packing(name))
 
 
 def kept(attrs: Mapping[Any, object]) -> dict[str, Any]:
-    """Of an array's or a Dataset's own."""
+    """Those of an array's or a Dataset's attributes that still hold in a new file."""
     return storable({name: one for name, one in attrs.items() if not is_stale(str(name), one)})
 
 
 def storable(attrs: Mapping[Any, object]) -> dict[str, Any]:
-    """As texts and numbers, under names that every format takes."""
+    """The attributes as texts and numbers, under names that every format takes."""
     return {_as_name(name): _as_value(one) for name, one in attrs.items() if one is not None}
 
 
 def asked_for(given: Mapping[str, object]) -> dict[str, Any]:
-    """The option `attr`."""
+    """The attributes that the option `attr` gives. Raises for one that may not be set."""
     for name, value in given.items():
         if is_stale(name, value):
             is_a_unit = name.lower() in ("unit", "units")
@@ -83,6 +85,7 @@ def _as_text(value: object) -> str:
 
 
 def _as_value(value: object) -> Any:
+    """A number or a flat array of numbers stays one. All else becomes a text, or JSON."""
     if isinstance(value, bool | np.bool_):
         return str(bool(value)).lower()
     if isinstance(value, datetime.date):
@@ -96,26 +99,26 @@ def _as_value(value: object) -> Any:
             if numbers.dtype.kind in "iuf" and numbers.ndim <= 1:
                 return numbers[()]
         if isinstance(value, list | tuple | dict | np.ndarray):
-            return _as_text(json.dumps(plain(value), default=str, ensure_ascii=False))
+            return _as_text(json.dumps(as_builtin(value), default=str, ensure_ascii=False))
     return _as_text(value)
 
 
-def plain(value: object) -> Any:
-    """Python's own numbers and lists, for JSON."""
+def as_builtin(value: object) -> Any:
+    """A NumPy number or array as Python's own number or list, for JSON."""
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
 
 
 def as_tags(attrs: Attributes) -> dict[str, str]:
-    """GDAL keeps only texts, and takes a colon for the end of a name."""
-    return {
-        name.replace(":", "_"): ", ".join(map(str, value))
-        if isinstance(value, np.ndarray)
-        else str(value)
-        for name, value in attrs.items()
-    }
+    """Attributes as GDAL's tags, which hold only texts, and whose names end at a colon."""
+
+    def as_text(value: object) -> str:
+        return ", ".join(map(str, value)) if isinstance(value, np.ndarray) else str(value)
+
+    return {name.replace(":", "_"): as_text(value) for name, value in attrs.items()}
 
 
 def appended_history(earlier: object, made: str) -> str:
+    """CF's `history`: the earlier text, and then a line that says what this run has made."""
     now = datetime.datetime.now(datetime.UTC)
     line = f"{now:%Y-%m-%dT%H:%M:%SZ} propagate {__version__}: {made}"
     return f"{str(earlier).rstrip()}\n{line}" if earlier else line

@@ -19,7 +19,7 @@ from propagate.sources.identity import files_under
 from propagate.sources.signatures import is_zarr
 from propagate.storage import lookup
 from propagate.storage.protocols import service_for
-from propagate.storage.service import Taken
+from propagate.storage.service import Listing, Taken
 from propagate.storage.settings import current_settings
 from propagate.storage.waiting import cleaning_up, concurrently, letting_requests_land
 
@@ -30,7 +30,7 @@ _PART_OF_A_STORE = re.compile(r"(/[^/]+)?/\.z(attrs|array|metadata)|/[^/]+/\d+(\
 
 
 def require_writable_name(path: str) -> None:
-    """Of a path that is not local. This makes no request."""
+    """Raise unless a path that is not local names an object in a bucket. No request is made."""
     if not is_address(path):
         raise PropagateError(
             f"cannot write to {path}: an output is a local file, or an address such as "
@@ -46,7 +46,10 @@ def require_writable_name(path: str) -> None:
 
 
 def staging_folder(address: str) -> str:
-    """Always the same for one address, so that a run finds what a killed one has left."""
+    """The local folder in which an output for this address is built.
+
+    It is always the same for one address, so that a run finds what a killed one has left.
+    """
     user = os.getuid() if hasattr(os, "getuid") else getpass.getuser()
     root = os.path.join(tempfile.gettempdir(), f"propagate-{user}")
     os.makedirs(root, 0o700, exist_ok=True)
@@ -68,7 +71,7 @@ def _lease_folder(address: str) -> str:
 
 
 def is_claimed(address: str) -> bool:
-    """Whether a run is publishing it, or was killed while it did."""
+    """Whether a run is publishing to this address, or was killed while it did."""
     return lookup.is_file(within(_lease_folder(address), lease.NAME.format(0)))
 
 
@@ -80,22 +83,23 @@ def is_unfinished_store(address: str) -> bool:
     return all(map(_PART_OF_A_STORE.fullmatch, keys))
 
 
-def require_listable(address: str) -> None:
-    """Raises the server's refusal."""
-    service_for(address).listing(address, "", False, None)
+def require_listing(address: str) -> Listing | None:
+    """What is in a folder. Unlike `lookup.listing`, this raises the server's refusal."""
+    return service_for(address).listing(address, "", False, None)
 
 
 class Publisher:
-    """One object appears in one step. Several are written under a lease."""
+    """Uploads one output. A single object appears in one step; several need a lease."""
 
     def __init__(self, address: str) -> None:
         self._address, self._service = address, service_for(address)
         self._lease: Lease | None = None
         self._has_loose_chunks = False
+        """True while a store is half written or half deleted, and so needs clearing away."""
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
-        """It may be nested. The chunks of a run that was killed are cleared away first."""
+        """Hold the address's lease, and first clear away a killed run's chunks. This may nest."""
         if self._lease is not None:
             yield
             return
@@ -126,17 +130,20 @@ class Publisher:
         self._service.delete(address)
 
     def withdraw(self) -> None:
-        """For good: a bucket has nowhere to put it aside."""
+        """Delete the earlier output for good: a bucket has nowhere to put it aside."""
         self._has_loose_chunks = True
         self._delete_store()
         self._has_loose_chunks = False
         if lookup.is_file(self._address):
             self._delete(self._address)
 
-    def file(
+    def upload_file(
         self, path: str, sidecars: Mapping[str, str], stale: list[str], overwrite: bool
     ) -> None:
-        """`sidecars` are local paths with their places. At no time does one lie by another file."""
+        """Upload a file, so that no sidecar ever lies beside a file that it does not describe.
+
+        `sidecars` maps the new ones' local paths to their addresses. The `stale` are deleted.
+        """
         if not (sidecars or stale):
             self._write(self._address, path, overwrite)
             return
@@ -154,7 +161,8 @@ class Publisher:
         with self.claimed():
             self._service.write(self._address, path, overwrite, make_way)
 
-    def store(self, folder: str, overwrite: bool) -> None:
+    def upload_store(self, folder: str, overwrite: bool) -> None:
+        """Upload a Zarr folder in place of the old one. It cannot be opened until it is whole."""
         keys = [os.path.relpath(one, folder).replace(os.sep, "/") for one in files_under(folder)]
 
         def send(key: str) -> None:
@@ -165,7 +173,7 @@ class Publisher:
                 raise Taken.of(self._address)
             self._has_loose_chunks = True
             self._delete_store()
-            with letting_requests_land():  # or they would, after the store has been cleared away
+            with letting_requests_land():  # so that none lands after a clean-up
                 for group in _chunks_first(keys):
                     concurrently(send, group, _CHUNKS_AT_ONCE)
             self._has_loose_chunks = False
@@ -179,7 +187,10 @@ class Publisher:
 
 
 def _chunks_first(keys: list[str]) -> list[list[str]]:
-    """In groups, each of which may be written at once. The root's metadata is the very last."""
+    """A store's keys in groups, each of which may be written at once, in the order to write them.
+
+    The chunks come first, and the root's metadata last.
+    """
 
     def rank(key: str) -> tuple[int, int]:
         name = posixpath.basename(key)

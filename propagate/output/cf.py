@@ -13,7 +13,7 @@ import numpy as np
 import xarray as xr
 
 from propagate.errors import PropagateError
-from propagate.output.attributes import plain, storable
+from propagate.output.attributes import as_builtin, storable
 from propagate.output.variable import Attributes, Contents, Tags, Variable
 from propagate.raster.array import Array
 from propagate.raster.crs import same_crs
@@ -27,10 +27,13 @@ _IN_DEGREES = {
     ("lat", "latitude"): ("latitude", "degrees_north", 90),
     ("lon", "longitude"): ("longitude", "degrees_east", 360),
 }
+"""By an axis's usual names: its standard name, its units, and the largest size of its values."""
 
 
 @dataclass(frozen=True)
 class CfLayout:
+    """The coordinates, variables and attributes of a store, as either writer lays them out."""
+
     coordinates: xr.Dataset
     """All but the results themselves, for xarray to write."""
     variables: tuple[Variable, ...]
@@ -53,13 +56,13 @@ class CfLayout:
         for variable in contents.variables:
             is_taken = variable.name in (*coordinates.variables, *variable.frame.dims)
             name = f"{variable.name}_values" if is_taken else variable.name
-            attrs = _attrs(variable, own[variable.name], coordinates)
+            attrs = _variable_attrs(variable, own[variable.name], coordinates)
             variables.append(replace(variable, name=name, attrs=attrs))
         return cls(coordinates, tuple(variables), contents.companions is not None)
 
     @property
     def coordinate_encodings(self) -> dict[Hashable, dict[str, object]]:
-        """CF allows no missing values in coordinates, where xarray would declare NaN."""
+        """For xarray, which would give coordinates a fill value of NaN. CF allows them none."""
         kept = ("units", "dtype")
         return {
             name: {key: one.encoding[key] for key in kept if key in one.encoding}
@@ -67,14 +70,14 @@ class CfLayout:
             for name, one in self.coordinates.variables.items()
         }
 
-    def holders_of(self, tags: Sequence[Tags]) -> dict[str, Tags]:
-        """By the name of their variable. Those of a single result are global, under ""."""
+    def tags_by_variable(self, tags: Sequence[Tags]) -> dict[str, Tags]:
+        """Each variable's tags under its name. A single result's are global, under the name ""."""
         names = [one.name for one in self.variables] if self.is_dataset else [""]
         return dict(zip(names, tags, strict=True))
 
 
 def _conventions(contents: Contents) -> str:
-    """With any of the user's besides CF."""
+    """The attribute `Conventions`: our version of CF, and then any others that the user names."""
     packs_unsigned = any(one.dtype.startswith("uint") for one in contents.variables)
     version = "1.11" if packs_unsigned else "1.10"  # the first to allow that
     given = re.findall(r"[^\s,]+", str(contents.attrs.get("Conventions", "")))
@@ -92,7 +95,10 @@ def _require_one_grid(frames: Mapping[str, Frame]) -> None:
 
 
 def _merged(of_variables: Mapping[str, xr.Dataset]) -> xr.Dataset:
-    """Each coordinate is that of the first to have it. A later one may add its bounds."""
+    """The coordinates of all variables, each from the first to have it.
+
+    A later variable may add a coordinate's bounds.
+    """
     found: dict[Hashable, xr.Variable] = {}
     for owner, dataset in of_variables.items():
         bounds_names = {one.attrs.get("bounds") for one in dataset.variables.values()}
@@ -125,8 +131,8 @@ def _with_companions(coordinates: xr.Dataset, companions: xr.Dataset, frame: Fra
 
 
 @contextmanager
-def encoding_labels() -> Iterator[None]:
-    """Around xarray's writing of all but the results, which it may find that it cannot do."""
+def storing_coordinates() -> Iterator[None]:
+    """Report it as the user's error if xarray cannot write a coordinate or a companion."""
     try:
         yield
     except (TypeError, ValueError, NotImplementedError, AttributeError) as error:
@@ -140,17 +146,18 @@ def _coordinates_of(frame: Frame) -> xr.Dataset:
     if grid and _is_given_by_its_axes(grid):
         coordinates = coordinates.drop_vars(GRID_MAPPING)
     for name, coord in coordinates.variables.items():
-        coord.attrs = _described(str(name), coord, frame)
+        coord.attrs = _coordinate_attrs(str(name), coord, frame)
     return _with_bounds(coordinates, frame)
 
 
 def _is_given_by_its_axes(grid: Grid) -> bool:
+    """Whether the x and y coordinates say all about the grid, so that it needs no mapping."""
     has_steps = grid.transform and grid.is_rectilinear and min(grid.height, grid.width) > 1
     return bool(has_steps) and not (grid.crs or grid.point)
 
 
-def _described(name: str, coord: xr.Variable, frame: Frame) -> dict[Any, Any]:
-    """CF knows an axis by its attributes, where xarray's users go by its name."""
+def _coordinate_attrs(name: str, coord: xr.Variable, frame: Frame) -> dict[Any, Any]:
+    """A coordinate's attributes. CF knows an axis by those, where xarray's users go by its name."""
     attrs = storable({key: one for key, one in coord.attrs.items() if key not in _STALE_ON_AN_AXIS})
     if name == GRID_MAPPING:
         return {"long_name": "coordinate reference system"} | attrs
@@ -167,7 +174,7 @@ def _described(name: str, coord: xr.Variable, frame: Frame) -> dict[Any, Any]:
 
 
 def _with_bounds(coordinates: xr.Dataset, frame: Frame) -> xr.Dataset:
-    """Dates and their bounds must be counted in one way."""
+    """Add a variable of bounds for each coordinate that has some. Dates share their encoding."""
     for name, coord in frame.coords.items():
         if coord.bounds is None:
             continue
@@ -175,12 +182,13 @@ def _with_bounds(coordinates: xr.Dataset, frame: Frame) -> xr.Dataset:
         own = coordinates[name].variable.copy(deep=False)
         own.attrs["bounds"] = f"{name}_bounds"
         if is_dates(coord.values):
-            own.encoding = bounds.encoding = _counting_of(coord.values, coord.bounds)
+            own.encoding = bounds.encoding = _date_encoding(coord.values, coord.bounds)
         coordinates = coordinates.assign({name: own, f"{name}_bounds": bounds})
     return coordinates
 
 
-def _counting_of(dates: Array, bounds: Array) -> dict[str, str]:
+def _date_encoding(dates: Array, bounds: Array) -> dict[str, str]:
+    """Count from the first day: in seconds, or in nanoseconds if a date has a fraction of one."""
     since = show_date(min(fields_of(dates))[:3])
     if dates.dtype.kind == "M" and any(
         (one > one.astype("M8[s]")).any() for one in (dates, bounds)
@@ -189,7 +197,7 @@ def _counting_of(dates: Array, bounds: Array) -> dict[str, str]:
     return {"units": f"seconds since {since}", "dtype": "f8"}
 
 
-def _attrs(variable: Variable, coordinates: xr.Dataset, stored: xr.Dataset) -> Attributes:
+def _variable_attrs(variable: Variable, coordinates: xr.Dataset, stored: xr.Dataset) -> Attributes:
     attrs: dict[str, Any] = {"long_name": variable.long_name}
     if variable.units:
         attrs["units"] = variable.units
@@ -209,4 +217,4 @@ def _attrs(variable: Variable, coordinates: xr.Dataset, stored: xr.Dataset) -> A
 
 
 def for_json(attrs: Attributes) -> dict[str, Any]:
-    return {name: plain(value) for name, value in attrs.items()}
+    return {name: as_builtin(value) for name, value in attrs.items()}

@@ -16,11 +16,12 @@ from rasterio.io import DatasetReader
 from propagate.engine.chunks import CHUNK_PIXELS
 from propagate.errors import PropagateError
 from propagate.output.creation_options import creation_options_for, driver_named
-from propagate.output.draft import Draft, require_room_after
+from propagate.output.draft import Draft
 from propagate.output.geotiff import GeoTiffWriter
 from propagate.output.target import Target
 from propagate.output.tile_encoder import Tiles
 from propagate.output.variable import Tags, Variable
+from propagate.output.write_errors import raise_if_disk_is_full
 from propagate.raster.array import Array
 from propagate.raster.grid import Grid
 from propagate.raster.window import Window, grow, windows
@@ -36,21 +37,23 @@ _LOSSLESS_OPTIONS = {
 
 
 class ConvertingWriter:
+    """A `Writer` that makes a plain GeoTIFF, has GDAL copy it, and checks the copy."""
+
     def __init__(self, draft: Draft, variable: Variable, target: Target, threads: int) -> None:
         self._source, self._path = os.path.join(draft.scratch, "source.tif"), draft.path
         self._driver = driver_named(target.format)
         self._options = creation_options_for(target, variable, threads)
         self._threads = str(threads)
-        self._inner = GeoTiffWriter(self._source, variable, final=False)
-        self.encoders = self._inner.encoders
+        self._source_writer = GeoTiffWriter(self._source, variable, final=False)
+        self.encoders = self._source_writer.encoders
         # Python sees no signal while GDAL copies, so the copy gets a thread of its own.
         self._copier = ThreadPoolExecutor(1, "propagate-copy")
 
     def write(self, tiles: Tiles) -> None:
-        self._inner.write(tiles)
+        self._source_writer.write(tiles)
 
     def finish(self, tags: Sequence[Tags]) -> None:
-        self._inner.finish(tags)
+        self._source_writer.finish(tags)
         self._copier.submit(self._copy).result()
 
     def _copy(self) -> None:
@@ -63,10 +66,10 @@ class ConvertingWriter:
                 if self._driver == "COG" and not changed:
                     _require_overviews(self._path, self._resampling == "AVERAGE")
             except GDAL_ERRORS as error:
-                require_room_after(self._path)
+                raise_if_disk_is_full(self._path)
                 raise OSError(f"{gdal_reason(error)}; the disk may be full") from error
         if changed:
-            require_room_after(self._path)
+            raise_if_disk_is_full(self._path)
             if self._is_lossless:
                 raise OSError(f"GDAL's copy has lost some {changed}; the disk may be full")
             raise PropagateError(
@@ -85,15 +88,15 @@ class ConvertingWriter:
         return self._options["COMPRESS"].upper() in _LOSSLESS_CODECS
 
     def close(self) -> None:
-        """Nothing stops GDAL's copy but a source that it can no longer read."""
-        self._inner.close()
+        """Stop any copy by emptying its source, since nothing else interrupts GDAL."""
+        self._source_writer.close()
         with contextlib.suppress(OSError):
             os.truncate(self._source, 0)
         self._copier.shutdown()
 
 
 def _what_changed(source_path: str, copy_path: str) -> str | None:
-    """Only the source was verified, and GDAL's threads do not report a failed write."""
+    """What the copy has lost, if anything. GDAL's threads do not report a failed write."""
     with rasterio.open(source_path) as source, rasterio.open(copy_path) as copy:
         if source.count != copy.count or Grid.of(source).difference(Grid.of(copy)):
             return "grid"
@@ -102,14 +105,17 @@ def _what_changed(source_path: str, copy_path: str) -> str | None:
         masks_alike = str(source.nodata) == str(copy.nodata)
         masks_alike &= source.mask_flag_enums == copy.mask_flag_enums
         for part in _parts(copy):
-            mine, theirs = (_read(one, part, not masks_alike) for one in (source, copy))
+            mine, theirs = (_read(one, part, masked=not masks_alike) for one in (source, copy))
             if not np.array_equal(mine, theirs, equal_nan=True):
                 return "values or their mask"
     return None
 
 
 def _require_overviews(path: str, are_means: bool) -> None:
-    """A tile that was lost fails to read, or in a sparse file is nodata over pixels with values."""
+    """Raise if an overview has lost a tile.
+
+    Such a tile fails to read, or in a sparse file is nodata over pixels that have values.
+    """
     with rasterio.open(path) as full:
         for number in range(len(full.overviews(1))):
             finer_level = {"overview_level": number - 1} if number else {}
@@ -128,7 +134,7 @@ def _require_overviews(path: str, are_means: bool) -> None:
 
 
 def _parts(dataset: DatasetReader) -> Iterator[Window]:
-    """Of whole blocks, through all the bands that those hold."""
+    """Windows of whole tiles that cover a dataset, through all the bands that a tile holds."""
     is_by_pixel = dataset.interleaving == Interleaving.pixel
     block = dataset.count if is_by_pixel else 1, *dataset.block_shapes[0]
     shape = dataset.count, *dataset.shape

@@ -6,7 +6,6 @@ One for a bucket is built in a temporary folder, and uploaded.
 from __future__ import annotations
 
 import contextlib
-import errno
 import glob
 import os
 import shutil
@@ -16,22 +15,25 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from propagate.errors import PropagateError
 from propagate.output import bucket
 from propagate.output.lease import Busy
 from propagate.output.locking import is_part_of_lock, locked
 from propagate.output.renaming import exchanged
+from propagate.output.write_errors import require_writable, writing
 from propagate.paths import is_address, split_folder, within
-from propagate.sources.gdal_errors import GDAL_ERRORS, gdal_reason
 from propagate.sources.identity import files_under
 from propagate.sources.signatures import is_zarr
 from propagate.storage import lookup
 from propagate.storage.service import Taken
 from propagate.storage.waiting import pause
 
-_SIDECARS = (".aux.xml", ".ovr", ".msk", ".ovr.aux.xml", ".msk.ovr", ".msk.aux.xml")
+_SIDECAR_SUFFIXES = (".aux.xml", ".ovr", ".msk", ".ovr.aux.xml", ".msk.ovr", ".msk.aux.xml")
+_NEW = "new"
+"""In a draft's scratch folder: the folder that holds the output and its sidecars."""
 _PREVIOUS = "previous"
-_MARK = "in-use"
+"""Beside that: the store that is being replaced, between the two renames."""
+_IN_USE = "in-use"
+"""Beside that: an empty folder, which shows that no other run has cleared the draft away."""
 _SYNCS_AT_ONCE = 8
 _WAIT_SECONDS = 30
 
@@ -44,11 +46,12 @@ class Draft:
     scratch: str
     """A private folder on the destination's file system."""
     require_lock: Callable[[], None]
+    """Raises `Busy` if another run has taken over the lock on the destination."""
 
     @property
     def path(self) -> str:
         """Where to write the output. Whatever else appears in its folder is published with it."""
-        return os.path.join(self.scratch, "new", split_folder(self.destination)[1])
+        return os.path.join(self.scratch, _NEW, split_folder(self.destination)[1])
 
     def sync(self) -> None:
         paths = list(files_under(os.path.dirname(self.path)))
@@ -62,26 +65,27 @@ class Draft:
         return {os.path.join(new, name): within(folder, name) for name in names}
 
     def _replaced(self) -> list[str]:
+        """The existing files that publishing would overwrite, other than stale sidecars."""
         places = [*self.own_sidecars().values(), self.destination]
         stale = stale_sidecars(self.destination)
         return [place for place in places if os.path.lexists(place) and place not in stale]
 
-    def require_room(self, overwrite: bool) -> None:
-        """Another program may have taken the name since the run began."""
+    def require_publishable(self, overwrite: bool) -> None:
+        """Raise if another run or program has taken the destination since this run began."""
         self.require_lock()
         # Where each machine has locks of its own, another run may have cleared this one away.
-        if not os.path.exists(os.path.join(self.scratch, _MARK)):
+        if not os.path.exists(os.path.join(self.scratch, _IN_USE)):
             raise Busy.of(self.destination)
         if not overwrite and (replaced := self._replaced()):
             raise Taken.of(replaced[-1])
 
     def claimed(self) -> contextlib.AbstractContextManager[None]:
-        """Keeps other runs out while several outputs are published. Here, its lock does."""
+        """Keep other runs out while several outputs are published. On a disk, the lock does."""
         return contextlib.nullcontext()
 
     @contextlib.contextmanager
     def old_one_withdrawn(self) -> Iterator[None]:
-        """From the destination. It is put back only if there is an error."""
+        """Move the earlier output out of the destination. It is put back only after an error."""
         if not os.path.lexists(self.destination):
             yield
             return
@@ -95,7 +99,7 @@ class Draft:
 
     def publish(self, overwrite: bool) -> None:
         """Replace the destination, and drop the sidecars that describe an earlier file."""
-        self.require_room(overwrite)
+        self.require_publishable(overwrite)
         old = [*stale_sidecars(self.destination), *self._replaced()]
         sidecars = [path for path in old if path != self.destination]
         moves = [(path, os.path.join(self.scratch, f"old-{k}")) for k, path in enumerate(sidecars)]
@@ -105,11 +109,16 @@ class Draft:
                 return
             moves.append((self.destination, os.path.join(self.scratch, _PREVIOUS)))
         moves.append((self.path, self.destination))
+        self._move_all_or_none(moves)
+
+    def _move_all_or_none(self, moves: list[tuple[str, str]]) -> None:
+        """Rename each source to its target. The last move is the draft's own, and is final."""
         try:
             for source, target in moves:
                 os.replace(source, target)
         except BaseException:
-            if os.path.lexists(self.path):
+            is_published = not os.path.lexists(self.path)
+            if not is_published:
                 for source, target in reversed(moves):
                     if not os.path.lexists(source):
                         os.replace(target, source)
@@ -118,17 +127,17 @@ class Draft:
 
 @dataclass(frozen=True)
 class BucketDraft(Draft):
-    """Its scratch folder is a temporary one."""
+    """A draft that is built in a temporary folder, and published by upload."""
 
     publisher: bucket.Publisher
 
     def sync(self) -> None:
-        """It need not outlast a crash."""
+        """Nothing is synced, since the local copy need not outlast a crash."""
 
     def _replaced(self) -> list[str]:
         if os.path.isdir(self.path):
             return [self.destination] if is_zarr(self.destination) else []
-        own = [one for one in self.own_sidecars().values() if not one.endswith(_SIDECARS)]
+        own = [one for one in self.own_sidecars().values() if not one.endswith(_SIDECAR_SUFFIXES)]
         return lookup.present([*own, self.destination])
 
     def claimed(self) -> contextlib.AbstractContextManager[None]:
@@ -142,10 +151,10 @@ class BucketDraft(Draft):
 
     def publish(self, overwrite: bool) -> None:
         if os.path.isdir(self.path):
-            self.publisher.store(self.path, overwrite)
+            self.publisher.upload_store(self.path, overwrite)
         else:
             stale = stale_sidecars(self.destination)
-            self.publisher.file(self.path, self.own_sidecars(), stale, overwrite)
+            self.publisher.upload_file(self.path, self.own_sidecars(), stale, overwrite)
 
 
 def _sync(path: str) -> None:
@@ -155,16 +164,15 @@ def _sync(path: str) -> None:
 
 def stale_sidecars(destination: str) -> list[str]:
     """The files that GDAL would take to describe a new file of this name."""
-    names = [destination + suffix for suffix in _SIDECARS]
+    sidecars = [destination + suffix for suffix in _SIDECAR_SUFFIXES]
     if destination.endswith((".tif", ".tiff")):
-        names.append(world_file := os.path.splitext(destination)[0] + ".tfw")
-    else:
-        world_file = None
-    there = lookup.beside(destination, [destination, *names])
-    # By itself, a world file may be that of another raster.
-    return [
-        name for name in names if name in there and (name != world_file or destination in there)
-    ]
+        sidecars.append(os.path.splitext(destination)[0] + ".tfw")
+    existing = lookup.beside(destination, [destination, *sidecars])
+    stale = [path for path in sidecars if path in existing]
+    if destination in existing:
+        return stale
+    # With no raster of this name, a world file may be that of another one.
+    return [path for path in stale if not path.endswith(".tfw")]
 
 
 def _hidden_folder(destination: str) -> str:
@@ -176,7 +184,10 @@ def _hidden_folder(destination: str) -> str:
 
 @contextlib.contextmanager
 def drafted(destination: str) -> Iterator[Draft]:
-    """Holds a lock on the output. For one in a bucket, that keeps out this machine's runs."""
+    """Lock the output, clear away what killed runs left, and give an empty draft of it.
+
+    For an output in a bucket, the lock keeps out only this machine's runs.
+    """
     with contextlib.ExitStack() as stack:
         with writing(destination):
             require_writable(destination)
@@ -188,7 +199,7 @@ def drafted(destination: str) -> Iterator[Draft]:
                     _discard(os.path.join(hidden, leftover))
             scratch = tempfile.mkdtemp(dir=hidden)
             stack.callback(_discard, scratch)
-            for name in ("new", _MARK):
+            for name in (_NEW, _IN_USE):
                 os.mkdir(os.path.join(scratch, name))
         if is_address(destination):
             yield BucketDraft(destination, scratch, require_lock, bucket.Publisher(destination))
@@ -197,9 +208,9 @@ def drafted(destination: str) -> Iterator[Draft]:
 
 
 def _discard(scratch: str) -> None:
-    """Its mark goes first, so that no run publishes a draft that has lost some of its files."""
+    """Remove a scratch folder. Its mark goes first, so that no run publishes half a draft."""
     with contextlib.suppress(OSError):
-        os.rmdir(os.path.join(scratch, _MARK))
+        os.rmdir(os.path.join(scratch, _IN_USE))
     shutil.rmtree(scratch, ignore_errors=True)
 
 
@@ -212,8 +223,8 @@ def _previous_stores(destination: str) -> list[str]:
 
 
 def _restore_previous(destination: str) -> None:
-    for previous in _previous_stores(destination)[:1]:
-        os.replace(previous, destination)
+    if stores := _previous_stores(destination):
+        os.replace(stores[0], destination)
 
 
 def recover(destination: str) -> None:
@@ -226,10 +237,13 @@ def clear_leftovers(destination: str) -> None:
     """Remove what a killed run left. A worker that outlived its client is given time to finish."""
     deadline = time.monotonic() + _WAIT_SECONDS
     is_claimed = is_address(destination) and bucket.is_claimed(destination)
-    while (
-        is_claimed or os.path.isdir(_hidden_folder(destination))
-    ) and time.monotonic() < deadline:
+
+    def has_leftovers() -> bool:
+        return is_claimed or os.path.isdir(_hidden_folder(destination))
+
+    while has_leftovers() and time.monotonic() < deadline:
         try:
+            # Beginning a draft clears the disk, and taking over a claim clears the bucket.
             with drafted(destination) as draft:
                 if is_claimed:
                     with draft.claimed():
@@ -237,37 +251,3 @@ def clear_leftovers(destination: str) -> None:
                 return
         except Busy:
             pause(0.1)
-
-
-def require_writable(path: str) -> None:
-    """A bucket needs no folders."""
-    if is_address(path):
-        return
-    folder = os.path.dirname(os.path.abspath(path))
-    if not os.path.isdir(folder):
-        raise PropagateError(f"cannot write {path}: its folder does not exist. Create it first.")
-    if not os.access(folder, os.W_OK | os.X_OK):
-        raise PropagateError(f"cannot write {path}: no permission to write in its folder.")
-
-
-def require_room_after(path: str) -> None:
-    """After a library has failed to write a draft: raises the system's own error, if it has one."""
-    with open(path, "ab") as file:
-        file.write(os.urandom(2**22))
-        file.flush()
-        os.fsync(file.fileno())
-
-
-@contextlib.contextmanager
-def writing(destination: str) -> Iterator[None]:
-    """Report a full disk and the like under the output's own name."""
-    try:
-        yield
-    except GDAL_ERRORS as error:
-        reason = getattr(error, "strerror", None) or gdal_reason(error)
-        if getattr(error, "errno", None) == errno.ENOSPC:
-            reason = f"the disk is full ({reason})"
-        where = ""
-        if is_address(destination):
-            where = f" It is built in {tempfile.gettempdir()}; TMPDIR names another folder."
-        raise PropagateError(f"cannot write {destination}: {reason}.{where}") from error

@@ -14,22 +14,22 @@ import numpy as np
 import xarray as xr
 
 from propagate.errors import optional_module
-from propagate.output.cf import CfLayout, encoding_labels
+from propagate.output.cf import CfLayout, storing_coordinates
 from propagate.output.chunk_encoder import Arrivals, CompressedChunks, encoders_for
-from propagate.output.draft import require_room_after
 from propagate.output.syncing import EarlySync
 from propagate.output.tile_encoder import deflated
 from propagate.output.variable import Contents, Tags, Variable
+from propagate.output.write_errors import raise_if_disk_is_full
 from propagate.raster.array import Array
 from propagate.sources.netcdf import exclusive
 from propagate_kernels.cpu.shuffle import shuffled
 
-_LEVEL = 2
-"""ISA-L's. On shuffled bytes it is nearly as fast as 1, and nearer to zlib's size."""
+_ISAL_LEVEL = 2
+"""On shuffled bytes, this is nearly as fast as 1, and nearer to zlib's size."""
 
 
 class NetcdfWriter:
-    """Holds the file itself: in xarray's cache, the user's other files would push it out."""
+    """A `Writer` that holds its file open itself, since xarray's cache might close it."""
 
     def __init__(self, path: str, contents: Contents) -> None:
         self._netcdf4 = optional_module("netCDF4", "netcdf", "writing NetCDF")
@@ -38,9 +38,9 @@ class NetcdfWriter:
         variables = self._layout.variables
         self.encoders, self._arrivals = encoders_for(variables, _compressed), Arrivals(variables)
         self._create()
-        self._file = _NotingFailures(path, "r+")
+        self._file = _FileThatDefersErrors(path, "r+")
         self._sync = EarlySync(self._file.fileno())
-        with _library():
+        with _calling_hdf5():
             self._hdf5 = h5py.File(self._file, "r+")
             self._arrays = [self._hdf5[one.name] for one in variables]
 
@@ -49,7 +49,7 @@ class NetcdfWriter:
         coordinates = layout.coordinates.compute()  # lazy ones may need the lock to be read
         with self._opened("w") as dataset:
             store = xr.backends.NetCDF4DataStore(dataset, mode="w", lock=False)  # type: ignore[no-untyped-call]
-            with encoding_labels():
+            with storing_coordinates():
                 coordinates.dump_to_store(store, encoding=layout.coordinate_encodings)
             for variable in layout.variables:
                 _create_variable(dataset, variable)
@@ -57,22 +57,23 @@ class NetcdfWriter:
     @contextlib.contextmanager
     def _opened(self, mode: str) -> Iterator[Any]:
         try:
-            with _library(), self._netcdf4.Dataset(self._path, mode, format="NETCDF4") as dataset:
+            with (
+                _calling_hdf5(),
+                self._netcdf4.Dataset(self._path, mode, format="NETCDF4") as dataset,
+            ):
                 yield dataset
         except OSError:
-            require_room_after(self._path)
+            raise_if_disk_is_full(self._path)
             raise
 
     def write(self, chunks: CompressedChunks) -> None:
-        variable, array = (
-            self._layout.variables[chunks.variable_number],
-            self._arrays[chunks.variable_number],
-        )
-        with _library():
+        variable = self._layout.variables[chunks.variable_number]
+        array = self._arrays[chunks.variable_number]
+        with _calling_hdf5():
             for index, data in chunks.data.items():
                 if index:
                     array.id.write_direct_chunk(tuple(np.multiply(index, variable.tile)), data)
-                else:
+                else:  # a single number has no chunks
                     array[()] = np.frombuffer(data, variable.dtype)[0]
         self._file.require_no_failure()
         self._sync.note(sum(map(len, chunks.data.values())))
@@ -84,7 +85,7 @@ class NetcdfWriter:
         self.close()
         self._file.require_no_failure()
         with self._opened("a") as dataset:
-            for name, own in self._layout.holders_of(tags).items():
+            for name, own in self._layout.tags_by_variable(tags).items():
                 (dataset[name] if name else dataset).setncatts(own)
         with self._opened("r") as dataset:
             dataset.set_auto_maskandscale(False)
@@ -117,11 +118,14 @@ def _create_variable(dataset: Any, variable: Variable) -> None:
 
 def _compressed(chunk: Array) -> bytes:
     """A single number has no chunks, and so no filters."""
-    return deflated(shuffled(chunk), _LEVEL) if chunk.ndim else chunk.tobytes()
+    return deflated(shuffled(chunk), _ISAL_LEVEL) if chunk.ndim else chunk.tobytes()
 
 
-class _NotingFailures(io.FileIO):
-    """HDF5 cannot close a file after a failed write, and may then crash. So it is not told."""
+class _FileThatDefersErrors(io.FileIO):
+    """A file that hides a failed write from HDF5, and keeps it for `require_no_failure`.
+
+    HDF5 cannot close a file after a failed write, and may then crash.
+    """
 
     _failure: OSError | None = None
 
@@ -147,8 +151,8 @@ class _NotingFailures(io.FileIO):
 
 
 @contextlib.contextmanager
-def _library() -> Iterator[None]:
-    """Around every call into netCDF-C or HDF5, which may be one library under both."""
+def _calling_hdf5() -> Iterator[None]:
+    """Hold the lock for a call into netCDF-C or h5py, which may share one copy of HDF5."""
     try:
         with exclusive():
             yield

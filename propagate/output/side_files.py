@@ -5,7 +5,8 @@ import os
 from collections.abc import Iterable
 
 from propagate.errors import PropagateError
-from propagate.output.draft import drafted, require_writable, writing
+from propagate.output.draft import drafted
+from propagate.output.write_errors import require_writable, writing
 from propagate.paths import display_name, is_address, overlaps
 from propagate.storage import lookup
 from propagate.storage.protocols import service_for
@@ -15,7 +16,7 @@ from propagate.storage.snapshot import Snapshot, open_binary
 def require_side_file_replaceable(
     path: str, overwrite: bool, has_overwrite_option: bool = True
 ) -> None:
-    """Only an earlier report is replaced unasked."""
+    """Raise unless a side file may go to this path. Only an earlier report is replaced unasked."""
     if lookup.is_folder(path):
         raise PropagateError(f"{display_name(path)} is a folder. Choose another name.")
     if _is_stream(path):
@@ -29,7 +30,7 @@ def require_side_file_replaceable(
 
 
 def require_apart(path: str, others: Iterable[str]) -> None:
-    """`others` are what the run reads, and what else it writes."""
+    """Raise if the path overlaps `others`: what the run reads, and what else it writes."""
     if overlaps(path, others):
         raise PropagateError(
             f"{display_name(path)} is an input or another output. Choose another name."
@@ -58,6 +59,7 @@ def _is_stream(path: str) -> bool:
 
 
 def is_report(path: str) -> bool:
+    """Whether the file is one of our reports, or is empty."""
     try:
         with open_binary(Snapshot().file(path)) as file:
             start = file.read(1)

@@ -20,11 +20,13 @@ from propagate.storage import lookup
 from propagate.storage.service import Taken
 
 CreationOptions = Mapping[str, object] | Iterable[str]
-"""By name, or as NAME=VALUE."""
+"""GDAL's creation options: values by name, or texts of the form NAME=VALUE."""
 
 
 @dataclass(frozen=True)
 class Target:
+    """An output's path, format and type, and whether it may replace what is there."""
+
     path: str
     format: str
     dtype: str = "float32"
@@ -43,7 +45,7 @@ class Target:
         co: CreationOptions | None,
         overwrite: bool,
     ) -> Target:
-        """From the user's options, checked as far as that takes no file."""
+        """The target that the user's options ask for, checked without looking at any file."""
         path = os.fspath(path)
         located = output_path(path, base)
         format = format_of(path, format)
@@ -67,6 +69,7 @@ class Target:
         return display_name(self.path)
 
     def packing(self, label: Label) -> Packing | None:
+        """How a result with this label is stored as integers. None for a float type."""
         if self.dtype not in CODES:
             return None
         if self.output_range is None and not label.is_fraction:
@@ -89,34 +92,45 @@ class Target:
         }
 
     def require_replaceable(self) -> None:
-        """Whatever is at the path may go."""
-        if self.format == "Zarr" and is_address(self.path):
-            bucket.require_listable(self.path)
-        is_folder = lookup.is_folder(self.path)
-        if is_folder and self._is_unfinished:
-            return
-        if is_folder and not (self.format == "Zarr" and is_zarr(self.path)):
-            raise PropagateError(
-                f"{self.name} is a folder, and no Zarr store. Choose another name."
-            )
-        if os.path.exists(self.path) and not (
-            os.path.isfile(self.path) or os.path.isdir(self.path)
-        ):
+        """Raise unless the path is free, or holds a file or a store that may be overwritten."""
+        if self._is_folder():
+            if self.format == "Zarr" and is_zarr(self.path):
+                if not self.overwrite:
+                    raise Taken.of(self.path)
+            elif not self._is_unfinished:
+                raise PropagateError(
+                    f"{self.name} is a folder, and no Zarr store. Choose another name."
+                )
+        elif os.path.exists(self.path) and not os.path.isfile(self.path):
             raise PropagateError(f"{self.name} is not a regular file, and cannot be replaced.")
-        if not self.overwrite and self.exists:
+        elif not self.overwrite and self._is_file_or_link() and not self._is_unfinished:
             raise Taken.of(self.path)
+
+    def _is_folder(self) -> bool:
+        """A store cannot be replaced without listing it, so for one a refusal is an error."""
+        if self._is_remote_store:
+            return bool(bucket.require_listing(self.path))
+        return lookup.is_folder(self.path)
+
+    def _is_file_or_link(self) -> bool:
+        return lookup.is_file(self.path) if is_address(self.path) else os.path.lexists(self.path)
 
     @property
     def exists(self) -> bool:
         return lookup.exists(self.path) and not self._is_unfinished
 
     @property
+    def _is_remote_store(self) -> bool:
+        return self.format == "Zarr" and is_address(self.path)
+
+    @property
     def _is_unfinished(self) -> bool:
-        is_a_remote_store = self.format == "Zarr" and is_address(self.path)
-        return is_a_remote_store and bucket.is_unfinished_store(self.path)
+        """Whether the path holds only the loose chunks of an upload that was stopped."""
+        return self._is_remote_store and bucket.is_unfinished_store(self.path)
 
 
 def output_path(path: PathLike, base: str = "") -> str:
+    """The absolute path or address of a file to write. Relative paths start at `base`."""
     located = locate(os.fspath(path), base)
     if not is_local(located):
         bucket.require_writable_name(located)

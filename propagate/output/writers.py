@@ -15,12 +15,13 @@ from propagate.engine.task import Delivery, Encoder, Payload
 from propagate.output.cog import CogWriter
 from propagate.output.convert import ConvertingWriter
 from propagate.output.creation_options import COG_DEFAULTS, gtiff_defaults, try_options
-from propagate.output.draft import Draft, drafted, writing
+from propagate.output.draft import Draft, drafted
 from propagate.output.formats import STORES
 from propagate.output.geotiff import GeoTiffWriter, grid_for_gdal
 from propagate.output.renaming import signals_deferred
 from propagate.output.target import Target
 from propagate.output.variable import Contents, Tags, Variable
+from propagate.output.write_errors import writing
 from propagate.paths import is_address
 from propagate.raster.array import Array
 from propagate.raster.window import Window
@@ -58,7 +59,7 @@ class Output:
     writer: Writer
 
     def destination(self, number: int) -> Destination:
-        """Of one of its variables."""
+        """Where the engine delivers the variable with this number."""
         variable, encoder = self.contents.variables[number], self.writer.encoders[number]
         if variable.dtype == "float32":
             encoder = partial(_as_float32, encoder)
@@ -75,13 +76,16 @@ class Output:
 
 
 def publish_together(outputs: Sequence[Output]) -> None:
-    """However this ends, no new output lies beside an old one: the later ones go first."""
+    """Publish finished drafts so that, however this ends, no new output lies beside an old one.
+
+    The old files of the later outputs are withdrawn before the first output is replaced.
+    """
     first, *later = outputs
     with ExitStack() as claims:
         for output in outputs:
             if later:
                 claims.enter_context(output.draft.claimed())
-            output.draft.require_room(output.target.overwrite)
+            output.draft.require_publishable(output.target.overwrite)
         if not any(is_address(one.target.path) for one in outputs):  # an upload takes too long
             claims.enter_context(signals_deferred())
         with ExitStack() as stack:
@@ -97,15 +101,16 @@ def publish_together(outputs: Sequence[Output]) -> None:
 
 @contextmanager
 def open_output(target: Target, contents: Contents, threads: int) -> Iterator[Output]:
-    """Whatever has not been published by the end is removed."""
+    """Begin a draft and its writer. Whatever has not been published by the end is removed."""
     with drafted(target.path) as draft:
         with writing(target.name):
-            writer = _writer(draft, contents, target, threads)
+            writer = _writer_for(draft, contents, target, threads)
         with closing(writer):
             yield Output(target, contents, draft, writer)
 
 
-def _writer(draft: Draft, contents: Contents, target: Target, threads: int) -> Writer:
+def _writer_for(draft: Draft, contents: Contents, target: Target, threads: int) -> Writer:
+    """One of our own writers, unless the format or a creation option needs GDAL's."""
     # These two need xarray, which a command on GeoTIFFs does not import.
     if target.format == "Zarr":
         from propagate.output.zarr import ZarrWriter
@@ -129,6 +134,6 @@ def _writer(draft: Draft, contents: Contents, target: Target, threads: int) -> W
 
 
 def _as_float32(encoder: Encoder, array: Array, window: Window) -> Payload:
-    """The reference back end gives float64, whatever is to be stored."""
+    """Encode as float32. The reference back end gives float64, whatever is to be stored."""
     with np.errstate(over="ignore"):
         return encoder(array.astype(np.float32, copy=False), window)

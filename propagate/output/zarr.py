@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from propagate.errors import optional_module
-from propagate.output.cf import CfLayout, encoding_labels, for_json
+from propagate.output.cf import CfLayout, for_json, storing_coordinates
 from propagate.output.chunk_encoder import Arrivals, CompressedChunks, encoders_for
 from propagate.output.variable import Contents, Tags
 from propagate.raster.array import Array
@@ -30,7 +30,7 @@ class ZarrWriter:
         self._small_files: dict[str, Any] = {}
         self._store = self._zarr.storage.MemoryStore(self._small_files)
         coordinates = layout.coordinates.compute()
-        with encoding_labels():
+        with storing_coordinates():
             coordinates.to_zarr(
                 self._store, zarr_format=2, consolidated=False, encoding=layout.coordinate_encodings
             )
@@ -65,7 +65,7 @@ class ZarrWriter:
 
     def finish(self, tags: Sequence[Tags]) -> None:
         self._arrivals.require_all()
-        for name, own in self._layout.holders_of(tags).items():
+        for name, own in self._layout.tags_by_variable(tags).items():
             (self._group[name] if name else self._group).attrs.update(own)
         self._zarr.consolidate_metadata(self._store, zarr_format=2)
         for key, buffer in self._small_files.items():

@@ -7,7 +7,7 @@ import rasterio
 from affine import Affine
 
 from propagate.errors import PropagateError
-from propagate.output.draft import writing
+from propagate.output.write_errors import writing
 from propagate.provenance.tags import read_tags
 from propagate.raster.array import Array
 from propagate.workflows.options import RunOptions

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from propagate.errors import PropagateError
 from propagate.output import quicklook
-from propagate.output.draft import require_writable, stale_sidecars
+from propagate.output.draft import stale_sidecars
 from propagate.output.formats import STORES
 from propagate.output.side_files import (
     require_apart,
@@ -16,6 +16,7 @@ from propagate.output.side_files import (
     write_side_file,
 )
 from propagate.output.target import Target, output_path
+from propagate.output.write_errors import require_writable
 from propagate.paths import PathLike, display_name, is_address, real_path
 from propagate.report import DatasetReport, Report
 from propagate.sources.identity import Identity
@@ -71,7 +72,7 @@ class Places:
             require_apart(path, taken)
             taken.append(path)
 
-    def require_room(self, makes_folders: bool = False) -> None:
+    def require_replaceable(self, makes_folders: bool = False) -> None:
         """Whatever is in each file's place may be replaced, and its folder can be written."""
 
         def has_folder(path: str) -> bool:

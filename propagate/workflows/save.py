@@ -17,9 +17,10 @@ from propagate.engine.plan import Plan
 from propagate.engine.run import run
 from propagate.errors import VerificationError
 from propagate.output import attributes
-from propagate.output.draft import recover, writing
+from propagate.output.draft import recover
 from propagate.output.formats import STORES
 from propagate.output.variable import Attributes, Contents, Variable
+from propagate.output.write_errors import writing
 from propagate.output.writers import open_output, publish_together, require_storable
 from propagate.paths import is_local, split_folder
 from propagate.provenance.recipe import Recipe, make_recipe
@@ -90,7 +91,7 @@ class Save:
         self.places.require_no_input_at_risk(self.inputs)
         for target, variable in zip(self.places.targets, self._variables, strict=True):
             require_storable(target, variable)
-        self.places.require_room(makes_folders=self.job is not None)
+        self.places.require_replaceable(makes_folders=self.job is not None)
 
     def run(self, execution: Execution) -> Report:
         """Raises `VerificationError`, and publishes no result, if any result fails its check."""

@@ -76,7 +76,7 @@ def save_dataset(
 
     recover(target.path)
     places.require_no_input_at_risk([one for plan in passes.values() for one in plan.identities()])
-    places.require_room()
+    places.require_replaceable()
     reports: dict[str, Report] = {}
     tags = {}
     try:
