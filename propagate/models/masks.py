@@ -1,14 +1,17 @@
-"""Masks as users give them, and a stage under one."""
+"""Apply masks to a stage, and find the file of a mask that belongs to each file of an operand."""
 
 from __future__ import annotations
 
 import uuid
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from propagate.errors import PropagateError
 from propagate.models.dates import on_dates_of
 from propagate.models.dimensions import lay_out
-from propagate.sources.file_set import FileSet
+from propagate.raster.dates import Fields, date_keys
+from propagate.raster.lattice import covers_the_same
+from propagate.sources.file_set import FileSet, Member
 from propagate.sources.spec import FileSpec
 from propagate.stages.masked import Masked
 from propagate.stages.mosaic import Mosaic
@@ -17,23 +20,27 @@ from propagate.stages.stage import Input, Stage
 
 
 class Mask(NamedTuple):
-    """Of one operand. It is not yet on that one's grid or dates."""
+    """A mask for one operand, before it is put on that operand's grid and dates."""
 
     name: str
     source: Stage | FileSet
     keys: FileSpec
-    """With any `resampling`, `match` and `max_gap`."""
+    """Only `resampling`, `match` and `max_gap` are left to apply."""
 
 
 def mask_name(number: int) -> str:
-    """From 0."""
+    """What messages call the masks, numbered from 0: mask, mask2, mask3 and so on."""
     return f"mask{number + 1}" if number else "mask"
 
 
 def masked(
     stage: Stage, mask: Input, name: str, counted_as: str = "", is_condition: bool | None = None
 ) -> Stage:
-    """Both must be on one grid, with the same dates."""
+    """The stage with nodata wherever the mask says so. The two must share their grid and dates.
+
+    Masks with the same `counted_as` have one count in the report. If `is_condition` is None, the
+    mask itself must say whether it is a condition or has `keep=`.
+    """
     if not isinstance(mask, Stage) or (is_condition is None and mask.label.masks_by is None):
         raise PropagateError(
             f"{name} does not say what to keep. Add keep= to it, as in qc.tif,bits=5:7,keep=0:1, "
@@ -58,7 +65,7 @@ def masked(
 
 
 def _overlapping_mosaics(stage: Stage) -> dict[str, Mosaic]:
-    """Those that its values come from, and not those that have masked it."""
+    """The mosaics with overlapping files that a stage's values come from, leaving out its masks."""
     found: dict[str, Mosaic] = {}
     waiting, seen = [stage], set()
     while waiting:
@@ -95,7 +102,10 @@ def _doubts_about_overlaps(stage: Stage, mask: Stage, name: str) -> list[str]:
 
 
 def masked_where_it_lies(stage: Stage, mask: Mask, own: Stage, counted_as: str = "") -> Stage:
-    """`own` is the mask as a stage, which is first put on the other's grid and dates."""
+    """The stage under a mask, which is first put on the stage's grid and dates.
+
+    `own` has the mask's pixels: its whole source as one stage, or just one of its files.
+    """
     grid = stage.frame.grid
     if grid is not None and own.frame.grid is not None and grid.difference(own.frame.grid):
         from propagate.models.regridding import regridded  # it would slow every other start
@@ -104,3 +114,35 @@ def masked_where_it_lies(stage: Stage, mask: Mask, own: Stage, counted_as: str =
         own = regridded(own, asked, "auto")
     own = on_dates_of(own, stage.frame, mask.keys, mask.name)
     return masked(stage, own, mask.name, counted_as)
+
+
+def counterparts_in(mask: Mask, files: FileSet) -> list[Member] | None:
+    """For each of the files, the mask's file with its place and dates. None if one has none.
+
+    Where files overlap, masking them one by one lets the next file fill a masked pixel, and keeps
+    one file's flags from judging another's pixels.
+    """
+    if not isinstance(mask.source, FileSet) or mask.keys.match:
+        return None
+    by_date = defaultdict(list)
+    for number, member in enumerate(mask.source.members):
+        for date in date_keys(member.dates):
+            by_date[date].append(number)
+    found, uses = [], Counter[tuple[int, Fields]]()
+    for member in files.members:
+        dates, grid = date_keys(member.dates), member.field.frame.grid
+        fitting = [
+            number
+            for number in by_date[dates[0]] or by_date[()]
+            if covers_the_same(grid, (one := mask.source.members[number]).field.frame.grid)
+            and (one.dates is None or set(dates) <= set(date_keys(one.dates)))
+        ]
+        if not fitting:
+            return None
+        # Several files of one place and date take their masks in order of name.
+        chosen = min(fitting, key=lambda number: uses[number, dates[0]])
+        if uses[chosen, dates[0]] and len(fitting) > 1:
+            return None
+        uses[chosen, dates[0]] += 1
+        found.append(mask.source.members[chosen])
+    return found

@@ -37,6 +37,11 @@ def fields_of(dates: Array) -> list[Fields]:
     return [(d.year, d.month, d.day, d.hour, d.minute, d.second) for d in listed]
 
 
+def date_keys(dates: Array | None) -> list[Fields]:
+    """Keys to group rasters by date. All rasters with no dates share the empty key."""
+    return [()] if dates is None else fields_of(dates)
+
+
 def dates_from(fields: list[Fields], like: Array | None = None) -> Array:
     """On the calendar of `like`. A day that its month lacks there becomes the month's last."""
     whole = [(*one, *_START_OF_YEAR[len(one) :]) for one in fields]
