@@ -1,4 +1,4 @@
-"""Only a part of the grid: within bounds, or within polygons."""
+"""Cut a result to an area: to bounds, or to the pixels within polygons."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from propagate.errors import PropagateError
 from propagate.models.area_outline import in_pixels
+from propagate.models.footprint import full_turn
 from propagate.models.masks import masked
 from propagate.raster.crs import parse_crs, same_crs
 from propagate.raster.frame import Frame
@@ -27,9 +28,12 @@ from propagate.stages.stage import Label, Stage
 
 
 class Area(NamedTuple):
+    """What `bounds`, `bounds_crs` and `aoi` ask for."""
+
     outline: Polygons
-    """Whose bounding box on the grid is kept. Its CRS is "" if it is in the grid's own."""
+    """The result is cut to its bounding box on the grid. Its CRS is "" if it is the grid's own."""
     polygons: Polygons | None = None
+    """Pixels outside these are nodata."""
 
     @classmethod
     def of(cls, bounds: object, bounds_crs: object, aoi: object, base: str = "") -> Area | None:
@@ -57,12 +61,12 @@ def parse_bounds(bounds: object) -> tuple[float, ...]:
 
 
 def window_of(source: Placing, area: Area) -> tuple[range, range]:
-    """Widened to whole pixels. On a global grid, the columns may go on past its seam."""
+    """The rows and columns that an area touches. On a global grid they may go past its seam."""
     geometry = _geometry(source, area.outline)
-    rings = [rings[0] for rings in in_pixels(geometry, area.outline)]
-    if not rings:
-        raise _apart(area.outline, source)
-    points = np.concatenate(rings)
+    outer_rings = [rings[0] for rings in in_pixels(geometry, area.outline)]
+    if not outer_rings:
+        raise _no_shared_pixel(area.outline, source)
+    points = np.concatenate(outer_rings)
     (left, top), (right, bottom) = points.min(axis=0) + TOLERANCE, points.max(axis=0) - TOLERANCE
     rows = clipped(min(top, bottom), max(top, bottom), source.grid.height)
     spans = [
@@ -70,23 +74,23 @@ def window_of(source: Placing, area: Area) -> tuple[range, range]:
         for turn in turns_between(geometry, left, max(left, right))
     ]
     if not (rows and any(spans)):
-        raise _apart(area.outline, source)
+        raise _no_shared_pixel(area.outline, source)
     if geometry.cycle and len(spans) > 1 and right - left < geometry.cycle and not source.uneven:
         return rows, range(math.floor(left), math.ceil(right))[: geometry.cycle]
     return rows, range(min(one.start for one in spans), max(one.stop for one in spans))
 
 
-def _apart(polygons: Polygons, source: Placing) -> PropagateError:
+def _no_shared_pixel(polygons: Polygons, source: Placing) -> PropagateError:
     hint = "" if polygons.crs else " They are in its CRS, unless you give `bounds_crs`."
     return PropagateError(f"{polygons.name} and the grid ({source.grid}) share no pixel.{hint}")
 
 
 def extent_in(area: Area, crs: str | None) -> list[tuple[float, float]]:
-    """Along x and along y."""
+    """An area's lowest and highest x, and then y, in a CRS."""
     in_map_units = Placing(Grid(1, 1, (1, 0, 0, 0, 1, 0), crs), ())
     shapes = in_pixels(_geometry(in_map_units, area.outline), area.outline, is_on_a_raster=False)
     x, y = np.concatenate([rings[0] for rings in shapes]).T
-    turn = Geometry(in_map_units.grid, in_map_units.grid, True).turn
+    turn = full_turn(crs)
     if turn and np.ptp(x) > 3 * turn:  # around a pole
         x, y = np.array([-turn / 2, turn / 2]), y.clip(-turn / 4, turn / 4)
     return [(float(one.min()), float(one.max())) for one in (x, y)]
@@ -103,6 +107,7 @@ def cropped_target(target: TargetGrid, area: Area) -> TargetGrid:
 
 
 def cropped(stage: Stage, area: Area) -> Stage:
+    """The stage cut to the bounding box of an area."""
     source = _placing(stage.frame, area)
     rows, columns = window_of(source, area)
     if columns.start < 0 or columns.stop > source.grid.width:
@@ -122,6 +127,7 @@ def within_polygons(stage: Stage, polygons: Polygons | None) -> Stage:
 
 
 def inside(frame: Frame, polygons: Polygons) -> Stage:
+    """A stage that says whether each pixel's centre lies within the polygons."""
     source = _placing(frame, Area(polygons))
     geometry, shapes = _geometry(source, polygons), []
     for rings in in_pixels(geometry, polygons):
@@ -130,7 +136,7 @@ def inside(frame: Frame, polygons: Polygons) -> Stage:
         for turn in [0.0] if is_unrolled else turns_between(geometry, left, right):
             shapes.append(tuple(ring - (turn, 0) + NUDGE for ring in rings))
     if not shapes:
-        raise _apart(polygons, source)
+        raise _no_shared_pixel(polygons, source)
     coords = {
         key: one
         for key, one in frame.coords.items()
@@ -150,7 +156,7 @@ def _placing(frame: Frame, area: Area) -> Placing:
 
 
 def _geometry(source: Placing, polygons: Polygons) -> Geometry:
-    """With the polygons' own coordinates as the positions of its target."""
+    """How polygons lie on a grid. The positions of its target are the polygons' coordinates."""
     grid, crs = source.grid, polygons.crs or source.grid.crs
     if grid.transform is None and source.uneven is None:
         raise PropagateError(f"{polygons.name} needs a result on a map grid.")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from propagate.errors import PropagateError
+from propagate.models.footprint import full_turn
 from propagate.raster.array import Array
 from propagate.raster.crs import crs_name
 from propagate.sources.polygons import Polygon, Polygons
@@ -12,14 +13,17 @@ from propagate.stages.regrid.geometry import Geometry, transformer
 from propagate.stages.regrid.positions import in_source, near
 
 _PIECES = 256
-"""Of an edge that is as long as its whole area, when it is taken into another CRS."""
+"""How many pieces an edge as long as the whole area is cut into, to go into another CRS."""
 _TURNS = range(-3, 4)
+"""The turns of the globe over which a polygon around a pole is unrolled."""
 
 
 def in_pixels(geometry: Geometry, polygons: Polygons, is_on_a_raster: bool = True) -> list[Polygon]:
-    """Longitudes do not jump, within a polygon or between them.
+    """The polygons in the columns and rows of `geometry.source`.
 
-    `geometry` has the polygons' own coordinates as the positions of its target.
+    `geometry` has the polygons' own coordinates as the positions of its target. Longitudes do not
+    jump, within a polygon or between them. `is_on_a_raster` is false where the source only stands
+    for a CRS, so that nothing is dropped for lying far from it.
     """
     shapes = list(polygons.shapes)
     if polygons.is_box:
@@ -44,30 +48,31 @@ def in_pixels(geometry: Geometry, polygons: Polygons, is_on_a_raster: bool = Tru
     return [
         _around_its_pole(rings, given, geometry)
         if _goes_round(rings[0], geometry)
-        else tuple(ring + _turn_to(rings[0], first, geometry) for ring in rings)
+        else tuple(ring + _shift_towards(rings[0], first, geometry) for ring in rings)
         for rings, given in zip(found, shapes, strict=True)
     ]
 
 
-def _turn_to(ring: Array, column: float, geometry: Geometry) -> Array:
+def _shift_towards(ring: Array, column: float, geometry: Geometry) -> Array:
+    """The shift, by whole turns of the globe, that brings a ring nearest to a column."""
     return np.array([near(geometry, ring[:1, 0], column)[0] - ring[0, 0], 0])
 
 
 def _goes_round(ring: Array, geometry: Geometry) -> bool:
-    """The globe, and so ends a turn away from where it began."""
+    """Whether a ring goes round the globe, and so ends a turn away from where it began."""
     return geometry.period is not None and abs(ring[-1, 0] - ring[0, 0]) > geometry.period / 2
 
 
 def _around_its_pole(rings: Polygon, given: Polygon, geometry: Geometry) -> Polygon:
-    """Unrolled over several turns, so that its ends lie far outside the raster."""
-    period, full_turn = geometry.period or 0, geometry.turn or 0
+    """A polygon around a pole, unrolled over several turns so that its ends lie off the raster."""
+    period, full_circle = geometry.period or 0, geometry.turn or 0
     to_given = transformer(geometry.source.crs or "", geometry.target.crs or "")
-    poles = np.array([to_given.transform(0, sign * full_turn / 4) for sign in (1, -1)])
+    poles = np.array([to_given.transform(0, sign * full_circle / 4) for sign in (1, -1)])
     x, y = poles[np.nanargmin(np.hypot(*(poles - given[0].mean(axis=0)).T))]
     pole_row = in_source(geometry, np.array([y]), np.array([x]), of_areas=True)[0][0]
     unrolled = []
     for ring in rings:
-        ring = ring + _turn_to(ring, 0, geometry)
+        ring = ring + _shift_towards(ring, 0, geometry)
         if not _goes_round(ring, geometry):
             unrolled += [ring + np.array([turn * period, 0]) for turn in _TURNS]
             continue
@@ -82,18 +87,17 @@ def _eastwards(ring: Array, geometry: Geometry) -> Array:
     """Bounds whose west lies east of their east go across the antimeridian."""
     if ring[0, 0] < ring[1, 0]:
         return ring
-    if (turn := _turn_of_the_polygons(geometry)) is None:
+    if (turn := full_turn(geometry.target.crs)) is None:
         raise PropagateError("`bounds` enclose nothing. Give them as west, south, east and north.")
     return np.asarray(ring + np.outer([0, 1, 1, 0, 0], (turn, 0)))
 
 
-def _turn_of_the_polygons(geometry: Geometry) -> float | None:
-    return Geometry(geometry.target, geometry.target, True).turn
-
-
 def _near_the_raster(shapes: list[Polygon], geometry: Geometry) -> list[Polygon]:
-    """Longitudes and latitudes that are far from a projection's area land anywhere on its map."""
-    source, turn = geometry.source, _turn_of_the_polygons(geometry)
+    """Polygons in degrees, clipped to the surroundings of a projected raster.
+
+    Longitudes and latitudes that are far from a projection's area could land anywhere on its map.
+    """
+    source, turn = geometry.source, full_turn(geometry.target.crs)
     if geometry.is_one_system or geometry.turn or geometry.uneven or turn is None:
         return shapes
     corners = np.array(
@@ -102,7 +106,8 @@ def _near_the_raster(shapes: list[Polygon], geometry: Geometry) -> list[Polygon]
     x, y, _ = np.reshape(tuple(source.affine), (3, 3)) @ corners.T
     to_degrees = transformer(source.crs or "", geometry.target.crs or "")
     west, south, east, north = to_degrees.transform_bounds(x.min(), y.min(), x.max(), y.max(), 99)
-    east += turn * (east < west)
+    if east < west:  # across the antimeridian
+        east += turn
     margin = 0.1 * max(north - south, min(east - west, turn / 8))
     if not np.isfinite([west, south, east, north]).all() or north - south > turn / 4:
         return shapes
@@ -117,7 +122,10 @@ def _near_the_raster(shapes: list[Polygon], geometry: Geometry) -> list[Polygon]
 
 
 def _clipped(ring: Array, limits: list[tuple[int, float, float]]) -> Array:
-    """Along each axis that has limits, by Sutherland and Hodgman's method. It may end up empty."""
+    """The part of a ring within limits, by Sutherland and Hodgman's method. It may be empty.
+
+    Each limit is an axis, with the lowest and the highest coordinate along it.
+    """
     for axis, low, high in limits:
         for limit, sign in ((low, 1), (high, -1)):
             depth = sign * (ring[:, axis] - limit)
@@ -134,7 +142,7 @@ def _clipped(ring: Array, limits: list[tuple[int, float, float]]) -> Array:
 
 
 def _in_short_pieces(ring: Array, longest: float) -> Array:
-    """A straight edge is a curve in another CRS."""
+    """A ring with points added along its edges, since a straight edge curves in another CRS."""
     counts = np.maximum(1, np.ceil(np.hypot(*np.diff(ring, axis=0).T) / longest))
     along = np.r_[0, np.cumsum(counts)]
     return np.array([np.interp(np.arange(along[-1] + 1), along, one) for one in ring.T]).T

@@ -13,11 +13,11 @@ import numpy as np
 
 from propagate.errors import PropagateError
 from propagate.models.area import Area, cropped_target, extent_in
+from propagate.models.footprint import full_turn, ground_area, own_resolution, sample_points
 from propagate.models.joining import frames_of
 from propagate.paths import locate
-from propagate.raster.array import Array
 from propagate.raster.axes import factor_to_crs
-from propagate.raster.crs import crs_name, parse_crs, same_crs
+from propagate.raster.crs import crs_name, parse_crs
 from propagate.raster.frame import Frame
 from propagate.raster.grid import MAX_SIDE, TOLERANCE, Grid, require_supported
 from propagate.sources.arrays import is_labelled
@@ -26,27 +26,26 @@ from propagate.sources.files import for_its_grid, open_for_grid
 from propagate.sources.identity import Identity
 from propagate.sources.number_text import NUMBER
 from propagate.sources.spec import FileSpec, file_spec, split_keys
-from propagate.stages.regrid.geometry import Geometry, transformer
-from propagate.stages.regrid.survey import Placing, coordinates_in, placing_of
+from propagate.stages.regrid.survey import placing_of
 from propagate.stages.regrid.target import TargetGrid
 from propagate.units import kinds_of
 
 Resolution = float | str | Sequence[float | str]
 
-_SAMPLES = 101
-_BEYOND_ANY_MAP = 1e8
+NamedFrames = tuple[str, Sequence[Frame]]
+"""A raster's name, and a frame for each lattice that its files lie on."""
 
 
 def target_around(
-    rasters: Sequence[tuple[str, Sequence[Frame]]],
+    rasters: Sequence[NamedFrames],
     crs: object,
     res: object,
     area: Area | None = None,
 ) -> TargetGrid:
-    """North up, with its origin on a multiple of the resolution.
+    """A north-up grid from a CRS and a resolution, with its origin on a multiple of that.
 
-    It takes the extent, and whichever of the two is None, from the raster that covers the least
-    ground. Beyond that one, the result would be nodata. An area's extent comes before that.
+    It takes the extent, and whichever of `crs` and `res` is None, from the raster that covers the
+    least ground: beyond that one, the result would be nodata. An area gives the extent instead.
     """
     if not rasters:
         raise PropagateError("`crs` and `res` need a raster among the operands, for the extent.")
@@ -54,23 +53,23 @@ def target_around(
     for name, parts in placings:
         if (crs is not None or len(placings) > 1) and not parts[0].grid.crs:
             raise PropagateError(f"{name} has no CRS, so it is not known where it lies.")
-    name, parts = min(placings, key=lambda one: sum(map(_ground, one[1])))
+    name, parts = min(placings, key=lambda one: sum(map(ground_area, one[1])))
     source = parts[0]
     wkt = source.grid.crs if crs is None else parse_crs(crs)
-    samples = [_sample_in(part, wkt) for part in parts]
+    samples = [sample_points(part, wkt) for part in parts]
     x, y = np.concatenate(samples, axis=1)
     if not np.isfinite(x + y).any():
         raise PropagateError(f"{name} lies outside the domain of {crs_name(wkt or '')}.")
     spans = [(float(np.nanmin(one)), float(np.nanmax(one))) for one in (x, y)]
     spans = spans if area is None else extent_in(area, wkt)
     steps = (
-        _own_resolution(source, wkt, *samples[0]) if res is None else resolution_in(res, wkt, spans)
+        own_resolution(source, wkt, *samples[0]) if res is None else resolution_in(res, wkt, spans)
     )
     (left, right), (bottom, top) = (
         (math.floor(low / step + TOLERANCE), math.ceil(high / step - TOLERANCE))
         for (low, high), step in zip(spans, steps, strict=True)
     )
-    if (turn := _turn_of(wkt)) and abs(turn / steps[0] - round(turn / steps[0])) < TOLERANCE:
+    if (turn := full_turn(wkt)) and abs(turn / steps[0] - round(turn / steps[0])) < TOLERANCE:
         right = min(right, left + round(turn / steps[0]))  # once round the globe is enough
     transform = steps[0], 0.0, left * steps[0], 0.0, -steps[1], top * steps[1]
     grid = Grid(max(1, top - bottom), max(1, right - left), transform, wkt)
@@ -80,18 +79,21 @@ def target_around(
             f"and the limit is {MAX_SIDE:,} a side. Check `res`, or give the extent with `bounds`."
         )
     require_supported("the grid from `crs` and `res`", 1, grid)
-    is_lonlat = _turn_of(wkt) and source.dims[1].lower().startswith("lon")
+    is_lonlat = full_turn(wkt) and source.dims[1].lower().startswith("lon")
     return TargetGrid(grid, source.dims if wkt == source.grid.crs or is_lonlat else ("y", "x"))
 
 
 def find_target(
-    like: tuple[str, Sequence[Frame]] | None,
-    operands: Callable[[], Sequence[tuple[str, Sequence[Frame]]]],
+    like: NamedFrames | None,
+    operands: Callable[[], Sequence[NamedFrames]],
     crs: object,
     res: object,
     area: Area | None,
 ) -> TargetGrid | None:
-    """Each raster has its name, and a frame for each lattice that its files are on."""
+    """The grid that `like`, `crs` and `res` ask for, cut to the area. None if none is given.
+
+    `operands` opens files, so it is called only where the extent has to come from them.
+    """
     if crs is not None or res is not None:
         return target_around([like] if like else operands(), crs, res, area)
     if like is None:
@@ -105,7 +107,7 @@ def find_target(
 
 
 def frames_of_like(like: Any, base: str = "") -> tuple[tuple[str, list[Frame]], list[Identity]]:
-    """Of a path, which may have keys, or of a DataArray."""
+    """The name and frames of `like`, a path with any keys or a DataArray; and the files read."""
     if isinstance(like, str | os.PathLike):
         path, keys = split_keys(like, base) if isinstance(like, str) else (os.fsdecode(like), [])
         spec = file_spec(locate(path, base), keys)
@@ -122,7 +124,10 @@ def frames_of_like(like: Any, base: str = "") -> tuple[tuple[str, list[Frame]], 
 
 
 def frames_in(spec: FileSpec) -> tuple[tuple[str, list[Frame]], list[Identity]]:
-    """Of a file or a pattern, whatever may be wrong with its values; and what was read for that."""
+    """The name and frames of a file or a pattern; and the files that were read for them.
+
+    Only the grid matters here, so nothing that is wrong with the values is an error.
+    """
     if spec.is_many:
         files = open_file_set(for_its_grid(spec))
         return (spec.name, frames_of(files)), [files.origin.identity]
@@ -130,110 +135,17 @@ def frames_in(spec: FileSpec) -> tuple[tuple[str, list[Frame]], list[Identity]]:
     return (spec.name, [field.frame]), field.identities()
 
 
-def _turn_of(wkt: str | None) -> float | None:
-    grid = Grid(1, 1, crs=wkt)
-    return Geometry(grid, grid, True).turn
-
-
-def _sample_in(source: Placing, wkt: str | None) -> tuple[Array, Array]:
-    """The coordinates of points all over a raster, out to its corners."""
-    grid, shares = source.grid, np.linspace(0, 1, _SAMPLES)
-    x, y = coordinates_in(
-        source, *np.meshgrid(shares * grid.height, shares * grid.width, indexing="ij")
-    )
-    if own_turn := _turn_of(grid.crs):
-        y = np.clip(y, -own_turn / 4, own_turn / 4)
-    if not (wkt and grid.crs) or same_crs(wkt, grid.crs):
-        return x, y
-    project = transformer(grid.crs, wkt).transform
-    if own_turn and not (abs(np.array(project(x, y))) < _BEYOND_ANY_MAP).all():
-        y = np.clip(y, *_usable_latitudes(wkt))  # as a global source has, in Mercator
-    own_x, own_y = x, y
-    x, y = np.array(project(x, y))
-    x, y = (np.where(np.isfinite(x + y), one, np.nan) for one in (x, y))
-    if not _turn_of(wkt):
-        _move_onto_cuts(project, own_x, own_y, x)
-    if (turn := _turn_of(wkt)) and np.isfinite(x).any():
-        x = _without_jump(x, turn)
-        for pole in (-turn / 4, turn / 4):
-            if _holds(source, wkt, pole):
-                y[_SAMPLES // 2, _SAMPLES // 2] = pole
-                x[0, :2] = -turn / 2, turn / 2
-    return x, y
-
-
-def _usable_latitudes(wkt: str) -> tuple[float, float]:
-    import pyproj
-
-    usable = pyproj.CRS(wkt).area_of_use
-    return (usable.south, usable.north) if usable else (-math.inf, math.inf)
-
-
-def _move_onto_cuts(project: Callable[..., Any], own_x: Array, own_y: Array, x: Array) -> None:
-    """Where two samples lie on either side of the map's cut, `x` gets those sides instead."""
-    if np.isnan(x).all():
-        return
-    rows, columns = np.nonzero(abs(np.diff(x)) > (np.nanmax(x) - np.nanmin(x)) / 2)
-    before, after = (
-        np.array([one[rows, k] for one in (own_x, own_y)]) for k in (columns, columns + 1)
-    )
-    for _ in range(40 if rows.size else 0):
-        middle = (before + after) / 2
-        found = project(*middle)[0]
-        is_before = abs(found - x[rows, columns]) < abs(found - x[rows, columns + 1])
-        before, after = np.where(is_before, middle, before), np.where(is_before, after, middle)
-        x[rows, np.where(is_before, columns, columns + 1)] = found
-
-
-def _without_jump(longitudes: Array, turn: float) -> Array:
-    """A raster across the antimeridian goes on past it, and not the long way round."""
-    eastward = longitudes % turn
-    spans = [np.nanmax(one) - np.nanmin(one) for one in (longitudes, eastward)]
-    return eastward if spans[1] < min(spans[0], 0.9 * turn) - 1e-6 else longitudes
-
-
-def _holds(source: Placing, wkt: str, latitude: float) -> bool:
-    if _turn_of(source.grid.crs) or source.uneven:
-        return False
-    x, y = transformer(wkt, source.grid.crs or "").transform(0.0, latitude)
-    a, b, c, d, e, f = tuple(~source.grid.affine)[:6]
-    return bool(
-        0 < a * x + b * y + c < source.grid.width and 0 < d * x + e * y + f < source.grid.height
-    )
-
-
-def _ground(source: Placing) -> float:
-    """Roughly, in square metres."""
-    grid = source.grid
-    x, y = coordinates_in(source, np.array([0, 0, grid.height]), np.array([0, grid.width, 0]))
-    area = abs(float((x[1] - x[0]) * (y[2] - y[0]) - (x[2] - x[0]) * (y[1] - y[0])))
-    if turn := _turn_of(grid.crs):
-        return area * (4e7 / turn) ** 2 * abs(math.cos(math.tau / turn * (y[0] + y[2]) / 2))
-    return area / (factor_to_crs({"units": "m"}, grid.crs) or 1) ** 2
-
-
-def _own_resolution(source: Placing, wkt: str | None, x: Array, y: Array) -> tuple[float, float]:
-    """The raster's own; in another system, square pixels of the same area, to three digits."""
-    grid = source.grid
-    if grid.is_rectilinear and (wkt == grid.crs or same_crs(wkt or "", grid.crs or "")):
-        return abs(grid.affine.a), abs(grid.affine.e)
-    (x_down, x_across), (y_down, y_across) = np.gradient(x), np.gradient(y)
-    area = float(np.nanmedian(abs(x_down * y_across - x_across * y_down)))
-    side = float(f"{math.sqrt(area / (grid.height * grid.width)) * (_SAMPLES - 1):.3g}")
-    return side, side
-
-
 def resolution_in(
     res: object, wkt: str | None, spans: Sequence[tuple[float, float]]
 ) -> tuple[float, float]:
-    """Along x and y, in the units of the CRS."""
+    """A pixel's size along x and y, in the units of the CRS. `spans` are the grid's extent."""
     parts = re.split(r"(?<=[^\se])\s*[x:]\s*", res) if isinstance(res, str) else res
     parts = parts if isinstance(parts, list | tuple) else [parts]
     if len(parts) not in (1, 2):
         raise _not_a_resolution(res)
     steps = [_step(part, wkt, res) for part in parts]
     is_bare = all(not isinstance(one, str) or re.fullmatch(NUMBER, one.strip()) for one in parts)
-    if is_bare and _turn_of(wkt) and steps[0] > 4 * max(high - low for low, high in spans):
+    if is_bare and full_turn(wkt) and steps[0] > 4 * max(high - low for low, high in spans):
         raise PropagateError(
             f"`res` is in the degrees of the CRS, and {steps[0]:g} is far more than the extent. "
             f"If that is meant, write {steps[0]:g}deg; for metres, give a projected `crs`."
