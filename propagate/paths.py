@@ -1,4 +1,4 @@
-"""Paths and addresses."""
+"""Tell local paths from addresses and GDAL's own names, and join, split and show any of them."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def is_address(path: str) -> bool:
 
 
 def names_a_server(name: str) -> bool:
-    """Anywhere within one of GDAL's names, as in /vsizip//vsis3/bucket/a.zip/b.tif."""
+    """Whether a server is anywhere within a name, as in /vsizip//vsis3/bucket/a.zip/b.tif."""
     return not is_local(name) and _SERVER_WITHIN.search(name) is not None
 
 
@@ -53,7 +53,7 @@ def is_on_the_web(path: str) -> bool:
 
 
 def as_address(name: str) -> str:
-    """With GDAL's /vsis3/ and the like spelt as everyone else has them. Other names stay.
+    """A name with GDAL's /vsis3/ and the like spelt as everyone else has them. Others stay.
 
     A web address is made one word, so that its query can be found and cut from any message.
     """
@@ -65,26 +65,31 @@ def as_address(name: str) -> str:
 
 
 def split_query(path: str) -> tuple[str, str]:
-    """The query keeps its `?`. Only a web address has one."""
+    """A path without its query, and the query with its `?`. Only a web address has one."""
     bare, mark, query = path.partition("?") if is_on_the_web(path) else (path, "", "")
     return bare, mark + query
 
 
 def with_suffix(path: str, suffix: str) -> str:
+    """A path with a suffix added to its name, before any query."""
     bare, query = split_query(path)
     return bare + suffix + query
 
 
 def within(folder: str, name: str) -> str:
-    """A path or an address. A query, which may sign a whole container, is passed on."""
+    """Join a name to a local or remote folder. A query, which may sign all in it, is passed on."""
     if not is_address(folder):
         return os.path.join(folder, name)
-    (bare, query), name = split_query(folder), quote(name) if is_on_the_web(folder) else name
-    return f"{bare.rstrip('/')}/{name}{query}" if name else folder
+    if not name:
+        return folder
+    bare, query = split_query(folder)
+    if is_on_the_web(folder):
+        name = quote(name)
+    return f"{bare.rstrip('/')}/{name}{query}"
 
 
 def split_folder(path: str) -> tuple[str, str]:
-    """The folder and the name."""
+    """A path's folder, which keeps any query, and its last name."""
     if not is_address(path):
         return os.path.split(os.path.normpath(path))
     bare, query = split_query(path)
@@ -103,8 +108,9 @@ def locate(path: str, base: str = "") -> str:
         is_a_store = is_address(path) and path.lower().endswith(".zarr/")
         return path.removesuffix("/") if is_a_store else path
     if is_address(base) and not os.path.isabs(path):
-        scheme, _, rest = split_query(base)[0].partition("://")
-        return f"{scheme}://{posixpath.normpath(f'{rest}/{path}')}{split_query(base)[1]}"
+        bare, query = split_query(base)
+        scheme, _, folder = bare.partition("://")
+        return f"{scheme}://{posixpath.normpath(f'{folder}/{path}')}{query}"
     joined = os.path.join(os.getcwd(), base, os.path.expanduser(path))
     # `link/..` is not the folder that holds the link.
     return os.path.realpath(joined) if ".." in joined.split(os.sep) else os.path.abspath(joined)
@@ -118,7 +124,7 @@ def real_path(path: str) -> str:
 
 
 def display_name(path: str) -> str:
-    """For messages: relative to the working folder where it lies within it, with no credentials."""
+    """A path for messages: relative to the working folder if within it, and with no credentials."""
     if not is_local(path):
         return redact(path)
     return path.removeprefix(os.path.join(os.getcwd(), ""))
@@ -137,7 +143,7 @@ def overlaps(path: str, others: Iterable[str]) -> bool:
 
 
 def relative_path(path: str, folder: str) -> str:
-    """Whole, if only one of them is an address."""
+    """A path as seen from a folder, with no credentials. Whole if only one is an address."""
     if is_address(path) and is_address(folder):
         return posixpath.relpath(f"/{redact(path)}", f"/{redact(folder)}")
     if is_address(path):

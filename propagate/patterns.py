@@ -8,7 +8,7 @@ import glob
 import os
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from propagate.errors import PropagateError
 from propagate.paths import display_name, is_address, is_local, is_on_the_web
@@ -24,18 +24,29 @@ _DIRECTIVES = {
 _SIDECARS = (".aux.xml", ".ovr", ".msk")
 _SEPARATORS = re.escape("/" + os.sep)
 
+_FIELDS_OF_A_DATE = ("Yy", "mb", "dj", "H", "M", "S")
+"""The directives that give each, from the year down."""
+
 Parts = tuple[tuple[str, str], ...]
-"""Each directive, with the text that it matched."""
+"""Each directive of a date, with the text that it matched."""
+
+
+class _Token(NamedTuple):
+    kind: Literal["text", "*", "?", "directive"]
+    text: str = ""
+    """The plain text, or the directive's letter."""
 
 
 class Match(NamedTuple):
+    """A file that a pattern stands for."""
+
     path: str
     date: tuple[int, ...] | None
-    """From the year down, as far as the name says."""
+    """The year, month and so on, as far as its name says."""
 
 
 def is_pattern(path: str) -> bool:
-    """A file that has such characters in its own name is that file."""
+    """Whether a path has wildcards. A file with such characters in its own name is that file."""
     if is_on_the_web(path):  # a ? begins its query
         return "{date:" in path
     can_be_listed = is_local(path) or is_address(path)
@@ -43,8 +54,8 @@ def is_pattern(path: str) -> bool:
 
 
 def matches(pattern: str) -> list[Match]:
-    """In order of name."""
-    if "{date:" in pattern and {("%", "Y"), ("%", "y")}.isdisjoint(_tokens(pattern)):
+    """The files that a pattern stands for, in order of name. It is an error if there are none."""
+    if "{date:" in pattern and _directives_in(pattern).isdisjoint({"Y", "y"}):
         raise PropagateError(f"in {display_name(pattern)}, the date needs a year: %Y or %y.")
     near = sorted(paths_like(as_glob(pattern)))
     found = [
@@ -59,6 +70,7 @@ def matches(pattern: str) -> list[Match]:
 
 
 def paths_like(glob_pattern: str, base: str | None = None) -> list[str]:
+    """As `glob.glob`, on a disk or in a bucket."""
     if not is_address(glob_pattern):
         return glob.glob(glob_pattern, root_dir=base)
     from propagate.storage.lookup import matching  # not on the way to `--help`
@@ -67,18 +79,18 @@ def paths_like(glob_pattern: str, base: str | None = None) -> list[str]:
 
 
 def as_glob(pattern: str) -> str:
-    """It matches all that the pattern does, and maybe more."""
-    by_kind = {"*": "*", "?": "?", "%": "*"}
+    """A glob pattern that matches all that this one does, and maybe more."""
+    by_kind = {"*": "*", "?": "?", "directive": "*"}
     return "".join(
         by_kind.get(kind) or glob.escape(text) for kind, text in _tokens(pattern)
     ).replace("**", "*")
 
 
 def as_expression(pattern: str) -> str:
-    """A regular expression with no groups."""
+    """A pattern as a regular expression with no groups."""
     by_kind = {"*": f"[^{_SEPARATORS}]*?", "?": f"[^{_SEPARATORS}]"}
     return "".join(
-        _DIRECTIVES[text] if kind == "%" else by_kind.get(kind) or re.escape(text)
+        _DIRECTIVES[text] if kind == "directive" else by_kind.get(kind) or re.escape(text)
         for kind, text in _tokens(pattern)
     )
 
@@ -88,14 +100,15 @@ def is_match(pattern: str, path: str) -> bool:
 
 
 def match_of(pattern: str, path: str) -> Match | None:
+    """A path with the date that a pattern finds in it. None if it does not match."""
     if not is_match(pattern, path):
         return None
-    tokens = _tokens(pattern)
-    if not any(kind == "%" for kind, _ in tokens):
+    if not _directives_in(pattern):
         return Match(path, None)
-    readings = set(_readings(tokens, path, 0, strictly=True)) or set(
-        _readings(tokens, path, 0, False)
-    )
+    tokens = _tokens(pattern)
+    readings = set(_readings(tokens, path, 0, strictly=True))
+    if not readings:
+        readings = set(_readings(tokens, path, 0, strictly=False))
     dates = sorted({date for parts in readings for date in _dates_in(parts)})
     shown = display_name(path)
     if not dates:
@@ -110,43 +123,52 @@ def match_of(pattern: str, path: str) -> Match | None:
     return Match(path, dates[0])
 
 
+def _directives_in(pattern: str) -> set[str]:
+    return {text for kind, text in _tokens(pattern) if kind == "directive"}
+
+
 @functools.lru_cache(maxsize=64)
-def _tokens(pattern: str) -> tuple[tuple[str, str], ...]:
-    """Each has a kind: `*`, `?`, `%` for a part of a date, or "" for plain text."""
-    tokens: list[tuple[str, str]] = []
+def _tokens(pattern: str) -> tuple[_Token, ...]:
+    tokens = []
+    # Splitting at a group gives the text between matches and the matches, in turn.
     for position, part in enumerate(_WILDCARD.split(pattern)):
         if position % 2 == 0:
-            tokens.append(("", part))
-        elif part[0] != "{":
-            tokens.append((part[0], ""))
+            tokens.append(_Token("text", part))
+        elif part.startswith("*"):
+            tokens.append(_Token("*"))
+        elif part == "?":
+            tokens.append(_Token("?"))
         else:
-            pieces = re.split("%(.?)", part.removeprefix("{date:")[:-1])
-            tokens += [("%" if k % 2 else "", piece) for k, piece in enumerate(pieces)]
-    if strange := [text for kind, text in tokens if kind == "%" and text not in _DIRECTIVES]:
+            pieces = re.split("%(.?)", part.removeprefix("{date:").removesuffix("}"))
+            tokens += [_Token("directive" if k % 2 else "text", p) for k, p in enumerate(pieces)]
+    directives = [text for kind, text in tokens if kind == "directive"]
+    if strange := [text for text in directives if text not in _DIRECTIVES]:
         raise PropagateError(
             f"in {display_name(pattern)}, %{strange[0]} is no part of a date. Use "
             f"{', '.join(f'%{name}' for name in _DIRECTIVES)}, as in {{date:%Y%m%d}}."
         )
-    return tuple(token for token in tokens if token != ("", ""))
+    return tuple(token for token in tokens if token != _Token("text", ""))
 
 
-def _readings(
-    tokens: tuple[tuple[str, str], ...], path: str, start: int, strictly: bool
-) -> Iterator[Parts]:
-    """Every way to match. `strictly`, a `*` before a date does not end amid a run of digits."""
+def _readings(tokens: tuple[_Token, ...], path: str, start: int, strictly: bool) -> Iterator[Parts]:
+    """The parts of the date, for every way in which the tokens match the path from `start` on.
+
+    `strictly`, a `*` before a date does not end amid a run of digits.
+    """
     if not tokens:
         if start == len(path):
             yield ()
         return
     (kind, text), rest = tokens[0], tokens[1:]
     if kind == "*":
-        is_before_date = strictly and bool(rest) and rest[0][0] == "%"
-        for end in range(start, start + len(re.split(f"[{_SEPARATORS}]", path[start:])[0]) + 1):
+        is_before_date = strictly and bool(rest) and rest[0].kind == "directive"
+        rest_of_name = re.split(f"[{_SEPARATORS}]", path[start:])[0]
+        for end in range(start, start + len(rest_of_name) + 1):
             if not (is_before_date and end > start and path[end - 1].isdigit()):
                 yield from _readings(rest, path, end, strictly)
     elif kind == "?":
         yield from _readings(rest, path, start + 1, strictly)
-    elif kind == "":
+    elif kind == "text":
         if path.startswith(text, start):
             yield from _readings(rest, path, start + len(text), strictly)
     elif found := re.compile(_DIRECTIVES[text]).match(path, start):
@@ -155,7 +177,7 @@ def _readings(
 
 
 def _dates_in(parts: Parts) -> list[tuple[int, ...]]:
-    """Empty if it is no date, and two if a part is there twice and differs."""
+    """The date by the first of each directive, and by the last. Empty if either is no date."""
     dates = []
     for said in (dict(parts), dict(reversed(parts))):
         try:
@@ -166,7 +188,6 @@ def _dates_in(parts: Parts) -> list[tuple[int, ...]]:
             return []
         if "j" in said and int(said["j"]) != date.timetuple().tm_yday:  # 366 in a common year
             return []
-        by_precision = ("Yy", "mb", "dj", "H", "M", "S")
-        count = max(k for k, names in enumerate(by_precision, 1) if said.keys() & set(names))
+        count = max(k for k, names in enumerate(_FIELDS_OF_A_DATE, 1) if said.keys() & set(names))
         dates.append(tuple(date.timetuple())[:count])
     return dates

@@ -1,4 +1,4 @@
-"""Any other protocol that fsspec has."""
+"""Reach any protocol besides S3 and the web, such as gs:// or sftp://, through fsspec."""
 
 from __future__ import annotations
 
@@ -39,11 +39,13 @@ _VERSION_KEYS = (
 
 
 class FsspecService:
+    """The `Service` for any protocol that fsspec has a file system for."""
+
     def __init__(self, settings: Settings, options: dict[str, Any]) -> None:
         self._settings, self._options = settings, options
 
     def state(self, address: str) -> ObjectState:
-        return self._tried("read", address, _state_of)
+        return self._retried("read", address, _state_of)
 
     def read(self, address: str, span: Span | None, expected: ObjectState | None) -> bytes:
         def fetch(filesystem: Any, path: str) -> bytes:
@@ -53,7 +55,7 @@ class FsspecService:
                 raise Changed.of(address)
             return require_length(content, span)
 
-        return self._tried("read", address, fetch)
+        return self._retried("read", address, fetch)
 
     def listing(self, folder: str, start: str, deep: bool, most: int | None) -> Listing | None:
         def look(filesystem: Any, path: str) -> Listing:
@@ -73,20 +75,24 @@ class FsspecService:
                 if name and name.startswith(start)
             }
 
-        return self._tried("list", folder, look)
+        return self._retried("list", folder, look)
 
     def write(
-        self, address: str, source: str | bytes, overwrite: bool, at_last: Callable[[], None]
+        self, address: str, source: str | bytes, overwrite: bool, before_commit: Callable[[], None]
     ) -> None:
-        def send(filesystem: Any, path: str, **mode: str) -> None:
-            put = filesystem.pipe_file if isinstance(source, bytes) else filesystem.put_file
-            put(*((path, source) if isinstance(source, bytes) else (source, path)), **mode)
-
-        if protocol_of(address) in _OBJECT_STORES:
-            at_last()
-            mode = {} if overwrite else {"mode": "create"}
-            self._tried("write", address, lambda filesystem, path: send(filesystem, path, **mode))
+        if protocol_of(address) not in _OBJECT_STORES:
+            self._write_and_rename(address, source, overwrite, before_commit)
             return
+        before_commit()
+        mode = {} if overwrite else {"mode": "create"}
+        self._retried(
+            "write", address, lambda filesystem, path: _send(filesystem, path, source, **mode)
+        )
+
+    def _write_and_rename(
+        self, address: str, source: str | bytes, overwrite: bool, before_commit: Callable[[], None]
+    ) -> None:
+        """Write under a hidden name first, where a half-written file would be seen."""
         folder, name = split_folder(address)
         hidden = f".{name}.{uuid.uuid4().hex}.partial"
 
@@ -96,7 +102,7 @@ class FsspecService:
         def send_hidden(filesystem: Any, path: str) -> None:
             with contextlib.suppress(FileExistsError):
                 filesystem.makedirs(posixpath.dirname(path), exist_ok=True)
-            send(filesystem, beside(path))
+            _send(filesystem, beside(path), source)
 
         def rename(filesystem: Any, path: str) -> None:
             filesystem.invalidate_cache()
@@ -105,9 +111,9 @@ class FsspecService:
             filesystem.mv(beside(path), path)
 
         try:
-            self._tried("write", address, send_hidden)
-            at_last()
-            self._tried("write", address, rename)
+            self._retried("write", address, send_hidden)
+            before_commit()
+            self._retried("write", address, rename)
         except BaseException:
             with cleaning_up():
                 self.delete(within(folder, hidden))
@@ -115,12 +121,12 @@ class FsspecService:
 
     def delete(self, address: str) -> None:
         try:
-            self._tried("delete", address, lambda filesystem, path: filesystem.rm_file(path))
+            self._retried("delete", address, lambda filesystem, path: filesystem.rm_file(path))
         except StorageError as error:
             if not error.is_not_found:
                 raise
 
-    def _tried(self, action: str, address: str, call: Callable[[Any, str], Result]) -> Result:
+    def _retried(self, action: str, address: str, call: Callable[[Any, str], Result]) -> Result:
         def request() -> Result:
             try:
                 return call(*fsspec.core.url_to_fs(address, **self._options))
@@ -135,11 +141,19 @@ class FsspecService:
 
 
 def why_unavailable(address: str) -> str | None:
+    """fsspec's reason for having no file system for an address. None if it has one."""
     try:
         fsspec.get_filesystem_class(protocol_of(address))
     except (ImportError, ValueError) as error:
         return str(error).rstrip(".")
     return None
+
+
+def _send(filesystem: Any, path: str, source: str | bytes, **mode: str) -> None:
+    if isinstance(source, bytes):
+        filesystem.pipe_file(path, source, **mode)
+    else:
+        filesystem.put_file(source, path, **mode)
 
 
 def _state_of(filesystem: Any, path: str) -> ObjectState:
@@ -158,6 +172,7 @@ def _state_in(entry: dict[str, Any]) -> ObjectState:
 
 
 def _as_failure(error: Exception, options: dict[str, Any]) -> Failure:
+    """A library's error as a `Failure`, without the options' values, which may be secret."""
     if isinstance(error, FileNotFoundError):
         return Failure("no such file", NOT_FOUND)
     if isinstance(error, PermissionError):

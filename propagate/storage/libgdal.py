@@ -15,7 +15,7 @@ import rasterio._env
 
 @functools.cache
 def libgdal() -> ctypes.CDLL | None:
-    """None if it cannot be found."""
+    """The loaded library, or None if it cannot be found."""
     for path in _candidates():
         try:
             library = ctypes.CDLL(path)
@@ -35,7 +35,7 @@ def _candidates() -> list[str]:
 
 
 def options_set_in_gdal() -> dict[str, str]:
-    """Those of the whole process: from a gdalrc file, or from a call to set one."""
+    """GDAL's options for the whole process: from a gdalrc file, or from a call to set one."""
     if (library := libgdal()) is None or not (listed := library.CPLGetConfigOptions()):
         return {}
     items = list(itertools.takewhile(bool, (listed[k] for k in itertools.count())))

@@ -8,16 +8,18 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 
 from propagate.errors import PropagateError
 from propagate.paths import display_name, is_address, split_folder, within
 from propagate.storage.protocols import is_remote, service_for
-from propagate.storage.service import FORBIDDEN, Listing, StorageError
+from propagate.storage.service import FORBIDDEN, Listing, ObjectState, StorageError
 from propagate.storage.settings import Settings
 from propagate.storage.snapshot import Snapshot, open_binary
 from propagate.storage.waiting import concurrently
 
 _ONE_PAGE = 999
+"""S3 lists a thousand entries to a request, so a listing with this limit takes only one."""
 _WILDCARD = re.compile(r"[*?[]")
 
 _listings: ContextVar[dict[tuple[str, str], Listing | None] | None] = ContextVar(
@@ -32,7 +34,10 @@ def listing(
     most: int | None = None,
     settings: Settings | None = None,
 ) -> Listing | None:
-    """None if the server does not list, or not for this user, or if there are more than `most`."""
+    """The entries of a remote folder, as `Service.listing` gives them.
+
+    None if the server does not list, or not for this user, or if there are more than `most`.
+    """
     try:
         return service_for(folder, settings).listing(folder, start, deep, most)
     except StorageError as error:
@@ -46,7 +51,7 @@ def is_file(path: str) -> bool:
 
 
 def exists(path: str) -> bool:
-    """A link counts even if it leads nowhere, and in a bucket so does a folder."""
+    """Whether a path is taken: by a file, a folder, or a link that leads nowhere."""
     if not is_address(path):
         return os.path.lexists(path)
     return is_file(path) or is_folder(path)
@@ -59,14 +64,14 @@ def is_folder(path: str) -> bool:
 
 
 def present(paths: Iterable[str]) -> list[str]:
-    """Those that are files."""
+    """The paths that are files."""
     paths = list(paths)
     found = concurrently(is_file, paths) if any(map(is_address, paths)) else map(is_file, paths)
     return [path for path, is_there in zip(paths, found, strict=True) if is_there]
 
 
 def beside(path: str, names: list[str]) -> set[str]:
-    """Those that exist, of some that lie in its folder and begin as it does, up to its ending."""
+    """Which of `names` exist. They lie in the path's folder, and begin with its stem."""
     if not is_address(path):
         return set(filter(os.path.lexists, names))
     folder, name = split_folder(path)
@@ -77,7 +82,7 @@ def beside(path: str, names: list[str]) -> set[str]:
 
 
 def start_of(path: str, count: int) -> bytes:
-    """Empty if it is no file, or one that only GDAL can reach."""
+    """The first bytes of a file. Empty if it is no file, or one that only GDAL can reach."""
     if is_address(path):
         found = Snapshot().find(path) if is_remote(path) else None
         return found.read((0, count)) if found else b""
@@ -91,24 +96,26 @@ def start_of(path: str, count: int) -> bytes:
 
 
 def matching(pattern: str) -> list[str]:
-    """As `glob.glob`. Only those folders of a bucket are listed that the pattern leads into."""
+    """The addresses that a glob pattern matches. Only the folders that it leads into are listed."""
     scheme, _, rest = pattern.partition("://")
     bucket, *steps = rest.split("/")
     if _WILDCARD.search(bucket):
         raise PropagateError(f"in {display_name(pattern)}, the bucket's name must be spelt out.")
     found = [f"{scheme}://{bucket}"]
-    for position, step in enumerate(steps, 1):
-        if _WILDCARD.search(step) or position == len(steps):
-            inner = concurrently(_Step(step, wants_folders=position < len(steps)), found)
-            found = [address for addresses in inner for address in addresses]
+    if not steps:
+        return found
+    for step in steps[:-1]:
+        if _WILDCARD.search(step):
+            entries = _entries_matching(step, found)
+            found = [address for address, state in entries if state is None]  # the folders
         else:
             found = [f"{folder}/{step}" for folder in found]
-    return found
+    return [address for address, _ in _entries_matching(steps[-1], found)]
 
 
 @contextmanager
 def remembering_listings() -> Iterator[None]:
-    """For a while in which the same patterns are matched many times, and nothing is written."""
+    """Let `matching` list each folder only once, within a block in which nothing is written."""
     token = _listings.set({})
     try:
         yield
@@ -116,27 +123,28 @@ def remembering_listings() -> Iterator[None]:
         _listings.reset(token)
 
 
-class _Step:
-    def __init__(self, pattern: str, wants_folders: bool) -> None:
-        self._pattern, self._wants_folders = pattern, wants_folders
+def _entries_matching(pattern: str, folders: list[str]) -> list[tuple[str, ObjectState | None]]:
+    """The address and state of all in these folders whose name matches one step of a pattern."""
+    found = []
+    for entries in concurrently(partial(_candidates_for, pattern), folders):
+        by_name = {split_folder(address)[1]: address for address in entries}
+        for name, address in by_name.items():
+            is_hidden = name.startswith(".") and not pattern.startswith(".")
+            if fnmatch.fnmatchcase(name, pattern) and not is_hidden:
+                found.append((address, entries[address]))
+    return found
 
-    def __call__(self, folder: str) -> list[str]:
-        start = _WILDCARD.split(self._pattern)[0]
-        remembered = _listings.get()
-        known = {} if remembered is None else remembered
-        if (folder, start) not in known:
-            known[folder, start] = service_for(folder).listing(folder, start, False, None)
-        entries = known[folder, start]
-        if entries is None:
-            raise PropagateError(
-                f"a web server lists no files, so {display_name(within(folder, self._pattern))} "
-                "cannot be a pattern. Name each file, in a list or in a table of scenes."
-            )
-        names = {split_folder(address)[1]: address for address in entries}
-        return [
-            address
-            for name, address in names.items()
-            if fnmatch.fnmatchcase(name, self._pattern)
-            and (start.startswith(".") or not name.startswith("."))
-            and not (self._wants_folders and entries[address] is not None)
-        ]
+
+def _candidates_for(pattern: str, folder: str) -> Listing:
+    """A folder's entries that begin as a pattern does, up to its first wildcard."""
+    start = _WILDCARD.split(pattern)[0]
+    remembered = _listings.get()
+    known = {} if remembered is None else remembered
+    if (folder, start) not in known:
+        known[folder, start] = service_for(folder).listing(folder, start, deep=False, most=None)
+    if (entries := known[folder, start]) is None:
+        raise PropagateError(
+            f"a web server lists no files, so {display_name(within(folder, pattern))} "
+            "cannot be a pattern. Name each file, in a list or in a table of scenes."
+        )
+    return entries

@@ -26,7 +26,11 @@ _services: dict[tuple[int, str, str], Service] = {}
 
 
 def service_for(address: str, settings: Settings | None = None) -> Service:
-    """One is kept for each set of settings, with its connections. A fork cannot share those."""
+    """The service that makes the requests for an address.
+
+    One is kept for each set of settings, with its connections, and for each process, since a fork
+    cannot share those.
+    """
     settings = settings or current_settings()
     key = os.getpid(), protocol_of(address), settings.fingerprint
     with _lock:
@@ -60,7 +64,7 @@ def is_remote(path: str, settings: Settings | None = None) -> bool:
 
 
 def why_left_to_gdal(name: str, settings: Settings | None = None) -> str | None:
-    """None unless GDAL would make the requests for this name itself."""
+    """Why GDAL's own client must fetch this name. None if it is local, or a service reads it."""
     if not is_address(name):
         return "only GDAL understands that name" if names_a_server(name) else None
     settings, protocol = settings or current_settings(), protocol_of(name)

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from propagate.errors import optional_module
 from propagate.storage.service import (
     FORBIDDEN,
+    PAST_THE_END,
     Changed,
     Failure,
     Listing,
@@ -20,6 +21,7 @@ from propagate.storage.service import (
     Span,
     StorageError,
     Taken,
+    range_header,
     require_length,
     with_retries,
 )
@@ -31,13 +33,16 @@ Result = TypeVar("Result")
 PART_BYTES = 2**24
 _MOST_PARTS = 10_000
 _PARTS_AT_ONCE = 4
-_CONDITION_FAILED, _PAST_THE_END = 412, 416
+_CONDITION_FAILED = 412
 _UPLOAD_MARK = "propagate-upload"
+"""The key of a random text in an object's metadata, by which an upload knows its own work."""
 _MAY_PASS = ("RequestTimeout", "ConditionalRequestConflict", "InternalError", "SlowDown")
 _NOT_ABOUT_THE_OBJECT = ("NoSuchBucket", "InvalidAccessKeyId", "SignatureDoesNotMatch")
 
 
 class S3Service:
+    """The `Service` for s3:// addresses."""
+
     def __init__(self, settings: Settings, options: dict[str, Any]) -> None:
         self._settings = settings
         self._writer = _filesystem(settings, options)
@@ -48,16 +53,15 @@ class S3Service:
             self._readers = [_filesystem(settings, options | {"anon": True}), *signed]
 
     def state(self, address: str) -> ObjectState:
-        found = self._ask("read", address, "head_object", **_place(address))
+        found = self._request("read", address, "head_object", **_bucket_and_key(address))
         return ObjectState(found["ContentLength"], found["ETag"].strip('"'))
 
     def read(self, address: str, span: Span | None, expected: ObjectState | None) -> bytes:
         from fsspec.asyn import sync
 
         async def fetch(filesystem: Any) -> bytes:
-            part = {"Range": f"bytes={span[0]}-{span[1] - 1}"} if span else {}
             answer = await filesystem._call_s3(
-                "get_object", filesystem.req_kw, **_place(address), **part
+                "get_object", filesystem.req_kw, **_bucket_and_key(address), **range_header(span)
             )
             try:
                 if expected is not None and answer["ETag"].strip('"') != expected.version:
@@ -67,21 +71,22 @@ class S3Service:
                 answer["Body"].close()
 
         try:
-            content: bytes = self._tried("read", address, lambda one: sync(one.loop, fetch, one))
+            content: bytes = self._retried("read", address, lambda one: sync(one.loop, fetch, one))
         except StorageError as error:
-            if error.status == _PAST_THE_END:
+            if error.status == PAST_THE_END:
                 raise Changed.of(address) from None
             raise
         return content
 
     def listing(self, folder: str, start: str, deep: bool, most: int | None) -> Listing | None:
-        place = _place(f"{folder.rstrip('/')}/{start}")
+        place = _bucket_and_key(f"{folder.rstrip('/')}/{start}")
         root = "/".join(folder.split("/")[:3])
         query = {"Bucket": place["Bucket"], "Prefix": place["Key"]}
-        query |= {} if deep else {"Delimiter": "/"}
+        if not deep:
+            query["Delimiter"] = "/"
         found: Listing = {}
         while most is None or len(found) <= most:
-            page = self._ask("list", folder, "list_objects_v2", **query)
+            page = self._request("list", folder, "list_objects_v2", **query)
             for one in page.get("Contents", ()):
                 if not one["Key"].endswith("/"):  # a console's marker for a folder
                     found[f"{root}/{one['Key']}"] = ObjectState(one["Size"], one["ETag"].strip('"'))
@@ -93,15 +98,15 @@ class S3Service:
         return None
 
     def write(
-        self, address: str, source: str | bytes, overwrite: bool, at_last: Callable[[], None]
+        self, address: str, source: str | bytes, overwrite: bool, before_commit: Callable[[], None]
     ) -> None:
-        place, mark = _place(address), {_UPLOAD_MARK: uuid.uuid4().hex}
+        place, mark = _bucket_and_key(address), {_UPLOAD_MARK: uuid.uuid4().hex}
         condition = {} if overwrite else {"IfNoneMatch": "*"}
 
         def commit(method: str, **arguments: Any) -> None:
-            at_last()
+            before_commit()
             try:
-                self._ask("write", address, method, **place, **condition, **arguments)
+                self._request("write", address, method, **place, **condition, **arguments)
             except StorageError as error:
                 # An earlier try may have got through, with only its answer lost.
                 if error.status is not None and self._has_mark(address, mark):
@@ -114,14 +119,14 @@ class S3Service:
             body = source if isinstance(source, bytes) else _part_of(source, 0, PART_BYTES)
             commit("put_object", Body=body, Metadata=mark)
             return
-        begun = self._ask("write", address, "create_multipart_upload", **place, Metadata=mark)
+        begun = self._request("write", address, "create_multipart_upload", **place, Metadata=mark)
         upload = {"UploadId": begun["UploadId"]}
         try:
             parts = self._send_parts(address, source, upload)
             commit("complete_multipart_upload", **upload, MultipartUpload={"Parts": parts})
         except BaseException:
             with cleaning_up():
-                self._ask("write", address, "abort_multipart_upload", **place, **upload)
+                self._request("write", address, "abort_multipart_upload", **place, **upload)
             raise
 
     def _send_parts(self, address: str, path: str, upload: dict[str, str]) -> list[dict[str, Any]]:
@@ -131,8 +136,14 @@ class S3Service:
         def send(start: int) -> dict[str, Any]:
             part = {"PartNumber": start // step + 1}
             body = _part_of(path, start, step)
-            sent = self._ask(
-                "write", address, "upload_part", **_place(address), **upload, **part, Body=body
+            sent = self._request(
+                "write",
+                address,
+                "upload_part",
+                **_bucket_and_key(address),
+                **upload,
+                **part,
+                Body=body,
             )
             return part | {"ETag": sent["ETag"]}
 
@@ -140,33 +151,37 @@ class S3Service:
 
     def _has_mark(self, address: str, mark: dict[str, str]) -> bool:
         with cleaning_up():
-            stored = self._ask("write", address, "head_object", **_place(address))["Metadata"]
+            stored = self._request("write", address, "head_object", **_bucket_and_key(address))[
+                "Metadata"
+            ]
             return mark[_UPLOAD_MARK] in stored.values()
         return False
 
     def delete(self, address: str) -> None:
-        self._ask("delete", address, "delete_object", **_place(address))
+        self._request("delete", address, "delete_object", **_bucket_and_key(address))
 
-    def _ask(self, action: str, address: str, method: str, **arguments: Any) -> Any:
-        return self._tried(
+    def _request(self, action: str, address: str, method: str, **arguments: Any) -> Any:
+        return self._retried(
             action, address, lambda one: one.call_s3(method, one.req_kw, **arguments)
         )
 
-    def _tried(self, action: str, address: str, call: Callable[[Any], Result]) -> Result:
+    def _retried(self, action: str, address: str, call: Callable[[Any], Result]) -> Result:
+        """Make a call with retries. A read that is forbidden unsigned is made again, signed."""
+
         def request() -> Result:
             *first, last = self._readers if action in ("read", "list") else [self._writer]
             for filesystem in first:
                 try:
-                    return _translating(call, filesystem)
+                    return _call_or_failure(call, filesystem)
                 except Failure as failure:
                     if failure.status != FORBIDDEN:
                         raise
-            return _translating(call, last)
+            return _call_or_failure(call, last)
 
         return with_retries(request, action, address, self._settings)
 
 
-def _place(address: str) -> dict[str, str]:
+def _bucket_and_key(address: str) -> dict[str, str]:
     bucket, _, key = address.partition("://")[2].partition("/")
     return {"Bucket": bucket, "Key": key}
 
@@ -177,7 +192,8 @@ def _part_of(path: str, start: int, length: int) -> bytes:
         return file.read(length)
 
 
-def _translating(call: Callable[[Any], Result], filesystem: Any) -> Result:
+def _call_or_failure(call: Callable[[Any], Result], filesystem: Any) -> Result:
+    """Make a call, and raise any error of s3fs or botocore as a `Failure`."""
     import aiohttp
     from botocore import exceptions
 
@@ -204,7 +220,7 @@ def _translating(call: Callable[[Any], Result], filesystem: Any) -> Result:
 
 
 def _refusal(response: Any) -> Failure:
-    """Without the server's message, which may quote a key."""
+    """The failure for an error response. The server's message may quote a key, and is left out."""
     code, status = response["Error"].get("Code", ""), response["ResponseMetadata"]["HTTPStatusCode"]
     failure = Failure.of_status(status, "" if code.isdigit() else code)
     failure.may_pass |= code in _MAY_PASS
@@ -214,31 +230,50 @@ def _refusal(response: Any) -> Failure:
 
 
 def _has_keys(settings: Settings, options: dict[str, Any]) -> bool:
-    """Found without asking a metadata service, which is slow to be absent."""
+    """Whether credentials are set. No metadata service is asked, which is slow to be absent."""
     file = settings.text("AWS_SHARED_CREDENTIALS_FILE") or "~/.aws/credentials"
     named = settings.text("AWS_ACCESS_KEY_ID") or settings.text("AWS_PROFILE")
     return bool(named or "profile" in options or os.path.exists(os.path.expanduser(file)))
 
 
 def _filesystem(settings: Settings, options: dict[str, Any]) -> Any:
-    """The user's options, and where those are silent, what is set for GDAL or for AWS's tools."""
+    """An s3fs client with the user's options, and else what is set for GDAL or AWS's tools."""
     s3fs, text = optional_module("s3fs", "cloud", "an s3:// address"), settings.text
     client = dict(options.get("client_kwargs") or {})
-    found: dict[str, Any] = {"requester_pays": text("AWS_REQUEST_PAYER").lower() == "requester"}
+    defaults: dict[str, Any] = {"requester_pays": text("AWS_REQUEST_PAYER").lower() == "requester"}
     own_login = {"key", "username", "profile", "session", "aws_access_key_id"} & {*options, *client}
     if not (own_login or options.get("anon")):
-        if text("AWS_ACCESS_KEY_ID"):
-            found |= {"key": text("AWS_ACCESS_KEY_ID"), "secret": text("AWS_SECRET_ACCESS_KEY")}
-            found |= {"token": text("AWS_SESSION_TOKEN") or None}
-        elif text("AWS_PROFILE"):
-            found |= {"profile": text("AWS_PROFILE")}
+        defaults |= _login_in(settings)
     endpoint = text("AWS_S3_ENDPOINT") or text("AWS_ENDPOINT_URL_S3") or text("AWS_ENDPOINT_URL")
     if endpoint and "endpoint_url" not in client:
         scheme = "https" if settings.is_on("AWS_HTTPS", default=True) else "http"
-        found["endpoint_url"] = endpoint if "://" in endpoint else f"{scheme}://{endpoint}"
+        defaults["endpoint_url"] = endpoint if "://" in endpoint else f"{scheme}://{endpoint}"
     if region := text("AWS_REGION") or text("AWS_DEFAULT_REGION"):
         client.setdefault("region_name", region)
-    config: dict[str, Any] = {
+    fixed = {
+        "client_kwargs": client,
+        "config_kwargs": _botocore_config(settings) | options.get("config_kwargs", {}),
+        "skip_instance_cache": True,
+    }
+    filesystem = s3fs.S3FileSystem(**(defaults | options | fixed))
+    filesystem.retries = 1
+    return filesystem
+
+
+def _login_in(settings: Settings) -> dict[str, str | None]:
+    """The keys, or else the profile, as s3fs takes them. Empty if neither is set."""
+    if key := settings.text("AWS_ACCESS_KEY_ID"):
+        return {
+            "key": key,
+            "secret": settings.text("AWS_SECRET_ACCESS_KEY"),
+            "token": settings.text("AWS_SESSION_TOKEN") or None,
+        }
+    profile = settings.text("AWS_PROFILE")
+    return {"profile": profile} if profile else {}
+
+
+def _botocore_config(settings: Settings) -> dict[str, object]:
+    config: dict[str, object] = {
         "retries": {"total_max_attempts": 1},
         "connect_timeout": settings.number("GDAL_HTTP_CONNECTTIMEOUT") or None,
         "read_timeout": settings.number("GDAL_HTTP_LOW_SPEED_TIME") or None,
@@ -246,10 +281,7 @@ def _filesystem(settings: Settings, options: dict[str, Any]) -> Any:
         # Other stores than Amazon's refuse the checksums that it has added.
         "request_checksum_calculation": "when_required",
     }
-    if text("AWS_VIRTUAL_HOSTING"):
+    if settings.text("AWS_VIRTUAL_HOSTING"):
         style = "virtual" if settings.is_on("AWS_VIRTUAL_HOSTING") else "path"
         config["s3"] = {"addressing_style": style}
-    nested = {"client_kwargs": client, "config_kwargs": config | options.get("config_kwargs", {})}
-    filesystem = s3fs.S3FileSystem(**found | options | nested | {"skip_instance_cache": True})
-    filesystem.retries = 1
-    return filesystem
+    return config

@@ -18,12 +18,16 @@ Span = tuple[int, int]
 """The first byte, and the one after the last."""
 
 FORBIDDEN, NOT_FOUND = 403, 404
+PAST_THE_END = 416
+"""The status for a range of bytes that begins beyond the object's end."""
 _WORTH_ANOTHER_TRY = (408, 425, 429, 500, 502, 503, 504, 520, 521, 522, 523, 524)
 _LONGEST_PAUSE_SECONDS = 30
 _MOST_STALLS = 3
 
 
 class ObjectState(NamedTuple):
+    """The size and version of a remote object, by which a change to it is seen."""
+
     size: int
     version: str
     """Its ETag, or what else changes whenever its content does."""
@@ -32,11 +36,15 @@ class ObjectState(NamedTuple):
 
 
 Listing = dict[str, ObjectState | None]
-"""By address. A folder has no state."""
+"""The state of each object, by its address. A folder has None."""
 
 
 class Failure(Exception):
-    """Of one request, in words that hold no credential."""
+    """One request has failed. The reason holds no credential.
+
+    `may_pass` says that another try is worth making, and `wait` how many seconds the server asks
+    for before that.
+    """
 
     def __init__(
         self, reason: str, status: int | None = None, *, may_pass: bool = False, wait: float = 0
@@ -62,55 +70,71 @@ class StorageError(PropagateError):
 
 
 class Changed(PropagateError):
+    """An input is no longer what it was when it was opened."""
+
     @classmethod
     def of(cls, path: str) -> Changed:
         return cls(f"{display_name(path)} has changed since it was opened. Open it again.")
 
 
 class Taken(PropagateError):
+    """An output exists, and may not be replaced."""
+
     @classmethod
     def of(cls, path: str) -> Taken:
         return cls(f"{display_name(path)} exists. Add `overwrite=True` to replace it.")
 
 
 class Service(Protocol):
-    """Each call raises `StorageError` once it has been tried in vain."""
+    """Makes the requests for one protocol. Each raises `StorageError` once tried in vain."""
 
     def state(self, address: str) -> ObjectState: ...
 
     def read(self, address: str, span: Span | None, expected: ObjectState | None) -> bytes:
-        """All of it, if there is no span. Raises `Changed` if it is no longer as expected."""
+        """The bytes of a span, or all. Raises `Changed` if the object is not as expected."""
 
     def listing(self, folder: str, start: str, deep: bool, most: int | None) -> Listing | None:
-        """What is in a folder, and has a name with that start. None if that cannot be told."""
+        """The entries of a folder whose names begin with `start`; with `deep`, at any depth.
+
+        None if the protocol cannot list, or if it gave up after `most` entries.
+        """
 
     def write(
-        self, address: str, source: str | bytes, overwrite: bool, at_last: Callable[[], None]
+        self, address: str, source: str | bytes, overwrite: bool, before_commit: Callable[[], None]
     ) -> None:
-        """A local file or some bytes, whole or not at all. Raises `Taken` if it may not.
+        """Upload a local file or some bytes, whole or not at all.
 
-        `at_last` is called as late as can be before the object appears.
+        Raises `Taken` if the object exists and `overwrite` is false. `before_commit` is called as
+        late as can be before the object appears.
         """
 
     def delete(self, address: str) -> None:
-        """It need not be there."""
+        """Remove an object, if it is there."""
 
 
 def with_retries(
     request: Callable[[], Result], action: str, address: str, settings: Settings
 ) -> Result:
-    """After each failure that may pass, the pause is about twice as long."""
-    retries, delay = map(settings.number, ("GDAL_HTTP_MAX_RETRY", "GDAL_HTTP_RETRY_DELAY"))
-    stall_seconds, tries, stalls = settings.number("GDAL_HTTP_CONNECTTIMEOUT"), 0, 0
+    """Make a request until it succeeds, with about twice the pause after each failure.
+
+    `action` is the verb for the error's message. A server that keeps stalling gets fewer tries.
+    """
+    most_retries = settings.number("GDAL_HTTP_MAX_RETRY")
+    first_pause = settings.number("GDAL_HTTP_RETRY_DELAY")
+    stall_seconds = settings.number("GDAL_HTTP_CONNECTTIMEOUT")
+    tries = stalls = 0
     while True:
-        tries, started = tries + 1, time.monotonic()
+        tries += 1
+        started = time.monotonic()
         try:
             return awaited(request)
         except Failure as failure:
             reason, status, may_pass = str(failure), failure.status, failure.may_pass
-            wait = max(failure.wait, delay * 2 ** min(tries - 1, 16) * random.uniform(0.5, 1))
-        stalls += 0 < stall_seconds < time.monotonic() - started
-        if not may_pass or tries > retries or stalls >= _MOST_STALLS:
+            backoff = first_pause * 2 ** min(tries - 1, 16) * random.uniform(0.5, 1)
+            wait = max(failure.wait, backoff)
+        if 0 < stall_seconds < time.monotonic() - started:
+            stalls += 1
+        if not may_pass or tries > most_retries or stalls >= _MOST_STALLS:
             effort = f", after {tries} tries" if tries > 1 else ""
             error = StorageError(f"cannot {action} {display_name(address)}: {reason}{effort}.")
             error.status = status
@@ -124,8 +148,6 @@ def require_length(content: bytes, span: Span | None) -> bytes:
     return content
 
 
-def root_cause(error: BaseException) -> BaseException:
-    """Errors that wrap it quote the request, with its query."""
-    while (inner := error.__cause__ or error.__context__) is not None:
-        error = inner
-    return error
+def range_header(span: Span | None) -> dict[str, str]:
+    """HTTP's way to ask for a span, in which the last byte is included."""
+    return {"Range": f"bytes={span[0]}-{span[1] - 1}"} if span else {}

@@ -25,6 +25,7 @@ StorageOptions = Mapping[str, Any]
 """As fsspec takes them."""
 
 ANY_STORE = "*"
+"""In place of a protocol, for options that go to any bucket but to no web server."""
 
 # GDAL reads any of its options from the environment, and has no list of them to ask for.
 _GDAL_PREFIXES = tuple(
@@ -36,11 +37,12 @@ _GDAL_PREFIXES = tuple(
     AWS_ AZURE_ GS_ GOA2_ OSS_ SWIFT_ WEBHDFS_ EEDA_ PL_API_KEY OS_AUTH OS_USER OS_PASSWORD
     OS_PROJECT OS_REGION OS_IDENTITY OS_APPLICATION""".split()  # noqa: SIM905
 )
-_OF_THIS_MACHINE = (
+_SPECIFIC_TO_A_MACHINE = (
     *("GDAL_DATA", "GDAL_DRIVER_PATH", "GDAL_CACHEMAX", "GRIB_RESOURCE_DIR"),
     *("GDAL_CURL_CA_BUNDLE", "CURL_CA_BUNDLE", "PROJ_DATA", "PROJ_LIB"),
     *("AWS_CA_BUNDLE", "AWS_WEB_IDENTITY_TOKEN_FILE", "CPL_TMPDIR", "CPL_LOG"),
 )
+"""These do not travel, since a worker has its own."""
 _DEFAULTS = {
     # A VRT's sources are otherwise shared between threads, which GDAL does not allow.
     "VRT_SHARED_SOURCE": "0",
@@ -70,14 +72,14 @@ _storage_options: ContextVar[Mapping[str, StorageOptions] | None] = ContextVar(
 
 @dataclass(frozen=True, eq=False)
 class Settings:
-    """They may hold credentials, and so do not print."""
+    """GDAL's options and the storage options. They may hold credentials, and so do not print."""
 
     gdal: Mapping[str, Any] = field(repr=False)
     storage: Mapping[str, StorageOptions] = field(repr=False)
-    """By protocol."""
+    """The options for each protocol."""
 
     def text(self, name: str) -> str:
-        """Empty if it is not set."""
+        """One of GDAL's options, or an empty text if it is not set."""
         value = self.gdal.get(name)
         return "" if value is None else str(value)
 
@@ -98,7 +100,7 @@ class Settings:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of those that the storage services use."""
+        """A hash of the settings that the storage services use."""
         own = [item for item in self.gdal.items() if item[0].startswith(("GDAL_HTTP", "AWS_"))]
         text = repr((sorted((name, str(value)) for name, value in own), self.storage))
         return hashlib.sha256(text.encode(errors="replace")).hexdigest()
@@ -109,11 +111,11 @@ def _usual_name(protocol: str) -> str:
 
 
 def current_settings() -> Settings:
-    """Those of this thread."""
+    """The settings in force on this thread: of the environment, GDAL, rasterio and fsspec."""
     found: dict[str, Any] = {k: os.environ[k] for k in os.environ if k.startswith(_GDAL_PREFIXES)}
     found |= options_set_in_gdal()
     found |= rasterio.env.getenv() if rasterio.env.hasenv() else {}
-    users = {key: value for key, value in found.items() if key not in _OF_THIS_MACHINE}
+    users = {key: value for key, value in found.items() if key not in _SPECIFIC_TO_A_MACHINE}
     storage = _configured_in_fsspec()
     for protocol, options in (_storage_options.get() or {}).items():
         storage[protocol] = {**storage.get(protocol, {}), **options}
@@ -131,6 +133,7 @@ def _configured_in_fsspec() -> dict[str, StorageOptions]:
 
 @contextmanager
 def configured(settings: Settings) -> Iterator[None]:
+    """Put settings in force within the block, as on a thread or worker that has been sent them."""
     with rasterio.Env(), _with_options(settings.storage):
         rasterio.env.setenv(**settings.gdal)  # Env itself refuses AWS keys
         yield
@@ -138,9 +141,10 @@ def configured(settings: Settings) -> Iterator[None]:
 
 @contextmanager
 def using_storage_options(options: StorageOptions | None, subject: object = None) -> Iterator[None]:
-    """They are for the protocol of `subject` if that is an address, and else for any bucket.
+    """Put the user's `storage_options` in force within the block.
 
-    Options for several protocols are given as {"s3": {...}, "https": {...}}.
+    They are for the protocol of `subject` if that is an address, and else for any bucket. Options
+    for several protocols are given as {"s3": {...}, "https": {...}}.
     """
     if options is None:
         yield

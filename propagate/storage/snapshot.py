@@ -8,7 +8,7 @@ import re
 import threading
 import uuid
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO, cast
 
@@ -18,35 +18,37 @@ from propagate.storage.service import FORBIDDEN, Changed, ObjectState, Span, Sto
 from propagate.storage.settings import Settings, current_settings
 from propagate.storage.waiting import concurrently
 
-_BLOCK = 2**16
+_BLOCK_BYTES = 2**16
 _KEPT_BLOCKS = 512
-_MOST_READ_AHEAD = 64
-"""In blocks."""
+_MOST_BLOCKS_AHEAD = 64
 _GAP_WORTH_READING = 2**16
 _LARGEST_REQUEST = 2**23
 _STATES_THAT_TRAVEL = 512
 _SIGNED_FOR_ANOTHER = (400, 401)
+"""What a server may answer if a query's signature was made for another object."""
 
 
 class Snapshot:
-    """Belongs to one opening of an input, and is shared by the threads that read it."""
+    """The versions of remote objects, as one opening of an input first saw them.
 
-    def __init__(
-        self, settings: Settings | None = None, known: Mapping[str, ObjectState | None] = {}
-    ) -> None:
+    It is shared by the threads that read that input.
+    """
+
+    def __init__(self, settings: Settings | None = None) -> None:
         self.settings, self.token = settings or current_settings(), uuid.uuid4().hex
-        self.states = dict(known)
-        """None for what was looked for, and is absent."""
+        self.states: dict[str, ObjectState | None] = {}
+        """The state of each address that was looked for. None if it is absent."""
         self.forbidden: set[str] = set()
         """What was taken to be absent, though the server only refused it."""
         self._refuses_the_absent: dict[tuple[str, str], bool] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        """A worker looks up the rest again, and the end of a run compares all of them."""
+        """Send only the first states. A worker looks up the rest, and a run's end compares all."""
         first = itertools.islice(self.states.copy().items(), _STATES_THAT_TRAVEL)
         return self.__dict__ | {"states": dict(first), "forbidden": set()}
 
     def require(self, address: str) -> RemoteObject:
+        """The object at an address, in its first version. It is an error if there is none."""
         if (state := self.states.get(address)) is None:
             state = service_for(address, self.settings).state(address)
             if self.states.setdefault(address, state) != state:
@@ -54,7 +56,7 @@ class Snapshot:
         return RemoteObject(address, state, self.token, self.settings)
 
     def find(self, address: str) -> RemoteObject | None:
-        """None if the server says that it is not there. Any other failure is an error."""
+        """As `require`, but None if the server says that the object is not there."""
         if address in self.states and self.states[address] is None:
             return None
         try:
@@ -66,7 +68,10 @@ class Snapshot:
         return None
 
     def _means_absent(self, error: StorageError, address: str) -> bool:
-        """A bucket that may not be listed says "forbidden" of all that it does not have."""
+        """Whether an error says no more than that the object is not there.
+
+        A bucket that may not be listed says "forbidden" of all that it does not have.
+        """
         if error.is_not_found:
             return True
         is_signed = bool(split_query(address)[1])
@@ -75,13 +80,13 @@ class Snapshot:
         folder, name = split_folder(address)
         kind = folder, re.sub(r"\d", "", name.rpartition(".")[2])
         if kind not in self._refuses_the_absent:
-            self._refuses_the_absent[kind] = self._is_refused(folder, name)
+            self._refuses_the_absent[kind] = self._refuses_a_made_up_name(folder, name)
         if self._refuses_the_absent[kind]:
             self.forbidden.add(address)
         return self._refuses_the_absent[kind]
 
-    def _is_refused(self, folder: str, name: str) -> bool:
-        """Of a name like this one that cannot exist."""
+    def _refuses_a_made_up_name(self, folder: str, name: str) -> bool:
+        """Whether the server also refuses a name like this one that cannot exist."""
         bare, query = split_query(folder)
         impossible = f"{bare}/{uuid.uuid4().hex}-{name}{query}"
         try:
@@ -91,12 +96,16 @@ class Snapshot:
         return False
 
     def find_all(self, addresses: Iterable[str]) -> list[RemoteObject]:
+        """The objects that exist among these, looked for side by side."""
         addresses = list(addresses)
         concurrently(self.find, [one for one in addresses if one not in self.states])
         return list(filter(None, map(self.find, addresses)))
 
     def content(self, address: str, is_optional: bool = False) -> bytes | None:
-        """In one request. Unless it `is_optional`, only "not found" means that there is none."""
+        """All of an object in one request, or None if it is absent.
+
+        Unless it `is_optional`, only "not found" means that, and "forbidden" is an error.
+        """
         expected = self.states.get(address)
         if expected is None and address in self.states:
             return None
@@ -116,6 +125,8 @@ class Snapshot:
 
 @dataclass(frozen=True)
 class RemoteObject:
+    """One version of a remote object. A read raises `Changed` if that has been replaced."""
+
     address: str = field(repr=False)
     state: ObjectState
     token: str
@@ -123,7 +134,7 @@ class RemoteObject:
     settings: Settings = field(compare=False)
 
     def read(self, span: Span) -> bytes:
-        """No further than its end."""
+        """The bytes of a span, as far as the object reaches."""
         start, stop = span[0], min(span[1], self.state.size)
         if start >= stop:
             return b""
@@ -136,13 +147,12 @@ class RemoteObject:
             raise
 
     def read_all(self, spans: Sequence[Span]) -> list[bytes]:
-        """Those that lie close together come in one request."""
+        """The bytes of each span. Spans that lie close together come in one request."""
         requests: list[Span] = []
         request_of = {}
         for start, stop in sorted(spans):
-            first, last = requests[-1] if requests else (0, -_GAP_WORTH_READING - 1)
-            if start - last <= _GAP_WORTH_READING and stop - first <= _LARGEST_REQUEST:
-                requests[-1] = first, max(last, stop)
+            if requests and _is_worth_joining(requests[-1], (start, stop)):
+                requests[-1] = requests[-1][0], max(requests[-1][1], stop)
             else:
                 requests.append((start, stop))
             request_of[start, stop] = len(requests) - 1
@@ -150,8 +160,14 @@ class RemoteObject:
         found = []
         for start, stop in spans:
             number = request_of[start, stop]
-            found.append(answers[number][start - requests[number][0] : stop - requests[number][0]])
+            origin = requests[number][0]
+            found.append(answers[number][start - origin : stop - origin])
         return found
+
+
+def _is_worth_joining(request: Span, later: Span) -> bool:
+    gap, joint_size = later[0] - request[1], later[1] - request[0]
+    return gap <= _GAP_WORTH_READING and joint_size <= _LARGEST_REQUEST
 
 
 File = str | RemoteObject
@@ -170,7 +186,7 @@ def size_of(file: File) -> int:
 
 
 class _RecentBlocks:
-    """Headers are read in many small steps, and again by each thread."""
+    """The blocks last fetched. Headers are read in many small steps, and again by each thread."""
 
     def __init__(self) -> None:
         self._blocks: OrderedDict[tuple[RemoteObject, int], bytes] = OrderedDict()
@@ -184,8 +200,8 @@ class _RecentBlocks:
 
     def keep(self, source: RemoteObject, first: int, content: bytes) -> None:
         with self._lock:
-            for number, start in enumerate(range(0, len(content), _BLOCK), first):
-                self._blocks[source, number] = content[start : start + _BLOCK]
+            for number, start in enumerate(range(0, len(content), _BLOCK_BYTES), first):
+                self._blocks[source, number] = content[start : start + _BLOCK_BYTES]
             while len(self._blocks) > _KEPT_BLOCKS:
                 self._blocks.popitem(last=False)
 
@@ -194,15 +210,15 @@ _recent = _RecentBlocks()
 
 
 class RemoteFile(io.RawIOBase):
-    """It reads further ahead the longer it has been read in order."""
+    """A remote object as a Python file. It reads further ahead the longer it is read in order."""
 
     def __init__(self, source: RemoteObject) -> None:
         self._source, self._position = source, 0
         self._next_block, self._ahead = -1, 1
         self.failure: BaseException | None = None
 
-    def __exit__(self, *error: Any) -> None:
-        """A library that has read from it may have made light of a failure."""
+    def __exit__(self, *error: object) -> None:
+        """Raise any failure again, since the library that was reading may have swallowed it."""
         self.close()
         if self.failure is not None:
             raise self.failure from None
@@ -228,7 +244,7 @@ class RemoteFile(io.RawIOBase):
         start, end = self._position, self._source.state.size
         stop = end if size is None or size < 0 else min(end, start + size)
         try:
-            if stop - start > _BLOCK * _MOST_READ_AHEAD:
+            if stop - start > _BLOCK_BYTES * _MOST_BLOCKS_AHEAD:
                 content = self._source.read((start, stop))
             else:
                 content = self._by_blocks(start, stop) if start < stop else b""
@@ -239,19 +255,19 @@ class RemoteFile(io.RawIOBase):
         return content
 
     def _by_blocks(self, start: int, stop: int) -> bytes:
-        first, after_last = start // _BLOCK, (stop - 1) // _BLOCK + 1
+        first, after_last = start // _BLOCK_BYTES, (stop - 1) // _BLOCK_BYTES + 1
         parts = []
         for number in range(first, after_last):
             if (block := _recent.get(self._source, number)) is None:
                 parts.append(self._fetched(number, after_last))
                 break
             parts.append(block)
-        return b"".join(parts)[start - first * _BLOCK : stop - first * _BLOCK]
+        return b"".join(parts)[start - first * _BLOCK_BYTES : stop - first * _BLOCK_BYTES]
 
     def _fetched(self, first: int, after_last: int) -> bytes:
         is_in_order = first == self._next_block
-        self._ahead = min(2 * self._ahead, _MOST_READ_AHEAD) if is_in_order else 1
+        self._ahead = min(2 * self._ahead, _MOST_BLOCKS_AHEAD) if is_in_order else 1
         self._next_block = max(after_last, first + self._ahead)
-        content = self._source.read((first * _BLOCK, self._next_block * _BLOCK))
+        content = self._source.read((first * _BLOCK_BYTES, self._next_block * _BLOCK_BYTES))
         _recent.keep(self._source, first, content)
         return content

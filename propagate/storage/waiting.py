@@ -50,13 +50,14 @@ def _stopping_when(*reasons: Callable[[], bool]) -> Iterator[None]:
 
 @contextmanager
 def stopped_by(*events: threading.Event) -> Iterator[None]:
+    """Within the block, a wait for a server raises `Interrupted` once any event is set."""
     with _stopping_when(*_reasons_to_stop.get(), *(event.is_set for event in events)):
         yield
 
 
 @contextmanager
 def cleaning_up() -> Iterator[None]:
-    """Its requests are made even after a stop, but not waited for long. Their failure is let go."""
+    """Let the block make requests even after a stop, for a short while, and ignore its failure."""
     deadline = time.monotonic() + _CLEAN_UP_SECONDS
     with suppress(PropagateError), _stopping_when(lambda: time.monotonic() > deadline):
         yield
@@ -100,7 +101,7 @@ def stopped_by_signals() -> Iterator[None]:
 
 @contextmanager
 def letting_requests_land() -> Iterator[None]:
-    """At its end, the requests that it has left behind get a moment to finish."""
+    """At the end of the block, give the requests that it has left behind a moment to finish."""
     requests: list[Future[Any]] = []
     token = _left_behind.set(requests)
     try:
@@ -121,7 +122,10 @@ def require_not_stopped() -> None:
 def thread_pool(
     threads: int, name: str, *stops: threading.Event, on_start: Callable[[], None] | None = None
 ) -> Iterator[ThreadPoolExecutor]:
-    """Its threads have this one's storage options and reasons to stop. None outlives the block."""
+    """A pool whose threads inherit the caller's storage options and reasons to stop.
+
+    None of them outlives the block. Any of `stops` interrupts their waits for a server.
+    """
     is_over = threading.Event()
     with stopped_by(is_over, *stops):
         context = contextvars.copy_context()
@@ -141,6 +145,7 @@ def thread_pool(
 
 
 def pause(seconds: float) -> None:
+    """Sleep, but raise `Interrupted` if the run is stopped meanwhile."""
     deadline = time.monotonic() + seconds
     while (left := deadline - time.monotonic()) > 0:
         require_not_stopped()
@@ -148,6 +153,7 @@ def pause(seconds: float) -> None:
 
 
 def awaited(call: Callable[[], Result]) -> Result:
+    """Make a blocking call on a thread of its own, and leave it behind if the run is stopped."""
     require_not_stopped()
     answer: Future[Result] = Future()
 
@@ -168,7 +174,7 @@ def awaited(call: Callable[[], Result]) -> Result:
 
 
 def wait_for_all(futures: Sequence[Future[Any]]) -> None:
-    """Raises the first failure as soon as there is one.
+    """Wait for every future, but raise the first failure as soon as there is one.
 
     It wakes now and then: a signal may land on any thread, and a sleeping main one would miss it.
     """

@@ -19,24 +19,27 @@ import requests.adapters
 from propagate.errors import PropagateError, redact
 from propagate.paths import display_name
 from propagate.storage.service import (
+    PAST_THE_END,
     Changed,
     Failure,
     ObjectState,
     Span,
+    range_header,
     require_length,
-    root_cause,
     with_retries,
 )
 from propagate.storage.settings import Settings
 from propagate.version import __version__
 
-_WHOLE, _PART, _PAST_THE_END = 200, 206, 416
+_WHOLE, _PART = 200, 206
 _LARGEST_WITHOUT_RANGES = 2**25
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(\d+)")
 _CONNECTIONS = 64
 
 
 class WebService:
+    """The `Service` for web servers, which can only be read."""
+
     def __init__(self, settings: Settings, options: dict[str, Any]) -> None:
         if others := sorted(options.keys() - {"headers"}):
             raise PropagateError(
@@ -47,7 +50,7 @@ class WebService:
         self._timeouts = tuple(settings.number(name) or None for name in names)
 
     def state(self, address: str) -> ObjectState:
-        """By asking for one byte, since a signed address may not be good for HEAD."""
+        """Ask for one byte, since a signed address may not be good for HEAD."""
 
         def request() -> ObjectState:
             with self._get(address, (0, 1)) as response:
@@ -80,13 +83,13 @@ class WebService:
         try:
             with session.get(
                 address,
-                headers={"Range": f"bytes={span[0]}-{span[1] - 1}"} if span else {},
+                headers=range_header(span),
                 stream=True,
                 timeout=self._timeouts,  # type: ignore[arg-type]
                 proxies=dict(session.proxies),  # as arguments, these two beat the environment's
                 verify=session.verify,
             ) as response:
-                if response.status_code not in (_WHOLE, _PART, _PAST_THE_END):
+                if response.status_code not in (_WHOLE, _PART, PAST_THE_END):
                     wait = response.headers.get("Retry-After", "")
                     raise Failure.of_status(
                         response.status_code, wait=int(wait) if wait.isdigit() else 0
@@ -99,7 +102,7 @@ class WebService:
         """The protocol has no such request."""
 
     def write(
-        self, address: str, source: str | bytes, overwrite: bool, at_last: Callable[[], None]
+        self, address: str, source: str | bytes, overwrite: bool, before_commit: Callable[[], None]
     ) -> NoReturn:
         raise _read_only(address)
 
@@ -112,7 +115,7 @@ def _read_only(address: str) -> PropagateError:
 
 
 def _as_failure(error: Exception) -> Failure:
-    cause = root_cause(error)
+    cause = _root_cause(error)
     if isinstance(cause, TimeoutError):
         return Failure("the server did not answer in time", may_pass=True)
     errors = requests.exceptions
@@ -126,8 +129,15 @@ def _as_failure(error: Exception) -> Failure:
     )
 
 
+def _root_cause(error: BaseException) -> BaseException:
+    """The innermost error. Those that wrap it quote the request, with its query."""
+    while (inner := error.__cause__ or error.__context__) is not None:
+        error = inner
+    return error
+
+
 def _range_in(response: requests.Response) -> tuple[int | None, int | None]:
-    """Its first byte, and the size of the whole."""
+    """The first byte that was sent and the size of the whole, as far as Content-Range says."""
     found = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", "").strip())
     return (int(found[1]) if found[1] else None, int(found[2])) if found else (None, None)
 
@@ -139,7 +149,7 @@ def _state_in(response: requests.Response) -> ObjectState:
             headers.get("Content-Length", "").isdigit() and "Content-Encoding" not in headers
         )
         size: int | None = int(headers["Content-Length"]) if is_stated else len(response.content)
-    elif response.status_code == _PAST_THE_END:
+    elif response.status_code == PAST_THE_END:
         size = _range_in(response)[1] or 0
     else:
         size = _range_in(response)[1]
@@ -156,7 +166,10 @@ def _require_small(size: int) -> None:
 
 
 def _session(settings: Settings, headers: dict[str, str]) -> requests.Session:
-    """requests itself reads .netrc, and the usual variables for proxies and certificates."""
+    """A session with the headers, login, cookies, proxies and certificates set for GDAL.
+
+    requests itself reads .netrc, and the usual variables for proxies and certificates.
+    """
     session, text = requests.Session(), settings.text
     for scheme in ("http", "https"):
         session.mount(f"{scheme}://", requests.adapters.HTTPAdapter(pool_maxsize=_CONNECTIONS))
@@ -172,26 +185,47 @@ def _session(settings: Settings, headers: dict[str, str]) -> requests.Session:
         session.auth = user, password
     elif "Authorization" in session.headers:
         session.auth = lambda request: request  # or else .netrc would replace it
-    jar = http.cookiejar.MozillaCookieJar()
-    with contextlib.suppress(OSError):  # curl too starts with none, if the file is not there yet
-        jar.load(os.path.expanduser(text("GDAL_HTTP_COOKIEFILE") or os.devnull), True, True)
-    for cookie in jar:
-        cookie.expires = cookie.expires or None  # curl writes 0 for "until the end"
+    for cookie in _stored_cookies(settings):
         session.cookies.set_cookie(cookie)
-    for scheme in ("http", "https"):
-        if proxy := text(f"GDAL_{scheme.upper()}_PROXY") or text("GDAL_HTTP_PROXY"):
-            kind, _, host = proxy.rpartition("://")
-            login = text("GDAL_HTTP_PROXYUSERPWD")
-            session.proxies[scheme] = f"{kind or 'http'}://{f'{login}@' if login else ''}{host}"
+    session.proxies.update(_proxies(settings))
     if certificate := text("GDAL_HTTP_SSLCERT"):
         session.cert = certificate, text("GDAL_HTTP_SSLKEY") or certificate
-    trusted = text("GDAL_HTTP_CAPATH") or os.environ.get("SSL_CERT_FILE")
-    session.verify = False if settings.is_on("GDAL_HTTP_UNSAFESSL") else trusted or _own_bundle()
+    session.verify = _trusted_certificates(settings)
     return session
 
 
-def _own_bundle() -> str | bool:
-    return os.environ.get("GDAL_CURL_CA_BUNDLE") or True
+def _stored_cookies(settings: Settings) -> Iterator[http.cookiejar.Cookie]:
+    path = os.path.expanduser(settings.text("GDAL_HTTP_COOKIEFILE") or os.devnull)
+    jar = http.cookiejar.MozillaCookieJar()
+    with contextlib.suppress(OSError):  # curl too starts with none, if the file is not there yet
+        jar.load(path, ignore_discard=True, ignore_expires=True)
+    for cookie in jar:
+        cookie.expires = cookie.expires or None  # curl writes 0 for "until the end"
+        yield cookie
+
+
+def _proxies(settings: Settings) -> dict[str, str]:
+    """The address of the proxy, with any login, for each scheme that has one."""
+    login = settings.text("GDAL_HTTP_PROXYUSERPWD")
+    found = {}
+    for scheme, name in (("http", "GDAL_HTTP_PROXY"), ("https", "GDAL_HTTPS_PROXY")):
+        if proxy := settings.text(name) or settings.text("GDAL_HTTP_PROXY"):
+            kind, _, host = proxy.rpartition("://")
+            authority = f"{login}@{host}" if login else host
+            found[scheme] = f"{kind or 'http'}://{authority}"
+    return found
+
+
+def _trusted_certificates(settings: Settings) -> str | bool:
+    """As requests' `verify` takes them: a path, True for its own, or False to check none."""
+    if settings.is_on("GDAL_HTTP_UNSAFESSL"):
+        return False
+    return (
+        settings.text("GDAL_HTTP_CAPATH")
+        or os.environ.get("SSL_CERT_FILE")
+        or os.environ.get("GDAL_CURL_CA_BUNDLE")
+        or True
+    )
 
 
 def _headers_for_gdal(settings: Settings) -> dict[str, str]:
