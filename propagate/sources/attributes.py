@@ -23,14 +23,14 @@ from propagate.sources.conventions import HDF4_TAGS
 from propagate.sources.metadata import OTHER_NODATA, Decoding, decoding
 from propagate.sources.spec import FileSpec
 from propagate.sources.tag_values import tag_numbers
+from propagate.sources.valid_range import VALID_RANGE_TAGS
 from propagate.sources.vrt_bands import declarations_through_vrts
 
 if TYPE_CHECKING:
     import xarray as xr
 
-_NO_KEYS = FileSpec("")
-_VALID = ("valid_range", "valid_min", "valid_max")
 _CF_PACKING = ("scale_factor", "add_offset", "_Unsigned")
+_MASKS_LEFT_BY_XARRAY = (*VALID_RANGE_TAGS, "nodata", *OTHER_NODATA)
 
 
 def array_decodings(array: xr.DataArray, name: str, keys: FileSpec) -> tuple[DType, list[Decoding]]:
@@ -38,28 +38,16 @@ def array_decodings(array: xr.DataArray, name: str, keys: FileSpec) -> tuple[DTy
     attrs, encoding = array.attrs | _tags_lost_by_rioxarray(array), array.encoding
     stored = np.dtype(encoding.get("dtype", array.dtype))
     was_integer = array.dtype.kind == "f" and stored.kind in "iu"
-    valid = {key: attrs[key] for key in (*_VALID, "nodata", *OTHER_NODATA) if key in attrs}
     if _is_scaled(encoding):
-        packing = {k: encoding[k] for k in _CF_PACKING if k in encoding}
-        known = was_integer and "scales" not in encoding
-        ranged = (
-            _with_valid_range(array, stored, packing | valid, name, is_scaled=True)
-            if known
-            else None
-        )
-        own = ranged or Decoding(Encoding())
-        if encoding.get("add_offset") and any(tag in attrs for tag in HDF4_TAGS):
-            doubt = (
-                f"{name} comes from HDF4, whose add_offset xarray may have applied in the wrong "
-                "way. Open the file with propagate.open."
-            )
-            own = replace(own, warnings=(*own.warnings, doubt))
+        own = _of_unpacked(array, attrs, stored, name)
         return array.dtype, [_with_keys(own, array.dtype, keys, name)]
     if was_integer and "scales" not in attrs and "offsets" not in attrs:
         ranged = _with_valid_range(array, stored, attrs, name, is_scaled=False, scale=keys.scale)
         return array.dtype, [_with_keys(ranged, array.dtype, keys, name)]
 
-    doubts = [] if "dtype" in encoding or "source" in encoding else _doubts(array, attrs, name)
+    doubts: list[str] = []
+    if "dtype" not in encoding and "source" not in encoding:
+        attrs, doubts = _without_stale_attributes(array, attrs, name)
     if _is_scaled(attrs) and _joins_files(array) and None in (keys.scale, keys.offset):
         doubts.append(
             f"{name} joins several files that are still packed, and xarray has kept the scale and "
@@ -74,8 +62,28 @@ def array_decodings(array: xr.DataArray, name: str, keys: FileSpec) -> tuple[DTy
     return declared.code_dtype, [replace(one, warnings=(*one.warnings, *doubts)) for one in found]
 
 
+def _of_unpacked(
+    array: xr.DataArray, attrs: Mapping[str, Any], stored: DType, name: str
+) -> Decoding:
+    """The masks that are left to apply to an array which xarray has scaled already."""
+    encoding = array.encoding
+    if array.dtype.kind == "f" and stored.kind in "iu" and "scales" not in encoding:
+        tags = {key: encoding[key] for key in _CF_PACKING if key in encoding}
+        tags |= {key: attrs[key] for key in _MASKS_LEFT_BY_XARRAY if key in attrs}
+        found = _with_valid_range(array, stored, tags, name, is_scaled=True)
+    else:
+        found = Decoding(Encoding())
+    if encoding.get("add_offset") and any(tag in attrs for tag in HDF4_TAGS):
+        doubt = (
+            f"{name} comes from HDF4, whose add_offset xarray may have applied in the wrong "
+            "way. Open the file with propagate.open."
+        )
+        return replace(found, warnings=(*found.warnings, doubt))
+    return found
+
+
 def _with_keys(own: Decoding, dtype: DType, keys: FileSpec, name: str) -> Decoding:
-    """The user's keys, on values that another library has already made floats of."""
+    """Add the user's keys to the decoding of an array that another library has made floats of."""
     if not keys.changes_values:
         return own
     given = decoding(BandMetadata(dtype, {}, own.encoding.scale, own.encoding.offset), keys, name)
@@ -89,28 +97,33 @@ def _is_scaled(described: Mapping[str, Any]) -> bool:
 
 
 def _joins_files(array: xr.DataArray) -> bool:
-    """As `open_mfdataset` and `concat` do. Only a Dask graph still shows that, by its names."""
+    """Whether `open_mfdataset` or `concat` made it. Only a Dask graph's names still show that."""
     layers = getattr(array.data.dask, "layers", ()) if array.chunks else ()
     files = sum(str(layer).startswith(("open_dataset-", "open_rasterio-")) for layer in layers)
     return files > 1 and any(str(layer).startswith("concatenate-") for layer in layers)
 
 
-def _doubts(array: xr.DataArray, attrs: dict[str, Any], name: str) -> list[str]:
-    """Of an array that has lost its encoding. A range that may be in codes leaves `attrs`."""
+def _without_stale_attributes(
+    array: xr.DataArray, attrs: dict[str, Any], name: str
+) -> tuple[dict[str, Any], list[str]]:
+    """For an array that has lost its encoding: the attributes to go by, and any warning."""
     label = f"{name} {array.name!r}" if array.name else name
     advice = "To be sure, use propagate.open."
     is_float = array.dtype.kind == "f"
     if _is_scaled(attrs):
-        text = f"{label} holds floats and has a scale in its attrs, which was applied."
-        return [f"{text} If you have applied it already, remove it. {advice}"] if is_float else []
+        doubt = (
+            f"{label} holds floats and has a scale in its attrs, which was applied. If you have "
+            f"applied it already, remove it. {advice}"
+        )
+        return attrs, [doubt] if is_float else []
     if "scale_factor_err" in attrs:
-        return [f"{label} has a scale_factor_err but no scale, and was used as it is. {advice}"]
-    ranges = [key for key in _VALID if key in attrs and _are_integers(attrs[key])]
-    if ranges and is_float and "scale_factor" not in attrs:
-        for key in ranges:
-            del attrs[key]
-        return [f"{label} holds floats, so its {ranges[0]} of integers was not applied. {advice}"]
-    return []
+        doubt = f"{label} has a scale_factor_err but no scale, and was used as it is. {advice}"
+        return attrs, [doubt]
+    ranges = [key for key in VALID_RANGE_TAGS if key in attrs and _are_integers(attrs[key])]
+    if ranges and is_float and "scale_factor" not in attrs:  # they may be ranges of codes
+        doubt = f"{label} holds floats, so its {ranges[0]} of integers was not applied. {advice}"
+        return {key: value for key, value in attrs.items() if key not in ranges}, [doubt]
+    return attrs, []
 
 
 def _are_integers(attribute: object) -> bool:
@@ -119,7 +132,10 @@ def _are_integers(attribute: object) -> bool:
 
 
 def _by_band(array: xr.DataArray, declared: BandMetadata, name: str) -> list[BandMetadata]:
-    """rioxarray lists scales that differ, and only the band numbers follow a selection."""
+    """The metadata of each band that the array has, or one for all.
+
+    rioxarray lists scales that differ, and only the band numbers follow a selection.
+    """
     attrs = declared.tags
     lists = [attrs[key] for key in ("scales", "offsets") if key in attrs]
     if not lists:
@@ -139,7 +155,7 @@ def _by_band(array: xr.DataArray, declared: BandMetadata, name: str) -> list[Ban
 
 
 def _tags_lost_by_rioxarray(array: xr.DataArray) -> dict[str, Any]:
-    """rioxarray overwrites a file's `scale_factor` tag with the band's scale, even a 1."""
+    """Read a file's tags again, as rioxarray overwrites `scale_factor` with even a scale of 1."""
     stated = array.encoding | array.attrs
     source = array.encoding.get("source", "")
     if not (
@@ -151,9 +167,9 @@ def _tags_lost_by_rioxarray(array: xr.DataArray) -> dict[str, Any]:
     with rasterio.open(source) as dataset:
         (band,) = declarations_through_vrts(dataset, [1], FileSpec(source, scale=1.0))
     tags = dict(band.tags)
-    if (band.scale, band.offset) != (1, 0):  # that of a VRT's sources, or of SNAP's header
+    if band.is_scaled:  # that of a VRT's sources, or of SNAP's header
         tags |= {"scale_factor": band.scale, "add_offset": band.offset}
-    hidden = [key for key in _VALID if key not in array.attrs]
+    hidden = [key for key in VALID_RANGE_TAGS if key not in array.attrs]
     return {key: tags[key] for key in ("scale_factor", "add_offset", *hidden) if key in tags}
 
 
@@ -165,9 +181,9 @@ def _with_valid_range(
     is_scaled: bool,
     scale: float | None = None,
 ) -> Decoding:
-    """For integers that were made floats, and perhaps scaled. xarray applies no range."""
+    """Mask integers that were made floats, and perhaps scaled. xarray applies no valid range."""
     declared = BandMetadata(stored, tags, cf=True)
-    packed = decoding(declared, replace(_NO_KEYS, scale=scale), name)
+    packed = decoding(declared, FileSpec("", scale=scale), name)
     limits, encoding = np.iinfo(declared.code_dtype), packed.encoding
     factor, offset = (encoding.scale, encoding.offset) if is_scaled else (1, 0)
     masked: list[Range | None] = []

@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from propagate.errors import PropagateError
-from propagate.raster.array import DType
+from propagate.raster.array import Array, DType
+from propagate.raster.codes import codes_within
 from propagate.sources.tag_values import tag_numbers
+
+LEAST_DIVISOR = 100
+"""A scale this large may be meant as a divisor, as in some of MODIS's products."""
+
+Sample = Callable[[], Array]
+"""Reads a few of a band's codes."""
 
 
 class ScaleError(PropagateError):
@@ -31,6 +38,7 @@ class BandMetadata:
     cf: bool = False
     """Whether the tags are CF attributes, whose scale applies to floats too."""
     packing_source: str = "the band's own"
+    """Where the scale and offset were found, for a note."""
     offset_is_in_codes: bool = False
     """Whether the file adds its offset before scaling, so that it follows the scale."""
     is_grib_in_kelvins: bool = False
@@ -42,17 +50,52 @@ class BandMetadata:
     warnings: tuple[str, ...] = ()
     """Each is to follow the name of the file."""
 
-    def saying(self, warning: str) -> BandMetadata:
+    def with_warning(self, warning: str) -> BandMetadata:
         return replace(self, warnings=(*self.warnings, warning))
 
     def without_tags(self, pattern: str) -> BandMetadata:
-        """For tags that have been dealt with."""
+        """A copy without the tags that a regular expression finds, once those are dealt with."""
         tags = {key: value for key, value in self.tags.items() if not re.search(pattern, str(key))}
         return replace(self, tags=tags)
 
     def number(self, tag: str) -> float | None:
+        """The one number in a tag. None if the tag is absent, or holds anything else."""
         numbers = tag_numbers(self.tags.get(tag, ""))
         return numbers[0] if numbers and len(numbers) == 1 else None
+
+    def require_numbers(self, tag: str, count: int | None, name: str, fix: str) -> list[float]:
+        """The numbers in a tag, or none if it is absent.
+
+        It is an error if it holds anything else, or not `count` of them. The message has the
+        file's `name`, and the keys that would `fix` it.
+        """
+        if (value := self.tags.get(tag)) is None:
+            return []
+        found = tag_numbers(value)
+        if found is None or count not in (None, len(found)):
+            error = ScaleError if tag == "scale_factor" else PropagateError
+            raise error(
+                f"{name} has the tag {tag}={value!r}, which cannot be read. Replace it with {fix}."
+            )
+        return found
+
+    def require_codes(self, tag: str, count: int | None, name: str, fix: str) -> list[float]:
+        """As `require_numbers`, for numbers that stand for codes and so follow `_Unsigned`."""
+        found = self.require_numbers(tag, count, name, fix)
+        if self.code_dtype.kind == self.dtype.kind:
+            return found
+        return [self.as_code(number) for number in found]
+
+    def as_code(self, number: float) -> float:
+        """A stored number as `code_dtype` reads it: the -1 of an `_Unsigned` byte is 255."""
+        if self.dtype.kind not in "iu" or codes_within((number, number), self.dtype) is None:
+            return number
+        return int(np.array(int(number), self.dtype).view(self.code_dtype))
+
+    @property
+    def is_scaled(self) -> bool:
+        """Whether the band has a scale or an offset of its own, whatever its tags say."""
+        return (self.scale, self.offset) != (1, 0)
 
     @property
     def code_dtype(self) -> DType:

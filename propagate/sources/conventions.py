@@ -15,6 +15,7 @@ from propagate.sources.tag_values import tagged_units
 from propagate.units import find
 
 _FREEZING = 273.15
+"""In kelvins."""
 HDF4_TAGS = ("calibrated_nt", "scale_factor_err", "add_offset_err")
 """HDF4 writes these beside a scale, and they outlast a conversion to another format."""
 
@@ -37,31 +38,27 @@ def _sentinel_2(band: BandMetadata, spec: FileSpec) -> BandMetadata:
         divisor = band.number(f"{name}_QUANTIFICATION_VALUE")
     if not divisor or band.dtype.itemsize == 1:  # or it is the true-colour picture
         return rest
-    offset = (
-        band.number("BOA_ADD_OFFSET") or band.number("RADIO_ADD_OFFSET") or 0
-    ) * is_reflectance
+    offset: float = 0
+    if is_reflectance:
+        offset = band.number("BOA_ADD_OFFSET") or band.number("RADIO_ADD_OFFSET") or 0
     if band.dtype.kind == "f":
         doubt = (
             "holds floats with Sentinel-2's tags, which were not applied. If they are still codes, "
             f"add scale={1 / divisor:g},offset={offset / divisor:g},nodata=0; if not, scale=1."
         )
-        return (
-            rest.saying(doubt)
-            if spec.scale is None or (spec.scale != 1 and spec.offset is None)
-            else rest
-        )
+        is_settled = spec.scale == 1 or (spec.scale is not None and spec.offset is not None)
+        return rest if is_settled else rest.with_warning(doubt)
     special = {tag: band.number(tag) for tag in band.tags if "SPECIAL_VALUE" in tag}
     codes = [(code, f"tag {tag}") for tag, code in special.items() if code is not None]
     rest = replace(rest, more_nodata=(*band.more_nodata, *codes))
-    has_own_packing = (band.scale, band.offset) != (1, 0)
     needs_offset = is_reflectance and (offset or (band.number("PROCESSING_BASELINE") or 0) >= 4)
-    if needs_offset and (has_own_packing or not offset) and not band.offset and spec.offset is None:
-        rest = rest.saying(
+    if needs_offset and (band.is_scaled or not offset) and not band.offset and spec.offset is None:
+        rest = rest.with_warning(
             "is of Sentinel-2's baseline 4 or later, and no offset was applied. Unless that has "
             f"been removed already, add offset={(offset or -1000) / divisor:g}; "
             "if it has, offset=0."
         )
-    if has_own_packing:
+    if band.is_scaled:
         return rest
     return replace(
         rest,
@@ -79,18 +76,20 @@ def _hdf4(band: BandMetadata, spec: FileSpec) -> BandMetadata:
     temperature products do not, and have a scale of 1 or a fraction for an offset.
     """
     scale, offset = band.number("scale_factor") or 1, band.number("add_offset")
-    is_applied = band.dtype.kind != "f" or band.cf or (band.scale, band.offset) != (1, 0)
+    is_applied = band.dtype.kind != "f" or band.cf or band.is_scaled
     if not (offset and is_applied and any(tag in band.tags for tag in HDF4_TAGS)):
         return band
     readings = {"scale·(stored - offset)": -scale * offset, "scale·stored + offset": offset}
     if not any(math.isclose(band.offset, one, rel_tol=1e-6) for one in (0, *readings.values())):
         return band  # the band's own offset has been set by hand
-    taken, other = list(readings)[:: 1 if offset % 1 == 0 and scale != 1 else -1]
+    taken, other = readings
+    if offset % 1 != 0 or scale == 1:
+        taken, other = other, taken
     band = replace(band, scale=scale, offset=readings[taken], packing_source=f"tags, as {taken}")
     band = replace(band, offset_is_in_codes=readings[taken] != offset)
     if spec.offset is not None:
         return band
-    return band.saying(
+    return band.with_warning(
         f"comes from HDF4, whose products differ in what add_offset means. It was read as {taken}, "
         f"which offset={readings[taken]:.9g} confirms. For {other}, add "
         f"offset={readings[other]:.9g}."
@@ -98,21 +97,25 @@ def _hdf4(band: BandMetadata, spec: FileSpec) -> BandMetadata:
 
 
 def _envi(band: BandMetadata, spec: FileSpec) -> BandMetadata:
+    """An ENVI header may have a reflectance scale factor, which divides the codes."""
     divisor = band.number("reflectance_scale_factor")
     if not divisor or divisor == 1 or band.dtype.kind == "f":
         return band  # on floats it is often stale, and is left to be warned of
-    if (band.scale, band.offset) != (1, 0):
+    if band.is_scaled:
         doubt = (
             f"has a gain and a reflectance scale factor of {divisor:g}. Only the gain was applied."
         )
-        return band.saying(doubt) if spec.scale is None else band
+        return band.with_warning(doubt) if spec.scale is None else band
     source = "1 / the header's reflectance scale factor"
     rest = band.without_tags("reflectance_scale_factor")
     return replace(rest, scale=1 / divisor, packing_source=source)
 
 
 def _grib(band: BandMetadata, spec: FileSpec) -> BandMetadata:
-    """Other programs see GDAL's conversion to °C. Keys or a VRT that were written for it get it."""
+    """Give a GRIB temperature in °C, where the user's keys or a VRT were written for that.
+
+    GDAL converts it so for other programs. Here it is otherwise read in kelvins.
+    """
     unit = find(spec.units or tagged_units(band.tags) or "", "temperature")
     offset = band.offset if spec.offset is None else spec.offset
     undoes_celsius = math.isclose(offset, _FREEZING, abs_tol=0.2)

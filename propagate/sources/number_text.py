@@ -15,6 +15,7 @@ DECIMAL_COMMA = "{!r} seems to have a decimal comma. Write numbers with a point,
 
 
 def parse_number(value: object) -> float:
+    """A number or its text. A whole one stays an int, so that a 64-bit code keeps its digits."""
     if isinstance(value, numbers.Integral) or re.fullmatch(r"\s*[+-]?[0-9]{1,20}\s*", str(value)):
         whole = int(value) if isinstance(value, numbers.Integral) else int(str(value))
         if abs(whole) < 2**65:
@@ -34,7 +35,7 @@ def parse_finite(value: object) -> float:
 
 
 def parse_range(value: object) -> Range:
-    """From `lo:hi` or a pair, either of whose ends may be left open."""
+    """A range from `lo:hi` or a pair, either of whose ends may be left open."""
     first, last = parse_pair(value, "a range such as 0:100 or 0:")
     low = -math.inf if first in ("", None) else parse_number(first)
     high = math.inf if last in ("", None) else parse_number(last)
@@ -48,6 +49,12 @@ def parse_pair(value: object, expected: str) -> tuple[object, object]:
     if not isinstance(ends, tuple | list) or len(ends) != 2:
         raise PropagateError(f"expected {expected}, not {value!r}.")
     return ends[0], ends[1]
+
+
+def show_range(span: Range) -> str:
+    """A range as `lo:hi`, or as one number if its ends are the same."""
+    ends = [str(end) if isinstance(end, int) else f"{end:.9g}" for end in span]
+    return ends[0] if ends[0] == ends[1] else ":".join(ends)
 
 
 def is_pair(value: object) -> bool:

@@ -47,7 +47,7 @@ def with_snap_header(
     except (ElementTree.ParseError, ValueError):
         pass
     doubt = "has a SNAP header that does not fit its bands, so its scale and nodata were not used."
-    return [one.saying(doubt) for one in declared]
+    return [one.with_warning(doubt) for one in declared]
 
 
 def _header(dataset: DatasetReader) -> bytes:
@@ -75,11 +75,11 @@ def _applied(entry: dict[str, str], band: BandMetadata) -> BandMetadata:
         code = float(entry.get("NO_DATA_VALUE", "")), "SNAP's header"
         band = replace(band, more_nodata=(*band.more_nodata, code))
     if entry.get("LOG10_SCALED") == "true":
-        band = band.saying(
+        band = band.with_warning(
             "holds logarithms, by SNAP's header. Its quantity is 10**x of these values."
         )
     scale, offset = float(entry.get("SCALING_FACTOR", 1)), float(entry.get("SCALING_OFFSET", 0))
-    if (scale, offset) == (1, 0) or (band.scale, band.offset) != (1, 0):
+    if (scale, offset) == (1, 0) or band.is_scaled:
         return band
     if band.dtype.kind == "f" and "int" in entry.get("DATA_TYPE", ""):
         # Whether the floats are still codes is not known, so these are left to be warned of.

@@ -26,7 +26,7 @@ _OF_SOMETHING_ELSE = re.compile(
 
 
 def unused_tag_warnings(band: BandMetadata, encoding: Encoding, spec: FileSpec) -> list[str]:
-    """At most one for each part of the encoding. The user's own key for that part settles it."""
+    """At most one warning for each part of the encoding, and none if the user gave that part."""
     found = {}
     for tag, numbers, word in _numeric_tags(band):
         shown = (
@@ -41,7 +41,9 @@ def unused_tag_warnings(band: BandMetadata, encoding: Encoding, spec: FileSpec) 
                 )
         elif _OFFSET.fullmatch(word) and spec.offset is None and encoding.offset == 0:
             if first and math.isfinite(first):
-                before = f"offset={first * encoding.scale:.9g} before it, " * (encoding.scale != 1)
+                before = ""
+                if encoding.scale != 1:
+                    before = f"offset={first * encoding.scale:.9g} before it, "
                 found["offset"] = (
                     f"{shown} Give offset={first:.9g} to add it after the scale, {before}or "
                     "offset=0 if the values are right as they are."
@@ -60,6 +62,7 @@ def speaks_of_packing(tag: str) -> bool:
 
 
 def _numeric_tags(band: BandMetadata) -> Iterator[tuple[str, list[float], str]]:
+    """The tags that speak of packing, each with its numbers and the letters of its name."""
     for tag, value in band.tags.items():
         name = str(tag).lower()
         word = re.sub("[^a-z]", "", name)
@@ -69,7 +72,7 @@ def _numeric_tags(band: BandMetadata) -> Iterator[tuple[str, list[float], str]]:
 
 
 def _is_masked(code: float, band: BandMetadata, encoding: Encoding) -> bool:
-    """Also if no pixel can have it."""
+    """Whether a code is masked already, or is one that no pixel can have."""
     if band.dtype != band.code_dtype and code < 0:
         code += 2 ** (8 * band.dtype.itemsize)
     span = nodata_codes((code, code), band.code_dtype)

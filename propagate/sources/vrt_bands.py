@@ -20,12 +20,13 @@ from propagate.sources.gdal_errors import GDAL_ERRORS
 from propagate.sources.gdal_remote import real_name
 from propagate.sources.spec import FileSpec
 from propagate.sources.tag_values import doubtful_scales, tag_numbers, tagged_units
+from propagate.sources.valid_range import VALID_RANGE_TAGS
 from propagate.sources.vrt_text import beside
 
 _MOST_SOURCES = 64
 """Of one band, spread over all of them. A mosaic may have a hundred thousand."""
 _DEEPEST = 8
-_MASK_TAGS = ("_FillValue", "missing_value", "valid_range", "valid_min", "valid_max")
+_MASK_TAGS = ("_FillValue", "missing_value", *VALID_RANGE_TAGS)
 _CHANGE_THE_VALUES = ("ScaleRatio", "ScaleOffset", "LUT", "Exponent", "ColorTableComponent")
 
 SourceBand = tuple[str, int]
@@ -46,7 +47,7 @@ def declarations_through_vrts(
         names, rescaled = _source_bands(root, element, band, dataset.name)
         first_rescaled = _declared(rescaled[0], spec, depth) if rescaled else None
         if first_rescaled is not None and first_rescaled.is_grib_in_kelvins:
-            own = own.saying(
+            own = own.with_warning(
                 "rescales a GRIB temperature, which is read here in K, and by GDAL alone in °C. If "
                 "it was made for °C, give the GRIB file itself."
             )
@@ -120,7 +121,7 @@ def _declared(source: SourceBand, spec: FileSpec, depth: int) -> BandMetadata | 
 
 def _packing(band: BandMetadata) -> tuple[float, float]:
     band = with_conventions(band, FileSpec(""))
-    if (band.scale, band.offset) != (1, 0) or band.dtype.kind == "f":
+    if band.is_scaled or band.dtype.kind == "f":
         return band.scale, band.offset
     return band.number("scale_factor") or 1, band.number("add_offset") or 0
 
@@ -134,7 +135,7 @@ def _merged(
     listed = " and ".join(f"{path} ({s:g}, {o:g})" for (s, o), path in list(packings.items())[:2])
     if is_computed:
         if spec.scale is None and _packing(own) == (1, 0) and set(packings) != {(1, 0)}:
-            return own.saying(
+            return own.with_warning(
                 f"computes on its sources' codes, without the scale and offset of {listed}. "
                 "Give the result's with scale= and offset=."
             )
@@ -145,20 +146,22 @@ def _merged(
             "suits them, so unpack each first: propagate calc x x=SOURCE -o UNPACKED.tif."
         )
     if len(packings) > 1:
-        own = own.saying(
+        own = own.with_warning(
             f"joins sources that differ in scale and offset, and all got yours: {listed}."
         )
     facts = {
         _masks_and_hints(one): display_name(real_name(path)) for (path, _), one in sources.items()
     }
     if len(facts) > 1:
-        own = own.saying(
+        own = own.with_warning(
             f"joins sources whose tags for nodata, range or scale differ, such as "
             f"{' and '.join([*facts.values()][:2])}. The first one's were used for all; to avoid "
             "that, unpack each with propagate calc."
         )
     if len(units := {tagged_units(one.tags) for one in sources.values()} - {None}) > 1:
-        own = own.saying(f"joins sources in different units: {', '.join(sorted(map(str, units)))}.")
+        own = own.with_warning(
+            f"joins sources in different units: {', '.join(sorted(map(str, units)))}."
+        )
     merged = replace(
         own,
         tags={**first.tags, **own.tags},
@@ -167,7 +170,7 @@ def _merged(
         warnings=(*own.warnings, *(text for one in sources.values() for text in one.warnings)),
     )
     holds_codes_as_floats = own.dtype.kind == "f" and first.dtype.kind != "f"
-    if _packing(own) == (1, 0) and (holds_codes_as_floats or (first.scale, first.offset) != (1, 0)):
+    if _packing(own) == (1, 0) and (holds_codes_as_floats or first.is_scaled):
         scale, offset = _packing(first)
         merged = replace(merged, scale=scale, offset=offset, packing_source="its sources'")
     codes = [
@@ -176,7 +179,7 @@ def _merged(
         if one.nodata is not None and not math.isnan(one.nodata)
     ]
     if own.nodata is None and codes and not spec.nodata:
-        merged = merged.saying(
+        merged = merged.with_warning(
             f"has no nodata code, but its sources have {codes[0]:.9g}. Add nodata={codes[0]:.9g} "
             "to mask that, or nodata=none to keep it."
         )

@@ -169,7 +169,7 @@ class ZarrStore:
             band = replace(band, more_nodata=((fill, "Zarr's fill value"),))
         if fill != 0 or spec.nodata or 0 in (band.number("nodata"), band.number("missing_value")):
             return band
-        return band.saying(
+        return band.with_warning(
             "has the fill value 0, which was taken as nodata, as xarray does. If its zeros are "
             "data, add nodata=none; if not, nodata=0."
         )
