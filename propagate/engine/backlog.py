@@ -19,7 +19,8 @@ from propagate.engine.scheduler import Workers, talking_to
 _MOST_SHOWN = 5000
 _LONG_RUN_SECONDS = 15.0
 """A run that is over sooner could gain nothing from a cluster that is scaled from elsewhere."""
-_MOSTLY = 0.8
+_MOST_COLLECTING_SHARE = 0.8
+"""More workers are no help if this share of the time goes on collecting their results."""
 
 
 def new_key() -> str:
@@ -34,15 +35,16 @@ class Backlog:
 
     @contextmanager
     def collecting(self) -> Iterator[None]:
-        """More workers are no help if most of the time goes on this."""
+        """Count the time within as spent on collecting a result."""
         started = time.monotonic()
         yield
         self._collecting_seconds += time.monotonic() - started
 
     def show(self, waiting: int) -> None:
+        """Keep a stand-in for each waiting task, as long as more workers would help."""
         elapsed = time.monotonic() - self._started
         may_grow = self._workers.can_grow or elapsed > _LONG_RUN_SECONDS
-        is_of_use = may_grow and self._collecting_seconds < _MOSTLY * elapsed
+        is_of_use = may_grow and self._collecting_seconds < _MOST_COLLECTING_SHARE * elapsed
         wanted = min(waiting, _MOST_SHOWN) if is_of_use else 0
         while len(self._stand_ins) > wanted:
             self._stand_ins.pop().release()

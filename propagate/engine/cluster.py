@@ -35,9 +35,10 @@ Answer = tuple[bool, Any]
 """Whether a task succeeded, and then its result or else the text of its error."""
 
 _TASKS_PER_THREAD = 3
-_MORE_PATIENCE = 4
+_BACKOFF = 4
+"""After work has been moved off a frozen worker, tasks get this many times as long to finish."""
 _OVERDUE = 10
-"""Times as long as the slowest task so far."""
+"""A task that takes this many times as long as the slowest so far is run elsewhere too."""
 
 
 def _entry_point() -> Callable[..., Answer]:
@@ -79,11 +80,14 @@ def run_on_cluster(
     collect: Callable[[Result], None],
     on_lost: Callable[[Item, str], Result] | None,
 ) -> None:
+    """Do what `execute` does, on the client's cluster."""
     _Feed(client, task, items, collect, on_lost).run()
 
 
 @dataclass
 class _Attempt:
+    """One submission of an item. An item that is overdue has two at once."""
+
     number: int
     """The item's position."""
     started: float
@@ -93,6 +97,8 @@ class _Attempt:
 
 
 class _Feed(Generic[Item, Result]):
+    """Keeps a few tasks running for each of the cluster's threads, and collects their results."""
+
     def __init__(
         self,
         client: distributed.Client,
@@ -103,14 +109,14 @@ class _Feed(Generic[Item, Result]):
     ) -> None:
         self._client, self._collect, self._on_lost = client, collect, on_lost
         self._entry, self._task = _entry_point(), cloudpickle.dumps(task)
-        self._begin(items)
+        self._queue(items)
         self._workers = Workers(client)
         self._backlog = Backlog(client, self._workers)
         self._running: dict[distributed.Future[Answer], _Attempt] = {}
         self._slowest_seconds: float | None = None
-        self._rescued, self._patience_seconds = time.monotonic(), silence_seconds()
+        self._rescued_at, self._late_after_seconds = time.monotonic(), silence_seconds()
 
-    def _begin(self, items: Sequence[tuple[Item, ArrayChunks]]) -> None:
+    def _queue(self, items: Sequence[tuple[Item, ArrayChunks]]) -> None:
         self._items, self._waiting = items, deque(range(len(items)))
         self._graph = SplitGraph([lazy_among(arrays) for _, arrays in items])
 
@@ -126,7 +132,7 @@ class _Feed(Generic[Item, Result]):
                 for future in self._finished():
                     if future in self._running:
                         self._receive(future)
-                if time.monotonic() - self._rescued > silence_seconds() / 3:
+                if time.monotonic() - self._rescued_at > silence_seconds() / 3:
                     self._rescue()
         finally:
             self._backlog.show(0)
@@ -134,9 +140,15 @@ class _Feed(Generic[Item, Result]):
             for future in self._running:
                 future.release()
 
+    def _allowed_workers(self, avoiding: str | None) -> set[str] | None:
+        """Where a new task may run. None leaves it to the scheduler."""
+        if not (self._workers.silent or avoiding):
+            return None
+        return (self._workers.working - {avoiding}) or None
+
     def _submit(self, number: int, avoiding: str | None = None) -> _Attempt:
-        (item, arrays), key, workers = self._items[number], new_key(), self._workers
-        allowed = (workers.working - {avoiding}) or None if workers.silent or avoiding else None
+        item, arrays = self._items[number]
+        key, allowed = new_key(), self._allowed_workers(avoiding)
         where = {"workers": sorted(allowed)} if allowed else {}
         args = __version__, self._task, cloudpickle.dumps(item)
         with talking_to(self._client):
@@ -192,54 +204,66 @@ class _Feed(Generic[Item, Result]):
 
     def _rescue(self) -> None:
         """Send elsewhere what waits on a frozen worker. The worker itself is left to its owner."""
-        self._rescued, workers = time.monotonic(), self._workers
+        self._rescued_at = time.monotonic()
         late = {
             future: attempt
             for future, attempt in self._running.items()
-            if self._rescued - attempt.started > self._patience_seconds
+            if self._rescued_at - attempt.started > self._late_after_seconds
         }
-        if not (late and workers.working):
+        if not (late and self._workers.working):
             return
         places, has_moved_any = self._places(list(late)), False
         for future, attempt in late.items():
             place = places.get(str(future.key))
-            has_nowhere_to_run = (
-                attempt.allowed is not None and not attempt.allowed & workers.working
-            )
-            if lazy_among(self._items[attempt.number][1]):
-                # Any task of its operands may be there, or anything that an earlier one made.
-                if has_nowhere_to_run or workers.silent & (attempt.allowed or workers.silent):
-                    self._be_more_patient()
-                    self._begin_again()
-                    return
-            elif has_nowhere_to_run or place in workers.silent:
+            if not self._is_stranded(attempt, place):
+                self._copy_if_overdue(attempt, place)
+            elif self._has_lazy_operands(attempt):
+                self._back_off()
+                self._begin_again()
+                return
+            else:
                 self._forget(future)
                 self._submit(attempt.number)
                 has_moved_any = True
-                continue
-            if place and workers.working - {place} and self._deserves_a_copy(attempt):
-                attempt.has_copy = self._submit(attempt.number, place).has_copy = True
         if has_moved_any:
-            self._be_more_patient()
+            self._back_off()
 
-    def _be_more_patient(self) -> None:
+    def _has_lazy_operands(self, attempt: _Attempt) -> bool:
+        _, arrays = self._items[attempt.number]
+        return bool(lazy_among(arrays))
+
+    def _is_stranded(self, attempt: _Attempt, place: str | None) -> bool:
+        """Whether it may be waiting on a worker that is frozen or gone. `place` is its own."""
+        allowed, silent = attempt.allowed, self._workers.silent
+        if allowed is not None and allowed.isdisjoint(self._workers.working):
+            return True
+        if self._has_lazy_operands(attempt):
+            # A task of its operands may be on any worker, as may what an earlier one made.
+            return bool(silent if allowed is None else silent & allowed)
+        return place in silent
+
+    def _copy_if_overdue(self, attempt: _Attempt, place: str | None) -> None:
+        """A worker that answers may still have a thread that hangs, as on a disk that is gone."""
+        usual = silence_seconds() if self._slowest_seconds is None else self._slowest_seconds
+        is_overdue = time.monotonic() - attempt.started > _OVERDUE * usual
+        may_run_twice = self._on_lost is None
+        has_other_worker = place and self._workers.working - {place}
+        if is_overdue and may_run_twice and has_other_worker and not attempt.has_copy:
+            copy = self._submit(attempt.number, avoiding=place)
+            attempt.has_copy = copy.has_copy = True
+
+    def _back_off(self) -> None:
         """A task that holds the GIL silences its worker too, and would do so wherever it went."""
-        self._patience_seconds *= _MORE_PATIENCE
+        self._late_after_seconds *= _BACKOFF
         print("\nA worker has stopped answering. Its work goes to the others.", file=sys.stderr)
 
     def _begin_again(self) -> None:
-        """With all that has not been collected yet."""
+        """Queue all that has not been collected yet, under keys that the scheduler has not seen."""
         numbers = {*self._waiting, *(attempt.number for attempt in self._running.values())}
         for future in list(self._running):
             self._forget(future)
         items, arrays = zip(*(self._items[number] for number in sorted(numbers)), strict=True)
-        self._begin(list(zip(items, under_new_keys(arrays), strict=True)))
-
-    def _deserves_a_copy(self, attempt: _Attempt) -> bool:
-        """A worker that answers may still have a thread that hangs, as on a disk that is gone."""
-        usual = silence_seconds() if self._slowest_seconds is None else self._slowest_seconds
-        is_overdue = time.monotonic() - attempt.started > _OVERDUE * usual
-        return is_overdue and self._on_lost is None and not attempt.has_copy
+        self._queue(list(zip(items, under_new_keys(arrays), strict=True)))
 
     def _places(self, futures: list[distributed.Future[Answer]]) -> dict[str, str]:
         """The worker that runs each, or that holds its result."""

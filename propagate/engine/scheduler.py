@@ -32,13 +32,13 @@ def timeout_seconds(default: float = _ANSWER_SECONDS) -> float:
 
 
 def silence_seconds() -> float:
-    """After which a worker is taken to be frozen."""
+    """How long a worker may go without a heartbeat before it is taken to be frozen."""
     return min(max(timeout_seconds(), _LEAST_SILENCE_SECONDS), _ANSWER_SECONDS)
 
 
 @contextmanager
 def talking_to(client: distributed.Client) -> Iterator[None]:
-    """Around every call to the client.
+    """Report a lost scheduler as such. This goes around every call to the client.
 
     What a dying scheduler raises depends on the instant: a closed or refused connection, a
     cancelled future, an attribute that has become None. So the scheduler is asked, and the error
@@ -56,6 +56,7 @@ def talking_to(client: distributed.Client) -> Iterator[None]:
 
 
 def ask(client: distributed.Client, question: str, **arguments: object) -> Any:
+    """Call the scheduler's handler of this name, and give up if it does not answer in time."""
     try:
         if client.status != "running":
             raise OSError(f"the client is {client.status}")
@@ -73,17 +74,17 @@ def _lost(error: BaseException) -> PropagateError:
 
 
 class Workers:
-    """What the scheduler has said of them lately."""
+    """What the scheduler has lately said of its workers: their threads, and which are silent."""
 
     def __init__(self, client: distributed.Client) -> None:
         self._client = client
         self._address = getattr(client.scheduler, "address", "ADDRESS")
         self._threads: dict[str, int] = {}
         self._heartbeats: dict[str, tuple[float, float]] = {}
-        """The last one by the scheduler's clock, and by ours when it was first seen."""
-        self._counted = self._listened = -float("inf")
+        """Each worker's last, by the scheduler's clock, and by ours when it was first seen."""
+        self._counted_at = self._listened_at = -float("inf")
         self._none_since: float | None = None
-        self._has_had_some = self._has_said = False
+        self._has_had_some = self._has_announced_wait = False
         self.silent: set[str] = set()
 
     @property
@@ -96,29 +97,30 @@ class Workers:
 
     @property
     def can_grow(self) -> bool:
-        """Known only of a cluster that this process manages."""
+        """Whether the cluster scales itself. That is known only if this process manages it."""
         adaptive = getattr(self._client.cluster, "_adaptive", None)
         return getattr(adaptive, "periodic_callback", None) is not None
 
     def look(self) -> None:
-        """Raises if there has been none for too long."""
-        if time.monotonic() - self._counted < POLL_SECONDS and self._threads:
+        """Ask the scheduler again. Raises if no worker has been working for too long."""
+        if time.monotonic() - self._counted_at < POLL_SECONDS and self._threads:
             return
-        self._threads, self._counted = ask(self._client, "ncores"), time.monotonic()
-        if self._counted - self._listened > silence_seconds() / 3:
+        self._threads, self._counted_at = ask(self._client, "ncores"), time.monotonic()
+        if self._counted_at - self._listened_at > silence_seconds() / 3:
             self._listen()
         if self.working:
-            self._none_since, self._has_had_some, self._has_said = None, True, False
+            self._none_since, self._has_had_some, self._has_announced_wait = None, True, False
             return
         self._none_since = self._none_since or time.monotonic()
         self._wait_on(time.monotonic() - self._none_since)
 
     def _listen(self) -> None:
+        """Find the silent workers: those whose last heartbeat has stayed the same for too long."""
         try:
             workers = ask(self._client, "identity", n_workers=-1)["workers"]
         except TypeError:  # before 2025.3, it lists all of them unasked
             workers = ask(self._client, "identity")["workers"]
-        self._listened = now = time.monotonic()
+        self._listened_at = now = time.monotonic()
         before, self._heartbeats = self._heartbeats, {}
         for address, worker in workers.items():
             beat, since = before.get(address, (None, now))
@@ -133,6 +135,7 @@ class Workers:
         }
 
     def _wait_on(self, waited: float) -> None:
+        """After `waited` seconds with no worker: say so once, and in the end give up."""
         cluster, limit = self._client.cluster, timeout_seconds(_QUEUE_SECONDS)
         requested = getattr(cluster, "requested", None)
         is_asked_for = not self._threads and (self.can_grow or bool(requested))
@@ -145,8 +148,8 @@ class Workers:
                 f"the cluster {state}, and none came in {limit:g} s. Start one with "
                 f"`dask worker {self._address}`, or wait longer by setting {TIMEOUT_VARIABLE}."
             )
-        if waited > _QUIET_WAIT_SECONDS and not self._has_said:
-            self._has_said = True
+        if waited > _QUIET_WAIT_SECONDS and not self._has_announced_wait:
+            self._has_announced_wait = True
             how = "that it has asked for" if is_asked_for else f"for up to {limit:g} s"
             print(
                 f"\nThe cluster at {self._address} {state}. Waiting for workers {how}.",
