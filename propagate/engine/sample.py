@@ -17,7 +17,7 @@ def row_axis(ndim: int) -> int:
 
 
 def positions_to_check(window: Window, sampled: bool) -> list[Array]:
-    """Along each axis, as far as that is known before the result is."""
+    """The positions to compare along each axis, as far as they are known before the result is."""
     positions = [np.arange(part.start, part.stop) for part in window]
     if sampled and window and all(one.size for one in positions):
         axis = row_axis(len(window))
@@ -38,6 +38,11 @@ def _spread_rows(window: Window, axis: int) -> Array:
     return np.array(sorted({0, length - 1, *(row for row in spread if row < length)}))
 
 
+def has_value(array: Array, packing: Packing | None) -> Array:
+    """Where a result is finite or, if it is packed, has another code than that of nodata."""
+    return np.isfinite(array) if packing is None else array != packing.nodata
+
+
 def sample_rows(
     actual: Array, axis: int, packing: Packing | None, window: Window
 ) -> tuple[Array, Array]:
@@ -46,14 +51,11 @@ def sample_rows(
     Gives their numbers, and their pixels on the host. The rest stays where it is, if it can.
     """
     rows = _spread_rows(window, axis)
-
-    def has_value(array: Array) -> Array:
-        return np.isfinite(array) if packing is None else array != packing.nodata
-
     sample = on_host(actual.take(rows, axis))
-    if has_value(sample).any():
+    if has_value(sample, packing).any():
         return rows, sample
     actual = on_host(actual)
     others = tuple(k for k in range(actual.ndim) if k != axis)
-    rows = np.array(sorted({*rows.tolist(), int(has_value(actual).sum(others).argmax())}))
+    fullest = int(has_value(actual, packing).sum(others).argmax())
+    rows = np.array(sorted({*rows.tolist(), fullest}))
     return rows, actual.take(rows, axis)

@@ -22,7 +22,7 @@ _LARGEST_FILE = 2**14
 
 
 class Seat(NamedTuple):
-    """As it is stored."""
+    """The launch shape that won for one kernel on one device, with the fields of its file."""
 
     format: int
     key: str
@@ -56,7 +56,7 @@ def _digest(value: object) -> str:
 
 
 def chooser() -> Chooser | None:
-    """None if nothing is seated, which spares each launch the look-up."""
+    """What picks seated shapes for a run. None if there are none, which spares the look-up."""
     return _seated_shape if seats() else None
 
 
@@ -66,7 +66,7 @@ def _seated_shape(choice: Choice) -> LaunchShape:
 
 
 def seats() -> dict[str, Seat]:
-    """By key. A process reads the folder once."""
+    """All that is seated, by `key_of` its kernel. A process reads the folder once."""
     return _seats_in(folder())
 
 
@@ -91,7 +91,7 @@ def _read(path: str) -> Seat | None:
 
 
 def seat(choice: Choice, name: str, shape: LaunchShape, gain: float) -> None:
-    """Raises `OSError` if the folder cannot be written."""
+    """Store a kernel's winner. Raises `OSError` if the folder cannot be written."""
     where = choice.backend, choice.device, choice.compiler, __version__
     new = Seat(FORMAT, key_of(choice), name, *where, *shape, round(gain, 3))
     os.makedirs(folder(), exist_ok=True)
@@ -108,7 +108,7 @@ def seat(choice: Choice, name: str, shape: LaunchShape, gain: float) -> None:
 
 
 def unseat(choice: Choice) -> None:
-    """Raises `OSError` if there is one that cannot be removed."""
+    """Remove a kernel's winner, if it has one. Raises `OSError` if that fails."""
     if os.path.lexists(_path_of(choice)):
         with contextlib.suppress(FileNotFoundError):
             os.remove(_path_of(choice))

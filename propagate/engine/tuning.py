@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,8 +14,9 @@ from propagate.engine.kernel import Launch
 from propagate.engine.oracle import Oracle
 from propagate.engine.plan import Plan, Tallies
 from propagate.engine.reading import chunk_of, kernel_blocks, read_ahead, read_chunk, user_arrays
+from propagate.engine.sample import has_value
 from propagate.raster.packing import Packing
-from propagate.raster.window import Shape, Window, extent, windows
+from propagate.raster.window import Shape, Window, ceil_div, extent, windows
 from propagate.sources.handles import many_reads
 from propagate_kernels.cpu.arithmetic import with_subnormals
 from propagate_kernels.evaluation import evaluate
@@ -27,6 +28,8 @@ _CHUNKS_TRIED = 9
 
 
 class Finding(NamedTuple):
+    """What tuning found for one kernel."""
+
     name: str
     verdict: Verdict | None = None
     """None if it was not swept."""
@@ -45,8 +48,8 @@ NO_TIME = "left out, for lack of time"
 class Tuner:
     """Sweeps each kernel once, however many plans have it."""
 
-    def __init__(self, clock: Clock = time.perf_counter, seconds: float = BUDGET_SECONDS) -> None:
-        self._clock, self._deadline = clock, clock() + seconds
+    def __init__(self, clock: Clock = time.perf_counter) -> None:
+        self._clock, self._deadline = clock, clock() + BUDGET_SECONDS
         self._swept: set[str] = set()
 
     @property
@@ -60,13 +63,12 @@ class Tuner:
         packings: Sequence[Packing | None] = (),
         tile: Shape | None = None,
     ) -> list[Finding]:
-        """A stage that is not fused, such as a reduction, has kernels of its own."""
+        """Sweep a plan's kernels. An unfused stage, such as a reduction, has some of its own."""
         packings = packings or [None for _ in plan.results]
         findings: dict[Program, Finding | None] = {}
         with many_reads(), with_subnormals(), kernel.kernel_errors():
             for window in _places_to_try(plan, tile):
-                for launch in _launches(plan, window, packings):
-                    program = flatten(launch.outputs, launch.counters)[0]
+                for program, launch in _launches(plan, window, packings).items():
                     if program not in findings or _lacks_pixels(findings[program]):
                         own = name if launch.plan.placement is None else f"{name}, an inner step"
                         findings[program] = self._of_launch(own, launch)
@@ -77,6 +79,7 @@ class Tuner:
         return swept if len(swept) == len(found) else [*swept, Finding(name, remark=NO_PIXEL)]
 
     def _of_launch(self, name: str, launch: Launch) -> Finding | None:
+        """Sweep one launch's kernel. None if it has been swept already."""
         size, backend = extent(launch.window), launch.plan.backend
         if not self.has_time:
             return Finding(name, remark=NO_TIME)
@@ -97,8 +100,10 @@ class Tuner:
         return self._settled(name, sweep(trial, screen, self._clock, self._deadline))
 
     def _settled(self, name: str, verdict: Verdict) -> Finding:
-        self._swept.add(tuned.key_of(verdict.choice))
-        seated = tuned.seats().get(tuned.key_of(verdict.choice))
+        """Put a verdict into the cache: seat its winner, or else go back to the default."""
+        key = tuned.key_of(verdict.choice)
+        self._swept.add(key)
+        seated = tuned.seats().get(key)
         if seated is not None and seated.shape in verdict.untried:
             return Finding(name, remark=f"{NO_TIME}; its earlier winner stays")
         try:
@@ -113,17 +118,12 @@ class Tuner:
 
 
 def _first_value(launch: Launch) -> tuple[int, ...] | None:
-    """Where the default has one. That only says where float64 is to look."""
-    values, packing = (
-        evaluate(launch.outputs[:1], extent(launch.window), "cpu").arrays[0],
-        launch.packings[0],
-    )
-    has_value = np.isfinite(values) if packing is None else values != packing.nodata
-    return (
-        tuple(map(int, np.unravel_index(has_value.argmax(), values.shape)))
-        if has_value.any()
-        else None
-    )
+    """The first pixel for which the default kernel has a value, as a hint where to look."""
+    (values,) = evaluate(launch.outputs[:1], extent(launch.window), "cpu").arrays
+    is_valid = has_value(values, launch.packings[0])
+    if not is_valid.any():
+        return None
+    return tuple(map(int, np.unravel_index(is_valid.argmax(), values.shape)))
 
 
 def _lacks_pixels(finding: Finding | None) -> bool:
@@ -131,15 +131,18 @@ def _lacks_pixels(finding: Finding | None) -> bool:
 
 
 def _places_to_try(plan: Plan, tile: Shape | None) -> list[Window]:
-    """The middle first, since a scene's corners are often empty."""
+    """A few windows across the result. The middle is first, since corners are often empty."""
     every = list(windows(plan.frame.shape, chunks.launch_shape(plan, tile=tile)))
-    whole = [one for one in every if extent(one) == extent(every[0])]
-    spread = every[:: -(-len(every) // _CHUNKS_TRIED)] if every else []
-    return [*whole[len(whole) // 2 :][:1], *spread]
+    if not every:
+        return []
+    full_sized = [one for one in every if extent(one) == extent(every[0])]
+    return [full_sized[len(full_sized) // 2], *every[:: ceil_div(len(every), _CHUNKS_TRIED)]]
 
 
-def _launches(plan: Plan, window: Window, packings: Sequence[Packing | None]) -> Iterator[Launch]:
-    """The first of each kernel that computing this window launches, with its operands."""
+def _launches(
+    plan: Plan, window: Window, packings: Sequence[Packing | None]
+) -> dict[Program, Launch]:
+    """For each kernel that computing this window needs, its first launch."""
     arrays = user_arrays(plan)
     parts = {r.name: chunk_of(arrays[r.name], r, window) for r in plan.reads if r.name in arrays}
     own = read_chunk(plan, window, parts)
@@ -156,4 +159,4 @@ def _launches(plan: Plan, window: Window, packings: Sequence[Packing | None]) ->
     kernel.compute(
         replace(plan, backend="cpu"), kernel_blocks(plan, own, whole), window, packings, around
     )
-    yield from first.values()
+    return first

@@ -215,7 +215,7 @@ def test_the_oracles_memory_does_not_grow_with_the_operands():
     def peak(shape):
         operands = {"kappa": np.full(shape, 3, ">u2"), "path": np.ones(shape[::-1], "u1").T}
         plan = make_plan(MODELS["transmittance"], operands, "cpu")
-        (found,) = tuning._launches(plan, plan.whole, [None])
+        (found,) = tuning._launches(plan, plan.whole, [None]).values()
         result = propagate.transmittance(**operands)
         tracemalloc.start()
         try:
