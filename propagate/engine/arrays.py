@@ -83,6 +83,7 @@ def decoded(stage: Stage) -> Array:
 
 
 def _fits_float32(field: Field) -> bool:
+    """Whether float32 holds each of the field's values exactly."""
     if any((encoding.scale, encoding.offset) != (1, 0) for encoding in field.encodings):
         return False
     limits = [limit for encoding in field.encodings for limit in encoding.clip or ()]
@@ -93,7 +94,7 @@ def _fits_float32(field: Field) -> bool:
 
 
 def _dask_chunks(plan: Plan) -> Chunks:
-    """Those that the user has chosen for an operand, along each axis where there are any."""
+    """The result's Dask chunks: along each axis an operand's, or else the usual ones."""
     (result,) = plan.results
     default = chunks.regular(plan.frame.shape, chunks.chunk_shape(plan))
     return tuple(result.chunks.get(axis, along) for axis, along in enumerate(default))

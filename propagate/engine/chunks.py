@@ -17,9 +17,10 @@ if TYPE_CHECKING:
 
 TILE = 512
 CHUNK_PIXELS = 2**21
-"""Across bands. Smaller chunks spend more of their time in Python, and larger ones more memory."""
+"""Over all bands. Smaller chunks spend more of their time in Python, larger ones more memory."""
 
 _WHOLE_MAP = 2**20
+"""The pixels of the largest map that a store compresses as one."""
 _MOST_READ = 2**25
 """Values that one chunk may grow to, so as not to split what a file compresses as one."""
 _MOST_LAYERED = 2**24
@@ -41,7 +42,8 @@ def layering_of(plan: Plan) -> tuple[set[int], int]:
 
 def tile_side(plan: Plan) -> int:
     """512, or less where a tile through all the layers would take too much memory."""
-    (whole, hidden_layers), shape = layering_of(plan), plan.frame.shape
+    whole, hidden_layers = layering_of(plan)
+    shape = plan.frame.shape
     depth = hidden_layers * math.prod(shape[axis] for axis in whole)
     sides = [shape[axis] for axis in _plane(plan) if axis not in whole]
     tile = TILE
@@ -49,31 +51,31 @@ def tile_side(plan: Plan) -> int:
         tile //= 2
     # A resampled file that stores its bands together is read once only if a chunk has them all.
     bands = math.prod(_unfused_length(plan, k) for k in range(len(shape)) if k not in _plane(plan))
-    depth = bands * _values_per_pixel(plan)
+    depth = bands * values_per_pixel(plan)
     while bands > 1 and tile > 64 and depth * tile**2 > _MOST_LAYERED:
         tile //= 2
     return tile
 
 
-def _values_per_pixel(plan: Plan) -> int:
+def values_per_pixel(plan: Plan) -> int:
+    """The most values that any unfused stage holds for one pixel of the result."""
     return max((leaf.stage.values_per_pixel for leaf in plan.unfused), default=1)
 
 
-def _per_pixel(plan: Plan, values: int) -> int:
+def _pixels_within(plan: Plan, values: int) -> int:
     """How many pixels of the result take this many values to compute."""
     return max(1, values // layering_of(plan)[1])
 
 
 def _usual_pixels(plan: Plan) -> int:
-    return max(1, _per_pixel(plan, CHUNK_PIXELS) // _values_per_pixel(plan))
+    return max(1, _pixels_within(plan, CHUNK_PIXELS) // values_per_pixel(plan))
 
 
 def store_tile(plan: Plan) -> Shape:
     """A store's chunk: a whole map of up to 2²⁰ pixels, or else a tile; or several small ones."""
     shape, plane, side = plan.frame.shape, _plane(plan), tile_side(plan)
-    if side == TILE and math.prod(shape[axis] for axis in plane) <= min(
-        _WHOLE_MAP, _usual_pixels(plan)
-    ):
+    map_pixels = math.prod(shape[axis] for axis in plane)
+    if side == TILE and map_pixels <= min(_WHOLE_MAP, _usual_pixels(plan)):
         side = _WHOLE_MAP
     tile = tuple(min(side, size) if axis in plane else 1 for axis, size in enumerate(shape))
     return grow(tile, shape, (), min(TILE**2, side**2, _usual_pixels(plan)))
@@ -82,10 +84,10 @@ def store_tile(plan: Plan) -> Shape:
 def launch_shape(plan: Plan, side: int | None = None, tile: Shape | None = None) -> Shape:
     """What one kernel launch covers: whole tiles, or squares of the side that the user chose."""
     if side:
-        return _smallest(plan, side)
+        return _square(plan, side)
     unit, shape = list(_one_tile(plan, tile)), plan.frame.shape
     for axis, step in enumerate(unit):  # an unfused stage may read anew for each launch
-        room = max(1, _per_pixel(plan, CHUNK_PIXELS) // math.prod(unit))
+        room = max(1, _pixels_within(plan, CHUNK_PIXELS) // math.prod(unit))
         unit[axis] = min(
             round_up(_unfused_length(plan, axis), step), room * step, max(shape[axis], 1)
         )
@@ -100,11 +102,13 @@ def chunk_shape(plan: Plan, side: int | None = None, tile: Shape | None = None) 
         for axis, (step, size) in enumerate(zip(one_tile, shape, strict=True))
     ]
     if side:
-        asked = list(map(min, map(round_up, _smallest(plan, side), one_tile), shape))
-        return tuple(asked[axis] if axis in plane else chunk[axis] for axis in range(len(shape)))
+        asked = _square(plan, side)
+        for axis in plane:
+            chunk[axis] = min(round_up(asked[axis], one_tile[axis]), shape[axis])
+        return tuple(chunk)
     bands_first = sorted(range(len(chunk)), key=lambda axis: axis in plane)
     for axis in bands_first:
-        while math.prod(chunk) > _per_pixel(plan, _MOST_READ) and chunk[axis] > one_tile[axis]:
+        while math.prod(chunk) > _pixels_within(plan, _MOST_READ) and chunk[axis] > one_tile[axis]:
             chunk[axis] = round_up(chunk[axis], 2 * one_tile[axis]) // 2
     return grow(tuple(chunk), shape, plane, _usual_pixels(plan))
 
@@ -131,13 +135,14 @@ def _plane(plan: Plan) -> list[int]:
 
 
 def _one_tile(plan: Plan, tile: Shape | None) -> Shape:
-    """The output's, within the result, and through all the layers that a formula sums over."""
+    """The output's tile, cut to the result, and through all the layers that a formula sums over."""
     if tile is None:
-        return _smallest(plan, tile_side(plan))
-    return tuple(map(max, map(min, tile, plan.frame.shape), _smallest(plan, 1)))
+        return _square(plan, tile_side(plan))
+    lengths = zip(tile, plan.frame.shape, _square(plan, 1), strict=False)
+    return tuple(max(min(length, size), least) for length, size, least in lengths)
 
 
-def _smallest(plan: Plan, side: int) -> Shape:
+def _square(plan: Plan, side: int) -> Shape:
     """A square of one band, or of all the layers where a formula sums over them."""
     shape, lengths = plan.frame.shape, [1 for _ in plan.frame.dims]
     for axis in _plane(plan):

@@ -23,6 +23,8 @@ TOO_WIDE = 1e-3
 """A bound wider than this share of the value vouches for nothing."""
 
 _SMALLEST_NORMAL = 2.0**-126
+_CODES_OFF = 1.5
+"""How far a packed value may lie from float64's: half a code by rounding, and one more."""
 
 
 @dataclass
@@ -94,7 +96,7 @@ class Strip:
     result: Stage
     held: Sequence[Held]
     positions: list[Array]
-    """Along each axis, those of these pixels in the whole raster."""
+    """Where these pixels lie in the whole raster, along each axis."""
     packing: Packing | None
     _expected: Array | None = None
     _bounds: tuple[Array, Bounds] | None = None
@@ -111,14 +113,14 @@ class Strip:
         return self._expected
 
     def _bounds_at(self, doubtful: Array) -> Bounds:
-        """Kept, since the candidates of a sweep mostly have the same doubtful pixels."""
+        """The last are kept, since a sweep's candidates mostly have the same doubtful pixels."""
         if self._bounds is None or not np.array_equal(self._bounds[0], doubtful):
             found = bounds_at(self.plan, self.result, self.held, self.spots, doubtful)
             self._bounds = doubtful, found
         return self._bounds[1]
 
     def compare(self, given: Array) -> Comparison:
-        """With what the kernel gave: values, or the codes of a packed result."""
+        """Judge what the kernel gave for these pixels: values, or the codes of a packed result."""
         expected, packing = self.expected, self.packing
         if (
             packing is None
@@ -126,14 +128,15 @@ class Strip:
             and (found := _all_close(given, expected))
         ):
             return found
-        actual = given if packing is None else packing.unpack(given)
         if packing is None:
+            actual = given
             size = np.maximum(abs(expected), max(self.result.label.error_floor, _SMALLEST_NORMAL))
             enough = CLOSE_ENOUGH
-        else:  # errors are shares of the packed range, and a code may be one off
+        else:  # errors are shares of the packed range
+            actual = packing.unpack(given)
             expected = np.clip(expected, packing.low, packing.high)
             size = np.broadcast_to(packing.high - packing.low, expected.shape)
-            enough = 1.5 * packing.scale / (packing.high - packing.low)
+            enough = _CODES_OFF * packing.scale / (packing.high - packing.low)
         error = np.asarray(abs(actual - expected) / size)
         close = error <= enough
         found = Comparison(int(np.count_nonzero(close)))
@@ -160,7 +163,7 @@ class Strip:
         slack = 0.0
         if self.packing is not None:
             low, high = (np.clip(end, self.packing.low, self.packing.high) for end in (low, high))
-            slack = 1.5 * self.packing.scale
+            slack = _CODES_OFF * self.packing.scale
         is_within = (got >= low - slack) & (got <= high + slack)
         if self.packing is None:
             is_within &= ~(never_finite & np.isfinite(got))
@@ -183,6 +186,7 @@ class Strip:
     def _describe(
         self, at: tuple[int, ...], got: float, expected: float, span: tuple[float, float]
     ) -> str:
+        """The message about a pixel that failed, with the operands of each formula there."""
         pixel = [along[k : k + 1] for along, k in zip(self.positions, at, strict=True)]
         reference = Reference(self.held)
         reference.evaluate(self.result, spots_of(self.plan, self.result, pixel), "float32")

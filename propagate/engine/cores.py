@@ -12,6 +12,7 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def _quotas(root: Path) -> list[int]:
+    """The limits, in whole cores, of this process's cgroups and their parents, v1 or v2."""
     quotas = []
     for line in _words(root / "proc/self/cgroup"):
         controllers, _, own = line.partition(":")[2].partition(":")

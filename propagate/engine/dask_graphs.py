@@ -15,14 +15,17 @@ import dask.array
 import numpy as np
 from dask.core import flatten, get_dependencies, literal
 from dask.delayed import Delayed
-from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 from dask.typing import Key
 
 from propagate.raster.array import Array
 
 
 def delayed_blocks(arrays: Mapping[str, dask.array.Array]) -> dict[str, Array]:
-    """As `to_delayed`, which would fuse a common source into each array by itself."""
+    """Each array's blocks as `Delayed`s of one graph.
+
+    `to_delayed` would fuse a common source into each array by itself.
+    """
     whole = HighLevelGraph.merge(*(array.dask for array in arrays.values()))
     keys = {name: list(flatten(array.__dask_keys__())) for name, array in arrays.items()}
     wanted = [key for own in keys.values() for key in own]
@@ -50,7 +53,7 @@ def lazy_among(arrays: Mapping[str, Any]) -> list[Delayed]:
 
 
 def task_on_blocks(function: Callable[[Any], Any], arrays: Mapping[str, Any]) -> tuple[Any, ...]:
-    """As a graph holds it: a call with these arrays, once the lazy ones are computed."""
+    """A graph's task that calls the function with these arrays, once the lazy ones are computed."""
     lazy = {name: one.key for name, one in arrays.items() if isinstance(one, Delayed)}
     at_hand = {name: one for name, one in arrays.items() if name not in lazy}
     names = list(lazy)
@@ -94,11 +97,12 @@ def under_new_keys(all_arrays: Sequence[Mapping[str, Any]]) -> list[dict[str, An
 
 
 def as_task(value: object) -> tuple[Any, ...]:
-    """In a graph, a bare value might be taken for a task or a key."""
+    """A task that gives this value. In a graph, a bare one might be taken for a task or a key."""
     return (literal(value),)
 
 
 def _run_one(key: Key, task: Any, needs: list[Key], *values: Any) -> Any:
+    """Run a task under its old key, given the values of the old keys that it needs."""
     given = {name: as_task(value) for name, value in zip(needs, values, strict=True)}
     return dask.core.get(given | {key: task}, [key])[0]
 
@@ -110,6 +114,7 @@ class SplitGraph:
     """
 
     def __init__(self, needs: Sequence[Collection[Delayed]]) -> None:
+        """`needs` has, for each part, the blocks that it is to give."""
         graphs = {id(one.dask): one.dask for blocks in needs for one in blocks}.values()
         self._tasks = {key: task for graph in graphs for key, task in graph.items()}
         self._annotated = {
@@ -137,7 +142,7 @@ class SplitGraph:
         self._held: dict[Key, Any] = {}
 
     def part(self, number: int, more: Mapping[Any, Any]) -> HighLevelGraph:
-        """With `more` tasks, which may refer to the blocks that this part was to give."""
+        """The graph of one part, with `more` tasks that may refer to its blocks."""
         plain = {key: self._held[key] for key in self._borrowed[number]} | dict(more)
         by_layer: dict[int, dict[Key, Any]] = defaultdict(dict)
         for key in self._own[number]:
@@ -150,6 +155,7 @@ class SplitGraph:
         return HighLevelGraph(layers, {name: set() for name in layers})
 
     def wanted_later(self, number: int) -> list[Key]:
+        """The keys of this part whose values are to be held for later ones."""
         return [key for key in self._own[number] if self._borrowers[key]]
 
     def hold(self, keys: Sequence[Key], values: Sequence[Any]) -> None:
@@ -159,6 +165,7 @@ class SplitGraph:
         self._held.clear()
 
     def done(self, number: int) -> None:
+        """Let go of what was held for this part alone."""
         for key in self._borrowed[number]:
             self._borrowers[key] -= 1
             if not self._borrowers[key]:
@@ -174,7 +181,7 @@ def with_summaries_computed(
     The smallest are taken, up to `most_bytes` in all. `compute` is given their delayed blocks.
     """
     graph = array.dask
-    widest: dict[str, int] = {}
+    widest: dict[str, int] = {}  # for each layer, the most tasks of any layer under it
     for name in dask.core.toposort(graph.dependencies, graph.dependencies):
         below = (max(widest[one], len(graph.layers[one])) for one in graph.dependencies[name])
         widest[name] = max(below, default=0)
@@ -206,11 +213,13 @@ def with_summaries_computed(
 
 
 def _layers_down_to(is_last: Callable[[str], bool], array: Any) -> set[str]:
+    """The names of an array's layers, without going under any for which `is_last` holds."""
     seen, waiting = set(), [array.name]
     while waiting:
         if (name := waiting.pop()) not in seen:
             seen.add(name)
-            waiting += () if is_last(name) else array.dask.dependencies[name]
+            if not is_last(name):
+                waiting += array.dask.dependencies[name]
     return seen
 
 
@@ -219,10 +228,10 @@ def _blocks_of(name: str, graph: HighLevelGraph) -> list[Key]:
     return [key for key in keys if isinstance(key, tuple) and key[0] == name]
 
 
-def _size_of(layer: Any) -> float:
-    """Infinite if it is not known."""
+def _size_of(layer: Layer) -> float:
+    """The bytes of the array that a layer gives. Infinite if they are not known."""
     described = layer.collection_annotations or {}
-    if not (described.get("shape") is not None and described.get("dtype") is not None):
+    if described.get("shape") is None or described.get("dtype") is None:
         return math.inf
     size = math.prod(described["shape"]) * np.dtype(described["dtype"]).itemsize
     return math.inf if math.isnan(size) else float(size)

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from propagate.engine.cores import usable_cores
 from propagate.engine.plan import ArrayChunks
 from propagate.errors import PropagateError
-from propagate.raster.array import is_lazy
+from propagate.raster.array import Array, is_lazy
 from propagate.storage.waiting import thread_pool, wait_for_all
 from propagate_kernels.cuda.current import adopt_gpu
 
@@ -27,7 +27,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _ROUND = 32
-"""Chunks."""
+"""How many chunks a scheduler of the user's choice is given at a time."""
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,8 @@ def execute(
     of an item that has killed its workers. Without one, an item must do no harm if it runs twice.
     """
     pairs = list(items)
-    lazy = [one for _, arrays in pairs[:1] for one in arrays.values() if is_lazy(one)]
+    first_arrays = pairs[0][1] if pairs else {}
+    lazy = [array for array in first_arrays.values() if is_lazy(array)]
     with _client_for(lazy, execution) as client:
         if client is not None:
             from propagate.engine.cluster import run_on_cluster
@@ -131,7 +132,7 @@ def execute(
             raise
 
 
-def _client_for(lazy: list[Any], execution: Execution) -> AbstractContextManager[Client | None]:
+def _client_for(lazy: list[Array], execution: Execution) -> AbstractContextManager[Client | None]:
     """Within a task, only the cluster can give what was persisted on it."""
     if execution.client is None and lazy and _is_within_a_task():
         import distributed
@@ -171,7 +172,7 @@ def _run_on_threads(steps: Iterable[_Step], pool: ThreadPoolExecutor) -> None:
 
 
 def _run_in_dask_graph(steps: Iterable[_Step], pool: ThreadPoolExecutor | None) -> None:
-    """With no pool, on this thread."""
+    """Run each step once Dask has computed its arrays: on the pool, or else on this thread."""
     from dask.base import compute
     from dask.delayed import delayed
 
@@ -185,15 +186,20 @@ def _run_in_rounds(
     collect: Callable[[Result], None],
     scheduler: Callable[..., Any],
 ) -> None:
-    """Its tasks may run in other processes, and it gives no result until it has them all."""
+    """Give the user's scheduler a few tasks at a time, and collect their results here.
+
+    Its tasks may run in other processes, and it gives no result until it has them all.
+    """
     from propagate.engine.dask_graphs import SplitGraph, as_task, lazy_among, task_on_blocks
 
     rounds = [pairs[start : start + _ROUND] for start in range(0, len(pairs), _ROUND)]
-    graph = SplitGraph([[b for _, arrays in one for b in lazy_among(arrays)] for one in rounds])
-    for number, one in enumerate(rounds):
+    graph = SplitGraph(
+        [[block for _, arrays in batch for block in lazy_among(arrays)] for batch in rounds]
+    )
+    for number, batch in enumerate(rounds):
         tasks = {
             f"propagate-{uuid.uuid4().hex}": task_on_blocks(partial(task, item), arrays)
-            for item, arrays in one
+            for item, arrays in batch
         }
         later = graph.wanted_later(number)
         results, values = scheduler(dict(graph.part(number, tasks)), [list(tasks), later])

@@ -24,6 +24,7 @@ _INFINITE = (
 def verification_of(
     result: Stage, summary: Summary, mode: str, why_unverified: str | None
 ) -> Verification:
+    """Whether a result passed, failed or is unverified, from its comparison with float64."""
     if why_unverified:
         return Verification("unverified", detail=why_unverified)
     found = summary.comparison
@@ -39,13 +40,17 @@ def verification_of(
     if not found.checked:
         detail = "there was no finite pixel to vouch for"
         return replace(counted, status="unverified", detail=detail)
+    return replace(counted, max_rel_error=found.error, detail=_not_covered(result))
+
+
+def _not_covered(result: Stage) -> str:
+    """What verification does not reach. A stage with several names is given under the nearest."""
     gaps = {
         stage.key: f"{name or 'the result'} ({stage.not_covered})"
         for name, stage in reversed(list(stages_of([result])))
         if stage.not_covered
     }
-    detail = f"not covered: {'; '.join(reversed(gaps.values()))}" if gaps else ""
-    return replace(counted, max_rel_error=found.error, detail=detail)
+    return f"not covered: {'; '.join(reversed(gaps.values()))}" if gaps else ""
 
 
 def describe_operands(results: Sequence[Stage]) -> dict[str, str]:
@@ -58,9 +63,10 @@ def describe_operands(results: Sequence[Stage]) -> dict[str, str]:
                 str(operand) if isinstance(operand, Constant) else operand.describe()
             )
             shown.add(operand.key)
-        for own, text in operand.own_inputs.items() if isinstance(operand, Stage) else ():
-            if text not in descriptions.values():
-                descriptions[qualified(name, own)] = text
+        if isinstance(operand, Stage):
+            for own, text in operand.own_inputs.items():
+                if text not in descriptions.values():
+                    descriptions[qualified(name, own)] = text
     return descriptions
 
 
@@ -72,16 +78,17 @@ def report_of(
     packing: Packing | None,
     seconds: float,
 ) -> Report:
-    """Of one of the plan's results."""
+    """The report on the plan's result with this index."""
     result, is_finite = plan.results[index], summary.low <= summary.high
     case_warnings = dict(plan.cases[index].values())
     inputs = describe_operands([result])
     if not plan.is_of_a_model:
         inputs = {"values": result.describe(), **inputs}
-    was_counted = "stored" not in summary.backends
-    for mask in (name for name, text in case_warnings.items() if was_counted and not text):
-        removed = f"removed {summary.counts[mask]:,} values"
-        inputs[mask] = f"{inputs[mask]}; {removed}" if mask in inputs else removed
+    if "stored" not in summary.backends:  # a saved result that is only checked counts no cases
+        masks = [name for name, warning in case_warnings.items() if not warning]
+        for mask in masks:
+            removed = f"removed {summary.counts[mask]:,} values"
+            inputs[mask] = f"{inputs[mask]}; {removed}" if mask in inputs else removed
     input_counts = {
         qualified(name, own): count
         for name, stage in stages_of([result])
@@ -124,6 +131,7 @@ def _case_warnings(texts: dict[str, str], summary: Summary, packing: Packing | N
 
 
 def _doubts(result: Stage, summary: Summary, verification: Verification) -> list[str]:
+    """Warnings about a result that looks like a mistake, or that float32 serves badly."""
     found, label = [], result.label
     advice = "Look at each input with `propagate info`."
     if not summary.valid:

@@ -13,7 +13,7 @@ from propagate_kernels.device import is_on_gpu
 
 
 def gpu_for(plan: Plan | None = None) -> CallersGpu | None:
-    """Whatever the caller has queued there is finished first. None if it can use no GPU."""
+    """The caller's GPU, once all that is queued there has finished. None if none can be used."""
     arrays = [stage.array for _, stage in stages_of(plan.results)] if plan else []
     arrays = [getattr(one, "_meta", one) for one in arrays]  # what a Dask array's blocks are like
     has_operand_there = any(map(is_on_gpu, arrays))
@@ -25,6 +25,7 @@ def gpu_for(plan: Plan | None = None) -> CallersGpu | None:
 
 @contextmanager
 def using_gpu(gpu: CallersGpu | None, arrays: Iterable[object] = ()) -> Iterator[None]:
+    """As `on_gpu`, with a failure to get there raised as a `PropagateError`."""
     with ExitStack() as stack:
         with kernel_errors():
             stack.enter_context(on_gpu(gpu, arrays))

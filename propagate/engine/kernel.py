@@ -39,6 +39,7 @@ T = TypeVar("T")
 
 @contextmanager
 def kernel_errors() -> Iterator[None]:
+    """Raise the kernels' errors as `PropagateError`, and silence NumPy's warnings meanwhile."""
     try:
         with np.errstate(all="ignore"):
             yield
@@ -68,7 +69,7 @@ class Surroundings(NamedTuple):
     checked: Sequence[Array] | None = None
     """Along each of the result's axes, the positions that the reference will be asked for."""
     on_launch: Callable[[Launch], None] | None = None
-    """Is shown each kernel that gives a stage's values."""
+    """Called with each kernel that gives a stage's values, before it runs. Tuning uses it."""
 
 
 def compute(
@@ -78,7 +79,7 @@ def compute(
     packings: Sequence[Packing | None],
     surroundings: Surroundings,
 ) -> Computed:
-    """`blocks` has an entry for each of the plan's reads, for this window of the result."""
+    """Trace and launch the kernel for a window. `blocks` has the codes of each of the reads."""
     with kernel_errors():
         outputs, cases = _trace(_Tracer(plan, blocks, window, surroundings), plan, packings)
         resident = any(is_on_gpu(block.codes) for block in blocks.values())
@@ -100,7 +101,7 @@ def compute(
 
 
 def anticipate(plan: Plan, window: Window, surroundings: Surroundings) -> None:
-    """In place of `compute`, where only the reference gives values."""
+    """Let the unfused stages prepare for the reference, in a window where no kernel runs."""
     tracer = _Tracer(plan, {}, window, surroundings)
     for leaf in plan.unfused:
         leaf.stage.anticipate(tracer, leaf)
@@ -208,6 +209,7 @@ class _Tracer:
         return values, set(counts)
 
     def _for_part(self, part: Part, form: Form) -> _Tracer:
+        """A tracer for a kernel that gives only this part, with the codes that it needs."""
         plan, blocks = Plan.of_part(part, self._plan.backend, form), {}
         for read in plan.reads:
             picks = [along.within(plan.whole) for along in read.placement.dims]
@@ -218,7 +220,7 @@ class _Tracer:
         )
 
     def _computed(self, case: CaseKey | None) -> tuple[Array, dict[CaseKey, int]]:
-        """Its plan's only result, or one of its cases; and the counts that are not 0."""
+        """Launch the plan's only result, or one of its cases. Also gives the counts above 0."""
         plan = self._plan
         with np.errstate(all="ignore"):
             value, cases = self.evaluate(plan.placed[0], plan.form)
@@ -240,9 +242,8 @@ class _Tracer:
     def holding(self, part: Part) -> tuple[_Tracer, Reference]:
         surroundings = self._surroundings._replace(held=read_part(part))
         tallies = surroundings.tallies if self._plan.backend == "reference" else None
-        return _Tracer(self._plan, {}, self.window, surroundings), Reference(
-            surroundings.held, tallies
-        )
+        reference = Reference(surroundings.held, tallies)
+        return _Tracer(self._plan, {}, self.window, surroundings), reference
 
     def checked_places(self, placement: Placement) -> list[Array] | None:
         checked, places = self._surroundings.checked, []

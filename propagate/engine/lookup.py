@@ -18,11 +18,16 @@ from propagate.sources.scattered import read_points
 from propagate.stages.stage import Spots
 
 _MOST_READ = 2**22
+"""Scattered pixels are read as one block if that has no more values than this."""
 _PIECE = 1024, 1024
+"""The rows and columns to read at a time otherwise."""
+
+_Found = tuple[Block, list[Array | range]]
+"""A block, and along each of its axes the places of the entries that are wanted."""
 
 
 def block_at_picks(held: Sequence[Held], key: str, field: Field, picks: Sequence[Picks]) -> Block:
-    """In the field's own order of axes."""
+    """A field's codes for every combination of the picks, in its own order of axes."""
     found = _among(held, key, list(map(as_positions, picks)))
     if found is None:
         return field.block_at(tuple(picks))
@@ -32,7 +37,7 @@ def block_at_picks(held: Sequence[Held], key: str, field: Field, picks: Sequence
 
 
 def block_at_spots(held: Sequence[Held], key: str, field: Field, spots: Spots) -> Block:
-    """On the spots' axes."""
+    """A field's codes at the spots, on their axes."""
     found = _among(held, key, spots.positions)
     if found is None and field.source is None and field.array is None:
         # The kernel was not handed the pixels that are meant, as the comparison will show.
@@ -41,8 +46,9 @@ def block_at_spots(held: Sequence[Held], key: str, field: Field, spots: Spots) -
 
 
 def held_at_spots(held: Sequence[Held], key: str, spots: Spots) -> Block | None:
+    """As `block_at_spots`, but None where that would have to read."""
     found = _among(held, key, spots.positions)
-    return found and _on_axes(spots, *found)
+    return None if found is None else _on_axes(spots, *found)
 
 
 def _on_axes(spots: Spots, block: Block, index: list[Array | range]) -> Block:
@@ -52,11 +58,8 @@ def _on_axes(spots: Spots, block: Block, index: list[Array | range]) -> Block:
     return block.map(partial(_taken, index)).map(on_host).map(partial(_arranged, spots))
 
 
-_Found = tuple[Block, list[Array | range]]
-"""A block, and along each of its axes the places of the entries that are wanted."""
-
-
 def _among(held: Sequence[Held], key: str, positions: Sequence[Array]) -> _Found | None:
+    """The first of the held blocks of a stage that has all these positions."""
     for one in held:
         if one.key == key:
             found = [_find(*pair) for pair in zip(one.picks, positions, strict=True)]
@@ -67,6 +70,7 @@ def _among(held: Sequence[Held], key: str, positions: Sequence[Array]) -> _Found
 
 
 def _read(field: Field, spots: Spots) -> _Found:
+    """Read the spots from the field itself, each of their entries once."""
     unique = [np.unique(along, return_inverse=True) for along in spots.positions]
     picks = [as_picks(entries.tolist()) for entries, _ in unique]
     index: list[Array | range] = [places for _, places in unique]
@@ -112,7 +116,10 @@ def _find(held: Picks, wanted: Array) -> Array | range | None:
 
 
 def _taken(index: Sequence[Array | range], array: Array) -> Array:
-    """A view as far as the places are consecutive. An axis of length 1 holds for all of them."""
+    """The array at these places along each axis. An axis of length 1 holds for all of them.
+
+    Consecutive places are taken first, since they give a view.
+    """
     scattered: list[Index] = []
     for axis, places in enumerate(index):
         before = (slice(None),) * axis
@@ -128,13 +135,14 @@ def _taken(index: Sequence[Array | range], array: Array) -> Array:
 
 
 def _paired(places: Spots, array: Array) -> Array:
+    """The array at these places, where dimensions that share an axis pair up."""
     first = np.zeros((1,) * places.ndim, np.intp)
     index = (places.along(dim) if size > 1 else first for dim, size in enumerate(array.shape))
     return np.asarray(array[tuple(index)])
 
 
 def _arranged(spots: Spots, array: Array) -> Array:
-    """With each dimension on the axis that was asked for."""
+    """The array with each of its dimensions on the axis that the spots give it."""
     single = tuple(k for k, axis in enumerate(spots.axes) if axis is None)
     axes = [axis for axis in spots.axes if axis is not None]
     if not single and axes == list(range(-spots.ndim, 0)):

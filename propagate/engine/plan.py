@@ -33,6 +33,8 @@ class Read(NamedTuple):
 
 
 class Case(NamedTuple):
+    """A condition whose pixels are counted, as a report gives it."""
+
     name: str
     """Within a chain, with the name of the operand that counts it: "signal.negative_path"."""
     warning: str
@@ -51,13 +53,14 @@ class Plan:
 
     @classmethod
     def of_part(cls, part: Part, backend: str = "cpu", form: Form = "float32") -> Plan:
+        """A plan whose only result is some entries of a stage."""
         by_axis = {along.axis: len(along.picks) for along in part.placement.dims}
         sizes = {f"axis_{axis}": by_axis.get(axis, 1) for axis in range(-part.placement.ndim, 0)}
         return cls((part.stage,), Frame(sizes), backend, form, part.placement)
 
     @classmethod
     def of(cls, results: Sequence[Stage], backend: str | None = None) -> Plan:
-        """The last result has every dimension: a sigma may have some that its result lacks."""
+        """A plan on the frame of the last result, since a sigma may have more dimensions."""
         frame, alike = results[-1].frame, []
         for result in results:
             if not set(result.frame.dims) <= set(frame.dims):  # lat and lon, say, beside y and x
@@ -89,6 +92,7 @@ class Plan:
 
     @cached_property
     def placed(self) -> tuple[Placed, ...]:
+        """Each result, with its fused inputs under it, laid out along the kernel's axes."""
         placer, dims, ndim = _Placer(), self.frame.dims, len(self.frame.dims)
         if self.placement is not None:
             return (placer.place(self.results[0], self.placement, ""),)
@@ -103,7 +107,7 @@ class Plan:
 
     @cached_property
     def leaves(self) -> tuple[Placed, ...]:
-        """Where the kernel's own pixels come from."""
+        """The stages that the kernel's pixels come from: those with no input that is fused."""
         leaves: list[Placed] = []
         waiting, seen = list(self.placed), set()
         while waiting:
@@ -160,13 +164,13 @@ class Plan:
         return tuple(dict.fromkeys(texts))
 
     def identities(self) -> list[Identity]:
-        """Of every file that the plan reads."""
+        """The identity of each input that the plan reads, but for members of another."""
         found = [one for _, stage in stages_of(self.results) for one in stage.identities()]
         in_a_set = {id(member.files) for one in found for member in one.members}
         return list({id(one.files): one for one in found if id(one.files) not in in_a_set}.values())
 
     def for_tasks(self) -> Plan:
-        """Without the labels, nor the arrays of which each task is handed its window."""
+        """A light copy to send to tasks: no labels, nor arrays of which each gets its window."""
         under = [one for leaf in self.unfused for one in leaf.stage.inputs.values()]
         read_by_tasks = {stage.key for _, stage in stages_of(under)}
 
@@ -179,12 +183,12 @@ class Plan:
         return replace(self, results=results, frame=Frame(self.frame.sizes))
 
     def in_file_order(self) -> Plan:
-        """With rows and columns last."""
+        """The same plan, with rows and columns as its last axes."""
         return replace(self, frame=self.frame.spatial_last())
 
 
 class _Placer:
-    """A stage that is needed twice in the same way is placed, read and computed once."""
+    """Places stages, so that one that is needed twice in the same way is read and computed once."""
 
     def __init__(self) -> None:
         self._placed: dict[tuple[str, Placement], Placed] = {}
@@ -223,6 +227,7 @@ class Tallies:
             self._counts.update(counts)
 
     def by_name(self, cases: Mapping[CaseKey, Case]) -> Counter[str]:
+        """The counts of these cases, under the names that a report gives them."""
         named: Counter[str] = Counter()
         for key in self._counts.keys() & cases.keys():
             named[cases[key].name] += self._counts[key]

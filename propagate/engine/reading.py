@@ -45,6 +45,7 @@ def chunked_axes(read: Read) -> list[int | None]:
 
 
 def read_chunk(plan: Plan, window: Window, arrays: ArrayChunks) -> list[Held]:
+    """The codes of each of the plan's reads that a window of the result needs."""
     held = []
     for read in plan.reads:
         picks = tuple(along.within(window) for along in read.placement.dims)
@@ -63,6 +64,7 @@ def read_ahead(plan: Plan, window: Window) -> list[Held]:
 
 
 def read_part(part: Part) -> list[Held]:
+    """The codes under some entries of a stage."""
     plan = Plan.of_part(part)
     return [*read_chunk(plan, plan.whole, {}), *read_ahead(plan, plan.whole)]
 

@@ -36,7 +36,7 @@ _MOST_DEPTH = 4
 
 
 def spots_of(plan: Plan, result: Stage, positions: Sequence[Array]) -> Spots:
-    """`positions` are along the plan's axes."""
+    """The pixels of a result that lie at these positions along the plan's axes."""
     dims = plan.frame.dims
     if plan.placement is not None:
         alongs = plan.placement.dims
@@ -58,7 +58,7 @@ class Reference:
         """With `tallies`, cases are counted."""
         self.held, self._tallies, self.counts_cases = held, tallies, tallies is not None
         self.operands: list[Values] = []
-        """Of each formula, the innermost first."""
+        """What each formula was called with, the innermost first."""
         self._shared: dict[Hashable, Any] = {}
         self._evaluated: dict[object, Evaluated] = {}
 
@@ -87,9 +87,9 @@ class Reference:
 
     def decode(self, key: str, field: Field, spots: Spots, form: Form) -> Any:
         block = block_at_spots(self.held, key, field, spots)
-        return (
-            self.integers(block.codes) if form == "integer" else self.numbers(decode(block), form)
-        )
+        if form == "integer":
+            return self.integers(block.codes)
+        return self.numbers(decode(block), form)
 
     def numbers(self, exact: Array, form: Form) -> Value:
         return self.lift(exact, np.asarray(False), form)
@@ -114,6 +114,7 @@ class Reference:
     gives_bounds = False
 
     def lift(self, exact: Array, is_open: Array, form: Form) -> Value:
+        """Exact numbers as values. Where `is_open`, a correct kernel might have had any other."""
         return exact
 
     def as_operand(self, value: Value, form: Form) -> Value:
@@ -127,8 +128,7 @@ def strips(plan: Plan, shape: Shape) -> Iterator[Window]:
     """Parts of a window that are small enough to keep float64 temporaries in the cache."""
     whole, hidden_layers = chunks.layering_of(plan)
     unit = tuple(size if axis in whole else 1 for axis, size in enumerate(shape))
-    depth = max((leaf.stage.values_per_pixel for leaf in plan.unfused), default=1)
-    pixels = _STRIP_PIXELS // (hidden_layers * min(depth, _MOST_DEPTH))
+    pixels = _STRIP_PIXELS // (hidden_layers * min(chunks.values_per_pixel(plan), _MOST_DEPTH))
     return windows(shape, grow(tuple(max(1, length) for length in unit), shape, (), pixels))
 
 

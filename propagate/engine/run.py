@@ -26,6 +26,7 @@ from propagate.stages.stored import Stored
 from propagate.stages.tree import rewritten, stages_of
 
 _SUMMARY_BYTES = 2**26
+"""How much of a lazy operand's maxima, means and the like is computed before the tasks run."""
 
 
 class Destination(NamedTuple):
@@ -102,7 +103,10 @@ def _why_unverified(plan: Plan, verify: VerifyMode, is_saved: bool) -> str | Non
 
 
 def _with_summaries_computed(plan: Plan, execution: Execution) -> Plan:
-    """Of the lazy arrays that the tasks read by themselves, under an unfused stage."""
+    """Compute once the maxima, means and the like within lazy arrays under an unfused stage.
+
+    Each task computes its own window of such an array, and so would make them again.
+    """
     if not any(is_lazy(stage.array) for _, stage in stages_of(plan.results)):
         return plan
     from propagate.engine.dask_graphs import with_summaries_computed
@@ -146,12 +150,10 @@ def _windows_with_arrays(plan: Plan, chunk: Shape) -> Iterator[tuple[Window, Arr
     for window in windows(plan.frame.shape, chunk):
         numbers = [part.start // step for part, step in zip(window, chunk, strict=True)]
         one_block = tuple(slice(number, number + 1) for number in numbers)
-        yield (
-            window,
-            {
-                read.name: chunk_of(delayed[read.name], read, one_block).item()
-                if read.name in delayed
-                else chunk_of(arrays[read.name], read, window)
-                for read in reads
-            },
-        )
+        needed = {}
+        for read in reads:
+            if read.name in delayed:
+                needed[read.name] = chunk_of(delayed[read.name], read, one_block).item()
+            else:
+                needed[read.name] = chunk_of(arrays[read.name], read, window)
+        yield window, needed

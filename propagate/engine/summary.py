@@ -13,6 +13,7 @@ from propagate.raster.array import Array
 from propagate.raster.packing import INFINITE, Packing
 
 _CACHED_VALUES = 2**17
+"""So many values stay in the CPU's cache over the several passes that are made."""
 
 
 @dataclass

@@ -47,7 +47,7 @@ class Delivery(NamedTuple):
 
 
 class ChunkResult(NamedTuple):
-    """Each list has an entry for each result."""
+    """What a task hands back. Each list has an entry for each of the plan's results."""
 
     summaries: list[Summary]
     payloads: list[list[Payload]]
@@ -92,17 +92,17 @@ class ChunkTask:
 
     def _add_part(self, found: ChunkResult, chunk: _Chunk, part: Window) -> None:
         window = shifted(part, chunk.window)
-        around = kernel.Surroundings(
+        surroundings = kernel.Surroundings(
             list(chunk.held), Tallies(), self.threads, self._checked(window)
         )
-        computed = self._compute(chunk, part, around)
+        computed = self._compute(chunk, part, surroundings)
         for index, result in enumerate(self.plan.results):
             array, summary = computed.arrays[index], found.summaries[index]
             packing, encoder = self.deliveries[index]
             summary.backends.add(computed.backend)
             summary.counts.update(computed.counts[index])
             if self.read_saved is None:
-                summary.counts.update(around.tallies.by_name(self.plan.cases[index]))
+                summary.counts.update(surroundings.tallies.by_name(self.plan.cases[index]))
             if self.for_report:
                 array = on_host(array)
                 summary.add_values(array, packing)
@@ -110,50 +110,56 @@ class ChunkTask:
             if self.verify != "off":
                 sampled = self.verify == "sample"
                 summary.comparison.add(
-                    compare(self.plan, result, around.held, window, array, packing, sampled)
+                    compare(self.plan, result, surroundings.held, window, array, packing, sampled)
                 )
             if encoder is not None:
                 found.payloads[index].append(encoder(array, window))
 
     def _checked(self, window: Window) -> list[Array] | None:
+        """The positions that the reference will want of unfused stages. None if it wants none."""
         if not self.plan.unfused or (self.verify == "off" and self.plan.backend != "reference"):
             return None
         return positions_to_check(window, sampled=self.verify == "sample")
 
-    def _compute(self, chunk: _Chunk, part: Window, around: kernel.Surroundings) -> Computed:
+    def _compute(self, chunk: _Chunk, part: Window, surroundings: kernel.Surroundings) -> Computed:
+        """A part's results: from one launch, from several, or from the saved file."""
         shape = extent(part)
         if self.read_saved is not None:
-            kernel.anticipate(self.plan, shifted(part, chunk.window), around)
+            kernel.anticipate(self.plan, shifted(part, chunk.window), surroundings)
             return Computed([self.read_saved(shifted(part, chunk.window))], [{}], "stored")
-        size = self.launch or self._size_for_the_bus(chunk)
+        size = self.launch or self._launch_shape_on_gpu(chunk)
         if size is None or window_count(shape, size) <= 1:
-            return self._launch(chunk, part, around)
+            return self._launch(chunk, part, surroundings)
 
         arrays: list[Array] = []
         counts: list[Counter[str]] = [Counter() for _ in self.plan.results]
         for launch in windows(shape, size):
-            launched = self._launch(chunk, shifted(launch, part), around)
+            launched = self._launch(chunk, shifted(launch, part), surroundings)
             arrays = arrays or [np.empty(shape, array.dtype) for array in launched.arrays]
             for index, array in enumerate(arrays):
                 array[launch] = on_host(launched.arrays[index])
                 counts[index].update(launched.counts[index])
         return Computed(arrays, [dict(found) for found in counts], launched.backend)
 
-    def _size_for_the_bus(self, chunk: _Chunk) -> Shape | None:
+    def _launch_shape_on_gpu(self, chunk: _Chunk) -> Shape | None:
         """Arrays of any size on the host go through a GPU a part at a time."""
         is_resident = any(is_on_gpu(one.block.codes) for one in chunk.own)
         return launch_shape(self.plan) if not is_resident and uses_gpu(self.plan.backend) else None
 
-    def _launch(self, chunk: _Chunk, part: Window, around: kernel.Surroundings) -> Computed:
+    def _launch(self, chunk: _Chunk, part: Window, surroundings: kernel.Surroundings) -> Computed:
         window, packings = shifted(part, chunk.window), [one.packing for one in self.deliveries]
         if self.plan.backend == "reference":
-            kernel.anticipate(self.plan, window, around)
-            return compute_in_float64(self.plan, around.held, window, packings, around.tallies)
+            kernel.anticipate(self.plan, window, surroundings)
+            return compute_in_float64(
+                self.plan, surroundings.held, window, packings, surroundings.tallies
+            )
         blocks = kernel_blocks(self.plan, chunk.own, part)
-        return kernel.compute(self.plan, blocks, window, packings, around)
+        return kernel.compute(self.plan, blocks, window, packings, surroundings)
 
 
 class _Chunk(NamedTuple):
+    """A chunk's window, and the codes that were read for it."""
+
     window: Window
     own: list[Held]
     """One for each of the plan's reads."""

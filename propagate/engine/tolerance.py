@@ -17,7 +17,7 @@ from propagate.stages.stage import Form, Spots, Stage
 
 
 class Bounds(NamedTuple):
-    """An entry for each of the pixels that were asked for."""
+    """What a correct kernel could give, with an entry for each pixel that was asked for."""
 
     low: Array
     high: Array
@@ -28,7 +28,7 @@ class Bounds(NamedTuple):
 def bounds_at(
     plan: Plan, result: Stage, held: Sequence[Held], spots: Spots, wanted: Array
 ) -> Bounds:
-    """At the pixels where `wanted` is true."""
+    """The bounds of a result at those of the spots where `wanted` is true."""
     # Under a sum along an axis, a pixel depends on the others, and so all are computed.
     is_pointwise = not any(leaf.placement.is_summed for leaf in plan.leaves)
     spots = spots.one_by_one(wanted) if is_pointwise else spots
