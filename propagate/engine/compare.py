@@ -15,7 +15,8 @@ from propagate.engine.tolerance import Bounds, bounds_at
 from propagate.raster.array import Array, indexed, on_host
 from propagate.raster.packing import Packing
 from propagate.raster.window import Window
-from propagate.stages.stage import Spots, Stage
+from propagate.stages.spots import Spots
+from propagate.stages.stage import Stage
 
 CLOSE_ENOUGH = 1e-6
 """A relative error that needs no bound. Nearly all pixels are within it, which saves the time."""

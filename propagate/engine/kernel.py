@@ -24,7 +24,8 @@ from propagate.raster.encoding import Encoding
 from propagate.raster.packing import INFINITE, SATURATED, Packing
 from propagate.raster.picks import Picks, as_picks
 from propagate.raster.window import Window, extent
-from propagate.stages.stage import CaseKey, Evaluated, Form, Part, Placed, Placement
+from propagate.stages.placement import Placement
+from propagate.stages.stage import CaseKey, Evaluated, Form, Part, Placed
 from propagate_kernels import layers as kernel_layers
 from propagate_kernels.device import is_on_gpu
 from propagate_kernels.errors import KernelError, UnsupportedError

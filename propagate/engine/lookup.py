@@ -15,7 +15,7 @@ from propagate.raster.encoding import Encoding
 from propagate.raster.picks import Picks, as_picks, as_positions
 from propagate.sources.field import Field
 from propagate.sources.scattered import read_points
-from propagate.stages.stage import Spots
+from propagate.stages.spots import Spots
 
 _MOST_READ = 2**22
 """Scattered pixels are read as one block if that has no more values than this."""

@@ -14,8 +14,9 @@ from propagate.raster.frame import Frame
 from propagate.raster.window import Window
 from propagate.sources.field import Field
 from propagate.sources.identity import Identity
+from propagate.stages.placement import Along, Placement
 from propagate.stages.selection import Selection
-from propagate.stages.stage import Along, CaseKey, Form, Part, Placed, Placement, Stage
+from propagate.stages.stage import CaseKey, Form, Part, Placed, Stage
 from propagate.stages.stored import Stored
 from propagate.stages.tree import qualified, rewritten, stages_of
 

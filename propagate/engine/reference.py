@@ -26,7 +26,8 @@ from propagate.raster.picks import as_positions, pick
 from propagate.raster.window import Shape, Window, extent, grow, shifted, windows
 from propagate.sources.field import Field
 from propagate.stages.product import Values
-from propagate.stages.stage import CaseKey, Evaluated, Form, Spots, Stage
+from propagate.stages.spots import Spots
+from propagate.stages.stage import CaseKey, Evaluated, Form, Stage
 
 T = TypeVar("T")
 

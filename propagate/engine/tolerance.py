@@ -13,7 +13,8 @@ from propagate.engine.reference import Reference
 from propagate.numerics.interval import Interval, as_interval
 from propagate.numerics.values import Value
 from propagate.raster.array import Array
-from propagate.stages.stage import Form, Spots, Stage
+from propagate.stages.spots import Spots
+from propagate.stages.stage import Form, Stage
 
 
 class Bounds(NamedTuple):

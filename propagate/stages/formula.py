@@ -21,9 +21,10 @@ from propagate.raster.array import Array
 from propagate.raster.picks import Picks
 from propagate.raster.window import Shape
 from propagate.stages.constant import Constant
+from propagate.stages.placement import Along, Placement
 from propagate.stages.product import Layering, Product, Values
+from propagate.stages.spots import Spots
 from propagate.stages.stage import (
-    Along,
     CaseKey,
     Entry,
     Evaluated,
@@ -31,10 +32,8 @@ from propagate.stages.stage import (
     Input,
     KernelSide,
     Placed,
-    Placement,
     RecipeWriter,
     ReferenceSide,
-    Spots,
     Stage,
     tile_shape_of,
 )

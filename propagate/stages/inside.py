@@ -16,16 +16,16 @@ from propagate.raster.picks import Picks, as_picks, outer_index
 from propagate.raster.window import Shape
 from propagate.sources.identity import Identity
 from propagate.sources.polygons import Polygon, Polygons
+from propagate.stages.placement import Placement
+from propagate.stages.spots import Spots
 from propagate.stages.stage import (
     Entry,
     Evaluated,
     Form,
     KernelSide,
     Placed,
-    Placement,
     RecipeWriter,
     ReferenceSide,
-    Spots,
     Stage,
 )
 

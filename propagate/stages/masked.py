@@ -12,16 +12,16 @@ import numpy as np
 from propagate.numerics.functions import equal, isnan, logical_and, logical_not, logical_or, where
 from propagate.raster.array import DType
 from propagate.raster.window import Shape
+from propagate.stages.placement import Placement
+from propagate.stages.spots import Spots
 from propagate.stages.stage import (
     Entry,
     Evaluated,
     Form,
     KernelSide,
     Placed,
-    Placement,
     RecipeWriter,
     ReferenceSide,
-    Spots,
     Stage,
     merged_cases,
     tile_shape_of,

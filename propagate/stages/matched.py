@@ -17,16 +17,16 @@ from propagate.raster.dates import show_duration
 from propagate.raster.encoding import Encoding
 from propagate.raster.picks import as_picks, as_positions
 from propagate.raster.window import Shape
+from propagate.stages.placement import Placement
+from propagate.stages.spots import Spots
 from propagate.stages.stage import (
     Entry,
     Evaluated,
     Form,
     KernelSide,
     Placed,
-    Placement,
     RecipeWriter,
     ReferenceSide,
-    Spots,
     Stage,
     merged_cases,
 )

@@ -18,8 +18,9 @@ from propagate.raster.picks import Picks, as_index, as_picks, as_positions
 from propagate.raster.window import Shape
 from propagate.sources.field import Origin
 from propagate.sources.identity import Identity
+from propagate.stages.placement import Along, Placement
+from propagate.stages.spots import Spots
 from propagate.stages.stage import (
-    Along,
     CaseKey,
     Entry,
     Evaluated,
@@ -28,10 +29,8 @@ from propagate.stages.stage import (
     KernelSide,
     Part,
     Placed,
-    Placement,
     RecipeWriter,
     ReferenceSide,
-    Spots,
     Stage,
 )
 

@@ -14,17 +14,16 @@ from propagate.raster.frame import Frame
 from propagate.raster.picks import Picks, as_slice, pick
 from propagate.raster.window import Shape, ceil_div
 from propagate.sources.arrays import unnamed_frame
+from propagate.stages.placement import Along, Placement
+from propagate.stages.spots import Spots
 from propagate.stages.stage import (
-    Along,
     Entry,
     Evaluated,
     Form,
     KernelSide,
     Placed,
-    Placement,
     RecipeWriter,
     ReferenceSide,
-    Spots,
     Stage,
 )
 

@@ -12,8 +12,6 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, Protocol, Self, TypeVar
 
-import numpy as np
-
 from propagate.meaning import Meaning
 from propagate.numerics.functions import logical_or
 from propagate.numerics.values import Condition, Value
@@ -26,6 +24,9 @@ from propagate.sources.field import Field, Origin
 from propagate.sources.identity import Identity
 from propagate.sources.polygons import Polygons
 from propagate.stages.constant import Constant
+from propagate.stages.placement import Along as Along
+from propagate.stages.placement import Placement
+from propagate.stages.spots import Spots
 
 T = TypeVar("T")
 
@@ -231,45 +232,6 @@ def tile_shape_of(
 # The kernel's side
 
 
-class Along(NamedTuple):
-    """How one dimension of a stage lies in the kernel's arrays."""
-
-    picks: Picks
-    """The stage's own entries, for all of the result."""
-    axis: int | None
-    """Negative, so that axes can be put in front. None for a single entry, which has no axis."""
-    is_whole: bool = False
-    """Whether every chunk needs all the picks, as under a sum along this dimension."""
-
-    def within(self, window: Window) -> Picks:
-        """The picks that a window of the result needs."""
-        return self.picks if self.axis is None or self.is_whole else self.picks[window[self.axis]]
-
-
-class Placement(NamedTuple):
-    dims: tuple[Along, ...]
-    ndim: int
-    """Of the kernel's arrays here."""
-    is_summed: bool = False
-    """Whether a formula above it sums along an axis."""
-
-    def of_input(self, axes: Sequence[int | None]) -> Placement:
-        """`axes` has the place of each of its dimensions, or None where it is broadcast."""
-        dims = (Along(range(1), None) if k is None else self.dims[k] for k in axes)
-        return self._replace(dims=tuple(dims))
-
-    def arranged(self, array: Array) -> Array:
-        """An array with the stage's dimensions, on the kernel's axes."""
-        array = array[(*(0 if along.axis is None else slice(None) for along in self.dims), ...)]
-        axes = [along.axis for along in self.dims if along.axis is not None]
-        if not axes and not self.is_summed:
-            return (
-                array  # a GPU takes a scalar as a parameter, and an array only in its slower kernel
-            )
-        array = array.transpose(sorted(range(len(axes)), key=axes.__getitem__))
-        return array[(*(slice(None) if k in axes else None for k in range(-self.ndim, 0)), ...)]
-
-
 class Part(NamedTuple):
     """Some entries of a stage, with an axis for each of its dimensions."""
 
@@ -337,46 +299,6 @@ class KernelSide(Protocol):
 
 
 # The reference's side
-
-
-class Spots(NamedTuple):
-    """The pixels that the reference is asked for: every combination of these positions.
-
-    Dimensions that share an axis are not combined, but pair up entry by entry.
-    """
-
-    positions: tuple[Array, ...]
-    axes: tuple[int | None, ...]
-    """For each dimension, its axis in the answer, from the right. None for a single position."""
-    ndim: int
-
-    def along(self, dim: int) -> Array:
-        """A dimension's positions, on their axis."""
-        return self.positions[dim].reshape(
-            [-1 if k == self.axes[dim] else 1 for k in range(-self.ndim, 0)]
-        )
-
-    @property
-    def shape(self) -> Shape:
-        lengths = {axis: len(one) for axis, one in zip(self.axes, self.positions, strict=True)}
-        return tuple(lengths.get(axis, 1) for axis in range(-self.ndim, 0))
-
-    def of_input(self, axes: Sequence[int | None]) -> Spots:
-        """As `Placement.of_input`."""
-        positions = tuple(np.array([0]) if k is None else self.positions[k] for k in axes)
-        return Spots(positions, tuple(None if k is None else self.axes[k] for k in axes), self.ndim)
-
-    @property
-    def has_pairs(self) -> bool:
-        axes = [axis for axis in self.axes if axis is not None]
-        return len(set(axes)) < len(axes)
-
-    def one_by_one(self, wanted: Array | None = None) -> Spots:
-        """On a single axis: all the pixels, or those where `wanted` is true."""
-        shape = self.shape if wanted is None else wanted.shape
-        spread = [np.broadcast_to(self.along(dim), shape) for dim in range(len(self.axes))]
-        positions = tuple(one.ravel() if wanted is None else one[wanted] for one in spread)
-        return Spots(positions, (-1,) * len(positions), 1)
 
 
 class ReferenceSide(Protocol):

@@ -17,6 +17,8 @@ from propagate.raster.frame import Frame
 from propagate.raster.window import Shape
 from propagate.sources.field import Field
 from propagate.sources.identity import Identity
+from propagate.stages.placement import Placement
+from propagate.stages.spots import Spots
 from propagate.stages.stage import (
     Entry,
     Evaluated,
@@ -24,10 +26,8 @@ from propagate.stages.stage import (
     KernelSide,
     Label,
     Placed,
-    Placement,
     RecipeWriter,
     ReferenceSide,
-    Spots,
     Stage,
 )
 from propagate.stages.tree import stages_of

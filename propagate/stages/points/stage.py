@@ -18,8 +18,10 @@ from propagate.raster.encoding import Encoding
 from propagate.raster.picks import as_positions
 from propagate.raster.window import Shape
 from propagate.sources.identity import Identity
+from propagate.stages.placement import Placement
 from propagate.stages.points import compiled, exact
 from propagate.stages.points.gridding import BY_COUNTS, NO_GROUND, NOTHING_BELOW, Gridding
+from propagate.stages.spots import Spots
 from propagate.stages.stage import (
     CaseKey,
     Entry,
@@ -27,10 +29,8 @@ from propagate.stages.stage import (
     Form,
     KernelSide,
     Placed,
-    Placement,
     RecipeWriter,
     ReferenceSide,
-    Spots,
     Stage,
 )
 

@@ -21,19 +21,18 @@ from propagate.raster.block import Block
 from propagate.raster.encoding import Encoding
 from propagate.raster.picks import Picks, as_index, as_picks, as_positions
 from propagate.raster.window import Shape, Window, ceil_div, grow, windows
+from propagate.stages.placement import Along, Placement
 from propagate.stages.reduce.exact import Running, RunningBounds
+from propagate.stages.spots import Spots
 from propagate.stages.stage import (
-    Along,
     Entry,
     Evaluated,
     Form,
     KernelSide,
     Part,
     Placed,
-    Placement,
     RecipeWriter,
     ReferenceSide,
-    Spots,
     Stage,
 )
 from propagate_kernels.cpu import statistics

@@ -14,8 +14,8 @@ from propagate.raster.block import Block
 from propagate.raster.encoding import Encoding
 from propagate.raster.picks import Picks
 from propagate.raster.window import Shape
+from propagate.stages.placement import Placement
 from propagate.stages.regrid.geometry import Geometry
-from propagate.stages.stage import Placement
 from propagate_kernels.graph import Node, argument, constant
 from propagate_kernels.integers import TracedInteger
 from propagate_kernels.interpolation import Tables

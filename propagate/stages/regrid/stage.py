@@ -16,6 +16,7 @@ from propagate.raster.array import DType
 from propagate.raster.block import Block
 from propagate.raster.picks import Picks
 from propagate.raster.window import Shape, grow
+from propagate.stages.placement import Along, Placement
 from propagate.stages.regrid.exact import areas, overlaps, points
 from propagate.stages.regrid.exact.source import Source
 from propagate.stages.regrid.gather import gathered
@@ -27,17 +28,15 @@ from propagate.stages.regrid.request import INTEGER, Request
 from propagate.stages.regrid.shift import shifted
 from propagate.stages.regrid.target import ON_THE_LATTICE, Resampled
 from propagate.stages.regrid.weights import area_weighted, tent_weighted
+from propagate.stages.spots import Spots
 from propagate.stages.stage import (
-    Along,
     CaseKey,
     Evaluated,
     Form,
     KernelSide,
     Part,
     Placed,
-    Placement,
     ReferenceSide,
-    Spots,
     Stage,
 )
 from propagate_kernels.graph import F32, F64, Node

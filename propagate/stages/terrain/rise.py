@@ -22,18 +22,17 @@ from propagate.raster.block import Block
 from propagate.raster.encoding import Encoding
 from propagate.raster.picks import Picks, as_picks, as_positions
 from propagate.raster.window import Shape
+from propagate.stages.placement import Along, Placement
+from propagate.stages.spots import Spots
 from propagate.stages.stage import (
-    Along,
     Entry,
     Evaluated,
     Form,
     KernelSide,
     Part,
     Placed,
-    Placement,
     RecipeWriter,
     ReferenceSide,
-    Spots,
     Stage,
 )
 from propagate.stages.terrain.ground import ERROR, Ground, polynomial

@@ -12,7 +12,7 @@ from propagate.numerics.interval import Interval, as_interval
 from propagate.raster.array import Array
 from propagate.stages.regrid.exact.overlaps import Pairs, by_area
 from propagate.stages.regrid.exact.source import Source, with_plane
-from propagate.stages.stage import Spots
+from propagate.stages.spots import Spots
 
 _WEIGHT_ERROR = 1e-7
 """Map coordinates in float64 place the edge of a small pixel no better than this."""

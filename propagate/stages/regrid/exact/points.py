@@ -15,7 +15,7 @@ from propagate.numerics.interval import Interval, as_interval
 from propagate.raster.array import Array
 from propagate.stages.regrid.exact.source import Source, mapped
 from propagate.stages.regrid.geometry import NUDGE
-from propagate.stages.stage import Spots
+from propagate.stages.spots import Spots
 
 _ROOM = 5
 """The mesh is checked at some points only, and may err by this many times as much between them."""

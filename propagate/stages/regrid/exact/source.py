@@ -11,7 +11,7 @@ import numpy as np
 from propagate.raster.array import Array
 from propagate.raster.window import Shape
 from propagate.stages.regrid.geometry import Geometry
-from propagate.stages.stage import Spots
+from propagate.stages.spots import Spots
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,53 @@
+"""Which entries of a stage the kernel needs, and along which of the kernel's axes they lie.
+
+A plan hands a placement down the tree, and each stage works out those of its inputs. So a selection
+ends up in the reads. The reference does without: it asks for `Spots`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from propagate.raster.array import Array
+from propagate.raster.picks import Picks
+from propagate.raster.window import Window
+
+
+class Along(NamedTuple):
+    """How one dimension of a stage lies in the kernel's arrays."""
+
+    picks: Picks
+    """The stage's own entries, for all of the result."""
+    axis: int | None
+    """Negative, so that axes can be put in front. None for a single entry, which has no axis."""
+    is_whole: bool = False
+    """Whether every chunk needs all the picks, as under a sum along this dimension."""
+
+    def within(self, window: Window) -> Picks:
+        """The picks that a window of the result needs."""
+        return self.picks if self.axis is None or self.is_whole else self.picks[window[self.axis]]
+
+
+class Placement(NamedTuple):
+    dims: tuple[Along, ...]
+    ndim: int
+    """Of the kernel's arrays here."""
+    is_summed: bool = False
+    """Whether a formula above it sums along an axis."""
+
+    def of_input(self, axes: Sequence[int | None]) -> Placement:
+        """`axes` has the place of each of its dimensions, or None where it is broadcast."""
+        dims = (Along(range(1), None) if k is None else self.dims[k] for k in axes)
+        return self._replace(dims=tuple(dims))
+
+    def arranged(self, array: Array) -> Array:
+        """An array with the stage's dimensions, on the kernel's axes."""
+        array = array[(*(0 if along.axis is None else slice(None) for along in self.dims), ...)]
+        axes = [along.axis for along in self.dims if along.axis is not None]
+        if not axes and not self.is_summed:
+            return (
+                array  # a GPU takes a scalar as a parameter, and an array only in its slower kernel
+            )
+        array = array.transpose(sorted(range(len(axes)), key=axes.__getitem__))
+        return array[(*(slice(None) if k in axes else None for k in range(-self.ndim, 0)), ...)]
