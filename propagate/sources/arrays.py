@@ -43,14 +43,14 @@ def unnamed_frame(shape: Shape) -> Frame:
 
 
 def from_bare(array: Array, name: str, units: str | None) -> Field:
-    """Of a NumPy, masked, CuPy or Dask array."""
+    """The field of a NumPy, masked, CuPy or Dask array."""
     require_real(array.dtype, name)
     dtype = BandMetadata(array.dtype).code_dtype
     return Field("array", unnamed_frame(array.shape), dtype, array=array, units=units)
 
 
 def from_labelled(array: xr.DataArray, keys: FileSpec) -> Field:
-    """Of a DataArray, as it is now, and with the user's keys."""
+    """The field of a DataArray as it is now, with the user's keys."""
     from propagate.sources.coordinates import locate_array
 
     array = _without_pint(array)
@@ -74,7 +74,7 @@ def from_labelled(array: xr.DataArray, keys: FileSpec) -> Field:
 
 
 def _with_bounds_from_its_store(frame: Frame, array: xr.DataArray) -> Frame:
-    """A DataArray has no place for them, and keeps only their name."""
+    """Add the coordinates' bounds from the array's file. A DataArray keeps only their name."""
     from propagate.sources.cell_bounds import name_of_bounds, with_bounds
     from propagate.sources.containers import bounds_left_in
 
@@ -88,7 +88,7 @@ def _with_bounds_from_its_store(frame: Frame, array: xr.DataArray) -> Frame:
 
 
 def _without_pint(array: xr.DataArray) -> xr.DataArray:
-    """pint-xarray keeps the unit with the data, and not in `attrs`."""
+    """Move the unit of a Pint quantity, which pint-xarray keeps with the data, into `attrs`."""
     data = array.data
     if not (hasattr(data, "magnitude") and hasattr(data, "units")):
         return array
@@ -110,7 +110,10 @@ def units_of(array: xr.DataArray) -> str | None:
 
 
 def _meaning(array: xr.DataArray, keys: FileSpec) -> Meaning | None:
-    """Of an output that another library has opened. Arithmetic drops the encoding's `source`."""
+    """What an array is, if it is a model's output that another library has opened.
+
+    Arithmetic drops the encoding's `source`, and with it the meaning.
+    """
     source = array.encoding.get("source")
     if not isinstance(source, str):
         return None

@@ -13,15 +13,15 @@ from propagate.raster.frame import Frame
 
 
 def name_of_bounds(coord: xr.DataArray | xr.Variable) -> str | None:
-    """`decode_coords="all"` moves it to the encoding."""
+    """The name that a coordinate gives its bounds. `decode_coords="all"` moves it to `encoding`."""
     name = coord.attrs.get("bounds", coord.encoding.get("bounds"))
     return name if isinstance(name, str) else None
 
 
 def bounds_variable(dataset: xr.Dataset, coord: Hashable) -> str | None:
-    """The one that it names, or one with a usual name that encloses it.
+    """The name of a coordinate's bounds: those that it names, or usual ones that enclose it.
 
-    Assigning an array to a Dataset drops the attribute that names it.
+    Assigning an array to a Dataset drops the attribute that names them.
     """
     own = dataset.variables[coord]
     for name in filter(None, (name_of_bounds(own), f"{coord}_bnds", f"{coord}_bounds")):
@@ -40,7 +40,7 @@ def bounds_variable(dataset: xr.Dataset, coord: Hashable) -> str | None:
 
 
 def bounds_in(dataset: xr.Dataset, of_maps_too: bool = False) -> xr.Dataset:
-    """Under the names of their coordinates, with `_bounds`."""
+    """Each coordinate's bounds, as `NAME_bounds`. Those of x and y only with `of_maps_too`."""
     found = {}
     for name, coord in dataset.variables.items():
         is_wanted = coord.ndim < 2 and (of_maps_too or not horizontal_kind(str(name), coord.attrs))
@@ -50,7 +50,7 @@ def bounds_in(dataset: xr.Dataset, of_maps_too: bool = False) -> xr.Dataset:
 
 
 def with_bounds(frame: Frame, bounds: xr.Dataset) -> Frame:
-    """`bounds` are from `bounds_in`."""
+    """A frame whose coordinates have the bounds that `bounds_in` has found."""
     coords = dict(frame.coords)
     for name, coord in frame.coords.items():
         found = bounds.variables.get(f"{name}_bounds")

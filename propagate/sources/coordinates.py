@@ -36,6 +36,7 @@ from propagate.sources.spacing import spacing_of
 from propagate.units import kinds_of
 
 _BEYOND_ANY_MAP = 1e8
+"""In the units of a CRS."""
 _PLACEMENT = ("GeoTransform", "gcps", "rpcs")
 
 
@@ -51,7 +52,7 @@ def frame_of(array: xr.DataArray) -> Frame:
 
 
 def locate_array(array: xr.DataArray) -> Located:
-    """Coordinates that are lazy stay so."""
+    """A DataArray's frame, with notes and warnings on how it was found. Lazy labels stay lazy."""
     coords = {
         str(name): _coordinate(coord)
         for name, coord in array.coords.items()
@@ -96,7 +97,7 @@ def _spatial_dims(frame: Frame) -> tuple[str, ...]:
 
 
 def _checked_against(axes: list[Coordinate], mapping: GridMapping) -> GridMapping:
-    """A system that the axes cannot be in would put the raster in a wrong place."""
+    """Drop or warn of a CRS that the axes cannot be in, which would misplace the raster."""
     for axis in axes:
         units = str(axis.attrs.get("units"))
         if units != PIXEL_UNITS and factor_to_crs(axis.attrs, mapping.crs) is None:
@@ -113,7 +114,10 @@ def _checked_against(axes: list[Coordinate], mapping: GridMapping) -> GridMappin
 def _with_likely_units(
     axes: list[Coordinate], mapping: GridMapping
 ) -> tuple[list[Coordinate], tuple[str, ...]]:
-    """Scan angles may come with no unit, and arithmetic on an axis leaves its old one."""
+    """Correct the axes' unit where their numbers rule it out, with a warning.
+
+    Scan angles may come with no unit, and arithmetic on an axis leaves its old one.
+    """
     if not (mapping.crs and axes) or any(axis.values.dtype.kind not in "iuf" for axis in axes):
         return axes, ()
     extent = max(float(abs(axis.values).max(initial=0)) for axis in axes)
@@ -128,7 +132,7 @@ def _with_likely_units(
         factor == 1
         and 0 < extent < 1
         and factor_to_crs({"units": "rad"}, mapping.crs)
-        and "eostationary" in mapping.crs
+        and "eostationary" in mapping.crs  # with either a G or a g
     ):
         units, doubt = "rad", "has geostationary coordinates below 1, which were taken as radians."
     else:
@@ -139,7 +143,10 @@ def _with_likely_units(
 def _marked_if_on_edges(
     axes: list[Coordinate], attrs: Mapping[str, Any]
 ) -> tuple[list[Coordinate], tuple[str, ...]]:
-    """stackstac labels corners by default, and keeps the true transform in `attrs`."""
+    """Mark axes whose labels are the pixels' corners, or warn where they may be.
+
+    stackstac labels corners by default, and keeps the true transform in `attrs`.
+    """
     stated = attrs.get("transform", attrs.get("proj:transform", ()))
     terms = [] if isinstance(stated, str) else list(np.ravel(stated)[:6])
     if len(terms) < 6 or terms[1] or terms[3] or not (terms[0] and terms[4]):
@@ -159,10 +166,11 @@ def _marked_if_on_edges(
             )
             return axes, () if is_coarser else (doubt,)
         if not is_coarser:
-            marks = [{CENTRE_OFFSET: float(step / 2)} for step in steps]
-            return [
-                a._replace(attrs={**a.attrs, **m}) for a, m in zip(axes, marks, strict=True)
-            ], ()
+            marked = [
+                axis._replace(attrs={**axis.attrs, CENTRE_OFFSET: float(step / 2)})
+                for axis, step in zip(axes, steps, strict=True)
+            ]
+            return marked, ()
     elif all(len(along) < 2 or abs(abs(np.diff(along)) - 1).max() < TOLERANCE for along in pixels):
         return axes, ()
     if "spec" not in attrs:  # stackstac's own
@@ -184,7 +192,7 @@ def _coordinate(coord: xr.DataArray) -> Coordinate:
 
 
 def _require_unsliced(array: xr.DataArray, grid: Grid) -> None:
-    """Without coordinates, a slice keeps the whole file's georeferencing."""
+    """Refuse a slice with no coordinates, which still has the whole file's georeferencing."""
     source = array.encoding.get("source", "")
     if "rasterio_dtype" in array.encoding and os.path.isfile(source):
         with rasterio.open(source) as dataset:
@@ -217,7 +225,7 @@ def _stored_grid(height: int, width: int, mapping: Mapping[str, Any], crs: str |
 
 
 def _grid(frame: Frame, dims: tuple[str, ...], mapping: GridMapping) -> Grid | None:
-    """None where the pixels are not evenly spaced, or nothing says where they are."""
+    """A frame's grid. None if the pixels are not evenly spaced, or nothing says where they are."""
     stored = _stored_grid(frame.sizes[dims[0]], frame.sizes[dims[1]], mapping.attrs, mapping.crs)
     if not all(dim in frame.coords for dim in dims):
         if "xc" in frame.coords and "yc" in frame.coords and stored.transform:
@@ -232,17 +240,17 @@ def _grid(frame: Frame, dims: tuple[str, ...], mapping: GridMapping) -> Grid | N
     is_longitude = (
         is_lonlat or is_in_degrees(x.attrs, "x") or dims[1].lower() in ("lon", "longitude")
     )
-    rows = spacing_of(y.values, y.attrs, hint[4] / down if hint else lone_step, False)
+    rows = spacing_of(y.values, y.attrs, hint[4] / down if hint else lone_step, is_longitude=False)
     columns = spacing_of(x.values, x.attrs, hint[0] / across if hint else lone_step, is_longitude)
     if rows is None or columns is None:
         return None
     found = (columns.step, 0.0, columns.edge, 0.0, rows.step, rows.edge)
     # rioxarray gives a raster that has no transform the centres of its pixels, unlabelled.
-    counted = all(
+    counts_pixels = all(
         step % 1 == 0 and (edge + step / 2) % 1 == 0.5 for step, edge, _ in (rows, columns)
     )
     unplaced = stored.transform is None and "GeoTransform" in mapping.attrs
-    if in_pixels or (unplaced and counted) or found == (1, 0, 0, 0, 1, 0):
+    if in_pixels or (unplaced and counts_pixels) or found == (1, 0, 0, 0, 1, 0):
         return stored.subset(found)
     transform = compose((across, 0, 0, 0, down, 0), found)
     grid = replace(stored, transform=transform, precision=max(rows.precision, columns.precision))

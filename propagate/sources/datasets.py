@@ -10,6 +10,7 @@ from propagate.sources.grid_mapping import is_grid_mapping
 from propagate.sources.metadata import PACKING_ATTRIBUTES
 
 _MOST_AS_THEY_ARE = 2**22
+"""The most entries of an integer variable that is stored without going through the engine."""
 
 
 def split_dataset(dataset: xr.Dataset) -> tuple[dict[str, xr.DataArray], xr.Dataset]:

@@ -37,7 +37,7 @@ class Origin:
 
 @dataclass(frozen=True)
 class Field:
-    """Where its codes come from, what they mean, and where they lie."""
+    """An operand with pixels: where its codes come from, what they mean, and where they lie."""
 
     name: str
     frame: Frame
@@ -105,7 +105,7 @@ class Field:
         )
 
     def identities(self) -> list[Identity]:
-        """Of the files that this field reads. An array has none."""
+        """The identities of the files that this field reads. An array has none."""
         return [self.origin.identity] if self.origin else []
 
     def __str__(self) -> str:

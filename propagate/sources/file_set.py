@@ -34,6 +34,8 @@ from propagate.units import find, normal_form, ratio
 
 
 class Member(NamedTuple):
+    """One file of a set, with its dates."""
+
     field: Field
     time_dim: str | None = None
     """None if the file has one date, or none."""
@@ -47,6 +49,8 @@ class Member(NamedTuple):
 
 @dataclass(frozen=True)
 class FileSet:
+    """The opened files of a pattern or a list."""
+
     members: tuple[Member, ...]
     """In order of name."""
     origin: Origin
@@ -57,12 +61,11 @@ class FileSet:
 
 
 def paths_of(spec: FileSpec) -> list[Match]:
-    """All that it matches, in order of name."""
+    """The files that a spec's paths and patterns stand for, in order of name."""
     found: dict[str, Match] = {}
     for path in (spec.path, *spec.other_paths):
-        found |= {
-            one.path: one for one in (matches(path) if is_pattern(path) else [Match(path, None)])
-        }
+        for match in matches(path) if is_pattern(path) else [Match(path, None)]:
+            found[match.path] = match
     return [found[path] for path in sorted(found)]
 
 
@@ -74,7 +77,7 @@ def open_file_set(spec: FileSpec, direct: bool = True) -> FileSet:
         return _member(open_file(replace(own, path=match.path), direct), match)
 
     wanted = _worth_opening(found, spec, opened)
-    members = list((concurrently if is_address(spec.path) else map)(opened, wanted))
+    members = concurrently(opened, wanted) if is_address(spec.path) else list(map(opened, wanted))
     _require_alike(members)
     if spec.time is not None:
         members = _within_period(members, spec)
@@ -85,7 +88,7 @@ def open_file_set(spec: FileSpec, direct: bool = True) -> FileSet:
 def _worth_opening(
     found: list[Match], spec: FileSpec, opened: Callable[[Match], Member]
 ) -> list[Match]:
-    """Not those whose names put them outside `time`, unless the files have time axes."""
+    """Leave out the files whose names put them outside `time=`, unless they have time axes."""
     if (period := spec.time) is None:
         return found
     outside = [one for one in found if one.date and not period.holds(one.date)]
@@ -135,36 +138,43 @@ def _require_alike(members: Sequence[Member]) -> None:
             if first.dates is not other.dates:
                 dated, undated = names if other.dates is None else names[::-1]
                 raise PropagateError(f"{dated} has dates and {undated} has none.")
-        elif (calendars := tuple(map(calendar_of, (first.dates, other.dates))))[0] != calendars[1]:
+            continue
+        calendars = calendar_of(first.dates), calendar_of(other.dates)
+        if calendars[0] != calendars[1]:
             raise PropagateError(
                 f"{names[0]} has the calendar {calendars[0]}, and {names[1]} {calendars[1]}."
             )
 
 
 def doubts_about_quantities(files: FileSet) -> list[str]:
-    """Their units agree. Their names and labels may still say that they are different things."""
+    """Warn if files with one unit are, by their names and labels, still different things."""
     first, *others = (one.field for one in files.members)
-    own = _what_it_is(first)
+    own = _labels_of(first)
     for other in others:
-        theirs = _what_it_is(other)
+        theirs = _labels_of(other)
         for key in sorted(own.keys() & theirs.keys()):
-            if own[key][1] != theirs[key][1]:
+            if own[key].compared != theirs[key].compared:
                 return [
-                    f"{first.name} has the {key} {own[key][0]}, and {other.name} has "
-                    f"{theirs[key][0]}. They were joined as one quantity."
+                    f"{first.name} has the {key} {own[key].shown}, and {other.name} has "
+                    f"{theirs[key].shown}. They were joined as one quantity."
                 ]
     return []
 
 
-def _what_it_is(field: Field) -> dict[str, tuple[str, str]]:
-    """Each label, and what of it must agree. A long number in a name is taken for a date."""
+class _Label(NamedTuple):
+    shown: str
+    compared: str
+
+
+def _labels_of(field: Field) -> dict[str, _Label]:
+    """What says which quantity a file holds. A long number in a name is a date, and may differ."""
     names = {"variable": field.variable} if field.variable else {}
     if DESCRIPTION in field.frame.coords and time_axis(field.frame) is None:
         names["bands"] = ", ".join(map(str, np.ravel(field.frame.coords[DESCRIPTION].values)))
-    found = {key: (text, re.sub(r"\d{4}[\d:T_-]*", "", text)) for key, text in names.items()}
+    found = {key: _Label(text, re.sub(r"\d{4}[\d:T_-]*", "", text)) for key, text in names.items()}
     for key, coord in field.frame.coords.items():
         if not coord.dims and coord.binding and coord.values.dtype.kind in "iufU":
-            found[key] = (str(coord.values), str(coord.values))
+            found[key] = _Label(str(coord.values), str(coord.values))
     return found
 
 
@@ -204,7 +214,7 @@ def _none_in_period(spec: FileSpec, dates: Sequence[Fields]) -> PropagateError:
 
 
 def _identity(members: Sequence[Member], spec: FileSpec) -> Identity:
-    """One for all, so that a recipe stays short however many files there are."""
+    """One identity for all the files, so that a recipe stays short however many there are."""
     parts = [one for member in members for one in member.field.identities()]
     folder = split_folder(parts[0].path)[0]
     labels = [

@@ -27,9 +27,10 @@ def open_file(spec: FileSpec, direct: bool = True) -> Field:
 
 
 def open_for_grid(spec: FileSpec) -> Field:
-    """For its grid or its files, whatever may be wrong with its values."""
+    """Open a file for its grid or its files alone, whatever may be wrong with its values."""
     return open_file(for_its_grid(spec).for_reading)
 
 
 def for_its_grid(spec: FileSpec) -> FileSpec:
+    """A spec whose keys replace all that the file says of its values, so that none is refused."""
     return replace(spec, scale=1.0, offset=0.0, nodata=(None,), valid=(0, 1), units="1", bits=None)

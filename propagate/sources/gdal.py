@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -45,12 +44,15 @@ from propagate.storage.snapshot import File, Snapshot
 
 _SAMPLE_SIDE = 512
 _THE_FILE = "\0"
+"""Stands for the file in a subdataset's name, since each visit has its own name for that."""
 _MASKS_OF_NO_BAND = {MaskFlags.all_valid, MaskFlags.nodata, MaskFlags.alpha}
 """A band with none of these flags has a mask band, in the file or beside it."""
 
 
 @dataclass(frozen=True)
 class GdalSource:
+    """Reads a raster's codes: straight from a TIFF's tiles if it can, and else through GDAL."""
+
     path: str = field(repr=False)
     subdataset: str | None = field(repr=False)
     """GDAL's name for the part that is meant, with `_THE_FILE` in the file's place."""
@@ -84,11 +86,13 @@ class GdalSource:
         with configured(self.snapshot.settings), self._opened() as (_, dataset, vrt):
             if vrt is not None and self.direct:
                 codes = vrt.read(bands, (rows, columns))
-            unchecked = [*(bands if codes is None else ()), *filter(None, [self.alpha])]
-            if tiff is not None and unchecked:
-                tiff_tiles.require_intact(tiff, token, unchecked, rows, columns)
+            left_to_gdal = list(bands) if codes is None else []
+            if self.alpha:
+                left_to_gdal.append(self.alpha)
+            if tiff is not None and left_to_gdal:
+                tiff_tiles.require_intact(tiff, token, left_to_gdal, rows, columns)
             if vrt is not None:
-                vrt.require_intact(unchecked, (rows, columns))
+                vrt.require_intact(left_to_gdal, (rows, columns))
             if codes is None:
                 codes = dataset.read(list(bands), window=area)
             mask = dataset.read_masks(list(bands), window=area) == 0 if self.has_mask else None
@@ -136,10 +140,9 @@ class _Handle(NamedTuple):
 
 
 def open_gdal(spec: FileSpec, direct: bool = True) -> Field:
-    """`direct=False` leaves all decoding to GDAL."""
+    """Read a raster's metadata. `direct=False` leaves all its tiles to GDAL."""
     visit = Visit(Snapshot())
-    # A file that is replaced while it is being opened would get its successor's identity.
-    named = Files.of([spec.path] if os.path.isfile(spec.path) else [])
+    named = Files.before_opening(spec.path)
     with (
         named.watched(),
         reading(spec.path, spec.name),
@@ -195,11 +198,7 @@ def _field(
         notes.append("mask band")
     if alpha is not None:
         notes.append("alpha")
-    if snapshot.forbidden:
-        notes.append('sidecars that are "forbidden" taken as absent')
-    if files.remote and not sidecars_to_ask_for(files.addresses[0], snapshot.settings):
-        notes.append("no sidecar looked for, by GDAL's settings")
-    notes += files.notes
+    notes += _notes_on_files(files, snapshot)
     frame = _frame(bands, labels, grid)
     if dataset.driver == "GRIB" and spec.var is not None:
         frame = _dated(frame, grib_dates(dataset, bands))
@@ -208,22 +207,23 @@ def _field(
     is_a_legend = has_palette and is_plain and not units
     rows, columns = dataset.block_shapes[bands[0] - 1]
     interleaved = dataset.tags(ns="IMAGE_STRUCTURE").get("INTERLEAVE") == "PIXEL"
+    source = GdalSource(
+        path=spec.path,
+        subdataset=part,
+        name=spec.name,
+        driver=dataset.driver,
+        bands=bands,
+        alpha=alpha,
+        has_mask=has_mask,
+        files=files.for_reader(),
+        snapshot=snapshot,
+        direct=direct,
+    )
     return Field(
         spec.name,
         frame,
         declared[0].code_dtype,
-        GdalSource(
-            spec.path,
-            part,
-            spec.name,
-            dataset.driver,
-            bands,
-            alpha,
-            has_mask,
-            files.for_reader(),
-            snapshot,
-            direct,
-        ),
+        source,
         encodings=encodings,
         units=units,
         long_name=declared[0].tags.get("long_name"),
@@ -237,6 +237,15 @@ def _field(
             dict.fromkeys(text for one in decodings for text in (*one.warnings, *doubts))
         ),
     )
+
+
+def _notes_on_files(files: Files, snapshot: Snapshot) -> list[str]:
+    notes = []
+    if snapshot.forbidden:
+        notes.append('sidecars that are "forbidden" taken as absent')
+    if files.remote and not sidecars_to_ask_for(files.addresses[0], snapshot.settings):
+        notes.append("no sidecar looked for, by GDAL's settings")
+    return notes + files.notes
 
 
 def _choose_bands(dataset: DatasetReader, spec: FileSpec) -> tuple[tuple[int, ...], int | None]:
@@ -270,7 +279,7 @@ def _sample(dataset: DatasetReader, band: int) -> Array:
 def _units(
     dataset: DatasetReader, declared: Sequence[BandMetadata], name: str
 ) -> tuple[str | None, list[str]]:
-    """The one that all bands share, and any warning."""
+    """The unit that all bands share, and any warning."""
     found = {tagged_units(one.tags) for one in declared}
     if len(found) == 1:
         return found.pop(), []
@@ -281,7 +290,7 @@ def _units(
 
 
 def _frame(bands: Sequence[int], descriptions: Sequence[str], grid: Grid) -> Frame:
-    """A single band has no dimension of its own, so that it goes with any stack."""
+    """The frame of some bands. A single one has no dimension, so that it goes with any stack."""
     stack = {"band": len(bands)} if len(bands) > 1 else {}
     coords = {}
     if stack:

@@ -18,9 +18,11 @@ from propagate.sources.tag_values import tag_numbers
 from propagate.storage.snapshot import size_of
 
 _RAW_DRIVERS = ("ENVI", "EHdr", "ERS", "GenBin", "GTX", "ISCE", "PAux", "ROI_PAC", "RRASTER")
+_GTX_HEADER_BYTES = 40
 
 
 def declarations(dataset: DatasetReader, bands: Sequence[int]) -> list[BandMetadata]:
+    """What a dataset itself says of each of these bands."""
     dtype, shared = np.dtype(dataset.dtypes[bands[0] - 1]), dataset.tags()
     if dataset.driver == "ENVI":
         header = dataset.tags(ns="ENVI")
@@ -29,12 +31,8 @@ def declarations(dataset: DatasetReader, bands: Sequence[int]) -> list[BandMetad
     if dataset.driver.startswith("HDF4"):
         shared.setdefault("calibrated_nt", "")
     # Each of these properties walks over all the bands.
-    scales, offsets, nodata, units = (
-        dataset.scales,
-        dataset.offsets,
-        dataset.nodatavals,
-        dataset.units,
-    )
+    scales, offsets = dataset.scales, dataset.offsets
+    nodata, units = dataset.nodatavals, dataset.units
     if dtype.name in ("int64", "uint64") or (dtype.name == "float32" and None in nodata):
         nodata = _nodata_as_written(dataset)
     is_half = (
@@ -54,7 +52,10 @@ def declarations(dataset: DatasetReader, bands: Sequence[int]) -> list[BandMetad
 
 
 def _with_nodata_in_half_precision(band: BandMetadata) -> BandMetadata:
-    """GDAL rounds towards zero when it writes such a file, and other programs to the nearest."""
+    """Add the float16 codes that the nodata value may have been rounded to.
+
+    GDAL rounds towards zero when it writes such a file, and other programs to the nearest.
+    """
     if band.nodata is None or np.isnan(band.nodata):
         return band
     with np.errstate(over="ignore"):
@@ -66,7 +67,10 @@ def _with_nodata_in_half_precision(band: BandMetadata) -> BandMetadata:
 
 
 def _nodata_as_written(dataset: DatasetReader) -> list[float | None]:
-    """rasterio rounds a 64-bit code, and drops one just past its type's end. A VRT has both."""
+    """Each band's exact nodata value, read from a VRT that describes the dataset.
+
+    rasterio rounds a 64-bit code, and drops one just past its type's end.
+    """
     from xml.etree import ElementTree
 
     from rasterio import shutil
@@ -80,7 +84,7 @@ def _nodata_as_written(dataset: DatasetReader) -> list[float | None]:
 
 
 def require_whole_if_raw(dataset: DatasetReader, name: str) -> None:
-    """GDAL reads the missing end of some raw formats as zeros."""
+    """Refuse a raw file that is cut short, whose missing end GDAL would read as zeros."""
     if dataset.driver not in _RAW_DRIVERS:
         return
     header = dataset.tags(ns="ENVI")
@@ -94,7 +98,7 @@ def require_whole_if_raw(dataset: DatasetReader, name: str) -> None:
         for one in dataset.dtypes
     )
     needed = int(header.get("header_offset", 0)) + dataset.width * dataset.height * bits // 8
-    require_size(path, needed + (40 if dataset.driver == "GTX" else 0), name)
+    require_size(path, needed + (_GTX_HEADER_BYTES if dataset.driver == "GTX" else 0), name)
 
 
 def require_size(path: str, needed: int, name: str) -> None:

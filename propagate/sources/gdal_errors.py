@@ -25,7 +25,7 @@ def gdal_reason(error: BaseException) -> str:
 
 @contextmanager
 def reading(path: str, name: str) -> Iterator[None]:
-    """Report GDAL's errors as ours. They may quote a URL's query without the rest of it."""
+    """Report GDAL's errors as ours, and without the address's query, which they may quote."""
     try:
         yield
     except GDAL_ERRORS as error:

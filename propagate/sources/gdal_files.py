@@ -35,7 +35,7 @@ _MOST_REMOTE_SOURCES = 1000
 
 
 def files_of(dataset: DatasetReader, spec: FileSpec, snapshot: Snapshot) -> tuple[Files, list[str]]:
-    """Also a warning, if GDAL itself fetches any of them."""
+    """All of a dataset's files, and a warning if GDAL itself fetches any of them."""
     search = _Search()
     # The effect of its own PAM file is in its encoding and grid, and its overviews are not read.
     own = [one for one in _listed(dataset) if not one.endswith((sidecars.PAM, sidecars.OVERVIEWS))]
@@ -56,7 +56,10 @@ def files_of(dataset: DatasetReader, spec: FileSpec, snapshot: Snapshot) -> tupl
 
 
 def _listed(dataset: DatasetReader) -> list[str]:
-    """For GDAL's own list of a VRT's files, it would ask a server for each in turn."""
+    """The files that a dataset lists. A remote VRT's are read from its text.
+
+    GDAL would ask the server for each in turn.
+    """
     if dataset.driver != "VRT" or not dataset.name.startswith(PREFIX):
         return list(dataset.files)
     root = ElementTree.fromstring(dataset.tags(ns="xml:VRT")["xml:VRT"])
@@ -65,6 +68,8 @@ def _listed(dataset: DatasetReader) -> list[str]:
 
 
 class _Search:
+    """Gathers the files of a dataset, and in turn those of its sources."""
+
     def __init__(self) -> None:
         self.paths: list[str] = []
         self.addresses: set[str] = set()
@@ -102,7 +107,7 @@ class _Search:
             self.paths.append(os.path.dirname(path) if is_metadata else path)
 
     def _add_source(self, name: str) -> None:
-        """A VRT lists its sources, but neither their sidecars nor their own sources."""
+        """Add a source's sidecars and its own sources, neither of which a VRT lists."""
         key = os.path.realpath(name) if is_local(name) else name
         is_remote = name.startswith(PREFIX)
         if key in self._opened or sidecars.is_pam(name) or not (is_remote or _files_named_in(name)):

@@ -22,7 +22,7 @@ _FAILED = -1
 
 
 class Reader(Protocol):
-    """Like a `FileSystem`, it raises nothing: GDAL would not hear of it."""
+    """An open file. It gives None for a failure and never raises, as GDAL would not hear of it."""
 
     size: int
 
@@ -30,7 +30,7 @@ class Reader(Protocol):
 
 
 class FileSystem(Protocol):
-    """Its names come without the prefix."""
+    """What GDAL sees under `PREFIX`. Its names come without that, and it never raises."""
 
     def open(self, name: str) -> Reader | None: ...
 
@@ -63,10 +63,11 @@ class _Callbacks(ctypes.Structure):
 
 
 class _Plugin:
-    """A handle is an empty file in GDAL's memory, which keeps the position.
+    """The callbacks that GDAL is given.
 
-    GDAL closes it with no call into Python. It closes a VRT's sources under a lock, for which
-    another thread may be waiting with the GIL; and some files only once Python has ended.
+    A handle is an empty file in GDAL's memory, which keeps the position, so that GDAL closes it
+    with no call into Python. It closes a VRT's sources under a lock, for which another thread may
+    be waiting with the GIL; and some files only once Python has ended.
     """
 
     def __init__(self, gdal: ctypes.CDLL, files: FileSystem) -> None:
@@ -163,7 +164,7 @@ _installed: list[_Plugin] = []
 
 
 def install(make_files: Callable[[], FileSystem]) -> None:
-    """Only the first call counts."""
+    """Give GDAL the file system. Only the first call counts."""
     with _lock:
         if not _installed and (gdal := libgdal()) is not None:
             _installed.append(_Plugin(gdal, make_files()))

@@ -33,6 +33,7 @@ Result = TypeVar("Result")
 
 _LOCAL = "local"
 _NAME = re.compile(rf"{PREFIX}[0-9a-f]{{32}}/\d+/[^\s'\",]*")
+"""A name for GDAL: the prefix, a visit's token, a query's number, the protocol and the rest."""
 
 _visits: weakref.WeakValueDictionary[str, Visit] = weakref.WeakValueDictionary()
 
@@ -47,16 +48,16 @@ class Visit:
         self._vrts: dict[str, bytes] = {}
         self._failure: BaseException | None = None
         self._context = contextvars.copy_context()
-        self._stack, self._is_ready = ExitStack(), False
+        self._stack, self._is_prepared = ExitStack(), False
         self._looks_for_all_sidecars = False
 
     @contextmanager
     def watched(self) -> Iterator[None]:
-        """Around all calls to GDAL: raises what has failed, whatever GDAL made of it."""
+        """Wrap calls to GDAL, and raise any failure of a request, whatever GDAL made of it."""
         with ExitStack() as self._stack:
-            self._is_ready = False
+            self._is_prepared = False
             if self._token in _visits:
-                self._get_ready()
+                self._prepare_for_callbacks()
             try:
                 yield
             except RasterioError as error:
@@ -66,14 +67,14 @@ class Visit:
                 if self._failure is not None:  # for good, since GDAL remembers what it concluded
                     raise self._failure from None
 
-    def _get_ready(self) -> None:
-        """For GDAL's calls into Python, which no exception must cross."""
-        if not self._is_ready:
+    def _prepare_for_callbacks(self) -> None:
+        """Hold signals back, since no exception may cross GDAL's calls into Python."""
+        if not self._is_prepared:
             self._stack.enter_context(stopped_by_signals())
-            self._context, self._is_ready = contextvars.copy_context(), True
+            self._context, self._is_prepared = contextvars.copy_context(), True
 
     def _require_what_gdal_missed(self, error: BaseException) -> None:
-        """So that the error for a VRT's source has the server's own answer."""
+        """Ask again for a VRT's missing source, so that the error has the server's answer."""
         said = with_real_names(f"{error} {error.__cause__} ")
         for address, state in self.snapshot.states.copy().items():
             if state is None and re.search(rf"{re.escape(split_query(address)[0])}:?\s", said):
@@ -106,7 +107,7 @@ class Visit:
     def _name(self, query: str, rest: str) -> str:
         gdal_plugin.install(_Files)
         _visits[self._token] = self
-        self._get_ready()
+        self._prepare_for_callbacks()
         if query not in self._queries:
             self._queries.append(query)
         return f"{PREFIX}{self._token}/{self._queries.index(query)}/{rest}"
@@ -127,7 +128,7 @@ class Visit:
         return path if os.path.isfile(path) else None
 
     def guarded(self, call: Callable[[], Result]) -> Result | None:
-        """For calls from GDAL, which may come from a thread of its own."""
+        """Run a call from GDAL, which may come on any thread, and keep its failure for later."""
         try:
             return None if self._failure else self._context.copy().run(call)
         except BaseException as error:
@@ -148,7 +149,7 @@ class Visit:
         return _Reader(self, io.BytesIO(self._vrts[path]), None)
 
     def siblings(self, name: str) -> list[str] | None:
-        """Of a TIFF, for which GDAL would otherwise ask for dozens of names, one after another."""
+        """The files beside a TIFF. GDAL would otherwise ask for dozens of names in turn."""
         path = self.path_of(name)
         settings = self.snapshot.settings
         if wants_no_sidecars(settings) or self._looks_for_all_sidecars or not is_address(path):
@@ -167,7 +168,7 @@ def wants_no_sidecars(settings: Settings) -> bool:
 
 
 def has_allowed_ending(address: str, settings: Settings) -> bool:
-    """By GDAL's setting for the only names that a server is to be asked for."""
+    """Whether GDAL's setting for the endings of remote files lets a server be asked for this."""
     endings = settings.text("CPL_VSIL_CURL_ALLOWED_EXTENSIONS").lower().replace(",", " ").split()
     name = split_folder(address)[1].lower()
     return (

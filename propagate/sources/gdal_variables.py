@@ -14,7 +14,7 @@ from propagate.sources.spec import FileSpec
 
 
 def subdataset(dataset: DatasetReader, spec: FileSpec) -> str:
-    """Each goes by any part of its name that no other has."""
+    """GDAL's name for the subdataset that `var=` means: any part of it that no other has."""
     words = {path: _words(path) for path in dataset.subdatasets}
     every = [word for own in words.values() for word in own]
     names = {path: [word for word in own if every.count(word) == 1] for path, own in words.items()}
@@ -29,7 +29,7 @@ def subdataset(dataset: DatasetReader, spec: FileSpec) -> str:
 
 
 def _words(path: str) -> list[str]:
-    """The usual name first: the last part. Then the parts before it, and longer ends."""
+    """The words that could name a subdataset: its last part, the other parts, and longer ends."""
     if path.startswith("GTIFF_DIR:"):
         return [path.split(":")[1]]
     parts = [part.strip('"/') for part in path.split(":")[2:] or path.split(":")[-1:]]
@@ -38,7 +38,7 @@ def _words(path: str) -> list[str]:
 
 
 def grib_bands(dataset: DatasetReader, spec: FileSpec) -> tuple[int, ...]:
-    """`var=TMP`, or `var=TMP:85000-ISBL` for an element that the file has on several levels."""
+    """The bands for `var=TMP`, or for `var=TMP:85000-ISBL` if TMP is on several levels."""
     names = {band: _grib_name(dataset, band) for band in dataset.indexes}
     wanted = (spec.var or "").lower()
     bands = [k for k, name in names.items() if wanted in (name.lower(), name.lower().split(":")[0])]
@@ -54,6 +54,7 @@ def grib_bands(dataset: DatasetReader, spec: FileSpec) -> tuple[int, ...]:
 
 
 def grib_names(dataset: DatasetReader) -> list[str]:
+    """The choices for `var=`: each element, with its level if it has several."""
     names = list(dict.fromkeys(_grib_name(dataset, band) for band in dataset.indexes))
     elements = [name.split(":")[0] for name in names]
     return [e if elements.count(e) == 1 else name for e, name in zip(elements, names, strict=True)]
@@ -66,8 +67,6 @@ def _grib_name(dataset: DatasetReader, band: int) -> str:
 
 def grib_dates(dataset: DatasetReader, bands: Sequence[int]) -> Array:
     """The times at which the fields are valid."""
-    texts = [dataset.tags(band).get("GRIB_VALID_TIME", "") for band in bands]
-    seconds = [found[0] if (found := re.search(r"-?\d+", text)) else None for text in texts]
-    return np.array([None if one is None else int(one) for one in seconds], "M8[s]").astype(
-        "M8[ns]"
-    )
+    found = [re.search(r"-?\d+", dataset.tags(band).get("GRIB_VALID_TIME", "")) for band in bands]
+    seconds = [int(one[0]) if one else None for one in found]
+    return np.array(seconds, "datetime64[s]").astype("datetime64[ns]")

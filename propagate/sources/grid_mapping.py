@@ -28,7 +28,10 @@ class GridMapping(NamedTuple):
 
 
 def mapping_names(text: object, dims: tuple[object, ...]) -> list[str]:
-    """From `crs`, or from the long form `utm: x y wgs84: lat lon`. That of the axes is first."""
+    """The names in a `grid_mapping` attribute, with that for these dimensions first.
+
+    It is either a name such as `crs`, or of the long form `utm: x y wgs84: lat lon`.
+    """
     if not isinstance(text, str):
         return []
     parts = re.split(r"(\S+):(?:\s|$)", text)[1:]
@@ -55,24 +58,17 @@ def _holds_a_crs(coord: xr.DataArray) -> bool:
 
 
 def grid_mapping_of(array: xr.DataArray, metres_per_unit: float) -> GridMapping:
-    """`metres_per_unit` is of the x axis, in whose unit CF gives a false origin."""
+    """An array's CRS: by CF's grid mapping, or else by the first other statement that is one.
+
+    `metres_per_unit` is that of the x axis, in whose unit CF gives a false origin.
+    """
     named = _named(array)[:1]
     found = [coord for coord in array.coords.values() if is_grid_mapping(coord, array)]
     found.sort(key=lambda coord: (coord.name not in named, not coord.attrs))
     attrs = dict(found[0].attrs) if found else _left_in_the_file(array, named)
     if "AREA_OR_POINT" in array.attrs:
         attrs.setdefault("AREA_OR_POINT", array.attrs["AREA_OR_POINT"])
-    scalars = {k: c.item() for k, c in array.coords.items() if k in CRS_KEYS and c.ndim == 0}
-    statements = [
-        (key, place[key])
-        for place in (attrs, array.attrs, scalars)
-        for key in CRS_KEYS
-        if key in place
-        and not (place is scalars and key == "crs" and isinstance(place[key], int | bytes))
-    ]
-    statements += [
-        ("area", area.crs) for area in [array.attrs.get("area", "")] if hasattr(area, "crs")
-    ]
+    statements = _other_statements(array, attrs)
     try:
         if crs := _by_cf(attrs, metres_per_unit):
             return GridMapping(attrs, crs)
@@ -92,8 +88,24 @@ def grid_mapping_of(array: xr.DataArray, metres_per_unit: float) -> GridMapping:
     return GridMapping(attrs, None)
 
 
+def _other_statements(array: xr.DataArray, mapping: Mapping[str, Any]) -> list[tuple[str, object]]:
+    """All besides CF's attributes that may state a CRS, each with its name."""
+    scalars = {k: c.item() for k, c in array.coords.items() if k in CRS_KEYS and c.ndim == 0}
+    if isinstance(scalars.get("crs"), int | bytes):  # a grid mapping's own value means nothing
+        del scalars["crs"]
+    statements = [
+        (key, place[key])
+        for place in (mapping, array.attrs, scalars)
+        for key in CRS_KEYS
+        if key in place
+    ]
+    if hasattr(array.attrs.get("area"), "crs"):  # satpy's
+        statements.append(("area", array.attrs["area"].crs))
+    return statements
+
+
 def _left_in_the_file(array: xr.DataArray, named: list[str]) -> dict[str, Any]:
-    """`xr.open_dataset(...).v` names a grid mapping that it does not carry."""
+    """Read the grid mapping that `xr.open_dataset(...).v` names but does not carry."""
     from propagate.sources.containers import mapping_left_in
     from propagate.sources.signatures import is_local_store
 

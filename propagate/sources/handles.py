@@ -55,14 +55,15 @@ class _KeptOpen:
         with self._lock:
             self._users -= 1
             while self._users == 0 and self._closers:
-                self._closers.popitem()[1]()
+                _, close = self._closers.popitem()
+                close()
 
 
 kept_open = _KeptOpen()
 
 
 class RecentBytes:
-    """Shared by all threads, up to a total size, and only within `kept_open`."""
+    """A cache for all threads, up to a total size. It holds nothing outside `kept_open`."""
 
     def __init__(self, most_bytes: int) -> None:
         self._most_bytes, self._size = most_bytes, 0
@@ -70,13 +71,14 @@ class RecentBytes:
         self._lock = threading.Lock()
 
     def take(self, key: Hashable) -> bytes | memoryview | None:
+        """Remove an entry and return it, if it is there."""
         with self._lock:
             found = self._kept.pop(key, None)
             self._size -= len(found or b"")
             return found
 
     def keep(self, key: Hashable, content: bytes | memoryview, goes_first: bool = False) -> None:
-        """With `goes_first`, only for as long as there is room to spare."""
+        """Add an entry. With `goes_first`, it is the first to go when room is needed."""
         if not kept_open.is_entered:
             return
         kept_open.close_at_end(f"bytes {id(self)}", self._clear)

@@ -57,13 +57,13 @@ class _Layout:
 class Hdf5Variable:
     file: NetcdfFile
     name: str
-    """With its groups."""
+    """Its path within the file."""
 
     def __hash__(self) -> int:
         return hash((self.file.token, self.name))
 
     def __eq__(self, other: object) -> bool:
-        """The file's lock is a new object wherever it is unpickled."""
+        """Leave out the file's lock, which is a new object wherever it is unpickled."""
         if not isinstance(other, Hdf5Variable):
             return False
         return (self.file.token, self.name) == (other.file.token, other.name)
@@ -74,6 +74,7 @@ class Hdf5Variable:
 
 @functools.lru_cache(maxsize=64)
 def _layout(variable: Hdf5Variable) -> _Layout | None:
+    """Where a variable's chunks lie in its file. None if they must be left to netCDF."""
     path, (group, name) = variable.file.file, posixpath.split(variable.name)
     # As a Python file, it takes no lock that could clash with netCDF's own on the same path.
     with open_binary(path) as file:

@@ -80,6 +80,14 @@ class Files:
         return cls.of([], remote=(RemoteFiles({file.address: file.state}, (), file.settings),))
 
     @classmethod
+    def before_opening(cls, path: str) -> Files:
+        """The file at a path, if it is a local one, to be watched while it is being opened.
+
+        One that is replaced meanwhile would otherwise get its successor's identity.
+        """
+        return cls.of([path] if os.path.isfile(path) else [])
+
+    @classmethod
     def together(cls, parts: Sequence[Files]) -> Files:
         paths = tuple(dict.fromkeys(path for part in parts for path in part.paths))
         states = {path: state for part in parts for path, state in part.states.items()}
@@ -96,7 +104,7 @@ class Files:
 
     @property
     def versions(self) -> object:
-        """Equal for two openings between which nothing was seen to change."""
+        """A value that is equal for two openings between which nothing was seen to change."""
         return self.states, [one.states for one in self.remote]
 
     def require_unchanged(self) -> None:
@@ -128,7 +136,7 @@ class Files:
 
     @contextmanager
     def watched(self) -> Iterator[None]:
-        """Around a read. A change is named as such, also where it has made the read fail."""
+        """Check the local files before and after a read, so that a change is named as such."""
         self._require_local_unchanged()
         try:
             yield
@@ -161,7 +169,7 @@ class Files:
             return f"{size}:crc32:{digest([layout, content_crc(files)])}"
 
     def subfolders(self) -> set[str]:
-        """Those of a store that hold its files. A link may put them outside the store."""
+        """The folders that hold a store's files. A link may put them outside the store."""
         return {os.path.dirname(path) for path in self.states if self._name_in_folder(path)}
 
     def _name_in_folder(self, path: str) -> str:
@@ -186,8 +194,9 @@ class Identity:
     labels: tuple[str, ...] = ()
     """The bands' descriptions, which a sidecar may hold."""
     members: tuple[Identity, ...] = ()
+    """If the input is many files, the identity of each."""
     patterns: tuple[str, ...] = ()
-    """These two are of an input that is many files."""
+    """Those that found its files, and would find a new one."""
 
     @property
     def paths(self) -> tuple[str, ...]:
@@ -214,7 +223,10 @@ class Identity:
 
 @contextmanager
 def taking_checksums(identities: Sequence[Identity]) -> Iterator[None]:
-    """On a thread of its own. One that fails does so again when it is asked for."""
+    """Take the inputs' checksums on a thread of its own, while the block runs.
+
+    One that fails does so again when it is asked for.
+    """
     pool = ThreadPoolExecutor(1, "propagate-checksums")
     try:
         for identity in identities:
@@ -225,7 +237,7 @@ def taking_checksums(identities: Sequence[Identity]) -> Iterator[None]:
 
 
 def can_compare_files(then: IdentityRecord, now: IdentityRecord) -> bool:
-    """Not if either could not be seen, nor a file's checksum with the ETag of its copy."""
+    """Whether both records have a checksum, and of one kind: no ETag compares with a CRC."""
     old, new = then["files"], now["files"]
     return old is not None and new is not None and (_BY_ETAG in old) == (_BY_ETAG in new)
 
@@ -278,7 +290,10 @@ def files_under(path: str, follow_links: bool = True) -> Iterator[str]:
 
 
 def _survey(paths: Sequence[str]) -> States:
-    """A file that is absent has no entry, so its coming or going is a change too."""
+    """The state of every file under these paths.
+
+    A file that is absent has no entry, so its coming or going is a change too.
+    """
     states: dict[str, FileState | str] = {}
     for path in paths:
         for file in files_under(path):

@@ -39,7 +39,7 @@ _open_files: OrderedDict[str, netCDF4.Dataset] = OrderedDict()
 
 @contextmanager
 def exclusive(xarray_lock: Lock = NETCDF4_PYTHON_LOCK) -> Iterator[None]:
-    """Keeps out our other threads, and those that read the user's own xarray arrays."""
+    """Keep out our other threads, and those that read the user's own xarray arrays."""
     with _lock, xarray_lock:
         yield
 
@@ -76,13 +76,13 @@ class NetcdfFile(xr.backends.FileManager):  # type: ignore[type-arg]
         return nullcontext(self.acquire())
 
     def close(self, needs_lock: bool = True) -> None:
-        """Left to the end of `access`, or of the run around it."""
+        """Do nothing: the file is closed at the end of `access`, or of the run around it."""
 
     def groups(self) -> list[str]:
         return [group.path.strip("/") for group in groups_in(self.acquire())]
 
     def open_raw(self, group: str) -> xr.Dataset:
-        """Lazily, and with nothing decoded."""
+        """Open a group lazily, and with nothing decoded."""
         store = xr.backends.NetCDF4DataStore(self, group or None, mode="r", lock=False)  # type: ignore[no-untyped-call]
         with open_binary(self.file) as file:
             require_whole(file)
@@ -109,7 +109,10 @@ def _close_all(xarray_lock: Lock) -> None:
 
 
 def require_whole(file: IO[bytes]) -> None:
-    """netCDF reads the missing end of a classic file as zeros, unless it is opened from memory."""
+    """Raise `OSError` for a classic file that is cut short.
+
+    netCDF reads the missing end as zeros, unless the file is opened from memory.
+    """
     file.seek(0)
     if file.read(3) != b"CDF":
         return

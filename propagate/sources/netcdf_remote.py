@@ -22,6 +22,7 @@ from propagate.storage.snapshot import RemoteFile, RemoteObject, open_binary
 
 _CLASSIC = b"CDF"
 _MOST_COPIES, _MOST_COPIED_BYTES = 64, 2**31
+_MOST_BEING_READ = 1000
 
 _copies: OrderedDict[RemoteObject, mmap.mmap] = OrderedDict()
 _being_read: dict[str, RemoteFile] = {}
@@ -58,7 +59,7 @@ class RemoteNetcdf(NetcdfFile):
 
             return netCDF4.Dataset("in memory", memory=memoryview(_copy_of(self.file)))
         h5netcdf = optional_module("h5netcdf", "netcdf", f"reading {name}")
-        if len(_being_read) > 1000:
+        if len(_being_read) > _MOST_BEING_READ:
             del _being_read[next(iter(_being_read))]
         file = _being_read[self.token] = RemoteFile(self.file)
         return h5netcdf.File(file, "r", phony_dims="sort", decode_vlen_strings=True)
@@ -76,7 +77,7 @@ class RemoteNetcdf(NetcdfFile):
 
 class _Hdf5Store(xr.backends.H5NetCDFStore):
     def get_variables(self) -> dict[str, xr.Variable]:
-        """Without ragged ones, which xarray fails to decode, and none of which is a raster."""
+        """Leave out ragged variables, which xarray fails to decode, and which are no rasters."""
         import h5py
 
         return {
@@ -87,7 +88,7 @@ class _Hdf5Store(xr.backends.H5NetCDFStore):
 
 
 def _copy_of(source: RemoteObject) -> mmap.mmap:
-    """Its file has no name, so nothing is left behind."""
+    """A local copy of an object, in a file with no name so that nothing is left behind."""
     if source not in _copies:
         with tempfile.TemporaryFile() as copy, open_binary(source) as file:
             try:

@@ -25,6 +25,7 @@ Polygon = tuple[Array, ...]
 """Its outline and then any holes, each as rows of x and y."""
 
 _SHAPEFILE_PARTS = (".shx", ".prj")
+_MEMBERS_OF_COLLECTIONS = {"FeatureCollection": "features", "GeometryCollection": "geometries"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +42,7 @@ class Polygons:
 
 
 def open_polygons(area: object, base: str = "") -> Polygons:
-    """From a file, from GeoJSON as a dict, or from any object with `__geo_interface__`."""
+    """Read an area from a file, a dict of GeoJSON, or any object with `__geo_interface__`."""
     if not isinstance(area, str | os.PathLike):
         document = getattr(area, "__geo_interface__", area)
         return from_geojson(document, "the area", getattr(area, "crs", None))
@@ -61,7 +62,7 @@ def open_polygons(area: object, base: str = "") -> Polygons:
 
 @contextmanager
 def _on_this_disk(path: str, parts: list[str]) -> Iterator[tuple[str, Files]]:
-    """A remote file is copied, with those of its other parts that exist."""
+    """A local path for a file. A remote one is copied, with those of its other parts that exist."""
     if not is_address(path):
         files = Files.of([path, *parts])
         with files.watched():
@@ -102,7 +103,7 @@ def _read_layer(path: str, name: str) -> tuple[object, str]:
 
 
 def from_geojson(document: Any, name: str, crs: object = None) -> Polygons:
-    """With no CRS, coordinates are longitudes and latitudes, as the standard has it."""
+    """The polygons in a document. With no CRS they are in degrees, as the standard has it."""
     try:
         shapes = tuple(_polygons_in(document, name))
         stated = crs or (document.get("crs") or {}).get("properties", {}).get("name")
@@ -123,10 +124,12 @@ def from_geojson(document: Any, name: str, crs: object = None) -> Polygons:
 
 def _polygons_in(item: Mapping[str, Any], name: str) -> Iterator[Polygon]:
     kind = item["type"]
-    inner = {"FeatureCollection": "features", "GeometryCollection": "geometries"}.get(kind)
-    if inner or kind == "Feature":
-        for one in item[inner] if inner else filter(None, [item["geometry"]]):
+    if kind in _MEMBERS_OF_COLLECTIONS:
+        for one in item[_MEMBERS_OF_COLLECTIONS[kind]]:
             yield from _polygons_in(one, name)
+    elif kind == "Feature":
+        if item["geometry"]:
+            yield from _polygons_in(item["geometry"], name)
     elif kind in ("Polygon", "MultiPolygon"):
         for rings in [item["coordinates"]] if kind == "Polygon" else item["coordinates"]:
             if len(rings):

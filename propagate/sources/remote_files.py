@@ -29,12 +29,13 @@ class RemoteFiles:
 
     @classmethod
     def seen_in(cls, snapshot: Snapshot, folders: Iterable[str] = ()) -> tuple[RemoteFiles, ...]:
-        """Empty if it has seen none."""
+        """All that a snapshot has found, as one of these; or as none, if it has found nothing."""
         states = {key: one for key, one in sorted(snapshot.states.items()) if one is not None}
         return (cls(states, tuple(folders), snapshot.settings),) if states else ()
 
     @classmethod
     def merged(cls, parts: Sequence[RemoteFiles]) -> tuple[RemoteFiles, ...]:
+        """One of these for each set of settings among the parts."""
         alike: dict[str, list[RemoteFiles]] = {}
         for part in parts:
             alike.setdefault(part.settings.fingerprint, []).append(part)
@@ -55,7 +56,12 @@ class RemoteFiles:
         """What identifies the content. It survives a new signature, and a move."""
         folder = split_folder(next(iter(self.states)))[0]
         return [
-            (relative_path(address, folder), _what_for(address), state.size, state.version)
+            (
+                relative_path(address, folder),
+                _query_without_signature(address),
+                state.size,
+                state.version,
+            )
             for address, state in self.states.items()
         ]
 
@@ -82,6 +88,6 @@ class RemoteFiles:
             return None
 
 
-def _what_for(address: str) -> str:
+def _query_without_signature(address: str) -> str:
     items = split_query(address)[1].lstrip("?").split("&")
     return "&".join(one for one in items if not _SIGNATURE.fullmatch(one.partition("=")[0]))

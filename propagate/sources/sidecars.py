@@ -31,7 +31,7 @@ def beside_tiff(path: str) -> list[str]:
 
 
 def of_remote_tiff(address: str) -> list[str]:
-    """Those that can bear on a TIFF which has its own place on the map. They may not exist."""
+    """The sidecars that can bear on a TIFF with its own georeferencing. They may not exist."""
     bare, query = split_query(address)
     names = [bare + suffix for suffix in (PAM, MASK, MASK.upper(), OVERVIEWS)]
     return [name + query for name in (*names, os.path.splitext(bare)[0] + ".aux")]

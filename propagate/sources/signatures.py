@@ -14,7 +14,7 @@ _HDF5_OF_GDAL = (".grd", ".kea", ".bag")
 """GDAL has drivers of their own for these, which know where they lie."""
 _SUFFIXES_OF_GDAL = (".tif", ".tiff", ".vrt", ".jp2")
 ZARR_MARKS = ("zarr.json", ".zgroup", ".zarray")
-_START = 512
+_FIRST_BYTES = 512
 _HDF5 = b"\x89HDF"
 _RASTERS_OF_GDAL = (b"II*\0", b"II+\0", b"MM\0*", b"MM\0+", b"GRIB")
 _UNPACK = "Unpack it, and give the file that is in it."
@@ -34,8 +34,8 @@ _ADVICE = {
 
 
 def advice_on_format(path: str) -> str | None:
-    """What a whole file is that cannot be read as it stands, and what to do."""
-    start = lookup.start_of(path, _START)
+    """What to do with a file that is an archive or the like. None if it is no such thing."""
+    start = lookup.start_of(path, _FIRST_BYTES)
     if start[257:262] == b"ustar":
         return f"it is a tar archive. {_UNPACK}"
     starts = start, start.lstrip().lower()
@@ -63,7 +63,7 @@ def is_store(path: str) -> bool:
             return True
     elif not os.path.isfile(path):
         return is_zarr(path)
-    start = lookup.start_of(path, _START)
+    start = lookup.start_of(path, _FIRST_BYTES)
     if name.endswith(_NETCDF_SUFFIXES):
         return not start.startswith(_RASTERS_OF_GDAL) and advice_on_format(path) is None
     if not start.startswith(_HDF5) or name.endswith(_HDF5_OF_GDAL):
@@ -74,8 +74,8 @@ def is_store(path: str) -> bool:
 
 
 def is_remote_zarr(address: str) -> bool:
-    """Some servers answer for any name under that of a file, so the mark must be JSON."""
+    """Whether an address has Zarr's metadata. It must be JSON: some servers answer any name."""
     if split_query(address)[0].lower().endswith(_NETCDF_SUFFIXES):
         return False
     marks = Snapshot().find_all(within(address, mark) for mark in ZARR_MARKS)
-    return any(mark.read((0, _START)).lstrip().startswith(b"{") for mark in marks)
+    return any(mark.read((0, _FIRST_BYTES)).lstrip().startswith(b"{") for mark in marks)

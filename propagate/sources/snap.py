@@ -30,6 +30,7 @@ def header_beside(path: str) -> str | None:
 def with_snap_header(
     dataset: DatasetReader, bands: Sequence[int], declared: list[BandMetadata]
 ) -> list[BandMetadata]:
+    """The bands' metadata, with what SNAP's header says of them if they have one."""
     text = _header(dataset)
     if b"<Dimap_Document" not in text:
         return declared

@@ -27,7 +27,7 @@ class Spacing(NamedTuple):
 def spacing_of(
     labels: Array, attrs: Mapping[str, Any], usual_step: float | None, is_longitude: bool
 ) -> Spacing | None:
-    """None if it is uneven. `usual_step` is for an axis with one entry."""
+    """The spacing of an axis, or None if it is uneven. `usual_step` is for one of one entry."""
     if labels.dtype.kind not in "iuf" or not np.isfinite(labels).all():
         return None
     exact = labels.astype(float)
@@ -35,9 +35,9 @@ def spacing_of(
     if is_longitude and (abs(np.diff(exact)) > 180).any():
         unwrapped = np.unwrap(exact, period=360)
         is_two_far_apart = len(exact) == 2 and abs(unwrapped[1] - unwrapped[0]) > 10
-        candidates.insert(
-            1 if is_two_far_apart else 0, unwrapped - 360 if unwrapped.max() > 360 else unwrapped
-        )
+        if unwrapped.max() > 360:
+            unwrapped = unwrapped - 360
+        candidates = [exact, unwrapped] if is_two_far_apart else [unwrapped, exact]
     for centres in candidates:
         step = (centres[-1] - centres[0]) / (len(centres) - 1) if len(centres) > 1 else usual_step
         if not step or not math.isfinite(step):

@@ -36,7 +36,7 @@ class FileSpec:
     scale: float | None = None
     offset: float | None = None
     nodata: tuple[Range | None, ...] = ()
-    """None among these drops the file's own."""
+    """More codes to mask. A None among them, from `nodata=none`, drops the file's own."""
     valid: Range | None = None
     recode: tuple[tuple[float, float], ...] = ()
     clip: Range | None = None
@@ -67,7 +67,7 @@ class FileSpec:
 
     @property
     def for_reading(self) -> FileSpec:
-        """Without the keys that stages apply afterwards."""
+        """A copy without the keys that stages apply afterwards."""
         return replace(self, time=None, resampling=None, match=None, max_gap=None, fill=None)
 
     @property
@@ -114,7 +114,7 @@ def split_keys(text: str, base: str = "") -> tuple[str, list[str]]:
 
 
 def file_spec(path: str, items: list[str]) -> FileSpec:
-    """From the `key=value` items of the command line."""
+    """A spec from the `key=value` items of the command line."""
     keys: dict[str, Any] = {}
     for previous, item in zip(["", *items], items, strict=False):
         key, equals, value = (part.strip() for part in item.partition("="))
@@ -132,22 +132,31 @@ def file_spec(path: str, items: list[str]) -> FileSpec:
 
 
 def file_spec_from_keywords(path: str, keys: Mapping[str, object]) -> FileSpec:
-    """From Python's values, or from their text."""
+    """A spec from Python's values, or from their text."""
     parsed: dict[str, Any] = {}
     for key, value in keys.items():
         if key not in _KEYS:
             raise PropagateError(f"{path}: {unknown('key', key, _KEYS)}")
+        if value is None:
+            continue
+        parse = _KEYS[key]
         try:
-            if key in _REPEATABLE and value is not None:
-                repeats = list(value.items()) if isinstance(value, Mapping) else value
-                parsed[key] = tuple(
-                    map(_KEYS[key], repeats if isinstance(repeats, list) else [value])
-                )
-            elif value is not None:
-                parsed[key] = _KEYS[key](value)
+            parsed[key] = tuple(map(parse, _repeats(value))) if key in _REPEATABLE else parse(value)
         except PropagateError as error:
             raise PropagateError(f"{path}: {key}: {error}") from None
     return FileSpec(path, **parsed)
+
+
+def _repeats(value: object) -> list[object]:
+    """The values of a key that may be repeated. A tuple is one value, such as a range."""
+    if isinstance(value, Mapping):
+        return list(value.items())
+    return value if isinstance(value, list) else [value]
+
+
+def _first_and_last(value: object, example: str) -> tuple[float, float]:
+    first, last = parse_pair(value, example) if is_pair(value) else (value, value)
+    return parse_number(first), parse_number(last)
 
 
 def _scale(value: object) -> float:
@@ -157,9 +166,7 @@ def _scale(value: object) -> float:
 
 
 def _band(value: object) -> tuple[int, int]:
-    first, last = map(
-        parse_number, parse_pair(value, "2 or 2:4") if is_pair(value) else (value, value)
-    )
+    first, last = _first_and_last(value, "2 or 2:4")
     if not (isinstance(first, int) and isinstance(last, int) and 1 <= first <= last):
         raise PropagateError(f"bands are counted from 1, as in 2 or 2:4, not {value!r}.")
     return first, last
@@ -172,9 +179,7 @@ def _nodata(value: object) -> Range | None:
 
 
 def _bits(value: object) -> tuple[int, int]:
-    first, last = map(
-        parse_number, parse_pair(value, "3 or 5:7") if is_pair(value) else (value, value)
-    )
+    first, last = _first_and_last(value, "3 or 5:7")
     if not (isinstance(first, int) and isinstance(last, int) and 0 <= first <= last < 64):
         raise PropagateError(
             f"bits are counted from 0, lowest first, as in 3 or 5:7, not {value!r}."

@@ -23,6 +23,8 @@ LARGEST_CHUNK = 2**28
 
 
 class ChunkLayout(Protocol):
+    """How a variable is cut into chunks, and the way to their bytes."""
+
     @property
     def shape(self) -> Shape: ...
     @property
@@ -43,6 +45,8 @@ class ChunkedVariable(Hashable, Protocol):
 
 @dataclass(frozen=True)
 class DirectReader:
+    """Reads windows from a variable's chunks, and gives None where its library must."""
+
     variable: ChunkedVariable
     shape: Shape
     """As the library gives it."""
@@ -61,6 +65,7 @@ class DirectReader:
         return None if found is None else found[(*kept, ...)]
 
     def _in_whole(self, window: Window) -> Window:
+        """A window of the selection, as a window of the whole variable."""
         parts, whole = iter(window), []
         for size, chosen in zip(self.shape, self.selection, strict=True):
             if isinstance(chosen, int):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
@@ -19,7 +18,7 @@ from propagate.raster.grid import Grid, require_supported
 from propagate.raster.window import Window
 from propagate.sources.band_metadata import BandMetadata
 from propagate.sources.cell_bounds import with_bounds
-from propagate.sources.containers import Container, choose, container_at, reading_store
+from propagate.sources.containers import Container, container_at, reading_store
 from propagate.sources.coordinates import Located, frame_of, locate_array
 from propagate.sources.field import Field, Origin
 from propagate.sources.hdf5_chunks import Hdf5Variable
@@ -27,6 +26,7 @@ from propagate.sources.identity import Files, Identity
 from propagate.sources.metadata import decoding, require_real
 from propagate.sources.spec import FileSpec
 from propagate.sources.store_chunks import ChunkedVariable, DirectReader
+from propagate.sources.store_variables import choose_variable
 from propagate.sources.tag_values import (
     counts_downwards,
     history_in,
@@ -45,6 +45,8 @@ Access = Callable[[], AbstractContextManager[None]]
 
 @dataclass(frozen=True)
 class StoreSource:
+    """Reads a variable's codes: straight from its chunks if it can, and else through xarray."""
+
     variable: xr.Variable = field(repr=False)
     name: str
     files: Files
@@ -61,13 +63,14 @@ class StoreSource:
 
 
 def open_store(spec: FileSpec, direct: bool = True) -> Field:
-    # A file that is replaced while it is being opened would get its successor's identity.
-    named = Files.of([spec.path] if os.path.isfile(spec.path) else [])
+    """Read a variable's metadata. `direct=False` leaves all its chunks to the store's library."""
+    named = Files.before_opening(spec.path)
     container, wanted = container_at(spec.path, spec.name), spec
     with named.watched(), reading_store(spec.name), container.access():
         if isinstance(container, ZarrStore) and (parent := container.in_its_group()):
-            container, wanted = parent[0], replace(spec, var=parent[1])
-        chosen = choose(container, wanted)
+            container, variable = parent
+            wanted = replace(spec, var=variable)
+        chosen = choose_variable(container, wanted)
         bands = _band_index(chosen.array, spec)
         array = chosen.array.isel(bands)
         require_real(array.dtype, spec.name)
@@ -144,7 +147,7 @@ def select_bands(array: xr.DataArray, spec: FileSpec) -> xr.DataArray:
 
 
 def _band_index(array: xr.DataArray, spec: FileSpec) -> dict[Hashable, int | slice]:
-    """`band=` counts along the one axis, besides rows and columns, that has several entries."""
+    """The index for `band=`, along the one axis besides rows and columns with several entries."""
     if spec.band is None:
         return {}
     spatial = frame_of(array.drop_encoding()).spatial or array.dims[-2:]
@@ -161,7 +164,7 @@ def _band_index(array: xr.DataArray, spec: FileSpec) -> dict[Hashable, int | sli
 
 
 def _with_crs(located: Located) -> Located:
-    """CF lets longitude and latitude go without a datum."""
+    """Assume WGS 84 for longitudes and latitudes, which CF lets go without a datum."""
     frame = located.frame
     if frame.grid is None or frame.grid.crs or frame.spatial[1] not in frame.coords:
         return located

@@ -28,6 +28,11 @@ def tag_numbers(value: object) -> list[float] | None:
         return None
 
 
+def letters_of(tag: object) -> str:
+    """A tag's name in a form that is the same for `scale_factor` and `Scale Factor`."""
+    return re.sub("[^a-z]", "", str(tag).lower())
+
+
 def doubtful_scales(tags: Mapping[str, object]) -> dict[str, float]:
     """The tags that look like a scale, besides the standard one."""
     found = {
@@ -35,7 +40,7 @@ def doubtful_scales(tags: Mapping[str, object]) -> dict[str, float]:
         for tag, value in tags.items()
         if tag != "scale_factor"
         and "#" not in str(tag)  # GDAL's name for an attribute of another variable
-        and _LOOKS_LIKE_SCALE.fullmatch(re.sub("[^a-z]", "", str(tag).lower()))
+        and _LOOKS_LIKE_SCALE.fullmatch(letters_of(tag))
     }
     return {tag: x[0] for tag, x in found.items() if len(x) == 1 and x[0] not in (0, 1)}
 
@@ -52,7 +57,7 @@ def meaning_of_file(tags: Mapping[str, object], spec: FileSpec) -> Meaning | Non
 
 
 def holds_classes(tags: Mapping[str, object], spec: FileSpec) -> bool:
-    """By CF's attributes for flags, or by the unit. The user's own unit overrules both."""
+    """Whether the numbers are classes, by CF's flags or the unit. The user's unit comes first."""
     if spec.units is not None or spec.bits:
         return spec.units is None or is_of_classes(spec.units)
     if spec.recode:  # such as land cover that is given heights
@@ -64,6 +69,7 @@ def holds_classes(tags: Mapping[str, object], spec: FileSpec) -> bool:
 
 
 def counts_downwards(tags: Mapping[str, object]) -> bool:
+    """Whether CF's attributes say that the values are depths."""
     is_named_so = "depth_below" in str(tags.get("standard_name"))
     return is_named_so or str(tags.get("positive")).lower() == "down"
 

@@ -26,9 +26,13 @@ from propagate.sources.tiff_header import open_tiff
 from propagate.storage.snapshot import File
 from propagate_kernels.cpu import predictors
 
+# TIFF's numbers for compressions, predictors and kinds of colour.
 _NONE, _DEFLATE = (1,), (8, 32946)
+_NO_PREDICTOR, _DIFFERENCES, _BYTE_PLANES = _PREDICTORS = 1, 2, 3
 _GREY_RGB_OR_PALETTE = (1, 2, 3)
+
 _LARGEST_TILE = 2**26
+"""In bytes."""
 _MOST_SAMPLES = 512
 _RUN_BYTES = 2**19
 
@@ -59,7 +63,7 @@ class _Layout:
         return self.tile[0] * self.tile[1] * self.samples * self.dtype.itemsize
 
     def tiles_in(self, bands: Sequence[int], rows: slice, columns: slice) -> list[Index]:
-        """The window may reach beyond the image."""
+        """The tiles that a window touches. It may reach beyond the image."""
         down, across = (
             range(max(0, part.start) // step, ceil_div(min(part.stop, size), step))
             for part, step, size in zip(
@@ -72,6 +76,7 @@ class _Layout:
 
 @functools.lru_cache(maxsize=128)
 def _layout(path: File, token: str) -> _Layout | None:
+    """A TIFF's layout, or None if it is left to GDAL. `token` keeps each opening's apart."""
     try:
         with open_tiff(path) as tiff:
             return _layout_of(tiff.pages.first, tiff.byteorder)
@@ -96,29 +101,31 @@ def _layout_of(page: Any, byte_order: str) -> _Layout | None:
         and dtype.str[1:] in ("u1", "i1", "u2", "i2", "u4", "i4", "f4", "f8")
         and page.bitspersample == 8 * dtype.itemsize
         and page.photometric in _GREY_RGB_OR_PALETTE
-        and page.predictor in ((1,) if page.compression in _NONE else (1, 2, 3))
-        and (page.predictor != 3 or (dtype.kind == "f" and samples == 1))
+        and page.predictor in ((_NO_PREDICTOR,) if page.compression in _NONE else _PREDICTORS)
+        and (page.predictor != _BYTE_PLANES or (dtype.kind == "f" and samples == 1))
         and samples <= _MOST_SAMPLES
         and 0 < tile[0] * tile[1] * samples * dtype.itemsize <= _LARGEST_TILE
     )
     down, across = ceil_div(page.imagelength, tile[0]), ceil_div(page.imagewidth, tile[1])
     shape = page.samplesperpixel // samples, down, across
     return _Layout(
-        dtype,
-        page.imagelength,
-        page.imagewidth,
-        tile,
-        samples,
-        page.is_tiled,
-        page.compression in _DEFLATE,
-        int(page.predictor),
-        is_simple,
-        np.array(page.dataoffsets, np.int64).reshape(shape),
-        np.array(page.databytecounts, np.int64).reshape(shape),
+        dtype=dtype,
+        height=page.imagelength,
+        width=page.imagewidth,
+        tile=tile,
+        samples=samples,
+        tiled=page.is_tiled,
+        deflated=page.compression in _DEFLATE,
+        predictor=int(page.predictor),
+        is_simple=is_simple,
+        offsets=np.array(page.dataoffsets, np.int64).reshape(shape),
+        counts=np.array(page.databytecounts, np.int64).reshape(shape),
     )
 
 
-def has(path: File, token: str, band: int, rows: slice, columns: slice, dtype: DType) -> bool:
+def has_window(
+    path: File, token: str, band: int, rows: slice, columns: slice, dtype: DType
+) -> bool:
     """Whether it is a TIFF of that type, and the window lies within it."""
     if (layout := _layout(path, token)) is None or layout.dtype != dtype:
         return False
@@ -130,7 +137,7 @@ def has(path: File, token: str, band: int, rows: slice, columns: slice, dtype: D
 def require_intact(
     path: File, token: str, bands: Sequence[int], rows: slice, columns: slice
 ) -> None:
-    """Each DEFLATE tile in the window inflates, and has its own checksum."""
+    """Raise `OSError` unless each DEFLATE tile in the window inflates, and fits its checksum."""
     if (layout := _layout(path, token)) is None or not layout.deflated:
         return
     tiles = [
@@ -148,7 +155,7 @@ def require_intact(
 def _stored_tiles(
     path: File, layout: _Layout, wanted: Sequence[Index]
 ) -> Iterator[Callable[[Index], bytes]]:
-    """From a server, the wanted ones are fetched together."""
+    """Yield a function that gives a tile's stored bytes. A server's are fetched together."""
 
     def span(index: Index) -> tuple[int, int]:
         start = int(layout.offsets[index])
@@ -169,7 +176,7 @@ def _stored_tiles(
 
 
 def read(path: File, token: str, bands: Sequence[int], rows: slice, columns: slice) -> Array | None:
-    """A window of some bands. `token` stands for one opening of the file."""
+    """A window of some bands, or None if GDAL must read it. `token` stands for one opening."""
     if (layout := _layout(path, token)) is None or not layout.is_simple:
         return None
     height, width = layout.tile
@@ -189,7 +196,8 @@ def read(path: File, token: str, bands: Sequence[int], rows: slice, columns: sli
     parts = list(itertools.product(enumerate(planes), runs, across))
     keys = [(token, path, plane, run, column) for (_, plane), run, column in parts]
     at_hand = {key: found for key in keys if (found := partly_used.take(key))}
-    wanted = [(key[2], row, key[4]) for key in keys if key not in at_hand for row in key[3]]
+    missing = [key for key in keys if key not in at_hand]
+    wanted = [(plane, row, column) for _, _, plane, run, column in missing for row in run]
     with _stored_tiles(path, layout, wanted) as stored_tile:
         for ((k, plane), run, column), key in zip(parts, keys, strict=True):
             target_rows, tile_rows = overlap(rows, run[0] * height, len(run) * height)
@@ -219,7 +227,7 @@ def read(path: File, token: str, bands: Sequence[int], rows: slice, columns: sli
 
 
 def _rows_of(stored: bytes, layout: _Layout, index: Index) -> bytes:
-    """Those of one tile that lie within the image."""
+    """The inflated bytes of those rows of a tile that lie within the image."""
     if layout.deflated:
         stored = _inflate(stored, layout, index)
     height = layout.tile[0]
@@ -246,9 +254,9 @@ def _tile_name(index: Index) -> str:
 
 
 def _unpredict(layout: _Layout, tile: Array, out: Array) -> None:
-    if layout.predictor == 1:
+    if layout.predictor == _NO_PREDICTOR:
         out[...] = tile
-    elif layout.predictor == 2:
+    elif layout.predictor == _DIFFERENCES:
         predictors.undo_differences(tile, out)
     else:
         predictors.undo_byte_planes(tile, out)

@@ -18,6 +18,6 @@ _DECODERS = (
 def open_undecoded(
     store: Any, engine: type[xr.backends.BackendEntrypoint], **options: Any
 ) -> xr.Dataset:
-    """Given an engine's name and not its class, xarray would import every library that has one."""
+    """`engine` is a class: given a name, xarray would import every library that has an engine."""
     options |= dict.fromkeys(_DECODERS, False)
     return xr.open_dataset(store, engine=engine, cache=False, **options)

@@ -10,7 +10,7 @@ from propagate.raster.codes import nodata_codes
 from propagate.raster.encoding import Encoding
 from propagate.sources.band_metadata import BandMetadata
 from propagate.sources.spec import FileSpec
-from propagate.sources.tag_values import tag_numbers
+from propagate.sources.tag_values import letters_of, tag_numbers
 
 _READ_ELSEWHERE = ("scale_factor", "add_offset", "scales", "offsets")
 _SCALE = re.compile(
@@ -56,7 +56,7 @@ def unused_tag_warnings(band: BandMetadata, encoding: Encoding, spec: FileSpec) 
 
 
 def speaks_of_packing(tag: str) -> bool:
-    word = re.sub("[^a-z]", "", tag.lower())
+    word = letters_of(tag)
     speaks = any(pattern.fullmatch(word) for pattern in (_SCALE, _OFFSET, _NODATA))
     return speaks and not _OF_SOMETHING_ELSE.search(tag.lower())
 
@@ -64,11 +64,9 @@ def speaks_of_packing(tag: str) -> bool:
 def _numeric_tags(band: BandMetadata) -> Iterator[tuple[str, list[float], str]]:
     """The tags that speak of packing, each with its numbers and the letters of its name."""
     for tag, value in band.tags.items():
-        name = str(tag).lower()
-        word = re.sub("[^a-z]", "", name)
-        is_own = speaks_of_packing(name) and tag not in _READ_ELSEWHERE
-        if is_own and (numbers := tag_numbers(value)):
-            yield tag, numbers, word
+        is_candidate = speaks_of_packing(str(tag)) and tag not in _READ_ELSEWHERE
+        if is_candidate and (numbers := tag_numbers(value)):
+            yield tag, numbers, letters_of(tag)
 
 
 def _is_masked(code: float, band: BandMetadata, encoding: Encoding) -> bool:

@@ -21,11 +21,10 @@ from propagate.sources.gdal_remote import real_name
 from propagate.sources.spec import FileSpec
 from propagate.sources.tag_values import doubtful_scales, tag_numbers, tagged_units
 from propagate.sources.valid_range import VALID_RANGE_TAGS
-from propagate.sources.vrt_text import beside
+from propagate.sources.vrt_text import DEEPEST_NESTING, beside
 
 _MOST_SOURCES = 64
-"""Of one band, spread over all of them. A mosaic may have a hundred thousand."""
-_DEEPEST = 8
+"""The most of a band's sources whose tags are read. A mosaic may have a hundred thousand."""
 _MASK_TAGS = ("_FillValue", "missing_value", *VALID_RANGE_TAGS)
 _CHANGE_THE_VALUES = ("ScaleRatio", "ScaleOffset", "LUT", "Exponent", "ColorTableComponent")
 
@@ -35,9 +34,10 @@ SourceBand = tuple[str, int]
 def declarations_through_vrts(
     dataset: DatasetReader, bands: Sequence[int], spec: FileSpec, depth: int = 0
 ) -> list[BandMetadata]:
+    """What a dataset says of each of these bands, and if it is a VRT, what their sources say."""
     declared = declarations(dataset, bands)
     text = dataset.tags(ns="xml:VRT").get("xml:VRT") if dataset.driver == "VRT" else None
-    if not text or depth > _DEEPEST:
+    if not text or depth > DEEPEST_NESTING:
         return declared
     root = ElementTree.fromstring(text)
     elements, found = root.findall("VRTRasterBand"), []
@@ -75,6 +75,7 @@ def _require_whole_if_raw_band(
 
 
 def _masks_and_hints(band: BandMetadata) -> str:
+    """A text that is the same for sources whose tags for nodata, range and scale agree."""
     tags = {tag: tag_numbers(band.tags.get(tag, "")) for tag in _MASK_TAGS}
     return repr((tags, [code for code, _ in band.more_nodata], doubtful_scales(band.tags)))
 
@@ -82,7 +83,7 @@ def _masks_and_hints(band: BandMetadata) -> str:
 def _source_bands(
     root: ElementTree.Element, element: ElementTree.Element, band: int, vrt: str
 ) -> tuple[list[SourceBand], list[SourceBand]]:
-    """Those whose codes reach the band as they are, and those that the VRT rescales."""
+    """The sources whose codes reach a band as they are, and those that the VRT rescales."""
     plain: list[SourceBand] = []
     rescaled: list[SourceBand] = []
     for source in element:
@@ -129,7 +130,7 @@ def _packing(band: BandMetadata) -> tuple[float, float]:
 def _merged(
     own: BandMetadata, sources: dict[SourceBand, BandMetadata], is_computed: bool, spec: FileSpec
 ) -> BandMetadata:
-    """What the VRT states itself comes first."""
+    """A VRT band's metadata together with its sources'. What the VRT states itself comes first."""
     first = next(iter(sources.values()))
     packings = {_packing(one): display_name(real_name(path)) for (path, _), one in sources.items()}
     listed = " and ".join(f"{path} ({s:g}, {o:g})" for (s, o), path in list(packings.items())[:2])

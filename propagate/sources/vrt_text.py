@@ -11,7 +11,9 @@ from propagate.paths import is_address, is_local, split_query
 
 _SOURCE = re.compile(rb"<(SourceFilename|SourceDataset)\b([^>]*)>([^<]*)<")
 _RELATIVE = re.compile(rb"""relativeToVRT\s*=\s*["']1["']""", re.IGNORECASE)
-_DEEPEST = 8
+
+DEEPEST_NESTING = 8
+"""How far VRTs within VRTs are followed. One may name itself."""
 
 
 def is_vrt(path: str) -> bool:
@@ -20,7 +22,7 @@ def is_vrt(path: str) -> bool:
 
 def has_source(path: str, is_wanted: Callable[[str], bool], depth: int = 0) -> bool:
     """Whether this is a local VRT with such a source, at any depth."""
-    if not (is_vrt(path) and os.path.isfile(path)) or depth > _DEEPEST:
+    if not (is_vrt(path) and os.path.isfile(path)) or depth > DEEPEST_NESTING:
         return False
     try:
         with open(path, "rb") as file:
@@ -31,7 +33,7 @@ def has_source(path: str, is_wanted: Callable[[str], bool], depth: int = 0) -> b
 
 
 def with_sources_renamed(text: bytes, path: str, rename: Callable[[str], str]) -> bytes:
-    """Those that are relative to a remote VRT stay, and so follow it."""
+    """A VRT's text with its sources renamed, but for those that are relative to a remote VRT."""
 
     def replaced(found: re.Match[bytes]) -> bytes:
         old = _name_in(found, path)

@@ -28,29 +28,44 @@ from propagate.sources.vrt_bands import source_path
 Area = tuple[slice, slice]
 """Rows and columns."""
 
-_DEEPEST = 8
+_MOST_INNER_VRTS = 64
+_SHRINKING_FOR_AN_OVERVIEW = 1.5
+"""GDAL may read an overview of a source that is made smaller by this factor."""
 _MARGIN = 4
 """The pixels that a resampling reads beyond a window."""
 _PLAIN_PARTS = {"SourceFilename", "SourceBand", "SourceProperties", "SrcRect", "DstRect"}
+
+
+class _Rectangle(NamedTuple):
+    left: float
+    top: float
+    width: float
+    height: float
+
+    @property
+    def size(self) -> tuple[float, float]:
+        return self.width, self.height
 
 
 class _Source(NamedTuple):
     name: str
     band: int | None
     """None for a mask."""
-    taken: Sequence[float]
-    placed: Sequence[float]
-    """Both are left, top, width and height: in the source, and in the VRT."""
+    taken: _Rectangle
+    """The part of the source that is used."""
+    placed: _Rectangle
+    """Where that goes in the VRT."""
     nodata: float | None
     is_copied: bool
     """Whether its codes reach the VRT one for one, but for its nodata."""
 
     def area_behind(self, area: Area) -> Area:
-        rows, columns = (
-            _behind(part, *self.placed[axis::2], *self.taken[axis::2])
-            for part, axis in zip(area, (1, 0), strict=True)
+        """The source's own pixels that make an area of the VRT."""
+        (rows, columns), placed, taken = area, self.placed, self.taken
+        return (
+            _behind(rows, placed.top, placed.height, taken.top, taken.height),
+            _behind(columns, placed.left, placed.width, taken.left, taken.width),
         )
-        return rows, columns
 
 
 def _behind(part: slice, at: float, length: float, start: float, own_length: float) -> slice:
@@ -76,7 +91,7 @@ class _Band:
 
 
 class VrtTiles:
-    """Belongs to an open dataset, and like that to one thread."""
+    """The tiles behind an open VRT. Like the dataset, it belongs to one thread."""
 
     def __init__(self, dataset: DatasetReader, token: str, depth: int = 0) -> None:
         self._dataset, self._token, self._depth = dataset, token, depth
@@ -88,7 +103,7 @@ class VrtTiles:
         self._warp_source: DatasetReader | None = None
 
     def read(self, bands: Sequence[int], area: Area) -> Array | None:
-        """None unless all of it is copied from TIFFs that can be read directly."""
+        """An area of some bands. None unless all is copied from TIFFs that are read directly."""
         shape = len(bands), *(part.stop - part.start for part in area)
         out = np.empty(shape, self._dataset.dtypes[bands[0] - 1])
         for plane, number in zip(out, bands, strict=True):
@@ -105,16 +120,14 @@ class VrtTiles:
         file, behind = file_named(source.name), source.area_behind(area)
         if file is None or source.band is None:
             return False
-        if not tiff_tiles.has(file, self._token, source.band, *behind, plane.dtype):
+        if not tiff_tiles.has_window(file, self._token, source.band, *behind, plane.dtype):
             return False
         with _naming(source.name):
             codes = tiff_tiles.read(file, self._token, [source.band], *behind)
         if codes is None:
             return False
-        top, left = (
-            max(0, int(source.placed[axis]) - part.start)
-            for part, axis in zip(area, (1, 0), strict=True)
-        )
+        top = max(0, int(source.placed.top) - area[0].start)
+        left = max(0, int(source.placed.left) - area[1].start)
         target = plane[top : top + codes.shape[1], left : left + codes.shape[2]]
         is_kept = True if source.nodata is None else ~_is_nodata(codes[0], source.nodata)
         np.copyto(target, codes[0], where=is_kept)
@@ -130,10 +143,11 @@ class VrtTiles:
                     tiff_tiles.require_intact(file, self._token, own_bands, *behind)
 
     def _parts(self, bands: Sequence[int], area: Area) -> Iterator[tuple[str, list[int], Area]]:
+        """The name, bands and area of each source that GDAL will read for an area."""
         for band in (self._bands[number - 1] for number in bands if number <= len(self._bands)):
             for source in band.sources_in(area):
                 behind = source.area_behind(area)
-                if source.taken[2:] != source.placed[2:]:
+                if source.taken.size != source.placed.size:
                     behind = _widened(behind)
                 if source.band is not None and not self._may_take_an_overview(source):
                     yield source.name, [source.band], behind
@@ -141,8 +155,8 @@ class VrtTiles:
             yield self._warped, *warped
 
     def _may_take_an_overview(self, source: _Source) -> bool:
-        """All its full tiles would then be read for the check alone."""
-        if source.taken[2] < 1.5 * source.placed[2]:
+        """Whether GDAL may skip a source's full tiles, so that checking them would be a waste."""
+        if source.taken.width < _SHRINKING_FOR_AN_OVERVIEW * source.placed.width:
             return False
         with rasterio.open(source.name, sharing=False) as dataset:
             return bool(dataset.overviews(1))
@@ -162,15 +176,20 @@ class VrtTiles:
         width, _, left, _, height, top = tuple(source.transform)[:6]
         corners = (np.reshape(bounds, (2, 2)) - (left, top)) / (width, height)
         columns, rows = (slice(math.floor(min(one)), math.ceil(max(one))) for one in corners.T)
-        if columns.stop - columns.start > 1.5 * window.width and source.overviews(1):
+        is_shrunk = columns.stop - columns.start > _SHRINKING_FOR_AN_OVERVIEW * window.width
+        if is_shrunk and source.overviews(1):
             return None
         return list(source.indexes), _widened((rows, columns))
 
     def _vrt_named(self, name: str) -> VrtTiles | None:
         if name not in self._inner:
-            if len(self._inner) > 64:
+            if len(self._inner) > _MOST_INNER_VRTS:
                 self._inner.clear()
-            dataset = rasterio.open(name, sharing=False) if self._depth < _DEEPEST else None
+            dataset = (
+                rasterio.open(name, sharing=False)
+                if self._depth < vrt_text.DEEPEST_NESTING
+                else None
+            )
             self._inner[name] = dataset and VrtTiles(dataset, self._token, self._depth + 1)
         return self._inner[name]
 
@@ -204,7 +223,7 @@ def _band_of(element: ElementTree.Element, dataset: DatasetReader) -> _Band:
     )
     parts = [one for one in element if one.find("SourceFilename") is not None]
     sources = [_source_of(one, dataset, dtype) for one in parts]
-    sources = [one for one in sources if min(*one.taken[2:], *one.placed[2:]) > 0]
+    sources = [one for one in sources if min(*one.taken.size, *one.placed.size) > 0]
     is_plain = element.get("subClass", "VRTSourcedRasterBand") == "VRTSourcedRasterBand"
     is_plain &= len(sources) == sum(one.tag.endswith("Source") for one in element)
     is_plain &= element.find("Metadata/MDI[@key='NBITS']") is None
@@ -214,19 +233,14 @@ def _band_of(element: ElementTree.Element, dataset: DatasetReader) -> _Band:
 
 
 def _source_of(element: ElementTree.Element, dataset: DatasetReader, dtype: DType) -> _Source:
-    rectangles = [element.find(tag) for tag in ("SrcRect", "DstRect")]
-    taken, placed = (
-        [0.0, 0.0, dataset.width, dataset.height]
-        if one is None
-        else [float(one.get(key, "0")) for key in ("xOff", "yOff", "xSize", "ySize")]
-        for one in rectangles
-    )
+    taken = _rectangle_in(element.find("SrcRect"), dataset)
+    placed = _rectangle_in(element.find("DstRect"), dataset)
     band, nodata_text = element.findtext("SourceBand", "1"), element.findtext("NODATA")
     nodata = None if nodata_text is None else float(nodata_text)
     allowed = {"SimpleSource": _PLAIN_PARTS, "ComplexSource": {*_PLAIN_PARTS, "NODATA"}}
     is_copied = (
         {one.tag for one in element} <= allowed.get(element.tag, set())
-        and taken[2:] == placed[2:]
+        and taken.size == placed.size
         and all(float(number).is_integer() for number in (*taken, *placed))
         and (nodata is None or _holds(dtype, nodata))
     )
@@ -234,6 +248,12 @@ def _source_of(element: ElementTree.Element, dataset: DatasetReader, dtype: DTyp
     assert name is not None
     path = source_path(name, dataset.name)
     return _Source(path, int(band) if band.isdigit() else None, taken, placed, nodata, is_copied)
+
+
+def _rectangle_in(element: ElementTree.Element | None, dataset: DatasetReader) -> _Rectangle:
+    if element is None:
+        return _Rectangle(0.0, 0.0, dataset.width, dataset.height)
+    return _Rectangle(*(float(element.get(key, "0")) for key in ("xOff", "yOff", "xSize", "ySize")))
 
 
 def _holds(dtype: DType, number: float) -> bool:

@@ -6,7 +6,7 @@ import math
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -37,7 +37,7 @@ class ZarrVariable:
 
     @classmethod
     def of(cls, array: Any, folder: str, snapshot: Snapshot | None = None) -> ZarrVariable | None:
-        """None if it has filters, shards, or any order but C's."""
+        """From one of Zarr's arrays. None if it has filters, shards, or any order but C's."""
         metadata, dtype = array.metadata.to_dict(), np.dtype(array.dtype)
         if dtype.kind not in "iuf" or not array.ndim:
             return None
@@ -59,10 +59,8 @@ class ZarrVariable:
             stored = self._stored(within(self.folder, name))
             if stored is None or self.compressor is None:
                 return stored
-            if self.compressor == "blosc" and int.from_bytes(stored[12:16], "little") != len(
-                stored
-            ):
-                raise ValueError  # Blosc trusts this length, and would read past the end
+            if self.compressor == "blosc" and not _has_its_stated_length(stored):
+                raise ValueError
             return memoryview(numcodecs.get_codec({"id": self.compressor}).decode(stored)).cast("B")
         except FileNotFoundError:
             return None
@@ -78,24 +76,33 @@ class ZarrVariable:
             return file.read()
 
 
-_Found = tuple[DType, str | None, tuple[str, ...], str]
+def _has_its_stated_length(blosc: bytes) -> bool:
+    """Blosc trusts the length in its header, and would read past the end."""
+    return int.from_bytes(blosc[12:16], "little") == len(blosc)
 
 
-def _of_format_2(metadata: Mapping[str, Any], dtype: DType) -> _Found | None:
+class _ChunkFormat(NamedTuple):
+    dtype: DType
+    compressor: str | None
+    prefix: tuple[str, ...]
+    separator: str
+
+
+def _of_format_2(metadata: Mapping[str, Any], dtype: DType) -> _ChunkFormat | None:
     if metadata["filters"] or metadata["order"] != "C":
         return None
     compressor = metadata["compressor"] and metadata["compressor"]["id"]
-    return dtype, compressor, (), metadata["dimension_separator"]
+    return _ChunkFormat(dtype, compressor, (), metadata["dimension_separator"])
 
 
-def _of_format_3(metadata: Mapping[str, Any], dtype: DType) -> _Found | None:
+def _of_format_3(metadata: Mapping[str, Any], dtype: DType) -> _ChunkFormat | None:
     (serializer, *compressors), keys = metadata["codecs"], metadata["chunk_key_encoding"]
     if serializer["name"] != "bytes" or len(compressors) > 1 or metadata["storage_transformers"]:
         return None
     if metadata["chunk_grid"]["name"] != "regular" or keys["name"] not in ("default", "v2"):
         return None
     is_big_endian = serializer.get("configuration", {}).get("endian") == "big"
-    return (
+    return _ChunkFormat(
         dtype.newbyteorder(">" if is_big_endian else "<"),
         compressors[0]["name"] if compressors else None,
         ("c",) if keys["name"] == "default" else (),

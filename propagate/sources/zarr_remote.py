@@ -54,14 +54,14 @@ class RemoteZarr(Store):
         return self._metadata[key]
 
     def require_none_missed(self, listed: Iterable[str]) -> None:
-        """Of the metadata that a listing shows, none was taken to be absent."""
+        """Raise if a listing shows metadata that was taken to be absent."""
         missed = {within(self.address, key) for key, text in self._metadata.items() if text is None}
         for address in missed.intersection(listed):
             self.snapshot.require(address)
             raise Changed.of(address)
 
     def names_in(self, group: str) -> list[str]:
-        """Its arrays and groups, and maybe more."""
+        """The names of a group's arrays and groups, and maybe of more."""
         if group not in self._names:
             folder = within(self.address, group)
             listed = lookup.listing(folder, settings=self.snapshot.settings)
@@ -98,7 +98,7 @@ class RemoteZarr(Store):
         if part is None:
             is_metadata = posixpath.basename(key) in METADATA
             return self.metadata(key) if is_metadata else self.snapshot.content(address)
-        if self.snapshot.states.get(address, True) is None:
+        if address in self.snapshot.states and self.snapshot.states[address] is None:
             return None
         try:
             shard = self.snapshot.require(address)

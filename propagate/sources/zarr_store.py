@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
 
 _MOST_LISTED, _MOST_ASKED_FOR = 50_000, 1_000
-"""Of a remote array's chunks. With more, finding the version of each would take too long."""
+"""Limits on a remote array's chunks, beyond which finding each one's version takes too long."""
 
 
 @dataclass(frozen=True)
@@ -61,12 +61,15 @@ class ZarrStore:
             return zarr.open(self.remote, path=name, mode="r")
         return zarr.open(os.path.join(self.path, name), mode="r")
 
+    def _array(self, variable: str) -> Any:
+        return self._node("" if self.is_one_array else variable)
+
     @property
     def is_one_array(self) -> bool:
-        return hasattr(self._node(), "shape")
+        return _is_array(self._node())
 
     def in_its_group(self) -> tuple[ZarrStore, str] | None:
-        """If the path leads to an array within a group, which has its coordinates."""
+        """If the path leads to an array in a group with its coordinates: the group and name."""
         folder, name = split_folder(self.path)
         if self.is_one_array and is_zarr(folder) and _dimension_names(self._node()):
             return ZarrStore.at(folder), unquote(name) if is_on_the_web(folder) else name
@@ -74,7 +77,9 @@ class ZarrStore:
 
     def groups(self) -> list[str]:
         found = [""]
-        for group in [] if self.is_one_array else found:  # which grows meanwhile
+        if self.is_one_array:
+            return found
+        for group in found:  # which grows meanwhile
             if self.remote is None:
                 names = sorted(os.listdir(os.path.join(self.path, group)))
             else:
@@ -89,12 +94,12 @@ class ZarrStore:
             is_node = is_zarr(os.path.join(self.path, name))
         else:
             is_node = any(self.remote.metadata(f"{name}/{mark}") for mark in ZARR_MARKS)
-        return is_node and not hasattr(self._node(name), "shape")
+        return is_node and not _is_array(self._node(name))
 
     def open_raw(self, group: str) -> xr.Dataset:
-        """Lazily, and with nothing decoded."""
+        """Open a group lazily, and with nothing decoded."""
         node = self._node(group)
-        if hasattr(node, "shape"):
+        if _is_array(node):
             return xr.Dataset({"values": _as_variable(node)})
         try:
             engine = xr.backends.ZarrBackendEntrypoint
@@ -109,7 +114,7 @@ class ZarrStore:
         return self.path if self.is_one_array else within(self.path, variable)
 
     def files_of(self, variables: Sequence[str]) -> Files:
-        """Only these arrays' own: the store's others may be huge."""
+        """The files of these arrays alone, since the store's others may be huge."""
         folders = {self.folder_of(name): name for name in variables}
         if self.remote is None:
             return Files.of(folders)
@@ -133,7 +138,7 @@ class ZarrStore:
 
     @property
     def doubts(self) -> list[str]:
-        """Once its files have been found."""
+        """Warnings of what `files_of` has met."""
         count = 0 if self.remote is None else self.remote.refused_chunks
         text = (
             f'has {count:,} chunks that are "forbidden", as is all that its server lacks. They '
@@ -142,9 +147,9 @@ class ZarrStore:
         return [text] if count else []
 
     def _chunk_names(self, variable: str) -> list[str] | None:
-        """None if there are too many."""
+        """The name of every chunk that an array may have. None if there are too many."""
         try:
-            node = self._node("" if self.is_one_array else variable)
+            node = self._array(variable)
         except FileNotFoundError:  # a coordinate that xarray has made up
             return []
         counts = list(map(ceil_div, node.shape, node.shards or node.chunks))
@@ -153,13 +158,16 @@ class ZarrStore:
         return [node.metadata.encode_chunk_key(index) for index in np.ndindex(*counts)]
 
     def chunks_of(self, variable: str) -> ZarrVariable | None:
-        node = self._node("" if self.is_one_array else variable)
+        node = self._array(variable)
         snapshot = None if self.remote is None else self.remote.snapshot
         return ZarrVariable.of(node, self.folder_of(variable), snapshot)
 
     def with_fill_value(self, band: BandMetadata, variable: str, spec: FileSpec) -> BandMetadata:
-        """Chunks that were never written hold it. Libraries default to 0, which is data too."""
-        node = self._node("" if self.is_one_array else variable)
+        """Add the fill value as nodata, since chunks that were never written hold it.
+
+        Libraries default to 0, which is data too.
+        """
+        node = self._array(variable)
         if node.fill_value is None or "_FillValue" in node.attrs or band.dtype.kind == "b":
             return band
         fill, is_format_2 = np.asarray(node.fill_value).item(), node.metadata.zarr_format == 2
@@ -173,6 +181,10 @@ class ZarrStore:
             "has the fill value 0, which was taken as nodata, as xarray does. If its zeros are "
             "data, add nodata=none; if not, nodata=0."
         )
+
+
+def _is_array(node: object) -> bool:
+    return hasattr(node, "shape")
 
 
 def _dimension_names(array: Any) -> tuple[str, ...]:

@@ -23,12 +23,17 @@ from propagate.sources.identity import Files, Identity
 from propagate.sources.spec import FileSpec
 
 NOISE = 7, 18
+"""LAS's classes for low and high noise."""
 TICKS = 1e6
-"""To a unit of the map, and to a metre of height. Positions are rounded to whole ones."""
-_SQUARE, _FARTHEST = 512 * TICKS, 1e9 * TICKS
+"""The ticks in a unit of the map, and in a metre of height. Positions are rounded to whole ones."""
+_SQUARE = 512 * TICKS
+"""The side of the squares by which a very wide block says where its points are."""
+_FARTHEST = 1e9 * TICKS
 
 
 class Block(NamedTuple):
+    """A run of a file's points, with where they lie."""
+
     file: LasFile
     run: Run
     low: tuple[float, ...]
@@ -50,7 +55,7 @@ class Block(NamedTuple):
 
 
 def ticks_of(file: LasFile, axis: int) -> float:
-    """To a unit of the file's x, y or z."""
+    """The ticks in a unit of the file's x, y or z."""
     return TICKS * (file.system.z_unit.metres if axis == 2 else 1.0)
 
 
@@ -81,11 +86,11 @@ class Cloud:
         return self.files[0].system.metres_per_unit
 
     def ends(self, axis: int) -> tuple[float, float]:
-        """In ticks."""
+        """The least and the greatest x, y or z, in ticks."""
         return min(one.low[axis] for one in self.blocks), max(one.high[axis] for one in self.blocks)
 
     def blocks_in(self, *box: float, margin: float = 0) -> list[Block]:
-        """Those that may have a point from a west and a south to an east and a north."""
+        """The blocks that may have a point in a box of west, south, east and north, in ticks."""
         low, high = (box[0] - margin, box[1] - margin), (box[2] + margin, box[3] + margin)
         return [one for one in self.blocks if one.reaches(low, high)]
 
@@ -112,7 +117,7 @@ def paths_in(spec: FileSpec) -> list[str]:
 
 
 def open_files(spec: FileSpec, reading: Reading) -> tuple[LasFile, ...]:
-    """Only their headers are read."""
+    """Read the headers of a cloud's files, which must share one CRS."""
     first, *others = files = [LasFile.open(one, reading) for one in paths_in(spec)]
     for other in others:
         if not same_crs(first.system.crs, other.system.crs):
@@ -131,25 +136,26 @@ def identity_of(spec: FileSpec, files: Iterable[LasFile]) -> Identity:
     return Identity(clouds[0].path, together, (), None, None, patterns=given)
 
 
-class _Found(NamedTuple):
-    """In one run of points."""
+class _Survey(NamedTuple):
+    """What was found in one run of points."""
 
     block: Block | None
     by_class: Array
-    """The points that are not withheld."""
+    """The count of each class, among the points that are not withheld."""
     withheld: int
 
 
 def surveyed(
     spec: FileSpec, files: tuple[LasFile, ...], in_parallel: Callable[..., Iterator[Any]]
 ) -> Cloud:
-    """`in_parallel` is like `map`."""
+    """Read every point once, to make a cloud of the files. `in_parallel` is like `map`."""
     name = display_name(spec.path) + (" and others" if spec.other_paths else "")
     blocks, withheld = [], 0
     classes: dict[str, Counter[int]] = {file.path: Counter() for file in files}
     runs = [(file, run) for file in files for run in file.runs]
     for (file, _), found in zip(runs, in_parallel(lambda one: _survey(*one), runs), strict=True):
-        blocks += [found.block] if found.block else []
+        if found.block:
+            blocks.append(found.block)
         classes[file.path] += Counter(dict(enumerate(found.by_class.tolist())))
         withheld += found.withheld
     noise = sum(own.pop(one, 0) for own in classes.values() for one in NOISE)
@@ -160,7 +166,7 @@ def surveyed(
     return Cloud(name, files, tuple(blocks), classes, dropped, origin)
 
 
-def _survey(file: LasFile, run: Run) -> _Found:
+def _survey(file: LasFile, run: Run) -> _Survey:
     records = file.read(run)
     is_kept, classes = np.asarray(records["withheld"]) == 0, np.asarray(records["classification"])
     withheld = len(records) - int(np.count_nonzero(is_kept))
@@ -171,7 +177,7 @@ def _survey(file: LasFile, run: Run) -> _Found:
         is_kept &= (classes != NOISE[0]) & (classes != NOISE[1])
         codes = [one[is_kept] for one in codes]
     if not codes[0].size:
-        return _Found(None, by_class, withheld)
+        return _Survey(None, by_class, withheld)
     if file.with_scan_angles and (widest := abs(scan_angles(records)[is_kept]).max()) >= 90:
         raise PropagateError(
             f"{display_name(file.path)} has a scan angle of {widest:g}°, and extinction is only "
@@ -186,8 +192,9 @@ def _survey(file: LasFile, run: Run) -> _Found:
     squares = None
     if np.diff(ends[:2]).max() > 4 * _SQUARE:
         column, row = (in_ticks(file, k, codes[k]) // _SQUARE for k in (0, 1))
+        # As complex numbers, pairs are sorted far faster than by `unique` along an axis.
         squares = np.unique(column + 1j * row).view(float).reshape(-1, 2) * _SQUARE
     low, high = ends.T.tolist()
-    return _Found(
+    return _Survey(
         Block(file, run, tuple(low), tuple(high), squares, has_dropped), by_class, withheld
     )

@@ -25,6 +25,8 @@ from propagate.storage.snapshot import File, Snapshot, open_binary, size_of
 BLOCK_POINTS = 200_000
 """Four of LAZ's usual chunks, which lazrs decompresses side by side."""
 _UNCHUNKED_LAZ = 1
+_FIRST_FORMAT_OF_LAS_1_4 = 6
+_DEGREES_PER_STEP = 0.006
 
 Records = Any
 """laspy's. In LAZ, any field that was not decompressed holds plausible junk."""
@@ -120,7 +122,7 @@ class LasFile:
             return file.read(count)
 
     def _decompressed(self, run: Run) -> Array:
-        """By the table of chunks: laspy's `seek` loses its way among COPC's uneven ones."""
+        """Decompress a run by its chunks. laspy's `seek` loses its way among COPC's uneven ones."""
         import lazrs
         from laspy import DecompressionSelection as Fields
 
@@ -136,10 +138,10 @@ class LasFile:
 
 
 def scan_angles(records: Records) -> Array:
-    """From the vertical [deg]. They are right only if they were asked for."""
-    if records.point_format.id < 6:
+    """Each point's angle from the vertical [deg]. Right only if read `with_scan_angles`."""
+    if records.point_format.id < _FIRST_FORMAT_OF_LAS_1_4:
         return np.asarray(records["scan_angle_rank"], float)
-    return np.asarray(records["scan_angle"] * 0.006)
+    return np.asarray(records["scan_angle"] * _DEGREES_PER_STEP)
 
 
 @contextmanager
@@ -199,7 +201,10 @@ def _runs_of_laz(source: File, name: str, header: Any, compression: bytes) -> li
 
 
 def _require_no_more_points(file: LasFile, by_return: int) -> None:
-    """Only decompressing can show which of a header's two counts is that of the last chunk."""
+    """Refuse a LAZ file with more points than it counts, as its count `by_return` may suggest.
+
+    Only decompressing can show which of a header's two counts is that of the last chunk.
+    """
     counted = sum(run.points for run in file.runs)
     if not (file.compression and 0 < counted < by_return < counted + BLOCK_POINTS):
         return
@@ -219,7 +224,7 @@ def _require_no_more_points(file: LasFile, by_return: int) -> None:
 
 
 def _require_whole(header: Any, name: str, size: int) -> None:
-    """laspy says nothing of a file that is cut at a record's end, or that counts too few."""
+    """Refuse a file that is cut at a record's end, or counts too few. laspy says nothing."""
     last_records = header.start_of_first_evlr if header.number_of_evlrs else 0
     if size < header.offset_to_point_data or size <= last_records:
         raise PropagateError(f"{name} is cut short: it has only {size:,} bytes.")

@@ -32,6 +32,8 @@ _EPSG_CODES = range(1024, 32767)
 
 
 class Length(NamedTuple):
+    """A unit of length, with what stated it."""
+
     name: str
     metres: float
     said_by: str
@@ -47,7 +49,7 @@ class System(NamedTuple):
 
 
 def system_of(header: Any, name: str, cloud_crs: object, z_units: object) -> System:
-    """What the user gives comes before what the file says."""
+    """A file's CRS and unit of height. What the user gives comes before what the file says."""
     records = {
         one.record_id: bytes(one.record_data_bytes())
         for one in (*header.vlrs, *(header.evlrs or ()))
@@ -114,7 +116,10 @@ def _are_apart(first: pyproj.CRS, second: pyproj.CRS, x: float, y: float) -> boo
 
 
 def _z_unit(name: str, stated: list[Length], of_the_map: Length) -> Length:
-    """Heights in metres are common over maps in feet, and feet over metres are not."""
+    """The unit of heights. If none is stated, it is taken to be metres only over a map in those.
+
+    Heights in metres are common over maps in feet, and feet over metres are not.
+    """
     _require_one(name, "Z", stated, "z_units")
     if stated:
         return stated[0]
@@ -127,7 +132,7 @@ def _z_unit(name: str, stated: list[Length], of_the_map: Length) -> Length:
 
 
 def _are_alike(first: Length, second: Length) -> bool:
-    """Either foot will do: files mix them up, and they differ by two parts in a million."""
+    """Whether two units are one. Files mix up the two feet, two parts in a million apart."""
     return math.isclose(first.metres, second.metres, rel_tol=1e-5)
 
 
@@ -156,7 +161,7 @@ def _heights_of(*systems: pyproj.CRS) -> Iterator[Length]:
 
 
 def _short_keys(directory: bytes) -> dict[int, int]:
-    """Those whose value is one small number."""
+    """The GeoTIFF keys whose value is one small number."""
     entries = struct.iter_unpack("<4H", directory[8 : len(directory) // 8 * 8])
     return {key: value for key, place, _, value in entries if place == 0}
 
@@ -180,7 +185,7 @@ def _of_code(code: int) -> pyproj.CRS | None:
 
 
 def _vertical_crs(keys: dict[int, int]) -> list[pyproj.CRS]:
-    """Older files have a datum's code there, which says nothing of the unit."""
+    """The vertical CRS in the keys, if any. Older files have a datum there, which has no unit."""
     crs = _of_code(keys[_VERTICAL_CRS]) if _VERTICAL_CRS in keys else None
     return [crs] if crs and crs.is_vertical else []
 
@@ -194,13 +199,13 @@ def _usable(wkt: str) -> pyproj.CRS | None:
 
 
 def _heights_in(wkt: str) -> list[Length]:
-    """PROJ skips a vertical part that is nested in the map's, or that only follows it."""
+    """The unit of a vertical part of the WKT, which PROJ skips if it is nested or only follows."""
     found = re.search(r'VERT_?CS\[.*?UNIT\[\s*"([^"]*)"\s*,\s*(\d*\.?\d+)', wkt, re.DOTALL)
     return [Length(found[1], float(found[2]), "by its WKT")] if found else []
 
 
 def _of_keys(records: dict[int, bytes], keys: dict[int, int]) -> pyproj.CRS | None:
-    """A system that the keys spell out is left to GDAL, in a TIFF of one pixel."""
+    """The CRS in the GeoTIFF keys. One that they spell out is read by GDAL, from a tiny TIFF."""
     if keys.get(_PROJECTED_CRS, 0) in _EPSG_CODES:
         return _of_code(keys[_PROJECTED_CRS])
     if keys.keys().isdisjoint(_NAMING_A_SYSTEM):
