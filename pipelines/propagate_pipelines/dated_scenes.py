@@ -18,6 +18,7 @@ _NAMED_BY_DATE = "output", "sigma_output", "quicklook"
 
 
 def by_date(scene: Scene) -> list[Scene]:
+    """A scene for each date of its first dated input, if its output is named by date."""
     request = scene.request
     if not _DATE.search(str(request.options.output)):
         return [scene]
@@ -34,11 +35,14 @@ def by_date(scene: Scene) -> list[Scene]:
 
 
 def _gives_dates(operand: object) -> bool:
+    """Whether it is a pattern with dates of its own, which no match= pairs with another's."""
     is_dated = isinstance(operand, str) and _DATE.search(operand)
     return bool(is_dated) and not re.search(r",\s*match\s*=", str(operand))
 
 
 def _on_date(request: Request, date: str, moment: datetime.datetime) -> Request:
+    """The request with its dated inputs cut to one date, and its outputs named for that."""
+
     def restricted(operands: Mapping[str, object]) -> dict[str, object]:
         return {
             name: f"{_TIME_KEY.sub('', str(one))},time={date}" if _gives_dates(one) else one

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import os
 import tomllib
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import UnionType
@@ -14,7 +13,7 @@ from typing import Any
 
 from propagate.errors import PropagateError, unknown
 from propagate.paths import PathLike, locate
-from propagate.workflows.declarations import Parameter, command_named
+from propagate.workflows.declarations import argument_kinds, parameters_of
 from propagate.workflows.job_checks import (
     has_all_inputs,
     remembering_listings,
@@ -94,8 +93,8 @@ def first_request(path: PathLike) -> Request:
     return job.scenes[0].request
 
 
-def _keys(table: Table, what: str, known: KeyTypes) -> Table:
-    """Checked, and in their usual spelling."""
+def _checked_keys(table: Table, what: str, known: KeyTypes) -> Table:
+    """The table with its keys in their usual spelling. Raises for an unknown key or type."""
     found: Table = {}
     for spelt, value in table.items():
         key = spelt.strip().lower().replace("-", "_")
@@ -119,51 +118,86 @@ def _merged(*tables: Table) -> Table:
 
 def _job(document: Table, path: str) -> Job:
     base = os.path.dirname(path)
-    top = _keys(document, "key", _TOP_LEVEL)
+    top = _checked_keys(document, "key", _TOP_LEVEL)
     if "output" not in top:
         raise PropagateError("the job has no output.")
-    table = top.pop("scenes", None)
+    scene_table = top.pop("scenes", None)
     steps = {name: _step(name, keys) for name, keys in top.pop("steps", {}).items()}
-    main, settings = _call(top, "job", _OPTION_TYPES)
-    calls = [main, *steps.values()]
-    named = [*settings.get("sigma", {}).items(), *settings.get("let", {}).items()]
-    for name, value in named:
-        if isinstance(value, dict) and value:
-            dotted = f"{name}.{next(iter(value))}"
-            raise PropagateError(f'put a name with a dot in quotes: "{dotted}" = ...')
-    operands = [*(item for call in calls for item in _operands_of(call)), *named]
+    main, run_options = _take_call(top, "job", _OPTION_TYPES)
+    template = _Template(main, steps, run_options)
+    template.require_dotted_names_quoted()
 
-    wanted = placeholders.names_in([[[call.arguments, call.formula] for call in calls], settings])
-    if table is not None:
-        rows = read_table(locate(table, base), wanted)
+    wanted = template.placeholder_names()
+    if scene_table is None:
+        rows = placeholders.match_files(template.paths(), wanted, base)
     else:
-        texts = [*(value for _, value in operands), settings.get("like"), settings.get("aoi")]
-        texts += [path for call in calls for path in _paths_of(call)]
-        paths = [x for x in texts if isinstance(x, str) and not x.lstrip().startswith("=")]
-        rows = placeholders.match_files(paths, wanted, base)
+        rows = read_table(locate(scene_table, base), wanted)
     scenes = []
     for fills in rows:
-        call, options = _filled(main, fills), placeholders.fill(settings, fills)
-        if "let" in options:
-            options["let"] = {k: _typed(k, value, "operand") for k, value in options["let"].items()}
-        own_steps = {name: _filled(step, fills) for name, step in steps.items()}
-        request = Request(
-            call.model, call.arguments, RunOptions(**options), call.formula, base, own_steps
-        )
+        request = template.request_for(fills, base)
         request.check()
-        if table is not None:
-            _require_no_missing_value(fills, request, table)
+        if scene_table is not None:
+            _require_no_missing_value(fills, request, scene_table)
         scenes += by_date(Scene(fills, request))
-    for key, value in operands:
+    for key, value in template.operands():
         if isinstance(value, str):
             _require_readable_template(key, value, rows[0], base)
 
     sources_of = functools.cache(vrt_sources)
-    scenes = without_clashes(scenes, path, sources_of, from_file_names=table is None)
-    files = [path] if table is None else [path, locate(table, base)]
+    scenes = without_clashes(scenes, path, sources_of, from_file_names=scene_table is None)
+    files = [path] if scene_table is None else [path, locate(scene_table, base)]
     for scene in scenes:
         files += [*scene.request.input_paths(), *scene.request.output_paths()]
     return Job(path, scenes, files)
+
+
+@dataclass(frozen=True)
+class _Template:
+    """What a job asks of each scene, with its placeholders not yet filled."""
+
+    main: Step
+    steps: Mapping[str, Step]
+    run_options: Table
+
+    @property
+    def _calls(self) -> list[Step]:
+        return [self.main, *self.steps.values()]
+
+    @property
+    def _sigmas_and_lets(self) -> list[tuple[str, object]]:
+        options = self.run_options
+        return [*options.get("sigma", {}).items(), *options.get("let", {}).items()]
+
+    def require_dotted_names_quoted(self) -> None:
+        """TOML takes `a.b = 1` for a table `a`."""
+        for name, value in self._sigmas_and_lets:
+            if isinstance(value, dict) and value:
+                dotted = f"{name}.{next(iter(value))}"
+                raise PropagateError(f'put a name with a dot in quotes: "{dotted}" = ...')
+
+    def operands(self) -> list[tuple[str, object]]:
+        """Each with its key in the job file."""
+        of_calls = [item for call in self._calls for item in _operands_of(call)]
+        return [*of_calls, *self._sigmas_and_lets]
+
+    def placeholder_names(self) -> set[str]:
+        of_calls = [[call.arguments, call.formula] for call in self._calls]
+        return placeholders.names_in([of_calls, self.run_options])
+
+    def paths(self) -> list[str]:
+        """The texts that may name an input, and so can give the placeholders their values."""
+        texts = [value for _, value in self.operands()]
+        texts += [self.run_options.get("like"), self.run_options.get("aoi")]
+        texts += [path for call in self._calls for path in _cloud_paths_of(call)]
+        return [one for one in texts if isinstance(one, str) and not one.lstrip().startswith("=")]
+
+    def request_for(self, fills: Fills, base: str) -> Request:
+        main, options = _filled(self.main, fills), placeholders.fill(self.run_options, fills)
+        if "let" in options:
+            lets = options["let"].items()
+            options["let"] = {name: _as_kind(name, value, "operand") for name, value in lets}
+        steps = {name: _filled(step, fills) for name, step in self.steps.items()}
+        return Request(main.model, main.arguments, RunOptions(**options), main.formula, base, steps)
 
 
 def _require_no_missing_value(fills: Fills, request: Request, table: str) -> None:
@@ -180,25 +214,27 @@ def _step(name: str, keys: object) -> Step:
     try:
         if not (isinstance(keys, dict) and name.isidentifier()):
             raise PropagateError("a step is a table [steps.NAME], named as a formula can use it.")
-        return _call(_keys(keys, "key", _STEP_KEYS), "step", {})[0]
+        return _take_call(_checked_keys(keys, "key", _STEP_KEYS), "step", {})[0]
     except PropagateError as error:
         raise PropagateError(f"step {name}: {error}") from error
 
 
-def _call(table: Table, what: str, run_options: KeyTypes) -> tuple[Step, Table]:
-    """The model of a job or of a step with its arguments, and the rest of its keys."""
+def _take_call(table: Table, what: str, run_options: KeyTypes) -> tuple[Step, Table]:
+    """Take a job's or a step's model and arguments from its table. Also gives the other keys."""
     if "model" not in table:
         raise PropagateError(f"the {what} has no model.")
     model = table.pop("model").strip().lower()
     if "inputs" not in table and model != "calc":  # a formula may use names and steps alone
         raise PropagateError(f"the {what} has no inputs.")
-    own = dict.fromkeys((parameter.name for parameter in _parameters_of(model)), object)
+    own = dict.fromkeys((parameter.name for parameter in parameters_of(model)), object)
     inputs = table.pop("inputs", {})
     if model != "calc":
-        inputs = _keys(inputs, "input", own)
+        inputs = _checked_keys(inputs, "input", own)
     if "overwrite" in table.get("options", {}):
         raise PropagateError("overwrite is no key of a job. Run `propagate batch --overwrite`.")
-    options = _keys(table.pop("options", {}), "option", {**own, **run_options, "formula": str})
+    options = _checked_keys(
+        table.pop("options", {}), "option", {**own, **run_options, "formula": str}
+    )
     arguments = _merged(inputs, {key: options.pop(key) for key in own if key in options})
     rest = _merged(table, options)
     if "formula" in rest and model != "calc":
@@ -206,34 +242,29 @@ def _call(table: Table, what: str, run_options: KeyTypes) -> tuple[Step, Table]:
     return Step(model, arguments, rest.pop("formula", None)), rest
 
 
-def _kinds(model: str) -> defaultdict[str, str]:
-    return defaultdict(lambda: "operand", {one.name: one.kind for one in _parameters_of(model)})
-
-
 def _operands_of(call: Step) -> list[tuple[str, object]]:
-    kinds = _kinds(call.model)
+    kinds = argument_kinds(call.model, call.arguments)
     return [(key, value) for key, value in call.arguments.items() if kinds[key] == "operand"]
 
 
-def _paths_of(call: Step) -> list[object]:
-    kinds = _kinds(call.model)
+def _cloud_paths_of(call: Step) -> list[object]:
+    kinds = argument_kinds(call.model, call.arguments)
     given = [value for key, value in call.arguments.items() if kinds[key] == "paths"]
     return [path for one in given for path in (one if isinstance(one, list) else [one])]
 
 
 def _filled(call: Step, fills: Fills) -> Step:
-    kinds, arguments = _kinds(call.model), placeholders.fill(call.arguments, fills)
-    typed = {key: _typed(key, value, kinds[key]) for key, value in arguments.items()}
+    kinds = argument_kinds(call.model, call.arguments)
+    arguments = placeholders.fill(call.arguments, fills)
+    typed = {key: _as_kind(key, value, kinds[key]) for key, value in arguments.items()}
     return Step(call.model, typed, placeholders.fill(call.formula, fills))
 
 
-def _parameters_of(model: str) -> tuple[Parameter, ...]:
-    """`calc` declares none: its operands are whatever its formula names."""
-    return () if model == "calc" else command_named(model).parameters
+def _as_kind(key: str, value: object, kind: str) -> object:
+    """A value as this kind of parameter takes it.
 
-
-def _typed(key: str, value: object, kind: str) -> object:
-    """A table's cells are all text, and TOML's lists are one value per band."""
+    A CSV file's cells are all text, and TOML's list for an operand is one value per band.
+    """
     if kind == "operand" and isinstance(value, list):
         return str(value)
     if kind == "operand" and (isinstance(value, bool) or not isinstance(value, str | int | float)):

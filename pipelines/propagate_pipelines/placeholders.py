@@ -17,7 +17,7 @@ _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 
 
 def names_in(value: object) -> set[str]:
-    """In lower case, from a text or from all the texts in a table or list."""
+    """The placeholders, in lower case, of a text or of all the texts in a table or list."""
     if isinstance(value, str):
         return {name.lower() for name in _PLACEHOLDER.findall(value)}
     if isinstance(value, Mapping):
@@ -26,6 +26,7 @@ def names_in(value: object) -> set[str]:
 
 
 def fill(value: Any, fills: Fills) -> Any:
+    """A text, table or list with each placeholder replaced by its value."""
     if isinstance(value, str):
         return _PLACEHOLDER.sub(lambda found: fills[found[1].lower()], value)
     if isinstance(value, Mapping):
@@ -34,11 +35,12 @@ def fill(value: Any, fills: Fills) -> Any:
 
 
 def path_of(template: str) -> str:
+    """An operand without its keys."""
     return re.split(r",\s*\w+\s*=", template)[0]
 
 
 def match_files(templates: Iterable[str], wanted: set[str], base: str) -> list[Fills]:
-    """One set of values per scene.
+    """The values of the `wanted` placeholders in each scene, from the files that exist.
 
     A scene that only some of the inputs have is kept, so that it fails aloud for the missing file.
     """
@@ -61,9 +63,12 @@ def match_files(templates: Iterable[str], wanted: set[str], base: str) -> list[F
 
 
 def _join(scene: Fills, matches: list[Fills]) -> list[Fills]:
-    agreeing = [
-        m for m in matches if all(scene.get(name, value) == value for name, value in m.items())
-    ]
+    """The scene, extended by each match that agrees with it on the placeholders they share."""
+
+    def agrees(match: Fills) -> bool:
+        return all(scene.get(name, value) == value for name, value in match.items())
+
+    agreeing = list(filter(agrees, matches))
     if not agreeing:
         raise PropagateError(
             f"no file gives {', '.join(matches[0].keys() - scene.keys())} for {scene}."
@@ -72,7 +77,7 @@ def _join(scene: Fills, matches: list[Fills]) -> list[Fills]:
 
 
 def _matches(template: str, base: str) -> list[Fills]:
-    """Its other parts are a pattern only if no file has them in its name as they are."""
+    """The values in each file that fits. Its wildcards count only if no name has them as text."""
     plain = _values_in(template, base, glob.escape, re.escape)
     if matches := plain or _values_in(template, base, patterns.as_glob, patterns.as_expression):
         return matches
@@ -83,6 +88,10 @@ def _matches(template: str, base: str) -> list[Fills]:
 def _values_in(
     template: str, base: str, as_glob: Callable[[str], str], as_expression: Callable[[str], str]
 ) -> list[Fills]:
+    """The placeholders' values in each file that fits. A glob finds them, and a regex reads them.
+
+    The two functions translate the text between the placeholders.
+    """
     pattern = expression = ""
     seen: list[str] = []
     if not is_address(template):
@@ -90,12 +99,14 @@ def _values_in(
     parts = _PLACEHOLDER.split(template.removesuffix("/"))
     for position, part in enumerate(parts):
         name = part.lower()
-        if position % 2 == 0:
-            pattern, expression = pattern + as_glob(part), expression + as_expression(part)
+        is_placeholder = position % 2 == 1  # they alternate with the text around them
+        pattern += "*" if is_placeholder else as_glob(part)
+        if not is_placeholder:
+            expression += as_expression(part)
         elif name in seen:
-            pattern, expression = pattern + "*", expression + f"(?:\\{seen.index(name) + 1})"
+            expression += f"(?:\\{seen.index(name) + 1})"  # the same value again
         else:
-            pattern, expression = pattern + "*", expression + r"([^/\\]+)"
+            expression += r"([^/\\]+)"
             seen.append(name)
     found = [re.fullmatch(expression, path) for path in patterns.paths_like(pattern, base)]
     return [dict(zip(seen, match.groups(), strict=True)) for match in found if match]

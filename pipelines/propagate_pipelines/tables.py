@@ -10,7 +10,9 @@ from propagate.errors import PropagateError
 from propagate.paths import is_address
 
 _MISSING = ("n/a", "#n/a", "n.a.", "<na>", "#value!", "#ref!", "#div/0!", "#name?")
+"""What spreadsheets write for a gap."""
 MAY_BE_MISSING = ("na", "nan", "null", "none", "-", "–", "?")
+"""What may be a gap, or else part of a file's name."""
 
 
 def read_text(path: str) -> str:
@@ -34,19 +36,8 @@ def read_text(path: str) -> str:
 
 
 def read_table(path: str, columns: set[str]) -> list[dict[str, str]]:
-    """These columns of a CSV file. Their names are in lower case, the header's in any."""
-    text = re.sub(r"\A(?:[\s,;]*\n)+", "", read_text(path))
-    if stated := re.match(r"sep=(.)\n", text, re.IGNORECASE):
-        separator, text = stated[1], text[stated.end() :]
-    else:
-        first_line = re.sub('"[^"]*"', "", text.partition("\n")[0])
-        separator = max(",;\t", key=first_line.count)
-    try:
-        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-        rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
-    except csv.Error as error:
-        raise PropagateError(f"cannot read {path} as a table: {error}.") from None
-    rows = [(line, row) for line, row in rows if any(row)]
+    """These columns of each row of a CSV file. Their names are matched in lower case."""
+    rows, separator = _read_rows(path)
     if len(rows) < 2:
         raise PropagateError(f"{path} has no scenes. It needs a header, and then a row for each.")
 
@@ -65,17 +56,34 @@ def read_table(path: str, columns: set[str]) -> list[dict[str, str]]:
                 f"Quote a value that has {separator!r} in it, and write decimals with a point."
             )
         cells = dict(zip(header, row, strict=False))
-        if empty := sorted(name for name in columns if not cells.get(name)):
-            raise PropagateError(f"{path}, line {line}: {empty[0]} is empty.")
-        if gaps := sorted(name for name in columns if cells[name].lower() in _MISSING):
-            cell = cells[gaps[0]]
-            raise PropagateError(f"{path}, line {line}: {gaps[0]} is {cell}, and so has no value.")
-        if commas := [
-            cells[name] for name in columns if re.fullmatch(r"[+-]?\d+,\d+", cells[name])
-        ]:
-            raise PropagateError(
-                f"{path}, line {line}: {commas[0]} seems to have a decimal comma. "
-                "Write it with a point."
-            )
+        _require_values(cells, columns, f"{path}, line {line}")
         scenes.append({name: cells[name] for name in header if name in columns})
     return scenes
+
+
+def _read_rows(path: str) -> tuple[list[tuple[int, list[str]]], str]:
+    """The line number and the cells of each row that is not blank, and the separator."""
+    text = re.sub(r"\A(?:[\s,;]*\n)+", "", read_text(path))
+    if stated := re.match(r"sep=(.)\n", text, re.IGNORECASE):
+        separator, text = stated[1], text[stated.end() :]
+    else:
+        first_line = re.sub('"[^"]*"', "", text.partition("\n")[0])
+        separator = max(",;\t", key=first_line.count)
+    try:
+        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+        rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
+    except csv.Error as error:
+        raise PropagateError(f"cannot read {path} as a table: {error}.") from None
+    return [(line, row) for line, row in rows if any(row)], separator
+
+
+def _require_values(cells: dict[str, str], columns: set[str], where: str) -> None:
+    if empty := sorted(name for name in columns if not cells.get(name)):
+        raise PropagateError(f"{where}: {empty[0]} is empty.")
+    if gaps := sorted(name for name in columns if cells[name].lower() in _MISSING):
+        raise PropagateError(f"{where}: {gaps[0]} is {cells[gaps[0]]}, and so has no value.")
+    for name in columns:
+        if re.fullmatch(r"[+-]?\d+,\d+", cells[name]):
+            raise PropagateError(
+                f"{where}: {cells[name]} seems to have a decimal comma. Write it with a point."
+            )

@@ -10,7 +10,6 @@ from typing import Any
 
 from propagate.errors import PropagateError
 from propagate.models.area import Area, parse_bounds
-from propagate.models.catalog import command_named
 from propagate.models.lookup import find_call
 from propagate.models.names import Names, Step, as_formula
 from propagate.models.operands import Opening, parse_operand
@@ -24,6 +23,7 @@ from propagate.sources.file_set import paths_of
 from propagate.sources.identity import Identity
 from propagate.sources.spec import FileSpec, split_keys
 from propagate.stages.regrid.target import TargetGrid, require_method
+from propagate.workflows.declarations import argument_kinds
 from propagate.workflows.options import RunOptions
 from propagate.workflows.places import Places
 from propagate.workflows.save import Save, prepare_save
@@ -33,6 +33,8 @@ __all__ = ["Request", "Step"]
 
 @dataclass(frozen=True, repr=False)
 class Request:
+    """A model with its operands and options, before any file is opened."""
+
     model: str
     arguments: Mapping[str, object]
     """The model's operands and options."""
@@ -42,28 +44,28 @@ class Request:
     base: str = ""
     """Where relative paths start."""
     steps: Mapping[str, Step] = field(default_factory=dict)
+    """A job file's further models, by the names under which formulas use them."""
 
     @property
     def names(self) -> Names:
         return Names(self.options.let or {}, self.steps)
 
+    @property
+    def _main_step(self) -> Step:
+        return Step(self.model, self.arguments, self.formula)
+
     def check(self) -> None:
-        """All that can be checked without opening a file."""
-        for name, step in {
-            "": Step(self.model, self.arguments, self.formula),
-            **self.steps,
-        }.items():
+        """Raise for any mistake that can be found without opening a file."""
+        for name, step in {"": self._main_step, **self.steps}.items():
+            is_main = not name
             try:
+                masks = self.mask_operands if is_main else ()
                 model, arguments, _ = find_call(
-                    step.model,
-                    step.formula,
-                    step.arguments,
-                    self.names,
-                    () if name else self.mask_operands,
+                    step.model, step.formula, step.arguments, self.names, masks
                 )
                 model.bind(arguments)
             except PropagateError as error:
-                raise PropagateError(f"step {name}: {error}" if name else str(error)) from error
+                raise PropagateError(str(error) if is_main else f"step {name}: {error}") from error
         if self.options.resampling:
             require_method(self.options.resampling)
         if self._reduction is not None:
@@ -84,7 +86,7 @@ class Request:
         model, arguments, names = find_call(
             self.model, self.formula, self.arguments, self.names, self.mask_operands, options.units
         )
-        if options.crs is not None and _paths_of(Step(self.model, self.arguments)):
+        if options.crs is not None and _cloud_paths_of(self._main_step):
             raise PropagateError(
                 "a cloud is gridded in its own CRS. To say what that is, use `cloud_crs`; for "
                 "another, resample the result."
@@ -102,19 +104,20 @@ class Request:
         return prepare_save(plan, options, self.base, job, also_read)
 
     def _target_grid(self, area: Area | None) -> tuple[TargetGrid | None, list[Identity]]:
-        """Also what it was read from, if that is no operand."""
-        options, like = self.options, None
+        """The grid that the options ask for, if any, and the `like` files that were read for it."""
+        options = self.options
+        like = None
         also_read: list[Identity] = []
         if options.like:
             like, also_read = frames_of_like(options.like, self.base)
 
         def operands() -> list[tuple[str, list[Frame]]]:
-            return [frames_in(spec)[0] for spec in self._files(with_masks=False)]
+            return [frames_in(spec)[0] for spec in self._file_specs(with_masks=False)]
 
         return find_target(like, operands, options.crs, options.res, area), also_read
 
     def _masks(self) -> tuple[dict[str, list[object]], list[object]]:
-        """Those of operands, by name, and those of the result."""
+        """The option `mask`, parted into each operand's masks, by its name, and the result's."""
         given = self.options.mask or ()
         if isinstance(given, Mapping):
             lists = {name: one if isinstance(one, list) else [one] for name, one in given.items()}
@@ -123,14 +126,17 @@ class Request:
         of_result: list[object] = []
         for text in [given] if isinstance(given, str) else map(str, given):
             name, _, operand = text.partition("=")
-            is_a_file = operand and os.path.exists(
-                locate(split_keys(text, self.base)[0], self.base)
-            )
-            if operand and name.strip().replace("-", "_").isidentifier() and not is_a_file:
-                of_operands.setdefault(name.strip().replace("-", "_"), []).append(operand.strip())
+            name = name.strip().replace("-", "_")
+            if operand and not self._is_existing_file(text) and name.isidentifier():
+                of_operands.setdefault(name, []).append(operand.strip())
             else:
                 of_result.append(text)
         return of_operands, of_result
+
+    def _is_existing_file(self, operand: str) -> bool:
+        """A file's name may have an = in it, and so look like NAME=OPERAND."""
+        path, _ = split_keys(operand, self.base)
+        return os.path.exists(locate(path, self.base))
 
     @property
     def mask_operands(self) -> list[object]:
@@ -151,18 +157,21 @@ class Request:
     def input_paths(self) -> list[str]:
         """The files that the operands name, with links resolved. None is opened."""
         paths = [locate(self.options.aoi, self.base)] if self.options.aoi else []
-        steps = Step(self.model, self.arguments), *self.steps.values()
-        clouds = [FileSpec(locate(one, self.base)) for step in steps for one in _paths_of(step)]
-        for spec in (*clouds, *self._files(with_masks=True)):
+        steps = self._main_step, *self.steps.values()
+        clouds = [
+            FileSpec(locate(one, self.base)) for step in steps for one in _cloud_paths_of(step)
+        ]
+        for spec in (*clouds, *self._file_specs(with_masks=True)):
             with contextlib.suppress(PropagateError):  # the run itself will say so
                 paths += [one.path for one in paths_of(spec)]
         return list(map(real_path, paths))
 
-    def _files(self, with_masks: bool) -> list[FileSpec]:
+    def _file_specs(self, with_masks: bool) -> list[FileSpec]:
+        """The rasters among the operands, sigmas, names, steps, masks and `like`."""
         specs = []
         sigmas = self.options.sigma or {}
         for value in (
-            *_operands_of(Step(self.model, self.arguments)),
+            *_operands_of(self._main_step),
             *sigmas.values(),
             *self.names.lets.values(),
             *(one for step in self.steps.values() for one in _operands_of(step)),
@@ -179,18 +188,16 @@ class Request:
 
 
 def _arguments_of(step: Step, kind: str) -> list[Any]:
-    """`calc` declares none: all of its are operands."""
-    parameters = () if step.model == "calc" else command_named(step.model).parameters
-    kinds = {one.name: one.kind for one in parameters}
-    return [value for name, value in step.arguments.items() if kinds.get(name, "operand") == kind]
+    kinds = argument_kinds(step.model, step.arguments)
+    return [value for name, value in step.arguments.items() if kinds[name] == kind]
 
 
 def _operands_of(step: Step) -> list[object]:
-    """Without its options, whose words would be taken for the names of files."""
+    """A step's arguments without its options, whose words would be taken for names of files."""
     return _arguments_of(step, "operand")
 
 
-def _paths_of(step: Step) -> list[str]:
-    """Of the files that are no rasters."""
+def _cloud_paths_of(step: Step) -> list[str]:
+    """The paths of the point clouds that a step reads."""
     given = _arguments_of(step, "paths")
     return [str(path) for one in given for path in ([one] if isinstance(one, str) else one)]
