@@ -15,7 +15,8 @@ from propagate.errors import PropagateError, optional_module
 if TYPE_CHECKING:
     from distributed import Client
 
-# Dask's defaults sample a profile that nobody will see, and fault every buffer in anew.
+# By default, Dask's workers sample a profile that nobody will see, and give freed memory back to
+# the system at once, so that every new buffer costs page faults.
 _LOCAL_WORKERS = {
     "distributed.worker.profile.enabled": False,
     "distributed.admin.system-monitor.gil.enabled": False,
@@ -72,7 +73,7 @@ def connected(
 
 
 def _address(scheduler: str, seconds: float) -> str:
-    """Dask itself would wait for a scheduler file for ever."""
+    """The address itself, or that in a scheduler file, for which Dask would wait for ever."""
     if ":" in scheduler and not os.path.exists(scheduler):
         return scheduler
     deadline = time.monotonic() + seconds

@@ -42,10 +42,10 @@ def write_scene(folder: str, picture: bool) -> Request:
     return Request("transmittance", operands, options)
 
 
-def _require_ours(marked: str, paths: list[str]) -> None:
-    """An earlier demo may be replaced, and nothing else."""
+def _require_ours(labelled: str, paths: list[str]) -> None:
+    """Only an earlier demo's files may be replaced. The tag of `labelled` tells if they are."""
     existing = [path for path in paths if os.path.exists(path)]
-    if existing and not (marked in existing and read_tags(marked).get("source") == _LABEL):
+    if existing and not (labelled in existing and read_tags(labelled).get("source") == _LABEL):
         raise PropagateError(
             f"{existing[0]} exists and is not from the demo. Choose another folder."
         )

@@ -63,13 +63,9 @@ def check_installation() -> Checkup:
         backends.append("cuda")
         devices += [(gpu.description, availability.versions()) for gpu in availability.gpus()]
         rows.append(("CuPy", availability.versions()))
-        rows += [
-            (
-                "GPU",
-                f"{gpu.name}, {gpu.memory / 2**30:.1f} GiB, compute capability {gpu.capability}",
-            )
-            for gpu in availability.gpus()
-        ]
+        for gpu in availability.gpus():
+            memory = f"{gpu.memory / 2**30:.1f} GiB"
+            rows.append(("GPU", f"{gpu.name}, {memory}, compute capability {gpu.capability}"))
     rows += [("tuned", line) for line in describe_seats(devices)]
     results = {backend: _self_test(backend) for backend in backends}
     rows += [(f"{backend} self-test", text) for backend, (_, text) in results.items()]

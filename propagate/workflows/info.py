@@ -16,7 +16,7 @@ from propagate.models.operands import Opening, parse_operand
 from propagate.models.preparation import opened, prepared
 from propagate.models.target_grid import target_around
 from propagate.provenance.tags import VERIFICATION_TAG, read_tags
-from propagate.raster.frame import label_text
+from propagate.raster.frame import Frame, label_text
 from propagate.report import Report
 from propagate.sources.band_metadata import ScaleError
 from propagate.sources.field import Field
@@ -30,71 +30,90 @@ from propagate.stages.tree import stages_of
 from propagate.storage.protocols import is_remote
 
 _SENTINELS = (-32768, -32767, -9999, -999, 9999, 32767, 65535)
+"""Codes that products often use for nodata."""
+
+Row = tuple[str, str]
+"""A name, and the text that is shown beside it."""
 
 
-def describe_operand(operand: str) -> list[tuple[str, str]]:
-    """Rows of a name and a text. Every pixel is read, for the range."""
+def describe_operand(operand: str) -> list[Row]:
+    """The rows that `propagate info` shows. Every pixel is read, for the range."""
     spec = parse_operand(operand)
     if isinstance(spec, Constant):
         return [("value", str(spec)), ("units", _units(spec.units, "given"))]
     require_method(spec.resampling or "nearest")
-    source, refusal = _open(spec)
-    opening, is_unscaled = Opening(), bool(refusal)
+    source, scale_refusal = _open(spec)
+    warnings = [scale_refusal] if scale_refusal else []
+    opening = Opening()
     if isinstance(source, FileSet) and len(frames := frames_of(source)) > 1:
         opening = Opening(like=target_around([(spec.name, frames)], None, None))
-        refusal.append("its files are on several lattices, and are shown on the first one's.")
+        warnings.append("its files are on several lattices, and are shown on the first one's.")
     stage = prepared(source, replace(spec, resampling=None, match=None, max_gap=None), opening)
     plan = Plan.of([stage], "cpu" if stage.is_computed else "reference")
     (report,) = run(plan, "off", Execution(progress=None))
     field = next(one.field for _, one in stages_of([stage]) if isinstance(one, Stored))
     frame = stage.frame
     span = "no finite value" if report.min is None else f"{report.min:.9g} to {report.max:.9g}"
-    labels = [
-        (name, " to ".join(dict.fromkeys(map(label_text, coord.values.ravel()[[0, -1]]))))
-        for name, coord in frame.coords.items()
-        if set(coord.dims).isdisjoint(frame.spatial) and coord.values.size
-    ]
-    notes = list(field.notes)
-    if is_unscaled:
-        notes = ["no scale applied", *(note for note in notes if not note.startswith("scale"))]
-    own_keys, all_keys = spec.for_reading.keys(), spec.keys()
-    later_keys = [key for key in all_keys if key not in own_keys]
-    tags = (
-        read_tags(spec.path)
-        if not spec.is_many and (is_remote(spec.path) or os.path.exists(spec.path))
-        else {}
-    )
     return [
-        *(_files(source) if isinstance(source, FileSet) else [("file", field.name)]),
+        *(_file_set_rows(source) if isinstance(source, FileSet) else [("file", field.name)]),
         ("dimensions", ", ".join(f"{dim} {size}" for dim, size in frame.sizes.items())),
         ("grid", str(frame.grid or "not regular; it can be written to .nc or .zarr only")),
-        *labels,
+        *_label_rows(frame),
         ("stored as", field.dtype.name),
-        *(("encoding", note) for note in notes or ["values as stored, with no nodata code"]),
-        *((key.partition("=")[0], key.partition("=")[2]) for key in later_keys),
+        *_encoding_rows(field, is_unscaled=bool(scale_refusal)),
+        *_later_key_rows(spec),
         ("units", _units(field.units, "given" if spec.units else "the file's")),
         ("valid", f"{report.valid:,} of {report.pixels:,} pixels"),
         ("range", span),
-        *(
-            (name, tags[tag])
-            for name, tag in (("recipe", RECIPE_TAG), ("verified", VERIFICATION_TAG))
-            if tag in tags
-        ),
-        *(("warning", text) for text in [*refusal, *plan.warnings, *_suspicions(field, report)]),
+        *_provenance_rows(spec),
+        *(("warning", text) for text in [*warnings, *plan.warnings, *_suspicions(field, report)]),
     ]
 
 
-def _open(spec: FileSpec) -> tuple[Stage | FileSet, list[str]]:
-    """A file that a model would refuse for its scale is shown as stored, with that refusal."""
+def _open(spec: FileSpec) -> tuple[Stage | FileSet, str | None]:
+    """A file that a model would refuse for its scale is opened as stored, with that refusal."""
     try:
-        return opened(spec), []
+        return opened(spec), None
     except ScaleError as error:
         if spec.scale is not None:
             raise
-        return opened(replace(spec, scale=1.0)), [f"models refuse this: {error}"]
+        return opened(replace(spec, scale=1.0)), f"models refuse this: {error}"
 
 
-def _files(files: FileSet) -> list[tuple[str, str]]:
+def _label_rows(frame: Frame) -> list[Row]:
+    """The first and the last label of each coordinate that does not lie along the map."""
+    rows = []
+    for name, coord in frame.coords.items():
+        if set(coord.dims).isdisjoint(frame.spatial) and coord.values.size:
+            first, last = map(label_text, coord.values.ravel()[[0, -1]])
+            rows.append((name, first if first == last else f"{first} to {last}"))
+    return rows
+
+
+def _encoding_rows(field: Field, is_unscaled: bool) -> list[Row]:
+    notes = list(field.notes)
+    if is_unscaled:
+        notes = ["no scale applied", *(note for note in notes if not note.startswith("scale"))]
+    return [("encoding", note) for note in notes or ["values as stored, with no nodata code"]]
+
+
+def _later_key_rows(spec: FileSpec) -> list[Row]:
+    """The operand's keys that apply after reading, and so are not part of its encoding."""
+    keys, for_reading = spec.keys(), spec.for_reading.keys()
+    later = [key.partition("=") for key in keys if key not in for_reading]
+    return [(name, value) for name, _, value in later]
+
+
+def _provenance_rows(spec: FileSpec) -> list[Row]:
+    """The recipe and the verification, if the operand is one of our outputs."""
+    if spec.is_many or not (is_remote(spec.path) or os.path.exists(spec.path)):
+        return []
+    tags = read_tags(spec.path)
+    shown = {"recipe": RECIPE_TAG, "verified": VERIFICATION_TAG}
+    return [(name, tags[tag]) for name, tag in shown.items() if tag in tags]
+
+
+def _file_set_rows(files: FileSet) -> list[Row]:
     names = [one.field.name for one in files.members]
     readings = {(one.field.dtype, one.field.encodings) for one in files.members}
     remark = f", stored in {len(readings):,} ways; the first is shown" if len(readings) > 1 else ""

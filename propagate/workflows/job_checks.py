@@ -1,4 +1,7 @@
-"""What a job checks across its scenes, before any of them runs."""
+"""What a job asks of the library about its files, before any of its scenes runs.
+
+The pipelines may import only the workflows, so the storage settings are passed on from here.
+"""
 
 from __future__ import annotations
 
@@ -53,9 +56,9 @@ def require_operand(text: str, base: str) -> None:
 
 
 def vrt_sources(path: str) -> list[str]:
-    """Those at any depth, with links resolved.
+    """The files that a VRT draws on, at any depth and with links resolved.
 
-    Other files are not opened for this. Each scene guards all the parts of its own inputs.
+    No other kind of file is opened for this. Each scene guards all the parts of its own inputs.
     """
     return _parts_of(path) if path.lower().endswith(".vrt") else []
 
@@ -83,7 +86,10 @@ def reserve_report(
 
 
 def dates_in_names(operand: str, base: str) -> dict[str, datetime.datetime]:
-    """Those of a pattern's files within its `time`, each under the text that selects it."""
+    """The dates in the names of a pattern's files, as far as its `time` allows.
+
+    Each is under the text that selects it, as in time=2024-05.
+    """
     path, keys = split_keys(operand, base)
     spec = file_spec(locate(path, base), keys)
     dates = sorted({one.date for one in paths_of(spec) if one.date})

@@ -51,6 +51,8 @@ OptionGroup = Literal["model", "selection", "output", "running"]
 
 
 class RunOption(NamedTuple):
+    """How an option appears in a command and in a job file."""
+
     group: OptionGroup
     help: str
     kind: RunOptionKind = "text"
@@ -62,6 +64,8 @@ class RunOption(NamedTuple):
 
 @dataclass(frozen=True, repr=False, eq=False)
 class RunOptions:
+    """The options of one run. Each field is annotated with its `RunOption`."""
+
     output: Annotated[
         PathLike,
         RunOption(
@@ -252,7 +256,7 @@ class RunOptions:
     ] = None
 
     def __post_init__(self) -> None:
-        """Checks all that needs no file. Those about the output's form are left to its `Target`."""
+        """Check all that needs no file. The output's format and type are left to its `Target`."""
         if self.backend not in BACKENDS:
             raise unknown("backend", self.backend, BACKENDS)
         if self.verify not in VERIFY_MODES:
@@ -284,6 +288,7 @@ class RunOptions:
 
     @property
     def chunk_lengths(self) -> dict[str, int]:
+        """The option `output_chunks`, as a length for each dimension. -1 is the whole."""
         given = self.output_chunks
         if isinstance(given, Iterable) and not isinstance(given, Mapping):
             texts = [given] if isinstance(given, str) else given
@@ -312,10 +317,13 @@ RUN_OPTIONS: dict[str, RunOption] = {
 
 
 def _by_name(option: str, given: Mapping[str, object] | Iterable[str] | None) -> dict[str, object]:
+    """An option that is given as a mapping, or as one or more texts of the form NAME=VALUE."""
     if given is None or isinstance(given, Mapping):
         return dict(given or {})
+    is_several = isinstance(given, Iterable) and not isinstance(given, str)
+    items = given if is_several else [given]
     found: dict[str, object] = {}
-    for item in given if isinstance(given, Iterable) and not isinstance(given, str) else [given]:
+    for item in items:
         name, equals, value = str(item).partition("=")
         if not (name.strip() and equals):
             raise PropagateError(f"`{option}` takes NAME=VALUE, not {item!r}.")

@@ -26,6 +26,8 @@ from propagate.workflows.options import RunOptions
 
 @dataclass(frozen=True)
 class Places:
+    """The targets and side files of one save."""
+
     targets: tuple[Target, ...]
     """One for each result: the result, and then any sigma."""
     report: str | None
@@ -34,7 +36,7 @@ class Places:
 
     @classmethod
     def of(cls, options: RunOptions, base: str = "") -> Places:
-        """Relative paths start at `base`."""
+        """The places that the options name. Relative paths start at `base`."""
 
         def target(path: PathLike, dtype: object, span: object) -> Target:
             return Target.of(path, base, options.format, dtype, span, options.co, options.overwrite)
@@ -61,6 +63,7 @@ class Places:
         return [*(target.path for target in self.targets), *self.side_files]
 
     def require_no_input_at_risk(self, inputs: Sequence[Identity]) -> None:
+        """Raise if a file that is to be written is an input, or is named twice."""
         targets = self.targets
         if len({real_path(target.path) for target in targets}) < len(targets):
             raise PropagateError(f"{targets[0].name} is named for two outputs.")
@@ -73,7 +76,10 @@ class Places:
             taken.append(path)
 
     def require_replaceable(self, makes_folders: bool = False) -> None:
-        """Whatever is in each file's place may be replaced, and its folder can be written."""
+        """Raise unless what is in each place may be replaced, and its folder can be written.
+
+        With `makes_folders`, a folder that is not there yet is no error.
+        """
 
         def has_folder(path: str) -> bool:
             return not makes_folders or is_address(path) or os.path.exists(os.path.dirname(path))
@@ -91,8 +97,8 @@ class Places:
         if self.report:
             write_side_file(self.report, report.to_json().encode())
 
-    def drawn(self, draft: str, variable: str | None = None) -> bytes:
-        """From the finished draft, which unlike the output is sure to be on this machine."""
+    def draw_picture(self, draft: str, variable: str | None = None) -> bytes:
+        """The quicklook, if one is wanted, of a finished draft. The output may be remote."""
         return quicklook.draw(draft, variable) if self.quicklook else b""
 
     def write_picture(self, picture: bytes) -> None:
@@ -103,6 +109,7 @@ class Places:
 def require_no_input_among(
     paths: Iterable[str], target: Target, inputs: Sequence[Identity]
 ) -> None:
+    """Raise if any of these files, which writing the target would replace, is an input."""
     for path in paths:
         if any(identity.includes(path) for identity in inputs):
             if not lookup.exists(path) and any(one.patterns for one in inputs):

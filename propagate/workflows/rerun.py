@@ -19,7 +19,10 @@ from propagate.workflows.save import Save
 
 
 def verification_if_up_to_date(save: Save) -> Verification | None:
-    """The result's, if every file is there, made as it would be now and checked as closely."""
+    """The stored verification of a save that need not be run again, or else None.
+
+    Every file must be there, made as it would be now, and checked at least as closely.
+    """
     if not all(map(lookup.exists, save.places.paths)):
         return None
     verifications = []

@@ -19,6 +19,7 @@ from propagate.errors import VerificationError
 from propagate.output import attributes
 from propagate.output.draft import recover
 from propagate.output.formats import STORES
+from propagate.output.target import Target
 from propagate.output.variable import Attributes, Contents, Variable
 from propagate.output.write_errors import writing
 from propagate.output.writers import open_output, publish_together, require_storable
@@ -41,7 +42,7 @@ from propagate.workflows.variables import (
     with_two_overviews,
 )
 
-_OF_THE_RESULT = ("long_name", "standard_name")
+_NOT_FOR_A_SIGMA = ("long_name", "standard_name")
 _PAST_ITS_MODEL = (
     "this array was made from a model's result by steps that cannot be verified, so it was saved "
     "as unverified. To verify those steps too, write them with calc or fuse."
@@ -54,13 +55,13 @@ class Save:
 
     plan: Plan
     contents: tuple[Contents, ...]
-    """Of each target."""
+    """One for each target."""
     places: Places
     verify: VerifyMode
     inputs: tuple[Identity, ...]
     job: str | None
     """The path of the job file that asks for it. A job makes its outputs' folders."""
-    chosen: Mapping[str, object]
+    recorded_options: Mapping[str, object]
     """The options that gave a name, attributes or chunks, for the recipe."""
 
     @property
@@ -69,7 +70,7 @@ class Save:
 
     @property
     def tile(self) -> Shape:
-        """What each task is to make whole."""
+        """The shape of which each task's chunk must be a multiple."""
         tile = self._variables[0].tile
         is_cog = self.places.targets[0].format == "COG"
         return with_two_overviews(self.plan, tile) if is_cog else tile
@@ -80,7 +81,7 @@ class Save:
                 result,
                 self.plan.backend,
                 split_folder(target.path)[0],
-                {**target.settings(result.label), **self.chosen},
+                {**target.settings(result.label), **self.recorded_options},
                 self.job,
             )
             for result, target in zip(self.plan.results, self.places.targets, strict=True)
@@ -120,6 +121,7 @@ class Save:
         return report
 
     def _write(self, execution: Execution) -> tuple[list[Report], bytes]:
+        """Compute, verify and publish the outputs. Gives their reports, and any picture."""
         with ExitStack() as stack:
             outputs = [
                 stack.enter_context(open_output(target, contents, execution.thread_count))
@@ -133,14 +135,15 @@ class Save:
                 output.finish([tags_for(report, recipe)])
                 sidecars = output.draft.own_sidecars().values()
                 require_no_input_among(sidecars, output.target, self.inputs)
-            picture = self.places.drawn(outputs[0].draft.path)
+            picture = self.places.draw_picture(outputs[0].draft.path)
             publish_together(outputs)
         return reports, picture
 
     def dry_run(self, chunk_side: int | None) -> list[tuple[str, str]]:
         """Check as `run` does, and say what it would do, as rows of a name and a text."""
         self.check()
-        plan, chunk = self.plan, chunks.chunk_shape(self.plan, chunk_side, self.tile)
+        plan = self.plan
+        chunk = chunks.chunk_shape(plan, chunk_side, self.tile)
         size = " × ".join(f"{dim} {length:,}" for dim, length in plan.frame.sizes.items())
         return [
             *describe_operands(plan.results).items(),
@@ -167,6 +170,7 @@ def require_no_failure(reports: Iterable[Report]) -> None:
 
 
 def warned_if_past_its_model(report: Report, result: Stage, verify: VerifyMode) -> Report:
+    """The report, with a warning if the array has been changed since a model made it."""
     if isinstance(result, Stored) and result.is_from_model and verify != "off":
         return replace(report, warnings=[*report.warnings, _PAST_ITS_MODEL])
     return report
@@ -180,27 +184,39 @@ def prepare_save(
     also_read: Sequence[Identity] = (),
     own_attrs: Attributes | None = None,
 ) -> Save:
-    """`also_read` give no pixels, as the file that gave the grid. `own_attrs` are an array's."""
+    """Give each of a plan's results its target, tiles, name and attributes.
+
+    Relative paths start at `base`. `also_read` are inputs that give no pixels, such as the file
+    that gave the grid. `own_attrs` are those of the array that is being saved.
+    """
     places = Places.of(options, base)
     plan = for_its_files(plan, places.targets[0].dtype)
-    lengths, asked = options.chunk_lengths, attributes.asked_for(options.attributes)
-    require_dimensions(lengths, [plan])
-    tile = tile_for(plan, places.targets, lengths)
+    chunk_lengths, asked_attrs = options.chunk_lengths, attributes.asked_for(options.attributes)
+    require_dimensions(chunk_lengths, [plan])
+    tile = tile_for(plan, places.targets, chunk_lengths)
     contents: list[Contents] = []
-    for result, target in zip(plan.results, places.targets, strict=True):
-        name, attrs = options.name or result.label.name, {**(own_attrs or {}), **asked}
-        if contents:  # the sigma
+    for number, (result, target) in enumerate(zip(plan.results, places.targets, strict=True)):
+        name, attrs = options.name or result.label.name, {**(own_attrs or {}), **asked_attrs}
+        is_sigma = number > 0
+        if is_sigma:
             name = f"{name}_sigma" if options.name else name
-            attrs = {key: value for key, value in attrs.items() if key not in _OF_THE_RESULT}
-        overall = {key: attrs.pop(key) for key in attributes.GLOBAL if key in attrs}
+            attrs = {key: value for key, value in attrs.items() if key not in _NOT_FOR_A_SIGMA}
+        global_attrs = {key: attrs.pop(key) for key in attributes.GLOBAL if key in attrs}
         variable = variable_of(result, plan.frame, target, tile, name, attrs)
-        if target.format in STORES:
-            contents.append(Contents((variable,), store_attrs(overall, [result], [variable])))
-            continue
-        if "history" in overall:
-            overall["history"] = attributes.appended_history(overall["history"], variable.long_name)
-        contents.append(Contents((replace(variable, attrs={**variable.attrs, **overall}),)))
-    chosen = {"name": options.name, "attr": attributes.as_tags(asked), "chunks": lengths}
-    chosen = {key: value for key, value in chosen.items() if value}
+        contents.append(_contents_of(variable, global_attrs, result, target))
+    given = {"name": options.name, "attr": attributes.as_tags(asked_attrs), "chunks": chunk_lengths}
+    recorded_options = {key: value for key, value in given.items() if value}
     inputs = (*plan.identities(), *also_read)
-    return Save(plan, tuple(contents), places, options.verify, inputs, job, chosen)
+    return Save(plan, tuple(contents), places, options.verify, inputs, job, recorded_options)
+
+
+def _contents_of(
+    variable: Variable, global_attrs: Attributes, result: Stage, target: Target
+) -> Contents:
+    """A store keeps its global attributes apart. Any other format has one set of tags for all."""
+    if target.format in STORES:
+        return Contents((variable,), store_attrs(global_attrs, [result], [variable]))
+    attrs = {**variable.attrs, **global_attrs}
+    if "history" in global_attrs:
+        attrs["history"] = attributes.appended_history(global_attrs["history"], variable.long_name)
+    return Contents((replace(variable, attrs=attrs),))

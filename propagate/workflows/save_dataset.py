@@ -43,16 +43,18 @@ if TYPE_CHECKING:
 
 
 class Member(NamedTuple):
+    """A variable of a Dataset that holds numbers."""
+
     stage: Stage
     attrs: Attributes
     dtype: DType
-    """That of its array."""
+    """The type of its array."""
 
 
 def save_dataset(
     members: Mapping[str, Member], companions: xr.Dataset, options: RunOptions, execution: Execution
 ) -> DatasetReport:
-    """`companions` is the rest of the Dataset, with its attributes."""
+    """Save a Dataset's `members`. `companions` is the rest of it, with its attributes."""
     started, places = time.perf_counter(), Places.of(options)
     (target,) = places.targets
     if target.format not in STORES:
@@ -79,6 +81,7 @@ def save_dataset(
     places.require_replaceable()
     reports: dict[str, Report] = {}
     tags = {}
+    folder = split_folder(target.path)[0]
     try:
         with open_output(target, contents, execution.thread_count) as output:
             for names, plan in passes.items():
@@ -86,15 +89,13 @@ def save_dataset(
                 tile = variables[names[0]].tile
                 found = run(plan, options.verify, execution, destinations, tile=tile)
                 for name, result, report in zip(names, plan.results, found, strict=True):
-                    folder = split_folder(target.path)[0]
                     settings = targets[name].settings(result.label)
-                    tags[name] = tags_for(
-                        report, make_recipe(result, plan.backend, folder, settings, None)
-                    )
+                    recipe = make_recipe(result, plan.backend, folder, settings, job=None)
+                    tags[name] = tags_for(report, recipe)
                     reports[name] = warned_if_past_its_model(report, result, options.verify)
                 require_no_failure(found)
             output.finish([tags[name] for name in order])
-            picture = places.drawn(output.draft.path, order[0])
+            picture = places.draw_picture(output.draft.path, order[0])
             publish_together([output])
     except VerificationError:
         places.write_report(DatasetReport(reports))
@@ -109,7 +110,10 @@ def save_dataset(
 
 
 def _target_of(member: Member, target: Target) -> Target:
-    """`dtype` is for what models have made. Any other variable keeps its digits."""
+    """The target with this member's type: the option `dtype` is only for what models have made.
+
+    Any other variable keeps its digits.
+    """
     stage = member.stage
     if stage.is_computed or (isinstance(stage, Stored) and stage.is_from_model):
         return target
@@ -120,7 +124,10 @@ def _target_of(member: Member, target: Target) -> Target:
 def _passes(
     members: Mapping[str, Member], targets: Mapping[str, Target]
 ) -> dict[tuple[str, ...], Plan]:
-    """Those with the same dimensions and back end are one kernel, which reads each input once."""
+    """A plan for each group of members with the same dimensions, back end and type, by name.
+
+    A group is one kernel, which reads each input once.
+    """
     groups = defaultdict(list)
     for name, (stage, _, _) in members.items():
         dims = stage.frame.spatial_last().dims

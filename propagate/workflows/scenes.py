@@ -25,6 +25,9 @@ if TYPE_CHECKING:
 Status = Literal["done", "skipped", "failed", "pending"]
 """`skipped` is up to date, and `pending` is what a dry run would do."""
 
+_NO_ARRAYS: ArrayChunks = {}
+"""A scene reads only files, so its task is handed no chunks of lazy arrays."""
+
 
 class SceneOutcome(NamedTuple):
     status: Status
@@ -50,15 +53,13 @@ def run_scenes(
     if dry_run:
         execution = replace(execution, client=None)
     # Only threads that the scenes leave idle go to the chunks within one.
-    within_scene = replace(
-        execution, threads=max(1, execution.thread_count // max(1, len(requests)))
-    )
-    task = _SceneTask(
-        job, overwrite, dry_run, current_settings(), None if execution.client else within_scene
-    )
+    threads_per_scene = max(1, execution.thread_count // max(1, len(requests)))
+    within_scene = None if execution.client else replace(execution, threads=threads_per_scene)
+    task = _SceneTask(job, overwrite, dry_run, current_settings(), within_scene)
 
     def on_lost(scene: tuple[int, Request], cause: str) -> tuple[int, SceneOutcome]:
-        return scene[0], SceneOutcome("failed", cause)
+        position, _ = scene
+        return position, SceneOutcome("failed", cause)
 
     with progress_bar(len(requests), "scenes", progress) as advance:
 
@@ -69,9 +70,6 @@ def run_scenes(
         scenes = [(scene, _NO_ARRAYS) for scene in enumerate(requests)]
         with using_gpu(None if execution.client else gpu_for()):
             execute(task, scenes, collect_and_advance, execution, on_lost)
-
-
-_NO_ARRAYS: ArrayChunks = {}
 
 
 @dataclass(frozen=True)
@@ -95,9 +93,8 @@ class _SceneTask:
             where = "" if self.execution else f" (on the worker at {socket.gethostname()})"
             return position, SceneOutcome("failed", f"{error}{where}")
         except Exception as error:  # not even a bug that one scene meets may stop the others
-            return position, SceneOutcome(
-                "failed", redact(f"unexpected {type(error).__name__}: {error}")
-            )
+            cause = redact(f"unexpected {type(error).__name__}: {error}")
+            return position, SceneOutcome("failed", cause)
 
     def _run(self, request: Request) -> SceneOutcome:
         save = request.prepare(self.job)

@@ -26,7 +26,8 @@ from propagate_kernels.sweep import Clock
 _CHANNELS, _NEIGHBOURS = 32, 30
 _QUERIES_JUDGED = 64
 
-Step = tuple[str, Callable[[], list[Finding]]]
+Sweep = tuple[str, Callable[[], list[Finding]]]
+"""What is to be tuned: its name, and the function that does it."""
 
 
 def tune_job(
@@ -35,36 +36,38 @@ def tune_job(
     progress: bool | None = None,
     clock: Clock = time.perf_counter,
 ) -> list[Finding]:
-    """On the pixels of one of its scenes. `backend` replaces the job's own."""
+    """Tune a job's kernels on the pixels of one of its scenes. `backend` replaces the job's."""
     tuner = Tuner(clock)
-    step = request.model, partial(_of_request, tuner, request.model, request, backend)
-    return _run(tuner, [step], progress)
+    sweep = request.model, partial(_tune_request, tuner, request.model, request, backend)
+    return _run(tuner, [sweep], progress)
 
 
 def tune_models(
     backend: str | None = None, progress: bool | None = None, clock: Clock = time.perf_counter
 ) -> list[Finding]:
+    """Tune the kernels of the built-in models, on synthetic files of the usual types."""
     tuner = Tuner(clock)
     with tempfile.TemporaryDirectory() as folder:
-        steps: list[Step] = [
-            (name, partial(_of_request, tuner, name, request, backend))
+        sweeps: list[Sweep] = [
+            (name, partial(_tune_request, tuner, name, request, backend))
             for name, request in usual_jobs.write_usual_jobs(folder).items()
         ]
         if uses_gpu(backend or "auto"):
-            steps[1:1] = [("radius_max", partial(of_radius_max, tuner, ndim)) for ndim in (2, 3)]
-        return _run(tuner, steps, progress)
+            of_points = [("radius_max", partial(of_radius_max, tuner, ndim)) for ndim in (2, 3)]
+            sweeps = [sweeps[0], *of_points, *sweeps[1:]]  # early, since the time may run out
+        return _run(tuner, sweeps, progress)
 
 
-def _run(tuner: Tuner, steps: Sequence[Step], progress: bool | None) -> list[Finding]:
+def _run(tuner: Tuner, sweeps: Sequence[Sweep], progress: bool | None) -> list[Finding]:
     findings: list[Finding] = []
-    with progress_bar(len(steps), "sweeps", progress) as advance, noting_fallbacks() as fallbacks:
-        for name, step in steps:
-            findings += step() if tuner.has_time else [Finding(name, remark=NO_TIME)]
+    with progress_bar(len(sweeps), "sweeps", progress) as advance, noting_fallbacks() as fallbacks:
+        for name, sweep in sweeps:
+            findings += sweep() if tuner.has_time else [Finding(name, remark=NO_TIME)]
             advance()
     return [*findings, *(Finding("warning", remark=text) for text in sorted(fallbacks))]
 
 
-def _of_request(tuner: Tuner, name: str, request: Request, backend: str | None) -> list[Finding]:
+def _tune_request(tuner: Tuner, name: str, request: Request, backend: str | None) -> list[Finding]:
     if backend is not None:
         request = replace(request, options=replace(request.options, backend=backend))  # type: ignore[arg-type]
     save = request.prepare()
@@ -79,7 +82,7 @@ def _of_request(tuner: Tuner, name: str, request: Request, backend: str | None) 
 def of_radius_max(
     tuner: Tuner, ndim: int, point_count: int = 2**17, query_count: int = 2**14
 ) -> list[Finding]:
-    """On a GPU. Its CPU loops have no vectors to shape."""
+    """Tune the radius max-pool on a GPU, with random points. Its CPU loops have no shapes."""
     from propagate_kernels.cuda.availability import require
     from propagate_kernels.points.pool import Search
 
@@ -132,7 +135,7 @@ def describe_finding(finding: Finding) -> list[str]:
 
 
 def describe_seats(in_use: Sequence[tuple[str, str]]) -> list[str]:
-    """`in_use` has each device here, with its compiler."""
+    """A line for each winner in the cache. `in_use` has each device here, with its compiler."""
     seats = sorted(tuned.seats().values(), key=lambda seat: (seat.backend, seat.name))
     own = [
         one

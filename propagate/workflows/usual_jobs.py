@@ -17,14 +17,14 @@ from propagate.workflows.options import RunOptions
 from propagate.workflows.request import Request
 
 SHAPE = (1024, 1024)
-"""About as much as one launch has, so that it fits the caches no better."""
+"""About the size of a real launch, so that it fits the processor's caches no better."""
 
 
 class _File(NamedTuple):
     dtype: str
     low: float
     high: float
-    """Of its values."""
+    """The range of its values."""
     units: str
     scale: float = 1.0
     offset: float = 0.0
@@ -64,15 +64,18 @@ _JOBS: list[tuple[str, dict[str, str]]] = [
 
 
 def write_usual_jobs(folder: str) -> dict[str, Request]:
-    """By a name such as "transmittance: kappa uint16, path uint8". The commonest come first."""
+    """Write the files into a folder, and give the requests on them, the commonest first.
+
+    Each is under a name such as "transmittance: kappa uint16, path uint8".
+    """
     paths = {name: _write(folder, name, file) for name, file in _FILES.items()}
     options = RunOptions(os.path.join(folder, "never written.tif"))
-    return {
-        f"{model}: {', '.join(one for one in operands.values() if one in paths)}": Request(
-            model, {name: paths.get(one, one) for name, one in operands.items()}, options
-        )
-        for model, operands in _JOBS
-    }
+    requests = {}
+    for model, operands in _JOBS:
+        files = [one for one in operands.values() if one in paths]
+        arguments = {name: paths.get(one, one) for name, one in operands.items()}
+        requests[f"{model}: {', '.join(files)}"] = Request(model, arguments, options)
+    return requests
 
 
 def _write(folder: str, name: str, file: _File) -> str:

@@ -21,11 +21,11 @@ from propagate.stages.stored import Stored
 from propagate.stages.tree import stages_of
 
 _LARGEST_CHUNK = 2**26
-"""In values. Each task holds at least one."""
+"""The most values in a store's chunk, since each task holds at least one whole."""
 
 
 def for_its_files(plan: Plan, dtype: str) -> Plan:
-    """In the order of the files, and with the back end that the output's type needs."""
+    """The plan with its axes in the files' order, and the back end that the output's type needs."""
     if dtype == "float64":
         if plan.backend in ("cpu", "cuda") and plan.is_of_a_model:
             raise PropagateError(
@@ -57,7 +57,10 @@ def variable_of(
 
 
 def tile_for(plan: Plan, targets: Sequence[Target], asked: Mapping[str, int]) -> Shape:
-    """One for all its targets. `asked` may have dimensions of other plans too."""
+    """The tile of all the plan's targets.
+
+    `asked` has the lengths that `output_chunks` gives, perhaps for other plans' dimensions too.
+    """
     shape = plan.frame.shape
     if any(target.format not in STORES for target in targets):
         side = chunks.tile_side(plan)
@@ -92,6 +95,7 @@ def with_two_overviews(plan: Plan, tile: Shape) -> Shape:
 
 
 def require_dimensions(asked: Iterable[str], plans: Iterable[Plan]) -> None:
+    """Raise if `output_chunks` names a dimension that none of the plans has."""
     dims = dict.fromkeys(dim for plan in plans for dim in plan.frame.dims)
     for dim in asked:
         if dim not in dims:
@@ -105,7 +109,10 @@ def as_variable_name(name: object) -> str:
 def store_attrs(
     own: Attributes, results: Sequence[Stage], variables: Sequence[Variable]
 ) -> Attributes:
-    """The history goes on from the user's own, or else from the first input that has one."""
+    """A store's global attributes: the user's `own`, with a title and a history.
+
+    The history goes on from the user's, or else from that of the first input that has one.
+    """
     fields = (stage.field for _, stage in stages_of(results) if isinstance(stage, Stored))
     earlier = own.get("history") or next((one.history for one in fields if one.history), None)
     made = ", ".join(one.long_name for one in variables)

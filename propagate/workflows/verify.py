@@ -41,7 +41,7 @@ _WORST_FIRST = ("failed", "unverified", "passed")
 
 
 def verify_plan(plan: Plan) -> Report:
-    """The report of its worst result."""
+    """Compare every pixel of a plan with float64, and give the report of its worst result."""
     reports = run(plan, "full", Execution(progress=None).as_dask_is_set_up())
     return min(reports, key=lambda report: _WORST_FIRST.index(report.verification.status))
 
@@ -52,12 +52,13 @@ def verify_file(
     progress: bool | None = None,
     report_path: str | None = None,
 ) -> Report | DatasetReport:
-    """Inputs and output are read without the shortcuts that `save` takes around their libraries."""
+    """Replay an output's recipe in float64, and compare every pixel of the file with that.
+
+    Inputs and output are read without the shortcuts that `save` takes around their libraries.
+    """
     name, keys = split_keys(path)
-    spec, execution = (
-        file_spec(locate(name), keys),
-        Execution(num_threads, progress=progress).as_dask_is_set_up(),
-    )
+    spec = file_spec(locate(name), keys)
+    execution = Execution(num_threads, progress=progress).as_dask_is_set_up()
     if spec != FileSpec(spec.path, var=spec.var):
         raise PropagateError(
             f"an output is verified as it is. Of the keys, {name} takes only var=."
@@ -67,16 +68,16 @@ def verify_file(
     recipes = recipes_by_variable(spec.path)
     if recipes and spec.var and spec.var not in recipes:
         raise unknown("variable", spec.var, recipes)
-    whole = {name: one for name, one in recipes.items() if one and not why_only_python(one)}
+    replayable = {var: one for var, one in recipes.items() if one and not why_only_python(one)}
     report: Report | DatasetReport
-    if recipes and not (whole or spec.var):
-        raise PropagateError(f"no variable of {spec.name} has a recipe that its files can rebuild.")
     if spec.var or not recipes:
-        report = _verified(spec, recipes.get(spec.var or ""), execution, report_path)
+        report = _verify_variable(spec, recipes.get(spec.var or ""), execution, report_path)
+    elif not replayable:
+        raise PropagateError(f"no variable of {spec.name} has a recipe that its files can rebuild.")
     else:
         reports = {
-            name: _verified(replace(spec, var=name), recipe, execution, report_path)
-            for name, recipe in whole.items()
+            var: _verify_variable(replace(spec, var=var), recipe, execution, report_path)
+            for var, recipe in replayable.items()
         }
         report = DatasetReport(reports).leaving_out(recipes.keys() - reports.keys())
     if report_path:
@@ -84,36 +85,38 @@ def verify_file(
     return report
 
 
-def _verified(
+def _verify_variable(
     spec: FileSpec, recipe: Recipe | None, execution: Execution, report_path: str | None
 ) -> Report:
+    """Verify one result. With no `recipe`, that in the file's global tags is replayed."""
     output = open_file(spec, direct=False)
     folder = split_folder(spec.path if is_address(spec.path) else os.path.realpath(spec.path))[0]
     name = f"{spec.var} in {spec.name}" if spec.var else spec.name
-    made = replay(recipe or read_recipe(spec.path), folder, name)
-    plan = Plan.of([made.result], "reference").in_file_order()
+    replayed = replay(recipe or read_recipe(spec.path), folder, name)
+    plan = Plan.of([replayed.result], "reference").in_file_order()
     if report_path:
         read = [*output.identities(), *plan.identities()]
         require_apart(report_path, [file for identity in read for file in identity.paths])
         require_side_file_replaceable(report_path, overwrite=False, has_overwrite_option=False)
     _require_same_layout(plan, output)
-    mislabelled = _label_difference(plan, output, made.file_format)
-    if mislabelled and made.knows_labels:
+    mislabelled = _label_difference(plan, output, replayed.file_format)
+    if mislabelled and replayed.knows_labels:
         raise PropagateError(f"{spec.name} is not labelled as it was saved: {mislabelled}.")
     (report,) = run(
         plan,
         "full",
         execution,
-        [Destination(Delivery(made.packing))],
-        read_saved=_SavedResult(output, plan.frame.shape, made.packing),
+        [Destination(Delivery(replayed.packing))],
+        read_saved=_SavedResult(output, plan.frame.shape, replayed.packing),
         tile=_tile_of(output, plan),
     )
     verification = report.verification
-    if verification.status == "passed" and (made.dtype == "float64" or made.backend == "reference"):
+    is_from_the_reference = replayed.dtype == "float64" or replayed.backend == "reference"
+    if verification.status == "passed" and is_from_the_reference:
         # The file is intact, but it came from the very code that has just checked it.
         detail = "the file matches the reference back end, which wrote it and cannot verify itself"
         verification = Verification("unverified", "full", detail=detail)
-    report = replace(report, backend=made.backend, verification=verification, output=spec.name)
+    report = replace(report, backend=replayed.backend, verification=verification, output=spec.name)
     if mislabelled:
         remark = f"{mislabelled}. Unless that was set in Python before saving, the file was edited."
         report = replace(report, warnings=[*report.warnings, remark])
@@ -128,22 +131,23 @@ def _tile_of(output: Field, plan: Plan) -> Shape | None:
 
 
 def _require_same_layout(plan: Plan, output: Field) -> None:
-    mine, theirs = plan.frame, output.frame
-    problem = mine.grid.difference(theirs.grid) if mine.grid and theirs.grid else None
-    if mine.grid and theirs.grid and mine.grid.crs and not theirs.grid.crs:
+    """Raise if the file's shape or grid is not that of the replayed result."""
+    expected, found = plan.frame, output.frame
+    problem = expected.grid.difference(found.grid) if expected.grid and found.grid else None
+    if expected.grid and found.grid and expected.grid.crs and not found.grid.crs:
         problem = "it has lost its CRS"
-    if mine.grid and mine.grid.transform and theirs.grid is None:
+    if expected.grid and expected.grid.transform and found.grid is None:
         problem = "it has lost its map position"
-    if theirs.grid and theirs.grid.crs and not mine.crs and not _is_in_degrees(theirs):
+    if found.grid and found.grid.crs and not expected.crs and not _is_in_degrees(found):
         problem = "it has a CRS, and they have none"
-    if (mine.bands, mine.shape[-2:]) != (theirs.bands, theirs.shape[-2:]):
-        problem = f"its shape is {theirs.shape}, and the recipe gives {mine.shape}"
+    if (expected.bands, expected.shape[-2:]) != (found.bands, found.shape[-2:]):
+        problem = f"its shape is {found.shape}, and the recipe gives {expected.shape}"
     if problem:
         raise PropagateError(f"{output.name} does not lie where its inputs do: {problem}.")
 
 
 def _is_in_degrees(frame: Frame) -> bool:
-    """A store's longitudes are read as WGS 84, also where they were saved with no CRS."""
+    """Whether its columns are longitudes, which a store reads as WGS 84 even with no CRS."""
     columns = frame.coords.get(frame.spatial[1])
     return columns is not None and str(columns.attrs.get("units")).startswith("degree")
 
