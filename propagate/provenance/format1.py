@@ -35,7 +35,7 @@ def what_changed_since_format1(entry: Mapping[str, object], identity: Identity) 
 
 
 def _listed_files(path: str) -> list[str]:
-    """Nothing if any of them is not a plain local file."""
+    """The files that format 1 took an input to have. Empty if any is not a plain local file."""
     if "://" in path or has_source(path, lambda name: is_address(as_address(name))):
         return []
     if is_store(path):
@@ -75,11 +75,8 @@ def upgraded(recipe: Recipe) -> Recipe:
     elif "sigma" in recipe:
         entry = _derived("uncertainty", {"of": recipe["sigma"]}, {"of": entry, **sigmas})
     output = {key: recipe["output"][key] for key in ("format", "dtype", "range", "co")}
-    return (
-        entry
-        | {"output": output}
-        | {key: recipe[key] for key in ("format", "propagate", "backend")}
-    )
+    header = {key: recipe[key] for key in ("format", "propagate", "backend")}
+    return entry | {"output": output} | header
 
 
 def _derived(model: str, options: Entry, operands: Entry) -> Entry:
@@ -87,11 +84,8 @@ def _derived(model: str, options: Entry, operands: Entry) -> Entry:
 
 
 def _require_keys(entry: Entry) -> None:
-    needed = (
-        set()
-        if "value" in entry or "array" in entry
-        else {"path", "keys", "fingerprint", "decoding"}
-    )
+    is_file = "value" not in entry and "array" not in entry
+    needed = {"path", "keys", "fingerprint", "decoding"} if is_file else set()
     if "like" in entry or "resampling" in entry:
         needed |= {"like", "resampling"}
     if missing := needed - entry.keys():

@@ -29,6 +29,7 @@ from propagate.stages.stored import Stored
 
 _TILE = 512
 _REACH = 4
+"""The pixels that are read around a window, for the widest of GDAL's filters."""
 
 
 def as_format1_warped(stored: Stored, target: Grid, method: str, output_name: str) -> Stage:
@@ -41,10 +42,8 @@ def as_format1_warped(stored: Stored, target: Grid, method: str, output_name: st
     source = _Warp(field, grid, target, method, _pixel_ratios(grid, target))
     sizes = {dim: size for dim, size in frame.sizes.items() if dim not in frame.spatial}
     sizes |= dict(zip(frame.spatial, (target.height, target.width), strict=True))
-    frame, tile_shape = (
-        Frame(sizes, coords, target, frame.spatial),
-        dict.fromkeys(frame.spatial, _TILE),
-    )
+    frame = Frame(sizes, coords, target, frame.spatial)
+    tile_shape = dict.fromkeys(frame.spatial, _TILE)
     doubt = (
         f"{output_name} was resampled ({method}) by version 0.1.0, whose sums were off, as were "
         "its values where a cell overhangs the source or meets a global one's seam. Make it again."

@@ -31,9 +31,9 @@ _INCIDENTAL = ("propagate", "job", "backend", "key_count")
 def make_recipe(
     result: Stage, backend: str, folder: str, output: Mapping[str, object], job: str | None
 ) -> Recipe | None:
-    """Paths are relative to `folder`, so that outputs can move together with their inputs.
+    """The recipe of a result, or None for an array that no model or resampling has a part in.
 
-    An array that no model or resampling has a part in has no recipe.
+    Paths are relative to `folder`, so that outputs can move together with their inputs.
     """
     meaning, stages = result.label.meaning, stages_of([result])
     if not (meaning or any(stage.is_computed or stage.not_covered for _, stage in stages)):
@@ -47,7 +47,7 @@ def make_recipe(
 
 
 def count_keys(value: object) -> int:
-    """At any depth. It is stored too, so that a missing key is noticed even if it has a default."""
+    """The number of keys at any depth. A recipe stores it, so that a lost key is noticed."""
     if isinstance(value, dict):
         return len(value) + sum(map(count_keys, value.values()))
     return sum(map(count_keys, value)) if isinstance(value, list) else 0
@@ -59,10 +59,10 @@ class _Writer:
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._written: dict[object, tuple[Input, Entry]] = {}
-        self._shared = 0
+        self._shared_count = 0
 
     def entry(self, operand: Input) -> Entry:
-        """What is used more than once is written once, with an `id` for the others to refer to."""
+        """An operand's entry. One that is used twice is written once, with an `id` to refer to."""
         is_file = isinstance(operand, Stored) and operand.field.origin is not None
         key = id(operand) if is_file else operand.key  # a file is known again by its path
         if key not in self._written:
@@ -74,8 +74,8 @@ class _Writer:
             return entry
         first, entry = self._written[key]
         if "id" not in entry:
-            self._shared += 1
-            entry["id"] = self._shared
+            self._shared_count += 1
+            entry["id"] = self._shared_count
         if operand is first:
             return {"same_as": entry["id"]}
         return {"copy_of": entry["id"], "units": _units(operand), **self._labels(operand)}
@@ -95,14 +95,14 @@ class _Writer:
 
     def file(self, origin: Origin) -> Entry:
         spec = origin.spec
-        entry = {
+        entry: Entry = {
             "path": self._path(spec.path),
             "keys": spec.keys(),
             "identity": origin.identity.record(),
         }
-        return entry | (
-            {"other_paths": list(map(self._path, spec.other_paths))} if spec.other_paths else {}
-        )
+        if spec.other_paths:
+            entry["other_paths"] = list(map(self._path, spec.other_paths))
+        return entry
 
     def _path(self, path: str) -> str:
         return relative_path(path, self._folder) if is_local(path) else redact(path)
@@ -126,7 +126,7 @@ def damaged(name: str) -> PropagateError:
 
 
 def parse_recipe(text: str | None, name: str) -> Recipe:
-    """In the format that it was stored in. Whether it is whole is found when it is replayed."""
+    """A tag's recipe, in the format that it was stored in. Only a replay finds if it is whole."""
     if text is None:
         raise PropagateError(
             f"{name} has no recipe. Only a model's own result gets one when it is saved."
@@ -145,7 +145,10 @@ def parse_recipe(text: str | None, name: str) -> Recipe:
 
 
 def gives_same_pixels(old: Recipe, new: Recipe) -> bool:
-    """Never true where an identity says too little to be sure, as those of format 1 do."""
+    """Whether an output with the `old` recipe is what the `new` one would make.
+
+    Never true where an identity says too little to be sure, as those of format 1 do.
+    """
     if (old["backend"] == "reference") != (new["backend"] == "reference"):
         return False  # the other back ends give the same bits
     old, new = ({k: v for k, v in one.items() if k not in _INCIDENTAL} for one in (old, new))
@@ -153,6 +156,7 @@ def gives_same_pixels(old: Recipe, new: Recipe) -> bool:
 
 
 def _is_same(old: Any, new: Any) -> bool:
+    """Equality of JSON, but for the identities of inputs, which have a comparison of their own."""
     if isinstance(old, list) and isinstance(new, list):
         return len(old) == len(new) and all(map(_is_same, old, new))
     if not (isinstance(old, dict) and isinstance(new, dict)):

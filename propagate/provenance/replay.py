@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from propagate.errors import PropagateError
 from propagate.models.apply import apply_model
@@ -40,23 +40,30 @@ from propagate.stages.selection import View, select
 from propagate.stages.stage import Entry, Input, Stage
 from propagate.stages.stored import Stored
 
+AnyStage = TypeVar("AnyStage", bound=Stage)
+
 _LATER_OPTIONS = {"air_mass"}
 """A recipe without one of these was made with its default."""
 
 
 class Replayed(NamedTuple):
+    """An output's result as a tree of stages, and how it was stored."""
+
     result: Stage
     file_format: str
     dtype: str
     packing: Packing | None
     backend: str
-    """That which made the file."""
+    """The back end that made the file."""
     knows_labels: bool
-    """Format 1 does not say if the units or dates were changed in Python before saving."""
+    """False for format 1, which does not say if units or dates were changed before saving."""
 
 
 def replay(recipe: Recipe, folder: str, name: str) -> Replayed:
-    """Raises if an input is no longer what the output was made from."""
+    """Rebuild the result of the output `name` in `folder`, from its recipe.
+
+    Raises if the recipe is damaged, or an input is no longer what the output was made from.
+    """
     try:
         is_format_1 = recipe["format"] == 1
         if is_format_1:
@@ -80,6 +87,7 @@ def replay(recipe: Recipe, folder: str, name: str) -> Replayed:
 
 
 def _entries(entry: Entry, name: str = "the result") -> Iterator[tuple[str, Entry]]:
+    """An entry and all those nested in it, each with the name of the operand that it is part of."""
     yield name, entry
     for own, operand in entry.get("operands", {}).items():
         yield from _entries(operand, own)
@@ -93,6 +101,7 @@ def _entries(entry: Entry, name: str = "the result") -> Iterator[tuple[str, Entr
 
 
 def why_only_python(recipe: Recipe) -> str | None:
+    """Why the recipe cannot be replayed from files alone. None if it can."""
     for name, entry in _entries(recipe):
         if "array" in entry and ("kept" not in entry or entry is recipe):
             return f"{name} was an array"
@@ -104,10 +113,13 @@ def why_only_python(recipe: Recipe) -> str | None:
 
 
 class _Replay:
+    """Makes a stage of each entry of one recipe. A method's `name` is the operand's, for errors."""
+
     def __init__(self, recipe: Recipe, folder: str, name: str) -> None:
         self._name, self._opening = name, Opening(folder, backend="reference")
-        self._shared = {entry["id"]: entry for _, entry in _entries(recipe) if "id" in entry}
-        self._natural: dict[int, Input] = {}
+        self._entries_by_id = {entry["id"]: entry for _, entry in _entries(recipe) if "id" in entry}
+        # By the id() of an entry, so that what the tree used twice is one stage again.
+        self._rebuilt: dict[int, Input] = {}
         self._labelled: dict[int, Input] = {}
 
     def stage(self, entry: Entry, name: str = "") -> Stage:
@@ -117,16 +129,18 @@ class _Replay:
         return stage
 
     def operand(self, entry: Entry, name: str = "") -> Input:
+        """An entry's stage or number, with the units and labels that it had when it was used."""
         if "same_as" in entry:
-            return self.operand(self._shared[entry["same_as"]], name)
+            return self.operand(self._entries_by_id[entry["same_as"]], name)
         if id(entry) not in self._labelled:
-            own = self._shared[entry["copy_of"]] if "copy_of" in entry else entry
-            if id(own) not in self._natural:
-                self._natural[id(own)] = self._made(own, name)
-            self._labelled[id(entry)] = _with_labels(self._natural[id(own)], entry)
+            own = self._entries_by_id[entry["copy_of"]] if "copy_of" in entry else entry
+            if id(own) not in self._rebuilt:
+                self._rebuilt[id(own)] = self._rebuild(own, name)
+            self._labelled[id(entry)] = _with_labels(self._rebuilt[id(own)], entry)
         return self._labelled[id(entry)]
 
-    def _made(self, entry: Entry, name: str) -> Input:
+    def _rebuild(self, entry: Entry, name: str) -> Input:
+        """The stage or number that an entry describes. Its keys tell which kind it is."""
         if "value" in entry:
             if (constant := parse_constant(entry["value"])) is None:
                 raise ValueError("not a number")
@@ -174,20 +188,20 @@ class _Replay:
         return on_grid(cloud_of(spec, files), options, target, self._opening.backend)
 
     def _joined(self, entry: Entry, name: str) -> Stage:
-        masks = [
-            Mask(
-                one["name"],
-                self._file_set(one["files"], name)
-                if "files" in one
-                else self.stage(one["stage"], name),
-                file_spec("the mask", one["keys"]),
-            )
-            for one in entry["masks"]
-        ]
+        masks = [self._mask(one, name) for one in entry["masks"]]
         onto = entry["onto"] and Resampling.of_entry(entry["onto"])
         return joined(
             self._file_set(entry["joined"], name), masks, onto, "cpu", is_own_method=False
         )
+
+    def _mask(self, entry: Entry, name: str) -> Mask:
+        mask_name = entry["name"]
+        source: FileSet | Stage
+        if "files" in entry:
+            source = self._file_set(entry["files"], name)
+        else:
+            source = self.stage(entry["stage"], name)
+        return Mask(mask_name, source, file_spec("the mask", entry["keys"]))
 
     def _masked(self, entry: Entry, name: str) -> Stage:
         source, mask = self.stage(entry["masked"], name), entry["mask"]
@@ -222,6 +236,7 @@ class _Replay:
 
     @contextmanager
     def _needing(self, name: str) -> Iterator[None]:
+        """Say which input of the output it is that cannot be opened."""
         try:
             yield
         except PropagateError as error:
@@ -247,8 +262,10 @@ class _Replay:
         try:
             if kind == "calc":
                 model = calc_model(entry["formula"], inputs, entry.get("as_operand", False))
+            elif kind == "decode":
+                model = decode_model(entry["keys"])
             else:
-                model = decode_model(entry["keys"]) if kind == "decode" else MODELS[kind]
+                model = MODELS[kind]
             _, checked = model.bind(inputs | options)
             if checked.keys() - _LATER_OPTIONS != options.keys() - _LATER_OPTIONS:
                 raise KeyError("an option is missing")
@@ -265,7 +282,7 @@ class _Replay:
             f"{self._name} was made with revision {entry['revision']} of {kind}, and is compared "
             f"with revision {model.revision}."
         )
-        return replace(stage, warnings=(*stage.warnings, remark))
+        return _with_warning(stage, remark)
 
     def _file(self, entry: Entry, name: str) -> Stored:
         spec = self._spec(entry)
@@ -283,7 +300,7 @@ class _Replay:
                     f"{spec.name} is not read as it was for {self._name}, in {changed}. Where that "
                     "changes a value, it shows as wrong pixels."
                 )
-                return replace(stage, warnings=(*stage.warnings, remark))
+                return _with_warning(stage, remark)
         self._require_unchanged(spec.name, changed)
         if is_known:
             return stage
@@ -291,11 +308,15 @@ class _Replay:
             f"no version of {spec.name} can be compared with the recipe's, so a change to it would "
             "show as wrong pixels."
         )
-        return replace(stage, warnings=(*stage.warnings, remark))
+        return _with_warning(stage, remark)
+
+
+def _with_warning(stage: AnyStage, warning: str) -> AnyStage:
+    return replace(stage, warnings=(*stage.warnings, warning))
 
 
 def _as_amounts(stage: Stage) -> Stage:
-    """Whether its numbers are classes was settled when it was made."""
+    """The stage as no map of classes, so that a method which was once accepted is not refused."""
     return replace(stage, label=stage.label._replace(is_categorical=False))
 
 

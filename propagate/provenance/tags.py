@@ -16,7 +16,7 @@ VERIFICATION_TAG = "propagate_verification"
 
 
 def tags_for(report: Report, recipe: Recipe | None) -> dict[str, str]:
-    """The recipe gets the back end that ran, in place of the one that was asked for."""
+    """An output's tags. Its recipe gets the back end that ran, in place of the one asked for."""
     tags = {VERIFICATION_TAG: json.dumps(asdict(report.verification))}
     if recipe is not None:
         tags[RECIPE_TAG] = json.dumps(recipe | {"backend": report.backend})
@@ -24,7 +24,7 @@ def tags_for(report: Report, recipe: Recipe | None) -> dict[str, str]:
 
 
 def recipes_by_variable(path: str) -> dict[str, Recipe | None]:
-    """Those of a Dataset's variables. A single result has its recipe in the global tags."""
+    """The recipe of each variable of a saved Dataset. Empty for a single result."""
     if not is_store(path) or VERIFICATION_TAG in read_tags(path):
         return {}
     from propagate.sources.containers import read_variable_attributes
@@ -43,6 +43,7 @@ def read_recipe(path: str) -> Recipe:
 
 
 def read_tags(path: str) -> dict[str, str]:
+    """A file's global tags or attributes, with their names in lower case."""
     if is_store(path):
         from propagate.sources.containers import read_attributes
 

@@ -19,13 +19,13 @@ from propagate.stages.stage import Stage
 from propagate.stages.stored import Stored
 
 MOST_VALUES = 1024
-"""Of an array that a recipe keeps. There is room for four times as many labels."""
+"""The largest array that a recipe keeps. A coordinate may have four times as many labels."""
 
 Json = dict[str, Any]
 
 
 def array_record(array: Array) -> Json | None:
-    """None for what JSON cannot hold, or only at length."""
+    """An array as JSON. None for one that JSON cannot hold, or only at length."""
     if is_lazy(array) or array.size > 4 * MOST_VALUES:
         return None
     items = np.asarray(array).ravel()
@@ -49,7 +49,7 @@ def array_from(record: Json) -> Array:
 
 
 def labels_record(coords: Mapping[str, Coordinate | None]) -> dict[str, Json | None] | None:
-    """None if any cannot be kept. One that is None stays so."""
+    """Coordinates as JSON, or None if any cannot be kept. One that was dropped stays None."""
     labels: dict[str, Json | None] = dict.fromkeys(coords)
     for name, coord in coords.items():
         if coord is not None:
@@ -61,6 +61,7 @@ def labels_record(coords: Mapping[str, Coordinate | None]) -> dict[str, Json | N
 
 
 def with_labels(frame: Frame, labels: Mapping[str, Json | None]) -> Frame:
+    """The frame with the coordinates of a `labels_record` added, replaced or dropped."""
     coords = {name: coord for name, coord in frame.coords.items() if name not in labels}
     for name, one in labels.items():
         if one is not None:
