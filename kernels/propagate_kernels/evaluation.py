@@ -48,7 +48,7 @@ def _note_fallback(reason: str) -> None:
 
 
 def uses_gpu(backend: str) -> bool:
-    """`auto` is decided here, in the process that computes."""
+    """Whether this back end computes on a GPU. `auto` is decided in the process that computes."""
     if backend != "auto":
         return backend == "cuda"
     if not is_usable():
@@ -68,7 +68,7 @@ def choose_device(backend: str, resident: bool = False, chooser: Chooser | None 
 
 
 def falling_back(backend: str, work: Callable[[str], T]) -> T:
-    """`work` gets the back end. Under `auto`, it is done again on the CPU if the GPU fails."""
+    """Call `work` with the back end, and under `auto` again with `cpu` if the GPU fails."""
     try:
         return work(backend)
     except GpuFailure as error:

@@ -34,15 +34,19 @@ class Fold:
         program, nodes = flatten([update])
         arrays = [so_far.payload if node is so_far else resolve(node) for node in nodes]
         shape = list(np.broadcast_shapes(*(array.shape for array in arrays)))
-        order = range(shape[self.axis])[:: -1 if self.reverse else 1]
+        order = range(shape[self.axis])
+        if self.reverse:
+            order = order[::-1]
 
+        # Each move adds one layer of the term, and stores that in one layer of the result.
         if self.kind == "before":
             moves = list(itertools.pairwise(order))
         else:
             moves = [(layer, 0) for layer in order]
             shape[self.axis] = 1
         result = device.empty(tuple(shape), F64)
-        device.launch(flatten([constant(start, F64)])[0], [], [self._layer(result, order[0])])
+        fill_with_start, _ = flatten([constant(start, F64)])
+        device.launch(fill_with_start, [], [self._layer(result, order[0])])
         for layer, target in moves:
             arrays[nodes.index(so_far)] = result
             layers = [self._layer(array, layer) for array in arrays]

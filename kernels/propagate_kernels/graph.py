@@ -30,6 +30,7 @@ class Node:
     dtype: str
     args: tuple[Node, ...] = ()
     payload: Any = None
+    """A constant's bits, or an argument's data: an array, a `Table`, a `Fold` or a `Taken`."""
 
     def _lift(self, other: Node | float) -> Node:
         node = other if isinstance(other, Node) else constant(other, self.dtype)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from dataclasses import dataclass
 
 import numpy as np
@@ -39,8 +38,7 @@ class TracedInteger:
         # A processor shifts by the low bits of the distance alone.
         is_too_far = y.to(U64) > 63
         distance = y.replace(is_too_far, 63)
-        shift = operator.lshift if name == "left_shift" else operator.rshift
-        shifted: Node = shift(x, distance)
+        shifted = x << distance if name == "left_shift" else x >> distance
         if name == "right_shift" and self.is_signed:
             return TracedInteger(shifted)
         return TracedInteger(shifted.replace(is_too_far, constant(0, x.dtype)))

@@ -16,7 +16,7 @@ from propagate_kernels.graph import I32, I64, U32, Array, Node, argument, consta
 
 
 def polynomial(coefficients: Sequence[Array], x: Array) -> Node:
-    """From the constant term up. The arrays broadcast against each other."""
+    """The polynomial in x, with coefficients from the constant term up. All arrays broadcast."""
     variable, total = argument(x), argument(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         total = total * variable + argument(coefficient)
@@ -39,7 +39,11 @@ class Cell(NamedTuple):
 
     @classmethod
     def at(cls, position: Node, nudge: float, first: int, length: int, cycle: int = 0) -> Cell:
-        """The window begins at `first`. With a `cycle`, its first entry is only a neighbour."""
+        """The cell of a position, in a window of `length` pixels that begins at pixel `first`.
+
+        With a `cycle`, the axis wraps around after that many pixels, and the window's first entry
+        is only a neighbour.
+        """
         rounded = (position + (nudge - 0.5)) + ROUNDER_64
         offset = (position - 0.5) - (rounded - ROUNDER_64)
         own = rounded.view(I64).to(I32) - whole_number(first)
@@ -70,16 +74,17 @@ class Tables:
 
 
 def bilinear(own: Node, neighbours: Sequence[Node], down: Node, across: Node) -> Node:
-    """The neighbours are beside, above or below, and diagonal. Those that are NaN are left out.
+    """Interpolate between a pixel and its neighbours: beside, above or below, and diagonal.
 
-    It adds their differences to the pixel's own value, so an even field stays exactly even.
+    `down` and `across` are the neighbours' shares, and those that are NaN are left out. Their
+    differences are added to the pixel's own value, so an even field stays exactly even.
     """
     down, across = down.to(own.dtype), across.to(own.dtype)
     own_row, own_column = -down + 1.0, -across + 1.0
     weights = own_row * across, down * own_column, down * across
     change, total = constant(0, own.dtype), own_row * own_column
     for value, weight in zip(neighbours, weights, strict=True):
-        counts = value.equals(value) & (weight > 0.0)
-        change = change + constant(0, own.dtype).replace(counts, (value - own) * weight)
-        total = total + constant(0, own.dtype).replace(counts, weight)
+        is_counted = value.equals(value) & (weight > 0.0)
+        change = change + constant(0, own.dtype).replace(is_counted, (value - own) * weight)
+        total = total + constant(0, own.dtype).replace(is_counted, weight)
     return (own + change / total).replace(abs(own).equals(math.inf), own)

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from propagate_kernels.device import Device
 from propagate_kernels.graph import Array, Node, argument, flatten
 
-Layers = int | range | tuple[int, ...]
-"""A single number also drops the axis."""
+LayerIndex = int | range | tuple[int, ...]
+"""Which layers to take. A single number also drops the axis."""
 
 
-def take(nodes: Sequence[Node], axis: int, layers: Layers) -> list[Node]:
-    """The same steps, on those layers of every argument. The steps work pixel by pixel."""
+def take(nodes: Sequence[Node], axis: int, layers: LayerIndex) -> list[Node]:
+    """The same graph on those layers of every argument. Its steps work pixel by pixel."""
     taken: dict[Node, Node] = {}
     pending = list(nodes)
     while pending:
@@ -37,7 +37,7 @@ class Taken:
 
     whole: Node
     axis: int
-    layers: Layers
+    layers: LayerIndex
 
     def run(self, device: Device, resolve: Callable[[Node], Array]) -> Array:
         array, layers = resolve(self.whole), self.layers
@@ -50,7 +50,8 @@ class Taken:
             stop = layers.stop if layers.stop >= 0 else None
             return self._part(array, slice(layers.start, stop, layers.step))
         shape = (*array.shape[: self.axis], len(layers), *array.shape[self.axis + 1 :])
-        result, copy = device.empty(shape, self.whole.dtype), flatten([argument(array)])[0]
+        result = device.empty(shape, self.whole.dtype)
+        copy, _ = flatten([argument(array)])
         for position, layer in enumerate(layers):
             device.launch(copy, [self._part(array, layer)], [self._part(result, position)])
         return result

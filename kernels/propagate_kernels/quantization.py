@@ -31,7 +31,7 @@ class Quantization:
     recode: tuple[tuple[float, float], ...] = ()
     """Codes, and the values that they stand for whether masked or not."""
     bits: tuple[int, int] | None = None
-    """The first and the last of those that are the value."""
+    """The first and the last of the code's bits that hold the value."""
     keep: tuple[tuple[float, float], ...] | None = None
     """Inclusive ranges of codes, or of those bits, outside which all is nodata."""
 
@@ -117,16 +117,20 @@ def _within(stored: Node, low: Numbers, high: Numbers) -> Node:
     return (stored >= _parameter(low, stored.dtype)) & (stored <= _parameter(high, stored.dtype))
 
 
-def _scaled(stored: Node, source: np.dtype[np.generic], q: Quantization, dtype: str) -> Node:
+def _scaled(
+    stored: Node, source: np.dtype[np.generic], quantization: Quantization, dtype: str
+) -> Node:
     """stored·scale + offset, with the error of a single rounding to `dtype`."""
-    scale = np.asarray(q.scale, F64)
-    shifted = np.any(q.offset)
-    if not shifted and (scale == 1).all():
+    scale = np.asarray(quantization.scale, F64)
+    has_offset = np.any(quantization.offset)
+    if not has_offset and (scale == 1).all():
         return stored.to(dtype)
-    moderate = ((abs(scale) > 1e-25) & (abs(scale) < 1e25)).all()
-    if dtype == F32 and source.itemsize <= 2 and source.kind != "f" and moderate and not shifted:
+    is_moderate = ((abs(scale) > 1e-25) & (abs(scale) < 1e25)).all()
+    is_small_integer = source.itemsize <= 2 and source.kind != "f"
+    if dtype == F32 and is_small_integer and is_moderate and not has_offset:
         # The usual packed raster stays off float64, which most GPUs run slowly.
         head, code = scale.astype(F32), stored.to(F32)
         return code.fma(_parameter(head, F32), code * _parameter(scale - head, F32))
     # An offset can cancel the product: 1000 × 1e-4 - 0.1 is -4e-9 in float32.
-    return (stored.to(F64) * _parameter(scale, F64) + _parameter(q.offset, F64)).to(dtype)
+    product = stored.to(F64) * _parameter(scale, F64)
+    return (product + _parameter(quantization.offset, F64)).to(dtype)

@@ -21,10 +21,11 @@ Screen = Callable[[Sequence[Array]], str | None]
 """Says how some results differ from float64, if they do."""
 
 LEAST_GAIN = 0.03
-_JUNK_BYTES = (0xA5, 0x5A)
-"""The default's, and the others'. So a pixel that none of them writes differs too."""
+_FIRST_JUNK, _LATER_JUNK = 0xA5, 0x5A
+"""What the buffers are filled with. They differ, so that a pixel which no launch writes shows."""
 _SAMPLE_SECONDS, _MOST_REPEATS = 0.002, 200
 _HEATS, _FINALS = 5, 21
+"""Rounds of timing: of all the rivals, and then of the best one against the default."""
 
 
 class Results(NamedTuple):
@@ -39,7 +40,7 @@ class Trial(Protocol):
     def choice(self) -> Choice: ...
 
     def results(self, shape: LaunchShape, junk: int) -> Results:
-        """On the host, from a launch into buffers that were full of this byte."""
+        """Launch it into buffers that are full of the byte `junk`, and fetch what it gives."""
 
     def repeat(self, shape: LaunchShape, times: int) -> None:
         """Launch it, and wait for the end."""
@@ -48,7 +49,7 @@ class Trial(Protocol):
 class Verdict(NamedTuple):
     choice: Choice
     status: Literal["faster", "default", "wrong"]
-    """`wrong` is of the default, to whose bits any other is held."""
+    """`wrong` means that the default is, so that no other shape can be held to its bits."""
     shape: LaunchShape
     """The fastest of those that are right, or the default."""
     gain: float
@@ -56,14 +57,18 @@ class Verdict(NamedTuple):
     noise: float
     refused: dict[LaunchShape, str]
     untried: tuple[LaunchShape, ...] = ()
-    """For lack of time."""
+    """The candidates for which no time was left."""
 
 
 def sweep(trial: Trial, screen: Screen, clock: Clock, deadline: float = math.inf) -> Verdict:
-    """Past the deadline, it goes on with the candidates that it has screened by then."""
-    choice, refused = trial.choice, {}
+    """Screen each shape, time those that are right, and set the best against the default.
+
+    Past the deadline, it goes on with the candidates that it has screened by then.
+    """
+    choice = trial.choice
+    refused: dict[LaunchShape, str] = {}
     default = choice.default
-    usual, fault = _screened(trial, default, _JUNK_BYTES[0], screen, None)
+    usual, fault = _screened(trial, default, _FIRST_JUNK, screen, None)
     if fault:
         refused[default] = fault
     tried: list[LaunchShape] = []
@@ -71,7 +76,8 @@ def sweep(trial: Trial, screen: Screen, clock: Clock, deadline: float = math.inf
         if len(tried) > 1 and clock() > deadline:
             break
         tried.append(shape)
-        if fault := _screened(trial, shape, _JUNK_BYTES[1], screen, usual)[1]:
+        _, fault = _screened(trial, shape, _LATER_JUNK, screen, usual)
+        if fault:
             refused.setdefault(shape, fault)
     if default in refused:
         return Verdict(choice, "wrong", default, 1.0, 0.0, refused)
@@ -97,6 +103,7 @@ def sweep(trial: Trial, screen: Screen, clock: Clock, deadline: float = math.inf
 def _screened(
     trial: Trial, shape: LaunchShape, junk: int, screen: Screen, usual: Results | None
 ) -> tuple[Results | None, str | None]:
+    """A shape's results, and what is wrong with them, if anything. `usual` are the default's."""
     try:
         found = trial.results(shape, junk)
     except Disagreement:
@@ -112,7 +119,7 @@ def _screened(
 
 
 def _same_bits(first: Results, second: Results) -> bool:
-    """Any NaN counts as NaN."""
+    """Whether the arrays and the counts are the same, taking all NaNs for one."""
     for one, other in zip(first.arrays, second.arrays, strict=True):
         differs = one.view(f"u{one.itemsize}") != other.view(f"u{one.itemsize}")
         if not (np.isnan(one[differs]) & np.isnan(other[differs])).all():
@@ -123,10 +130,10 @@ def _same_bits(first: Results, second: Results) -> bool:
 def _timed(
     trial: Trial, shapes: Sequence[LaunchShape], rounds: int, repeats: int, clock: Clock
 ) -> dict[LaunchShape, list[float]]:
-    """They take turns, in an order that alternates, so that a drift favours none."""
+    """Each shape's seconds in each round. The order alternates, so that a drift favours none."""
     seconds: dict[LaunchShape, list[float]] = {shape: [] for shape in shapes}
     for number in range(rounds):
-        for shape in shapes[:: -1 if number % 2 else 1]:
+        for shape in reversed(shapes) if number % 2 else shapes:
             started = clock()
             trial.repeat(shape, repeats)
             seconds[shape].append(clock() - started)
@@ -143,7 +150,7 @@ def junk_array(shape: tuple[int, ...], dtype: str, byte: int) -> Array:
 def trial_of(
     outputs: Sequence[Node], counters: Sequence[Node], size: tuple[int, ...], backend: str
 ) -> Iterator[Trial]:
-    """As `evaluate` would launch it. The result must have a pixel and an axis."""
+    """A trial of the kernel that `evaluate` would launch. The result needs a pixel and an axis."""
     program, nodes = flatten(outputs, counters)
     forced = _Forced()
     device = choose_device(backend, chooser=forced)
@@ -176,7 +183,8 @@ class _ElementwiseTrial:
         self.choice = device.choice_for(program, args, self._outs)
 
     def results(self, shape: LaunchShape, junk: int) -> Results:
-        device, self._forced.shape = self._device, shape
+        device = self._device
+        self._forced.shape = shape
         outs = [device.load(junk_array(self._size, t, junk)) for t in self._program.output_dtypes]
         device.wait()  # so that a launch which is not waited for leaves the junk to be read
         counts = device.launch(self._program, self._args, outs)

@@ -113,7 +113,7 @@ def as_condition(value: Any) -> Node:
 
 
 def comparison(name: str, x: Node, y: Node) -> Node:
-    """By NumPy's name for it."""
+    """Compare two nodes by the comparison that NumPy has under this name, such as `less`."""
     return _SELECTING[name](x, y)
 
 

@@ -39,13 +39,13 @@ _BY_MACHINE = {
 
 
 def flushes_subnormals() -> bool:
-    """As results or as operands."""
+    """Whether this thread takes subnormals for zero, as results or as operands."""
     return sys.float_info.min / 2 * 2 != sys.float_info.min
 
 
 @contextmanager
 def with_subnormals() -> Iterator[None]:
-    """The thread's own setting is put back afterwards."""
+    """Compute with subnormals on this thread, and put its own setting back afterwards."""
     if not flushes_subnormals():
         yield
         return
@@ -59,16 +59,18 @@ def with_subnormals() -> Iterator[None]:
 
 @functools.cache
 def _swapper() -> tuple[Callable[[int], int], int]:
+    """A function that sets the thread's mode and gives the old one, and the usual mode."""
     from propagate_kernels.cpu.compiler import compiled
     from propagate_kernels.errors import KernelError
 
     if (found := _BY_MACHINE.get(platform.machine().lower())) is None:
         raise KernelError("another library has set this processor to flush subnormals to zero.")
-    kernel = compiled(found[0], lambda lanes: found[0])
+    source, usual_mode = found
+    kernel = compiled(source, lambda lanes: source)
 
     def swap(mode: int) -> int:
         modes = np.array([mode, 0], np.int64)
         kernel.function(modes.ctypes.data)
         return int(modes[1])
 
-    return swap, found[1]
+    return swap, usual_mode

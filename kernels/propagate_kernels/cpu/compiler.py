@@ -16,7 +16,7 @@ class Kernel(NamedTuple):
     """Owns the machine code, which is freed with the function."""
 
     def __call__(self, table_address: int) -> None:
-        """ctypes releases the GIL for the call."""
+        """Run it on a table of int64 arguments. ctypes releases the GIL for the call."""
         if not flushes_subnormals():
             self.function(table_address)
             return
@@ -48,10 +48,12 @@ def host() -> Host:
     llvm.initialize_native_asmprinter()
     features = llvm.get_host_cpu_features()
     if not llvm.get_process_triple().startswith("x86_64"):
-        instructions, lanes, has_fma = llvm.get_process_triple().partition("-")[0], 8, True
+        instructions = llvm.get_process_triple().partition("-")[0]
+        lanes, has_fma = 8, True
     else:
         instructions = next(name for name in ("avx512f", "avx2", "avx", "sse2") if features[name])
-        lanes, has_fma = 16 if features["avx512f"] else 8, features["fma"]
+        lanes = 16 if features["avx512f"] else 8
+        has_fma = features["fma"]
     return Host(llvm.get_host_cpu_name(), features.flatten(), instructions, lanes, has_fma)
 
 
@@ -94,7 +96,7 @@ def _compile(source: str, optimised: bool) -> Kernel:
 
 
 def _free(engine: Any, context: Any) -> None:
-    """The engine must go first, or its module is freed twice.
+    """Close the engine before its context, or its module is freed twice.
 
     Python's cycle collector keeps no such order, and gets any kernel that a traceback holds.
     """

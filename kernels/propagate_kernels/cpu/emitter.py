@@ -17,6 +17,7 @@ class Access(NamedTuple):
 
     pattern: Literal["contiguous", "uniform", "strided", "table"]
     swapped: bool = False
+    """Whether its bytes are in the other order than the machine's."""
 
 
 _FLOAT_OPS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
@@ -49,6 +50,8 @@ def _conversion(source: str, target: str) -> str:
 
 
 class _Emitter:
+    """Writes the IR line by line. Most methods give the name of the register with their result."""
+
     def __init__(self, program: Program, accesses: Sequence[Access], ndim: int) -> None:
         self.program, self.accesses, self.ndim = program, accesses, ndim
         self.lines: list[str] = []
@@ -59,6 +62,7 @@ class _Emitter:
         self.uniforms: dict[int, str] = {}
 
     def let(self, instruction: str) -> str:
+        """Add an instruction, and give the name of its result."""
         name = f"%v{len(self.lines)}"
         self.lines.append(f"  {name} = {instruction}")
         return name
@@ -66,13 +70,19 @@ class _Emitter:
     def vector(self, dtype: str) -> str:
         return f"<{self.lanes} x {_element(dtype)}>"
 
+    def start_of(self, operand: int) -> int:
+        """Where an operand's address is in the layout. Its strides follow."""
+        return self.ndim + operand * (self.ndim + 1)
+
     def slot(self, index: int) -> str:
+        """The address of an entry of the layout."""
         return self.let(f"getelementptr i64, ptr %layout, i64 {index}")
 
     def entry(self, index: int, kind: str = "i64") -> str:
         return self.let(f"load {kind}, ptr {self.slot(index)}")
 
     def advance(self, address: str, count: str | int, stride: str | int) -> str:
+        """The address `count` strides further on."""
         distance = self.let(f"mul i64 {count}, {stride}")
         return self.let(f"getelementptr i8, ptr {address}, i64 {distance}")
 
@@ -82,7 +92,7 @@ class _Emitter:
 
     def module(self, lanes: int, unroll: int) -> str:
         shape = [self.entry(axis) for axis in range(self.ndim)]
-        starts = range(self.ndim, self.ndim + len(self.accesses) * (self.ndim + 1), self.ndim + 1)
+        starts = [self.start_of(operand) for operand in range(len(self.accesses))]
         self.rows = [self.entry(start, "ptr") for start in starts]
         self.strides = [[self.entry(s + 1 + axis) for axis in range(self.ndim)] for s in starts]
         row_count = "1"
@@ -110,10 +120,14 @@ class _Emitter:
         return "\n".join([*sorted(self.declarations), *header, *self.lines, "}"])
 
     def start_row(self, shape: Sequence[str]) -> None:
+        """Find each operand's address for row number %r, and load those that are uniform in it."""
         rest = "%r"
         for axis in reversed(range(self.ndim - 1)):
-            index = self.let(f"urem i64 {rest}, {shape[axis]}") if axis else rest
-            rest = self.let(f"udiv i64 {rest}, {shape[axis]}") if axis else rest
+            if axis:
+                index = self.let(f"urem i64 {rest}, {shape[axis]}")
+                rest = self.let(f"udiv i64 {rest}, {shape[axis]}")
+            else:
+                index = rest
             self.rows = [
                 self.advance(row, index, strides[axis])
                 for row, strides in zip(self.rows, self.strides, strict=True)
@@ -126,6 +140,7 @@ class _Emitter:
     def loop(
         self, name: str, previous: str, lanes: int, start: str, stop: str, unroll: int = 1
     ) -> None:
+        """A loop over the columns from `start` to `stop`, which follows the block `previous`."""
         self.lanes = lanes
         column = f"%{name}.i"
         needed = self.let(f"icmp slt i64 {start}, {stop}")
@@ -140,13 +155,13 @@ class _Emitter:
         self.lines += [f"  br i1 {again}, label %{name}, label %{name}.end", f"{name}.end:"]
 
     def vectors(self, columns: Sequence[str]) -> None:
-        """One at each column. Their steps alternate, so that one's latency hides in another's."""
+        """Compute a vector at each column. Their steps alternate, to hide each other's latency."""
         computed: dict[str, list[str]] = {column: [] for column in columns}
         for step in self.program.steps:
             for column, values in computed.items():
                 values.append(self.value_of(step, values, column))
         first_output = len(self.accesses) - len(self.program.outputs)
-        first_counter = self.ndim + len(self.accesses) * (self.ndim + 1)
+        first_counter = self.start_of(len(self.accesses))
         for column, values in computed.items():
             for operand, position in enumerate(self.program.outputs, first_output):
                 self.store(operand, self.program.steps[position].dtype, column, values[position])
@@ -219,6 +234,7 @@ class _Emitter:
             self.lines.append(f"  store {_element(dtype)} {item}, ptr {address}, align 1")
 
     def count(self, index: int, condition: str) -> None:
+        """Add the number of true lanes to the counter at this index of the layout."""
         bits = self.let(f"bitcast {self.vector(BOOL)} {condition} to i{self.lanes}")
         found = self.call("ctpop.i64", "i64", [self.let(f"zext i{self.lanes} {bits} to i64")])
         total = self.let(f"add i64 {self.entry(index)}, {found}")

@@ -9,7 +9,7 @@ from propagate_kernels.cpu.compiler import compiled, compiler_version, host
 from propagate_kernels.cpu.emitter import Access, emit
 from propagate_kernels.device import to_host
 from propagate_kernels.elementary import lower
-from propagate_kernels.graph import Array, Program, Table
+from propagate_kernels.graph import Array, Node, Program, Table, flatten
 from propagate_kernels.shapes import Choice, Chooser, LaunchShape
 
 _USUAL_NDIM = 3  # shorter loop nests are padded to this, so that they share a compilation
@@ -22,10 +22,15 @@ _SHAPES = tuple(
 )
 
 Axis = tuple[int, list[int]]
-"""A length, and each operand's stride in bytes."""
+"""One loop: its length, and each operand's stride in bytes."""
+
+_Signature = tuple[Program, tuple[Access, ...], int]
+"""What decides a kernel's code: the program, how each operand lies, and the number of loops."""
 
 
 class CpuDevice:
+    """The `Device` of the host, where NumPy's arrays are used as they lie."""
+
     name = "cpu"
 
     def __init__(self, chooser: Chooser | None = None) -> None:
@@ -59,8 +64,14 @@ class CpuDevice:
         """A launch has ended when it returns."""
 
 
+def compute_into(outs: Sequence[Array], outputs: Sequence[Node]) -> None:
+    """Fill `outs` with the values of a graph whose arguments are all plain host arrays."""
+    program, arguments = flatten(outputs)
+    CpuDevice().launch(program, [node.payload for node in arguments], outs)
+
+
 def loops_over(operands: Sequence[Array | Table], shape: tuple[int, ...]) -> list[Axis]:
-    """One for each axis."""
+    """A loop for each axis of a shape, against which the operands broadcast."""
     strides = [
         np.broadcast_to(one, shape).strides
         if one.ndim and not isinstance(one, Table)
@@ -84,17 +95,16 @@ def _merged(loops: Sequence[Axis]) -> list[Axis]:
     return axes
 
 
-_Signature = tuple[Program, tuple[Access, ...], int]
-"""With the number of loops."""
-
-
 def _laid_out(
     program: Program, operands: Sequence[Array | Table], loops: list[Axis]
 ) -> tuple[_Signature, list[Array | Table], list[Axis]]:
+    """The kernel's signature, the operands as arrays, and the loops as they are padded for it."""
     padding: list[Axis] = [(1, [0] * len(operands))] * (_USUAL_NDIM - len(loops))
     axes = padding + loops
     arrays = [one if isinstance(one, Table) else np.asarray(one) for one in operands]
-    return (program, tuple(map(_access, arrays, axes[-1][1])), len(axes)), arrays, axes
+    _, row_strides = axes[-1]
+    accesses = tuple(map(_access, arrays, row_strides))
+    return (program, accesses, len(axes)), arrays, axes
 
 
 def _choice(signature: _Signature) -> Choice:
@@ -113,7 +123,8 @@ def run_loops(
     """The last loop is vectorised, and the others run in order. Gives the program's counts."""
     signature, arrays, axes = _laid_out(program, operands, loops)
     shape = chooser(_choice(signature)) if chooser else LaunchShape(host().lanes, 1)
-    kernel = compiled((signature, shape), lambda _: emit(lower(program), *signature[1:], *shape))
+    _, accesses, ndim = signature
+    kernel = compiled((signature, shape), lambda _: emit(lower(program), accesses, ndim, *shape))
     entries = [length for length, _ in axes]
     for index, array in enumerate(arrays):
         strides = [steps[index] for _, steps in axes]

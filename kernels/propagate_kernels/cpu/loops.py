@@ -11,18 +11,23 @@ import functools
 import struct
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from llvmlite import ir
 
 from propagate_kernels.cpu.compiler import compiled
+from propagate_kernels.graph import Array
 
 _INTEGER, _FLOAT, _BYTE = ir.IntType(64), ir.DoubleType(), ir.IntType(8)
 
+Operand: TypeAlias = "Number | float"
+"""A stand-in, or one of Python's numbers, which is compiled in as a constant."""
+Index: TypeAlias = "Number | int | tuple[Number | int, ...]"
 
-def _operation(on_integers: str, on_floats: str = "") -> Callable[[Number, Any], Number]:
-    def method(self: Number, other: Any) -> Number:
+
+def _operation(on_integers: str, on_floats: str = "") -> Callable[[Number, Operand], Number]:
+    def method(self: Number, other: Operand) -> Number:
         first, second = self.code.alike(self, other)
         name = on_floats if first.type == _FLOAT else on_integers
         return Number(self.code, getattr(self.code.builder, name)(first, second))
@@ -30,8 +35,8 @@ def _operation(on_integers: str, on_floats: str = "") -> Callable[[Number, Any],
     return method
 
 
-def _comparison(symbol: str) -> Callable[[Number, Any], Number]:
-    def method(self: Number, other: Any) -> Number:
+def _comparison(symbol: str) -> Callable[[Number, Operand], Number]:
+    def method(self: Number, other: Operand) -> Number:
         (first, second), builder = self.code.alike(self, other), self.code.builder
         compare = builder.fcmp_ordered if first.type == _FLOAT else builder.icmp_signed
         return Number(self.code, compare(symbol, first, second))
@@ -40,7 +45,7 @@ def _comparison(symbol: str) -> Callable[[Number, Any], Number]:
 
 
 class Number:
-    """Or a condition. An integer becomes a float where it meets one."""
+    """Stands in for an int64, a float64 or a condition. An integer that meets a float is one."""
 
     def __init__(self, code: Code, value: Any) -> None:
         self.code, self.value = code, value
@@ -76,7 +81,9 @@ class Number:
 
 
 class Variable:
-    def __init__(self, code: Code, start: Any) -> None:
+    """A number that the loops can assign to, through `value`."""
+
+    def __init__(self, code: Code, start: Operand) -> None:
         self._code, first = code, code.lifted(start)
         with code.builder.goto_entry_block():
             self._address = code.builder.alloca(first.type)
@@ -87,14 +94,14 @@ class Variable:
         return Number(self._code, self._code.builder.load(self._address))
 
     @value.setter
-    def value(self, number: Any) -> None:
+    def value(self, number: Operand) -> None:
         self._code.builder.store(self._code.lifted(number), self._address)
 
 
 class Buffer:
-    """An array of integers or of float64, with any strides."""
+    """Stands in for an array of integers or of float64, with any strides."""
 
-    def __init__(self, code: Code, example: np.ndarray[Any, Any], words: Iterator[Number]) -> None:
+    def __init__(self, code: Code, example: Array, words: Iterator[Number]) -> None:
         self._code, self._is_signed = code, example.dtype.kind == "i"
         self._type = _FLOAT if example.dtype.kind == "f" else ir.IntType(8 * example.itemsize)
         self._start = code.builder.inttoptr(next(words).value, _BYTE.as_pointer())
@@ -103,20 +110,20 @@ class Buffer:
         if _is_dense(example):  # which lets LLVM use vectors
             self._strides[-1] = example.itemsize
 
-    def _address(self, index: Any) -> Any:
+    def _address(self, index: Index) -> Any:
         indices = index if isinstance(index, tuple) else (index,)
         offset = sum(k * stride for k, stride in zip(indices, self._strides, strict=True))
         address = self._code.builder.gep(self._start, [self._code.lifted(offset)])
         return self._code.builder.bitcast(address, self._type.as_pointer())
 
-    def __getitem__(self, index: Any) -> Number:
+    def __getitem__(self, index: Index) -> Number:
         builder = self._code.builder
         value = builder.load(self._address(index), align=1)
         if self._type != _FLOAT:
             value = (builder.sext if self._is_signed else builder.zext)(value, _INTEGER)
         return Number(self._code, value)
 
-    def __setitem__(self, index: Any, number: Any) -> None:
+    def __setitem__(self, index: Index, number: Operand) -> None:
         builder, value = self._code.builder, self._code.lifted(number)
         value = value if self._type == _FLOAT else builder.trunc(value, self._type)
         builder.store(value, self._address(index), align=1)
@@ -128,23 +135,26 @@ class Code:
     def __init__(self, builder: Any) -> None:
         self.builder = builder
 
-    def lifted(self, number: Any) -> Any:
+    def lifted(self, number: Operand) -> Any:
+        """LLVM's value for a stand-in or a constant."""
         if isinstance(number, Number):
             return number.value
         return ir.Constant(_FLOAT if isinstance(number, float) else _INTEGER, number)
 
-    def alike(self, *numbers: Any) -> list[Any]:
+    def alike(self, *numbers: Operand) -> list[Any]:
+        """LLVM's values for these, all as floats if any is one."""
         values = list(map(self.lifted, numbers))
         if all(one.type != _FLOAT for one in values):
             return values
         return [one if one.type == _FLOAT else self.builder.sitofp(one, _FLOAT) for one in values]
 
-    def variable(self, start: Any) -> Variable:
+    def variable(self, start: Operand) -> Variable:
         return Variable(self, start)
 
-    def range(self, start: Any, stop: Any) -> Iterator[Number]:
+    def range(self, start: Operand, stop: Operand) -> Iterator[Number]:
+        """A loop for Python's `for`, whose body is run once, to write the loop's IR."""
         builder, counter = self.builder, self.variable(start)
-        test, body, after = (builder.append_basic_block() for _ in "123")
+        test, body, after = (builder.append_basic_block() for _ in range(3))
         builder.branch(test)
         builder.position_at_end(test)
         current = counter.value
@@ -156,21 +166,22 @@ class Code:
         builder.position_at_end(after)
 
     def when(self, condition: Number) -> AbstractContextManager[Any]:
+        """A branch for Python's `with`: its body is run only where the condition holds."""
         branch: AbstractContextManager[Any] = self.builder.if_then(condition.value)
         return branch
 
-    def where(self, condition: Number, chosen: Any, otherwise: Any) -> Number:
+    def where(self, condition: Number, chosen: Operand, otherwise: Operand) -> Number:
         return Number(self, self.builder.select(condition.value, *self.alike(chosen, otherwise)))
 
-    def max(self, first: Number, second: Any) -> Number:
+    def max(self, first: Number, second: Operand) -> Number:
         return self.where(first > second, first, second)
 
-    def min(self, first: Number, second: Any) -> Number:
+    def min(self, first: Number, second: Operand) -> Number:
         return self.where(first < second, first, second)
 
 
 def compiled_loops(write: Callable[..., None]) -> Callable[..., None]:
-    """The function gets a `Code`, and then a stand-in for each argument.
+    """Compile a function, which gets a `Code` and then a stand-in for each argument.
 
     Arguments are arrays, numbers, None, or named tuples of those. Keywords are fixed at compile
     time. A call releases the GIL.
@@ -178,7 +189,7 @@ def compiled_loops(write: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(write)
     def run(*arguments: Any, **constants: Hashable) -> None:
-        signature = write, tuple(map(_kind, arguments)), tuple(constants.items())
+        signature = write, tuple(map(_signature_of, arguments)), tuple(constants.items())
         kernel = compiled(signature, lambda _: _source(write, arguments, constants), optimised=True)
         table = np.array([word for one in arguments for word in _words(one)], np.int64)
         kernel(table.ctypes.data)
@@ -186,13 +197,14 @@ def compiled_loops(write: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-def _is_dense(array: np.ndarray[Any, Any]) -> bool:
+def _is_dense(array: Array) -> bool:
     return array.strides[-1] == array.itemsize
 
 
-def _kind(argument: Any) -> Hashable:
+def _signature_of(argument: Any) -> Hashable:
+    """All about an argument that the compiled code depends on."""
     if isinstance(argument, tuple):
-        return tuple(map(_kind, argument))
+        return tuple(map(_signature_of, argument))
     if not isinstance(argument, np.ndarray):
         return None if argument is None else isinstance(argument, float)
     if not (argument.dtype.isnative and (argument.dtype.kind in "biu" or argument.dtype == "f8")):
@@ -201,6 +213,7 @@ def _kind(argument: Any) -> Hashable:
 
 
 def _words(argument: Any) -> list[int]:
+    """An argument as the int64 entries of the table that the kernel is handed."""
     if isinstance(argument, tuple):
         return [word for one in argument for word in _words(one)]
     if isinstance(argument, np.ndarray):

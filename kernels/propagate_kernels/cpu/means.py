@@ -6,15 +6,15 @@ from operator import add
 
 import numpy as np
 
-from propagate_kernels.cpu.launch import CpuDevice
-from propagate_kernels.graph import F64, Array, argument, constant, flatten
+from propagate_kernels.cpu.launch import compute_into
+from propagate_kernels.graph import F64, Array, argument, constant
 
 Term = tuple[Array, Array, Array]
 """Values, and two factors that make their weights. All three broadcast together."""
 
 
 def mean_of(terms: Sequence[Term], nodata: float) -> Array:
-    """In the values' own type, to which it is rounded. Nodata where they all are."""
+    """The weighted mean, rounded to the values' own type. It is nodata where they all are."""
     dtype, zero = terms[0][0].dtype, constant(0, F64)
     totals, weights = [], []
     for values, down, across in terms:
@@ -24,6 +24,5 @@ def mean_of(terms: Sequence[Term], nodata: float) -> Array:
         weights.append(weight.replace(is_missing, zero))
     mean = reduce(add, totals) / reduce(add, weights)
     out = np.empty(terms[0][0].shape, dtype if dtype.kind == "f" else F64)
-    program, nodes = flatten([mean.to(out.dtype.str[1:]).replace(mean.isnan(), nodata)])
-    CpuDevice().launch(program, [node.payload for node in nodes], [out])
+    compute_into([out], [mean.to(out.dtype.str[1:]).replace(mean.isnan(), nodata)])
     return out if dtype.kind == "f" else np.rint(out).astype(dtype)

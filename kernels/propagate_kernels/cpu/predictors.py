@@ -5,14 +5,13 @@ row stride in bytes, then the target's.
 """
 
 from collections.abc import Callable, Iterable
-from functools import reduce
-from operator import or_
 
 import numpy as np
 
 from propagate_kernels.cpu.compiler import compiled
-from propagate_kernels.cpu.launch import CpuDevice
-from propagate_kernels.graph import Array, argument, flatten
+from propagate_kernels.cpu.launch import compute_into
+from propagate_kernels.cpu.shuffle import words_from
+from propagate_kernels.graph import Array
 
 _LANES = 16  # a tile's width is a multiple of this
 
@@ -67,7 +66,7 @@ def apply(tile: Array, out: Array) -> None:
 
 
 def undo_differences(tile: Array, out: Array) -> None:
-    """Predictor 2. Both arrays are rows, columns and samples."""
+    """Undo predictor 2 into `out`. Both arrays are rows, columns and samples."""
     if tile.shape[2] == 1 and tile.shape[1] % _LANES == 0:
         _run(_vector_sums, (tile.itemsize,), tile, out)
     else:
@@ -75,18 +74,17 @@ def undo_differences(tile: Array, out: Array) -> None:
 
 
 def undo_byte_planes(tile: Array, out: Array) -> None:
-    """Predictor 3, for one sample a pixel."""
+    """Undo predictor 3 into `out`. Both arrays are rows, columns and a single sample."""
     rows, width, _ = tile.shape
     size, differences = tile.itemsize, tile.view("u1").reshape(rows, -1, 1)
     summed = np.empty_like(differences)
     undo_differences(differences, summed)
     planes = summed.reshape(rows, size, width)[:, ::-1]
-    parts = [argument(planes[:, k]).to(f"u{size}") << 8 * k for k in range(size)]
-    program, nodes = flatten([reduce(or_, parts)])
-    CpuDevice().launch(program, [node.payload for node in nodes], [out[..., 0].view(f"u{size}")])
+    compute_into([out[..., 0].view(f"u{size}")], [words_from([planes[:, k] for k in range(size)])])
 
 
 def _run(source: Callable[..., str], variant: tuple[int, ...], array: Array, out: Array) -> None:
+    """Run the kernel whose IR is `source(*variant)` over the rows of `array`, into `out`."""
     if not array[0].flags.c_contiguous:
         array = np.ascontiguousarray(array)
     if (array.shape, array.itemsize) != (out.shape, out.itemsize) or not out[0].flags.c_contiguous:
@@ -98,6 +96,7 @@ def _run(source: Callable[..., str], variant: tuple[int, ...], array: Array, out
 
 
 def _running_sums(size: int, samples: int) -> str:
+    """IR that adds each pixel to the one before, for samples of `size` bytes."""
     pixel = f"<{samples} x i{8 * size}>"
     body = f"%sum = add {pixel} %carry, %value\n  store {pixel} %sum, ptr %to, align 1"
     return _ROWS.format(
@@ -112,7 +111,7 @@ def _running_sums(size: int, samples: int) -> str:
 
 
 def _vector_sums(size: int) -> str:
-    """Each step adds the lanes 1, 2, 4 and then 8 places to the left."""
+    """IR for the same, a vector at a time: it adds the lanes 1, 2, 4 and 8 places to the left."""
     vector = f"<{_LANES} x i{8 * size}>"
 
     def shuffled(name: str, source: str, lanes: Iterable[int]) -> str:
@@ -142,7 +141,7 @@ def _vector_sums(size: int) -> str:
 
 
 def _against_previous(size: int, lines: list[str], start: list[str], initial: str) -> str:
-    """`lines` see a vector of pixels as %value, and their left neighbours as %previous."""
+    """IR whose `lines` see a vector of pixels as %value, and their left neighbours as %previous."""
     vector = f"<{_LANES} x i{8 * size}>"
     lanes = ", ".join(f"i32 {_LANES - 1 + k}" for k in range(_LANES))
     shuffle = (
@@ -160,16 +159,20 @@ def _against_previous(size: int, lines: list[str], start: list[str], initial: st
 
 
 def _differences(size: int) -> str:
+    """IR for predictor 2: each pixel less the one before."""
     vector = f"<{_LANES} x i{8 * size}>"
     lines = [f"%step = sub {vector} %value, %previous", f"store {vector} %step, ptr %to, align 1"]
     return _against_previous(size, lines, [], "zeroinitializer")
 
 
 def _byte_planes(size: int) -> str:
-    """A row holds its pixels' highest bytes, then the next highest, each less the one before."""
+    """IR for predictor 3, whose rows hold all highest bytes first, then the next highest.
+
+    Each byte is stored less the one before.
+    """
     word, octets, plane = f"i{8 * size}", f"<{_LANES * size} x i8>", f"<{_LANES} x i8>"
     vector = f"<{_LANES} x {word}>"
-    # So a plane's first byte follows the last pixel's byte in the plane above.
+    # A plane's first byte follows the last pixel's byte in the plane above.
     start = [
         "%last.i = sub i64 %width, 1",
         f"%last.at = getelementptr {word}, ptr %source, i64 %last.i",

@@ -1,15 +1,16 @@
 """HDF5's shuffle filter, for little-endian machines: all first bytes, then all second ones."""
 
+from collections.abc import Sequence
 from functools import reduce
 from operator import or_
 
 import numpy as np
 
-from propagate_kernels.cpu.launch import CpuDevice
-from propagate_kernels.graph import Array, argument, flatten
+from propagate_kernels.cpu.launch import compute_into
+from propagate_kernels.graph import Array, Node, argument
 
 _WORTH_A_KERNEL = 2**15
-"""Bytes. NumPy's transpose is many times slower for each, but has less to set up."""
+"""In bytes. NumPy's transpose is many times slower for each, but has less to set up."""
 
 
 def shuffled(values: Array) -> Array:
@@ -18,18 +19,21 @@ def shuffled(values: Array) -> Array:
     if size == 1 or flat.nbytes < _WORTH_A_KERNEL:
         return np.ascontiguousarray(flat.view("u1").reshape(-1, size).T)
     words, planes = argument(flat.view(f"u{size}")), np.empty((size, flat.size), "u1")
-    program, nodes = flatten([(words >> 8 * k).to("u1") for k in range(size)])
-    CpuDevice().launch(program, [node.payload for node in nodes], list(planes))
+    compute_into(list(planes), [(words >> 8 * k).to("u1") for k in range(size)])
     return planes
 
 
 def unshuffled(planes: Array) -> Array:
-    """The bytes of one value after another, from such rows."""
+    """The bytes of one value after another, from the rows that `shuffled` gives."""
     size, count = planes.shape
     if size == 1 or planes.nbytes < _WORTH_A_KERNEL:
         return planes.T.ravel()
     words = np.empty(count, f"u{size}")
-    parts = [argument(plane).to(f"u{size}") << 8 * k for k, plane in enumerate(planes)]
-    program, nodes = flatten([reduce(or_, parts)])
-    CpuDevice().launch(program, [node.payload for node in nodes], [words])
+    compute_into([words], [words_from(list(planes))])
     return words.view("u1")
+
+
+def words_from(planes: Sequence[Array]) -> Node:
+    """Unsigned integers with one byte from each plane, the least significant first."""
+    parts = [argument(plane).to(f"u{len(planes)}") << 8 * k for k, plane in enumerate(planes)]
+    return reduce(or_, parts)

@@ -16,16 +16,17 @@ _STARTS = {
     "max": (-math.inf,),
     "std": (0.0, 0.0),
 }
-"""What each keeps for a pixel, besides the count."""
+"""The running values that each statistic keeps for a pixel besides its count, as they begin."""
 
 
 def begin(statistic: str, shape: tuple[int, ...]) -> Array:
+    """The state before any value: the count and the running values, along a new first axis."""
     starts = np.array([0.0, *_STARTS[statistic]])
     return np.broadcast_to(starts.reshape(-1, *(1,) * len(shape)), (len(starts), *shape)).copy()
 
 
 def include(statistic: str, state: Array, layers: Array) -> None:
-    """The layers are along the first axis, and are taken in that order."""
+    """Update the state in place. The layers are along the first axis, and are taken in order."""
     if layers.ndim == 1:
         state, layers = state[:, None], layers[:, None]
     value = argument(np.moveaxis(layers, 0, -2)).to(F64)
@@ -52,6 +53,7 @@ def _updated(statistic: str, value: Node, state: list[Node]) -> list[Node]:
 
 
 def finish(statistic: str, state: Array, min_count: int) -> Array:
+    """The statistic of each pixel, or NaN where it has had too few values."""
     count, last = state[0], state[-1]
     with np.errstate(all="ignore"):
         values = last / count if statistic in ("mean", "std") else last

@@ -33,5 +33,5 @@ def add_in_order(totals: Sequence[Array], terms: Sequence[Node], count: int) -> 
 
 def weighted_terms(value: Node, weight: Node) -> list[Node]:
     """Weight times value, and weight. Both are 0 where the value is NaN or the weight is 0."""
-    counts, zero = value.equals(value) & (weight > 0.0), constant(0, F64)
-    return [zero.replace(counts, value * weight), zero.replace(counts, weight)]
+    is_counted, zero = value.equals(value) & (weight > 0.0), constant(0, F64)
+    return [zero.replace(is_counted, value * weight), zero.replace(is_counted, weight)]

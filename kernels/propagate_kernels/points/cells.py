@@ -20,10 +20,11 @@ _SAMPLE = 1024
 _FARTHEST = 2**30
 """In cells from the middle. Beyond this, rounding could move a point noticeably."""
 _ROWS_PER_PLANE = 46_337
+"""In three dimensions, the hash of a row of cells is y + z times this."""
 
 
 class Sorted(NamedTuple):
-    """Those with finite coordinates, in the order of their cells."""
+    """The points that have finite coordinates, in the order of their cells."""
 
     keys: Array
     positions: Array
@@ -37,11 +38,11 @@ class Cells:
     middle: Array
     side: float
     bits: int
-    """Of a key, for its row and again for its column."""
+    """How many bits a key has for its row, and again for its column."""
 
     @classmethod
     def around(cls, points: Array, radius: float) -> Cells:
-        """Medians place them, so that a stray point far away does no harm."""
+        """Cells for these points, placed by medians so that a stray one far away does no harm."""
         flat = points.reshape(-1, points.shape[-1])
         sample = flat[:: max(1, len(flat) // _SAMPLE)].astype(float)
         sample = sample[np.isfinite(sample).all(axis=1)]
@@ -54,7 +55,7 @@ class Cells:
         return cls(middle, side if side < 1e150 else math.inf, bits)
 
     def sorted(self, points: Array) -> Sorted:
-        """`points` are batches, points and coordinates."""
+        """Sort an array of batches, points and coordinates by cell."""
         batches, count, ndim = points.shape
         flat = points.reshape(-1, ndim)
         row_hashes = sum(self._along(flat, k) * _ROWS_PER_PLANE ** (k - 1) for k in range(1, ndim))
@@ -78,9 +79,11 @@ class Cells:
         return runs
 
     def _with_row(self, batches: Array, rows: Array | int) -> Array:
+        """The key of the first column, in these batches and rows."""
         return np.asarray(((batches << self.bits) + (rows & (2**self.bits - 1))) << self.bits)
 
     def _along(self, points: Array, axis: int) -> Array:
+        """The number of each point's cell along one axis, counted from the middle."""
         if self.side == math.inf:
             return np.zeros(len(points), np.int64)
         with np.errstate(all="ignore"):  # points that are not finite get any cell

@@ -12,12 +12,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from propagate_kernels.cpu.loops import Buffer, Code, Number, compiled_loops
+from propagate_kernels.cpu.loops import Buffer, Code, Number, Operand, compiled_loops
 from propagate_kernels.graph import Array
 
 
 def fitted(sums: Array, side: float, reaches: Sequence[int], fewest: int, ridge: float) -> Array:
-    """Of all but a margin of the widest reach. NaN with no centroid. `sums` is overwritten."""
+    """The ground's height in each cell but for a margin of the widest reach. NaN with no centroid.
+
+    `sums` is what `add_to_cells` gives for cells of this `side`, and is overwritten. `reaches` are
+    the half-widths of the squares to try, in cells, until one has `fewest` centroids. `ridge` is
+    added to the variances of x and y, which keeps the plane level across a line of centroids.
+    """
     margin, counts = reaches[-1], sums[..., 0]
     occupied = np.zeros((sums.shape[0] + 1, sums.shape[1] + 1), np.int32)
     (counts > 0).cumsum(0, np.int32).cumsum(1, out=occupied[1:, 1:])
@@ -73,6 +78,10 @@ def _fit(
 def _plane(
     code: Code, centroids: Buffer, row: Number, column: Number, reach: Number, ridge: float
 ) -> Number:
+    """The height at a cell's centre of the weighted least-squares plane through those in reach.
+
+    x and y count cells from that centre, and z counts from the first centroid's height.
+    """
     sums = [code.variable(0.0) for _ in range(9)]
     lowest, highest, base = (code.variable(one) for one in (math.inf, -math.inf, math.nan))
     for other_row in code.range(row - reach, row + reach + 1):
@@ -81,16 +90,15 @@ def _plane(
                 x, y, z = (centroids[other_row, other_column, k] for k in (1, 2, 3))
                 lowest.value, highest.value = code.min(z, lowest.value), code.max(z, highest.value)
                 base.value = code.where(base.value.equals(base.value), base.value, z)
-                x, y, z = (
-                    x + (other_column - column) - 0.5,
-                    y + (other_row - row) - 0.5,
-                    z - base.value,
-                )
+                x = x + (other_column - column) - 0.5
+                y = y + (other_row - row) - 0.5
+                z = z - base.value
                 spread = x * x + y * y + 0.25
-                terms = 1.0, x, y, z, x * x, x * y, y * y, x * z, y * z
+                terms: list[Operand] = [1.0, x, y, z, x * x, x * y, y * y, x * z, y * z]
                 weight = Number(code, code.lifted(1.0)) / (spread * spread)
                 for total, term in zip(sums, terms, strict=True):
                     total.value += weight * term
+    # The weighted means; from them the covariances; and from those the slopes, by Cramer's rule.
     x, y, z, xx, xy, yy, xz, yz = (one.value / sums[0].value for one in sums[1:])
     xx, xy, yy, xz, yz = xx - x * x + ridge, xy - x * y, yy - y * y + ridge, xz - x * z, yz - y * z
     rise_to_their_mean = ((xz * yy - yz * xy) * x + (yz * xx - xz * xy) * y) / (xx * yy - xy * xy)

@@ -19,7 +19,7 @@ _QUERIES_AT_ONCE = 2**13
 
 
 class Search(NamedTuple):
-    """On the host. Coordinates are batches, points and dimensions."""
+    """The points and the queries of one max-pool, sorted into cells on the host."""
 
     cells: Cells
     points: Sorted
@@ -29,6 +29,7 @@ class Search(NamedTuple):
 
     @classmethod
     def of(cls, points: Array, queries: Array, radius: float) -> Search:
+        """Both arrays are batches, points and coordinates."""
         cells = Cells.around(points, radius)
         return cls(cells, cells.sorted(points), cells.sorted(queries), radius * radius)
 
@@ -42,11 +43,13 @@ class Search(NamedTuple):
 
 
 class Queries(NamedTuple):
+    """Some of the sorted queries: as arrays, or within `_pool` as their stand-ins."""
+
     positions: Any
     rows: Any
-    """Of the result."""
+    """The row of the result that each fills."""
     runs: Any
-    """Of the sorted points that may be near each."""
+    """The starts and stops of the sorted points that may be near each."""
 
 
 def bits_of(values: Any) -> Any:
@@ -60,7 +63,10 @@ def limits_of(dtype: np.dtype[Any]) -> tuple[int, int]:
 
 
 def pool_on_cpu(search: Search, features: Array, count: int, empty: float, threads: int) -> Array:
-    """`features` has a row for each point, and the result has `count` rows."""
+    """Each feature's maximum within the radius of each of `count` queries, or else `empty`.
+
+    `features` has a row for each point.
+    """
     out = np.full((count, features.shape[1]), empty, features.dtype)
     empty_bits = int(bits_of(np.array(empty, features.dtype)))
     points, (magnitude, infinity) = search.points, limits_of(features.dtype)
@@ -97,7 +103,7 @@ def _pool(
     magnitude: int,
     infinity: int,
 ) -> None:
-    none, channels = -magnitude - 1, out.shape[1]
+    no_value, channels = -magnitude - 1, out.shape[1]
 
     def in_order(bits: Number) -> Number:
         """As an integer that rises with the float, and back again."""
@@ -106,13 +112,13 @@ def _pool(
     def include(row: Number, feature_row: Number) -> None:
         for channel in code.range(0, channels):
             bits = features[feature_row, channel]
-            value = code.where((bits & magnitude) > infinity, none, in_order(bits))
+            value = code.where((bits & magnitude) > infinity, no_value, in_order(bits))
             out[row, channel] = code.max(out[row, channel], value)
 
     for query in code.range(0, queries.rows.shape[0]):
         row, centre = queries.rows[query], [queries.positions[query, k] for k in range(ndim)]
         for channel in code.range(0, channels):
-            out[row, channel] = none
+            out[row, channel] = no_value
         for run in code.range(0, queries.runs.shape[1]):
             for point in code.range(queries.runs[query, run, 0], queries.runs[query, run, 1]):
                 steps = [points.positions[point, k] - centre[k] for k in range(ndim)]
@@ -120,4 +126,4 @@ def _pool(
                     include(row, points.rows[point])
         for channel in code.range(0, channels):
             best = out[row, channel]
-            out[row, channel] = code.where(best.equals(none), empty, in_order(best))
+            out[row, channel] = code.where(best.equals(no_value), empty, in_order(best))

@@ -2,6 +2,9 @@
 
 Positions and heights are whole numbers of ticks, held in float64. So distances and sums are exact,
 and neither the order of the points nor the window changes a bit.
+
+The named tuples here hold arrays and numbers for the caller, and their stand-ins within the loops.
+That is why their fields have no narrower type than `Any`.
 """
 
 from __future__ import annotations
@@ -74,12 +77,13 @@ def _within(
 
 
 def _divided(position: Number, side: Number) -> tuple[Number, Number]:
+    """The cell that holds a position, and the distance from that cell's lower edge."""
     whole = (position / side).floor()
     return whole.index(), position - whole * side
 
 
 def _under(ground: Lattice, x: Number, y: Number) -> Number:
-    """Bilinear between the centres of the cells."""
+    """The ground's height at a point, bilinear between the centres of the cells."""
     (row, up), (column, across) = (_divided(one - ground.side * 0.5, ground.side) for one in (y, x))
     row, column = row - ground.first_row, column - ground.first_column
 
@@ -95,7 +99,7 @@ def _under(ground: Lattice, x: Number, y: Number) -> Number:
 
 
 def _height(ground: Lattice | None, x: Number, y: Number, z: Number) -> Number:
-    """NaN where the ground is not known."""
+    """A point's height above the ground, or NaN where that is not known. With no ground, z."""
     if ground is None:
         return z
     above: Number = z - _under(ground, x, y)
@@ -104,7 +108,7 @@ def _height(ground: Lattice | None, x: Number, y: Number, z: Number) -> Number:
 
 @compiled_loops
 def add_to_cells(code: Code, points: Points, box: Box, sums: Lattice) -> None:
-    """Each cell has a count, and the sums of x and y from its corner and of z."""
+    """Add each point to its cell's count, and to its sums of x and y from its corner and of z."""
     for _, x, y, z in _within(code, points, box):
         (row, up), (column, across) = _divided(y, sums.side), _divided(x, sums.side)
         for k, term in enumerate((1.0, across, up, z)):
@@ -123,7 +127,7 @@ def keep_highest(
     without_ground: Number,
     highest: Buffer,
 ) -> None:
-    """For each pixel whose centre is within the radius.
+    """Raise each pixel of `highest` to the highest point within the radius of its centre.
 
     A point with no ground under it has the height `without_ground`.
     """
@@ -158,9 +162,10 @@ def add_counts(
     cosines: Buffer,
     counts: Buffer,
 ) -> None:
-    """Bin 0 has the weights up to `bottom`, each next one layer more, and the last all the rest.
+    """Add each point's weight to the bin of its pixel and height, and to that pixel's totals.
 
-    The box must lie within the pixels.
+    Bin 0 has the heights up to `bottom`, each next one layer more, and the last all the rest. The
+    box must lie within the pixels.
     """
     bins = counts.shape[2] - TOTALS
 
@@ -173,9 +178,8 @@ def add_counts(
     for number, x, y, z in _within(code, points, box):
         row, column, height = holding(rows, y), holding(columns, x), _height(ground, x, y, z)
         layer = code.min(code.max(((height - bottom) / thickness).ceil(), 0.0), bins - 1).index()
-        counts[row, column, code.where(height.equals(height), layer, bins)] += points.weights[
-            number
-        ]
+        layer_or_no_ground = code.where(height.equals(height), layer, bins)
+        counts[row, column, layer_or_no_ground] += points.weights[number]
         counts[row, column, bins + 1] += 1
         counts[row, column, bins + 2] += cosines[number]
 
