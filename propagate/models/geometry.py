@@ -32,6 +32,9 @@ from propagate.stages.product import Values
 if TYPE_CHECKING:
     from propagate.stages.stage import Input
 
+Kind = Literal["level", "slope", "dem", "kasten-young", "refracting"]
+"""Which line of the table above gives m. A DEM is sloping ground, with slopes from its heights."""
+
 _EASTWARDS, _NORTHWARDS = "#rise to the east", "#rise to the north"
 """What a formula gets in place of a DEM [1]."""
 _FACING_AWAY, _IMPOSSIBLE_SLOPE, _LOW_INDEX = "facing_away", "impossible_slope", "index_below_1"
@@ -39,8 +42,8 @@ _FACING_AWAY, _IMPOSSIBLE_SLOPE, _LOW_INDEX = "facing_away", "impossible_slope",
 
 class BeamGeometry(NamedTuple):
     angle_units: Mapping[str, str]
-    """Of each of the angles that were given."""
-    kind: Literal["level", "slope", "dem", "kasten-young", "refracting"] = "level"
+    """The unit of each angle that was given, by its name: deg, rad or cos."""
+    kind: Kind = "level"
 
     def air_mass(self, values: Values, angle: str = "angle") -> Value:
         """m [1], along `angle` or `return_angle`."""
@@ -149,6 +152,13 @@ def _cos_degrees(degrees: Value) -> Value:
 
 # The checks
 
+_PURPOSES: dict[Kind, str] = {
+    "slope": "slope and aspect are for a layer on sloping ground",
+    "dem": "dem gives the slopes under a layer",
+    "kasten-young": "kasten-young is for the whole atmosphere",
+    "refracting": "refractive_index is for a layer under a level surface",
+}
+
 
 def geometry_of(units: Units, options: Options) -> BeamGeometry:
     if "return_angle" in units and ("angle" not in units or options["passes"] != 2):
@@ -157,7 +167,7 @@ def geometry_of(units: Units, options: Options) -> BeamGeometry:
         name for name in ("angle", "return_angle", "slope", "aspect", "azimuth") if name in units
     ]
     angle_units = {name: units[name].require("angle").symbol for name in angles}
-    asked = {
+    asked: dict[Kind, bool] = {
         "slope": "slope" in units or "aspect" in units,
         "dem": "dem" in units,
         "kasten-young": options["air_mass"] == "kasten-young",
@@ -165,10 +175,10 @@ def geometry_of(units: Units, options: Options) -> BeamGeometry:
     }
     kinds = [kind for kind, is_asked in asked.items() if is_asked]
     if len(kinds) > 1:
-        raise PropagateError(f"{_MEANINGS[kinds[0]]}, and {_MEANINGS[kinds[1]]}. Give only one.")
+        raise PropagateError(f"{_PURPOSES[kinds[0]]}, and {_PURPOSES[kinds[1]]}. Give only one.")
     if kinds and "angle" not in units:
         raise PropagateError(
-            f"{_MEANINGS[kinds[0]]}, which needs an angle. For the vertical, give 0deg."
+            f"{_PURPOSES[kinds[0]]}, which needs an angle. For the vertical, give 0deg."
         )
     if asked["slope"] or asked["dem"]:
         _require_terrain(units, angle_units)
@@ -178,15 +188,7 @@ def geometry_of(units: Units, options: Options) -> BeamGeometry:
         )
     if asked["refracting"]:
         _require_index(units)
-    return BeamGeometry(angle_units, *kinds)  # type: ignore[arg-type]
-
-
-_MEANINGS = {
-    "slope": "slope and aspect are for a layer on sloping ground",
-    "dem": "dem gives the slopes under a layer",
-    "kasten-young": "kasten-young is for the whole atmosphere",
-    "refracting": "refractive_index is for a layer under a level surface",
-}
+    return BeamGeometry(angle_units, kinds[0] if kinds else "level")
 
 
 def _require_terrain(units: Units, angle_units: Mapping[str, str]) -> None:
@@ -217,7 +219,7 @@ def _require_index(units: Units) -> None:
 
 
 def formula_operands(units: Units) -> tuple[str, ...]:
-    """With a DEM's rises in its place."""
+    """The operands that a formula gets: those given, with a DEM's two rises in place of the DEM."""
     rises = (_EASTWARDS, _NORTHWARDS) if "dem" in units else ()
     return (*(name for name in units if name != "dem"), *rises)
 
@@ -253,5 +255,6 @@ AirMass = Annotated[
     Help("1/cos θ, or the formula for the whole atmosphere, which holds down to the horizon."),
 ]
 RefractiveIndex = Annotated[
-    Operand, Help("Of a layer under a level surface, such as 1.34 for water. θ is that in air.")
+    Operand,
+    Help("Refractive index of a layer under a level surface: 1.34 for water. θ is that in air."),
 ]

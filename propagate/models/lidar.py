@@ -6,8 +6,10 @@
     gap-fraction  N(h ≤ min_height) / N, among the pixel's returns [1]
     extinction    κ = cos θ · ln(N(h ≤ top) / N(h ≤ bottom)) / Δz, for each layer [1/m]
 
-    h  a return's height above the ground
-    θ  its scan angle; the cosine is averaged over the pixel
+    h   a return's height above the ground [m]
+    N   how many of the pixel's returns meet the condition
+    θ   the scan angle; its cosine is averaged over the pixel
+    Δz  the thickness of a layer, from its bottom to its top [m]
 
 Reference: κ is that of MacArthur and Horn (1969), "Foliage profile by vertical measurements",
 Ecology 50(5), 802-804.
@@ -33,6 +35,7 @@ _ONLY_FOR = {
     "ground": ("height", "ground", "gap-fraction", "extinction"),
     "normalized": ("height", "surface", "gap-fraction", "extinction"),
 }
+"""The options that not every quantity uses, each with the quantities that do."""
 
 
 def _set_up(units: Units, options: Options) -> Setup:
@@ -64,25 +67,39 @@ def grid(
         Help("What to map. Height is above the ground, and extinction has a band for each layer."),
     ] = "height",
     res: Annotated[
-        Setting, Help("The size of a pixel: by default 1m, or 20m for the last two quantities.")
+        Setting, Help("The size of a pixel: by default 1m, or 20m for gap-fraction and extinction.")
     ] = None,
     like: Annotated[Setting, Help("A raster in the cloud's CRS, whose grid to use.")] = None,
-    bounds: Annotated[Setting, Help("West, south, east and north, widened to pixels.")] = None,
-    bounds_crs: Annotated[Setting, Help("That of the bounds, if not the cloud's.")] = None,
-    aoi: Annotated[Setting, Help("Only the pixels within these polygons.")] = None,
+    bounds: Annotated[
+        Setting, Help("The extent as west, south, east and north. It is widened to whole pixels.")
+    ] = None,
+    bounds_crs: Annotated[Setting, Help("The CRS of the bounds, if it is not the cloud's.")] = None,
+    aoi: Annotated[
+        Setting, Help("An area of interest: pixels outside these polygons are nodata.")
+    ] = None,
     radius: Annotated[
-        Setting, Help("From a pixel's centre, in the plane, such as 1m. By default one pixel.")
+        Setting,
+        Help(
+            "For height and surface: how far from a pixel's centre to look for the highest "
+            "return, such as 1m. By default one pixel."
+        ),
     ] = None,
     layer: Annotated[Setting, Help("The thickness of each layer of extinction.")] = "1m",
-    min_height: Annotated[Setting, Help("Where the canopy, and the first layer, begins.")] = "2m",
+    min_height: Annotated[
+        Setting, Help("The height at which the canopy, and the first layer of extinction, begins.")
+    ] = "2m",
     returns: Annotated[
         Literal["all", "first", "weighted"],
-        Help("Which count. Weighted, each of a pulse's n returns counts as 1/n."),
+        Help("Which returns count: all, each pulse's first, or each of a pulse's n as 1/n."),
     ] = "all",
-    ground: Annotated[Setting, Help("The classes that are ground.")] = "2,9",
-    normalized: Annotated[bool, Help("Z is the height above the ground already.")] = False,
-    cloud_crs: Annotated[Setting, Help("Where the files do not say, such as EPSG:32633.")] = None,
-    z_units: Annotated[Setting, Help("Where the files do not say: m or ft.")] = None,
+    ground: Annotated[Setting, Help("The LAS classes of the ground's points.")] = "2,9",
+    normalized: Annotated[
+        bool, Help("The cloud's Z is the height above the ground already.")
+    ] = False,
+    cloud_crs: Annotated[
+        Setting, Help("The cloud's CRS, such as EPSG:32633, for files that state none.")
+    ] = None,
+    z_units: Annotated[Setting, Help("The unit of Z, m or ft, for files that state none.")] = None,
     backend: Backend = "auto",
 ) -> None:
     """Canopy height, surface, ground, gaps or extinction from lidar.
