@@ -33,7 +33,7 @@ class Extras(NamedTuple):
     operand_masks: Mapping[str, Sequence[object]] = {}
     result_masks: Sequence[object] = ()
     area: Area | None = None
-    """A target grid has been cut to it already."""
+    """If there is a target grid, that has been cut to the area already."""
     reduction: Reduction | None = None
 
 
@@ -50,29 +50,22 @@ def make_plan(
     sigmas: Mapping[str, object] | None = None,
     extras: Extras = NO_EXTRAS,
 ) -> Plan:
-    """Files are opened, but no pixel is read. `sigmas` add the standard deviation as a result."""
+    """The plan of one call. Files are opened, but no pixel is read.
+
+    With `sigmas`, the standard deviation is one more result.
+    """
     if backend not in BACKENDS:
         raise unknown("backend", backend, BACKENDS)
     opening = replace(opening or Opening(), backend=backend)
     operands, options = model.bind(arguments)
     scope = Scope(operands, names, opening, masks=extras.operand_masks)
     results = apply_model(model, {name: scope.operand(name) for name in operands}, options, opening)
-    if not operands and (grid := results[0].frame.grid):  # it has made its own, for masks to go on
+    if not operands and (grid := results[0].frame.grid):
+        # A model with no operands has made a grid of its own, which its masks must go on.
         like = TargetGrid(grid, results[0].frame.spatial)
         scope = Scope({}, names, replace(opening, like=like), masks=extras.operand_masks)
     if sigmas is not None:
-        result = only_result(results)
-        given = resolve_sigmas(sigmas, scope)
-        # A name that only stands for an operand, as in `path = "=height"`, is that operand.
-        typed_as: dict[str, str] = {}
-        for name in given:
-            is_defined = name in names.defined
-            full = name_of(scope.named(name, name), name, result) if is_defined else name
-            if typed_as.setdefault(full, name) != name:
-                raise PropagateError(
-                    f"{typed_as[full]} and {name} are one quantity. Give it one sigma."
-                )
-        results += (uncertainty_of(result, {full: given[name] for full, name in typed_as.items()}),)
+        results += (_uncertainty(only_result(results), sigmas, scope, names),)
     for number, value in enumerate(extras.result_masks):
         name = mask_name(number)
         mask = scope.result_mask(value, name)
@@ -83,7 +76,22 @@ def make_plan(
     return checked_plan([_finished(result, extras, opening) for result in results])
 
 
+def _uncertainty(result: Stage, sigmas: Mapping[str, object], scope: Scope, names: Names) -> Stage:
+    """The result's standard deviation. A sigma may be for an operand, or for one of the `names`."""
+    given = resolve_sigmas(sigmas, scope)
+    # A name that only stands for an operand, as in `path = "=height"`, is that operand.
+    typed_as: dict[str, str] = {}
+    for name in given:
+        full = name_of(scope.named(name, name), name, result) if name in names.defined else name
+        if typed_as.setdefault(full, name) != name:
+            raise PropagateError(
+                f"{typed_as[full]} and {name} are one quantity. Give it one sigma."
+            )
+    return uncertainty_of(result, {full: given[name] for full, name in typed_as.items()})
+
+
 def _finished(result: Stage, extras: Extras, opening: Opening) -> Stage:
+    """The result cut to the area, and then reduced."""
     if extras.area is not None:
         result = result if opening.like else cropped(result, extras.area)
         result = within_polygons(result, extras.area.polygons)

@@ -48,10 +48,11 @@ class _Sigma(NamedTuple):
     """The name that the user gave the operand."""
     operand: Input
     factor: float
-    """To the units of its operand."""
+    """Converts the sigma to the units of its operand."""
 
 
 def gradient_of(result: Stage, by: str) -> Stage:
+    """The derivative of a result by the operand that is named `by`."""
     varied, label = find_varied(result, by), result.label
     unit, per = label.units, stated(by, varied.operand)
     if unit and not per.is_plain:
@@ -60,11 +61,14 @@ def gradient_of(result: Stage, by: str) -> Stage:
     product = Product(unchanged, ("",), name, f"derivative of {label.long_name} by {by}", unit)
     call = _call(product, result, "gradient", {"by": by}, {})
     slope = _Slopes(varied, None).of_result(result)
-    return _warning_of([varied], formula_stage(product, {"": slope}, call, Setup((product,))))
+    return _with_warnings_of([varied], formula_stage(product, {"": slope}, call, Setup((product,))))
 
 
 def uncertainty_of(result: Stage, given: Mapping[str, Input]) -> Stage:
-    """The errors of different operands are independent. One operand's is shared by its layers."""
+    """A result's standard deviation, sqrt(Σ (∂f/∂xᵢ · σᵢ)²), given each σᵢ by its operand's name.
+
+    The errors of different operands are independent. One operand's is shared by its layers.
+    """
     if not given:
         raise PropagateError("give the standard deviation of at least one operand.")
     varied = {name: find_varied(result, name) for name in given}
@@ -94,13 +98,15 @@ def uncertainty_of(result: Stage, given: Mapping[str, Input]) -> Stage:
         )
         setup = Setup((product,), None, result.computes_in_float64, result.folds_numbers)
         stage = formula_stage(product, {**result.arguments, **operands}, call, setup)
-        return _warning_of(varied.values(), stage)
+        return _with_warnings_of(varied.values(), stage)
     terms = {f"by {one.of}": _Slopes(varied[one.of], one).of_result(result) for one in sigmas}
     product = product._replace(formula=in_quadrature)
-    return _warning_of(varied.values(), formula_stage(product, terms, call, Setup((product,))))
+    return _with_warnings_of(
+        varied.values(), formula_stage(product, terms, call, Setup((product,)))
+    )
 
 
-def _warning_of(varied: Iterable[VariedOperand], stage: Stage) -> Stage:
+def _with_warnings_of(varied: Iterable[VariedOperand], stage: Stage) -> Stage:
     doubts = [text for one in varied for text in one.warnings]
     return replace(stage, warnings=(*stage.warnings, *doubts))
 
@@ -113,36 +119,35 @@ def _call(
 
 
 def _is_one_pointwise_step(result: FormulaStage, varied: Mapping[str, VariedOperand]) -> bool:
+    """Whether the varied operands reach the result only through its last formula, once each."""
     is_plain = result.layering is None and result.natural_frame is None and not _is_derived(result)
-    stages = [one for one in result.arguments.values() if isinstance(one, Stage)]
-    return is_plain and all(
-        [
-            name
-            for name, operand in result.arguments.items()
-            if one.is_used_as(result, name, operand)
-        ]
-        == [one.own_name]
-        and not any(_uses(stage, one) or _hides(stage, one) for stage in stages)
-        for one in varied.values()
-    )
+    return is_plain and all(_is_used_only_here(result, one) for one in varied.values())
+
+
+def _is_used_only_here(result: FormulaStage, varied: VariedOperand) -> bool:
+    arguments = result.arguments
+    names = [name for name, one in arguments.items() if varied.is_used_as(result, name, one)]
+    stages = [one for one in arguments.values() if isinstance(one, Stage)]
+    return names == [varied.own_name] and not any(_depends_on(one, varied) for one in stages)
 
 
 def _is_derived(stage: Stage) -> bool:
     return isinstance(stage, FormulaStage) and stage.call.record.get("model") in DERIVED_MODELS
 
 
-def _uses(stage: Stage, varied: VariedOperand) -> bool:
-    return any(varied.is_used_as(one.user, one.own_name, one.operand) for one in operands_in(stage))
-
-
-def _hides(stage: Stage, varied: VariedOperand) -> bool:
-    """Whether a resampled step in this stage reads the operand's file, on that file's own grid."""
+def _depends_on(stage: Stage, varied: VariedOperand) -> bool:
+    """Whether a stage uses the operand, or reads its file in a step that is then resampled."""
+    if any(varied.is_used_as(one.user, one.own_name, one.operand) for one in operands_in(stage)):
+        return True
     steps = (part for _, part in walk([stage]) if is_resampled_step(part))
     return any(share_a_file(part, varied.operand) for part in steps)
 
 
 def _sigma_factor(operand: Stated, sigma: Stated) -> float:
-    """A sigma is a difference, so it takes no offset. With no unit it is in the operand's."""
+    """What converts a sigma to its operand's unit, which it is in already if it states none.
+
+    A sigma is a difference, so it takes no offset.
+    """
     if sigma.text is None or (sigma.is_plain and operand.is_plain):
         return 1.0
     factor = units.ratio(sigma.text, operand.text) if operand.text else None
@@ -193,7 +198,7 @@ class _Slopes:
             return slope and replace(stage, source=slope, key=uuid.uuid4().hex)
         if isinstance(stage, FormulaStage) and not _is_derived(stage):
             return self._of_formula(stage)
-        if _uses(stage, self._varied) or _hides(stage, self._varied):
+        if _depends_on(stage, self._varied):
             raise out_of_reach(self._varied.name)
         return None
 

@@ -1,4 +1,7 @@
-"""The formulas of a derivative and of a standard deviation, on dual numbers."""
+"""The formulas of a derivative and of a standard deviation, on dual numbers.
+
+A slope here is a derivative, and not that of the ground.
+"""
 
 from __future__ import annotations
 
@@ -26,6 +29,7 @@ def slope_name(operand: str) -> str:
 
 
 def unchanged(values: Values, layers: object) -> Outcome:
+    """The formula of a stage that only gives its one operand a new label."""
     return Outcome(values[""])
 
 
@@ -46,7 +50,12 @@ def slope_formula(
     values: Values,
     layers: Layers,
 ) -> Outcome:
-    """The `moved` operands move by 1 or by the sigma, and the `dependent` ones by their slopes."""
+    """How far a formula's result moves as one quantity does.
+
+    The `moved` operands are that quantity, and move by 1 or by its sigma. The `dependent` ones were
+    computed from it, and move by their slopes. `sigma` is the user's name for the quantity, and the
+    factor that converts the sigma to its unit. `reduces` is true if the result has no layers.
+    """
     step: Value = np.float64(1)
     cases = {}
     if sigma is not None:
@@ -60,6 +69,7 @@ def slope_formula(
 def pointwise_sigma(
     formula: Formula, sigmas: Mapping[str, tuple[str, float]], values: Values, layers: Layers
 ) -> Outcome:
+    """The standard deviation of one formula. `sigmas` has a name and a factor for each operand."""
     terms, cases = {}, {}
     for name, (of, factor) in sigmas.items():
         slope = _derivative(formula, values, {name: np.float64(1)}, layers)
@@ -69,6 +79,7 @@ def pointwise_sigma(
 
 
 def in_quadrature(terms: Values, layers: object) -> Outcome:
+    """sqrt(Σ term²)."""
     sizes = [abs(term) for term in terms.values()]
     if len(sizes) == 1:
         return Outcome(sizes[0])

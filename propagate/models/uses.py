@@ -19,6 +19,8 @@ from propagate.stages.tree import qualified, walk
 
 
 class Use(NamedTuple):
+    """One operand of one stage, with the pixels of it that the result needs."""
+
     full_name: str
     user: Stage
     name: str
@@ -27,6 +29,11 @@ class Use(NamedTuple):
     """The operand, or what it is a selection of."""
     dims: tuple[Along, ...]
     """The entries of the whole that the result needs."""
+
+    @property
+    def place(self) -> tuple[str, str]:
+        """The key of the stage that takes the operand, and the operand's name there."""
+        return self.user.key, self.name
 
     def has_pixels_of(self, other: Use) -> bool:
         return self.whole.key == other.whole.key and self.dims == other.dims

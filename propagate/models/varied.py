@@ -1,4 +1,9 @@
-"""Find the operand that a name means, anywhere in a chain, and every place where it is used."""
+"""Find the operand that a name means, anywhere in a chain, and every place where it is used.
+
+`VariedOperand.is_used_as` is the one test of whether a use varies with the operand. It sees by
+itself when two operands are one stage. Two selections of the same pixels are different stages, so
+`find_varied` looks those up with `uses.py`, and lists them for that test in `also_used_as`.
+"""
 
 from __future__ import annotations
 
@@ -14,15 +19,15 @@ from propagate.stages.tree import qualified, walk
 
 
 class VariedOperand(NamedTuple):
-    """An operand that is varied."""
+    """An operand that a gradient or an uncertainty is taken by."""
 
     name: str
-    """With those of the operands above it, as in "background.path"."""
+    """Its name after those of the operands above it, as in "background.path"."""
     operand: Input
     user: Stage
     """The stage whose operand it is."""
     also_used_as: frozenset[tuple[str, str]] = frozenset()
-    """The key of each user, and its name there, where other selections lead to the same pixels."""
+    """Where other selections lead to its pixels: each such stage's key, and the name there."""
     warnings: tuple[str, ...] = ()
 
     @property
@@ -37,12 +42,13 @@ class VariedOperand(NamedTuple):
             return False  # one call's operands are apart, even if they hold the same values
         if operand.key == self.operand.key:
             return True
+        # A number that was asked for by its short name varies in each model that has it so named.
         is_namesake = name == self.own_name and self.name == self.own_name
         return is_namesake and isinstance(operand, Constant) and operand == self.operand
 
 
 def operands_in(result: Stage) -> Iterator[VariedOperand]:
-    """The nearest first."""
+    """Every operand of every stage in a chain, those nearest to the result first."""
     opened = set()
     for name, stage in walk([result]):
         if isinstance(stage, Stage) and stage.key not in opened:
@@ -53,17 +59,20 @@ def operands_in(result: Stage) -> Iterator[VariedOperand]:
 
 
 def find_varied(result: Stage, name: str) -> VariedOperand:
-    """With its other uses, and a warning for each that may depend on it and is held still."""
+    """The operand of this name, with the other uses of its pixels.
+
+    It has a warning for each use that may depend on it, and is held still all the same.
+    """
     varied, uses = _named(result, name), list(uses_in(result))
     own = [use for use in uses if varied.is_used_as(use.user, use.name, use.operand)]
     others = [use for use in uses if use not in own and use.user.key != varied.user.key]
     apart = [use for use in others if not any(use.has_pixels_of(one) for one in own)]
-    shared = {(use.user.key, use.name) for use in others}
-    shared -= {(use.user.key, use.name) for use in apart}
+    # A stage may be needed for several selections. Its operand varies only if it does in them all.
+    shared = {use.place for use in others} - {use.place for use in apart}
     doubtful = [
         f"{use.full_name} has some of the data of {name}, selected or decoded in another way"
         for use in others
-        if (use.user.key, use.name) not in shared and any(use.may_overlap(one) for one in own)
+        if use.place not in shared and any(use.may_overlap(one) for one in own)
     ]
     doubtful += [
         f"{use.full_name} was computed from a model outside this chain"
@@ -75,7 +84,7 @@ def find_varied(result: Stage, name: str) -> VariedOperand:
 
 
 def _named(result: Stage, name: str) -> VariedOperand:
-    """The last part of a name is enough, where that means one quantity."""
+    """The operand of this name. The last part of a name is enough, where it means one quantity."""
     operands = list(operands_in(result))
     for one in operands:
         if one.name == name:
