@@ -14,13 +14,14 @@ class Meaning(NamedTuple):
 
 
 def meaning_in_recipe(text: object) -> Meaning | None:
-    """Of a file that has this recipe tag. A tag that cannot be read says nothing."""
+    """The meaning that a file's recipe tag records. None if it has none, or cannot be read."""
     import json  # not on the way to `--help`
 
     try:
         recipe = json.loads(str(text))
         if recipe["format"] > 1:
             return Meaning(**recipe["meaning"]) if recipe["meaning"] else None
+        # Format 1 has no such entry, so the meaning follows from the call that it records.
         if "gradient" in recipe or "sigma" in recipe:
             return None
         options = recipe["options"]

@@ -17,6 +17,8 @@ ELEMENTARY_CHARGE = 1.602176634e-19  # C
 PLANCK = 6.62607015e-34  # J s
 LIGHT_SPEED = 299_792_458.0  # m/s
 
+US_SURVEY_FOOT = 1200 / 3937  # m
+
 DB_PER_NEPER = 10 / math.log(10)
 """Decibels of power per unit of optical depth."""
 
@@ -30,6 +32,7 @@ class Unit(NamedTuple):
 
 
 def _spelt(*entries: tuple[Unit, str]) -> dict[str, Unit]:
+    """Each unit under its symbol in lower case, and under its other spellings."""
     return {name: unit for unit, names in entries for name in (unit.symbol.lower(), *names.split())}
 
 
@@ -43,8 +46,8 @@ _LENGTHS = _spelt(
     (Unit("um", 1e-6), "μm micrometer micron"),
     (Unit("Mm", 1e6), "megameter"),
     (Unit("ft", 0.3048), "foot feet"),
-    (Unit("US_survey_foot", 1200 / 3937), "ussurveyfoot ussurveyfeet us-ft usft ftus footus"),
-) | {"mm": Unit("mm", 1e-3)}
+    (Unit("US_survey_foot", US_SURVEY_FOOT), "ussurveyfoot ussurveyfeet us-ft usft ftus footus"),
+) | {"mm": Unit("mm", 1e-3)}  # in lower case, Mm has taken its place
 _BEARINGS = " ".join(
     degree + towards
     for degree in ("deg", "degree", "degrees")
@@ -117,6 +120,7 @@ def normal_form(text: str) -> str:
 
 
 def find(text: str, kind: Kind) -> Unit | None:
+    """The unit of this kind that a text spells, if any."""
     name = normal_form(text)
     plural = len(name) > 4 and name.endswith("s")  # not `ms`
     return _UNITS[kind].get(name) or (_UNITS[kind].get(name[:-1]) if plural else None)
@@ -131,9 +135,8 @@ def is_decibel(text: str | None) -> bool:
     if text is None or find(text, "extinction"):
         return False
     name = normal_form(text)
-    ends_in_it = "/" not in name and re.search(
-        r"(?i)[ _(\[]db[)\]]?$", text.strip()
-    )  # intensity_db
+    # As in `intensity_db` or `power (dB)`.
+    ends_in_it = "/" not in name and re.search(r"(?i)[ _(\[]db[)\]]?$", text.strip())
     return bool(ends_in_it) or (name.startswith("db") and not name.startswith("dbar"))
 
 
@@ -153,7 +156,7 @@ def is_of_classes(text: str | None) -> bool:
 
 
 def require_no_arithmetic(text: str, operand: str) -> None:
-    """What follows a number is taken for its unit, so `1/20` must not get by as 1."""
+    """Refuse arithmetic in the text after a number, which would be taken for its unit: `1/20`."""
     if not kinds_of(text) and _ARITHMETIC.search(text):
         raise PropagateError(
             f"{operand!r} is arithmetic, and not a number with a unit. Work it out, or write it as "
@@ -208,7 +211,10 @@ class Stated(NamedTuple):
         raise PropagateError(f"{self.name}: {problem}" + ("" if self.by_user else f" {fix}"))
 
     def require_plain(self) -> None:
-        """Refuse a unit that would be ignored. Of the data's own, only one that means something."""
+        """Refuse a unit on what must be a plain number.
+
+        A unit that came with the data is let through unless it looks like a physical one.
+        """
         if self.text is None or self.is_plain:
             return
         if (

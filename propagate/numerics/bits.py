@@ -65,7 +65,7 @@ def bitwise_of_numbers(name: str, x: int, y: int) -> int:
 
 
 def compare(name: str, x: Integer | int, y: Integer | int) -> Value:
-    """Exactly, unless one side is signed and the other may be too large to be."""
+    """Compare integers: exactly if one 64-bit type holds both sides, and else as floats."""
     numbers = [side for side in (x, y) if isinstance(side, int)]
     signs = {side.is_signed for side in (x, y) if not isinstance(side, int)}
     if len(signs) == 1:
@@ -83,7 +83,7 @@ def as_value(x: Integer | int) -> Value:
 
 
 def _as_integers(x: Integer | int, y: Integer | int) -> tuple[Integer, Integer]:
-    """At least one of the two is no plain number."""
+    """Both sides as `Integer`. At least one must be that already."""
     (raster, *_) = [side for side in (x, y) if not isinstance(side, int)]
     for side in (x, y):
         if isinstance(side, int) and not -(2**63) <= side < 2**64:
@@ -94,7 +94,7 @@ def _as_integers(x: Integer | int, y: Integer | int) -> tuple[Integer, Integer]:
 
 @dataclass(frozen=True)
 class ExactInteger:
-    """The reference's own, in NumPy."""
+    """The reference's `Integer`, in NumPy."""
 
     codes: npt.NDArray[Any]
     """As int64 or uint64."""

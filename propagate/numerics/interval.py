@@ -45,7 +45,7 @@ class Interval(NDArrayOperatorsMixin):
         """Where the value is infinite or NaN, though its sign is open: a division by exactly 0."""
 
     def rounded(self) -> Interval:
-        """As float32 may hold it."""
+        """The interval widened to the nearest float32 on each side."""
         return Interval(
             -_round_up(-self.low), _round_up(self.high), self.maybe_nan, False, self.never_finite
         )
@@ -125,7 +125,7 @@ def _round_up(x: Ends) -> Ends:
 
 
 def _operands(args: tuple[object, ...]) -> tuple[list[Interval], bool]:
-    """Also says whether the step is in float64. If not, plain numbers are rounded first."""
+    """A step's arguments as intervals, and whether it is float64. If not, numbers are rounded."""
     in_float64 = any(isinstance(arg, Interval) and arg.in_float64 for arg in args)
     return [
         as_interval(arg) if in_float64 or isinstance(arg, Interval) else as_interval(arg).rounded()
@@ -138,6 +138,7 @@ def _spans_zero(x: Interval) -> Flags:
 
 
 def _corners(operation: Callable[[Ends, Ends], Ends], x: Interval, y: Interval) -> _Bounds:
+    """The bounds of an operation that is monotonic in each argument, from its four corners."""
     values = [operation(a, b) for a in (x.low, x.high) for b in (y.low, y.high)]
     invalid = reduce(np.logical_or, map(np.isnan, values))
     return _Bounds(reduce(np.fmin, values), reduce(np.fmax, values), invalid)
@@ -190,7 +191,7 @@ def _floor_divide(x: Interval, y: Interval) -> _Bounds:
 
 
 def _remainder(x: Interval, y: Interval) -> _Bounds:
-    """Within one period it follows its operands. Across a step it may be anywhere up to y."""
+    """x % y follows its operands within one period. Across a step it may be anywhere up to y."""
     quotient, within = _floor_divide(x, y), _corners(np.remainder, x, y)
     steps = (quotient.low < quotient.high) & ~_is_zero(y)
     return _Bounds(
@@ -245,6 +246,7 @@ def _contains(x: Interval, phase: float, period: float) -> Flags:
 
 
 def _wave(function: np.ufunc, crest: float, x: Interval) -> _Bounds:
+    """The bounds of sin or cos, which is 1 at `crest`."""
     ends = function(x.low), function(x.high)
     return _Bounds(
         np.where(_contains(x, crest + math.pi, math.tau), -1.0, np.fmin(*ends)),
@@ -259,7 +261,7 @@ def _tan(x: Interval) -> _Bounds:
 
 
 def _pow(x: Ends, y: Ends) -> Ends:
-    """C's. For a single exponent of 0.5 NumPy takes a square root, which has NaN at -inf."""
+    """pow as C has it. NumPy takes a square root for a single exponent of 0.5, with NaN at -inf."""
     return np.where((x == -np.inf) & (y == 0.5), np.inf, np.power(x, y))
 
 
@@ -271,7 +273,7 @@ def _of_a_ratio(function: np.ufunc, x: Interval) -> _Bounds:
 
 
 def _arctan2(y: Interval, x: Interval) -> _Bounds:
-    """It jumps across the negative x axis, and there the sign of a zero decides."""
+    """arctan2 jumps across the negative x axis, and there the sign of a zero decides."""
     corners, jumps = _corners(np.arctan2, y, x), _spans_zero(y) & (x.low <= 0)
     return _Bounds(np.where(jumps, -math.pi, corners.low), np.where(jumps, math.pi, corners.high))
 
@@ -301,6 +303,7 @@ _ELEMENTARY: dict[str, Callable[..., _Bounds]] = {
 
 
 def _elementary(name: str, operands: list[Interval]) -> Interval:
+    """The bounds of a function that is not exactly rounded, widened by its error in ulps."""
     if name in ("log", "log10", "power"):  # these narrow a float64 argument first
         operands = [x.rounded() for x in operands]
     low, high, invalid = _ELEMENTARY[name](*operands)

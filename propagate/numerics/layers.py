@@ -13,7 +13,10 @@ FoldKind = Literal["total", "maximum", "before"]
 
 @dataclass(frozen=True)
 class Layers:
-    """An axis. Every result keeps it, and NaN in a layer reaches all that depends on that layer."""
+    """The axis that a formula sums along.
+
+    Every result keeps the axis, and NaN in a layer reaches all that depends on that layer.
+    """
 
     axis: int
 
@@ -29,7 +32,7 @@ class Layers:
 
 
 def fold(term: Value, kind: FoldKind, axis: int, reverse: bool) -> Value:
-    """A type that stands in for arrays does this with a method `fold` of its own."""
+    """A sum or a maximum along an axis. A type that stands in for arrays has its own `fold`."""
     if own_fold := getattr(term, "fold", None):
         folded: Value = own_fold(kind, axis, reverse)
         return folded
@@ -53,7 +56,8 @@ def fold_array(
 def take_layers(term: Value, axis: int, layers: int | npt.NDArray[np.intp]) -> Value:
     """Some layers of an array or an interval.
 
-    A single number also drops the axis. So does a layer for each pixel, with all the array's axes.
+    `layers` is a list of them, which keeps the axis. Or it is one number, or an array with all the
+    term's axes that has a layer for each pixel; those two drop the axis.
     """
     drops_axis = np.ndim(layers) != 1
 

@@ -55,18 +55,18 @@ class Tape:
 
     @property
     def integer_operands(self) -> tuple[str, ...]:
-        """Those whose bits it uses."""
+        """The operands whose bits it uses."""
         return tuple(dict.fromkeys(one.name for one in self._operands() if one.as_integer))
 
     def operands_of(self, *functions: object) -> tuple[str, ...]:
-        """Those that it passes to any of these functions as they are."""
+        """The operands that it passes, as they are, to any of these functions."""
         calls = [step for step in self.steps.values() if step.function in functions]
         names = (arg.name for step in calls for arg in step.args if isinstance(arg, _Operand))
         return tuple(dict.fromkeys(names))
 
     @property
     def gives_condition(self) -> bool:
-        """Also where that is turned into 1 and 0, as `calc` does."""
+        """Whether the result is a condition, even one turned into 1 and 0 as `calc` does."""
         return self._is_condition(self.result)
 
     def _is_condition(self, term: _Term) -> bool:
@@ -86,9 +86,10 @@ class Tape:
         return [term for term in terms if isinstance(term, _Operand)]
 
     def factors_at(self, operand: str) -> list[tuple[str, float]]:
-        """Each function that an operand reaches by shifts and constant factors, with their size.
+        """Each function that an operand reaches by shifts and constant factors alone.
 
-        The name is "" if it reaches the result in that way.
+        It gives the name of the function, or "" for the result, and the size of the factor by then.
+        So `sin(2 * x + 1)` has ("sin", 2.0) for x.
         """
         reached: list[tuple[str, float]] = []
         factors: dict[object, float] = {_Operand(operand): 1.0}
@@ -111,6 +112,7 @@ class Tape:
         return reached
 
     def play(self, values: Mapping[str, Any]) -> Value:
+        """Repeat the steps on these values, which are given by their operands' names."""
         results: dict[int, Any] = {}
 
         def fetched(term: _Term) -> Any:
@@ -143,8 +145,10 @@ class Recorder:
         return _StepResult(len(self._steps) - 1)
 
     def tape_to(self, value: object) -> Tape:
+        """The steps that lead to a value, without those that it does not need."""
         result = _as_number(value)
-        needed, steps = {result} if isinstance(result, _StepResult) else set(), {}
+        needed = {result} if isinstance(result, _StepResult) else set()
+        steps = {}
         for number in reversed(range(len(self._steps))):
             if _StepResult(number) in needed:
                 steps[number] = step = self._steps[number]
@@ -178,15 +182,16 @@ def _as_number(value: object) -> _Term:
 
 
 def _as_integer(value: object) -> _Term | None:
-    """None for what has no exact bits: the result of arithmetic, a comparison, or a fraction."""
+    """A value as an exact integer. None for a fraction, a comparison or a result of arithmetic."""
     if isinstance(value, Symbol):
         if isinstance(value._term, _Operand):
             return value._term._replace(as_integer=True)
         return value._term if value._is_bits else None
     if isinstance(value, int | np.integer) and not isinstance(value, bool):
         return int(value)
-    is_exact = isinstance(value, float) and value.is_integer() and abs(value) <= 2**53
-    return int(value) if isinstance(value, float) and is_exact else None
+    if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53:
+        return int(value)
+    return None
 
 
 class Symbol(NDArrayOperatorsMixin):

@@ -44,7 +44,7 @@ UnaryFunction = Callable[[Value], Value]
 
 
 def multiply_all(*factors: Value) -> Value:
-    """The plain numbers are multiplied first, in float64, so that they cost one rounding in all."""
+    """The product, with plain numbers multiplied first, in float64, to cost one rounding in all."""
     coefficient: Value = math.prod(filter(_is_plain_number, factors), start=1.0)
     rasters = [factor for factor in factors if not _is_plain_number(factor)]
     if coefficient != 1 or not rasters:

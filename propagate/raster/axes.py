@@ -9,6 +9,7 @@ from typing import Any
 
 from propagate import units
 from propagate.raster.crs import horizontal_part
+from propagate.raster.dates import VALID_TIME
 from propagate.raster.frame import AXIS_NAMES, Frame
 
 CENTRE_OFFSET = "offset_to_centre"
@@ -32,9 +33,8 @@ _STANDARD_NAMES = {
     ),
 }
 _UNIDATA_TYPES = {"y": ("Lat", "GeoY"), "x": ("Lon", "GeoX")}
-_TIME_NAMES = ("time", "valid_time", "date")
+_TIME_NAMES = ("time", VALID_TIME, "date")
 _LEVEL_NAMES = ("level", "lev", "plev", "pressure_level", "isobaricinhpa", "depth", "z")
-_US_FOOT = 1200 / 3937
 _MULTIPLE = r"[0-9.]*[0-9](?:[eE][+-]?[0-9]+)?"
 
 
@@ -58,7 +58,7 @@ def horizontal_kind(name: str, attrs: Attrs) -> str | None:
 
 
 def kind_of(frame: Frame, dim: str) -> str | None:
-    """One of y, x, time and level, or a CF standard name. Axes of a kind measure one thing."""
+    """What an axis measures: y, x, time, level, or a CF standard name. None if it is unknown."""
     if dim in frame.spatial:
         return "yx"[frame.spatial.index(dim)]
     coord = frame.coords.get(dim)
@@ -74,11 +74,11 @@ def kind_of(frame: Frame, dim: str) -> str | None:
 
 
 def _size_of(text: str, kind: units.Kind) -> float | None:
-    """Of a unit such as `km` or `100 km`, in metres or radians."""
+    """The size of a unit such as `km` or `100 km`, in metres or radians."""
     found = re.fullmatch(rf"\s*({_MULTIPLE})?[\s*]*(.*)", text, re.DOTALL)
     multiple, name = (float(found[1] or 1), found[2]) if found else (1.0, text)
     if kind == "length" and re.search(r"(?i)us.?(survey|ft)|f(oo)?t.?us", name):
-        return multiple * _US_FOOT
+        return multiple * units.US_SURVEY_FOOT
     if kind == "angle" and re.fullmatch(r"(?i)(micro|[uµμ])rad(ians?)?", name):
         return multiple * 1e-6
     if kind == "angle" and name == "grad":
@@ -92,7 +92,7 @@ def metres_per_unit(attrs: Attrs) -> float | None:
 
 
 def factor_to_crs(attrs: Attrs, wkt: str | None) -> float | None:
-    """Makes an axis's labels coordinates of this system. None if its unit does not convert."""
+    """The factor from an axis's unit to that of a CRS. None if they do not convert."""
     is_lonlat = is_in_degrees(attrs, "x") or is_in_degrees(attrs, "y")
     text = "deg" if is_lonlat else str(attrs.get("units", "")).strip()
     if wkt is None or text.lower() in ("", "unknown") or units.find(text, "dimensionless"):

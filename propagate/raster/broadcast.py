@@ -33,7 +33,10 @@ class Broadcast(NamedTuple):
 
 
 def broadcast(frames: Mapping[str, Frame]) -> Broadcast:
-    """Nothing is aligned: whatever two operands share must already agree."""
+    """The frame of a result, from its operands' frames by their names.
+
+    Nothing is aligned: whatever two operands share must already agree.
+    """
     grids = {name: frame.grid for name, frame in frames.items() if frame.grid}
     grid, warnings = _common_grid(grids)
     first_gridded = next(iter(grids), "")
@@ -53,7 +56,10 @@ def broadcast(frames: Mapping[str, Frame]) -> Broadcast:
 def _merge_dimensions(
     frames: Mapping[str, Frame], spatial: tuple[str, ...]
 ) -> tuple[dict[str, int], dict[str, Coordinate]]:
-    """The operand with the most dimensions sets their order, and any others come before those."""
+    """The sizes and the coordinates of all the operands together.
+
+    The operand with the most dimensions sets their order, and any others come before those.
+    """
     sizes: dict[str, int] = {}
     coords: dict[str, Coordinate] = {}
     owners: dict[str, str] = {}
@@ -81,7 +87,7 @@ def _merge_dimensions(
 
 
 def _agreed_bounds(key: str, coord: Coordinate, frames: Mapping[str, Frame]) -> Array | None:
-    """None if two operands mean different spans by one date."""
+    """A coordinate's bounds, or None if two operands mean different spans by one date."""
     owns = [frame.coords[key] for frame in frames.values() if key in frame.coords]
     found = [one.bounds for one in owns if one.bounds is not None and one.dims == coord.dims]
     agree = found and all(one is found[0] or np.array_equal(one, found[0]) for one in found)
@@ -141,7 +147,7 @@ def _require_same_labels(key: str, a: Coordinate, b: Coordinate, first: str, sec
 
 
 def _are_other_units(first: str, second: str) -> bool:
-    """Units that are not known here, such as hPa and millibar, may be two names for one."""
+    """Whether two units certainly differ. Unknown ones, such as hPa and millibar, may be one."""
     if " since " in first and " since " in second:
         mine, theirs = (re.findall(r"^\w+|[1-9]\d*", text) for text in (first, second))
         return mine != theirs
@@ -155,7 +161,7 @@ def _is_unanimous(key: str, frames: Mapping[str, Frame], sizes: Mapping[str, int
 
 
 def _require_one_crs(frames: Mapping[str, Frame]) -> None:
-    """Also of operands that have no grid, such as transects."""
+    """Compare the CRSs of operands that have no grid to compare, such as transects."""
     systems = {name: frame.crs for name, frame in frames.items() if frame.crs}
     for (first, mine), (second, theirs) in itertools.pairwise(systems.items()):
         are_compared = frames[first].grid and frames[second].grid
@@ -166,7 +172,7 @@ def _require_one_crs(frames: Mapping[str, Frame]) -> None:
 
 
 def _doubtful_pairings(frames: Mapping[str, Frame]) -> list[str]:
-    """Bands pair by position. Their labels may show other dates, or another order."""
+    """Warn if bands, which pair by position, are labelled with other dates or in another order."""
     found = []
     for key in ("band", DESCRIPTION):
         labels = {
@@ -190,7 +196,7 @@ def _doubtful_pairings(frames: Mapping[str, Frame]) -> list[str]:
 
 
 def _require_one_stack(frames: Mapping[str, Frame], spatial: tuple[str, ...]) -> None:
-    """A file's bands are often dates. Crossing them with another's time axis is never meant."""
+    """Refuse to cross a file's bands with another operand's stack, since bands are often dates."""
     stacks = {name: set(f.dims) - set(spatial) for name, f in frames.items() if f.grid}
     for name, frame in frames.items():
         if "band" not in frame.coords or frame.coords["band"].binding or "band" not in frame.dims:

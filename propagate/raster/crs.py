@@ -35,21 +35,25 @@ def crs_name(wkt: str) -> str:
     return str(crs.to_proj4().removesuffix(" +no_defs=True") or wkt.split('"')[1])
 
 
+def _without_heights(crs: pyproj.CRS) -> pyproj.CRS:
+    return crs.sub_crs_list[0] if crs.is_compound else crs
+
+
 def horizontal_part(crs: pyproj.CRS) -> pyproj.CRS:
-    """Without heights, and without a stated shift to WGS 84."""
-    crs = crs.sub_crs_list[0] if crs.is_compound else crs
+    """A CRS without its heights, and without a stated shift to WGS 84."""
+    crs = _without_heights(crs)
     return crs.source_crs if crs.is_bound and crs.source_crs else crs
 
 
 @functools.lru_cache(maxsize=64)
 def crs_difference(first: str, second: str, points: Points, tolerance: float) -> str | None:
-    """None if the same numbers mean the same places in both, to `tolerance` at these points."""
+    """How two systems differ, in words. None if they agree to `tolerance` at these points."""
     if same_crs(first, second):
         return None
     import pyproj
 
     systems = [pyproj.CRS(wkt) for wkt in (first, second)]
-    a, b = (crs.sub_crs_list[0] if crs.is_compound else crs for crs in systems)
+    a, b = map(_without_heights, systems)
     if a.equals(b, ignore_axis_order=True):
         return None
     shift = _largest_shift(a, b, points)
@@ -63,7 +67,7 @@ def crs_difference(first: str, second: str, points: Points, tolerance: float) ->
 
 
 def _largest_shift(a: pyproj.CRS, b: pyproj.CRS, points: Points) -> float | None:
-    """None if PROJ knows no way from one to the other."""
+    """How far any of the points moves from one system to the other. None if PROJ knows no way."""
     import pyproj
 
     # PROJ's "ballpark" ignores the datums. That is fair only if one is no more than an ellipsoid.
@@ -86,13 +90,16 @@ def _has_no_datum(crs: pyproj.CRS) -> bool:
 
 @functools.lru_cache(maxsize=64)
 def knows_datum_shift(first: str, second: str) -> bool:
-    """True also where one has no more than a sphere or an ellipsoid, as MODIS and models have."""
+    """Whether PROJ can shift between two datums, or need not.
+
+    It need not where one is no more than a sphere or an ellipsoid, as in MODIS and weather models.
+    """
     import pyproj
 
     systems = [pyproj.CRS(wkt) for wkt in (first, second)]
     if any(map(_has_no_datum, systems)):
         return True
-    a, b = (crs.sub_crs_list[0] if crs.is_compound else crs for crs in systems)
+    a, b = map(_without_heights, systems)
     if a.datum == b.datum:
         return True
     try:
@@ -103,12 +110,12 @@ def knows_datum_shift(first: str, second: str) -> bool:
 
 
 def _facts(crs: pyproj.CRS) -> dict[str, str]:
+    """What defines a CRS, as texts to compare and to show."""
     crs = horizontal_part(crs)
     operation = crs.coordinate_operation
     facts = {"projection": operation.method_name if operation else "none"}
-    facts |= (
-        {one.name.lower(): f"{one.value:.12g}" for one in operation.params} if operation else {}
-    )
+    if operation:
+        facts |= {one.name.lower(): f"{one.value:.12g}" for one in operation.params}
     facts["datum"] = crs.datum.name if crs.datum else "none"
     if ellipsoid := crs.ellipsoid:
         facts["ellipsoid"] = (
@@ -118,7 +125,7 @@ def _facts(crs: pyproj.CRS) -> dict[str, str]:
 
 
 def parse_crs(crs: object) -> str:
-    """As WKT."""
+    """The WKT of whatever PROJ takes for a CRS."""
     import pyproj
 
     try:
@@ -135,5 +142,5 @@ def parse_crs(crs: object) -> str:
 
 
 def counts_depths(wkt: str) -> bool:
-    """Whether it has a vertical axis that points down."""
+    """Whether a CRS has a vertical axis that points down."""
     return re.search(r"(?i)AXIS\[[^]]*,\s*down\b", wkt) is not None

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import datetime
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,9 @@ from propagate.raster.frame import DESCRIPTION, Frame
 Fields = tuple[int, ...]
 """Year, month, day, hour, minute and second, or the first few of those."""
 
+VALID_TIME = "valid_time"
+"""ERA5's and cfgrib's name for the dates that values hold at. A forecast's `time` is its start."""
+
 _START_OF_YEAR = (0, 1, 1, 0, 0, 0)
 _LARGEST = (9999, 12, 31, 23, 59, 59)
 _ISO = re.compile(r"(\d{4})(?:-(\d\d?)(?:-(\d\d?)(?:[T ](\d\d?)(?::(\d\d)(?::(\d\d))?)?Z?)?)?)?")
@@ -23,7 +27,7 @@ _SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86_400, "day": 86_400, "days": 86
 
 
 def is_dates(values: Array) -> bool:
-    """NumPy's, or cftime's on another calendar."""
+    """Whether these are dates: NumPy's, or cftime's on another calendar."""
     return values.dtype.kind == "M" or any(hasattr(one, "calendar") for one in values.flat[:1])
 
 
@@ -42,38 +46,41 @@ def date_keys(dates: Array | None) -> list[Fields]:
     return [()] if dates is None else fields_of(dates)
 
 
+def fits_nanoseconds(dates: list[Fields]) -> bool:
+    """Whether datetime64[ns], which is xarray's usual type, can hold all of these."""
+    return all(1678 <= date[0] <= 2261 for date in dates)
+
+
 def dates_from(fields: list[Fields], like: Array | None = None) -> Array:
-    """On the calendar of `like`. A day that its month lacks there becomes the month's last."""
+    """Dates on the calendar of `like`. A day that a month lacks there becomes its last."""
     whole = [(*one, *_START_OF_YEAR[len(one) :]) for one in fields]
     if like is None or like.dtype.kind == "M":
-        dates = np.array([_made(datetime.datetime, one) for one in whole], "M8[s]")
-        fits = all(1678 <= one[0] <= 2261 for one in whole)
-        return dates.astype("M8[ns]") if fits else dates
+        dates = np.array([_nearest_date(datetime.datetime, one) for one in whole], "M8[s]")
+        return dates.astype("M8[ns]") if fits_nanoseconds(whole) else dates
     example = like.flat[0]
     names = "year", "month", "day", "hour", "minute", "second"
 
     def replaced(*numbers: int) -> object:
         return example.replace(**dict(zip(names, numbers, strict=True)), microsecond=0)
 
-    return np.array([_made(replaced, one) for one in whole], object)
+    return np.array([_nearest_date(replaced, one) for one in whole], object)
 
 
-def _made(make: Any, fields: Fields) -> object:
+def _nearest_date(make: Callable[..., object], fields: Fields) -> object:
     year, month, day, *time = fields
     try:
         return make(*fields)
     except ValueError:
         if day <= 28:
             raise
-        return _made(make, (year, month, day - 1, *time))
+        return _nearest_date(make, (year, month, day - 1, *time))
 
 
 def start_of_next(starts: Array, period: str) -> Array:
-    """Of the year, month or day after the one that each of these begins."""
+    """The start of the year, month or day after the one that each of these begins."""
     if period == "day":
-        return starts + (
-            np.timedelta64(1, "D") if starts.dtype.kind == "M" else datetime.timedelta(1)
-        )
+        day = np.timedelta64(1, "D") if starts.dtype.kind == "M" else datetime.timedelta(1)
+        return starts + day
     months = 12 if period == "year" else 1
     following = [
         divmod(12 * year + month - 1 + months, 12) for year, month, *_ in fields_of(starts)
@@ -82,7 +89,7 @@ def start_of_next(starts: Array, period: str) -> Array:
 
 
 def seconds_since(dates: Array, origin: Array) -> Array:
-    """From the first date of `origin`, on that one's calendar."""
+    """Seconds from the first date of `origin` to each of the dates, on the calendar of `origin`."""
     if dates.dtype.kind != origin.dtype.kind or calendar_of(dates) != calendar_of(origin):
         dates = dates_from(fields_of(dates), origin)
     if dates.dtype.kind == "M":
@@ -92,7 +99,7 @@ def seconds_since(dates: Array, origin: Array) -> Array:
 
 
 def show_date(fields: Fields) -> str:
-    """With no time of day if that is midnight."""
+    """A date as ISO text, with no time of day if that is midnight."""
     fields = fields[:3] if not any(fields[3:]) and len(fields) == 6 else fields
     return _iso(fields)
 
@@ -112,18 +119,22 @@ class TimeAxis(NamedTuple):
     """None for a single date, which has no dimension."""
     dates: Array
     name: str
-    """Of its coordinate."""
+    """The name of the coordinate that has the dates."""
 
 
 def time_axis(frame: Frame) -> TimeAxis | None:
-    """A dimension's own dates come first, then those beside one, and then a single date."""
+    """A frame's dates, if it has any.
+
+    Of several coordinates of dates, one along a dimension comes before a single date. Among those,
+    `valid_time` comes first, and then a dimension's own. The bands' descriptions come last.
+    """
     found = [
         TimeAxis(coord.dims[0] if coord.dims else None, np.asarray(coord.values), name)
         for name, coord in frame.coords.items()
         if len(coord.dims) <= 1 and is_dates(coord.values)
     ]
     ranked = sorted(
-        found, key=lambda one: (one.dim is None, one.name != "valid_time", one.name != one.dim)
+        found, key=lambda one: (one.dim is None, one.name != VALID_TIME, one.name != one.dim)
     )
     axis = next(iter(ranked), None) or _dated_bands(frame)
     if axis and axis.dates.dtype.kind == "M" and np.isnat(axis.dates).any():
@@ -132,7 +143,7 @@ def time_axis(frame: Frame) -> TimeAxis | None:
 
 
 def _dated_bands(frame: Frame) -> TimeAxis | None:
-    """As a GeoTIFF output keeps them: `time=2020-06-01` in each band's description."""
+    """Dates as a GeoTIFF output keeps them: `time=2020-06-01` in each band's description."""
     coord = frame.coords.get(DESCRIPTION)
     texts = [] if coord is None else list(map(str, np.ravel(coord.values)))
     found = [_ISO.fullmatch(re.sub(r"^\w*time=", "", text)) for text in texts]
@@ -165,7 +176,7 @@ def _numbers(found: re.Match[str]) -> Fields:
 
 
 def parse_date(value: object) -> Fields:
-    """To the precision that it is written with."""
+    """The fields of a date, as far as it is written: (2020, 6) for 2020-06."""
     text = value.isoformat() if hasattr(value, "isoformat") else str(value).strip()
     found = _ISO.fullmatch(re.sub(r"(\.\d+)?(\+00:00)?$", "", text))
     fields = _numbers(found) if found else ()
@@ -179,7 +190,7 @@ def parse_date(value: object) -> Fields:
 
 @dataclass(frozen=True)
 class Period:
-    """Each end includes all of its year, month or day. An empty one is open."""
+    """A span of dates. Each end includes all of its year, month or day, or is empty and open."""
 
     first: Fields
     last: Fields
@@ -207,7 +218,7 @@ class Period:
 
 
 def parse_duration(value: object) -> float:
-    """In seconds."""
+    """A length of time, such as 16d, in seconds."""
     if isinstance(value, datetime.timedelta):
         seconds = value.total_seconds()
     elif isinstance(value, np.timedelta64):

@@ -18,9 +18,8 @@ def decode(block: Block) -> Array:
     numbers = codes
     if encoding.bits is not None:
         first, last = encoding.bits
-        numbers = codes.astype(np.uint64) // np.uint64(2**first) & np.uint64(
-            2 ** (last + 1 - first) - 1
-        )
+        all_ones = np.uint64(2 ** (last + 1 - first) - 1)
+        numbers = (codes.astype(np.uint64) // np.uint64(2**first)) & all_ones
     with np.errstate(all="ignore"):
         values = np.array(numbers, np.float64)
         if np.ndim(encoding.scale) or encoding.scale != 1:

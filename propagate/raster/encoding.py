@@ -29,9 +29,9 @@ class Encoding:
     clip: Range | None = None
     recode: tuple[tuple[float, float], ...] = ()
     bits: tuple[int, int] | None = None
-    """The first and the last. They are taken in place of the code, once that has been masked."""
+    """The first and last bit of a field that stands for the code, once that has been masked."""
     keep: tuple[Range, ...] | None = None
-    """All other codes, or other numbers in those bits, are nodata."""
+    """Inclusive ranges of codes, or of numbers in those bits. All others are nodata."""
 
     def map_bands(self, change: Callable[[Array], Array]) -> Encoding:
         def changed(number: PerBand) -> PerBand:

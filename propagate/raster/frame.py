@@ -55,7 +55,7 @@ class Frame:
 
     @property
     def bands(self) -> int:
-        """All but the last two dimensions, which a GeoTIFF stores as one run of bands."""
+        """How many bands a GeoTIFF would have: the product of all sizes but the last two."""
         return math.prod(self.shape[:-2])
 
     @property
@@ -98,7 +98,10 @@ class Frame:
         return bool(abs(labels - centres).max() <= self.grid.precision * step)
 
     def with_centres(self) -> Frame:
-        """Without rows and columns labelled in kilometres, angles or edges; the grid has them."""
+        """The frame without labels of rows and columns that are not map coordinates of centres.
+
+        Those may be kilometres, angles or edges. The grid has the centres.
+        """
         coords = {
             name: coord
             for name, coord in self.coords.items()

@@ -138,7 +138,7 @@ class Grid:
         )
 
     def window(self, rows: range, columns: range) -> Grid:
-        """Of consecutive rows and columns, which may lie beyond this grid's own."""
+        """The grid of consecutive rows and columns, which may lie beyond this grid's own."""
         moved = self.subset((1, 0, columns.start, 0, 1, rows.start))
         return replace(moved, height=len(rows), width=len(columns))
 
@@ -151,7 +151,7 @@ class Grid:
         return column, row
 
     def crs_difference(self, other: Grid) -> str | None:
-        """None if the other's system puts this grid's pixels in the same places."""
+        """How the two CRSs differ. None if both put this grid's pixels in the same places."""
         if not (self.crs and other.crs) or self.crs == other.crs:
             return None
         a, b, _, d, e, _ = tuple(self.affine)[:6]
@@ -215,6 +215,7 @@ class Grid:
 
 
 def compose(outer: Transform, inner: Transform) -> Transform:
+    """The transform that applies `inner`, and then `outer`."""
     return tuple((_matrix(outer) @ _matrix(inner))[:2].ravel().tolist())
 
 

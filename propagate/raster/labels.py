@@ -8,7 +8,10 @@ from propagate.raster.frame import GRID_MAPPING, Coordinate, Frame, label_text
 
 
 def first_difference(a: Coordinate, b: Coordinate) -> tuple[int, str, str] | None:
-    """Of two coordinates with the same dimensions: the first entry that differs, and its texts."""
+    """The first entry at which two coordinates differ, and its text in each. None if none does.
+
+    The two must have the same dimensions, in any order.
+    """
     dask_name = getattr(a.values, "name", None)
     if a.values is b.values or (dask_name and dask_name == getattr(b.values, "name", None)):
         return None

@@ -8,7 +8,7 @@ from propagate.raster.grid import Grid, compose
 
 
 def corner_on_lattice(grid: Grid, lattice: Grid) -> tuple[int, int] | None:
-    """The row and column at which a grid begins in another's pixels. None if those are not its."""
+    """The row and column at which a grid begins in another's pixels. None off that lattice."""
     if grid == lattice:
         return 0, 0
     if grid.transform is None or lattice.transform is None:
@@ -21,7 +21,7 @@ def corner_on_lattice(grid: Grid, lattice: Grid) -> tuple[int, int] | None:
 
 
 def covers_the_same(first: Grid | None, second: Grid | None) -> bool:
-    """Whatever the size of their pixels, to within the larger of those."""
+    """Whether two grids have one extent, to within a pixel of the coarser one."""
     if first is None or second is None or first == second:
         return first == second
     if first.crs_difference(second) or not (first.transform and second.transform):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from propagate.errors import PropagateError
 from propagate.raster.axes import horizontal_kind, kind_of
+from propagate.raster.dates import VALID_TIME
 from propagate.raster.frame import Coordinate, Frame
 from propagate.raster.labels import first_difference
 
@@ -19,12 +21,13 @@ _ROWS_AND_COLUMNS = (
     *(("YDim", "XDim"), ("phony_dim_0", "phony_dim_1")),
     *(("scanline", "ground_pixel"), ("line", "sample"), ("number_of_lines", "pixels_per_line")),
 )
-"""What models and swath products call them."""
+"""What weather models and swath products call their rows and columns."""
 _POSITIONS = {"xlat": "y", "nav_lat": "y", "xlong": "x", "nav_lon": "x"}
+"""What WRF and NEMO call their tables of latitudes and longitudes."""
 
 
 def paired(frames: Mapping[str, Frame]) -> dict[str, Frame]:
-    """With one name for the axes of one kind, such as `time` and `valid_time`."""
+    """The frames with one name for all axes of one kind, such as `time` and `valid_time`."""
     if len({dim for frame in frames.values() for dim in frame.dims}) < 2:
         return dict(frames)
     kinds = {name: {dim: kind_of(f, dim) for dim in f.dims} for name, f in frames.items()}
@@ -33,10 +36,9 @@ def paired(frames: Mapping[str, Frame]) -> dict[str, Frame]:
         for dim, kind in kinds[name].items():
             names.setdefault(kind, dim)
     # An operand with two axes of a kind, such as a forecast's start and target, needs both.
-    twice = {
-        kind for own in kinds.values() for kind in own.values() if [*own.values()].count(kind) > 1
-    }
-    _require_dates_on_their_axis(frames, names.get("time"))
+    twice = {kind for own in kinds.values() for kind, n in Counter(own.values()).items() if n > 1}
+    if "time" in names:
+        _require_dates_on_their_axis(frames, names["time"])
     found = {}
     for name, frame in frames.items():
         changes = {
@@ -50,16 +52,20 @@ def paired(frames: Mapping[str, Frame]) -> dict[str, Frame]:
     return found
 
 
-def _require_dates_on_their_axis(frames: Mapping[str, Frame], time: str | None) -> None:
-    """A forecast from cfgrib runs along `step`, with its dates in `valid_time`."""
+def _require_dates_on_their_axis(frames: Mapping[str, Frame], time: str) -> None:
+    """Refuse dates that lie beside an axis, where another operand has an axis of time.
+
+    A forecast from cfgrib runs along `step`, with its dates in `valid_time`. Each of its steps
+    would be crossed with each of the other's dates.
+    """
     for name, frame in frames.items():
-        dates = frame.coords.get("valid_time")
-        if time is None or dates is None or len(dates.dims) != 1 or dates.values.size < 2:
+        dates = frame.coords.get(VALID_TIME)
+        if dates is None or len(dates.dims) != 1 or dates.values.size < 2:
             continue
         if not any(kind_of(frame, dim) == "time" for dim in frame.dims):
             raise PropagateError(
                 f"{name} has its dates along {dates.dims[0]!r}, and another operand along "
-                f"{time!r}. To pair them, use .swap_dims({dates.dims[0]}='valid_time') in Python."
+                f"{time!r}. To pair them, use .swap_dims({dates.dims[0]}={VALID_TIME!r}) in Python."
             )
 
 
@@ -74,7 +80,7 @@ def positions_of(frame: Frame) -> dict[str, Coordinate]:
 
 
 def _map_dims(frame: Frame) -> tuple[str, ...]:
-    """Those of the rows and columns, if it is known to be a raster."""
+    """The dimensions of the rows and columns, if the frame is known to be a raster."""
     if frame.spatial:
         return frame.spatial
     for coord in positions_of(frame).values():
@@ -117,7 +123,7 @@ def _require_same_positions(first: str, second: str, frames: Mapping[str, Frame]
 
 
 def _first_map(coord: Coordinate) -> Coordinate:
-    """Some models repeat their positions for every date."""
+    """A table of positions with only its rows and columns. Some models repeat it for every date."""
     extra = len(coord.dims) - 2
     if not extra or not coord.values.size:
         return coord

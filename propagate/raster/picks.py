@@ -19,7 +19,7 @@ def pick(picks: Picks, positions: Picks) -> Picks:
 
 
 def as_picks(entries: list[int]) -> Picks:
-    """A range if they are evenly spaced, since that is read and indexed faster."""
+    """Entries as a range if they are evenly spaced, since that is read and indexed faster."""
     if not entries:
         return range(0)
     step = entries[1] - entries[0] if len(entries) > 1 else 1
@@ -58,7 +58,7 @@ def as_index(places: Array) -> slice | Array:
 
 
 def as_outer_index(rows: Array, columns: Array) -> Index:
-    """For every one of these rising rows with every one of these columns, as the last two axes."""
+    """An index of the last two axes, for each of these rising rows with each rising column."""
     down, across = as_index(rows), as_index(columns)
     are_lists = not (isinstance(down, slice) or isinstance(across, slice))
     return ..., rows[:, None] if are_lists else down, across

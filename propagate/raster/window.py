@@ -36,7 +36,10 @@ def shifted(part: Window, window: Window) -> Window:
 
 
 def grow(unit: Shape, shape: Shape, squared: Sequence[int], limit: int) -> Shape:
-    """Multiples of the unit, up to `limit` values. The `squared` axes grow first, and evenly."""
+    """A chunk's shape: multiples of `unit` within `shape`, with up to `limit` values.
+
+    The `squared` axes grow first, and evenly. Then each axis takes the room left, from the last.
+    """
     chunk = list(unit)
     while growing := [axis for axis in squared if chunk[axis] < shape[axis]]:
         axis = min(reversed(growing), key=lambda axis: chunk[axis])
