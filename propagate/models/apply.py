@@ -43,7 +43,7 @@ def apply_model(
 
 
 def backend_for(asked: str, operands: Mapping[str, Input]) -> str:
-    """A chain is one kernel. Left to itself, it runs where an operand's model was asked to."""
+    """The back end of a chain, which is one kernel. "auto" takes what an operand was asked for."""
     if asked != "auto":
         return asked
     inner = [one.backend for one in operands.values() if isinstance(one, Stage)]
@@ -90,7 +90,7 @@ def formula_stage(
 
 
 def _chunks_of(laid_out: LaidOut) -> dict[int, tuple[int, ...]]:
-    """Along each dimension, those of the first operand that the user has chunked there."""
+    """The result's chunks: along each axis, those of the first operand that is chunked there."""
     chosen: dict[int, tuple[int, ...]] = {}
     for name, stage in laid_out.arrays.items():
         for own, axis in enumerate(laid_out.layout.axes[name]):
@@ -103,7 +103,7 @@ def _chunks_of(laid_out: LaidOut) -> dict[int, tuple[int, ...]]:
 
 
 def _doubts_about_classes(product: Product, arguments: Mapping[str, Input]) -> list[str]:
-    """A file of classes need not say that it is one, but a formula's use of it does."""
+    """Warn of resampled integers that are tested for equality, and so are probably classes."""
     return [
         f"the formula tests {name} for equality, but its whole numbers were resampled into "
         "fractions. If they are classes or flags, add resampling=nearest to it."
@@ -121,6 +121,7 @@ def _futile_tests(product: Product) -> list[str]:
 
 
 def _require_integers(product: Product, arguments: Mapping[str, Input]) -> None:
+    """Operands of bit operations must be whole, and must fit one 64-bit type."""
     dtypes = []
     for name in product.integer_operands:
         one = arguments[name]
@@ -149,7 +150,7 @@ def _require_integers(product: Product, arguments: Mapping[str, Input]) -> None:
 
 
 def _inner_result(call: InnerCall, known: Mapping[str, Input], opening: Opening) -> Stage:
-    """Of a model that a user's function has called."""
+    """The stage of a model that a user's function has called."""
     operands, options = call.model.bind(call.arguments)
     try:
         inputs = {name: _inner_operand(one, known, opening) for name, one in operands.items()}

@@ -40,8 +40,8 @@ if TYPE_CHECKING:
 
 
 def _total(beam: Beam, quantity: str, values: Values, layers: "Layers") -> Outcome:
-    """Through all the layers."""
-    depth = layers.total(_own_depth(beam, values))
+    """The quantity for the way through all the layers."""
+    depth = layers.total(_layer_depth(beam, values))
     cases = {f"negative_{name}": layers.maximum(-values[name]) > 0 for name in beam.terms}
     for name, case in beam.geometry.cases(values).items():
         in_every_layer = where(case, 1.0, 0.0) + 0 * values["kappa"]  # which has the layers' axis
@@ -49,26 +49,27 @@ def _total(beam: Beam, quantity: str, values: Values, layers: "Layers") -> Outco
     return Outcome(quantity_of(_along_beam(beam, values, depth), quantity), cases)
 
 
-def _own_depth(beam: Beam, values: Values) -> Value:
+def _layer_depth(beam: Beam, values: Values) -> Value:
     """κᵢ·Δzᵢ. A refracted beam has an angle of its own in each layer, which goes in here."""
     vertical = values["kappa"] * values["thickness"]
     return beam.along_beam(values, vertical) if "refractive_index" in values else vertical
 
 
 def _along_beam(beam: Beam, values: Values, summed_depth: Value) -> Value:
+    """τ [1] from a sum of `_layer_depth`, which is still vertical unless the beam is refracted."""
     return summed_depth if "refractive_index" in values else beam.along_beam(values, summed_depth)
 
 
 def _cumulative(
     beam: Beam, quantity: str, at: str, reverse: bool, values: Values, layers: "Layers"
 ) -> Outcome:
-    """Down to the top (entry), middle or bottom (exit) of each layer."""
-    own_depth = _own_depth(beam, values)
-    depth = layers.before(own_depth, reverse)
+    """The quantity for the way down to the top (entry), middle or bottom (exit) of each layer."""
+    layer_depth = _layer_depth(beam, values)
+    depth = layers.before(layer_depth, reverse)
     if at == "middle":
-        depth = depth + 0.5 * own_depth
+        depth = depth + 0.5 * layer_depth
     elif at == "bottom":
-        depth = depth + own_depth
+        depth = depth + layer_depth
     tau = _along_beam(beam, values, depth)
     return Outcome(quantity_of(tau, quantity), beam.cases(values))
 
@@ -88,10 +89,12 @@ def _set_up(units: Units, options: Options) -> Setup:
         per_layer=("thickness", "refractive_index"),
         reduces=not options["cumulative"],
     )
-    return Setup((quantity_product(formula, units, beam, quantity),), layering, derive=_checked)
+    return Setup(
+        (quantity_product(formula, units, beam, quantity),), layering, derive=_check_thickness
+    )
 
 
-def _checked(inputs: "Mapping[str, Input]") -> "Mapping[str, Input]":
+def _check_thickness(inputs: "Mapping[str, Input]") -> "Mapping[str, Input]":
     from propagate.models.layer_heights import with_doubts_about_thickness  # it needs NumPy
 
     return with_doubts_about_thickness(inputs)

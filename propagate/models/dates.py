@@ -1,4 +1,4 @@
-"""Select a stage's dates, and put it on others."""
+"""Select a stage's dates, or match it to other dates."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from propagate.raster.dates import (
     calendar_of,
     dates_from,
     fields_of,
+    fits_nanoseconds,
     require_each_date_once,
     require_time_axis,
     seconds_since,
@@ -52,7 +53,10 @@ def within_period(stage: Stage, period: Period | None, name: str) -> Stage:
 
 
 def on_dates_of(stage: Stage, other: Frame, keys: FileSpec, name: str) -> Stage:
-    """As its `match` says. With none, it must have each of the other's dates, if it has several."""
+    """A mask on the dates of what it masks, by its `match`.
+
+    With no `match`, a mask that has a dimension of dates must have each of those dates.
+    """
     own, wanted = time_axis(stage.frame), time_axis(other)
     if keys.match is not None:
         wanted = require_time_axis(other, "what it masks", f"match= of {name}")
@@ -65,6 +69,7 @@ def on_dates_of(stage: Stage, other: Frame, keys: FileSpec, name: str) -> Stage:
 
 
 def matched(stage: Stage, wanted: TimeAxis, method: str, max_gap: float | None, name: str) -> Stage:
+    """The stage on the `wanted` dates. `max_gap` is in seconds."""
     own = require_time_axis(stage.frame, name, "match=")
     if own.dim is None:
         raise PropagateError(f"match= needs a dimension of dates, and {name} has a single date.")
@@ -97,7 +102,8 @@ def matched(stage: Stage, wanted: TimeAxis, method: str, max_gap: float | None, 
 
 
 def _frame_with(frame: Frame, dim: str, wanted: TimeAxis) -> Frame:
-    name = wanted.name if wanted.name == wanted.dim or wanted.dim is None else wanted.dim
+    """The frame with the wanted dates in place of its own, which are along `dim`."""
+    name = wanted.name if wanted.dim is None else wanted.dim
     name = "time" if name == DESCRIPTION else name
     dates = wanted.dates.reshape(-1)
     coords = {key: one for key, one in frame.coords.items() if dim not in one.dims and key != name}
@@ -118,9 +124,9 @@ def _doubts(
             f"{name} has no match ({method}) for any of the dates {missing}. Its own are "
             f"{show_span(own.dates)}."
         )
-    doubts = (
-        [f"{name} has no match ({method}) for {missing}, and so no values then."] if missing else []
-    )
+    doubts = []
+    if missing:
+        doubts.append(f"{name} has no match ({method}) for {missing}, and so no values then.")
     calendars = calendar_of(own.dates), calendar_of(wanted.dates)
     if calendars[0] != calendars[1]:
         doubts.append(
@@ -131,7 +137,7 @@ def _doubts(
 
 
 def _listed(dates: Array, is_wanted: Array) -> str:
-    """One by one, or if they are many by their runs."""
+    """The dates where `is_wanted`, as text: one by one, or as runs if they are many."""
     texts, places = list(map(show_date, fields_of(dates))), np.flatnonzero(is_wanted)
     if len(places) <= _MOST_SHOWN:
         return ", ".join(texts[place] for place in places)
@@ -140,6 +146,7 @@ def _listed(dates: Array, is_wanted: Array) -> str:
 
 
 def dates_record(axis: TimeAxis) -> Entry:
+    """A time axis as a recipe keeps it."""
     dates = axis.dates
     if dates.dtype.kind == "M":
         texts, calendar = np.datetime_as_string(dates.ravel(), "auto").tolist(), None
@@ -151,7 +158,7 @@ def dates_record(axis: TimeAxis) -> Entry:
 def dates_of_record(record: Entry) -> TimeAxis:
     if record["calendar"] is None:
         dates = np.array(record["values"], "M8")
-        fits = all(1678 <= year <= 2261 for year, *_ in fields_of(dates))
+        fits = fits_nanoseconds(fields_of(dates))
         dates = dates.astype("M8[ns]" if fits else "M8[s]")
     else:
         import cftime

@@ -23,9 +23,9 @@ file, a DataArray, a NumPy, masked, CuPy or Dask array, or a pair of an array an
 Dimension: TypeAlias = str | int
 """A dimension's name, or for bare arrays the number of an axis."""
 Paths: TypeAlias = PathLike | Sequence[PathLike]
-"""Files that are no rasters, or patterns of them. A command takes them with no option before."""
+"""Files that are not rasters, or patterns of them. A command takes them as its arguments."""
 Setting: TypeAlias = Any | None
-"""An option that its model reads itself. If every run has one of that name, this replaces it."""
+"""An option that its model parses itself. It replaces any run option of the same name."""
 
 Kind = Literal["operand", "choice", "flag", "number", "dimension", "paths", "setting"]
 Declaration = TypeVar("Declaration", bound=Callable[..., None])
@@ -45,7 +45,7 @@ _KIND_OF_TYPE: dict[object, Kind] = {
 
 
 class Help(NamedTuple):
-    """Annotates a parameter."""
+    """A parameter's text in docstrings and `--help`, given as `Annotated[TYPE, Help(...)]`."""
 
     text: str
 
@@ -59,13 +59,13 @@ class Parameter(NamedTuple):
 
     @property
     def type_name(self) -> str:
-        """As a docstring gives it."""
+        """Its type, as a docstring shows it."""
         if self.kind == "choice":
             return " or ".join(map(repr, self.choices))
         return {"flag": "bool", "number": "float"}.get(self.kind, self.kind)
 
     def checked(self, value: object) -> object:
-        """An option's value, which may come from Python or a job file."""
+        """An option's value from Python or a job file, checked and converted to its own type."""
         if self.kind == "choice":
             by_text = {str(choice): choice for choice in self.choices}
             if str(value) not in by_text:
@@ -100,14 +100,14 @@ class Model(NamedTuple):
     """Checks the operands' units and the options, and gives the formula."""
     doc: str = ""
     example: str = ""
-    """Of the command line. A model with none has no command."""
+    """The arguments of an example command. A model with none has no command."""
     revision: int = 1
     """Raised when the formula is mended, so that a rerun makes its outputs again."""
     recipe: Mapping[str, object] = {}
     """What a recipe needs, besides the name, to find the formula again."""
 
     def bind(self, arguments: Mapping[str, object]) -> tuple[dict[str, Operand], dict[str, object]]:
-        """The operands that were given, and every option."""
+        """Split the arguments into the operands that were given, and a value for every option."""
         known = {parameter.name: parameter for parameter in self.parameters}
         for name in arguments:
             if name not in known:
@@ -128,7 +128,7 @@ class Model(NamedTuple):
 def declares_model(
     set_up: Callable[[Units, Options], Setup], example: str = "", revision: int = 1
 ) -> Callable[[Declaration], Declaration]:
-    """For a function with no body, whose name, signature and docstring are those of a model."""
+    """Declare a model by a function with no body, which gives its name, signature and docstring."""
 
     def declare(function: Declaration) -> Declaration:
         parameters = inspect.signature(function, eval_str=True).parameters.values()
@@ -145,7 +145,7 @@ def declares_model(
 
 
 def parameters_section(helps: Mapping[str, str]) -> str:
-    """For a model's docstring, with the `backend` that every model has."""
+    """The Parameters section of a model's docstring, with the `backend` that every model has."""
     helps = {**helps, "backend : str": _BACKEND_HELP}
     return "Parameters\n----------\n" + "".join(f"{k}\n    {text}\n" for k, text in helps.items())
 

@@ -22,13 +22,13 @@ from propagate.stages.regrid.target import Resampled, Resampling, TargetGrid
 from propagate.stages.stage import Label, Stage
 
 _MOST_MISSING = 0.0087
-"""Of a pixel's weights. It is no round number, so that grids that nest have no ties with it."""
+"""The share of a pixel's weights that may lack heights. Not round, so nested grids never tie."""
 _WIDEST_REACH = 3
-"""Of any method, in pixels of the coarser grid."""
+"""How far any resampling method looks, in pixels of the coarser grid."""
 
 
 def without_rims(stage: Stage) -> Stage:
-    """With nodata wherever a resampling under it lacked neighbours."""
+    """The stage with nodata wherever a resampling under it lacked neighbours."""
     if isinstance(stage, FormulaStage) and not stage.product.masks_nodata:
         return stage  # a `fill` would take the rims for voids
     changed = {id(one): without_rims(one) for one in stage.inputs.values()}
@@ -41,7 +41,10 @@ def without_rims(stage: Stage) -> Stage:
 
 
 def _has_all_its_neighbours(stage: Resampled) -> Stage:
-    """The same resampling, of 1 for every missing height, gives their share of the weights."""
+    """A condition that is true where hardly any of a pixel's weights fell on missing heights.
+
+    That share comes from the same resampling, of a raster that is 1 wherever a height is missing.
+    """
     zeros = _with_a_margin(_formula("0 * x", stage.source), stage.factors)
     is_missing = replace(filled(zeros, 1, Opening()), label=Label("missing"))
     share = _quiet(regridded(is_missing, stage.resampling, "auto"))
@@ -49,7 +52,7 @@ def _has_all_its_neighbours(stage: Resampled) -> Stage:
 
 
 def _with_a_margin(stage: Stage, factors: tuple[float, float]) -> Stage:
-    """Of nodata, which stands for what lies beyond its edges."""
+    """The stage within a border of nodata, which stands for what lies beyond its edges."""
     grid = stage.frame.grid
     if grid is None or grid.transform is None:
         return stage
@@ -70,5 +73,5 @@ def _formula(text: str, operand: Stage) -> Stage:
 
 
 def _quiet(stage: Stage) -> Stage:
-    """The user did not ask for it, and has been warned about the DEM itself."""
+    """The stage with no warnings: the user did not ask for it, and gets those of the DEM itself."""
     return replace(stage, warnings=())

@@ -23,14 +23,20 @@ class LaidOut(NamedTuple):
     """The operands that are not one number."""
     layout: Layout
     frame: Frame
-    """The result's."""
+    """The frame of the result."""
     is_bare: bool
+    """Whether no operand has names for its dimensions, so that the result has none."""
     is_list: bool
+    """Whether the operands are only lists and numbers, so that the result is a list too."""
     warnings: list[str]
 
 
 def lay_out(inputs: Mapping[str, Input], layering: Layering | None, folds_numbers: bool) -> LaidOut:
-    """Bare arrays broadcast from the right, as in NumPy. Lists go along the bands or layers."""
+    """Find the result's frame, and the axes of it along which each operand lies.
+
+    Labelled operands pair by the names of their dimensions. Bare arrays broadcast from the right,
+    as in NumPy. Lists go along the bands or layers.
+    """
     labelled = {k: one for k, one in inputs.items() if isinstance(one, Stage) and not one.is_bare}
     frames = {name: stage.frame for name, stage in labelled.items()}
     labelled_frame = broadcast(frames).frame
@@ -49,7 +55,8 @@ def lay_out(inputs: Mapping[str, Input], layering: Layering | None, folds_number
 
     frame, frames, warnings = broadcast(frames)
     order = [*(dim for dim in frame.dims if dim not in sizes), *sizes]
-    frame = result = replace(frame, sizes={dim: frame.sizes[dim] for dim in order})
+    frame = replace(frame, sizes={dim: frame.sizes[dim] for dim in order})
+    result = frame
     if layering is not None:
         _require_layers(frames, frame, stack_dim, layering)
         if layering.reduces:
@@ -142,7 +149,7 @@ def _stack_dim(
     if layering is not None and layering.stack in arrays and dims and not frame.dims:
         return dims[0]  # of bare arrays alone, the first axis is the bands
 
-    others = [dim for dim in dims if dim not in frame.spatial] if frame.spatial else dims[:-2]
+    others = _besides_the_map(dims, frame)
     if len(others) > 1 and frame.dims:
         others = [dim for dim in others if sizes[dim] > 1]
     if len(others) != 1:
@@ -151,12 +158,13 @@ def _stack_dim(
     return "band" if layering is not None and others[0] in frame.dims else others[0]
 
 
+def _besides_the_map(dims: tuple[str, ...], frame: Frame) -> list[str]:
+    """All but the rows and columns, which are the last two if the frame has no grid."""
+    return [dim for dim in dims if dim not in frame.spatial] if frame.spatial else list(dims[:-2])
+
+
 def _require_no_other_stacks(name: str, frame: Frame) -> None:
-    others = (
-        [dim for dim in frame.dims if dim not in frame.spatial]
-        if frame.spatial
-        else frame.dims[:-2]
-    )
+    others = _besides_the_map(frame.dims, frame)
     if stacks := [dim for dim in others if frame.sizes[dim] > 1]:
         raise PropagateError(
             f"{name} has one value per band, which could go along any of {', '.join(stacks)}. "

@@ -63,7 +63,7 @@ class _Call(NamedTuple):
 
 
 _Term = _Call | str | int | float
-"""A text is the name of an operand or of a constant."""
+"""A part of a parsed formula. A str is the name of an operand or of a constant."""
 
 
 def _parse(text: str) -> ast.expr:
@@ -131,13 +131,12 @@ class Expression:
                 return self._operation(node, op, terms(left, right))
             case ast.BoolOp(op, operands):
                 return reduce(lambda *pair: self._operation(node, op, pair), terms(*operands))
-            case ast.Compare(left, ops, others) if {*map(type, ops)} <= {*_OPERATORS}:
+            case ast.Compare(left, ops, others) if all(type(op) in _OPERATORS for op in ops):
                 sides = terms(left, *others)
                 # Python reads `a > 0 & b` as `a > (0 & b)`. Only `flags & 8 == 0` is as it looks.
                 tests_bits = isinstance(left, ast.BinOp) and not _has_names(left.right)
-                if any(
-                    map(self._joins_without_parentheses, others if tests_bits else [left, *others])
-                ):
+                suspects = others if tests_bits else [left, *others]
+                if any(map(self._joins_without_parentheses, suspects)):
                     raise self._needs_parentheses(node)
                 pairs = itertools.pairwise(sides)
                 links = map(partial(self._operation, node), ops, pairs)
@@ -174,6 +173,7 @@ class Expression:
         return _Call(function, args)
 
     def _joins_without_parentheses(self, node: ast.expr) -> bool:
+        """Whether a node is an `a & b` or an `a | b` that the text has no parentheses around."""
         if not (isinstance(node, ast.BinOp) and isinstance(node.op, ast.BitAnd | ast.BitOr)):
             return False
         text = self.text.encode()
@@ -208,7 +208,7 @@ def _is_condition(term: _Term) -> bool:
 
 
 def _as_number(term: _Term, values: Mapping[str, Value]) -> Value:
-    """A comparison counts as 1 or 0."""
+    """The value of a term, where a condition counts as 1 or 0."""
     value = _evaluate(term, values)
     return where(value, 1.0, 0.0) if _is_condition(term) else value
 
@@ -237,7 +237,10 @@ def _is_bit_operation(term: _Term) -> bool:
 def _apply_exactly(
     function: Function, args: tuple[_Term, ...], values: Mapping[str, Value]
 ) -> Value:
-    """With whole numbers as Python's own, since float64 would round one such as 2**63 + 1."""
+    """Apply a bit operation or a comparison, with whole numbers as Python's ints.
+
+    float64 would round one such as 2**63 + 1.
+    """
     sides = [_as_number(arg, values) for arg in args]
     if not any(isinstance(side, Symbol) for side in sides):
         if function in BIT_OPERATIONS.values():

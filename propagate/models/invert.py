@@ -40,13 +40,15 @@ _SATURATED, _ABOVE_ONE = "saturated_transmittance", "transmittance_above_1"
 
 
 def _formula(beam: Beam, values: Values, layers: object) -> Outcome:
-    """The beam's terms are the one of κ and ℓ that is known, if any."""
+    """-ln T / (passes · m · known), where what is known is κ, ℓ or neither."""
     transmittance, known = values["transmittance"], [values[name] for name in beam.terms]
+    # Not -log(T), which would be -0.0 where T is 1.
     found = (0 - log(transmittance)) / beam.along_beam(values, *known)
     found = where(transmittance > 0, found, math.nan)
     cases = beam.cases(values) | {_SATURATED: transmittance <= 0, _ABOVE_ONE: transmittance > 1}
     for name in beam.terms:
-        cases[f"zero_{name}"] = is_zero = abs(values[name]) <= 0
+        is_zero = abs(values[name]) <= 0
+        cases[f"zero_{name}"] = is_zero
         found = where(is_zero, math.nan, found)
     return Outcome(found, cases)
 
@@ -55,11 +57,13 @@ def _formula(beam: Beam, values: Values, layers: object) -> Outcome:
 
 
 class _Sought(NamedTuple):
+    """What the result is: the path, κ, or the optical depth."""
+
     name: str
     long_name: str
     units: str
     unit_factor: float = 1.0
-    """Makes nepers of its product with what is known."""
+    """Converts κ·ℓ to nepers, where one is the result and the other is known."""
 
 
 def _sought(units: Units) -> _Sought:

@@ -1,4 +1,4 @@
-"""A file's keys, applied to values that are computed."""
+"""Apply a file's keys, such as scale= and clip=, to values that are computed."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from propagate.stages.stage import Input, Label, Stage
 
 
 def with_keys(operand: Input, keys: FileSpec, opening: Opening) -> Input:
-    """As if it had been saved as float32, and that file were opened with these keys."""
+    """The operand as if it had been saved as float32, and that file opened with these keys."""
     if keys.band or keys.var:
         raise PropagateError("band= and var= choose from a file. Give them to the file itself.")
     if keys.bits:
@@ -33,28 +33,32 @@ def with_keys(operand: Input, keys: FileSpec, opening: Opening) -> Input:
         written = replace(keys.for_reading, units=None).keys()
         (stage,) = apply_model(decode_model(written), {"values": operand}, {}, opening)
         if isinstance(operand, Stage):
-            name, long_name, units, by_user, meaning, *_ = operand.label
-            label = Label(
-                name, long_name, units, by_user, None if keys.changes_meaning else meaning
-            )
-            operand = replace(
-                stage,
-                label=label._replace(
-                    is_categorical=operand.label.is_categorical and not keys.recode,
-                    masks_by="keep" if keys.keep else None,
-                ),
-            )
+            operand = replace(stage, label=_label_after(keys, operand.label))
         else:
             operand = replace(stage, label=stage.label._replace(units=operand.units))
     return with_units(operand, keys.units) if keys.units else operand
 
 
+def _label_after(keys: FileSpec, before: Label) -> Label:
+    return Label(
+        before.name,
+        before.long_name,
+        before.units,
+        before.units_by_user,
+        meaning=None if keys.changes_meaning else before.meaning,
+        masks_by="keep" if keys.keep else None,
+        is_categorical=before.is_categorical and not keys.recode,
+    )
+
+
 def filled(stage: Stage, value: float, opening: Opening) -> Stage:
+    """The stage with `value` in place of nodata."""
     (found,) = apply_model(decode_model([f"fill={value}"]), {"values": stage}, {}, opening)
     return replace(found, label=stage.label._replace(masks_by=None, is_fraction=False))
 
 
 def decode_model(keys: list[str]) -> Model:
+    """A model that applies keys, each written as `key=value`, to its one operand `values`."""
     spec = file_spec("the result", keys)
     found = decoding(BandMetadata(np.dtype("f4")), spec, "the result")
     notes = [*found.notes, *([] if spec.fill is None else [f"nodata filled with {spec.fill:g}"])]

@@ -22,8 +22,8 @@ def find_call(
 ) -> tuple[Model, dict[str, object], Names]:
     """The model, its arguments, and the names that its formulas may use.
 
-    The operands of `calc` are whatever its formula uses: also a name, and not an operand that only
-    other formulas or the `masks` use.
+    The operands of `calc` are exactly what its formula uses. So a name that it uses becomes an
+    operand, and an argument that only other formulas or the `masks` use becomes a name.
     """
     if name != "calc":
         return command_named(name), dict(arguments), names

@@ -19,6 +19,8 @@ class Step(NamedTuple):
 
 
 class Names(NamedTuple):
+    """What formulas may use besides the operands: the names from `let`, and the steps."""
+
     lets: Mapping[str, object] = {}
     """An operand for each name."""
     steps: Mapping[str, Step] = {}
@@ -28,7 +30,7 @@ class Names(NamedTuple):
         return [*self.lets, *self.steps]
 
     def operands(self) -> list[object]:
-        """Those of the names, and the arguments of the steps."""
+        """The operands that the names stand for, and the arguments of the steps."""
         of_steps = [value for step in self.steps.values() for value in step.arguments.values()]
         return [*self.lets.values(), *of_steps]
 
@@ -39,11 +41,11 @@ NO_NAMES = Names()
 class FormulaOperand(NamedTuple):
     formula: str
     keys: list[str]
-    """As `key=value`."""
+    """Each is written as `key=value`."""
 
 
 def as_formula(value: object, base: str = "") -> FormulaOperand | None:
-    """An operand such as `=0.1*lai,units=m`. A file of such a name is still that file."""
+    """Split an operand such as `=0.1*lai,units=m`. None for any other, or if a file is so named."""
     if not (isinstance(value, str) and value.lstrip().startswith("=")):
         return None
     if os.path.exists(locate(split_keys(value, base)[0], base)):

@@ -1,4 +1,4 @@
-"""Whatever was passed as an operand, as a constant or a stage."""
+"""Turn whatever was passed as an operand into a constant or a stage."""
 
 from __future__ import annotations
 
@@ -48,10 +48,11 @@ class Opening:
     base: str = ""
     """Where relative paths start."""
     like: TargetGrid | None = None
+    """The grid that all operands are put on."""
     resampling: str = "nearest"
-    """For the operands that name none of their own."""
+    """The method for operands that name none of their own."""
     backend: str = "auto"
-    """That of the call."""
+    """The back end that the call asked for."""
 
     def resampling_for(self, own_method: str | None) -> Resampling | None:
         if self.like is None and own_method:
@@ -62,7 +63,7 @@ class Opening:
         return self.like and Resampling(self.like, own_method or self.resampling)
 
     def on_target(self, stage: Stage, own_method: str | None = None) -> Stage:
-        """On the grid `like`, if there is one."""
+        """The stage on the grid `like`, if there is one."""
         if (asked := self.resampling_for(own_method)) is None:
             return stage
         from propagate.models.regridding import regridded  # it would slow every other start
@@ -70,13 +71,16 @@ class Opening:
         return regridded(stage, asked, self.backend, is_own_method=own_method is not None)
 
     def can_fuse(self, stage: Stage) -> bool:
-        """What was asked for in float64 is not computed again in float32."""
+        """Whether an earlier result's stages may join this call's kernel.
+
+        What was asked for in float64 is not computed again in float32.
+        """
         keeps_digits = stage.backend != "reference" or self.backend == "reference"
         return keeps_digits and not is_too_large(stage)
 
 
 def parse_operand(text: str, base: str = "") -> Constant | FileSpec:
-    """Read an operand. A relative path starts at `base`."""
+    """An operand in text, as a constant or a file with its keys. Paths start at `base`."""
     if not text.strip():
         raise PropagateError("an operand is empty. Give a number or a file.")
     path, items = split_keys(text, base)
@@ -106,6 +110,7 @@ def as_written(value: Operand, base: str) -> Any:
 
 
 def resolve(value: Operand, opening: Opening) -> Input:
+    """Any `Operand` as a constant or a stage. A file is opened, and put on the target grid."""
     if isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], str):
         if isinstance(value[0], str | os.PathLike):
             raise PropagateError("a pair is (numbers or an array, unit). A file takes units=.")
@@ -142,7 +147,7 @@ def resolve(value: Operand, opening: Opening) -> Input:
 
 
 def with_units(operand: Input, units: str) -> Input:
-    """With the user's own unit, it is whatever the user says."""
+    """The operand in a unit that the user states, which overrules what its data say it is."""
     if isinstance(operand, Constant):
         return replace(operand, units=units)
     label = operand.label._replace(
@@ -201,7 +206,7 @@ def _with_history(stage: Stored) -> Stored:
 
 
 def _without_names(tree: Stage) -> Stage:
-    """A Dask array has no labels and no units, even if it was taken out of a DataArray."""
+    """The tree of a Dask array, which has no labels or units even if it came from a DataArray."""
     label = tree.label._replace(units=None)
     if tree.is_bare:
         return replace(tree, label=label)
@@ -210,7 +215,7 @@ def _without_names(tree: Stage) -> Stage:
 
 
 def _require_no_own_unit(value: object) -> None:
-    """Quantities of Pint, astropy and unyt turn into plain arrays without a word."""
+    """Refuse quantities of Pint, astropy and unyt, which would lose their unit without a word."""
     if hasattr(value, "units") and hasattr(value, "magnitude"):
         raise PropagateError("give a Pint quantity as a pair, such as (q.magnitude, 'm').")
     if isinstance(value, np.ndarray) and (hasattr(value, "unit") or hasattr(value, "units")):

@@ -45,7 +45,7 @@ _LABELS = {
 }
 _KEPT_AS_TEXT = ("quantity", "radius", "layer", "min_height", "returns", "cloud_crs", "z_units")
 _HIGH_ABOVE_THE_GROUND = 10
-"""In metres."""
+"""In metres. A cloud with no point below this is unlikely to be normalized."""
 
 
 def gridded(options: Options, opening: Opening) -> Stage:
@@ -71,20 +71,19 @@ def cloud_of(spec: FileSpec, files: tuple[LasFile, ...]) -> Cloud:
 
 def on_grid(cloud: Cloud, options: Options, target: TargetGrid, backend: str) -> Gridded:
     grid, dims, coords = target
-    asked = _gridding(cloud, options, grid)
+    asked, normalized = _gridding(cloud, options, grid), options["normalized"]
     sizes = dict(zip(dims, (grid.height, grid.width), strict=True))
     if asked.quantity == "extinction":
         layers = _layers(asked)
         sizes, coords = {"band": len(layers.values), **sizes}, {**coords, LAYER_HEIGHT: layers}
-    given = {name: _as_text(options[name]) for name in _KEPT_AS_TEXT}
+    as_text = {name: _as_text(options[name]) for name in _KEPT_AS_TEXT}
     return Gridded(
         frame=Frame(sizes, coords, grid, dims),
         label=_LABELS[asked.quantity],
         key=uuid.uuid4().hex,
-        warnings=tuple(_doubts(asked, options["normalized"])),
+        warnings=tuple(_doubts(asked, normalized)),
         gridding=asked,
-        options=given
-        | {"ground": _classes(options["ground"]), "normalized": options["normalized"]},
+        options={**as_text, "ground": _classes(options["ground"]), "normalized": normalized},
         asked_backend=backend,
     )
 
@@ -135,7 +134,7 @@ def _gridding(cloud: Cloud, options: Options, grid: Grid) -> Gridding:
 
 
 def _metres(name: str, options: Options, cloud: Cloud) -> float:
-    """A bare number can only be meant in metres if the cloud has no other unit."""
+    """The option `name` as a length [m]. It needs no unit if the cloud is all in metres."""
     given = parse_constant(str(options[name]))
     if given is None or not given.is_scalar or not abs(given.number) < 1e6:
         raise PropagateError(f"`{name}` is a length, such as 1m, not {options[name]!r}.")
@@ -164,7 +163,7 @@ def _require_ground(cloud: Cloud, classes: tuple[int, ...]) -> None:
 
 
 def _layers(asked: Gridding) -> Coordinate:
-    """From the lowest up, to the one with the tallest return."""
+    """The heights of the layers, from the lowest up to the one with the tallest return."""
     count = math.ceil(max(1, (tallest(asked) - asked.min_height) / asked.layer))
     require_supported(f"the extinction of {asked.cloud.name}", count, asked.grid)
     edges = (asked.min_height + asked.layer * np.arange(count + 1)) / TICKS
@@ -176,6 +175,7 @@ def _layers(asked: Gridding) -> Coordinate:
 def _like(
     options: Options, file: LasFile, area: Area | None, base: str
 ) -> tuple[TargetGrid | None, list[Identity]]:
+    """The grid of the option `like`, if that is given, and the files that were read for it."""
     if options["like"] is None:
         return None, []
     like, also_read = frames_of_like(options["like"], base)
@@ -191,25 +191,28 @@ def _like(
 
 
 def _own_grid(cloud: Cloud, options: Options, area: Area | None) -> Grid:
-    """North up, with its origin on a multiple of the resolution."""
+    """A north-up grid over the cloud or the area, with its origin on a multiple of `res`."""
     is_counted = options["quantity"] in BY_COUNTS
-    res = options["res"] if options["res"] is not None else "20m" if is_counted else "1m"
+    res = options["res"]
+    if res is None:
+        res = "20m" if is_counted else "1m"
     if area is None:  # half a tick settles which pixel has a point on an edge
         ends = cloud.ends(0), cloud.ends(1)
-        top = 0.5 if is_counted else -0.5
-        spans, slack = [((low + 0.5) / TICKS, (high + top) / TICKS) for low, high in ends], 0.0
+        half_tick = 0.5 if is_counted else -0.5
+        spans = [((low + 0.5) / TICKS, (high + half_tick) / TICKS) for low, high in ends]
+        slack = 0.0
     else:
         spans, slack = extent_in(area, cloud.crs), TOLERANCE
     steps = resolution_in(res, cloud.crs, spans)
     if min(steps) * TICKS < 100:
         raise PropagateError(f"`res` is too small: {res}.")
-    (left, right), (bottom, top_row) = (
+    (left, right), (bottom, top) = (
         (math.floor(low / step + slack), math.ceil(high / step - slack))
         for (low, high), step in zip(spans, steps, strict=True)
     )
-    right, top_row = max(right, left + 1), max(top_row, bottom + 1)
-    transform = steps[0], 0.0, left * steps[0], 0.0, -steps[1], top_row * steps[1]
-    grid = Grid(top_row - bottom, right - left, transform, cloud.crs)
+    right, top = max(right, left + 1), max(top, bottom + 1)
+    transform = steps[0], 0.0, left * steps[0], 0.0, -steps[1], top * steps[1]
+    grid = Grid(top - bottom, right - left, transform, cloud.crs)
     if area is None and grid.height * grid.width > max(2**27, 1000 * cloud.classes.total()):
         raise PropagateError(
             f"{cloud.name} spans {grid.width:,} × {grid.height:,} pixels ({grid}) with only "

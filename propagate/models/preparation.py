@@ -26,7 +26,7 @@ Dates = Callable[[], TimeAxis | None]
 
 
 def opened(spec: FileSpec, direct: bool = True) -> Stage | FileSet:
-    """Only its dates within `time`."""
+    """A file or a set of files, with only the dates that are within its `time`."""
     if spec.is_many:
         return open_file_set(spec, direct)
     return within_period(Stored.of(open_file(spec.for_reading, direct)), spec.time, spec.name)
@@ -39,6 +39,7 @@ def prepared(
     masks: Sequence[Mask] = (),
     dates: Dates = lambda: None,
 ) -> Stage:
+    """An opened operand: masked, joined, resampled, matched and filled, as far as is asked."""
     if isinstance(source, FileSet):
         asked = opening.resampling_for(keys.resampling)
         stage = joined(source, masks, asked, opening.backend, keys.resampling is not None)

@@ -1,4 +1,4 @@
-"""Check a reduction, and give it its groups and labels."""
+"""Check a statistic along a dimension, and make its stage."""
 
 from __future__ import annotations
 
@@ -74,6 +74,7 @@ def reduced(stage: Stage, reduction: Reduction) -> Stage:
 
 
 def _dimension(frame: Frame, over: str | int | None, dates: TimeAxis | None) -> str:
+    """The dimension to reduce along: `over`, or else time, or else the bands."""
     if isinstance(over, int):
         if not -len(frame.dims) <= over < len(frame.dims):
             raise PropagateError(f"there is no axis {over} among {len(frame.dims)}.")

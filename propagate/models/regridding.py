@@ -40,7 +40,11 @@ _SHRINKS_FROM = 1 / 0.95
 
 
 def regridded(stage: Stage, asked: Resampling, backend: str, is_own_method: bool = True) -> Stage:
-    """`is_own_method` is false for a method that was given for all of a job's operands."""
+    """The stage on the target grid.
+
+    `is_own_method` is false for a method that was given for all of a job's operands. Classes then
+    fall back to nearest with a warning, where a method of their own would be an error.
+    """
     (found,) = regridded_together([stage], asked, backend, is_own_method, _name_of(stage))
     return found
 
@@ -48,10 +52,10 @@ def regridded(stage: Stage, asked: Resampling, backend: str, is_own_method: bool
 def regridded_together(
     stages: Sequence[Stage], asked: Resampling, backend: str, is_own_method: bool, name: str
 ) -> list[Stage]:
-    """The parts of one operand, without those that lie outside the target."""
+    """The parts of one operand on the target grid, without those that lie outside it."""
     require_method(asked.method)
     first, target = stages[0], asked.target.grid
-    if first.is_bare or not first.frame.dims or (len(stages) == 1 and _is_there(first, asked)):
+    if first.is_bare or not first.frame.dims or (len(stages) == 1 and _is_on_target(first, asked)):
         return list(stages)
     sources = [placing_of(stage.frame, name) for stage in stages]
     if target.transform is None and all(one.grid.is_same(target) for one in sources):
@@ -67,12 +71,18 @@ def regridded_together(
         )
     share = covered_share(surveys)
     gap = f"{name} covers {_shown(share)} of the target grid; the rest is nodata."
-    job = _Job(asked, backend, is_own_method, name, (gap,) if share < 1 else ())
+    operand = _Operand(asked, backend, is_own_method, name, (gap,) if share < 1 else ())
     parts = zip(stages, sources, geometries, surveys, strict=True)
-    return [_resampled(job, *part) for part in parts if part[-1].overlaps]
+    return [
+        _resampled(operand, stage, source, geometry, found)
+        for stage, source, geometry, found in parts
+        if found.overlaps
+    ]
 
 
-class _Job(NamedTuple):
+class _Operand(NamedTuple):
+    """What holds for all the parts of the operand that is being resampled."""
+
     asked: Resampling
     backend: str
     is_own_method: bool
@@ -81,12 +91,12 @@ class _Job(NamedTuple):
 
 
 def _resampled(
-    job: _Job, stage: Stage, source: Placing, geometry: Geometry, found: Survey
+    operand: _Operand, stage: Stage, source: Placing, geometry: Geometry, found: Survey
 ) -> Stage:
-    asked, backend, is_own_method, name, _ = job
+    asked, backend, is_own_method, name, _ = operand
     require_at_hand(stage, "resample")
     frame = _frame_on_target(stage.frame, source.dims, asked)
-    warnings = [*source.warnings, *doubts_about_datums(geometry, name), *job.warnings]
+    warnings = [*source.warnings, *doubts_about_datums(geometry, name), *operand.warnings]
     if asked.method == "sum" and goes_round_twice(geometry):
         warnings.append(
             f"the target grid is wider than the globe, so its sum counts a strip of {name} twice."
@@ -124,8 +134,11 @@ def _resampled(
     return Warped(**common, field=warped, is_checked=is_checked)
 
 
-def _is_there(stage: Stage, asked: Resampling) -> bool:
-    """A step that only nearly has the target's grid is left as it is too, and so stays fused."""
+def _is_on_target(stage: Stage, asked: Resampling) -> bool:
+    """Whether a stage needs no resampling.
+
+    A computed one that only nearly has the target's grid is left as it is too, and so stays fused.
+    """
     grid, (target, dims, _) = stage.frame.grid, asked.target
     if grid is None or (stage.backend is None and stage.frame.spatial != dims):
         return False
@@ -160,7 +173,7 @@ def _shown(share: float) -> str:
 def _suited_to_values(
     stage: Stage, name: str, asked: Resampling, is_own_method: bool
 ) -> tuple[Resampling, list[str]]:
-    """Of the methods that make new values out of several pixels."""
+    """The resampling to use, with any warnings, since classes and decibels do not blend."""
     method, units = asked.method, stage.label.units
     if method in CHOOSING:
         return asked, []
@@ -182,7 +195,10 @@ def _suited_to_values(
 
 
 def _method_for(asked: str, geometry: Geometry, shrinks: bool) -> Method | None:
-    """None leaves it to GDAL. Its own `sum` is off by up to several per cent, so never that."""
+    """The kernel's own method, or None to leave it to GDAL.
+
+    GDAL's `sum` is off by up to several per cent, so that is never left to it.
+    """
     if asked == "nearest":
         return "nearest"
     if asked == "sum":
@@ -197,10 +213,10 @@ def _method_for(asked: str, geometry: Geometry, shrinks: bool) -> Method | None:
 
 
 def _as_field(stage: Stage, name: str, backend: str) -> tuple[Field, bool]:
-    """Also says whether a kernel computes it, and checks itself."""
+    """The stage as a field for GDAL to warp, and whether a kernel computes and verifies it."""
     if isinstance(stage, Stored):
         return stage.field, False
-    asked = stage.backend or "cpu" if backend == "auto" else backend
+    asked = (stage.backend or "cpu") if backend == "auto" else backend
     plan = Plan.of([stage], asked if stage.is_computed else "reference")
     is_checked = plan.backend != "reference"
     dtype = np.dtype("f4" if is_checked else "f8")

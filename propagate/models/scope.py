@@ -29,7 +29,7 @@ from propagate.units import ratio
 
 
 class _NameError(PropagateError):
-    """About the names as a whole, so that no one operand is put in front of it."""
+    """An error about the names as a whole, which gets no operand's name in front of it."""
 
 
 class Scope:
@@ -46,11 +46,12 @@ class Scope:
         """A step has an `outer` scope, in which it finds whatever is not its own."""
         self._operands, self._names, self._opening, self._outer = operands, names, opening, outer
         self._masks = masks or {}
-        """By the name of the operand, name or step that each is for."""
+        """The masks of each operand, name or step."""
         self._on_job_grid: Scope | None = None
-        """Of the scope that steps use under `like`: the job's own."""
+        """In a scope from `_on_own_grids`: the one it was made from, which has the target grid."""
         self._resolved: dict[tuple[str, str], Input] = {}
         self._resolving: list[tuple[int, str, str]] = outer._resolving if outer else []
+        """The scope, kind and name of all that is being resolved now, to find cycles."""
         self._used: set[str] = outer._used if outer else set()
         if twice := names.lets.keys() & names.steps.keys():
             raise PropagateError(f"{min(twice)} is both a name and a step. Rename one of them.")
@@ -59,9 +60,10 @@ class Scope:
         return self._once("operand", name, lambda: self.resolve(self._operands[name], name, name))
 
     def resolve(self, value: object, asker: str | None = None, name: str = "") -> Input:
-        """In the formula of an operand, its own name means a name or step that is called so too.
+        """A value, which may be a formula, as a constant or a stage under the masks for `name`.
 
-        It gets the masks that were given for `name`.
+        `asker` is the operand whose value this is. In its formula, its own name means a name or
+        step that is called so too.
         """
         written = as_formula(value, self._opening.base)
         if written is None:
@@ -93,7 +95,7 @@ class Scope:
     def _prepared(
         self, source: Input | FileSet, keys: FileSpec, name: str, opening: Opening | None = None
     ) -> Input:
-        masks = [self._mask(name, *one) for one in enumerate(self._masks.get(name, ()))]
+        masks = [self._mask(name, k, mask) for k, mask in enumerate(self._masks.get(name, ()))]
         if not isinstance(source, Constant):
             return prepared(source, keys, opening or self._opening, masks, self.dates)
         if masks or keys.time or keys.match:
@@ -117,7 +119,7 @@ class Scope:
         return as_mask(name, within_period(found, keys.time, name), keys)
 
     def result_mask(self, value: object, name: str) -> Input:
-        """It is never interpolated, unless it has a method of its own."""
+        """A mask for the result. It is resampled by nearest, unless it names another method."""
         written = as_formula(value, self._opening.base)
         keys = as_written(value, self._opening.base) if written is None else None
         if isinstance(keys, FileSpec) and self._opening.like and not keys.resampling:
@@ -125,10 +127,10 @@ class Scope:
         return self._once("mask", name, lambda: self.resolve(value))
 
     def dates(self) -> TimeAxis | None:
-        """Those of the first operand, name or step that has any, and has no `match` itself."""
+        """The dates for `match`: those of the first operand, name or step that has its own."""
         given = {**self._names.lets, **self._operands} if self._outer is None else self._operands
         names = [*self._operands, *(self._names.defined if self._outer is None else ())]
-        busy = {name for scope, _, name in self._resolving}
+        busy = {name for _, _, name in self._resolving}
         found = []
         for name in dict.fromkeys(names):
             if name in busy or (name in given and not self._may_give_dates(given[name])):
@@ -141,7 +143,7 @@ class Scope:
         return min(found, key=lambda axis: axis.dim is None, default=None)
 
     def _may_give_dates(self, value: object) -> bool:
-        """A formula has none but those of the others."""
+        """False for a formula or a file with `match`, which take their dates from others."""
         if as_formula(value, self._opening.base) is not None:
             return False
         return getattr(as_written(value, self._opening.base), "match", None) is None
@@ -164,6 +166,7 @@ class Scope:
         return with_keys(found, keys, self._opening)
 
     def named(self, name: str, asker: str | None = None) -> Input:
+        """What a name in a formula stands for: an operand, a name from `let`, or a step."""
         if name in self._operands and (name != asker or name not in self._defined()):
             is_also_defined = self._outer is None and name in self._names.defined
             if is_also_defined and as_formula(self._operands[name]) != (name, []):
@@ -193,6 +196,7 @@ class Scope:
 
     @cached_property
     def _on_own_grids(self) -> Scope:
+        """This scope with no target grid, so that each operand stays on its own."""
         if self._opening.like is None:
             return self
         opening = replace(self._opening, like=None)
@@ -201,7 +205,10 @@ class Scope:
         return scope
 
     def _without_masks_of(self, name: str) -> Scope:
-        """On their own grids. A mask may be a condition on the very operand that it masks."""
+        """This scope with no target grid and no masks for `name`.
+
+        A mask may be a condition on the very operand that it masks.
+        """
         if name not in self._masks:
             return self._on_own_grids
         masks = {key: value for key, value in self._masks.items() if key != name}
@@ -210,7 +217,7 @@ class Scope:
         return scope
 
     def _step(self, name: str) -> Input:
-        """On its own inputs' grid, and only then on that of the job."""
+        """A step's result. It is computed on its own inputs' grid, and then put on the job's."""
         step, opening = self._names.steps[name], self._opening
         if opening.like is not None or name in self._masks:
             result = self._without_masks_of(name).named(name, asker=name)
@@ -225,6 +232,7 @@ class Scope:
         return stage
 
     def _once(self, kind: str, name: str, make: Callable[[], Input]) -> Input:
+        """What `make` gives, which is kept for the next time that this name is asked for."""
         if (kind, name) not in self._resolved:
             with self._within(kind, name):
                 self._resolved[kind, name] = make()
@@ -242,9 +250,10 @@ class Scope:
 
     @contextmanager
     def _within(self, kind: str, name: str) -> Iterator[None]:
+        """While a name is resolved: refuse a cycle, and put the name in front of any error."""
         place = id(self), kind, name
         if place in self._resolving:
-            circle = [one[2] for one in self._resolving[self._resolving.index(place) :]]
+            circle = [each for _, _, each in self._resolving[self._resolving.index(place) :]]
             path = " -> ".join(one for one, _ in itertools.groupby(circle))
             raise _NameError(f"{name} depends on itself, in a cycle: {path} -> {name}.")
         if len(self._resolving) > 2 * MAX_DEPTH:

@@ -12,14 +12,14 @@ if TYPE_CHECKING:
     from propagate.stages.stage import Input, Stage
 
 Units = Mapping[str, Stated]
-"""Of the operands that were given, by name."""
+"""The unit of each operand that was given, by the operand's name."""
 Options = Mapping[str, Any]
 """Every option by name, checked against its declaration."""
 
 
 class Setup(NamedTuple):
     products: tuple[Product, ...]
-    """All have the same operands."""
+    """The model's results, which all have the same operands."""
     layering: Layering | None = None
     in_float64: bool = False
     """Whether the kernel decodes to float64, for an exponent that float32 is too coarse for."""
@@ -30,4 +30,4 @@ class Setup(NamedTuple):
     inner_calls: "tuple[InnerCall, ...]" = ()
     """The models that a user's function calls. Each result is an operand of what follows it."""
     read: "Callable[[Opening], Stage] | None" = None
-    """In place of products, for a model that makes a raster of files that are none."""
+    """Makes the result in place of `products`, for a model with no formula, such as `grid`."""

@@ -25,7 +25,7 @@ _SMOOTH_FROM = 4
 
 
 def rises(inputs: Mapping[str, Input]) -> list[Rise]:
-    """Of the operand `dem`."""
+    """How steeply the operand `dem` rises to the east, and to the north [1]."""
     dem = inputs["dem"]
     if not isinstance(dem, Stage):
         raise PropagateError("dem must be a raster. For one plane, give slope and aspect.")
@@ -65,7 +65,7 @@ def rises(inputs: Mapping[str, Input]) -> list[Rise]:
 
 
 def _require_one_frame(inputs: Mapping[str, Input]) -> None:
-    """While an error can still name `dem`, and not its rises."""
+    """Compare the grids now, while an error can still name `dem` and not its rises."""
     stages = {name: one for name, one in inputs.items() if isinstance(one, Stage)}
     broadcast({name: one.frame for name, one in stages.items() if not one.is_bare})
 
@@ -84,7 +84,7 @@ def _doubts_about_resampling(resamplings: list[Resampled]) -> Iterator[str]:
 
 
 def _doubts_about_depths(dem: Stage) -> Iterator[str]:
-    """Files of heights are marked so too, so the sign is not changed."""
+    """Warn of a DEM that is marked as a depth. The mark can be wrong, so the sign is kept."""
     for stage in _under_no_formula(dem):
         if isinstance(stage, Stored) and stage.field.encodings[0].scale > 0:
             crs = stage.frame.crs
@@ -96,7 +96,10 @@ def _doubts_about_depths(dem: Stage) -> Iterator[str]:
 
 
 def checked_bearings(inputs: Mapping[str, Input]) -> dict[str, Input]:
-    """Halfway from 350° to 10° comes out as south. A sensor's azimuth seldom passes north."""
+    """Refuse an interpolated aspect, and give an interpolated azimuth back with a warning.
+
+    Halfway from 350° to 10° comes out as south. A sensor's azimuth seldom passes north.
+    """
     found: dict[str, Input] = {}
     for name in ("aspect", "azimuth"):
         stage = inputs.get(name)
@@ -119,7 +122,7 @@ def _blends(stage: Stage) -> bool:
 
 
 def _under_no_formula(stage: Stage) -> Iterator[Stage]:
-    """It and those whose values it passes on. A `fill` counts as no formula."""
+    """A stage, and those whose values it passes on with no formula. A `fill` counts as none."""
     yield stage
     if not (isinstance(stage, FormulaStage) and stage.product.masks_nodata):
         source = getattr(stage, "source", None)

@@ -47,18 +47,18 @@ class Beam(NamedTuple):
     terms: tuple[str, ...]
     """The operands whose product is the vertical depth: κ and ℓ, or the optical depth alone."""
     unit_factor: float
-    """Makes nepers of that product."""
+    """Converts that product to nepers."""
     passes: int
     geometry: BeamGeometry
     given_depth: Meaning | None = None
-    """What the optical depth is, where it is a model's result."""
+    """What `optical_depth` already holds, if that operand is another model's result."""
 
     def optical_depth(self, values: Values) -> Value:
         """τ [1] = passes·κ·ℓ·m."""
         return self.along_beam(values, *(values[name] for name in self.terms))
 
     def along_beam(self, values: Values, *kappa_and_path: Value) -> Value:
-        """τ [1] from the factors of the vertical depth. With θᵣ, κ·ℓ·(m + mᵣ)."""
+        """τ [1] from the factors of the vertical depth. With a return angle, κ·ℓ·(m + mᵣ)."""
         air_mass = self.geometry.air_mass(values)
         if "return_angle" not in self.geometry.angle_units:
             return multiply_all(self.unit_factor, *kappa_and_path, self.passes, air_mass)
@@ -106,7 +106,7 @@ def _formula(beam: Beam, quantity: str, values: Values, layers: object) -> Outco
 
 
 def beam_of(units: Units, options: Options, path: str = "path") -> Beam:
-    """`path` names the operand that is ℓ."""
+    """Check the operands of the medium and the beam. `path` names the operand that is ℓ."""
     terms = tuple(name for name in ("kappa", path, "optical_depth") if name in units)
     if terms not in (("kappa", path), ("optical_depth",)):
         raise PropagateError("give both kappa and path, or optical_depth alone.")
@@ -122,7 +122,7 @@ def beam_of(units: Units, options: Options, path: str = "path") -> Beam:
 
 
 def _require_counted_once(depth: Meaning | None, passes: int, has_angle: bool) -> None:
-    """`optical_depth` is vertical and one way, and a model's total may be neither."""
+    """Refuse a model's result as `optical_depth` if passes or angle would count twice."""
     if depth is None:
         return
     if depth.quantity != "total-optical-depth":
@@ -158,6 +158,7 @@ def _to_nepers(kappa: Stated, length: Stated) -> float:
 
 
 def quantity_product(formula: Formula, units: Units, beam: Beam, quantity: str) -> Product:
+    """The product of a formula that gives `quantity`, with its name, unit and meaning."""
     given = beam.given_depth or Meaning(quantity, passes=1, is_slant=False)
     meaning = Meaning(quantity, beam.passes * given.passes, given.is_slant or "angle" in units)
     ways = "one-way" if meaning.passes == 1 else "two-way"

@@ -19,11 +19,12 @@ from propagate.stages.product import Outcome, Product, Values
 from propagate.units import Stated, find, is_decibel
 
 REVISION = 1
-"""Of what formulas mean; see `Model.revision`."""
+"""Raised when the meaning of any user's formula changes; see `Model.revision`."""
 _ANGLE_UNITS = {
     **dict.fromkeys(("sin", "cos", "tan", "degrees", "rad2deg"), "rad"),
     **dict.fromkeys(("radians", "deg2rad"), "deg"),
 }
+"""The unit that each of these functions takes."""
 
 
 class InnerOperand(NamedTuple):
@@ -40,7 +41,7 @@ class InnerCall(NamedTuple):
 
 
 class Recording:
-    """Of a user's function that is being run on stand-ins."""
+    """The steps and the calls of models in a user's function, while it is run on stand-ins."""
 
     def __init__(self) -> None:
         self.recorder = Recorder()
@@ -69,7 +70,11 @@ current_recording = contextvars.ContextVar("current_recording", default=None)
 def calc_model(
     formula: str, names: Iterable[str], as_operand: bool = False, units: str | None = None
 ) -> Model:
-    """A formula that is an operand may use its model's other operands, which have their units."""
+    """The model of a formula in text.
+
+    `as_operand` is for one that is another model's operand. It may use that model's other operands,
+    so a number with a unit is no error there.
+    """
     expression = Expression(formula, list(names))
     parameters = tuple(Parameter(name) for name in expression.names.values())
     set_up = partial(_set_up, expression, "result", expression.text, units, as_operand)
@@ -80,6 +85,7 @@ def calc_model(
 
 
 def fused_model(function: Callable[..., object], unit: str | None, long_name: str | None) -> Model:
+    """The model of a Python function, whose parameters are its operands."""
     name = function.__name__.strip("<>")
     parameters = []
     for declared in inspect.signature(function).parameters.values():
@@ -103,7 +109,7 @@ def _require_no_units(operand: Stated) -> None:
 
 
 def _require_angles_converted(tape: Tape, operand: Stated) -> None:
-    """The formula gets the number as it was given, so it must treat it as what it is."""
+    """Refuse an angle that reaches a function in the wrong unit, as degrees do in sin(x)."""
     unit = find(operand.text or operand.angle_unit or "", "angle")
     for function, factor in tape.factors_at(operand.name) if unit else ():
         expected = _ANGLE_UNITS.get(function)
@@ -119,7 +125,10 @@ def _require_angles_converted(tape: Tape, operand: Stated) -> None:
 
 
 def _angle_unit_kept(tape: Tape, units: Units) -> str | None:
-    """As by `90 - elevation`, so that the next formula of a chain can be checked too."""
+    """The result's unit, if it is still an angle, as `90 - elevation` is.
+
+    The next formula of a chain can then be checked too.
+    """
     for name, operand in units.items():
         unit = find(operand.text or operand.angle_unit or "", "angle")
         factor = dict(tape.factors_at(name)).get("", 0) if unit else 0
