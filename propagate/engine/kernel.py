@@ -36,6 +36,7 @@ from propagate_kernels.quantization import Quantization, dequantize, quantize
 from propagate_kernels.tracing import Traced, as_condition, as_number
 
 T = TypeVar("T")
+Item = TypeVar("Item")
 
 
 @contextmanager
@@ -183,6 +184,9 @@ class _Tracer:
     def decode(self, placed: Placed, form: Form) -> Any:
         return self.decode_block(self._blocks[placed.name], form)
 
+    def as_value(self, numbers: Array, form: Form) -> Any:
+        return self.decode_block(Block(numbers, None, Encoding()), form)
+
     def as_condition(self, flags: Array) -> Any:
         return Traced(~argument(flags.view("u1")).equals(0))
 
@@ -213,7 +217,7 @@ class _Tracer:
         """A tracer for a kernel that gives only this part, with the codes that it needs."""
         plan, blocks = Plan.of_part(part, self._plan.backend, form), {}
         for read in plan.reads:
-            picks = [along.within(plan.whole) for along in read.placement.dims]
+            picks = read.placement.within(plan.whole)
             block = block_at_picks(self._surroundings.held, read.key, read.field, picks)
             blocks[read.name] = block.map(read.placement.arranged)
         return _Tracer(
@@ -262,7 +266,7 @@ class _Tracer:
         picks = tuple(as_picks(one.tolist()) for one in positions)
         self._surroundings.held.append(Held(key, picks, Block(values, None, Encoding())))
 
-    def in_parallel(self, function: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
+    def in_parallel(self, function: Callable[[Item], T], items: Iterable[Item]) -> Iterator[T]:
         return in_order(function, items, self._surroundings.threads)
 
     def round_result(self, value: Value) -> Value:

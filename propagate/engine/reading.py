@@ -48,7 +48,7 @@ def read_chunk(plan: Plan, window: Window, arrays: ArrayChunks) -> list[Held]:
     """The codes of each of the plan's reads that a window of the result needs."""
     held = []
     for read in plan.reads:
-        picks = tuple(along.within(window) for along in read.placement.dims)
+        picks = read.placement.within(window)
         held.append(Held(read.key, picks, read.field.block_at(picks, arrays.get(read.name))))
     return held
 
@@ -57,8 +57,7 @@ def read_ahead(plan: Plan, window: Window) -> list[Held]:
     """What the unfused stages are likely to ask for in a chunk, on both sides."""
     held = []
     for leaf in plan.unfused:
-        picks = tuple(along.within(window) for along in leaf.placement.dims)
-        for part in leaf.stage.likely_needs(picks):
+        for part in leaf.stage.likely_needs(leaf.placement.within(window)):
             held += read_part(part)
     return held
 

@@ -1,1 +1,1 @@
-"""What an operand can be, besides a source's stored codes. One file to a stage."""
+"""The kinds of stage that a job's tree is made of, and the arrays that carry such a tree."""

@@ -30,14 +30,23 @@ class Along(NamedTuple):
 
 
 class Placement(NamedTuple):
+    """How each dimension of a stage lies in the kernel's arrays."""
+
     dims: tuple[Along, ...]
     ndim: int
-    """Of the kernel's arrays here."""
+    """How many axes the kernel's arrays have at this stage."""
     is_summed: bool = False
     """Whether a formula above it sums along an axis."""
 
+    def within(self, window: Window) -> tuple[Picks, ...]:
+        """Along each dimension, the picks that a window of the result needs."""
+        return tuple(along.within(window) for along in self.dims)
+
     def of_input(self, axes: Sequence[int | None]) -> Placement:
-        """`axes` has the place of each of its dimensions, or None where it is broadcast."""
+        """An input's placement.
+
+        `axes` has this stage's dimension for each of the input's, or None where it is broadcast.
+        """
         dims = (Along(range(1), None) if k is None else self.dims[k] for k in axes)
         return self._replace(dims=tuple(dims))
 
@@ -46,8 +55,7 @@ class Placement(NamedTuple):
         array = array[(*(0 if along.axis is None else slice(None) for along in self.dims), ...)]
         axes = [along.axis for along in self.dims if along.axis is not None]
         if not axes and not self.is_summed:
-            return (
-                array  # a GPU takes a scalar as a parameter, and an array only in its slower kernel
-            )
+            # A GPU takes a scalar as a parameter, and an array only in its slower kernel.
+            return array
         array = array.transpose(sorted(range(len(axes)), key=axes.__getitem__))
         return array[(*(slice(None) if k in axes else None for k in range(-self.ndim, 0)), ...)]

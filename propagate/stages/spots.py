@@ -12,7 +12,7 @@ from propagate.raster.window import Shape
 
 
 class Spots(NamedTuple):
-    """The pixels that the reference is asked for: every combination of these positions.
+    """Every combination of some positions along each dimension of a stage.
 
     Dimensions that share an axis are not combined, but pair up entry by entry.
     """
@@ -21,6 +21,7 @@ class Spots(NamedTuple):
     axes: tuple[int | None, ...]
     """For each dimension, its axis in the answer, from the right. None for a single position."""
     ndim: int
+    """How many axes the answer has."""
 
     def along(self, dim: int) -> Array:
         """A dimension's positions, on their axis."""
@@ -34,17 +35,21 @@ class Spots(NamedTuple):
         return tuple(lengths.get(axis, 1) for axis in range(-self.ndim, 0))
 
     def of_input(self, axes: Sequence[int | None]) -> Spots:
-        """As `Placement.of_input`."""
+        """The same pixels in an input.
+
+        `axes` has this stage's dimension for each of the input's, or None where it is broadcast.
+        """
         positions = tuple(np.array([0]) if k is None else self.positions[k] for k in axes)
         return Spots(positions, tuple(None if k is None else self.axes[k] for k in axes), self.ndim)
 
     @property
     def has_pairs(self) -> bool:
+        """Whether any two dimensions share an axis."""
         axes = [axis for axis in self.axes if axis is not None]
         return len(set(axes)) < len(axes)
 
     def one_by_one(self, wanted: Array | None = None) -> Spots:
-        """On a single axis: all the pixels, or those where `wanted` is true."""
+        """The pixels in a row, on a single axis: all, or those where `wanted` is true."""
         shape = self.shape if wanted is None else wanted.shape
         spread = [np.broadcast_to(self.along(dim), shape) for dim in range(len(self.axes))]
         positions = tuple(one.ravel() if wanted is None else one[wanted] for one in spread)

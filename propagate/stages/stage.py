@@ -13,6 +13,7 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple, Protocol, Self, TypeVar
 
 from propagate.meaning import Meaning
+from propagate.numerics.bits import ExactInteger
 from propagate.numerics.functions import logical_or
 from propagate.numerics.values import Condition, Value
 from propagate.raster.array import Array, DType
@@ -29,6 +30,7 @@ from propagate.stages.placement import Placement
 from propagate.stages.spots import Spots
 
 T = TypeVar("T")
+Item = TypeVar("Item")
 
 Form = Literal["float32", "float64", "integer"]
 """How a formula takes an operand. Only stored integers with no scale come as "integer"."""
@@ -39,6 +41,8 @@ CaseKey = tuple[str, str]
 
 
 class Label(NamedTuple):
+    """What a stage's values are called and what they mean. It has no part in computing them."""
+
     name: str
     long_name: str | None = None
     units: str | None = None
@@ -49,9 +53,9 @@ class Label(NamedTuple):
     error_floor: float = 0.0
     nodata_hint: str = ""
     angle_unit: str | None = None
-    """These four are its `Product`'s."""
+    """This and the three fields before it come from a model's `Product`, which explains them."""
     holds_decibels: bool = False
-    """Of a formula's result that states no unit, and only shifts or scales such levels."""
+    """Whether it is a formula's result that states no unit, and only shifts or scales decibels."""
     cell_methods: str | None = None
     masks_by: Literal["keep", "condition"] | None = None
     """How it says what to keep, if it can be used as a mask."""
@@ -60,14 +64,19 @@ class Label(NamedTuple):
 
 
 class Evaluated(NamedTuple):
+    """A stage's pixels, as either side gives them."""
+
     value: Value
     cases: Mapping[CaseKey, Condition] = {}
-    """Of this stage and of all under it, at this stage's pixels."""
+    """Where, among these pixels, each case of this stage and of those under it holds."""
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Stage(ABC):
-    """Dimensions are matched by position within the tree, so any stage can be given new labels."""
+    """One node of a job's tree.
+
+    Dimensions are matched by position within the tree, so any stage can be given new labels.
+    """
 
     frame: Frame
     label: Label
@@ -80,7 +89,7 @@ class Stage(ABC):
     chunks: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
     """The Dask chunks that the user chose, by axis."""
     natural_frame: Frame | None = None
-    """What its inputs would give it, if the user has since changed its coordinates."""
+    """The frame that its inputs would give it, if the user has since changed its coordinates."""
     warnings: tuple[str, ...] = ()
 
     @property
@@ -101,37 +110,42 @@ class Stage(ABC):
         """
 
     def likely_needs(self, picks: tuple[Picks, ...]) -> list[Part]:
-        """Of such an input, what to read once for a chunk. Anything else is read when asked for."""
+        """The parts of unfused inputs to read ahead for a chunk. The rest is read on demand."""
         return []
 
     def anticipate(self, kernel: KernelSide, placed: Placed) -> None:  # noqa: B027
-        """Before the reference is asked for all of a window that no kernel has computed."""
+        """Prepare for the reference being asked for a window that no kernel has computed."""
 
     @abstractmethod
-    def for_kernel(self, kernel: KernelSide, placed: Placed, form: Form) -> Evaluated: ...
+    def for_kernel(self, kernel: KernelSide, placed: Placed, form: Form) -> Evaluated:
+        """Its pixels in the kernel's window, as a part of the kernel's graph."""
 
     @abstractmethod
     def in_float64(self, reference: ReferenceSide, spots: Spots, form: Form) -> Evaluated:
-        """This must not go through `place_inputs`, or both sides would share its faults."""
+        """Its pixels at the spots, for the reference.
+
+        This must not go through `place_inputs`, or both sides would share its faults.
+        """
 
     @abstractmethod
-    def entry(self, recipe: RecipeWriter) -> Entry: ...
+    def entry(self, recipe: RecipeWriter) -> Entry:
+        """What a recipe needs to make it again."""
 
     @abstractmethod
     def describe(self) -> str:
-        """For the report."""
+        """What a report says of it, in one line."""
 
     @abstractmethod
     def map_inputs(self, change: Callable[[Stage], Stage]) -> Self:
-        """With each stage directly under it exchanged."""
+        """A copy in which each stage directly under it has gone through `change`."""
 
     def for_tasks(self) -> Self:
-        """Without its labels, which would travel with every task."""
+        """A copy without its coordinates, which would travel with every task."""
         return replace(self, frame=Frame(self.frame.sizes), natural_frame=None, chunks={})
 
     @property
     def backend(self) -> str | None:
-        """That which its model was asked for. None if no model has a part in its values."""
+        """The back end that its model was asked for. None if no model has a part in its values."""
         return next((one.backend for one in self.inputs.values()), None)
 
     @property
@@ -151,12 +165,12 @@ class Stage(ABC):
 
     @property
     def array(self) -> Array | None:
-        """The user's own, if it is one."""
+        """The user's own array, if that is what it stands for."""
         return None
 
     @property
     def integer_dtype(self) -> DType | None:
-        """If its values are stored integers, with no scale."""
+        """The type of its values if they are stored integers with no scale, and else None."""
         return None
 
     @property
@@ -174,12 +188,12 @@ class Stage(ABC):
 
     @property
     def own_inputs(self) -> Mapping[str, str]:
-        """What the report says of those files."""
+        """What a report says of the files that it reads by itself."""
         return {}
 
     @property
     def input_counts(self) -> Mapping[str, int]:
-        """What it counted in those when they were opened."""
+        """What it counted in the files that it reads by itself, when they were opened."""
         return {}
 
     @property
@@ -193,11 +207,12 @@ class Stage(ABC):
         return None
 
     def identities(self) -> list[Identity]:
-        """Of the files that it reads itself."""
+        """The identities of its own files, without those of the stages under it."""
         return []
 
     @cached_property
     def depth(self) -> int:
+        """The stages on the longest branch of its tree."""
         return 1 + max((one.depth for one in self.inputs.values()), default=0)
 
     @cached_property
@@ -210,6 +225,7 @@ Input = Stage | Constant
 
 
 def merged_cases(*all_cases: Mapping[CaseKey, Condition]) -> dict[CaseKey, Any]:
+    """All these cases. One that comes more than once holds wherever any of them does."""
     merged: dict[CaseKey, Any] = {}
     for cases in all_cases:
         for key, case in cases.items():
@@ -220,7 +236,7 @@ def merged_cases(*all_cases: Mapping[CaseKey, Condition]) -> dict[CaseKey, Any]:
 def tile_shape_of(
     inputs: Mapping[str, Stage], axes: Mapping[str, tuple[int | None, ...]], ndim: int
 ) -> Shape:
-    """The largest tiles of any input. `axes` has the place of each of its dimensions."""
+    """The largest tiles of any input. `axes` has, for each, where its dimensions lie."""
     lengths = [1] * ndim
     for name, stage in inputs.items():
         for axis, length in zip(axes[name], stage.tile_shape, strict=True):
@@ -251,18 +267,24 @@ class Placed:
 
 
 class KernelSide(Protocol):
+    """What a stage may ask for while a kernel is traced. `engine/kernel.py` answers."""
+
     @property
-    def window(self) -> Window: ...
+    def window(self) -> Window:
+        """The window of the plan's result that the kernel is for."""
+
     @property
     def has_pixels(self) -> bool:
         """False while a formula is only being tried."""
 
-    def evaluate(self, placed: Placed, form: Form) -> Evaluated: ...
+    def evaluate(self, placed: Placed, form: Form) -> Evaluated:
+        """A fused input's `for_kernel`, which is traced once however often it is asked for."""
+
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
-        """For work that several stages share."""
+        """What `make` gives, made once for all the stages that ask with this key."""
 
     def block_of(self, part: Part, form: Form, case: CaseKey | None) -> tuple[Block, set[CaseKey]]:
-        """On the host: its stored codes, or else its values from a kernel of its own.
+        """A part's stored codes, or else its values from a kernel of its own, on the host.
 
         With a `case`, the values are 1 where that holds. Also gives the cases that hold anywhere.
         """
@@ -279,20 +301,25 @@ class KernelSide(Protocol):
         """Along each dimension, the places in this window that the reference will be asked for."""
 
     def remember(self, key: str, positions: Sequence[Array], values: Array) -> None:
-        """What the reference has found for a stage, to be `recalled` when it is asked."""
-
-    def decode_block(self, block: Block, form: Form) -> Any:
-        """Of a block on the kernel's axes."""
-
-    def as_condition(self, flags: Array) -> Condition: ...
-    def in_parallel(self, function: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
-        """In order, on the threads that the chunks leave idle."""
+        """Keep what the reference has found for a stage, to be `recalled` when it is asked."""
 
     def decode(self, placed: Placed, form: Form) -> Value:
-        """The codes that were read for it."""
+        """The values of the codes that were read for a stored stage."""
+
+    def decode_block(self, block: Block, form: Form) -> Value:
+        """The values of a block that lies on the kernel's axes."""
+
+    def as_value(self, numbers: Array, form: Form) -> Value:
+        """Numbers that lie on the kernel's axes and need no decoding, as an operand."""
+
+    def as_condition(self, flags: Array) -> Condition:
+        """Booleans that lie on the kernel's axes, as an operand."""
+
+    def in_parallel(self, function: Callable[[Item], T], items: Iterable[Item]) -> Iterator[T]:
+        """As `map`, on the threads that the chunks leave idle."""
 
     def round_result(self, value: Value) -> Value:
-        """To float32, as if it had been saved."""
+        """The value rounded to float32, as if it had been saved."""
 
     def take(self, values: Sequence[Any], axis: int, layers: int | Picks) -> list[Any]:
         """Some layers of each value or condition. A single number also drops the axis."""
@@ -302,8 +329,12 @@ class KernelSide(Protocol):
 
 
 class ReferenceSide(Protocol):
+    """What a stage may ask for in float64. `engine/reference.py` answers."""
+
     @property
-    def counts_cases(self) -> bool: ...
+    def counts_cases(self) -> bool:
+        """True where the reference is the back end. A comparison needs no cases."""
+
     @property
     def gives_bounds(self) -> bool:
         """Whether values are intervals: all that a correct kernel could give."""
@@ -311,21 +342,37 @@ class ReferenceSide(Protocol):
     def afresh(self) -> ReferenceSide:
         """One that keeps none of this one's results, for a stage that asks for many in turn."""
 
-    def evaluate(self, stage: Stage, spots: Spots, form: Form) -> Evaluated: ...
-    def once(self, key: Hashable, make: Callable[[], T]) -> T: ...
-    def decode(self, key: str, field: Field, spots: Spots, form: Form) -> Value: ...
-    def round_result(self, value: Value) -> Value: ...
-    def numbers(self, exact: Array, form: Form) -> Value: ...
-    def integers(self, codes: Array) -> Any: ...
-    def recalled(self, key: str, spots: Spots) -> Array | None: ...
+    def evaluate(self, stage: Stage, spots: Spots, form: Form) -> Evaluated:
+        """An input's `in_float64`, which is computed once however often it is asked for."""
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """What `make` gives, made once for all the stages that ask with this key."""
+
+    def decode(self, key: str, field: Field, spots: Spots, form: Form) -> Value:
+        """The values of a stored stage's codes at the spots."""
+
+    def round_result(self, value: Value) -> Value:
+        """Where the kernel rounds to float32, bounds do too. Plain values stay in float64."""
+
+    def numbers(self, exact: Array, form: Form) -> Value:
+        """Exact numbers as an operand. As bounds, they allow for being held in this form."""
+
+    def integers(self, codes: Array) -> ExactInteger:
+        """Stored integers as an operand of the form "integer"."""
+
+    def recalled(self, key: str, spots: Spots) -> Array | None:
+        """What `KernelSide.remember` has kept for these spots. None if not, and for bounds."""
+
     def tally(self, counts: Mapping[CaseKey, int]) -> None:
-        """Cases that are counted among a stage's inputs, and not among its own pixels."""
+        """Report cases that are counted among a stage's inputs, and not among its own pixels."""
 
     def note_operands(self, values: Mapping[str, Value]) -> None:
-        """For the message about a pixel that failed."""
+        """Keep a formula's operands, for the message about a pixel that failed."""
 
 
 class RecipeWriter(Protocol):
+    """Gives the entries of what a stage is made from. `provenance/recipe.py` answers."""
+
     def entry(self, operand: Input) -> Entry: ...
     def file(self, origin: Origin) -> Entry: ...
     def polygons(self, area: Polygons) -> Entry: ...
