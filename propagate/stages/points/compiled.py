@@ -21,14 +21,17 @@ from propagate_kernels.points.ground import fitted
 from propagate_kernels.points.scatter import Axis, Box, Lattice, Points, Stored
 
 _PATCH_CELLS = 750
+"""The side of a patch, whose ground is held at once."""
 _MOST_SPANNED = 2**22
+"""Up to this many values, all that a selection spans is computed, however much it skips."""
 _WHOLE_PULSE = 360_360
 """A weight that any number of returns divides."""
 _WHOLE_COSINE = 2**30
+"""Cosines are summed as whole multiples of its inverse, so that their order does not matter."""
 
 
 def values_at(asked: Gridding, layers: Array, rows: Array, columns: Array) -> Array:
-    """For every combination of these, none of which is empty."""
+    """The quantity for every combination of these layers, rows and columns. None may be empty."""
     spanned = (np.ptp(rows) + 1) * (np.ptp(columns) + 1)
     if spanned > max(_MOST_SPANNED // len(layers), 2 * len(rows) * len(columns)):
         return _in_halves(asked, layers, rows, columns)
@@ -44,7 +47,7 @@ def values_at(asked: Gridding, layers: Array, rows: Array, columns: Array) -> Ar
 
 
 def _in_halves(asked: Gridding, layers: Array, rows: Array, columns: Array) -> Array:
-    """For a selection that skips most of what it spans."""
+    """As `values_at`, for a selection that skips most of what it spans."""
     values = np.empty((len(layers), len(rows), len(columns)))
     by_rows = np.ptp(rows) > np.ptp(columns)
     split = rows if by_rows else columns
@@ -66,6 +69,7 @@ def _axis(origin: float, step: float, pixels: Array) -> tuple[Axis, Array]:
 
 
 def _highest(asked: Gridding, rows: Axis, columns: Axis) -> Array:
+    """The highest return within the radius of each pixel's centre, in metres."""
     highest, reach = np.full((len(rows.centres), len(columns.centres)), -math.inf), asked.radius
     (west, east), (south, north) = columns.centres[[0, -1]], rows.centres[[0, -1]]
     box = Box(west - reach, south - reach, east + reach + 1, north + reach + 1)
@@ -75,6 +79,7 @@ def _highest(asked: Gridding, rows: Axis, columns: Axis) -> Array:
 
 
 def _counts(asked: Gridding, rows: Axis, columns: Axis, bottom: float, bins: int) -> Array:
+    """Each pixel's weighted returns by bin of height, and then its totals, along the first axis."""
     counts = np.zeros((len(rows.centres), len(columns.centres), bins + scatter.TOTALS), np.int64)
     box = Box(columns.edges[0], rows.edges[0], columns.edges[-1], rows.edges[-1])
     for records, points, patch, ground in _over_the_ground(asked, box):
@@ -85,6 +90,10 @@ def _counts(asked: Gridding, rows: Axis, columns: Axis, bottom: float, bins: int
 
 
 def _from_counts(asked: Gridding, layers: Array, rows: Axis, columns: Axis) -> Array:
+    """The gap fraction, or the extinction ln(1 + within / below) · cos θ / thickness.
+
+    `within` and `below` count the returns in a layer and under it. cos θ is the pixel's mean.
+    """
     bottom, bins = asked.min_height + layers.min() * asked.layer, int(np.ptp(layers)) + 3
     counts = _counts(asked, rows, columns, bottom, bins)
     up_to, (without_ground, returns, cosines) = counts[:bins].cumsum(axis=0), counts[bins:]
@@ -103,10 +112,9 @@ def _from_counts(asked: Gridding, layers: Array, rows: Axis, columns: Axis) -> A
 def tallest(asked: Gridding) -> float:
     """The greatest height of a return over the grid, in ticks."""
     a, _, c, _, e, f = tuple(asked.grid.affine)[:6]
-    rows, columns = (
-        _axis(f, e * asked.grid.height, np.array([0]))[0],
-        _axis(c, a * asked.grid.width, np.array([0]))[0],
-    )
+    # The whole grid is taken as one pixel.
+    rows, _ = _axis(f, e * asked.grid.height, np.array([0]))
+    columns, _ = _axis(c, a * asked.grid.width, np.array([0]))
     box = Box(columns.edges[0], rows.edges[0], columns.edges[-1] + 1, rows.edges[-1] + 1)
     highest, everywhere = np.full((1, 1), -math.inf), rows.step + columns.step
     for _, points, patch, ground in _over_the_ground(asked, box):
@@ -127,12 +135,13 @@ def _points(block: Block, records: Records, weights: Array) -> Points:
 
 
 def _is_among(records: Records, classes: Array) -> Array:
-    """And not withheld. `classes` has a flag for each."""
+    """Whether each point is in a class that `classes` flags, and is not withheld."""
     is_held_back = np.asarray(records["withheld"]) > 0
     return np.asarray(classes.take(np.asarray(records["classification"])) & ~is_held_back)
 
 
 def _weights(asked: Gridding, block: Block, records: Records) -> Array:
+    """How much each return counts. One that is left out has 0."""
     weights = np.ones(len(records), bool)
     if block.has_dropped:
         weights = _is_among(records, ~np.isin(np.arange(256), NOISE))
@@ -158,7 +167,7 @@ def _over_the_ground(
 
 
 def _patches(asked: Gridding, box: Box) -> Iterator[Box]:
-    """Of the part of it that the ground can reach."""
+    """Cut a box into patches, as far as the cloud's ground can reach."""
     cuts, margin = [], asked.ground_reach
     for axis, (low, high) in enumerate(((box.west, box.east), (box.south, box.north))):
         first, last = asked.cloud.ends(axis)
@@ -170,7 +179,7 @@ def _patches(asked: Gridding, box: Box) -> Iterator[Box]:
 
 
 def _ground(asked: Gridding, patch: Box) -> Lattice:
-    """On the cells that the patch touches, and on one more all round."""
+    """The ground's height on the cells that a patch touches, and on one more all round."""
     side, margin = asked.cell, REACHES[-1]
     west, south = (int(one // side) - 1 - margin for one in patch[:2])
     east, north = (int(one // side) + 2 + margin for one in patch[2:])

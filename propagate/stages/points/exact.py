@@ -21,7 +21,9 @@ from propagate.stages.points.gridding import (
 )
 
 _PATCH_CELLS = 750
+"""The side of a patch, whose ground is held at once."""
 _STRIPS = 2**12
+"""A block is cut into this many from south to north, to skip those that reach no wanted row."""
 
 
 class _Spans(NamedTuple):
@@ -46,7 +48,7 @@ class _Returns(NamedTuple):
 
 
 def values_at(asked: Gridding, layers: Array, rows: Array, columns: Array) -> Array:
-    """For every combination of these, which rise."""
+    """The quantity for every combination of these layers, rows and columns, which must rise."""
     a, _, c, _, e, f = tuple(asked.grid.affine)[:6]
     northwards, eastwards = (1 if step > 0 else -1 for step in (e, a))
     up, across = _spans(asked, f, e, rows[::northwards]), _spans(asked, c, a, columns[::eastwards])
@@ -75,11 +77,8 @@ def _ground(asked: Gridding, rows: _Spans, columns: _Spans) -> Array:
             np.flatnonzero((one.centres >= low[k]) & (one.centres <= high[k]))
             for k, one in enumerate((columns, rows))
         )
-        if (
-            across.size
-            and up.size
-            and asked.cloud.blocks_in(*low, *high, margin=asked.ground_reach)
-        ):
+        has_pixels = across.size and up.size
+        if has_pixels and asked.cloud.blocks_in(*low, *high, margin=asked.ground_reach):
             ground, x = ExactGround(asked, low, high), columns.centres[across]
             for row in up:
                 heights[row, across] = ground.at(x, np.full_like(x, rows.centres[row]))
@@ -94,9 +93,8 @@ def _highest(asked: Gridding, rows: _Spans, columns: _Spans) -> Array:
         for up, across in itertools.product(range(row_count.max()), range(column_count.max())):
             tried = np.flatnonzero((up < row_count) & (across < column_count))
             row, column = first_row[tried] + up, first_column[tried] + across
-            squared = (x[tried] - columns.centres[column]) ** 2 + (
-                y[tried] - rows.centres[row]
-            ) ** 2
+            squared = (x[tried] - columns.centres[column]) ** 2
+            squared += (y[tried] - rows.centres[row]) ** 2
             is_near = squared <= asked.radius**2
             pixels = row * len(columns.centres) + column
             np.maximum.at(highest, pixels[is_near], heights[tried[is_near]])
@@ -105,6 +103,10 @@ def _highest(asked: Gridding, rows: _Spans, columns: _Spans) -> Array:
 
 
 def _from_shares(asked: Gridding, layers: Array, rows: _Spans, columns: _Spans) -> Array:
+    """The gap fraction, or the extinction cos θ · ln(top / bottom) / thickness.
+
+    `top` and `bottom` count the returns up to each end of a layer. cos θ is the pixel's mean.
+    """
     levels = np.union1d(layers, layers + 1)
     tops, size = asked.min_height + levels * asked.layer, len(rows.centres) * len(columns.centres)
     between, (returns, cosines) = np.zeros((len(tops) + 1, size)), np.zeros((2, size))
@@ -135,10 +137,8 @@ def _patches(asked: Gridding, rows: _Spans, columns: _Spans) -> Iterator[tuple[A
     parts, margin = [], asked.ground_reach
     for axis, spans in enumerate((columns, rows)):
         first, last = asked.cloud.ends(axis)
-        low, high = (
-            int(max(spans.lows[0], first - margin)),
-            int(min(spans.highs[-1], last + margin)),
-        )
+        low = int(max(spans.lows[0], first - margin))
+        high = int(min(spans.highs[-1], last + margin))
         step = int(_PATCH_CELLS * asked.cell) if asked.ground_classes else max(1, high - low + 1)
         parts.append([(one, min(one + step - 1, high)) for one in range(low, high + 1, step)])
     for along_x, along_y in itertools.product(*parts):
@@ -147,40 +147,40 @@ def _patches(asked: Gridding, rows: _Spans, columns: _Spans) -> Iterator[tuple[A
 
 
 def _returns(asked: Gridding, rows: _Spans, columns: _Spans) -> Iterator[_Returns]:
-    """Each that counts and may lie near one of the rows, once, and never none at all."""
+    """The returns that count and may lie near one of the rows, each once. No batch is empty."""
     for low, high in _patches(asked, rows, columns):
         blocks = asked.cloud.blocks_in(*low, *high)
         ground = ExactGround(asked, low, high) if blocks and asked.ground_classes else None
         for block in blocks:
             records = _near(block, rows)
             x, y, z = (in_ticks(block.file, k, records[one]) for k, one in enumerate("XYZ"))
-            counts = (x >= low[0]) & (x <= high[0]) & (y >= low[1]) & (y <= high[1])
-            counts &= ~np.isin(np.asarray(records["classification"]), NOISE)
-            counts &= np.asarray(records["withheld"]) == 0
+            is_counted = (x >= low[0]) & (x <= high[0]) & (y >= low[1]) & (y <= high[1])
+            is_counted &= ~np.isin(np.asarray(records["classification"]), NOISE)
+            is_counted &= np.asarray(records["withheld"]) == 0
             if asked.returns == "first":
-                counts &= np.asarray(records["return_number"]) <= 1
-            if counts.any():
-                x, y, z = x[counts], y[counts], z[counts]
+                is_counted &= np.asarray(records["return_number"]) <= 1
+            if is_counted.any():
+                x, y, z = x[is_counted], y[is_counted], z[is_counted]
                 heights = z if ground is None else np.rint(z - ground.at(x, y))
-                yield _Returns(_taken(records, counts), x, y, heights)
+                yield _Returns(_taken(records, is_counted), x, y, heights)
         del ground  # or two would be held while the next is made
 
 
 def _near(block: Block, rows: _Spans) -> Records:
-    """Without the strips of it that reach none of the rows, which in a sample is most."""
+    """A block's points, without its strips that reach none of the rows. In a sample most do not."""
     records = block.read()
     codes = records["Y"].astype(np.intp)
     lowest, highest = codes.min(), codes.max()
     shift = max(0, math.ceil(math.log2((highest - lowest + 1) / _STRIPS)))
     edges = in_ticks(block.file, 1, lowest + (np.arange(_STRIPS + 1) << shift))
-    reaches = np.searchsorted(rows.lows, edges[1:], "right") > np.searchsorted(
-        rows.highs, edges[:-1]
-    )
+    rows_begun = np.searchsorted(rows.lows, edges[1:], "right")
+    rows_ended = np.searchsorted(rows.highs, edges[:-1])
+    reaches = rows_begun > rows_ended
     codes -= lowest
     codes >>= shift
     return _taken(records, reaches.take(codes))
 
 
 def _taken(records: Records, is_wanted: Array) -> Records:
-    """Indexing them would copy field by field."""
+    """The records that are wanted. Indexing them would copy field by field."""
     return type(records)(records.array.take(np.flatnonzero(is_wanted)), records.point_format)

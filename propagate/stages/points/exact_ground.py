@@ -12,7 +12,7 @@ _NEIGHBOURS_AT_ONCE = 2**16
 
 
 class ExactGround:
-    """Within a box, whose ends are in ticks. Cells are fitted when they are first needed."""
+    """The ground in a box whose ends are in ticks. Cells are fitted when they are first needed."""
 
     def __init__(self, asked: Gridding, low: Array, high: Array) -> None:
         self._side, margin = asked.cell, REACHES[-1] + 1
@@ -20,13 +20,14 @@ class ExactGround:
         self._size = (high // self._side + margin + 1 - self._corner).astype(int)
         self._centroids = self._centroids_of(asked)
         self._fitted = np.full(self._size.prod(), np.inf)
+        """Each cell's height: infinite until it is fitted, and NaN if it cannot be."""
 
     def _number(self, cells: Array) -> Array:
-        """Of cells that are given as columns and rows, from this one's corner."""
+        """The flat index of cells that are given as columns and rows from the box's corner."""
         return np.asarray(cells[1] * self._size[0] + cells[0], np.intp)
 
     def _centroids_of(self, asked: Gridding) -> Array:
-        """x and y in cells from each one's centre, and z. NaN where it has no ground return."""
+        """Each cell's mean ground return, or NaN: x and y in cells from its centre, and z."""
         sums, ends = np.zeros((4, self._size.prod())), (self._corner, self._corner + self._size)
         for block in asked.cloud.blocks_in(*np.concatenate(ends) * self._side):
             records = block.read()
@@ -47,6 +48,7 @@ class ExactGround:
         return sums[1:]
 
     def at(self, x: Array, y: Array) -> Array:
+        """The ground's height at these points, bilinear between the centres of the cells."""
         cells, beyond = np.divmod(np.array([x, y]) - self._side / 2, self._side)
         first, (east, north) = self._number(cells - self._corner[:, None]), beyond / self._side
         corners = first + np.array([0, 1, self._size[0], self._size[0] + 1])[:, None]
@@ -63,7 +65,7 @@ class ExactGround:
         self._fitted[waiting] = np.nan
 
     def _fit_within(self, cells: Array, reach: int) -> None:
-        """Those of the cells for which this reach is enough."""
+        """Fit those of the cells that have enough centroids within this reach, on every side."""
         east, north = np.mgrid[-reach : reach + 1, -reach : reach + 1].reshape(2, -1)
         around = cells[:, None] + self._number(np.array([east, north]))
         is_there = ~np.isnan(self._centroids[2, around])
@@ -76,9 +78,8 @@ class ExactGround:
             return
         x, y, z = self._centroids[:, around[is_enough]]
         lowest, highest = np.nanmin(z, axis=1), np.nanmax(z, axis=1)
-        weights = (
-            is_there[is_enough] / (np.nan_to_num((x + east) ** 2 + (y + north) ** 2) + 0.25) ** 2
-        )
+        squared_distance = np.nan_to_num((x + east) ** 2 + (y + north) ** 2)
+        weights = is_there[is_enough] / (squared_distance + 0.25) ** 2
         weights /= weights.sum(axis=1, keepdims=True)
         terms = np.nan_to_num(
             np.stack([np.ones_like(x), x + east, y + north, z - lowest[:, None]], 1)

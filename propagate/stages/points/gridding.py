@@ -8,7 +8,10 @@ from dataclasses import dataclass
 from propagate.raster.grid import Grid
 from propagate.sources.clouds.cloud import TICKS, Cloud
 
-BY_RADIUS, BY_COUNTS = ("height", "surface"), ("gap-fraction", "extinction")
+BY_RADIUS = ("height", "surface")
+"""The quantities that are the highest return within a radius of a pixel's centre."""
+BY_COUNTS = ("gap-fraction", "extinction")
+"""The quantities that come from counting a pixel's returns by their height."""
 
 REACHES = 2, 4, 8, 16, 32
 """In cells. The ground at one is fitted to the first square around it that has enough."""
@@ -22,7 +25,7 @@ NO_GROUND, NOTHING_BELOW = math.inf, -math.inf
 
 @dataclass(frozen=True, repr=False)
 class Gridding:
-    """Lengths are whole ticks."""
+    """A quantity of a cloud on a grid. Lengths are whole ticks."""
 
     cloud: Cloud
     grid: Grid

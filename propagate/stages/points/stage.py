@@ -12,9 +12,8 @@ import numpy as np
 
 from propagate.numerics.functions import where
 from propagate.numerics.interval import Interval
+from propagate.numerics.values import Condition, Value
 from propagate.raster.array import Array
-from propagate.raster.block import Block
-from propagate.raster.encoding import Encoding
 from propagate.raster.picks import as_positions
 from propagate.raster.window import Shape
 from propagate.sources.identity import Identity
@@ -45,7 +44,7 @@ class Gridded(Stage):
 
     gridding: Gridding
     options: Entry
-    """Those that a recipe needs to make it again on its grid."""
+    """The options that a recipe needs to make it again on its grid."""
     asked_backend: str
     also_read: tuple[Identity, ...] = ()
     """The file that gave the grid."""
@@ -53,7 +52,7 @@ class Gridded(Stage):
     def place_inputs(self, placement: Placement) -> Mapping[str, Placement]:
         return {}
 
-    def _by(self, side: Callable[..., Array], positions: Sequence[Array]) -> Array:
+    def _values_from(self, side: Callable[..., Array], positions: Sequence[Array]) -> Array:
         """What one of the two sides gives for every combination of these."""
         shape = tuple(map(len, positions))
         if not math.prod(shape):
@@ -61,7 +60,8 @@ class Gridded(Stage):
         *layers, rows, columns = positions
         return side(self.gridding, *(layers or [_ONLY_LAYER]), rows, columns).reshape(shape)
 
-    def _cases(self, marked: Any) -> dict[CaseKey, Any]:
+    def _cases(self, marked: Value) -> dict[CaseKey, Condition]:
+        """Where each case holds, among values whose two infinities stand for causes of nodata."""
         found = {"no_ground": marked >= NO_GROUND, "no_return_below": marked <= NOTHING_BELOW}
         return {(self.key, name): found[name] for name in self.case_warnings}
 
@@ -70,30 +70,31 @@ class Gridded(Stage):
     def for_kernel(self, kernel: KernelSide, placed: Placed, form: Form) -> Evaluated:
         values = np.zeros((1,) * len(self.frame.dims))
         if kernel.has_pixels:
-            values = kernel.once((self.key, placed.placement), partial(self._both, kernel, placed))
-        block = Block(placed.placement.arranged(values.astype("f4")), None, Encoding())
-        marked = kernel.decode_block(block, "float32")
+            values = kernel.once(
+                (self.key, placed.placement), partial(self._run_both_sides, kernel, placed)
+            )
+        marked = kernel.as_value(placed.placement.arranged(values.astype("f4")), "float32")
         return Evaluated(where(abs(marked) < math.inf, marked, math.nan), self._cases(marked))
 
-    def _both(self, kernel: KernelSide, placed: Placed) -> Array:
+    def _run_both_sides(self, kernel: KernelSide, placed: Placed) -> Array:
         """The kernel's values. The reference goes through the points meanwhile."""
-        wanted = [as_positions(along.within(kernel.window)) for along in placed.placement.dims]
-        jobs = (
-            partial(self._by, compiled.values_at, wanted),
+        wanted = [as_positions(picks) for picks in placed.placement.within(kernel.window)]
+        jobs: tuple[Callable[[], Array | None], ...] = (
+            partial(self._values_from, compiled.values_at, wanted),
             partial(self.anticipate, kernel, placed),
         )
-        values: Any = list(kernel.in_parallel(lambda job: job(), jobs))[0]  # noqa: RUF015
+        values, _ = kernel.in_parallel(lambda job: job(), jobs)
         return np.asarray(values)
 
     def anticipate(self, kernel: KernelSide, placed: Placed) -> None:
-        """Once for the window, and not for each strip of it that is compared."""
+        """Let the reference go through the points once for the window, and not for each strip."""
         if (places := kernel.checked_places(placed.placement)) is None:
             return
         positions = [
             np.unique(as_positions(along.within(kernel.window))[own])
             for along, own in zip(placed.placement.dims, places, strict=True)
         ]
-        kernel.remember(self.key, positions, self._by(exact.values_at, positions))
+        kernel.remember(self.key, positions, self._values_from(exact.values_at, positions))
 
     # The reference's side
 
@@ -102,9 +103,8 @@ class Gridded(Stage):
         if marked is None:
             along = [spots.along(dim) for dim in range(len(spots.axes))]
             positions = list(map(np.unique, along))
-            marked = self._by(exact.values_at, positions)[
-                tuple(map(np.searchsorted, positions, along))
-            ]
+            places = tuple(map(np.searchsorted, positions, along))
+            marked = self._values_from(exact.values_at, positions)[places]
         value: Any = np.where(np.isfinite(marked), marked, np.nan)
         if reference.gives_bounds:
             is_fitted = self.gridding.ground_classes and self.gridding.quantity not in BY_COUNTS

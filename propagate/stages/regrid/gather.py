@@ -42,6 +42,7 @@ class _Span(NamedTuple):
 
 
 def gathered(request: Request, interpolates: bool) -> Node:
+    """The source's pixel at each of the target's centres, or else the bilinear mean of four."""
     down, across = _spans(request)
     if not (down.window and across.window):
         return request.nodata()
@@ -63,6 +64,7 @@ def gathered(request: Request, interpolates: bool) -> Node:
 
 
 def _spans(request: Request) -> tuple[_Span, _Span]:
+    """Where the request's pixels lie along the source's rows, and along its columns."""
     geometry = request.geometry
     rows, columns = as_positions(request.rows), as_positions(request.columns)
     if geometry.is_separable:
@@ -81,7 +83,7 @@ def _spans(request: Request) -> tuple[_Span, _Span]:
 def _of_patch(
     request: Request, patch: Patch, rows: Array, columns: Array
 ) -> tuple[_Span, _Span] | None:
-    """The kernel works out these positions itself. None if they lie in two turns of the globe."""
+    """Spans whose positions the kernel works out. None if they lie in two turns of the globe."""
     geometry = request.geometry
     down, across = (np.arange(one.min(), one.max() + 1) for one in (rows, columns))
     sides = (
@@ -98,16 +100,15 @@ def _of_patch(
         return None
     row, column = patch.traced(*map(request.on_kernel_axes, (rows[:, None], columns[None, :])))
     width = math.ceil(geometry.extent[1])
+    column = column - argument(turns.reshape(()))
     return (
         _Span(row, clipped(top, bottom, geometry.source.height)),
-        _Span(
-            column - argument(turns.reshape(())), clipped(left - turns[0], right - turns[0], width)
-        ),
+        _Span(column, clipped(left - turns[0], right - turns[0], width)),
     )
 
 
 def _listed(request: Request, rows: Array, columns: Array) -> tuple[_Span, _Span]:
-    """The kernel is given these positions. Both arrays are changed."""
+    """Spans whose positions the kernel is given as arrays. Both of those are changed in place."""
     geometry = request.geometry
     height, width = geometry.source.height, math.ceil(geometry.extent[1])
     columns -= turns_of(geometry, columns)
@@ -127,6 +128,7 @@ def _listed(request: Request, rows: Array, columns: Array) -> tuple[_Span, _Span
 
 
 def _around(positions: Array, is_inside: Array, size: int) -> range:
+    """The pixels that hold the positions that are inside, with two more at each end."""
     if not is_inside.any():
         return range(0)
     low = positions.min(where=is_inside, initial=math.inf)
@@ -150,7 +152,7 @@ def _picked_on_host(
     taps: Sequence[tuple[Node, Node]],
     is_inside: Node,
 ) -> list[Node]:
-    """For a window that is too large to hold: only the codes that the taps point at."""
+    """Each tap's values, where the window is too large to hold and only their codes are read."""
     shape = request.on_kernel_axes(np.empty((len(request.rows), len(request.columns)), bool)).shape
     nodes = [constant(0, I32).replace(is_inside, 1), *(index for tap in taps for index in tap)]
     inside, *indices = evaluate(nodes, shape, "cpu").arrays

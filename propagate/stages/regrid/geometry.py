@@ -36,7 +36,7 @@ _METRES_PER_RADIAN = 6.4e6
 
 @dataclass(frozen=True, eq=False)
 class UnevenAxis:
-    """Coordinates are multiplied by `sign`, so that they rise."""
+    """Rows or columns that are not evenly spaced. Coordinates are times `sign`, so they rise."""
 
     centres: Array
     edges: Array
@@ -64,6 +64,8 @@ class UnevenAxis:
 
 @dataclass(frozen=True, eq=False)
 class Geometry:
+    """A source's grid, and the target's that it is to be put on."""
+
     source: Grid
     target: Grid
     is_one_system: bool
@@ -140,7 +142,10 @@ class Geometry:
         return replace(self, target=replace(self.target, transform=tuple(transform.tolist())))
 
     def is_on_earth(self, rows: Array, columns: Array) -> Array:
-        """PROJ wraps the corners of a sinusoidal map, for one, back onto the globe."""
+        """Whether these positions in the target are places on the Earth.
+
+        PROJ alone does not tell: it wraps a sinusoidal map's corners, for one, back onto the globe.
+        """
         if self.is_one_system or (projection := _rounded_projection(self.target.crs or "")) is None:
             return np.ones(np.broadcast_shapes(rows.shape, columns.shape), bool)
         a, b, c, d, e, f = tuple(self.target.affine)[:6]
@@ -155,6 +160,7 @@ class Geometry:
 
 @functools.lru_cache(maxsize=32)
 def transformer(from_wkt: str, to_wkt: str) -> pyproj.Transformer:
+    """From x and y in one system to those in another, without regard to heights."""
     import pyproj
 
     systems = [pyproj.CRS(wkt) for wkt in (from_wkt, to_wkt)]
@@ -164,7 +170,7 @@ def transformer(from_wkt: str, to_wkt: str) -> pyproj.Transformer:
 
 @functools.lru_cache(maxsize=32)
 def _rounded_projection(wkt: str) -> pyproj.Transformer | None:
-    """From longitudes and latitudes. None for those, and for a cylinder, which may go round."""
+    """From longitudes and latitudes to a map. None for those, and for a cylinder, which wraps."""
     import pyproj
 
     crs = horizontal_part(pyproj.CRS(wkt))

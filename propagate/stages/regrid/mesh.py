@@ -27,11 +27,15 @@ _SURVEYED_SIDE = 2**8
 """A patch up to this size is nowhere on the Earth if its outline and its samples are not."""
 _DEGREE = 5
 _NODES = -np.cos(np.pi * np.arange(_DEGREE + 1) / _DEGREE)
+"""Where a polynomial is laid through PROJ's positions: Chebyshev's points, from -1 to 1."""
 _TO_COEFFICIENTS = np.linalg.inv(np.vander(_NODES, increasing=True))
 _CHECKS = np.linspace(-1, 1, 25)
+"""Where it is then compared with PROJ."""
 
 
 class Patch(NamedTuple):
+    """A rectangle of the target, and how to find its pixels in the source."""
+
     rows: range
     columns: range
     coefficients: Array | None = None
@@ -55,7 +59,7 @@ class Patch(NamedTuple):
 
 
 def patches_under(geometry: Geometry, rows: Array, columns: Array) -> Iterator[Patch]:
-    """Those that hold any of these pixels of the target."""
+    """The patches that hold any of these pixels of the target."""
     waiting = [
         (int(top), int(left), _LARGEST_SIDE)
         for top in np.unique(rows // _LARGEST_SIDE) * _LARGEST_SIDE
@@ -80,7 +84,7 @@ def is_one_patch(geometry: Geometry) -> bool:
 
 
 def positions_at(geometry: Geometry, rows: Array, columns: Array) -> tuple[Array, Array]:
-    """For every one of the rows with every one of the columns, with the kernel's own bits."""
+    """The source's row and column for each of the rows with each column, in the kernel's bits."""
     found = np.full((2, len(rows), len(columns)), np.nan)
     for patch in patches_under(geometry, rows, columns):
         if patch.is_outside:
@@ -103,6 +107,7 @@ def _holds(start: int, length: int, pixels: Array) -> Array:
 
 @functools.lru_cache(maxsize=4096)
 def _fitted(geometry: Geometry, top: int, left: int, side: int) -> Patch:
+    """A square's patch. It has coefficients only if they are close enough to PROJ's positions."""
     rows = range(top, min(top + side, geometry.target.height))
     columns = range(left, min(left + side, geometry.target.width))
 

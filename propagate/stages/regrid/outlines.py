@@ -46,7 +46,7 @@ def outline_weighted(request: Request, is_sum: bool) -> Node:
 def outlines_of(
     geometry: Geometry, rows: Array, columns: Array, inset: float = INSET
 ) -> tuple[Array, Array, Array]:
-    """The numbers of the cells that have one, and the rows and columns of their four corners."""
+    """The cells that have an outline, by number, and the source's positions of their corners."""
     down, across = np.union1d(rows, rows + 1), np.union1d(columns, columns + 1)
     grid = in_source(geometry, down[:, None], across[None, :], of_areas=True)
     top, left = np.searchsorted(down, rows)[:, None], np.searchsorted(across, columns)
@@ -55,18 +55,19 @@ def outlines_of(
     centre_y, centre_x = (one.ravel() for one in centres)
 
     def is_whole() -> Array:
+        """Also moves each cell's corners, in `x`, to its centre's turn of the globe."""
         x[:] = near(geometry, x, centre_x)
         bend = np.hypot(y.mean(0) - centre_y, x.mean(0) - centre_x)
         return np.asarray(bend <= MOST_BEND * np.hypot(np.ptp(y, axis=0), np.ptp(x, axis=0)))
 
     torn = np.flatnonzero(~is_whole() & np.isfinite(centre_y))
     row, column = rows[torn // len(columns)], columns[torn % len(columns)]
-    for corner, (i, j) in enumerate(_CORNERS if torn.size else ()):
-        inside = row + abs(i - inset), column + abs(j - inset)
-        y[corner, torn], x[corner, torn] = in_source(geometry, *inside, of_areas=True)
-    cells = np.flatnonzero(
-        is_whole() & geometry.is_on_earth(rows[:, None] + 0.5, columns + 0.5).ravel()
-    )
+    if torn.size:  # a corner may lie on the cut of the source's map, so try just inside the cell
+        for corner, (i, j) in enumerate(_CORNERS):
+            inside = row + abs(i - inset), column + abs(j - inset)
+            y[corner, torn], x[corner, torn] = in_source(geometry, *inside, of_areas=True)
+    is_on_earth = geometry.is_on_earth(rows[:, None] + 0.5, columns + 0.5).ravel()
+    cells = np.flatnonzero(is_whole() & is_on_earth)
     return cells, y[:, cells], x[:, cells]
 
 
@@ -88,15 +89,15 @@ def _sums_in(
 
     area = _shared_area(y, x, row.to(F64), column.to(F64))
     whole = abs((x[2] - x[0]) * (y[3] - y[1]) - (x[3] - x[1]) * (y[2] - y[0])) / 2
-    counts = area >= argument(SLIVER * np.minimum(1, whole))
-    counts &= (row < whole_number(rows.stop)) & (column < whole_number(columns.stop))
+    is_counted = area >= argument(SLIVER * np.minimum(1, whole))
+    is_counted &= (row < whole_number(rows.stop)) & (column < whole_number(columns.stop))
     index = (
         (row - whole_number(rows.start)) * whole_number(len(columns))
         + column
         - whole_number(columns.start)
     )
     values = Gatherer(request.read(rows, columns), F64, lambda array: array).at(index)
-    terms = weighted_terms(values, constant(0, F64).replace(counts, area))
+    terms = weighted_terms(values, constant(0, F64).replace(is_counted, area))
     add_in_order(list(sums), terms, height * width)
     return touching, sums
 
@@ -109,6 +110,7 @@ def _boxes(corners: Array, piece: range) -> tuple[Array, int]:
 
 
 def _shared_area(y: Array, x: Array, row: Node, column: Node) -> Node:
+    """The area that each outline shares with the source's pixel at this row and column."""
     total = constant(0, F64)
     for start, end in itertools.pairwise((0, 1, 2, 3, 0)):
         rise = y[end] - y[start]
@@ -121,7 +123,7 @@ def _shared_area(y: Array, x: Array, row: Node, column: Node) -> Node:
 
 
 def _mean_of_clamped(start: Node, end: Node) -> Node:
-    """Of x clamped to the pixel, as x goes from the start to the end."""
+    """The mean of x clamped to the pixel, as x goes from the start to the end."""
     first, last = start.clamp(0.0, 1.0), end.clamp(0.0, 1.0)
     beyond = end.replace(end < 1.0, 1.0) - start.replace(start < 1.0, 1.0)
     mean = ((last - first) * (last + first) * 0.5 + beyond) / (end - start)

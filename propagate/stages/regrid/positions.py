@@ -17,7 +17,10 @@ _SAMPLES = 65
 def in_source(
     geometry: Geometry, rows: Array, columns: Array, of_areas: bool = False
 ) -> tuple[Array, Array]:
-    """The arrays broadcast. NaN where there is no such place. Longitudes may be a turn away."""
+    """The source's row and column for positions in the target, whose arrays broadcast.
+
+    NaN where there is no such place. A longitude may be a turn of the globe away.
+    """
     a, b, c, d, e, f = tuple(geometry.target.affine)[:6]
     x, y = a * columns + b * rows + c, d * columns + e * rows + f
     if not geometry.is_one_system:
@@ -26,7 +29,9 @@ def in_source(
         x, y = np.where(is_nowhere, np.nan, x), np.where(is_nowhere, np.nan, y)
     if geometry.uneven:
         down, across = geometry.uneven
-        return _along(down, y, None, of_areas), _along(across, x, geometry.turn, of_areas)
+        return _on_uneven_axis(down, y, None, of_areas), _on_uneven_axis(
+            across, x, geometry.turn, of_areas
+        )
     source = geometry.source
     a, b, c, d, e, f = tuple(source.affine)[:6]
     if geometry.turn and geometry.period is None:  # rotated, so a turn is no number of columns
@@ -36,7 +41,9 @@ def in_source(
     return (a * y - d * x) / determinant, (e * x - b * y) / determinant
 
 
-def _along(axis: UnevenAxis, coordinates: Array, turn: float | None, of_areas: bool) -> Array:
+def _on_uneven_axis(
+    axis: UnevenAxis, coordinates: Array, turn: float | None, of_areas: bool
+) -> Array:
     known, positions = axis.knots(turn, of_areas)
     rising = coordinates * axis.sign
     if turn is None:
@@ -46,7 +53,7 @@ def _along(axis: UnevenAxis, coordinates: Array, turn: float | None, of_areas: b
 
 
 def along_axis(geometry: Geometry, axis: int, positions: Array, of_areas: bool = False) -> Array:
-    """Rows (0) or columns (1), where the geometry is separable."""
+    """As `in_source` for rows (0) or columns (1) alone, where the geometry is separable."""
     rows, columns = (positions, np.zeros(1)) if axis == 0 else (np.zeros(1), positions)
     return in_source(geometry, rows, columns, of_areas)[axis]
 
@@ -78,16 +85,14 @@ def turns_between(geometry: Geometry, left: float, right: float) -> list[float]:
 def steps_in_source(geometry: Geometry, rows: Array, columns: Array) -> tuple[Array, Array]:
     """At these points, how many of the source's rows and columns one target pixel spans."""
     row, column = in_source(geometry, rows, columns)
-    below, beside = (
-        in_source(geometry, rows + 0.01, columns),
-        in_source(geometry, rows, columns + 0.01),
-    )
+    below = in_source(geometry, rows + 0.01, columns)
+    beside = in_source(geometry, rows, columns + 0.01)
     across = [near(geometry, one[1], column) - column for one in (below, beside)]
     return 100 * np.hypot(below[0] - row, beside[0] - row), 100 * np.hypot(*across)
 
 
 class Box(NamedTuple):
-    """In the source's positions. It may reach past the source, and round the globe."""
+    """A rectangle of the source's positions. It may reach past the source, and round the globe."""
 
     top: float
     bottom: float
@@ -102,17 +107,16 @@ class Box(NamedTuple):
 
 
 def box_under(geometry: Geometry, rows: Picks, columns: Picks) -> Box | None:
-    """Around the part of the target that these span. None if that is nowhere on the Earth."""
-    samples = (
-        3 if geometry.is_one_system and not geometry.turn and not geometry.uneven else _SAMPLES
-    )
+    """A box around the part of the target that these span. None if that is nowhere on the Earth."""
+    is_linear = geometry.is_one_system and not geometry.turn and not geometry.uneven
+    samples = 3 if is_linear else _SAMPLES
     ends = [(one[0], one[-1]) if isinstance(one, range) else one for one in (rows, columns)]
     down, across = (np.linspace(min(one), max(one) + 1, samples) for one in ends)
     row, column = in_source(geometry, down[:, None], across[None, :])
     if np.isnan(row).all():
         return None
     left, right = float(np.nanmin(column)), float(np.nanmax(column))
-    margins = _doubt(row, None), _doubt(column, geometry.period)
+    margins = _margin(row, None), _margin(column, geometry.period)
     if geometry.period and not geometry.is_one_system:
         left, right = _shortest_arc(column[np.isfinite(column)], geometry.period)
     top, bottom = float(np.nanmin(row)), float(np.nanmax(row))
@@ -120,7 +124,7 @@ def box_under(geometry: Geometry, rows: Picks, columns: Picks) -> Box | None:
     return Box(top, bottom, left, right, is_torn).grown(*margins)
 
 
-def _doubt(positions: Array, period: float | None) -> float:
+def _margin(positions: Array, period: float | None) -> float:
     """How far the points between these may stray: by their bend, or beside a gap by a step."""
     largest = 0.0
     for axis in (0, 1):
@@ -133,6 +137,7 @@ def _doubt(positions: Array, period: float | None) -> float:
 
 
 def _shortest_arc(columns: Array, period: float) -> tuple[float, float]:
+    """The ends of the shortest way round the globe that passes all these columns."""
     ordered = np.sort(columns % period)
     widest = int(np.diff(ordered, append=ordered[0] + period).argmax())
     if widest == len(ordered) - 1:

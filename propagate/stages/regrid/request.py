@@ -26,26 +26,26 @@ INTEGER = "integer"
 
 @dataclass(frozen=True)
 class Request:
-    """Arrays here have the stack's dimensions first, and then rows and columns."""
+    """A window of the target to fill. Arrays have the stack's dimensions, then rows and columns."""
 
     geometry: Geometry
     stack: Shape
     rows: Picks
     columns: Picks
-    """Of the target."""
+    """The target's rows and columns that are wanted."""
     dtype: str
-    """That of the answer, or `INTEGER` for the stored integers."""
+    """The type of the answer, or `INTEGER` for the stored integers."""
     placement: Placement
     read: Callable[[Picks, Picks], Block]
-    """These rows and columns of the source, through the stack."""
+    """Reads some rows and columns of the source, through the stack."""
     piece: Shape
     """The rows and columns to read at a time, where all that are needed would be too many."""
     most_pixels: int
-    """Of the source, that may be read at once."""
+    """How many of the source's pixels may be read at once."""
     in_parallel: Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]
 
     def on_kernel_axes(self, array: Array) -> Array:
-        """An array of rows and columns holds for all of the stack."""
+        """An array on the kernel's axes. One of rows and columns alone holds for all the stack."""
         missing = len(self.placement.dims) - array.ndim
         return self.placement.arranged(array.reshape((1,) * missing + array.shape))
 
@@ -56,13 +56,12 @@ class Request:
         return ~self.argument(array.view("u1")).equals(0)
 
     def decoded(self, block: Block) -> Node:
-        """Of a block that lies on the target's grid."""
+        """The values of a block that lies on the target's grid."""
         block = block.map(self.on_kernel_axes)
         if self.dtype == INTEGER:
             return TracedInteger.of(block.codes).node
-        return dequantize(
-            block.codes, block.mask, Quantization(**vars(block.encoding)), self.dtype
-        )[0]
+        quantization = Quantization(**vars(block.encoding))
+        return dequantize(block.codes, block.mask, quantization, self.dtype)[0]
 
     def nodata(self) -> Node:
         if self.dtype != INTEGER:
@@ -92,11 +91,11 @@ class Gatherer:
 
 
 def nodata_outside(value: Node, is_inside: Node) -> Node:
-    """An integer has no nodata of its own: its formula is also given its value, which has."""
+    """NaN outside, or 0 for an integer: its formula is also given its value, which has the NaN."""
     return constant(math.nan if value.dtype[0] == "f" else 0, value.dtype).replace(is_inside, value)
 
 
 def pieces(span: range, length: int) -> list[range]:
-    """Cut where multiples of the length are, so that no chunk changes the cuts."""
+    """Cut a span at the multiples of a length, so that no chunk changes the cuts."""
     starts = range(span.start - span.start % length, span.stop, length) if span else ()
     return [range(max(start, span.start), min(start + length, span.stop)) for start in starts]

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
@@ -43,6 +43,8 @@ from propagate_kernels.graph import F32, F64, Node
 from propagate_kernels.integers import TracedInteger
 from propagate_kernels.tracing import Traced
 
+T = TypeVar("T")
+
 Method = Literal["shift", "nearest", "bilinear", "tent", "average", "sum"]
 """`shift` is any method on one lattice, and `tent` is `bilinear` that shrinks."""
 
@@ -51,13 +53,14 @@ _MOST_HELD = 5 * 2**22
 _PIECE = 2**22
 """Values of the source that are read at a time, where all would be more than that."""
 _REFERENCE_BATCH = 2**19
+"""Values of the source that the reference evaluates at a time."""
 _DTYPES: Mapping[Form, str] = {"float32": F32, "float64": F64, "integer": INTEGER}
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Regrid(Resampled):
     source_dims: tuple[int, ...]
-    """For each of its dimensions, that of the source."""
+    """The source's dimension for each of its own."""
     geometry: Geometry
     method: Method
 
@@ -75,12 +78,14 @@ class Regrid(Resampled):
     # The kernel's side
 
     def for_kernel(self, kernel: KernelSide, placed: Placed, form: Form) -> Evaluated:
-        picks = tuple(along.within(kernel.window) for along in placed.placement.dims)
-        reads_in: Form = form if self._only_picks or self.method == "bilinear" else "float64"
+        picks = placed.placement.within(kernel.window)
+        source_form: Form = form if self._only_picks or self.method == "bilinear" else "float64"
         found_cases: set[CaseKey] = set()
 
         def read(case: CaseKey | None, rows: Picks, columns: Picks) -> Block:
-            block, cases = kernel.block_of(self._part((*picks[:-2], rows, columns)), reads_in, case)
+            block, cases = kernel.block_of(
+                self._part((*picks[:-2], rows, columns)), source_form, case
+            )
             found_cases.update(cases)
             return block
 
@@ -88,16 +93,16 @@ class Regrid(Resampled):
             stack = tuple(map(len, picks[:-2]))
             depth = max(1, math.prod(stack)) * self.source.values_per_pixel
             request = Request(
-                self.geometry,
-                stack,
-                picks[-2],
-                picks[-1],
-                dtype,
-                placed.placement,
-                partial(read, case),
-                self._piece(_PIECE),
-                _MOST_HELD // depth,
-                kernel.in_parallel,
+                geometry=self.geometry,
+                stack=stack,
+                rows=picks[-2],
+                columns=picks[-1],
+                dtype=dtype,
+                placement=placed.placement,
+                read=partial(read, case),
+                piece=self._piece(_PIECE),
+                most_pixels=_MOST_HELD // depth,
+                in_parallel=kernel.in_parallel,
             )
             return self._traced(request) if all(picks) and kernel.has_pixels else request.nodata()
 
@@ -124,7 +129,7 @@ class Regrid(Resampled):
         dims = [Along(one, axis - ndim) for axis, one in enumerate(picks)]
         return Part(self.source, Placement(self._in_source_order(dims), ndim))
 
-    def _in_source_order(self, items: Any) -> tuple[Any, ...]:
+    def _in_source_order(self, items: Sequence[T]) -> tuple[T, ...]:
         return tuple(items[self.source_dims.index(dim)] for dim in range(len(items)))
 
     def likely_needs(self, picks: tuple[Picks, ...]) -> list[Part]:
@@ -143,7 +148,7 @@ class Regrid(Resampled):
         return tuple(self.source.tile_shape[dim] for dim in self.source_dims)
 
     def _piece(self, values: int) -> Shape:
-        """Whole tiles of the source, unless one of those is too large."""
+        """Rows and columns for about this many values: whole tiles, unless one is too large."""
         *stack, rows, columns = self._source_tile
         depth = math.prod(stack) * self.source.values_per_pixel
         rows = max(1, min(rows, 4 * values // (depth * columns)))
@@ -169,11 +174,11 @@ class Regrid(Resampled):
 
     def in_float64(self, reference: ReferenceSide, spots: Spots, form: Form) -> Evaluated:
         found_cases: set[CaseKey] = set()
-        reads_in: Form = form if self._only_picks else "float64"
+        source_form: Form = form if self._only_picks else "float64"
 
         def evaluate(case: CaseKey | None, at: Spots) -> Any:
             at = Spots(self._in_source_order(at.positions), self._in_source_order(at.axes), at.ndim)
-            value, cases = reference.afresh().evaluate(self.source, at, reads_in)
+            value, cases = reference.afresh().evaluate(self.source, at, source_form)
             found_cases.update(key for key, holds in cases.items() if np.asarray(holds).any())
             return value if case is None else np.asarray(cases.get(case, False), float)
 
@@ -189,6 +194,7 @@ class Regrid(Resampled):
         return Evaluated(value, {case: resampled(case) > 0 for case in sorted(found_cases)})
 
     def _nowhere(self, spots: Spots) -> Spots:
+        """Spots with no pixel as the source's, which then gives an empty answer of its own kind."""
         positions = (*spots.positions[:-2], *(0 * one for one in spots.positions[-2:]))
         return Spots(
             self._in_source_order(positions), self._in_source_order(spots.axes), spots.ndim
@@ -203,7 +209,7 @@ class Regrid(Resampled):
             return (points.bilinear_bounds if as_bounds else points.bilinear)(source, spots)
         if self.method == "tent":
             by_distance = partial(overlaps.by_distance, factors=self.factors)
-            mean = areas.weighted(source, spots, by_distance, False, as_bounds)
+            mean = areas.weighted(source, spots, by_distance, is_sum=False, as_bounds=as_bounds)
             own: Any = nearest(source, spots)
             return where(isnan(own), math.nan, mean)
         is_sum = self.method == "sum"

@@ -32,6 +32,7 @@ class Placing(NamedTuple):
 
 
 def placing_of(frame: Frame, name: str) -> Placing:
+    """A frame's grid, or else its uneven axes. `name` is the operand's, for messages."""
     if frame.grid is not None:
         return Placing(frame.grid, frame.spatial)
     by_kind = {kind_of(frame, dim): dim for dim in frame.dims if dim in frame.coords}
@@ -80,9 +81,8 @@ def _uneven_axis(centres: Array, turn: float | None, is_longitude: bool) -> Unev
     if turn and is_longitude and centres[0] + turn - centres[-1] <= 1.5 * steps.max():
         last = (centres[-1] + centres[0] + turn) / 2
         first = last - turn
-    elif (
-        turn and not is_longitude
-    ):  # Gaussian latitudes stop short of the poles, their cells do not
+    elif turn and not is_longitude:
+        # Gaussian latitudes stop short of the poles, and their cells do not.
         first = min(-turn / 4, centres[0] - 1e-9) if centres[0] - steps[0] < -turn / 4 else first
         last = max(turn / 4, centres[-1] + 1e-9) if centres[-1] + steps[1] > turn / 4 else last
     return UnevenAxis(centres, np.array([first, *(centres[1:] + centres[:-1]) / 2, last]), sign)
@@ -135,6 +135,8 @@ def _is_in_first_turn(geometry: Geometry) -> bool:
 
 
 class Survey(NamedTuple):
+    """How a source meets the target, from a sample of the target's pixels."""
+
     covers: Array
     """Whether the source covers each of some of the target's pixels."""
     inner_count: int
@@ -163,12 +165,13 @@ def _is_covered(geometry: Geometry, rows: Array, columns: Array) -> Array:
 
 
 def survey(geometry: Geometry, by_area: bool) -> Survey:
-    """`by_area`, a pixel is covered if any part of it is, and else if its centre is."""
+    """Sample the target. A pixel is covered if its centre is, or with `by_area` any corner too."""
     target = geometry.target
     rows, columns, inner_count = _sample(target.height, target.width)
     has_centre = is_covered = _is_covered(geometry, rows, columns)
-    for down, across in itertools.product((-0.499, 0.499), repeat=2) if by_area else ():
-        is_covered = is_covered | _is_covered(geometry, rows + down, columns + across)
+    if by_area:
+        for down, across in itertools.product((-0.499, 0.499), repeat=2):
+            is_covered = is_covered | _is_covered(geometry, rows + down, columns + across)
     rows, columns = rows[has_centre], columns[has_centre]
     if not rows.size:  # the source may lie between the samples
         rows, columns = _source_in_target(geometry)
@@ -184,7 +187,7 @@ def survey(geometry: Geometry, by_area: bool) -> Survey:
 
 
 def covered_share(surveys: Sequence[Survey]) -> float:
-    """Of one target, roughly. It is 1 only if the sources cover all of it between them."""
+    """Roughly how much of one target the sources cover between them. It is 1 only if all."""
     covers = np.any([one.covers for one in surveys], axis=0)
     return 1.0 if covers.all() else min(0.999, float(covers[: surveys[0].inner_count].mean()))
 

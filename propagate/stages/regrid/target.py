@@ -35,7 +35,7 @@ class TargetGrid(NamedTuple):
 
 
 class Resampling(NamedTuple):
-    """What the user asked for."""
+    """The grid and the method that the user asked for."""
 
     target: TargetGrid
     method: str = "nearest"

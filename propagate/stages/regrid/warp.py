@@ -32,7 +32,9 @@ PLANE = 'LOCAL_CS["plane",UNIT["unknown",1]]'
 
 _LARGEST_TILE = 512
 _UNDER_A_TILE = 2**21
+"""The most pixels of the source under one tile of the target."""
 _MOST_READ = 2**25
+"""Values of the source that are read at once."""
 _REACH = 4  # of the widest interpolation, in pixels of the coarser grid
 
 
@@ -76,7 +78,9 @@ class _Area(NamedTuple):
 
 @dataclass(frozen=True)
 class WarpSource:
-    """Decodes and masks first, so that no nodata code is ever interpolated.
+    """Reads a field on the target's grid, through GDAL's warp.
+
+    It decodes and masks first, so that no nodata code is ever interpolated.
 
     GDAL's results depend on the window that it is given, so it is given fixed tiles of the target
     and one scale for all of them, whatever the chunks are.
@@ -84,7 +88,7 @@ class WarpSource:
 
     field: Field
     dims: tuple[int, ...]
-    """Those of the field, with the rows and columns last."""
+    """The field's dimensions, with the rows and columns last."""
     geometry: Geometry
     method: str
     factors: tuple[float, float]
@@ -112,6 +116,7 @@ class WarpSource:
         return out, None
 
     def _areas(self, rows: slice, columns: slice) -> list[_Area]:
+        """The windows of the source that GDAL needs for one tile of the target."""
         geometry, (height, width) = self.geometry, self.geometry.extent
         down, across = np.arange(rows.start, rows.stop), np.arange(columns.start, columns.stop)
         box = box_under(geometry, range(rows.start, rows.stop), range(columns.start, columns.stop))
@@ -192,9 +197,8 @@ class WarpSource:
         )
         corner, east = transform_at(geometry.source, area.rows.start, area.columns.start), area.east
         if geometry.turn and not geometry.is_one_system:  # GDAL looks only one turn away
-            east = -geometry.turn * round(
-                (corner.c + corner.a * len(area.columns) / 2) / geometry.turn
-            )
+            middle = corner.c + corner.a * len(area.columns) / 2
+            east = -geometry.turn * round(middle / geometry.turn)
         placed = Affine(*compose((1, 0, east, 0, 1, 0), tuple(corner)))
         # By these, GDAL also judges how far a cell may reach past the source.
         scales = {"YSCALE": min(1, 1 / self.factors[0]), "XSCALE": min(1, 1 / self.factors[1])}
@@ -236,4 +240,5 @@ def tiles(wanted: slice, side: int, size: int) -> list[tuple[slice, slice, slice
 
 
 def transform_at(grid: Grid, row: float, column: float) -> Affine:
+    """The transform of a window of the grid that begins at this row and column."""
     return Affine(*compose(tuple(grid.affine), (1, 0, column, 0, 1, row)))

@@ -28,7 +28,7 @@ class _Taps(NamedTuple):
 
     cells: Array
     pixels: Array
-    """Within the piece, for each cell and each of its taps."""
+    """The source's pixel within the piece, for each cell and each of its taps."""
     weight: Array
 
 
@@ -40,7 +40,7 @@ class _Reach:
     high: Array
     size: float
     weigh: Callable[[Array, Array, Array], Array]
-    """From the two ends and the source's pixels."""
+    """Gives the weights, from a cell's two ends and the source's pixels."""
 
     @property
     def span(self) -> range:
@@ -81,7 +81,7 @@ def tent_weighted(request: Request, factors: tuple[float, float]) -> Node:
 
 
 def finished(request: Request, totals: Array, weights: Array, is_sum: bool) -> Node:
-    """With nodata where no pixel had a value."""
+    """The sum or the mean as an operand, with nodata where no pixel had a value."""
     with np.errstate(all="ignore"):
         values = np.where(weights > 0, totals if is_sum else totals / weights, np.nan)
         return request.argument(values.astype(request.dtype))
@@ -107,7 +107,7 @@ def _tent(low: Array, high: Array, pixels: Array) -> Array:
 
 
 def _sums(request: Request, down: _Reach, across: _Reach) -> tuple[Array, Array]:
-    """Of weight times value, and of weight, over the pixels that have a value."""
+    """The sums of weight times value, and of weight, over the pixels that have a value."""
     sums = np.zeros((2, *request.stack, len(request.rows), len(request.columns)))
     work = []
     for turn in turns_between(request.geometry, across.low.min(), across.high.max()):
@@ -136,6 +136,7 @@ def _down(request: Request, down: _Reach, columns: range) -> Array:
 
 
 def _add_across(sums: Array, of_columns: Array, taps: _Taps) -> None:
+    """Add the sums down some of the source's columns to the cells that take from those."""
     *outer, width = of_columns.shape[1:]
     starts = (np.arange(math.prod(outer), dtype=np.int32) * np.int32(width)).reshape(*outer, 1, 1)
     index = argument(starts) + argument(np.ascontiguousarray(taps.pixels.T))

@@ -24,19 +24,19 @@ ERROR = 4e-7
 """What interpolated factors may be off by, as a share of the largest at that pixel."""
 
 _TILE = 512
-"""For a grid that is too wide or too near a pole for one polynomial."""
+"""The side of the squares where a grid is too wide or too near a pole for one polynomial."""
 _DEGREE = 4
 _LINE = 16
-"""In columns. A line errs by an eighth of the second difference between such nodes."""
+"""Columns between the nodes of `along_rows`. A line errs by an eighth of the second difference."""
 _REACH_METRES = 100.0
-"""Of the central differences: far for PROJ's rounding, and near for the Earth's curvature."""
+"""The step of central differences: far for PROJ's rounding, and near for the Earth's curvature."""
 
 
 @dataclass(frozen=True)
 class Ground:
-    """Its factors are the columns and the rows that one unit of height spans, east and north.
+    """Gives the factors that turn a rise per column and per row into a rise per length.
 
-    So they turn a rise per column and per row into a rise per length. Their first axis is the
+    They are the columns and the rows that one unit of height spans. Their first axis is the
     direction, east or north, and their second is columns or rows.
     """
 
@@ -62,7 +62,7 @@ class Ground:
         return self.grid.is_rectilinear and _earth_of(self.grid.crs or "").to_angles is None
 
     def exact(self, rows: Array, columns: Array) -> Array:
-        """At the centres of these pixels, which broadcast. NaN on a pole and off the Earth."""
+        """The factors at these pixels' centres, which broadcast. NaN at a pole or off the Earth."""
         earth, (a, b, c, d, e, f) = _earth_of(self.grid.crs or ""), tuple(self.grid.affine)[:6]
         rows, columns = rows + 0.5, (np.zeros(()) if self._varies_by_row_alone else columns) + 0.5
         x, y = a * columns + b * rows + c, d * columns + e * rows + f
@@ -98,16 +98,15 @@ class Ground:
         lines, share = np.divmod((columns - first).ravel() / _LINE, 1)
         nodes = first + _LINE * np.arange(int(lines.max()) + 3)
         known = np.moveaxis(self.exact(rows, nodes.reshape(shape)), 2 + shape.index(-1), -1)
-        if not (
-            abs(np.diff(known, 2)) <= ERROR / 10 * abs(known).max(axis=(0, 1))[..., 1:-1]
-        ).all():
+        largest = abs(known).max(axis=(0, 1))[..., 1:-1]
+        if not (abs(np.diff(known, 2)) <= ERROR / 10 * largest).all():
             return self.exact(rows, columns)
         lines = lines.astype(int)
         between: Array = known[..., lines] + np.diff(known)[..., lines] * share
         return np.moveaxis(between, -1, 2 + shape.index(-1))
 
     def interpolated(self, rows: Array, columns: Array) -> Curves:
-        """For every one of these rows with every one of these columns, in float32.
+        """For the kernel: the factors for each of these rows with each of the columns, in float32.
 
         The tiles are fixed to the grid, so no window changes a bit.
         """
@@ -118,10 +117,8 @@ class Ground:
             tile: self._fit(*tile)
             for tile in itertools.product(np.unique(tile_rows), np.unique(tile_columns))
         }
-        row_at, column_at = (
-            self._within_tile(rows).astype("f4")[:, None],
-            self._within_tile(columns),
-        )
+        row_at = self._within_tile(rows).astype("f4")[:, None]
+        column_at = self._within_tile(columns)
         if np.ptp(tile_rows) == 0 and all(fit is not None for fit in fits.values()):
             coefficients = np.empty((_DEGREE + 1, 2, 2, 1, len(columns)), "f4")
             for (_, tile_column), fit in fits.items():
@@ -151,7 +148,7 @@ class Ground:
         return fit if (error <= ERROR / 4 * abs(known).max(axis=(0, 1))).all() else None
 
     def _within_tile(self, pixels: Array) -> Array:
-        """From -1 to 1."""
+        """Where pixels lie within their tile, from -1 to 1."""
         return np.asarray(pixels % self.tile / (self.tile / 2) - 1)
 
 
@@ -161,7 +158,7 @@ class Curves(NamedTuple):
     coefficients: Array
     """By power, and then on the axes of the factors, with a length of 1 where they do not vary."""
     position: Array
-    """Of each row."""
+    """The polynomial's variable for each row."""
 
     @classmethod
     def of_values(cls, factors: Array) -> Curves:
@@ -174,12 +171,15 @@ def polynomial(coefficients: Sequence[Any] | Array, position: Any) -> Any:
 
 
 def _down_the_columns(fit: Any, column_at: Array) -> Array:
+    """A tile's polynomial at these columns: what is left are coefficients by powers of the row."""
     by_power = polynomial(np.moveaxis(fit, (3, 2), (0, 1))[..., None, None], column_at)
     return np.asarray(by_power, "f4")
 
 
 @dataclass(frozen=True)
 class _Earth:
+    """A coordinate system's ellipsoid, and how to get onto it from the map."""
+
     to_angles: pyproj.Transformer | None
     """None if the map's coordinates are longitudes and latitudes already."""
     radians_per_angle: float

@@ -17,9 +17,9 @@ import numpy as np
 
 from propagate.numerics.functions import isnan, where
 from propagate.numerics.interval import Interval
+from propagate.numerics.values import Value
 from propagate.raster.array import Array, cut
 from propagate.raster.block import Block
-from propagate.raster.encoding import Encoding
 from propagate.raster.picks import Picks, as_picks, as_positions
 from propagate.raster.window import Shape
 from propagate.stages.placement import Along, Placement
@@ -38,11 +38,11 @@ from propagate.stages.stage import (
 from propagate.stages.terrain.ground import ERROR, Ground, polynomial
 
 _OFFSETS = tuple(itertools.product((-1, 0, 1), repeat=2))
-Heights = Mapping[tuple[int, ...], Any]
-"""By how many rows and columns away they are."""
+Heights = Mapping[tuple[int, ...], Value]
+"""The nine heights around a pixel, by how many rows and columns away they are."""
 
 
-def horn(z: Heights) -> tuple[Any, Any]:
+def horn(z: Heights) -> tuple[Value, Value]:
     """The rise per column, and per row."""
     per_column = (z[-1, 1] - z[-1, -1]) + 2 * (z[0, 1] - z[0, -1]) + (z[1, 1] - z[1, -1])
     per_row = (z[1, -1] - z[-1, -1]) + 2 * (z[1, 0] - z[-1, 0]) + (z[1, 1] - z[-1, 1])
@@ -50,10 +50,10 @@ def horn(z: Heights) -> tuple[Any, Any]:
 
 
 class Halo(NamedTuple):
-    """Along one axis."""
+    """Some rows or columns, together with their neighbours."""
 
     picks: Picks
-    """Those that are wanted, and their neighbours. Beyond an edge, the edge is repeated."""
+    """The entries to read. Beyond an edge, the edge is repeated."""
     views: Mapping[int, slice]
     """Where the neighbours at each offset lie among those."""
 
@@ -73,6 +73,8 @@ def halo_of(wanted: Picks, size: int, goes_round: bool) -> Halo:
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Rise(Stage):
+    """One of a DEM's two rises. Each side computes both at once, for the two stages."""
+
     source: Stage
     plane: tuple[int, int]
     """The dimensions of the rows and the columns."""
@@ -91,24 +93,25 @@ class Rise(Stage):
 
     # The kernel's side
 
-    def _with_halo(self, picks: tuple[Picks, ...]) -> tuple[Part, list[Halo]]:
-        halos = [
+    def _halos(self, picks: tuple[Picks, ...]) -> list[Halo]:
+        """The halo of the rows, and that of the columns."""
+        return [
             halo_of(picks[dim], self.frame.shape[dim], goes_round)
             for dim, goes_round in zip(self.plane, (False, self.goes_round), strict=True)
         ]
-        wide = dict(enumerate(picks)) | {
-            k: one.picks for k, one in zip(self.plane, halos, strict=True)
-        }
-        dims = tuple(Along(one, dim - len(picks)) for dim, one in wide.items())
-        return Part(self.source, Placement(dims, len(picks))), halos
+
+    def _part(self, picks: tuple[Picks, ...], rows: Picks, columns: Picks) -> Part:
+        """These entries of the DEM, with other rows and columns."""
+        entries, (down, across) = list(picks), self.plane
+        entries[down], entries[across] = rows, columns
+        dims = tuple(Along(one, dim - len(picks)) for dim, one in enumerate(entries))
+        return Part(self.source, Placement(dims, len(picks)))
 
     def likely_needs(self, picks: tuple[Picks, ...]) -> list[Part]:
-        once = list(picks)
-        for dim, halo in zip(self.plane, self._with_halo(picks)[1], strict=True):
-            once[dim] = as_picks(sorted(set(halo.picks)))
-        dims = tuple(Along(one, dim - len(picks)) for dim, one in enumerate(once))
-        is_first = self.direction == 0  # the two always come together
-        return [Part(self.source, Placement(dims, len(picks)))] if is_first and all(picks) else []
+        if self.direction != 0 or not all(picks):  # the eastward rise reads for both
+            return []
+        rows, columns = (as_picks(sorted(set(halo.picks))) for halo in self._halos(picks))
+        return [self._part(picks, rows, columns)]
 
     def for_kernel(self, kernel: KernelSide, placed: Placed, form: Form) -> Evaluated:
         key = self.source.key, self.ground, placed.placement
@@ -116,14 +119,16 @@ class Rise(Stage):
         return both[self.direction]
 
     def _both_for_kernel(self, kernel: KernelSide, placement: Placement) -> list[Evaluated]:
-        picks = tuple(along.within(kernel.window) for along in placement.dims)
+        picks = placement.within(kernel.window)
 
-        def decoded(block: Block) -> Any:
+        def decoded(block: Block) -> Value:
             return kernel.decode_block(block.map(placement.arranged), "float64")
 
         if not (kernel.has_pixels and all(picks)):
-            return 2 * [Evaluated(decoded(Block(np.zeros((1,) * len(picks)), None, Encoding())))]
-        part, halos = self._with_halo(picks)
+            zero = placement.arranged(np.zeros((1,) * len(picks)))
+            return 2 * [Evaluated(kernel.as_value(zero, "float64"))]
+        halos = self._halos(picks)
+        part = self._part(picks, *(halo.picks for halo in halos))
 
         def shifted(block: Block, offsets: tuple[int, ...]) -> Block:
             index = [slice(None) for _ in picks]
@@ -144,23 +149,22 @@ class Rise(Stage):
 
     def _factors(
         self, kernel: KernelSide, placement: Placement, picks: tuple[Picks, ...]
-    ) -> list[list[Any]]:
-        """The ground's, with NaN on the edges."""
+    ) -> list[list[Value]]:
+        """The ground's factors as operands, by direction, with NaN on the raster's edges."""
 
-        def traced(plane: Array) -> Any:
+        def traced(plane: Array) -> Value:
             array = plane.reshape(*plane.shape, *(1,) * (len(picks) - 2))
             array = placement.arranged(np.moveaxis(array, (0, 1), self.plane))
-            return kernel.decode_block(Block(array, None, Encoding()), "float32")
+            return kernel.as_value(array, "float32")
 
-        def nodata_at(is_edge: Array) -> Any:
+        def nodata_at(is_edge: Array) -> Value:
             return traced(np.where(is_edge, np.nan, 0).astype("f4"))
 
         rows, columns = (as_positions(picks[dim]) for dim in self.plane)
         grid, curves = self.ground.grid, self.ground.interpolated(rows, columns)
-        edges = nodata_at(np.isin(rows, (0, grid.height - 1))[:, None])
-        edges = edges + nodata_at(
-            np.isin(columns, () if self.goes_round else (0, grid.width - 1))[None]
-        )
+        is_edge_row = np.isin(rows, (0, grid.height - 1))
+        is_edge_column = np.isin(columns, () if self.goes_round else (0, grid.width - 1))
+        edges = nodata_at(is_edge_row[:, None]) + nodata_at(is_edge_column[None])
         position = traced(curves.position)
         return [
             [polynomial(list(map(traced, by_power)), position) + edges for by_power in direction]

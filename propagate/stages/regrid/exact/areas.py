@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from propagate.numerics.interval import Interval, as_interval
+from propagate.numerics.values import Value
 from propagate.raster.array import Array
 from propagate.stages.regrid.exact.overlaps import Pairs, by_area
 from propagate.stages.regrid.exact.source import Source, with_plane
@@ -24,7 +25,7 @@ Weigh = Callable[[Source, int, Array], Pairs]
 def weighted(
     source: Source, spots: Spots, weigh: Weigh | None, is_sum: bool, as_bounds: bool
 ) -> Array | Interval:
-    """With no `weigh`, the cells are outlines."""
+    """The weighted sum or mean under each spot. With no `weigh`, by the area of its outline."""
     summands = _summands_of_bounds if as_bounds else _summands
     dims = tuple(range(-len(spots.axes), 0))
     entries, places = zip(
@@ -40,9 +41,8 @@ def weighted(
         weight, *rest = sums[(slice(None), *places[:-2], cell)]
     else:
         down, across = weigh(source, 0, entries[-2]), weigh(source, 1, entries[-1])
-        weight, *rest = _of_rectangles(source, distinct, down, across, summands)[
-            (slice(None), *places)
-        ]
+        sums = _of_rectangles(source, distinct, down, across, summands)
+        weight, *rest = sums[(slice(None), *places)]
 
     divisor = np.where(weight > 0, 1.0 if is_sum else weight, np.nan)
     if not as_bounds:
@@ -65,7 +65,7 @@ def _summands(values: Array) -> list[Array]:
     return [is_valid, np.where(is_valid, values, 0)]
 
 
-def _summands_of_bounds(values: Any) -> list[Array]:
+def _summands_of_bounds(values: Value) -> list[Array]:
     bounds = as_interval(values)
     is_valid = ~np.isnan(bounds.low)
     low, high = (np.where(is_valid, end, 0) for end in (bounds.low, bounds.high))

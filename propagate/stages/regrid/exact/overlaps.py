@@ -14,7 +14,7 @@ from propagate.stages.regrid.geometry import INSET, MOST_BEND, SLIVER
 
 
 class Pairs(NamedTuple):
-    """Along one axis, in the order of the cells."""
+    """Along one axis: each cell with each pixel that it takes from, in the order of the cells."""
 
     cell: Array
     pixel: Array
@@ -22,6 +22,8 @@ class Pairs(NamedTuple):
 
 
 class Overlaps(NamedTuple):
+    """Cells, each with a pixel of the source that it overlaps and the area that they share."""
+
     cell: Array
     row: Array
     column: Array
@@ -29,6 +31,7 @@ class Overlaps(NamedTuple):
 
 
 def by_length(source: Source, axis: int, cells: Array, is_sum: bool) -> Pairs:
+    """Weigh each pixel by the length that it shares with a cell."""
     low, high = np.sort([source.along(axis, cells + side, of_areas=True) for side in (0.0, 1.0)], 0)
     cell, pixel, turn = _pixels_between(source, axis, low, high)
     end = np.minimum(pixel + 1, source.geometry.extent[axis])
@@ -41,6 +44,7 @@ def by_length(source: Source, axis: int, cells: Array, is_sum: bool) -> Pairs:
 
 
 def by_distance(source: Source, axis: int, cells: Array, factors: tuple[float, float]) -> Pairs:
+    """Weigh each pixel by a tent around a cell's centre, over a pixel of the coarser grid."""
     centre, radius = source.along(axis, cells + 0.5), max(factors[axis], 1.0)
     cell, pixel, turn = _pixels_between(source, axis, centre - radius, centre + radius)
     weight = 1 - abs(pixel + turn + 0.5 - centre[cell]) / radius
@@ -69,7 +73,7 @@ def _counted(lengths: Array) -> tuple[Array, Array]:
 
 
 def by_area(source: Source, rows: Array, columns: Array) -> Iterator[Overlaps]:
-    """Of the cells at these pairs of a row and a column, a bounded number at a time."""
+    """The overlaps of the cells at these pairs of a row and a column, a few at a time."""
     y, x, is_whole = _corners(source, rows, columns, 0.0)
     if (torn := ~is_whole).any():
         y[:, torn], x[:, torn], is_whole[torn] = _corners(source, rows[torn], columns[torn], INSET)
@@ -98,7 +102,7 @@ def by_area(source: Source, rows: Array, columns: Array) -> Iterator[Overlaps]:
 def _corners(
     source: Source, rows: Array, columns: Array, inset: float
 ) -> tuple[Array, Array, Array]:
-    """Their rows and columns in the source, and whether they outline the cell."""
+    """The source's rows and columns of each cell's corners, and whether they outline the cell."""
     first, last = inset, 1 - inset
     down, across = np.array([[first, last, last, first, 0.5], [first, first, last, last, 0.5]])
     y, x = source.position(rows + down[:, None], columns + across[:, None], of_areas=True)

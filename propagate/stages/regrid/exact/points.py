@@ -46,10 +46,8 @@ def bilinear_bounds(source: Source, spots: Spots) -> Interval:
     found = []
     for row, column in _around_centres(source, spots):
         values, weights, _ = _neighbours(source, spots, row, column)
-        taps, own = (
-            list(map(as_interval, values)),
-            as_interval(_nearest_to(source, spots, row, column)),
-        )
+        taps = list(map(as_interval, values))
+        own = as_interval(_nearest_to(source, spots, row, column))
         lowest, highest = _hull(taps).low, _hull(taps).high
         slack = np.nan_to_num(share_of_spread * (highest - lowest), nan=0.0, posinf=0.0)
         low = _weighted_mean([one.low for one in taps], weights) - slack
@@ -71,6 +69,7 @@ def _centres(source: Source, spots: Spots) -> tuple[Array, Array]:
 
 
 def _around_centres(source: Source, spots: Spots) -> list[tuple[Array, Array]]:
+    """The four furthest positions that the kernel's mesh may give for each centre."""
     (row, column), error = _centres(source, spots), _ROOM * source.geometry.position_error
     return [(row + i, column + j) for i, j in itertools.product((-error, error), repeat=2)]
 
@@ -129,7 +128,7 @@ def _entries(source: Source, axis: int, index: Array) -> _Entries:
 
 
 def _pixels(source: Source, spots: Spots, rows: _Entries, columns: _Entries) -> Any:
-    """With nodata for any that the source does not have."""
+    """The source's values at these entries, with nodata for any that it does not have."""
     is_there, index = rows.is_there & columns.is_there, [rows.pixels, columns.pixels]
     if not (source.geometry.is_separable or is_there.all()):
         index = [np.where(is_there, one, one.flat[is_there.argmax()]) for one in index]
@@ -153,6 +152,7 @@ def _weighted_mean(values: list[Array], weights: list[Array]) -> Array:
 
 
 def _hull(intervals: list[Interval]) -> Interval:
+    """The smallest interval that holds all of these."""
     return Interval(
         reduce(np.fmin, [one.low for one in intervals]),
         reduce(np.fmax, [one.high for one in intervals]),

@@ -18,12 +18,12 @@ from propagate.stages.spots import Spots
 class Source:
     geometry: Geometry
     evaluate: Callable[[Spots], Any]
-    """Of spots that end in rows and columns: an array, an `Interval` or an `ExactInteger`."""
+    """Gives an array, an `Interval` or an `ExactInteger` for spots that end in rows and columns."""
     piece: Shape
     """The rows and columns to evaluate at once, where there are many."""
 
     def position(self, row: Array, column: Array, of_areas: bool = False) -> tuple[Array, Array]:
-        """Of a point of the target, with NaN for nowhere. A longitude is as PROJ gives it."""
+        """Where a point of the target lies in the source, or NaN. A longitude is as PROJ's."""
         geometry = self.geometry
         row, column = np.broadcast_arrays(row, column)
         matrix = np.reshape(tuple(geometry.target.affine), (3, 3))
@@ -43,7 +43,7 @@ class Source:
         return c * x + d * y, a * x + b * y
 
     def along(self, axis: int, position: Array, of_areas: bool = False) -> Array:
-        """Of the rows (0) or the columns (1) of a separable geometry."""
+        """As `position` for rows (0) or columns (1) alone, where the geometry is separable."""
         point = (position, 0 * position) if axis == 0 else (0 * position, position)
         return self.position(*point, of_areas)[axis]
 
@@ -56,7 +56,7 @@ class Source:
         return np.asarray(found + turns * positions[-1])
 
     def at(self, spots: Spots, rows: Array, columns: Array) -> Any:
-        """With these of its own rows and columns in place of the spots'.
+        """Its values, with these of its own rows and columns in place of the spots'.
 
         In a separable geometry they lie along the same axes. Else there is a pair for each spot.
         """
