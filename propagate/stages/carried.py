@@ -38,7 +38,7 @@ class Mark:
     """False for an output that was opened again, which has a meaning too."""
     dask_name: str | None = None
     stage: Stage | None = None
-    """Of a result that was computed at once. Only computing it again shows that it still holds."""
+    """The tree of a result that was computed at once. Only a rerun shows that it still holds."""
     data_id: int | None = None
     """The `id` of that result's values, which tells it from a selection or a copy."""
     glimpse: Glimpse | None = None
@@ -48,6 +48,7 @@ class Mark:
         return id(data) == self.data_id and _glimpse(data) == self.glimpse
 
     def shows_an_edit(self, data: Any) -> bool:
+        """Whether the values have visibly changed since, other than by selecting or reordering."""
         if is_lazy(data):
             return data.name != self.dask_name and not data.name.startswith(_MOVES_ONLY)
         if self.glimpse is None or data.shape != self.glimpse[0]:
@@ -79,6 +80,7 @@ def _glimpse(data: Array) -> Glimpse:
 
 
 def mark_result(array: xr.DataArray, stage: Stage) -> None:
+    """Note on an array which stage it came from."""
     data, mark = array.data, Mark(stage.label.meaning, stage.backend is not None)
     if is_lazy(data):
         array.encoding[_MARK] = replace(mark, dask_name=data.name)
@@ -89,6 +91,7 @@ def mark_result(array: xr.DataArray, stage: Stage) -> None:
 
 
 def mark_of(array: xr.DataArray) -> Mark | None:
+    """An array's mark, if it has one. An edit takes its meaning away."""
     mark = array.encoding.get(_MARK)
     if not isinstance(mark, Mark):
         return None

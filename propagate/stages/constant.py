@@ -10,6 +10,11 @@ from propagate.errors import PropagateError
 from propagate.sources.number_text import DECIMAL_COMMA, NUMBER, parse_finite
 from propagate.units import require_no_arithmetic
 
+_EXPONENT_AFTER_POINT = re.compile(r"(?<=\.)[eE][0-9]+")
+"""As in `1.e5`, which would pass for a file's extension."""
+_EXTENSION_OR_KEY = re.compile(r"\.[a-zA-Z][a-zA-Z0-9]+(,|/?$)|=")
+"""As in `a.tif`, `a.zarr/` or `a,scale=2`."""
+
 
 @dataclass(frozen=True)
 class Constant:
@@ -26,7 +31,7 @@ class Constant:
 
     @property
     def number(self) -> float:
-        """Of a scalar."""
+        """Its only number. Raises `TypeError` if it has one per band."""
         if isinstance(self.value, tuple):
             raise TypeError(f"{self} has one number per band")
         return self.value
@@ -39,24 +44,33 @@ class Constant:
 def parse_constant(text: str) -> Constant | None:
     """The number or list in the text; None if it looks like a file."""
     text = text.strip()
-    if re.search(r"\.[a-zA-Z][a-zA-Z0-9]+(,|/?$)|=", re.sub(r"(?<=\.)[eE][0-9]+", "0", text)):
+    if _EXTENSION_OR_KEY.search(_EXPONENT_AFTER_POINT.sub("0", text)):
         return None
     if re.match(r"[+-]?[0-9]*,[0-9]", text):
         raise PropagateError(DECIMAL_COMMA.format(text))
     if text.startswith("["):
-        items, closed, units = text[1:].partition("]")
-        if not closed:
-            raise PropagateError(f"{text!r} has no closing ]. Quote it: '[0.05, 0.08] 1/m'.")
-        require_no_arithmetic(units.strip(), text)
-        if re.search(r",0[0-9]", items) or (
-            re.search(r"\d,\d", items) and re.search("[ ;]", items)
-        ):
-            raise PropagateError(DECIMAL_COMMA.format(text))
-        return Constant(
-            tuple(float(parse_finite(item)) for item in items.split(",")), units.strip() or None
-        )
+        return _parse_list(text)
     if re.fullmatch(r"[+-]?(nan|inf|infinity)", text, re.IGNORECASE):
         return Constant(float(text))
+    return _parse_quantity(text)
+
+
+def _parse_list(text: str) -> Constant:
+    """Numbers in brackets, and then any unit: `[1, 2] km`."""
+    items, closed, units = text[1:].partition("]")
+    if not closed:
+        raise PropagateError(f"{text!r} has no closing ]. Quote it: '[0.05, 0.08] 1/m'.")
+    require_no_arithmetic(units.strip(), text)
+    has_leading_zero = re.search(r",0[0-9]", items)  # [0,05]
+    has_two_separators = re.search(r"\d,\d", items) and re.search("[ ;]", items)  # [0,5; 0,8]
+    if has_leading_zero or has_two_separators:
+        raise PropagateError(DECIMAL_COMMA.format(text))
+    numbers = tuple(float(parse_finite(item)) for item in items.split(","))
+    return Constant(numbers, units.strip() or None)
+
+
+def _parse_quantity(text: str) -> Constant | None:
+    """A number, and then any unit: `0.3 dB/m`. None for a name such as `2024-05_scene`."""
     if not (found := re.fullmatch(f"({NUMBER})(.*)", text, re.DOTALL)):
         return None
     number, units = found.groups()
@@ -64,7 +78,8 @@ def parse_constant(text: str) -> Constant | None:
         raise PropagateError(
             f"{text!r} is ambiguous. Write '{number[:-1]} 1{units}' or '{number} 1{units}'."
         )
-    if re.match(r"\s*[-+._,0-9]", units) and not re.match(r"\s+1\s*(/|$)", units):
+    is_unit_with_a_one = re.match(r"\s+1\s*(/|$)", units)  # 1/m, or 1 alone
+    if re.match(r"\s*[-+._,0-9]", units) and not is_unit_with_a_one:
         return None
     require_no_arithmetic(units.strip(), text)
     return Constant(float(number), units.strip() or None)

@@ -16,7 +16,7 @@ import numpy as np
 from propagate.numerics.bits import integer_name
 from propagate.numerics.functions import isnan, logical_and, logical_not, logical_or, where
 from propagate.numerics.layers import Layers, take_layers
-from propagate.numerics.values import Value
+from propagate.numerics.values import Condition, Value
 from propagate.raster.array import Array
 from propagate.raster.picks import Picks
 from propagate.raster.window import Shape
@@ -35,6 +35,7 @@ from propagate.stages.stage import (
     RecipeWriter,
     ReferenceSide,
     Stage,
+    merged_cases,
     tile_shape_of,
 )
 
@@ -53,14 +54,16 @@ class Layout(NamedTuple):
     """Where a formula's inputs lie among its dimensions."""
 
     axes: Mapping[str, tuple[int | None, ...]]
-    """For each dimension of each input. None where a single entry is broadcast."""
+    """The formula's dimension for each of each input's. None where a single entry is broadcast."""
     layer_axis: int | None = None
-    """That which the formula sums along. If the result has lost it, it is one past the last."""
+    """The dimension that the formula sums along: one past the last, if the result has lost it."""
     layer_count: int = 0
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class FormulaStage(Stage):
+    """One product of a model, applied to its operands."""
+
     product: Product
     arguments: Mapping[str, Input]
     """What the formula is called with."""
@@ -71,6 +74,7 @@ class FormulaStage(Stage):
     layering: Layering | None = None
     computes_in_float64: bool = False
     folds_numbers: bool = True
+    """Whether plain numbers are combined in float64 before they meet a raster."""
 
     @property
     def inputs(self) -> Mapping[str, Stage]:
@@ -91,15 +95,17 @@ class FormulaStage(Stage):
     # The kernel's side
 
     def _own_placement(self, placement: Placement) -> Placement:
-        """With all the layers: along the result's axis for them, or else a new one in front."""
+        """The placement with all the layers: on the result's axis for them, or a new first one."""
         layer_axis, dims = self.layout.layer_axis, list(placement.dims)
         if layer_axis is None:
             return placement
-        axis, ndim = None if self._reduces else dims[layer_axis].axis, placement.ndim
+        axis = None if self._reduces else dims[layer_axis].axis
+        ndim = placement.ndim
         if axis is None:
             ndim += 1
             axis = -ndim
-        dims[layer_axis : layer_axis + 1] = [Along(range(self.layout.layer_count), axis, True)]
+        all_layers = Along(range(self.layout.layer_count), axis, is_whole=True)
+        dims[layer_axis : layer_axis + 1] = [all_layers]  # appends, if the result has lost them
         return Placement(tuple(dims), ndim, is_summed=True)
 
     def place_inputs(self, placement: Placement) -> Mapping[str, Placement]:
@@ -167,6 +173,7 @@ class FormulaStage(Stage):
         counts_cases: bool,
         note_operands: Callable[[Values], None] = lambda values: None,
     ) -> Evaluated:
+        """Call the formula on what `evaluate` gives for each input, and mask its result."""
         inputs = {name: evaluate(name, self._operand_form) for name in self.arrays}
         values: dict[str, Any] = {}
         for name, argument in self.arguments.items():
@@ -193,16 +200,20 @@ class FormulaStage(Stage):
         if not counts_cases:
             return Evaluated(value)
 
-        cases: dict[CaseKey, Any] = {}
-        for one in inputs.values():
-            for key, case in one.cases.items():
-                case = layers.maximum(where(case, 1.0, 0.0)) > 0 if self._reduces else case
-                cases[key] = logical_or(cases[key], case) if key in cases else case
+        cases = merged_cases(*(self._at_own_pixels(one.cases, layers) for one in inputs.values()))
         for name, case in own_cases.items():
             if case is not np.False_:  # as that of a plain number mostly is
                 present = case if nodata is None else logical_and(case, logical_not(nodata))
                 cases[self.key, name] = present
         return Evaluated(value, cases)
+
+    def _at_own_pixels(
+        self, cases: Mapping[CaseKey, Condition], layers: Layers
+    ) -> Mapping[CaseKey, Condition]:
+        """An input's cases. Where the layers are lost, one holds if it does in any layer."""
+        if not self._reduces:
+            return cases
+        return {key: layers.maximum(where(case, 1.0, 0.0)) > 0 for key, case in cases.items()}
 
     def entry(self, recipe: RecipeWriter) -> Entry:
         operands = {name or "of": recipe.entry(one) for name, one in self.call.operands.items()}
@@ -247,5 +258,6 @@ class FormulaStage(Stage):
 
 
 def _mapped(evaluated: Evaluated, change: Callable[[Sequence[Any]], list[Any]]) -> Evaluated:
+    """Change a value and its cases alike."""
     value, *cases = change([evaluated.value, *evaluated.cases.values()])
     return Evaluated(value, dict(zip(evaluated.cases, cases, strict=True)))

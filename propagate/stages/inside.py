@@ -10,8 +10,6 @@ from typing import Self
 import numpy as np
 
 from propagate.raster.array import Array
-from propagate.raster.block import Block
-from propagate.raster.encoding import Encoding
 from propagate.raster.picks import Picks, as_picks, outer_index
 from propagate.raster.window import Shape
 from propagate.sources.identity import Identity
@@ -36,24 +34,25 @@ NUDGE = np.array([1e-6, -1.414e-6])
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Inside(Stage):
     polygons: tuple[Polygon, ...]
-    """In columns and rows."""
+    """Their corners are positions in the raster: a column, and then a row."""
     area: Polygons | None
-    """As they were given."""
+    """The polygons as the user gave them. None within a task."""
 
     def place_inputs(self, placement: Placement) -> Mapping[str, Placement]:
         return {}
 
     def for_kernel(self, kernel: KernelSide, placed: Placed, form: Form) -> Evaluated:
-        rows, columns = (along.within(kernel.window) for along in placed.placement.dims)
+        rows, columns = placed.placement.within(kernel.window)
         is_inside = self._burnt(rows, columns) if kernel.has_pixels else np.ones((1, 1), "u1")
-        block = Block(placed.placement.arranged(is_inside), None, Encoding())
-        return Evaluated(kernel.decode_block(block, form))
+        return Evaluated(kernel.as_value(placed.placement.arranged(is_inside), form))
 
     @cached_property
     def _boxes(self) -> Array:
+        """For each polygon, its least column and row, and then its greatest."""
         return np.array([[*rings[0].min(0), *rings[0].max(0)] for rings in self.polygons])
 
     def _burnt(self, rows: Picks, columns: Picks) -> Array:
+        """The kernel's side: GDAL draws the polygons over the window that these pixels span."""
         from rasterio.features import rasterize  # it is slow to import
 
         if not (rows and columns):
@@ -78,7 +77,7 @@ class Inside(Stage):
 
     @cached_property
     def _edges(self) -> Array:
-        """The polygon's number, and the column and row of both ends."""
+        """Five rows, with for each edge its polygon's number and the x and y of both its ends."""
         return np.concatenate(
             [
                 np.c_[np.full(len(ring), number), ring, np.roll(ring, -1, axis=0)]
@@ -92,7 +91,8 @@ class Inside(Stage):
         rows, columns = (one.ravel() for one in np.broadcast_arrays(spots.along(0), spots.along(1)))
         shape = np.broadcast_shapes(spots.along(0).shape, spots.along(1).shape)
         is_inside, order = np.zeros(len(rows)), np.argsort(rows, kind="stable")
-        for group in np.split(order, np.flatnonzero(np.diff(rows[order])) + 1) if rows.size else ():
+        by_row = np.split(order, np.flatnonzero(np.diff(rows[order])) + 1) if rows.size else []
+        for group in by_row:
             y = rows[group[0]] + 0.5
             number, x0, y0, x1, y1 = self._edges[:, (self._edges[2] <= y) != (self._edges[4] <= y)]
             crossings = x0 + (y - y0) * (x1 - x0) / (y1 - y0)

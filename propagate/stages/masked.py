@@ -38,9 +38,9 @@ class Masked(Stage):
     mask_name: str
     is_condition: bool
     axes: Mapping[str, tuple[int | None, ...]]
-    """For each dimension of each input, its own. None where a single entry is broadcast."""
+    """Its own dimension for each of each input's. None where a single entry is broadcast."""
     counted_as: str
-    """The sheets of a mosaic each have a stage, and share one count."""
+    """The key under which it counts what it removes. The sheets of a mosaic share one."""
 
     @property
     def inputs(self) -> Mapping[str, Stage]:

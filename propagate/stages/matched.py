@@ -11,10 +11,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from propagate.numerics.functions import isnan, logical_not, where
+from propagate.numerics.values import Value
 from propagate.raster.array import Array, DType
-from propagate.raster.block import Block
 from propagate.raster.dates import show_duration
-from propagate.raster.encoding import Encoding
 from propagate.raster.picks import as_picks, as_positions
 from propagate.raster.window import Shape
 from propagate.stages.placement import Placement
@@ -32,20 +31,21 @@ from propagate.stages.stage import (
 )
 
 _LATER = "#later"
+"""The input for the date after each wanted one, where a line is drawn between two."""
 
 
 class Pairing(NamedTuple):
-    """For each date that is wanted."""
+    """Which of the source's dates each wanted date is made from."""
 
     earlier: Array
     later: Array
-    """The source's entries. They are one where no line is drawn."""
+    """Entries of the source. Both are the same where no line is drawn."""
     share: Array
-    """Of the later one. NaN where there is no match."""
+    """The weight of the later one. NaN where there is no match."""
 
 
 def pairing(known: Array, wanted: Array, method: str, max_gap: float) -> Pairing:
-    """Both are in seconds. `exact` takes only the same date."""
+    """Match dates for the kernel's side. Times are in seconds. `exact` takes only the same date."""
     order = np.argsort(known)
     times = np.array([-np.inf, *known[order], np.inf])
     before, after = np.searchsorted(times, wanted, "right") - 1, np.searchsorted(times, wanted)
@@ -68,13 +68,14 @@ def pairing(known: Array, wanted: Array, method: str, max_gap: float) -> Pairing
 class Matched(Stage):
     source: Stage
     axis: int
-    """That of time, in both."""
+    """The dimension of time, here and in the source."""
     known: Array
     wanted: Array
     """The source's dates and its own, in seconds."""
     method: str
     max_gap: float = math.inf
     dates_record: Entry
+    """The wanted dates, as a recipe has them."""
 
     @cached_property
     def paired(self) -> Pairing:
@@ -86,16 +87,13 @@ class Matched(Stage):
 
     def place_inputs(self, placement: Placement) -> Mapping[str, Placement]:
         along, placements = placement.dims[self.axis], {}
-        for name, entries in (
-            ("", self.paired.earlier),
-            (_LATER, self.paired.later),
-        ):
+        for name in self.inputs:
+            entries = self.paired.later if name == _LATER else self.paired.earlier
+            picks = as_picks(entries[as_positions(along.picks)].tolist())
             dims = list(placement.dims)
-            dims[self.axis] = along._replace(
-                picks=as_picks(entries[as_positions(along.picks)].tolist())
-            )
+            dims[self.axis] = along._replace(picks=picks)
             placements[name] = placement._replace(dims=tuple(dims))
-        return {name: placements[name] for name in self.inputs}
+        return placements
 
     def for_kernel(self, kernel: KernelSide, placed: Placed, form: Form) -> Evaluated:
         earlier = kernel.evaluate(placed.inputs[""], form)
@@ -105,10 +103,8 @@ class Matched(Stage):
         share = self.paired.share[as_positions(dims[self.axis].within(kernel.window))]
         share = share.reshape([-1 if axis == self.axis else 1 for axis in range(len(dims))])
 
-        def per_date(numbers: Array) -> Any:
-            return kernel.decode_block(
-                Block(placed.placement.arranged(numbers), None, Encoding()), form
-            )
+        def per_date(numbers: Array) -> Value:
+            return kernel.as_value(placed.placement.arranged(numbers), form)
 
         value, cases = earlier.value * per_date(1 - share), earlier.cases
         if self.method == "linear":
@@ -120,29 +116,28 @@ class Matched(Stage):
 
     def in_float64(self, reference: ReferenceSide, spots: Spots, form: Form) -> Evaluated:
         steps, step_of = np.unique(spots.positions[self.axis], return_inverse=True)
-        found = np.array([self._dates_for(time) for time in self.wanted[steps].tolist()]).reshape(
-            -1, 3
-        )[step_of]
-        share = found[:, 2].reshape(spots.along(self.axis).shape)
+        found = np.array([self._dates_for(time) for time in self.wanted[steps].tolist()])
+        earlier_entries, later_entries, share = found.reshape(-1, 3)[step_of].T
+        share = share.reshape(spots.along(self.axis).shape)
 
         def at(entries: Array) -> Evaluated:
             positions = list(spots.positions)
             positions[self.axis] = entries.astype(np.intp)
             return reference.evaluate(self.source, spots._replace(positions=tuple(positions)), form)
 
-        earlier = at(found[:, 0])
+        earlier = at(earlier_entries)
         if form == "integer":
             return earlier
         value, cases = earlier.value * reference.numbers(1 - share, form), earlier.cases
         if (share > 0).any():
-            later = at(found[:, 1])
+            later = at(later_entries)
             weight = reference.numbers(share, form)
             value = where(weight > 0, value + later.value * weight, value)
             cases = merged_cases(cases, later.cases)
         return Evaluated(value, {key: case & ~np.isnan(share) for key, case in cases.items()})
 
     def _dates_for(self, time: float) -> tuple[int, int, float]:
-        """As `pairing`, by looking at every date."""
+        """The reference's own `pairing` for one date, by looking at every date of the source."""
         ages = time - self.known
         past, coming = np.where(ages >= 0, ages, np.inf), np.where(ages <= 0, -ages, np.inf)
         first, second = int(past.argmin()), int(coming.argmin())

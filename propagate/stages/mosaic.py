@@ -9,9 +9,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from propagate.numerics.bits import ExactInteger
 from propagate.numerics.interval import Interval, as_interval
-from propagate.raster.array import Array, DType
+from propagate.raster.array import Array, DType, Index
 from propagate.raster.block import Block
 from propagate.raster.encoding import Encoding
 from propagate.raster.picks import Picks, as_index, as_picks, as_positions
@@ -35,6 +34,7 @@ from propagate.stages.stage import (
 )
 
 _MOST_HELD = 2**25
+"""The most values of its sheets that are read ahead for one chunk."""
 
 
 class Sheet(NamedTuple):
@@ -58,9 +58,9 @@ class Mosaic(Stage):
     make_entry: Callable[[RecipeWriter], Entry] | None
     """A recipe names the files by their pattern, and not one by one."""
     origins: tuple[Origin, ...]
-    """Of its files, and of those that mask them one by one."""
+    """Where its files came from, and those that mask them one by one."""
     masks: Mapping[str, Stage]
-    """Those that its sheets have, each as a whole, for the report."""
+    """The masks that its sheets have, each as a whole, for the report."""
 
     @cached_property
     def inputs(self) -> Mapping[str, Stage]:
@@ -121,10 +121,8 @@ class Mosaic(Stage):
                 for one, n in zip(entries, sizes, strict=True)
             ]
             if all(one.size for one in places):
-                yield (
-                    _part_of(sheet, [one[at] for one, at in zip(entries, places, strict=True)]),
-                    places,
-                )
+                own = [one[at] for one, at in zip(entries, places, strict=True)]
+                yield _part_of(sheet, own), places
 
     def likely_needs(self, picks: tuple[Picks, ...]) -> list[Part]:
         parts = [part for part, _ in self._touched(picks)]
@@ -132,12 +130,13 @@ class Mosaic(Stage):
         return parts if size <= _MOST_HELD else []
 
     def for_kernel(self, kernel: KernelSide, placed: Placed, form: Form) -> Evaluated:
-        picks = tuple(along.within(kernel.window) for along in placed.placement.dims)
+        picks = placed.placement.within(kernel.window)
         shape = tuple(map(len, picks)) if kernel.has_pixels else (1,) * len(picks)
         touched = list(self._touched(picks)) if kernel.has_pixels else []
         arranged = placed.placement.arranged
-        if len(touched) == 1 and tuple(map(len, touched[0][1])) == shape:
-            part = touched[0][0]
+        covering = [part for part, places in touched if tuple(map(len, places)) == shape]
+        if len(touched) == 1 and covering:  # its codes go straight into this kernel
+            (part,) = covering
             block, found = kernel.block_of(part, form, None)
             flags = {case: kernel.block_of(part, "float32", case)[0].codes > 0 for case in found}
         else:
@@ -148,7 +147,10 @@ class Mosaic(Stage):
     def _pasted(
         self, kernel: KernelSide, touched: list[tuple[Part, list[Array]]], shape: Shape, form: Form
     ) -> tuple[Block, dict[CaseKey, Array]]:
-        """Each sheet is decoded by a kernel of its own, with its own scale and masks."""
+        """The sheets' values in one block, and where each case holds.
+
+        Each sheet is decoded by a kernel of its own, with its own scale and masks.
+        """
         values = np.full(shape, np.nan, "f8" if form == "float64" else "f4")
         codes = np.zeros(shape, self.integer_dtype) if form == "integer" else None
         flags: dict[CaseKey, Array] = {}
@@ -180,39 +182,38 @@ class Mosaic(Stage):
     # The reference's side
 
     def in_float64(self, reference: ReferenceSide, spots: Spots, form: Form) -> Evaluated:
-        takes_in: Form = "float32" if form == "integer" else form
+        sheet_form: Form = "float32" if form == "integer" else form
         low, high = np.full(spots.shape, np.nan), np.full(spots.shape, np.nan)
         is_open = np.ones(spots.shape, bool)  # where a later sheet may still give the value
         codes, is_unsure = np.zeros(spots.shape, self.integer_dtype), np.zeros(spots.shape, bool)
         cases: dict[CaseKey, Array] = {}
         for sheet, own_spots, index in self._asked_of_sheets(spots):
-            value, own_cases = reference.afresh().evaluate(sheet.stage, own_spots, takes_in)
+            value, own_cases = reference.afresh().evaluate(sheet.stage, own_spots, sheet_form)
             own, was_open = as_interval(value), is_open[index]
             low[index] = np.where(was_open, np.fmin(low[index], own.low), low[index])
             high[index] = np.where(was_open, np.fmax(high[index], own.high), high[index])
             if form == "integer":
                 exact: Any = reference.afresh().evaluate(sheet.stage, own_spots, form).value
                 codes[index] = np.where(was_open, exact.codes.astype(codes.dtype), codes[index])
-                is_unsure[index] |= was_open & (
-                    exact.is_open | (own.maybe_nan & ~np.isnan(own.low))
-                )
+                is_nodata_unsure = own.maybe_nan & ~np.isnan(own.low)
+                is_unsure[index] |= was_open & (exact.is_open | is_nodata_unsure)
             for holds in cases.values():
                 holds[index] &= ~(was_open & ~own.maybe_nan)
             for key, case in own_cases.items():
                 cases.setdefault(key, np.zeros(spots.shape, bool))[index] |= case & was_open
             is_open[index] = was_open & own.maybe_nan
         if form == "integer":
-            integers: ExactInteger = reference.integers(codes)
-            return Evaluated(replace(integers, is_open=is_unsure))  # type: ignore[arg-type]
+            integers = replace(reference.integers(codes), is_open=is_unsure)
+            return Evaluated(integers)  # type: ignore[arg-type]
         return Evaluated(Interval(low, high, is_open) if reference.gives_bounds else low, cases)
 
-    def _asked_of_sheets(self, spots: Spots) -> Iterator[tuple[Sheet, Spots, Any]]:
+    def _asked_of_sheets(self, spots: Spots) -> Iterator[tuple[Sheet, Spots, Index]]:
         """Each sheet that has any of the spots, with those in its own terms, and their places."""
         dates = set(spots.positions[0].tolist())
         for sheet in self.sheets:
             if sheet.steps is not None and dates.isdisjoint(sheet.steps):
                 continue
-            has: dict[int | None, Array] = {}
+            has: dict[int | None, Array] = {}  # along each axis, which spots lie in the sheet
             own = []
             for dim, (positions, axis) in enumerate(zip(spots.positions, spots.axes, strict=True)):
                 if dim == 0 and sheet.steps is not None:
@@ -220,9 +221,8 @@ class Mosaic(Stage):
                     is_there = own[-1] >= 0
                 else:
                     own.append(positions - sheet.corner[dim])
-                    is_there = (own[-1] >= 0) & (
-                        own[-1] < sheet.stage.frame.shape[sheet.dims[dim] or 0]
-                    )
+                    size = sheet.stage.frame.shape[sheet.dims[dim] or 0]
+                    is_there = (own[-1] >= 0) & (own[-1] < size)
                 has[axis] = has.get(axis, True) & is_there
             if not all(one.any() for one in has.values()):
                 continue
@@ -268,6 +268,7 @@ class Mosaic(Stage):
 
 
 def _part_of(sheet: Sheet, entries: list[Array]) -> Part:
+    """These entries of a sheet, on the mosaic's dimensions."""
     ndim = len(entries)
     alongs = {
         dim: Along(as_picks(entries[axis].tolist()), axis - ndim)
@@ -277,7 +278,7 @@ def _part_of(sheet: Sheet, entries: list[Array]) -> Part:
     return Part(sheet.stage, Placement(tuple(alongs[dim] for dim in sorted(alongs)), ndim))
 
 
-def _index(places: list[Array]) -> Any:
-    """For every combination of these rising places. It gives a view if they are consecutive."""
+def _index(places: list[Array]) -> Index:
+    """An index of every combination of these rising places. Consecutive ones give a view."""
     parts = list(map(as_index, places))
     return (*parts, ...) if all(isinstance(one, slice) for one in parts) else np.ix_(*places)

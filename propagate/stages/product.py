@@ -16,6 +16,8 @@ Values = Mapping[str, Value]
 
 
 class Outcome(NamedTuple):
+    """What a formula returns."""
+
     value: Value
     cases: Mapping[str, Condition] = {}
     """Conditions whose pixels are counted, by the name of their entry in `Product.warnings`."""
@@ -25,7 +27,7 @@ Formula = Callable[[Values, "Layers"], Outcome]
 
 
 class Product(NamedTuple):
-    """One result of a plan."""
+    """One result of a model, such as a transmittance or its sigma."""
 
     formula: Formula
     operands: tuple[str, ...]
@@ -42,11 +44,11 @@ class Product(NamedTuple):
     """A likely cause, if every pixel comes out as nodata."""
     meaning: Meaning | None = None
     integer_operands: tuple[str, ...] = ()
-    """Those whose stored integers the formula gets too, under `bits.integer_name`."""
+    """The operands whose stored integers the formula gets too, under `bits.integer_name`."""
     compared_operands: tuple[str, ...] = ()
-    """Those that the formula tests for equality."""
+    """The operands that the formula tests for equality."""
     nodata_tests: tuple[str, ...] = ()
-    """Those that it tests for NaN."""
+    """The operands that the formula tests for NaN."""
     holds_decibels: bool = False
     is_condition: bool = False
     masks_nodata: bool = True

@@ -61,6 +61,7 @@ class View(NamedTuple):
 
 
 def select(whole: Stage, view: View) -> Stage:
+    """A part of a stage. A selection of a selection becomes one."""
     if view == View.whole(whole.frame.shape):
         return whole
     if isinstance(whole, Selection) and whole.natural_frame is None:
@@ -83,7 +84,7 @@ def selection_key(whole: Stage, view: View) -> str:
 
 
 def _selected_frame(whole: Stage, view: View) -> Frame:
-    """By xarray, so that a replayed selection has the labels that the user's had."""
+    """A view's frame. xarray makes it, so that a replay has the labels that the user's had."""
     if whole.is_bare:
         return unnamed_frame(tuple(len(view.along(axis)) for axis in view.order))
     if (window := _window_of_grid(whole.frame, view)) is not None:
@@ -111,7 +112,7 @@ def _selected_frame(whole: Stage, view: View) -> Frame:
 
 
 def _window_of_grid(frame: Frame, view: View) -> Frame | None:
-    """If only consecutive rows and columns are chosen. A command then needs no xarray."""
+    """A view's frame without xarray, if it only chooses consecutive rows and columns of a grid."""
     picks = dict(zip(frame.dims, view.picks, strict=True))
     spans = [picks[dim] for dim in frame.spatial]
     rest = View.whole(frame.shape).picks

@@ -53,35 +53,30 @@ class Stored(Stage):
     def of(cls, field: Field, name: str = "values") -> Stored:
         by_user = field.origin is not None and field.origin.spec.units is not None
         label = Label(name, field.long_name, field.units, by_user, field.meaning)
-        masks_by: Literal["keep", "condition"] | None = "keep" if field.encodings[0].keep else None
-        if field.array is not None and field.array.dtype.kind == "b":
-            masks_by = masks_by or "condition"
+        masks_by: Literal["keep", "condition"] | None = None
+        if field.encodings[0].keep:
+            masks_by = "keep"
+        elif field.array is not None and field.array.dtype.kind == "b":
+            masks_by = "condition"
+        chunks = getattr(field.array, "chunks", ()) if is_lazy(field.array) else ()
         return cls(
             frame=field.frame,
             label=label._replace(is_categorical=field.is_categorical, masks_by=masks_by),
             key=_key(field),
-            chunks=dict(
-                enumerate(getattr(field.array, "chunks", ()) if is_lazy(field.array) else ())
-            ),
+            chunks=dict(enumerate(chunks)),
             warnings=field.warnings,
             field=field,
         )
 
     def with_own_copy(self) -> Self:
-        """For a lazy result: the user may change an array in memory before that is computed."""
+        """Copy an array in memory, which the user may change before a lazy result is computed."""
         array = self.field.array
         if array is None or is_lazy(array) or self.is_own_copy or self.is_constant:
             return self
         with where_it_is(array):
             copy = array.copy(order="C")
-        parts = [np.ma.getdata(copy), np.ma.getmask(copy)] if isinstance(copy, np.ndarray) else []
-        content = [
-            isal_zlib.crc32(np.ravel(part).view("u1").data) for part in parts
-        ] or uuid.uuid4()
-        field = replace(self.field, array=copy)
-        return replace(
-            self, field=field, key=f"{self.key} {content}", is_own_copy=True, claimed=None
-        )
+        field, key = replace(self.field, array=copy), f"{self.key} {_content_token(copy)}"
+        return replace(self, field=field, key=key, is_own_copy=True, claimed=None)
 
     def place_inputs(self, placement: Placement) -> Mapping[str, Placement]:
         return {}
@@ -113,7 +108,7 @@ class Stored(Stage):
         return replace(super().for_tasks(), field=field, made_from=(), claimed=None)
 
     def without_array(self) -> Self:
-        """For tasks that are each handed their window of it."""
+        """A copy without the user's array, for tasks that are each handed their window of it."""
         return replace(self, field=replace(self.field, array=None))
 
     @property
@@ -149,11 +144,19 @@ def _key(field: Field) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()
 
 
+def _content_token(array: object) -> str:
+    """Checksums of a NumPy array's values and mask. Any other array is taken to be unlike all."""
+    if not isinstance(array, np.ndarray):
+        return str(uuid.uuid4())
+    parts = np.ma.getdata(array), np.ma.getmask(array)
+    return str([isal_zlib.crc32(np.ravel(part).view("u1").data) for part in parts])
+
+
 _tokens: dict[int, str] = {}
 
 
 def _token_of(array: object) -> str:
-    """The same for as long as the array lives, and never that of another."""
+    """A name that stays the same for as long as the array lives, and is never another's."""
     if id(array) not in _tokens:
         try:
             weakref.finalize(array, _tokens.pop, id(array), None)

@@ -11,7 +11,7 @@ from propagate.raster.array import is_lazy
 from propagate.stages.stage import Input, Stage
 
 MAX_DEPTH, MAX_SIZE = 32, 256
-"""Of a chain that is one kernel. Compiling takes longer the more there is of it."""
+"""The limits of a chain that is one kernel. Compiling takes longer the more there is of it."""
 
 
 def walk(roots: Iterable[Stage]) -> Iterator[tuple[str, Input]]:
@@ -28,7 +28,10 @@ def walk(roots: Iterable[Stage]) -> Iterator[tuple[str, Input]]:
 
 
 def qualified(outer: str, inner: str) -> str:
-    """An input that users have no name for, such as a mosaic's tile, is "" or begins with #."""
+    """An operand's name within a chain, such as "signal.path".
+
+    An input that users have no name for, such as a mosaic's sheet, is "" or begins with #.
+    """
     return outer if inner.startswith("#") else ".".join(filter(None, (outer, inner)))
 
 
@@ -49,7 +52,7 @@ def stages_of(roots: Iterable[Stage], computed_only: bool = False) -> Iterator[t
 
 
 def rewritten(roots: Iterable[Stage], change: Callable[[Stage], Stage]) -> tuple[Stage, ...]:
-    """Each stage goes through `change`, after those under it."""
+    """New trees, in which each stage has gone through `change` after those under it."""
     done: dict[int, Stage] = {}
 
     def visit(stage: Stage) -> Stage:
@@ -61,7 +64,10 @@ def rewritten(roots: Iterable[Stage], change: Callable[[Stage], Stage]) -> tuple
 
 
 def require_at_hand(stage: Stage, action: str) -> None:
-    """A task computes its own window of a lazy array under an unfused stage, and has no futures."""
+    """Refuse to put an unfused stage over an array that was persisted on a cluster.
+
+    Each task would compute its own window of that array, and a task has no futures.
+    """
     distributed = sys.modules.get("distributed")
     arrays = [one.array for _, one in stages_of([stage]) if is_lazy(one.array)]
     if distributed and distributed.futures_of(arrays):

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from propagate.numerics.interval import Interval, as_interval
+from propagate.numerics.values import Value
 from propagate.raster.array import Array, Index
 from propagate.raster.window import Shape
 
 
 class Running:
-    """Takes one step at a time, so the order of its sums does not depend on any batches."""
+    """A statistic so far. It adds one step at a time, so batches do not change its sums' order."""
 
     def __init__(self, statistic: str, shape: Shape) -> None:
         self._statistic, self.count = statistic, np.zeros(shape)
@@ -38,11 +37,12 @@ class Running:
 
     def result(self, min_count: int) -> Array:
         mean = self._total / self.count
-        found = {"count": self.count, "sum": self._total, "mean": mean}.get(
-            self._statistic, self._extreme
-        )
-        if self._statistic == "std":
+        if self._statistic in ("min", "max"):
+            found = self._extreme
+        elif self._statistic == "std":
             found = np.sqrt(np.maximum(self._squares / self.count - mean * mean, 0))
+        else:
+            found = {"count": self.count, "sum": self._total, "mean": mean}[self._statistic]
         return np.where(self.count >= min_count, found, np.nan)
 
 
@@ -56,7 +56,7 @@ class RunningBounds:
         self._unsure = np.zeros(shape)
         """How many values may or may not be nodata."""
 
-    def include(self, layers: Any) -> None:
+    def include(self, layers: Value) -> None:
         bounds = as_interval(layers)
         self._low.include(bounds.low)
         self._high.include(bounds.high)

@@ -1,4 +1,4 @@
-"""The stage. It walks its dimension in the order of storage, and reads each block once.
+"""A statistic along a dimension, which is walked in the order of storage and read once.
 
 While a block's codes are at hand, the reference takes its own share of them for the pixels that are
 going to be checked. So neither side holds more than a block, however long the dimension is.
@@ -8,17 +8,15 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
 from propagate.numerics.interval import Interval
 from propagate.raster.array import Array
-from propagate.raster.block import Block
-from propagate.raster.encoding import Encoding
 from propagate.raster.picks import Picks, as_index, as_picks, as_positions
 from propagate.raster.window import Shape, Window, ceil_div, grow, windows
 from propagate.stages.placement import Along, Placement
@@ -37,13 +35,19 @@ from propagate.stages.stage import (
 )
 from propagate_kernels.cpu import statistics
 
+T = TypeVar("T")
+
 _BLOCK = 2**20
 """Values of the source that are computed at a time, unless one of its tiles has more."""
 _LARGEST_BLOCK = 2**24
+"""A tile that takes more values than this to compute is split."""
 _STRIP = 2**17
+"""Values of the source that the reference computes at a time."""
 
 
 class _Block(NamedTuple):
+    """Some steps along the dimension that is reduced, for some of the result's pixels."""
+
     steps: Array
     window: Window
     """Within the pixels that are wanted."""
@@ -55,13 +59,15 @@ class Reduced(Stage):
 
     source: Stage
     axis: int
-    """The source's."""
+    """The source's dimension that is reduced."""
     statistic: str
     min_count: int
     by: str | None
+    """What the steps are grouped by, such as "month"."""
     group_of: Array
-    """For each step along that axis. All are 0 if there are no groups."""
+    """The group of each step along that dimension. All are 0 if there are no groups."""
     over: str
+    """The name of that dimension."""
 
     @property
     def inputs(self) -> Mapping[str, Stage]:
@@ -70,7 +76,7 @@ class Reduced(Stage):
     def place_inputs(self, placement: Placement) -> Mapping[str, Placement]:
         return {}
 
-    def _in_source_order(self, step: Any, others: Any) -> tuple[Any, ...]:
+    def _in_source_order(self, step: T, others: Sequence[T]) -> tuple[T, ...]:
         return (*others[: self.axis], step, *others[self.axis :])
 
     # The kernel's side
@@ -80,23 +86,25 @@ class Reduced(Stage):
             values = self._stream(kernel, placed, with_kernel=True)
         else:
             values = np.zeros((1,) * len(placed.placement.dims), "f4")
-        block = Block(placed.placement.arranged(values), None, Encoding())
-        return Evaluated(kernel.decode_block(block, form))
+        return Evaluated(kernel.as_value(placed.placement.arranged(values), form))
 
     def anticipate(self, kernel: KernelSide, placed: Placed) -> None:
         self._stream(kernel, placed, with_kernel=False)
 
     def _stream(self, kernel: KernelSide, placed: Placed, with_kernel: bool) -> Array:
-        own = [along.within(kernel.window) for along in placed.placement.dims]
-        own_checked = kernel.checked_places(placed.placement)
+        """Go through the source once, and give the statistic in the kernel's window.
+
+        The reference takes its share on the way. Without `with_kernel`, that is all that happens.
+        """
+        own = placed.placement.within(kernel.window)
         groups, *picks = own if self.by else [range(1), *own]
         shape = tuple(map(len, picks))
         state = {
             g: statistics.begin(self.statistic, shape if with_kernel else (0,)) for g in groups
         }
         checker = None
-        if own_checked is not None:
-            checked_groups, *places = own_checked if self.by else [np.array([0]), *own_checked]
+        if (checked := kernel.checked_places(placed.placement)) is not None:
+            checked_groups, *places = checked if self.by else [np.array([0]), *checked]
             checker = _Checker(self, as_positions(groups)[checked_groups], picks, places)
 
         compute = partial(self._computed, kernel, picks, checker, with_kernel)
@@ -104,11 +112,8 @@ class Reduced(Stage):
         for block, (values, terms) in zip(blocks, kernel.in_parallel(compute, blocks), strict=True):
             if checker is not None:
                 checker.include(block, terms)
-            for group in np.unique(self.group_of[block.steps]).tolist() if with_kernel else ():
-                layers = values[as_index(np.flatnonzero(self.group_of[block.steps] == group))]
-                statistics.include(
-                    self.statistic, state[group][(slice(None), *block.window)], layers
-                )
+            if with_kernel:
+                self._include(state, block, values)
         if checker is not None:
             checker.hand_over(kernel)
         if not (with_kernel and groups):
@@ -120,11 +125,18 @@ class Reduced(Stage):
             ]
         return np.stack(maps) if self.by else maps[0]
 
+    def _include(self, state: Mapping[int, Array], block: _Block, values: Array) -> None:
+        """Add a block's values to the running statistic of each group that it has steps of."""
+        groups = self.group_of[block.steps]
+        for group in np.unique(groups).tolist():
+            layers = values[as_index(np.flatnonzero(groups == group))]
+            statistics.include(self.statistic, state[group][(slice(None), *block.window)], layers)
+
     def _steps_of(self, groups: Picks) -> Array:
         return np.flatnonzero(np.isin(self.group_of, as_positions(groups)))
 
     def _blocks(self, steps: Array, shape: Shape) -> Iterator[_Block]:
-        """Of whole tiles of the source, as far as the window begins on one."""
+        """Cut the work into whole tiles of the source, as far as the window begins on one."""
         if not (steps.size and math.prod(shape)):
             return
         whole, depth = (len(self.group_of), *shape), self.source.values_per_pixel
@@ -166,7 +178,7 @@ class Reduced(Stage):
 
     @cached_property
     def _source_tile(self) -> Shape:
-        """With the steps first. The user's Dask chunks are computed whole, as a tile is read."""
+        """The source's tile, with the steps first. A user's Dask chunk counts as a tile."""
         lengths = [
             max(length, *self.source.chunks.get(k, (1,)))
             for k, length in enumerate(self.source.tile_shape)
@@ -192,15 +204,13 @@ class Reduced(Stage):
             spots._replace(positions=spots.positions[1:], axes=spots.axes[1:]) if self.by else spots
         )
         group_at = spots.along(0) if self.by else np.zeros((), np.intp)
+        new_running = RunningBounds if reference.gives_bounds else Running
+        pixels = max(1, math.prod(others.shape))
         found: Any = np.full(spots.shape, np.nan)
         for group in np.unique(group_at):
             steps = np.flatnonzero(self.group_of == group)
-            running = (RunningBounds if reference.gives_bounds else Running)(
-                self.statistic, others.shape
-            )
-            for run in np.array_split(
-                steps, ceil_div(len(steps) * max(1, math.prod(others.shape)), _STRIP * 4)
-            ):
+            running = new_running(self.statistic, others.shape)
+            for run in np.array_split(steps, ceil_div(len(steps) * pixels, _STRIP * 4)):
                 if run.size:
                     running.include(self.terms_at(reference, run, others))
             found = _chosen(group_at == group, running.result(self.min_count), found)
@@ -237,6 +247,7 @@ class Reduced(Stage):
 
 
 def _chosen(is_here: Array, new: Array | Interval, old: Array | Interval) -> Array | Interval:
+    """As `np.where`, for values or for bounds."""
     if not isinstance(new, Interval):
         return np.where(is_here, new, np.asarray(old))
     old = old if isinstance(old, Interval) else Interval(old, old)
@@ -290,7 +301,7 @@ class _Checker:
                     taken.add(step)
 
     def hand_over(self, kernel: KernelSide) -> None:
-        """If a step never came, the reference is left to read them all by itself."""
+        """Leave the statistics for the reference. If a step never came, it reads all by itself."""
         stage = self._stage
         needed = {step for step, group in enumerate(stage.group_of) if group in self._running}
         if not self._taken or any(taken != needed for taken in self._taken.values()):
