@@ -57,6 +57,8 @@ class Replayed(NamedTuple):
     """The back end that made the file."""
     knows_labels: bool
     """False for format 1, which does not say if units or dates were changed before saving."""
+    reread: tuple[str, ...]
+    """The inputs in a recipe of format 1 whose files are the same, but now decode otherwise."""
 
 
 def replay(recipe: Recipe, folder: str, name: str) -> Replayed:
@@ -64,24 +66,38 @@ def replay(recipe: Recipe, folder: str, name: str) -> Replayed:
 
     Raises if the recipe is damaged, or an input is no longer what the output was made from.
     """
-    try:
+    with _as_damage(name):
         is_format_1 = recipe["format"] == 1
         if is_format_1:
             recipe = upgraded(recipe)
         elif count_keys(recipe) != recipe["key_count"]:
             raise damaged(name)
-        if reason := why_only_python(recipe):
+        if reason := why_only_python(recipe, name):
             raise PropagateError(
                 f"only Python can rebuild {name}: {reason}. Check the result there, with "
                 "propagate.verify."
             )
-        result = _Replay(recipe, folder, name).stage(recipe)
+        rebuilding = _Replay(recipe, folder, name)
+        result = rebuilding.stage(recipe)
         output = recipe["output"]
         dtype = output["dtype"]
         packing = Packing(dtype, *output["range"]) if dtype in CODES else None
         return Replayed(
-            result, output["format"], dtype, packing, recipe["backend"], not is_format_1
+            result,
+            output["format"],
+            dtype,
+            packing,
+            recipe["backend"],
+            not is_format_1,
+            tuple(rebuilding.reread),
         )
+
+
+@contextmanager
+def _as_damage(name: str) -> Iterator[None]:
+    """A key that is missing, or a value of the wrong kind, means that the recipe is damaged."""
+    try:
+        yield
     except (KeyError, TypeError, ValueError, AttributeError, IndexError, RecursionError) as error:
         raise damaged(name) from error
 
@@ -100,15 +116,16 @@ def _entries(entry: Entry, name: str = "the result") -> Iterator[tuple[str, Entr
         yield from _entries(model, name)
 
 
-def why_only_python(recipe: Recipe) -> str | None:
+def why_only_python(recipe: Recipe, output_name: str) -> str | None:
     """Why the recipe cannot be replayed from files alone. None if it can."""
-    for name, entry in _entries(recipe):
-        if "array" in entry and ("kept" not in entry or entry is recipe):
-            return f"{name} was an array"
-        if entry.get("model") == "fuse":
-            return "its formula is a Python function"
-        if entry.get("relabelled"):
-            return "its grid or labels were changed in Python"
+    with _as_damage(output_name):
+        for name, entry in _entries(recipe):
+            if "array" in entry and ("kept" not in entry or entry is recipe):
+                return f"{name} was an array"
+            if entry.get("model") == "fuse":
+                return "its formula is a Python function"
+            if entry.get("relabelled"):
+                return "its grid or labels were changed in Python"
     return None
 
 
@@ -121,6 +138,7 @@ class _Replay:
         # By the id() of an entry, so that what the tree used twice is one stage again.
         self._rebuilt: dict[int, Input] = {}
         self._labelled: dict[int, Input] = {}
+        self.reread: list[str] = []
 
     def stage(self, entry: Entry, name: str = "") -> Stage:
         stage = self.operand(entry, name)
@@ -296,6 +314,7 @@ class _Replay:
             changed = what_changed_since_format1(entry, identity)
             is_known = entry["fingerprint"] is not None
             if changed == OTHER_READING:
+                self.reread.append(spec.name)
                 remark = (
                     f"{spec.name} is not read as it was for {self._name}, in {changed}. Where that "
                     "changes a value, it shows as wrong pixels."

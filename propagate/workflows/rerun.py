@@ -11,11 +11,13 @@ from propagate.meaning import RECIPE_TAG
 from propagate.output import quicklook
 from propagate.paths import relative_path, split_folder
 from propagate.provenance.recipe import gives_same_pixels, parse_recipe
+from propagate.provenance.replay import replay
 from propagate.provenance.tags import VERIFICATION_TAG, read_recipe, read_tags
-from propagate.report import Verification
+from propagate.report import Report, Verification
 from propagate.storage import lookup
 from propagate.storage.service import StorageError
 from propagate.workflows.save import Save
+from propagate.workflows.verify import verify_file
 
 
 def verification_if_up_to_date(save: Save) -> Verification | None:
@@ -58,8 +60,34 @@ def replacing_own_files(save: Save, job: str, overwrite: bool) -> Save:
                 f"{foreign[0]} exists, and this job did not write it. "
                 "Add `overwrite=True` to replace it."
             )
+        for target in places.targets:
+            if target.path in existing:
+                _require_read_as_before(target.path, target.name)
     targets = tuple(replace(one, overwrite=one.path in existing) for one in places.targets)
     return replace(save, places=replace(places, targets=targets, overwrite_side_files=True))
+
+
+def _require_read_as_before(path: str, name: str) -> None:
+    """Keep an output of format 1 whose input now gives other values.
+
+    Its job may make up for a scale that was not applied then, and would now apply it twice.
+    """
+    recipe = read_recipe(path)
+    if recipe["format"] != 1:
+        return
+    try:
+        reread = replay(recipe, split_folder(path)[0], name).reread
+        report = verify_file(path, num_threads=1, progress=False) if reread else None
+    except StorageError:
+        raise
+    except PropagateError:
+        return  # an input has changed, or now lies elsewhere, so it is due to be made again
+    if isinstance(report, Report) and report.verification.status == "failed":
+        raise PropagateError(
+            f"{name} was made by version {recipe['propagate']}, which read other values from "
+            f"{reread[0]}. Look at that with `propagate info`. If the job's formula applies its "
+            "scale or offset itself, take that step out. Then add `overwrite=True`."
+        )
 
 
 def written_by(path: str, job: str) -> bool:

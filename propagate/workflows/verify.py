@@ -68,7 +68,9 @@ def verify_file(
     recipes = recipes_by_variable(spec.path)
     if recipes and spec.var and spec.var not in recipes:
         raise unknown("variable", spec.var, recipes)
-    replayable = {var: one for var, one in recipes.items() if one and not why_only_python(one)}
+    replayable = {
+        var: one for var, one in recipes.items() if one and not why_only_python(one, spec.name)
+    }
     report: Report | DatasetReport
     if spec.var or not recipes:
         report = _verify_variable(spec, recipes.get(spec.var or ""), execution, report_path)

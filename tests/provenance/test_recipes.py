@@ -172,3 +172,28 @@ def test_of_format_1_changed_units_are_a_warning():
     with rasterio.open("out/plain.tif", "r+") as file:
         file.units = ["dB"]
     assert "its units are dB" in command("verify out/plain.tif")
+
+
+def test_a_damaged_recipe_of_one_variable_is_called_damaged():
+    result = calc("2*a", a=write("a.tif", np.ones((2, 2))))
+    propagate.save(xr.Dataset({"t": result}), "o.nc")
+    with netCDF4.Dataset("o.nc", "a") as file:
+        recipe = json.loads(file["t"].propagate_recipe)
+        file["t"].propagate_recipe = json.dumps(recipe | {"operands": 3})
+    assert "is damaged" in command("verify o.nc", 1)
+
+
+@pytest.mark.parametrize(
+    ("reading", "is_kept"), [("<Scale>0.1</Scale>", True), ("<NoDataValue>99</NoDataValue>", False)]
+)
+def test_a_job_keeps_an_output_of_format_1_whose_input_now_gives_other_values(reading, is_kept):
+    shutil.copytree(ROOT / "tests/release/0.1.0", ".", dirs_exist_ok=True)
+    sidecar = f'<PAMDataset><PAMRasterBand band="1">{reading}</PAMRasterBand></PAMDataset>'
+    Path("in/scenes/north.tif.aux.xml").write_text(sidecar)
+    before = Path("batch/north.nc").read_bytes()
+    said = command("batch formula.toml", 1 if is_kept else 0)
+    assert ("take that step out" in said) == is_kept
+    assert (Path("batch/north.nc").read_bytes() == before) == is_kept
+    assert read_recipe("batch/south.nc")["format"] == 2
+    command("batch formula.toml --overwrite")
+    assert read_recipe("batch/north.nc")["format"] == 2
