@@ -142,8 +142,9 @@ def is_decibel(text: str | None) -> bool:
 
 def is_amplitude(text: str | None) -> bool:
     """Whether a signal is the square root of a power."""
-    is_named = text is not None and re.search("amplitude|magnitude|sqrt", text.lower())
-    is_squared = re.search("2|²|squar", (text or "").lower()) and "sqrt" not in (text or "")
+    words = (text or "").lower()
+    is_named = re.search("amplitude|magnitude|sqrt", words)
+    is_squared = re.search("2|²|squar", words) and "sqrt" not in words
     return bool(is_named) and not is_squared and not is_decibel(text)
 
 

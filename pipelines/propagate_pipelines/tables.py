@@ -63,15 +63,17 @@ def read_table(path: str, columns: set[str]) -> list[dict[str, str]]:
 
 def _read_rows(path: str) -> tuple[list[tuple[int, list[str]]], str]:
     """The line number and the cells of each row that is not blank, and the separator."""
-    text = re.sub(r"\A(?:[\s,;]*\n)+", "", read_text(path))
+    whole = read_text(path)
+    text = re.sub(r"\A(?:[\s,;]*\n)+", "", whole)
     if stated := re.match(r"sep=(.)\n", text, re.IGNORECASE):
         separator, text = stated[1], text[stated.end() :]
     else:
         first_line = re.sub('"[^"]*"', "", text.partition("\n")[0])
         separator = max(",;\t", key=first_line.count)
+    skipped = whole.count("\n") - text.count("\n")
     try:
         reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-        rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
+        rows = [(skipped + reader.line_num, [cell.strip() for cell in row]) for row in reader]
     except csv.Error as error:
         raise PropagateError(f"cannot read {path} as a table: {error}.") from None
     return [(line, row) for line, row in rows if any(row)], separator

@@ -99,8 +99,10 @@ def open(
         One band or an inclusive range, from 1.
     var
         The variable of a store that has several.
-    scale, offset
-        Each replaces the file's own: value = stored·scale + offset.
+    scale
+        Replaces the file's own: value = stored·scale + offset.
+    offset
+        Replaces the file's own.
     nodata
         A stored code, a range, or a list of them, masked besides the file's. "none" drops those.
     valid
@@ -120,20 +122,29 @@ def open(
         that is a condition, or a list of those.
     time
         Only these dates: a pair, or a text such as "2020-06/2020-08". Both ends are included.
-    match, max_gap, times
-        Put it on the dates `times`, or on those of that array: by "nearest", "previous" or
-        "linear". It is nodata where a date that it needs is further off than a gap such as "16d".
+    match
+        How to put it on other dates: "nearest", "previous" or "linear".
+    max_gap
+        It is nodata where a date that it needs is further off than this, such as "16d".
+    times
+        The dates to match: a list, or an array that has them.
     fill
         A value for every pixel that would be nodata in the end.
-    bounds, bounds_crs
-        Only this part of the grid: west, south, east and north, by default in the grid's CRS.
+    bounds
+        Only this part of the grid: west, south, east and north.
+    bounds_crs
+        The CRS of the bounds, if not the grid's.
     aoi
         Only the pixels within some polygons: a file, GeoJSON, or a GeoDataFrame.
-    like, resampling
-        A file or array on whose grid to put this one, and GDAL's name for the method.
-    crs, res
-        A grid with no file: whatever pyproj takes for a CRS, and a pixel size such as 30 or "30 m".
-        It covers this raster, or else `like`.
+    like
+        A file or array on whose grid to put this one.
+    resampling
+        GDAL's name for the method, such as "bilinear" or "average".
+    crs
+        Put it on a grid in this CRS, which covers `like`, or else this raster. Whatever pyproj
+        takes will do. It does not say what CRS the raster is in.
+    res
+        The size of that grid's pixels, such as 30 or "30 m".
     chunks
         The side of a Dask chunk in pixels, or sizes by dimension. The default suits the file.
     storage_options

@@ -34,7 +34,8 @@ def reduce(
     over
         A dimension, or the number of an axis. By default it is time, or else the bands.
     by
-        year, month or day, for one map each. It is dated by where its period begins.
+        year, month or day, for one map each. It is dated by where its period begins. A period
+        with no date in it gets none.
     min_count
         Fewer values than this give nodata.
     """

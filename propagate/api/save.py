@@ -108,8 +108,13 @@ def _save(result: Operand, options: RunOptions, execution: Execution) -> Any:
     return done
 
 
+def _choices_of(option: str) -> str:
+    choices = RUN_OPTIONS[option].choices
+    return f" : {' or '.join(map(repr, choices))}" if choices else ""
+
+
 save.__doc__ = inspect.cleandoc(save.__doc__ or "") + "".join(
-    f"\n{name}\n    {RUN_OPTIONS[name].help}"
+    f"\n{name}{_choices_of(name)}\n    {RUN_OPTIONS[name].help}"
     for name in inspect.signature(save).parameters
     if name in RUN_OPTIONS
 )

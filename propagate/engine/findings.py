@@ -147,7 +147,8 @@ def _doubts(result: Stage, summary: Summary, verification: Verification) -> list
     if verification.inconclusive > _INCONCLUSIVE_SHARE * verification.checked:
         found.append(
             f"{verification.inconclusive:,} of the pixels that were compared are inconclusive: "
-            "there the formula cancels, overflows or sits on a threshold in float32. "
+            "there the formula cancels, overflows or sits on a threshold, so rounding in float32 "
+            "or in an interpolation's positions could move them by over 0.1%. Most move far less. "
             '`dtype="float64"` computes with more digits.'
         )
     return found

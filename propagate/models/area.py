@@ -148,18 +148,25 @@ def inside(frame: Frame, polygons: Polygons) -> Stage:
     )
 
 
+def _without_map_grid(area_name: str) -> PropagateError:
+    return PropagateError(
+        f"{area_name} needs a result on a map grid. Warp the inputs onto one first, as gdalwarp "
+        "does, or in Python select their rows and columns with isel."
+    )
+
+
 def _placing(frame: Frame, area: Area) -> Placing:
     try:
         return placing_of(frame, "the result")
     except PropagateError:
-        raise PropagateError(f"{area.outline.name} needs a result on a map grid.") from None
+        raise _without_map_grid(area.outline.name) from None
 
 
 def _geometry(source: Placing, polygons: Polygons) -> Geometry:
     """How polygons lie on a grid. The positions of its target are the polygons' coordinates."""
     grid, crs = source.grid, polygons.crs or source.grid.crs
     if grid.transform is None and source.uneven is None:
-        raise PropagateError(f"{polygons.name} needs a result on a map grid.")
+        raise _without_map_grid(polygons.name)
     if crs and not grid.crs:
         raise PropagateError(f"the result has no CRS, so {polygons.name} cannot be placed on it.")
     is_one_system = not (crs and grid.crs) or same_crs(crs, grid.crs)

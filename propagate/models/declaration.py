@@ -42,6 +42,14 @@ _KIND_OF_TYPE: dict[object, Kind] = {
     Paths: "paths",
     Setting: "setting",
 }
+_TYPE_NAMES: dict[Kind, str] = {
+    "operand": "number or text or array",
+    "flag": "bool",
+    "number": "float",
+    "dimension": "str or int",
+    "paths": "path or list of paths",
+    "setting": "text or a Python value",
+}
 
 
 class Help(NamedTuple):
@@ -62,7 +70,7 @@ class Parameter(NamedTuple):
         """Its type, as a docstring shows it."""
         if self.kind == "choice":
             return " or ".join(map(repr, self.choices))
-        return {"flag": "bool", "number": "float"}.get(self.kind, self.kind)
+        return _TYPE_NAMES[self.kind]
 
     def checked(self, value: object) -> object:
         """An option's value from Python or a job file, checked and converted to its own type."""

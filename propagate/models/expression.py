@@ -17,12 +17,14 @@ from propagate.errors import PropagateError, unknown
 from propagate.numerics import bits
 from propagate.numerics.functions import (
     BIT_OPERATIONS,
+    BY_ANY_NAME,
     CONSTANTS,
     FUNCTIONS,
     Function,
     logical_and,
     logical_not,
     logical_or,
+    summary,
     where,
 )
 from propagate.numerics.tape import Symbol
@@ -148,7 +150,7 @@ class Expression:
                         "give those pixels a value, add fill= to the operand."
                     )
                 if name not in _BY_NAME:
-                    raise unknown("function", name, _BY_NAME)
+                    raise _unknown_function(name)
                 function = _BY_NAME[name]
                 if len(args) != function.arity:
                     raise PropagateError(
@@ -263,3 +265,10 @@ def _exact_integer(term: _Term) -> int | None:
     if _is_bit_operation(term):
         return bits.bitwise_of_numbers(name, *numbers)
     return _exact_integer(_WHOLE_ARITHMETIC[name](*numbers))
+
+
+def _unknown_function(name: str) -> PropagateError:
+    """Another of NumPy's gets no guess at what was meant, since tanh is no misspelt tan."""
+    if name in np.__all__ and name not in BY_ANY_NAME:
+        return PropagateError(f"unknown function {name!r}. There are {summary()}.")
+    return unknown("function", name, _BY_NAME)

@@ -126,7 +126,7 @@ def _summary(files: FileSet, frame: Frame) -> str:
         dates = frame.coords[frame.dims[0]].values
         parts.append(f"{len(dates):,} date{'s' if len(dates) > 1 else ''} ({show_span(dates)})")
     readings = {(one.field.dtype, one.field.encodings) for one in files.members}
-    remark = " in the first, and each has its own" if len(readings) > 1 else ""
+    remark = "; the other files have encodings of their own" if len(readings) > 1 else ""
     return f"{', '.join(parts)}, {str(first.field).removeprefix(first.field.name + ': ')}{remark}"
 
 

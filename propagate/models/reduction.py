@@ -29,7 +29,15 @@ class Reduction(NamedTuple):
 
     def require_valid(self) -> None:
         if self.statistic not in STATISTICS:
-            raise unknown("statistic", self.statistic, STATISTICS)
+            # No guess at what was meant, since a mean is no misspelt median.
+            raise PropagateError(
+                f"unknown statistic {self.statistic!r}. Valid: {', '.join(STATISTICS)}."
+            )
+        if isinstance(self.over, list | tuple):
+            raise PropagateError(
+                f"`over` is one dimension, not {self.over!r}. Reduce along each in turn; for a "
+                "mean, divide the sum by the sum of the counts."
+            )
         if self.by is not None and self.by not in PERIODS:
             raise unknown("period", self.by, PERIODS)
         if not isinstance(self.min_count, int | np.integer) or self.min_count < 0:

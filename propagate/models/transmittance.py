@@ -38,7 +38,7 @@ from propagate.models.setup import Options, Setup, Units
 from propagate.numerics.functions import exp, expm1
 from propagate.numerics.values import Condition, Value, multiply_all
 from propagate.stages.product import Formula, Outcome, Product, Values
-from propagate.units import DB_PER_NEPER, Stated
+from propagate.units import DB_PER_NEPER, Stated, find
 
 
 class Beam(NamedTuple):
@@ -148,6 +148,13 @@ def _to_nepers(kappa: Stated, length: Stated) -> float:
         if length.by_user and not length.is_plain:
             length.require("length")
         return 1.0
+    is_of_another_amount = length.text is not None and not find(length.text, "length")
+    if is_of_another_amount and not find(kappa.text or "", "extinction"):
+        raise PropagateError(
+            f"{kappa.name} is in {kappa.text}, and only units per length, such as 1/m or dB/km, "
+            f"are converted. If it is per unit of the {length.name}, as a mass extinction is, "
+            "give both with no unit, or with units=1."
+        )
     per_metre = kappa.require("extinction").factor
     if length.text is not None and length.is_plain:
         raise PropagateError(

@@ -165,7 +165,7 @@ def _sync(path: str) -> None:
 def stale_sidecars(destination: str) -> list[str]:
     """The files that GDAL would take to describe a new file of this name."""
     sidecars = [destination + suffix for suffix in _SIDECAR_SUFFIXES]
-    if destination.endswith((".tif", ".tiff")):
+    if destination.lower().endswith((".tif", ".tiff")):
         sidecars.append(os.path.splitext(destination)[0] + ".tfw")
     existing = lookup.beside(destination, [destination, *sidecars])
     stale = [path for path in sidecars if path in existing]

@@ -65,6 +65,8 @@ def draw(output: str, variable: str | None = None) -> bytes:
     title = os.path.basename(field.name)
     if field.frame.bands > 1:
         title += f", band 1 of {field.frame.bands}"
+        if description := field.frame.band_descriptions()[0]:
+            title += f" ({textwrap.shorten(description, 50)})"
     if finite.size < values.size:
         title += ", grey is nodata"
     figure.suptitle(title.replace("$", r"\$"))

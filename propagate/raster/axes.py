@@ -33,7 +33,7 @@ _STANDARD_NAMES = {
     ),
 }
 _UNIDATA_TYPES = {"y": ("Lat", "GeoY"), "x": ("Lon", "GeoX")}
-_TIME_NAMES = ("time", VALID_TIME, "date")
+TIME_NAMES = ("time", VALID_TIME, "date")
 _LEVEL_NAMES = ("level", "lev", "plev", "pressure_level", "isobaricinhpa", "depth", "z")
 _MULTIPLE = r"[0-9.]*[0-9](?:[eE][+-]?[0-9]+)?"
 
@@ -66,7 +66,7 @@ def kind_of(frame: Frame, dim: str) -> str | None:
     has_dates = coord is not None and (
         coord.values.dtype.kind == "M" or any(hasattr(x, "calendar") for x in coord.values[:1])
     )
-    if has_dates or " since " in str(attrs.get("units")) or dim.lower() in _TIME_NAMES:
+    if has_dates or " since " in str(attrs.get("units")) or dim.lower() in TIME_NAMES:
         return "time"
     if str(attrs.get("axis")) == "Z" or "positive" in attrs or dim.lower() in _LEVEL_NAMES:
         return "level"

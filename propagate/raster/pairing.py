@@ -10,8 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from propagate.errors import PropagateError
-from propagate.raster.axes import horizontal_kind, kind_of
-from propagate.raster.dates import VALID_TIME
+from propagate.raster.axes import TIME_NAMES, horizontal_kind, kind_of
 from propagate.raster.frame import Coordinate, Frame
 from propagate.raster.labels import first_difference
 
@@ -58,14 +57,14 @@ def _require_dates_on_their_axis(frames: Mapping[str, Frame], time: str) -> None
     A forecast from cfgrib runs along `step`, with its dates in `valid_time`. Each of its steps
     would be crossed with each of the other's dates.
     """
-    for name, frame in frames.items():
-        dates = frame.coords.get(VALID_TIME)
+    for (name, frame), key in itertools.product(frames.items(), TIME_NAMES):
+        dates = frame.coords.get(key)
         if dates is None or len(dates.dims) != 1 or dates.values.size < 2:
             continue
         if not any(kind_of(frame, dim) == "time" for dim in frame.dims):
             raise PropagateError(
                 f"{name} has its dates along {dates.dims[0]!r}, and another operand along "
-                f"{time!r}. To pair them, use .swap_dims({dates.dims[0]}={VALID_TIME!r}) in Python."
+                f"{time!r}. To pair them, use .swap_dims({dates.dims[0]}={key!r}) in Python."
             )
 
 

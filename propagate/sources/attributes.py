@@ -7,6 +7,7 @@ A scale in `attrs` is still to be applied, and one in `encoding` has been. Arith
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -48,7 +49,8 @@ def array_decodings(array: xr.DataArray, name: str, keys: FileSpec) -> tuple[DTy
     doubts: list[str] = []
     if "dtype" not in encoding and "source" not in encoding:
         attrs, doubts = _without_stale_attributes(array, attrs, name)
-    if _is_scaled(attrs) and _joins_files(array) and None in (keys.scale, keys.offset):
+    is_given = keys.scale is not None and (keys.offset is not None or not attrs.get("add_offset"))
+    if _is_scaled(attrs) and not is_given and _joins_files(array):
         doubts.append(
             f"{name} joins several files that are still packed, and xarray has kept the scale and "
             "offset of the first alone. If the others' differ, their values are wrong. Open them "
@@ -99,8 +101,10 @@ def _is_scaled(described: Mapping[str, Any]) -> bool:
 def _joins_files(array: xr.DataArray) -> bool:
     """Whether `open_mfdataset` or `concat` made it. Only a Dask graph's names still show that."""
     layers = getattr(array.data.dask, "layers", ()) if array.chunks else ()
-    files = sum(str(layer).startswith(("open_dataset-", "open_rasterio-")) for layer in layers)
-    return files > 1 and any(str(layer).startswith("concatenate-") for layer in layers)
+    # A layer's name ends in a token. Before that, xarray's has the name of the variable.
+    kinds = Counter(str(layer).rpartition("-")[0] for layer in layers)
+    reads = [n for kind, n in kinds.items() if kind.startswith(("open_dataset", "open_rasterio"))]
+    return "concatenate" in kinds and max(reads, default=0) > 1
 
 
 def _without_stale_attributes(

@@ -46,7 +46,9 @@ def doubtful_scales(tags: Mapping[str, object]) -> dict[str, float]:
 
 
 def tagged_units(tags: Mapping[str, object]) -> str | None:
-    found = (str(value).strip() for key, value in tags.items() if key.lower() in ("units", "unit"))
+    found = (
+        str(value).strip() for key, value in tags.items() if str(key).lower() in ("units", "unit")
+    )
     return next(filter(None, found), None)
 
 

@@ -13,6 +13,8 @@ from propagate.sources.spec import FileSpec
 from propagate.sources.tag_values import letters_of, tag_numbers
 
 _READ_ELSEWHERE = ("scale_factor", "add_offset", "scales", "offsets")
+_APPLIED_ALREADY = ("GRIB_missingValue",)
+"""cfgrib has put NaN in its place, and only keeps the tag."""
 _SCALE = re.compile(
     r".*(scal(e|ing)(factor|value)?|gain(value)?|multiplier|quantification(value)?|mult(band)?)s?|slope"
 )
@@ -64,14 +66,17 @@ def speaks_of_packing(tag: str) -> bool:
 def _numeric_tags(band: BandMetadata) -> Iterator[tuple[str, list[float], str]]:
     """The tags that speak of packing, each with its numbers and the letters of its name."""
     for tag, value in band.tags.items():
-        is_candidate = speaks_of_packing(str(tag)) and tag not in _READ_ELSEWHERE
+        is_candidate = speaks_of_packing(str(tag)) and tag not in (
+            *_READ_ELSEWHERE,
+            *_APPLIED_ALREADY,
+        )
         if is_candidate and (numbers := tag_numbers(value)):
             yield tag, numbers, letters_of(tag)
 
 
 def _is_masked(code: float, band: BandMetadata, encoding: Encoding) -> bool:
     """Whether a code is masked already, or is one that no pixel can have."""
-    if band.dtype != band.code_dtype and code < 0:
+    if band.dtype != band.code_dtype and band.code_dtype.kind == "u" and code < 0:
         code += 2 ** (8 * band.dtype.itemsize)
     span = nodata_codes((code, code), band.code_dtype)
     return span is None or any(low <= span[0] <= high for low, high in encoding.masked)

@@ -6,6 +6,8 @@ import math
 import os
 from dataclasses import replace
 
+import numpy as np
+
 from propagate import units
 from propagate.engine.executors import Execution
 from propagate.engine.plan import Plan
@@ -81,11 +83,14 @@ def _open(spec: FileSpec) -> tuple[Stage | FileSet, str | None]:
 
 
 def _label_rows(frame: Frame) -> list[Row]:
-    """The first and the last label of each coordinate that does not lie along the map."""
+    """The first and last label of each coordinate off the map; of a table, its extremes."""
     rows = []
     for name, coord in frame.coords.items():
         if set(coord.dims).isdisjoint(frame.spatial) and coord.values.size:
-            first, last = map(label_text, coord.values.ravel()[[0, -1]])
+            labels = coord.values.ravel()
+            is_table = len(coord.dims) > 1 and labels.dtype.kind == "f"
+            ends = (np.fmin.reduce(labels), np.fmax.reduce(labels)) if is_table else labels[[0, -1]]
+            first, last = map(label_text, ends)
             rows.append((name, first if first == last else f"{first} to {last}"))
     return rows
 

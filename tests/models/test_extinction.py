@@ -174,3 +174,15 @@ def test_units_that_come_with_the_data_count_where_they_change_the_answer():
     assert_close(attenuate(level, optical_depth=0.5).values, [20 - 10 / np.log(10)])
     with pytest.raises(PropagateError, match="units=1"):
         transmittance(optical_depth=level)
+
+
+def test_a_mass_extinction_is_refused_with_advice_that_gives_the_right_value():
+    column = np.array([20.0])
+    with pytest.raises(PropagateError, match="give both with no unit, or with units=1"):
+        transmittance("0.01 m2/kg", (column, "kg/m2"))
+    assert_close(transmittance(0.01, (column, "1")), np.exp(-0.02 * column))
+
+
+@pytest.mark.parametrize("unit", ["sqrt(m2/m2)", "Sqrt(m2/m2)"])
+def test_an_amplitude_is_known_in_any_letter_case(unit):
+    assert_close(attenuate((np.ones(1), unit), optical_depth=1, passes=1), [np.exp(-0.5)])

@@ -100,6 +100,7 @@ def test_what_fuse_does_not_support_is_named_before_anything_is_read(function, w
         ("0,5 * x", "decimal point"),
         ("x > 1 & x < 2", "parentheses"),
         ("epx(x)", "Did you mean 'exp'"),
+        ("tanh(x)", "unknown function 'tanh'. There are"),
         ("exp(x, x)", "takes 1"),
         ("x + z", "z=FILE"),
         ("2", "does not use x"),

@@ -237,6 +237,7 @@ def test_scene_tables_as_spreadsheets_save_them(text, encoding):
         (b"scene\na\n", "column 'kappa'"),
         (b"scene,kappa\n", "no scenes"),
         (b"scene,kappa\na,\n", "line 2: kappa is empty"),
+        (b"\n\nsep=;\nscene;kappa\na;\n", "line 5: kappa is empty"),
         (b"scene,kappa\na,0,3\n", "more values than columns"),
         (b"scene;kappa\na;0,3\n", "decimal comma"),
         (b"scene,kappa\n\xe9,1\n", "not UTF-8"),

@@ -233,3 +233,17 @@ def test_packed_files_that_xarray_has_joined_warn_that_one_packing_is_left():
         assert_close(values_of(joined.t), [261, 291])
     with xr.open_mfdataset("2.nc", mask_and_scale=False) as alone:
         assert values_of(alone.t) == 291
+    xr.load_dataset("2.nc", mask_and_scale=False).assign(flag=lambda d: d.t * 0).to_netcdf("b.nc")
+    with xr.open_dataset("b.nc", mask_and_scale=False, chunks={}) as both:
+        rolled = both.t.where(both.flag == 0, 0).roll(x=1)
+        assert values_of(rolled.assign_attrs(both.t.attrs)) == 291
+
+
+def test_attributes_whose_names_are_no_texts_are_passed_over():
+    assert_close(values_of(xr.DataArray(np.ones(3), attrs={1: "a"})), np.ones(3))
+
+
+def test_an_unused_nodata_tag_warns_also_where_the_codes_are_made_signed():
+    array = xr.DataArray(np.array([1, 255], "u1"), attrs={"missing": -1, "_Unsigned": "false"})
+    with pytest.warns(PropagateWarning, match="add nodata=-1"):
+        values_of(array)

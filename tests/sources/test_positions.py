@@ -267,9 +267,18 @@ def test_equal_numbers_in_other_units_are_other_labels():
         calc("a + b", a=a, b=b)
 
 
-def test_a_forecasts_steps_are_not_crossed_with_dates():
+@pytest.mark.parametrize("name", ["valid_time", "time", "date"])
+def test_a_forecasts_steps_are_not_crossed_with_dates(name):
     stack = propagate.open(dated("time"))
-    forecast = stack.rename(time="valid_time").swap_dims(valid_time="step")
+    forecast = stack.rename(time=name).swap_dims({name: "step"})
     with pytest.raises(PropagateError, match="swap_dims"):
         calc("a + b", a=stack, b=forecast)
-    assert calc("a + b", a=stack, b=forecast.swap_dims(step="valid_time")).shape == (3, 3, 4)
+    assert calc("a + b", a=stack, b=forecast.swap_dims(step=name)).shape == (3, 3, 4)
+
+
+def test_info_gives_the_extremes_of_a_table_of_positions():
+    tables = {"lat": [[33.0, 32.0], [37.0, 36.0]], "lon": [[7.0, 8.0], [6.0, 7.5]]}
+    coords = {name: (("j", "i"), table) for name, table in tables.items()}
+    xr.DataArray(np.eye(2), coords, ("j", "i"), name="rain").to_netcdf("swath.nc")
+    shown = " ".join(command("info swath.nc").split())
+    assert "lat 32.0 to 37.0 lon 6.0 to 8.0" in shown

@@ -140,7 +140,8 @@ def test_decibels_get_a_warning_and_what_cannot_be_reduced_an_error():
         ({"result": "b.tif"}, "no time and no stack"),
         ({"by": "month"}, "needs dates along 'band'"),
         ({"over": "bands"}, "Did you mean 'band'"),
-        ({"statistic": "median"}, "unknown statistic"),
+        ({"statistic": "median"}, "unknown statistic 'median'. Valid"),
+        ({"over": ["y", "x"]}, "one dimension"),
     ):
         with pytest.raises(PropagateError, match=words):
             reduce(**{"result": "a.tif", "statistic": "mean", **arguments})

@@ -167,6 +167,14 @@ def test_overwrite_removes_the_old_outputs_sidecars():
     assert listing() == [*INPUTS, "t.tif"]
 
 
+def test_also_a_world_file_beside_a_name_in_capitals():
+    packed_scene()
+    for name in ("T.TIF", "T.tfw"):
+        Path(name).write_text("old")
+    command(f"{SCENE} -o T.TIF --overwrite")
+    assert listing() == ["T.TIF", *INPUTS]
+
+
 def test_a_failed_rename_puts_the_sidecars_back(monkeypatch):
     packed_scene()
     for name in ("t.tif", "t.tif.ovr"):

@@ -56,7 +56,7 @@ def placing_of(frame: Frame, name: str) -> Placing:
         steps = np.diff(centres)
         if not (steps.size and ((steps > 0).all() or (steps < 0).all())):
             raise PropagateError(
-                f"`like` cannot place {name}: its {dim} needs two or more entries, in order."
+                f"cannot regrid {name}: its {dim} needs two or more entries, in order."
             )
         if (abs(np.log(steps[1:] / steps[:-1])) > math.log(1.9)).any():
             warnings.append(f"{name} has a gap in {dim}, which the pixels on both sides now fill.")
@@ -66,8 +66,8 @@ def placing_of(frame: Frame, name: str) -> Placing:
 
 def without_map_grid(name: str, lacking: str) -> PropagateError:
     return PropagateError(
-        f"`like` cannot place {name}: {lacking} has no regular map grid. "
-        "Rectify it first, for one with gdalwarp."
+        f"cannot regrid {name}: {lacking} has no regular map grid. "
+        "Warp it onto one first, as gdalwarp does."
     )
 
 
@@ -96,7 +96,11 @@ def geometry_of(source: Placing, target: Grid, name: str) -> Geometry:
         raise without_map_grid(name, name)
     if bool(grid.crs) != bool(target.crs):
         lacking = "the `like` raster" if grid.crs else name
-        raise PropagateError(f"`like` cannot place {name}: {lacking} has no CRS.")
+        raise PropagateError(
+            f"cannot regrid {name}: {lacking} has no CRS. State one in the file, or in Python with "
+            ".rio.write_crs. Longitudes and latitudes are known by their units, degrees_east and "
+            "degrees_north."
+        )
     is_one_system = target.crs_difference(grid) is None
     if not is_one_system:
         import pyproj
@@ -104,7 +108,7 @@ def geometry_of(source: Placing, target: Grid, name: str) -> Geometry:
         try:
             transformer(target.crs or "", grid.crs or "")
         except pyproj.exceptions.ProjError as error:
-            raise PropagateError(f"`like` cannot place {name}: {error}") from None
+            raise PropagateError(f"cannot regrid {name}: {error}") from None
     return Geometry(grid, target, is_one_system, source.uneven).with_nested_cells()
 
 
