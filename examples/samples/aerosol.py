@@ -19,7 +19,7 @@ def optical_depth(wavelength_nm):
 
 def main():
     coords = {
-        "time": [TIME],
+        "valid_time": [TIME],
         "latitude": ("latitude", LATITUDES.astype("f4"), {"units": "degrees_north"}),
         "longitude": ("longitude", LONGITUDES.astype("f4"), {"units": "degrees_east"}),
     }

@@ -31,6 +31,7 @@ def main():
             "longitude": ("longitude", LONGITUDES, {"units": "degrees_east"}),
         }
         attrs = {"units": "K", "long_name": "2 metre temperature"}
+        attrs["GRIB_missingValue"] = float(np.finfo("f4").max)
         t2m = xr.DataArray(temperature(hours).astype("f4"), coords, tuple(coords), "t2m", attrs)
         t2m = t2m.assign_coords(number=0, expver=("valid_time", ["0001"] * len(hours)))
         encoding = {"t2m": {"zlib": True, "complevel": 1}}

@@ -22,7 +22,7 @@ import propagate
 from propagate_pipelines import run_batch
 from tests.docs.pages import assert_prints_what_it_shows, blocks, commands_in, run_page
 from tests.stages.points.clouds import write_forest
-from tests.support import ROOT, command, finish, read, start, write
+from tests.support import ROOT, assert_close, command, finish, read, start, write
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 SHAPE = (24, 30)
@@ -72,6 +72,8 @@ def test_the_commands_run_and_pass_verification(name, products):
         printed = command(line)
         assert "passed" in printed or line.startswith("info")
         assert "warning" not in printed
+    if name == "inputs.md":
+        assert_close(read("per_kilometre.tif"), read("per_metre.tif"))
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,19 @@ def true_soil_db(field, month):
     return 10 * np.log10(np.mean([10 ** (sentinel1.soil_db(field, day) / 10) for day in days]))
 
 
+def corrected_db(field, month, a, b):
+    """What these coefficients make of the field's backscatter, with no speckle and the true LAI."""
+    west, north, east, south = sentinel1.FIELDS[field]
+    east_km, south_km = np.meshgrid(np.linspace(west, east, 60), np.linspace(north, south, 60))
+    secant, means = 1 / np.cos(np.radians(38 + 0.07 * east_km)), []
+    for day in (day for day in sentinel1.RADAR_DATES if day.month == month):
+        lai = sentinel1.leaf_area(east_km, south_km, day)
+        true, fitted = (np.exp(-2 * kappa * lai * secant) for kappa in (sentinel1.B, b))
+        seen = 10 ** (sentinel1.soil_db(field, day) / 10) * true + sentinel1.A * lai * (1 - true)
+        means.append(np.mean((seen - a * lai * (1 - fitted)) / fitted))
+    return 10 * np.log10(np.mean(means))
+
+
 def test_the_readmes_job_finds_the_soil():
     assert_prints_what_it_shows(run_page(ROOT / "README.md", {}))
     brook = np.nanmean(read("soil.tif")[:, :120, :120], axis=(1, 2))
@@ -42,8 +55,12 @@ def test_sentinel1():
     page = follow("sentinel1")
     truth = sentinel1.A, sentinel1.B, sentinel1.DRY_SOIL_DB, sentinel1.DB_PER_MOISTURE
     assert page["fit"].x == pytest.approx(truth, rel=0.05)
+    a, b = page["fit"].x[:2].round(3)
+    text = (ROOT / "docs/tutorials/sentinel1.md").read_text(encoding="utf-8")
+    assert f"--kappa {b} " in text
+    assert f"'={a}*path'" in text
     for field in sentinel1.FIELDS:
-        expected = [true_soil_db(field, month) for month in range(4, 10)]
+        expected = [corrected_db(field, month, a, b) for month in range(4, 10)]
         assert page["soil_db"][field].values == pytest.approx(expected, abs=0.15)
         assert abs(page["seen_db"][field] - expected).max() > 1.5
 
