@@ -69,7 +69,7 @@ def tuned_and_untuned(side: int, rounds: int) -> None:
         )
     three_ways(
         "radius_max",
-        lambda tuner: tune.of_radius_max(tuner, 2, len(features), len(cloud[1])),
+        lambda tuner: tune.tune_radius_max(tuner, 2, len(features), len(cloud[1])),
         lambda backend: propagate.radius_max(*cloud, features, radius, backend=backend),
         rounds,
     )

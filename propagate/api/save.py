@@ -143,7 +143,9 @@ def _stage_of(result: Operand) -> Stage:
 
 def _attrs_of(array: xr.DataArray) -> dict[str, Any]:
     """All that are kept but `long_name`, which `_stage_of` takes."""
-    return attributes.kept({key: one for key, one in array.attrs.items() if key != "long_name"})
+    return attributes.still_valid(
+        {key: one for key, one in array.attrs.items() if key != "long_name"}
+    )
 
 
 def _references_within(dataset: xr.Dataset, array: xr.DataArray) -> dict[str, str]:

@@ -12,10 +12,10 @@ import numpy.typing as npt
 from propagate.engine import chunks
 from propagate.engine.choices import VerifyMode
 from propagate.engine.chunks import Chunks
-from propagate.engine.findings import report_of, verification_of
 from propagate.engine.gpus import gpu_for, using_gpu
 from propagate.engine.plan import ArrayChunks, Plan
 from propagate.engine.reading import chunk_of, chunked_axes, user_arrays
+from propagate.engine.reporting import report_of, verification_of
 from propagate.engine.task import ChunkTask, Delivery
 from propagate.errors import VerificationError, warn
 from propagate.raster.array import Array, DType, is_lazy, on_host

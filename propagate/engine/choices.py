@@ -12,7 +12,7 @@ STATISTICS = ("mean", "sum", "min", "max", "std", "count")
 PERIODS = ("year", "month", "day")
 
 
-def is_as_close(mode: str, other: str) -> bool:
+def is_as_thorough(mode: str, other: str) -> bool:
     """Whether one mode of verification checks at least as many pixels as another."""
     order = ("off", "sample", "full")
     return order.index(mode) >= order.index(other)

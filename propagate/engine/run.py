@@ -10,11 +10,11 @@ from typing import NamedTuple
 from propagate.engine import chunks
 from propagate.engine.choices import VerifyMode
 from propagate.engine.executors import Execution, execute
-from propagate.engine.findings import report_of, verification_of
 from propagate.engine.gpus import gpu_for, using_gpu
 from propagate.engine.plan import ArrayChunks, Plan
 from propagate.engine.progress import progress_bar
 from propagate.engine.reading import chunk_of, user_arrays
+from propagate.engine.reporting import report_of, verification_of
 from propagate.engine.summary import Summary
 from propagate.engine.task import ChunkResult, ChunkTask, Delivery, Payload
 from propagate.raster.array import Array, is_lazy

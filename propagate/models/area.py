@@ -21,7 +21,7 @@ from propagate.sources.polygons import Polygons, open_polygons
 from propagate.stages.inside import NUDGE, Inside
 from propagate.stages.regrid.geometry import Geometry
 from propagate.stages.regrid.positions import clipped, turns_between
-from propagate.stages.regrid.survey import Placing, placing_of
+from propagate.stages.regrid.survey import Georeference, georeference_of
 from propagate.stages.regrid.target import Resampling, TargetGrid
 from propagate.stages.selection import View, select
 from propagate.stages.stage import Label, Stage
@@ -60,7 +60,7 @@ def parse_bounds(bounds: object) -> tuple[float, ...]:
     return west, south, east, north
 
 
-def window_of(source: Placing, area: Area) -> tuple[range, range]:
+def window_of(source: Georeference, area: Area) -> tuple[range, range]:
     """The rows and columns that an area touches. On a global grid they may go past its seam."""
     geometry = _geometry(source, area.outline)
     outer_rings = [rings[0] for rings in in_pixels(geometry, area.outline)]
@@ -80,14 +80,14 @@ def window_of(source: Placing, area: Area) -> tuple[range, range]:
     return rows, range(min(one.start for one in spans), max(one.stop for one in spans))
 
 
-def _no_shared_pixel(polygons: Polygons, source: Placing) -> PropagateError:
+def _no_shared_pixel(polygons: Polygons, source: Georeference) -> PropagateError:
     hint = "" if polygons.crs else " They are in its CRS, unless you give `bounds_crs`."
     return PropagateError(f"{polygons.name} and the grid ({source.grid}) share no pixel.{hint}")
 
 
 def extent_in(area: Area, crs: str | None) -> list[tuple[float, float]]:
     """An area's lowest and highest x, and then y, in a CRS."""
-    in_map_units = Placing(Grid(1, 1, (1, 0, 0, 0, 1, 0), crs), ())
+    in_map_units = Georeference(Grid(1, 1, (1, 0, 0, 0, 1, 0), crs), ())
     shapes = in_pixels(_geometry(in_map_units, area.outline), area.outline, is_on_a_raster=False)
     x, y = np.concatenate([rings[0] for rings in shapes]).T
     turn = full_turn(crs)
@@ -97,7 +97,7 @@ def extent_in(area: Area, crs: str | None) -> list[tuple[float, float]]:
 
 
 def cropped_target(target: TargetGrid, area: Area) -> TargetGrid:
-    spans = window_of(Placing(target.grid, target.dims), area)
+    spans = window_of(Georeference(target.grid, target.dims), area)
     coords = {
         dim: one._replace(values=one.values[span.start : span.stop])
         for dim, span in zip(target.dims, spans, strict=True)
@@ -108,7 +108,7 @@ def cropped_target(target: TargetGrid, area: Area) -> TargetGrid:
 
 def cropped(stage: Stage, area: Area) -> Stage:
     """The stage cut to the bounding box of an area."""
-    source = _placing(stage.frame, area)
+    source = _georeference(stage.frame, area)
     rows, columns = window_of(source, area)
     if columns.start < 0 or columns.stop > source.grid.width:
         from propagate.models.regridding import regridded  # it would slow every other start
@@ -128,7 +128,7 @@ def within_polygons(stage: Stage, polygons: Polygons | None) -> Stage:
 
 def inside(frame: Frame, polygons: Polygons) -> Stage:
     """A stage that says whether each pixel's centre lies within the polygons."""
-    source = _placing(frame, Area(polygons))
+    source = _georeference(frame, Area(polygons))
     geometry, shapes = _geometry(source, polygons), []
     for rings in in_pixels(geometry, polygons):
         left, right = rings[0][:, 0].min(), rings[0][:, 0].max()
@@ -155,14 +155,14 @@ def _without_map_grid(area_name: str) -> PropagateError:
     )
 
 
-def _placing(frame: Frame, area: Area) -> Placing:
+def _georeference(frame: Frame, area: Area) -> Georeference:
     try:
-        return placing_of(frame, "the result")
+        return georeference_of(frame, "the result")
     except PropagateError:
         raise _without_map_grid(area.outline.name) from None
 
 
-def _geometry(source: Placing, polygons: Polygons) -> Geometry:
+def _geometry(source: Georeference, polygons: Polygons) -> Geometry:
     """How polygons lie on a grid. The positions of its target are the polygons' coordinates."""
     grid, crs = source.grid, polygons.crs or source.grid.crs
     if grid.transform is None and source.uneven is None:

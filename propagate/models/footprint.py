@@ -13,7 +13,7 @@ from propagate.raster.axes import factor_to_crs
 from propagate.raster.crs import same_crs
 from propagate.raster.grid import Grid
 from propagate.stages.regrid.geometry import Geometry, transformer
-from propagate.stages.regrid.survey import Placing, coordinates_in
+from propagate.stages.regrid.survey import Georeference, coordinates_in
 
 _SAMPLES = 101
 """Points along each side of a raster."""
@@ -28,7 +28,7 @@ def full_turn(wkt: str | None) -> float | None:
     return Geometry(grid, grid, True).turn
 
 
-def sample_points(source: Placing, wkt: str | None) -> tuple[Array, Array]:
+def sample_points(source: Georeference, wkt: str | None) -> tuple[Array, Array]:
     """The x and y, in the CRS `wkt`, of points all over a raster and out to its corners."""
     grid, shares = source.grid, np.linspace(0, 1, _SAMPLES)
     x, y = coordinates_in(
@@ -90,7 +90,7 @@ def _without_jump(longitudes: Array, turn: float) -> Array:
     return eastward if spans[1] < min(spans[0], 0.9 * turn) - 1e-6 else longitudes
 
 
-def _holds_pole(source: Placing, wkt: str, latitude: float) -> bool:
+def _holds_pole(source: Georeference, wkt: str, latitude: float) -> bool:
     if full_turn(source.grid.crs) or source.uneven:
         return False
     x, y = transformer(wkt, source.grid.crs or "").transform(0.0, latitude)
@@ -100,7 +100,7 @@ def _holds_pole(source: Placing, wkt: str, latitude: float) -> bool:
     )
 
 
-def ground_area(source: Placing) -> float:
+def ground_area(source: Georeference) -> float:
     """Roughly how much ground a raster covers [m²]."""
     grid = source.grid
     x, y = coordinates_in(source, np.array([0, 0, grid.height]), np.array([0, grid.width, 0]))
@@ -114,7 +114,9 @@ def ground_area(source: Placing) -> float:
     return area / (factor_to_crs({"units": "m"}, grid.crs) or 1) ** 2
 
 
-def own_resolution(source: Placing, wkt: str | None, x: Array, y: Array) -> tuple[float, float]:
+def own_resolution(
+    source: Georeference, wkt: str | None, x: Array, y: Array
+) -> tuple[float, float]:
     """A raster's pixel size; in another CRS, square pixels of the same area, to three digits.
 
     `x` and `y` are its `sample_points` in that CRS.

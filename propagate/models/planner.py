@@ -14,13 +14,13 @@ from propagate.models.apply import apply_model
 from propagate.models.area import Area, cropped, within_polygons
 from propagate.models.dates import on_dates_of
 from propagate.models.declaration import Model
+from propagate.models.derivatives import sigma_name
 from propagate.models.masks import mask_name, masked
 from propagate.models.names import NO_NAMES, Names
 from propagate.models.operands import NO_KEYS, Opening
 from propagate.models.reduction import Reduction, reduced
 from propagate.models.scope import Scope
 from propagate.models.sensitivity import uncertainty_of
-from propagate.models.slope_formulas import sigma_name
 from propagate.models.varied import name_of
 from propagate.stages.regrid.target import TargetGrid
 from propagate.stages.stage import Input, Stage

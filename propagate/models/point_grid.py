@@ -24,7 +24,7 @@ from propagate.paths import display_name, locate
 from propagate.raster.crs import crs_name
 from propagate.raster.frame import Coordinate, Frame
 from propagate.raster.grid import TOLERANCE, Grid, require_supported
-from propagate.sources.clouds.cloud import NOISE, TICKS, Cloud, open_files, surveyed
+from propagate.sources.clouds.cloud import NOISE, TICKS, Cloud, open_files, survey_cloud
 from propagate.sources.clouds.las import LasFile, Reading
 from propagate.sources.identity import Identity
 from propagate.sources.spec import FileSpec
@@ -66,7 +66,7 @@ def files_of(spec: FileSpec, options: Options) -> tuple[LasFile, ...]:
 
 
 def cloud_of(spec: FileSpec, files: tuple[LasFile, ...]) -> Cloud:
-    return surveyed(spec, files, partial(in_order, threads=min(usable_cores(), 4)))
+    return survey_cloud(spec, files, partial(in_order, threads=min(usable_cores(), 4)))
 
 
 def on_grid(cloud: Cloud, options: Options, target: TargetGrid, backend: str) -> Gridded:

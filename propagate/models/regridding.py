@@ -18,14 +18,14 @@ from propagate.sources.field import Field
 from propagate.stages.regrid.geometry import Geometry
 from propagate.stages.regrid.stage import Method, Regrid
 from propagate.stages.regrid.survey import (
-    Placing,
+    Georeference,
     Survey,
     covered_share,
     doubts_about_datums,
     geometry_of,
+    georeference_of,
     goes_round_twice,
     is_on_one_lattice,
-    placing_of,
     survey,
 )
 from propagate.stages.regrid.target import CHOOSING, INTERPOLATING, Resampling, require_method
@@ -57,7 +57,7 @@ def regridded_together(
     first, target = stages[0], asked.target.grid
     if first.is_bare or not first.frame.dims or (len(stages) == 1 and _is_on_target(first, asked)):
         return list(stages)
-    sources = [placing_of(stage.frame, name) for stage in stages]
+    sources = [georeference_of(stage.frame, name) for stage in stages]
     if target.transform is None and all(one.grid.is_same(target) for one in sources):
         # Ground control points only match, or do not.
         return [replace(first, frame=_frame_on_target(first.frame, sources[0].dims, asked))]
@@ -91,7 +91,7 @@ class _Operand(NamedTuple):
 
 
 def _resampled(
-    operand: _Operand, stage: Stage, source: Placing, geometry: Geometry, found: Survey
+    operand: _Operand, stage: Stage, source: Georeference, geometry: Geometry, found: Survey
 ) -> Stage:
     asked, backend, is_own_method, name, _ = operand
     require_at_hand(stage, "resample")

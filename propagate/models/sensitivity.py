@@ -18,10 +18,7 @@ import numpy as np
 from propagate import units
 from propagate.errors import PropagateError
 from propagate.models.apply import formula_stage
-from propagate.models.dimensions import lay_out
-from propagate.models.operands import stated
-from propagate.models.setup import Options, Setup
-from propagate.models.slope_formulas import (
+from propagate.models.derivatives import (
     in_quadrature,
     pointwise_sigma,
     sigma_name,
@@ -29,6 +26,9 @@ from propagate.models.slope_formulas import (
     slope_name,
     unchanged,
 )
+from propagate.models.dimensions import lay_out
+from propagate.models.operands import stated
+from propagate.models.setup import Options, Setup
 from propagate.models.uses import is_resampled_step, share_a_file
 from propagate.models.varied import VariedOperand, find_varied, operands_in, out_of_reach
 from propagate.stages.constant import Constant

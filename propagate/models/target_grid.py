@@ -22,11 +22,11 @@ from propagate.raster.frame import Frame
 from propagate.raster.grid import MAX_SIDE, TOLERANCE, Grid, require_supported
 from propagate.sources.arrays import is_labelled
 from propagate.sources.file_set import open_file_set
-from propagate.sources.files import for_its_grid, open_for_grid
+from propagate.sources.files import ignoring_values, open_for_grid
 from propagate.sources.identity import Identity
 from propagate.sources.number_text import NUMBER
 from propagate.sources.spec import FileSpec, file_spec, split_keys
-from propagate.stages.regrid.survey import placing_of
+from propagate.stages.regrid.survey import georeference_of
 from propagate.stages.regrid.target import TargetGrid
 from propagate.units import kinds_of
 
@@ -49,7 +49,7 @@ def target_around(
     """
     if not rasters:
         raise PropagateError("`crs` and `res` need a raster among the operands, for the extent.")
-    placings = [(name, [placing_of(one, name) for one in frames]) for name, frames in rasters]
+    placings = [(name, [georeference_of(one, name) for one in frames]) for name, frames in rasters]
     for name, parts in placings:
         if (crs is not None or len(placings) > 1) and not parts[0].grid.crs:
             raise PropagateError(f"{name} has no CRS, so it is not known where it lies.")
@@ -129,7 +129,7 @@ def frames_in(spec: FileSpec) -> tuple[tuple[str, list[Frame]], list[Identity]]:
     Only the grid matters here, so nothing that is wrong with the values is an error.
     """
     if spec.is_many:
-        files = open_file_set(for_its_grid(spec))
+        files = open_file_set(ignoring_values(spec))
         return (spec.name, frames_of(files)), [files.origin.identity]
     field = open_for_grid(spec)
     return (spec.name, [field.frame]), field.identities()

@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 from propagate.engine.plan import Plan
 from propagate.sources.spec import FileSpec
+from propagate.stages.placement import Along
 from propagate.stages.regrid.target import Resampled
 from propagate.stages.selection import Selection
-from propagate.stages.stage import Along, Input, Stage
+from propagate.stages.stage import Input, Stage
 from propagate.stages.stored import Stored
 from propagate.stages.tree import qualified, walk
 

@@ -44,7 +44,7 @@ def is_stale(name: str, value: object) -> bool:
     return not is_prose and (name in _OF_A_GRID or speaks_of_packing(name))
 
 
-def kept(attrs: Mapping[Any, object]) -> dict[str, Any]:
+def still_valid(attrs: Mapping[Any, object]) -> dict[str, Any]:
     """Those of an array's or a Dataset's attributes that still hold in a new file."""
     return storable({name: one for name, one in attrs.items() if not is_stale(str(name), one)})
 

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from propagate.output import bucket
 from propagate.output.lease import Busy
 from propagate.output.locking import is_part_of_lock, locked
-from propagate.output.renaming import exchanged
+from propagate.output.renaming import try_exchange
 from propagate.output.write_errors import require_writable, writing
 from propagate.paths import is_address, split_folder, within
 from propagate.sources.identity import files_under
@@ -105,7 +105,7 @@ class Draft:
         moves = [(path, os.path.join(self.scratch, f"old-{k}")) for k, path in enumerate(sidecars)]
         moves += self.own_sidecars().items()
         if self.destination in old and os.path.isdir(self.path):  # no rename replaces a folder
-            if not moves and exchanged(self.path, self.destination):
+            if not moves and try_exchange(self.path, self.destination):
                 return
             moves.append((self.destination, os.path.join(self.scratch, _PREVIOUS)))
         moves.append((self.path, self.destination))
@@ -167,7 +167,7 @@ def stale_sidecars(destination: str) -> list[str]:
     sidecars = [destination + suffix for suffix in _SIDECAR_SUFFIXES]
     if destination.lower().endswith((".tif", ".tiff")):
         sidecars.append(os.path.splitext(destination)[0] + ".tfw")
-    existing = lookup.beside(destination, [destination, *sidecars])
+    existing = lookup.existing_beside(destination, [destination, *sidecars])
     stale = [path for path in sidecars if path in existing]
     if destination in existing:
         return stale

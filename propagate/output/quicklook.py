@@ -77,7 +77,7 @@ def draw(output: str, variable: str | None = None) -> bytes:
 
 def is_quicklook(path: str) -> bool:
     """Whether `draw` made this file. The mark comes before the pixels."""
-    return _SOFTWARE.encode() in lookup.start_of(path, 1024)
+    return _SOFTWARE.encode() in lookup.first_bytes(path, 1024)
 
 
 def _height_and_width(field: Field) -> tuple[int, ...]:

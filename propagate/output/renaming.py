@@ -14,7 +14,7 @@ _FROM_THE_WORKING_FOLDER, _EXCHANGE = -100, 2
 """Linux's AT_FDCWD and RENAME_EXCHANGE."""
 
 
-def exchanged(first: str, second: str) -> bool:
+def try_exchange(first: str, second: str) -> bool:
     """Swap two names in one step. False where that cannot be done, as on NFS."""
     rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
     if rename is None:

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 import rasterio
 from isal import isal_zlib
 
-from propagate.models.slope_formulas import sigma_name
+from propagate.models.derivatives import sigma_name
 from propagate.paths import as_address, display_name, is_address, is_local
 from propagate.provenance.recipe import Recipe
 from propagate.sources.gdal_errors import reading

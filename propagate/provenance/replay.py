@@ -12,6 +12,7 @@ from propagate.models.apply import apply_model
 from propagate.models.area import within_polygons
 from propagate.models.catalog import MODELS
 from propagate.models.dates import dates_of_record, matched
+from propagate.models.derivatives import sigma_name
 from propagate.models.joining import joined
 from propagate.models.keys import decode_model
 from propagate.models.masks import Mask, masked
@@ -19,7 +20,6 @@ from propagate.models.operands import Opening
 from propagate.models.reduction import Reduction, reduced
 from propagate.models.regridding import regridded
 from propagate.models.sensitivity import gradient_of, uncertainty_of
-from propagate.models.slope_formulas import sigma_name
 from propagate.models.user_formula import calc_model
 from propagate.paths import locate
 from propagate.provenance.format1 import OTHER_READING, upgraded, what_changed_since_format1

@@ -28,9 +28,9 @@ def open_file(spec: FileSpec, direct: bool = True) -> Field:
 
 def open_for_grid(spec: FileSpec) -> Field:
     """Open a file for its grid or its files alone, whatever may be wrong with its values."""
-    return open_file(for_its_grid(spec).for_reading)
+    return open_file(ignoring_values(spec).for_reading)
 
 
-def for_its_grid(spec: FileSpec) -> FileSpec:
+def ignoring_values(spec: FileSpec) -> FileSpec:
     """A spec whose keys replace all that the file says of its values, so that none is refused."""
     return replace(spec, scale=1.0, offset=0.0, nodata=(None,), valid=(0, 1), units="1", bits=None)

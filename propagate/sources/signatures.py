@@ -35,7 +35,7 @@ _ADVICE = {
 
 def advice_on_format(path: str) -> str | None:
     """What to do with a file that is an archive or the like. None if it is no such thing."""
-    start = lookup.start_of(path, _FIRST_BYTES)
+    start = lookup.first_bytes(path, _FIRST_BYTES)
     if start[257:262] == b"ustar":
         return f"it is a tar archive. {_UNPACK}"
     starts = start, start.lstrip().lower()
@@ -63,7 +63,7 @@ def is_store(path: str) -> bool:
             return True
     elif not os.path.isfile(path):
         return is_zarr(path)
-    start = lookup.start_of(path, _FIRST_BYTES)
+    start = lookup.first_bytes(path, _FIRST_BYTES)
     if name.endswith(_NETCDF_SUFFIXES):
         return not start.startswith(_RASTERS_OF_GDAL) and advice_on_format(path) is None
     if not start.startswith(_HDF5) or name.endswith(_HDF5_OF_GDAL):

@@ -25,7 +25,6 @@ from propagate.sources.field import Field, Origin
 from propagate.sources.identity import Identity
 from propagate.sources.polygons import Polygons
 from propagate.stages.constant import Constant
-from propagate.stages.placement import Along as Along
 from propagate.stages.placement import Placement
 from propagate.stages.spots import Spots
 

@@ -70,7 +70,7 @@ def present(paths: Iterable[str]) -> list[str]:
     return [path for path, is_there in zip(paths, found, strict=True) if is_there]
 
 
-def beside(path: str, names: list[str]) -> set[str]:
+def existing_beside(path: str, names: list[str]) -> set[str]:
     """Which of `names` exist. They lie in the path's folder, and begin with its stem."""
     if not is_address(path):
         return set(filter(os.path.lexists, names))
@@ -81,7 +81,7 @@ def beside(path: str, names: list[str]) -> set[str]:
     return set(present(names)) if listed is None else listed.keys() & set(names)
 
 
-def start_of(path: str, count: int) -> bytes:
+def first_bytes(path: str, count: int) -> bytes:
     """The first bytes of a file. Empty if it is no file, or one that only GDAL can reach."""
     if is_address(path):
         found = Snapshot().find(path) if is_remote(path) else None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from dataclasses import replace
 
-from propagate.engine.choices import is_as_close
+from propagate.engine.choices import is_as_thorough
 from propagate.errors import PropagateError
 from propagate.meaning import RECIPE_TAG
 from propagate.output import quicklook
@@ -42,7 +42,7 @@ def verification_if_up_to_date(save: Save) -> Verification | None:
         except (PropagateError, KeyError, TypeError, ValueError, AttributeError):
             return None  # a damaged output is not up to date
     cannot_be_verified = save.plan.backend == "reference"
-    is_checked = cannot_be_verified or is_as_close(verifications[0].mode, save.verify)
+    is_checked = cannot_be_verified or is_as_thorough(verifications[0].mode, save.verify)
     return verifications[0] if is_checked else None
 
 

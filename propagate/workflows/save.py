@@ -12,8 +12,8 @@ from dataclasses import dataclass, replace
 from propagate.engine import chunks
 from propagate.engine.choices import VerifyMode
 from propagate.engine.executors import Execution
-from propagate.engine.findings import describe_operands
 from propagate.engine.plan import Plan
+from propagate.engine.reporting import describe_operands
 from propagate.engine.run import run
 from propagate.errors import VerificationError
 from propagate.output import attributes

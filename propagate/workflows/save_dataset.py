@@ -72,7 +72,7 @@ def save_dataset(
             frame = stage.frame.spatial_last()
             variables[name] = variable_of(stage, frame, targets[name], tile, name, attrs)
     order, stages = list(members), [one.stage for one in members.values()]
-    own = attributes.kept(companions.attrs) | attributes.asked_for(options.attributes)
+    own = attributes.still_valid(companions.attrs) | attributes.asked_for(options.attributes)
     in_order = tuple(variables[name] for name in order)
     contents = Contents(in_order, store_attrs(own, stages, in_order), companions)
 

@@ -53,7 +53,7 @@ def tune_models(
             for name, request in usual_jobs.write_usual_jobs(folder).items()
         ]
         if uses_gpu(backend or "auto"):
-            of_points = [("radius_max", partial(of_radius_max, tuner, ndim)) for ndim in (2, 3)]
+            of_points = [("radius_max", partial(tune_radius_max, tuner, ndim)) for ndim in (2, 3)]
             sweeps = [sweeps[0], *of_points, *sweeps[1:]]  # early, since the time may run out
         return _run(tuner, sweeps, progress)
 
@@ -79,7 +79,7 @@ def _tune_request(tuner: Tuner, name: str, request: Request, backend: str | None
     return tuner.of_plan(name, save.plan, packings, save.tile)
 
 
-def of_radius_max(
+def tune_radius_max(
     tuner: Tuner, ndim: int, point_count: int = 2**17, query_count: int = 2**14
 ) -> list[Finding]:
     """Tune the radius max-pool on a GPU, with random points. Its CPU loops have no shapes."""

@@ -388,7 +388,7 @@ def test_radius_max_is_tuned_on_a_gpu(simulated, clock, monkeypatch):
     monkeypatch.setattr(
         PoolTrial, "repeat", lambda self, shape, n: real(self, shape, 1) or clock.spend(shape, n)
     )
-    (finding,) = tune.of_radius_max(tuning.Tuner(clock), 2, 3000, 300)
+    (finding,) = tune.tune_radius_max(tuning.Tuner(clock), 2, 3000, 300)
     assert (finding.verdict.status, finding.verdict.refused) == ("faster", {})
     assert (propagate.radius_max([[0, 0]], [[0, 1]] * 600, np.float32([[7]]), 2) == 7).all()
     assert simulated.launched_on[-1][1] == 512

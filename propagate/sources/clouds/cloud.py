@@ -31,7 +31,7 @@ _SQUARE = 512 * TICKS
 _FARTHEST = 1e9 * TICKS
 
 
-class Block(NamedTuple):
+class PointBlock(NamedTuple):
     """A run of a file's points, with where they lie."""
 
     file: LasFile
@@ -67,7 +67,7 @@ def in_ticks(file: LasFile, axis: int, codes: Array) -> Array:
 class Cloud:
     name: str
     files: tuple[LasFile, ...]
-    blocks: tuple[Block, ...]
+    blocks: tuple[PointBlock, ...]
     classes_by_file: dict[str, Counter[int]]
     """The points of each that are not dropped."""
     dropped: dict[str, int]
@@ -89,7 +89,7 @@ class Cloud:
         """The least and the greatest x, y or z, in ticks."""
         return min(one.low[axis] for one in self.blocks), max(one.high[axis] for one in self.blocks)
 
-    def blocks_in(self, *box: float, margin: float = 0) -> list[Block]:
+    def blocks_in(self, *box: float, margin: float = 0) -> list[PointBlock]:
         """The blocks that may have a point in a box of west, south, east and north, in ticks."""
         low, high = (box[0] - margin, box[1] - margin), (box[2] + margin, box[3] + margin)
         return [one for one in self.blocks if one.reaches(low, high)]
@@ -139,13 +139,13 @@ def identity_of(spec: FileSpec, files: Iterable[LasFile]) -> Identity:
 class _Survey(NamedTuple):
     """What was found in one run of points."""
 
-    block: Block | None
+    block: PointBlock | None
     by_class: Array
     """The count of each class, among the points that are not withheld."""
     withheld: int
 
 
-def surveyed(
+def survey_cloud(
     spec: FileSpec, files: tuple[LasFile, ...], in_parallel: Callable[..., Iterator[Any]]
 ) -> Cloud:
     """Read every point once, to make a cloud of the files. `in_parallel` is like `map`."""
@@ -196,5 +196,5 @@ def _survey(file: LasFile, run: Run) -> _Survey:
         squares = np.unique(column + 1j * row).view(float).reshape(-1, 2) * _SQUARE
     low, high = ends.T.tolist()
     return _Survey(
-        Block(file, run, tuple(low), tuple(high), squares, has_dropped), by_class, withheld
+        PointBlock(file, run, tuple(low), tuple(high), squares, has_dropped), by_class, withheld
     )

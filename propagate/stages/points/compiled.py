@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from propagate.raster.array import Array
-from propagate.sources.clouds.cloud import NOISE, TICKS, Block, ticks_of
+from propagate.sources.clouds.cloud import NOISE, TICKS, PointBlock, ticks_of
 from propagate.sources.clouds.las import Records, scan_angles
 from propagate.stages.points import gridding
 from propagate.stages.points.gridding import NO_GROUND, NOTHING_BELOW, REACHES, Gridding
@@ -125,7 +125,7 @@ def tallest(asked: Gridding) -> float:
 # The points, and the ground under them
 
 
-def _points(block: Block, records: Records, weights: Array) -> Points:
+def _points(block: PointBlock, records: Records, weights: Array) -> Points:
     file = block.file
     x, y, z = (
         Stored(records[name], file.scales[k], file.offsets[k], ticks_of(file, k))
@@ -140,7 +140,7 @@ def _is_among(records: Records, classes: Array) -> Array:
     return np.asarray(classes.take(np.asarray(records["classification"])) & ~is_held_back)
 
 
-def _weights(asked: Gridding, block: Block, records: Records) -> Array:
+def _weights(asked: Gridding, block: PointBlock, records: Records) -> Array:
     """How much each return counts. One that is left out has 0."""
     weights = np.ones(len(records), bool)
     if block.has_dropped:

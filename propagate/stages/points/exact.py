@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from propagate.raster.array import Array
-from propagate.sources.clouds.cloud import NOISE, TICKS, Block, in_ticks
+from propagate.sources.clouds.cloud import NOISE, TICKS, PointBlock, in_ticks
 from propagate.sources.clouds.las import Records, scan_angles
 from propagate.stages.points.exact_ground import ExactGround
 from propagate.stages.points.gridding import (
@@ -166,7 +166,7 @@ def _returns(asked: Gridding, rows: _Spans, columns: _Spans) -> Iterator[_Return
         del ground  # or two would be held while the next is made
 
 
-def _near(block: Block, rows: _Spans) -> Records:
+def _near(block: PointBlock, rows: _Spans) -> Records:
     """A block's points, without its strips that reach none of the rows. In a sample most do not."""
     records = block.read()
     codes = records["Y"].astype(np.intp)

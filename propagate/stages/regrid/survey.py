@@ -21,7 +21,7 @@ from propagate.stages.regrid.positions import in_source, steps_in_source, turns_
 _SAMPLES, _OUTLINE_SAMPLES = 48, 512
 
 
-class Placing(NamedTuple):
+class Georeference(NamedTuple):
     """Where a raster's pixels lie."""
 
     grid: Grid
@@ -31,10 +31,10 @@ class Placing(NamedTuple):
     warnings: tuple[str, ...] = ()
 
 
-def placing_of(frame: Frame, name: str) -> Placing:
+def georeference_of(frame: Frame, name: str) -> Georeference:
     """A frame's grid, or else its uneven axes. `name` is the operand's, for messages."""
     if frame.grid is not None:
-        return Placing(frame.grid, frame.spatial)
+        return Georeference(frame.grid, frame.spatial)
     by_kind = {kind_of(frame, dim): dim for dim in frame.dims if dim in frame.coords}
     if not by_kind.keys() >= {"y", "x"}:
         raise without_map_grid(name, name)
@@ -61,7 +61,7 @@ def placing_of(frame: Frame, name: str) -> Placing:
         if (abs(np.log(steps[1:] / steps[:-1])) > math.log(1.9)).any():
             warnings.append(f"{name} has a gap in {dim}, which the pixels on both sides now fill.")
         axes.append(_uneven_axis(centres, turn, is_longitude=dim == dims[1]))
-    return Placing(grid, dims, (axes[0], axes[1]), remark, tuple(warnings))
+    return Georeference(grid, dims, (axes[0], axes[1]), remark, tuple(warnings))
 
 
 def without_map_grid(name: str, lacking: str) -> PropagateError:
@@ -88,7 +88,7 @@ def _uneven_axis(centres: Array, turn: float | None, is_longitude: bool) -> Unev
     return UnevenAxis(centres, np.array([first, *(centres[1:] + centres[:-1]) / 2, last]), sign)
 
 
-def geometry_of(source: Placing, target: Grid, name: str) -> Geometry:
+def geometry_of(source: Georeference, target: Grid, name: str) -> Geometry:
     grid = source.grid
     if target.transform is None:
         raise without_map_grid(name, "the `like` raster")
@@ -214,7 +214,7 @@ def _sample(height: int, width: int) -> tuple[Array, Array, int]:
     return rows + 0.5, columns + 0.5, grids[0][0].size
 
 
-def coordinates_in(source: Placing, rows: Array, columns: Array) -> tuple[Array, Array]:
+def coordinates_in(source: Georeference, rows: Array, columns: Array) -> tuple[Array, Array]:
     """The x and y of positions in a raster."""
     if source.uneven is None:
         a, b, c, d, e, f = tuple(source.grid.affine)[:6]
@@ -230,7 +230,7 @@ def _source_in_target(geometry: Geometry) -> tuple[Array, Array]:
     """The target's positions of some of the source's pixels, as far as they lie within it."""
     source, target = geometry.source, geometry.target
     rows, columns, _ = _sample(source.height, source.width)
-    x, y = coordinates_in(Placing(source, (), geometry.uneven), rows, columns)
+    x, y = coordinates_in(Georeference(source, (), geometry.uneven), rows, columns)
     if not geometry.is_one_system:
         x, y = transformer(source.crs or "", target.crs or "").transform(x, y)
     reverse = Geometry(target, Grid(1, 1, crs=target.crs), True)
