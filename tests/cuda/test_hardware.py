@@ -107,7 +107,7 @@ def test_a_lazy_result_waits_for_an_operand_on_another_gpu(cupy, second_gpu):
 def test_making_a_lazy_result_does_not_start_cuda(cupy, afresh, monkeypatch):
     class NotStarted:
         def cuCtxGetCurrent(self, context):
-            return 3
+            return 3  # CUDA_ERROR_NOT_INITIALIZED
 
     monkeypatch.setattr(availability, "_driver", NotStarted)
     for name in ("getDevice", "getDeviceCount"):
@@ -134,6 +134,8 @@ def afresh(cupy):
 
 
 def failing(cupy, kind, status):
+    """Statuses: 2 no memory, 46 busy, 100 no device, 719 launch failure, 803 driver mismatch."""
+
     def fail(*args, **options):
         raise getattr(getattr(cupy.cuda, kind), f"CUDA{kind.title()}Error")(status)
 

@@ -21,7 +21,7 @@ VIEWS = {
 
 
 @pytest.mark.parametrize("dtype", [*DTYPES, ">u2", ">f4"])
-def test_each_dtype(dtype):
+def test_each_dtype_gives_the_cpus_bits(dtype):
     x, y = sample(dtype, (7, 143)).astype(dtype), sample("u1", (7, 143), 1)
     assert_same_bits(attenuation(x, y, "cuda"), attenuation(x, y))
 
@@ -33,7 +33,7 @@ def test_every_16_bit_code_with_an_offset():
 
 
 @pytest.mark.parametrize("length", [1, 2, 3, 4, 5, 127, 513, 4099])
-def test_odd_lengths(length):
+def test_odd_lengths_give_the_cpus_bits(length):
     x, y = sample("u2", length), sample("u1", length, 1)
     assert_same_bits(attenuation(x, y, "cuda"), attenuation(x, y))
 
@@ -108,7 +108,7 @@ CALLS = {
 
 @pytest.mark.filterwarnings("ignore:some pixels are nodata")
 @pytest.mark.parametrize("name", CALLS)
-def test_each_model(name):
+def test_each_model_gives_the_cpus_bits(name):
     model, operands = CALLS[name]
     expected = model(**operands, backend="cpu")
     assert np.isfinite(expected).sum() > expected.size / 3

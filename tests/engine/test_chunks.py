@@ -24,7 +24,7 @@ def test_results_do_not_change_with_chunks_or_threads():
         assert_same_bits(lazy.values, read("default.tif").astype("f4"))
 
 
-def test_a_chunk_larger_than_a_launch_is_worked_off_in_parts(monkeypatch):
+def test_a_chunk_larger_than_a_launch_is_computed_in_parts(monkeypatch):
     monkeypatch.setattr(chunks, "CHUNK_PIXELS", 512**2)
     expected = packed_scene((3, 600, 1100), interleave="pixel")
     assert propagate.save(

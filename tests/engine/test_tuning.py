@@ -277,7 +277,7 @@ def test_the_built_in_sweep_tunes_what_real_files_use(shapes_emitted, monkeypatc
     assert shape_of_a_run(shapes_emitted, monkeypatch) == FAST
 
 
-def test_it_stops_when_its_time_is_up_and_says_what_it_left(clock, monkeypatch):
+def test_a_sweep_stops_when_its_time_is_up_and_says_what_it_left(clock, monkeypatch):
     monkeypatch.setattr(usual_jobs, "SHAPE", (16, 200))
     clock.costs[FAST] = 2000
     assert command("tune").count("for lack of time") >= 8

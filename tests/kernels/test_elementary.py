@@ -19,6 +19,7 @@ def test_the_verifier_allows_these_bounds_and_no_more():
 
 @pytest.mark.parametrize("name", [name for name in ULP_BOUNDS if FUNCTIONS[name].arity == 1])
 def test_each_function_is_within_its_bound_on_a_sample_of_all_floats(name):
+    # Rounding alone nears 0.5, so less than 0.4 means that nothing was measured.
     assert 0.4 < worst_error(name, stride=1021) <= ULP_BOUNDS[name]
 
 

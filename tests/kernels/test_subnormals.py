@@ -33,7 +33,7 @@ def test_subnormals_survive(flags):
         )
     finally:
         left = swap(before)
-    assert left & ~0x3F == usual | flags
+    assert left & ~0x3F == usual | flags  # the low six bits record exceptions
     assert_same_bits(again, tiny)
     assert_same_bits(scaled, propagate.calc("a * 1e20 * 1e10", a=tiny))
     assert_same_bits(read("t.tif"), tiny.astype(float))

@@ -9,7 +9,7 @@ from tests.support import assert_close, command, read, write
 GAS_CONSTANT = 8.31446261815324
 
 
-def test_beta_energy_and_factor():
+def test_the_exponent_is_minus_beta_times_energy_times_factor():
     energy, factor = np.random.default_rng(0).uniform(-3, 3, (2, 500)).astype("f4")
     assert_close(
         boltzmann(energy, beta=0.7, factor=factor, prefactor=3),

@@ -156,7 +156,7 @@ def test_gradients_by_the_angles(name, by):
         ("", "optical-depth", "1"),
     ],
 )
-def test_its_result_has_units_and_goes_straight_back(known, sought, units):
+def test_the_result_of_invert_has_units_and_goes_straight_back(known, sought, units):
     write("t.tif", RANDOM.uniform(0.1, 0.9, (5, 6)).astype("f4"))
     command(f"invert --transmittance t.tif {known} --angle 30deg -o found.tif")
     assert propagate.open("found.tif").units == units

@@ -64,7 +64,7 @@ def test_what_counts_each_once_is_right(way, made, used):
     assert_close(result.values.ravel()[:1], [np.exp(4)])
 
 
-def test_it_is_known_through_a_second_model_and_of_a_column():
+def test_a_total_optical_depth_is_known_through_a_second_model_and_of_a_column():
     again = transmittance(optical_depth=depth(), passes=1, quantity="total-optical-depth")
     layers = propagate.column("[1, 2]", "h.tif", quantity="total-optical-depth")
     for tau in (saved(again, "again.tif"), layers):

@@ -56,13 +56,13 @@ def test_a_command_with_formulas_as_operands(line, expected):
     assert "passed (full)" in command("verify o.tif")
 
 
-def test_python_takes_them_too():
+def test_python_takes_a_formula_as_an_operand():
     background = "=0.1*path*cos(radians(angle))"
     result = propagate.attenuate(0.05, 0.15, "lai.tif", angle="35 deg", background=background)
     assert_close(result.values, WATER_CLOUD)
 
 
-def test_a_file_whose_name_starts_so_is_still_a_file():
+def test_a_file_whose_name_starts_with_an_equals_sign_is_still_a_file():
     write("=a.tif", LAI)
     command("calc a a==a.tif -o o.tif")
     assert_close(read("o.tif"), LAI)
@@ -192,6 +192,6 @@ def test_what_is_easily_misread_is_refused(line, words):
         ("a & ~1", lambda a: a & ~1),
     ],
 )
-def test_what_is_plain_is_not(formula, expected):
+def test_a_formula_that_cannot_be_misread_is_computed(formula, expected):
     command(f"calc '{formula}' a={write('m.tif', LAI.astype('u1'))},units=deg -o o.tif")
     assert_close(read("o.tif"), expected(LAI.astype(int)).astype(float))

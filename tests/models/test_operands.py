@@ -31,7 +31,7 @@ INF = math.inf
         ("[1,2,3]", (1, 2, 3), None),
     ],
 )
-def test_numbers(text, value, units):
+def test_a_number_is_parsed_with_its_unit_and_survives_printing(text, value, units):
     assert parse_operand(text) == Constant(value, units)
     assert parse_operand(str(Constant(value, units))) == Constant(value, units)
 
@@ -41,7 +41,7 @@ def test_a_name_that_starts_with_digits_is_a_file(name):
     assert parse_operand(name) == FileSpec(os.path.abspath(name))
 
 
-def test_every_key():
+def test_every_key_means_the_same_as_text_and_as_a_keyword():
     text = "a.tif,band=2:4,var=v,scale=1e-4,offset=-0.1,nodata=0,nodata=249:255,nodata=none"
     spec = parse_operand(text + ",valid=0:,recode=253:0,clip=:7.5,units=m")
     keys = {"band": (2, 4), "var": "v", "scale": 1e-4, "offset": -0.1, "units": "m"}

@@ -79,6 +79,6 @@ CASES = {
 
 @pytest.mark.parametrize(("backend", "tolerance"), [("reference", 1e-9), ("cpu", 1e-6)])
 @pytest.mark.parametrize("source", CASES)
-def test_agrees_with(source, backend, tolerance):
+def test_a_model_gives_another_projects_value(source, backend, tolerance):
     model, arguments, expected = CASES[source]
     np.testing.assert_allclose(model(**arguments, backend=backend), expected, rtol=tolerance)

@@ -75,7 +75,7 @@ def test_a_name_is_one_quantity_in_a_step_under_like(name, expected):
 
 
 @pytest.mark.parametrize("name", ["h", "k"])
-def test_it_is_refused_where_the_step_is_resampled(name):
+def test_a_names_sigma_is_refused_where_its_step_is_resampled(name):
     write("like.tif", np.ones((3, 3)), transform=Affine(20, 0, 500_000, 0, -20, 5_000_000))
     assert "lies under a resampling" in command(job_with_a_step("like.tif", name), 1)
 

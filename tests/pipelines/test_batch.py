@@ -165,7 +165,7 @@ def test_outputs_beside_the_inputs_do_not_become_scenes():
         ),
     ],
 )
-def test_every_model_and_calc(model, body, expected):
+def test_every_model_and_calc_runs_in_a_job_and_is_then_up_to_date(model, body, expected):
     job(
         f'model = "{model}"\noutput = "out/{{scene}}.tif"\n'
         + body.replace("PATH", "height/{scene}.tif")

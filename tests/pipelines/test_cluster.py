@@ -212,7 +212,9 @@ def test_a_worker_with_another_version_says_so(cluster, monkeypatch):
     assert "Install 99.0 there" in command(f"{SCENE} --scheduler {cluster.address} -o t.tif", 1)
 
 
-def test_workers_that_are_lost_absent_or_lack_the_package(cluster, impatient, monkeypatch):
+def test_workers_that_are_lost_absent_or_lack_the_package_are_an_error(
+    cluster, impatient, monkeypatch
+):
     scenes(1)
     packed_scene(SHAPE)
     line = f"{SCENE} --chunks 512 --scheduler {cluster.address} -o t.tif"
@@ -228,7 +230,9 @@ def test_workers_that_are_lost_absent_or_lack_the_package(cluster, impatient, mo
     assert "t.tif" not in "".join(listing())
 
 
-def test_a_scheduler_that_dies_in_mid_job(tmp_path_factory, impatient, monkeypatch):
+def test_a_scheduler_that_dies_in_mid_job_is_an_error_and_leaves_nothing(
+    tmp_path_factory, impatient, monkeypatch
+):
     packed_scene(SHAPE)
     with Cluster(tmp_path_factory.mktemp("doomed")) as doomed:
         doomed.add_workers("a")
@@ -244,7 +248,7 @@ def test_a_scheduler_that_dies_in_mid_job(tmp_path_factory, impatient, monkeypat
     [(distributed.Future, "result"), (distributed.Client, "submit"), (distributed, "wait")],
 )
 @pytest.mark.parametrize("frozen_first", [False, True])
-def test_a_scheduler_that_dies_during_any_call(
+def test_a_scheduler_that_dies_during_any_call_is_an_error_and_leaves_nothing(
     tmp_path_factory, monkeypatch, owner, method, frozen_first
 ):
     """Frozen first, it takes the request and dies before it answers."""
@@ -280,7 +284,7 @@ def test_an_operands_own_connection_error_is_not_blamed_on_the_scheduler(cluster
         propagate.save(propagate.transmittance(1, lazy), "t.tif")
 
 
-def test_an_unreachable_scheduler(impatient):
+def test_an_unreachable_scheduler_is_named(impatient):
     packed_scene()
     with socket.socket() as unanswered:
         unanswered.bind(("127.0.0.1", 0))

@@ -90,7 +90,7 @@ def test_whichever_key_is_missing_the_recipe_is_called_damaged():
             verify_with(recipe, "o.tif")
 
 
-def test_so_is_one_of_format_1():
+def test_a_recipe_of_format_1_that_lacks_a_key_is_called_damaged():
     shutil.copytree(ROOT / "tests/release/0.1.0", ".", dirs_exist_ok=True)
     for _, recipe in list(without_each_key(read_recipe("out/nearest.tif"))):
         with pytest.raises(PropagateError, match="is damaged"):
@@ -99,7 +99,7 @@ def test_so_is_one_of_format_1():
 
 @pytest.mark.parametrize("value", [None, 3, "text", [], {}])
 @pytest.mark.parametrize("key", ["model", "options", "operands", "output"])
-def test_so_is_one_with_a_value_of_the_wrong_kind(key, value):
+def test_a_recipe_with_a_value_of_the_wrong_kind_is_called_damaged(key, value):
     packed_scene()
     command("transmittance --kappa 1 --path kappa.tif -o o.tif")
     with pytest.raises(PropagateError, match="is damaged"):
@@ -155,7 +155,7 @@ def test_verify_notices_a_netcdf_files_changed_dates_units_or_position(dated, so
         ("crs", "EPSG:32633", "it has a CRS"),
     ],
 )
-def test_verify_notices_those_of_a_geotiff(dated, name, value, words):
+def test_verify_notices_a_geotiffs_changed_dates_units_or_crs(dated, name, value, words):
     command("transmittance --optical-depth a.nc -o o.tif")
     with rasterio.open("o.tif", "r+") as file:
         setattr(file, name, value)

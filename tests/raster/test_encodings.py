@@ -123,7 +123,7 @@ def test_a_tag_that_cannot_be_read_is_refused_with_the_key_that_replaces_it():
     assert_reads_as(path, [1, NAN], valid=(0, 100))
 
 
-def test_the_users_keys():
+def test_the_users_keys_mask_clip_and_recode():
     path = row([0, 3, 50, 250, 253, 255], "u1", nodata=255, edit={"offsets": [-5]})
     assert_reads_as(path, [NAN, -2, 45, NAN, NAN, NAN], nodata=[0, (249, 254)])
     assert_reads_as(path, [-5, -2, 45, 245, 248, 250], nodata="none")

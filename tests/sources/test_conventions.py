@@ -42,13 +42,13 @@ def values_of(path, **keys):
         ("SCL", {}, [0, 3000, 65535]),
     ],
 )
-def test_sentinel_2(band, keys, expected):
+def test_sentinel_2s_tags_decode_each_kind_of_band(band, keys, expected):
     assert_close(
         values_of(write("a.tif", CODES, tags=SENTINEL_2 | {"BANDNAME": band}), **keys), expected
     )
 
 
-def test_its_offset_follows_the_users_scale():
+def test_sentinel_2s_offset_follows_the_users_scale():
     with pytest.warns(PropagateWarning, match="offset=-0.1"):
         assert_close(values_of(write("a.tif", CODES, tags=SENTINEL_2), scale=1e-4), [NAN, 0.2, NAN])
 
@@ -78,7 +78,7 @@ SNAP = """<Dimap_Document><Spectral_Band_Info><BAND_NAME>vv</BAND_NAME>
     </Spectral_Band_Info></Dimap_Document>"""
 
 
-def test_snaps_header():
+def test_snaps_header_gives_the_scale_offset_unit_and_nodata():
     tifffile.imwrite("a.tif", CODES[:, :2], extratags=[(65000, "s", 0, SNAP, True)])
     write("s.data/vv.img", CODES[:, :2], driver="ENVI")
     Path("s.dim").write_text(SNAP)
@@ -119,7 +119,7 @@ def test_nodata_in_half_precision(nodata):
     )
 
 
-def test_a_range_in_codes_on_floats():
+def test_a_range_in_codes_masks_floats_and_unscaled_ones_warn():
     tags = {"scale_factor": 0.1, "valid_range": "0, 100"}
     assert_close(values_of(write("a.tif", np.float32([[3.5, 25.4]]), tags=tags)), [3.5, NAN])
     with pytest.warns(PropagateWarning, match="add scale=0.1"):
@@ -163,7 +163,7 @@ def test_arithmetic_is_no_unit(text):
         attenuate(np.ones(2), 1, 1, background=text)
 
 
-def test_a_formula_of_numbers_is_the_way_to_write_it():
+def test_arithmetic_on_numbers_is_taken_as_a_formula():
     write("a.tif", VALUES)
     command("attenuate --signal 0 --background =1/20 --kappa 99 --path a.tif -o o.tif")
     assert_close(read("o.tif"), np.full((3, 4), 0.05))
@@ -332,7 +332,7 @@ def test_a_raw_band_of_a_vrt_that_is_too_short_is_refused():
     assert "its header says 8" in command("info a.vrt", 1)
 
 
-def test_the_pages_of_a_tiff():
+def test_a_tiff_of_several_pages_warns_and_var_picks_one():
     for page in (VALUES, 2 * VALUES):
         tifffile.imwrite("a.tif", page, append=True, photometric="minisblack")
     with pytest.warns(PropagateWarning, match="several pages"):

@@ -60,7 +60,7 @@ def test_coordinates_and_their_false_origin_in_any_length(units, size, output):
 
 @OUTPUTS
 @pytest.mark.parametrize(("units", "size"), [("rad", 1), ("microradian", 1e-6)])
-def test_scan_angles(units, size, output):
+def test_scan_angles_are_placed_by_the_satellites_height(units, size, output):
     crs = pyproj.CRS("+proj=geos +h=35786023 +lon_0=-137 +sweep=x +ellps=GRS80")
     mapping = {key: value for key, value in crs.to_cf().items() if key != "crs_wkt"}
     path = projected(mapping, 35786023 * size, units)
@@ -107,7 +107,7 @@ def test_a_crs_is_found_wherever_a_file_states_it(options):
     assert_lies_at(projected(**options), IN_UTM)
 
 
-def test_so_it_is_on_arrays():
+def test_a_crs_is_found_wherever_an_array_states_it():
     array = xr.DataArray(VALUES, {"y": Y, "x": X})
     assert_lies_at(array.assign_coords(epsg=32633), IN_UTM)
     assert_lies_at(array.assign_coords(crs=UTM), IN_UTM)
@@ -118,7 +118,7 @@ def test_so_it_is_on_arrays():
         calc("a", a=array.assign_attrs(grid_mapping="utm"))
 
 
-def test_and_in_gdals_zarr():
+def test_a_crs_is_found_in_a_zarr_store_that_gdal_wrote():
     rasterio.shutil.copy(write("a.tif", VALUES), "a.zarr", driver="Zarr")
     assert_lies_at("a.zarr", centres_by_gdal("a.tif"))
 
@@ -155,7 +155,7 @@ def test_a_refusal_shows_the_difference(other, words):
         (lambda lon: (lon + 180) % 360 - 180, np.arange(177.5, 183)),
     ],
 )
-def test_regular_grids_as_they_are_stored(stored, lon, output):
+def test_rounded_or_wrapped_longitudes_are_still_a_regular_grid(stored, lon, output):
     axes = lonlat_axes(stored(lon), x="across", y="down")
     path = write_netcdf("a.nc", axes | {"v": ("down across", np.ones((3, len(lon))), {})})
     assert_lies_at(path, np.meshgrid(lon, [52, 51, 50]), output)

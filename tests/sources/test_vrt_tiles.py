@@ -148,7 +148,7 @@ def test_a_corrupt_tile_is_refused_by_any_route(route, is_remote):
 
 
 @pytest.mark.parametrize("profile", [{"endianness": "big"}, {"nbits": 12}])
-def test_also_in_a_layout_that_gdal_decodes(profile):
+def test_a_corrupt_tile_is_refused_in_a_layout_that_gdal_decodes(profile):
     damaged(**profile)
     assert "tile 3, 3 of band 1" in command("calc a a=a.tif -o t.tif", 1)
     command("calc a a=good.tif -o t.tif")

@@ -135,7 +135,7 @@ def test_decibels_get_a_warning_and_what_cannot_be_reduced_an_error():
     write("a.tif", np.ones((2, *SHAPE))), write("b.tif", np.ones(SHAPE))
     with pytest.warns(PropagateWarning, match="mean of decibels"):
         reduce("a.tif,units=dB", "mean")
-    reduce("a.tif,units=dB", "max")
+    reduce("a.tif,units=dB", "max")  # a warning here would be an error
     for arguments, words in (
         ({"result": "b.tif"}, "no time and no stack"),
         ({"by": "month"}, "needs dates along 'band'"),

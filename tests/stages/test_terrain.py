@@ -56,7 +56,7 @@ def inner(values):
 
 
 @pytest.mark.parametrize("name", GRIDS)
-def test_a_tilted_plane_and_a_cone(name):
+def test_a_tilted_plane_and_a_cone_have_their_air_mass_on_any_grid(name):
     crs, transform = GRIDS[name]
     distance, bearing, turn = from_the_middle(crs, transform)
     tangent = np.tan(np.radians(25))

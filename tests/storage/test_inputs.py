@@ -209,7 +209,7 @@ def test_a_pattern_on_a_web_server_is_refused(web):
     assert "lists no files" in command(f"info '{web.url}/a_{{date:%Y}}.tif'", 1)
 
 
-def test_a_point_cloud_and_an_area(remote):
+def test_a_remote_cloud_and_area_give_the_bits_of_local_ones(remote):
     import laspy
     import pyproj
 

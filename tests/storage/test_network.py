@@ -77,7 +77,7 @@ def test_a_part_that_is_found_and_then_cannot_be_read_is_an_error(web, make, par
     assert f"{part}: " in command(f"calc a a={web.url}/{name} -o t.nc", 1)
 
 
-def test_a_bucket_that_says_forbidden_of_what_it_lacks(web):
+def test_forbidden_sidecars_count_as_absent_where_all_absent_names_are_forbidden(web):
     with_scale()
     web.fault = lambda request: None if os.path.exists(request.path[1:]) else 403
     assert '"forbidden" taken as absent' in command(f"calc a a={web.url}/a.tif -o t.tif")
@@ -267,7 +267,7 @@ def test_a_part_that_alone_is_forbidden_is_an_error(remote, make, part):
     assert f"{part}: HTTP 403" in command(line, 1)
 
 
-def test_chunks_that_are_refused_as_all_absent_names_are(web):
+def test_forbidden_chunks_are_counted_and_unauthorized_ones_are_an_error(web):
     zarr(2)()
     web.fault = lambda request: None if os.path.exists(request.path[1:]) else 403
     assert 'has 4 chunks that are "forbidden"' in command(f"calc a a={web.url}/a.zarr -o t.nc")

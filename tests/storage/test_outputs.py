@@ -69,7 +69,7 @@ def test_every_format_with_its_report_and_picture(s3, output):
     assert not [path for path in Path(os.environ["TMPDIR"]).rglob("*") if path.is_file()]
 
 
-def test_a_dataset_and_a_sigma(s3):
+def test_a_dataset_is_saved_and_an_old_sigma_goes_before_a_new_result_comes(s3):
     height = cube().h
     both = xr.Dataset(
         {f"t{k}": propagate.transmittance(f"{k} 1/m", height.chunk()) for k in (1, 2)}

@@ -167,7 +167,7 @@ def test_overwrite_removes_the_old_outputs_sidecars():
     assert listing() == [*INPUTS, "t.tif"]
 
 
-def test_also_a_world_file_beside_a_name_in_capitals():
+def test_overwrite_removes_a_world_file_beside_a_name_in_capitals():
     packed_scene()
     for name in ("T.TIF", "T.tfw"):
         Path(name).write_text("old")

@@ -10,7 +10,12 @@ WEST, SOUTH = 500_000, 5_000_000
 
 
 def write_cloud(path, points, crs="EPSG:32633", form=6, keys=None, scale=0.01, wkt=None, **fields):
-    """`points` has x and y from a corner, and z. `keys` are GeoTIFF's."""
+    """`points` has x and y from a corner, and z. `keys` are GeoTIFF's.
+
+    Those keys: 1024 the kind of system, 2048 a geographic CRS, 3072 a projected one, 3074 its
+    projection, 3076 its unit, 4096 a vertical CRS, 4099 its unit. The units 9001 to 9003 are the
+    metre, the foot and the US survey foot.
+    """
     header = laspy.LasHeader(point_format=form, version="1.4" if form > 5 else "1.2")
     header.scales, header.offsets = [scale] * 3, [WEST, SOUTH, 0]
     if crs:

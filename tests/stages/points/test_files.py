@@ -116,10 +116,10 @@ def test_a_cut_file_is_refused(name, lost):
 def test_wrong_bounds_do_no_harm_and_a_wrong_count_is_refused():
     write_forest(options={"form": 1})
     expected, content = grid("a.las"), bytearray(Path("a.las").read_bytes())
-    struct.pack_into("<6d", content, 179, *[-8e8] * 6)
+    struct.pack_into("<6d", content, 179, *[-8e8] * 6)  # the bounds
     Path("b.las").write_bytes(content)
     assert_same_bits(grid("b.las").values, expected.values)
-    struct.pack_into("<I", content, 107, 100)
+    struct.pack_into("<I", content, 107, 100)  # the count of points
     Path("c.las").write_bytes(content)
     assert "counts 100 points, and holds 9,600" in command("grid c.las -o h.tif", 1)
 
@@ -128,7 +128,7 @@ def test_wrong_bounds_do_no_harm_and_a_wrong_count_is_refused():
 def test_a_wrong_count_is_refused_in_laz_too(count):
     write_forest("a.laz", options={"form": 1}, density=25)
     content = bytearray(Path("a.laz").read_bytes())
-    struct.pack_into("<I", content, 107, count)
+    struct.pack_into("<I", content, 107, count)  # the count of points
     Path("a.laz").write_bytes(content)
     with pytest.raises(PropagateError, match=r"wrong header|cut short"):
         grid("a.laz")
@@ -159,7 +159,7 @@ def test_impossible_angles_and_offsets_and_a_cloud_as_a_raster_are_named():
     assert "scan angle of 120°" in command("grid a.las --quantity extinction -o k.tif", 1)
     assert "propagate grid" in command("info a.las", 1)
     content = bytearray(Path("a.las").read_bytes())
-    struct.pack_into("<d", content, 163, 1e18)
+    struct.pack_into("<d", content, 163, 1e18)  # the offset of Y
     Path("a.las").write_bytes(content)
     assert "on no map" in command("grid a.las -o h.tif", 1)
 

@@ -201,11 +201,11 @@ def test_gdal_gets_all_of_a_rotated_source_across_the_antimeridian():
         source.write("a.tif", np.ones(source.shape, "u1")),
         rasters.degrees(-180, 90, 1, (180, 360)).write("like.tif"),
     )
-    nearest, largest = (
+    nearest, bilinear = (
         propagate.open("a.tif", like="like.tif", resampling=m).values
         for m in ("nearest", "bilinear")
     )
-    assert (np.isnan(nearest) == np.isnan(largest)).all()
+    assert (np.isnan(nearest) == np.isnan(bilinear)).all()
 
 
 def test_gdal_is_given_little_more_than_a_small_source(monkeypatch):

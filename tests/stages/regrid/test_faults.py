@@ -27,7 +27,7 @@ def fails(method):
 
 @pytest.mark.parametrize(("pair", "method"), CASES)
 @pytest.mark.parametrize("axis", [0, 1])
-def test_half_a_pixel(monkeypatch, pair, method, axis):
+def test_a_shift_of_half_a_pixel_fails(monkeypatch, pair, method, axis):
     write_pair(*pair)
     real = positions.in_source
 
@@ -41,14 +41,14 @@ def test_half_a_pixel(monkeypatch, pair, method, axis):
     fails(method)
 
 
-def test_a_mesh_that_is_a_hundredth_of_a_pixel_off(monkeypatch):
+def test_a_mesh_that_is_a_hundredth_of_a_pixel_off_fails(monkeypatch):
     write_pair(*PAIRS["degrees to UTM"])
     real = mesh.polynomial
     monkeypatch.setattr(mesh, "polynomial", lambda *args: real(*args) + 0.01)
     fails("bilinear")
 
 
-def test_nodata_that_is_interpolated_as_zero(monkeypatch):
+def test_nodata_that_is_interpolated_as_zero_fails(monkeypatch):
     write_pair(*PAIRS["finer"])
 
     def careless(own, neighbours, down, across):
@@ -59,14 +59,14 @@ def test_nodata_that_is_interpolated_as_zero(monkeypatch):
     fails("bilinear")
 
 
-def test_weights_that_ignore_how_much_overlaps(monkeypatch):
+def test_weights_that_ignore_how_much_overlaps_fail(monkeypatch):
     write_pair(UTM, UTM.moved((2.5, 0, 0, 0, 2.5, 0, 0, 0, 1), (9, 9)))
     real = weights._overlap
     monkeypatch.setattr(weights, "_overlap", lambda *args: np.ceil(real(*args)))
     fails("average")
 
 
-def test_an_edge_that_is_not_masked(monkeypatch):
+def test_an_edge_that_is_not_masked_fails(monkeypatch):
     write_pair(UTM, UTM.moved((1, 0, 30, 0, 1, 0, 0, 0, 1)))
     monkeypatch.setattr(shift, "nodata_outside", lambda value, is_inside: value)
     fails("nearest")

@@ -92,7 +92,7 @@ def test_a_crs_alone_keeps_the_area_of_a_pixel_and_the_extent_goes_round_the_glo
     assert (polar.sizes["x"], polar.y.max()) == (360, 89.5)
 
 
-def test_a_job_file_takes_them_too_and_notices_a_change():
+def test_a_job_file_takes_a_crs_and_a_resolution_and_notices_a_change():
     values = write_pair(UTM, FINE)
     job = 'model = "calc"\nformula = "a"\noutput = "o.tif"\ninputs.a = "a.tif,resampling=average"\n'
     Path("job.toml").write_text(job + "options = { crs = 32633, res = 20 }")
@@ -160,7 +160,7 @@ def test_a_shift_of_datum_that_proj_lacks_is_said():
     degrees(14.5, 45.5, 0.07, (9, 9))._replace(crs="EPSG:4819").write("like.tif")
     with pytest.warns(PropagateWarning, match="knows no shift"):
         propagate.open("tobago.tif", like="like.tif")
-    propagate.open("unnamed.tif", like="like.tif")
+    propagate.open("unnamed.tif", like="like.tif")  # a warning here would be an error
 
 
 def test_the_average_can_come_after_the_exponential_by_every_route():

@@ -130,7 +130,7 @@ def test_no_method_can_tell_where_a_globe_has_its_seam(step, method):
 
 @pytest.mark.parametrize("method", ["cubic", "average", "max"])
 @pytest.mark.parametrize(("source", "pair"), [(PACIFIC, "Greenwich"), (GLOBE, "antimeridian")])
-def test_nor_can_gdal_in_another_projection(source, pair, method):
+def test_gdal_cannot_tell_where_a_globe_has_its_seam_in_another_projection(source, pair, method):
     target = PAIRS[pair][1].moved(Affine.scale(8), (6, 9))
     values = write_pair(source, target)
     source.moved(Affine.translation(-45, 0)).write("rolled.tif", np.roll(values, 45, 1))
