@@ -1,6 +1,6 @@
 """Run a job file with one worker per GPU through dask-cuda: python one_worker_per_gpu.py JOB.toml
 
-This has not been run: no GPU was at hand. Each worker sees its own card as the first, and the
+It is untested on real GPUs. Each worker sees its own card as the first, and the
 default back end, `auto`, uses it. Put backend = "cuda" in the job to make a missing GPU an error.
 """
 

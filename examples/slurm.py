@@ -1,6 +1,6 @@
 """Run a job file on SLURM through dask-jobqueue: python slurm.py JOB.toml
 
-This has not been run: no SLURM cluster was at hand. Adapt the queue and the resources. The nodes
+It is untested on a real SLURM cluster. Adapt the queue and the resources. The nodes
 need this Python environment and the job's folder at the same paths.
 """
 

@@ -1,4 +1,5 @@
 import os
+import socket
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -16,6 +17,8 @@ os.environ.update(
     NO_PROXY="127.0.0.1",
     no_proxy="127.0.0.1",
 )
+for name in ("AWS_S3_ENDPOINT", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_PROFILE"):
+    os.environ.pop(name, None)  # a developer's own store
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -48,6 +51,14 @@ def _nothing_is_tuned(monkeypatch, tmp_path_factory):
 def _auto_means_cpu(request, monkeypatch):
     if "cupy" not in request.fixturenames:
         monkeypatch.setattr("propagate_kernels.evaluation.is_usable", lambda: False)
+
+
+@pytest.fixture
+def closed_port():
+    """A loopback address that refuses connections, and that nothing else can take meanwhile."""
+    with socket.socket() as bound:
+        bound.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{bound.getsockname()[1]}"
 
 
 @pytest.fixture

@@ -102,7 +102,7 @@ def test_a_terminal_gets_a_progress_bar():
         "boltzmann -o t.tif",
         f"{SCENE} -o t.tif --passes 3",
         f"{SCENE} -o t.tif -j 0",
-        f"{SCENE} -o t.tif --workers 1 --scheduler a:1",
+        f"{SCENE} -o t.tif --workers 1 --scheduler absent.json",
     ],
 )
 def test_bad_usage_exits_2(line):

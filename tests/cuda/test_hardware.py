@@ -275,7 +275,7 @@ def test_a_view_of_over_2_gib_runs_only_code_that_was_probed(cupy, huge, monkeyp
         )
     assert_same_bits(found.get(), expected)
     assert str(warned[0].message) == str(warned[1].message)
-    assert all(seen)
+    assert set(seen) == {True}
 
 
 def test_pieces_cover_a_launch_and_add_up_its_counts(cupy, monkeypatch):

@@ -26,6 +26,8 @@ def refresh(page):
 if __name__ == "__main__":
     with S3Server().running() as server:
         server.new_bucket("my-bucket")
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            del os.environ[name]
         os.environ.update(server.environment, AWS_EC2_METADATA_DISABLED="true")
         for name in sys.argv[1:]:
             refresh(Path(name).resolve())

@@ -124,7 +124,7 @@ def decibels(power):
 @pytest.mark.parametrize("background", [None, 0.02, "-17 dB"])
 @pytest.mark.parametrize("unit", ["1", "dB"])
 def test_attenuate_is_its_formula_and_correct_undoes_it(unit, background):
-    power = RANDOM.uniform(0.05, 0.5, TAU.shape)
+    power = np.random.default_rng(1).uniform(0.05, 0.5, TAU.shape)
     own = {None: 0, 0.02: 0.02, "-17 dB": 10**-1.7}[background]
     as_given = decibels if unit == "dB" else np.asarray
     seen = attenuate((as_given(power), unit), background=background, **PATH)

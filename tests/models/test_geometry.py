@@ -101,7 +101,7 @@ def test_what_makes_no_physical_sense_is_refused(options, words):
 
 @pytest.mark.parametrize("cumulative", [False, True])
 def test_each_layer_of_a_column_bends_the_beam_by_its_own_index(cumulative):
-    kappa, indices = RANDOM.uniform(0.1, 1, (3, 4, 5)), np.array([1.1, 1.3, 1.8])
+    kappa, indices = np.random.default_rng(1).uniform(0.1, 1, (3, 4, 5)), np.array([1.1, 1.3, 1.8])
     layers = {"kappa": kappa, "thickness": 0.5, "angle": "50 deg", "cumulative": cumulative}
     secants = 1 / np.cos(np.arcsin(np.sin(np.radians(50)) / indices))
     expected = np.exp(-np.cumsum(kappa * secants[:, None, None], axis=0))
@@ -114,7 +114,7 @@ def test_each_layer_of_a_column_bends_the_beam_by_its_own_index(cumulative):
 
 @pytest.mark.parametrize("name", GEOMETRIES)
 def test_invert_undoes_transmittance(name):
-    geometry, path = GEOMETRIES[name], RANDOM.uniform(5, 30, 500)
+    geometry, path = GEOMETRIES[name], np.random.default_rng(1).uniform(5, 30, 500)
     t = transmittance("40 dB/km", (path, "m"), **geometry)
     assert_close(invert(t, kappa="40 dB/km", **geometry), path / 1000, 5e-6)
     assert_close(invert(t, path=(path, "m"), **geometry), np.full(500, 0.004 * np.log(10)), 5e-6)
@@ -157,7 +157,7 @@ def test_gradients_by_the_angles(name, by):
     ],
 )
 def test_the_result_of_invert_has_units_and_goes_straight_back(known, sought, units):
-    write("t.tif", RANDOM.uniform(0.1, 0.9, (5, 6)).astype("f4"))
+    write("t.tif", np.random.default_rng(1).uniform(0.1, 0.9, (5, 6)).astype("f4"))
     command(f"invert --transmittance t.tif {known} --angle 30deg -o found.tif")
     assert propagate.open("found.tif").units == units
     command(f"transmittance {known} --{sought} found.tif --angle 30deg -o back.tif")

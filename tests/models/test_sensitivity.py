@@ -81,7 +81,7 @@ def test_the_gradient_of_a_band_slice_covers_those_bands():
 
 def test_uncertainty_matches_a_monte_carlo_run():
     path = np.array([5.0, 20.0])
-    noise = RANDOM.normal(size=(3, 400_000, 1))
+    noise = np.random.default_rng(1).normal(size=(3, 400_000, 1))
     runs = transmittance(
         (0.3 + 0.003 * noise[0], "dB/m"),
         (path + 0.1 * noise[1], "m"),
@@ -146,7 +146,7 @@ def scene_chain(height, kappa=0.15, backend="auto"):
 
 @pytest.fixture
 def height():
-    return propagate.open(write("h.tif", RANDOM.uniform(1, 5, (6, 7))))
+    return propagate.open(write("h.tif", np.random.default_rng(1).uniform(1, 5, (6, 7))))
 
 
 def test_the_gradient_of_a_result_follows_every_use_of_the_operand(height):
@@ -175,7 +175,7 @@ def test_a_result_on_unchunked_data_has_a_gradient_through_its_chain(height):
 
 
 def test_the_sigma_of_a_chain_matches_a_monte_carlo_run():
-    noise = RANDOM.normal(size=(2, 400_000))
+    noise = np.random.default_rng(1).normal(size=(2, 400_000))
     runs = scene_chain(3 + 0.03 * noise[0], 0.15 + 0.002 * noise[1])
     result = scene_chain(write("h.tif", np.full((1, 1), 3.0)))
     sigma = uncertainty(result, {"path": 0.03, "kappa": 0.002})
@@ -188,7 +188,8 @@ def test_an_operands_error_is_shared_by_all_its_layers(sigma, cumulative):
     kappa = np.array([0.1, 0.3, 0.2])
     options = {"thickness": "[1, 2, 3]", "quantity": "loss-db", "cumulative": cumulative}
     runs = propagate.column(
-        kappa[:, None] + np.reshape(sigma, (-1, 1)) * RANDOM.normal(size=200_000), **options
+        kappa[:, None] + np.reshape(sigma, (-1, 1)) * np.random.default_rng(1).normal(size=200_000),
+        **options,
     )
     result = propagate.column(write("k.tif", kappa.reshape(3, 1, 1)), **options)
     found = uncertainty(result, {"kappa": sigma})

@@ -236,12 +236,26 @@ def test_workers_in_a_queue_are_waited_for_with_a_line_that_says_so(monkeypatch,
     monkeypatch.setattr(scheduler, "_QUIET_WAIT_SECONDS", 1.5)
     monkeypatch.setattr(distributed.LocalCluster, "requested", property(lambda self: {"job 1"}))
     packed_scene()
+    said = []
+
+    def has_said_so():
+        said.append(capsys.readouterr().err)
+        return line in "".join(said)
+
+    def leave_the_queue():
+        try:
+            wait_for(has_said_so)
+            time.sleep(2)  # longer than the timeout, and than the wait before that line
+        finally:
+            cluster.scale(1)
+
+    line = "Waiting for workers that it has asked for"
     with in_this_process(0) as cluster, distributed.Client(cluster):
-        queue = threading.Timer(4, cluster.scale, [1])
+        queue = threading.Thread(target=leave_the_queue)
         queue.start()
         assert propagate.save(propagate.transmittance("kappa.tif", "path.tif"), "t.tif").passed
         queue.join()
-    assert capsys.readouterr().err.count("Waiting for workers that it has asked for") == 1
+    assert "".join([*said, capsys.readouterr().err]).count(line) == 1
 
 
 def test_a_chunk_whose_thread_hangs_is_made_by_another_worker(client, monkeypatch):

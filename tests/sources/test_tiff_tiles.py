@@ -124,11 +124,14 @@ def test_sparse_tiles_are_nodata():
     np.testing.assert_array_equal(propagate.open("a.tif"), np.where(data == 9, np.nan, data))
 
 
-@pytest.mark.parametrize("compress", ["deflate", "none", "zstd"])
-@pytest.mark.parametrize("damage", ["truncated", "flipped", "short count"])
+@pytest.mark.parametrize(
+    ("compress", "damage"),
+    [
+        *itertools.product(["deflate", "none", "zstd"], ["truncated", "short count"]),
+        ("deflate", "flipped"),  # the others have no checksum
+    ],
+)
 def test_a_damaged_tile_is_an_error_that_names_the_file(compress, damage):
-    if (compress, damage) in (("none", "flipped"), ("zstd", "flipped")):
-        damage = "truncated"  # neither has a checksum
     data = np.random.default_rng(0).integers(0, 9, (64, 64), "u2")
     write("bad.tif", data, tiled=True, blockxsize=32, blockysize=32, compress=compress)
     with tifffile.TiffFile("bad.tif", mode="r+") as file:

@@ -335,7 +335,7 @@ def test_headers_as_storage_options(web):
         propagate.open(f"{web.url}/a.tif", storage_options={"anon": True})
 
 
-def test_gdals_own_names_and_settings_for_a_bucket(bare_s3, monkeypatch):
+def test_gdals_own_names_and_settings_for_a_bucket(bare_s3, monkeypatch, closed_port):
     write("a.tif", noise())
     bare_s3.upload("a.tif")
     assert "no AWS credentials" in command(f"info {bare_s3.address}/a.tif", 1)
@@ -344,7 +344,7 @@ def test_gdals_own_names_and_settings_for_a_bucket(bare_s3, monkeypatch):
         "AWS_HTTPS": "NO",
         "AWS_VIRTUAL_HOSTING": False,
     }
-    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:1")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://{closed_port}")
     session = rasterio.session.AWSSession(aws_access_key_id=KEY, aws_secret_access_key=SECRET)
     with rasterio.Env(session, **settings):
         opened = propagate.open(f"/vsis3/{bare_s3.bucket}/a.tif")

@@ -33,12 +33,13 @@ from tests.support import (
     finish,
     listing,
     packed_scene,
+    posix_only,
     read,
     start,
+    wait_for,
     write,
 )
 
-posix_only = pytest.mark.skipif(sys.platform == "win32", reason="uses signals")
 SIDECARS = [
     (with_scale, "a.tif.aux.xml"),
     (with_mask, "a.tif.msk"),
@@ -117,8 +118,8 @@ def test_a_server_that_never_answers_is_given_up(web, monkeypatch):
     assert "after 3 tries" in command(f"info {web.url}/a.tif?sig=SECRET", 1)
 
 
-def test_a_connection_that_is_refused_does_not_show_the_query(web):
-    message = command("info http://me:SECRET@127.0.0.1:1/a.tif?sig=SECRET -v", 1)
+def test_a_connection_that_is_refused_does_not_show_the_query(closed_port):
+    message = command(f"info http://me:SECRET@{closed_port}/a.tif?sig=SECRET -v", 1)
     assert "Connection refused" in message
     assert "SECRET" not in message
 
@@ -328,15 +329,25 @@ def test_ctrl_c_just_as_gdal_calls_python_is_not_lost(web, callback):
 def test_a_python_program_ends_on_ctrl_c_though_dasks_threads_wait(web):
     tiff("deflate")()
     web.fault = lambda request: "stall" if is_far_in(request) else None
+    # Dask's own wait misses a signal that lands on another thread, so Ctrl-C is pressed until it is
+    # seen. Later ones are ignored, or they would cut short the very wait that is looked for.
     Path("program.py").write_text(
-        "import signal, propagate\nsignal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        "import signal, propagate\n"
+        "def once(*args):\n"
+        "    signal.signal(signal.SIGINT, signal.SIG_IGN)\n"
+        "    raise KeyboardInterrupt\n"
+        "signal.signal(signal.SIGINT, once)\n"
         f"propagate.open('{web.url}/a.tif', chunks=512).compute()"
     )
     process = start("", "program")
-    assert web.has_stalled.wait(60)
-    process.send_signal(signal.SIGINT)
+
+    def has_ended_on_ctrl_c():
+        process.send_signal(signal.SIGINT)
+        return process.poll() is not None
+
     try:
-        process.wait(20)
+        assert web.has_stalled.wait(60)
+        wait_for(has_ended_on_ctrl_c, 20)
     finally:
         process.kill()
     assert "KeyboardInterrupt" in process.communicate()[0]

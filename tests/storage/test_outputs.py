@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import sys
 import threading
 import time
 import uuid
@@ -28,12 +27,11 @@ from tests.support import (
     finish,
     listing,
     packed_scene,
+    posix_only,
     read,
     start,
     write,
 )
-
-posix_only = pytest.mark.skipif(sys.platform == "win32", reason="uses signals")
 
 
 def writes(s3, method="PUT"):

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import sys
 import threading
 from pathlib import Path
 
@@ -21,13 +20,13 @@ from tests.support import (
     finish,
     listing,
     packed_scene,
+    posix_only,
     read,
     start,
     wait_for,
     write,
 )
 
-posix_only = pytest.mark.skipif(sys.platform == "win32", reason="uses signals and resource limits")
 INPUTS = ["kappa.tif", "path.tif"]
 
 

@@ -82,10 +82,8 @@ def test_an_even_field_stays_exactly_even_and_an_infinity_stays_one():
     source, target = PAIRS["degrees to UTM"]
     values = np.full(source.shape, 0.1, "f4")
     source.write("a.tif", values), target.write("like.tif")
-    assert np.unique(verified("bilinear"), equal_nan=True)[:-1].tolist() in (
-        [],
-        [float(values[0, 0])],
-    )
+    found = np.asarray(verified("bilinear"))
+    assert set(found[~np.isnan(found)].tolist()) == {float(values[0, 0])}
     values[15, 30] = np.inf
     source.write("a.tif", values)
     assert np.isposinf(propagate.open("a.tif", like="like.tif", resampling="bilinear")).any()
