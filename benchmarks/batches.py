@@ -147,7 +147,7 @@ class MosaicRun(NamedTuple):
 
 
 def run_mosaic(piece: Path) -> MosaicRun:
-    """On a new cluster, so that its first tile includes the start."""
+    """On a new cluster, whose workers have compiled nothing yet."""
 
     def rate(samples: list[Sample]) -> float:
         return (samples[-1].pixels - samples[0].pixels) / (samples[-1].seconds - samples[0].seconds)
