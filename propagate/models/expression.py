@@ -17,7 +17,6 @@ from propagate.errors import PropagateError, unknown
 from propagate.numerics import bits
 from propagate.numerics.functions import (
     BIT_OPERATIONS,
-    BY_ANY_NAME,
     CONSTANTS,
     FUNCTIONS,
     Function,
@@ -268,7 +267,7 @@ def _exact_integer(term: _Term) -> int | None:
 
 
 def _unknown_function(name: str) -> PropagateError:
-    """Another of NumPy's gets no guess at what was meant, since tanh is no misspelt tan."""
-    if name in np.__all__ and name not in BY_ANY_NAME:
+    """One of NumPy's gets no guess at what was meant, since tanh is no misspelt tan."""
+    if name in np.__all__:
         return PropagateError(f"unknown function {name!r}. There are {summary()}.")
     return unknown("function", name, _BY_NAME)

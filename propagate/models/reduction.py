@@ -35,8 +35,8 @@ class Reduction(NamedTuple):
             )
         if isinstance(self.over, list | tuple):
             raise PropagateError(
-                f"`over` is one dimension, not {self.over!r}. Reduce along each in turn; for a "
-                "mean, divide the sum by the sum of the counts."
+                f"`over` is the name of one dimension, not {self.over!r}. For several, reduce "
+                "along each in turn; for a mean, divide the sum by the sum of the counts."
             )
         if self.by is not None and self.by not in PERIODS:
             raise unknown("period", self.by, PERIODS)

@@ -49,11 +49,13 @@ def target_around(
     """
     if not rasters:
         raise PropagateError("`crs` and `res` need a raster among the operands, for the extent.")
-    placings = [(name, [georeference_of(one, name) for one in frames]) for name, frames in rasters]
-    for name, parts in placings:
-        if (crs is not None or len(placings) > 1) and not parts[0].grid.crs:
+    georeferences = [
+        (name, [georeference_of(one, name) for one in frames]) for name, frames in rasters
+    ]
+    for name, parts in georeferences:
+        if (crs is not None or len(georeferences) > 1) and not parts[0].grid.crs:
             raise PropagateError(f"{name} has no CRS, so it is not known where it lies.")
-    name, parts = min(placings, key=lambda one: sum(map(ground_area, one[1])))
+    name, parts = min(georeferences, key=lambda one: sum(map(ground_area, one[1])))
     source = parts[0]
     wkt = source.grid.crs if crs is None else parse_crs(crs)
     samples = [sample_points(part, wkt) for part in parts]

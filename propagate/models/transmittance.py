@@ -148,12 +148,12 @@ def _to_nepers(kappa: Stated, length: Stated) -> float:
         if length.by_user and not length.is_plain:
             length.require("length")
         return 1.0
-    is_of_another_amount = length.text is not None and not find(length.text, "length")
+    is_of_another_amount = not length.is_plain and not find(length.text or "", "length")
     if is_of_another_amount and not find(kappa.text or "", "extinction"):
         raise PropagateError(
             f"{kappa.name} is in {kappa.text}, and only units per length, such as 1/m or dB/km, "
             f"are converted. If it is per unit of the {length.name}, as a mass extinction is, "
-            "give both with no unit, or with units=1."
+            "give both with no unit, or with units=1. It must then be in nepers, not decibels."
         )
     per_metre = kappa.require("extinction").factor
     if length.text is not None and length.is_plain:

@@ -28,10 +28,12 @@ def what_changed_since_format1(entry: Mapping[str, object], identity: Identity) 
     """The part of an input that differs from its entry in a recipe; None if they agree."""
     if entry["fingerprint"] != _fingerprint(_listed_files(identity.path)):
         return "its files"
+    return OTHER_READING if is_read_otherwise(entry, identity) else None
+
+
+def is_read_otherwise(entry: Mapping[str, object], identity: Identity) -> bool:
     encodings = [(float(e.scale), float(e.offset), e.masked) for e in identity.encodings]
-    if entry["decoding"] != digest([encodings, identity.units]):
-        return OTHER_READING
-    return None
+    return entry["decoding"] != digest([encodings, identity.units])
 
 
 def _listed_files(path: str) -> list[str]:

@@ -22,7 +22,12 @@ from propagate.models.regridding import regridded
 from propagate.models.sensitivity import gradient_of, uncertainty_of
 from propagate.models.user_formula import calc_model
 from propagate.paths import locate
-from propagate.provenance.format1 import OTHER_READING, upgraded, what_changed_since_format1
+from propagate.provenance.format1 import (
+    OTHER_READING,
+    is_read_otherwise,
+    upgraded,
+    what_changed_since_format1,
+)
 from propagate.provenance.format1_warp import as_format1_warped
 from propagate.provenance.recipe import Recipe, count_keys, damaged
 from propagate.provenance.values import small_array_from, with_labels
@@ -57,8 +62,6 @@ class Replayed(NamedTuple):
     """The back end that made the file."""
     knows_labels: bool
     """False for format 1, which does not say if units or dates were changed before saving."""
-    reread: tuple[str, ...]
-    """The inputs in a recipe of format 1 whose files are the same, but now decode otherwise."""
 
 
 def replay(recipe: Recipe, folder: str, name: str) -> Replayed:
@@ -77,20 +80,35 @@ def replay(recipe: Recipe, folder: str, name: str) -> Replayed:
                 f"only Python can rebuild {name}: {reason}. Check the result there, with "
                 "propagate.verify."
             )
-        rebuilding = _Replay(recipe, folder, name)
-        result = rebuilding.stage(recipe)
+        result = _Replay(recipe, folder, name).stage(recipe)
         output = recipe["output"]
         dtype = output["dtype"]
         packing = Packing(dtype, *output["range"]) if dtype in CODES else None
         return Replayed(
-            result,
-            output["format"],
-            dtype,
-            packing,
-            recipe["backend"],
-            not is_format_1,
-            tuple(rebuilding.reread),
+            result, output["format"], dtype, packing, recipe["backend"], not is_format_1
         )
+
+
+def inputs_read_otherwise(recipe: Recipe, folder: str, name: str) -> list[str]:
+    """The inputs in a recipe of format 1 that are now decoded in another way.
+
+    One whose files have changed may simply be packed anew. It counts only under a user's formula,
+    which could be making up for a scale.
+    """
+    with _as_damage(name):
+        recipe = upgraded(recipe)
+        rebuilding, found = _Replay(recipe, folder, name), []
+        has_formula = any("formula" in entry for _, entry in _entries(recipe))
+        for entry in (entry for _, entry in _entries(recipe) if "path" in entry):
+            spec = rebuilding.spec_of(entry)
+            try:
+                (identity,) = open_file(spec, direct=False).identities()
+            except PropagateError:
+                continue  # the job will say so, if it still uses that one
+            has_same_files = what_changed_since_format1(entry, identity) == OTHER_READING
+            if is_read_otherwise(entry, identity) and (has_same_files or has_formula):
+                found.append(spec.name)
+        return found
 
 
 @contextmanager
@@ -138,7 +156,6 @@ class _Replay:
         # By the id() of an entry, so that what the tree used twice is one stage again.
         self._rebuilt: dict[int, Input] = {}
         self._labelled: dict[int, Input] = {}
-        self.reread: list[str] = []
 
     def stage(self, entry: Entry, name: str = "") -> Stage:
         stage = self.operand(entry, name)
@@ -197,7 +214,7 @@ class _Replay:
         from propagate.sources.clouds.cloud import identity_of
 
         clouds, options = entry["gridded"], entry["options"]
-        spec = self._spec(clouds)
+        spec = self.spec_of(clouds)
         with self._needing("clouds"):
             files = files_of(spec, options)
         now = identity_of(spec, files).record()
@@ -239,13 +256,13 @@ class _Replay:
 
     def _file_set(self, entry: Entry, name: str) -> FileSet:
         with self._needing(name):
-            files = open_file_set(self._spec(entry), direct=False)
+            files = open_file_set(self.spec_of(entry), direct=False)
         self._require_unchanged(
             files.name, what_changed(entry["identity"], files.origin.identity.record())
         )
         return files
 
-    def _spec(self, entry: Entry) -> FileSpec:
+    def spec_of(self, entry: Entry) -> FileSpec:
         first, *others = (
             locate(one, self._opening.base)
             for one in (entry["path"], *entry.get("other_paths", ()))
@@ -303,7 +320,7 @@ class _Replay:
         return _with_warning(stage, remark)
 
     def _file(self, entry: Entry, name: str) -> Stored:
-        spec = self._spec(entry)
+        spec = self.spec_of(entry)
         with self._needing(name):
             stage = Stored.of(open_file(spec, direct=False))
         (identity,) = stage.identities()
@@ -314,7 +331,6 @@ class _Replay:
             changed = what_changed_since_format1(entry, identity)
             is_known = entry["fingerprint"] is not None
             if changed == OTHER_READING:
-                self.reread.append(spec.name)
                 remark = (
                     f"{spec.name} is not read as it was for {self._name}, in {changed}. Where that "
                     "changes a value, it shows as wrong pixels."

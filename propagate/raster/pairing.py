@@ -11,6 +11,7 @@ import numpy as np
 
 from propagate.errors import PropagateError
 from propagate.raster.axes import TIME_NAMES, horizontal_kind, kind_of
+from propagate.raster.dates import VALID_TIME
 from propagate.raster.frame import Coordinate, Frame
 from propagate.raster.labels import first_difference
 
@@ -61,7 +62,13 @@ def _require_dates_on_their_axis(frames: Mapping[str, Frame], time: str) -> None
         dates = frame.coords.get(key)
         if dates is None or len(dates.dims) != 1 or dates.values.size < 2:
             continue
-        if not any(kind_of(frame, dim) == "time" for dim in frame.dims):
+        # Under another name than a forecast's, they may be about something else, such as sites.
+        are_its_steps = key == VALID_TIME or any(
+            np.array_equal(one.coords[time].values, dates.values)
+            for one in frames.values()
+            if time in one.dims and time in one.coords and dates.dims[0] not in one.dims
+        )
+        if are_its_steps and not any(kind_of(frame, dim) == "time" for dim in frame.dims):
             raise PropagateError(
                 f"{name} has its dates along {dates.dims[0]!r}, and another operand along "
                 f"{time!r}. To pair them, use .swap_dims({dates.dims[0]}={key!r}) in Python."

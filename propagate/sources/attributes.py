@@ -49,7 +49,7 @@ def array_decodings(array: xr.DataArray, name: str, keys: FileSpec) -> tuple[DTy
     doubts: list[str] = []
     if "dtype" not in encoding and "source" not in encoding:
         attrs, doubts = _without_stale_attributes(array, attrs, name)
-    is_given = keys.scale is not None and (keys.offset is not None or not attrs.get("add_offset"))
+    is_given = keys.scale is not None and (keys.offset is not None or "add_offset" not in attrs)
     if _is_scaled(attrs) and not is_given and _joins_files(array):
         doubts.append(
             f"{name} joins several files that are still packed, and xarray has kept the scale and "

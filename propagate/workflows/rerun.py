@@ -11,7 +11,7 @@ from propagate.meaning import RECIPE_TAG
 from propagate.output import quicklook
 from propagate.paths import relative_path, split_folder
 from propagate.provenance.recipe import gives_same_pixels, parse_recipe
-from propagate.provenance.replay import replay
+from propagate.provenance.replay import inputs_read_otherwise
 from propagate.provenance.tags import VERIFICATION_TAG, read_recipe, read_tags
 from propagate.report import Report, Verification
 from propagate.storage import lookup
@@ -68,26 +68,29 @@ def replacing_own_files(save: Save, job: str, overwrite: bool) -> Save:
 
 
 def _require_read_as_before(path: str, name: str) -> None:
-    """Keep an output of format 1 whose input now gives other values.
+    """Keep an output of format 1 whose input may now give other values.
 
     Its job may make up for a scale that was not applied then, and would now apply it twice.
     """
     recipe = read_recipe(path)
     if recipe["format"] != 1:
         return
-    try:
-        reread = replay(recipe, split_folder(path)[0], name).reread
-        report = verify_file(path, num_threads=1, progress=False) if reread else None
-    except StorageError:
-        raise
-    except PropagateError:
-        return  # an input has changed, or now lies elsewhere, so it is due to be made again
-    if isinstance(report, Report) and report.verification.status == "failed":
+    reread = inputs_read_otherwise(recipe, split_folder(path)[0], name)
+    if reread and not _still_verifies(path):
         raise PropagateError(
-            f"{name} was made by version {recipe['propagate']}, which read other values from "
-            f"{reread[0]}. Look at that with `propagate info`. If the job's formula applies its "
-            "scale or offset itself, take that step out. Then add `overwrite=True`."
+            f"{name} was made by version {recipe['propagate']}, which read {reread[0]} in another "
+            "way. Look at that with `propagate info`. If the job's formula applies its scale or "
+            "offset itself, take that step out; and check any `valid` or `nodata` against its "
+            "stored values. Then add `overwrite=True`."
         )
+
+
+def _still_verifies(path: str) -> bool:
+    try:
+        report = verify_file(path, num_threads=1, progress=False)
+    except PropagateError:
+        return False
+    return isinstance(report, Report) and report.verification.status != "failed"
 
 
 def written_by(path: str, job: str) -> bool:

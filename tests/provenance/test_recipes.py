@@ -197,3 +197,11 @@ def test_a_job_keeps_an_output_of_format_1_whose_input_now_gives_other_values(re
     assert read_recipe("batch/south.nc")["format"] == 2
     command("batch formula.toml --overwrite")
     assert read_recipe("batch/north.nc")["format"] == 2
+
+
+@pytest.mark.parametrize("scale", [1, 0.1])
+def test_an_input_that_was_replaced_is_no_reason_to_keep_it_unless_it_is_scaled_anew(scale):
+    shutil.copytree(ROOT / "tests/release/0.1.0", ".", dirs_exist_ok=True)
+    write("in/scenes/north.tif", np.ones((12, 16), "u1"), edit={"scales": [scale]})
+    said = command("batch formula.toml", 0 if scale == 1 else 1)
+    assert ("take that step out" in said) == (scale != 1)

@@ -282,3 +282,11 @@ def test_info_gives_the_extremes_of_a_table_of_positions():
     xr.DataArray(np.eye(2), coords, ("j", "i"), name="rain").to_netcdf("swath.nc")
     shown = " ".join(command("info swath.nc").split())
     assert "lat 32.0 to 37.0 lon 6.0 to 8.0" in shown
+
+
+@pytest.mark.parametrize("labels", [["early", "late"], np.array(["1990", "1999"], "M8[ns]")])
+def test_dates_that_are_about_something_else_broadcast_with_time(labels):
+    series = xr.DataArray(np.ones(2), {"time": np.array(["2020", "2021"], "M8[ns]")}, "time")
+    sites = xr.DataArray(np.ones(2), {"date": ("site", labels)}, "site")
+    assert calc("a * b", a=series, b=sites).shape == (2, 2)
+    assert calc("a * b", a=series * sites, b=sites).shape == (2, 2)
