@@ -1,12 +1,15 @@
-"""The CUDA kernels against CuPy and the card's own limits: python -m benchmarks.gpu
+"""The CUDA kernels against CuPy and the card's own limits: python -m benchmarks.gpu [CASE ...]
 
 Figures from the tests' simulated device mean nothing.
 """
 
 import argparse
 import math
+import tempfile
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import cupy
@@ -14,8 +17,10 @@ import cupyx
 import numpy as np
 
 import propagate
-from benchmarks.gpu_tuning import SCALES, labelled, tuned_and_untuned
-from benchmarks.measuring import alternate, verdict
+from benchmarks import files, peers
+from benchmarks.gpu_tuning import SCALES, labelled, pooling, whole_calls
+from benchmarks.measuring import alternate, hardware, process_cost, verdict
+from benchmarks.scenes import write_scene
 from propagate.engine import tuned
 from propagate.engine.chunks import CHUNK_PIXELS
 from propagate.engine.cores import usable_cores
@@ -43,8 +48,14 @@ def race(contenders: Mapping[str, Callable[[], Any]], pixels: int, rounds: int) 
     return list(seconds.values())
 
 
-def on_the_device(kappa: Any, path: Any, rounds: int) -> None:
-    print("uint16 + uint8 on the device: 7 bytes move for each pixel")
+def random_codes(pixels: int) -> list[Any]:
+    random = np.random.default_rng(0)
+    return [random.integers(0, np.iinfo(t).max, pixels, t, endpoint=True) for t in SCALES]
+
+
+def on_the_device(pixels: int, rounds: int) -> None:
+    print(f"{pixels:,} pixels of uint16 + uint8 on the device: 7 bytes move for each")
+    kappa, path = random_codes(pixels)
     codes = cupy.asarray(kappa), cupy.asarray(path)
     operands, fused = [labelled(one) for one in codes], cupy.fuse(composed)
     source, target = (cupy.empty(7 * kappa.size // 2, "u1") for _ in range(2))
@@ -67,10 +78,14 @@ def on_the_device(kappa: Any, path: Any, rounds: int) -> None:
     ours, _, by_hand, _, copy = race(contenders, kappa.size, rounds)
     verdict("share of the copy's bandwidth", copy / ours, at_least=0.85)
     verdict("speed against composed CuPy", by_hand / ours, at_least=3)
+    few = [one[:1024] for one in operands]
+    call = alternate({"call": lambda: propagate.transmittance(*few, backend="cuda")}, rounds)
+    print(f"  transmittance() of 1,024 pixels, which is the cost of a call: {call['call']:.2g} s")
 
 
-def host_to_host(kappa: Any, path: Any, rounds: int) -> None:
-    print(f"the same from host memory and back, in chunks on {usable_cores()} threads")
+def host_to_host(pixels: int, rounds: int) -> None:
+    print(f"{pixels:,} pixels from host memory and back, in chunks on {usable_cores()} threads")
+    kappa, path = random_codes(pixels)
     parts = [slice(start, start + CHUNK_PIXELS) for start in range(0, kappa.size, CHUNK_PIXELS)]
     operands = [(labelled(kappa[part]), labelled(path[part])) for part in parts]
     sizes = 3 * kappa.size, 4 * kappa.size
@@ -99,23 +114,44 @@ def host_to_host(kappa: Any, path: Any, rounds: int) -> None:
     print(f"  share of the transfer limit: {limit / ours:.2f}")
 
 
+def file_to_file(side: int, rounds: int) -> None:
+    print(f"a scene of {side:,}² from file to file, as whole processes")
+    with tempfile.TemporaryDirectory() as folder:
+        scene = write_scene(Path(folder), side)
+        jobs = {name: peers.Job(scene, scene / f"{name}.tif") for name in ("cuda", "cpu")}
+        commands = {
+            backend: peers.propagate(job, "--backend", backend, "--overwrite")[0]
+            for backend, job in jobs.items()
+        }
+        seconds = alternate(
+            {backend: partial(process_cost, words) for backend, words in commands.items()}, rounds
+        )
+        files.require_same_pixels(jobs["cuda"].output, jobs["cpu"].output)
+    for backend, time in seconds.items():
+        print(f"  {backend:<16} {time:9.3f} s, {seconds['cpu'] / time:6.2f} times the CPU's speed")
+
+
+CASES: dict[str, Callable[[int, int], None]] = {
+    "device": on_the_device,
+    "host": lambda pixels, rounds: host_to_host(min(2**28, pixels), rounds),
+    "calls": lambda pixels, rounds: whole_calls(min(4096, math.isqrt(pixels)), rounds),
+    "radius_max": lambda pixels, rounds: pooling(min(2**22, pixels // 4), rounds),
+    "scene": lambda pixels, rounds: file_to_file(min(files.SIDE, math.isqrt(pixels)), rounds),
+}
+"""Each gets the most pixels that it may use, and the number of rounds."""
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
     parser.add_argument("--pixels", type=int, default=0, help="by default, as many as fit well")
     parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args()
     availability.require()
     gpu = availability.gpus()[0]
-    pixels = options.pixels or min(2**31, gpu.memory // 40)
-    print(
-        f"{gpu.name}, CuPy {availability.versions()}; "
-        f"{pixels:,} pixels, medians of {options.rounds}"
-    )
-    random = np.random.default_rng(0)
-    kappa, path = (random.integers(0, np.iinfo(t).max, pixels, t, endpoint=True) for t in SCALES)
-    on_the_device(kappa, path, options.rounds)
-    host_to_host(kappa[: 2**28], path[: 2**28], options.rounds)
-    tuned_and_untuned(min(4096, math.isqrt(pixels)), options.rounds)
+    print(f"{gpu.name}, CuPy {availability.versions()}; {hardware()}; medians of {options.rounds}")
+    for case in options.cases:
+        CASES[case](options.pixels or min(2**31, gpu.memory // 40), options.rounds)
 
 
 if __name__ == "__main__":

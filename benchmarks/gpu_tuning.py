@@ -30,7 +30,7 @@ def labelled(codes: Any) -> xr.DataArray:
     return xr.DataArray(codes, attrs=attrs)
 
 
-def tuned_and_untuned(side: int, rounds: int) -> None:
+def whole_calls(side: int, rounds: int) -> None:
     """Whole calls, from host memory and back, with the CPU beside them."""
     random = np.random.default_rng(0)
 
@@ -42,9 +42,6 @@ def tuned_and_untuned(side: int, rounds: int) -> None:
 
     kappa, path, stack = raster("uint16"), raster("uint8"), raster("uint8", bands=12)
     moved = propagate.open(raster("uint8", shift=3), like=kappa, resampling="bilinear")
-    cloud = [random.random((count, 2)) for count in (side**2 // 4, side**2 // 32)]
-    features = random.random((len(cloud[0]), 32), "f4")
-    radius = (30 / len(features) / np.pi) ** 0.5
 
     def chain(backend: str) -> Any:
         height = propagate.calc("0.5 * h + sqrt(h)", h=path, backend=backend)
@@ -67,6 +64,14 @@ def tuned_and_untuned(side: int, rounds: int) -> None:
             lambda backend, plans=plans: run(plans[backend], "off", Execution()),
             rounds,
         )
+
+
+def pooling(point_count: int, rounds: int) -> None:
+    """32 channels, a query for every 8 points, and 30 neighbours for each."""
+    random = np.random.default_rng(0)
+    cloud = [random.random((count, 2)) for count in (point_count, point_count // 8)]
+    features = random.random((point_count, 32), "f4")
+    radius = (30 / point_count / np.pi) ** 0.5
     three_ways(
         "radius_max",
         lambda tuner: tune.tune_radius_max(tuner, 2, len(features), len(cloud[1])),

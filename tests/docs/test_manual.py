@@ -209,8 +209,9 @@ def test_the_notebook_runs_to_a_verified_cog_with_plots():
 
 
 def test_the_gpu_benchmark_runs(cupy):
+    cases = "device host calls radius_max"  # the processes of `scene` would have no simulated GPU
     printed = finish(
-        start("--pixels 4096 --rounds 1", module="tests.cuda.simulation benchmarks.gpu")
+        start(f"{cases} --pixels 4096 --rounds 1", module="tests.cuda.simulation benchmarks.gpu")
     )
     names = "composed CuPy", "cupy.fuse", "device copy", "transfer limit", "the gather", "a chain"
     assert all(name in printed for name in (*names, "reduce", "radius_max"))
