@@ -290,3 +290,14 @@ def test_dates_that_are_about_something_else_broadcast_with_time(labels):
     sites = xr.DataArray(np.ones(2), {"date": ("site", labels)}, "site")
     assert calc("a * b", a=series, b=sites).shape == (2, 2)
     assert calc("a * b", a=series * sites, b=sites).shape == (2, 2)
+
+
+@pytest.mark.parametrize("calendar", ["standard", "360_day"])
+def test_the_same_dates_beside_an_axis_are_refused_in_any_order_and_calendar(calendar):
+    def days(calendar):
+        return xr.date_range("2020-01-01", periods=3, calendar=calendar, use_cftime=True).values
+
+    series = xr.DataArray(np.ones(3), {"time": days("noleap")}, "time")
+    steps = xr.DataArray(np.ones(3), {"date": ("step", days(calendar)[::-1])}, "step")
+    with pytest.raises(PropagateError, match="has its dates along 'step'"):
+        calc("a * b", a=series, b=steps)
