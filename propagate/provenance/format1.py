@@ -6,7 +6,7 @@ as wrong pixels or a wrong position when the output is verified.
 """
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import rasterio
 from isal import isal_zlib
@@ -18,7 +18,9 @@ from propagate.sources.gdal_errors import reading
 from propagate.sources.identity import Identity, content_crc, digest, files_under
 from propagate.sources.signatures import is_store
 from propagate.sources.vrt_text import has_source
-from propagate.stages.stage import Entry
+from propagate.stages.stage import Entry, Stage
+from propagate.stages.stored import Stored
+from propagate.stages.tree import stages_of
 
 OTHER_READING = "its scale, offset, masks or units"
 """With the same files: a sidecar was edited, or this release reads more of the metadata."""
@@ -28,12 +30,31 @@ def what_changed_since_format1(entry: Mapping[str, object], identity: Identity) 
     """The part of an input that differs from its entry in a recipe; None if they agree."""
     if entry["fingerprint"] != _fingerprint(_listed_files(identity.path)):
         return "its files"
-    return OTHER_READING if is_read_otherwise(entry, identity) else None
+    return None if entry["decoding"] == _decoding(identity) else OTHER_READING
 
 
-def is_read_otherwise(entry: Mapping[str, object], identity: Identity) -> bool:
+def operands_in_doubt(recipe: Recipe, results: Iterable[Stage]) -> list[str]:
+    """The recipe's file operands that these results are not known to decode as it did.
+
+    The recipe's own paths are not opened: a file may have moved, and an address has lost its token.
+    """
+    decodings = {
+        name: _decoding(stage.field.origin.identity)
+        for name, stage in stages_of(results)
+        if isinstance(stage, Stored) and stage.field.origin
+        # Its stored codes were °C then, which `units=` would hide from the digest.
+        if not stage.field.is_grib_in_kelvins
+    }
+    return [
+        name
+        for name, entry in recipe["operands"].items()
+        if "path" in entry and entry["decoding"] != decodings.get(name)
+    ]
+
+
+def _decoding(identity: Identity) -> str:
     encodings = [(float(e.scale), float(e.offset), e.masked) for e in identity.encodings]
-    return entry["decoding"] != digest([encodings, identity.units])
+    return digest([encodings, identity.units])
 
 
 def _listed_files(path: str) -> list[str]:

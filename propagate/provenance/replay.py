@@ -22,12 +22,7 @@ from propagate.models.regridding import regridded
 from propagate.models.sensitivity import gradient_of, uncertainty_of
 from propagate.models.user_formula import calc_model
 from propagate.paths import locate
-from propagate.provenance.format1 import (
-    OTHER_READING,
-    is_read_otherwise,
-    upgraded,
-    what_changed_since_format1,
-)
+from propagate.provenance.format1 import OTHER_READING, upgraded, what_changed_since_format1
 from propagate.provenance.format1_warp import as_format1_warped
 from propagate.provenance.recipe import Recipe, count_keys, damaged
 from propagate.provenance.values import small_array_from, with_labels
@@ -87,28 +82,6 @@ def replay(recipe: Recipe, folder: str, name: str) -> Replayed:
         return Replayed(
             result, output["format"], dtype, packing, recipe["backend"], not is_format_1
         )
-
-
-def inputs_read_otherwise(recipe: Recipe, folder: str, name: str) -> list[str]:
-    """The inputs in a recipe of format 1 that are now decoded in another way.
-
-    One whose files have changed may simply be packed anew. It counts only under a user's formula,
-    which could be making up for a scale.
-    """
-    with _as_damage(name):
-        recipe = upgraded(recipe)
-        rebuilding, found = _Replay(recipe, folder, name), []
-        has_formula = any("formula" in entry for _, entry in _entries(recipe))
-        for entry in (entry for _, entry in _entries(recipe) if "path" in entry):
-            spec = rebuilding.spec_of(entry)
-            try:
-                (identity,) = open_file(spec, direct=False).identities()
-            except PropagateError:
-                continue  # the job will say so, if it still uses that one
-            has_same_files = what_changed_since_format1(entry, identity) == OTHER_READING
-            if is_read_otherwise(entry, identity) and (has_same_files or has_formula):
-                found.append(spec.name)
-        return found
 
 
 @contextmanager

@@ -16,6 +16,8 @@ from propagate.units import find
 
 _FREEZING = 273.15
 """In kelvins."""
+_OFFSET_FOR_KELVINS = -200
+"""An offset below this, such as -273.15 or -459.67, cannot have been meant for °C."""
 HDF4_TAGS = ("calibrated_nt", "scale_factor_err", "add_offset_err")
 """HDF4 writes these beside a scale, and they outlast a conversion to another format."""
 
@@ -116,12 +118,20 @@ def _grib(band: BandMetadata, spec: FileSpec) -> BandMetadata:
 
     GDAL converts it so for other programs. Here it is otherwise read in kelvins.
     """
+    if not band.is_grib_in_kelvins:
+        return band
     unit = find(spec.units or tagged_units(band.tags) or "", "temperature")
     offset = band.offset if spec.offset is None else spec.offset
     undoes_celsius = math.isclose(offset, _FREEZING, abs_tol=0.2)
     wants_celsius = unit and unit.offset and not math.isclose(offset, -_FREEZING, abs_tol=0.2)
-    if band.is_grib_in_kelvins and (undoes_celsius or wants_celsius):
+    if undoes_celsius or wants_celsius:
         return replace(
             band, code_shift=-_FREEZING, notes=(*band.notes, "GRIB's kelvins as °C first")
+        )
+    is_rescaled = spec.scale not in (None, 1) or bool(spec.offset)
+    if is_rescaled and offset > _OFFSET_FOR_KELVINS:
+        return band.with_warning(
+            "is a GRIB temperature, so scale= and offset= apply to its kelvins, and not to the °C "
+            "that GDAL alone gives. For °C, give units=degC and do the rest in a formula."
         )
     return band

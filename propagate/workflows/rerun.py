@@ -10,8 +10,8 @@ from propagate.errors import PropagateError
 from propagate.meaning import RECIPE_TAG
 from propagate.output import quicklook
 from propagate.paths import relative_path, split_folder
-from propagate.provenance.recipe import gives_same_pixels, parse_recipe
-from propagate.provenance.replay import inputs_read_otherwise
+from propagate.provenance.format1 import operands_in_doubt
+from propagate.provenance.recipe import damaged, gives_same_pixels, parse_recipe
 from propagate.provenance.tags import VERIFICATION_TAG, read_recipe, read_tags
 from propagate.report import Report, Verification
 from propagate.storage import lookup
@@ -62,12 +62,12 @@ def replacing_own_files(save: Save, job: str, overwrite: bool) -> Save:
             )
         for target in places.targets:
             if target.path in existing:
-                _require_read_as_before(target.path, target.name)
+                _require_read_as_before(target.path, target.name, save)
     targets = tuple(replace(one, overwrite=one.path in existing) for one in places.targets)
     return replace(save, places=replace(places, targets=targets, overwrite_side_files=True))
 
 
-def _require_read_as_before(path: str, name: str) -> None:
+def _require_read_as_before(path: str, name: str, save: Save) -> None:
     """Keep an output of format 1 whose input may now give other values.
 
     Its job may make up for a scale that was not applied then, and would now apply it twice.
@@ -75,13 +75,17 @@ def _require_read_as_before(path: str, name: str) -> None:
     recipe = read_recipe(path)
     if recipe["format"] != 1:
         return
-    reread = inputs_read_otherwise(recipe, split_folder(path)[0], name)
-    if reread and not _still_verifies(path):
+    try:
+        in_doubt = operands_in_doubt(recipe, save.plan.results)
+    except (KeyError, TypeError, AttributeError) as error:
+        raise damaged(name) from error
+    if in_doubt and not _still_verifies(path):
         raise PropagateError(
-            f"{name} was made by version {recipe['propagate']}, which read {reread[0]} in another "
-            "way. Look at that with `propagate info`. If the job's formula applies its scale or "
-            "offset itself, take that step out; and check any `valid` or `nodata` against its "
-            "stored values. Then add `overwrite=True`."
+            f"{name} was made by version {recipe['propagate']}, which may have read the input "
+            f"{in_doubt[0]} in another way. Look at its file with `propagate info`. If a formula "
+            "or a constant makes up for a scale or an offset that is now applied, take that step "
+            "out. On a GRIB temperature, keys such as scale=, clip= and valid= now apply to "
+            "kelvins. When the job is right, add `overwrite=True`."
         )
 
 

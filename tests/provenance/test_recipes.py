@@ -14,7 +14,9 @@ import propagate
 from propagate import PropagateError, calc, transmittance
 from propagate.models import catalog
 from propagate.provenance.tags import read_recipe
+from propagate.sources.identity import digest
 from propagate_pipelines import run_batch
+from tests.sources.test_conventions import grib
 from tests.support import ROOT, command, packed_scene, write
 
 WAVELENGTHS = np.array([443, 490, 560, 665, 705, 842])
@@ -199,9 +201,38 @@ def test_a_job_keeps_an_output_of_format_1_whose_input_now_gives_other_values(re
     assert read_recipe("batch/north.nc")["format"] == 2
 
 
+@pytest.mark.parametrize("job", ["formula.toml", "canopy.toml"])
 @pytest.mark.parametrize("scale", [1, 0.1])
-def test_an_input_that_was_replaced_is_no_reason_to_keep_it_unless_it_is_scaled_anew(scale):
+def test_a_replaced_input_keeps_an_output_of_format_1_only_if_it_is_scaled_anew(job, scale):
     shutil.copytree(ROOT / "tests/release/0.1.0", ".", dirs_exist_ok=True)
-    write("in/scenes/north.tif", np.ones((12, 16), "u1"), edit={"scales": [scale]})
-    said = command("batch formula.toml", 0 if scale == 1 else 1)
+    with rasterio.open("in/scenes/north.tif", "r+") as file:
+        file.write(np.ones((1, *file.shape), "u1"))
+        file.scales = [scale]
+    said = command(f"batch {job}", 0 if scale == 1 else 1)
     assert ("take that step out" in said) == (scale != 1)
+
+
+def test_an_input_that_has_moved_keeps_an_output_of_format_1_only_if_it_is_scaled_anew():
+    shutil.copytree(ROOT / "tests/release/0.1.0", ".", dirs_exist_ok=True)
+    Path("in").rename("data")
+    Path("formula.toml").write_text(Path("formula.toml").read_text().replace("in/", "data/"))
+    with rasterio.open("data/scenes/north.tif", "r+") as file:
+        file.scales = [0.1]
+    assert "take that step out" in command("batch formula.toml", 1)
+    assert [read_recipe(f"batch/{name}.nc")["format"] for name in ("north", "south")] == [1, 2]
+
+
+def test_a_unit_does_not_hide_that_format_1_read_a_grib_temperature_in_celsius():
+    path = grib([(0, 0, 85000, 0)])
+    job = f'model = "calc"\nformula = "a + 273.15"\noutput = "o.tif"\ninputs.a = "{path},units=K"'
+    Path("job.toml").write_text(job)
+    command(f"calc a a={path} -o o.tif")  # the right kelvins, as that job gave them
+    decoding = digest([[(1.0, 0.0, ())], "K"])
+    operand = {"path": path, "keys": ["units=K"], "decoding": decoding, "fingerprint": None}
+    recipe = {"format": 1, "propagate": "0.1.0", "backend": "cpu", "job": "job.toml"}
+    recipe |= {"model": "calc", "formula": "a + 273.15", "options": {}, "operands": {"a": operand}}
+    recipe["output"] = {"format": "GTiff", "dtype": "float32", "range": None, "co": {}}
+    with rasterio.open("o.tif", "r+") as file:
+        file.update_tags(propagate_recipe=json.dumps(recipe))
+    assert "now apply to kelvins" in command("batch job.toml", 1)
+    assert read_recipe("o.tif") == recipe

@@ -228,6 +228,14 @@ def test_grib_keeps_its_own_units(monkeypatch):
     assert_close(propagate.open(path, offset=273.15, units="K").values, 280 + VALUES)
 
 
+def test_keys_on_a_grib_temperature_that_may_be_meant_for_celsius_warn():
+    path = grib([(0, 0, 85000, 0)])
+    with pytest.warns(PropagateWarning, match="apply to its kelvins"):
+        propagate.open(path, scale=1.8, offset=32, units="degF")
+    fahrenheit = propagate.open(path, scale=1.8, offset=-459.67, units="1")
+    assert_close(fahrenheit.values, 44.33 + 1.8 * VALUES)
+
+
 def test_var_picks_a_grib_element_with_its_dates():
     path = grib([(0, 0, 85000, 0), (1, 1, 85000, 0), (0, 0, 50000, 0), (0, 0, 85000, 6)])
     assert "TMP:85000-ISBL, TMP:50000-ISBL" in command(f"info {path},var=TMP", 1)
