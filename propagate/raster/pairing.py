@@ -12,7 +12,7 @@ import numpy as np
 from propagate.errors import PropagateError
 from propagate.raster.array import Array
 from propagate.raster.axes import TIME_NAMES, horizontal_kind, kind_of
-from propagate.raster.dates import VALID_TIME, fields_of, is_dates
+from propagate.raster.dates import VALID_TIME
 from propagate.raster.frame import Coordinate, Frame
 from propagate.raster.labels import first_difference
 
@@ -65,7 +65,7 @@ def _require_dates_on_their_axis(frames: Mapping[str, Frame], time: str) -> None
             continue
         # Under another name than a forecast's, they may be about something else, such as sites.
         are_its_steps = key == VALID_TIME or any(
-            _are_the_same_dates(one.coords[time].values, dates.values)
+            _sorted_texts(one.coords[time].values) == _sorted_texts(dates.values)
             for one in frames.values()
             if time in one.dims and time in one.coords and dates.dims[0] not in one.dims
         )
@@ -76,13 +76,11 @@ def _require_dates_on_their_axis(frames: Mapping[str, Frame], time: str) -> None
             )
 
 
-def _are_the_same_dates(first: Array, second: Array) -> bool:
-    """In any order, and on any calendars."""
-    if not (is_dates(first) and is_dates(second)):
-        return False
-    known = (one[~np.isnat(one)] if one.dtype.kind == "M" else one for one in (first, second))
-    mine, theirs = map(fields_of, known)
-    return set(mine) == set(theirs)
+def _sorted_texts(labels: Array) -> list[str]:
+    """They are equal for the same labels in any order, and for the same dates on any calendar."""
+    if labels.dtype.kind == "M":
+        return sorted(np.datetime_as_string(labels, "s"))
+    return sorted(one.isoformat() if hasattr(one, "calendar") else str(one) for one in labels)
 
 
 def positions_of(frame: Frame) -> dict[str, Coordinate]:

@@ -1,5 +1,6 @@
 """A raster lies where its file says, in every convention and every output format."""
 
+import cftime
 import numpy as np
 import pyproj
 import pytest
@@ -284,7 +285,14 @@ def test_info_gives_the_extremes_of_a_table_of_positions():
     assert "lat 32.0 to 37.0 lon 6.0 to 8.0" in shown
 
 
-@pytest.mark.parametrize("labels", [["early", "late"], np.array(["1990", "1999"], "M8[ns]")])
+@pytest.mark.parametrize(
+    "labels",
+    [
+        ["early", "late"],
+        np.array(["1990", "1999"], "M8[ns]"),
+        np.array([cftime.DatetimeNoLeap(2020, 1, 1), None]),
+    ],
+)
 def test_dates_that_are_about_something_else_broadcast_with_time(labels):
     series = xr.DataArray(np.ones(2), {"time": np.array(["2020", "2021"], "M8[ns]")}, "time")
     sites = xr.DataArray(np.ones(2), {"date": ("site", labels)}, "site")
@@ -299,5 +307,12 @@ def test_the_same_dates_beside_an_axis_are_refused_in_any_order_and_calendar(cal
 
     series = xr.DataArray(np.ones(3), {"time": days("noleap")}, "time")
     steps = xr.DataArray(np.ones(3), {"date": ("step", days(calendar)[::-1])}, "step")
+    with pytest.raises(PropagateError, match="has its dates along 'step'"):
+        calc("a * b", a=series, b=steps)
+
+
+def test_the_same_undated_times_beside_an_axis_are_refused():
+    series = xr.DataArray(np.ones(3), {"time": [0.5, 1.5, 2.5]}, "time")
+    steps = xr.DataArray(np.ones(3), {"date": ("step", [0.5, 1.5, 2.5])}, "step")
     with pytest.raises(PropagateError, match="has its dates along 'step'"):
         calc("a * b", a=series, b=steps)
