@@ -6,7 +6,8 @@ as wrong pixels or a wrong position when the output is verified.
 """
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import rasterio
 from isal import isal_zlib
@@ -14,6 +15,9 @@ from isal import isal_zlib
 from propagate.models.derivatives import sigma_name
 from propagate.paths import as_address, display_name, is_address, is_local
 from propagate.provenance.recipe import Recipe
+from propagate.raster.encoding import Encoding
+from propagate.sources.conventions import FREEZING
+from propagate.sources.field import Field
 from propagate.sources.gdal_errors import reading
 from propagate.sources.identity import Identity, content_crc, digest, files_under
 from propagate.sources.signatures import is_store
@@ -30,7 +34,8 @@ def what_changed_since_format1(entry: Mapping[str, object], identity: Identity) 
     """The part of an input that differs from its entry in a recipe; None if they agree."""
     if entry["fingerprint"] != _fingerprint(_listed_files(identity.path)):
         return "its files"
-    return None if entry["decoding"] == _decoding(identity) else OTHER_READING
+    is_same = entry["decoding"] == _decoding(identity.encodings, identity.units)
+    return None if is_same else OTHER_READING
 
 
 def operands_in_doubt(recipe: Recipe, results: Iterable[Stage]) -> list[str]:
@@ -38,23 +43,37 @@ def operands_in_doubt(recipe: Recipe, results: Iterable[Stage]) -> list[str]:
 
     The recipe's own paths are not opened: a file may have moved, and an address has lost its token.
     """
-    decodings = {
-        name: _decoding(stage.field.origin.identity)
-        for name, stage in stages_of(results)
-        if isinstance(stage, Stored) and stage.field.origin
-        # Its stored codes were °C then, which `units=` would hide from the digest.
-        if not stage.field.is_grib_in_kelvins
-    }
-    return [
-        name
-        for name, entry in recipe["operands"].items()
-        if "path" in entry and entry["decoding"] != decodings.get(name)
-    ]
+    fields = {name: one.field for name, one in stages_of(results) if isinstance(one, Stored)}
+    in_doubt: list[str] = []
+    with_new_units: list[str] = []
+    for name, entry in recipe["operands"].items():
+        if "path" not in entry:
+            continue
+        same, without_units = _equivalent_decodings(fields.get(name))
+        if entry["decoding"] not in (same, without_units):
+            in_doubt.append(name)
+        elif entry["decoding"] != same:
+            with_new_units.append(name)
+    # A model converts one unit only against another, and `calc` converts none.
+    may_convert = len(with_new_units) > 1 and recipe["model"] != "calc"
+    return in_doubt + with_new_units if may_convert else in_doubt
 
 
-def _decoding(identity: Identity) -> str:
-    encodings = [(float(e.scale), float(e.offset), e.masked) for e in identity.encodings]
-    return digest([encodings, identity.units])
+def _equivalent_decodings(field: Field | None) -> tuple[str, str] | tuple[None, None]:
+    """The `decoding` by which format 1 would give a file's values, with its units and without."""
+    if field is None or field.origin is None:
+        return None, None
+    identity, spec = field.origin.identity, field.origin.spec
+    encodings: Sequence[Encoding] = identity.encodings
+    if field.has_grib_temperature:  # its codes were in °C then
+        if spec.valid or spec.nodata or spec.recode:
+            return None, None
+        encodings = [replace(e, offset=round(e.offset + FREEZING * e.scale, 9)) for e in encodings]
+    return _decoding(encodings, identity.units), _decoding(encodings, None)
+
+
+def _decoding(encodings: Sequence[Encoding], units: str | None) -> str:
+    return digest([[(float(e.scale), float(e.offset), e.masked) for e in encodings], units])
 
 
 def _listed_files(path: str) -> list[str]:

@@ -42,6 +42,8 @@ class BandMetadata:
     offset_is_in_codes: bool = False
     """Whether the file adds its offset before scaling, so that it follows the scale."""
     is_grib_in_kelvins: bool = False
+    is_made_from_grib_kelvins: bool = False
+    """Whether a VRT has rescaled such a band, or computed on it."""
     code_shift: float = 0.0
     """Added to every code before any scale, also the user's."""
     more_nodata: tuple[tuple[float, str], ...] = ()
@@ -49,6 +51,10 @@ class BandMetadata:
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     """Each is to follow the name of the file."""
+
+    @property
+    def has_grib_temperature(self) -> bool:
+        return self.is_grib_in_kelvins or self.is_made_from_grib_kelvins
 
     def with_warning(self, warning: str) -> BandMetadata:
         return replace(self, warnings=(*self.warnings, warning))

@@ -14,7 +14,7 @@ from propagate.sources.spec import FileSpec
 from propagate.sources.tag_values import tagged_units
 from propagate.units import find
 
-_FREEZING = 273.15
+FREEZING = 273.15
 """In kelvins."""
 _OFFSET_FOR_KELVINS = -200
 """An offset below this, such as -273.15 or -459.67, cannot have been meant for °C."""
@@ -122,16 +122,16 @@ def _grib(band: BandMetadata, spec: FileSpec) -> BandMetadata:
         return band
     unit = find(spec.units or tagged_units(band.tags) or "", "temperature")
     offset = band.offset if spec.offset is None else spec.offset
-    undoes_celsius = math.isclose(offset, _FREEZING, abs_tol=0.2)
-    wants_celsius = unit and unit.offset and not math.isclose(offset, -_FREEZING, abs_tol=0.2)
+    undoes_celsius = math.isclose(offset, FREEZING, abs_tol=0.2)
+    wants_celsius = unit and unit.offset and not math.isclose(offset, -FREEZING, abs_tol=0.2)
     if undoes_celsius or wants_celsius:
         return replace(
-            band, code_shift=-_FREEZING, notes=(*band.notes, "GRIB's kelvins as °C first")
+            band, code_shift=-FREEZING, notes=(*band.notes, "GRIB's kelvins as °C first")
         )
-    is_rescaled = spec.scale not in (None, 1) or bool(spec.offset)
-    if is_rescaled and offset > _OFFSET_FOR_KELVINS:
+    scale = band.scale if spec.scale is None else spec.scale
+    if (scale, offset) != (1, 0) and offset > _OFFSET_FOR_KELVINS:
         return band.with_warning(
-            "is a GRIB temperature, so scale= and offset= apply to its kelvins, and not to the °C "
-            "that GDAL alone gives. For °C, give units=degC and do the rest in a formula."
+            "is a GRIB temperature, so its scale and offset apply to its kelvins, where GDAL alone "
+            "mostly gives °C. If they were meant for °C, convert it in a formula instead."
         )
     return band

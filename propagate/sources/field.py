@@ -60,8 +60,8 @@ class Field:
     """Whether its numbers are classes or flags, between which there is nothing."""
     counts_downwards: bool = False
     """Whether its attributes say that it is a depth."""
-    is_grib_in_kelvins: bool = False
-    """Whether it has a temperature that GDAL by itself would give in °C."""
+    has_grib_temperature: bool = False
+    """Whether its codes are, or were made from, kelvins that GDAL by itself would give in °C."""
     origin: Origin | None = None
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()

@@ -231,7 +231,7 @@ def _field(
         meaning=meaning_of_file(declared[0].tags, spec),
         is_categorical=holds_classes(declared[0].tags, spec) or is_a_legend,
         counts_downwards=counts_downwards(declared[0].tags),
-        is_grib_in_kelvins=any(one.is_grib_in_kelvins for one in declared),
+        has_grib_temperature=any(one.has_grib_temperature for one in declared),
         origin=Origin(spec, Identity(spec.path, files, encodings, units, grid, labels)),
         notes=tuple(notes),
         warnings=tuple(

@@ -45,18 +45,19 @@ def declarations_through_vrts(
         element = elements[band - 1]
         _require_whole_if_raw_band(element, dataset, own)
         names, rescaled = _source_bands(root, element, band, dataset.name)
-        first_rescaled = _declared(rescaled[0], spec, depth) if rescaled else None
-        if first_rescaled is not None and first_rescaled.is_grib_in_kelvins:
-            own = own.with_warning(
-                "rescales a GRIB temperature, which is read here in K, and by GDAL alone in °C. If "
-                "it was made for °C, give the GRIB file itself."
-            )
         chosen = names[:: ceil_div(len(names), _MOST_SOURCES) or 1]
         sources = {name: one for name in chosen if (one := _declared(name, spec, depth))}
         if len(sources) < len(names):
             note = f"the tags of {len(sources):,} of its {len(names):,} sources were read"
             own = replace(own, notes=(*own.notes, note))
         is_computed = element.find("PixelFunctionType") is not None
+        changed = [_declared(rescaled[0], spec, depth)] if rescaled else []
+        changed += sources.values() if is_computed else []
+        if any(one is not None and one.has_grib_temperature for one in changed):
+            own = replace(own, is_made_from_grib_kelvins=True).with_warning(
+                "computes on a GRIB temperature, which is read here in K, and by GDAL alone in °C. "
+                "If it was made for °C, give the GRIB file itself."
+            )
         found.append(_merged(own, sources, is_computed, spec) if sources else own)
     return found
 
@@ -167,6 +168,7 @@ def _merged(
         own,
         tags={**first.tags, **own.tags},
         is_grib_in_kelvins=first.is_grib_in_kelvins,
+        is_made_from_grib_kelvins=own.is_made_from_grib_kelvins or first.is_made_from_grib_kelvins,
         more_nodata=(*own.more_nodata, *first.more_nodata),
         warnings=(*own.warnings, *(text for one in sources.values() for text in one.warnings)),
     )

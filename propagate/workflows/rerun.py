@@ -84,8 +84,8 @@ def _require_read_as_before(path: str, name: str, save: Save) -> None:
             f"{name} was made by version {recipe['propagate']}, which may have read the input "
             f"{in_doubt[0]} in another way. Look at its file with `propagate info`. If a formula "
             "or a constant makes up for a scale or an offset that is now applied, take that step "
-            "out. On a GRIB temperature, keys such as scale=, clip= and valid= now apply to "
-            "kelvins. When the job is right, add `overwrite=True`."
+            "out. A GRIB temperature is now in K unless it has units=degC, and its valid= and "
+            "nodata= always are. When the job is right, add `overwrite=True`."
         )
 
 

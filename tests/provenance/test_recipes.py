@@ -11,7 +11,7 @@ import rasterio
 import xarray as xr
 
 import propagate
-from propagate import PropagateError, calc, transmittance
+from propagate import PropagateError, PropagateWarning, calc, transmittance
 from propagate.models import catalog
 from propagate.provenance.tags import read_recipe
 from propagate.sources.identity import digest
@@ -222,17 +222,68 @@ def test_an_input_that_has_moved_keeps_an_output_of_format_1_only_if_it_is_scale
     assert [read_recipe(f"batch/{name}.nc")["format"] for name in ("north", "south")] == [1, 2]
 
 
-def test_a_unit_does_not_hide_that_format_1_read_a_grib_temperature_in_celsius():
-    path = grib([(0, 0, 85000, 0)])
-    job = f'model = "calc"\nformula = "a + 273.15"\noutput = "o.tif"\ninputs.a = "{path},units=K"'
+def job_with_output_of_format_1(operand, formula, decoding):
+    """The output has other pixels than the job gives, as if its input had since been renewed."""
+    path, *keys = operand.split(",")
+    job = f'model = "calc"\nformula = "{formula}"\noutput = "o.tif"\ninputs.a = "{operand}"'
     Path("job.toml").write_text(job)
-    command(f"calc a a={path} -o o.tif")  # the right kelvins, as that job gave them
-    decoding = digest([[(1.0, 0.0, ())], "K"])
-    operand = {"path": path, "keys": ["units=K"], "decoding": decoding, "fingerprint": None}
+    command("calc 0*a a=a.grib2 -o o.tif")
+    offset, units = decoding
+    entry = {"path": path, "keys": keys, "decoding": digest([[(1.0, offset, ())], units])}
     recipe = {"format": 1, "propagate": "0.1.0", "backend": "cpu", "job": "job.toml"}
-    recipe |= {"model": "calc", "formula": "a + 273.15", "options": {}, "operands": {"a": operand}}
+    recipe |= {"model": "calc", "formula": formula, "options": {}}
+    recipe["operands"] = {"a": entry | {"fingerprint": None}}
     recipe["output"] = {"format": "GTiff", "dtype": "float32", "range": None, "co": {}}
     with rasterio.open("o.tif", "r+") as file:
         file.update_tags(propagate_recipe=json.dumps(recipe))
-    assert "now apply to kelvins" in command("batch job.toml", 1)
-    assert read_recipe("o.tif") == recipe
+
+
+@pytest.mark.parametrize(
+    ("keys", "decoding", "is_kept"),
+    [
+        ("", (0.0, None), True),
+        (",units=K", (0.0, "K"), True),
+        (",units=degC", (0.0, "degC"), False),
+        (",offset=273.15,units=K", (273.15, "K"), False),
+        (",units=degC,recode=20:0", (0.0, "degC"), True),
+    ],
+)
+def test_an_output_of_format_1_is_kept_if_it_took_a_grib_temperature_for_celsius(
+    keys, decoding, is_kept
+):
+    job_with_output_of_format_1(grib([(0, 0, 85000, 0)]) + keys, "a + 273.15", decoding)
+    assert ("now in K" in command("batch job.toml", int(is_kept))) == is_kept
+    assert read_recipe("o.tif")["format"] == (1 if is_kept else 2)
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+@pytest.mark.parametrize(
+    ("of_band", "of_source"),
+    [
+        (">", "<ScaleOffset>273.15</ScaleOffset>"),
+        (' subClass="VRTDerivedRasterBand"><PixelFunctionType>real</PixelFunctionType>', ""),
+    ],
+)
+def test_an_output_of_format_1_is_kept_if_a_vrt_computes_on_a_grib_temperature(
+    of_band, of_source, is_nested
+):
+    with rasterio.open(grib([(0, 0, 85000, 0)])) as file:
+        size = f'rasterXSize="{file.width}" rasterYSize="{file.height}"'
+    Path("a.vrt").write_text(
+        f"<VRTDataset {size}><SRS>EPSG:4326</SRS><GeoTransform>10, 1, 0, 50, 0, -1</GeoTransform>"
+        f'<VRTRasterBand dataType="Float64"{of_band}<ComplexSource>'
+        f"<SourceFilename>a.grib2</SourceFilename>{of_source}"
+        "</ComplexSource></VRTRasterBand></VRTDataset>"
+    )
+    operand = "vrt://a.vrt" if is_nested else "a.vrt"
+    with pytest.warns(PropagateWarning, match="computes on a GRIB temperature"):
+        propagate.open(operand)
+    job_with_output_of_format_1(operand, "2 * a", (0.0, None))
+    assert "now in K" in command("batch job.toml", 1)
+
+
+def test_a_unit_that_format_1_did_not_find_is_no_reason_to_keep_its_output():
+    humidity = grib([(1, 1, 85000, 0)])
+    job_with_output_of_format_1(humidity, "2 * a", (0.0, None))
+    command("batch job.toml")
+    assert read_recipe("o.tif")["format"] == 2
