@@ -65,7 +65,7 @@ def _require_dates_on_their_axis(frames: Mapping[str, Frame], time: str) -> None
             continue
         # Under another name than a forecast's, they may be about something else, such as sites.
         are_its_steps = key == VALID_TIME or any(
-            _sorted_texts(one.coords[time].values) == _sorted_texts(dates.values)
+            _have_the_same_labels(one.coords[time].values, dates.values)
             for one in frames.values()
             if time in one.dims and time in one.coords and dates.dims[0] not in one.dims
         )
@@ -76,11 +76,20 @@ def _require_dates_on_their_axis(frames: Mapping[str, Frame], time: str) -> None
             )
 
 
-def _sorted_texts(labels: Array) -> list[str]:
-    """They are equal for the same labels in any order, and for the same dates on any calendar."""
+def _have_the_same_labels(first: Array, second: Array) -> bool:
+    """In any order, and if they are dates, on any calendars."""
+    return first.size == second.size and not first_difference(_in_order(first), _in_order(second))
+
+
+def _in_order(labels: Array) -> Coordinate:
+    """Dates become ISO texts, since those of two calendars cannot be compared."""
     if labels.dtype.kind == "M":
-        return sorted(np.datetime_as_string(labels, "s"))
-    return sorted(one.isoformat() if hasattr(one, "calendar") else str(one) for one in labels)
+        labels = np.datetime_as_string(labels, "s")
+    elif labels.dtype.kind == "O":
+        labels = np.array(
+            [one.isoformat() if hasattr(one, "calendar") else str(one) for one in labels]
+        )
+    return Coordinate(("label",), np.sort(labels))
 
 
 def positions_of(frame: Frame) -> dict[str, Coordinate]:

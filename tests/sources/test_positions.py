@@ -311,8 +311,16 @@ def test_the_same_dates_beside_an_axis_are_refused_in_any_order_and_calendar(cal
         calc("a * b", a=series, b=steps)
 
 
-def test_the_same_undated_times_beside_an_axis_are_refused():
-    series = xr.DataArray(np.ones(3), {"time": [0.5, 1.5, 2.5]}, "time")
-    steps = xr.DataArray(np.ones(3), {"date": ("step", [0.5, 1.5, 2.5])}, "step")
+@pytest.mark.parametrize(
+    ("times", "labels"),
+    [
+        ([0.5, 1.5, 2.5], [0.5, 1.5, 2.5]),
+        ([0, 1, 2], [0.0, 1.0, 2.0]),
+        (np.array([0, 1, 2], "m8[s]"), np.array([0, 1000, 2000], "m8[ms]")),
+    ],
+)
+def test_the_same_undated_times_beside_an_axis_are_refused(times, labels):
+    series = xr.DataArray(np.ones(3), {"time": times}, "time")
+    steps = xr.DataArray(np.ones(3), {"date": ("step", labels)}, "step")
     with pytest.raises(PropagateError, match="has its dates along 'step'"):
         calc("a * b", a=series, b=steps)
