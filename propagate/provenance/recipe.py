@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from propagate.errors import PropagateError, redact
@@ -123,6 +124,15 @@ def _units(operand: Input) -> str | None:
 
 def damaged(name: str) -> PropagateError:
     return PropagateError(f"the recipe of {name} is damaged.")
+
+
+@contextmanager
+def as_damage(name: str) -> Iterator[None]:
+    """A key that is missing, or a value of the wrong kind, means that the recipe is damaged."""
+    try:
+        yield
+    except (KeyError, TypeError, ValueError, AttributeError, IndexError, RecursionError) as error:
+        raise damaged(name) from error
 
 
 def parse_recipe(text: str | None, name: str) -> Recipe:

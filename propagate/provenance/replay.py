@@ -24,7 +24,7 @@ from propagate.models.user_formula import calc_model
 from propagate.paths import locate
 from propagate.provenance.format1 import OTHER_READING, upgraded, what_changed_since_format1
 from propagate.provenance.format1_warp import as_format1_warped
-from propagate.provenance.recipe import Recipe, count_keys, damaged
+from propagate.provenance.recipe import Recipe, as_damage, count_keys, damaged
 from propagate.provenance.values import small_array_from, with_labels
 from propagate.raster.grid import Grid
 from propagate.raster.packing import CODES, Packing
@@ -64,7 +64,7 @@ def replay(recipe: Recipe, folder: str, name: str) -> Replayed:
 
     Raises if the recipe is damaged, or an input is no longer what the output was made from.
     """
-    with _as_damage(name):
+    with as_damage(name):
         is_format_1 = recipe["format"] == 1
         if is_format_1:
             recipe = upgraded(recipe)
@@ -84,15 +84,6 @@ def replay(recipe: Recipe, folder: str, name: str) -> Replayed:
         )
 
 
-@contextmanager
-def _as_damage(name: str) -> Iterator[None]:
-    """A key that is missing, or a value of the wrong kind, means that the recipe is damaged."""
-    try:
-        yield
-    except (KeyError, TypeError, ValueError, AttributeError, IndexError, RecursionError) as error:
-        raise damaged(name) from error
-
-
 def _entries(entry: Entry, name: str = "the result") -> Iterator[tuple[str, Entry]]:
     """An entry and all those nested in it, each with the name of the operand that it is part of."""
     yield name, entry
@@ -109,7 +100,7 @@ def _entries(entry: Entry, name: str = "the result") -> Iterator[tuple[str, Entr
 
 def why_only_python(recipe: Recipe, output_name: str) -> str | None:
     """Why the recipe cannot be replayed from files alone. None if it can."""
-    with _as_damage(output_name):
+    with as_damage(output_name):
         for name, entry in _entries(recipe):
             if "array" in entry and ("kept" not in entry or entry is recipe):
                 return f"{name} was an array"

@@ -11,7 +11,7 @@ from propagate.meaning import RECIPE_TAG
 from propagate.output import quicklook
 from propagate.paths import relative_path, split_folder
 from propagate.provenance.format1 import operands_in_doubt
-from propagate.provenance.recipe import damaged, gives_same_pixels, parse_recipe
+from propagate.provenance.recipe import as_damage, gives_same_pixels, parse_recipe
 from propagate.provenance.tags import VERIFICATION_TAG, read_recipe, read_tags
 from propagate.report import Report, Verification
 from propagate.storage import lookup
@@ -75,10 +75,8 @@ def _require_read_as_before(path: str, name: str, save: Save) -> None:
     recipe = read_recipe(path)
     if recipe["format"] != 1:
         return
-    try:
+    with as_damage(name):
         in_doubt = operands_in_doubt(recipe, save.plan.results)
-    except (KeyError, TypeError, AttributeError) as error:
-        raise damaged(name) from error
     if in_doubt and not _still_verifies(path):
         raise PropagateError(
             f"{name} was made by version {recipe['propagate']}, which may have read the input "

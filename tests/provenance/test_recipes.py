@@ -12,7 +12,9 @@ import xarray as xr
 
 import propagate
 from propagate import PropagateError, PropagateWarning, calc, transmittance
+from propagate.api.call import stage_of
 from propagate.models import catalog
+from propagate.provenance.format1 import operands_in_doubt
 from propagate.provenance.tags import read_recipe
 from propagate.sources.identity import digest
 from propagate_pipelines import run_batch
@@ -287,3 +289,18 @@ def test_a_unit_that_format_1_did_not_find_is_no_reason_to_keep_its_output():
     job_with_output_of_format_1(humidity, "2 * a", (0.0, None))
     command("batch job.toml")
     assert read_recipe("o.tif")["format"] == 2
+
+
+def test_two_units_that_format_1_did_not_find_are_in_doubt_where_a_model_converts_them():
+    files = {
+        name: write(f"{name}.tif", np.ones((2, 2), "u1"), edit={"units": [unit]})
+        for name, unit in {"kappa": "1/km", "path": "m"}.items()
+    }
+    decoding = digest([[(1.0, 0.0, ())], None])
+    operands = {name: {"path": path, "decoding": decoding} for name, path in files.items()}
+
+    def in_doubt(model, result):
+        return operands_in_doubt({"model": model, "operands": operands}, [stage_of(result)])
+
+    assert in_doubt("transmittance", transmittance(**files)) == ["kappa", "path"]
+    assert in_doubt("calc", calc("kappa * path", **files)) == []
