@@ -39,17 +39,23 @@ def copy_here(release):
     shutil.copytree(release, ".", dirs_exist_ok=True)
 
 
-def assert_same_values(name, release):
-    now, then = (propagate.open(folder / name) for folder in (Path(), release))
-    assert now.attrs == then.attrs
-    if "float64" in name:  # NumPy's own exp differs in the last digit between processors
-        assert_close(now.values, then.values, rtol=1e-14)
-    elif "reprojected" in name:  # GDAL only approximated the positions, which are now exact
-        rasters = "in/degrees.tif", "in/kappa.tif"
-        assert_close(now.values, bilinear(read(rasters[0]), *map(Place.of, rasters)))
-        assert_close(then.values, now.values, rtol=1e-3)
-    else:
-        assert_same_bits(now.values, then.values)
+def variables_of(name):
+    """The operand for each result in an output."""
+    return [f"{name},var={var}" for var in ("t", "loss")] if "dataset" in name else [name]
+
+
+def assert_same_values(output, release):
+    for name in variables_of(output):
+        now, then = propagate.open(name), propagate.open(f"{release}/{name}")
+        assert now.attrs == then.attrs
+        if "float64" in name:  # NumPy's own exp differs in the last digit between processors
+            assert_close(now.values, then.values, rtol=1e-14)
+        elif "reprojected" in name and release.name == "0.1.0":  # its positions were approximate
+            rasters = "in/degrees.tif", "in/kappa.tif"
+            assert_close(now.values, bilinear(read(rasters[0]), *map(Place.of, rasters)))
+            assert_close(then.values, now.values, rtol=1e-3)
+        else:
+            assert_same_bits(now.values, then.values)
 
 
 def keys_of(document):
@@ -64,12 +70,14 @@ def keys_of(document):
 @in_every_release("out/*", "batch/*")
 def test_a_stored_output_verifies(release, name):
     copy_here(release)
-    verification = propagate.verify(name).verification
-    if "float64" in name:
-        assert "matches the reference back end" in verification.detail
-    else:
-        assert verification.status == "passed"
-        assert verification.checked == np.isfinite(propagate.open(name).values).sum()
+    for operand in variables_of(name):
+        verification = propagate.verify(operand).verification
+        if "float64" in name:
+            assert "matches the reference back end" in verification.detail
+        else:
+            assert verification.status == "passed"
+            compared = verification.checked + verification.inconclusive
+            assert compared == np.isfinite(propagate.open(operand).values).sum()
 
 
 @pytest.mark.parametrize(
@@ -77,7 +85,7 @@ def test_a_stored_output_verifies(release, name):
     [
         ("out/plain.tif", "in/height.tif"),
         ("out/sidecars.tif", "in/sidecars.tif.msk"),
-        ("out/rate.tif", "in/t2m.zarr/.zattrs"),
+        ("out/rate.tif", "in/t2m.zarr/t2m/.zattrs"),
     ],
 )
 @each_release
@@ -93,12 +101,15 @@ def test_a_stored_job_reruns_without_overwrite_and_is_then_up_to_date(release, n
     copy_here(release)
     rerun = run_batch(name, report="rerun.json")
     assert rerun.passed, rerun
+    if release.name != "0.1.0":  # whose recipes say too little of their inputs
+        assert {scene.status for scene in rerun.scenes} == {"skipped"}
     for scene in rerun.scenes:
         assert scene.verification.status == "passed"
         assert_same_values(scene.output, release)
     assert {scene.status for scene in run_batch(name).scenes} == {"skipped"}
 
-    run_batch(name, overwrite=True, report="rerun.json")
+    for scene in run_batch(name, overwrite=True, report="rerun.json").scenes:
+        assert_same_values(scene.output, release)
     stored = Path("reports", name).with_suffix(".json")
     assert keys_of(json.loads(stored.read_text())) <= keys_of(
         json.loads(Path("rerun.json").read_text())
