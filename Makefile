@@ -1,15 +1,29 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+STORES ?= $(VENV)/stores
+EXTRAS := cloud cluster lidar netcdf plot vector zarr
 INSTALL ?= $(BIN)/python -m pip install --quiet
 
-.PHONY: demo test lint docs wheel-check bench bench-batches bench-gpu clean
+.PHONY: demo test test-stores test-lowest lint docs wheel-check bench bench-batches bench-gpu clean
 
 demo: $(VENV)/.plot
 	$(BIN)/propagate demo
 
 test: $(VENV)/.test
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
+
+# Buckets on real servers, on loopback: SeaweedFS for S3, and Azurite for Azure.
+test-stores: $(VENV)/.stores $(STORES)/.installed
+	PROPAGATE_TEST_STORES=$(abspath $(STORES)) $(BIN)/pytest tests/stores
+
+# The lowest version of each package that pyproject.toml allows, in an environment of its own.
+test-lowest: $(VENV)/.test
+	scratch=$$(mktemp -d) && trap 'rm -rf "$$scratch"' EXIT && \
+	$(PYTHON) -m venv --without-pip "$$scratch/venv" && \
+	$(BIN)/uv pip install --quiet --python "$$scratch/venv" --resolution lowest-direct \
+		--requirements pyproject.toml $(addprefix --extra ,$(EXTRAS)) . && \
+	cd "$$scratch" && venv/bin/python $(CURDIR)/tests/lowest_versions.py $(abspath $(BIN))/moto_server
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -52,7 +66,13 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
 
+# This needs micromamba, or CONDA=conda, and npm.
+$(STORES)/.installed:
+	$(or $(CONDA),micromamba) create --yes --quiet --prefix $(abspath $(STORES)) --channel conda-forge seaweedfs
+	npm install --silent --prefix $(STORES) azurite
+	touch $@
+
 # Each of these marks one extra as installed.
-$(addprefix $(VENV)/., plot test lint docs bench gpu): $(VENV)/.%: pyproject.toml | $(BIN)/python
+$(addprefix $(VENV)/., plot test stores lint docs bench gpu): $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(INSTALL) --editable '.[$*]'
 	touch $@

@@ -7,26 +7,15 @@ respells those as it shows them.
 from __future__ import annotations
 
 import importlib
-import re
 import warnings
 from collections.abc import Iterable
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from propagate.redaction import redact
+
 if TYPE_CHECKING:
     from propagate.report import Report
-
-# What precedes the @ of an abfs:// address is a container.
-_LOGIN = re.compile(r"(?<=://)(?<!abfs://)(?<!abfss://)[^/\s]*@")
-_REST_OF_WORD = r"[^\s'\"]*?(?=:?(?:[\s'\"]|$))"
-_WEB_QUERY = re.compile(r"((?:(?:https?|ftp)://|/vsi)[^\s?'\"]*)\?" + _REST_OF_WORD, re.IGNORECASE)
-# In a bucket, any other ? is a wildcard.
-_OTHER_QUERY = re.compile(r"(://.*?)\?[\w.-]+=" + _REST_OF_WORD)
-
-
-def redact(text: str) -> str:
-    """The text without the logins and queries of its URLs, where credentials travel."""
-    return _OTHER_QUERY.sub(r"\1", _WEB_QUERY.sub(r"\1", _LOGIN.sub("", text)))
 
 
 class PropagateError(Exception):
@@ -67,7 +56,7 @@ class PropagateWarning(UserWarning):
 
 def warn(messages: Iterable[str]) -> None:
     for message in messages:
-        warnings.warn(message, PropagateWarning, stacklevel=3)
+        warnings.warn(redact(message), PropagateWarning, stacklevel=3)
 
 
 def unknown(what: str, word: object, known: Iterable[str]) -> PropagateError:

@@ -8,7 +8,8 @@ import re
 from collections.abc import Iterable
 from urllib.parse import quote
 
-from propagate.errors import PropagateError, redact
+from propagate.errors import PropagateError
+from propagate.redaction import redact
 
 PathLike = str | os.PathLike[str]
 
@@ -85,7 +86,8 @@ def within(folder: str, name: str) -> str:
     bare, query = split_query(folder)
     if is_on_the_web(folder):
         name = quote(name)
-    return f"{bare.rstrip('/')}/{name}{query}"
+    start = bare if bare.endswith("://") else f"{bare.rstrip('/')}/"
+    return f"{start}{name}{query}"
 
 
 def split_folder(path: str) -> tuple[str, str]:
@@ -94,7 +96,7 @@ def split_folder(path: str) -> tuple[str, str]:
         return os.path.split(os.path.normpath(path))
     bare, query = split_query(path)
     folder, name = posixpath.split(bare.rstrip("/"))
-    return folder + query, name
+    return (f"{folder}//" if folder.endswith(":") else folder) + query, name
 
 
 def locate(path: str, base: str = "") -> str:

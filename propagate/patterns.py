@@ -5,13 +5,22 @@ from __future__ import annotations
 import datetime
 import functools
 import glob
+import itertools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from propagate.errors import PropagateError
-from propagate.paths import display_name, is_address, is_local, is_on_the_web
+from propagate.paths import (
+    display_name,
+    is_address,
+    is_local,
+    is_on_the_web,
+    real_path,
+    split_folder,
+    within,
+)
 
 _WILDCARD = re.compile(r"(\*+|\?|\{date:[^{}]*\})")
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
@@ -46,16 +55,32 @@ class Match(NamedTuple):
 
 
 def is_pattern(path: str) -> bool:
-    """Whether a path has wildcards. A file with such characters in its own name is that file."""
+    """Whether a path has wildcards. A file or folder with them in its own name is itself."""
     if is_on_the_web(path):  # a ? begins its query
         return "{date:" in path
     can_be_listed = is_local(path) or is_address(path)
-    return _WILDCARD.search(path) is not None and can_be_listed and not os.path.lexists(path)
+    has_wildcard = _WILDCARD.search(_split_at_plain_folder(path)[1]) is not None
+    return has_wildcard and can_be_listed and not os.path.lexists(path)
+
+
+def _split_at_plain_folder(path: str) -> tuple[str, str]:
+    """The deepest folder on a path whose name only looks like a pattern, and the rest.
+
+    The working folder or a job's may be one, and is then no part of the pattern that it precedes.
+    """
+    end = 0
+    while os.path.isabs(path) and (wildcard := _WILDCARD.search(path, end)):
+        separator = path.find(os.sep, wildcard.start())
+        if separator < 0 or not os.path.isdir(path[:separator]):
+            break
+        end = separator
+    return path[:end], path[end:]
 
 
 def matches(pattern: str) -> list[Match]:
     """The files that a pattern stands for, in order of name. It is an error if there are none."""
-    if "{date:" in pattern and _directives_in(pattern).isdisjoint({"Y", "y"}):
+    is_dated = "{date:" in _split_at_plain_folder(pattern)[1]
+    if is_dated and _directives_in(pattern).isdisjoint({"Y", "y"}):
         raise PropagateError(f"in {display_name(pattern)}, the date needs a year: %Y or %y.")
     near = sorted(paths_like(as_glob(pattern)))
     found = [
@@ -99,6 +124,35 @@ def is_match(pattern: str, path: str) -> bool:
     return re.fullmatch(as_expression(pattern), path) is not None
 
 
+def first_that_would_match(patterns: Iterable[str], paths: Iterable[str]) -> str | None:
+    """The first path that a pattern would find once it is written, whatever links lead to it."""
+    by_folder: dict[str, dict[str, str]] = {}
+    for path in paths:
+        folder, name = split_folder(path)
+        by_folder.setdefault(real_path(folder), {})[name] = path
+    for pattern in dict.fromkeys(patterns):
+        expression = re.compile(as_expression(pattern))
+        for real, spelt in _folders_as_spelt(pattern, by_folder):
+            for name, path in by_folder[real].items():
+                if expression.fullmatch(within(spelt, name)):
+                    return path
+    return None
+
+
+def _folders_as_spelt(pattern: str, real_folders: Collection[str]) -> Iterator[tuple[str, str]]:
+    """Each of these folders that a pattern may lead into, and the name that it has there."""
+    fixed = itertools.takewhile(lambda token: token.kind == "text", _tokens(pattern))
+    root = split_folder("".join(token.text for token in fixed) + "_")[0]
+    real_root = real_path(root)
+    for real in real_folders:  # which need not exist yet
+        if real.startswith(real_root):
+            yield real, root + real.removeprefix(real_root)
+    if is_local(pattern):  # a link may also lie below the first wildcard
+        for spelt in glob.glob(os.path.dirname(as_glob(pattern))):
+            if (real := real_path(spelt)) in real_folders:
+                yield real, spelt
+
+
 def match_of(pattern: str, path: str) -> Match | None:
     """A path with the date that a pattern finds in it. None if it does not match."""
     if not is_match(pattern, path):
@@ -127,8 +181,13 @@ def _directives_in(pattern: str) -> set[str]:
     return {text for kind, text in _tokens(pattern) if kind == "directive"}
 
 
-@functools.lru_cache(maxsize=64)
 def _tokens(pattern: str) -> tuple[_Token, ...]:
+    folder, rest = _split_at_plain_folder(pattern)
+    return (_Token("text", folder), *_parsed(rest)) if folder else _parsed(rest)
+
+
+@functools.lru_cache(maxsize=64)
+def _parsed(pattern: str) -> tuple[_Token, ...]:
     tokens = []
     # Splitting at a group gives the text between matches and the matches, in turn.
     for position, part in enumerate(_WILDCARD.split(pattern)):

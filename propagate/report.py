@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
+from propagate.redaction import redact, redacted
 from propagate.version import __version__
 
 REPORT_FORMAT = 1
@@ -105,7 +106,7 @@ class Report:
         return self.verification.status == "passed" and (self.sigma is None or self.sigma.passed)
 
     def to_dict(self) -> dict[str, Any]:
-        return {"format": REPORT_FORMAT, "propagate": __version__, **asdict(self)}
+        return {"format": REPORT_FORMAT, "propagate": __version__, **redacted(asdict(self))}
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=2, allow_nan=False) + "\n"
@@ -126,7 +127,7 @@ class Report:
         if self.sigma is not None:
             own = [row for row in self.sigma._rows() if row not in rows or row[0] == "verification"]
             rows += [(f"sigma {name.removeprefix('sigma ')}", text) for name, text in own]
-        return rows
+        return [(name, redact(text)) for name, text in rows]
 
     def __repr__(self) -> str:
         rows = self._rows()

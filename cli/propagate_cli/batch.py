@@ -69,15 +69,15 @@ def batch(
         causes[scene.cause] += scene.status == "failed"
         doubtful = scene.report and (scene.report.warnings or not scene.report.passed)
         if causes[scene.cause] <= _REPEATS and (scene.status == "failed" or doubtful or not quiet):
-            click.echo(console.respelt(str(scene)), err=not dry_run)
+            console.echo(console.respelt(str(scene)), err=not dry_run)
     for cause, count in causes.items():
         if count > _REPEATS:
-            click.echo(
+            console.echo(
                 f"and {count - _REPEATS:,} more failed with: {console.respelt(cause)}",
                 err=not dry_run,
             )
     if done.failed or not quiet:
-        click.echo(done.totals(), err=not dry_run)
+        console.echo(done.totals(), err=not dry_run)
     if done.failed:
         wrong = any(scene.verification is not None for scene in done.failed)
         raise click.exceptions.Exit(console.NOT_VERIFIED if wrong else console.FAILED)

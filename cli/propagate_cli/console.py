@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import functools
+import io
 import re
+import sys
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
-from propagate.errors import PropagateError, VerificationError, redact
+from propagate.errors import PropagateError, VerificationError
+from propagate.redaction import redact
 from propagate_cli.options import spelling
 
 if TYPE_CHECKING:
@@ -17,7 +20,30 @@ if TYPE_CHECKING:
 
 FAILED, NOT_VERIFIED = 1, 3
 
-_PYTHON_OPTION = re.compile(r'`(?P<name>\w+)(?:="?(?P<value>[\w-]+)"?)?`')
+_PYTHON_OPTION = re.compile(r'`(?P<name>\w+)(?:="?(?P<value>[\w.:\[\]-]+)"?)?`')
+
+
+def echo(text: str, err: bool = False) -> None:
+    """The one way in which a command prints, so that no credential is shown."""
+    click.echo(redact(text), err=err)  # noqa: TID251
+
+
+class Commands(click.Group):
+    """Shows click's own errors through `echo` too, since they quote the arguments."""
+
+    def main(self, *args: Any, **options: Any) -> NoReturn:
+        # On Windows, click would expand even a quoted pattern.
+        options |= {"standalone_mode": False, "windows_expand_args": False}
+        try:
+            status: int | None = super().main(*args, **options)
+        except click.ClickException as error:
+            error.show(shown := io.StringIO())
+            echo(shown.getvalue().rstrip(), err=True)
+            status = error.exit_code
+        except click.Abort:
+            echo("Aborted!", err=True)
+            status = FAILED
+        sys.exit(status)
 
 
 def example(*commands: str) -> str:
@@ -45,22 +71,22 @@ def respelt(text: str) -> str:
 def show_rows(rows: Sequence[tuple[str, str]]) -> None:
     width = max(len(name) for name, _ in rows)
     for name, text in rows:
-        click.echo(respelt(redact(f"{name:<{width}}  {text}")))
+        echo(respelt(f"{name:<{width}}  {text}"))
 
 
 def show_report(report: Report, quiet: bool, verbose: bool, err: bool = True) -> None:
     """What needs a look is shown even when quiet."""
     if not quiet:
-        click.echo(respelt(repr(report)), err=err)
+        echo(respelt(repr(report)), err=err)
         if verbose:
             for case, count in report.counts.items():
-                click.echo(f"{case}: {count:,} pixels", err=err)
+                echo(f"{case}: {count:,} pixels", err=err)
         return
     for one in filter(None, (report, report.sigma)):
         if one.verification.status != "passed":
-            click.echo(f"verification {one.verification}", err=True)
+            echo(f"verification {one.verification}", err=True)
         for text in one.warnings:
-            click.echo(f"warning: {respelt(text)}", err=True)
+            echo(f"warning: {respelt(text)}", err=True)
 
 
 def handles_errors(command: Callable[..., None]) -> Callable[..., None]:
@@ -81,8 +107,8 @@ def handles_errors(command: Callable[..., None]) -> Callable[..., None]:
             if options["verbose"]:
                 import traceback
 
-                click.echo(redact(traceback.format_exc()), err=True)
-            click.echo(f"Error: {respelt(_explained(error))}", err=True)
+                echo(traceback.format_exc(), err=True)
+            echo(f"Error: {respelt(_explained(error))}", err=True)
             status = NOT_VERIFIED if isinstance(error, VerificationError) else FAILED
             raise click.exceptions.Exit(status) from None
 
@@ -96,6 +122,4 @@ def _explained(error: Exception) -> str:
         return f"a name cannot be written in this locale ({error.encoding}). Set LC_ALL=C.UTF-8."
     if isinstance(error, MemoryError):
         return "out of memory. Try smaller `chunks` or a lower `num_threads`."
-    return redact(
-        f"unexpected {type(error).__name__}: {error}\nRun again with -v, and report it as a bug."
-    )
+    return f"unexpected {type(error).__name__}: {error}\nRun again with -v, and report it as a bug."

@@ -25,8 +25,10 @@ def demo(folder: str, verbose: bool) -> None:
     for name, value in request.arguments.items():
         words += [f"--{name}", str(value)]
     command = shlex.join([*words, "--verify", options.verify, "-o", str(options.output)])
-    click.echo(f"Wrote a synthetic scene, not a real place, to {folder}. Running:\n\n  {command}\n")
+    console.echo(
+        f"Wrote a synthetic scene, not a real place, to {folder}. Running:\n\n  {command}\n"
+    )
     report = request.prepare().run(options.execution(client=None, progress=None))
     console.show_report(report, quiet=False, verbose=verbose, err=False)
     missing = "none; for one, install the `plot` extra"
-    click.echo(f"\nPicture: {options.quicklook or missing}")
+    console.echo(f"\nPicture: {options.quicklook or missing}")

@@ -8,10 +8,11 @@ import click
 
 from propagate.version import __version__
 from propagate.workflows.declarations import COMMANDS
-from propagate_cli import batch, demo, doctor, info, models, tune, verify
+from propagate_cli import batch, console, demo, doctor, info, models, tune, verify
 
 
 @click.group(
+    cls=console.Commands,
     commands=[
         *map(models.command_for, COMMANDS.values()),
         models.calc,
@@ -54,7 +55,8 @@ def run() -> None:
     try:
         cli(prog_name="propagate", obj=_before_work)
     except _Stopped as stopped:
-        click.echo("\nStopped. No partial output was left.", err=True)
+        notes = getattr(stopped, "__notes__", ["No partial output was left."])
+        console.echo(f"\nStopped. {' '.join(notes)}", err=True)
         # A normal exit would wait for any thread that a library has left.
         os._exit(int(stopped.code or 1))
     finally:

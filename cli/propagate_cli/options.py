@@ -58,9 +58,7 @@ def assignments(
     for item in items:
         name, equals, operand = item.partition("=")
         if not equals or not all(part.isidentifier() for part in name.replace("-", "_").split(".")):
-            raise click.BadParameter(
-                f"expected NAME=OPERAND, such as path=2m, not {item.partition('?')[0]!r}."
-            )
+            raise click.BadParameter(f"expected NAME=OPERAND, such as path=2m, not {item!r}.")
         if found.setdefault(name.replace("-", "_"), operand) != operand:
             raise click.BadParameter(f"{name} is given twice.")
     return found

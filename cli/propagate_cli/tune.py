@@ -33,6 +33,6 @@ def tune(job: str | None, backend: str | None, quiet: bool, verbose: bool) -> No
     for finding in findings:
         outcome, *refusals = describe_finding(finding)
         if refusals or finding.remark or not quiet:
-            click.echo(console.respelt("\n  ".join([finding.name, outcome, *refusals])))
+            console.echo(console.respelt("\n  ".join([finding.name, outcome, *refusals])))
     if any(finding.is_wrong for finding in findings):
         raise click.exceptions.Exit(console.NOT_VERIFIED)

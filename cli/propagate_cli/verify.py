@@ -9,12 +9,23 @@ from propagate_cli import console, options
 
 @click.command(epilog=console.example("verify t.tif"))
 @click.argument("output")
+@click.option(
+    "--trust",
+    metavar="HOST",
+    multiple=True,
+    help="Your credentials may go to this host of the recipe. Repeatable.",
+)
 @options.threads
 @options.report
 @options.quiet
 @console.handles_errors
 def verify(
-    output: str, num_threads: int | None, report: str | None, quiet: bool, verbose: bool
+    output: str,
+    trust: tuple[str, ...],
+    num_threads: int | None,
+    report: str | None,
+    quiet: bool,
+    verbose: bool,
 ) -> None:
     """Check every pixel of a finished file against float64.
 
@@ -24,11 +35,11 @@ def verify(
     from propagate.workflows.verify import verify_file
 
     progress = False if quiet else None
-    found = verify_file(output, num_threads=num_threads, progress=progress, report_path=report)
+    found = verify_file(output, num_threads, progress, report, trust)
     reports = found if isinstance(found, Mapping) else {"": found}
     for name, one in reports.items():
         if name and not (quiet and one.passed and not one.warnings):
-            click.echo(f"variable {name}", err=quiet)
+            console.echo(f"variable {name}", err=quiet)
         console.show_report(one, quiet, verbose, err=False)
     if any(one.verification.status == "failed" for one in reports.values()):
         raise click.exceptions.Exit(console.NOT_VERIFIED)

@@ -29,7 +29,7 @@ def by_date(scene: Scene) -> list[Scene]:
             "the output has {date:...} in its name, so an input with no match= needs that too."
         )
     return [
-        Scene({**scene.fills, "date": text}, _on_date(request, text, moment))
+        Scene({**scene.shown_fills, "date": text}, _on_date(request, text, moment))
         for text, moment in dates_in_names(str(first), request.base).items()
     ]
 

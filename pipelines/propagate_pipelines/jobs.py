@@ -5,14 +5,15 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import UnionType
 from typing import Any
 
 from propagate.errors import PropagateError, unknown
-from propagate.paths import PathLike, locate
+from propagate.paths import PathLike, locate, real_path, split_folder
 from propagate.workflows.declarations import argument_kinds, parameters_of
 from propagate.workflows.job_checks import (
     has_all_inputs,
@@ -22,10 +23,11 @@ from propagate.workflows.job_checks import (
 )
 from propagate.workflows.options import RUN_OPTIONS, RunOptions
 from propagate.workflows.request import Request, Step
+from propagate.workflows.rerun import written_by
 from propagate_pipelines import placeholders
 from propagate_pipelines.dated_scenes import by_date
 from propagate_pipelines.placeholders import Fills
-from propagate_pipelines.scenes import Scene, without_clashes
+from propagate_pipelines.scenes import Scene, require_no_clash
 from propagate_pipelines.tables import MAY_BE_MISSING, read_table, read_text
 
 Table = dict[str, Any]
@@ -127,24 +129,29 @@ def _job(document: Table, path: str) -> Job:
     template = _Template(main, steps, run_options)
     template.require_dotted_names_quoted()
 
-    wanted = template.placeholder_names()
+    wanted = placeholders.names_in(template.texts())
     if scene_table is None:
-        rows = placeholders.match_files(template.paths(), wanted, base)
+        rows = placeholders.match_files(
+            template.paths(), wanted, base, _own_outputs(template, path)
+        )
     else:
         rows = read_table(locate(scene_table, base), wanted)
     scenes = []
     for fills in rows:
-        request = template.request_for(fills, base)
-        request.check()
+        scene = Scene(
+            placeholders.shown(fills, template.texts()), template.request_for(fills, base)
+        )
         if scene_table is not None:
-            _require_no_missing_value(fills, request, scene_table)
-        scenes += by_date(Scene(fills, request))
+            _require_no_missing_value(scene, scene_table)
+            for operand in template.operand_texts():
+                placeholders.require_single_values(operand, fills, base)
+        scene.request.check()
+        scenes += by_date(scene)
     for key, value in template.operands():
         if isinstance(value, str):
             _require_readable_template(key, value, rows[0], base)
 
-    sources_of = functools.cache(vrt_sources)
-    scenes = without_clashes(scenes, path, sources_of, from_file_names=scene_table is None)
+    require_no_clash(scenes, functools.cache(vrt_sources))
     files = [path] if scene_table is None else [path, locate(scene_table, base)]
     for scene in scenes:
         files += [*scene.request.input_paths(), *scene.request.output_paths()]
@@ -180,16 +187,23 @@ class _Template:
         of_calls = [item for call in self._calls for item in _operands_of(call)]
         return [*of_calls, *self._sigmas_and_lets]
 
-    def placeholder_names(self) -> set[str]:
+    def texts(self) -> list[str]:
         of_calls = [[call.arguments, call.formula] for call in self._calls]
-        return placeholders.names_in([of_calls, self.run_options])
+        return placeholders.texts_in([of_calls, self.run_options])
 
-    def paths(self) -> list[str]:
-        """The texts that may name an input, and so can give the placeholders their values."""
+    def _inputs(self) -> list[str]:
         texts = [value for _, value in self.operands()]
         texts += [self.run_options.get("like"), self.run_options.get("aoi")]
         texts += [path for call in self._calls for path in _cloud_paths_of(call)]
-        return [one for one in texts if isinstance(one, str) and not one.lstrip().startswith("=")]
+        return [one for one in texts if isinstance(one, str)]
+
+    def operand_texts(self) -> list[str]:
+        masks = placeholders.texts_in(self.run_options.get("mask"))
+        return [*self._inputs(), *(re.sub(r"^\s*[\w-]+\s*=", "", one) for one in masks)]
+
+    def paths(self) -> list[str]:
+        """The texts that may name an input, and so can give the placeholders their values."""
+        return [one for one in self._inputs() if not one.lstrip().startswith("=")]
 
     def request_for(self, fills: Fills, base: str) -> Request:
         main, options = _filled(self.main, fills), placeholders.fill(self.run_options, fills)
@@ -200,13 +214,20 @@ class _Template:
         return Request(main.model, main.arguments, RunOptions(**options), main.formula, base, steps)
 
 
-def _require_no_missing_value(fills: Fills, request: Request, table: str) -> None:
+def _own_outputs(template: _Template, job: str) -> Callable[[str], bool]:
+    """Tells the job's earlier outputs, which may match its inputs, and outlast their sources."""
+    names = filter(None, map(template.run_options.get, ("output", "sigma_output")))
+    fixed_parts = (locate(name.partition("{")[0] + "_", os.path.dirname(job)) for name in names)
+    folders = tuple(real_path(split_folder(one)[0]) for one in fixed_parts)
+    return lambda path: real_path(path).startswith(folders) and written_by(path, job)
+
+
+def _require_no_missing_value(scene: Scene, table: str) -> None:
     """NA may also be a name, so it is taken for a gap only if it leads to no file."""
-    for column, cell in fills.items():
-        if cell.lower() in MAY_BE_MISSING and not has_all_inputs(request):
-            row = ", ".join(fills.values())
+    for column, cell in scene.shown_fills.items():
+        if cell.lower() in MAY_BE_MISSING and not has_all_inputs(scene.request):
             raise PropagateError(
-                f"{table}, the row {row}: {column} is {cell}, and so has no value."
+                f"{table}, the row {scene.name}: {column} is {cell}, and so has no value."
             )
 
 
@@ -257,7 +278,8 @@ def _filled(call: Step, fills: Fills) -> Step:
     kinds = argument_kinds(call.model, call.arguments)
     arguments = placeholders.fill(call.arguments, fills)
     typed = {key: _as_kind(key, value, kinds[key]) for key, value in arguments.items()}
-    return Step(call.model, typed, placeholders.fill(call.formula, fills))
+    formula = call.formula and placeholders.fill_formula(call.formula, fills)
+    return Step(call.model, typed, formula)
 
 
 def _as_kind(key: str, value: object, kind: str) -> object:

@@ -1,4 +1,4 @@
-"""Find the values of placeholders such as {scene} in the names of files."""
+"""Placeholders such as {scene}: their values in the names of files, and how a text takes them."""
 
 import glob
 import os
@@ -8,38 +8,100 @@ from typing import Any
 
 from propagate import patterns
 from propagate.errors import PropagateError
-from propagate.paths import as_address, is_address, is_local, is_on_the_web
+from propagate.paths import as_address, is_address, is_local, is_on_the_web, locate
+from propagate.redaction import redact
 
 Fills = dict[str, str]
 """What each placeholder stands for in one scene."""
 
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
+_START_OF_A_FORMULA = re.compile(r"\s*(?:[\w-]+\s*=\s*)?=")
+"""In a mask, an operand's name may come first."""
+
+
+def texts_in(value: object) -> list[str]:
+    """A text itself, or all those in a table or list."""
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list):
+        return [text for item in value for text in texts_in(item)]
+    return [value] if isinstance(value, str) else []
 
 
 def names_in(value: object) -> set[str]:
     """The placeholders, in lower case, of a text or of all the texts in a table or list."""
-    if isinstance(value, str):
-        return {name.lower() for name in _PLACEHOLDER.findall(value)}
-    if isinstance(value, Mapping):
-        return names_in(list(value.values()))
-    return set().union(*map(names_in, value)) if isinstance(value, list) else set()
+    return {name.lower() for text in texts_in(value) for name in _PLACEHOLDER.findall(text)}
 
 
 def fill(value: Any, fills: Fills) -> Any:
     """A text, table or list with each placeholder replaced by its value."""
-    if isinstance(value, str):
-        return _PLACEHOLDER.sub(lambda found: fills[found[1].lower()], value)
     if isinstance(value, Mapping):
         return {key: fill(item, fills) for key, item in value.items()}
-    return [fill(item, fills) for item in value] if isinstance(value, list) else value
+    if not isinstance(value, str):
+        return [fill(item, fills) for item in value] if isinstance(value, list) else value
+    start = _START_OF_A_FORMULA.match(value)
+    if start is None:
+        return _PLACEHOLDER.sub(lambda found: fills[found[1].lower()], value)
+    formula = path_of(value[start.end() :])
+    keys = value[start.end() + len(formula) :]
+    return start[0] + fill_formula(formula, fills) + fill(keys, fills)
+
+
+def fill_formula(formula: str, fills: Fills) -> str:
+    """Each value is one term of the formula, so that {k}**2 with -3 is 9."""
+
+    def as_term(found: re.Match[str]) -> str:
+        value = fills[found[1].lower()]
+        is_an_exponent = re.search(r"(?<![\w.])[\d.]+[eE]$", formula[: found.start()])
+        stands_alone = found[0] == formula.strip() or re.fullmatch(r"[\w.]+", value)
+        return value if stands_alone or is_an_exponent else f"({value})"
+
+    return _PLACEHOLDER.sub(as_term, formula)
+
+
+def require_single_values(operand: str, fills: Fills, base: str) -> None:
+    """Raise if a value that is a part of an operand would add a key, an entry or a wildcard."""
+    path = path_of(operand)
+    if _START_OF_A_FORMULA.match(operand) or _PLACEHOLDER.fullmatch(path.strip()):
+        places = _PLACEHOLDER.finditer(operand, len(path))
+    else:
+        places = _PLACEHOLDER.finditer(operand)
+    for found in places:
+        value = fills[found[1].lower()]
+        if found.start() >= len(path) or path.lstrip().startswith("["):
+            adds = "," in value
+        else:
+            name = fill(path[: found.end()] + path[found.end() :].partition("/")[0], fills)
+            has_syntax = path_of(value) != value or re.search(r"[*?]|\{date:", value)
+            adds = bool(has_syntax) and not (
+                is_on_the_web(as_address(name)) or os.path.lexists(locate(name, base))
+            )
+        if adds:
+            raise PropagateError(
+                f"in {operand}, the value of {found[0]} would add a key, an entry or a wildcard: "
+                f"{fill(operand, fills)}. If that is meant, put the whole operand in one column."
+            )
+
+
+def shown(fills: Fills, texts: Iterable[str]) -> Fills:
+    """The values without any that the texts put in an address's login or query."""
+    found = {name: redact(value) for name, value in fills.items()}
+    for text in texts:
+        filled = fill(text, fills)
+        if (public := redact(filled)) != filled:
+            hidden = {name for name in names_in(text) if redact(fills[name]) not in public}
+            found = {name: value for name, value in found.items() if name not in hidden}
+    return found
 
 
 def path_of(template: str) -> str:
     """An operand without its keys."""
-    return re.split(r",\s*\w+\s*=", template)[0]
+    return re.split(r",\s*\w+\s*=(?!=)", template)[0]
 
 
-def match_files(templates: Iterable[str], wanted: set[str], base: str) -> list[Fills]:
+def match_files(
+    templates: Iterable[str], wanted: set[str], base: str, is_own_output: Callable[[str], bool]
+) -> list[Fills]:
     """The values of the `wanted` placeholders in each scene, from the files that exist.
 
     A scene that only some of the inputs have is kept, so that it fails aloud for the missing file.
@@ -48,7 +110,8 @@ def match_files(templates: Iterable[str], wanted: set[str], base: str) -> list[F
     for template in (as_address(path_of(one)) for one in templates):
         can_be_listed = is_local(template) or (is_address(template) and not is_on_the_web(template))
         if names_in(template) and can_be_listed:
-            groups.setdefault(frozenset(names_in(template)), []).extend(_matches(template, base))
+            found = _matches(template, base, is_own_output)
+            groups.setdefault(frozenset(names_in(template)), []).extend(found)
     if unmatched := sorted(wanted.difference(*groups)):
         raise PropagateError(
             f"the placeholder {{{unmatched[0]}}} is in no local input's path, nor in a bucket's, "
@@ -76,18 +139,20 @@ def _join(scene: Fills, matches: list[Fills]) -> list[Fills]:
     return [scene | match for match in agreeing]
 
 
-def _matches(template: str, base: str) -> list[Fills]:
+def _matches(template: str, base: str, is_own_output: Callable[[str], bool]) -> list[Fills]:
     """The values in each file that fits. Its wildcards count only if no name has them as text."""
     plain = _values_in(template, base, glob.escape, re.escape)
-    if matches := plain or _values_in(template, base, patterns.as_glob, patterns.as_expression):
+    found = plain or _values_in(template, base, patterns.as_glob, patterns.as_expression)
+    if matches := [fills for path, fills in found.items() if not is_own_output(locate(path, base))]:
         return matches
     where = "" if is_address(template) else f" in {base}"
-    raise PropagateError(f"no file matches {template}{where}.")
+    others = ", other than this job's own outputs" if found else ""
+    raise PropagateError(f"no file matches {template}{where}{others}.")
 
 
 def _values_in(
     template: str, base: str, as_glob: Callable[[str], str], as_expression: Callable[[str], str]
-) -> list[Fills]:
+) -> dict[str, Fills]:
     """The placeholders' values in each file that fits. A glob finds them, and a regex reads them.
 
     The two functions translate the text between the placeholders.
@@ -109,4 +174,4 @@ def _values_in(
             expression += r"([^/\\]+)"
             seen.append(name)
     found = [re.fullmatch(expression, path) for path in patterns.paths_like(pattern, base)]
-    return [dict(zip(seen, match.groups(), strict=True)) for match in found if match]
+    return {one[0]: dict(zip(seen, one.groups(), strict=True)) for one in found if one}

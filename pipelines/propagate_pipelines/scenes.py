@@ -4,15 +4,17 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple
 
-from propagate.errors import PropagateError, redact
+from propagate.errors import PropagateError
 from propagate.paths import real_path
+from propagate.patterns import first_that_would_match
+from propagate.redaction import redact
 from propagate.workflows.request import Request
-from propagate.workflows.rerun import written_by
 from propagate_pipelines.placeholders import Fills
 
 
 class Scene(NamedTuple):
-    fills: Fills
+    shown_fills: Fills
+    """The values that tell it from the others, without any that is a credential."""
     request: Request
 
     @property
@@ -21,17 +23,11 @@ class Scene(NamedTuple):
 
     @property
     def name(self) -> str:
-        return redact(", ".join(self.fills.values())) or os.path.basename(self.output)
+        return ", ".join(self.shown_fills.values()) or os.path.basename(self.output)
 
 
-def without_clashes(
-    scenes: list[Scene], job: str, sources_of: Callable[[str], list[str]], from_file_names: bool
-) -> list[Scene]:
-    """Refuse an output that is shared, or that any scene reads.
-
-    Where scenes come from the names of files, the job's own earlier outputs may match too. Those
-    are dropped.
-    """
+def require_no_clash(scenes: list[Scene], sources_of: Callable[[str], list[str]]) -> None:
+    """Refuse an output that is shared, or that any scene reads, or would read once it is there."""
     writers: dict[str, Scene] = {}
     for scene in scenes:
         for path in scene.request.output_paths():
@@ -42,14 +38,15 @@ def without_clashes(
                 )
             writers[real] = scene
 
-    real_scenes = []
     for scene in scenes:
         inputs = scene.request.input_paths()
-        clashes = [path for path in inputs if path in writers]
-        if clashes and from_file_names and written_by(clashes[0], job):
-            continue
-        clashes += [source for path in inputs for source in sources_of(path) if source in writers]
-        if clashes:
-            raise PropagateError(f"{clashes[0]} is both an input and an output of this job.")
-        real_scenes.append(scene)
-    return real_scenes
+        inputs += [source for path in inputs for source in sources_of(path)]
+        if clash := next((path for path in inputs if path in writers), None):
+            raise PropagateError(f"{clash} is both an input and an output of this job.")
+    patterns = (one for scene in scenes for one in scene.request.input_patterns())
+    outputs = (path for scene in scenes for path in scene.request.output_paths())
+    if clash := first_that_would_match(patterns, outputs):
+        raise PropagateError(
+            f"{clash} matches the pattern of an input, and would become one. "
+            "Choose another name or folder for the output."
+        )

@@ -8,6 +8,7 @@ from collections import Counter
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from propagate.redaction import redact, redacted
 from propagate.report import REPORT_FORMAT, Report, Verification
 from propagate.version import __version__
 from propagate.workflows.scenes import Status
@@ -44,7 +45,7 @@ class SceneReport:
         details += self.report.warnings if self.report else []
         status = {"skipped": "up to date", "pending": "would run"}.get(self.status, self.status)
         text = "; ".join(filter(None, details)).replace("\n", "\n    ")
-        return f"{status:<10}  {self.output}" + (f"  ({text})" if text else "")
+        return redact(f"{status:<10}  {self.output}" + (f"  ({text})" if text else ""))
 
 
 @dataclass(frozen=True, repr=False)
@@ -86,7 +87,7 @@ class BatchReport:
             "format": REPORT_FORMAT,
             "propagate": __version__,
             "counts": self.counts,
-            **asdict(self),
+            **redacted(asdict(self)),
         }
 
     def to_json(self) -> str:

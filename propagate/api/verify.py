@@ -1,6 +1,7 @@
 """`propagate.verify`."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 from propagate.api.call import model_result, plan_call
@@ -14,7 +15,12 @@ from propagate.workflows.verify import verify_file, verify_plan
 
 
 def verify(
-    subject: object, /, *, storage_options: StorageOptions | None = None, **arguments: Operand
+    subject: object,
+    /,
+    *,
+    storage_options: StorageOptions | None = None,
+    trust: str | Sequence[str] = (),
+    **arguments: Operand,
 ) -> Any:
     """Check every pixel against float64. The report's `passed` says whether all agree.
 
@@ -26,14 +32,16 @@ def verify(
         A model's result or a selection of it, the path of a saved one, or a model.
     storage_options
         For a saved result and its inputs, as fsspec takes them.
+    trust
+        Hosts in a saved result's recipe that may get your credentials, as HOST or HOST:PORT.
     **arguments
         If the subject is a model: its operands and options.
     """
     with using_storage_options(storage_options, subject):
-        return _verify(subject, arguments)
+        return _verify(subject, arguments, [trust] if isinstance(trust, str) else trust)
 
 
-def _verify(subject: object, arguments: dict[str, Operand]) -> Any:
+def _verify(subject: object, arguments: dict[str, Operand], trust: Sequence[str]) -> Any:
     if callable(subject):
         return verify_plan(plan_call(model_of(subject), arguments))
     if arguments:
@@ -41,7 +49,7 @@ def _verify(subject: object, arguments: dict[str, Operand]) -> Any:
             f"verify takes operands only after a model, not {', '.join(arguments)}."
         )
     if isinstance(subject, str | os.PathLike):
-        return verify_file(os.fspath(subject))
+        return verify_file(os.fspath(subject), trust=trust)
     if is_dataset(subject):
         from propagate.sources.datasets import split_dataset
 

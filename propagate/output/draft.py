@@ -6,11 +6,12 @@ One for a bucket is built in a temporary folder, and uploaded.
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import glob
 import os
 import shutil
+import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -18,14 +19,11 @@ from dataclasses import dataclass
 from propagate.output import bucket
 from propagate.output.lease import Busy
 from propagate.output.locking import is_part_of_lock, locked
-from propagate.output.renaming import try_exchange
 from propagate.output.write_errors import require_writable, writing
 from propagate.paths import is_address, split_folder, within
 from propagate.sources.identity import files_under
-from propagate.sources.signatures import is_zarr
 from propagate.storage import lookup
 from propagate.storage.service import Taken
-from propagate.storage.waiting import pause
 
 _SIDECAR_SUFFIXES = (".aux.xml", ".ovr", ".msk", ".ovr.aux.xml", ".msk.ovr", ".msk.aux.xml")
 _NEW = "new"
@@ -35,7 +33,8 @@ _PREVIOUS = "previous"
 _IN_USE = "in-use"
 """Beside that: an empty folder, which shows that no other run has cleared the draft away."""
 _SYNCS_AT_ONCE = 8
-_WAIT_SECONDS = 30
+_FROM_THE_WORKING_FOLDER, _EXCHANGE = -100, 2
+"""Linux's AT_FDCWD and RENAME_EXCHANGE."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +53,8 @@ class Draft:
         return os.path.join(self.scratch, _NEW, split_folder(self.destination)[1])
 
     def sync(self) -> None:
+        if is_address(self.destination):
+            return  # the local copy need not outlast a crash
         paths = list(files_under(os.path.dirname(self.path)))
         with ThreadPoolExecutor(min(len(paths), _SYNCS_AT_ONCE), "propagate-sync") as pool:
             list(pool.map(_sync, paths))
@@ -76,12 +77,8 @@ class Draft:
         # Where each machine has locks of its own, another run may have cleared this one away.
         if not os.path.exists(os.path.join(self.scratch, _IN_USE)):
             raise Busy.of(self.destination)
-        if not overwrite and (replaced := self._replaced()):
+        if not (overwrite or is_address(self.destination)) and (replaced := self._replaced()):
             raise Taken.of(replaced[-1])
-
-    def claimed(self) -> contextlib.AbstractContextManager[None]:
-        """Keep other runs out while several outputs are published. On a disk, the lock does."""
-        return contextlib.nullcontext()
 
     @contextlib.contextmanager
     def old_one_withdrawn(self) -> Iterator[None]:
@@ -105,7 +102,7 @@ class Draft:
         moves = [(path, os.path.join(self.scratch, f"old-{k}")) for k, path in enumerate(sidecars)]
         moves += self.own_sidecars().items()
         if self.destination in old and os.path.isdir(self.path):  # no rename replaces a folder
-            if not moves and try_exchange(self.path, self.destination):
+            if not moves and _try_exchange(self.path, self.destination):
                 return
             moves.append((self.destination, os.path.join(self.scratch, _PREVIOUS)))
         moves.append((self.path, self.destination))
@@ -125,36 +122,13 @@ class Draft:
             raise
 
 
-@dataclass(frozen=True)
-class BucketDraft(Draft):
-    """A draft that is built in a temporary folder, and published by upload."""
-
-    publisher: bucket.Publisher
-
-    def sync(self) -> None:
-        """Nothing is synced, since the local copy need not outlast a crash."""
-
-    def _replaced(self) -> list[str]:
-        if os.path.isdir(self.path):
-            return [self.destination] if is_zarr(self.destination) else []
-        own = [one for one in self.own_sidecars().values() if not one.endswith(_SIDECAR_SUFFIXES)]
-        return lookup.present([*own, self.destination])
-
-    def claimed(self) -> contextlib.AbstractContextManager[None]:
-        return self.publisher.claimed()
-
-    @contextlib.contextmanager
-    def old_one_withdrawn(self) -> Iterator[None]:
-        if self.destination in self._replaced():
-            self.publisher.withdraw()
-        yield
-
-    def publish(self, overwrite: bool) -> None:
-        if os.path.isdir(self.path):
-            self.publisher.upload_store(self.path, overwrite)
-        else:
-            stale = stale_sidecars(self.destination)
-            self.publisher.upload_file(self.path, self.own_sidecars(), stale, overwrite)
+def _try_exchange(first: str, second: str) -> bool:
+    """Swap two names in one step. False where that cannot be done, as on NFS."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    if rename is None:
+        return False
+    base = _FROM_THE_WORKING_FOLDER
+    return bool(rename(base, os.fsencode(first), base, os.fsencode(second), _EXCHANGE) == 0)
 
 
 def _sync(path: str) -> None:
@@ -201,10 +175,7 @@ def drafted(destination: str) -> Iterator[Draft]:
             stack.callback(_discard, scratch)
             for name in (_NEW, _IN_USE):
                 os.mkdir(os.path.join(scratch, name))
-        if is_address(destination):
-            yield BucketDraft(destination, scratch, require_lock, bucket.Publisher(destination))
-        else:
-            yield Draft(destination, scratch, require_lock)
+        yield Draft(destination, scratch, require_lock)
 
 
 def _discard(scratch: str) -> None:
@@ -227,27 +198,10 @@ def _restore_previous(destination: str) -> None:
         os.replace(stores[0], destination)
 
 
-def recover(destination: str) -> None:
-    """Put back a store that a killed run was about to replace."""
-    if _previous_stores(destination):
-        clear_leftovers(destination)
+def has_store_aside(destination: str) -> bool:
+    return bool(_previous_stores(destination))
 
 
-def clear_leftovers(destination: str) -> None:
-    """Remove what a killed run left. A worker that outlived its client is given time to finish."""
-    deadline = time.monotonic() + _WAIT_SECONDS
-    is_claimed = is_address(destination) and bucket.is_claimed(destination)
-
-    def has_leftovers() -> bool:
-        return is_claimed or os.path.isdir(_hidden_folder(destination))
-
-    while has_leftovers() and time.monotonic() < deadline:
-        try:
-            # Beginning a draft clears the disk, and taking over a claim clears the bucket.
-            with drafted(destination) as draft:
-                if is_claimed:
-                    with draft.claimed():
-                        pass
-                return
-        except Busy:
-            pause(0.1)
+def has_leftovers(destination: str) -> bool:
+    """Whether a run on this disk is writing the output, or was killed while it did."""
+    return os.path.isdir(_hidden_folder(destination))

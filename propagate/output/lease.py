@@ -127,10 +127,6 @@ class Lease:
             raise Busy.of(self._destination)
         self._renewer.start()
 
-    @property
-    def was_taken_over(self) -> bool:
-        return self._number > 0
-
     def _read_predecessor(self) -> bytes | None:
         return self._folder.read(NAME.format(self._number - 1)) if self._number else None
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from propagate.errors import PropagateError, unknown
-from propagate.output import bucket
+from propagate.output import bucket, swap
 from propagate.output.formats import DTYPES, STORES, format_of
 from propagate.paths import PathLike, display_name, is_address, is_local, locate
 from propagate.raster.codes import Range
@@ -93,22 +93,23 @@ class Target:
 
     def require_replaceable(self) -> None:
         """Raise unless the path is free, or holds a file or a store that may be overwritten."""
+        if is_address(self.path) and swap.has_journal(self.path):
+            return  # what is there is known only once that swap is settled, before the next
         if self._is_folder():
-            if self.format == "Zarr" and is_zarr(self.path):
-                if not self.overwrite:
-                    raise Taken.of(self.path)
-            elif not self._is_unfinished:
+            if not (self.format == "Zarr" and is_zarr(self.path)):
                 raise PropagateError(
                     f"{self.name} is a folder, and no Zarr store. Choose another name."
                 )
+            if not self.overwrite:
+                raise Taken.of(self.path)
         elif os.path.exists(self.path) and not os.path.isfile(self.path):
             raise PropagateError(f"{self.name} is not a regular file, and cannot be replaced.")
-        elif not self.overwrite and self._is_file_or_link() and not self._is_unfinished:
+        elif not self.overwrite and self._is_file_or_link():
             raise Taken.of(self.path)
 
     def _is_folder(self) -> bool:
         """A store cannot be replaced without listing it, so for one a refusal is an error."""
-        if self._is_remote_store:
+        if self.format == "Zarr" and is_address(self.path):
             return bool(bucket.require_listing(self.path))
         return lookup.is_folder(self.path)
 
@@ -117,16 +118,10 @@ class Target:
 
     @property
     def exists(self) -> bool:
-        return lookup.exists(self.path) and not self._is_unfinished
-
-    @property
-    def _is_remote_store(self) -> bool:
-        return self.format == "Zarr" and is_address(self.path)
-
-    @property
-    def _is_unfinished(self) -> bool:
-        """Whether the path holds only the loose chunks of an upload that was stopped."""
-        return self._is_remote_store and bucket.is_unfinished_store(self.path)
+        """Not while a swap is unsettled, when it may be half written."""
+        return lookup.exists(self.path) and not (
+            is_address(self.path) and swap.has_journal(self.path)
+        )
 
 
 def output_path(path: PathLike, base: str = "") -> str:

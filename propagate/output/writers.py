@@ -1,9 +1,9 @@
-"""Choose the writer for a target, and take an output from its first chunk to its place."""
+"""Choose the writer for a target, and take an output from its first chunk to a finished draft."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
@@ -18,11 +18,9 @@ from propagate.output.creation_options import COG_DEFAULTS, gtiff_defaults, try_
 from propagate.output.draft import Draft, drafted
 from propagate.output.formats import STORES
 from propagate.output.geotiff import GeoTiffWriter, grid_for_gdal
-from propagate.output.renaming import signals_deferred
 from propagate.output.target import Target
 from propagate.output.variable import Contents, Tags, Variable
 from propagate.output.write_errors import writing
-from propagate.paths import is_address
 from propagate.raster.array import Array
 from propagate.raster.window import Window
 
@@ -73,30 +71,6 @@ class Output:
         with writing(self.target.name):
             self.writer.finish(tags)
             self.draft.sync()
-
-
-def publish_together(outputs: Sequence[Output]) -> None:
-    """Publish finished drafts so that, however this ends, no new output lies beside an old one.
-
-    The old files of the later outputs are withdrawn before the first output is replaced.
-    """
-    first, *later = outputs
-    with ExitStack() as claims:
-        for output in outputs:
-            if later:
-                claims.enter_context(output.draft.claimed())
-            output.draft.require_publishable(output.target.overwrite)
-        if not any(is_address(one.target.path) for one in outputs):  # an upload takes too long
-            claims.enter_context(signals_deferred())
-        with ExitStack() as stack:
-            for output in later:
-                stack.enter_context(writing(output.target.name))
-                stack.enter_context(output.draft.old_one_withdrawn())
-            with writing(first.target.name):
-                first.draft.publish(first.target.overwrite)
-        for output in later:
-            with writing(output.target.name):
-                output.draft.publish(output.target.overwrite)
 
 
 @contextmanager

@@ -7,10 +7,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from propagate.errors import PropagateError, redact
+from propagate.errors import PropagateError
 from propagate.paths import is_local, relative_path
 from propagate.provenance.values import labels_record, small_array_record
 from propagate.raster.labels import changed_labels
+from propagate.redaction import redact
 from propagate.sources.field import Field, Origin
 from propagate.sources.identity import IdentityRecord, what_changed
 from propagate.sources.polygons import Polygons

@@ -57,6 +57,7 @@ class Replayed(NamedTuple):
     """The back end that made the file."""
     knows_labels: bool
     """False for format 1, which does not say if units or dates were changed before saving."""
+    has_mean_overviews: bool
 
 
 def replay(recipe: Recipe, folder: str, name: str) -> Replayed:
@@ -79,8 +80,12 @@ def replay(recipe: Recipe, folder: str, name: str) -> Replayed:
         output = recipe["output"]
         dtype = output["dtype"]
         packing = Packing(dtype, *output["range"]) if dtype in CODES else None
+        has_own_method = any("RESAMPLING" in option for option in output["co"])
+        has_means = output["format"] == "COG" and not (
+            has_own_method or result.label.is_categorical
+        )
         return Replayed(
-            result, output["format"], dtype, packing, recipe["backend"], not is_format_1
+            result, output["format"], dtype, packing, recipe["backend"], not is_format_1, has_means
         )
 
 

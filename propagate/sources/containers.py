@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,10 +16,9 @@ from propagate.paths import display_name, is_address
 from propagate.raster.axes import horizontal_kind, is_in_degrees
 from propagate.sources.cell_bounds import bounds_in
 from propagate.sources.netcdf import NetcdfFile, groups_in
-from propagate.sources.netcdf_remote import RemoteNetcdf
+from propagate.sources.netcdf_kinds import netcdf_at
 from propagate.sources.signatures import is_remote_zarr
 from propagate.sources.zarr_store import ZarrStore
-from propagate.storage.snapshot import Snapshot
 
 Container = NetcdfFile | ZarrStore
 
@@ -44,11 +44,8 @@ def container_at(path: str, name: str) -> Container:
         optional_module("zarr", "zarr", f"reading {name}")
         return ZarrStore.at(path)
     optional_module("netCDF4", "netcdf", f"reading {name}")
-    return _netcdf_at(path)
-
-
-def _netcdf_at(path: str) -> NetcdfFile:
-    return RemoteNetcdf(Snapshot().require(path)) if is_address(path) else NetcdfFile(path)
+    with reading_store(name):
+        return netcdf_at(path)
 
 
 @contextmanager
@@ -60,8 +57,10 @@ def _opened(path: str) -> Iterator[Container]:
 
 def has_cf_positions(path: str) -> bool:
     """Whether an HDF5 file places its variables as CF does. False without the netCDF library."""
-    file = _netcdf_at(path)
+    if importlib.util.find_spec("netCDF4") is None:
+        return False
     try:
+        file = netcdf_at(path)
         with file.access():
             return any(
                 "grid_mapping" in _attributes_of(one)
@@ -69,7 +68,7 @@ def has_cf_positions(path: str) -> bool:
                 for group in groups_in(file.acquire())
                 for name, one in group.variables.items()
             )
-    except (ImportError, OSError, RuntimeError, AttributeError, ValueError):
+    except (OSError, RuntimeError, AttributeError, ValueError):
         return False
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -19,12 +19,12 @@ from propagate.raster.array import Array
 from propagate.raster.frame import DESCRIPTION, Coordinate, Frame
 from propagate.raster.grid import Grid, require_supported
 from propagate.raster.window import Window
-from propagate.sources import tiff_tiles
+from propagate.sources import tiff_checks, tiff_tiles
 from propagate.sources.band_metadata import BandMetadata
 from propagate.sources.field import Field, Origin
-from propagate.sources.gdal_bands import require_whole_if_raw
+from propagate.sources.gdal_bands import require_whole
 from propagate.sources.gdal_errors import reading
-from propagate.sources.gdal_files import files_of
+from propagate.sources.gdal_files import OWN, files_of, source_key
 from propagate.sources.gdal_remote import Visit, sidecars_to_ask_for
 from propagate.sources.gdal_variables import grib_bands, grib_dates, grib_names, subdataset
 from propagate.sources.handles import drop_from_thread, per_thread
@@ -41,6 +41,7 @@ from propagate.sources.vrt_bands import declarations_through_vrts
 from propagate.sources.vrt_tiles import VrtTiles
 from propagate.storage.settings import configured
 from propagate.storage.snapshot import File, Snapshot
+from propagate.storage.trust import settings_toward
 
 _SAMPLE_SIDE = 512
 _THE_FILE = "\0"
@@ -53,15 +54,15 @@ _MASKS_OF_NO_BAND = {MaskFlags.all_valid, MaskFlags.nodata, MaskFlags.alpha}
 class GdalSource:
     """Reads a raster's codes: straight from a TIFF's tiles if it can, and else through GDAL."""
 
-    path: str = field(repr=False)
     subdataset: str | None = field(repr=False)
     """GDAL's name for the part that is meant, with `_THE_FILE` in the file's place."""
-    name: str
     driver: str
     bands: tuple[int, ...]
     alpha: int | None
     has_mask: bool
+    spec: FileSpec
     files: Files
+    files_by_source: Mapping[str, Sequence[str]]
     snapshot: Snapshot
     """Handles belong to its token, so that a worker never serves a replaced file's pixels."""
     direct: bool
@@ -70,7 +71,7 @@ class GdalSource:
     def read(self, window: Window) -> tuple[Array, Array | None]:
         *stack, rows, columns = window
         bands = self.bands[stack[0]] if stack else self.bands
-        with self.files.watched(), reading(self.path, self.name):
+        with self.files.watched(self.files_by_source[OWN]), reading(self.spec.path, self.spec.name):
             codes, mask = self._read(bands, rows, columns)
         return (codes, mask) if stack else (codes[0], None if mask is None else mask[0])
 
@@ -82,33 +83,51 @@ class GdalSource:
             codes = tiff_tiles.read(tiff, token, bands, rows, columns)
         if codes is not None and not (self.alpha or self.has_mask):
             return codes, None
-        area = (rows.start, rows.stop), (columns.start, columns.stop)
-        with configured(self.snapshot.settings), self._opened() as (_, dataset, vrt):
-            if vrt is not None and self.direct:
-                codes = vrt.read(bands, (rows, columns))
-            left_to_gdal = list(bands) if codes is None else []
-            if self.alpha:
-                left_to_gdal.append(self.alpha)
-            if tiff is not None and left_to_gdal:
-                tiff_tiles.require_intact(tiff, token, left_to_gdal, rows, columns)
-            if vrt is not None:
-                vrt.require_intact(left_to_gdal, (rows, columns))
-            if codes is None:
-                codes = dataset.read(list(bands), window=area)
-            mask = dataset.read_masks(list(bands), window=area) == 0 if self.has_mask else None
-            if self.alpha is not None:
-                # GDAL's own mask ignores alpha beside a nodata value, or more than four bands.
-                clear = dataset.read([self.alpha], window=area) == 0
-                mask = clear if mask is None else mask | clear
+        settings = settings_toward(self.spec.path, self.snapshot.settings)
+        with configured(settings), self._opened() as handle:
+            if handle.vrt is None:
+                return self._through_gdal(handle, bands, (rows, columns), codes)
+            with_alpha = [*bands, self.alpha] if self.alpha else bands
+            sources = list(handle.vrt.sources_under(with_alpha, (rows, columns), self.has_mask))
+            keys = {source_key(one.name) for one in sources}
+            with self.files.watched(
+                [path for key in keys for path in self.files_by_source.get(key, ())]
+            ):
+                for source in sources:
+                    source.require_alike(self.spec)
+                codes = handle.vrt.read(bands, (rows, columns)) if self.direct else None
+                if codes is None or self.alpha or self.has_mask:
+                    for source in sources:
+                        source.require_intact()
+                return self._through_gdal(handle, bands, (rows, columns), codes)
+
+    def _through_gdal(
+        self, handle: _Handle, bands: Sequence[int], area: tuple[slice, slice], codes: Array | None
+    ) -> tuple[Array, Array | None]:
+        """The codes, unless they have been read already, and the mask."""
+        dataset, window = handle.dataset, tuple((part.start, part.stop) for part in area)
+        if self.driver == "GTiff":
+            unread = [*(bands if codes is None else ()), *filter(None, [self.alpha])]
+            name = dataset.name if self.subdataset or is_local(dataset.name) else dataset.files[0]
+            tiff_checks.require_intact(
+                name, self.snapshot.token, unread, area, with_mask=self.has_mask
+            )
+        if codes is None:
+            codes = dataset.read(list(bands), window=window)
+        mask = dataset.read_masks(list(bands), window=window) == 0 if self.has_mask else None
+        if self.alpha is not None:
+            # GDAL's own mask ignores alpha beside a nodata value, or more than four bands.
+            clear = dataset.read([self.alpha], window=window) == 0
+            mask = clear if mask is None else mask | clear
         return codes, mask
 
     @property
     def _tiff(self) -> File | None:
         if self.driver != "GTiff" or self.subdataset:
             return None
-        if self.snapshot.states.get(self.path):
-            return self.snapshot.require(self.path)
-        return self.path if is_local(self.path) else None
+        if self.snapshot.states.get(self.spec.path):
+            return self.snapshot.require(self.spec.path)
+        return self.spec.path if is_local(self.spec.path) else None
 
     @contextmanager
     def _opened(self) -> Iterator[_Handle]:
@@ -125,10 +144,10 @@ class GdalSource:
         visit = Visit(self.snapshot)
         with visit.watched():
             if self.subdataset:
-                name = self.subdataset.replace(_THE_FILE, visit.name_for(self.path))
+                name = self.subdataset.replace(_THE_FILE, visit.name_for(self.spec.path))
                 dataset = rasterio.open(name, sharing=False)
             else:
-                dataset = visit.open(self.path)
+                dataset = visit.open(self.spec.path)
             vrt = VrtTiles(dataset, self.snapshot.token) if self.driver == "VRT" else None
         return _Handle(visit, dataset, vrt)
 
@@ -146,7 +165,7 @@ def open_gdal(spec: FileSpec, direct: bool = True) -> Field:
     with (
         named.watched(),
         reading(spec.path, spec.name),
-        configured(visit.snapshot.settings),
+        configured(settings_toward(spec.path, visit.snapshot.settings)),
         visit.watched(),
     ):
         with visit.open(spec.path) as dataset:
@@ -164,14 +183,14 @@ def _field(
 ) -> Field:
     grid = Grid.of(dataset)
     require_supported(spec.name, dataset.count, grid)
-    require_whole_if_raw(dataset, spec.name)
+    require_whole(dataset, spec.name)
     bands, alpha = _choose_bands(dataset, spec)
     dtypes, flags = dataset.dtypes, dataset.mask_flag_enums
     if len({dtypes[band - 1] for band in bands}) > 1:
         raise PropagateError(f"{spec.name} has bands of different types. Choose some with band=.")
     require_real(dtypes[bands[0] - 1], spec.name)
     has_mask = any(_MASKS_OF_NO_BAND.isdisjoint(flags[band - 1]) for band in bands)
-    files, network_doubts = files_of(dataset, spec, snapshot)
+    files, files_by_source, network_doubts = files_of(dataset, spec, snapshot)
 
     declared = declarations_through_vrts(dataset, bands, spec)
     decodings = [
@@ -208,14 +227,14 @@ def _field(
     rows, columns = dataset.block_shapes[bands[0] - 1]
     interleaved = dataset.tags(ns="IMAGE_STRUCTURE").get("INTERLEAVE") == "PIXEL"
     source = GdalSource(
-        path=spec.path,
         subdataset=part,
-        name=spec.name,
         driver=dataset.driver,
         bands=bands,
         alpha=alpha,
         has_mask=has_mask,
-        files=files.for_reader(),
+        spec=spec,
+        files=files,
+        files_by_source=files_by_source,
         snapshot=snapshot,
         direct=direct,
     )

@@ -11,7 +11,10 @@ import rasterio
 from rasterio.io import DatasetReader
 
 from propagate.errors import PropagateError
+from propagate.paths import is_local
+from propagate.sources.archives import require_intact_member
 from propagate.sources.band_metadata import BandMetadata
+from propagate.sources.gdal_plugin import PREFIX
 from propagate.sources.gdal_remote import file_named
 from propagate.sources.snap import with_snap_header
 from propagate.sources.tag_values import tag_numbers
@@ -83,12 +86,16 @@ def _nodata_as_written(dataset: DatasetReader) -> list[float | None]:
     return [numbers[0] if numbers else None for numbers in found]
 
 
-def require_whole_if_raw(dataset: DatasetReader, name: str) -> None:
-    """Refuse a raw file that is cut short, whose missing end GDAL would read as zeros."""
+def require_whole(dataset: DatasetReader, name: str) -> None:
+    """Refuse a damaged archive, and a raw file whose missing end GDAL would read as zeros."""
+    if not (is_local(dataset.name) or PREFIX in dataset.name):
+        for path in dataset.files:
+            require_intact_member(path)
     if dataset.driver not in _RAW_DRIVERS:
         return
     header = dataset.tags(ns="ENVI")
-    path = next((file for file in dataset.files if file.lower().endswith(".gri")), dataset.name)
+    own = dataset.name if is_local(dataset.name) else dataset.files[0]  # GDAL's name for zip://
+    path = next((file for file in dataset.files if file.lower().endswith(".gri")), own)
     path = os.path.splitext(path)[0] if dataset.driver == "ERS" else path
     if header.get("file_compression", "0") != "0":
         return
@@ -102,6 +109,7 @@ def require_whole_if_raw(dataset: DatasetReader, name: str) -> None:
 
 
 def require_size(path: str, needed: int, name: str) -> None:
+    require_intact_member(path)
     if (file := file_named(path)) is not None and (size := size_of(file)) < needed:
         raise PropagateError(
             f"{name} has {size:,} bytes, and its header says {needed:,}. It is truncated, or the "

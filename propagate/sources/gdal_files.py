@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 from xml.etree import ElementTree
 
 import rasterio
@@ -23,6 +25,7 @@ from propagate.sources.remote_files import RemoteFiles
 from propagate.sources.snap import header_beside
 from propagate.sources.spec import FileSpec
 from propagate.sources.vrt_bands import source_path
+from propagate.sources.vrt_text import is_vrt
 from propagate.storage.protocols import why_left_to_gdal
 from propagate.storage.snapshot import Snapshot
 
@@ -34,12 +37,23 @@ _MOST_REMOTE_SOURCES = 1000
 """Of a VRT with more, it would take too long to ask for the version of each."""
 
 
-def files_of(dataset: DatasetReader, spec: FileSpec, snapshot: Snapshot) -> tuple[Files, list[str]]:
+OWN = ""
+"""In place of a source's name: the files that every read draws on."""
+
+
+class DatasetFiles(NamedTuple):
+    files: Files
+    by_source: Mapping[str, Sequence[str]]
+    """The local paths that belong to each source of a VRT, by `source_key`."""
+    warnings: list[str]
+
+
+def files_of(dataset: DatasetReader, spec: FileSpec, snapshot: Snapshot) -> DatasetFiles:
     """All of a dataset's files, and a warning if GDAL itself fetches any of them."""
     search = _Search()
     # The effect of its own PAM file is in its encoding and grid, and its overviews are not read.
     own = [one for one in _listed(dataset) if not one.endswith((sidecars.PAM, sidecars.OVERVIEWS))]
-    search.add_dataset(dataset, own)
+    search.add_dataset(dataset, own, OWN)
     if len(search.addresses) <= _MOST_REMOTE_SOURCES:
         beside = (sidecars_to_ask_for(one, snapshot.settings) for one in search.addresses)
         snapshot.find_all([*search.addresses, *(name for names in beside for name in names)])
@@ -48,11 +62,16 @@ def files_of(dataset: DatasetReader, spec: FileSpec, snapshot: Snapshot) -> tupl
     files = Files.of(search.paths, search.is_complete, RemoteFiles.seen_in(snapshot))
     reasons = (why_left_to_gdal(as_address(one), snapshot.settings) for one in search.elsewhere)
     if (reason := next(filter(None, reasons), None)) is None:
-        return files, []
-    return files, [
+        return DatasetFiles(files, search.by_source, [])
+    warning = (
         f"GDAL itself fetches {display_name(spec.path)} or a part of it, because {reason}. It "
         "notices no change to it, and takes a sidecar that keeps failing for one that is absent."
-    ]
+    )
+    return DatasetFiles(files, search.by_source, [warning])
+
+
+def source_key(name: str) -> str:
+    return os.path.normpath(real_name(name))
 
 
 def _listed(dataset: DatasetReader) -> list[str]:
@@ -72,26 +91,38 @@ class _Search:
 
     def __init__(self) -> None:
         self.paths: list[str] = []
+        self.by_source: dict[str, list[str]] = {OWN: []}
         self.addresses: set[str] = set()
         self.elsewhere: list[str] = []
         """Names that lead to no file here, nor to an address that is read here."""
         self.is_complete = True
-        self._opened: set[str] = set()
+        self._opened: set[tuple[str, str]] = set()
 
-    def add_dataset(self, dataset: DatasetReader, names: list[str]) -> None:
+    def add_dataset(self, dataset: DatasetReader, names: list[str], owner: str) -> None:
+        """`owner` is the source whose reading draws on this dataset."""
         if dataset.driver in _HIDE_THEIR_SOURCES:
             self.is_complete = False
         if names_a_server(dataset.name):
-            self._add_name(dataset.name)
+            self._add_name(dataset.name, owner)
         if dataset.driver == "ENVI" and (header := header_beside(dataset.name)):
-            self._add_name(header)
+            self._add_name(header, owner)
         has_sources = dataset.driver in ("VRT", "DERIVED")
-        for name in (*names, *_mask_sources(dataset)):
-            self._add_name(name)
+        root = ElementTree.fromstring(dataset.tags(ns="xml:VRT").get("xml:VRT", "<none/>"))
+        masks = _sources_in(root, ".//MaskBand//", dataset.name)  # GDAL does not list these
+        placed = set()
+        if dataset.driver == "VRT" and (owner == OWN or is_vrt(real_name(dataset.name))):
+            placed = set(map(source_key, _sources_in(root, ".//*[DstRect]/", dataset.name)))
+        for name in (*names, *masks):
+            own = source_key(name) if source_key(name) in placed else owner
+            self._add_name(name, own)
             if has_sources and name != dataset.name:
-                self._add_source(name)
+                self._add_source(name, own)
 
-    def _add_name(self, name: str) -> None:
+    def _add_paths(self, paths: list[str], owner: str) -> None:
+        self.paths += paths
+        self.by_source.setdefault(owner, []).extend(paths)
+
+    def _add_name(self, name: str, owner: str) -> None:
         if name.startswith(PREFIX) and is_address(real_name(name)):
             self.addresses.add(real_name(name))
             return
@@ -104,11 +135,11 @@ class _Search:
         for path in found:
             # Of a Zarr store, GDAL lists the metadata and none of the chunks beside it.
             is_metadata = os.path.basename(path) in _ZARR_METADATA
-            self.paths.append(os.path.dirname(path) if is_metadata else path)
+            self._add_paths([os.path.dirname(path) if is_metadata else path], owner)
 
-    def _add_source(self, name: str) -> None:
+    def _add_source(self, name: str, owner: str) -> None:
         """Add a source's sidecars and its own sources, neither of which a VRT lists."""
-        key = os.path.realpath(name) if is_local(name) else name
+        key = os.path.realpath(name) if is_local(name) else name, owner
         is_remote = name.startswith(PREFIX)
         if key in self._opened or sidecars.is_pam(name) or not (is_remote or _files_named_in(name)):
             return
@@ -116,25 +147,20 @@ class _Search:
         if is_remote and (sidecars.is_tiff(name) or len(self.addresses) > _MOST_REMOTE_SOURCES):
             return
         if is_local(name):
-            self.paths.append(os.path.abspath(name) + sidecars.PAM)
+            self._add_paths([os.path.abspath(name) + sidecars.PAM], owner)
             if sidecars.is_tiff(name):  # a mosaic may have thousands
-                self.paths += sidecars.beside_tiff(os.path.abspath(name))
+                self._add_paths(sidecars.beside_tiff(os.path.abspath(name)), owner)
                 return
         try:
             with rasterio.open(name, sharing=False) as source:
-                self.add_dataset(source, _listed(source))
+                self.add_dataset(source, _listed(source), owner)
         except GDAL_ERRORS:
             # Raw bytes are a source that opens only through the VRT, and has no other files.
             self.is_complete &= is_local(name) or is_remote
 
 
-def _mask_sources(dataset: DatasetReader) -> list[str]:
-    """What the mask bands of a VRT read, which GDAL leaves out of its list of files."""
-    text = dataset.tags(ns="xml:VRT").get("xml:VRT", "") if dataset.driver == "VRT" else ""
-    if "<MaskBand" not in text:
-        return []
-    sources = ElementTree.fromstring(text).iterfind(".//MaskBand//SourceFilename")
-    return [source_path(source, dataset.name) for source in sources]
+def _sources_in(root: ElementTree.Element, parents: str, vrt: str) -> list[str]:
+    return [source_path(source, vrt) for source in root.iterfind(f"{parents}SourceFilename")]
 
 
 def _files_named_in(name: str) -> list[str]:

@@ -75,17 +75,7 @@ class _Plugin:
         self._readers: dict[int, Reader] = {}
         """By handle. An entry stays until GDAL uses that address for another."""
         self._at_end: set[int] = set()
-        for name, result, *arguments in (
-            ("VSIFOpenL", c_void_p, c_char_p, c_char_p),
-            ("VSIFCloseL", c_int, c_void_p),
-            ("VSIFSeekL", c_int, c_void_p, c_uint64, c_int),
-            ("VSIFTellL", c_uint64, c_void_p),
-            ("VSIStatExL", c_int, c_char_p, c_void_p, c_int),
-            ("CSLAddString", c_void_p, c_void_p, c_char_p),
-            ("VSIAllocFilesystemPluginCallbacksStruct", POINTER(_Callbacks)),
-            ("VSIInstallPluginHandler", c_int, c_char_p, POINTER(_Callbacks)),
-        ):
-            getattr(gdal, name).restype, getattr(gdal, name).argtypes = result, arguments
+        gdal.VSIAllocFilesystemPluginCallbacksStruct.restype = POINTER(_Callbacks)
         gdal.VSIFCloseL(gdal.VSIFOpenL(_EMPTY_FILE, b"wb"))
         # GDAL keeps pointers to these and to the prefix.
         self._prefix = PREFIX.encode()

@@ -23,6 +23,7 @@ from rasterio.io import DatasetReader
 from propagate.paths import as_address, is_address, split_folder, split_query, with_suffix
 from propagate.sources import gdal_plugin, sidecars, vrt_text
 from propagate.sources.gdal_plugin import PREFIX
+from propagate.storage.libgdal import virtual_file_exists
 from propagate.storage.protocols import is_remote
 from propagate.storage.service import Span
 from propagate.storage.settings import Settings
@@ -231,7 +232,10 @@ def with_real_names(text: str) -> str:
 
 
 def file_named(name: str) -> File | None:
-    """What GDAL reads under this name, if that is a plain file, here or remote."""
+    """What GDAL reads under this name, if that is one file: here, remote or in an archive."""
     if (visit := _visit_of(name)) is None:
-        return name if os.path.isfile(name) else None
+        return name if os.path.isfile(name) or virtual_file_exists(name) else None
+    is_sidecar = name.endswith((sidecars.MASK, sidecars.OVERVIEWS))
+    if is_sidecar and wants_no_sidecars(visit.snapshot.settings):
+        return None
     return visit.file(visit.path_of(name))

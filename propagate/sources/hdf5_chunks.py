@@ -102,6 +102,8 @@ def _layout_of(dataset: Any, path: File) -> _Layout | None:
         return None
     if dataset.id.get_type() != sys.modules["h5py"].h5t.py_create(dtype):  # such as 12 bits of 16
         return None
+    if dataset.maxshape.count(None) == 1 and dataset.maxshape[0] is not None:
+        return None  # HDF5's index then has that axis first, and `chunk_iter` does not undo it
     spans = np.zeros((*counts, 2), np.int64)
 
     def note(found: Any) -> None:

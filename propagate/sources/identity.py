@@ -11,7 +11,7 @@ import socket
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, TypedDict
 
@@ -19,7 +19,7 @@ from isal import isal_zlib
 
 from propagate.errors import PropagateError
 from propagate.paths import overlaps, with_suffix
-from propagate.patterns import is_match
+from propagate.patterns import first_that_would_match
 from propagate.raster.encoding import Encoding
 from propagate.raster.grid import Grid, GridRecord
 from propagate.sources import sidecars
@@ -31,8 +31,6 @@ CHECKSUM_BUDGET = 2**30
 """Beyond this many bytes, modification times stand in for the content."""
 
 _BY_ETAG = ":etag:"
-_WATCHED_AT_EACH_READ = 256
-"""Looking at more files than this would cost more than reading a chunk."""
 
 
 class FileState(NamedTuple):
@@ -108,40 +106,40 @@ class Files:
         return self.states, [one.states for one in self.remote]
 
     def require_unchanged(self) -> None:
-        self._require_local_unchanged()
+        self._require_local_unchanged(self.paths)
         for remote in self.remote:
             remote.require_unchanged()
 
-    def _require_local_unchanged(self) -> None:
-        now = _survey(self.paths)
-        if now == self.states:
+    def _require_local_unchanged(self, paths: Sequence[str]) -> None:
+        now, then = _survey(paths), self.states if paths is self.paths else self._states_of(paths)
+        if now == then:
             return
-        path = next(p for p in (*self.states, *now) if now.get(p) != self.states.get(p))
-        if not now:  # as opposed to a chunk or a sidecar that has been deleted
+        path = next(p for p in (*then, *now) if now.get(p) != then.get(p))
+        if not (now or any(map(os.path.exists, self.paths[:1]))):  # rather than a deleted chunk
             raise PropagateError(
                 f"cannot see {path} from {socket.gethostname()}, though it was there when it was "
                 "opened. On a cluster, every worker needs the inputs at the same path."
             )
         raise Changed.of(path)
 
-    def for_reader(self) -> Files:
-        """What each read carries and looks at: all of these, or of very many only the first.
-
-        A run looks at all of them once more when it ends. A remote read checks its own version.
-        """
-        if len(self.states) <= _WATCHED_AT_EACH_READ:
-            return replace(self, remote=())
-        first, state = next(iter(self.states.items()))
-        return Files((first,), {first: state}, is_complete=False)
+    def _states_of(self, paths: Sequence[str]) -> States:
+        found = {path: self.states[path] for path in paths if path in self.states}
+        if folders := tuple(one for one in self._folders if os.path.dirname(one) in paths):
+            found |= {path: one for path, one in self.states.items() if path.startswith(folders)}
+        return found
 
     @contextmanager
-    def watched(self) -> Iterator[None]:
-        """Check the local files before and after a read, so that a change is named as such."""
-        self._require_local_unchanged()
+    def watched(self, paths: Sequence[str] | None = None) -> Iterator[None]:
+        """Check local files before and after a read, so that a change is named as such.
+
+        `paths` are those that it draws on, if not all. A remote read checks its own version.
+        """
+        paths = self.paths if paths is None else paths
+        self._require_local_unchanged(paths)
         try:
             yield
         finally:
-            self._require_local_unchanged()
+            self._require_local_unchanged(paths)
 
     @cached_property
     def checksum(self) -> str | None:
@@ -209,7 +207,8 @@ class Identity:
 
     def includes(self, path: str) -> bool:
         """Whether writing to this path would destroy a part of the input, or add one."""
-        return overlaps(path, self.paths) or any(is_match(one, path) for one in self.patterns)
+        would_match = self.patterns and first_that_would_match(self.patterns, [path])
+        return bool(would_match) or overlaps(path, self.paths)
 
     def record(self) -> IdentityRecord:
         encodings = [(float(e.scale), float(e.offset), e.masked) for e in self.encodings]

@@ -23,7 +23,7 @@ from xarray.backends.netCDF4_ import NETCDF4_PYTHON_LOCK
 
 from propagate.sources.handles import kept_open
 from propagate.sources.undecoded import open_undecoded
-from propagate.storage.snapshot import File, open_binary
+from propagate.storage.snapshot import File
 
 if TYPE_CHECKING:
     import netCDF4
@@ -84,8 +84,9 @@ class NetcdfFile(xr.backends.FileManager):  # type: ignore[type-arg]
     def open_raw(self, group: str) -> xr.Dataset:
         """Open a group lazily, and with nothing decoded."""
         store = xr.backends.NetCDF4DataStore(self, group or None, mode="r", lock=False)  # type: ignore[no-untyped-call]
-        with open_binary(self.file) as file:
-            require_whole(file)
+        if isinstance(self.file, str):
+            with open(self.file, "rb") as file:
+                require_whole(file)
         return open_undecoded(store, xr.backends.StoreBackendEntrypoint)
 
 

@@ -19,6 +19,7 @@ from propagate.raster.array import Array
 from propagate.raster.crs import parse_crs
 from propagate.sources.identity import Files, Identity
 from propagate.sources.remote_files import RemoteFiles
+from propagate.storage.settings import current_settings
 from propagate.storage.snapshot import Snapshot
 
 Polygon = tuple[Array, ...]
@@ -87,6 +88,10 @@ def _read_json(path: str, name: str) -> object:
 def _read_layer(path: str, name: str) -> tuple[object, str]:
     pyogrio = optional_module("pyogrio", "vector", f"reading {name}")
     shapely = optional_module("shapely", "vector", f"reading {name}")
+    settings = current_settings()
+    # pyogrio's own GDAL would send the environment's credentials to a host that the file names.
+    withheld = settings.trust.credentials.gdal if settings.trust else ()
+    pyogrio.set_gdal_config_options({key: settings.text(key) for key in withheld})
     try:
         layers = [layer for layer, kind in pyogrio.list_layers(path) if kind]
         if len(layers) != 1:
@@ -96,6 +101,8 @@ def _read_layer(path: str, name: str) -> tuple[object, str]:
         metadata, _, geometries, _ = pyogrio.raw.read(path, layer=layers[0], columns=[])
     except (pyogrio.errors.DataSourceError, pyogrio.errors.DataLayerError) as error:
         raise PropagateError(f"cannot read {name}: {error}") from None
+    finally:
+        pyogrio.set_gdal_config_options(dict.fromkeys(withheld))
     if not metadata["crs"]:
         raise PropagateError(f"{name} has no CRS, so it is not known where it lies.")
     shapes = [one.__geo_interface__ for one in shapely.from_wkb(geometries) if one is not None]

@@ -43,6 +43,22 @@ class ChunkedVariable(Hashable, Protocol):
     def layout(self) -> ChunkLayout | None: ...
 
 
+Selection = tuple[int | slice, ...]
+"""The part of a variable that windows are within."""
+
+
+def in_whole(window: Window, selection: Selection, shape: Shape) -> Window:
+    """A window of the selection, as a window of the whole variable."""
+    parts, whole = iter(window), []
+    for size, chosen in zip(shape, selection, strict=True):
+        if isinstance(chosen, int):
+            whole.append(slice(chosen, chosen + 1))
+        else:
+            entries = range(size)[chosen][next(parts)]
+            whole.append(slice(entries.start, entries.stop))
+    return tuple(whole)
+
+
 @dataclass(frozen=True)
 class DirectReader:
     """Reads windows from a variable's chunks, and gives None where its library must."""
@@ -51,8 +67,7 @@ class DirectReader:
     shape: Shape
     """As the library gives it."""
     dtype: DType
-    selection: tuple[int | slice, ...]
-    """The part of the variable that windows are within."""
+    selection: Selection
 
     def read(self, window: Window) -> Array | None:
         layout = self.variable.layout()
@@ -60,20 +75,9 @@ class DirectReader:
             return None
         if (layout.shape, layout.dtype.newbyteorder("=")) != (self.shape, self.dtype):
             return None
-        found = self._gathered(layout, self._in_whole(window))
+        found = self._gathered(layout, in_whole(window, self.selection, self.shape))
         kept = (slice(None) if isinstance(part, slice) else 0 for part in self.selection)
         return None if found is None else found[(*kept, ...)]
-
-    def _in_whole(self, window: Window) -> Window:
-        """A window of the selection, as a window of the whole variable."""
-        parts, whole = iter(window), []
-        for size, chosen in zip(self.shape, self.selection, strict=True):
-            if isinstance(chosen, int):
-                whole.append(slice(chosen, chosen + 1))
-            else:
-                entries = range(size)[chosen][next(parts)]
-                whole.append(slice(entries.start, entries.stop))
-        return tuple(whole)
 
     def _gathered(self, layout: ChunkLayout, window: Window) -> Array | None:
         along_axes = [

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -25,7 +25,7 @@ from propagate.sources.hdf5_chunks import Hdf5Variable
 from propagate.sources.identity import Files, Identity
 from propagate.sources.metadata import decoding, require_real
 from propagate.sources.spec import FileSpec
-from propagate.sources.store_chunks import ChunkedVariable, DirectReader
+from propagate.sources.store_chunks import ChunkedVariable, DirectReader, Selection
 from propagate.sources.store_variables import choose_variable
 from propagate.sources.tag_values import (
     counts_downwards,
@@ -34,7 +34,7 @@ from propagate.sources.tag_values import (
     meaning_of_file,
     tagged_units,
 )
-from propagate.sources.zarr_store import ZarrStore
+from propagate.sources.zarr_store import FilesByWindow, ZarrStore
 
 _SAMPLE_SIDE = 256
 
@@ -52,10 +52,13 @@ class StoreSource:
     files: Files
     access: Access
     direct: DirectReader | None
+    files_by_window: FilesByWindow | None
+    """None for a store that is one file, or remote."""
 
     def read(self, window: Window) -> tuple[Array, None]:
         # Zarr takes a store that is out of sight for one whose chunks are all empty.
-        with self.files.watched(), reading_store(self.name):
+        paths = self.files_by_window(window) if self.files_by_window else None
+        with self.files.watched(paths), reading_store(self.name):
             if self.direct and (codes := self.direct.read(window)) is not None:
                 return codes, None
             with self.access():
@@ -79,7 +82,9 @@ def open_store(spec: FileSpec, direct: bool = True) -> Field:
         located = _with_crs(locate_array(array.drop_encoding()))
         frame = with_bounds(located.frame, chosen.bounds.isel(bands, missing_dims="ignore"))
         path = chosen.paths[str(array.name)]
+        selection, by_window = tuple(bands.get(dim, slice(None)) for dim in chosen.array.dims), None
         if isinstance(container, ZarrStore):
+            by_window = container.files_by_window(path, selection)
             names = [str(array.name), *sorted(map(str, array.coords))]
             files = container.files_of([chosen.paths.get(name, name) for name in names])
             declared = BandMetadata(array.dtype, dict(array.attrs), cf=True)
@@ -88,8 +93,8 @@ def open_store(spec: FileSpec, direct: bool = True) -> Field:
         else:
             files = named if named.paths else Files.of_one(container.file)
             declared = BandMetadata(array.dtype, _default_fill(array) | array.attrs, cf=True)
-        reader = _direct_reader(container, path, chosen.array, bands) if direct else None
-    source = StoreSource(array.variable, spec.name, files.for_reader(), container.access, reader)
+        reader = _direct_reader(container, path, chosen.array, selection) if direct else None
+    source = StoreSource(array.variable, spec.name, files, container.access, reader, by_window)
     found = decoding(declared, spec, spec.name, lambda: source.read(_sample_window(array.shape))[0])
     encodings, units = (found.encoding,), spec.units or tagged_units(array.attrs)
     doubts = [f"{spec.name} {text}" for text in (*chosen.warnings, *located.warnings)]
@@ -114,14 +119,13 @@ def open_store(spec: FileSpec, direct: bool = True) -> Field:
 
 
 def _direct_reader(
-    container: Container, path: str, whole: xr.DataArray, bands: Mapping[Hashable, int | slice]
+    container: Container, path: str, whole: xr.DataArray, selection: Selection
 ) -> DirectReader | None:
     variable: ChunkedVariable | None
     if isinstance(container, ZarrStore):
         variable = container.chunks_of(path)
     else:
         variable = Hdf5Variable(container, path) if whole.encoding.get("zlib") else None
-    selection = tuple(bands.get(dim, slice(None)) for dim in whole.dims)
     dtype = whole.dtype.newbyteorder("=")
     return None if variable is None else DirectReader(variable, whole.shape, dtype, selection)
 

@@ -1,8 +1,7 @@
 """Read a plain TIFF's tiles or strips without GDAL, which inflates them more slowly.
 
 Only the simplest layouts are understood. For any other, and for a window with a sparse tile,
-`read` returns None and GDAL does the work. GDAL does not notice a damaged DEFLATE tile, so those
-that it is given are inflated here as well.
+`read` returns None and GDAL does the work.
 """
 
 from __future__ import annotations
@@ -11,7 +10,7 @@ import functools
 import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,9 +20,10 @@ from isal import igzip_lib
 from propagate.errors import PropagateError
 from propagate.raster.array import Array, DType
 from propagate.raster.window import ceil_div, overlap
-from propagate.sources.handles import partly_used
+from propagate.sources.handles import partly_used, per_thread
 from propagate.sources.tiff_header import open_tiff
-from propagate.storage.snapshot import File
+from propagate.storage.libgdal import is_virtual
+from propagate.storage.snapshot import File, open_binary
 from propagate_kernels.cpu import predictors
 
 # TIFF's numbers for compressions, predictors and kinds of colour.
@@ -40,8 +40,8 @@ Index = tuple[int, int, int]
 """A tile's plane, row and column."""
 
 
-@dataclass(frozen=True)
-class _Layout:
+@dataclass(frozen=True, eq=False)
+class Layout:
     dtype: DType
     height: int
     width: int
@@ -75,18 +75,18 @@ class _Layout:
 
 
 @functools.lru_cache(maxsize=128)
-def _layout(path: File, token: str) -> _Layout | None:
+def _layout(path: File, token: str) -> Layout | None:
     """A TIFF's layout, or None if it is left to GDAL. `token` keeps each opening's apart."""
     try:
         with open_tiff(path) as tiff:
-            return _layout_of(tiff.pages.first, tiff.byteorder)
+            return layout_of(tiff.pages.first, tiff.byteorder)
     except PropagateError:
         raise
     except Exception:  # whatever tifffile makes of an odd header, GDAL has the last word on it
         return None
 
 
-def _layout_of(page: Any, byte_order: str) -> _Layout | None:
+def layout_of(page: Any, byte_order: str) -> Layout | None:
     tile = (page.tilelength, page.tilewidth) if page.is_tiled else None
     tile = tile or (min(page.rowsperstrip, page.imagelength), page.imagewidth)
     samples = page.samplesperpixel if page.planarconfig == 1 else 1
@@ -108,7 +108,7 @@ def _layout_of(page: Any, byte_order: str) -> _Layout | None:
     )
     down, across = ceil_div(page.imagelength, tile[0]), ceil_div(page.imagewidth, tile[1])
     shape = page.samplesperpixel // samples, down, across
-    return _Layout(
+    return Layout(
         dtype=dtype,
         height=page.imagelength,
         width=page.imagewidth,
@@ -134,38 +134,25 @@ def has_window(
     return has_band and is_inside and min(rows.start, columns.start) >= 0
 
 
-def require_intact(
-    path: File, token: str, bands: Sequence[int], rows: slice, columns: slice
-) -> None:
-    """Raise `OSError` unless each DEFLATE tile in the window inflates, and fits its checksum."""
-    if (layout := _layout(path, token)) is None or not layout.deflated:
-        return
-    tiles = [
-        index
-        for index in layout.tiles_in(bands, rows, columns)
-        # A larger one is too much to hold, and to inflate again for each window.
-        if 0 < layout.counts[index] <= _LARGEST_TILE and layout.tile_bytes <= _LARGEST_TILE
-    ]
-    with _stored_tiles(path, layout, tiles) as stored:
-        for index in tiles:
-            _inflate(stored(index), layout, index)
-
-
 @contextmanager
-def _stored_tiles(
-    path: File, layout: _Layout, wanted: Sequence[Index]
+def stored_tiles(
+    path: File, layout: Layout, wanted: Sequence[Index]
 ) -> Iterator[Callable[[Index], bytes]]:
     """Yield a function that gives a tile's stored bytes. A server's are fetched together."""
 
     def span(index: Index) -> tuple[int, int]:
         start = int(layout.offsets[index])
-        return start, start + min(int(layout.counts[index]), 2 * _LARGEST_TILE)
+        return start, start + min(
+            int(layout.counts[index]), 2 * max(_LARGEST_TILE, layout.tile_bytes)
+        )
 
     if not isinstance(path, str):
         fetched = dict(zip(wanted, path.read_all(list(map(span, wanted))), strict=True))
         yield fetched.pop
         return
-    with open(path, "rb", buffering=0) as file:
+    # An archive's member is kept open, since it is otherwise inflated from its start each time.
+    kept = per_thread(layout, lambda: open_binary(path)) if is_virtual(path) else None
+    with nullcontext(kept) if kept else open(path, "rb", buffering=0) as file:
 
         def from_disk(index: Index) -> bytes:
             start, stop = span(index)
@@ -198,7 +185,7 @@ def read(path: File, token: str, bands: Sequence[int], rows: slice, columns: sli
     at_hand = {key: found for key in keys if (found := partly_used.take(key))}
     missing = [key for key in keys if key not in at_hand]
     wanted = [(plane, row, column) for _, _, plane, run, column in missing for row in run]
-    with _stored_tiles(path, layout, wanted) as stored_tile:
+    with stored_tiles(path, layout, wanted) as stored_tile:
         for ((k, plane), run, column), key in zip(parts, keys, strict=True):
             target_rows, tile_rows = overlap(rows, run[0] * height, len(run) * height)
             target_columns, tile_columns = overlap(columns, column * width, width)
@@ -226,34 +213,34 @@ def read(path: File, token: str, bands: Sequence[int], rows: slice, columns: sli
     return out
 
 
-def _rows_of(stored: bytes, layout: _Layout, index: Index) -> bytes:
+def _rows_of(stored: bytes, layout: Layout, index: Index) -> bytes:
     """The inflated bytes of those rows of a tile that lie within the image."""
     if layout.deflated:
         stored = _inflate(stored, layout, index)
     height = layout.tile[0]
     needed = layout.tile_bytes // height * min(height, layout.height - index[1] * height)
     if len(stored) < needed:
-        raise OSError(f"{_tile_name(index)} is short")
+        raise OSError(f"{tile_name(index)} is short")
     return stored[:needed]
 
 
-def _inflate(stored: bytes, layout: _Layout, index: Index) -> bytes:
+def _inflate(stored: bytes, layout: Layout, index: Index) -> bytes:
     inflater = igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_ZLIB)
     try:
         inflated = inflater.decompress(stored, layout.tile_bytes + 1)
     except igzip_lib.IsalError as error:  # type: ignore[misc]
-        raise OSError(f"{_tile_name(index)} is corrupt ({error})") from None
+        raise OSError(f"{tile_name(index)} is corrupt ({error})") from None
     if not inflater.eof:
-        raise OSError(f"{_tile_name(index)} does not end where it should")
+        raise OSError(f"{tile_name(index)} does not end where it should")
     return inflated
 
 
-def _tile_name(index: Index) -> str:
+def tile_name(index: Index) -> str:
     plane, row, column = index
     return f"tile {column}, {row} of band {plane + 1}"
 
 
-def _unpredict(layout: _Layout, tile: Array, out: Array) -> None:
+def _unpredict(layout: Layout, tile: Array, out: Array) -> None:
     if layout.predictor == _NO_PREDICTOR:
         out[...] = tile
     elif layout.predictor == _DIFFERENCES:

@@ -11,11 +11,12 @@ from xml.etree import ElementTree
 import rasterio
 from rasterio.io import DatasetReader
 
+from propagate.errors import PropagateError
 from propagate.paths import display_name, is_local
 from propagate.raster.window import ceil_div
 from propagate.sources.band_metadata import BandMetadata, ScaleError
 from propagate.sources.conventions import with_conventions
-from propagate.sources.gdal_bands import declarations, require_size, require_whole_if_raw
+from propagate.sources.gdal_bands import declarations, require_size, require_whole
 from propagate.sources.gdal_errors import GDAL_ERRORS
 from propagate.sources.gdal_remote import real_name
 from propagate.sources.spec import FileSpec
@@ -24,8 +25,10 @@ from propagate.sources.valid_range import VALID_RANGE_TAGS
 from propagate.sources.vrt_text import DEEPEST_NESTING, beside
 
 _MOST_SOURCES = 64
-"""The most of a band's sources whose tags are read. A mosaic may have a hundred thousand."""
-_MASK_TAGS = ("_FillValue", "missing_value", *VALID_RANGE_TAGS)
+"""Of a band's sources, the most whose tags are read as it is opened. A mosaic may have a hundred
+thousand, so the others are compared with these when a chunk first reads them."""
+_FILL_TAGS = ("_FillValue", "missing_value")
+_MASK_TAGS = (*_FILL_TAGS, *VALID_RANGE_TAGS)
 _CHANGE_THE_VALUES = ("ScaleRatio", "ScaleOffset", "LUT", "Exponent", "ColorTableComponent")
 
 SourceBand = tuple[str, int]
@@ -45,11 +48,7 @@ def declarations_through_vrts(
         element = elements[band - 1]
         _require_whole_if_raw_band(element, dataset, own)
         names, rescaled = _source_bands(root, element, band, dataset.name)
-        chosen = names[:: ceil_div(len(names), _MOST_SOURCES) or 1]
-        sources = {name: one for name in chosen if (one := _declared(name, spec, depth))}
-        if len(sources) < len(names):
-            note = f"the tags of {len(sources):,} of its {len(names):,} sources were read"
-            own = replace(own, notes=(*own.notes, note))
+        sources = {name: one for name in _sample(names) if (one := _declared(name, spec, depth))}
         is_computed = element.find("PixelFunctionType") is not None
         changed = [_declared(rescaled[0], spec, depth)] if rescaled else []
         changed += sources.values() if is_computed else []
@@ -60,6 +59,56 @@ def declarations_through_vrts(
             )
         found.append(_merged(own, sources, is_computed, spec) if sources else own)
     return found
+
+
+def _sample(names: list[SourceBand]) -> list[SourceBand]:
+    return names[:: ceil_div(len(names), _MOST_SOURCES) or 1]
+
+
+class LaterSources:
+    """Those of a VRT band's sources that were not looked at when it was opened."""
+
+    def __init__(self, root: ElementTree.Element, element: ElementTree.Element, vrt: str) -> None:
+        plain, rescaled = _source_bands(root, element, int(element.get("band", "1")), vrt)
+        self._sample, self._plain = _sample(plain), set(plain)
+        self._unseen = {*plain, *rescaled} - set(self._sample)
+        self._has_nodata = element.find("NoDataValue") is not None
+        self._seen: list[dict[str, object]] | None = None
+
+    def require_alike(self, source: SourceBand, spec: FileSpec) -> None:
+        """Raise if a source is cut short, or says of its codes what none of those did."""
+        if source not in self._unseen:
+            return
+        if (declared := _declared(source, spec, 1)) is not None and source in self._plain:
+            if self._seen is None:
+                found = (_declared(one, spec, 1) for one in self._sample)
+                self._seen = [self._statements(one) for one in found if one]
+            for key, stated in self._statements(declared).items():
+                is_replaced = getattr(spec, key) not in (None, ())
+                if not (
+                    is_replaced or stated is None or any(stated == one[key] for one in self._seen)
+                ):
+                    raise PropagateError(
+                        f"{spec.name} has a source, {display_name(real_name(source[0]))}, that "
+                        f"differs from the others in its {key}. Give the files as a pattern, which "
+                        f"decodes each by its own tags, or say what holds for all with {key}=."
+                    )
+        self._unseen.remove(source)
+
+    def _statements(self, band: BandMetadata) -> dict[str, object]:
+        """What a source says of its codes, by the key that would replace that."""
+        fills = [tag_numbers(band.tags.get(tag, "")) or [] for tag in _FILL_TAGS]
+        fills += [
+            [code for code, _ in band.more_nodata],
+            [] if band.nodata is None else [band.nodata],
+        ]
+        codes = {code for some in fills for code in some if not math.isnan(code)}
+        return {
+            "scale": (_packing(band), doubtful_scales(band.tags)),
+            "units": tagged_units(band.tags),
+            "nodata": (codes - {band.nodata} if self._has_nodata else codes) or None,
+            "valid": repr([tag_numbers(band.tags.get(tag, "")) for tag in VALID_RANGE_TAGS]),
+        }
 
 
 def _require_whole_if_raw_band(
@@ -115,7 +164,7 @@ def _declared(source: SourceBand, spec: FileSpec, depth: int) -> BandMetadata | 
         with rasterio.open(path, sharing=False) as dataset:
             if band > dataset.count or "complex" in dataset.dtypes[band - 1]:
                 return None
-            require_whole_if_raw(dataset, display_name(real_name(path)))
+            require_whole(dataset, display_name(real_name(path)))
             return declarations_through_vrts(dataset, [band], spec, depth + 1)[0]
     except GDAL_ERRORS:
         return None  # reading its pixels will say why

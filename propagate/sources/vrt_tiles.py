@@ -1,13 +1,10 @@
-"""Go behind a VRT to the tiles of its TIFFs, to read them or to see that they are whole.
-
-GDAL stops inflating a tile once it has enough bytes, and so passes most damage on as pixels.
-"""
+"""Go behind a VRT to the sources under an area, to read their tiles or to check them."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 from xml.etree import ElementTree
@@ -20,17 +17,16 @@ from rasterio.warp import transform_bounds
 
 from propagate.paths import display_name
 from propagate.raster.array import Array, DType
-from propagate.sources import tiff_tiles, vrt_text
+from propagate.sources import tiff_checks, tiff_tiles, vrt_text
 from propagate.sources.gdal_errors import GDAL_ERRORS
 from propagate.sources.gdal_remote import file_named, real_name
-from propagate.sources.vrt_bands import source_path
+from propagate.sources.spec import FileSpec
+from propagate.sources.vrt_bands import LaterSources, source_path
 
 Area = tuple[slice, slice]
 """Rows and columns."""
 
 _MOST_INNER_VRTS = 64
-_SHRINKING_FOR_AN_OVERVIEW = 1.5
-"""GDAL may read an overview of a source that is made smaller by this factor."""
 _MARGIN = 4
 """The pixels that a resampling reads beyond a window."""
 _PLAIN_PARTS = {"SourceFilename", "SourceBand", "SourceProperties", "SrcRect", "DstRect"}
@@ -51,6 +47,7 @@ class _Source(NamedTuple):
     name: str
     band: int | None
     """None for a mask."""
+    uses_mask: bool
     taken: _Rectangle
     """The part of the source that is used."""
     placed: _Rectangle
@@ -82,6 +79,7 @@ class _Band:
     """Where each is placed, to find those of an area quickly."""
     background: float | None
     """None unless the band is no more than its sources, side by side."""
+    later_sources: LaterSources
 
     def sources_in(self, area: Area) -> list[_Source]:
         left, top, width, height = self.boxes.T
@@ -90,13 +88,41 @@ class _Band:
         return [self.sources[k] for k in np.flatnonzero(touches)]
 
 
+class SourcePart(NamedTuple):
+    """What GDAL reads of one source, at any depth."""
+
+    name: str
+    token: str
+    bands: list[int]
+    area: Area
+    with_mask: bool
+    shrunk_by: float
+    siblings: LaterSources | None
+
+    def require_alike(self, spec: FileSpec) -> None:
+        if self.siblings and self.bands:
+            self.siblings.require_alike((self.name, self.bands[0]), spec)
+
+    def require_intact(self) -> None:
+        with _naming(self.name):
+            tiff_checks.require_intact(
+                self.name,
+                self.token,
+                self.bands,
+                self.area,
+                with_mask=self.with_mask,
+                shrunk_by=self.shrunk_by,
+            )
+
+
 class VrtTiles:
     """The tiles behind an open VRT. Like the dataset, it belongs to one thread."""
 
     def __init__(self, dataset: DatasetReader, token: str, depth: int = 0) -> None:
         self._dataset, self._token, self._depth = dataset, token, depth
         root = ElementTree.fromstring(dataset.tags(ns="xml:VRT").get("xml:VRT", "<none/>"))
-        self._bands = [_band_of(one, dataset) for one in root.findall("VRTRasterBand")]
+        self._bands = [_band_of(one, root, dataset) for one in root.findall("VRTRasterBand")]
+        self._masks = [_band_of(one, root, dataset) for one in root.findall(".//MaskBand/*")]
         warped = root.find("GDALWarpOptions/SourceDataset")
         self._warped = None if warped is None else source_path(warped, dataset.name)
         self._inner: dict[str, VrtTiles | None] = {}
@@ -133,53 +159,57 @@ class VrtTiles:
         np.copyto(target, codes[0], where=is_kept)
         return True
 
-    def require_intact(self, bands: Sequence[int], area: Area) -> None:
-        for name, own_bands, behind in self._parts(bands, area):
-            if vrt_text.is_vrt(real_name(name)):
-                if (inner := self._vrt_named(name)) is not None:
-                    inner.require_intact(own_bands, behind)
-            elif (file := file_named(name)) is not None:
-                with _naming(name):
-                    tiff_tiles.require_intact(file, self._token, own_bands, *behind)
+    def sources_under(
+        self, bands: Sequence[int], area: Area, with_mask: bool
+    ) -> Iterator[SourcePart]:
+        """Each source that GDAL will read for an area, and in turn those of any that is a VRT."""
+        for part in self._parts(bands, area, with_mask):
+            yield part
+            if vrt_text.is_vrt(real_name(part.name)) and (inner := self._vrt_named(part.name)):
+                for one in inner.sources_under(part.bands, part.area, part.with_mask):
+                    yield one._replace(shrunk_by=one.shrunk_by * part.shrunk_by)
 
-    def _parts(self, bands: Sequence[int], area: Area) -> Iterator[tuple[str, list[int], Area]]:
-        """The name, bands and area of each source that GDAL will read for an area."""
-        for band in (self._bands[number - 1] for number in bands if number <= len(self._bands)):
+    def _parts(self, bands: Sequence[int], area: Area, with_mask: bool) -> Iterator[SourcePart]:
+        own = [self._bands[number - 1] for number in bands if number <= len(self._bands)]
+        for band in (*own, *(self._masks if with_mask else ())):
             for source in band.sources_in(area):
                 behind = source.area_behind(area)
                 if source.taken.size != source.placed.size:
                     behind = _widened(behind)
-                if source.band is not None and not self._may_take_an_overview(source):
-                    yield source.name, [source.band], behind
-        if self._warped is not None and (warped := self._behind_warp(self._warped, area)):
-            yield self._warped, *warped
+                numbers = [] if source.band is None else [source.band]
+                shrunk_by = min(np.divide(source.taken.size, source.placed.size))
+                yield SourcePart(
+                    source.name,
+                    self._token,
+                    numbers,
+                    behind,
+                    source.uses_mask,
+                    shrunk_by,
+                    band.later_sources,
+                )
+        if self._warped is not None:
+            yield self._behind_warp(self._warped, area)
 
-    def _may_take_an_overview(self, source: _Source) -> bool:
-        """Whether GDAL may skip a source's full tiles, so that checking them would be a waste."""
-        if source.taken.width < _SHRINKING_FOR_AN_OVERVIEW * source.placed.width:
-            return False
-        with rasterio.open(source.name, sharing=False) as dataset:
-            return bool(dataset.overviews(1))
-
-    def _behind_warp(self, name: str, area: Area) -> tuple[list[int], Area] | None:
-        own = self._dataset
+    def _behind_warp(self, name: str, area: Area) -> SourcePart:
+        """The part of a warped VRT's source under an area, or all where that cannot be told."""
+        own, window = self._dataset, rasterio.windows.Window.from_slices(*area)
         source = self._warp_source = self._warp_source or rasterio.open(name, sharing=False)
-        if not (own.crs and source.crs and source.transform.b == source.transform.d == 0):
-            return None
-        window = rasterio.windows.Window.from_slices(*area)
-        try:
-            bounds = transform_bounds(own.crs, source.crs, *own.window_bounds(window))
-        except GDAL_ERRORS:
-            return None
-        if not np.isfinite(bounds).all():
-            return None
-        width, _, left, _, height, top = tuple(source.transform)[:6]
-        corners = (np.reshape(bounds, (2, 2)) - (left, top)) / (width, height)
-        columns, rows = (slice(math.floor(min(one)), math.ceil(max(one))) for one in corners.T)
-        is_shrunk = columns.stop - columns.start > _SHRINKING_FOR_AN_OVERVIEW * window.width
-        if is_shrunk and source.overviews(1):
-            return None
-        return list(source.indexes), _widened((rows, columns))
+        behind, shrunk_by = (slice(0, source.height), slice(0, source.width)), 1.0
+        with suppress(*GDAL_ERRORS, ValueError, OverflowError):
+            if own.crs and source.crs:
+                west, south, east, north = transform_bounds(
+                    own.crs, source.crs, *own.window_bounds(window)
+                )
+                corners = [~source.transform * (x, y) for x in (west, east) for y in (south, north)]
+                columns, rows = (
+                    slice(math.floor(min(one)), math.ceil(max(one)))
+                    for one in np.transpose(corners)
+                )
+                behind, shrunk_by = (
+                    _widened((rows, columns)),
+                    (columns.stop - columns.start) / window.width,
+                )
+        return SourcePart(name, self._token, list(source.indexes), behind, True, shrunk_by, None)
 
     def _vrt_named(self, name: str) -> VrtTiles | None:
         if name not in self._inner:
@@ -217,7 +247,9 @@ def _is_nodata(codes: Array, nodata: float) -> Array:
         return np.asarray((codes == code) | (abs(codes - code) < epsilon * abs(codes + code) * 2))
 
 
-def _band_of(element: ElementTree.Element, dataset: DatasetReader) -> _Band:
+def _band_of(
+    element: ElementTree.Element, root: ElementTree.Element, dataset: DatasetReader
+) -> _Band:
     dtype = np.dtype(
         dataset.dtypes[int(element.get("band", "1")) - 1].replace("complex_int16", "F")
     )
@@ -229,7 +261,9 @@ def _band_of(element: ElementTree.Element, dataset: DatasetReader) -> _Band:
     is_plain &= element.find("Metadata/MDI[@key='NBITS']") is None
     background = float(element.findtext("NoDataValue", "0"))
     boxes = np.array([one.placed for one in sources], float).reshape(-1, 4)
-    return _Band(sources, boxes, background if is_plain and _holds(dtype, background) else None)
+    is_plain &= _holds(dtype, background)
+    later_sources = LaterSources(root, element, dataset.name)
+    return _Band(sources, boxes, background if is_plain else None, later_sources)
 
 
 def _source_of(element: ElementTree.Element, dataset: DatasetReader, dtype: DType) -> _Source:
@@ -247,7 +281,9 @@ def _source_of(element: ElementTree.Element, dataset: DatasetReader, dtype: DTyp
     name = element.find("SourceFilename")
     assert name is not None
     path = source_path(name, dataset.name)
-    return _Source(path, int(band) if band.isdigit() else None, taken, placed, nodata, is_copied)
+    number = int(band) if band.isdigit() else None
+    uses_mask = number is None or element.findtext("UseMaskBand", "").lower() == "true"
+    return _Source(path, number, uses_mask, taken, placed, nodata, is_copied)
 
 
 def _rectangle_in(element: ElementTree.Element | None, dataset: DatasetReader) -> _Rectangle:

@@ -8,7 +8,7 @@ import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import unquote
 
 import numpy as np
@@ -18,12 +18,13 @@ from xarray.core import indexing  # as xarray's guide for back ends has it
 from propagate.paths import is_address, is_on_the_web, split_folder, split_query, within
 from propagate.raster.array import Array
 from propagate.raster.frame import raster_dims
-from propagate.raster.window import ceil_div
+from propagate.raster.window import Shape, Window, ceil_div
 from propagate.sources.band_metadata import BandMetadata
 from propagate.sources.identity import Files
 from propagate.sources.remote_files import RemoteFiles
 from propagate.sources.signatures import ZARR_MARKS, is_zarr
 from propagate.sources.spec import FileSpec
+from propagate.sources.store_chunks import Selection, in_whole
 from propagate.sources.undecoded import open_undecoded
 from propagate.sources.zarr_chunks import ZarrVariable
 from propagate.storage import lookup
@@ -36,6 +37,25 @@ if TYPE_CHECKING:
 
 _MOST_LISTED, _MOST_ASKED_FOR = 50_000, 1_000
 """Limits on a remote array's chunks, beyond which finding each one's version takes too long."""
+
+
+class FilesByWindow(NamedTuple):
+    """Gives the files that a window of a local array draws on, whether or not they exist."""
+
+    folder: str
+    metadata: Any
+    chunk: Shape
+    selection: Selection
+
+    def __call__(self, window: Window) -> list[str]:
+        whole = in_whole(window, self.selection, self.metadata.shape)
+        spans = (
+            range(part.start // step, ceil_div(part.stop, step))
+            for part, step in zip(whole, self.chunk, strict=True)
+        )
+        chunks = map(self.metadata.encode_chunk_key, itertools.product(*spans))
+        names = ("zarr.json", ".zarray", ".zattrs", *chunks)
+        return [os.path.normpath(os.path.join(self.folder, name)) for name in names]
 
 
 @dataclass(frozen=True)
@@ -156,6 +176,13 @@ class ZarrStore:
         if math.prod(counts) > _MOST_ASKED_FOR:
             return None
         return [node.metadata.encode_chunk_key(index) for index in np.ndindex(*counts)]
+
+    def files_by_window(self, variable: str, selection: Selection) -> FilesByWindow | None:
+        if self.remote is not None:
+            return None
+        node = self._array(variable)
+        chunk = node.shards or node.chunks
+        return FilesByWindow(self.folder_of(variable), node.metadata, chunk, selection)
 
     def chunks_of(self, variable: str) -> ZarrVariable | None:
         node = self._array(variable)

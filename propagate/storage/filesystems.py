@@ -30,12 +30,24 @@ from propagate.storage.waiting import cleaning_up
 
 Result = TypeVar("Result")
 
-_OBJECT_STORES = ("gs", "gcs", "az", "abfs", "abfss")
+_AZURE = ("az", "abfs", "abfss")
+_OBJECT_STORES = ("gs", "gcs", *_AZURE)
 """These show an object only once it is whole, and can refuse to replace one."""
 _VERSION_KEYS = (
     *("ETag", "etag", "generation", "mtime", "last_modified", "LastModified"),
     *("modificationTime", "modify", "created", "time"),
 )
+_AZURE_LOGINS = {
+    "AZURE_STORAGE_ACCOUNT": "account_name",  # these two are GDAL's names, and the rest adlfs's
+    "AZURE_STORAGE_ACCESS_KEY": "account_key",
+    **{
+        f"AZURE_STORAGE_{option.upper()}": option
+        for option in (
+            *("account_name", "account_key", "connection_string", "sas_token"),
+            *("client_id", "client_secret", "tenant_id"),
+        )
+    },
+}
 
 
 class FsspecService:
@@ -119,6 +131,13 @@ class FsspecService:
                 self.delete(within(folder, hidden))
             raise
 
+    def copy(self, source: str, target: str, size: int) -> bool:
+        def duplicate(filesystem: Any, path: str) -> bool:
+            filesystem.cp_file(path, filesystem._strip_protocol(target))
+            return True
+
+        return protocol_of(source) in _OBJECT_STORES and self._retried("copy", source, duplicate)
+
     def delete(self, address: str) -> None:
         try:
             self._retried("delete", address, lambda filesystem, path: filesystem.rm_file(path))
@@ -127,17 +146,27 @@ class FsspecService:
                 raise
 
     def _retried(self, action: str, address: str, call: Callable[[Any, str], Result]) -> Result:
+        options = self._options
+        if protocol_of(address) in _AZURE and not options:
+            options = _azure_login(self._settings)
+
         def request() -> Result:
             try:
-                return call(*fsspec.core.url_to_fs(address, **self._options))
+                return call(*fsspec.core.url_to_fs(address, **options))
             except (Failure, PropagateError):
                 raise
             except FileExistsError:
                 raise Taken.of(address) from None
             except Exception as error:  # each protocol's library has errors of its own
-                raise _as_failure(error, self._options) from None
+                raise _as_failure(error, options) from None
 
         return with_retries(request, action, address, self._settings)
+
+
+def _azure_login(settings: Settings) -> dict[str, Any]:
+    """adlfs reads its own variables, but not GDAL's, nor those that have travelled to a worker."""
+    login = {option: text for key, option in _AZURE_LOGINS.items() if (text := settings.text(key))}
+    return {**login, "anon": True} if settings.is_on("AZURE_NO_SIGN_REQUEST") else login
 
 
 def why_unavailable(address: str) -> str | None:
@@ -175,7 +204,7 @@ def _as_failure(error: Exception, options: dict[str, Any]) -> Failure:
     """A library's error as a `Failure`, without the options' values, which may be secret."""
     if isinstance(error, FileNotFoundError):
         return Failure("no such file", NOT_FOUND)
-    if isinstance(error, PermissionError):
+    if isinstance(error, PermissionError) or str(error).startswith("Forbidden:"):  # from gcsfs
         return Failure("no permission", FORBIDDEN)
     for name in ("status", "status_code", "code"):
         if isinstance(status := getattr(error, name, None), int) and status >= 400:

@@ -11,11 +11,12 @@ from propagate.paths import display_name, is_address, is_on_the_web, names_a_ser
 from propagate.storage.libgdal import libgdal
 from propagate.storage.service import Service
 from propagate.storage.settings import Settings, current_settings
+from propagate.storage.trust import settings_toward
 
 _MOST_SERVICES = 16
 _S3 = ("s3", "s3a")
-_LOGINS_OF_GDAL = {"gs": "GS_", "az": "AZURE_", "oss": "OSS_"}
-"""The other stores that GDAL reads too, and how its settings for each begin."""
+_LOGINS_OF_GDAL = {"gs": "GS_", "az": "AZURE_STORAGE_ACCESS_TOKEN", "oss": "OSS_"}
+"""The other stores that GDAL reads too, and how the logins begin that it alone has."""
 _WEB_SETTINGS_OF_GDAL_ALONE = (
     *("GDAL_HTTP_KEYPASSWD", "GDAL_HTTP_SSLCERTTYPE", "GDAL_HTTP_NETRC_FILE", "GDAL_PROXY_AUTH"),
     *("GDAL_HTTP_USE_CAPI_STORE", "VSICURL_PC_URL_SIGNING", "VSICURL_QUERY_STRING"),
@@ -31,7 +32,7 @@ def service_for(address: str, settings: Settings | None = None) -> Service:
     One is kept for each set of settings, with its connections, and for each process, since a fork
     cannot share those.
     """
-    settings = settings or current_settings()
+    settings = settings_toward(address, settings or current_settings())
     key = os.getpid(), protocol_of(address), settings.fingerprint
     with _lock:
         if key not in _services:

@@ -5,6 +5,8 @@ Each request is made by itself, so that it has one set of retries, one status an
 
 from __future__ import annotations
 
+import base64
+import hashlib
 import os
 import uuid
 from collections.abc import Callable
@@ -13,6 +15,7 @@ from typing import Any, TypeVar
 from propagate.errors import optional_module
 from propagate.storage.service import (
     FORBIDDEN,
+    NOT_FOUND,
     PAST_THE_END,
     Changed,
     Failure,
@@ -33,7 +36,9 @@ Result = TypeVar("Result")
 PART_BYTES = 2**24
 _MOST_PARTS = 10_000
 _PARTS_AT_ONCE = 4
-_CONDITION_FAILED = 412
+_MOST_UPLOADS = 3
+_LARGEST_COPY = 5 * 10**9
+_BAD_REQUEST, _CONFLICT, _CONDITION_FAILED, _NOT_IMPLEMENTED = 400, 409, 412, 501
 _UPLOAD_MARK = "propagate-upload"
 """The key of a random text in an object's metadata, by which an upload knows its own work."""
 _MAY_PASS = ("RequestTimeout", "ConditionalRequestConflict", "InternalError", "SlowDown")
@@ -45,12 +50,12 @@ class S3Service:
 
     def __init__(self, settings: Settings, options: dict[str, Any]) -> None:
         self._settings = settings
-        self._writer = _filesystem(settings, options)
-        self._readers = [self._writer]
+        self._signed = _filesystem(settings, options)
+        self._unsigned = None
         if settings.is_on("AWS_NO_SIGN_REQUEST") and options.keys().isdisjoint({"anon", "key"}):
             # It is set for public inputs, and the same run may have outputs of its own.
-            signed = self._readers if _has_keys(settings, options) else []
-            self._readers = [_filesystem(settings, options | {"anon": True}), *signed]
+            self._unsigned = _filesystem(settings, options | {"anon": True})
+        self._has_conditional_writes = True
 
     def state(self, address: str) -> ObjectState:
         found = self._request("read", address, "head_object", **_bucket_and_key(address))
@@ -79,6 +84,16 @@ class S3Service:
         return content
 
     def listing(self, folder: str, start: str, deep: bool, most: int | None) -> Listing | None:
+        try:
+            return self._listing(folder, start, deep, most)
+        except StorageError as error:
+            if not (start and error.status == _BAD_REQUEST):
+                raise
+        # A directory bucket takes only prefixes that end in a slash.
+        found, prefix = self._listing(folder, "", deep, most), f"{folder.rstrip('/')}/{start}"
+        return found and {key: one for key, one in found.items() if key.startswith(prefix)}
+
+    def _listing(self, folder: str, start: str, deep: bool, most: int | None) -> Listing | None:
         place = _bucket_and_key(f"{folder.rstrip('/')}/{start}")
         root = "/".join(folder.split("/")[:3])
         query = {"Bucket": place["Bucket"], "Prefix": place["Key"]}
@@ -101,12 +116,11 @@ class S3Service:
         self, address: str, source: str | bytes, overwrite: bool, before_commit: Callable[[], None]
     ) -> None:
         place, mark = _bucket_and_key(address), {_UPLOAD_MARK: uuid.uuid4().hex}
-        condition = {} if overwrite else {"IfNoneMatch": "*"}
 
         def commit(method: str, **arguments: Any) -> None:
             before_commit()
             try:
-                self._request("write", address, method, **place, **condition, **arguments)
+                self._commit(address, overwrite, method, **place, **arguments)
             except StorageError as error:
                 # An earlier try may have got through, with only its answer lost.
                 if error.status is not None and self._has_mark(address, mark):
@@ -115,19 +129,54 @@ class S3Service:
                     raise Taken.of(address) from None
                 raise
 
+        def upload_in_parts(path: str) -> None:
+            begun = self._request(
+                "write", address, "create_multipart_upload", **place, Metadata=mark
+            )
+            upload = {"UploadId": begun["UploadId"]}
+            try:
+                parts = self._send_parts(address, path, upload)
+                commit("complete_multipart_upload", **upload, MultipartUpload={"Parts": parts})
+            except BaseException:
+                with cleaning_up():
+                    self._request("write", address, "abort_multipart_upload", **place, **upload)
+                raise
+
         if isinstance(source, bytes) or os.path.getsize(source) <= PART_BYTES:
             body = source if isinstance(source, bytes) else _part_of(source, 0, PART_BYTES)
-            commit("put_object", Body=body, Metadata=mark)
+            commit("put_object", **_with_checksum(body, address), Metadata=mark)
             return
-        begun = self._request("write", address, "create_multipart_upload", **place, Metadata=mark)
-        upload = {"UploadId": begun["UploadId"]}
+        for tries_left in reversed(range(_MOST_UPLOADS)):
+            try:
+                upload_in_parts(source)
+                return
+            except StorageError as error:
+                # A conflict ends an upload for good, and S3 then no longer knows of it.
+                if not tries_left or error.status not in (_CONFLICT, NOT_FOUND):
+                    raise
+
+    def _commit(self, address: str, overwrite: bool, method: str, **arguments: Any) -> None:
+        """Make the request by which an object appears. Without `overwrite`, it must be new."""
+        if not overwrite and self._has_conditional_writes:
+            try:
+                self._request("write", address, method, **arguments, IfNoneMatch="*")
+                return
+            except StorageError as error:
+                if error.status != _NOT_IMPLEMENTED:
+                    raise
+                self._has_conditional_writes = False
+        if not overwrite and self._exists(address):
+            raise Taken.of(address)
+        self._request("write", address, method, **arguments)
+
+    def _exists(self, address: str) -> bool:
         try:
-            parts = self._send_parts(address, source, upload)
-            commit("complete_multipart_upload", **upload, MultipartUpload={"Parts": parts})
-        except BaseException:
-            with cleaning_up():
-                self._request("write", address, "abort_multipart_upload", **place, **upload)
-            raise
+            self._request("write", address, "head_object", **_bucket_and_key(address))
+        except StorageError as error:
+            if not error.is_not_found:
+                raise
+            return False
+        return True
 
     def _send_parts(self, address: str, path: str, upload: dict[str, str]) -> list[dict[str, Any]]:
         size = os.path.getsize(path)
@@ -143,7 +192,7 @@ class S3Service:
                 **_bucket_and_key(address),
                 **upload,
                 **part,
-                Body=body,
+                **_with_checksum(body, address),
             )
             return part | {"ETag": sent["ETag"]}
 
@@ -157,6 +206,13 @@ class S3Service:
             return mark[_UPLOAD_MARK] in stored.values()
         return False
 
+    def copy(self, source: str, target: str, size: int) -> bool:
+        places = {"CopySource": _bucket_and_key(source), **_bucket_and_key(target)}
+        is_small = size <= _LARGEST_COPY
+        return is_small and "CopyObjectResult" in self._request(
+            "write", target, "copy_object", **places
+        )
+
     def delete(self, address: str) -> None:
         self._request("delete", address, "delete_object", **_bucket_and_key(address))
 
@@ -169,14 +225,19 @@ class S3Service:
         """Make a call with retries. A read that is forbidden unsigned is made again, signed."""
 
         def request() -> Result:
-            *first, last = self._readers if action in ("read", "list") else [self._writer]
-            for filesystem in first:
-                try:
-                    return _call_or_failure(call, filesystem)
-                except Failure as failure:
-                    if failure.status != FORBIDDEN:
-                        raise
-            return _call_or_failure(call, last)
+            if self._unsigned is None or action not in ("read", "list"):
+                return _call_or_failure(call, self._signed)
+            try:
+                return _call_or_failure(call, self._unsigned)
+            except Failure as failure:
+                if failure.status != FORBIDDEN:
+                    raise
+                refusal = failure
+            try:
+                return _call_or_failure(call, self._signed)
+            except Failure as failure:
+                has_no_login = failure.status is None and not failure.may_pass
+                raise (refusal if has_no_login else failure) from None
 
         return with_retries(request, action, address, self._settings)
 
@@ -190,6 +251,14 @@ def _part_of(path: str, start: int, length: int) -> bytes:
     with open(path, "rb") as file:
         file.seek(start)
         return file.read(length)
+
+
+def _with_checksum(body: bytes, address: str) -> dict[str, Any]:
+    """Object Lock needs a checksum, and all stores but directory buckets take MD5."""
+    if _bucket_and_key(address)["Bucket"].endswith("--x-s3"):
+        return {"Body": body}
+    md5 = hashlib.md5(body, usedforsecurity=False).digest()
+    return {"Body": body, "ContentMD5": base64.b64encode(md5).decode()}
 
 
 def _call_or_failure(call: Callable[[Any], Result], filesystem: Any) -> Result:
@@ -227,13 +296,6 @@ def _refusal(response: Any) -> Failure:
     if code in _NOT_ABOUT_THE_OBJECT:
         failure.status = None
     return failure
-
-
-def _has_keys(settings: Settings, options: dict[str, Any]) -> bool:
-    """Whether credentials are set. No metadata service is asked, which is slow to be absent."""
-    file = settings.text("AWS_SHARED_CREDENTIALS_FILE") or "~/.aws/credentials"
-    named = settings.text("AWS_ACCESS_KEY_ID") or settings.text("AWS_PROFILE")
-    return bool(named or "profile" in options or os.path.exists(os.path.expanduser(file)))
 
 
 def _filesystem(settings: Settings, options: dict[str, Any]) -> Any:

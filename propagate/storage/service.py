@@ -5,8 +5,9 @@ from __future__ import annotations
 import random
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from http import HTTPStatus
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 from propagate.errors import PropagateError
 from propagate.paths import display_name
@@ -25,7 +26,8 @@ _LONGEST_PAUSE_SECONDS = 30
 _MOST_STALLS = 3
 
 
-class ObjectState(NamedTuple):
+@dataclass(frozen=True)
+class ObjectState:
     """The size and version of a remote object, by which a change to it is seen."""
 
     size: int
@@ -33,6 +35,8 @@ class ObjectState(NamedTuple):
     """Its ETag, or what else changes whenever its content does."""
     is_sure: bool = True
     """False if the server gives no more than a time in whole seconds, or not even that."""
+    comes_in_parts: bool = field(default=True, compare=False)
+    """False if the server sends all of it, whatever span is asked for."""
 
 
 Listing = dict[str, ObjectState | None]
@@ -107,6 +111,9 @@ class Service(Protocol):
         Raises `Taken` if the object exists and `overwrite` is false. `before_commit` is called as
         late as can be before the object appears.
         """
+
+    def copy(self, source: str, target: str, size: int) -> bool:
+        """Have the server itself copy an object within its bucket. False if it cannot."""
 
     def delete(self, address: str) -> None:
         """Remove an object, if it is there."""

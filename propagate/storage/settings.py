@@ -68,6 +68,17 @@ warnings.filterwarnings("ignore", category=NotGeoreferencedWarning)
 _storage_options: ContextVar[Mapping[str, StorageOptions] | None] = ContextVar(
     "storage options", default=None
 )
+_trust: ContextVar[Trust | None] = ContextVar("trust", default=None)
+
+
+@dataclass(frozen=True)
+class Trust:
+    """The hosts that may get the user's credentials, each as HOST or HOST:PORT."""
+
+    hosts: set[str]
+    credentials: Settings
+    """The settings that are held back from all others."""
+    withheld_from: set[str] = field(default_factory=set)
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +88,8 @@ class Settings:
     gdal: Mapping[str, Any] = field(repr=False)
     storage: Mapping[str, StorageOptions] = field(repr=False)
     """The options for each protocol."""
+    trust: Trust | None = None
+    """None where the user has named every input."""
 
     def text(self, name: str) -> str:
         """One of GDAL's options, or an empty text if it is not set."""
@@ -101,7 +114,8 @@ class Settings:
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the settings that the storage services use."""
-        own = [item for item in self.gdal.items() if item[0].startswith(("GDAL_HTTP", "AWS_"))]
+        prefixes = "GDAL_HTTP", "AWS_", "AZURE_"
+        own = [item for item in self.gdal.items() if item[0].startswith(prefixes)]
         text = repr((sorted((name, str(value)) for name, value in own), self.storage))
         return hashlib.sha256(text.encode(errors="replace")).hexdigest()
 
@@ -119,7 +133,7 @@ def current_settings() -> Settings:
     storage = _configured_in_fsspec()
     for protocol, options in (_storage_options.get() or {}).items():
         storage[protocol] = {**storage.get(protocol, {}), **options}
-    return Settings(_DEFAULTS | users | _FIXED, storage)
+    return Settings(_DEFAULTS | users | _FIXED, storage, _trust.get())
 
 
 def _configured_in_fsspec() -> dict[str, StorageOptions]:
@@ -134,7 +148,7 @@ def _configured_in_fsspec() -> dict[str, StorageOptions]:
 @contextmanager
 def configured(settings: Settings) -> Iterator[None]:
     """Put settings in force within the block, as on a thread or worker that has been sent them."""
-    with rasterio.Env(), _with_options(settings.storage):
+    with rasterio.Env(), _set(_storage_options, settings.storage), _set(_trust, settings.trust):
         rasterio.env.setenv(**settings.gdal)  # Env itself refuses AWS keys
         yield
 
@@ -162,14 +176,14 @@ def using_storage_options(options: StorageOptions | None, subject: object = None
         by_protocol = {_usual_name(protocol_of(address)): options}
     else:
         by_protocol = {ANY_STORE: options}
-    with _with_options({**(_storage_options.get() or {}), **by_protocol}):
+    with _set(_storage_options, {**(_storage_options.get() or {}), **by_protocol}):
         yield
 
 
 @contextmanager
-def _with_options(by_protocol: Mapping[str, StorageOptions]) -> Iterator[None]:
-    token = _storage_options.set(by_protocol)
+def _set(variable: ContextVar[Any], value: object) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        _storage_options.reset(token)
+        variable.reset(token)

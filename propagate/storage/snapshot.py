@@ -10,13 +10,18 @@ import uuid
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, BinaryIO, cast
+from typing import IO, TYPE_CHECKING, Any, BinaryIO, cast
 
 from propagate.paths import is_address, split_folder, split_query
+from propagate.storage.copies import append_to_copy, local_copy
+from propagate.storage.libgdal import GdalFile, is_virtual
 from propagate.storage.protocols import service_for
 from propagate.storage.service import FORBIDDEN, Changed, ObjectState, Span, StorageError
 from propagate.storage.settings import Settings, current_settings
 from propagate.storage.waiting import concurrently
+
+if TYPE_CHECKING:
+    from propagate.storage.web import WebService
 
 _BLOCK_BYTES = 2**16
 _KEPT_BLOCKS = 512
@@ -138,6 +143,8 @@ class RemoteObject:
         start, stop = span[0], min(span[1], self.state.size)
         if start >= stop:
             return b""
+        if not self.state.comes_in_parts and stop > _BLOCK_BYTES:
+            return local_copy(self, self.copy_to)[start:stop]
         try:
             service = service_for(self.address, self.settings)
             return service.read(self.address, (start, stop), self.state)
@@ -145,6 +152,14 @@ class RemoteObject:
             if error.is_not_found:
                 raise Changed.of(self.address) from None
             raise
+
+    def copy_to(self, file: IO[bytes]) -> None:
+        if not self.state.comes_in_parts:  # which only a web server does
+            service = cast("WebService", service_for(self.address, self.settings))
+            service.download(self.address, self.state, file)
+            return
+        for start in range(0, self.state.size, _LARGEST_REQUEST):
+            append_to_copy(file, self.read((start, start + _LARGEST_REQUEST)))
 
     def read_all(self, spans: Sequence[Span]) -> list[bytes]:
         """The bytes of each span. Spans that lie close together come in one request."""
@@ -171,12 +186,12 @@ def _is_worth_joining(request: Span, later: Span) -> bool:
 
 
 File = str | RemoteObject
-"""A local path, or one version of a remote object."""
+"""A local path, one of GDAL's such as /vsizip/a.zip/b.tif, or one version of a remote object."""
 
 
 def open_binary(file: File) -> BinaryIO:
     if isinstance(file, str):
-        return open(file, "rb")
+        return cast(BinaryIO, GdalFile(file)) if is_virtual(file) else open(file, "rb")
     return cast(BinaryIO, RemoteFile(file))
 
 

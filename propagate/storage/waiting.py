@@ -56,10 +56,14 @@ def stopped_by(*events: threading.Event) -> Iterator[None]:
 
 
 @contextmanager
-def cleaning_up() -> Iterator[None]:
-    """Let the block make requests even after a stop, for a short while, and ignore its failure."""
+def cleaning_up(briefly: bool = True) -> Iterator[None]:
+    """Let the block make requests even after a stop, and ignore its failure.
+
+    Unless `briefly`, it has as long as it needs, and ends on a stop as any other does.
+    """
     deadline = time.monotonic() + _CLEAN_UP_SECONDS
-    with suppress(PropagateError), _stopping_when(lambda: time.monotonic() > deadline):
+    reasons = (lambda: time.monotonic() > deadline,) if briefly else _reasons_to_stop.get()
+    with suppress(PropagateError), _stopping_when(*reasons):
         yield
 
 
@@ -100,12 +104,15 @@ def stopped_by_signals() -> Iterator[None]:
 
 
 @contextmanager
-def letting_requests_land() -> Iterator[None]:
-    """At the end of the block, give the requests that it has left behind a moment to finish."""
+def letting_requests_land() -> Iterator[list[Future[Any]]]:
+    """At the end of the block, give the requests that it has left behind a moment to finish.
+
+    Yields the list of those.
+    """
     requests: list[Future[Any]] = []
     token = _left_behind.set(requests)
     try:
-        yield
+        yield requests
     finally:
         _left_behind.reset(token)
         wait(requests, _CLEAN_UP_SECONDS)

@@ -11,13 +11,17 @@ import os
 import re
 import ssl
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import IO, Any, NoReturn
 
+import rasterio.env
 import requests
 import requests.adapters
+import urllib3
 
-from propagate.errors import PropagateError, redact
+from propagate.errors import PropagateError
 from propagate.paths import display_name
+from propagate.redaction import redact
+from propagate.storage.copies import append_to_copy
 from propagate.storage.service import (
     PAST_THE_END,
     Changed,
@@ -32,9 +36,13 @@ from propagate.storage.settings import Settings
 from propagate.version import __version__
 
 _WHOLE, _PART = 200, 206
-_LARGEST_WITHOUT_RANGES = 2**25
+_PIECE_BYTES = 2**16
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(\d+)")
 _CONNECTIONS = 64
+_CERTIFICATE_VARIABLES = (
+    *("GDAL_HTTP_CAPATH", "GDAL_CURL_CA_BUNDLE"),
+    *("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE", "SSL_CERT_DIR"),
+)
 
 
 class WebService:
@@ -62,41 +70,59 @@ class WebService:
 
     def read(self, address: str, span: Span | None, expected: ObjectState | None) -> bytes:
         def request() -> bytes:
-            with self._get(address, span) as response:
-                state = _state_in(response)
-                if expected is not None and state != expected:
-                    raise Changed.of(address)
+            with self._get(address, span, expected) as response:
                 if span is None:
                     return response.content
                 if response.status_code == _WHOLE:
-                    _require_small(state.size)
-                    return require_length(response.content[slice(*span)], span)
+                    return require_length(_part_of_whole(response, span), span)
                 if _range_in(response)[0] != span[0]:
                     raise Failure("the server sent another part than was asked for")
                 return require_length(response.content, span)
 
         return with_retries(request, "read", address, self._settings)
 
+    def download(self, address: str, expected: ObjectState, file: IO[bytes]) -> None:
+        """Copy a whole object in one request, as it comes."""
+
+        def request() -> None:
+            file.seek(0)
+            with self._get(address, None, expected) as response:
+                for piece in response.iter_content(_PIECE_BYTES):
+                    append_to_copy(file, piece)
+            if file.tell() != expected.size:
+                raise Failure(f"{file.tell():,} of {expected.size:,} bytes came", may_pass=True)
+
+        with_retries(request, "read", address, self._settings)
+
     @contextlib.contextmanager
-    def _get(self, address: str, span: Span | None) -> Iterator[requests.Response]:
-        session = self._session
+    def _get(
+        self, address: str, span: Span | None, expected: ObjectState | None = None
+    ) -> Iterator[requests.Response]:
+        """The answer, with its body still to be read. It may be all of the object."""
         try:
-            with session.get(
-                address,
-                headers=range_header(span),
-                stream=True,
-                timeout=self._timeouts,  # type: ignore[arg-type]
-                proxies=dict(session.proxies),  # as arguments, these two beat the environment's
-                verify=session.verify,
-            ) as response:
+            response = self._send(address, span)
+            if response.status_code == _PART and _is_encoded(response):
+                response.close()  # a part of a gzipped stream cannot be decoded
+                response = self._send(address, None)
+            with response:
                 if response.status_code not in (_WHOLE, _PART, PAST_THE_END):
-                    wait = response.headers.get("Retry-After", "")
-                    raise Failure.of_status(
-                        response.status_code, wait=int(wait) if wait.isdigit() else 0
-                    )
+                    raise Failure.of_status(response.status_code, wait=_seconds_to_wait(response))
+                if expected is not None and _state_in(response) != expected:
+                    raise Changed.of(address)
                 yield response
         except (OSError, ValueError) as error:  # requests' own are among these
             raise _as_failure(error) from None
+
+    def _send(self, address: str, span: Span | None) -> requests.Response:
+        return self._session.get(
+            address,
+            headers=range_header(span),
+            stream=True,
+            timeout=self._timeouts,  # type: ignore[arg-type]
+            # As arguments, these two beat the environment's.
+            proxies=dict(self._session.proxies),
+            verify=_trusted_certificates(self._settings),
+        )
 
     def listing(self, folder: str, start: str, deep: bool, most: int | None) -> None:
         """The protocol has no such request."""
@@ -105,6 +131,9 @@ class WebService:
         self, address: str, source: str | bytes, overwrite: bool, before_commit: Callable[[], None]
     ) -> NoReturn:
         raise _read_only(address)
+
+    def copy(self, source: str, target: str, size: int) -> NoReturn:
+        raise _read_only(target)
 
     def delete(self, address: str) -> NoReturn:
         raise _read_only(address)
@@ -142,12 +171,21 @@ def _range_in(response: requests.Response) -> tuple[int | None, int | None]:
     return (int(found[1]) if found[1] else None, int(found[2])) if found else (None, None)
 
 
+def _is_encoded(response: requests.Response) -> bool:
+    return response.headers.get("Content-Encoding", "identity") != "identity"
+
+
+def _seconds_to_wait(response: requests.Response) -> float:
+    try:
+        return urllib3.Retry().parse_retry_after(response.headers.get("Retry-After", "0"))
+    except urllib3.exceptions.InvalidHeader:
+        return 0
+
+
 def _state_in(response: requests.Response) -> ObjectState:
-    headers = response.headers
-    if response.status_code == _WHOLE:
-        is_stated = (
-            headers.get("Content-Length", "").isdigit() and "Content-Encoding" not in headers
-        )
+    headers, is_whole = response.headers, response.status_code == _WHOLE
+    if is_whole:
+        is_stated = headers.get("Content-Length", "").isdigit() and not _is_encoded(response)
         size: int | None = int(headers["Content-Length"]) if is_stated else len(response.content)
     elif response.status_code == PAST_THE_END:
         size = _range_in(response)[1] or 0
@@ -155,31 +193,56 @@ def _state_in(response: requests.Response) -> ObjectState:
         size = _range_in(response)[1]
     if size is None:
         raise Failure("the server does not say how large it is")
-    if tag := headers.get("ETag"):
-        return ObjectState(size, tag.removeprefix("W/").strip('"'))
-    return ObjectState(size, headers.get("Last-Modified", ""), is_sure=False)
+    tag = headers.get("ETag", "").removeprefix("W/").strip('"')
+    version = tag or headers.get("Last-Modified", "")
+    return ObjectState(size, version, is_sure=bool(tag), comes_in_parts=not is_whole)
 
 
-def _require_small(size: int) -> None:
-    if size > _LARGEST_WITHOUT_RANGES:
-        raise Failure("the server does not send parts of a file, so download it first")
+def _part_of_whole(response: requests.Response, span: Span) -> bytes:
+    """A span of an answer that ignores ranges. What follows it is not fetched."""
+    kept, position = [], 0
+    for piece in response.iter_content(_PIECE_BYTES):
+        kept.append(piece[max(0, span[0] - position) : span[1] - position])
+        if (position := position + len(piece)) >= span[1]:
+            break
+    return b"".join(kept)
+
+
+class _Session(requests.Session):
+    """Sends the user's own headers after a redirect within one server, and to no other."""
+
+    def __init__(self, own_headers: dict[str, str]) -> None:
+        super().__init__()
+        self._own_names = list(own_headers)
+
+    def rebuild_auth(self, prepared_request: Any, response: Any) -> None:
+        earlier = response.request
+        is_elsewhere = self.should_strip_auth(earlier.url, prepared_request.url)  # type: ignore[no-untyped-call]
+        for name in self._own_names:
+            if is_elsewhere:
+                prepared_request.headers.pop(name, None)
+            elif name in earlier.headers:
+                prepared_request.headers.setdefault(name, earlier.headers[name])
+        super().rebuild_auth(prepared_request, response)  # type: ignore[no-untyped-call]
 
 
 def _session(settings: Settings, headers: dict[str, str]) -> requests.Session:
     """A session with the headers, login, cookies, proxies and certificates set for GDAL.
 
-    requests itself reads .netrc, and the usual variables for proxies and certificates.
+    requests itself reads .netrc, and the usual variables for proxies.
     """
-    session, text = requests.Session(), settings.text
+    text, own_headers = settings.text, {}
+    if text("GDAL_HTTP_BEARER"):
+        own_headers["Authorization"] = f"Bearer {text('GDAL_HTTP_BEARER')}"
+    if text("GDAL_HTTP_COOKIE"):
+        own_headers["Cookie"] = text("GDAL_HTTP_COOKIE")
+    own_headers |= _headers_for_gdal(settings) | headers
+    session = _Session(own_headers)
     for scheme in ("http", "https"):
         session.mount(f"{scheme}://", requests.adapters.HTTPAdapter(pool_maxsize=_CONNECTIONS))
     session.headers["Accept-Encoding"] = "identity"
     session.headers["User-Agent"] = text("GDAL_HTTP_USERAGENT") or f"propagate/{__version__}"
-    if text("GDAL_HTTP_BEARER"):
-        session.headers["Authorization"] = f"Bearer {text('GDAL_HTTP_BEARER')}"
-    if text("GDAL_HTTP_COOKIE"):
-        session.headers["Cookie"] = text("GDAL_HTTP_COOKIE")
-    session.headers.update(_headers_for_gdal(settings) | headers)
+    session.headers.update(own_headers)
     if text("GDAL_HTTP_USERPWD"):
         user, _, password = text("GDAL_HTTP_USERPWD").partition(":")
         session.auth = user, password
@@ -190,7 +253,6 @@ def _session(settings: Settings, headers: dict[str, str]) -> requests.Session:
     session.proxies.update(_proxies(settings))
     if certificate := text("GDAL_HTTP_SSLCERT"):
         session.cert = certificate, text("GDAL_HTTP_SSLKEY") or certificate
-    session.verify = _trusted_certificates(settings)
     return session
 
 
@@ -220,11 +282,13 @@ def _trusted_certificates(settings: Settings) -> str | bool:
     """As requests' `verify` takes them: a path, True for its own, or False to check none."""
     if settings.is_on("GDAL_HTTP_UNSAFESSL"):
         return False
-    return (
-        settings.text("GDAL_HTTP_CAPATH")
-        or os.environ.get("SSL_CERT_FILE")
-        or os.environ.get("GDAL_CURL_CA_BUNDLE")
-        or True
+    found = (
+        settings.text(name) or rasterio.env.get_gdal_config(name, normalize=False)
+        for name in _CERTIFICATE_VARIABLES
+    )
+    # Importing rasterio sets one of them to the bundle that is the default anyway.
+    return next(
+        (path for path in found if path and path != requests.utils.DEFAULT_CA_BUNDLE_PATH), True
     )
 
 

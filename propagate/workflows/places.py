@@ -68,11 +68,12 @@ class Places:
         if len({real_path(target.path) for target in targets}) < len(targets):
             raise PropagateError(f"{targets[0].name} is named for two outputs.")
         for target in targets:
-            require_no_input_among([target.path, *stale_sidecars(target.path)], target, inputs)
+            require_no_input_among([target.path, *stale_sidecars(target.path)], target.name, inputs)
         taken = [path for identity in inputs for path in identity.paths]
         taken += [target.path for target in targets]
         for path in self.side_files:
             require_apart(path, taken)
+            require_no_input_among([path], display_name(path), inputs)
             taken.append(path)
 
     def require_replaceable(self, makes_folders: bool = False) -> None:
@@ -106,18 +107,16 @@ class Places:
             write_side_file(self.quicklook, picture)
 
 
-def require_no_input_among(
-    paths: Iterable[str], target: Target, inputs: Sequence[Identity]
-) -> None:
-    """Raise if any of these files, which writing the target would replace, is an input."""
+def require_no_input_among(paths: Iterable[str], output: str, inputs: Sequence[Identity]) -> None:
+    """Raise if any of these files, which writing the output would replace, is an input."""
     for path in paths:
         if any(identity.includes(path) for identity in inputs):
             if not lookup.exists(path) and any(one.patterns for one in inputs):
                 raise PropagateError(
-                    f"{target.name} matches the pattern of an input, and would become one. "
+                    f"{output} matches the pattern of an input, and would become one. "
                     "Choose another name or folder for the output."
                 )
             raise PropagateError(
-                f"{display_name(path)} is also an input, and writing {target.name} would "
+                f"{display_name(path)} is also an input, and writing {output} would "
                 "destroy it. Choose another name for the output."
             )

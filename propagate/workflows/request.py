@@ -18,6 +18,7 @@ from propagate.models.reduction import Reduction
 from propagate.models.target_grid import find_target, frames_in, frames_of_like
 from propagate.output.attributes import asked_for
 from propagate.paths import locate, real_path
+from propagate.patterns import is_pattern
 from propagate.raster.frame import Frame
 from propagate.sources.file_set import paths_of
 from propagate.sources.identity import Identity
@@ -157,14 +158,22 @@ class Request:
     def input_paths(self) -> list[str]:
         """The files that the operands name, with links resolved. None is opened."""
         paths = [locate(self.options.aoi, self.base)] if self.options.aoi else []
-        steps = self._main_step, *self.steps.values()
-        clouds = [
-            FileSpec(locate(one, self.base)) for step in steps for one in _cloud_paths_of(step)
-        ]
-        for spec in (*clouds, *self._file_specs(with_masks=True)):
+        for spec in self._input_specs():
             with contextlib.suppress(PropagateError):  # the run itself will say so
                 paths += [one.path for one in paths_of(spec)]
         return list(map(real_path, paths))
+
+    def input_patterns(self) -> list[str]:
+        paths = (path for spec in self._input_specs() for path in (spec.path, *spec.other_paths))
+        return list(filter(is_pattern, paths))
+
+    def _input_specs(self) -> list[FileSpec]:
+        steps = self._main_step, *self.steps.values()
+        clouds = [one for step in steps for one in _cloud_paths_of(step)]
+        return [
+            *(FileSpec(locate(one, self.base)) for one in clouds),
+            *self._file_specs(with_masks=True),
+        ]
 
     def _file_specs(self, with_masks: bool) -> list[FileSpec]:
         """The rasters among the operands, sigmas, names, steps, masks and `like`."""

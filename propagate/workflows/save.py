@@ -17,12 +17,12 @@ from propagate.engine.reporting import describe_operands
 from propagate.engine.run import run
 from propagate.errors import VerificationError
 from propagate.output import attributes
-from propagate.output.draft import recover
 from propagate.output.formats import STORES
+from propagate.output.publishing import publish_together, recover
 from propagate.output.target import Target
 from propagate.output.variable import Attributes, Contents, Variable
 from propagate.output.write_errors import writing
-from propagate.output.writers import open_output, publish_together, require_storable
+from propagate.output.writers import open_output, require_storable
 from propagate.paths import is_local, split_folder
 from propagate.provenance.recipe import Recipe, make_recipe
 from propagate.provenance.tags import tags_for
@@ -97,8 +97,7 @@ class Save:
     def run(self, execution: Execution) -> Report:
         """Raises `VerificationError`, and publishes no result, if any result fails its check."""
         started = time.perf_counter()
-        for target in self.places.targets:
-            recover(target.path)
+        recover([target.path for target in self.places.targets])
         self.check()
         if self.job is not None:
             for path in filter(is_local, self.places.paths):
@@ -134,9 +133,9 @@ class Save:
             for output, report, recipe in zip(outputs, reports, self.recipes(), strict=True):
                 output.finish([tags_for(report, recipe)])
                 sidecars = output.draft.own_sidecars().values()
-                require_no_input_among(sidecars, output.target, self.inputs)
+                require_no_input_among(sidecars, output.target.name, self.inputs)
             picture = self.places.draw_picture(outputs[0].draft.path)
-            publish_together(outputs)
+            publish_together([(output.draft, output.target) for output in outputs])
         return reports, picture
 
     def dry_run(self, chunk_side: int | None) -> list[tuple[str, str]]:

@@ -15,11 +15,11 @@ from propagate.engine.plan import Plan
 from propagate.engine.run import run
 from propagate.errors import PropagateError, VerificationError
 from propagate.output import attributes
-from propagate.output.draft import recover
 from propagate.output.formats import STORES
+from propagate.output.publishing import publish_together, recover
 from propagate.output.target import Target
 from propagate.output.variable import Attributes, Contents
-from propagate.output.writers import open_output, publish_together
+from propagate.output.writers import open_output
 from propagate.paths import split_folder
 from propagate.provenance.recipe import make_recipe
 from propagate.provenance.tags import tags_for
@@ -76,7 +76,7 @@ def save_dataset(
     in_order = tuple(variables[name] for name in order)
     contents = Contents(in_order, store_attrs(own, stages, in_order), companions)
 
-    recover(target.path)
+    recover([target.path])
     places.require_no_input_at_risk([one for plan in passes.values() for one in plan.identities()])
     places.require_replaceable()
     reports: dict[str, Report] = {}
@@ -96,7 +96,7 @@ def save_dataset(
                 require_no_failure(found)
             output.finish([tags[name] for name in order])
             picture = places.draw_picture(output.draft.path, order[0])
-            publish_together([output])
+            publish_together([(output.draft, target)])
     except VerificationError:
         places.write_report(DatasetReport(reports))
         raise

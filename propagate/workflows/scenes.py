@@ -11,8 +11,9 @@ from propagate.engine.executors import Execution, execute
 from propagate.engine.gpus import gpu_for, using_gpu
 from propagate.engine.plan import ArrayChunks
 from propagate.engine.progress import progress_bar
-from propagate.errors import PropagateError, VerificationError, redact
-from propagate.output.draft import clear_leftovers
+from propagate.errors import PropagateError, VerificationError
+from propagate.output.publishing import clear_leftovers
+from propagate.redaction import redact
 from propagate.report import Report, Verification
 from propagate.storage.settings import Settings, configured, current_settings
 from propagate.workflows.options import require_count
@@ -99,8 +100,7 @@ class _SceneTask:
     def _run(self, request: Request) -> SceneOutcome:
         save = request.prepare(self.job)
         if not self.dry_run:
-            for target in save.places.targets:
-                clear_leftovers(target.path)
+            clear_leftovers([target.path for target in save.places.targets])
         if not self.overwrite and (verification := verification_if_up_to_date(save)):
             return SceneOutcome("skipped", verification=verification)
         save = replacing_own_files(save, self.job, self.overwrite)

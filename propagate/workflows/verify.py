@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,6 +15,7 @@ from propagate.engine.run import Destination, run
 from propagate.engine.task import Delivery
 from propagate.errors import PropagateError, unknown
 from propagate.output.formats import STORES
+from propagate.output.overview_check import require_whole_overviews
 from propagate.output.side_files import (
     require_apart,
     require_side_file_replaceable,
@@ -35,6 +37,7 @@ from propagate.sources.field import Field
 from propagate.sources.files import open_file
 from propagate.sources.signatures import is_store
 from propagate.sources.spec import FileSpec, file_spec, split_keys
+from propagate.storage.trust import trusting
 from propagate.units import kinds_of
 
 _WORST_FIRST = ("failed", "unverified", "passed")
@@ -51,10 +54,12 @@ def verify_file(
     num_threads: int | None = None,
     progress: bool | None = None,
     report_path: str | None = None,
+    trust: Iterable[str] = (),
 ) -> Report | DatasetReport:
     """Replay an output's recipe in float64, and compare every pixel of the file with that.
 
     Inputs and output are read without the shortcuts that `save` takes around their libraries.
+    Credentials go only to the output's own host, and to those in `trust`.
     """
     name, keys = split_keys(path)
     spec = file_spec(locate(name), keys)
@@ -65,26 +70,31 @@ def verify_file(
         )
     if report_path and not is_local(report_path):
         report_path = output_path(report_path)
+    with trusting(trust, spec.path):
+        report = _verify_variables(spec, execution, report_path)
+    if report_path:
+        write_side_file(report_path, report.to_json().encode())
+    return report
+
+
+def _verify_variables(
+    spec: FileSpec, execution: Execution, report_path: str | None
+) -> Report | DatasetReport:
     recipes = recipes_by_variable(spec.path)
     if recipes and spec.var and spec.var not in recipes:
         raise unknown("variable", spec.var, recipes)
     replayable = {
         var: one for var, one in recipes.items() if one and not why_only_python(one, spec.name)
     }
-    report: Report | DatasetReport
     if spec.var or not recipes:
-        report = _verify_variable(spec, recipes.get(spec.var or ""), execution, report_path)
-    elif not replayable:
+        return _verify_variable(spec, recipes.get(spec.var or ""), execution, report_path)
+    if not replayable:
         raise PropagateError(f"no variable of {spec.name} has a recipe that its files can rebuild.")
-    else:
-        reports = {
-            var: _verify_variable(replace(spec, var=var), recipe, execution, report_path)
-            for var, recipe in replayable.items()
-        }
-        report = DatasetReport(reports).leaving_out(recipes.keys() - reports.keys())
-    if report_path:
-        write_side_file(report_path, report.to_json().encode())
-    return report
+    reports = {
+        var: _verify_variable(replace(spec, var=var), recipe, execution, report_path)
+        for var, recipe in replayable.items()
+    }
+    return DatasetReport(reports).leaving_out(recipes.keys() - reports.keys())
 
 
 def _verify_variable(
@@ -104,6 +114,8 @@ def _verify_variable(
     mislabelled = _label_difference(plan, output, replayed.file_format)
     if mislabelled and replayed.knows_labels:
         raise PropagateError(f"{spec.name} is not labelled as it was saved: {mislabelled}.")
+    if replayed.file_format not in STORES:
+        require_whole_overviews(spec.path, spec.name, replayed.has_mean_overviews)
     (report,) = run(
         plan,
         "full",

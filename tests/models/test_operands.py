@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from propagate import PropagateError
-from propagate.errors import redact
 from propagate.models.operands import parse_operand
+from propagate.redaction import redact
 from propagate.sources.spec import FileSpec, file_spec, file_spec_from_keywords
 from propagate.stages.constant import Constant
 

@@ -105,7 +105,7 @@ def test_a_lease_that_is_given_up_meanwhile_is_taken(brisk, monkeypatch):
     first.abandon()
     monkeypatch.setattr(lease, "pause", lambda seconds: first.release())
     second.acquire()
-    assert not second.was_taken_over
+    assert listing() == ["lease-0"]
     second.release()
 
 

@@ -101,7 +101,8 @@ def test_a_stored_job_reruns_without_overwrite_and_is_then_up_to_date(release, n
     copy_here(release)
     rerun = run_batch(name, report="rerun.json")
     assert rerun.passed, rerun
-    if release.name != "0.1.0":  # whose recipes say too little of their inputs
+    # The recipes of 0.1.0 say too little of their inputs, and no picture is pinned.
+    if release.name != "0.1.0" and "quicklook" not in Path(name).read_text():
         assert {scene.status for scene in rerun.scenes} == {"skipped"}
     for scene in rerun.scenes:
         assert scene.verification.status == "passed"

@@ -272,7 +272,7 @@ def test_a_store_that_a_kill_caught_between_two_renames_is_put_back():
     """As on a file system that cannot swap two names."""
     expected = packed_scene()
     command(f"{SCENE} -o t.zarr")
-    no_swap = "from propagate.output import draft; draft.try_exchange = lambda *names: False"
+    no_swap = "from propagate.output import draft; draft._try_exchange = lambda *names: False"
     line = "calc p p=path.tif -o t.zarr"
     finish(
         stopped_at_a_rename(f"{line} --overwrite", "t.zarr", signal.SIGKILL, no_swap),
