@@ -22,8 +22,10 @@ dependencies:
   - rasterio>=1.4.3
   - requests>=2.32
   - tifffile>=2024.8.30
+  - urllib3>=2.0
   - xarray>=2025.1.2
   # The extras: cloud, cluster, lidar, netcdf, plot, vector, zarr and gpu.
+  - aiobotocore>=2.18
   - s3fs>=2025.3
   - distributed>=2025.1
   - laspy>=2.5.4
@@ -33,8 +35,8 @@ dependencies:
   - netcdf4>=1.7.2
   - matplotlib-base>=3.9
   - pyogrio>=0.10
-  - shapely>=2.0
-  - zarr>=3.0.8
+  - shapely>=2.0.4
+  - zarr>=3.1
   - cupy>=14.0  # leave this line out on macOS, which has no CUDA
   - pip
   - pip:

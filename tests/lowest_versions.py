@@ -40,7 +40,7 @@ def each_format(folder):
 def vectors_clouds_and_a_cluster():
     part = propagate.open("part.nc")
     crs = pyproj.CRS(part.spatial_ref.crs_wkt)
-    box = shapely.box(part.x[5], part.y[50], part.x[50], part.y[5])
+    box = shapely.box(*map(float, (part.x[5], part.y[50], part.x[50], part.y[5])))
     shapes = np.array([box.wkb], object)
     pyogrio.raw.write("a.gpkg", shapes, [], [], geometry_type="Polygon", crs=crs.to_wkt())
     run("calc t t=t.zarr --aoi a.gpkg --workers 1 -q -o area.tif --quicklook area.png")
@@ -55,10 +55,11 @@ def vectors_clouds_and_a_cluster():
 def stores_of_xarray():
     days = np.array(["2020-01-01", "2020-01-02"], "M8[ns]")
     cube = xr.DataArray(np.ones((2, 3, 4), "f4"), {"time": days}, ("time", "y", "x"), name="t")
-    cube.assign_coords(note=("time", np.array(["a", "b"], object))).to_netcdf("texts.nc")
+    cube.assign_coords(note=("time", ["a", "b"])).to_netcdf("texts.nc")
     for version in (2, 3):
-        cube.to_zarr(f"{version}.zarr", zarr_format=version)
+        cube.to_dataset().to_zarr(f"{version}.zarr", zarr_format=version)
     for name in ("texts.nc", "2.zarr", "3.zarr"):
+        run(f"calc 2*t t={name} -q -o twice_{name}")
         assert (propagate.reduce(propagate.open(name), "sum") == 2).all()
 
 

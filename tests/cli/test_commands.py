@@ -1,8 +1,10 @@
 import inspect
 import os
 import re
+import shutil
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -160,3 +162,13 @@ def test_a_missing_optional_dependency_names_its_extra(monkeypatch, module, opti
     monkeypatch.setitem(sys.modules, module, None)
     assert f"propagate-raster[{extra}]" in command(f"{SCENE} {options}", 1)
     assert listing() == ["kappa.tif", "path.tif"]
+
+
+def test_click_expands_no_pattern_on_windows(monkeypatch, capsys):
+    packed_scene()
+    shutil.copy("path.tif", "path2.tif")
+    monkeypatch.setattr("click.core.os", types.SimpleNamespace(**vars(os) | {"name": "nt"}))
+    monkeypatch.setattr("sys.argv", ["propagate", "info", "path*.tif"])
+    with pytest.raises(SystemExit):
+        cli()
+    assert "last        path2.tif" in capsys.readouterr().out

@@ -109,3 +109,20 @@ def test_an_opened_file_is_not_held_and_can_be_written_again():
     assert_close(xr.concat(arrays, "time")[:, 0, 0].values, np.arange(30) / DAYS)
     assert len(os.listdir("/proc/self/fd")) <= before + 2
     write_day(0)
+
+
+@pytest.mark.parametrize("engine", ["netcdf4", "h5netcdf"])
+def test_a_file_with_texts_that_xarray_has_open_too_does_not_crash(engine):
+    names = xr.Variable("time", np.array(["0001", "0005"], object))
+    cube = xr.DataArray(np.ones((2, 3, 4), "f4"), {"expver": names}, ("time", "y", "x"), name="t")
+    cube.to_netcdf("a.nc")
+    Path("notebook.py").write_text(
+        "import propagate, xarray\n"
+        f"look = xarray.open_dataset('a.nc', engine='{engine}')\n"
+        "for _ in range(3):\n"
+        "    t = propagate.calc('2*t', t=propagate.open('a.nc'))\n"
+        "    assert t.sum() == 48 and list(t.expver) == ['0001', '0005']\n"
+        "    assert propagate.save(t, 't.nc', overwrite=True).passed\n"
+        "assert list(look.expver) == ['0001', '0005']\n"
+    )
+    finish(start("", "notebook"))

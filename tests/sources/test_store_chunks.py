@@ -173,3 +173,18 @@ def test_the_shuffle_is_that_of_numcodecs(dtype, count):
     planes = shuffled(values)
     assert planes.tobytes() == bytes(numcodecs.Shuffle(values.itemsize).encode(values))
     assert unshuffled(planes).tobytes() == values.tobytes()
+
+
+@pytest.mark.parametrize("unlimited", ["", "t", "y", "x", "tx", "yx"])
+def test_chunks_keep_their_places_whichever_axes_are_unlimited(unlimited):
+    import h5netcdf
+
+    sizes, values = {"t": 6, "y": 8, "x": 12}, np.arange(576, dtype="f4").reshape(6, 8, 12)
+    with h5netcdf.File("a.nc", "w", libver="latest") as file:
+        file.dimensions = {dim: None if dim in unlimited else n for dim, n in sizes.items()}
+        for dim in unlimited:
+            file.resize_dimension(dim, sizes[dim])
+        options = {"chunks": (2, 4, 4), "compression": "gzip", "fillvalue": -1}
+        file.create_variable("a", tuple(sizes), "f4", **options)[:, :, :8] = values[:, :, :8]
+    values[:, :, 8:] = np.nan
+    np.testing.assert_array_equal(propagate.open("a.nc", chunks={"t": 2, "y": 4, "x": 4}), values)

@@ -63,11 +63,12 @@ class _Server:
 
 
 class WebServer(_Server):
-    """Serves the working folder."""
+    """Serves the working folder. `fault` may also give a status together with headers."""
 
     has_etags = has_ranges = True
+    encoding = None
 
-    def running(self):
+    def running(self, tls=None):
         owner, folder = self, Path.cwd()
 
         class Handler(BaseHTTPRequestHandler):
@@ -79,6 +80,11 @@ class WebServer(_Server):
                 file = folder / unquote(path).lstrip("/")
                 if verdict in ("drop", "stall"):
                     self.close_connection = True
+                elif isinstance(verdict, tuple):
+                    self.send_response(verdict[0])
+                    for name, value in {**verdict[1], "Content-Length": "0"}.items():
+                        self.send_header(name, value)
+                    self.end_headers()
                 elif isinstance(verdict, int) or not file.is_file():
                     self.send_error(verdict if isinstance(verdict, int) else 404)
                 else:
@@ -96,6 +102,8 @@ class WebServer(_Server):
                     self.send_header("Content-Range", f"bytes {span}/{len(whole)}")
                 else:
                     self.send_response(200)
+                if owner.encoding:
+                    self.send_header("Content-Encoding", owner.encoding)
                 if owner.has_etags:
                     self.send_header("ETag", f'"{file.stat().st_mtime_ns}"')
                 self.send_header("Content-Length", str(len(part)))
@@ -113,7 +121,10 @@ class WebServer(_Server):
             def handle_error(self, *args):
                 """A client that hangs up is no fault."""
 
-        return self._serving(Server(("127.0.0.1", 0), Handler))
+        server = Server(("127.0.0.1", 0), Handler)
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
+        return self._serving(server)
 
 
 class S3Server(_Server):
