@@ -23,7 +23,7 @@ dependencies:
   - requests>=2.32
   - tifffile>=2024.8.30
   - urllib3>=2.0
-  - xarray>=2025.1.2
+  - xarray>=2025.6.1
   # The extras: cloud, cluster, lidar, netcdf, plot, vector, zarr and gpu.
   - aiobotocore>=2.18
   - s3fs>=2025.3
