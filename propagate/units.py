@@ -96,6 +96,7 @@ _ARITHMETIC = re.compile(
     """,
     re.VERBOSE,
 )
+_MULTIPLIERS = (*"kMGBunpµμeEx×", "mn", "bn", "thousand", "million", "billion")
 _SUGGESTED: dict[Kind, tuple[str, ...]] = {
     "length": ("m", "km", "cm", "mm", "ft", "metre", "kilometre"),
     "extinction": ("1/m", "1/km", "m-1", "Np/m", "dB/m", "dB/km", "dB20/m"),
@@ -176,6 +177,16 @@ def ratio(text: str, other: str) -> float | None:
     return None
 
 
+def is_same(first: str | None, second: str | None) -> bool:
+    """Whether two texts spell one unit."""
+    if first is None or second is None or first == second:
+        return first == second
+    is_a_temperature = ratio(first, "K") is not None  # whose scales differ by an offset too
+    if is_a_temperature and find(first, "temperature"):
+        return find(first, "temperature") == find(second, "temperature")
+    return ratio(first, second) == 1
+
+
 class Stated(NamedTuple):
     """What is known about an operand's unit."""
 
@@ -193,6 +204,15 @@ class Stated(NamedTuple):
     @property
     def is_plain(self) -> bool:
         return self.text is None or find(self.text, "dimensionless") is not None
+
+    def as_given(self) -> str | None:
+        """A unit of any kind, which the result takes. The k of `2k` is none."""
+        if self.form == "number" and self.text in _MULTIPLIERS:
+            raise PropagateError(
+                f"{self.name} has {self.text!r} after its number, which is no unit. Write the "
+                "number in full, as in 2000 or 2e3, and then any unit."
+            )
+        return self.text
 
     def require(self, kind: Kind, reason: str = "") -> Unit:
         """The unit, which must be of this kind."""

@@ -13,7 +13,7 @@ from types import UnionType
 from typing import Any
 
 from propagate.errors import PropagateError, unknown
-from propagate.paths import PathLike, locate, real_path, split_folder
+from propagate.paths import PathLike, locate, real_path, split_folder, within
 from propagate.workflows.declarations import argument_kinds, parameters_of
 from propagate.workflows.job_checks import (
     has_all_inputs,
@@ -217,9 +217,14 @@ class _Template:
 def _own_outputs(template: _Template, job: str) -> Callable[[str], bool]:
     """Tells the job's earlier outputs, which may match its inputs, and outlast their sources."""
     names = filter(None, map(template.run_options.get, ("output", "sigma_output")))
-    fixed_parts = (locate(name.partition("{")[0] + "_", os.path.dirname(job)) for name in names)
-    folders = tuple(real_path(split_folder(one)[0]) for one in fixed_parts)
-    return lambda path: real_path(path).startswith(folders) and written_by(path, job)
+    expressions = []
+    for name in names:
+        start, *others = re.split(r"\{[^{}]*\}", locate(name, os.path.dirname(job)))
+        folder, rest = split_folder(start + "_")
+        parts = within(real_path(folder), rest)[:-1], *others
+        expressions.append(".+".join(map(re.escape, parts)))
+    fits = re.compile("|".join(expressions)).fullmatch
+    return lambda path: bool(fits(real_path(path))) and written_by(path, job)
 
 
 def _require_no_missing_value(scene: Scene, table: str) -> None:

@@ -1,6 +1,7 @@
 """Placeholders such as {scene}: their values in the names of files, and how a text takes them."""
 
 import glob
+import keyword
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -48,15 +49,21 @@ def fill(value: Any, fills: Fills) -> Any:
 
 
 def fill_formula(formula: str, fills: Fills) -> str:
-    """Each value is one term of the formula, so that {k}**2 with -3 is 9."""
+    """Each value is one term of the formula, so that {k}**2 with -3 is 9.
 
-    def as_term(found: re.Match[str]) -> str:
-        value = fills[found[1].lower()]
-        is_an_exponent = re.search(r"(?<![\w.])[\d.]+[eE]$", formula[: found.start()])
-        stands_alone = found[0] == formula.strip() or re.fullmatch(r"[\w.]+", value)
-        return value if stands_alone or is_an_exponent else f"({value})"
+    One that cannot be a term goes in as it is: an operator, or what directly follows another term.
+    """
 
-    return _PLACEHOLDER.sub(as_term, formula)
+    filled = ""
+    for position, part in enumerate(_PLACEHOLDER.split(formula)):
+        if position % 2:  # placeholders alternate with the text around them
+            part = fills[part.lower()]
+            is_bare = _PLACEHOLDER.fullmatch(formula.strip()) or re.fullmatch(r"[\w.]+|\W+", part)
+            last_word = re.search(r"[\w.)]+\s*$", filled)
+            follows_a_term = last_word and not keyword.iskeyword(last_word[0].strip())
+            part = part if is_bare or follows_a_term else f"({part})"
+        filled += part
+    return filled
 
 
 def require_single_values(operand: str, fills: Fills, base: str) -> None:

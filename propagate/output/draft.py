@@ -29,7 +29,7 @@ _SIDECAR_SUFFIXES = (".aux.xml", ".ovr", ".msk", ".ovr.aux.xml", ".msk.ovr", ".m
 _NEW = "new"
 """In a draft's scratch folder: the folder that holds the output and its sidecars."""
 _PREVIOUS = "previous"
-"""Beside that: the store that is being replaced, between the two renames."""
+"""Beside that: the output that is being replaced, which the next run would put back."""
 _IN_USE = "in-use"
 """Beside that: an empty folder, which shows that no other run has cleared the draft away."""
 _SYNCS_AT_ONCE = 8
@@ -81,18 +81,20 @@ class Draft:
             raise Taken.of(replaced[-1])
 
     @contextlib.contextmanager
-    def old_one_withdrawn(self) -> Iterator[None]:
-        """Move the earlier output out of the destination. It is put back only after an error."""
+    def old_one_withdrawn(self, also_after_a_kill: bool = False) -> Iterator[None]:
+        """Move the earlier output out of the destination. It is put back if the block fails."""
         if not os.path.lexists(self.destination):
             yield
             return
-        aside = os.path.join(self.scratch, "withdrawn")
+        for_good = os.path.join(self.scratch, "withdrawn")
+        aside = os.path.join(self.scratch, _PREVIOUS) if also_after_a_kill else for_good
         os.replace(self.destination, aside)
         try:
             yield
         except BaseException:
             os.replace(aside, self.destination)
             raise
+        os.replace(aside, for_good)
 
     def publish(self, overwrite: bool) -> None:
         """Replace the destination, and drop the sidecars that describe an earlier file."""

@@ -36,9 +36,14 @@ def publish_together(outputs: Sequence[Finished]) -> None:
         service_for(target.path).write(target.path, draft.path, target.overwrite, lambda: None)
         return
     addresses = [target.path for _, target in remote]
-    with swap.swapping(addresses, lambda: [_upload_of(*one) for one in remote]):
-        if local:
-            _rename_together(local)
+    with ExitStack() as aside:
+        for draft, target in local if remote else ():
+            with writing(target.name):
+                aside.enter_context(draft.old_one_withdrawn(also_after_a_kill=True))
+        with swap.swapping(addresses, lambda: [_upload_of(*one) for one in remote], not local):
+            aside.close()
+    if local:
+        _rename_together(local)
 
 
 def _rename_together(outputs: Sequence[Finished]) -> None:

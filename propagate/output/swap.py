@@ -83,10 +83,13 @@ def settle(addresses: Iterable[str]) -> None:
 
 
 @contextmanager
-def swapping(addresses: Sequence[str], describe: Callable[[], Sequence[Upload]]) -> Iterator[None]:
+def swapping(
+    addresses: Sequence[str], describe: Callable[[], Sequence[Upload]], are_all: bool
+) -> Iterator[None]:
     """Put new outputs in place, and put the old ones back if that or the block fails.
 
-    `describe` is called once no other run can publish to these addresses.
+    `describe` is called once no other run can publish to these addresses. `are_all` is false if
+    a local output belongs with them: a swap that is cut off is then always undone.
     """
     with ExitStack() as stack:
         places = [_Place(one, stack.enter_context(leased(one))) for one in addresses]
@@ -95,7 +98,7 @@ def swapping(addresses: Sequence[str], describe: Callable[[], Sequence[Upload]])
         try:
             with letting_requests_land() as left_behind:
                 for place, upload in zip(places, uploads, strict=True):
-                    place.begin(upload, is_last=place is places[-1])
+                    place.begin(upload, is_last=are_all and place is places[-1])
                 for place in reversed(places):  # no new output may lie beside an old one
                     place.withdraw_old(is_first=place is places[0])
                 for place, upload in zip(places, uploads, strict=True):

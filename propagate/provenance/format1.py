@@ -21,7 +21,7 @@ from propagate.sources.field import Field
 from propagate.sources.gdal_errors import reading
 from propagate.sources.identity import Identity, content_crc, digest, files_under
 from propagate.sources.signatures import is_store
-from propagate.sources.vrt_text import has_source
+from propagate.sources.vrt_text import sources_of
 from propagate.stages.stage import Entry, Stage
 from propagate.stages.stored import Stored
 from propagate.stages.tree import stages_of
@@ -78,7 +78,7 @@ def _decoding(encodings: Sequence[Encoding], units: str | None) -> str:
 
 def _listed_files(path: str) -> list[str]:
     """The files that format 1 took an input to have. Empty if any is not a plain local file."""
-    if "://" in path or has_source(path, lambda name: is_address(as_address(name))):
+    if "://" in path or any(is_address(as_address(one)) for one in sources_of(path)):
         return []
     if is_store(path):
         return [path]

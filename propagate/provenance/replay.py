@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -80,7 +81,7 @@ def replay(recipe: Recipe, folder: str, name: str) -> Replayed:
         output = recipe["output"]
         dtype = output["dtype"]
         packing = Packing(dtype, *output["range"]) if dtype in CODES else None
-        has_own_method = any("RESAMPLING" in option for option in output["co"])
+        has_own_method = any(re.search("RESAMPLING|OVERVIEW", one) for one in output["co"])
         has_means = output["format"] == "COG" and not (
             has_own_method or result.label.is_categorical
         )

@@ -41,4 +41,6 @@ def _read_through(path: str, member: str | None, version: object) -> None:
     except (KeyError, NotImplementedError):
         pass  # a sidecar that is not there, or Deflate64, which only GDAL has
     except (zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError) as error:
+        if str(error).startswith("Not a gzipped file"):
+            return  # stray bytes after a member that was whole
         raise PropagateError(f"{display_name(path)} is damaged: {error}. Fetch it again.") from None

@@ -25,7 +25,7 @@ from propagate.sources.field import Field, Origin
 from propagate.sources.gdal_bands import require_whole
 from propagate.sources.gdal_errors import reading
 from propagate.sources.gdal_files import OWN, files_of, source_key
-from propagate.sources.gdal_remote import Visit, sidecars_to_ask_for
+from propagate.sources.gdal_remote import Visit, settings_for_gdal, sidecars_to_ask_for
 from propagate.sources.gdal_variables import grib_bands, grib_dates, grib_names, subdataset
 from propagate.sources.handles import drop_from_thread, per_thread
 from propagate.sources.identity import Files, Identity
@@ -39,9 +39,8 @@ from propagate.sources.tag_values import (
 )
 from propagate.sources.vrt_bands import declarations_through_vrts
 from propagate.sources.vrt_tiles import VrtTiles
-from propagate.storage.settings import configured
+from propagate.storage.settings import Settings, configured
 from propagate.storage.snapshot import File, Snapshot
-from propagate.storage.trust import settings_toward
 
 _SAMPLE_SIDE = 512
 _THE_FILE = "\0"
@@ -65,6 +64,7 @@ class GdalSource:
     files_by_source: Mapping[str, Sequence[str]]
     snapshot: Snapshot
     """Handles belong to its token, so that a worker never serves a replaced file's pixels."""
+    settings: Settings = field(repr=False)
     direct: bool
     """Whether tiles that are simple enough are read without GDAL."""
 
@@ -83,8 +83,7 @@ class GdalSource:
             codes = tiff_tiles.read(tiff, token, bands, rows, columns)
         if codes is not None and not (self.alpha or self.has_mask):
             return codes, None
-        settings = settings_toward(self.spec.path, self.snapshot.settings)
-        with configured(settings), self._opened() as handle:
+        with configured(self.settings), self._opened() as handle:
             if handle.vrt is None:
                 return self._through_gdal(handle, bands, (rows, columns), codes)
             with_alpha = [*bands, self.alpha] if self.alpha else bands
@@ -165,7 +164,7 @@ def open_gdal(spec: FileSpec, direct: bool = True) -> Field:
     with (
         named.watched(),
         reading(spec.path, spec.name),
-        configured(settings_toward(spec.path, visit.snapshot.settings)),
+        configured(settings_for_gdal(spec.path, visit.snapshot.settings)),
         visit.watched(),
     ):
         with visit.open(spec.path) as dataset:
@@ -236,6 +235,7 @@ def _field(
         files=files,
         files_by_source=files_by_source,
         snapshot=snapshot,
+        settings=settings_for_gdal(spec.path, snapshot.settings),
         direct=direct,
     )
     return Field(

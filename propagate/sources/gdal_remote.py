@@ -20,7 +20,14 @@ import rasterio
 from rasterio.errors import RasterioError
 from rasterio.io import DatasetReader
 
-from propagate.paths import as_address, is_address, split_folder, split_query, with_suffix
+from propagate.paths import (
+    as_address,
+    is_address,
+    names_a_server,
+    split_folder,
+    split_query,
+    with_suffix,
+)
 from propagate.sources import gdal_plugin, sidecars, vrt_text
 from propagate.sources.gdal_plugin import PREFIX
 from propagate.storage.libgdal import virtual_file_exists
@@ -28,6 +35,7 @@ from propagate.storage.protocols import is_remote
 from propagate.storage.service import Span
 from propagate.storage.settings import Settings
 from propagate.storage.snapshot import File, RemoteObject, Snapshot, open_binary
+from propagate.storage.trust import settings_toward
 from propagate.storage.waiting import stopped_by_signals
 
 Result = TypeVar("Result")
@@ -98,7 +106,7 @@ class Visit:
         if self._is_remote(address):
             bare, query = split_query(address)
             return self._name(query, bare.replace("://", "/", 1))
-        if vrt_text.has_source(path, self._is_remote):
+        if any(map(self._is_remote, vrt_text.sources_of(path))):
             return self._name("", f"{_LOCAL}/{os.path.realpath(path)}")
         return path
 
@@ -162,6 +170,22 @@ class Visit:
             return None
         found = self.snapshot.find_all(sidecars_to_ask_for(path, settings))
         return [own_name, *(split_folder(one.address)[1] for one in found)]
+
+
+def settings_for_gdal(path: str, settings: Settings) -> Settings:
+    """GDAL's own client sends its credentials to any host, so it gets them only if all are trusted.
+
+    The hosts that a remote VRT leads to are not known beforehand.
+    """
+    if settings.trust is None:
+        return settings
+    names = (path, *vrt_text.sources_of(path))
+    remote = [one for one in names if names_a_server(one) or is_address(one)]
+    own = [
+        settings_toward(one, settings) for one in remote if not is_remote(as_address(one), settings)
+    ]
+    is_safe = own and not any(map(vrt_text.is_vrt, remote)) and all(one != settings for one in own)
+    return own[0] if is_safe else settings
 
 
 def wants_no_sidecars(settings: Settings) -> bool:

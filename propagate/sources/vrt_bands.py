@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import operator
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 from xml.etree import ElementTree
 
 import rasterio
@@ -23,6 +26,7 @@ from propagate.sources.spec import FileSpec
 from propagate.sources.tag_values import doubtful_scales, tag_numbers, tagged_units
 from propagate.sources.valid_range import VALID_RANGE_TAGS
 from propagate.sources.vrt_text import DEEPEST_NESTING, beside
+from propagate.units import is_same
 
 _MOST_SOURCES = 64
 """Of a band's sources, the most whose tags are read as it is opened. A mosaic may have a hundred
@@ -73,7 +77,7 @@ class LaterSources:
         self._sample, self._plain = _sample(plain), set(plain)
         self._unseen = {*plain, *rescaled} - set(self._sample)
         self._has_nodata = element.find("NoDataValue") is not None
-        self._seen: list[dict[str, object]] | None = None
+        self._seen: list[dict[str, Any]] | None = None
 
     def require_alike(self, source: SourceBand, spec: FileSpec) -> None:
         """Raise if a source is cut short, or says of its codes what none of those did."""
@@ -85,8 +89,11 @@ class LaterSources:
                 self._seen = [self._statements(one) for one in found if one]
             for key, stated in self._statements(declared).items():
                 is_replaced = getattr(spec, key) not in (None, ())
+                is_alike = is_same if key == "units" else operator.eq
                 if not (
-                    is_replaced or stated is None or any(stated == one[key] for one in self._seen)
+                    is_replaced
+                    or stated is None
+                    or any(is_alike(stated, one[key]) for one in self._seen)
                 ):
                     raise PropagateError(
                         f"{spec.name} has a source, {display_name(real_name(source[0]))}, that "
@@ -95,7 +102,7 @@ class LaterSources:
                     )
         self._unseen.remove(source)
 
-    def _statements(self, band: BandMetadata) -> dict[str, object]:
+    def _statements(self, band: BandMetadata) -> dict[str, Any]:
         """What a source says of its codes, by the key that would replace that."""
         fills = [tag_numbers(band.tags.get(tag, "")) or [] for tag in _FILL_TAGS]
         fills += [
@@ -103,11 +110,12 @@ class LaterSources:
             [] if band.nodata is None else [band.nodata],
         ]
         codes = {code for some in fills for code in some if not math.isnan(code)}
+        limits = [tag_numbers(band.tags.get(tag, "")) for tag in VALID_RANGE_TAGS]
         return {
             "scale": (_packing(band), doubtful_scales(band.tags)),
             "units": tagged_units(band.tags),
             "nodata": (codes - {band.nodata} if self._has_nodata else codes) or None,
-            "valid": repr([tag_numbers(band.tags.get(tag, "")) for tag in VALID_RANGE_TAGS]),
+            "valid": limits if any(limits) else None,
         }
 
 
@@ -209,7 +217,8 @@ def _merged(
             f"{' and '.join([*facts.values()][:2])}. The first one's were used for all; to avoid "
             "that, unpack each with propagate calc."
         )
-    if len(units := {tagged_units(one.tags) for one in sources.values()} - {None}) > 1:
+    units = {tagged_units(one.tags) for one in sources.values()} - {None}
+    if not all(is_same(*pair) for pair in itertools.pairwise(units)):
         own = own.with_warning(
             f"joins sources in different units: {', '.join(sorted(map(str, units)))}."
         )

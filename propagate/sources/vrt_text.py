@@ -5,7 +5,7 @@ from __future__ import annotations
 import html
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from propagate.paths import is_address, is_local, split_query
 
@@ -20,16 +20,18 @@ def is_vrt(path: str) -> bool:
     return split_query(path)[0].lower().endswith(".vrt")
 
 
-def has_source(path: str, is_wanted: Callable[[str], bool], depth: int = 0) -> bool:
-    """Whether this is a local VRT with such a source, at any depth."""
+def sources_of(path: str, depth: int = 0) -> Iterator[str]:
+    """The sources of a local VRT, at any depth. Any other file has none."""
     if not (is_vrt(path) and os.path.isfile(path)) or depth > DEEPEST_NESTING:
-        return False
+        return
     try:
         with open(path, "rb") as file:
             names = {_name_in(found, path) for found in _SOURCE.finditer(file.read())}
     except OSError:
-        return False  # whatever opens it will say why
-    return any(is_wanted(name) or has_source(name, is_wanted, depth + 1) for name in names)
+        return  # whatever opens it will say why
+    for name in names:
+        yield name
+        yield from sources_of(name, depth + 1)
 
 
 def with_sources_renamed(text: bytes, path: str, rename: Callable[[str], str]) -> bytes:

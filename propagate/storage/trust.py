@@ -69,6 +69,8 @@ def settings_toward(name: str, settings: Settings) -> Settings:
 
 def _first_address_in(name: str) -> str:
     """A name that is an address, or the URL that it leads through, as /vsizip//vsicurl/... does."""
+    if archive := re.fullmatch(r"(?:zip|tar|gzip)\+(https?://.*)", name):
+        return archive[1]
     if is_address(name):
         return name
     found = re.match(r"(?:/vsi\w+/\{?|\w+:\"?)*/vsicurl/(https?://.*)", name)

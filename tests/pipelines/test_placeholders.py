@@ -29,6 +29,8 @@ def job(body, cell=None, output="{id}.tif"):
         ('formula="12/{k}/a"', "2*3", 1),
         ('formula="a*1e{k}"', "-1", 0.2),
         ('formula="{k}"', "a+1", 3),
+        ('formula="where(a {k} 1, 5, 0)"', ">", 5),
+        ('formula="a {k}"', "+3", 5),
         ('formula="{k}(a*8)"', "sqrt", 4),
         ('formula="b"\ninputs.b="=a*{k}**2,clip={k}:"', "-3", 18),
         ('formula="b"\nlet.b="=a*{k}**2"', "-3", 18),
@@ -121,3 +123,12 @@ def test_an_output_whose_source_is_gone_is_no_scene(source, output):
     assert [(one.scene, one.status) for one in run_batch(path).scenes] == [("a", "skipped")]
     os.remove(source.format(id="a"))
     assert "other than this job's own outputs" in command(f"batch {path}", 1)
+
+
+def test_a_job_takes_what_it_made_under_another_name(monkeypatch):
+    write("in/x.tif", TWOS)
+    write("out/y_a.tif", TWOS)
+    assert run_batch(job('formula="a"\ninputs.a="in/{id}.tif"', output="out/{id}_a.tif")).passed
+    second = job('formula="a"\ninputs.a="out/{id}_a.tif"', output="out/{id}_b.tif")
+    monkeypatch.delattr("propagate_pipelines.jobs.written_by")  # no input is opened to plan
+    assert run_batch(second).counts["done"] == 2

@@ -187,3 +187,20 @@ def test_verify_notices_a_destroyed_overview(options, page):
         file.seek(start)
         file.write(bytes(size))
     assert "overview" in command("verify t.tif", 1)
+
+
+def test_another_spelling_of_a_unit_is_no_difference_between_sources():
+    tiles(70, odd=67, units="metre")
+    assert "warning" not in command("calc a a=a.vrt -o t.tif")
+
+
+def test_lossy_overviews_are_no_damage():
+    write("a.tif", noise((1101, 1303)))
+    options = "-t uint8 --output-range 0:200 --co OVERVIEW_COMPRESS=JPEG"
+    command(f"calc a a=a.tif -f COG {options} -o t.tif")
+    assert "passed" in command("verify t.tif")
+
+
+def test_a_stray_byte_after_a_gzipped_file_is_no_damage():
+    Path("a.gz").write_bytes(gzip.compress(Path(write("a.tif", noise())).read_bytes()) + b"\n")
+    np.testing.assert_array_equal(propagate.open("/vsigzip/a.gz"), noise())

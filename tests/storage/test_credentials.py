@@ -59,16 +59,30 @@ def test_the_outputs_own_host_gets_the_login_and_another_port_does_not(web):
         assert not got_a_login(other)
 
 
-def test_gdals_own_client_gets_no_login_either(web):
+@pytest.mark.parametrize("name", ["/vsizip//vsicurl/{}/a.zip/a.tif", "zip+{}/a.zip!a.tif", "a.vrt"])
+def test_gdals_own_client_gets_no_login_either(web, name):
     """In a process of its own, since rasterio holds the GIL over some of GDAL's requests."""
     with zipfile.ZipFile("a.zip", "w") as archive:
         archive.write(write("a.tif", noise()))
-    finish(start(f"calc a a=/vsizip//vsicurl/{web.url}/a.zip/a.tif -o t.tif"))
+    vrt("a.vrt", [f"/vsizip//vsicurl/{web.url}/a.zip/a.tif"], 520, 300)
+    finish(start(f"calc a a={name.format(web.url)} -o t.tif"))
     logins = {key: text for key, text in LOGINS.items() if "FILE" not in key}
     finish(start("verify t.tif", env=logins))
     assert not got_a_login(web)
     finish(start("verify t.tif --trust 127.0.0.1", env=logins))
     assert got_a_login(web)
+
+
+def test_a_trusted_hosts_vrt_passes_no_login_on_to_another(web):
+    with zipfile.ZipFile("a.zip", "w") as archive:
+        archive.write(write("a.tif", noise()))
+    with WebServer().running() as other:
+        vrt("a.vrt", [f"/vsizip//vsicurl/{other.url}/a.zip/a.tif"], 520, 300)
+        finish(start(f"calc a a={web.url}/a.vrt -o t.tif"))
+        logins = {key: text for key, text in LOGINS.items() if "FILE" not in key}
+        finish(start(f"verify t.tif --trust {web.url}", env=logins))
+        assert got_a_login(web)
+        assert not got_a_login(other)
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import propagate
+from propagate.storage import lookup
 from propagate.storage.filesystems import FsspecService
 from propagate.storage.s3 import S3Service
 from propagate.storage.service import StorageError
@@ -263,3 +264,21 @@ def test_what_another_program_writes_after_a_kill_is_not_taken_for_ours(store, h
     assert ("by another program" if has_old else "no Zarr store") in said
     assert visible(store.get(folder)) == visible(before)
     assert len([name for name in store.get(folder) if "/old/" in name]) == has_old * len(old)
+
+
+@posix_only
+@pytest.mark.parametrize("remote", ["t.tif", "s.tif"])
+def test_a_kill_leaves_no_new_output_beside_an_old_one_on_the_disk(store, remote):
+    write("a.tif", np.ones((8, 8), "f4"))
+    for step in itertools.count():
+        here, there = f"{step}_", f"{store.address}/{uuid.uuid4().hex}/"
+        paths = [(there if name == remote else here) + name for name in ("t.tif", "s.tif")]
+        options = f"a=a.tif --sigma a=1 -o {paths[0]} --sigma-output {paths[1]}"
+        command(f"calc 2*a {options}")
+        was_killed = killed_at(step, f"calc 3*a {options} --overwrite")
+        assert "exists" in command(f"calc 3*a {options}", 1)
+        found = {propagate.open(one).values[0, 0] for one in paths if lookup.is_file(one)}
+        assert found in ({2}, {3})
+        if not was_killed:
+            break
+    assert step > 3
