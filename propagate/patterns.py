@@ -1,4 +1,4 @@
-"""Paths that stand for many files: `*`, `?` and `{date:FORMAT}`."""
+"""Paths that stand for many files: `*`, `**`, `?` and `{date:FORMAT}`."""
 
 from __future__ import annotations
 
@@ -41,9 +41,9 @@ Parts = tuple[tuple[str, str], ...]
 
 
 class _Token(NamedTuple):
-    kind: Literal["text", "*", "?", "directive"]
+    kind: Literal["text", "*", "**", "?", "directive"]
     text: str = ""
-    """The plain text, or the directive's letter."""
+    """The plain text, or the directive's letter. A `**` stands for folders with their slashes."""
 
 
 class Match(NamedTuple):
@@ -97,7 +97,7 @@ def matches(pattern: str) -> list[Match]:
 def paths_like(glob_pattern: str, base: str | None = None) -> list[str]:
     """As `glob.glob`, on a disk or in a bucket."""
     if not is_address(glob_pattern):
-        return glob.glob(glob_pattern, root_dir=base)
+        return glob.glob(glob_pattern, root_dir=base, recursive=True)
     from propagate.storage.lookup import matching  # not on the way to `--help`
 
     return matching(glob_pattern)
@@ -105,15 +105,17 @@ def paths_like(glob_pattern: str, base: str | None = None) -> list[str]:
 
 def as_glob(pattern: str) -> str:
     """A glob pattern that matches all that this one does, and maybe more."""
-    by_kind = {"*": "*", "?": "?", "directive": "*"}
+    by_kind = {"*": "*", "**": "**/", "?": "?", "directive": "*"}
+    parts = [by_kind.get(kind) or glob.escape(text) for kind, text in _tokens(pattern)]
     return "".join(
-        by_kind.get(kind) or glob.escape(text) for kind, text in _tokens(pattern)
-    ).replace("**", "*")
+        one for before, one in itertools.pairwise(["", *parts]) if not before == one == "*"
+    )
 
 
 def as_expression(pattern: str) -> str:
     """A pattern as a regular expression with no groups."""
     by_kind = {"*": f"[^{_SEPARATORS}]*?", "?": f"[^{_SEPARATORS}]"}
+    by_kind["**"] = f"(?:[^{_SEPARATORS}]+[{_SEPARATORS}])*"
     return "".join(
         _DIRECTIVES[text] if kind == "directive" else by_kind.get(kind) or re.escape(text)
         for kind, text in _tokens(pattern)
@@ -148,7 +150,7 @@ def _folders_as_spelt(pattern: str, real_folders: Collection[str]) -> Iterator[t
         if real.startswith(real_root):
             yield real, root + real.removeprefix(real_root)
     if is_local(pattern):  # a link may also lie below the first wildcard
-        for spelt in glob.glob(os.path.dirname(as_glob(pattern))):
+        for spelt in glob.glob(os.path.dirname(as_glob(pattern)), recursive=True):
             if (real := real_path(spelt)) in real_folders:
                 yield real, spelt
 
@@ -188,11 +190,16 @@ def _tokens(pattern: str) -> tuple[_Token, ...]:
 
 @functools.lru_cache(maxsize=64)
 def _parsed(pattern: str) -> tuple[_Token, ...]:
-    tokens = []
+    tokens: list[_Token] = []
+    # A ** that begins a name, as in **.tif, also stands for that name's start.
+    pattern = re.sub(rf"(?<![^{_SEPARATORS}])\*{{2,}}(?![*{_SEPARATORS}])", "**/*", pattern)
     # Splitting at a group gives the text between matches and the matches, in turn.
     for position, part in enumerate(_WILDCARD.split(pattern)):
         if position % 2 == 0:
-            tokens.append(_Token("text", part))
+            follows_folders = tokens[-1:] == [_Token("**")]
+            tokens.append(_Token("text", part[1:] if follows_folders else part))
+        elif part.startswith("**") and _begins_a_name(tokens):
+            tokens.append(_Token("**"))
         elif part.startswith("*"):
             tokens.append(_Token("*"))
         elif part == "?":
@@ -207,6 +214,11 @@ def _parsed(pattern: str) -> tuple[_Token, ...]:
             f"{', '.join(f'%{name}' for name in _DIRECTIVES)}, as in {{date:%Y%m%d}}."
         )
     return tuple(token for token in tokens if token != _Token("text", ""))
+
+
+def _begins_a_name(before: list[_Token]) -> bool:
+    *earlier, (_, text) = before
+    return text.endswith(("/", os.sep)) or not (text or (earlier and earlier[-1].kind != "**"))
 
 
 def _readings(tokens: tuple[_Token, ...], path: str, start: int, strictly: bool) -> Iterator[Parts]:
@@ -225,6 +237,12 @@ def _readings(tokens: tuple[_Token, ...], path: str, start: int, strictly: bool)
         for end in range(start, start + len(rest_of_name) + 1):
             if not (is_before_date and end > start and path[end - 1].isdigit()):
                 yield from _readings(rest, path, end, strictly)
+    elif kind == "**":
+        for end in (
+            start,
+            *(one.end() for one in re.compile(f"[{_SEPARATORS}]").finditer(path, start)),
+        ):
+            yield from _readings(rest, path, end, strictly)
     elif kind == "?":
         yield from _readings(rest, path, start + 1, strictly)
     elif kind == "text":

@@ -66,15 +66,23 @@ def test_awkward_files_give_what_rasterio_and_numpy_do(path):
         )
         for number, band in enumerate(bands, 1):
             codes = source.read(band, masked=True)
+            codes = np.ma.masked_equal(codes, -9999) if "undeclared" in path.name else codes
             expected = codes.astype(float) * source.scales[band - 1] + source.offsets[band - 1]
             np.testing.assert_array_equal(result.read(number), expected.filled(np.nan).astype("f4"))
 
 
 VARIABLES = {"oisst_celsius.nc": "sst", "trmm_classic.nc": "precipitation"}
+OFF_THE_GRID = [
+    "radar_stageiv.nc",
+    "tos_cesm2.nc",
+    "tas_canesm2.nc",
+    "gaussian.grib",
+    "reduced_gaussian.grib",
+]
 ON_A_MAP_GRID = [
     path
     for path in sorted(DATA.glob("science/**/*.*"))
-    if path.suffix in (".tif", ".nc", ".grib") and path.name != "radar_stageiv.nc"
+    if path.suffix in (".tif", ".nc", ".grib") and path.name not in OFF_THE_GRID
 ]
 
 

@@ -14,7 +14,7 @@ from propagate.api.call import as_dataarray, warn_of_what_is_new
 from propagate.engine.arrays import decoded, deferred
 from propagate.engine.plan import Plan
 from propagate.errors import PropagateError, warn
-from propagate.models.area import Area, cropped, within_polygons
+from propagate.models.area import Area, within_area
 from propagate.models.dates import within_period
 from propagate.models.joining import frames_of
 from propagate.models.keys import with_keys
@@ -46,6 +46,7 @@ from propagate.sources.spec import FileSpec, file_spec, file_spec_from_keywords,
 from propagate.stages.regrid.target import Resampled
 from propagate.stages.stage import Input, Stage
 from propagate.stages.stored import Stored
+from propagate.stages.tree import stages_of
 from propagate.storage.settings import StorageOptions, using_storage_options
 
 if TYPE_CHECKING:
@@ -57,7 +58,7 @@ Limits = tuple[float | None, float | None]
 def open(
     path: PathLike | list[PathLike] | xr.DataArray,
     *,
-    band: int | tuple[int, int] | None = None,
+    band: int | tuple[int, int] | str | None = None,
     var: str | None = None,
     scale: float | None = None,
     offset: float | None = None,
@@ -92,11 +93,11 @@ def open(
     Parameters
     ----------
     path
-        Whatever GDAL reads, a NetCDF file or a Zarr store. A pattern with `*`, `?` or
+        Whatever GDAL reads, a NetCDF file or a Zarr store. A pattern with `*`, `**`, `?` or
         `{date:FORMAT}`, or a list, stacks and mosaics many. Or a DataArray or a lazy result, which
         is decoded, masked and regridded as a file would be.
     band
-        One band or an inclusive range, from 1.
+        One band or an inclusive range, from 1, or a band's description.
     var
         The variable of a store that has several.
     scale
@@ -135,7 +136,7 @@ def open(
     bounds_crs
         The CRS of the bounds, if not the grid's.
     aoi
-        Only the pixels within some polygons: a file, GeoJSON, or a GeoDataFrame.
+        Only the pixels within some polygons: a file, with any `layer=`, GeoJSON, or a GeoDataFrame.
     like
         A file or array on whose grid to put this one.
     resampling
@@ -175,7 +176,7 @@ def open(
         else:
             spec = _spec(path, keys)
             source = opened(spec)
-            name = var or (not spec.is_many and os.path.splitext(spec.name.rpartition("/")[2])[0])
+            name = var or _name_of(source, spec)
         if spec.resampling and resampling not in ("nearest", spec.resampling):
             raise PropagateError(f"{spec.name}: resampling= is given twice.")
         if times is not None and spec.match is None:
@@ -197,13 +198,26 @@ def open(
         own_masks = [_mask(mask_name(number), one) for number, one in enumerate(masks)]
         stage = prepared(source, spec, Opening(like=target), own_masks, partial(_dates, times))
         if area is not None:
-            stage = within_polygons(stage if target else cropped(stage, area), area.polygons)
+            stage = within_area(stage, area, is_cut_already=target is not None)
     label = stage.label._replace(name=str(name or "values"))
     stage = replace(stage, label=label, chunks=_chunks(stage, chunks))
     plan = Plan.of([stage])
     warn_of_what_is_new(plan, [path, *masks])
     is_read = isinstance(stage, Stored | Resampled) or not plan.is_of_a_model
     return as_dataarray(stage, decoded(stage) if is_read else deferred(plan))
+
+
+def _name_of(source: Stage | FileSet, spec: FileSpec) -> str | None:
+    """That of a store's variable, or else of a single file."""
+    if isinstance(source, FileSet):
+        variable = source.members[0].field.variable
+    else:
+        (variable,) = (
+            one.field.variable for _, one in stages_of([source]) if isinstance(one, Stored)
+        )
+    if variable:
+        return variable.rpartition("/")[2]
+    return None if spec.is_many else os.path.splitext(spec.name.rpartition("/")[2])[0]
 
 
 def _of_array(array: xr.DataArray, keys: FileSpec, opening: Opening) -> Stage:

@@ -21,6 +21,7 @@ from propagate.errors import VerificationError, warn
 from propagate.raster.array import Array, DType, is_lazy, on_host
 from propagate.raster.window import Window
 from propagate.sources.field import Field
+from propagate.sources.screening import warnings_of
 from propagate.stages.carried import MODEL_PREFIX, note_in_graph
 from propagate.stages.selection import View
 from propagate.stages.stage import Stage
@@ -128,6 +129,7 @@ def _run(task: ChunkTask, window: Window, arrays: ArrayChunks, warns: bool = Tru
             for case, count in summary.counts.items()
             if count and texts[case]
         ]
+        messages += warnings_of(summary.findings.values(), with_counts=False)
         if comparison.inconclusive > comparison.checked:
             messages.append(
                 "a chunk is unverified: at most of its pixels the formula cancels, overflows or "

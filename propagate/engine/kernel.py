@@ -219,6 +219,7 @@ class _Tracer:
         for read in plan.reads:
             picks = read.placement.within(plan.whole)
             block = block_at_picks(self._surroundings.held, read.key, read.field, picks)
+            self._surroundings.tallies.screen(read.key, read.field, block, picks)
             blocks[read.name] = block.map(read.placement.arranged)
         return _Tracer(
             plan, blocks, plan.whole, self._surroundings._replace(threads=1, checked=None)

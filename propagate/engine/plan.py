@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 from propagate.raster.array import Array, is_lazy
+from propagate.raster.block import Block
 from propagate.raster.frame import Frame
 from propagate.raster.window import Window
+from propagate.sources import screening
 from propagate.sources.field import Field
 from propagate.sources.identity import Identity
 from propagate.stages.placement import Along, Placement
@@ -217,15 +219,23 @@ class Computed(NamedTuple):
 
 
 class Tallies:
-    """The cases that stages count among their inputs, from any thread."""
+    """The cases that stages count among their inputs, and what those hold, from any thread."""
 
     def __init__(self) -> None:
+        self.findings: dict[str, screening.Findings] = {}
         self._counts: Counter[CaseKey] = Counter()
         self._lock = threading.Lock()
 
     def add(self, counts: Mapping[CaseKey, int]) -> None:
         with self._lock:
             self._counts.update(counts)
+
+    def screen(self, key: str, field: Field, block: Block, part: Hashable) -> None:
+        """Look through a part of a stored stage's codes."""
+        if field.screen.is_needed:
+            found = screening.screened(field.name, field.screen, block, hash(part))
+            with self._lock:
+                screening.merge(self.findings, {key: found})
 
     def by_name(self, cases: Mapping[CaseKey, Case]) -> Counter[str]:
         """The counts of these cases, under the names that a report gives them."""

@@ -88,6 +88,9 @@ class Reference:
 
     def decode(self, key: str, field: Field, spots: Spots, form: Form) -> Any:
         block = block_at_spots(self.held, key, field, spots)
+        if self._tallies is not None:
+            places = (int(one.sum()) for one in spots.positions)  # the same in every process
+            self._tallies.screen(key, field, block, (spots.shape, *places))
         if form == "integer":
             return self.integers(block.codes)
         return self.numbers(decode(block), form)

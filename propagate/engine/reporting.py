@@ -10,6 +10,7 @@ from propagate.engine.plan import Plan
 from propagate.engine.summary import Summary
 from propagate.raster.packing import INFINITE, SATURATED, Packing
 from propagate.report import Report, Verification
+from propagate.sources.screening import warnings_of
 from propagate.stages.constant import Constant
 from propagate.stages.stage import Stage
 from propagate.stages.tree import qualified, stages_of, walk
@@ -105,6 +106,7 @@ def report_of(
         verification,
         [
             *plan.warnings,
+            *warnings_of(summary.findings.values()),
             *sorted(summary.fallbacks),
             *_case_warnings(case_warnings, summary, packing),
             *_doubts(result, summary, verification),

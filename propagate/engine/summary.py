@@ -11,6 +11,7 @@ import numpy as np
 from propagate.engine.compare import Comparison
 from propagate.raster.array import Array
 from propagate.raster.packing import INFINITE, Packing
+from propagate.sources import screening
 
 _CACHED_VALUES = 2**17
 """So many values stay in the CPU's cache over the several passes that are made."""
@@ -28,6 +29,8 @@ class Summary:
     comparison: Comparison = field(default_factory=Comparison)
     fallbacks: set[str] = field(default_factory=set)
     """Warnings that the CPU has stood in for a GPU."""
+    findings: dict[str, screening.Findings] = field(default_factory=dict)
+    """What its inputs hold, by their keys."""
 
     def add(self, other: Summary) -> None:
         self.valid += other.valid
@@ -35,6 +38,7 @@ class Summary:
         self.counts.update(other.counts)
         self.backends |= other.backends
         self.fallbacks |= other.fallbacks
+        screening.merge(self.findings, other.findings)
         self.comparison.add(other.comparison)
 
     def add_values(self, values: Array, packing: Packing | None = None) -> None:

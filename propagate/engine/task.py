@@ -26,6 +26,7 @@ from propagate.engine.summary import Summary
 from propagate.raster.array import Array, on_host
 from propagate.raster.packing import INFINITE, Packing
 from propagate.raster.window import Shape, Window, extent, shifted, window_count, windows
+from propagate.sources import screening
 from propagate.sources.handles import many_reads
 from propagate_kernels.cpu.arithmetic import with_subnormals
 from propagate_kernels.cuda.current import CallersGpu
@@ -82,6 +83,7 @@ class ChunkTask:
             noting_fallbacks() as fallbacks,
         ):
             own = read_chunk(self.plan, window, arrays)
+            self._screen(found, own)
             chunk = _Chunk(window, own, own + read_ahead(self.plan, window))
             whole = tuple(slice(0, length) for length in extent(window))
             for part in [whole] if self.part is None else windows(extent(window), self.part):
@@ -89,6 +91,14 @@ class ChunkTask:
         for summary in found.summaries:
             summary.fallbacks |= fallbacks
         return found
+
+    def _screen(self, found: ChunkResult, own: list[Held]) -> None:
+        if self.plan.backend != "reference":  # which screens all that it decodes
+            tallies = Tallies()
+            for read, held in zip(self.plan.reads, own, strict=True):
+                tallies.screen(read.key, read.field, held.block, held.picks)
+            for summary in found.summaries:
+                screening.merge(summary.findings, tallies.findings)
 
     def _add_part(self, found: ChunkResult, chunk: _Chunk, part: Window) -> None:
         window = shifted(part, chunk.window)
@@ -101,6 +111,7 @@ class ChunkTask:
             packing, encoder = self.deliveries[index]
             summary.backends.add(computed.backend)
             summary.counts.update(computed.counts[index])
+            screening.merge(summary.findings, surroundings.tallies.findings)
             if self.read_saved is None:
                 summary.counts.update(surroundings.tallies.by_name(self.plan.cases[index]))
             if self.for_report:

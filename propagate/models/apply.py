@@ -12,11 +12,14 @@ from propagate.models.dimensions import LaidOut, lay_out
 from propagate.models.operands import Opening, resolve, stated, with_units
 from propagate.models.setup import Setup
 from propagate.models.user_formula import InnerCall, InnerOperand, product_of
+from propagate.sources.landsat import SCALED_TWICE, scales_among
 from propagate.stages.constant import Constant
 from propagate.stages.formula import Call, FormulaStage
 from propagate.stages.product import Product
 from propagate.stages.regrid.target import Resampled
 from propagate.stages.stage import Input, Label, Stage
+from propagate.stages.stored import Stored
+from propagate.stages.tree import stages_of
 
 
 def apply_model(
@@ -77,6 +80,7 @@ def formula_stage(
             *laid_out.warnings,
             *_doubts_about_classes(product, arguments),
             *_futile_tests(product),
+            *_doubts_about_scaling(product, arguments),
         ),
         product=product,
         arguments=arguments,
@@ -118,6 +122,23 @@ def _futile_tests(product: Product) -> list[str]:
         f"those pixels a value, open {name} with fill=."
         for name in product.nodata_tests
     ]
+
+
+def _doubts_about_scaling(product: Product, arguments: Mapping[str, Input]) -> list[str]:
+    """Warn of a user's formula that has Landsat's scale in it, over bands that are scaled."""
+    named = (
+        one.number for one in arguments.values() if isinstance(one, Constant) and one.is_scalar
+    )
+    if not (scales := scales_among([*product.numbers, *named])):
+        return []
+    stages = stages_of([one for one in arguments.values() if isinstance(one, Stage)])
+    fields = (one.field for _, one in stages if isinstance(one, Stored))
+    if scaled := next((one for one in fields if one.encodings[0].scale in scales), None):
+        return [
+            f"the formula {SCALED_TWICE}, but {scaled.name} has its scale and offset applied "
+            "already. Take that step out, or add scale=1,offset=0 to each band."
+        ]
+    return []
 
 
 def _require_integers(product: Product, arguments: Mapping[str, Input]) -> None:

@@ -5,26 +5,33 @@ from __future__ import annotations
 import math
 import re
 import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from propagate.errors import PropagateError
-from propagate.models.area_outline import in_pixels
+from propagate.models.area_outline import corners_of, in_pixels
+from propagate.models.area_positions import Positions, as_plain_polygons, points_within
 from propagate.models.footprint import full_turn
 from propagate.models.masks import masked
 from propagate.raster.crs import parse_crs, same_crs
 from propagate.raster.frame import Frame
 from propagate.raster.grid import TOLERANCE, Grid
+from propagate.raster.picks import Picks, as_picks
 from propagate.sources.number_text import parse_finite
-from propagate.sources.polygons import Polygons, open_polygons
-from propagate.stages.inside import NUDGE, Inside
+from propagate.sources.polygons import Polygon, Polygons, open_polygons
+from propagate.stages.inside import NUDGE, Inside, InsideByPositions
 from propagate.stages.regrid.geometry import Geometry
 from propagate.stages.regrid.positions import clipped, turns_between
 from propagate.stages.regrid.survey import Georeference, georeference_of
 from propagate.stages.regrid.target import Resampling, TargetGrid
 from propagate.stages.selection import View, select
 from propagate.stages.stage import Label, Stage
+
+_MOST_CENTRES = 100
+"""A polygon whose box has more centres is taken to hold one."""
 
 
 class Area(NamedTuple):
@@ -38,6 +45,12 @@ class Area(NamedTuple):
     @classmethod
     def of(cls, bounds: object, bounds_crs: object, aoi: object, base: str = "") -> Area | None:
         polygons = None if aoi is None else open_polygons(aoi, base)
+        if polygons is not None and polygons.may_go_either_way:
+            raise PropagateError(
+                f"{polygons.name} has an edge that may cross the antimeridian, or go the long way "
+                "round the globe. For the first, write its longitudes past 180, such as 190 for "
+                "-170; for the second, add a corner in the middle of that edge."
+            )
         if bounds is None:
             if bounds_crs is not None:
                 raise PropagateError("`bounds_crs` needs `bounds`.")
@@ -63,10 +76,9 @@ def parse_bounds(bounds: object) -> tuple[float, ...]:
 def window_of(source: Georeference, area: Area) -> tuple[range, range]:
     """The rows and columns that an area touches. On a global grid they may go past its seam."""
     geometry = _geometry(source, area.outline)
-    outer_rings = [rings[0] for rings in in_pixels(geometry, area.outline)]
-    if not outer_rings:
+    if not (shapes := in_pixels(geometry, area.outline)):
         raise _no_shared_pixel(area.outline, source)
-    points = np.concatenate(outer_rings)
+    points = corners_of(shapes)
     (left, top), (right, bottom) = points.min(axis=0) + TOLERANCE, points.max(axis=0) - TOLERANCE
     rows = clipped(min(top, bottom), max(top, bottom), source.grid.height)
     spans = [
@@ -75,7 +87,7 @@ def window_of(source: Georeference, area: Area) -> tuple[range, range]:
     ]
     if not (rows and any(spans)):
         raise _no_shared_pixel(area.outline, source)
-    if geometry.cycle and len(spans) > 1 and right - left < geometry.cycle and not source.uneven:
+    if geometry.cycle and len(spans) > 1 and right - left < geometry.cycle:
         return rows, range(math.floor(left), math.ceil(right))[: geometry.cycle]
     return rows, range(min(one.start for one in spans), max(one.stop for one in spans))
 
@@ -89,7 +101,7 @@ def extent_in(area: Area, crs: str | None) -> list[tuple[float, float]]:
     """An area's lowest and highest x, and then y, in a CRS."""
     in_map_units = Georeference(Grid(1, 1, (1, 0, 0, 0, 1, 0), crs), ())
     shapes = in_pixels(_geometry(in_map_units, area.outline), area.outline, is_on_a_raster=False)
-    x, y = np.concatenate([rings[0] for rings in shapes]).T
+    x, y = corners_of(shapes).T
     turn = full_turn(crs)
     if turn and np.ptp(x) > 3 * turn:  # around a pole
         x, y = np.array([-turn / 2, turn / 2]), y.clip(-turn / 4, turn / 4)
@@ -106,32 +118,64 @@ def cropped_target(target: TargetGrid, area: Area) -> TargetGrid:
     return TargetGrid(target.grid.window(*spans), target.dims, coords)
 
 
-def cropped(stage: Stage, area: Area) -> Stage:
-    """The stage cut to the bounding box of an area."""
+def within_area(stage: Stage, area: Area, is_cut_already: bool) -> Stage:
+    """The stage cut to the bounding box of an area, with nodata outside its polygons."""
+    if is_cut_already:
+        return within_polygons(stage, area.polygons)
+    if (positions := Positions.of(stage.frame)) is None:
+        return within_polygons(_cropped(stage, area), area.polygons)
+    outline = as_plain_polygons(area.outline)
+    spans = [range(one.min(), one.max() + 1) for one in np.nonzero(positions.within(outline))]
+    stage = _selected(stage, dict(zip(positions.dims, spans, strict=True)))
+    stage = within_polygons(stage, outline, "bounds") if area.outline.is_box else stage
+    return within_polygons(stage, area.polygons)
+
+
+def _cropped(stage: Stage, area: Area) -> Stage:
     source = _georeference(stage.frame, area)
     rows, columns = window_of(source, area)
-    if columns.start < 0 or columns.stop > source.grid.width:
+    if columns.start >= 0 and columns.stop <= source.grid.width:
+        return _selected(stage, dict(zip(source.dims, (rows, columns), strict=True)))
+    if stage.frame.grid is not None and stage.frame.grid.crs:
         from propagate.models.regridding import regridded  # it would slow every other start
 
         target = TargetGrid(source.grid.window(rows, columns), source.dims)
         return regridded(stage, Resampling(target), "auto")
-    spans = dict(zip(source.dims, (rows, columns), strict=True))
-    index = [spans.get(dim, range(size)) for dim, size in stage.frame.sizes.items()]
+    cycle = _geometry(source, area.outline).cycle
+    picks = rows, as_picks([column % cycle for column in columns])
+    cut = _selected(stage, dict(zip(source.dims, picks, strict=True)))
+    own = cut.frame.coords[source.dims[1]]
+    longitudes = np.unwrap(own.values, period=360)
+    longitudes -= 360 * (longitudes.max() > 360)
+    coords = {**cut.frame.coords, source.dims[1]: own._replace(values=longitudes, bounds=None)}
+    return replace(cut, frame=replace(cut.frame, coords=coords), natural_frame=cut.frame)
+
+
+def _selected(stage: Stage, picks: Mapping[str, Picks]) -> Stage:
+    index = [picks.get(dim, range(size)) for dim, size in stage.frame.sizes.items()]
     return select(stage, View.whole(stage.frame.shape).indexed(index))
 
 
-def within_polygons(stage: Stage, polygons: Polygons | None) -> Stage:
+def within_polygons(stage: Stage, polygons: Polygons | None, name: str = "aoi") -> Stage:
     if polygons is None:
         return stage
-    return masked(stage, inside(stage.frame, polygons), "aoi", is_condition=True)
+    return masked(stage, inside(stage.frame, polygons), name, is_condition=True)
 
 
 def inside(frame: Frame, polygons: Polygons) -> Stage:
     """A stage that says whether each pixel's centre lies within the polygons."""
+    label, key = Label("aoi"), uuid.uuid4().hex
+    if (positions := Positions.of(frame)) is not None:
+        own, flags = (
+            Frame({dim: frame.sizes[dim] for dim in positions.dims}),
+            positions.within(polygons),
+        )
+        return InsideByPositions(frame=own, label=label, key=key, area=polygons, flags=flags)
     source = _georeference(frame, Area(polygons))
     geometry, shapes = _geometry(source, polygons), []
     for rings in in_pixels(geometry, polygons):
-        left, right = rings[0][:, 0].min(), rings[0][:, 0].max()
+        columns = np.concatenate(rings)[:, 0]
+        left, right = columns.min(), columns.max()
         is_unrolled = geometry.period and right - left > 3 * geometry.period
         for turn in [0.0] if is_unrolled else turns_between(geometry, left, right):
             shapes.append(tuple(ring - (turn, 0) + NUDGE for ring in rings))
@@ -143,9 +187,30 @@ def inside(frame: Frame, polygons: Polygons) -> Stage:
         if one.dims and set(one.dims) <= set(source.dims)
     }
     own = Frame({dim: frame.sizes[dim] for dim in source.dims}, coords, frame.grid, frame.spatial)
+    warnings = _doubts_about_sizes(shapes, polygons)
     return Inside(
-        frame=own, label=Label("aoi"), key=uuid.uuid4().hex, polygons=tuple(shapes), area=polygons
+        frame=own, label=label, key=key, warnings=warnings, polygons=tuple(shapes), area=polygons
     )
+
+
+def _doubts_about_sizes(shapes: Sequence[Polygon], polygons: Polygons) -> tuple[str, ...]:
+    """Warn of polygons that hold no pixel's centre, unless they are only the islets of a shape."""
+    empty = sum(map(_holds_no_centre, shapes))
+    if not empty or (polygons.has_parts and empty < len(shapes)):
+        return ()
+    return (
+        f"in {polygons.name}, {empty:,} of {len(shapes):,} polygons are smaller than a pixel or "
+        "hold no pixel's centre, and so give no value. Put the job on a finer grid with `res`.",
+    )
+
+
+def _holds_no_centre(rings: Polygon) -> bool:
+    corners = np.concatenate(rings) - 0.5
+    (left, top), (right, bottom) = np.ceil(corners.min(axis=0)), corners.max(axis=0)
+    if (right - left) * (bottom - top) > _MOST_CENTRES or len(corners) > _MOST_CENTRES:
+        return False
+    x, y = np.meshgrid(np.arange(left, right) + 0.5, np.arange(top, bottom) + 0.5)
+    return not points_within(x.ravel(), y.ravel(), [rings], None).any()
 
 
 def _without_map_grid(area_name: str) -> PropagateError:
@@ -156,10 +221,20 @@ def _without_map_grid(area_name: str) -> PropagateError:
 
 
 def _georeference(frame: Frame, area: Area) -> Georeference:
+    """Axes that are only named as longitudes and latitudes go round the globe too."""
     try:
-        return georeference_of(frame, "the result")
+        found = georeference_of(frame, "the result")
     except PropagateError:
         raise _without_map_grid(area.outline.name) from None
+    is_named_so = found.dims[1].lower() in ("lon", "longitude") and found.dims[1] in frame.coords
+    if found.grid.crs or not is_named_so or abs(frame.coords[found.dims[1]].values).max() > 360:
+        return found
+    if found.uneven is None:
+        return found._replace(grid=replace(found.grid, crs=parse_crs("EPSG:4326")))
+    longitudes = frame.coords[found.dims[1]]._replace(attrs={"units": "degrees_east"})
+    return georeference_of(
+        replace(frame, coords={**frame.coords, found.dims[1]: longitudes}), "the result"
+    )
 
 
 def _geometry(source: Georeference, polygons: Polygons) -> Geometry:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from propagate.errors import PropagateError
@@ -27,14 +29,14 @@ def in_pixels(geometry: Geometry, polygons: Polygons, is_on_a_raster: bool = Tru
     """
     shapes = list(polygons.shapes)
     if polygons.is_box:
-        shapes = [(_eastwards(shapes[0][0], geometry),)]
+        shapes = [(eastwards(shapes[0][0], geometry.target.crs),)]
     if is_on_a_raster and not (shapes := _near_the_raster(shapes, geometry)):
         return []
     if not geometry.is_one_system or geometry.uneven:
-        longest = np.ptp(np.concatenate([rings[0] for rings in shapes]), axis=0).max() / _PIECES
+        longest = np.ptp(corners_of(shapes), axis=0).max() / _PIECES
         shapes = [tuple(_in_short_pieces(ring, longest) for ring in rings) for rings in shapes]
     all_rings = [ring for rings in shapes for ring in rings]
-    x, y = np.concatenate(all_rings).T
+    x, y = corners_of(shapes).T
     rows, columns = in_source(geometry, y, x, of_areas=True)
     if not np.isfinite(rows + columns).all():
         raise PropagateError(
@@ -51,6 +53,11 @@ def in_pixels(geometry: Geometry, polygons: Polygons, is_on_a_raster: bool = Tru
         else tuple(ring + _shift_towards(rings[0], first, geometry) for ring in rings)
         for rings, given in zip(found, shapes, strict=True)
     ]
+
+
+def corners_of(shapes: Sequence[Polygon]) -> Array:
+    """Those of every ring. Files have rings that are no holes, and lie outside the first."""
+    return np.concatenate([ring for rings in shapes for ring in rings])
 
 
 def _shift_towards(ring: Array, column: float, geometry: Geometry) -> Array:
@@ -83,11 +90,11 @@ def _around_its_pole(rings: Polygon, given: Polygon, geometry: Geometry) -> Poly
     return tuple(unrolled)
 
 
-def _eastwards(ring: Array, geometry: Geometry) -> Array:
+def eastwards(ring: Array, crs: str | None) -> Array:
     """Bounds whose west lies east of their east go across the antimeridian."""
     if ring[0, 0] < ring[1, 0]:
         return ring
-    if (turn := full_turn(geometry.target.crs)) is None:
+    if (turn := full_turn(crs)) is None:
         raise PropagateError("`bounds` enclose nothing. Give them as west, south, east and north.")
     return np.asarray(ring + np.outer([0, 1, 1, 0, 0], (turn, 0)))
 
@@ -118,7 +125,7 @@ def _near_the_raster(shapes: list[Polygon], geometry: Geometry) -> list[Polygon]
             [*limits, (0, west - margin + k * turn, east + margin + k * turn)] for k in (-1, 0, 1)
         ]
     clipped = ([_clipped(ring, box) for ring in rings] for rings in shapes for box in boxes)
-    return [tuple(ring for ring in rings if len(ring)) for rings in clipped if len(rings[0])]
+    return [tuple(ring for ring in rings if len(ring)) for rings in clipped if any(map(len, rings))]
 
 
 def _clipped(ring: Array, limits: list[tuple[int, float, float]]) -> Array:

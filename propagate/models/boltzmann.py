@@ -22,11 +22,16 @@ from propagate.errors import PropagateError
 from propagate.models.declaration import Dimension, Help, Operand, declares_model
 from propagate.models.setup import Options, Setup, Units
 from propagate.numerics.functions import exp, where
-from propagate.numerics.values import Value, multiply_all
+from propagate.numerics.values import Condition, Value, multiply_all
 from propagate.stages.product import Layering, Outcome, Product, Values
 
 if TYPE_CHECKING:
     from propagate.numerics.layers import Layers
+
+
+_MISLABELLED = "mislabelled_temperature"
+_AS_KELVINS, _AS_CELSIUS = (170, 350), (-100, 75)
+"""The temperatures of the Earth's air and surface, on either scale."""
 
 
 class Conversions(NamedTuple):
@@ -36,6 +41,8 @@ class Conversions(NamedTuple):
     """The factor that makes E/k [K] of the energy; 1 if β is given."""
     offsets_to_kelvin: Mapping[str, float]
     """What to add to each temperature operand, by its name. Empty if β is given."""
+    doubts_label: bool = False
+    """Whether the temperature's unit came with the data, and so may be stale."""
 
 
 def _exponent(conversions: Conversions, values: Values) -> Value:
@@ -64,17 +71,40 @@ def _weight(exponent: Value, prefactor: Value | None) -> Value:
 
 
 def _weights(conversions: Conversions, values: Values, states: object) -> Outcome:
-    return Outcome(_weight(_exponent(conversions, values), values.get("prefactor")))
+    weight = _weight(_exponent(conversions, values), values.get("prefactor"))
+    return Outcome(weight, _mislabelled(conversions, values))
 
 
 def _populations(conversions: Conversions, values: Values, states: "Layers") -> Outcome:
     """w / Σ w, with the largest exponent taken out so that nothing overflows."""
     exponent = _exponent(conversions, values)
     weights = _weight(exponent - states.maximum(exponent), values.get("prefactor"))
-    return Outcome(weights / states.total(weights))
+    return Outcome(weights / states.total(weights), _mislabelled(conversions, values))
 
 
 # The checks of the units
+
+
+def _mislabelled(conversions: Conversions, values: Values) -> dict[str, Condition]:
+    """Where a raster of temperatures has numbers that are usual on the other scale alone."""
+    if not conversions.doubts_label:
+        return {}
+    low, high = _AS_KELVINS if conversions.offsets_to_kelvin["temperature"] else _AS_CELSIUS
+    return {_MISLABELLED: (values["temperature"] > low) & (values["temperature"] < high)}
+
+
+def _doubts_about_labels(conversions: Conversions) -> dict[str, str]:
+    if not conversions.doubts_label:
+        return {}
+    is_celsius = conversions.offsets_to_kelvin["temperature"]
+    own, other, (low, high) = (
+        ("degC", "K", _AS_KELVINS) if is_celsius else ("K", "degC", _AS_CELSIUS)
+    )
+    return {
+        _MISLABELLED: f"temperature is labelled {own}, but {{}} pixels lie between {low} and "
+        f"{high}, as is usual in {other}. Arithmetic leaves a label as it was. Say which is "
+        f"right with units={other} or units={own}."
+    }
 
 
 def _conversions_of(units: Units) -> Conversions:
@@ -88,7 +118,7 @@ def _conversions_of(units: Units) -> Conversions:
     energy = units["energy"]
     if "beta" in units:
         units["beta"].require_plain()
-        if energy.by_user and not energy.is_plain:
+        if energy.as_given() and energy.by_user and not energy.is_plain:
             energy.require("energy")
         return Conversions(1.0, {})
     offsets = {
@@ -96,23 +126,25 @@ def _conversions_of(units: Units) -> Conversions:
         for name in ("temperature", "reference_temperature")
         if name in units
     }
-    return Conversions(energy.require("energy", ", to go with a temperature").factor, offsets)
+    factor = energy.require("energy", ", to go with a temperature").factor
+    return Conversions(factor, offsets, doubts_label=not units["temperature"].by_user)
 
 
 def _set_up(units: Units, options: Options) -> Setup:
     conversions = _conversions_of(units)
     long_name = "Arrhenius factor" if "reference_temperature" in units else "Boltzmann weight"
+    unit = units["prefactor"].as_given() if "prefactor" in units else None
+    doubts = _doubts_about_labels(conversions)
     if options["normalize"] is None:
-        unit = units["prefactor"].text if "prefactor" in units else None
         formula = partial(_weights, conversions)
         has_unit = "prefactor" in units and not units["prefactor"].is_plain
         name = "rate" if "reference_temperature" in units or has_unit else "weight"
-        weight = Product(formula, tuple(units), name, long_name, unit or "1")
+        weight = Product(formula, tuple(units), name, long_name, unit or "1", doubts)
         return Setup((weight,), in_float64="temperature" in units)
 
     formula = partial(_populations, conversions)
     share = Product(
-        formula, tuple(units), "weight", f"normalised {long_name}", "1", is_fraction=True
+        formula, tuple(units), "weight", f"normalised {long_name}", "1", doubts, is_fraction=True
     )
     states = Layering(
         options["normalize"],

@@ -11,11 +11,14 @@ import numpy as np
 from propagate.errors import PropagateError, unknown
 from propagate.models.operands import bare_stage
 from propagate.raster.broadcast import broadcast
+from propagate.raster.dates import is_dates, time_axis
 from propagate.raster.frame import Frame
 from propagate.stages.constant import Constant
 from propagate.stages.formula import Layout
+from propagate.stages.mosaic import Mosaic
 from propagate.stages.product import Layering
 from propagate.stages.stage import Input, Stage
+from propagate.stages.tree import stages_of
 
 
 class LaidOut(NamedTuple):
@@ -39,6 +42,8 @@ def lay_out(inputs: Mapping[str, Input], layering: Layering | None, folds_number
     """
     labelled = {k: one for k, one in inputs.items() if isinstance(one, Stage) and not one.is_bare}
     frames = {name: stage.frame for name, stage in labelled.items()}
+    single_dates = _single_dates(labelled)
+    frames |= {name: frames[name].without(dim) for name, dim in single_dates.items()}
     labelled_frame = broadcast(frames).frame
     arrays, lists = _arrays_and_lists(inputs, layering, folds_numbers, with_rasters=bool(labelled))
     sizes = _sizes_with(arrays, labelled_frame)
@@ -54,6 +59,9 @@ def lay_out(inputs: Mapping[str, Input], layering: Layering | None, folds_number
     frames |= {name: Frame({stack_dim: stage.frame.shape[0]}) for name, stage in lists.items()}
 
     frame, frames, warnings = broadcast(frames)
+    for name, dim in single_dates.items():
+        dims, at = frames[name].dims, labelled[name].frame.dims.index(dim)
+        bare_dims[name] = (*dims[:at], None, *dims[at:])
     order = [*(dim for dim in frame.dims if dim not in sizes), *sizes]
     frame = replace(frame, sizes={dim: frame.sizes[dim] for dim in order})
     result = frame
@@ -77,6 +85,29 @@ def lay_out(inputs: Mapping[str, Input], layering: Layering | None, folds_number
         and all(one.is_list or not one.frame.dims for one in arrays.values())
     )
     return LaidOut(labelled | arrays | lists, layout, result, not labelled, is_list, warnings)
+
+
+def _single_dates(operands: Mapping[str, Stage]) -> dict[str, str]:
+    """The operands whose one date goes with each of another's, and their dimensions of time.
+
+    A pattern that has found only one date has probably missed the others, unless it has `time=`.
+    """
+    counts = {
+        name: (dim, size)
+        for name, one in operands.items()
+        for dim, size in one.frame.sizes.items()
+        if dim in one.frame.coords and is_dates(one.frame.coords[dim].values)
+    }
+    singles = {name: dim for name, (dim, size) in counts.items() if size == 1}
+    axes = (time_axis(one.frame) for one in operands.values()) if singles else ()
+    if not any(axis and axis.dates.size > 1 for axis in axes):
+        return {}
+    return {name: dim for name, dim in singles.items() if not _is_all_of_a_pattern(operands[name])}
+
+
+def _is_all_of_a_pattern(operand: Stage) -> bool:
+    mosaics = (one for _, one in stages_of([operand]) if isinstance(one, Mosaic) and one.origins)
+    return any(one.frame.shape[0] == 1 and one.origins[0].spec.time is None for one in mosaics)
 
 
 def _arrays_and_lists(

@@ -11,7 +11,7 @@ from propagate.engine.kernel import require_traceable
 from propagate.engine.plan import Plan
 from propagate.errors import PropagateError, unknown
 from propagate.models.apply import apply_model
-from propagate.models.area import Area, cropped, within_polygons
+from propagate.models.area import Area, within_area
 from propagate.models.dates import on_dates_of
 from propagate.models.declaration import Model
 from propagate.models.derivatives import sigma_name
@@ -93,8 +93,7 @@ def _uncertainty(result: Stage, sigmas: Mapping[str, object], scope: Scope, name
 def _finished(result: Stage, extras: Extras, opening: Opening) -> Stage:
     """The result cut to the area, and then reduced."""
     if extras.area is not None:
-        result = result if opening.like else cropped(result, extras.area)
-        result = within_polygons(result, extras.area.polygons)
+        result = within_area(result, extras.area, is_cut_already=opening.like is not None)
     return result if extras.reduction is None else reduced(result, extras.reduction)
 
 

@@ -26,6 +26,7 @@ from propagate.raster.frame import Coordinate, Frame
 from propagate.raster.grid import TOLERANCE, Grid, require_supported
 from propagate.sources.clouds.cloud import NOISE, TICKS, Cloud, open_files, survey_cloud
 from propagate.sources.clouds.las import LasFile, Reading
+from propagate.sources.clouds.overlaps import files_that_share_points
 from propagate.sources.identity import Identity
 from propagate.sources.spec import FileSpec
 from propagate.stages.constant import parse_constant
@@ -96,6 +97,11 @@ def _doubts(asked: Gridding, is_normalized: bool) -> Iterator[str]:
     datums = sorted(filter(None, {file.system.vertical_datum for file in cloud.files}))
     if len(datums) > 1 and not is_normalized:
         yield f"{cloud.name} has Z above {' and '.join(datums)}, and no shift was applied."
+    if asked.quantity in BY_COUNTS and (tiles := files_that_share_points(cloud)):
+        yield (
+            f"{tiles[0]} and {tiles[1]} overlap and hold the same points, which were counted "
+            "twice. Use tiles without buffers, or flag the buffers' points as withheld."
+        )
     unclassified = [
         display_name(path)
         for path, own in cloud.classes_by_file.items()

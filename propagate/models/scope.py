@@ -18,7 +18,7 @@ from propagate.models.masks import Mask, mask_name
 from propagate.models.names import Names, as_formula
 from propagate.models.operands import NO_KEYS, Opening, as_written, resolve, stated
 from propagate.models.preparation import as_mask, opened, prepared
-from propagate.models.user_formula import calc_model
+from propagate.models.user_formula import calc_model, require_numbers_in_unit
 from propagate.raster.dates import TimeAxis, time_axis
 from propagate.sources.file_set import FileSet
 from propagate.sources.spec import FileSpec, file_spec
@@ -155,6 +155,8 @@ class Scope:
         if used == [formula]:
             found = inputs[formula]
         else:
+            result_units = None if keys.changes_values else keys.units
+            require_numbers_in_unit(formula, [stated(*one) for one in inputs.items()], result_units)
             model = calc_model(formula, used, as_operand=True)
             (found,) = apply_model(model, inputs, {}, self._opening)
         own = stated(formula, found)

@@ -124,7 +124,7 @@ def _correct(
 def _powers_of(units: Units) -> Powers:
     given = [units[name] for name in ("signal", "background") if name in units]
     for one in given:
-        if one.text and find(one.text, "extinction") and "db" in one.text.lower():
+        if (text := one.as_given()) and find(text, "extinction") and "db" in text.lower():
             raise PropagateError(f"{one.name} is in {one.text}, which is an extinction. Use dB.")
     # Plain dB and plain numbers are two forms of one ratio. Any other unit must be shared.
     amplitudes = tuple(one.name for one in given if is_amplitude(one.text))

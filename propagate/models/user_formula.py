@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextvars
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from propagate.models.expression import Expression
 from propagate.models.setup import Options, Setup, Units
 from propagate.numerics.tape import Recorder, Symbol, Tape
 from propagate.stages.product import Outcome, Product, Values
-from propagate.units import Stated, find, is_decibel
+from propagate.units import Stated, find, is_decibel, is_same, ratio
 
 REVISION = 1
 """Raised when the meaning of any user's formula changes; see `Model.revision`."""
@@ -73,7 +74,7 @@ def calc_model(
     """The model of a formula in text.
 
     `as_operand` is for one that is another model's operand. It may use that model's other operands,
-    so a number with a unit is no error there.
+    so a number with a unit is left to `require_numbers_in_unit`.
     """
     expression = Expression(formula, list(names))
     parameters = tuple(Parameter(name) for name in expression.names.values())
@@ -105,6 +106,29 @@ def _require_no_units(operand: Stated) -> None:
         raise PropagateError(
             f"{operand.name} has the unit {operand.text!r}, but a formula converts no units. "
             "Give the plain number that the formula expects."
+        )
+
+
+def require_numbers_in_unit(formula: str, operands: Sequence[Stated], result: str | None) -> None:
+    """Refuse a number with a unit in an operand's formula, unless the formula is in that unit.
+
+    It is if the result or a raster has that unit, and nothing has another one of its kind.
+    """
+    for number in operands:
+        if number.form != "number" or number.text is None or number.is_plain:
+            continue
+        texts = [result, *(one.text for one in operands if one.form != "number")]
+        peers = [text for text in texts if text and ratio(number.text, text) is not None]
+        is_checked_angle = find(number.text, "angle") and _ANGLE_UNITS.keys() & set(
+            re.findall(r"\w+", formula)
+        )
+        if (peers or is_checked_angle) and all(is_same(number.text, text) for text in peers):
+            continue
+        other = next((text for text in peers if not is_same(number.text, text)), None)
+        fix = f"Give it in {other}, or as" if other else "Give it as"
+        raise PropagateError(
+            f"{number.name} has the unit {number.text!r}, but a formula converts no units. "
+            f"{fix} the plain number that the formula expects."
         )
 
 
@@ -201,6 +225,7 @@ def product_of(
         compared_operands=tape.operands_of(np.equal, np.not_equal),
         nodata_tests=tape.operands_of(np.isnan),
         is_condition=tape.gives_condition,
+        numbers=tape.numbers,
     )
 
 

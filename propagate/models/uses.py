@@ -80,6 +80,8 @@ def _read_one_file(first: Input, second: Input) -> bool:
         return False
     if mine.band is None or theirs.band is None:
         return True
+    if isinstance(mine.band, str) or isinstance(theirs.band, str):
+        return mine.band == theirs.band or type(mine.band) is not type(theirs.band)
     return mine.band[0] <= theirs.band[1] and theirs.band[0] <= mine.band[1]
 
 

@@ -58,6 +58,11 @@ class Tape:
         """The operands whose bits it uses."""
         return tuple(dict.fromkeys(one.name for one in self._operands() if one.as_integer))
 
+    @property
+    def numbers(self) -> tuple[float, ...]:
+        terms = (arg for step in self.steps.values() for arg in step.args)
+        return tuple(float(term) for term in terms if isinstance(term, float))
+
     def operands_of(self, *functions: object) -> tuple[str, ...]:
         """The operands that it passes, as they are, to any of these functions."""
         calls = [step for step in self.steps.values() if step.function in functions]

@@ -40,7 +40,8 @@ def grid_for_gdal(frame: Frame, name: str) -> Grid:
     if frame.grid is None and placed:
         raise PropagateError(
             f"{name}: the coordinates {', '.join(placed)} are not a regular map grid, so a GeoTIFF "
-            "would lose them. Write .nc or .zarr."
+            "would lose them. Write .nc or .zarr, or put uneven axes, such as "
+            "Gaussian latitudes, on a grid with `res`."
         )
     return frame.grid or Grid(frame.shape[-2], frame.shape[-1])
 

@@ -111,7 +111,8 @@ class _Writer:
 
     def polygons(self, area: Polygons) -> Entry:
         if area.identity is not None:
-            return {"file": self._path(area.identity.path), "identity": area.identity.record()}
+            file = self._path(area.identity.path) + (f",layer={area.layer}" if area.layer else "")
+            return {"file": file, "identity": area.identity.record()}
         shapes = [[ring.tolist() for ring in rings] for rings in area.shapes]
         return {"geometry": {"type": "MultiPolygon", "coordinates": shapes}, "crs": area.crs}
 

@@ -32,7 +32,8 @@ from propagate.raster.packing import CODES, Packing
 from propagate.raster.picks import Picks
 from propagate.sources.file_set import FileSet, open_file_set
 from propagate.sources.files import open_file
-from propagate.sources.identity import can_compare_files, what_changed
+from propagate.sources.identity import Identity, can_compare_files, what_changed
+from propagate.sources.landsat import is_level_2_band
 from propagate.sources.polygons import from_geojson, open_polygons
 from propagate.sources.spec import FileSpec, file_spec
 from propagate.stages.constant import Constant, parse_constant
@@ -59,6 +60,8 @@ class Replayed(NamedTuple):
     knows_labels: bool
     """False for format 1, which does not say if units or dates were changed before saving."""
     has_mean_overviews: bool
+    may_lack_labels: bool
+    """Up to release 0.2.0, some dates and a swath's positions were not read, and so not saved."""
 
 
 def replay(recipe: Recipe, folder: str, name: str) -> Replayed:
@@ -86,7 +89,14 @@ def replay(recipe: Recipe, folder: str, name: str) -> Replayed:
             has_own_method or result.label.is_categorical
         )
         return Replayed(
-            result, output["format"], dtype, packing, recipe["backend"], not is_format_1, has_means
+            result,
+            output["format"],
+            dtype,
+            packing,
+            recipe["backend"],
+            not is_format_1,
+            has_means,
+            recipe["propagate"] in ("0.1.0", "0.2.0"),
         )
 
 
@@ -226,7 +236,9 @@ class _Replay:
 
     def _file_set(self, entry: Entry, name: str) -> FileSet:
         with self._needing(name):
-            files = open_file_set(self.spec_of(entry), direct=False)
+            files = open_file_set(spec := self.spec_of(entry), direct=False)
+            if _was_read_without_mtl(entry, files.origin.identity):
+                files = open_file_set(_without_mtl(spec), direct=False)
         self._require_unchanged(
             files.name, what_changed(entry["identity"], files.origin.identity.record())
         )
@@ -293,6 +305,8 @@ class _Replay:
         spec = self.spec_of(entry)
         with self._needing(name):
             stage = Stored.of(open_file(spec, direct=False))
+            if _was_read_without_mtl(entry, stage.identities()[0]):
+                stage = Stored.of(open_file(_without_mtl(spec), direct=False))
         (identity,) = stage.identities()
         if "identity" in entry:
             changed = what_changed(entry["identity"], identity.record())
@@ -314,6 +328,19 @@ class _Replay:
             "show as wrong pixels."
         )
         return _with_warning(stage, remark)
+
+
+def _was_read_without_mtl(entry: Entry, now: Identity) -> bool:
+    """Up to release 0.2.0, and wherever its MTL was not there, a Landsat band gave its codes."""
+    if not any(map(is_level_2_band, (*now.files.paths, *now.files.addresses))):
+        return False
+    if "identity" not in entry:
+        return what_changed_since_format1(entry, now) == OTHER_READING
+    return bool(entry["identity"]["encoding"] != now.record()["encoding"])
+
+
+def _without_mtl(spec: FileSpec) -> FileSpec:
+    return replace(spec, scale=spec.scale or 1.0, offset=spec.offset or 0.0)
 
 
 def _with_warning(stage: AnyStage, warning: str) -> AnyStage:

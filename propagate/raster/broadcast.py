@@ -10,6 +10,7 @@ import numpy as np
 from propagate.errors import GridError, PropagateError
 from propagate.raster.array import Array
 from propagate.raster.crs import crs_difference
+from propagate.raster.dates import time_axis, without_period
 from propagate.raster.frame import (
     AXIS_NAMES,
     DESCRIPTION,
@@ -41,7 +42,7 @@ def broadcast(frames: Mapping[str, Frame]) -> Broadcast:
     grid, warnings = _common_grid(grids)
     first_gridded = next(iter(grids), "")
     spatial = frames[first_gridded].spatial if grids else ()
-    renamed = paired(frames)
+    renamed = paired(_with_dates_before_periods(frames))
     require_one_raster(renamed)
     for name, frame in renamed.items():
         if grid is not None and frame.grid is None:
@@ -51,6 +52,13 @@ def broadcast(frames: Mapping[str, Frame]) -> Broadcast:
     _require_one_crs(renamed)
     warnings += _doubtful_pairings(renamed)
     return Broadcast(Frame(sizes, coords, grid, spatial), renamed, warnings)
+
+
+def _with_dates_before_periods(frames: Mapping[str, Frame]) -> Mapping[str, Frame]:
+    """Scenes minus their mean have the scenes' dates, and not the period of the mean."""
+    plain = {name: without_period(frame) for name, frame in frames.items()}
+    has_period = any(len(plain[name].coords) < len(one.coords) for name, one in frames.items())
+    return plain if has_period and any(map(time_axis, plain.values())) else frames
 
 
 def _merge_dimensions(
@@ -68,8 +76,8 @@ def _merge_dimensions(
             if sizes.get(dim, size) != size:
                 raise PropagateError(
                     f"{owners[dim]} has {sizes[dim]} entries along {dim!r} but {name} has {size}. "
-                    "Select matching ones, for a file with band=. An array with a single one goes "
-                    "with any stack after .squeeze()."
+                    "Select matching ones, for a file with band=; for dates, with time= or match=. "
+                    "An array with a single one goes with any stack after .squeeze()."
                 )
             owners.setdefault(dim, name)
         sizes = {dim: size for dim, size in frame.sizes.items() if dim not in sizes} | sizes

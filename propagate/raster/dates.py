@@ -5,14 +5,14 @@ from __future__ import annotations
 import datetime
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from propagate.errors import PropagateError
 from propagate.raster.array import Array
-from propagate.raster.frame import DESCRIPTION, Frame
+from propagate.raster.frame import DESCRIPTION, Coordinate, Frame
 
 Fields = tuple[int, ...]
 """Year, month, day, hour, minute and second, or the first few of those."""
@@ -23,6 +23,8 @@ VALID_TIME = "valid_time"
 _START_OF_YEAR = (0, 1, 1, 0, 0, 0)
 _LARGEST = (9999, 12, 31, 23, 59, 59)
 _ISO = re.compile(r"(\d{4})(?:-(\d\d?)(?:-(\d\d?)(?:[T ](\d\d?)(?::(\d\d)(?::(\d\d))?)?Z?)?)?)?")
+PERIOD_WORD = re.compile(r"\w*time=\d[^,/]*/\d[^,]*")
+"""In a band's description: what was reduced."""
 _SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86_400, "day": 86_400, "days": 86_400, "w": 604_800}
 
 
@@ -146,11 +148,40 @@ def _dated_bands(frame: Frame) -> TimeAxis | None:
     """Dates as a GeoTIFF output keeps them: `time=2020-06-01` in each band's description."""
     coord = frame.coords.get(DESCRIPTION)
     texts = [] if coord is None else list(map(str, np.ravel(coord.values)))
-    found = [_ISO.fullmatch(re.sub(r"^\w*time=", "", text)) for text in texts]
-    if coord is None or not all(one and one[3] for one in found):
+    found = list(map(date_in_description, texts))
+    if coord is None or None in found:
         return None
-    dates = dates_from([_numbers(one) for one in found if one]).reshape(coord.values.shape)
+    dates = dates_from(list(filter(None, found))).reshape(coord.values.shape)
+    if len(set(found)) == 1 and len(set(texts)) > 1:  # several quantities of one date
+        return TimeAxis(None, dates[:1].reshape(()), DESCRIPTION)
+    if len(set(found)) < len(set(texts)):
+        return None
     return TimeAxis(coord.dims[0] if coord.dims else None, dates, DESCRIPTION)
+
+
+def date_in_description(text: str) -> Fields | None:
+    """A band's only date. Any period beside it is that of a reduction which went into it."""
+    words = [
+        re.sub(r"^\w*time=", "", word)
+        for word in text.split(", ")
+        if "time=" in word or word == text
+    ]
+    dates = {_numbers(one) for one in map(_ISO.fullmatch, words) if one and one[3]}
+    return dates.pop() if len(dates) == 1 else None
+
+
+def without_period(frame: Frame) -> Frame:
+    """The frame without the label that says which period was reduced to its one map."""
+
+    def is_period(name: str, coord: Coordinate) -> bool:
+        if name == DESCRIPTION:
+            return PERIOD_WORD.search(str(coord.values)) is not None and not _dated_bands(frame)
+        return coord.bounds is not None and is_dates(coord.values)
+
+    coords = {
+        name: one for name, one in frame.coords.items() if one.dims or not is_period(name, one)
+    }
+    return replace(frame, coords=coords)
 
 
 def require_time_axis(frame: Frame, name: str, purpose: str) -> TimeAxis:

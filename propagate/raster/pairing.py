@@ -11,7 +11,7 @@ import numpy as np
 
 from propagate.errors import PropagateError
 from propagate.raster.array import Array
-from propagate.raster.axes import TIME_NAMES, horizontal_kind, kind_of
+from propagate.raster.axes import TIME_NAMES, horizontal_kind, is_in_degrees, kind_of
 from propagate.raster.dates import VALID_TIME
 from propagate.raster.frame import Coordinate, Frame
 from propagate.raster.labels import first_difference
@@ -102,7 +102,17 @@ def positions_of(frame: Frame) -> dict[str, Coordinate]:
     return {kind: tables[name] for name, kind in kinds.items() if kind}
 
 
-def _map_dims(frame: Frame) -> tuple[str, ...]:
+def is_placed(frame: Frame, by_labels: bool = True) -> bool:
+    """Whether anything says where on Earth it lies. Only a store keeps such labels."""
+    if frame.crs or (frame.grid and frame.grid.rpcs):
+        return True
+    return by_labels and any(
+        is_in_degrees(one.attrs, "x") or len(positions_of(frame)) == 2
+        for one in frame.coords.values()
+    )
+
+
+def map_dims(frame: Frame) -> tuple[str, ...]:
     """The dimensions of the rows and columns, if the frame is known to be a raster."""
     if frame.spatial:
         return frame.spatial
@@ -116,7 +126,7 @@ def _map_dims(frame: Frame) -> tuple[str, ...]:
 
 def require_one_raster(frames: Mapping[str, Frame]) -> None:
     """Two rasters are not crossed with each other, and not joined if they lie in two places."""
-    maps = {name: _map_dims(frame) for name, frame in frames.items()}
+    maps = {name: map_dims(frame) for name, frame in frames.items()}
     for first, second in itertools.permutations(frames, 2):
         mine, theirs, other = maps[first], maps[second], frames[second]
         shape = tuple(frames[first].sizes[dim] for dim in mine)
@@ -136,7 +146,7 @@ def require_one_raster(frames: Mapping[str, Frame]) -> None:
 def _require_same_positions(first: str, second: str, frames: Mapping[str, Frame]) -> None:
     mine, theirs = positions_of(frames[first]), positions_of(frames[second])
     for kind in sorted(mine.keys() & theirs.keys()):
-        a, b = _first_map(mine[kind]), _first_map(theirs[kind])
+        a, b = first_map(mine[kind]), first_map(theirs[kind])
         if sorted(a.values.shape) == sorted(b.values.shape) and (found := first_difference(a, b)):
             raise PropagateError(
                 f"{first} and {second} differ in {'latitude' if kind == 'y' else 'longitude'}: "
@@ -145,7 +155,7 @@ def _require_same_positions(first: str, second: str, frames: Mapping[str, Frame]
             )
 
 
-def _first_map(coord: Coordinate) -> Coordinate:
+def first_map(coord: Coordinate) -> Coordinate:
     """A table of positions with only its rows and columns. Some models repeat it for every date."""
     extra = len(coord.dims) - 2
     if not extra or not coord.values.size:

@@ -15,6 +15,7 @@ from propagate.sources.attributes import array_decodings
 from propagate.sources.band_metadata import BandMetadata
 from propagate.sources.field import Field
 from propagate.sources.metadata import require_real
+from propagate.sources.screening import Screen
 from propagate.sources.signatures import is_local_store
 from propagate.sources.spec import FileSpec
 from propagate.sources.tag_values import (
@@ -63,6 +64,7 @@ def from_labelled(array: xr.DataArray, keys: FileSpec) -> Field:
         dtype,
         array=array.data,
         encodings=tuple(one.encoding for one in decodings),
+        screen=Screen.of_bands([one.screen for one in decodings]),
         units=keys.units or units_of(array),
         long_name=str(text) if isinstance(text := array.attrs.get("long_name"), str) else None,
         meaning=_meaning(array, keys),

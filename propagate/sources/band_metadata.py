@@ -35,6 +35,11 @@ class BandMetadata:
     scale: float = 1.0
     offset: float = 0.0
     nodata: float | None = None
+    outer_tags: Mapping[str, Any] = field(default_factory=dict)
+    """Those of the groups around a variable, which may be meant for another, and are only named."""
+    default_fill: float | None = None
+    """What the format leaves in cells that were never written, if no nodata is declared."""
+    is_of_a_file: bool = False
     cf: bool = False
     """Whether the tags are CF attributes, whose scale applies to floats too."""
     packing_source: str = "the band's own"

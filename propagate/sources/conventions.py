@@ -10,6 +10,7 @@ import re
 from dataclasses import replace
 
 from propagate.sources.band_metadata import BandMetadata
+from propagate.sources.grib import with_codes_of_centre
 from propagate.sources.spec import FileSpec
 from propagate.sources.tag_values import tagged_units
 from propagate.units import find
@@ -25,7 +26,7 @@ HDF4_TAGS = ("calibrated_nt", "scale_factor_err", "add_offset_err")
 def with_conventions(band: BandMetadata, spec: FileSpec) -> BandMetadata:
     for convention in (_sentinel_2, _hdf4, _envi, _grib):
         band = convention(band, spec)
-    return band
+    return with_codes_of_centre(band)
 
 
 def _sentinel_2(band: BandMetadata, spec: FileSpec) -> BandMetadata:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyproj
 import rasterio
 import xarray as xr
 
@@ -83,7 +84,12 @@ def locate_array(array: xr.DataArray) -> Located:
     if not grid.is_rectilinear:
         coords = {name: c for name, c in coords.items() if name not in (*spatial, "xc", "yc")}
     is_on_edges = any(CENTRE_OFFSET in coords[dim].attrs for dim in spatial if dim in coords)
-    notes = ("coordinates at the pixels' edges",) if is_on_edges else ()
+    notes: tuple[str, ...] = ("coordinates at the pixels' edges",) if is_on_edges else ()
+    if not grid.crs and spatial[1] in coords and is_in_degrees(coords[spatial[1]].attrs, "x"):
+        grid = replace(
+            grid, crs=pyproj.CRS("EPSG:4326").to_wkt()
+        )  # CF lets them go without a datum
+        notes += ("no datum, so WGS 84 is assumed",)
     return Located(Frame(sizes, coords, grid, spatial), notes, warnings)
 
 

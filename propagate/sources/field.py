@@ -17,6 +17,7 @@ from propagate.raster.picks import Picks, outer_index
 from propagate.raster.window import Window
 from propagate.sources.identity import Identity
 from propagate.sources.scattered import read_picks
+from propagate.sources.screening import Screen
 from propagate.sources.spec import FileSpec
 
 
@@ -47,6 +48,7 @@ class Field:
     """In place of a source: the user's own array, of which each task is handed its window."""
     encodings: tuple[Encoding, ...] = (Encoding(),)
     """One for all, or one per entry of the dimension `band`, or else of the first."""
+    screen: Screen = Screen()  # noqa: RUF009
     units: str | None = None
     long_name: str | None = None
     tile_shape: Mapping[str, int] = field(default_factory=dict)
@@ -60,6 +62,8 @@ class Field:
     """Whether its numbers are classes or flags, between which there is nothing."""
     counts_downwards: bool = False
     """Whether its attributes say that it is a depth."""
+    has_valid_times: bool = False
+    """Whether its dates are a forecast's targets, where its name may have the start."""
     has_grib_temperature: bool = False
     """Whether its codes are, or were made from, kelvins that GDAL by itself would give in °C."""
     origin: Origin | None = None

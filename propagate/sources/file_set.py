@@ -14,9 +14,11 @@ from propagate.errors import PropagateError
 from propagate.paths import is_address, relative_path, split_folder
 from propagate.patterns import Match, is_pattern, matches
 from propagate.raster.array import Array
+from propagate.raster.axes import kind_of
 from propagate.raster.dates import (
     Fields,
     calendar_of,
+    date_keys,
     dates_from,
     fields_of,
     require_each_date_once,
@@ -30,7 +32,7 @@ from propagate.sources.identity import Files, Identity, digest
 from propagate.sources.spec import FileSpec
 from propagate.storage.service import StorageError
 from propagate.storage.waiting import Interrupted, concurrently
-from propagate.units import find, normal_form, ratio
+from propagate.units import is_same
 
 
 class Member(NamedTuple):
@@ -78,6 +80,7 @@ def open_file_set(spec: FileSpec, direct: bool = True) -> FileSet:
 
     wanted = _worth_opening(found, spec, opened)
     members = concurrently(opened, wanted) if is_address(spec.path) else list(map(opened, wanted))
+    members = _without_dummy_dates(members, wanted)
     _require_alike(members)
     if spec.time is not None:
         members = _within_period(members, spec)
@@ -97,7 +100,7 @@ def _worth_opening(
     samples = [*wanted, *sorted(earlier, key=lambda one: one.date or ())[-1:]] or outside[:1]
     for sample in samples:
         try:
-            if opened(sample).time_dim:
+            if opened(sample).time_dim or opened(sample).field.has_valid_times:
                 return found
         except (StorageError, Interrupted):
             raise
@@ -117,10 +120,27 @@ def _member(field: Field, match: Match) -> Member:
                 f"{field.name} has steps within one second, and files are joined by whole seconds."
             )
         return Member(field, axis.dim, tuple(range(len(axis.dates))), axis.dates)
-    if match.date is not None:
-        span = match.date if len(match.date) < 3 else None
-        return Member(field, dates=dates_from([match.date]), named_span=span)
+    if match.date is not None and not (axis and field.has_valid_times):
+        return _dated_by_name(field, match.date)
     return Member(field, dates=None if axis is None else axis.dates.reshape(1))
+
+
+def _dated_by_name(field: Field, date: Fields) -> Member:
+    frame = field.frame
+    single = (dim for dim, size in frame.sizes.items() if size == 1)
+    dim = next((dim for dim in single if kind_of(frame, dim) == "time"), None)
+    span = date if len(date) < 3 else None
+    return Member(field, dim, (0,) if dim else (), dates_from([date]), span)
+
+
+def _without_dummy_dates(members: list[Member], found: list[Match]) -> list[Member]:
+    """Files of one place that all have the same single date get those in their names instead."""
+    own = {(*date_keys(one.dates), one.field.frame.grid) for one in members}
+    named = [one.date for one in found if one.date]
+    is_one_date = len(own) == 1 and len(own.pop()) == 2 and not members[0].field.has_valid_times
+    if not (is_one_date and len(set(named)) == len(members) > 1):
+        return members
+    return [_dated_by_name(one.field, date) for one, date in zip(members, named, strict=True)]
 
 
 def _require_alike(members: Sequence[Member]) -> None:
@@ -128,7 +148,7 @@ def _require_alike(members: Sequence[Member]) -> None:
     for other in members[1:]:
         names = first.field.name, other.field.name
         units = first.field.units, other.field.units
-        if not _is_one_unit(*units):
+        if not is_same(*units):
             mine, theirs = (one or "no unit" for one in units)
             raise PropagateError(
                 f"{names[0]} is in {mine} and {names[1]} in {theirs}. "
@@ -176,15 +196,6 @@ def _labels_of(field: Field) -> dict[str, _Label]:
         if not coord.dims and coord.binding and coord.values.dtype.kind in "iufU":
             found[key] = _Label(str(coord.values), str(coord.values))
     return found
-
-
-def _is_one_unit(first: str | None, second: str | None) -> bool:
-    if first is None or second is None or first == second:
-        return first == second
-    is_a_temperature = ratio(first, "K") is not None  # whose scales differ by an offset too
-    if is_a_temperature:
-        return find(first, "temperature") == find(second, "temperature")
-    return normal_form(first) == normal_form(second) or ratio(first, second) == 1
 
 
 def _within_period(members: Sequence[Member], spec: FileSpec) -> list[Member]:

@@ -16,20 +16,22 @@ from rasterio.io import DatasetReader
 from propagate.errors import PropagateError
 from propagate.paths import is_local
 from propagate.raster.array import Array
+from propagate.raster.encoding import Encoding
 from propagate.raster.frame import DESCRIPTION, Coordinate, Frame
 from propagate.raster.grid import Grid, require_supported
 from propagate.raster.window import Window
-from propagate.sources import tiff_checks, tiff_tiles
+from propagate.sources import grib, tiff_checks, tiff_tiles
 from propagate.sources.band_metadata import BandMetadata
 from propagate.sources.field import Field, Origin
 from propagate.sources.gdal_bands import require_whole
 from propagate.sources.gdal_errors import reading
 from propagate.sources.gdal_files import OWN, files_of, source_key
-from propagate.sources.gdal_remote import Visit, settings_for_gdal, sidecars_to_ask_for
+from propagate.sources.gdal_remote import Visit, file_named, settings_for_gdal, sidecars_to_ask_for
 from propagate.sources.gdal_variables import grib_bands, grib_dates, grib_names, subdataset
 from propagate.sources.handles import drop_from_thread, per_thread
 from propagate.sources.identity import Files, Identity
 from propagate.sources.metadata import decoding, require_real
+from propagate.sources.screening import Screen
 from propagate.sources.spec import FileSpec
 from propagate.sources.tag_values import (
     counts_downwards,
@@ -60,6 +62,8 @@ class GdalSource:
     alpha: int | None
     has_mask: bool
     spec: FileSpec
+    name: str
+    """As the user knows it. A worker may have another working folder."""
     files: Files
     files_by_source: Mapping[str, Sequence[str]]
     snapshot: Snapshot
@@ -71,7 +75,7 @@ class GdalSource:
     def read(self, window: Window) -> tuple[Array, Array | None]:
         *stack, rows, columns = window
         bands = self.bands[stack[0]] if stack else self.bands
-        with self.files.watched(self.files_by_source[OWN]), reading(self.spec.path, self.spec.name):
+        with self.files.watched(self.files_by_source[OWN]), reading(self.spec.path, self.name):
             codes, mask = self._read(bands, rows, columns)
         return (codes, mask) if stack else (codes[0], None if mask is None else mask[0])
 
@@ -180,7 +184,8 @@ def open_gdal(spec: FileSpec, direct: bool = True) -> Field:
 def _field(
     dataset: DatasetReader, spec: FileSpec, part: str | None, snapshot: Snapshot, direct: bool
 ) -> Field:
-    grid = Grid.of(dataset)
+    grid, is_grib = Grid.of(dataset), dataset.driver == "GRIB"
+    definitions = grib.definitions_in(file_named(dataset.name), spec.name) if is_grib else []
     require_supported(spec.name, dataset.count, grid)
     require_whole(dataset, spec.name)
     bands, alpha = _choose_bands(dataset, spec)
@@ -196,10 +201,9 @@ def _field(
         decoding(one, spec, spec.name, partial(_sample, dataset, band))
         for band, one in zip(bands, declared, strict=True)
     ]
-    encodings = tuple(one.encoding for one in decodings)
-    if len(set(encodings)) == 1:
-        encodings = encodings[:1]
-    is_replaced = spec.units and dataset.driver != "GRIB"
+    encodings = _one_if_alike([one.encoding for one in decodings])
+    as_stated = _one_if_alike([one.as_stated for one in decodings])
+    is_replaced = spec.units and not is_grib
     units, doubts = (None, []) if is_replaced else _units(dataset, declared, spec.name)
     units = spec.units or units
     if dataset.driver == "GTiff" and len(dataset.subdatasets) > 1 and spec.var is None:
@@ -218,8 +222,9 @@ def _field(
         notes.append("alpha")
     notes += _notes_on_files(files, snapshot)
     frame = _frame(bands, labels, grid)
-    if dataset.driver == "GRIB" and spec.var is not None:
-        frame = _dated(frame, grib_dates(dataset, bands))
+    if is_grib:
+        frame = _dated(frame, grib_dates(dataset, bands), is_one_element=spec.var is not None)
+        frame = grib.placed(frame, definitions, bands, dataset.count, spec.name)
     has_palette = dataset.colorinterp[bands[0] - 1] == ColorInterp.palette
     is_plain = (encodings[0].scale, encodings[0].offset, encodings[0].recode) == (1, 0, ())
     is_a_legend = has_palette and is_plain and not units
@@ -232,6 +237,7 @@ def _field(
         alpha=alpha,
         has_mask=has_mask,
         spec=spec,
+        name=spec.name,
         files=files,
         files_by_source=files_by_source,
         snapshot=snapshot,
@@ -244,19 +250,25 @@ def _field(
         declared[0].code_dtype,
         source,
         encodings=encodings,
+        screen=Screen.of_bands([one.screen for one in decodings]),
         units=units,
         long_name=declared[0].tags.get("long_name"),
         tile_shape={"band": len(bands) if interleaved else 1, "y": rows, "x": columns},
         meaning=meaning_of_file(declared[0].tags, spec),
         is_categorical=holds_classes(declared[0].tags, spec) or is_a_legend,
         counts_downwards=counts_downwards(declared[0].tags),
+        has_valid_times=is_grib,
         has_grib_temperature=any(one.has_grib_temperature for one in declared),
-        origin=Origin(spec, Identity(spec.path, files, encodings, units, grid, labels)),
+        origin=Origin(spec, Identity(spec.path, files, as_stated, units, frame.grid, labels)),
         notes=tuple(notes),
         warnings=tuple(
             dict.fromkeys(text for one in decodings for text in (*one.warnings, *doubts))
         ),
     )
+
+
+def _one_if_alike(encodings: list[Encoding]) -> tuple[Encoding, ...]:
+    return tuple(encodings[:1] if len(set(encodings)) == 1 else encodings)
 
 
 def _notes_on_files(files: Files, snapshot: Snapshot) -> list[str]:
@@ -276,10 +288,12 @@ def _choose_bands(dataset: DatasetReader, spec: FileSpec) -> tuple[tuple[int, ..
     alphas = [band for band, role in roles.items() if role == ColorInterp.alpha]
     if spec.band is None:
         bands = tuple(band for band in bands if band not in alphas)
-    elif spec.band[1] > len(bands):
-        raise PropagateError(f"{spec.name} has no band {spec.band[1]}; it has {len(bands)}.")
     else:
-        bands = bands[spec.band[0] - 1 : spec.band[1]]
+        descriptions = dataset.descriptions
+        first, last = spec.band_range([descriptions[band - 1] or "" for band in bands])
+        if last > len(bands):
+            raise PropagateError(f"{spec.name} has no band {last}; it has {len(bands)}.")
+        bands = bands[first - 1 : last]
     if not bands:
         cause = (
             f"band {alphas[0]} is alpha; to read it, add band={alphas[0]}"
@@ -321,8 +335,18 @@ def _frame(bands: Sequence[int], descriptions: Sequence[str], grid: Grid) -> Fra
     return Frame(stack | {"y": grid.height, "x": grid.width}, coords, grid, ("y", "x"))
 
 
-def _dated(frame: Frame, dates: Array) -> Frame:
-    """Bands with one date each become a time axis. Members of an ensemble stay bands."""
+def _dated(frame: Frame, dates: Array, is_one_element: bool) -> Frame:
+    """An element's bands with one date each become a time axis. Any others stay bands."""
+    if not is_one_element:
+        distinct = np.unique(dates)
+        if np.isnat(dates).any() or len(distinct) not in (1, len(dates)):
+            return frame
+        time = (
+            Coordinate(("band",), dates)
+            if len(distinct) > 1
+            else Coordinate((), dates[:1].reshape(()))
+        )
+        return replace(frame, coords={**frame.coords, "time": time})
     if "band" not in frame.dims:
         return replace(frame, coords={"time": Coordinate((), dates.reshape(()))})
     if len(set(dates.tolist())) < len(dates):

@@ -49,7 +49,7 @@ def declarations(dataset: DatasetReader, bands: Sequence[int]) -> list[BandMetad
         if unit := own_unit or units[band - 1]:
             tags = {"units": unit} | {k: v for k, v in tags.items() if k != "units"}
         one = BandMetadata(dtype, tags, scales[band - 1], offsets[band - 1], nodata[band - 1])
-        one = replace(one, is_grib_in_kelvins=own_unit == "K")
+        one = replace(one, is_of_a_file=True, is_grib_in_kelvins=own_unit == "K")
         found.append(_with_nodata_in_half_precision(one) if is_half else one)
     return with_snap_header(dataset, bands, found)
 

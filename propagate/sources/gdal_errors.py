@@ -9,9 +9,11 @@ from rasterio._err import CPLE_BaseError  # what rasterio.shutil and rasterio.wa
 from rasterio.errors import RasterioError
 
 from propagate.errors import PropagateError
+from propagate.sources import grib
 from propagate.sources.gdal_remote import with_real_names
 from propagate.sources.signatures import advice_on_format
 from propagate.storage.protocols import why_left_to_gdal
+from propagate.storage.snapshot import Snapshot
 
 GDAL_ERRORS = (RasterioError, CPLE_BaseError, OSError)
 
@@ -32,6 +34,8 @@ def reading(path: str, name: str) -> Iterator[None]:
         reason = with_real_names(gdal_reason(error))
         if query := path.partition("?")[2]:
             reason = reason.replace(f"?{query}", "")
+        if "is a grib file" in reason:
+            grib.definitions_in(Snapshot().file(path), name)  # which may name the cause
         if "not recognized as" in reason and (advice := advice_on_format(path)):
             raise PropagateError(f"cannot read {name}: {advice}") from None
         hint = " The file may be truncated or damaged."

@@ -17,6 +17,7 @@ from propagate.raster.encoding import Encoding
 from propagate.sources.band_metadata import LEAST_DIVISOR, BandMetadata, Sample, ScaleError
 from propagate.sources.conventions import with_conventions
 from propagate.sources.number_text import show_range
+from propagate.sources.screening import PRESUMED_FILL, Screen
 from propagate.sources.spec import FileSpec
 from propagate.sources.tag_values import doubtful_scales, tag_numbers
 from propagate.sources.unused_tags import unused_tag_warnings
@@ -40,6 +41,9 @@ PACKING_ATTRIBUTES = (
     "_Unsigned",
 )
 """The attributes by which an array's numbers are codes that need decoding."""
+_DEFAULT_FILL = "the format's default"
+_MOST_LISTED = 256
+"""A range in `keep=` of up to so many codes is a list of them."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,13 @@ class Decoding:
     encoding: Encoding
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    screen: Screen = Screen()  # noqa: RUF009
+
+    @property
+    def as_stated(self) -> Encoding:
+        """The encoding without what was only presumed, which is no part of an input's identity."""
+        masked = self.encoding.masked
+        return replace(self.encoding, masked=masked[:-1] if self.screen.presumes_fill else masked)
 
 
 def require_real(dtype: DType | str, name: str) -> None:
@@ -61,12 +72,16 @@ def require_real(dtype: DType | str, name: str) -> None:
 
 
 def decoding(
-    declared: BandMetadata, spec: FileSpec, name: str, sample: Sample | None = None
+    declared: BandMetadata,
+    spec: FileSpec,
+    name: str,
+    sample: Sample | None = None,
+    keeping: FileSpec | None = None,
 ) -> Decoding:
     """A band's encoding, in which the user's keys come before what the file says.
 
     `name` is for messages. `sample` settles what the tags leave open, such as whether a valid
-    range is of codes or of values.
+    range is of codes or of values. `keeping` has the `keep=` and `bits=`, if `spec` lacks them.
     """
     if spec.bits is not None:
         return _of_bits(declared, spec, name)
@@ -81,9 +96,21 @@ def decoding(
     if declared.code_shift:
         offset += declared.code_shift * scale
 
-    masked = parts.nodata()
-    masked += parts.outside_valid_range(own, masked, sample)
+    nodata = parts.nodata(keeping or spec)
+    valid = parts.valid_range(own, nodata, sample)
+    masked = nodata + ([] if valid is None else codes_outside(valid, declared.code_dtype))
     recode = tuple(parts.recoded(code, value) for code, value in spec.recode)
+    settled = (*(nodata if spec.valid is None else masked), *((code, code) for code, _ in recode))
+    screen = Screen(
+        for_fills=declared.is_of_a_file and not (None in spec.nodata or spec.valid or spec.keep),
+        presumes_fill=parts.presumes_fill(own, [*masked, *settled]),
+        nodata=settled,
+        valid=valid if spec.valid is None else None,
+        is_undeclared=declared.is_of_a_file and not (spec.nodata or valid or parts.states_nodata),
+        is_packed=(own.scale, own.offset) != (1, 0),
+    )
+    if screen.presumes_fill:
+        masked.append((PRESUMED_FILL, PRESUMED_FILL))
     if spec.clip is not None:
         parts.notes.append(f"clipped to {show_range(spec.clip)}")
     keep = _codes_to_keep(spec.keep, declared.code_dtype, name)
@@ -92,31 +119,53 @@ def decoding(
     encoding = Encoding(scale, offset, tuple(dict.fromkeys(masked)), spec.clip, recode, keep=keep)
     doubts = [*declared.warnings, *unused_tag_warnings(declared, encoding, spec)]
     warnings = (*parts.warnings, *(f"{name} {text}" for text in doubts))
-    return Decoding(encoding, (*parts.notes, *declared.notes), warnings)
+    return Decoding(encoding, (*parts.notes, *declared.notes), warnings, screen)
 
 
-def _of_bits(declared: BandMetadata, spec: FileSpec, name: str) -> Decoding:
-    """The decoding for `bits=`, which takes a field of flags out of the unscaled codes."""
+def _require_bits(spec: FileSpec, dtype: DType, name: str) -> None:
     assert spec.bits is not None
-    (first, last), dtype = spec.bits, declared.code_dtype
+    first, last = spec.bits
     if dtype.kind not in "iu" or last >= 8 * dtype.itemsize:
         cause = f"has no bit {last}" if dtype.kind in "iu" else "has no bits to take"
         raise PropagateError(
             f"{name} holds {dtype.name}, which {cause}. Give bits= to a file of flags."
         )
-    codes = decoding(declared, replace(spec, bits=None, keep=(), scale=1.0, offset=0.0), name)
     largest = 2 ** (last + 1 - first) - 1
     if beyond := [span for span in spec.keep if span[0] > largest]:
         raise PropagateError(
             f"{name}: bits {show_range(spec.bits)} give 0 to {largest}, and never the "
             f"{show_range(beyond[0])} of keep=. They are shifted down before they are compared."
         )
+
+
+def _of_bits(declared: BandMetadata, spec: FileSpec, name: str) -> Decoding:
+    """The decoding for `bits=`, which takes a field of flags out of the unscaled codes."""
+    assert spec.bits is not None
+    _require_bits(spec, declared.code_dtype, name)
+    largest = 2 ** (spec.bits[1] + 1 - spec.bits[0]) - 1
     within_field = tuple((low, min(high, largest)) for low, high in spec.keep)
     keep = _codes_to_keep(within_field, np.dtype("u8"), name)
+    of_codes = replace(spec, bits=None, keep=(), scale=1.0, offset=0.0)
+    codes = decoding(replace(declared, is_of_a_file=False), of_codes, name, keeping=spec)
     notes = [note for note in codes.notes if not note.startswith(("scale", "offset"))]
     notes += [f"bits {show_range(spec.bits)}", *_notes_on_keep(spec)]
     encoding = replace(codes.encoding, offset=0.0, bits=spec.bits, keep=keep)
     return Decoding(encoding, tuple(notes), codes.warnings)
+
+
+def _is_named_by_keep(code: float, spec: FileSpec) -> bool:
+    """Whether `keep=` means this very code, and does not merely reach over it, as `50:` does.
+
+    With `bits=`, a code that has other bits set is not meant: that is how fills are flagged.
+    """
+    if spec.bits is not None:
+        code, lower_bits = divmod(code, 2 ** spec.bits[0])
+        if lower_bits or not 0 <= code < 2 ** (spec.bits[1] + 1 - spec.bits[0]):
+            return False
+    return any(
+        math.isfinite(code) and (code in (low, high) or low < code < high < low + _MOST_LISTED)
+        for low, high in spec.keep
+    )
 
 
 def _codes_to_keep(spans: tuple[Range, ...], dtype: DType, name: str) -> tuple[Range, ...] | None:
@@ -230,7 +279,7 @@ class _EncodingParts:
             )
         return scale, offset
 
-    def nodata(self) -> list[Range]:
+    def nodata(self, keeping: FileSpec) -> list[Range]:
         """The codes to mask: the file's, unless `nodata=none` drops those, and then the user's."""
         masked = []
         if None not in self.spec.nodata:
@@ -238,7 +287,10 @@ class _EncodingParts:
             for code, source in self._own_nodata():
                 distinct.setdefault(show_range((code, code)), (code, source))
             for code, source in distinct.values():
-                masked += self._codes_in((code, code), source)
+                if _is_named_by_keep(code, keeping):
+                    self.notes.append(f"nodata {code:.9g} ({source}) is kept")
+                else:
+                    masked += self._codes_in((code, code), source)
         for span in filter(None, self.spec.nodata):
             masked += self._codes_in(span, "given")
         return masked
@@ -248,6 +300,8 @@ class _EncodingParts:
         declared = self.declared
         if declared.nodata is not None:
             yield declared.as_code(declared.nodata), "the band's own"
+        if declared.default_fill is not None:
+            yield declared.default_fill, _DEFAULT_FILL
         tags = ["_FillValue", "missing_value"]
         if declared.cf:
             tags.append("nodata")
@@ -272,10 +326,25 @@ class _EncodingParts:
         self.notes.append(f"nodata {show_range(span)} ({source}{remark})")
         return [] if codes is None else [codes]
 
-    def outside_valid_range(
+    @property
+    def states_nodata(self) -> bool:
+        return any(source != _DEFAULT_FILL for _, source in self._own_nodata())
+
+    def presumes_fill(self, own: _Scaling, settled: list[Range]) -> bool:
+        """Whether -9999 is nodata without anyone having said so."""
+        declared, fill = self.declared, PRESUMED_FILL
+        return (
+            declared.is_of_a_file
+            and codes_within((fill, fill), self.dtype) == (fill, fill)
+            and not (None in self.spec.nodata or self.states_nodata or own.scale != 1 or own.offset)
+            and not any(low <= fill <= high for low, high in settled)
+            and not _is_named_by_keep(fill, self.spec)
+        )
+
+    def valid_range(
         self, own: _Scaling, masked: list[Range], sample: Sample | None
-    ) -> list[Range]:
-        """The codes to mask for the user's valid range, or else for the file's."""
+    ) -> Range | None:
+        """The user's range of valid codes, or else the file's."""
         if self.spec.valid is not None:
             valid = ValidRange(self.spec.valid, "given")
         else:
@@ -283,10 +352,9 @@ class _EncodingParts:
                 self.declared, self.name, own.scale, own.offset, masked, sample
             )
         self.warnings += valid.warnings
-        if valid.codes is None:
-            return []
-        self.notes.append(f"valid {show_range(valid.codes)} ({valid.source})")
-        return list(codes_outside(valid.codes, self.dtype))
+        if valid.codes is not None:
+            self.notes.append(f"valid {show_range(valid.codes)} ({valid.source})")
+        return valid.codes
 
     def recoded(self, code: float, value: float) -> tuple[float, float]:
         """One pair of `recode=`, with the code as the band's type has it."""

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from rasterio.crs import CRS
 
-from propagate.errors import PropagateError, optional_module
-from propagate.paths import display_name, is_address, locate, split_folder, split_query
+from propagate.errors import PropagateError, optional_module, unknown
+from propagate.paths import PathLike, display_name, is_address, locate, split_folder, split_query
 from propagate.raster.array import Array
 from propagate.raster.crs import parse_crs
+from propagate.sources.antimeridian import the_short_way
 from propagate.sources.identity import Files, Identity
 from propagate.sources.remote_files import RemoteFiles
 from propagate.storage.settings import current_settings
@@ -37,6 +40,11 @@ class Polygons:
     identity: Identity | None = None
     is_box: bool = False
     """Whether it is made from bounds, whose west may lie east of their east."""
+    layer: str | None = None
+    has_parts: bool = False
+    """Whether any feature has several polygons."""
+    may_go_either_way: bool = False
+    """Whether an edge may cross the antimeridian, or go the long way round."""
 
     def __str__(self) -> str:
         return f"{self.name}: {len(self.shapes):,} polygon{'s' if len(self.shapes) > 1 else ''}"
@@ -47,7 +55,7 @@ def open_polygons(area: object, base: str = "") -> Polygons:
     if not isinstance(area, str | os.PathLike):
         document = getattr(area, "__geo_interface__", area)
         return from_geojson(document, "the area", getattr(area, "crs", None))
-    path = locate(os.fsdecode(area), base)
+    path, layer = path_and_layer(area, base)
     name = display_name(path)
     if not (is_address(path) or os.path.exists(path)):
         raise PropagateError(f"{name}: no such file. Check the path and the working folder.")
@@ -55,10 +63,18 @@ def open_polygons(area: object, base: str = "") -> Polygons:
     stem, suffix = os.path.splitext(bare)
     parts = [stem + one + query for one in _SHAPEFILE_PARTS] if suffix.lower() == ".shp" else []
     with _on_this_disk(path, parts) as (local, files):
-        is_json = suffix.lower() in (".geojson", ".json")
-        document, crs = (_read_json(local, name), None) if is_json else _read_layer(local, name)
+        is_json = suffix.lower() in (".geojson", ".json") and layer is None
+        document, crs = (
+            (_read_json(local, name), None) if is_json else _read_layer(local, name, layer)
+        )
     found = from_geojson(document, name, crs)
-    return Polygons(name, found.shapes, found.crs, Identity(path, files, (), None, None))
+    return replace(found, identity=Identity(path, files, (), None, None), layer=layer)
+
+
+def path_and_layer(area: PathLike, base: str) -> tuple[str, str | None]:
+    """The parts of `fields.gpkg,layer=2021`. A layer's name may have commas."""
+    path, *layer = re.split(r",\s*layer\s*=", os.fsdecode(area), maxsplit=1)
+    return locate(path, base), layer[0].strip() if layer else None
 
 
 @contextmanager
@@ -85,7 +101,7 @@ def _read_json(path: str, name: str) -> object:
         raise PropagateError(f"cannot read {name} as GeoJSON: {error}.") from None
 
 
-def _read_layer(path: str, name: str) -> tuple[object, str]:
+def _read_layer(path: str, name: str, wanted: str | None) -> tuple[object, str]:
     pyogrio = optional_module("pyogrio", "vector", f"reading {name}")
     shapely = optional_module("shapely", "vector", f"reading {name}")
     settings = current_settings()
@@ -94,11 +110,18 @@ def _read_layer(path: str, name: str) -> tuple[object, str]:
     pyogrio.set_gdal_config_options({key: settings.text(key) for key in withheld})
     try:
         layers = [layer for layer, kind in pyogrio.list_layers(path) if kind]
-        if len(layers) != 1:
+        if wanted is not None and wanted not in layers:
+            raise PropagateError(f"{name}: {unknown('layer', wanted, layers)}")
+        layers = layers if wanted is None else [wanted]
+        if not layers:
+            raise PropagateError(f"{name} has no layer with shapes.")
+        if len(layers) > 1 and not path.lower().endswith((".kml", ".kmz")):  # those are folders
             raise PropagateError(
-                f"{name} has {len(layers)} layers with shapes, and an area needs one."
+                f"{name} has {len(layers)} layers with shapes, and an area needs one. Choose with "
+                f"layer=, as in {name},layer={layers[0]}: {', '.join(layers)}."
             )
-        metadata, _, geometries, _ = pyogrio.raw.read(path, layer=layers[0], columns=[])
+        found = [pyogrio.raw.read(path, layer=layer, columns=[]) for layer in layers]
+        metadata, geometries = found[0][0], np.concatenate([one[2] for one in found])
     except (pyogrio.errors.DataSourceError, pyogrio.errors.DataLayerError) as error:
         raise PropagateError(f"cannot read {name}: {error}") from None
     finally:
@@ -112,7 +135,8 @@ def _read_layer(path: str, name: str) -> tuple[object, str]:
 def from_geojson(document: Any, name: str, crs: object = None) -> Polygons:
     """The polygons in a document. With no CRS they are in degrees, as the standard has it."""
     try:
-        shapes = tuple(_polygons_in(document, name))
+        features = list(_features_in(document, name))
+        shapes = tuple(shape for parts in features for shape in parts)
         stated = crs or (document.get("crs") or {}).get("properties", {}).get("name")
     except (KeyError, TypeError, ValueError, IndexError, AttributeError):
         raise PropagateError(f"{name} is not valid GeoJSON.") from None
@@ -126,21 +150,36 @@ def from_geojson(document: Any, name: str, crs: object = None) -> Polygons:
             f"{name} names no CRS, so it must be in longitude and latitude, and is not. Save it in "
             "WGS 84, or as a GeoPackage."
         )
-    return Polygons(name, shapes, parse_crs(stated or "OGC:CRS84"))
+    found = Polygons(
+        name, shapes, parse_crs(stated or "OGC:CRS84"), has_parts=len(shapes) > len(features)
+    )
+    return _without_jumps(found) if CRS.from_wkt(found.crs).is_geographic else found
 
 
-def _polygons_in(item: Mapping[str, Any], name: str) -> Iterator[Polygon]:
+def _without_jumps(polygons: Polygons) -> Polygons:
+    shapes = []
+    for rings in polygons.shapes:
+        short = [one for one in map(the_short_way, rings) if one is not None]
+        if len(short) < len(rings):
+            return replace(polygons, may_go_either_way=True)
+        first, *others = short
+        if first is not rings[0]:  # a hole goes with it
+            others = [one + np.rint((first[0] - one[0]) / 360) * (360, 0) for one in others]
+        shapes.append((first, *others))
+    return replace(polygons, shapes=tuple(shapes))
+
+
+def _features_in(item: Mapping[str, Any], name: str) -> Iterator[list[Polygon]]:
     kind = item["type"]
     if kind in _MEMBERS_OF_COLLECTIONS:
         for one in item[_MEMBERS_OF_COLLECTIONS[kind]]:
-            yield from _polygons_in(one, name)
+            yield from _features_in(one, name)
     elif kind == "Feature":
         if item["geometry"]:
-            yield from _polygons_in(item["geometry"], name)
+            yield from _features_in(item["geometry"], name)
     elif kind in ("Polygon", "MultiPolygon"):
-        for rings in [item["coordinates"]] if kind == "Polygon" else item["coordinates"]:
-            if len(rings):
-                yield tuple(map(_ring, rings))
+        parts = [item["coordinates"]] if kind == "Polygon" else item["coordinates"]
+        yield [tuple(map(_ring, rings)) for rings in parts if len(rings)]
     else:
         raise PropagateError(f"{name} has a {kind}, which encloses no pixel. Give it a buffer.")
 

@@ -75,6 +75,11 @@ def _applied(entry: dict[str, str], band: BandMetadata) -> BandMetadata:
     if entry.get("NO_DATA_VALUE_USED") == "true":
         code = float(entry.get("NO_DATA_VALUE", "")), "SNAP's header"
         band = replace(band, more_nodata=(*band.more_nodata, code))
+    if term := entry.get("VALID_MASK_TERM"):
+        band = band.with_warning(
+            f"is valid only where {term}, by SNAP's header. That was not applied: give the band "
+            "that it names as a mask, with bits= and keep= for a flag."
+        )
     if entry.get("LOG10_SCALED") == "true":
         band = band.with_warning(
             "holds logarithms, by SNAP's header. Its quantity is 10**x of these values."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -31,7 +31,8 @@ class FileSpec:
     """A file, and what the user says about how to read it."""
 
     path: str = field(repr=False)
-    band: tuple[int, int] | None = None
+    band: tuple[int, int] | str | None = None
+    """The first and the last, or a description."""
     var: str | None = None
     scale: float | None = None
     offset: float | None = None
@@ -85,6 +86,23 @@ class FileSpec:
     def changes_meaning(self) -> bool:
         """Whether the user says that the values are something else than their maker did."""
         return (self.scale, self.offset, self.units) != (None, None, None)
+
+    def band_range(self, descriptions: Sequence[str]) -> tuple[int, int]:
+        """The first and last number that `band` stands for, among bands described so."""
+        assert self.band is not None
+        if not isinstance(self.band, str):
+            return self.band
+        names = [(text, *text.split(", ")) for text in descriptions]  # ours may end in a date
+        found = [number for number, own in enumerate(names, 1) if self.band in own]
+        if len(found) == 1:
+            return found[0], found[0]
+        if found:
+            cause = f"the bands {', '.join(map(str, found))} are all called {self.band}."
+        elif any(descriptions):
+            cause = str(unknown("band", self.band, filter(None, descriptions)))
+        else:
+            cause = f"no band is called {self.band!r}, since none has a description."
+        raise PropagateError(f"{self.name}: {cause} Bands are also counted from 1, as in band=2.")
 
     def keys(self) -> list[str]:
         """The `key=value` items that `file_spec` reads back."""
@@ -165,7 +183,9 @@ def _scale(value: object) -> float:
     return float(scale)
 
 
-def _band(value: object) -> tuple[int, int]:
+def _band(value: object) -> tuple[int, int] | str:
+    if isinstance(value, str) and re.search(r"[^\W\d]", value):
+        return value.strip()
     first, last = _first_and_last(value, "2 or 2:4")
     if not (isinstance(first, int) and isinstance(last, int) and 1 <= first <= last):
         raise PropagateError(f"bands are counted from 1, as in 2 or 2:4, not {value!r}.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import posixpath
+import re
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -10,10 +11,11 @@ import numpy as np
 import xarray as xr
 
 from propagate.errors import PropagateError, unknown
-from propagate.raster.axes import horizontal_kind
+from propagate.raster.axes import horizontal_kind, is_in_degrees, metres_per_unit
 from propagate.sources.cell_bounds import bounds_in
 from propagate.sources.containers import Container, with_decoded_coordinates
 from propagate.sources.grid_mapping import CRS_KEYS, mapping_names
+from propagate.sources.screening import PRESUMED_FILL
 from propagate.sources.spec import FileSpec
 
 
@@ -25,6 +27,8 @@ class Chosen(NamedTuple):
     global_attrs: dict[str, Any]
     warnings: list[str]
     bounds: xr.Dataset
+    group_attrs: dict[str, Any]
+    """Those of its own group and of all above that."""
 
 
 def choose_variable(container: Container, spec: FileSpec) -> Chosen:
@@ -44,7 +48,34 @@ def choose_variable(container: Container, spec: FileSpec) -> Chosen:
     stated = {key: global_attrs[key] for key in CRS_KEYS if key in global_attrs}
     array = array.assign_attrs(stated | array.attrs)
     array, paths = _moved_to_centres(array, dataset), {name: path, **paths}
-    return Chosen(array, paths, global_attrs, warnings, bounds_in(dataset))
+    if None not in spec.nodata:
+        array, doubts = _without_filled_positions(array)
+        warnings += doubts
+    above = [name for name in groups.names() if f"{group}/".startswith(f"{name}/") or not name]
+    group_attrs = {key: one for name in above for key, one in groups.raw(name).attrs.items()}
+    return Chosen(array, paths, global_attrs, warnings, bounds_in(dataset), group_attrs)
+
+
+def _without_filled_positions(array: xr.DataArray) -> tuple[xr.DataArray, list[str]]:
+    """Make NaN of -9999 in a table of latitudes or longitudes that declares no fill."""
+    warnings = []
+    for name, table in array.coords.items():
+        is_of_positions = table.ndim > 1 and horizontal_kind(str(name), table.attrs)
+        is_declared = not table.encoding.keys().isdisjoint(
+            ("_FillValue", "missing_value", "scale_factor")
+        )
+        if not is_of_positions or is_declared or metres_per_unit(table.attrs):
+            continue
+        if count := np.count_nonzero(table.values == PRESUMED_FILL):
+            array = array.assign_coords(
+                {name: table.variable.where(table.variable != PRESUMED_FILL)}
+            )
+            array[name].attrs.update(table.attrs)
+            warnings.append(
+                f"has {count:,} positions of {PRESUMED_FILL} in {name}, which were taken as "
+                "nodata. To keep them, add nodata=none."
+            )
+    return array, warnings
 
 
 class _Groups:
@@ -65,6 +96,27 @@ class _Groups:
             parts = group.split("/") if group else []
             places = ["/".join([*parts[:count], reference]) for count in range(len(parts), -1, -1)]
         return next((path for path in places if self.variable(path) is not None), None)
+
+    def positions_for(self, own: xr.Variable, group: str) -> dict[str, xr.Variable]:
+        """A swath's latitudes and longitudes that nothing refers to: the nearest of its shape."""
+        found: dict[str, xr.Variable] = {}
+        for kind, word in (("y", "lat"), ("x", "lon")):
+            tables = {
+                posixpath.join(other, str(name)): one
+                for other in self.names()
+                for name, one in self.raw(other).variables.items()
+                if one.ndim == 2 and one.shape == own.shape[-2:] and one.dims[::-1] != own.dims[-2:]
+                if is_in_degrees(one.attrs, kind)
+                or re.fullmatch(rf"(?i){word}(g?itude)?", str(name))
+            }
+            nearness = {
+                path: len(posixpath.commonpath([f"/{path}", f"/{group}"])) for path in tables
+            }
+            nearest = [path for path in tables if nearness[path] == max(nearness.values())]
+            if len(nearest) != 1:
+                return {}
+            found[nearest[0]] = tables[nearest[0]]
+        return found
 
     def rasters(self, least_dims: int) -> list[str]:
         """The variables with enough dimensions that are not texts, coordinates or bounds."""
@@ -126,6 +178,14 @@ def _with_what_it_refers_to(
         ):
             dataset[key] = found
             references += str(found.attrs.get("bounds", "")).split()
+    is_placed = mappings or any(
+        horizontal_kind(key, dataset[key].attrs) for key in paths if key in dataset.variables
+    )
+    for path, table in {} if is_placed else groups.positions_for(own, group).items():
+        if (key := posixpath.basename(path)) != name:
+            dataset[key] = xr.Variable(own.dims[-2:], table.data, table.attrs, table.encoding)
+            coordinates.append(key)
+            paths[key] = path
     attrs = dataset[name].attrs
     if coordinates:
         attrs["coordinates"] = " ".join(

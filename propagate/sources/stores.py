@@ -6,20 +6,19 @@ import math
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import cast
 
-import pyproj
+import numpy as np
 import xarray as xr
 
 from propagate.errors import PropagateError
 from propagate.raster.array import Array
-from propagate.raster.axes import is_in_degrees
 from propagate.raster.grid import Grid, require_supported
 from propagate.raster.window import Window
 from propagate.sources.band_metadata import BandMetadata
 from propagate.sources.cell_bounds import with_bounds
 from propagate.sources.containers import Container, container_at, reading_store
-from propagate.sources.coordinates import Located, frame_of, locate_array
+from propagate.sources.coordinates import frame_of, locate_array
 from propagate.sources.field import Field, Origin
 from propagate.sources.hdf5_chunks import Hdf5Variable
 from propagate.sources.identity import Files, Identity
@@ -79,31 +78,38 @@ def open_store(spec: FileSpec, direct: bool = True) -> Field:
         require_real(array.dtype, spec.name)
         *_, height, width = (1, 1, *array.shape)
         require_supported(spec.name, math.prod(array.shape[:-2]), Grid(height, width))
-        located = _with_crs(locate_array(array.drop_encoding()))
+        located = locate_array(array.drop_encoding())
         frame = with_bounds(located.frame, chosen.bounds.isel(bands, missing_dims="ignore"))
         path = chosen.paths[str(array.name)]
         selection, by_window = tuple(bands.get(dim, slice(None)) for dim in chosen.array.dims), None
+        declared = BandMetadata(
+            array.dtype,
+            dict(array.attrs),
+            outer_tags=chosen.group_attrs,
+            is_of_a_file=True,
+            cf=True,
+        )
         if isinstance(container, ZarrStore):
             by_window = container.files_by_window(path, selection)
             names = [str(array.name), *sorted(map(str, array.coords))]
             files = container.files_of([chosen.paths.get(name, name) for name in names])
-            declared = BandMetadata(array.dtype, dict(array.attrs), cf=True)
             declared = container.with_fill_value(declared, path, spec)
             chosen.warnings.extend(container.doubts)
         else:
             files = named if named.paths else Files.of_one(container.file)
-            declared = BandMetadata(array.dtype, _default_fill(array) | array.attrs, cf=True)
+            declared = replace(declared, default_fill=_default_fill(array))
         reader = _direct_reader(container, path, chosen.array, selection) if direct else None
     source = StoreSource(array.variable, spec.name, files, container.access, reader, by_window)
     found = decoding(declared, spec, spec.name, lambda: source.read(_sample_window(array.shape))[0])
-    encodings, units = (found.encoding,), spec.units or tagged_units(array.attrs)
+    units = spec.units or tagged_units(array.attrs)
     doubts = [f"{spec.name} {text}" for text in (*chosen.warnings, *located.warnings)]
     return Field(
         spec.name,
         frame,
         declared.code_dtype,
         source,
-        encodings=encodings,
+        encodings=(found.encoding,),
+        screen=found.screen,
         units=units,
         long_name=array.attrs.get("long_name"),
         tile_shape=array.encoding.get("preferred_chunks", {}),
@@ -112,7 +118,9 @@ def open_store(spec: FileSpec, direct: bool = True) -> Field:
         history=history_in(chosen.global_attrs),
         is_categorical=holds_classes(array.attrs, spec),
         counts_downwards=counts_downwards(array.attrs),
-        origin=Origin(spec, Identity(spec.path, files, encodings, units, located.frame.grid)),
+        origin=Origin(
+            spec, Identity(spec.path, files, (found.as_stated,), units, located.frame.grid)
+        ),
         notes=(f"variable {path}", *found.notes, *located.notes, *files.notes),
         warnings=(*found.warnings, *doubts),
     )
@@ -137,13 +145,13 @@ def _sample_window(shape: tuple[int, ...]) -> Window:
     return (*first_map, *middle)
 
 
-def _default_fill(array: xr.DataArray) -> dict[str, Any]:
+def _default_fill(array: xr.DataArray) -> float | None:
     """What netCDF leaves in cells that were never written. It does not count for bytes."""
-    if array.dtype.itemsize == 1 or "_Unsigned" in array.attrs:
-        return {}
+    if array.dtype.itemsize == 1 or not array.attrs.keys().isdisjoint(("_Unsigned", "_FillValue")):
+        return None
     import netCDF4
 
-    return {"_FillValue": netCDF4.default_fillvals[array.dtype.str[1:]]}
+    return cast(float, netCDF4.default_fillvals[array.dtype.str[1:]])
 
 
 def select_bands(array: xr.DataArray, spec: FileSpec) -> xr.DataArray:
@@ -161,18 +169,18 @@ def _band_index(array: xr.DataArray, spec: FileSpec) -> dict[Hashable, int | sli
         raise PropagateError(
             f"{spec.name}: band= could count along any of {stacks}. Select in Python, with .isel()."
         )
-    (first, last), count = spec.band, array.sizes[stacks[0]] if stacks else 1
+    count = array.sizes[stacks[0]] if stacks else 1
+    first, last = spec.band_range(_band_names(array, stacks))
     if last > count:
         raise PropagateError(f"{spec.name} has no band {last}; it has {count}.")
     return {dim: slice(first - 1, last) if last > first else first - 1 for dim in stacks}
 
 
-def _with_crs(located: Located) -> Located:
-    """Assume WGS 84 for longitudes and latitudes, which CF lets go without a datum."""
-    frame = located.frame
-    if frame.grid is None or frame.grid.crs or frame.spatial[1] not in frame.coords:
-        return located
-    if not is_in_degrees(frame.coords[frame.spatial[1]].attrs, "x"):
-        return located
-    frame = replace(frame, grid=replace(frame.grid, crs=pyproj.CRS("EPSG:4326").to_wkt()))
-    return located._replace(frame=frame, notes=(*located.notes, "no datum, so WGS 84 is assumed"))
+def _band_names(array: xr.DataArray, stacks: list[Hashable]) -> list[str]:
+    """The texts that label the entries of a stack. rioxarray has them in `long_name`."""
+    for coord in array.coords.values():
+        if list(coord.dims) == stacks and coord.dtype.kind in "OUT":
+            return list(map(str, np.ravel(coord.values)))
+    names = array.attrs.get("long_name")
+    is_per_band = isinstance(names, tuple) and stacks and len(names) == array.sizes[stacks[0]]
+    return list(map(str, names or ())) if is_per_band else []

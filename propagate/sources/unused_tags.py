@@ -11,6 +11,7 @@ from propagate.raster.encoding import Encoding
 from propagate.sources.band_metadata import BandMetadata
 from propagate.sources.spec import FileSpec
 from propagate.sources.tag_values import letters_of, tag_numbers
+from propagate.sources.valid_range import VALID_RANGE_TAGS
 
 _READ_ELSEWHERE = ("scale_factor", "add_offset", "scales", "offsets")
 _APPLIED_ALREADY = ("GRIB_missingValue",)
@@ -20,9 +21,10 @@ _SCALE = re.compile(
 )
 _OFFSET = re.compile(r".*(offset(value)?|addband)s?|intercept|bias")
 _NODATA = re.compile(r".*(fill|nodata|missing|ignore|invalid|badvalue)(data)?(val|value|scaled)?s?")
+_VALID = re.compile(r"valid(range|min|max)(imum)?")
 _OF_SOMETHING_ELSE = re.compile(
     r"#|time|utc|date|header|line|samp|pixel|row|col|map|node|percent|count|number|gap|lat|lon"
-    r"|(^|_)[xy](_|$|offset|scale)|statistics|gr[ae]y",
+    r"|(^|_)[xy](_|$|offset|scale)|statistics|gr[ae]y|bandpass",
 )
 """GDAL lists another variable's attribute as `lat#scale_factor`."""
 
@@ -54,6 +56,13 @@ def unused_tag_warnings(band: BandMetadata, encoding: Encoding, spec: FileSpec) 
             for code in numbers:
                 if not _is_masked(code, band, encoding):
                     found["nodata"] = f"{shown} If those pixels are nodata, add nodata={code:.9g}."
+    limits = [tag for tag in band.outer_tags if _VALID.fullmatch(letters_of(tag))]
+    if limits and spec.valid is None and band.tags.keys().isdisjoint(VALID_RANGE_TAGS):
+        shown = " and ".join(f"{tag}={band.outer_tags[tag]}" for tag in limits)
+        found["valid"] = (
+            f"has {shown} in a group around it, which was not applied. If that holds for it, add "
+            "valid=LO:HI; if not, valid=:."
+        )
     return list(found.values())
 
 
@@ -65,12 +74,14 @@ def speaks_of_packing(tag: str) -> bool:
 
 def _numeric_tags(band: BandMetadata) -> Iterator[tuple[str, list[float], str]]:
     """The tags that speak of packing, each with its numbers and the letters of its name."""
-    for tag, value in band.tags.items():
-        is_candidate = speaks_of_packing(str(tag)) and tag not in (
-            *_READ_ELSEWHERE,
-            *_APPLIED_ALREADY,
-        )
-        if is_candidate and (numbers := tag_numbers(value)):
+    own = {
+        tag: one
+        for tag, one in band.tags.items()
+        if tag not in (*_READ_ELSEWHERE, *_APPLIED_ALREADY)
+    }
+    outer = {tag: one for tag, one in band.outer_tags.items() if tag not in band.tags}
+    for tag, value in (outer | own).items():
+        if speaks_of_packing(str(tag)) and (numbers := tag_numbers(value)):
             yield tag, numbers, letters_of(tag)
 
 

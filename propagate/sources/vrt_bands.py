@@ -22,6 +22,7 @@ from propagate.sources.conventions import with_conventions
 from propagate.sources.gdal_bands import declarations, require_size, require_whole
 from propagate.sources.gdal_errors import GDAL_ERRORS
 from propagate.sources.gdal_remote import real_name
+from propagate.sources.landsat import with_mtl
 from propagate.sources.spec import FileSpec
 from propagate.sources.tag_values import doubtful_scales, tag_numbers, tagged_units
 from propagate.sources.valid_range import VALID_RANGE_TAGS
@@ -42,7 +43,7 @@ def declarations_through_vrts(
     dataset: DatasetReader, bands: Sequence[int], spec: FileSpec, depth: int = 0
 ) -> list[BandMetadata]:
     """What a dataset says of each of these bands, and if it is a VRT, what their sources say."""
-    declared = declarations(dataset, bands)
+    declared = [with_mtl(dataset.name, one, spec) for one in declarations(dataset, bands)]
     text = dataset.tags(ns="xml:VRT").get("xml:VRT") if dataset.driver == "VRT" else None
     if not text or depth > DEEPEST_NESTING:
         return declared
@@ -234,6 +235,7 @@ def _merged(
     if _packing(own) == (1, 0) and (holds_codes_as_floats or first.is_scaled):
         scale, offset = _packing(first)
         merged = replace(merged, scale=scale, offset=offset, packing_source="its sources'")
+        merged = replace(merged, offset_is_in_codes=first.offset_is_in_codes)
     codes = [
         one.nodata
         for one in sources.values()

@@ -33,7 +33,7 @@ NUDGE = np.array([1e-6, -1.414e-6])
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Inside(Stage):
-    polygons: tuple[Polygon, ...]
+    polygons: tuple[Polygon, ...] = ()
     """Their corners are positions in the raster: a column, and then a row."""
     area: Polygons | None
     """The polygons as the user gave them. None within a task."""
@@ -49,7 +49,8 @@ class Inside(Stage):
     @cached_property
     def _boxes(self) -> Array:
         """For each polygon, its least column and row, and then its greatest."""
-        return np.array([[*rings[0].min(0), *rings[0].max(0)] for rings in self.polygons])
+        corners = map(np.concatenate, self.polygons)
+        return np.array([[*own.min(axis=0), *own.max(axis=0)] for own in corners])
 
     def _burnt(self, rows: Picks, columns: Picks) -> Array:
         """The kernel's side: GDAL draws the polygons over the window that these pixels span."""
@@ -122,3 +123,17 @@ class Inside(Stage):
 
     def identities(self) -> list[Identity]:
         return [self.area.identity] if self.area and self.area.identity else []
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class InsideByPositions(Inside):
+    """For a raster with no map grid, where each pixel's own position has been looked up."""
+
+    flags: Array
+
+    def _burnt(self, rows: Picks, columns: Picks) -> Array:
+        return outer_index(self.flags, (rows, columns)).astype("u1")
+
+    def in_float64(self, reference: ReferenceSide, spots: Spots, form: Form) -> Evaluated:
+        flags = self.flags[spots.along(0), spots.along(1)]
+        return Evaluated(reference.numbers(flags.astype(float), form))

@@ -32,7 +32,9 @@ from propagate.stages.stage import (
     ReferenceSide,
     Stage,
 )
+from propagate.stages.stored import Stored
 
+_HIDDEN = "hidden_by_zeros"
 _MOST_HELD = 2**25
 """The most values of its sheets that are read ahead for one chunk."""
 
@@ -95,6 +97,9 @@ class Mosaic(Stage):
     @cached_property
     def has_overlaps(self) -> bool:
         """Whether two sheets share a pixel on one date."""
+        steps = [step for sheet in self.sheets for step in sheet.steps or ()]
+        if steps and len(set(steps)) == len(steps):
+            return False  # each date has one sheet
         starts, stops = self._boxes
         for number, sheet in enumerate(self.sheets):
             meets = (starts[:number] < stops[number]) & (stops[:number] > starts[number])
@@ -154,10 +159,16 @@ class Mosaic(Stage):
         values = np.full(shape, np.nan, "f8" if form == "float64" else "f4")
         codes = np.zeros(shape, self.integer_dtype) if form == "integer" else None
         flags: dict[CaseKey, Array] = {}
+        is_bare_zero = np.zeros(shape, bool)
         for part, places in touched:
             index = _index(places)
             own, found = kernel.values_of(part, "float64" if form == "float64" else "float32")
             is_free = np.isnan(values[index])
+            if not is_free.all() and is_bare_zero[index].any():
+                hides = is_bare_zero[index] & (abs(own) > 0)
+                flags.setdefault((self.key, _HIDDEN), np.zeros(shape, bool))[index] |= hides
+            if len(touched) > 1 and self.case_warnings and _declares_no_nodata(part.stage):
+                is_bare_zero[index] |= is_free & (own == 0)
             values[index] = own if is_free.all() else np.where(is_free, own, values[index])
             if codes is not None:
                 integers = kernel.block_of(part, form, None)[0].codes.astype(codes.dtype)
@@ -187,6 +198,7 @@ class Mosaic(Stage):
         is_open = np.ones(spots.shape, bool)  # where a later sheet may still give the value
         codes, is_unsure = np.zeros(spots.shape, self.integer_dtype), np.zeros(spots.shape, bool)
         cases: dict[CaseKey, Array] = {}
+        is_bare_zero = np.zeros(spots.shape, bool)
         for sheet, own_spots, index in self._asked_of_sheets(spots):
             value, own_cases = reference.afresh().evaluate(sheet.stage, own_spots, sheet_form)
             own, was_open = as_interval(value), is_open[index]
@@ -201,6 +213,10 @@ class Mosaic(Stage):
                 holds[index] &= ~(was_open & ~own.maybe_nan)
             for key, case in own_cases.items():
                 cases.setdefault(key, np.zeros(spots.shape, bool))[index] |= case & was_open
+            if reference.counts_cases and self.case_warnings:
+                hides = is_bare_zero[index] & (abs(own.low) > 0)
+                cases.setdefault((self.key, _HIDDEN), np.zeros(spots.shape, bool))[index] |= hides
+                is_bare_zero[index] |= was_open & (own.low == 0) & _declares_no_nodata(sheet.stage)
             is_open[index] = was_open & own.maybe_nan
         if form == "integer":
             integers = replace(reference.integers(codes), is_open=is_unsure)
@@ -247,6 +263,15 @@ class Mosaic(Stage):
     def for_tasks(self) -> Self:
         return replace(super().for_tasks(), make_entry=None, masks={}, origins=())
 
+    @cached_property
+    def case_warnings(self) -> Mapping[str, str]:
+        if not (any(_declares_no_nodata(one.stage) for one in self.sheets) and self.has_overlaps):
+            return {}
+        return {
+            _HIDDEN: "a tile that declares no nodata has 0 at {} pixels where a later one has a "
+            "value. If 0 is its fill, add nodata=0; if it is a value, nodata=none."
+        }
+
     @property
     def backend(self) -> str | None:
         return self.sheets[0].stage.backend
@@ -265,6 +290,12 @@ class Mosaic(Stage):
 
     def identities(self) -> list[Identity]:
         return [origin.identity for origin in self.origins]
+
+
+def _declares_no_nodata(sheet: Stage) -> bool:
+    while not isinstance(sheet, Stored) and sheet.inputs:
+        sheet = next(iter(sheet.inputs.values()))  # the values come before any mask
+    return isinstance(sheet, Stored) and sheet.field.screen.is_undeclared
 
 
 def _part_of(sheet: Sheet, entries: list[Array]) -> Part:

@@ -49,6 +49,8 @@ class Product(NamedTuple):
     """The operands that the formula tests for equality."""
     nodata_tests: tuple[str, ...] = ()
     """The operands that the formula tests for NaN."""
+    numbers: tuple[float, ...] = ()
+    """Those that the user wrote in the formula."""
     holds_decibels: bool = False
     is_condition: bool = False
     masks_nodata: bool = True

@@ -105,7 +105,11 @@ def matching(pattern: str) -> list[str]:
     if not steps:
         return found
     for step in steps[:-1]:
-        if _WILDCARD.search(step):
+        if step == "**":
+            below = found
+            while below := [one for one, state in _entries_matching("*", below) if state is None]:
+                found = found + below
+        elif _WILDCARD.search(step):
             entries = _entries_matching(step, found)
             found = [address for address, state in entries if state is None]  # the folders
         else:

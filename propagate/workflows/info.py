@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 from dataclasses import replace
 
@@ -19,6 +18,7 @@ from propagate.models.preparation import opened, prepared
 from propagate.models.target_grid import target_around
 from propagate.provenance.tags import VERIFICATION_TAG, read_tags
 from propagate.raster.frame import Frame, label_text
+from propagate.raster.pairing import is_placed, map_dims
 from propagate.report import Report
 from propagate.sources.band_metadata import ScaleError
 from propagate.sources.field import Field
@@ -30,9 +30,6 @@ from propagate.stages.stage import Stage
 from propagate.stages.stored import Stored
 from propagate.stages.tree import stages_of
 from propagate.storage.protocols import is_remote
-
-_SENTINELS = (-32768, -32767, -9999, -999, 9999, 32767, 65535)
-"""Codes that products often use for nodata."""
 
 Row = tuple[str, str]
 """A name, and the text that is shown beside it."""
@@ -68,7 +65,7 @@ def describe_operand(operand: str) -> list[Row]:
         ("valid", f"{report.valid:,} of {report.pixels:,} pixels"),
         ("range", span),
         *_provenance_rows(spec),
-        *(("warning", text) for text in [*warnings, *plan.warnings, *_suspicions(field, report)]),
+        *(("warning", text) for text in [*warnings, *_doubts(frame, report)]),
     ]
 
 
@@ -132,23 +129,11 @@ def _units(text: str | None, source: str) -> str:
     return f"{text} ({source}; {' or '.join(kinds) or 'not a unit that is converted'})"
 
 
-def _suspicions(field: Field, report: Report) -> list[str]:
-    found = []
+def _doubts(frame: Frame, report: Report) -> list[str]:
+    """The run's warnings, without those that would send the user here."""
+    found = [text for text in report.warnings if "`propagate info`" not in text]
     if not report.valid:
         found.append("every pixel is nodata.")
-    if infinite := report.counts.get("infinite"):
-        found.append(f"{infinite:,} pixels are infinite.")
-    if report.min is not None and report.min == report.max:
-        found.append(f"every valid pixel is {report.min:g}.")
-    encoding = field.encodings[0]
-    sentinels = (*_SENTINELS, 255) if field.dtype.name == "uint8" else _SENTINELS
-    for extreme in {report.min, report.max} - {None}:
-        code = (float(extreme or 0) - encoding.offset) / encoding.scale
-        if abs(code) >= 1e30 or any(math.isclose(code, known) for known in sentinels):
-            found.append(
-                f"the stored value {code:.9g} is often nodata. "
-                f"If it is here, add nodata={code:.9g}."
-            )
-    if field.frame.grid is not None and field.frame.grid.crs is None:
+    if map_dims(frame) and not is_placed(frame):
         found.append("there is no CRS.")
     return found

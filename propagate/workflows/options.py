@@ -176,7 +176,11 @@ class RunOptions:
     ] = None
     aoi: Annotated[
         str | None,
-        RunOption("selection", "Only the pixels within this file's polygons.", metavar="FILE"),
+        RunOption(
+            "selection",
+            "Only the pixels within this file's polygons. It takes layer=.",
+            metavar="FILE",
+        ),
     ] = None
     reduce: Annotated[
         str | None,

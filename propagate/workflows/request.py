@@ -22,6 +22,7 @@ from propagate.patterns import is_pattern
 from propagate.raster.frame import Frame
 from propagate.sources.file_set import paths_of
 from propagate.sources.identity import Identity
+from propagate.sources.polygons import path_and_layer
 from propagate.sources.spec import FileSpec, split_keys
 from propagate.stages.regrid.target import TargetGrid, require_method
 from propagate.workflows.declarations import argument_kinds
@@ -157,7 +158,7 @@ class Request:
 
     def input_paths(self) -> list[str]:
         """The files that the operands name, with links resolved. None is opened."""
-        paths = [locate(self.options.aoi, self.base)] if self.options.aoi else []
+        paths = [path_and_layer(self.options.aoi, self.base)[0]] if self.options.aoi else []
         for spec in self._input_specs():
             with contextlib.suppress(PropagateError):  # the run itself will say so
                 paths += [one.path for one in paths_of(spec)]

@@ -14,6 +14,7 @@ from propagate.provenance.format1 import operands_in_doubt
 from propagate.provenance.recipe import as_damage, gives_same_pixels, parse_recipe
 from propagate.provenance.tags import VERIFICATION_TAG, read_recipe, read_tags
 from propagate.report import Report, Verification
+from propagate.sources.landsat import SCALED_TWICE
 from propagate.storage import lookup
 from propagate.storage.service import StorageError
 from propagate.workflows.save import Save
@@ -68,10 +69,14 @@ def replacing_own_files(save: Save, job: str, overwrite: bool) -> Save:
 
 
 def _require_read_as_before(path: str, name: str, save: Save) -> None:
-    """Keep an output of format 1 whose input may now give other values.
+    """Keep an output whose input may now give other values.
 
     Its job may make up for a scale that was not applied then, and would now apply it twice.
     """
+    if twice := [text for text in save.plan.warnings if SCALED_TWICE in text]:
+        raise PropagateError(
+            f"{name} was kept, since {twice[0]} If it is right, add `overwrite=True`."
+        )
     recipe = read_recipe(path)
     if recipe["format"] != 1:
         return

@@ -26,6 +26,8 @@ from propagate.output.writers import open_output, require_storable
 from propagate.paths import is_local, split_folder
 from propagate.provenance.recipe import Recipe, make_recipe
 from propagate.provenance.tags import tags_for
+from propagate.raster.frame import Frame
+from propagate.raster.pairing import is_placed, map_dims
 from propagate.raster.window import Shape, window_count
 from propagate.report import Report
 from propagate.sources.identity import Identity, taking_checksums
@@ -115,6 +117,7 @@ class Save:
         )
         report = replace(result, sigma=sigma[0] if sigma else None)
         report = warned_if_past_its_model(report, self.plan.results[0], self.verify)
+        report = warned_if_unplaced(report, self.plan.frame, self.places.targets[0])
         self.places.write_report(report)
         self.places.write_picture(picture)
         return report
@@ -173,6 +176,18 @@ def warned_if_past_its_model(report: Report, result: Stage, verify: VerifyMode) 
     if isinstance(result, Stored) and result.is_from_model and verify != "off":
         return replace(report, warnings=[*report.warnings, _PAST_ITS_MODEL])
     return report
+
+
+def warned_if_unplaced(report: Report, frame: Frame, target: Target) -> Report:
+    is_a_store = target.format in STORES
+    if is_placed(frame, by_labels=is_a_store) or (is_a_store and not map_dims(frame)):
+        return report
+    fix = (
+        "Write .nc or .zarr to keep its latitudes and longitudes."
+        if is_placed(frame)
+        else "Give its inputs one, as with gdal_edit -a_srs, or in Python with .rio.write_crs."
+    )
+    return replace(report, warnings=[*report.warnings, f"the output has no CRS. {fix}"])
 
 
 def prepare_save(

@@ -29,7 +29,11 @@ from propagate.stages.stage import Stage
 from propagate.stages.stored import Stored
 from propagate.workflows.options import RunOptions
 from propagate.workflows.places import Places
-from propagate.workflows.save import require_no_failure, warned_if_past_its_model
+from propagate.workflows.save import (
+    require_no_failure,
+    warned_if_past_its_model,
+    warned_if_unplaced,
+)
 from propagate.workflows.variables import (
     for_its_files,
     require_dimensions,
@@ -92,7 +96,8 @@ def save_dataset(
                     settings = targets[name].settings(result.label)
                     recipe = make_recipe(result, plan.backend, folder, settings, job=None)
                     tags[name] = tags_for(report, recipe)
-                    reports[name] = warned_if_past_its_model(report, result, options.verify)
+                    report = warned_if_past_its_model(report, result, options.verify)
+                    reports[name] = warned_if_unplaced(report, result.frame, target)
                 require_no_failure(found)
             output.finish([tags[name] for name in order])
             picture = places.draw_picture(output.draft.path, order[0])

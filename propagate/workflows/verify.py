@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
@@ -24,9 +25,10 @@ from propagate.output.side_files import (
 from propagate.output.target import output_path
 from propagate.paths import is_address, is_local, locate, split_folder
 from propagate.provenance.recipe import Recipe
-from propagate.provenance.replay import replay, why_only_python
+from propagate.provenance.replay import Replayed, replay, why_only_python
 from propagate.provenance.tags import read_recipe, recipes_by_variable
 from propagate.raster.array import Array
+from propagate.raster.dates import PERIOD_WORD, date_in_description
 from propagate.raster.decode import decode
 from propagate.raster.frame import Frame
 from propagate.raster.labels import changed_labels
@@ -111,7 +113,7 @@ def _verify_variable(
         require_apart(report_path, [file for identity in read for file in identity.paths])
         require_side_file_replaceable(report_path, overwrite=False, has_overwrite_option=False)
     _require_same_layout(plan, output)
-    mislabelled = _label_difference(plan, output, replayed.file_format)
+    mislabelled = _label_difference(plan, output, replayed)
     if mislabelled and replayed.knows_labels:
         raise PropagateError(f"{spec.name} is not labelled as it was saved: {mislabelled}.")
     if replayed.file_format not in STORES:
@@ -166,10 +168,10 @@ def _is_in_degrees(frame: Frame) -> bool:
     return columns is not None and str(columns.attrs.get("units")).startswith("degree")
 
 
-def _label_difference(plan: Plan, output: Field, file_format: str) -> str | None:
+def _label_difference(plan: Plan, output: Field, replayed: Replayed) -> str | None:
     """How the file's units, dates or other labels differ from those of the result."""
     # Other formats may drop both, or name the bands as they please.
-    keeps_labels = file_format in ("GTiff", "COG", *STORES)
+    keeps_labels = replayed.file_format in ("GTiff", "COG", *STORES)
     units = plan.results[0].label.units
     has_heights = any(word in (output.frame.crs or "") for word in ("VERT", "ellipsoidal height"))
     is_of_a_vertical_crs = (
@@ -178,13 +180,18 @@ def _label_difference(plan: Plan, output: Field, file_format: str) -> str | None
     is_dropped = output.units is None and not keeps_labels
     if output.units != units and not (is_of_a_vertical_crs or is_dropped):
         return f"its units are {output.units or 'gone'}, and the recipe gives {units or 'none'}"
-    if file_format in STORES:
+    if replayed.file_format in STORES:
         changed = changed_labels(plan.frame, output.frame).keys() & plan.frame.coords.keys()
+        if replayed.may_lack_labels:
+            changed &= {*output.frame.coords, *plan.frame.dims}
         return f"its coordinate {min(changed)} is not that of its inputs" if changed else None
     (identity,) = output.identities()
     for found, expected in zip(identity.labels, plan.frame.band_descriptions(), strict=True):
-        differs = sorted(found.split(", ")) != sorted(expected.split(", "))
-        if differs and (keeps_labels or (found and expected)):
+        words = set(found.split(", ")) ^ set(expected.split(", "))
+        if replayed.may_lack_labels:
+            excused = PERIOD_WORD if date_in_description(found) else re.compile(r"time=.*|")
+            words = {word for word in words if not excused.fullmatch(word)}
+        if words and (keeps_labels or (found and expected)):
             return f"it has the band {found!r}, where the recipe gives {expected!r}"
     return None
 

@@ -54,8 +54,8 @@ def products():
     write("landsat_st_b10.tif", codes(38_000, 46_000, "u2"), nodata=0)
     coords = {
         "time": np.array(["2020-01-01", "2020-01-02"], "M8[ns]"),
-        "latitude": [50, 49.75],
-        "longitude": [7, 7.25],
+        "latitude": ("latitude", [50, 49.75], {"units": "degrees_north"}),
+        "longitude": ("longitude", [7, 7.25], {"units": "degrees_east"}),
     }
     era5 = xr.DataArray(codes(270, 300, "f8", (2, 2, 2)), coords, name="t2m", attrs={"units": "K"})
     packing = {"dtype": "i2", "scale_factor": 0.002, "add_offset": 280.0, "_FillValue": -32767}

@@ -144,9 +144,9 @@ def test_a_mask_band_counts_besides_nodata(internal):
 @pytest.mark.parametrize("nodata", [None, 3])
 def test_alpha_is_a_mask_unless_it_is_asked_for(nodata):
     edit = {"colorinterp": [ColorInterp.gray, ColorInterp.alpha]}
-    path = write("a.tif", np.array([[[1, 2, 3]], [[0, 1, 65535]]], "u2"), nodata=nodata, edit=edit)
+    path = write("a.tif", np.array([[[1, 2, 3]], [[0, 1, 60000]]], "u2"), nodata=nodata, edit=edit)
     assert_reads_as(path, [NAN, 2, NAN if nodata else 3])
-    assert_reads_as(path, [0, 1, 65535], band=2)
+    assert_reads_as(path, [0, 1, 60000], band=2)
 
 
 def test_units_come_from_the_band_then_a_tag_and_the_user_replaces_them():

@@ -139,8 +139,9 @@ def test_labels_are_never_joined():
         propagate.transmittance(
             series("2020-01-01", "2020-01-02"), series("2020-01-01", "2020-01-03")
         )
+    two, three = (series(*(f"2020-01-0{k + 1}" for k in range(n))) for n in (2, 3))
     with pytest.raises(PropagateError, match="2 entries along 'time'"):
-        propagate.transmittance(series("2020-01-01", "2020-01-02"), series("2020-01-01"))
+        propagate.transmittance(two, three)
     bands = [xr.DataArray([1, 1], {"band": labels}) for labels in (["red", "nir"], ["nir", "red"])]
     with pytest.raises(PropagateError, match="differ in 'band'"):
         propagate.transmittance(*bands)

@@ -18,6 +18,7 @@ from tests.sources.cf_files import VALUES, lonlat_axes, write_netcdf
 from tests.support import assert_close, command, read, write
 
 NAN = np.nan
+pytestmark = pytest.mark.filterwarnings("ignore:.*65535, which is often nodata")
 CODES = np.array([[0, 3000, 65535]], "u2")
 SENTINEL_2 = {
     "BANDNAME": "B4",

@@ -195,6 +195,7 @@ def test_patterns_list_a_bucket(s3):
     found = propagate.open(f"{s3.address}/{pattern}")
     assert found.shape == (3, 9, 100)
     xr.testing.assert_identical(found, propagate.open(pattern))
+    xr.testing.assert_identical(found, propagate.open(f"{s3.address}/**/h?_{{date:%Y%m%d}}.tif"))
     command(f"calc a 'a={s3.address}/{pattern}' --reduce mean -o t.tif")
     assert "passed" in command("verify t.tif")
     s3.put("y=2020/4/hE_20200104.tif", Path("y=2020/1/hE_20200101.tif").read_bytes())

@@ -252,3 +252,13 @@ def test_an_area_a_dry_run_and_workers():
     assert "passed" in command("grid a.laz --aoi plot.geojson -o h.tif --workers 1")
     assert np.isfinite(read("h.tif")).sum() == 210
     assert "passed" in command("verify h.tif")
+
+
+def test_tiles_that_share_points_are_named_where_points_are_counted():
+    line = "grid west.las east.las --res 20m --overwrite -o t.tif --quantity"
+    write_forest("west.las", keep=slice(0, None, 2))
+    write_forest("east.las", keep=slice(1, None, 2))  # as two flight lines
+    assert "warning" not in command(f"{line} gap-fraction")
+    write_forest("east.las", keep=slice(1000, None))
+    assert "counted twice" in command(f"{line} gap-fraction")
+    assert "warning" not in command(f"{line} height")

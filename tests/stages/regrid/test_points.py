@@ -78,6 +78,7 @@ def test_a_centre_on_the_edge_between_two_pixels_takes_the_second():
     assert_close(verified("nearest"), values[1::2, 1::2])
 
 
+@pytest.mark.filterwarnings("ignore:.*values read are infinite")
 def test_an_even_field_stays_exactly_even_and_an_infinity_stays_one():
     source, target = PAIRS["degrees to UTM"]
     values = np.full(source.shape, 0.1, "f4")
