@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -109,26 +109,27 @@ def screened(name: str, screen: Screen, block: Block, part: int) -> Findings:
     found = Findings(name, screen)
     if not block.codes.size:
         return found
-    codes = block.codes
+    codes = block.codes if block.codes.ndim else block.codes.reshape(1)
     mask = None if block.mask is None else np.broadcast_to(block.mask, codes.shape)
     picks = _sample_of(codes.shape)
-    sample = _ordinary(on_host(codes[picks]), None if mask is None else mask[picks], screen)
+    sample = _ordinary(codes, mask, picks, screen)
     kept = _within(sample, screen.valid)
     found.widen(sample[kept])
     if not kept.all() and (codes.dtype.kind == "f" or np.unique(sample[~kept]).size > _MOST_FLAGS):
         found.outside = int(np.count_nonzero(~kept))
     found.inside = sample.size - found.outside
 
-    counts = Counter[float]()
     for code in _possible_fills(codes, found):
-        is_code = codes == code
-        if count := int(np.count_nonzero(is_code if mask is None else is_code & ~mask)):
-            counts[code] = count
-    if counts:
-        found.suspects[part] = counts
-    if not all(map(found.presumes, counts)):
-        values = _ordinary(codes, mask, screen)
-        found.widen(values[_within(values, screen.valid)])
+        is_code = codes == code if mask is None else (codes == code) & ~mask
+        if not is_code.any():
+            continue
+        # Its own rows mostly show that it is a value like any other, for a fraction of the cost.
+        for part_to_see in (is_code.any(axis=-1), ...) if not found.presumes(code) else ():
+            if found.stands_apart(code):
+                values = _ordinary(codes, mask, part_to_see, screen)
+                found.widen(values[_within(values, screen.valid)])
+        if found.presumes(code) or found.stands_apart(code):
+            found.suspects.setdefault(part, Counter())[code] = int(np.count_nonzero(is_code))
     return found
 
 
@@ -147,9 +148,9 @@ def _fills_of(dtype: DType) -> tuple[float, ...]:
     return (255,) if dtype == np.uint8 else tuple(dict.fromkeys(span[0] for span in spans if span))
 
 
-def _ordinary(codes: Array, mask: Array | None, screen: Screen) -> Array:
-    """The codes that are neither nodata nor a possible fill."""
-    codes = np.ravel(codes) if mask is None else codes[~mask]
+def _ordinary(codes: Array, mask: Array | None, index: Any, screen: Screen) -> Array:
+    """Of the codes at an index, those that are neither nodata nor a possible fill."""
+    codes = on_host(codes[index]).ravel() if mask is None else codes[index][~mask[index]]
     kept = abs(codes) < np.float64(_HUGE) if codes.dtype.kind == "f" else np.ones(codes.shape, bool)
     for code in _fills_of(codes.dtype):
         kept &= codes != code
