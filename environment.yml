@@ -6,6 +6,7 @@ channels:
 dependencies:
   - python>=3.11
   - affine>=2.4
+  - charset-normalizer>=3.3
   - click>=8.2
   - cloudpickle>=3.0
   - dask-core>=2025.1

@@ -22,6 +22,9 @@ from propagate.paths import (
     within,
 )
 
+MAX_STARS = 12
+"""The ways in which a pattern can match a name multiply with each."""
+
 _WILDCARD = re.compile(r"(\*+|\?|\{date:[^{}]*\})")
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _DIRECTIVES = {
@@ -207,6 +210,11 @@ def _parsed(pattern: str) -> tuple[_Token, ...]:
         else:
             pieces = re.split("%(.?)", part.removeprefix("{date:").removesuffix("}"))
             tokens += [_Token("directive" if k % 2 else "text", p) for k, p in enumerate(pieces)]
+    if (count := sum(kind in ("*", "**") for kind, _ in tokens)) > MAX_STARS:
+        raise PropagateError(
+            f"{display_name(pattern)} has {count} stars, and the limit is {MAX_STARS}. One * can "
+            "stand for several parts of a name, and ** for several folders."
+        )
     directives = [text for kind, text in tokens if kind == "directive"]
     if strange := [text for text in directives if text not in _DIRECTIVES]:
         raise PropagateError(

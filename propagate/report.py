@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import html
 import json
+import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
@@ -55,6 +57,18 @@ class Verification:
             f"passed ({self.mode}): {self.checked:,} pixels against float64{doubtful}, "
             f"largest relative error {self.max_rel_error:.2g}{gaps}"
         )
+
+
+def as_typed(inputs: Mapping[str, str]) -> list[tuple[str, str]]:
+    """The inputs under the names that the user gave them. An outer name only tells two apart."""
+    paths = [[part for part in name.split(".") if part != "values"] or [name] for name in inputs]
+    last_parts = Counter(parts[-1] for parts in paths)
+    rows = []
+    for parts, text in zip(paths, inputs.values(), strict=True):
+        own = re.sub(r"^mask\d+", "mask", parts[-1])
+        is_clear = last_parts[parts[-1]] == 1 and not own.startswith(("mask", "gaps of"))
+        rows.append((own if is_clear else ".".join([*parts[-2:-1], own]), text))
+    return rows
 
 
 @dataclass(frozen=True, repr=False)
@@ -116,7 +130,7 @@ class Report:
         units = "" if self.units in (None, "1") else f" {self.units}"
         span = "no finite value" if self.min is None else f"{self.min:.6g} to {self.max:.6g}{units}"
         rows = [
-            *self.inputs.items(),
+            *as_typed(self.inputs),
             ("back end", f"{self.backend}, {self.seconds:.2f} s"),
             ("valid", f"{self.valid:,} of {self.pixels:,} pixels{share}"),
             ("range", f"{span} ({self.quantity})"),

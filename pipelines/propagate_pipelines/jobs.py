@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import re
 import tomllib
@@ -13,16 +12,16 @@ from types import UnionType
 from typing import Any
 
 from propagate.errors import PropagateError, unknown
+from propagate.memory import Memory, remembering
 from propagate.paths import PathLike, locate, real_path, split_folder, within
 from propagate.workflows.declarations import argument_kinds, parameters_of
 from propagate.workflows.job_checks import (
     has_all_inputs,
-    remembering_listings,
     require_operand,
     vrt_sources,
 )
 from propagate.workflows.options import RUN_OPTIONS, RunOptions
-from propagate.workflows.request import Request, Step
+from propagate.workflows.request import Request, Step, input_paths
 from propagate.workflows.rerun import written_by
 from propagate_pipelines import placeholders
 from propagate_pipelines.dated_scenes import by_date
@@ -77,7 +76,7 @@ def load_job(path: PathLike) -> Job:
     path = locate(os.fspath(path))
     text = read_text(path)
     try:
-        with remembering_listings():
+        with remembering(Memory()):
             return _job(tomllib.loads(text), path)
     except tomllib.TOMLDecodeError as error:
         raise PropagateError(
@@ -151,10 +150,10 @@ def _job(document: Table, path: str) -> Job:
         if isinstance(value, str):
             _require_readable_template(key, value, rows[0], base)
 
-    require_no_clash(scenes, functools.cache(vrt_sources))
+    require_no_clash(scenes, vrt_sources)
     files = [path] if scene_table is None else [path, locate(scene_table, base)]
-    for scene in scenes:
-        files += [*scene.request.input_paths(), *scene.request.output_paths()]
+    files += input_paths(scene.request for scene in scenes)
+    files += [path for scene in scenes for path in scene.request.output_paths()]
     return Job(path, scenes, files)
 
 

@@ -8,7 +8,7 @@ from propagate.errors import PropagateError
 from propagate.paths import real_path
 from propagate.patterns import first_that_would_match
 from propagate.redaction import redact
-from propagate.workflows.request import Request
+from propagate.workflows.request import Request, input_paths
 from propagate_pipelines.placeholders import Fills
 
 
@@ -38,11 +38,10 @@ def require_no_clash(scenes: list[Scene], sources_of: Callable[[str], list[str]]
                 )
             writers[real] = scene
 
-    for scene in scenes:
-        inputs = scene.request.input_paths()
-        inputs += [source for path in inputs for source in sources_of(path)]
-        if clash := next((path for path in inputs if path in writers), None):
-            raise PropagateError(f"{clash} is both an input and an output of this job.")
+    inputs = input_paths(scene.request for scene in scenes)
+    inputs += [source for path in inputs for source in sources_of(path)]
+    if clash := next((path for path in inputs if path in writers), None):
+        raise PropagateError(f"{clash} is both an input and an output of this job.")
     patterns = (one for scene in scenes for one in scene.request.input_patterns())
     outputs = (path for scene in scenes for path in scene.request.output_paths())
     if clash := first_that_would_match(patterns, outputs):

@@ -1,10 +1,11 @@
 """Text files as editors and spreadsheets save them."""
 
-import codecs
 import csv
 import io
 import itertools
 import re
+
+from charset_normalizer import from_bytes
 
 from propagate.errors import PropagateError
 from propagate.paths import is_address
@@ -23,16 +24,10 @@ def read_text(path: str) -> str:
             data = file.read()
     except OSError as error:
         raise PropagateError(f"cannot read {path}: {error.strerror}.") from None
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
-        raise PropagateError(
-            f"{path} is not UTF-8 text. Save it as UTF-8, in Excel as 'CSV UTF-8'."
-        )
-    return re.sub("\r\n?", "\n", text)
+    text = from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
+    if text is None:
+        raise PropagateError(f"{path} is not text. Save it as UTF-8, in Excel as 'CSV UTF-8'.")
+    return re.sub("\r\n?", "\n", str(text))
 
 
 def read_table(path: str, columns: set[str]) -> list[dict[str, str]]:

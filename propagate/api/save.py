@@ -26,8 +26,7 @@ from propagate.stages.carried import labelled_like
 from propagate.stages.stage import Stage
 from propagate.storage.settings import StorageOptions, using_storage_options
 from propagate.workflows.options import RUN_OPTIONS, RunOptions
-from propagate.workflows.save import prepare_save
-from propagate.workflows.save_dataset import Member, save_dataset
+from propagate.workflows.save import Member, prepare_dataset, prepare_save
 from propagate.workflows.variables import as_variable_name
 
 if TYPE_CHECKING:
@@ -98,7 +97,7 @@ def save(
 def _save(result: Operand, options: RunOptions, execution: Execution) -> Any:
     if is_dataset(result):
         members, companions = _members_of(result)
-        reports = save_dataset(members, companions, options, execution)
+        reports = prepare_dataset(members, companions, options).run(execution)
         _warn_of_findings(members, reports)
         return reports
     plan = Plan.of([_stage_of(result)])
@@ -156,7 +155,7 @@ def _references_within(dataset: xr.Dataset, array: xr.DataArray) -> dict[str, st
 
 
 def _members_of(dataset: xr.Dataset) -> tuple[dict[str, Member], xr.Dataset]:
-    """Also the rest of it."""
+    """Split a Dataset into rasters and other variables."""
     from propagate.sources.cell_bounds import bounds_in, with_bounds
     from propagate.sources.datasets import split_dataset
 

@@ -145,7 +145,9 @@ class Plan:
             cases: dict[CaseKey, Case] = {}
             for operand, stage in stages_of([result], computed_only=True):
                 for name, text in stage.case_warnings.items():
-                    warning = f"in {operand}, {text}" if operand and text else text
+                    warning = (
+                        f"in {operand.replace('.values', '')}, {text}" if operand and text else text
+                    )
                     case = Case(qualified(operand, name), warning)
                     cases.setdefault((stage.case_owner, name), case)
             all_cases.append(cases)

@@ -9,10 +9,11 @@ from collections.abc import Mapping
 from propagate.errors import PropagateError
 from propagate.models.declaration import Model
 from propagate.models.dimensions import LaidOut, lay_out
+from propagate.models.masks import bands_joined_apart
 from propagate.models.operands import Opening, resolve, stated, with_units
 from propagate.models.setup import Setup
 from propagate.models.user_formula import InnerCall, InnerOperand, product_of
-from propagate.sources.landsat import SCALED_TWICE, scales_among
+from propagate.sources.landsat import scales_among
 from propagate.stages.constant import Constant
 from propagate.stages.formula import Call, FormulaStage
 from propagate.stages.product import Product
@@ -80,6 +81,7 @@ def formula_stage(
             *laid_out.warnings,
             *_doubts_about_classes(product, arguments),
             *_futile_tests(product),
+            *bands_joined_apart(arguments),
             *_doubts_about_scaling(product, arguments),
         ),
         product=product,
@@ -135,8 +137,8 @@ def _doubts_about_scaling(product: Product, arguments: Mapping[str, Input]) -> l
     fields = (one.field for _, one in stages if isinstance(one, Stored))
     if scaled := next((one for one in fields if one.encodings[0].scale in scales), None):
         return [
-            f"the formula {SCALED_TWICE}, but {scaled.name} has its scale and offset applied "
-            "already. Take that step out, or add scale=1,offset=0 to each band."
+            f"the formula seems to scale Landsat's codes, but {scaled.name} has its scale and "
+            "offset applied already. Take that step out, or add scale=1,offset=0 to each band."
         ]
     return []
 

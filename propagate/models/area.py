@@ -87,9 +87,10 @@ def window_of(source: Georeference, area: Area) -> tuple[range, range]:
     ]
     if not (rows and any(spans)):
         raise _no_shared_pixel(area.outline, source)
-    if geometry.cycle and len(spans) > 1 and right - left < geometry.cycle:
-        return rows, range(math.floor(left), math.ceil(right))[: geometry.cycle]
-    return rows, range(min(one.start for one in spans), max(one.stop for one in spans))
+    hull = range(min(span.start for span in spans), max(span.stop for span in spans))
+    across_the_seam = range(math.floor(left), math.ceil(right))[: geometry.cycle or None]
+    is_shorter = right - left < (geometry.cycle or len(hull))
+    return rows, across_the_seam if len(spans) > 1 and is_shorter else hull
 
 
 def _no_shared_pixel(polygons: Polygons, source: Georeference) -> PropagateError:
@@ -141,8 +142,8 @@ def _cropped(stage: Stage, area: Area) -> Stage:
 
         target = TargetGrid(source.grid.window(rows, columns), source.dims)
         return regridded(stage, Resampling(target), "auto")
-    cycle = _geometry(source, area.outline).cycle
-    picks = rows, as_picks([column % cycle for column in columns])
+    period = round(_geometry(source, area.outline).period or 1)
+    picks = rows, as_picks([k % period for k in columns if k % period < source.grid.width])
     cut = _selected(stage, dict(zip(source.dims, picks, strict=True)))
     own = cut.frame.coords[source.dims[1]]
     longitudes = np.unwrap(own.values, period=360)

@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from propagate.errors import PropagateError
+from propagate.node import Json
 from propagate.raster.array import Array
 from propagate.raster.dates import (
     Period,
@@ -29,7 +30,7 @@ from propagate.raster.picks import as_picks
 from propagate.sources.spec import FileSpec
 from propagate.stages.matched import Matched
 from propagate.stages.selection import View, select
-from propagate.stages.stage import Entry, Stage
+from propagate.stages.stage import Stage
 
 _MOST_SHOWN = 40
 
@@ -145,7 +146,7 @@ def _listed(dates: Array, is_wanted: Array) -> str:
     return ", ".join(" to ".join(dict.fromkeys((texts[run[0]], texts[run[-1]]))) for run in runs)
 
 
-def dates_record(axis: TimeAxis) -> Entry:
+def dates_record(axis: TimeAxis) -> Json:
     """A time axis as a recipe keeps it."""
     dates = axis.dates
     if dates.dtype.kind == "M":
@@ -155,7 +156,7 @@ def dates_record(axis: TimeAxis) -> Entry:
     return {"dim": axis.dim, "name": axis.name, "calendar": calendar, "values": texts}
 
 
-def dates_of_record(record: Entry) -> TimeAxis:
+def dates_of_record(record: Json) -> TimeAxis:
     if record["calendar"] is None:
         dates = np.array(record["values"], "M8")
         fits = fits_nanoseconds(fields_of(dates))

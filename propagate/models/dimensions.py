@@ -11,7 +11,7 @@ import numpy as np
 from propagate.errors import PropagateError, unknown
 from propagate.models.operands import bare_stage
 from propagate.raster.broadcast import broadcast
-from propagate.raster.dates import is_dates, time_axis
+from propagate.raster.dates import TimeAxis, dates_from, fields_of, time_axis
 from propagate.raster.frame import Frame
 from propagate.stages.constant import Constant
 from propagate.stages.formula import Layout
@@ -90,24 +90,31 @@ def lay_out(inputs: Mapping[str, Input], layering: Layering | None, folds_number
 def _single_dates(operands: Mapping[str, Stage]) -> dict[str, str]:
     """The operands whose one date goes with each of another's, and their dimensions of time.
 
-    A pattern that has found only one date has probably missed the others, unless it has `time=`.
+    A pattern that has found only one date has probably missed others, unless `time=` names it.
     """
-    counts = {
-        name: (dim, size)
-        for name, one in operands.items()
-        for dim, size in one.frame.sizes.items()
-        if dim in one.frame.coords and is_dates(one.frame.coords[dim].values)
-    }
-    singles = {name: dim for name, (dim, size) in counts.items() if size == 1}
-    axes = (time_axis(one.frame) for one in operands.values()) if singles else ()
-    if not any(axis and axis.dates.size > 1 for axis in axes):
+    if not any(1 in operand.frame.shape for operand in operands.values()):
         return {}
-    return {name: dim for name, dim in singles.items() if not _is_all_of_a_pattern(operands[name])}
+    axes = {name: axis for name, operand in operands.items() if (axis := time_axis(operand.frame))}
+    if all(axis.dates.size == 1 for axis in axes.values()):
+        return {}
+    return {
+        name: axis.dim
+        for name, axis in axes.items()
+        if axis.dim and axis.dates.size == 1 and not _is_all_that_was_found(operands[name], axis)
+    }
 
 
-def _is_all_of_a_pattern(operand: Stage) -> bool:
-    mosaics = (one for _, one in stages_of([operand]) if isinstance(one, Mosaic) and one.origins)
-    return any(one.frame.shape[0] == 1 and one.origins[0].spec.time is None for one in mosaics)
+def _is_all_that_was_found(operand: Stage, axis: TimeAxis) -> bool:
+    for _, stage in stages_of([operand]):
+        if isinstance(stage, Mosaic) and stage.origins and stage.frame.shape[0] == 1:
+            period = stage.origins[0].spec.time
+            if period is None or period.first != period.last:
+                return True
+            if len(period.first) < 3 and fields_of(dates_from([period.first])) != fields_of(
+                axis.dates
+            ):
+                return True  # a month or a year, of which this is just one day
+    return False
 
 
 def _arrays_and_lists(

@@ -22,11 +22,12 @@ from propagate.models.mosaic_layout import (
     rasters_of,
     stage_of,
 )
+from propagate.node import Node
 from propagate.raster.dates import date_keys, show_date, show_span
 from propagate.raster.frame import Frame
 from propagate.sources.file_set import FileSet, Member, doubts_about_quantities
 from propagate.stages.regrid.target import ON_THE_LATTICE, Resampled, Resampling
-from propagate.stages.stage import Entry, RecipeWriter, Stage
+from propagate.stages.stage import RecipeWriter, Stage
 
 _MOST_WARNINGS = 5
 
@@ -67,7 +68,7 @@ def joined(
         key=uuid.uuid4().hex if masks else _key_of(files, resampling),
         warnings=tuple(warnings),
         summary=_summary(files, whole.frame) + how,
-        make_entry=partial(_recipe_entry, files, tuple(masks), resampling),
+        make_node=partial(_node, files, tuple(masks), resampling),
         origins=(files.origin, *(one.origin for one in mask_sets)),
         masks={one.name: _mask_for_report(one) for one in masks},
     )
@@ -77,6 +78,16 @@ def frames_of(files: FileSet) -> list[Frame]:
     """The frame of the mosaic on each lattice that the files lie on."""
     rasters = rasters_of(files)
     return [mosaic_of(group, files.name).frame for group in by_lattice(rasters)]
+
+
+def files_overlap(files: FileSet) -> bool:
+    """Whether two files of one date may share a pixel."""
+    rasters = rasters_of(files)
+    dates = [date for raster in rasters for date in date_keys(raster.dates)]
+    if len(set(dates)) == len(dates):
+        return False
+    first, *other_lattices = by_lattice(rasters)
+    return bool(other_lattices) or mosaic_of(first, files.name).has_overlaps
 
 
 def _require_one_lattice(files: FileSet, groups: Sequence[Sequence[DatedRaster]]) -> None:
@@ -95,28 +106,28 @@ def _require_one_lattice(files: FileSet, groups: Sequence[Sequence[DatedRaster]]
 def _key_of(files: FileSet, resampling: Resampling | None) -> str:
     """A stage key that is the same whenever these files are opened again in the same way."""
     spec, versions = files.origin.spec, files.origin.identity.files.versions
-    text = repr((spec, spec.path, versions, resampling and resampling.entry()))
+    text = repr((spec, spec.path, versions, resampling and resampling.to_json()))
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()
 
 
-def _recipe_entry(
+def _node(
     files: FileSet, masks: Sequence[Mask], resampling: Resampling | None, recipe: RecipeWriter
-) -> Entry:
-    def of_mask(mask: Mask) -> Entry:
-        source = mask.source
-        if isinstance(source, FileSet):
-            return {
-                "name": mask.name,
-                "keys": mask.keys.keys(),
-                "files": recipe.file(source.origin),
+) -> Node:
+    inputs, described = {"files": recipe.files("files", files.origin)}, []
+    for place, (name, source, keys, is_other_band) in enumerate(masks):
+        inputs[f"mask {place}"] = (
+            recipe.files("files", source.origin)
+            if isinstance(source, FileSet)
+            else recipe.node(source)
+        )
+        described.append(
+            {
+                "name": name,
+                "keys": keys.keys(),
+                **({"is_other_band": True} if is_other_band else {}),
             }
-        return {"name": mask.name, "keys": mask.keys.keys(), "stage": recipe.entry(source)}
-
-    return {
-        "joined": recipe.file(files.origin),
-        "masks": list(map(of_mask, masks)),
-        "onto": resampling and resampling.entry(),
-    }
+        )
+    return Node("join", {"masks": described, "onto": resampling and resampling.to_json()}, inputs)
 
 
 def _summary(files: FileSet, frame: Frame) -> str:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import uuid
 from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from propagate.errors import PropagateError
@@ -17,6 +19,7 @@ from propagate.stages.masked import Masked
 from propagate.stages.mosaic import Mosaic
 from propagate.stages.regrid.target import Resampling, TargetGrid
 from propagate.stages.stage import Input, Stage
+from propagate.stages.tree import stages_of
 
 
 class Mask(NamedTuple):
@@ -26,6 +29,26 @@ class Mask(NamedTuple):
     source: Stage | FileSet
     keys: FileSpec
     """Only `resampling`, `match` and `max_gap` are left to apply."""
+    is_other_band: bool = False
+    """Whether it is another operand from the same files, and masks by its nodata alone."""
+
+
+def are_bands_of_one_set(first: FileSpec, second: FileSpec) -> bool:
+    """Whether two operands are different parts of the same files, on the same dates."""
+    files = [(spec.path, spec.other_paths, spec.time) for spec in (first, second)]
+    return files[0] == files[1] and (first.band, first.var) != (second.band, second.var)
+
+
+def by_other_band(
+    name: str, files: FileSet, other: FileSet, its_masks: Sequence[Mask]
+) -> list[Mask]:
+    """Masks that take from each file the pixels which the operand `name` does not take from it."""
+    mine, theirs = (one.members[0].field.frame for one in (files, other))
+    if not theirs.sizes.items() <= mine.sizes.items():
+        return []
+    by_file = [mask for mask in its_masks if counterparts_in(mask, other)]
+    own = Mask(f"gaps of {name}", other, FileSpec(other.origin.spec.path), is_other_band=True)
+    return [own, *(mask._replace(name=f"{mask.name} of {name}") for mask in by_file)]
 
 
 def mask_name(number: int) -> str:
@@ -78,6 +101,28 @@ def _overlapping_mosaics(stage: Stage) -> dict[str, Mosaic]:
     return found
 
 
+def bands_joined_apart(operands: Mapping[str, Input]) -> list[str]:
+    """Warn of bands of overlapping files that were opened one by one, as Python allows."""
+    specs = [
+        (name, mosaic.origins[0].spec)
+        for name, operand in operands.items()
+        if isinstance(operand, Stage) and len(operands) > 1
+        for _, mosaic in stages_of([operand], computed_only=True)
+        if isinstance(mosaic, Mosaic)
+        and mosaic.origins
+        and (mosaic.origins[0].spec.band or mosaic.origins[0].spec.var)
+        if not any(key.startswith("gaps of") for key in mosaic.masks)
+        and _overlapping_mosaics(mosaic)
+    ]
+    return [
+        f"{first} and {second} are bands of files that overlap, and were joined apart. Where their "
+        "gaps differ, they come from different files. To keep them together, give the model each "
+        'pattern with its keys, as in "s1_*.tif,band=1".'
+        for (first, mine), (second, theirs) in itertools.combinations(specs, 2)
+        if first != second and are_bands_of_one_set(mine, theirs)
+    ][:1]
+
+
 def _doubts_about_overlaps(stage: Stage, mask: Stage, name: str) -> list[str]:
     """In a mosaic of flags, what one file rejects is nodata, and so is filled from the next."""
     mosaics = _overlapping_mosaics(mask)
@@ -113,7 +158,7 @@ def masked_where_it_lies(stage: Stage, mask: Mask, own: Stage, counted_as: str =
         asked = Resampling(TargetGrid(grid, stage.frame.spatial), mask.keys.resampling or "nearest")
         own = regridded(own, asked, "auto")
     own = on_dates_of(own, stage.frame, mask.keys, mask.name)
-    return masked(stage, own, mask.name, counted_as)
+    return masked(stage, own, mask.name, counted_as, False if mask.is_other_band else None)
 
 
 def counterparts_in(mask: Mask, files: FileSet) -> list[Member] | None:

@@ -132,7 +132,7 @@ def mosaic_of(
         key=uuid.uuid4().hex,
         sheets=tuple(sheets),
         summary=name,
-        make_entry=None,
+        make_node=None,
         origins=(),
         masks={},
     )

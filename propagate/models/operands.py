@@ -53,6 +53,8 @@ class Opening:
     """The method for operands that name none of their own."""
     backend: str = "auto"
     """The back end that the call asked for."""
+    narrows_patterns: bool = True
+    """Whether a mask or an operand with `match` keeps only the files whose dates are needed."""
 
     def resampling_for(self, own_method: str | None) -> Resampling | None:
         if self.like is None and own_method:

@@ -22,6 +22,7 @@ from propagate.models.reduction import Reduction, reduced
 from propagate.models.scope import Scope
 from propagate.models.sensitivity import uncertainty_of
 from propagate.models.varied import name_of
+from propagate.raster.dates import time_axis
 from propagate.stages.regrid.target import TargetGrid
 from propagate.stages.stage import Input, Stage
 from propagate.stages.tree import MAX_DEPTH
@@ -68,7 +69,7 @@ def make_plan(
         results += (_uncertainty(only_result(results), sigmas, scope, names),)
     for number, value in enumerate(extras.result_masks):
         name = mask_name(number)
-        mask = scope.result_mask(value, name)
+        mask = scope.result_mask(value, name, time_axis(results[0].frame))
         if isinstance(mask, Stage):
             mask = on_dates_of(mask, results[0].frame, NO_KEYS, name)
         results = tuple(masked(result, mask, name) for result in results)

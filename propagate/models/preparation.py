@@ -8,17 +8,19 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from propagate.errors import PropagateError
 from propagate.models.dates import matched, within_period
 from propagate.models.joining import joined
 from propagate.models.keys import filled
 from propagate.models.masks import Mask, masked_where_it_lies
 from propagate.models.operands import Opening
-from propagate.raster.dates import TimeAxis
+from propagate.raster.dates import TimeAxis, time_axis
 from propagate.sources.file_set import FileSet, open_file_set
 from propagate.sources.files import open_file
 from propagate.sources.spec import FileSpec
-from propagate.stages.stage import Stage
+from propagate.stages.stage import Input, Stage
 from propagate.stages.stored import Stored
 
 Dates = Callable[[], TimeAxis | None]
@@ -30,6 +32,13 @@ def opened(spec: FileSpec, direct: bool = True) -> Stage | FileSet:
     if spec.is_many:
         return open_file_set(spec, direct)
     return within_period(Stored.of(open_file(spec.for_reading, direct)), spec.time, spec.name)
+
+
+def dates_of(source: Input | FileSet) -> TimeAxis | None:
+    if not isinstance(source, FileSet):
+        return time_axis(source.frame) if isinstance(source, Stage) else None
+    dates = [member.dates for member in source.members if member.dates is not None]
+    return TimeAxis("time", np.concatenate(dates), "time") if dates else None
 
 
 def prepared(

@@ -111,7 +111,7 @@ def _resampled(
     common: dict[str, Any] = {
         "frame": frame,
         "label": stage.label,
-        "key": hashlib.sha256(repr((stage.key, asked.entry())).encode()).hexdigest(),
+        "key": hashlib.sha256(repr((stage.key, asked.to_json())).encode()).hexdigest(),
         "warnings": tuple(warnings),
         "source": stage,
         "factors": found.factors,

@@ -12,15 +12,16 @@ from propagate.errors import GridError, PropagateError, unknown
 from propagate.models.apply import apply_model
 from propagate.models.dates import within_period
 from propagate.models.expression import names_used
+from propagate.models.joining import files_overlap
 from propagate.models.keys import with_keys
 from propagate.models.lookup import find_call
-from propagate.models.masks import Mask, mask_name
+from propagate.models.masks import Mask, are_bands_of_one_set, by_other_band, mask_name
 from propagate.models.names import Names, as_formula
 from propagate.models.operands import NO_KEYS, Opening, as_written, resolve, stated
-from propagate.models.preparation import as_mask, opened, prepared
+from propagate.models.preparation import as_mask, dates_of, opened, prepared
 from propagate.models.user_formula import calc_model, require_numbers_in_unit
 from propagate.raster.dates import TimeAxis, time_axis
-from propagate.sources.file_set import FileSet
+from propagate.sources.file_set import FileSet, narrowed, open_file_set
 from propagate.sources.spec import FileSpec, file_spec
 from propagate.stages.constant import Constant
 from propagate.stages.stage import Input, Stage
@@ -69,7 +70,7 @@ class Scope:
         if written is None:
             value = as_written(value, self._opening.base)
             if isinstance(value, FileSpec):
-                return self._prepared(opened(value), value, name)
+                return self._of_files(value, name)
             found = resolve(value, self._opening)
             return self._prepared(found, NO_KEYS, name) if name in self._masks else found
         keys = file_spec(f"={written.formula}", written.keys)
@@ -92,24 +93,60 @@ class Scope:
         opening = self._opening if is_resampled_last else replace(self._opening, like=None)
         return self._prepared(found, keys, name, opening)
 
+    def _of_files(self, spec: FileSpec, name: str) -> Stage:
+        if spec.match:
+            spec = self._narrowed(spec, self.dates())
+        source = opened(spec)
+        masks = self._masks_of(name, source)
+        if isinstance(source, FileSet) and name and files_overlap(source):
+            masks += self._masks_by_other_bands(spec, name, source)
+        return prepared(source, spec, self._opening, masks, self.dates)
+
+    def _narrowed(self, spec: FileSpec, wanted: TimeAxis | None) -> FileSpec:
+        return narrowed(spec, wanted.dates) if wanted and self._opening.narrows_patterns else spec
+
+    def _masks_by_other_bands(self, spec: FileSpec, name: str, files: FileSet) -> list[Mask]:
+        """Where files overlap, a pixel comes from the first that has all of its operands."""
+        masks = []
+        for other, value in {**self._names.lets, **self._operands}.items():
+            if other == name or as_formula(value, self._opening.base) is not None:
+                continue
+            theirs = as_written(value, self._opening.base)
+            if not isinstance(theirs, FileSpec):
+                continue
+            theirs = self._narrowed(theirs, self.dates()) if theirs.match else theirs
+            if are_bands_of_one_set(spec, theirs) and theirs.fill is None:
+                bands = open_file_set(theirs)
+                masks += by_other_band(other, files, bands, self._masks_of(other, bands, True))
+        return masks
+
+    def _masks_of(
+        self, name: str, source: Input | FileSet, only_patterns: bool = False
+    ) -> list[Mask]:
+        return [
+            self._mask(name, number, value, source)
+            for number, value in enumerate(self._masks.get(name, ()))
+            if not (only_patterns and as_formula(value, self._opening.base))
+        ]
+
     def _prepared(
-        self, source: Input | FileSet, keys: FileSpec, name: str, opening: Opening | None = None
+        self, source: Input, keys: FileSpec, name: str, opening: Opening | None = None
     ) -> Input:
-        masks = [self._mask(name, k, mask) for k, mask in enumerate(self._masks.get(name, ()))]
+        masks = self._masks_of(name, source)
         if not isinstance(source, Constant):
             return prepared(source, keys, opening or self._opening, masks, self.dates)
         if masks or keys.time or keys.match:
             raise PropagateError("a number has no pixels or dates to mask, select or match.")
         return source
 
-    def _mask(self, operand: str, number: int, value: object) -> Mask:
+    def _mask(self, operand: str, number: int, value: object, source: Input | FileSet) -> Mask:
         name, scope = mask_name(number), self._without_masks_of(operand)
         try:
             if (written := as_formula(value, self._opening.base)) is not None:
                 keys = file_spec(f"={written.formula}", written.keys)
                 found = scope._formula(written.formula, keys, None)
             elif isinstance(keys := as_written(value, self._opening.base), FileSpec):
-                return as_mask(name, opened(keys), keys)
+                return as_mask(name, opened(self._narrowed(keys, dates_of(source))), keys)
             else:
                 found, keys = resolve(value, self._opening), NO_KEYS
         except PropagateError as error:
@@ -118,12 +155,13 @@ class Scope:
             raise PropagateError(f"{name} is a number, and must be a raster or a condition.")
         return as_mask(name, within_period(found, keys.time, name), keys)
 
-    def result_mask(self, value: object, name: str) -> Input:
+    def result_mask(self, value: object, name: str, dates: TimeAxis | None) -> Input:
         """A mask for the result. It is resampled by nearest, unless it names another method."""
         written = as_formula(value, self._opening.base)
         keys = as_written(value, self._opening.base) if written is None else None
-        if isinstance(keys, FileSpec) and self._opening.like and not keys.resampling:
-            value = replace(keys, resampling="nearest")
+        if isinstance(keys, FileSpec):
+            method = keys.resampling or ("nearest" if self._opening.like else None)
+            value = replace(keys if keys.match else self._narrowed(keys, dates), resampling=method)
         return self._once("mask", name, lambda: self.resolve(value))
 
     def dates(self) -> TimeAxis | None:
@@ -155,7 +193,7 @@ class Scope:
         if used == [formula]:
             found = inputs[formula]
         else:
-            result_units = None if keys.changes_values else keys.units
+            result_units = keys.units if (keys.scale, keys.offset) == (None, None) else None
             require_numbers_in_unit(formula, [stated(*one) for one in inputs.items()], result_units)
             model = calc_model(formula, used, as_operand=True)
             (found,) = apply_model(model, inputs, {}, self._opening)

@@ -30,6 +30,9 @@ from propagate.stages.regrid.survey import georeference_of
 from propagate.stages.regrid.target import TargetGrid
 from propagate.units import kinds_of
 
+MAX_PIXELS_FROM_RES, MAX_ENLARGEMENT = 2**33, 100
+"""A grid from `res` may have so many pixels, or else so many times those of an input."""
+
 Resolution = float | str | Sequence[float | str]
 
 NamedFrames = tuple[str, Sequence[Frame]]
@@ -75,14 +78,22 @@ def target_around(
         right = min(right, left + round(turn / steps[0]))  # once round the globe is enough
     transform = steps[0], 0.0, left * steps[0], 0.0, -steps[1], top * steps[1]
     grid = Grid(max(1, top - bottom), max(1, right - left), transform, wkt)
-    if max(grid.height, grid.width) > MAX_SIDE:
-        raise PropagateError(
-            f"the grid from `crs` and `res` would have {grid.width:,} × {grid.height:,} pixels, "
-            f"and the limit is {MAX_SIDE:,} a side. Check `res`, or give the extent with `bounds`."
-        )
-    require_supported("the grid from `crs` and `res`", 1, grid)
+    pixels = (sum(part.grid.height * part.grid.width for part in own) for _, own in georeferences)
+    require_plausible_size(grid, max(pixels))
     is_lonlat = full_turn(wkt) and source.dims[1].lower().startswith("lon")
     return TargetGrid(grid, source.dims if wkt == source.grid.crs or is_lonlat else ("y", "x"))
+
+
+def require_plausible_size(grid: Grid, input_values: int) -> None:
+    """Refuse a grid from `res` that is far larger than its inputs, as a slip of the unit makes."""
+    most = max(MAX_PIXELS_FROM_RES, MAX_ENLARGEMENT * input_values)
+    if max(grid.height, grid.width) > MAX_SIDE or grid.height * grid.width > most:
+        raise PropagateError(
+            f"the grid from `crs` and `res` would have {grid.width:,} × {grid.height:,} pixels, "
+            f"and the limit is {MAX_SIDE:,} a side and here {most:,} in all. Check `res`, or give "
+            "the extent with `bounds`."
+        )
+    require_supported("the grid from `crs` and `res`", 1, grid)
 
 
 def find_target(

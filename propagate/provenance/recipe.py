@@ -1,4 +1,4 @@
-"""The record, kept in an output's tags, of how it was made: its tree of stages, as nested JSON."""
+"""The record, kept in an output's tags, of how it was made: its nodes, as JSON."""
 
 from __future__ import annotations
 
@@ -8,7 +8,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from propagate.errors import PropagateError
+from propagate.node import MAX_DEPTH, Json, Node
 from propagate.paths import is_local, relative_path
+from propagate.provenance.migrations import from_format_1, from_format_2
 from propagate.provenance.values import labels_record, small_array_record
 from propagate.raster.labels import changed_labels
 from propagate.redaction import redact
@@ -16,17 +18,17 @@ from propagate.sources.field import Field, Origin
 from propagate.sources.identity import IdentityRecord, what_changed
 from propagate.sources.polygons import Polygons
 from propagate.stages.constant import Constant
-from propagate.stages.stage import Entry, Input, Stage
+from propagate.stages.stage import Input, Stage
 from propagate.stages.stored import Stored
 from propagate.stages.tree import stages_of
 from propagate.version import __version__
 
-FORMAT = 2
+FORMAT = 3
 
 Recipe = dict[str, Any]
 """Parsed JSON, with the keys that docs/outputs.md lists."""
 
-_INCIDENTAL = ("propagate", "job", "backend", "key_count")
+_INCIDENTAL = ("propagate", "job", "backend", "key_count", "stored_format")
 """The keys of a recipe that change no pixel."""
 
 
@@ -40,7 +42,11 @@ def make_recipe(
     meaning, stages = result.label.meaning, stages_of([result])
     if not (meaning or any(stage.is_computed or stage.not_covered for _, stage in stages)):
         return None
-    recipe = {"format": FORMAT, "propagate": __version__, **_Writer(folder).entry(result)}
+    recipe: Recipe = {
+        "format": FORMAT,
+        "propagate": __version__,
+        "nodes": _Writer(folder).node(result).to_json(),
+    }
     recipe |= {"meaning": meaning and meaning._asdict(), "output": dict(output), "backend": backend}
     if job is not None:
         recipe["job"] = relative_path(job, folder)
@@ -60,33 +66,29 @@ class _Writer:
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
-        self._written: dict[object, tuple[Input, Entry]] = {}
-        self._shared_count = 0
+        self._written: dict[object, tuple[Input, Node]] = {}
 
-    def entry(self, operand: Input) -> Entry:
-        """An operand's entry. One that is used twice is written once, with an `id` to refer to."""
+    def node(self, operand: Input) -> Node:
+        """An operand's node. A second use gets the same one, or a copy if it has other labels."""
         is_file = isinstance(operand, Stored) and operand.field.origin is not None
         key = id(operand) if is_file else operand.key  # a file is known again by its path
         if key not in self._written:
-            entry: Entry = (
-                {"value": str(operand)} if isinstance(operand, Constant) else operand.entry(self)
+            node = (
+                Node("number", {"value": str(operand)})
+                if isinstance(operand, Constant)
+                else operand.node(self)
             )
-            self._written[key] = operand, entry
-            entry |= self._labels(operand)
-            return entry
-        first, entry = self._written[key]
-        if "id" not in entry:
-            self._shared_count += 1
-            entry["id"] = self._shared_count
+            self._written[key] = operand, node.with_settings(self._labels(operand))
+        first, node = self._written[key]
         if operand is first:
-            return {"same_as": entry["id"]}
-        return {"copy_of": entry["id"], "units": _units(operand), **self._labels(operand)}
+            return node
+        return Node("copy", {"units": _units(operand), **self._labels(operand)}, {"values": node})
 
-    def _labels(self, operand: Input) -> Entry:
+    def _labels(self, operand: Input) -> Json:
         """The units, and any coordinates that the user has changed."""
         if isinstance(operand, Constant):
             return {}
-        entry: Entry = {"units": operand.label.units}
+        entry: Json = {"units": operand.label.units}
         natural = operand.natural_frame
         if natural is not None:
             labels = None
@@ -95,28 +97,29 @@ class _Writer:
             entry |= {"relabelled": True} if labels is None else {"labels": labels}
         return entry
 
-    def file(self, origin: Origin) -> Entry:
+    def files(self, kind: str, origin: Origin) -> Node:
         spec = origin.spec
-        entry: Entry = {
+        entry: Json = {
             "path": self._path(spec.path),
             "keys": spec.keys(),
             "identity": origin.identity.record(),
         }
         if spec.other_paths:
             entry["other_paths"] = list(map(self._path, spec.other_paths))
-        return entry
+        return Node(kind, entry)
 
     def _path(self, path: str) -> str:
         return relative_path(path, self._folder) if is_local(path) else redact(path)
 
-    def polygons(self, area: Polygons) -> Entry:
+    def polygons(self, area: Polygons) -> Node:
         if area.identity is not None:
             file = self._path(area.identity.path) + (f",layer={area.layer}" if area.layer else "")
-            return {"file": file, "identity": area.identity.record()}
+            return Node("polygons", {"file": file, "identity": area.identity.record()})
         shapes = [[ring.tolist() for ring in rings] for rings in area.shapes]
-        return {"geometry": {"type": "MultiPolygon", "coordinates": shapes}, "crs": area.crs}
+        geometry = {"type": "MultiPolygon", "coordinates": shapes}
+        return Node("polygons", {"geometry": geometry, "crs": area.crs})
 
-    def small_array(self, stage: Stage, field: Field) -> Entry:
+    def small_array(self, stage: Stage, field: Field) -> Json:
         return small_array_record(stage, field)
 
 
@@ -133,27 +136,36 @@ def as_damage(name: str) -> Iterator[None]:
     """A key that is missing, or a value of the wrong kind, means that the recipe is damaged."""
     try:
         yield
-    except (KeyError, TypeError, ValueError, AttributeError, IndexError, RecursionError) as error:
+    except RecursionError:
+        raise PropagateError(
+            f"the recipe of {name} is damaged: it nests over {MAX_DEPTH} deep."
+        ) from None
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         raise damaged(name) from error
 
 
 def parse_recipe(text: str | None, name: str) -> Recipe:
-    """A tag's recipe, in the format that it was stored in. Only a replay finds if it is whole."""
+    """A tag's recipe in the present format. Its `stored_format` is the one that the tag has."""
     if text is None:
         raise PropagateError(
             f"{name} has no recipe. Only a model's own result gets one when it is saved."
         )
-    try:
+    with as_damage(name):
         recipe = json.loads(text)
-        is_newer = recipe["format"] > FORMAT
-    except (ValueError, TypeError, KeyError, RecursionError):
-        raise damaged(name) from None
-    if is_newer:
-        raise PropagateError(
-            f"the recipe of {name} has format {recipe['format']}, and propagate {__version__} "
-            f"reads up to {FORMAT}. Upgrade propagate."
-        )
-    return dict(recipe)
+        if (stored_format := recipe["format"]) > FORMAT:
+            raise PropagateError(
+                f"the recipe of {name} has format {stored_format}, and propagate {__version__} "
+                f"reads up to {FORMAT}. Upgrade propagate."
+            )
+        if stored_format == 1:
+            recipe = from_format_1(recipe)
+        elif count_keys(recipe) != recipe["key_count"]:
+            raise damaged(name)
+        recipe = from_format_2(recipe) if stored_format < FORMAT else recipe
+        Node.from_json(recipe["nodes"])
+        if not {"propagate", "backend", "output"} <= recipe.keys():
+            raise damaged(name)
+        return dict(recipe, stored_format=stored_format)
 
 
 def gives_same_pixels(old: Recipe, new: Recipe) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from propagate.models.operands import bare_stage
+from propagate.node import Json
 from propagate.raster.array import Array, is_lazy, on_host
 from propagate.raster.decode import decode
 from propagate.raster.frame import Coordinate, Frame
@@ -20,8 +21,6 @@ from propagate.stages.stored import Stored
 
 MOST_VALUES = 1024
 """The largest array that a recipe keeps. A coordinate may have four times as many labels."""
-
-Json = dict[str, Any]
 
 
 def array_record(array: Array) -> Json | None:
@@ -93,7 +92,7 @@ def small_array_record(stage: Stage, field: Field) -> Json:
     }
 
 
-def small_array_from(record: Json) -> Stored:
+def small_array_from(record: Mapping[str, Any]) -> Stored:
     stage = bare_stage(array_from(record["kept"]))
     if record["dims"] is None:
         return replace(stage, is_list=record["is_list"])

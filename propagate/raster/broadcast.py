@@ -76,8 +76,8 @@ def _merge_dimensions(
             if sizes.get(dim, size) != size:
                 raise PropagateError(
                     f"{owners[dim]} has {sizes[dim]} entries along {dim!r} but {name} has {size}. "
-                    "Select matching ones, for a file with band=; for dates, with time= or match=. "
-                    "An array with a single one goes with any stack after .squeeze()."
+                    "Select matching ones, for a file with band=; for dates, with match=, or one "
+                    "by time=. An array with a single one goes with any stack after .squeeze()."
                 )
             owners.setdefault(dim, name)
         sizes = {dim: size for dim, size in frame.sizes.items() if dim not in sizes} | sizes

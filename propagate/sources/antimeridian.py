@@ -11,10 +11,10 @@ from propagate.raster.array import Array
 
 _LONGEST_EDGE = 270
 """In degrees. An edge up to this long is always taken as it is."""
-_SCENE = 20, 10
+_SCENE = 20, 20
 """The width and height of the largest footprint."""
-_NEARLY_ALL_ROUND = 2
-"""A band that leaves no more than this open is meant to go round the globe."""
+_WORLD = 2, 30
+"""A band that leaves at most so much open, and is at least so high, goes round the globe."""
 
 
 def the_short_way(ring: Array) -> Array | None:
@@ -25,9 +25,10 @@ def the_short_way(ring: Array) -> Array | None:
     short: Array = np.c_[np.unwrap(ring[:, 0], _LONGEST_EDGE, period=360), ring[:, 1]]
     gap, (width, height) = 360 - lengths[lengths > _LONGEST_EDGE].min(), np.ptp(short, axis=0)
     closes = abs(short[-1, 0] - short[0, 0]) < 180
-    is_a_scene = 0 < width <= _SCENE[0] and height <= min(_SCENE[1], 10 * width)
+    is_a_box = len(np.unique(ring[:, 0])) == 2  # which may as well be a band of latitudes
+    is_a_scene = not is_a_box and width <= _SCENE[0] and height <= _SCENE[1]
     is_drawn_finely = gap <= _SCENE[1] and 2 * gap < width < 180
     if closes and (is_a_scene or is_drawn_finely):
         short[-1] = short[0]
         return short
-    return ring if gap <= _NEARLY_ALL_ROUND else None
+    return ring if gap < 1e-2 or (gap <= _WORLD[0] and height >= _WORLD[1]) else None

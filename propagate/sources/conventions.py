@@ -115,7 +115,7 @@ def _envi(band: BandMetadata, spec: FileSpec) -> BandMetadata:
 
 
 def _grib(band: BandMetadata, spec: FileSpec) -> BandMetadata:
-    """Give a GRIB temperature in °C, where the user's keys or a VRT were written for that.
+    """Give a GRIB temperature in °C, where the user's unit or a VRT's asks for that.
 
     GDAL converts it so for other programs. Here it is otherwise read in kelvins.
     """
@@ -123,9 +123,8 @@ def _grib(band: BandMetadata, spec: FileSpec) -> BandMetadata:
         return band
     unit = find(spec.units or tagged_units(band.tags) or "", "temperature")
     offset = band.offset if spec.offset is None else spec.offset
-    undoes_celsius = math.isclose(offset, FREEZING, abs_tol=0.2)
     wants_celsius = unit and unit.offset and not math.isclose(offset, -FREEZING, abs_tol=0.2)
-    if undoes_celsius or wants_celsius:
+    if wants_celsius:
         return replace(
             band, code_shift=-FREEZING, notes=(*band.notes, "GRIB's kelvins as °C first")
         )

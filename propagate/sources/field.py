@@ -64,8 +64,6 @@ class Field:
     """Whether its attributes say that it is a depth."""
     has_valid_times: bool = False
     """Whether its dates are a forecast's targets, where its name may have the start."""
-    has_grib_temperature: bool = False
-    """Whether its codes are, or were made from, kelvins that GDAL by itself would give in °C."""
     origin: Origin | None = None
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()

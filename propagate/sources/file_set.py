@@ -11,12 +11,14 @@ from typing import NamedTuple
 import numpy as np
 
 from propagate.errors import PropagateError
+from propagate.memory import remembered
 from propagate.paths import is_address, relative_path, split_folder
 from propagate.patterns import Match, is_pattern, matches
 from propagate.raster.array import Array
 from propagate.raster.axes import kind_of
 from propagate.raster.dates import (
     Fields,
+    Period,
     calendar_of,
     date_keys,
     dates_from,
@@ -64,8 +66,13 @@ class FileSet:
 
 def paths_of(spec: FileSpec) -> list[Match]:
     """The files that a spec's paths and patterns stand for, in order of name."""
+    paths = spec.path, *spec.other_paths
+    return remembered(paths, lambda: _matching(paths), lambda _: spec.is_many)
+
+
+def _matching(paths: Sequence[str]) -> list[Match]:
     found: dict[str, Match] = {}
-    for path in (spec.path, *spec.other_paths):
+    for path in paths:
         for match in matches(path) if is_pattern(path) else [Match(path, None)]:
             found[match.path] = match
     return [found[path] for path in sorted(found)]
@@ -76,7 +83,7 @@ def open_file_set(spec: FileSpec, direct: bool = True) -> FileSet:
 
     @functools.cache
     def opened(match: Match) -> Member:
-        return _member(open_file(replace(own, path=match.path), direct), match)
+        return _opened_member(own, match, direct)
 
     wanted = _worth_opening(found, spec, opened)
     members = concurrently(opened, wanted) if is_address(spec.path) else list(map(opened, wanted))
@@ -88,6 +95,53 @@ def open_file_set(spec: FileSpec, direct: bool = True) -> FileSet:
     return FileSet(tuple(members), Origin(as_recorded, _identity(members, spec)))
 
 
+def _opened_member(keys: FileSpec, match: Match, direct: bool) -> Member:
+    spec = replace(keys, path=match.path)
+    return remembered(
+        (spec, match.date, direct),
+        lambda: _member(open_file(spec, direct), match),
+        lambda member: member.field.frame.grid is not None,  # a swath's positions are large
+    )
+
+
+def narrowed(spec: FileSpec, wanted: Array | None) -> FileSpec:
+    """A pattern with its `time` cut to the dates that its `match` needs for the `wanted` ones.
+
+    A result then depends on no other file. With no `match`, it needs those very dates.
+    """
+    known = [] if wanted is None or not spec.is_many else _dates_on_offer(spec)
+    known = [date for date in known if spec.time is None or spec.time.holds(date)]
+    if wanted is None or not known or calendar_of(wanted) != "standard":
+        return spec
+    times, ends = dates_from(known), np.array([wanted.min(), wanted.max()], "M8[s]")
+    before = np.maximum(np.searchsorted(times, ends, "right") - 1, 0)
+    after = np.minimum(np.searchsorted(times, ends, "left"), len(known) - 1)
+    first, last = before[0], before[1] if spec.match == "previous" else after[1]
+    if spec.match == "nearest":  # a tie keeps both
+        back, ahead = ends - times[before], times[after] - ends
+        first, last = (
+            after[0] if ahead[0] < back[0] else first,
+            before[1] if back[1] < ahead[1] else last,
+        )
+    return replace(spec, time=Period(known[first], known[last]))
+
+
+def _dates_on_offer(spec: FileSpec) -> list[Fields]:
+    """In order. Empty if the files have no dates, or another calendar than ours."""
+    keys, files = replace(spec.for_reading, other_paths=()), paths_of(spec)
+
+    def find() -> list[Fields]:
+        first = _opened_member(keys, files[0], True)
+        if first.dates is None or calendar_of(first.dates) != "standard":
+            return []
+        if first.time_dim or first.field.has_valid_times or not files[0].date:
+            members = open_file_set(replace(spec, time=None)).members
+            return sorted({date for member in members for date in date_keys(member.dates)} - {()})
+        return sorted({file.date for file in files if file.date})
+
+    return remembered((keys, spec.other_paths, "dates"), find)
+
+
 def _worth_opening(
     found: list[Match], spec: FileSpec, opened: Callable[[Match], Member]
 ) -> list[Match]:
@@ -95,7 +149,7 @@ def _worth_opening(
     if (period := spec.time) is None:
         return found
     outside = [one for one in found if one.date and not period.holds(one.date)]
-    wanted = sorted(set(found) - set(outside))
+    wanted = [one for one in found if not one.date or period.holds(one.date)]
     earlier = [one for one in outside if one.date and one.date < period.first]
     samples = [*wanted, *sorted(earlier, key=lambda one: one.date or ())[-1:]] or outside[:1]
     for sample in samples:
@@ -135,10 +189,12 @@ def _dated_by_name(field: Field, date: Fields) -> Member:
 
 def _without_dummy_dates(members: list[Member], found: list[Match]) -> list[Member]:
     """Files of one place that all have the same single date get those in their names instead."""
-    own = {(*date_keys(one.dates), one.field.frame.grid) for one in members}
-    named = [one.date for one in found if one.date]
-    is_one_date = len(own) == 1 and len(own.pop()) == 2 and not members[0].field.has_valid_times
-    if not (is_one_date and len(set(named)) == len(members) > 1):
+    own = {tuple(date_keys(member.dates)) for member in members}
+    named = [match.date for match in found if match.date]
+    if len(own) > 1 or len(own.pop()) > 1 or members[0].field.has_valid_times:
+        return members
+    places = {member.field.frame.grid for member in members}
+    if len(named) < len(members) or len(set(named)) == 1 or len(places) == len(members):
         return members
     return [_dated_by_name(one.field, date) for one, date in zip(members, named, strict=True)]
 

@@ -258,7 +258,6 @@ def _field(
         is_categorical=holds_classes(declared[0].tags, spec) or is_a_legend,
         counts_downwards=counts_downwards(declared[0].tags),
         has_valid_times=is_grib,
-        has_grib_temperature=any(one.has_grib_temperature for one in declared),
         origin=Origin(spec, Identity(spec.path, files, as_stated, units, frame.grid, labels)),
         notes=tuple(notes),
         warnings=tuple(

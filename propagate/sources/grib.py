@@ -175,6 +175,9 @@ def _up_to_last_point(grid: Grid, own: Definition, name: str) -> Grid:
                     f"{step:g}°. Correct it, as with grib_set."
                 )
             a, c = step, c + (a - step) / 2
+        # Where GDAL moves the western half of a globe to the front, it begins at -180 regardless.
+        shift = (west - c - a / 2) % step
+        c += shift if _SLACK * step < shift < (1 - _SLACK) * step else 0
     if grid.height > 1 and north > south:
         step = (north - south) / (grid.height - 1)
         if max(abs(step + e) * grid.height, abs(f + e / 2 - north)) > _SLACK * step:

@@ -30,6 +30,7 @@ from propagate.storage.snapshot import File
 CHECKSUM_BUDGET = 2**30
 """Beyond this many bytes, modification times stand in for the content."""
 
+ITS_FILES = "its files"
 _BY_ETAG = ":etag:"
 
 
@@ -244,7 +245,7 @@ def can_compare_files(then: IdentityRecord, now: IdentityRecord) -> bool:
 def what_changed(then: IdentityRecord, now: IdentityRecord) -> str | None:
     """The part of an input that differs between two records of it; None if they agree."""
     if can_compare_files(then, now) and then["files"] != now["files"]:
-        return "its files"
+        return ITS_FILES
     if then["encoding"] != now["encoding"]:
         return "its scale, offset, masks or units"
     if then["labels"] != now["labels"]:

@@ -24,19 +24,29 @@ _BAND = re.compile(
 )
 _USUAL = {"SR": (2.75e-05, -0.2), "ST": (0.00341802, 149.0)}
 """The scale and offset of all scenes so far. They only serve as advice."""
-
-SCALED_TWICE = "seems to scale Landsat's codes"
+_LAYERS = {
+    **dict.fromkeys(("ATRAN", "EMIS", "EMSD"), 1e-4),
+    **dict.fromkeys(("TRAD", "URAD", "DRAD"), 1e-3),
+    **dict.fromkeys(("QA", "CDIST"), 1e-2),
+}
+"""The scales of what surface temperature was made from, by the product guide."""
 
 Groups = Mapping[str, Mapping[str, str]]
 
 
-def is_level_2_band(path: str) -> bool:
-    named = _BAND.search(path.partition("?")[0])
-    return bool(named and named["product"])
-
-
 def with_mtl(path: str, band: BandMetadata, spec: FileSpec) -> BandMetadata:
     """A band's metadata, with what the MTL beside it says. `path` is GDAL's name for it."""
+    layer = re.search(r"_L2SP_\w+_ST_([A-Z]+)\.TIF$", path)
+    if (
+        layer
+        and layer[1] in _LAYERS
+        and band.dtype.kind == "i"
+        and not (band.is_scaled or spec.scale)
+    ):
+        return band.with_warning(
+            f"is named as Landsat's ST_{layer[1]}, whose scale is in no file. Add "
+            f"scale={_LAYERS[layer[1]]:g}; for its codes, scale=1."
+        )
     named = _BAND.search(path)
     is_settled = spec.scale == 1 or (spec.scale is not None and spec.offset is not None)
     if named is None or band.dtype.kind != "u" or band.is_scaled or is_settled:
@@ -128,5 +138,5 @@ def scales_among(numbers: Iterable[float]) -> list[float]:
         scale
         for number in numbers
         for scale, _ in _USUAL.values()
-        if any(math.isclose(number, one, rel_tol=1e-3) for one in (scale, 1 / scale, 1e4 * scale))
+        if any(math.isclose(number, one, rel_tol=1e-2) for one in (scale, 1 / scale, 1e4 * scale))
     ]

@@ -28,6 +28,7 @@ from propagate.storage.snapshot import Snapshot
 Polygon = tuple[Array, ...]
 """Its outline and then any holes, each as rows of x and y."""
 
+MAX_NESTING = 32
 _SHAPEFILE_PARTS = (".shx", ".prj")
 _MEMBERS_OF_COLLECTIONS = {"FeatureCollection": "features", "GeometryCollection": "geometries"}
 
@@ -97,6 +98,8 @@ def _read_json(path: str, name: str) -> object:
     try:
         with open(path, "rb") as file:
             return json.load(file)
+    except RecursionError:
+        raise _too_deep(name) from None
     except (OSError, ValueError) as error:
         raise PropagateError(f"cannot read {name} as GeoJSON: {error}.") from None
 
@@ -169,19 +172,27 @@ def _without_jumps(polygons: Polygons) -> Polygons:
     return replace(polygons, shapes=tuple(shapes))
 
 
-def _features_in(item: Mapping[str, Any], name: str) -> Iterator[list[Polygon]]:
+def _features_in(item: Mapping[str, Any], name: str, depth: int = 0) -> Iterator[list[Polygon]]:
+    if depth > MAX_NESTING:
+        raise _too_deep(name)
     kind = item["type"]
     if kind in _MEMBERS_OF_COLLECTIONS:
         for one in item[_MEMBERS_OF_COLLECTIONS[kind]]:
-            yield from _features_in(one, name)
+            yield from _features_in(one, name, depth + 1)
     elif kind == "Feature":
         if item["geometry"]:
-            yield from _features_in(item["geometry"], name)
+            yield from _features_in(item["geometry"], name, depth + 1)
     elif kind in ("Polygon", "MultiPolygon"):
         parts = [item["coordinates"]] if kind == "Polygon" else item["coordinates"]
         yield [tuple(map(_ring, rings)) for rings in parts if len(rings)]
     else:
         raise PropagateError(f"{name} has a {kind}, which encloses no pixel. Give it a buffer.")
+
+
+def _too_deep(name: str) -> PropagateError:
+    return PropagateError(
+        f"{name} nests collections over {MAX_NESTING} deep. List its polygons in one."
+    )
 
 
 def _ring(points: Any) -> Array:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import posixpath
 import re
+from collections.abc import Hashable
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -105,9 +106,9 @@ class _Groups:
                 posixpath.join(other, str(name)): one
                 for other in self.names()
                 for name, one in self.raw(other).variables.items()
-                if one.ndim == 2 and one.shape == own.shape[-2:] and one.dims[::-1] != own.dims[-2:]
+                if _dims_within(one, own)
                 if is_in_degrees(one.attrs, kind)
-                or re.fullmatch(rf"(?i){word}(g?itude)?", str(name))
+                or re.fullmatch(rf"(?i)(\w+_)?{word}(g?itude)?", str(name))
             }
             nearness = {
                 path: len(posixpath.commonpath([f"/{path}", f"/{group}"])) for path in tables
@@ -139,6 +140,16 @@ class _Groups:
             if one.ndim >= least_dims and one.dtype.kind != "S"
             if posixpath.basename(path) not in auxiliary
         ]
+
+
+def _dims_within(table: xr.Variable, variable: xr.Variable) -> tuple[Hashable, ...]:
+    """The two dimensions of a variable that a table lies along: by name, or else by their sizes."""
+    if table.ndim != 2:
+        return ()
+    if table.sizes.items() <= variable.sizes.items():
+        return table.dims
+    pairs = variable.dims[-2:], variable.dims[:2]
+    return next((dims for dims in pairs if tuple(map(variable.sizes.get, dims)) == table.shape), ())
 
 
 def _chosen_path(groups: _Groups, spec: FileSpec) -> tuple[str, list[str]]:
@@ -183,7 +194,9 @@ def _with_what_it_refers_to(
     )
     for path, table in {} if is_placed else groups.positions_for(own, group).items():
         if (key := posixpath.basename(path)) != name:
-            dataset[key] = xr.Variable(own.dims[-2:], table.data, table.attrs, table.encoding)
+            dataset[key] = xr.Variable(
+                _dims_within(table, own), table.data, table.attrs, table.encoding
+            )
             coordinates.append(key)
             paths[key] = path
     attrs = dataset[name].attrs

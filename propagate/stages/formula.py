@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from propagate.node import Node
 from propagate.numerics.bits import integer_name
 from propagate.numerics.functions import isnan, logical_and, logical_not, logical_or, where
 from propagate.numerics.layers import Layers, take_layers
@@ -26,7 +27,6 @@ from propagate.stages.product import Layering, Product, Values
 from propagate.stages.spots import Spots
 from propagate.stages.stage import (
     CaseKey,
-    Entry,
     Evaluated,
     Form,
     Input,
@@ -44,7 +44,7 @@ class Call(NamedTuple):
     """What the user asked for, as a recipe and a report give it."""
 
     description: str
-    record: Mapping[str, object]
+    record: Mapping[str, Any]
     """The model, its revision and its options."""
     operands: Mapping[str, Input]
     backend: str
@@ -215,9 +215,10 @@ class FormulaStage(Stage):
             return cases
         return {key: layers.maximum(where(case, 1.0, 0.0)) > 0 for key, case in cases.items()}
 
-    def entry(self, recipe: RecipeWriter) -> Entry:
-        operands = {name or "of": recipe.entry(one) for name, one in self.call.operands.items()}
-        return {**self.call.record, "operands": operands}
+    def node(self, recipe: RecipeWriter) -> Node:
+        settings = dict(self.call.record)
+        operands = {name or "of": recipe.node(one) for name, one in self.call.operands.items()}
+        return Node("model", settings, operands, settings.pop("revision"))
 
     def describe(self) -> str:
         units = self.label.units

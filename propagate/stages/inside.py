@@ -9,6 +9,7 @@ from typing import Self
 
 import numpy as np
 
+from propagate.node import Node
 from propagate.raster.array import Array
 from propagate.raster.picks import Picks, as_picks, outer_index
 from propagate.raster.window import Shape
@@ -17,7 +18,6 @@ from propagate.sources.polygons import Polygon, Polygons
 from propagate.stages.placement import Placement
 from propagate.stages.spots import Spots
 from propagate.stages.stage import (
-    Entry,
     Evaluated,
     Form,
     KernelSide,
@@ -104,9 +104,9 @@ class Inside(Stage):
             is_inside[group] = entered > left
         return Evaluated(reference.numbers(is_inside.reshape(shape), form))
 
-    def entry(self, recipe: RecipeWriter) -> Entry:
+    def node(self, recipe: RecipeWriter) -> Node:
         assert self.area is not None
-        return {"inside": recipe.polygons(self.area)}
+        return recipe.polygons(self.area)
 
     def describe(self) -> str:
         return str(self.area)

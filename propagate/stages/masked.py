@@ -5,17 +5,19 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
+from propagate.node import Node
 from propagate.numerics.functions import equal, isnan, logical_and, logical_not, logical_or, where
 from propagate.raster.array import DType
 from propagate.raster.window import Shape
 from propagate.stages.placement import Placement
 from propagate.stages.spots import Spots
 from propagate.stages.stage import (
-    Entry,
+    CaseKey,
     Evaluated,
     Form,
     KernelSide,
@@ -26,6 +28,7 @@ from propagate.stages.stage import (
     merged_cases,
     tile_shape_of,
 )
+from propagate.stages.tree import stages_of
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -58,8 +61,9 @@ class Masked(Stage):
         if self.is_condition:
             removes = logical_or(removes, equal(mask.value, 0.0))
         removed: Any = logical_and(removes, logical_not(isnan(source.value)))
-        cases = merged_cases(source.cases, mask.cases, {(self.counted_as, self.mask_name): removed})
-        return Evaluated(where(removes, math.nan, source.value), cases)
+        return Evaluated(
+            where(removes, math.nan, source.value), self._cases(source, mask, removes, removed)
+        )
 
     def in_float64(self, reference: ReferenceSide, spots: Spots, form: Form) -> Evaluated:
         source = reference.evaluate(self.source, spots.of_input(self.axes[""]), form)
@@ -71,16 +75,32 @@ class Masked(Stage):
         if not reference.counts_cases:
             return Evaluated(value)
         removed: Any = np.isnan(np.asarray(value)) & ~np.isnan(np.asarray(source.value))
-        own = {(self.counted_as, self.mask_name): removed}
-        return Evaluated(value, merged_cases(source.cases, mask.cases, own))
+        return Evaluated(value, self._cases(source, mask, logical_not(stays), removed))
 
-    def entry(self, recipe: RecipeWriter) -> Entry:
-        return {
-            "masked": recipe.entry(self.source),
-            "mask": recipe.entry(self.mask),
-            "mask_name": self.mask_name,
-            "is_condition": self.is_condition,
+    def _cases(
+        self, source: Evaluated, mask: Evaluated, removes: Any, removed: Any
+    ) -> dict[CaseKey, Any]:
+        """A warning counts only the pixels that stay. Each mask counts what it removed itself."""
+        left: dict[CaseKey, Any] = {
+            key: logical_and(case, logical_not(removes)) if key in self._warned_of else case
+            for key, case in source.cases.items()
         }
+        return merged_cases(left, mask.cases, {(self.counted_as, self.mask_name): removed})
+
+    @cached_property
+    def _warned_of(self) -> set[CaseKey]:
+        return {
+            (stage.case_owner, name)
+            for _, stage in stages_of([self.source], computed_only=True)
+            for name, warning in stage.case_warnings.items()
+            if warning
+        }
+
+    def node(self, recipe: RecipeWriter) -> Node:
+        settings = {"mask_name": self.mask_name, "is_condition": self.is_condition}
+        return Node(
+            "mask", settings, {"values": recipe.node(self.source), "mask": recipe.node(self.mask)}
+        )
 
     def describe(self) -> str:
         return self.source.describe()

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from propagate.node import Json, Node
 from propagate.numerics.functions import isnan, logical_not, where
 from propagate.numerics.values import Value
 from propagate.raster.array import Array, DType
@@ -19,7 +20,6 @@ from propagate.raster.window import Shape
 from propagate.stages.placement import Placement
 from propagate.stages.spots import Spots
 from propagate.stages.stage import (
-    Entry,
     Evaluated,
     Form,
     KernelSide,
@@ -74,7 +74,7 @@ class Matched(Stage):
     """The source's dates and its own, in seconds."""
     method: str
     max_gap: float = math.inf
-    dates_record: Entry
+    dates_record: Json
     """The wanted dates, as a recipe has them."""
 
     @cached_property
@@ -151,13 +151,10 @@ class Matched(Stage):
             return first, first, math.nan
         return first, second, since / (since + until)
 
-    def entry(self, recipe: RecipeWriter) -> Entry:
-        return {
-            "matched": recipe.entry(self.source),
-            "match": self.method,
-            "max_gap": self.max_gap if self.max_gap < math.inf else None,
-            "dates": self.dates_record,
-        }
+    def node(self, recipe: RecipeWriter) -> Node:
+        max_gap = self.max_gap if self.max_gap < math.inf else None
+        settings = {"match": self.method, "max_gap": max_gap, "dates": self.dates_record}
+        return Node("match", settings, {"values": recipe.node(self.source)})
 
     def describe(self) -> str:
         gap = f", within {show_duration(self.max_gap)}" if self.max_gap < math.inf else ""

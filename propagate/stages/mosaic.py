@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from propagate.node import Node
 from propagate.numerics.interval import Interval, as_interval
 from propagate.raster.array import Array, DType, Index
 from propagate.raster.block import Block
@@ -21,7 +23,6 @@ from propagate.stages.placement import Along, Placement
 from propagate.stages.spots import Spots
 from propagate.stages.stage import (
     CaseKey,
-    Entry,
     Evaluated,
     Form,
     Input,
@@ -57,7 +58,7 @@ class Mosaic(Stage):
 
     sheets: tuple[Sheet, ...]
     summary: str
-    make_entry: Callable[[RecipeWriter], Entry] | None
+    make_node: Callable[[RecipeWriter], Node] | None
     """A recipe names the files by their pattern, and not one by one."""
     origins: tuple[Origin, ...]
     """Where its files came from, and those that mask them one by one."""
@@ -165,10 +166,10 @@ class Mosaic(Stage):
             own, found = kernel.values_of(part, "float64" if form == "float64" else "float32")
             is_free = np.isnan(values[index])
             if not is_free.all() and is_bare_zero[index].any():
-                hides = is_bare_zero[index] & (abs(own) > 0)
+                hides = is_bare_zero[index] & (abs(own - values[index]) > 0)
                 flags.setdefault((self.key, _HIDDEN), np.zeros(shape, bool))[index] |= hides
-            if len(touched) > 1 and self.case_warnings and _declares_no_nodata(part.stage):
-                is_bare_zero[index] |= is_free & (own == 0)
+            if len(touched) > 1 and self.case_warnings:
+                is_bare_zero[index] |= is_free & (own == values.dtype.type(_bare_zero(part.stage)))
             values[index] = own if is_free.all() else np.where(is_free, own, values[index])
             if codes is not None:
                 integers = kernel.block_of(part, form, None)[0].codes.astype(codes.dtype)
@@ -214,9 +215,9 @@ class Mosaic(Stage):
             for key, case in own_cases.items():
                 cases.setdefault(key, np.zeros(spots.shape, bool))[index] |= case & was_open
             if reference.counts_cases and self.case_warnings:
-                hides = is_bare_zero[index] & (abs(own.low) > 0)
+                hides = is_bare_zero[index] & (abs(own.low - low[index]) > 0)
                 cases.setdefault((self.key, _HIDDEN), np.zeros(spots.shape, bool))[index] |= hides
-                is_bare_zero[index] |= was_open & (own.low == 0) & _declares_no_nodata(sheet.stage)
+                is_bare_zero[index] |= was_open & (own.low == _bare_zero(sheet.stage))
             is_open[index] = was_open & own.maybe_nan
         if form == "integer":
             integers = replace(reference.integers(codes), is_open=is_unsure)
@@ -248,9 +249,9 @@ class Mosaic(Stage):
             places = [np.flatnonzero(has.get(axis, [True])) for axis in range(-spots.ndim, 0)]
             yield sheet, Spots(positions_there, axes, spots.ndim), _index(places)
 
-    def entry(self, recipe: RecipeWriter) -> Entry:
-        assert self.make_entry is not None
-        return self.make_entry(recipe)
+    def node(self, recipe: RecipeWriter) -> Node:
+        assert self.make_node is not None
+        return self.make_node(recipe)
 
     def describe(self) -> str:
         return self.summary
@@ -261,11 +262,14 @@ class Mosaic(Stage):
         )
 
     def for_tasks(self) -> Self:
-        return replace(super().for_tasks(), make_entry=None, masks={}, origins=())
+        return replace(super().for_tasks(), make_node=None, masks={}, origins=())
 
     @cached_property
     def case_warnings(self) -> Mapping[str, str]:
-        if not (any(_declares_no_nodata(one.stage) for one in self.sheets) and self.has_overlaps):
+        if not (
+            not np.isnan([_bare_zero(sheet.stage) for sheet in self.sheets]).all()
+            and self.has_overlaps
+        ):
             return {}
         return {
             _HIDDEN: "a tile that declares no nodata has 0 at {} pixels where a later one has a "
@@ -292,10 +296,13 @@ class Mosaic(Stage):
         return [origin.identity for origin in self.origins]
 
 
-def _declares_no_nodata(sheet: Stage) -> bool:
+def _bare_zero(sheet: Stage) -> float:
+    """The value of the code 0, if the sheet's file declares no nodata. Else NaN."""
     while not isinstance(sheet, Stored) and sheet.inputs:
         sheet = next(iter(sheet.inputs.values()))  # the values come before any mask
-    return isinstance(sheet, Stored) and sheet.field.screen.is_undeclared
+    if isinstance(sheet, Stored) and sheet.field.screen.is_undeclared:
+        return float(sheet.field.encodings[0].offset)
+    return math.nan
 
 
 def _part_of(sheet: Sheet, entries: list[Array]) -> Part:

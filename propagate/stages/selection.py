@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from propagate.node import Node
 from propagate.raster.array import Array, DType
 from propagate.raster.frame import Frame
 from propagate.raster.picks import Picks, as_slice, pick
@@ -17,7 +18,6 @@ from propagate.sources.arrays import unnamed_frame
 from propagate.stages.placement import Along, Placement
 from propagate.stages.spots import Spots
 from propagate.stages.stage import (
-    Entry,
     Evaluated,
     Form,
     KernelSide,
@@ -164,14 +164,18 @@ class Selection(Stage):
             self.whole, Spots(tuple(positions), tuple(axes), spots.ndim), form
         )
 
-    def entry(self, recipe: RecipeWriter) -> Entry:
+    def node(self, recipe: RecipeWriter) -> Node:
         picks = [
             {"start": one.start, "stop": one.stop, "step": one.step}
             if isinstance(one, range)
             else one
             for one in self.view.picks
         ]
-        return {"select": picks, "order": self.view.order, "from": recipe.entry(self.whole)}
+        return Node(
+            "select",
+            {"select": picks, "order": self.view.order},
+            {"values": recipe.node(self.whole)},
+        )
 
     def describe(self) -> str:
         shown = []

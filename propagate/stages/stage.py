@@ -13,6 +13,7 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple, Protocol, Self, TypeVar
 
 from propagate.meaning import Meaning
+from propagate.node import Json, Node
 from propagate.numerics.bits import ExactInteger
 from propagate.numerics.functions import logical_or
 from propagate.numerics.values import Condition, Value
@@ -33,8 +34,6 @@ Item = TypeVar("Item")
 
 Form = Literal["float32", "float64", "integer"]
 """How a formula takes an operand. Only stored integers with no scale come as "integer"."""
-Entry = dict[str, Any]
-"""A stage in a recipe."""
 CaseKey = tuple[str, str]
 """The key of a stage, and the name of a case that it counts."""
 
@@ -127,7 +126,7 @@ class Stage(ABC):
         """
 
     @abstractmethod
-    def entry(self, recipe: RecipeWriter) -> Entry:
+    def node(self, recipe: RecipeWriter) -> Node:
         """What a recipe needs to make it again."""
 
     @abstractmethod
@@ -370,10 +369,10 @@ class ReferenceSide(Protocol):
 
 
 class RecipeWriter(Protocol):
-    """Gives the entries of what a stage is made from. `provenance/recipe.py` answers."""
+    """Gives the nodes of what a stage is made from. `provenance/recipe.py` answers."""
 
-    def entry(self, operand: Input) -> Entry: ...
-    def file(self, origin: Origin) -> Entry: ...
-    def polygons(self, area: Polygons) -> Entry: ...
-    def small_array(self, stage: Stage, field: Field) -> Entry:
+    def node(self, operand: Input) -> Node: ...
+    def files(self, kind: str, origin: Origin) -> Node: ...
+    def polygons(self, area: Polygons) -> Node: ...
+    def small_array(self, stage: Stage, field: Field) -> Json:
         """Its values, if they are few enough to keep, and else nothing."""

@@ -12,6 +12,7 @@ from typing import Literal, Self
 import numpy as np
 from isal import isal_zlib
 
+from propagate.node import Node
 from propagate.raster.array import Array, DType, is_lazy, where_it_is
 from propagate.raster.frame import Frame
 from propagate.raster.window import Shape
@@ -20,7 +21,6 @@ from propagate.sources.identity import Identity
 from propagate.stages.placement import Placement
 from propagate.stages.spots import Spots
 from propagate.stages.stage import (
-    Entry,
     Evaluated,
     Form,
     KernelSide,
@@ -87,15 +87,14 @@ class Stored(Stage):
     def in_float64(self, reference: ReferenceSide, spots: Spots, form: Form) -> Evaluated:
         return Evaluated(reference.decode(self.key, self.field, spots, form))
 
-    def entry(self, recipe: RecipeWriter) -> Entry:
+    def node(self, recipe: RecipeWriter) -> Node:
         if self.field.origin is not None:
-            return recipe.file(self.field.origin)
-        entry = {"array": self.describe(), **recipe.small_array(self, self.field)}
-        if models := [recipe.entry(stage) for stage in self.made_from if stage.backend]:
-            entry["made_from"] = models
+            return recipe.files("file", self.field.origin)
+        settings = {"array": self.describe(), **recipe.small_array(self, self.field)}
         if self.is_from_model:
-            entry["is_from_model"] = True
-        return entry
+            settings["is_from_model"] = True
+        models = enumerate(stage for stage in self.made_from if stage.backend)
+        return Node("array", settings, {f"model {k}": recipe.node(model) for k, model in models})
 
     def describe(self) -> str:
         return str(replace(self.field, units=self.label.units))

@@ -5,12 +5,11 @@ from __future__ import annotations
 import fnmatch
 import os
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Iterable
 from functools import partial
 
 from propagate.errors import PropagateError
+from propagate.memory import remembered
 from propagate.paths import display_name, is_address, split_folder, within
 from propagate.storage.protocols import is_remote, service_for
 from propagate.storage.service import FORBIDDEN, Listing, ObjectState, StorageError
@@ -21,10 +20,6 @@ from propagate.storage.waiting import concurrently
 _ONE_PAGE = 999
 """S3 lists a thousand entries to a request, so a listing with this limit takes only one."""
 _WILDCARD = re.compile(r"[*?[]")
-
-_listings: ContextVar[dict[tuple[str, str], Listing | None] | None] = ContextVar(
-    "listings", default=None
-)
 
 
 def listing(
@@ -117,16 +112,6 @@ def matching(pattern: str) -> list[str]:
     return [address for address, _ in _entries_matching(steps[-1], found)]
 
 
-@contextmanager
-def remembering_listings() -> Iterator[None]:
-    """Let `matching` list each folder only once, within a block in which nothing is written."""
-    token = _listings.set({})
-    try:
-        yield
-    finally:
-        _listings.reset(token)
-
-
 def _entries_matching(pattern: str, folders: list[str]) -> list[tuple[str, ObjectState | None]]:
     """The address and state of all in these folders whose name matches one step of a pattern."""
     found = []
@@ -142,11 +127,8 @@ def _entries_matching(pattern: str, folders: list[str]) -> list[tuple[str, Objec
 def _candidates_for(pattern: str, folder: str) -> Listing:
     """A folder's entries that begin as a pattern does, up to its first wildcard."""
     start = _WILDCARD.split(pattern)[0]
-    remembered = _listings.get()
-    known = {} if remembered is None else remembered
-    if (folder, start) not in known:
-        known[folder, start] = service_for(folder).listing(folder, start, deep=False, most=None)
-    if (entries := known[folder, start]) is None:
+    listed = partial(service_for(folder).listing, folder, start, deep=False, most=None)
+    if (entries := remembered((folder, start, "listing"), listed)) is None:
         raise PropagateError(
             f"a web server lists no files, so {display_name(within(folder, pattern))} "
             "cannot be a pattern. Name each file, in a list or in a table of scenes."

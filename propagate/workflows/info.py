@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 import os
 from dataclasses import replace
 
@@ -11,15 +13,18 @@ from propagate import units
 from propagate.engine.executors import Execution
 from propagate.engine.plan import Plan
 from propagate.engine.run import run
+from propagate.errors import PropagateError
 from propagate.meaning import RECIPE_TAG
 from propagate.models.joining import frames_of
 from propagate.models.operands import Opening, parse_operand
 from propagate.models.preparation import opened, prepared
 from propagate.models.target_grid import target_around
+from propagate.node import Node
+from propagate.provenance.recipe import as_damage, parse_recipe
 from propagate.provenance.tags import VERIFICATION_TAG, read_tags
 from propagate.raster.frame import Frame, label_text
 from propagate.raster.pairing import is_placed, map_dims
-from propagate.report import Report
+from propagate.report import Report, Verification
 from propagate.sources.band_metadata import ScaleError
 from propagate.sources.field import Field
 from propagate.sources.file_set import FileSet
@@ -30,6 +35,11 @@ from propagate.stages.stage import Stage
 from propagate.stages.stored import Stored
 from propagate.stages.tree import stages_of
 from propagate.storage.protocols import is_remote
+
+_TELLING_SETTINGS = (
+    *("model", "formula", "value", "path", "file", "keys"),
+    *("resampling", "match", "statistic", "by"),
+)
 
 Row = tuple[str, str]
 """A name, and the text that is shown beside it."""
@@ -111,8 +121,28 @@ def _provenance_rows(spec: FileSpec) -> list[Row]:
     if spec.is_many or not (is_remote(spec.path) or os.path.exists(spec.path)):
         return []
     tags = read_tags(spec.path)
-    shown = {"recipe": RECIPE_TAG, "verified": VERIFICATION_TAG}
-    return [(name, tags[tag]) for name, tag in shown.items() if tag in tags]
+    rows = []
+    with contextlib.suppress(PropagateError), as_damage(spec.name):  # `verify` says what is wrong
+        if VERIFICATION_TAG in tags:
+            rows.append(("verified", str(Verification(**json.loads(tags[VERIFICATION_TAG])))))
+        recipe = parse_recipe(tags.get(RECIPE_TAG), spec.name)
+        by_job = f", by the job {recipe['job']}" if "job" in recipe else ""
+        rows.append(("made with", f"propagate {recipe['propagate']}{by_job}"))
+        steps = Node.from_json(recipe["nodes"]).walk()
+        rows += [
+            ("recipe", f"{name}: {_step(node)}") for name, node in steps if node.kind != "copy"
+        ]
+    return rows
+
+
+def _step(node: Node) -> str:
+    """A node by the settings that say most, without its grids, dates and checksums."""
+    words = [
+        ",".join(value) if key == "keys" else str(value)
+        for key in _TELLING_SETTINGS
+        if (value := node.settings.get(key))
+    ]
+    return " ".join(words if node.kind in ("model", "number", "file") else [node.kind, *words])
 
 
 def _file_set_rows(files: FileSet) -> list[Row]:

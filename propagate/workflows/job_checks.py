@@ -26,15 +26,13 @@ from propagate.sources.file_set import paths_of
 from propagate.sources.files import open_for_grid
 from propagate.sources.spec import FileSpec, file_spec, split_keys
 from propagate.storage import lookup
-from propagate.storage.lookup import remembering_listings
 from propagate.storage.settings import StorageOptions, using_storage_options
-from propagate.workflows.request import Request
+from propagate.workflows.request import Request, input_paths
 
 __all__ = [
     "StorageOptions",
     "dates_in_names",
     "has_all_inputs",
-    "remembering_listings",
     "require_operand",
     "reserve_report",
     "using_storage_options",
@@ -43,7 +41,7 @@ __all__ = [
 
 
 def has_all_inputs(request: Request) -> bool:
-    return all(map(lookup.exists, request.input_paths()))
+    return all(map(lookup.exists, input_paths([request])))
 
 
 def require_operand(text: str, base: str) -> None:
@@ -79,9 +77,8 @@ def reserve_report(
     require_apart(path, job_files)
     require_side_file_replaceable(path, overwrite)
     if lookup.is_file(path) and not is_report(path):  # rare, and so worth opening every input for
-        for request in requests:
-            for file in request.input_paths():
-                require_apart(path, _parts_of(file))
+        for file in input_paths(requests):
+            require_apart(path, _parts_of(file))
     return lambda text: write_side_file(path, text.encode())
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,7 +30,7 @@ from propagate.workflows.options import RunOptions
 from propagate.workflows.places import Places
 from propagate.workflows.save import Save, prepare_save
 
-__all__ = ["Request", "Step"]
+__all__ = ["Request", "Step", "input_paths"]
 
 
 @dataclass(frozen=True, repr=False)
@@ -82,7 +82,7 @@ class Request:
         if self.options.units is not None and self.model != "calc":
             raise PropagateError(f"`units` is for calc; {self.model} knows those of its result.")
 
-    def prepare(self, job: str | None = None) -> Save:
+    def prepare(self, job: str | None = None, narrows_patterns: bool = True) -> Save:
         """Open the inputs and check the call. `job` is the path of the job file that asks."""
         options = self.options
         model, arguments, names = find_call(
@@ -95,7 +95,9 @@ class Request:
             )
         area = Area.of(options.bounds, options.bounds_crs, options.aoi, self.base)
         target, also_read = self._target_grid(area)
-        opening = Opening(self.base, target, options.resampling or "nearest")
+        opening = Opening(
+            self.base, target, options.resampling or "nearest", narrows_patterns=narrows_patterns
+        )
         backend, sigmas = options.backend, options.sigma or None
         if backend == "auto" and Places.of(options, self.base).targets[0].dtype == "float64":
             backend = "reference"
@@ -156,19 +158,11 @@ class Request:
     def output_paths(self) -> list[str]:
         return Places.of(self.options, self.base).paths
 
-    def input_paths(self) -> list[str]:
-        """The files that the operands name, with links resolved. None is opened."""
-        paths = [path_and_layer(self.options.aoi, self.base)[0]] if self.options.aoi else []
-        for spec in self._input_specs():
-            with contextlib.suppress(PropagateError):  # the run itself will say so
-                paths += [one.path for one in paths_of(spec)]
-        return list(map(real_path, paths))
-
     def input_patterns(self) -> list[str]:
-        paths = (path for spec in self._input_specs() for path in (spec.path, *spec.other_paths))
+        paths = (path for spec in self.input_specs() for path in (spec.path, *spec.other_paths))
         return list(filter(is_pattern, paths))
 
-    def _input_specs(self) -> list[FileSpec]:
+    def input_specs(self) -> list[FileSpec]:
         steps = self._main_step, *self.steps.values()
         clouds = [one for step in steps for one in _cloud_paths_of(step)]
         return [
@@ -195,6 +189,20 @@ class Request:
                 if isinstance(operand, FileSpec):
                     specs.append(operand)
         return specs
+
+
+def input_paths(requests: Iterable[Request]) -> list[str]:
+    """The files that the operands name, with links resolved. None is opened."""
+    specs: dict[tuple[str, ...], FileSpec] = {}
+    paths = []
+    for request in requests:
+        specs |= {(spec.path, *spec.other_paths): spec for spec in request.input_specs()}
+        if request.options.aoi:
+            paths.append(path_and_layer(request.options.aoi, request.base)[0])
+    for spec in specs.values():
+        with contextlib.suppress(PropagateError):  # the run itself will say so
+            paths += [match.path for match in paths_of(spec)]
+    return list(map(real_path, dict.fromkeys(paths)))
 
 
 def _arguments_of(step: Step, kind: str) -> list[Any]:

@@ -5,31 +5,36 @@ from __future__ import annotations
 import math
 import os
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
 
 from propagate.engine import chunks
-from propagate.engine.choices import VerifyMode
 from propagate.engine.executors import Execution
 from propagate.engine.plan import Plan
 from propagate.engine.reporting import describe_operands
 from propagate.engine.run import run
-from propagate.errors import VerificationError
+from propagate.errors import PropagateError, VerificationError
 from propagate.output import attributes
 from propagate.output.formats import STORES
 from propagate.output.publishing import publish_together, recover
 from propagate.output.target import Target
 from propagate.output.variable import Attributes, Contents, Variable
 from propagate.output.write_errors import writing
-from propagate.output.writers import open_output, require_storable
+from propagate.output.writers import Output, open_output, require_storable
 from propagate.paths import is_local, split_folder
 from propagate.provenance.recipe import Recipe, make_recipe
 from propagate.provenance.tags import tags_for
+from propagate.raster.array import DType
 from propagate.raster.frame import Frame
 from propagate.raster.pairing import is_placed, map_dims
 from propagate.raster.window import Shape, window_count
-from propagate.report import Report
+from propagate.report import DatasetReport, Report, as_typed
 from propagate.sources.identity import Identity, taking_checksums
 from propagate.stages.stage import Stage
 from propagate.stages.stored import Stored
@@ -44,6 +49,9 @@ from propagate.workflows.variables import (
     with_two_overviews,
 )
 
+if TYPE_CHECKING:
+    import xarray as xr
+
 _NOT_FOR_A_SIGMA = ("long_name", "standard_name")
 _PAST_ITS_MODEL = (
     "this array was made from a model's result by steps that cannot be verified, so it was saved "
@@ -51,53 +59,101 @@ _PAST_ITS_MODEL = (
 )
 
 
-@dataclass(frozen=True)
-class Save:
-    """A plan and where its results go. Nothing is written until it is run."""
+class Member(NamedTuple):
+    """A variable of a Dataset that holds numbers."""
+
+    stage: Stage
+    attrs: Attributes
+    dtype: DType
+    """The type of its array."""
+
+
+class Slot(NamedTuple):
+    """Where one result goes."""
+
+    variable: Variable
+    target: Target
+    """Its file, with the type that this variable has there."""
+    file: int
+    position: int
+    """Among that file's variables."""
+
+
+class Pass(NamedTuple):
+    """Results that one kernel computes, and so with one reading of their inputs."""
 
     plan: Plan
-    contents: tuple[Contents, ...]
-    """One for each target."""
-    places: Places
-    verify: VerifyMode
-    inputs: tuple[Identity, ...]
-    job: str | None
-    """The path of the job file that asks for it. A job makes its outputs' folders."""
-    recorded_options: Mapping[str, object]
-    """The options that gave a name, attributes or chunks, for the recipe."""
-
-    @property
-    def _variables(self) -> list[Variable]:
-        return [one.variables[0] for one in self.contents]
+    slots: tuple[Slot, ...]
 
     @property
     def tile(self) -> Shape:
         """The shape of which each task's chunk must be a multiple."""
-        tile = self._variables[0].tile
-        is_cog = self.places.targets[0].format == "COG"
-        return with_two_overviews(self.plan, tile) if is_cog else tile
+        variable, target, _, _ = self.slots[0]
+        return (
+            with_two_overviews(self.plan, variable.tile)
+            if target.format == "COG"
+            else variable.tile
+        )
+
+
+@dataclass(frozen=True)
+class Save:
+    """Results and where they go. Nothing is written until it is run."""
+
+    passes: tuple[Pass, ...]
+    """Only a Dataset may need several."""
+    contents: tuple[Contents, ...]
+    """One for each file."""
+    places: Places
+    options: RunOptions
+    job: str | None = None
+    """The path of the job file that asks for it. A job makes its outputs' folders."""
+    also_read: Sequence[Identity] = ()
+    """Inputs that give no pixels, such as the file that gave the grid."""
+
+    @cached_property
+    def _sources(self) -> list[Identity]:
+        return [identity for plan, _ in self.passes for identity in plan.identities()]
+
+    @property
+    def _inputs(self) -> list[Identity]:
+        return [*self._sources, *self.also_read]
+
+    @property
+    def _slots(self) -> list[Slot]:
+        return [slot for _, slots in self.passes for slot in slots]
+
+    @property
+    def _is_of_a_dataset(self) -> bool:
+        return self.contents[0].companions is not None
 
     def recipes(self) -> list[Recipe | None]:
+        """One for each result, pass after pass."""
+        options = self.options
+        tags = attributes.as_tags(attributes.asked_for(options.attributes))
+        given = {"name": options.name, "attr": tags, "chunks": options.chunk_lengths}
+        recorded = {key: value for key, value in given.items() if value}
         return [
             make_recipe(
                 result,
-                self.plan.backend,
-                split_folder(target.path)[0],
-                {**target.settings(result.label), **self.recorded_options},
+                plan.backend,
+                split_folder(slot.target.path)[0],
+                {**slot.target.settings(result.label), **recorded},
                 self.job,
             )
-            for result, target in zip(self.plan.results, self.places.targets, strict=True)
+            for plan, slots in self.passes
+            for result, slot in zip(plan.results, slots, strict=True)
         ]
 
     def check(self) -> None:
         """Find all that stands in the way, without writing anything."""
-        self.places.require_no_input_at_risk(self.inputs)
-        for target, variable in zip(self.places.targets, self._variables, strict=True):
-            require_storable(target, variable)
+        self.places.require_no_input_at_risk(self._inputs)
+        for slot in self._slots:
+            require_storable(slot.target, slot.variable)
         self.places.require_replaceable(makes_folders=self.job is not None)
 
-    def run(self, execution: Execution) -> Report:
-        """Raises `VerificationError`, and publishes no result, if any result fails its check."""
+    def run(self, execution: Execution) -> Any:
+        """Gives a `Report` or a `DatasetReport`. If any result fails, none is published."""
         started = time.perf_counter()
         recover([target.path for target in self.places.targets])
         self.check()
@@ -105,50 +161,80 @@ class Save:
             for path in filter(is_local, self.places.paths):
                 with writing(path):
                     os.makedirs(os.path.dirname(path), exist_ok=True)
+        reports: list[Report] = []
         try:
-            reports, picture = self._write(execution)
+            picture = self._write(execution, reports)
         except VerificationError as error:
-            self.places.write_report(error.report)
+            self.places.write_report(
+                self._as_one(reports) if self._is_of_a_dataset else error.report
+            )
             raise
         seconds = time.perf_counter() - started
-        result, *sigma = (
-            replace(report, output=target.name, seconds=seconds)
-            for report, target in zip(reports, self.places.targets, strict=True)
+        report = self._as_one(
+            [
+                replace(report, output=slot.target.name, seconds=seconds)
+                for report, slot in zip(reports, self._slots, strict=True)
+            ]
         )
-        report = replace(result, sigma=sigma[0] if sigma else None)
-        report = warned_if_past_its_model(report, self.plan.results[0], self.verify)
-        report = warned_if_unplaced(report, self.plan.frame, self.places.targets[0])
         self.places.write_report(report)
         self.places.write_picture(picture)
         return report
 
-    def _write(self, execution: Execution) -> tuple[list[Report], bytes]:
-        """Compute, verify and publish the outputs. Gives their reports, and any picture."""
+    def _write(self, execution: Execution, reports: list[Report]) -> bytes:
+        """Compute, verify and publish the outputs, and add to their reports. Gives any picture."""
+        targets = self.places.targets
         with ExitStack() as stack:
             outputs = [
                 stack.enter_context(open_output(target, contents, execution.thread_count))
-                for target, contents in zip(self.places.targets, self.contents, strict=True)
+                for target, contents in zip(targets, self.contents, strict=True)
             ]
-            destinations = [output.destination(0) for output in outputs]
-            with taking_checksums(self.plan.identities()):
-                reports = run(self.plan, self.verify, execution, destinations, tile=self.tile)
-            require_no_failure(reports)
-            for output, report, recipe in zip(outputs, reports, self.recipes(), strict=True):
-                output.finish([tags_for(report, recipe)])
+            with taking_checksums(self._sources):
+                for step in self.passes:
+                    reports += self._run_pass(step, outputs, execution)
+                    for report in reports:
+                        if report.verification.status == "failed":
+                            raise VerificationError(report)
+            tags = {
+                (slot.file, slot.position): tags_for(report, recipe)
+                for slot, report, recipe in zip(self._slots, reports, self.recipes(), strict=True)
+            }
+            for file, output in enumerate(outputs):
+                output.finish([tags[place] for place in sorted(tags) if place[0] == file])
                 sidecars = output.draft.own_sidecars().values()
-                require_no_input_among(sidecars, output.target.name, self.inputs)
-            picture = self.places.draw_picture(outputs[0].draft.path)
+                require_no_input_among(sidecars, output.target.name, self._inputs)
+            first = self.contents[0].variables[0].name if self._is_of_a_dataset else None
+            picture = self.places.draw_picture(outputs[0].draft.path, first)
             publish_together([(output.draft, output.target) for output in outputs])
-        return reports, picture
+        return picture
+
+    def _run_pass(
+        self, step: Pass, outputs: Sequence[Output], execution: Execution
+    ) -> list[Report]:
+        destinations = [outputs[slot.file].destination(slot.position) for slot in step.slots]
+        reports = run(step.plan, self.options.verify, execution, destinations, tile=step.tile)
+        for index, (result, slot) in enumerate(zip(step.plan.results, step.slots, strict=True)):
+            warnings = [*reports[index].warnings, *_without_crs(result.frame, slot.target)]
+            if _is_past_its_model(result) and self.options.verify != "off":
+                warnings.append(_PAST_ITS_MODEL)
+            reports[index] = replace(reports[index], warnings=warnings)
+        return reports
+
+    def _as_one(self, reports: Sequence[Report]) -> Report | DatasetReport:
+        if not self._is_of_a_dataset:
+            return replace(reports[0], sigma=reports[1] if len(reports) > 1 else None)
+        by_position = sorted(
+            zip(self._slots, reports, strict=False), key=lambda pair: pair[0].position
+        )
+        return DatasetReport({slot.variable.name: report for slot, report in by_position})
 
     def dry_run(self, chunk_side: int | None) -> list[tuple[str, str]]:
         """Check as `run` does, and say what it would do, as rows of a name and a text."""
         self.check()
-        plan = self.plan
-        chunk = chunks.chunk_shape(plan, chunk_side, self.tile)
+        plan = self.passes[0].plan
+        chunk = chunks.chunk_shape(plan, chunk_side, self.passes[0].tile)
         size = " × ".join(f"{dim} {length:,}" for dim, length in plan.frame.sizes.items())
         return [
-            *describe_operands(plan.results).items(),
+            *as_typed(describe_operands(plan.results)),
             ("result", f"{size}, {math.prod(plan.frame.shape):,} pixels"),
             ("grid", str(plan.frame.grid or "none")),
             (
@@ -156,38 +242,33 @@ class Save:
                 f"{window_count(plan.frame.shape, chunk):,} of {' × '.join(map(str, chunk))}",
             ),
             ("back end", plan.backend),
-            ("verification", self.verify),
+            ("verification", self.options.verify),
             *(
-                ("would write", f"{target.name}: {one.long_name}, {target.format}, {target.dtype}")
-                for target, one in zip(self.places.targets, self._variables, strict=True)
+                (
+                    "would write",
+                    f"{target.name}: {variable.long_name}, {target.format}, {target.dtype}",
+                )
+                for variable, target, _, _ in self._slots
             ),
             *(("warning", text) for text in plan.warnings),
         ]
 
 
-def require_no_failure(reports: Iterable[Report]) -> None:
-    for report in reports:
-        if report.verification.status == "failed":
-            raise VerificationError(report)
+def _is_past_its_model(result: Stage) -> bool:
+    """Whether it is an array that has been changed since a model made it."""
+    return isinstance(result, Stored) and result.is_from_model
 
 
-def warned_if_past_its_model(report: Report, result: Stage, verify: VerifyMode) -> Report:
-    """The report, with a warning if the array has been changed since a model made it."""
-    if isinstance(result, Stored) and result.is_from_model and verify != "off":
-        return replace(report, warnings=[*report.warnings, _PAST_ITS_MODEL])
-    return report
-
-
-def warned_if_unplaced(report: Report, frame: Frame, target: Target) -> Report:
+def _without_crs(frame: Frame, target: Target) -> list[str]:
     is_a_store = target.format in STORES
     if is_placed(frame, by_labels=is_a_store) or (is_a_store and not map_dims(frame)):
-        return report
+        return []
     fix = (
         "Write .nc or .zarr to keep its latitudes and longitudes."
         if is_placed(frame)
         else "Give its inputs one, as with gdal_edit -a_srs, or in Python with .rio.write_crs."
     )
-    return replace(report, warnings=[*report.warnings, f"the output has no CRS. {fix}"])
+    return [f"the output has no CRS. {fix}"]
 
 
 def prepare_save(
@@ -200,15 +281,14 @@ def prepare_save(
 ) -> Save:
     """Give each of a plan's results its target, tiles, name and attributes.
 
-    Relative paths start at `base`. `also_read` are inputs that give no pixels, such as the file
-    that gave the grid. `own_attrs` are those of the array that is being saved.
+    Relative paths start at `base`. `own_attrs` are those of the array that is being saved.
     """
     places = Places.of(options, base)
     plan = for_its_files(plan, places.targets[0].dtype)
     chunk_lengths, asked_attrs = options.chunk_lengths, attributes.asked_for(options.attributes)
     require_dimensions(chunk_lengths, [plan])
     tile = tile_for(plan, places.targets, chunk_lengths)
-    contents: list[Contents] = []
+    contents, slots = [], []
     for number, (result, target) in enumerate(zip(plan.results, places.targets, strict=True)):
         name, attrs = options.name or result.label.name, {**(own_attrs or {}), **asked_attrs}
         is_sigma = number > 0
@@ -218,10 +298,52 @@ def prepare_save(
         global_attrs = {key: attrs.pop(key) for key in attributes.GLOBAL if key in attrs}
         variable = variable_of(result, plan.frame, target, tile, name, attrs)
         contents.append(_contents_of(variable, global_attrs, result, target))
-    given = {"name": options.name, "attr": attributes.as_tags(asked_attrs), "chunks": chunk_lengths}
-    recorded_options = {key: value for key, value in given.items() if value}
-    inputs = (*plan.identities(), *also_read)
-    return Save(plan, tuple(contents), places, options.verify, inputs, job, recorded_options)
+        slots.append(Slot(contents[-1].variables[0], target, number, 0))
+    return Save((Pass(plan, tuple(slots)),), tuple(contents), places, options, job, also_read)
+
+
+def prepare_dataset(
+    members: Mapping[str, Member], companions: xr.Dataset, options: RunOptions
+) -> Save:
+    """Put a Dataset's `members` into one store. `companions` is the rest of it."""
+    places = Places.of(options)
+    (store,) = places.targets
+    if store.format not in STORES:
+        raise PropagateError("a Dataset goes into a .nc or a .zarr. Or save each of its variables.")
+    if options.name:
+        raise PropagateError("`name` is for a single array. Rename the Dataset's variables.")
+    targets = {name: _with_type_of(member, store) for name, member in members.items()}
+    alike = defaultdict(list)
+    for name, (stage, _, _) in members.items():
+        dims = stage.frame.spatial_last().dims
+        alike[dims, stage.backend, stage.is_computed, targets[name].dtype].append(name)
+    plans = [
+        for_its_files(Plan.of([members[name].stage for name in names]), dtype)
+        for (*_, dtype), names in alike.items()
+    ]
+    require_dimensions(options.chunk_lengths, plans)
+    passes, slots = [], {}
+    for plan, names in zip(plans, alike.values(), strict=True):
+        tile = tile_for(plan, [store], options.chunk_lengths)
+        for name in names:
+            stage, attrs, _ = members[name]
+            variable = variable_of(
+                stage, stage.frame.spatial_last(), targets[name], tile, name, attrs
+            )
+            slots[name] = Slot(variable, targets[name], 0, list(members).index(name))
+        passes.append(Pass(plan, tuple(slots[name] for name in names)))
+    variables = tuple(slots[name].variable for name in members)
+    attrs = attributes.still_valid(companions.attrs) | attributes.asked_for(options.attributes)
+    attrs = store_attrs(attrs, [member.stage for member in members.values()], variables)
+    return Save(tuple(passes), (Contents(variables, attrs, companions),), places, options)
+
+
+def _with_type_of(member: Member, target: Target) -> Target:
+    """The option `dtype` is only for what models have made. Any other variable keeps its digits."""
+    if member.stage.is_computed or _is_past_its_model(member.stage):
+        return target
+    dtype = "float32" if np.can_cast(member.dtype, np.float32) else "float64"
+    return replace(target, dtype=dtype, output_range=None)
 
 
 def _contents_of(

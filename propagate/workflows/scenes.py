@@ -5,6 +5,7 @@ from __future__ import annotations
 import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from propagate.engine.executors import Execution, execute
@@ -12,6 +13,7 @@ from propagate.engine.gpus import gpu_for, using_gpu
 from propagate.engine.plan import ArrayChunks
 from propagate.engine.progress import progress_bar
 from propagate.errors import PropagateError, VerificationError
+from propagate.memory import Memory, remembering
 from propagate.output.publishing import clear_leftovers
 from propagate.redaction import redact
 from propagate.report import Report, Verification
@@ -56,7 +58,7 @@ def run_scenes(
     # Only threads that the scenes leave idle go to the chunks within one.
     threads_per_scene = max(1, execution.thread_count // max(1, len(requests)))
     within_scene = None if execution.client else replace(execution, threads=threads_per_scene)
-    task = _SceneTask(job, overwrite, dry_run, current_settings(), within_scene)
+    task = _SceneTask(job, overwrite, dry_run, current_settings(), within_scene, Memory())
 
     def on_lost(scene: tuple[int, Request], cause: str) -> tuple[int, SceneOutcome]:
         position, _ = scene
@@ -81,11 +83,12 @@ class _SceneTask:
     settings: Settings
     execution: Execution | None
     """None on a cluster, where a scene has the one thread that Dask gives it."""
+    memory: Memory
 
     def __call__(self, scene: tuple[int, Request], arrays: ArrayChunks) -> tuple[int, SceneOutcome]:
         position, request = scene
         try:
-            with configured(self.settings):
+            with configured(self.settings), remembering(self.memory):
                 return position, self._run(request)
         except VerificationError as error:
             report = error.report
@@ -101,7 +104,8 @@ class _SceneTask:
         save = request.prepare(self.job)
         if not self.dry_run:
             clear_leftovers([target.path for target in save.places.targets])
-        if not self.overwrite and (verification := verification_if_up_to_date(save)):
+        unnarrowed = partial(request.prepare, self.job, narrows_patterns=False)
+        if not self.overwrite and (verification := verification_if_up_to_date(save, unnarrowed)):
             return SceneOutcome("skipped", verification=verification)
         save = replacing_own_files(save, self.job, self.overwrite)
         if self.dry_run:

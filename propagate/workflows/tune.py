@@ -70,13 +70,13 @@ def _run(tuner: Tuner, sweeps: Sequence[Sweep], progress: bool | None) -> list[F
 def _tune_request(tuner: Tuner, name: str, request: Request, backend: str | None) -> list[Finding]:
     if backend is not None:
         request = replace(request, options=replace(request.options, backend=backend))  # type: ignore[arg-type]
-    save = request.prepare()
-    if save.plan.backend == "reference":
+    (step,) = request.prepare().passes
+    if step.plan.backend == "reference":
         raise PropagateError("this job runs in float64, on NumPy, and so has no kernel to tune.")
-    if not save.plan.frame.dims:
+    if not step.plan.frame.dims:
         raise PropagateError("no operand of this job has pixels, and so it has no kernel to tune.")
-    packings = [one.variables[0].packing for one in save.contents]
-    return tuner.of_plan(name, save.plan, packings, save.tile)
+    packings = [slot.variable.packing for slot in step.slots]
+    return tuner.of_plan(name, step.plan, packings, step.tile)
 
 
 def tune_radius_max(

@@ -25,7 +25,7 @@ from propagate.output.side_files import (
 from propagate.output.target import output_path
 from propagate.paths import is_address, is_local, locate, split_folder
 from propagate.provenance.recipe import Recipe
-from propagate.provenance.replay import Replayed, replay, why_only_python
+from propagate.provenance.replay import Outdated, replay, why_only_python
 from propagate.provenance.tags import read_recipe, recipes_by_variable
 from propagate.raster.array import Array
 from propagate.raster.dates import PERIOD_WORD, date_in_description
@@ -37,8 +37,10 @@ from propagate.raster.window import Shape, Window, extent
 from propagate.report import DatasetReport, Report, Verification
 from propagate.sources.field import Field
 from propagate.sources.files import open_file
+from propagate.sources.identity import Identity
 from propagate.sources.signatures import is_store
 from propagate.sources.spec import FileSpec, file_spec, split_keys
+from propagate.stages.stored import Stored
 from propagate.storage.trust import trusting
 from propagate.units import kinds_of
 
@@ -85,9 +87,7 @@ def _verify_variables(
     recipes = recipes_by_variable(spec.path)
     if recipes and spec.var and spec.var not in recipes:
         raise unknown("variable", spec.var, recipes)
-    replayable = {
-        var: one for var, one in recipes.items() if one and not why_only_python(one, spec.name)
-    }
+    replayable = {var: one for var, one in recipes.items() if one and not why_only_python(one)}
     if spec.var or not recipes:
         return _verify_variable(spec, recipes.get(spec.var or ""), execution, report_path)
     if not replayable:
@@ -106,15 +106,19 @@ def _verify_variable(
     output = open_file(spec, direct=False)
     folder = split_folder(spec.path if is_address(spec.path) else os.path.realpath(spec.path))[0]
     name = f"{spec.var} in {spec.name}" if spec.var else spec.name
-    replayed = replay(recipe or read_recipe(spec.path), folder, name)
+    recipe = recipe or read_recipe(spec.path)
+    try:
+        replayed = replay(recipe, folder, name)
+    except Outdated as reason:
+        _require_place_for_report(report_path, output.identities())
+        (report,) = run(Plan.of([Stored.of(output)], "reference"), "off", execution)
+        verification = Verification("unverified", detail=f"{reason}. Make it again")
+        return replace(report, verification=verification, output=spec.name)
     plan = Plan.of([replayed.result], "reference").in_file_order()
-    if report_path:
-        read = [*output.identities(), *plan.identities()]
-        require_apart(report_path, [file for identity in read for file in identity.paths])
-        require_side_file_replaceable(report_path, overwrite=False, has_overwrite_option=False)
+    _require_place_for_report(report_path, [*output.identities(), *plan.identities()])
     _require_same_layout(plan, output)
-    mislabelled = _label_difference(plan, output, replayed)
-    if mislabelled and replayed.knows_labels:
+    mislabelled = _label_difference(plan, output, replayed.file_format, recipe["stored_format"])
+    if mislabelled and recipe["stored_format"] > 1:  # format 1 does not say if labels were set
         raise PropagateError(f"{spec.name} is not labelled as it was saved: {mislabelled}.")
     if replayed.file_format not in STORES:
         require_whole_overviews(spec.path, spec.name, replayed.has_mean_overviews)
@@ -127,16 +131,22 @@ def _verify_variable(
         tile=_tile_of(output, plan),
     )
     verification = report.verification
-    is_from_the_reference = replayed.dtype == "float64" or replayed.backend == "reference"
+    is_from_the_reference = replayed.dtype == "float64" or recipe["backend"] == "reference"
     if verification.status == "passed" and is_from_the_reference:
         # The file is intact, but it came from the very code that has just checked it.
         detail = "the file matches the reference back end, which wrote it and cannot verify itself"
         verification = Verification("unverified", "full", detail=detail)
-    report = replace(report, backend=replayed.backend, verification=verification, output=spec.name)
+    report = replace(report, backend=recipe["backend"], verification=verification, output=spec.name)
     if mislabelled:
         remark = f"{mislabelled}. Unless that was set in Python before saving, the file was edited."
         report = replace(report, warnings=[*report.warnings, remark])
     return report
+
+
+def _require_place_for_report(path: str | None, read: list[Identity]) -> None:
+    if path:
+        require_apart(path, [file for identity in read for file in identity.paths])
+        require_side_file_replaceable(path, overwrite=False, has_overwrite_option=False)
 
 
 def _tile_of(output: Field, plan: Plan) -> Shape | None:
@@ -168,10 +178,15 @@ def _is_in_degrees(frame: Frame) -> bool:
     return columns is not None and str(columns.attrs.get("units")).startswith("degree")
 
 
-def _label_difference(plan: Plan, output: Field, replayed: Replayed) -> str | None:
-    """How the file's units, dates or other labels differ from those of the result."""
+def _label_difference(
+    plan: Plan, output: Field, file_format: str, recipe_format: int
+) -> str | None:
+    """How the file's units, dates or other labels differ from those of the result.
+
+    Before recipes had format 3, some dates and a swath's positions were not read, and so not saved.
+    """
     # Other formats may drop both, or name the bands as they please.
-    keeps_labels = replayed.file_format in ("GTiff", "COG", *STORES)
+    keeps_labels = file_format in ("GTiff", "COG", *STORES)
     units = plan.results[0].label.units
     has_heights = any(word in (output.frame.crs or "") for word in ("VERT", "ellipsoidal height"))
     is_of_a_vertical_crs = (
@@ -180,15 +195,15 @@ def _label_difference(plan: Plan, output: Field, replayed: Replayed) -> str | No
     is_dropped = output.units is None and not keeps_labels
     if output.units != units and not (is_of_a_vertical_crs or is_dropped):
         return f"its units are {output.units or 'gone'}, and the recipe gives {units or 'none'}"
-    if replayed.file_format in STORES:
+    if file_format in STORES:
         changed = changed_labels(plan.frame, output.frame).keys() & plan.frame.coords.keys()
-        if replayed.may_lack_labels:
+        if recipe_format < 3:
             changed &= {*output.frame.coords, *plan.frame.dims}
         return f"its coordinate {min(changed)} is not that of its inputs" if changed else None
     (identity,) = output.identities()
     for found, expected in zip(identity.labels, plan.frame.band_descriptions(), strict=True):
         words = set(found.split(", ")) ^ set(expected.split(", "))
-        if replayed.may_lack_labels:
+        if recipe_format < 3:
             excused = PERIOD_WORD if date_in_description(found) else re.compile(r"time=.*|")
             words = {word for word in words if not excused.fullmatch(word)}
         if words and (keeps_labels or (found and expected)):

@@ -69,7 +69,11 @@ def test_what_xarray_made_of_results_is_unverified_says_so_and_keeps_their_recip
     with pytest.warns(PropagateWarning, match="cannot be verified"):
         report = propagate.save(mean, "o.tif", verify="full")
     assert report.verification.status == "unverified"
-    assert {one["model"] for one in read_recipe("o.tif")["made_from"]} == {"calc", "transmittance"}
+    assert {node.get("model") for node in read_recipe("o.tif")["nodes"]} == {
+        "calc",
+        "transmittance",
+        None,
+    }
     propagate.save(mean, "quiet.tif", verify="off")
 
 

@@ -86,16 +86,17 @@ def test_bounds_in_another_crs_on_a_curvilinear_grid():
 
 def test_a_footprint_that_jumps_the_antimeridian():
     degrees(shape=(10, 360), west=-180)
-    part = propagate.open("a.tif", aoi=geojson([ring(178, 2, -178, 6), ring(-179, 3, 179, 5)]))
+    part = propagate.open("a.tif", aoi=geojson([[[178, 2], [-178, 2], [-178.1, 6], [178.1, 6]]]))
     assert (part.x % 360).values.tolist() == [178.5, 179.5, 180.5, 181.5]
-    assert part.count() == 12
+    assert part.count() == 16
     assert propagate.open("a.tif", aoi=geojson([ring(-180, 2, 180, 6)])).count() == 4 * 360
 
 
 def test_an_edge_that_may_go_either_way():
     degrees(shape=(10, 360), west=-180)
-    with pytest.raises(PropagateError, match="antimeridian"):
-        propagate.open("a.tif", aoi=geojson([ring(160, 2, -160, 3)]))
+    for box in ((160, 2, -160, 3), (-179, 0, 179, 5), (179.2, -6, -179.2, 6), (0, -5, 359, 5)):
+        with pytest.raises(PropagateError, match="antimeridian"):
+            propagate.open("a.tif", aoi=geojson([ring(*box)]))
     assert propagate.open("a.tif", aoi=geojson([ring(160, 2, 200, 3)])).count() == 40
     long_way = [[-160, 2], [0, 2], [160, 2], [160, 3], [0, 3], [-160, 3]]
     assert propagate.open("a.tif", aoi=geojson([long_way])).count() == 320
@@ -186,3 +187,23 @@ def test_an_output_with_no_crs_gets_a_warning():
     globe("curvilinear", 0).to_netcdf("a.nc")
     assert "Write .nc" in command("calc a a=a.nc -o lost.tif")
     assert "warning" not in command("calc a a=a.nc -o kept.nc")
+
+
+def test_bounds_across_the_gap_of_a_nearly_global_grid():
+    with pytest.warns(PropagateWarning, match="the rest is nodata"):
+        part = propagate.open(degrees(size=2, shape=(5, 175)), bounds=(-20, 0, 30, 10))
+    assert part.x[part.notnull().all("y").values].values.tolist() == [
+        *range(-19, -10, 2),
+        *range(1, 30, 2),
+    ]
+    uneven = propagate.open(globe("gaussian", 0)[:, :-2], bounds=(-21, 0, 11, 30))
+    assert uneven.lon.values.tolist() == [-20, -15, 0, 5, 10]
+
+
+def test_a_swath_with_channels_after_its_pixels():
+    for name, south in {"20200101.nc": 10, "20200102.nc": -40}.items():
+        with netCDF4.Dataset(granule(name, south), "a") as file:
+            file.createDimension("channel", 2)
+            file["geophysical"].createVariable("tb", "f4", ("line", "pixel", "channel"))[:] = 1
+    with pytest.raises(PropagateError, match="differ in 'latitude'"):
+        propagate.open("{date:%Y%m%d}.nc", var="tb")

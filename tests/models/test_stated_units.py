@@ -17,7 +17,9 @@ def test_a_number_in_another_unit_is_refused(path):
     assert "'cm'" in command(f"{LOSS} --let h=80cm --path {path}", 1)
 
 
-@pytest.mark.parametrize(("number", "unit"), [("0.8m", "m"), ("0.8", "m"), ("80cm", "cm")])
+@pytest.mark.parametrize(
+    ("number", "unit"), [("0.8m", "m"), ("0.8", "m"), ("80cm", "cm,clip=0:99")]
+)
 def test_a_number_in_the_formulas_own_unit(number, unit):
     write("c.tif", np.full((1, 2), 0.5))
     command(f"{LOSS} --let h={number} --path =h*cover,units={unit}")

@@ -89,7 +89,7 @@ def test_packed_outputs_are_within_half_a_code(dtype, steps, backend):
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
-@pytest.mark.filterwarnings("ignore:.*values read are infinite")
+@pytest.mark.filterwarnings("ignore:.*values read are (infinite|stored as 1.*e.30)")
 def test_packing_saturates_and_counts_and_never_wraps(backend):
     result = propagate.calc(
         "x",

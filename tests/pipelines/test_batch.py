@@ -221,6 +221,7 @@ def test_job_files_as_editors_save_them(text, encoding):
         ('scene,kappa\na,1\n"b, c",2\n', "utf-8"),
         ("Scene;KAPPA\r\na;1\r\n;\r\n\r\nb, c;2", "utf-8-sig"),
         ("sep=;\n scene ;note;kappa;\na;é;1;\nb, c;;2;\n", "utf-8"),
+        ("scene;Fläche;kappa\r\na;€;1\r\nb, c;é;2\r\n", "cp1252"),
         ("\nscene\tkappa\na\t1\nb, c\t2\n", "utf-16"),
     ],
 )
@@ -240,7 +241,7 @@ def test_scene_tables_as_spreadsheets_save_them(text, encoding):
         (b"\n\nsep=;\nscene;kappa\na;\n", "line 5: kappa is empty"),
         (b"scene,kappa\na,0,3\n", "more values than columns"),
         (b"scene;kappa\na;0,3\n", "decimal comma"),
-        (b"scene,kappa\n\xe9,1\n", "not UTF-8"),
+        (bytes(range(256)) * 4, "not text"),
         (b"scene,kappa\na,1\na,2\n", "one output"),
     ],
 )

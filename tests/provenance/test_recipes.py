@@ -11,14 +11,10 @@ import rasterio
 import xarray as xr
 
 import propagate
-from propagate import PropagateError, PropagateWarning, calc, transmittance
-from propagate.api.call import stage_of
+from propagate import PropagateError, calc, node, transmittance
 from propagate.models import catalog
-from propagate.provenance.format1 import operands_in_doubt
-from propagate.provenance.tags import read_recipe
-from propagate.sources.identity import digest
+from propagate.provenance.tags import read_recipe, read_tags
 from propagate_pipelines import run_batch
-from tests.sources.test_conventions import grib
 from tests.support import ROOT, command, packed_scene, write
 
 WAVELENGTHS = np.array([443, 490, 560, 665, 705, 842])
@@ -64,12 +60,15 @@ def test_a_mended_model_makes_a_rerun_redo_its_outputs(monkeypatch):
     run_batch("job.toml")
     for table in (catalog.MODELS, catalog.COMMANDS):
         monkeypatch.setitem(table, "transmittance", table["transmittance"]._replace(revision=2))
-    assert "made with revision 1 of transmittance" in command("verify o.tif")
+    assert "revision 1 of transmittance" in propagate.verify("o.tif").verification.detail
     assert [run_batch("job.toml").scenes[0].status for _ in range(2)] == ["done", "skipped"]
 
 
 def without_each_key(value):
     """Copies of some JSON, each of which lacks one key at some depth."""
+    for place, item in enumerate(value) if isinstance(value, list) else ():
+        for lost, smaller in without_each_key(item):
+            yield lost, [*value[:place], smaller, *value[place + 1 :]]
     for key in value if isinstance(value, dict) else ():
         yield key, {name: item for name, item in value.items() if name != key}
         for lost, smaller in without_each_key(value[key]):
@@ -87,7 +86,7 @@ def test_whichever_key_is_missing_the_recipe_is_called_damaged():
     opened = propagate.open("path.tif", like=propagate.open("kappa.tif")[1:])[2:]
     result = calc("w*t", w=[1, 2], t=transmittance(0.1, opened, angle="9 deg"))
     propagate.save(propagate.uncertainty(result, {"path": 1}), "o.tif")
-    cases = list(without_each_key(read_recipe("o.tif")))
+    cases = list(without_each_key(stored_recipe("o.tif")))
     assert len(cases) > 70
     for _, recipe in cases:
         with pytest.raises(PropagateError, match=r"recipe of o.tif is damaged"):
@@ -96,9 +95,11 @@ def test_whichever_key_is_missing_the_recipe_is_called_damaged():
 
 def test_a_recipe_of_format_1_that_lacks_a_key_is_called_damaged():
     shutil.copytree(ROOT / "tests/release/0.1.0", ".", dirs_exist_ok=True)
-    for _, recipe in list(without_each_key(read_recipe("out/nearest.tif"))):
+    for lost, recipe in list(without_each_key(stored_recipe("out/plain.tif"))):
+        if lost in ("kappa", "path", "angle") and lost not in recipe.get("operands", [lost]):
+            continue  # without an operand it may be the recipe of another result
         with pytest.raises(PropagateError, match="is damaged"):
-            verify_with(recipe, "out/nearest.tif")
+            verify_with(recipe, "out/plain.tif")
 
 
 @pytest.mark.parametrize("value", [None, 3, "text", [], {}])
@@ -187,120 +188,53 @@ def test_a_damaged_recipe_of_one_variable_is_called_damaged():
     assert "is damaged" in command("verify o.nc", 1)
 
 
-@pytest.mark.parametrize(
-    ("reading", "is_kept"), [("<Scale>0.1</Scale>", True), ("<NoDataValue>99</NoDataValue>", False)]
-)
-def test_a_job_keeps_an_output_of_format_1_whose_input_now_gives_other_values(reading, is_kept):
-    shutil.copytree(ROOT / "tests/release/0.1.0", ".", dirs_exist_ok=True)
-    sidecar = f'<PAMDataset><PAMRasterBand band="1">{reading}</PAMRasterBand></PAMDataset>'
+def stored_recipe(path):
+    return json.loads(read_tags(path)["propagate_recipe"])
+
+
+def test_an_earlier_releases_output_whose_input_is_now_read_otherwise_is_made_again():
+    shutil.copytree(ROOT / "tests/release/0.2.0", ".", dirs_exist_ok=True)
+    sidecar = '<PAMDataset><PAMRasterBand band="1"><Scale>0.1</Scale></PAMRasterBand></PAMDataset>'
     Path("in/scenes/north.tif.aux.xml").write_text(sidecar)
-    before = Path("batch/north.nc").read_bytes()
-    said = command("batch formula.toml", 1 if is_kept else 0)
-    assert ("take that step out" in said) == is_kept
-    assert (Path("batch/north.nc").read_bytes() == before) == is_kept
-    assert read_recipe("batch/south.nc")["format"] == 2
-    command("batch formula.toml --overwrite")
-    assert read_recipe("batch/north.nc")["format"] == 2
+    verification = propagate.verify("batch/north.nc").verification
+    assert verification.status == "unverified"
+    assert "north.tif in its scale" in verification.detail
+    command("batch formula.toml")
+    assert [stored_recipe(f"batch/{name}.nc")["format"] for name in ("north", "south")] == [3, 2]
 
 
-@pytest.mark.parametrize("job", ["formula.toml", "canopy.toml"])
-@pytest.mark.parametrize("scale", [1, 0.1])
-def test_a_replaced_input_keeps_an_output_of_format_1_only_if_it_is_scaled_anew(job, scale):
-    shutil.copytree(ROOT / "tests/release/0.1.0", ".", dirs_exist_ok=True)
-    with rasterio.open("in/scenes/north.tif", "r+") as file:
-        file.write(np.ones((1, *file.shape), "u1"))
-        file.scales = [scale]
-    said = command(f"batch {job}", 0 if scale == 1 else 1)
-    assert ("take that step out" in said) == (scale != 1)
-
-
-def test_an_input_that_has_moved_keeps_an_output_of_format_1_only_if_it_is_scaled_anew():
-    shutil.copytree(ROOT / "tests/release/0.1.0", ".", dirs_exist_ok=True)
-    Path("in").rename("data")
-    Path("formula.toml").write_text(Path("formula.toml").read_text().replace("in/", "data/"))
-    with rasterio.open("data/scenes/north.tif", "r+") as file:
-        file.scales = [0.1]
-    assert "take that step out" in command("batch formula.toml", 1)
-    assert [read_recipe(f"batch/{name}.nc")["format"] for name in ("north", "south")] == [1, 2]
-
-
-def job_with_output_of_format_1(operand, formula, decoding):
-    """The output has other pixels than the job gives, as if its input had since been renewed."""
-    path, *keys = operand.split(",")
-    job = f'model = "calc"\nformula = "{formula}"\noutput = "o.tif"\ninputs.a = "{operand}"'
-    Path("job.toml").write_text(job)
-    command("calc 0*a a=a.grib2 -o o.tif")
-    offset, units = decoding
-    entry = {"path": path, "keys": keys, "decoding": digest([[(1.0, offset, ())], units])}
-    recipe = {"format": 1, "propagate": "0.1.0", "backend": "cpu", "job": "job.toml"}
-    recipe |= {"model": "calc", "formula": formula, "options": {}}
-    recipe["operands"] = {"a": entry | {"fingerprint": None}}
-    recipe["output"] = {"format": "GTiff", "dtype": "float32", "range": None, "co": {}}
-    with rasterio.open("o.tif", "r+") as file:
-        file.update_tags(propagate_recipe=json.dumps(recipe))
-
-
-@pytest.mark.parametrize(
-    ("keys", "decoding", "is_kept"),
-    [
-        ("", (0.0, None), True),
-        (",units=K", (0.0, "K"), True),
-        (",units=degC", (0.0, "degC"), False),
-        (",offset=273.15,units=K", (273.15, "K"), False),
-        (",units=degC,recode=20:0", (0.0, "degC"), True),
-    ],
-)
-def test_an_output_of_format_1_is_kept_if_it_took_a_grib_temperature_for_celsius(
-    keys, decoding, is_kept
-):
-    job_with_output_of_format_1(grib([(0, 0, 85000, 0)]) + keys, "a + 273.15", decoding)
-    assert ("now in K" in command("batch job.toml", int(is_kept))) == is_kept
-    assert read_recipe("o.tif")["format"] == (1 if is_kept else 2)
-
-
-@pytest.mark.parametrize("is_nested", [False, True])
-@pytest.mark.parametrize(
-    ("of_band", "of_source"),
-    [
-        (">", "<ScaleOffset>273.15</ScaleOffset>"),
-        (' subClass="VRTDerivedRasterBand"><PixelFunctionType>real</PixelFunctionType>', ""),
-    ],
-)
-def test_an_output_of_format_1_is_kept_if_a_vrt_computes_on_a_grib_temperature(
-    of_band, of_source, is_nested
-):
-    with rasterio.open(grib([(0, 0, 85000, 0)])) as file:
-        size = f'rasterXSize="{file.width}" rasterYSize="{file.height}"'
-    Path("a.vrt").write_text(
-        f"<VRTDataset {size}><SRS>EPSG:4326</SRS><GeoTransform>10, 1, 0, 50, 0, -1</GeoTransform>"
-        f'<VRTRasterBand dataType="Float64"{of_band}<ComplexSource>'
-        f"<SourceFilename>a.grib2</SourceFilename>{of_source}"
-        "</ComplexSource></VRTRasterBand></VRTDataset>"
+def test_a_mended_kind_of_node_makes_a_rerun_redo_its_outputs(monkeypatch):
+    packed_scene()
+    Path("job.toml").write_text(
+        'model = "calc"\nformula = "k"\noutput = "o.tif"\ninputs.k = "kappa.tif"\noptions.res = 20'
     )
-    operand = "vrt://a.vrt" if is_nested else "a.vrt"
-    with pytest.warns(PropagateWarning, match="computes on a GRIB temperature"):
-        propagate.open(operand)
-    job_with_output_of_format_1(operand, "2 * a", (0.0, None))
-    assert "now in K" in command("batch job.toml", 1)
+    run_batch("job.toml")
+    monkeypatch.setitem(node.REVISIONS, "regrid", 2)
+    assert "revision 1 of regrid" in propagate.verify("o.tif").verification.detail
+    assert [run_batch("job.toml").scenes[0].status for _ in range(2)] == ["done", "skipped"]
 
 
-def test_a_unit_that_format_1_did_not_find_is_no_reason_to_keep_its_output():
-    humidity = grib([(1, 1, 85000, 0)])
-    job_with_output_of_format_1(humidity, "2 * a", (0.0, None))
-    command("batch job.toml")
-    assert read_recipe("o.tif")["format"] == 2
+def test_a_recipe_that_nests_too_deep_is_refused():
+    packed_scene()
+    command("calc k k=kappa.tif -o o.tif")
+    recipe = stored_recipe("o.tif")
+    copies = [{"kind": "copy", "revision": 1, "inputs": {"values": k + 1}} for k in range(5000)]
+    recipe["nodes"] += copies
+    with pytest.raises(PropagateError, match="over 200 deep"):
+        verify_with(recipe | {"key_count": recipe["key_count"] + 4 * len(copies)}, "o.tif")
 
 
-def test_two_units_that_format_1_did_not_find_are_in_doubt_where_a_model_converts_them():
-    files = {
-        name: write(f"{name}.tif", np.ones((2, 2), "u1"), edit={"units": [unit]})
-        for name, unit in {"kappa": "1/km", "path": "m"}.items()
-    }
-    decoding = digest([[(1.0, 0.0, ())], None])
-    operands = {name: {"path": path, "decoding": decoding} for name, path in files.items()}
-
-    def in_doubt(model, result):
-        return operands_in_doubt({"model": model, "operands": operands}, [stage_of(result)])
-
-    assert in_doubt("transmittance", transmittance(**files)) == ["kappa", "path"]
-    assert in_doubt("calc", calc("kappa * path", **files)) == []
+def test_info_shows_a_recipe_step_by_step():
+    packed_scene()
+    command("transmittance --kappa 0.1 --path path.tif,clip=0:9 --res 20 -o o.tif")
+    lines = [
+        line.split(None, 1)[1]
+        for line in command("info o.tif").splitlines()
+        if line.startswith("recipe")
+    ]
+    assert lines == [
+        "kappa: 0.1",
+        "path: path.tif clip=0:9",
+        "path: regrid nearest",
+        "the result: transmittance",
+    ]

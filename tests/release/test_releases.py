@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import propagate
+from propagate.provenance.tags import read_tags
 from propagate_pipelines import run_batch
 from tests.release.interface import pinned_interface, public_interface
 from tests.release.record import save_from_python
@@ -74,6 +75,9 @@ def test_a_stored_output_verifies(release, name):
         verification = propagate.verify(operand).verification
         if "float64" in name:
             assert "matches the reference back end" in verification.detail
+        elif release.name == "0.1.0" and '"like"' in read_tags(name)["propagate_recipe"]:
+            assert verification.status == "unverified"
+            assert "revision 0 of regrid" in verification.detail
         else:
             assert verification.status == "passed"
             compared = verification.checked + verification.inconclusive

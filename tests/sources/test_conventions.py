@@ -226,13 +226,14 @@ def test_grib_keeps_its_own_units(monkeypatch):
         assert array.units == "K"
         assert_close(array.compute(scheduler="threads").values, 280 + VALUES)
     assert_close(propagate.open(path, units="degC").values, 6.85 + VALUES)
-    assert_close(propagate.open(path, offset=273.15, units="K").values, 280 + VALUES)
 
 
 def test_keys_on_a_grib_temperature_that_may_be_meant_for_celsius_warn():
     path = grib([(0, 0, 85000, 0)])
     with pytest.warns(PropagateWarning, match="apply to its kelvins"):
         propagate.open(path, scale=1.8, offset=32, units="degF")
+    with pytest.warns(PropagateWarning, match="apply to its kelvins"):
+        propagate.open(path, offset=273.15, units="K")
     fahrenheit = propagate.open(path, scale=1.8, offset=-459.67, units="1")
     assert_close(fahrenheit.values, 44.33 + 1.8 * VALUES)
 

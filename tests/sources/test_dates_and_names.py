@@ -43,6 +43,8 @@ def test_one_date_goes_with_a_stack(scenes):
     command(f"calc v/d v={STACK} d={STACK},time=2021-06-15 -o t.tif")
     assert days_of("t.tif") == [1, 2]
     assert "passed" in command("verify t.tif")
+    command("calc v/d v=t.tif d=t.tif,time=2021-07-09 -o again.tif")
+    assert days_of("again.tif") == [0.5, 1]
     stack = propagate.open(STACK)
     ratio = propagate.calc("v/d", v=stack, d=stack.isel(time=[1]).compute())
     assert ratio.values[:, 0, 0].tolist() == [0.25, 1, 2]
@@ -51,7 +53,8 @@ def test_one_date_goes_with_a_stack(scenes):
 def test_a_pattern_that_found_only_one_date_does_not(scenes):
     write("angle/20210603.tif", np.ones((2, 3), "f4"))
     line = f"calc v/a v={STACK} a=angle/{{date:%Y%m%d}}.tif"
-    assert "match=" in command(f"{line} -o t.tif", 1)
+    for keys in ("", ",time=2021-06", ",time=2021-06-01/2021-08-01"):
+        assert "match=" in command(f"{line}{keys} -o t.tif", 1)
     command(f"{line},match=nearest -o t.tif")
     assert days_of("t.tif") == [4, 8]
 

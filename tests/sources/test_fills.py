@@ -136,6 +136,7 @@ def test_zeros_that_hide_another_tile(options):
     write("in/2.tif", np.full((2, 4), 9, "u2"), transform=Affine(10, 0, 500_020, 0, -10, 5_000_000))
     (warning,) = copied("in/?.tif", options)
     assert "add nodata=0" in warning
+    assert "add nodata=0" in copied("in/?.tif,scale=0.1,offset=-3", options)[0]
     assert not copied("in/?.tif,nodata=none", options)
     assert not copied("in/?.tif,nodata=0", options)
     assert (read("t.tif") == 9).all()

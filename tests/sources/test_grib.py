@@ -110,3 +110,12 @@ def test_the_steps_of_one_file_are_dated_without_var():
 def test_the_radar_mosaics_codes(field, expected):
     saved(message([[-999, -3, -1, 4]] * 3, field=field, centre=161))
     assert_close(propagate.open("a.grib2").values[0], expected)
+
+
+@pytest.mark.parametrize(("first", "count"), [(5, 36), (1.25, 36), (0, 36), (0, 45)])
+def test_a_globe_keeps_its_longitudes_when_its_halves_change_places(first, count):
+    step = 360 / count
+    longitudes = first + step * np.arange(count)
+    saved(message([4 * longitudes] * 3, corners=(10, first, -10, longitudes[-1]), steps=(step, 10)))
+    field = propagate.open("a.grib2")
+    assert_close(field.x.values % 360, field.values[0] / 4)

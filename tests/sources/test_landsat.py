@@ -91,14 +91,16 @@ def test_a_formula_that_scales_the_codes_itself(formula):
     assert_close(read("t.tif"), REFLECTANCE, 1e-5)
 
 
-@pytest.mark.parametrize("operand", [RED, "*_B4.TIF"])
-def test_what_was_made_from_the_codes_still_verifies_and_is_not_replaced(operand):
+def test_a_job_makes_its_output_again_once_the_mtl_is_there():
     write(RED, CODES, nodata=0)
-    Path("job.toml").write_text(
-        f'model="calc"\nformula="r*2.75e-5-0.2"\noutput="t.tif"\ninputs.r="{operand}"'
-    )
+    Path("job.toml").write_text('model="calc"\nformula="r"\noutput="t.tif"\ninputs.r="*_B4.TIF"')
     assert run_batch("job.toml").passed
     write_mtl()
-    assert "passed" in command("verify t.tif")
-    assert "was kept" in command("batch job.toml", 1)
-    assert_close(read("t.tif"), REFLECTANCE, 1e-5)
+    assert run_batch("job.toml").counts["done"] == 1
+    assert_close(read("t.tif"), REFLECTANCE)
+
+
+def test_a_layer_whose_scale_is_in_no_file():
+    (warning,) = copied(layer := write(f"{SCENE}_ST_ATRAN.TIF", np.array([[9651]], "i2")))
+    assert not copied(f"{layer}," + re.search(r"scale=\S+(?=;)", warning)[0])
+    assert_close(read("t.tif"), [[0.9651]])

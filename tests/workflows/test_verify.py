@@ -49,7 +49,7 @@ def test_a_recipe_of_format_1_still_verifies():
 
 
 @pytest.mark.parametrize(
-    ("changes", "words"), [({"format": 3}, "Upgrade"), ({"operands": 3}, "damaged")]
+    ("changes", "words"), [({"format": 4}, "Upgrade"), ({"operands": 3}, "damaged")]
 )
 def test_a_recipe_that_cannot_be_read_says_why(changes, words):
     assert words in command(f"verify {stored_with_format_1(**changes)}", 1)

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from propagate.node import Json, Node
 from propagate.numerics.functions import where
 from propagate.numerics.interval import Interval
 from propagate.numerics.values import Condition, Value
@@ -23,7 +24,6 @@ from propagate.stages.points.gridding import BY_COUNTS, NO_GROUND, NOTHING_BELOW
 from propagate.stages.spots import Spots
 from propagate.stages.stage import (
     CaseKey,
-    Entry,
     Evaluated,
     Form,
     KernelSide,
@@ -43,7 +43,7 @@ class Gridded(Stage):
     """Its dimensions are any layers, and then the rows and columns."""
 
     gridding: Gridding
-    options: Entry
+    options: Json
     """The options that a recipe needs to make it again on its grid."""
     asked_backend: str
     also_read: tuple[Identity, ...] = ()
@@ -112,13 +112,12 @@ class Gridded(Stage):
             value = Interval(value - slack, value + slack, in_float64=True)
         return Evaluated(reference.round_result(value), self._cases(marked))
 
-    def entry(self, recipe: RecipeWriter) -> Entry:
-        return {
-            "gridded": recipe.file(self.gridding.cloud.origin),
-            "options": self.options,
-            "onto": self.gridding.grid.to_dict(),
-            "dims": (self.natural_frame or self.frame).spatial,
-        }
+    def node(self, recipe: RecipeWriter) -> Node:
+        dims = (self.natural_frame or self.frame).spatial
+        settings = {"options": self.options, "onto": self.gridding.grid.to_dict(), "dims": dims}
+        return Node(
+            "grid", settings, {"clouds": recipe.files("clouds", self.gridding.cloud.origin)}
+        )
 
     def describe(self) -> str:
         return f"{self.label.long_name}, in {self.label.units}".removesuffix(", in 1")

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
+from propagate.node import Node
 from propagate.numerics.interval import Interval
 from propagate.raster.array import Array
 from propagate.raster.picks import Picks, as_index, as_picks, as_positions
@@ -23,7 +24,6 @@ from propagate.stages.placement import Along, Placement
 from propagate.stages.reduce.exact import Running, RunningBounds
 from propagate.stages.spots import Spots
 from propagate.stages.stage import (
-    Entry,
     Evaluated,
     Form,
     KernelSide,
@@ -229,9 +229,9 @@ class Reduced(Stage):
             return value.map(lambda array: np.broadcast_to(array, shape))
         return np.broadcast_to(np.asarray(value), shape)
 
-    def entry(self, recipe: RecipeWriter) -> Entry:
-        options = {"statistic": self.statistic, "over": self.over, "by": self.by}
-        return {"reduced": recipe.entry(self.source), **options, "min_count": self.min_count}
+    def node(self, recipe: RecipeWriter) -> Node:
+        settings = {name: getattr(self, name) for name in ("statistic", "over", "by", "min_count")}
+        return Node("reduce", settings, {"values": recipe.node(self.source)})
 
     def describe(self) -> str:
         by = f", by {self.by}" if self.by else ""

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from propagate.errors import PropagateError, unknown
+from propagate.node import Json, Node
 from propagate.raster.frame import Coordinate
 from propagate.raster.grid import Grid
-from propagate.stages.stage import Entry, Input, RecipeWriter, Stage
+from propagate.stages.stage import Input, RecipeWriter, Stage
 
 INTERPOLATING = ("bilinear", "cubic", "cubic_spline", "lanczos")
 CHOOSING = ("nearest", "mode", "min", "max", "med", "q1", "q3")
@@ -41,12 +42,12 @@ class Resampling(NamedTuple):
     method: str = "nearest"
     remark: str = ""
 
-    def entry(self) -> Entry:
+    def to_json(self) -> Json:
         grid, dims, _ = self.target
         return {"like": grid.to_dict(), "dims": dims, "resampling": self.method}
 
     @classmethod
-    def of_entry(cls, entry: Entry) -> Resampling:
+    def from_json(cls, entry: Mapping[str, Any]) -> Resampling:
         target = TargetGrid(Grid.from_dict(entry["like"]), tuple(entry["dims"]))
         return cls(target, entry["resampling"])
 
@@ -77,8 +78,8 @@ class Resampled(Stage):
     def operands(self) -> Mapping[str, Input]:
         return {"": self.source}
 
-    def entry(self, recipe: RecipeWriter) -> Entry:
-        return {"regrid": recipe.entry(self.source), **self.resampling.entry()}
+    def node(self, recipe: RecipeWriter) -> Node:
+        return Node("regrid", self.resampling.to_json(), {"values": recipe.node(self.source)})
 
     def map_inputs(self, change: Callable[[Stage], Stage]) -> Self:
         return replace(self, source=change(self.source))

@@ -12,6 +12,7 @@ import numpy as np
 from affine import Affine
 from rasterio import enums
 
+from propagate.node import Node
 from propagate.raster.array import Array, indexed
 from propagate.raster.block import Block
 from propagate.raster.decode import decode
@@ -24,7 +25,7 @@ from propagate.stages.regrid.geometry import Geometry
 from propagate.stages.regrid.outlines import outlines_of
 from propagate.stages.regrid.positions import Box, box_under, clipped, in_source, turns_between
 from propagate.stages.regrid.target import INTERPOLATING, Resampled
-from propagate.stages.stage import Entry, RecipeWriter
+from propagate.stages.stage import RecipeWriter
 from propagate.stages.stored import Stored
 
 PLANE = 'LOCAL_CS["plane",UNIT["unknown",1]]'
@@ -45,8 +46,8 @@ class Warped(Resampled, Stored):
     is_checked: bool
     """Whether a kernel computes the source, as opposed to the reference."""
 
-    def entry(self, recipe: RecipeWriter) -> Entry:
-        return super().entry(recipe) | {"in_float64": not self.is_checked}
+    def node(self, recipe: RecipeWriter) -> Node:
+        return super().node(recipe).with_settings({"in_float64": not self.is_checked})
 
     def describe(self) -> str:
         return f"{self.source.describe()}; {self.resampling.describe()} by GDAL"

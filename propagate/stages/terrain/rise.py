@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from propagate.node import Node
 from propagate.numerics.functions import isnan, where
 from propagate.numerics.interval import Interval
 from propagate.numerics.values import Value
@@ -25,7 +26,6 @@ from propagate.raster.window import Shape
 from propagate.stages.placement import Along, Placement
 from propagate.stages.spots import Spots
 from propagate.stages.stage import (
-    Entry,
     Evaluated,
     Form,
     KernelSide,
@@ -206,7 +206,7 @@ class Rise(Stage):
         rises = [per_column * factor(first) + per_row * factor(second) for first, second in exact]
         return [Evaluated(reference.round_result(one), around[0, 0].cases) for one in rises]
 
-    def entry(self, recipe: RecipeWriter) -> Entry:
+    def node(self, recipe: RecipeWriter) -> Node:
         raise TypeError("a recipe has the model's `dem`, from which this is made again")
 
     def describe(self) -> str:

@@ -1,0 +1,75 @@
+"""A job as data. The JSON of its nodes is the recipe that an output keeps."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+Json = dict[str, Any]
+
+REVISIONS = {
+    **dict.fromkeys(("number", "array", "file", "files", "clouds", "polygons"), 1),
+    **dict.fromkeys(("copy", "select", "join", "mask", "match", "regrid", "reduce", "grid"), 1),
+}
+"""Of each kind of node but `model`, since each model has its own. Raise one when values change."""
+MAX_DEPTH = 200
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """One step of a job. A node that is used twice is one object, and so one quantity."""
+
+    kind: str
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """As JSON."""
+    inputs: Mapping[str, Node] = field(default_factory=dict)
+    revision: int | None = None
+    """None stands for the present one of its kind."""
+
+    def with_settings(self, settings: Mapping[str, Any]) -> Node:
+        return replace(self, settings={**self.settings, **settings})
+
+    def walk(self) -> Iterator[tuple[str, Node]]:
+        """Each node once, after its inputs, with the name of the operand that it is a part of."""
+        seen: set[Node] = set()
+
+        def visit(name: str, node: Node) -> Iterator[tuple[str, Node]]:
+            seen.add(node)
+            for key, source in node.inputs.items():
+                if source not in seen:
+                    yield from visit(key if node.kind == "model" else name, source)
+            yield name, node
+
+        return visit("the result", self)
+
+    def to_json(self) -> list[Json]:
+        """A list that ends with this node, and in which an input is the place of an earlier one."""
+        places = {node: place for place, (_, node) in enumerate(self.walk())}
+        return [
+            {
+                "kind": node.kind,
+                "revision": REVISIONS[node.kind] if node.revision is None else node.revision,
+                "inputs": {key: places[source] for key, source in node.inputs.items()},
+                **node.settings,
+            }
+            for node in places
+        ]
+
+    @classmethod
+    def from_json(cls, entries: list[Json]) -> Node:
+        """Raises one of Python's usual errors if the list is none that `to_json` gives."""
+        nodes: dict[int, Node] = {}
+        depths: dict[int, int] = {}
+        for place, entry in enumerate(entries):
+            settings = dict(entry)
+            kind, revision, inputs = (settings.pop(key) for key in ("kind", "revision", "inputs"))
+            depths[place] = 1 + max((depths[earlier] for earlier in inputs.values()), default=0)
+            if kind not in (*REVISIONS, "model") or type(revision) is not int:
+                raise ValueError("no kind of node")
+            if depths[place] > MAX_DEPTH:
+                raise RecursionError
+            nodes[place] = cls(
+                kind, settings, {key: nodes[at] for key, at in inputs.items()}, revision
+            )
+        return nodes[len(entries) - 1]

@@ -1,0 +1,139 @@
+"""A scene depends on the files that it uses, and its operands on the same file of a set."""
+
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+import xarray as xr
+from affine import Affine
+
+import propagate
+from propagate import PropagateWarning
+from propagate.sources import file_set
+from propagate_pipelines import run_batch
+from tests.support import assert_close, command, read, write
+
+ONES = np.ones((2, 4), "f4")
+DATED = "{date:%Y%m%d}"
+
+
+def dated_job(lai=f"lai/{DATED}.tif,match=linear", more=""):
+    for day in (1, 11, 21):
+        write(f"lai/202106{day:02}.tif", ONES * day)
+        write(f"qc/202106{day:02}.tif", ONES.astype("u1"))
+    for day in (3, 11, 19):
+        write(f"vv/202106{day:02}.tif", ONES)
+    Path("job.toml").write_text(
+        f'model="calc"\nformula="v*lai"\noutput="out/{DATED}.tif"\n{more}\n'
+        f'inputs.v="vv/{DATED}.tif"\ninputs.lai="{lai}"'
+    )
+
+
+def redone():
+    return [scene.scene[-2:] for scene in run_batch("job.toml").scenes if scene.status != "skipped"]
+
+
+def results():
+    return [read(path)[0, 0] for path in sorted(Path("out").glob("*.tif"))]
+
+
+@pytest.mark.parametrize(
+    ("match", "values", "after_a_new_17th"),
+    [
+        ("linear", [3, 11, 19], ["19"]),
+        ("nearest", [1, 11, 21], ["19"]),
+        ("previous", [1, 11, 11], ["19"]),
+    ],
+)
+def test_a_new_date_redoes_only_the_scenes_that_use_it(match, values, after_a_new_17th):
+    dated_job(f"lai/{DATED}.tif,match={match}", f'mask="lai=qc/{DATED}.tif,keep=1"')
+    assert redone() == ["03", "11", "19"]
+    assert_close(results(), values)
+    for folder in ("lai", "qc"):
+        write(f"{folder}/20211201.tif", ONES.astype("u1"))
+    assert not redone()
+    assert propagate.verify("out/20210603.tif").passed
+    for folder in ("lai", "qc"):
+        write(f"{folder}/20210617.tif", ONES.astype("u1"))
+    assert redone() == after_a_new_17th
+
+
+def test_the_results_mask_has_only_its_own_date():
+    dated_job("1", f'mask="vv/{DATED}.tif,keep=1"')
+    redone()
+    write("vv/20210630.tif", ONES)
+    assert redone() == ["30"]
+
+
+def test_files_with_their_own_time_axes_count_by_those():
+    def month(number):
+        days = np.array([f"2021-{number:02}-{day:02}" for day in (1, 28)], "M8[ns]")
+        stack = xr.concat([propagate.open("vv/20210603.tif") * k for k in (1, 28)], "time")
+        propagate.save(stack.assign_coords(time=days).rename("lai"), f"{number}.nc")
+
+    dated_job("?.nc,match=linear")
+    month(6)
+    redone()
+    assert_close(results(), [3, 11, 19])
+    month(7)
+    assert not redone()
+
+
+def test_a_job_reads_each_files_metadata_once(monkeypatch):
+    dated_job()
+    opened, real = Counter(), file_set.open_file
+    monkeypatch.setattr(
+        file_set, "open_file", lambda spec, *rest: opened.update([spec.path]) or real(spec, *rest)
+    )
+    assert run_batch("job.toml", num_threads=1).passed
+    assert sorted(opened.values()) == [1] * 6
+
+
+@pytest.fixture
+def two_passes():
+    """The first signal has a gap where the second pass overlaps it, and its angle has none."""
+    write("a.tif", [ONES * [1, 1, 1, np.nan], ONES * 10])
+    write("b.tif", [ONES * 2, ONES * 20], transform=Affine(10, 0, 500_020, 0, -10, 5_000_000))
+
+
+@pytest.mark.parametrize("options", ["", "--backend reference", "--crs EPSG:32633 --res 10"])
+def test_bands_of_one_set_come_from_the_same_file(two_passes, options):
+    command(f"calc s+i s=?.tif,band=1 i=?.tif,band=2 {options} -o out.tif")
+    assert read("out.tif")[0].tolist() == [11, 11, 11, 22, 22, 22]
+    assert propagate.verify("out.tif").verification.status != "failed"
+
+
+def test_also_where_one_band_has_a_mask_for_each_file(two_passes):
+    write("qc/a.tif", (ONES * [1, 1, 0, 1]).astype("u1"))
+    write("qc/b.tif", ONES.astype("u1"), transform=Affine(10, 0, 500_020, 0, -10, 5_000_000))
+    command("calc s+i s=?.tif,band=1 i=?.tif,band=2 --mask s=qc/?.tif,keep=1 -o out.tif")
+    assert read("out.tif")[0].tolist() == [11, 11, 22, 22, 22, 22]
+    assert propagate.verify("out.tif").passed
+
+
+def test_bands_that_python_opened_apart_get_a_warning(two_passes):
+    with pytest.warns(PropagateWarning, match="joined apart"):
+        propagate.calc("s+i", s=propagate.open("?.tif", band=1), i=propagate.open("?.tif", band=2))
+    assert propagate.calc("s+i", s="?.tif,band=1", i="?.tif,band=2").values[0, 3] == 22
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_a_warning_counts_only_what_the_masks_leave(backend):
+    write("t.tif", ONES * [0.5, 2, 2, 2])
+    write("land.tif", (ONES * [1, 1, 0, 0]).astype("u1"))
+    line = "invert --transmittance t.tif --kappa 1 --mask land.tif,keep=1 -o out.tif"
+    printed = command(f"{line} --backend {backend}")
+    assert "2 pixels" in printed.partition("warning")[2]
+    assert "removed 4 values" in printed
+
+
+def test_a_summary_has_the_names_that_were_typed():
+    write("n.tif", ONES)
+    printed = command(
+        "transmittance --kappa 1 --let n=n.tif --let savi==n/2 --path =savi*2,clip=0: "
+        "--mask n.tif,keep=1 --mask '=n>0' -o out.tif"
+    )
+    names = [line.split("  ")[0] for line in printed.splitlines()]
+    assert {"kappa", "path", "savi", "n", "mask"} <= set(names)
+    assert not [name for name in names if "values" in name or name == "mask2"]
