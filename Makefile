@@ -5,13 +5,19 @@ STORES ?= $(VENV)/stores
 EXTRAS := cloud cluster lidar netcdf plot vector zarr
 INSTALL ?= $(BIN)/python -m pip install --quiet
 
-.PHONY: demo test test-stores test-lowest lint docs wheel-check bench bench-batches bench-gpu clean
+.PHONY: demo test test-quick test-stores test-lowest lint docs wheel-check bench bench-batches bench-gpu clean
 
 demo: $(VENV)/.plot
 	$(BIN)/propagate demo
 
 test: $(VENV)/.test
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
+
+# For the inner loop: all that needs no cluster, server, real product or long search.
+QUICK = $(addprefix tests/,api job kernels models numerics raster test_units.py test_imports.py \
+	ops/test_masked.py formats/test_conventions.py workflows/test_verify.py)
+test-quick: $(VENV)/.test
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 $(QUICK)
 
 # Buckets on real servers, on loopback: SeaweedFS for S3, and Azurite for Azure.
 test-stores: $(VENV)/.stores $(STORES)/.installed

@@ -17,7 +17,7 @@ from benchmarks import peers
 from benchmarks.files import require_same_pixels
 from benchmarks.measuring import hardware, process_cost, verdict
 from benchmarks.scenes import write_scene
-from propagate.output.geotiff import GeoTiffWriter
+from propagate.formats.geotiff.writer import GeoTiffWriter
 from propagate.workflows.connect import connected
 
 SCENES, SCENE_SIDE = 200, 2048

@@ -14,8 +14,8 @@ from benchmarks import peers
 from benchmarks.files import CASES, SIDE
 from benchmarks.measuring import Cost, process_cost, run_cases, verdict
 from benchmarks.scenes import write_maps, write_scene
-from propagate.engine.cores import usable_cores
-from propagate.sources.identity import files_under
+from propagate.executors.threads import usable_cores
+from propagate.formats.identity import files_under
 
 OURS, MAPS = "propagate", 120
 FORMATS = {

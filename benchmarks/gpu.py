@@ -23,7 +23,7 @@ from benchmarks.measuring import alternate, hardware, process_cost, verdict
 from benchmarks.scenes import write_scene
 from propagate.engine import tuned
 from propagate.engine.chunks import CHUNK_PIXELS
-from propagate.engine.cores import usable_cores
+from propagate.executors.threads import usable_cores
 from propagate_kernels.cuda import availability
 from propagate_kernels.evaluation import evaluate
 from propagate_kernels.graph import F32, Node

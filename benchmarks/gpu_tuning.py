@@ -13,13 +13,13 @@ import xarray as xr
 import propagate
 from benchmarks.measuring import alternate
 from propagate.api.call import stage_of
-from propagate.engine.executors import Execution
 from propagate.engine.plan import Plan
 from propagate.engine.run import run
+from propagate.engine.stored import Stored
+from propagate.engine.tree import rewritten
 from propagate.engine.tuning import Tuner
-from propagate.raster.array import is_lazy
-from propagate.stages.stored import Stored
-from propagate.stages.tree import rewritten
+from propagate.executors.threads import Execution
+from propagate.numerics.arrays import is_lazy
 from propagate.workflows import tune
 
 SCALES = {"uint16": 1e-5, "uint8": 0.2}

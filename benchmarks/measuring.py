@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from propagate.engine.cores import usable_cores
+from propagate.executors.threads import usable_cores
 
 # A child's peak memory starts from its parent's, so a small process stands in between.
 _PARENT = """

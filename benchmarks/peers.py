@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.scenes import HEIGHT_SCALE, KAPPA_SCALE
-from propagate.engine.cores import usable_cores
+from propagate.executors.threads import usable_cores
 
 FACTOR = f"{-2 * KAPPA_SCALE * HEIGHT_SCALE:.9f}"
 PEERS = ("gdal_calc.py", "gdal raster calc", "rio calc", "rioxarray + Dask")

@@ -1,6 +1,6 @@
-"""What a result is, as far as that decides whether another model may take it."""
+"""What values are called and what they are, which decides whether a model may take them."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 RECIPE_TAG = "propagate_recipe"
 
@@ -11,6 +11,29 @@ class Meaning(NamedTuple):
     passes: int
     is_slant: bool
     """Whether it holds along a slant beam, as opposed to the vertical."""
+
+
+class Label(NamedTuple):
+    """What a stage's values are called and what they mean. It has no part in computing them."""
+
+    name: str
+    long_name: str | None = None
+    units: str | None = None
+    units_by_user: bool = False
+    """False for a unit that came with the data."""
+    meaning: Meaning | None = None
+    is_fraction: bool = False
+    error_floor: float = 0.0
+    nodata_hint: str = ""
+    angle_unit: str | None = None
+    """This and the three fields before it come from a model's `Product`, which explains them."""
+    holds_decibels: bool = False
+    """Whether it is a formula's result that states no unit, and only shifts or scales decibels."""
+    cell_methods: str | None = None
+    masks_by: Literal["keep", "condition"] | None = None
+    """How it says what to keep, if it can be used as a mask."""
+    is_categorical: bool = False
+    """Whether its numbers are classes or flags, between which there is nothing."""
 
 
 def meaning_in_recipe(text: object) -> Meaning | None:

@@ -4,15 +4,36 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 Json = dict[str, Any]
 
-REVISIONS = {
-    **dict.fromkeys(("number", "array", "file", "files", "clouds", "polygons"), 1),
-    **dict.fromkeys(("copy", "select", "join", "mask", "match", "regrid", "reduce", "grid"), 1),
+
+class Kind(NamedTuple):
+    built_by: str
+    """The module and the function that build such a node. It is imported when it is needed."""
+    revision: int = 1
+    """Raised whenever its values change, so that earlier outputs are made again."""
+
+
+KINDS = {
+    "number": Kind("job.inputs.number"),
+    "array": Kind("job.inputs.array"),
+    "file": Kind("job.inputs.file"),
+    "files": Kind("job.inputs.files"),
+    "clouds": Kind("job.inputs.clouds"),
+    "polygons": Kind("job.inputs.polygons"),
+    "copy": Kind("job.inputs.copy"),
+    "model": Kind("job.calls.from_node"),  # each model has a revision of its own
+    "select": Kind("engine.selection.from_node"),
+    "join": Kind("ops.mosaic.joining.from_node"),
+    "mask": Kind("ops.mask.from_node"),
+    "area": Kind("ops.area.cut.from_node"),
+    "match": Kind("ops.dates.from_node"),
+    "regrid": Kind("ops.regrid.regridding.from_node"),
+    "reduce": Kind("ops.reduce.reduction.from_node"),
+    "grid": Kind("ops.points.point_grid.from_node"),
 }
-"""Of each kind of node but `model`, since each model has its own. Raise one when values change."""
 MAX_DEPTH = 200
 
 
@@ -49,7 +70,7 @@ class Node:
         return [
             {
                 "kind": node.kind,
-                "revision": REVISIONS[node.kind] if node.revision is None else node.revision,
+                "revision": KINDS[node.kind].revision if node.revision is None else node.revision,
                 "inputs": {key: places[source] for key, source in node.inputs.items()},
                 **node.settings,
             }
@@ -65,7 +86,7 @@ class Node:
             settings = dict(entry)
             kind, revision, inputs = (settings.pop(key) for key in ("kind", "revision", "inputs"))
             depths[place] = 1 + max((depths[earlier] for earlier in inputs.values()), default=0)
-            if kind not in (*REVISIONS, "model") or type(revision) is not int:
+            if kind not in KINDS or type(revision) is not int:
                 raise ValueError("no kind of node")
             if depths[place] > MAX_DEPTH:
                 raise RecursionError

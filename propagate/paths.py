@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import posixpath
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from urllib.parse import quote
 
 from propagate.errors import PropagateError
@@ -157,3 +157,18 @@ def relative_path(path: str, folder: str) -> str:
         return os.path.relpath(real, os.path.realpath(folder)).replace(os.sep, "/")
     except ValueError:  # on another drive
         return path
+
+
+def files_under(path: str, follow_links: bool = True) -> Iterator[str]:
+    """A file itself, or all that a folder holds, in a fixed order."""
+    if not os.path.isdir(path):
+        yield path
+    visited = set()
+    for folder, subfolders, names in os.walk(path, followlinks=follow_links):
+        visited.add(os.path.realpath(folder))
+        subfolders[:] = sorted(
+            name
+            for name in subfolders
+            if os.path.realpath(os.path.join(folder, name)) not in visited
+        )
+        yield from (os.path.join(folder, name) for name in sorted(names))

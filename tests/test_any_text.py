@@ -10,12 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from propagate import PropagateError, patterns
-from propagate.models.expression import Expression
-from propagate.models.operands import parse_operand
+from propagate.job.recipe import count_keys, parse_recipe
+from propagate.job.replay import replay
+from propagate.job.tags import read_tags
 from propagate.node import Node
-from propagate.provenance.recipe import count_keys, parse_recipe
-from propagate.provenance.replay import replay
-from propagate.provenance.tags import read_tags
+from propagate.ops.formula.expression import Expression
+from propagate.ops.operands import parse_operand
 from tests.support import ROOT, command, write
 
 many = settings(max_examples=600)

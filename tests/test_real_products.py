@@ -14,7 +14,7 @@ import rasterio
 import xarray as xr
 
 from propagate_cli.main import cli
-from tests.sources.cf_files import centres_by_gdal, centres_of
+from tests.formats.cf_files import centres_by_gdal, centres_of
 from tests.support import ROOT, assert_close, command, listing, read
 
 DATA = Path(os.environ.get("PROPAGATE_TEST_DATA", ROOT.parent / "shared" / "data"))

@@ -11,12 +11,14 @@ import shapely
 import xarray as xr
 
 import propagate
-from propagate.stages import masked, matched, mosaic
-from propagate.stages.reduce.stage import Reduced
-from tests.stages.regrid import rasters
-from tests.stages.seasons import days, write_store
-from tests.stages.test_inside import in_lonlat, write_geojson
-from tests.stages.test_reduce import rate_of
+from propagate.ops import dates as matched
+from propagate.ops import mask as masked
+from propagate.ops.mosaic import stage as mosaic
+from propagate.ops.reduce.stage import Reduced
+from tests.ops.regrid import rasters
+from tests.ops.seasons import days, write_store
+from tests.ops.test_inside import in_lonlat, write_geojson
+from tests.ops.test_reduce import rate_of
 from tests.support import ROOT, assert_close, command, listing, read
 
 SEASON = (

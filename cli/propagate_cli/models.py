@@ -1,13 +1,13 @@
 """A command for each model, made from its declaration, and `calc`."""
 
-import copy
 import re
 from collections.abc import Mapping
 from typing import Any
 
 import click
 
-from propagate.workflows.declarations import REQUIRED, Model, Parameter, formula_functions
+from propagate.parameters import Parameter
+from propagate.workflows.declarations import Model, formula_functions
 from propagate.workflows.options import RUN_OPTIONS, RunOptions
 from propagate_cli import console, options
 from propagate_cli.grouped_help import GroupedCommand
@@ -48,31 +48,13 @@ def command_for(model: Model) -> click.Command:
 
 
 def _option(parameter: Parameter) -> click.Parameter:
-    if parameter.kind == "paths":
-        return click.Argument([parameter.name], nargs=-1, required=True)
-    if parameter.kind == "setting" and parameter.name in RUN_OPTIONS:
-        shared = copy.copy(next(one for one in options.of_calc if one.name == parameter.name))
-        shared.__dict__["help"] = parameter.help
-        return shared
-    by_kind: dict[str, dict[str, Any]] = {
-        "operand": {"metavar": "OPERAND"},
-        "choice": {"type": click.Choice([str(choice) for choice in parameter.choices])},
-        "setting": {"metavar": "VALUE"},
-        "flag": {"is_flag": True},
-        "number": {"type": float},
-        "dimension": {"metavar": "DIMENSION"},
-    }
-    settings = by_kind[parameter.kind]
-    name = options.spelling(parameter.name)
+    """A model's own setting takes the place of the run's option of that name, and its form."""
     if parameter.name in RUN_OPTIONS:
-        raise TypeError(f"a model cannot have {name}, which is an option of every run")
-    if parameter.default is True:
-        return click.Option([f"{name}/--no-{name[2:]}"], default=True, help=parameter.help)
-    if parameter.default is REQUIRED:
-        settings["required"] = True
-    elif parameter.default:
-        settings |= {"default": str(parameter.default), "show_default": True}
-    return click.Option([name], help=parameter.help, **settings)
+        if parameter.kind != "setting":
+            name = options.spelling(parameter.name)
+            raise TypeError(f"a model cannot have {name}, which is an option of every run")
+        parameter = RUN_OPTIONS[parameter.name]._replace(help=parameter.help)
+    return options.option_for(parameter)
 
 
 class _Operands(GroupedCommand):

@@ -5,12 +5,23 @@ from typing import Any
 
 import click
 
-from propagate.workflows.options import RUN_OPTIONS, RunOptions
+from propagate.parameters import KINDS, REQUIRED, Parameter
+from propagate.workflows.options import RUN_OPTIONS
 
 Command = Callable[..., None]
 Decorator = Callable[[Command], Command]
 
 _COUNT = click.IntRange(min=1)
+_BY_KIND: dict[str, dict[str, Any]] = {
+    "operand": {"metavar": "OPERAND"},
+    "setting": {"metavar": "VALUE"},
+    "dimension": {"metavar": "DIMENSION"},
+    "number": {"type": float},
+    "flag": {"is_flag": True},
+    "count": {"type": _COUNT, "metavar": "N"},
+    "whole": {"type": click.IntRange(min=0), "metavar": "N"},
+    "box": {"type": float, "nargs": 4},
+}
 
 
 def spelling(name: str) -> str:
@@ -18,27 +29,35 @@ def spelling(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
+def option_for(parameter: Parameter) -> click.Parameter:
+    """The option of a model or of every run, from its declaration."""
+    name, default = spelling(parameter.name), parameter.default
+    if parameter.kind == "paths":
+        return click.Argument([parameter.name], nargs=-1, required=True)
+    if default is True:
+        return click.Option([f"{name}/--no-{name[2:]}"], default=True, help=parameter.help)
+    settings: dict[str, Any] = {"help": parameter.help, "required": default is REQUIRED}
+    settings |= _BY_KIND.get(parameter.kind, {})
+    if parameter.metavar:
+        settings["metavar"] = parameter.metavar
+    if parameter.choices:
+        settings["type"] = click.Choice(list(map(str, parameter.choices)), case_sensitive=False)
+    if default and default is not REQUIRED:
+        settings |= {"default": str(default), "show_default": True}
+    if KINDS[parameter.kind].is_repeated:
+        settings |= {"multiple": True, "help": f"{parameter.help} Repeatable."}
+        settings["callback"] = assignments if parameter.kind == "operands" else None
+    return click.Option([parameter.short, name] if parameter.short else [name], **settings)
+
+
 def run_option(name: str) -> Decorator:
-    """One of the options that Python and job files have too, made from its declaration."""
-    option = RUN_OPTIONS[name]
-    settings: dict[str, Any] = {"help": option.help, "metavar": option.metavar}
-    if option.kind == "flag":
-        settings["is_flag"] = True
-    elif option.kind == "count":
-        settings |= {"type": _COUNT, "metavar": "N"}
-    elif option.kind == "whole":
-        settings |= {"type": click.IntRange(min=0), "metavar": "N"}
-    elif option.kind == "box":
-        settings |= {"type": float, "nargs": 4}
-    elif option.kind == "choice":
-        choice = click.Choice(option.choices, case_sensitive=False)
-        settings |= {"type": choice, "default": getattr(RunOptions, name), "show_default": True}
-    elif option.kind in ("texts", "settings", "operands"):
-        settings |= {"multiple": True, "help": f"{option.help} Repeatable."}
-        settings["callback"] = assignments if option.kind == "operands" else None
-    has_default = hasattr(RunOptions, name)
-    spellings = [option.short, spelling(name)] if option.short else [spelling(name)]
-    return click.option(*spellings, required=not has_default, **settings)
+    """One of the options of a run, for a command that has only some of them."""
+
+    def decorate(command: Command) -> Command:
+        command.__dict__.setdefault("__click_params__", []).append(option_for(RUN_OPTIONS[name]))
+        return command
+
+    return decorate
 
 
 def _together(*options: Decorator) -> Decorator:

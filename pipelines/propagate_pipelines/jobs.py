@@ -8,11 +8,11 @@ import re
 import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from types import UnionType
 from typing import Any
 
 from propagate.errors import PropagateError, unknown
 from propagate.memory import Memory, remembering
+from propagate.parameters import KINDS
 from propagate.paths import PathLike, locate, real_path, split_folder, within
 from propagate.workflows.declarations import argument_kinds, parameters_of
 from propagate.workflows.job_checks import (
@@ -31,37 +31,16 @@ from propagate_pipelines.tables import MAY_BE_MISSING, read_table, read_text
 
 Table = dict[str, Any]
 """As TOML gives it."""
-KeyTypes = Mapping[str, type | UnionType]
+KeyTypes = Mapping[str, str]
+"""The kind of parameter that each key is."""
 
-_TOML_TYPES: KeyTypes = {
-    "text": str,
-    "choice": str,
-    "flag": bool,
-    "texts": str | list | dict,
-    "count": int,
-    "whole": int,
-    "box": str | list,
-    "quantity": str | int | float | list,
-    "range": str | list,
-    "settings": dict | list,
-    "operands": dict,
+_OPTION_TYPES = {name: option.kind for name, option in RUN_OPTIONS.items() if option.in_job_files}
+_TOP_LEVEL = {
+    **dict.fromkeys(("model", "output", "scenes", "formula", "sigma_output"), "text"),
+    **dict.fromkeys(("inputs", "options", "sigma", "let", "steps"), "table"),
+    "mask": "texts",
 }
-"""What TOML may give for each kind of a run's option."""
-_OPTION_TYPES: KeyTypes = {
-    name: _TOML_TYPES[option.kind] for name, option in RUN_OPTIONS.items() if option.in_job_files
-}
-_TOP_LEVEL: KeyTypes = {
-    **dict.fromkeys(("model", "output", "scenes", "formula", "sigma_output"), str),
-    **dict.fromkeys(("inputs", "options", "sigma", "let", "steps"), dict),
-    "mask": _TOML_TYPES["texts"],
-}
-_STEP_KEYS: KeyTypes = {"model": str, "formula": str, "inputs": dict, "options": dict}
-_TYPE_NAMES: Mapping[object, str] = {
-    str: "a text in quotes",
-    dict: "a table",
-    int: "a whole number",
-    _TOML_TYPES["quantity"]: "a number or a text in quotes",
-}
+_STEP_KEYS = {key: _TOP_LEVEL[key] for key in ("model", "formula", "inputs", "options")}
 
 
 @dataclass(frozen=True)
@@ -103,9 +82,8 @@ def _checked_keys(table: Table, what: str, known: KeyTypes) -> Table:
             raise unknown(what, spelt, known)
         if key in found:
             raise PropagateError(f"{key} is given twice.")
-        if not isinstance(value, known[key]):
-            expected = _TYPE_NAMES.get(known[key], "a list")
-            raise PropagateError(f"{key} must be {expected}, not {value!r}.")
+        if not isinstance(value, (kind := KINDS[known[key]]).in_toml):
+            raise PropagateError(f"{key} must be {kind.described}, not {value!r}.")
         found[key] = value
     return found
 
@@ -251,14 +229,14 @@ def _take_call(table: Table, what: str, run_options: KeyTypes) -> tuple[Step, Ta
     model = table.pop("model").strip().lower()
     if "inputs" not in table and model != "calc":  # a formula may use names and steps alone
         raise PropagateError(f"the {what} has no inputs.")
-    own = dict.fromkeys((parameter.name for parameter in parameters_of(model)), object)
+    own = dict.fromkeys((parameter.name for parameter in parameters_of(model)), "setting")
     inputs = table.pop("inputs", {})
     if model != "calc":
         inputs = _checked_keys(inputs, "input", own)
     if "overwrite" in table.get("options", {}):
         raise PropagateError("overwrite is no key of a job. Run `propagate batch --overwrite`.")
     options = _checked_keys(
-        table.pop("options", {}), "option", {**own, **run_options, "formula": str}
+        table.pop("options", {}), "option", {**own, **run_options, "formula": "text"}
     )
     arguments = _merged(inputs, {key: options.pop(key) for key in own if key in options})
     rest = _merged(table, options)

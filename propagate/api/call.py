@@ -7,20 +7,23 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from propagate.conventions.spec import FileSpec
 from propagate.engine.arrays import computed, deferred
+from propagate.engine.carried import mark_result, stages_in_graph
 from propagate.engine.plan import Plan
+from propagate.engine.stage import Input, Stage
+from propagate.engine.stored import Stored
+from propagate.engine.tree import rewritten, stages_of
 from propagate.errors import PropagateError, warn
-from propagate.models.declaration import Model, Operand
-from propagate.models.names import NO_NAMES, Names
-from propagate.models.operands import Opening, labelled_tree, resolve
-from propagate.models.planner import make_plan
-from propagate.models.user_formula import current_recording
-from propagate.raster.array import Array, is_lazy, on_host
-from propagate.sources.arrays import is_labelled
-from propagate.stages.carried import mark_result, stages_in_graph
-from propagate.stages.stage import Input, Stage
-from propagate.stages.stored import Stored
-from propagate.stages.tree import rewritten, stages_of
+from propagate.formats.arrays import is_labelled
+from propagate.job.names import NO_NAMES, Names
+from propagate.job.planner import make_plan
+from propagate.numerics.arrays import Array, is_lazy, on_host
+from propagate.ops.declaration import Model, Operand
+from propagate.ops.formula.user import current_recording
+from propagate.ops.opening import Opening
+from propagate.ops.operands import as_written, labelled_tree
+from propagate.ops.preparation import resolve
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -28,8 +31,19 @@ if TYPE_CHECKING:
 
 def call(model: Model, arguments: Mapping[str, Operand], names: Names = NO_NAMES) -> Any:
     if (recording := current_recording.get()) is not None:
-        return recording.call(model, arguments)
+        return recording.call(model, {**arguments, **_opened_files(model, arguments)})
     return result_of(plan_call(model, arguments, names))
+
+
+def _opened_files(model: Model, arguments: Mapping[str, Operand]) -> dict[str, Input]:
+    """The files that a user's function gives to a model."""
+    operands, _ = model.bind({key: value for key, value in arguments.items() if key != "backend"})
+    written = {name: as_written(value, "") for name, value in operands.items()}
+    return {
+        name: resolve(spec, Opening())
+        for name, spec in written.items()
+        if isinstance(spec, FileSpec)
+    }
 
 
 def plan_call(

@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, overload
 
 from propagate.api.call import call
 from propagate.errors import PropagateError
+from propagate.job.names import NO_NAMES, as_formula, find_call
 from propagate.models import boltzmann as boltzmann_family
 from propagate.models import column as column_family
 from propagate.models import invert as invert_family
@@ -17,12 +18,10 @@ from propagate.models import lidar as lidar_family
 from propagate.models import scaled_prod_exp as scaled_prod_exp_family
 from propagate.models import signal as signal_family
 from propagate.models import transmittance as transmittance_family
-from propagate.models.declaration import Operand, model_of, parameters_section
-from propagate.models.expression import names_used
-from propagate.models.lookup import find_call
-from propagate.models.names import NO_NAMES, as_formula
-from propagate.models.user_formula import current_recording, fused_model
 from propagate.numerics import functions
+from propagate.ops.declaration import Operand, model_of, parameters_section
+from propagate.ops.formula.expression import names_used
+from propagate.ops.formula.user import current_recording, fused_model
 
 Signature = ParamSpec("Signature")
 Function = Callable[..., Any]

@@ -11,24 +11,25 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from propagate.api.call import as_dataarray, warn_of_what_is_new
+from propagate.conventions.spec import FileSpec, file_spec, file_spec_from_keywords, split_keys
 from propagate.engine.arrays import decoded, deferred
 from propagate.engine.plan import Plan
+from propagate.engine.stage import Input, Stage
+from propagate.engine.stored import Stored
+from propagate.engine.tree import stages_of
 from propagate.errors import PropagateError, warn
-from propagate.models.area import Area, within_area
-from propagate.models.dates import within_period
-from propagate.models.joining import frames_of
-from propagate.models.keys import with_keys
-from propagate.models.masks import Mask, mask_name
-from propagate.models.operands import (
-    NO_KEYS,
-    Opening,
-    as_stored,
-    as_written,
-    labelled_tree,
-    resolve,
-)
-from propagate.models.preparation import as_mask, opened, prepared
-from propagate.models.target_grid import Resolution, find_target, frames_of_like
+from propagate.formats.arrays import is_labelled
+from propagate.formats.file_set import FileSet
+from propagate.ops.area.cut import Area, within_area
+from propagate.ops.dates import within_period
+from propagate.ops.formula.keys import with_keys
+from propagate.ops.mask import Mask, mask_name
+from propagate.ops.mosaic.joining import frames_of
+from propagate.ops.opening import Opening
+from propagate.ops.operands import NO_KEYS, as_stored, as_written, labelled_tree
+from propagate.ops.preparation import as_mask, opened, prepared, resolve
+from propagate.ops.regrid.target import Resampled
+from propagate.ops.regrid.target_grid import Resolution, find_target, frames_of_like
 from propagate.paths import PathLike, locate
 from propagate.raster.dates import (
     TimeAxis,
@@ -40,13 +41,6 @@ from propagate.raster.dates import (
     time_axis,
 )
 from propagate.raster.frame import Frame
-from propagate.sources.arrays import is_labelled
-from propagate.sources.file_set import FileSet
-from propagate.sources.spec import FileSpec, file_spec, file_spec_from_keywords, split_keys
-from propagate.stages.regrid.target import Resampled
-from propagate.stages.stage import Input, Stage
-from propagate.stages.stored import Stored
-from propagate.stages.tree import stages_of
 from propagate.storage.settings import StorageOptions, using_storage_options
 
 if TYPE_CHECKING:
@@ -221,7 +215,7 @@ def _name_of(source: Stage | FileSet, spec: FileSpec) -> str | None:
 
 
 def _of_array(array: xr.DataArray, keys: FileSpec, opening: Opening) -> Stage:
-    from propagate.sources.stores import select_bands
+    from propagate.formats.cf.reader import select_bands
 
     if keys.var:
         raise PropagateError("var= chooses from a store. Choose the variable with xarray.")
@@ -262,7 +256,7 @@ def _dates(times: object) -> TimeAxis | None:
     """Of an array that has dates, or from one or several dates."""
     if times is None:
         return None
-    from propagate.sources.coordinates import frame_of
+    from propagate.formats.cf.coordinates import frame_of
 
     if is_labelled(times) and (axis := time_axis(frame_of(times))) is not None:
         return axis

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from propagate.engine import tuned
-from propagate.engine.cores import usable_cores
 from propagate.engine.gpus import using_gpu
 from propagate.engine.kernel import kernel_errors
 from propagate.errors import PropagateError, unknown, warn
-from propagate.raster.array import is_lazy, on_host, where_it_is
+from propagate.executors.threads import usable_cores
+from propagate.numerics.arrays import is_lazy, on_host, where_it_is
 from propagate_kernels.device import is_on_gpu
 from propagate_kernels.evaluation import choose_device, falling_back, noting_fallbacks
 from propagate_kernels.points.pool import Search, pool_on_cpu

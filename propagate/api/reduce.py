@@ -6,11 +6,12 @@ from typing import Any
 
 from propagate.api.call import result_of, warn_of_what_is_new
 from propagate.engine.plan import Plan
+from propagate.engine.stage import Stage
 from propagate.errors import PropagateError
-from propagate.models.declaration import Operand
-from propagate.models.operands import Opening, resolve
-from propagate.models.reduction import Reduction, reduced
-from propagate.stages.stage import Stage
+from propagate.ops.declaration import Operand
+from propagate.ops.opening import Opening
+from propagate.ops.preparation import resolve
+from propagate.ops.reduce.reduction import Reduction, reduced
 
 
 def reduce(

@@ -12,18 +12,18 @@ from typing import TYPE_CHECKING, Any
 import numpy.typing as npt
 
 from propagate.api.call import stage_of
-from propagate.engine.choices import VerifyMode
-from propagate.engine.executors import Execution
+from propagate.choices import VerifyMode
+from propagate.engine.carried import labelled_like
 from propagate.engine.plan import Plan
+from propagate.engine.stage import Stage
 from propagate.errors import PropagateError, warn
-from propagate.models.declaration import Operand
-from propagate.output import attributes
+from propagate.executors.threads import Execution
+from propagate.formats.arrays import is_dataset, is_labelled
+from propagate.formats.variable import still_valid
+from propagate.ops.declaration import Operand
 from propagate.paths import PathLike
 from propagate.raster.frame import Frame, raster_dims
 from propagate.report import DatasetReport
-from propagate.sources.arrays import is_dataset, is_labelled
-from propagate.stages.carried import labelled_like
-from propagate.stages.stage import Stage
 from propagate.storage.settings import StorageOptions, using_storage_options
 from propagate.workflows.options import RUN_OPTIONS, RunOptions
 from propagate.workflows.save import Member, prepare_dataset, prepare_save
@@ -142,9 +142,7 @@ def _stage_of(result: Operand) -> Stage:
 
 def _attrs_of(array: xr.DataArray) -> dict[str, Any]:
     """All that are kept but `long_name`, which `_stage_of` takes."""
-    return attributes.still_valid(
-        {key: one for key, one in array.attrs.items() if key != "long_name"}
-    )
+    return still_valid({key: one for key, one in array.attrs.items() if key != "long_name"})
 
 
 def _references_within(dataset: xr.Dataset, array: xr.DataArray) -> dict[str, str]:
@@ -156,8 +154,8 @@ def _references_within(dataset: xr.Dataset, array: xr.DataArray) -> dict[str, st
 
 def _members_of(dataset: xr.Dataset) -> tuple[dict[str, Member], xr.Dataset]:
     """Split a Dataset into rasters and other variables."""
-    from propagate.sources.cell_bounds import bounds_in, with_bounds
-    from propagate.sources.datasets import split_dataset
+    from propagate.formats.cf.cell_bounds import bounds_in, with_bounds
+    from propagate.formats.cf.datasets import split_dataset
 
     arrays, companions = split_dataset(dataset)
     bounds, members = bounds_in(dataset, of_maps_too=True), {}

@@ -5,15 +5,15 @@ from typing import Any
 
 from propagate.api.call import model_result, plan_call, result_of
 from propagate.engine.plan import Plan
+from propagate.engine.stage import Stage
 from propagate.errors import PropagateError, warn
-from propagate.models.declaration import Operand, model_of
-from propagate.models.names import NO_NAMES
-from propagate.models.operands import Opening
-from propagate.models.planner import checked_plan, only_result, resolve_sigmas
-from propagate.models.scope import Scope
-from propagate.models.sensitivity import gradient_of, uncertainty_of
-from propagate.models.varied import operands_in
-from propagate.stages.stage import Stage
+from propagate.job.names import NO_NAMES
+from propagate.job.planner import checked_plan, only_result, resolve_sigmas
+from propagate.job.scope import Scope
+from propagate.ops.declaration import Operand, model_of
+from propagate.ops.opening import Opening
+from propagate.ops.sensitivity.stages import gradient_of, uncertainty_of
+from propagate.ops.sensitivity.varied import operands_in
 
 
 def gradient(model: Operand, operand: str, /, **arguments: Operand) -> Any:

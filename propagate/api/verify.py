@@ -7,9 +7,9 @@ from typing import Any
 from propagate.api.call import model_result, plan_call
 from propagate.engine.plan import Plan
 from propagate.errors import PropagateError
-from propagate.models.declaration import Operand, model_of
+from propagate.formats.arrays import is_dataset
+from propagate.ops.declaration import Operand, model_of
 from propagate.report import DatasetReport
-from propagate.sources.arrays import is_dataset
 from propagate.storage.settings import StorageOptions, using_storage_options
 from propagate.workflows.verify import verify_file, verify_plan
 
@@ -51,7 +51,7 @@ def _verify(subject: object, arguments: dict[str, Operand], trust: Sequence[str]
     if isinstance(subject, str | os.PathLike):
         return verify_file(os.fspath(subject), trust=trust)
     if is_dataset(subject):
-        from propagate.sources.datasets import split_dataset
+        from propagate.formats.cf.datasets import split_dataset
 
         stages = {name: model_result(array) for name, array in split_dataset(subject)[0].items()}
         plans = {name: Plan.of([stage]) for name, stage in stages.items() if stage is not None}

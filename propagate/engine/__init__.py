@@ -1,1 +1,1 @@
-"""Evaluate a plan chunk by chunk, and compare the result with float64."""
+"""Compute a tree of stages chunk by chunk, and compare it with float64."""

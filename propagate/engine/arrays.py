@@ -9,22 +9,22 @@ from typing import Any, cast
 import numpy as np
 import numpy.typing as npt
 
+from propagate.choices import VerifyMode
+from propagate.conventions.screening import warnings_of
 from propagate.engine import chunks
-from propagate.engine.choices import VerifyMode
+from propagate.engine.carried import MODEL_PREFIX, note_in_graph
 from propagate.engine.chunks import Chunks
 from propagate.engine.gpus import gpu_for, using_gpu
-from propagate.engine.plan import ArrayChunks, Plan
+from propagate.engine.plan import Plan
 from propagate.engine.reading import chunk_of, chunked_axes, user_arrays
 from propagate.engine.reporting import report_of, verification_of
+from propagate.engine.selection import View
+from propagate.engine.stage import Stage
 from propagate.engine.task import ChunkTask, Delivery
 from propagate.errors import VerificationError, warn
-from propagate.raster.array import Array, DType, is_lazy, on_host
-from propagate.raster.window import Window
-from propagate.sources.field import Field
-from propagate.sources.screening import warnings_of
-from propagate.stages.carried import MODEL_PREFIX, note_in_graph
-from propagate.stages.selection import View
-from propagate.stages.stage import Stage
+from propagate.formats.field import Field
+from propagate.numerics.arrays import Array, ArrayChunks, DType, is_lazy, on_host
+from propagate.raster.indexing import Window
 from propagate_kernels.device import is_on_gpu
 
 
@@ -38,7 +38,7 @@ def deferred(plan: Plan, dtype: npt.DTypeLike | None = None) -> Array:
     """A plan's only result as a Dask array, in the back end's own type unless one is given."""
     import dask.array
 
-    from propagate.stages.tree_array import with_tree
+    from propagate.engine.tree_array import with_tree
 
     (result,) = plan.results
     sizes, arrays, ndim = _dask_chunks(plan), user_arrays(plan), len(plan.frame.dims)

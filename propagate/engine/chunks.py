@@ -8,16 +8,14 @@ from typing import TYPE_CHECKING
 
 from propagate.engine.plan import Plan, Read
 from propagate.engine.reading import chunked_axes
-from propagate.raster.array import Array
-from propagate.raster.window import Shape, ceil_div, grow, round_up
-from propagate.stages.stage import Placed
+from propagate.engine.stage import Placed
+from propagate.numerics.arrays import Array
+from propagate.raster.indexing import CHUNK_PIXELS, Shape, ceil_div, grow, round_up
 
 if TYPE_CHECKING:
     import dask.array
 
 TILE = 512
-CHUNK_PIXELS = 2**21
-"""Over all bands. Smaller chunks spend more of their time in Python, larger ones more memory."""
 
 _WHOLE_MAP = 2**20
 """The pixels of the largest map that a store compresses as one."""

@@ -1,22 +1,117 @@
-"""Compare a part of a result with the float64 reference, to a tolerance that each pixel derives."""
+"""Compare a result with float64: which pixels, within what tolerance, and what was found."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from propagate.engine.plan import Plan
+from propagate.engine.positions import Spots
 from propagate.engine.reading import Held
 from propagate.engine.reference import Reference, spots_of, strips
-from propagate.engine.sample import row_axis, sample_rows
-from propagate.engine.tolerance import Bounds, bounds_at
-from propagate.raster.array import Array, indexed, on_host
-from propagate.raster.packing import Packing
-from propagate.raster.window import Window
-from propagate.stages.spots import Spots
-from propagate.stages.stage import Stage
+from propagate.engine.stage import Form, Stage
+from propagate.numerics.arrays import Array, indexed, on_host
+from propagate.numerics.encoding import Packing
+from propagate.numerics.functions import Value
+from propagate.numerics.interval import Interval, as_interval
+from propagate.raster.indexing import Window, ceil_div
+
+_SAMPLE_EVERY = 64
+_FEWEST_ROWS = 4
+
+
+def row_axis(ndim: int) -> int:
+    return max(ndim - 2, 0)
+
+
+def positions_to_check(window: Window, sampled: bool) -> list[Array]:
+    """The positions to compare along each axis, as far as they are known before the result is."""
+    positions = [np.arange(part.start, part.stop) for part in window]
+    if sampled and window and all(one.size for one in positions):
+        axis = row_axis(len(window))
+        positions[axis] = positions[axis][_spread_rows(window, axis)]
+    return positions
+
+
+def _spread_rows(window: Window, axis: int) -> Array:
+    length = window[axis].stop - window[axis].start
+    # The phase differs from chunk to chunk, so that no fixed set of rows is always left out.
+    chunk_number = sum(part.start // max(1, part.stop - part.start) for part in window)
+    step = min(_SAMPLE_EVERY, ceil_div(length, _FEWEST_ROWS))
+    # It moves within a chunk too, or a fault in every other row could lie between the samples.
+    spread = [
+        start + (chunk_number * 23 + number) % step
+        for number, start in enumerate(range(0, length, step))
+    ]
+    return np.array(sorted({0, length - 1, *(row for row in spread if row < length)}))
+
+
+def has_value(array: Array, packing: Packing | None) -> Array:
+    """Where a result is finite or, if it is packed, has another code than that of nodata."""
+    return np.isfinite(array) if packing is None else array != packing.nodata
+
+
+def sample_rows(
+    actual: Array, axis: int, packing: Packing | None, window: Window
+) -> tuple[Array, Array]:
+    """Evenly spread rows with the first and the last, and one with a value if they have none.
+
+    Gives their numbers, and their pixels on the host. The rest stays where it is, if it can.
+    """
+    rows = _spread_rows(window, axis)
+    sample = on_host(actual.take(rows, axis))
+    if has_value(sample, packing).any():
+        return rows, sample
+    actual = on_host(actual)
+    others = tuple(k for k in range(actual.ndim) if k != axis)
+    fullest = int(has_value(actual, packing).sum(others).argmax())
+    rows = np.array(sorted({*rows.tolist(), fullest}))
+    return rows, actual.take(rows, axis)
+
+
+class Bounds(NamedTuple):
+    """What a correct kernel could give, with an entry for each pixel that was asked for."""
+
+    low: Array
+    high: Array
+    maybe_nan: Array
+    never_finite: Array
+
+
+def bounds_at(
+    plan: Plan, result: Stage, held: Sequence[Held], spots: Spots, wanted: Array
+) -> Bounds:
+    """The bounds of a result at those of the spots where `wanted` is true."""
+    # Under a sum along an axis, a pixel depends on the others, and so all are computed.
+    is_pointwise = not any(leaf.placement.is_summed for leaf in plan.leaves)
+    spots = spots.one_by_one(wanted) if is_pointwise else spots
+    with np.errstate(all="ignore"):
+        interval = as_interval(_Tolerance(held).evaluate(result, spots, "float32").value)
+    ends = interval.low, interval.high, interval.maybe_nan, interval.never_finite
+    if is_pointwise:
+        return Bounds(*(np.broadcast_to(end, int(wanted.sum())) for end in ends))
+    return Bounds(*(np.broadcast_to(end, wanted.shape)[wanted] for end in ends))
+
+
+class _Tolerance(Reference):
+    """The reference, on intervals."""
+
+    gives_bounds = True
+
+    def lift(self, exact: Array, is_open: Array, form: Form) -> Value:
+        low, high = (np.where(is_open, end, exact) for end in (-np.inf, np.inf))
+        interval = Interval(low, high, in_float64=True)
+        return interval if form == "float64" else interval.rounded()
+
+    def as_operand(self, value: Value, form: Form) -> Value:
+        return as_interval(value).held_in_float64() if form == "float64" else value
+
+    def round_result(self, value: Value) -> Value:
+        return as_interval(value).rounded()
+
 
 CLOSE_ENOUGH = 1e-6
 """A relative error that needs no bound. Nearly all pixels are within it, which saves the time."""

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 
 from propagate.engine.kernel import kernel_errors
 from propagate.engine.plan import Plan
-from propagate.stages.tree import stages_of
+from propagate.engine.tree import stages_of
 from propagate_kernels.cuda.current import CallersGpu, callers_gpu, on_gpu
 from propagate_kernels.device import is_on_gpu
 

@@ -10,22 +10,18 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from propagate.engine import tuned
-from propagate.engine.executors import in_order
-from propagate.engine.lookup import block_at_picks
 from propagate.engine.plan import Computed, Plan, Tallies
-from propagate.engine.reading import Held, read_part
+from propagate.engine.positions import Placement
+from propagate.engine.reading import Held, block_at_picks, read_part
 from propagate.engine.reference import Reference
+from propagate.engine.stage import CaseKey, Evaluated, Form, Part, Placed
 from propagate.errors import PropagateError
+from propagate.executors.threads import in_order
 from propagate.numerics import functions
-from propagate.numerics.values import Value
-from propagate.raster.array import Array
-from propagate.raster.block import Block
-from propagate.raster.encoding import Encoding
-from propagate.raster.packing import INFINITE, SATURATED, Packing
-from propagate.raster.picks import Picks, as_picks
-from propagate.raster.window import Window, extent
-from propagate.stages.placement import Placement
-from propagate.stages.stage import CaseKey, Evaluated, Form, Part, Placed
+from propagate.numerics.arrays import Array
+from propagate.numerics.encoding import INFINITE, SATURATED, Block, Encoding, Packing
+from propagate.numerics.functions import Value
+from propagate.raster.indexing import Picks, Window, as_picks, extent
 from propagate_kernels import layers as kernel_layers
 from propagate_kernels.device import is_on_gpu
 from propagate_kernels.errors import KernelError, UnsupportedError

@@ -9,21 +9,18 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from propagate.raster.array import Array, is_lazy
-from propagate.raster.block import Block
+from propagate.conventions import screening
+from propagate.engine.positions import Along, Placement
+from propagate.engine.selection import Selection
+from propagate.engine.stage import CaseKey, Form, Part, Placed, Stage
+from propagate.engine.stored import Stored
+from propagate.engine.tree import qualified, rewritten, stages_of
+from propagate.formats.field import Field
+from propagate.formats.identity import Identity
+from propagate.numerics.arrays import Array, is_lazy
+from propagate.numerics.encoding import Block
 from propagate.raster.frame import Frame
-from propagate.raster.window import Window
-from propagate.sources import screening
-from propagate.sources.field import Field
-from propagate.sources.identity import Identity
-from propagate.stages.placement import Along, Placement
-from propagate.stages.selection import Selection
-from propagate.stages.stage import CaseKey, Form, Part, Placed, Stage
-from propagate.stages.stored import Stored
-from propagate.stages.tree import qualified, rewritten, stages_of
-
-ArrayChunks = Mapping[str, Array]
-"""For each read of the user's own array, what one chunk needs. In a graph they are still lazy."""
+from propagate.raster.indexing import Window
 
 
 class Read(NamedTuple):

@@ -1,17 +1,21 @@
-"""Read what one chunk needs of each stored stage. Kernel and reference share these codes."""
+"""Read what a chunk needs of each stored stage, and find codes by their positions."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from propagate.engine.plan import ArrayChunks, Plan, Read
-from propagate.raster.array import Array, cut, indexed, where_it_is
-from propagate.raster.block import Block
-from propagate.raster.picks import Picks, outer_index
-from propagate.raster.window import Window
-from propagate.stages.stage import Part
+import numpy as np
+
+from propagate.engine.plan import Plan, Read
+from propagate.engine.positions import Spots
+from propagate.engine.stage import Part
+from propagate.formats.field import Field, read_points
+from propagate.numerics.arrays import Array, ArrayChunks, Index, cut, indexed, on_host, where_it_is
+from propagate.numerics.encoding import Block, Encoding
+from propagate.raster.indexing import Picks, Window, as_picks, as_positions, outer_index
 
 
 class Held(NamedTuple):
@@ -77,3 +81,138 @@ def kernel_blocks(plan: Plan, held: list[Held], part: Window) -> Mapping[str, Bl
 def _for_kernel(read: Read, part: Window, array: Array) -> Array:
     cuts = tuple(slice(None) if axis is None else part[axis] for axis in chunked_axes(read))
     return read.placement.arranged(cut(array, cuts))
+
+
+_MOST_READ = 2**22
+"""Scattered pixels are read as one block if that has no more values than this."""
+_PIECE = 1024, 1024
+"""The rows and columns to read at a time otherwise."""
+
+_Found = tuple[Block, list[Array | range]]
+"""A block, and along each of its axes the places of the entries that are wanted."""
+
+
+def block_at_picks(held: Sequence[Held], key: str, field: Field, picks: Sequence[Picks]) -> Block:
+    """A field's codes for every combination of the picks, in its own order of axes."""
+    found = _among(held, key, list(map(as_positions, picks)))
+    if found is None:
+        return field.block_at(tuple(picks))
+    block, index = found
+    block = block.map(partial(_taken, index)).map(on_host)
+    return replace(block, codes=np.broadcast_to(block.codes, tuple(map(len, picks))))
+
+
+def block_at_spots(held: Sequence[Held], key: str, field: Field, spots: Spots) -> Block:
+    """A field's codes at the spots, on their axes."""
+    found = _among(held, key, spots.positions)
+    if found is None and field.source is None and field.array is None:
+        # The kernel was not handed the pixels that are meant, as the comparison will show.
+        return Block(np.zeros(spots.shape, field.dtype), np.ones(spots.shape, bool), Encoding())
+    return _on_axes(spots, *(found or _read(field, spots)))
+
+
+def held_at_spots(held: Sequence[Held], key: str, spots: Spots) -> Block | None:
+    """As `block_at_spots`, but None where that would have to read."""
+    found = _among(held, key, spots.positions)
+    return None if found is None else _on_axes(spots, *found)
+
+
+def _on_axes(spots: Spots, block: Block, index: list[Array | range]) -> Block:
+    if spots.has_pairs:
+        places = spots._replace(positions=tuple(map(np.asarray, index)))
+        return block.map(on_host).map(partial(_paired, places))
+    return block.map(partial(_taken, index)).map(on_host).map(partial(_arranged, spots))
+
+
+def _among(held: Sequence[Held], key: str, positions: Sequence[Array]) -> _Found | None:
+    """The first of the held blocks of a stage that has all these positions."""
+    for one in held:
+        if one.key == key:
+            found = [_find(*pair) for pair in zip(one.picks, positions, strict=True)]
+            index = [along for along in found if along is not None]
+            if len(index) == len(found):
+                return one.block, index
+    return None
+
+
+def _read(field: Field, spots: Spots) -> _Found:
+    """Read the spots from the field itself, each of their entries once."""
+    unique = [np.unique(along, return_inverse=True) for along in spots.positions]
+    picks = [as_picks(entries.tolist()) for entries, _ in unique]
+    index: list[Array | range] = [places for _, places in unique]
+    by_length = sorted(range(len(picks)), key=lambda dim: len(picks[dim]))
+    if not spots.has_pairs or np.prod(list(map(len, picks)), dtype=float) <= _MOST_READ:
+        return field.block_at(tuple(picks)), index
+    first, second = sorted(by_length[-2:])
+    if spots.axes[first] != spots.axes[second]:
+        return field.block_at(tuple(picks)), index
+
+    # Every one of these rows with every one of these columns would be too many.
+    def read(rows: Picks, columns: Picks) -> Block:
+        chosen = dict(enumerate(picks)) | {first: rows, second: columns}
+        block = field.block_at(tuple(chosen.values()))
+        return block.map(lambda array: np.moveaxis(array, (first, second), (-2, -1)))
+
+    block = read_points(read, spots.positions[first], spots.positions[second], _PIECE)
+    index[second] = np.arange(len(spots.positions[second]))
+    return block.map(lambda array: np.moveaxis(array, (-2, -1), (first, second))), index
+
+
+def _find(held: Picks, wanted: Array) -> Array | range | None:
+    """Where each wanted entry lies among those that are held. None if one is not there."""
+    if not wanted.size:
+        return wanted
+    if not held:
+        return None
+    if not isinstance(held, range):
+        entries = as_positions(held)
+        order = np.argsort(entries)
+        found = order[np.minimum(np.searchsorted(entries, wanted, sorter=order), len(order) - 1)]
+        return found if (entries[found] == wanted).all() else None
+    places = wanted - held.start
+    if held.step != 1:
+        places, remainders = np.divmod(places, held.step)
+        if remainders.any():
+            return None
+    first, last = int(places.min()), int(places.max())
+    if first < 0 or last >= len(held):
+        return None
+    is_a_run = last - first == len(places) - 1 and (np.diff(places) == 1).all()
+    return range(first, last + 1) if is_a_run else places
+
+
+def _taken(index: Sequence[Array | range], array: Array) -> Array:
+    """The array at these places along each axis. An axis of length 1 holds for all of them.
+
+    Consecutive places are taken first, since they give a view.
+    """
+    scattered: list[Index] = []
+    for axis, places in enumerate(index):
+        before = (slice(None),) * axis
+        if array.shape[axis] == 1 and len(places):
+            continue
+        if isinstance(places, range):
+            array = array[(*before, slice(places.start, places.stop))]
+        else:
+            scattered.append((*before, places))
+    for along in scattered:
+        array = array[along]
+    return array
+
+
+def _paired(places: Spots, array: Array) -> Array:
+    """The array at these places, where dimensions that share an axis pair up."""
+    first = np.zeros((1,) * places.ndim, np.intp)
+    index = (places.along(dim) if size > 1 else first for dim, size in enumerate(array.shape))
+    return np.asarray(array[tuple(index)])
+
+
+def _arranged(spots: Spots, array: Array) -> Array:
+    """The array with each of its dimensions on the axis that the spots give it."""
+    single = tuple(k for k, axis in enumerate(spots.axes) if axis is None)
+    axes = [axis for axis in spots.axes if axis is not None]
+    if not single and axes == list(range(-spots.ndim, 0)):
+        return np.asarray(array)
+    array = np.asarray(array).squeeze(single)
+    padded = array.reshape(array.shape + (1,) * (spots.ndim - array.ndim))
+    return np.moveaxis(padded, range(len(axes)), axes)

@@ -14,20 +14,27 @@ from typing import Any, TypeVar
 import numpy as np
 
 from propagate.engine import chunks
-from propagate.engine.lookup import block_at_spots, held_at_spots
 from propagate.engine.plan import Computed, Plan, Tallies
-from propagate.engine.reading import Held
+from propagate.engine.positions import Spots
+from propagate.engine.product import Values
+from propagate.engine.reading import Held, block_at_spots, held_at_spots
+from propagate.engine.stage import CaseKey, Evaluated, Form, Stage
+from propagate.formats.field import Field
+from propagate.numerics.arrays import Array
 from propagate.numerics.bits import ExactInteger
-from propagate.numerics.values import Condition, Value
-from propagate.raster.array import Array
-from propagate.raster.decode import decode
-from propagate.raster.packing import INFINITE, SATURATED, Packing
-from propagate.raster.picks import as_positions, pick
-from propagate.raster.window import Shape, Window, extent, grow, shifted, windows
-from propagate.sources.field import Field
-from propagate.stages.product import Values
-from propagate.stages.spots import Spots
-from propagate.stages.stage import CaseKey, Evaluated, Form, Stage
+from propagate.numerics.decode import decode
+from propagate.numerics.encoding import INFINITE, SATURATED, Packing
+from propagate.numerics.functions import Condition, Value
+from propagate.raster.indexing import (
+    Shape,
+    Window,
+    as_positions,
+    extent,
+    grow,
+    pick,
+    shifted,
+    windows,
+)
 
 T = TypeVar("T")
 

@@ -7,23 +7,22 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from propagate.choices import VerifyMode
 from propagate.engine import chunks
-from propagate.engine.choices import VerifyMode
-from propagate.engine.executors import Execution, execute
 from propagate.engine.gpus import gpu_for, using_gpu
-from propagate.engine.plan import ArrayChunks, Plan
-from propagate.engine.progress import progress_bar
+from propagate.engine.plan import Plan
 from propagate.engine.reading import chunk_of, user_arrays
-from propagate.engine.reporting import report_of, verification_of
-from propagate.engine.summary import Summary
+from propagate.engine.reporting import Summary, report_of, verification_of
+from propagate.engine.stage import Stage
+from propagate.engine.stored import Stored
 from propagate.engine.task import ChunkResult, ChunkTask, Delivery, Payload
-from propagate.raster.array import Array, is_lazy
-from propagate.raster.window import Shape, Window, ceil_div, window_count, windows
+from propagate.engine.tree import rewritten, stages_of
+from propagate.executors.progress import progress_bar
+from propagate.executors.threads import Execution, execute
+from propagate.formats.handles import many_reads
+from propagate.numerics.arrays import Array, ArrayChunks, is_lazy
+from propagate.raster.indexing import Shape, Window, ceil_div, window_count, windows
 from propagate.report import Report
-from propagate.sources.handles import many_reads
-from propagate.stages.stage import Stage
-from propagate.stages.stored import Stored
-from propagate.stages.tree import rewritten, stages_of
 
 _SUMMARY_BYTES = 2**26
 """How much of a lazy operand's maxima, means and the like is computed before the tasks run."""
@@ -109,7 +108,7 @@ def _with_summaries_computed(plan: Plan, execution: Execution) -> Plan:
     """
     if not any(is_lazy(stage.array) for _, stage in stages_of(plan.results)):
         return plan
-    from propagate.engine.dask_graphs import with_summaries_computed
+    from propagate.executors.dask_graphs import with_summaries_computed
 
     # On a cluster, they travel with every task.
     most_bytes = _SUMMARY_BYTES if execution.client is None else _SUMMARY_BYTES // 16
@@ -141,7 +140,7 @@ def _windows_with_arrays(plan: Plan, chunk: Shape) -> Iterator[tuple[Window, Arr
     reads = [read for read in plan.reads if read.name in arrays]
     delayed: dict[str, Array] = {}
     if lazy := [read for read in reads if is_lazy(arrays[read.name])]:
-        from propagate.engine.dask_graphs import delayed_blocks
+        from propagate.executors.dask_graphs import delayed_blocks
 
         sizes = chunks.regular(plan.frame.shape, chunk)
         delayed = delayed_blocks(

@@ -13,22 +13,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from propagate.choices import VerifyMode
+from propagate.conventions import screening
 from propagate.engine import kernel
-from propagate.engine.choices import VerifyMode
 from propagate.engine.chunks import launch_shape
-from propagate.engine.compare import compare
+from propagate.engine.compare import compare, positions_to_check
 from propagate.engine.gpus import using_gpu
-from propagate.engine.plan import ArrayChunks, Computed, Plan, Tallies
+from propagate.engine.plan import Computed, Plan, Tallies
 from propagate.engine.reading import Held, kernel_blocks, read_ahead, read_chunk
 from propagate.engine.reference import compute_in_float64
-from propagate.engine.sample import positions_to_check
-from propagate.engine.summary import Summary
-from propagate.raster.array import Array, on_host
-from propagate.raster.packing import INFINITE, Packing
-from propagate.raster.window import Shape, Window, extent, shifted, window_count, windows
-from propagate.sources import screening
-from propagate.sources.handles import many_reads
-from propagate_kernels.cpu.arithmetic import with_subnormals
+from propagate.engine.reporting import Summary
+from propagate.formats.handles import many_reads
+from propagate.numerics.arrays import Array, ArrayChunks, on_host
+from propagate.numerics.encoding import INFINITE, Packing
+from propagate.raster.indexing import Shape, Window, extent, shifted, window_count, windows
+from propagate_kernels.cpu.compiler import with_subnormals
 from propagate_kernels.cuda.current import CallersGpu
 from propagate_kernels.device import is_on_gpu
 from propagate_kernels.evaluation import noting_fallbacks, uses_gpu

@@ -1,1 +1,1 @@
-"""The models: their operands and options, and how those become a plan."""
+"""The physics: one file to a family of models."""

@@ -17,13 +17,19 @@ from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
-from propagate.engine.choices import Backend
+from propagate.choices import Backend
+from propagate.engine.product import Layering, Outcome, Product, Values
 from propagate.errors import PropagateError
-from propagate.models.declaration import Dimension, Help, Operand, declares_model
-from propagate.models.setup import Options, Setup, Units
-from propagate.numerics.functions import exp, where
-from propagate.numerics.values import Condition, Value, multiply_all
-from propagate.stages.product import Layering, Outcome, Product, Values
+from propagate.numerics.functions import Condition, Value, exp, multiply_all, where
+from propagate.ops.declaration import (
+    Dimension,
+    Help,
+    Operand,
+    Options,
+    Setup,
+    Units,
+    declares_model,
+)
 
 if TYPE_CHECKING:
     from propagate.numerics.layers import Layers

@@ -3,12 +3,12 @@
 from propagate.errors import unknown
 from propagate.models.boltzmann import boltzmann
 from propagate.models.column import column
-from propagate.models.declaration import Model, model_of
 from propagate.models.invert import invert
 from propagate.models.lidar import grid
 from propagate.models.scaled_prod_exp import scaled_prod_exp
 from propagate.models.signal import attenuate, correct
 from propagate.models.transmittance import transmittance
+from propagate.ops.declaration import Model, model_of
 
 _DECLARATIONS = (
     transmittance,

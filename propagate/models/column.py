@@ -17,11 +17,10 @@ from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Literal
 
-from propagate.engine.choices import Backend
+from propagate.choices import Backend
+from propagate.engine.product import Layering, Outcome, Values
 from propagate.errors import PropagateError
-from propagate.models.declaration import Dimension, Help, Operand, declares_model
 from propagate.models.geometry import AirMass, Angle, RefractiveIndex
-from propagate.models.setup import Options, Setup, Units
 from propagate.models.transmittance import (
     Beam,
     Passes,
@@ -30,13 +29,20 @@ from propagate.models.transmittance import (
     quantity_of,
     quantity_product,
 )
-from propagate.numerics.functions import where
-from propagate.numerics.values import Value
-from propagate.stages.product import Layering, Outcome, Values
+from propagate.numerics.functions import Value, where
+from propagate.ops.declaration import (
+    Dimension,
+    Help,
+    Operand,
+    Options,
+    Setup,
+    Units,
+    declares_model,
+)
 
 if TYPE_CHECKING:
+    from propagate.engine.stage import Input
     from propagate.numerics.layers import Layers
-    from propagate.stages.stage import Input
 
 
 def _total(beam: Beam, quantity: str, values: Values, layers: "Layers") -> Outcome:
@@ -95,7 +101,7 @@ def _set_up(units: Units, options: Options) -> Setup:
 
 
 def _check_thickness(inputs: "Mapping[str, Input]") -> "Mapping[str, Input]":
-    from propagate.models.layer_heights import with_doubts_about_thickness  # it needs NumPy
+    from propagate.ops.formula.layer_heights import with_doubts_about_thickness  # it needs NumPy
 
     return with_doubts_about_thickness(inputs)
 

@@ -22,15 +22,23 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
 
+from propagate.engine.product import Values
 from propagate.errors import PropagateError
-from propagate.models.declaration import Help, Operand
-from propagate.models.setup import Options, Units
-from propagate.numerics.functions import arccos, cos, radians, sin, sqrt, where
-from propagate.numerics.values import Condition, Value, with_slope
-from propagate.stages.product import Values
+from propagate.numerics.functions import (
+    Condition,
+    Value,
+    arccos,
+    cos,
+    radians,
+    sin,
+    sqrt,
+    where,
+    with_slope,
+)
+from propagate.ops.declaration import Help, Operand, Options, Units
 
 if TYPE_CHECKING:
-    from propagate.stages.stage import Input
+    from propagate.engine.stage import Input
 
 Kind = Literal["level", "slope", "dem", "kasten-young", "refracting"]
 """Which line of the table above gives m. A DEM is sloping ground, with slopes from its heights."""
@@ -228,7 +236,7 @@ def terrain_operands(inputs: Mapping[str, "Input"]) -> Mapping[str, "Input"]:
     """A DEM's rises, and any bearing that has gained a warning."""
     if "azimuth" not in inputs:
         return {}
-    from propagate.models.terrain import checked_bearings, rises  # they need NumPy
+    from propagate.ops.terrain.slopes import checked_bearings, rises  # they need NumPy
 
     found = checked_bearings(inputs)
     if "dem" in inputs:

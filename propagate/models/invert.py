@@ -13,10 +13,10 @@ import math
 from functools import partial
 from typing import Annotated, NamedTuple
 
-from propagate.engine.choices import Backend
+from propagate.choices import Backend
+from propagate.engine.product import Outcome, Product, Values
 from propagate.errors import PropagateError
 from propagate.meaning import Meaning
-from propagate.models.declaration import Help, Operand, declares_model
 from propagate.models.geometry import (
     AirMass,
     Angle,
@@ -30,10 +30,9 @@ from propagate.models.geometry import (
     geometry_of,
     terrain_operands,
 )
-from propagate.models.setup import Options, Setup, Units
 from propagate.models.transmittance import Beam, Kappa, Passes, Path
 from propagate.numerics.functions import log, where
-from propagate.stages.product import Outcome, Product, Values
+from propagate.ops.declaration import Help, Operand, Options, Setup, Units, declares_model
 from propagate.units import Stated, find, is_amplitude, is_decibel
 
 _SATURATED, _ABOVE_ONE = "saturated_transmittance", "transmittance_above_1"

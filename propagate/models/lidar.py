@@ -18,14 +18,22 @@ Ecology 50(5), 802-804.
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Literal
 
-from propagate.engine.choices import Backend
+from propagate.choices import Backend
 from propagate.errors import PropagateError
-from propagate.models.declaration import Help, Paths, Setting, declares_model, model_of
-from propagate.models.setup import Options, Setup, Units
+from propagate.ops.declaration import (
+    Help,
+    Options,
+    Paths,
+    Setting,
+    Setup,
+    Units,
+    declares_model,
+    model_of,
+)
 
 if TYPE_CHECKING:
-    from propagate.models.operands import Opening
-    from propagate.stages.stage import Stage
+    from propagate.engine.stage import Stage
+    from propagate.ops.opening import Opening
 
 _ONLY_FOR = {
     "radius": ("height", "surface"),
@@ -53,7 +61,7 @@ def _set_up(units: Units, options: Options) -> Setup:
 
 
 def _read(options: Options, opening: "Opening") -> "Stage":
-    from propagate.models.point_grid import gridded  # it needs NumPy
+    from propagate.ops.points.point_grid import gridded  # it needs NumPy
 
     return gridded(options, opening)
 

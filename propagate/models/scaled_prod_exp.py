@@ -6,11 +6,10 @@ the bits of three separate float32 operations.
 
 from typing import Annotated
 
-from propagate.engine.choices import Backend
-from propagate.models.declaration import Help, Operand, declares_model
-from propagate.models.setup import Options, Setup, Units
+from propagate.choices import Backend
+from propagate.engine.product import Outcome, Product, Values
 from propagate.numerics.functions import exp
-from propagate.stages.product import Outcome, Product, Values
+from propagate.ops.declaration import Help, Operand, Options, Setup, Units, declares_model
 
 
 def _formula(values: Values, layers: object) -> Outcome:

@@ -16,9 +16,9 @@ import math
 from functools import partial
 from typing import Annotated, NamedTuple
 
-from propagate.engine.choices import Backend
+from propagate.choices import Backend
+from propagate.engine.product import Formula, Outcome, Product, Values
 from propagate.errors import PropagateError
-from propagate.models.declaration import Help, Operand, declares_model
 from propagate.models.geometry import (
     AirMass,
     Angle,
@@ -31,7 +31,6 @@ from propagate.models.geometry import (
     formula_operands,
     terrain_operands,
 )
-from propagate.models.setup import Options, Setup, Units
 from propagate.models.transmittance import (
     Beam,
     Kappa,
@@ -43,9 +42,8 @@ from propagate.models.transmittance import (
     loss_db,
     transmitted,
 )
-from propagate.numerics.functions import exp, log, log10, sqrt, where
-from propagate.numerics.values import Condition, Value
-from propagate.stages.product import Formula, Outcome, Product, Values
+from propagate.numerics.functions import Condition, Value, exp, log, log10, sqrt, where
+from propagate.ops.declaration import Help, Operand, Options, Setup, Units, declares_model
 from propagate.units import DB_PER_NEPER, find, is_amplitude, is_decibel, normal_form
 
 _LOW_TRANSMITTANCE, _NEGATIVE_POWER = "below_min_transmittance", "negative_power"

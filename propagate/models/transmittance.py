@@ -16,10 +16,10 @@ is that of Attema and Ulaby (1978), Radio Science 13(2), 357-364.
 from functools import partial
 from typing import Annotated, Literal, NamedTuple
 
-from propagate.engine.choices import Backend
+from propagate.choices import Backend
+from propagate.engine.product import Formula, Outcome, Product, Values
 from propagate.errors import PropagateError
 from propagate.meaning import Meaning
-from propagate.models.declaration import Help, Operand, declares_model
 from propagate.models.geometry import (
     AirMass,
     Angle,
@@ -34,10 +34,8 @@ from propagate.models.geometry import (
     geometry_of,
     terrain_operands,
 )
-from propagate.models.setup import Options, Setup, Units
-from propagate.numerics.functions import exp, expm1
-from propagate.numerics.values import Condition, Value, multiply_all
-from propagate.stages.product import Formula, Outcome, Product, Values
+from propagate.numerics.functions import Condition, Value, exp, expm1, multiply_all
+from propagate.ops.declaration import Help, Operand, Options, Setup, Units, declares_model
 from propagate.units import DB_PER_NEPER, Stated, find
 
 

@@ -14,8 +14,7 @@ import numpy as np
 import numpy.typing as npt
 
 from propagate.errors import PropagateError
-from propagate.numerics.functions import not_equal
-from propagate.numerics.values import Value
+from propagate.numerics.functions import Value, not_equal
 
 COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal")
 

@@ -14,9 +14,8 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from propagate.errors import PropagateError
-from propagate.numerics.functions import BY_ANY_NAME, isnan, log, where
+from propagate.numerics.functions import BY_ANY_NAME, UnaryFunction, Value, isnan, log, where
 from propagate.numerics.layers import FoldKind, fold
-from propagate.numerics.values import UnaryFunction, Value
 
 
 def _flat(*_: Value) -> Value:

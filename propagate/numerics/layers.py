@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 import numpy.typing as npt
 
-from propagate.numerics.values import Value
+from propagate.numerics.functions import Value
 
 FoldKind = Literal["total", "maximum", "before"]
 

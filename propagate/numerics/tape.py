@@ -16,8 +16,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from propagate.errors import PropagateError
 from propagate.numerics import bits
-from propagate.numerics.functions import BIT_OPERATIONS, BY_ANY_NAME
-from propagate.numerics.values import Value
+from propagate.numerics.functions import BIT_OPERATIONS, BY_ANY_NAME, Value
 
 _KEEP_THE_UNIT = (
     *("add", "subtract", "positive", "negative", "absolute", "fabs"),

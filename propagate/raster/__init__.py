@@ -1,1 +1,1 @@
-"""Plain values that describe a raster: its grid, frame, encoding and blocks. No I/O."""
+"""Grids, frames, dates and windows: values, with no I/O."""

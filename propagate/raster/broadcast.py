@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from propagate.errors import GridError, PropagateError
-from propagate.raster.array import Array
+from propagate.numerics.arrays import Array
 from propagate.raster.crs import crs_difference
 from propagate.raster.dates import time_axis, without_period
 from propagate.raster.frame import (
@@ -16,9 +16,9 @@ from propagate.raster.frame import (
     DESCRIPTION,
     Coordinate,
     Frame,
+    first_difference,
 )
 from propagate.raster.grid import Grid
-from propagate.raster.labels import first_difference
 from propagate.raster.pairing import paired, positions_of, require_one_raster
 from propagate.units import find, ratio
 

@@ -9,7 +9,7 @@ from typing import Any
 import pyproj
 import xarray as xr
 
-from propagate.raster.array import Array
+from propagate.numerics.arrays import Array
 from propagate.raster.axes import factor_to_crs, metres_per_unit
 from propagate.raster.frame import (
     BAND_NUMBER,

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from propagate.errors import PropagateError
-from propagate.raster.array import Array
+from propagate.numerics.arrays import Array
 from propagate.raster.frame import DESCRIPTION, Coordinate, Frame
 
 Fields = tuple[int, ...]

@@ -10,11 +10,10 @@ from dataclasses import replace
 import numpy as np
 
 from propagate.errors import PropagateError
-from propagate.raster.array import Array
+from propagate.numerics.arrays import Array
 from propagate.raster.axes import TIME_NAMES, horizontal_kind, is_in_degrees, kind_of
 from propagate.raster.dates import VALID_TIME
-from propagate.raster.frame import Coordinate, Frame
-from propagate.raster.labels import first_difference
+from propagate.raster.frame import Coordinate, Frame, first_difference
 
 _ROWS_AND_COLUMNS = (
     *(("south_north", "west_east"), ("nj", "ni"), ("j", "i"), ("ny", "nx"), ("rlat", "rlon")),

@@ -15,6 +15,8 @@ from typing import Any, cast
 
 import rasterio
 import rasterio._env
+from rasterio._err import CPLE_BaseError  # what rasterio.shutil and rasterio.warp raise
+from rasterio.errors import RasterioError
 
 _SIGNATURES = (
     ("CPLGetConfigOptions", ctypes.POINTER(c_char_p)),
@@ -108,3 +110,13 @@ class GdalFile(io.RawIOBase):
             self._gdal.VSIFCloseL(self._handle)
             self._handle = None
         super().close()
+
+
+GDAL_ERRORS = (RasterioError, CPLE_BaseError, OSError)
+
+
+def gdal_reason(error: BaseException) -> str:
+    """GDAL's own words. rasterio's outermost message is often only "see previous exception"."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return str(error).strip().rstrip(".")

@@ -36,7 +36,7 @@ def connected(
     distributed = optional_module("distributed", "cluster", "running on a cluster")
     import dask.config
 
-    from propagate.engine.scheduler import timeout_seconds
+    from propagate.executors.scheduler import timeout_seconds
 
     if scheduler is None:
         with (

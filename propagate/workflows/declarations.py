@@ -3,14 +3,13 @@
 from collections.abc import Iterable
 
 from propagate.models.catalog import COMMANDS, command_named
-from propagate.models.declaration import REQUIRED, Model, Parameter
 from propagate.numerics.functions import summary as formula_functions
+from propagate.ops.declaration import Model
+from propagate.parameters import Parameter
 
 __all__ = [
     "COMMANDS",
-    "REQUIRED",
     "Model",
-    "Parameter",
     "argument_kinds",
     "command_named",
     "formula_functions",

@@ -7,9 +7,9 @@ import rasterio
 from affine import Affine
 
 from propagate.errors import PropagateError
-from propagate.output.write_errors import writing
-from propagate.provenance.tags import read_tags
-from propagate.raster.array import Array
+from propagate.job.tags import read_tags
+from propagate.numerics.arrays import Array
+from propagate.storage.disk import writing
 from propagate.workflows.options import RunOptions
 from propagate.workflows.request import Request
 

@@ -7,16 +7,15 @@ from typing import NamedTuple
 import numpy as np
 import rasterio
 
-from propagate.engine.cores import usable_cores
-from propagate.engine.executors import Execution
 from propagate.engine.run import run
+from propagate.engine.stored import Stored
 from propagate.errors import PropagateError
+from propagate.executors.threads import Execution, usable_cores
+from propagate.formats.field import Field
+from propagate.job.planner import make_plan
 from propagate.models.catalog import MODELS
-from propagate.models.planner import make_plan
-from propagate.raster.encoding import Encoding
+from propagate.numerics.encoding import Encoding
 from propagate.raster.frame import Frame
-from propagate.sources.field import Field
-from propagate.stages.stored import Stored
 from propagate.version import __version__
 from propagate.workflows.tune import describe_seats
 from propagate_kernels.cpu.compiler import compiler_version, host

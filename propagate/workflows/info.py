@@ -10,30 +10,31 @@ from dataclasses import replace
 import numpy as np
 
 from propagate import units
-from propagate.engine.executors import Execution
+from propagate.conventions.band_metadata import ScaleError
+from propagate.conventions.spec import FileSpec
+from propagate.engine.constant import Constant
 from propagate.engine.plan import Plan
 from propagate.engine.run import run
+from propagate.engine.stage import Stage
+from propagate.engine.stored import Stored
+from propagate.engine.tree import stages_of
 from propagate.errors import PropagateError
+from propagate.executors.threads import Execution
+from propagate.formats.field import Field
+from propagate.formats.file_set import FileSet
+from propagate.job.recipe import as_damage, parse_recipe
+from propagate.job.tags import VERIFICATION_TAG, read_tags
 from propagate.meaning import RECIPE_TAG
-from propagate.models.joining import frames_of
-from propagate.models.operands import Opening, parse_operand
-from propagate.models.preparation import opened, prepared
-from propagate.models.target_grid import target_around
 from propagate.node import Node
-from propagate.provenance.recipe import as_damage, parse_recipe
-from propagate.provenance.tags import VERIFICATION_TAG, read_tags
+from propagate.ops.mosaic.joining import frames_of
+from propagate.ops.opening import Opening
+from propagate.ops.operands import parse_operand
+from propagate.ops.preparation import opened, prepared
+from propagate.ops.regrid.target import require_method
+from propagate.ops.regrid.target_grid import target_around
 from propagate.raster.frame import Frame, label_text
 from propagate.raster.pairing import is_placed, map_dims
 from propagate.report import Report, Verification
-from propagate.sources.band_metadata import ScaleError
-from propagate.sources.field import Field
-from propagate.sources.file_set import FileSet
-from propagate.sources.spec import FileSpec
-from propagate.stages.constant import Constant
-from propagate.stages.regrid.target import require_method
-from propagate.stages.stage import Stage
-from propagate.stages.stored import Stored
-from propagate.stages.tree import stages_of
 from propagate.storage.protocols import is_remote
 
 _TELLING_SETTINGS = (

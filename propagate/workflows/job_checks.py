@@ -9,24 +9,24 @@ import datetime
 import os
 from collections.abc import Callable, Iterable, Sequence
 
+from propagate.conventions.spec import FileSpec, file_spec, split_keys
 from propagate.errors import PropagateError
-from propagate.models.expression import names_used
-from propagate.models.names import as_formula
-from propagate.models.operands import parse_operand
-from propagate.output.side_files import (
+from propagate.formats.file_set import paths_of
+from propagate.formats.files import open_for_grid
+from propagate.formats.target import output_path
+from propagate.job.names import as_formula
+from propagate.ops.formula.expression import names_used
+from propagate.ops.operands import parse_operand
+from propagate.paths import PathLike, is_local, locate, real_path
+from propagate.raster.dates import Period, dates_from
+from propagate.storage import lookup
+from propagate.storage.settings import StorageOptions, using_storage_options
+from propagate.storage.side_files import (
     is_report,
     require_apart,
     require_side_file_replaceable,
     write_side_file,
 )
-from propagate.output.target import output_path
-from propagate.paths import PathLike, is_local, locate, real_path
-from propagate.raster.dates import Period, dates_from
-from propagate.sources.file_set import paths_of
-from propagate.sources.files import open_for_grid
-from propagate.sources.spec import FileSpec, file_spec, split_keys
-from propagate.storage import lookup
-from propagate.storage.settings import StorageOptions, using_storage_options
 from propagate.workflows.request import Request, input_paths
 
 __all__ = [

@@ -9,9 +9,9 @@ Nothing here imports NumPy, so that `--help` is quick.
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any
 
-from propagate.engine.choices import (
+from propagate.choices import (
     BACKENDS,
     PERIODS,
     STATISTICS,
@@ -20,55 +20,31 @@ from propagate.engine.choices import (
     VerifyMode,
 )
 from propagate.errors import PropagateError, unknown
-from propagate.output.formats import DTYPES
+from propagate.formats.names import DTYPES
+from propagate.parameters import REQUIRED, Group, Parameter
 from propagate.paths import PathLike
 
 if TYPE_CHECKING:
     import numpy.typing as npt
     from distributed import Client
 
-    from propagate.engine.executors import Execution
-
-RunOptionKind = Literal[
-    "text",
-    "flag",
-    "texts",
-    "count",
-    "whole",
-    "box",
-    "choice",
-    "quantity",
-    "range",
-    "settings",
-    "operands",
-]
-"""A `quantity` is a text or numbers. `settings` are NAME=VALUE, and `operands` are NAME=OPERAND;
-a command repeats those, and `texts`. A `count` starts at 1, and a `whole` number at 0."""
+    from propagate.executors.threads import Execution
 
 
-OptionGroup = Literal["model", "selection", "output", "running"]
-"""The headings of a command's help, in order."""
-
-
-class RunOption(NamedTuple):
-    """How an option appears in a command and in a job file."""
-
-    group: OptionGroup
-    help: str
-    kind: RunOptionKind = "text"
-    metavar: str | None = None
-    short: str | None = None
-    choices: tuple[str, ...] = ()
-    in_job_files: bool = True
+def _option(
+    group: Group, help: str, kind: str = "text", metavar: str | None = None, **more: Any
+) -> Parameter:
+    """An option's declaration, but for its name and its default, which are those of its field."""
+    return Parameter("", help, kind, group=group, metavar=metavar, **more)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class RunOptions:
-    """The options of one run. Each field is annotated with its `RunOption`."""
+    """The options of one run. Each field is annotated with its declaration."""
 
     output: Annotated[
         PathLike,
-        RunOption(
+        _option(
             "output",
             "A .tif, .nc or .zarr, here or in a bucket.",
             metavar="FILE",
@@ -77,19 +53,19 @@ class RunOptions:
         ),
     ]
     overwrite: Annotated[
-        bool, RunOption("output", "Replace an existing output.", "flag", in_job_files=False)
+        bool, _option("output", "Replace an existing output.", "flag", in_job_files=False)
     ] = False
     format: Annotated[
         str | None,
-        RunOption("output", "GTiff, COG or another GDAL driver.", metavar="DRIVER", short="-f"),
+        _option("output", "GTiff, COG or another GDAL driver.", metavar="DRIVER", short="-f"),
     ] = None
     co: Annotated[
         Mapping[str, object] | Iterable[str] | None,
-        RunOption("output", "GDAL's creation options.", "settings", "NAME=VALUE"),
+        _option("output", "GDAL's creation options.", "settings", "NAME=VALUE"),
     ] = None
     dtype: Annotated[
         "npt.DTypeLike",
-        RunOption(
+        _option(
             "output",
             "float64 uses the reference back end. Integers are packed.",
             "choice",
@@ -99,26 +75,24 @@ class RunOptions:
     ] = "float32"
     output_range: Annotated[
         tuple[float, float] | str | None,
-        RunOption(
-            "output", "What a packed output spans; 0:1 for a transmittance.", "range", "LO:HI"
-        ),
+        _option("output", "What a packed output spans; 0:1 for a transmittance.", "range", "LO:HI"),
     ] = None
     name: Annotated[
         str | None,
-        RunOption("output", "The variable's name in a NetCDF or Zarr output.", metavar="NAME"),
+        _option("output", "The variable's name in a NetCDF or Zarr output.", metavar="NAME"),
     ] = None
     attr: Annotated[
         Mapping[str, object] | Iterable[str] | None,
-        RunOption(
+        _option(
             "output", "Attributes for the output, such as a comment.", "settings", "NAME=VALUE"
         ),
     ] = None
     units: Annotated[
-        str | None, RunOption("output", "The result's unit. Nothing is converted.", metavar="UNITS")
+        str | None, _option("output", "The result's unit. Nothing is converted.", metavar="UNITS")
     ] = None
     output_chunks: Annotated[
         Mapping[str, object] | Iterable[str] | None,
-        RunOption(
+        _option(
             "output",
             "Chunks of a NetCDF or Zarr output, such as time=744; -1 is all. The rest are fitted.",
             "settings",
@@ -126,11 +100,11 @@ class RunOptions:
         ),
     ] = None
     like: Annotated[
-        str | None, RunOption("selection", "Put every input on this file's grid.", metavar="FILE")
+        str | None, _option("selection", "Put every input on this file's grid.", metavar="FILE")
     ] = None
     resampling: Annotated[
         str | None,
-        RunOption(
+        _option(
             "selection",
             "How to regrid: nearest (default), bilinear, cubic, average, ...",
             metavar="METHOD",
@@ -138,7 +112,7 @@ class RunOptions:
     ] = None
     crs: Annotated[
         str | int | None,
-        RunOption(
+        _option(
             "selection",
             "Put every input on a grid in this CRS, such as EPSG:3035.",
             "quantity",
@@ -147,7 +121,7 @@ class RunOptions:
     ] = None
     res: Annotated[
         str | float | Sequence[float] | None,
-        RunOption(
+        _option(
             "selection",
             "The size of that grid's pixels: 30m, 0.25deg or 10x20.",
             "quantity",
@@ -156,7 +130,7 @@ class RunOptions:
     ] = None
     mask: Annotated[
         Mapping[str, object] | Sequence[object] | str | None,
-        RunOption(
+        _option(
             "selection",
             "What to keep of the result, or with NAME= of that operand: a file with keep=, such as "
             "qc.tif,bits=5:7,keep=0:1, or a condition, such as '=ndvi>0.2'.",
@@ -166,17 +140,17 @@ class RunOptions:
     ] = None
     bounds: Annotated[
         Sequence[float] | str | None,
-        RunOption(
+        _option(
             "selection", "Only this part of the grid, widened to whole pixels.", "box", "W S E N"
         ),
     ] = None
     bounds_crs: Annotated[
         str | int | None,
-        RunOption("selection", "The CRS of the bounds, if not the grid's.", "quantity", "CRS"),
+        _option("selection", "The CRS of the bounds, if not the grid's.", "quantity", "CRS"),
     ] = None
     aoi: Annotated[
         str | None,
-        RunOption(
+        _option(
             "selection",
             "Only the pixels within this file's polygons. It takes layer=.",
             metavar="FILE",
@@ -184,7 +158,7 @@ class RunOptions:
     ] = None
     reduce: Annotated[
         str | None,
-        RunOption(
+        _option(
             "selection",
             "A statistic of the result. Nodata is skipped.",
             "choice",
@@ -193,38 +167,38 @@ class RunOptions:
     ] = None
     over: Annotated[
         str | None,
-        RunOption(
+        _option(
             "selection",
             "What to reduce along: by default time, or else the bands.",
             metavar="DIMENSION",
         ),
     ] = None
     by: Annotated[
-        str | None, RunOption("selection", "Reduce to one map for each.", "choice", choices=PERIODS)
+        str | None, _option("selection", "Reduce to one map for each.", "choice", choices=PERIODS)
     ] = None
     min_count: Annotated[
         int | None,
-        RunOption("selection", "A statistic of fewer values is nodata. The default is 1.", "whole"),
+        _option("selection", "A statistic of fewer values is nodata. The default is 1.", "whole"),
     ] = None
     sigma: Annotated[
         Mapping[str, object] | None,
-        RunOption(
+        _option(
             "model", "An operand's standard deviation, such as path=2m.", "operands", "NAME=OPERAND"
         ),
     ] = None
     sigma_output: Annotated[
         str | None,
-        RunOption("output", "Where the result's standard deviation goes.", metavar="FILE"),
+        _option("output", "Where the result's standard deviation goes.", metavar="FILE"),
     ] = None
     let: Annotated[
         Mapping[str, object] | None,
-        RunOption(
+        _option(
             "model", "A name for formulas to use, such as lai=lai.tif.", "operands", "NAME=OPERAND"
         ),
     ] = None
     verify: Annotated[
         VerifyMode,
-        RunOption(
+        _option(
             "running",
             "Check some rows of every chunk against float64, all pixels, or none.",
             "choice",
@@ -232,17 +206,15 @@ class RunOptions:
         ),
     ] = "sample"
     backend: Annotated[
-        Backend, RunOption("running", "Where the kernel runs.", "choice", choices=BACKENDS)
+        Backend, _option("running", "Where the kernel runs.", "choice", choices=BACKENDS)
     ] = "auto"
     chunks: Annotated[
         int | None,
-        RunOption(
-            "running", "The side of a chunk in pixels. The default suits the files.", "count"
-        ),
+        _option("running", "The side of a chunk in pixels. The default suits the files.", "count"),
     ] = None
     num_threads: Annotated[
         int | None,
-        RunOption(
+        _option(
             "running",
             "Threads. By default, the cores that may be used.",
             "count",
@@ -252,11 +224,11 @@ class RunOptions:
     ] = None
     report: Annotated[
         PathLike | None,
-        RunOption("output", "Write the report as JSON.", metavar="FILE", in_job_files=False),
+        _option("output", "Write the report as JSON.", metavar="FILE", in_job_files=False),
     ] = None
     quicklook: Annotated[
         PathLike | None,
-        RunOption("output", "Draw the result, with its histogram.", metavar="FILE.png"),
+        _option("output", "Draw the result, with its histogram.", metavar="FILE.png"),
     ] = None
 
     def __post_init__(self) -> None:
@@ -310,13 +282,16 @@ class RunOptions:
         return bool(self.like) or self.crs is not None or self.res is not None
 
     def execution(self, client: "Client | None", progress: bool | None) -> "Execution":
-        from propagate.engine.executors import Execution
+        from propagate.executors.threads import Execution
 
         return Execution(self.num_threads, client, self.chunks, progress)
 
 
-RUN_OPTIONS: dict[str, RunOption] = {
-    name: declared.__metadata__[0] for name, declared in RunOptions.__annotations__.items()
+RUN_OPTIONS: dict[str, Parameter] = {
+    name: annotation.__metadata__[0]._replace(
+        name=name, default=getattr(RunOptions, name, REQUIRED)
+    )
+    for name, annotation in RunOptions.__annotations__.items()
 }
 
 

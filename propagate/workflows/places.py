@@ -7,20 +7,20 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from propagate.errors import PropagateError
-from propagate.output import quicklook
-from propagate.output.draft import stale_sidecars
-from propagate.output.formats import STORES
-from propagate.output.side_files import (
+from propagate.formats import quicklook
+from propagate.formats.identity import Identity
+from propagate.formats.names import STORES
+from propagate.formats.target import Target, output_path
+from propagate.paths import PathLike, display_name, is_address, real_path
+from propagate.report import DatasetReport, Report
+from propagate.storage import lookup
+from propagate.storage.disk import require_writable
+from propagate.storage.draft import stale_sidecars
+from propagate.storage.side_files import (
     require_apart,
     require_side_file_replaceable,
     write_side_file,
 )
-from propagate.output.target import Target, output_path
-from propagate.output.write_errors import require_writable
-from propagate.paths import PathLike, display_name, is_address, real_path
-from propagate.report import DatasetReport, Report
-from propagate.sources.identity import Identity
-from propagate.storage import lookup
 from propagate.workflows.options import RunOptions
 
 

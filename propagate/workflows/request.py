@@ -8,23 +8,23 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from propagate.conventions.spec import FileSpec, split_keys
 from propagate.errors import PropagateError
-from propagate.models.area import Area, parse_bounds
-from propagate.models.lookup import find_call
-from propagate.models.names import Names, Step, as_formula
-from propagate.models.operands import Opening, parse_operand
-from propagate.models.planner import Extras, make_plan
-from propagate.models.reduction import Reduction
-from propagate.models.target_grid import find_target, frames_in, frames_of_like
-from propagate.output.attributes import asked_for
+from propagate.formats.file_set import paths_of
+from propagate.formats.identity import Identity
+from propagate.formats.polygons import path_and_layer
+from propagate.formats.variable import asked_for
+from propagate.job.names import Names, Step, as_formula, find_call
+from propagate.job.planner import Extras, make_plan
+from propagate.ops.area.cut import Area, parse_bounds
+from propagate.ops.opening import Opening
+from propagate.ops.operands import parse_operand
+from propagate.ops.reduce.reduction import Reduction
+from propagate.ops.regrid.target import TargetGrid, require_method
+from propagate.ops.regrid.target_grid import find_target, frames_in, frames_of_like
 from propagate.paths import locate, real_path
 from propagate.patterns import is_pattern
 from propagate.raster.frame import Frame
-from propagate.sources.file_set import paths_of
-from propagate.sources.identity import Identity
-from propagate.sources.polygons import path_and_layer
-from propagate.sources.spec import FileSpec, split_keys
-from propagate.stages.regrid.target import TargetGrid, require_method
 from propagate.workflows.declarations import argument_kinds
 from propagate.workflows.options import RunOptions
 from propagate.workflows.places import Places

@@ -6,13 +6,13 @@ import json
 from collections.abc import Callable
 from dataclasses import replace
 
-from propagate.engine.choices import is_as_thorough
+from propagate.choices import is_as_thorough
 from propagate.errors import PropagateError
+from propagate.formats import quicklook
+from propagate.job.recipe import gives_same_pixels, parse_recipe
+from propagate.job.tags import VERIFICATION_TAG, read_recipe, read_tags
 from propagate.meaning import RECIPE_TAG
-from propagate.output import quicklook
 from propagate.paths import relative_path, split_folder
-from propagate.provenance.recipe import gives_same_pixels, parse_recipe
-from propagate.provenance.tags import VERIFICATION_TAG, read_recipe, read_tags
 from propagate.report import Verification
 from propagate.storage import lookup
 from propagate.storage.service import StorageError

@@ -15,31 +15,38 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from propagate.engine import chunks
-from propagate.engine.executors import Execution
 from propagate.engine.plan import Plan
 from propagate.engine.reporting import describe_operands
 from propagate.engine.run import run
+from propagate.engine.stage import Stage
+from propagate.engine.stored import Stored
 from propagate.errors import PropagateError, VerificationError
-from propagate.output import attributes
-from propagate.output.formats import STORES
-from propagate.output.publishing import publish_together, recover
-from propagate.output.target import Target
-from propagate.output.variable import Attributes, Contents, Variable
-from propagate.output.write_errors import writing
-from propagate.output.writers import Output, open_output, require_storable
+from propagate.executors.threads import Execution
+from propagate.formats.identity import Identity, taking_checksums
+from propagate.formats.names import STORES
+from propagate.formats.target import Target
+from propagate.formats.variable import (
+    GLOBAL,
+    Attributes,
+    Contents,
+    Variable,
+    appended_history,
+    as_tags,
+    asked_for,
+    still_valid,
+)
+from propagate.job.recipe import Recipe, make_recipe
+from propagate.job.tags import tags_for
+from propagate.numerics.arrays import DType
 from propagate.paths import is_local, split_folder
-from propagate.provenance.recipe import Recipe, make_recipe
-from propagate.provenance.tags import tags_for
-from propagate.raster.array import DType
 from propagate.raster.frame import Frame
+from propagate.raster.indexing import Shape, window_count
 from propagate.raster.pairing import is_placed, map_dims
-from propagate.raster.window import Shape, window_count
 from propagate.report import DatasetReport, Report, as_typed
-from propagate.sources.identity import Identity, taking_checksums
-from propagate.stages.stage import Stage
-from propagate.stages.stored import Stored
+from propagate.storage.disk import writing
 from propagate.workflows.options import RunOptions
 from propagate.workflows.places import Places, require_no_input_among
+from propagate.workflows.publishing import publish_together, recover
 from propagate.workflows.variables import (
     for_its_files,
     require_dimensions,
@@ -48,6 +55,7 @@ from propagate.workflows.variables import (
     variable_of,
     with_two_overviews,
 )
+from propagate.workflows.writers import Output, open_output, require_storable
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -130,7 +138,7 @@ class Save:
     def recipes(self) -> list[Recipe | None]:
         """One for each result, pass after pass."""
         options = self.options
-        tags = attributes.as_tags(attributes.asked_for(options.attributes))
+        tags = as_tags(asked_for(options.attributes))
         given = {"name": options.name, "attr": tags, "chunks": options.chunk_lengths}
         recorded = {key: value for key, value in given.items() if value}
         return [
@@ -285,7 +293,7 @@ def prepare_save(
     """
     places = Places.of(options, base)
     plan = for_its_files(plan, places.targets[0].dtype)
-    chunk_lengths, asked_attrs = options.chunk_lengths, attributes.asked_for(options.attributes)
+    chunk_lengths, asked_attrs = options.chunk_lengths, asked_for(options.attributes)
     require_dimensions(chunk_lengths, [plan])
     tile = tile_for(plan, places.targets, chunk_lengths)
     contents, slots = [], []
@@ -295,7 +303,7 @@ def prepare_save(
         if is_sigma:
             name = f"{name}_sigma" if options.name else name
             attrs = {key: value for key, value in attrs.items() if key not in _NOT_FOR_A_SIGMA}
-        global_attrs = {key: attrs.pop(key) for key in attributes.GLOBAL if key in attrs}
+        global_attrs = {key: attrs.pop(key) for key in GLOBAL if key in attrs}
         variable = variable_of(result, plan.frame, target, tile, name, attrs)
         contents.append(_contents_of(variable, global_attrs, result, target))
         slots.append(Slot(contents[-1].variables[0], target, number, 0))
@@ -333,7 +341,7 @@ def prepare_dataset(
             slots[name] = Slot(variable, targets[name], 0, list(members).index(name))
         passes.append(Pass(plan, tuple(slots[name] for name in names)))
     variables = tuple(slots[name].variable for name in members)
-    attrs = attributes.still_valid(companions.attrs) | attributes.asked_for(options.attributes)
+    attrs = still_valid(companions.attrs) | asked_for(options.attributes)
     attrs = store_attrs(attrs, [member.stage for member in members.values()], variables)
     return Save(tuple(passes), (Contents(variables, attrs, companions),), places, options)
 
@@ -354,5 +362,5 @@ def _contents_of(
         return Contents((variable,), store_attrs(global_attrs, [result], [variable]))
     attrs = {**variable.attrs, **global_attrs}
     if "history" in global_attrs:
-        attrs["history"] = attributes.appended_history(global_attrs["history"], variable.long_name)
+        attrs["history"] = appended_history(global_attrs["history"], variable.long_name)
     return Contents((replace(variable, attrs=attrs),))

@@ -8,17 +8,17 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from propagate.engine.executors import Execution, execute
 from propagate.engine.gpus import gpu_for, using_gpu
-from propagate.engine.plan import ArrayChunks
-from propagate.engine.progress import progress_bar
 from propagate.errors import PropagateError, VerificationError
+from propagate.executors.progress import progress_bar
+from propagate.executors.threads import Execution, execute
 from propagate.memory import Memory, remembering
-from propagate.output.publishing import clear_leftovers
+from propagate.numerics.arrays import ArrayChunks
 from propagate.redaction import redact
 from propagate.report import Report, Verification
 from propagate.storage.settings import Settings, configured, current_settings
 from propagate.workflows.options import require_count
+from propagate.workflows.publishing import clear_leftovers
 from propagate.workflows.request import Request
 from propagate.workflows.rerun import replacing_own_files, verification_if_up_to_date
 

@@ -12,10 +12,10 @@ import numpy as np
 
 from propagate.engine import tuned
 from propagate.engine.kernel import kernel_errors
-from propagate.engine.progress import progress_bar
 from propagate.engine.tuning import NO_TIME, Finding, Tuner
 from propagate.errors import PropagateError
-from propagate.raster.array import Array
+from propagate.executors.progress import progress_bar
+from propagate.numerics.arrays import Array
 from propagate.version import __version__
 from propagate.workflows import usual_jobs
 from propagate.workflows.request import Request

@@ -9,16 +9,15 @@ from dataclasses import replace
 
 from propagate.engine import chunks
 from propagate.engine.plan import Plan
+from propagate.engine.stage import Stage
+from propagate.engine.stored import Stored
+from propagate.engine.tree import stages_of
 from propagate.errors import PropagateError, unknown
-from propagate.output.attributes import appended_history
-from propagate.output.formats import STORES
-from propagate.output.target import Target
-from propagate.output.variable import Attributes, Variable
+from propagate.formats.names import STORES
+from propagate.formats.target import Target
+from propagate.formats.variable import Attributes, Variable, appended_history
 from propagate.raster.frame import Frame
-from propagate.raster.window import Shape, grow, round_up
-from propagate.stages.stage import Stage
-from propagate.stages.stored import Stored
-from propagate.stages.tree import stages_of
+from propagate.raster.indexing import Shape, grow, round_up
 
 _LARGEST_CHUNK = 2**26
 """The most values in a store's chunk, since each task holds at least one whole."""

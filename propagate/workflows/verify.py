@@ -10,37 +10,36 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from propagate.engine.executors import Execution
+from propagate.conventions.spec import FileSpec, file_spec, split_keys
 from propagate.engine.plan import Plan
 from propagate.engine.run import Destination, run
+from propagate.engine.stored import Stored
 from propagate.engine.task import Delivery
 from propagate.errors import PropagateError, unknown
-from propagate.output.formats import STORES
-from propagate.output.overview_check import require_whole_overviews
-from propagate.output.side_files import (
+from propagate.executors.threads import Execution
+from propagate.formats.field import Field
+from propagate.formats.files import open_file
+from propagate.formats.geotiff.overview_check import require_whole_overviews
+from propagate.formats.identity import Identity
+from propagate.formats.names import STORES
+from propagate.formats.signatures import is_store
+from propagate.formats.target import output_path
+from propagate.job.recipe import Recipe
+from propagate.job.replay import Outdated, replay, why_only_python
+from propagate.job.tags import read_recipe, recipes_by_variable
+from propagate.numerics.arrays import Array
+from propagate.numerics.decode import decode
+from propagate.numerics.encoding import Packing
+from propagate.paths import is_address, is_local, locate, split_folder
+from propagate.raster.dates import PERIOD_WORD, date_in_description
+from propagate.raster.frame import Frame, changed_labels
+from propagate.raster.indexing import Shape, Window, extent
+from propagate.report import DatasetReport, Report, Verification
+from propagate.storage.side_files import (
     require_apart,
     require_side_file_replaceable,
     write_side_file,
 )
-from propagate.output.target import output_path
-from propagate.paths import is_address, is_local, locate, split_folder
-from propagate.provenance.recipe import Recipe
-from propagate.provenance.replay import Outdated, replay, why_only_python
-from propagate.provenance.tags import read_recipe, recipes_by_variable
-from propagate.raster.array import Array
-from propagate.raster.dates import PERIOD_WORD, date_in_description
-from propagate.raster.decode import decode
-from propagate.raster.frame import Frame
-from propagate.raster.labels import changed_labels
-from propagate.raster.packing import Packing
-from propagate.raster.window import Shape, Window, extent
-from propagate.report import DatasetReport, Report, Verification
-from propagate.sources.field import Field
-from propagate.sources.files import open_file
-from propagate.sources.identity import Identity
-from propagate.sources.signatures import is_store
-from propagate.sources.spec import FileSpec, file_spec, split_keys
-from propagate.stages.stored import Stored
 from propagate.storage.trust import trusting
 from propagate.units import kinds_of
 

@@ -11,9 +11,9 @@ from affine import Affine
 
 import propagate
 from propagate import PropagateError, PropagateWarning, VerificationError, calc, transmittance
-from propagate.provenance.tags import read_recipe
+from propagate.job.tags import read_recipe
 from tests.engine.test_planted_faults import plant_in_result
-from tests.sources.test_identity import many_zarr_chunks
+from tests.formats.test_identity import many_zarr_chunks
 from tests.support import assert_close, assert_same_bits, command, packed_scene, read, write
 
 

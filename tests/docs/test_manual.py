@@ -21,7 +21,7 @@ from rasterio.enums import Resampling
 import propagate
 from propagate_pipelines import run_batch
 from tests.docs.pages import assert_prints_what_it_shows, blocks, commands_in, run_page
-from tests.stages.points.clouds import write_forest
+from tests.ops.points.clouds import write_forest
 from tests.support import ROOT, assert_close, command, finish, read, start, write
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]

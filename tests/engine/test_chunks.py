@@ -7,8 +7,8 @@ import rasterio
 
 import propagate
 from propagate.engine import chunks
-from propagate.engine.cores import usable_cores
-from propagate.models.planner import make_plan
+from propagate.executors.threads import usable_cores
+from propagate.job.planner import make_plan
 from tests.support import SCENE, assert_close, assert_same_bits, command, packed_scene, read, write
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import propagate
 from propagate import PropagateError, VerificationError, calc, transmittance, verify
 from propagate.engine import kernel, reference
-from propagate.models.user_formula import calc_model
+from propagate.ops.formula.user import calc_model
 from tests.support import SCENE, command, listing, packed_scene, write
 
 

@@ -15,10 +15,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import propagate
-from propagate.engine import oracle, tuned, tuning
+from propagate.engine import tuned, tuning
+from propagate.engine import tuning as oracle
 from propagate.engine.reference import Reference
+from propagate.job.planner import make_plan
 from propagate.models.catalog import MODELS
-from propagate.models.planner import make_plan
 from propagate.workflows import tune, usual_jobs
 from propagate_kernels import sweep
 from propagate_kernels.cache import KernelCache

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import propagate
-from propagate_kernels.cpu import arithmetic
+from propagate_kernels.cpu import compiler
 from tests.support import assert_same_bits, read, write
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="sets x86's MXCSR")
@@ -21,10 +21,10 @@ def test_subnormals_survive(flags):
     tiny = propagate.transmittance(optical_depth=depth)
     assert ((tiny > 0) & (tiny < np.finfo("f4").tiny)).sum() > 1000
     scalar = np.float32(1e-40)
-    swap, usual = arithmetic._swapper()
+    swap, usual = compiler._swapper()
     before = swap(usual | flags)
     try:
-        assert arithmetic.flushes_subnormals()
+        assert compiler.flushes_subnormals()
         again = propagate.transmittance(optical_depth=depth)
         scaled = propagate.calc("a * 1e20 * 1e10", a=tiny)
         from_scalar = propagate.calc("a * b", a=np.ones(1, "f4"), b=scalar)

@@ -7,7 +7,7 @@ import xarray as xr
 import propagate
 from propagate import PropagateError, column
 from propagate.engine import chunks
-from propagate.models.planner import make_plan
+from propagate.job.planner import make_plan
 from tests.support import assert_close, command, read, write
 
 KAPPA = np.array([0.1, 0.2, np.nan, 0.4])

@@ -14,10 +14,10 @@ import rasterio
 
 import propagate
 from propagate import PropagateError
-from propagate.engine import cluster as feeding
-from propagate.engine.scheduler import TIMEOUT_VARIABLE
-from propagate.output import geotiff
-from propagate.sources.gdal import GdalSource
+from propagate.executors import cluster as feeding
+from propagate.executors.scheduler import TIMEOUT_VARIABLE
+from propagate.formats.gdal.reader import GdalSource
+from propagate.formats.geotiff import writer as geotiff
 from propagate_pipelines import run_batch
 from tests.pipelines.cluster import Cluster
 from tests.support import (

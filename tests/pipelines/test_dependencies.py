@@ -10,7 +10,7 @@ from affine import Affine
 
 import propagate
 from propagate import PropagateWarning
-from propagate.sources import file_set
+from propagate.formats import file_set
 from propagate_pipelines import run_batch
 from tests.support import assert_close, command, read, write
 

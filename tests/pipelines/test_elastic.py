@@ -19,9 +19,9 @@ import xarray as xr
 
 import propagate
 from propagate import PropagateError
-from propagate.engine import backlog, scheduler
-from propagate.engine.scheduler import TIMEOUT_VARIABLE
-from propagate.sources.gdal import GdalSource
+from propagate.executors import backlog, scheduler
+from propagate.executors.scheduler import TIMEOUT_VARIABLE
+from propagate.formats.gdal.reader import GdalSource
 from propagate.storage.settings import current_settings
 from propagate_pipelines import run_batch
 from tests.pipelines.cluster import Cluster
@@ -87,7 +87,7 @@ def in_one_go(graph, keys, **options):
 
 @pytest.mark.parametrize("chosen", ["client", "threads", "synchronous", in_one_go])
 def test_what_the_operands_share_is_computed_once(request, chosen, monkeypatch):
-    monkeypatch.setattr("propagate.engine.executors._ROUND", 10)
+    monkeypatch.setattr("propagate.executors.threads._ROUND", 10)
     values, x = large_ramp()
     with dask.config.set(
         scheduler=request.getfixturevalue(chosen) if chosen == "client" else chosen
@@ -175,7 +175,7 @@ def test_save_within_a_task_takes_what_is_persisted(client):
 
 
 def test_summaries_have_one_budget():
-    from propagate.engine.dask_graphs import with_summaries_computed
+    from propagate.executors.dask_graphs import with_summaries_computed
 
     x = dask.array.ones((12, 10, 10), chunks=(1, 10, 10))
     lazy = dask.array.stack([x[k : k + 2].mean(0) for k in range(0, 12, 2)]) / x.max()
@@ -259,8 +259,8 @@ def test_workers_in_a_queue_are_waited_for_with_a_line_that_says_so(monkeypatch,
 
 
 def test_a_chunk_whose_thread_hangs_is_made_by_another_worker(client, monkeypatch):
-    monkeypatch.setattr("propagate.engine.cluster.silence_seconds", lambda: 1)
-    monkeypatch.setattr("propagate.engine.cluster._OVERDUE", 1)
+    monkeypatch.setattr("propagate.executors.cluster.silence_seconds", lambda: 1)
+    monkeypatch.setattr("propagate.executors.cluster._OVERDUE", 1)
     expected, real, first = packed_scene(SHAPE), GdalSource.read, [1]
 
     def hang_once(self, window):
@@ -309,7 +309,7 @@ def test_a_frozen_worker_does_not_block_the_run(processes, monkeypatch, work):
 def test_a_task_that_holds_the_gil_is_not_sent_round_for_ever(processes, monkeypatch):
     monkeypatch.setenv(TIMEOUT_VARIABLE, "60")
     for module in ("scheduler", "cluster"):
-        monkeypatch.setattr(f"propagate.engine.{module}.silence_seconds", lambda: 2.5)
+        monkeypatch.setattr(f"propagate.executors.{module}.silence_seconds", lambda: 2.5)
     lazy = dask.array.ones((8, 8)).map_blocks(hold_the_gil, meta=EMPTY)
     with dask.config.set(scheduler=processes.client):
         assert propagate.save(propagate.calc("a", a=lazy), "t.tif").passed

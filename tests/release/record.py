@@ -14,8 +14,8 @@ from affine import Affine
 
 import propagate
 from propagate_pipelines import run_batch
+from tests.ops.points.clouds import write_forest
 from tests.release.interface import public_interface
-from tests.stages.points.clouds import write_forest
 from tests.support import command, write
 
 SHAPE = (12, 16)

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 import propagate
-from propagate.provenance.tags import read_tags
+from propagate.job.tags import read_tags
 from propagate_pipelines import run_batch
+from tests.ops.regrid.rasters import Place, bilinear
 from tests.release.interface import pinned_interface, public_interface
 from tests.release.record import save_from_python
-from tests.stages.regrid.rasters import Place, bilinear
 from tests.support import assert_close, assert_same_bits, command, read
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/interface.txt"))

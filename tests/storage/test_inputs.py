@@ -16,8 +16,8 @@ from affine import Affine
 
 import propagate
 from propagate import PropagateError, PropagateWarning
-from propagate.output import geotiff
-from propagate.sources import zarr_store
+from propagate.formats.geotiff import writer as geotiff
+from propagate.formats.zarr import store as zarr_store
 from propagate.storage import protocols
 from tests.storage.servers import KEY, SECRET
 from tests.support import assert_same_bits, command, listing, packed_scene, read, start, write
@@ -369,7 +369,7 @@ def test_what_gdal_must_fetch_itself_is_read_with_a_warning(monkeypatch):
     write("a.tif", noise())
     with zipfile.ZipFile("a.zip", "w") as archive:
         archive.write("a.tif")
-    server = start("", module="tests.sources.signed_server")
+    server = start("", module="tests.formats.signed_server")
     try:
         url = f"http://127.0.0.1:{int(server.stdout.readline())}"
         with pytest.warns(PropagateWarning, match="GDAL itself fetches .* only GDAL understands"):

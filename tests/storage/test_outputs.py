@@ -15,7 +15,7 @@ import xarray as xr
 
 import propagate
 from propagate import PropagateError
-from propagate.output import lease
+from propagate.storage import lease
 from propagate.storage import s3 as s3_service
 from propagate_pipelines import run_batch
 from tests.storage.test_inputs import SCALE, cube, noise
@@ -244,7 +244,7 @@ def test_a_store_that_was_killed_does_not_open_and_is_made_again(s3, monkeypatch
     assert s3.has_stalled.wait(60)
     s3.fault = lambda request: None
     with monkeypatch.context() as elsewhere:
-        elsewhere.setattr("propagate.output.bucket.tempfile.gettempdir", os.getcwd)
+        elsewhere.setattr("propagate.storage.bucket.tempfile.gettempdir", os.getcwd)
         assert "another run is writing" in command(line, 1)
     process.kill()
     finish(process, -signal.SIGKILL)

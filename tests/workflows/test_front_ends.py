@@ -6,15 +6,18 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import propagate
 from propagate import PropagateError
-from propagate.output import writers
-from propagate.provenance.tags import read_recipe
+from propagate.job.tags import read_recipe
+from propagate.node import Node
+from propagate.workflows import writers
 from propagate.workflows.options import RUN_OPTIONS
 from propagate_cli.main import cli
 from propagate_pipelines import run_batch
-from tests.sources.test_identity import tiff, vrt
+from tests.formats.test_identity import tiff, vrt
 from tests.support import SCENE, command, listing, packed_scene
 
 INPUTS = '[inputs]\nkappa = "kappa.tif"\npath = "path.tif"\n'
@@ -110,3 +113,34 @@ def test_a_batchs_dry_run_finds_what_its_run_would():
     packed_scene()
     Path("c.tif").mkdir()
     assert "is a folder" in command(f"batch {job()} --overwrite --dry-run", 1)
+
+
+@settings(max_examples=40)
+@given(
+    st.fixed_dictionaries(
+        {
+            "kappa": st.sampled_from(
+                ["0.1", "0.3dB/m", "kappa.tif,units=1/m", "kappa.tif,units=1/km,clip=0:"]
+            ),
+            "path": st.sampled_from(["path.tif,units=m", "path.tif,nodata=7,fill=2,units=ft"]),
+        },
+        optional={"angle": st.just("35deg"), "passes": st.sampled_from([1, 2])},
+    ),
+    st.sampled_from([None, "mean", "max"]),
+)
+def test_a_command_a_job_and_python_give_one_node(arguments, statistic):
+    packed_scene((2, 6, 7))
+    options = {"reduce": statistic} if statistic else {}
+    words = " ".join(f"--{key} {value}" for key, value in (arguments | options).items())
+    command(f"transmittance {words} -o a.tif --overwrite")
+    lines = [f"inputs.{key} = {value!r}" for key, value in arguments.items()]
+    lines += [f"options.{key} = {value!r}" for key, value in options.items()]
+    Path("job.toml").write_text("\n".join(['model = "transmittance"', 'output = "b.tif"', *lines]))
+    command("batch job.toml --overwrite")
+    result = propagate.transmittance(**arguments)
+    propagate.save(
+        propagate.reduce(result, statistic) if statistic else result, "c.tif", overwrite=True
+    )
+    first, *others = (read_recipe(f"{name}.tif")["nodes"] for name in "abc")
+    assert others == [first, first]
+    assert Node.from_json(first).to_json() == first

@@ -12,7 +12,8 @@ import rasterio.shutil
 
 import propagate
 from propagate.engine import kernel
-from propagate.output import draft, geotiff
+from propagate.formats.geotiff import writer as geotiff
+from propagate.storage import draft
 from tests.support import (
     SCENE,
     assert_close,
@@ -86,7 +87,7 @@ def test_a_signal_leaves_no_partial_file(earlier, number):
 def test_a_signal_among_the_small_files_of_a_zarr_store_leaves_nothing():
     packed_scene()
     signal_at_each_file = f"""
-from propagate.output.zarr import ZarrWriter
+from propagate.formats.zarr.writer import ZarrWriter
 put = ZarrWriter._put
 ZarrWriter._put = lambda *args: (put(*args), os.kill(os.getpid(), {int(signal.SIGTERM)}))
 """
@@ -272,7 +273,7 @@ def test_a_store_that_a_kill_caught_between_two_renames_is_put_back():
     """As on a file system that cannot swap two names."""
     expected = packed_scene()
     command(f"{SCENE} -o t.zarr")
-    no_swap = "from propagate.output import draft; draft._try_exchange = lambda *names: False"
+    no_swap = "from propagate.storage import draft; draft._try_exchange = lambda *names: False"
     line = "calc p p=path.tif -o t.zarr"
     finish(
         stopped_at_a_rename(f"{line} --overwrite", "t.zarr", signal.SIGKILL, no_swap),

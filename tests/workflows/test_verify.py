@@ -10,7 +10,7 @@ import xarray as xr
 from affine import Affine
 
 import propagate
-from propagate.sources import tiff_tiles
+from propagate.formats.geotiff import tiles as tiff_tiles
 from tests.support import SCENE, command, packed_scene, write
 
 RECIPE_1 = {

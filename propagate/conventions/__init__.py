@@ -1,0 +1,1 @@
+"""What CF's and the products' tags mean, with no I/O."""

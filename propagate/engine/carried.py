@@ -1,0 +1,149 @@
+"""What the user's arrays still say about the stages that they came from."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from propagate.engine.selection import select
+from propagate.engine.stage import Stage
+from propagate.meaning import Meaning
+from propagate.numerics.arrays import Array, is_lazy, on_host, where_it_is
+from propagate.raster.frame import Frame, changed_labels
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+MODEL_PREFIX = "propagate-model-"
+"""Starts the Dask name of a model's result. That outlasts `persist`, which drops all else."""
+
+_MARK = "propagate"
+_MOVES_ONLY = ("getitem-", "transpose-", "rechunk-", "xarray-")
+"""How Dask names the steps that select, reorder or chunk values."""
+
+Glimpse = tuple[tuple[int, ...], bytes]
+"""An array's shape, and a few of its values."""
+
+
+@dataclass(frozen=True, repr=False)
+class Mark:
+    """Kept in an array's `encoding`, which survives computing and editing but not arithmetic."""
+
+    meaning: Meaning | None
+    is_of_a_model: bool
+    """False for an output that was opened again, which has a meaning too."""
+    dask_name: str | None = None
+    stage: Stage | None = None
+    """The tree of a result that was computed at once. Only a rerun shows that it still holds."""
+    data_id: int | None = None
+    """The `id` of that result's values, which tells it from a selection or a copy."""
+    glimpse: Glimpse | None = None
+
+    def is_of(self, data: Array) -> bool:
+        """Whether these are the values that the model returned, as far as a glimpse shows."""
+        return id(data) == self.data_id and _glimpse(data) == self.glimpse
+
+    def shows_an_edit(self, data: Any) -> bool:
+        """Whether the values have visibly changed since, other than by selecting or reordering."""
+        if is_lazy(data):
+            return data.name != self.dask_name and not data.name.startswith(_MOVES_ONLY)
+        if self.glimpse is None or data.shape != self.glimpse[0]:
+            return False
+        is_view = id(data) != self.data_id and id(data.base) == self.data_id
+        return not is_view and _glimpse(data) != self.glimpse
+
+    def __deepcopy__(self, memo: object) -> Mark:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Without the operands, which may be large.
+        return Mark, (self.meaning, self.is_of_a_model, self.dask_name)
+
+
+class _NameOfModel(str):
+    """A result's `long_name`. xarray's arithmetic keeps this very object, and drops the mark."""
+
+
+def has_name_of_model(array: xr.DataArray) -> bool:
+    return isinstance(array.attrs.get("long_name"), _NameOfModel)
+
+
+def _glimpse(data: Array) -> Glimpse:
+    positions = np.linspace(0, data.size - 1, min(data.size, 256)).astype(np.intp)
+    with where_it_is(data):
+        sample = data[np.unravel_index(positions, data.shape)] if data.ndim and data.size else data
+        return data.shape, on_host(sample).tobytes()
+
+
+def mark_result(array: xr.DataArray, stage: Stage) -> None:
+    """Note on an array which stage it came from."""
+    data, mark = array.data, Mark(stage.label.meaning, stage.backend is not None)
+    if is_lazy(data):
+        array.encoding[_MARK] = replace(mark, dask_name=data.name)
+    else:
+        array.encoding[_MARK] = replace(mark, stage=stage, data_id=id(data), glimpse=_glimpse(data))
+    if mark.is_of_a_model and "long_name" in array.attrs:
+        array.attrs["long_name"] = _NameOfModel(array.attrs["long_name"])
+
+
+def mark_of(array: xr.DataArray) -> Mark | None:
+    """An array's mark, if it has one. An edit takes its meaning away."""
+    mark = array.encoding.get(_MARK)
+    if not isinstance(mark, Mark):
+        return None
+    return replace(mark, meaning=None) if mark.shows_an_edit(array.data) else mark
+
+
+def tree_of(array: object) -> Stage | None:
+    """The stage that a lazy array is, under the labels that its inputs give it."""
+    module = sys.modules.get("propagate.engine.tree_array")  # no array has a tree before its import
+    if module is None or not isinstance(array, module.TreeArray) or (tree := array.tree()) is None:
+        return None
+    return replace(select(*tree), chunks=dict(enumerate(array.chunks)))
+
+
+def labelled_like(stage: Stage, frame: Frame, units: str | None) -> Stage:
+    """The stage with the coordinates and units that its array has now."""
+    natural = stage.natural_frame or stage.frame
+    is_natural = frame.places_like(natural) and not changed_labels(natural, frame)
+    bounded = {  # a DataArray has no place for them
+        key: frame.coords[key]._replace(bounds=one.bounds)
+        for key, one in stage.frame.coords.items()
+        if one.bounds is not None
+        and key in frame.coords.keys() - changed_labels(stage.frame, frame)
+    }
+    frame, label = replace(frame, coords={**frame.coords, **bounded}), stage.label
+    if units != label.units:
+        label = label._replace(units=units, units_by_user=stage.backend is None)
+    return replace(
+        stage,
+        frame=frame,
+        label=label,
+        is_bare=False,
+        natural_frame=None if is_natural else natural,
+    )
+
+
+class _Note:
+    """Ties a stage to its layer in a Dask graph, and stays behind when the graph is sent away."""
+
+    def __init__(self, stage: Stage | None = None) -> None:
+        self.stage = stage
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Note, ()
+
+
+def note_in_graph(array: Any, stage: Stage) -> None:
+    array.dask.layers[array.name].propagate_note = _Note(stage)
+
+
+def stages_in_graph(array: Any) -> tuple[tuple[Stage, ...], bool]:
+    """The stages that computing a Dask array would run, and whether it rests on any model."""
+    layers = getattr(array.__dask_graph__(), "layers", {}) if is_lazy(array) else {}
+    notes = [getattr(layer, "propagate_note", _Note()) for layer in layers.values()]
+    stages = tuple(note.stage for note in notes if note.stage is not None)
+    return stages, any(str(name).startswith(MODEL_PREFIX) for name in layers)

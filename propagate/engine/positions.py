@@ -1,0 +1,107 @@
+"""Which entries of a stage the kernel needs, and along which of the kernel's axes they lie.
+
+A plan hands a placement down the tree, and each stage works out those of its inputs. So a selection
+ends up in the reads. The reference does without: it asks for `Spots`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from propagate.numerics.arrays import Array
+from propagate.raster.indexing import Picks, Shape, Window
+
+
+class Along(NamedTuple):
+    """How one dimension of a stage lies in the kernel's arrays."""
+
+    picks: Picks
+    """The stage's own entries, for all of the result."""
+    axis: int | None
+    """Negative, so that axes can be put in front. None for a single entry, which has no axis."""
+    is_whole: bool = False
+    """Whether every chunk needs all the picks, as under a sum along this dimension."""
+
+    def within(self, window: Window) -> Picks:
+        """The picks that a window of the result needs."""
+        return self.picks if self.axis is None or self.is_whole else self.picks[window[self.axis]]
+
+
+class Placement(NamedTuple):
+    """How each dimension of a stage lies in the kernel's arrays."""
+
+    dims: tuple[Along, ...]
+    ndim: int
+    """How many axes the kernel's arrays have at this stage."""
+    is_summed: bool = False
+    """Whether a formula above it sums along an axis."""
+
+    def within(self, window: Window) -> tuple[Picks, ...]:
+        """Along each dimension, the picks that a window of the result needs."""
+        return tuple(along.within(window) for along in self.dims)
+
+    def of_input(self, axes: Sequence[int | None]) -> Placement:
+        """An input's placement.
+
+        `axes` has this stage's dimension for each of the input's, or None where it is broadcast.
+        """
+        dims = (Along(range(1), None) if k is None else self.dims[k] for k in axes)
+        return self._replace(dims=tuple(dims))
+
+    def arranged(self, array: Array) -> Array:
+        """An array with the stage's dimensions, on the kernel's axes."""
+        array = array[(*(0 if along.axis is None else slice(None) for along in self.dims), ...)]
+        axes = [along.axis for along in self.dims if along.axis is not None]
+        if not axes and not self.is_summed:
+            # A GPU takes a scalar as a parameter, and an array only in its slower kernel.
+            return array
+        array = array.transpose(sorted(range(len(axes)), key=axes.__getitem__))
+        return array[(*(slice(None) if k in axes else None for k in range(-self.ndim, 0)), ...)]
+
+
+class Spots(NamedTuple):
+    """Every combination of some positions along each dimension of a stage.
+
+    Dimensions that share an axis are not combined, but pair up entry by entry.
+    """
+
+    positions: tuple[Array, ...]
+    axes: tuple[int | None, ...]
+    """For each dimension, its axis in the answer, from the right. None for a single position."""
+    ndim: int
+    """How many axes the answer has."""
+
+    def along(self, dim: int) -> Array:
+        """A dimension's positions, on their axis."""
+        return self.positions[dim].reshape(
+            [-1 if k == self.axes[dim] else 1 for k in range(-self.ndim, 0)]
+        )
+
+    @property
+    def shape(self) -> Shape:
+        lengths = {axis: len(one) for axis, one in zip(self.axes, self.positions, strict=True)}
+        return tuple(lengths.get(axis, 1) for axis in range(-self.ndim, 0))
+
+    def of_input(self, axes: Sequence[int | None]) -> Spots:
+        """The same pixels in an input.
+
+        `axes` has this stage's dimension for each of the input's, or None where it is broadcast.
+        """
+        positions = tuple(np.array([0]) if k is None else self.positions[k] for k in axes)
+        return Spots(positions, tuple(None if k is None else self.axes[k] for k in axes), self.ndim)
+
+    @property
+    def has_pairs(self) -> bool:
+        """Whether any two dimensions share an axis."""
+        axes = [axis for axis in self.axes if axis is not None]
+        return len(set(axes)) < len(axes)
+
+    def one_by_one(self, wanted: Array | None = None) -> Spots:
+        """The pixels in a row, on a single axis: all, or those where `wanted` is true."""
+        shape = self.shape if wanted is None else wanted.shape
+        spread = [np.broadcast_to(self.along(dim), shape) for dim in range(len(self.axes))]
+        positions = tuple(one.ravel() if wanted is None else one[wanted] for one in spread)
+        return Spots(positions, (-1,) * len(positions), 1)

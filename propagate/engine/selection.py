@@ -1,0 +1,211 @@
+"""A window, some bands or dates, or another order of axes. It moves down to the reads."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from propagate.engine.positions import Along, Placement, Spots
+from propagate.engine.stage import (
+    Builder,
+    Evaluated,
+    Form,
+    KernelSide,
+    Placed,
+    RecipeWriter,
+    ReferenceSide,
+    Stage,
+)
+from propagate.formats.arrays import unnamed_frame
+from propagate.node import Node
+from propagate.numerics.arrays import Array, DType
+from propagate.raster.frame import Frame
+from propagate.raster.indexing import Picks, Shape, as_slice, ceil_div, pick
+
+
+class View(NamedTuple):
+    """Which part of an array is meant, and in which order."""
+
+    picks: tuple[int | Picks, ...]
+    """For each axis of the whole. A single number drops its axis."""
+    order: tuple[int, ...]
+    """For each axis of the part, that of the whole."""
+
+    @classmethod
+    def whole(cls, shape: Shape) -> View:
+        return cls(tuple(map(range, shape)), tuple(range(len(shape))))
+
+    def along(self, axis: int) -> Picks:
+        """The picks along an axis of the whole, also where they are a single number."""
+        picks = self.picks[axis]
+        return range(picks, picks + 1) if isinstance(picks, int) else picks
+
+    def indexed(self, index: Sequence[int | Picks]) -> View:
+        """A part of this part, with an index for each of its axes."""
+        picks, order = list(self.picks), []
+        for axis, wanted in zip(self.order, index, strict=True):
+            if isinstance(wanted, int):
+                picks[axis] = self.along(axis)[wanted]
+            else:
+                picks[axis] = pick(self.along(axis), wanted)
+                order.append(axis)
+        return View(tuple(picks), tuple(order))
+
+    def transposed(self, axes: Sequence[int]) -> View:
+        return self._replace(order=tuple(self.order[axis] for axis in axes))
+
+
+def select(whole: Stage, view: View) -> Stage:
+    """A part of a stage. A selection of a selection becomes one."""
+    if view == View.whole(whole.frame.shape):
+        return whole
+    if isinstance(whole, Selection) and whole.natural_frame is None:
+        inner = whole.view.indexed(view.picks)
+        remaining = sorted(view.order)
+        combined = select(whole.whole, inner.transposed([remaining.index(k) for k in view.order]))
+        return replace(combined, label=whole.label)
+    return Selection(
+        frame=_selected_frame(whole, view),
+        label=whole.label,
+        key=selection_key(whole, view),
+        is_bare=whole.is_bare,
+        whole=whole,
+        view=view,
+    )
+
+
+def selection_key(whole: Stage, view: View) -> str:
+    return hashlib.sha256(repr((whole.key, view)).encode()).hexdigest()
+
+
+def _selected_frame(whole: Stage, view: View) -> Frame:
+    """A view's frame. xarray makes it, so that a replay has the labels that the user's had."""
+    if whole.is_bare:
+        return unnamed_frame(tuple(len(view.along(axis)) for axis in view.order))
+    if (window := _window_of_grid(whole.frame, view)) is not None:
+        return window
+    from propagate.formats.cf.coordinates import frame_of
+    from propagate.raster.dataarray import to_xarray
+
+    frame = whole.frame
+    array = to_xarray(frame, np.broadcast_to(np.float32(0), frame.shape), {}, "selection")
+    index = {
+        dim: as_slice(picks) if isinstance(picks, range) else np.array(picks)
+        for dim, picks in zip(frame.dims, view.picks, strict=True)
+    }
+    # Indexing the coordinates alone leaves the placeholder for the values unexpanded.
+    coords = array.coords.to_dataset().isel(index, missing_dims="ignore").coords
+    dims = tuple(frame.dims[axis] for axis in view.order)
+    shape = tuple(len(view.along(axis)) for axis in view.order)
+    selected = frame_of(type(array)(np.broadcast_to(np.float32(0), shape), coords, dims))
+    bounded = {
+        key: selected.coords[key]._replace(bounds=one.bounds[tuple(index[dim] for dim in one.dims)])
+        for key, one in frame.coords.items()
+        if one.bounds is not None and key in selected.coords
+    }
+    return replace(selected, coords={**selected.coords, **bounded})
+
+
+def _window_of_grid(frame: Frame, view: View) -> Frame | None:
+    """A view's frame without xarray, if it only chooses consecutive rows and columns of a grid."""
+    picks = dict(zip(frame.dims, view.picks, strict=True))
+    spans = [picks[dim] for dim in frame.spatial]
+    rest = View.whole(frame.shape).picks
+    is_plain = view.order == tuple(range(len(picks))) and all(
+        dim in frame.spatial or picks[dim] == whole for dim, whole in zip(picks, rest, strict=True)
+    )
+    is_labelled = any(not set(one.dims).isdisjoint(frame.spatial) for one in frame.coords.values())
+    ranges = [one for one in spans if isinstance(one, range) and one.step == 1 and one]
+    if frame.grid is None or is_labelled or not is_plain or len(ranges) < 2:
+        return None
+    sizes = {**frame.sizes, **dict(zip(frame.spatial, map(len, ranges), strict=True))}
+    return replace(frame, sizes=sizes, grid=frame.grid.window(*ranges))
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Selection(Stage):
+    whole: Stage
+    view: View
+
+    @property
+    def inputs(self) -> Mapping[str, Stage]:
+        return {"": self.whole}
+
+    def place_inputs(self, placement: Placement) -> Mapping[str, Placement]:
+        dims = [Along(self.view.along(axis), None) for axis in range(len(self.view.picks))]
+        for axis, along in zip(self.view.order, placement.dims, strict=True):
+            dims[axis] = along._replace(picks=pick(self.view.along(axis), along.picks))
+        return {"": placement._replace(dims=tuple(dims))}
+
+    def for_kernel(self, kernel: KernelSide, placed: Placed, form: Form) -> Evaluated:
+        return kernel.evaluate(placed.inputs[""], form)
+
+    def in_float64(self, reference: ReferenceSide, spots: Spots, form: Form) -> Evaluated:
+        positions: list[Array] = []
+        axes: list[int | None] = []
+        for axis, picks in enumerate(self.view.picks):
+            if isinstance(picks, int):
+                positions.append(np.array([picks]))
+                axes.append(None)
+                continue
+            own = self.view.order.index(axis)
+            wanted = spots.positions[own]
+            if isinstance(picks, range):
+                positions.append(picks.start + picks.step * wanted)
+            else:
+                positions.append(np.array(picks, np.intp)[wanted])
+            axes.append(spots.axes[own])
+        return reference.evaluate(
+            self.whole, Spots(tuple(positions), tuple(axes), spots.ndim), form
+        )
+
+    def node(self, recipe: RecipeWriter) -> Node:
+        picks = [
+            {"start": one.start, "stop": one.stop, "step": one.step}
+            if isinstance(one, range)
+            else one
+            for one in self.view.picks
+        ]
+        return Node(
+            "select",
+            {"select": picks, "order": self.view.order},
+            {"values": recipe.node(self.whole)},
+        )
+
+    def describe(self) -> str:
+        shown = []
+        for (dim, size), picks in zip(self.whole.frame.sizes.items(), self.view.picks, strict=True):
+            if isinstance(picks, int):
+                shown.append(f"{dim} at {picks}")
+            elif picks != range(size):
+                shown.append(f"{len(picks):,} of {size:,} along {dim}")
+        return f"{self.whole.describe()}; selected: {', '.join(shown) or 'all, in another order'}"
+
+    def map_inputs(self, change: Callable[[Stage], Stage]) -> Self:
+        return replace(self, whole=change(self.whole))
+
+    @property
+    def tile_shape(self) -> Shape:
+        lengths = self.whole.tile_shape
+        steps = [abs(getattr(self.view.picks[axis], "step", 1)) for axis in self.view.order]
+        return tuple(
+            ceil_div(lengths[axis], step) for axis, step in zip(self.view.order, steps, strict=True)
+        )
+
+    @property
+    def integer_dtype(self) -> DType | None:
+        return self.whole.integer_dtype
+
+
+def from_node(node: Node, builder: Builder, name: str) -> Stage:
+    def picks(stored: Any) -> int | Picks:
+        if isinstance(stored, dict):
+            return range(stored["start"], stored["stop"], stored["step"])
+        return stored if isinstance(stored, int) else tuple(stored)
+
+    view = View(tuple(map(picks, node.settings["select"])), tuple(node.settings["order"]))
+    return select(builder.values(node, name), view)

@@ -1,0 +1,1 @@
+"""What NetCDF, Zarr and DataArrays share: the conventions of CF."""

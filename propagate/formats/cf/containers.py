@@ -1,0 +1,122 @@
+"""Open a NetCDF file or a Zarr store as one kind of thing, and look up metadata in it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from propagate.errors import PropagateError, optional_module
+from propagate.formats.cf.cell_bounds import bounds_in
+from propagate.formats.netcdf.file import NetcdfFile
+from propagate.formats.netcdf.kinds import netcdf_at
+from propagate.formats.signatures import is_remote_zarr
+from propagate.formats.zarr.store import ZarrStore
+from propagate.paths import display_name, is_address
+from propagate.raster.axes import horizontal_kind
+
+Container = NetcdfFile | ZarrStore
+
+
+@contextmanager
+def reading_store(name: str) -> Iterator[None]:
+    """Report any library's error within the block as one of ours, which names the store."""
+    try:
+        yield
+    except PropagateError:
+        raise
+    except (KeyError, TypeError, NotImplementedError) as error:  # of metadata that has been read
+        raise PropagateError(f"cannot make sense of {name}: {error}") from error
+    except Exception as error:  # each codec and storage library has errors of its own
+        raise PropagateError(
+            f"cannot read {name}: {error}. It may be truncated or damaged."
+        ) from error
+
+
+def container_at(path: str, name: str) -> Container:
+    is_zarr = is_remote_zarr(path) if is_address(path) else os.path.isdir(path)
+    if is_zarr:
+        optional_module("zarr", "zarr", f"reading {name}")
+        return ZarrStore.at(path)
+    optional_module("netCDF4", "netcdf", f"reading {name}")
+    with reading_store(name):
+        return netcdf_at(path)
+
+
+@contextmanager
+def _opened(path: str) -> Iterator[Container]:
+    container = container_at(path, display_name(path))
+    with reading_store(path), container.access():
+        yield container
+
+
+def read_attributes(path: str) -> dict[str, str]:
+    """A store's global attributes, as text."""
+    with _opened(path) as container:
+        return {str(name): str(value) for name, value in container.open_raw("").attrs.items()}
+
+
+def mapping_left_in(path: str, array: xr.DataArray, name: str) -> dict[str, Any]:
+    """The attributes of a store's grid mapping, if it is sure to be the one that an array had."""
+    with _opened(path) as container:
+        groups = [container.open_raw(group) for group in container.groups()]
+        holders = [dataset for dataset in groups if name in dataset.variables]
+        if len(holders) != 1:
+            return {}
+        axes = [dim for dim in array.indexes if horizontal_kind(str(dim), array[dim].attrs)]
+        if not set(axes) <= set(holders[0].coords):
+            return {}
+        stored = xr.decode_cf(holders[0][axes])
+        is_there = all(np.isin(array[dim], stored[dim]).all() for dim in axes)
+        return dict(holders[0][name].attrs) if is_there else {}
+
+
+def bounds_left_in(path: str, array: xr.DataArray) -> xr.Dataset:
+    """As `bounds_in`, for the entries that an array from this store still has."""
+    with _opened(path) as container:
+        dataset = with_decoded_coordinates(container.open_raw(""), str(array.name))
+        bounds, found = bounds_in(dataset), {}
+    for name in array.coords.keys() & dataset.indexes.keys():
+        if (key := f"{name}_bounds") in bounds and dataset.indexes[name].is_unique:
+            places = dataset.indexes[name].get_indexer(np.ravel(array[name].values))
+            if (places >= 0).all():
+                found[key] = bounds.variables[key][places if array[name].ndim else places[0]]
+    return xr.Dataset(found)
+
+
+def read_variable_attributes(path: str) -> dict[str, dict[str, str]]:
+    """The attributes of each variable outside any group, as text."""
+    with _opened(path) as container:
+        return {
+            str(name): {str(key): str(value) for key, value in variable.attrs.items()}
+            for name, variable in container.open_raw("").variables.items()
+        }
+
+
+def with_decoded_coordinates(dataset: xr.Dataset, name: str) -> xr.Dataset:
+    """Decode a dataset as CF does, but leave the variable `name` as its stored codes.
+
+    Times that have no dates, such as "months since", stay numbers with their units.
+    """
+    options: dict[str, Any] = {"mask_and_scale": {name: False}, "decode_timedelta": False}
+    try:
+        return xr.decode_cf(dataset, **options)
+    except (ValueError, OverflowError):
+        has_dates = {key: _can_be_decoded(one) for key, one in dataset.variables.items()}
+        bounds = {
+            dataset[key].attrs.get("bounds"): False for key in has_dates if not has_dates[key]
+        }
+        options["decode_times"] = has_dates | bounds
+        return xr.decode_cf(dataset, **options)
+
+
+def _can_be_decoded(variable: xr.Variable) -> bool:
+    try:
+        xr.decode_cf(xr.Dataset({"one": variable.to_base_variable()}), decode_timedelta=False)
+    except (ValueError, OverflowError):
+        return False
+    return True

@@ -1,0 +1,219 @@
+"""What a NetCDF or Zarr output holds besides its values, by the CF conventions."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from propagate.errors import PropagateError
+from propagate.formats.variable import Attributes, Contents, Tags, Variable, as_builtin, storable
+from propagate.numerics.arrays import Array
+from propagate.raster.crs import same_crs
+from propagate.raster.dataarray import to_xarray
+from propagate.raster.dates import fields_of, is_dates, show_date
+from propagate.raster.frame import GRID_MAPPING, Frame
+from propagate.raster.grid import Grid
+
+_STALE_ON_AN_AXIS = ("actual_range", "climatology")
+_IN_DEGREES = {
+    ("lat", "latitude"): ("latitude", "degrees_north", 90),
+    ("lon", "longitude"): ("longitude", "degrees_east", 360),
+}
+"""By an axis's usual names: its standard name, its units, and the largest size of its values."""
+
+
+@dataclass(frozen=True)
+class CfLayout:
+    """The coordinates, variables and attributes of a store, as either writer lays them out."""
+
+    coordinates: xr.Dataset
+    """All but the results themselves, for xarray to write."""
+    variables: tuple[Variable, ...]
+    """With the names and all the attributes that they have in the store."""
+    is_dataset: bool
+
+    @classmethod
+    def of(cls, contents: Contents) -> CfLayout:
+        frames = {one.name: one.frame.with_centres() for one in contents.variables}
+        _require_one_grid(frames)
+        own = {name: _coordinates_of(frame) for name, frame in frames.items()}
+        on_the_grid_first = sorted(frames, key=lambda name: frames[name].grid is None)
+        coordinates = _merged({name: own[name] for name in on_the_grid_first})
+        if contents.companions is not None:
+            coordinates = _with_companions(
+                coordinates, contents.companions, frames[on_the_grid_first[0]]
+            )
+        coordinates.attrs = {**contents.attrs, "Conventions": _conventions(contents)}
+        variables = []
+        for variable in contents.variables:
+            is_taken = variable.name in (*coordinates.variables, *variable.frame.dims)
+            name = f"{variable.name}_values" if is_taken else variable.name
+            attrs = _variable_attrs(variable, own[variable.name], coordinates)
+            variables.append(replace(variable, name=name, attrs=attrs))
+        return cls(coordinates, tuple(variables), contents.companions is not None)
+
+    @property
+    def coordinate_encodings(self) -> dict[Hashable, dict[str, object]]:
+        """For xarray, which would give coordinates a fill value of NaN. CF allows them none."""
+        kept = ("units", "dtype")
+        return {
+            name: {key: one.encoding[key] for key in kept if key in one.encoding}
+            | {"_FillValue": None}
+            for name, one in self.coordinates.variables.items()
+        }
+
+    def tags_by_variable(self, tags: Sequence[Tags]) -> dict[str, Tags]:
+        """Each variable's tags under its name. A single result's are global, under the name ""."""
+        names = [one.name for one in self.variables] if self.is_dataset else [""]
+        return dict(zip(names, tags, strict=True))
+
+
+def _conventions(contents: Contents) -> str:
+    """The attribute `Conventions`: our version of CF, and then any others that the user names."""
+    packs_unsigned = any(one.dtype.startswith("uint") for one in contents.variables)
+    version = "1.11" if packs_unsigned else "1.10"  # the first to allow that
+    given = re.findall(r"[^\s,]+", str(contents.attrs.get("Conventions", "")))
+    return " ".join([f"CF-{version}", *(one for one in given if not one.upper().startswith("CF"))])
+
+
+def _require_one_grid(frames: Mapping[str, Frame]) -> None:
+    for (first, mine), (second, theirs) in itertools.combinations(frames.items(), 2):
+        are_apart = mine.grid and theirs.grid and not mine.grid.is_same(theirs.grid)
+        if are_apart or (mine.crs and theirs.crs and not same_crs(mine.crs, theirs.crs)):
+            raise PropagateError(
+                f"{first} and {second} are on different grids, and a store gets only one. Save "
+                "them apart, or put them on one with propagate.open(..., like=)."
+            )
+
+
+def _merged(of_variables: Mapping[str, xr.Dataset]) -> xr.Dataset:
+    """The coordinates of all variables, each from the first to have it.
+
+    A later variable may add a coordinate's bounds.
+    """
+    found: dict[Hashable, xr.Variable] = {}
+    for owner, dataset in of_variables.items():
+        bounds_names = {one.attrs.get("bounds") for one in dataset.variables.values()}
+        for name, coord in dataset.variables.items():
+            if name in bounds_names or not _are_equal(found.setdefault(name, coord), coord):
+                continue
+            if bounds_name := coord.attrs.get("bounds"):
+                bounds, found[name] = dataset.variables[bounds_name], coord
+                if not _are_equal(found.setdefault(bounds_name, bounds), bounds):
+                    raise PropagateError(
+                        f"{owner} has other bounds of {name} than the variables before it. Save "
+                        "them apart."
+                    )
+    return xr.Dataset(found)
+
+
+def _are_equal(first: xr.Variable, second: xr.Variable) -> bool:
+    return bool(first.equals(second))  # type: ignore[no-untyped-call]
+
+
+def _with_companions(coordinates: xr.Dataset, companions: xr.Dataset, frame: Frame) -> xr.Dataset:
+    added = {}
+    for name, variable in companions.variables.items():
+        added[name] = variable.copy(deep=False)
+        added[name].attrs = storable(variable.attrs)
+        added[name].attrs.pop("grid_mapping", None)
+        if frame.grid and frame.crs and set(frame.spatial) <= set(variable.dims):
+            added[name].attrs["grid_mapping"] = GRID_MAPPING
+    return xr.Dataset({**added, **coordinates.variables})
+
+
+@contextmanager
+def storing_coordinates() -> Iterator[None]:
+    """Report it as the user's error if xarray cannot write a coordinate or a companion."""
+    try:
+        yield
+    except (TypeError, ValueError, NotImplementedError, AttributeError) as error:
+        raise PropagateError(f"a coordinate or a variable cannot be stored: {error}") from error
+
+
+def _coordinates_of(frame: Frame) -> xr.Dataset:
+    empty = to_xarray(frame, np.broadcast_to(np.float32(0), frame.shape), {}, "values")
+    coordinates = xr.Dataset(coords=empty.coords).reset_coords().copy()
+    grid = frame.grid
+    if grid and _is_given_by_its_axes(grid):
+        coordinates = coordinates.drop_vars(GRID_MAPPING)
+    for name, coord in coordinates.variables.items():
+        coord.attrs = _coordinate_attrs(str(name), coord, frame)
+    return _with_bounds(coordinates, frame)
+
+
+def _is_given_by_its_axes(grid: Grid) -> bool:
+    """Whether the x and y coordinates say all about the grid, so that it needs no mapping."""
+    has_steps = grid.transform and grid.is_rectilinear and min(grid.height, grid.width) > 1
+    return bool(has_steps) and not (grid.crs or grid.point)
+
+
+def _coordinate_attrs(name: str, coord: xr.Variable, frame: Frame) -> dict[Any, Any]:
+    """A coordinate's attributes. CF knows an axis by those, where xarray's users go by its name."""
+    attrs = storable({key: one for key, one in coord.attrs.items() if key not in _STALE_ON_AN_AXIS})
+    if name == GRID_MAPPING:
+        return {"long_name": "coordinate reference system"} | attrs
+    if "standard_name" in attrs:
+        return attrs
+    if name == "time" and is_dates(coord.data):
+        return attrs | {"standard_name": "time"}
+    for names, (standard_name, units, limit) in _IN_DEGREES.items():
+        if name.lower() in names and coord.dims == (name,) and coord.dtype.kind in "iuf":
+            has_degrees = attrs.get("units", units) == units and abs(coord.values).max() <= limit
+            if has_degrees and (frame.crs is None or frame.crs.startswith("GEOG")):
+                return attrs | {"standard_name": standard_name, "units": units}
+    return {"long_name": name} | attrs
+
+
+def _with_bounds(coordinates: xr.Dataset, frame: Frame) -> xr.Dataset:
+    """Add a variable of bounds for each coordinate that has some. Dates share their encoding."""
+    for name, coord in frame.coords.items():
+        if coord.bounds is None:
+            continue
+        bounds = xr.Variable((*coord.dims, "bounds"), coord.bounds)
+        own = coordinates[name].variable.copy(deep=False)
+        own.attrs["bounds"] = f"{name}_bounds"
+        if is_dates(coord.values):
+            own.encoding = bounds.encoding = _date_encoding(coord.values, coord.bounds)
+        coordinates = coordinates.assign({name: own, f"{name}_bounds": bounds})
+    return coordinates
+
+
+def _date_encoding(dates: Array, bounds: Array) -> dict[str, str]:
+    """Count from the first day: in seconds, or in nanoseconds if a date has a fraction of one."""
+    since = show_date(min(fields_of(dates))[:3])
+    if dates.dtype.kind == "M" and any(
+        (one > one.astype("M8[s]")).any() for one in (dates, bounds)
+    ):
+        return {"units": f"nanoseconds since {since}", "dtype": "i8"}
+    return {"units": f"seconds since {since}", "dtype": "f8"}
+
+
+def _variable_attrs(variable: Variable, coordinates: xr.Dataset, stored: xr.Dataset) -> Attributes:
+    attrs: dict[str, Any] = {"long_name": variable.long_name}
+    if variable.units:
+        attrs["units"] = variable.units
+    bounds = {one.attrs.get("bounds") for one in coordinates.variables.values()}
+    auxiliary = [
+        str(name) for name in coordinates.data_vars if name not in bounds and name in stored
+    ]
+    if GRID_MAPPING in coordinates and variable.frame.crs:
+        attrs["grid_mapping"] = GRID_MAPPING
+    if auxiliary:
+        attrs["coordinates"] = " ".join(auxiliary)
+    if variable.cell_methods:
+        attrs["cell_methods"] = variable.cell_methods
+    if packing := variable.packing:
+        attrs |= {"scale_factor": packing.scale, "add_offset": packing.offset}
+    return attrs | dict(variable.attrs)
+
+
+def for_json(attrs: Attributes) -> dict[str, Any]:
+    return {name: as_builtin(value) for name, value in attrs.items()}

@@ -1,0 +1,189 @@
+"""An operand that has pixels, and how any choice of them is read."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+from propagate.conventions.screening import Screen
+from propagate.conventions.spec import FileSpec
+from propagate.formats.identity import Identity
+from propagate.meaning import Meaning
+from propagate.numerics.arrays import Array, DType, Index, is_lazy, on_host
+from propagate.numerics.encoding import Block, Encoding, stack
+from propagate.raster.frame import Frame
+from propagate.raster.indexing import Picks, Shape, Window, as_positions, outer_index
+
+ReadWindow = Callable[[Window], tuple[Array, "Array | None"]]
+
+_LONGEST_RUN = 2048
+"""Along rows or columns. With gaps, a window is larger than what is wanted of it."""
+_WIDEST_GAP = 512
+"""Along rows or columns. A smaller one is mostly within tiles that are read anyway."""
+
+
+def read_picks(
+    read: ReadWindow, picks: tuple[Picks, ...], dtype: DType
+) -> tuple[Array, Array | None]:
+    """The codes and any mask at the picks along every axis. `dtype` is for when there are none."""
+    shape = tuple(map(len, picks))
+    if not math.prod(shape):
+        return np.empty(shape, dtype), None
+    if all(len(one) == 1 or (isinstance(one, range) and abs(one.step) == 1) for one in picks):
+        ends = [sorted((one[0], one[-1])) for one in picks]
+        codes, mask = read(tuple(slice(first, last + 1) for first, last in ends))
+        flips: Index = (*(slice(None, None, -1 if one[0] > one[-1] else 1) for one in picks), ...)
+        return codes[flips], None if mask is None else mask[flips]
+
+    runs = [_runs(as_positions(one), axis >= len(picks) - 2) for axis, one in enumerate(picks)]
+    all_codes = all_masks = None
+    for run in itertools.product(*runs):
+        codes, mask = read(tuple(span for span, _, _ in run))
+        wanted = np.ix_(*(within for _, within, _ in run))
+        places = np.ix_(*(place for _, _, place in run))
+        if all_codes is None:
+            all_codes = np.empty(shape, codes.dtype)
+        all_codes[places] = codes[wanted]
+        if mask is not None:
+            all_masks = np.zeros(shape, bool) if all_masks is None else all_masks
+            all_masks[places] = np.broadcast_to(mask, codes.shape)[wanted]
+    assert all_codes is not None  # there is at least one run
+    return all_codes, all_masks
+
+
+def _runs(positions: Array, is_in_plane: bool) -> list[tuple[slice, Array, Array]]:
+    """For each stretch to read: its span, the wanted entries within it, and their places."""
+    order = np.argsort(positions, kind="stable")
+    ascending = positions[order]
+    breaks = np.diff(ascending) > (_WIDEST_GAP if is_in_plane else 1)
+    if is_in_plane:
+        breaks |= np.diff(ascending // _LONGEST_RUN) > 0
+    runs = []
+    for places in np.split(order, np.flatnonzero(breaks) + 1):
+        entries = positions[places]
+        runs.append((slice(int(entries[0]), int(entries[-1]) + 1), entries - entries[0], places))
+    return runs
+
+
+def read_points(
+    read: Callable[[Picks, Picks], Block], rows: Array, columns: Array, piece: Shape
+) -> Block:
+    """The pixels at pairs of a row and a column, as one row. There must be at least one.
+
+    `read` gives blocks that end in rows and columns, and is asked for at most a piece at a time.
+    """
+    numbers = rows // piece[0] * (columns.max() // piece[1] + 1) + columns // piece[1]
+    order = np.argsort(numbers, kind="stable")
+    codes, masks = [], []
+    for group in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1):
+        down, across = rows[group], columns[group]
+        top, left = down.min(), across.min()
+        block = read(range(top, down.max() + 1), range(left, across.max() + 1))
+        index = ..., down - top, across - left
+        codes.append(block.codes[index])
+        mask = False if block.mask is None else block.mask
+        masks.append(np.broadcast_to(mask, block.codes.shape)[index])
+    as_asked = ..., None, np.argsort(order)
+    all_codes, all_masks = (np.concatenate(parts, -1)[as_asked] for parts in (codes, masks))
+    return Block(all_codes, all_masks if all_masks.any() else None, block.encoding)
+
+
+class Source(Protocol):
+    """Reads stored codes. It is small when pickled, and safe to call from any thread."""
+
+    def read(self, window: Window) -> tuple[Array, Array | None]:
+        """The codes, and a mask that is true at nodata if the data has one besides."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    """How to open a field again."""
+
+    spec: FileSpec
+    identity: Identity
+
+
+@dataclass(frozen=True)
+class Field:
+    """An operand with pixels: where its codes come from, what they mean, and where they lie."""
+
+    name: str
+    frame: Frame
+    dtype: DType
+    source: Source | None = None
+    array: Array | None = None
+    """In place of a source: the user's own array, of which each task is handed its window."""
+    encodings: tuple[Encoding, ...] = (Encoding(),)
+    """One for all, or one per entry of the dimension `band`, or else of the first."""
+    screen: Screen = Screen()  # noqa: RUF009
+    units: str | None = None
+    long_name: str | None = None
+    tile_shape: Mapping[str, int] = field(default_factory=dict)
+    """The extent, by dimension, of what the file compresses as one: a tile, strip or chunk."""
+    meaning: Meaning | None = None
+    """What it is, if a model made the file."""
+    variable: str | None = None
+    """Its name within a store."""
+    history: str | None = None
+    is_categorical: bool = False
+    """Whether its numbers are classes or flags, between which there is nothing."""
+    counts_downwards: bool = False
+    """Whether its attributes say that it is a depth."""
+    has_valid_times: bool = False
+    """Whether its dates are a forecast's targets, where its name may have the start."""
+    origin: Origin | None = None
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    def block(self, window: Window) -> Block:
+        """The stored data in a window of a field that has a source."""
+        sizes = self.frame.shape
+        return self.block_at(tuple(range(n)[part] for n, part in zip(sizes, window, strict=True)))
+
+    def block_at(self, picks: tuple[Picks, ...], array: Array | None = None) -> Block:
+        """The stored data at some entries of each dimension.
+
+        A field with no source is mostly handed that part of the user's array.
+        """
+        mask: Array | None = None
+        if array is None and self.array is not None:
+            part: Any = outer_index(self.array, picks)
+            array = on_host(part.compute(scheduler="synchronous") if is_lazy(part) else part)
+        if self.source is not None:
+            codes, mask = read_picks(self.source.read, picks, self.dtype)
+        elif array is None:
+            raise ValueError(f"{self.name} has no source, and was given no array")
+        elif isinstance(array, np.ma.MaskedArray):
+            codes = array.data
+            mask = None if array.mask is np.ma.nomask else np.asarray(array.mask)
+        else:
+            codes = np.asarray(array) if isinstance(array, np.generic) else array
+        if codes.dtype.kind != self.dtype.kind:  # signed bytes that `_Unsigned` says are not
+            codes = codes.view(self.dtype.newbyteorder(codes.dtype.byteorder))
+        if len(self.encodings) == 1:
+            return Block(codes, mask, self.encodings[0])
+        axis = self.frame.dims.index("band") if "band" in self.frame.dims else 0
+        encodings = [self.encodings[band] for band in picks[axis]] or self.encodings[:1]
+        shape = tuple(-1 if k == axis else 1 for k in range(codes.ndim))
+        return Block(codes, mask, stack(encodings, self.dtype, shape))
+
+    @property
+    def is_plain_integer(self) -> bool:
+        """Whether its values are its codes, apart from those that are masked."""
+        return self.dtype.kind in "iu" and all(
+            (one.scale, one.offset, one.clip, one.recode, one.bits) == (1, 0, None, (), None)
+            for one in self.encodings
+        )
+
+    def identities(self) -> list[Identity]:
+        """The identities of the files that this field reads. An array has none."""
+        return [self.origin.identity] if self.origin else []
+
+    def __str__(self) -> str:
+        units = [f"in {self.units}"] if self.units else []
+        return f"{self.name}: " + ", ".join([self.dtype.name, *self.notes, *units])

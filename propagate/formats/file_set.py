@@ -1,0 +1,300 @@
+"""Open the files of a pattern or a list, and check that they belong together."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from propagate.conventions.spec import FileSpec
+from propagate.errors import PropagateError
+from propagate.formats.field import Field, Origin
+from propagate.formats.files import open_file
+from propagate.formats.identity import Files, Identity, digest
+from propagate.memory import remembered
+from propagate.numerics.arrays import Array
+from propagate.paths import is_address, relative_path, split_folder
+from propagate.patterns import Match, is_pattern, matches
+from propagate.raster.axes import kind_of
+from propagate.raster.dates import (
+    Fields,
+    Period,
+    calendar_of,
+    date_keys,
+    dates_from,
+    fields_of,
+    require_each_date_once,
+    show_date,
+    time_axis,
+)
+from propagate.raster.frame import DESCRIPTION
+from propagate.storage.service import StorageError
+from propagate.storage.waiting import Interrupted, concurrently
+from propagate.units import is_same
+
+
+class Member(NamedTuple):
+    """One file of a set, with its dates."""
+
+    field: Field
+    time_dim: str | None = None
+    """None if the file has one date, or none."""
+    entries: tuple[int, ...] = ()
+    """Those along that dimension that are wanted."""
+    dates: Array | None = None
+    """Of those entries, or the one."""
+    named_span: Fields | None = None
+    """The month or the year, if its name gives no more than that."""
+
+
+@dataclass(frozen=True)
+class FileSet:
+    """The opened files of a pattern or a list."""
+
+    members: tuple[Member, ...]
+    """In order of name."""
+    origin: Origin
+
+    @property
+    def name(self) -> str:
+        return self.origin.spec.name
+
+
+def paths_of(spec: FileSpec) -> list[Match]:
+    """The files that a spec's paths and patterns stand for, in order of name."""
+    paths = spec.path, *spec.other_paths
+    return remembered(paths, lambda: _matching(paths), lambda _: spec.is_many)
+
+
+def _matching(paths: Sequence[str]) -> list[Match]:
+    found: dict[str, Match] = {}
+    for path in paths:
+        for match in matches(path) if is_pattern(path) else [Match(path, None)]:
+            found[match.path] = match
+    return [found[path] for path in sorted(found)]
+
+
+def open_file_set(spec: FileSpec, direct: bool = True) -> FileSet:
+    own, found = replace(spec.for_reading, other_paths=()), paths_of(spec)
+
+    @functools.cache
+    def opened(match: Match) -> Member:
+        return _opened_member(own, match, direct)
+
+    wanted = _worth_opening(found, spec, opened)
+    members = concurrently(opened, wanted) if is_address(spec.path) else list(map(opened, wanted))
+    members = _without_dummy_dates(members, wanted)
+    _require_alike(members)
+    if spec.time is not None:
+        members = _within_period(members, spec)
+    as_recorded = replace(spec.for_reading, time=spec.time)
+    return FileSet(tuple(members), Origin(as_recorded, _identity(members, spec)))
+
+
+def _opened_member(keys: FileSpec, match: Match, direct: bool) -> Member:
+    spec = replace(keys, path=match.path)
+    return remembered(
+        (spec, match.date, direct),
+        lambda: _member(open_file(spec, direct), match),
+        lambda member: member.field.frame.grid is not None,  # a swath's positions are large
+    )
+
+
+def narrowed(spec: FileSpec, wanted: Array | None) -> FileSpec:
+    """A pattern with its `time` cut to the dates that its `match` needs for the `wanted` ones.
+
+    A result then depends on no other file. With no `match`, it needs those very dates.
+    """
+    known = [] if wanted is None or not spec.is_many else _dates_on_offer(spec)
+    known = [date for date in known if spec.time is None or spec.time.holds(date)]
+    if wanted is None or not known or calendar_of(wanted) != "standard":
+        return spec
+    times, ends = dates_from(known), np.array([wanted.min(), wanted.max()], "M8[s]")
+    before = np.maximum(np.searchsorted(times, ends, "right") - 1, 0)
+    after = np.minimum(np.searchsorted(times, ends, "left"), len(known) - 1)
+    first, last = before[0], before[1] if spec.match == "previous" else after[1]
+    if spec.match == "nearest":  # a tie keeps both
+        back, ahead = ends - times[before], times[after] - ends
+        first, last = (
+            after[0] if ahead[0] < back[0] else first,
+            before[1] if back[1] < ahead[1] else last,
+        )
+    return replace(spec, time=Period(known[first], known[last]))
+
+
+def _dates_on_offer(spec: FileSpec) -> list[Fields]:
+    """In order. Empty if the files have no dates, or another calendar than ours."""
+    keys, files = replace(spec.for_reading, other_paths=()), paths_of(spec)
+
+    def find() -> list[Fields]:
+        first = _opened_member(keys, files[0], True)
+        if first.dates is None or calendar_of(first.dates) != "standard":
+            return []
+        if first.time_dim or first.field.has_valid_times or not files[0].date:
+            members = open_file_set(replace(spec, time=None)).members
+            return sorted({date for member in members for date in date_keys(member.dates)} - {()})
+        return sorted({file.date for file in files if file.date})
+
+    return remembered((keys, spec.other_paths, "dates"), find)
+
+
+def _worth_opening(
+    found: list[Match], spec: FileSpec, opened: Callable[[Match], Member]
+) -> list[Match]:
+    """Leave out the files whose names put them outside `time=`, unless they have time axes."""
+    if (period := spec.time) is None:
+        return found
+    outside = [one for one in found if one.date and not period.holds(one.date)]
+    wanted = [one for one in found if not one.date or period.holds(one.date)]
+    earlier = [one for one in outside if one.date and one.date < period.first]
+    samples = [*wanted, *sorted(earlier, key=lambda one: one.date or ())[-1:]] or outside[:1]
+    for sample in samples:
+        try:
+            if opened(sample).time_dim or opened(sample).field.has_valid_times:
+                return found
+        except (StorageError, Interrupted):
+            raise
+        except PropagateError:
+            continue  # if it is wanted, that is said later
+    if not wanted:
+        raise _none_in_period(spec, [one.date for one in found if one.date])
+    return wanted
+
+
+def _member(field: Field, match: Match) -> Member:
+    axis = time_axis(field.frame)
+    if axis is not None and axis.dim is not None:
+        require_each_date_once(axis.dates, field.name)
+        if len(set(fields_of(axis.dates))) < len(axis.dates):
+            raise PropagateError(
+                f"{field.name} has steps within one second, and files are joined by whole seconds."
+            )
+        return Member(field, axis.dim, tuple(range(len(axis.dates))), axis.dates)
+    if match.date is not None and not (axis and field.has_valid_times):
+        return _dated_by_name(field, match.date)
+    return Member(field, dates=None if axis is None else axis.dates.reshape(1))
+
+
+def _dated_by_name(field: Field, date: Fields) -> Member:
+    frame = field.frame
+    single = (dim for dim, size in frame.sizes.items() if size == 1)
+    dim = next((dim for dim in single if kind_of(frame, dim) == "time"), None)
+    span = date if len(date) < 3 else None
+    return Member(field, dim, (0,) if dim else (), dates_from([date]), span)
+
+
+def _without_dummy_dates(members: list[Member], found: list[Match]) -> list[Member]:
+    """Files of one place that all have the same single date get those in their names instead."""
+    own = {tuple(date_keys(member.dates)) for member in members}
+    named = [match.date for match in found if match.date]
+    if len(own) > 1 or len(own.pop()) > 1 or members[0].field.has_valid_times:
+        return members
+    places = {member.field.frame.grid for member in members}
+    if len(named) < len(members) or len(set(named)) == 1 or len(places) == len(members):
+        return members
+    return [_dated_by_name(one.field, date) for one, date in zip(members, named, strict=True)]
+
+
+def _require_alike(members: Sequence[Member]) -> None:
+    first = members[0]
+    for other in members[1:]:
+        names = first.field.name, other.field.name
+        units = first.field.units, other.field.units
+        if not is_same(*units):
+            mine, theirs = (one or "no unit" for one in units)
+            raise PropagateError(
+                f"{names[0]} is in {mine} and {names[1]} in {theirs}. "
+                "Files that are joined need one unit; if they do have the same, add units=."
+            )
+        if first.dates is None or other.dates is None:
+            if first.dates is not other.dates:
+                dated, undated = names if other.dates is None else names[::-1]
+                raise PropagateError(f"{dated} has dates and {undated} has none.")
+            continue
+        calendars = calendar_of(first.dates), calendar_of(other.dates)
+        if calendars[0] != calendars[1]:
+            raise PropagateError(
+                f"{names[0]} has the calendar {calendars[0]}, and {names[1]} {calendars[1]}."
+            )
+
+
+def doubts_about_quantities(files: FileSet) -> list[str]:
+    """Warn if files with one unit are, by their names and labels, still different things."""
+    first, *others = (one.field for one in files.members)
+    own = _labels_of(first)
+    for other in others:
+        theirs = _labels_of(other)
+        for key in sorted(own.keys() & theirs.keys()):
+            if own[key].compared != theirs[key].compared:
+                return [
+                    f"{first.name} has the {key} {own[key].shown}, and {other.name} has "
+                    f"{theirs[key].shown}. They were joined as one quantity."
+                ]
+    return []
+
+
+class _Label(NamedTuple):
+    shown: str
+    compared: str
+
+
+def _labels_of(field: Field) -> dict[str, _Label]:
+    """What says which quantity a file holds. A long number in a name is a date, and may differ."""
+    names = {"variable": field.variable} if field.variable else {}
+    if DESCRIPTION in field.frame.coords and time_axis(field.frame) is None:
+        names["bands"] = ", ".join(map(str, np.ravel(field.frame.coords[DESCRIPTION].values)))
+    found = {key: _Label(text, re.sub(r"\d{4}[\d:T_-]*", "", text)) for key, text in names.items()}
+    for key, coord in field.frame.coords.items():
+        if not coord.dims and coord.binding and coord.values.dtype.kind in "iufU":
+            found[key] = _Label(str(coord.values), str(coord.values))
+    return found
+
+
+def _within_period(members: Sequence[Member], spec: FileSpec) -> list[Member]:
+    kept, all_dates = [], []
+    for member in members:
+        if member.dates is None or spec.time is None:
+            raise PropagateError(
+                f"time= needs dates, and {member.field.name} has none. Take them from its name, "
+                "with a pattern such as 'lai_{date:%Y%m%d}.tif'."
+            )
+        fields = [member.named_span] if member.named_span else fields_of(member.dates)
+        all_dates += fields
+        wanted = np.flatnonzero(list(map(spec.time.holds, fields)))
+        if wanted.size:
+            entries = tuple(wanted.tolist()) if member.time_dim else ()
+            kept.append(member._replace(entries=entries, dates=member.dates[wanted]))
+    if not kept:
+        raise _none_in_period(spec, all_dates)
+    return kept
+
+
+def _none_in_period(spec: FileSpec, dates: Sequence[Fields]) -> PropagateError:
+    return PropagateError(
+        f"{spec.name} has no date within time={spec.time}. Its dates are from "
+        f"{show_date(min(dates))} to {show_date(max(dates))}."
+    )
+
+
+def _identity(members: Sequence[Member], spec: FileSpec) -> Identity:
+    """One identity for all the files, so that a recipe stays short however many there are."""
+    parts = [one for member in members for one in member.field.identities()]
+    folder = split_folder(parts[0].path)[0]
+    labels = [
+        digest([relative_path(one.path, folder), one.labels, one.grid and one.grid.transform])
+        for one in parts
+    ]
+    return Identity(
+        spec.path,
+        Files.together([one.files for one in parts]),
+        tuple(encoding for one in parts for encoding in one.encodings),
+        parts[0].units,
+        parts[0].grid,
+        tuple(labels),
+        members=tuple(parts),
+        patterns=tuple(filter(is_pattern, (spec.path, *spec.other_paths))),
+    )

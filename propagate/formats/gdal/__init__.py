@@ -1,0 +1,1 @@
+"""Whatever GDAL reads and writes."""

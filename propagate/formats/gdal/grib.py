@@ -1,0 +1,208 @@
+"""Where a GRIB's points lie, by its own grid definitions.
+
+GDAL takes Gaussian latitudes for even ones, believes a stated increment over the last point, and
+puts every message on the grid of the first. The octets are those of WMO's Manual on Codes, FM 92.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+
+from propagate.errors import PropagateError
+from propagate.numerics.arrays import Array
+from propagate.raster.frame import GRID_MAPPING, Coordinate, Frame
+from propagate.raster.grid import Grid
+from propagate.storage.snapshot import File, open_binary
+
+_KINDS = {
+    1: {0: "regular", 4: "Gaussian", 50: "spherical harmonics"},
+    2: {0: "regular", 40: "Gaussian", 50: "spherical harmonics", 101: "unstructured"},
+}
+"""By edition and code. Any other grid is a projection's, and is left to GDAL."""
+_HEAD_BYTES = 4096
+_SLACK = 0.05
+"""In pixels. An increment with few digits leaves the last point this far off."""
+
+
+class Definition(NamedTuple):
+    """One message's grid. The corners are the latitude and longitude of a point, in degrees."""
+
+    kind: str
+    octets: bytes
+    first: tuple[float, float] = (0, 0)
+    last: tuple[float, float] = (0, 0)
+    parallels: int = 0
+    """Of a Gaussian grid, those between a pole and the equator."""
+    runs_westwards: bool = False
+
+
+def definitions_in(file: File | None, name: str) -> list[Definition]:
+    """Those of all messages. Raises if the first is no raster."""
+    if file is None:
+        return []
+    with open_binary(file) as opened:
+        definitions = list(_definitions(opened))
+    if definitions:
+        _require_raster(definitions[0], name)
+    return definitions
+
+
+def _definitions(file: BinaryIO) -> Iterator[Definition]:
+    start = 0
+    while True:
+        file.seek(start)
+        if (skipped := file.read(_HEAD_BYTES).find(b"GRIB")) < 0:
+            return
+        file.seek(start := start + skipped)
+        head = file.read(16).ljust(16, b"\0")
+        if head[7] == 1:
+            length, has_grid = int.from_bytes(head[4:7]), head[15] & 0x80
+            file.seek(start + 8 + int.from_bytes(head[8:11]))
+            yield _of_edition_1(file.read(32)) if has_grid else Definition("", head[14:15])
+        elif head[7] == 2:
+            length = int.from_bytes(head[8:16])
+            while len(section := file.read(5)) == 5 and section[4] < 3:
+                file.seek(max(0, int.from_bytes(section[:4]) - 5), 1)
+            yield _of_edition_2(section + file.read(min(int.from_bytes(section[:4]), 72) - 5))
+        else:
+            return
+        start += max(length, 16)
+
+
+def _signed(octets: bytes) -> int:
+    """The first bit is the sign."""
+    sign, size = divmod(int.from_bytes(octets), 1 << (8 * len(octets) - 1))
+    return -size if sign else size
+
+
+def _kind(edition: int, code: int, columns: bytes) -> str:
+    kind = _KINDS[edition].get(code, "")
+    is_reduced = kind in ("regular", "Gaussian") and set(columns) == {0xFF}
+    return f"reduced {kind.replace('regular', 'latitude-longitude')}" if is_reduced else kind
+
+
+def _of_edition_1(octets: bytes) -> Definition:
+    octets = octets.ljust(32, b"\0")
+    lat1, lon1, lat2, lon2 = (_signed(octets[at : at + 3]) / 1e3 for at in (10, 13, 17, 20))
+    kind, parallels = _kind(1, octets[5], octets[6:8]), int.from_bytes(octets[25:27])
+    same_if = octets[5:16] + octets[17:23]
+    return Definition(kind, same_if, (lat1, lon1), (lat2, lon2), parallels, octets[27] >= 0x80)
+
+
+def _of_edition_2(octets: bytes) -> Definition:
+    octets = octets.ljust(72, b"\0")
+    angle, parts = (int.from_bytes(octets[at : at + 4]) % (2**32 - 1) for at in (38, 42))
+    unit = angle / parts if angle and parts else 1e-6
+    lat1, lon1, lat2, lon2 = (_signed(octets[at : at + 4]) * unit for at in (46, 50, 55, 59))
+    kind = _kind(2, int.from_bytes(octets[12:14]), octets[30:34])
+    same_if = (
+        octets[30:38] + octets[46:54] + octets[55:63] if kind else octets[12:14] + octets[30:46]
+    )
+    parallels = int.from_bytes(octets[67:71])
+    return Definition(kind, same_if, (lat1, lon1), (lat2, lon2), parallels, octets[71] >= 0x80)
+
+
+def _require_raster(definition: Definition, name: str) -> None:
+    if definition.kind not in ("", "regular", "Gaussian"):
+        raise PropagateError(
+            f"{name} is a GRIB whose grid is {definition.kind}, and so has no rows and columns. "
+            "Ask its provider for a regular grid, or make one, as with `cdo setgridtype,regular` "
+            "from a reduced grid, `cdo sp2gp` from harmonics, or `cdo remapcon` from any other."
+        )
+
+
+def placed(
+    frame: Frame, definitions: Sequence[Definition], bands: Sequence[int], count: int, name: str
+) -> Frame:
+    """The frame of some of a GRIB's `count` bands, from the one that GDAL gives them."""
+    if not definitions or frame.grid is None:
+        return frame
+    own = definitions[0]
+    is_one_each = len(definitions) == count  # else some messages hold several fields
+    used = [definitions[k - 1] for k in bands] if is_one_each else definitions[: max(bands)]
+    if any(not _is_same(one, own) for one in used):
+        raise PropagateError(
+            f"{name} has messages on several grids, and only those on the first one's can be read. "
+            "Choose among those with var= or band=, or split the file, as with grib_copy."
+        )
+    if not own.kind or not frame.grid.is_rectilinear:
+        return frame
+    grid = _up_to_last_point(frame.grid, own, name)
+    if own.kind == "regular":
+        return replace(frame, grid=grid)
+    import pyproj
+
+    latitudes = _gaussian_rows(own, grid.height, name)
+    coords = {
+        "y": Coordinate(
+            ("y",), latitudes, {"units": "degrees_north", "long_name": "Gaussian latitude"}
+        ),
+        "x": Coordinate(("x",), grid.centres(1)[0], {"units": "degrees_east"}),
+    }
+    mapping = pyproj.CRS(grid.crs).to_cf() | {"crs_wkt": grid.crs}
+    coords[GRID_MAPPING] = Coordinate((), np.array(0), mapping, binding=False)
+    return Frame(frame.sizes, {**frame.coords, **coords})
+
+
+def _is_same(one: Definition, other: Definition) -> bool:
+    """A file may mix editions, which spell one grid in two ways."""
+    apart = (np.subtract([one.first, one.last], [other.first, other.last]) + 180) % 360 - 180
+    is_of_other_edition = len(one.octets) != len(other.octets) and one.kind == other.kind
+    return one.octets == other.octets or bool(is_of_other_edition and abs(apart).max() < 2e-3)
+
+
+def _up_to_last_point(grid: Grid, own: Definition, name: str) -> Grid:
+    """The grid with the steps that lead from the first point to the last, if it has others."""
+    a, _, c, _, e, f = tuple(grid.affine)[:6]
+    west, east = (own.last[1], own.first[1]) if own.runs_westwards else (own.first[1], own.last[1])
+    south, north = sorted((own.first[0], own.last[0]))
+    if own.runs_westwards and abs((c + a / 2 - east + 180) % 360 - 180) < _SLACK * a:
+        c -= (east - west) % 360  # GDAL turns the rows round, and still begins at the first point
+    if grid.width > 1:
+        step = ((east - west) % 360 or 360) / (grid.width - 1)
+        if abs(step - a) * grid.width > _SLACK * step:
+            if abs((c + a / 2 - west + 180) % 360 - 180) > _SLACK * step:  # its columns were moved
+                raise PropagateError(
+                    f"{name} states an increment of {a:g}°, but its first and last points give "
+                    f"{step:g}°. Correct it, as with grib_set."
+                )
+            a, c = step, c + (a - step) / 2
+        # Where GDAL moves the western half of a globe to the front, it begins at -180 regardless.
+        shift = (west - c - a / 2) % step
+        c += shift if _SLACK * step < shift < (1 - _SLACK) * step else 0
+    if grid.height > 1 and north > south:
+        step = (north - south) / (grid.height - 1)
+        if max(abs(step + e) * grid.height, abs(f + e / 2 - north)) > _SLACK * step:
+            e, f = -step, north + step / 2
+    return replace(grid, transform=(a, 0.0, c, 0.0, e, f))
+
+
+def _gaussian_rows(own: Definition, height: int, name: str) -> Array:
+    """The latitudes from north to south, as GDAL orders the rows."""
+    south, north = sorted((own.first[0], own.last[0]))
+    latitudes = _gaussian_latitudes(2 * min(own.parallels, 2**13))
+    rows = latitudes[(latitudes <= north + 0.01) & (latitudes >= south - 0.01)]
+    if len(rows) != height:
+        raise PropagateError(
+            f"{name} has {height} rows, but the Gaussian grid N{own.parallels} has {len(rows)} "
+            "between its first and last points. Its grid definition is wrong."
+        )
+    return rows
+
+
+def _gaussian_latitudes(count: int) -> Array:
+    """Where the Legendre polynomial of the latitude's sine is 0, by Newton's method."""
+    sines = np.cos(np.pi * (np.arange(count) + 0.75) / (count + 0.5))
+    for _ in range(4):
+        before, value = np.ones(count), sines
+        for degree in range(2, count + 1):
+            before, value = (
+                value,
+                ((2 * degree - 1) * sines * value - (degree - 1) * before) / degree,
+            )
+        sines = sines - value * (sines**2 - 1) / (count * (sines * value - before))
+    return np.asarray(np.degrees(np.arcsin(sines)))

@@ -1,0 +1,249 @@
+"""Read a plain TIFF's tiles or strips without GDAL, which inflates them more slowly.
+
+Only the simplest layouts are understood. For any other, and for a window with a sparse tile,
+`read` returns None and GDAL does the work.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from isal import igzip_lib
+
+from propagate.errors import PropagateError
+from propagate.formats.geotiff.header import open_tiff
+from propagate.formats.handles import partly_used, per_thread
+from propagate.numerics.arrays import Array, DType
+from propagate.raster.indexing import ceil_div, overlap
+from propagate.storage.libgdal import is_virtual
+from propagate.storage.snapshot import File, open_binary
+from propagate_kernels.cpu import predictors
+
+# TIFF's numbers for compressions, predictors and kinds of colour.
+_NONE, _DEFLATE = (1,), (8, 32946)
+_NO_PREDICTOR, _DIFFERENCES, _BYTE_PLANES = _PREDICTORS = 1, 2, 3
+_GREY_RGB_OR_PALETTE = (1, 2, 3)
+
+_LARGEST_TILE = 2**26
+"""In bytes."""
+_MOST_SAMPLES = 512
+_RUN_BYTES = 2**19
+
+Index = tuple[int, int, int]
+"""A tile's plane, row and column."""
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    dtype: DType
+    height: int
+    width: int
+    tile: tuple[int, int]
+    """Rows and columns. A strip counts as a tile that is as wide as the image."""
+    samples: int
+    """Bands that are interleaved within a tile."""
+    tiled: bool
+    deflated: bool
+    predictor: int
+    is_simple: bool
+    """Whether its pixels can be decoded here."""
+    offsets: Array
+    counts: Array
+    """Like the offsets, in bytes, and indexed by plane, row of tiles and column of tiles."""
+
+    @property
+    def tile_bytes(self) -> int:
+        return self.tile[0] * self.tile[1] * self.samples * self.dtype.itemsize
+
+    def tiles_in(self, bands: Sequence[int], rows: slice, columns: slice) -> list[Index]:
+        """The tiles that a window touches. It may reach beyond the image."""
+        down, across = (
+            range(max(0, part.start) // step, ceil_div(min(part.stop, size), step))
+            for part, step, size in zip(
+                (rows, columns), self.tile, (self.height, self.width), strict=True
+            )
+        )
+        planes = [band - 1 for band in bands if band <= len(self.counts)]
+        return list(itertools.product(planes if self.samples == 1 else [0], down, across))
+
+
+@functools.lru_cache(maxsize=128)
+def _layout(path: File, token: str) -> Layout | None:
+    """A TIFF's layout, or None if it is left to GDAL. `token` keeps each opening's apart."""
+    try:
+        with open_tiff(path) as tiff:
+            return layout_of(tiff.pages.first, tiff.byteorder)
+    except PropagateError:
+        raise
+    except Exception:  # whatever tifffile makes of an odd header, GDAL has the last word on it
+        return None
+
+
+def layout_of(page: Any, byte_order: str) -> Layout | None:
+    tile = (page.tilelength, page.tilewidth) if page.is_tiled else None
+    tile = tile or (min(page.rowsperstrip, page.imagelength), page.imagewidth)
+    samples = page.samplesperpixel if page.planarconfig == 1 else 1
+    dtype = page.dtype
+    if dtype is None or page.compression not in _NONE + _DEFLATE:
+        return None
+    if not page.fillorder == page.imagedepth == 1:
+        return None
+    is_simple = (
+        byte_order == "<"
+        and sys.byteorder == "little"
+        and dtype.str[1:] in ("u1", "i1", "u2", "i2", "u4", "i4", "f4", "f8")
+        and page.bitspersample == 8 * dtype.itemsize
+        and page.photometric in _GREY_RGB_OR_PALETTE
+        and page.predictor in ((_NO_PREDICTOR,) if page.compression in _NONE else _PREDICTORS)
+        and (page.predictor != _BYTE_PLANES or (dtype.kind == "f" and samples == 1))
+        and samples <= _MOST_SAMPLES
+        and 0 < tile[0] * tile[1] * samples * dtype.itemsize <= _LARGEST_TILE
+    )
+    down, across = ceil_div(page.imagelength, tile[0]), ceil_div(page.imagewidth, tile[1])
+    shape = page.samplesperpixel // samples, down, across
+    return Layout(
+        dtype=dtype,
+        height=page.imagelength,
+        width=page.imagewidth,
+        tile=tile,
+        samples=samples,
+        tiled=page.is_tiled,
+        deflated=page.compression in _DEFLATE,
+        predictor=int(page.predictor),
+        is_simple=is_simple,
+        offsets=np.array(page.dataoffsets, np.int64).reshape(shape),
+        counts=np.array(page.databytecounts, np.int64).reshape(shape),
+    )
+
+
+def has_window(
+    path: File, token: str, band: int, rows: slice, columns: slice, dtype: DType
+) -> bool:
+    """Whether it is a TIFF of that type, and the window lies within it."""
+    if (layout := _layout(path, token)) is None or layout.dtype != dtype:
+        return False
+    is_inside = rows.stop <= layout.height and columns.stop <= layout.width
+    has_band = 1 <= band <= len(layout.counts) * layout.samples
+    return has_band and is_inside and min(rows.start, columns.start) >= 0
+
+
+@contextmanager
+def stored_tiles(
+    path: File, layout: Layout, wanted: Sequence[Index]
+) -> Iterator[Callable[[Index], bytes]]:
+    """Yield a function that gives a tile's stored bytes. A server's are fetched together."""
+
+    def span(index: Index) -> tuple[int, int]:
+        start = int(layout.offsets[index])
+        return start, start + min(
+            int(layout.counts[index]), 2 * max(_LARGEST_TILE, layout.tile_bytes)
+        )
+
+    if not isinstance(path, str):
+        fetched = dict(zip(wanted, path.read_all(list(map(span, wanted))), strict=True))
+        yield fetched.pop
+        return
+    # An archive's member is kept open, since it is otherwise inflated from its start each time.
+    kept = per_thread(layout, lambda: open_binary(path)) if is_virtual(path) else None
+    with nullcontext(kept) if kept else open(path, "rb", buffering=0) as file:
+
+        def from_disk(index: Index) -> bytes:
+            start, stop = span(index)
+            file.seek(start)
+            return file.read(stop - start)
+
+        yield from_disk
+
+
+def read(path: File, token: str, bands: Sequence[int], rows: slice, columns: slice) -> Array | None:
+    """A window of some bands, or None if GDAL must read it. `token` stands for one opening."""
+    if (layout := _layout(path, token)) is None or not layout.is_simple:
+        return None
+    height, width = layout.tile
+    down = range(rows.start // height, ceil_div(rows.stop, height))
+    across = range(columns.start // width, ceil_div(columns.stop, width))
+    indices = [band - 1 for band in bands]
+    planes = indices if layout.samples == 1 else [0]
+    if not layout.counts[planes, down.start : down.stop, across.start : across.stop].all():
+        return None
+    if layout.samples > 1 and indices != list(range(indices[0], indices[-1] + 1)):
+        return None
+
+    out = np.empty((len(bands), rows.stop - rows.start, columns.stop - columns.start), layout.dtype)
+    # Strips are often a single row, so several are decoded together.
+    together = 1 if layout.tiled else max(1, _RUN_BYTES // layout.tile_bytes)
+    runs = [down[start : start + together] for start in range(0, len(down), together)]
+    parts = list(itertools.product(enumerate(planes), runs, across))
+    keys = [(token, path, plane, run, column) for (_, plane), run, column in parts]
+    at_hand = {key: found for key in keys if (found := partly_used.take(key))}
+    missing = [key for key in keys if key not in at_hand]
+    wanted = [(plane, row, column) for _, _, plane, run, column in missing for row in run]
+    with stored_tiles(path, layout, wanted) as stored_tile:
+        for ((k, plane), run, column), key in zip(parts, keys, strict=True):
+            target_rows, tile_rows = overlap(rows, run[0] * height, len(run) * height)
+            target_columns, tile_columns = overlap(columns, column * width, width)
+            tiles = [(plane, row, column) for row in run]
+            stored = at_hand.pop(key, None) or b"".join(
+                [_rows_of(stored_tile(index), layout, index) for index in tiles]
+            )
+            tile = np.frombuffer(stored, layout.dtype).reshape(-1, width, layout.samples)
+            corner = len(tile), min(width, layout.width - column * width)
+            if (tile_rows.stop, tile_columns.stop) != corner:
+                partly_used.keep(key, stored)
+            elif tile_rows.start or tile_columns.start:  # a run goes to the right, and then down
+                partly_used.keep(key, stored, goes_first=True)
+            if layout.samples == 1 and tile_columns == slice(0, width):
+                _unpredict(layout, tile[tile_rows], out[k, target_rows, target_columns, None])
+                continue
+            values = np.empty_like(tile[tile_rows])
+            _unpredict(layout, tile[tile_rows], values)
+            if layout.samples == 1:
+                out[k, target_rows, target_columns] = values[:, tile_columns, 0]
+            else:
+                chosen = values[:, tile_columns, indices[0] : indices[-1] + 1]
+                for row, pixels in enumerate(chosen, target_rows.start):  # stays in the cache
+                    out[:, row, target_columns] = pixels.T
+    return out
+
+
+def _rows_of(stored: bytes, layout: Layout, index: Index) -> bytes:
+    """The inflated bytes of those rows of a tile that lie within the image."""
+    if layout.deflated:
+        stored = _inflate(stored, layout, index)
+    height = layout.tile[0]
+    needed = layout.tile_bytes // height * min(height, layout.height - index[1] * height)
+    if len(stored) < needed:
+        raise OSError(f"{tile_name(index)} is short")
+    return stored[:needed]
+
+
+def _inflate(stored: bytes, layout: Layout, index: Index) -> bytes:
+    inflater = igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_ZLIB)
+    try:
+        inflated = inflater.decompress(stored, layout.tile_bytes + 1)
+    except igzip_lib.IsalError as error:  # type: ignore[misc]
+        raise OSError(f"{tile_name(index)} is corrupt ({error})") from None
+    if not inflater.eof:
+        raise OSError(f"{tile_name(index)} does not end where it should")
+    return inflated
+
+
+def tile_name(index: Index) -> str:
+    plane, row, column = index
+    return f"tile {column}, {row} of band {plane + 1}"
+
+
+def _unpredict(layout: Layout, tile: Array, out: Array) -> None:
+    if layout.predictor == _NO_PREDICTOR:
+        out[...] = tile
+    elif layout.predictor == _DIFFERENCES:
+        predictors.undo_differences(tile, out)
+    else:
+        predictors.undo_byte_planes(tile, out)

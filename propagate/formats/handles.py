@@ -1,0 +1,140 @@
+"""Each thread's open files, and GDAL's cache while they are read."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+import rasterio.env
+
+_CACHE_BYTES = 32 * 2**20
+
+
+class _SmallCache:
+    """Shrinks GDAL's block cache while any run is under way, unless the user has sized it.
+
+    Every block is read once, so the default of 5% of the machine's memory only fills up.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._previous: int | None = None
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._users += 1
+            in_env = rasterio.env.hasenv() and "GDAL_CACHEMAX" in rasterio.env.getenv()
+            if self._users == 1 and not in_env and "GDAL_CACHEMAX" not in os.environ:
+                self._previous = rasterio.env.get_gdal_config("GDAL_CACHEMAX")
+                rasterio.env.set_gdal_config("GDAL_CACHEMAX", _CACHE_BYTES)
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if self._users == 0 and self._previous is not None:
+                rasterio.env.set_gdal_config("GDAL_CACHEMAX", self._previous)
+                self._previous = None
+
+
+small_cache = _SmallCache()
+
+
+T = TypeVar("T")
+
+_HANDLES_PER_THREAD = 8
+
+_thread = threading.local()
+
+
+def per_thread(key: Hashable, make: Callable[[], T]) -> T:
+    """This thread's own object for a key. It closes when it is evicted or the thread ends."""
+    cache: OrderedDict[Hashable, T] = _thread.__dict__.setdefault("handles", OrderedDict())
+    if key not in cache:
+        cache[key] = make()
+        if len(cache) > _HANDLES_PER_THREAD:
+            cache.popitem(last=False)
+    cache.move_to_end(key)
+    return cache[key]
+
+
+def drop_from_thread(key: Hashable) -> None:
+    _thread.__dict__.get("handles", {}).pop(key, None)
+
+
+class _KeptOpen:
+    """While any thread is within this, shared handles stay open. The last one out closes them."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._closers: dict[str, Callable[[], None]] = {}
+
+    @property
+    def is_entered(self) -> bool:
+        return self._users > 0
+
+    def close_at_end(self, owner: str, close: Callable[[], None]) -> None:
+        self._closers[owner] = close
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._users += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._users -= 1
+            while self._users == 0 and self._closers:
+                _, close = self._closers.popitem()
+                close()
+
+
+kept_open = _KeptOpen()
+
+
+class RecentBytes:
+    """A cache for all threads, up to a total size. It holds nothing outside `kept_open`."""
+
+    def __init__(self, most_bytes: int) -> None:
+        self._most_bytes, self._size = most_bytes, 0
+        self._kept: OrderedDict[Hashable, bytes | memoryview] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def take(self, key: Hashable) -> bytes | memoryview | None:
+        """Remove an entry and return it, if it is there."""
+        with self._lock:
+            found = self._kept.pop(key, None)
+            self._size -= len(found or b"")
+            return found
+
+    def keep(self, key: Hashable, content: bytes | memoryview, goes_first: bool = False) -> None:
+        """Add an entry. With `goes_first`, it is the first to go when room is needed."""
+        if not kept_open.is_entered:
+            return
+        kept_open.close_at_end(f"bytes {id(self)}", self._clear)
+        with self._lock:
+            self._size += len(content) - len(self._kept.pop(key, b""))
+            self._kept[key] = content
+            self._kept.move_to_end(key, last=not goes_first)
+            while self._size > self._most_bytes:
+                self._size -= len(self._kept.popitem(last=False)[1])
+
+    def _clear(self) -> None:
+        with self._lock:
+            self._kept.clear()
+            self._size = 0
+
+
+partly_used = RecentBytes(32 * 2**20)
+"""Tiles that a window cut. The window beside it, or the reference, is likely to want them too."""
+
+
+@contextmanager
+def many_reads() -> Iterator[None]:
+    """Around a run or a chunk: files stay open between reads, and GDAL's cache stays small."""
+    with kept_open, small_cache:
+        yield

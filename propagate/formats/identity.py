@@ -1,0 +1,293 @@
+"""What an input consists of, and so whether it has changed.
+
+The one answer for a run, a rerun and `verify`, and to "is this output an input?".
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, TypedDict
+
+from isal import isal_zlib
+
+from propagate.errors import PropagateError
+from propagate.formats import sidecars
+from propagate.formats.remote_files import RemoteFiles
+from propagate.numerics.encoding import Encoding
+from propagate.paths import files_under, overlaps, with_suffix
+from propagate.patterns import first_that_would_match
+from propagate.raster.grid import Grid, GridRecord
+from propagate.storage.service import Changed
+from propagate.storage.snapshot import File
+
+CHECKSUM_BUDGET = 2**30
+"""Beyond this many bytes, modification times stand in for the content."""
+
+ITS_FILES = "its files"
+_BY_ETAG = ":etag:"
+
+
+class FileState(NamedTuple):
+    size: int
+    modified: int
+    """In nanoseconds."""
+
+
+States = Mapping[str, FileState | str]
+"""By path. A sidecar that viewers write to has what it states in place of its size and time."""
+
+
+class IdentityRecord(TypedDict):
+    """An identity as a recipe stores it. It survives copying the files elsewhere."""
+
+    files: str | None
+    encoding: str
+    labels: str
+    grid: GridRecord | None
+
+
+@dataclass(frozen=True)
+class Files:
+    """The files that an input's pixels come from, as they were when it was opened."""
+
+    paths: tuple[str, ...]
+    """The local ones. A folder stands for all that is in it."""
+    states: States
+    is_complete: bool = True
+    """False if some of the pixels come from where no change can be seen, such as a WMS."""
+    remote: tuple[RemoteFiles, ...] = ()
+
+    @classmethod
+    def of(
+        cls, paths: Iterable[str], is_complete: bool = True, remote: tuple[RemoteFiles, ...] = ()
+    ) -> Files:
+        paths = tuple(dict.fromkeys(paths))
+        is_complete &= all(one.is_sure for one in remote)
+        return cls(paths, _survey(paths), is_complete, remote)
+
+    @classmethod
+    def of_one(cls, file: File) -> Files:
+        if isinstance(file, str):
+            return cls.of([file])
+        return cls.of([], remote=(RemoteFiles({file.address: file.state}, (), file.settings),))
+
+    @classmethod
+    def before_opening(cls, path: str) -> Files:
+        """The file at a path, if it is a local one, to be watched while it is being opened.
+
+        One that is replaced meanwhile would otherwise get its successor's identity.
+        """
+        return cls.of([path] if os.path.isfile(path) else [])
+
+    @classmethod
+    def together(cls, parts: Sequence[Files]) -> Files:
+        paths = tuple(dict.fromkeys(path for part in parts for path in part.paths))
+        states = {path: state for part in parts for path, state in part.states.items()}
+        remote = RemoteFiles.merged([one for part in parts for one in part.remote])
+        return cls(paths, states, all(part.is_complete for part in parts), remote)
+
+    @property
+    def addresses(self) -> list[str]:
+        return [name for one in self.remote for name in (*one.states, *one.folders)]
+
+    @property
+    def notes(self) -> list[str]:
+        return ["a change to it may go unseen"] if self.remote and not self.is_complete else []
+
+    @property
+    def versions(self) -> object:
+        """A value that is equal for two openings between which nothing was seen to change."""
+        return self.states, [one.states for one in self.remote]
+
+    def require_unchanged(self) -> None:
+        self._require_local_unchanged(self.paths)
+        for remote in self.remote:
+            remote.require_unchanged()
+
+    def _require_local_unchanged(self, paths: Sequence[str]) -> None:
+        now, then = _survey(paths), self.states if paths is self.paths else self._states_of(paths)
+        if now == then:
+            return
+        path = next(p for p in (*then, *now) if now.get(p) != then.get(p))
+        if not (now or any(map(os.path.exists, self.paths[:1]))):  # rather than a deleted chunk
+            raise PropagateError(
+                f"cannot see {path} from {socket.gethostname()}, though it was there when it was "
+                "opened. On a cluster, every worker needs the inputs at the same path."
+            )
+        raise Changed.of(path)
+
+    def _states_of(self, paths: Sequence[str]) -> States:
+        found = {path: self.states[path] for path in paths if path in self.states}
+        if folders := tuple(one for one in self._folders if os.path.dirname(one) in paths):
+            found |= {path: one for path, one in self.states.items() if path.startswith(folders)}
+        return found
+
+    @contextmanager
+    def watched(self, paths: Sequence[str] | None = None) -> Iterator[None]:
+        """Check local files before and after a read, so that a change is named as such.
+
+        `paths` are those that it draws on, if not all. A remote read checks its own version.
+        """
+        paths = self.paths if paths is None else paths
+        self._require_local_unchanged(paths)
+        try:
+            yield
+        finally:
+            self._require_local_unchanged(paths)
+
+    @cached_property
+    def checksum(self) -> str | None:
+        """A short text that changes with the content. None if not all of that can be seen."""
+        if not (self.is_complete and (self.states or self.remote)):
+            return None
+        if not self.remote:
+            return self._local_checksum()
+        size = sum(state.size for one in self.remote for state in one.states.values())
+        layouts = [one.layout() for one in self.remote]
+        return f"{size}{_BY_ETAG}{digest([layouts, self._local_checksum()])}"
+
+    def _local_checksum(self) -> str:
+        files = {path: state for path, state in self.states.items() if isinstance(state, FileState)}
+        size = sum(state.size for state in files.values())
+        # In a store, a chunk's name says where it lies.
+        layout = [
+            (self._name_in_folder(path), state.size if isinstance(state, FileState) else state)
+            for path, state in self.states.items()
+        ]
+        if size > CHECKSUM_BUDGET:
+            microseconds = [state.modified // 1000 for state in files.values()]
+            return f"{size}:mtime:{digest([layout, microseconds])}"
+        with self.watched():
+            return f"{size}:crc32:{digest([layout, content_crc(files)])}"
+
+    def subfolders(self) -> set[str]:
+        """The folders that hold a store's files. A link may put them outside the store."""
+        return {os.path.dirname(path) for path in self.states if self._name_in_folder(path)}
+
+    def _name_in_folder(self, path: str) -> str:
+        folder = next((folder for folder in self._folders if path.startswith(folder)), None)
+        return "" if folder is None else path.removeprefix(folder).replace(os.sep, "/")
+
+    @cached_property
+    def _folders(self) -> list[str]:
+        return [os.path.join(path, "") for path in self.paths if os.path.isdir(path)]
+
+
+@dataclass(frozen=True)
+class Identity:
+    """An input's files, and what was read from them about the meaning and place of its codes."""
+
+    path: str
+    """The file or store that the user named, of which `files` may be only a part."""
+    files: Files
+    encodings: tuple[Encoding, ...]
+    units: str | None
+    grid: Grid | None
+    labels: tuple[str, ...] = ()
+    """The bands' descriptions, which a sidecar may hold."""
+    members: tuple[Identity, ...] = ()
+    """If the input is many files, the identity of each."""
+    patterns: tuple[str, ...] = ()
+    """Those that found its files, and would find a new one."""
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        """All that no output may replace, also the sidecars that `files` leaves out."""
+        if self.members:
+            return tuple(path for member in self.members for path in member.paths)
+        own_sidecars = (with_suffix(self.path, one) for one in (sidecars.PAM, sidecars.OVERVIEWS))
+        files = self.files
+        return (self.path, *own_sidecars, *files.paths, *files.subfolders(), *files.addresses)
+
+    def includes(self, path: str) -> bool:
+        """Whether writing to this path would destroy a part of the input, or add one."""
+        would_match = self.patterns and first_that_would_match(self.patterns, [path])
+        return bool(would_match) or overlaps(path, self.paths)
+
+    def record(self) -> IdentityRecord:
+        encodings = [(float(e.scale), float(e.offset), e.masked) for e in self.encodings]
+        return {
+            "files": self.files.checksum,
+            "encoding": digest([encodings, self.units]),
+            "labels": digest(self.labels),
+            "grid": self.grid.to_dict() if self.grid else None,
+        }
+
+
+@contextmanager
+def taking_checksums(identities: Sequence[Identity]) -> Iterator[None]:
+    """Take the inputs' checksums on a thread of its own, while the block runs.
+
+    One that fails does so again when it is asked for.
+    """
+    pool = ThreadPoolExecutor(1, "propagate-checksums")
+    try:
+        for identity in identities:
+            pool.submit(getattr, identity.files, "checksum")
+        yield
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def can_compare_files(then: IdentityRecord, now: IdentityRecord) -> bool:
+    """Whether both records have a checksum, and of one kind: no ETag compares with a CRC."""
+    old, new = then["files"], now["files"]
+    return old is not None and new is not None and (_BY_ETAG in old) == (_BY_ETAG in new)
+
+
+def what_changed(then: IdentityRecord, now: IdentityRecord) -> str | None:
+    """The part of an input that differs between two records of it; None if they agree."""
+    if can_compare_files(then, now) and then["files"] != now["files"]:
+        return ITS_FILES
+    if then["encoding"] != now["encoding"]:
+        return "its scale, offset, masks or units"
+    if then["labels"] != now["labels"]:
+        return "its band descriptions"
+    if then["grid"] is None or now["grid"] is None:
+        return None if then["grid"] == now["grid"] else "its grid"
+    # Not by their text: each release of PROJ spells a coordinate system in its own way.
+    old, new = Grid.from_dict(then["grid"]), Grid.from_dict(now["grid"])
+    return None if old.is_same(new) and old.point == new.point else "its grid"
+
+
+def digest(value: object) -> str:
+    return f"{isal_zlib.crc32(json.dumps(value).encode()):08x}"
+
+
+def content_crc(paths: Iterable[str]) -> int:
+    """The CRC-32 of these files, one after another."""
+    checksum, buffer = 0, memoryview(bytearray(2**20))
+    try:
+        for path in paths:
+            with open(path, "rb", buffering=0) as file:
+                while count := file.readinto(buffer):
+                    checksum = isal_zlib.crc32(buffer[:count], checksum)
+    except OSError as error:
+        raise PropagateError(f"cannot read {error.filename}: {error.strerror}.") from None
+    return checksum
+
+
+def _survey(paths: Sequence[str]) -> States:
+    """The state of every file under these paths.
+
+    A file that is absent has no entry, so its coming or going is a change too.
+    """
+    states: dict[str, FileState | str] = {}
+    for path in paths:
+        for file in files_under(path):
+            try:
+                if not sidecars.is_pam(file):
+                    status = os.stat(file)
+                    states[file] = FileState(status.st_size, status.st_mtime_ns)
+                elif statements := sidecars.pam_statements(file):
+                    states[file] = digest(statements)
+            except OSError:
+                continue
+    return states

@@ -1,0 +1,159 @@
+"""Write NetCDF-4 whose chunks are compressed in the tasks that compute them.
+
+netCDF-C creates the file, with xarray's coordinates. h5py then adds each chunk as it is.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from propagate.errors import optional_module
+from propagate.formats.cf.chunk_encoder import Arrivals, CompressedChunks, encoders_for
+from propagate.formats.cf.metadata import CfLayout, storing_coordinates
+from propagate.formats.geotiff.tile_encoder import deflated
+from propagate.formats.netcdf.file import exclusive
+from propagate.formats.variable import Contents, Tags, Variable
+from propagate.numerics.arrays import Array
+from propagate.storage.disk import EarlySync, raise_if_disk_is_full
+from propagate_kernels.cpu.shuffle import shuffled
+
+_ISAL_LEVEL = 2
+"""On shuffled bytes, this is nearly as fast as 1, and nearer to zlib's size."""
+
+
+class NetcdfWriter:
+    """A `Writer` that holds its file open itself, since xarray's cache might close it."""
+
+    def __init__(self, path: str, contents: Contents) -> None:
+        self._netcdf4 = optional_module("netCDF4", "netcdf", "writing NetCDF")
+        h5py = optional_module("h5py", "netcdf", "writing NetCDF")
+        self._path, self._layout = path, CfLayout.of(contents)
+        variables = self._layout.variables
+        self.encoders, self._arrivals = encoders_for(variables, _compressed), Arrivals(variables)
+        self._create()
+        self._file = _FileThatDefersErrors(path, "r+")
+        self._sync = EarlySync(self._file.fileno())
+        with _calling_hdf5():
+            self._hdf5 = h5py.File(self._file, "r+")
+            self._arrays = [self._hdf5[one.name] for one in variables]
+
+    def _create(self) -> None:
+        layout = self._layout
+        coordinates = layout.coordinates.compute()  # lazy ones may need the lock to be read
+        with self._opened("w") as dataset:
+            store = xr.backends.NetCDF4DataStore(dataset, mode="w", lock=False)  # type: ignore[no-untyped-call]
+            with storing_coordinates():
+                coordinates.dump_to_store(store, encoding=layout.coordinate_encodings)
+            for variable in layout.variables:
+                _create_variable(dataset, variable)
+
+    @contextlib.contextmanager
+    def _opened(self, mode: str) -> Iterator[Any]:
+        try:
+            with (
+                _calling_hdf5(),
+                self._netcdf4.Dataset(self._path, mode, format="NETCDF4") as dataset,
+            ):
+                yield dataset
+        except OSError:
+            raise_if_disk_is_full(self._path)
+            raise
+
+    def write(self, chunks: CompressedChunks) -> None:
+        variable = self._layout.variables[chunks.variable_number]
+        array = self._arrays[chunks.variable_number]
+        with _calling_hdf5():
+            for index, data in chunks.data.items():
+                if index:
+                    array.id.write_direct_chunk(tuple(np.multiply(index, variable.tile)), data)
+                else:  # a single number has no chunks
+                    array[()] = np.frombuffer(data, variable.dtype)[0]
+        self._file.require_no_failure()
+        self._sync.note(sum(map(len, chunks.data.values())))
+        self._arrivals.note(chunks)
+
+    def finish(self, tags: Sequence[Tags]) -> None:
+        self._arrivals.require_all()
+        self._sync.wait()
+        self.close()
+        self._file.require_no_failure()
+        with self._opened("a") as dataset:
+            for name, own in self._layout.tags_by_variable(tags).items():
+                (dataset[name] if name else dataset).setncatts(own)
+        with self._opened("r") as dataset:
+            dataset.set_auto_maskandscale(False)
+            for variable in self._layout.variables:
+                dataset[variable.name].set_var_chunk_cache(size=1)
+            self._arrivals.read_back(lambda name, window: dataset[name][window or ...])
+
+    def close(self) -> None:
+        self._sync.close()
+        with exclusive(), contextlib.suppress(OSError, RuntimeError):
+            self._hdf5.close()
+        self._file.close()
+
+
+def _create_variable(dataset: Any, variable: Variable) -> None:
+    for dim, size in variable.frame.sizes.items():
+        if dim not in dataset.dimensions:
+            dataset.createDimension(dim, size)
+    dataset.createVariable(
+        variable.name,
+        variable.dtype,
+        variable.frame.dims,
+        compression="zlib",
+        complevel=1,
+        shuffle=True,
+        chunksizes=variable.tile or None,
+        fill_value=variable.nodata,
+    ).setncatts(variable.attrs)
+
+
+def _compressed(chunk: Array) -> bytes:
+    """A single number has no chunks, and so no filters."""
+    return deflated(shuffled(chunk), _ISAL_LEVEL) if chunk.ndim else chunk.tobytes()
+
+
+class _FileThatDefersErrors(io.FileIO):
+    """A file that hides a failed write from HDF5, and keeps it for `require_no_failure`.
+
+    HDF5 cannot close a file after a failed write, and may then crash.
+    """
+
+    _failure: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        rest = whole = memoryview(data).cast("B")
+        try:
+            while rest:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self._failure = self._failure or error
+        return len(whole)
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self._failure = self._failure or error
+            return 0
+
+    def require_no_failure(self) -> None:
+        if self._failure is not None:
+            raise self._failure
+
+
+@contextlib.contextmanager
+def _calling_hdf5() -> Iterator[None]:
+    """Hold the lock for a call into netCDF-C or h5py, which may share one copy of HDF5."""
+    try:
+        with exclusive():
+            yield
+    except RuntimeError as error:
+        raise OSError(f"{error}; the disk may be full") from error

@@ -1,0 +1,229 @@
+"""Read the polygons of an area: GeoJSON by itself, and other formats through pyogrio."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from rasterio.crs import CRS
+
+from propagate.errors import PropagateError, optional_module, unknown
+from propagate.formats.identity import Files, Identity
+from propagate.formats.remote_files import RemoteFiles
+from propagate.numerics.arrays import Array
+from propagate.paths import PathLike, display_name, is_address, locate, split_folder, split_query
+from propagate.raster.crs import parse_crs
+from propagate.storage.settings import current_settings
+from propagate.storage.snapshot import Snapshot
+
+_LONGEST_EDGE = 270
+"""In degrees. An edge up to this long is always taken as it is."""
+_SCENE = 20, 20
+"""The width and height of the largest footprint."""
+_WORLD = 2, 30
+"""A band that leaves at most so much open, and is at least so high, goes round the globe."""
+
+
+def the_short_way(ring: Array) -> Array | None:
+    """The ring with longitudes that do not jump. None if it may mean either way.
+
+    GeoJSON's standard has an edge go the long way round, and many footprints mean the short way.
+    """
+    lengths = abs(np.diff(ring[:, 0]))
+    if lengths.max() <= _LONGEST_EDGE:
+        return ring
+    short: Array = np.c_[np.unwrap(ring[:, 0], _LONGEST_EDGE, period=360), ring[:, 1]]
+    gap, (width, height) = 360 - lengths[lengths > _LONGEST_EDGE].min(), np.ptp(short, axis=0)
+    closes = abs(short[-1, 0] - short[0, 0]) < 180
+    is_a_box = len(np.unique(ring[:, 0])) == 2  # which may as well be a band of latitudes
+    is_a_scene = not is_a_box and width <= _SCENE[0] and height <= _SCENE[1]
+    is_drawn_finely = gap <= _SCENE[1] and 2 * gap < width < 180
+    if closes and (is_a_scene or is_drawn_finely):
+        short[-1] = short[0]
+        return short
+    return ring if gap < 1e-2 or (gap <= _WORLD[0] and height >= _WORLD[1]) else None
+
+
+Polygon = tuple[Array, ...]
+"""Its outline and then any holes, each as rows of x and y."""
+
+MAX_NESTING = 32
+_SHAPEFILE_PARTS = (".shx", ".prj")
+_MEMBERS_OF_COLLECTIONS = {"FeatureCollection": "features", "GeometryCollection": "geometries"}
+
+
+@dataclass(frozen=True, eq=False)
+class Polygons:
+    name: str
+    shapes: tuple[Polygon, ...]
+    crs: str
+    identity: Identity | None = None
+    is_box: bool = False
+    """Whether it is made from bounds, whose west may lie east of their east."""
+    layer: str | None = None
+    has_parts: bool = False
+    """Whether any feature has several polygons."""
+    may_go_either_way: bool = False
+    """Whether an edge may cross the antimeridian, or go the long way round."""
+
+    def __str__(self) -> str:
+        return f"{self.name}: {len(self.shapes):,} polygon{'s' if len(self.shapes) > 1 else ''}"
+
+
+def open_polygons(area: object, base: str = "") -> Polygons:
+    """Read an area from a file, a dict of GeoJSON, or any object with `__geo_interface__`."""
+    if not isinstance(area, str | os.PathLike):
+        document = getattr(area, "__geo_interface__", area)
+        return from_geojson(document, "the area", getattr(area, "crs", None))
+    path, layer = path_and_layer(area, base)
+    name = display_name(path)
+    if not (is_address(path) or os.path.exists(path)):
+        raise PropagateError(f"{name}: no such file. Check the path and the working folder.")
+    bare, query = split_query(path)
+    stem, suffix = os.path.splitext(bare)
+    parts = [stem + one + query for one in _SHAPEFILE_PARTS] if suffix.lower() == ".shp" else []
+    with _on_this_disk(path, parts) as (local, files):
+        is_json = suffix.lower() in (".geojson", ".json") and layer is None
+        document, crs = (
+            (_read_json(local, name), None) if is_json else _read_layer(local, name, layer)
+        )
+    found = from_geojson(document, name, crs)
+    return replace(found, identity=Identity(path, files, (), None, None), layer=layer)
+
+
+def path_and_layer(area: PathLike, base: str) -> tuple[str, str | None]:
+    """The parts of `fields.gpkg,layer=2021`. A layer's name may have commas."""
+    path, *layer = re.split(r",\s*layer\s*=", os.fsdecode(area), maxsplit=1)
+    return locate(path, base), layer[0].strip() if layer else None
+
+
+@contextmanager
+def _on_this_disk(path: str, parts: list[str]) -> Iterator[tuple[str, Files]]:
+    """A local path for a file. A remote one is copied, with those of its other parts that exist."""
+    if not is_address(path):
+        files = Files.of([path, *parts])
+        with files.watched():
+            yield path, files
+        return
+    snapshot = Snapshot()
+    with tempfile.TemporaryDirectory() as folder:
+        for one in (snapshot.require(path), *snapshot.find_all(parts)):
+            Path(folder, split_folder(one.address)[1]).write_bytes(one.read((0, one.state.size)))
+        files = Files.of([], remote=RemoteFiles.seen_in(snapshot))
+        yield os.path.join(folder, split_folder(path)[1]), files
+
+
+def _read_json(path: str, name: str) -> object:
+    try:
+        with open(path, "rb") as file:
+            return json.load(file)
+    except RecursionError:
+        raise _too_deep(name) from None
+    except (OSError, ValueError) as error:
+        raise PropagateError(f"cannot read {name} as GeoJSON: {error}.") from None
+
+
+def _read_layer(path: str, name: str, wanted: str | None) -> tuple[object, str]:
+    pyogrio = optional_module("pyogrio", "vector", f"reading {name}")
+    shapely = optional_module("shapely", "vector", f"reading {name}")
+    settings = current_settings()
+    # pyogrio's own GDAL would send the environment's credentials to a host that the file names.
+    withheld = settings.trust.credentials.gdal if settings.trust else ()
+    pyogrio.set_gdal_config_options({key: settings.text(key) for key in withheld})
+    try:
+        layers = [layer for layer, kind in pyogrio.list_layers(path) if kind]
+        if wanted is not None and wanted not in layers:
+            raise PropagateError(f"{name}: {unknown('layer', wanted, layers)}")
+        layers = layers if wanted is None else [wanted]
+        if not layers:
+            raise PropagateError(f"{name} has no layer with shapes.")
+        if len(layers) > 1 and not path.lower().endswith((".kml", ".kmz")):  # those are folders
+            raise PropagateError(
+                f"{name} has {len(layers)} layers with shapes, and an area needs one. Choose with "
+                f"layer=, as in {name},layer={layers[0]}: {', '.join(layers)}."
+            )
+        found = [pyogrio.raw.read(path, layer=layer, columns=[]) for layer in layers]
+        metadata, geometries = found[0][0], np.concatenate([one[2] for one in found])
+    except (pyogrio.errors.DataSourceError, pyogrio.errors.DataLayerError) as error:
+        raise PropagateError(f"cannot read {name}: {error}") from None
+    finally:
+        pyogrio.set_gdal_config_options(dict.fromkeys(withheld))
+    if not metadata["crs"]:
+        raise PropagateError(f"{name} has no CRS, so it is not known where it lies.")
+    shapes = [one.__geo_interface__ for one in shapely.from_wkb(geometries) if one is not None]
+    return {"type": "GeometryCollection", "geometries": shapes}, metadata["crs"]
+
+
+def from_geojson(document: Any, name: str, crs: object = None) -> Polygons:
+    """The polygons in a document. With no CRS they are in degrees, as the standard has it."""
+    try:
+        features = list(_features_in(document, name))
+        shapes = tuple(shape for parts in features for shape in parts)
+        stated = crs or (document.get("crs") or {}).get("properties", {}).get("name")
+    except (KeyError, TypeError, ValueError, IndexError, AttributeError):
+        raise PropagateError(f"{name} is not valid GeoJSON.") from None
+    if not shapes:
+        raise PropagateError(f"{name} has no polygon.")
+    points = np.concatenate([ring for rings in shapes for ring in rings])
+    if not np.isfinite(points).all():
+        raise PropagateError(f"{name} has a coordinate that is not a number.")
+    if not stated and (abs(points).max(axis=0) > (360, 90)).any():
+        raise PropagateError(
+            f"{name} names no CRS, so it must be in longitude and latitude, and is not. Save it in "
+            "WGS 84, or as a GeoPackage."
+        )
+    found = Polygons(
+        name, shapes, parse_crs(stated or "OGC:CRS84"), has_parts=len(shapes) > len(features)
+    )
+    return _without_jumps(found) if CRS.from_wkt(found.crs).is_geographic else found
+
+
+def _without_jumps(polygons: Polygons) -> Polygons:
+    shapes = []
+    for rings in polygons.shapes:
+        short = [one for one in map(the_short_way, rings) if one is not None]
+        if len(short) < len(rings):
+            return replace(polygons, may_go_either_way=True)
+        first, *others = short
+        if first is not rings[0]:  # a hole goes with it
+            others = [one + np.rint((first[0] - one[0]) / 360) * (360, 0) for one in others]
+        shapes.append((first, *others))
+    return replace(polygons, shapes=tuple(shapes))
+
+
+def _features_in(item: Mapping[str, Any], name: str, depth: int = 0) -> Iterator[list[Polygon]]:
+    if depth > MAX_NESTING:
+        raise _too_deep(name)
+    kind = item["type"]
+    if kind in _MEMBERS_OF_COLLECTIONS:
+        for one in item[_MEMBERS_OF_COLLECTIONS[kind]]:
+            yield from _features_in(one, name, depth + 1)
+    elif kind == "Feature":
+        if item["geometry"]:
+            yield from _features_in(item["geometry"], name, depth + 1)
+    elif kind in ("Polygon", "MultiPolygon"):
+        parts = [item["coordinates"]] if kind == "Polygon" else item["coordinates"]
+        yield [tuple(map(_ring, rings)) for rings in parts if len(rings)]
+    else:
+        raise PropagateError(f"{name} has a {kind}, which encloses no pixel. Give it a buffer.")
+
+
+def _too_deep(name: str) -> PropagateError:
+    return PropagateError(
+        f"{name} nests collections over {MAX_NESTING} deep. List its polygons in one."
+    )
+
+
+def _ring(points: Any) -> Array:
+    ring = np.array([point[:2] for point in points], float).reshape(-1, 2)
+    if len(np.unique(ring, axis=0)) < 3:
+        raise ValueError("a ring needs three corners")
+    return ring if (ring[0] == ring[-1]).all() else np.r_[ring, ring[:1]]

@@ -1,0 +1,81 @@
+"""Tell a file's format from its first bytes, since its name may mislead."""
+
+from __future__ import annotations
+
+import os
+
+from propagate.paths import is_address, split_query, within
+from propagate.storage import lookup
+from propagate.storage.protocols import is_remote
+from propagate.storage.snapshot import Snapshot
+
+_NETCDF_SUFFIXES = (".nc", ".nc4", ".cdf", ".netcdf")
+_HDF5_OF_GDAL = (".grd", ".kea", ".bag")
+"""GDAL has drivers of their own for these, which know where they lie."""
+_SUFFIXES_OF_GDAL = (".tif", ".tiff", ".vrt", ".jp2")
+ZARR_MARKS = ("zarr.json", ".zgroup", ".zarray")
+_FIRST_BYTES = 512
+_HDF5 = b"\x89HDF"
+_RASTERS_OF_GDAL = (b"II*\0", b"II+\0", b"MM\0*", b"MM\0+", b"GRIB")
+_UNPACK = "Unpack it, and give the file that is in it."
+_ADVICE = {
+    b"\x0e\x03\x13\x01": (
+        "it is HDF4, for which this build of GDAL has no driver. Use conda-forge's rasterio with "
+        "libgdal-hdf4, as environment.yml does, or convert it with a gdal_translate that has one."
+    ),
+    b"PK\x03\x04": f"it is a zip archive. {_UNPACK}",
+    b"\x1f\x8b": f"it is compressed with gzip. {_UNPACK}",
+    b"BZh": f"it is compressed with bzip2. {_UNPACK}",
+    b"7z\xbc\xaf": f"it is a 7z archive. {_UNPACK}",
+    b"<!doctype html": "it is a web page, which a server may have sent in place of the data.",
+    b"<html": "it is a web page, which a server may have sent in place of the data.",
+    b"version https://git-lfs": "it is a Git LFS pointer. Fetch the data with git lfs pull.",
+}
+
+
+def advice_on_format(path: str) -> str | None:
+    """What to do with a file that is an archive or the like. None if it is no such thing."""
+    start = lookup.first_bytes(path, _FIRST_BYTES)
+    if start[257:262] == b"ustar":
+        return f"it is a tar archive. {_UNPACK}"
+    starts = start, start.lstrip().lower()
+    return next(
+        (text for mark, text in _ADVICE.items() if any(one.startswith(mark) for one in starts)),
+        None,
+    )
+
+
+def is_zarr(path: str) -> bool:
+    return bool(lookup.present(within(path, mark) for mark in ZARR_MARKS))
+
+
+def is_local_store(path: str) -> bool:
+    return not is_address(path) and is_store(path)
+
+
+def is_store(path: str) -> bool:
+    """Whether xarray reads this, in place of GDAL."""
+    name = split_query(path)[0].lower()
+    if is_address(path):
+        if name.endswith(_SUFFIXES_OF_GDAL) or not is_remote(path):  # the first saves requests
+            return False
+        if is_remote_zarr(path):
+            return True
+    elif not os.path.isfile(path):
+        return is_zarr(path)
+    start = lookup.first_bytes(path, _FIRST_BYTES)
+    if name.endswith(_NETCDF_SUFFIXES):
+        return not start.startswith(_RASTERS_OF_GDAL) and advice_on_format(path) is None
+    if not start.startswith(_HDF5) or name.endswith(_HDF5_OF_GDAL):
+        return False
+    from propagate.formats.netcdf.kinds import has_cf_positions
+
+    return has_cf_positions(path)  # which GDAL's HDF5 driver would lose
+
+
+def is_remote_zarr(address: str) -> bool:
+    """Whether an address has Zarr's metadata. It must be JSON: some servers answer any name."""
+    if split_query(address)[0].lower().endswith(_NETCDF_SUFFIXES):
+        return False
+    marks = Snapshot().find_all(within(address, mark) for mark in ZARR_MARKS)
+    return any(mark.read((0, _FIRST_BYTES)).lstrip().startswith(b"{") for mark in marks)

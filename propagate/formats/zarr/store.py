@@ -1,0 +1,252 @@
+"""A Zarr store's groups and arrays, with what xarray does not say of them."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+from urllib.parse import unquote
+
+import numpy as np
+import xarray as xr
+from xarray.core import indexing  # as xarray's guide for back ends has it
+
+from propagate.conventions.band_metadata import BandMetadata
+from propagate.conventions.spec import FileSpec
+from propagate.formats.cf.chunks import Selection, in_whole
+from propagate.formats.cf.undecoded import open_undecoded
+from propagate.formats.identity import Files
+from propagate.formats.remote_files import RemoteFiles
+from propagate.formats.signatures import ZARR_MARKS, is_zarr
+from propagate.formats.zarr.chunks import ZarrVariable
+from propagate.numerics.arrays import Array
+from propagate.paths import is_address, is_on_the_web, split_folder, split_query, within
+from propagate.raster.frame import raster_dims
+from propagate.raster.indexing import Shape, Window, ceil_div
+from propagate.storage import lookup
+from propagate.storage.snapshot import Snapshot
+from propagate.storage.waiting import concurrently
+
+if TYPE_CHECKING:
+    from propagate.formats.zarr.remote import RemoteZarr
+
+
+_MOST_LISTED, _MOST_ASKED_FOR = 50_000, 1_000
+"""Limits on a remote array's chunks, beyond which finding each one's version takes too long."""
+
+
+class FilesByWindow(NamedTuple):
+    """Gives the files that a window of a local array draws on, whether or not they exist."""
+
+    folder: str
+    metadata: Any
+    chunk: Shape
+    selection: Selection
+
+    def __call__(self, window: Window) -> list[str]:
+        whole = in_whole(window, self.selection, self.metadata.shape)
+        spans = (
+            range(part.start // step, ceil_div(part.stop, step))
+            for part, step in zip(whole, self.chunk, strict=True)
+        )
+        chunks = map(self.metadata.encode_chunk_key, itertools.product(*spans))
+        names = ("zarr.json", ".zarray", ".zattrs", *chunks)
+        return [os.path.normpath(os.path.join(self.folder, name)) for name in names]
+
+
+@dataclass(frozen=True)
+class ZarrStore:
+    path: str = field(repr=False)
+    remote: RemoteZarr | None = None
+
+    @classmethod
+    def at(cls, path: str) -> ZarrStore:
+        if not is_address(path):
+            return cls(path)
+        from propagate.formats.zarr.remote import RemoteZarr
+
+        return cls(path, RemoteZarr(path, Snapshot()))
+
+    def access(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def _node(self, name: str = "") -> Any:
+        import zarr
+
+        if self.remote is not None:
+            return zarr.open(self.remote, path=name, mode="r")
+        return zarr.open(os.path.join(self.path, name), mode="r")
+
+    def _array(self, variable: str) -> Any:
+        return self._node("" if self.is_one_array else variable)
+
+    @property
+    def is_one_array(self) -> bool:
+        return _is_array(self._node())
+
+    def in_its_group(self) -> tuple[ZarrStore, str] | None:
+        """If the path leads to an array in a group with its coordinates: the group and name."""
+        folder, name = split_folder(self.path)
+        if self.is_one_array and is_zarr(folder) and _dimension_names(self._node()):
+            return ZarrStore.at(folder), unquote(name) if is_on_the_web(folder) else name
+        return None
+
+    def groups(self) -> list[str]:
+        found = [""]
+        if self.is_one_array:
+            return found
+        for group in found:  # which grows meanwhile
+            if self.remote is None:
+                names = sorted(os.listdir(os.path.join(self.path, group)))
+            else:
+                names = self.remote.names_in(group)
+            inner = [f"{group}/{name}".strip("/") for name in names]
+            are_groups = (concurrently if self.remote else map)(self._is_group, inner)
+            found += itertools.compress(inner, are_groups)
+        return found
+
+    def _is_group(self, name: str) -> bool:
+        if self.remote is None:
+            is_node = is_zarr(os.path.join(self.path, name))
+        else:
+            is_node = any(self.remote.metadata(f"{name}/{mark}") for mark in ZARR_MARKS)
+        return is_node and not _is_array(self._node(name))
+
+    def open_raw(self, group: str) -> xr.Dataset:
+        """Open a group lazily, and with nothing decoded."""
+        node = self._node(group)
+        if _is_array(node):
+            return xr.Dataset({"values": _as_variable(node)})
+        try:
+            engine = xr.backends.ZarrBackendEntrypoint
+            return open_undecoded(
+                self.remote or self.path, engine, group=group or None, consolidated=False
+            )
+        except KeyError:  # some array has no names for its dimensions
+            arrays = {name: _as_variable(one) for name, one in node.arrays()}
+            return xr.Dataset(_without_clashes(arrays), attrs=dict(node.attrs))
+
+    def folder_of(self, variable: str) -> str:
+        return self.path if self.is_one_array else within(self.path, variable)
+
+    def files_of(self, variables: Sequence[str]) -> Files:
+        """The files of these arrays alone, since the store's others may be huge."""
+        folders = {self.folder_of(name): name for name in variables}
+        if self.remote is None:
+            return Files.of(folders)
+        snapshot, listed, is_complete = self.remote.snapshot, [], True
+        for folder, name in folders.items():
+            found = lookup.listing(folder, "", True, _MOST_LISTED, snapshot.settings)
+            if found is not None:
+                self.remote.require_none_missed(found)
+                snapshot.states |= found
+                listed.append(folder)
+                continue
+            chunks = self._chunk_names(name)
+            is_complete &= chunks is not None
+            keys = ("zarr.json", ".zarray", ".zattrs", *(chunks or ()))
+            snapshot.find_all(within(folder, key) for key in keys)
+            refused = [key for key in chunks or () if within(folder, key) in snapshot.forbidden]
+            if refused and split_query(folder)[1]:  # a signature that fits its metadata has expired
+                snapshot.require(within(folder, refused[0]))
+            self.remote.refused_chunks += len(refused)
+        return Files.of([], is_complete, RemoteFiles.seen_in(snapshot, listed))
+
+    @property
+    def doubts(self) -> list[str]:
+        """Warnings of what `files_of` has met."""
+        count = 0 if self.remote is None else self.remote.refused_chunks
+        text = (
+            f'has {count:,} chunks that are "forbidden", as is all that its server lacks. They '
+            "were taken to hold the fill value."
+        )
+        return [text] if count else []
+
+    def _chunk_names(self, variable: str) -> list[str] | None:
+        """The name of every chunk that an array may have. None if there are too many."""
+        try:
+            node = self._array(variable)
+        except FileNotFoundError:  # a coordinate that xarray has made up
+            return []
+        counts = list(map(ceil_div, node.shape, node.shards or node.chunks))
+        if math.prod(counts) > _MOST_ASKED_FOR:
+            return None
+        return [node.metadata.encode_chunk_key(index) for index in np.ndindex(*counts)]
+
+    def files_by_window(self, variable: str, selection: Selection) -> FilesByWindow | None:
+        if self.remote is not None:
+            return None
+        node = self._array(variable)
+        chunk = node.shards or node.chunks
+        return FilesByWindow(self.folder_of(variable), node.metadata, chunk, selection)
+
+    def chunks_of(self, variable: str) -> ZarrVariable | None:
+        node = self._array(variable)
+        snapshot = None if self.remote is None else self.remote.snapshot
+        return ZarrVariable.of(node, self.folder_of(variable), snapshot)
+
+    def with_fill_value(self, band: BandMetadata, variable: str, spec: FileSpec) -> BandMetadata:
+        """Add the fill value as nodata, since chunks that were never written hold it.
+
+        Libraries default to 0, which is data too.
+        """
+        node = self._array(variable)
+        if node.fill_value is None or "_FillValue" in node.attrs or band.dtype.kind == "b":
+            return band
+        fill, is_format_2 = np.asarray(node.fill_value).item(), node.metadata.zarr_format == 2
+        if fill == 0 and not is_format_2:
+            return band
+        if "_FillValue" not in band.tags:
+            band = replace(band, more_nodata=((fill, "Zarr's fill value"),))
+        if fill != 0 or spec.nodata or 0 in (band.number("nodata"), band.number("missing_value")):
+            return band
+        return band.with_warning(
+            "has the fill value 0, which was taken as nodata, as xarray does. If its zeros are "
+            "data, add nodata=none; if not, nodata=0."
+        )
+
+
+def _is_array(node: object) -> bool:
+    return hasattr(node, "shape")
+
+
+def _dimension_names(array: Any) -> tuple[str, ...]:
+    names = array.attrs.get("_ARRAY_DIMENSIONS") or getattr(array.metadata, "dimension_names", None)
+    return tuple(names) if names and all(names) else ()
+
+
+def _as_variable(array: Any) -> xr.Variable:
+    dims = _dimension_names(array) or raster_dims(array.ndim)
+    attrs = {key: value for key, value in array.attrs.items() if key != "_ARRAY_DIMENSIONS"}
+    encoding = {"preferred_chunks": dict(zip(dims, array.chunks, strict=True))}
+    return xr.Variable(dims, indexing.LazilyIndexedArray(_LazyArray(array)), attrs, encoding)
+
+
+def _without_clashes(variables: dict[str, xr.Variable]) -> dict[str, xr.Variable]:
+    """Arrays of other shapes get dimensions of their own. The largest keep the usual names."""
+    sizes: dict[object, int] = {}
+    found = {}
+    for name, one in sorted(variables.items(), key=lambda item: -item[1].size):
+        if one.ndim == 1 and name in sizes:
+            one.dims = (name,)
+        elif any(sizes.get(dim, size) != size for dim, size in one.sizes.items()):
+            one.dims = tuple(f"{name}_{dim}" for dim in one.dims)
+        sizes |= one.sizes
+        found[name] = one
+    return found
+
+
+class _LazyArray(xr.backends.BackendArray):
+    def __init__(self, array: Any) -> None:
+        self._array, self.shape, self.dtype = array, array.shape, array.dtype
+
+    def __getitem__(self, key: Any) -> Array:
+        support = indexing.IndexingSupport.BASIC
+        found = indexing.explicit_indexing_adapter(
+            key, self.shape, support, self._array.__getitem__
+        )
+        return np.asarray(found)

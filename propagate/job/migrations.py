@@ -1,0 +1,99 @@
+"""Recipes of earlier formats, from JSON to JSON. Each step raises `KeyError` for a missing key."""
+
+from __future__ import annotations
+
+from propagate.node import Json, Node
+
+_HEADER = ("format", "propagate", "meaning", "output", "backend", "job", "key_count")
+_KINDS_OF_FORMAT_2 = {
+    # The key that tells an entry's kind: that kind, and the key that holds its values.
+    "value": ("number", None),
+    "path": ("file", None),
+    "array": ("array", None),
+    "inside": ("polygons", None),
+    "select": ("select", "from"),
+    "regrid": ("regrid", "regrid"),
+    "gridded": ("grid", None),
+    "joined": ("join", None),
+    "masked": ("mask", "masked"),
+    "matched": ("match", "matched"),
+    "reduced": ("reduce", "reduced"),
+    "model": ("model", None),
+}
+
+
+def from_format_1(recipe: Json) -> Json:
+    """Format 1 has one model, with any gradient or sigma beside it."""
+    operands = {name: _operand_of_format_1(entry) for name, entry in recipe["operands"].items()}
+    sigmas = {
+        key: operands.pop(key) for key in (f"sigma {name}" for name in recipe.get("sigma", ()))
+    }
+    entry = _model(recipe["model"], recipe["options"], operands)
+    entry |= {key: recipe[key] for key in ("formula", "function", "relabelled") if key in recipe}
+    if "gradient" in recipe:
+        entry = _model("gradient", {"by": recipe["gradient"]}, {"of": entry})
+    elif "sigma" in recipe:
+        entry = _model("uncertainty", {"of": recipe["sigma"]}, {"of": entry, **sigmas})
+    header = {key: recipe[key] for key in ("propagate", "backend", *({"job"} & recipe.keys()))}
+    output = {key: recipe["output"][key] for key in ("format", "dtype", "range", "co")}
+    return {**entry, **header, "format": 2, "output": output}
+
+
+def _model(name: str, options: Json, operands: Json) -> Json:
+    return {"model": name, "revision": 1, "options": options, "operands": operands}
+
+
+def _operand_of_format_1(entry: Json) -> Json:
+    if "value" in entry or "array" in entry:
+        return entry
+    identity = {"fingerprint": entry["fingerprint"], "encoding": entry["decoding"]}
+    file = {"path": entry["path"], "keys": entry["keys"], "identity": identity}
+    if "like" not in entry and "resampling" not in entry:
+        return file
+    # Its warp placed pixels only to an eighth of one, and was wrong at some edges.
+    return {"regrid": file, "revision": 0, "like": entry["like"], "resampling": entry["resampling"]}
+
+
+def from_format_2(recipe: Json) -> Json:
+    """Format 2 nests its entries, tells their kinds by their keys, and shares them by an `id`."""
+    shared: dict[int, Node] = {}
+
+    def node_of(entry: Json) -> Node:
+        settings = dict(entry)
+        if "same_as" in settings:
+            return shared[settings["same_as"]]
+        if "copy_of" in settings:
+            return Node("copy", settings, {"values": shared[settings.pop("copy_of")]}, 1)
+        kind, holder = _KINDS_OF_FORMAT_2[next((k for k in _KINDS_OF_FORMAT_2 if k in entry), "")]
+        inputs = {"values": node_of(settings.pop(holder))} if holder else {}
+        if kind == "model":
+            inputs = {name: node_of(operand) for name, operand in settings.pop("operands").items()}
+        elif kind == "array":
+            models = enumerate(settings.pop("made_from", ()))
+            inputs = {f"model {place}": node_of(model) for place, model in models}
+        elif kind == "polygons":
+            settings |= settings.pop("inside")
+        elif kind == "mask":
+            inputs["mask"] = node_of(settings.pop("mask"))
+            kind = "area" if inputs["mask"].kind == "polygons" else kind
+        elif kind == "grid":
+            inputs["clouds"] = Node("clouds", settings.pop("gridded"), {}, 1)
+        elif kind == "join":
+            inputs["files"] = Node("files", settings.pop("joined"), {}, 1)
+            for place, mask in enumerate(settings["masks"]):
+                own = (
+                    Node("files", mask["files"], {}, 1)
+                    if "files" in mask
+                    else node_of(mask["stage"])
+                )
+                inputs[f"mask {place}"] = own
+            settings["masks"] = [
+                {key: mask[key] for key in ("name", "keys")} for mask in settings["masks"]
+            ]
+        revision, number = settings.pop("revision", 1), settings.pop("id", 0)
+        shared[number] = Node(kind, settings, inputs, revision)
+        return shared[number]
+
+    header = {key: recipe[key] for key in _HEADER if key in recipe}
+    result = node_of({key: value for key, value in recipe.items() if key not in _HEADER})
+    return {**header, "format": 3, "nodes": result.to_json()}

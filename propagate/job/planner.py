@@ -1,0 +1,128 @@
+"""Check a call of a model, and make its plan."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from propagate.choices import BACKENDS
+from propagate.engine.kernel import require_traceable
+from propagate.engine.plan import Plan
+from propagate.engine.stage import Input, Stage
+from propagate.engine.tree import MAX_DEPTH
+from propagate.errors import PropagateError, unknown
+from propagate.job.names import NO_NAMES, Names
+from propagate.job.scope import Scope
+from propagate.ops.area.cut import Area, within_area
+from propagate.ops.dates import on_dates_of
+from propagate.ops.declaration import Model
+from propagate.ops.formula.apply import apply_model
+from propagate.ops.mask import mask_name, masked
+from propagate.ops.opening import Opening
+from propagate.ops.operands import NO_KEYS
+from propagate.ops.reduce.reduction import Reduction, reduced
+from propagate.ops.regrid.target import TargetGrid
+from propagate.ops.sensitivity.derivatives import sigma_name
+from propagate.ops.sensitivity.stages import uncertainty_of
+from propagate.ops.sensitivity.varied import name_of
+from propagate.raster.dates import time_axis
+
+
+class Extras(NamedTuple):
+    """What a command or a job asks for around its model."""
+
+    operand_masks: Mapping[str, Sequence[object]] = {}
+    result_masks: Sequence[object] = ()
+    area: Area | None = None
+    """If there is a target grid, that has been cut to the area already."""
+    reduction: Reduction | None = None
+
+
+NO_EXTRAS = Extras()
+
+
+def make_plan(
+    model: Model,
+    arguments: Mapping[str, object],
+    backend: str = "auto",
+    opening: Opening | None = None,
+    *,
+    names: Names = NO_NAMES,
+    sigmas: Mapping[str, object] | None = None,
+    extras: Extras = NO_EXTRAS,
+) -> Plan:
+    """The plan of one call. Files are opened, but no pixel is read.
+
+    With `sigmas`, the standard deviation is one more result.
+    """
+    if backend not in BACKENDS:
+        raise unknown("backend", backend, BACKENDS)
+    opening = replace(opening or Opening(), backend=backend)
+    operands, options = model.bind(arguments)
+    scope = Scope(operands, names, opening, masks=extras.operand_masks)
+    results = apply_model(model, {name: scope.operand(name) for name in operands}, options, opening)
+    if not operands and (grid := results[0].frame.grid):
+        # A model with no operands has made a grid of its own, which its masks must go on.
+        like = TargetGrid(grid, results[0].frame.spatial)
+        scope = Scope({}, names, replace(opening, like=like), masks=extras.operand_masks)
+    if sigmas is not None:
+        results += (_uncertainty(only_result(results), sigmas, scope, names),)
+    for number, value in enumerate(extras.result_masks):
+        name = mask_name(number)
+        mask = scope.result_mask(value, name, time_axis(results[0].frame))
+        if isinstance(mask, Stage):
+            mask = on_dates_of(mask, results[0].frame, NO_KEYS, name)
+        results = tuple(masked(result, mask, name) for result in results)
+    scope.require_all_used()
+    return checked_plan([_finished(result, extras, opening) for result in results])
+
+
+def _uncertainty(result: Stage, sigmas: Mapping[str, object], scope: Scope, names: Names) -> Stage:
+    """The result's standard deviation. A sigma may be for an operand, or for one of the `names`."""
+    given = resolve_sigmas(sigmas, scope)
+    # A name that only stands for an operand, as in `path = "=height"`, is that operand.
+    typed_as: dict[str, str] = {}
+    for name in given:
+        full = name_of(scope.named(name, name), name, result) if name in names.defined else name
+        if typed_as.setdefault(full, name) != name:
+            raise PropagateError(
+                f"{typed_as[full]} and {name} are one quantity. Give it one sigma."
+            )
+    return uncertainty_of(result, {full: given[name] for full, name in typed_as.items()})
+
+
+def _finished(result: Stage, extras: Extras, opening: Opening) -> Stage:
+    """The result cut to the area, and then reduced."""
+    if extras.area is not None:
+        result = within_area(result, extras.area, is_cut_already=opening.like is not None)
+    return result if extras.reduction is None else reduced(result, extras.reduction)
+
+
+def resolve_sigmas(sigmas: Mapping[str, object], scope: Scope) -> dict[str, Input]:
+    if not isinstance(sigmas, Mapping):
+        raise PropagateError(
+            f'give the sigmas by operand, as in {{"path": "2 m"}}, not {sigmas!r}.'
+        )
+    resolved = {}
+    for name, value in sigmas.items():
+        try:
+            resolved[name] = scope.resolve(value)
+        except PropagateError as error:
+            raise PropagateError(f"{sigma_name(name)}: {error}") from error
+    return resolved
+
+
+def only_result(results: Sequence[Stage]) -> Stage:
+    if len(results) > 1:
+        raise PropagateError("gradients and uncertainties are for formulas with one result.")
+    return results[0]
+
+
+def checked_plan(results: Sequence[Stage]) -> Plan:
+    if results[-1].depth > 2 * MAX_DEPTH:
+        raise PropagateError("the chain is too long. Save a step of it, and go on from there.")
+    plan = Plan.of(results)
+    if plan.backend != "reference":
+        require_traceable(plan)
+    return plan

@@ -1,0 +1,191 @@
+"""The record, kept in an output's tags, of how it was made: its nodes, as JSON."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from propagate.engine.constant import Constant
+from propagate.engine.stage import Input, Stage
+from propagate.engine.stored import Stored
+from propagate.engine.tree import stages_of
+from propagate.errors import PropagateError
+from propagate.formats.field import Field, Origin
+from propagate.formats.identity import IdentityRecord, what_changed
+from propagate.formats.polygons import Polygons
+from propagate.job.migrations import from_format_1, from_format_2
+from propagate.job.values import labels_record, small_array_record
+from propagate.node import MAX_DEPTH, Json, Node
+from propagate.paths import is_local, relative_path
+from propagate.raster.frame import changed_labels
+from propagate.redaction import redact
+from propagate.version import __version__
+
+FORMAT = 3
+
+Recipe = dict[str, Any]
+"""Parsed JSON, with the keys that docs/outputs.md lists."""
+
+_INCIDENTAL = ("propagate", "job", "backend", "key_count", "stored_format")
+"""The keys of a recipe that change no pixel."""
+
+
+def make_recipe(
+    result: Stage, backend: str, folder: str, output: Mapping[str, object], job: str | None
+) -> Recipe | None:
+    """The recipe of a result, or None for an array that no model or resampling has a part in.
+
+    Paths are relative to `folder`, so that outputs can move together with their inputs.
+    """
+    meaning, stages = result.label.meaning, stages_of([result])
+    if not (meaning or any(stage.is_computed or stage.not_covered for _, stage in stages)):
+        return None
+    recipe: Recipe = {
+        "format": FORMAT,
+        "propagate": __version__,
+        "nodes": _Writer(folder).node(result).to_json(),
+    }
+    recipe |= {"meaning": meaning and meaning._asdict(), "output": dict(output), "backend": backend}
+    if job is not None:
+        recipe["job"] = relative_path(job, folder)
+    as_stored: Recipe = json.loads(json.dumps(recipe))
+    return as_stored | {"key_count": count_keys(as_stored) + 1}
+
+
+def count_keys(value: object) -> int:
+    """The number of keys at any depth. A recipe stores it, so that a lost key is noticed."""
+    if isinstance(value, dict):
+        return len(value) + sum(map(count_keys, value.values()))
+    return sum(map(count_keys, value)) if isinstance(value, list) else 0
+
+
+class _Writer:
+    """What stages ask of a recipe; see `RecipeWriter`."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._written: dict[object, tuple[Input, Node]] = {}
+
+    def node(self, operand: Input) -> Node:
+        """An operand's node. A second use gets the same one, or a copy if it has other labels."""
+        is_file = isinstance(operand, Stored) and operand.field.origin is not None
+        key = id(operand) if is_file else operand.key  # a file is known again by its path
+        if key not in self._written:
+            node = (
+                Node("number", {"value": str(operand)})
+                if isinstance(operand, Constant)
+                else operand.node(self)
+            )
+            self._written[key] = operand, node.with_settings(self._labels(operand))
+        first, node = self._written[key]
+        if operand is first:
+            return node
+        return Node("copy", {"units": _units(operand), **self._labels(operand)}, {"values": node})
+
+    def _labels(self, operand: Input) -> Json:
+        """The units, and any coordinates that the user has changed."""
+        if isinstance(operand, Constant):
+            return {}
+        entry: Json = {"units": operand.label.units}
+        natural = operand.natural_frame
+        if natural is not None:
+            labels = None
+            if operand.frame.places_like(natural):
+                labels = labels_record(changed_labels(natural, operand.frame))
+            entry |= {"relabelled": True} if labels is None else {"labels": labels}
+        return entry
+
+    def files(self, kind: str, origin: Origin) -> Node:
+        spec = origin.spec
+        entry: Json = {
+            "path": self._path(spec.path),
+            "keys": spec.keys(),
+            "identity": origin.identity.record(),
+        }
+        if spec.other_paths:
+            entry["other_paths"] = list(map(self._path, spec.other_paths))
+        return Node(kind, entry)
+
+    def _path(self, path: str) -> str:
+        return relative_path(path, self._folder) if is_local(path) else redact(path)
+
+    def polygons(self, area: Polygons) -> Node:
+        if area.identity is not None:
+            file = self._path(area.identity.path) + (f",layer={area.layer}" if area.layer else "")
+            return Node("polygons", {"file": file, "identity": area.identity.record()})
+        shapes = [[ring.tolist() for ring in rings] for rings in area.shapes]
+        geometry = {"type": "MultiPolygon", "coordinates": shapes}
+        return Node("polygons", {"geometry": geometry, "crs": area.crs})
+
+    def small_array(self, stage: Stage, field: Field) -> Json:
+        return small_array_record(stage, field)
+
+
+def _units(operand: Input) -> str | None:
+    return operand.units if isinstance(operand, Constant) else operand.label.units
+
+
+def damaged(name: str) -> PropagateError:
+    return PropagateError(f"the recipe of {name} is damaged.")
+
+
+@contextmanager
+def as_damage(name: str) -> Iterator[None]:
+    """A key that is missing, or a value of the wrong kind, means that the recipe is damaged."""
+    try:
+        yield
+    except RecursionError:
+        raise PropagateError(
+            f"the recipe of {name} is damaged: it nests over {MAX_DEPTH} deep."
+        ) from None
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        raise damaged(name) from error
+
+
+def parse_recipe(text: str | None, name: str) -> Recipe:
+    """A tag's recipe in the present format. Its `stored_format` is the one that the tag has."""
+    if text is None:
+        raise PropagateError(
+            f"{name} has no recipe. Only a model's own result gets one when it is saved."
+        )
+    with as_damage(name):
+        recipe = json.loads(text)
+        if (stored_format := recipe["format"]) > FORMAT:
+            raise PropagateError(
+                f"the recipe of {name} has format {stored_format}, and propagate {__version__} "
+                f"reads up to {FORMAT}. Upgrade propagate."
+            )
+        if stored_format == 1:
+            recipe = from_format_1(recipe)
+        elif count_keys(recipe) != recipe["key_count"]:
+            raise damaged(name)
+        recipe = from_format_2(recipe) if stored_format < FORMAT else recipe
+        Node.from_json(recipe["nodes"])
+        if not {"propagate", "backend", "output"} <= recipe.keys():
+            raise damaged(name)
+        return dict(recipe, stored_format=stored_format)
+
+
+def gives_same_pixels(old: Recipe, new: Recipe) -> bool:
+    """Whether an output with the `old` recipe is what the `new` one would make.
+
+    Never true where an identity says too little to be sure, as those of format 1 do.
+    """
+    if (old["backend"] == "reference") != (new["backend"] == "reference"):
+        return False  # the other back ends give the same bits
+    old, new = ({k: v for k, v in one.items() if k not in _INCIDENTAL} for one in (old, new))
+    return _is_same(old, new)
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    """Equality of JSON, but for the identities of inputs, which have a comparison of their own."""
+    if isinstance(old, list) and isinstance(new, list):
+        return len(old) == len(new) and all(map(_is_same, old, new))
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return bool(old == new)
+    if new.keys() == IdentityRecord.__required_keys__ and not isinstance(new["files"], dict):
+        is_known = new["files"] is not None and old.get("files") == new["files"]
+        return is_known and what_changed(old, new) is None  # type: ignore[arg-type]
+    return old.keys() == new.keys() and all(_is_same(old[key], new[key]) for key in new)

@@ -1,0 +1,310 @@
+"""Resolve a call's operands, where some are formulas of the others, of names or of steps."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+
+from propagate.conventions.spec import FileSpec, file_spec
+from propagate.engine.constant import Constant
+from propagate.engine.stage import Input, Stage
+from propagate.engine.tree import MAX_DEPTH
+from propagate.errors import GridError, PropagateError, unknown
+from propagate.formats.file_set import FileSet, narrowed, open_file_set
+from propagate.job.names import Names, as_formula, find_call
+from propagate.ops.dates import within_period
+from propagate.ops.formula.apply import apply_model
+from propagate.ops.formula.expression import names_used
+from propagate.ops.formula.keys import with_keys
+from propagate.ops.formula.user import calc_model, require_numbers_in_unit
+from propagate.ops.mask import Mask, are_bands_of_one_set, by_other_band, mask_name
+from propagate.ops.mosaic.joining import files_overlap
+from propagate.ops.opening import Opening
+from propagate.ops.operands import NO_KEYS, as_written, stated
+from propagate.ops.preparation import as_mask, dates_of, opened, prepared, resolve
+from propagate.raster.dates import TimeAxis, time_axis
+from propagate.units import ratio
+
+
+class _NameError(PropagateError):
+    """An error about the names as a whole, which gets no operand's name in front of it."""
+
+
+class Scope:
+    """The operands of one model. Each is resolved once, however many formulas use it."""
+
+    def __init__(
+        self,
+        operands: Mapping[str, object],
+        names: Names,
+        opening: Opening,
+        outer: Scope | None = None,
+        masks: Mapping[str, Sequence[object]] | None = None,
+    ) -> None:
+        """A step has an `outer` scope, in which it finds whatever is not its own."""
+        self._operands, self._names, self._opening, self._outer = operands, names, opening, outer
+        self._masks = masks or {}
+        """The masks of each operand, name or step."""
+        self._on_job_grid: Scope | None = None
+        """In a scope from `_on_own_grids`: the one it was made from, which has the target grid."""
+        self._resolved: dict[tuple[str, str], Input] = {}
+        self._resolving: list[tuple[int, str, str]] = outer._resolving if outer else []
+        """The scope, kind and name of all that is being resolved now, to find cycles."""
+        self._used: set[str] = outer._used if outer else set()
+        if twice := names.lets.keys() & names.steps.keys():
+            raise PropagateError(f"{min(twice)} is both a name and a step. Rename one of them.")
+
+    def operand(self, name: str) -> Input:
+        return self._once("operand", name, lambda: self.resolve(self._operands[name], name, name))
+
+    def resolve(self, value: object, asker: str | None = None, name: str = "") -> Input:
+        """A value, which may be a formula, as a constant or a stage under the masks for `name`.
+
+        `asker` is the operand whose value this is. In its formula, its own name means a name or
+        step that is called so too.
+        """
+        written = as_formula(value, self._opening.base)
+        if written is None:
+            value = as_written(value, self._opening.base)
+            if isinstance(value, FileSpec):
+                return self._of_files(value, name)
+            found = resolve(value, self._opening)
+            return self._prepared(found, NO_KEYS, name) if name in self._masks else found
+        keys = file_spec(f"={written.formula}", written.keys)
+        # With a method or a mask of its own, it is computed first and resampled afterwards.
+        is_resampled_last = keys.resampling or (
+            name in self._masks and written.formula.isidentifier()
+        )
+        scope = self._on_own_grids if is_resampled_last else self
+        try:
+            found = scope._formula(written.formula, keys, asker)
+        except GridError as error:
+            if scope is self:
+                raise
+            raise PropagateError(
+                f"{error.difference}\nWith resampling= of its own, a formula is computed on its "
+                "operands' grid, so they must share one."
+            ) from None
+        if isinstance(found, Stage):
+            found = within_period(found, keys.time, keys.name)
+        opening = self._opening if is_resampled_last else replace(self._opening, like=None)
+        return self._prepared(found, keys, name, opening)
+
+    def _of_files(self, spec: FileSpec, name: str) -> Stage:
+        if spec.match:
+            spec = self._narrowed(spec, self.dates())
+        source = opened(spec)
+        masks = self._masks_of(name, source)
+        if isinstance(source, FileSet) and name and files_overlap(source):
+            masks += self._masks_by_other_bands(spec, name, source)
+        return prepared(source, spec, self._opening, masks, self.dates)
+
+    def _narrowed(self, spec: FileSpec, wanted: TimeAxis | None) -> FileSpec:
+        return narrowed(spec, wanted.dates) if wanted and self._opening.narrows_patterns else spec
+
+    def _masks_by_other_bands(self, spec: FileSpec, name: str, files: FileSet) -> list[Mask]:
+        """Where files overlap, a pixel comes from the first that has all of its operands."""
+        masks = []
+        for other, value in {**self._names.lets, **self._operands}.items():
+            if other == name or as_formula(value, self._opening.base) is not None:
+                continue
+            theirs = as_written(value, self._opening.base)
+            if not isinstance(theirs, FileSpec):
+                continue
+            theirs = self._narrowed(theirs, self.dates()) if theirs.match else theirs
+            if are_bands_of_one_set(spec, theirs) and theirs.fill is None:
+                bands = open_file_set(theirs)
+                masks += by_other_band(other, files, bands, self._masks_of(other, bands, True))
+        return masks
+
+    def _masks_of(
+        self, name: str, source: Input | FileSet, only_patterns: bool = False
+    ) -> list[Mask]:
+        return [
+            self._mask(name, number, value, source)
+            for number, value in enumerate(self._masks.get(name, ()))
+            if not (only_patterns and as_formula(value, self._opening.base))
+        ]
+
+    def _prepared(
+        self, source: Input, keys: FileSpec, name: str, opening: Opening | None = None
+    ) -> Input:
+        masks = self._masks_of(name, source)
+        if not isinstance(source, Constant):
+            return prepared(source, keys, opening or self._opening, masks, self.dates)
+        if masks or keys.time or keys.match:
+            raise PropagateError("a number has no pixels or dates to mask, select or match.")
+        return source
+
+    def _mask(self, operand: str, number: int, value: object, source: Input | FileSet) -> Mask:
+        name, scope = mask_name(number), self._without_masks_of(operand)
+        try:
+            if (written := as_formula(value, self._opening.base)) is not None:
+                keys = file_spec(f"={written.formula}", written.keys)
+                found = scope._formula(written.formula, keys, None)
+            elif isinstance(keys := as_written(value, self._opening.base), FileSpec):
+                return as_mask(name, opened(self._narrowed(keys, dates_of(source))), keys)
+            else:
+                found, keys = resolve(value, self._opening), NO_KEYS
+        except PropagateError as error:
+            raise PropagateError(f"{name}: {error}") from error
+        if isinstance(found, Constant):
+            raise PropagateError(f"{name} is a number, and must be a raster or a condition.")
+        return as_mask(name, within_period(found, keys.time, name), keys)
+
+    def result_mask(self, value: object, name: str, dates: TimeAxis | None) -> Input:
+        """A mask for the result. It is resampled by nearest, unless it names another method."""
+        written = as_formula(value, self._opening.base)
+        keys = as_written(value, self._opening.base) if written is None else None
+        if isinstance(keys, FileSpec):
+            method = keys.resampling or ("nearest" if self._opening.like else None)
+            value = replace(keys if keys.match else self._narrowed(keys, dates), resampling=method)
+        return self._once("mask", name, lambda: self.resolve(value))
+
+    def dates(self) -> TimeAxis | None:
+        """The dates for `match`: those of the first operand, name or step that has its own."""
+        given = {**self._names.lets, **self._operands} if self._outer is None else self._operands
+        names = [*self._operands, *(self._names.defined if self._outer is None else ())]
+        busy = {name for _, _, name in self._resolving}
+        found = []
+        for name in dict.fromkeys(names):
+            if name in busy or (name in given and not self._may_give_dates(given[name])):
+                continue
+            operand = self.operand(name) if name in self._operands else self.named(name)
+            if isinstance(operand, Stage) and (axis := time_axis(operand.frame)):
+                found.append(axis)
+        if not found and self._outer is not None:
+            return self._outer.dates()
+        return min(found, key=lambda axis: axis.dim is None, default=None)
+
+    def _may_give_dates(self, value: object) -> bool:
+        """False for a formula or a file with `match`, which take their dates from others."""
+        if as_formula(value, self._opening.base) is not None:
+            return False
+        return getattr(as_written(value, self._opening.base), "match", None) is None
+
+    def _formula(self, formula: str, keys: FileSpec, asker: str | None) -> Input:
+        known = self._known()
+        used = names_used(formula, known)
+        inputs = {name: self.named(name, asker) for name in used}
+        if used == [formula]:
+            found = inputs[formula]
+        else:
+            result_units = keys.units if (keys.scale, keys.offset) == (None, None) else None
+            require_numbers_in_unit(formula, [stated(*one) for one in inputs.items()], result_units)
+            model = calc_model(formula, used, as_operand=True)
+            (found,) = apply_model(model, inputs, {}, self._opening)
+        own = stated(formula, found)
+        is_relabelled = keys.units and own.text and own.by_user and not keys.changes_values
+        if is_relabelled and ratio(own.text or "", keys.units or "") not in (None, 1):
+            raise PropagateError(
+                f"{own.name} is in {own.text}, and units={keys.units} converts nothing."
+            )
+        return with_keys(found, keys, self._opening)
+
+    def named(self, name: str, asker: str | None = None) -> Input:
+        """What a name in a formula stands for: an operand, a name from `let`, or a step."""
+        if name in self._operands and (name != asker or name not in self._defined()):
+            is_also_defined = self._outer is None and name in self._names.defined
+            if is_also_defined and as_formula(self._operands[name]) != (name, []):
+                raise _NameError(f"{name} is both an operand and a name. Rename one of them.")
+            return self.operand(name)
+        if self._outer is not None:
+            return self._outer.named(name, name if name in self._names.defined else None)
+        self._used.add(name)
+        if name in self._names.lets:
+            return self._once("let", name, lambda: self.resolve(self._names.lets[name], None, name))
+        if name in self._names.steps:
+            return self._once("step", name, lambda: self._step(name))
+        problem = unknown("name", name, [one for one in self._known() if one != asker])
+        raise PropagateError(f"{problem} Give it a value with `let`, as in {name}=FILE.")
+
+    def require_all_used(self) -> None:
+        if strangers := self._masks.keys() - self._known():
+            raise unknown("operand to mask", min(strangers), self._known())
+        if unused := [name for name in self._names.defined if name not in self._used]:
+            raise PropagateError(f"no formula uses {', '.join(unused)}. Use it or leave it out.")
+
+    def _defined(self) -> list[str]:
+        return self._names.defined if self._outer is None else self._outer._known()
+
+    def _known(self) -> list[str]:
+        return list(dict.fromkeys([*self._operands, *self._defined()]))
+
+    @cached_property
+    def _on_own_grids(self) -> Scope:
+        """This scope with no target grid, so that each operand stays on its own."""
+        if self._opening.like is None:
+            return self
+        opening = replace(self._opening, like=None)
+        scope = Scope(self._operands, self._names, opening, masks=self._masks)
+        scope._resolving, scope._used, scope._on_job_grid = self._resolving, self._used, self
+        return scope
+
+    def _without_masks_of(self, name: str) -> Scope:
+        """This scope with no target grid and no masks for `name`.
+
+        A mask may be a condition on the very operand that it masks.
+        """
+        if name not in self._masks:
+            return self._on_own_grids
+        masks = {key: value for key, value in self._masks.items() if key != name}
+        scope = Scope(self._operands, self._names, replace(self._opening, like=None), masks=masks)
+        scope._resolving, scope._used = self._resolving, self._used
+        return scope
+
+    def _step(self, name: str) -> Input:
+        """A step's result. It is computed on its own inputs' grid, and then put on the job's."""
+        step, opening = self._names.steps[name], self._opening
+        if opening.like is not None or name in self._masks:
+            result = self._without_masks_of(name).named(name, asker=name)
+            return self._prepared(result, NO_KEYS, name)
+        model, arguments, names = find_call(step.model, step.formula, step.arguments, self._names)
+        operands, options = model.bind(arguments)
+        helpers = {key: value for key, value in names.lets.items() if key not in self._names.lets}
+        scope = Scope({**operands, **helpers}, self._names, opening, self)
+        (stage,) = apply_model(
+            model, {key: scope.operand(key) for key in operands}, options, opening
+        )
+        return stage
+
+    def _once(self, kind: str, name: str, make: Callable[[], Input]) -> Input:
+        """What `make` gives, which is kept for the next time that this name is asked for."""
+        if (kind, name) not in self._resolved:
+            with self._within(kind, name):
+                self._resolved[kind, name] = make()
+        found, job = self._resolved[kind, name], self._on_job_grid
+        if job is not None and kind != "step" and not job._would_resample(found):
+            # Both then use one stage, so that a sigma finds the name in both.
+            return job._resolved.setdefault((kind, name), found)
+        return found
+
+    def _would_resample(self, operand: Input) -> bool:
+        like = self._opening.like and self._opening.like.grid
+        if not isinstance(operand, Stage) or operand.is_bare or like is None:
+            return False
+        return operand.frame.grid is None or not operand.frame.grid.is_same(like)
+
+    @contextmanager
+    def _within(self, kind: str, name: str) -> Iterator[None]:
+        """While a name is resolved: refuse a cycle, and put the name in front of any error."""
+        place = id(self), kind, name
+        if place in self._resolving:
+            circle = [each for _, _, each in self._resolving[self._resolving.index(place) :]]
+            path = " -> ".join(one for one, _ in itertools.groupby(circle))
+            raise _NameError(f"{name} depends on itself, in a cycle: {path} -> {name}.")
+        if len(self._resolving) > 2 * MAX_DEPTH:
+            raise _NameError(f"names are nested too deeply, at {name}.")
+        self._resolving.append(place)
+        try:
+            yield
+        except _NameError:
+            raise
+        except PropagateError as error:
+            message = str(error).removeprefix(f"{name}: ")
+            raise PropagateError(f"{name}: {message}") from error
+        finally:
+            self._resolving.pop()

@@ -1,0 +1,48 @@
+"""The arrays that an operand may hold, and what works on all of them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+Array: TypeAlias = npt.NDArray[Any]
+"""A NumPy array, or a CuPy or Dask array, which are used only as far as they are like one."""
+DType: TypeAlias = np.dtype[Any]
+Index: TypeAlias = tuple[Any, ...]
+"""Anything that NumPy takes in square brackets."""
+
+
+def cut(array: Array, index: Index) -> Array:
+    """Index an array as if it had been broadcast, while leaving its axes of length 1 alone."""
+    parts = (part if n != 1 else slice(None) for part, n in zip(index, array.shape, strict=True))
+    return array[(*parts, ...)]
+
+
+def indexed(array: Array, *index: object) -> Array:
+    """An array, also where the index leaves no axis."""
+    keys: Index = (*index, ...)
+    return array[keys]
+
+
+def on_host(array: Array) -> Array:
+    """A CuPy array as NumPy, and any other as it is."""
+    download = getattr(array, "get", None)
+    return array if download is None else np.asarray(download())
+
+
+def where_it_is(array: Any) -> AbstractContextManager[object]:
+    """Makes a CuPy array's GPU the current one. CuPy works there, and waits for no other."""
+    gpu: Any = getattr(array, "device", None)
+    return type(gpu)(gpu.id) if hasattr(gpu, "use") else nullcontext()
+
+
+def is_lazy(array: object) -> bool:
+    return hasattr(array, "__dask_graph__") and array.__dask_graph__() is not None
+
+
+ArrayChunks = Mapping[str, Array]
+"""For each read of the user's own array, what one chunk needs. In a graph they are still lazy."""

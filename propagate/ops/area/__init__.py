@@ -1,0 +1,1 @@
+"""Cut to bounds or polygons."""

@@ -1,0 +1,256 @@
+"""Cut a result to an area: to bounds, or to the pixels within polygons."""
+
+from __future__ import annotations
+
+import math
+import re
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from propagate.conventions.spec import parse_finite
+from propagate.engine.selection import View, select
+from propagate.engine.stage import Builder, Stage
+from propagate.errors import PropagateError
+from propagate.formats.polygons import Polygon, Polygons, open_polygons
+from propagate.meaning import Label
+from propagate.node import Node
+from propagate.ops.area.inside import NUDGE, Inside, InsideByPositions
+from propagate.ops.area.outline import corners_of, in_pixels
+from propagate.ops.area.positions import Positions, as_plain_polygons, points_within
+from propagate.ops.mask import masked
+from propagate.ops.regrid.footprint import full_turn
+from propagate.ops.regrid.geometry import Geometry
+from propagate.ops.regrid.positions import clipped, turns_between
+from propagate.ops.regrid.survey import Georeference, georeference_of
+from propagate.ops.regrid.target import Resampling, TargetGrid
+from propagate.raster.crs import parse_crs, same_crs
+from propagate.raster.frame import Frame
+from propagate.raster.grid import TOLERANCE, Grid
+from propagate.raster.indexing import Picks, as_picks
+
+_MOST_CENTRES = 100
+"""A polygon whose box has more centres is taken to hold one."""
+
+
+class Area(NamedTuple):
+    """What `bounds`, `bounds_crs` and `aoi` ask for."""
+
+    outline: Polygons
+    """The result is cut to its bounding box on the grid. Its CRS is "" if it is the grid's own."""
+    polygons: Polygons | None = None
+    """Pixels outside these are nodata."""
+
+    @classmethod
+    def of(cls, bounds: object, bounds_crs: object, aoi: object, base: str = "") -> Area | None:
+        polygons = None if aoi is None else open_polygons(aoi, base)
+        if polygons is not None and polygons.may_go_either_way:
+            raise PropagateError(
+                f"{polygons.name} has an edge that may cross the antimeridian, or go the long way "
+                "round the globe. For the first, write its longitudes past 180, such as 190 for "
+                "-170; for the second, add a corner in the middle of that edge."
+            )
+        if bounds is None:
+            if bounds_crs is not None:
+                raise PropagateError("`bounds_crs` needs `bounds`.")
+            return None if polygons is None else cls(polygons, polygons)
+        west, south, east, north = parse_bounds(bounds)
+        ring = np.array([[west, south], [east, south], [east, north], [west, north], [west, south]])
+        crs = "" if bounds_crs is None else parse_crs(bounds_crs)
+        return cls(Polygons("`bounds`", ((ring,),), crs, is_box=True), polygons)
+
+
+def parse_bounds(bounds: object) -> tuple[float, ...]:
+    parts = re.split(r"[\s,]+", bounds.strip()) if isinstance(bounds, str) else bounds
+    if not (isinstance(parts, list | tuple | np.ndarray) and len(parts) == 4):
+        raise PropagateError(
+            f"`bounds` are four numbers: west, south, east and north, not {bounds!r}."
+        )
+    west, south, east, north = (float(parse_finite(part)) for part in parts)
+    if south >= north or west == east:
+        raise PropagateError("`bounds` enclose nothing. Give them as west, south, east and north.")
+    return west, south, east, north
+
+
+def window_of(source: Georeference, area: Area) -> tuple[range, range]:
+    """The rows and columns that an area touches. On a global grid they may go past its seam."""
+    geometry = _geometry(source, area.outline)
+    if not (shapes := in_pixels(geometry, area.outline)):
+        raise _no_shared_pixel(area.outline, source)
+    points = corners_of(shapes)
+    (left, top), (right, bottom) = points.min(axis=0) + TOLERANCE, points.max(axis=0) - TOLERANCE
+    rows = clipped(min(top, bottom), max(top, bottom), source.grid.height)
+    spans = [
+        clipped(left - turn, max(left, right) - turn, source.grid.width)
+        for turn in turns_between(geometry, left, max(left, right))
+    ]
+    if not (rows and any(spans)):
+        raise _no_shared_pixel(area.outline, source)
+    hull = range(min(span.start for span in spans), max(span.stop for span in spans))
+    across_the_seam = range(math.floor(left), math.ceil(right))[: geometry.cycle or None]
+    is_shorter = right - left < (geometry.cycle or len(hull))
+    return rows, across_the_seam if len(spans) > 1 and is_shorter else hull
+
+
+def _no_shared_pixel(polygons: Polygons, source: Georeference) -> PropagateError:
+    hint = "" if polygons.crs else " They are in its CRS, unless you give `bounds_crs`."
+    return PropagateError(f"{polygons.name} and the grid ({source.grid}) share no pixel.{hint}")
+
+
+def extent_in(area: Area, crs: str | None) -> list[tuple[float, float]]:
+    """An area's lowest and highest x, and then y, in a CRS."""
+    in_map_units = Georeference(Grid(1, 1, (1, 0, 0, 0, 1, 0), crs), ())
+    shapes = in_pixels(_geometry(in_map_units, area.outline), area.outline, is_on_a_raster=False)
+    x, y = corners_of(shapes).T
+    turn = full_turn(crs)
+    if turn and np.ptp(x) > 3 * turn:  # around a pole
+        x, y = np.array([-turn / 2, turn / 2]), y.clip(-turn / 4, turn / 4)
+    return [(float(one.min()), float(one.max())) for one in (x, y)]
+
+
+def cropped_target(target: TargetGrid, area: Area) -> TargetGrid:
+    spans = window_of(Georeference(target.grid, target.dims), area)
+    coords = {
+        dim: one._replace(values=one.values[span.start : span.stop])
+        for dim, span in zip(target.dims, spans, strict=True)
+        if (one := target.coords.get(dim)) and span.start >= 0 and span.stop <= len(one.values)
+    }
+    return TargetGrid(target.grid.window(*spans), target.dims, coords)
+
+
+def within_area(stage: Stage, area: Area, is_cut_already: bool) -> Stage:
+    """The stage cut to the bounding box of an area, with nodata outside its polygons."""
+    if is_cut_already:
+        return within_polygons(stage, area.polygons)
+    if (positions := Positions.of(stage.frame)) is None:
+        return within_polygons(_cropped(stage, area), area.polygons)
+    outline = as_plain_polygons(area.outline)
+    spans = [range(one.min(), one.max() + 1) for one in np.nonzero(positions.within(outline))]
+    stage = _selected(stage, dict(zip(positions.dims, spans, strict=True)))
+    stage = within_polygons(stage, outline, "bounds") if area.outline.is_box else stage
+    return within_polygons(stage, area.polygons)
+
+
+def _cropped(stage: Stage, area: Area) -> Stage:
+    source = _georeference(stage.frame, area)
+    rows, columns = window_of(source, area)
+    if columns.start >= 0 and columns.stop <= source.grid.width:
+        return _selected(stage, dict(zip(source.dims, (rows, columns), strict=True)))
+    if stage.frame.grid is not None and stage.frame.grid.crs:
+        from propagate.ops.regrid.regridding import regridded  # it would slow every other start
+
+        target = TargetGrid(source.grid.window(rows, columns), source.dims)
+        return regridded(stage, Resampling(target), "auto")
+    period = round(_geometry(source, area.outline).period or 1)
+    picks = rows, as_picks([k % period for k in columns if k % period < source.grid.width])
+    cut = _selected(stage, dict(zip(source.dims, picks, strict=True)))
+    own = cut.frame.coords[source.dims[1]]
+    longitudes = np.unwrap(own.values, period=360)
+    longitudes -= 360 * (longitudes.max() > 360)
+    coords = {**cut.frame.coords, source.dims[1]: own._replace(values=longitudes, bounds=None)}
+    return replace(cut, frame=replace(cut.frame, coords=coords), natural_frame=cut.frame)
+
+
+def _selected(stage: Stage, picks: Mapping[str, Picks]) -> Stage:
+    index = [picks.get(dim, range(size)) for dim, size in stage.frame.sizes.items()]
+    return select(stage, View.whole(stage.frame.shape).indexed(index))
+
+
+def within_polygons(stage: Stage, polygons: Polygons | None, name: str = "aoi") -> Stage:
+    if polygons is None:
+        return stage
+    return masked(stage, inside(stage.frame, polygons), name, is_condition=True)
+
+
+def inside(frame: Frame, polygons: Polygons) -> Stage:
+    """A stage that says whether each pixel's centre lies within the polygons."""
+    label, key = Label("aoi"), uuid.uuid4().hex
+    if (positions := Positions.of(frame)) is not None:
+        own, flags = (
+            Frame({dim: frame.sizes[dim] for dim in positions.dims}),
+            positions.within(polygons),
+        )
+        return InsideByPositions(frame=own, label=label, key=key, area=polygons, flags=flags)
+    source = _georeference(frame, Area(polygons))
+    geometry, shapes = _geometry(source, polygons), []
+    for rings in in_pixels(geometry, polygons):
+        columns = np.concatenate(rings)[:, 0]
+        left, right = columns.min(), columns.max()
+        is_unrolled = geometry.period and right - left > 3 * geometry.period
+        for turn in [0.0] if is_unrolled else turns_between(geometry, left, right):
+            shapes.append(tuple(ring - (turn, 0) + NUDGE for ring in rings))
+    if not shapes:
+        raise _no_shared_pixel(polygons, source)
+    coords = {
+        key: one
+        for key, one in frame.coords.items()
+        if one.dims and set(one.dims) <= set(source.dims)
+    }
+    own = Frame({dim: frame.sizes[dim] for dim in source.dims}, coords, frame.grid, frame.spatial)
+    warnings = _doubts_about_sizes(shapes, polygons)
+    return Inside(
+        frame=own, label=label, key=key, warnings=warnings, polygons=tuple(shapes), area=polygons
+    )
+
+
+def _doubts_about_sizes(shapes: Sequence[Polygon], polygons: Polygons) -> tuple[str, ...]:
+    """Warn of polygons that hold no pixel's centre, unless they are only the islets of a shape."""
+    empty = sum(map(_holds_no_centre, shapes))
+    if not empty or (polygons.has_parts and empty < len(shapes)):
+        return ()
+    return (
+        f"in {polygons.name}, {empty:,} of {len(shapes):,} polygons are smaller than a pixel or "
+        "hold no pixel's centre, and so give no value. Put the job on a finer grid with `res`.",
+    )
+
+
+def _holds_no_centre(rings: Polygon) -> bool:
+    corners = np.concatenate(rings) - 0.5
+    (left, top), (right, bottom) = np.ceil(corners.min(axis=0)), corners.max(axis=0)
+    if (right - left) * (bottom - top) > _MOST_CENTRES or len(corners) > _MOST_CENTRES:
+        return False
+    x, y = np.meshgrid(np.arange(left, right) + 0.5, np.arange(top, bottom) + 0.5)
+    return not points_within(x.ravel(), y.ravel(), [rings], None).any()
+
+
+def _without_map_grid(area_name: str) -> PropagateError:
+    return PropagateError(
+        f"{area_name} needs a result on a map grid. Warp the inputs onto one first, as gdalwarp "
+        "does, or in Python select their rows and columns with isel."
+    )
+
+
+def _georeference(frame: Frame, area: Area) -> Georeference:
+    """Axes that are only named as longitudes and latitudes go round the globe too."""
+    try:
+        found = georeference_of(frame, "the result")
+    except PropagateError:
+        raise _without_map_grid(area.outline.name) from None
+    is_named_so = found.dims[1].lower() in ("lon", "longitude") and found.dims[1] in frame.coords
+    if found.grid.crs or not is_named_so or abs(frame.coords[found.dims[1]].values).max() > 360:
+        return found
+    if found.uneven is None:
+        return found._replace(grid=replace(found.grid, crs=parse_crs("EPSG:4326")))
+    longitudes = frame.coords[found.dims[1]]._replace(attrs={"units": "degrees_east"})
+    return georeference_of(
+        replace(frame, coords={**frame.coords, found.dims[1]: longitudes}), "the result"
+    )
+
+
+def _geometry(source: Georeference, polygons: Polygons) -> Geometry:
+    """How polygons lie on a grid. The positions of its target are the polygons' coordinates."""
+    grid, crs = source.grid, polygons.crs or source.grid.crs
+    if grid.transform is None and source.uneven is None:
+        raise _without_map_grid(polygons.name)
+    if crs and not grid.crs:
+        raise PropagateError(f"the result has no CRS, so {polygons.name} cannot be placed on it.")
+    is_one_system = not (crs and grid.crs) or same_crs(crs, grid.crs)
+    return Geometry(grid, Grid(1, 1, (1, 0, 0, 0, 1, 0), crs), is_one_system, source.uneven)
+
+
+def from_node(node: Node, builder: Builder, name: str) -> Stage:
+    polygons = builder.build(node.inputs["mask"], name)
+    return within_polygons(builder.values(node, name), polygons, node.settings["mask_name"])

@@ -1,0 +1,137 @@
+"""Whether each pixel's centre lies inside any of some polygons: 1 or 0."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from propagate.engine.positions import Placement, Spots
+from propagate.engine.stage import (
+    Evaluated,
+    Form,
+    KernelSide,
+    Placed,
+    RecipeWriter,
+    ReferenceSide,
+    Stage,
+)
+from propagate.formats.identity import Identity
+from propagate.formats.polygons import Polygon, Polygons
+from propagate.node import Node
+from propagate.numerics.arrays import Array
+from propagate.raster.indexing import Picks, Shape, as_picks, outer_index
+
+NUDGE = np.array([1e-6, -1.414e-6])
+"""Moves the polygons, so that a centre on an edge is on one side of it, as it is for GDAL."""
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Inside(Stage):
+    polygons: tuple[Polygon, ...] = ()
+    """Their corners are positions in the raster: a column, and then a row."""
+    area: Polygons | None
+    """The polygons as the user gave them. None within a task."""
+
+    def place_inputs(self, placement: Placement) -> Mapping[str, Placement]:
+        return {}
+
+    def for_kernel(self, kernel: KernelSide, placed: Placed, form: Form) -> Evaluated:
+        rows, columns = placed.placement.within(kernel.window)
+        is_inside = self._burnt(rows, columns) if kernel.has_pixels else np.ones((1, 1), "u1")
+        return Evaluated(kernel.as_value(placed.placement.arranged(is_inside), form))
+
+    @cached_property
+    def _boxes(self) -> Array:
+        """For each polygon, its least column and row, and then its greatest."""
+        corners = map(np.concatenate, self.polygons)
+        return np.array([[*own.min(axis=0), *own.max(axis=0)] for own in corners])
+
+    def _burnt(self, rows: Picks, columns: Picks) -> Array:
+        """The kernel's side: GDAL draws the polygons over the window that these pixels span."""
+        from rasterio.features import rasterize  # it is slow to import
+
+        if not (rows and columns):
+            return np.zeros((len(rows), len(columns)), "u1")
+        corner, end = np.array([min(columns), min(rows)]), np.array([max(columns), max(rows)]) + 1
+        touches = ((self._boxes[:, :2] < end) & (self._boxes[:, 2:] > corner)).all(axis=1)
+        shapes = [
+            {
+                "type": "Polygon",
+                "coordinates": [(ring - corner).tolist() for ring in self.polygons[k]],
+            }
+            for k in np.flatnonzero(touches)
+        ]
+        burnt = np.zeros((end - corner)[::-1], "u1")
+        if shapes:
+            rasterize(shapes, out=burnt)
+        within = (
+            as_picks([k - start for k in one])
+            for one, start in zip((rows, columns), corner[::-1], strict=True)
+        )
+        return outer_index(burnt, tuple(within))
+
+    @cached_property
+    def _edges(self) -> Array:
+        """Five rows, with for each edge its polygon's number and the x and y of both its ends."""
+        return np.concatenate(
+            [
+                np.c_[np.full(len(ring), number), ring, np.roll(ring, -1, axis=0)]
+                for number, rings in enumerate(self.polygons)
+                for ring in rings
+            ]
+        ).T
+
+    def in_float64(self, reference: ReferenceSide, spots: Spots, form: Form) -> Evaluated:
+        """Along a row, each polygon's edges lead in and out by turns."""
+        rows, columns = (one.ravel() for one in np.broadcast_arrays(spots.along(0), spots.along(1)))
+        shape = np.broadcast_shapes(spots.along(0).shape, spots.along(1).shape)
+        is_inside, order = np.zeros(len(rows)), np.argsort(rows, kind="stable")
+        by_row = np.split(order, np.flatnonzero(np.diff(rows[order])) + 1) if rows.size else []
+        for group in by_row:
+            y = rows[group[0]] + 0.5
+            number, x0, y0, x1, y1 = self._edges[:, (self._edges[2] <= y) != (self._edges[4] <= y)]
+            crossings = x0 + (y - y0) * (x1 - x0) / (y1 - y0)
+            crossings = crossings[np.lexsort((crossings, number))]
+            entered, left = (
+                np.searchsorted(np.sort(crossings[k::2]), columns[group] + 0.5) for k in (0, 1)
+            )
+            is_inside[group] = entered > left
+        return Evaluated(reference.numbers(is_inside.reshape(shape), form))
+
+    def node(self, recipe: RecipeWriter) -> Node:
+        assert self.area is not None
+        return recipe.polygons(self.area)
+
+    def describe(self) -> str:
+        return str(self.area)
+
+    def map_inputs(self, change: Callable[[Stage], Stage]) -> Self:
+        return self
+
+    def for_tasks(self) -> Self:
+        return replace(super().for_tasks(), area=None)
+
+    @property
+    def tile_shape(self) -> Shape:
+        return 1, 1
+
+    def identities(self) -> list[Identity]:
+        return [self.area.identity] if self.area and self.area.identity else []
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class InsideByPositions(Inside):
+    """For a raster with no map grid, where each pixel's own position has been looked up."""
+
+    flags: Array
+
+    def _burnt(self, rows: Picks, columns: Picks) -> Array:
+        return outer_index(self.flags, (rows, columns)).astype("u1")
+
+    def in_float64(self, reference: ReferenceSide, spots: Spots, form: Form) -> Evaluated:
+        flags = self.flags[spots.along(0), spots.along(1)]
+        return Evaluated(reference.numbers(flags.astype(float), form))

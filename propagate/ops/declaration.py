@@ -1,0 +1,165 @@
+"""A model's operands and options, read from the signature that declares them.
+
+The Python function, the command, the job-file keys and the recipe all come from that signature.
+Nothing here or in a model's own file imports NumPy, so that `--help` is quick.
+"""
+
+from __future__ import annotations
+
+import inspect
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, TypeAlias, TypeVar
+
+from propagate.engine.product import Layering, Product
+from propagate.errors import PropagateError, unknown
+from propagate.parameters import REQUIRED, Parameter
+from propagate.paths import PathLike
+from propagate.units import Stated
+
+if TYPE_CHECKING:
+    from propagate.engine.stage import Input, Stage
+    from propagate.ops.opening import Opening
+
+Units = Mapping[str, Stated]
+"""The unit of each operand that was given, by the operand's name."""
+Options = Mapping[str, Any]
+"""Every option by name, checked against its declaration."""
+
+
+class Setup(NamedTuple):
+    products: tuple[Product, ...]
+    """The model's results, which all have the same operands."""
+    layering: Layering | None = None
+    in_float64: bool = False
+    """Whether the kernel decodes to float64, for an exponent that float32 is too coarse for."""
+    folds_numbers: bool = True
+    """Whether plain numbers are combined in float64 before they meet a raster."""
+    derive: Callable[[Mapping[str, Input]], Mapping[str, Input]] | None = None
+    """Makes further operands from those that were given, such as slopes from heights."""
+    inner_calls: tuple[InnerCall, ...] = ()
+    """The models that a user's function calls. Each result is an operand of what follows it."""
+    read: Callable[[Opening], Stage] | None = None
+    """Makes the result in place of `products`, for a model with no formula, such as `grid`."""
+
+
+Operand: TypeAlias = Any
+"""A number, a number with a unit (`"0.3 dB/m"`), one value per band (`"[0.05, 0.08] 1/m"`), a
+file, a DataArray, a NumPy, masked, CuPy or Dask array, or a pair of an array and its unit."""
+Dimension: TypeAlias = str | int
+"""A dimension's name, or for bare arrays the number of an axis."""
+Paths: TypeAlias = PathLike | Sequence[PathLike]
+"""Files that are not rasters, or patterns of them. A command takes them as its arguments."""
+Setting: TypeAlias = Any | None
+"""An option that its model parses itself. It replaces any run option of the same name."""
+
+Declaration = TypeVar("Declaration", bound=Callable[..., None])
+
+
+_BACKEND_HELP = "auto, cpu, cuda, or reference for float64. One that cannot run is an error."
+_KIND_OF_TYPE: dict[object, str] = {
+    Operand: "operand",
+    bool: "flag",
+    float: "number",
+    Dimension: "dimension",
+    Dimension | None: "dimension",
+    Paths: "paths",
+    Setting: "setting",
+}
+
+
+class Help(NamedTuple):
+    """A parameter's text in docstrings and `--help`, given as `Annotated[TYPE, Help(...)]`."""
+
+    text: str
+
+
+class Model(NamedTuple):
+    name: str
+    parameters: tuple[Parameter, ...]
+    set_up: Callable[[Units, Options], Setup]
+    """Checks the operands' units and the options, and gives the formula."""
+    doc: str = ""
+    example: str = ""
+    """The arguments of an example command. A model with none has no command."""
+    revision: int = 1
+    """Raised when the formula is mended, so that a rerun makes its outputs again."""
+    recipe: Mapping[str, object] = {}
+    """What a recipe needs, besides the name, to find the formula again."""
+
+    def bind(self, arguments: Mapping[str, object]) -> tuple[dict[str, Operand], dict[str, object]]:
+        """Split the arguments into the operands that were given, and a value for every option."""
+        known = {parameter.name: parameter for parameter in self.parameters}
+        for name in arguments:
+            if name not in known:
+                raise PropagateError(f"{self.name}: {unknown('operand or option', name, known)}")
+        operands, options = {}, {}
+        for name, parameter in known.items():
+            value = arguments.get(name)
+            if value is None and parameter.default is REQUIRED:
+                raise PropagateError(f"{self.name} needs {name}. {parameter.help}".strip())
+            value = parameter.default if value is None else value
+            if parameter.kind != "operand":
+                options[name] = parameter.checked(value)
+            elif value is not None:
+                operands[name] = value
+        return operands, options
+
+
+def declares_model(
+    set_up: Callable[[Units, Options], Setup], example: str = "", revision: int = 1
+) -> Callable[[Declaration], Declaration]:
+    """Declare a model by a function with no body, which gives its name, signature and docstring."""
+
+    def declare(function: Declaration) -> Declaration:
+        parameters = inspect.signature(function, eval_str=True).parameters.values()
+        declared = tuple(_parameter(one) for one in parameters if one.name != "backend")
+        doc = inspect.getdoc(function) or ""
+        function.__dict__["model"] = Model(
+            function.__name__, declared, set_up, doc, example, revision
+        )
+        helps = {f"{one.name} : {one.described}": one.help for one in declared}
+        function.__doc__ = f"{doc}\n\n{parameters_section(helps)}"
+        return function
+
+    return declare
+
+
+def parameters_section(helps: Mapping[str, str]) -> str:
+    """The Parameters section of a model's docstring, with the `backend` that every model has."""
+    helps = {**helps, "backend : str": _BACKEND_HELP}
+    return "Parameters\n----------\n" + "".join(f"{k}\n    {text}\n" for k, text in helps.items())
+
+
+def _parameter(declared: inspect.Parameter) -> Parameter:
+    annotation = declared.annotation
+    if typing.get_origin(annotation) is not Annotated:
+        raise TypeError(f"declare {declared.name} as Annotated[TYPE, Help(...)]")
+    base, described = typing.get_args(annotation)
+    if typing.get_origin(base) is Literal:
+        choices = typing.get_args(base)
+        return Parameter(declared.name, described.text, "choice", declared.default, choices)
+    if base not in _KIND_OF_TYPE:
+        raise TypeError(
+            f"{declared.name} has the type {base}, which commands and job files cannot give. "
+            "Use Operand, Dimension, bool, float or a Literal."
+        )
+    return Parameter(declared.name, described.text, _KIND_OF_TYPE[base], declared.default)
+
+
+def model_of(function: object) -> Model:
+    model = getattr(function, "model", None)
+    if not isinstance(model, Model):
+        raise PropagateError(
+            f"expected a model, such as propagate.transmittance or a function under "
+            f"@propagate.fuse, not {getattr(function, '__name__', type(function).__name__)}."
+        )
+    return model
+
+
+class InnerCall(NamedTuple):
+    """A model that a user's function calls."""
+
+    name: str
+    model: Model
+    arguments: Mapping[str, object]

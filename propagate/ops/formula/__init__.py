@@ -1,0 +1,1 @@
+"""Apply a formula to operands."""

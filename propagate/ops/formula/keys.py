@@ -1,0 +1,87 @@
+"""Apply a file's keys, such as scale= and clip=, to values that are computed."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from functools import partial, reduce
+from operator import or_
+
+import numpy as np
+
+from propagate.conventions.band_metadata import BandMetadata
+from propagate.conventions.decoding import decoding
+from propagate.conventions.spec import FileSpec, file_spec
+from propagate.engine.product import Outcome, Product, Values
+from propagate.engine.stage import Input, Stage
+from propagate.errors import PropagateError
+from propagate.meaning import Label
+from propagate.numerics.encoding import Encoding
+from propagate.numerics.functions import equal, isnan, maximum, minimum, where
+from propagate.ops.declaration import Model, Setup
+from propagate.ops.formula.apply import apply_model
+from propagate.ops.opening import Opening
+from propagate.ops.operands import with_units
+from propagate.parameters import Parameter
+
+
+def with_keys(operand: Input, keys: FileSpec, opening: Opening) -> Input:
+    """The operand as if it had been saved as float32, and that file opened with these keys."""
+    if keys.band or keys.var:
+        raise PropagateError("band= and var= choose from a file. Give them to the file itself.")
+    if keys.bits:
+        raise PropagateError("bits= takes stored integers. Give it to the file itself.")
+    if keys.changes_values:
+        written = replace(keys.for_reading, units=None).keys()
+        (stage,) = apply_model(decode_model(written), {"values": operand}, {}, opening)
+        if isinstance(operand, Stage):
+            operand = replace(stage, label=_label_after(keys, operand.label))
+        else:
+            operand = replace(stage, label=stage.label._replace(units=operand.units))
+    return with_units(operand, keys.units) if keys.units else operand
+
+
+def _label_after(keys: FileSpec, before: Label) -> Label:
+    return Label(
+        before.name,
+        before.long_name,
+        before.units,
+        before.units_by_user,
+        meaning=None if keys.changes_meaning else before.meaning,
+        masks_by="keep" if keys.keep else None,
+        is_categorical=before.is_categorical and not keys.recode,
+    )
+
+
+def filled(stage: Stage, value: float, opening: Opening) -> Stage:
+    """The stage with `value` in place of nodata."""
+    (found,) = apply_model(decode_model([f"fill={value}"]), {"values": stage}, {}, opening)
+    return replace(found, label=stage.label._replace(masks_by=None, is_fraction=False))
+
+
+def decode_model(keys: list[str]) -> Model:
+    """A model that applies keys, each written as `key=value`, to its one operand `values`."""
+    spec = file_spec("the result", keys)
+    found = decoding(BandMetadata(np.dtype("f4")), spec, "the result")
+    notes = [*found.notes, *([] if spec.fill is None else [f"nodata filled with {spec.fill:g}"])]
+    formula = partial(_decoded, found.encoding, spec.fill)
+    product = Product(formula, ("values",), "values", ", ".join(notes), masks_nodata=False)
+    setup = Setup((product,), in_float64=True)
+    return Model("decode", (Parameter("values"),), lambda *_: setup, recipe={"keys": keys})
+
+
+def _decoded(encoding: Encoding, fill: float | None, values: Values, layers: object) -> Outcome:
+    stored = value = values["values"]
+    if (encoding.scale, encoding.offset) != (1, 0):
+        value = stored * encoding.scale + encoding.offset
+    if encoding.clip is not None:
+        value = minimum(maximum(value, float(encoding.clip[0])), float(encoding.clip[1]))
+    for low, high in encoding.masked:
+        value = where((stored >= low) & (stored <= high), math.nan, value)
+    if encoding.keep is not None:
+        is_kept = reduce(or_, [(stored >= low) & (stored <= high) for low, high in encoding.keep])
+        value = where(is_kept, value, math.nan)
+    for code, replacement in encoding.recode:
+        found = isnan(stored) if math.isnan(code) else equal(stored, code)
+        value = where(found, float(replacement), value)
+    return Outcome(value if fill is None else where(isnan(value), fill, value))

@@ -1,0 +1,269 @@
+"""A model, `calc` or `fuse` as a stage. It is inlined into the kernel of whatever uses it.
+
+Its result is rounded to float32 there, so a chain has the bits of its stages saved one by one.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from propagate.engine.constant import Constant
+from propagate.engine.positions import Along, Placement, Spots
+from propagate.engine.product import Layering, Product, Values
+from propagate.engine.stage import (
+    CaseKey,
+    Evaluated,
+    Form,
+    Input,
+    KernelSide,
+    Placed,
+    RecipeWriter,
+    ReferenceSide,
+    Stage,
+    merged_cases,
+    tile_shape_of,
+)
+from propagate.node import Node
+from propagate.numerics.arrays import Array
+from propagate.numerics.bits import integer_name
+from propagate.numerics.functions import (
+    Condition,
+    Value,
+    isnan,
+    logical_and,
+    logical_not,
+    logical_or,
+    where,
+)
+from propagate.numerics.layers import Layers, take_layers
+from propagate.raster.indexing import Picks, Shape
+
+
+class Call(NamedTuple):
+    """What the user asked for, as a recipe and a report give it."""
+
+    description: str
+    record: Mapping[str, Any]
+    """The model, its revision and its options."""
+    operands: Mapping[str, Input]
+    backend: str
+
+
+class Layout(NamedTuple):
+    """Where a formula's inputs lie among its dimensions."""
+
+    axes: Mapping[str, tuple[int | None, ...]]
+    """The formula's dimension for each of each input's. None where a single entry is broadcast."""
+    layer_axis: int | None = None
+    """The dimension that the formula sums along: one past the last, if the result has lost it."""
+    layer_count: int = 0
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class FormulaStage(Stage):
+    """One product of a model, applied to its operands."""
+
+    product: Product
+    arguments: Mapping[str, Input]
+    """What the formula is called with."""
+    arrays: Mapping[str, Stage]
+    """Those of the arguments that vary by pixel or by band. A list of numbers is a stage here."""
+    layout: Layout
+    call: Call
+    layering: Layering | None = None
+    computes_in_float64: bool = False
+    folds_numbers: bool = True
+    """Whether plain numbers are combined in float64 before they meet a raster."""
+
+    @property
+    def inputs(self) -> Mapping[str, Stage]:
+        return self.arrays
+
+    @property
+    def operands(self) -> Mapping[str, Input]:
+        return self.call.operands
+
+    @property
+    def _reduces(self) -> bool:
+        return self.layout.layer_axis == len(self.frame.dims)
+
+    @property
+    def _operand_form(self) -> Form:
+        return "float64" if self.computes_in_float64 else "float32"
+
+    # The kernel's side
+
+    def _own_placement(self, placement: Placement) -> Placement:
+        """The placement with all the layers: on the result's axis for them, or a new first one."""
+        layer_axis, dims = self.layout.layer_axis, list(placement.dims)
+        if layer_axis is None:
+            return placement
+        axis = None if self._reduces else dims[layer_axis].axis
+        ndim = placement.ndim
+        if axis is None:
+            ndim += 1
+            axis = -ndim
+        all_layers = Along(range(self.layout.layer_count), axis, is_whole=True)
+        dims[layer_axis : layer_axis + 1] = [all_layers]  # appends, if the result has lost them
+        return Placement(tuple(dims), ndim, is_summed=True)
+
+    def place_inputs(self, placement: Placement) -> Mapping[str, Placement]:
+        own = self._own_placement(placement)
+        return {name: own.of_input(axes) for name, axes in self.layout.axes.items()}
+
+    def for_kernel(self, kernel: KernelSide, placed: Placed, form: Form) -> Evaluated:
+        def evaluate(name: str, form: Form) -> Evaluated:
+            return kernel.evaluate(placed.inputs[name], form)
+
+        layer_axis = self.layout.layer_axis
+        if layer_axis is None:
+            return self._apply(evaluate, Layers(0), kernel.round_result, counts_cases=True)
+        own = self._own_placement(placed.placement)
+        layers = Layers(own.ndim + (own.dims[layer_axis].axis or 0))
+        in_all_layers = self._apply(evaluate, layers, kernel.round_result, counts_cases=True)
+        wanted: int | Picks = 0
+        if not self._reduces:
+            along = placed.placement.dims[layer_axis]
+            wanted = along.picks[0] if along.axis is None else along.within(kernel.window)
+        if wanted == range(self.layout.layer_count):
+            return in_all_layers
+        return _mapped(in_all_layers, lambda terms: kernel.take(terms, layers.axis, wanted))
+
+    # The reference's side
+
+    def in_float64(self, reference: ReferenceSide, spots: Spots, form: Form) -> Evaluated:
+        positions, axes, ndim = list(spots.positions), list(spots.axes), spots.ndim
+        layer_axis, layers = self.layout.layer_axis, Layers(0)
+        wanted: int | Array = 0
+        if layer_axis is not None:
+            if self._reduces:
+                positions.append(np.array([0]))
+                axes.append(None)
+            wanted, axis = positions[layer_axis], axes[layer_axis]
+            if axis is None or axes.count(axis) > 1:  # each pixel has a layer of its own
+                wanted = int(wanted[0]) if axis is None else spots.along(layer_axis)[None]
+                ndim += 1
+                axis = -ndim
+            positions[layer_axis], axes[layer_axis] = np.arange(self.layout.layer_count), axis
+            layers = Layers(ndim + axis)
+
+        def evaluate(name: str, form: Form) -> Evaluated:
+            own = Spots(tuple(positions), tuple(axes), ndim).of_input(self.layout.axes[name])
+            return reference.evaluate(self.arrays[name], own, form)
+
+        result = self._apply(
+            evaluate,
+            layers,
+            reference.round_result,
+            reference.counts_cases,
+            reference.note_operands,
+        )
+        if layer_axis is None:
+            return result
+        return _mapped(result, lambda terms: [take_layers(x, layers.axis, wanted) for x in terms])
+
+    # What both sides share: the formula, and the rule for nodata
+
+    def _apply(
+        self,
+        evaluate: Callable[[str, Form], Evaluated],
+        layers: Layers,
+        round_result: Callable[[Value], Value],
+        counts_cases: bool,
+        note_operands: Callable[[Values], None] = lambda values: None,
+    ) -> Evaluated:
+        """Call the formula on what `evaluate` gives for each input, and mask its result."""
+        inputs = {name: evaluate(name, self._operand_form) for name in self.arrays}
+        values: dict[str, Any] = {}
+        for name, argument in self.arguments.items():
+            if name in inputs:
+                values[name] = inputs[name].value
+            elif isinstance(argument, Constant):  # as NumPy's, it divides by zero as an array does
+                values[name] = np.float64(argument.number)
+        note_operands(dict(values))
+        for name in self.product.integer_operands:
+            argument = self.arguments[name]
+            if isinstance(argument, Constant):
+                values[integer_name(name)] = int(argument.number)
+            else:
+                values[integer_name(name)] = evaluate(name, "integer").value
+        value, own_cases = self.product.formula(values, layers)
+        value = round_result(value)
+
+        # Along an axis, NaN alone says which layers a missing one reaches.
+        is_masked = self.product.masks_nodata and self.layout.layer_axis is None
+        masks = [isnan(one.value) for one in inputs.values()] if is_masked else []
+        nodata = reduce(lambda a, b: logical_or(a, b), masks) if masks else None
+        if nodata is not None:
+            value = where(nodata, math.nan, value)
+        if not counts_cases:
+            return Evaluated(value)
+
+        cases = merged_cases(*(self._at_own_pixels(one.cases, layers) for one in inputs.values()))
+        for name, case in own_cases.items():
+            if case is not np.False_:  # as that of a plain number mostly is
+                present = case if nodata is None else logical_and(case, logical_not(nodata))
+                cases[self.key, name] = present
+        return Evaluated(value, cases)
+
+    def _at_own_pixels(
+        self, cases: Mapping[CaseKey, Condition], layers: Layers
+    ) -> Mapping[CaseKey, Condition]:
+        """An input's cases. Where the layers are lost, one holds if it does in any layer."""
+        if not self._reduces:
+            return cases
+        return {key: layers.maximum(where(case, 1.0, 0.0)) > 0 for key, case in cases.items()}
+
+    def node(self, recipe: RecipeWriter) -> Node:
+        settings = dict(self.call.record)
+        operands = {name or "of": recipe.node(one) for name, one in self.call.operands.items()}
+        return Node("model", settings, operands, settings.pop("revision"))
+
+    def describe(self) -> str:
+        units = self.label.units
+        return self.call.description + ("" if units in (None, "1") else f", in {units}")
+
+    def map_inputs(self, change: Callable[[Stage], Stage]) -> Self:
+        def changed(operands: Mapping[str, Input]) -> dict[str, Input]:
+            return {
+                name: change(one) if isinstance(one, Stage) else one
+                for name, one in operands.items()
+            }
+
+        return replace(
+            self,
+            arguments=changed(self.arguments),
+            arrays={name: change(stage) for name, stage in self.arrays.items()},
+            call=self.call._replace(operands=changed(self.call.operands)),
+        )
+
+    @cached_property
+    def tile_shape(self) -> Shape:
+        lengths = list(tile_shape_of(self.arrays, self.layout.axes, len(self.frame.dims) + 1))
+        if self.layout.layer_axis is not None:
+            lengths[self.layout.layer_axis] = self.layout.layer_count
+        return tuple(lengths[:-1])
+
+    @cached_property
+    def values_per_pixel(self) -> int:
+        return super().values_per_pixel * (self.layout.layer_count if self._reduces else 1)
+
+    @property
+    def backend(self) -> str:
+        return self.call.backend
+
+    @property
+    def case_warnings(self) -> Mapping[str, str]:
+        return self.product.warnings
+
+
+def _mapped(evaluated: Evaluated, change: Callable[[Sequence[Any]], list[Any]]) -> Evaluated:
+    """Change a value and its cases alike."""
+    value, *cases = change([evaluated.value, *evaluated.cases.values()])
+    return Evaluated(value, dict(zip(evaluated.cases, cases, strict=True)))

@@ -1,0 +1,255 @@
+"""Join the files of a pattern or a list into one operand: mask, lay out and resample them.
+
+`mosaic_layout.py` decides where each file lies, by place and by date.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import uuid
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from propagate.conventions.spec import file_spec
+from propagate.engine.stage import Builder, RecipeWriter, Stage
+from propagate.errors import PropagateError
+from propagate.formats.file_set import FileSet, Member, doubts_about_quantities
+from propagate.node import Node
+from propagate.ops.mask import Mask, counterparts_in, masked_where_it_lies
+from propagate.ops.mosaic.layout import (
+    DatedRaster,
+    as_raster,
+    by_lattice,
+    mosaic_of,
+    rasters_of,
+    stage_of,
+)
+from propagate.ops.regrid.target import ON_THE_LATTICE, Resampled, Resampling
+from propagate.raster.dates import date_keys, show_date, show_span
+from propagate.raster.frame import Frame
+
+_MOST_WARNINGS = 5
+
+
+def joined(
+    files: FileSet,
+    masks: Sequence[Mask] = (),
+    resampling: Resampling | None = None,
+    backend: str = "auto",
+    is_own_method: bool = True,
+) -> Stage:
+    """All the files as one stage: masked, and then on the target grid if there is one.
+
+    `is_own_method` is false for a resampling method that was given for all of a job's operands.
+    """
+    rasters = rasters_of(files)
+    warnings = _doubts(files, rasters)
+    rasters, other_masks = _masked_file_by_file(files, rasters, masks)
+    groups = by_lattice(rasters)
+    if resampling is None:
+        _require_one_lattice(files, groups)
+    stages = _masked_mosaics(groups, other_masks, files.name)
+    before_resampling = [as_raster(files.name, stage) for stage in stages]
+    how = ""
+    if resampling is not None:
+        from propagate.ops.regrid.regridding import regridded_together
+
+        stages = regridded_together(stages, resampling, backend, is_own_method, files.name)
+        is_resampled = any(isinstance(one, Resampled) and not one.only_moves for one in stages)
+        how = f"; {resampling.describe() if is_resampled else ON_THE_LATTICE}"
+
+    # One stage stands for all of this in a recipe and a report.
+    parts = [as_raster(files.name, stage) for stage in stages]
+    whole = mosaic_of(parts, files.name, dated_as=before_resampling)
+    mask_sets = [one.source for one in masks if isinstance(one.source, FileSet)]
+    return replace(
+        whole,
+        key=uuid.uuid4().hex if masks else _key_of(files, resampling),
+        warnings=tuple(warnings),
+        summary=_summary(files, whole.frame) + how,
+        make_node=partial(_node, files, tuple(masks), resampling),
+        origins=(files.origin, *(one.origin for one in mask_sets)),
+        masks={one.name: _mask_for_report(one) for one in masks},
+    )
+
+
+def frames_of(files: FileSet) -> list[Frame]:
+    """The frame of the mosaic on each lattice that the files lie on."""
+    rasters = rasters_of(files)
+    return [mosaic_of(group, files.name).frame for group in by_lattice(rasters)]
+
+
+def files_overlap(files: FileSet) -> bool:
+    """Whether two files of one date may share a pixel."""
+    rasters = rasters_of(files)
+    dates = [date for raster in rasters for date in date_keys(raster.dates)]
+    if len(set(dates)) == len(dates):
+        return False
+    first, *other_lattices = by_lattice(rasters)
+    return bool(other_lattices) or mosaic_of(first, files.name).has_overlaps
+
+
+def _require_one_lattice(files: FileSet, groups: Sequence[Sequence[DatedRaster]]) -> None:
+    if len(groups) > 1:
+        first, second = groups[0][0], groups[1][0]
+        raise PropagateError(
+            f"the files of {files.name} are not on one lattice, so they need a grid to be put on: "
+            f"`like`, or `crs` and `res`.\n  {first.name}: {first.stage.frame.grid}\n"
+            f"  {second.name}: {second.stage.frame.grid}"
+        )
+
+
+# What a recipe and a report say of the files
+
+
+def _key_of(files: FileSet, resampling: Resampling | None) -> str:
+    """A stage key that is the same whenever these files are opened again in the same way."""
+    spec, versions = files.origin.spec, files.origin.identity.files.versions
+    text = repr((spec, spec.path, versions, resampling and resampling.to_json()))
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()
+
+
+def _node(
+    files: FileSet, masks: Sequence[Mask], resampling: Resampling | None, recipe: RecipeWriter
+) -> Node:
+    inputs, described = {"files": recipe.files("files", files.origin)}, []
+    for place, (name, source, keys, is_other_band) in enumerate(masks):
+        inputs[f"mask {place}"] = (
+            recipe.files("files", source.origin)
+            if isinstance(source, FileSet)
+            else recipe.node(source)
+        )
+        described.append(
+            {
+                "name": name,
+                "keys": keys.keys(),
+                **({"is_other_band": True} if is_other_band else {}),
+            }
+        )
+    return Node("join", {"masks": described, "onto": resampling and resampling.to_json()}, inputs)
+
+
+def _summary(files: FileSet, frame: Frame) -> str:
+    count, first = len(files.members), files.members[0]
+    parts = [f"{files.name}: {count:,} file{'s' if count > 1 else ''}"]
+    if first.dates is not None:
+        dates = frame.coords[frame.dims[0]].values
+        parts.append(f"{len(dates):,} date{'s' if len(dates) > 1 else ''} ({show_span(dates)})")
+    readings = {(one.field.dtype, one.field.encodings) for one in files.members}
+    remark = "; the other files have encodings of their own" if len(readings) > 1 else ""
+    return f"{', '.join(parts)}, {str(first.field).removeprefix(first.field.name + ': ')}{remark}"
+
+
+def _doubts(files: FileSet, rasters: Sequence[DatedRaster]) -> list[str]:
+    """The files' own warnings, with each kind given once, and those about the set as a whole."""
+    by_kind = defaultdict(list)
+    for member in files.members:
+        for text in member.field.warnings:
+            by_kind[text.replace(member.field.name, "")].append(text)
+    doubts = [
+        texts[0] + (f" The same goes for {len(texts) - 1:,} more files." if len(texts) > 1 else "")
+        for texts in by_kind.values()
+    ]
+    if len(doubts) > _MOST_WARNINGS:
+        doubts[_MOST_WARNINGS:] = [
+            f"{files.name} has {len(doubts) - _MOST_WARNINGS:,} more warnings."
+        ]
+    return [*doubts, *doubts_about_quantities(files), *_doubts_about_duplicates(rasters)]
+
+
+def _doubts_about_duplicates(rasters: Sequence[DatedRaster]) -> list[str]:
+    """A warning for the first two files that have both the same grid and the same date."""
+    seen: dict[object, str] = {}
+    for one in rasters:
+        for date in date_keys(one.dates):
+            first = seen.setdefault((date, one.stage.frame.grid), one.name)
+            if first != one.name:
+                when = f"the date {show_date(date)}" if date else "no date"
+                advice = "" if date else " To stack them, put {date:FORMAT} in the pattern."
+                return [
+                    f"{first} and {one.name} have the same grid and {when}, so the second only "
+                    f"fills gaps in the first.{advice}"
+                ]
+    return []
+
+
+# Masks
+
+
+def _masked_file_by_file(
+    files: FileSet, rasters: list[DatedRaster], masks: Sequence[Mask]
+) -> tuple[list[DatedRaster], list[Mask]]:
+    """The rasters under each mask that has a file for every one of them, and the other masks."""
+    other_masks = []
+    for mask in masks:
+        if (counterparts := counterparts_in(mask, files)) is None:
+            other_masks.append(mask)
+            continue
+        counted_as = uuid.uuid4().hex
+        rasters = [
+            one._replace(stage=_masked_file(one, mask, counterpart, counted_as))
+            for one, counterpart in zip(rasters, counterparts, strict=True)
+        ]
+    return rasters, other_masks
+
+
+def _masked_mosaics(
+    groups: Sequence[Sequence[DatedRaster]], masks: Sequence[Mask], name: str
+) -> list[Stage]:
+    """A mosaic for each group, under all the masks. Each mask has one count over all groups."""
+    count_keys = [uuid.uuid4().hex for _ in masks]
+    stages = []
+    for group in groups:
+        stage: Stage = mosaic_of(group, name)
+        for mask, counted_as in zip(masks, count_keys, strict=True):
+            stage = masked_where_it_lies(stage, mask, _as_one_stage(mask), counted_as)
+        stages.append(stage)
+    return stages
+
+
+def _masked_file(file: DatedRaster, mask: Mask, counterpart: Member, counted_as: str) -> Stage:
+    try:
+        return masked_where_it_lies(file.stage, mask, stage_of(counterpart), counted_as)
+    except PropagateError as error:
+        raise PropagateError(f"{file.name} under {counterpart.field.name}: {error}") from error
+
+
+def _as_one_stage(mask: Mask) -> Stage:
+    if isinstance(mask.source, Stage):
+        return mask.source
+    if len(by_lattice(rasters_of(mask.source))) > 1:
+        raise PropagateError(
+            f"the files of {mask.source.name} are not on one lattice, so each file that is masked "
+            "needs one of its own place and dates among them, and no match=. Some have none."
+        )
+    return joined(mask.source)
+
+
+def _mask_for_report(mask: Mask) -> Stage:
+    """A stage that only describes the mask, and is not computed."""
+    if isinstance(mask.source, Stage):
+        return mask.source
+    files = mask.source
+    rasters = rasters_of(files)
+    stage = mosaic_of(by_lattice(rasters)[0], files.name)
+    return replace(
+        stage, summary=_summary(files, stage.frame), warnings=tuple(_doubts(files, rasters))
+    )
+
+
+def from_node(node: Node, builder: Builder, name: str) -> Stage:
+    masks = [
+        Mask(
+            mask["name"],
+            builder.build(node.inputs[f"mask {place}"], name),
+            file_spec("the mask", mask["keys"]),
+            "is_other_band" in mask,
+        )
+        for place, mask in enumerate(node.settings["masks"])
+    ]
+    onto = node.settings["onto"] and Resampling.from_json(node.settings["onto"])
+    return joined(
+        builder.build(node.inputs["files"], name), masks, onto, "cpu", is_own_method=False
+    )

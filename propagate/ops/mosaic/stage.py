@@ -1,0 +1,319 @@
+"""Many rasters on one lattice as one: along time, side by side, or both."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from propagate.engine.positions import Along, Placement, Spots
+from propagate.engine.stage import (
+    CaseKey,
+    Evaluated,
+    Form,
+    Input,
+    KernelSide,
+    Part,
+    Placed,
+    RecipeWriter,
+    ReferenceSide,
+    Stage,
+)
+from propagate.engine.stored import Stored
+from propagate.formats.field import Origin
+from propagate.formats.identity import Identity
+from propagate.node import Node
+from propagate.numerics.arrays import Array, DType, Index
+from propagate.numerics.encoding import Block, Encoding
+from propagate.numerics.interval import Interval, as_interval
+from propagate.raster.indexing import Picks, Shape, as_index, as_picks, as_positions
+
+_HIDDEN = "hidden_by_zeros"
+_MOST_HELD = 2**25
+"""The most values of its sheets that are read ahead for one chunk."""
+
+
+class Sheet(NamedTuple):
+    """One raster of a mosaic, and where it lies."""
+
+    stage: Stage
+    dims: tuple[int | None, ...]
+    """For each of the mosaic's dimensions, its own. None for the time of a sheet with one date."""
+    corner: tuple[int, ...]
+    """Along each, where its first entry lies in the mosaic. Unused along time."""
+    steps: Mapping[int, int] | None = None
+    """For the mosaic's dates that it has, its own entry. Time is then the first dimension."""
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Mosaic(Stage):
+    """Where sheets overlap, the first that has a value gives it."""
+
+    sheets: tuple[Sheet, ...]
+    summary: str
+    make_node: Callable[[RecipeWriter], Node] | None
+    """A recipe names the files by their pattern, and not one by one."""
+    origins: tuple[Origin, ...]
+    """Where its files came from, and those that mask them one by one."""
+    masks: Mapping[str, Stage]
+    """The masks that its sheets have, each as a whole, for the report."""
+
+    @cached_property
+    def inputs(self) -> Mapping[str, Stage]:
+        return {f"#{number}": sheet.stage for number, sheet in enumerate(self.sheets)}
+
+    @property
+    def operands(self) -> Mapping[str, Input]:
+        return self.masks
+
+    def place_inputs(self, placement: Placement) -> Mapping[str, Placement]:
+        return {}  # only the sheets that a window touches are read
+
+    @cached_property
+    def size(self) -> int:
+        return 1 + max(sheet.stage.size for sheet in self.sheets)
+
+    # The kernel's side
+
+    @cached_property
+    def _boxes(self) -> tuple[Array, Array]:
+        """Each sheet's first entry along each dimension, and the one after its last."""
+        starts = np.array([sheet.corner for sheet in self.sheets])
+        stops = starts + [
+            [1 if dim is None else sheet.stage.frame.shape[dim] for dim in sheet.dims]
+            for sheet in self.sheets
+        ]
+        for number, sheet in enumerate(self.sheets):
+            if sheet.steps is not None:
+                starts[number, 0], stops[number, 0] = min(sheet.steps), max(sheet.steps) + 1
+        return starts, stops
+
+    @cached_property
+    def has_overlaps(self) -> bool:
+        """Whether two sheets share a pixel on one date."""
+        steps = [step for sheet in self.sheets for step in sheet.steps or ()]
+        if steps and len(set(steps)) == len(steps):
+            return False  # each date has one sheet
+        starts, stops = self._boxes
+        for number, sheet in enumerate(self.sheets):
+            meets = (starts[:number] < stops[number]) & (stops[:number] > starts[number])
+            for other in (self.sheets[k] for k in np.flatnonzero(meets.all(axis=1))):
+                if sheet.steps is None or not sheet.steps.keys().isdisjoint(other.steps or ()):
+                    return True
+        return False
+
+    def _touched(self, picks: tuple[Picks, ...]) -> Iterator[tuple[Part, list[Array]]]:
+        """What each sheet has of these entries, and where among them that lies."""
+        wanted, (starts, stops) = list(map(as_positions, picks)), self._boxes
+        if not all(picks):
+            return
+        lows, highs = [one.min() for one in wanted], [one.max() for one in wanted]
+        for number in np.flatnonzero(((starts <= highs) & (stops > lows)).all(axis=1)):
+            sheet = self.sheets[number]
+            entries = [one - start for one, start in zip(wanted, starts[number], strict=True)]
+            sizes = stops[number] - starts[number]
+            if sheet.steps is not None:
+                entries[0] = np.array([sheet.steps.get(step, -1) for step in picks[0]])
+                sizes[0] = entries[0].max() + 1
+            places = [
+                np.flatnonzero((one >= 0) & (one < n))
+                for one, n in zip(entries, sizes, strict=True)
+            ]
+            if all(one.size for one in places):
+                own = [one[at] for one, at in zip(entries, places, strict=True)]
+                yield _part_of(sheet, own), places
+
+    def likely_needs(self, picks: tuple[Picks, ...]) -> list[Part]:
+        parts = [part for part, _ in self._touched(picks)]
+        size = sum(np.prod([len(along.picks) for along in part.placement.dims]) for part in parts)
+        return parts if size <= _MOST_HELD else []
+
+    def for_kernel(self, kernel: KernelSide, placed: Placed, form: Form) -> Evaluated:
+        picks = placed.placement.within(kernel.window)
+        shape = tuple(map(len, picks)) if kernel.has_pixels else (1,) * len(picks)
+        touched = list(self._touched(picks)) if kernel.has_pixels else []
+        arranged = placed.placement.arranged
+        covering = [part for part, places in touched if tuple(map(len, places)) == shape]
+        if len(touched) == 1 and covering:  # its codes go straight into this kernel
+            (part,) = covering
+            block, found = kernel.block_of(part, form, None)
+            flags = {case: kernel.block_of(part, "float32", case)[0].codes > 0 for case in found}
+        else:
+            block, flags = self._pasted(kernel, touched, shape, form)
+        cases = {case: kernel.as_condition(arranged(one)) for case, one in sorted(flags.items())}
+        return Evaluated(kernel.decode_block(block.map(arranged), form), cases)
+
+    def _pasted(
+        self, kernel: KernelSide, touched: list[tuple[Part, list[Array]]], shape: Shape, form: Form
+    ) -> tuple[Block, dict[CaseKey, Array]]:
+        """The sheets' values in one block, and where each case holds.
+
+        Each sheet is decoded by a kernel of its own, with its own scale and masks.
+        """
+        values = np.full(shape, np.nan, "f8" if form == "float64" else "f4")
+        codes = np.zeros(shape, self.integer_dtype) if form == "integer" else None
+        flags: dict[CaseKey, Array] = {}
+        is_bare_zero = np.zeros(shape, bool)
+        for part, places in touched:
+            index = _index(places)
+            own, found = kernel.values_of(part, "float64" if form == "float64" else "float32")
+            is_free = np.isnan(values[index])
+            if not is_free.all() and is_bare_zero[index].any():
+                hides = is_bare_zero[index] & (abs(own - values[index]) > 0)
+                flags.setdefault((self.key, _HIDDEN), np.zeros(shape, bool))[index] |= hides
+            if len(touched) > 1 and self.case_warnings:
+                is_bare_zero[index] |= is_free & (own == values.dtype.type(_bare_zero(part.stage)))
+            values[index] = own if is_free.all() else np.where(is_free, own, values[index])
+            if codes is not None:
+                integers = kernel.block_of(part, form, None)[0].codes.astype(codes.dtype)
+                codes[index] = np.where(is_free, integers, codes[index])
+            for one in flags.values():  # a later sheet has made up for what an earlier one lost
+                one[index] &= ~(is_free & ~np.isnan(own))
+            for case in found:
+                holds = kernel.block_of(part, "float32", case)[0].codes > 0
+                flags.setdefault(case, np.zeros(shape, bool))[index] |= holds & is_free
+        return Block(values if codes is None else codes, None, Encoding()), flags
+
+    @cached_property
+    def tile_shape(self) -> Shape:
+        sheet = self.sheets[0]
+        own = [1 if dim is None else sheet.stage.tile_shape[dim] for dim in sheet.dims]
+        return tuple(min(length, size) for length, size in zip(own, self.frame.shape, strict=True))
+
+    @cached_property
+    def values_per_pixel(self) -> int:
+        return max(sheet.stage.values_per_pixel for sheet in self.sheets)
+
+    # The reference's side
+
+    def in_float64(self, reference: ReferenceSide, spots: Spots, form: Form) -> Evaluated:
+        sheet_form: Form = "float32" if form == "integer" else form
+        low, high = np.full(spots.shape, np.nan), np.full(spots.shape, np.nan)
+        is_open = np.ones(spots.shape, bool)  # where a later sheet may still give the value
+        codes, is_unsure = np.zeros(spots.shape, self.integer_dtype), np.zeros(spots.shape, bool)
+        cases: dict[CaseKey, Array] = {}
+        is_bare_zero = np.zeros(spots.shape, bool)
+        for sheet, own_spots, index in self._asked_of_sheets(spots):
+            value, own_cases = reference.afresh().evaluate(sheet.stage, own_spots, sheet_form)
+            own, was_open = as_interval(value), is_open[index]
+            low[index] = np.where(was_open, np.fmin(low[index], own.low), low[index])
+            high[index] = np.where(was_open, np.fmax(high[index], own.high), high[index])
+            if form == "integer":
+                exact: Any = reference.afresh().evaluate(sheet.stage, own_spots, form).value
+                codes[index] = np.where(was_open, exact.codes.astype(codes.dtype), codes[index])
+                is_nodata_unsure = own.maybe_nan & ~np.isnan(own.low)
+                is_unsure[index] |= was_open & (exact.is_open | is_nodata_unsure)
+            for holds in cases.values():
+                holds[index] &= ~(was_open & ~own.maybe_nan)
+            for key, case in own_cases.items():
+                cases.setdefault(key, np.zeros(spots.shape, bool))[index] |= case & was_open
+            if reference.counts_cases and self.case_warnings:
+                hides = is_bare_zero[index] & (abs(own.low - low[index]) > 0)
+                cases.setdefault((self.key, _HIDDEN), np.zeros(spots.shape, bool))[index] |= hides
+                is_bare_zero[index] |= was_open & (own.low == _bare_zero(sheet.stage))
+            is_open[index] = was_open & own.maybe_nan
+        if form == "integer":
+            integers = replace(reference.integers(codes), is_open=is_unsure)
+            return Evaluated(integers)  # type: ignore[arg-type]
+        return Evaluated(Interval(low, high, is_open) if reference.gives_bounds else low, cases)
+
+    def _asked_of_sheets(self, spots: Spots) -> Iterator[tuple[Sheet, Spots, Index]]:
+        """Each sheet that has any of the spots, with those in its own terms, and their places."""
+        dates = set(spots.positions[0].tolist())
+        for sheet in self.sheets:
+            if sheet.steps is not None and dates.isdisjoint(sheet.steps):
+                continue
+            has: dict[int | None, Array] = {}  # along each axis, which spots lie in the sheet
+            own = []
+            for dim, (positions, axis) in enumerate(zip(spots.positions, spots.axes, strict=True)):
+                if dim == 0 and sheet.steps is not None:
+                    own.append(np.array([sheet.steps.get(k, -1) for k in positions.tolist()]))
+                    is_there = own[-1] >= 0
+                else:
+                    own.append(positions - sheet.corner[dim])
+                    size = sheet.stage.frame.shape[sheet.dims[dim] or 0]
+                    is_there = (own[-1] >= 0) & (own[-1] < size)
+                has[axis] = has.get(axis, True) & is_there
+            if not all(one.any() for one in has.values()):
+                continue
+            order = sorted((dim, k) for k, dim in enumerate(sheet.dims) if dim is not None)
+            positions_there = tuple(own[k][has[spots.axes[k]]] for _, k in order)
+            axes = tuple(spots.axes[k] for _, k in order)
+            places = [np.flatnonzero(has.get(axis, [True])) for axis in range(-spots.ndim, 0)]
+            yield sheet, Spots(positions_there, axes, spots.ndim), _index(places)
+
+    def node(self, recipe: RecipeWriter) -> Node:
+        assert self.make_node is not None
+        return self.make_node(recipe)
+
+    def describe(self) -> str:
+        return self.summary
+
+    def map_inputs(self, change: Callable[[Stage], Stage]) -> Self:
+        return replace(
+            self, sheets=tuple(one._replace(stage=change(one.stage)) for one in self.sheets)
+        )
+
+    def for_tasks(self) -> Self:
+        return replace(super().for_tasks(), make_node=None, masks={}, origins=())
+
+    @cached_property
+    def case_warnings(self) -> Mapping[str, str]:
+        if not (
+            not np.isnan([_bare_zero(sheet.stage) for sheet in self.sheets]).all()
+            and self.has_overlaps
+        ):
+            return {}
+        return {
+            _HIDDEN: "a tile that declares no nodata has 0 at {} pixels where a later one has a "
+            "value. If 0 is its fill, add nodata=0; if it is a value, nodata=none."
+        }
+
+    @property
+    def backend(self) -> str | None:
+        return self.sheets[0].stage.backend
+
+    @property
+    def is_computed(self) -> bool:
+        return True
+
+    @cached_property
+    def integer_dtype(self) -> DType | None:
+        dtypes = {sheet.stage.integer_dtype for sheet in self.sheets}
+        if any(one is None for one in dtypes):
+            return None
+        common: DType = np.result_type(*dtypes)
+        return common if common.kind in "iu" else None
+
+    def identities(self) -> list[Identity]:
+        return [origin.identity for origin in self.origins]
+
+
+def _bare_zero(sheet: Stage) -> float:
+    """The value of the code 0, if the sheet's file declares no nodata. Else NaN."""
+    while not isinstance(sheet, Stored) and sheet.inputs:
+        sheet = next(iter(sheet.inputs.values()))  # the values come before any mask
+    if isinstance(sheet, Stored) and sheet.field.screen.is_undeclared:
+        return float(sheet.field.encodings[0].offset)
+    return math.nan
+
+
+def _part_of(sheet: Sheet, entries: list[Array]) -> Part:
+    """These entries of a sheet, on the mosaic's dimensions."""
+    ndim = len(entries)
+    alongs = {
+        dim: Along(as_picks(entries[axis].tolist()), axis - ndim)
+        for axis, dim in enumerate(sheet.dims)
+        if dim is not None
+    }
+    return Part(sheet.stage, Placement(tuple(alongs[dim] for dim in sorted(alongs)), ndim))
+
+
+def _index(places: list[Array]) -> Index:
+    """An index of every combination of these rising places. Consecutive ones give a view."""
+    parts = list(map(as_index, places))
+    return (*parts, ...) if all(isinstance(one, slice) for one in parts) else np.ix_(*places)

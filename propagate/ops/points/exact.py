@@ -1,0 +1,186 @@
+"""The reference's side: every point that can matter to a pixel is tried against it, in float64."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from propagate.formats.clouds.cloud import NOISE, TICKS, PointBlock, in_ticks
+from propagate.formats.clouds.las import Records, scan_angles
+from propagate.numerics.arrays import Array
+from propagate.ops.points.exact_ground import ExactGround
+from propagate.ops.points.gridding import (
+    BY_RADIUS,
+    NO_GROUND,
+    NOTHING_BELOW,
+    Gridding,
+)
+
+_PATCH_CELLS = 750
+"""The side of a patch, whose ground is held at once."""
+_STRIPS = 2**12
+"""A block is cut into this many from south to north, to skip those that reach no wanted row."""
+
+
+class _Spans(NamedTuple):
+    """Along one axis, where each pixel takes its points from, ends included. They rise."""
+
+    lows: Array
+    highs: Array
+    centres: Array
+
+    def holding(self, positions: Array) -> tuple[Array, Array]:
+        """For each position, the first such pixel and how many there are."""
+        first = np.searchsorted(self.highs, positions)
+        return first, np.searchsorted(self.lows, positions, "right") - first
+
+
+class _Returns(NamedTuple):
+    records: Records
+    x: Array
+    y: Array
+    heights: Array
+    """NaN where the ground is not known."""
+
+
+def values_at(asked: Gridding, layers: Array, rows: Array, columns: Array) -> Array:
+    """The quantity for every combination of these layers, rows and columns, which must rise."""
+    a, _, c, _, e, f = tuple(asked.grid.affine)[:6]
+    northwards, eastwards = (1 if step > 0 else -1 for step in (e, a))
+    up, across = _spans(asked, f, e, rows[::northwards]), _spans(asked, c, a, columns[::eastwards])
+    if asked.quantity == "ground":
+        values = _ground(asked, up, across)[None]
+    elif asked.quantity in BY_RADIUS:
+        values = _highest(asked, up, across)[None]
+    else:
+        values = _from_shares(asked, layers, up, across)
+    return values[:, ::northwards, ::eastwards]
+
+
+def _spans(asked: Gridding, origin: float, step: float, pixels: Array) -> _Spans:
+    start, centres, end = (np.rint((origin + (pixels + k) * step) * TICKS) for k in (0, 0.5, 1))
+    if asked.quantity in BY_RADIUS:
+        return _Spans(centres - asked.radius, centres + asked.radius, centres)
+    if asked.quantity == "ground":
+        return _Spans(centres, centres, centres)
+    return _Spans(np.minimum(start, end), np.maximum(start, end) - 1, centres)
+
+
+def _ground(asked: Gridding, rows: _Spans, columns: _Spans) -> Array:
+    heights = np.full((len(rows.centres), len(columns.centres)), np.nan)
+    for low, high in _patches(asked, rows, columns):
+        across, up = (
+            np.flatnonzero((one.centres >= low[k]) & (one.centres <= high[k]))
+            for k, one in enumerate((columns, rows))
+        )
+        has_pixels = across.size and up.size
+        if has_pixels and asked.cloud.blocks_in(*low, *high, margin=asked.ground_reach):
+            ground, x = ExactGround(asked, low, high), columns.centres[across]
+            for row in up:
+                heights[row, across] = ground.at(x, np.full_like(x, rows.centres[row]))
+    return np.asarray(np.rint(heights) / TICKS)
+
+
+def _highest(asked: Gridding, rows: _Spans, columns: _Spans) -> Array:
+    highest = np.full(len(rows.centres) * len(columns.centres), -np.inf)
+    for _, x, y, heights in _returns(asked, rows, columns):
+        (first_row, row_count), (first_column, column_count) = rows.holding(y), columns.holding(x)
+        heights = np.where(np.isnan(heights), NO_GROUND, heights)
+        for up, across in itertools.product(range(row_count.max()), range(column_count.max())):
+            tried = np.flatnonzero((up < row_count) & (across < column_count))
+            row, column = first_row[tried] + up, first_column[tried] + across
+            squared = (x[tried] - columns.centres[column]) ** 2
+            squared += (y[tried] - rows.centres[row]) ** 2
+            is_near = squared <= asked.radius**2
+            pixels = row * len(columns.centres) + column
+            np.maximum.at(highest, pixels[is_near], heights[tried[is_near]])
+    highest[highest == -np.inf] = np.nan
+    return np.reshape(highest / TICKS, (len(rows.centres), -1))
+
+
+def _from_shares(asked: Gridding, layers: Array, rows: _Spans, columns: _Spans) -> Array:
+    """The gap fraction, or the extinction cos θ · ln(top / bottom) / thickness.
+
+    `top` and `bottom` count the returns up to each end of a layer. cos θ is the pixel's mean.
+    """
+    levels = np.union1d(layers, layers + 1)
+    tops, size = asked.min_height + levels * asked.layer, len(rows.centres) * len(columns.centres)
+    between, (returns, cosines) = np.zeros((len(tops) + 1, size)), np.zeros((2, size))
+    lacks_ground = np.zeros(size, bool)
+    for records, x, y, heights in _returns(asked, rows, columns):
+        (row, in_row), (column, in_column) = rows.holding(y), columns.holding(x)
+        is_inside = (in_row > 0) & (in_column > 0)
+        pixels, heights = (row * len(columns.centres) + column)[is_inside], heights[is_inside]
+        of_pulse = np.maximum(np.asarray(records["number_of_returns"])[is_inside], 1)
+        weights = 1 / of_pulse if asked.returns == "weighted" else np.ones(len(pixels))
+        np.add.at(between.reshape(-1), np.searchsorted(tops, heights) * size + pixels, weights)
+        np.add.at(returns, pixels, 1.0)
+        np.add.at(cosines, pixels, np.cos(np.radians(scan_angles(records)[is_inside])))
+        lacks_ground[pixels[np.isnan(heights)]] = True
+    up_to = between.cumsum(axis=0)
+    with np.errstate(all="ignore"):
+        if asked.quantity == "gap-fraction":
+            values = up_to[:1] / up_to[-1]
+        else:
+            bottom, top = (up_to[np.searchsorted(levels, one)] for one in (layers, layers + 1))
+            values = cosines / returns * np.log(top / bottom) / (asked.layer / TICKS)
+            values = np.where((bottom == 0) & (returns > 0), NOTHING_BELOW, values)
+    return np.where(lacks_ground, NO_GROUND, values).reshape(len(layers), len(rows.centres), -1)
+
+
+def _patches(asked: Gridding, rows: _Spans, columns: _Spans) -> Iterator[tuple[Array, Array]]:
+    """The lowest and highest x and y of parts that are small enough to hold their ground."""
+    parts, margin = [], asked.ground_reach
+    for axis, spans in enumerate((columns, rows)):
+        first, last = asked.cloud.ends(axis)
+        low = int(max(spans.lows[0], first - margin))
+        high = int(min(spans.highs[-1], last + margin))
+        step = int(_PATCH_CELLS * asked.cell) if asked.ground_classes else max(1, high - low + 1)
+        parts.append([(one, min(one + step - 1, high)) for one in range(low, high + 1, step)])
+    for along_x, along_y in itertools.product(*parts):
+        low_ends, high_ends = np.array([along_x, along_y], float).T
+        yield low_ends, high_ends
+
+
+def _returns(asked: Gridding, rows: _Spans, columns: _Spans) -> Iterator[_Returns]:
+    """The returns that count and may lie near one of the rows, each once. No batch is empty."""
+    for low, high in _patches(asked, rows, columns):
+        blocks = asked.cloud.blocks_in(*low, *high)
+        ground = ExactGround(asked, low, high) if blocks and asked.ground_classes else None
+        for block in blocks:
+            records = _near(block, rows)
+            x, y, z = (in_ticks(block.file, k, records[one]) for k, one in enumerate("XYZ"))
+            is_counted = (x >= low[0]) & (x <= high[0]) & (y >= low[1]) & (y <= high[1])
+            is_counted &= ~np.isin(np.asarray(records["classification"]), NOISE)
+            is_counted &= np.asarray(records["withheld"]) == 0
+            if asked.returns == "first":
+                is_counted &= np.asarray(records["return_number"]) <= 1
+            if is_counted.any():
+                x, y, z = x[is_counted], y[is_counted], z[is_counted]
+                heights = z if ground is None else np.rint(z - ground.at(x, y))
+                yield _Returns(_taken(records, is_counted), x, y, heights)
+        del ground  # or two would be held while the next is made
+
+
+def _near(block: PointBlock, rows: _Spans) -> Records:
+    """A block's points, without its strips that reach none of the rows. In a sample most do not."""
+    records = block.read()
+    codes = records["Y"].astype(np.intp)
+    lowest, highest = codes.min(), codes.max()
+    shift = max(0, math.ceil(math.log2((highest - lowest + 1) / _STRIPS)))
+    edges = in_ticks(block.file, 1, lowest + (np.arange(_STRIPS + 1) << shift))
+    rows_begun = np.searchsorted(rows.lows, edges[1:], "right")
+    rows_ended = np.searchsorted(rows.highs, edges[:-1])
+    reaches = rows_begun > rows_ended
+    codes -= lowest
+    codes >>= shift
+    return _taken(records, reaches.take(codes))
+
+
+def _taken(records: Records, is_wanted: Array) -> Records:
+    """The records that are wanted. Indexing them would copy field by field."""
+    return type(records)(records.array.take(np.flatnonzero(is_wanted)), records.point_format)

@@ -1,0 +1,90 @@
+"""All that happens to an operand before a model gets it, in order.
+
+Its files are picked and decoded, masked, joined, resampled, matched to other dates, and filled.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from propagate.conventions.spec import FileSpec
+from propagate.engine.stage import Input, Stage
+from propagate.engine.stored import Stored
+from propagate.errors import PropagateError
+from propagate.formats.file_set import FileSet, open_file_set
+from propagate.formats.files import open_file
+from propagate.ops.dates import matched, within_period
+from propagate.ops.declaration import Operand
+from propagate.ops.formula.keys import filled
+from propagate.ops.mask import Mask, masked_where_it_lies
+from propagate.ops.mosaic.joining import joined
+from propagate.ops.opening import Opening
+from propagate.ops.operands import as_input, as_written
+from propagate.raster.dates import TimeAxis, time_axis
+
+Dates = Callable[[], TimeAxis | None]
+"""Finds the dates that `match` is to give."""
+
+
+def opened(spec: FileSpec, direct: bool = True) -> Stage | FileSet:
+    """A file or a set of files, with only the dates that are within its `time`."""
+    if spec.is_many:
+        return open_file_set(spec, direct)
+    return within_period(Stored.of(open_file(spec.for_reading, direct)), spec.time, spec.name)
+
+
+def resolve(value: Operand, opening: Opening) -> Input:
+    """Any `Operand` as a constant or a stage. A file is opened, and put on the target grid."""
+    value = as_written(value, opening.base)
+    if isinstance(value, FileSpec):
+        return prepared(opened(value), value, opening)
+    return as_input(value, opening)
+
+
+def dates_of(source: Input | FileSet) -> TimeAxis | None:
+    if not isinstance(source, FileSet):
+        return time_axis(source.frame) if isinstance(source, Stage) else None
+    dates = [member.dates for member in source.members if member.dates is not None]
+    return TimeAxis("time", np.concatenate(dates), "time") if dates else None
+
+
+def prepared(
+    source: Stage | FileSet,
+    keys: FileSpec,
+    opening: Opening,
+    masks: Sequence[Mask] = (),
+    dates: Dates = lambda: None,
+) -> Stage:
+    """An opened operand: masked, joined, resampled, matched and filled, as far as is asked."""
+    if isinstance(source, FileSet):
+        asked = opening.resampling_for(keys.resampling)
+        stage = joined(source, masks, asked, opening.backend, keys.resampling is not None)
+    else:
+        stage = source
+        for mask in masks:
+            own = mask.source if isinstance(mask.source, Stage) else joined(mask.source)
+            stage = masked_where_it_lies(stage, mask, own)
+        stage = opening.on_target(stage, keys.resampling)
+    if keys.match is not None:
+        if (wanted := dates()) is None:
+            raise PropagateError(
+                "match= needs dates to match: those of an operand with no match=, or in Python "
+                "`times`. For the date in a file's name, write {date:FORMAT} in its place."
+            )
+        stage = matched(stage, wanted, keys.match, keys.max_gap, keys.name)
+    return stage if keys.fill is None else filled(stage, keys.fill, opening)
+
+
+def as_mask(name: str, source: Stage | FileSet, keys: FileSpec) -> Mask:
+    if keys.fill is not None:
+        raise PropagateError(f"{name}: a mask with fill= would have no nodata left to mask with.")
+    return Mask(
+        name,
+        source,
+        replace(
+            FileSpec(keys.path), resampling=keys.resampling, match=keys.match, max_gap=keys.max_gap
+        ),
+    )

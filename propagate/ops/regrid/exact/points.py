@@ -1,0 +1,160 @@
+"""`nearest` and `bilinear`."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import replace
+from functools import reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from propagate.engine.positions import Spots
+from propagate.numerics.arrays import Array
+from propagate.numerics.bits import ExactInteger
+from propagate.numerics.interval import Interval, as_interval
+from propagate.ops.regrid.exact.source import Source, mapped
+from propagate.ops.regrid.geometry import NUDGE
+
+_ROOM = 5
+"""The mesh is checked at some points only, and may err by this many times as much between them."""
+
+
+def nearest(source: Source, spots: Spots) -> Any:
+    return _nearest_to(source, spots, *_centres(source, spots))
+
+
+def bilinear(source: Source, spots: Spots) -> Array:
+    values, weights, is_own = _neighbours(source, spots, *_centres(source, spots))
+    has_no_value = reduce(np.logical_or, map(np.logical_and, is_own, map(np.isnan, values)))
+    return np.where(has_no_value, np.nan, _weighted_mean(values, weights))
+
+
+def nearest_bounds(source: Source, spots: Spots) -> Interval | ExactInteger:
+    """Within the mesh's error of the edge between two pixels, either is right."""
+    found = [_nearest_to(source, spots, *point) for point in _around_centres(source, spots)]
+    if not isinstance(found[0], ExactInteger):
+        return _hull(list(map(as_interval, found)))
+    is_open = [(one.codes != found[0].codes) | one.is_open for one in found]
+    return replace(found[0], is_open=reduce(np.logical_or, is_open))
+
+
+def bilinear_bounds(source: Source, spots: Spots) -> Interval:
+    # A weight moves by no more than the position, and the weights that count sum to at least 1/4.
+    share_of_spread = 8 * _ROOM * source.geometry.position_error
+    found = []
+    for row, column in _around_centres(source, spots):
+        values, weights, _ = _neighbours(source, spots, row, column)
+        taps = list(map(as_interval, values))
+        own = as_interval(_nearest_to(source, spots, row, column))
+        lowest, highest = _hull(taps).low, _hull(taps).high
+        slack = np.nan_to_num(share_of_spread * (highest - lowest), nan=0.0, posinf=0.0)
+        low = _weighted_mean([one.low for one in taps], weights) - slack
+        high = _weighted_mean([one.high for one in taps], weights) + slack
+        is_unsure = reduce(np.logical_or, [one.maybe_nan & ~np.isnan(one.low) for one in taps])
+        has_infinity = np.isinf(lowest) | np.isinf(highest)
+        is_open = is_unsure | has_infinity
+        ends = np.where(is_open, lowest, low), np.where(is_open, highest, high)
+        low, high = (np.where(np.isnan(own.low), np.nan, end) for end in ends)
+        found.append(Interval(low, high, own.maybe_nan | has_infinity))
+    return _hull(found)
+
+
+def _centres(source: Source, spots: Spots) -> tuple[Array, Array]:
+    row, column = (spots.along(dim) + 0.5 for dim in (-2, -1))
+    if source.geometry.is_separable:
+        return source.along(0, row), source.along(1, column)
+    return source.position(row, column)
+
+
+def _around_centres(source: Source, spots: Spots) -> list[tuple[Array, Array]]:
+    """The four furthest positions that the kernel's mesh may give for each centre."""
+    (row, column), error = _centres(source, spots), _ROOM * source.geometry.position_error
+    return [(row + i, column + j) for i, j in itertools.product((-error, error), repeat=2)]
+
+
+def _within_one_turn(source: Source, column: Array) -> Array:
+    period, width = source.geometry.period, source.geometry.extent[1]
+    if period is None:
+        return column
+    west = (width - period) / 2 - NUDGE
+    return np.asarray(column - period * np.floor((column - west) / period))
+
+
+def _nearest_to(source: Source, spots: Spots, row: Array, column: Array) -> Any:
+    down = _entries(source, 0, np.floor(row + NUDGE))
+    across = _entries(source, 1, np.floor(_within_one_turn(source, column) + NUDGE))
+    return _pixels(source, spots, down, across)
+
+
+def _neighbours(
+    source: Source, spots: Spots, row: Array, column: Array
+) -> tuple[list[Any], list[Array], list[Array]]:
+    """The four pixels whose centres surround each point, their weights, and which holds it."""
+    sides = []
+    for axis, position in enumerate((row, _within_one_turn(source, column))):
+        first = np.floor(position - 0.5)
+        share, is_in_first = position - 0.5 - first, position + NUDGE < first + 1
+        sides.append(
+            [
+                (_entries(source, axis, first), 1 - share, is_in_first),
+                (_entries(source, axis, first + 1), share, ~is_in_first),
+            ]
+        )
+    corners = list(itertools.product(*sides))
+    return (
+        [_pixels(source, spots, down[0], across[0]) for down, across in corners],
+        [down[1] * across[1] for down, across in corners],
+        [down[2] & across[2] for down, across in corners],
+    )
+
+
+class _Entries(NamedTuple):
+    """Rows or columns. In place of one that the source lacks is one that is needed anyway."""
+
+    pixels: Array
+    is_there: Array
+
+
+def _entries(source: Source, axis: int, index: Array) -> _Entries:
+    geometry = source.geometry
+    if axis == 1 and geometry.cycle:
+        index = index - geometry.cycle * np.floor(index / geometry.cycle)
+    is_there = (index >= 0) & (index < math.ceil(geometry.extent[axis]))
+    if not is_there.all():
+        index = np.where(is_there, index, index[is_there][0] if is_there.any() else 0)
+    return _Entries(index.astype(np.intp), is_there)
+
+
+def _pixels(source: Source, spots: Spots, rows: _Entries, columns: _Entries) -> Any:
+    """The source's values at these entries, with nodata for any that it does not have."""
+    is_there, index = rows.is_there & columns.is_there, [rows.pixels, columns.pixels]
+    if not (source.geometry.is_separable or is_there.all()):
+        index = [np.where(is_there, one, one.flat[is_there.argmax()]) for one in index]
+    found = source.at(spots, *index)
+    if is_there.all():
+        return found
+    if isinstance(found, Interval):
+        low, high = (np.where(is_there, end, np.nan) for end in (found.low, found.high))
+        return Interval(low, high, found.maybe_nan)
+    missing = 0 if isinstance(found, ExactInteger) else np.nan
+    return mapped(found, lambda array: np.where(is_there, array, array.dtype.type(missing)))
+
+
+def _weighted_mean(values: list[Array], weights: list[Array]) -> Array:
+    total, weight_sum = np.zeros(()), np.zeros(())
+    for value, weight in zip(values, weights, strict=True):
+        counted = weight * ~np.isnan(value)
+        total = total + np.where(counted > 0, value * counted, 0)
+        weight_sum = weight_sum + counted
+    return np.asarray(total / weight_sum)
+
+
+def _hull(intervals: list[Interval]) -> Interval:
+    """The smallest interval that holds all of these."""
+    return Interval(
+        reduce(np.fmin, [one.low for one in intervals]),
+        reduce(np.fmax, [one.high for one in intervals]),
+        reduce(np.logical_or, [one.maybe_nan for one in intervals]),
+    )

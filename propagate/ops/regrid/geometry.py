@@ -1,0 +1,182 @@
+"""Where a source's pixels and a target's lie: the facts from which each side works out its own.
+
+A position counts a raster's pixels from its corner, so its first pixel's centre is at 0.5.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+from rasterio.crs import CRS
+
+from propagate.numerics.arrays import Array
+from propagate.raster.crs import horizontal_part
+from propagate.raster.grid import Grid
+
+if TYPE_CHECKING:
+    import pyproj
+
+NUDGE = 1e-6
+"""In pixels. A position on the edge between two pixels is in the second, despite any rounding."""
+SLIVER = 1e-6
+"""A share of a pixel. An overlap that is smaller comes from rounding, and counts for nothing."""
+MOST_BEND = 0.25
+"""A cell whose centre is further from the middle of its corners, for its size, has no outline."""
+INSET = 1e-5
+"""In target pixels. A corner on the cut of the source's map is taken this far inside its cell."""
+
+_SEAM = 0.05
+"""In pixels. A pixel size with few digits leaves a global raster this far from closing."""
+_METRES_PER_RADIAN = 6.4e6
+
+
+@dataclass(frozen=True, eq=False)
+class UnevenAxis:
+    """Rows or columns that are not evenly spaced. Coordinates are times `sign`, so they rise."""
+
+    centres: Array
+    edges: Array
+    sign: float
+
+    def knots(self, turn: float | None, of_areas: bool) -> tuple[Array, Array]:
+        """Coordinates and their positions, between which both are linear.
+
+        Areas are shared out evenly within a pixel, and points between one centre and the next.
+        """
+        count, (first, last) = len(self.centres), self.edges[[0, -1]]
+        coordinates, positions = self.edges, np.arange(count + 1.0)
+        if not of_areas:
+            coordinates = np.array([first, *self.centres, last])
+            positions = np.array([0, *(np.arange(count) + 0.5), count])
+        if turn is None:
+            reach = 1e3 * (last - first)
+            coordinates = np.array([first - reach, *coordinates, last + reach])
+            return coordinates, np.array([-1e3 * count, *positions, 1001.0 * count])
+        if math.isclose(last - first, turn):
+            return coordinates, positions
+        period = count * turn / (last - first)
+        return np.append(coordinates, first + turn), np.append(positions, period)
+
+
+@dataclass(frozen=True, eq=False)
+class Geometry:
+    """A source's grid, and the target's that it is to be put on."""
+
+    source: Grid
+    target: Grid
+    is_one_system: bool
+    """Whether the same coordinates mean the same place in both."""
+    uneven: tuple[UnevenAxis, UnevenAxis] | None = None
+    """The source's rows and columns, in place of its transform."""
+
+    @functools.cached_property
+    def turn(self) -> float | None:
+        """360 degrees in the source's unit, if it counts longitudes."""
+        crs = CRS.from_wkt(self.source.crs) if self.source.crs else None
+        return round(math.tau / crs.units_factor[1], 9) if crs and crs.is_geographic else None
+
+    @functools.cached_property
+    def period(self) -> float | None:
+        """How many of the source's columns would go round the globe, if they follow meridians."""
+        if self.turn is None or not (self.uneven or self.source.is_rectilinear):
+            return None
+        if self.uneven:
+            return float(self.uneven[1].knots(self.turn, of_areas=True)[1][-1])
+        columns: float = self.turn / abs(self.source.affine.a)
+        closes = abs(columns - round(columns)) <= _SEAM and round(columns) <= self.source.width
+        return float(round(columns)) if closes else columns
+
+    @property
+    def cycle(self) -> int:
+        """The columns after which a global source begins again. 0 for any other."""
+        is_global = self.period and self.period.is_integer() and self.period <= self.source.width
+        return int(self.period or 0) if is_global else 0
+
+    @property
+    def extent(self) -> tuple[float, float]:
+        """The source's rows and columns, without any that go round the globe a second time."""
+        return self.source.height, min(self.source.width, self.period or math.inf)
+
+    @property
+    def relative(self) -> Array:
+        """The matrix from a target's column, row and 1 to the source's, within one even system."""
+        source, target = (
+            np.reshape(tuple(one.affine), (3, 3)) for one in (self.source, self.target)
+        )
+        return np.linalg.solve(source, target)
+
+    @functools.cached_property
+    def is_separable(self) -> bool:
+        """Whether the source's row follows from the target's row alone, and so the column."""
+        if not self.is_one_system or self.uneven:
+            return self.is_one_system and self.target.is_rectilinear
+        drift = abs(self.relative[0, 1]) * self.target.height
+        return bool(max(drift, abs(self.relative[1, 0]) * self.target.width) < 1e-9)
+
+    @functools.cached_property
+    def position_error(self) -> float:
+        """In source pixels, what the kernel's positions may be off by. PROJ settles to microns."""
+        if self.uneven or not self.source.crs:
+            return 2e-6
+        unit = CRS.from_wkt(self.source.crs).units_factor[1]
+        metres = math.sqrt(abs(self.source.affine.determinant)) * unit
+        return max(2e-6, 2e-5 / (metres * (_METRES_PER_RADIAN if self.turn else 1)))
+
+    def with_nested_cells(self) -> Geometry:
+        """If the grids nest to within their precision, the target is taken to do so exactly."""
+        if not self.is_separable or self.uneven:
+            return self
+        relative, tolerance = self.relative, max(self.source.precision, self.target.precision)
+        for axis, size in enumerate((self.target.width, self.target.height)):
+            step, start = relative[axis, axis], relative[axis, 2]
+            parts = max(1, round(1 / abs(step)))  # of a source pixel, that a target pixel is
+            exact_step, exact_start = round(step * parts) / parts, round(start * parts) / parts
+            misses = abs(start - exact_start), abs(start - exact_start + (step - exact_step) * size)
+            if exact_step and max(misses) * parts <= tolerance:
+                relative[axis, axis], relative[axis, 2] = exact_step, exact_start
+        transform = (np.reshape(tuple(self.source.affine), (3, 3)) @ relative)[:2].ravel()
+        return replace(self, target=replace(self.target, transform=tuple(transform.tolist())))
+
+    def is_on_earth(self, rows: Array, columns: Array) -> Array:
+        """Whether these positions in the target are places on the Earth.
+
+        PROJ alone does not tell: it wraps a sinusoidal map's corners, for one, back onto the globe.
+        """
+        if self.is_one_system or (projection := _rounded_projection(self.target.crs or "")) is None:
+            return np.ones(np.broadcast_shapes(rows.shape, columns.shape), bool)
+        a, b, c, d, e, f = tuple(self.target.affine)[:6]
+        x, y = a * columns + b * rows + c, d * columns + e * rows + f
+        x_again, y_again = projection.transform(*projection.transform(x, y, direction="INVERSE"))
+        return np.asarray(np.hypot(x_again - x, y_again - y) < max(math.hypot(a, d), 1.0))
+
+    @property
+    def to_source(self) -> pyproj.Transformer:
+        return transformer(self.target.crs or "", self.source.crs or "")
+
+
+@functools.lru_cache(maxsize=32)
+def transformer(from_wkt: str, to_wkt: str) -> pyproj.Transformer:
+    """From x and y in one system to those in another, without regard to heights."""
+    import pyproj
+
+    systems = [pyproj.CRS(wkt) for wkt in (from_wkt, to_wkt)]
+    first, second = (crs.sub_crs_list[0] if crs.is_compound else crs for crs in systems)
+    return pyproj.Transformer.from_crs(first, second, always_xy=True)
+
+
+@functools.lru_cache(maxsize=32)
+def _rounded_projection(wkt: str) -> pyproj.Transformer | None:
+    """From longitudes and latitudes to a map. None for those, and for a cylinder, which wraps."""
+    import pyproj
+
+    crs = horizontal_part(pyproj.CRS(wkt))
+    if not crs.is_projected:
+        return None
+    projection = pyproj.Transformer.from_crs(crs.geodetic_crs, crs, always_xy=True)
+    xs, _ = projection.transform([77.0, 77.0, -99.0, -99.0], [0.0, 50.0, 0.0, 50.0])
+    is_cylinder = np.isfinite(xs).all() and np.allclose(xs[::2], xs[1::2], rtol=1e-9)
+    return None if is_cylinder else projection

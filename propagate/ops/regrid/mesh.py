@@ -1,0 +1,159 @@
+"""Positions in the source as polynomials of the target's row and column, patch by patch.
+
+PROJ takes a hundred times as long for a pixel as the kernel does. So it gives a few positions in a
+patch, through which a polynomial is laid. A patch where that misses other positions is split, and a
+small one that still does is left to PROJ. The patches are fixed to the target, so chunks change no
+bit. One patch usually serves a whole scene.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from propagate.numerics.arrays import Array
+from propagate.ops.regrid.geometry import Geometry
+from propagate.ops.regrid.positions import Box, in_source, near, picks_in
+from propagate.raster.indexing import as_outer_index
+from propagate_kernels.evaluation import evaluate
+from propagate_kernels.graph import Node
+from propagate_kernels.interpolation import polynomial
+
+_LARGEST_SIDE, _SMALLEST_SIDE = 2**14, 2**6
+_SURVEYED_SIDE = 2**8
+"""A patch up to this size is nowhere on the Earth if its outline and its samples are not."""
+_DEGREE = 5
+_NODES = -np.cos(np.pi * np.arange(_DEGREE + 1) / _DEGREE)
+"""Where a polynomial is laid through PROJ's positions: Chebyshev's points, from -1 to 1."""
+_TO_COEFFICIENTS = np.linalg.inv(np.vander(_NODES, increasing=True))
+_CHECKS = np.linspace(-1, 1, 25)
+"""Where it is then compared with PROJ."""
+
+
+class Patch(NamedTuple):
+    """A rectangle of the target, and how to find its pixels in the source."""
+
+    rows: range
+    columns: range
+    coefficients: Array | None = None
+    """For the source's row and its column, by the powers of the target's. None: ask PROJ."""
+    is_outside: bool = False
+
+    def traced(self, rows: Array, columns: Array) -> list[Node]:
+        """The source's row and column at these pixels, whose arrays broadcast."""
+        assert self.coefficients is not None
+        across = _scaled(self.columns, columns)
+        return [
+            polynomial([_horner(terms, across) for terms in one], _scaled(self.rows, rows))
+            for one in self.coefficients
+        ]
+
+    def roughly(self, rows: Array, columns: Array) -> list[Array]:
+        """As `traced`, to rounding, and at once."""
+        assert self.coefficients is not None
+        down, across = _scaled(self.rows, rows), _scaled(self.columns, columns)
+        return [_at(one, down, across) for one in self.coefficients]
+
+
+def patches_under(geometry: Geometry, rows: Array, columns: Array) -> Iterator[Patch]:
+    """The patches that hold any of these pixels of the target."""
+    waiting = [
+        (int(top), int(left), _LARGEST_SIDE)
+        for top in np.unique(rows // _LARGEST_SIDE) * _LARGEST_SIDE
+        for left in np.unique(columns // _LARGEST_SIDE) * _LARGEST_SIDE
+    ]
+    while waiting:
+        top, left, side = waiting.pop()
+        if not (_holds(top, side, rows).any() and _holds(left, side, columns).any()):
+            continue
+        patch = _fitted(geometry, top, left, side)
+        if patch.coefficients is not None or patch.is_outside or side == _SMALLEST_SIDE:
+            yield patch
+        else:
+            half = side // 2
+            waiting += [
+                (top + down, left + right, half) for down in (0, half) for right in (0, half)
+            ]
+
+
+def is_one_patch(geometry: Geometry) -> bool:
+    return _fitted(geometry, 0, 0, _LARGEST_SIDE).coefficients is not None
+
+
+def positions_at(geometry: Geometry, rows: Array, columns: Array) -> tuple[Array, Array]:
+    """The source's row and column for each of the rows with each column, in the kernel's bits."""
+    found = np.full((2, len(rows), len(columns)), np.nan)
+    for patch in patches_under(geometry, rows, columns):
+        if patch.is_outside:
+            continue
+        down = np.flatnonzero(_holds(patch.rows.start, len(patch.rows), rows))
+        across = np.flatnonzero(_holds(patch.columns.start, len(patch.columns), columns))
+        if patch.coefficients is None:
+            values = list(in_source(geometry, rows[down, None] + 0.5, columns[across] + 0.5))
+        else:
+            nodes = patch.traced(rows[down, None], columns[across])
+            values = evaluate(nodes, (len(down), len(across)), "cpu").arrays
+        for whole, part in zip(found, values, strict=True):
+            whole[as_outer_index(down, across)] = part
+    return found[0], found[1]
+
+
+def _holds(start: int, length: int, pixels: Array) -> Array:
+    return (pixels >= start) & (pixels < start + length)
+
+
+@functools.lru_cache(maxsize=4096)
+def _fitted(geometry: Geometry, top: int, left: int, side: int) -> Patch:
+    """A square's patch. It has coefficients only if they are close enough to PROJ's positions."""
+    rows = range(top, min(top + side, geometry.target.height))
+    columns = range(left, min(left + side, geometry.target.width))
+
+    def sampled(at: Array) -> Array:
+        down, across = _unscaled(rows, at)[:, None], _unscaled(columns, at)[None, :]
+        return np.array(in_source(geometry, down, across))
+
+    nodes, checks = sampled(_NODES), sampled(_CHECKS)
+    if np.isnan(checks).all() and side <= _SURVEYED_SIDE:
+        return Patch(rows, columns, is_outside=_is_outline_nowhere(geometry, rows, columns))
+    anchor = checks[1, len(_CHECKS) // 2, len(_CHECKS) // 2]
+    nodes[1], checks[1] = near(geometry, nodes[1], anchor), near(geometry, checks[1], anchor)
+    origin = nodes[:, :1, :1]
+    coefficients = np.einsum("ik,nkl,jl->nij", _TO_COEFFICIENTS, nodes - origin, _TO_COEFFICIENTS)
+    coefficients[:, :1, :1] += origin
+    fitted = [_at(one, _CHECKS[:, None], _CHECKS[None, :]) for one in coefficients]
+    error = float(abs(fitted - checks).max())
+    if np.isnan(error):
+        return Patch(rows, columns)
+    box = Box(checks[0].min(), checks[0].max(), checks[1].min(), checks[1].max())
+    if not all(picks_in(geometry, box.grown(2 + 4 * error, 2 + 4 * error))):
+        return Patch(rows, columns, is_outside=True)
+    return Patch(rows, columns, coefficients if error <= geometry.position_error else None)
+
+
+def _is_outline_nowhere(geometry: Geometry, rows: range, columns: range) -> bool:
+    down, across = np.array(rows) + 0.5, np.array(columns) + 0.5
+    sides = (down[[0, -1], None], across), (down[:, None], across[[0, -1]])
+    return all(np.isnan(in_source(geometry, *side)[0]).all() for side in sides)
+
+
+def _scaled(span: range, pixels: Array) -> Array:
+    """From -1 at the first pixel of a patch to 1 at its last."""
+    return np.asarray((2 * pixels - (span[0] + span[-1])) / max(1, len(span) - 1))
+
+
+def _unscaled(span: range, scaled: Array) -> Array:
+    return np.asarray((scaled * (len(span) - 1) + (span[0] + span[-1])) / 2 + 0.5)
+
+
+def _horner(coefficients: Array | list[Array], x: Array) -> Array:
+    total = np.zeros_like(x, np.float64)
+    for coefficient in coefficients[::-1]:
+        total = total * x + coefficient
+    return total
+
+
+def _at(coefficients: Array, down: Array, across: Array) -> Array:
+    return _horner([_horner(terms, across) for terms in coefficients], down)

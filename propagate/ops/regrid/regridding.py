@@ -1,0 +1,230 @@
+"""Put a stage on a target grid: check that it can go there, and choose how."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from propagate.engine.arrays import ResultSource
+from propagate.engine.plan import Plan
+from propagate.engine.stage import Builder, Stage
+from propagate.engine.stored import Stored
+from propagate.engine.tree import require_at_hand
+from propagate.errors import PropagateError
+from propagate.formats.field import Field
+from propagate.node import Node
+from propagate.numerics.encoding import Encoding
+from propagate.ops.regrid.geometry import Geometry
+from propagate.ops.regrid.stage import Method, Regrid
+from propagate.ops.regrid.survey import (
+    Georeference,
+    Survey,
+    covered_share,
+    doubts_about_datums,
+    geometry_of,
+    georeference_of,
+    goes_round_twice,
+    is_on_one_lattice,
+    survey,
+)
+from propagate.ops.regrid.target import CHOOSING, INTERPOLATING, Resampling, require_method
+from propagate.ops.regrid.warp import Warped, WarpSource
+from propagate.raster.frame import GRID_MAPPING, Frame
+from propagate.units import is_decibel
+
+_SHRINKS_FROM = 1 / 0.95
+"""Source pixels to a target pixel, from which GDAL's bilinear takes more than four."""
+
+
+def regridded(stage: Stage, asked: Resampling, backend: str, is_own_method: bool = True) -> Stage:
+    """The stage on the target grid.
+
+    `is_own_method` is false for a method that was given for all of a job's operands. Classes then
+    fall back to nearest with a warning, where a method of their own would be an error.
+    """
+    (found,) = regridded_together([stage], asked, backend, is_own_method, _name_of(stage))
+    return found
+
+
+def regridded_together(
+    stages: Sequence[Stage], asked: Resampling, backend: str, is_own_method: bool, name: str
+) -> list[Stage]:
+    """The parts of one operand on the target grid, without those that lie outside it."""
+    require_method(asked.method)
+    first, target = stages[0], asked.target.grid
+    if first.is_bare or not first.frame.dims or (len(stages) == 1 and _is_on_target(first, asked)):
+        return list(stages)
+    sources = [georeference_of(stage.frame, name) for stage in stages]
+    if target.transform is None and all(one.grid.is_same(target) for one in sources):
+        # Ground control points only match, or do not.
+        return [replace(first, frame=_frame_on_target(first.frame, sources[0].dims, asked))]
+    geometries = [geometry_of(source, target, name) for source in sources]
+    by_area = asked.method not in ("nearest", *INTERPOLATING)
+    surveys = [survey(geometry, by_area) for geometry in geometries]
+    if not any(one.overlaps for one in surveys):
+        raise PropagateError(
+            f"{name} lies outside the target grid. Check that both cover one place.\n"
+            f"  {name}: {sources[0].grid}\n  target: {target}"
+        )
+    share = covered_share(surveys)
+    gap = f"{name} covers {_shown(share)} of the target grid; the rest is nodata."
+    operand = _Operand(asked, backend, is_own_method, name, (gap,) if share < 1 else ())
+    parts = zip(stages, sources, geometries, surveys, strict=True)
+    return [
+        _resampled(operand, stage, source, geometry, found)
+        for stage, source, geometry, found in parts
+        if found.overlaps
+    ]
+
+
+class _Operand(NamedTuple):
+    """What holds for all the parts of the operand that is being resampled."""
+
+    asked: Resampling
+    backend: str
+    is_own_method: bool
+    name: str
+    warnings: tuple[str, ...]
+
+
+def _resampled(
+    operand: _Operand, stage: Stage, source: Georeference, geometry: Geometry, found: Survey
+) -> Stage:
+    asked, backend, is_own_method, name, _ = operand
+    require_at_hand(stage, "resample")
+    frame = _frame_on_target(stage.frame, source.dims, asked)
+    warnings = [*source.warnings, *doubts_about_datums(geometry, name), *operand.warnings]
+    if asked.method == "sum" and goes_round_twice(geometry):
+        warnings.append(
+            f"the target grid is wider than the globe, so its sum counts a strip of {name} twice."
+        )
+    method: Method | None = "shift"
+    if not is_on_one_lattice(geometry):
+        asked, doubts = _suited_to_values(stage, name, asked, is_own_method)
+        warnings += doubts
+        method = _method_for(asked.method, geometry, max(found.factors) > _SHRINKS_FROM)
+    own_dims = [dim for dim in stage.frame.dims if dim not in source.dims]
+    dims = tuple(stage.frame.dims.index(dim) for dim in (*own_dims, *source.dims))
+    common: dict[str, Any] = {
+        "frame": frame,
+        "label": stage.label,
+        "key": hashlib.sha256(repr((stage.key, asked.to_json())).encode()).hexdigest(),
+        "warnings": tuple(warnings),
+        "source": stage,
+        "factors": found.factors,
+        "resampling": asked._replace(remark=source.remark),
+    }
+    if method is not None:
+        return Regrid(**common, source_dims=dims, geometry=geometry, method=method)
+    if geometry.uneven:
+        raise PropagateError(
+            f"{name} has uneven axes, which {asked.method} resampling cannot take. Use nearest, "
+            "bilinear, average or sum."
+        )
+    field, is_checked = _as_field(stage, name, backend)
+    warp = WarpSource(field, dims, geometry, asked.method, found.factors)
+    tile = (*(stage.tile_shape[dim] for dim in dims[:-2]), warp.tile, warp.tile)
+    tile_shape = dict(zip(frame.dims, tile, strict=True))
+    warped = Field(
+        name, frame, np.dtype(float), warp, encodings=(Encoding(),), tile_shape=tile_shape
+    )
+    return Warped(**common, field=warped, is_checked=is_checked)
+
+
+def _is_on_target(stage: Stage, asked: Resampling) -> bool:
+    """Whether a stage needs no resampling.
+
+    A computed one that only nearly has the target's grid is left as it is too, and so stays fused.
+    """
+    grid, (target, dims, _) = stage.frame.grid, asked.target
+    if grid is None or (stage.backend is None and stage.frame.spatial != dims):
+        return False
+    return grid.is_same(target) if stage.backend else grid.to_dict() == target.to_dict()
+
+
+def _name_of(stage: Stage) -> str:
+    return stage.field.name if isinstance(stage, Stored) else stage.label.long_name or "the array"
+
+
+def _frame_on_target(frame: Frame, plane: tuple[str, ...], asked: Resampling) -> Frame:
+    grid, dims, own_coords = asked.target
+    sizes = {dim: size for dim, size in frame.sizes.items() if dim not in plane}
+    if taken := sizes.keys() & set(dims):
+        raise PropagateError(f"the target's dimension {min(taken)!r} means something else here.")
+    coords = {
+        key: coord
+        for key, coord in frame.coords.items()
+        if set(coord.dims).isdisjoint(plane) and key not in (*dims, GRID_MAPPING)
+    }
+    return Frame(
+        sizes | {dims[0]: grid.height, dims[1]: grid.width}, {**coords, **own_coords}, grid, dims
+    )
+
+
+def _shown(share: float) -> str:
+    if 0.01 <= share <= 0.99:
+        return f"only about {share:.0%}"
+    return "under 1%" if share < 0.01 else "not quite all"
+
+
+def _suited_to_values(
+    stage: Stage, name: str, asked: Resampling, is_own_method: bool
+) -> tuple[Resampling, list[str]]:
+    """The resampling to use, with any warnings, since classes and decibels do not blend."""
+    method, units = asked.method, stage.label.units
+    if method in CHOOSING:
+        return asked, []
+    if stage.label.is_categorical:
+        problem = f"{name} holds classes or flags, and {method} resampling would make up new ones."
+        if_amounts = "if they are amounts after all, add units=1."
+        if is_own_method:
+            raise PropagateError(f"{problem} Use nearest or mode; or, {if_amounts}")
+        advice = (
+            f"It was resampled by nearest. To choose, add resampling=nearest or mode; {if_amounts}"
+        )
+        return asked._replace(method="nearest"), [f"{problem} {advice}"]
+    if is_decibel(units):
+        return asked, [
+            f"{name} is in {units}, and its levels were resampled ({method}) as they are. That is "
+            "lower than the level of the mean power; for that, resample 10**(x/10)."
+        ]
+    return asked, []
+
+
+def _method_for(asked: str, geometry: Geometry, shrinks: bool) -> Method | None:
+    """The kernel's own method, or None to leave it to GDAL.
+
+    GDAL's `sum` is off by up to several per cent, so that is never left to it.
+    """
+    if asked == "nearest":
+        return "nearest"
+    if asked == "sum":
+        return "sum"
+    if asked == "average" and (geometry.is_one_system or geometry.uneven):
+        return "average"
+    if asked == "bilinear" and shrinks and geometry.is_separable:
+        return "tent"
+    if asked == "bilinear" and (geometry.uneven or not shrinks):
+        return "bilinear"
+    return None
+
+
+def _as_field(stage: Stage, name: str, backend: str) -> tuple[Field, bool]:
+    """The stage as a field for GDAL to warp, and whether a kernel computes and verifies it."""
+    if isinstance(stage, Stored):
+        return stage.field, False
+    asked = (stage.backend or "cpu") if backend == "auto" else backend
+    plan = Plan.of([stage], asked if stage.is_computed else "reference")
+    is_checked = plan.backend != "reference"
+    dtype = np.dtype("f4" if is_checked else "f8")
+    return Field(name, stage.frame, dtype, ResultSource.of(plan)), is_checked
+
+
+def from_node(node: Node, builder: Builder, name: str) -> Stage:
+    backend = "reference" if node.settings.get("in_float64") else "cpu"
+    source = builder.values(node, name, as_amounts=True)
+    return regridded(source, Resampling.from_json(node.settings), backend)

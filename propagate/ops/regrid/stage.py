@@ -1,0 +1,233 @@
+"""The stage that puts another on a target grid, by one of the methods that both sides have."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+
+from propagate.engine.positions import Along, Placement, Spots
+from propagate.engine.stage import (
+    CaseKey,
+    Evaluated,
+    Form,
+    KernelSide,
+    Part,
+    Placed,
+    ReferenceSide,
+    Stage,
+)
+from propagate.numerics.arrays import DType
+from propagate.numerics.encoding import Block
+from propagate.numerics.functions import isnan, where
+from propagate.numerics.interval import Interval
+from propagate.ops.regrid.exact import areas, overlaps, points
+from propagate.ops.regrid.exact.source import Source
+from propagate.ops.regrid.gather import gathered
+from propagate.ops.regrid.geometry import Geometry
+from propagate.ops.regrid.mesh import is_one_patch
+from propagate.ops.regrid.outlines import outline_weighted
+from propagate.ops.regrid.positions import box_under, picks_in
+from propagate.ops.regrid.request import INTEGER, Request
+from propagate.ops.regrid.shift import shifted
+from propagate.ops.regrid.target import ON_THE_LATTICE, Resampled
+from propagate.ops.regrid.weights import area_weighted, tent_weighted
+from propagate.raster.indexing import Picks, Shape, grow
+from propagate_kernels.graph import F32, F64, Node
+from propagate_kernels.integers import TracedInteger
+from propagate_kernels.tracing import Traced
+
+T = TypeVar("T")
+
+Method = Literal["shift", "nearest", "bilinear", "tent", "average", "sum"]
+"""`shift` is any method on one lattice, and `tent` is `bilinear` that shrinks."""
+
+_MOST_HELD = 5 * 2**22
+"""Values of the source that are read at once."""
+_PIECE = 2**22
+"""Values of the source that are read at a time, where all would be more than that."""
+_REFERENCE_BATCH = 2**19
+"""Values of the source that the reference evaluates at a time."""
+_DTYPES: Mapping[Form, str] = {"float32": F32, "float64": F64, "integer": INTEGER}
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Regrid(Resampled):
+    source_dims: tuple[int, ...]
+    """The source's dimension for each of its own."""
+    geometry: Geometry
+    method: Method
+
+    @property
+    def only_moves(self) -> bool:
+        return self.method == "shift"
+
+    @property
+    def inputs(self) -> Mapping[str, Stage]:
+        return {"": self.source}
+
+    def place_inputs(self, placement: Placement) -> Mapping[str, Placement]:
+        return {}  # which of the source's pixels are needed is known only for a window
+
+    # The kernel's side
+
+    def for_kernel(self, kernel: KernelSide, placed: Placed, form: Form) -> Evaluated:
+        picks = placed.placement.within(kernel.window)
+        source_form: Form = form if self._only_picks or self.method == "bilinear" else "float64"
+        found_cases: set[CaseKey] = set()
+
+        def read(case: CaseKey | None, rows: Picks, columns: Picks) -> Block:
+            block, cases = kernel.block_of(
+                self._part((*picks[:-2], rows, columns)), source_form, case
+            )
+            found_cases.update(cases)
+            return block
+
+        def resampled(case: CaseKey | None, dtype: str) -> Node:
+            stack = tuple(map(len, picks[:-2]))
+            depth = max(1, math.prod(stack)) * self.source.values_per_pixel
+            request = Request(
+                geometry=self.geometry,
+                stack=stack,
+                rows=picks[-2],
+                columns=picks[-1],
+                dtype=dtype,
+                placement=placed.placement,
+                read=partial(read, case),
+                piece=self._piece(_PIECE),
+                most_pixels=_MOST_HELD // depth,
+                in_parallel=kernel.in_parallel,
+            )
+            return self._traced(request) if all(picks) and kernel.has_pixels else request.nodata()
+
+        node = resampled(None, _DTYPES[form])
+        value: Any = TracedInteger(node) if form == "integer" else Traced(node)
+        # A pixel is counted in a case if it draws on a pixel of the source that is.
+        cases = {case: Traced(resampled(case, F32) > 0.0) for case in sorted(found_cases)}
+        return Evaluated(value, cases)
+
+    def _traced(self, request: Request) -> Node:
+        if self.method == "shift":
+            return shifted(request)
+        if self.method in ("nearest", "bilinear"):
+            return gathered(request, interpolates=self.method == "bilinear")
+        if self.method == "tent":
+            own = gathered(request, interpolates=False)
+            return tent_weighted(request, self.factors).replace(own.isnan(), math.nan)
+        weighted = area_weighted if self.geometry.is_separable else outline_weighted
+        return weighted(request, is_sum=self.method == "sum")
+
+    def _part(self, picks: tuple[Picks, ...]) -> Part:
+        """These of the source's entries, with its dimensions in this stage's order."""
+        ndim = len(picks)
+        dims = [Along(one, axis - ndim) for axis, one in enumerate(picks)]
+        return Part(self.source, Placement(self._in_source_order(dims), ndim))
+
+    def _in_source_order(self, items: Sequence[T]) -> tuple[T, ...]:
+        return tuple(items[self.source_dims.index(dim)] for dim in range(len(items)))
+
+    def likely_needs(self, picks: tuple[Picks, ...]) -> list[Part]:
+        box = box_under(self.geometry, *picks[-2:]) if all(picks) else None
+        if box is None:
+            return []
+        reach = [max(1.0, factor) / 2 if self.method == "tent" else 0.0 for factor in self.factors]
+        if self.method != "shift":
+            box = box.grown(reach[0] + 3, reach[1] + 3)
+        needed = (*picks[:-2], *picks_in(self.geometry, box))
+        is_small = 0 < math.prod(map(len, needed)) * self.source.values_per_pixel <= _MOST_HELD
+        return [self._part(needed)] if is_small else []
+
+    @cached_property
+    def _source_tile(self) -> Shape:
+        return tuple(self.source.tile_shape[dim] for dim in self.source_dims)
+
+    def _piece(self, values: int) -> Shape:
+        """Rows and columns for about this many values: whole tiles, unless one is too large."""
+        *stack, rows, columns = self._source_tile
+        depth = math.prod(stack) * self.source.values_per_pixel
+        rows = max(1, min(rows, 4 * values // (depth * columns)))
+        shape = self.geometry.source.height, self.geometry.source.width
+        return grow((rows, columns), shape, (0, 1), values // depth)
+
+    @property
+    def tile_shape(self) -> Shape:
+        *stack, rows, columns = self._source_tile
+        is_striped = columns >= self.geometry.source.width and rows < columns / 8
+        return (*stack, 1, self.geometry.target.width if is_striped else 1)
+
+    @cached_property
+    def values_per_pixel(self) -> int:
+        under = math.ceil(self.factors[0] * self.factors[1] - 0.25)
+        if self.method in ("average", "sum", "tent"):
+            in_passing = 8 if self.geometry.is_separable else 16  # its sums and outlines
+        else:  # positions in float64, unless the kernel works them out
+            in_passing = 1 if self.geometry.is_separable or is_one_patch(self.geometry) else 4
+        return max(under, in_passing) * self.source.values_per_pixel
+
+    # The reference's side
+
+    def in_float64(self, reference: ReferenceSide, spots: Spots, form: Form) -> Evaluated:
+        found_cases: set[CaseKey] = set()
+        source_form: Form = form if self._only_picks else "float64"
+
+        def evaluate(case: CaseKey | None, at: Spots) -> Any:
+            at = Spots(self._in_source_order(at.positions), self._in_source_order(at.axes), at.ndim)
+            value, cases = reference.afresh().evaluate(self.source, at, source_form)
+            found_cases.update(key for key, holds in cases.items() if np.asarray(holds).any())
+            return value if case is None else np.asarray(cases.get(case, False), float)
+
+        def resampled(case: CaseKey | None) -> Any:
+            source = Source(self.geometry, partial(evaluate, case), self._piece(_REFERENCE_BATCH))
+            return self._exact(source, spots, reference.gives_bounds)
+
+        if not math.prod(spots.shape):
+            return reference.evaluate(self.source, self._nowhere(spots), form)
+        value = resampled(None)
+        if isinstance(value, Interval):
+            value = value.held_in_float64() if form == "float64" else value.rounded()
+        return Evaluated(value, {case: resampled(case) > 0 for case in sorted(found_cases)})
+
+    def _nowhere(self, spots: Spots) -> Spots:
+        """Spots with no pixel as the source's, which then gives an empty answer of its own kind."""
+        positions = (*spots.positions[:-2], *(0 * one for one in spots.positions[-2:]))
+        return Spots(
+            self._in_source_order(positions), self._in_source_order(spots.axes), spots.ndim
+        )
+
+    def _exact(self, source: Source, spots: Spots, as_bounds: bool) -> Any:
+        nearest: Callable[[Source, Spots], Any]
+        nearest = points.nearest_bounds if as_bounds else points.nearest
+        if self._only_picks:
+            return nearest(source, spots)
+        if self.method == "bilinear":
+            return (points.bilinear_bounds if as_bounds else points.bilinear)(source, spots)
+        if self.method == "tent":
+            by_distance = partial(overlaps.by_distance, factors=self.factors)
+            mean = areas.weighted(source, spots, by_distance, is_sum=False, as_bounds=as_bounds)
+            own: Any = nearest(source, spots)
+            return where(isnan(own), math.nan, mean)
+        is_sum = self.method == "sum"
+        by_length = partial(overlaps.by_length, is_sum=is_sum)
+        weigh = by_length if self.geometry.is_separable else None
+        return areas.weighted(source, spots, weigh, is_sum, as_bounds)
+
+    @property
+    def _only_picks(self) -> bool:
+        """Whether each of its values is one of the source's."""
+        return self.method in ("shift", "nearest")
+
+    def describe(self) -> str:
+        how = ON_THE_LATTICE if self.method == "shift" else self.resampling.describe()
+        return f"{self.source.describe()}; {how}"
+
+    @property
+    def is_computed(self) -> bool:
+        return True
+
+    @property
+    def integer_dtype(self) -> DType | None:
+        return self.source.integer_dtype if self._only_picks else None

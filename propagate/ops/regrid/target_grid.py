@@ -1,0 +1,190 @@
+"""Find the grid to put operands on: that of a raster, or one from a CRS and a resolution."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import os
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from propagate.conventions.spec import NUMBER, FileSpec, file_spec, split_keys
+from propagate.errors import PropagateError
+from propagate.formats.arrays import is_labelled
+from propagate.formats.file_set import open_file_set
+from propagate.formats.files import ignoring_values, open_for_grid
+from propagate.formats.identity import Identity
+from propagate.ops.area.cut import Area, cropped_target, extent_in
+from propagate.ops.mosaic.joining import frames_of
+from propagate.ops.regrid.footprint import full_turn, ground_area, own_resolution, sample_points
+from propagate.ops.regrid.survey import georeference_of
+from propagate.ops.regrid.target import TargetGrid
+from propagate.paths import locate
+from propagate.raster.axes import factor_to_crs
+from propagate.raster.crs import crs_name, parse_crs
+from propagate.raster.frame import Frame
+from propagate.raster.grid import MAX_SIDE, TOLERANCE, Grid, require_supported
+from propagate.units import kinds_of
+
+MAX_PIXELS_FROM_RES, MAX_ENLARGEMENT = 2**33, 100
+"""A grid from `res` may have so many pixels, or else so many times those of an input."""
+
+Resolution = float | str | Sequence[float | str]
+
+NamedFrames = tuple[str, Sequence[Frame]]
+"""A raster's name, and a frame for each lattice that its files lie on."""
+
+
+def target_around(
+    rasters: Sequence[NamedFrames],
+    crs: object,
+    res: object,
+    area: Area | None = None,
+) -> TargetGrid:
+    """A north-up grid from a CRS and a resolution, with its origin on a multiple of that.
+
+    It takes the extent, and whichever of `crs` and `res` is None, from the raster that covers the
+    least ground: beyond that one, the result would be nodata. An area gives the extent instead.
+    """
+    if not rasters:
+        raise PropagateError("`crs` and `res` need a raster among the operands, for the extent.")
+    georeferences = [
+        (name, [georeference_of(one, name) for one in frames]) for name, frames in rasters
+    ]
+    for name, parts in georeferences:
+        if (crs is not None or len(georeferences) > 1) and not parts[0].grid.crs:
+            raise PropagateError(f"{name} has no CRS, so it is not known where it lies.")
+    name, parts = min(georeferences, key=lambda one: sum(map(ground_area, one[1])))
+    source = parts[0]
+    wkt = source.grid.crs if crs is None else parse_crs(crs)
+    samples = [sample_points(part, wkt) for part in parts]
+    x, y = np.concatenate(samples, axis=1)
+    if not np.isfinite(x + y).any():
+        raise PropagateError(f"{name} lies outside the domain of {crs_name(wkt or '')}.")
+    spans = [(float(np.nanmin(one)), float(np.nanmax(one))) for one in (x, y)]
+    spans = spans if area is None else extent_in(area, wkt)
+    steps = (
+        own_resolution(source, wkt, *samples[0]) if res is None else resolution_in(res, wkt, spans)
+    )
+    (left, right), (bottom, top) = (
+        (math.floor(low / step + TOLERANCE), math.ceil(high / step - TOLERANCE))
+        for (low, high), step in zip(spans, steps, strict=True)
+    )
+    if (turn := full_turn(wkt)) and abs(turn / steps[0] - round(turn / steps[0])) < TOLERANCE:
+        right = min(right, left + round(turn / steps[0]))  # once round the globe is enough
+    transform = steps[0], 0.0, left * steps[0], 0.0, -steps[1], top * steps[1]
+    grid = Grid(max(1, top - bottom), max(1, right - left), transform, wkt)
+    pixels = (sum(part.grid.height * part.grid.width for part in own) for _, own in georeferences)
+    require_plausible_size(grid, max(pixels))
+    is_lonlat = full_turn(wkt) and source.dims[1].lower().startswith("lon")
+    return TargetGrid(grid, source.dims if wkt == source.grid.crs or is_lonlat else ("y", "x"))
+
+
+def require_plausible_size(grid: Grid, input_values: int) -> None:
+    """Refuse a grid from `res` that is far larger than its inputs, as a slip of the unit makes."""
+    most = max(MAX_PIXELS_FROM_RES, MAX_ENLARGEMENT * input_values)
+    if max(grid.height, grid.width) > MAX_SIDE or grid.height * grid.width > most:
+        raise PropagateError(
+            f"the grid from `crs` and `res` would have {grid.width:,} × {grid.height:,} pixels, "
+            f"and the limit is {MAX_SIDE:,} a side and here {most:,} in all. Check `res`, or give "
+            "the extent with `bounds`."
+        )
+    require_supported("the grid from `crs` and `res`", 1, grid)
+
+
+def find_target(
+    like: NamedFrames | None,
+    operands: Callable[[], Sequence[NamedFrames]],
+    crs: object,
+    res: object,
+    area: Area | None,
+) -> TargetGrid | None:
+    """The grid that `like`, `crs` and `res` ask for, cut to the area. None if none is given.
+
+    `operands` opens files, so it is called only where the extent has to come from them.
+    """
+    if crs is not None or res is not None:
+        return target_around([like] if like else operands(), crs, res, area)
+    if like is None:
+        return None
+    name, (frame, *others) = like
+    if frame.grid is None or others:
+        raise PropagateError(f"{name} has no regular grid to put other rasters on.")
+    coords = {dim: frame.coords[dim] for dim in frame.spatial if dim in frame.coords}
+    target = TargetGrid(frame.grid, frame.spatial, coords)
+    return target if area is None else cropped_target(target, area)
+
+
+def frames_of_like(like: Any, base: str = "") -> tuple[tuple[str, list[Frame]], list[Identity]]:
+    """The name and frames of `like`, a path with any keys or a DataArray; and the files read."""
+    if isinstance(like, str | os.PathLike):
+        path, keys = split_keys(like, base) if isinstance(like, str) else (os.fsdecode(like), [])
+        spec = file_spec(locate(path, base), keys)
+        if spec.resampling:
+            raise PropagateError("`like` only gives the grid. Give the method with `resampling`.")
+        return frames_in(spec)
+    from propagate.formats.cf.coordinates import frame_of
+
+    if not is_labelled(like) or (frame := frame_of(like)).grid is None:
+        raise PropagateError(
+            "like must be a file, or a DataArray with regular x and y coordinates."
+        )
+    return ("`like`", [frame]), []
+
+
+def frames_in(spec: FileSpec) -> tuple[tuple[str, list[Frame]], list[Identity]]:
+    """The name and frames of a file or a pattern; and the files that were read for them.
+
+    Only the grid matters here, so nothing that is wrong with the values is an error.
+    """
+    if spec.is_many:
+        files = open_file_set(ignoring_values(spec))
+        return (spec.name, frames_of(files)), [files.origin.identity]
+    field = open_for_grid(spec)
+    return (spec.name, [field.frame]), field.identities()
+
+
+def resolution_in(
+    res: object, wkt: str | None, spans: Sequence[tuple[float, float]]
+) -> tuple[float, float]:
+    """A pixel's size along x and y, in the units of the CRS. `spans` are the grid's extent."""
+    parts = re.split(r"(?<=[^\se])\s*[x:]\s*", res) if isinstance(res, str) else res
+    parts = parts if isinstance(parts, list | tuple) else [parts]
+    if len(parts) not in (1, 2):
+        raise _not_a_resolution(res)
+    steps = [_step(part, wkt, res) for part in parts]
+    is_bare = all(not isinstance(one, str) or re.fullmatch(NUMBER, one.strip()) for one in parts)
+    if is_bare and full_turn(wkt) and steps[0] > 4 * max(high - low for low, high in spans):
+        raise PropagateError(
+            f"`res` is in the degrees of the CRS, and {steps[0]:g} is far more than the extent. "
+            f"If that is meant, write {steps[0]:g}deg; for metres, give a projected `crs`."
+        )
+    return steps[0], steps[-1]
+
+
+def _step(part: object, wkt: str | None, res: object) -> float:
+    if isinstance(part, numbers.Real) and not isinstance(part, bool):
+        step = float(part)
+    elif isinstance(part, str) and (found := re.fullmatch(rf"\s*({NUMBER})\s*([^\d,.]*)", part)):
+        step, unit = float(found[1]), found[2].strip()
+        if unit:
+            is_known = wkt and {"length", "angle"} & set(kinds_of(unit))
+            factor = factor_to_crs({"units": unit}, wkt) if is_known else None
+            if factor is None:
+                system = crs_name(wkt) if wkt else "a raster with no CRS"
+                raise PropagateError(f"`res` is in {unit}, which is no unit of {system}.")
+            step *= factor
+    else:
+        raise _not_a_resolution(res)
+    if not 0 < step < math.inf:
+        raise _not_a_resolution(res)
+    return step
+
+
+def _not_a_resolution(res: object) -> PropagateError:
+    return PropagateError(
+        f"`res` is the size of a pixel, such as 30, 30m, 0.25deg or 10x20, not {res!r}."
+    )

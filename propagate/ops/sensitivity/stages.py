@@ -1,0 +1,272 @@
+"""Derivatives of a chain, and the first-order uncertainty that follows from them.
+
+The slope of a stage is a stage too: the same formula, on dual numbers, of the operands and their
+slopes. So it is fused, verified and recorded like any other.
+"""
+
+from __future__ import annotations
+
+import itertools
+import uuid
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from propagate import units
+from propagate.engine.constant import Constant
+from propagate.engine.product import Product
+from propagate.engine.selection import Selection
+from propagate.engine.stage import Input, Stage
+from propagate.engine.tree import walk
+from propagate.errors import PropagateError
+from propagate.ops.declaration import Options, Setup
+from propagate.ops.formula.apply import formula_stage
+from propagate.ops.formula.dimensions import lay_out
+from propagate.ops.formula.stage import Call, FormulaStage
+from propagate.ops.mask import Masked
+from propagate.ops.operands import stated
+from propagate.ops.sensitivity.derivatives import (
+    in_quadrature,
+    pointwise_sigma,
+    sigma_name,
+    slope_formula,
+    slope_name,
+    unchanged,
+)
+from propagate.ops.sensitivity.varied import (
+    VariedOperand,
+    find_varied,
+    is_resampled_step,
+    operands_in,
+    out_of_reach,
+    share_a_file,
+)
+from propagate.units import Stated
+
+DERIVED_MODELS = ("gradient", "uncertainty")
+
+
+class _Sigma(NamedTuple):
+    of: str
+    """The name that the user gave the operand."""
+    operand: Input
+    factor: float
+    """Converts the sigma to the units of its operand."""
+
+
+def gradient_of(result: Stage, by: str) -> Stage:
+    """The derivative of a result by the operand that is named `by`."""
+    varied, label = find_varied(result, by), result.label
+    unit, per = label.units, stated(by, varied.operand)
+    if unit and not per.is_plain:
+        unit = f"{unit}/({per.text})"
+    name = f"d_{label.name}_d_{by.replace('.', '_')}"
+    product = Product(unchanged, ("",), name, f"derivative of {label.long_name} by {by}", unit)
+    call = _call(product, result, "gradient", {"by": by}, {})
+    slope = _Slopes(varied, None).of_result(result)
+    return _with_warnings_of([varied], formula_stage(product, {"": slope}, call, Setup((product,))))
+
+
+def uncertainty_of(result: Stage, given: Mapping[str, Input]) -> Stage:
+    """A result's standard deviation, sqrt(Σ (∂f/∂xᵢ · σᵢ)²), given each σᵢ by its operand's name.
+
+    The errors of different operands are independent. One operand's is shared by its layers.
+    """
+    if not given:
+        raise PropagateError("give the standard deviation of at least one operand.")
+    varied = {name: find_varied(result, name) for name in given}
+    for (first, a), (second, b) in itertools.combinations(varied.items(), 2):
+        if a.is_used_as(b.user, b.own_name, b.operand):
+            raise PropagateError(f"{first} and {second} are one quantity. Give it one sigma.")
+    sigmas = [
+        _Sigma(name, sigma, _sigma_factor(stated(name, varied[name].operand), stated(name, sigma)))
+        for name, sigma in given.items()
+    ]
+    for one in sigmas:
+        if isinstance(one.operand, Constant) and np.isnan(one.operand.value).all():
+            raise PropagateError(f"{sigma_name(one.of)} is NaN, so every pixel would be nodata.")
+    label, operands = result.label, {sigma_name(name): sigma for name, sigma in given.items()}
+    long_name = f"standard deviation of {label.long_name}"
+    product = Product(unchanged, (), f"{label.name}_sigma", long_name, label.units)
+    call = _call(product, result, "uncertainty", {"of": list(given)}, operands)
+
+    if isinstance(result, FormulaStage) and _is_one_pointwise_step(result, varied):
+        # Each sigma is applied last, in the formula's own precision, and may add dimensions.
+        own = {varied[one.of].own_name: one for one in sigmas}
+        product = product._replace(
+            formula=partial(pointwise_sigma, result.product.formula, _factors(own)),
+            warnings=_negative_sigma_warnings(given),
+            integer_operands=result.product.integer_operands,
+            masks_nodata=result.product.masks_nodata,
+        )
+        setup = Setup((product,), None, result.computes_in_float64, result.folds_numbers)
+        stage = formula_stage(product, {**result.arguments, **operands}, call, setup)
+        return _with_warnings_of(varied.values(), stage)
+    terms = {f"by {one.of}": _Slopes(varied[one.of], one).of_result(result) for one in sigmas}
+    product = product._replace(formula=in_quadrature)
+    return _with_warnings_of(
+        varied.values(), formula_stage(product, terms, call, Setup((product,)))
+    )
+
+
+def _with_warnings_of(varied: Iterable[VariedOperand], stage: Stage) -> Stage:
+    doubts = [text for one in varied for text in one.warnings]
+    return replace(stage, warnings=(*stage.warnings, *doubts))
+
+
+def _call(
+    product: Product, result: Stage, model: str, options: Options, sigmas: Mapping[str, Input]
+) -> Call:
+    record = {"model": model, "revision": 1, "options": options}
+    return Call(product.long_name, record, {"": result, **sigmas}, result.backend or "auto")
+
+
+def _is_one_pointwise_step(result: FormulaStage, varied: Mapping[str, VariedOperand]) -> bool:
+    """Whether the varied operands reach the result only through its last formula, once each."""
+    is_plain = result.layering is None and result.natural_frame is None and not _is_derived(result)
+    return is_plain and all(_is_used_only_here(result, one) for one in varied.values())
+
+
+def _is_used_only_here(result: FormulaStage, varied: VariedOperand) -> bool:
+    arguments = result.arguments
+    names = [name for name, one in arguments.items() if varied.is_used_as(result, name, one)]
+    stages = [one for one in arguments.values() if isinstance(one, Stage)]
+    return names == [varied.own_name] and not any(_depends_on(one, varied) for one in stages)
+
+
+def _is_derived(stage: Stage) -> bool:
+    return isinstance(stage, FormulaStage) and stage.call.record.get("model") in DERIVED_MODELS
+
+
+def _depends_on(stage: Stage, varied: VariedOperand) -> bool:
+    """Whether a stage uses the operand, or reads its file in a step that is then resampled."""
+    if any(varied.is_used_as(one.user, one.own_name, one.operand) for one in operands_in(stage)):
+        return True
+    steps = (part for _, part in walk([stage]) if is_resampled_step(part))
+    return any(share_a_file(part, varied.operand) for part in steps)
+
+
+def _sigma_factor(operand: Stated, sigma: Stated) -> float:
+    """What converts a sigma to its operand's unit, which it is in already if it states none.
+
+    A sigma is a difference, so it takes no offset.
+    """
+    if sigma.text is None or (sigma.is_plain and operand.is_plain):
+        return 1.0
+    factor = units.ratio(sigma.text, operand.text) if operand.text else None
+    if factor is None:
+        raise PropagateError(
+            f"the sigma of {operand.name} is in {sigma.text}, which does not convert to the units "
+            f"of {operand.name} ({operand.text or 'none'}). Give both in the same kind of unit."
+        )
+    return factor
+
+
+def _factors(sigmas: Mapping[str, _Sigma]) -> dict[str, tuple[str, float]]:
+    """For each operand, the user's name for it and the factor of its sigma."""
+    return {name: (sigma.of, sigma.factor) for name, sigma in sigmas.items()}
+
+
+def _negative_sigma_warnings(names: Iterable[str]) -> dict[str, str]:
+    text = "the sigma of {} is negative at {{}} pixels."
+    return {f"negative_sigma_{name}": text.format(name) for name in names}
+
+
+class _Slopes:
+    """Makes the stages that say how far others move as one operand moves by 1, or its sigma."""
+
+    def __init__(self, varied: VariedOperand, sigma: _Sigma | None) -> None:
+        self._varied, self._sigma = varied, sigma
+        self._slopes: dict[str, Stage | None] = {}
+
+    def of_result(self, result: Stage) -> Stage:
+        slope = self._of(result)
+        if slope is None:
+            raise PropagateError(f"the result does not depend on {self._varied.name}.")
+        return slope
+
+    def _of(self, stage: Stage) -> Stage | None:
+        """None if the stage does not depend on the operand."""
+        if stage.key not in self._slopes:
+            self._slopes[stage.key] = self._new_slope(stage)
+        slope = self._slopes[stage.key]
+        return slope and replace(slope, frame=stage.frame, is_bare=stage.is_bare)
+
+    def _new_slope(self, stage: Stage) -> Stage | None:
+        if isinstance(stage, Selection):
+            slope = self._of(stage.whole)
+            return slope and replace(stage, whole=slope, key=uuid.uuid4().hex)
+        if isinstance(stage, Masked):
+            slope = self._of(stage.source)
+            return slope and replace(stage, source=slope, key=uuid.uuid4().hex)
+        if isinstance(stage, FormulaStage) and not _is_derived(stage):
+            return self._of_formula(stage)
+        if _depends_on(stage, self._varied):
+            raise out_of_reach(self._varied.name)
+        return None
+
+    def _of_formula(self, stage: FormulaStage) -> Stage | None:
+        moved, slopes = [], {}
+        for name, operand in stage.arguments.items():
+            if self._varied.is_used_as(stage, name, operand):
+                moved.append(name)
+            elif isinstance(operand, Stage) and (slope := self._of(operand)):
+                slopes[name] = slope
+        if not (moved or slopes):
+            return None
+        sigma = self._sigma if moved else None
+        if sigma is not None:
+            stage = _with_sigma(stage, sigma, moved)
+        step = None if sigma is None else (sigma.of, sigma.factor)
+        reduces = stage.layering is not None and stage.layering.reduces
+        formula = partial(
+            slope_formula, stage.product.formula, tuple(moved), tuple(slopes), step, reduces
+        )
+        warnings = _negative_sigma_warnings([] if sigma is None else [sigma.of])
+        named = {slope_name(name): slope for name, slope in slopes.items()}
+        axes = {slope_name(name): stage.layout.axes[name] for name in slopes}
+        return replace(
+            stage,
+            key=uuid.uuid4().hex,
+            product=stage.product._replace(formula=formula, warnings=warnings),
+            arguments={**stage.arguments, **named},
+            arrays={**stage.arrays, **named},
+            layout=stage.layout._replace(axes={**stage.layout.axes, **axes}),
+        )
+
+
+def _with_sigma(stage: FormulaStage, sigma: _Sigma, moved: list[str]) -> FormulaStage:
+    """With the sigma as one more operand, which lies along the layers if its operand may."""
+    name, layering = sigma_name(sigma.of), stage.layering
+    if layering is not None and not set(moved).isdisjoint(layering.operands):
+        layering = layering._replace(per_layer=(*layering.per_layer, name))
+    arguments = {**stage.arguments, name: sigma.operand}
+    own_frame = lay_out(stage.arguments, stage.layering, stage.folds_numbers).frame
+    try:
+        laid_out = lay_out(arguments, layering, stage.folds_numbers)
+    except PropagateError as error:
+        raise PropagateError(
+            f"a sigma lies where its operand does, before any selection of the result. {error}"
+        ) from error
+    dims, layout = laid_out.frame.dims, laid_out.layout
+    if all(one.is_bare for one in stage.arrays.values()):
+        own_frame = laid_out.frame if laid_out.frame.shape == own_frame.shape else own_frame
+    if dict(laid_out.frame.sizes) != dict(own_frame.sizes):
+        raise PropagateError(
+            f"the sigma of {sigma.of} has dimensions that the step which takes {sigma.of} lacks. "
+            "Within a chain or a column, a sigma lies where its operand does."
+        )
+    # The sigma may have set another order of the dimensions, and the stage keeps its own.
+    moves: dict[int | None, int] = {dims.index(dim): k for k, dim in enumerate(own_frame.dims)}
+    axes = {key: tuple(moves.get(k, k) for k in own) for key, own in layout.axes.items()}
+    layer_axis = moves.get(layout.layer_axis, layout.layer_axis)
+    return replace(
+        stage,
+        arguments=arguments,
+        arrays=laid_out.arrays,
+        layout=layout._replace(axes=axes, layer_axis=layer_axis),
+        warnings=tuple(laid_out.warnings),
+    )

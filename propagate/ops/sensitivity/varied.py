@@ -1,0 +1,204 @@
+"""Find the operand that a name means, anywhere in a chain, and every place where it is used.
+
+`VariedOperand.is_used_as` is the one test of whether a use varies with the operand. `h[:5]` in one
+model and `h` in another whose result is then cut to `[:5]` are different stages but the same
+pixels, and so share an error; `find_varied` looks those up. Two dates of one stack do not.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from propagate.conventions.spec import FileSpec
+from propagate.engine.constant import Constant
+from propagate.engine.plan import Plan
+from propagate.engine.positions import Along
+from propagate.engine.selection import Selection
+from propagate.engine.stage import Input, Stage
+from propagate.engine.stored import Stored
+from propagate.engine.tree import qualified, walk
+from propagate.errors import PropagateError, unknown
+from propagate.ops.regrid.target import Resampled
+
+
+class Use(NamedTuple):
+    """One operand of one stage, with the pixels of it that the result needs."""
+
+    full_name: str
+    user: Stage
+    name: str
+    operand: Stage
+    whole: Stage
+    """The operand, or what it is a selection of."""
+    dims: tuple[Along, ...]
+    """The entries of the whole that the result needs."""
+
+    @property
+    def place(self) -> tuple[str, str]:
+        """The key of the stage that takes the operand, and the operand's name there."""
+        return self.user.key, self.name
+
+    def has_pixels_of(self, other: Use) -> bool:
+        return self.whole.key == other.whole.key and self.dims == other.dims
+
+    def may_overlap(self, other: Use) -> bool:
+        if self.whole.key != other.whole.key:
+            return _read_one_file(self.whole, other.whole)
+        pairs = zip(self.dims, other.dims, strict=True)
+        return not any(set(mine.picks).isdisjoint(theirs.picks) for mine, theirs in pairs)
+
+
+def uses_in(result: Stage) -> Iterator[Use]:
+    waiting, seen = [("", root) for root in Plan.of([result]).placed], set()
+    while waiting:
+        outer, placed = waiting.pop(0)
+        if placed.name in seen:
+            continue
+        seen.add(placed.name)
+        for name, operand in placed.inputs.items():
+            waiting.append((qualified(outer, name), operand))
+            whole = operand
+            while isinstance(whole.stage, Selection):
+                whole = whole.inputs[""]
+            if name:
+                dims = whole.placement.dims
+                yield Use(
+                    qualified(outer, name), placed.stage, name, operand.stage, whole.stage, dims
+                )
+
+
+def share_a_file(first: Input, second: Input) -> bool:
+    """Whether the two are computed, at any depth, from the same bands of some file."""
+    mine, theirs = (
+        [part for _, part in walk([one])] if isinstance(one, Stage) else []
+        for one in (first, second)
+    )
+    return any(_read_one_file(a, b) for a in mine for b in theirs)
+
+
+def _read_one_file(first: Input, second: Input) -> bool:
+    mine, theirs = _spec_of(first), _spec_of(second)
+    if mine is None or theirs is None or (mine.path, mine.var) != (theirs.path, theirs.var):
+        return False
+    if mine.band is None or theirs.band is None:
+        return True
+    if isinstance(mine.band, str) or isinstance(theirs.band, str):
+        return mine.band == theirs.band or type(mine.band) is not type(theirs.band)
+    return mine.band[0] <= theirs.band[1] and theirs.band[0] <= mine.band[1]
+
+
+def is_resampled_step(operand: Input) -> bool:
+    source = _source_of(operand)
+    return isinstance(source, Stage) and source is not operand and source.backend is not None
+
+
+def _source_of(operand: Input) -> Input:
+    """What a resampling was given, and any other operand itself."""
+    return operand.source if isinstance(operand, Resampled) else operand
+
+
+def _spec_of(operand: Input) -> FileSpec | None:
+    source = _source_of(operand)
+    origin = source.field.origin if isinstance(source, Stored) else None
+    return origin.spec if origin else None
+
+
+class VariedOperand(NamedTuple):
+    """An operand that a gradient or an uncertainty is taken by."""
+
+    name: str
+    """Its name after those of the operands above it, as in "background.path"."""
+    operand: Input
+    user: Stage
+    """The stage whose operand it is."""
+    also_used_as: frozenset[tuple[str, str]] = frozenset()
+    """Where other selections lead to its pixels: each such stage's key, and the name there."""
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def own_name(self) -> str:
+        return self.name.rpartition(".")[2]
+
+    def is_used_as(self, user: Stage, name: str, operand: Input) -> bool:
+        """Whether another operand is this same quantity, and so varies with it."""
+        if operand is self.operand or (user.key, name) in self.also_used_as:
+            return True
+        if user.key == self.user.key and name != self.own_name:
+            return False  # one call's operands are apart, even if they hold the same values
+        if operand.key == self.operand.key:
+            return True
+        # A number that was asked for by its short name varies in each model that has it so named.
+        is_namesake = name == self.own_name and self.name == self.own_name
+        return is_namesake and isinstance(operand, Constant) and operand == self.operand
+
+
+def operands_in(result: Stage) -> Iterator[VariedOperand]:
+    """Every operand of every stage in a chain, those nearest to the result first."""
+    opened = set()
+    for name, stage in walk([result]):
+        if isinstance(stage, Stage) and stage.key not in opened:
+            opened.add(stage.key)
+            for own_name, operand in stage.operands.items():
+                if own_name:
+                    yield VariedOperand(qualified(name, own_name), operand, stage)
+
+
+def find_varied(result: Stage, name: str) -> VariedOperand:
+    """The operand of this name, with the other uses of its pixels.
+
+    It has a warning for each use that may depend on it, and is held still all the same.
+    """
+    varied, uses = _named(result, name), list(uses_in(result))
+    own = [use for use in uses if varied.is_used_as(use.user, use.name, use.operand)]
+    others = [use for use in uses if use not in own and use.user.key != varied.user.key]
+    apart = [use for use in others if not any(use.has_pixels_of(one) for one in own)]
+    # A stage may be needed for several selections. Its operand varies only if it does in them all.
+    shared = {use.place for use in others} - {use.place for use in apart}
+    doubtful = [
+        f"{use.full_name} has some of the data of {name}, selected or decoded in another way"
+        for use in others
+        if use.place not in shared and any(use.may_overlap(one) for one in own)
+    ]
+    doubtful += [
+        f"{use.full_name} was computed from a model outside this chain"
+        for use in uses
+        if isinstance(use.whole, Stored) and use.whole.is_from_model and use not in own
+    ]
+    warnings = (f"{text}. It is taken not to vary with {name}." for text in dict.fromkeys(doubtful))
+    return varied._replace(also_used_as=frozenset(shared), warnings=tuple(warnings))
+
+
+def _named(result: Stage, name: str) -> VariedOperand:
+    """The operand of this name. The last part of a name is enough, where it means one quantity."""
+    operands = list(operands_in(result))
+    for one in operands:
+        if one.name == name:
+            return one
+    matches = [one for one in operands if one.name.endswith(f".{name}")]
+    if not matches:
+        raise unknown("operand of this call", name, [one.name for one in operands])
+    first = matches[0]._replace(name=matches[0].own_name)
+    if not all(first.is_used_as(one.user, one.own_name, one.operand) for one in matches):
+        choices = ", ".join(one.name for one in matches)
+        raise PropagateError(f"{name} means several operands of this chain. Choose: {choices}.")
+    return first
+
+
+def name_of(operand: Input, given_name: str, result: Stage) -> str:
+    """The full name, within the chain, of what a `let` or a step stands for."""
+    operands = list(operands_in(result))
+    found = [one for one in operands if one.operand is operand]
+    found += [one for one in operands if one.operand.key == operand.key]
+    if found:
+        return found[0].name
+    if share_a_file(operand, result):
+        raise out_of_reach(given_name)
+    raise PropagateError(f"{given_name} has a sigma, but the result does not depend on it.")
+
+
+def out_of_reach(name: str) -> PropagateError:
+    return PropagateError(
+        f"{name} lies under a resampling, a match of dates, a reduction, a DEM's slopes, a "
+        "gradient or an uncertainty, and no derivative is taken through those."
+    )

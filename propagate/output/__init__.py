@@ -1,1 +1,0 @@
-"""Write results so that a file appears only when it is whole and verified."""

@@ -1,0 +1,84 @@
+"""The one declaration of an operand or an option, from which Python, commands and jobs take it.
+
+Nothing here imports NumPy, so that `--help` is quick.
+"""
+
+import inspect
+import numbers
+import os
+from types import UnionType
+from typing import Literal, NamedTuple
+
+from propagate.errors import PropagateError, unknown
+
+REQUIRED: object = inspect.Parameter.empty
+
+Group = Literal["model", "selection", "output", "running"]
+"""The headings of a command's help, in order."""
+
+
+class Kind(NamedTuple):
+    described: str
+    """What a docstring or a message calls such a value."""
+    in_toml: type | UnionType = object
+    is_repeated: bool = False
+    """Whether a command takes it more than once."""
+
+
+KINDS = {
+    "operand": Kind("a number, a text or an array"),
+    "paths": Kind("one or more paths"),
+    "setting": Kind("a text or a Python value"),  # which its model parses
+    "dimension": Kind("a dimension's name"),
+    "number": Kind("a number"),
+    "flag": Kind("true or false", bool),
+    "choice": Kind("a text in quotes", str),
+    "text": Kind("a text in quotes", str),
+    "count": Kind("a whole number", int),  # from 1
+    "whole": Kind("a whole number", int),  # from 0
+    "quantity": Kind("a number or a text in quotes", str | int | float | list),
+    "box": Kind("a list", str | list),
+    "range": Kind("a list", str | list),
+    "table": Kind("a table", dict),
+    "texts": Kind("a list", str | list | dict, is_repeated=True),
+    "settings": Kind("a list", dict | list, is_repeated=True),  # NAME=VALUE
+    "operands": Kind("a table", dict, is_repeated=True),  # NAME=OPERAND
+}
+
+
+class Parameter(NamedTuple):
+    name: str
+    help: str = ""
+    kind: str = "operand"
+    default: object = REQUIRED
+    choices: tuple[object, ...] = ()
+    group: Group = "model"
+    metavar: str | None = None
+    short: str | None = None
+    in_job_files: bool = True
+
+    @property
+    def described(self) -> str:
+        return " or ".join(map(repr, self.choices)) or KINDS[self.kind].described
+
+    def checked(self, value: object) -> object:
+        """A model's option from Python or a job file, checked and converted to its own type."""
+        if self.kind == "choice":
+            by_text = {str(choice): choice for choice in self.choices}
+            if str(value) not in by_text:
+                raise unknown(self.name, value, by_text)
+            return by_text[str(value)]
+        if self.kind == "setting":
+            return value
+        if self.kind == "paths":
+            paths = list(value) if isinstance(value, list | tuple) else [value]
+            if paths and all(isinstance(path, str | os.PathLike) for path in paths):
+                return paths
+        is_bool = isinstance(value, bool) or getattr(value, "dtype", None) == "bool"
+        if self.kind == "flag" and is_bool:
+            return bool(value)
+        if self.kind == "number" and isinstance(value, numbers.Real) and not is_bool:
+            return float(value)
+        if self.kind == "dimension" and isinstance(value, str | int | None) and not is_bool:
+            return value
+        raise PropagateError(f"{self.name} must be {self.described}, not {value!r}.")

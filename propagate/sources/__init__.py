@@ -1,1 +1,0 @@
-"""Open files and arrays, work out what their codes mean, and notice when they change."""
