@@ -49,6 +49,8 @@ class Member(NamedTuple):
     """Of those entries, or the one."""
     named_span: Fields | None = None
     """The month or the year, if its name gives no more than that."""
+    has_two_dates: bool = False
+    """Whether its name and its content disagree. Which one counted is a part of its identity."""
 
 
 @dataclass(frozen=True)
@@ -136,7 +138,7 @@ def _dates_on_offer(spec: FileSpec) -> list[Fields]:
             return []
         if first.time_dim or first.field.has_valid_times or not files[0].date:
             members = open_file_set(replace(spec, time=None)).members
-            return sorted({date for member in members for date in date_keys(member.dates)} - {()})
+            return sorted({date for member in members for date in _spans_of(member)} - {()})
         return sorted({file.date for file in files if file.date})
 
     return remembered((keys, spec.other_paths, "dates"), find)
@@ -176,7 +178,9 @@ def _member(field: Field, match: Match) -> Member:
         return Member(field, axis.dim, tuple(range(len(axis.dates))), axis.dates)
     if match.date is not None and not (axis and field.has_valid_times):
         return _dated_by_name(field, match.date)
-    return Member(field, dates=None if axis is None else axis.dates.reshape(1))
+    dates = None if axis is None else axis.dates.reshape(1)
+    disagrees = match.date is not None and date_keys(dates) != date_keys(dates_from([match.date]))
+    return Member(field, dates=dates, has_two_dates=disagrees)
 
 
 def _dated_by_name(field: Field, date: Fields) -> Member:
@@ -184,7 +188,9 @@ def _dated_by_name(field: Field, date: Fields) -> Member:
     single = (dim for dim, size in frame.sizes.items() if size == 1)
     dim = next((dim for dim in single if kind_of(frame, dim) == "time"), None)
     span = date if len(date) < 3 else None
-    return Member(field, dim, (0,) if dim else (), dates_from([date]), span)
+    return Member(
+        field, dim, (0,) if dim else (), dates_from([date]), span, has_two_dates=dim is not None
+    )
 
 
 def _without_dummy_dates(members: list[Member], found: list[Match]) -> list[Member]:
@@ -254,6 +260,10 @@ def _labels_of(field: Field) -> dict[str, _Label]:
     return found
 
 
+def _spans_of(member: Member) -> list[Fields]:
+    return [member.named_span] if member.named_span else date_keys(member.dates)
+
+
 def _within_period(members: Sequence[Member], spec: FileSpec) -> list[Member]:
     kept, all_dates = [], []
     for member in members:
@@ -262,7 +272,7 @@ def _within_period(members: Sequence[Member], spec: FileSpec) -> list[Member]:
                 f"time= needs dates, and {member.field.name} has none. Take them from its name, "
                 "with a pattern such as 'lai_{date:%Y%m%d}.tif'."
             )
-        fields = [member.named_span] if member.named_span else fields_of(member.dates)
+        fields = _spans_of(member)
         all_dates += fields
         wanted = np.flatnonzero(list(map(spec.time.holds, fields)))
         if wanted.size:
@@ -288,6 +298,7 @@ def _identity(members: Sequence[Member], spec: FileSpec) -> Identity:
         digest([relative_path(one.path, folder), one.labels, one.grid and one.grid.transform])
         for one in parts
     ]
+    labels += [digest(date_keys(member.dates)) for member in members if member.has_two_dates]
     return Identity(
         spec.path,
         Files.together([one.files for one in parts]),

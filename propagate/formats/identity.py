@@ -249,7 +249,7 @@ def what_changed(then: IdentityRecord, now: IdentityRecord) -> str | None:
     if then["encoding"] != now["encoding"]:
         return "its scale, offset, masks or units"
     if then["labels"] != now["labels"]:
-        return "its band descriptions"
+        return "its band descriptions or dates"
     if then["grid"] is None or now["grid"] is None:
         return None if then["grid"] == now["grid"] else "its grid"
     # Not by their text: each release of PROJ spells a coordinate system in its own way.

@@ -11,7 +11,7 @@ from propagate.engine.kernel import require_traceable
 from propagate.engine.plan import Plan
 from propagate.engine.stage import Input, Stage
 from propagate.engine.tree import MAX_DEPTH
-from propagate.errors import PropagateError, unknown
+from propagate.errors import GridError, PropagateError, unknown
 from propagate.job.names import NO_NAMES, Names
 from propagate.job.scope import Scope
 from propagate.ops.area.cut import Area, within_area
@@ -59,6 +59,23 @@ def make_plan(
     if backend not in BACKENDS:
         raise unknown("backend", backend, BACKENDS)
     opening = replace(opening or Opening(), backend=backend)
+    try:
+        return _plan(model, arguments, opening, names, sigmas, extras)
+    except GridError:
+        if opening.like or not opening.narrows_patterns:
+            raise
+    # The files of the dates that are needed may cover less ground than all of a pattern's.
+    return _plan(model, arguments, replace(opening, narrows_patterns=False), names, sigmas, extras)
+
+
+def _plan(
+    model: Model,
+    arguments: Mapping[str, object],
+    opening: Opening,
+    names: Names,
+    sigmas: Mapping[str, object] | None,
+    extras: Extras,
+) -> Plan:
     operands, options = model.bind(arguments)
     scope = Scope(operands, names, opening, masks=extras.operand_masks)
     results = apply_model(model, {name: scope.operand(name) for name in operands}, options, opening)

@@ -114,10 +114,10 @@ class Scope:
             theirs = as_written(value, self._opening.base)
             if not isinstance(theirs, FileSpec):
                 continue
-            theirs = self._narrowed(theirs, self.dates()) if theirs.match else theirs
-            if are_bands_of_one_set(spec, theirs) and theirs.fill is None:
-                bands = open_file_set(theirs)
-                masks += by_other_band(other, files, bands, self._masks_of(other, bands, True))
+            if not are_bands_of_one_set(spec, theirs) or theirs.fill is not None:
+                continue
+            bands = open_file_set(self._narrowed(theirs, self.dates()) if theirs.match else theirs)
+            masks += by_other_band(other, files, bands, self._masks_of(other, bands, True))
         return masks
 
     def _masks_of(
@@ -304,6 +304,8 @@ class Scope:
         except _NameError:
             raise
         except PropagateError as error:
+            if isinstance(error, GridError):
+                raise GridError(f"{name}: {error.difference.removeprefix(f'{name}: ')}") from error
             message = str(error).removeprefix(f"{name}: ")
             raise PropagateError(f"{name}: {message}") from error
         finally:

@@ -153,8 +153,8 @@ class Mask(NamedTuple):
 
 
 def are_bands_of_one_set(first: FileSpec, second: FileSpec) -> bool:
-    """Whether two operands are different parts of the same files, on the same dates."""
-    files = [(spec.path, spec.other_paths, spec.time) for spec in (first, second)]
+    """Whether two operands are different parts of the same pattern."""
+    files = [(spec.path, spec.other_paths) for spec in (first, second)]
     return files[0] == files[1] and (first.band, first.var) != (second.band, second.var)
 
 
@@ -163,7 +163,8 @@ def by_other_band(
 ) -> list[Mask]:
     """Masks that take from each file the pixels which the operand `name` does not take from it."""
     mine, theirs = (one.members[0].field.frame for one in (files, other))
-    if not theirs.sizes.items() <= mine.sizes.items():
+    used = [[(m.field.name, m.entries) for m in each.members] for each in (files, other)]
+    if used[0] != used[1] or not theirs.sizes.items() <= mine.sizes.items():
         return []
     by_file = [mask for mask in its_masks if counterparts_in(mask, other)]
     own = Mask(f"gaps of {name}", other, FileSpec(other.origin.spec.path), is_other_band=True)
@@ -221,25 +222,29 @@ def _overlapping_mosaics(stage: Stage) -> dict[str, Mosaic]:
 
 
 def bands_joined_apart(operands: Mapping[str, Input]) -> list[str]:
-    """Warn of bands of overlapping files that were opened one by one, as Python allows."""
-    specs = [
-        (name, mosaic.origins[0].spec)
+    """Warn of bands of the same overlapping files that are not masked by each other's gaps."""
+    mosaics = [
+        (name, mosaic)
         for name, operand in operands.items()
         if isinstance(operand, Stage) and len(operands) > 1
         for _, mosaic in stages_of([operand], computed_only=True)
-        if isinstance(mosaic, Mosaic)
-        and mosaic.origins
-        and (mosaic.origins[0].spec.band or mosaic.origins[0].spec.var)
-        if not any(key.startswith("gaps of") for key in mosaic.masks)
-        and _overlapping_mosaics(mosaic)
+        if isinstance(mosaic, Mosaic) and mosaic.origins
     ]
-    return [
-        f"{first} and {second} are bands of files that overlap, and were joined apart. Where their "
-        "gaps differ, they come from different files. To keep them together, give the model each "
-        'pattern with its keys, as in "s1_*.tif,band=1".'
-        for (first, mine), (second, theirs) in itertools.combinations(specs, 2)
-        if first != second and are_bands_of_one_set(mine, theirs)
-    ][:1]
+    for (first, mine), (second, theirs) in itertools.combinations(mosaics, 2):
+        origins = mine.origins[0], theirs.origins[0]
+        if first == second or not are_bands_of_one_set(origins[0].spec, origins[1].spec):
+            continue
+        paths = [{member.path for member in origin.identity.members} for origin in origins]
+        are_together = all(
+            any(key.startswith("gaps of") for key in m.masks) for m in (mine, theirs)
+        )
+        if paths[0] & paths[1] and not are_together and _overlapping_mosaics(mine):
+            return [
+                f"{first} and {second} are bands of files that overlap, and were joined apart. "
+                "Where their gaps differ, they come from different files. To keep them together, "
+                'give one call both patterns, as in "s1_*.tif,band=1", with the same dates.'
+            ]
+    return []
 
 
 def _doubts_about_overlaps(stage: Stage, mask: Stage, name: str) -> list[str]:

@@ -22,6 +22,7 @@ from propagate.errors import PropagateError
 from propagate.executors.threads import Execution
 from propagate.formats.field import Field
 from propagate.formats.file_set import FileSet
+from propagate.formats.signatures import is_store
 from propagate.job.recipe import as_damage, parse_recipe
 from propagate.job.tags import VERIFICATION_TAG, read_tags
 from propagate.meaning import RECIPE_TAG
@@ -122,6 +123,10 @@ def _provenance_rows(spec: FileSpec) -> list[Row]:
     if spec.is_many or not (is_remote(spec.path) or os.path.exists(spec.path)):
         return []
     tags = read_tags(spec.path)
+    if spec.var and VERIFICATION_TAG not in tags and is_store(spec.path):  # it is a Dataset
+        from propagate.formats.cf.containers import read_variable_attributes
+
+        tags = read_variable_attributes(spec.path).get(spec.var, {})
     rows = []
     with contextlib.suppress(PropagateError), as_damage(spec.name):  # `verify` says what is wrong
         if VERIFICATION_TAG in tags:

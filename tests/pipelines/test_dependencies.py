@@ -10,6 +10,7 @@ from affine import Affine
 
 import propagate
 from propagate import PropagateWarning
+from propagate.conventions.spec import FileSpec
 from propagate.formats import file_set
 from propagate_pipelines import run_batch
 from tests.support import assert_close, command, read, write
@@ -137,3 +138,45 @@ def test_a_summary_has_the_names_that_were_typed():
     names = [line.split("  ")[0] for line in printed.splitlines()]
     assert {"kappa", "path", "savi", "n", "mask"} <= set(names)
     assert not [name for name in names if "values" in name or name == "mask2"]
+
+
+def test_a_matched_input_keeps_its_extent_on_a_date_that_lacks_a_tile():
+    east = Affine(10, 0, 500_040, 0, -10, 5_000_000)
+    write("vv/20210601.tif", np.ones((2, 8), "f4"))
+    for name in ("w_20210601", "w_20210701"):
+        write(f"lai/{name}.tif", ONES)
+    write("lai/e_20210701.tif", ONES, transform=east)
+    result = propagate.calc("v*lai", v=f"vv/{DATED}.tif", lai=f"lai/?_{DATED}.tif,match=nearest")
+    assert_close(result.values[0, 0], [1] * 4 + [np.nan] * 4)
+
+
+def test_a_matched_input_keeps_its_extent_where_the_needed_file_is_smaller():
+    for name in ("vv/20210601", "lai/20210701"):
+        write(f"{name}.tif", np.ones((2, 8), "f4"))
+    write("lai/20210601.tif", ONES)
+    for options in (f"l=lai/{DATED}.tif,match=nearest", f"l=1 --mask lai/{DATED}.tif,keep=1"):
+        command(f"calc v*l v=vv/{DATED}.tif {options} -o t.tif --overwrite")
+        assert_close(read("t.tif")[0], [1] * 4 + [np.nan] * 4)
+
+
+def test_a_month_that_only_its_name_dates_is_matched_as_that_month():
+    write("vv/20210610.tif", ONES)
+    for month in (6, 7):
+        field = propagate.open("vv/20210610.tif").compute() * month
+        field.expand_dims(time=np.array(["1970"], "M8[ns]")).rename("v").to_netcdf(
+            f"2021{month:02}.nc"
+        )
+    months = "{date:%Y%m}.nc,time=2021-06-05/,match=nearest"
+    assert (propagate.calc("v*m", v=f"vv/{DATED}.tif", m=months) == 6).all()
+    members = file_set.open_file_set(FileSpec("{date:%Y%m}.nc"))
+    assert len(members.origin.identity.labels) == 4  # the files, and the dates that they were given
+
+
+def test_bands_of_one_set_whose_dates_are_spelt_differently(two_passes):
+    for name in "ab":
+        Path(f"{name}.tif").rename(f"{name}20210603.tif")
+    line = f"calc s+i s=?{DATED}.tif,band=1,time=2021-06 i=?{DATED}.tif,band=2"
+    for keys in ("time=2021-06-01/2021-06-30", "match=nearest"):
+        assert "warning" not in command(f"{line},{keys} -o t.tif --overwrite")
+        assert read("t.tif")[0, 3] == 22
+    assert "joined apart" in command(f"{line},fill=0 -o t.tif --overwrite")
