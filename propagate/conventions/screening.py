@@ -13,7 +13,8 @@ import numpy as np
 
 from propagate.conventions.spec import show_range
 from propagate.numerics.arrays import Array, DType, on_host
-from propagate.numerics.encoding import Block, Range, codes_within
+from propagate.numerics.encoding import Block, Range, codes_outside, codes_within
+from propagate.raster.indexing import ceil_div
 
 PRESUMED_FILL = -9999
 """Nodata in a file that declares neither nodata nor a scale."""
@@ -137,7 +138,7 @@ def _sample_of(shape: tuple[int, ...]) -> tuple[slice, ...]:
     picks, room = [slice(None)] * len(shape), _SAMPLE_SIZE
     for done, axis in enumerate(sorted(range(len(shape)), key=shape.__getitem__)):
         count = min(shape[axis], max(1, int(room ** (1 / (len(shape) - done)))))
-        picks[axis], room = slice(None, None, -(-shape[axis] // count)), room // count
+        picks[axis], room = slice(None, None, ceil_div(shape[axis], count)), room // count
     return tuple(picks)
 
 
@@ -172,19 +173,13 @@ def _possible_fills(codes: Array, found: Findings) -> set[float]:
     low = 0 if codes.dtype.kind == "u" else np.fmin.reduce(codes, None).item()
     high = np.fmax.reduce(codes, None).item()
     known = [code for code in _fills_of(codes.dtype) if low <= code <= high]
-    masked = (*screen.nodata, *(_around(screen.valid) if screen.valid else ()))
+    masked = (*screen.nodata, *(codes_outside(screen.valid, codes.dtype) if screen.valid else ()))
     return {
         code
         for code in (*known, *(end for end in (low, high) if abs(end) >= _HUGE))
         if found.presumes(code) or (screen.for_fills and found.stands_apart(code))
         if not any(first <= code <= last for first, last in masked)
     }
-
-
-def _around(span: Range) -> list[Range]:
-    sides = (-math.inf, span[0]), (math.inf, span[1])
-    ends = [(far, math.nextafter(end, far)) for far, end in sides if end != far]
-    return [(min(pair), max(pair)) for pair in ends]
 
 
 def merge(into: dict[str, Findings], more: Mapping[str, Findings]) -> None:

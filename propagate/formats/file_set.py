@@ -106,14 +106,15 @@ def _opened_member(keys: FileSpec, match: Match, direct: bool) -> Member:
     )
 
 
-def narrowed(spec: FileSpec, wanted: Array | None) -> FileSpec:
+def narrowed(spec: FileSpec, wanted: Array) -> FileSpec:
     """A pattern with its `time` cut to the dates that its `match` needs for the `wanted` ones.
 
     A result then depends on no other file. With no `match`, it needs those very dates.
     """
-    known = [] if wanted is None or not spec.is_many else _dates_on_offer(spec)
-    known = [date for date in known if spec.time is None or spec.time.holds(date)]
-    if wanted is None or not known or calendar_of(wanted) != "standard":
+    if not spec.is_many or calendar_of(wanted) != "standard":
+        return spec
+    known = [date for date in _dates_on_offer(spec) if spec.time is None or spec.time.holds(date)]
+    if not known:
         return spec
     times, ends = dates_from(known), np.array([wanted.min(), wanted.max()], "M8[s]")
     before = np.maximum(np.searchsorted(times, ends, "right") - 1, 0)
@@ -121,10 +122,8 @@ def narrowed(spec: FileSpec, wanted: Array | None) -> FileSpec:
     first, last = before[0], before[1] if spec.match == "previous" else after[1]
     if spec.match == "nearest":  # a tie keeps both
         back, ahead = ends - times[before], times[after] - ends
-        first, last = (
-            after[0] if ahead[0] < back[0] else first,
-            before[1] if back[1] < ahead[1] else last,
-        )
+        first = after[0] if ahead[0] < back[0] else first
+        last = before[1] if back[1] < ahead[1] else last
     return replace(spec, time=Period(known[first], known[last]))
 
 

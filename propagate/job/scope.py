@@ -98,7 +98,7 @@ class Scope:
             spec = self._narrowed(spec, self.dates())
         source = opened(spec)
         masks = self._masks_of(name, source)
-        if isinstance(source, FileSet) and name and files_overlap(source):
+        if isinstance(source, FileSet) and name:
             masks += self._masks_by_other_bands(spec, name, source)
         return prepared(source, spec, self._opening, masks, self.dates)
 
@@ -107,15 +107,22 @@ class Scope:
 
     def _masks_by_other_bands(self, spec: FileSpec, name: str, files: FileSet) -> list[Mask]:
         """Where files overlap, a pixel comes from the first that has all of its operands."""
-        masks = []
-        for other, value in {**self._names.lets, **self._operands}.items():
-            if other == name or as_formula(value, self._opening.base) is not None:
-                continue
-            theirs = as_written(value, self._opening.base)
-            if not isinstance(theirs, FileSpec):
-                continue
-            if not are_bands_of_one_set(spec, theirs) or theirs.fill is not None:
-                continue
+        base, masks = self._opening.base, []
+        others = {
+            other: as_written(value, base)
+            for other, value in {**self._names.lets, **self._operands}.items()
+            if other != name and as_formula(value, base) is None
+        }
+        siblings = {
+            other: theirs
+            for other, theirs in others.items()
+            if isinstance(theirs, FileSpec)
+            and are_bands_of_one_set(spec, theirs)
+            and theirs.fill is None
+        }
+        if not (siblings and files_overlap(files)):
+            return []
+        for other, theirs in siblings.items():
             bands = open_file_set(self._narrowed(theirs, self.dates()) if theirs.match else theirs)
             masks += by_other_band(other, files, bands, self._masks_of(other, bands, True))
         return masks

@@ -7,6 +7,7 @@ import netCDF4
 import numpy as np
 import pyogrio.raw
 import pytest
+import rasterio
 import shapely
 import xarray as xr
 from affine import Affine
@@ -184,6 +185,9 @@ def test_minus_9999_is_no_position():
 
 def test_an_output_with_no_crs_gets_a_warning():
     assert "has no CRS" in command(f"calc a a={write('a.tif', np.ones((2, 2)), crs=None)} -o t.tif")
+    with rasterio.open("a.tif", "r+") as file:
+        file.crs = "EPSG:32633"
+    assert "warning" not in command("calc a a=a.tif -o placed.tif")
     globe("curvilinear", 0).to_netcdf("a.nc")
     assert "Write .nc" in command("calc a a=a.nc -o lost.tif")
     assert "warning" not in command("calc a a=a.nc -o kept.nc")

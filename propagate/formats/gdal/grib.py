@@ -1,7 +1,7 @@
 """Where a GRIB's points lie, by its own grid definitions.
 
 GDAL takes Gaussian latitudes for even ones, believes a stated increment over the last point, and
-puts every message on the grid of the first. The octets are those of WMO's Manual on Codes, FM 92.
+puts every message on the grid of the first.
 """
 
 from __future__ import annotations

@@ -1,7 +1,4 @@
-"""Landsat Collection 2 keeps each band's scale and offset in the scene's MTL file.
-
-The groups and keys are those of the USGS's Level 2 Data Format Control Book, LSDS-1328.
-"""
+"""Landsat Collection 2 keeps each band's scale and offset in the scene's MTL file."""
 
 from __future__ import annotations
 
@@ -29,7 +26,7 @@ _LAYERS = {
     **dict.fromkeys(("TRAD", "URAD", "DRAD"), 1e-3),
     **dict.fromkeys(("QA", "CDIST"), 1e-2),
 }
-"""The scales of what surface temperature was made from, by the product guide."""
+"""The scales of what surface temperature was made from."""
 
 Groups = Mapping[str, Mapping[str, str]]
 

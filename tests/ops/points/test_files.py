@@ -262,3 +262,15 @@ def test_tiles_that_share_points_are_named_where_points_are_counted():
     write_forest("east.las", keep=slice(1000, None))
     assert "counted twice" in command(f"{line} gap-fraction")
     assert "warning" not in command(f"{line} height")
+
+
+def test_a_buffer_that_is_withheld_counts_once():
+    options = "--res 20m --quantity gap-fraction"
+    write_forest("whole.las")
+    command(f"grid whole.las {options} -o whole.tif")
+    for name, is_own in {"west.las": np.less, "east.las": np.greater_equal}.items():
+        tile = laspy.read("whole.las")
+        tile.withheld = ~is_own(np.asarray(tile.x), WEST + 30)
+        tile.write(name)
+    assert "warning" not in command(f"grid west.las east.las {options} -o t.tif")
+    assert_same_bits(read("t.tif"), read("whole.tif"))
