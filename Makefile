@@ -52,6 +52,7 @@ wheel-check: $(BIN)/python
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.kernels
+	$(BIN)/python -m benchmarks.overhead
 	$(BIN)/python -m benchmarks.files
 	$(BIN)/python -m benchmarks.chains
 	$(BIN)/python -m benchmarks.regridding

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from propagate.numerics.functions import FUNCTIONS, LARGEST_ANGLE
+from propagate_kernels.calls import Call, Graph
 from propagate_kernels.evaluation import evaluate
-from propagate_kernels.graph import F32, Node, argument
+from propagate_kernels.graph import F32, Expr, argument
 
 ULP_BOUNDS = {name: row.ulps for name, row in FUNCTIONS.items() if row.ulps}
 
@@ -33,8 +34,8 @@ def ulp_error(result: Any, exact: Any) -> Any:
 
 
 def _error(name: str, *operands: Any) -> float:
-    node = Node(name, F32, tuple(map(argument, operands)))
-    (result,) = evaluate([node], operands[0].shape, "cpu").arrays
+    node = Expr(name, F32, tuple(map(argument, operands)))
+    (result,) = evaluate(Call.of(Graph([node])), operands[0].shape, "cpu").arrays
     with np.errstate(all="ignore"):
         exact = getattr(np, name)(*(operand.astype(float) for operand in operands))
         if name in ("sin", "cos", "tan"):

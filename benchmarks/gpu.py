@@ -24,10 +24,12 @@ from benchmarks.scenes import write_scene
 from propagate.engine import tuned
 from propagate.engine.chunks import CHUNK_PIXELS
 from propagate.executors.threads import usable_cores
+from propagate.numerics.encoding import Encoding
+from propagate_kernels.calls import Graph, call_for
 from propagate_kernels.cuda import availability
 from propagate_kernels.evaluation import evaluate
-from propagate_kernels.graph import F32, Node
-from propagate_kernels.quantization import Quantization, dequantize
+from propagate_kernels.graph import F32, Expr
+from propagate_kernels.quantization import Coded
 
 
 def composed(kappa: Any, path: Any) -> Any:
@@ -61,11 +63,13 @@ def on_the_device(pixels: int, rounds: int) -> None:
     source, target = (cupy.empty(7 * kappa.size // 2, "u1") for _ in range(2))
     result = propagate.transmittance(*operands, backend="cuda").data
     np.testing.assert_allclose(result[:9999].get(), composed(*codes)[:9999].get(), 1e-5)
-    first, second = (
-        dequantize(one, None, Quantization(SCALES[one.dtype.name], masked=((top, top),)))[0]
+    coded = tuple(
+        Coded.of(one, None, Encoding(SCALES[one.dtype.name], masked=((top, top),)), F32)
         for one, top in zip(codes, (65535, 255), strict=True)
     )
-    graph = [Node("exp", F32, (first * -2.0 * second,))]
+    graph = call_for(
+        lambda a, b: Graph([Expr("exp", F32, (a.traced() * -2.0 * b.traced(),))]), coded
+    )
     contenders = {
         "the kernel": lambda: evaluate(
             graph, kappa.shape, "cuda", resident=True, chooser=tuned.chooser()

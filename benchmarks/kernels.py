@@ -10,7 +10,7 @@ import xarray as xr
 import propagate
 from benchmarks.measuring import alternate, hardware, verdict
 from propagate_kernels.cpu.launch import CpuDevice
-from propagate_kernels.graph import F32, Node, argument, flatten
+from propagate_kernels.graph import F32, Expr, argument, flatten
 
 PIXELS = 2**25
 RANDOM = np.random.default_rng(0)
@@ -46,7 +46,7 @@ def race(
 
 def memory_limit() -> None:
     x, y, out = RANDOM.random((3, PIXELS), FLOAT)
-    program, nodes = flatten([Node("exp", F32, (argument(FLOAT(-2)) * argument(x) * argument(y),))])
+    program, nodes = flatten([Expr("exp", F32, (argument(FLOAT(-2)) * argument(x) * argument(y),))])
     arguments = [node.payload for node in nodes]
     contenders = {
         "propagate": lambda: CpuDevice().launch(program, arguments, [out]),

@@ -144,14 +144,14 @@ def another_tile_s_scale(patch):
 
 def dropping(name):
     def a_dropped_mask(patch):
-        real = masked.Masked.for_kernel
+        real = masked.Masked.trace
 
-        def for_kernel(self, kernel, placed, form):
+        def trace(self, loaded, operands, form):
             if self.mask_name == name:
-                return kernel.evaluate(placed.inputs[""], form)
-            return real(self, kernel, placed, form)
+                return operands["", form]
+            return real(self, loaded, operands, form)
 
-        patch.setattr(masked.Masked, "for_kernel", for_kernel)
+        patch.setattr(masked.Masked, "trace", trace)
 
     return a_dropped_mask
 

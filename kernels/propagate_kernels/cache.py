@@ -20,19 +20,15 @@ class KernelCache(Generic[T]):
 
     def get(self, key: Hashable, make: Callable[[], T]) -> T:
         """Each is made once. Those that are there do not wait for one that is being made."""
-        if (kernel := self._look_up(key)) is not None:
-            return kernel
+        with self._looking_up:
+            if (kernel := self._kernels.get(key)) is not None:
+                self._kernels.move_to_end(key)
+                return kernel
         with self._making:
-            if (kernel := self._look_up(key)) is None:
+            if (kernel := self._kernels.get(key)) is None:
                 kernel = make()
                 with self._looking_up:
                     self._kernels[key] = kernel
                     if len(self._kernels) > MOST_KERNELS:
                         self._kernels.popitem(last=False)
         return kernel
-
-    def _look_up(self, key: Hashable) -> T | None:
-        with self._looking_up:
-            if (kernel := self._kernels.get(key)) is not None:
-                self._kernels.move_to_end(key)
-            return kernel

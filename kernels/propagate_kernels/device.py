@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from propagate_kernels.graph import Array, DeviceArray, Program
+from propagate_kernels.graph import Array, DeviceArray, Listing
 from propagate_kernels.shapes import Choice
 
 
@@ -18,15 +18,15 @@ class Device(Protocol):
     def session(self) -> AbstractContextManager[None]:
         """Encloses every other call."""
 
-    def load(self, array: Array) -> Array:
-        """The array where this device's kernels can read it."""
+    def load_all(self, arrays: Sequence[DeviceArray]) -> list[DeviceArray]:
+        """Arrays and tables where this device's kernels can read them."""
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> Array: ...
 
-    def launch(self, program: Program, args: Sequence[Array], outs: Sequence[Array]) -> list[int]:
-        """Fill `outs`, against which `args` broadcast, and return the program's counts."""
+    def launch(self, listing: Listing, args: Sequence[Array], outs: Sequence[Array]) -> list[int]:
+        """Fill `outs`, against which `args` broadcast, and return the listing's counts."""
 
-    def choice_for(self, program: Program, args: Sequence[Array], outs: Sequence[Array]) -> Choice:
+    def choice_for(self, listing: Listing, args: Sequence[Array], outs: Sequence[Array]) -> Choice:
         """What that launch would ask its chooser."""
 
     def wait(self) -> None:

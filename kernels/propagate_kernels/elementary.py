@@ -6,7 +6,7 @@
 import math
 from collections.abc import Callable, Sequence
 
-from propagate_kernels.graph import F32, F64, GIVEN, I32, I64, U32, Node, Program, constant, flatten
+from propagate_kernels.graph import F32, F64, GIVEN, I32, I64, U32, Expr, Listing, constant, flatten
 
 # Adding these rounds to an integer, which is then found in the low bits of the sum.
 ROUNDER_32 = 1.5 * 2.0**23
@@ -30,7 +30,7 @@ _EXP = (
 )
 
 
-def _polynomial(x: Node, coefficients: Sequence[float]) -> Node:
+def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     total = constant(coefficients[-1], x.dtype)
     for coefficient in reversed(coefficients[:-1]):
         # A float64 fma would need a second helper on processors that have none.
@@ -38,7 +38,7 @@ def _polynomial(x: Node, coefficients: Sequence[float]) -> Node:
     return total
 
 
-def _reduce_by_ln2(x: Node) -> tuple[Node, Node]:
+def _reduce_by_ln2(x: Expr) -> tuple[Expr, Expr]:
     """k and r with x = k·ln 2 + r. Only the low bits of k mean anything."""
     rounded = x.to(F32).fma(1 / _LN2, ROUNDER_32)
     k = rounded - ROUNDER_32
@@ -47,11 +47,11 @@ def _reduce_by_ln2(x: Node) -> tuple[Node, Node]:
     return rounded.view(U32), k.fma(_LN2_HEAD - _LN2, k.fma(-_LN2_HEAD, x))
 
 
-def _power_of_two(biased_exponent: Node) -> Node:
+def _power_of_two(biased_exponent: Expr) -> Expr:
     return (biased_exponent << 23).view(F32)
 
 
-def exp(x: Node) -> Node:
+def exp(x: Expr) -> Expr:
     """A float64 argument is reduced before it is rounded, so a large one loses nothing."""
     k, r = _reduce_by_ln2(x.clamp(-104.0, 89.0))
     # 2**k is applied in halves, each a normal number, so that subnormal results round once.
@@ -60,7 +60,7 @@ def exp(x: Node) -> Node:
     return _polynomial(r, _EXP) * _power_of_two(half) * _power_of_two(both - half)
 
 
-def expm1(x: Node) -> Node:
+def expm1(x: Expr) -> Expr:
     k, r = _reduce_by_ln2(x.clamp(-18.0, 89.0))
     small = (r * r).fma(_polynomial(r, [1 / math.factorial(n) for n in range(2, 9)]), r)
     half_scale = _power_of_two(k + 126)  # 2**k itself overflows just before the result does
@@ -68,7 +68,7 @@ def expm1(x: Node) -> Node:
     return scaled.replace(half_scale.equals(0.5), small)
 
 
-def _float64_log(x: Node) -> Node:
+def _float64_log(x: Expr) -> Expr:
     """The logarithm of a float32 to about 1e-12, as float64."""
     subnormal = x < 2.0**-126
     bits = x.replace(subnormal, x * 2.0**24).view(I32)
@@ -81,20 +81,20 @@ def _float64_log(x: Node) -> Node:
     return result.replace(~(x >= 0.0), math.nan)
 
 
-def log(x: Node) -> Node:
+def log(x: Expr) -> Expr:
     return _float64_log(x.to(F32)).to(F32)
 
 
-def log10(x: Node) -> Node:
+def log10(x: Expr) -> Expr:
     return (_float64_log(x.to(F32)) * (1 / math.log(10))).to(F32)
 
 
-def _is_integer(x: Node) -> Node:
+def _is_integer(x: Expr) -> Expr:
     size = abs(x).to(F64)
     return (size >= 2.0**24) | ((size + ROUNDER_64) - ROUNDER_64).equals(size)
 
 
-def power(base: Node, exponent: Node) -> Node:
+def power(base: Expr, exponent: Expr) -> Expr:
     """Follows C's `pow`, also for negative bases, zeros and infinities."""
     x, y = base.to(F32), exponent.to(F32)
     size = exp(_float64_log(abs(x)) * y.to(F64))
@@ -106,7 +106,7 @@ def power(base: Node, exponent: Node) -> Node:
     return result.replace(y.equals(0.0) | x.equals(1.0), 1.0)
 
 
-def _quadrant(x: Node) -> tuple[Node, Node, Node]:
+def _quadrant(x: Expr) -> tuple[Expr, Expr, Expr]:
     """k, sin r and cos r with x = k·π/2 + r; NaN where float32 no longer resolves an angle."""
     angle = x.to(F64)
     rounded = angle * (2 / math.pi) + ROUNDER_64
@@ -119,28 +119,28 @@ def _quadrant(x: Node) -> tuple[Node, Node, Node]:
     return rounded.view(I64).to(I32), sine, _polynomial(square, taylor[0::2])
 
 
-def _turned_sine(x: Node, quarter_turns: int) -> Node:
+def _turned_sine(x: Expr, quarter_turns: int) -> Expr:
     k, sine, cosine = _quadrant(x)
     k = k + quarter_turns
     value = sine.replace((k & 1).equals(1), cosine)
     return value.replace((k & 2).equals(2), -value)
 
 
-def sin(x: Node) -> Node:
+def sin(x: Expr) -> Expr:
     return _turned_sine(x, 0)
 
 
-def cos(x: Node) -> Node:
+def cos(x: Expr) -> Expr:
     return _turned_sine(x, 1)
 
 
-def tan(x: Node) -> Node:
+def tan(x: Expr) -> Expr:
     k, sine, cosine = _quadrant(x)
     odd = (k & 1).equals(1)
     return sine.replace(odd, -cosine) / cosine.replace(odd, sine)
 
 
-def _angle_of(y: Node, x: Node) -> Node:
+def _angle_of(y: Expr, x: Expr) -> Expr:
     """The angle of the point (x, y) to about 1e-9, from float64 and following C's `atan2`."""
     height, width = abs(y), abs(x)
     is_steep = height > width
@@ -158,45 +158,45 @@ def _angle_of(y: Node, x: Node) -> Node:
     return angle.replace(y.view(I64) < 0, -angle).to(F32)
 
 
-def arctan2(y: Node, x: Node) -> Node:
+def arctan2(y: Expr, x: Expr) -> Expr:
     return _angle_of(y.to(F64), x.to(F64))
 
 
-def arctan(x: Node) -> Node:
+def arctan(x: Expr) -> Expr:
     return _angle_of(x.to(F64), constant(1, F64))
 
 
-def _other_leg(leg: Node) -> Node:
+def _other_leg(leg: Expr) -> Expr:
     """sqrt(1 - leg²), without the cancellation near ±1."""
     return ((leg + 1.0) * (-leg + 1.0)).sqrt()
 
 
-def arcsin(x: Node) -> Node:
+def arcsin(x: Expr) -> Expr:
     return _angle_of(x.to(F64), _other_leg(x.to(F64)))
 
 
-def arccos(x: Node) -> Node:
+def arccos(x: Expr) -> Expr:
     return _angle_of(_other_leg(x.to(F64)), x.to(F64))
 
 
-FUNCTIONS: dict[str, Callable[..., Node]] = {
+FUNCTIONS: dict[str, Callable[..., Expr]] = {
     function.__name__: function
     for function in (exp, expm1, log, log10, power, sin, cos, tan, arcsin, arccos, arctan, arctan2)
 }
 
 
-def lower(program: Program) -> Program:
+def lower(listing: Listing) -> Listing:
     """Expand the elementary functions. Tracing leaves them whole, to keep signatures short."""
-    nodes: list[Node] = []
-    for step in program.steps:
+    nodes: list[Expr] = []
+    for step in listing.steps:
         args = tuple(nodes[position] for position in step.args)
         if step.op in FUNCTIONS:
             nodes.append(FUNCTIONS[step.op](*args))
         else:
-            nodes.append(Node(step.op, step.dtype, args, step.literal))
+            nodes.append(Expr(step.op, step.dtype, args, step.literal))
     lowered, arguments = flatten(
-        [nodes[position] for position in program.outputs],
-        [nodes[position] for position in program.counters],
+        [nodes[position] for position in listing.outputs],
+        [nodes[position] for position in listing.counters],
     )
     # Expansion may meet the arguments in another order; callers know them by the first.
     steps = tuple(

@@ -3,8 +3,10 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import NamedTuple, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
+from propagate_kernels.calls import Call
 from propagate_kernels.cpu.launch import CpuDevice
 from propagate_kernels.cuda.availability import (
     give_up_if_broken,
@@ -14,9 +16,8 @@ from propagate_kernels.cuda.availability import (
 )
 from propagate_kernels.device import Device
 from propagate_kernels.errors import GpuFailure, GpuOutOfMemory
-from propagate_kernels.folds import Fold
-from propagate_kernels.graph import Array, DeviceArray, Node, Table, flatten
-from propagate_kernels.layers import Taken
+from propagate_kernels.graph import Array, DeviceArray, Expr, Slot
+from propagate_kernels.layers import LayerFold, Taken
 from propagate_kernels.shapes import Chooser
 
 T = TypeVar("T")
@@ -26,7 +27,8 @@ _fallbacks: ContextVar[set[str] | None] = ContextVar("fallbacks", default=None)
 
 class Evaluation(NamedTuple):
     arrays: list[Array]
-    counts: list[int]
+    counts: dict[Any, int]
+    """By the counters' labels."""
     backend: str
     """The back end that ran."""
 
@@ -83,46 +85,51 @@ def falling_back(backend: str, work: Callable[[str], T]) -> T:
 
 
 def evaluate(
-    outputs: Sequence[Node],
+    call: Call,
     shape: tuple[int, ...],
     backend: str,
-    *,
-    counters: Sequence[Node] = (),
     resident: bool = False,
     chooser: Chooser | None = None,
+    into: Sequence[Array] = (),
 ) -> Evaluation:
     """Compute the outputs, and count the pixels where each counter is true, in one pass.
 
     `resident` says that the data is on the GPU already, and that CUDA results should stay there.
+    Only the CPU takes arrays to compute `into`.
     """
-    program, arguments = flatten(outputs, counters)
 
     def on(chosen: str) -> Evaluation:
         device = choose_device(chosen, resident, chooser)
         with device.session():
-            args = list(map(Arguments(device).resolve, arguments))
-            outs = [device.empty(shape, dtype) for dtype in program.output_dtypes]
-            counts = device.launch(program, args, outs)
-            arrays = [device.fetch(out) for out in outs]
-        return Evaluation(arrays, counts, device.name)
+            args = arguments_on(device, call)
+            outs = into or [device.empty(shape, dtype) for dtype in call.listing.output_dtypes]
+            counts = device.launch(call.listing, args, outs)
+            arrays = list(map(device.fetch, outs))
+        return Evaluation(arrays, dict(zip(call.labels, counts, strict=True)), device.name)
 
     # What lies on a GPU that has failed cannot be had back either.
     return falling_back("cuda" if resident and backend == "auto" else backend, on)
 
 
-class Arguments:
-    """Loads or computes each argument once, however many of the kernels read it."""
+def arguments_on(device: Device, call: Call) -> list[DeviceArray]:
+    """A call's arguments. Each array is loaded once, however many kernels read it."""
+    return _resolved(device, device.load_all(call.arrays), {}, call.arguments)
 
-    def __init__(self, device: Device) -> None:
-        self._device = device
-        self._arrays: dict[Node, DeviceArray] = {}
 
-    def resolve(self, node: Node) -> DeviceArray:
-        if node not in self._arrays:
-            if isinstance(node.payload, Fold | Taken):
-                self._arrays[node] = node.payload.run(self._device, self.resolve)
-            elif isinstance(node.payload, Table):
-                self._arrays[node] = Table(self._device.load(node.payload.entries))
-            else:
-                self._arrays[node] = self._device.load(node.payload)
-        return self._arrays[node]
+def _resolved(
+    device: Device,
+    slots: Sequence[DeviceArray],
+    known: dict[Expr, DeviceArray],
+    arguments: Sequence[Expr],
+) -> list[DeviceArray]:
+    for argument in arguments:
+        data = argument.payload
+        if isinstance(data, Slot):
+            known[argument] = slots[data.position]
+        elif argument in known:
+            continue
+        elif isinstance(data, LayerFold | Taken):
+            known[argument] = data.run(device, partial(_resolved, device, slots, known))
+        else:
+            (known[argument],) = device.load_all([data])
+    return [known[argument] for argument in arguments]

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
@@ -23,141 +23,147 @@ BOOL, F32, F64, I32, U32, I64, U64 = "b1", "f4", "f8", "i4", "u4", "i8", "u8"
 
 
 @dataclass(frozen=True, eq=False, slots=True, repr=False)
-class Node:
+class Expr:
     """One value per pixel. A Python number that meets a node is compiled in as a constant."""
 
     op: str
     dtype: str
-    args: tuple[Node, ...] = ()
+    args: tuple[Expr, ...] = ()
     payload: Any = None
-    """A constant's bits, or an argument's data: an array, a `Table`, a `Fold` or a `Taken`."""
+    """A constant's bits, or an argument's data: an array, a `Slot`, or how to compute it."""
 
-    def _lift(self, other: Node | float) -> Node:
-        node = other if isinstance(other, Node) else constant(other, self.dtype)
+    def _lift(self, other: Expr | float) -> Expr:
+        node = other if isinstance(other, Expr) else constant(other, self.dtype)
         if node.dtype != self.dtype:
             raise TypeError(f"cannot combine {self.dtype} with {node.dtype}; convert one")
         return node
 
-    def _binary(self, op: str, other: Node | float, dtype: str | None = None) -> Node:
-        return Node(op, dtype or self.dtype, (self, self._lift(other)))
+    def _binary(self, op: str, other: Expr | float, dtype: str | None = None) -> Expr:
+        return Expr(op, dtype or self.dtype, (self, self._lift(other)))
 
-    def __add__(self, other: Node | float) -> Node:
+    def __add__(self, other: Expr | float) -> Expr:
         return self._binary("add", other)
 
-    def __sub__(self, other: Node | float) -> Node:
+    def __sub__(self, other: Expr | float) -> Expr:
         return self._binary("sub", other)
 
-    def __mul__(self, other: Node | float) -> Node:
+    def __mul__(self, other: Expr | float) -> Expr:
         return self._binary("mul", other)
 
-    def __truediv__(self, other: Node | float) -> Node:
+    def __truediv__(self, other: Expr | float) -> Expr:
         return self._binary("div", other)
 
-    def __and__(self, other: Node | int) -> Node:
+    def __and__(self, other: Expr | int) -> Expr:
         return self._binary("and", other)
 
-    def __or__(self, other: Node | int) -> Node:
+    def __or__(self, other: Expr | int) -> Expr:
         return self._binary("or", other)
 
-    def __xor__(self, other: Node | int) -> Node:
+    def __xor__(self, other: Expr | int) -> Expr:
         return self._binary("xor", other)
 
-    def __lshift__(self, bits: Node | int) -> Node:
+    def __lshift__(self, bits: Expr | int) -> Expr:
         return self._binary("shl", bits)
 
-    def __rshift__(self, bits: Node | int) -> Node:
+    def __rshift__(self, bits: Expr | int) -> Expr:
         return self._binary("shr", bits)
 
-    def __lt__(self, other: Node | float) -> Node:
+    def __lt__(self, other: Expr | float) -> Expr:
         return self._binary("lt", other, BOOL)
 
-    def __le__(self, other: Node | float) -> Node:
+    def __le__(self, other: Expr | float) -> Expr:
         return self._binary("le", other, BOOL)
 
-    def __gt__(self, other: Node | float) -> Node:
+    def __gt__(self, other: Expr | float) -> Expr:
         return self._lift(other) < self
 
-    def __ge__(self, other: Node | float) -> Node:
+    def __ge__(self, other: Expr | float) -> Expr:
         return self._lift(other) <= self
 
-    def __neg__(self) -> Node:
-        return Node("neg", self.dtype, (self,))
+    def __neg__(self) -> Expr:
+        return Expr("neg", self.dtype, (self,))
 
-    def __abs__(self) -> Node:
-        return Node("abs", self.dtype, (self,))
+    def __abs__(self) -> Expr:
+        return Expr("abs", self.dtype, (self,))
 
-    def __invert__(self) -> Node:
+    def __invert__(self) -> Expr:
         return self ^ True
 
-    def equals(self, other: Node | float) -> Node:
+    def equals(self, other: Expr | float) -> Expr:
         return self._binary("eq", other, BOOL)
 
-    def isnan(self) -> Node:
+    def isnan(self) -> Expr:
         return ~self.equals(self)
 
-    def fma(self, factor: Node | float, addend: Node | float) -> Node:
+    def fma(self, factor: Expr | float, addend: Expr | float) -> Expr:
         """self·factor + addend with one rounding, in float32."""
-        return Node("fma", self.dtype, (self, self._lift(factor), self._lift(addend)))
+        return Expr("fma", self.dtype, (self, self._lift(factor), self._lift(addend)))
 
-    def sqrt(self) -> Node:
-        return Node("sqrt", self.dtype, (self,))
+    def sqrt(self) -> Expr:
+        return Expr("sqrt", self.dtype, (self,))
 
-    def to(self, dtype: str) -> Node:
+    def to(self, dtype: str) -> Expr:
         """Convert the value. There is no conversion from float to integer."""
-        return self if dtype == self.dtype else Node("convert", dtype, (self,))
+        return self if dtype == self.dtype else Expr("convert", dtype, (self,))
 
-    def view(self, dtype: str) -> Node:
+    def view(self, dtype: str) -> Expr:
         """Reinterpret the bits."""
-        return Node("view", dtype, (self,))
+        return Expr("view", dtype, (self,))
 
-    def replace(self, condition: Node, value: Node | float) -> Node:
+    def replace(self, condition: Expr, value: Expr | float) -> Expr:
         """`value` where the condition holds, and this node elsewhere."""
-        return Node("select", self.dtype, (condition, self._lift(value), self))
+        return Expr("select", self.dtype, (condition, self._lift(value), self))
 
-    def clamp(self, low: Node | float, high: Node | float) -> Node:
+    def clamp(self, low: Expr | float, high: Expr | float) -> Expr:
         """Limit the value; NaN passes through."""
         raised = self.replace(self < low, low)
         return raised.replace(raised > high, high)
 
 
-def constant(value: float, dtype: str) -> Node:
+def constant(value: float, dtype: str) -> Expr:
     """A value that is part of the compiled code. It is kept as bits, so that NaN equals itself."""
-    return Node("constant", dtype, payload=int(np.array(value, dtype).view(f"u{dtype[1]}")))
+    return Expr("constant", dtype, payload=int(np.array(value, dtype).view(f"u{dtype[1]}")))
 
 
-def argument(array: Array) -> Node:
+def argument(array: Array) -> Expr:
     """An array or NumPy scalar that is handed to the kernel when it runs."""
-    return Node("argument", array.dtype.str[1:], payload=array)
+    return Expr("argument", array.dtype.str[1:], payload=array)
 
 
-@dataclass(frozen=True)
 class Table:
     """A flat, contiguous array that a kernel indexes by itself. It broadcasts as a scalar does."""
 
-    entries: DeviceArray
-    ndim: ClassVar[int] = 0
-    shape: ClassVar[tuple[int, ...]] = ()
+    ndim, shape = 0, ()
+
+    def __init__(self, entries: DeviceArray) -> None:
+        self.entries, self.dtype = entries, entries.dtype
+
+    @classmethod
+    def of(cls, array: Array) -> Table:
+        """All of a host array, in C order."""
+        if not 0 < array.size < 2**31:
+            raise ValueError(f"a table cannot have {array.size} entries")
+        return cls(np.ascontiguousarray(array, array.dtype.newbyteorder("=")).reshape(-1))
 
 
-def table(array: Array) -> Node:
-    """All of a host array, in C order, for `gather`."""
-    if not 0 < array.size < 2**31:
-        raise ValueError(f"a table cannot have {array.size} entries")
-    entries = np.ascontiguousarray(array, array.dtype.newbyteorder("=")).reshape(-1)
-    return Node("table", entries.dtype.str[1:], payload=Table(entries))
+class Slot(NamedTuple):
+    """The place, among a launch's arrays, of one that is not known when the graph is traced."""
+
+    position: int
+    ndim: int
 
 
-def gather(entries: Node, index: Node) -> Node:
+def gather(entries: Expr, index: Expr) -> Expr:
     """A table's entry. Any index outside it gives the last, so no other memory is ever read."""
-    return Node("gather", entries.dtype, (entries, index.to(U32)))
+    return Expr("gather", entries.dtype, (entries, index.to(U32)))
 
 
 GIVEN = ("argument", "table")
 """The steps whose data the caller gives."""
 
 
-class Step(NamedTuple):
-    """A node whose operands are positions in `Program.steps`."""
+class Instruction(NamedTuple):
+    """A node whose operands are positions in `Listing.steps`."""
 
     op: str
     dtype: str
@@ -166,10 +172,10 @@ class Step(NamedTuple):
     """A constant's bits, or an argument's position."""
 
 
-class Program(NamedTuple):
-    """A graph without its data. Equal programs share one compiled kernel."""
+class Listing(NamedTuple):
+    """A graph without its data. Equal listings share one compiled kernel."""
 
-    steps: tuple[Step, ...]
+    steps: tuple[Instruction, ...]
     outputs: tuple[int, ...]
     counters: tuple[int, ...]
     """Boolean steps whose true pixels are counted instead of stored."""
@@ -189,11 +195,11 @@ class Program(NamedTuple):
         return [self.steps[position].dtype for position in self.outputs]
 
 
-def flatten(outputs: Sequence[Node], counters: Sequence[Node] = ()) -> tuple[Program, list[Node]]:
+def flatten(outputs: Sequence[Expr], counters: Sequence[Expr] = ()) -> tuple[Listing, list[Expr]]:
     """Order the graph and merge its repeats. Also returns the argument nodes, by position."""
-    positions: dict[Node, int] = {}
-    steps: dict[Step, int] = {}
-    arguments: list[Node] = []
+    positions: dict[Expr, int] = {}
+    steps: dict[Instruction, int] = {}
+    arguments: list[Expr] = []
     pending = [*reversed(counters), *reversed(outputs)]
     while pending:
         node = pending.pop()
@@ -206,11 +212,11 @@ def flatten(outputs: Sequence[Node], counters: Sequence[Node] = ()) -> tuple[Pro
         if node.op in GIVEN:
             literal = len(arguments)
             arguments.append(node)
-        step = Step(node.op, node.dtype, tuple(positions[arg] for arg in node.args), literal)
+        step = Instruction(node.op, node.dtype, tuple(positions[arg] for arg in node.args), literal)
         positions[node] = steps.setdefault(step, len(steps))
-    program = Program(
+    listing = Listing(
         tuple(steps),
         tuple(positions[node] for node in outputs),
         tuple(positions[node] for node in counters),
     )
-    return program, arguments
+    return listing, arguments

@@ -6,50 +6,35 @@ A position counts pixels from that raster's corner, so its first pixel's centre 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from propagate_kernels.elementary import ROUNDER_64
-from propagate_kernels.graph import I32, I64, U32, Array, Node, argument, constant, gather, table
-
-
-def polynomial(coefficients: Sequence[Array], x: Array) -> Node:
-    """The polynomial in x, with coefficients from the constant term up. All arrays broadcast."""
-    variable, total = argument(x), argument(coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
-        total = total * variable + argument(coefficient)
-    return total
-
-
-def whole_number(number: int) -> Node:
-    return argument(np.asarray(number, I32))
+from propagate_kernels.graph import I32, I64, U32, Expr, constant
 
 
 class Cell(NamedTuple):
     """Along one axis of a window: the pixel that holds a position, and its nearer neighbour."""
 
-    own: Node
-    neighbour: Node
+    own: Expr
+    neighbour: Expr
     """At the window's edge it is the pixel itself, which weighs as leaving it out would."""
-    share: Node
+    share: Expr
     """The neighbour's, from 0 to 0.5, in float64."""
-    is_inside: Node
+    is_inside: Expr
 
     @classmethod
-    def at(cls, position: Node, nudge: float, first: int, length: int, cycle: int = 0) -> Cell:
-        """The cell of a position, in a window of `length` pixels that begins at pixel `first`.
+    def at(cls, position: Expr, nudge: float, first: Expr, last: Expr, cycle: Expr | None) -> Cell:
+        """The cell of a position, in a window from pixel `first` to `last` pixels after it.
 
         With a `cycle`, the axis wraps around after that many pixels, and the window's first entry
         is only a neighbour.
         """
         rounded = (position + (nudge - 0.5)) + ROUNDER_64
         offset = (position - 0.5) - (rounded - ROUNDER_64)
-        own = rounded.view(I64).to(I32) - whole_number(first)
-        if cycle:
-            own = own.replace(own < 1, own + whole_number(cycle))
-        last = whole_number(length - 1)
+        own = rounded.view(I64).to(I32) - first
+        if cycle is not None:
+            own = own.replace(own < 1, own + cycle)
         # By the sign bit, since a comparison in float64 is slow to apply to 32-bit lanes.
         step = (offset.to("f4").view(I32) >> 31) | 1
         neighbour = own + step
@@ -57,23 +42,7 @@ class Cell(NamedTuple):
         return cls(own, neighbour, abs(offset), own.to(U32) <= last.to(U32))
 
 
-class Tables:
-    """Gathers from arrays, each of which the kernel is handed once."""
-
-    def __init__(self) -> None:
-        self._tables: dict[tuple[int, str], tuple[Array, Node]] = {}
-
-    def at(self, index: Node) -> Callable[[Array], Node]:
-        def load(array: Array) -> Node:
-            key = array.ctypes.data, array.dtype.str  # a view is a new object each time
-            if key not in self._tables:
-                self._tables[key] = array, table(array)
-            return gather(self._tables[key][1], index)
-
-        return load
-
-
-def bilinear(own: Node, neighbours: Sequence[Node], down: Node, across: Node) -> Node:
+def bilinear(own: Expr, neighbours: Sequence[Expr], down: Expr, across: Expr) -> Expr:
     """Interpolate between a pixel and its neighbours: beside, above or below, and diagonal.
 
     `down` and `across` are the neighbours' shares, and those that are NaN are left out. Their

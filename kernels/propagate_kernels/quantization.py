@@ -1,136 +1,209 @@
 """Stored codes to values and back, as nodes of the formula's own graph."""
 
+from __future__ import annotations
+
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import reduce
 from operator import or_
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from propagate_kernels.calls import Given
 from propagate_kernels.elementary import ROUNDER_64
 from propagate_kernels.errors import KernelError
-from propagate_kernels.graph import BOOL, F32, F64, I32, I64, U32, Array, Node, argument, constant
+from propagate_kernels.graph import (
+    BOOL,
+    F32,
+    F64,
+    I32,
+    I64,
+    U32,
+    U64,
+    Array,
+    Expr,
+    Table,
+    argument,
+    constant,
+    gather,
+)
 
-Numbers = Array | float
-"""One number, or an array that broadcasts against the codes."""
-
-Load = Callable[[Array], Node]
-"""How each pixel gets its entry of an array: as an argument, or by a gather."""
+INTEGER = "integer"
+"""In place of a dtype: the stored integers, in 64 bits."""
 
 
-@dataclass(frozen=True)
-class Quantization:
-    """How codes become values."""
+class Quantization(Protocol):
+    """How codes become values. A number may be an array that broadcasts against the codes."""
 
-    scale: Numbers = 1.0
-    offset: Numbers = 0.0
-    masked: tuple[tuple[Numbers, Numbers], ...] = ()
-    """Inclusive ranges of codes that are nodata. Each end must fit the codes' dtype."""
-    clip: tuple[float, float] | None = None
-    recode: tuple[tuple[float, float], ...] = ()
-    """Codes, and the values that they stand for whether masked or not."""
+    @property
+    def scale(self) -> Any: ...
+    @property
+    def offset(self) -> Any: ...
+    @property
+    def masked(self) -> tuple[tuple[Any, Any], ...]: ...
+    @property
+    def clip(self) -> tuple[float, float] | None: ...
+    @property
+    def recode(self) -> tuple[tuple[float, float], ...]: ...
+    @property
+    def bits(self) -> tuple[int, int] | None: ...
+    @property
+    def keep(self) -> tuple[tuple[float, float], ...] | None: ...
+
+
+Span = tuple[Given, ...]
+"""One code, or the two ends of an inclusive range."""
+
+
+class Coded(NamedTuple):
+    """Codes, with all the numbers that decode them as a kernel's arguments."""
+
+    codes: Given
+    dtype: str
+    """Of the values: float32, float64 or `INTEGER`."""
+    mask: Given | None = None
+    is_half: bool = False
+    scaling: tuple[Given, ...] = ()
+    """A scale and an offset in float64, or a scale in two parts of float32."""
+    clip: tuple[Given, ...] = ()
+    masked: tuple[Span, ...] = ()
+    keep: tuple[Span, ...] | None = None
+    recode: tuple[tuple[Given | None, Given], ...] = ()
+    """Each code, or None for NaN, and its value."""
     bits: tuple[int, int] | None = None
-    """The first and the last of the code's bits that hold the value."""
-    keep: tuple[tuple[float, float], ...] | None = None
-    """Inclusive ranges of codes, or of those bits, outside which all is nodata."""
+
+    @classmethod
+    def of(cls, codes: Array, mask: Array | None, rules: Quantization, dtype: str) -> Coded:
+        """`mask` is true at nodata. A number beyond a type's range overflows, as NumPy warns."""
+        source = codes.dtype
+        codes = _with_portable_type(codes)
+        if dtype == INTEGER:
+            return cls(codes, dtype)
+        is_half = source.kind == "f" and source.itemsize == 2
+        exact = F32 if is_half else I32 if codes.itemsize < 4 else codes.dtype.str[1:]
+        field = exact if rules.bits is None else f"u{exact[1]}"
+        recoded = [
+            (None if math.isnan(code) else np.asarray(code, exact), np.asarray(value, dtype))
+            for code, value in rules.recode
+        ]
+        return cls(
+            codes,
+            dtype,
+            None if mask is None else mask.view("u1"),
+            is_half,
+            _scaling(rules, source, dtype),
+            tuple([np.asarray(limit, dtype) for limit in rules.clip]) if rules.clip else (),
+            _spans(rules.masked, exact),
+            None if rules.keep is None else _spans(rules.keep, field),
+            tuple(recoded),
+            rules.bits,
+        )
+
+    def as_tables(self) -> Coded:
+        """For a kernel that gathers from all the codes, in C order."""
+        mask = None if self.mask is None else np.broadcast_to(self.mask, self.codes.shape)
+        return self._replace(
+            codes=Table.of(self.codes), mask=mask if mask is None else Table.of(mask)
+        )
+
+    def traced(self, index: Expr | None = None) -> Expr:
+        """The value, with NaN for nodata. Tables need the `index` of each pixel's entry."""
+        codes: Expr = self.codes if index is None else gather(self.codes, index)
+        if self.dtype == INTEGER:
+            return codes.to(I64 if codes.dtype[0] == "i" else U64)
+        # In a type that holds the codes exactly, and that every back end can compare.
+        stored = codes.to(I32) if codes.dtype[1] < "4" else codes
+        stored = _from_half(codes) if self.is_half else stored
+        number = stored if self.bits is None else _bits_of(stored, *self.bits)
+        value = self._scaled(number)
+        value = value.clamp(*self.clip) if self.clip else value
+
+        conditions = [_within(stored, span) for span in self.masked]
+        if self.keep is not None:
+            kept = [_within(number, span) for span in self.keep]
+            conditions.append(~reduce(or_, kept, constant(False, BOOL)))
+        if stored.dtype[0] == "f":
+            conditions.append(stored.isnan())
+        if self.mask is not None:
+            mask = self.mask if index is None else gather(self.mask, index)
+            conditions.append(~mask.equals(0))
+        nodata = reduce(or_, conditions) if conditions else constant(False, BOOL)
+
+        for code, replacement in self.recode:
+            found = stored.isnan() if code is None else stored.equals(code)
+            value, nodata = value.replace(found, replacement), nodata & ~found
+        # NaN carries nodata through sums, and keeps junk codes off the slow path of subnormals.
+        return value.replace(nodata, math.nan)
+
+    def _scaled(self, stored: Expr) -> Expr:
+        """stored·scale + offset, with the error of a single rounding."""
+        if not self.scaling:
+            return stored.to(self.dtype)
+        if self.scaling[0].dtype == F32:
+            (head, tail), code = self.scaling, stored.to(F32)
+            return code.fma(head, code * tail)
+        # An offset can cancel the product: 1000 × 1e-4 - 0.1 is -4e-9 in float32.
+        scale, offset = self.scaling
+        value: Expr = stored.to(F64) * scale + offset
+        return value.to(self.dtype)
 
 
-def dequantize(
-    codes: Array,
-    mask: Array | None,
-    quantization: Quantization,
-    dtype: str = F32,
-    load: Load = argument,
-) -> tuple[Node, Node]:
-    """The value, as `dtype`, and whether it is nodata. `mask` is true or non-zero at nodata."""
-    stored = _exact(codes, load)
-    number = stored if quantization.bits is None else _bits_of(stored, *quantization.bits)
-    value = _scaled(number, codes.dtype, quantization, dtype)
-    if quantization.clip is not None:
-        value = value.clamp(*(_parameter(limit, dtype) for limit in quantization.clip))
+def _with_portable_type(codes: Array) -> Array:
+    kind, size = codes.dtype.kind, codes.dtype.itemsize
+    if kind not in "biuf":
+        raise KernelError(f"cannot compute with {codes.dtype} values; they must be real numbers")
+    if kind == "b":
+        return codes.view("u1")
+    if kind == "f" and size == 2:
+        return codes.view(f"{codes.dtype.byteorder}u2")
+    return codes.astype(F64) if size > 8 else codes  # longdouble has no portable layout
 
-    conditions = [_within(stored, low, high) for low, high in quantization.masked]
-    if quantization.keep is not None:
-        kept = [_within(number, low, high) for low, high in quantization.keep]
-        conditions.append(~reduce(or_, kept, constant(False, BOOL)))
-    if codes.dtype.kind == "f":
-        conditions.append(stored.isnan())
-    if mask is not None:
-        conditions.append(~load(mask.view("u1")).equals(0))
-    nodata = reduce(or_, conditions) if conditions else constant(False, BOOL)
 
-    for code, replacement in quantization.recode:
-        found = stored.isnan() if math.isnan(code) else _within(stored, code, code)
-        value = value.replace(found, _parameter(replacement, dtype))
-        nodata = nodata & ~found
-    # NaN carries nodata through sums, and keeps junk codes off the slow path of subnormals.
-    return value.replace(nodata, math.nan), nodata
+def _scaling(rules: Quantization, source: np.dtype[Any], dtype: str) -> tuple[Array, ...]:
+    scale, offset = np.asarray(rules.scale, F64), np.asarray(rules.offset, F64)
+    sizes, has_offset = abs(scale).ravel().tolist(), any(offset.flat)
+    if not has_offset and set(scale.flat) == {1}:
+        return ()
+    is_moderate = min(sizes) > 1e-25 and max(sizes) < 1e25
+    is_small_integer = source.itemsize <= 2 and source.kind != "f"
+    if dtype == F32 and is_small_integer and is_moderate and not has_offset:
+        # The usual packed raster stays off float64, which most GPUs run slowly.
+        head = scale.astype(F32)
+        return head, np.asarray(scale - head, F32)
+    return scale, offset
+
+
+def _spans(ranges: Sequence[tuple[Any, Any]], dtype: str) -> tuple[Span, ...]:
+    spans = []
+    for low, high in ranges:
+        ends = np.asarray(low, dtype), np.asarray(high, dtype)
+        spans.append(ends[:1] if ends[0].tolist() == ends[1].tolist() else ends)
+    return tuple(spans)
+
+
+def _within(stored: Expr, span: Span) -> Expr:
+    return stored.equals(span[0]) if len(span) == 1 else (stored >= span[0]) & (stored <= span[1])
 
 
 def quantize(
-    value: Node, dtype: str, scale: float, offset: float, codes: tuple[int, int], nodata: int
-) -> tuple[Node, Node]:
+    value: Expr, dtype: str, scale: float, offset: float, codes: tuple[int, int], nodata: int
+) -> tuple[Expr, Expr]:
     """The nearest of `codes` (inclusive), or `nodata` for NaN; and whether the value saturated."""
-    exact = (value.to(F64) - _parameter(offset, F64)) * _parameter(1 / scale, F64)
+    exact = (value.to(F64) - argument(np.asarray(offset, F64))) * argument(np.asarray(1 / scale))
     saturated = (exact < codes[0] - 0.5) | (exact > codes[1] + 0.5)
     limited = exact.clamp(*codes).replace(exact.isnan(), nodata)
     return (limited + ROUNDER_64).view(I64).to(dtype), saturated
 
 
-def _parameter(value: Numbers, dtype: str) -> Node:
-    with np.errstate(over="ignore"):
-        return argument(np.asarray(value, dtype))
-
-
-def _exact(codes: Array, load: Load) -> Node:
-    """The codes in a type that holds them exactly and that every back end can compare."""
-    kind, size = codes.dtype.kind, codes.dtype.itemsize
-    if kind not in "biuf":
-        raise KernelError(f"cannot compute with {codes.dtype} values; they must be real numbers")
-    if kind == "b":
-        return load(codes.view("u1")).to(I32)
-    if kind == "f" and size == 2:
-        return _from_half(load(codes.view(f"{codes.dtype.byteorder}u2")))
-    if size > 8:  # longdouble has no portable layout
-        with np.errstate(over="ignore"):
-            return load(codes.astype(F64))
-    return load(codes).to(I32) if size < 4 else load(codes)
-
-
-def _bits_of(stored: Node, first: int, last: int) -> Node:
+def _bits_of(stored: Expr, first: int, last: int) -> Expr:
     return (stored.to(f"u{stored.dtype[1]}") >> first) & ((1 << (last + 1 - first)) - 1)
 
 
-def _from_half(half: Node) -> Node:
+def _from_half(half: Expr) -> Expr:
     """Widen float16 by its bits: LLVM's own conversion needs F16C or an outside helper."""
     bits = half.to(U32)
     shifted = (bits & 0x7FFF) << 13
     size = (shifted.view(F32) * 2.0**112).view(U32)
     size = size.replace((bits & 0x7C00).equals(0x7C00), shifted | 0x7F800000)
     return (size | ((bits & 0x8000) << 16)).view(F32)
-
-
-def _within(stored: Node, low: Numbers, high: Numbers) -> Node:
-    if np.array_equal(low, high):
-        return stored.equals(_parameter(low, stored.dtype))
-    return (stored >= _parameter(low, stored.dtype)) & (stored <= _parameter(high, stored.dtype))
-
-
-def _scaled(
-    stored: Node, source: np.dtype[np.generic], quantization: Quantization, dtype: str
-) -> Node:
-    """stored·scale + offset, with the error of a single rounding to `dtype`."""
-    scale = np.asarray(quantization.scale, F64)
-    has_offset = np.any(quantization.offset)
-    if not has_offset and (scale == 1).all():
-        return stored.to(dtype)
-    is_moderate = ((abs(scale) > 1e-25) & (abs(scale) < 1e25)).all()
-    is_small_integer = source.itemsize <= 2 and source.kind != "f"
-    if dtype == F32 and is_small_integer and is_moderate and not has_offset:
-        # The usual packed raster stays off float64, which most GPUs run slowly.
-        head, code = scale.astype(F32), stored.to(F32)
-        return code.fma(_parameter(head, F32), code * _parameter(scale - head, F32))
-    # An offset can cancel the product: 1000 × 1e-4 - 0.1 is -4e-9 in float32.
-    product = stored.to(F64) * _parameter(scale, F64)
-    return (product + _parameter(quantization.offset, F64)).to(dtype)

@@ -2,13 +2,13 @@
 
 import math
 
-from propagate_kernels.graph import F32, F64, Node, constant
+from propagate_kernels.graph import F32, F64, Expr, constant
 
 _LARGEST_QUOTIENT = 2.0**28
 """Up to this, a quotient times a float32 is exact in float64."""
 
 
-def floor(x: Node) -> Node:
+def floor(x: Expr) -> Expr:
     all_whole_from = 2.0**23 if x.dtype == F32 else 2.0**52
     size = (abs(x) + all_whole_from) - all_whole_from
     nearest = size.replace(x < 0.0, -size)
@@ -16,7 +16,7 @@ def floor(x: Node) -> Node:
     return below.replace((abs(x) >= all_whole_from) | x.equals(0.0), x)
 
 
-def _quotient(x: Node, y: Node) -> Node:
+def _quotient(x: Expr, y: Expr) -> Expr:
     """In float64, whose division of two float32s never rounds up to a whole number below 2²⁹."""
     quotient = floor(x / y)
     have_other_signs = ((x < 0.0) & (y > 0.0)) | ((x > 0.0) & (y < 0.0))
@@ -24,11 +24,11 @@ def _quotient(x: Node, y: Node) -> Node:
     return quotient.replace(abs(x).equals(math.inf) & ~y.equals(0.0), math.nan)
 
 
-def floor_divide(x: Node, y: Node) -> Node:
+def floor_divide(x: Expr, y: Expr) -> Expr:
     return _quotient(x.to(F64), y.to(F64)).to(x.dtype)
 
 
-def remainder(dividend: Node, divisor: Node) -> Node:
+def remainder(dividend: Expr, divisor: Expr) -> Expr:
     """It has the divisor's sign. NaN where the quotient is too large to give it exactly."""
     x, y = dividend.to(F64), divisor.to(F64)
     quotient = _quotient(x, y)

@@ -10,10 +10,11 @@ from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
+from propagate_kernels.calls import Call
 from propagate_kernels.device import Device
 from propagate_kernels.errors import Disagreement, GpuFailure
-from propagate_kernels.evaluation import Arguments, choose_device
-from propagate_kernels.graph import Array, DeviceArray, Node, Program, flatten
+from propagate_kernels.evaluation import arguments_on, choose_device
+from propagate_kernels.graph import Array, DeviceArray, Listing
 from propagate_kernels.shapes import Choice, LaunchShape
 
 Clock = Callable[[], float]
@@ -147,16 +148,12 @@ def junk_array(shape: tuple[int, ...], dtype: str, byte: int) -> Array:
 
 
 @contextmanager
-def trial_of(
-    outputs: Sequence[Node], counters: Sequence[Node], size: tuple[int, ...], backend: str
-) -> Iterator[Trial]:
+def trial_of(call: Call, size: tuple[int, ...], backend: str) -> Iterator[Trial]:
     """A trial of the kernel that `evaluate` would launch. The result needs a pixel and an axis."""
-    program, nodes = flatten(outputs, counters)
     forced = _Forced()
     device = choose_device(backend, chooser=forced)
     with device.session():
-        args = list(map(Arguments(device).resolve, nodes))
-        yield _ElementwiseTrial(device, forced, program, args, size)
+        yield _ElementwiseTrial(device, forced, call.listing, arguments_on(device, call), size)
 
 
 class _Forced:
@@ -173,26 +170,28 @@ class _ElementwiseTrial:
         self,
         device: Device,
         forced: _Forced,
-        program: Program,
+        listing: Listing,
         args: list[DeviceArray],
         size: tuple[int, ...],
     ) -> None:
-        self._device, self._forced, self._program, self._args = device, forced, program, args
+        self._device, self._forced, self._listing, self._args = device, forced, listing, args
         self._size = size
-        self._outs = [device.empty(size, dtype) for dtype in program.output_dtypes]
-        self.choice = device.choice_for(program, args, self._outs)
+        self._outs = [device.empty(size, dtype) for dtype in listing.output_dtypes]
+        self.choice = device.choice_for(listing, args, self._outs)
 
     def results(self, shape: LaunchShape, junk: int) -> Results:
         device = self._device
         self._forced.shape = shape
-        outs = [device.load(junk_array(self._size, t, junk)) for t in self._program.output_dtypes]
+        outs = device.load_all(
+            [junk_array(self._size, t, junk) for t in self._listing.output_dtypes]
+        )
         device.wait()  # so that a launch which is not waited for leaves the junk to be read
-        counts = device.launch(self._program, self._args, outs)
+        counts = device.launch(self._listing, self._args, outs)
         device.wait()
         return Results([device.fetch(out) for out in outs], counts)
 
     def repeat(self, shape: LaunchShape, times: int) -> None:
         self._forced.shape = shape
         for _ in range(times):
-            self._device.launch(self._program, self._args, self._outs)
+            self._device.launch(self._listing, self._args, self._outs)
         self._device.wait()

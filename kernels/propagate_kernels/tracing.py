@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
@@ -17,10 +18,10 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from propagate_kernels import rounding
 from propagate_kernels.elementary import FUNCTIONS
 from propagate_kernels.errors import KernelError, UnsupportedError
-from propagate_kernels.folds import Fold
-from propagate_kernels.graph import BOOL, F32, F64, Node, argument, constant
+from propagate_kernels.graph import BOOL, F32, F64, I64, U64, Expr, argument, constant
+from propagate_kernels.layers import LayerFold, LayerIndex, on_layers
 
-_ARITHMETIC: dict[str, Callable[..., Node]] = {
+_ARITHMETIC: dict[str, Callable[..., Expr]] = {
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
@@ -29,7 +30,7 @@ _ARITHMETIC: dict[str, Callable[..., Node]] = {
     "positive": lambda x: x,
     "absolute": abs,
     "fabs": abs,
-    "sqrt": Node.sqrt,
+    "sqrt": Expr.sqrt,
     "floor": rounding.floor,
     "floor_divide": rounding.floor_divide,
     "remainder": rounding.remainder,
@@ -39,18 +40,18 @@ _ARITHMETIC: dict[str, Callable[..., Node]] = {
     "degrees": lambda x: x * (180 / math.pi),
     "rad2deg": lambda x: x * (180 / math.pi),
 }
-_SELECTING: dict[str, Callable[..., Node]] = {
+_SELECTING: dict[str, Callable[..., Expr]] = {
     "minimum": lambda x, y: y.replace((x < y) | x.isnan(), x),
     "maximum": lambda x, y: y.replace((x > y) | x.isnan(), x),
     "less": operator.lt,
     "less_equal": operator.le,
     "greater": operator.gt,
     "greater_equal": operator.ge,
-    "equal": Node.equals,
+    "equal": Expr.equals,
     "not_equal": lambda x, y: ~x.equals(y),
-    "isnan": Node.isnan,
+    "isnan": Expr.isnan,
 }
-_LOGICAL: dict[str, Callable[..., Node]] = {
+_LOGICAL: dict[str, Callable[..., Expr]] = {
     "bitwise_and": operator.and_,
     "logical_and": operator.and_,
     "bitwise_or": operator.or_,
@@ -70,7 +71,7 @@ class Traced(NDArrayOperatorsMixin):
     A type that wraps stand-ins has `wraps_formula_values`, and gets the first turn at an operation.
     """
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Expr) -> None:
         self.node = node
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
@@ -89,14 +90,55 @@ class Traced(NDArrayOperatorsMixin):
         _unsupported(function.__name__)
 
     def fold(self, kind: str, axis: int, reverse: bool) -> Traced:
-        """Accumulate along an axis; see `Fold`."""
-        return Traced(Node("argument", F64, payload=Fold(kind, self.node, axis, reverse)))
+        """Accumulate along an axis; see `LayerFold`."""
+        return Traced(Expr("argument", F64, payload=LayerFold(kind, self.node, axis, reverse)))
 
     def __bool__(self) -> NoReturn:
         _unsupported("a pixel's value in `if` (use np.where)")
 
 
-def as_number(value: Any, dtype: str) -> Node:
+@dataclass(frozen=True)
+class TracedInteger:
+    """Stored integers as they are, for operations on their bits. All are held in 64 bits."""
+
+    node: Expr
+
+    @property
+    def is_signed(self) -> bool:
+        return self.node.dtype == I64
+
+    def constant(self, number: int) -> TracedInteger:
+        return TracedInteger(argument(np.asarray(number, I64 if number < 0 else U64)))
+
+    def with_sign(self, is_signed: bool) -> TracedInteger:
+        return TracedInteger(self.node.to(I64 if is_signed else U64))
+
+    def bitwise(self, name: str, other: TracedInteger) -> TracedInteger:
+        x, y = self.node, other.node
+        if name in ("bitwise_and", "bitwise_or"):
+            return TracedInteger(x & y if name == "bitwise_and" else x | y)
+        # A processor shifts by the low bits of the distance alone.
+        is_too_far = y.to(U64) > 63
+        distance = y.replace(is_too_far, 63)
+        shifted = x << distance if name == "left_shift" else x >> distance
+        if name == "right_shift" and self.is_signed:
+            return TracedInteger(shifted)
+        return TracedInteger(shifted.replace(is_too_far, constant(0, x.dtype)))
+
+    def compare(self, name: str, other: TracedInteger) -> Traced:
+        return Traced(_SELECTING[name](self.node, other.node))
+
+    def as_value(self) -> Traced:
+        return Traced(self.node.to(F32))
+
+
+def take(values: Sequence[Any], axis: int, layers: LayerIndex) -> list[Any]:
+    """Some layers of each stand-in. A plain number holds for all layers."""
+    taken = iter(on_layers([one.node for one in values if isinstance(one, Traced)], axis, layers))
+    return [Traced(next(taken)) if isinstance(one, Traced) else one for one in values]
+
+
+def as_number(value: Any, dtype: str) -> Expr:
     """The node for a stand-in or a plain number, as `dtype`."""
     if isinstance(value, Traced):
         node = value.node
@@ -105,16 +147,11 @@ def as_number(value: Any, dtype: str) -> Node:
         return argument(np.asarray(value, dtype))
 
 
-def as_condition(value: Any) -> Node:
+def as_condition(value: Any) -> Expr:
     """The node that is true where a stand-in or a plain number is."""
     if _is_condition(value) and isinstance(value, Traced):
         return value.node
     return ~as_number(value, F32).equals(0)
-
-
-def comparison(name: str, x: Node, y: Node) -> Node:
-    """Compare two nodes by the comparison that NumPy has under this name, such as `less`."""
-    return _SELECTING[name](x, y)
 
 
 def _is_condition(value: Any) -> bool:
@@ -127,11 +164,11 @@ def _has_float64(values: tuple[Any, ...]) -> bool:
     return any(isinstance(value, Traced) and value.node.dtype == F64 for value in values)
 
 
-def _numbers(values: tuple[Any, ...]) -> list[Node]:
+def _numbers(values: tuple[Any, ...]) -> list[Expr]:
     return [as_number(value, F64 if _has_float64(values) else F32) for value in values]
 
 
-def _apply(name: str, args: tuple[Any, ...]) -> Node:
+def _apply(name: str, args: tuple[Any, ...]) -> Expr:
     if name in _LOGICAL:
         if not name.startswith("logical") and not all(map(_is_condition, args)):
             _unsupported("&, | or ~ on computed numbers (put each comparison in parentheses)")
@@ -155,4 +192,4 @@ def _apply(name: str, args: tuple[Any, ...]) -> Node:
         return _ARITHMETIC[name](*nodes)
     if name == "power" and not isinstance(args[1], Traced) and args[1] == 2:
         return nodes[0] * nodes[0]
-    return Node(name, F32, tuple(nodes))
+    return Expr(name, F32, tuple(nodes))

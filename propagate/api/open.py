@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from propagate.api.call import as_dataarray, warn_of_what_is_new
+from propagate.api.call import warn_of_what_is_new
+from propagate.api.results import as_dataarray
 from propagate.conventions.spec import FileSpec, file_spec, file_spec_from_keywords, split_keys
 from propagate.engine.arrays import decoded, deferred
 from propagate.engine.plan import Plan

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from propagate.api.call import result_of, warn_of_what_is_new
+from propagate.api.call import warn_of_what_is_new
+from propagate.api.results import result_of
 from propagate.engine.plan import Plan
 from propagate.engine.stage import Stage
 from propagate.errors import PropagateError

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy.typing as npt
 
-from propagate.api.call import stage_of
+from propagate.api.results import stage_of
 from propagate.choices import VerifyMode
 from propagate.engine.carried import labelled_like
 from propagate.engine.plan import Plan

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from propagate.api.call import model_result, plan_call, result_of
+from propagate.api.call import plan_call
+from propagate.api.results import model_result, result_of
 from propagate.engine.plan import Plan
 from propagate.engine.stage import Stage
 from propagate.errors import PropagateError, warn

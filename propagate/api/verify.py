@@ -4,7 +4,8 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from propagate.api.call import model_result, plan_call
+from propagate.api.call import plan_call
+from propagate.api.results import model_result
 from propagate.engine.plan import Plan
 from propagate.errors import PropagateError
 from propagate.formats.arrays import is_dataset

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import math
 import uuid
 from dataclasses import dataclass, replace
 from typing import Any, cast
@@ -16,22 +18,58 @@ from propagate.engine.carried import MODEL_PREFIX, note_in_graph
 from propagate.engine.chunks import Chunks
 from propagate.engine.gpus import gpu_for, using_gpu
 from propagate.engine.plan import Plan
-from propagate.engine.reading import chunk_of, chunked_axes, user_arrays
-from propagate.engine.reporting import report_of, verification_of
+from propagate.engine.reporting import Summary, report_of, verification_of
 from propagate.engine.selection import View
 from propagate.engine.stage import Stage
 from propagate.engine.task import ChunkTask, Delivery
 from propagate.errors import VerificationError, warn
+from propagate.executors.threads import in_order, is_within_dask, usable_cores
 from propagate.formats.field import Field
-from propagate.numerics.arrays import Array, ArrayChunks, DType, is_lazy, on_host
-from propagate.raster.indexing import Window
+from propagate.numerics.arrays import Array, ArrayChunks, DType, indexed, is_lazy, on_host
+from propagate.raster.indexing import Window, ceil_div, windows
 from propagate_kernels.device import is_on_gpu
+from propagate_kernels.evaluation import uses_gpu
+
+_LARGE = 2**22
+"""Values, from which threads are worth their start."""
 
 
-def computed(plan: Plan, warns: bool = True) -> list[Array]:
-    """Every result of in-memory operands, from one launch."""
-    arrays = _run(_task_for(plan, "off"), plan.whole, user_arrays(plan), warns)
-    return [array[()] for array in arrays]
+def computed(task: ChunkTask, arrays: ArrayChunks, warns: bool = True) -> list[Array]:
+    """Every result of operands in memory. Large ones take all cores, unless Dask is using those."""
+    plan = task.plan
+    is_large = max([math.prod(plan.frame.shape), *(one.size for one in arrays.values())]) > _LARGE
+    if is_large and not (uses_gpu(plan.backend) or any(map(is_on_gpu, arrays.values()))):
+        results = _on_threads(task, arrays, 1 if is_within_dask() else usable_cores(), warns)
+    else:
+        results = _run(task, plan.whole, arrays, warns)
+    return [array[()] for array in results]
+
+
+def _on_threads(task: ChunkTask, arrays: ArrayChunks, threads: int, warns: bool) -> list[Array]:
+    plan = task.plan
+    parts = list(windows(plan.frame.shape, chunks.launch_shape(plan)))
+    task = copy.copy(task)
+    task.threads = ceil_div(threads, max(1, len(parts)))
+    results: list[Array] = [np.empty(plan.frame.shape, _dtype_of(plan)) for _ in plan.results]
+
+    def fill(window: Window) -> list[Summary]:
+        into = [indexed(result, *window) for result in results]
+        summaries, payloads = task(window, plan.chunks_of(arrays, window), into)
+        for (values,), own in zip(payloads, into, strict=True):
+            if values is not own:
+                own[...] = values
+        return summaries
+
+    totals = [Summary() for _ in results]
+    for summaries in in_order(fill, parts, min(threads, len(parts))):
+        for total, summary in zip(totals, summaries, strict=True):
+            total.add(summary)
+    _report(task, totals, warns)
+    return results
+
+
+def _dtype_of(plan: Plan) -> type:
+    return np.float64 if plan.backend == "reference" else np.float32
 
 
 def deferred(plan: Plan, dtype: npt.DTypeLike | None = None) -> Array:
@@ -41,29 +79,29 @@ def deferred(plan: Plan, dtype: npt.DTypeLike | None = None) -> Array:
     from propagate.engine.tree_array import with_tree
 
     (result,) = plan.results
-    sizes, arrays, ndim = _dask_chunks(plan), user_arrays(plan), len(plan.frame.dims)
+    sizes, arrays, ndim = _dask_chunks(plan), plan.user_arrays(), len(plan.frame.dims)
     reads = [read for read in plan.reads if read.name in arrays]
     prototypes = [getattr(array, "_meta", array) for array in arrays.values()]
-    dtype = dtype or (np.float64 if plan.backend == "reference" else np.float32)
+    dtype = dtype or _dtype_of(plan)
     meta = np.empty_like(next(filter(is_on_gpu, prototypes), np.empty(0)), dtype, shape=(0,) * ndim)
 
     # Dask pairs blocks by the labels of their axes. A task learns its window from the positions.
-    indexed: list[Any] = []
+    paired: list[Any] = []
     for axis, (size, along) in enumerate(zip(plan.frame.shape, sizes, strict=True)):
-        indexed += [dask.array.arange(size, chunks=(along,)), (f"{axis - ndim}",)]
+        paired += [dask.array.arange(size, chunks=(along,)), (f"{axis - ndim}",)]
     for read in reads:
         labels = [
             f"{read.name} {own}" if axis is None else f"{axis}"
-            for own, axis in enumerate(chunked_axes(read))
+            for own, axis in enumerate(read.placement.cutting_axes)
         ]
-        indexed += [chunks.rechunked(arrays[read.name], read, sizes), tuple(labels)]
-    task = _task_for(plan.for_tasks(), "sample" if _can_be_verified(plan) else "off")
+        paired += [chunks.rechunked(arrays[read.name], read, sizes), tuple(labels)]
+    task = task_for(plan, "sample" if _can_be_verified(plan) else "off")
     task = replace(task, gpu=gpu_for(plan))
     prefix = MODEL_PREFIX if plan.is_of_a_model else "propagate-"
     lazy = dask.array.blockwise(
         _DaskBlock(task, tuple(read.name for read in reads), meta.dtype),
         tuple(f"{axis}" for axis in range(-ndim, 0)),
-        *indexed,
+        *paired,
         # A name from the path would let Dask take a replaced file for the old one.
         name=f"{prefix}{result.label.name}-{uuid.uuid4().hex}",
         align_arrays=False,
@@ -105,9 +143,10 @@ def _can_be_verified(plan: Plan) -> bool:
     return plan.is_computed and plan.backend != "reference"
 
 
-def _task_for(plan: Plan, verify: VerifyMode) -> ChunkTask:
+def task_for(plan: Plan, verify: VerifyMode = "off") -> ChunkTask:
+    """The task that hands back a plan's arrays, when it is given its `user_arrays`."""
     deliveries = tuple(Delivery(encoder=_as_it_is) for _ in plan.results)
-    return ChunkTask(plan, deliveries, verify, for_report=False)
+    return ChunkTask(plan.for_tasks(), deliveries, verify, for_report=False)
 
 
 def _as_it_is(array: Array, window: Window) -> Array:
@@ -115,9 +154,21 @@ def _as_it_is(array: Array, window: Window) -> Array:
 
 
 def _run(task: ChunkTask, window: Window, arrays: ArrayChunks, warns: bool = True) -> list[Array]:
-    """The results, on the GPU if an operand is there. With no report, findings become warnings."""
-    plan, found = task.plan, task(window, arrays)
-    for index, summary in enumerate(found.summaries):
+    """The results, on the GPU if an operand is there."""
+    found = task(window, arrays)
+    _report(task, found.summaries, warns)
+    results = [array for (array,) in found.payloads]
+    on_gpu = next(filter(is_on_gpu, arrays.values()), None)
+    if on_gpu is None:
+        return results
+    with using_gpu(None, [on_gpu]):
+        return [np.asarray(array, like=on_gpu) for array in results]
+
+
+def _report(task: ChunkTask, summaries: list[Summary], warns: bool) -> None:
+    """With no report to hold them, findings become warnings."""
+    plan = task.plan
+    for index, summary in enumerate(summaries):
         comparison = summary.comparison
         if comparison.failed:
             verification = verification_of(plan.results[index], summary, task.verify, None)
@@ -136,12 +187,6 @@ def _run(task: ChunkTask, window: Window, arrays: ArrayChunks, warns: bool = Tru
                 'sits on a threshold in float32. `backend="reference"` computes in float64.'
             )
         warn([*(messages if warns else ()), *sorted(summary.fallbacks)])
-    results = [array for (array,) in found.payloads]
-    on_gpu = next(filter(is_on_gpu, arrays.values()), None)
-    if on_gpu is None:
-        return results
-    with using_gpu(None, [on_gpu]):
-        return [np.asarray(array, like=on_gpu) for array in results]
 
 
 class _DaskBlock:
@@ -175,12 +220,12 @@ class ResultSource:
     @classmethod
     def of(cls, plan: Plan) -> ResultSource:
         verify: VerifyMode = "full" if _can_be_verified(plan) else "off"
-        return cls(_task_for(plan.for_tasks(), verify), user_arrays(plan))
+        return cls(task_for(plan, verify), plan.user_arrays())
 
     def read(self, window: Window) -> tuple[Array, None]:
-        arrays = {}
-        for read in self.task.plan.reads:
-            if read.name in self.arrays:
-                part: Any = chunk_of(self.arrays[read.name], read, window)
-                arrays[read.name] = part.compute(scheduler="synchronous") if is_lazy(part) else part
+        parts: dict[str, Any] = self.task.plan.chunks_of(self.arrays, window)
+        arrays = {
+            name: part.compute(scheduler="synchronous") if is_lazy(part) else part
+            for name, part in parts.items()
+        }
         return on_host(_run(self.task, window, arrays)[0]), None

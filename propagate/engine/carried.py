@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -36,8 +37,8 @@ class Mark:
     is_of_a_model: bool
     """False for an output that was opened again, which has a meaning too."""
     dask_name: str | None = None
-    stage: Stage | None = None
-    """The tree of a result that was computed at once. Only a rerun shows that it still holds."""
+    tree: Callable[[], Stage] | None = None
+    """Gives the tree of a result that was computed at once. A rerun shows if it still holds."""
     data_id: int | None = None
     """The `id` of that result's values, which tells it from a selection or a copy."""
     glimpse: Glimpse | None = None
@@ -72,21 +73,27 @@ def has_name_of_model(array: xr.DataArray) -> bool:
 
 
 def _glimpse(data: Array) -> Glimpse:
-    positions = np.linspace(0, data.size - 1, min(data.size, 256)).astype(np.intp)
+    count = min(data.size, 256)
+    positions = np.arange(count) * (data.size - 1) // max(1, count - 1)
     with where_it_is(data):
         sample = data[np.unravel_index(positions, data.shape)] if data.ndim and data.size else data
         return data.shape, on_host(sample).tobytes()
 
 
-def mark_result(array: xr.DataArray, stage: Stage) -> None:
-    """Note on an array which stage it came from."""
-    data, mark = array.data, Mark(stage.label.meaning, stage.backend is not None)
+def mark_result(array: xr.DataArray, stage: Stage, tree: Callable[[], Stage] | None = None) -> None:
+    """Note on an array which stage it came from. With `tree`, that stage only has its like."""
+    data, meaning, is_of_a_model = array.data, stage.label.meaning, stage.backend is not None
     if is_lazy(data):
-        array.encoding[_MARK] = replace(mark, dask_name=data.name)
+        mark = Mark(meaning, is_of_a_model, dask_name=data.name)
     else:
-        array.encoding[_MARK] = replace(mark, stage=stage, data_id=id(data), glimpse=_glimpse(data))
-    if mark.is_of_a_model and "long_name" in array.attrs:
+        mark = Mark(meaning, is_of_a_model, None, tree or (lambda: stage), id(data), _glimpse(data))
+    array.encoding[_MARK] = mark
+    if is_of_a_model and "long_name" in array.attrs:
         array.attrs["long_name"] = _NameOfModel(array.attrs["long_name"])
+
+
+def is_marked(array: xr.DataArray) -> bool:
+    return _MARK in array.encoding
 
 
 def mark_of(array: xr.DataArray) -> Mark | None:

@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from propagate.engine.plan import Plan, Read
-from propagate.engine.reading import chunked_axes
 from propagate.engine.stage import Placed
 from propagate.numerics.arrays import Array
 from propagate.raster.indexing import CHUNK_PIXELS, Shape, ceil_div, grow, round_up
@@ -25,22 +24,9 @@ _MOST_LAYERED = 2**24
 """Values in one tile through all the layers."""
 
 
-def layering_of(plan: Plan) -> tuple[set[int], int]:
-    """The result's axes that a formula sums along, and the most layers behind any one pixel.
-
-    A chunk holds all of such an axis. Those layers are the ones that the result no longer has.
-    """
-    ndim, whole, hidden_layers = len(plan.frame.dims), set(), 1
-    for leaf in plan.leaves:
-        summed = [(one.axis or 0, len(one.picks)) for one in leaf.placement.dims if one.is_whole]
-        whole |= {ndim + axis for axis, _ in summed if axis >= -ndim}
-        hidden_layers = max(hidden_layers, math.prod(n for axis, n in summed if axis < -ndim))
-    return whole, hidden_layers
-
-
 def tile_side(plan: Plan) -> int:
     """512, or less where a tile through all the layers would take too much memory."""
-    whole, hidden_layers = layering_of(plan)
+    whole, hidden_layers = plan.layering
     shape = plan.frame.shape
     depth = hidden_layers * math.prod(shape[axis] for axis in whole)
     sides = [shape[axis] for axis in _plane(plan) if axis not in whole]
@@ -49,24 +35,19 @@ def tile_side(plan: Plan) -> int:
         tile //= 2
     # A resampled file that stores its bands together is read once only if a chunk has them all.
     bands = math.prod(_unfused_length(plan, k) for k in range(len(shape)) if k not in _plane(plan))
-    depth = bands * values_per_pixel(plan)
+    depth = bands * plan.values_per_pixel
     while bands > 1 and tile > 64 and depth * tile**2 > _MOST_LAYERED:
         tile //= 2
     return tile
 
 
-def values_per_pixel(plan: Plan) -> int:
-    """The most values that any unfused stage holds for one pixel of the result."""
-    return max((leaf.stage.values_per_pixel for leaf in plan.unfused), default=1)
-
-
 def _pixels_within(plan: Plan, values: int) -> int:
     """How many pixels of the result take this many values to compute."""
-    return max(1, values // layering_of(plan)[1])
+    return max(1, values // plan.layering[1])
 
 
 def _usual_pixels(plan: Plan) -> int:
-    return max(1, _pixels_within(plan, CHUNK_PIXELS) // values_per_pixel(plan))
+    return max(1, _pixels_within(plan, CHUNK_PIXELS) // plan.values_per_pixel)
 
 
 def store_tile(plan: Plan) -> Shape:
@@ -145,7 +126,7 @@ def _square(plan: Plan, side: int) -> Shape:
     shape, lengths = plan.frame.shape, [1 for _ in plan.frame.dims]
     for axis in _plane(plan):
         lengths[axis] = min(side, shape[axis])
-    for axis in layering_of(plan)[0]:
+    for axis in plan.layering[0]:
         lengths[axis] = shape[axis]
     return tuple(max(1, length) for length in lengths)
 
@@ -167,7 +148,7 @@ def rechunked(array: Array, read: Read, sizes: Chunks) -> dask.array.Array:
 
     own = tuple(
         (length,) if axis is None else sizes[axis]
-        for axis, length in zip(chunked_axes(read), array.shape, strict=True)
+        for axis, length in zip(read.placement.cutting_axes, array.shape, strict=True)
     )
     if isinstance(array, dask.array.Array):
         return array.rechunk(own)

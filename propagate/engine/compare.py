@@ -1,24 +1,28 @@
-"""Compare a result with float64: which pixels, within what tolerance, and what was found."""
+"""A plan in float64: as a back end, and to compare a result with, within a tolerance."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from propagate.engine.plan import Plan
+from propagate.engine.plan import Computed, Plan
 from propagate.engine.positions import Spots
-from propagate.engine.reading import Held
-from propagate.engine.reference import Reference, spots_of, strips
-from propagate.engine.stage import Form, Stage
+from propagate.engine.reading import Held, Tallies
+from propagate.engine.reference import Evaluated, Form, Reference
+from propagate.engine.stage import Stage
 from propagate.numerics.arrays import Array, indexed, on_host
-from propagate.numerics.encoding import Packing
+from propagate.numerics.encoding import INFINITE, SATURATED, Packing
 from propagate.numerics.functions import Value
 from propagate.numerics.interval import Interval, as_interval
-from propagate.raster.indexing import Window, ceil_div
+from propagate.raster.indexing import Shape, Window, ceil_div, extent, grow, shifted, windows
 
+_STRIP_PIXELS = 2**17
+_MOST_DEPTH = 4
+"""A stage that takes many values for each pixel goes through them in batches of its own."""
 _SAMPLE_EVERY = 64
 _FEWEST_ROWS = 4
 
@@ -27,13 +31,13 @@ def row_axis(ndim: int) -> int:
     return max(ndim - 2, 0)
 
 
-def positions_to_check(window: Window, sampled: bool) -> list[Array]:
-    """The positions to compare along each axis, as far as they are known before the result is."""
-    positions = [np.arange(part.start, part.stop) for part in window]
-    if sampled and window and all(one.size for one in positions):
+def places_to_check(window: Window, sampled: bool) -> list[Array]:
+    """The places to compare along each axis of a window, as far as they are known beforehand."""
+    places = list(map(np.arange, extent(window)))
+    if sampled and window and all(one.size for one in places):
         axis = row_axis(len(window))
-        positions[axis] = positions[axis][_spread_rows(window, axis)]
-    return positions
+        places[axis] = _spread_rows(window, axis)
+    return places
 
 
 def _spread_rows(window: Window, axis: int) -> Array:
@@ -101,13 +105,16 @@ class _Tolerance(Reference):
 
     gives_bounds = True
 
-    def lift(self, exact: Array, is_open: Array, form: Form) -> Value:
+    def evaluate(self, stage: Any, spots: Spots, form: Form) -> Evaluated:
+        value, cases = super().evaluate(stage, spots, form)
+        return Evaluated(
+            as_interval(value).held_in_float64() if form == "float64" else value, cases
+        )
+
+    def numbers(self, exact: Array, form: Form, is_open: Array | bool = False) -> Value:
         low, high = (np.where(is_open, end, exact) for end in (-np.inf, np.inf))
         interval = Interval(low, high, in_float64=True)
         return interval if form == "float64" else interval.rounded()
-
-    def as_operand(self, value: Value, form: Form) -> Value:
-        return as_interval(value).held_in_float64() if form == "float64" else value
 
     def round_result(self, value: Value) -> Value:
         return as_interval(value).rounded()
@@ -199,7 +206,7 @@ class Strip:
 
     @property
     def spots(self) -> Spots:
-        return spots_of(self.plan, self.result, self.positions)
+        return self.plan.spots_of(self.result, self.positions)
 
     @property
     def expected(self) -> Array:
@@ -285,7 +292,7 @@ class Strip:
         """The message about a pixel that failed, with the operands of each formula there."""
         pixel = [along[k : k + 1] for along, k in zip(self.positions, at, strict=True)]
         reference = Reference(self.held)
-        reference.evaluate(self.result, spots_of(self.plan, self.result, pixel), "float32")
+        reference.evaluate(self.result, self.plan.spots_of(self.result, pixel), "float32")
         inputs: list[str] = []
         for operands in reversed(reference.operands):
             for name, value in operands.items():
@@ -303,3 +310,48 @@ class Strip:
 
 def _shown(value: float) -> str:
     return "nodata" if np.isnan(value) else f"{value:.9g}"
+
+
+def strips(plan: Plan, shape: Shape) -> Iterator[Window]:
+    """Parts of a window that are small enough to keep float64 temporaries in the cache."""
+    whole, hidden_layers = plan.layering
+    unit = tuple(size if axis in whole else 1 for axis, size in enumerate(shape))
+    pixels = _STRIP_PIXELS // (hidden_layers * min(plan.values_per_pixel, _MOST_DEPTH))
+    return windows(shape, grow(tuple(max(1, length) for length in unit), shape, (), pixels))
+
+
+def compute_in_float64(
+    plan: Plan,
+    held: Sequence[Held],
+    window: Window,
+    packings: Sequence[Packing | None],
+    tallies: Tallies,
+) -> Computed:
+    """The reference back end."""
+    shape = extent(window)
+    arrays = [np.empty(shape, packing.dtype if packing else float) for packing in packings]
+    counts: list[Counter[str]] = [Counter() for _ in packings]
+    for strip in strips(plan, shape):
+        reference = Reference(held, tallies)
+        positions = [np.arange(part.start, part.stop) for part in shifted(strip, window)]
+        for index, (result, packing) in enumerate(zip(plan.results, packings, strict=True)):
+            spots = plan.spots_of(result, positions)
+            values, cases = reference.values(result, spots, extent(strip))
+            for key, case in cases.items():
+                holds = np.broadcast_to(np.asarray(case), values.shape)
+                counts[index][plan.cases[index][key].name] += int(np.count_nonzero(holds))
+            if packing is not None:
+                infinite = int(np.count_nonzero(np.isinf(values)))
+                values, saturated = _packed(values, packing)
+                counts[index].update({SATURATED: saturated - infinite, INFINITE: infinite})
+            arrays[index][strip] = values
+    return Computed(arrays, [dict(found) for found in counts], "reference")
+
+
+def _packed(values: Array, packing: Packing) -> tuple[Array, int]:
+    """The codes, and how many of them saturated."""
+    with np.errstate(all="ignore"):
+        nearest = np.rint(packing.position(values))
+    limited = np.clip(nearest, *packing.codes)
+    saturated = int(np.count_nonzero((nearest > limited) | (nearest < limited)))
+    return np.where(np.isnan(values), packing.nodata, limited), saturated

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
-from propagate.engine.kernel import kernel_errors
 from propagate.engine.plan import Plan
+from propagate.engine.program import kernel_errors
 from propagate.engine.tree import stages_of
 from propagate_kernels.cuda.current import CallersGpu, callers_gpu, on_gpu
 from propagate_kernels.device import is_on_gpu

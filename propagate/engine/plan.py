@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-import threading
-from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from propagate.conventions import screening
-from propagate.engine.positions import Along, Placement
-from propagate.engine.selection import Selection
-from propagate.engine.stage import CaseKey, Form, Part, Placed, Stage
-from propagate.engine.stored import Stored
+from propagate.engine.positions import Along, Placement, Spots
+from propagate.engine.reading import CaseKey
+from propagate.engine.reference import Form
+from propagate.engine.stage import Part, Placed, Stage
 from propagate.engine.tree import qualified, rewritten, stages_of
 from propagate.formats.field import Field
 from propagate.formats.identity import Identity
-from propagate.numerics.arrays import Array, is_lazy
-from propagate.numerics.encoding import Block
+from propagate.numerics.arrays import Array, ArrayChunks, indexed, where_it_is
 from propagate.raster.frame import Frame
-from propagate.raster.indexing import Window
+from propagate.raster.indexing import Window, outer_index
 
 
 class Read(NamedTuple):
@@ -48,15 +45,15 @@ class Plan:
     backend: str
     form: Form = "float32"
     """In float64, decoding and resampling keep their digits. A formula's result never does."""
-    placement: Placement | None = None
-    """Where its only result lies, if not all of that is wanted."""
 
     @classmethod
-    def of_part(cls, part: Part, backend: str = "cpu", form: Form = "float32") -> Plan:
-        """A plan whose only result is some entries of a stage."""
-        by_axis = {along.axis: len(along.picks) for along in part.placement.dims}
-        sizes = {f"axis_{axis}": by_axis.get(axis, 1) for axis in range(-part.placement.ndim, 0)}
-        return cls((part.stage,), Frame(sizes), backend, form, part.placement)
+    def of_part(cls, part: Part, backend: str, form: Form) -> Plan:
+        """The plan of a whole stage, with the axes of this part of it."""
+        own = list(part.stage.frame.sizes.items())
+        sizes = dict(
+            (f"axis {k}", 1) if dim is None else own[dim] for k, dim in enumerate(part.dims)
+        )
+        return cls((part.stage,), Frame(sizes), backend, form)
 
     @classmethod
     def of(cls, results: Sequence[Stage], backend: str | None = None) -> Plan:
@@ -79,14 +76,6 @@ class Plan:
         return self.results[0].is_computed
 
     @property
-    def is_stored(self) -> bool:
-        """Whether its only result is stored codes, or a selection of them."""
-        stage = self.results[0]
-        while isinstance(stage, Selection):
-            stage = stage.whole
-        return isinstance(stage, Stored)
-
-    @property
     def whole(self) -> Window:
         return tuple(slice(0, size) for size in self.frame.shape)
 
@@ -94,8 +83,6 @@ class Plan:
     def placed(self) -> tuple[Placed, ...]:
         """Each result, with its fused inputs under it, laid out along the kernel's axes."""
         placer, dims, ndim = _Placer(), self.frame.dims, len(self.frame.dims)
-        if self.placement is not None:
-            return (placer.place(self.results[0], self.placement, ""),)
         roots = []
         for result in self.results:
             alongs = tuple(
@@ -122,9 +109,9 @@ class Plan:
     @cached_property
     def reads(self) -> tuple[Read, ...]:
         return tuple(
-            Read(leaf.name, leaf.stage.key, leaf.stage.field, leaf.placement)
+            Read(leaf.name, leaf.stage.key, field, leaf.placement)
             for leaf in self.leaves
-            if isinstance(leaf.stage, Stored)
+            if (field := leaf.stage.stored_field)
         )
 
     @cached_property
@@ -153,14 +140,9 @@ class Plan:
     @property
     def is_deferred(self) -> bool:
         """Whether any operand is a file or a lazy array, as one from `open` always is."""
-        stages = [stage for _, stage in stages_of(self.results)]
-        leaves = [stage for stage in stages if isinstance(stage, Stored)]
-        return any(stage.reads_by_itself for stage in stages) or any(
-            leaf.field.source is not None or is_lazy(leaf.field.array) or leaf.is_own_copy
-            for leaf in leaves
-        )
+        return any(stage.is_deferred for _, stage in stages_of(self.results))
 
-    @property
+    @cached_property
     def warnings(self) -> tuple[str, ...]:
         texts = (text for _, stage in stages_of(self.results) for text in stage.warnings)
         return tuple(dict.fromkeys(texts))
@@ -177,12 +159,53 @@ class Plan:
         read_by_tasks = {stage.key for _, stage in stages_of(under)}
 
         def lightened(stage: Stage) -> Stage:
-            if isinstance(stage, Stored) and stage.key not in read_by_tasks:
-                stage = stage.without_array()
-            return stage.for_tasks()
+            return (stage if stage.key in read_by_tasks else stage.with_array(None)).for_tasks()
 
         results = rewritten(self.results, lightened)
         return replace(self, results=results, frame=Frame(self.frame.sizes))
+
+    def user_arrays(self) -> dict[str, Array]:
+        """For each read of the user's own array, all that the plan needs of it."""
+        arrays = {}
+        for read in self.reads:
+            if (array := read.field.array) is not None:
+                with where_it_is(array):
+                    picks = tuple(one.picks for one in read.placement.dims)
+                    arrays[read.name] = outer_index(array, picks)
+        return arrays
+
+    def chunks_of(self, arrays: ArrayChunks, window: Window) -> dict[str, Array]:
+        """The parts of `user_arrays` that a window of the result needs."""
+        return {
+            read.name: indexed(arrays[read.name], *read.placement.cut_to(window))
+            for read in self.reads
+            if read.name in arrays
+        }
+
+    def spots_of(self, result: Stage, positions: Sequence[Array]) -> Spots:
+        """The pixels of a result that lie at these positions along the plan's axes."""
+        dims = self.frame.dims
+        own = list(map(dims.index, result.frame.dims))
+        axes = tuple([k - len(dims) for k in own])
+        return Spots(tuple(map(positions.__getitem__, own)), axes, len(dims))
+
+    @cached_property
+    def layering(self) -> tuple[set[int], int]:
+        """The result's axes that a formula sums along, and the most layers behind any one pixel.
+
+        A chunk holds all of such an axis. Those layers are the ones that the result no longer has.
+        """
+        ndim, whole, hidden_layers = len(self.frame.dims), set(), 1
+        for leaf in self.leaves:
+            summed = [(k.axis or 0, len(k.picks)) for k in leaf.placement.dims if k.is_whole]
+            whole |= {ndim + axis for axis, _ in summed if axis >= -ndim}
+            hidden_layers = max(hidden_layers, math.prod(n for axis, n in summed if axis < -ndim))
+        return whole, hidden_layers
+
+    @cached_property
+    def values_per_pixel(self) -> int:
+        """The most values that any unfused stage holds for one pixel of the result."""
+        return max((leaf.stage.values_per_pixel for leaf in self.unfused), default=1)
 
     def in_file_order(self) -> Plan:
         """The same plan, with rows and columns as its last axes."""
@@ -213,32 +236,5 @@ class Computed(NamedTuple):
     """The results of one launch, and for each the number of pixels by the name of a case."""
 
     arrays: list[Array]
-    counts: list[dict[str, int]]
+    counts: list[dict[Any, int]]
     backend: str
-
-
-class Tallies:
-    """The cases that stages count among their inputs, and what those hold, from any thread."""
-
-    def __init__(self) -> None:
-        self.findings: dict[str, screening.Findings] = {}
-        self._counts: Counter[CaseKey] = Counter()
-        self._lock = threading.Lock()
-
-    def add(self, counts: Mapping[CaseKey, int]) -> None:
-        with self._lock:
-            self._counts.update(counts)
-
-    def screen(self, key: str, field: Field, block: Block, part: Hashable) -> None:
-        """Look through a part of a stored stage's codes."""
-        if field.screen.is_needed:
-            found = screening.screened(field.name, field.screen, block, hash(part))
-            with self._lock:
-                screening.merge(self.findings, {key: found})
-
-    def by_name(self, cases: Mapping[CaseKey, Case]) -> Counter[str]:
-        """The counts of these cases, under the names that a report gives them."""
-        named: Counter[str] = Counter()
-        for key in self._counts.keys() & cases.keys():
-            named[cases[key].name] += self._counts[key]
-        return named

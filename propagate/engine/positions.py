@@ -6,13 +6,15 @@ ends up in the reads. The reference does without: it asks for `Spots`.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from propagate.numerics.arrays import Array
-from propagate.raster.indexing import Picks, Shape, Window
+from propagate.numerics.arrays import Array, Index
+from propagate.raster.indexing import Picks, Region, Shape, Window, pick
 
 
 class Along(NamedTuple):
@@ -25,12 +27,9 @@ class Along(NamedTuple):
     is_whole: bool = False
     """Whether every chunk needs all the picks, as under a sum along this dimension."""
 
-    def within(self, window: Window) -> Picks:
-        """The picks that a window of the result needs."""
-        return self.picks if self.axis is None or self.is_whole else self.picks[window[self.axis]]
 
-
-class Placement(NamedTuple):
+@dataclass(frozen=True)
+class Placement:
     """How each dimension of a stage lies in the kernel's arrays."""
 
     dims: tuple[Along, ...]
@@ -39,27 +38,48 @@ class Placement(NamedTuple):
     is_summed: bool = False
     """Whether a formula above it sums along an axis."""
 
-    def within(self, window: Window) -> tuple[Picks, ...]:
-        """Along each dimension, the picks that a window of the result needs."""
-        return tuple(along.within(window) for along in self.dims)
+    def within(self, region: Region) -> Region:
+        """Along each dimension, the picks that a region of the result needs."""
+        return tuple(
+            [
+                picks if axis is None or is_whole else pick(picks, region[axis])
+                for picks, axis, is_whole in self.dims
+            ]
+        )
+
+    def with_dims(self, dims: Iterable[Along]) -> Placement:
+        return Placement(tuple(dims), self.ndim, self.is_summed)
 
     def of_input(self, axes: Sequence[int | None]) -> Placement:
         """An input's placement.
 
         `axes` has this stage's dimension for each of the input's, or None where it is broadcast.
         """
-        dims = (Along(range(1), None) if k is None else self.dims[k] for k in axes)
-        return self._replace(dims=tuple(dims))
+        return self.with_dims(Along(range(1), None) if k is None else self.dims[k] for k in axes)
+
+    @cached_property
+    def cutting_axes(self) -> list[int | None]:
+        """For each dimension, the result's axis that cuts it into chunks. None if none does."""
+        return [None if along.is_whole else along.axis for along in self.dims]
+
+    def cut_to(self, window: Window) -> Window:
+        """The window of its own dimensions that goes with a window of the result."""
+        return tuple([slice(None) if axis is None else window[axis] for axis in self.cutting_axes])
 
     def arranged(self, array: Array) -> Array:
         """An array with the stage's dimensions, on the kernel's axes."""
-        array = array[(*(0 if along.axis is None else slice(None) for along in self.dims), ...)]
+        dropping, order, adding = self._arrangement
+        return array[dropping].transpose(order)[adding]
+
+    @cached_property
+    def _arrangement(self) -> tuple[Index, list[int], Index]:
+        dropping = (*(0 if along.axis is None else slice(None) for along in self.dims), ...)
         axes = [along.axis for along in self.dims if along.axis is not None]
         if not axes and not self.is_summed:
             # A GPU takes a scalar as a parameter, and an array only in its slower kernel.
-            return array
-        array = array.transpose(sorted(range(len(axes)), key=axes.__getitem__))
-        return array[(*(slice(None) if k in axes else None for k in range(-self.ndim, 0)), ...)]
+            return dropping, [], (...,)
+        adding = (*(slice(None) if k in axes else None for k in range(-self.ndim, 0)), ...)
+        return dropping, sorted(range(len(axes)), key=axes.__getitem__), adding
 
 
 class Spots(NamedTuple):

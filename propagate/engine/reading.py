@@ -1,21 +1,22 @@
-"""Read what a chunk needs of each stored stage, and find codes by their positions."""
+"""The codes that have been read for a chunk, and how both sides find some by their positions."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import threading
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from propagate.engine.plan import Plan, Read
+from propagate.conventions import screening
 from propagate.engine.positions import Spots
-from propagate.engine.stage import Part
 from propagate.formats.field import Field, read_points
-from propagate.numerics.arrays import Array, ArrayChunks, Index, cut, indexed, on_host, where_it_is
+from propagate.numerics.arrays import Array, Index, on_host
 from propagate.numerics.encoding import Block, Encoding
-from propagate.raster.indexing import Picks, Window, as_picks, as_positions, outer_index
+from propagate.raster.indexing import Picks, as_picks, as_positions
 
 
 class Held(NamedTuple):
@@ -26,61 +27,28 @@ class Held(NamedTuple):
     block: Block
 
 
-def user_arrays(plan: Plan) -> dict[str, Array]:
-    """For each read of the user's own array, all that the plan needs of it."""
-    arrays = {}
-    for read in plan.reads:
-        if (array := read.field.array) is not None:
-            with where_it_is(array):
-                picks = tuple(one.picks for one in read.placement.dims)
-                arrays[read.name] = outer_index(array, picks)
-    return arrays
+CaseKey = tuple[str, str]
+"""The key of a stage, and the name of a case that it counts."""
 
 
-def chunk_of(array: Array, read: Read, window: Window) -> Array:
-    """The part of one of `user_arrays` that a window of the result needs."""
-    index = (slice(None) if axis is None else window[axis] for axis in chunked_axes(read))
-    return indexed(array, *index)
+class Tallies:
+    """The cases that stages count among their inputs, and what those hold, from any thread."""
 
+    def __init__(self) -> None:
+        self.findings: dict[str, screening.Findings] = {}
+        self.counts: Counter[CaseKey] = Counter()
+        self._lock = threading.Lock()
 
-def chunked_axes(read: Read) -> list[int | None]:
-    """For each dimension, the result's axis that cuts it into chunks. None if none does."""
-    return [None if along.is_whole else along.axis for along in read.placement.dims]
+    def add(self, counts: Mapping[CaseKey, int]) -> None:
+        with self._lock:
+            self.counts.update(counts)
 
-
-def read_chunk(plan: Plan, window: Window, arrays: ArrayChunks) -> list[Held]:
-    """The codes of each of the plan's reads that a window of the result needs."""
-    held = []
-    for read in plan.reads:
-        picks = read.placement.within(window)
-        held.append(Held(read.key, picks, read.field.block_at(picks, arrays.get(read.name))))
-    return held
-
-
-def read_ahead(plan: Plan, window: Window) -> list[Held]:
-    """What the unfused stages are likely to ask for in a chunk, on both sides."""
-    held = []
-    for leaf in plan.unfused:
-        for part in leaf.stage.likely_needs(leaf.placement.within(window)):
-            held += read_part(part)
-    return held
-
-
-def read_part(part: Part) -> list[Held]:
-    """The codes under some entries of a stage."""
-    plan = Plan.of_part(part)
-    return [*read_chunk(plan, plan.whole, {}), *read_ahead(plan, plan.whole)]
-
-
-def kernel_blocks(plan: Plan, held: list[Held], part: Window) -> Mapping[str, Block]:
-    """Each read's block within a part of its chunk, with the kernel's axes."""
-    pairs = zip(plan.reads, held, strict=True)
-    return {read.name: one.block.map(partial(_for_kernel, read, part)) for read, one in pairs}
-
-
-def _for_kernel(read: Read, part: Window, array: Array) -> Array:
-    cuts = tuple(slice(None) if axis is None else part[axis] for axis in chunked_axes(read))
-    return read.placement.arranged(cut(array, cuts))
+    def screen(self, key: str, field: Field, block: Block, part: Hashable) -> None:
+        """Look through a part of a stored stage's codes."""
+        if field.screen.is_needed:
+            found = screening.screened(field.name, field.screen, block, hash(part))
+            with self._lock:
+                screening.merge(self.findings, {key: found})
 
 
 _MOST_READ = 2**22
@@ -94,12 +62,14 @@ _Found = tuple[Block, list[Array | range]]
 
 def block_at_picks(held: Sequence[Held], key: str, field: Field, picks: Sequence[Picks]) -> Block:
     """A field's codes for every combination of the picks, in its own order of axes."""
-    found = _among(held, key, list(map(as_positions, picks)))
+    found = _among(held, key, picks)
     if found is None:
         return field.block_at(tuple(picks))
     block, index = found
     block = block.map(partial(_taken, index)).map(on_host)
-    return replace(block, codes=np.broadcast_to(block.codes, tuple(map(len, picks))))
+    if block.codes.shape == (shape := tuple(map(len, picks))):
+        return block
+    return replace(block, codes=np.broadcast_to(block.codes, shape))
 
 
 def block_at_spots(held: Sequence[Held], key: str, field: Field, spots: Spots) -> Block:
@@ -124,7 +94,7 @@ def _on_axes(spots: Spots, block: Block, index: list[Array | range]) -> Block:
     return block.map(partial(_taken, index)).map(on_host).map(partial(_arranged, spots))
 
 
-def _among(held: Sequence[Held], key: str, positions: Sequence[Array]) -> _Found | None:
+def _among(held: Sequence[Held], key: str, positions: Sequence[Array | Picks]) -> _Found | None:
     """The first of the held blocks of a stage that has all these positions."""
     for one in held:
         if one.key == key:
@@ -158,8 +128,12 @@ def _read(field: Field, spots: Spots) -> _Found:
     return block.map(lambda array: np.moveaxis(array, (-2, -1), (first, second))), index
 
 
-def _find(held: Picks, wanted: Array) -> Array | range | None:
+def _find(held: Picks, wanted: Array | Picks) -> Array | range | None:
     """Where each wanted entry lies among those that are held. None if one is not there."""
+    if not isinstance(wanted, np.ndarray):
+        if wanted == held:
+            return range(len(held))
+        wanted = as_positions(wanted)
     if not wanted.size:
         return wanted
     if not held:

@@ -11,10 +11,8 @@ from propagate.choices import VerifyMode
 from propagate.engine import chunks
 from propagate.engine.gpus import gpu_for, using_gpu
 from propagate.engine.plan import Plan
-from propagate.engine.reading import chunk_of, user_arrays
 from propagate.engine.reporting import Summary, report_of, verification_of
 from propagate.engine.stage import Stage
-from propagate.engine.stored import Stored
 from propagate.engine.task import ChunkResult, ChunkTask, Delivery, Payload
 from propagate.engine.tree import rewritten, stages_of
 from propagate.executors.progress import progress_bar
@@ -121,11 +119,11 @@ def _with_summaries_computed(plan: Plan, execution: Execution) -> Plan:
     settled: dict[str, Array] = {}
 
     def change(stage: Stage) -> Stage:
-        if not (isinstance(stage, Stored) and is_lazy(stage.array)):
+        if stage.array is None or not is_lazy(stage.array):
             return stage
         if stage.key not in settled:
             settled[stage.key] = with_summaries_computed(stage.array, most_bytes, compute)
-        return replace(stage, field=replace(stage.field, array=settled[stage.key]))
+        return stage.with_array(settled[stage.key])
 
     return replace(plan, results=rewritten(plan.results, change))
 
@@ -136,7 +134,7 @@ def _handed_back(item: None, arrays: ArrayChunks) -> ArrayChunks:
 
 def _windows_with_arrays(plan: Plan, chunk: Shape) -> Iterator[tuple[Window, ArrayChunks]]:
     """Each chunk's window, and what it needs of the user's arrays. A lazy one stays lazy."""
-    arrays = user_arrays(plan)
+    arrays = plan.user_arrays()
     reads = [read for read in plan.reads if read.name in arrays]
     delayed: dict[str, Array] = {}
     if lazy := [read for read in reads if is_lazy(arrays[read.name])]:
@@ -146,13 +144,9 @@ def _windows_with_arrays(plan: Plan, chunk: Shape) -> Iterator[tuple[Window, Arr
         delayed = delayed_blocks(
             {read.name: chunks.rechunked(arrays[read.name], read, sizes) for read in lazy}
         )
+    at_hand = {name: array for name, array in arrays.items() if name not in delayed}
     for window in windows(plan.frame.shape, chunk):
         numbers = [part.start // step for part, step in zip(window, chunk, strict=True)]
         one_block = tuple(slice(number, number + 1) for number in numbers)
-        needed = {}
-        for read in reads:
-            if read.name in delayed:
-                needed[read.name] = chunk_of(delayed[read.name], read, one_block).item()
-            else:
-                needed[read.name] = chunk_of(arrays[read.name], read, window)
-        yield window, needed
+        blocks = {name: one.item() for name, one in plan.chunks_of(delayed, one_block).items()}
+        yield window, plan.chunks_of(at_hand, window) | blocks

@@ -10,16 +10,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from propagate.engine.positions import Along, Placement, Spots
-from propagate.engine.stage import (
-    Builder,
-    Evaluated,
-    Form,
-    KernelSide,
-    Placed,
-    RecipeWriter,
-    ReferenceSide,
-    Stage,
-)
+from propagate.engine.reference import Evaluated, Form, Reference
+from propagate.engine.stage import Builder, Operands, RecipeWriter, Stage
 from propagate.formats.arrays import unnamed_frame
 from propagate.node import Node
 from propagate.numerics.arrays import Array, DType
@@ -139,12 +131,12 @@ class Selection(Stage):
         dims = [Along(self.view.along(axis), None) for axis in range(len(self.view.picks))]
         for axis, along in zip(self.view.order, placement.dims, strict=True):
             dims[axis] = along._replace(picks=pick(self.view.along(axis), along.picks))
-        return {"": placement._replace(dims=tuple(dims))}
+        return {"": placement.with_dims(dims)}
 
-    def for_kernel(self, kernel: KernelSide, placed: Placed, form: Form) -> Evaluated:
-        return kernel.evaluate(placed.inputs[""], form)
+    def trace(self, loaded: None, operands: Operands, form: Form) -> Evaluated:
+        return operands["", form]
 
-    def in_float64(self, reference: ReferenceSide, spots: Spots, form: Form) -> Evaluated:
+    def in_float64(self, reference: Reference, spots: Spots, form: Form) -> Evaluated:
         positions: list[Array] = []
         axes: list[int | None] = []
         for axis, picks in enumerate(self.view.picks):
@@ -187,6 +179,10 @@ class Selection(Stage):
 
     def map_inputs(self, change: Callable[[Stage], Stage]) -> Self:
         return replace(self, whole=change(self.whole))
+
+    @property
+    def is_stored(self) -> bool:
+        return self.whole.is_stored
 
     @property
     def tile_shape(self) -> Shape:

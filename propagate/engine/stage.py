@@ -7,41 +7,29 @@ code, and has an entry in the recipe. The engine, verification and batches know 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, NamedTuple, Protocol, Self
 
 from propagate.engine.constant import Constant
 from propagate.engine.positions import Placement, Spots
+from propagate.engine.reading import CaseKey
+from propagate.engine.reference import Evaluated, Form, Reference
 from propagate.formats.field import Field, Origin
 from propagate.formats.identity import Identity
 from propagate.formats.polygons import Polygons
 from propagate.meaning import Label
 from propagate.node import Json, Node
 from propagate.numerics.arrays import Array, DType
-from propagate.numerics.bits import ExactInteger
 from propagate.numerics.encoding import Block
-from propagate.numerics.functions import Condition, Value, logical_or
+from propagate.numerics.functions import Condition, logical_or
 from propagate.raster.frame import Frame
-from propagate.raster.indexing import Picks, Shape, Window
+from propagate.raster.indexing import Region, Shape
 
-T = TypeVar("T")
-Item = TypeVar("Item")
-
-Form = Literal["float32", "float64", "integer"]
-"""How a formula takes an operand. Only stored integers with no scale come as "integer"."""
-CaseKey = tuple[str, str]
-"""The key of a stage, and the name of a case that it counts."""
-
-
-class Evaluated(NamedTuple):
-    """A stage's pixels, as either side gives them."""
-
-    value: Value
-    cases: Mapping[CaseKey, Condition] = {}
-    """Where, among these pixels, each case of this stage and of those under it holds."""
+Operands = Mapping[tuple[str, Form], Evaluated]
+"""A stage's fused inputs in the kernel's graph, by their names and forms."""
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -75,42 +63,55 @@ class Stage(ABC):
         """What it was made from, as the user knows them. One under the name "" is not shown."""
         return self.inputs
 
-    @abstractmethod
     def place_inputs(self, placement: Placement) -> Mapping[str, Placement]:
         """Which entries of each input the kernel needs, and along which of its axes.
 
-        An input that is left out is not fused: the stage asks for parts of it, by `block_of`.
+        An input that is left out is not fused: `load` asks for parts of it.
         """
+        return {}
 
-    def likely_needs(self, picks: tuple[Picks, ...]) -> list[Part]:
+    def forms_of_input(self, name: str, form: Form) -> Sequence[Form]:
+        """The forms in which `trace` takes a fused input, when it is asked for this form."""
+        return [form]
+
+    def likely_needs(self, picks: Region) -> list[Part]:
         """The parts of unfused inputs to read ahead for a chunk. The rest is read on demand."""
         return []
 
-    def anticipate(self, kernel: KernelSide, placed: Placed) -> None:  # noqa: B027
-        """Prepare for the reference being asked for a window that no kernel has computed."""
+    def load(self, loader: Loader, placed: Placed, form: Form) -> Any:
+        """All that differs from one launch to the next: arrays, in nested tuples."""
+        return None
+
+    def trace(self, loaded: Any, operands: Operands, form: Form) -> Evaluated:
+        """Its part of the kernel's graph. It is called once for each kind of what was `loaded`.
+
+        That has stand-ins in place of its arrays, and by default traces itself.
+        """
+        evaluated: Evaluated = loaded.evaluated()
+        return evaluated
 
     @abstractmethod
-    def for_kernel(self, kernel: KernelSide, placed: Placed, form: Form) -> Evaluated:
-        """Its pixels in the kernel's window, as a part of the kernel's graph."""
-
-    @abstractmethod
-    def in_float64(self, reference: ReferenceSide, spots: Spots, form: Form) -> Evaluated:
+    def in_float64(self, reference: Reference, spots: Spots, form: Form) -> Evaluated:
         """Its pixels at the spots, for the reference.
 
         This must not go through `place_inputs`, or both sides would share its faults.
         """
 
-    @abstractmethod
     def node(self, recipe: RecipeWriter) -> Node:
-        """What a recipe needs to make it again."""
+        """What a recipe needs to make it again. A stage that only a model makes has none."""
+        raise NotImplementedError
 
     @abstractmethod
     def describe(self) -> str:
         """What a report says of it, in one line."""
 
-    @abstractmethod
     def map_inputs(self, change: Callable[[Stage], Stage]) -> Self:
         """A copy in which each stage directly under it has gone through `change`."""
+        return self
+
+    def with_array(self, array: Array | None) -> Self:
+        """If it stands for the user's own array, a copy with another or with none."""
+        return self
 
     def for_tasks(self) -> Self:
         """A copy without its coordinates, which would travel with every task."""
@@ -137,9 +138,24 @@ class Stage(ABC):
         return max((one.values_per_pixel for one in self.inputs.values()), default=1)
 
     @property
+    def stored_field(self) -> Field | None:
+        """The file or the array whose codes it is."""
+        return None
+
+    @property
+    def is_stored(self) -> bool:
+        """Whether it is stored codes, or a selection of them."""
+        return self.stored_field is not None
+
+    @property
     def array(self) -> Array | None:
         """The user's own array, if that is what it stands for."""
-        return None
+        return None if self.stored_field is None else self.stored_field.array
+
+    @property
+    def is_deferred(self) -> bool:
+        """Whether its own pixels come from a file or a lazy array."""
+        return self.reads_by_itself
 
     @property
     def integer_dtype(self) -> DType | None:
@@ -194,6 +210,31 @@ class Stage(ABC):
         return 1 + sum({one.key: one.size for one in self.inputs.values()}.values())
 
 
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Derived(Stage):
+    """A stage that makes new values from those of one other."""
+
+    source: Stage
+
+    @property
+    def inputs(self) -> Mapping[str, Stage]:
+        return {"": self.source}
+
+    def map_inputs(self, change: Callable[[Stage], Stage]) -> Self:
+        return replace(self, source=change(self.source))
+
+    def describe(self) -> str:
+        return self.source.describe()
+
+    @property
+    def is_computed(self) -> bool:
+        return True
+
+    @property
+    def tile_shape(self) -> Shape:
+        return self.source.tile_shape
+
+
 Input = Stage | Constant
 
 
@@ -218,14 +259,14 @@ def tile_shape_of(
     return tuple(lengths)
 
 
-# The kernel's side
-
-
 class Part(NamedTuple):
-    """Some entries of a stage, with an axis for each of its dimensions."""
+    """Some entries of a stage."""
 
     stage: Stage
-    placement: Placement
+    dims: tuple[int | None, ...]
+    """For each of its axes, the stage's dimension. None for an added axis of length 1."""
+    picks: Region
+    """Along each of its axes."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -239,108 +280,27 @@ class Placed:
     inputs: Mapping[str, Placed]
 
 
-class KernelSide(Protocol):
-    """What a stage may ask for while a kernel is traced. `engine/kernel.py` answers."""
+class Loader(Protocol):
+    """What a stage may ask for while it loads. `engine/program.py` answers."""
 
-    @property
-    def window(self) -> Window:
-        """The window of the plan's result that the kernel is for."""
+    region: Region
+    """The pixels of the plan's result that the launch is for."""
+    threads: int
+    """Those that the chunks leave idle."""
 
-    @property
-    def has_pixels(self) -> bool:
-        """False while a formula is only being tried."""
+    def given(self, placed: Placed, form: Form) -> Any:
+        """What the program has read for a stored stage, or has folded for a folded one."""
 
-    def evaluate(self, placed: Placed, form: Form) -> Evaluated:
-        """A fused input's `for_kernel`, which is traced once however often it is asked for."""
-
-    def once(self, key: Hashable, make: Callable[[], T]) -> T:
-        """What `make` gives, made once for all the stages that ask with this key."""
-
-    def block_of(self, part: Part, form: Form, case: CaseKey | None) -> tuple[Block, set[CaseKey]]:
+    def block_of(
+        self, part: Part, form: Form, case: CaseKey | None = None, decoded: bool = False
+    ) -> tuple[Block, Mapping[CaseKey, int]]:
         """A part's stored codes, or else its values from a kernel of its own, on the host.
 
-        With a `case`, the values are 1 where that holds. Also gives the cases that hold anywhere.
+        With a `case`, the values are 1 where that holds. Also gives the counts that are above 0.
         """
-
-    def values_of(
-        self, part: Part, form: Form, tallies: bool = False
-    ) -> tuple[Array, set[CaseKey]]:
-        """As `block_of`, but always decoded. With `tallies`, its cases go to the report."""
-
-    def holding(self, part: Part) -> tuple[KernelSide, ReferenceSide]:
-        """Both sides, with the codes under this part read once for the two."""
-
-    def checked_places(self, placement: Placement) -> list[Array] | None:
-        """Along each dimension, the places in this window that the reference will be asked for."""
-
-    def remember(self, key: str, positions: Sequence[Array], values: Array) -> None:
-        """Keep what the reference has found for a stage, to be `recalled` when it is asked."""
-
-    def decode(self, placed: Placed, form: Form) -> Value:
-        """The values of the codes that were read for a stored stage."""
-
-    def decode_block(self, block: Block, form: Form) -> Value:
-        """The values of a block that lies on the kernel's axes."""
-
-    def as_value(self, numbers: Array, form: Form) -> Value:
-        """Numbers that lie on the kernel's axes and need no decoding, as an operand."""
-
-    def as_condition(self, flags: Array) -> Condition:
-        """Booleans that lie on the kernel's axes, as an operand."""
-
-    def in_parallel(self, function: Callable[[Item], T], items: Iterable[Item]) -> Iterator[T]:
-        """As `map`, on the threads that the chunks leave idle."""
-
-    def round_result(self, value: Value) -> Value:
-        """The value rounded to float32, as if it had been saved."""
-
-    def take(self, values: Sequence[Any], axis: int, layers: int | Picks) -> list[Any]:
-        """Some layers of each value or condition. A single number also drops the axis."""
-
-
-# The reference's side
-
-
-class ReferenceSide(Protocol):
-    """What a stage may ask for in float64. `engine/reference.py` answers."""
-
-    @property
-    def counts_cases(self) -> bool:
-        """True where the reference is the back end. A comparison needs no cases."""
-
-    @property
-    def gives_bounds(self) -> bool:
-        """Whether values are intervals: all that a correct kernel could give."""
-
-    def afresh(self) -> ReferenceSide:
-        """One that keeps none of this one's results, for a stage that asks for many in turn."""
-
-    def evaluate(self, stage: Stage, spots: Spots, form: Form) -> Evaluated:
-        """An input's `in_float64`, which is computed once however often it is asked for."""
-
-    def once(self, key: Hashable, make: Callable[[], T]) -> T:
-        """What `make` gives, made once for all the stages that ask with this key."""
-
-    def decode(self, key: str, field: Field, spots: Spots, form: Form) -> Value:
-        """The values of a stored stage's codes at the spots."""
-
-    def round_result(self, value: Value) -> Value:
-        """Where the kernel rounds to float32, bounds do too. Plain values stay in float64."""
-
-    def numbers(self, exact: Array, form: Form) -> Value:
-        """Exact numbers as an operand. As bounds, they allow for being held in this form."""
-
-    def integers(self, codes: Array) -> ExactInteger:
-        """Stored integers as an operand of the form "integer"."""
-
-    def recalled(self, key: str, spots: Spots) -> Array | None:
-        """What `KernelSide.remember` has kept for these spots. None if not, and for bounds."""
 
     def tally(self, counts: Mapping[CaseKey, int]) -> None:
         """Report cases that are counted among a stage's inputs, and not among its own pixels."""
-
-    def note_operands(self, values: Mapping[str, Value]) -> None:
-        """Keep a formula's operands, for the message about a pixel that failed."""
 
 
 class RecipeWriter(Protocol):

@@ -5,23 +5,15 @@ from __future__ import annotations
 import hashlib
 import uuid
 import weakref
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from isal import isal_zlib
 
-from propagate.engine.positions import Placement, Spots
-from propagate.engine.stage import (
-    Evaluated,
-    Form,
-    KernelSide,
-    Placed,
-    RecipeWriter,
-    ReferenceSide,
-    Stage,
-)
+from propagate.engine.positions import Spots
+from propagate.engine.reference import Evaluated, Form, Reference
+from propagate.engine.stage import Loader, Placed, RecipeWriter, Stage
 from propagate.engine.tree import stages_of
 from propagate.formats.field import Field
 from propagate.formats.identity import Identity
@@ -77,13 +69,10 @@ class Stored(Stage):
         field, key = replace(self.field, array=copy), f"{self.key} {_content_token(copy)}"
         return replace(self, field=field, key=key, is_own_copy=True, claimed=None)
 
-    def place_inputs(self, placement: Placement) -> Mapping[str, Placement]:
-        return {}
+    def load(self, loader: Loader, placed: Placed, form: Form) -> Any:
+        return loader.given(placed, form)
 
-    def for_kernel(self, kernel: KernelSide, placed: Placed, form: Form) -> Evaluated:
-        return Evaluated(kernel.decode(placed, form))
-
-    def in_float64(self, reference: ReferenceSide, spots: Spots, form: Form) -> Evaluated:
+    def in_float64(self, reference: Reference, spots: Spots, form: Form) -> Evaluated:
         return Evaluated(reference.decode(self.key, self.field, spots, form))
 
     def node(self, recipe: RecipeWriter) -> Node:
@@ -98,20 +87,25 @@ class Stored(Stage):
     def describe(self) -> str:
         return str(replace(self.field, units=self.label.units))
 
-    def map_inputs(self, change: Callable[[Stage], Stage]) -> Self:
-        return self
-
     def for_tasks(self) -> Self:
         field = replace(self.field, frame=Frame(self.field.frame.sizes), origin=None)
         return replace(super().for_tasks(), field=field, made_from=(), claimed=None)
 
-    def without_array(self) -> Self:
-        """A copy without the user's array, for tasks that are each handed their window of it."""
-        return replace(self, field=replace(self.field, array=None))
+    def with_array(self, array: Array | None) -> Self:
+        return replace(self, field=replace(self.field, array=array))
+
+    def for_array(self, array: Array) -> Self:
+        """The stage of another array, of the same shape and type and with the same labels."""
+        field = replace(self.field, array=array)
+        return replace(self, field=field, key=_key(field))
 
     @property
-    def array(self) -> Array | None:
-        return self.field.array
+    def stored_field(self) -> Field:
+        return self.field
+
+    @property
+    def is_deferred(self) -> bool:
+        return self.field.source is not None or is_lazy(self.field.array) or self.is_own_copy
 
     @property
     def tile_shape(self) -> Shape:

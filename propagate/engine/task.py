@@ -5,33 +5,43 @@ Every way to compute a result runs this task: a save, a check, a lazy array and 
 
 from __future__ import annotations
 
+import operator
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from propagate.choices import VerifyMode
 from propagate.conventions import screening
-from propagate.engine import kernel
 from propagate.engine.chunks import launch_shape
-from propagate.engine.compare import compare, positions_to_check
+from propagate.engine.compare import compare, compute_in_float64, places_to_check
 from propagate.engine.gpus import using_gpu
-from propagate.engine.plan import Computed, Plan, Tallies
-from propagate.engine.reading import Held, kernel_blocks, read_ahead, read_chunk
-from propagate.engine.reference import compute_in_float64
+from propagate.engine.plan import Computed, Plan
+from propagate.engine.program import Program, Workspace, kernel_errors
+from propagate.engine.reading import Tallies
 from propagate.engine.reporting import Summary
 from propagate.formats.handles import many_reads
-from propagate.numerics.arrays import Array, ArrayChunks, on_host
-from propagate.numerics.encoding import INFINITE, Packing
-from propagate.raster.indexing import Shape, Window, extent, shifted, window_count, windows
+from propagate.numerics.arrays import Array, ArrayChunks, cut, on_host
+from propagate.numerics.encoding import INFINITE, Block, Packing
+from propagate.raster.indexing import (
+    Shape,
+    Window,
+    extent,
+    region_of,
+    shifted,
+    windows,
+)
 from propagate_kernels.cpu.compiler import with_subnormals
 from propagate_kernels.cuda.current import CallersGpu
 from propagate_kernels.device import is_on_gpu
 from propagate_kernels.evaluation import noting_fallbacks, uses_gpu
 
+Blocks = Mapping[str, Block]
+"""What has been read or folded, by the names of the plan's leaves."""
 Payload = Any
 """Whatever an encoder makes for its own writer."""
 Encoder = Callable[[Array, Window], Payload]
@@ -54,7 +64,7 @@ class ChunkResult(NamedTuple):
     """One for each part of the chunk."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class ChunkTask:
     plan: Plan
     deliveries: tuple[Delivery, ...]
@@ -71,48 +81,68 @@ class ChunkTask:
     """For work within one chunk, where there are fewer chunks than threads."""
     gpu: CallersGpu | None = None
 
-    def __call__(self, window: Window, arrays: ArrayChunks) -> ChunkResult:
-        results = self.plan.results
-        found = ChunkResult([Summary() for _ in results], [[] for _ in results])
-        reads_files = self.plan.unfused or any(read.field.source for read in self.plan.reads)
+    def __post_init__(self) -> None:
+        plan = self.plan
+        self.program = Program(plan, [delivery.packing for delivery in self.deliveries])
+        self._reads_files = bool(plan.unfused) or any(read.field.source for read in plan.reads)
+        self._placements = {leaf.name: leaf.placement for leaf in plan.leaves}
+
+    def __call__(
+        self, window: Window, arrays: ArrayChunks, into: Sequence[Array] = ()
+    ) -> ChunkResult:
+        """`into` has an array for each result, if the chunk is one launch on the CPU."""
+        plan, tallies = self.plan, Tallies()
+        found = ChunkResult([Summary() for _ in plan.results], [[] for _ in plan.results])
         with (
-            many_reads() if reads_files else nullcontext(),
+            many_reads() if self._reads_files else nullcontext(),
             using_gpu(self.gpu, arrays.values()),
             with_subnormals(),  # the reference would take them for 0 too
             noting_fallbacks() as fallbacks,
+            kernel_errors(),
         ):
-            own = read_chunk(self.plan, window, arrays)
-            self._screen(found, own)
-            chunk = _Chunk(window, own, own + read_ahead(self.plan, window))
-            whole = tuple(slice(0, length) for length in extent(window))
-            for part in [whole] if self.part is None else windows(extent(window), self.part):
-                self._add_part(found, chunk, part)
-        for summary in found.summaries:
+            held, blocks = self.program.read(region_of(window), arrays), {}
+            for read, one in zip(plan.reads, held, strict=False):
+                blocks[read.name] = one.block
+                if plan.backend != "reference":  # which screens all that it decodes
+                    tallies.screen(read.key, read.field, one.block, one.picks)
+            for part, own in self._cut(window, blocks, self.part):
+                self._add_part(found, part, own, Workspace(list(held), tallies, self.threads), into)
+        for summary, cases in zip(found.summaries, plan.cases, strict=True):
             summary.fallbacks |= fallbacks
+            screening.merge(summary.findings, tallies.findings)
+            for key in tallies.counts.keys() & cases.keys() if self.read_saved is None else ():
+                summary.counts[cases[key].name] += tallies.counts[key]
         return found
 
-    def _screen(self, found: ChunkResult, own: list[Held]) -> None:
-        if self.plan.backend != "reference":  # which screens all that it decodes
-            tallies = Tallies()
-            for read, held in zip(self.plan.reads, own, strict=True):
-                tallies.screen(read.key, read.field, held.block, held.picks)
-            for summary in found.summaries:
-                screening.merge(summary.findings, tallies.findings)
+    def _cut(
+        self, window: Window, blocks: Blocks, size: Shape | None
+    ) -> list[tuple[Window, Blocks]]:
+        """A window in parts of a size, each with its share of the blocks."""
+        if size is None or all(map(operator.le, shape := extent(window), size)):
+            return [(window, blocks)]
+        parts: list[tuple[Window, Blocks]] = []
+        for part in windows(shape, size):
+            own = {
+                name: block.map(partial(cut, index=self._placements[name].cut_to(part)))
+                for name, block in blocks.items()
+            }
+            parts.append((shifted(part, window), own))
+        return parts
 
-    def _add_part(self, found: ChunkResult, chunk: _Chunk, part: Window) -> None:
-        window = shifted(part, chunk.window)
-        surroundings = kernel.Surroundings(
-            list(chunk.held), Tallies(), self.threads, self._checked(window)
-        )
-        computed = self._compute(chunk, part, surroundings)
+    def _add_part(
+        self,
+        found: ChunkResult,
+        window: Window,
+        blocks: Blocks,
+        work: Workspace,
+        into: Sequence[Array],
+    ) -> None:
+        computed = self._compute(window, blocks, work, into)
         for index, result in enumerate(self.plan.results):
             array, summary = computed.arrays[index], found.summaries[index]
             packing, encoder = self.deliveries[index]
             summary.backends.add(computed.backend)
             summary.counts.update(computed.counts[index])
-            screening.merge(summary.findings, surroundings.tallies.findings)
-            if self.read_saved is None:
-                summary.counts.update(surroundings.tallies.by_name(self.plan.cases[index]))
             if self.for_report:
                 array = on_host(array)
                 summary.add_values(array, packing)
@@ -120,58 +150,42 @@ class ChunkTask:
             if self.verify != "off":
                 sampled = self.verify == "sample"
                 summary.comparison.add(
-                    compare(self.plan, result, surroundings.held, window, array, packing, sampled)
+                    compare(self.plan, result, work.held, window, array, packing, sampled)
                 )
             if encoder is not None:
                 found.payloads[index].append(encoder(array, window))
 
-    def _checked(self, window: Window) -> list[Array] | None:
-        """The positions that the reference will want of unfused stages. None if it wants none."""
-        if not self.plan.unfused or (self.verify == "off" and self.plan.backend != "reference"):
-            return None
-        return positions_to_check(window, sampled=self.verify == "sample")
-
-    def _compute(self, chunk: _Chunk, part: Window, surroundings: kernel.Surroundings) -> Computed:
-        """A part's results: from one launch, from several, or from the saved file."""
-        shape = extent(part)
+    def _compute(
+        self, window: Window, blocks: Blocks, work: Workspace, into: Sequence[Array]
+    ) -> Computed:
+        """A part's results: from the saved file, from the reference, or from the kernel."""
+        program, is_exact = self.program, self.plan.backend == "reference"
+        if program.folds:
+            is_checked = is_exact or self.verify != "off"
+            has_kernel = not (is_exact or self.read_saved)
+            checked = places_to_check(window, self.verify == "sample") if is_checked else None
+            blocks = {**blocks, **program.fold(region_of(window), work, checked, has_kernel)}
         if self.read_saved is not None:
-            kernel.anticipate(self.plan, shifted(part, chunk.window), surroundings)
-            return Computed([self.read_saved(shifted(part, chunk.window))], [{}], "stored")
-        size = self.launch or self._launch_shape_on_gpu(chunk)
-        if size is None or window_count(shape, size) <= 1:
-            return self._launch(chunk, part, surroundings)
+            return Computed([self.read_saved(window)], [{}], "stored")
+        if is_exact:
+            return compute_in_float64(self.plan, work.held, window, program.packings, work.tallies)
 
+        launches = self._cut(window, blocks, self.launch or self._launch_shape_on_gpu(blocks))
+        if len(launches) <= 1:
+            return program.compute(blocks, region_of(window), work, into)
         arrays: list[Array] = []
         counts: list[Counter[str]] = [Counter() for _ in self.plan.results]
-        for launch in windows(shape, size):
-            launched = self._launch(chunk, shifted(launch, part), surroundings)
-            arrays = arrays or [np.empty(shape, array.dtype) for array in launched.arrays]
+        for launch, own in launches:
+            launched = program.compute(own, region_of(launch), work)
+            arrays = arrays or [np.empty(extent(window), one.dtype) for one in launched.arrays]
+            pairs = zip(launch, window, strict=True)
+            place = tuple(slice(one.start - at.start, one.stop - at.start) for one, at in pairs)
             for index, array in enumerate(arrays):
-                array[launch] = on_host(launched.arrays[index])
+                array[place] = on_host(launched.arrays[index])
                 counts[index].update(launched.counts[index])
         return Computed(arrays, [dict(found) for found in counts], launched.backend)
 
-    def _launch_shape_on_gpu(self, chunk: _Chunk) -> Shape | None:
+    def _launch_shape_on_gpu(self, blocks: Blocks) -> Shape | None:
         """Arrays of any size on the host go through a GPU a part at a time."""
-        is_resident = any(is_on_gpu(one.block.codes) for one in chunk.own)
+        is_resident = any(is_on_gpu(block.codes) for block in blocks.values())
         return launch_shape(self.plan) if not is_resident and uses_gpu(self.plan.backend) else None
-
-    def _launch(self, chunk: _Chunk, part: Window, surroundings: kernel.Surroundings) -> Computed:
-        window, packings = shifted(part, chunk.window), [one.packing for one in self.deliveries]
-        if self.plan.backend == "reference":
-            kernel.anticipate(self.plan, window, surroundings)
-            return compute_in_float64(
-                self.plan, surroundings.held, window, packings, surroundings.tallies
-            )
-        blocks = kernel_blocks(self.plan, chunk.own, part)
-        return kernel.compute(self.plan, blocks, window, packings, surroundings)
-
-
-class _Chunk(NamedTuple):
-    """A chunk's window, and the codes that were read for it."""
-
-    window: Window
-    own: list[Held]
-    """One for each of the plan's reads."""
-    held: list[Held]
-    """Those, and what was read ahead."""

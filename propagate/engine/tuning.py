@@ -9,18 +9,28 @@ from typing import NamedTuple
 
 import numpy as np
 
-from propagate.engine import chunks, kernel, tuned
+from propagate.engine import chunks, tuned
 from propagate.engine.compare import Comparison, Strip, has_value
-from propagate.engine.kernel import Launch
-from propagate.engine.plan import Plan, Tallies
-from propagate.engine.reading import chunk_of, kernel_blocks, read_ahead, read_chunk, user_arrays
+from propagate.engine.plan import Plan
+from propagate.engine.program import Launch, Program, Workspace, kernel_errors
+from propagate.engine.reading import Tallies
 from propagate.formats.handles import many_reads
 from propagate.numerics.arrays import Array
 from propagate.numerics.encoding import Packing
-from propagate.raster.indexing import Shape, Window, ceil_div, extent, grow, shifted, windows
+from propagate.raster.indexing import (
+    Region,
+    Shape,
+    Window,
+    as_positions,
+    ceil_div,
+    extent,
+    grow,
+    region_of,
+    windows,
+)
 from propagate_kernels.cpu.compiler import with_subnormals
 from propagate_kernels.evaluation import evaluate
-from propagate_kernels.graph import Program, flatten
+from propagate_kernels.graph import Listing
 from propagate_kernels.sweep import Clock, Screen, Trial, Verdict, sweep, trial_of
 
 WINDOW_PIXELS = 2**14
@@ -33,11 +43,12 @@ class Oracle:
 
     def __init__(self, launch: Launch, around: Shape | None = None) -> None:
         """With `around`, there is one more window, which has that pixel."""
-        plan, parts = launch.plan, _windows(extent(launch.window), around)
+        plan, packings = launch.program.plan, launch.program.packings
+        parts = _windows(_size(launch), around)
         self._strips: list[tuple[int, Window, Strip]] = []
-        for number, (result, packing) in enumerate(zip(plan.results, launch.packings, strict=True)):
+        for number, (result, packing) in enumerate(zip(plan.results, packings, strict=True)):
             for part in parts:
-                strip = Strip(plan, result, launch.held, _positions(part, launch.window), packing)
+                strip = Strip(plan, result, launch.held, _positions(part, launch.region), packing)
                 self._strips.append((number, part, strip))
         self.has_judged = False
         """Whether any pixel was well enough conditioned to vouch for a result."""
@@ -73,8 +84,12 @@ def _windows(shape: Shape, around: Shape | None) -> list[Window]:
     ]
 
 
-def _positions(part: Window, window: Window) -> list[Array]:
-    return [np.arange(along.start, along.stop) for along in shifted(part, window)]
+def _positions(part: Window, region: Region) -> list[Array]:
+    return [as_positions(picks[own]) for own, picks in zip(part, region, strict=True)]
+
+
+def _size(launch: Launch) -> Shape:
+    return tuple(map(len, launch.region))
 
 
 BUDGET_SECONDS = 50.0
@@ -118,26 +133,26 @@ class Tuner:
         tile: Shape | None = None,
     ) -> list[Finding]:
         """Sweep a plan's kernels. An unfused stage, such as a reduction, has some of its own."""
-        packings = packings or [None for _ in plan.results]
-        findings: dict[Program, Finding | None] = {}
-        with many_reads(), with_subnormals(), kernel.kernel_errors():
+        # On the CPU, since a CUDA kernel that is wrong is to be refused, and not to stop the sweep.
+        program = Program(replace(plan, backend="cpu"), packings or [None for _ in plan.results])
+        findings: dict[Listing, Finding | None] = {}
+        with many_reads(), with_subnormals(), kernel_errors():
             for window in _places_to_try(plan, tile):
-                for program, launch in _launches(plan, window, packings).items():
-                    if program not in findings or _lacks_pixels(findings[program]):
-                        own = name if launch.plan.placement is None else f"{name}, an inner step"
-                        findings[program] = self._of_launch(own, launch)
+                for listing, launch in _launches(program, window).items():
+                    if listing not in findings or _lacks_pixels(findings[listing]):
+                        own = name if launch.program is program else f"{name}, an inner step"
+                        findings[listing] = self._of_launch(own, launch, plan.backend)
                 if not any(map(_lacks_pixels, findings.values())):
                     break
         found = [one for one in findings.values() if one is not None]
         swept = [one for one in found if not _lacks_pixels(one)]
         return swept if len(swept) == len(found) else [*swept, Finding(name, remark=NO_PIXEL)]
 
-    def _of_launch(self, name: str, launch: Launch) -> Finding | None:
+    def _of_launch(self, name: str, launch: Launch, backend: str) -> Finding | None:
         """Sweep one launch's kernel. None if it has been swept already."""
-        size, backend = extent(launch.window), launch.plan.backend
         if not self.has_time:
             return Finding(name, remark=NO_TIME)
-        with trial_of(launch.outputs, launch.counters, size, backend) as trial:
+        with trial_of(launch.call, _size(launch), backend) as trial:
             if tuned.key_of(trial.choice) in self._swept:
                 return None
             oracle = Oracle(launch)
@@ -173,8 +188,8 @@ class Tuner:
 
 def _first_value(launch: Launch) -> tuple[int, ...] | None:
     """The first pixel for which the default kernel has a value, as a hint where to look."""
-    (values,) = evaluate(launch.outputs[:1], extent(launch.window), "cpu").arrays
-    is_valid = has_value(values, launch.packings[0])
+    values = evaluate(launch.call, _size(launch), "cpu").arrays[0]
+    is_valid = has_value(values, launch.program.packings[0])
     if not is_valid.any():
         return None
     return tuple(map(int, np.unravel_index(is_valid.argmax(), values.shape)))
@@ -193,24 +208,17 @@ def _places_to_try(plan: Plan, tile: Shape | None) -> list[Window]:
     return [full_sized[len(full_sized) // 2], *every[:: ceil_div(len(every), _CHUNKS_TRIED)]]
 
 
-def _launches(
-    plan: Plan, window: Window, packings: Sequence[Packing | None]
-) -> dict[Program, Launch]:
+def _launches(program: Program, window: Window) -> dict[Listing, Launch]:
     """For each kernel that computing this window needs, its first launch."""
-    arrays = user_arrays(plan)
-    parts = {r.name: chunk_of(arrays[r.name], r, window) for r in plan.reads if r.name in arrays}
-    own = read_chunk(plan, window, parts)
-    first: dict[Program, Launch] = {}
+    plan, region = program.plan, region_of(window)
+    first: dict[Listing, Launch] = {}
 
     def note(launch: Launch) -> None:
-        if extent(launch.window) and all(extent(launch.window)):
-            launch = launch._replace(plan=replace(launch.plan, backend=plan.backend))
-            first.setdefault(flatten(launch.outputs, launch.counters)[0], launch)
+        if launch.region and all(launch.region):
+            first.setdefault(launch.call.listing, launch)
 
-    around = kernel.Surroundings([*own, *read_ahead(plan, window)], Tallies(), on_launch=note)
-    whole = tuple(slice(0, length) for length in extent(window))
-    # On the CPU, since a CUDA kernel that is wrong is to be refused, and not to stop the sweep.
-    kernel.compute(
-        replace(plan, backend="cpu"), kernel_blocks(plan, own, whole), window, packings, around
-    )
+    held = program.read(region, plan.chunks_of(plan.user_arrays(), window))
+    work = Workspace(held, Tallies(), on_launch=note)
+    blocks = {read.name: one.block for read, one in zip(plan.reads, held, strict=False)}
+    program.compute(blocks | program.fold(region, work, None, launches=True), region, work)
     return first

@@ -6,6 +6,7 @@ import math
 import os
 import sys
 import threading
+import traceback
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -100,6 +101,12 @@ class Execution:
         return replace(self, scheduler=scheduler, threads=self.threads or usual)
 
 
+def is_within_dask() -> bool:
+    """Whether any of Dask's schedulers has called this, and so has its own plans for the cores."""
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return any(name.startswith(("dask.", "distributed.worker")) for name in callers)
+
+
 def _is_within_a_task() -> bool:
     if "distributed" not in sys.modules:
         return False
@@ -180,7 +187,7 @@ def in_order(
     function: Callable[[Item], Result], items: Iterable[Item], threads: int
 ) -> Iterator[Result]:
     """As `map`, with each thread at most one item ahead, so that few results wait in memory."""
-    if threads == 1:
+    if threads <= 1:
         yield from map(function, items)
         return
     running: deque[Future[Result]] = deque()

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import operator
+import os
+import pickle
 import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeGuard
+
+import numpy as np
 
 from propagate.conventions.band_metadata import (
     BandMetadata,
@@ -28,6 +33,9 @@ from propagate.units import ratio
 
 if TYPE_CHECKING:
     import xarray as xr
+
+
+_MOST_LABELS = 2**15
 
 
 def is_labelled(value: object) -> TypeGuard[xr.DataArray]:
@@ -73,6 +81,26 @@ def from_labelled(array: xr.DataArray, keys: FileSpec) -> Field:
         notes=(*decodings[0].notes, *located.notes),
         warnings=(*decodings[0].warnings, *(f"the array {text}" for text in located.warnings)),
     )
+
+
+def labels_of(array: xr.DataArray) -> bytes | None:
+    """All that `from_labelled` makes use of, but for the values. Equal bytes mean equal fields.
+
+    None if that is much, or is lazy. Some of it may come from the array's file.
+    """
+    own, size = array.variable, 0
+    labels = [array.name, own.dims, own.attrs, own.encoding]
+    if isinstance(source := own.encoding.get("source"), str) and os.path.exists(source):
+        labels += operator.attrgetter("st_ino", "st_size", "st_mtime_ns")(os.stat(source))
+    for name, coord in array.coords.variables.items():
+        size += coord.size
+        if size > _MOST_LABELS or type(values := coord.data) is not np.ndarray:
+            return None
+        labels += [name, coord.dims, coord.attrs, coord.encoding, values]
+    try:
+        return pickle.dumps(labels)
+    except (pickle.PicklingError, TypeError, AttributeError):
+        return None
 
 
 def _with_bounds_from_its_store(frame: Frame, array: xr.DataArray) -> Frame:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -104,11 +104,11 @@ class RecentBytes:
         self._kept: OrderedDict[Hashable, bytes | memoryview] = OrderedDict()
         self._lock = threading.Lock()
 
-    def take(self, key: Hashable) -> bytes | memoryview | None:
-        """Remove an entry and return it, if it is there."""
+    def take_all(self, keys: Iterable[Hashable]) -> dict[Hashable, bytes | memoryview]:
+        """Remove those of these entries that are there, and return them."""
         with self._lock:
-            found = self._kept.pop(key, None)
-            self._size -= len(found or b"")
+            found = {key: self._kept.pop(key) for key in keys if key in self._kept}
+            self._size -= sum(map(len, found.values()))
             return found
 
     def keep(self, key: Hashable, content: bytes | memoryview, goes_first: bool = False) -> None:

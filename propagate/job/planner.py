@@ -7,10 +7,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from propagate.choices import BACKENDS
-from propagate.engine.kernel import require_traceable
 from propagate.engine.plan import Plan
 from propagate.engine.stage import Input, Stage
-from propagate.engine.tree import MAX_DEPTH
+from propagate.engine.tree import MAX_DEPTH, stages_of
 from propagate.errors import GridError, PropagateError, unknown
 from propagate.job.names import NO_NAMES, Names
 from propagate.job.scope import Scope
@@ -18,6 +17,7 @@ from propagate.ops.area.cut import Area, within_area
 from propagate.ops.dates import on_dates_of
 from propagate.ops.declaration import Model
 from propagate.ops.formula.apply import apply_model
+from propagate.ops.formula.stage import FormulaStage
 from propagate.ops.mask import mask_name, masked
 from propagate.ops.opening import Opening
 from propagate.ops.operands import NO_KEYS
@@ -140,6 +140,8 @@ def checked_plan(results: Sequence[Stage]) -> Plan:
     if results[-1].depth > 2 * MAX_DEPTH:
         raise PropagateError("the chain is too long. Save a step of it, and go on from there.")
     plan = Plan.of(results)
-    if plan.backend != "reference":
-        require_traceable(plan)
+    if plan.backend != "reference" and plan.is_deferred:  # any other is traced at once
+        for _, stage in stages_of(results, computed_only=True):
+            if isinstance(stage, FormulaStage):
+                stage.require_traceable()
     return plan

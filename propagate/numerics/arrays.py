@@ -46,3 +46,11 @@ def is_lazy(array: object) -> bool:
 
 ArrayChunks = Mapping[str, Array]
 """For each read of the user's own array, what one chunk needs. In a graph they are still lazy."""
+
+
+def polynomial(coefficients: Any, x: Any) -> Any:
+    """From the constant term up, by Horner's rule. Arrays and a kernel get the same bits."""
+    total = coefficients[-1]
+    for coefficient in coefficients[-2::-1]:
+        total = total * x + coefficient
+    return total

@@ -104,11 +104,10 @@ class Encoding:
     """Inclusive ranges of codes, or of numbers in those bits. All others are nodata."""
 
     def map_bands(self, change: Callable[[Array], Array]) -> Encoding:
-        def changed(number: PerBand) -> PerBand:
-            return change(number) if isinstance(number, np.ndarray) else number
-
-        masked = tuple((changed(low), changed(high)) for low, high in self.masked)
-        return replace(self, scale=changed(self.scale), offset=changed(self.offset), masked=masked)
+        if not isinstance(self.scale, np.ndarray):  # `stack` makes arrays of all, or of none
+            return self
+        masked = tuple((change(low), change(high)) for low, high in self.masked)
+        return replace(self, scale=change(self.scale), offset=change(self.offset), masked=masked)
 
 
 def stack(encodings: Sequence[Encoding], dtype: DType, shape: tuple[int, ...]) -> Encoding:

@@ -4,31 +4,32 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from propagate.conventions.spec import FileSpec
 from propagate.engine.positions import Placement, Spots
+from propagate.engine.program import Loaded, plain
+from propagate.engine.reference import Evaluated, Form, Reference
 from propagate.engine.selection import View, select
 from propagate.engine.stage import (
     Builder,
-    Evaluated,
-    Form,
-    KernelSide,
+    Derived,
+    Loader,
+    Operands,
     Placed,
     RecipeWriter,
-    ReferenceSide,
     Stage,
     merged_cases,
 )
 from propagate.errors import PropagateError
 from propagate.node import Json, Node
 from propagate.numerics.arrays import Array, DType
-from propagate.numerics.functions import Value, isnan, logical_not, where
+from propagate.numerics.functions import isnan, logical_not, where
 from propagate.raster.dates import (
     Period,
     TimeAxis,
@@ -45,7 +46,7 @@ from propagate.raster.dates import (
     time_axis,
 )
 from propagate.raster.frame import DESCRIPTION, Coordinate, Frame
-from propagate.raster.indexing import Shape, as_picks, as_positions
+from propagate.raster.indexing import as_picks, as_positions
 
 _LATER = "#later"
 """The input for the date after each wanted one, where a line is drawn between two."""
@@ -82,8 +83,7 @@ def pairing(known: Array, wanted: Array, method: str, max_gap: float) -> Pairing
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Matched(Stage):
-    source: Stage
+class Matched(Derived):
     axis: int
     """The dimension of time, here and in the source."""
     known: Array
@@ -109,29 +109,34 @@ class Matched(Stage):
             picks = as_picks(entries[as_positions(along.picks)].tolist())
             dims = list(placement.dims)
             dims[self.axis] = along._replace(picks=picks)
-            placements[name] = placement._replace(dims=tuple(dims))
+            placements[name] = placement.with_dims(dims)
         return placements
 
-    def for_kernel(self, kernel: KernelSide, placed: Placed, form: Form) -> Evaluated:
-        earlier = kernel.evaluate(placed.inputs[""], form)
+    def load(self, loader: Loader, placed: Placed, form: Form) -> tuple[Loaded, ...]:
+        """The weights of the earlier date, and of the later."""
+        if form == "integer":
+            return ()
+        picks = placed.placement.within(loader.region)
+        share = self.paired.share[as_positions(picks[self.axis])]
+        share = share.reshape([-1 if axis == self.axis else 1 for axis in range(len(picks))])
+        return tuple(
+            Loaded(plain(placed.placement.arranged(one), form)) for one in (1 - share, share)
+        )
+
+    def trace(self, loaded: tuple[Loaded, ...], operands: Operands, form: Form) -> Evaluated:
+        earlier = operands["", form]
         if form == "integer":
             return earlier
-        dims = placed.placement.dims
-        share = self.paired.share[as_positions(dims[self.axis].within(kernel.window))]
-        share = share.reshape([-1 if axis == self.axis else 1 for axis in range(len(dims))])
-
-        def per_date(numbers: Array) -> Value:
-            return kernel.as_value(placed.placement.arranged(numbers), form)
-
-        value, cases = earlier.value * per_date(1 - share), earlier.cases
+        rest, share = (one.evaluated().value for one in loaded)
+        value, cases = earlier.value * rest, earlier.cases
         if self.method == "linear":
-            later = kernel.evaluate(placed.inputs[_LATER], form)
-            value = where(per_date(share) > 0, value + later.value * per_date(share), value)
+            later = operands[_LATER, form]
+            value = where(share > 0, value + later.value * share, value)
             cases = merged_cases(cases, later.cases)
-        is_matched: Any = logical_not(isnan(per_date(share)))
+        is_matched: Any = logical_not(isnan(share))
         return Evaluated(value, {key: is_matched & case for key, case in cases.items()})
 
-    def in_float64(self, reference: ReferenceSide, spots: Spots, form: Form) -> Evaluated:
+    def in_float64(self, reference: Reference, spots: Spots, form: Form) -> Evaluated:
         steps, step_of = np.unique(spots.positions[self.axis], return_inverse=True)
         found = np.array([self._dates_for(time) for time in self.wanted[steps].tolist()])
         earlier_entries, later_entries, share = found.reshape(-1, 3)[step_of].T
@@ -178,17 +183,6 @@ class Matched(Stage):
         count = int(np.count_nonzero(~np.isnan(self.paired.share)))
         dates = f"{count:,} of {len(self.wanted):,} dates"
         return f"{self.source.describe()}; matched ({self.method}{gap}) to {dates}"
-
-    def map_inputs(self, change: Callable[[Stage], Stage]) -> Self:
-        return replace(self, source=change(self.source))
-
-    @property
-    def is_computed(self) -> bool:
-        return True
-
-    @property
-    def tile_shape(self) -> Shape:
-        return self.source.tile_shape
 
     @property
     def integer_dtype(self) -> DType | None:

@@ -15,16 +15,14 @@ import numpy as np
 
 from propagate.conventions.spec import FileSpec
 from propagate.engine.positions import Placement, Spots
+from propagate.engine.reading import CaseKey
+from propagate.engine.reference import Evaluated, Form, Reference
 from propagate.engine.stage import (
     Builder,
-    CaseKey,
-    Evaluated,
-    Form,
+    Derived,
     Input,
-    KernelSide,
-    Placed,
+    Operands,
     RecipeWriter,
-    ReferenceSide,
     Stage,
     merged_cases,
     tile_shape_of,
@@ -45,10 +43,9 @@ from propagate.raster.indexing import Shape
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Masked(Stage):
+class Masked(Derived):
     """The values that stay are not rounded, so a mask changes no other pixel's bits."""
 
-    source: Stage
     mask: Stage
     """It removes where it is nodata, and if it is a condition also where that is false."""
     mask_name: str
@@ -65,11 +62,14 @@ class Masked(Stage):
     def place_inputs(self, placement: Placement) -> Mapping[str, Placement]:
         return {name: placement.of_input(axes) for name, axes in self.axes.items()}
 
-    def for_kernel(self, kernel: KernelSide, placed: Placed, form: Form) -> Evaluated:
-        source = kernel.evaluate(placed.inputs[""], form)
+    def forms_of_input(self, name: str, form: Form) -> Sequence[Form]:
+        return [form] if name == "" else [] if form == "integer" else ["float32"]
+
+    def trace(self, loaded: None, operands: Operands, form: Form) -> Evaluated:
+        source = operands["", form]
         if form == "integer":  # its formula also gets its value, which has the nodata
             return source
-        mask = kernel.evaluate(placed.inputs[self.mask_name], "float32")
+        mask = operands[self.mask_name, "float32"]
         removes: Any = isnan(mask.value)
         if self.is_condition:
             removes = logical_or(removes, equal(mask.value, 0.0))
@@ -78,7 +78,7 @@ class Masked(Stage):
             where(removes, math.nan, source.value), self._cases(source, mask, removes, removed)
         )
 
-    def in_float64(self, reference: ReferenceSide, spots: Spots, form: Form) -> Evaluated:
+    def in_float64(self, reference: Reference, spots: Spots, form: Form) -> Evaluated:
         source = reference.evaluate(self.source, spots.of_input(self.axes[""]), form)
         if form == "integer":
             return source
@@ -114,15 +114,8 @@ class Masked(Stage):
         inputs = {"values": recipe.node(self.source), "mask": recipe.node(self.mask)}
         return Node("area" if inputs["mask"].kind == "polygons" else "mask", settings, inputs)
 
-    def describe(self) -> str:
-        return self.source.describe()
-
     def map_inputs(self, change: Callable[[Stage], Stage]) -> Self:
         return replace(self, source=change(self.source), mask=change(self.mask))
-
-    @property
-    def is_computed(self) -> bool:
-        return True
 
     @property
     def case_warnings(self) -> Mapping[str, str]:

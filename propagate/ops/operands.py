@@ -142,7 +142,7 @@ def as_stored(array: xr.DataArray, opening: Opening, keys: FileSpec = NO_KEYS) -
         stage = replace(stage, label=stage.label._replace(units_by_user=True))
     if (mark := mark_of(array)) is None:
         return replace(stage, is_from_model=stage.is_from_model or has_name_of_model(array))
-    claimed = mark.stage
+    claimed = mark.tree() if mark.tree else None
     if claimed and claimed.frame.shape == array.shape and opening.can_fuse(claimed):
         claimed = labelled_like(claimed, field.frame, field.units)
         stage = replace(stage, claimed=claimed, is_as_returned=mark.is_of(array.data))

@@ -79,10 +79,19 @@ CHUNK_PIXELS = 2**21
 Picks: TypeAlias = range | tuple[int, ...]
 
 
+Region: TypeAlias = tuple[Picks, ...]
+"""Picks along each axis."""
+
+
+def region_of(window: Window) -> Region:
+    return tuple([range(part.start, part.stop) for part in window])
+
+
 def pick(picks: Picks, positions: Picks) -> Picks:
     """Those of the picks that are at these positions."""
     if isinstance(positions, range):
-        return picks[as_slice(positions)]
+        is_a_run = positions.step == 1 and positions
+        return picks[positions.start : positions.stop] if is_a_run else picks[as_slice(positions)]
     return as_picks([picks[position] for position in positions])
 
 

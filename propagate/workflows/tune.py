@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 
 from propagate.engine import tuned
-from propagate.engine.kernel import kernel_errors
+from propagate.engine.program import kernel_errors
 from propagate.engine.tuning import NO_TIME, Finding, Tuner
 from propagate.errors import PropagateError
 from propagate.executors.progress import progress_bar

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import propagate
-from propagate.engine import kernel
+from propagate.engine.program import Program
 from propagate.models.catalog import COMMANDS
 from propagate_cli.main import cli
 from tests.support import SCENE, command, finish, listing, packed_scene, start
@@ -139,11 +139,11 @@ def test_the_demo_replaces_no_file_of_the_users():
 
 
 def test_doctor_fails_when_the_self_test_does(monkeypatch):
-    real = kernel.compute
+    real = Program.compute
     monkeypatch.setattr("propagate_kernels.cuda.availability.why_unavailable", lambda: "as planted")
     assert "passed (full)" in command("doctor")
     monkeypatch.setattr(
-        kernel, "compute", lambda *args: (c := real(*args))._replace(arrays=[c.arrays[0] * 1.01])
+        Program, "compute", lambda *args: (c := real(*args))._replace(arrays=[c.arrays[0] * 1.01])
     )
     assert "failed at" in command("doctor", 1)
 

@@ -11,27 +11,28 @@ from hypothesis import strategies as st
 
 import propagate
 from propagate import PropagateError, VerificationError, calc, transmittance, verify
-from propagate.engine import kernel, reference
+from propagate.engine import reference
+from propagate.engine.program import Program
 from propagate.ops.formula.user import calc_model
 from tests.support import SCENE, command, listing, packed_scene, write
 
 
 def plant_in_inputs(monkeypatch, change):
-    real = kernel.compute
+    real = Program.compute
     monkeypatch.setattr(
-        kernel, "compute", lambda plan, blocks, *rest: real(plan, change(blocks), *rest)
+        Program, "compute", lambda self, blocks, *rest: real(self, change(blocks), *rest)
     )
 
 
 def plant_in_result(monkeypatch, change):
-    real = kernel.compute
+    real = Program.compute
 
     def faulty(*args):
         computed = real(*args)
         change(computed.arrays[-1])
         return computed
 
-    monkeypatch.setattr(kernel, "compute", faulty)
+    monkeypatch.setattr(Program, "compute", faulty)
 
 
 def with_encoding(block, **changes):

@@ -17,15 +17,17 @@ from hypothesis import strategies as st
 import propagate
 from propagate.engine import tuned, tuning
 from propagate.engine import tuning as oracle
+from propagate.engine.program import Program
 from propagate.engine.reference import Reference
 from propagate.job.planner import make_plan
 from propagate.models.catalog import MODELS
 from propagate.workflows import tune, usual_jobs
 from propagate_kernels import sweep
 from propagate_kernels.cache import KernelCache
+from propagate_kernels.calls import Call, Graph
 from propagate_kernels.cpu import compiler, launch
 from propagate_kernels.evaluation import evaluate
-from propagate_kernels.graph import F32, Node, argument
+from propagate_kernels.graph import F32, Expr, argument
 from propagate_kernels.shapes import LaunchShape
 from tests.support import SCENE, assert_same_bits, command, packed_scene, read, write
 
@@ -120,8 +122,8 @@ def test_a_winner_is_seated_and_later_runs_use_it_with_the_same_bits(
 @given(st.sampled_from(launch._SHAPES), st.integers(1, 200), st.sampled_from([1, -1, 2]))
 def test_every_cpu_shape_gives_the_defaults_bits_and_counts(shape, length, step):
     codes = np.random.default_rng(length).integers(0, 90, (3, length + 1), "u2")[:, 1:][:, ::step]
-    value = Node("exp", F32, (-argument(codes).to("i4").to(F32),))
-    run = partial(evaluate, [value], codes.shape, "cpu", counters=[value < 1e-9])
+    value = Expr("exp", F32, (-argument(codes).to("i4").to(F32),))
+    run = partial(evaluate, Call.of(Graph([value], {"tiny": value < 1e-9})), codes.shape, "cpu")
     found, usual = run(chooser=lambda choice: shape), run()
     assert_same_bits(found.arrays[0], usual.arrays[0])
     assert found.counts == usual.counts
@@ -216,7 +218,7 @@ def test_the_oracles_memory_does_not_grow_with_the_operands():
     def peak(shape):
         operands = {"kappa": np.full(shape, 3, ">u2"), "path": np.ones(shape[::-1], "u1").T}
         plan = make_plan(MODELS["transmittance"], operands, "cpu")
-        (found,) = tuning._launches(plan, plan.whole, [None]).values()
+        (found,) = tuning._launches(Program(plan, [None]), plan.whole).values()
         result = propagate.transmittance(**operands)
         tracemalloc.start()
         try:

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import propagate
 from propagate import PropagateError, PropagateWarning, VerificationError
-from propagate.engine import kernel
+from propagate.engine.program import Program
 from propagate.formats.gdal.reader import GdalSource
 from propagate.formats.netcdf import writer as netcdf
 from propagate.formats.zarr import writer as zarr
@@ -324,14 +324,14 @@ def test_a_variable_that_is_no_result_is_said_to_be_unchecked(results):
 
 
 def test_one_wrong_variable_stops_the_whole_dataset(results, monkeypatch):
-    real = kernel.compute
+    real = Program.compute
 
     def with_the_last_one_off(*args):
         found = real(*args)
         found.arrays[-1] *= 1.01
         return found
 
-    monkeypatch.setattr(kernel, "compute", with_the_last_one_off)
+    monkeypatch.setattr(Program, "compute", with_the_last_one_off)
     with pytest.raises(VerificationError):
         propagate.save(results[0], "t.zarr")
     with pytest.raises(PropagateError, match="a Dataset goes into"):

@@ -96,7 +96,9 @@ def test_any_window_of_any_layout_equals_gdals(layout, blank):
 def test_differences_of_64_bit_samples(width):
     data = np.random.default_rng(0).integers(0, 2**64, (3, width, 1), "u8")
     out = np.empty_like(data)
-    predictors.undo_differences(np.diff(data, axis=1, prepend=np.uint64(0)), out)
+    predictors.undoing_differences(8, data.shape[1], data.shape[2])(
+        np.diff(data, axis=1, prepend=np.uint64(0)), out
+    )
     np.testing.assert_array_equal(out, data)
 
 

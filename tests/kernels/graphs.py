@@ -2,9 +2,11 @@
 
 import numpy as np
 
+from propagate.numerics.encoding import Encoding
+from propagate_kernels.calls import Call, Graph
 from propagate_kernels.evaluation import evaluate
-from propagate_kernels.graph import F32, Node, argument
-from propagate_kernels.quantization import Quantization, dequantize
+from propagate_kernels.graph import F32, Expr, argument
+from propagate_kernels.quantization import Coded
 
 DTYPES = ["?", "u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f2", "f4", "f8", "g"]
 EDGES = np.array(
@@ -31,11 +33,27 @@ EDGES = np.concatenate([EDGES, -EDGES])
 
 
 def run(node, shape, backend="cpu"):
-    return evaluate([node], shape, backend).arrays[0]
+    return evaluated([node], shape, backend).arrays[0]
+
+
+def evaluated(outputs, shape, backend="cpu", counters=()):
+    return evaluate(Call.of(Graph(outputs, dict(enumerate(counters)))), shape, backend)
+
+
+def with_arguments(inputs):
+    """Nested tuples with each array as an argument that holds it."""
+    if isinstance(inputs, tuple):
+        return tuple.__new__(type(inputs), map(with_arguments, inputs))
+    return argument(inputs) if hasattr(inputs, "dtype") else inputs
+
+
+def decoded(codes, encoding, dtype=F32, mask=None):
+    with np.errstate(over="ignore"):
+        return with_arguments(Coded.of(codes, mask, encoding, dtype)).traced()
 
 
 def exp(node):
-    return Node("exp", F32, (node,))
+    return Expr("exp", F32, (node,))
 
 
 def sample(dtype, shape, seed=0):
@@ -54,8 +72,8 @@ def sample(dtype, shape, seed=0):
 
 def attenuation(x, y, backend="cpu", scale=0.01, offset=0.0):
     """exp(-2·x·y) of two packed inputs, in which the code 7 is nodata."""
-    first, _ = dequantize(x, None, Quantization(scale, offset, ((7, 7),)))
-    second, _ = dequantize(y, None, Quantization(0.2, masked=((7, 7),)))
+    first = decoded(x, Encoding(scale, offset, ((7, 7),)))
+    second = decoded(y, Encoding(0.2, masked=((7, 7),)))
     return run(exp(first * -2.0 * second), np.broadcast_shapes(x.shape, y.shape), backend)
 
 

@@ -11,14 +11,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
+from propagate.numerics.encoding import Encoding
 from propagate_kernels.cache import KernelCache
 from propagate_kernels.cpu import compiler
 from propagate_kernels.cpu.emitter import Access, emit
 from propagate_kernels.cpu.launch import CpuDevice
 from propagate_kernels.elementary import FUNCTIONS, lower
-from propagate_kernels.graph import F32, F64, Node, argument, flatten
-from propagate_kernels.quantization import Quantization, dequantize, quantize
-from tests.kernels.graphs import DTYPES, attenuation, run, sample
+from propagate_kernels.graph import F32, F64, Expr, argument, flatten
+from propagate_kernels.quantization import quantize
+from tests.kernels.graphs import DTYPES, attenuation, decoded, run, sample
 from tests.support import assert_same_bits
 
 VIEWS = {
@@ -91,11 +92,11 @@ def test_sums_and_quotients_keep_subnormals():
 def test_other_processors_need_no_outside_symbol_but_fmaf(triple, cpu):
     outputs = []
     for dtype in DTYPES:
-        value, _ = dequantize(np.zeros(1, dtype), None, Quantization(masked=((1, 2),)))
-        wide, _ = dequantize(np.zeros(1, dtype), None, Quantization(2, 3), F64)
+        value = decoded(np.zeros(1, dtype), Encoding(masked=((1, 2),)))
+        wide = decoded(np.zeros(1, dtype), Encoding(2, 3), F64)
         outputs += [(value / value).sqrt(), -abs(wide / wide).sqrt()]
     outputs += [
-        Node(name, F32, (outputs[0],) * (1 + (name in ("power", "arctan2")))) for name in FUNCTIONS
+        Expr(name, F32, (outputs[0],) * (1 + (name in ("power", "arctan2")))) for name in FUNCTIONS
     ]
     code, saturated = quantize(outputs[0], "u2", 1.0, 0.0, (0, 9), 10)
     program = lower(flatten([*outputs, code], [saturated])[0])

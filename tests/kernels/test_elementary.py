@@ -3,7 +3,7 @@ import pytest
 
 from benchmarks.accuracy import arctan2_error, power_error, ulp_error, worst_error
 from propagate.numerics.functions import FUNCTIONS
-from propagate_kernels.graph import F32, Node, argument
+from propagate_kernels.graph import F32, Expr, argument
 from propagate_kernels.tracing import Traced
 from tests.kernels.graphs import EDGES, exp, run
 from tests.support import assert_same_bits
@@ -70,7 +70,7 @@ def test_the_error_measure_sees_wrong_values():
 def test_edge_values_follow_ieee(name):
     with np.errstate(all="ignore"):
         exact = getattr(np, name)(EDGES.astype(float))
-    result = run(Node(name, F32, (argument(EDGES),)), EDGES.shape)
+    result = run(Expr(name, F32, (argument(EDGES),)), EDGES.shape)
     assert ulp_error(result, exact).max() <= ULP_BOUNDS[name]
 
 
@@ -79,12 +79,12 @@ def test_power_follows_c_for_zeros_negatives_and_infinities():
     x, y = np.meshgrid(values, values)
     with np.errstate(all="ignore"):
         exact = x.astype(float) ** y
-    assert ulp_error(run(Node("power", F32, (argument(x), argument(y))), x.shape), exact).max() <= 2
+    assert ulp_error(run(Expr("power", F32, (argument(x), argument(y))), x.shape), exact).max() <= 2
 
 
 def test_an_angle_too_large_to_resolve_is_nan():
     x = np.array([2.0**20, 2.0**20 + 1, np.inf], "f4")
-    assert np.isnan(run(Node("sin", F32, (argument(x),)), x.shape)).tolist() == [False, True, True]
+    assert np.isnan(run(Expr("sin", F32, (argument(x),)), x.shape)).tolist() == [False, True, True]
 
 
 def test_a_float64_exponent_loses_nothing_to_its_size():

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 import propagate
-from propagate_kernels.evaluation import evaluate
 from propagate_kernels.graph import F32, F64, argument
-from tests.kernels.graphs import EDGES, attenuation, composed, exp, run, triples
+from tests.kernels.graphs import EDGES, attenuation, composed, evaluated, exp, run, triples
 from tests.support import assert_same_bits
 
 
@@ -41,12 +40,12 @@ def test_a_product_and_a_sum_are_not_contracted():
 def test_one_kernel_gives_several_outputs_and_counts():
     x = np.arange(-50, 51, dtype="f4")
     node = argument(x)
-    (doubled, halved), counts, _ = evaluate(
+    (doubled, halved), counts, _ = evaluated(
         [node * 2.0, node / 2.0], x.shape, "cpu", counters=[node < 0.0, node > 40.0]
     )
     assert_same_bits(doubled, x * 2)
     assert_same_bits(halved, x / 2)
-    assert counts == [50, 10]
+    assert counts == {0: 50, 1: 10}
 
 
 def test_the_output_is_the_only_array_that_is_made():

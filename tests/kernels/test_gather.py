@@ -3,11 +3,21 @@
 import numpy as np
 import pytest
 
-from propagate_kernels.cpu.sums import add_in_order
-from propagate_kernels.evaluation import evaluate
-from propagate_kernels.graph import argument, gather, table
-from propagate_kernels.interpolation import Cell, whole_number
+from propagate_kernels.calls import Graph
+from propagate_kernels.cpu.launch import update_in_order
+from propagate_kernels.graph import Expr, Table, argument, gather
+from propagate_kernels.interpolation import Cell
+from tests.kernels.graphs import evaluated
 from tests.support import assert_same_bits
+
+
+def table(array):
+    entries = Table.of(array)
+    return Expr("table", entries.dtype.str[1:], payload=entries)
+
+
+def whole_number(number):
+    return argument(np.int32(number))
 
 
 @pytest.fixture(params=["cpu", "cuda"])
@@ -21,7 +31,7 @@ def backend(request):
 def test_any_index_gives_an_entry_of_the_table(backend, dtype):
     entries = np.arange(1, 101).astype(dtype)
     index = np.array([*range(100), -1, 100, 101, 2**31 - 1, -(2**31), 2**20, -(2**20)], "i4")
-    (found,) = evaluate([gather(table(entries), argument(index))], index.shape, backend).arrays
+    (found,) = evaluated([gather(table(entries), argument(index))], index.shape, backend).arrays
     assert found.tolist() == [*range(1, 101), *[100] * 7]
 
 
@@ -34,14 +44,20 @@ def test_no_position_leads_outside_the_window(backend, cycle):
     wild = [np.nan, np.inf, -np.inf, 1e300, -1e300, 2.0**31, 2.0**32 + 3, -(2.0**31), 2.0**52]
     random = np.random.default_rng(0)
     positions = np.array([*wild, *random.uniform(-20, 30, 40), *random.normal(0, 1e10, 20)])
-    row = Cell.at(argument(positions[:, None]), 1e-6, 3, 10)
-    column = Cell.at(argument(positions), 1e-6, -2, 12, cycle)
+    row = Cell.at(argument(positions[:, None]), 1e-6, whole_number(3), whole_number(9), None)
+    column = Cell.at(
+        argument(positions),
+        1e-6,
+        whole_number(-2),
+        whole_number(11),
+        whole_number(cycle) if cycle else None,
+    )
     taps = [
         gather(table(window), down * whole_number(12) + across)
         for down in (row.own, row.neighbour)
         for across in (column.own, column.neighbour)
     ]
-    found = np.array(evaluate(taps, (len(positions),) * 2, backend).arrays)
+    found = np.array(evaluated(taps, (len(positions),) * 2, backend).arrays)
     assert np.isin(found, window).all()
     assert len(np.unique(found)) > 40
 
@@ -55,5 +71,5 @@ def test_a_table_with_no_entry_is_refused():
 def test_running_sums_keep_their_order_at_any_width(width):
     terms = np.random.default_rng(0).lognormal(0, 9, (2, 50, width))
     totals = np.zeros((2, width))
-    add_in_order([totals], [argument(terms)], 50)
+    update_in_order([totals], 50, lambda so_far, term: Graph([so_far[0] + term]), terms)
     assert_same_bits(totals, np.cumsum(terms, axis=1)[:, -1])

@@ -4,16 +4,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.accuracy import ulp_error
+from propagate.numerics.encoding import Encoding
 from propagate_kernels.errors import KernelError
-from propagate_kernels.evaluation import evaluate
 from propagate_kernels.graph import argument
-from propagate_kernels.quantization import Quantization, dequantize, quantize
+from propagate_kernels.quantization import quantize
+from tests.kernels import graphs
 from tests.kernels.graphs import DTYPES, run, sample
 from tests.support import assert_same_bits
 
 
 def decoded(codes, mask=None, **quantization):
-    return run(dequantize(codes, mask, Quantization(**quantization))[0], codes.shape)
+    return run(graphs.decoded(codes, Encoding(**quantization), mask=mask), codes.shape)
 
 
 def every_code(dtype):
@@ -73,7 +74,8 @@ def test_complex_codes_are_refused():
 def test_packing_rounds_to_nearest_and_saturates(values):
     values = np.array(values, "f4")
     code, saturated = quantize(argument(values), "i2", 0.5, 3.0, (-32767, 32767), -32768)
-    (codes,), (count,), _ = evaluate([code], values.shape, "cpu", counters=[saturated])
+    (codes,), counts, _ = graphs.evaluated([code], values.shape, counters=[saturated])
+    count = counts[0]
     with np.errstate(invalid="ignore"):
         exact = (values.astype(float) - 3) / 0.5
     np.testing.assert_array_equal(

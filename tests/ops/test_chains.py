@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import propagate
 from propagate import VerificationError, attenuate, boltzmann, calc, column, transmittance
-from propagate.engine import chunks, kernel
+from propagate.engine import chunks, program
 from propagate.engine.plan import Plan
 from propagate.ops.formula.stage import FormulaStage
 from tests.support import assert_close, assert_same_bits, command, packed_scene, read, write
@@ -126,8 +126,8 @@ def three_models(**options):
 
 def test_a_chunk_of_a_chain_is_one_launch_on_stored_codes(monkeypatch):
     packed_scene()
-    launches, real = [], kernel.evaluate
-    monkeypatch.setattr(kernel, "evaluate", lambda *a, **k: launches.append(a) or real(*a, **k))
+    launches, real = [], program.evaluate
+    monkeypatch.setattr(program, "evaluate", lambda *a, **k: launches.append(a) or real(*a, **k))
     report = propagate.save(three_models(), "o.tif")
     assert len(launches) == 1
     assert "uint16" in report.inputs["background.kappa"]
@@ -143,7 +143,7 @@ def test_a_chunk_of_a_chain_is_one_launch_on_the_gpu(simulated):
 
 
 def halve_the_first_model(monkeypatch):
-    real = FormulaStage.for_kernel
+    real = FormulaStage.trace
 
     def faulty(self, *args):
         found = real(self, *args)
@@ -151,7 +151,7 @@ def halve_the_first_model(monkeypatch):
             found._replace(value=found.value * 0.5) if self.label.name == "transmittance" else found
         )
 
-    monkeypatch.setattr(FormulaStage, "for_kernel", faulty)
+    monkeypatch.setattr(FormulaStage, "trace", faulty)
 
 
 @pytest.mark.parametrize("verify", ["sample", "full"])

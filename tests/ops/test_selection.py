@@ -162,7 +162,7 @@ def test_a_window_that_is_off_by_one_fails_verification(monkeypatch, source, ind
         ((name, inner),) = real(self, placement).items()
         dims, axis = list(inner.dims), list(SHAPE).index(*index)
         dims[axis] = dims[axis]._replace(picks=tuple(k + 1 for k in dims[axis].picks))
-        return {name: inner._replace(dims=tuple(dims))}
+        return {name: inner.with_dims(dims)}
 
     monkeypatch.setattr(Selection, "place_inputs", off_by_one)
     with pytest.raises(VerificationError):

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from propagate.engine import kernel
+from propagate.engine.program import Program
 from propagate_pipelines import run_batch
 from tests.support import assert_close, command, listing, read, write
 
@@ -103,9 +103,9 @@ def test_one_bad_scene_does_not_stop_the_rest():
 
 
 def test_a_failed_verification_exits_3(monkeypatch):
-    real = kernel.compute
+    real = Program.compute
     monkeypatch.setattr(
-        kernel, "compute", lambda *args: (c := real(*args))._replace(arrays=[c.arrays[0] * 2])
+        Program, "compute", lambda *args: (c := real(*args))._replace(arrays=[c.arrays[0] * 2])
     )
     assert "verification failed" in command("batch job/job.toml", 3)
     assert listing("job/out") == []

@@ -11,7 +11,7 @@ import rasterio
 import rasterio.shutil
 
 import propagate
-from propagate.engine import kernel
+from propagate.engine.program import Program
 from propagate.formats.geotiff import writer as geotiff
 from propagate.storage import draft
 from tests.support import (
@@ -123,7 +123,7 @@ def test_a_full_disk_is_named(earlier, output):
 
 
 def test_an_unwritable_folder_is_found_before_computing(earlier, monkeypatch):
-    monkeypatch.delattr(kernel, "compute")
+    monkeypatch.delattr(Program, "compute")
     assert "folder does not exist" in command(f"{SCENE} -o absent/t.tif", 1)
     assert "folder does not exist" in command(f"{SCENE} -o u.tif --report absent/r.json", 1)
     monkeypatch.setattr(os, "access", lambda *args: False)  # root may write anywhere

@@ -9,11 +9,10 @@ import functools
 import platform
 import sys
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from array import array
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from propagate_kernels.cache import KernelCache
 from propagate_kernels.errors import KernelError
@@ -73,9 +72,9 @@ def _swapper() -> tuple[Callable[[int], int], int]:
     kernel = compiled(source, lambda lanes: source)
 
     def swap(mode: int) -> int:
-        modes = np.array([mode, 0], np.int64)
-        kernel.function(modes.ctypes.data)
-        return int(modes[1])
+        modes = array("q", [mode, 0])
+        kernel.function(modes.buffer_info()[0])
+        return modes[1]
 
     return swap, usual_mode
 
@@ -85,13 +84,15 @@ class Kernel(NamedTuple):
     engine: object
     """Owns the machine code, which is freed with the function."""
 
-    def __call__(self, table_address: int) -> None:
-        """Run it on a table of int64 arguments. ctypes releases the GIL for the call."""
-        if not flushes_subnormals():
-            self.function(table_address)
-            return
-        with with_subnormals():
-            self.function(table_address)
+    def __call__(self, words: Sequence[int]) -> Sequence[int]:
+        """Run it on a table of int64, and give that table. ctypes releases the GIL for the call."""
+        table = array("q", words)
+        if sys.float_info.min / 2 * 2 == sys.float_info.min:
+            self.function(table.buffer_info()[0])
+        else:
+            with with_subnormals():
+                self.function(table.buffer_info()[0])
+        return table
 
 
 _compiled: KernelCache[Kernel] = KernelCache()

@@ -1,4 +1,4 @@
-"""A program as LLVM IR with explicit vectors, which needs no optimiser passes.
+"""A listing as LLVM IR with explicit vectors, which needs no optimiser passes.
 
 The function takes a layout in int64: the loop's shape; each operand's address and strides in
 bytes, arguments first; then the counters. A table has its last index in place of its last stride.
@@ -7,15 +7,16 @@ time, so that it never touches memory past a row.
 """
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from propagate_kernels.graph import BOOL, Program, Step
+from propagate_kernels.graph import BOOL, Instruction, Listing
 
 
 class Access(NamedTuple):
     """How an operand lies along a row."""
 
-    pattern: Literal["contiguous", "uniform", "strided", "table"]
+    pattern: str
+    """contiguous, uniform, strided or table."""
     swapped: bool = False
     """Whether its bytes are in the other order than the machine's."""
 
@@ -30,10 +31,10 @@ _COMPARISONS = {
 
 
 def emit(
-    program: Program, accesses: Sequence[Access], ndim: int, lanes: int, unroll: int = 1
+    listing: Listing, accesses: Sequence[Access], ndim: int, lanes: int, unroll: int = 1
 ) -> str:
-    """The IR of `void kernel(int64 *layout)` for a lowered program. Both counts are powers of 2."""
-    return _Emitter(program, accesses, ndim).module(lanes, unroll)
+    """The IR of `void kernel(int64 *layout)` for a lowered listing. Both counts are powers of 2."""
+    return _Emitter(listing, accesses, ndim).module(lanes, unroll)
 
 
 def _element(dtype: str) -> str:
@@ -52,8 +53,8 @@ def _conversion(source: str, target: str) -> str:
 class _Emitter:
     """Writes the IR line by line. Most methods give the name of the register with their result."""
 
-    def __init__(self, program: Program, accesses: Sequence[Access], ndim: int) -> None:
-        self.program, self.accesses, self.ndim = program, accesses, ndim
+    def __init__(self, listing: Listing, accesses: Sequence[Access], ndim: int) -> None:
+        self.listing, self.accesses, self.ndim = listing, accesses, ndim
         self.lines: list[str] = []
         self.declarations: set[str] = set()
         self.lanes = 1
@@ -132,7 +133,7 @@ class _Emitter:
                 self.advance(row, index, strides[axis])
                 for row, strides in zip(self.rows, self.strides, strict=True)
             ]
-        for operand, dtype in enumerate(self.program.argument_dtypes):
+        for operand, dtype in enumerate(self.listing.argument_dtypes):
             if self.accesses[operand].pattern == "uniform":
                 load = f"load {_element(dtype)}, ptr {self.rows[operand]}, align 1"
                 self.uniforms[operand] = self.let(load)
@@ -157,24 +158,24 @@ class _Emitter:
     def vectors(self, columns: Sequence[str]) -> None:
         """Compute a vector at each column. Their steps alternate, to hide each other's latency."""
         computed: dict[str, list[str]] = {column: [] for column in columns}
-        for step in self.program.steps:
+        for step in self.listing.steps:
             for column, values in computed.items():
                 values.append(self.value_of(step, values, column))
-        first_output = len(self.accesses) - len(self.program.outputs)
+        first_output = len(self.accesses) - len(self.listing.outputs)
         first_counter = self.start_of(len(self.accesses))
         for column, values in computed.items():
-            for operand, position in enumerate(self.program.outputs, first_output):
-                self.store(operand, self.program.steps[position].dtype, column, values[position])
-            for index, position in enumerate(self.program.counters, first_counter):
+            for operand, position in enumerate(self.listing.outputs, first_output):
+                self.store(operand, self.listing.steps[position].dtype, column, values[position])
+            for index, position in enumerate(self.listing.counters, first_counter):
                 self.count(index, values[position])
 
-    def value_of(self, step: Step, earlier: Sequence[str], column: str) -> str:
+    def value_of(self, step: Instruction, earlier: Sequence[str], column: str) -> str:
         if step.op == "argument":
             return self.load(step.literal, step.dtype, column)
         if step.op == "table":
             return ""  # only a gather reads it
         if step.op == "gather":
-            operand = self.program.steps[step.args[0]].literal
+            operand = self.listing.steps[step.args[0]].literal
             return self.gather(operand, step.dtype, earlier[step.args[1]])
         return self.compute(step, [earlier[arg] for arg in step.args])
 
@@ -240,7 +241,7 @@ class _Emitter:
         total = self.let(f"add i64 {self.entry(index)}, {found}")
         self.lines.append(f"  store i64 {total}, ptr {self.slot(index)}")
 
-    def compute(self, step: Step, args: Sequence[str]) -> str:
+    def compute(self, step: Instruction, args: Sequence[str]) -> str:
         op, result = step.op, self.vector(step.dtype)
         if op == "constant":
             bits = BOOL if step.dtype == BOOL else f"u{step.dtype[1]}"
@@ -254,7 +255,7 @@ class _Emitter:
                 f"{_INTRINSICS[op]}.v{self.lanes}f{8 * int(step.dtype[1])}", result, args
             )
 
-        source = self.program.steps[step.args[0]].dtype
+        source = self.listing.steps[step.args[0]].dtype
         operands = f"{self.vector(source)} {', '.join(args)}"
         if op in ("convert", "view"):
             cast = "bitcast" if op == "view" else _conversion(source, step.dtype)

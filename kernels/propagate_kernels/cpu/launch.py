@@ -1,15 +1,16 @@
-"""Run a program over NumPy arrays of any shape, stride and byte order, without copying them."""
+"""Run a listing over NumPy arrays of any shape, stride and byte order, without copying them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
+from propagate_kernels.calls import Call, Graph, call_for
 from propagate_kernels.cpu.compiler import compiled, compiler_version, host
 from propagate_kernels.cpu.emitter import Access, emit
 from propagate_kernels.device import to_host
 from propagate_kernels.elementary import lower
-from propagate_kernels.graph import Array, Node, Program, Table, flatten
+from propagate_kernels.graph import Array, DeviceArray, Listing, Slot, Table
 from propagate_kernels.shapes import Choice, Chooser, LaunchShape
 
 _USUAL_NDIM = 3  # shorter loop nests are padded to this, so that they share a compilation
@@ -21,11 +22,17 @@ _SHAPES = tuple(
     if 8 <= lanes * unroll <= 64
 )
 
+_ACCESSES = {
+    (pattern, swapped): Access(pattern, swapped)
+    for pattern in ("contiguous", "uniform", "strided", "table")
+    for swapped in (False, True)
+}
+
 Axis = tuple[int, list[int]]
 """One loop: its length, and each operand's stride in bytes."""
 
-_Signature = tuple[Program, tuple[Access, ...], int]
-"""What decides a kernel's code: the program, how each operand lies, and the number of loops."""
+_Signature = tuple[Listing, tuple[Access, ...], int]
+"""What decides a kernel's code: the listing, how each operand lies, and the number of loops."""
 
 
 class CpuDevice:
@@ -39,8 +46,8 @@ class CpuDevice:
     def session(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def load(self, array: Array) -> Array:
-        return to_host(array)
+    def load_all(self, arrays: Sequence[DeviceArray]) -> list[DeviceArray]:
+        return [one if isinstance(one, np.ndarray | Table) else to_host(one) for one in arrays]
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> Array:
         return np.empty(shape, dtype)
@@ -48,37 +55,58 @@ class CpuDevice:
     def fetch(self, array: Array) -> Array:
         return array
 
-    def launch(self, program: Program, args: Sequence[Array], outs: Sequence[Array]) -> list[int]:
+    def launch(self, listing: Listing, args: Sequence[Array], outs: Sequence[Array]) -> list[int]:
         if outs[0].size == 0:
-            return [0] * len(program.counters)
+            return [0] * len(listing.counters)
         operands = [*args, *outs]
         loops = _merged(loops_over(operands, outs[0].shape))
-        return run_loops(program, operands, loops, self._chooser)
+        return run_loops(listing, operands, loops, self._chooser)
 
-    def choice_for(self, program: Program, args: Sequence[Array], outs: Sequence[Array]) -> Choice:
+    def choice_for(self, listing: Listing, args: Sequence[Array], outs: Sequence[Array]) -> Choice:
         operands = [*args, *outs]
         loops = _merged(loops_over(operands, outs[0].shape))
-        return _choice(_laid_out(program, operands, loops)[0])
+        return _choice(_laid_out(listing, operands, loops)[0])
 
     def wait(self) -> None:
         """A launch has ended when it returns."""
 
 
-def compute_into(outs: Sequence[Array], outputs: Sequence[Node]) -> None:
-    """Fill `outs` with the values of a graph whose arguments are all plain host arrays."""
-    program, arguments = flatten(outputs)
-    CpuDevice().launch(program, [node.payload for node in arguments], outs)
+def compute_into(outs: Sequence[Array], trace: Callable[..., Graph], *inputs: object) -> None:
+    """Fill `outs` with the outputs of `trace(*inputs)`, whose arrays are all on the host."""
+    call = call_for(trace, inputs)
+    CpuDevice().launch(call.listing, _arguments_of(call), outs)
 
 
-def loops_over(operands: Sequence[Array | Table], shape: tuple[int, ...]) -> list[Axis]:
+def update_in_order(
+    states: Sequence[Array], count: int, update: Callable[..., Graph], *inputs: object
+) -> None:
+    """Replace each entry of the states `count` times, by the outputs of `update(states, *inputs)`.
+
+    The inputs' arrays broadcast to the states' shape, with that count before the last axis.
+    """
+    running = tuple([state[..., None, :] for state in states])
+    *outer, _, last = running[0].shape
+    if running[0].size and count:
+        call = call_for(update, (running, *inputs))
+        operands = [*_arguments_of(call), *running]
+        run_loops(call.listing, operands, loops_over(operands, (*outer, count, last)))
+
+
+def _arguments_of(call: Call) -> list[Array]:
+    data = [argument.payload for argument in call.arguments]
+    return [call.arrays[one.position] if isinstance(one, Slot) else one for one in data]
+
+
+def loops_over(operands: Sequence[DeviceArray], shape: tuple[int, ...]) -> list[Axis]:
     """A loop for each axis of a shape, against which the operands broadcast."""
-    strides = [
-        np.broadcast_to(one, shape).strides
-        if one.ndim and not isinstance(one, Table)
-        else (0,) * len(shape)
-        for one in operands
-    ]
-    return [(length, [one[axis] for one in strides]) for axis, length in enumerate(shape)]
+    loops = [(length, [0] * len(operands)) for length in shape]
+    for number, operand in enumerate(operands):
+        for axis in range(-operand.ndim, 0):
+            if operand.shape[axis] == shape[axis]:
+                loops[axis][1][number] = operand.strides[axis]
+            elif operand.shape[axis] != 1:
+                raise ValueError(f"cannot broadcast {operand.shape} to {shape}")
+    return loops
 
 
 def _merged(loops: Sequence[Axis]) -> list[Axis]:
@@ -96,15 +124,23 @@ def _merged(loops: Sequence[Axis]) -> list[Axis]:
 
 
 def _laid_out(
-    program: Program, operands: Sequence[Array | Table], loops: list[Axis]
-) -> tuple[_Signature, list[Array | Table], list[Axis]]:
-    """The kernel's signature, the operands as arrays, and the loops as they are padded for it."""
+    listing: Listing, operands: Sequence[DeviceArray], loops: list[Axis]
+) -> tuple[_Signature, list[int]]:
+    """The kernel's signature, and the layout that it is called with; see `emit`."""
     padding: list[Axis] = [(1, [0] * len(operands))] * (_USUAL_NDIM - len(loops))
-    axes = padding + loops
-    arrays = [one if isinstance(one, Table) else np.asarray(one) for one in operands]
-    _, row_strides = axes[-1]
-    accesses = tuple(map(_access, arrays, row_strides))
-    return (program, accesses, len(axes)), arrays, axes
+    lengths, strides_by_axis = zip(*padding, *loops, strict=True)
+    layout, accesses = list(lengths), []
+    for operand, strides in zip(operands, zip(*strides_by_axis, strict=True), strict=True):
+        if isinstance(operand, Table):
+            operand, strides = operand.entries, (*strides[:-1], operand.entries.size - 1)
+            pattern = "table"
+        elif strides[-1] == operand.itemsize:
+            pattern = "contiguous"
+        else:
+            pattern = "strided" if strides[-1] else "uniform"
+        accesses.append(_ACCESSES[pattern, not operand.dtype.isnative])
+        layout += operand.__array_interface__["data"][0], *strides
+    return (listing, tuple(accesses), len(lengths)), layout
 
 
 def _choice(signature: _Signature) -> Choice:
@@ -115,32 +151,16 @@ def _choice(signature: _Signature) -> Choice:
 
 
 def run_loops(
-    program: Program,
+    listing: Listing,
     operands: Sequence[Array | Table],
     loops: list[Axis],
     chooser: Chooser | None = None,
 ) -> list[int]:
-    """The last loop is vectorised, and the others run in order. Gives the program's counts."""
-    signature, arrays, axes = _laid_out(program, operands, loops)
-    shape = chooser(_choice(signature)) if chooser else LaunchShape(host().lanes, 1)
+    """The last loop is vectorised, and the others run in order. Gives the listing's counts."""
+    # A NumPy scalar has no address that lasts.
+    operands = [np.asarray(one) if isinstance(one, np.generic) else one for one in operands]
+    signature, layout = _laid_out(listing, operands, loops)
+    shape = chooser(_choice(signature)) if chooser else (host().lanes, 1)
     _, accesses, ndim = signature
-    kernel = compiled((signature, shape), lambda _: emit(lower(program), accesses, ndim, *shape))
-    entries = [length for length, _ in axes]
-    for index, array in enumerate(arrays):
-        strides = [steps[index] for _, steps in axes]
-        if isinstance(array, Table):
-            entries += [array.entries.ctypes.data, *strides[:-1], array.entries.size - 1]
-        else:
-            entries += [array.ctypes.data, *strides]
-    layout = np.array(entries + [0] * len(program.counters), np.int64)
-    kernel(layout.ctypes.data)
-    return [int(count) for count in layout[len(entries) :]]
-
-
-def _access(operand: Array | Table, stride: int) -> Access:
-    if isinstance(operand, Table):
-        return Access("table")
-    swapped = not operand.dtype.isnative
-    if stride == operand.itemsize:
-        return Access("contiguous", swapped)
-    return Access("strided" if stride else "uniform", swapped)
+    kernel = compiled((signature, shape), lambda _: emit(lower(listing), accesses, ndim, *shape))
+    return list(kernel(layout + [0] * len(listing.counters))[len(layout) :])

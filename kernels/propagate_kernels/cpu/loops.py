@@ -191,8 +191,7 @@ def compiled_loops(write: Callable[..., None]) -> Callable[..., None]:
     def run(*arguments: Any, **constants: Hashable) -> None:
         signature = write, tuple(map(_signature_of, arguments)), tuple(constants.items())
         kernel = compiled(signature, lambda _: _source(write, arguments, constants), optimised=True)
-        table = np.array([word for one in arguments for word in _words(one)], np.int64)
-        kernel(table.ctypes.data)
+        kernel([word for one in arguments for word in _words(one)])
 
     return run
 

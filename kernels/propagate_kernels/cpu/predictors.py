@@ -5,10 +5,12 @@ row stride in bytes, then the target's.
 """
 
 from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from propagate_kernels.cpu.compiler import compiled
+from propagate_kernels.cpu.compiler import Kernel, compiled
 from propagate_kernels.cpu.launch import compute_into
 from propagate_kernels.cpu.shuffle import words_from
 from propagate_kernels.graph import Array
@@ -57,42 +59,46 @@ done:
 """
 
 
-def apply(tile: Array, out: Array) -> None:
-    """Write a 2-D tile's bytes into `out`, under predictor 3 for floats and 2 for integers."""
-    if tile.shape[1] % _LANES or out.nbytes != tile.nbytes or not out.flags.c_contiguous:
-        raise ValueError(f"cannot predict a tile of shape {tile.shape} into {out.nbytes} bytes")
-    source = _byte_planes if tile.dtype.kind == "f" else _differences
-    _run(source, (tile.itemsize,), tile, out.view(tile.dtype).reshape(tile.shape))
+Predict = Callable[[Array, Array], None]
+"""Reads a tile, and writes into another array of its shape."""
 
 
-def undo_differences(tile: Array, out: Array) -> None:
-    """Undo predictor 2 into `out`. Both arrays are rows, columns and samples."""
-    if tile.shape[2] == 1 and tile.shape[1] % _LANES == 0:
-        _run(_vector_sums, (tile.itemsize,), tile, out)
-    else:
-        _run(_running_sums, (tile.itemsize, tile.shape[2]), tile, out)
+def applying(dtype: np.dtype[Any], width: int) -> Predict:
+    """Predictor 3 for floats and 2 for integers, for tiles of rows and columns."""
+    if width % _LANES:
+        raise ValueError(f"cannot predict a tile that is {width} wide")
+    return _on_rows(_byte_planes if dtype.kind == "f" else _differences, dtype.itemsize)
+
+
+def undoing_differences(size: int, width: int, samples: int) -> Predict:
+    """The inverse of predictor 2, for tiles of rows, columns and samples of `size` bytes."""
+    if samples == 1 and width % _LANES == 0:
+        return _on_rows(_vector_sums, size)
+    return _on_rows(_running_sums, size, samples)
 
 
 def undo_byte_planes(tile: Array, out: Array) -> None:
-    """Undo predictor 3 into `out`. Both arrays are rows, columns and a single sample."""
+    """The inverse of predictor 3, for tiles of rows, columns and a single sample."""
     rows, width, _ = tile.shape
     size, differences = tile.itemsize, tile.view("u1").reshape(rows, -1, 1)
     summed = np.empty_like(differences)
-    undo_differences(differences, summed)
-    planes = summed.reshape(rows, size, width)[:, ::-1]
-    compute_into([out[..., 0].view(f"u{size}")], [words_from([planes[:, k] for k in range(size)])])
+    undoing_differences(1, size * width, 1)(differences, summed)
+    planes = summed.reshape(rows, size, width).swapaxes(0, 1)[::-1]
+    compute_into([out[..., 0].view(f"u{size}")], words_from, *planes)
 
 
-def _run(source: Callable[..., str], variant: tuple[int, ...], array: Array, out: Array) -> None:
-    """Run the kernel whose IR is `source(*variant)` over the rows of `array`, into `out`."""
-    if not array[0].flags.c_contiguous:
-        array = np.ascontiguousarray(array)
-    if (array.shape, array.itemsize) != (out.shape, out.itemsize) or not out[0].flags.c_contiguous:
-        raise ValueError(f"cannot write rows of shape {array.shape} into {out.shape}")
-    kernel = compiled((source, variant), lambda lanes: source(*variant))
-    places = array.ctypes.data, array.strides[0], out.ctypes.data, out.strides[0]
-    table = np.array([*array.shape[:2], *places], np.int64)
-    kernel(table.ctypes.data)
+def _on_rows(source: Callable[..., str], *variant: int) -> Predict:
+    """The kernel whose IR is `source(*variant)`."""
+    return partial(_run, compiled((source, variant), lambda lanes: source(*variant)))
+
+
+def _run(kernel: Kernel, tile: Array, out: Array) -> None:
+    if not tile[0].flags.c_contiguous:
+        tile = np.ascontiguousarray(tile)
+    if (tile.shape, tile.itemsize) != (out.shape, out.itemsize) or not out[0].flags.c_contiguous:
+        raise ValueError(f"cannot write rows of shape {tile.shape} into {out.shape}")
+    source, target = tile.__array_interface__["data"][0], out.__array_interface__["data"][0]
+    kernel((*tile.shape[:2], source, tile.strides[0], target, out.strides[0]))
 
 
 def _running_sums(size: int, samples: int) -> str:

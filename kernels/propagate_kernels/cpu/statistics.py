@@ -1,62 +1,72 @@
-"""Statistics of values that arrive a few layers at a time. NaN is skipped."""
+"""Running statistics in float64, of values that arrive a few layers at a time. NaN is skipped."""
 
 import math
-from functools import partial
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from propagate_kernels.cpu.sums import update_in_order
-from propagate_kernels.graph import F64, Array, Node, argument
+from propagate_kernels.calls import Graph
+from propagate_kernels.cpu.launch import update_in_order
+from propagate_kernels.graph import F64, Array, Expr, constant
+from propagate_kernels.quantization import Coded
 
-_STARTS = {
-    "count": (),
-    "sum": (0.0,),
-    "mean": (0.0,),
-    "min": (math.inf,),
-    "max": (-math.inf,),
-    "std": (0.0, 0.0),
+
+class Statistic(NamedTuple):
+    """What a pixel keeps besides its count."""
+
+    starts: tuple[float, ...]
+    update: Callable[..., Sequence[Expr]]
+    """From a value, the count with it and the running values, to the new running values."""
+    finish: Callable[..., Array]
+    """From the count and the running values."""
+    fewest: int = 1
+    """With fewer values than this it has none."""
+
+
+def _welford(value: Expr, count: Expr, mean: Expr, squares: Expr) -> list[Expr]:
+    """Sums of the values' own squares would cancel."""
+    moved = mean + (value - mean) / count
+    return [moved, squares + (value - mean) * (value - moved)]
+
+
+STATISTICS = {
+    "count": Statistic((), lambda x, n: [], lambda n: n, fewest=0),
+    "sum": Statistic((0.0,), lambda x, n, total: [total + x], lambda n, total: total, fewest=0),
+    "mean": Statistic((0.0,), lambda x, n, total: [total + x], lambda n, total: total / n),
+    "min": Statistic((math.inf,), lambda x, n, low: [low.replace(x < low, x)], lambda n, low: low),
+    "max": Statistic((-math.inf,), lambda x, n, top: [top.replace(x > top, x)], lambda n, top: top),
+    "std": Statistic((0.0, 0.0), _welford, lambda n, mean, squares: np.sqrt(squares / n)),
 }
-"""The running values that each statistic keeps for a pixel besides its count, as they begin."""
 
 
 def begin(statistic: str, shape: tuple[int, ...]) -> Array:
     """The state before any value: the count and the running values, along a new first axis."""
-    starts = np.array([0.0, *_STARTS[statistic]])
+    starts = np.array([0.0, *STATISTICS[statistic].starts])
     return np.broadcast_to(starts.reshape(-1, *(1,) * len(shape)), (len(starts), *shape)).copy()
 
 
-def include(statistic: str, state: Array, layers: Array) -> None:
-    """Update the state in place. The layers are along the first axis, and are taken in order."""
-    if layers.ndim == 1:
-        state, layers = state[:, None], layers[:, None]
-    value = argument(np.moveaxis(layers, 0, -2)).to(F64)
-    update_in_order(list(state), partial(_updated, statistic, value), len(layers))
+def include(statistic: str, state: Array, layers: Coded) -> None:
+    """Update the state in place. The layers are along the last axis but one, and go in order."""
+    update_in_order(list(state), layers.codes.shape[-2], _updated, statistic, layers)
 
 
-def _updated(statistic: str, value: Node, state: list[Node]) -> list[Node]:
-    count, *rest = state
-    counted = count + 1.0
-    if statistic in ("sum", "mean"):
-        new = [rest[0] + value]
-    elif statistic == "min":
-        new = [rest[0].replace(value < rest[0], value)]
-    elif statistic == "max":
-        new = [rest[0].replace(value > rest[0], value)]
-    elif statistic == "std":  # Welford's: sums of squares would cancel
-        mean, squares = rest
-        moved = mean + (value - mean) / counted
-        new = [moved, squares + (value - mean) * (value - moved)]
-    else:
-        new = []
+def _updated(state: Sequence[Expr], statistic: str, layers: Coded) -> Graph:
+    value, count = layers.traced().to(F64), state[0] + 1.0
+    new = [count, *STATISTICS[statistic].update(value, count, *state[1:])]
     has_value = value.equals(value)
-    return [old.replace(has_value, one) for old, one in zip(state, [counted, *new], strict=True)]
+    return Graph([old.replace(has_value, one) for old, one in zip(state, new, strict=True)])
 
 
 def finish(statistic: str, state: Array, min_count: int) -> Array:
     """The statistic of each pixel, or NaN where it has had too few values."""
-    count, last = state[0], state[-1]
+    row = STATISTICS[statistic]
     with np.errstate(all="ignore"):
-        values = last / count if statistic in ("mean", "std") else last
-        values = np.sqrt(values) if statistic == "std" else values
-    fewest = min_count if statistic in ("count", "sum") else max(min_count, 1)
-    return np.where(count >= fewest, values, np.nan)
+        return np.where(state[0] >= max(min_count, row.fewest), row.finish(*state), np.nan)
+
+
+def weighted_sums(sums: Sequence[Expr], value: Expr, weight: Expr) -> Graph:
+    """Add to the sums of weight times value and of weight, where there are both."""
+    is_counted, zero = value.equals(value) & (weight > 0.0), constant(0, F64)
+    terms = zip(sums, (value * weight, weight), strict=True)
+    return Graph([total + zero.replace(is_counted, term) for total, term in terms])

@@ -1,4 +1,4 @@
-"""A program as the source of a `cupy.ElementwiseKernel`.
+"""A listing as the source of a `cupy.ElementwiseKernel`.
 
 CuPy always compiles with `-ftz=true`, and lets the compiler contract a·b + c. So every
 floating-point step, comparisons included, is inline PTX with an explicit rounding, which neither
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from propagate_kernels.graph import BOOL, Program, Step
+from propagate_kernels.graph import BOOL, Instruction, Listing
 
 WORD_PIXELS = 4
 """Pixels per thread of the word kernel by default: a float32 result is then one 16-byte store."""
@@ -57,28 +57,28 @@ class Source(NamedTuple):
     preamble: str
 
 
-def emit_plain(program: Program) -> Source:
+def emit_plain(listing: Listing) -> Source:
     """One pixel per thread; CuPy does the striding and broadcasting."""
     return Source(
-        ", ".join(_in_params(program, ())),
-        _out_params(program, ""),
-        _counted(program, _call(program, {})),
+        ", ".join(_in_params(listing, ())),
+        _out_params(listing, ""),
+        _counted(listing, _call(listing, {})),
         "propagate_plain",
-        _pixel_function(program),
+        _pixel_function(listing),
     )
 
 
-def emit_words(program: Program, is_array: Sequence[bool], per_thread: int = WORD_PIXELS) -> Source:
+def emit_words(listing: Listing, is_array: Sequence[bool], per_thread: int = WORD_PIXELS) -> Source:
     """Whole words per thread, for contiguous and aligned arrays of `pixels` elements.
 
     The last thread finishes an odd length one pixel at a time, so that one launch does it all.
     """
-    args, outs = _names(program)
+    args, outs = _names(listing)
     arrays = {name: args[name] for name, flag in zip(args, is_array, strict=True) if flag}
     words = {name: f"Word<{_C_TYPES[dtype]}>" for name, dtype in (arrays | outs).items()}
 
     def call(element: str) -> str:
-        return _call(program, {name: element.format(name) for name in words})
+        return _call(listing, {name: element.format(name) for name in words})
 
     lines = [
         f"const long long first = (long long)i * {per_thread};",
@@ -94,83 +94,83 @@ def emit_words(program: Program, is_array: Sequence[bool], per_thread: int = WOR
         "}",
     ]
     return Source(
-        ", ".join([*_in_params(program, arrays), "int64 pixels"]),
-        _out_params(program, "raw "),
-        _counted(program, "\n".join(lines)),
+        ", ".join([*_in_params(listing, arrays), "int64 pixels"]),
+        _out_params(listing, "raw "),
+        _counted(listing, "\n".join(lines)),
         "propagate_words",
-        _WORD.format(per_thread) + _pixel_function(program),
+        _WORD.format(per_thread) + _pixel_function(listing),
     )
 
 
-def _names(program: Program) -> tuple[dict[str, str], dict[str, str]]:
+def _names(listing: Listing) -> tuple[dict[str, str], dict[str, str]]:
     """The dtypes of the arguments and of the outputs, by their names in the source."""
     return (
-        {f"arg{index}": dtype for index, dtype in enumerate(program.argument_dtypes)},
-        {f"out{index}": dtype for index, dtype in enumerate(program.output_dtypes)},
+        {f"arg{index}": dtype for index, dtype in enumerate(listing.argument_dtypes)},
+        {f"out{index}": dtype for index, dtype in enumerate(listing.output_dtypes)},
     )
 
 
-def _table_names(program: Program) -> set[str]:
-    return {f"arg{index}" for index in program.tables}
+def _table_names(listing: Listing) -> set[str]:
+    return {f"arg{index}" for index in listing.tables}
 
 
-def _call(program: Program, elements: Mapping[str, str]) -> str:
+def _call(listing: Listing, elements: Mapping[str, str]) -> str:
     """Of the pixel function. `elements` says how to index the operands that CuPy does not."""
-    args, outs = _names(program)
-    tables = {name: f"&{name}[0], {name}.size() - 1" for name in _table_names(program)}
+    args, outs = _names(listing)
+    tables = {name: f"&{name}[0], {name}.size() - 1" for name in _table_names(listing)}
     operands = [{**elements, **tables}.get(name, name) for name in (*args, *outs)]
     return f"pixel({', '.join([*operands, 'found'])});"
 
 
-def _in_params(program: Program, indexed_here: Iterable[str]) -> list[str]:
-    raw = {*indexed_here, *_table_names(program)}
+def _in_params(listing: Listing, indexed_here: Iterable[str]) -> list[str]:
+    raw = {*indexed_here, *_table_names(listing)}
     return [
         f"{'raw ' if name in raw else ''}{np.dtype(dtype).name} {name}"
-        for name, dtype in _names(program)[0].items()
+        for name, dtype in _names(listing)[0].items()
     ]
 
 
-def _out_params(program: Program, prefix: str) -> str:
-    params = [f"{prefix}{np.dtype(t).name} {name}" for name, t in _names(program)[1].items()]
-    if program.counters:
+def _out_params(listing: Listing, prefix: str) -> str:
+    params = [f"{prefix}{np.dtype(t).name} {name}" for name, t in _names(listing)[1].items()]
+    if listing.counters:
         params.append("raw uint64 counts")
     return ", ".join(params)
 
 
-def _counted(program: Program, body: str) -> str:
+def _counted(listing: Listing, body: str) -> str:
     additions = [
         f"if (found[{k}]) atomicAdd(&counts[{k}], (unsigned long long)found[{k}]);"
-        for k in range(len(program.counters))
+        for k in range(len(listing.counters))
     ]
     return "\n".join([f"int found[{len(additions) or 1}] = {{}};", body, *additions])
 
 
-def _pixel_function(program: Program) -> str:
-    args, outs = _names(program)
+def _pixel_function(listing: Listing) -> str:
+    args, outs = _names(listing)
     params = [
         f"const {_C_TYPES[dtype]}* {name}, unsigned int {name}_last"
-        if name in _table_names(program)
+        if name in _table_names(listing)
         else f"{_C_TYPES[dtype]} {name}"
         for name, dtype in args.items()
     ]
     params += [f"{_C_TYPES[dtype]}& {name}" for name, dtype in outs.items()]
-    lines = [_statement(f"v{k}", step, program) for k, step in enumerate(program.steps)]
-    lines += [f"{name} = v{k};" for name, k in zip(outs, program.outputs, strict=True)]
-    lines += [f"found[{index}] += v{k};" for index, k in enumerate(program.counters)]
+    lines = [_statement(f"v{k}", step, listing) for k, step in enumerate(listing.steps)]
+    lines += [f"{name} = v{k};" for name, k in zip(outs, listing.outputs, strict=True)]
+    lines += [f"found[{index}] += v{k};" for index, k in enumerate(listing.counters)]
     body = "\n  ".join(lines)
     return (
         f"__device__ __forceinline__ void pixel({', '.join(params)}, int* found) {{\n  {body}\n}}\n"
     )
 
 
-def _statement(name: str, step: Step, program: Program) -> str:
+def _statement(name: str, step: Instruction, listing: Listing) -> str:
     args = [f"v{position}" for position in step.args]
     if step.op == "table":
         return ""  # only a gather reads it
     if step.op == "gather":
-        table = f"arg{program.steps[step.args[0]].literal}"
+        table = f"arg{listing.steps[step.args[0]].literal}"
         return f"const {_C_TYPES[step.dtype]} {name} = {table}[min({args[1]}, {table}_last)];"
-    source = program.steps[step.args[-1]].dtype if args else step.dtype
+    source = listing.steps[step.args[-1]].dtype if args else step.dtype
     instruction = _instruction(step, source)
     if instruction is None:
         return f"const {_C_TYPES[step.dtype]} {name} = {_expression(step, source, args)};"
@@ -188,7 +188,7 @@ def _ptx_type(dtype: str) -> str:
     return f"{dtype[0].replace('i', 's')}{8 * int(dtype[1])}"
 
 
-def _instruction(step: Step, source: str) -> str | None:
+def _instruction(step: Instruction, source: str) -> str | None:
     """The PTX for a floating-point step; None for what is safe to leave to the compiler."""
     if step.op == "convert" and step.dtype[0] == "f":
         rounding = "" if source == "f4" else ".rn"
@@ -201,7 +201,7 @@ def _instruction(step: Step, source: str) -> str | None:
     return f"{step.op}{rounding}.{_ptx_type(source)}"
 
 
-def _expression(step: Step, source: str, args: Sequence[str]) -> str:
+def _expression(step: Instruction, source: str, args: Sequence[str]) -> str:
     if step.op == "argument":
         return f"arg{step.literal}"
     if step.op == "constant":

@@ -1,4 +1,4 @@
-"""Choose, build and launch the ElementwiseKernel for a program and its operands."""
+"""Choose, build and launch the ElementwiseKernel for a listing and its operands."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import cupy
 from propagate_kernels.cuda.availability import current_gpu, versions
 from propagate_kernels.cuda.emitter import WORD_PIXELS, emit_plain, emit_words
 from propagate_kernels.elementary import lower
-from propagate_kernels.graph import DeviceArray, Program, Table
+from propagate_kernels.graph import DeviceArray, Listing, Table
 from propagate_kernels.shapes import Choice, LaunchShape
 
 USUAL_THREADS = 128
@@ -20,7 +20,7 @@ _PIXELS = (1, 2, 4, 8)
 class Variant(NamedTuple):
     """All that decides which machine code CuPy runs."""
 
-    program: Program
+    listing: Listing
     shape: LaunchShape
     ndim: int
     layouts: tuple[str, ...]
@@ -32,7 +32,7 @@ class Variant(NamedTuple):
 
 
 def arrange(
-    program: Program, args: Sequence[DeviceArray], outs: Sequence[DeviceArray]
+    listing: Listing, args: Sequence[DeviceArray], outs: Sequence[DeviceArray]
 ) -> tuple[Variant, list[DeviceArray]]:
     """The usual variant for these operands, and the operands as it takes them."""
     shape = outs[0].shape
@@ -46,7 +46,7 @@ def arrange(
     pixels = WORD_PIXELS if has_codes and _takes_words(operands, WORD_PIXELS) else 1
     layouts = tuple(map(_layout, operands))
     return Variant(
-        program, LaunchShape(USUAL_THREADS, pixels), operands[-1].ndim, layouts
+        listing, LaunchShape(USUAL_THREADS, pixels), operands[-1].ndim, layouts
     ), operands
 
 
@@ -81,14 +81,14 @@ class Kernel:
 
     def __init__(self, variant: Variant) -> None:
         self.variant = variant
-        program = lower(variant.program)
-        self._arguments = len(program.argument_dtypes)
+        listing = lower(variant.listing)
+        self._arguments = len(listing.argument_dtypes)
         layouts = variant.layouts[: self._arguments]
         is_array = [layout not in ("scalar", "table") for layout in layouts]
         source = (
-            emit_words(program, is_array, variant.shape.depth)
+            emit_words(listing, is_array, variant.shape.depth)
             if variant.words
-            else emit_plain(program)
+            else emit_plain(listing)
         )
         # Merging axes would let CuPy compile further code that the probe has not seen.
         self._kernel = cupy.ElementwiseKernel(**source._asdict(), reduce_dims=False)
@@ -97,7 +97,7 @@ class Kernel:
         """Launch on the current stream. Only reading counts waits for it."""
         arrays = [one.entries if isinstance(one, Table) else one for one in operands]
         args, outs = arrays[: self._arguments], arrays[self._arguments :]
-        counters = len(self.variant.program.counters)
+        counters = len(self.variant.listing.counters)
         if counters:
             outs.append(cupy.zeros(counters, "u8"))
         threads, per_thread = self.variant.shape

@@ -29,7 +29,7 @@ def trusted_kernel(variant: Variant, operands: Sequence[DeviceArray]) -> Kernel:
         scalars = {k: operands[k] for k, kind in enumerate(variant.layouts) if kind == "scalar"}
         _probe(kernel, scalars)
         _probe(kernel, _near_one(scalars))
-        if variant.program.tables:
+        if variant.listing.tables:
             _probe(kernel, _for_small_tables(scalars))
         return kernel
 
@@ -87,27 +87,27 @@ def _download(array: DeviceArray, layout: str) -> DeviceArray:
 
 
 def _probe(kernel: Kernel, scalars: dict[int, DeviceArray]) -> None:
-    program, _, ndim, layouts = kernel.variant
+    listing, _, ndim, layouts = kernel.variant
     shape = (*(1,) * (ndim - 2), 3, _LENGTH)[-ndim:]
     size = int(np.prod(shape))
     args: list[DeviceArray] = []
-    for k, dtype in enumerate(map(np.dtype, program.argument_dtypes)):
+    for k, dtype in enumerate(map(np.dtype, listing.argument_dtypes)):
         if k in scalars:
             args.append(scalars[k])
-        elif k in program.tables:
+        elif k in listing.tables:
             args.append(Table(_values(dtype, _TABLE_LENGTH, list(scalars.values()), k)))
         else:
             args.append(_values(dtype, size, list(scalars.values()), k).reshape(shape))
     outs = [
         np.full(size * int(dtype[1]), _JUNK, "u1").view(dtype).reshape(shape)
-        for dtype in program.output_dtypes
+        for dtype in listing.output_dtypes
     ]
     operands = list(map(_upload, [*args, *outs], layouts))
     counts = kernel(operands)
     cupy.cuda.get_current_stream().synchronize()
     results = list(map(_download, operands[len(args) :], layouts[len(args) :]))
 
-    expected_counts = CpuDevice().launch(program, args, outs)
+    expected_counts = CpuDevice().launch(listing, args, outs)
     for index, (result, expected) in enumerate(zip(results, outs, strict=True)):
         bits = f"u{expected.itemsize}"
         both_nan = np.isnan(result) & np.isnan(expected)
@@ -126,7 +126,7 @@ def _probe(kernel: Kernel, scalars: dict[int, DeviceArray]) -> None:
 
 
 def _refuse(variant: Variant, finding: str) -> NoReturn:
-    steps = " ".join(f"{step.op}:{step.dtype}" for step in variant.program.steps)
+    steps = " ".join(f"{step.op}:{step.dtype}" for step in variant.listing.steps)
     raise Disagreement(
         "a CUDA kernel disagrees with the CPU on its self-test, so it was not used. "
         'Run with `backend="cpu"`, and paste this into a bug report:\n'

@@ -13,7 +13,7 @@ from propagate_kernels.cuda.kernels import arrange, choice_of
 from propagate_kernels.cuda.pieces import in_pieces
 from propagate_kernels.cuda.probe import trusted_kernel
 from propagate_kernels.errors import GpuFailure, GpuOutOfMemory, KernelError
-from propagate_kernels.graph import Array, DeviceArray, Program
+from propagate_kernels.graph import Array, DeviceArray, Listing, Table
 from propagate_kernels.shapes import Choice, Chooser
 
 PINNED_BYTES = 2**22
@@ -120,7 +120,12 @@ class CudaDevice:
                 finally:
                     self._lane.wait()
 
+    def load_all(self, arrays: Sequence[DeviceArray]) -> list[DeviceArray]:
+        return list(map(self.load, arrays))
+
     def load(self, array: DeviceArray) -> DeviceArray:
+        if isinstance(array, Table):
+            return Table(self.load(array.entries))
         if isinstance(array, cupy.ndarray):
             if not array.dtype.isnative:
                 raise KernelError("CuPy misreads big-endian arrays; convert this one on the host")
@@ -138,11 +143,11 @@ class CudaDevice:
         return cupy.empty(shape, dtype)
 
     def launch(
-        self, program: Program, args: Sequence[DeviceArray], outs: Sequence[DeviceArray]
+        self, listing: Listing, args: Sequence[DeviceArray], outs: Sequence[DeviceArray]
     ) -> list[int]:
-        totals = [0] * len(program.counters)
-        for piece in in_pieces(arrange(program, args, outs)[1]) if outs[0].size else ():
-            variant, operands = arrange(program, piece[: len(args)], piece[len(args) :])
+        totals = [0] * len(listing.counters)
+        for piece in in_pieces(arrange(listing, args, outs)[1]) if outs[0].size else ():
+            variant, operands = arrange(listing, piece[: len(args)], piece[len(args) :])
             if self._chooser is not None:
                 variant = variant._replace(shape=self._chooser(choice_of(variant, operands)))
             with cuda_errors():
@@ -151,9 +156,9 @@ class CudaDevice:
         return totals
 
     def choice_for(
-        self, program: Program, args: Sequence[DeviceArray], outs: Sequence[DeviceArray]
+        self, listing: Listing, args: Sequence[DeviceArray], outs: Sequence[DeviceArray]
     ) -> Choice:
-        return choice_of(*arrange(program, args, outs))
+        return choice_of(*arrange(listing, args, outs))
 
     def wait(self) -> None:
         self._lane.wait()

@@ -91,7 +91,7 @@ class DirectReader:
         for along in itertools.product(*along_axes):
             index, in_window, in_chunk, filled = zip(*along, strict=True)
             key = self.variable, index
-            stored = partly_used.take(key) or layout.decompressed(index)
+            stored = partly_used.take_all([key]).get(key) or layout.decompressed(index)
             if stored is None or len(stored) != layout.dtype.itemsize * math.prod(layout.chunk):
                 return None
             values: Array = np.frombuffer(stored, layout.dtype).reshape(layout.chunk)[in_chunk]

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
@@ -35,7 +37,7 @@ class TileEncoder:
     nodata: float
     compressed: bool
 
-    @property
+    @cached_property
     def tile_counts(self) -> Shape:
         """Tiles along each dimension."""
         return (*self.shape[:-2], *(ceil_div(length, self.side) for length in self.shape[-2:]))
@@ -43,15 +45,17 @@ class TileEncoder:
     def __call__(self, array: Array, window: Window) -> Tiles:
         side, band_axes = self.side, array.ndim - 2
         first_band, tile_shape = (0,) * band_axes, (1,) * band_axes + (side, side)
-        predicted = np.empty(side * side * array.itemsize, "u1")
-        numbers, data = [], []
+        predicted = np.empty((side, side), array.dtype)
+        predict = predictors.applying(array.dtype, side) if self.compressed else None
+        indices, data = [], []
         for index, tile in tiles_in(array, window, tile_shape, self.nodata):
-            numbers.append(int(np.ravel_multi_index(index, self.tile_counts)))
-            if self.compressed:
-                predictors.apply(tile[first_band], predicted)
-                data.append(deflated(predicted))
-            else:
+            indices.append(index)
+            if predict is None:
                 data.append(tile.tobytes())
+            else:
+                predict(tile[first_band], predicted)
+                data.append(deflated(predicted))
+        numbers = np.ravel_multi_index(tuple(np.array(indices).T), self.tile_counts).tolist()
         return Tiles(numbers, data, pixel_checksum(array[first_band][:side, :side]))
 
 
@@ -62,14 +66,16 @@ def tiles_in(
 
     The window begins on a tile. A tile that reaches past its end is filled with nodata.
     """
-    for part in windows(array.shape, shape):
+    indices = itertools.product(
+        *[range(at.start // n, -(-at.stop // n)) for at, n in zip(window, shape, strict=True)]
+    )
+    for index, part in zip(indices, windows(array.shape, shape), strict=True):
         tile = indexed(array, *part)
         if tile.shape != shape:
             whole = np.full(shape, nodata, array.dtype)
             whole[tuple(map(slice, tile.shape))] = tile
             tile = whole
-        starts = (own.start + outer.start for own, outer in zip(part, window, strict=True))
-        yield tuple(start // step for start, step in zip(starts, shape, strict=True)), tile
+        yield index, tile
 
 
 def deflated(content: Array, level: int = 1) -> bytes:

@@ -58,7 +58,7 @@ class Layout:
     counts: Array
     """Like the offsets, in bytes, and indexed by plane, row of tiles and column of tiles."""
 
-    @property
+    @functools.cached_property
     def tile_bytes(self) -> int:
         return self.tile[0] * self.tile[1] * self.samples * self.dtype.itemsize
 
@@ -139,25 +139,19 @@ def stored_tiles(
     path: File, layout: Layout, wanted: Sequence[Index]
 ) -> Iterator[Callable[[Index], bytes]]:
     """Yield a function that gives a tile's stored bytes. A server's are fetched together."""
-
-    def span(index: Index) -> tuple[int, int]:
-        start = int(layout.offsets[index])
-        return start, start + min(
-            int(layout.counts[index]), 2 * max(_LARGEST_TILE, layout.tile_bytes)
-        )
-
+    offsets, counts = layout.offsets, layout.counts
+    longest = 2 * max(_LARGEST_TILE, layout.tile_bytes)
     if not isinstance(path, str):
-        fetched = dict(zip(wanted, path.read_all(list(map(span, wanted))), strict=True))
-        yield fetched.pop
+        spans = [(int(offsets[k]), int(offsets[k] + min(counts[k], longest))) for k in wanted]
+        yield dict(zip(wanted, path.read_all(spans), strict=True)).pop
         return
     # An archive's member is kept open, since it is otherwise inflated from its start each time.
     kept = per_thread(layout, lambda: open_binary(path)) if is_virtual(path) else None
     with nullcontext(kept) if kept else open(path, "rb", buffering=0) as file:
 
         def from_disk(index: Index) -> bytes:
-            start, stop = span(index)
-            file.seek(start)
-            return file.read(stop - start)
+            file.seek(int(offsets[index]))
+            return file.read(int(min(counts[index], longest)))
 
         yield from_disk
 
@@ -171,7 +165,7 @@ def read(path: File, token: str, bands: Sequence[int], rows: slice, columns: sli
     across = range(columns.start // width, ceil_div(columns.stop, width))
     indices = [band - 1 for band in bands]
     planes = indices if layout.samples == 1 else [0]
-    if not layout.counts[planes, down.start : down.stop, across.start : across.stop].all():
+    if 0 in layout.counts[planes, down.start : down.stop, across.start : across.stop]:
         return None
     if layout.samples > 1 and indices != list(range(indices[0], indices[-1] + 1)):
         return None
@@ -180,18 +174,23 @@ def read(path: File, token: str, bands: Sequence[int], rows: slice, columns: sli
     # Strips are often a single row, so several are decoded together.
     together = 1 if layout.tiled else max(1, _RUN_BYTES // layout.tile_bytes)
     runs = [down[start : start + together] for start in range(0, len(down), together)]
-    parts = list(itertools.product(enumerate(planes), runs, across))
-    keys = [(token, path, plane, run, column) for (_, plane), run, column in parts]
-    at_hand = {key: found for key in keys if (found := partly_used.take(key))}
+    keys = list(itertools.product([token], [path], planes, runs, across))
+    at_hand = partly_used.take_all(keys)
     missing = [key for key in keys if key not in at_hand]
     wanted = [(plane, row, column) for _, _, plane, run, column in missing for row in run]
+    places = itertools.product(
+        range(len(planes)),
+        [overlap(rows, run[0] * height, len(run) * height) for run in runs],
+        [overlap(columns, column * width, width) for column in across],
+    )
+    unpredict = _unpredicting(layout)
     with stored_tiles(path, layout, wanted) as stored_tile:
-        for ((k, plane), run, column), key in zip(parts, keys, strict=True):
-            target_rows, tile_rows = overlap(rows, run[0] * height, len(run) * height)
-            target_columns, tile_columns = overlap(columns, column * width, width)
-            tiles = [(plane, row, column) for row in run]
+        for key, (k, own_rows, own_columns) in zip(keys, places, strict=True):
+            (target_rows, tile_rows), (target_columns, tile_columns) = own_rows, own_columns
+            _, _, plane, run, column = key
+            tiles = itertools.product([plane], run, [column])
             stored = at_hand.pop(key, None) or b"".join(
-                [_rows_of(stored_tile(index), layout, index) for index in tiles]
+                map(functools.partial(_rows_of, stored_tile, layout), tiles)
             )
             tile = np.frombuffer(stored, layout.dtype).reshape(-1, width, layout.samples)
             corner = len(tile), min(width, layout.width - column * width)
@@ -200,10 +199,10 @@ def read(path: File, token: str, bands: Sequence[int], rows: slice, columns: sli
             elif tile_rows.start or tile_columns.start:  # a run goes to the right, and then down
                 partly_used.keep(key, stored, goes_first=True)
             if layout.samples == 1 and tile_columns == slice(0, width):
-                _unpredict(layout, tile[tile_rows], out[k, target_rows, target_columns, None])
+                unpredict(tile[tile_rows], out[k, target_rows, target_columns, None])
                 continue
-            values = np.empty_like(tile[tile_rows])
-            _unpredict(layout, tile[tile_rows], values)
+            values = np.empty(tile[tile_rows].shape, tile.dtype)
+            unpredict(tile[tile_rows], values)
             if layout.samples == 1:
                 out[k, target_rows, target_columns] = values[:, tile_columns, 0]
             else:
@@ -213,26 +212,22 @@ def read(path: File, token: str, bands: Sequence[int], rows: slice, columns: sli
     return out
 
 
-def _rows_of(stored: bytes, layout: Layout, index: Index) -> bytes:
+def _rows_of(stored_tile: Callable[[Index], bytes], layout: Layout, index: Index) -> bytes:
     """The inflated bytes of those rows of a tile that lie within the image."""
+    content = stored_tile(index)
     if layout.deflated:
-        stored = _inflate(stored, layout, index)
+        inflater = igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_ZLIB)
+        try:
+            content = inflater.decompress(content, layout.tile_bytes + 1)
+        except igzip_lib.IsalError as error:  # type: ignore[misc]
+            raise OSError(f"{tile_name(index)} is corrupt ({error})") from None
+        if not inflater.eof:
+            raise OSError(f"{tile_name(index)} does not end where it should")
     height = layout.tile[0]
     needed = layout.tile_bytes // height * min(height, layout.height - index[1] * height)
-    if len(stored) < needed:
+    if len(content) < needed:
         raise OSError(f"{tile_name(index)} is short")
-    return stored[:needed]
-
-
-def _inflate(stored: bytes, layout: Layout, index: Index) -> bytes:
-    inflater = igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_ZLIB)
-    try:
-        inflated = inflater.decompress(stored, layout.tile_bytes + 1)
-    except igzip_lib.IsalError as error:  # type: ignore[misc]
-        raise OSError(f"{tile_name(index)} is corrupt ({error})") from None
-    if not inflater.eof:
-        raise OSError(f"{tile_name(index)} does not end where it should")
-    return inflated
+    return content[:needed]
 
 
 def tile_name(index: Index) -> str:
@@ -240,10 +235,9 @@ def tile_name(index: Index) -> str:
     return f"tile {column}, {row} of band {plane + 1}"
 
 
-def _unpredict(layout: Layout, tile: Array, out: Array) -> None:
-    if layout.predictor == _NO_PREDICTOR:
-        out[...] = tile
-    elif layout.predictor == _DIFFERENCES:
-        predictors.undo_differences(tile, out)
-    else:
-        predictors.undo_byte_planes(tile, out)
+def _unpredicting(layout: Layout) -> predictors.Predict:
+    if layout.predictor == _DIFFERENCES:
+        return predictors.undoing_differences(layout.dtype.itemsize, layout.tile[1], layout.samples)
+    if layout.predictor == _BYTE_PLANES:
+        return predictors.undo_byte_planes
+    return lambda tile, out: np.copyto(out, tile)

@@ -2,23 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
 import numpy as np
 
-from propagate.engine.positions import Placement, Spots
-from propagate.engine.stage import (
-    Evaluated,
-    Form,
-    KernelSide,
-    Placed,
-    RecipeWriter,
-    ReferenceSide,
-    Stage,
-)
+from propagate.engine.positions import Spots
+from propagate.engine.program import Loaded, plain
+from propagate.engine.reference import Evaluated, Form, Reference
+from propagate.engine.stage import Loader, Placed, RecipeWriter, Stage
 from propagate.formats.identity import Identity
 from propagate.formats.polygons import Polygon, Polygons
 from propagate.node import Node
@@ -36,13 +29,9 @@ class Inside(Stage):
     area: Polygons | None
     """The polygons as the user gave them. None within a task."""
 
-    def place_inputs(self, placement: Placement) -> Mapping[str, Placement]:
-        return {}
-
-    def for_kernel(self, kernel: KernelSide, placed: Placed, form: Form) -> Evaluated:
-        rows, columns = placed.placement.within(kernel.window)
-        is_inside = self._burnt(rows, columns) if kernel.has_pixels else np.ones((1, 1), "u1")
-        return Evaluated(kernel.as_value(placed.placement.arranged(is_inside), form))
+    def load(self, loader: Loader, placed: Placed, form: Form) -> Loaded:
+        is_inside = self._burnt(*placed.placement.within(loader.region))
+        return Loaded(plain(placed.placement.arranged(is_inside), form))
 
     @cached_property
     def _boxes(self) -> Array:
@@ -54,8 +43,6 @@ class Inside(Stage):
         """The kernel's side: GDAL draws the polygons over the window that these pixels span."""
         from rasterio.features import rasterize  # it is slow to import
 
-        if not (rows and columns):
-            return np.zeros((len(rows), len(columns)), "u1")
         corner, end = np.array([min(columns), min(rows)]), np.array([max(columns), max(rows)]) + 1
         touches = ((self._boxes[:, :2] < end) & (self._boxes[:, 2:] > corner)).all(axis=1)
         shapes = [
@@ -85,7 +72,7 @@ class Inside(Stage):
             ]
         ).T
 
-    def in_float64(self, reference: ReferenceSide, spots: Spots, form: Form) -> Evaluated:
+    def in_float64(self, reference: Reference, spots: Spots, form: Form) -> Evaluated:
         """Along a row, each polygon's edges lead in and out by turns."""
         rows, columns = (one.ravel() for one in np.broadcast_arrays(spots.along(0), spots.along(1)))
         shape = np.broadcast_shapes(spots.along(0).shape, spots.along(1).shape)
@@ -109,9 +96,6 @@ class Inside(Stage):
     def describe(self) -> str:
         return str(self.area)
 
-    def map_inputs(self, change: Callable[[Stage], Stage]) -> Self:
-        return self
-
     def for_tasks(self) -> Self:
         return replace(super().for_tasks(), area=None)
 
@@ -132,6 +116,6 @@ class InsideByPositions(Inside):
     def _burnt(self, rows: Picks, columns: Picks) -> Array:
         return outer_index(self.flags, (rows, columns)).astype("u1")
 
-    def in_float64(self, reference: ReferenceSide, spots: Spots, form: Form) -> Evaluated:
+    def in_float64(self, reference: Reference, spots: Spots, form: Form) -> Evaluated:
         flags = self.flags[spots.along(0), spots.along(1)]
         return Evaluated(reference.numbers(flags.astype(float), form))

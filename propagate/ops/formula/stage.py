@@ -16,15 +16,15 @@ import numpy as np
 from propagate.engine.constant import Constant
 from propagate.engine.positions import Along, Placement, Spots
 from propagate.engine.product import Layering, Product, Values
+from propagate.engine.program import Loaded, kernel_errors, plain, rounded
+from propagate.engine.reading import CaseKey
+from propagate.engine.reference import Evaluated, Form, Reference
 from propagate.engine.stage import (
-    CaseKey,
-    Evaluated,
-    Form,
     Input,
-    KernelSide,
+    Loader,
+    Operands,
     Placed,
     RecipeWriter,
-    ReferenceSide,
     Stage,
     merged_cases,
     tile_shape_of,
@@ -43,6 +43,11 @@ from propagate.numerics.functions import (
 )
 from propagate.numerics.layers import Layers, take_layers
 from propagate.raster.indexing import Picks, Shape
+from propagate_kernels.graph import argument
+from propagate_kernels.tracing import take
+
+_WantedLayers = tuple[int, int | Picks | None]
+"""The kernel's axis for the layers, and those that are wanted. A single one drops the axis."""
 
 
 class Call(NamedTuple):
@@ -117,27 +122,42 @@ class FormulaStage(Stage):
         own = self._own_placement(placement)
         return {name: own.of_input(axes) for name, axes in self.layout.axes.items()}
 
-    def for_kernel(self, kernel: KernelSide, placed: Placed, form: Form) -> Evaluated:
-        def evaluate(name: str, form: Form) -> Evaluated:
-            return kernel.evaluate(placed.inputs[name], form)
+    def forms_of_input(self, name: str, form: Form) -> Sequence[Form]:
+        needs_bits = name in self.product.integer_operands
+        return [self._operand_form, "integer"] if needs_bits else [self._operand_form]
 
-        layer_axis = self.layout.layer_axis
-        if layer_axis is None:
-            return self._apply(evaluate, Layers(0), kernel.round_result, counts_cases=True)
-        own = self._own_placement(placed.placement)
-        layers = Layers(own.ndim + (own.dims[layer_axis].axis or 0))
-        in_all_layers = self._apply(evaluate, layers, kernel.round_result, counts_cases=True)
-        wanted: int | Picks = 0
+    def load(self, loader: Loader, placed: Placed, form: Form) -> _WantedLayers | None:
+        if (layer_axis := self.layout.layer_axis) is None:
+            return None
+        own, wanted = self._own_placement(placed.placement), None
         if not self._reduces:
-            along = placed.placement.dims[layer_axis]
-            wanted = along.picks[0] if along.axis is None else along.within(kernel.window)
-        if wanted == range(self.layout.layer_count):
-            return in_all_layers
-        return _mapped(in_all_layers, lambda terms: kernel.take(terms, layers.axis, wanted))
+            wanted = placed.placement.within(loader.region)[layer_axis]
+        is_single = wanted is None or placed.placement.dims[layer_axis].axis is None
+        layers = (wanted[0] if wanted else 0) if is_single else wanted
+        return own.ndim + (own.dims[layer_axis].axis or 0), layers
+
+    def trace(self, loaded: _WantedLayers | None, operands: Operands, form: Form) -> Evaluated:
+        axis, wanted = loaded or (0, None)
+        found = self._apply(lambda *key: operands[key], Layers(axis), rounded, counts_cases=True)
+        if wanted is None or wanted == range(self.layout.layer_count):
+            return found
+        return _mapped(found, lambda terms: take(terms, axis, wanted))
+
+    def require_traceable(self) -> None:
+        """Find what the formula cannot do now, and not when a lazy result is first computed."""
+        operands = {}
+        for name, stage in self.arrays.items():
+            for form in self.forms_of_input(name, "float32"):
+                codes: Any = argument(
+                    np.zeros(1, stage.integer_dtype if form == "integer" else "f4")
+                )
+                operands[name, form] = Loaded(plain(codes, form)).evaluated()
+        with kernel_errors():
+            self.trace(None, operands, "float32")
 
     # The reference's side
 
-    def in_float64(self, reference: ReferenceSide, spots: Spots, form: Form) -> Evaluated:
+    def in_float64(self, reference: Reference, spots: Spots, form: Form) -> Evaluated:
         positions, axes, ndim = list(spots.positions), list(spots.axes), spots.ndim
         layer_axis, layers = self.layout.layer_axis, Layers(0)
         wanted: int | Array = 0
@@ -162,7 +182,7 @@ class FormulaStage(Stage):
             layers,
             reference.round_result,
             reference.counts_cases,
-            reference.note_operands,
+            reference.operands.append,
         )
         if layer_axis is None:
             return result
@@ -181,16 +201,16 @@ class FormulaStage(Stage):
         """Call the formula on what `evaluate` gives for each input, and mask its result."""
         inputs = {name: evaluate(name, self._operand_form) for name in self.arrays}
         values: dict[str, Any] = {}
-        for name, argument in self.arguments.items():
+        for name, operand in self.arguments.items():
             if name in inputs:
                 values[name] = inputs[name].value
-            elif isinstance(argument, Constant):  # as NumPy's, it divides by zero as an array does
-                values[name] = np.float64(argument.number)
+            elif isinstance(operand, Constant):  # as NumPy's, it divides by zero as an array does
+                values[name] = np.float64(operand.number)
         note_operands(dict(values))
         for name in self.product.integer_operands:
-            argument = self.arguments[name]
-            if isinstance(argument, Constant):
-                values[integer_name(name)] = int(argument.number)
+            operand = self.arguments[name]
+            if isinstance(operand, Constant):
+                values[integer_name(name)] = int(operand.number)
             else:
                 values[integer_name(name)] = evaluate(name, "integer").value
         value, own_cases = self.product.formula(values, layers)

@@ -6,7 +6,7 @@ import contextvars
 import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -70,6 +70,11 @@ def calc_model(
     `as_operand` is for one that is another model's operand. It may use that model's other operands,
     so a number with a unit is left to `require_numbers_in_unit`.
     """
+    return _calc_model(formula, tuple(names), as_operand, units)
+
+
+@lru_cache(maxsize=64)
+def _calc_model(formula: str, names: tuple[str, ...], as_operand: bool, units: str | None) -> Model:
     expression = Expression(formula, list(names))
     parameters = tuple(Parameter(name) for name in expression.names.values())
     set_up = partial(_set_up, expression, "result", expression.text, units, as_operand)

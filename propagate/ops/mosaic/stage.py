@@ -10,19 +10,11 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from propagate.engine.positions import Along, Placement, Spots
-from propagate.engine.stage import (
-    CaseKey,
-    Evaluated,
-    Form,
-    Input,
-    KernelSide,
-    Part,
-    Placed,
-    RecipeWriter,
-    ReferenceSide,
-    Stage,
-)
+from propagate.engine.positions import Spots
+from propagate.engine.program import Loaded, coded, plain
+from propagate.engine.reading import CaseKey
+from propagate.engine.reference import Evaluated, Form, Reference
+from propagate.engine.stage import Input, Loader, Part, Placed, RecipeWriter, Stage
 from propagate.engine.stored import Stored
 from propagate.formats.field import Origin
 from propagate.formats.identity import Identity
@@ -70,9 +62,6 @@ class Mosaic(Stage):
     def operands(self) -> Mapping[str, Input]:
         return self.masks
 
-    def place_inputs(self, placement: Placement) -> Mapping[str, Placement]:
-        return {}  # only the sheets that a window touches are read
-
     @cached_property
     def size(self) -> int:
         return 1 + max(sheet.stage.size for sheet in self.sheets)
@@ -109,8 +98,6 @@ class Mosaic(Stage):
     def _touched(self, picks: tuple[Picks, ...]) -> Iterator[tuple[Part, list[Array]]]:
         """What each sheet has of these entries, and where among them that lies."""
         wanted, (starts, stops) = list(map(as_positions, picks)), self._boxes
-        if not all(picks):
-            return
         lows, highs = [one.min() for one in wanted], [one.max() for one in wanted]
         for number in np.flatnonzero(((starts <= highs) & (stops > lows)).all(axis=1)):
             sheet = self.sheets[number]
@@ -129,26 +116,26 @@ class Mosaic(Stage):
 
     def likely_needs(self, picks: tuple[Picks, ...]) -> list[Part]:
         parts = [part for part, _ in self._touched(picks)]
-        size = sum(np.prod([len(along.picks) for along in part.placement.dims]) for part in parts)
+        size = sum(math.prod(map(len, part.picks)) for part in parts)
         return parts if size <= _MOST_HELD else []
 
-    def for_kernel(self, kernel: KernelSide, placed: Placed, form: Form) -> Evaluated:
-        picks = placed.placement.within(kernel.window)
-        shape = tuple(map(len, picks)) if kernel.has_pixels else (1,) * len(picks)
-        touched = list(self._touched(picks)) if kernel.has_pixels else []
-        arranged = placed.placement.arranged
-        covering = [part for part, places in touched if tuple(map(len, places)) == shape]
-        if len(touched) == 1 and covering:  # its codes go straight into this kernel
-            (part,) = covering
-            block, found = kernel.block_of(part, form, None)
-            flags = {case: kernel.block_of(part, "float32", case)[0].codes > 0 for case in found}
+    def load(self, loader: Loader, placed: Placed, form: Form) -> Loaded:
+        """Only the sheets that the region touches are read."""
+        picks, arranged = placed.placement.within(loader.region), placed.placement.arranged
+        shape, touched = tuple(map(len, picks)), list(self._touched(picks))
+        if len(touched) == 1 and tuple(map(len, touched[0][1])) == shape:
+            part = touched[0][0]  # its codes go straight into this kernel
+            block, found = loader.block_of(part, form)
+            flags = {case: loader.block_of(part, "float32", case)[0].codes > 0 for case in found}
         else:
-            block, flags = self._pasted(kernel, touched, shape, form)
-        cases = {case: kernel.as_condition(arranged(one)) for case, one in sorted(flags.items())}
-        return Evaluated(kernel.decode_block(block.map(arranged), form), cases)
+            block, flags = self._pasted(loader, touched, shape, form)
+        cases = tuple(
+            (case, plain(arranged(flags[case].view("u1")), "float32")) for case in sorted(flags)
+        )
+        return Loaded(coded(block.map(arranged), form), cases)
 
     def _pasted(
-        self, kernel: KernelSide, touched: list[tuple[Part, list[Array]]], shape: Shape, form: Form
+        self, loader: Loader, touched: list[tuple[Part, list[Array]]], shape: Shape, form: Form
     ) -> tuple[Block, dict[CaseKey, Array]]:
         """The sheets' values in one block, and where each case holds.
 
@@ -160,7 +147,10 @@ class Mosaic(Stage):
         is_bare_zero = np.zeros(shape, bool)
         for part, places in touched:
             index = _index(places)
-            own, found = kernel.values_of(part, "float64" if form == "float64" else "float32")
+            block, found = loader.block_of(
+                part, "float32" if codes is not None else form, decoded=True
+            )
+            own = block.codes
             is_free = np.isnan(values[index])
             if not is_free.all() and is_bare_zero[index].any():
                 hides = is_bare_zero[index] & (abs(own - values[index]) > 0)
@@ -169,12 +159,12 @@ class Mosaic(Stage):
                 is_bare_zero[index] |= is_free & (own == values.dtype.type(_bare_zero(part.stage)))
             values[index] = own if is_free.all() else np.where(is_free, own, values[index])
             if codes is not None:
-                integers = kernel.block_of(part, form, None)[0].codes.astype(codes.dtype)
+                integers = loader.block_of(part, form)[0].codes.astype(codes.dtype)
                 codes[index] = np.where(is_free, integers, codes[index])
             for one in flags.values():  # a later sheet has made up for what an earlier one lost
                 one[index] &= ~(is_free & ~np.isnan(own))
             for case in found:
-                holds = kernel.block_of(part, "float32", case)[0].codes > 0
+                holds = loader.block_of(part, "float32", case)[0].codes > 0
                 flags.setdefault(case, np.zeros(shape, bool))[index] |= holds & is_free
         return Block(values if codes is None else codes, None, Encoding()), flags
 
@@ -190,7 +180,7 @@ class Mosaic(Stage):
 
     # The reference's side
 
-    def in_float64(self, reference: ReferenceSide, spots: Spots, form: Form) -> Evaluated:
+    def in_float64(self, reference: Reference, spots: Spots, form: Form) -> Evaluated:
         sheet_form: Form = "float32" if form == "integer" else form
         low, high = np.full(spots.shape, np.nan), np.full(spots.shape, np.nan)
         is_open = np.ones(spots.shape, bool)  # where a later sheet may still give the value
@@ -304,13 +294,7 @@ def _bare_zero(sheet: Stage) -> float:
 
 def _part_of(sheet: Sheet, entries: list[Array]) -> Part:
     """These entries of a sheet, on the mosaic's dimensions."""
-    ndim = len(entries)
-    alongs = {
-        dim: Along(as_picks(entries[axis].tolist()), axis - ndim)
-        for axis, dim in enumerate(sheet.dims)
-        if dim is not None
-    }
-    return Part(sheet.stage, Placement(tuple(alongs[dim] for dim in sorted(alongs)), ndim))
+    return Part(sheet.stage, sheet.dims, tuple(as_picks(one.tolist()) for one in entries))
 
 
 def _index(places: list[Array]) -> Index:

@@ -1,23 +1,26 @@
-"""`nearest` and `bilinear` in the model's own kernel, which reads the source's stored codes."""
+"""A moved window, `nearest` and `bilinear` in the model's own kernel, on the stored codes."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from propagate.engine.program import coded
 from propagate.formats.field import read_points
 from propagate.numerics.arrays import Array
+from propagate.numerics.encoding import Block
 from propagate.ops.regrid.geometry import NUDGE, Geometry
-from propagate.ops.regrid.mesh import Patch, patches_under, positions_at
+from propagate.ops.regrid.mesh import Curve, Patch, patches_under, positions_at
 from propagate.ops.regrid.positions import along_axis, clipped, turns_of
-from propagate.ops.regrid.request import Gatherer, Request, nodata_outside
-from propagate.raster.indexing import Picks, as_picks, as_positions
-from propagate_kernels.evaluation import evaluate
-from propagate_kernels.graph import I32, Node, argument, constant
-from propagate_kernels.interpolation import Cell, bilinear, whole_number
+from propagate.ops.regrid.request import Maps, Request, nodata_outside
+from propagate.raster.indexing import Picks, as_outer_index, as_picks, as_positions
+from propagate_kernels.calls import Given, Graph
+from propagate_kernels.cpu.launch import compute_into
+from propagate_kernels.graph import I32, Expr, constant
+from propagate_kernels.interpolation import Cell, bilinear
+from propagate_kernels.quantization import Coded
 
 _OUTSIDE = -9.0
 """Stands for any position that is not in the source, and is in no window."""
@@ -26,7 +29,7 @@ _OUTSIDE = -9.0
 class _Span(NamedTuple):
     """Positions along one axis of the source, and a window that has them and their neighbours."""
 
-    positions: Node
+    positions: Curve
     window: range
     cycle: int = 0
     """If not 0, the window goes on round the globe."""
@@ -37,30 +40,70 @@ class _Span(NamedTuple):
             return self.window
         return as_picks((as_positions(self.window) % self.cycle).tolist())
 
-    def cell(self) -> Cell:
-        return Cell.at(self.positions, NUDGE, self.window.start, len(self.window), self.cycle)
+    def for_kernel(self) -> _Axis:
+        first, last = np.int32(self.window.start), np.int32(len(self.window) - 1)
+        return _Axis(self.positions, first, last, np.int32(self.cycle) if self.cycle else None)
 
 
-def gathered(request: Request, interpolates: bool) -> Node:
+class _Axis(NamedTuple):
+    """A span as a kernel's arguments."""
+
+    positions: Curve
+    first: Given
+    last: Given
+    cycle: Given | None
+
+
+class _Taps(NamedTuple):
+    """The pixels that each of the target's draws on: its own, and for `bilinear` three more."""
+
+    down: _Axis
+    across: _Axis
+    interpolates: bool
+
+    def traced(self) -> tuple[Cell, Cell, list[tuple[Expr, Expr]]]:
+        row, column = (
+            Cell.at(one[0].traced(), NUDGE, *one[1:]) for one in (self.down, self.across)
+        )
+        taps = [(row.own, column.own)]
+        if self.interpolates:
+            taps += [(row.own, column.neighbour), (row.neighbour, column.own)]
+            taps += [(row.neighbour, column.neighbour)]
+        return row, column, taps
+
+    def as_graph(self) -> Graph:
+        """Whether each pixel lies in the window, and then each tap's row and column."""
+        row, column, taps = self.traced()
+        inside = constant(0, I32).replace(row.is_inside & column.is_inside, 1)
+        return Graph([inside, *(index for tap in taps for index in tap)])
+
+
+class _Gathered(NamedTuple):
+    taps: _Taps
+    source: Maps
+    places: tuple[Given, ...] = ()
+    """Where each tap lies in a source that has only those pixels. Else it has the window."""
+
+    def traced(self) -> Expr:
+        row, column, taps = self.taps.traced()
+        places = self.places or [
+            down * (self.taps.across.last + 1) + across for down, across in taps
+        ]
+        own, *neighbours = map(self.source.at, places)
+        own = nodata_outside(own, row.is_inside & column.is_inside)
+        return bilinear(own, neighbours, row.share, column.share) if neighbours else own
+
+
+def gathered(request: Request, interpolates: bool) -> Coded | _Gathered:
     """The source's pixel at each of the target's centres, or else the bilinear mean of four."""
     down, across = _spans(request)
     if not (down.window and across.window):
         return request.nodata()
-    row, column = down.cell(), across.cell()
-    taps = [(row.own, column.own)]
-    if interpolates:
-        taps += [(row.own, column.neighbour), (row.neighbour, column.own)]
-        taps += [(row.neighbour, column.neighbour)]
-    is_inside = row.is_inside & column.is_inside
-    if len(down.window) * len(across.window) <= request.most_pixels:
-        block = request.read(down.picks, across.picks)
-        source = Gatherer(block, request.dtype, request.on_kernel_axes)
-        width = whole_number(len(across.window))
-        own, *neighbours = (source.at(one * width + other) for one, other in taps)
-    else:
-        own, *neighbours = _picked_on_host(request, down.picks, across.picks, taps, is_inside)
-    own = nodata_outside(own, is_inside)
-    return bilinear(own, neighbours, row.share, column.share) if interpolates else own
+    taps = _Taps(down.for_kernel(), across.for_kernel(), interpolates)
+    if len(down.window) * len(across.window) > request.most_pixels:
+        return _picked_on_host(request, down.picks, across.picks, taps)
+    block = request.read(down.picks, across.picks)
+    return _Gathered(taps, Maps.of(block, request.form, request.on_kernel_axes))
 
 
 def _spans(request: Request) -> tuple[_Span, _Span]:
@@ -85,25 +128,26 @@ def _of_patch(
 ) -> tuple[_Span, _Span] | None:
     """Spans whose positions the kernel works out. None if they lie in two turns of the globe."""
     geometry = request.geometry
-    down, across = (np.arange(one.min(), one.max() + 1) for one in (rows, columns))
+    down, across = (
+        np.arange(rows.min(), rows.max() + 1),
+        np.arange(columns.min(), columns.max() + 1),
+    )
     sides = (
-        patch.roughly(down[[0, -1], None], across),
-        patch.roughly(down[:, None], across[[0, -1]]),
+        patch.roughly(down[[0, -1], None], across[None]),
+        patch.roughly(down[:, None], across[None, [0, -1]]),
     )
     # A smooth map has its extremes on the outline.
-    (top, bottom), (left, right) = (
-        (min(one.min() for one in pair) - 2, max(one.max() for one in pair) + 2)
-        for pair in zip(*sides, strict=True)
-    )
-    turns = np.unique(turns_of(geometry, np.array([left, right])))
-    if len(turns) > 1 or max(map(abs, (top, bottom, left, right))) > 2**30:
+    outline = np.concatenate([side.reshape(2, -1) for side in sides], axis=1)
+    (top, left), (bottom, right) = outline.min(axis=1) - 2, outline.max(axis=1) + 2
+    turn, other_turn = turns_of(geometry, np.array([left, right])) + np.zeros(2)
+    if turn != other_turn or max(map(abs, (top, bottom, left, right))) > 2**30:
         return None
-    row, column = patch.traced(*map(request.on_kernel_axes, (rows[:, None], columns[None, :])))
+    row, column = patch.curves(*map(request.on_kernel_axes, (rows[:, None], columns[None, :])))
     width = math.ceil(geometry.extent[1])
-    column = column - argument(turns.reshape(()))
+    column = Curve(column.coefficients, column.variable, turn)
     return (
         _Span(row, clipped(top, bottom, geometry.source.height)),
-        _Span(column, clipped(left - turns[0], right - turns[0], width)),
+        _Span(column, clipped(left - turn, right - turn, width)),
     )
 
 
@@ -119,8 +163,8 @@ def _listed(request: Request, rows: Array, columns: Array) -> tuple[_Span, _Span
     if rows.shape == columns.shape:
         has_row = has_column = has_row & has_column
     rows[~has_row], columns[~has_column] = _OUTSIDE, _OUTSIDE
-    down = _Span(request.argument(rows), _around(rows, has_row, height))
-    across = _Span(request.argument(columns), _around(columns, has_column, width))
+    down = _Span(Curve((request.on_kernel_axes(rows),)), _around(rows, has_row, height))
+    across = _Span(Curve((request.on_kernel_axes(columns),)), _around(columns, has_column, width))
     if geometry.cycle and across.window and (across.window[0] == 0 or across.window.stop == width):
         window = _round_the_globe(geometry, columns[has_column])
         across = across._replace(window=window, cycle=geometry.cycle)
@@ -146,25 +190,61 @@ def _round_the_globe(geometry: Geometry, columns: Array) -> range:
 
 
 def _picked_on_host(
-    request: Request,
-    rows: Picks,
-    columns: Picks,
-    taps: Sequence[tuple[Node, Node]],
-    is_inside: Node,
-) -> list[Node]:
-    """Each tap's values, where the window is too large to hold and only their codes are read."""
+    request: Request, rows: Picks, columns: Picks, taps: _Taps
+) -> Coded | _Gathered:
+    """Where the window is too large to hold, only the taps' codes are read."""
     shape = request.on_kernel_axes(np.empty((len(request.rows), len(request.columns)), bool)).shape
-    nodes = [constant(0, I32).replace(is_inside, 1), *(index for tap in taps for index in tap)]
-    inside, *indices = evaluate(nodes, shape, "cpu").arrays
+    count = 4 if taps.interpolates else 1
+    inside, *indices = outs = [np.empty(shape, I32) for _ in range(1 + 2 * count)]
+    compute_into(outs, _Taps.as_graph, taps)
     wanted = inside > 0
     if not wanted.any():
-        return [request.nodata() for _ in taps]
+        return request.nodata()
     down, across = (
         as_positions(picks)[np.concatenate([one[wanted] for one in along])]
         for picks, along in ((rows, indices[0::2]), (columns, indices[1::2]))
     )
     block = read_points(request.read, down, across, request.piece)
-    source = Gatherer(block, request.dtype, request.on_kernel_axes)
-    place = argument(np.cumsum(wanted, dtype=np.int32).reshape(shape) - np.int32(1))
-    count = int(wanted.sum())
-    return [source.at(place + whole_number(tap * count)) for tap in range(len(taps))]
+    place = np.cumsum(wanted, dtype=np.int32).reshape(shape) - np.int32(1)
+    places = tuple(place + np.int32(tap * wanted.sum()) for tap in range(count))
+    return _Gathered(taps, Maps.of(block, request.form, request.on_kernel_axes), places)
+
+
+def shifted(request: Request) -> Coded | _Within:
+    """Between grids on one lattice, only the window moves."""
+    geometry = request.geometry
+    rows = along_axis(geometry, 0, as_positions(request.rows) + 0.5)
+    columns = along_axis(geometry, 1, as_positions(request.columns) + 0.5)
+    columns = columns - turns_of(geometry, columns)
+    has_row, has_column = (
+        (one > 0) & (one < size) for one, size in zip((rows, columns), geometry.extent, strict=True)
+    )
+    if not (has_row.any() and has_column.any()):
+        return request.nodata()
+    block = request.read(
+        as_picks(rows[has_row].astype(int).tolist()),
+        as_picks(columns[has_column].astype(int).tolist()),
+    )
+    if has_row.all() and has_column.all():
+        return coded(block.map(request.on_kernel_axes), request.form)
+
+    covered = as_outer_index(np.flatnonzero(has_row), np.flatnonzero(has_column))
+    codes = np.zeros((*block.codes.shape[:-2], len(rows), len(columns)), block.codes.dtype)
+    codes[covered] = block.codes
+    mask = None
+    if block.mask is not None:
+        mask = np.zeros(codes.shape, bool)
+        mask[covered] = block.mask
+    value = coded(Block(codes, mask, block.encoding).map(request.on_kernel_axes), request.form)
+    flags = (request.on_kernel_axes(one.view("u1")) for one in (has_row[:, None], has_column[None]))
+    return _Within(value, *flags)
+
+
+class _Within(NamedTuple):
+    value: Coded
+    has_row: Given
+    has_column: Given
+
+    def traced(self) -> Expr:
+        is_inside = ~self.has_row.equals(0) & ~self.has_column.equals(0)
+        return nodata_outside(self.value.traced(), is_inside)

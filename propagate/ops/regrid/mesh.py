@@ -10,17 +10,17 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from propagate.numerics.arrays import Array
+from propagate.numerics.arrays import Array, polynomial
 from propagate.ops.regrid.geometry import Geometry
 from propagate.ops.regrid.positions import Box, in_source, near, picks_in
 from propagate.raster.indexing import as_outer_index
-from propagate_kernels.evaluation import evaluate
-from propagate_kernels.graph import Node
-from propagate_kernels.interpolation import polynomial
+from propagate_kernels.calls import Given, Graph
+from propagate_kernels.cpu.launch import compute_into
+from propagate_kernels.graph import Expr
 
 _LARGEST_SIDE, _SMALLEST_SIDE = 2**14, 2**6
 _SURVEYED_SIDE = 2**8
@@ -33,6 +33,20 @@ _CHECKS = np.linspace(-1, 1, 25)
 """Where it is then compared with PROJ."""
 
 
+class Curve(NamedTuple):
+    """Positions along one axis of the source, as a kernel works them out. All arrays broadcast."""
+
+    coefficients: tuple[Given, ...]
+    """Of a polynomial, from the constant term up. A single one lists the positions."""
+    variable: Given | None = None
+    turn: Given | None = None
+    """The columns to take off, for whole turns of the globe."""
+
+    def traced(self) -> Expr:
+        position: Expr = polynomial(self.coefficients, self.variable)
+        return position if self.turn is None else position - self.turn
+
+
 class Patch(NamedTuple):
     """A rectangle of the target, and how to find its pixels in the source."""
 
@@ -42,20 +56,15 @@ class Patch(NamedTuple):
     """For the source's row and its column, by the powers of the target's. None: ask PROJ."""
     is_outside: bool = False
 
-    def traced(self, rows: Array, columns: Array) -> list[Node]:
-        """The source's row and column at these pixels, whose arrays broadcast."""
-        assert self.coefficients is not None
-        across = _scaled(self.columns, columns)
-        return [
-            polynomial([_horner(terms, across) for terms in one], _scaled(self.rows, rows))
-            for one in self.coefficients
-        ]
+    def curves(self, rows: Array, columns: Array) -> list[Curve]:
+        """The source's row and column at these pixels, whose arrays have the same axes."""
+        by_row = _down_the_columns(self.coefficients, _scaled(self.columns, columns))
+        down = _scaled(self.rows, rows)
+        return [Curve(tuple(by_row[:, axis]), down) for axis in range(2)]
 
-    def roughly(self, rows: Array, columns: Array) -> list[Array]:
-        """As `traced`, to rounding, and at once."""
-        assert self.coefficients is not None
-        down, across = _scaled(self.rows, rows), _scaled(self.columns, columns)
-        return [_at(one, down, across) for one in self.coefficients]
+    def roughly(self, rows: Array, columns: Array) -> Array:
+        """As `curves`, but at once, and along a new first axis."""
+        return _at(self.coefficients, _scaled(self.rows, rows), _scaled(self.columns, columns))
 
 
 def patches_under(geometry: Geometry, rows: Array, columns: Array) -> Iterator[Patch]:
@@ -94,11 +103,15 @@ def positions_at(geometry: Geometry, rows: Array, columns: Array) -> tuple[Array
         if patch.coefficients is None:
             values = list(in_source(geometry, rows[down, None] + 0.5, columns[across] + 0.5))
         else:
-            nodes = patch.traced(rows[down, None], columns[across])
-            values = evaluate(nodes, (len(down), len(across)), "cpu").arrays
+            values = list(np.empty((2, len(down), len(across))))
+            compute_into(values, _positions, *patch.curves(rows[down, None], columns[None, across]))
         for whole, part in zip(found, values, strict=True):
             whole[as_outer_index(down, across)] = part
     return found[0], found[1]
+
+
+def _positions(*curves: Curve) -> Graph:
+    return Graph([curve.traced() for curve in curves])
 
 
 def _holds(start: int, length: int, pixels: Array) -> Array:
@@ -123,7 +136,7 @@ def _fitted(geometry: Geometry, top: int, left: int, side: int) -> Patch:
     origin = nodes[:, :1, :1]
     coefficients = np.einsum("ik,nkl,jl->nij", _TO_COEFFICIENTS, nodes - origin, _TO_COEFFICIENTS)
     coefficients[:, :1, :1] += origin
-    fitted = [_at(one, _CHECKS[:, None], _CHECKS[None, :]) for one in coefficients]
+    fitted = _at(coefficients, _CHECKS[:, None], _CHECKS[None, :])
     error = float(abs(fitted - checks).max())
     if np.isnan(error):
         return Patch(rows, columns)
@@ -148,12 +161,10 @@ def _unscaled(span: range, scaled: Array) -> Array:
     return np.asarray((scaled * (len(span) - 1) + (span[0] + span[-1])) / 2 + 0.5)
 
 
-def _horner(coefficients: Array | list[Array], x: Array) -> Array:
-    total = np.zeros_like(x, np.float64)
-    for coefficient in coefficients[::-1]:
-        total = total * x + coefficient
-    return total
+def _down_the_columns(coefficients: Any, across: Array) -> Array:
+    """What is left at these columns: by powers of the row, and then for the source's two axes."""
+    return np.asarray(polynomial(coefficients.T[(..., *[None] * across.ndim)], across))
 
 
-def _at(coefficients: Array, down: Array, across: Array) -> Array:
-    return _horner([_horner(terms, across) for terms in coefficients], down)
+def _at(coefficients: Any, down: Array, across: Array) -> Array:
+    return np.asarray(polynomial(_down_the_columns(coefficients, across), down))

@@ -8,39 +8,37 @@ from __future__ import annotations
 
 import itertools
 import math
-from functools import partial
+from collections.abc import Sequence
 
 import numpy as np
 
 from propagate.numerics.arrays import Array
 from propagate.ops.regrid.geometry import INSET, MOST_BEND, SLIVER, Geometry
 from propagate.ops.regrid.positions import clipped, in_source, near, turns_between
-from propagate.ops.regrid.request import Gatherer, Request, pieces
-from propagate.ops.regrid.weights import finished
+from propagate.ops.regrid.request import Maps, Request, pieces
+from propagate.ops.regrid.weights import WeightedSums
 from propagate.raster.indexing import as_positions
-from propagate_kernels.cpu.sums import add_in_order, weighted_terms
-from propagate_kernels.graph import F64, Node, argument, constant
-from propagate_kernels.interpolation import whole_number
+from propagate_kernels.calls import Graph
+from propagate_kernels.cpu.launch import update_in_order
+from propagate_kernels.cpu.statistics import weighted_sums
+from propagate_kernels.graph import F64, Expr, constant
+from propagate_kernels.quantization import Coded
 
 _CORNERS = (0, 0), (0, 1), (1, 1), (1, 0)
 
 
-def outline_weighted(request: Request, is_sum: bool) -> Node:
-    geometry, shape = request.geometry, (len(request.rows), len(request.columns))
-    cells, y, x = outlines_of(geometry, as_positions(request.rows), as_positions(request.columns))
-    sums = np.zeros((2, *request.stack, math.prod(shape)))
-    if cells.size:
-        height, width = map(math.ceil, geometry.extent)
+def outline_weighted(request: Request, is_sum: bool) -> Coded:
+    fold, work = _OverOutlines(request, is_sum), []
+    if fold.cells.size:
+        y, x, (height, width) = fold.y, fold.x, map(math.ceil, request.geometry.extent)
         work = [
             (turn, rows, columns)
-            for turn in turns_between(geometry, x.min(), x.max())
+            for turn in turns_between(request.geometry, x.min(), x.max())
             for rows in pieces(clipped(y.min(), y.max(), height), request.piece[0])
             for columns in pieces(clipped(x.min() - turn, x.max() - turn, width), request.piece[1])
         ]
-        for touching, of_piece in request.in_parallel(partial(_sums_in, request, y, x), work):
-            sums[..., cells[touching]] += of_piece
-    totals, weights = sums.reshape(2, *request.stack, *shape)
-    return finished(request, totals, weights, is_sum)
+    found: Coded = fold.run(work, request, request.threads)
+    return found
 
 
 def outlines_of(
@@ -71,35 +69,66 @@ def outlines_of(
     return cells, y[:, cells], x[:, cells]
 
 
-def _sums_in(
-    request: Request, y: Array, x: Array, piece: tuple[float, range, range]
-) -> tuple[Array, Array]:
-    """Which outlines touch a piece of the source, and their two sums within it."""
-    turn, rows, columns = piece
-    x = x - turn if turn else x
-    touches = (y.max(0) > rows.start) & (y.min(0) < rows.stop)
-    touching = np.flatnonzero(touches & (x.max(0) > columns.start) & (x.min(0) < columns.stop))
-    sums = np.zeros((2, *request.stack, len(touching)))
-    if not touching.size:
-        return touching, sums
-    y, x = y[:, touching], x[:, touching]
-    (top, height), (left, width) = _boxes(y, rows), _boxes(x, columns)
-    down, across = np.divmod(np.arange(height * width, dtype=np.int32)[:, None], np.int32(width))
-    row, column = argument(top) + argument(down), argument(left) + argument(across)
+_Piece = tuple[float, range, range]
+"""The columns that the globe has turned, and some of the source's rows and columns."""
 
-    area = _shared_area(y, x, row.to(F64), column.to(F64))
-    whole = abs((x[2] - x[0]) * (y[3] - y[1]) - (x[3] - x[1]) * (y[2] - y[0])) / 2
-    is_counted = area >= argument(SLIVER * np.minimum(1, whole))
-    is_counted &= (row < whole_number(rows.stop)) & (column < whole_number(columns.stop))
-    index = (
-        (row - whole_number(rows.start)) * whole_number(len(columns))
-        + column
-        - whole_number(columns.start)
-    )
-    values = Gatherer(request.read(rows, columns), F64, lambda array: array).at(index)
-    terms = weighted_terms(values, constant(0, F64).replace(is_counted, area))
-    add_in_order(list(sums), terms, height * width)
-    return touching, sums
+
+class _OverOutlines(WeightedSums[_Piece]):
+    def __init__(self, request: Request, is_sum: bool) -> None:
+        super().__init__(request, is_sum)
+        rows, columns = as_positions(request.rows), as_positions(request.columns)
+        self.cells, self.y, self.x = outlines_of(request.geometry, rows, columns)
+
+    def add(self, piece: _Piece, side: Request) -> tuple[Array, Array]:
+        """Which outlines touch a piece of the source, and their two sums within it."""
+        turn, rows, columns = piece
+        y, x = self.y, self.x - turn if turn else self.x
+        touches = (y.max(0) > rows.start) & (y.min(0) < rows.stop)
+        touching = np.flatnonzero(touches & (x.max(0) > columns.start) & (x.min(0) < columns.stop))
+        sums = np.zeros((2, *side.stack, len(touching)))
+        if not touching.size:
+            return touching, sums
+        y, x = y[:, touching], x[:, touching]
+        (top, height), (left, width) = _boxes(y, rows), _boxes(x, columns)
+        down, across = np.divmod(
+            np.arange(height * width, dtype=np.int32)[:, None], np.int32(width)
+        )
+        whole = abs((x[2] - x[0]) * (y[3] - y[1]) - (x[3] - x[1]) * (y[2] - y[0])) / 2
+        rise, run = np.roll(y, -1, 0) - y, np.roll(x, -1, 0) - x
+        slopes = np.divide(run, rise, np.zeros_like(rise), where=rise != 0)
+        update_in_order(
+            list(sums),
+            height * width,
+            _added,
+            Maps.of(side.read(rows, columns), "float64", lambda array: array),
+            tuple(zip(y, x, slopes, strict=True)),
+            (top, down, np.int32(rows.start), np.int32(len(rows))),
+            (left, across, np.int32(columns.start), np.int32(len(columns))),
+            SLIVER * np.minimum(1, whole),
+        )
+        return touching, sums
+
+    def merge(self, piece: _Piece, share: tuple[Array, Array]) -> None:
+        touching, sums = share
+        self.sums.reshape(*sums.shape[:-1], -1)[..., self.cells[touching]] += sums
+
+
+def _added(
+    sums: Sequence[Expr],
+    maps: Maps,
+    corners: Sequence[Sequence[Expr]],
+    down: Sequence[Expr],
+    across: Sequence[Expr],
+    least_area: Expr,
+) -> Graph:
+    """Add one more pixel of each outline's box."""
+    (top, rows_down, first_row, height), (left, columns_on, first_column, width) = down, across
+    row, column = top + rows_down, left + columns_on
+    area = _shared_area(corners, row.to(F64), column.to(F64))
+    row, column = row - first_row, column - first_column
+    is_counted = (area >= least_area) & (row < height) & (column < width)
+    weight = constant(0, F64).replace(is_counted, area)
+    return weighted_sums(sums, maps.at(row * width + column), weight)
 
 
 def _boxes(corners: Array, piece: range) -> tuple[Array, int]:
@@ -109,20 +138,21 @@ def _boxes(corners: Array, piece: range) -> tuple[Array, int]:
     return first.astype(np.int32), int((last - first).max())
 
 
-def _shared_area(y: Array, x: Array, row: Node, column: Node) -> Node:
-    """The area that each outline shares with the source's pixel at this row and column."""
+def _shared_area(corners: Sequence[Sequence[Expr]], row: Expr, column: Expr) -> Expr:
+    """The area that each outline shares with the source's pixel at this row and column.
+
+    A corner has its y, its x, and the slope of x along the edge that it begins.
+    """
     total = constant(0, F64)
-    for start, end in itertools.pairwise((0, 1, 2, 3, 0)):
-        rise = y[end] - y[start]
-        slope = argument(np.divide(x[end] - x[start], rise, np.zeros_like(rise), where=rise != 0))
-        first_y, first_x = argument(y[start]) - row, argument(x[start]) - column
-        low, high = first_y.clamp(0.0, 1.0), (argument(y[end]) - row).clamp(0.0, 1.0)
+    for (y, x, slope), (next_y, _, _) in itertools.pairwise((*corners, corners[0])):
+        first_y, first_x = y - row, x - column
+        low, high = first_y.clamp(0.0, 1.0), (next_y - row).clamp(0.0, 1.0)
         ends = [first_x + (at - first_y) * slope for at in (low, high)]
         total = total + (high - low) * _mean_of_clamped(*ends)
     return abs(total)
 
 
-def _mean_of_clamped(start: Node, end: Node) -> Node:
+def _mean_of_clamped(start: Expr, end: Expr) -> Expr:
     """The mean of x clamped to the pixel, as x goes from the start to the end."""
     first, last = start.clamp(0.0, 1.0), end.clamp(0.0, 1.0)
     beyond = end.replace(end < 1.0, 1.0) - start.replace(start < 1.0, 1.0)

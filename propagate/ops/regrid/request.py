@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from propagate.engine.positions import Placement
-from propagate.numerics.arrays import Array
-from propagate.numerics.encoding import Block, Encoding
+from propagate.engine.program import DTYPES, coded, plain
+from propagate.engine.reference import Form
+from propagate.numerics.arrays import Array, DType
+from propagate.numerics.encoding import Block
 from propagate.ops.regrid.geometry import Geometry
 from propagate.raster.indexing import Picks, Shape
-from propagate_kernels.graph import Node, argument, constant
-from propagate_kernels.integers import TracedInteger
-from propagate_kernels.interpolation import Tables
-from propagate_kernels.quantization import Quantization, dequantize
-
-INTEGER = "integer"
+from propagate_kernels.calls import Given
+from propagate_kernels.graph import Expr, constant
+from propagate_kernels.quantization import Coded
 
 
 @dataclass(frozen=True)
@@ -31,8 +30,8 @@ class Request:
     rows: Picks
     columns: Picks
     """The target's rows and columns that are wanted."""
-    dtype: str
-    """The type of the answer, or `INTEGER` for the stored integers."""
+    form: Form
+    integer_dtype: DType | None
     placement: Placement
     read: Callable[[Picks, Picks], Block]
     """Reads some rows and columns of the source, through the stack."""
@@ -40,55 +39,43 @@ class Request:
     """The rows and columns to read at a time, where all that are needed would be too many."""
     most_pixels: int
     """How many of the source's pixels may be read at once."""
-    in_parallel: Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]
+    threads: int
 
     def on_kernel_axes(self, array: Array) -> Array:
         """An array on the kernel's axes. One of rows and columns alone holds for all the stack."""
         missing = len(self.placement.dims) - array.ndim
         return self.placement.arranged(array.reshape((1,) * missing + array.shape))
 
-    def argument(self, array: Array) -> Node:
-        return argument(self.on_kernel_axes(array))
+    def numbers(self, array: Array) -> Coded:
+        return plain(self.on_kernel_axes(array), self.form)
 
-    def flags(self, array: Array) -> Node:
-        return ~self.argument(array.view("u1")).equals(0)
-
-    def decoded(self, block: Block) -> Node:
-        """The values of a block that lies on the target's grid."""
-        block = block.map(self.on_kernel_axes)
-        if self.dtype == INTEGER:
-            return TracedInteger.of(block.codes).node
-        quantization = Quantization(**vars(block.encoding))
-        return dequantize(block.codes, block.mask, quantization, self.dtype)[0]
-
-    def nodata(self) -> Node:
-        if self.dtype != INTEGER:
-            return self.argument(np.full((1, 1), np.nan, self.dtype))
-        codes = np.zeros((1, 1), self.read(range(0), range(0)).codes.dtype)
-        return self.decoded(Block(codes, None, Encoding()))
+    def nodata(self) -> Coded:
+        if self.form == "integer":
+            return self.numbers(np.zeros((1, 1), self.integer_dtype))
+        return self.numbers(np.full((1, 1), np.nan, DTYPES[self.form]))
 
 
-class Gatherer:
-    """Decodes a block's pixels wherever the kernel points. Each index is within one map."""
+class Maps(NamedTuple):
+    """A block whose pixels the kernel decodes wherever it points."""
 
-    def __init__(self, block: Block, dtype: str, arrange: Callable[[Array], Array]) -> None:
+    tables: Coded
+    first: Given
+    """Where each map of the stack begins."""
+
+    @classmethod
+    def of(cls, block: Block, form: Form, arrange: Callable[[Array], Array]) -> Maps:
         """`arrange` puts an array that varies along the stack on the kernel's axes."""
-        shape = block.codes.shape
-        self._codes = np.ascontiguousarray(block.codes, block.codes.dtype.newbyteorder("="))
-        self._mask = None if block.mask is None else np.broadcast_to(block.mask, shape).copy()
-        self._quantization = Quantization(**vars(block.encoding.map_bands(arrange)))
-        self._dtype, self._tables = dtype, Tables()
-        maps = np.arange(math.prod(shape[:-2]), dtype=np.int32).reshape(*shape[:-2], 1, 1)
-        self._first = argument(arrange(maps * np.int32(math.prod(shape[-2:]))))
+        *stack, height, width = block.codes.shape
+        maps = np.arange(math.prod(stack), dtype=np.int32).reshape(*stack, 1, 1)
+        tables = coded(Block(block.codes, block.mask, block.encoding.map_bands(arrange)), form)
+        return cls(tables.as_tables(), arrange(maps * np.int32(height * width)))
 
-    def at(self, index: Node) -> Node:
-        load = self._tables.at(self._first + index)
-        if self._dtype == INTEGER:
-            return TracedInteger.of(self._codes, load).node
-        return dequantize(self._codes, self._mask, self._quantization, self._dtype, load)[0]
+    def at(self, index: Expr) -> Expr:
+        """The value at an index within one map."""
+        return self.tables.traced(self.first + index)
 
 
-def nodata_outside(value: Node, is_inside: Node) -> Node:
+def nodata_outside(value: Expr, is_inside: Expr) -> Expr:
     """NaN outside, or 0 for an integer: its formula is also given its value, which has the NaN."""
     return constant(math.nan if value.dtype[0] == "f" else 0, value.dtype).replace(is_inside, value)
 

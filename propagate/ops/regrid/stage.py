@@ -6,40 +6,31 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
-from propagate.engine.positions import Along, Placement, Spots
-from propagate.engine.stage import (
-    CaseKey,
-    Evaluated,
-    Form,
-    KernelSide,
-    Part,
-    Placed,
-    ReferenceSide,
-    Stage,
-)
+from propagate.engine.positions import Spots
+from propagate.engine.program import Loaded
+from propagate.engine.reading import CaseKey
+from propagate.engine.reference import Evaluated, Form, Reference
+from propagate.engine.stage import Loader, Part, Placed, Stage
 from propagate.numerics.arrays import DType
 from propagate.numerics.encoding import Block
 from propagate.numerics.functions import isnan, where
 from propagate.numerics.interval import Interval
 from propagate.ops.regrid.exact import areas, overlaps, points
 from propagate.ops.regrid.exact.source import Source
-from propagate.ops.regrid.gather import gathered
+from propagate.ops.regrid.gather import gathered, shifted
 from propagate.ops.regrid.geometry import Geometry
 from propagate.ops.regrid.mesh import is_one_patch
 from propagate.ops.regrid.outlines import outline_weighted
 from propagate.ops.regrid.positions import box_under, picks_in
-from propagate.ops.regrid.request import INTEGER, Request
-from propagate.ops.regrid.shift import shifted
+from propagate.ops.regrid.request import Request
 from propagate.ops.regrid.target import ON_THE_LATTICE, Resampled
 from propagate.ops.regrid.weights import area_weighted, tent_weighted
 from propagate.raster.indexing import Picks, Shape, grow
-from propagate_kernels.graph import F32, F64, Node
-from propagate_kernels.integers import TracedInteger
-from propagate_kernels.tracing import Traced
+from propagate_kernels.graph import Expr
 
 T = TypeVar("T")
 
@@ -52,7 +43,17 @@ _PIECE = 2**22
 """Values of the source that are read at a time, where all would be more than that."""
 _REFERENCE_BATCH = 2**19
 """Values of the source that the reference evaluates at a time."""
-_DTYPES: Mapping[Form, str] = {"float32": F32, "float64": F64, "integer": INTEGER}
+
+
+class _WhereOwn(NamedTuple):
+    """A mean, with nodata where the pixel that holds the centre has it."""
+
+    mean: Any
+    own: Any
+
+    def traced(self) -> Expr:
+        mean: Expr = self.mean.traced()
+        return mean.replace(self.own.traced().isnan(), math.nan)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -70,68 +71,58 @@ class Regrid(Resampled):
     def inputs(self) -> Mapping[str, Stage]:
         return {"": self.source}
 
-    def place_inputs(self, placement: Placement) -> Mapping[str, Placement]:
-        return {}  # which of the source's pixels are needed is known only for a window
-
     # The kernel's side
 
-    def for_kernel(self, kernel: KernelSide, placed: Placed, form: Form) -> Evaluated:
-        picks = placed.placement.within(kernel.window)
+    def load(self, loader: Loader, placed: Placed, form: Form) -> Loaded:
+        *stack, rows, columns = placed.placement.within(loader.region)
         source_form: Form = form if self._only_picks or self.method == "bilinear" else "float64"
         found_cases: set[CaseKey] = set()
 
         def read(case: CaseKey | None, rows: Picks, columns: Picks) -> Block:
-            block, cases = kernel.block_of(
-                self._part((*picks[:-2], rows, columns)), source_form, case
-            )
+            part = Part(self.source, self.source_dims, (*stack, rows, columns))
+            block, cases = loader.block_of(part, source_form, case)
             found_cases.update(cases)
             return block
 
-        def resampled(case: CaseKey | None, dtype: str) -> Node:
-            stack = tuple(map(len, picks[:-2]))
-            depth = max(1, math.prod(stack)) * self.source.values_per_pixel
+        def resampled(case: CaseKey | None, form: Form) -> Any:
+            shape = tuple(map(len, stack))
             request = Request(
                 geometry=self.geometry,
-                stack=stack,
-                rows=picks[-2],
-                columns=picks[-1],
-                dtype=dtype,
+                stack=shape,
+                rows=rows,
+                columns=columns,
+                form=form,
+                integer_dtype=self.source.integer_dtype if form == "integer" else None,
                 placement=placed.placement,
                 read=partial(read, case),
                 piece=self._piece(_PIECE),
-                most_pixels=_MOST_HELD // depth,
-                in_parallel=kernel.in_parallel,
+                most_pixels=_MOST_HELD // (math.prod(shape) * self.source.values_per_pixel),
+                threads=loader.threads,
             )
-            return self._traced(request) if all(picks) and kernel.has_pixels else request.nodata()
+            return self._resampled(request)
 
-        node = resampled(None, _DTYPES[form])
-        value: Any = TracedInteger(node) if form == "integer" else Traced(node)
+        value = resampled(None, form)
         # A pixel is counted in a case if it draws on a pixel of the source that is.
-        cases = {case: Traced(resampled(case, F32) > 0.0) for case in sorted(found_cases)}
-        return Evaluated(value, cases)
+        return Loaded(
+            value, tuple([(one, resampled(one, "float32")) for one in sorted(found_cases)])
+        )
 
-    def _traced(self, request: Request) -> Node:
+    def _resampled(self, request: Request) -> Any:
         if self.method == "shift":
             return shifted(request)
         if self.method in ("nearest", "bilinear"):
             return gathered(request, interpolates=self.method == "bilinear")
         if self.method == "tent":
             own = gathered(request, interpolates=False)
-            return tent_weighted(request, self.factors).replace(own.isnan(), math.nan)
+            return _WhereOwn(tent_weighted(request, self.factors), own)
         weighted = area_weighted if self.geometry.is_separable else outline_weighted
         return weighted(request, is_sum=self.method == "sum")
-
-    def _part(self, picks: tuple[Picks, ...]) -> Part:
-        """These of the source's entries, with its dimensions in this stage's order."""
-        ndim = len(picks)
-        dims = [Along(one, axis - ndim) for axis, one in enumerate(picks)]
-        return Part(self.source, Placement(self._in_source_order(dims), ndim))
 
     def _in_source_order(self, items: Sequence[T]) -> tuple[T, ...]:
         return tuple(items[self.source_dims.index(dim)] for dim in range(len(items)))
 
     def likely_needs(self, picks: tuple[Picks, ...]) -> list[Part]:
-        box = box_under(self.geometry, *picks[-2:]) if all(picks) else None
+        box = box_under(self.geometry, *picks[-2:])
         if box is None:
             return []
         reach = [max(1.0, factor) / 2 if self.method == "tent" else 0.0 for factor in self.factors]
@@ -139,7 +130,7 @@ class Regrid(Resampled):
             box = box.grown(reach[0] + 3, reach[1] + 3)
         needed = (*picks[:-2], *picks_in(self.geometry, box))
         is_small = 0 < math.prod(map(len, needed)) * self.source.values_per_pixel <= _MOST_HELD
-        return [self._part(needed)] if is_small else []
+        return [Part(self.source, self.source_dims, needed)] if is_small else []
 
     @cached_property
     def _source_tile(self) -> Shape:
@@ -170,7 +161,7 @@ class Regrid(Resampled):
 
     # The reference's side
 
-    def in_float64(self, reference: ReferenceSide, spots: Spots, form: Form) -> Evaluated:
+    def in_float64(self, reference: Reference, spots: Spots, form: Form) -> Evaluated:
         found_cases: set[CaseKey] = set()
         source_form: Form = form if self._only_picks else "float64"
 

@@ -7,20 +7,25 @@ source is read piece by piece, so memory does not grow with the number of pixels
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from propagate.engine.folds import Fold, Piece
+from propagate.engine.program import DTYPES
 from propagate.numerics.arrays import Array, Index
 from propagate.ops.regrid.geometry import SLIVER, Geometry
 from propagate.ops.regrid.positions import along_axis, clipped, turns_between
-from propagate.ops.regrid.request import Gatherer, Request, pieces
+from propagate.ops.regrid.request import Maps, Request, pieces
 from propagate.raster.indexing import Picks, as_index, as_positions
-from propagate_kernels.cpu.sums import add_in_order, weighted_terms
-from propagate_kernels.graph import F64, Node, argument, constant, gather, table
+from propagate_kernels.calls import Graph
+from propagate_kernels.cpu.launch import update_in_order
+from propagate_kernels.cpu.statistics import weighted_sums
+from propagate_kernels.graph import F64, Expr, Table, constant, gather
+from propagate_kernels.quantization import Coded
 
 
 class _Taps(NamedTuple):
@@ -62,29 +67,36 @@ class _Reach:
         return _Taps(cells, (pixels - piece.start).astype(np.int32), weight)
 
 
-def area_weighted(request: Request, is_sum: bool) -> Node:
+def area_weighted(request: Request, is_sum: bool) -> Coded:
     down, across = (
         _area_reach(request.geometry, axis, picks, is_sum)
         for axis, picks in enumerate((request.rows, request.columns))
     )
-    return finished(request, *_sums(request, down, across), is_sum)
+    return _weighted(request, down, across, is_sum)
 
 
-def tent_weighted(request: Request, factors: tuple[float, float]) -> Node:
+def tent_weighted(request: Request, factors: tuple[float, float]) -> Coded:
     """Each weight falls linearly to 0, over one pixel of whichever grid is coarser."""
     reaches = []
     for axis, picks in enumerate((request.rows, request.columns)):
         centres = along_axis(request.geometry, axis, as_positions(picks) + 0.5)
         radius, size = max(1.0, factors[axis]), request.geometry.extent[axis]
         reaches.append(_Reach(centres - radius, centres + radius, size, _tent))
-    return finished(request, *_sums(request, *reaches), is_sum=False)
+    return _weighted(request, reaches[0], reaches[1], is_sum=False)
 
 
-def finished(request: Request, totals: Array, weights: Array, is_sum: bool) -> Node:
-    """The sum or the mean as an operand, with nodata where no pixel had a value."""
-    with np.errstate(all="ignore"):
-        values = np.where(weights > 0, totals if is_sum else totals / weights, np.nan)
-        return request.argument(values.astype(request.dtype))
+class WeightedSums(Fold[Piece, Request]):
+    """For each cell, the sums of weight times value and of weight, over pixels with a value."""
+
+    def __init__(self, request: Request, is_sum: bool) -> None:
+        self._request, self._is_sum = request, is_sum
+        self.sums = np.zeros((2, *request.stack, len(request.rows), len(request.columns)))
+
+    def finish(self) -> Coded:
+        """The sum or the mean, with nodata where no pixel had a value."""
+        totals, weights = self.sums
+        values = np.where(weights > 0, totals if self._is_sum else totals / weights, np.nan)
+        return self._request.numbers(values.astype(DTYPES[self._request.form]))
 
 
 def _area_reach(geometry: Geometry, axis: int, picks: Picks, is_sum: bool) -> _Reach:
@@ -106,50 +118,66 @@ def _tent(low: Array, high: Array, pixels: Array) -> Array:
     return np.where(weights < SLIVER, 0.0, weights)
 
 
-def _sums(request: Request, down: _Reach, across: _Reach) -> tuple[Array, Array]:
-    """The sums of weight times value, and of weight, over the pixels that have a value."""
-    sums = np.zeros((2, *request.stack, len(request.rows), len(request.columns)))
-    work = []
+def _weighted(request: Request, down: _Reach, across: _Reach, is_sum: bool) -> Coded:
+    strips = []
     for turn in turns_between(request.geometry, across.low.min(), across.high.max()):
         turned = across.less(turn)
         for columns in pieces(turned.span, request.piece[1]):
             if taps := turned.taps(columns):
-                work.append((columns, taps))
-    down_each = request.in_parallel(partial(_down, request, down), [one for one, _ in work])
-    for (_, taps), of_columns in zip(work, down_each, strict=True):
-        _add_across(sums, of_columns, taps)
-    return sums[0], sums[1]
+                strips.append(_Strip(down, columns, taps))
+    found: Coded = _DownThenAcross(request, is_sum).run(strips, request, request.threads)
+    return found
 
 
-def _down(request: Request, down: _Reach, columns: range) -> Array:
-    """Both sums, for each row of the target and each of these columns of the source."""
-    sums = np.zeros((2, *request.stack, len(request.rows), len(columns)))
-    across = argument(np.arange(len(columns), dtype=np.int32))
-    for rows in pieces(down.span, request.piece[0]):
-        if (taps := down.taps(rows)) is None:
-            continue
-        source = Gatherer(request.read(rows, columns), F64, lambda array: array[..., None])
-        values = source.at(argument(taps.pixels[..., None] * np.int32(len(columns))) + across)
-        terms = weighted_terms(values, argument(taps.weight[..., None]))
-        _add_at(sums, (..., as_index(taps.cells), slice(None)), terms, taps.pixels.shape[1])
-    return sums
+class _Strip(NamedTuple):
+    """Some of the source's columns."""
+
+    down: _Reach
+    columns: range
+    across: _Taps
 
 
-def _add_across(sums: Array, of_columns: Array, taps: _Taps) -> None:
-    """Add the sums down some of the source's columns to the cells that take from those."""
-    *outer, width = of_columns.shape[1:]
-    starts = (np.arange(math.prod(outer), dtype=np.int32) * np.int32(width)).reshape(*outer, 1, 1)
-    index = argument(starts) + argument(np.ascontiguousarray(taps.pixels.T))
-    weight = argument(np.ascontiguousarray(taps.weight.T))
-    terms = [
-        constant(0, F64).replace(weight > 0.0, gather(table(one), index) * weight)
-        for one in of_columns
-    ]
-    _add_at(sums, (..., as_index(taps.cells)), terms, taps.pixels.shape[1])
+class _DownThenAcross(WeightedSums[_Strip]):
+    def add(self, piece: _Strip, side: Request) -> Array:
+        """Both sums, for each row of the target and each of these columns of the source."""
+        down, columns, _ = piece
+        sums = np.zeros((2, *side.stack, len(side.rows), len(columns)))
+        across = np.arange(len(columns), dtype=np.int32)
+        for rows in pieces(down.span, side.piece[0]):
+            if (taps := down.taps(rows)) is not None:
+                maps = Maps.of(side.read(rows, columns), "float64", lambda array: array[..., None])
+                starts = taps.pixels[..., None] * np.int32(len(columns))
+                inputs = maps, starts, across, taps.weight[..., None]
+                _add_at(sums, (..., as_index(taps.cells), slice(None)), taps, _down, inputs)
+        return sums
+
+    def merge(self, piece: _Strip, share: Array) -> None:
+        """Add the sums down the columns to the cells that take from those."""
+        taps, (*outer, width) = piece.across, share.shape[1:]
+        starts = (np.arange(math.prod(outer), dtype=np.int32) * np.int32(width)).reshape(
+            *outer, 1, 1
+        )
+        pixels, weight = np.ascontiguousarray(taps.pixels.T), np.ascontiguousarray(taps.weight.T)
+        inputs = tuple(map(Table.of, share)), starts, pixels, weight
+        _add_at(self.sums, (..., as_index(taps.cells)), taps, _across, inputs)
 
 
-def _add_at(sums: Array, index: Index, terms: list[Node], count: int) -> None:
+def _down(sums: Sequence[Expr], maps: Maps, starts: Expr, columns: Expr, weight: Expr) -> Graph:
+    return weighted_sums(sums, maps.at(starts + columns), weight)
+
+
+def _across(
+    sums: Sequence[Expr], tables: Sequence[Expr], starts: Expr, pixels: Expr, weight: Expr
+) -> Graph:
+    terms = (gather(one, starts + pixels) * weight for one in tables)
+    counted = (constant(0, F64).replace(weight > 0.0, term) for term in terms)
+    return Graph([total + term for total, term in zip(sums, counted, strict=True)])
+
+
+def _add_at(
+    sums: Array, index: Index, taps: _Taps, update: Callable[..., Graph], inputs: Sequence[object]
+) -> None:
     part = sums[index]
-    add_in_order(list(part), terms, count)
+    update_in_order(list(part), taps.pixels.shape[1], update, *inputs)
     if not np.may_share_memory(part, sums):
         sums[index] = part

@@ -5,14 +5,13 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from propagate.errors import PropagateError
-from propagate.numerics.arrays import Array
+from propagate.numerics.arrays import Array, polynomial
 from propagate.raster.crs import crs_name, horizontal_part
 from propagate.raster.grid import Grid
 from propagate.raster.indexing import as_outer_index
@@ -163,11 +162,6 @@ class Curves(NamedTuple):
     @classmethod
     def of_values(cls, factors: Array) -> Curves:
         return cls(factors.astype("f4", copy=False)[None], np.zeros((1, 1), "f4"))
-
-
-def polynomial(coefficients: Sequence[Any] | Array, position: Any) -> Any:
-    """Horner's rule, which gives the same bits on arrays and in a kernel."""
-    return functools.reduce(lambda total, one: total * position + one, coefficients[::-1])
 
 
 def _down_the_columns(fit: Any, column_at: Array) -> Array:

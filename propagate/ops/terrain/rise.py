@@ -8,31 +8,23 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, NamedTuple, Self
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from propagate.engine.positions import Along, Placement, Spots
-from propagate.engine.stage import (
-    Evaluated,
-    Form,
-    KernelSide,
-    Part,
-    Placed,
-    RecipeWriter,
-    ReferenceSide,
-    Stage,
-)
-from propagate.node import Node
-from propagate.numerics.arrays import Array, cut
+from propagate.engine.positions import Placement, Spots
+from propagate.engine.program import Loaded, coded, plain, rounded
+from propagate.engine.reference import Evaluated, Form, Reference
+from propagate.engine.stage import Derived, Loader, Operands, Part, Placed, Stage
+from propagate.numerics.arrays import Array, cut, polynomial
 from propagate.numerics.encoding import Block
 from propagate.numerics.functions import Value, isnan, where
 from propagate.numerics.interval import Interval
-from propagate.ops.terrain.ground import ERROR, Ground, polynomial
-from propagate.raster.indexing import Picks, Shape, as_picks, as_positions
+from propagate.ops.terrain.ground import ERROR, Ground
+from propagate.raster.indexing import Picks, as_picks, as_positions
+from propagate_kernels.quantization import Coded
 
 _OFFSETS = tuple(itertools.product((-1, 0, 1), repeat=2))
 Heights = Mapping[tuple[int, ...], Value]
@@ -68,25 +60,46 @@ def halo_of(wanted: Picks, size: int, goes_round: bool) -> Halo:
     return Halo(as_picks(around.tolist()), views)
 
 
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Rise(Stage):
-    """One of a DEM's two rises. Each side computes both at once, for the two stages."""
+class _Around(NamedTuple):
+    """What the kernel needs for both rises."""
 
-    source: Stage
+    heights: tuple[Loaded, ...]
+    """One for each of the offsets. The pixel's own has the cases."""
+    curves: tuple[tuple[tuple[Loaded, ...], ...], ...]
+    """The coefficients of the ground's factors, by direction and then for columns and rows."""
+    position: Loaded
+    edges: tuple[Loaded, Loaded]
+    """NaN on the outermost rows and columns, and 0 elsewhere."""
+
+    def evaluated(self) -> Evaluated:
+        around = dict(zip(_OFFSETS, (one.evaluated() for one in self.heights), strict=True))
+        steps = horn({offset: one.value for offset, one in around.items()})
+        position, *edges = (one.evaluated().value for one in (self.position, *self.edges))
+
+        def factor(curve: tuple[Loaded, ...]) -> Value:
+            found: Value = polynomial([one.evaluated().value for one in curve], position)
+            return found + (edges[0] + edges[1])
+
+        rises: Any = [
+            rounded(steps[0] * factor(columns) + steps[1] * factor(rows))
+            for columns, rows in self.curves
+        ]
+        return Evaluated(rises, around[0, 0].cases)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Rises(Derived):
+    """Both of a DEM's rises, which share most of their work. Its value is a list of the two."""
+
     plane: tuple[int, int]
     """The dimensions of the rows and the columns."""
     ground: Ground
-    direction: int
-    """0 for east, and 1 for north."""
     goes_round: bool
     """Whether the last column lies beside the first."""
 
     @property
     def inputs(self) -> Mapping[str, Stage]:
         return {"dem": self.source}
-
-    def place_inputs(self, placement: Placement) -> Mapping[str, Placement]:
-        return {}  # a window with its halo is no selection that holds for every chunk
 
     # The kernel's side
 
@@ -101,82 +114,51 @@ class Rise(Stage):
         """These entries of the DEM, with other rows and columns."""
         entries, (down, across) = list(picks), self.plane
         entries[down], entries[across] = rows, columns
-        dims = tuple(Along(one, dim - len(picks)) for dim, one in enumerate(entries))
-        return Part(self.source, Placement(dims, len(picks)))
+        return Part(self.source, tuple(range(len(picks))), tuple(entries))
 
     def likely_needs(self, picks: tuple[Picks, ...]) -> list[Part]:
-        if self.direction != 0 or not all(picks):  # the eastward rise reads for both
-            return []
         rows, columns = (as_picks(sorted(set(halo.picks))) for halo in self._halos(picks))
         return [self._part(picks, rows, columns)]
 
-    def for_kernel(self, kernel: KernelSide, placed: Placed, form: Form) -> Evaluated:
-        key = self.source.key, self.ground, placed.placement
-        both = kernel.once(key, partial(self._both_for_kernel, kernel, placed.placement))
-        return both[self.direction]
-
-    def _both_for_kernel(self, kernel: KernelSide, placement: Placement) -> list[Evaluated]:
-        picks = placement.within(kernel.window)
-
-        def decoded(block: Block) -> Value:
-            return kernel.decode_block(block.map(placement.arranged), "float64")
-
-        if not (kernel.has_pixels and all(picks)):
-            zero = placement.arranged(np.zeros((1,) * len(picks)))
-            return 2 * [Evaluated(kernel.as_value(zero, "float64"))]
+    def load(self, loader: Loader, placed: Placed, form: Form) -> _Around:
+        picks, arranged = placed.placement.within(loader.region), placed.placement.arranged
         halos = self._halos(picks)
         part = self._part(picks, *(halo.picks for halo in halos))
 
-        def shifted(block: Block, offsets: tuple[int, ...]) -> Block:
+        def shifted(block: Block, offsets: tuple[int, ...]) -> Coded:
             index = [slice(None) for _ in picks]
             for dim, halo, offset in zip(self.plane, halos, offsets, strict=True):
                 index[dim] = halo.views[offset]
-            return block.map(lambda array: cut(array, tuple(index)))
+            return coded(block.map(lambda array: arranged(cut(array, tuple(index)))), "float64")
 
-        block, found = kernel.block_of(part, "float64", None)
-        per_column, per_row = horn({one: decoded(shifted(block, one)) for one in _OFFSETS})
-        cases = {
-            case: decoded(shifted(kernel.block_of(part, "float32", case)[0], (0, 0))) > 0
-            for case in sorted(found)
-        }
-        return [
-            Evaluated(kernel.round_result(per_column * columns + per_row * rows), cases)
-            for columns, rows in self._factors(kernel, placement, picks)
-        ]
-
-    def _factors(
-        self, kernel: KernelSide, placement: Placement, picks: tuple[Picks, ...]
-    ) -> list[list[Value]]:
-        """The ground's factors as operands, by direction, with NaN on the raster's edges."""
-
-        def traced(plane: Array) -> Value:
+        def on_plane(plane: Array) -> Loaded:
             array = plane.reshape(*plane.shape, *(1,) * (len(picks) - 2))
-            array = placement.arranged(np.moveaxis(array, (0, 1), self.plane))
-            return kernel.as_value(array, "float32")
+            return Loaded(plain(arranged(np.moveaxis(array, (0, 1), self.plane)), "float32"))
 
-        def nodata_at(is_edge: Array) -> Value:
-            return traced(np.where(is_edge, np.nan, 0).astype("f4"))
+        block, found = loader.block_of(part, "float64")
+        cases = tuple(
+            (case, shifted(loader.block_of(part, "float32", case)[0], (0, 0)))
+            for case in sorted(found)
+        )
+        heights = (Loaded(shifted(block, at), () if any(at) else cases) for at in _OFFSETS)
 
         rows, columns = (as_positions(picks[dim]) for dim in self.plane)
         grid, curves = self.ground.grid, self.ground.interpolated(rows, columns)
-        is_edge_row = np.isin(rows, (0, grid.height - 1))
-        is_edge_column = np.isin(columns, () if self.goes_round else (0, grid.width - 1))
-        edges = nodata_at(is_edge_row[:, None]) + nodata_at(is_edge_column[None])
-        position = traced(curves.position)
-        return [
-            [polynomial(list(map(traced, by_power)), position) + edges for by_power in direction]
+        is_edge_row = np.isin(rows, (0, grid.height - 1))[:, None]
+        is_edge_column = np.isin(columns, () if self.goes_round else (0, grid.width - 1))[None]
+        down, across = (
+            np.where(one, np.nan, 0).astype("f4") for one in (is_edge_row, is_edge_column)
+        )
+        by_direction = tuple(
+            tuple(tuple(map(on_plane, by_power)) for by_power in direction)
             for direction in np.moveaxis(curves.coefficients, 0, 2)
-        ]
+        )
+        edges = on_plane(down), on_plane(across)
+        return _Around(tuple(heights), by_direction, on_plane(curves.position), edges)
 
     # The reference's side
 
-    def in_float64(self, reference: ReferenceSide, spots: Spots, form: Form) -> Evaluated:
-        key = self.source.key, self.ground, spots.axes, spots.ndim
-        positions = tuple(one.tobytes() for one in spots.positions)
-        both = reference.once((key, positions), partial(self._both_exactly, reference, spots))
-        return both[self.direction]
-
-    def _both_exactly(self, reference: ReferenceSide, spots: Spots) -> list[Evaluated]:
+    def in_float64(self, reference: Reference, spots: Spots, form: Form) -> Evaluated:
         (height, width), (down, across) = (self.frame.shape[k] for k in self.plane), self.plane
         around = {}
         for offset in _OFFSETS:
@@ -201,17 +183,28 @@ class Rise(Stage):
             return bounds if reference.gives_bounds else value
 
         rises = [per_column * factor(first) + per_row * factor(second) for first, second in exact]
-        return [Evaluated(reference.round_result(one), around[0, 0].cases) for one in rises]
+        both: Any = list(map(reference.round_result, rises))
+        return Evaluated(both, around[0, 0].cases)
 
-    def node(self, recipe: RecipeWriter) -> Node:
-        raise TypeError("a recipe has the model's `dem`, from which this is made again")
 
-    def describe(self) -> str:
-        return self.source.describe()
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Rise(Derived):
+    """One of its source's two `Rises`."""
 
-    def map_inputs(self, change: Callable[[Stage], Stage]) -> Self:
-        return replace(self, source=change(self.source))
+    direction: int
+    """0 for east, and 1 for north."""
 
-    @property
-    def tile_shape(self) -> Shape:
-        return self.source.tile_shape
+    def place_inputs(self, placement: Placement) -> Mapping[str, Placement]:
+        return {"": placement}
+
+    def forms_of_input(self, name: str, form: Form) -> Sequence[Form]:
+        return ["float32"]
+
+    def trace(self, loaded: None, operands: Operands, form: Form) -> Evaluated:
+        return self._own(operands["", "float32"])
+
+    def in_float64(self, reference: Reference, spots: Spots, form: Form) -> Evaluated:
+        return self._own(reference.evaluate(self.source, spots, "float32"))
+
+    def _own(self, both: Any) -> Evaluated:
+        return Evaluated(both.value[self.direction], both.cases)

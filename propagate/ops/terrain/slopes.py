@@ -16,7 +16,7 @@ from propagate.ops.operands import stated
 from propagate.ops.regrid.geometry import Geometry
 from propagate.ops.regrid.target import Resampled
 from propagate.ops.terrain.ground import Ground
-from propagate.ops.terrain.rise import Rise
+from propagate.ops.terrain.rise import Rise, Rises
 from propagate.raster.broadcast import broadcast
 from propagate.raster.crs import counts_depths
 
@@ -48,18 +48,24 @@ def rises(inputs: Mapping[str, Input]) -> list[Rise]:
         from propagate.ops.terrain.dem_rims import without_rims  # it would slow every other start
 
         dem = without_rims(dem)
+    both = Rises(
+        frame=dem.frame,
+        label=Label("rise", units="1"),
+        key=f"{dem.key} rises {hash(ground)}",
+        source=dem,
+        plane=(rows, columns),
+        ground=ground,
+        goes_round=Geometry(grid, grid, True).cycle == grid.width,
+    )
     return [
         Rise(
             frame=dem.frame,
-            label=Label("rise", units="1"),
-            key=f"{dem.key} rise {direction} {hash(ground)}",
+            label=both.label,
+            key=f"{both.key} {direction}",
             chunks=dem.chunks,
             warnings=warnings,
-            source=dem,
-            plane=(rows, columns),
-            ground=ground,
+            source=both,
             direction=direction,
-            goes_round=Geometry(grid, grid, True).cycle == grid.width,
         )
         for direction in range(2)
     ]

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from propagate.ops.regrid import gather, mesh, outlines, positions, shift, weights
+from propagate.ops.regrid import gather, mesh, outlines, positions, weights
 from propagate_kernels import interpolation
 from tests.ops.regrid.rasters import PAIRS, UTM, write_pair
 from tests.support import command, listing
@@ -43,8 +43,8 @@ def test_a_shift_of_half_a_pixel_fails(monkeypatch, pair, method, axis):
 
 def test_a_mesh_that_is_a_hundredth_of_a_pixel_off_fails(monkeypatch):
     write_pair(*PAIRS["degrees to UTM"])
-    real = mesh.polynomial
-    monkeypatch.setattr(mesh, "polynomial", lambda *args: real(*args) + 0.01)
+    real = mesh.Curve.traced
+    monkeypatch.setattr(mesh.Curve, "traced", lambda curve: real(curve) + 0.01)
     fails("bilinear")
 
 
@@ -68,5 +68,5 @@ def test_weights_that_ignore_how_much_overlaps_fail(monkeypatch):
 
 def test_an_edge_that_is_not_masked_fails(monkeypatch):
     write_pair(UTM, UTM.moved((1, 0, 30, 0, 1, 0, 0, 0, 1)))
-    monkeypatch.setattr(shift, "nodata_outside", lambda value, is_inside: value)
+    monkeypatch.setattr(gather, "nodata_outside", lambda value, is_inside: value)
     fails("nearest")

@@ -1,0 +1,76 @@
+"""Trace a function once for each kind of inputs, and launch its graph with any of that kind.
+
+Inputs are nested tuples. Their arrays are a kernel's arguments. All else in them, with the arrays'
+types, is their kind. The function is handed stand-ins that are made from the kind alone, so it
+cannot build one launch's data into the graph.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from propagate_kernels.cache import KernelCache
+from propagate_kernels.graph import DeviceArray, Expr, Listing, Slot, Table, flatten
+
+Given: TypeAlias = Any
+"""An array or a `Table` among the inputs, and its `Expr` while they are traced."""
+
+
+class Graph(NamedTuple):
+    outputs: Sequence[Expr]
+    counters: Mapping[Any, Expr] = {}
+    """Conditions whose true pixels are counted, under any labels."""
+
+
+class Call(NamedTuple):
+    """A graph with its data, ready to be launched."""
+
+    listing: Listing
+    arguments: Sequence[Expr]
+    labels: Sequence[Hashable]
+    """Of the listing's counters."""
+    arrays: Sequence[DeviceArray] = ()
+    """What the arguments that are slots stand for."""
+
+    @classmethod
+    def of(cls, graph: Graph) -> Call:
+        return cls(*flatten(graph.outputs, list(graph.counters.values())), tuple(graph.counters))
+
+
+_calls: KernelCache[Call] = KernelCache()
+
+
+def call_for(trace: Callable[..., Graph], inputs: tuple[Any, ...], key: Hashable = None) -> Call:
+    """The call of `trace(*inputs)`. A `key` stands for the function, which is then not kept."""
+    arrays: list[DeviceArray] = []
+    kind = _kind_of(inputs, arrays)
+    traced = _calls.get(
+        (key or trace, kind), lambda: Call.of(trace(*_stand_in(kind, itertools.count())))
+    )
+    return Call(traced.listing, traced.arguments, traced.labels, arrays)
+
+
+def _kind_of(inputs: tuple[Any, ...], arrays: list[DeviceArray]) -> tuple[Any, ...]:
+    """The tuple's type and then the kind of each entry. Its arrays are added to `arrays`."""
+    kind: list[Any] = [type(inputs)]
+    for entry in inputs:
+        if isinstance(entry, tuple) and entry:
+            kind.append(_kind_of(entry, arrays))
+        elif hasattr(entry, "dtype"):
+            arrays.append(entry)
+            op = "table" if isinstance(entry, Table) else "argument"
+            kind.append((Slot, op, entry.dtype.str[1:], entry.ndim))
+        else:
+            kind.append(entry)
+    return tuple(kind)
+
+
+def _stand_in(kind: Any, positions: Iterator[int]) -> Any:
+    if not (isinstance(kind, tuple) and kind):
+        return kind
+    if kind[0] is Slot:
+        _, op, dtype, ndim = kind
+        return Expr(op, dtype, payload=Slot(next(positions), ndim))
+    return tuple.__new__(kind[0], [_stand_in(entry, positions) for entry in kind[1:]])

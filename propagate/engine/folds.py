@@ -1,0 +1,89 @@
+"""Results that gather many values: a statistic along time, a sum over a cell, a cloud's raster."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from propagate.engine.positions import Spots
+from propagate.engine.reading import held_at_spots
+from propagate.engine.reference import Evaluated, Form, Reference
+from propagate.engine.stage import Loader, Operands, Part, Placed, Stage
+from propagate.executors.threads import in_order
+from propagate.numerics.arrays import Array
+from propagate.numerics.functions import Value
+from propagate.raster.indexing import Region, Window
+
+Piece = TypeVar("Piece")
+Side = TypeVar("Side")
+
+
+class Fold(ABC, Generic[Piece, Side]):
+    """A running result. It starts when it is made, and memory holds only a few pieces at a time."""
+
+    @abstractmethod
+    def add(self, piece: Piece, side: Side) -> Any:
+        """A piece's share, from what `side` gives. Any thread may call it, in any order."""
+
+    @abstractmethod
+    def merge(self, piece: Piece, share: Any) -> None:
+        """Take in a share. They come in the pieces' order, so threads change no bit."""
+
+    @abstractmethod
+    def finish(self) -> Any: ...
+
+    def run(self, pieces: Sequence[Piece], side: Side, threads: int) -> Any:
+        shares = in_order(partial(self.add, side=side), pieces, min(threads, len(pieces)))
+        for piece, share in zip(pieces, shares, strict=True):
+            self.merge(piece, share)
+        return self.finish()
+
+
+class Portion(NamedTuple):
+    """One piece of a folded stage's work."""
+
+    parts: Sequence[Part]
+    """Of its inputs. Their codes are read once, for the kernel's fold and the reference's."""
+    window: Window
+    """The pixels that it adds to, among those that are wanted."""
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Folded(Stage):
+    """A stage whose inputs are too large to hold, or to read twice.
+
+    So both sides fold them before a kernel runs, and take the results as they take stored values.
+    """
+
+    @abstractmethod
+    def portions(self, picks: Region) -> Sequence[Portion]:
+        """The work for these of its entries, in order."""
+
+    @abstractmethod
+    def start(self, picks: Region) -> Fold[Portion, Loader]:
+        """The kernel's fold, which gives float32 for every combination of the picks."""
+
+    @abstractmethod
+    def start_exact(self, picks: Region, places: Sequence[Array]) -> Fold[Portion, Reference]:
+        """The reference's, for these places among the picks. It gives None if it has missed any."""
+
+    @abstractmethod
+    def exactly(self, reference: Reference, spots: Spots) -> Evaluated:
+        """For pixels that the reference's fold did not take, and for bounds."""
+
+    def of_folded(self, value: Value) -> Evaluated:
+        """Its pixels and cases, from what a fold gave."""
+        return Evaluated(value)
+
+    def load(self, loader: Loader, placed: Placed, form: Form) -> Any:
+        return loader.given(placed, form)
+
+    def trace(self, loaded: Any, operands: Operands, form: Form) -> Evaluated:
+        return self.of_folded(loaded.evaluated().value)
+
+    def in_float64(self, reference: Reference, spots: Spots, form: Form) -> Evaluated:
+        known = None if reference.gives_bounds else held_at_spots(reference.held, self.key, spots)
+        return self.exactly(reference, spots) if known is None else self.of_folded(known.codes)

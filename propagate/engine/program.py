@@ -1,0 +1,335 @@
+"""The reads, folds and launches of a chunk, worked out once for a job.
+
+Each chunk loads its arrays, and launches the graph that was traced for arrays of that kind. The
+graph decodes, computes and packs in one kernel, whatever the length of the chain.
+"""
+
+from __future__ import annotations
+
+import math
+import uuid
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from propagate.engine import tuned
+from propagate.engine.folds import Fold, Folded, Portion
+from propagate.engine.plan import Computed, Plan
+from propagate.engine.positions import Placement
+from propagate.engine.reading import CaseKey, Held, Tallies, block_at_picks
+from propagate.engine.reference import Evaluated, Form, Reference
+from propagate.engine.stage import Part, Placed
+from propagate.errors import PropagateError
+from propagate.executors.threads import in_order
+from propagate.numerics import functions
+from propagate.numerics.arrays import Array, ArrayChunks
+from propagate.numerics.encoding import INFINITE, SATURATED, Block, Encoding, Packing
+from propagate.numerics.functions import Value
+from propagate.raster.indexing import Region, as_picks, as_positions
+from propagate_kernels.calls import Call, Graph, call_for
+from propagate_kernels.device import is_on_gpu
+from propagate_kernels.errors import KernelError, UnsupportedError
+from propagate_kernels.evaluation import evaluate
+from propagate_kernels.graph import F32, F64, Expr
+from propagate_kernels.quantization import INTEGER, Coded, quantize
+from propagate_kernels.tracing import Traced, TracedInteger, as_condition, as_number
+
+DTYPES: Mapping[Form, str] = {"float32": F32, "float64": F64, "integer": INTEGER}
+AS_STORED = Encoding()
+_MOST_PARTS = 256
+"""How many programs of its unfused inputs a program keeps. A mosaic has one for each file."""
+
+
+@contextmanager
+def kernel_errors() -> Iterator[None]:
+    """Raise the kernels' errors as `PropagateError`, and silence NumPy's warnings meanwhile."""
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    except UnsupportedError as error:
+        raise PropagateError(f"{error} Formulas may use {functions.summary()}.") from error
+    except KernelError as error:
+        raise PropagateError(str(error)) from error
+
+
+def coded(block: Block, form: Form) -> Coded:
+    return Coded.of(block.codes, block.mask, block.encoding, DTYPES[form])
+
+
+def plain(numbers: Array, form: Form) -> Coded:
+    """Numbers that need no decoding."""
+    return Coded(numbers, DTYPES[form])
+
+
+def rounded(value: Value) -> Value:
+    """A value in the graph, rounded to float32 as if it had been saved."""
+    return Traced(as_number(value, F32))
+
+
+class Loaded(NamedTuple):
+    """What a stage with no fused input loads: a value and its cases, each like a `Coded`."""
+
+    value: Any
+    cases: tuple[tuple[CaseKey, Any], ...] = ()
+    """Each holds where it is above 0."""
+
+    def evaluated(self) -> Evaluated:
+        traced = self.value.traced()
+        value: Any = Traced(traced) if traced.dtype in (F32, F64) else TracedInteger(traced)
+        return Evaluated(value, {key: Traced(case.traced() > 0.0) for key, case in self.cases})
+
+
+class Launch(NamedTuple):
+    """A kernel with its operands, and all that the reference needs to check it."""
+
+    program: Program
+    region: Region
+    call: Call
+    held: Sequence[Held]
+
+
+class Workspace(NamedTuple):
+    """What all the launches for one part of a chunk draw on, and what they leave."""
+
+    held: list[Held]
+    tallies: Tallies
+    threads: int = 1
+    on_launch: Callable[[Launch], None] | None = None
+    """Called with each kernel that gives a stage's values, before it runs. Tuning uses it."""
+
+
+class _Step(NamedTuple):
+    placed: Placed
+    form: Form
+    inputs: Mapping[tuple[str, Form], int]
+    """The earlier step that gives each."""
+
+
+class Program:
+    def __init__(self, plan: Plan, packings: Sequence[Packing | None]) -> None:
+        self.plan, self.packings = plan, packings
+        self._key: Hashable = uuid.uuid4().hex
+        """Finds its graphs again, in any process that it is sent to."""
+        self._parts: dict[Hashable, _PartProgram] = {}
+        self._steps: list[_Step] = []
+        numbers: dict[tuple[str, Form], int] = {}
+        self._results = [self._add_step(placed, plan.form, numbers) for placed in plan.placed]
+        self.folds = [(one, one.stage) for one in plan.leaves if isinstance(one.stage, Folded)]
+
+    def _add_step(self, placed: Placed, form: Form, numbers: dict[tuple[str, Form], int]) -> int:
+        if (placed.name, form) not in numbers:
+            inputs = {
+                (name, own_form): self._add_step(source, own_form, numbers)
+                for name, source in placed.inputs.items()
+                for own_form in placed.stage.forms_of_input(name, form)
+            }
+            numbers[placed.name, form] = len(self._steps)
+            self._steps.append(_Step(placed, form, inputs))
+        return numbers[placed.name, form]
+
+    def read(self, region: Region, arrays: ArrayChunks) -> list[Held]:
+        """The codes for each of the plan's reads, and then what its unfused stages will ask for."""
+        held = []
+        for name, key, field, placement in self.plan.reads:
+            picks = placement.within(region)
+            held.append(Held(key, picks, field.block_at(picks, arrays.get(name))))
+        for leaf in self.plan.unfused if all(region) else ():
+            held += self.read_parts(leaf.stage.likely_needs(leaf.placement.within(region)))
+        return held
+
+    def read_parts(self, parts: Sequence[Part]) -> list[Held]:
+        return [one for part in parts for one in self.of_part(part).read(part.picks, {})]
+
+    def of_part(self, part: Part, form: Form = "float32", case: CaseKey | None = None) -> Program:
+        key = part.stage, part.dims, form, case
+        if (program := self._parts.get(key)) is None:
+            if len(self._parts) >= _MOST_PARTS:
+                self._parts.clear()
+            program = _PartProgram(Plan.of_part(part, self.plan.backend, form), case)
+            program._key = self._key, part.stage.key, *key[1:]
+            self._parts[key] = program
+        return program
+
+    def fold(
+        self, region: Region, work: Workspace, checked: Sequence[Array] | None, launches: bool
+    ) -> dict[str, Block]:
+        """The kernel's values of each folded stage, if it `launches`.
+
+        The reference's, for the `checked` places along the region's axes, go to `work.held`.
+        """
+        blocks = {}
+        for placed, stage in self.folds if all(region) else ():
+            picks = placed.placement.within(region)
+            places = None if checked is None else _places(placed.placement, picks, checked)
+            both = _BothSides(
+                self,
+                stage.start(picks) if launches else None,
+                None if places is None else stage.start_exact(picks, places),
+            )
+            portions = stage.portions(picks)
+            both.side_by_side = len(portions) == 1
+            values, exact = both.run(portions, work, work.threads)
+            if values is not None:
+                blocks[placed.name] = Block(values, None, AS_STORED)
+            if places is not None and exact is not None:
+                entries = (as_positions(one)[at] for one, at in zip(picks, places, strict=True))
+                positions = tuple(as_picks(one.tolist()) for one in entries)
+                work.held.append(Held(stage.key, positions, Block(exact, None, AS_STORED)))
+        return blocks
+
+    def compute(
+        self,
+        blocks: Mapping[str, Block],
+        region: Region,
+        work: Workspace,
+        into: Sequence[Array] = (),
+    ) -> Computed:
+        """Launch the kernel for a region. `blocks` has what was read and folded for it."""
+        shape = tuple(map(len, region))
+        if 0 in shape:
+            dtypes = [one.dtype if one else DTYPES[self.plan.form] for one in self.packings]
+            return Computed([np.empty(shape, one) for one in dtypes], [{} for _ in dtypes], "cpu")
+        loader = _Loader(self, blocks, region, work)
+        loaded = tuple([placed.stage.load(loader, placed, form) for placed, form, _ in self._steps])
+        call = call_for(self._trace, loaded, self._key)
+        if work.on_launch is not None and self.gives_values:
+            work.on_launch(Launch(self, region, call, work.held))
+        is_resident = any(is_on_gpu(block.codes) for block in blocks.values())
+        arrays, found, backend = evaluate(
+            call, shape, self.plan.backend, is_resident, tuned.chooser(), into
+        )
+        counts: list[dict[Any, int]] = [{} for _ in arrays]
+        for (number, label), count in found.items():
+            counts[number][label] = count
+        return Computed(arrays, counts, backend)
+
+    @property
+    def gives_values(self) -> bool:
+        return True
+
+    def _trace(self, *loaded: Any) -> Graph:
+        traced: list[Evaluated] = []
+        for (placed, form, inputs), own in zip(self._steps, loaded, strict=True):
+            operands = {key: traced[number] for key, number in inputs.items()}
+            value, cases = placed.stage.trace(own, operands, form)
+            widened = Traced(as_number(value, F64)) if form == "float64" else value
+            traced.append(Evaluated(widened, cases))
+        outputs, counters = [], dict[Hashable, Expr]()
+        for number, step in enumerate(self._results):
+            output, counted = self._output(number, traced[step])
+            outputs.append(output)
+            counters |= {(number, label): condition for label, condition in counted.items()}
+        return Graph(outputs, counters)
+
+    def _output(self, number: int, result: Evaluated) -> tuple[Expr, Mapping[Any, Expr]]:
+        """A result as it is stored, and the conditions that it counts, by their names."""
+        value = as_number(result.value, DTYPES[self.plan.form])
+        value = value.replace(value.isnan(), math.nan)  # one NaN on every back end
+        counted: dict[str, Expr] = {}
+        for key, case in result.cases.items():
+            name, holds = self.plan.cases[number][key].name, as_condition(case)
+            counted[name] = counted[name] | holds if name in counted else holds
+        if (packing := self.packings[number]) is not None:
+            dtype = np.dtype(packing.dtype).str[1:]
+            counted[INFINITE] = abs(value) >= math.inf
+            value, is_outside = quantize(
+                value, dtype, packing.scale, packing.offset, packing.codes, packing.nodata
+            )
+            counted[SATURATED] = is_outside & ~counted[INFINITE]
+        return value, counted
+
+
+class _PartProgram(Program):
+    """Gives any part of an unfused input, or of one of its cases. It counts them by their keys."""
+
+    def __init__(self, plan: Plan, case: CaseKey | None) -> None:
+        super().__init__(plan, [None])
+        self._case = case
+
+    @property
+    def gives_values(self) -> bool:
+        return self._case is None and self.plan.form != "integer"
+
+    def _output(self, number: int, result: Evaluated) -> tuple[Expr, Mapping[Any, Expr]]:
+        value, cases = result
+        if self._case is not None:
+            output = as_number(Traced(as_condition(cases.get(self._case, False))), F32)
+        elif isinstance(value, TracedInteger):
+            output = value.node
+        else:
+            output = as_number(value, DTYPES[self.plan.form])
+        return output, {key: as_condition(case) for key, case in cases.items()}
+
+
+class _Loader:
+    """What stages ask for while they load; see `Loader`."""
+
+    def __init__(
+        self, program: Program, blocks: Mapping[str, Block], region: Region, work: Workspace
+    ) -> None:
+        self._program, self._blocks, self._work = program, blocks, work
+        self.region, self.threads = region, work.threads
+
+    def given(self, placed: Placed, form: Form) -> Loaded:
+        return Loaded(coded(self._blocks[placed.name].map(placed.placement.arranged), form))
+
+    def block_of(
+        self, part: Part, form: Form, case: CaseKey | None = None, decoded: bool = False
+    ) -> tuple[Block, Mapping[CaseKey, int]]:
+        program, blocks = self._program.of_part(part, form, case), {}
+        held, tallies, _, on_launch = self._work
+        for name, key, field, placement in program.plan.reads:
+            picks = placement.within(part.picks)
+            blocks[name] = block_at_picks(held, key, field, picks)
+            tallies.screen(key, field, blocks[name], picks)
+            if part.stage.is_stored and not decoded:
+                return blocks[name].map(placement.arranged), {}
+        work = Workspace(held, tallies, 1, on_launch)
+        blocks |= program.fold(part.picks, work, None, launches=True)
+        (values,), (counts,), _ = program.compute(blocks, part.picks, work)
+        return Block(values, None, AS_STORED), {key: n for key, n in counts.items() if n}
+
+    def tally(self, counts: Mapping[CaseKey, int]) -> None:
+        self._work.tallies.add(counts)
+
+
+def _places(placement: Placement, picks: Region, checked: Sequence[Array]) -> list[Array]:
+    """Along each of a stage's dimensions, the places that go with those along the result's axes."""
+    pairs = zip(placement.cutting_axes, picks, strict=True)
+    return [np.arange(len(own)) if axis is None else checked[axis] for axis, own in pairs]
+
+
+@dataclass
+class _BothSides(Fold[Portion, Workspace]):
+    """The kernel's fold and the reference's, as far as they are wanted, from one reading."""
+
+    program: Program
+    kernel: Fold[Portion, Any] | None
+    exact: Fold[Portion, Any] | None
+    side_by_side: bool = False
+    """Whether each side gets a thread, since the portions cannot keep them busy."""
+
+    def add(self, piece: Portion, side: Workspace) -> list[Any]:
+        held = self.program.read_parts(piece.parts)
+        counts_cases = self.program.plan.backend == "reference"
+
+        def share_of(fold: Fold[Portion, Any] | None) -> Any:
+            if fold is None:
+                return None
+            if fold is self.kernel:
+                return fold.add(piece, _Loader(self.program, {}, (), side._replace(held=held)))
+            return fold.add(piece, Reference(held, side.tallies if counts_cases else None))
+
+        has_two = self.side_by_side and self.kernel and self.exact
+        return list(in_order(share_of, [self.kernel, self.exact], side.threads if has_two else 1))
+
+    def merge(self, piece: Portion, share: list[Any]) -> None:
+        for fold, own in zip((self.kernel, self.exact), share, strict=True):
+            if fold is not None:
+                fold.merge(piece, own)
+
+    def finish(self) -> list[Array | None]:
+        return [None if fold is None else fold.finish() for fold in (self.kernel, self.exact)]
