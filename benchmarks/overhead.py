@@ -3,6 +3,7 @@
 import cProfile
 import itertools
 import pstats
+import re
 import statistics
 import subprocess
 from collections.abc import Callable
@@ -54,28 +55,23 @@ def serial_share(folder: Path, rounds: int) -> None:
     job = peers.Job(write_scene(folder / "scene", SIDE), folder / "out.tif")
     (command,) = ours(*job.inputs, job.output, "-j", 1, "--overwrite")
 
-    def samples(*options: str) -> tuple[int, int]:
-        """Within the chunks' tasks, and while their results are collected under a lock."""
+    def samples(*options: str) -> list[int]:
+        """Within the chunks' tasks, and while the calling thread collects and writes them."""
         spy = [peers.find("py-spy"), "record", "--nonblocking", "-r", "500", "-f", "raw", *options]
         # Its exit status says only whether it saw its child end.
         subprocess.run([*spy, "-o", folder / "stacks.txt", "--", *command], capture_output=True)
-        stacks = [line.rsplit(" ", 1) for line in (folder / "stacks.txt").read_text().splitlines()]
-        tasks, collecting = (
-            sum(int(count) for stack, count in stacks if frame in stack)
-            for frame in (
-                "__call__ (propagate/engine/task.py",
-                "collect (propagate/engine/run.py",
-            )
-        )
-        return tasks, collecting
+        text = (folder / "stacks.txt").read_text(errors="replace")  # a sample may be torn
+        stacks = re.findall(r"^(.*) (\d+)$", text, re.MULTILINE)
+        frames = "__call__ (propagate/engine/task.py", "collect (propagate/engine/run.py"
+        return [sum(int(count) for stack, count in stacks if frame in stack) for frame in frames]
 
     shares = []
     for _ in range(rounds):
-        (tasks, locked), (with_gil, _) = samples(), samples("--gil")
-        shares.append([100 * part / (tasks + locked) for part in (with_gil, locked)])
-    gil, lock = map(statistics.median, zip(*shares, strict=True))
-    print(f"  the GIL: {gil:.1f}%; the writer's lock: {lock:.1f}%")
-    verdict("per cent of the chunks' CPU time under either", gil + lock, at_most=5)
+        (tasks, writing), with_gil = samples(), sum(samples("--gil"))
+        shares.append([100 * part / (tasks + writing) for part in (with_gil, writing)])
+    gil, writing = map(statistics.median, zip(*shares, strict=True))
+    print(f"  the calling thread writes the tiles beside the tasks: {writing:.1f}% of the CPU time")
+    verdict("per cent of the chunks' CPU time that holds the GIL", gil, at_most=5)
 
 
 def small_calls(folder: Path, rounds: int) -> None:

@@ -163,6 +163,7 @@ def files_under(path: str, follow_links: bool = True) -> Iterator[str]:
     """A file itself, or all that a folder holds, in a fixed order."""
     if not os.path.isdir(path):
         yield path
+        return
     visited = set()
     for folder, subfolders, names in os.walk(path, followlinks=follow_links):
         visited.add(os.path.realpath(folder))

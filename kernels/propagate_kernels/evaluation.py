@@ -122,6 +122,7 @@ def _resolved(
     known: dict[Expr, DeviceArray],
     arguments: Sequence[Expr],
 ) -> list[DeviceArray]:
+    constants = {}
     for argument in arguments:
         data = argument.payload
         if isinstance(data, Slot):
@@ -131,5 +132,6 @@ def _resolved(
         elif isinstance(data, LayerFold | Taken):
             known[argument] = data.run(device, partial(_resolved, device, slots, known))
         else:
-            (known[argument],) = device.load_all([data])
+            constants[argument] = data
+    known.update(zip(constants, device.load_all(list(constants.values())), strict=True))
     return [known[argument] for argument in arguments]

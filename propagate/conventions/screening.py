@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -113,10 +113,12 @@ def screened(name: str, screen: Screen, block: Block, part: int) -> Findings:
     mask = None if block.mask is None else np.broadcast_to(block.mask, codes.shape)
     picks = _sample_of(codes.shape)
     sample = _ordinary(codes, mask, picks, screen)
-    kept = _within(sample, screen.valid)
-    found.widen(sample[kept])
-    if not kept.all() and (codes.dtype.kind == "f" or np.unique(sample[~kept]).size > _MOST_FLAGS):
-        found.outside = int(np.count_nonzero(~kept))
+    kept = sample if screen.valid is None else sample[_within(sample, screen.valid)]
+    found.widen(kept)
+    if kept.size < sample.size:
+        outside = sample[~_within(sample, screen.valid)]
+        if codes.dtype.kind == "f" or np.unique(outside).size > _MOST_FLAGS:
+            found.outside = outside.size
     found.inside = sample.size - found.outside
 
     for code in _possible_fills(codes, found):
@@ -133,6 +135,7 @@ def screened(name: str, screen: Screen, block: Block, part: int) -> Findings:
     return found
 
 
+@lru_cache(maxsize=64)
 def _sample_of(shape: tuple[int, ...]) -> tuple[slice, ...]:
     """Every so many entries along each axis."""
     picks, room = [slice(None)] * len(shape), _SAMPLE_SIZE
@@ -151,12 +154,16 @@ def _fills_of(dtype: DType) -> tuple[float, ...]:
 def _ordinary(codes: Array, mask: Array | None, index: Any, screen: Screen) -> Array:
     """Of the codes at an index, those that are neither nodata nor a possible fill."""
     codes = on_host(codes[index]).ravel() if mask is None else codes[index][~mask[index]]
-    kept = abs(codes) < np.float64(_HUGE) if codes.dtype.kind == "f" else np.ones(codes.shape, bool)
-    for code in _fills_of(codes.dtype):
+    first, *others = _fills_of(codes.dtype) or [math.nan]
+    kept = codes != first
+    if codes.dtype.kind == "f":
+        kept &= abs(codes) < np.float64(_HUGE)
+    for code in others:
         kept &= codes != code
     for span in screen.nodata:
         kept &= ~_within(codes, span)
-    return codes[kept]
+    ordinary: Array = codes[kept]
+    return ordinary
 
 
 def _within(codes: Array, span: Range | None) -> Array:
@@ -172,19 +179,25 @@ def _possible_fills(codes: Array, found: Findings) -> set[float]:
         return set()
     low = 0 if codes.dtype.kind == "u" else np.fmin.reduce(codes, None).item()
     high = np.fmax.reduce(codes, None).item()
-    known = [code for code in _fills_of(codes.dtype) if low <= code <= high]
-    masked = (*screen.nodata, *(codes_outside(screen.valid, codes.dtype) if screen.valid else ()))
-    return {
-        code
-        for code in (*known, *(end for end in (low, high) if abs(end) >= _HUGE))
-        if found.presumes(code) or (screen.for_fills and found.stands_apart(code))
-        if not any(first <= code <= last for first, last in masked)
-    }
+    possible = set()
+    for code in (*_fills_of(codes.dtype), *[end for end in (low, high) if abs(end) >= _HUGE]):
+        if not low <= code <= high or _is_masked(code, screen, codes.dtype):
+            continue
+        if found.presumes(code) or (screen.for_fills and found.stands_apart(code)):
+            possible.add(code)
+    return possible
+
+
+def _is_masked(code: float, screen: Screen, dtype: DType) -> bool:
+    masked = (*screen.nodata, *(codes_outside(screen.valid, dtype) if screen.valid else ()))
+    return (code, code) in masked or any(first <= code <= last for first, last in masked)
 
 
 def merge(into: dict[str, Findings], more: Mapping[str, Findings]) -> None:
+    """Those that are new are taken over, and not copied."""
     for key, one in more.items():
-        into.setdefault(key, Findings(one.name, one.screen)).add(one)
+        if into.setdefault(key, one) is not one:
+            into[key].add(one)
 
 
 def warnings_of(all_findings: Iterable[Findings], with_counts: bool = True) -> list[str]:

@@ -43,14 +43,14 @@ def places_to_check(window: Window, sampled: bool) -> list[Array]:
 def _spread_rows(window: Window, axis: int) -> Array:
     length = window[axis].stop - window[axis].start
     # The phase differs from chunk to chunk, so that no fixed set of rows is always left out.
-    chunk_number = sum(part.start // max(1, part.stop - part.start) for part in window)
+    chunk_number = sum([part.start // max(1, part.stop - part.start) for part in window])
     step = min(_SAMPLE_EVERY, ceil_div(length, _FEWEST_ROWS))
     # It moves within a chunk too, or a fault in every other row could lie between the samples.
     spread = [
         start + (chunk_number * 23 + number) % step
         for number, start in enumerate(range(0, length, step))
     ]
-    return np.array(sorted({0, length - 1, *(row for row in spread if row < length)}))
+    return np.array(sorted({0, length - 1, *[row for row in spread if row < length]}))
 
 
 def has_value(array: Array, packing: Packing | None) -> Array:

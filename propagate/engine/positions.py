@@ -96,28 +96,30 @@ class Spots(NamedTuple):
 
     def along(self, dim: int) -> Array:
         """A dimension's positions, on their axis."""
-        return self.positions[dim].reshape(
-            [-1 if k == self.axes[dim] else 1 for k in range(-self.ndim, 0)]
-        )
+        shape = [1] * self.ndim
+        if (axis := self.axes[dim]) is not None:
+            shape[axis] = -1
+        return self.positions[dim].reshape(shape)
 
     @property
     def shape(self) -> Shape:
-        lengths = {axis: len(one) for axis, one in zip(self.axes, self.positions, strict=True)}
-        return tuple(lengths.get(axis, 1) for axis in range(-self.ndim, 0))
+        lengths = dict(zip(self.axes, map(len, self.positions), strict=True))
+        return tuple([lengths.get(axis, 1) for axis in range(-self.ndim, 0)])
 
     def of_input(self, axes: Sequence[int | None]) -> Spots:
         """The same pixels in an input.
 
         `axes` has this stage's dimension for each of the input's, or None where it is broadcast.
         """
+        if axes == tuple(range(len(self.axes))):
+            return self
         positions = tuple(np.array([0]) if k is None else self.positions[k] for k in axes)
         return Spots(positions, tuple(None if k is None else self.axes[k] for k in axes), self.ndim)
 
     @property
     def has_pairs(self) -> bool:
         """Whether any two dimensions share an axis."""
-        axes = [axis for axis in self.axes if axis is not None]
-        return len(set(axes)) < len(axes)
+        return len(set(self.axes) - {None}) < len(self.axes) - self.axes.count(None)
 
     def one_by_one(self, wanted: Array | None = None) -> Spots:
         """The pixels in a row, on a single axis: all, or those where `wanted` is true."""

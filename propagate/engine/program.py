@@ -11,6 +11,7 @@ import uuid
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,6 +36,7 @@ from propagate_kernels.errors import KernelError, UnsupportedError
 from propagate_kernels.evaluation import evaluate
 from propagate_kernels.graph import F32, F64, Expr
 from propagate_kernels.quantization import INTEGER, Coded, quantize
+from propagate_kernels.shapes import Chooser
 from propagate_kernels.tracing import Traced, TracedInteger, as_condition, as_number
 
 DTYPES: Mapping[Form, str] = {"float32": F32, "float64": F64, "integer": INTEGER}
@@ -199,12 +201,16 @@ class Program:
             work.on_launch(Launch(self, region, call, work.held))
         is_resident = any(is_on_gpu(block.codes) for block in blocks.values())
         arrays, found, backend = evaluate(
-            call, shape, self.plan.backend, is_resident, tuned.chooser(), into
+            call, shape, self.plan.backend, is_resident, self._chooser, into
         )
         counts: list[dict[Any, int]] = [{} for _ in arrays]
         for (number, label), count in found.items():
             counts[number][label] = count
         return Computed(arrays, counts, backend)
+
+    @cached_property
+    def _chooser(self) -> Chooser | None:
+        return tuned.chooser()
 
     @property
     def gives_values(self) -> bool:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -66,7 +66,7 @@ def block_at_picks(held: Sequence[Held], key: str, field: Field, picks: Sequence
     if found is None:
         return field.block_at(tuple(picks))
     block, index = found
-    block = block.map(partial(_taken, index)).map(on_host)
+    block = block.map(partial(_taken, index))
     if block.codes.shape == (shape := tuple(map(len, picks))):
         return block
     return replace(block, codes=np.broadcast_to(block.codes, shape))
@@ -90,17 +90,20 @@ def held_at_spots(held: Sequence[Held], key: str, spots: Spots) -> Block | None:
 def _on_axes(spots: Spots, block: Block, index: list[Array | range]) -> Block:
     if spots.has_pairs:
         places = spots._replace(positions=tuple(map(np.asarray, index)))
-        return block.map(on_host).map(partial(_paired, places))
-    return block.map(partial(_taken, index)).map(on_host).map(partial(_arranged, spots))
+        return block.map(partial(_paired, places))
+    return block.map(partial(_arranged, spots, index))
 
 
 def _among(held: Sequence[Held], key: str, positions: Sequence[Array | Picks]) -> _Found | None:
     """The first of the held blocks of a stage that has all these positions."""
     for one in held:
         if one.key == key:
-            found = [_find(*pair) for pair in zip(one.picks, positions, strict=True)]
-            index = [along for along in found if along is not None]
-            if len(index) == len(found):
+            index: list[Any] = []
+            for picks, wanted in zip(one.picks, positions, strict=True):
+                if (places := _find(picks, wanted)) is None:
+                    break
+                index.append(places)
+            else:
                 return one.block, index
     return None
 
@@ -151,7 +154,7 @@ def _find(held: Picks, wanted: Array | Picks) -> Array | range | None:
     first, last = int(places.min()), int(places.max())
     if first < 0 or last >= len(held):
         return None
-    is_a_run = last - first == len(places) - 1 and (np.diff(places) == 1).all()
+    is_a_run = last - first == len(places) - 1 and (places[1:] > places[:-1]).all()
     return range(first, last + 1) if is_a_run else places
 
 
@@ -171,22 +174,23 @@ def _taken(index: Sequence[Array | range], array: Array) -> Array:
             scattered.append((*before, places))
     for along in scattered:
         array = array[along]
-    return array
+    return on_host(array)
 
 
 def _paired(places: Spots, array: Array) -> Array:
     """The array at these places, where dimensions that share an axis pair up."""
     first = np.zeros((1,) * places.ndim, np.intp)
-    index = (places.along(dim) if size > 1 else first for dim, size in enumerate(array.shape))
-    return np.asarray(array[tuple(index)])
+    index = [places.along(dim) if size > 1 else first for dim, size in enumerate(array.shape)]
+    return np.asarray(on_host(array)[tuple(index)])
 
 
-def _arranged(spots: Spots, array: Array) -> Array:
-    """The array with each of its dimensions on the axis that the spots give it."""
+def _arranged(spots: Spots, index: Sequence[Array | range], array: Array) -> Array:
+    """The array at these places, with each dimension on the axis that the spots give it."""
+    array = np.asarray(_taken(index, array))
+    if spots.axes == tuple(range(-spots.ndim, 0)):
+        return array
     single = tuple(k for k, axis in enumerate(spots.axes) if axis is None)
     axes = [axis for axis in spots.axes if axis is not None]
-    if not single and axes == list(range(-spots.ndim, 0)):
-        return np.asarray(array)
-    array = np.asarray(array).squeeze(single)
+    array = array.squeeze(single)
     padded = array.reshape(array.shape + (1,) * (spots.ndim - array.ndim))
     return np.moveaxis(padded, range(len(axes)), axes)

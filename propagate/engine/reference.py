@@ -54,8 +54,7 @@ class Reference:
     def values(
         self, result: _Stage, spots: Spots, shape: Shape
     ) -> tuple[Array, Mapping[CaseKey, Condition]]:
-        with np.errstate(all="ignore"):
-            value, cases = self.evaluate(result, spots, "float32")
+        value, cases = self.evaluate(result, spots, "float32")
         array = np.asarray(value)
         return array if array.shape == shape else np.broadcast_to(array, shape), cases
 

@@ -7,8 +7,6 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-import numpy as np
-
 from propagate.conventions import screening
 from propagate.conventions.screening import warnings_of
 from propagate.engine.compare import Comparison
@@ -19,9 +17,7 @@ from propagate.engine.tree import qualified, stages_of, walk
 from propagate.numerics.arrays import Array
 from propagate.numerics.encoding import INFINITE, SATURATED, Packing
 from propagate.report import Report, Verification
-
-_CACHED_VALUES = 2**17
-"""So many values stay in the CPU's cache over the several passes that are made."""
+from propagate_kernels.cpu.statistics import extremes
 
 
 @dataclass
@@ -49,28 +45,16 @@ class Summary:
         self.comparison.add(other.comparison)
 
     def add_values(self, values: Array, packing: Packing | None = None) -> None:
-        if packing is not None:
-            codes = values[values != packing.nodata]
-            if codes.size:
-                low, high = packing.unpack(np.array([codes.min(), codes.max()])).tolist()
-                self.add(Summary(codes.size, low, high))
-            return
-        flat = values.reshape(-1)
-        for start in range(0, flat.size, _CACHED_VALUES):
-            self._add_floats(flat[start : start + _CACHED_VALUES])
-
-    def _add_floats(self, values: Array) -> None:
-        valid = values.size - int(np.count_nonzero(np.isnan(values)))
-        if not valid:
-            return
-        low, high = np.fmin.reduce(values, None), np.fmax.reduce(values, None)
-        if np.isinf(low) or np.isinf(high):
-            finite = values[np.isfinite(values)]
-            low, high = finite.min(initial=math.inf), finite.max(initial=-math.inf)
-            self.counts[INFINITE] += valid - finite.size
-            valid = finite.size
-        self.valid += valid
-        self.low, self.high = min(self.low, float(low)), max(self.high, float(high))
+        low, high, valid, infinite = extremes(values, None if packing is None else packing.nodata)
+        if packing is not None and valid:
+            low, high = low * packing.scale + packing.offset, high * packing.scale + packing.offset
+        self.valid, self.low, self.high = (
+            self.valid + valid,
+            min(self.low, low),
+            max(self.high, high),
+        )
+        if infinite:
+            self.counts[INFINITE] += infinite
 
 
 _INCONCLUSIVE_SHARE = 1e-3

@@ -5,6 +5,7 @@ Every way to compute a result runs this task: a save, a check, a lazy array and 
 
 from __future__ import annotations
 
+import copy
 import operator
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -16,10 +17,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from propagate.choices import VerifyMode
-from propagate.conventions import screening
 from propagate.engine.chunks import launch_shape
 from propagate.engine.compare import compare, compute_in_float64, places_to_check
-from propagate.engine.gpus import using_gpu
 from propagate.engine.plan import Computed, Plan
 from propagate.engine.program import Program, Workspace, kernel_errors
 from propagate.engine.reading import Tallies
@@ -36,7 +35,7 @@ from propagate.raster.indexing import (
     windows,
 )
 from propagate_kernels.cpu.compiler import with_subnormals
-from propagate_kernels.cuda.current import CallersGpu
+from propagate_kernels.cuda.current import CallersGpu, on_gpu
 from propagate_kernels.device import is_on_gpu
 from propagate_kernels.evaluation import noting_fallbacks, uses_gpu
 
@@ -95,10 +94,10 @@ class ChunkTask:
         found = ChunkResult([Summary() for _ in plan.results], [[] for _ in plan.results])
         with (
             many_reads() if self._reads_files else nullcontext(),
-            using_gpu(self.gpu, arrays.values()),
+            kernel_errors(),
+            on_gpu(self.gpu, arrays.values()),
             with_subnormals(),  # the reference would take them for 0 too
             noting_fallbacks() as fallbacks,
-            kernel_errors(),
         ):
             held, blocks = self.program.read(region_of(window), arrays), {}
             for read, one in zip(plan.reads, held, strict=False):
@@ -109,7 +108,8 @@ class ChunkTask:
                 self._add_part(found, part, own, Workspace(list(held), tallies, self.threads), into)
         for summary, cases in zip(found.summaries, plan.cases, strict=True):
             summary.fallbacks |= fallbacks
-            screening.merge(summary.findings, tallies.findings)
+            is_first = summary is found.summaries[0]
+            summary.findings = tallies.findings if is_first else copy.deepcopy(tallies.findings)
             for key in tallies.counts.keys() & cases.keys() if self.read_saved is None else ():
                 summary.counts[cases[key].name] += tallies.counts[key]
         return found

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import queue
 import sys
 import threading
 import traceback
@@ -19,7 +20,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from propagate.errors import PropagateError
 from propagate.numerics.arrays import Array, ArrayChunks, is_lazy
-from propagate.storage.waiting import thread_pool, wait_for_all
+from propagate.storage.waiting import next_finished, thread_pool, wait_for_all
 from propagate_kernels.cuda.current import adopt_gpu
 
 if TYPE_CHECKING:
@@ -145,10 +146,13 @@ def execute(
 
     lock = threading.Lock()
 
-    def step(item: Item, arrays: ArrayChunks) -> None:
+    def unless_interrupted(item: Item, arrays: ArrayChunks) -> Result:
         if execution.interrupted.is_set():
             raise PropagateError("interrupted.")
-        result = task(item, arrays)
+        return task(item, arrays)
+
+    def step(item: Item, arrays: ArrayChunks) -> None:
+        result = unless_interrupted(item, arrays)
         with lock:
             collect(result)
 
@@ -167,7 +171,8 @@ def execute(
                 for one, arrays in steps:
                     one(arrays)
             else:  # these depend on nothing, and importing Dask would slow a command's start
-                _run_on_threads(steps, pool)
+                tasks = [partial(unless_interrupted, *pair) for pair in pairs]
+                _run_on_threads(tasks, collect, pool, execution.thread_count + 1)
         except (KeyboardInterrupt, SystemExit):
             execution.interrupted.set()
             raise
@@ -208,8 +213,19 @@ def _result_of(future: Future[Result]) -> Result:
 _Step = tuple[Callable[[ArrayChunks], None], ArrayChunks]
 
 
-def _run_on_threads(steps: Iterable[_Step], pool: ThreadPoolExecutor) -> None:
-    wait_for_all([pool.submit(step, arrays) for step, arrays in steps])
+def _run_on_threads(
+    tasks: Sequence[Callable[[], Result]],
+    collect: Callable[[Result], None],
+    pool: ThreadPoolExecutor,
+    most_ahead: int,
+) -> None:
+    """This thread collects, so that the others compute while it waits for the disk."""
+    finished: queue.SimpleQueue[Future[Result]] = queue.SimpleQueue()
+    for number in range(len(tasks) + most_ahead):
+        if number >= most_ahead:
+            collect(next_finished(finished))
+        if number < len(tasks):
+            pool.submit(tasks[number]).add_done_callback(finished.put)
 
 
 def _run_in_dask_graph(steps: Iterable[_Step], pool: ThreadPoolExecutor | None) -> None:

@@ -34,12 +34,15 @@ def read_picks(
     shape = tuple(map(len, picks))
     if not math.prod(shape):
         return np.empty(shape, dtype), None
-    if all(len(one) == 1 or (isinstance(one, range) and abs(one.step) == 1) for one in picks):
-        ends = [sorted((one[0], one[-1])) for one in picks]
-        codes, mask = read(tuple(slice(first, last + 1) for first, last in ends))
-        flips: Index = (*(slice(None, None, -1 if one[0] > one[-1] else 1) for one in picks), ...)
-        return codes[flips], None if mask is None else mask[flips]
-
+    window, flips = [], []
+    for one in picks:
+        if len(one) == 1 or (isinstance(one, range) and abs(one.step) == 1):
+            window.append(slice(min(one[0], one[-1]), max(one[0], one[-1]) + 1))
+            flips.append(slice(None, None, -1 if one[0] > one[-1] else 1))
+    if len(window) == len(picks):
+        codes, mask = read(tuple(window))
+        index: Index = (*flips, ...)
+        return codes[index], None if mask is None else mask[index]
     runs = [_runs(as_positions(one), axis >= len(picks) - 2) for axis, one in enumerate(picks)]
     all_codes = all_masks = None
     for run in itertools.product(*runs):

@@ -107,13 +107,12 @@ class Files:
         return self.states, [one.states for one in self.remote]
 
     def require_unchanged(self) -> None:
-        self._require_local_unchanged(self.paths)
+        self._require_local_unchanged(self.paths, self.states)
         for remote in self.remote:
             remote.require_unchanged()
 
-    def _require_local_unchanged(self, paths: Sequence[str]) -> None:
-        now, then = _survey(paths), self.states if paths is self.paths else self._states_of(paths)
-        if now == then:
+    def _require_local_unchanged(self, paths: Sequence[str], then: States) -> None:
+        if (now := _survey(paths)) == then:
             return
         path = next(p for p in (*then, *now) if now.get(p) != then.get(p))
         if not (now or any(map(os.path.exists, self.paths[:1]))):  # rather than a deleted chunk
@@ -125,8 +124,9 @@ class Files:
 
     def _states_of(self, paths: Sequence[str]) -> States:
         found = {path: self.states[path] for path in paths if path in self.states}
-        if folders := tuple(one for one in self._folders if os.path.dirname(one) in paths):
-            found |= {path: one for path, one in self.states.items() if path.startswith(folders)}
+        for folder in self._folders:
+            if os.path.dirname(folder) in paths:
+                found |= {path: one for path, one in self.states.items() if path.startswith(folder)}
         return found
 
     @contextmanager
@@ -136,11 +136,12 @@ class Files:
         `paths` are those that it draws on, if not all. A remote read checks its own version.
         """
         paths = self.paths if paths is None else paths
-        self._require_local_unchanged(paths)
+        then = self.states if paths is self.paths else self._states_of(paths)
+        self._require_local_unchanged(paths, then)
         try:
             yield
         finally:
-            self._require_local_unchanged(paths)
+            self._require_local_unchanged(paths, then)
 
     @cached_property
     def checksum(self) -> str | None:

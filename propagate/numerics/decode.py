@@ -13,23 +13,23 @@ from propagate.numerics.encoding import Block
 
 def decode(block: Block) -> Array:
     """Physical values, with NaN for nodata."""
-    block = block.map(on_host)
+    block = block if isinstance(block.codes, np.ndarray) else block.map(on_host)
     codes, encoding = block.codes, block.encoding
-    numbers = codes
+    numbers, is_per_band = codes, isinstance(encoding.scale, np.ndarray)
     if encoding.bits is not None:
         first, last = encoding.bits
         all_ones = np.uint64(2 ** (last + 1 - first) - 1)
         numbers = (codes.astype(np.uint64) // np.uint64(2**first)) & all_ones
     with np.errstate(all="ignore"):
         values = np.array(numbers, np.float64)
-        if np.ndim(encoding.scale) or encoding.scale != 1:
+        if is_per_band or encoding.scale != 1:
             values *= encoding.scale
-        if np.ndim(encoding.offset) or encoding.offset:
+        if is_per_band or encoding.offset:
             values += encoding.offset
     if encoding.clip is not None:
         np.clip(values, *encoding.clip, out=values)
     for low, high in encoding.masked:
-        single = not np.ndim(low) and low == high
+        single = not is_per_band and low == high
         np.copyto(
             values, np.nan, where=codes == low if single else (codes >= low) & (codes <= high)
         )

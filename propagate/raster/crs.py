@@ -1,8 +1,9 @@
-"""Whether two coordinate systems are one, by their definitions or in practice."""
+"""Coordinate systems: whether two are one, and the way from one to another."""
 
 from __future__ import annotations
 
 import functools
+import math
 import re
 from typing import TYPE_CHECKING
 
@@ -144,3 +145,20 @@ def parse_crs(crs: object) -> str:
 def counts_depths(wkt: str) -> bool:
     """Whether a CRS has a vertical axis that points down."""
     return re.search(r"(?i)AXIS\[[^]]*,\s*down\b", wkt) is not None
+
+
+@functools.lru_cache(maxsize=64)
+def full_turn(wkt: str | None) -> float | None:
+    """360 degrees in the unit of a geographic CRS. None for any other, or for no CRS."""
+    crs = CRS.from_wkt(wkt) if wkt else None
+    return round(math.tau / crs.units_factor[1], 9) if crs and crs.is_geographic else None
+
+
+@functools.lru_cache(maxsize=32)
+def transformer(from_wkt: str, to_wkt: str) -> pyproj.Transformer:
+    """From x and y in one system to those in another, without regard to heights."""
+    import pyproj
+
+    systems = [pyproj.CRS(wkt) for wkt in (from_wkt, to_wkt)]
+    first, second = (crs.sub_crs_list[0] if crs.is_compound else crs for crs in systems)
+    return pyproj.Transformer.from_crs(first, second, always_xy=True)

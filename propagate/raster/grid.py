@@ -6,7 +6,7 @@ import json
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import numpy as np
 from affine import Affine
@@ -17,7 +17,7 @@ from rasterio.rpc import RPC
 
 from propagate.errors import PropagateError
 from propagate.numerics.arrays import Array
-from propagate.raster.crs import Points, crs_difference, crs_name, same_crs
+from propagate.raster.crs import Points, crs_difference, crs_name, full_turn, same_crs
 
 TOLERANCE = 1e-3
 """Grids that agree everywhere to this share of a pixel are one grid."""
@@ -26,6 +26,9 @@ MAX_SIDE, MAX_PIXELS, MAX_BANDS = 2**21, 2**40, 65_535
 
 Transform = tuple[float, ...]
 """a, b, c, d, e, f, with x = a·column + b·row + c and y = d·column + e·row + f at pixel corners."""
+_IDENTITY = 1.0, 0.0, 0.0, 0.0, 1.0, 0.0
+_SEAM = 0.05
+"""In pixels. A pixel size with few digits leaves a global raster this far from closing."""
 
 
 class GridRecord(TypedDict):
@@ -98,6 +101,46 @@ class Grid:
         return Affine(*self.transform) if self.transform else Affine.identity()
 
     @property
+    def matrix(self) -> Array:
+        """From a column, a row and 1, to x, y and 1."""
+        return np.array([*(self.transform or _IDENTITY), 0, 0, 1], float).reshape(3, 3)
+
+    def to_world(self, rows: Any, columns: Any) -> tuple[Array, Array]:
+        """The x and y of positions, which count pixels from the corner. Their arrays broadcast."""
+        a, b, c, d, e, f = self.transform or _IDENTITY
+        return a * columns + b * rows + c, d * columns + e * rows + f
+
+    def to_pixels(self, x: Any, y: Any) -> tuple[Array, Array]:
+        """The inverse of `to_world`: rows, and then columns."""
+        a, b, c, d, e, f = self.transform or _IDENTITY
+        x, y, determinant = x - c, y - f, a * e - b * d
+        return (a * y - d * x) / determinant, (e * x - b * y) / determinant
+
+    def spacing(self, axis: int) -> tuple[float, float]:
+        """Where the rows (0) or columns (1) begin, and their step, if they follow the axes."""
+        a, _, c, _, e, f = self.transform if self.transform and self.is_rectilinear else _IDENTITY
+        return ((f, e), (c, a))[axis]
+
+    @property
+    def turn(self) -> float | None:
+        return full_turn(self.crs)
+
+    @property
+    def period(self) -> float | None:
+        """How many columns would go round the globe, if they follow meridians."""
+        if self.turn is None or not self.is_rectilinear:
+            return None
+        columns = self.turn / abs(self.spacing(1)[1])
+        closes = abs(columns - round(columns)) <= _SEAM and round(columns) <= self.width
+        return float(round(columns)) if closes else columns
+
+    @property
+    def cycle(self) -> int:
+        """The columns after which a global grid begins again. 0 for any other."""
+        period = self.period
+        return int(period) if period and period.is_integer() and period <= self.width else 0
+
+    @property
     def is_rectilinear(self) -> bool:
         return self.transform is not None and self.transform[1] == self.transform[3] == 0
 
@@ -106,8 +149,7 @@ class Grid:
 
         They are map coordinates if the grid follows the map's axes, and else pixel positions.
         """
-        a, _, c, _, e, f = tuple(self.affine if self.is_rectilinear else Affine.identity())[:6]
-        size, step, start = ((self.height, e, f), (self.width, a, c))[axis]
+        size, (start, step) = (self.height, self.width)[axis], self.spacing(axis)
         return (np.arange(size) + 0.5) * step + start, abs(step)
 
     def profile(self) -> dict[str, object]:
@@ -145,7 +187,7 @@ class Grid:
     def offset_from(self, other: Grid) -> tuple[float, float]:
         """The largest distance between matching corners, in the other's columns and rows."""
         corners = np.array([[0, self.width] * 2, [0, 0, self.height, self.height], [1] * 4])
-        mine, theirs = _matrix(self.affine), _matrix(other.affine)
+        mine, theirs = self.matrix, other.matrix
         shifts = np.linalg.solve(theirs[:2, :2], ((mine - theirs) @ corners)[:2])
         column, row = (float(shift[abs(shift).argmax()]) for shift in shifts)
         return column, row

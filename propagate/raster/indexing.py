@@ -17,12 +17,10 @@ Shape = tuple[int, ...]
 
 
 def windows(shape: Shape, chunk: Shape) -> Iterator[Window]:
-    return itertools.product(
-        *(
-            [slice(start, min(start + step, size)) for start in range(0, size, step)]
-            for size, step in zip(shape, chunk, strict=True)
-        )
-    )
+    along = []
+    for size, step in zip(shape, chunk, strict=True):
+        along.append([slice(start, min(start + step, size)) for start in range(0, size, step)])
+    return itertools.product(*along)
 
 
 def window_count(shape: Shape, chunk: Shape) -> int:
@@ -30,7 +28,7 @@ def window_count(shape: Shape, chunk: Shape) -> int:
 
 
 def extent(window: Window) -> Shape:
-    return tuple(part.stop - part.start for part in window)
+    return tuple([part.stop - part.start for part in window])
 
 
 def shifted(part: Window, window: Window) -> Window:
@@ -46,7 +44,7 @@ def grow(unit: Shape, shape: Shape, squared: Sequence[int], limit: int) -> Shape
     """
     chunk = list(unit)
     while growing := [axis for axis in squared if chunk[axis] < shape[axis]]:
-        axis = min(reversed(growing), key=lambda axis: chunk[axis])
+        axis = min(reversed(growing), key=chunk.__getitem__)
         doubled = min(2 * chunk[axis], shape[axis])
         if math.prod(chunk) // chunk[axis] * doubled > limit:
             break

@@ -180,22 +180,26 @@ def awaited(call: Callable[[], Result]) -> Result:
     return answer.result()
 
 
-def wait_for_all(futures: Sequence[Future[Any]]) -> None:
-    """Wait for every future, but raise the first failure as soon as there is one.
+def next_finished(finished: queue.SimpleQueue[Future[Result]]) -> Result:
+    """The result of the next future to arrive, or its failure.
 
     It wakes now and then: a signal may land on any thread, and a sleeping main one would miss it.
     """
-    finished: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
-    for future in futures:
-        future.add_done_callback(finished.put)
-    left = len(futures)
-    while left:
+    while True:
         try:
             future = finished.get(timeout=_POLL_SECONDS)
         except queue.Empty:
             continue
-        future.result()
-        left -= 1
+        return future.result()
+
+
+def wait_for_all(futures: Sequence[Future[Any]]) -> None:
+    """Wait for every future, but raise the first failure as soon as there is one."""
+    finished: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
+    for future in futures:
+        future.add_done_callback(finished.put)
+    for _ in futures:
+        next_finished(finished)
 
 
 def concurrently(

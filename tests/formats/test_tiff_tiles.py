@@ -97,7 +97,7 @@ def test_differences_of_64_bit_samples(width):
     data = np.random.default_rng(0).integers(0, 2**64, (3, width, 1), "u8")
     out = np.empty_like(data)
     predictors.undoing_differences(8, data.shape[1], data.shape[2])(
-        np.diff(data, axis=1, prepend=np.uint64(0)), out
+        [np.diff(data, axis=1, prepend=np.uint64(0))], [out]
     )
     np.testing.assert_array_equal(out, data)
 

@@ -15,6 +15,7 @@ from propagate_kernels.shapes import Choice, Chooser, LaunchShape
 
 _USUAL_NDIM = 3  # shorter loop nests are padded to this, so that they share a compilation
 _SHORT_ROW = 8
+_ON_HOST = np.ndarray, np.generic, Table
 _SHAPES = tuple(
     LaunchShape(lanes, unroll)
     for lanes in (4, 8, 16, 32)
@@ -47,7 +48,7 @@ class CpuDevice:
         return nullcontext()
 
     def load_all(self, arrays: Sequence[DeviceArray]) -> list[DeviceArray]:
-        return [one if isinstance(one, np.ndarray | Table) else to_host(one) for one in arrays]
+        return [one if isinstance(one, _ON_HOST) else to_host(one) for one in arrays]
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> Array:
         return np.empty(shape, dtype)
@@ -79,17 +80,19 @@ def compute_into(outs: Sequence[Array], trace: Callable[..., Graph], *inputs: ob
 
 def update_in_order(
     states: Sequence[Array], count: int, update: Callable[..., Graph], *inputs: object
-) -> None:
+) -> list[int]:
     """Replace each entry of the states `count` times, by the outputs of `update(states, *inputs)`.
 
-    The inputs' arrays broadcast to the states' shape, with that count before the last axis.
+    The inputs' arrays broadcast to the states' shape, with that count before the last axis. Gives
+    the graph's counts, if anything was done.
     """
     running = tuple([state[..., None, :] for state in states])
     *outer, _, last = running[0].shape
-    if running[0].size and count:
-        call = call_for(update, (running, *inputs))
-        operands = [*_arguments_of(call), *running]
-        run_loops(call.listing, operands, loops_over(operands, (*outer, count, last)))
+    if not (running[0].size and count):
+        return []
+    call = call_for(update, (running, *inputs))
+    operands = [*_arguments_of(call), *running]
+    return run_loops(call.listing, operands, loops_over(operands, (*outer, count, last)))
 
 
 def _arguments_of(call: Call) -> list[Array]:

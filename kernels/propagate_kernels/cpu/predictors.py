@@ -1,10 +1,11 @@
 """TIFF's predictors, for little-endian machines. In NumPy they cost a fifth of a whole run.
 
-Each kernel loops over rows. Its table holds their number and length, then the source's address and
-row stride in bytes, then the target's.
+Each kernel loops over tiles, since Python would find its caches cold after each. Its table holds
+their number, and for each: its rows and their length, then the source's address and row stride in
+bytes, then the target's.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,7 +21,13 @@ _LANES = 16  # a tile's width is a multiple of this
 _ROWS = """
 define void @kernel(ptr %table) nounwind {{
 entry:
-  %fields = load <6 x i64>, ptr %table, align 8
+  %tiles = load i64, ptr %table
+  %first.fields = getelementptr i64, ptr %table, i64 1
+  br label %tile
+tile:
+  %t = phi i64 [0, %entry], [%t.next, %tile.end]
+  %own.fields = getelementptr [6 x i64], ptr %first.fields, i64 %t
+  %fields = load <6 x i64>, ptr %own.fields, align 8
   %rows = extractelement <6 x i64> %fields, i32 0
   %width = extractelement <6 x i64> %fields, i32 1
   %source.first = extractelement <6 x i64> %fields, i32 2
@@ -29,9 +36,9 @@ entry:
   %target.stride = extractelement <6 x i64> %fields, i32 5
   br label %row
 row:
-  %r = phi i64 [0, %entry], [%r.next, %row.end]
-  %source.row = phi i64 [%source.first, %entry], [%source.next, %row.end]
-  %target.row = phi i64 [%target.first, %entry], [%target.next, %row.end]
+  %r = phi i64 [0, %tile], [%r.next, %row.end]
+  %source.row = phi i64 [%source.first, %tile], [%source.next, %row.end]
+  %target.row = phi i64 [%target.first, %tile], [%target.next, %row.end]
   %source = inttoptr i64 %source.row to ptr
   %target = inttoptr i64 %target.row to ptr
   {start}
@@ -52,15 +59,19 @@ row.end:
   %source.next = add i64 %source.row, %source.stride
   %target.next = add i64 %target.row, %target.stride
   %more.rows = icmp slt i64 %r.next, %rows
-  br i1 %more.rows, label %row, label %done
+  br i1 %more.rows, label %row, label %tile.end
+tile.end:
+  %t.next = add i64 %t, 1
+  %more.tiles = icmp slt i64 %t.next, %tiles
+  br i1 %more.tiles, label %tile, label %done
 done:
   ret void
 }}
 """
 
 
-Predict = Callable[[Array, Array], None]
-"""Reads a tile, and writes into another array of its shape."""
+Predict = Callable[[Sequence[Array], Sequence[Array]], None]
+"""Reads one or more tiles, and writes each into another array of its shape."""
 
 
 def applying(dtype: np.dtype[Any], width: int) -> Predict:
@@ -77,14 +88,15 @@ def undoing_differences(size: int, width: int, samples: int) -> Predict:
     return _on_rows(_running_sums, size, samples)
 
 
-def undo_byte_planes(tile: Array, out: Array) -> None:
+def undo_byte_planes(tiles: Sequence[Array], outs: Sequence[Array]) -> None:
     """The inverse of predictor 3, for tiles of rows, columns and a single sample."""
-    rows, width, _ = tile.shape
-    size, differences = tile.itemsize, tile.view("u1").reshape(rows, -1, 1)
-    summed = np.empty_like(differences)
-    undoing_differences(1, size * width, 1)(differences, summed)
-    planes = summed.reshape(rows, size, width).swapaxes(0, 1)[::-1]
-    compute_into([out[..., 0].view(f"u{size}")], words_from, *planes)
+    for tile, out in zip(tiles, outs, strict=True):
+        rows, width, _ = tile.shape
+        size, differences = tile.itemsize, tile.view("u1").reshape(rows, -1, 1)
+        summed = np.empty_like(differences)
+        undoing_differences(1, size * width, 1)([differences], [summed])
+        planes = summed.reshape(rows, size, width).swapaxes(0, 1)[::-1]
+        compute_into([out[..., 0].view(f"u{size}")], words_from, *planes)
 
 
 def _on_rows(source: Callable[..., str], *variant: int) -> Predict:
@@ -92,13 +104,17 @@ def _on_rows(source: Callable[..., str], *variant: int) -> Predict:
     return partial(_run, compiled((source, variant), lambda lanes: source(*variant)))
 
 
-def _run(kernel: Kernel, tile: Array, out: Array) -> None:
-    if not tile[0].flags.c_contiguous:
-        tile = np.ascontiguousarray(tile)
-    if (tile.shape, tile.itemsize) != (out.shape, out.itemsize) or not out[0].flags.c_contiguous:
-        raise ValueError(f"cannot write rows of shape {tile.shape} into {out.shape}")
-    source, target = tile.__array_interface__["data"][0], out.__array_interface__["data"][0]
-    kernel((*tile.shape[:2], source, tile.strides[0], target, out.strides[0]))
+def _run(kernel: Kernel, tiles: Sequence[Array], outs: Sequence[Array]) -> None:
+    tiles = [tile if tile[0].flags.c_contiguous else tile.copy() for tile in tiles]
+    table = [len(tiles)]
+    for tile, out in zip(tiles, outs, strict=True):
+        is_alike = (tile.shape, tile.itemsize) == (out.shape, out.itemsize)
+        if not (is_alike and out[0].flags.c_contiguous):
+            raise ValueError(f"cannot write rows of shape {tile.shape} into {out.shape}")
+        source, target = tile.__array_interface__["data"][0], out.__array_interface__["data"][0]
+        table += *tile.shape[:2], source, tile.strides[0], target, out.strides[0]
+    if tiles:
+        kernel(table)
 
 
 def _running_sums(size: int, samples: int) -> str:

@@ -8,8 +8,11 @@ import numpy as np
 
 from propagate_kernels.calls import Graph
 from propagate_kernels.cpu.launch import update_in_order
-from propagate_kernels.graph import F64, Array, Expr, constant
+from propagate_kernels.graph import F32, F64, I32, Array, Expr, constant
 from propagate_kernels.quantization import Coded
+
+_COLUMNS = 1024
+"""So many running extremes stay in the first cache."""
 
 
 class Statistic(NamedTuple):
@@ -70,3 +73,29 @@ def weighted_sums(sums: Sequence[Expr], value: Expr, weight: Expr) -> Graph:
     is_counted, zero = value.equals(value) & (weight > 0.0), constant(0, F64)
     terms = zip(sums, (value * weight, weight), strict=True)
     return Graph([total + zero.replace(is_counted, term) for total, term in terms])
+
+
+def extremes(values: Array, nodata: int | None) -> tuple[float, float, int, int]:
+    """The least and the greatest finite value, how many there are, and how many are infinite."""
+    flat, whole = values.reshape(-1), values.size - values.size % _COLUMNS
+    ends = np.empty((2, _COLUMNS), F64 if values.dtype == F64 else F32)
+    ends[0], ends[1], valid, infinite = math.inf, -math.inf, 0, 0
+    code = None if nodata is None else np.float32(nodata)
+    for rows in (flat[:whole].reshape(-1, _COLUMNS), flat[None, whole:]):
+        if rows.size:
+            counts = update_in_order(
+                list(ends[:, : rows.shape[1]]), len(rows), _widened, rows, code
+            )
+            valid, infinite = valid + counts[0], infinite + counts[1]
+    return float(ends[0].min()), float(ends[1].max()), valid, infinite
+
+
+def _widened(ends: Sequence[Expr], values: Expr, nodata: Expr | None) -> Graph:
+    low, high = ends
+    value = (values if nodata is None else values.to(I32)).to(low.dtype)
+    is_valid = abs(value) < math.inf if nodata is None else ~value.equals(nodata)
+    widened = [
+        low.replace(is_valid & (value < low), value),
+        high.replace(is_valid & (value > high), value),
+    ]
+    return Graph(widened, {"valid": is_valid, "infinite": abs(value).equals(math.inf)})

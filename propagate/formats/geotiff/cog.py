@@ -94,9 +94,9 @@ class CogWriter:
         inflated = igzip_lib.decompress(stored, igzip_lib.DECOMP_ZLIB, bufsize=tile.nbytes)
         predicted = np.frombuffer(inflated, tile.dtype).reshape(tile.shape)
         if self._variable.packing:
-            predictors.undoing_differences(tile.itemsize, side, 1)(predicted, tile)
+            predictors.undoing_differences(tile.itemsize, side, 1)([predicted], [tile])
         else:
-            predictors.undo_byte_planes(predicted, tile)
+            predictors.undo_byte_planes([predicted], [tile])
         return tile[..., 0]
 
     def _lay_out(self) -> None:

@@ -17,6 +17,9 @@ from propagate.numerics.arrays import Array, indexed
 from propagate.raster.indexing import Shape, Window, ceil_div, windows
 from propagate_kernels.cpu import predictors
 
+_TOGETHER = 2
+"""Tiles that are predicted in one call."""
+
 
 class Tiles(NamedTuple):
     """The payload of a TIFF's writer: the tiles of one part of one image."""
@@ -45,16 +48,17 @@ class TileEncoder:
     def __call__(self, array: Array, window: Window) -> Tiles:
         side, band_axes = self.side, array.ndim - 2
         first_band, tile_shape = (0,) * band_axes, (1,) * band_axes + (side, side)
-        predicted = np.empty((side, side), array.dtype)
-        predict = predictors.applying(array.dtype, side) if self.compressed else None
-        indices, data = [], []
-        for index, tile in tiles_in(array, window, tile_shape, self.nodata):
-            indices.append(index)
-            if predict is None:
-                data.append(tile.tobytes())
-            else:
-                predict(tile[first_band], predicted)
-                data.append(deflated(predicted))
+        indices, tiles = zip(*tiles_in(array, window, tile_shape, self.nodata), strict=True)
+        data: list[bytes] = []
+        if not self.compressed:
+            data += [tile.tobytes() for tile in tiles]
+        else:
+            predict = predictors.applying(array.dtype, side)
+            predicted = np.empty((min(_TOGETHER, len(tiles)), side, side), array.dtype)
+            for start in range(0, len(tiles), _TOGETHER):
+                some = [tile[first_band] for tile in tiles[start : start + _TOGETHER]]
+                predict(some, list(predicted[: len(some)]))
+                data += map(deflated, predicted[: len(some)])
         numbers = np.ravel_multi_index(tuple(np.array(indices).T), self.tile_counts).tolist()
         return Tiles(numbers, data, pixel_checksum(array[first_band][:side, :side]))
 

@@ -34,7 +34,7 @@ _GREY_RGB_OR_PALETTE = (1, 2, 3)
 _LARGEST_TILE = 2**26
 """In bytes."""
 _MOST_SAMPLES = 512
-_RUN_BYTES = 2**19
+_RUN_BYTES, _BATCH_BYTES = 2**19, 2**21
 
 Index = tuple[int, int, int]
 """A tile's plane, row and column."""
@@ -183,33 +183,55 @@ def read(path: File, token: str, bands: Sequence[int], rows: slice, columns: sli
         [overlap(rows, run[0] * height, len(run) * height) for run in runs],
         [overlap(columns, column * width, width) for column in across],
     )
-    unpredict = _unpredicting(layout)
+    placed = list(zip(keys, places, strict=True))
+    at_once = max(1, _BATCH_BYTES // (together * layout.tile_bytes))
     with stored_tiles(path, layout, wanted) as stored_tile:
-        for key, (k, own_rows, own_columns) in zip(keys, places, strict=True):
-            (target_rows, tile_rows), (target_columns, tile_columns) = own_rows, own_columns
-            _, _, plane, run, column = key
-            tiles = itertools.product([plane], run, [column])
-            stored = at_hand.pop(key, None) or b"".join(
-                map(functools.partial(_rows_of, stored_tile, layout), tiles)
-            )
-            tile = np.frombuffer(stored, layout.dtype).reshape(-1, width, layout.samples)
-            corner = len(tile), min(width, layout.width - column * width)
-            if (tile_rows.stop, tile_columns.stop) != corner:
-                partly_used.keep(key, stored)
-            elif tile_rows.start or tile_columns.start:  # a run goes to the right, and then down
-                partly_used.keep(key, stored, goes_first=True)
-            if layout.samples == 1 and tile_columns == slice(0, width):
-                unpredict(tile[tile_rows], out[k, target_rows, target_columns, None])
-                continue
-            values = np.empty(tile[tile_rows].shape, tile.dtype)
-            unpredict(tile[tile_rows], values)
-            if layout.samples == 1:
-                out[k, target_rows, target_columns] = values[:, tile_columns, 0]
-            else:
-                chosen = values[:, tile_columns, indices[0] : indices[-1] + 1]
-                for row, pixels in enumerate(chosen, target_rows.start):  # stays in the cache
-                    out[:, row, target_columns] = pixels.T
+        rows_of = functools.partial(_rows_of, stored_tile, layout)
+        for start in range(0, len(placed), at_once):
+            batch = placed[start : start + at_once]
+            contents = [
+                at_hand.pop(key, b"")
+                or b"".join(map(rows_of, itertools.product(key[2:3], key[3], key[4:])))
+                for key, _ in batch
+            ]
+            _decode(layout, batch, contents, indices, out)
     return out
+
+
+def _decode(
+    layout: Layout, batch: Sequence[Any], contents: Sequence[Any], bands: list[int], out: Array
+) -> None:
+    """Undo the predictor of some inflated tiles, each of which has its key and its place."""
+    width, tiles, targets, to_copy = layout.tile[1], [], [], []
+    for (key, place), content in zip(batch, contents, strict=True):
+        k, (rows, tile_rows), (columns, tile_columns) = place
+        tile = np.frombuffer(content, layout.dtype).reshape(-1, width, layout.samples)
+        corner = len(tile), min(width, layout.width - key[-1] * width)
+        if (tile_rows.stop, tile_columns.stop) != corner:
+            partly_used.keep(key, content)
+        elif tile_rows.start or tile_columns.start:  # a run goes to the right, and then down
+            partly_used.keep(key, content, goes_first=True)
+        tiles.append(tile[tile_rows])
+        if layout.samples == 1 and tile_columns == slice(0, width):
+            targets.append(out[k, rows, columns, None])
+        else:
+            targets.append(np.empty(tiles[-1].shape, tile.dtype))
+            to_copy.append((targets[-1][:, tile_columns], k, rows, columns))
+
+    if layout.predictor == _DIFFERENCES:
+        predictors.undoing_differences(layout.dtype.itemsize, width, layout.samples)(tiles, targets)
+    elif layout.predictor == _BYTE_PLANES:
+        predictors.undo_byte_planes(tiles, targets)
+    else:
+        for tile, target in zip(tiles, targets, strict=True):
+            target[...] = tile
+
+    for values, k, rows, columns in to_copy:
+        if layout.samples == 1:
+            out[k, rows, columns] = values[..., 0]
+            continue
+        for row, pixels in enumerate(values[..., bands[0] : bands[-1] + 1], rows.start):
+            out[:, row, columns] = pixels.T  # a row stays in the cache
 
 
 def _rows_of(stored_tile: Callable[[Index], bytes], layout: Layout, index: Index) -> bytes:
@@ -233,11 +255,3 @@ def _rows_of(stored_tile: Callable[[Index], bytes], layout: Layout, index: Index
 def tile_name(index: Index) -> str:
     plane, row, column = index
     return f"tile {column}, {row} of band {plane + 1}"
-
-
-def _unpredicting(layout: Layout) -> predictors.Predict:
-    if layout.predictor == _DIFFERENCES:
-        return predictors.undoing_differences(layout.dtype.itemsize, layout.tile[1], layout.samples)
-    if layout.predictor == _BYTE_PLANES:
-        return predictors.undo_byte_planes
-    return lambda tile, out: np.copyto(out, tile)

@@ -9,10 +9,9 @@ import numpy as np
 from propagate.errors import PropagateError
 from propagate.formats.polygons import Polygon, Polygons
 from propagate.numerics.arrays import Array
-from propagate.ops.regrid.footprint import full_turn
-from propagate.ops.regrid.geometry import Geometry, transformer
+from propagate.ops.regrid.geometry import Geometry
 from propagate.ops.regrid.positions import in_source, near
-from propagate.raster.crs import crs_name
+from propagate.raster.crs import crs_name, full_turn, transformer
 
 _PIECES = 256
 """How many pieces an edge as long as the whole area is cut into, to go into another CRS."""
@@ -107,10 +106,7 @@ def _near_the_raster(shapes: list[Polygon], geometry: Geometry) -> list[Polygon]
     source, turn = geometry.source, full_turn(geometry.target.crs)
     if geometry.is_one_system or geometry.turn or geometry.uneven or turn is None:
         return shapes
-    corners = np.array(
-        [[0, 0, 1], [source.width, 0, 1], [0, source.height, 1], [source.width, source.height, 1]]
-    )
-    x, y, _ = np.reshape(tuple(source.affine), (3, 3)) @ corners.T
+    x, y = source.to_world(np.array([[0], [source.height]]), np.array([0, source.width]))
     to_degrees = transformer(source.crs or "", geometry.target.crs or "")
     west, south, east, north = to_degrees.transform_bounds(x.min(), y.min(), x.max(), y.max(), 99)
     if east < west:  # across the antimeridian

@@ -12,9 +12,7 @@ from propagate.errors import PropagateError
 from propagate.formats.polygons import Polygon, Polygons
 from propagate.numerics.arrays import Array
 from propagate.ops.area.outline import eastwards
-from propagate.ops.regrid.footprint import full_turn
-from propagate.ops.regrid.geometry import transformer
-from propagate.raster.crs import parse_crs
+from propagate.raster.crs import full_turn, parse_crs, transformer
 from propagate.raster.frame import Frame
 from propagate.raster.pairing import first_map, positions_of
 

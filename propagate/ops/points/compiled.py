@@ -35,8 +35,8 @@ def values_at(asked: Gridding, layers: Array, rows: Array, columns: Array) -> Ar
     spanned = (np.ptp(rows) + 1) * (np.ptp(columns) + 1)
     if spanned > max(_MOST_SPANNED // len(layers), 2 * len(rows) * len(columns)):
         return _in_halves(asked, layers, rows, columns)
-    a, _, c, _, e, f = tuple(asked.grid.affine)[:6]
-    (up, down_at), (across, across_at) = _axis(f, e, rows), _axis(c, a, columns)
+    up, down_at = _axis(*asked.grid.spacing(0), rows)
+    across, across_at = _axis(*asked.grid.spacing(1), columns)
     if asked.quantity == "ground":
         values = _ground_at(asked, up.centres, across.centres)[None] / TICKS
     elif asked.quantity in gridding.BY_RADIUS:
@@ -111,10 +111,10 @@ def _from_counts(asked: Gridding, layers: Array, rows: Axis, columns: Axis) -> A
 
 def tallest(asked: Gridding) -> float:
     """The greatest height of a return over the grid, in ticks."""
-    a, _, c, _, e, f = tuple(asked.grid.affine)[:6]
+    (top, down), (left, across) = asked.grid.spacing(0), asked.grid.spacing(1)
     # The whole grid is taken as one pixel.
-    rows, _ = _axis(f, e * asked.grid.height, np.array([0]))
-    columns, _ = _axis(c, a * asked.grid.width, np.array([0]))
+    rows, _ = _axis(top, down * asked.grid.height, np.array([0]))
+    columns, _ = _axis(left, across * asked.grid.width, np.array([0]))
     box = Box(columns.edges[0], rows.edges[0], columns.edges[-1] + 1, rows.edges[-1] + 1)
     highest, everywhere = np.full((1, 1), -math.inf), rows.step + columns.step
     for _, points, patch, ground in _over_the_ground(asked, box):

@@ -49,9 +49,10 @@ class _Returns(NamedTuple):
 
 def values_at(asked: Gridding, layers: Array, rows: Array, columns: Array) -> Array:
     """The quantity for every combination of these layers, rows and columns, which must rise."""
-    a, _, c, _, e, f = tuple(asked.grid.affine)[:6]
-    northwards, eastwards = (1 if step > 0 else -1 for step in (e, a))
-    up, across = _spans(asked, f, e, rows[::northwards]), _spans(asked, c, a, columns[::eastwards])
+    (top, down), (left, right) = asked.grid.spacing(0), asked.grid.spacing(1)
+    northwards, eastwards = (1 if step > 0 else -1 for step in (down, right))
+    up = _spans(asked, top, down, rows[::northwards])
+    across = _spans(asked, left, right, columns[::eastwards])
     if asked.quantity == "ground":
         values = _ground(asked, up, across)[None]
     elif asked.quantity in BY_RADIUS:

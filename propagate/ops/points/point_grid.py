@@ -128,11 +128,11 @@ def _as_text(option: object) -> str | None:
 
 
 def _gridding(cloud: Cloud, options: Options, grid: Grid) -> Gridding:
-    a, _, c, _, e, f = tuple(grid.affine)[:6]
-    (west, east), (south, north) = sorted((c, c + a * grid.width)), sorted((f, f + e * grid.height))
+    corners = grid.to_world(np.array([0, grid.height]), np.array([0, grid.width]))
+    (west, east), (south, north) = np.sort(corners).tolist()
     if not cloud.blocks_in(*(TICKS * one for one in (west, south, east, north))):
         raise PropagateError(f"{cloud.name} lies outside the grid ({grid}).")
-    radius = max(abs(a), abs(e))
+    radius = max(abs(grid.spacing(axis)[1]) for axis in (0, 1))
     if options["radius"] is not None:
         radius = _metres("radius", options, cloud) / cloud.metres_per_unit
     min_height, layer = (_metres(name, options, cloud) for name in ("min_height", "layer"))

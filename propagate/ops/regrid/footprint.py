@@ -9,23 +9,15 @@ from typing import Any
 import numpy as np
 
 from propagate.numerics.arrays import Array
-from propagate.ops.regrid.geometry import Geometry, transformer
 from propagate.ops.regrid.survey import Georeference, coordinates_in
 from propagate.raster.axes import factor_to_crs
-from propagate.raster.crs import same_crs
-from propagate.raster.grid import Grid
+from propagate.raster.crs import full_turn, same_crs, transformer
 
 _SAMPLES = 101
 """Points along each side of a raster."""
 _BEYOND_ANY_MAP = 1e8
 """In map units. A projection gives more only where it has no bound, as Mercator at a pole."""
 _EQUATOR_METRES = 4e7
-
-
-def full_turn(wkt: str | None) -> float | None:
-    """360 degrees in the unit of a geographic CRS. None for any other, or for no CRS."""
-    grid = Grid(1, 1, crs=wkt)
-    return Geometry(grid, grid, True).turn
 
 
 def sample_points(source: Georeference, wkt: str | None) -> tuple[Array, Array]:
@@ -94,10 +86,8 @@ def _holds_pole(source: Georeference, wkt: str, latitude: float) -> bool:
     if full_turn(source.grid.crs) or source.uneven:
         return False
     x, y = transformer(wkt, source.grid.crs or "").transform(0.0, latitude)
-    a, b, c, d, e, f = tuple(~source.grid.affine)[:6]
-    return bool(
-        0 < a * x + b * y + c < source.grid.width and 0 < d * x + e * y + f < source.grid.height
-    )
+    row, column = source.grid.to_pixels(x, y)
+    return bool(0 < column < source.grid.width and 0 < row < source.grid.height)
 
 
 def ground_area(source: Georeference) -> float:

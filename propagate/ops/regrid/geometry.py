@@ -14,7 +14,7 @@ import numpy as np
 from rasterio.crs import CRS
 
 from propagate.numerics.arrays import Array
-from propagate.raster.crs import horizontal_part
+from propagate.raster.crs import horizontal_part, transformer
 from propagate.raster.grid import Grid
 
 if TYPE_CHECKING:
@@ -29,8 +29,6 @@ MOST_BEND = 0.25
 INSET = 1e-5
 """In target pixels. A corner on the cut of the source's map is taken this far inside its cell."""
 
-_SEAM = 0.05
-"""In pixels. A pixel size with few digits leaves a global raster this far from closing."""
 _METRES_PER_RADIAN = 6.4e6
 
 
@@ -76,27 +74,22 @@ class Geometry:
     @functools.cached_property
     def turn(self) -> float | None:
         """360 degrees in the source's unit, if it counts longitudes."""
-        crs = CRS.from_wkt(self.source.crs) if self.source.crs else None
-        return round(math.tau / crs.units_factor[1], 9) if crs and crs.is_geographic else None
+        return self.source.turn
 
     @functools.cached_property
     def period(self) -> float | None:
         """How many of the source's columns would go round the globe, if they follow meridians."""
-        if self.turn is None or not (self.uneven or self.source.is_rectilinear):
-            return None
-        if self.uneven:
-            return float(self.uneven[1].knots(self.turn, of_areas=True)[1][-1])
-        columns: float = self.turn / abs(self.source.affine.a)
-        closes = abs(columns - round(columns)) <= _SEAM and round(columns) <= self.source.width
-        return float(round(columns)) if closes else columns
+        if self.turn is None or not self.uneven:
+            return self.source.period
+        return float(self.uneven[1].knots(self.turn, of_areas=True)[1][-1])
 
-    @property
+    @functools.cached_property
     def cycle(self) -> int:
         """The columns after which a global source begins again. 0 for any other."""
         is_global = self.period and self.period.is_integer() and self.period <= self.source.width
         return int(self.period or 0) if is_global else 0
 
-    @property
+    @functools.cached_property
     def extent(self) -> tuple[float, float]:
         """The source's rows and columns, without any that go round the globe a second time."""
         return self.source.height, min(self.source.width, self.period or math.inf)
@@ -104,10 +97,7 @@ class Geometry:
     @property
     def relative(self) -> Array:
         """The matrix from a target's column, row and 1 to the source's, within one even system."""
-        source, target = (
-            np.reshape(tuple(one.affine), (3, 3)) for one in (self.source, self.target)
-        )
-        return np.linalg.solve(source, target)
+        return np.linalg.solve(self.source.matrix, self.target.matrix)
 
     @functools.cached_property
     def is_separable(self) -> bool:
@@ -138,7 +128,7 @@ class Geometry:
             misses = abs(start - exact_start), abs(start - exact_start + (step - exact_step) * size)
             if exact_step and max(misses) * parts <= tolerance:
                 relative[axis, axis], relative[axis, 2] = exact_step, exact_start
-        transform = (np.reshape(tuple(self.source.affine), (3, 3)) @ relative)[:2].ravel()
+        transform = (self.source.matrix @ relative)[:2].ravel()
         return replace(self, target=replace(self.target, transform=tuple(transform.tolist())))
 
     def is_on_earth(self, rows: Array, columns: Array) -> Array:
@@ -148,24 +138,15 @@ class Geometry:
         """
         if self.is_one_system or (projection := _rounded_projection(self.target.crs or "")) is None:
             return np.ones(np.broadcast_shapes(rows.shape, columns.shape), bool)
-        a, b, c, d, e, f = tuple(self.target.affine)[:6]
-        x, y = a * columns + b * rows + c, d * columns + e * rows + f
+        x, y = self.target.to_world(rows, columns)
         x_again, y_again = projection.transform(*projection.transform(x, y, direction="INVERSE"))
-        return np.asarray(np.hypot(x_again - x, y_again - y) < max(math.hypot(a, d), 1.0))
+        return np.asarray(
+            np.hypot(x_again - x, y_again - y) < max(math.hypot(*self.target.matrix[:2, 0]), 1.0)
+        )
 
     @property
     def to_source(self) -> pyproj.Transformer:
         return transformer(self.target.crs or "", self.source.crs or "")
-
-
-@functools.lru_cache(maxsize=32)
-def transformer(from_wkt: str, to_wkt: str) -> pyproj.Transformer:
-    """From x and y in one system to those in another, without regard to heights."""
-    import pyproj
-
-    systems = [pyproj.CRS(wkt) for wkt in (from_wkt, to_wkt)]
-    first, second = (crs.sub_crs_list[0] if crs.is_compound else crs for crs in systems)
-    return pyproj.Transformer.from_crs(first, second, always_xy=True)
 
 
 @functools.lru_cache(maxsize=32)

@@ -21,8 +21,7 @@ def in_source(
 
     NaN where there is no such place. A longitude may be a turn of the globe away.
     """
-    a, b, c, d, e, f = tuple(geometry.target.affine)[:6]
-    x, y = a * columns + b * rows + c, d * columns + e * rows + f
+    x, y = geometry.target.to_world(rows, columns)
     if not geometry.is_one_system:
         x, y = (np.asarray(one) for one in geometry.to_source.transform(x, y))
         is_nowhere = ~(np.isfinite(x) & np.isfinite(y))
@@ -33,12 +32,10 @@ def in_source(
             across, x, geometry.turn, of_areas
         )
     source = geometry.source
-    a, b, c, d, e, f = tuple(source.affine)[:6]
     if geometry.turn and geometry.period is None:  # rotated, so a turn is no number of columns
-        middle = a * source.width / 2 + b * source.height / 2 + c
+        middle, _ = source.to_world(source.height / 2, source.width / 2)
         x = x - geometry.turn * np.rint((x - middle) / geometry.turn)
-    x, y, determinant = x - c, y - f, a * e - b * d
-    return (a * y - d * x) / determinant, (e * x - b * y) / determinant
+    return source.to_pixels(x, y)
 
 
 def _on_uneven_axis(

@@ -95,7 +95,7 @@ class Regrid(Resampled):
                 integer_dtype=self.source.integer_dtype if form == "integer" else None,
                 placement=placed.placement,
                 read=partial(read, case),
-                piece=self._piece(_PIECE),
+                piece=self._pieces[0],
                 most_pixels=_MOST_HELD // (math.prod(shape) * self.source.values_per_pixel),
                 threads=loader.threads,
             )
@@ -119,7 +119,7 @@ class Regrid(Resampled):
         return weighted(request, is_sum=self.method == "sum")
 
     def _in_source_order(self, items: Sequence[T]) -> tuple[T, ...]:
-        return tuple(items[self.source_dims.index(dim)] for dim in range(len(items)))
+        return tuple([items[self.source_dims.index(dim)] for dim in range(len(items))])
 
     def likely_needs(self, picks: tuple[Picks, ...]) -> list[Part]:
         box = box_under(self.geometry, *picks[-2:])
@@ -135,6 +135,11 @@ class Regrid(Resampled):
     @cached_property
     def _source_tile(self) -> Shape:
         return tuple(self.source.tile_shape[dim] for dim in self.source_dims)
+
+    @cached_property
+    def _pieces(self) -> tuple[Shape, Shape]:
+        """What the kernel's side reads at a time, and what the reference evaluates."""
+        return self._piece(_PIECE), self._piece(_REFERENCE_BATCH)
 
     def _piece(self, values: int) -> Shape:
         """Rows and columns for about this many values: whole tiles, unless one is too large."""
@@ -172,7 +177,7 @@ class Regrid(Resampled):
             return value if case is None else np.asarray(cases.get(case, False), float)
 
         def resampled(case: CaseKey | None) -> Any:
-            source = Source(self.geometry, partial(evaluate, case), self._piece(_REFERENCE_BATCH))
+            source = Source(self.geometry, partial(evaluate, case), self._pieces[1])
             return self._exact(source, spots, reference.gives_bounds)
 
         if not math.prod(spots.shape):

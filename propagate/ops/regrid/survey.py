@@ -11,10 +11,10 @@ import numpy as np
 
 from propagate.errors import PropagateError
 from propagate.numerics.arrays import Array
-from propagate.ops.regrid.geometry import Geometry, UnevenAxis, transformer
+from propagate.ops.regrid.geometry import Geometry, UnevenAxis
 from propagate.ops.regrid.positions import in_source, steps_in_source, turns_of
 from propagate.raster.axes import factor_to_crs, is_in_degrees, kind_of
-from propagate.raster.crs import crs_name, knows_datum_shift
+from propagate.raster.crs import crs_name, knows_datum_shift, transformer
 from propagate.raster.frame import Frame
 from propagate.raster.grid import Grid
 
@@ -45,7 +45,7 @@ def georeference_of(frame: Frame, name: str) -> Georeference:
 
         crs, remark = pyproj.CRS("EPSG:4326").to_wkt(), f"{remark}, in WGS 84 for lack of a datum"
     grid = Grid(frame.sizes[dims[0]], frame.sizes[dims[1]], crs=crs)
-    turn, axes, warnings = Geometry(grid, grid, True).turn, [], []
+    turn, axes, warnings = grid.turn, [], []
     for dim in dims:
         coord = frame.coords[dim]
         if coord.values.dtype.kind not in "iuf":
@@ -217,8 +217,7 @@ def _sample(height: int, width: int) -> tuple[Array, Array, int]:
 def coordinates_in(source: Georeference, rows: Array, columns: Array) -> tuple[Array, Array]:
     """The x and y of positions in a raster."""
     if source.uneven is None:
-        a, b, c, d, e, f = tuple(source.grid.affine)[:6]
-        return a * columns + b * rows + c, d * columns + e * rows + f
+        return source.grid.to_world(rows, columns)
     y, x = (
         np.interp(positions, np.arange(len(axis.edges)), axis.edges) * axis.sign
         for axis, positions in zip(source.uneven, (rows, columns), strict=True)

@@ -19,12 +19,12 @@ from propagate.formats.files import ignoring_values, open_for_grid
 from propagate.formats.identity import Identity
 from propagate.ops.area.cut import Area, cropped_target, extent_in
 from propagate.ops.mosaic.joining import frames_of
-from propagate.ops.regrid.footprint import full_turn, ground_area, own_resolution, sample_points
+from propagate.ops.regrid.footprint import ground_area, own_resolution, sample_points
 from propagate.ops.regrid.survey import georeference_of
 from propagate.ops.regrid.target import TargetGrid
 from propagate.paths import locate
 from propagate.raster.axes import factor_to_crs
-from propagate.raster.crs import crs_name, parse_crs
+from propagate.raster.crs import crs_name, full_turn, parse_crs
 from propagate.raster.frame import Frame
 from propagate.raster.grid import MAX_SIDE, TOLERANCE, Grid, require_supported
 from propagate.units import kinds_of

@@ -17,7 +17,6 @@ from propagate.ops.formula.stage import FormulaStage
 from propagate.ops.formula.user import calc_model
 from propagate.ops.mask import masked
 from propagate.ops.opening import Opening
-from propagate.ops.regrid.geometry import Geometry
 from propagate.ops.regrid.regridding import regridded
 from propagate.ops.regrid.target import Resampled, Resampling, TargetGrid
 from propagate.raster.grid import compose
@@ -58,7 +57,7 @@ def _with_a_margin(stage: Stage, factors: tuple[float, float]) -> Stage:
     if grid is None or grid.transform is None:
         return stage
     rows = math.ceil(_WIDEST_REACH * max(1, *factors))
-    columns = 0 if Geometry(grid, grid, True).cycle else rows
+    columns = 0 if grid.cycle else rows
     wider = replace(
         grid,
         height=grid.height + 2 * rows,

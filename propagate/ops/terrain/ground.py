@@ -46,8 +46,10 @@ class Ground:
 
     @classmethod
     def of(cls, grid: Grid, metres_per_height: float) -> Ground:
-        earth, (_, _, _, d, e, f) = _earth_of(grid.crs or ""), tuple(grid.affine)[:6]
-        middle = (d * grid.width + e * grid.height) / 2 + f
+        earth, (_, middle) = (
+            _earth_of(grid.crs or ""),
+            grid.to_world(grid.height / 2, grid.width / 2),
+        )
         if earth.to_angles is None and abs(middle) * earth.radians_per_angle > math.pi / 2:
             raise PropagateError(
                 f"dem lies at a latitude of {middle:g}, so it cannot be in "
@@ -62,9 +64,9 @@ class Ground:
 
     def exact(self, rows: Array, columns: Array) -> Array:
         """The factors at these pixels' centres, which broadcast. NaN at a pole or off the Earth."""
-        earth, (a, b, c, d, e, f) = _earth_of(self.grid.crs or ""), tuple(self.grid.affine)[:6]
+        earth, ((a, b), (d, e)) = _earth_of(self.grid.crs or ""), self.grid.matrix[:2, :2]
         rows, columns = rows + 0.5, (np.zeros(()) if self._varies_by_row_alone else columns) + 0.5
-        x, y = a * columns + b * rows + c, d * columns + e * rows + f
+        x, y = self.grid.to_world(rows, columns)
         reach = _REACH_METRES / earth.metres_per_map_unit
         with np.errstate(all="ignore"):
             (ahead, behind), (above, below) = (

@@ -13,7 +13,6 @@ from propagate.meaning import Label
 from propagate.ops.dates import Matched
 from propagate.ops.formula.stage import FormulaStage
 from propagate.ops.operands import stated
-from propagate.ops.regrid.geometry import Geometry
 from propagate.ops.regrid.target import Resampled
 from propagate.ops.terrain.ground import Ground
 from propagate.ops.terrain.rise import Rise, Rises
@@ -55,7 +54,7 @@ def rises(inputs: Mapping[str, Input]) -> list[Rise]:
         source=dem,
         plane=(rows, columns),
         ground=ground,
-        goes_round=Geometry(grid, grid, True).cycle == grid.width,
+        goes_round=grid.cycle == grid.width,
     )
     return [
         Rise(

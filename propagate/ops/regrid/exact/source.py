@@ -26,7 +26,7 @@ class Source:
         """Where a point of the target lies in the source, or NaN. A longitude is as PROJ's."""
         geometry = self.geometry
         row, column = np.broadcast_arrays(row, column)
-        matrix = np.reshape(tuple(geometry.target.affine), (3, 3))
+        matrix = geometry.target.matrix
         x, y = (line[0] * column + line[1] * row + line[2] for line in matrix[:2])
         if not geometry.is_one_system:
             x, y = np.array(geometry.to_source.transform(x, y))
@@ -34,7 +34,7 @@ class Source:
         if geometry.uneven:
             return self._on_uneven_axis(0, y, of_areas), self._on_uneven_axis(1, x, of_areas)
         source, turn = geometry.source, geometry.turn
-        matrix = np.reshape(tuple(source.affine), (3, 3))
+        matrix = source.matrix
         if turn and not geometry.period:
             west = matrix[0] @ (source.width / 2, source.height / 2, 1) - turn / 2
             x = west + (x - west) % turn
@@ -62,14 +62,19 @@ class Source:
         """
         if self.geometry.is_separable:
             return self.evaluate(with_plane(spots, rows.ravel(), columns.ravel()))
-        flat = [np.broadcast_to(one, spots.shape).ravel() for one in (rows, columns)]
-        found = self.evaluate(with_plane(spots.one_by_one(), *flat))
-        size = flat[0].size
-        return mapped(found, lambda array: np.broadcast_to(array, size).reshape(spots.shape))
+        shape = spots.shape
+        along = (*map(spots.along, range(len(spots.axes) - 2)), rows, columns)
+        flat = tuple([_spread(one, shape).ravel() for one in along])
+        found = self.evaluate(Spots(flat, (-1,) * len(flat), 1))
+        return mapped(found, lambda array: _spread(array, flat[0].shape).reshape(shape))
+
+
+def _spread(array: Array, shape: Shape) -> Array:
+    return array if array.shape == shape else np.broadcast_to(array, shape)
 
 
 def with_plane(spots: Spots, rows: Array, columns: Array) -> Spots:
-    return spots._replace(positions=(*spots.positions[:-2], rows, columns))
+    return Spots((*spots.positions[:-2], rows, columns), spots.axes, spots.ndim)
 
 
 def mapped(value: Any, change: Callable[[Array], Array]) -> Any:
