@@ -22,8 +22,8 @@ from benchmarks.gpu_tuning import SCALES, labelled, pooling, whole_calls
 from benchmarks.measuring import alternate, hardware, process_cost, verdict
 from benchmarks.scenes import write_scene
 from propagate.engine import tuned
-from propagate.engine.chunks import CHUNK_PIXELS
 from propagate.executors.threads import usable_cores
+from propagate.limits import Limits
 from propagate.numerics.encoding import Encoding
 from propagate_kernels.calls import Graph, call_for
 from propagate_kernels.cuda import availability
@@ -90,7 +90,8 @@ def on_the_device(pixels: int, rounds: int) -> None:
 def host_to_host(pixels: int, rounds: int) -> None:
     print(f"{pixels:,} pixels from host memory and back, in chunks on {usable_cores()} threads")
     kappa, path = random_codes(pixels)
-    parts = [slice(start, start + CHUNK_PIXELS) for start in range(0, kappa.size, CHUNK_PIXELS)]
+    chunk = Limits().chunk
+    parts = [slice(start, start + chunk) for start in range(0, kappa.size, chunk)]
     operands = [(labelled(kappa[part]), labelled(path[part])) for part in parts]
     sizes = 3 * kappa.size, 4 * kappa.size
     pinned, device = (

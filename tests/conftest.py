@@ -4,6 +4,7 @@ import socket
 import pytest
 from hypothesis import HealthCheck, settings
 
+from propagate.limits import LIMITS
 from tests.cuda import simulation
 
 # Nothing here may look for cloud credentials, or send loopback traffic through a proxy.
@@ -82,3 +83,11 @@ def simulated(cupy):
     if SIMULATED is None:
         pytest.skip("a real GPU does not report its launches and copies")
     return SIMULATED
+
+
+@pytest.fixture
+def limit():
+    """Changes some of the limits for the rest of the test."""
+    token = LIMITS.set(LIMITS.get())
+    yield lambda **values: LIMITS.set(LIMITS.get()._replace(**values))
+    LIMITS.reset(token)

@@ -25,19 +25,18 @@ from propagate.engine.task import ChunkTask, Delivery
 from propagate.errors import VerificationError, warn
 from propagate.executors.threads import in_order, is_within_dask, usable_cores
 from propagate.formats.field import Field
+from propagate.limits import LIMITS
 from propagate.numerics.arrays import Array, ArrayChunks, DType, indexed, is_lazy, on_host
 from propagate.raster.indexing import Window, ceil_div, windows
 from propagate_kernels.device import is_on_gpu
 from propagate_kernels.evaluation import uses_gpu
 
-_LARGE = 2**22
-"""Values, from which threads are worth their start."""
-
 
 def computed(task: ChunkTask, arrays: ArrayChunks, warns: bool = True) -> list[Array]:
     """Every result of operands in memory. Large ones take all cores, unless Dask is using those."""
     plan = task.plan
-    is_large = max([math.prod(plan.frame.shape), *(one.size for one in arrays.values())]) > _LARGE
+    size = max([math.prod(plan.frame.shape), *(one.size for one in arrays.values())])
+    is_large = size > 2 * LIMITS.get().chunk
     if is_large and not (uses_gpu(plan.backend) or any(map(is_on_gpu, arrays.values()))):
         results = _on_threads(task, arrays, 1 if is_within_dask() else usable_cores(), warns)
     else:

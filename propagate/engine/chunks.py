@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 
 from propagate.engine.plan import Plan, Read
 from propagate.engine.stage import Placed
+from propagate.limits import LIMITS
 from propagate.numerics.arrays import Array
-from propagate.raster.indexing import CHUNK_PIXELS, Shape, ceil_div, grow, round_up
+from propagate.raster.indexing import Shape, ceil_div, grow, round_up
 
 if TYPE_CHECKING:
     import dask.array
@@ -47,7 +48,7 @@ def _pixels_within(plan: Plan, values: int) -> int:
 
 
 def _usual_pixels(plan: Plan) -> int:
-    return max(1, _pixels_within(plan, CHUNK_PIXELS) // plan.values_per_pixel)
+    return max(1, _pixels_within(plan, LIMITS.get().chunk) // plan.values_per_pixel)
 
 
 def store_tile(plan: Plan) -> Shape:
@@ -66,7 +67,7 @@ def launch_shape(plan: Plan, side: int | None = None, tile: Shape | None = None)
         return _square(plan, side)
     unit, shape = list(_one_tile(plan, tile)), plan.frame.shape
     for axis, step in enumerate(unit):  # an unfused stage may read anew for each launch
-        room = max(1, _pixels_within(plan, CHUNK_PIXELS) // math.prod(unit))
+        room = max(1, _pixels_within(plan, LIMITS.get().chunk) // math.prod(unit))
         unit[axis] = min(
             round_up(_unfused_length(plan, axis), step), room * step, max(shape[axis], 1)
         )

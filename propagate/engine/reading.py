@@ -14,6 +14,7 @@ import numpy as np
 from propagate.conventions import screening
 from propagate.engine.positions import Spots
 from propagate.formats.field import Field, read_points
+from propagate.limits import LIMITS
 from propagate.numerics.arrays import Array, Index, on_host
 from propagate.numerics.encoding import Block, Encoding
 from propagate.raster.indexing import Picks, as_picks, as_positions
@@ -50,11 +51,6 @@ class Tallies:
             with self._lock:
                 screening.merge(self.findings, {key: found})
 
-
-_MOST_READ = 2**22
-"""Scattered pixels are read as one block if that has no more values than this."""
-_PIECE = 1024, 1024
-"""The rows and columns to read at a time otherwise."""
 
 _Found = tuple[Block, list[Array | range]]
 """A block, and along each of its axes the places of the entries that are wanted."""
@@ -114,7 +110,10 @@ def _read(field: Field, spots: Spots) -> _Found:
     picks = [as_picks(entries.tolist()) for entries, _ in unique]
     index: list[Array | range] = [places for _, places in unique]
     by_length = sorted(range(len(picks)), key=lambda dim: len(picks[dim]))
-    if not spots.has_pairs or np.prod(list(map(len, picks)), dtype=float) <= _MOST_READ:
+    if (
+        not spots.has_pairs
+        or np.prod(list(map(len, picks)), dtype=float) <= LIMITS.get().scattered_block
+    ):
         return field.block_at(tuple(picks)), index
     first, second = sorted(by_length[-2:])
     if spots.axes[first] != spots.axes[second]:
@@ -126,7 +125,8 @@ def _read(field: Field, spots: Spots) -> _Found:
         block = field.block_at(tuple(chosen.values()))
         return block.map(lambda array: np.moveaxis(array, (first, second), (-2, -1)))
 
-    block = read_points(read, spots.positions[first], spots.positions[second], _PIECE)
+    piece = (LIMITS.get().scattered_side,) * 2
+    block = read_points(read, spots.positions[first], spots.positions[second], piece)
     index[second] = np.arange(len(spots.positions[second]))
     return block.map(lambda array: np.moveaxis(array, (-2, -1), (first, second))), index
 

@@ -15,10 +15,9 @@ from contextlib import contextmanager
 import distributed
 
 from propagate.executors.scheduler import Workers, talking_to
+from propagate.limits import LIMITS
 
 _MOST_SHOWN = 5000
-_LONG_RUN_SECONDS = 15.0
-"""A run that is over sooner could gain nothing from a cluster that is scaled from elsewhere."""
 _MOST_COLLECTING_SHARE = 0.8
 """More workers are no help if this share of the time goes on collecting their results."""
 
@@ -43,7 +42,7 @@ class Backlog:
     def show(self, waiting: int) -> None:
         """Keep a stand-in for each waiting task, as long as more workers would help."""
         elapsed = time.monotonic() - self._started
-        may_grow = self._workers.can_grow or elapsed > _LONG_RUN_SECONDS
+        may_grow = self._workers.can_grow or elapsed > LIMITS.get().long_run_seconds
         is_of_use = may_grow and self._collecting_seconds < _MOST_COLLECTING_SHARE * elapsed
         wanted = min(waiting, _MOST_SHOWN) if is_of_use else 0
         while len(self._stand_ins) > wanted:

@@ -27,6 +27,7 @@ from propagate.executors.scheduler import (
     silence_seconds,
     talking_to,
 )
+from propagate.limits import LIMITS
 from propagate.numerics.arrays import ArrayChunks
 from propagate.version import __version__
 
@@ -39,8 +40,6 @@ Answer = tuple[bool, Any]
 _TASKS_PER_THREAD = 3
 _BACKOFF = 4
 """After work has been moved off a frozen worker, tasks get this many times as long to finish."""
-_OVERDUE = 10
-"""A task that takes this many times as long as the slowest so far is run elsewhere too."""
 
 
 def _entry_point() -> Callable[..., Answer]:
@@ -247,7 +246,7 @@ class _Feed(Generic[Item, Result]):
     def _copy_if_overdue(self, attempt: _Attempt, place: str | None) -> None:
         """A worker that answers may still have a thread that hangs, as on a disk that is gone."""
         usual = silence_seconds() if self._slowest_seconds is None else self._slowest_seconds
-        is_overdue = time.monotonic() - attempt.started > _OVERDUE * usual
+        is_overdue = time.monotonic() - attempt.started > LIMITS.get().overdue * usual
         may_run_twice = self._on_lost is None
         has_other_worker = place and self._workers.working - {place}
         if is_overdue and may_run_twice and has_other_worker and not attempt.has_copy:

@@ -12,12 +12,11 @@ from typing import Any
 import distributed
 
 from propagate.errors import PropagateError
+from propagate.limits import LIMITS
 
 TIMEOUT_VARIABLE = "PROPAGATE_CLUSTER_TIMEOUT"
 POLL_SECONDS = 1.0
 _ANSWER_SECONDS, _QUEUE_SECONDS = 30.0, 3600.0
-_LEAST_SILENCE_SECONDS = 3.0
-_QUIET_WAIT_SECONDS = 2.0
 
 
 def timeout_seconds(default: float = _ANSWER_SECONDS) -> float:
@@ -33,7 +32,7 @@ def timeout_seconds(default: float = _ANSWER_SECONDS) -> float:
 
 def silence_seconds() -> float:
     """How long a worker may go without a heartbeat before it is taken to be frozen."""
-    return min(max(timeout_seconds(), _LEAST_SILENCE_SECONDS), _ANSWER_SECONDS)
+    return min(max(timeout_seconds(), LIMITS.get().least_silence_seconds), _ANSWER_SECONDS)
 
 
 @contextmanager
@@ -148,7 +147,7 @@ class Workers:
                 f"the cluster {state}, and none came in {limit:g} s. Start one with "
                 f"`dask worker {self._address}`, or wait longer by setting {TIMEOUT_VARIABLE}."
             )
-        if waited > _QUIET_WAIT_SECONDS and not self._has_announced_wait:
+        if waited > LIMITS.get().quiet_wait_seconds and not self._has_announced_wait:
             self._has_announced_wait = True
             how = "that it has asked for" if is_asked_for else f"for up to {limit:g} s"
             print(

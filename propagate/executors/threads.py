@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from propagate.errors import PropagateError
+from propagate.limits import LIMITS
 from propagate.numerics.arrays import Array, ArrayChunks, is_lazy
 from propagate.storage.waiting import next_finished, thread_pool, wait_for_all
 from propagate_kernels.cuda.current import adopt_gpu
@@ -61,9 +62,6 @@ def _words(path: Path) -> list[str]:
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-
-_ROUND = 32
-"""How many chunks a scheduler of the user's choice is given at a time."""
 
 
 @dataclass(frozen=True)
@@ -249,7 +247,10 @@ def _run_in_rounds(
     """
     from propagate.executors.dask_graphs import SplitGraph, as_task, lazy_among, task_on_blocks
 
-    rounds = [pairs[start : start + _ROUND] for start in range(0, len(pairs), _ROUND)]
+    rounds = [
+        pairs[start : start + LIMITS.get().scheduler_round]
+        for start in range(0, len(pairs), LIMITS.get().scheduler_round)
+    ]
     graph = SplitGraph(
         [[block for _, arrays in batch for block in lazy_among(arrays)] for batch in rounds]
     )

@@ -13,6 +13,7 @@ import numpy as np
 from propagate.conventions.screening import Screen
 from propagate.conventions.spec import FileSpec
 from propagate.formats.identity import Identity
+from propagate.limits import LIMITS
 from propagate.meaning import Meaning
 from propagate.numerics.arrays import Array, DType, Index, is_lazy, on_host
 from propagate.numerics.encoding import Block, Encoding, stack
@@ -20,11 +21,6 @@ from propagate.raster.frame import Frame
 from propagate.raster.indexing import Picks, Shape, Window, as_positions, outer_index
 
 ReadWindow = Callable[[Window], tuple[Array, "Array | None"]]
-
-_LONGEST_RUN = 2048
-"""Along rows or columns. With gaps, a window is larger than what is wanted of it."""
-_WIDEST_GAP = 512
-"""Along rows or columns. A smaller one is mostly within tiles that are read anyway."""
 
 
 def read_picks(
@@ -63,9 +59,9 @@ def _runs(positions: Array, is_in_plane: bool) -> list[tuple[slice, Array, Array
     """For each stretch to read: its span, the wanted entries within it, and their places."""
     order = np.argsort(positions, kind="stable")
     ascending = positions[order]
-    breaks = np.diff(ascending) > (_WIDEST_GAP if is_in_plane else 1)
+    breaks = np.diff(ascending) > (LIMITS.get().widest_gap if is_in_plane else 1)
     if is_in_plane:
-        breaks |= np.diff(ascending // _LONGEST_RUN) > 0
+        breaks |= np.diff(ascending // LIMITS.get().longest_run) > 0
     runs = []
     for places in np.split(order, np.flatnonzero(breaks) + 1):
         entries = positions[places]

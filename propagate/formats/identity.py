@@ -20,15 +20,13 @@ from isal import isal_zlib
 from propagate.errors import PropagateError
 from propagate.formats import sidecars
 from propagate.formats.remote_files import RemoteFiles
+from propagate.limits import LIMITS
 from propagate.numerics.encoding import Encoding
 from propagate.paths import files_under, overlaps, with_suffix
 from propagate.patterns import first_that_would_match
 from propagate.raster.grid import Grid, GridRecord
 from propagate.storage.service import Changed
 from propagate.storage.snapshot import File
-
-CHECKSUM_BUDGET = 2**30
-"""Beyond this many bytes, modification times stand in for the content."""
 
 ITS_FILES = "its files"
 _BY_ETAG = ":etag:"
@@ -162,7 +160,7 @@ class Files:
             (self._name_in_folder(path), state.size if isinstance(state, FileState) else state)
             for path, state in self.states.items()
         ]
-        if size > CHECKSUM_BUDGET:
+        if size > LIMITS.get().checksum_bytes:
             microseconds = [state.modified // 1000 for state in files.values()]
             return f"{size}:mtime:{digest([layout, microseconds])}"
         with self.watched():

@@ -70,10 +70,6 @@ def round_up(length: int, step: int) -> int:
     return ceil_div(length, step) * step
 
 
-CHUNK_PIXELS = 2**21
-"""Over all bands. Smaller chunks spend more of their time in Python, larger ones more memory."""
-
-
 Picks: TypeAlias = range | tuple[int, ...]
 
 

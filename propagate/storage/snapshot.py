@@ -12,6 +12,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import IO, TYPE_CHECKING, Any, BinaryIO, cast
 
+from propagate.limits import LIMITS
 from propagate.paths import is_address, split_folder, split_query
 from propagate.storage.copies import append_to_copy, local_copy
 from propagate.storage.libgdal import GdalFile, is_virtual
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
     from propagate.storage.web import WebService
 
 _BLOCK_BYTES = 2**16
-_KEPT_BLOCKS = 512
 _MOST_BLOCKS_AHEAD = 64
 _GAP_WORTH_READING = 2**16
 _LARGEST_REQUEST = 2**23
@@ -217,7 +217,7 @@ class _RecentBlocks:
         with self._lock:
             for number, start in enumerate(range(0, len(content), _BLOCK_BYTES), first):
                 self._blocks[source, number] = content[start : start + _BLOCK_BYTES]
-            while len(self._blocks) > _KEPT_BLOCKS:
+            while len(self._blocks) > LIMITS.get().remote_blocks:
                 self._blocks.popitem(last=False)
 
 

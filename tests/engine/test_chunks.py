@@ -9,6 +9,7 @@ import propagate
 from propagate.engine import chunks
 from propagate.executors.threads import usable_cores
 from propagate.job.planner import make_plan
+from propagate.limits import Limits
 from tests.support import SCENE, assert_close, assert_same_bits, command, packed_scene, read, write
 
 
@@ -24,8 +25,8 @@ def test_results_do_not_change_with_chunks_or_threads():
         assert_same_bits(lazy.values, read("default.tif").astype("f4"))
 
 
-def test_a_chunk_larger_than_a_launch_is_computed_in_parts(monkeypatch):
-    monkeypatch.setattr(chunks, "CHUNK_PIXELS", 512**2)
+def test_a_chunk_larger_than_a_launch_is_computed_in_parts(limit):
+    limit(chunk=512**2)
     expected = packed_scene((3, 600, 1100), interleave="pixel")
     assert propagate.save(
         propagate.transmittance("kappa.tif", "path.tif"), "t.tif", verify="full"
@@ -49,7 +50,7 @@ def test_chunks_are_whole_tiles_and_whole_blocks_of_the_input(size, profile, exp
     ).close()
     plan = make_plan(propagate.transmittance.model, {"kappa": 1, "path": "a.tif"})
     assert chunks.chunk_shape(plan) == expected
-    assert math.prod(chunks.launch_shape(plan)) <= chunks.CHUNK_PIXELS
+    assert math.prod(chunks.launch_shape(plan)) <= Limits().chunk
 
 
 def test_rows_and_columns_need_not_come_last():

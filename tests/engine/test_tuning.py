@@ -119,7 +119,7 @@ def test_a_winner_is_seated_and_later_runs_use_it_with_the_same_bits(
 
 
 @settings(max_examples=60)
-@given(st.sampled_from(launch._SHAPES), st.integers(1, 200), st.sampled_from([1, -1, 2]))
+@given(st.sampled_from(launch.CANDIDATES), st.integers(1, 200), st.sampled_from([1, -1, 2]))
 def test_every_cpu_shape_gives_the_defaults_bits_and_counts(shape, length, step):
     codes = np.random.default_rng(length).integers(0, 90, (3, length + 1), "u2")[:, 1:][:, ::step]
     value = Expr("exp", F32, (-argument(codes).to("i4").to(F32),))
@@ -273,7 +273,7 @@ def test_every_kernel_of_a_job_is_tuned_and_used(options, shapes_emitted, monkey
 
 def test_the_built_in_sweep_tunes_what_real_files_use(shapes_emitted, monkeypatch):
     monkeypatch.setattr(usual_jobs, "SHAPE", (16, 200))
-    monkeypatch.setattr(launch, "_SHAPES", (FAST, LaunchShape(*default())))
+    monkeypatch.setattr(launch, "CANDIDATES", (FAST, LaunchShape(*default())))
     said = command("tune")
     assert said.count("seated") == len(tuned.seats()) == len(usual_jobs._JOBS)
     packed_scene()
@@ -329,7 +329,7 @@ def test_many_writers_leave_whole_files():
     choice = launch._choice(("kernel", (), 3))
 
     def write_and_read(number):
-        tuned.seat(choice, "x" * (number % 50), launch._SHAPES[number % 5], 2)
+        tuned.seat(choice, "x" * (number % 50), launch.CANDIDATES[number % 5], 2)
         return json.loads(Path(tuned.folder(), f"{tuned.key_of(choice)}.json").read_text())
 
     with ThreadPoolExecutor(8) as pool:
@@ -407,14 +407,14 @@ def test_values_between_the_oracles_windows_are_found(job):
 
 
 def test_a_sweep_that_is_cut_short_keeps_a_winner_that_it_did_not_reach(job, clock, monkeypatch):
-    clock.costs = {launch._SHAPES[-1]: 0.5}
+    clock.costs = {launch.CANDIDATES[-1]: 0.5}
     command("tune job.toml")
     real = sweep._ElementwiseTrial.results
     monkeypatch.setattr(
         sweep._ElementwiseTrial, "results", lambda *args: clock.spend(None, 20_000) or real(*args)
     )
     assert "its earlier winner stays" in command("tune job.toml")
-    assert [seat.shape for seat in tuned.seats().values()] == [launch._SHAPES[-1]]
+    assert [seat.shape for seat in tuned.seats().values()] == [launch.CANDIDATES[-1]]
 
 
 def test_jobs_with_nothing_to_tune_say_why(job):

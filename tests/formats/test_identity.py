@@ -259,8 +259,8 @@ def test_a_chunk_that_moves_within_a_store_is_a_change_but_another_variable_is_n
     assert rerun() == "done"
 
 
-def test_beyond_the_budget_times_stand_in_for_the_content(monkeypatch):
-    monkeypatch.setattr(identity, "CHECKSUM_BUDGET", 100)
+def test_beyond_the_budget_times_stand_in_for_the_content(limit):
+    limit(checksum_bytes=100)
     job(nested(1)[0])
     assert [rerun(), rerun()] == ["done", "skipped"]
     os.utime("a.tif", (0, 0))

@@ -90,7 +90,7 @@ def test_a_wrong_cuda_kernel_is_not_trusted(cupy, monkeypatch):
     from propagate_kernels.cuda import pool
 
     pool._trusted.cache_clear()
-    monkeypatch.setattr(pool, "_BODY", pool._BODY.replace("<= limit", "< limit"))
+    monkeypatch.setattr(pool, "BODY", pool.BODY.replace("<= limit", "< limit"))
     with pytest.raises(PropagateError, match="disagrees with the CPU"):
         radius_max(*point_net(), backend="cuda")
 

@@ -8,7 +8,6 @@ import propagate
 from propagate import PropagateError, PropagateWarning, calc, reduce
 from propagate.choices import STATISTICS
 from propagate.formats.cf.reader import StoreSource
-from propagate.ops.reduce import stage
 from tests.ops.seasons import SHAPE, checked, write_store
 from tests.support import assert_close, assert_same_bits, command, read, write
 
@@ -37,7 +36,7 @@ def test_each_statistic_is_xarray_s(statistic, by):
     )
 
 
-def test_chunks_threads_blocks_and_a_cluster_change_no_bit(monkeypatch):
+def test_chunks_threads_blocks_and_a_cluster_change_no_bit(limit):
     write_store("t.nc", DATES, shape=(9, 40), chunks=(7, 4, 16))
     line = "boltzmann --energy 1eV --temperature t.nc --reduce std --by month --overwrite -o o.nc"
 
@@ -46,16 +45,16 @@ def test_chunks_threads_blocks_and_a_cluster_change_no_bit(monkeypatch):
         return propagate.open("o.nc").values
 
     expected = values("-j 1")
-    monkeypatch.setattr(stage, "_BLOCK", 100)
+    limit(reduced_block=100)
     for options in ("-j 2", "--chunks 7", "--workers 1"):
         assert_same_bits(values(options), expected)
 
 
 @pytest.mark.parametrize("options", ["", "--verify full", "-t float64"])
-def test_each_block_is_read_once_and_only_a_few_at_a_time(monkeypatch, options):
+def test_each_block_is_read_once_and_only_a_few_at_a_time(monkeypatch, limit, options):
     write_store("t.nc", DATES, shape=(9, 40))
     steps, real = [], StoreSource.read
-    monkeypatch.setattr(stage, "_BLOCK", 9 * 40 * 4)
+    limit(reduced_block=9 * 40 * 4)
     monkeypatch.setattr(
         StoreSource, "read", lambda self, w: steps.append(range(99)[w[0]]) or real(self, w)
     )

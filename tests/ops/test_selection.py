@@ -14,7 +14,6 @@ from hypothesis import strategies as st
 import propagate
 from propagate import VerificationError, calc
 from propagate.engine.selection import Selection
-from propagate.formats import field as scattered
 from propagate.formats.gdal.reader import GdalSource
 from tests.support import assert_close, command, read, write
 
@@ -53,9 +52,9 @@ def changed(data, array):
 
 @settings(max_examples=150)
 @given(st.data(), st.sampled_from(["a.nc", "a.tif", "numpy", "dask"]))
-def test_random_selections_before_and_after_a_model_equal_xarrays(monkeypatch, data, source):
-    monkeypatch.setattr(scattered, "_WIDEST_GAP", 2)
-    monkeypatch.setattr(scattered, "_LONGEST_RUN", 5)
+def test_random_selections_before_and_after_a_model_equal_xarrays(limit, data, source):
+    limit(widest_gap=2)
+    limit(longest_run=5)
     lazy = propagate.open(source if "." in source else "a.nc")
     exact = lazy.compute()
     if "." not in source:

@@ -19,7 +19,6 @@ import xarray as xr
 
 import propagate
 from propagate import PropagateError
-from propagate.executors import backlog, scheduler
 from propagate.executors.scheduler import TIMEOUT_VARIABLE
 from propagate.formats.gdal.reader import GdalSource
 from propagate.storage.settings import current_settings
@@ -86,8 +85,8 @@ def in_one_go(graph, keys, **options):
 
 
 @pytest.mark.parametrize("chosen", ["client", "threads", "synchronous", in_one_go])
-def test_what_the_operands_share_is_computed_once(request, chosen, monkeypatch):
-    monkeypatch.setattr("propagate.executors.threads._ROUND", 10)
+def test_what_the_operands_share_is_computed_once(request, chosen, limit):
+    limit(scheduler_round=10)
     values, x = large_ramp()
     with dask.config.set(
         scheduler=request.getfixturevalue(chosen) if chosen == "client" else chosen
@@ -218,9 +217,9 @@ def until_there_are_five_workers(monkeypatch, cluster):
 
 @pytest.mark.parametrize("is_managed_here", [True, False])
 def test_an_adaptive_cluster_starts_from_none_and_grows_with_what_waits(
-    monkeypatch, is_managed_here
+    monkeypatch, limit, is_managed_here
 ):
-    monkeypatch.setattr(backlog, "_LONG_RUN_SECONDS", 1000 if is_managed_here else 0)
+    limit(long_run_seconds=1000 if is_managed_here else 0)
     write("a.tif", np.ones((512, 512 * 100), "u1"), compress="deflate", tiled=True)
     with in_this_process(0) as cluster:
         cluster.adapt(minimum=0, maximum=5, interval="50ms", target_duration="3s", wait_count=1000)
@@ -231,9 +230,9 @@ def test_an_adaptive_cluster_starts_from_none_and_grows_with_what_waits(
     assert max(CALLS) == 5
 
 
-def test_workers_in_a_queue_are_waited_for_with_a_line_that_says_so(monkeypatch, capsys):
+def test_workers_in_a_queue_are_waited_for_with_a_line_that_says_so(monkeypatch, limit, capsys):
     monkeypatch.setenv(TIMEOUT_VARIABLE, "1")
-    monkeypatch.setattr(scheduler, "_QUIET_WAIT_SECONDS", 1.5)
+    limit(quiet_wait_seconds=1.5)
     monkeypatch.setattr(distributed.LocalCluster, "requested", property(lambda self: {"job 1"}))
     packed_scene()
     said = []
@@ -258,9 +257,9 @@ def test_workers_in_a_queue_are_waited_for_with_a_line_that_says_so(monkeypatch,
     assert "".join([*said, capsys.readouterr().err]).count(line) == 1
 
 
-def test_a_chunk_whose_thread_hangs_is_made_by_another_worker(client, monkeypatch):
+def test_a_chunk_whose_thread_hangs_is_made_by_another_worker(client, monkeypatch, limit):
     monkeypatch.setattr("propagate.executors.cluster.silence_seconds", lambda: 1)
-    monkeypatch.setattr("propagate.executors.cluster._OVERDUE", 1)
+    limit(overdue=1)
     expected, real, first = packed_scene(SHAPE), GdalSource.read, [1]
 
     def hang_once(self, window):
@@ -315,9 +314,9 @@ def test_a_task_that_holds_the_gil_is_not_sent_round_for_ever(processes, monkeyp
         assert propagate.save(propagate.calc("a", a=lazy), "t.tif").passed
 
 
-def test_with_only_frozen_workers_it_gives_up_in_the_end(processes, monkeypatch):
+def test_with_only_frozen_workers_it_gives_up_in_the_end(processes, monkeypatch, limit):
     monkeypatch.setenv(TIMEOUT_VARIABLE, "1")
-    monkeypatch.setattr(scheduler, "_LEAST_SILENCE_SECONDS", 1)
+    limit(least_silence_seconds=1)
     packed_scene()
     try:
         for worker in processes.workers.values():

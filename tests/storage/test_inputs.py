@@ -17,7 +17,6 @@ from affine import Affine
 import propagate
 from propagate import PropagateError, PropagateWarning
 from propagate.formats.geotiff import writer as geotiff
-from propagate.formats.zarr import store as zarr_store
 from propagate.storage import protocols
 from tests.storage.servers import KEY, SECRET
 from tests.support import assert_same_bits, command, listing, packed_scene, read, start, write
@@ -231,8 +230,8 @@ def test_a_remote_cloud_and_area_give_the_bits_of_local_ones(remote):
 
 
 @pytest.mark.parametrize("make", [with_scale, with_mask, nested_vrt, netcdf(), zarr(2)])
-def test_verify_and_a_lazy_array_notice_a_new_version(remote, make, monkeypatch):
-    monkeypatch.setattr("propagate.storage.snapshot._KEPT_BLOCKS", 0)  # or none need be read again
+def test_verify_and_a_lazy_array_notice_a_new_version(remote, make, limit):
+    limit(remote_blocks=0)  # or none need be read again
     name = make()
     address = f"{remote.publish()}/{name}"
     command(f"calc a a={address} -o t.nc")
@@ -292,8 +291,8 @@ def test_without_an_etag_it_is_said_and_a_job_is_never_skipped(web):
     assert "1 done" in command("batch job.toml")
 
 
-def test_a_store_with_too_many_chunks_to_look_at_says_so(remote, monkeypatch):
-    monkeypatch.setattr(zarr_store, "_MOST_ASKED_FOR", 3)
+def test_a_store_with_too_many_chunks_to_look_at_says_so(remote, monkeypatch, limit):
+    limit(remote_chunks=3)
     monkeypatch.setattr(remote, "fault", lambda request: 403 if "list" in request.query else None)
     zarr(2)()
     assert "may go unseen" in command(f"calc a a={remote.publish()}/a.zarr -o t.nc")

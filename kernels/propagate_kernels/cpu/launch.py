@@ -16,7 +16,7 @@ from propagate_kernels.shapes import Choice, Chooser, LaunchShape
 _USUAL_NDIM = 3  # shorter loop nests are padded to this, so that they share a compilation
 _SHORT_ROW = 8
 _ON_HOST = np.ndarray, np.generic, Table
-_SHAPES = tuple(
+CANDIDATES = tuple(
     LaunchShape(lanes, unroll)
     for lanes in (4, 8, 16, 32)
     for unroll in (1, 2, 4)
@@ -149,7 +149,7 @@ def _laid_out(
 def _choice(signature: _Signature) -> Choice:
     cpu = host()
     return Choice(
-        "cpu", cpu.name, compiler_version(), signature, LaunchShape(cpu.lanes, 1), _SHAPES
+        "cpu", cpu.name, compiler_version(), signature, LaunchShape(cpu.lanes, 1), CANDIDATES
     )
 
 

@@ -32,7 +32,7 @@ _PARAMETERS = (
     "raw float64 points, raw int64 point_rows, raw T features, raw float64 queries, "
     "raw int64 query_rows, raw int64 runs, int64 channels, float64 limit, T empty"
 )
-_BODY = """
+BODY = """
 const T magnitude = {magnitude}LL, none = -magnitude - 1;
 const long long query = i / channels, channel = i % channels;
 T best = none;
@@ -164,9 +164,7 @@ class PoolTrial:
 def _trusted(gpu: int, ndim: int, dtype: np.dtype[Any], is_huge: bool) -> Any:
     """The kernel, once it has given the CPU's bits on ties, gaps and special values."""
     magnitude, infinity = limits_of(dtype)
-    body = _BODY.format(
-        ndim=ndim, run_count=3 ** (ndim - 1), magnitude=magnitude, infinity=infinity
-    )
+    body = BODY.format(ndim=ndim, run_count=3 ** (ndim - 1), magnitude=magnitude, infinity=infinity)
     kernel = cupy.ElementwiseKernel(_PARAMETERS, "raw T out", body, "radius_max")
     random = np.random.default_rng(0)
     special = [0.0, -0.0, np.nan, np.inf, -np.inf, np.finfo(dtype).smallest_subnormal]

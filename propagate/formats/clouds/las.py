@@ -17,13 +17,12 @@ from propagate.errors import PropagateError, optional_module
 from propagate.formats.clouds.spool import spool
 from propagate.formats.clouds.systems import System, system_of
 from propagate.formats.identity import Files
+from propagate.limits import LIMITS
 from propagate.numerics.arrays import Array
 from propagate.paths import display_name
 from propagate.storage.service import StorageError
 from propagate.storage.snapshot import File, Snapshot, open_binary, size_of
 
-BLOCK_POINTS = 200_000
-"""Four of LAZ's usual chunks, which lazrs decompresses side by side."""
 _UNCHUNKED_LAZ = 1
 _FIRST_FORMAT_OF_LAS_1_4 = 6
 _DEGREES_PER_STEP = 0.006
@@ -160,8 +159,10 @@ def _naming_damage(path: str) -> Iterator[None]:
 def _runs_of_las(header: Any) -> list[Run]:
     count, size = header.point_count, header.point_format.size
     return [
-        Run(header.offset_to_point_data + first * size, min(BLOCK_POINTS, count - first))
-        for first in range(0, count, BLOCK_POINTS)
+        Run(
+            header.offset_to_point_data + first * size, min(LIMITS.get().cloud_block, count - first)
+        )
+        for first in range(0, count, LIMITS.get().cloud_block)
     ]
 
 
@@ -190,7 +191,7 @@ def _runs_of_laz(source: File, name: str, header: Any, compression: bytes) -> li
     runs = [Run(offset, 0)]
     for points, size in table:
         points = min(points, left)
-        if runs[-1].points + points > BLOCK_POINTS:
+        if runs[-1].points + points > LIMITS.get().cloud_block:
             runs.append(Run(offset, 0))
         offset, left, last = offset + size, left - points, runs.pop()
         if points:
@@ -206,7 +207,7 @@ def _require_no_more_points(file: LasFile, by_return: int) -> None:
     Only decompressing can show which of a header's two counts is that of the last chunk.
     """
     counted = sum(run.points for run in file.runs)
-    if not (file.compression and 0 < counted < by_return < counted + BLOCK_POINTS):
+    if not (file.compression and 0 < counted < by_return < counted + LIMITS.get().cloud_block):
         return
     offset, points, (*others, (in_last, size)) = file.runs[-1]
     more = by_return - counted

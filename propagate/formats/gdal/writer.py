@@ -20,9 +20,10 @@ from propagate.formats.geotiff.writer import GeoTiffWriter
 from propagate.formats.handles import small_cache
 from propagate.formats.target import Target
 from propagate.formats.variable import Tags, Variable
+from propagate.limits import LIMITS
 from propagate.numerics.arrays import Array
 from propagate.raster.grid import Grid
-from propagate.raster.indexing import CHUNK_PIXELS, Window, grow, windows
+from propagate.raster.indexing import Window, grow, windows
 from propagate.storage.disk import raise_if_disk_is_full
 from propagate.storage.draft import Draft
 from propagate.storage.libgdal import GDAL_ERRORS, gdal_reason
@@ -137,7 +138,7 @@ def _parts(dataset: DatasetReader) -> Iterator[Window]:
     is_by_pixel = dataset.interleaving == Interleaving.pixel
     block = dataset.count if is_by_pixel else 1, *dataset.block_shapes[0]
     shape = dataset.count, *dataset.shape
-    return windows(shape, grow(tuple(map(min, block, shape)), shape, (1, 2), CHUNK_PIXELS))
+    return windows(shape, grow(tuple(map(min, block, shape)), shape, (1, 2), LIMITS.get().chunk))
 
 
 def _read(dataset: DatasetReader, part: Window, masked: bool) -> Array:

@@ -23,6 +23,7 @@ from propagate.formats.identity import Files
 from propagate.formats.remote_files import RemoteFiles
 from propagate.formats.signatures import ZARR_MARKS, is_zarr
 from propagate.formats.zarr.chunks import ZarrVariable
+from propagate.limits import LIMITS
 from propagate.numerics.arrays import Array
 from propagate.paths import is_address, is_on_the_web, split_folder, split_query, within
 from propagate.raster.frame import raster_dims
@@ -35,8 +36,8 @@ if TYPE_CHECKING:
     from propagate.formats.zarr.remote import RemoteZarr
 
 
-_MOST_LISTED, _MOST_ASKED_FOR = 50_000, 1_000
-"""Limits on a remote array's chunks, beyond which finding each one's version takes too long."""
+_MOST_LISTED = 50_000
+"""A remote array's chunks, beyond which finding each one's version takes too long."""
 
 
 class FilesByWindow(NamedTuple):
@@ -173,7 +174,7 @@ class ZarrStore:
         except FileNotFoundError:  # a coordinate that xarray has made up
             return []
         counts = list(map(ceil_div, node.shape, node.shards or node.chunks))
-        if math.prod(counts) > _MOST_ASKED_FOR:
+        if math.prod(counts) > LIMITS.get().remote_chunks:
             return None
         return [node.metadata.encode_chunk_key(index) for index in np.ndindex(*counts)]
 

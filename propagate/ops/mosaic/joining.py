@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+from propagate.ops.mosaic.stage import Mosaic
 import hashlib
 import uuid
 from collections import defaultdict
@@ -61,8 +62,10 @@ def joined(
         how = f"; {resampling.describe() if is_resampled else ON_THE_LATTICE}"
 
     # One stage stands for all of this in a recipe and a report.
-    parts = [as_raster(files.name, stage) for stage in stages]
-    whole = mosaic_of(parts, files.name, dated_as=before_resampling)
+    whole, *others = stages
+    if others or resampling is not None or not isinstance(whole, Mosaic):
+        parts = [as_raster(files.name, stage) for stage in stages]
+        whole = mosaic_of(parts, files.name, dated_as=before_resampling)
     mask_sets = [one.source for one in masks if isinstance(one.source, FileSet)]
     return replace(
         whole,

@@ -13,6 +13,7 @@ import numpy as np
 
 from propagate.formats.clouds.cloud import NOISE, TICKS, PointBlock, ticks_of
 from propagate.formats.clouds.las import Records, scan_angles
+from propagate.limits import LIMITS
 from propagate.numerics.arrays import Array
 from propagate.ops.points import gridding
 from propagate.ops.points.gridding import NO_GROUND, NOTHING_BELOW, REACHES, Gridding
@@ -20,10 +21,6 @@ from propagate_kernels.points import scatter
 from propagate_kernels.points.ground import fitted
 from propagate_kernels.points.scatter import Axis, Box, Lattice, Points, Stored
 
-_PATCH_CELLS = 750
-"""The side of a patch, whose ground is held at once."""
-_MOST_SPANNED = 2**22
-"""Up to this many values, all that a selection spans is computed, however much it skips."""
 _WHOLE_PULSE = 360_360
 """A weight that any number of returns divides."""
 _WHOLE_COSINE = 2**30
@@ -33,7 +30,7 @@ _WHOLE_COSINE = 2**30
 def values_at(asked: Gridding, layers: Array, rows: Array, columns: Array) -> Array:
     """The quantity for every combination of these layers, rows and columns. None may be empty."""
     spanned = (np.ptp(rows) + 1) * (np.ptp(columns) + 1)
-    if spanned > max(_MOST_SPANNED // len(layers), 2 * len(rows) * len(columns)):
+    if spanned > max(LIMITS.get().cloud_span // len(layers), 2 * len(rows) * len(columns)):
         return _in_halves(asked, layers, rows, columns)
     up, down_at = _axis(*asked.grid.spacing(0), rows)
     across, across_at = _axis(*asked.grid.spacing(1), columns)
@@ -172,7 +169,7 @@ def _patches(asked: Gridding, box: Box) -> Iterator[Box]:
     for axis, (low, high) in enumerate(((box.west, box.east), (box.south, box.north))):
         first, last = asked.cloud.ends(axis)
         low, high = max(low, first - margin), min(high, last + margin)
-        count = max(0, math.ceil((high - low) / asked.cell / _PATCH_CELLS))
+        count = max(0, math.ceil((high - low) / asked.cell / LIMITS.get().ground_patch))
         cuts.append(itertools.pairwise(np.rint(np.linspace(low, high, count + 1)).tolist()))
     for (west, east), (south, north) in itertools.product(*cuts):
         yield Box(west, south, east, north)

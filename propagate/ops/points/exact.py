@@ -11,6 +11,7 @@ import numpy as np
 
 from propagate.formats.clouds.cloud import NOISE, TICKS, PointBlock, in_ticks
 from propagate.formats.clouds.las import Records, scan_angles
+from propagate.limits import LIMITS
 from propagate.numerics.arrays import Array
 from propagate.ops.points.exact_ground import ExactGround
 from propagate.ops.points.gridding import (
@@ -20,8 +21,6 @@ from propagate.ops.points.gridding import (
     Gridding,
 )
 
-_PATCH_CELLS = 750
-"""The side of a patch, whose ground is held at once."""
 _STRIPS = 2**12
 """A block is cut into this many from south to north, to skip those that reach no wanted row."""
 
@@ -140,7 +139,11 @@ def _patches(asked: Gridding, rows: _Spans, columns: _Spans) -> Iterator[tuple[A
         first, last = asked.cloud.ends(axis)
         low = int(max(spans.lows[0], first - margin))
         high = int(min(spans.highs[-1], last + margin))
-        step = int(_PATCH_CELLS * asked.cell) if asked.ground_classes else max(1, high - low + 1)
+        step = (
+            int(LIMITS.get().ground_patch * asked.cell)
+            if asked.ground_classes
+            else max(1, high - low + 1)
+        )
         parts.append([(one, min(one + step - 1, high)) for one in range(low, high + 1, step)])
     for along_x, along_y in itertools.product(*parts):
         low_ends, high_ends = np.array([along_x, along_y], float).T

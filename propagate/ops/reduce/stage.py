@@ -20,6 +20,7 @@ from propagate.engine.positions import Spots
 from propagate.engine.program import coded
 from propagate.engine.reference import Evaluated, Form, Reference
 from propagate.engine.stage import Derived, Loader, Part, RecipeWriter
+from propagate.limits import LIMITS
 from propagate.node import Node
 from propagate.numerics.arrays import Array
 from propagate.numerics.encoding import Block
@@ -41,8 +42,6 @@ from propagate_kernels.cpu import statistics
 
 T = TypeVar("T")
 
-_BLOCK = 2**20
-"""Values of the source that are computed at a time, unless one of its tiles has more."""
 _LARGEST_BLOCK = 2**24
 """A tile that takes more values than this to compute is split."""
 _STRIP = 2**17
@@ -82,7 +81,7 @@ class Reduced(Derived, Folded):
         while math.prod(unit) * depth > _LARGEST_BLOCK and max(unit) > 1:
             longest = unit.index(max(unit))
             unit[longest] = ceil_div(unit[longest], 2)
-        sides = list(grow(tuple(unit), whole, (), _BLOCK // depth))
+        sides = list(grow(tuple(unit), whole, (), LIMITS.get().reduced_block // depth))
         runs = np.split(steps, np.flatnonzero(np.diff(steps // sides.pop(self.axis))) + 1)
 
         portions, dims = [], tuple(range(len(whole)))

@@ -15,6 +15,7 @@ from propagate.engine.program import Loaded
 from propagate.engine.reading import CaseKey
 from propagate.engine.reference import Evaluated, Form, Reference
 from propagate.engine.stage import Loader, Part, Placed, Stage
+from propagate.limits import LIMITS
 from propagate.numerics.arrays import DType
 from propagate.numerics.encoding import Block
 from propagate.numerics.functions import isnan, where
@@ -36,13 +37,6 @@ T = TypeVar("T")
 
 Method = Literal["shift", "nearest", "bilinear", "tent", "average", "sum"]
 """`shift` is any method on one lattice, and `tent` is `bilinear` that shrinks."""
-
-_MOST_HELD = 5 * 2**22
-"""Values of the source that are read at once."""
-_PIECE = 2**22
-"""Values of the source that are read at a time, where all would be more than that."""
-_REFERENCE_BATCH = 2**19
-"""Values of the source that the reference evaluates at a time."""
 
 
 class _WhereOwn(NamedTuple):
@@ -96,7 +90,8 @@ class Regrid(Resampled):
                 placement=placed.placement,
                 read=partial(read, case),
                 piece=self._pieces[0],
-                most_pixels=_MOST_HELD // (math.prod(shape) * self.source.values_per_pixel),
+                most_pixels=LIMITS.get().resampled_source
+                // (math.prod(shape) * self.source.values_per_pixel),
                 threads=loader.threads,
             )
             return self._resampled(request)
@@ -129,7 +124,11 @@ class Regrid(Resampled):
         if self.method != "shift":
             box = box.grown(reach[0] + 3, reach[1] + 3)
         needed = (*picks[:-2], *picks_in(self.geometry, box))
-        is_small = 0 < math.prod(map(len, needed)) * self.source.values_per_pixel <= _MOST_HELD
+        is_small = (
+            0
+            < math.prod(map(len, needed)) * self.source.values_per_pixel
+            <= LIMITS.get().resampled_source
+        )
         return [Part(self.source, self.source_dims, needed)] if is_small else []
 
     @cached_property
@@ -139,7 +138,9 @@ class Regrid(Resampled):
     @cached_property
     def _pieces(self) -> tuple[Shape, Shape]:
         """What the kernel's side reads at a time, and what the reference evaluates."""
-        return self._piece(_PIECE), self._piece(_REFERENCE_BATCH)
+        return self._piece(LIMITS.get().resampled_piece), self._piece(
+            LIMITS.get().resampled_piece // 8
+        )
 
     def _piece(self, values: int) -> Shape:
         """Rows and columns for about this many values: whole tiles, unless one is too large."""

@@ -180,14 +180,14 @@ def test_a_mask_is_put_on_the_clouds_grid():
     assert propagate.verify("h.tif").passed
 
 
-def test_blocks_that_the_spool_has_lost_are_decompressed_again(monkeypatch):
+def test_blocks_that_the_spool_has_lost_are_decompressed_again(monkeypatch, limit):
     write_forest("a.laz", density=50), write_forest(density=50)
-    monkeypatch.setattr(las, "BLOCK_POINTS", 35_000)
+    limit(cloud_block=35_000)
     monkeypatch.setattr(las, "spool", Spool(most_bytes=2_500_000))
     assert_same_bits(grid("a.laz", res=4).values, grid("a.las", res=4).values)
 
 
-def test_chunks_of_uneven_sizes_as_in_copc(monkeypatch):
+def test_chunks_of_uneven_sizes_as_in_copc(limit):
     write_forest("a.laz"), write_forest()
     header, records = laspy.open("a.laz").header, laspy.read("a.las").points.array
     even = header.vlrs.get("LasZipVlr")[0].record_data
@@ -200,7 +200,7 @@ def test_chunks_of_uneven_sizes_as_in_copc(monkeypatch):
             compressor.compress_many(part.tobytes())
             compressor.finish_current_chunk()
         compressor.done()
-    monkeypatch.setattr(las, "BLOCK_POINTS", 950)
+    limit(cloud_block=950)
     assert_same_bits(grid("b.laz").values, grid("a.las").values)
 
 

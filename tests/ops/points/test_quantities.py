@@ -6,8 +6,7 @@ from affine import Affine
 
 import propagate
 from propagate import PropagateError, PropagateWarning, VerificationError, grid
-from propagate.formats.clouds import las
-from propagate.ops.points import compiled, exact
+from propagate.ops.points import compiled
 from tests.ops.points.clouds import (
     SOUTH,
     WEST,
@@ -38,8 +37,8 @@ def hills(x, y):
 
 
 @pytest.fixture(autouse=True)
-def _small_blocks(monkeypatch):
-    monkeypatch.setattr(las, "BLOCK_POINTS", 4000)
+def _small_blocks(limit):
+    limit(cloud_block=4000)
 
 
 @pytest.mark.parametrize(("res", "radius"), [(1, 1), (0.5, 0.25), (2, 5)])
@@ -122,14 +121,13 @@ def test_a_layer_with_no_return_below_is_nodata_and_a_point_on_an_edge_has_one_p
 
 
 @each_quantity
-def test_no_seam_between_files_chunks_patches_or_selections(quantity, monkeypatch):
+def test_no_seam_between_files_chunks_patches_or_selections(quantity, limit):
     write_forest(terrain=hills)
     whole = of("a.las", quantity).values
     write_forest("t1.laz", lambda x, y, z: x < 23, terrain=hills)
     write_forest("t2.las", lambda x, y, z: x >= 23, {"form": 1, "scale": 0.001}, terrain=hills)
-    monkeypatch.setattr(compiled, "_PATCH_CELLS", 37)
-    monkeypatch.setattr(compiled, "_MOST_SPANNED", 900)
-    monkeypatch.setattr(exact, "_PATCH_CELLS", 41)
+    limit(ground_patch=37)
+    limit(cloud_span=900)
     tiles = of(["t?.la?", "t1.laz"], quantity)
     assert_same_bits(checked(tiles, chunks=32).astype("f4"), whole)
     for index in (np.s_[..., ::-1, 2:], np.s_[..., ::3, [5, 0, 0]], np.s_[-1], np.s_[..., :0]):

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 import propagate
 from propagate.formats.geotiff import tiles as tiff_tiles
-from propagate.ops.regrid import stage
 from propagate.ops.regrid.warp import WarpSource
 from tests.ops.regrid import rasters
 from tests.ops.regrid.rasters import PAIRS, UTM, metres, verified, write_pair
@@ -101,7 +100,7 @@ def test_bilinear_that_shrinks_widens_as_gdal_s_does(across, down):
 
 
 @pytest.mark.parametrize("method", ["average", "sum", "bilinear"])
-def test_reading_in_pieces_changes_no_bit_and_bounds_each_read(monkeypatch, method):
+def test_reading_in_pieces_changes_no_bit_and_bounds_each_read(monkeypatch, limit, method):
     source = metres(UTM.crs, 5e5, 5e6, 1, (150, 170))
     target = source.moved(Affine.scale(41.3), (4, 5))
     write_pair(
@@ -114,10 +113,9 @@ def test_reading_in_pieces_changes_no_bit_and_bounds_each_read(monkeypatch, meth
         sizes.append((codes := real(*args))[0].size)
         return codes
 
-    monkeypatch.setattr(stage, "_MOST_HELD", 2000)
-    monkeypatch.setattr(stage, "_PIECE", 1024)
-    monkeypatch.setattr(stage, "_REFERENCE_BATCH", 1024)
-    monkeypatch.setattr("propagate.formats.field._LONGEST_RUN", 32)
+    limit(resampled_source=2000)
+    limit(resampled_piece=1024)
+    limit(longest_run=32)
     monkeypatch.setattr(tiff_tiles, "read", counted)
     assert_same_bits(propagate.open("a.tif", like="like.tif", resampling=method).values, expected)
     assert_close(verified(method, num_threads=2), expected)

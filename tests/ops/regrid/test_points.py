@@ -9,7 +9,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import propagate
-from propagate.ops.regrid import stage
 from tests.ops.regrid import rasters
 from tests.ops.regrid.rasters import GLOBE, PACIFIC, PAIRS, UTM, degrees, verified, write_pair
 from tests.support import assert_close, assert_same_bits, command, read
@@ -190,13 +189,13 @@ def test_chunks_and_threads_change_no_bit(pair, method):
 
 @each_method
 @pytest.mark.parametrize("pair", ["finer", "rotated target", "over the pole", "antimeridian"])
-def test_a_window_too_large_to_hold_gives_the_same_bits(monkeypatch, pair, method):
+def test_a_window_too_large_to_hold_gives_the_same_bits(limit, pair, method):
     write_pair(*PAIRS[pair], bands=(2,), tiled=True, blockxsize=16, blockysize=16)
     expected = verified(method)
-    monkeypatch.setattr(stage, "_MOST_HELD", 20)
-    monkeypatch.setattr(stage, "_PIECE", 600)
-    monkeypatch.setattr("propagate.engine.reading._MOST_READ", 20)
-    monkeypatch.setattr("propagate.engine.reading._PIECE", (16, 16))
+    limit(resampled_source=20)
+    limit(resampled_piece=600)
+    limit(scattered_block=20)
+    limit(scattered_side=16)
     assert_same_bits(verified(method), expected)
 
 
