@@ -15,8 +15,8 @@ from benchmarks.measuring import alternate
 from propagate.api.call import stage_of
 from propagate.engine.plan import Plan
 from propagate.engine.run import run
+from propagate.engine.stage import rewritten
 from propagate.engine.stored import Stored
-from propagate.engine.tree import rewritten
 from propagate.engine.tuning import Tuner
 from propagate.executors.threads import Execution
 from propagate.numerics.arrays import is_lazy

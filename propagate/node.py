@@ -24,14 +24,14 @@ KINDS = {
     "clouds": Kind("job.inputs.clouds"),
     "polygons": Kind("job.inputs.polygons"),
     "copy": Kind("job.inputs.copy"),
-    "model": Kind("job.calls.from_node"),  # each model has a revision of its own
+    "model": Kind("job.inputs.from_node"),  # each model has a revision of its own
     "select": Kind("engine.selection.from_node"),
     "join": Kind("ops.mosaic.joining.from_node"),
     "mask": Kind("ops.mask.from_node"),
     "area": Kind("ops.area.cut.from_node"),
     "match": Kind("ops.dates.from_node"),
     "regrid": Kind("ops.regrid.regridding.from_node"),
-    "reduce": Kind("ops.reduce.reduction.from_node"),
+    "reduce": Kind("ops.reduce.stage.from_node"),
     "grid": Kind("ops.points.point_grid.from_node"),
 }
 MAX_DEPTH = 200

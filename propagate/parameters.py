@@ -1,4 +1,4 @@
-"""The one declaration of an operand or an option, from which Python, commands and jobs take it.
+"""How an operand or an option is declared, and the choices among options.
 
 Nothing here imports NumPy, so that `--help` is quick.
 """
@@ -7,9 +7,49 @@ import inspect
 import numbers
 import os
 from types import UnionType
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from propagate.errors import PropagateError, unknown
+
+Backend = Literal["auto", "cpu", "cuda", "reference"]
+BACKENDS: tuple[Backend, ...] = get_args(Backend)
+
+VerifyMode = Literal["sample", "full", "off"]
+VERIFY_MODES: tuple[VerifyMode, ...] = get_args(VerifyMode)
+
+STATISTICS = ("mean", "sum", "min", "max", "std", "count")
+PERIODS = ("year", "month", "day")
+
+
+def is_as_thorough(mode: str, other: str) -> bool:
+    """Whether one mode of verification checks at least as many pixels as another."""
+    order = ("off", "sample", "full")
+    return order.index(mode) >= order.index(other)
+
+
+DTYPES = ("float32", "float64", "uint8", "uint16", "int16")
+STORES = ("netCDF", "Zarr")
+"""The formats that are not written through GDAL."""
+
+_BY_SUFFIX = {".tif": "GTiff", ".tiff": "GTiff", ".nc": "netCDF", ".nc4": "netCDF", ".zarr": "Zarr"}
+_SPELLINGS = {name.lower(): name for name in ("GTiff", "COG", *STORES)} | {"geotiff": "GTiff"}
+
+
+def format_of(path: str, asked: str | None) -> str:
+    """The format that was asked for, or else the one that the name's ending stands for."""
+    implied = _BY_SUFFIX.get(os.path.splitext(path.rstrip("/"))[1].lower())
+    if not asked:
+        if implied is None:
+            raise PropagateError(f"{path}: end the name in .tif, .nc or .zarr, or give `format`.")
+        return implied
+    chosen = _SPELLINGS.get(asked.lower(), asked)
+    if implied not in (None, chosen) and (chosen in STORES or implied in STORES):
+        raise PropagateError(
+            f"{path} is not a name for the format {chosen}. "
+            "Change its ending, or leave out `format`."
+        )
+    return chosen
+
 
 REQUIRED: object = inspect.Parameter.empty
 

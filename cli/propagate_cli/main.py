@@ -1,14 +1,48 @@
 """The entry point."""
 
+import ctypes
 import gc
 import os
+import platform
+import signal
 import sys
+import time
+from types import FrameType
 
 import click
 
 from propagate.version import __version__
 from propagate.workflows.declarations import COMMANDS
 from propagate_cli import batch, console, demo, doctor, info, models, tune, verify
+
+_CLEAN_UP_SECONDS = 5
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def keep_freed_memory() -> None:
+    """glibc otherwise gives each chunk's buffers back to the system, and faults them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 2**25)
+        mallopt(_M_TRIM_THRESHOLD, 2**27)
+
+
+def raise_on_signals(stopped: type[SystemExit]) -> None:
+    """Ctrl-C and SIGTERM raise this. If the clean-up hangs, a later one ends the process."""
+
+    def stop(number: int, frame: FrameType | None) -> None:
+        first = time.monotonic()
+
+        def insist(number: int, frame: FrameType | None) -> None:
+            if time.monotonic() - first > _CLEAN_UP_SECONDS:
+                os._exit(128 + number)
+
+        signal.signal(signal.SIGINT, insist)
+        signal.signal(signal.SIGTERM, insist)
+        raise stopped(128 + number)
+
+    signal.signal(signal.SIGINT, stop)
+    signal.signal(signal.SIGTERM, stop)
 
 
 @click.group(
@@ -38,10 +72,9 @@ class _Stopped(SystemExit):
 
 def _before_work() -> None:
     """Called once a command has been parsed, so that `--help` does not wait for it."""
-    from propagate_cli import process
 
-    process.keep_freed_memory()
-    process.raise_on_signals(_Stopped)
+    keep_freed_memory()
+    raise_on_signals(_Stopped)
 
 
 def run() -> None:

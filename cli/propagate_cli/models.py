@@ -1,16 +1,35 @@
 """A command for each model, made from its declaration, and `calc`."""
 
 import re
+import typing
 from collections.abc import Mapping
 from typing import Any
 
 import click
 
-from propagate.parameters import Parameter
+from propagate.parameters import Group, Parameter
 from propagate.workflows.declarations import Model, formula_functions
 from propagate.workflows.options import RUN_OPTIONS, RunOptions
 from propagate_cli import console, options
-from propagate_cli.grouped_help import GroupedCommand
+
+# Python and job files do not have these, so they are not declared with the run options.
+_ONLY_OF_COMMANDS = {"--scheduler", "--workers", "--dry-run", "--quiet", "--verbose", "--help"}
+
+
+class GroupedCommand(click.Command):
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        options = [one for one in self.get_params(ctx) if isinstance(one, click.Option)]
+        for group in typing.get_args(Group):
+            members = [option for option in options if _group_of(option) == group]
+            with formatter.section(group.title()):
+                formatter.write_dl([row for one in members if (row := one.get_help_record(ctx))])
+
+
+def _group_of(option: click.Option) -> Group:
+    if option.name in RUN_OPTIONS:
+        return RUN_OPTIONS[option.name].group
+    return "running" if _ONLY_OF_COMMANDS.intersection(option.opts) else "model"
+
 
 _OPERANDS = """\
 An OPERAND is a number (0.05), a number with a unit (0.3dB/m, 40deg), one value per band

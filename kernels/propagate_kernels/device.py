@@ -1,13 +1,60 @@
-"""What a back end provides."""
+"""What a back end provides, the shapes of its launches, and how it fails."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from propagate_kernels.graph import Array, DeviceArray, Listing
-from propagate_kernels.shapes import Choice
+
+
+class KernelError(Exception):
+    """A formula cannot be compiled or run. The message is written for the end user."""
+
+
+class UnsupportedError(KernelError):
+    """A formula uses something that has no kernel."""
+
+
+class Disagreement(KernelError):
+    """A CUDA kernel does not give the CPU's bits. That is a bug, and never a reason to go on."""
+
+
+class GpuFailure(KernelError):
+    """The card or its driver has failed. The CPU could do the same work."""
+
+
+class GpuOutOfMemory(GpuFailure):
+    """Other work, or this work later, may still fit."""
+
+
+class LaunchShape(NamedTuple):
+    width: int
+    """Threads in a block on a GPU, and lanes of a vector on a CPU."""
+    depth: int
+    """Pixels for each thread on a GPU, and vectors for each turn of the loop on a CPU."""
+
+
+class Choice(NamedTuple):
+    """A kernel that is about to be launched, and the shapes that it can take."""
+
+    backend: str
+    device: str
+    compiler: str
+    kernel: Hashable
+    """All that decides its code but for the shape. Its `repr` is the same in any process."""
+    default: LaunchShape
+    candidates: tuple[LaunchShape, ...]
+
+
+Chooser = Callable[[Choice], LaunchShape]
+
+
+def describe(shape: LaunchShape, backend: str) -> str:
+    if backend == "cuda":
+        return f"{shape.width} threads × {shape.depth} pixel{'s' if shape.depth > 1 else ''}"
+    return f"{shape.width} lanes × {shape.depth}"
 
 
 class Device(Protocol):

@@ -14,11 +14,9 @@ from propagate_kernels.cuda.availability import (
     require,
     why_not_working,
 )
-from propagate_kernels.device import Device
-from propagate_kernels.errors import GpuFailure, GpuOutOfMemory
+from propagate_kernels.device import Chooser, Device, GpuFailure, GpuOutOfMemory
 from propagate_kernels.graph import Array, DeviceArray, Expr, Slot
 from propagate_kernels.layers import LayerFold, Taken
-from propagate_kernels.shapes import Chooser
 
 T = TypeVar("T")
 

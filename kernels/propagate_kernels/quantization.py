@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from propagate_kernels.calls import Given
+from propagate_kernels.device import KernelError
 from propagate_kernels.elementary import ROUNDER_64
-from propagate_kernels.errors import KernelError
 from propagate_kernels.graph import (
     BOOL,
     F32,

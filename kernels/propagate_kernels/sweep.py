@@ -11,11 +11,9 @@ from typing import Literal, NamedTuple, Protocol
 import numpy as np
 
 from propagate_kernels.calls import Call
-from propagate_kernels.device import Device
-from propagate_kernels.errors import Disagreement, GpuFailure
+from propagate_kernels.device import Choice, Device, Disagreement, GpuFailure, LaunchShape
 from propagate_kernels.evaluation import arguments_on, choose_device
 from propagate_kernels.graph import Array, DeviceArray, Listing
-from propagate_kernels.shapes import Choice, LaunchShape
 
 Clock = Callable[[], float]
 Screen = Callable[[Sequence[Array]], str | None]

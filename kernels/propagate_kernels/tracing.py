@@ -15,9 +15,9 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from propagate_kernels import rounding
+from propagate_kernels import elementary
+from propagate_kernels.device import KernelError, UnsupportedError
 from propagate_kernels.elementary import FUNCTIONS
-from propagate_kernels.errors import KernelError, UnsupportedError
 from propagate_kernels.graph import BOOL, F32, F64, I64, U64, Expr, argument, constant
 from propagate_kernels.layers import LayerFold, LayerIndex, on_layers
 
@@ -31,9 +31,9 @@ _ARITHMETIC: dict[str, Callable[..., Expr]] = {
     "absolute": abs,
     "fabs": abs,
     "sqrt": Expr.sqrt,
-    "floor": rounding.floor,
-    "floor_divide": rounding.floor_divide,
-    "remainder": rounding.remainder,
+    "floor": elementary.floor,
+    "floor_divide": elementary.floor_divide,
+    "remainder": elementary.remainder,
     "square": lambda x: x * x,
     "radians": lambda x: x * (math.pi / 180),
     "deg2rad": lambda x: x * (math.pi / 180),

@@ -1,19 +1,115 @@
-"""Run a job file."""
+"""Run a job file, and say what became of each scene."""
 
 from __future__ import annotations
 
+import html
+import json
 import os
 import time
-from typing import TYPE_CHECKING
+from collections import Counter
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any
 
 from propagate.paths import PathLike
+from propagate.redaction import redact, redacted
+from propagate.report import REPORT_FORMAT, Report, Verification
+from propagate.version import __version__
 from propagate.workflows.job_checks import StorageOptions, reserve_report, using_storage_options
-from propagate.workflows.scenes import SceneOutcome, run_scenes
+from propagate.workflows.scenes import SceneOutcome, Status, run_scenes
 from propagate_pipelines.jobs import load_job
-from propagate_pipelines.summary import BatchReport, SceneReport
 
 if TYPE_CHECKING:
     from distributed import Client
+
+
+@dataclass(frozen=True)
+class SceneReport:
+    """What became of one scene of a job.
+
+    Attributes
+    ----------
+    scene, output
+        Its name, and its output's path.
+    status
+        done, skipped, failed, or in a dry run pending.
+    cause
+        Why it failed. In a dry run, whether it would replace its output.
+    verification
+        Its output's comparison with float64, also if that was made by an earlier run.
+    report
+        Its `Report`, if it was computed.
+    """
+
+    scene: str
+    output: str
+    status: Status
+    cause: str = ""
+    verification: Verification | None = None
+    report: Report | None = None
+
+    def __str__(self) -> str:
+        verdict = self.verification.status if self.verification else ""
+        details = [self.cause] if self.status == "failed" else [self.cause, verdict]
+        details += self.report.warnings if self.report else []
+        status = {"skipped": "up to date", "pending": "would run"}.get(self.status, self.status)
+        text = "; ".join(filter(None, details)).replace("\n", "\n    ")
+        return redact(f"{status:<10}  {self.output}" + (f"  ({text})" if text else ""))
+
+
+@dataclass(frozen=True, repr=False)
+class BatchReport:
+    """The outcome of `run_batch`. Print it, or store it with `to_dict` or `to_json`.
+
+    Attributes
+    ----------
+    passed
+        Whether no scene failed. One that is only unverified has not failed.
+    scenes, failed
+        A `SceneReport` for each scene, and for each that failed.
+    counts
+        The number of scenes by their status.
+    job, seconds
+        The job file's name, and how long it took.
+    """
+
+    job: str
+    scenes: list[SceneReport]
+    seconds: float
+
+    @property
+    def failed(self) -> list[SceneReport]:
+        return [scene for scene in self.scenes if scene.status == "failed"]
+
+    @property
+    def passed(self) -> bool:
+        """Whether no scene failed."""
+        return not self.failed
+
+    @property
+    def counts(self) -> dict[str, int]:
+        found = Counter(scene.status for scene in self.scenes)
+        return {"done": 0, "skipped": 0, "failed": 0} | dict(found.items())
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "format": REPORT_FORMAT,
+            "propagate": __version__,
+            "counts": self.counts,
+            **redacted(asdict(self)),
+        }
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=2, allow_nan=False) + "\n"
+
+    def totals(self) -> str:
+        counts = ", ".join(f"{count:,} {status}" for status, count in self.counts.items())
+        return f"{self.job}: {counts} in {self.seconds:.1f} s"
+
+    def __repr__(self) -> str:
+        return "\n".join([*map(str, self.scenes), self.totals()])
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(repr(self))}</pre>"
 
 
 def run_batch(

@@ -22,11 +22,10 @@ from propagate.workflows.job_checks import (
 )
 from propagate.workflows.options import RUN_OPTIONS, RunOptions
 from propagate.workflows.request import Request, Step, input_paths
-from propagate.workflows.rerun import written_by
+from propagate.workflows.scenes import written_by
 from propagate_pipelines import placeholders
-from propagate_pipelines.dated_scenes import by_date
 from propagate_pipelines.placeholders import Fills
-from propagate_pipelines.scenes import Scene, require_no_clash
+from propagate_pipelines.scenes import Scene, by_date, require_no_clash
 from propagate_pipelines.tables import MAY_BE_MISSING, read_table, read_text
 
 Table = dict[str, Any]

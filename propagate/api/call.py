@@ -10,8 +10,7 @@ from propagate.api.results import result_of
 from propagate.conventions.spec import FileSpec
 from propagate.engine.carried import stages_in_graph
 from propagate.engine.plan import Plan
-from propagate.engine.stage import Input
-from propagate.engine.tree import stages_of
+from propagate.engine.stage import Input, stages_of
 from propagate.errors import PropagateError, warn
 from propagate.formats.arrays import is_labelled
 from propagate.job.names import NO_NAMES, Names

@@ -15,9 +15,8 @@ from propagate.api.results import as_dataarray
 from propagate.conventions.spec import FileSpec, file_spec, file_spec_from_keywords, split_keys
 from propagate.engine.arrays import decoded, deferred
 from propagate.engine.plan import Plan
-from propagate.engine.stage import Input, Stage
+from propagate.engine.stage import Input, Stage, stages_of
 from propagate.engine.stored import Stored
-from propagate.engine.tree import stages_of
 from propagate.errors import PropagateError, warn
 from propagate.formats.arrays import is_labelled
 from propagate.formats.file_set import FileSet
@@ -29,8 +28,8 @@ from propagate.ops.mosaic.joining import frames_of
 from propagate.ops.opening import Opening
 from propagate.ops.operands import NO_KEYS, as_stored, as_written, labelled_tree
 from propagate.ops.preparation import as_mask, opened, prepared, resolve
-from propagate.ops.regrid.target import Resampled
 from propagate.ops.regrid.target_grid import Resolution, find_target, frames_of_like
+from propagate.ops.resampling import Resampled
 from propagate.paths import PathLike, locate
 from propagate.raster.dates import (
     TimeAxis,

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from propagate.engine import tuned
-from propagate.engine.gpus import using_gpu
 from propagate.engine.program import kernel_errors
+from propagate.engine.task import using_gpu
 from propagate.errors import PropagateError, unknown, warn
 from propagate.executors.threads import usable_cores
 from propagate.numerics.arrays import is_lazy, on_host, where_it_is

@@ -12,7 +12,7 @@ from propagate.errors import PropagateError
 from propagate.ops.declaration import Operand
 from propagate.ops.opening import Opening
 from propagate.ops.preparation import resolve
-from propagate.ops.reduce.reduction import Reduction, reduced
+from propagate.ops.reduce.stage import Reduction, reduced
 
 
 def reduce(

@@ -16,9 +16,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from propagate.api.results import result_of, unmarked_dataarray
+from propagate.conventions.spec import Constant
 from propagate.engine.arrays import computed, task_for
 from propagate.engine.carried import is_marked, mark_result
-from propagate.engine.constant import Constant
 from propagate.engine.plan import Plan
 from propagate.engine.stage import Stage
 from propagate.engine.task import ChunkTask

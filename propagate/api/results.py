@@ -9,9 +9,8 @@ import numpy as np
 from propagate.engine.arrays import computed, deferred, task_for
 from propagate.engine.carried import mark_result
 from propagate.engine.plan import Plan
-from propagate.engine.stage import Input, Stage
+from propagate.engine.stage import Input, Stage, rewritten
 from propagate.engine.stored import Stored
-from propagate.engine.tree import rewritten
 from propagate.formats.arrays import is_labelled
 from propagate.numerics.arrays import Array, is_lazy, on_host
 from propagate.ops.declaration import Operand

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 import numpy.typing as npt
 
 from propagate.api.results import stage_of
-from propagate.choices import VerifyMode
 from propagate.engine.carried import labelled_like
 from propagate.engine.plan import Plan
 from propagate.engine.stage import Stage
@@ -21,6 +20,7 @@ from propagate.executors.threads import Execution
 from propagate.formats.arrays import is_dataset, is_labelled
 from propagate.formats.variable import still_valid
 from propagate.ops.declaration import Operand
+from propagate.parameters import VerifyMode
 from propagate.paths import PathLike
 from propagate.raster.frame import Frame, raster_dims
 from propagate.report import DatasetReport
@@ -154,8 +154,8 @@ def _references_within(dataset: xr.Dataset, array: xr.DataArray) -> dict[str, st
 
 def _members_of(dataset: xr.Dataset) -> tuple[dict[str, Member], xr.Dataset]:
     """Split a Dataset into rasters and other variables."""
-    from propagate.formats.cf.cell_bounds import bounds_in, with_bounds
-    from propagate.formats.cf.datasets import split_dataset
+    from propagate.formats.cf.containers import bounds_in, with_bounds
+    from propagate.formats.cf.variables import split_dataset
 
     arrays, companions = split_dataset(dataset)
     bounds, members = bounds_in(dataset, of_maps_too=True), {}

@@ -18,10 +18,9 @@ from propagate.conventions.band_metadata import (
     doubtful_scales,
     tag_numbers,
 )
-from propagate.conventions.products import with_conventions
+from propagate.conventions.products import unused_tag_warnings, with_conventions
 from propagate.conventions.screening import PRESUMED_FILL, Screen
 from propagate.conventions.spec import FileSpec, show_range
-from propagate.conventions.unused_tags import unused_tag_warnings
 from propagate.conventions.valid_range import ValidRange, tagged_valid_range
 from propagate.errors import PropagateError
 from propagate.numerics.arrays import DType

@@ -11,22 +11,21 @@ from typing import Any, cast
 import numpy as np
 import numpy.typing as npt
 
-from propagate.choices import VerifyMode
 from propagate.conventions.screening import warnings_of
 from propagate.engine import chunks
 from propagate.engine.carried import MODEL_PREFIX, note_in_graph
 from propagate.engine.chunks import Chunks
-from propagate.engine.gpus import gpu_for, using_gpu
 from propagate.engine.plan import Plan
 from propagate.engine.reporting import Summary, report_of, verification_of
 from propagate.engine.selection import View
 from propagate.engine.stage import Stage
-from propagate.engine.task import ChunkTask, Delivery
+from propagate.engine.task import ChunkTask, Delivery, gpu_for, using_gpu
 from propagate.errors import VerificationError, warn
 from propagate.executors.threads import in_order, is_within_dask, usable_cores
 from propagate.formats.field import Field
 from propagate.limits import LIMITS
 from propagate.numerics.arrays import Array, ArrayChunks, DType, indexed, is_lazy, on_host
+from propagate.parameters import VerifyMode
 from propagate.raster.indexing import Window, ceil_div, windows
 from propagate_kernels.device import is_on_gpu
 from propagate_kernels.evaluation import uses_gpu

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from propagate.engine.plan import Computed, Plan
-from propagate.engine.positions import Spots
-from propagate.engine.reading import Held, Tallies
+from propagate.engine.positions import Held, Spots, Tallies
 from propagate.engine.reference import Evaluated, Form, Reference
 from propagate.engine.stage import Stage
 from propagate.numerics.arrays import Array, indexed, on_host

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from propagate.engine.positions import Spots
-from propagate.engine.reading import held_at_spots
+from propagate.engine.positions import Spots, held_at_spots
 from propagate.engine.reference import Evaluated, Form, Reference
 from propagate.engine.stage import Loader, Operands, Part, Placed, Stage
 from propagate.executors.threads import in_order

@@ -8,11 +8,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from propagate.engine.positions import Along, Placement, Spots
-from propagate.engine.reading import CaseKey
+from propagate.engine.positions import Along, CaseKey, Placement, Spots
 from propagate.engine.reference import Form
-from propagate.engine.stage import Part, Placed, Stage
-from propagate.engine.tree import qualified, rewritten, stages_of
+from propagate.engine.stage import Part, Placed, Stage, qualified, rewritten, stages_of
 from propagate.formats.field import Field
 from propagate.formats.identity import Identity
 from propagate.numerics.arrays import Array, ArrayChunks, indexed, where_it_is

@@ -19,8 +19,7 @@ import numpy as np
 from propagate.engine import tuned
 from propagate.engine.folds import Fold, Folded, Portion
 from propagate.engine.plan import Computed, Plan
-from propagate.engine.positions import Placement
-from propagate.engine.reading import CaseKey, Held, Tallies, block_at_picks
+from propagate.engine.positions import CaseKey, Held, Placement, Tallies, block_at_picks
 from propagate.engine.reference import Evaluated, Form, Reference
 from propagate.engine.stage import Part, Placed
 from propagate.errors import PropagateError
@@ -31,12 +30,10 @@ from propagate.numerics.encoding import INFINITE, SATURATED, Block, Encoding, Pa
 from propagate.numerics.functions import Value
 from propagate.raster.indexing import Region, as_picks, as_positions
 from propagate_kernels.calls import Call, Graph, call_for
-from propagate_kernels.device import is_on_gpu
-from propagate_kernels.errors import KernelError, UnsupportedError
+from propagate_kernels.device import Chooser, KernelError, UnsupportedError, is_on_gpu
 from propagate_kernels.evaluation import evaluate
 from propagate_kernels.graph import F32, F64, Expr
 from propagate_kernels.quantization import INTEGER, Coded, quantize
-from propagate_kernels.shapes import Chooser
 from propagate_kernels.tracing import Traced, TracedInteger, as_condition, as_number
 
 DTYPES: Mapping[Form, str] = {"float32": F32, "float64": F64, "integer": INTEGER}

@@ -11,12 +11,11 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from propagate.engine.positions import Spots
-from propagate.engine.reading import CaseKey, Held, Tallies, block_at_spots
+from propagate.engine.positions import CaseKey, Held, Spots, Tallies, block_at_spots
 from propagate.formats.field import Field
 from propagate.numerics.arrays import Array
 from propagate.numerics.bits import ExactInteger
-from propagate.numerics.decode import decode
+from propagate.numerics.encoding import decode
 from propagate.numerics.functions import Condition, Value
 from propagate.raster.indexing import Shape
 

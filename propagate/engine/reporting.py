@@ -9,11 +9,10 @@ from dataclasses import dataclass, field, replace
 
 from propagate.conventions import screening
 from propagate.conventions.screening import warnings_of
+from propagate.conventions.spec import Constant
 from propagate.engine.compare import Comparison
-from propagate.engine.constant import Constant
 from propagate.engine.plan import Plan
-from propagate.engine.stage import Stage
-from propagate.engine.tree import qualified, stages_of, walk
+from propagate.engine.stage import Stage, qualified, stages_of, walk
 from propagate.numerics.arrays import Array
 from propagate.numerics.encoding import INFINITE, SATURATED, Packing
 from propagate.report import Report, Verification

@@ -7,18 +7,16 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from propagate.choices import VerifyMode
 from propagate.engine import chunks
-from propagate.engine.gpus import gpu_for, using_gpu
 from propagate.engine.plan import Plan
 from propagate.engine.reporting import Summary, report_of, verification_of
-from propagate.engine.stage import Stage
-from propagate.engine.task import ChunkResult, ChunkTask, Delivery, Payload
-from propagate.engine.tree import rewritten, stages_of
+from propagate.engine.stage import Stage, rewritten, stages_of
+from propagate.engine.task import ChunkResult, ChunkTask, Delivery, Payload, gpu_for, using_gpu
 from propagate.executors.progress import progress_bar
 from propagate.executors.threads import Execution, execute
 from propagate.formats.handles import many_reads
 from propagate.numerics.arrays import Array, ArrayChunks, is_lazy
+from propagate.parameters import VerifyMode
 from propagate.raster.indexing import Shape, Window, ceil_div, window_count, windows
 from propagate.report import Report
 

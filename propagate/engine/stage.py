@@ -6,23 +6,25 @@ code, and has an entry in the recipe. The engine, verification and batches know 
 
 from __future__ import annotations
 
+import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol, Self
 
-from propagate.engine.constant import Constant
-from propagate.engine.positions import Placement, Spots
-from propagate.engine.reading import CaseKey
+from propagate.conventions.spec import Constant
+from propagate.engine.positions import CaseKey, Placement, Spots
 from propagate.engine.reference import Evaluated, Form, Reference
+from propagate.errors import PropagateError
 from propagate.formats.field import Field, Origin
 from propagate.formats.identity import Identity
 from propagate.formats.polygons import Polygons
 from propagate.meaning import Label
 from propagate.node import Json, Node
-from propagate.numerics.arrays import Array, DType
+from propagate.numerics.arrays import Array, DType, is_lazy
 from propagate.numerics.encoding import Block
 from propagate.numerics.functions import Condition, logical_or
 from propagate.raster.frame import Frame
@@ -340,3 +342,74 @@ class Builder(Protocol):
         """Raise if an input is not what the node recorded. Gives a warning if that is unknown."""
 
     def require_revision(self, node: Node, what: str, revision: int) -> None: ...
+
+
+MAX_DEPTH, MAX_SIZE = 32, 256
+"""The limits of a chain that is one kernel. Compiling takes longer the more there is of it."""
+
+
+def walk(roots: Iterable[Stage]) -> Iterator[tuple[str, Input]]:
+    """The roots under the name "", and then all operands, nearest first, as in "signal.path"."""
+    waiting: deque[tuple[str, Input]] = deque(("", root) for root in roots)
+    opened: set[str] = set()
+    while waiting:
+        name, operand = waiting.popleft()
+        yield name, operand
+        if isinstance(operand, Stage) and operand.key not in opened:
+            opened.add(operand.key)
+            for own_name, inner in operand.operands.items():
+                waiting.append((qualified(name, own_name), inner))
+
+
+def qualified(outer: str, inner: str) -> str:
+    """An operand's name within a chain, such as "signal.path".
+
+    An input that users have no name for, such as a mosaic's sheet, is "" or begins with #.
+    """
+    return outer if inner.startswith("#") else ".".join(filter(None, (outer, inner)))
+
+
+def stages_of(roots: Iterable[Stage], computed_only: bool = False) -> Iterator[tuple[str, Stage]]:
+    """Every stage under its nearest name, or only those that the kernel computes."""
+    waiting = deque(("", root) for root in roots)
+    seen: set[int] = set()
+    while waiting:
+        name, stage = waiting.popleft()
+        if id(stage) in seen:
+            continue
+        seen.add(id(stage))
+        yield name, stage
+        named = {} if computed_only else stage.operands
+        for own_name, inner in (*named.items(), *stage.inputs.items()):
+            if isinstance(inner, Stage):
+                waiting.append((qualified(name, own_name), inner))
+
+
+def rewritten(roots: Iterable[Stage], change: Callable[[Stage], Stage]) -> tuple[Stage, ...]:
+    """New trees, in which each stage has gone through `change` after those under it."""
+    done: dict[int, Stage] = {}
+
+    def visit(stage: Stage) -> Stage:
+        if id(stage) not in done:
+            done[id(stage)] = change(stage.map_inputs(visit))
+        return done[id(stage)]
+
+    return tuple(visit(root) for root in roots)
+
+
+def require_at_hand(stage: Stage, action: str) -> None:
+    """Refuse to put an unfused stage over an array that was persisted on a cluster.
+
+    Each task would compute its own window of that array, and a task has no futures.
+    """
+    distributed = sys.modules.get("distributed")
+    arrays = [one.array for _, one in stages_of([stage]) if is_lazy(one.array)]
+    if distributed and distributed.futures_of(arrays):
+        raise PropagateError(
+            f"cannot {action} an array that was persisted on a cluster. Do that before you persist "
+            "it, or compute it first."
+        )
+
+
+def is_too_large(stage: Stage) -> bool:
+    return stage.depth >= MAX_DEPTH or stage.size >= MAX_SIZE

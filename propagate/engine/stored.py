@@ -13,8 +13,7 @@ from isal import isal_zlib
 
 from propagate.engine.positions import Spots
 from propagate.engine.reference import Evaluated, Form, Reference
-from propagate.engine.stage import Loader, Placed, RecipeWriter, Stage
-from propagate.engine.tree import stages_of
+from propagate.engine.stage import Loader, Placed, RecipeWriter, Stage, stages_of
 from propagate.formats.field import Field
 from propagate.formats.identity import Identity
 from propagate.meaning import Label

@@ -8,24 +8,25 @@ from __future__ import annotations
 import copy
 import operator
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from propagate.choices import VerifyMode
 from propagate.engine.chunks import launch_shape
 from propagate.engine.compare import compare, compute_in_float64, places_to_check
 from propagate.engine.plan import Computed, Plan
+from propagate.engine.positions import Tallies
 from propagate.engine.program import Program, Workspace, kernel_errors
-from propagate.engine.reading import Tallies
 from propagate.engine.reporting import Summary
+from propagate.engine.stage import stages_of
 from propagate.formats.handles import many_reads
 from propagate.numerics.arrays import Array, ArrayChunks, cut, on_host
 from propagate.numerics.encoding import INFINITE, Block, Packing
+from propagate.parameters import VerifyMode
 from propagate.raster.indexing import (
     Shape,
     Window,
@@ -35,9 +36,30 @@ from propagate.raster.indexing import (
     windows,
 )
 from propagate_kernels.cpu.compiler import with_subnormals
-from propagate_kernels.cuda.current import CallersGpu, on_gpu
+from propagate_kernels.cuda.availability import CallersGpu, callers_gpu, on_gpu
 from propagate_kernels.device import is_on_gpu
 from propagate_kernels.evaluation import noting_fallbacks, uses_gpu
+
+
+def gpu_for(plan: Plan | None = None) -> CallersGpu | None:
+    """The caller's GPU, once all that is queued there has finished. None if none can be used."""
+    arrays = [stage.array for _, stage in stages_of(plan.results)] if plan else []
+    arrays = [getattr(one, "_meta", one) for one in arrays]  # what a Dask array's blocks are like
+    has_operand_there = any(map(is_on_gpu, arrays))
+    if plan is not None and plan.backend in ("cpu", "reference") and not has_operand_there:
+        return None
+    with kernel_errors():
+        return callers_gpu(arrays)
+
+
+@contextmanager
+def using_gpu(gpu: CallersGpu | None, arrays: Iterable[object] = ()) -> Iterator[None]:
+    """As `on_gpu`, with a failure to get there raised as a `PropagateError`."""
+    with ExitStack() as stack:
+        with kernel_errors():
+            stack.enter_context(on_gpu(gpu, arrays))
+        yield
+
 
 Blocks = Mapping[str, Block]
 """What has been read or folded, by the names of the plan's leaves."""

@@ -15,7 +15,7 @@ import tempfile
 from typing import NamedTuple
 
 from propagate.version import __version__
-from propagate_kernels.shapes import Choice, Chooser, LaunchShape
+from propagate_kernels.device import Choice, Chooser, LaunchShape
 
 FORMAT = 1
 _LARGEST_FILE = 2**14

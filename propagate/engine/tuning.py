@@ -12,8 +12,8 @@ import numpy as np
 from propagate.engine import chunks, tuned
 from propagate.engine.compare import Comparison, Strip, has_value
 from propagate.engine.plan import Plan
+from propagate.engine.positions import Tallies
 from propagate.engine.program import Launch, Program, Workspace, kernel_errors
-from propagate.engine.reading import Tallies
 from propagate.formats.handles import many_reads
 from propagate.numerics.arrays import Array
 from propagate.numerics.encoding import Packing

@@ -18,12 +18,13 @@ import cloudpickle
 import distributed
 
 from propagate.errors import PropagateError
-from propagate.executors.backlog import Backlog, new_key
 from propagate.executors.dask_graphs import SplitGraph, lazy_among, task_on_blocks, under_new_keys
 from propagate.executors.scheduler import (
     POLL_SECONDS,
+    Backlog,
     Workers,
     ask,
+    new_key,
     silence_seconds,
     talking_to,
 )

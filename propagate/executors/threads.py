@@ -22,7 +22,7 @@ from propagate.errors import PropagateError
 from propagate.limits import LIMITS
 from propagate.numerics.arrays import Array, ArrayChunks, is_lazy
 from propagate.storage.waiting import next_finished, thread_pool, wait_for_all
-from propagate_kernels.cuda.current import adopt_gpu
+from propagate_kernels.cuda.availability import adopt_gpu
 
 if TYPE_CHECKING:
     from distributed import Client

@@ -105,8 +105,7 @@ def labels_of(array: xr.DataArray) -> bytes | None:
 
 def _with_bounds_from_its_store(frame: Frame, array: xr.DataArray) -> Frame:
     """Add the coordinates' bounds from the array's file. A DataArray keeps only their name."""
-    from propagate.formats.cf.cell_bounds import name_of_bounds, with_bounds
-    from propagate.formats.cf.containers import bounds_left_in
+    from propagate.formats.cf.containers import bounds_left_in, name_of_bounds, with_bounds
 
     source = array.encoding.get("source")
     others = [coord for name, coord in array.coords.items() if name not in frame.spatial]

@@ -16,8 +16,7 @@ import numpy as np
 from rasterio.crs import CRS
 
 from propagate.errors import PropagateError, optional_module, unknown
-from propagate.formats.identity import Files, Identity
-from propagate.formats.remote_files import RemoteFiles
+from propagate.formats.identity import Files, Identity, RemoteFiles
 from propagate.numerics.arrays import Array
 from propagate.paths import PathLike, display_name, is_address, locate, split_folder, split_query
 from propagate.raster.crs import parse_crs

@@ -14,12 +14,11 @@ from rasterio.crs import CRS
 from propagate.conventions.spec import FileSpec
 from propagate.errors import PropagateError, optional_module
 from propagate.formats.field import Field
-from propagate.formats.files import open_file
+from propagate.formats.file_set import open_file
 from propagate.formats.handles import small_cache
 from propagate.formats.signatures import is_store
 from propagate.numerics.arrays import Array
-from propagate.numerics.decode import decode
-from propagate.numerics.encoding import Block
+from propagate.numerics.encoding import Block, decode
 from propagate.raster.indexing import ceil_div
 from propagate.storage import lookup
 

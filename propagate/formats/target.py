@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 
 from propagate.conventions.spec import parse_range
 from propagate.errors import PropagateError, unknown
-from propagate.formats.names import DTYPES, STORES, format_of
 from propagate.formats.signatures import is_zarr
 from propagate.meaning import Label
 from propagate.numerics.encoding import CODES, Packing, Range
+from propagate.parameters import DTYPES, STORES, format_of
 from propagate.paths import PathLike, display_name, is_address, is_local, locate
-from propagate.storage import bucket, lookup, swap
+from propagate.storage import lookup, swap
 from propagate.storage.service import Taken
 
 CreationOptions = Mapping[str, object] | Iterable[str]
@@ -108,7 +108,7 @@ class Target:
     def _is_folder(self) -> bool:
         """A store cannot be replaced without listing it, so for one a refusal is an error."""
         if self.format == "Zarr" and is_address(self.path):
-            return bool(bucket.require_listing(self.path))
+            return bool(lookup.require_listing(self.path))
         return lookup.is_folder(self.path)
 
     def _is_file_or_link(self) -> bool:
@@ -126,7 +126,7 @@ def output_path(path: PathLike, base: str = "") -> str:
     """The absolute path or address of a file to write. Relative paths start at `base`."""
     located = locate(os.fspath(path), base)
     if not is_local(located):
-        bucket.require_writable_name(located)
+        lookup.require_writable_name(located)
     return located
 
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from propagate.conventions.band_metadata import tag_numbers
-from propagate.conventions.unused_tags import speaks_of_packing
+from propagate.conventions.products import speaks_of_packing
 from propagate.errors import PropagateError
 from propagate.numerics.encoding import Packing
 from propagate.raster.frame import Frame

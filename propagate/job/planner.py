@@ -6,10 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from propagate.choices import BACKENDS
 from propagate.engine.plan import Plan
-from propagate.engine.stage import Input, Stage
-from propagate.engine.tree import MAX_DEPTH, stages_of
+from propagate.engine.stage import MAX_DEPTH, Input, Stage, stages_of
 from propagate.errors import GridError, PropagateError, unknown
 from propagate.job.names import NO_NAMES, Names
 from propagate.job.scope import Scope
@@ -21,11 +19,11 @@ from propagate.ops.formula.stage import FormulaStage
 from propagate.ops.mask import mask_name, masked
 from propagate.ops.opening import Opening
 from propagate.ops.operands import NO_KEYS
-from propagate.ops.reduce.reduction import Reduction, reduced
-from propagate.ops.regrid.target import TargetGrid
-from propagate.ops.sensitivity.derivatives import sigma_name
-from propagate.ops.sensitivity.stages import uncertainty_of
+from propagate.ops.reduce.stage import Reduction, reduced
+from propagate.ops.resampling import TargetGrid
+from propagate.ops.sensitivity.stages import sigma_name, uncertainty_of
 from propagate.ops.sensitivity.varied import name_of
+from propagate.parameters import BACKENDS
 from propagate.raster.dates import time_axis
 
 

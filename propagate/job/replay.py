@@ -9,13 +9,12 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from propagate.engine.constant import Constant
+from propagate.conventions.spec import Constant
 from propagate.engine.stage import Stage
 from propagate.errors import PropagateError
 from propagate.formats.identity import ITS_FILES, Identity, can_compare_files, what_changed
-from propagate.job.fingerprint import fingerprint
-from propagate.job.recipe import FORMAT, Recipe, as_damage
-from propagate.job.values import with_labels
+from propagate.job.migrations import fingerprint
+from propagate.job.recipe import FORMAT, Recipe, as_damage, with_labels
 from propagate.node import KINDS, Node
 from propagate.numerics.encoding import CODES, Packing
 from propagate.paths import display_name

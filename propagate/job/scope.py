@@ -8,10 +8,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 
-from propagate.conventions.spec import FileSpec, file_spec
-from propagate.engine.constant import Constant
-from propagate.engine.stage import Input, Stage
-from propagate.engine.tree import MAX_DEPTH
+from propagate.conventions.spec import Constant, FileSpec, file_spec
+from propagate.engine.stage import MAX_DEPTH, Input, Stage
 from propagate.errors import GridError, PropagateError, unknown
 from propagate.formats.file_set import FileSet, narrowed, open_file_set
 from propagate.job.names import Names, as_formula, find_call

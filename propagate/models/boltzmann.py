@@ -17,19 +17,22 @@ from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
-from propagate.choices import Backend
-from propagate.engine.product import Layering, Outcome, Product, Values
 from propagate.errors import PropagateError
 from propagate.numerics.functions import Condition, Value, exp, multiply_all, where
 from propagate.ops.declaration import (
     Dimension,
     Help,
+    Layering,
     Operand,
     Options,
+    Outcome,
+    Product,
     Setup,
     Units,
+    Values,
     declares_model,
 )
+from propagate.parameters import Backend
 
 if TYPE_CHECKING:
     from propagate.numerics.layers import Layers

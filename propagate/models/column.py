@@ -17,8 +17,6 @@ from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Literal
 
-from propagate.choices import Backend
-from propagate.engine.product import Layering, Outcome, Values
 from propagate.errors import PropagateError
 from propagate.models.geometry import AirMass, Angle, RefractiveIndex
 from propagate.models.transmittance import (
@@ -33,12 +31,16 @@ from propagate.numerics.functions import Value, where
 from propagate.ops.declaration import (
     Dimension,
     Help,
+    Layering,
     Operand,
     Options,
+    Outcome,
     Setup,
     Units,
+    Values,
     declares_model,
 )
+from propagate.parameters import Backend
 
 if TYPE_CHECKING:
     from propagate.engine.stage import Input

@@ -22,7 +22,6 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
 
-from propagate.engine.product import Values
 from propagate.errors import PropagateError
 from propagate.numerics.functions import (
     Condition,
@@ -35,7 +34,7 @@ from propagate.numerics.functions import (
     where,
     with_slope,
 )
-from propagate.ops.declaration import Help, Operand, Options, Units
+from propagate.ops.declaration import Help, Operand, Options, Units, Values
 
 if TYPE_CHECKING:
     from propagate.engine.stage import Input

@@ -13,8 +13,6 @@ import math
 from functools import partial
 from typing import Annotated, NamedTuple
 
-from propagate.choices import Backend
-from propagate.engine.product import Outcome, Product, Values
 from propagate.errors import PropagateError
 from propagate.meaning import Meaning
 from propagate.models.geometry import (
@@ -32,7 +30,18 @@ from propagate.models.geometry import (
 )
 from propagate.models.transmittance import Beam, Kappa, Passes, Path
 from propagate.numerics.functions import log, where
-from propagate.ops.declaration import Help, Operand, Options, Setup, Units, declares_model
+from propagate.ops.declaration import (
+    Help,
+    Operand,
+    Options,
+    Outcome,
+    Product,
+    Setup,
+    Units,
+    Values,
+    declares_model,
+)
+from propagate.parameters import Backend
 from propagate.units import Stated, find, is_amplitude, is_decibel
 
 _SATURATED, _ABOVE_ONE = "saturated_transmittance", "transmittance_above_1"

@@ -18,7 +18,6 @@ Ecology 50(5), 802-804.
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Literal
 
-from propagate.choices import Backend
 from propagate.errors import PropagateError
 from propagate.ops.declaration import (
     Help,
@@ -30,6 +29,7 @@ from propagate.ops.declaration import (
     declares_model,
     model_of,
 )
+from propagate.parameters import Backend
 
 if TYPE_CHECKING:
     from propagate.engine.stage import Stage

@@ -6,10 +6,19 @@ the bits of three separate float32 operations.
 
 from typing import Annotated
 
-from propagate.choices import Backend
-from propagate.engine.product import Outcome, Product, Values
 from propagate.numerics.functions import exp
-from propagate.ops.declaration import Help, Operand, Options, Setup, Units, declares_model
+from propagate.ops.declaration import (
+    Help,
+    Operand,
+    Options,
+    Outcome,
+    Product,
+    Setup,
+    Units,
+    Values,
+    declares_model,
+)
+from propagate.parameters import Backend
 
 
 def _formula(values: Values, layers: object) -> Outcome:

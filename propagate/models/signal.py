@@ -16,8 +16,6 @@ import math
 from functools import partial
 from typing import Annotated, NamedTuple
 
-from propagate.choices import Backend
-from propagate.engine.product import Formula, Outcome, Product, Values
 from propagate.errors import PropagateError
 from propagate.models.geometry import (
     AirMass,
@@ -43,7 +41,19 @@ from propagate.models.transmittance import (
     transmitted,
 )
 from propagate.numerics.functions import Condition, Value, exp, log, log10, sqrt, where
-from propagate.ops.declaration import Help, Operand, Options, Setup, Units, declares_model
+from propagate.ops.declaration import (
+    Formula,
+    Help,
+    Operand,
+    Options,
+    Outcome,
+    Product,
+    Setup,
+    Units,
+    Values,
+    declares_model,
+)
+from propagate.parameters import Backend
 from propagate.units import DB_PER_NEPER, find, is_amplitude, is_decibel, normal_form
 
 _LOW_TRANSMITTANCE, _NEGATIVE_POWER = "below_min_transmittance", "negative_power"

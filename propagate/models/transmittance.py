@@ -16,8 +16,6 @@ is that of Attema and Ulaby (1978), Radio Science 13(2), 357-364.
 from functools import partial
 from typing import Annotated, Literal, NamedTuple
 
-from propagate.choices import Backend
-from propagate.engine.product import Formula, Outcome, Product, Values
 from propagate.errors import PropagateError
 from propagate.meaning import Meaning
 from propagate.models.geometry import (
@@ -35,7 +33,19 @@ from propagate.models.geometry import (
     terrain_operands,
 )
 from propagate.numerics.functions import Condition, Value, exp, expm1, multiply_all
-from propagate.ops.declaration import Help, Operand, Options, Setup, Units, declares_model
+from propagate.ops.declaration import (
+    Formula,
+    Help,
+    Operand,
+    Options,
+    Outcome,
+    Product,
+    Setup,
+    Units,
+    Values,
+    declares_model,
+)
+from propagate.parameters import Backend
 from propagate.units import DB_PER_NEPER, Stated, find
 
 

@@ -14,8 +14,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from propagate.conventions.spec import FileSpec
-from propagate.engine.positions import Placement, Spots
-from propagate.engine.reading import CaseKey
+from propagate.engine.positions import CaseKey, Placement, Spots
 from propagate.engine.reference import Evaluated, Form, Reference
 from propagate.engine.stage import (
     Builder,
@@ -25,9 +24,9 @@ from propagate.engine.stage import (
     RecipeWriter,
     Stage,
     merged_cases,
+    stages_of,
     tile_shape_of,
 )
-from propagate.engine.tree import stages_of
 from propagate.errors import PropagateError
 from propagate.formats.file_set import FileSet, Member
 from propagate.node import Node
@@ -36,7 +35,7 @@ from propagate.numerics.functions import equal, isnan, logical_and, logical_not,
 from propagate.ops.dates import on_dates_of
 from propagate.ops.formula.dimensions import lay_out
 from propagate.ops.mosaic.stage import Mosaic
-from propagate.ops.regrid.target import Resampling, TargetGrid
+from propagate.ops.resampling import Resampling, TargetGrid
 from propagate.raster.dates import Fields, date_keys
 from propagate.raster.grid import covers_the_same
 from propagate.raster.indexing import Shape

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from propagate.engine.stage import Stage
-from propagate.engine.tree import is_too_large
+from propagate.engine.stage import Stage, is_too_large
 from propagate.errors import PropagateError
-from propagate.ops.regrid.target import Resampling, TargetGrid
+from propagate.ops.resampling import Resampling, TargetGrid
 
 
 @dataclass(frozen=True)

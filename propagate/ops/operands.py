@@ -12,7 +12,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from propagate.conventions.decoding import PACKING_ATTRIBUTES
-from propagate.conventions.spec import NUMBER, FileSpec, file_spec, split_keys
+from propagate.conventions.spec import (
+    NUMBER,
+    Constant,
+    FileSpec,
+    file_spec,
+    parse_constant,
+    split_keys,
+)
 from propagate.engine.carried import (
     has_name_of_model,
     labelled_like,
@@ -20,10 +27,8 @@ from propagate.engine.carried import (
     stages_in_graph,
     tree_of,
 )
-from propagate.engine.constant import Constant, parse_constant
-from propagate.engine.stage import Input, Stage
+from propagate.engine.stage import Input, Stage, stages_of
 from propagate.engine.stored import Stored
-from propagate.engine.tree import stages_of
 from propagate.errors import PropagateError
 from propagate.formats.arrays import from_bare, from_labelled, is_labelled, units_of, unnamed_frame
 from propagate.numerics.arrays import Array, is_lazy

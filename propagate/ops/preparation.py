@@ -14,8 +14,7 @@ from propagate.conventions.spec import FileSpec
 from propagate.engine.stage import Input, Stage
 from propagate.engine.stored import Stored
 from propagate.errors import PropagateError
-from propagate.formats.file_set import FileSet, open_file_set
-from propagate.formats.files import open_file
+from propagate.formats.file_set import FileSet, open_file, open_file_set
 from propagate.ops.dates import matched, within_period
 from propagate.ops.declaration import Operand
 from propagate.ops.formula.keys import filled

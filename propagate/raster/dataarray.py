@@ -10,7 +10,6 @@ import pyproj
 import xarray as xr
 
 from propagate.numerics.arrays import Array
-from propagate.raster.axes import factor_to_crs, metres_per_unit
 from propagate.raster.frame import (
     BAND_NUMBER,
     GRID_MAPPING,
@@ -20,6 +19,7 @@ from propagate.raster.frame import (
     Frame,
 )
 from propagate.raster.grid import Grid
+from propagate.raster.pairing import factor_to_crs, metres_per_unit
 
 
 def to_xarray(frame: Frame, data: Array, attrs: Mapping[str, object], name: str) -> xr.DataArray:

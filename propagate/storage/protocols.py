@@ -10,8 +10,7 @@ from propagate.errors import PropagateError
 from propagate.paths import display_name, is_address, is_on_the_web, names_a_server, protocol_of
 from propagate.storage.libgdal import libgdal
 from propagate.storage.service import Service
-from propagate.storage.settings import Settings, current_settings
-from propagate.storage.trust import settings_toward
+from propagate.storage.settings import Settings, current_settings, settings_toward
 
 _MOST_SERVICES = 16
 _S3 = ("s3", "s3a")

@@ -21,8 +21,8 @@ from typing import Any, NamedTuple
 from propagate.errors import PropagateError
 from propagate.paths import display_name, split_folder, within
 from propagate.storage import lookup
-from propagate.storage.bucket import hidden_folder, require_listing
 from propagate.storage.lease import BucketFolder, Lease
+from propagate.storage.lookup import hidden_folder, require_listing
 from propagate.storage.protocols import service_for
 from propagate.storage.snapshot import File, Snapshot, open_binary, size_of
 from propagate.storage.waiting import Interrupted, cleaning_up, concurrently, letting_requests_land

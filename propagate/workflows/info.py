@@ -11,13 +11,11 @@ import numpy as np
 
 from propagate import units
 from propagate.conventions.band_metadata import ScaleError
-from propagate.conventions.spec import FileSpec
-from propagate.engine.constant import Constant
+from propagate.conventions.spec import Constant, FileSpec
 from propagate.engine.plan import Plan
 from propagate.engine.run import run
-from propagate.engine.stage import Stage
+from propagate.engine.stage import Stage, stages_of
 from propagate.engine.stored import Stored
-from propagate.engine.tree import stages_of
 from propagate.errors import PropagateError
 from propagate.executors.threads import Execution
 from propagate.formats.field import Field
@@ -31,8 +29,8 @@ from propagate.ops.mosaic.joining import frames_of
 from propagate.ops.opening import Opening
 from propagate.ops.operands import parse_operand
 from propagate.ops.preparation import opened, prepared
-from propagate.ops.regrid.target import require_method
 from propagate.ops.regrid.target_grid import target_around
+from propagate.ops.resampling import require_method
 from propagate.raster.frame import Frame, label_text
 from propagate.raster.pairing import is_placed, map_dims
 from propagate.report import Report, Verification

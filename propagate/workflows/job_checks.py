@@ -11,8 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from propagate.conventions.spec import FileSpec, file_spec, split_keys
 from propagate.errors import PropagateError
-from propagate.formats.file_set import paths_of
-from propagate.formats.files import open_for_grid
+from propagate.formats.file_set import open_for_grid, paths_of
 from propagate.formats.target import output_path
 from propagate.job.names import as_formula
 from propagate.ops.formula.expression import names_used

@@ -11,17 +11,19 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
-from propagate.choices import (
+from propagate.errors import PropagateError, unknown
+from propagate.parameters import (
     BACKENDS,
+    DTYPES,
     PERIODS,
+    REQUIRED,
     STATISTICS,
     VERIFY_MODES,
     Backend,
+    Group,
+    Parameter,
     VerifyMode,
 )
-from propagate.errors import PropagateError, unknown
-from propagate.formats.names import DTYPES
-from propagate.parameters import REQUIRED, Group, Parameter
 from propagate.paths import PathLike
 
 if TYPE_CHECKING:

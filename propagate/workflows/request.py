@@ -19,9 +19,9 @@ from propagate.job.planner import Extras, make_plan
 from propagate.ops.area.cut import Area, parse_bounds
 from propagate.ops.opening import Opening
 from propagate.ops.operands import parse_operand
-from propagate.ops.reduce.reduction import Reduction
-from propagate.ops.regrid.target import TargetGrid, require_method
+from propagate.ops.reduce.stage import Reduction
 from propagate.ops.regrid.target_grid import find_target, frames_in, frames_of_like
+from propagate.ops.resampling import TargetGrid, require_method
 from propagate.paths import locate, real_path
 from propagate.patterns import is_pattern
 from propagate.raster.frame import Frame

@@ -23,7 +23,6 @@ from propagate.engine.stored import Stored
 from propagate.errors import PropagateError, VerificationError
 from propagate.executors.threads import Execution
 from propagate.formats.identity import Identity, taking_checksums
-from propagate.formats.names import STORES
 from propagate.formats.target import Target
 from propagate.formats.variable import (
     GLOBAL,
@@ -38,6 +37,7 @@ from propagate.formats.variable import (
 from propagate.job.recipe import Recipe, make_recipe
 from propagate.job.tags import tags_for
 from propagate.numerics.arrays import DType
+from propagate.parameters import STORES
 from propagate.paths import is_local, split_folder
 from propagate.raster.frame import Frame
 from propagate.raster.indexing import Shape, window_count
@@ -45,8 +45,7 @@ from propagate.raster.pairing import is_placed, map_dims
 from propagate.report import DatasetReport, Report, as_typed
 from propagate.storage.disk import writing
 from propagate.workflows.options import RunOptions
-from propagate.workflows.places import Places, require_no_input_among
-from propagate.workflows.publishing import publish_together, recover
+from propagate.workflows.places import Places, publish_together, recover, require_no_input_among
 from propagate.workflows.variables import (
     for_its_files,
     require_dimensions,

@@ -9,13 +9,12 @@ from dataclasses import replace
 
 from propagate.engine import chunks
 from propagate.engine.plan import Plan
-from propagate.engine.stage import Stage
+from propagate.engine.stage import Stage, stages_of
 from propagate.engine.stored import Stored
-from propagate.engine.tree import stages_of
 from propagate.errors import PropagateError, unknown
-from propagate.formats.names import STORES
 from propagate.formats.target import Target
 from propagate.formats.variable import Attributes, Variable, appended_history
+from propagate.parameters import STORES
 from propagate.raster.frame import Frame
 from propagate.raster.indexing import Shape, grow, round_up
 

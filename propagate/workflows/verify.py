@@ -18,29 +18,28 @@ from propagate.engine.task import Delivery
 from propagate.errors import PropagateError, unknown
 from propagate.executors.threads import Execution
 from propagate.formats.field import Field
-from propagate.formats.files import open_file
-from propagate.formats.geotiff.overview_check import require_whole_overviews
+from propagate.formats.file_set import open_file
+from propagate.formats.geotiff.overviews import require_whole_overviews
 from propagate.formats.identity import Identity
-from propagate.formats.names import STORES
 from propagate.formats.signatures import is_store
 from propagate.formats.target import output_path
 from propagate.job.recipe import Recipe
 from propagate.job.replay import Outdated, replay, why_only_python
 from propagate.job.tags import read_recipe, recipes_by_variable
 from propagate.numerics.arrays import Array
-from propagate.numerics.decode import decode
-from propagate.numerics.encoding import Packing
+from propagate.numerics.encoding import Packing, decode
+from propagate.parameters import STORES
 from propagate.paths import is_address, is_local, locate, split_folder
 from propagate.raster.dates import PERIOD_WORD, date_in_description
 from propagate.raster.frame import Frame, changed_labels
 from propagate.raster.indexing import Shape, Window, extent
 from propagate.report import DatasetReport, Report, Verification
+from propagate.storage.settings import trusting
 from propagate.storage.side_files import (
     require_apart,
     require_side_file_replaceable,
     write_side_file,
 )
-from propagate.storage.trust import trusting
 from propagate.units import kinds_of
 
 _WORST_FIRST = ("failed", "unverified", "passed")

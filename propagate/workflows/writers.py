@@ -14,10 +14,10 @@ from propagate.engine.run import Destination
 from propagate.engine.task import Delivery, Encoder, Payload
 from propagate.formats.creation_options import COG_DEFAULTS, gtiff_defaults, try_options
 from propagate.formats.geotiff.writer import GeoTiffWriter, grid_for_gdal
-from propagate.formats.names import STORES
 from propagate.formats.target import Target
 from propagate.formats.variable import Contents, Tags, Variable
 from propagate.numerics.arrays import Array
+from propagate.parameters import STORES
 from propagate.raster.indexing import Window
 from propagate.storage.disk import writing
 from propagate.storage.draft import Draft, drafted

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import propagate
-from propagate_kernels.cache import KernelCache
+from propagate_kernels.calls import KernelCache
 from tests.kernels.graphs import attenuation, sample
 
 UNSAFE = re.compile(r"\S*\.(?:ftz|approx|full)\b\S*|\b(?:mul|add|sub|mad|div)\.f(?:32|64)")

@@ -13,7 +13,7 @@ import xarray as xr
 
 import propagate
 from propagate import PropagateError, PropagateWarning
-from propagate_kernels.cache import KernelCache
+from propagate_kernels.calls import KernelCache
 from propagate_kernels.cuda import availability
 from propagate_pipelines import run_batch
 from tests.kernels.graphs import sample
@@ -282,7 +282,7 @@ def test_pieces_cover_a_launch_and_add_up_its_counts(cupy, monkeypatch):
     path = np.random.default_rng(0).integers(-9, 99, (7, 13, 301), "i2")
     operands = {"kappa": np.linspace(0, 1, 13)[:, None], "path": cupy.asarray(path)}
     whole = propagate.verify(propagate.transmittance, **operands)
-    monkeypatch.setattr("propagate_kernels.cuda.pieces.MOST_BYTES", 5000)
+    monkeypatch.setattr("propagate_kernels.cuda.kernels.MOST_BYTES", 5000)
     for kappa in (operands["kappa"], 0.1):
         cut = propagate.verify(propagate.transmittance, **operands | {"kappa": kappa})
         assert (cut.passed, cut.counts) == (True, whole.counts)

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from propagate_kernels.cache import KernelCache
-from propagate_kernels.errors import KernelError
+from propagate_kernels.calls import KernelCache
+from propagate_kernels.device import KernelError
 from tests.kernels.graphs import attenuation, sample
 from tests.support import assert_same_bits
 

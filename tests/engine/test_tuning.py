@@ -21,14 +21,14 @@ from propagate.engine.program import Program
 from propagate.engine.reference import Reference
 from propagate.job.planner import make_plan
 from propagate.models.catalog import MODELS
-from propagate.workflows import tune, usual_jobs
+from propagate.workflows import tune
+from propagate.workflows import tune as usual_jobs
 from propagate_kernels import sweep
-from propagate_kernels.cache import KernelCache
-from propagate_kernels.calls import Call, Graph
+from propagate_kernels.calls import Call, Graph, KernelCache
 from propagate_kernels.cpu import compiler, launch
+from propagate_kernels.device import LaunchShape
 from propagate_kernels.evaluation import evaluate
 from propagate_kernels.graph import F32, Expr, argument
-from propagate_kernels.shapes import LaunchShape
 from tests.support import SCENE, assert_same_bits, command, packed_scene, read, write
 
 FAST, FAST_ON_GPU = LaunchShape(4, 4), LaunchShape(256, 8)

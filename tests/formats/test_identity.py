@@ -16,7 +16,7 @@ import propagate
 from propagate import PropagateError
 from propagate.conventions.spec import FileSpec
 from propagate.formats import identity
-from propagate.formats.files import open_file
+from propagate.formats.file_set import open_file
 from propagate.formats.geotiff.writer import GeoTiffWriter
 from propagate_pipelines import run_batch
 from tests.support import command, listing, read, write

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 import propagate
 from propagate import PropagateError
 from propagate.conventions.spec import FileSpec
-from propagate.formats.files import open_file
-from propagate_kernels.cpu.shuffle import shuffled, unshuffled
+from propagate.formats.file_set import open_file
+from propagate_kernels.cpu.predictors import shuffled, unshuffled
 from tests.support import assert_same_bits
 
 DIMS = ("time", "y", "x")

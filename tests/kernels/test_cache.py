@@ -6,13 +6,13 @@ import weakref
 import numpy as np
 
 from propagate import calc
-from propagate_kernels import cache
+from propagate_kernels import calls
 from propagate_kernels.cpu import compiler
 
 
 def test_the_kernels_that_were_used_last_are_kept_and_the_others_freed(monkeypatch):
-    monkeypatch.setattr(cache, "MOST_KERNELS", 3)
-    monkeypatch.setattr(compiler, "_compiled", cache.KernelCache())
+    monkeypatch.setattr(calls, "MOST_KERNELS", 3)
+    monkeypatch.setattr(compiler, "_compiled", calls.KernelCache())
     engines, real = [], compiler._compile
 
     def watched(source, optimised):

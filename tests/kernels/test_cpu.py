@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 from propagate.numerics.encoding import Encoding
-from propagate_kernels.cache import KernelCache
+from propagate_kernels.calls import KernelCache
 from propagate_kernels.cpu import compiler
 from propagate_kernels.cpu.emitter import Access, emit
 from propagate_kernels.cpu.launch import CpuDevice

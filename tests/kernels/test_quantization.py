@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from benchmarks.accuracy import ulp_error
 from propagate.numerics.encoding import Encoding
-from propagate_kernels.errors import KernelError
+from propagate_kernels.device import KernelError
 from propagate_kernels.graph import argument
 from propagate_kernels.quantization import quantize
 from tests.kernels import graphs

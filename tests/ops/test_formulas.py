@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import propagate
 from propagate import PropagateError, calc, fuse
-from propagate_kernels.cache import KernelCache
+from propagate_kernels.calls import KernelCache
 from propagate_kernels.cpu import compiler
 from tests.support import assert_close, command, listing, packed_scene, read
 

@@ -6,8 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from propagate import PropagateError
-from propagate.conventions.spec import FileSpec, file_spec, file_spec_from_keywords
-from propagate.engine.constant import Constant
+from propagate.conventions.spec import Constant, FileSpec, file_spec, file_spec_from_keywords
 from propagate.ops.operands import parse_operand
 from propagate.redaction import redact
 

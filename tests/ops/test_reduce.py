@@ -6,8 +6,8 @@ import xarray as xr
 
 import propagate
 from propagate import PropagateError, PropagateWarning, calc, reduce
-from propagate.choices import STATISTICS
 from propagate.formats.cf.reader import StoreSource
+from propagate.parameters import STATISTICS
 from tests.ops.seasons import SHAPE, checked, write_store
 from tests.support import assert_close, assert_same_bits, command, read, write
 

@@ -9,8 +9,7 @@ import pytest
 
 import propagate
 from propagate import PropagateError
-from propagate.storage.settings import current_settings
-from propagate.storage.trust import settings_toward, trusting
+from propagate.storage.settings import current_settings, settings_toward, trusting
 from propagate_pipelines import run_batch
 from tests.storage.servers import WebServer
 from tests.storage.test_inputs import noise, vrt

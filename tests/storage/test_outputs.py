@@ -244,7 +244,7 @@ def test_a_store_that_was_killed_does_not_open_and_is_made_again(s3, monkeypatch
     assert s3.has_stalled.wait(60)
     s3.fault = lambda request: None
     with monkeypatch.context() as elsewhere:
-        elsewhere.setattr("propagate.storage.bucket.tempfile.gettempdir", os.getcwd)
+        elsewhere.setattr("propagate.storage.lookup.tempfile.gettempdir", os.getcwd)
         assert "another run is writing" in command(line, 1)
     process.kill()
     finish(process, -signal.SIGKILL)

@@ -14,8 +14,8 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from propagate_kernels.cache import KernelCache
-from propagate_kernels.errors import KernelError
+from propagate_kernels.calls import KernelCache
+from propagate_kernels.device import KernelError
 
 _X86 = """
 declare void @llvm.x86.sse.stmxcsr(ptr)

@@ -8,10 +8,9 @@ import numpy as np
 from propagate_kernels.calls import Call, Graph, call_for
 from propagate_kernels.cpu.compiler import compiled, compiler_version, host
 from propagate_kernels.cpu.emitter import Access, emit
-from propagate_kernels.device import to_host
+from propagate_kernels.device import Choice, Chooser, LaunchShape, to_host
 from propagate_kernels.elementary import lower
 from propagate_kernels.graph import Array, DeviceArray, Listing, Slot, Table
-from propagate_kernels.shapes import Choice, Chooser, LaunchShape
 
 _USUAL_NDIM = 3  # shorter loop nests are padded to this, so that they share a compilation
 _SHORT_ROW = 8

@@ -13,13 +13,11 @@ import cupy
 import numpy as np
 
 from propagate_kernels.cuda.availability import current_gpu, versions
-from propagate_kernels.cuda.kernels import THREADS, USUAL_THREADS
-from propagate_kernels.cuda.pieces import is_narrow, widened
+from propagate_kernels.cuda.kernels import THREADS, USUAL_THREADS, is_narrow, widened
 from propagate_kernels.cuda.streaming import CudaDevice, cuda_errors
-from propagate_kernels.errors import Disagreement
+from propagate_kernels.device import Choice, Chooser, Disagreement, LaunchShape
 from propagate_kernels.graph import Array, DeviceArray
 from propagate_kernels.points.pool import Search, bits_of, limits_of, pool_on_cpu
-from propagate_kernels.shapes import Choice, Chooser, LaunchShape
 from propagate_kernels.sweep import Results, junk_array
 
 KernelFor = Callable[[bool], Any]

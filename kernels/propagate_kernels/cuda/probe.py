@@ -7,11 +7,11 @@ from typing import NoReturn
 import cupy
 import numpy as np
 
-from propagate_kernels.cache import KernelCache
+from propagate_kernels.calls import KernelCache
 from propagate_kernels.cpu.launch import CpuDevice
 from propagate_kernels.cuda.availability import versions
 from propagate_kernels.cuda.kernels import Kernel, Variant
-from propagate_kernels.errors import Disagreement
+from propagate_kernels.device import Disagreement
 from propagate_kernels.graph import DeviceArray, Table
 
 _LENGTH = 1031  # odd, so that the word kernel's tail runs

@@ -9,12 +9,10 @@ from contextlib import contextmanager
 import cupy
 import numpy as np
 
-from propagate_kernels.cuda.kernels import arrange, choice_of
-from propagate_kernels.cuda.pieces import in_pieces
+from propagate_kernels.cuda.kernels import arrange, choice_of, in_pieces
 from propagate_kernels.cuda.probe import trusted_kernel
-from propagate_kernels.errors import GpuFailure, GpuOutOfMemory, KernelError
+from propagate_kernels.device import Choice, Chooser, GpuFailure, GpuOutOfMemory, KernelError
 from propagate_kernels.graph import Array, DeviceArray, Listing, Table
-from propagate_kernels.shapes import Choice, Chooser
 
 PINNED_BYTES = 2**22
 _SLICE_BYTES = 2**20

@@ -10,9 +10,10 @@ import itertools
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
+import xarray as xr
 
 from propagate.formats.handles import partly_used
 from propagate.numerics.arrays import Array, DType
@@ -101,3 +102,20 @@ class DirectReader:
                 return values
             out[in_window] = values
         return out
+
+
+_DECODERS = (
+    "mask_and_scale",
+    "decode_times",
+    "decode_timedelta",
+    "concat_characters",
+    "decode_coords",
+)
+
+
+def open_undecoded(
+    store: Any, engine: type[xr.backends.BackendEntrypoint], **options: Any
+) -> xr.Dataset:
+    """`engine` is a class: given a name, xarray would import every library that has an engine."""
+    options |= dict.fromkeys(_DECODERS, False)
+    return xr.open_dataset(store, engine=engine, cache=False, **options)

@@ -17,13 +17,6 @@ import xarray as xr
 from propagate.errors import PropagateError
 from propagate.formats.cf.grid_mapping import GridMapping, grid_mapping_of, is_grid_mapping
 from propagate.numerics.arrays import Array
-from propagate.raster.axes import (
-    CENTRE_OFFSET,
-    factor_to_crs,
-    horizontal_kind,
-    is_in_degrees,
-    metres_per_unit,
-)
 from propagate.raster.crs import crs_name
 from propagate.raster.frame import (
     BAND_NUMBER,
@@ -35,6 +28,13 @@ from propagate.raster.frame import (
     Frame,
 )
 from propagate.raster.grid import TOLERANCE, Grid, Transform, compose
+from propagate.raster.pairing import (
+    CENTRE_OFFSET,
+    factor_to_crs,
+    horizontal_kind,
+    is_in_degrees,
+    metres_per_unit,
+)
 from propagate.units import kinds_of
 
 _COARSEST = 0.1

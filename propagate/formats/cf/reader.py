@@ -22,9 +22,8 @@ from propagate.conventions.band_metadata import (
 from propagate.conventions.decoding import decoding, require_real
 from propagate.conventions.spec import FileSpec
 from propagate.errors import PropagateError
-from propagate.formats.cf.cell_bounds import with_bounds
 from propagate.formats.cf.chunks import ChunkedVariable, DirectReader, Selection
-from propagate.formats.cf.containers import Container, container_at, reading_store
+from propagate.formats.cf.containers import Container, container_at, reading_store, with_bounds
 from propagate.formats.cf.coordinates import frame_of, locate_array
 from propagate.formats.cf.variables import choose_variable
 from propagate.formats.field import Field, Origin

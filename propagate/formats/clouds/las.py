@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
+import tempfile
+import threading
 import uuid
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from propagate.errors import PropagateError, optional_module
-from propagate.formats.clouds.spool import spool
 from propagate.formats.clouds.systems import System, system_of
 from propagate.formats.identity import Files
 from propagate.limits import LIMITS
@@ -22,6 +24,57 @@ from propagate.numerics.arrays import Array
 from propagate.paths import display_name
 from propagate.storage.service import StorageError
 from propagate.storage.snapshot import File, Snapshot, open_binary, size_of
+
+Key = tuple[str, int]
+"""One opening of a file, and the place of a run of points in it."""
+
+
+class Spool:
+    """A nameless temporary file, written round and round. What it lacks is decompressed again."""
+
+    def __init__(self, most_bytes: int) -> None:
+        self._most_bytes = most_bytes
+        self._begin()
+
+    def _begin(self) -> None:
+        self._lock = threading.RLock()  # `forget` may be called by the garbage collector
+        self._file: IO[bytes] | None = None
+        self._places: dict[Key, range] = {}
+        self._end = 0
+
+    def get(self, key: Key) -> bytes | None:
+        with self._lock:
+            if (place := self._places.get(key)) is None or self._file is None:
+                return None
+            self._file.seek(place.start)
+            return self._file.read(len(place))
+
+    def keep(self, key: Key, content: memoryview) -> None:
+        with self._lock, contextlib.suppress(OSError, ValueError):  # a full disk only costs time
+            start = self._end if self._end + len(content) <= self._most_bytes else 0
+            place = range(start, start + len(content))
+            for other, old in list(self._places.items()):
+                if old.start < place.stop and place.start < old.stop:
+                    self._places.pop(other, None)
+            file = self._file or tempfile.TemporaryFile(buffering=0, prefix="propagate-")  # noqa: SIM115
+            self._file = file
+            file.seek(start)
+            if file.write(content) == len(content) and file is self._file:
+                self._places[key], self._end = place, place.stop
+
+    def forget(self, token: str) -> None:
+        with self._lock:
+            for key in [key for key in list(self._places) if key[0] == token]:
+                self._places.pop(key, None)
+            if self._file is not None and not self._places:
+                self._file.close()  # which deletes it
+                self._file, self._end = None, 0
+
+
+spool = Spool(2**31)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=spool._begin)
+
 
 _UNCHUNKED_LAZ = 1
 _FIRST_FORMAT_OF_LAS_1_4 = 6

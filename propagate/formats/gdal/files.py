@@ -10,14 +10,12 @@ import rasterio
 from rasterio.io import DatasetReader
 
 from propagate.conventions.spec import FileSpec
-from propagate.formats import sidecars
-from propagate.formats.gdal.plugin import PREFIX
-from propagate.formats.gdal.remote import real_name, sidecars_to_ask_for
-from propagate.formats.gdal.snap import header_beside
+from propagate.formats import signatures
+from propagate.formats.gdal.headers import header_beside
+from propagate.formats.gdal.remote import PREFIX, real_name, sidecars_to_ask_for
 from propagate.formats.gdal.vrt_bands import source_path
 from propagate.formats.gdal.vrt_text import is_vrt
-from propagate.formats.identity import Files
-from propagate.formats.remote_files import RemoteFiles
+from propagate.formats.identity import Files, RemoteFiles
 from propagate.paths import (
     as_address,
     display_name,
@@ -52,7 +50,9 @@ def files_of(dataset: DatasetReader, spec: FileSpec, snapshot: Snapshot) -> Data
     """All of a dataset's files, and a warning if GDAL itself fetches any of them."""
     search = _Search()
     # The effect of its own PAM file is in its encoding and grid, and its overviews are not read.
-    own = [one for one in _listed(dataset) if not one.endswith((sidecars.PAM, sidecars.OVERVIEWS))]
+    own = [
+        one for one in _listed(dataset) if not one.endswith((signatures.PAM, signatures.OVERVIEWS))
+    ]
     search.add_dataset(dataset, own, OWN)
     if len(search.addresses) <= _MOST_REMOTE_SOURCES:
         beside = (sidecars_to_ask_for(one, snapshot.settings) for one in search.addresses)
@@ -141,15 +141,19 @@ class _Search:
         """Add a source's sidecars and its own sources, neither of which a VRT lists."""
         key = os.path.realpath(name) if is_local(name) else name, owner
         is_remote = name.startswith(PREFIX)
-        if key in self._opened or sidecars.is_pam(name) or not (is_remote or _files_named_in(name)):
+        if (
+            key in self._opened
+            or signatures.is_pam(name)
+            or not (is_remote or _files_named_in(name))
+        ):
             return
         self._opened.add(key)
-        if is_remote and (sidecars.is_tiff(name) or len(self.addresses) > _MOST_REMOTE_SOURCES):
+        if is_remote and (signatures.is_tiff(name) or len(self.addresses) > _MOST_REMOTE_SOURCES):
             return
         if is_local(name):
-            self._add_paths([os.path.abspath(name) + sidecars.PAM], owner)
-            if sidecars.is_tiff(name):  # a mosaic may have thousands
-                self._add_paths(sidecars.beside_tiff(os.path.abspath(name)), owner)
+            self._add_paths([os.path.abspath(name) + signatures.PAM], owner)
+            if signatures.is_tiff(name):  # a mosaic may have thousands
+                self._add_paths(signatures.beside_tiff(os.path.abspath(name)), owner)
                 return
         try:
             with rasterio.open(name, sharing=False) as source:

@@ -26,11 +26,16 @@ from propagate.conventions.spec import FileSpec
 from propagate.errors import PropagateError
 from propagate.formats.field import Field, Origin
 from propagate.formats.gdal import grib
-from propagate.formats.gdal.bands import require_whole
+from propagate.formats.gdal.bands import (
+    grib_bands,
+    grib_dates,
+    grib_names,
+    require_whole,
+    subdataset,
+)
 from propagate.formats.gdal.errors import reading
 from propagate.formats.gdal.files import OWN, files_of, source_key
 from propagate.formats.gdal.remote import Visit, file_named, settings_for_gdal, sidecars_to_ask_for
-from propagate.formats.gdal.variables import grib_bands, grib_dates, grib_names, subdataset
 from propagate.formats.gdal.vrt_bands import declarations_through_vrts
 from propagate.formats.gdal.vrt_tiles import VrtTiles
 from propagate.formats.geotiff import checks as tiff_checks

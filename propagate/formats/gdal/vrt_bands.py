@@ -26,7 +26,7 @@ from propagate.conventions.spec import FileSpec
 from propagate.conventions.valid_range import VALID_RANGE_TAGS
 from propagate.errors import PropagateError
 from propagate.formats.gdal.bands import declarations, require_size, require_whole
-from propagate.formats.gdal.landsat import with_mtl
+from propagate.formats.gdal.headers import with_mtl
 from propagate.formats.gdal.remote import real_name
 from propagate.formats.gdal.vrt_text import DEEPEST_NESTING, beside
 from propagate.paths import display_name, is_local

@@ -15,8 +15,7 @@ from rasterio.io import DatasetReader
 
 from propagate.errors import PropagateError
 from propagate.formats.creation_options import creation_options_for, driver_named
-from propagate.formats.geotiff.tile_encoder import Tiles
-from propagate.formats.geotiff.writer import GeoTiffWriter
+from propagate.formats.geotiff.writer import GeoTiffWriter, Tiles
 from propagate.formats.handles import small_cache
 from propagate.formats.target import Target
 from propagate.formats.variable import Tags, Variable

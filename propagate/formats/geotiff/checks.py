@@ -16,10 +16,9 @@ import numpy as np
 from isal import igzip_lib
 
 from propagate.errors import PropagateError
-from propagate.formats import sidecars
+from propagate.formats import signatures
 from propagate.formats.gdal.remote import file_named
-from propagate.formats.geotiff.header import open_tiff
-from propagate.formats.geotiff.tiles import Layout, layout_of, stored_tiles, tile_name
+from propagate.formats.geotiff.tiles import Layout, layout_of, open_tiff, stored_tiles, tile_name
 from propagate.numerics.arrays import Array
 from propagate.storage.snapshot import File
 
@@ -65,11 +64,11 @@ def require_intact(
     size = images[0].size
     pixels = [one for one in images if not one.is_mask]
     if shrunk_by * _COARSEST_THAT_SERVES >= 2 and len(pixels) == 1:
-        pixels += [one for one in _images_in(name + sidecars.OVERVIEWS, token) if not one.is_mask]
+        pixels += [one for one in _images_in(name + signatures.OVERVIEWS, token) if not one.is_mask]
     for image in _serving(pixels, size, shrunk_by) if bands else ():
         _require_tiles(image, bands, area, size)
     if with_mask:
-        masks = [one for one in images if one.is_mask] or _images_in(name + sidecars.MASK, token)
+        masks = [one for one in images if one.is_mask] or _images_in(name + signatures.MASK, token)
         for image in _serving(masks, size, shrunk_by):
             _require_tiles(
                 image._replace(is_mask=True), range(1, len(image.is_checked) + 1), area, size

@@ -8,23 +8,52 @@ from __future__ import annotations
 
 import functools
 import itertools
+import logging
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from isal import igzip_lib
 
 from propagate.errors import PropagateError
-from propagate.formats.geotiff.header import open_tiff
 from propagate.formats.handles import partly_used, per_thread
 from propagate.numerics.arrays import Array, DType
 from propagate.raster.indexing import ceil_div, overlap
 from propagate.storage.libgdal import is_virtual
 from propagate.storage.snapshot import File, open_binary
 from propagate_kernels.cpu import predictors
+
+if TYPE_CHECKING:
+    import tifffile
+
+
+_SIGNATURES = (b"II", b"MM")
+
+_is_ours: ContextVar[bool] = ContextVar("is ours", default=False)
+
+# It complains of tags that only GDAL is asked about, such as a nodata of 32767 in int16.
+logging.getLogger("tifffile").addFilter(lambda record: not _is_ours.get())
+
+
+@contextmanager
+def open_tiff(path: File) -> Iterator[tifffile.TiffFile]:
+    with open_binary(path) as file:
+        if file.read(2) not in _SIGNATURES:
+            raise ValueError("it is no TIFF")
+        import tifffile
+
+        file.seek(0)
+        token = _is_ours.set(True)
+        try:
+            with tifffile.TiffFile(file, is_shaped=False, is_ome=False) as tiff:
+                yield tiff
+        finally:
+            _is_ours.reset(token)
+
 
 # TIFF's numbers for compressions, predictors and kinds of colour.
 _NONE, _DEFLATE = (1,), (8, 32946)

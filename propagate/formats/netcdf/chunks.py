@@ -18,7 +18,7 @@ from propagate.formats.netcdf.file import NetcdfFile, exclusive
 from propagate.numerics.arrays import Array, DType
 from propagate.raster.indexing import Shape, ceil_div
 from propagate.storage.snapshot import File, open_binary
-from propagate_kernels.cpu.shuffle import unshuffled
+from propagate_kernels.cpu.predictors import unshuffled
 
 _DEFLATE, _SHUFFLE = 1, 2
 _MOST_CHUNKS = 2**21

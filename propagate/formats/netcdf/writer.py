@@ -14,14 +14,19 @@ import numpy as np
 import xarray as xr
 
 from propagate.errors import optional_module
-from propagate.formats.cf.chunk_encoder import Arrivals, CompressedChunks, encoders_for
-from propagate.formats.cf.metadata import CfLayout, storing_coordinates
-from propagate.formats.geotiff.tile_encoder import deflated
+from propagate.formats.cf.writing import (
+    Arrivals,
+    CfLayout,
+    CompressedChunks,
+    encoders_for,
+    storing_coordinates,
+)
+from propagate.formats.geotiff.writer import deflated
 from propagate.formats.netcdf.file import exclusive
 from propagate.formats.variable import Contents, Tags, Variable
 from propagate.numerics.arrays import Array
 from propagate.storage.disk import EarlySync, raise_if_disk_is_full
-from propagate_kernels.cpu.shuffle import shuffled
+from propagate_kernels.cpu.predictors import shuffled
 
 _ISAL_LEVEL = 2
 """On shuffled bytes, this is nearly as fast as 1, and nearer to zlib's size."""

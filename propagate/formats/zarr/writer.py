@@ -13,8 +13,14 @@ from typing import Any
 import numpy as np
 
 from propagate.errors import optional_module
-from propagate.formats.cf.chunk_encoder import Arrivals, CompressedChunks, encoders_for
-from propagate.formats.cf.metadata import CfLayout, for_json, storing_coordinates
+from propagate.formats.cf.writing import (
+    Arrivals,
+    CfLayout,
+    CompressedChunks,
+    encoders_for,
+    for_json,
+    storing_coordinates,
+)
 from propagate.formats.variable import Contents, Tags
 from propagate.numerics.arrays import Array
 

@@ -18,14 +18,20 @@ from propagate.errors import PropagateError
 from propagate.formats.polygons import Polygon, Polygons, open_polygons
 from propagate.meaning import Label
 from propagate.node import Node
-from propagate.ops.area.inside import NUDGE, Inside, InsideByPositions
+from propagate.ops.area.inside import (
+    NUDGE,
+    Inside,
+    InsideByPositions,
+    Positions,
+    as_plain_polygons,
+    points_within,
+)
 from propagate.ops.area.outline import corners_of, in_pixels
-from propagate.ops.area.positions import Positions, as_plain_polygons, points_within
 from propagate.ops.mask import masked
 from propagate.ops.regrid.geometry import Geometry
 from propagate.ops.regrid.positions import clipped, turns_between
 from propagate.ops.regrid.survey import Georeference, georeference_of
-from propagate.ops.regrid.target import Resampling, TargetGrid
+from propagate.ops.resampling import Resampling, TargetGrid
 from propagate.raster.crs import full_turn, parse_crs, same_crs
 from propagate.raster.frame import Frame
 from propagate.raster.grid import TOLERANCE, Grid

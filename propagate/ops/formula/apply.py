@@ -6,22 +6,20 @@ import math
 import uuid
 from collections.abc import Mapping
 
-from propagate.engine.constant import Constant
-from propagate.engine.product import Product
-from propagate.engine.stage import Input, Stage
+from propagate.conventions.spec import Constant
+from propagate.engine.stage import Input, Stage, stages_of
 from propagate.engine.stored import Stored
-from propagate.engine.tree import stages_of
 from propagate.errors import PropagateError
-from propagate.formats.gdal.landsat import scales_among
+from propagate.formats.gdal.headers import scales_among
 from propagate.meaning import Label
-from propagate.ops.declaration import InnerCall, Model, Setup
+from propagate.ops.declaration import InnerCall, Model, Product, Setup
 from propagate.ops.formula.dimensions import LaidOut, lay_out
 from propagate.ops.formula.stage import Call, FormulaStage
 from propagate.ops.formula.user import InnerOperand, product_of
 from propagate.ops.mask import bands_joined_apart
 from propagate.ops.opening import Opening
 from propagate.ops.operands import as_input, stated, with_units
-from propagate.ops.regrid.target import Resampled
+from propagate.ops.resampling import Resampled
 
 
 def apply_model(

@@ -8,11 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from propagate.engine.constant import Constant
-from propagate.engine.product import Layering
-from propagate.engine.stage import Input, Stage
-from propagate.engine.tree import stages_of
+from propagate.conventions.spec import Constant
+from propagate.engine.stage import Input, Stage, stages_of
 from propagate.errors import PropagateError, unknown
+from propagate.ops.declaration import Layering
 from propagate.ops.formula.stage import Layout
 from propagate.ops.mosaic.stage import Mosaic
 from propagate.ops.operands import bare_stage

@@ -12,13 +12,12 @@ import numpy as np
 from propagate.conventions.band_metadata import BandMetadata
 from propagate.conventions.decoding import decoding
 from propagate.conventions.spec import FileSpec, file_spec
-from propagate.engine.product import Outcome, Product, Values
 from propagate.engine.stage import Input, Stage
 from propagate.errors import PropagateError
 from propagate.meaning import Label
 from propagate.numerics.encoding import Encoding
 from propagate.numerics.functions import equal, isnan, maximum, minimum, where
-from propagate.ops.declaration import Model, Setup
+from propagate.ops.declaration import Model, Outcome, Product, Setup, Values
 from propagate.ops.formula.apply import apply_model
 from propagate.ops.opening import Opening
 from propagate.ops.operands import with_units

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from propagate.engine.constant import Constant
+from propagate.conventions.spec import Constant
 from propagate.engine.stage import Input, Stage
 from propagate.numerics.arrays import Array
 from propagate.raster.frame import DESCRIPTION, Frame

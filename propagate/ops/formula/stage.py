@@ -13,11 +13,9 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from propagate.engine.constant import Constant
-from propagate.engine.positions import Along, Placement, Spots
-from propagate.engine.product import Layering, Product, Values
+from propagate.conventions.spec import Constant
+from propagate.engine.positions import Along, CaseKey, Placement, Spots
 from propagate.engine.program import Loaded, kernel_errors, plain, rounded
-from propagate.engine.reading import CaseKey
 from propagate.engine.reference import Evaluated, Form, Reference
 from propagate.engine.stage import (
     Input,
@@ -42,6 +40,7 @@ from propagate.numerics.functions import (
     where,
 )
 from propagate.numerics.layers import Layers, take_layers
+from propagate.ops.declaration import Layering, Product, Values
 from propagate.raster.indexing import Picks, Shape
 from propagate_kernels.graph import argument
 from propagate_kernels.tracing import take

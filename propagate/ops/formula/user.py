@@ -11,10 +11,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from propagate.engine.product import Outcome, Product, Values
 from propagate.errors import PropagateError
 from propagate.numerics.tape import Recorder, Symbol, Tape
-from propagate.ops.declaration import InnerCall, Model, Options, Setup, Units
+from propagate.ops.declaration import (
+    InnerCall,
+    Model,
+    Options,
+    Outcome,
+    Product,
+    Setup,
+    Units,
+    Values,
+)
 from propagate.ops.formula.expression import Expression
 from propagate.parameters import Parameter
 from propagate.units import Stated, find, is_decibel, is_same, ratio

@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-from propagate.ops.mosaic.stage import Mosaic
 import hashlib
 import uuid
 from collections import defaultdict
@@ -27,7 +26,8 @@ from propagate.ops.mosaic.layout import (
     rasters_of,
     stage_of,
 )
-from propagate.ops.regrid.target import ON_THE_LATTICE, Resampled, Resampling
+from propagate.ops.mosaic.stage import Mosaic
+from propagate.ops.resampling import ON_THE_LATTICE, Resampled, Resampling
 from propagate.raster.dates import date_keys, show_date, show_span
 from propagate.raster.frame import Frame
 

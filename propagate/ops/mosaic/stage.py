@@ -10,9 +10,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from propagate.engine.positions import Spots
+from propagate.engine.positions import CaseKey, Spots
 from propagate.engine.program import Loaded, coded, plain
-from propagate.engine.reading import CaseKey
 from propagate.engine.reference import Evaluated, Form, Reference
 from propagate.engine.stage import Input, Loader, Part, Placed, RecipeWriter, Stage
 from propagate.engine.stored import Stored

@@ -11,9 +11,8 @@ import numpy as np
 
 from propagate.engine.arrays import ResultSource
 from propagate.engine.plan import Plan
-from propagate.engine.stage import Builder, Stage
+from propagate.engine.stage import Builder, Stage, require_at_hand
 from propagate.engine.stored import Stored
-from propagate.engine.tree import require_at_hand
 from propagate.errors import PropagateError
 from propagate.formats.field import Field
 from propagate.node import Node
@@ -31,8 +30,8 @@ from propagate.ops.regrid.survey import (
     is_on_one_lattice,
     survey,
 )
-from propagate.ops.regrid.target import CHOOSING, INTERPOLATING, Resampling, require_method
 from propagate.ops.regrid.warp import Warped, WarpSource
+from propagate.ops.resampling import CHOOSING, INTERPOLATING, Resampling, require_method
 from propagate.raster.frame import GRID_MAPPING, Frame
 from propagate.units import is_decibel
 

@@ -10,9 +10,8 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
-from propagate.engine.positions import Spots
+from propagate.engine.positions import CaseKey, Spots
 from propagate.engine.program import Loaded
-from propagate.engine.reading import CaseKey
 from propagate.engine.reference import Evaluated, Form, Reference
 from propagate.engine.stage import Loader, Part, Placed, Stage
 from propagate.limits import LIMITS
@@ -20,16 +19,15 @@ from propagate.numerics.arrays import DType
 from propagate.numerics.encoding import Block
 from propagate.numerics.functions import isnan, where
 from propagate.numerics.interval import Interval
-from propagate.ops.regrid.exact import areas, overlaps, points
-from propagate.ops.regrid.exact.source import Source
+from propagate.ops.regrid.exact import areas, points
+from propagate.ops.regrid.exact.points import Source
 from propagate.ops.regrid.gather import gathered, shifted
 from propagate.ops.regrid.geometry import Geometry
 from propagate.ops.regrid.mesh import is_one_patch
-from propagate.ops.regrid.outlines import outline_weighted
 from propagate.ops.regrid.positions import box_under, picks_in
 from propagate.ops.regrid.request import Request
-from propagate.ops.regrid.target import ON_THE_LATTICE, Resampled
-from propagate.ops.regrid.weights import area_weighted, tent_weighted
+from propagate.ops.regrid.weights import area_weighted, outline_weighted, tent_weighted
+from propagate.ops.resampling import ON_THE_LATTICE, Resampled
 from propagate.raster.indexing import Picks, Shape, grow
 from propagate_kernels.graph import Expr
 
@@ -203,12 +201,12 @@ class Regrid(Resampled):
         if self.method == "bilinear":
             return (points.bilinear_bounds if as_bounds else points.bilinear)(source, spots)
         if self.method == "tent":
-            by_distance = partial(overlaps.by_distance, factors=self.factors)
+            by_distance = partial(areas.by_distance, factors=self.factors)
             mean = areas.weighted(source, spots, by_distance, is_sum=False, as_bounds=as_bounds)
             own: Any = nearest(source, spots)
             return where(isnan(own), math.nan, mean)
         is_sum = self.method == "sum"
-        by_length = partial(overlaps.by_length, is_sum=is_sum)
+        by_length = partial(areas.by_length, is_sum=is_sum)
         weigh = by_length if self.geometry.is_separable else None
         return areas.weighted(source, spots, weigh, is_sum, as_bounds)
 

@@ -13,10 +13,10 @@ from propagate.errors import PropagateError
 from propagate.numerics.arrays import Array
 from propagate.ops.regrid.geometry import Geometry, UnevenAxis
 from propagate.ops.regrid.positions import in_source, steps_in_source, turns_of
-from propagate.raster.axes import factor_to_crs, is_in_degrees, kind_of
 from propagate.raster.crs import crs_name, knows_datum_shift, transformer
 from propagate.raster.frame import Frame
 from propagate.raster.grid import Grid
+from propagate.raster.pairing import factor_to_crs, is_in_degrees, kind_of
 
 _SAMPLES, _OUTLINE_SAMPLES = 48, 512
 

@@ -10,16 +10,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from propagate.conventions.spec import FileSpec
-from propagate.engine.constant import Constant
+from propagate.conventions.spec import Constant, FileSpec
 from propagate.engine.plan import Plan
 from propagate.engine.positions import Along
 from propagate.engine.selection import Selection
-from propagate.engine.stage import Input, Stage
+from propagate.engine.stage import Input, Stage, qualified, walk
 from propagate.engine.stored import Stored
-from propagate.engine.tree import qualified, walk
 from propagate.errors import PropagateError, unknown
-from propagate.ops.regrid.target import Resampled
+from propagate.ops.resampling import Resampled
 
 
 class Use(NamedTuple):

@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from propagate.engine.stage import Input, Stage
+from propagate.engine.stage import Input, Stage, require_at_hand, stages_of
 from propagate.engine.stored import Stored
-from propagate.engine.tree import require_at_hand, stages_of
 from propagate.errors import PropagateError
 from propagate.meaning import Label
 from propagate.ops.dates import Matched
 from propagate.ops.formula.stage import FormulaStage
 from propagate.ops.operands import stated
-from propagate.ops.regrid.target import Resampled
+from propagate.ops.resampling import Resampled
 from propagate.ops.terrain.ground import Ground
 from propagate.ops.terrain.rise import Rise, Rises
 from propagate.raster.broadcast import broadcast

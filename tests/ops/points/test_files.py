@@ -14,7 +14,7 @@ from affine import Affine
 import propagate
 from propagate import PropagateError, PropagateWarning, grid
 from propagate.formats.clouds import las
-from propagate.formats.clouds.spool import Spool
+from propagate.formats.clouds.las import Spool
 from propagate.ops.points import compiled
 from propagate_pipelines import run_batch
 from tests.ops.points.clouds import SOUTH, WEST, write_cloud, write_forest

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from propagate.ops.regrid import gather, mesh, outlines, positions, weights
+from propagate.ops.regrid import gather, mesh, positions, weights
+from propagate.ops.regrid import weights as outlines
 from propagate_kernels import interpolation
 from tests.ops.regrid.rasters import PAIRS, UTM, write_pair
 from tests.support import command, listing

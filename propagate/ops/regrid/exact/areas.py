@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,8 +13,121 @@ from propagate.engine.positions import Spots
 from propagate.numerics.arrays import Array
 from propagate.numerics.functions import Value
 from propagate.numerics.interval import Interval, as_interval
-from propagate.ops.regrid.exact.overlaps import Pairs, by_area
-from propagate.ops.regrid.exact.source import Source, with_plane
+from propagate.ops.regrid.exact.points import Source, with_plane
+from propagate.ops.regrid.geometry import INSET, MOST_BEND, SLIVER
+
+
+class Pairs(NamedTuple):
+    """Along one axis: each cell with each pixel that it takes from, in the order of the cells."""
+
+    cell: Array
+    pixel: Array
+    weight: Array
+
+
+class Overlaps(NamedTuple):
+    """Cells, each with a pixel of the source that it overlaps and the area that they share."""
+
+    cell: Array
+    row: Array
+    column: Array
+    weight: Array
+
+
+def by_length(source: Source, axis: int, cells: Array, is_sum: bool) -> Pairs:
+    """Weigh each pixel by the length that it shares with a cell."""
+    low, high = np.sort([source.along(axis, cells + side, of_areas=True) for side in (0.0, 1.0)], 0)
+    cell, pixel, turn = _pixels_between(source, axis, low, high)
+    end = np.minimum(pixel + 1, source.geometry.extent[axis])
+    weight = np.clip(high[cell] - turn, pixel, end) - np.clip(low[cell] - turn, pixel, end)
+    kept = weight >= SLIVER * np.minimum(high - low, 1)[cell]
+    if source.geometry.uneven and not is_sum:
+        edges = source.geometry.uneven[axis].edges
+        weight = weight * (edges[pixel + 1] - edges[pixel])
+    return Pairs(cell[kept], pixel[kept], weight[kept])
+
+
+def by_distance(source: Source, axis: int, cells: Array, factors: tuple[float, float]) -> Pairs:
+    """Weigh each pixel by a tent around a cell's centre, over a pixel of the coarser grid."""
+    centre, radius = source.along(axis, cells + 0.5), max(factors[axis], 1.0)
+    cell, pixel, turn = _pixels_between(source, axis, centre - radius, centre + radius)
+    weight = 1 - abs(pixel + turn + 0.5 - centre[cell]) / radius
+    kept = weight >= SLIVER
+    return Pairs(cell[kept], pixel[kept], weight[kept])
+
+
+def _pixels_between(
+    source: Source, axis: int, low: Array, high: Array
+) -> tuple[Array, Array, Array]:
+    """Each cell with each pixel between its ends, and the columns that the globe has turned."""
+    period, size = source.geometry.period if axis else None, source.geometry.extent[axis]
+    turns = np.zeros(1)
+    if period:
+        turns = period * np.arange(low.min() // period - 1, high.max() // period + 1)
+    first = np.clip(np.floor(low[:, None] - turns), 0, math.ceil(size)).astype(np.intp).ravel()
+    stop = np.clip(np.ceil(high[:, None] - turns), 0, math.ceil(size)).astype(np.intp).ravel()
+    run, step = _counted(stop - first)
+    return run // len(turns), first[run] + step, turns[run % len(turns)]
+
+
+def _counted(lengths: Array) -> tuple[Array, Array]:
+    """For runs of these lengths, one after another: each entry's run, and its place in that."""
+    run = np.repeat(np.arange(len(lengths)), lengths)
+    return run, np.arange(len(run)) - (np.cumsum(lengths) - lengths)[run]
+
+
+def by_area(source: Source, rows: Array, columns: Array) -> Iterator[Overlaps]:
+    """The overlaps of the cells at these pairs of a row and a column, a few at a time."""
+    y, x, is_whole = _corners(source, rows, columns, 0.0)
+    if (torn := ~is_whole).any():
+        y[:, torn], x[:, torn], is_whole[torn] = _corners(source, rows[torn], columns[torn], INSET)
+    is_whole &= source.geometry.is_on_earth(rows + 0.5, columns + 0.5)
+    cells, y, x = np.flatnonzero(is_whole), y[:, is_whole], x[:, is_whole]
+    if not cells.size:
+        return
+    twice_area = ((x - x[0]) * (np.roll(y, -1, 0) - np.roll(y, 1, 0))).sum(0)
+    smallest = SLIVER * np.minimum(abs(twice_area) / 2, 1)
+
+    of_strip, strip_column, strip_turn = _pixels_between(source, 1, x.min(0), x.max(0))
+    height = source.geometry.source.height
+    top = np.clip(np.floor(y.min(0)), 0, height).astype(np.intp)[of_strip]
+    lengths = np.clip(np.ceil(y.max(0)), 0, height).astype(np.intp)[of_strip] - top
+    batch = np.cumsum(lengths) // (math.prod(source.piece) // 8 + 1)
+    for strips in np.split(np.arange(len(lengths)), np.flatnonzero(np.diff(batch)) + 1):
+        strip, step = _counted(lengths[strips])
+        strip = strips[strip]
+        cell, row, column = of_strip[strip], top[strip] + step, strip_column[strip]
+        weight = _area_in_unit_square(y[:, cell] - row, x[:, cell] - strip_turn[strip] - column)
+        kept = weight >= smallest[cell]
+        if kept.any():
+            yield Overlaps(cells[cell[kept]], row[kept], column[kept], weight[kept])
+
+
+def _corners(
+    source: Source, rows: Array, columns: Array, inset: float
+) -> tuple[Array, Array, Array]:
+    """The source's rows and columns of each cell's corners, and whether they outline the cell."""
+    first, last = inset, 1 - inset
+    down, across = np.array([[first, last, last, first, 0.5], [first, first, last, last, 0.5]])
+    y, x = source.position(rows + down[:, None], columns + across[:, None], of_areas=True)
+    if period := source.geometry.period:
+        x = x[4] + (x - x[4] + period / 2) % period - period / 2
+    size = np.hypot(np.ptp(y[:4], axis=0), np.ptp(x[:4], axis=0))
+    return y[:4], x[:4], np.hypot(y[:4].mean(0) - y[4], x[:4].mean(0) - x[4]) <= MOST_BEND * size
+
+
+def _area_in_unit_square(y: Array, x: Array) -> Array:
+    """The outline is pressed into the square, where it bends only at the square's lines."""
+    area = np.zeros(y.shape[1])
+    for start in range(4):
+        y0, x0 = y[start], x[start]
+        rise, run = y[(start + 1) % 4] - y0, x[(start + 1) % 4] - x0
+        crossings = [(line - at) / step for at, step in ((y0, rise), (x0, run)) for line in (0, 1)]
+        along = np.sort(np.clip(np.nan_to_num([0 * y0, *crossings, 0 * y0 + 1]), 0, 1), axis=0)
+        ys, xs = np.clip(y0 + along * rise, 0, 1), np.clip(x0 + along * run, 0, 1)
+        area += ((ys[1:] + ys[:-1]) * np.diff(xs, axis=0)).sum(0) / 2
+    return abs(area)
+
 
 _WEIGHT_ERROR = 1e-7
 """Map coordinates in float64 place the edge of a small pixel no better than this."""

@@ -1,25 +1,28 @@
-"""What a NetCDF or Zarr output holds besides its values, by the CF conventions."""
+"""What the NetCDF and Zarr writers share: CF's metadata, and the encoding of chunks."""
 
 from __future__ import annotations
 
 import itertools
+import math
 import re
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 
 from propagate.errors import PropagateError
+from propagate.formats.geotiff.writer import pixel_checksum, tiles_in
 from propagate.formats.variable import Attributes, Contents, Tags, Variable, as_builtin, storable
-from propagate.numerics.arrays import Array
+from propagate.numerics.arrays import Array, indexed
 from propagate.raster.crs import same_crs
 from propagate.raster.dataarray import to_xarray
 from propagate.raster.dates import fields_of, is_dates, show_date
 from propagate.raster.frame import GRID_MAPPING, Frame
 from propagate.raster.grid import Grid
+from propagate.raster.indexing import Shape, Window
 
 _STALE_ON_AN_AXIS = ("actual_range", "climatology")
 _IN_DEGREES = {
@@ -217,3 +220,64 @@ def _variable_attrs(variable: Variable, coordinates: xr.Dataset, stored: xr.Data
 
 def for_json(attrs: Attributes) -> dict[str, Any]:
     return {name: as_builtin(value) for name, value in attrs.items()}
+
+
+class CompressedChunks(NamedTuple):
+    """The payload of a store's writer: the chunks of one part of one variable."""
+
+    variable_number: int
+    data: dict[Shape, bytes]
+    """By their index, which counts chunks along each axis."""
+    checksum: int
+    """Of the first chunk's pixels, for `Arrivals.read_back`."""
+
+
+@dataclass(frozen=True)
+class ChunkEncoder:
+    variable_number: int
+    tile: Shape
+    nodata: float
+    compress: Callable[[Array], bytes]
+
+    def __call__(self, array: Array, window: Window) -> CompressedChunks:
+        first = indexed(array, *map(slice, self.tile))
+        tiles = tiles_in(array, window, self.tile, self.nodata)
+        data = {index: self.compress(tile) for index, tile in tiles}
+        return CompressedChunks(self.variable_number, data, pixel_checksum(first))
+
+
+def encoders_for(
+    variables: Sequence[Variable], compress: Callable[[Array], bytes]
+) -> list[ChunkEncoder]:
+    return [
+        ChunkEncoder(number, one.tile, one.nodata, compress) for number, one in enumerate(variables)
+    ]
+
+
+class Arrivals:
+    """Which chunks of a store have been written."""
+
+    def __init__(self, variables: Sequence[Variable]) -> None:
+        self._variables = variables
+        self._has_come = [np.zeros(one.tile_counts, bool) for one in variables]
+        self._checksums: list[dict[Shape, int]] = [{} for _ in variables]
+
+    def note(self, chunks: CompressedChunks) -> None:
+        for index in chunks.data:
+            self._has_come[chunks.variable_number][index] = True
+        self._checksums[chunks.variable_number][next(iter(chunks.data))] = chunks.checksum
+
+    def require_all(self) -> None:
+        if missing := sum(int(np.count_nonzero(~one)) for one in self._has_come):
+            total = sum(math.prod(one.tile_counts) for one in self._variables)
+            raise OSError(f"{missing} of its {total} chunks never arrived")
+
+    def read_back(self, read: Callable[[str, Window], Array]) -> None:
+        """Check the first, middle and last payload through the library, which wrote none."""
+        for variable, checksums in zip(self._variables, self._checksums, strict=True):
+            known = sorted(checksums)
+            for index in {known[0], known[len(known) // 2], known[-1]}:
+                pairs = zip(index, variable.tile, strict=True)
+                window = tuple(slice(k * step, (k + 1) * step) for k, step in pairs)
+                if pixel_checksum(read(variable.name, window)) != checksums[index]:
+                    raise OSError(f"chunk {index} does not read back as it was written")
