@@ -24,7 +24,7 @@ KINDS = {
     "clouds": Kind("job.inputs.clouds"),
     "polygons": Kind("job.inputs.polygons"),
     "copy": Kind("job.inputs.copy"),
-    "model": Kind("job.inputs.from_node"),  # each model has a revision of its own
+    "model": Kind("job.inputs.call"),  # each model has a revision of its own
     "select": Kind("engine.selection.from_node"),
     "join": Kind("ops.mosaic.joining.from_node"),
     "mask": Kind("ops.mask.from_node"),

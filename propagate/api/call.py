@@ -12,10 +12,9 @@ from propagate.engine.carried import stages_in_graph
 from propagate.engine.plan import Plan
 from propagate.engine.stage import Input, stages_of
 from propagate.errors import PropagateError, warn
-from propagate.formats.arrays import is_labelled
 from propagate.job.names import NO_NAMES, Names
 from propagate.job.planner import make_plan
-from propagate.numerics.arrays import is_lazy
+from propagate.numerics.arrays import is_labelled, is_lazy
 from propagate.ops.declaration import Model, Operand
 from propagate.ops.formula.user import current_recording
 from propagate.ops.opening import Opening

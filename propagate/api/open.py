@@ -12,24 +12,30 @@ import numpy as np
 
 from propagate.api.call import warn_of_what_is_new
 from propagate.api.results import as_dataarray
-from propagate.conventions.spec import FileSpec, file_spec, file_spec_from_keywords, split_keys
+from propagate.conventions.spec import (
+    NO_KEYS,
+    FileSpec,
+    file_spec,
+    file_spec_from_keywords,
+    split_keys,
+)
 from propagate.engine.arrays import decoded, deferred
 from propagate.engine.plan import Plan
 from propagate.engine.stage import Input, Stage, stages_of
 from propagate.engine.stored import Stored
 from propagate.errors import PropagateError, warn
-from propagate.formats.arrays import is_labelled
 from propagate.formats.file_set import FileSet
+from propagate.numerics.arrays import is_labelled
 from propagate.ops.area.cut import Area, within_area
+from propagate.ops.arrays import as_stored, labelled_tree
 from propagate.ops.dates import within_period
 from propagate.ops.formula.keys import with_keys
 from propagate.ops.mask import Mask, mask_name
 from propagate.ops.mosaic.joining import frames_of
-from propagate.ops.opening import Opening
-from propagate.ops.operands import NO_KEYS, as_stored, as_written, labelled_tree
+from propagate.ops.opening import Opening, Resampled
+from propagate.ops.operands import as_written
 from propagate.ops.preparation import as_mask, opened, prepared, resolve
 from propagate.ops.regrid.target_grid import Resolution, find_target, frames_of_like
-from propagate.ops.resampling import Resampled
 from propagate.paths import PathLike, locate
 from propagate.raster.dates import (
     TimeAxis,

@@ -23,10 +23,10 @@ from propagate.engine.plan import Plan
 from propagate.engine.stage import Stage
 from propagate.engine.task import ChunkTask
 from propagate.errors import PropagateError, warn
-from propagate.formats.arrays import is_labelled, labels_of
+from propagate.formats.arrays import labels_of
 from propagate.job.planner import make_plan
 from propagate.meaning import Label
-from propagate.numerics.arrays import Array
+from propagate.numerics.arrays import Array, is_labelled
 from propagate.ops.declaration import Model, Operand
 from propagate.ops.operands import as_written
 from propagate_kernels.device import is_on_gpu

@@ -11,11 +11,10 @@ from propagate.engine.carried import mark_result
 from propagate.engine.plan import Plan
 from propagate.engine.stage import Input, Stage, rewritten
 from propagate.engine.stored import Stored
-from propagate.formats.arrays import is_labelled
-from propagate.numerics.arrays import Array, is_lazy, on_host
+from propagate.numerics.arrays import Array, is_labelled, is_lazy, on_host
+from propagate.ops.arrays import labelled_tree
 from propagate.ops.declaration import Operand
 from propagate.ops.opening import Opening
-from propagate.ops.operands import labelled_tree
 from propagate.ops.preparation import resolve
 
 if TYPE_CHECKING:

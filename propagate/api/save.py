@@ -17,8 +17,8 @@ from propagate.engine.plan import Plan
 from propagate.engine.stage import Stage
 from propagate.errors import PropagateError, warn
 from propagate.executors.threads import Execution
-from propagate.formats.arrays import is_dataset, is_labelled
 from propagate.formats.variable import still_valid
+from propagate.numerics.arrays import is_dataset, is_labelled
 from propagate.ops.declaration import Operand
 from propagate.parameters import VerifyMode
 from propagate.paths import PathLike

@@ -8,7 +8,7 @@ from propagate.api.call import plan_call
 from propagate.api.results import model_result
 from propagate.engine.plan import Plan
 from propagate.errors import PropagateError
-from propagate.formats.arrays import is_dataset
+from propagate.numerics.arrays import is_dataset
 from propagate.ops.declaration import Operand, model_of
 from propagate.report import DatasetReport
 from propagate.storage.settings import StorageOptions, using_storage_options

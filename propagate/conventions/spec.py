@@ -378,3 +378,6 @@ def _parse_quantity(text: str) -> Constant | None:
         return None
     require_no_arithmetic(units.strip(), text)
     return Constant(float(number), units.strip() or None)
+
+
+NO_KEYS = FileSpec("")

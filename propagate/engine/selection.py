@@ -12,10 +12,9 @@ import numpy as np
 from propagate.engine.positions import Along, Placement, Spots
 from propagate.engine.reference import Evaluated, Form, Reference
 from propagate.engine.stage import Builder, Operands, RecipeWriter, Stage
-from propagate.formats.arrays import unnamed_frame
 from propagate.node import Node
 from propagate.numerics.arrays import Array, DType
-from propagate.raster.frame import Frame
+from propagate.raster.frame import Frame, unnamed_frame
 from propagate.raster.indexing import Picks, Shape, as_slice, ceil_div, pick
 
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
 from propagate.conventions.spec import Constant
 from propagate.engine.positions import CaseKey, Placement, Spots
@@ -21,7 +21,6 @@ from propagate.engine.reference import Evaluated, Form, Reference
 from propagate.errors import PropagateError
 from propagate.formats.field import Field, Origin
 from propagate.formats.identity import Identity
-from propagate.formats.polygons import Polygons
 from propagate.meaning import Label
 from propagate.node import Json, Node
 from propagate.numerics.arrays import Array, DType, is_lazy
@@ -29,6 +28,9 @@ from propagate.numerics.encoding import Block
 from propagate.numerics.functions import Condition, logical_or
 from propagate.raster.frame import Frame
 from propagate.raster.indexing import Region, Shape
+
+if TYPE_CHECKING:
+    from propagate.formats.polygons import Polygons
 
 Operands = Mapping[tuple[str, Form], Evaluated]
 """A stage's fused inputs in the kernel's graph, by their names and forms."""
@@ -54,6 +56,13 @@ class Stage(ABC):
     natural_frame: Frame | None = None
     """The frame that its inputs would give it, if the user has since changed its coordinates."""
     warnings: tuple[str, ...] = ()
+    origins: tuple[Origin, ...] = ()
+    """If it joins many files: where they came from, and then those that mask them one by one."""
+
+    @property
+    def has_overlaps(self) -> bool:
+        """Whether it joins rasters that share a pixel on one date."""
+        return False
 
     @property
     def inputs(self) -> Mapping[str, Stage]:

@@ -5,9 +5,8 @@ from __future__ import annotations
 import operator
 import os
 import pickle
-import sys
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, TypeGuard
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -27,8 +26,7 @@ from propagate.formats.field import Field
 from propagate.formats.signatures import is_local_store
 from propagate.meaning import RECIPE_TAG, Meaning
 from propagate.numerics.arrays import Array
-from propagate.raster.frame import Frame
-from propagate.raster.indexing import Shape
+from propagate.raster.frame import Frame, unnamed_frame
 from propagate.units import ratio
 
 if TYPE_CHECKING:
@@ -36,19 +34,6 @@ if TYPE_CHECKING:
 
 
 _MOST_LABELS = 2**15
-
-
-def is_labelled(value: object) -> TypeGuard[xr.DataArray]:
-    """Whether this is a DataArray, found without importing xarray."""
-    return "xarray" in sys.modules and isinstance(value, sys.modules["xarray"].DataArray)
-
-
-def is_dataset(value: object) -> TypeGuard[xr.Dataset]:
-    return "xarray" in sys.modules and isinstance(value, sys.modules["xarray"].Dataset)
-
-
-def unnamed_frame(shape: Shape) -> Frame:
-    return Frame({f"axis_{axis}": size for axis, size in enumerate(shape)})
 
 
 def from_bare(array: Array, name: str, units: str | None) -> Field:

@@ -14,7 +14,7 @@ from propagate.meaning import Label
 from propagate.numerics.encoding import CODES, Packing, Range
 from propagate.parameters import DTYPES, STORES, format_of
 from propagate.paths import PathLike, display_name, is_address, is_local, locate
-from propagate.storage import lookup, swap
+from propagate.storage import lookup
 from propagate.storage.service import Taken
 
 CreationOptions = Mapping[str, object] | Iterable[str]
@@ -91,7 +91,7 @@ class Target:
 
     def require_replaceable(self) -> None:
         """Raise unless the path is free, or holds a file or a store that may be overwritten."""
-        if is_address(self.path) and swap.has_journal(self.path):
+        if self._is_amid_a_swap():
             return  # what is there is known only once that swap is settled, before the next
         if self._is_folder():
             if not (self.format == "Zarr" and is_zarr(self.path)):
@@ -117,9 +117,14 @@ class Target:
     @property
     def exists(self) -> bool:
         """Not while a swap is unsettled, when it may be half written."""
-        return lookup.exists(self.path) and not (
-            is_address(self.path) and swap.has_journal(self.path)
-        )
+        return lookup.exists(self.path) and not self._is_amid_a_swap()
+
+    def _is_amid_a_swap(self) -> bool:
+        if not is_address(self.path):
+            return False
+        from propagate.storage import swap
+
+        return swap.has_journal(self.path)
 
 
 def output_path(path: PathLike, base: str = "") -> str:

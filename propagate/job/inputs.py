@@ -79,7 +79,7 @@ _LATER_OPTIONS = {"air_mass"}
 """A recipe without one of these was made with its default."""
 
 
-def from_node(node: Node, builder: Builder, name: str) -> Stage:
+def call(node: Node, builder: Builder, name: str) -> Stage:
     inputs = {key: builder.build(source, key) for key, source in node.inputs.items()}
     kind, options = node.settings["model"], node.settings["options"]
     if kind == "gradient":

@@ -10,8 +10,6 @@ from propagate.conventions.spec import split_keys
 from propagate.errors import PropagateError
 from propagate.models.catalog import command_named
 from propagate.ops.declaration import Model
-from propagate.ops.formula.expression import names_used
-from propagate.ops.formula.user import calc_model
 from propagate.paths import locate
 
 
@@ -84,6 +82,9 @@ def find_call(
         return command_named(name), dict(arguments), names
     if not isinstance(formula, str):
         raise PropagateError('calc needs a formula, such as "exp(-2*b*lai)".')
+    from propagate.ops.formula.expression import names_used
+    from propagate.ops.formula.user import calc_model
+
     known = [*arguments, *names.defined]
     used = names_used(formula, known)
     texts = [one.formula for value in (*arguments.values(), *masks) if (one := as_formula(value))]

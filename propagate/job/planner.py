@@ -4,27 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
+from propagate.conventions.spec import NO_KEYS
 from propagate.engine.plan import Plan
 from propagate.engine.stage import MAX_DEPTH, Input, Stage, stages_of
 from propagate.errors import GridError, PropagateError, unknown
 from propagate.job.names import NO_NAMES, Names
 from propagate.job.scope import Scope
-from propagate.ops.area.cut import Area, within_area
 from propagate.ops.dates import on_dates_of
 from propagate.ops.declaration import Model
 from propagate.ops.formula.apply import apply_model
 from propagate.ops.formula.stage import FormulaStage
 from propagate.ops.mask import mask_name, masked
-from propagate.ops.opening import Opening
-from propagate.ops.operands import NO_KEYS
-from propagate.ops.reduce.stage import Reduction, reduced
-from propagate.ops.resampling import TargetGrid
-from propagate.ops.sensitivity.stages import sigma_name, uncertainty_of
-from propagate.ops.sensitivity.varied import name_of
+from propagate.ops.opening import Opening, TargetGrid
 from propagate.parameters import BACKENDS
 from propagate.raster.dates import time_axis
+
+if TYPE_CHECKING:
+    from propagate.ops.area.cut import Area
+    from propagate.ops.reduce.stage import Reduction
 
 
 class Extras(NamedTuple):
@@ -95,6 +94,9 @@ def _plan(
 
 def _uncertainty(result: Stage, sigmas: Mapping[str, object], scope: Scope, names: Names) -> Stage:
     """The result's standard deviation. A sigma may be for an operand, or for one of the `names`."""
+    from propagate.ops.sensitivity.stages import uncertainty_of
+    from propagate.ops.sensitivity.varied import name_of
+
     given = resolve_sigmas(sigmas, scope)
     # A name that only stands for an operand, as in `path = "=height"`, is that operand.
     typed_as: dict[str, str] = {}
@@ -110,11 +112,19 @@ def _uncertainty(result: Stage, sigmas: Mapping[str, object], scope: Scope, name
 def _finished(result: Stage, extras: Extras, opening: Opening) -> Stage:
     """The result cut to the area, and then reduced."""
     if extras.area is not None:
+        from propagate.ops.area.cut import within_area
+
         result = within_area(result, extras.area, is_cut_already=opening.like is not None)
-    return result if extras.reduction is None else reduced(result, extras.reduction)
+    if extras.reduction is not None:
+        from propagate.ops.reduce.stage import reduced
+
+        result = reduced(result, extras.reduction)
+    return result
 
 
 def resolve_sigmas(sigmas: Mapping[str, object], scope: Scope) -> dict[str, Input]:
+    from propagate.ops.sensitivity.stages import sigma_name
+
     if not isinstance(sigmas, Mapping):
         raise PropagateError(
             f'give the sigmas by operand, as in {{"path": "2 m"}}, not {sigmas!r}.'

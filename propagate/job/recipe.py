@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,17 +17,17 @@ from propagate.engine.stored import Stored
 from propagate.errors import PropagateError
 from propagate.formats.field import Field, Origin
 from propagate.formats.identity import IdentityRecord, what_changed
-from propagate.formats.polygons import Polygons
-from propagate.job.migrations import from_format_1, from_format_2
 from propagate.node import MAX_DEPTH, Json, Node
 from propagate.numerics.arrays import Array, is_lazy, on_host
 from propagate.numerics.encoding import decode
-from propagate.ops.operands import bare_stage
 from propagate.paths import is_local, relative_path
 from propagate.raster.frame import Coordinate, Frame, changed_labels
 from propagate.raster.grid import Grid
 from propagate.redaction import redact
 from propagate.version import __version__
+
+if TYPE_CHECKING:
+    from propagate.formats.polygons import Polygons
 
 MOST_VALUES = 1024
 """The largest array that a recipe keeps. A coordinate may have four times as many labels."""
@@ -103,6 +103,8 @@ def small_array_record(stage: Stage, field: Field) -> Json:
 
 
 def small_array_from(record: Mapping[str, Any]) -> Stored:
+    from propagate.ops.arrays import bare_stage
+
     stage = bare_stage(array_from(record["kept"]))
     if record["dims"] is None:
         return replace(stage, is_list=record["is_list"])
@@ -247,10 +249,15 @@ def parse_recipe(text: str | None, name: str) -> Recipe:
                 f"reads up to {FORMAT}. Upgrade propagate."
             )
         if stored_format == 1:
+            from propagate.job.migrations import from_format_1
+
             recipe = from_format_1(recipe)
         elif count_keys(recipe) != recipe["key_count"]:
             raise damaged(name)
-        recipe = from_format_2(recipe) if stored_format < FORMAT else recipe
+        if stored_format < FORMAT:
+            from propagate.job.migrations import from_format_2
+
+            recipe = from_format_2(recipe)
         Node.from_json(recipe["nodes"])
         if not {"propagate", "backend", "output"} <= recipe.keys():
             raise damaged(name)

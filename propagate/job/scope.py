@@ -8,20 +8,16 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 
-from propagate.conventions.spec import Constant, FileSpec, file_spec
+from propagate.conventions.spec import NO_KEYS, Constant, FileSpec, file_spec
 from propagate.engine.stage import MAX_DEPTH, Input, Stage
 from propagate.errors import GridError, PropagateError, unknown
 from propagate.formats.file_set import FileSet, narrowed, open_file_set
 from propagate.job.names import Names, as_formula, find_call
 from propagate.ops.dates import within_period
 from propagate.ops.formula.apply import apply_model
-from propagate.ops.formula.expression import names_used
-from propagate.ops.formula.keys import with_keys
-from propagate.ops.formula.user import calc_model, require_numbers_in_unit
 from propagate.ops.mask import Mask, are_bands_of_one_set, by_other_band, mask_name
-from propagate.ops.mosaic.joining import files_overlap
 from propagate.ops.opening import Opening
-from propagate.ops.operands import NO_KEYS, as_written, stated
+from propagate.ops.operands import as_written, stated
 from propagate.ops.preparation import as_mask, dates_of, opened, prepared, resolve
 from propagate.raster.dates import TimeAxis, time_axis
 from propagate.units import ratio
@@ -105,6 +101,8 @@ class Scope:
 
     def _masks_by_other_bands(self, spec: FileSpec, name: str, files: FileSet) -> list[Mask]:
         """Where files overlap, a pixel comes from the first that has all of its operands."""
+        from propagate.ops.mosaic.joining import files_overlap
+
         base, masks = self._opening.base, []
         others = {
             other: as_written(value, base)
@@ -192,8 +190,11 @@ class Scope:
         return getattr(as_written(value, self._opening.base), "match", None) is None
 
     def _formula(self, formula: str, keys: FileSpec, asker: str | None) -> Input:
-        known = self._known()
-        used = names_used(formula, known)
+        from propagate.ops.formula.expression import names_used
+        from propagate.ops.formula.keys import with_keys
+        from propagate.ops.formula.user import calc_model, require_numbers_in_unit
+
+        used = names_used(formula, self._known())
         inputs = {name: self.named(name, asker) for name in used}
         if used == [formula]:
             found = inputs[formula]

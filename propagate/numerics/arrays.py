@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 
 import numpy as np
 import numpy.typing as npt
+
+if TYPE_CHECKING:
+    import xarray as xr
 
 Array: TypeAlias = npt.NDArray[Any]
 """A NumPy array, or a CuPy or Dask array, which are used only as far as they are like one."""
@@ -54,3 +58,12 @@ def polynomial(coefficients: Any, x: Any) -> Any:
     for coefficient in coefficients[-2::-1]:
         total = total * x + coefficient
     return total
+
+
+def is_labelled(value: object) -> TypeGuard[xr.DataArray]:
+    """Whether this is a DataArray, found without importing xarray."""
+    return "xarray" in sys.modules and isinstance(value, sys.modules["xarray"].DataArray)
+
+
+def is_dataset(value: object) -> TypeGuard[xr.Dataset]:
+    return "xarray" in sys.modules and isinstance(value, sys.modules["xarray"].Dataset)

@@ -21,6 +21,7 @@ from propagate.units import Stated
 if TYPE_CHECKING:
     from propagate.engine.stage import Input, Stage
     from propagate.numerics.layers import Layers
+    from propagate.numerics.tape import Tape
     from propagate.ops.opening import Opening
 
 
@@ -235,3 +236,10 @@ class InnerCall(NamedTuple):
     name: str
     model: Model
     arguments: Mapping[str, object]
+
+
+class InnerOperand(NamedTuple):
+    """What a user's function has computed, and passes to a model."""
+
+    tape: Tape
+    units: str | None

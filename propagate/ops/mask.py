@@ -34,8 +34,7 @@ from propagate.numerics.arrays import DType
 from propagate.numerics.functions import equal, isnan, logical_and, logical_not, logical_or, where
 from propagate.ops.dates import on_dates_of
 from propagate.ops.formula.dimensions import lay_out
-from propagate.ops.mosaic.stage import Mosaic
-from propagate.ops.resampling import Resampling, TargetGrid
+from propagate.ops.opening import Resampling, TargetGrid
 from propagate.raster.dates import Fields, date_keys
 from propagate.raster.grid import covers_the_same
 from propagate.raster.indexing import Shape
@@ -199,15 +198,15 @@ def masked(
     )
 
 
-def _overlapping_mosaics(stage: Stage) -> dict[str, Mosaic]:
+def _overlapping_mosaics(stage: Stage) -> dict[str, Stage]:
     """The mosaics with overlapping files that a stage's values come from, leaving out its masks."""
-    found: dict[str, Mosaic] = {}
+    found: dict[str, Stage] = {}
     waiting, seen = [stage], set()
     while waiting:
         if (one := waiting.pop()).key in seen:
             continue
         seen.add(one.key)
-        if isinstance(one, Mosaic) and one.has_overlaps:
+        if one.has_overlaps:
             found[one.key] = one
         waiting += [one.source] if isinstance(one, Masked) else one.inputs.values()
     return found
@@ -220,7 +219,7 @@ def bands_joined_apart(operands: Mapping[str, Input]) -> list[str]:
         for name, operand in operands.items()
         if isinstance(operand, Stage) and len(operands) > 1
         for _, mosaic in stages_of([operand], computed_only=True)
-        if isinstance(mosaic, Mosaic) and mosaic.origins
+        if mosaic.origins
     ]
     for (first, mine), (second, theirs) in itertools.combinations(mosaics, 2):
         origins = mine.origins[0], theirs.origins[0]
@@ -228,7 +227,7 @@ def bands_joined_apart(operands: Mapping[str, Input]) -> list[str]:
             continue
         paths = [{member.path for member in origin.identity.members} for origin in origins]
         are_together = all(
-            any(key.startswith("gaps of") for key in m.masks) for m in (mine, theirs)
+            any(key.startswith("gaps of") for key in m.operands) for m in (mine, theirs)
         )
         if paths[0] & paths[1] and not are_together and _overlapping_mosaics(mine):
             return [

@@ -1,12 +1,94 @@
-"""How the operands of one call are opened."""
+"""How a call's operands are opened: their grid and method, and what resampled stages have."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
 
-from propagate.engine.stage import Stage, is_too_large
-from propagate.errors import PropagateError
-from propagate.ops.resampling import Resampling, TargetGrid
+from propagate.engine.stage import Input, RecipeWriter, Stage, is_too_large
+from propagate.errors import PropagateError, unknown
+from propagate.node import Json, Node
+from propagate.raster.frame import Coordinate
+from propagate.raster.grid import Grid
+
+INTERPOLATING = ("bilinear", "cubic", "cubic_spline", "lanczos")
+CHOOSING = ("nearest", "mode", "min", "max", "med", "q1", "q3")
+"""These give one of the source's own values."""
+METHODS = ("nearest", *INTERPOLATING, "average", *CHOOSING[1:], "sum", "rms")
+ON_THE_LATTICE = "on the target's lattice"
+"""What a report says of a source that needed no resampling."""
+
+
+def require_method(resampling: str) -> None:
+    if resampling == "mean":  # whose nearest spelling is `min`
+        raise PropagateError("unknown resampling 'mean'. GDAL calls it 'average'.")
+    if resampling not in METHODS:
+        raise unknown("resampling", resampling, METHODS)
+
+
+class TargetGrid(NamedTuple):
+    grid: Grid
+    dims: tuple[str, ...] = ("y", "x")
+    """The names of its rows and columns."""
+    coords: Mapping[str, Coordinate] = {}
+    """Its own labels for those, to the last digit, since xarray aligns arrays by them."""
+
+
+class Resampling(NamedTuple):
+    """The grid and the method that the user asked for."""
+
+    target: TargetGrid
+    method: str = "nearest"
+    remark: str = ""
+
+    def to_json(self) -> Json:
+        grid, dims, _ = self.target
+        return {"like": grid.to_dict(), "dims": dims, "resampling": self.method}
+
+    @classmethod
+    def from_json(cls, entry: Mapping[str, Any]) -> Resampling:
+        target = TargetGrid(Grid.from_dict(entry["like"]), tuple(entry["dims"]))
+        return cls(target, entry["resampling"])
+
+    def describe(self) -> str:
+        return f"resampled ({self.method}){self.remark}"
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Resampled(Stage):
+    """Its dimensions are the source's other ones, the stack, and then the rows and columns."""
+
+    source: Stage
+    resampling: Resampling
+    factors: tuple[float, float]
+    """The source's rows and columns to one pixel of the target, typically."""
+
+    @property
+    def only_moves(self) -> bool:
+        """Whether both grids are on one lattice, so that the method does not matter."""
+        return False
+
+    @property
+    def blends(self) -> bool:
+        """Whether it makes new values out of several."""
+        return not (self.only_moves or self.resampling.method in CHOOSING)
+
+    @property
+    def operands(self) -> Mapping[str, Input]:
+        return {"": self.source}
+
+    def node(self, recipe: RecipeWriter) -> Node:
+        return Node("regrid", self.resampling.to_json(), {"values": recipe.node(self.source)})
+
+    def map_inputs(self, change: Callable[[Stage], Stage]) -> Self:
+        return replace(self, source=change(self.source))
+
+    @property
+    def has_lost_its_integers(self) -> bool:
+        """Whether it has made new values of stored integers."""
+        is_lost = self.integer_dtype is None and self.source.integer_dtype is not None
+        return is_lost and self.resampling.method not in CHOOSING
 
 
 @dataclass(frozen=True)
@@ -31,14 +113,6 @@ class Opening:
                 "or a formula that has a method of its own, operands stay on their own grid."
             )
         return self.like and Resampling(self.like, own_method or self.resampling)
-
-    def on_target(self, stage: Stage, own_method: str | None = None) -> Stage:
-        """The stage on the grid `like`, if there is one."""
-        if (asked := self.resampling_for(own_method)) is None:
-            return stage
-        from propagate.ops.regrid.regridding import regridded  # it would slow every other start
-
-        return regridded(stage, asked, self.backend, is_own_method=own_method is not None)
 
     def can_fuse(self, stage: Stage) -> bool:
         """Whether an earlier result's stages may join this call's kernel.

@@ -17,9 +17,7 @@ from propagate.errors import PropagateError
 from propagate.formats.file_set import FileSet, open_file, open_file_set
 from propagate.ops.dates import matched, within_period
 from propagate.ops.declaration import Operand
-from propagate.ops.formula.keys import filled
 from propagate.ops.mask import Mask, masked_where_it_lies
-from propagate.ops.mosaic.joining import joined
 from propagate.ops.opening import Opening
 from propagate.ops.operands import as_input, as_written
 from propagate.raster.dates import TimeAxis, time_axis
@@ -58,15 +56,21 @@ def prepared(
     dates: Dates = lambda: None,
 ) -> Stage:
     """An opened operand: masked, joined, resampled, matched and filled, as far as is asked."""
+    is_own_method = keys.resampling is not None
+    asked = opening.resampling_for(keys.resampling)
+    if isinstance(source, FileSet) or masks:
+        from propagate.ops.mosaic.joining import joined
     if isinstance(source, FileSet):
-        asked = opening.resampling_for(keys.resampling)
-        stage = joined(source, masks, asked, opening.backend, keys.resampling is not None)
+        stage = joined(source, masks, asked, opening.backend, is_own_method)
     else:
         stage = source
         for mask in masks:
-            own = mask.source if isinstance(mask.source, Stage) else joined(mask.source)
-            stage = masked_where_it_lies(stage, mask, own)
-        stage = opening.on_target(stage, keys.resampling)
+            condition = mask.source if isinstance(mask.source, Stage) else joined(mask.source)
+            stage = masked_where_it_lies(stage, mask, condition)
+        if asked is not None:
+            from propagate.ops.regrid.regridding import regridded
+
+            stage = regridded(stage, asked, opening.backend, is_own_method=is_own_method)
     if keys.match is not None:
         if (wanted := dates()) is None:
             raise PropagateError(
@@ -74,7 +78,11 @@ def prepared(
                 "`times`. For the date in a file's name, write {date:FORMAT} in its place."
             )
         stage = matched(stage, wanted, keys.match, keys.max_gap, keys.name)
-    return stage if keys.fill is None else filled(stage, keys.fill, opening)
+    if keys.fill is not None:
+        from propagate.ops.formula.keys import filled
+
+        stage = filled(stage, keys.fill, opening)
+    return stage
 
 
 def as_mask(name: str, source: Stage | FileSet, keys: FileSpec) -> Mask:

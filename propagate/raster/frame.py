@@ -11,6 +11,7 @@ import numpy as np
 
 from propagate.numerics.arrays import Array
 from propagate.raster.grid import Grid
+from propagate.raster.indexing import Shape
 
 DESCRIPTION = "description"
 """The coordinate that holds the bands' descriptions."""
@@ -194,3 +195,7 @@ def changed_labels(before: Frame, after: Frame) -> dict[str, Coordinate | None]:
 
 def _sizes(coord: Coordinate) -> dict[str, int]:
     return dict(zip(coord.dims, coord.values.shape, strict=True))
+
+
+def unnamed_frame(shape: Shape) -> Frame:
+    return Frame({f"axis_{axis}": size for axis, size in enumerate(shape)})

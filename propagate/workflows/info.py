@@ -26,11 +26,10 @@ from propagate.job.tags import VERIFICATION_TAG, read_tags
 from propagate.meaning import RECIPE_TAG
 from propagate.node import Node
 from propagate.ops.mosaic.joining import frames_of
-from propagate.ops.opening import Opening
+from propagate.ops.opening import Opening, require_method
 from propagate.ops.operands import parse_operand
 from propagate.ops.preparation import opened, prepared
 from propagate.ops.regrid.target_grid import target_around
-from propagate.ops.resampling import require_method
 from propagate.raster.frame import Frame, label_text
 from propagate.raster.pairing import is_placed, map_dims
 from propagate.report import Report, Verification

@@ -7,15 +7,15 @@ import time
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from propagate.errors import PropagateError
-from propagate.formats import quicklook
 from propagate.formats.identity import Identity
 from propagate.formats.target import Target, output_path
 from propagate.parameters import STORES
 from propagate.paths import PathLike, display_name, files_under, is_address, real_path, split_folder
 from propagate.report import DatasetReport, Report
-from propagate.storage import lookup, swap
+from propagate.storage import lookup
 from propagate.storage.disk import require_writable, writing
 from propagate.storage.draft import Draft, drafted, has_leftovers, has_store_aside, stale_sidecars
 from propagate.storage.lease import Busy
@@ -29,6 +29,9 @@ from propagate.storage.side_files import (
 )
 from propagate.storage.waiting import holding_signals, pause
 from propagate.workflows.options import RunOptions
+
+if TYPE_CHECKING:
+    from propagate.storage import swap
 
 
 @dataclass(frozen=True)
@@ -93,7 +96,9 @@ class Places:
             return not makes_folders or is_address(path) or os.path.exists(os.path.dirname(path))
 
         if self.quicklook:
-            quicklook.require_drawable(self.quicklook)
+            from propagate.formats.quicklook import require_drawable
+
+            require_drawable(self.quicklook)
         for target in self.targets:
             target.require_replaceable()
             if has_folder(target.path):
@@ -107,7 +112,11 @@ class Places:
 
     def draw_picture(self, draft: str, variable: str | None = None) -> bytes:
         """The quicklook, if one is wanted, of a finished draft. The output may be remote."""
-        return quicklook.draw(draft, variable) if self.quicklook else b""
+        if not self.quicklook:
+            return b""
+        from propagate.formats.quicklook import draw
+
+        return draw(draft, variable)
 
     def write_picture(self, picture: bytes) -> None:
         if self.quicklook:
@@ -144,13 +153,16 @@ def publish_together(outputs: Sequence[Finished]) -> None:
         ((draft, target),) = remote
         service_for(target.path).write(target.path, draft.path, target.overwrite, lambda: None)
         return
-    addresses = [target.path for _, target in remote]
-    with ExitStack() as aside:
-        for draft, target in local if remote else ():
-            with writing(target.name):
-                aside.enter_context(draft.old_one_withdrawn(also_after_a_kill=True))
-        with swap.swapping(addresses, lambda: [_upload_of(*one) for one in remote], not local):
-            aside.close()
+    if remote:
+        addresses = [target.path for _, target in remote]
+        with ExitStack() as aside:
+            for draft, target in local:
+                with writing(target.name):
+                    aside.enter_context(draft.old_one_withdrawn(also_after_a_kill=True))
+            from propagate.storage import swap
+
+            with swap.swapping(addresses, lambda: [_upload_of(*one) for one in remote], not local):
+                aside.close()
     if local:
         _rename_together(local)
 
@@ -189,6 +201,8 @@ def _upload_of(draft: Draft, target: Target) -> swap.Upload:
             raise Taken.of(others[0])
         old = [*stale, *others]
     old_names = [one.removeprefix(folder).lstrip("/") for one in old]
+    from propagate.storage import swap
+
     return swap.Upload(target.path, files, old_names, target.overwrite)
 
 
@@ -197,7 +211,10 @@ def recover(destinations: Sequence[str]) -> None:
     for path in filter(has_store_aside, destinations):
         with drafted(path):  # which puts it back
             pass
-    swap.settle([path for path in destinations if is_address(path) and swap.has_leftovers(path)])
+    if addresses := list(filter(is_address, destinations)):
+        from propagate.storage import swap
+
+        swap.settle(list(filter(swap.has_leftovers, addresses)))
 
 
 def clear_leftovers(destinations: Sequence[str]) -> None:

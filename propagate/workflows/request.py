@@ -6,22 +6,17 @@ import contextlib
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from propagate.conventions.spec import FileSpec, split_keys
 from propagate.errors import PropagateError
 from propagate.formats.file_set import paths_of
 from propagate.formats.identity import Identity
-from propagate.formats.polygons import path_and_layer
 from propagate.formats.variable import asked_for
 from propagate.job.names import Names, Step, as_formula, find_call
 from propagate.job.planner import Extras, make_plan
-from propagate.ops.area.cut import Area, parse_bounds
-from propagate.ops.opening import Opening
+from propagate.ops.opening import Opening, TargetGrid, require_method
 from propagate.ops.operands import parse_operand
-from propagate.ops.reduce.stage import Reduction
-from propagate.ops.regrid.target_grid import find_target, frames_in, frames_of_like
-from propagate.ops.resampling import TargetGrid, require_method
 from propagate.paths import locate, real_path
 from propagate.patterns import is_pattern
 from propagate.raster.frame import Frame
@@ -29,6 +24,10 @@ from propagate.workflows.declarations import argument_kinds
 from propagate.workflows.options import RunOptions
 from propagate.workflows.places import Places
 from propagate.workflows.save import Save, prepare_save
+
+if TYPE_CHECKING:
+    from propagate.ops.area.cut import Area
+    from propagate.ops.reduce.stage import Reduction
 
 __all__ = ["Request", "Step", "input_paths"]
 
@@ -73,6 +72,8 @@ class Request:
         if self._reduction is not None:
             self._reduction.require_valid()
         if self.options.bounds is not None:
+            from propagate.ops.area.cut import parse_bounds
+
             parse_bounds(self.options.bounds)
         self._require_units_only_of_calc()
         asked_for(self.options.attributes)
@@ -93,7 +94,11 @@ class Request:
                 "a cloud is gridded in its own CRS. To say what that is, use `cloud_crs`; for "
                 "another, resample the result."
             )
-        area = Area.of(options.bounds, options.bounds_crs, options.aoi, self.base)
+        area = None
+        if any(one is not None for one in (options.bounds, options.bounds_crs, options.aoi)):
+            from propagate.ops.area.cut import Area
+
+            area = Area.of(options.bounds, options.bounds_crs, options.aoi, self.base)
         target, also_read = self._target_grid(area)
         opening = Opening(
             self.base, target, options.resampling or "nearest", narrows_patterns=narrows_patterns
@@ -110,10 +115,11 @@ class Request:
     def _target_grid(self, area: Area | None) -> tuple[TargetGrid | None, list[Identity]]:
         """The grid that the options ask for, if any, and the `like` files that were read for it."""
         options = self.options
-        like = None
-        also_read: list[Identity] = []
-        if options.like:
-            like, also_read = frames_of_like(options.like, self.base)
+        if not options.has_target_grid:
+            return None, []
+        from propagate.ops.regrid.target_grid import find_target, frames_in, frames_of_like
+
+        like, also_read = frames_of_like(options.like, self.base) if options.like else (None, [])
 
         def operands() -> list[tuple[str, list[Frame]]]:
             return [frames_in(spec)[0] for spec in self._file_specs(with_masks=False)]
@@ -152,6 +158,8 @@ class Request:
         options = self.options
         if options.reduce is None:
             return None
+        from propagate.ops.reduce.stage import Reduction
+
         min_count = 1 if options.min_count is None else options.min_count
         return Reduction(options.reduce, options.over, options.by, min_count)
 
@@ -198,6 +206,8 @@ def input_paths(requests: Iterable[Request]) -> list[str]:
     for request in requests:
         specs |= {(spec.path, *spec.other_paths): spec for spec in request.input_specs()}
         if request.options.aoi:
+            from propagate.formats.polygons import path_and_layer
+
             paths.append(path_and_layer(request.options.aoi, request.base)[0])
     for spec in specs.values():
         with contextlib.suppress(PropagateError):  # the run itself will say so

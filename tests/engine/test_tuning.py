@@ -16,13 +16,11 @@ from hypothesis import strategies as st
 
 import propagate
 from propagate.engine import tuned, tuning
-from propagate.engine import tuning as oracle
 from propagate.engine.program import Program
 from propagate.engine.reference import Reference
 from propagate.job.planner import make_plan
 from propagate.models.catalog import MODELS
 from propagate.workflows import tune
-from propagate.workflows import tune as usual_jobs
 from propagate_kernels import sweep
 from propagate_kernels.calls import Call, Graph, KernelCache
 from propagate_kernels.cpu import compiler, launch
@@ -195,7 +193,7 @@ def test_a_pixel_outside_the_windows_that_none_writes_is_noticed(job, monkeypatc
         outs[0][10, 7] = before
         return counts
 
-    monkeypatch.setattr(oracle, "WINDOW_PIXELS", 203)
+    monkeypatch.setattr(tuning, "WINDOW_PIXELS", 203)
     monkeypatch.setattr(launch.CpuDevice, "launch", skipping)
     assert "its bits" in command("tune job.toml", 3)
 
@@ -222,7 +220,7 @@ def test_the_oracles_memory_does_not_grow_with_the_operands():
         result = propagate.transmittance(**operands)
         tracemalloc.start()
         try:
-            assert oracle.Oracle(found)([result]) is None
+            assert tuning.Oracle(found)([result]) is None
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
@@ -272,16 +270,16 @@ def test_every_kernel_of_a_job_is_tuned_and_used(options, shapes_emitted, monkey
 
 
 def test_the_built_in_sweep_tunes_what_real_files_use(shapes_emitted, monkeypatch):
-    monkeypatch.setattr(usual_jobs, "SHAPE", (16, 200))
+    monkeypatch.setattr(tune, "SHAPE", (16, 200))
     monkeypatch.setattr(launch, "CANDIDATES", (FAST, LaunchShape(*default())))
     said = command("tune")
-    assert said.count("seated") == len(tuned.seats()) == len(usual_jobs._JOBS)
+    assert said.count("seated") == len(tuned.seats()) == len(tune._JOBS)
     packed_scene()
     assert shape_of_a_run(shapes_emitted, monkeypatch) == FAST
 
 
 def test_a_sweep_stops_when_its_time_is_up_and_says_what_it_left(clock, monkeypatch):
-    monkeypatch.setattr(usual_jobs, "SHAPE", (16, 200))
+    monkeypatch.setattr(tune, "SHAPE", (16, 200))
     clock.costs[FAST] = 2000
     assert command("tune").count("for lack of time") >= 8
 

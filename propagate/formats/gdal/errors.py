@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from propagate.errors import PropagateError
-from propagate.formats.gdal import grib
 from propagate.formats.gdal.remote import with_real_names
 from propagate.formats.signatures import advice_on_format
 from propagate.storage.libgdal import GDAL_ERRORS, gdal_reason
@@ -24,6 +23,8 @@ def reading(path: str, name: str) -> Iterator[None]:
         if query := path.partition("?")[2]:
             reason = reason.replace(f"?{query}", "")
         if "is a grib file" in reason:
+            from propagate.formats.gdal import grib
+
             grib.definitions_in(Snapshot().file(path), name)  # which may name the cause
         if "not recognized as" in reason and (advice := advice_on_format(path)):
             raise PropagateError(f"cannot read {name}: {advice}") from None

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import rasterio
@@ -25,7 +25,6 @@ from propagate.conventions.screening import Screen
 from propagate.conventions.spec import FileSpec
 from propagate.errors import PropagateError
 from propagate.formats.field import Field, Origin
-from propagate.formats.gdal import grib
 from propagate.formats.gdal.bands import (
     grib_bands,
     grib_dates,
@@ -37,8 +36,6 @@ from propagate.formats.gdal.errors import reading
 from propagate.formats.gdal.files import OWN, files_of, source_key
 from propagate.formats.gdal.remote import Visit, file_named, settings_for_gdal, sidecars_to_ask_for
 from propagate.formats.gdal.vrt_bands import declarations_through_vrts
-from propagate.formats.gdal.vrt_tiles import VrtTiles
-from propagate.formats.geotiff import checks as tiff_checks
 from propagate.formats.geotiff import tiles as tiff_tiles
 from propagate.formats.handles import drop_from_thread, per_thread
 from propagate.formats.identity import Files, Identity
@@ -50,6 +47,9 @@ from propagate.raster.grid import Grid, require_supported
 from propagate.raster.indexing import Window
 from propagate.storage.settings import Settings, configured
 from propagate.storage.snapshot import File, Snapshot
+
+if TYPE_CHECKING:
+    from propagate.formats.gdal.vrt_tiles import VrtTiles
 
 _SAMPLE_SIDE = 512
 _THE_FILE = "\0"
@@ -119,6 +119,8 @@ class GdalSource:
         if self.driver == "GTiff":
             unread = [*(bands if codes is None else ()), *filter(None, [self.alpha])]
             name = dataset.name if self.subdataset or is_local(dataset.name) else dataset.files[0]
+            from propagate.formats.geotiff import checks as tiff_checks
+
             tiff_checks.require_intact(
                 name, self.snapshot.token, unread, area, with_mask=self.has_mask
             )
@@ -158,8 +160,11 @@ class GdalSource:
                 dataset = rasterio.open(name, sharing=False)
             else:
                 dataset = visit.open(self.spec.path)
-            vrt = VrtTiles(dataset, self.snapshot.token) if self.driver == "VRT" else None
-        return _Handle(visit, dataset, vrt)
+            if self.driver == "VRT":
+                from propagate.formats.gdal.vrt_tiles import VrtTiles
+
+                return _Handle(visit, dataset, VrtTiles(dataset, self.snapshot.token))
+        return _Handle(visit, dataset, None)
 
 
 class _Handle(NamedTuple):
@@ -192,7 +197,11 @@ def _field(
     dataset: DatasetReader, spec: FileSpec, part: str | None, snapshot: Snapshot, direct: bool
 ) -> Field:
     grid, is_grib = Grid.of(dataset), dataset.driver == "GRIB"
-    definitions = grib.definitions_in(file_named(dataset.name), spec.name) if is_grib else []
+    definitions = []
+    if is_grib:
+        from propagate.formats.gdal import grib
+
+        definitions = grib.definitions_in(file_named(dataset.name), spec.name)
     require_supported(spec.name, dataset.count, grid)
     require_whole(dataset, spec.name)
     bands, alpha = _choose_bands(dataset, spec)
@@ -231,6 +240,8 @@ def _field(
     frame = _frame(bands, labels, grid)
     if is_grib:
         frame = _dated(frame, grib_dates(dataset, bands), is_one_element=spec.var is not None)
+        from propagate.formats.gdal import grib
+
         frame = grib.placed(frame, definitions, bands, dataset.count, spec.name)
     has_palette = dataset.colorinterp[bands[0] - 1] == ColorInterp.palette
     is_plain = (encodings[0].scale, encodings[0].offset, encodings[0].recode) == (1, 0, ())

@@ -30,8 +30,8 @@ from propagate.storage.draft import Draft
 from propagate_kernels.cpu import predictors
 
 # The bytes of a COG that are not pixels. GDAL has made the tags, and they are only moved.
-# The order is that of GDAL's COG driver: a notice of the layout, each image's directory, their tables
-# of tiles, and then the tiles, from the smallest overview's on.
+# The order is that of GDAL's COG driver: a notice of the layout, each image's directory, their
+# tables of tiles, and then the tiles, from the smallest overview's on.
 
 FRAME_BYTES = 8
 """What `framed` adds to each tile."""

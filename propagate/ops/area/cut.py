@@ -28,10 +28,10 @@ from propagate.ops.area.inside import (
 )
 from propagate.ops.area.outline import corners_of, in_pixels
 from propagate.ops.mask import masked
+from propagate.ops.opening import Resampling, TargetGrid
 from propagate.ops.regrid.geometry import Geometry
 from propagate.ops.regrid.positions import clipped, turns_between
 from propagate.ops.regrid.survey import Georeference, georeference_of
-from propagate.ops.resampling import Resampling, TargetGrid
 from propagate.raster.crs import full_turn, parse_crs, same_crs
 from propagate.raster.frame import Frame
 from propagate.raster.grid import TOLERANCE, Grid

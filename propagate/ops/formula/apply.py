@@ -12,14 +12,12 @@ from propagate.engine.stored import Stored
 from propagate.errors import PropagateError
 from propagate.formats.gdal.headers import scales_among
 from propagate.meaning import Label
-from propagate.ops.declaration import InnerCall, Model, Product, Setup
+from propagate.ops.declaration import InnerCall, InnerOperand, Model, Product, Setup
 from propagate.ops.formula.dimensions import LaidOut, lay_out
 from propagate.ops.formula.stage import Call, FormulaStage
-from propagate.ops.formula.user import InnerOperand, product_of
 from propagate.ops.mask import bands_joined_apart
-from propagate.ops.opening import Opening
+from propagate.ops.opening import Opening, Resampled
 from propagate.ops.operands import as_input, stated, with_units
-from propagate.ops.resampling import Resampled
 
 
 def apply_model(
@@ -189,6 +187,8 @@ def _inner_operand(operand: object, known: Mapping[str, Input], opening: Opening
     arguments = {name: known[name] for name in tape.operands}
     found: Input
     if tape.steps:
+        from propagate.ops.formula.user import product_of
+
         product = product_of(tape, tape.operands, "operand", "part of the formula", None)
         call = Call(product.long_name, {}, arguments, backend_for(opening.backend, arguments))
         found = formula_stage(product, arguments, call, Setup((product,)))

@@ -13,8 +13,6 @@ from propagate.engine.stage import Input, Stage, stages_of
 from propagate.errors import PropagateError, unknown
 from propagate.ops.declaration import Layering
 from propagate.ops.formula.stage import Layout
-from propagate.ops.mosaic.stage import Mosaic
-from propagate.ops.operands import bare_stage
 from propagate.raster.broadcast import broadcast
 from propagate.raster.dates import TimeAxis, dates_from, fields_of, time_axis
 from propagate.raster.frame import Frame
@@ -105,7 +103,7 @@ def _single_dates(operands: Mapping[str, Stage]) -> dict[str, str]:
 
 def _is_all_that_was_found(operand: Stage, axis: TimeAxis) -> bool:
     for _, stage in stages_of([operand]):
-        if isinstance(stage, Mosaic) and stage.origins and stage.frame.shape[0] == 1:
+        if stage.origins and stage.frame.shape[0] == 1:
             period = stage.origins[0].spec.time
             if period is None or period.first != period.last:
                 return True
@@ -141,6 +139,8 @@ def _arrays_and_lists(
 
 
 def _as_stage(constant: Constant) -> Stage:
+    from propagate.ops.arrays import bare_stage
+
     stage = bare_stage(np.array(constant.value), constant.units)
     return replace(stage, key=constant.key, is_constant=True)
 

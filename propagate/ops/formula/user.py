@@ -7,7 +7,6 @@ import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache, partial
-from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from propagate.errors import PropagateError
 from propagate.numerics.tape import Recorder, Symbol, Tape
 from propagate.ops.declaration import (
     InnerCall,
+    InnerOperand,
     Model,
     Options,
     Outcome,
@@ -34,13 +34,6 @@ _ANGLE_UNITS = {
     **dict.fromkeys(("radians", "deg2rad"), "deg"),
 }
 """The unit that each of these functions takes."""
-
-
-class InnerOperand(NamedTuple):
-    """What a user's function has computed, and passes to a model."""
-
-    tape: Tape
-    units: str | None
 
 
 class Recording:

@@ -27,7 +27,7 @@ from propagate.ops.mosaic.layout import (
     stage_of,
 )
 from propagate.ops.mosaic.stage import Mosaic
-from propagate.ops.resampling import ON_THE_LATTICE, Resampled, Resampling
+from propagate.ops.opening import ON_THE_LATTICE, Resampled, Resampling
 from propagate.raster.dates import date_keys, show_date, show_span
 from propagate.raster.frame import Frame
 

@@ -131,7 +131,6 @@ def mosaic_of(
         sheets=tuple(sheets),
         summary=name,
         make_node=None,
-        origins=(),
         masks={},
     )
 

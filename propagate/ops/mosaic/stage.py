@@ -15,7 +15,6 @@ from propagate.engine.program import Loaded, coded, plain
 from propagate.engine.reference import Evaluated, Form, Reference
 from propagate.engine.stage import Input, Loader, Part, Placed, RecipeWriter, Stage
 from propagate.engine.stored import Stored
-from propagate.formats.field import Origin
 from propagate.formats.identity import Identity
 from propagate.node import Node
 from propagate.numerics.arrays import Array, DType, Index
@@ -48,8 +47,6 @@ class Mosaic(Stage):
     summary: str
     make_node: Callable[[RecipeWriter], Node] | None
     """A recipe names the files by their pattern, and not one by one."""
-    origins: tuple[Origin, ...]
-    """Where its files came from, and those that mask them one by one."""
     masks: Mapping[str, Stage]
     """The masks that its sheets have, each as a whole, for the report."""
 

@@ -39,12 +39,11 @@ from propagate.numerics.interval import Interval
 from propagate.ops.area.cut import Area, extent_in, within_polygons
 from propagate.ops.declaration import Options
 from propagate.ops.formula.layer_heights import LAYER_HEIGHT
-from propagate.ops.opening import Opening
+from propagate.ops.opening import Opening, TargetGrid
 from propagate.ops.points import compiled, exact
 from propagate.ops.points.compiled import tallest
 from propagate.ops.points.gridding import BY_COUNTS, NO_GROUND, NOTHING_BELOW, Gridding
 from propagate.ops.regrid.target_grid import find_target, frames_of_like, resolution_in
-from propagate.ops.resampling import TargetGrid
 from propagate.paths import display_name, locate
 from propagate.raster.crs import crs_name
 from propagate.raster.frame import Coordinate, Frame

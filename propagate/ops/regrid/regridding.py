@@ -17,6 +17,7 @@ from propagate.errors import PropagateError
 from propagate.formats.field import Field
 from propagate.node import Node
 from propagate.numerics.encoding import Encoding
+from propagate.ops.opening import CHOOSING, INTERPOLATING, Resampling, require_method
 from propagate.ops.regrid.geometry import Geometry
 from propagate.ops.regrid.stage import Method, Regrid
 from propagate.ops.regrid.survey import (
@@ -31,7 +32,6 @@ from propagate.ops.regrid.survey import (
     survey,
 )
 from propagate.ops.regrid.warp import Warped, WarpSource
-from propagate.ops.resampling import CHOOSING, INTERPOLATING, Resampling, require_method
 from propagate.raster.frame import GRID_MAPPING, Frame
 from propagate.units import is_decibel
 

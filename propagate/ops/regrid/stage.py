@@ -19,6 +19,7 @@ from propagate.numerics.arrays import DType
 from propagate.numerics.encoding import Block
 from propagate.numerics.functions import isnan, where
 from propagate.numerics.interval import Interval
+from propagate.ops.opening import ON_THE_LATTICE, Resampled
 from propagate.ops.regrid.exact import areas, points
 from propagate.ops.regrid.exact.points import Source
 from propagate.ops.regrid.gather import gathered, shifted
@@ -27,7 +28,6 @@ from propagate.ops.regrid.mesh import is_one_patch
 from propagate.ops.regrid.positions import box_under, picks_in
 from propagate.ops.regrid.request import Request
 from propagate.ops.regrid.weights import area_weighted, outline_weighted, tent_weighted
-from propagate.ops.resampling import ON_THE_LATTICE, Resampled
 from propagate.raster.indexing import Picks, Shape, grow
 from propagate_kernels.graph import Expr
 

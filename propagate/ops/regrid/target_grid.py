@@ -13,14 +13,13 @@ import numpy as np
 
 from propagate.conventions.spec import NUMBER, FileSpec, file_spec, split_keys
 from propagate.errors import PropagateError
-from propagate.formats.arrays import is_labelled
 from propagate.formats.file_set import ignoring_values, open_file_set, open_for_grid
 from propagate.formats.identity import Identity
-from propagate.numerics.arrays import Array
+from propagate.numerics.arrays import Array, is_labelled
 from propagate.ops.area.cut import Area, cropped_target, extent_in
 from propagate.ops.mosaic.joining import frames_of
+from propagate.ops.opening import TargetGrid
 from propagate.ops.regrid.survey import Georeference, coordinates_in, georeference_of
-from propagate.ops.resampling import TargetGrid
 from propagate.paths import locate
 from propagate.raster.crs import crs_name, full_turn, parse_crs, same_crs, transformer
 from propagate.raster.frame import Frame

@@ -19,10 +19,10 @@ from propagate.formats.gdal.errors import reading
 from propagate.node import Node
 from propagate.numerics.arrays import Array, indexed
 from propagate.numerics.encoding import Block, decode
+from propagate.ops.opening import INTERPOLATING, Resampled
 from propagate.ops.regrid.geometry import Geometry
 from propagate.ops.regrid.positions import Box, box_under, clipped, in_source, turns_between
 from propagate.ops.regrid.weights import outlines_of
-from propagate.ops.resampling import INTERPOLATING, Resampled
 from propagate.raster.grid import Grid, compose
 from propagate.raster.indexing import Window, as_picks, extent, grow, overlap, windows
 

@@ -17,7 +17,7 @@ from propagate.engine.selection import Selection
 from propagate.engine.stage import Input, Stage, qualified, walk
 from propagate.engine.stored import Stored
 from propagate.errors import PropagateError, unknown
-from propagate.ops.resampling import Resampled
+from propagate.ops.opening import Resampled
 
 
 class Use(NamedTuple):

@@ -16,9 +16,8 @@ from propagate.ops.formula.keys import filled
 from propagate.ops.formula.stage import FormulaStage
 from propagate.ops.formula.user import calc_model
 from propagate.ops.mask import masked
-from propagate.ops.opening import Opening
+from propagate.ops.opening import Opening, Resampled, Resampling, TargetGrid
 from propagate.ops.regrid.regridding import regridded
-from propagate.ops.resampling import Resampled, Resampling, TargetGrid
 from propagate.raster.grid import compose
 
 _MOST_MISSING = 0.0087

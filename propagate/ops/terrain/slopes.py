@@ -11,8 +11,8 @@ from propagate.errors import PropagateError
 from propagate.meaning import Label
 from propagate.ops.dates import Matched
 from propagate.ops.formula.stage import FormulaStage
+from propagate.ops.opening import Resampled
 from propagate.ops.operands import stated
-from propagate.ops.resampling import Resampled
 from propagate.ops.terrain.ground import Ground
 from propagate.ops.terrain.rise import Rise, Rises
 from propagate.raster.broadcast import broadcast

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from propagate.ops.regrid import gather, mesh, positions, weights
-from propagate.ops.regrid import weights as outlines
 from propagate_kernels import interpolation
 from tests.ops.regrid.rasters import PAIRS, UTM, write_pair
 from tests.support import command, listing
@@ -37,7 +36,7 @@ def test_a_shift_of_half_a_pixel_fails(monkeypatch, pair, method, axis):
         found[axis] = found[axis] + 0.5
         return tuple(found)
 
-    for module in (positions, mesh, outlines):
+    for module in (positions, mesh, weights):
         monkeypatch.setattr(module, "in_source", shifted)
     fails(method)
 
