@@ -12,7 +12,7 @@ import xarray as xr
 
 import propagate
 from benchmarks.measuring import alternate
-from propagate.api.call import stage_of
+from propagate.api.results import stage_of
 from propagate.engine.plan import Plan
 from propagate.engine.run import run
 from propagate.engine.stage import rewritten

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 Json = dict[str, Any]
 
 
-class Kind(NamedTuple):
+class NodeKind(NamedTuple):
     built_by: str
     """The module and the function that build such a node. It is imported when it is needed."""
     revision: int = 1
@@ -17,22 +17,22 @@ class Kind(NamedTuple):
 
 
 KINDS = {
-    "number": Kind("job.inputs.number"),
-    "array": Kind("job.inputs.array"),
-    "file": Kind("job.inputs.file"),
-    "files": Kind("job.inputs.files"),
-    "clouds": Kind("job.inputs.clouds"),
-    "polygons": Kind("job.inputs.polygons"),
-    "copy": Kind("job.inputs.copy"),
-    "model": Kind("job.inputs.call"),  # each model has a revision of its own
-    "select": Kind("engine.selection.from_node"),
-    "join": Kind("ops.mosaic.joining.from_node"),
-    "mask": Kind("ops.mask.from_node"),
-    "area": Kind("ops.area.cut.from_node"),
-    "match": Kind("ops.dates.from_node"),
-    "regrid": Kind("ops.regrid.regridding.from_node"),
-    "reduce": Kind("ops.reduce.stage.from_node"),
-    "grid": Kind("ops.points.point_grid.from_node"),
+    "number": NodeKind("job.inputs.number"),
+    "array": NodeKind("job.inputs.array"),
+    "file": NodeKind("job.inputs.file"),
+    "files": NodeKind("job.inputs.files"),
+    "clouds": NodeKind("job.inputs.clouds"),
+    "polygons": NodeKind("job.inputs.polygons"),
+    "copy": NodeKind("job.inputs.copy"),
+    "model": NodeKind("job.inputs.call"),  # each model has a revision of its own
+    "select": NodeKind("engine.selection.from_node"),
+    "join": NodeKind("ops.mosaic.joining.from_node"),
+    "mask": NodeKind("ops.mask.from_node"),
+    "area": NodeKind("ops.area.cut.from_node"),
+    "match": NodeKind("ops.dates.from_node"),
+    "regrid": NodeKind("ops.regrid.regridding.from_node"),
+    "reduce": NodeKind("ops.reduce.stage.from_node"),
+    "grid": NodeKind("ops.points.point_grid.from_node"),
 }
 MAX_DEPTH = 200
 

@@ -62,7 +62,7 @@ def as_address(name: str) -> str:
     for prefix, scheme in _GDAL_SPELLINGS.items():
         if name.startswith(prefix):
             name = scheme + name.removeprefix(prefix)
-    return re.sub(r"[\s'\"]", lambda one: quote(one[0]), name) if is_on_the_web(name) else name
+    return re.sub(r"[\s'\"]", lambda match: quote(match[0]), name) if is_on_the_web(name) else name
 
 
 def split_query(path: str) -> tuple[str, str]:

@@ -86,15 +86,15 @@ def matches(pattern: str) -> list[Match]:
     if is_dated and _directives_in(pattern).isdisjoint({"Y", "y"}):
         raise PropagateError(f"in {display_name(pattern)}, the date needs a year: %Y or %y.")
     near = sorted(paths_like(as_glob(pattern)))
-    found = [
+    matched = [
         match
         for path in near
         if not path.endswith(_SIDECARS) and (match := match_of(pattern, path))
     ]
-    if not found:
+    if not matched:
         hint = f" The date does not fit {os.path.basename(near[0])}, for one." if near else ""
         raise PropagateError(f"no file matches {display_name(pattern)}.{hint}")
-    return found
+    return matched
 
 
 def paths_like(glob_pattern: str, base: str | None = None) -> list[str]:
@@ -111,7 +111,7 @@ def as_glob(pattern: str) -> str:
     by_kind = {"*": "*", "**": "**/", "?": "?", "directive": "*"}
     parts = [by_kind.get(kind) or glob.escape(text) for kind, text in _tokens(pattern)]
     return "".join(
-        one for before, one in itertools.pairwise(["", *parts]) if not before == one == "*"
+        part for before, part in itertools.pairwise(["", *parts]) if not before == part == "*"
     )
 
 
@@ -248,7 +248,10 @@ def _readings(tokens: tuple[_Token, ...], path: str, start: int, strictly: bool)
     elif kind == "**":
         for end in (
             start,
-            *(one.end() for one in re.compile(f"[{_SEPARATORS}]").finditer(path, start)),
+            *(
+                separator.end()
+                for separator in re.compile(f"[{_SEPARATORS}]").finditer(path, start)
+            ),
         ):
             yield from _readings(rest, path, end, strictly)
     elif kind == "?":
@@ -256,9 +259,9 @@ def _readings(tokens: tuple[_Token, ...], path: str, start: int, strictly: bool)
     elif kind == "text":
         if path.startswith(text, start):
             yield from _readings(rest, path, start + len(text), strictly)
-    elif found := re.compile(_DIRECTIVES[text]).match(path, start):
-        for parts in _readings(rest, path, found.end(), strictly):
-            yield ((text, found[0]), *parts)
+    elif match := re.compile(_DIRECTIVES[text]).match(path, start):
+        for parts in _readings(rest, path, match.end(), strictly):
+            yield ((text, match[0]), *parts)
 
 
 def _dates_in(parts: Parts) -> list[tuple[int, ...]]:

@@ -65,9 +65,9 @@ def as_typed(inputs: Mapping[str, str]) -> list[tuple[str, str]]:
     last_parts = Counter(parts[-1] for parts in paths)
     rows = []
     for parts, text in zip(paths, inputs.values(), strict=True):
-        own = re.sub(r"^mask\d+", "mask", parts[-1])
-        is_clear = last_parts[parts[-1]] == 1 and not own.startswith(("mask", "gaps of"))
-        rows.append((own if is_clear else ".".join([*parts[-2:-1], own]), text))
+        last = re.sub(r"^mask\d+", "mask", parts[-1])
+        is_clear = last_parts[parts[-1]] == 1 and not last.startswith(("mask", "gaps of"))
+        rows.append((last if is_clear else ".".join([*parts[-2:-1], last]), text))
     return rows
 
 
@@ -139,8 +139,10 @@ class Report:
             *([("output", self.output)] if self.output else []),
         ]
         if self.sigma is not None:
-            own = [row for row in self.sigma._rows() if row not in rows or row[0] == "verification"]
-            rows += [(f"sigma {name.removeprefix('sigma ')}", text) for name, text in own]
+            of_sigma = [
+                row for row in self.sigma._rows() if row not in rows or row[0] == "verification"
+            ]
+            rows += [(f"sigma {name.removeprefix('sigma ')}", text) for name, text in of_sigma]
         return [(name, redact(text)) for name, text in rows]
 
     def __repr__(self) -> str:
@@ -197,5 +199,5 @@ class DatasetReport(Mapping[str, Report]):
 
     def _repr_html_(self) -> str:
         return "".join(
-            f"<h4>{html.escape(name)}</h4>{one._repr_html_()}" for name, one in self.items()
+            f"<h4>{html.escape(name)}</h4>{report._repr_html_()}" for name, report in self.items()
         )

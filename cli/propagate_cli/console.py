@@ -57,12 +57,12 @@ def respelt(text: str) -> str:
     The library names an option as Python does, in backticks: `like`, `overwrite=True`. One that the
     command does not have stays so, since a job file spells it in the same way.
     """
-    own = {name for one in click.get_current_context().command.params for name in one.opts}
+    flags = {name for param in click.get_current_context().command.params for name in param.opts}
 
-    def as_option(found: re.Match[str]) -> str:
-        option, value = spelling(found["name"]), found["value"]
-        if option not in own:
-            return found[0]
+    def as_option(keyword: re.Match[str]) -> str:
+        option, value = spelling(keyword["name"]), keyword["value"]
+        if option not in flags:
+            return keyword[0]
         return option if value in (None, "True") else f"{option} {value}"
 
     return _PYTHON_OPTION.sub(as_option, text)
@@ -82,10 +82,10 @@ def show_report(report: Report, quiet: bool, verbose: bool, err: bool = True) ->
             for case, count in report.counts.items():
                 echo(f"{case}: {count:,} pixels", err=err)
         return
-    for one in filter(None, (report, report.sigma)):
-        if one.verification.status != "passed":
-            echo(f"verification {one.verification}", err=True)
-        for text in one.warnings:
+    for shown in filter(None, (report, report.sigma)):
+        if shown.verification.status != "passed":
+            echo(f"verification {shown.verification}", err=True)
+        for text in shown.warnings:
             echo(f"warning: {respelt(text)}", err=True)
 
 

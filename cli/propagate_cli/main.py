@@ -2,19 +2,24 @@
 
 import ctypes
 import gc
+import importlib
 import os
 import platform
 import signal
 import sys
 import time
+from collections import UserDict
 from types import FrameType
+from typing import Any
 
 import click
 
 from propagate.version import __version__
-from propagate.workflows.declarations import COMMANDS
-from propagate_cli import batch, console, demo, doctor, info, models, tune, verify
+from propagate.workflows.declarations import COMMANDS, command_named
+from propagate_cli import console, models
 
+_TOOLS = ("verify", "info", "batch", "demo", "doctor", "tune")
+"""The commands that run no model. Each has a module of its name."""
 _CLEAN_UP_SECONDS = 5
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -45,18 +50,18 @@ def raise_on_signals(stopped: type[SystemExit]) -> None:
     signal.signal(signal.SIGTERM, stop)
 
 
+class _OnDemand(UserDict[str, Any]):
+    """The commands by their names. Only the one that is run is made."""
+
+    def __getitem__(self, name: str) -> Any:
+        if name in _TOOLS:
+            return getattr(importlib.import_module(f"propagate_cli.{name}"), name)
+        return models.command_for(command_named(name)) if name in COMMANDS else self.data[name]
+
+
 @click.group(
     cls=console.Commands,
-    commands=[
-        *map(models.command_for, COMMANDS.values()),
-        models.calc,
-        verify.verify,
-        info.info,
-        batch.batch,
-        demo.demo,
-        doctor.doctor,
-        tune.tune,
-    ],
+    commands=_OnDemand(dict.fromkeys(COMMANDS), calc=models.calc, **dict.fromkeys(_TOOLS)),
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="Start with `propagate demo`. Exit status: 0 done, 1 bad input or a failed run, "
     "2 bad usage, 3 verification failed.",

@@ -18,11 +18,13 @@ _ONLY_OF_COMMANDS = {"--scheduler", "--workers", "--dry-run", "--quiet", "--verb
 
 class GroupedCommand(click.Command):
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        options = [one for one in self.get_params(ctx) if isinstance(one, click.Option)]
+        options = [param for param in self.get_params(ctx) if isinstance(param, click.Option)]
         for group in typing.get_args(Group):
             members = [option for option in options if _group_of(option) == group]
             with formatter.section(group.title()):
-                formatter.write_dl([row for one in members if (row := one.get_help_record(ctx))])
+                formatter.write_dl(
+                    [row for member in members if (row := member.get_help_record(ctx))]
+                )
 
 
 def _group_of(option: click.Option) -> Group:
@@ -43,16 +45,16 @@ is read.
 
 
 def command_for(model: Model) -> click.Command:
-    own = {one.name for one in model.parameters}
-    has_operands = any(one.kind == "operand" for one in model.parameters)
-    left_out = own if has_operands else own | {"resampling", "sigma", "sigma_output"}
+    of_model = {parameter.name for parameter in model.parameters}
+    has_operands = any(parameter.kind == "operand" for parameter in model.parameters)
+    left_out = of_model if has_operands else of_model | {"resampling", "sigma", "sigma_output"}
 
     @click.command(
         model.name,
         _Operands,
         params=[
             *map(_option, model.parameters),
-            *(one for one in options.of_every_model if one.name not in left_out),
+            *(option for option in options.of_every_model if option.name not in left_out),
         ],
         help=model.doc,
         short_help=model.doc.partition("\n")[0],
@@ -93,7 +95,7 @@ class _FormulaFirst(GroupedCommand):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """A formula that starts with a minus sign is not an option."""
         if args and re.match(r"-[^-]", args[0]):
-            spellings = {name for one in self.get_params(ctx) for name in one.opts}
+            spellings = {name for param in self.get_params(ctx) for name in param.opts}
             has_arithmetic = re.search(r"[*(+ ]", args[0])
             if has_arithmetic or args[0][:2] not in spellings:
                 args = [f" {args[0]}", *args[1:]]

@@ -73,14 +73,14 @@ def assignments(
     context: click.Context, parameter: click.Parameter, items: Iterable[str]
 ) -> dict[str, str]:
     """The callback for repeated NAME=OPERAND."""
-    found: dict[str, str] = {}
+    by_name: dict[str, str] = {}
     for item in items:
         name, equals, operand = item.partition("=")
         if not equals or not all(part.isidentifier() for part in name.replace("-", "_").split(".")):
             raise click.BadParameter(f"expected NAME=OPERAND, such as path=2m, not {item!r}.")
-        if found.setdefault(name.replace("-", "_"), operand) != operand:
+        if by_name.setdefault(name.replace("-", "_"), operand) != operand:
             raise click.BadParameter(f"{name} is given twice.")
-    return found
+    return by_name
 
 
 def require_one_cluster(scheduler: str | None, workers: int | None) -> None:

@@ -35,11 +35,11 @@ def verify(
     from propagate.workflows.verify import verify_file
 
     progress = False if quiet else None
-    found = verify_file(output, num_threads, progress, report, trust)
-    reports = found if isinstance(found, Mapping) else {"": found}
-    for name, one in reports.items():
-        if name and not (quiet and one.passed and not one.warnings):
+    verified = verify_file(output, num_threads, progress, report, trust)
+    reports = verified if isinstance(verified, Mapping) else {"": verified}
+    for name, variable_report in reports.items():
+        if name and not (quiet and variable_report.passed and not variable_report.warnings):
             console.echo(f"variable {name}", err=quiet)
-        console.show_report(one, quiet, verbose, err=False)
-    if any(one.verification.status == "failed" for one in reports.values()):
+        console.show_report(variable_report, quiet, verbose, err=False)
+    if any(checked.verification.status == "failed" for checked in reports.values()):
         raise click.exceptions.Exit(console.NOT_VERIFIED)

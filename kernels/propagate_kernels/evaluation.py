@@ -16,7 +16,7 @@ from propagate_kernels.cuda.availability import (
 )
 from propagate_kernels.device import Chooser, Device, GpuFailure, GpuOutOfMemory
 from propagate_kernels.graph import Array, DeviceArray, Expr, Slot
-from propagate_kernels.layers import LayerFold, Taken
+from propagate_kernels.layers import LayerFold, SomeLayers
 
 T = TypeVar("T")
 
@@ -34,17 +34,17 @@ class Evaluation(NamedTuple):
 @contextmanager
 def noting_fallbacks() -> Iterator[set[str]]:
     """Gathers a warning for each reason why `auto` has passed over a GPU that is there."""
-    found: set[str] = set()
-    token = _fallbacks.set(found)
+    reasons: set[str] = set()
+    token = _fallbacks.set(reasons)
     try:
-        yield found
+        yield reasons
     finally:
         _fallbacks.reset(token)
 
 
 def _note_fallback(reason: str) -> None:
-    if (found := _fallbacks.get()) is not None:
-        found.add(f"the CPU was used in place of the GPU, with the same results: {reason}")
+    if (reasons := _fallbacks.get()) is not None:
+        reasons.add(f"the CPU was used in place of the GPU, with the same results: {reason}")
 
 
 def uses_gpu(backend: str) -> bool:
@@ -127,7 +127,7 @@ def _resolved(
             known[argument] = slots[data.position]
         elif argument in known:
             continue
-        elif isinstance(data, LayerFold | Taken):
+        elif isinstance(data, LayerFold | SomeLayers):
             known[argument] = data.run(device, partial(_resolved, device, slots, known))
         else:
             constants[argument] = data

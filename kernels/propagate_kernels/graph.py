@@ -182,8 +182,8 @@ class Listing(NamedTuple):
 
     @property
     def argument_dtypes(self) -> list[str]:
-        found = sorted((step.literal, step.dtype) for step in self.steps if step.op in GIVEN)
-        return [dtype for _, dtype in found]
+        given = sorted((step.literal, step.dtype) for step in self.steps if step.op in GIVEN)
+        return [dtype for _, dtype in given]
 
     @property
     def tables(self) -> set[int]:

@@ -32,28 +32,28 @@ class Cell(NamedTuple):
         """
         rounded = (position + (nudge - 0.5)) + ROUNDER_64
         offset = (position - 0.5) - (rounded - ROUNDER_64)
-        own = rounded.view(I64).to(I32) - first
+        pixel = rounded.view(I64).to(I32) - first
         if cycle is not None:
-            own = own.replace(own < 1, own + cycle)
+            pixel = pixel.replace(pixel < 1, pixel + cycle)
         # By the sign bit, since a comparison in float64 is slow to apply to 32-bit lanes.
         step = (offset.to("f4").view(I32) >> 31) | 1
-        neighbour = own + step
-        neighbour = neighbour.replace(neighbour.to(U32) > last.to(U32), own)
-        return cls(own, neighbour, abs(offset), own.to(U32) <= last.to(U32))
+        neighbour = pixel + step
+        neighbour = neighbour.replace(neighbour.to(U32) > last.to(U32), pixel)
+        return cls(pixel, neighbour, abs(offset), pixel.to(U32) <= last.to(U32))
 
 
-def bilinear(own: Expr, neighbours: Sequence[Expr], down: Expr, across: Expr) -> Expr:
+def bilinear(nearest: Expr, neighbours: Sequence[Expr], down: Expr, across: Expr) -> Expr:
     """Interpolate between a pixel and its neighbours: beside, above or below, and diagonal.
 
     `down` and `across` are the neighbours' shares, and those that are NaN are left out. Their
     differences are added to the pixel's own value, so an even field stays exactly even.
     """
-    down, across = down.to(own.dtype), across.to(own.dtype)
+    down, across = down.to(nearest.dtype), across.to(nearest.dtype)
     own_row, own_column = -down + 1.0, -across + 1.0
     weights = own_row * across, down * own_column, down * across
-    change, total = constant(0, own.dtype), own_row * own_column
+    change, total = constant(0, nearest.dtype), own_row * own_column
     for value, weight in zip(neighbours, weights, strict=True):
         is_counted = value.equals(value) & (weight > 0.0)
-        change = change + constant(0, own.dtype).replace(is_counted, (value - own) * weight)
-        total = total + constant(0, own.dtype).replace(is_counted, weight)
-    return (own + change / total).replace(abs(own).equals(math.inf), own)
+        change = change + constant(0, nearest.dtype).replace(is_counted, (value - nearest) * weight)
+        total = total + constant(0, nearest.dtype).replace(is_counted, weight)
+    return (nearest + change / total).replace(abs(nearest).equals(math.inf), nearest)

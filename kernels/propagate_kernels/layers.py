@@ -30,7 +30,7 @@ def on_layers(nodes: Sequence[Expr], axis: int, layers: LayerIndex) -> list[Expr
         if waiting := [arg for arg in node.args if arg not in taken]:
             pending += [node, *waiting]
         elif node.op == "argument" and getattr(node.payload, "ndim", None) != 0:
-            taken[node] = Expr("argument", node.dtype, payload=Taken(node, axis, layers))
+            taken[node] = Expr("argument", node.dtype, payload=SomeLayers(node, axis, layers))
         elif node.args:
             taken[node] = Expr(node.op, node.dtype, tuple(taken[arg] for arg in node.args))
         else:
@@ -39,7 +39,7 @@ def on_layers(nodes: Sequence[Expr], axis: int, layers: LayerIndex) -> list[Expr
 
 
 @dataclass(frozen=True)
-class Taken:
+class SomeLayers:
     """The data of an argument node: some layers of another argument's."""
 
     whole: Expr

@@ -131,8 +131,8 @@ class Coded(NamedTuple):
         nodata = reduce(or_, conditions) if conditions else constant(False, BOOL)
 
         for code, replacement in self.recode:
-            found = stored.isnan() if code is None else stored.equals(code)
-            value, nodata = value.replace(found, replacement), nodata & ~found
+            is_code = stored.isnan() if code is None else stored.equals(code)
+            value, nodata = value.replace(is_code, replacement), nodata & ~is_code
         # NaN carries nodata through sums, and keeps junk codes off the slow path of subnormals.
         return value.replace(nodata, math.nan)
 

@@ -80,8 +80,8 @@ def sweep(trial: Trial, screen: Screen, clock: Clock, deadline: float = math.inf
             refused.setdefault(shape, fault)
     if default in refused:
         return Verdict(choice, "wrong", default, 1.0, 0.0, refused)
-    rivals = [one for one in tried if one not in refused and one != default]
-    untried = tuple(one for one in choice.candidates if one not in tried)
+    rivals = [trial for trial in tried if trial not in refused and trial != default]
+    untried = tuple(candidate for candidate in choice.candidates if candidate not in tried)
     if not rivals:
         return Verdict(choice, "default", default, 1.0, 0.0, refused, untried)
 
@@ -104,24 +104,24 @@ def _screened(
 ) -> tuple[Results | None, str | None]:
     """A shape's results, and what is wrong with them, if anything. `usual` are the default's."""
     try:
-        found = trial.results(shape, junk)
+        results = trial.results(shape, junk)
     except Disagreement:
         return None, "it disagrees with the CPU on its self-test"
     except GpuFailure as error:
         if shape == trial.choice.default:
             raise
         return None, f"it does not run: {error}"
-    fault = screen(found.arrays)
-    if fault is None and usual is not None and not _same_bits(found, usual):
+    fault = screen(results.arrays)
+    if fault is None and usual is not None and not _same_bits(results, usual):
         fault = "its bits or its counts are not the default's"
-    return found, fault
+    return results, fault
 
 
 def _same_bits(first: Results, second: Results) -> bool:
     """Whether the arrays and the counts are the same, taking all NaNs for one."""
-    for one, other in zip(first.arrays, second.arrays, strict=True):
-        differs = one.view(f"u{one.itemsize}") != other.view(f"u{one.itemsize}")
-        if not (np.isnan(one[differs]) & np.isnan(other[differs])).all():
+    for array, other in zip(first.arrays, second.arrays, strict=True):
+        differs = array.view(f"u{array.itemsize}") != other.view(f"u{array.itemsize}")
+        if not (np.isnan(array[differs]) & np.isnan(other[differs])).all():
             return False
     return first.counts == second.counts
 

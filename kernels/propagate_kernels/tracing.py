@@ -134,8 +134,10 @@ class TracedInteger:
 
 def take(values: Sequence[Any], axis: int, layers: LayerIndex) -> list[Any]:
     """Some layers of each stand-in. A plain number holds for all layers."""
-    taken = iter(on_layers([one.node for one in values if isinstance(one, Traced)], axis, layers))
-    return [Traced(next(taken)) if isinstance(one, Traced) else one for one in values]
+    taken = iter(
+        on_layers([value.node for value in values if isinstance(value, Traced)], axis, layers)
+    )
+    return [Traced(next(taken)) if isinstance(value, Traced) else value for value in values]
 
 
 def as_number(value: Any, dtype: str) -> Expr:

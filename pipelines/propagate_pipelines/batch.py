@@ -87,8 +87,8 @@ class BatchReport:
 
     @property
     def counts(self) -> dict[str, int]:
-        found = Counter(scene.status for scene in self.scenes)
-        return {"done": 0, "skipped": 0, "failed": 0} | dict(found.items())
+        by_status = Counter(scene.status for scene in self.scenes)
+        return {"done": 0, "skipped": 0, "failed": 0} | dict(by_status.items())
 
     def to_dict(self) -> dict[str, Any]:
         return {

@@ -74,17 +74,17 @@ def first_request(path: PathLike) -> Request:
 
 def _checked_keys(table: Table, what: str, known: KeyTypes) -> Table:
     """The table with its keys in their usual spelling. Raises for an unknown key or type."""
-    found: Table = {}
+    checked: Table = {}
     for spelt, value in table.items():
         key = spelt.strip().lower().replace("-", "_")
         if key not in known:
             raise unknown(what, spelt, known)
-        if key in found:
+        if key in checked:
             raise PropagateError(f"{key} is given twice.")
         if not isinstance(value, (kind := KINDS[known[key]]).in_toml):
             raise PropagateError(f"{key} must be {kind.described}, not {value!r}.")
-        found[key] = value
-    return found
+        checked[key] = value
+    return checked
 
 
 def _merged(*tables: Table) -> Table:
@@ -171,15 +171,15 @@ class _Template:
         texts = [value for _, value in self.operands()]
         texts += [self.run_options.get("like"), self.run_options.get("aoi")]
         texts += [path for call in self._calls for path in _cloud_paths_of(call)]
-        return [one for one in texts if isinstance(one, str)]
+        return [text for text in texts if isinstance(text, str)]
 
     def operand_texts(self) -> list[str]:
         masks = placeholders.texts_in(self.run_options.get("mask"))
-        return [*self._inputs(), *(re.sub(r"^\s*[\w-]+\s*=", "", one) for one in masks)]
+        return [*self._inputs(), *(re.sub(r"^\s*[\w-]+\s*=", "", mask) for mask in masks)]
 
     def paths(self) -> list[str]:
         """The texts that may name an input, and so can give the placeholders their values."""
-        return [one for one in self._inputs() if not one.lstrip().startswith("=")]
+        return [source for source in self._inputs() if not source.lstrip().startswith("=")]
 
     def request_for(self, fills: Fills, base: str) -> Request:
         main, options = _filled(self.main, fills), placeholders.fill(self.run_options, fills)
@@ -228,16 +228,16 @@ def _take_call(table: Table, what: str, run_options: KeyTypes) -> tuple[Step, Ta
     model = table.pop("model").strip().lower()
     if "inputs" not in table and model != "calc":  # a formula may use names and steps alone
         raise PropagateError(f"the {what} has no inputs.")
-    own = dict.fromkeys((parameter.name for parameter in parameters_of(model)), "setting")
+    kinds = dict.fromkeys((parameter.name for parameter in parameters_of(model)), "setting")
     inputs = table.pop("inputs", {})
     if model != "calc":
-        inputs = _checked_keys(inputs, "input", own)
+        inputs = _checked_keys(inputs, "input", kinds)
     if "overwrite" in table.get("options", {}):
         raise PropagateError("overwrite is no key of a job. Run `propagate batch --overwrite`.")
     options = _checked_keys(
-        table.pop("options", {}), "option", {**own, **run_options, "formula": "text"}
+        table.pop("options", {}), "option", {**kinds, **run_options, "formula": "text"}
     )
-    arguments = _merged(inputs, {key: options.pop(key) for key in own if key in options})
+    arguments = _merged(inputs, {key: options.pop(key) for key in kinds if key in options})
     rest = _merged(table, options)
     if "formula" in rest and model != "calc":
         raise PropagateError('formula is for model = "calc".')
@@ -252,7 +252,7 @@ def _operands_of(call: Step) -> list[tuple[str, object]]:
 def _cloud_paths_of(call: Step) -> list[object]:
     kinds = argument_kinds(call.model, call.arguments)
     given = [value for key, value in call.arguments.items() if kinds[key] == "paths"]
-    return [path for one in given for path in (one if isinstance(one, list) else [one])]
+    return [path for entry in given for path in (entry if isinstance(entry, list) else [entry])]
 
 
 def _filled(call: Step, fills: Fills) -> Step:

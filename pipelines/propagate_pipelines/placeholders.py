@@ -42,7 +42,7 @@ def fill(value: Any, fills: Fills) -> Any:
         return [fill(item, fills) for item in value] if isinstance(value, list) else value
     start = _START_OF_A_FORMULA.match(value)
     if start is None:
-        return _PLACEHOLDER.sub(lambda found: fills[found[1].lower()], value)
+        return _PLACEHOLDER.sub(lambda placeholder: fills[placeholder[1].lower()], value)
     formula = path_of(value[start.end() :])
     keys = value[start.end() + len(formula) :]
     return start[0] + fill_formula(formula, fills) + fill(keys, fills)
@@ -73,32 +73,32 @@ def require_single_values(operand: str, fills: Fills, base: str) -> None:
         places = _PLACEHOLDER.finditer(operand, len(path))
     else:
         places = _PLACEHOLDER.finditer(operand)
-    for found in places:
-        value = fills[found[1].lower()]
-        if found.start() >= len(path) or path.lstrip().startswith("["):
+    for place in places:
+        value = fills[place[1].lower()]
+        if place.start() >= len(path) or path.lstrip().startswith("["):
             adds = "," in value
         else:
-            name = fill(path[: found.end()] + path[found.end() :].partition("/")[0], fills)
+            name = fill(path[: place.end()] + path[place.end() :].partition("/")[0], fills)
             has_syntax = path_of(value) != value or re.search(r"[*?]|\{date:", value)
             adds = bool(has_syntax) and not (
                 is_on_the_web(as_address(name)) or os.path.lexists(locate(name, base))
             )
         if adds:
             raise PropagateError(
-                f"in {operand}, the value of {found[0]} would add a key, an entry or a wildcard: "
+                f"in {operand}, the value of {place[0]} would add a key, an entry or a wildcard: "
                 f"{fill(operand, fills)}. If that is meant, put the whole operand in one column."
             )
 
 
 def shown(fills: Fills, texts: Iterable[str]) -> Fills:
     """The values without any that the texts put in an address's login or query."""
-    found = {name: redact(value) for name, value in fills.items()}
+    visible = {name: redact(value) for name, value in fills.items()}
     for text in texts:
         filled = fill(text, fills)
         if (public := redact(filled)) != filled:
             hidden = {name for name in names_in(text) if redact(fills[name]) not in public}
-            found = {name: value for name, value in found.items() if name not in hidden}
-    return found
+            visible = {name: value for name, value in visible.items() if name not in hidden}
+    return visible
 
 
 def path_of(template: str) -> str:
@@ -114,11 +114,11 @@ def match_files(
     A scene that only some of the inputs have is kept, so that it fails aloud for the missing file.
     """
     groups: dict[frozenset[str], list[Fills]] = {}
-    for template in (as_address(path_of(one)) for one in templates):
+    for template in (as_address(path_of(text)) for text in templates):
         can_be_listed = is_local(template) or (is_address(template) and not is_on_the_web(template))
         if names_in(template) and can_be_listed:
-            found = _matches(template, base, is_own_output)
-            groups.setdefault(frozenset(names_in(template)), []).extend(found)
+            files = _matches(template, base, is_own_output)
+            groups.setdefault(frozenset(names_in(template)), []).extend(files)
     if unmatched := sorted(wanted.difference(*groups)):
         raise PropagateError(
             f"the placeholder {{{unmatched[0]}}} is in no local input's path, nor in a bucket's, "
@@ -149,11 +149,13 @@ def _join(scene: Fills, matches: list[Fills]) -> list[Fills]:
 def _matches(template: str, base: str, is_own_output: Callable[[str], bool]) -> list[Fills]:
     """The values in each file that fits. Its wildcards count only if no name has them as text."""
     plain = _values_in(template, base, glob.escape, re.escape)
-    found = plain or _values_in(template, base, patterns.as_glob, patterns.as_expression)
-    if matches := [fills for path, fills in found.items() if not is_own_output(locate(path, base))]:
+    candidates = plain or _values_in(template, base, patterns.as_glob, patterns.as_expression)
+    if matches := [
+        fills for path, fills in candidates.items() if not is_own_output(locate(path, base))
+    ]:
         return matches
     where = "" if is_address(template) else f" in {base}"
-    others = ", other than this job's own outputs" if found else ""
+    others = ", other than this job's own outputs" if candidates else ""
     raise PropagateError(f"no file matches {template}{where}{others}.")
 
 
@@ -180,5 +182,5 @@ def _values_in(
         else:
             expression += r"([^/\\]+)"
             seen.append(name)
-    found = [re.fullmatch(expression, path) for path in patterns.paths_like(pattern, base)]
-    return {one[0]: dict(zip(seen, one.groups(), strict=True)) for one in found if one}
+    matches = [re.fullmatch(expression, path) for path in patterns.paths_like(pattern, base)]
+    return {match[0]: dict(zip(seen, match.groups(), strict=True)) for match in matches if match}

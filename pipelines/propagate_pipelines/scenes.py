@@ -48,7 +48,7 @@ def require_no_clash(scenes: list[Scene], sources_of: Callable[[str], list[str]]
     inputs += [source for path in inputs for source in sources_of(path)]
     if clash := next((path for path in inputs if path in writers), None):
         raise PropagateError(f"{clash} is both an input and an output of this job.")
-    patterns = (one for scene in scenes for one in scene.request.input_patterns())
+    patterns = (pattern for scene in scenes for pattern in scene.request.input_patterns())
     outputs = (path for scene in scenes for path in scene.request.output_paths())
     if clash := first_that_would_match(patterns, outputs):
         raise PropagateError(
@@ -90,14 +90,16 @@ def _on_date(request: Request, date: str, moment: datetime.datetime) -> Request:
 
     def restricted(operands: Mapping[str, object]) -> dict[str, object]:
         return {
-            name: f"{_TIME_KEY.sub('', str(one))},time={date}" if _gives_dates(one) else one
-            for name, one in operands.items()
+            name: f"{_TIME_KEY.sub('', str(operand))},time={date}"
+            if _gives_dates(operand)
+            else operand
+            for name, operand in operands.items()
         }
 
     options = replace(request.options, let=restricted(request.options.let or {}))
     for key in _NAMED_BY_DATE:
         if path := getattr(options, key):
-            named = _DATE.sub(lambda found: moment.strftime(found[1]), path)
+            named = _DATE.sub(lambda directive: moment.strftime(directive[1]), path)
             options = replace(options, **{key: named})  # type: ignore[arg-type]
     steps = {
         name: step._replace(arguments=restricted(step.arguments))

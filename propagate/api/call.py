@@ -64,8 +64,10 @@ def plan_call(
 
 def warn_of_what_is_new(plan: Plan, passed: Iterable[Operand]) -> None:
     """What an operand warned of when it was made is not said again."""
-    arrays = [one[0] if isinstance(one, tuple) and one else one for one in passed]
-    lazy = [one.data if is_labelled(one) else one for one in arrays if is_lazy(one)]
+    arrays = [
+        argument[0] if isinstance(argument, tuple) and argument else argument for argument in passed
+    ]
+    lazy = [array.data if is_labelled(array) else array for array in arrays if is_lazy(array)]
     stages = [stage for array in lazy for stage in stages_in_graph(array)[0]]
     already_shown = {text for _, stage in stages_of(stages) for text in stage.warnings}
     warn(text for text in plan.warnings if text not in already_shown)

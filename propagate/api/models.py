@@ -55,13 +55,16 @@ scaled_prod_exp = _public(scaled_prod_exp_family.scaled_prod_exp)
 
 def calc(formula: str, /, *, backend: str = "auto", **operands: Operand) -> Any:
     units = None
-    texts = [formula, *(one.formula for value in operands.values() if (one := as_formula(value)))]
+    texts = [
+        formula,
+        *(written.formula for value in operands.values() if (written := as_formula(value))),
+    ]
     if "units" in operands and not any("units" in names_used(str(text), ()) for text in texts):
         units = operands.pop("units")
         if not isinstance(units, str | None):
             raise PropagateError(f"the formula does not use units, and {units!r:.40} is no unit.")
-    model, own, names = find_call("calc", formula, operands, NO_NAMES, units=units)
-    return call(model, {**own, "backend": backend}, names)
+    model, arguments, names = find_call("calc", formula, operands, NO_NAMES, units=units)
+    return call(model, {**arguments, "backend": backend}, names)
 
 
 calc.__doc__ = (

@@ -195,7 +195,7 @@ def open(
             warn(["`resampling` does nothing without `like`, `crs` or `res`."])
         spec = replace(spec, resampling=spec.resampling or (resampling if target else None))
         masks = [] if mask is None else mask if isinstance(mask, list) else [mask]
-        own_masks = [_mask(mask_name(number), one) for number, one in enumerate(masks)]
+        own_masks = [_mask(mask_name(number), condition) for number, condition in enumerate(masks)]
         stage = prepared(source, spec, Opening(like=target), own_masks, partial(_dates, times))
         if area is not None:
             stage = within_area(stage, area, is_cut_already=target is not None)
@@ -213,7 +213,7 @@ def _name_of(source: Stage | FileSet, spec: FileSpec) -> str | None:
         variable = source.members[0].field.variable
     else:
         (variable,) = (
-            one.field.variable for _, one in stages_of([source]) if isinstance(one, Stored)
+            stored.field.variable for _, stored in stages_of([source]) if isinstance(stored, Stored)
         )
     if variable:
         return variable.rpartition("/")[2]
@@ -268,7 +268,7 @@ def _dates(times: object) -> TimeAxis | None:
         return axis
     given = np.asarray(times)
     if not is_dates(given):
-        fields = [parse_date(one) for one in given.flat]
+        fields = [parse_date(date) for date in given.flat]
         given = dates_from(fields).reshape(given.shape)
         for asked, made in zip(fields, fields_of(given), strict=True):
             if made[: len(asked)] != asked:

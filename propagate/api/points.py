@@ -58,7 +58,9 @@ def radius_max(
     if not radius >= 0:
         raise PropagateError(f"radius must be 0 or more, not {radius}.")
     on_gpu = next(filter(is_on_gpu, (points, queries, features)), None)
-    points, queries = (on_host(_real(*one)) for one in (("points", points), ("queries", queries)))
+    points, queries = (
+        on_host(_real(*named)) for named in (("points", points), ("queries", queries))
+    )
     features = _real("features", features)
     _require_shapes(points.shape, queries.shape, features.shape)
     dtype = np.dtype("f4" if np.can_cast(features.dtype, "f4") else "f8")

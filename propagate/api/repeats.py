@@ -38,7 +38,7 @@ MOST_KEPT = 32
 """Kinds of call, and as many programs. Neither holds any of the user's values."""
 
 
-class _Operand(NamedTuple):
+class _Described(NamedTuple):
     kind: tuple[Any, ...]
     array: Array | None = None
     number: Constant | None = None
@@ -81,19 +81,23 @@ def repeated(model: Model, arguments: Mapping[str, Operand]) -> Any:
     given = dict(arguments)
     backend = given.pop("backend", "auto")
     values, options = model.bind(given)
-    operands = {name: one for name, value in values.items() if (one := _described(value))}
-    arrays = {name: one.array for name, one in operands.items() if one.array is not None}
+    operands = {
+        name: description for name, value in values.items() if (description := _described(value))
+    }
+    arrays = {
+        name: operand.array for name, operand in operands.items() if operand.array is not None
+    }
     if len(operands) < len(values) or not arrays:
         return None
     places = list(map(id, arrays.values()))  # an array that is given twice is read once
-    kinds = tuple((name, one.kind) for name, one in operands.items())
+    kinds = tuple((name, operand.kind) for name, operand in operands.items())
     key = model.set_up, repr((backend, options)), kinds, tuple(map(places.index, places))
     kind = _kind_for(key)
     if not kind.was_seen:
         kind.was_seen = True
         return None
 
-    numbers = {name: one.number for name, one in operands.items() if one.number}
+    numbers = {name: operand.number for name, operand in operands.items() if operand.number}
     plan = cache(partial(_plan, model, given | numbers, backend, kind.stages or {}, arrays))
     known = _ready_for(key, repr(numbers))
     if not known:
@@ -109,12 +113,12 @@ def repeated(model: Model, arguments: Mapping[str, Operand]) -> Any:
     return _labelled(result, task.plan.results[0], kind, plan)
 
 
-def _described(value: Operand) -> _Operand | None:
+def _described(value: Operand) -> _Described | None:
     """None for an operand whose stage may depend on more than can be compared quickly."""
     if isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], str):
         inner = None if isinstance(value[0], str) else _described(value[0])
         number = inner and inner.number and Constant(inner.number.value, value[1])
-        return inner and _Operand((inner.kind, value[1]), inner.array, number)
+        return inner and _Described((inner.kind, value[1]), inner.array, number)
     if isinstance(value, str | float | int) and not isinstance(value, bool):
         try:
             number = as_written(value, "")
@@ -123,7 +127,7 @@ def _described(value: Operand) -> _Operand | None:
         number = number if isinstance(value, str) else Constant(float(value))
         if not isinstance(number, Constant):
             return None
-        return _Operand((number.units, number.is_scalar or number.value), None, number)
+        return _Described((number.units, number.is_scalar or number.value), None, number)
     labels = None
     if is_labelled(value):
         if is_marked(value) or (labels := labels_of(value)) is None:
@@ -131,7 +135,7 @@ def _described(value: Operand) -> _Operand | None:
         value = value.data
     if type(value) is not np.ndarray and not is_on_gpu(value):
         return None
-    return _Operand((labels, type(value), value.shape, value.dtype), value)
+    return _Described((labels, type(value), value.shape, value.dtype), value)
 
 
 def _plan(

@@ -26,7 +26,7 @@ from propagate.raster.frame import Frame, raster_dims
 from propagate.report import DatasetReport
 from propagate.storage.settings import StorageOptions, using_storage_options
 from propagate.workflows.options import RUN_OPTIONS, RunOptions
-from propagate.workflows.save import Member, prepare_dataset, prepare_save
+from propagate.workflows.save import NumericVariable, prepare_dataset, prepare_save
 from propagate.workflows.variables import as_variable_name
 
 if TYPE_CHECKING:
@@ -142,7 +142,7 @@ def _stage_of(result: Operand) -> Stage:
 
 def _attrs_of(array: xr.DataArray) -> dict[str, Any]:
     """All that are kept but `long_name`, which `_stage_of` takes."""
-    return still_valid({key: one for key, one in array.attrs.items() if key != "long_name"})
+    return still_valid({key: value for key, value in array.attrs.items() if key != "long_name"})
 
 
 def _references_within(dataset: xr.Dataset, array: xr.DataArray) -> dict[str, str]:
@@ -152,7 +152,7 @@ def _references_within(dataset: xr.Dataset, array: xr.DataArray) -> dict[str, st
     return {key: texts[key] for key, names in named.items() if names <= set(dataset.variables)}
 
 
-def _members_of(dataset: xr.Dataset) -> tuple[dict[str, Member], xr.Dataset]:
+def _members_of(dataset: xr.Dataset) -> tuple[dict[str, NumericVariable], xr.Dataset]:
     """Split a Dataset into rasters and other variables."""
     from propagate.formats.cf.containers import bounds_in, with_bounds
     from propagate.formats.cf.variables import split_dataset
@@ -166,11 +166,11 @@ def _members_of(dataset: xr.Dataset) -> tuple[dict[str, Member], xr.Dataset]:
             raise PropagateError(f"{name}: {str(error).removeprefix('result: ')}") from error
         stage = replace(stage, frame=with_bounds(stage.frame, bounds))
         attrs = _attrs_of(array) | _references_within(dataset, array)
-        members[name] = Member(stage, attrs, array.dtype)
+        members[name] = NumericVariable(stage, attrs, array.dtype)
     return members, companions
 
 
-def _warn_of_findings(members: Mapping[str, Member], reports: DatasetReport) -> None:
+def _warn_of_findings(members: Mapping[str, NumericVariable], reports: DatasetReport) -> None:
     for name, report in reports.items():
         already_shown = Plan.of([members[name].stage]).warnings
         warn(f"{name}: {text}" for text in report.warnings if text not in already_shown)

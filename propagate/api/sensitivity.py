@@ -55,7 +55,7 @@ def uncertainty(model: Operand, sigmas: Mapping[str, Operand], /, **arguments: O
         plan = plan_call(model_of(model), arguments, sigmas=sigmas or {})
         return result_of(Plan.of(plan.results[-1:]))
     result = _subject(model, arguments)
-    operands = {one.own_name: one.operand for one in reversed(list(operands_in(result)))}
+    operands = {use.own_name: use.operand for use in reversed(list(operands_in(result)))}
     scope = Scope(operands, NO_NAMES, Opening(backend=result.backend or "auto"))
     sigma = uncertainty_of(result, resolve_sigmas(sigmas or {}, scope))
     return _result_with_own_warnings(sigma, result)

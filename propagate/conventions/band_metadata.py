@@ -40,21 +40,21 @@ def letters_of(tag: object) -> str:
 
 def doubtful_scales(tags: Mapping[str, object]) -> dict[str, float]:
     """The tags that look like a scale, besides the standard one."""
-    found = {
+    numbers = {
         tag: tag_numbers(value) or []
         for tag, value in tags.items()
         if tag != "scale_factor"
         and "#" not in str(tag)  # GDAL's name for an attribute of another variable
         and _LOOKS_LIKE_SCALE.fullmatch(letters_of(tag))
     }
-    return {tag: x[0] for tag, x in found.items() if len(x) == 1 and x[0] not in (0, 1)}
+    return {tag: x[0] for tag, x in numbers.items() if len(x) == 1 and x[0] not in (0, 1)}
 
 
 def tagged_units(tags: Mapping[str, object]) -> str | None:
-    found = (
+    stated = (
         str(value).strip() for key, value in tags.items() if str(key).lower() in ("units", "unit")
     )
-    return next(filter(None, found), None)
+    return next(filter(None, stated), None)
 
 
 def meaning_of_file(tags: Mapping[str, object], spec: FileSpec) -> Meaning | None:
@@ -155,20 +155,20 @@ class BandMetadata:
         """
         if (value := self.tags.get(tag)) is None:
             return []
-        found = tag_numbers(value)
-        if found is None or count not in (None, len(found)):
+        numbers = tag_numbers(value)
+        if numbers is None or count not in (None, len(numbers)):
             error = ScaleError if tag == "scale_factor" else PropagateError
             raise error(
                 f"{name} has the tag {tag}={value!r}, which cannot be read. Replace it with {fix}."
             )
-        return found
+        return numbers
 
     def require_codes(self, tag: str, count: int | None, name: str, fix: str) -> list[float]:
         """As `require_numbers`, for numbers that stand for codes and so follow `_Unsigned`."""
-        found = self.require_numbers(tag, count, name, fix)
+        codes = self.require_numbers(tag, count, name, fix)
         if self.code_dtype.kind == self.dtype.kind:
-            return found
-        return [self.as_code(number) for number in found]
+            return codes
+        return [self.as_code(number) for number in codes]
 
     def as_code(self, number: float) -> float:
         """A stored number as `code_dtype` reads it: the -1 of an `_Unsigned` byte is 255."""

@@ -92,25 +92,25 @@ def decoding(
     sample = None if sample is None else cache(sample)
     parts = _EncodingParts(declared, spec, name)
 
-    own = parts.own_scaling()
-    scale, offset = parts.scale_and_offset(own)
+    of_file = parts.own_scaling()
+    scale, offset = parts.scale_and_offset(of_file)
     if spec.scale is None and sample is not None:
         parts.warnings += _warn_if_floats_are_codes(declared, name, sample)
     if declared.code_shift:
         offset += declared.code_shift * scale
 
     nodata = parts.nodata(keeping or spec)
-    valid = parts.valid_range(own, nodata, sample)
+    valid = parts.valid_range(of_file, nodata, sample)
     masked = nodata + ([] if valid is None else codes_outside(valid, declared.code_dtype))
     recode = tuple(parts.recoded(code, value) for code, value in spec.recode)
     settled = (*(nodata if spec.valid is None else masked), *((code, code) for code, _ in recode))
     screen = Screen(
         for_fills=declared.is_of_a_file and not (None in spec.nodata or spec.valid or spec.keep),
-        presumes_fill=parts.presumes_fill(own, [*masked, *settled]),
+        presumes_fill=parts.presumes_fill(of_file, [*masked, *settled]),
         nodata=settled,
         valid=valid if spec.valid is None else None,
         is_undeclared=declared.is_of_a_file and not (spec.nodata or valid or parts.states_nodata),
-        is_packed=(own.scale, own.offset) != (1, 0),
+        is_packed=(of_file.scale, of_file.offset) != (1, 0),
     )
     if screen.presumes_fill:
         masked.append((PRESUMED_FILL, PRESUMED_FILL))
@@ -120,8 +120,8 @@ def decoding(
     parts.notes += _notes_on_keep(spec)
 
     encoding = Encoding(scale, offset, tuple(dict.fromkeys(masked)), spec.clip, recode, keep=keep)
-    doubts = [*declared.warnings, *unused_tag_warnings(declared, encoding, spec)]
-    warnings = (*parts.warnings, *(f"{name} {text}" for text in doubts))
+    more_warnings = [*declared.warnings, *unused_tag_warnings(declared, encoding, spec)]
+    warnings = (*parts.warnings, *(f"{name} {text}" for text in more_warnings))
     return Decoding(encoding, (*parts.notes, *declared.notes), warnings, screen)
 
 
@@ -251,14 +251,16 @@ class _EncodingParts:
                 "(on an array, set attrs['scale_factor'] and remove that tag)."
             )
 
-    def scale_and_offset(self, own: _Scaling) -> tuple[float, float]:
+    def scale_and_offset(self, of_file: _Scaling) -> tuple[float, float]:
         """Those to apply: each is the user's if given, and else the file's."""
         spec, name = self.spec, self.name
-        scale = own.scale if spec.scale is None else spec.scale
-        offset = own.offset if spec.offset is None else spec.offset
+        scale = of_file.scale if spec.scale is None else spec.scale
+        offset = of_file.offset if spec.offset is None else spec.offset
         gives_scale_alone = spec.scale is not None and spec.offset is None
         if self.declared.offset_is_in_codes and offset and gives_scale_alone:
-            offset = 0 if scale == 1 else offset / own.scale * scale  # scale=1 asks for the codes
+            offset = (
+                0 if scale == 1 else offset / of_file.scale * scale
+            )  # scale=1 asks for the codes
             if offset:
                 self.warnings.append(
                     f"{name} has an offset of its own, which was applied with your scale as "
@@ -270,10 +272,10 @@ class _EncodingParts:
                 "Replace them with scale= and offset=."
             )
         if scale != 1 or spec.scale is not None:
-            source = own.source if spec.scale is None else "given"
+            source = of_file.source if spec.scale is None else "given"
             self.notes.append(f"scale {scale:.9g} ({source})")
         if offset != 0 or spec.offset is not None:
-            source = own.source if spec.offset is None else "given"
+            source = of_file.source if spec.offset is None else "given"
             self.notes.append(f"offset {offset:.9g} ({source})")
         if abs(scale) >= LEAST_DIVISOR and spec.scale is None:
             self.warnings.append(
@@ -333,26 +335,31 @@ class _EncodingParts:
     def states_nodata(self) -> bool:
         return any(source != _DEFAULT_FILL for _, source in self._own_nodata())
 
-    def presumes_fill(self, own: _Scaling, settled: list[Range]) -> bool:
+    def presumes_fill(self, of_file: _Scaling, settled: list[Range]) -> bool:
         """Whether -9999 is nodata without anyone having said so."""
         declared, fill = self.declared, PRESUMED_FILL
         return (
             declared.is_of_a_file
             and codes_within((fill, fill), self.dtype) == (fill, fill)
-            and not (None in self.spec.nodata or self.states_nodata or own.scale != 1 or own.offset)
+            and not (
+                None in self.spec.nodata
+                or self.states_nodata
+                or of_file.scale != 1
+                or of_file.offset
+            )
             and not any(low <= fill <= high for low, high in settled)
             and not _is_named_by_keep(fill, self.spec)
         )
 
     def valid_range(
-        self, own: _Scaling, masked: list[Range], sample: Sample | None
+        self, of_file: _Scaling, masked: list[Range], sample: Sample | None
     ) -> Range | None:
         """The user's range of valid codes, or else the file's."""
         if self.spec.valid is not None:
             valid = ValidRange(self.spec.valid, "given")
         else:
             valid = tagged_valid_range(
-                self.declared, self.name, own.scale, own.offset, masked, sample
+                self.declared, self.name, of_file.scale, of_file.offset, masked, sample
             )
         self.warnings += valid.warnings
         if valid.codes is not None:

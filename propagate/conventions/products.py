@@ -48,12 +48,12 @@ def _sentinel_2(band: BandMetadata, spec: FileSpec) -> BandMetadata:
     if is_reflectance:
         offset = band.number("BOA_ADD_OFFSET") or band.number("RADIO_ADD_OFFSET") or 0
     if band.dtype.kind == "f":
-        doubt = (
+        warning = (
             "holds floats with Sentinel-2's tags, which were not applied. If they are still codes, "
             f"add scale={1 / divisor:g},offset={offset / divisor:g},nodata=0; if not, scale=1."
         )
         is_settled = spec.scale == 1 or (spec.scale is not None and spec.offset is not None)
-        return rest if is_settled else rest.with_warning(doubt)
+        return rest if is_settled else rest.with_warning(warning)
     special = {tag: band.number(tag) for tag in band.tags if "SPECIAL_VALUE" in tag}
     codes = [(code, f"tag {tag}") for tag, code in special.items() if code is not None]
     rest = replace(rest, more_nodata=(*band.more_nodata, *codes))
@@ -86,7 +86,7 @@ def _hdf4(band: BandMetadata, spec: FileSpec) -> BandMetadata:
     if not (offset and is_applied and any(tag in band.tags for tag in HDF4_TAGS)):
         return band
     readings = {"scale·(stored - offset)": -scale * offset, "scale·stored + offset": offset}
-    if not any(math.isclose(band.offset, one, rel_tol=1e-6) for one in (0, *readings.values())):
+    if not any(math.isclose(band.offset, known, rel_tol=1e-6) for known in (0, *readings.values())):
         return band  # the band's own offset has been set by hand
     taken, other = readings
     if offset % 1 != 0 or scale == 1:
@@ -108,10 +108,10 @@ def _envi(band: BandMetadata, spec: FileSpec) -> BandMetadata:
     if not divisor or divisor == 1 or band.dtype.kind == "f":
         return band  # on floats it is often stale, and is left to be warned of
     if band.is_scaled:
-        doubt = (
+        warning = (
             f"has a gain and a reflectance scale factor of {divisor:g}. Only the gain was applied."
         )
-        return band.with_warning(doubt) if spec.scale is None else band
+        return band.with_warning(warning) if spec.scale is None else band
     source = "1 / the header's reflectance scale factor"
     rest = band.without_tags("reflectance_scale_factor")
     return replace(rest, scale=1 / divisor, packing_source=source)
@@ -173,7 +173,7 @@ _OF_SOMETHING_ELSE = re.compile(
 
 def unused_tag_warnings(band: BandMetadata, encoding: Encoding, spec: FileSpec) -> list[str]:
     """At most one warning for each part of the encoding, and none if the user gave that part."""
-    found = {}
+    by_tag = {}
     for tag, numbers, word in _numeric_tags(band):
         shown = (
             f"has the tag {tag}={', '.join(f'{x:g}' for x in numbers[:3])}, which was not applied."
@@ -181,7 +181,7 @@ def unused_tag_warnings(band: BandMetadata, encoding: Encoding, spec: FileSpec) 
         first = numbers[0]
         if _SCALE.fullmatch(word) and spec.scale is None and encoding.scale == 1:
             if first not in (0, 1) and math.isfinite(first):
-                found["scale"] = (
+                by_tag["scale"] = (
                     f"{shown} Add scale={first:.9g} to multiply, scale={1 / first:.9g} to "
                     "divide, or scale=1 if the values are right as they are."
                 )
@@ -190,22 +190,22 @@ def unused_tag_warnings(band: BandMetadata, encoding: Encoding, spec: FileSpec) 
                 before = ""
                 if encoding.scale != 1:
                     before = f"offset={first * encoding.scale:.9g} before it, "
-                found["offset"] = (
+                by_tag["offset"] = (
                     f"{shown} Give offset={first:.9g} to add it after the scale, {before}or "
                     "offset=0 if the values are right as they are."
                 )
         elif _NODATA.fullmatch(word) and not spec.nodata:
             for code in numbers:
                 if not _is_masked(code, band, encoding):
-                    found["nodata"] = f"{shown} If those pixels are nodata, add nodata={code:.9g}."
+                    by_tag["nodata"] = f"{shown} If those pixels are nodata, add nodata={code:.9g}."
     limits = [tag for tag in band.outer_tags if _VALID.fullmatch(letters_of(tag))]
     if limits and spec.valid is None and band.tags.keys().isdisjoint(VALID_RANGE_TAGS):
         shown = " and ".join(f"{tag}={band.outer_tags[tag]}" for tag in limits)
-        found["valid"] = (
+        by_tag["valid"] = (
             f"has {shown} in a group around it, which was not applied. If that holds for it, add "
             "valid=LO:HI; if not, valid=:."
         )
-    return list(found.values())
+    return list(by_tag.values())
 
 
 def speaks_of_packing(tag: str) -> bool:
@@ -216,13 +216,13 @@ def speaks_of_packing(tag: str) -> bool:
 
 def _numeric_tags(band: BandMetadata) -> Iterator[tuple[str, list[float], str]]:
     """The tags that speak of packing, each with its numbers and the letters of its name."""
-    own = {
-        tag: one
-        for tag, one in band.tags.items()
+    of_band = {
+        tag: text
+        for tag, text in band.tags.items()
         if tag not in (*_READ_ELSEWHERE, *_APPLIED_ALREADY)
     }
-    outer = {tag: one for tag, one in band.outer_tags.items() if tag not in band.tags}
-    for tag, value in (outer | own).items():
+    outer = {tag: text for tag, text in band.outer_tags.items() if tag not in band.tags}
+    for tag, value in (outer | of_band).items():
         if speaks_of_packing(str(tag)) and (numbers := tag_numbers(value)):
             yield tag, numbers, letters_of(tag)
 

@@ -48,12 +48,12 @@ class Screen(NamedTuple):
     @classmethod
     def of_bands(cls, bands: Sequence[Screen]) -> Screen:
         return cls(
-            any(one.for_fills for one in bands),
-            any(one.presumes_fill for one in bands),
-            tuple(dict.fromkeys(span for one in bands for span in one.nodata)),
-            bands[0].valid if len({one.valid for one in bands}) == 1 else None,
-            any(one.is_packed for one in bands),
-            any(one.is_undeclared for one in bands),
+            any(band.for_fills for band in bands),
+            any(band.presumes_fill for band in bands),
+            tuple(dict.fromkeys(span for band in bands for span in band.nodata)),
+            bands[0].valid if len({band.valid for band in bands}) == 1 else None,
+            any(band.is_packed for band in bands),
+            any(band.is_undeclared for band in bands),
         )
 
     @property
@@ -106,33 +106,33 @@ class Findings:
 
 def screened(name: str, screen: Screen, block: Block, part: int) -> Findings:
     """The findings in one block. `part` tells it from the input's other blocks."""
-    found = Findings(name, screen)
+    findings = Findings(name, screen)
     if not block.codes.size:
-        return found
+        return findings
     codes = block.codes if block.codes.ndim else block.codes.reshape(1)
     mask = None if block.mask is None else np.broadcast_to(block.mask, codes.shape)
     picks = _sample_of(codes.shape)
     sample = _ordinary(codes, mask, picks, screen)
     kept = sample if screen.valid is None else sample[_within(sample, screen.valid)]
-    found.widen(kept)
+    findings.widen(kept)
     if kept.size < sample.size:
         outside = sample[~_within(sample, screen.valid)]
         if codes.dtype.kind == "f" or np.unique(outside).size > _MOST_FLAGS:
-            found.outside = outside.size
-    found.inside = sample.size - found.outside
+            findings.outside = outside.size
+    findings.inside = sample.size - findings.outside
 
-    for code in _possible_fills(codes, found):
+    for code in _possible_fills(codes, findings):
         is_code = codes == code if mask is None else (codes == code) & ~mask
         if not is_code.any():
             continue
         # Its own rows mostly show that it is a value like any other, for a fraction of the cost.
-        for part_to_see in (is_code.any(axis=-1), ...) if not found.presumes(code) else ():
-            if found.stands_apart(code):
+        for part_to_see in (is_code.any(axis=-1), ...) if not findings.presumes(code) else ():
+            if findings.stands_apart(code):
                 values = _ordinary(codes, mask, part_to_see, screen)
-                found.widen(values[_within(values, screen.valid)])
-        if found.presumes(code) or found.stands_apart(code):
-            found.suspects.setdefault(part, Counter())[code] = int(np.count_nonzero(is_code))
-    return found
+                findings.widen(values[_within(values, screen.valid)])
+        if findings.presumes(code) or findings.stands_apart(code):
+            findings.suspects.setdefault(part, Counter())[code] = int(np.count_nonzero(is_code))
+    return findings
 
 
 @lru_cache(maxsize=64)
@@ -172,9 +172,9 @@ def _within(codes: Array, span: Range | None) -> Array:
     return (codes >= np.float64(span[0])) & (codes <= np.float64(span[1]))
 
 
-def _possible_fills(codes: Array, found: Findings) -> set[float]:
+def _possible_fills(codes: Array, findings: Findings) -> set[float]:
     """The codes that are worth counting. In a clean block, its two extremes rule out all."""
-    screen = found.screen
+    screen = findings.screen
     if not (screen.for_fills or screen.presumes_fill):
         return set()
     low = 0 if codes.dtype.kind == "u" else np.fmin.reduce(codes, None).item()
@@ -183,7 +183,7 @@ def _possible_fills(codes: Array, found: Findings) -> set[float]:
     for code in (*_fills_of(codes.dtype), *[end for end in (low, high) if abs(end) >= _HUGE]):
         if not low <= code <= high or _is_masked(code, screen, codes.dtype):
             continue
-        if found.presumes(code) or (screen.for_fills and found.stands_apart(code)):
+        if findings.presumes(code) or (screen.for_fills and findings.stands_apart(code)):
             possible.add(code)
     return possible
 
@@ -195,24 +195,28 @@ def _is_masked(code: float, screen: Screen, dtype: DType) -> bool:
 
 def merge(into: dict[str, Findings], more: Mapping[str, Findings]) -> None:
     """Those that are new are taken over, and not copied."""
-    for key, one in more.items():
-        if into.setdefault(key, one) is not one:
-            into[key].add(one)
+    for key, added in more.items():
+        if into.setdefault(key, added) is not added:
+            into[key].add(added)
 
 
 def warnings_of(all_findings: Iterable[Findings], with_counts: bool = True) -> list[str]:
     """One warning for each kind of finding, however many files have it."""
     counts: dict[str, Counter[str]] = {}
-    for one in all_findings:
-        for code, count in one.fills():
-            counts.setdefault(_text_on(code, one.presumes(code)), Counter())[one.name] += count
-        if one.screen.valid and one.outside > _NEARLY_ALL * (one.inside + one.outside):
+    for findings in all_findings:
+        for code, count in findings.fills():
+            counts.setdefault(_text_on(code, findings.presumes(code)), Counter())[
+                findings.name
+            ] += count
+        if findings.screen.valid and findings.outside > _NEARLY_ALL * (
+            findings.inside + findings.outside
+        ):
             text = (
-                f"the valid range {show_range(one.screen.valid)} masks nearly all values. If it "
-                "is left from before some arithmetic, replace it with valid=LO:HI, or remove it "
+                f"the valid range {show_range(findings.screen.valid)} masks nearly all values. If "
+                "it is left from before some arithmetic, replace it with valid=LO:HI, or remove it "
                 "from the attributes."
             )
-            counts.setdefault(text, Counter())[one.name] += 1
+            counts.setdefault(text, Counter())[findings.name] += 1
     warnings = []
     for text, by_name in sorted(counts.items()):
         more = f" and {len(by_name) - 1:,} more" if len(by_name) > 1 else ""

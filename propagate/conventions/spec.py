@@ -140,11 +140,11 @@ class FileSpec:
         if not isinstance(self.band, str):
             return self.band
         names = [(text, *text.split(", ")) for text in descriptions]  # ours may end in a date
-        found = [number for number, own in enumerate(names, 1) if self.band in own]
-        if len(found) == 1:
-            return found[0], found[0]
-        if found:
-            cause = f"the bands {', '.join(map(str, found))} are all called {self.band}."
+        numbers = [number for number, name in enumerate(names, 1) if self.band in name]
+        if len(numbers) == 1:
+            return numbers[0], numbers[0]
+        if numbers:
+            cause = f"the bands {', '.join(map(str, numbers))} are all called {self.band}."
         elif any(descriptions):
             cause = str(unknown("band", self.band, filter(None, descriptions)))
         else:
@@ -366,9 +366,9 @@ def _parse_list(text: str) -> Constant:
 
 def _parse_quantity(text: str) -> Constant | None:
     """A number, and then any unit: `0.3 dB/m`. None for a name such as `2024-05_scene`."""
-    if not (found := re.fullmatch(f"({NUMBER})(.*)", text, re.DOTALL)):
+    if not (match := re.fullmatch(f"({NUMBER})(.*)", text, re.DOTALL)):
         return None
-    number, units = found.groups()
+    number, units = match.groups()
     if units.startswith("/") and re.search(r"[0-9.]1$", number):
         raise PropagateError(
             f"{text!r} is ambiguous. Write '{number[:-1]} 1{units}' or '{number} 1{units}'."

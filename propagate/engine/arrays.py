@@ -34,7 +34,7 @@ from propagate_kernels.evaluation import uses_gpu
 def computed(task: ChunkTask, arrays: ArrayChunks, warns: bool = True) -> list[Array]:
     """Every result of operands in memory. Large ones take all cores, unless Dask is using those."""
     plan = task.plan
-    size = max([math.prod(plan.frame.shape), *(one.size for one in arrays.values())])
+    size = max([math.prod(plan.frame.shape), *(array.size for array in arrays.values())])
     is_large = size > 2 * LIMITS.get().chunk
     if is_large and not (uses_gpu(plan.backend) or any(map(is_on_gpu, arrays.values()))):
         results = _on_threads(task, arrays, 1 if is_within_dask() else usable_cores(), warns)
@@ -53,9 +53,9 @@ def _on_threads(task: ChunkTask, arrays: ArrayChunks, threads: int, warns: bool)
     def fill(window: Window) -> list[Summary]:
         into = [indexed(result, *window) for result in results]
         summaries, payloads = task(window, plan.chunks_of(arrays, window), into)
-        for (values,), own in zip(payloads, into, strict=True):
-            if values is not own:
-                own[...] = values
+        for (values,), target in zip(payloads, into, strict=True):
+            if values is not target:
+                target[...] = values
         return summaries
 
     totals = [Summary() for _ in results]
@@ -89,8 +89,8 @@ def deferred(plan: Plan, dtype: npt.DTypeLike | None = None) -> Array:
         paired += [dask.array.arange(size, chunks=(along,)), (f"{axis - ndim}",)]
     for read in reads:
         labels = [
-            f"{read.name} {own}" if axis is None else f"{axis}"
-            for own, axis in enumerate(read.placement.cutting_axes)
+            f"{read.name} {dim}" if axis is None else f"{axis}"
+            for dim, axis in enumerate(read.placement.cutting_axes)
         ]
         paired += [chunks.rechunked(arrays[read.name], read, sizes), tuple(labels)]
     task = task_for(plan, "sample" if _can_be_verified(plan) else "off")
@@ -153,9 +153,9 @@ def _as_it_is(array: Array, window: Window) -> Array:
 
 def _run(task: ChunkTask, window: Window, arrays: ArrayChunks, warns: bool = True) -> list[Array]:
     """The results, on the GPU if an operand is there."""
-    found = task(window, arrays)
-    _report(task, found.summaries, warns)
-    results = [array for (array,) in found.payloads]
+    result = task(window, arrays)
+    _report(task, result.summaries, warns)
+    results = [array for (array,) in result.payloads]
     on_gpu = next(filter(is_on_gpu, arrays.values()), None)
     if on_gpu is None:
         return results

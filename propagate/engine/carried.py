@@ -117,9 +117,9 @@ def labelled_like(stage: Stage, frame: Frame, units: str | None) -> Stage:
     natural = stage.natural_frame or stage.frame
     is_natural = frame.places_like(natural) and not changed_labels(natural, frame)
     bounded = {  # a DataArray has no place for them
-        key: frame.coords[key]._replace(bounds=one.bounds)
-        for key, one in stage.frame.coords.items()
-        if one.bounds is not None
+        key: frame.coords[key]._replace(bounds=coord.bounds)
+        for key, coord in stage.frame.coords.items()
+        if coord.bounds is not None
         and key in frame.coords.keys() - changed_labels(stage.frame, frame)
     }
     frame, label = replace(frame, coords={**frame.coords, **bounded}), stage.label

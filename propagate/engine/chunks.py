@@ -147,11 +147,11 @@ def rechunked(array: Array, read: Read, sizes: Chunks) -> dask.array.Array:
     """One of the user's arrays as a Dask array, with a block for each of the result's chunks."""
     import dask.array
 
-    own = tuple(
+    of_read = tuple(
         (length,) if axis is None else sizes[axis]
         for axis, length in zip(read.placement.cutting_axes, array.shape, strict=True)
     )
     if isinstance(array, dask.array.Array):
-        return array.rechunk(own)
-    lazy: dask.array.Array = dask.array.from_array(array, own, name=False, asarray=False)
+        return array.rechunk(of_read)
+    lazy: dask.array.Array = dask.array.from_array(array, of_read, name=False, asarray=False)
     return lazy

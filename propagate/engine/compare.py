@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from propagate.engine.plan import Computed, Plan
-from propagate.engine.positions import Held, Spots, Tallies
+from propagate.engine.positions import Held, Indices, Tallies
 from propagate.engine.reference import Evaluated, Form, Reference
 from propagate.engine.stage import Stage
 from propagate.numerics.arrays import Array, indexed, on_host
@@ -33,7 +33,7 @@ def row_axis(ndim: int) -> int:
 def places_to_check(window: Window, sampled: bool) -> list[Array]:
     """The places to compare along each axis of a window, as far as they are known beforehand."""
     places = list(map(np.arange, extent(window)))
-    if sampled and window and all(one.size for one in places):
+    if sampled and window and all(place.size for place in places):
         axis = row_axis(len(window))
         places[axis] = _spread_rows(window, axis)
     return places
@@ -85,14 +85,14 @@ class Bounds(NamedTuple):
 
 
 def bounds_at(
-    plan: Plan, result: Stage, held: Sequence[Held], spots: Spots, wanted: Array
+    plan: Plan, result: Stage, held: Sequence[Held], indices: Indices, wanted: Array
 ) -> Bounds:
-    """The bounds of a result at those of the spots where `wanted` is true."""
+    """The bounds of a result at those of the indices where `wanted` is true."""
     # Under a sum along an axis, a pixel depends on the others, and so all are computed.
     is_pointwise = not any(leaf.placement.is_summed for leaf in plan.leaves)
-    spots = spots.one_by_one(wanted) if is_pointwise else spots
+    indices = indices.one_by_one(wanted) if is_pointwise else indices
     with np.errstate(all="ignore"):
-        interval = as_interval(_Tolerance(held).evaluate(result, spots, "float32").value)
+        interval = as_interval(_Tolerance(held).evaluate(result, indices, "float32").value)
     ends = interval.low, interval.high, interval.maybe_nan, interval.never_finite
     if is_pointwise:
         return Bounds(*(np.broadcast_to(end, int(wanted.sum())) for end in ends))
@@ -104,8 +104,8 @@ class _Tolerance(Reference):
 
     gives_bounds = True
 
-    def evaluate(self, stage: Any, spots: Spots, form: Form) -> Evaluated:
-        value, cases = super().evaluate(stage, spots, form)
+    def evaluate(self, stage: Any, indices: Indices, form: Form) -> Evaluated:
+        value, cases = super().evaluate(stage, indices, form)
         return Evaluated(
             as_interval(value).held_in_float64() if form == "float64" else value, cases
         )
@@ -204,21 +204,21 @@ class Strip:
     _bounds: tuple[Array, Bounds] | None = None
 
     @property
-    def spots(self) -> Spots:
-        return self.plan.spots_of(self.result, self.positions)
+    def indices(self) -> Indices:
+        return self.plan.indices_of(self.result, self.positions)
 
     @property
     def expected(self) -> Array:
         if self._expected is None:
             shape = tuple(map(len, self.positions))
-            self._expected, _ = Reference(self.held).values(self.result, self.spots, shape)
+            self._expected, _ = Reference(self.held).values(self.result, self.indices, shape)
         return self._expected
 
     def _bounds_at(self, doubtful: Array) -> Bounds:
         """The last are kept, since a sweep's candidates mostly have the same doubtful pixels."""
         if self._bounds is None or not np.array_equal(self._bounds[0], doubtful):
-            found = bounds_at(self.plan, self.result, self.held, self.spots, doubtful)
-            self._bounds = doubtful, found
+            bounds = bounds_at(self.plan, self.result, self.held, self.indices, doubtful)
+            self._bounds = doubtful, bounds
         return self._bounds[1]
 
     def compare(self, given: Array) -> Comparison:
@@ -227,9 +227,9 @@ class Strip:
         if (
             packing is None
             and not self.result.label.error_floor
-            and (found := _all_close(given, expected))
+            and (comparison := _all_close(given, expected))
         ):
-            return found
+            return comparison
         if packing is None:
             actual = given
             size = np.maximum(abs(expected), max(self.result.label.error_floor, _SMALLEST_NORMAL))
@@ -241,18 +241,18 @@ class Strip:
             enough = _CODES_OFF * packing.scale / (packing.high - packing.low)
         error = np.asarray(abs(actual - expected) / size)
         close = error <= enough
-        found = Comparison(int(np.count_nonzero(close)))
-        found.error = float(np.max(error, where=close, initial=0.0))
+        comparison = Comparison(int(np.count_nonzero(close)))
+        comparison.error = float(np.max(error, where=close, initial=0.0))
         doubtful = ~(close | (np.isnan(actual) & np.isnan(expected)))
         if doubtful.any() and packing is None:
             doubtful &= ~(np.isinf(actual) & (actual == expected.astype(actual.dtype)))
         if doubtful.any():
-            self._judge(found, doubtful, actual, expected, error, size)
-        return found
+            self._judge(comparison, doubtful, actual, expected, error, size)
+        return comparison
 
     def _judge(
         self,
-        found: Comparison,
+        comparison: Comparison,
         doubtful: Array,
         actual: Array,
         expected: Array,
@@ -273,17 +273,17 @@ class Strip:
             is_within &= ~never_finite | (got <= low + slack) | (got >= high - slack)
         allowed = np.where(np.isnan(got), maybe_nan, is_within)
         conclusive = allowed & (high - low <= TOO_WIDE * size) & np.isfinite(error)
-        found.checked += int(np.count_nonzero(conclusive))
-        found.inconclusive += int(np.count_nonzero(allowed & ~conclusive))
-        found.failed += int(np.count_nonzero(~allowed))
+        comparison.checked += int(np.count_nonzero(conclusive))
+        comparison.inconclusive += int(np.count_nonzero(allowed & ~conclusive))
+        comparison.failed += int(np.count_nonzero(~allowed))
         counted = (conclusive | ~allowed) & np.isfinite(error)
-        found.error = max(found.error, float(np.max(error, where=counted, initial=0.0)))
-        if found.failed:
+        comparison.error = max(comparison.error, float(np.max(error, where=counted, initial=0.0)))
+        if comparison.failed:
             ranking = np.where(allowed, -1.0, np.nan_to_num(error, nan=np.inf, posinf=np.inf))
             k = int(ranking.argmax())
             at = tuple(np.argwhere(doubtful)[k])
-            found.worst_error = float(ranking[k])
-            found.worst = self._describe(at, got[k], expected[at], (low[k], high[k]))
+            comparison.worst_error = float(ranking[k])
+            comparison.worst = self._describe(at, got[k], expected[at], (low[k], high[k]))
 
     def _describe(
         self, at: tuple[int, ...], got: float, expected: float, span: tuple[float, float]
@@ -291,7 +291,7 @@ class Strip:
         """The message about a pixel that failed, with the operands of each formula there."""
         pixel = [along[k : k + 1] for along, k in zip(self.positions, at, strict=True)]
         reference = Reference(self.held)
-        reference.evaluate(self.result, self.plan.spots_of(self.result, pixel), "float32")
+        reference.evaluate(self.result, self.plan.indices_of(self.result, pixel), "float32")
         inputs: list[str] = []
         for operands in reversed(reference.operands):
             for name, value in operands.items():
@@ -334,8 +334,8 @@ def compute_in_float64(
         reference = Reference(held, tallies)
         positions = [np.arange(part.start, part.stop) for part in shifted(strip, window)]
         for index, (result, packing) in enumerate(zip(plan.results, packings, strict=True)):
-            spots = plan.spots_of(result, positions)
-            values, cases = reference.values(result, spots, extent(strip))
+            indices = plan.indices_of(result, positions)
+            values, cases = reference.values(result, indices, extent(strip))
             for key, case in cases.items():
                 holds = np.broadcast_to(np.asarray(case), values.shape)
                 counts[index][plan.cases[index][key].name] += int(np.count_nonzero(holds))
@@ -344,7 +344,7 @@ def compute_in_float64(
                 values, saturated = _packed(values, packing)
                 counts[index].update({SATURATED: saturated - infinite, INFINITE: infinite})
             arrays[index][strip] = values
-    return Computed(arrays, [dict(found) for found in counts], "reference")
+    return Computed(arrays, [dict(count) for count in counts], "reference")
 
 
 def _packed(values: Array, packing: Packing) -> tuple[Array, int]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from propagate.engine.positions import Spots, held_at_spots
+from propagate.engine.positions import Indices, held_at_indices
 from propagate.engine.reference import Evaluated, Form, Reference
 from propagate.engine.stage import Loader, Operands, Part, Placed, Stage
 from propagate.executors.threads import in_order
@@ -70,7 +70,7 @@ class Folded(Stage):
         """The reference's, for these places among the picks. It gives None if it has missed any."""
 
     @abstractmethod
-    def exactly(self, reference: Reference, spots: Spots) -> Evaluated:
+    def exactly(self, reference: Reference, indices: Indices) -> Evaluated:
         """For pixels that the reference's fold did not take, and for bounds."""
 
     def of_folded(self, value: Value) -> Evaluated:
@@ -83,6 +83,8 @@ class Folded(Stage):
     def trace(self, loaded: Any, operands: Operands, form: Form) -> Evaluated:
         return self.of_folded(loaded.evaluated().value)
 
-    def in_float64(self, reference: Reference, spots: Spots, form: Form) -> Evaluated:
-        known = None if reference.gives_bounds else held_at_spots(reference.held, self.key, spots)
-        return self.exactly(reference, spots) if known is None else self.of_folded(known.codes)
+    def in_float64(self, reference: Reference, indices: Indices, form: Form) -> Evaluated:
+        known = (
+            None if reference.gives_bounds else held_at_indices(reference.held, self.key, indices)
+        )
+        return self.exactly(reference, indices) if known is None else self.of_folded(known.codes)

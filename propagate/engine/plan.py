@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from propagate.engine.positions import Along, CaseKey, Placement, Spots
+from propagate.engine.positions import Along, CaseKey, Indices, Placement
 from propagate.engine.reference import Form
 from propagate.engine.stage import Part, Placed, Stage, qualified, rewritten, stages_of
 from propagate.formats.field import Field
@@ -47,9 +47,9 @@ class Plan:
     @classmethod
     def of_part(cls, part: Part, backend: str, form: Form) -> Plan:
         """The plan of a whole stage, with the axes of this part of it."""
-        own = list(part.stage.frame.sizes.items())
+        of_stage = list(part.stage.frame.sizes.items())
         sizes = dict(
-            (f"axis {k}", 1) if dim is None else own[dim] for k, dim in enumerate(part.dims)
+            (f"axis {k}", 1) if dim is None else of_stage[dim] for k, dim in enumerate(part.dims)
         )
         return cls((part.stage,), Frame(sizes), backend, form)
 
@@ -147,13 +147,21 @@ class Plan:
 
     def identities(self) -> list[Identity]:
         """The identity of each input that the plan reads, but for members of another."""
-        found = [one for _, stage in stages_of(self.results) for one in stage.identities()]
-        in_a_set = {id(member.files) for one in found for member in one.members}
-        return list({id(one.files): one for one in found if id(one.files) not in in_a_set}.values())
+        of_stages = [
+            identity for _, stage in stages_of(self.results) for identity in stage.identities()
+        ]
+        in_a_set = {id(member.files) for identity in of_stages for member in identity.members}
+        return list(
+            {
+                id(identity.files): identity
+                for identity in of_stages
+                if id(identity.files) not in in_a_set
+            }.values()
+        )
 
     def for_tasks(self) -> Plan:
         """A light copy to send to tasks: no labels, nor arrays of which each gets its window."""
-        under = [one for leaf in self.unfused for one in leaf.stage.inputs.values()]
+        under = [source for leaf in self.unfused for source in leaf.stage.inputs.values()]
         read_by_tasks = {stage.key for _, stage in stages_of(under)}
 
         def lightened(stage: Stage) -> Stage:
@@ -168,7 +176,7 @@ class Plan:
         for read in self.reads:
             if (array := read.field.array) is not None:
                 with where_it_is(array):
-                    picks = tuple(one.picks for one in read.placement.dims)
+                    picks = tuple(dim.picks for dim in read.placement.dims)
                     arrays[read.name] = outer_index(array, picks)
         return arrays
 
@@ -180,12 +188,12 @@ class Plan:
             if read.name in arrays
         }
 
-    def spots_of(self, result: Stage, positions: Sequence[Array]) -> Spots:
+    def indices_of(self, result: Stage, positions: Sequence[Array]) -> Indices:
         """The pixels of a result that lie at these positions along the plan's axes."""
         dims = self.frame.dims
-        own = list(map(dims.index, result.frame.dims))
-        axes = tuple([k - len(dims) for k in own])
-        return Spots(tuple(map(positions.__getitem__, own)), axes, len(dims))
+        result_axes = list(map(dims.index, result.frame.dims))
+        axes = tuple([k - len(dims) for k in result_axes])
+        return Indices(tuple(map(positions.__getitem__, result_axes)), axes, len(dims))
 
     @cached_property
     def layering(self) -> tuple[set[int], int]:
@@ -220,8 +228,8 @@ class _Placer:
     def place(self, stage: Stage, placement: Placement, name: str) -> Placed:
         if (stage.key, placement) not in self._placed:
             inputs = {
-                own: self.place(stage.inputs[own], where, qualified(name, own))
-                for own, where in stage.place_inputs(placement).items()
+                input_name: self.place(stage.inputs[input_name], where, qualified(name, input_name))
+                for input_name, where in stage.place_inputs(placement).items()
             }
             while name in self._names:
                 name += "'"

@@ -1,7 +1,7 @@
 """Which entries of a stage each side needs, and how it finds them among the codes that were read.
 
 A plan hands a placement down the tree, and each stage works out those of its inputs. So a selection
-ends up in the reads. The reference does without: it asks for `Spots`.
+ends up in the reads. The reference does without: it asks for `Indices`.
 """
 
 from __future__ import annotations
@@ -88,7 +88,7 @@ class Placement:
         return dropping, sorted(range(len(axes)), key=axes.__getitem__), adding
 
 
-class Spots(NamedTuple):
+class Indices(NamedTuple):
     """Every combination of some positions along each dimension of a stage.
 
     Dimensions that share an axis are not combined, but pair up entry by entry.
@@ -112,7 +112,7 @@ class Spots(NamedTuple):
         lengths = dict(zip(self.axes, map(len, self.positions), strict=True))
         return tuple([lengths.get(axis, 1) for axis in range(-self.ndim, 0)])
 
-    def of_input(self, axes: Sequence[int | None]) -> Spots:
+    def of_input(self, axes: Sequence[int | None]) -> Indices:
         """The same pixels in an input.
 
         `axes` has this stage's dimension for each of the input's, or None where it is broadcast.
@@ -120,19 +120,23 @@ class Spots(NamedTuple):
         if axes == tuple(range(len(self.axes))):
             return self
         positions = tuple(np.array([0]) if k is None else self.positions[k] for k in axes)
-        return Spots(positions, tuple(None if k is None else self.axes[k] for k in axes), self.ndim)
+        return Indices(
+            positions, tuple(None if k is None else self.axes[k] for k in axes), self.ndim
+        )
 
     @property
     def has_pairs(self) -> bool:
         """Whether any two dimensions share an axis."""
         return len(set(self.axes) - {None}) < len(self.axes) - self.axes.count(None)
 
-    def one_by_one(self, wanted: Array | None = None) -> Spots:
+    def one_by_one(self, wanted: Array | None = None) -> Indices:
         """The pixels in a row, on a single axis: all, or those where `wanted` is true."""
         shape = self.shape if wanted is None else wanted.shape
         spread = [np.broadcast_to(self.along(dim), shape) for dim in range(len(self.axes))]
-        positions = tuple(one.ravel() if wanted is None else one[wanted] for one in spread)
-        return Spots(positions, (-1,) * len(positions), 1)
+        positions = tuple(
+            position.ravel() if wanted is None else position[wanted] for position in spread
+        )
+        return Indices(positions, (-1,) * len(positions), 1)
 
 
 class Held(NamedTuple):
@@ -162,9 +166,9 @@ class Tallies:
     def screen(self, key: str, field: Field, block: Block, part: Hashable) -> None:
         """Look through a part of a stored stage's codes."""
         if field.screen.is_needed:
-            found = screening.screened(field.name, field.screen, block, hash(part))
+            findings = screening.screened(field.name, field.screen, block, hash(part))
             with self._lock:
-                screening.merge(self.findings, {key: found})
+                screening.merge(self.findings, {key: findings})
 
 
 _Found = tuple[Block, list[Array | range]]
@@ -173,65 +177,65 @@ _Found = tuple[Block, list[Array | range]]
 
 def block_at_picks(held: Sequence[Held], key: str, field: Field, picks: Sequence[Picks]) -> Block:
     """A field's codes for every combination of the picks, in its own order of axes."""
-    found = _among(held, key, picks)
-    if found is None:
+    located = _among(held, key, picks)
+    if located is None:
         return field.block_at(tuple(picks))
-    block, index = found
+    block, index = located
     block = block.map(partial(_taken, index))
     if block.codes.shape == (shape := tuple(map(len, picks))):
         return block
     return replace(block, codes=np.broadcast_to(block.codes, shape))
 
 
-def block_at_spots(held: Sequence[Held], key: str, field: Field, spots: Spots) -> Block:
-    """A field's codes at the spots, on their axes."""
-    found = _among(held, key, spots.positions)
-    if found is None and field.source is None and field.array is None:
+def block_at_indices(held: Sequence[Held], key: str, field: Field, indices: Indices) -> Block:
+    """A field's codes at the indices, on their axes."""
+    located = _among(held, key, indices.positions)
+    if located is None and field.source is None and field.array is None:
         # The kernel was not handed the pixels that are meant, as the comparison will show.
-        return Block(np.zeros(spots.shape, field.dtype), np.ones(spots.shape, bool), Encoding())
-    return _on_axes(spots, *(found or _read(field, spots)))
+        return Block(np.zeros(indices.shape, field.dtype), np.ones(indices.shape, bool), Encoding())
+    return _on_axes(indices, *(located or _read(field, indices)))
 
 
-def held_at_spots(held: Sequence[Held], key: str, spots: Spots) -> Block | None:
-    """As `block_at_spots`, but None where that would have to read."""
-    found = _among(held, key, spots.positions)
-    return None if found is None else _on_axes(spots, *found)
+def held_at_indices(held: Sequence[Held], key: str, indices: Indices) -> Block | None:
+    """As `block_at_indices`, but None where that would have to read."""
+    located = _among(held, key, indices.positions)
+    return None if located is None else _on_axes(indices, *located)
 
 
-def _on_axes(spots: Spots, block: Block, index: list[Array | range]) -> Block:
-    if spots.has_pairs:
-        places = spots._replace(positions=tuple(map(np.asarray, index)))
+def _on_axes(indices: Indices, block: Block, index: list[Array | range]) -> Block:
+    if indices.has_pairs:
+        places = indices._replace(positions=tuple(map(np.asarray, index)))
         return block.map(partial(_paired, places))
-    return block.map(partial(_arranged, spots, index))
+    return block.map(partial(_arranged, indices, index))
 
 
 def _among(held: Sequence[Held], key: str, positions: Sequence[Array | Picks]) -> _Found | None:
     """The first of the held blocks of a stage that has all these positions."""
-    for one in held:
-        if one.key == key:
+    for candidate in held:
+        if candidate.key == key:
             index: list[Any] = []
-            for picks, wanted in zip(one.picks, positions, strict=True):
+            for picks, wanted in zip(candidate.picks, positions, strict=True):
                 if (places := _find(picks, wanted)) is None:
                     break
                 index.append(places)
             else:
-                return one.block, index
+                return candidate.block, index
     return None
 
 
-def _read(field: Field, spots: Spots) -> _Found:
-    """Read the spots from the field itself, each of their entries once."""
-    unique = [np.unique(along, return_inverse=True) for along in spots.positions]
+def _read(field: Field, indices: Indices) -> _Found:
+    """Read the indices from the field itself, each of their entries once."""
+    unique = [np.unique(along, return_inverse=True) for along in indices.positions]
     picks = [as_picks(entries.tolist()) for entries, _ in unique]
     index: list[Array | range] = [places for _, places in unique]
     by_length = sorted(range(len(picks)), key=lambda dim: len(picks[dim]))
     if (
-        not spots.has_pairs
+        not indices.has_pairs
         or np.prod(list(map(len, picks)), dtype=float) <= LIMITS.get().scattered_block
     ):
         return field.block_at(tuple(picks)), index
     first, second = sorted(by_length[-2:])
-    if spots.axes[first] != spots.axes[second]:
+    if indices.axes[first] != indices.axes[second]:
         return field.block_at(tuple(picks)), index
 
     # Every one of these rows with every one of these columns would be too many.
@@ -241,8 +245,8 @@ def _read(field: Field, spots: Spots) -> _Found:
         return block.map(lambda array: np.moveaxis(array, (first, second), (-2, -1)))
 
     piece = (LIMITS.get().scattered_side,) * 2
-    block = read_points(read, spots.positions[first], spots.positions[second], piece)
-    index[second] = np.arange(len(spots.positions[second]))
+    block = read_points(read, indices.positions[first], indices.positions[second], piece)
+    index[second] = np.arange(len(indices.positions[second]))
     return block.map(lambda array: np.moveaxis(array, (-2, -1), (first, second))), index
 
 
@@ -259,8 +263,8 @@ def _find(held: Picks, wanted: Array | Picks) -> Array | range | None:
     if not isinstance(held, range):
         entries = as_positions(held)
         order = np.argsort(entries)
-        found = order[np.minimum(np.searchsorted(entries, wanted, sorter=order), len(order) - 1)]
-        return found if (entries[found] == wanted).all() else None
+        at = order[np.minimum(np.searchsorted(entries, wanted, sorter=order), len(order) - 1)]
+        return at if (entries[at] == wanted).all() else None
     places = wanted - held.start
     if held.step != 1:
         places, remainders = np.divmod(places, held.step)
@@ -292,20 +296,20 @@ def _taken(index: Sequence[Array | range], array: Array) -> Array:
     return on_host(array)
 
 
-def _paired(places: Spots, array: Array) -> Array:
+def _paired(places: Indices, array: Array) -> Array:
     """The array at these places, where dimensions that share an axis pair up."""
     first = np.zeros((1,) * places.ndim, np.intp)
     index = [places.along(dim) if size > 1 else first for dim, size in enumerate(array.shape)]
     return np.asarray(on_host(array)[tuple(index)])
 
 
-def _arranged(spots: Spots, index: Sequence[Array | range], array: Array) -> Array:
-    """The array at these places, with each dimension on the axis that the spots give it."""
+def _arranged(indices: Indices, index: Sequence[Array | range], array: Array) -> Array:
+    """The array at these places, with each dimension on the axis that the indices give it."""
     array = np.asarray(_taken(index, array))
-    if spots.axes == tuple(range(-spots.ndim, 0)):
+    if indices.axes == tuple(range(-indices.ndim, 0)):
         return array
-    single = tuple(k for k, axis in enumerate(spots.axes) if axis is None)
-    axes = [axis for axis in spots.axes if axis is not None]
+    single = tuple(k for k, axis in enumerate(indices.axes) if axis is None)
+    axes = [axis for axis in indices.axes if axis is not None]
     array = array.squeeze(single)
-    padded = array.reshape(array.shape + (1,) * (spots.ndim - array.ndim))
+    padded = array.reshape(array.shape + (1,) * (indices.ndim - array.ndim))
     return np.moveaxis(padded, range(len(axes)), axes)

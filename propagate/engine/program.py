@@ -100,7 +100,7 @@ class Workspace(NamedTuple):
     """Called with each kernel that gives a stage's values, before it runs. Tuning uses it."""
 
 
-class _Step(NamedTuple):
+class _Evaluation(NamedTuple):
     placed: Placed
     form: Form
     inputs: Mapping[tuple[str, Form], int]
@@ -113,10 +113,10 @@ class Program:
         self._key: Hashable = uuid.uuid4().hex
         """Finds its graphs again, in any process that it is sent to."""
         self._parts: dict[Hashable, _PartProgram] = {}
-        self._steps: list[_Step] = []
+        self._steps: list[_Evaluation] = []
         numbers: dict[tuple[str, Form], int] = {}
         self._results = [self._add_step(placed, plan.form, numbers) for placed in plan.placed]
-        self.folds = [(one, one.stage) for one in plan.leaves if isinstance(one.stage, Folded)]
+        self.folds = [(leaf, leaf.stage) for leaf in plan.leaves if isinstance(leaf.stage, Folded)]
 
     def _add_step(self, placed: Placed, form: Form, numbers: dict[tuple[str, Form], int]) -> int:
         if (placed.name, form) not in numbers:
@@ -126,7 +126,7 @@ class Program:
                 for own_form in placed.stage.forms_of_input(name, form)
             }
             numbers[placed.name, form] = len(self._steps)
-            self._steps.append(_Step(placed, form, inputs))
+            self._steps.append(_Evaluation(placed, form, inputs))
         return numbers[placed.name, form]
 
     def read(self, region: Region, arrays: ArrayChunks) -> list[Held]:
@@ -140,7 +140,7 @@ class Program:
         return held
 
     def read_parts(self, parts: Sequence[Part]) -> list[Held]:
-        return [one for part in parts for one in self.of_part(part).read(part.picks, {})]
+        return [held for part in parts for held in self.of_part(part).read(part.picks, {})]
 
     def of_part(self, part: Part, form: Form = "float32", case: CaseKey | None = None) -> Program:
         key = part.stage, part.dims, form, case
@@ -174,8 +174,8 @@ class Program:
             if values is not None:
                 blocks[placed.name] = Block(values, None, AS_STORED)
             if places is not None and exact is not None:
-                entries = (as_positions(one)[at] for one, at in zip(picks, places, strict=True))
-                positions = tuple(as_picks(one.tolist()) for one in entries)
+                entries = (as_positions(pick)[at] for pick, at in zip(picks, places, strict=True))
+                positions = tuple(as_picks(entry.tolist()) for entry in entries)
                 work.held.append(Held(stage.key, positions, Block(exact, None, AS_STORED)))
         return blocks
 
@@ -189,19 +189,23 @@ class Program:
         """Launch the kernel for a region. `blocks` has what was read and folded for it."""
         shape = tuple(map(len, region))
         if 0 in shape:
-            dtypes = [one.dtype if one else DTYPES[self.plan.form] for one in self.packings]
-            return Computed([np.empty(shape, one) for one in dtypes], [{} for _ in dtypes], "cpu")
+            dtypes = [
+                packing.dtype if packing else DTYPES[self.plan.form] for packing in self.packings
+            ]
+            return Computed(
+                [np.empty(shape, dtype) for dtype in dtypes], [{} for _ in dtypes], "cpu"
+            )
         loader = _Loader(self, blocks, region, work)
         loaded = tuple([placed.stage.load(loader, placed, form) for placed, form, _ in self._steps])
         call = call_for(self._trace, loaded, self._key)
         if work.on_launch is not None and self.gives_values:
             work.on_launch(Launch(self, region, call, work.held))
         is_resident = any(is_on_gpu(block.codes) for block in blocks.values())
-        arrays, found, backend = evaluate(
+        arrays, by_output, backend = evaluate(
             call, shape, self.plan.backend, is_resident, self._chooser, into
         )
         counts: list[dict[Any, int]] = [{} for _ in arrays]
-        for (number, label), count in found.items():
+        for (number, label), count in by_output.items():
             counts[number][label] = count
         return Computed(arrays, counts, backend)
 
@@ -215,9 +219,9 @@ class Program:
 
     def _trace(self, *loaded: Any) -> Graph:
         traced: list[Evaluated] = []
-        for (placed, form, inputs), own in zip(self._steps, loaded, strict=True):
+        for (placed, form, inputs), arrays in zip(self._steps, loaded, strict=True):
             operands = {key: traced[number] for key, number in inputs.items()}
-            value, cases = placed.stage.trace(own, operands, form)
+            value, cases = placed.stage.trace(arrays, operands, form)
             widened = Traced(as_number(value, F64)) if form == "float64" else value
             traced.append(Evaluated(widened, cases))
         outputs, counters = [], dict[Hashable, Expr]()
@@ -302,7 +306,7 @@ class _Loader:
 def _places(placement: Placement, picks: Region, checked: Sequence[Array]) -> list[Array]:
     """Along each of a stage's dimensions, the places that go with those along the result's axes."""
     pairs = zip(placement.cutting_axes, picks, strict=True)
-    return [np.arange(len(own)) if axis is None else checked[axis] for axis, own in pairs]
+    return [np.arange(len(pick)) if axis is None else checked[axis] for axis, pick in pairs]
 
 
 @dataclass
@@ -317,22 +321,22 @@ class _BothSides(Fold[Portion, Workspace]):
 
     def add(self, piece: Portion, side: Workspace) -> list[Any]:
         held = self.program.read_parts(piece.parts)
-        counts_cases = self.program.plan.backend == "reference"
+        is_backend = self.program.plan.backend == "reference"
 
         def share_of(fold: Fold[Portion, Any] | None) -> Any:
             if fold is None:
                 return None
             if fold is self.kernel:
                 return fold.add(piece, _Loader(self.program, {}, (), side._replace(held=held)))
-            return fold.add(piece, Reference(held, side.tallies if counts_cases else None))
+            return fold.add(piece, Reference(held, side.tallies if is_backend else None))
 
         has_two = self.side_by_side and self.kernel and self.exact
         return list(in_order(share_of, [self.kernel, self.exact], side.threads if has_two else 1))
 
     def merge(self, piece: Portion, share: list[Any]) -> None:
-        for fold, own in zip((self.kernel, self.exact), share, strict=True):
+        for fold, its_share in zip((self.kernel, self.exact), share, strict=True):
             if fold is not None:
-                fold.merge(piece, own)
+                fold.merge(piece, its_share)
 
     def finish(self) -> list[Array | None]:
         return [None if fold is None else fold.finish() for fold in (self.kernel, self.exact)]

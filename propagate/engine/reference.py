@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from propagate.engine.positions import CaseKey, Held, Spots, Tallies, block_at_spots
+from propagate.engine.positions import CaseKey, Held, Indices, Tallies, block_at_indices
 from propagate.formats.field import Field
 from propagate.numerics.arrays import Array
 from propagate.numerics.bits import ExactInteger
@@ -34,7 +34,7 @@ class Evaluated(NamedTuple):
 class _Stage(Protocol):
     @property
     def key(self) -> str: ...
-    def in_float64(self, reference: Reference, spots: Spots, form: Form) -> Evaluated: ...
+    def in_float64(self, reference: Reference, indices: Indices, form: Form) -> Evaluated: ...
 
 
 class Reference:
@@ -44,36 +44,46 @@ class Reference:
     """Whether values are intervals: all that a correct kernel could give."""
 
     def __init__(self, held: Sequence[Held], tallies: Tallies | None = None) -> None:
-        """With `tallies`, the reference is the back end, and counts cases."""
-        self.held, self._tallies, self.counts_cases = held, tallies, tallies is not None
+        """With `tallies`, the reference is the back end, and counts cases into them."""
+        self.held, self._tallies = held, tallies
+        self.is_backend = tallies is not None
+        """Whether its values are the result, and not only a check of the kernel's."""
         self.operands: list[Mapping[str, Value]] = []
         """What each formula was called with, for the message about a pixel that failed."""
         self._evaluated: dict[object, Evaluated] = {}
 
     def values(
-        self, result: _Stage, spots: Spots, shape: Shape
+        self, result: _Stage, indices: Indices, shape: Shape
     ) -> tuple[Array, Mapping[CaseKey, Condition]]:
-        value, cases = self.evaluate(result, spots, "float32")
+        value, cases = self.evaluate(result, indices, "float32")
         array = np.asarray(value)
         return array if array.shape == shape else np.broadcast_to(array, shape), cases
 
-    def evaluate(self, stage: _Stage, spots: Spots, form: Form) -> Evaluated:
+    def evaluate(self, stage: _Stage, indices: Indices, form: Form) -> Evaluated:
         """An input's `in_float64`, which is computed once however often it is asked for."""
-        key = stage.key, spots.axes, spots.ndim, form, *map(np.ndarray.tobytes, spots.positions)
+        key = (
+            stage.key,
+            indices.axes,
+            indices.ndim,
+            form,
+            *map(np.ndarray.tobytes, indices.positions),
+        )
         if key not in self._evaluated:
-            self._evaluated[key] = stage.in_float64(self, spots, form)
+            self._evaluated[key] = stage.in_float64(self, indices, form)
         return self._evaluated[key]
 
     def afresh(self) -> Reference:
         """One that keeps none of this one's results, for a stage that asks for many in turn."""
         return type(self)(self.held, self._tallies)
 
-    def decode(self, key: str, field: Field, spots: Spots, form: Form) -> Any:
-        """The values of a stored stage's codes at the spots."""
-        block = block_at_spots(self.held, key, field, spots)
+    def decode(self, key: str, field: Field, indices: Indices, form: Form) -> Any:
+        """The values of a stored stage's codes at the indices."""
+        block = block_at_indices(self.held, key, field, indices)
         if self._tallies is not None:
-            places = (int(one.sum()) for one in spots.positions)  # the same in every process
-            self._tallies.screen(key, field, block, (spots.shape, *places))
+            places = (
+                int(position.sum()) for position in indices.positions
+            )  # the same in every process
+            self._tallies.screen(key, field, block, (indices.shape, *places))
         if form == "integer":
             return self.integers(block.codes)
         return self.numbers(decode(block), form)

@@ -69,20 +69,24 @@ def verification_of(
     """Whether a result passed, failed or is unverified, from its comparison with float64."""
     if why_unverified:
         return Verification("unverified", detail=why_unverified)
-    found = summary.comparison
-    counted = Verification("passed", mode, found.checked, found.inconclusive, found.failed)
-    if found.failed:
-        return replace(counted, status="failed", max_rel_error=found.error, detail=found.worst)
-    if found.inconclusive > found.checked:
+    comparison = summary.comparison
+    counted = Verification(
+        "passed", mode, comparison.checked, comparison.inconclusive, comparison.failed
+    )
+    if comparison.failed:
+        return replace(
+            counted, status="failed", max_rel_error=comparison.error, detail=comparison.worst
+        )
+    if comparison.inconclusive > comparison.checked:
         detail = (
-            f"{found.inconclusive:,} pixels are inconclusive in float32, "
-            f"and only {found.checked:,} could be checked"
+            f"{comparison.inconclusive:,} pixels are inconclusive in float32, "
+            f"and only {comparison.checked:,} could be checked"
         )
         return replace(counted, status="unverified", detail=detail)
-    if not found.checked:
+    if not comparison.checked:
         detail = "there was no finite pixel to vouch for"
         return replace(counted, status="unverified", detail=detail)
-    return replace(counted, max_rel_error=found.error, detail=_not_covered(result))
+    return replace(counted, max_rel_error=comparison.error, detail=_not_covered(result))
 
 
 def _not_covered(result: Stage) -> str:
@@ -106,9 +110,9 @@ def describe_operands(results: Sequence[Stage]) -> dict[str, str]:
             )
             shown.add(operand.key)
         if isinstance(operand, Stage):
-            for own, text in operand.own_inputs.items():
+            for input_name, text in operand.own_inputs.items():
                 if text not in descriptions.values():
-                    descriptions[qualified(name, own)] = text
+                    descriptions[qualified(name, input_name)] = text
     return descriptions
 
 
@@ -132,9 +136,9 @@ def report_of(
             removed = f"removed {summary.counts[mask]:,} values"
             inputs[mask] = f"{inputs[mask]}; {removed}" if mask in inputs else removed
     input_counts = {
-        qualified(name, own): count
+        qualified(name, counted): count
         for name, stage in stages_of([result])
-        for own, count in stage.input_counts.items()
+        for counted, count in stage.input_counts.items()
     }
     return Report(
         result.label.long_name or result.label.name,
@@ -150,7 +154,7 @@ def report_of(
             *warnings_of(summary.findings.values()),
             *sorted(summary.fallbacks),
             *_case_warnings(case_warnings, summary, packing),
-            *_doubts(result, summary, verification),
+            *_warnings(result, summary, verification),
         ],
         dict.fromkeys(case_warnings, 0) | dict(summary.counts) | input_counts,
         inputs,
@@ -173,25 +177,25 @@ def _case_warnings(texts: dict[str, str], summary: Summary, packing: Packing | N
     ]
 
 
-def _doubts(result: Stage, summary: Summary, verification: Verification) -> list[str]:
+def _warnings(result: Stage, summary: Summary, verification: Verification) -> list[str]:
     """Warnings about a result that looks like a mistake, or that float32 serves badly."""
-    found, label = [], result.label
+    warnings, label = [], result.label
     advice = "Look at each input with `propagate info`."
     if not summary.valid:
         state = "nodata or infinite" if summary.counts[INFINITE] else "nodata"
         hint = f" {label.nodata_hint}" if label.nodata_hint else ""
-        found.append(f"every pixel of the result is {state}.{hint} {advice}")
+        warnings.append(f"every pixel of the result is {state}.{hint} {advice}")
     elif summary.low == summary.high == 0:
-        found.append(
+        warnings.append(
             f"every valid pixel of the result is 0; a scale or unit may be missing. {advice}"
         )
     if label.is_fraction and summary.high > 1 + 1e-6:
-        found.append(f"the {label.long_name} is above 1 in places, up to {summary.high:.6g}.")
+        warnings.append(f"the {label.long_name} is above 1 in places, up to {summary.high:.6g}.")
     if verification.inconclusive > _INCONCLUSIVE_SHARE * verification.checked:
-        found.append(
+        warnings.append(
             f"{verification.inconclusive:,} of the pixels that were compared are inconclusive: "
             "there the formula cancels, overflows or sits on a threshold, so rounding in float32 "
             "or in an interpolation's positions could move them by over 0.1%. Most move far less. "
             '`dtype="float64"` computes with more digits.'
         )
-    return found
+    return warnings

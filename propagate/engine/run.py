@@ -110,9 +110,9 @@ def _with_summaries_computed(plan: Plan, execution: Execution) -> Plan:
     most_bytes = _SUMMARY_BYTES if execution.client is None else _SUMMARY_BYTES // 16
 
     def compute(blocks: ArrayChunks) -> ArrayChunks:
-        found: list[ArrayChunks] = []
-        execute(_handed_back, [(None, blocks)], found.append, execution)
-        return found[0]
+        with_arrays: list[ArrayChunks] = []
+        execute(_handed_back, [(None, blocks)], with_arrays.append, execution)
+        return with_arrays[0]
 
     settled: dict[str, Array] = {}
 
@@ -146,5 +146,7 @@ def _windows_with_arrays(plan: Plan, chunk: Shape) -> Iterator[tuple[Window, Arr
     for window in windows(plan.frame.shape, chunk):
         numbers = [part.start // step for part, step in zip(window, chunk, strict=True)]
         one_block = tuple(slice(number, number + 1) for number in numbers)
-        blocks = {name: one.item() for name, one in plan.chunks_of(delayed, one_block).items()}
+        blocks = {
+            name: chunks.item() for name, chunks in plan.chunks_of(delayed, one_block).items()
+        }
         yield window, plan.chunks_of(at_hand, window) | blocks

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from propagate.engine.positions import Along, Placement, Spots
+from propagate.engine.positions import Along, Indices, Placement
 from propagate.engine.reference import Evaluated, Form, Reference
 from propagate.engine.stage import Builder, Operands, RecipeWriter, Stage
 from propagate.node import Node
@@ -94,9 +94,11 @@ def _selected_frame(whole: Stage, view: View) -> Frame:
     shape = tuple(len(view.along(axis)) for axis in view.order)
     selected = frame_of(type(array)(np.broadcast_to(np.float32(0), shape), coords, dims))
     bounded = {
-        key: selected.coords[key]._replace(bounds=one.bounds[tuple(index[dim] for dim in one.dims)])
-        for key, one in frame.coords.items()
-        if one.bounds is not None and key in selected.coords
+        key: selected.coords[key]._replace(
+            bounds=coord.bounds[tuple(index[dim] for dim in coord.dims)]
+        )
+        for key, coord in frame.coords.items()
+        if coord.bounds is not None and key in selected.coords
     }
     return replace(selected, coords={**selected.coords, **bounded})
 
@@ -109,8 +111,10 @@ def _window_of_grid(frame: Frame, view: View) -> Frame | None:
     is_plain = view.order == tuple(range(len(picks))) and all(
         dim in frame.spatial or picks[dim] == whole for dim, whole in zip(picks, rest, strict=True)
     )
-    is_labelled = any(not set(one.dims).isdisjoint(frame.spatial) for one in frame.coords.values())
-    ranges = [one for one in spans if isinstance(one, range) and one.step == 1 and one]
+    is_labelled = any(
+        not set(coord.dims).isdisjoint(frame.spatial) for coord in frame.coords.values()
+    )
+    ranges = [span for span in spans if isinstance(span, range) and span.step == 1 and span]
     if frame.grid is None or is_labelled or not is_plain or len(ranges) < 2:
         return None
     sizes = {**frame.sizes, **dict(zip(frame.spatial, map(len, ranges), strict=True))}
@@ -135,7 +139,7 @@ class Selection(Stage):
     def trace(self, loaded: None, operands: Operands, form: Form) -> Evaluated:
         return operands["", form]
 
-    def in_float64(self, reference: Reference, spots: Spots, form: Form) -> Evaluated:
+    def in_float64(self, reference: Reference, indices: Indices, form: Form) -> Evaluated:
         positions: list[Array] = []
         axes: list[int | None] = []
         for axis, picks in enumerate(self.view.picks):
@@ -143,23 +147,23 @@ class Selection(Stage):
                 positions.append(np.array([picks]))
                 axes.append(None)
                 continue
-            own = self.view.order.index(axis)
-            wanted = spots.positions[own]
+            source_axis = self.view.order.index(axis)
+            wanted = indices.positions[source_axis]
             if isinstance(picks, range):
                 positions.append(picks.start + picks.step * wanted)
             else:
                 positions.append(np.array(picks, np.intp)[wanted])
-            axes.append(spots.axes[own])
+            axes.append(indices.axes[source_axis])
         return reference.evaluate(
-            self.whole, Spots(tuple(positions), tuple(axes), spots.ndim), form
+            self.whole, Indices(tuple(positions), tuple(axes), indices.ndim), form
         )
 
     def node(self, recipe: RecipeWriter) -> Node:
         picks = [
-            {"start": one.start, "stop": one.stop, "step": one.step}
-            if isinstance(one, range)
-            else one
-            for one in self.view.picks
+            {"start": pick.start, "stop": pick.stop, "step": pick.step}
+            if isinstance(pick, range)
+            else pick
+            for pick in self.view.picks
         ]
         return Node(
             "select",

@@ -16,7 +16,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
 from propagate.conventions.spec import Constant
-from propagate.engine.positions import CaseKey, Placement, Spots
+from propagate.engine.positions import CaseKey, Indices, Placement
 from propagate.engine.reference import Evaluated, Form, Reference
 from propagate.errors import PropagateError
 from propagate.formats.field import Field, Origin
@@ -102,8 +102,8 @@ class Stage(ABC):
         return evaluated
 
     @abstractmethod
-    def in_float64(self, reference: Reference, spots: Spots, form: Form) -> Evaluated:
-        """Its pixels at the spots, for the reference.
+    def in_float64(self, reference: Reference, indices: Indices, form: Form) -> Evaluated:
+        """Its pixels at the indices, for the reference.
 
         This must not go through `place_inputs`, or both sides would share its faults.
         """
@@ -131,12 +131,14 @@ class Stage(ABC):
     @property
     def backend(self) -> str | None:
         """The back end that its model was asked for. None if no model has a part in its values."""
-        return next((one.backend for one in self.inputs.values()), None)
+        return next((source.backend for source in self.inputs.values()), None)
 
     @property
     def is_computed(self) -> bool:
         """Whether a kernel has a part in its values, so that there is something to verify."""
-        return self.backend is not None or any(one.is_computed for one in self.inputs.values())
+        return self.backend is not None or any(
+            source.is_computed for source in self.inputs.values()
+        )
 
     @property
     @abstractmethod
@@ -146,7 +148,7 @@ class Stage(ABC):
     @property
     def values_per_pixel(self) -> int:
         """Roughly how many values are in memory for each pixel that is being computed."""
-        return max((one.values_per_pixel for one in self.inputs.values()), default=1)
+        return max((source.values_per_pixel for source in self.inputs.values()), default=1)
 
     @property
     def stored_field(self) -> Field | None:
@@ -213,12 +215,12 @@ class Stage(ABC):
     @cached_property
     def depth(self) -> int:
         """The stages on the longest branch of its tree."""
-        return 1 + max((one.depth for one in self.inputs.values()), default=0)
+        return 1 + max((source.depth for source in self.inputs.values()), default=0)
 
     @cached_property
     def size(self) -> int:
         """The stages in its tree, with one that is reached in several ways counted for each."""
-        return 1 + sum({one.key: one.size for one in self.inputs.values()}.values())
+        return 1 + sum({source.key: source.size for source in self.inputs.values()}.values())
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -412,7 +414,7 @@ def require_at_hand(stage: Stage, action: str) -> None:
     Each task would compute its own window of that array, and a task has no futures.
     """
     distributed = sys.modules.get("distributed")
-    arrays = [one.array for _, one in stages_of([stage]) if is_lazy(one.array)]
+    arrays = [under.array for _, under in stages_of([stage]) if is_lazy(under.array)]
     if distributed and distributed.futures_of(arrays):
         raise PropagateError(
             f"cannot {action} an array that was persisted on a cluster. Do that before you persist "

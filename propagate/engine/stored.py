@@ -11,7 +11,7 @@ from typing import Any, Literal, Self
 import numpy as np
 from isal import isal_zlib
 
-from propagate.engine.positions import Spots
+from propagate.engine.positions import Indices
 from propagate.engine.reference import Evaluated, Form, Reference
 from propagate.engine.stage import Loader, Placed, RecipeWriter, Stage, stages_of
 from propagate.formats.field import Field
@@ -71,8 +71,8 @@ class Stored(Stage):
     def load(self, loader: Loader, placed: Placed, form: Form) -> Any:
         return loader.given(placed, form)
 
-    def in_float64(self, reference: Reference, spots: Spots, form: Form) -> Evaluated:
-        return Evaluated(reference.decode(self.key, self.field, spots, form))
+    def in_float64(self, reference: Reference, indices: Indices, form: Form) -> Evaluated:
+        return Evaluated(reference.decode(self.key, self.field, indices, form))
 
     def node(self, recipe: RecipeWriter) -> Node:
         if self.field.origin is not None:
@@ -119,7 +119,9 @@ class Stored(Stage):
         return "computed from a model's result outside this chain" if self.is_from_model else None
 
     def identities(self) -> list[Identity]:
-        behind = [one for _, stage in stages_of(self.made_from) for one in stage.identities()]
+        behind = [
+            identity for _, stage in stages_of(self.made_from) for identity in stage.identities()
+        ]
         return [*self.field.identities(), *behind]
 
 

@@ -44,7 +44,9 @@ from propagate_kernels.evaluation import noting_fallbacks, uses_gpu
 def gpu_for(plan: Plan | None = None) -> CallersGpu | None:
     """The caller's GPU, once all that is queued there has finished. None if none can be used."""
     arrays = [stage.array for _, stage in stages_of(plan.results)] if plan else []
-    arrays = [getattr(one, "_meta", one) for one in arrays]  # what a Dask array's blocks are like
+    arrays = [
+        getattr(array, "_meta", array) for array in arrays
+    ]  # what a Dask array's blocks are like
     has_operand_there = any(map(is_on_gpu, arrays))
     if plan is not None and plan.backend in ("cpu", "reference") and not has_operand_there:
         return None
@@ -113,7 +115,7 @@ class ChunkTask:
     ) -> ChunkResult:
         """`into` has an array for each result, if the chunk is one launch on the CPU."""
         plan, tallies = self.plan, Tallies()
-        found = ChunkResult([Summary() for _ in plan.results], [[] for _ in plan.results])
+        gathered = ChunkResult([Summary() for _ in plan.results], [[] for _ in plan.results])
         with (
             many_reads() if self._reads_files else nullcontext(),
             kernel_errors(),
@@ -122,19 +124,21 @@ class ChunkTask:
             noting_fallbacks() as fallbacks,
         ):
             held, blocks = self.program.read(region_of(window), arrays), {}
-            for read, one in zip(plan.reads, held, strict=False):
-                blocks[read.name] = one.block
+            for read, codes in zip(plan.reads, held, strict=False):
+                blocks[read.name] = codes.block
                 if plan.backend != "reference":  # which screens all that it decodes
-                    tallies.screen(read.key, read.field, one.block, one.picks)
-            for part, own in self._cut(window, blocks, self.part):
-                self._add_part(found, part, own, Workspace(list(held), tallies, self.threads), into)
-        for summary, cases in zip(found.summaries, plan.cases, strict=True):
+                    tallies.screen(read.key, read.field, codes.block, codes.picks)
+            for part, part_blocks in self._cut(window, blocks, self.part):
+                self._add_part(
+                    gathered, part, part_blocks, Workspace(list(held), tallies, self.threads), into
+                )
+        for summary, cases in zip(gathered.summaries, plan.cases, strict=True):
             summary.fallbacks |= fallbacks
-            is_first = summary is found.summaries[0]
+            is_first = summary is gathered.summaries[0]
             summary.findings = tallies.findings if is_first else copy.deepcopy(tallies.findings)
             for key in tallies.counts.keys() & cases.keys() if self.read_saved is None else ():
                 summary.counts[cases[key].name] += tallies.counts[key]
-        return found
+        return gathered
 
     def _cut(
         self, window: Window, blocks: Blocks, size: Shape | None
@@ -144,16 +148,16 @@ class ChunkTask:
             return [(window, blocks)]
         parts: list[tuple[Window, Blocks]] = []
         for part in windows(shape, size):
-            own = {
+            part_blocks = {
                 name: block.map(partial(cut, index=self._placements[name].cut_to(part)))
                 for name, block in blocks.items()
             }
-            parts.append((shifted(part, window), own))
+            parts.append((shifted(part, window), part_blocks))
         return parts
 
     def _add_part(
         self,
-        found: ChunkResult,
+        gathered: ChunkResult,
         window: Window,
         blocks: Blocks,
         work: Workspace,
@@ -161,7 +165,7 @@ class ChunkTask:
     ) -> None:
         computed = self._compute(window, blocks, work, into)
         for index, result in enumerate(self.plan.results):
-            array, summary = computed.arrays[index], found.summaries[index]
+            array, summary = computed.arrays[index], gathered.summaries[index]
             packing, encoder = self.deliveries[index]
             summary.backends.add(computed.backend)
             summary.counts.update(computed.counts[index])
@@ -175,7 +179,7 @@ class ChunkTask:
                     compare(self.plan, result, work.held, window, array, packing, sampled)
                 )
             if encoder is not None:
-                found.payloads[index].append(encoder(array, window))
+                gathered.payloads[index].append(encoder(array, window))
 
     def _compute(
         self, window: Window, blocks: Blocks, work: Workspace, into: Sequence[Array]
@@ -197,15 +201,17 @@ class ChunkTask:
             return program.compute(blocks, region_of(window), work, into)
         arrays: list[Array] = []
         counts: list[Counter[str]] = [Counter() for _ in self.plan.results]
-        for launch, own in launches:
-            launched = program.compute(own, region_of(launch), work)
-            arrays = arrays or [np.empty(extent(window), one.dtype) for one in launched.arrays]
+        for launch, launch_blocks in launches:
+            launched = program.compute(launch_blocks, region_of(launch), work)
+            arrays = arrays or [
+                np.empty(extent(window), output.dtype) for output in launched.arrays
+            ]
             pairs = zip(launch, window, strict=True)
-            place = tuple(slice(one.start - at.start, one.stop - at.start) for one, at in pairs)
+            place = tuple(slice(span.start - at.start, span.stop - at.start) for span, at in pairs)
             for index, array in enumerate(arrays):
                 array[place] = on_host(launched.arrays[index])
                 counts[index].update(launched.counts[index])
-        return Computed(arrays, [dict(found) for found in counts], launched.backend)
+        return Computed(arrays, [dict(count) for count in counts], launched.backend)
 
     def _launch_shape_on_gpu(self, blocks: Blocks) -> Shape | None:
         """Arrays of any size on the host go through a GPU a part at a time."""

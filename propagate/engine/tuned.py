@@ -1,4 +1,4 @@
-"""The launch shapes that `propagate tune` has seated, in the user's cache folder.
+"""The launch shapes that `propagate tune` has saved, in the user's cache folder.
 
 Each has a file of its own, which appears by rename, so that machines can share the folder. A file
 that cannot be read, or that is for anything else than this very kernel, means the default.
@@ -21,7 +21,7 @@ FORMAT = 1
 _LARGEST_FILE = 2**14
 
 
-class Seat(NamedTuple):
+class SavedShape(NamedTuple):
     """The launch shape that won for one kernel on one device, with the fields of its file."""
 
     format: int
@@ -56,44 +56,44 @@ def _digest(value: object) -> str:
 
 
 def chooser() -> Chooser | None:
-    """What picks seated shapes for a run. None if there are none, which spares the look-up."""
-    return _seated_shape if seats() else None
+    """What picks saved shapes for a run. None if there are none, which spares the look-up."""
+    return _saved_shape if saved_shapes() else None
 
 
-def _seated_shape(choice: Choice) -> LaunchShape:
-    seat = seats().get(key_of(choice))
-    return seat.shape if seat and seat.shape in choice.candidates else choice.default
+def _saved_shape(choice: Choice) -> LaunchShape:
+    entry = saved_shapes().get(key_of(choice))
+    return entry.shape if entry and entry.shape in choice.candidates else choice.default
 
 
-def seats() -> dict[str, Seat]:
-    """All that is seated, by `key_of` its kernel. A process reads the folder once."""
-    return _seats_in(folder())
+def saved_shapes() -> dict[str, SavedShape]:
+    """All that is saved, by `key_of` its kernel. A process reads the folder once."""
+    return _saved_in(folder())
 
 
 @functools.lru_cache(maxsize=4)
-def _seats_in(path: str) -> dict[str, Seat]:
+def _saved_in(path: str) -> dict[str, SavedShape]:
     try:
         names = sorted(name for name in os.listdir(path) if name.endswith(".json"))
     except OSError:
         return {}
-    found = (_read(os.path.join(path, name)) for name in names)
-    return {seat.key: seat for seat in found if seat is not None}
+    entries = (_read(os.path.join(path, name)) for name in names)
+    return {entry.key: entry for entry in entries if entry is not None}
 
 
-def _read(path: str) -> Seat | None:
+def _read(path: str) -> SavedShape | None:
     try:
         with open(path, "rb") as file:
             stored = json.loads(file.read(_LARGEST_FILE))
-        checksum, seat = stored.pop("checksum"), Seat(**stored)
+        checksum, entry = stored.pop("checksum"), SavedShape(**stored)
     except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError):
         return None
-    return seat if seat.format == FORMAT and checksum == _digest(tuple(seat)) else None
+    return entry if entry.format == FORMAT and checksum == _digest(tuple(entry)) else None
 
 
-def seat(choice: Choice, name: str, shape: LaunchShape, gain: float) -> None:
+def save(choice: Choice, name: str, shape: LaunchShape, gain: float) -> None:
     """Store a kernel's winner. Raises `OSError` if the folder cannot be written."""
     where = choice.backend, choice.device, choice.compiler, __version__
-    new = Seat(FORMAT, key_of(choice), name, *where, *shape, round(gain, 3))
+    new = SavedShape(FORMAT, key_of(choice), name, *where, *shape, round(gain, 3))
     os.makedirs(folder(), exist_ok=True)
     descriptor, draft = tempfile.mkstemp(".partial", ".", folder())
     try:
@@ -104,15 +104,15 @@ def seat(choice: Choice, name: str, shape: LaunchShape, gain: float) -> None:
     finally:
         with contextlib.suppress(FileNotFoundError):
             os.remove(draft)
-        _seats_in.cache_clear()
+        _saved_in.cache_clear()
 
 
-def unseat(choice: Choice) -> None:
+def forget(choice: Choice) -> None:
     """Remove a kernel's winner, if it has one. Raises `OSError` if that fails."""
     if os.path.lexists(_path_of(choice)):
         with contextlib.suppress(FileNotFoundError):
             os.remove(_path_of(choice))
-    _seats_in.cache_clear()
+    _saved_in.cache_clear()
 
 
 def _path_of(choice: Choice) -> str:

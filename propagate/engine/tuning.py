@@ -59,33 +59,35 @@ class Oracle:
 
     def __call__(self, arrays: Sequence[Array]) -> str | None:
         """What is wrong with a candidate's results, or None if nothing is."""
-        found = Comparison()
+        comparison = Comparison()
         with np.errstate(all="ignore"):
             for number, part, strip in self._strips:
-                found.add(strip.compare(arrays[number][part]))
-        self.has_judged |= found.checked > 0
-        if not found.failed:
+                comparison.add(strip.compare(arrays[number][part]))
+        self.has_judged |= comparison.checked > 0
+        if not comparison.failed:
             return None
-        return f"{found.failed:,} pixels differ from float64. {found.worst}"
+        return f"{comparison.failed:,} pixels differ from float64. {comparison.worst}"
 
 
 def _windows(shape: Shape, around: Shape | None) -> list[Window]:
     """The windows to judge by. Each is some whole rows, or a part of a very long one."""
     size = grow((*(1 for _ in shape[:-1]), min(shape[-1], WINDOW_PIXELS)), shape, (), WINDOW_PIXELS)
     starts = {
-        tuple(round(place * (length - own)) for length, own in zip(shape, size, strict=True))
+        tuple(round(place * (length - side)) for length, side in zip(shape, size, strict=True))
         for place in _PLACES
     }
     if around is not None:
-        starts.add(tuple(min(at, n - own) for at, n, own in zip(around, shape, size, strict=True)))
+        starts.add(
+            tuple(min(at, n - side) for at, n, side in zip(around, shape, size, strict=True))
+        )
     return [
-        tuple(slice(first, first + own) for first, own in zip(start, size, strict=True))
+        tuple(slice(first, first + side) for first, side in zip(start, size, strict=True))
         for start in sorted(starts)
     ]
 
 
 def _positions(part: Window, region: Region) -> list[Array]:
-    return [as_positions(picks[own]) for own, picks in zip(part, region, strict=True)]
+    return [as_positions(picks[span]) for span, picks in zip(part, region, strict=True)]
 
 
 def _size(launch: Launch) -> Shape:
@@ -109,8 +111,8 @@ class Finding(NamedTuple):
         return self.verdict is not None and self.verdict.status == "wrong"
 
 
-NO_PIXEL = "float64 gives no finite pixel to judge by, so nothing was seated"
-INCONCLUSIVE = "in float32 it cancels or overflows wherever it was judged, so nothing was seated"
+NO_PIXEL = "float64 gives no finite pixel to judge by, so nothing was saved"
+INCONCLUSIVE = "in float32 it cancels or overflows wherever it was judged, so nothing was saved"
 NO_TIME = "left out, for lack of time"
 
 
@@ -140,13 +142,15 @@ class Tuner:
             for window in _places_to_try(plan, tile):
                 for listing, launch in _launches(program, window).items():
                     if listing not in findings or _lacks_pixels(findings[listing]):
-                        own = name if launch.program is program else f"{name}, an inner step"
-                        findings[listing] = self._of_launch(own, launch, plan.backend)
+                        kernel_name = (
+                            name if launch.program is program else f"{name}, an inner step"
+                        )
+                        findings[listing] = self._of_launch(kernel_name, launch, plan.backend)
                 if not any(map(_lacks_pixels, findings.values())):
                     break
-        found = [one for one in findings.values() if one is not None]
-        swept = [one for one in found if not _lacks_pixels(one)]
-        return swept if len(swept) == len(found) else [*swept, Finding(name, remark=NO_PIXEL)]
+        judged = [finding for finding in findings.values() if finding is not None]
+        swept = [finding for finding in judged if not _lacks_pixels(finding)]
+        return swept if len(swept) == len(judged) else [*swept, Finding(name, remark=NO_PIXEL)]
 
     def _of_launch(self, name: str, launch: Launch, backend: str) -> Finding | None:
         """Sweep one launch's kernel. None if it has been swept already."""
@@ -169,17 +173,17 @@ class Tuner:
         return self._settled(name, sweep(trial, screen, self._clock, self._deadline))
 
     def _settled(self, name: str, verdict: Verdict) -> Finding:
-        """Put a verdict into the cache: seat its winner, or else go back to the default."""
+        """Put a verdict into the cache: save its winner, or else go back to the default."""
         key = tuned.key_of(verdict.choice)
         self._swept.add(key)
-        seated = tuned.seats().get(key)
-        if seated is not None and seated.shape in verdict.untried:
+        saved = tuned.saved_shapes().get(key)
+        if saved is not None and saved.shape in verdict.untried:
             return Finding(name, remark=f"{NO_TIME}; its earlier winner stays")
         try:
             if verdict.status == "faster":
-                tuned.seat(verdict.choice, name, verdict.shape, verdict.gain)
+                tuned.save(verdict.choice, name, verdict.shape, verdict.gain)
             else:
-                tuned.unseat(verdict.choice)
+                tuned.forget(verdict.choice)
         except OSError as error:
             remark = f"not kept, since {tuned.folder()} cannot be written ({error.strerror})"
             return Finding(name, verdict, remark)
@@ -204,7 +208,7 @@ def _places_to_try(plan: Plan, tile: Shape | None) -> list[Window]:
     every = list(windows(plan.frame.shape, chunks.launch_shape(plan, tile=tile)))
     if not every:
         return []
-    full_sized = [one for one in every if extent(one) == extent(every[0])]
+    full_sized = [kernel for kernel in every if extent(kernel) == extent(every[0])]
     return [full_sized[len(full_sized) // 2], *every[:: ceil_div(len(every), _CHUNKS_TRIED)]]
 
 
@@ -219,6 +223,6 @@ def _launches(program: Program, window: Window) -> dict[Listing, Launch]:
 
     held = program.read(region, plan.chunks_of(plan.user_arrays(), window))
     work = Workspace(held, Tallies(), on_launch=note)
-    blocks = {read.name: one.block for read, one in zip(plan.reads, held, strict=False)}
+    blocks = {read.name: codes.block for read, codes in zip(plan.reads, held, strict=False)}
     program.compute(blocks | program.fold(region, work, None, launches=True), region, work)
     return first

@@ -191,7 +191,9 @@ class _Feed(Generic[Item, Result]):
             succeeded, result = True, self._on_lost(self._items[attempt.number][0], cause)
         if not succeeded:
             raise PropagateError(result)
-        for twin in [one for one, its in self._running.items() if its.number == attempt.number]:
+        for twin in [
+            future for future, its in self._running.items() if its.number == attempt.number
+        ]:
             self._forget(twin)
         self._graph.done(attempt.number)
         if attempt.allowed is None:

@@ -28,7 +28,7 @@ def delayed_blocks(arrays: Mapping[str, dask.array.Array]) -> dict[str, Array]:
     """
     whole = HighLevelGraph.merge(*(array.dask for array in arrays.values()))
     keys = {name: list(flatten(array.__dask_keys__())) for name, array in arrays.items()}
-    wanted = [key for own in keys.values() for key in own]
+    wanted = [key for of_array in keys.values() for key in of_array]
     if any(layer.annotations for layer in whole.layers.values()):
         graph = whole  # fusing would lose the workers or resources asked for
         layers = {name: array.name for name, array in arrays.items()}
@@ -49,13 +49,13 @@ def delayed_blocks(arrays: Mapping[str, dask.array.Array]) -> dict[str, Array]:
 
 
 def lazy_among(arrays: Mapping[str, Any]) -> list[Delayed]:
-    return [one for one in arrays.values() if isinstance(one, Delayed)]
+    return [array for array in arrays.values() if isinstance(array, Delayed)]
 
 
 def task_on_blocks(function: Callable[[Any], Any], arrays: Mapping[str, Any]) -> tuple[Any, ...]:
     """A graph's task that calls the function with these arrays, once the lazy ones are computed."""
-    lazy = {name: one.key for name, one in arrays.items() if isinstance(one, Delayed)}
-    at_hand = {name: one for name, one in arrays.items() if name not in lazy}
+    lazy = {name: array.key for name, array in arrays.items() if isinstance(array, Delayed)}
+    at_hand = {name: array for name, array in arrays.items() if name not in lazy}
     names = list(lazy)
 
     def call(*blocks: Array) -> Any:  # pickled by value, it needs no package on the worker
@@ -66,8 +66,8 @@ def task_on_blocks(function: Callable[[Any], Any], arrays: Mapping[str, Any]) ->
 
 def under_new_keys(all_arrays: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     """The same blocks, as tasks that a scheduler does not take for any that it has begun."""
-    blocks, mark = [one for arrays in all_arrays for one in lazy_among(arrays)], uuid.uuid4().hex
-    (old,) = {id(one.dask): one.dask for one in blocks}.values()
+    blocks, mark = [lazy for arrays in all_arrays for lazy in lazy_among(arrays)], uuid.uuid4().hex
+    (old,) = {id(block.dask): block.dask for block in blocks}.values()
     tasks = dict(old)
     # What was persisted has no task to run again, and the tasks of a shuffle know their own keys.
     has_shuffle = any("p2p" in str(key) for key in tasks)
@@ -78,19 +78,19 @@ def under_new_keys(all_arrays: Sequence[Mapping[str, Any]]) -> list[dict[str, An
 
     layers = {}
     for name, layer in old.layers.items():
-        own = {}
+        new_names = {}
         for key in layer:
             needs = list(get_dependencies(tasks, key))
             again = partial(_run_one, key, tasks[key], needs), *map(renamed, needs)
-            own[renamed(key)] = tasks[key] if key in stay else again
-        layers[name] = MaterializedLayer(own, layer.annotations)
+            new_names[renamed(key)] = tasks[key] if key in stay else again
+        layers[name] = MaterializedLayer(new_names, layer.annotations)
     graph = HighLevelGraph(layers, old.dependencies)
     return [
         {
-            name: Delayed(renamed(one.key), graph, layer=one.__dask_layers__()[0])
-            if isinstance(one, Delayed)
-            else one
-            for name, one in arrays.items()
+            name: Delayed(renamed(array.key), graph, layer=array.__dask_layers__()[0])
+            if isinstance(array, Delayed)
+            else array
+            for name, array in arrays.items()
         }
         for arrays in all_arrays
     ]
@@ -115,7 +115,7 @@ class SplitGraph:
 
     def __init__(self, needs: Sequence[Collection[Delayed]]) -> None:
         """`needs` has, for each part, the blocks that it is to give."""
-        graphs = {id(one.dask): one.dask for blocks in needs for one in blocks}.values()
+        graphs = {id(block.dask): block.dask for blocks in needs for block in blocks}.values()
         self._tasks = {key: task for graph in graphs for key, task in graph.items()}
         self._annotated = {
             key: layer
@@ -128,15 +128,15 @@ class SplitGraph:
         self._borrowed: list[set[Key]] = []
         owners: dict[Key, int] = {}
         for number, blocks in enumerate(needs):
-            own, borrowed, waiting = [], set(), [block.key for block in blocks]
+            private, borrowed, waiting = [], set(), [block.key for block in blocks]
             while waiting:
                 if (key := waiting.pop()) not in owners and key in self._tasks:
                     owners[key] = number
-                    own.append(key)
+                    private.append(key)
                     waiting += get_dependencies(self._tasks, key)
                 elif owners.get(key, number) != number:
                     borrowed.add(key)
-            self._own.append(own)
+            self._own.append(private)
             self._borrowed.append(borrowed)
         self._borrowers = Counter(key for keys in self._borrowed for key in keys)
         self._held: dict[Key, Any] = {}
@@ -183,19 +183,23 @@ def with_summaries_computed(
     graph = array.dask
     widest: dict[str, int] = {}  # for each layer, the most tasks of any layer under it
     for name in dask.core.toposort(graph.dependencies, graph.dependencies):
-        below = (max(widest[one], len(graph.layers[one])) for one in graph.dependencies[name])
+        below = (
+            max(widest[needed], len(graph.layers[needed])) for needed in graph.dependencies[name]
+        )
         widest[name] = max(below, default=0)
 
     def is_summary(name: str) -> bool:
         layer = graph.layers[name]
         return len(layer) < widest[name] and _size_of(layer) <= most_bytes
 
-    found = sorted(
+    summary_layers = sorted(
         filter(is_summary, _layers_down_to(is_summary, array)),
         key=lambda name: (_size_of(graph.layers[name]), name),
     )
-    totals = itertools.accumulate(_size_of(graph.layers[name]) for name in found)
-    summaries = [name for name, total in zip(found, totals, strict=True) if total <= most_bytes]
+    totals = itertools.accumulate(_size_of(graph.layers[name]) for name in summary_layers)
+    summaries = [
+        name for name, total in zip(summary_layers, totals, strict=True) if total <= most_bytes
+    ]
     if not summaries:
         return array
     keys = {name: _blocks_of(name, graph) for name in summaries}
@@ -204,8 +208,8 @@ def with_summaries_computed(
     )
     layers = {name: graph.layers[name] for name in _layers_down_to(keys.__contains__, array)}
     below_each = {name: graph.dependencies[name] for name in layers}
-    for name, own in keys.items():
-        layers[name] = MaterializedLayer({key: values[str(key)] for key in own})
+    for name, of_layer in keys.items():
+        layers[name] = MaterializedLayer({key: values[str(key)] for key in of_layer})
         below_each[name] = set()
     return dask.array.Array(
         HighLevelGraph(layers, below_each), array.name, array.chunks, meta=array._meta

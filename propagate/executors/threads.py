@@ -38,10 +38,10 @@ def _quotas(root: Path) -> list[int]:
     """The limits, in whole cores, of this process's cgroups and their parents, v1 or v2."""
     quotas = []
     for line in _words(root / "proc/self/cgroup"):
-        controllers, _, own = line.partition(":")[2].partition(":")
+        controllers, _, own_group = line.partition(":")[2].partition(":")
         if controllers and "cpu" not in controllers.split(","):
             continue
-        group = Path(own.lstrip("/"))
+        group = Path(own_group.lstrip("/"))
         for level in (group, *group.parents):
             folder = root / "sys/fs/cgroup" / ("cpu" if controllers else "") / level
             limit = _words(folder / "cpu.max") or [
@@ -166,8 +166,8 @@ def execute(
             elif lazy:
                 _run_in_dask_graph(steps, None if is_synchronous else pool)
             elif is_synchronous and execution.thread_count == 1:
-                for one, arrays in steps:
-                    one(arrays)
+                for window, arrays in steps:
+                    window(arrays)
             else:  # these depend on nothing, and importing Dask would slow a command's start
                 tasks = [partial(unless_interrupted, *pair) for pair in pairs]
                 _run_on_threads(tasks, collect, pool, execution.thread_count + 1)

@@ -38,18 +38,18 @@ def array_decodings(array: xr.DataArray, name: str, keys: FileSpec) -> tuple[DTy
     stored = np.dtype(encoding.get("dtype", array.dtype))
     was_integer = array.dtype.kind == "f" and stored.kind in "iu"
     if _is_scaled(encoding):
-        own = _of_unpacked(array, attrs, stored, name)
-        return array.dtype, [_with_keys(own, array.dtype, keys, name)]
+        of_array = _of_unpacked(array, attrs, stored, name)
+        return array.dtype, [_with_keys(of_array, array.dtype, keys, name)]
     if was_integer and "scales" not in attrs and "offsets" not in attrs:
         ranged = _with_valid_range(array, stored, attrs, name, is_scaled=False, scale=keys.scale)
         return array.dtype, [_with_keys(ranged, array.dtype, keys, name)]
 
-    doubts: list[str] = []
+    warnings: list[str] = []
     if "dtype" not in encoding and "source" not in encoding:
-        attrs, doubts = _without_stale_attributes(array, attrs, name)
+        attrs, warnings = _without_stale_attributes(array, attrs, name)
     is_given = keys.scale is not None and (keys.offset is not None or "add_offset" not in attrs)
     if _is_scaled(attrs) and not is_given and _joins_files(array):
-        doubts.append(
+        warnings.append(
             f"{name} joins several files that are still packed, and xarray has kept the scale and "
             "offset of the first alone. If the others' differ, their values are wrong. Open them "
             "with propagate.open, or with mask_and_scale=True. If they agree, give that scale and "
@@ -58,8 +58,10 @@ def array_decodings(array: xr.DataArray, name: str, keys: FileSpec) -> tuple[DTy
     declared = BandMetadata(array.dtype, attrs, cf=True)
     step = 1 + array.size // 2**16
     sample = None if array.chunks else lambda: on_host(array.data.ravel()[::step])
-    found = [decoding(band, keys, name, sample) for band in _by_band(array, declared, name)]
-    return declared.code_dtype, [replace(one, warnings=(*one.warnings, *doubts)) for one in found]
+    decodings = [decoding(band, keys, name, sample) for band in _by_band(array, declared, name)]
+    return declared.code_dtype, [
+        replace(of_band, warnings=(*of_band.warnings, *warnings)) for of_band in decodings
+    ]
 
 
 def _of_unpacked(
@@ -70,25 +72,27 @@ def _of_unpacked(
     if array.dtype.kind == "f" and stored.kind in "iu" and "scales" not in encoding:
         tags = {key: encoding[key] for key in _CF_PACKING if key in encoding}
         tags |= {key: attrs[key] for key in _MASKS_LEFT_BY_XARRAY if key in attrs}
-        found = _with_valid_range(array, stored, tags, name, is_scaled=True)
+        unpacked = _with_valid_range(array, stored, tags, name, is_scaled=True)
     else:
-        found = Decoding(Encoding())
+        unpacked = Decoding(Encoding())
     if encoding.get("add_offset") and any(tag in attrs for tag in HDF4_TAGS):
-        doubt = (
+        warning = (
             f"{name} comes from HDF4, whose add_offset xarray may have applied in the wrong "
             "way. Open the file with propagate.open."
         )
-        return replace(found, warnings=(*found.warnings, doubt))
-    return found
+        return replace(unpacked, warnings=(*unpacked.warnings, warning))
+    return unpacked
 
 
-def _with_keys(own: Decoding, dtype: DType, keys: FileSpec, name: str) -> Decoding:
+def _with_keys(of_array: Decoding, dtype: DType, keys: FileSpec, name: str) -> Decoding:
     """Add the user's keys to the decoding of an array that another library has made floats of."""
     if not keys.changes_values:
-        return own
-    given = decoding(BandMetadata(dtype, {}, own.encoding.scale, own.encoding.offset), keys, name)
-    masked = (*(own.encoding.masked if keys.valid is None else ()), *given.encoding.masked)
-    return Decoding(replace(given.encoding, masked=masked), given.notes, own.warnings)
+        return of_array
+    given = decoding(
+        BandMetadata(dtype, {}, of_array.encoding.scale, of_array.encoding.offset), keys, name
+    )
+    masked = (*(of_array.encoding.masked if keys.valid is None else ()), *given.encoding.masked)
+    return Decoding(replace(given.encoding, masked=masked), given.notes, of_array.warnings)
 
 
 def _is_scaled(described: Mapping[str, Any]) -> bool:
@@ -113,18 +117,18 @@ def _without_stale_attributes(
     advice = "To be sure, use propagate.open."
     is_float = array.dtype.kind == "f"
     if _is_scaled(attrs):
-        doubt = (
+        warning = (
             f"{label} holds floats and has a scale in its attrs, which was applied. If you have "
             f"applied it already, remove it. {advice}"
         )
-        return attrs, [doubt] if is_float else []
+        return attrs, [warning] if is_float else []
     if "scale_factor_err" in attrs:
-        doubt = f"{label} has a scale_factor_err but no scale, and was used as it is. {advice}"
-        return attrs, [doubt]
+        warning = f"{label} has a scale_factor_err but no scale, and was used as it is. {advice}"
+        return attrs, [warning]
     ranges = [key for key in VALID_RANGE_TAGS if key in attrs and _are_integers(attrs[key])]
     if ranges and is_float and "scale_factor" not in attrs:  # they may be ranges of codes
-        doubt = f"{label} holds floats, so its {ranges[0]} of integers was not applied. {advice}"
-        return {key: value for key, value in attrs.items() if key not in ranges}, [doubt]
+        warning = f"{label} holds floats, so its {ranges[0]} of integers was not applied. {advice}"
+        return {key: value for key, value in attrs.items() if key not in ranges}, [warning]
     return attrs, []
 
 

@@ -56,8 +56,8 @@ def from_labelled(array: xr.DataArray, keys: FileSpec) -> Field:
         _with_bounds_from_its_store(located.frame, array),
         dtype,
         array=array.data,
-        encodings=tuple(one.encoding for one in decodings),
-        screen=Screen.of_bands([one.screen for one in decodings]),
+        encodings=tuple(decoding.encoding for decoding in decodings),
+        screen=Screen.of_bands([decoding.screen for decoding in decodings]),
         units=keys.units or units_of(array),
         long_name=str(text) if isinstance(text := array.attrs.get("long_name"), str) else None,
         meaning=_meaning(array, keys),
@@ -73,9 +73,9 @@ def labels_of(array: xr.DataArray) -> bytes | None:
 
     None if that is much, or is lazy. Some of it may come from the array's file.
     """
-    own, size = array.variable, 0
-    labels = [array.name, own.dims, own.attrs, own.encoding]
-    if isinstance(source := own.encoding.get("source"), str) and os.path.exists(source):
+    variable, size = array.variable, 0
+    labels = [array.name, variable.dims, variable.attrs, variable.encoding]
+    if isinstance(source := variable.encoding.get("source"), str) and os.path.exists(source):
         labels += operator.attrgetter("st_ino", "st_size", "st_mtime_ns")(os.stat(source))
     for name, coord in array.coords.variables.items():
         size += coord.size
@@ -106,12 +106,12 @@ def _without_pint(array: xr.DataArray) -> xr.DataArray:
     data = array.data
     if not (hasattr(data, "magnitude") and hasattr(data, "units")):
         return array
-    own, stated = f"{data.units:~}" or "1", units_of(array)
-    if stated is not None and ratio(own, stated) != 1:
+    of_quantity, stated = f"{data.units:~}" or "1", units_of(array)
+    if stated is not None and ratio(of_quantity, stated) != 1:
         raise PropagateError(
-            f"the array is a Pint quantity in {own}, but is said to be in {stated}."
+            f"the array is a Pint quantity in {of_quantity}, but is said to be in {stated}."
         )
-    return array.copy(data=data.magnitude, deep=False).assign_attrs(units=own)
+    return array.copy(data=data.magnitude, deep=False).assign_attrs(units=of_quantity)
 
 
 def units_of(array: xr.DataArray) -> str | None:

@@ -31,15 +31,15 @@ def read_picks(
     if not math.prod(shape):
         return np.empty(shape, dtype), None
     window, flips = [], []
-    for one in picks:
-        if len(one) == 1 or (isinstance(one, range) and abs(one.step) == 1):
-            window.append(slice(min(one[0], one[-1]), max(one[0], one[-1]) + 1))
-            flips.append(slice(None, None, -1 if one[0] > one[-1] else 1))
+    for pick in picks:
+        if len(pick) == 1 or (isinstance(pick, range) and abs(pick.step) == 1):
+            window.append(slice(min(pick[0], pick[-1]), max(pick[0], pick[-1]) + 1))
+            flips.append(slice(None, None, -1 if pick[0] > pick[-1] else 1))
     if len(window) == len(picks):
         codes, mask = read(tuple(window))
         index: Index = (*flips, ...)
         return codes[index], None if mask is None else mask[index]
-    runs = [_runs(as_positions(one), axis >= len(picks) - 2) for axis, one in enumerate(picks)]
+    runs = [_runs(as_positions(pick), axis >= len(picks) - 2) for axis, pick in enumerate(picks)]
     all_codes = all_masks = None
     for run in itertools.product(*runs):
         codes, mask = read(tuple(span for span, _, _ in run))
@@ -175,8 +175,9 @@ class Field:
     def is_plain_integer(self) -> bool:
         """Whether its values are its codes, apart from those that are masked."""
         return self.dtype.kind in "iu" and all(
-            (one.scale, one.offset, one.clip, one.recode, one.bits) == (1, 0, None, (), None)
-            for one in self.encodings
+            (encoding.scale, encoding.offset, encoding.clip, encoding.recode, encoding.bits)
+            == (1, 0, None, (), None)
+            for encoding in self.encodings
         )
 
     def identities(self) -> list[Identity]:

@@ -100,21 +100,21 @@ def paths_of(spec: FileSpec) -> list[Match]:
 
 
 def _matching(paths: Sequence[str]) -> list[Match]:
-    found: dict[str, Match] = {}
+    by_path: dict[str, Match] = {}
     for path in paths:
         for match in matches(path) if is_pattern(path) else [Match(path, None)]:
-            found[match.path] = match
-    return [found[path] for path in sorted(found)]
+            by_path[match.path] = match
+    return [by_path[path] for path in sorted(by_path)]
 
 
 def open_file_set(spec: FileSpec, direct: bool = True) -> FileSet:
-    own, found = replace(spec.for_reading, other_paths=()), paths_of(spec)
+    member_spec, paths = replace(spec.for_reading, other_paths=()), paths_of(spec)
 
     @functools.cache
     def opened(match: Match) -> Member:
-        return _opened_member(own, match, direct)
+        return _opened_member(member_spec, match, direct)
 
-    wanted = _worth_opening(found, spec, opened)
+    wanted = _worth_opening(paths, spec, opened)
     members = concurrently(opened, wanted) if is_address(spec.path) else list(map(opened, wanted))
     members = _without_dummy_dates(members, wanted)
     _require_alike(members)
@@ -171,25 +171,25 @@ def _dates_on_offer(spec: FileSpec) -> list[Fields]:
 
 
 def _worth_opening(
-    found: list[Match], spec: FileSpec, opened: Callable[[Match], Member]
+    matched: list[Match], spec: FileSpec, opened: Callable[[Match], Member]
 ) -> list[Match]:
     """Leave out the files whose names put them outside `time=`, unless they have time axes."""
     if (period := spec.time) is None:
-        return found
-    outside = [one for one in found if one.date and not period.holds(one.date)]
-    wanted = [one for one in found if not one.date or period.holds(one.date)]
-    earlier = [one for one in outside if one.date and one.date < period.first]
-    samples = [*wanted, *sorted(earlier, key=lambda one: one.date or ())[-1:]] or outside[:1]
+        return matched
+    outside = [match for match in matched if match.date and not period.holds(match.date)]
+    wanted = [match for match in matched if not match.date or period.holds(match.date)]
+    earlier = [match for match in outside if match.date and match.date < period.first]
+    samples = [*wanted, *sorted(earlier, key=lambda match: match.date or ())[-1:]] or outside[:1]
     for sample in samples:
         try:
             if opened(sample).time_dim or opened(sample).field.has_valid_times:
-                return found
+                return matched
         except (StorageError, Interrupted):
             raise
         except PropagateError:
             continue  # if it is wanted, that is said later
     if not wanted:
-        raise _none_in_period(spec, [one.date for one in found if one.date])
+        raise _none_in_period(spec, [match.date for match in matched if match.date])
     return wanted
 
 
@@ -219,16 +219,16 @@ def _dated_by_name(field: Field, date: Fields) -> Member:
     )
 
 
-def _without_dummy_dates(members: list[Member], found: list[Match]) -> list[Member]:
+def _without_dummy_dates(members: list[Member], matched: list[Match]) -> list[Member]:
     """Files of one place that all have the same single date get those in their names instead."""
-    own = {tuple(date_keys(member.dates)) for member in members}
-    named = [match.date for match in found if match.date]
-    if len(own) > 1 or len(own.pop()) > 1 or members[0].field.has_valid_times:
+    inner_dates = {tuple(date_keys(member.dates)) for member in members}
+    named = [match.date for match in matched if match.date]
+    if len(inner_dates) > 1 or len(inner_dates.pop()) > 1 or members[0].field.has_valid_times:
         return members
     places = {member.field.frame.grid for member in members}
     if len(named) < len(members) or len(set(named)) == 1 or len(places) == len(members):
         return members
-    return [_dated_by_name(one.field, date) for one, date in zip(members, named, strict=True)]
+    return [_dated_by_name(member.field, date) for member, date in zip(members, named, strict=True)]
 
 
 def _require_alike(members: Sequence[Member]) -> None:
@@ -237,7 +237,7 @@ def _require_alike(members: Sequence[Member]) -> None:
         names = first.field.name, other.field.name
         units = first.field.units, other.field.units
         if not is_same(*units):
-            mine, theirs = (one or "no unit" for one in units)
+            mine, theirs = (unit or "no unit" for unit in units)
             raise PropagateError(
                 f"{names[0]} is in {mine} and {names[1]} in {theirs}. "
                 "Files that are joined need one unit; if they do have the same, add units=."
@@ -254,16 +254,16 @@ def _require_alike(members: Sequence[Member]) -> None:
             )
 
 
-def doubts_about_quantities(files: FileSet) -> list[str]:
+def warnings_about_quantities(files: FileSet) -> list[str]:
     """Warn if files with one unit are, by their names and labels, still different things."""
-    first, *others = (one.field for one in files.members)
-    own = _labels_of(first)
+    first, *others = (member.field for member in files.members)
+    of_first = _labels_of(first)
     for other in others:
         theirs = _labels_of(other)
-        for key in sorted(own.keys() & theirs.keys()):
-            if own[key].compared != theirs[key].compared:
+        for key in sorted(of_first.keys() & theirs.keys()):
+            if of_first[key].compared != theirs[key].compared:
                 return [
-                    f"{first.name} has the {key} {own[key].shown}, and {other.name} has "
+                    f"{first.name} has the {key} {of_first[key].shown}, and {other.name} has "
                     f"{theirs[key].shown}. They were joined as one quantity."
                 ]
     return []
@@ -279,11 +279,11 @@ def _labels_of(field: Field) -> dict[str, _Label]:
     names = {"variable": field.variable} if field.variable else {}
     if DESCRIPTION in field.frame.coords and time_axis(field.frame) is None:
         names["bands"] = ", ".join(map(str, np.ravel(field.frame.coords[DESCRIPTION].values)))
-    found = {key: _Label(text, re.sub(r"\d{4}[\d:T_-]*", "", text)) for key, text in names.items()}
+    labels = {key: _Label(text, re.sub(r"\d{4}[\d:T_-]*", "", text)) for key, text in names.items()}
     for key, coord in field.frame.coords.items():
         if not coord.dims and coord.binding and coord.values.dtype.kind in "iufU":
-            found[key] = _Label(str(coord.values), str(coord.values))
-    return found
+            labels[key] = _Label(str(coord.values), str(coord.values))
+    return labels
 
 
 def _spans_of(member: Member) -> list[Fields]:
@@ -318,17 +318,17 @@ def _none_in_period(spec: FileSpec, dates: Sequence[Fields]) -> PropagateError:
 
 def _identity(members: Sequence[Member], spec: FileSpec) -> Identity:
     """One identity for all the files, so that a recipe stays short however many there are."""
-    parts = [one for member in members for one in member.field.identities()]
+    parts = [identity for member in members for identity in member.field.identities()]
     folder = split_folder(parts[0].path)[0]
     labels = [
-        digest([relative_path(one.path, folder), one.labels, one.grid and one.grid.transform])
-        for one in parts
+        digest([relative_path(part.path, folder), part.labels, part.grid and part.grid.transform])
+        for part in parts
     ]
     labels += [digest(date_keys(member.dates)) for member in members if member.has_two_dates]
     return Identity(
         spec.path,
-        Files.together([one.files for one in parts]),
-        tuple(encoding for one in parts for encoding in one.encodings),
+        Files.together([part.files for part in parts]),
+        tuple(encoding for part in parts for encoding in part.encodings),
         parts[0].units,
         parts[0].grid,
         tuple(labels),

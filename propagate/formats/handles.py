@@ -107,9 +107,9 @@ class RecentBytes:
     def take_all(self, keys: Iterable[Hashable]) -> dict[Hashable, bytes | memoryview]:
         """Remove those of these entries that are there, and return them."""
         with self._lock:
-            found = {key: self._kept.pop(key) for key in keys if key in self._kept}
-            self._size -= sum(map(len, found.values()))
-            return found
+            taken = {key: self._kept.pop(key) for key in keys if key in self._kept}
+            self._size -= sum(map(len, taken.values()))
+            return taken
 
     def keep(self, key: Hashable, content: bytes | memoryview, goes_first: bool = False) -> None:
         """Add an entry. With `goes_first`, it is the first to go when room is needed."""

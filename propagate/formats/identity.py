@@ -55,7 +55,7 @@ class RemoteFiles:
     @classmethod
     def seen_in(cls, snapshot: Snapshot, folders: Iterable[str] = ()) -> tuple[RemoteFiles, ...]:
         """All that a snapshot has found, as one of these; or as none, if it has found nothing."""
-        states = {key: one for key, one in sorted(snapshot.states.items()) if one is not None}
+        states = {key: state for key, state in sorted(snapshot.states.items()) if state is not None}
         return (cls(states, tuple(folders), snapshot.settings),) if states else ()
 
     @classmethod
@@ -66,8 +66,12 @@ class RemoteFiles:
             alike.setdefault(part.settings.fingerprint, []).append(part)
         return tuple(
             cls(
-                {address: state for one in group for address, state in one.states.items()},
-                tuple(folder for one in group for folder in one.folders),
+                {
+                    address: state
+                    for identity in group
+                    for address, state in identity.states.items()
+                },
+                tuple(folder for identity in group for folder in identity.folders),
                 group[0].settings,
             )
             for group in alike.values()
@@ -115,7 +119,7 @@ class RemoteFiles:
 
 def _query_without_signature(address: str) -> str:
     items = split_query(address)[1].lstrip("?").split("&")
-    return "&".join(one for one in items if not _SIGNATURE.fullmatch(one.partition("=")[0]))
+    return "&".join(item for item in items if not _SIGNATURE.fullmatch(item.partition("=")[0]))
 
 
 ITS_FILES = "its files"
@@ -157,7 +161,7 @@ class Files:
         cls, paths: Iterable[str], is_complete: bool = True, remote: tuple[RemoteFiles, ...] = ()
     ) -> Files:
         paths = tuple(dict.fromkeys(paths))
-        is_complete &= all(one.is_sure for one in remote)
+        is_complete &= all(objects.is_sure for objects in remote)
         return cls(paths, _survey(paths), is_complete, remote)
 
     @classmethod
@@ -178,12 +182,12 @@ class Files:
     def together(cls, parts: Sequence[Files]) -> Files:
         paths = tuple(dict.fromkeys(path for part in parts for path in part.paths))
         states = {path: state for part in parts for path, state in part.states.items()}
-        remote = RemoteFiles.merged([one for part in parts for one in part.remote])
+        remote = RemoteFiles.merged([objects for part in parts for objects in part.remote])
         return cls(paths, states, all(part.is_complete for part in parts), remote)
 
     @property
     def addresses(self) -> list[str]:
-        return [name for one in self.remote for name in (*one.states, *one.folders)]
+        return [name for objects in self.remote for name in (*objects.states, *objects.folders)]
 
     @property
     def notes(self) -> list[str]:
@@ -192,7 +196,7 @@ class Files:
     @property
     def versions(self) -> object:
         """A value that is equal for two openings between which nothing was seen to change."""
-        return self.states, [one.states for one in self.remote]
+        return self.states, [objects.states for objects in self.remote]
 
     def require_unchanged(self) -> None:
         self._require_local_unchanged(self.paths, self.states)
@@ -211,11 +215,13 @@ class Files:
         raise Changed.of(path)
 
     def _states_of(self, paths: Sequence[str]) -> States:
-        found = {path: self.states[path] for path in paths if path in self.states}
+        states = {path: self.states[path] for path in paths if path in self.states}
         for folder in self._folders:
             if os.path.dirname(folder) in paths:
-                found |= {path: one for path, one in self.states.items() if path.startswith(folder)}
-        return found
+                states |= {
+                    path: state for path, state in self.states.items() if path.startswith(folder)
+                }
+        return states
 
     @contextmanager
     def watched(self, paths: Sequence[str] | None = None) -> Iterator[None]:
@@ -238,8 +244,8 @@ class Files:
             return None
         if not self.remote:
             return self._local_checksum()
-        size = sum(state.size for one in self.remote for state in one.states.values())
-        layouts = [one.layout() for one in self.remote]
+        size = sum(state.size for objects in self.remote for state in objects.states.values())
+        layouts = [objects.layout() for objects in self.remote]
         return f"{size}{_BY_ETAG}{digest([layouts, self._local_checksum()])}"
 
     def _local_checksum(self) -> str:
@@ -292,7 +298,7 @@ class Identity:
         if self.members:
             return tuple(path for member in self.members for path in member.paths)
         own_sidecars = (
-            with_suffix(self.path, one) for one in (signatures.PAM, signatures.OVERVIEWS)
+            with_suffix(self.path, suffix) for suffix in (signatures.PAM, signatures.OVERVIEWS)
         )
         files = self.files
         return (self.path, *own_sidecars, *files.paths, *files.subfolders(), *files.addresses)

@@ -88,14 +88,16 @@ def open_polygons(area: object, base: str = "") -> Polygons:
         raise PropagateError(f"{name}: no such file. Check the path and the working folder.")
     bare, query = split_query(path)
     stem, suffix = os.path.splitext(bare)
-    parts = [stem + one + query for one in _SHAPEFILE_PARTS] if suffix.lower() == ".shp" else []
+    parts = (
+        [stem + suffix + query for suffix in _SHAPEFILE_PARTS] if suffix.lower() == ".shp" else []
+    )
     with _on_this_disk(path, parts) as (local, files):
         is_json = suffix.lower() in (".geojson", ".json") and layer is None
         document, crs = (
             (_read_json(local, name), None) if is_json else _read_layer(local, name, layer)
         )
-    found = from_geojson(document, name, crs)
-    return replace(found, identity=Identity(path, files, (), None, None), layer=layer)
+    polygons = from_geojson(document, name, crs)
+    return replace(polygons, identity=Identity(path, files, (), None, None), layer=layer)
 
 
 def path_and_layer(area: PathLike, base: str) -> tuple[str, str | None]:
@@ -114,8 +116,8 @@ def _on_this_disk(path: str, parts: list[str]) -> Iterator[tuple[str, Files]]:
         return
     snapshot = Snapshot()
     with tempfile.TemporaryDirectory() as folder:
-        for one in (snapshot.require(path), *snapshot.find_all(parts)):
-            Path(folder, split_folder(one.address)[1]).write_bytes(one.read((0, one.state.size)))
+        for file in (snapshot.require(path), *snapshot.find_all(parts)):
+            Path(folder, split_folder(file.address)[1]).write_bytes(file.read((0, file.state.size)))
         files = Files.of([], remote=RemoteFiles.seen_in(snapshot))
         yield os.path.join(folder, split_folder(path)[1]), files
 
@@ -149,15 +151,19 @@ def _read_layer(path: str, name: str, wanted: str | None) -> tuple[object, str]:
                 f"{name} has {len(layers)} layers with shapes, and an area needs one. Choose with "
                 f"layer=, as in {name},layer={layers[0]}: {', '.join(layers)}."
             )
-        found = [pyogrio.raw.read(path, layer=layer, columns=[]) for layer in layers]
-        metadata, geometries = found[0][0], np.concatenate([one[2] for one in found])
+        tables = [pyogrio.raw.read(path, layer=layer, columns=[]) for layer in layers]
+        metadata, geometries = tables[0][0], np.concatenate([table[2] for table in tables])
     except (pyogrio.errors.DataSourceError, pyogrio.errors.DataLayerError) as error:
         raise PropagateError(f"cannot read {name}: {error}") from None
     finally:
         pyogrio.set_gdal_config_options(dict.fromkeys(withheld))
     if not metadata["crs"]:
         raise PropagateError(f"{name} has no CRS, so it is not known where it lies.")
-    shapes = [one.__geo_interface__ for one in shapely.from_wkb(geometries) if one is not None]
+    shapes = [
+        geometry.__geo_interface__
+        for geometry in shapely.from_wkb(geometries)
+        if geometry is not None
+    ]
     return {"type": "GeometryCollection", "geometries": shapes}, metadata["crs"]
 
 
@@ -179,21 +185,21 @@ def from_geojson(document: Any, name: str, crs: object = None) -> Polygons:
             f"{name} names no CRS, so it must be in longitude and latitude, and is not. Save it in "
             "WGS 84, or as a GeoPackage."
         )
-    found = Polygons(
+    polygons = Polygons(
         name, shapes, parse_crs(stated or "OGC:CRS84"), has_parts=len(shapes) > len(features)
     )
-    return _without_jumps(found) if CRS.from_wkt(found.crs).is_geographic else found
+    return _without_jumps(polygons) if CRS.from_wkt(polygons.crs).is_geographic else polygons
 
 
 def _without_jumps(polygons: Polygons) -> Polygons:
     shapes = []
     for rings in polygons.shapes:
-        short = [one for one in map(the_short_way, rings) if one is not None]
+        short = [ring for ring in map(the_short_way, rings) if ring is not None]
         if len(short) < len(rings):
             return replace(polygons, may_go_either_way=True)
         first, *others = short
         if first is not rings[0]:  # a hole goes with it
-            others = [one + np.rint((first[0] - one[0]) / 360) * (360, 0) for one in others]
+            others = [hole + np.rint((first[0] - hole[0]) / 360) * (360, 0) for hole in others]
         shapes.append((first, *others))
     return replace(polygons, shapes=tuple(shapes))
 
@@ -203,8 +209,8 @@ def _features_in(item: Mapping[str, Any], name: str, depth: int = 0) -> Iterator
         raise _too_deep(name)
     kind = item["type"]
     if kind in _MEMBERS_OF_COLLECTIONS:
-        for one in item[_MEMBERS_OF_COLLECTIONS[kind]]:
-            yield from _features_in(one, name, depth + 1)
+        for member in item[_MEMBERS_OF_COLLECTIONS[kind]]:
+            yield from _features_in(member, name, depth + 1)
     elif kind == "Feature":
         if item["geometry"]:
             yield from _features_in(item["geometry"], name, depth + 1)

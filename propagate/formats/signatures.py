@@ -41,7 +41,7 @@ def advice_on_format(path: str) -> str | None:
         return f"it is a tar archive. {_UNPACK}"
     starts = start, start.lstrip().lower()
     return next(
-        (text for mark, text in _ADVICE.items() if any(one.startswith(mark) for one in starts)),
+        (text for mark, text in _ADVICE.items() if any(start.startswith(mark) for start in starts)),
         None,
     )
 

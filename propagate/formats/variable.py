@@ -97,12 +97,14 @@ def is_stale(name: str, value: object) -> bool:
 
 def still_valid(attrs: Mapping[Any, object]) -> dict[str, Any]:
     """Those of an array's or a Dataset's attributes that still hold in a new file."""
-    return storable({name: one for name, one in attrs.items() if not is_stale(str(name), one)})
+    return storable(
+        {name: value for name, value in attrs.items() if not is_stale(str(name), value)}
+    )
 
 
 def storable(attrs: Mapping[Any, object]) -> dict[str, Any]:
     """The attributes as texts and numbers, under names that every format takes."""
-    return {_as_name(name): _as_value(one) for name, one in attrs.items() if one is not None}
+    return {_as_name(name): _as_value(value) for name, value in attrs.items() if value is not None}
 
 
 def asked_for(given: Mapping[str, object]) -> dict[str, Any]:
@@ -143,7 +145,7 @@ def _as_value(value: object) -> Any:
         return value.isoformat()
     items = list(value) if isinstance(value, list | tuple) else [value]
     with contextlib.suppress(TypeError, ValueError):  # such as a ragged list
-        if items and all(isinstance(one, int | float | np.number | np.ndarray) for one in items):
+        if items and all(isinstance(item, int | float | np.number | np.ndarray) for item in items):
             numbers = np.asarray(value)
             if numbers.dtype.kind == "f" and numbers.itemsize not in (4, 8):
                 numbers = numbers.astype(float)

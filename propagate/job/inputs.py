@@ -14,7 +14,7 @@ from propagate.errors import PropagateError
 from propagate.formats.file_set import FileSet, open_file, open_file_set
 from propagate.formats.polygons import Polygons, from_geojson, open_polygons
 from propagate.job.recipe import small_array_from
-from propagate.models.catalog import MODELS
+from propagate.models.catalog import model_named
 from propagate.node import Node
 from propagate.ops.declaration import Model
 from propagate.ops.formula.apply import apply_model
@@ -105,7 +105,7 @@ def _model_of(settings: Mapping[str, Any], inputs: Mapping[str, Input]) -> Model
     return (
         decode_model(settings["keys"])
         if settings["model"] == "decode"
-        else MODELS[settings["model"]]
+        else model_named(settings["model"])
     )
 
 

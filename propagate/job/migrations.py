@@ -91,12 +91,12 @@ def from_format_2(recipe: Json) -> Json:
         elif kind == "join":
             inputs["files"] = Node("files", settings.pop("joined"), {}, 1)
             for place, mask in enumerate(settings["masks"]):
-                own = (
+                condition = (
                     Node("files", mask["files"], {}, 1)
                     if "files" in mask
                     else node_of(mask["stage"])
                 )
-                inputs[f"mask {place}"] = own
+                inputs[f"mask {place}"] = condition
             settings["masks"] = [
                 {key: mask[key] for key in ("name", "keys")} for mask in settings["masks"]
             ]
@@ -116,7 +116,7 @@ def from_format_2(recipe: Json) -> Json:
 
 def _listed_files(path: str) -> list[str]:
     """The files that format 1 took an input to have. Empty if any is not a plain local file."""
-    if "://" in path or any(is_address(as_address(one)) for one in sources_of(path)):
+    if "://" in path or any(is_address(as_address(source)) for source in sources_of(path)):
         return []
     if is_store(path):
         return [path]

@@ -87,15 +87,17 @@ def find_call(
 
     known = [*arguments, *names.defined]
     used = names_used(formula, known)
-    texts = [one.formula for value in (*arguments.values(), *masks) if (one := as_formula(value))]
+    texts = [
+        written.formula for value in (*arguments.values(), *masks) if (written := as_formula(value))
+    ]
     used_elsewhere = {other for text in texts for other in names_used(text, known)}
     helpers = {k: v for k, v in arguments.items() if k in used_elsewhere and k not in used}
-    own = {key: value for key, value in arguments.items() if key not in helpers}
-    own |= {key: f"={key}" for key in used if key in names.defined and key not in arguments}
+    of_call = {key: value for key, value in arguments.items() if key not in helpers}
+    of_call |= {key: f"={key}" for key in used if key in names.defined and key not in arguments}
     if twice := helpers.keys() & names.defined:
         raise PropagateError(f"{min(twice)} is both an operand and a name. Rename one of them.")
     return (
-        calc_model(formula, own, units=units),
-        own,
+        calc_model(formula, of_call, units=units),
+        of_call,
         names._replace(lets={**names.lets, **helpers}),
     )

@@ -72,10 +72,10 @@ def labels_record(coords: Mapping[str, Coordinate | None]) -> dict[str, Json | N
 def with_labels(frame: Frame, labels: Mapping[str, Json | None]) -> Frame:
     """The frame with the coordinates of a `labels_record` added, replaced or dropped."""
     coords = {name: coord for name, coord in frame.coords.items() if name not in labels}
-    for name, one in labels.items():
-        if one is not None:
+    for name, label in labels.items():
+        if label is not None:
             coords[name] = Coordinate(
-                tuple(one["dims"]), array_from(one), one["attrs"], one["binding"]
+                tuple(label["dims"]), array_from(label), label["attrs"], label["binding"]
             )
     return replace(frame, coords=coords)
 
@@ -271,7 +271,9 @@ def gives_same_pixels(old: Recipe, new: Recipe) -> bool:
     """
     if (old["backend"] == "reference") != (new["backend"] == "reference"):
         return False  # the other back ends give the same bits
-    old, new = ({k: v for k, v in one.items() if k not in _INCIDENTAL} for one in (old, new))
+    old, new = (
+        {k: v for k, v in document.items() if k not in _INCIDENTAL} for document in (old, new)
+    )
     return _is_same(old, new)
 
 

@@ -65,8 +65,8 @@ class Scope:
             value = as_written(value, self._opening.base)
             if isinstance(value, FileSpec):
                 return self._of_files(value, name)
-            found = resolve(value, self._opening)
-            return self._prepared(found, NO_KEYS, name) if name in self._masks else found
+            resolved = resolve(value, self._opening)
+            return self._prepared(resolved, NO_KEYS, name) if name in self._masks else resolved
         keys = file_spec(f"={written.formula}", written.keys)
         # With a method or a mask of its own, it is computed first and resampled afterwards.
         is_resampled_last = keys.resampling or (
@@ -74,7 +74,7 @@ class Scope:
         )
         scope = self._on_own_grids if is_resampled_last else self
         try:
-            found = scope._formula(written.formula, keys, asker)
+            resolved = scope._formula(written.formula, keys, asker)
         except GridError as error:
             if scope is self:
                 raise
@@ -82,10 +82,10 @@ class Scope:
                 f"{error.difference}\nWith resampling= of its own, a formula is computed on its "
                 "operands' grid, so they must share one."
             ) from None
-        if isinstance(found, Stage):
-            found = within_period(found, keys.time, keys.name)
+        if isinstance(resolved, Stage):
+            resolved = within_period(resolved, keys.time, keys.name)
         opening = self._opening if is_resampled_last else replace(self._opening, like=None)
-        return self._prepared(found, keys, name, opening)
+        return self._prepared(resolved, keys, name, opening)
 
     def _of_files(self, spec: FileSpec, name: str) -> Stage:
         if spec.match:
@@ -147,16 +147,16 @@ class Scope:
         try:
             if (written := as_formula(value, self._opening.base)) is not None:
                 keys = file_spec(f"={written.formula}", written.keys)
-                found = scope._formula(written.formula, keys, None)
+                condition = scope._formula(written.formula, keys, None)
             elif isinstance(keys := as_written(value, self._opening.base), FileSpec):
                 return as_mask(name, opened(self._narrowed(keys, dates_of(source))), keys)
             else:
-                found, keys = resolve(value, self._opening), NO_KEYS
+                condition, keys = resolve(value, self._opening), NO_KEYS
         except PropagateError as error:
             raise PropagateError(f"{name}: {error}") from error
-        if isinstance(found, Constant):
+        if isinstance(condition, Constant):
             raise PropagateError(f"{name} is a number, and must be a raster or a condition.")
-        return as_mask(name, within_period(found, keys.time, name), keys)
+        return as_mask(name, within_period(condition, keys.time, name), keys)
 
     def result_mask(self, value: object, name: str, dates: TimeAxis | None) -> Input:
         """A mask for the result. It is resampled by nearest, unless it names another method."""
@@ -172,16 +172,16 @@ class Scope:
         given = {**self._names.lets, **self._operands} if self._outer is None else self._operands
         names = [*self._operands, *(self._names.defined if self._outer is None else ())]
         busy = {name for _, _, name in self._resolving}
-        found = []
+        axes = []
         for name in dict.fromkeys(names):
             if name in busy or (name in given and not self._may_give_dates(given[name])):
                 continue
             operand = self.operand(name) if name in self._operands else self.named(name)
             if isinstance(operand, Stage) and (axis := time_axis(operand.frame)):
-                found.append(axis)
-        if not found and self._outer is not None:
+                axes.append(axis)
+        if not axes and self._outer is not None:
             return self._outer.dates()
-        return min(found, key=lambda axis: axis.dim is None, default=None)
+        return min(axes, key=lambda axis: axis.dim is None, default=None)
 
     def _may_give_dates(self, value: object) -> bool:
         """False for a formula or a file with `match`, which take their dates from others."""
@@ -197,19 +197,21 @@ class Scope:
         used = names_used(formula, self._known())
         inputs = {name: self.named(name, asker) for name in used}
         if used == [formula]:
-            found = inputs[formula]
+            computed = inputs[formula]
         else:
             result_units = keys.units if (keys.scale, keys.offset) == (None, None) else None
-            require_numbers_in_unit(formula, [stated(*one) for one in inputs.items()], result_units)
-            model = calc_model(formula, used, as_operand=True)
-            (found,) = apply_model(model, inputs, {}, self._opening)
-        own = stated(formula, found)
-        is_relabelled = keys.units and own.text and own.by_user and not keys.changes_values
-        if is_relabelled and ratio(own.text or "", keys.units or "") not in (None, 1):
-            raise PropagateError(
-                f"{own.name} is in {own.text}, and units={keys.units} converts nothing."
+            require_numbers_in_unit(
+                formula, [stated(*named) for named in inputs.items()], result_units
             )
-        return with_keys(found, keys, self._opening)
+            model = calc_model(formula, used, as_operand=True)
+            (computed,) = apply_model(model, inputs, {}, self._opening)
+        label = stated(formula, computed)
+        is_relabelled = keys.units and label.text and label.by_user and not keys.changes_values
+        if is_relabelled and ratio(label.text or "", keys.units or "") not in (None, 1):
+            raise PropagateError(
+                f"{label.name} is in {label.text}, and units={keys.units} converts nothing."
+            )
+        return with_keys(computed, keys, self._opening)
 
     def named(self, name: str, asker: str | None = None) -> Input:
         """What a name in a formula stands for: an operand, a name from `let`, or a step."""
@@ -225,7 +227,7 @@ class Scope:
             return self._once("let", name, lambda: self.resolve(self._names.lets[name], None, name))
         if name in self._names.steps:
             return self._once("step", name, lambda: self._step(name))
-        problem = unknown("name", name, [one for one in self._known() if one != asker])
+        problem = unknown("name", name, [known for known in self._known() if known != asker])
         raise PropagateError(f"{problem} Give it a value with `let`, as in {name}=FILE.")
 
     def require_all_used(self) -> None:
@@ -282,11 +284,11 @@ class Scope:
         if (kind, name) not in self._resolved:
             with self._within(kind, name):
                 self._resolved[kind, name] = make()
-        found, job = self._resolved[kind, name], self._on_job_grid
-        if job is not None and kind != "step" and not job._would_resample(found):
+        resolved, job = self._resolved[kind, name], self._on_job_grid
+        if job is not None and kind != "step" and not job._would_resample(resolved):
             # Both then use one stage, so that a sigma finds the name in both.
-            return job._resolved.setdefault((kind, name), found)
-        return found
+            return job._resolved.setdefault((kind, name), resolved)
+        return resolved
 
     def _would_resample(self, operand: Input) -> bool:
         like = self._opening.like and self._opening.like.grid
@@ -300,7 +302,7 @@ class Scope:
         place = id(self), kind, name
         if place in self._resolving:
             circle = [each for _, _, each in self._resolving[self._resolving.index(place) :]]
-            path = " -> ".join(one for one, _ in itertools.groupby(circle))
+            path = " -> ".join(link for link, _ in itertools.groupby(circle))
             raise _NameError(f"{name} depends on itself, in a cycle: {path} -> {name}.")
         if len(self._resolving) > 2 * MAX_DEPTH:
             raise _NameError(f"names are nested too deeply, at {name}.")

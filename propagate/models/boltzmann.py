@@ -50,7 +50,7 @@ class Conversions(NamedTuple):
     """The factor that makes E/k [K] of the energy; 1 if β is given."""
     offsets_to_kelvin: Mapping[str, float]
     """What to add to each temperature operand, by its name. Empty if β is given."""
-    doubts_label: bool = False
+    may_be_mislabelled: bool = False
     """Whether the temperature's unit came with the data, and so may be stale."""
 
 
@@ -96,23 +96,23 @@ def _populations(conversions: Conversions, values: Values, states: "Layers") -> 
 
 def _mislabelled(conversions: Conversions, values: Values) -> dict[str, Condition]:
     """Where a raster of temperatures has numbers that are usual on the other scale alone."""
-    if not conversions.doubts_label:
+    if not conversions.may_be_mislabelled:
         return {}
     low, high = _AS_KELVINS if conversions.offsets_to_kelvin["temperature"] else _AS_CELSIUS
     return {_MISLABELLED: (values["temperature"] > low) & (values["temperature"] < high)}
 
 
-def _doubts_about_labels(conversions: Conversions) -> dict[str, str]:
-    if not conversions.doubts_label:
+def _warnings_about_labels(conversions: Conversions) -> dict[str, str]:
+    if not conversions.may_be_mislabelled:
         return {}
     is_celsius = conversions.offsets_to_kelvin["temperature"]
-    own, other, (low, high) = (
+    labelled, other, (low, high) = (
         ("degC", "K", _AS_KELVINS) if is_celsius else ("K", "degC", _AS_CELSIUS)
     )
     return {
-        _MISLABELLED: f"temperature is labelled {own}, but {{}} pixels lie between {low} and "
+        _MISLABELLED: f"temperature is labelled {labelled}, but {{}} pixels lie between {low} and "
         f"{high}, as is usual in {other}. Arithmetic leaves a label as it was. Say which is "
-        f"right with units={other} or units={own}."
+        f"right with units={other} or units={labelled}."
     }
 
 
@@ -136,24 +136,24 @@ def _conversions_of(units: Units) -> Conversions:
         if name in units
     }
     factor = energy.require("energy", ", to go with a temperature").factor
-    return Conversions(factor, offsets, doubts_label=not units["temperature"].by_user)
+    return Conversions(factor, offsets, may_be_mislabelled=not units["temperature"].by_user)
 
 
 def _set_up(units: Units, options: Options) -> Setup:
     conversions = _conversions_of(units)
     long_name = "Arrhenius factor" if "reference_temperature" in units else "Boltzmann weight"
     unit = units["prefactor"].as_given() if "prefactor" in units else None
-    doubts = _doubts_about_labels(conversions)
+    warnings = _warnings_about_labels(conversions)
     if options["normalize"] is None:
         formula = partial(_weights, conversions)
         has_unit = "prefactor" in units and not units["prefactor"].is_plain
         name = "rate" if "reference_temperature" in units or has_unit else "weight"
-        weight = Product(formula, tuple(units), name, long_name, unit or "1", doubts)
+        weight = Product(formula, tuple(units), name, long_name, unit or "1", warnings)
         return Setup((weight,), in_float64="temperature" in units)
 
     formula = partial(_populations, conversions)
     share = Product(
-        formula, tuple(units), "weight", f"normalised {long_name}", "1", doubts, is_fraction=True
+        formula, tuple(units), "weight", f"normalised {long_name}", "1", warnings, is_fraction=True
     )
     states = Layering(
         options["normalize"],

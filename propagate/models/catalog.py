@@ -1,32 +1,31 @@
-"""The built-in models, by name."""
+"""The built-in models, by name. Each is imported when it is first asked for."""
+
+import importlib
 
 from propagate.errors import unknown
-from propagate.models.boltzmann import boltzmann
-from propagate.models.column import column
-from propagate.models.invert import invert
-from propagate.models.lidar import grid
-from propagate.models.scaled_prod_exp import scaled_prod_exp
-from propagate.models.signal import attenuate, correct
-from propagate.models.transmittance import transmittance
 from propagate.ops.declaration import Model, model_of
 
-_DECLARATIONS = (
-    transmittance,
-    attenuate,
-    correct,
-    invert,
-    boltzmann,
-    column,
-    grid,
-    scaled_prod_exp,
-)
+MODELS = {
+    "transmittance": "transmittance",
+    "attenuate": "signal",
+    "correct": "signal",
+    "invert": "invert",
+    "boltzmann": "boltzmann",
+    "column": "column",
+    "grid": "lidar",
+    "scaled_prod_exp": "scaled_prod_exp",
+}
+"""The file in this folder that declares each."""
 
-MODELS: dict[str, Model] = {model.name: model for model in map(model_of, _DECLARATIONS)}
-COMMANDS = {name: model for name, model in MODELS.items() if model.example}
-"""Those that commands and job files offer: all that are declared with an example."""
+COMMANDS = [name for name in MODELS if name != "scaled_prod_exp"]
+"""Those that commands and job files offer."""
+
+
+def model_named(name: str) -> Model:
+    return model_of(getattr(importlib.import_module(f"propagate.models.{MODELS[name]}"), name))
 
 
 def command_named(name: str) -> Model:
     if name not in COMMANDS:
         raise unknown("model", name, [*COMMANDS, "calc"])
-    return COMMANDS[name]
+    return model_named(name)

@@ -103,9 +103,9 @@ def _set_up(units: Units, options: Options) -> Setup:
 
 
 def _check_thickness(inputs: "Mapping[str, Input]") -> "Mapping[str, Input]":
-    from propagate.ops.formula.layer_heights import with_doubts_about_thickness  # it needs NumPy
+    from propagate.ops.formula.layer_heights import with_warnings_about_thickness  # it needs NumPy
 
-    return with_doubts_about_thickness(inputs)
+    return with_warnings_about_thickness(inputs)
 
 
 @declares_model(

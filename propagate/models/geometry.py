@@ -237,10 +237,10 @@ def terrain_operands(inputs: Mapping[str, "Input"]) -> Mapping[str, "Input"]:
         return {}
     from propagate.ops.terrain.slopes import checked_bearings, rises  # they need NumPy
 
-    found = checked_bearings(inputs)
+    checked = checked_bearings(inputs)
     if "dem" in inputs:
-        found[_EASTWARDS], found[_NORTHWARDS] = rises(inputs)
-    return found
+        checked[_EASTWARDS], checked[_NORTHWARDS] = rises(inputs)
+    return checked
 
 
 # The declarations

@@ -51,14 +51,14 @@ def _formula(beam: Beam, values: Values, layers: object) -> Outcome:
     """-ln T / (passes · m · known), where what is known is κ, ℓ or neither."""
     transmittance, known = values["transmittance"], [values[name] for name in beam.terms]
     # Not -log(T), which would be -0.0 where T is 1.
-    found = (0 - log(transmittance)) / beam.along_beam(values, *known)
-    found = where(transmittance > 0, found, math.nan)
+    solved = (0 - log(transmittance)) / beam.along_beam(values, *known)
+    solved = where(transmittance > 0, solved, math.nan)
     cases = beam.cases(values) | {_SATURATED: transmittance <= 0, _ABOVE_ONE: transmittance > 1}
     for name in beam.terms:
         is_zero = abs(values[name]) <= 0
         cases[f"zero_{name}"] = is_zero
-        found = where(is_zero, math.nan, found)
-    return Outcome(found, cases)
+        solved = where(is_zero, math.nan, solved)
+    return Outcome(solved, cases)
 
 
 # The checks of the units

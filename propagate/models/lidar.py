@@ -47,7 +47,7 @@ _ONLY_FOR = {
 
 
 def _set_up(units: Units, options: Options) -> Setup:
-    defaults = {one.name: one.default for one in model_of(grid).parameters}
+    defaults = {parameter.name: parameter.default for parameter in model_of(grid).parameters}
     for name, quantities in _ONLY_FOR.items():
         if str(options[name]) != str(defaults[name]) and options["quantity"] not in quantities:
             raise PropagateError(

@@ -26,9 +26,9 @@ def _formula(values: Values, layers: object) -> Outcome:
 
 
 def _set_up(units: Units, options: Options) -> Setup:
-    for one in units.values():
-        if one.form == "number":
-            one.require_plain()
+    for unit in units.values():
+        if unit.form == "number":
+            unit.require_plain()
     result = Product(_formula, tuple(units), "scaled_prod_exp", "exp((c·x)·y)", "1")
     return Setup((result,), folds_numbers=False)
 

@@ -131,19 +131,21 @@ def _correct(
 
 def _powers_of(units: Units) -> Powers:
     given = [units[name] for name in ("signal", "background") if name in units]
-    for one in given:
-        if (text := one.as_given()) and find(text, "extinction") and "db" in text.lower():
-            raise PropagateError(f"{one.name} is in {one.text}, which is an extinction. Use dB.")
+    for power in given:
+        if (text := power.as_given()) and find(text, "extinction") and "db" in text.lower():
+            raise PropagateError(
+                f"{power.name} is in {power.text}, which is an extinction. Use dB."
+            )
     # Plain dB and plain numbers are two forms of one ratio. Any other unit must be shared.
-    amplitudes = tuple(one.name for one in given if is_amplitude(one.text))
-    if amplitudes and any(one.text is None for one in given):
+    amplitudes = tuple(power.name for power in given if is_amplitude(power.text))
+    if amplitudes and any(power.text is None for power in given):
         raise PropagateError(
             f"{amplitudes[0]} is an amplitude, so give the other in amplitude, power or dB."
         )
     ratios = ("power", "intensity", "db") if amplitudes else ()
-    own_units = {normal_form(one.text or "") for one in given if not one.is_plain}
+    own_units = {normal_form(power.text or "") for power in given if not power.is_plain}
     own_units -= {*ratios, *(normal_form(units[name].text or "") for name in amplitudes)}
-    if len(given) > 1 and any(one.is_plain for one in given) and own_units & {"%", "percent"}:
+    if len(given) > 1 and any(power.is_plain for power in given) and own_units & {"%", "percent"}:
         raise PropagateError(
             "only one of signal and background is in percent. Give both in one unit."
         )
@@ -153,9 +155,11 @@ def _powers_of(units: Units) -> Powers:
             "Give both in one unit."
         )
     return Powers(
-        in_decibels=tuple(one.name for one in given if is_decibel(one.text)),
+        in_decibels=tuple(power.name for power in given if is_decibel(power.text)),
         linear=tuple(
-            one.name for one in given if not is_decibel(one.text) and one.name not in amplitudes
+            power.name
+            for power in given
+            if not is_decibel(power.text) and power.name not in amplitudes
         ),
         amplitudes=amplitudes,
     )

@@ -36,7 +36,7 @@ class _StepResult(NamedTuple):
 _Term = _Operand | _StepResult | np.float64 | np.bool_ | int
 
 
-class _Step(NamedTuple):
+class _Operation(NamedTuple):
     function: Callable[..., Any]
     args: tuple[_Term, ...]
 
@@ -45,7 +45,7 @@ class _Step(NamedTuple):
 class Tape:
     """The steps that lead to one result, by their numbers, in order."""
 
-    steps: Mapping[int, _Step]
+    steps: Mapping[int, _Operation]
     result: _Term
 
     @property
@@ -55,7 +55,9 @@ class Tape:
     @property
     def integer_operands(self) -> tuple[str, ...]:
         """The operands whose bits it uses."""
-        return tuple(dict.fromkeys(one.name for one in self._operands() if one.as_integer))
+        return tuple(
+            dict.fromkeys(operand.name for operand in self._operands() if operand.as_integer)
+        )
 
     @property
     def numbers(self) -> tuple[float, ...]:
@@ -138,14 +140,14 @@ class Recorder:
     """Hands out stand-ins for operands, and notes what is done with them."""
 
     def __init__(self) -> None:
-        self._steps: list[_Step] = []
+        self._steps: list[_Operation] = []
         self.integer_operands: set[str] = set()
 
     def operand(self, name: str) -> Symbol:
         return Symbol(self, _Operand(name))
 
     def step(self, function: Callable[..., Any], args: Iterable[_Term]) -> _StepResult:
-        self._steps.append(_Step(function, tuple(args)))
+        self._steps.append(_Operation(function, tuple(args)))
         return _StepResult(len(self._steps) - 1)
 
     def tape_to(self, value: object) -> Tape:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from propagate.conventions.spec import FileSpec
-from propagate.engine.positions import Placement, Spots
+from propagate.engine.positions import Indices, Placement
 from propagate.engine.program import Loaded, plain
 from propagate.engine.reference import Evaluated, Form, Reference
 from propagate.engine.selection import View, select
@@ -76,7 +76,7 @@ def pairing(known: Array, wanted: Array, method: str, max_gap: float) -> Pairing
     is_matched = np.isfinite(gap) & (gap <= (0 if method == "exact" else max_gap))
     with np.errstate(invalid="ignore"):
         share = np.where(before == after, 0.0, since / (since + until))
-    earlier, later = (order[np.clip(one - 1, 0, len(known) - 1)] for one in (before, after))
+    earlier, later = (order[np.clip(place - 1, 0, len(known) - 1)] for place in (before, after))
     return Pairing(
         earlier, np.where(is_matched, later, earlier), np.where(is_matched, share, np.nan)
     )
@@ -120,14 +120,14 @@ class Matched(Derived):
         share = self.paired.share[as_positions(picks[self.axis])]
         share = share.reshape([-1 if axis == self.axis else 1 for axis in range(len(picks))])
         return tuple(
-            Loaded(plain(placed.placement.arranged(one), form)) for one in (1 - share, share)
+            Loaded(plain(placed.placement.arranged(weight), form)) for weight in (1 - share, share)
         )
 
     def trace(self, loaded: tuple[Loaded, ...], operands: Operands, form: Form) -> Evaluated:
         earlier = operands["", form]
         if form == "integer":
             return earlier
-        rest, share = (one.evaluated().value for one in loaded)
+        rest, share = (weight.evaluated().value for weight in loaded)
         value, cases = earlier.value * rest, earlier.cases
         if self.method == "linear":
             later = operands[_LATER, form]
@@ -136,16 +136,18 @@ class Matched(Derived):
         is_matched: Any = logical_not(isnan(share))
         return Evaluated(value, {key: is_matched & case for key, case in cases.items()})
 
-    def in_float64(self, reference: Reference, spots: Spots, form: Form) -> Evaluated:
-        steps, step_of = np.unique(spots.positions[self.axis], return_inverse=True)
-        found = np.array([self._dates_for(time) for time in self.wanted[steps].tolist()])
-        earlier_entries, later_entries, share = found.reshape(-1, 3)[step_of].T
-        share = share.reshape(spots.along(self.axis).shape)
+    def in_float64(self, reference: Reference, indices: Indices, form: Form) -> Evaluated:
+        steps, step_of = np.unique(indices.positions[self.axis], return_inverse=True)
+        pairs = np.array([self._dates_for(time) for time in self.wanted[steps].tolist()])
+        earlier_entries, later_entries, share = pairs.reshape(-1, 3)[step_of].T
+        share = share.reshape(indices.along(self.axis).shape)
 
         def at(entries: Array) -> Evaluated:
-            positions = list(spots.positions)
+            positions = list(indices.positions)
             positions[self.axis] = entries.astype(np.intp)
-            return reference.evaluate(self.source, spots._replace(positions=tuple(positions)), form)
+            return reference.evaluate(
+                self.source, indices._replace(positions=tuple(positions)), form
+            )
 
         earlier = at(earlier_entries)
         if form == "integer":
@@ -215,48 +217,53 @@ def on_dates_of(stage: Stage, other: Frame, keys: FileSpec, name: str) -> Stage:
 
     With no `match`, a mask that has a dimension of dates must have each of those dates.
     """
-    own, wanted = time_axis(stage.frame), time_axis(other)
+    of_stage, wanted = time_axis(stage.frame), time_axis(other)
     if keys.match is not None:
         wanted = require_time_axis(other, "what it masks", f"match= of {name}")
         return matched(stage, wanted, keys.match, keys.max_gap, name)
-    if own is None or wanted is None or own.dim is None:
+    if of_stage is None or wanted is None or of_stage.dim is None:
         return stage
-    if own.dates.shape == wanted.dates.shape and fields_of(own.dates) == fields_of(wanted.dates):
+    if of_stage.dates.shape == wanted.dates.shape and fields_of(of_stage.dates) == fields_of(
+        wanted.dates
+    ):
         return stage
     return matched(stage, wanted, "exact", None, name)
 
 
 def matched(stage: Stage, wanted: TimeAxis, method: str, max_gap: float | None, name: str) -> Stage:
     """The stage on the `wanted` dates. `max_gap` is in seconds."""
-    own = require_time_axis(stage.frame, name, "match=")
-    if own.dim is None:
+    of_stage = require_time_axis(stage.frame, name, "match=")
+    if of_stage.dim is None:
         raise PropagateError(f"match= needs a dimension of dates, and {name} has a single date.")
-    require_each_date_once(own.dates, name)
+    require_each_date_once(of_stage.dates, name)
     if method == "linear" and stage.label.is_categorical:
         raise PropagateError(
             f"{name} holds classes or flags, and match=linear would make up new ones. Use nearest "
             "or previous."
         )
     record = dates_record(wanted)
-    found = Matched(
-        frame=_frame_with(stage.frame, own.dim, wanted),
+    on_dates = Matched(
+        frame=_frame_with(stage.frame, of_stage.dim, wanted),
         label=stage.label,
         key=hashlib.sha256(repr((stage.key, record, method, max_gap)).encode()).hexdigest(),
         source=stage,
-        axis=stage.frame.dims.index(own.dim),
-        known=seconds_since(own.dates, own.dates),
-        wanted=seconds_since(wanted.dates, own.dates),
+        axis=stage.frame.dims.index(of_stage.dim),
+        known=seconds_since(of_stage.dates, of_stage.dates),
+        wanted=seconds_since(wanted.dates, of_stage.dates),
         method=method,
         max_gap=math.inf if max_gap is None else max_gap,
         dates_record=record,
     )
-    found = replace(
-        found, warnings=_doubts(name, own, wanted, np.isnan(found.paired.share), method)
+    on_dates = replace(
+        on_dates,
+        warnings=_warnings(name, of_stage, wanted, np.isnan(on_dates.paired.share), method),
     )
     if wanted.dim is not None:
-        return found
-    index = [0 if axis == found.axis else range(n) for axis, n in enumerate(found.frame.shape)]
-    return select(found, View.whole(found.frame.shape).indexed(index))
+        return on_dates
+    index = [
+        0 if axis == on_dates.axis else range(n) for axis, n in enumerate(on_dates.frame.shape)
+    ]
+    return select(on_dates, View.whole(on_dates.frame.shape).indexed(index))
 
 
 def _frame_with(frame: Frame, dim: str, wanted: TimeAxis) -> Frame:
@@ -264,15 +271,17 @@ def _frame_with(frame: Frame, dim: str, wanted: TimeAxis) -> Frame:
     name = wanted.name if wanted.dim is None else wanted.dim
     name = "time" if name == DESCRIPTION else name
     dates = wanted.dates.reshape(-1)
-    coords = {key: one for key, one in frame.coords.items() if dim not in one.dims and key != name}
+    coords = {
+        key: coord for key, coord in frame.coords.items() if dim not in coord.dims and key != name
+    }
     if wanted.dim in (None, wanted.name):  # else they are beside a dimension, which pairs by place
         coords[dim] = Coordinate((dim,), dates)
     sizes = {**frame.sizes, dim: len(dates)}
     return replace(frame, sizes=sizes, coords=coords).renamed({dim: name})
 
 
-def _doubts(
-    name: str, own: TimeAxis, wanted: TimeAxis, is_unmatched: Array, method: str
+def _warnings(
+    name: str, of_operand: TimeAxis, wanted: TimeAxis, is_unmatched: Array, method: str
 ) -> tuple[str, ...]:
     missing = _listed(wanted.dates, is_unmatched)
     if method == "exact" and missing:
@@ -280,18 +289,18 @@ def _doubts(
     if is_unmatched.all():
         raise PropagateError(
             f"{name} has no match ({method}) for any of the dates {missing}. Its own are "
-            f"{show_span(own.dates)}."
+            f"{show_span(of_operand.dates)}."
         )
-    doubts = []
+    warnings = []
     if missing:
-        doubts.append(f"{name} has no match ({method}) for {missing}, and so no values then.")
-    calendars = calendar_of(own.dates), calendar_of(wanted.dates)
+        warnings.append(f"{name} has no match ({method}) for {missing}, and so no values then.")
+    calendars = calendar_of(of_operand.dates), calendar_of(wanted.dates)
     if calendars[0] != calendars[1]:
-        doubts.append(
+        warnings.append(
             f"{name} has the calendar {calendars[0]}, and was matched to dates of the calendar "
             f"{calendars[1]} by their year, month and day."
         )
-    return tuple(doubts)
+    return tuple(warnings)
 
 
 def _listed(dates: Array, is_wanted: Array) -> str:

@@ -154,7 +154,7 @@ class Model(NamedTuple):
     """Checks the operands' units and the options, and gives the formula."""
     doc: str = ""
     example: str = ""
-    """The arguments of an example command. A model with none has no command."""
+    """The arguments of an example command."""
     revision: int = 1
     """Raised when the formula is mended, so that a rerun makes its outputs again."""
     recipe: Mapping[str, object] = {}
@@ -186,12 +186,14 @@ def declares_model(
 
     def declare(function: Declaration) -> Declaration:
         parameters = inspect.signature(function, eval_str=True).parameters.values()
-        declared = tuple(_parameter(one) for one in parameters if one.name != "backend")
+        declared = tuple(
+            _parameter(parameter) for parameter in parameters if parameter.name != "backend"
+        )
         doc = inspect.getdoc(function) or ""
         function.__dict__["model"] = Model(
             function.__name__, declared, set_up, doc, example, revision
         )
-        helps = {f"{one.name} : {one.described}": one.help for one in declared}
+        helps = {f"{note.name} : {note.described}": note.help for note in declared}
         function.__doc__ = f"{doc}\n\n{parameters_section(helps)}"
         return function
 

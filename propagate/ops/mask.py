@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from propagate.conventions.spec import FileSpec
-from propagate.engine.positions import CaseKey, Placement, Spots
+from propagate.engine.positions import CaseKey, Indices, Placement
 from propagate.engine.reference import Evaluated, Form, Reference
 from propagate.engine.stage import (
     Builder,
@@ -76,14 +76,14 @@ class Masked(Derived):
             where(removes, math.nan, source.value), self._cases(source, mask, removes, removed)
         )
 
-    def in_float64(self, reference: Reference, spots: Spots, form: Form) -> Evaluated:
-        source = reference.evaluate(self.source, spots.of_input(self.axes[""]), form)
+    def in_float64(self, reference: Reference, indices: Indices, form: Form) -> Evaluated:
+        source = reference.evaluate(self.source, indices.of_input(self.axes[""]), form)
         if form == "integer":
             return source
-        mask = reference.evaluate(self.mask, spots.of_input(self.axes[self.mask_name]), "float32")
+        mask = reference.evaluate(self.mask, indices.of_input(self.axes[self.mask_name]), "float32")
         stays = abs(mask.value) > 0 if self.is_condition else logical_not(isnan(mask.value))
         value = where(stays, source.value, math.nan)
-        if not reference.counts_cases:
+        if not reference.is_backend:
             return Evaluated(value)
         removed: Any = np.isnan(np.asarray(value)) & ~np.isnan(np.asarray(source.value))
         return Evaluated(value, self._cases(source, mask, logical_not(stays), removed))
@@ -153,13 +153,13 @@ def by_other_band(
     name: str, files: FileSet, other: FileSet, its_masks: Sequence[Mask]
 ) -> list[Mask]:
     """Masks that take from each file the pixels which the operand `name` does not take from it."""
-    mine, theirs = (one.members[0].field.frame for one in (files, other))
+    mine, theirs = (file_set.members[0].field.frame for file_set in (files, other))
     used = [[(m.field.name, m.entries) for m in each.members] for each in (files, other)]
     if used[0] != used[1] or not theirs.sizes.items() <= mine.sizes.items():
         return []
     by_file = [mask for mask in its_masks if counterparts_in(mask, other)]
-    own = Mask(f"gaps of {name}", other, FileSpec(other.origin.spec.path), is_other_band=True)
-    return [own, *(mask._replace(name=f"{mask.name} of {name}") for mask in by_file)]
+    gaps = Mask(f"gaps of {name}", other, FileSpec(other.origin.spec.path), is_other_band=True)
+    return [gaps, *(mask._replace(name=f"{mask.name} of {name}") for mask in by_file)]
 
 
 def mask_name(number: int) -> str:
@@ -188,7 +188,7 @@ def masked(
         key=key,
         is_bare=laid_out.is_bare,
         chunks=stage.chunks if laid_out.frame.dims == stage.frame.dims else {},
-        warnings=(*laid_out.warnings, *_doubts_about_overlaps(stage, mask, name)),
+        warnings=(*laid_out.warnings, *_warnings_about_overlaps(stage, mask, name)),
         source=stage,
         mask=mask,
         mask_name=name,
@@ -200,16 +200,16 @@ def masked(
 
 def _overlapping_mosaics(stage: Stage) -> dict[str, Stage]:
     """The mosaics with overlapping files that a stage's values come from, leaving out its masks."""
-    found: dict[str, Stage] = {}
+    mosaics: dict[str, Stage] = {}
     waiting, seen = [stage], set()
     while waiting:
-        if (one := waiting.pop()).key in seen:
+        if (inner := waiting.pop()).key in seen:
             continue
-        seen.add(one.key)
-        if one.has_overlaps:
-            found[one.key] = one
-        waiting += [one.source] if isinstance(one, Masked) else one.inputs.values()
-    return found
+        seen.add(inner.key)
+        if inner.has_overlaps:
+            mosaics[inner.key] = inner
+        waiting += [inner.source] if isinstance(inner, Masked) else inner.inputs.values()
+    return mosaics
 
 
 def bands_joined_apart(operands: Mapping[str, Input]) -> list[str]:
@@ -238,13 +238,13 @@ def bands_joined_apart(operands: Mapping[str, Input]) -> list[str]:
     return []
 
 
-def _doubts_about_overlaps(stage: Stage, mask: Stage, name: str) -> list[str]:
+def _warnings_about_overlaps(stage: Stage, mask: Stage, name: str) -> list[str]:
     """In a mosaic of flags, what one file rejects is nodata, and so is filled from the next."""
     mosaics = _overlapping_mosaics(mask)
-    flags = {key for key, one in mosaics.items() if one.label.masks_by == "keep"}
+    flags = {key for key, mosaic in mosaics.items() if mosaic.label.masks_by == "keep"}
     if not flags:
-        own = _overlapping_mosaics(stage) if mosaics else {}
-        if not (own and mosaics.keys() - own.keys()):
+        of_stage = _overlapping_mosaics(stage) if mosaics else {}
+        if not (of_stage and mosaics.keys() - of_stage.keys()):
             return []
         return [
             f"{name} and what it masks both have files that overlap. Where their gaps differ, one "
@@ -261,19 +261,23 @@ def _doubts_about_overlaps(stage: Stage, mask: Stage, name: str) -> list[str]:
     return [f"{name} has files that overlap. There, a pixel is kept if any of them keeps it."]
 
 
-def masked_where_it_lies(stage: Stage, mask: Mask, own: Stage, counted_as: str = "") -> Stage:
+def masked_where_it_lies(stage: Stage, mask: Mask, condition: Stage, counted_as: str = "") -> Stage:
     """The stage under a mask, which is first put on the stage's grid and dates.
 
     `own` has the mask's pixels: its whole source as one stage, or just one of its files.
     """
     grid = stage.frame.grid
-    if grid is not None and own.frame.grid is not None and grid.difference(own.frame.grid):
+    if (
+        grid is not None
+        and condition.frame.grid is not None
+        and grid.difference(condition.frame.grid)
+    ):
         from propagate.ops.regrid.regridding import regridded  # it would slow every other start
 
         asked = Resampling(TargetGrid(grid, stage.frame.spatial), mask.keys.resampling or "nearest")
-        own = regridded(own, asked, "auto")
-    own = on_dates_of(own, stage.frame, mask.keys, mask.name)
-    return masked(stage, own, mask.name, counted_as, False if mask.is_other_band else None)
+        condition = regridded(condition, asked, "auto")
+    condition = on_dates_of(condition, stage.frame, mask.keys, mask.name)
+    return masked(stage, condition, mask.name, counted_as, False if mask.is_other_band else None)
 
 
 def counterparts_in(mask: Mask, files: FileSet) -> list[Member] | None:
@@ -288,14 +292,14 @@ def counterparts_in(mask: Mask, files: FileSet) -> list[Member] | None:
     for number, member in enumerate(mask.source.members):
         for date in date_keys(member.dates):
             by_date[date].append(number)
-    found, uses = [], Counter[tuple[int, Fields]]()
+    counterparts, uses = [], Counter[tuple[int, Fields]]()
     for member in files.members:
         dates, grid = date_keys(member.dates), member.field.frame.grid
         fitting = [
             number
             for number in by_date[dates[0]] or by_date[()]
-            if covers_the_same(grid, (one := mask.source.members[number]).field.frame.grid)
-            and (one.dates is None or set(dates) <= set(date_keys(one.dates)))
+            if covers_the_same(grid, (counterpart := mask.source.members[number]).field.frame.grid)
+            and (counterpart.dates is None or set(dates) <= set(date_keys(counterpart.dates)))
         ]
         if not fitting:
             return None
@@ -304,8 +308,8 @@ def counterparts_in(mask: Mask, files: FileSet) -> list[Member] | None:
         if uses[chosen, dates[0]] and len(fitting) > 1:
             return None
         uses[chosen, dates[0]] += 1
-        found.append(mask.source.members[chosen])
-    return found
+        counterparts.append(mask.source.members[chosen])
+    return counterparts
 
 
 def from_node(node: Node, builder: Builder, name: str) -> Stage:

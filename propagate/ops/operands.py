@@ -51,11 +51,11 @@ def as_written(value: Operand, base: str) -> Any:
     if (
         isinstance(value, list)
         and value
-        and all(isinstance(one, str | os.PathLike) for one in value)
+        and all(isinstance(item, str | os.PathLike) for item in value)
     ):
-        if all(isinstance(one, str) and re.fullmatch(NUMBER, one.strip()) for one in value):
+        if all(isinstance(item, str) and re.fullmatch(NUMBER, item.strip()) for item in value):
             return value
-        first, *others = sorted(locate(os.fsdecode(one), base) for one in value)
+        first, *others = sorted(locate(os.fsdecode(item), base) for item in value)
         return FileSpec(first, other_paths=tuple(others))
     return value
 
@@ -94,8 +94,10 @@ def stated(name: str, operand: Input) -> Stated:
         number = operand.number if operand.is_scalar else None
         return Stated(name, operand.units, "number", by_user=True, number=number)
     label = operand.label
-    found = Stated(name, label.units, "array", label.units_by_user, label.meaning, label.angle_unit)
+    statement = Stated(
+        name, label.units, "array", label.units_by_user, label.meaning, label.angle_unit
+    )
     if operand.backend is not None:
-        return found._replace(form="result")
+        return statement._replace(form="result")
     leaves = [stage for _, stage in stages_of([operand]) if isinstance(stage, Stored)]
-    return found._replace(form="file") if leaves[-1].field.origin else found
+    return statement._replace(form="file") if leaves[-1].field.origin else statement

@@ -57,7 +57,7 @@ def broadcast(frames: Mapping[str, Frame]) -> Broadcast:
 def _with_dates_before_periods(frames: Mapping[str, Frame]) -> Mapping[str, Frame]:
     """Scenes minus their mean have the scenes' dates, and not the period of the mean."""
     plain = {name: without_period(frame) for name, frame in frames.items()}
-    has_period = any(len(plain[name].coords) < len(one.coords) for name, one in frames.items())
+    has_period = any(len(plain[name].coords) < len(frame.coords) for name, frame in frames.items())
     return plain if has_period and any(map(time_axis, plain.values())) else frames
 
 
@@ -97,9 +97,15 @@ def _merge_dimensions(
 def _agreed_bounds(key: str, coord: Coordinate, frames: Mapping[str, Frame]) -> Array | None:
     """A coordinate's bounds, or None if two operands mean different spans by one date."""
     owns = [frame.coords[key] for frame in frames.values() if key in frame.coords]
-    found = [one.bounds for one in owns if one.bounds is not None and one.dims == coord.dims]
-    agree = found and all(one is found[0] or np.array_equal(one, found[0]) for one in found)
-    return found[0] if agree else None
+    stated = [
+        labelled.bounds
+        for labelled in owns
+        if labelled.bounds is not None and labelled.dims == coord.dims
+    ]
+    agree = stated and all(
+        bounds is stated[0] or np.array_equal(bounds, stated[0]) for bounds in stated
+    )
+    return stated[0] if agree else None
 
 
 def _common_grid(grids: Mapping[str, Grid]) -> tuple[Grid | None, list[str]]:
@@ -128,9 +134,13 @@ def _require_on_grid(name: str, frame: Frame, owner: str, gridded: Frame) -> Non
         is_an_axis = key in gridded.spatial or any(key.lower() in names for names in AXIS_NAMES)
         if not (coord.dims and (is_an_axis or id(coord) in tables)):
             continue
-        own = gridded.coords.get(key)
-        is_comparable = own and own.dims == coord.dims and own.values.shape == coord.values.shape
-        if own and is_comparable and not first_difference(own, coord):
+        counterpart = gridded.coords.get(key)
+        is_comparable = (
+            counterpart
+            and counterpart.dims == coord.dims
+            and counterpart.values.shape == coord.values.shape
+        )
+        if counterpart and is_comparable and not first_difference(counterpart, coord):
             continue
         if not gridded.is_labelled_by_centres(key, coord.values):
             raise PropagateError(
@@ -142,7 +152,7 @@ def _require_on_grid(name: str, frame: Frame, owner: str, gridded: Frame) -> Non
 def _require_same_labels(key: str, a: Coordinate, b: Coordinate, first: str, second: str) -> None:
     if not (a.binding and b.binding and a.dims and sorted(a.dims) == sorted(b.dims)):
         return
-    units = [str(one.attrs.get("units", "")) for one in (a, b)]
+    units = [str(coord.attrs.get("units", "")) for coord in (a, b)]
     if all(units) and _are_other_units(*units):
         raise PropagateError(f"{first} counts {key!r} in {units[0]}, and {second} in {units[1]}.")
     if difference := first_difference(a, b):
@@ -181,7 +191,7 @@ def _require_one_crs(frames: Mapping[str, Frame]) -> None:
 
 def _doubtful_pairings(frames: Mapping[str, Frame]) -> list[str]:
     """Warn if bands, which pair by position, are labelled with other dates or in another order."""
-    found = []
+    warnings = []
     for key in ("band", DESCRIPTION):
         labels = {
             name: list(map(str, np.asarray(frame.coords[key].values)))
@@ -196,11 +206,11 @@ def _doubtful_pairings(frames: Mapping[str, Frame]) -> list[str]:
                 sorted(mine) == sorted(theirs) or (dated and dates[0] != dates[1])
             ):
                 a, b = next(pair for pair in zip(mine, theirs, strict=True) if pair[0] != pair[1])
-                found.append(
+                warnings.append(
                     f"the bands of {first} and {second} were paired by position, which puts "
                     f"{a!r} with {b!r}."
                 )
-    return found[:1]
+    return warnings[:1]
 
 
 def _require_one_stack(frames: Mapping[str, Frame], spatial: tuple[str, ...]) -> None:

@@ -116,7 +116,7 @@ def _facts(crs: pyproj.CRS) -> dict[str, str]:
     operation = crs.coordinate_operation
     facts = {"projection": operation.method_name if operation else "none"}
     if operation:
-        facts |= {one.name.lower(): f"{one.value:.12g}" for one in operation.params}
+        facts |= {param.name.lower(): f"{param.value:.12g}" for param in operation.params}
     facts["datum"] = crs.datum.name if crs.datum else "none"
     if ellipsoid := crs.ellipsoid:
         facts["ellipsoid"] = (

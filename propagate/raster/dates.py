@@ -30,7 +30,7 @@ _SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86_400, "day": 86_400, "days": 86
 
 def is_dates(values: Array) -> bool:
     """Whether these are dates: NumPy's, or cftime's on another calendar."""
-    return values.dtype.kind == "M" or any(hasattr(one, "calendar") for one in values.flat[:1])
+    return values.dtype.kind == "M" or any(hasattr(value, "calendar") for value in values.flat[:1])
 
 
 def calendar_of(dates: Array) -> str:
@@ -55,9 +55,9 @@ def fits_nanoseconds(dates: list[Fields]) -> bool:
 
 def dates_from(fields: list[Fields], like: Array | None = None) -> Array:
     """Dates on the calendar of `like`. A day that a month lacks there becomes its last."""
-    whole = [(*one, *_START_OF_YEAR[len(one) :]) for one in fields]
+    whole = [(*field, *_START_OF_YEAR[len(field) :]) for field in fields]
     if like is None or like.dtype.kind == "M":
-        dates = np.array([_nearest_date(datetime.datetime, one) for one in whole], "M8[s]")
+        dates = np.array([_nearest_date(datetime.datetime, number) for number in whole], "M8[s]")
         return dates.astype("M8[ns]") if fits_nanoseconds(whole) else dates
     example = like.flat[0]
     names = "year", "month", "day", "hour", "minute", "second"
@@ -65,7 +65,7 @@ def dates_from(fields: list[Fields], like: Array | None = None) -> Array:
     def replaced(*numbers: int) -> object:
         return example.replace(**dict(zip(names, numbers, strict=True)), microsecond=0)
 
-    return np.array([_nearest_date(replaced, one) for one in whole], object)
+    return np.array([_nearest_date(replaced, number) for number in whole], object)
 
 
 def _nearest_date(make: Callable[..., object], fields: Fields) -> object:
@@ -97,7 +97,7 @@ def seconds_since(dates: Array, origin: Array) -> Array:
     if dates.dtype.kind == "M":
         steps = dates.astype("M8[ms]") - origin.astype("M8[ms]").flat[0]
         return np.asarray(steps / np.timedelta64(1, "s")).ravel()
-    return np.array([(one - origin.flat[0]).total_seconds() for one in dates.flat])
+    return np.array([(date - origin.flat[0]).total_seconds() for date in dates.flat])
 
 
 def show_date(fields: Fields) -> str:
@@ -130,13 +130,13 @@ def time_axis(frame: Frame) -> TimeAxis | None:
     Of several coordinates of dates, one along a dimension comes before a single date. Among those,
     `valid_time` comes first, and then a dimension's own. The bands' descriptions come last.
     """
-    found = [
+    axes = [
         TimeAxis(coord.dims[0] if coord.dims else None, np.asarray(coord.values), name)
         for name, coord in frame.coords.items()
         if len(coord.dims) <= 1 and is_dates(coord.values)
     ]
     ranked = sorted(
-        found, key=lambda one: (one.dim is None, one.name != VALID_TIME, one.name != one.dim)
+        axes, key=lambda axis: (axis.dim is None, axis.name != VALID_TIME, axis.name != axis.dim)
     )
     axis = next(iter(ranked), None) or _dated_bands(frame)
     if axis and axis.dates.dtype.kind == "M" and np.isnat(axis.dates).any():
@@ -148,13 +148,13 @@ def _dated_bands(frame: Frame) -> TimeAxis | None:
     """Dates as a GeoTIFF output keeps them: `time=2020-06-01` in each band's description."""
     coord = frame.coords.get(DESCRIPTION)
     texts = [] if coord is None else list(map(str, np.ravel(coord.values)))
-    found = list(map(date_in_description, texts))
-    if coord is None or None in found:
+    band_dates = list(map(date_in_description, texts))
+    if coord is None or None in band_dates:
         return None
-    dates = dates_from(list(filter(None, found))).reshape(coord.values.shape)
-    if len(set(found)) == 1 and len(set(texts)) > 1:  # several quantities of one date
+    dates = dates_from(list(filter(None, band_dates))).reshape(coord.values.shape)
+    if len(set(band_dates)) == 1 and len(set(texts)) > 1:  # several quantities of one date
         return TimeAxis(None, dates[:1].reshape(()), DESCRIPTION)
-    if len(set(found)) < len(set(texts)):
+    if len(set(band_dates)) < len(set(texts)):
         return None
     return TimeAxis(coord.dims[0] if coord.dims else None, dates, DESCRIPTION)
 
@@ -166,7 +166,7 @@ def date_in_description(text: str) -> Fields | None:
         for word in text.split(", ")
         if "time=" in word or word == text
     ]
-    dates = {_numbers(one) for one in map(_ISO.fullmatch, words) if one and one[3]}
+    dates = {_numbers(match) for match in map(_ISO.fullmatch, words) if match and match[3]}
     return dates.pop() if len(dates) == 1 else None
 
 
@@ -179,7 +179,9 @@ def without_period(frame: Frame) -> Frame:
         return coord.bounds is not None and is_dates(coord.values)
 
     coords = {
-        name: one for name, one in frame.coords.items() if one.dims or not is_period(name, one)
+        name: coord
+        for name, coord in frame.coords.items()
+        if coord.dims or not is_period(name, coord)
     }
     return replace(frame, coords=coords)
 
@@ -202,15 +204,15 @@ def require_each_date_once(dates: Array, name: str) -> None:
         raise PropagateError(f"{name} has the date {twice} more than once.")
 
 
-def _numbers(found: re.Match[str]) -> Fields:
-    return tuple(int(part) for part in found.groups() if part is not None)
+def _numbers(match: re.Match[str]) -> Fields:
+    return tuple(int(part) for part in match.groups() if part is not None)
 
 
 def parse_date(value: object) -> Fields:
     """The fields of a date, as far as it is written: (2020, 6) for 2020-06."""
     text = value.isoformat() if hasattr(value, "isoformat") else str(value).strip()
-    found = _ISO.fullmatch(re.sub(r"(\.\d+)?(\+00:00)?$", "", text))
-    fields = _numbers(found) if found else ()
+    match = _ISO.fullmatch(re.sub(r"(\.\d+)?(\+00:00)?$", "", text))
+    fields = _numbers(match) if match else ()
     limits = zip(fields, _START_OF_YEAR, _LARGEST, strict=False)
     if not fields or not all(low <= number <= high for number, low, high in limits):
         raise PropagateError(
@@ -255,8 +257,8 @@ def parse_duration(value: object) -> float:
     elif isinstance(value, np.timedelta64):
         seconds = float(value / np.timedelta64(1, "s"))
     else:
-        found = re.fullmatch(r"\s*(\d+\.?\d*)\s*([a-z]+)\s*", str(value).lower())
-        seconds = float(found[1]) * _SECONDS.get(found[2], np.nan) if found else np.nan
+        match = re.fullmatch(r"\s*(\d+\.?\d*)\s*([a-z]+)\s*", str(value).lower())
+        seconds = float(match[1]) * _SECONDS.get(match[2], np.nan) if match else np.nan
     if not seconds >= 0:
         raise PropagateError(
             f"expected a time with a unit (s, min, h, d or w), such as 16d, not {value!r}."
@@ -265,5 +267,5 @@ def parse_duration(value: object) -> float:
 
 
 def show_duration(seconds: float) -> str:
-    unit = next((one for one in ("d", "h", "min") if seconds % _SECONDS[one] == 0), "s")
+    unit = next((unit for unit in ("d", "h", "min") if seconds % _SECONDS[unit] == 0), "s")
     return f"{seconds / _SECONDS[unit]:.15g}{unit}"

@@ -113,12 +113,14 @@ def as_positions(picks: Picks) -> Array:
 
 def outer_index(array: Array, picks: tuple[Picks, ...]) -> Array:
     """The picks along every axis. Ranges alone give a view."""
-    if all(one == range(size) for one, size in zip(picks, array.shape, strict=True)):
+    if all(pick == range(size) for pick, size in zip(picks, array.shape, strict=True)):
         return array
-    array = array[tuple(as_slice(one) if isinstance(one, range) else slice(None) for one in picks)]
-    for axis, one in enumerate(picks):
-        if not isinstance(one, range):
-            array = indexed(array, *(slice(None) for _ in range(axis)), list(one))
+    array = array[
+        tuple(as_slice(pick) if isinstance(pick, range) else slice(None) for pick in picks)
+    ]
+    for axis, pick in enumerate(picks):
+        if not isinstance(pick, range):
+            array = indexed(array, *(slice(None) for _ in range(axis)), list(pick))
     return array
 
 

@@ -82,8 +82,8 @@ def kind_of(frame: Frame, dim: str) -> str | None:
 
 def _size_of(text: str, kind: units.Kind) -> float | None:
     """The size of a unit such as `km` or `100 km`, in metres or radians."""
-    found = re.fullmatch(rf"\s*({_MULTIPLE})?[\s*]*(.*)", text, re.DOTALL)
-    multiple, name = (float(found[1] or 1), found[2]) if found else (1.0, text)
+    match = re.fullmatch(rf"\s*({_MULTIPLE})?[\s*]*(.*)", text, re.DOTALL)
+    multiple, name = (float(match[1] or 1), match[2]) if match else (1.0, text)
     if kind == "length" and re.search(r"(?i)us.?(survey|ft)|f(oo)?t.?us", name):
         return multiple * units.US_SURVEY_FOOT
     if kind == "angle" and re.fullmatch(r"(?i)(micro|[uµμ])rad(ians?)?", name):
@@ -107,19 +107,21 @@ def factor_to_crs(attrs: Attrs, wkt: str | None) -> float | None:
     import pyproj
 
     crs = horizontal_part(pyproj.CRS(wkt))
-    angle, own = _size_of(text, "angle"), crs.axis_info[0].unit_conversion_factor
+    angle, of_crs = _size_of(text, "angle"), crs.axis_info[0].unit_conversion_factor
     if crs.is_geographic:
         size = angle
     elif angle is not None and crs.coordinate_operation:  # a geostationary imager's scan angles
         params = crs.coordinate_operation.params
-        heights = [float(one.value) for one in params if one.name.lower() == "satellite height"]
+        heights = [
+            float(param.value) for param in params if param.name.lower() == "satellite height"
+        ]
         size = angle * heights[0] if heights else None
     else:
         size = metres_per_unit(attrs)
     if size is None:
         return None
     # "ft" is written for either foot, and the system knows which.
-    return 1.0 if math.isclose(size, own, rel_tol=1e-5) else size / own
+    return 1.0 if math.isclose(size, of_crs, rel_tol=1e-5) else size / of_crs
 
 
 _ROWS_AND_COLUMNS = (
@@ -143,10 +145,15 @@ def paired(frames: Mapping[str, Frame]) -> dict[str, Frame]:
         for dim, kind in kinds[name].items():
             names.setdefault(kind, dim)
     # An operand with two axes of a kind, such as a forecast's start and target, needs both.
-    twice = {kind for own in kinds.values() for kind, n in Counter(own.values()).items() if n > 1}
+    twice = {
+        kind
+        for of_frame in kinds.values()
+        for kind, n in Counter(of_frame.values()).items()
+        if n > 1
+    }
     if "time" in names:
         _require_dates_on_their_axis(frames, names["time"])
-    found = {}
+    pairs = {}
     for name, frame in frames.items():
         changes = {
             dim: names[kind]
@@ -155,8 +162,8 @@ def paired(frames: Mapping[str, Frame]) -> dict[str, Frame]:
             if kind not in twice or dim in frame.spatial
         }
         coords = {key: c for key, c in frame.coords.items() if key not in changes.values()}
-        found[name] = replace(frame, coords=coords).renamed(changes)
-    return found
+        pairs[name] = replace(frame, coords=coords).renamed(changes)
+    return pairs
 
 
 def _require_dates_on_their_axis(frames: Mapping[str, Frame], time: str) -> None:
@@ -171,9 +178,9 @@ def _require_dates_on_their_axis(frames: Mapping[str, Frame], time: str) -> None
             continue
         # Under another name than a forecast's, they may be about something else, such as sites.
         are_its_steps = key == VALID_TIME or any(
-            _have_the_same_labels(one.coords[time].values, dates.values)
-            for one in frames.values()
-            if time in one.dims and time in one.coords and dates.dims[0] not in one.dims
+            _have_the_same_labels(frame.coords[time].values, dates.values)
+            for frame in frames.values()
+            if time in frame.dims and time in frame.coords and dates.dims[0] not in frame.dims
         )
         if are_its_steps and not any(kind_of(frame, dim) == "time" for dim in frame.dims):
             raise PropagateError(
@@ -193,7 +200,7 @@ def _in_order(labels: Array) -> Coordinate:
         labels = np.datetime_as_string(labels, "s")
     elif labels.dtype.kind == "O":
         labels = np.array(
-            [one.isoformat() if hasattr(one, "calendar") else str(one) for one in labels]
+            [label.isoformat() if hasattr(label, "calendar") else str(label) for label in labels]
         )
     return Coordinate(("label",), np.sort(labels))
 
@@ -213,8 +220,8 @@ def is_placed(frame: Frame, by_labels: bool = True) -> bool:
     if frame.crs or (frame.grid and frame.grid.rpcs):
         return True
     return by_labels and any(
-        is_in_degrees(one.attrs, "x") or len(positions_of(frame)) == 2
-        for one in frame.coords.values()
+        is_in_degrees(coord.attrs, "x") or len(positions_of(frame)) == 2
+        for coord in frame.coords.values()
     )
 
 
@@ -253,11 +260,13 @@ def _require_same_positions(first: str, second: str, frames: Mapping[str, Frame]
     mine, theirs = positions_of(frames[first]), positions_of(frames[second])
     for kind in sorted(mine.keys() & theirs.keys()):
         a, b = first_map(mine[kind]), first_map(theirs[kind])
-        if sorted(a.values.shape) == sorted(b.values.shape) and (found := first_difference(a, b)):
+        if sorted(a.values.shape) == sorted(b.values.shape) and (
+            difference := first_difference(a, b)
+        ):
             raise PropagateError(
                 f"{first} and {second} differ in {'latitude' if kind == 'y' else 'longitude'}: "
-                f"one pixel is at {found[1]} in one and at {found[2]} in the other. Resample one "
-                "onto the other, or drop its coordinates to pair them by position."
+                f"one pixel is at {difference[1]} in one and at {difference[2]} in the other. "
+                "Resample one onto the other, or drop its coordinates to pair them by position."
             )
 
 

@@ -80,10 +80,12 @@ class FsspecService:
             except (FileNotFoundError, NotADirectoryError):
                 return {}
             root = path.strip("/")
-            named = {one["name"].strip("/").removeprefix(root).lstrip("/"): one for one in entries}
+            named = {
+                entry["name"].strip("/").removeprefix(root).lstrip("/"): entry for entry in entries
+            }
             return {
-                within(folder, name): None if one["type"] == "directory" else _state_in(one)
-                for name, one in named.items()
+                within(folder, name): None if entry["type"] == "directory" else _state_in(entry)
+                for name, entry in named.items()
                 if name and name.startswith(start)
             }
 

@@ -146,8 +146,8 @@ class Lease:
 
     def _is_superseded(self) -> bool:
         """Whether another run has replaced this one's file, or has made the next in the series."""
-        own = self._folder.read(NAME.format(self._number)) or b""
-        is_own = str(self._holder["run"]).encode() in own
+        written = self._folder.read(NAME.format(self._number)) or b""
+        is_own = str(self._holder["run"]).encode() in written
         return not is_own or self._folder.read(NAME.format(self._number + 1)) is not None
 
     def _keep_renewing(self) -> None:

@@ -51,7 +51,7 @@ def _candidates() -> list[str]:
     if sys.platform != "win32":
         return [rasterio._env.__file__]  # a symbol is looked for in all that this links to
     in_wheel = Path(rasterio.__file__).parent.with_name("rasterio.libs").glob("gdal*.dll")
-    return [str(one) for one in (*in_wheel, ctypes.util.find_library("gdal")) if one]
+    return [str(library) for library in (*in_wheel, ctypes.util.find_library("gdal")) if library]
 
 
 def options_set_in_gdal() -> dict[str, str]:

@@ -50,7 +50,10 @@ def staging_folder(address: str) -> str:
     settings = current_settings()
     options = settings.options_for(address)
     endpoints = [
-        *(one.get("endpoint_url") for one in (options, options.get("client_kwargs") or {})),
+        *(
+            keywords.get("endpoint_url")
+            for keywords in (options, options.get("client_kwargs") or {})
+        ),
         *map(settings.text, ("AWS_S3_ENDPOINT", "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL")),
     ]
     key = repr((real_path(address), next(filter(None, endpoints), None)))
@@ -112,8 +115,8 @@ def is_folder(path: str) -> bool:
 def present(paths: Iterable[str]) -> list[str]:
     """The paths that are files."""
     paths = list(paths)
-    found = concurrently(is_file, paths) if any(map(is_address, paths)) else map(is_file, paths)
-    return [path for path, is_there in zip(paths, found, strict=True) if is_there]
+    are_files = concurrently(is_file, paths) if any(map(is_address, paths)) else map(is_file, paths)
+    return [path for path, is_there in zip(paths, are_files, strict=True) if is_there]
 
 
 def existing_beside(path: str, names: list[str]) -> set[str]:
@@ -130,8 +133,8 @@ def existing_beside(path: str, names: list[str]) -> set[str]:
 def first_bytes(path: str, count: int) -> bytes:
     """The first bytes of a file. Empty if it is no file, or one that only GDAL can reach."""
     if is_address(path):
-        found = Snapshot().find(path) if is_remote(path) else None
-        return found.read((0, count)) if found else b""
+        remote = Snapshot().find(path) if is_remote(path) else None
+        return remote.read((0, count)) if remote else b""
     try:
         if os.path.isfile(path):
             with open_binary(path) as file:
@@ -147,32 +150,32 @@ def matching(pattern: str) -> list[str]:
     bucket, *steps = rest.split("/")
     if _WILDCARD.search(bucket):
         raise PropagateError(f"in {display_name(pattern)}, the bucket's name must be spelt out.")
-    found = [f"{scheme}://{bucket}"]
+    paths = [f"{scheme}://{bucket}"]
     if not steps:
-        return found
+        return paths
     for step in steps[:-1]:
         if step == "**":
-            below = found
-            while below := [one for one, state in _entries_matching("*", below) if state is None]:
-                found = found + below
+            below = paths
+            while below := [path for path, state in _entries_matching("*", below) if state is None]:
+                paths = paths + below
         elif _WILDCARD.search(step):
-            entries = _entries_matching(step, found)
-            found = [address for address, state in entries if state is None]  # the folders
+            entries = _entries_matching(step, paths)
+            paths = [address for address, state in entries if state is None]  # the folders
         else:
-            found = [f"{folder}/{step}" for folder in found]
-    return [address for address, _ in _entries_matching(steps[-1], found)]
+            paths = [f"{folder}/{step}" for folder in paths]
+    return [address for address, _ in _entries_matching(steps[-1], paths)]
 
 
 def _entries_matching(pattern: str, folders: list[str]) -> list[tuple[str, ObjectState | None]]:
     """The address and state of all in these folders whose name matches one step of a pattern."""
-    found = []
+    children = []
     for entries in concurrently(partial(_candidates_for, pattern), folders):
         by_name = {split_folder(address)[1]: address for address in entries}
         for name, address in by_name.items():
             is_hidden = name.startswith(".") and not pattern.startswith(".")
             if fnmatch.fnmatchcase(name, pattern) and not is_hidden:
-                found.append((address, entries[address]))
-    return found
+                children.append((address, entries[address]))
+    return children
 
 
 def _candidates_for(pattern: str, folder: str) -> Listing:

@@ -73,18 +73,18 @@ def why_left_to_gdal(name: str, settings: Settings | None = None) -> str | None:
     if settings.options_for(name):
         return None
     if is_on_the_web(name):
-        own = [key for key in _WEB_SETTINGS_OF_GDAL_ALONE if settings.text(key)]
+        unread = [key for key in _WEB_SETTINGS_OF_GDAL_ALONE if settings.text(key)]
         if settings.text("GDAL_HTTP_AUTH").upper() not in ("", "BASIC", "BEARER", "ANY"):
-            own.append("GDAL_HTTP_AUTH")
-        return f"{own[0]} is set" if own else None
+            unread.append("GDAL_HTTP_AUTH")
+        return f"{unread[0]} is set" if unread else None
     if protocol == "s3":
         return None if importlib.util.find_spec("s3fs") else "the `cloud` extra is not installed"
     if protocol == "ftp":
         return "it is on an FTP server"
     if protocol not in _LOGINS_OF_GDAL:
         return None
-    if own := [key for key in settings.gdal if key.startswith(_LOGINS_OF_GDAL[protocol])]:
-        return f"{own[0]} is set"
+    if unread := [key for key in settings.gdal if key.startswith(_LOGINS_OF_GDAL[protocol])]:
+        return f"{unread[0]} is set"
     from propagate.storage.filesystems import why_unavailable
 
     return "fsspec lacks the package for it" if why_unavailable(name) else None

@@ -58,8 +58,8 @@ class S3Service:
         self._has_conditional_writes = True
 
     def state(self, address: str) -> ObjectState:
-        found = self._request("read", address, "head_object", **_bucket_and_key(address))
-        return ObjectState(found["ContentLength"], found["ETag"].strip('"'))
+        head = self._request("read", address, "head_object", **_bucket_and_key(address))
+        return ObjectState(head["ContentLength"], head["ETag"].strip('"'))
 
     def read(self, address: str, span: Span | None, expected: ObjectState | None) -> bytes:
         from fsspec.asyn import sync
@@ -76,7 +76,9 @@ class S3Service:
                 answer["Body"].close()
 
         try:
-            content: bytes = self._retried("read", address, lambda one: sync(one.loop, fetch, one))
+            content: bytes = self._retried(
+                "read", address, lambda files: sync(files.loop, fetch, files)
+            )
         except StorageError as error:
             if error.status == PAST_THE_END:
                 raise Changed.of(address) from None
@@ -90,8 +92,8 @@ class S3Service:
             if not (start and error.status == _BAD_REQUEST):
                 raise
         # A directory bucket takes only prefixes that end in a slash.
-        found, prefix = self._listing(folder, "", deep, most), f"{folder.rstrip('/')}/{start}"
-        return found and {key: one for key, one in found.items() if key.startswith(prefix)}
+        listed, prefix = self._listing(folder, "", deep, most), f"{folder.rstrip('/')}/{start}"
+        return listed and {key: state for key, state in listed.items() if key.startswith(prefix)}
 
     def _listing(self, folder: str, start: str, deep: bool, most: int | None) -> Listing | None:
         place = _bucket_and_key(f"{folder.rstrip('/')}/{start}")
@@ -99,16 +101,18 @@ class S3Service:
         query = {"Bucket": place["Bucket"], "Prefix": place["Key"]}
         if not deep:
             query["Delimiter"] = "/"
-        found: Listing = {}
-        while most is None or len(found) <= most:
+        listed: Listing = {}
+        while most is None or len(listed) <= most:
             page = self._request("list", folder, "list_objects_v2", **query)
-            for one in page.get("Contents", ()):
-                if not one["Key"].endswith("/"):  # a console's marker for a folder
-                    found[f"{root}/{one['Key']}"] = ObjectState(one["Size"], one["ETag"].strip('"'))
-            for one in page.get("CommonPrefixes", ()):
-                found.setdefault(f"{root}/{one['Prefix'].removesuffix('/')}", None)
+            for entry in page.get("Contents", ()):
+                if not entry["Key"].endswith("/"):  # a console's marker for a folder
+                    listed[f"{root}/{entry['Key']}"] = ObjectState(
+                        entry["Size"], entry["ETag"].strip('"')
+                    )
+            for entry in page.get("CommonPrefixes", ()):
+                listed.setdefault(f"{root}/{entry['Prefix'].removesuffix('/')}", None)
             if not page.get("IsTruncated"):
-                return found
+                return listed
             query["ContinuationToken"] = page["NextContinuationToken"]
         return None
 
@@ -218,7 +222,7 @@ class S3Service:
 
     def _request(self, action: str, address: str, method: str, **arguments: Any) -> Any:
         return self._retried(
-            action, address, lambda one: one.call_s3(method, one.req_kw, **arguments)
+            action, address, lambda file: file.call_s3(method, file.req_kw, **arguments)
         )
 
     def _retried(self, action: str, address: str, call: Callable[[Any], Result]) -> Result:

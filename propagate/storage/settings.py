@@ -35,17 +35,17 @@ _BUCKETS = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "memory")
 @contextmanager
 def trusting(hosts: Iterable[str], named: str) -> Iterator[None]:
     """Within the block, credentials go only to these hosts, and to that of the path `named`."""
-    named_hosts = [_host_of(one if "://" in one else f"//{one}") for one in hosts]
+    named_hosts = [_host_of(host if "://" in host else f"//{host}") for host in hosts]
     if address := _first_address_in(named):
         named_hosts.append(_host_of(address))
-    own = current_settings()
-    held_back = {key: own.gdal[key] for key in _WITHOUT_WEB_CREDENTIALS if own.text(key)}
-    storage = dict(own.storage)
+    settings = current_settings()
+    held_back = {key: settings.gdal[key] for key in _WITHOUT_WEB_CREDENTIALS if settings.text(key)}
+    storage = dict(settings.storage)
     for_the_web = {"https": storage.pop("https")} if "https" in storage else {}
     trust = Trust(set(named_hosts), Settings(held_back, for_the_web))
     blanks = {key: _WITHOUT_WEB_CREDENTIALS[key] for key in held_back}
     try:
-        with configured(Settings({**own.gdal, **blanks}, storage, trust)):
+        with configured(Settings({**settings.gdal, **blanks}, storage, trust)):
             yield
     except PropagateError as error:
         if not trust.withheld_from:
@@ -84,8 +84,8 @@ def _first_address_in(name: str) -> str:
         return archive[1]
     if is_address(name):
         return name
-    found = re.match(r"(?:/vsi\w+/\{?|\w+:\"?)*/vsicurl/(https?://.*)", name)
-    return found[1] if found else ""
+    match = re.match(r"(?:/vsi\w+/\{?|\w+:\"?)*/vsicurl/(https?://.*)", name)
+    return match[1] if match else ""
 
 
 def _host_of(address: str) -> str:
@@ -194,8 +194,8 @@ class Settings:
     def fingerprint(self) -> str:
         """A hash of the settings that the storage services use."""
         prefixes = "GDAL_HTTP", "AWS_", "AZURE_"
-        own = [item for item in self.gdal.items() if item[0].startswith(prefixes)]
-        text = repr((sorted((name, str(value)) for name, value in own), self.storage))
+        relevant = [item for item in self.gdal.items() if item[0].startswith(prefixes)]
+        text = repr((sorted((name, str(value)) for name, value in relevant), self.storage))
         return hashlib.sha256(text.encode(errors="replace")).hexdigest()
 
 
@@ -205,10 +205,10 @@ def _usual_name(protocol: str) -> str:
 
 def current_settings() -> Settings:
     """The settings in force on this thread: of the environment, GDAL, rasterio and fsspec."""
-    found: dict[str, Any] = {k: os.environ[k] for k in os.environ if k.startswith(_GDAL_PREFIXES)}
-    found |= options_set_in_gdal()
-    found |= rasterio.env.getenv() if rasterio.env.hasenv() else {}
-    users = {key: value for key, value in found.items() if key not in _SPECIFIC_TO_A_MACHINE}
+    of_gdal: dict[str, Any] = {k: os.environ[k] for k in os.environ if k.startswith(_GDAL_PREFIXES)}
+    of_gdal |= options_set_in_gdal()
+    of_gdal |= rasterio.env.getenv() if rasterio.env.hasenv() else {}
+    users = {key: value for key, value in of_gdal.items() if key not in _SPECIFIC_TO_A_MACHINE}
     storage = _configured_in_fsspec()
     for protocol, options in (_storage_options.get() or {}).items():
         storage[protocol] = {**storage.get(protocol, {}), **options}
@@ -220,8 +220,14 @@ def _configured_in_fsspec() -> dict[str, StorageOptions]:
         return {}
     import fsspec.config
 
-    found = {_usual_name(protocol): one for protocol, one in fsspec.config.conf.items()}
-    return {name: one for name, one in found.items() if name != "https" and isinstance(one, dict)}
+    configured = {
+        _usual_name(protocol): options for protocol, options in fsspec.config.conf.items()
+    }
+    return {
+        name: options
+        for name, options in configured.items()
+        if name != "https" and isinstance(options, dict)
+    }
 
 
 @contextmanager
@@ -249,8 +255,8 @@ def using_storage_options(options: StorageOptions | None, subject: object = None
     first = subject[0] if isinstance(subject, list | tuple) and subject else subject
     address = locate(first) if isinstance(first, str) and first else ""
     known = available_protocols()
-    if all(name in known and isinstance(one, Mapping) for name, one in options.items()):
-        by_protocol = {_usual_name(name): one for name, one in options.items()}
+    if all(name in known and isinstance(option, Mapping) for name, option in options.items()):
+        by_protocol = {_usual_name(name): option for name, option in options.items()}
     elif is_address(address):
         by_protocol = {_usual_name(protocol_of(address)): options}
     else:

@@ -103,7 +103,7 @@ class Snapshot:
     def find_all(self, addresses: Iterable[str]) -> list[RemoteObject]:
         """The objects that exist among these, looked for side by side."""
         addresses = list(addresses)
-        concurrently(self.find, [one for one in addresses if one not in self.states])
+        concurrently(self.find, [address for address in addresses if address not in self.states])
         return list(filter(None, map(self.find, addresses)))
 
     def content(self, address: str, is_optional: bool = False) -> bytes | None:
@@ -172,12 +172,12 @@ class RemoteObject:
                 requests.append((start, stop))
             request_of[start, stop] = len(requests) - 1
         answers = concurrently(self.read, requests)
-        found = []
+        contents = []
         for start, stop in spans:
             number = request_of[start, stop]
             origin = requests[number][0]
-            found.append(answers[number][start - origin : stop - origin])
-        return found
+            contents.append(answers[number][start - origin : stop - origin])
+        return contents
 
 
 def _is_worth_joining(request: Span, later: Span) -> bool:

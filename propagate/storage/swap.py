@@ -79,7 +79,7 @@ def has_journal(address: str) -> bool:
 def settle(addresses: Iterable[str]) -> None:
     """Finish or undo the swap of these outputs, if one was cut off."""
     with ExitStack() as stack:
-        _settle([_Place(one, stack.enter_context(leased(one))) for one in addresses])
+        _settle([_Place(address, stack.enter_context(leased(address))) for address in addresses])
 
 
 @contextmanager
@@ -92,7 +92,7 @@ def swapping(
     a local output belongs with them: a swap that is cut off is then always undone.
     """
     with ExitStack() as stack:
-        places = [_Place(one, stack.enter_context(leased(one))) for one in addresses]
+        places = [_Place(address, stack.enter_context(leased(address))) for address in addresses]
         _settle(places)
         uploads = describe()
         try:
@@ -247,14 +247,14 @@ class _Place:
         snapshot, names = Snapshot(), set(names)
         if any("/" in name for name in names):
             snapshot.states |= (listed := require_listing(self.address, deep=True))
-            names = {self._name + one.removeprefix(self.address) for one in listed}
+            names = {self._name + path.removeprefix(self.address) for path in listed}
 
         def mark(name: str) -> tuple[int, int] | None:
-            found = snapshot.find(within(self._folder, name))
-            return None if found is None else self._mark(name, found)
+            marker = snapshot.find(within(self._folder, name))
+            return None if marker is None else self._mark(name, marker)
 
         marks = zip(names, concurrently(mark, names), strict=True)
-        return {name: one for name, one in marks if one}
+        return {name: mark for name, mark in marks if mark}
 
     @staticmethod
     def _mark(name: str, file: File) -> tuple[int, int]:
@@ -305,7 +305,7 @@ class _Place:
         groups: dict[tuple[int, int], list[str]] = {}
         for name in names:
             groups.setdefault(rank(name), []).append(name)
-        return [groups[one] for one in sorted(groups)]
+        return [groups[group] for group in sorted(groups)]
 
 
 def _is_chunk(name: str) -> bool:

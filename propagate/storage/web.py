@@ -167,8 +167,8 @@ def _root_cause(error: BaseException) -> BaseException:
 
 def _range_in(response: requests.Response) -> tuple[int | None, int | None]:
     """The first byte that was sent and the size of the whole, as far as Content-Range says."""
-    found = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", "").strip())
-    return (int(found[1]) if found[1] else None, int(found[2])) if found else (None, None)
+    match = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", "").strip())
+    return (int(match[1]) if match[1] else None, int(match[2])) if match else (None, None)
 
 
 def _is_encoded(response: requests.Response) -> bool:
@@ -269,26 +269,26 @@ def _stored_cookies(settings: Settings) -> Iterator[http.cookiejar.Cookie]:
 def _proxies(settings: Settings) -> dict[str, str]:
     """The address of the proxy, with any login, for each scheme that has one."""
     login = settings.text("GDAL_HTTP_PROXYUSERPWD")
-    found = {}
+    proxies = {}
     for scheme, name in (("http", "GDAL_HTTP_PROXY"), ("https", "GDAL_HTTPS_PROXY")):
         if proxy := settings.text(name) or settings.text("GDAL_HTTP_PROXY"):
             kind, _, host = proxy.rpartition("://")
             authority = f"{login}@{host}" if login else host
-            found[scheme] = f"{kind or 'http'}://{authority}"
-    return found
+            proxies[scheme] = f"{kind or 'http'}://{authority}"
+    return proxies
 
 
 def _trusted_certificates(settings: Settings) -> str | bool:
     """As requests' `verify` takes them: a path, True for its own, or False to check none."""
     if settings.is_on("GDAL_HTTP_UNSAFESSL"):
         return False
-    found = (
+    paths = (
         settings.text(name) or rasterio.env.get_gdal_config(name, normalize=False)
         for name in _CERTIFICATE_VARIABLES
     )
     # Importing rasterio sets one of them to the bundle that is the default anyway.
     return next(
-        (path for path in found if path and path != requests.utils.DEFAULT_CA_BUNDLE_PATH), True
+        (path for path in paths if path and path != requests.utils.DEFAULT_CA_BUNDLE_PATH), True
     )
 
 
@@ -303,6 +303,6 @@ def _headers_for_gdal(settings: Settings) -> dict[str, str]:
                 f"cannot read GDAL_HTTP_HEADER_FILE, {path}: {error.strerror}."
             ) from None
     # A comma parts two headers only where a name and a colon follow it.
-    lines += [one.strip('" ') for one in re.split(r'\r?\n|,(?=\s*"?[\w-]+:(?!//))', given)]
+    lines += [header.strip('" ') for header in re.split(r'\r?\n|,(?=\s*"?[\w-]+:(?!//))', given)]
     pairs = (line.partition(":") for line in lines)
     return {name.strip(): value.strip() for name, colon, value in pairs if colon}

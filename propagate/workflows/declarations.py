@@ -24,5 +24,7 @@ def parameters_of(model: str) -> tuple[Parameter, ...]:
 
 def argument_kinds(model: str, names: Iterable[str]) -> dict[str, str]:
     """The kind of each of these arguments. One that the model does not declare is an operand."""
-    declared: dict[str, str] = {one.name: one.kind for one in parameters_of(model)}
+    declared: dict[str, str] = {
+        parameter.name: parameter.kind for parameter in parameters_of(model)
+    }
     return {name: declared.get(name, "operand") for name in names}

@@ -13,11 +13,11 @@ from propagate.errors import PropagateError
 from propagate.executors.threads import Execution, usable_cores
 from propagate.formats.field import Field
 from propagate.job.planner import make_plan
-from propagate.models.catalog import MODELS
+from propagate.models.catalog import model_named
 from propagate.numerics.encoding import Encoding
 from propagate.raster.frame import Frame
 from propagate.version import __version__
-from propagate.workflows.tune import describe_seats
+from propagate.workflows.tune import describe_saved
 from propagate_kernels.cpu.compiler import compiler_version, host
 from propagate_kernels.cuda import availability
 
@@ -65,7 +65,7 @@ def check_installation() -> Checkup:
         for gpu in availability.gpus():
             memory = f"{gpu.memory / 2**30:.1f} GiB"
             rows.append(("GPU", f"{gpu.name}, {memory}, compute capability {gpu.capability}"))
-    rows += [("tuned", line) for line in describe_seats(devices)]
+    rows += [("tuned", line) for line in describe_saved(devices)]
     results = {backend: _self_test(backend) for backend in backends}
     rows += [(f"{backend} self-test", text) for backend, (_, text) in results.items()]
     return Checkup(rows, all(passed for passed, _ in results.values()))
@@ -90,7 +90,9 @@ def _self_test(backend: str) -> tuple[bool, str]:
 
     try:
         operands = {"kappa": packed("uint16", 1e-5), "path": packed("uint8", 0.2)}
-        (report,) = run(make_plan(MODELS["transmittance"], operands, backend), "full", Execution(1))
+        (report,) = run(
+            make_plan(model_named("transmittance"), operands, backend), "full", Execution(1)
+        )
     except PropagateError as error:
         return False, f"failed: {error}"
     return report.passed, str(report.verification)

@@ -59,7 +59,7 @@ def describe_operand(operand: str) -> list[Row]:
     stage = prepared(source, replace(spec, resampling=None, match=None, max_gap=None), opening)
     plan = Plan.of([stage], "cpu" if stage.is_computed else "reference")
     (report,) = run(plan, "off", Execution(progress=None))
-    field = next(one.field for _, one in stages_of([stage]) if isinstance(one, Stored))
+    field = next(stored.field for _, stored in stages_of([stage]) if isinstance(stored, Stored))
     frame = stage.frame
     span = "no finite value" if report.min is None else f"{report.min:.9g} to {report.max:.9g}"
     return [
@@ -74,7 +74,7 @@ def describe_operand(operand: str) -> list[Row]:
         ("valid", f"{report.valid:,} of {report.pixels:,} pixels"),
         ("range", span),
         *_provenance_rows(spec),
-        *(("warning", text) for text in [*warnings, *_doubts(frame, report)]),
+        *(("warning", text) for text in [*warnings, *_warnings(frame, report)]),
     ]
 
 
@@ -149,8 +149,8 @@ def _step(node: Node) -> str:
 
 
 def _file_set_rows(files: FileSet) -> list[Row]:
-    names = [one.field.name for one in files.members]
-    readings = {(one.field.dtype, one.field.encodings) for one in files.members}
+    names = [member.field.name for member in files.members]
+    readings = {(member.field.dtype, member.field.encodings) for member in files.members}
     remark = f", stored in {len(readings):,} ways; the first is shown" if len(readings) > 1 else ""
     return [("files", f"{len(names):,}{remark}"), ("first", names[0]), ("last", names[-1])]
 
@@ -162,11 +162,11 @@ def _units(text: str | None, source: str) -> str:
     return f"{text} ({source}; {' or '.join(kinds) or 'not a unit that is converted'})"
 
 
-def _doubts(frame: Frame, report: Report) -> list[str]:
+def _warnings(frame: Frame, report: Report) -> list[str]:
     """The run's warnings, without those that would send the user here."""
-    found = [text for text in report.warnings if "`propagate info`" not in text]
+    warnings = [text for text in report.warnings if "`propagate info`" not in text]
     if not report.valid:
-        found.append("every pixel is nodata.")
+        warnings.append("every pixel is nodata.")
     if map_dims(frame) and not is_placed(frame):
-        found.append("there is no CRS.")
-    return found
+        warnings.append("there is no CRS.")
+    return warnings

@@ -88,7 +88,7 @@ def dates_in_names(operand: str, base: str) -> dict[str, datetime.datetime]:
     """
     path, keys = split_keys(operand, base)
     spec = file_spec(locate(path, base), keys)
-    dates = sorted({one.date for one in paths_of(spec) if one.date})
+    dates = sorted({match.date for match in paths_of(spec) if match.date})
     wanted = [date for date in dates if spec.time is None or spec.time.holds(date)]
     if not wanted:
         raise PropagateError(f"{spec.name} has no file within time={spec.time}.")

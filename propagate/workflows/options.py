@@ -303,14 +303,14 @@ def _by_name(option: str, given: Mapping[str, object] | Iterable[str] | None) ->
         return dict(given or {})
     is_several = isinstance(given, Iterable) and not isinstance(given, str)
     items = given if is_several else [given]
-    found: dict[str, object] = {}
+    by_name: dict[str, object] = {}
     for item in items:
         name, equals, value = str(item).partition("=")
         if not (name.strip() and equals):
             raise PropagateError(f"`{option}` takes NAME=VALUE, not {item!r}.")
-        if found.setdefault(name.strip(), value) != value:
+        if by_name.setdefault(name.strip(), value) != value:
             raise PropagateError(f"`{option}` gives {name} twice.")
-    return found
+    return by_name
 
 
 def require_count(name: str, value: object) -> None:

@@ -56,7 +56,7 @@ class Places:
             # The range that suits the result would not suit its error, so that is never packed.
             dtype = "float64" if targets[0].dtype == "float64" else "float32"
             targets.append(target(options.sigma_output, dtype, None))
-        if options.output_chunks and any(one.format not in STORES for one in targets):
+        if options.output_chunks and any(target.format not in STORES for target in targets):
             raise PropagateError(
                 "`output_chunks` is for NetCDF and Zarr. Set a GeoTIFF's tiles with `co`."
             )
@@ -127,7 +127,7 @@ def require_no_input_among(paths: Iterable[str], output: str, inputs: Sequence[I
     """Raise if any of these files, which writing the output would replace, is an input."""
     for path in paths:
         if any(identity.includes(path) for identity in inputs):
-            if not lookup.exists(path) and any(one.patterns for one in inputs):
+            if not lookup.exists(path) and any(source.patterns for source in inputs):
                 raise PropagateError(
                     f"{output} matches the pattern of an input, and would become one. "
                     "Choose another name or folder for the output."
@@ -145,8 +145,8 @@ _WAIT_SECONDS = 30
 
 def publish_together(outputs: Sequence[Finished]) -> None:
     """Publish a result and any sigma. However this ends, no new one lies beside an old one."""
-    remote = [one for one in outputs if is_address(one[1].path)]
-    local = [one for one in outputs if one not in remote]
+    remote = [output for output in outputs if is_address(output[1].path)]
+    local = [output for output in outputs if output not in remote]
     for draft, target in outputs:
         draft.require_publishable(target.overwrite)
     if len(outputs) == 1 and remote and _is_one_object(remote[0][0]):
@@ -161,7 +161,9 @@ def publish_together(outputs: Sequence[Finished]) -> None:
                     aside.enter_context(draft.old_one_withdrawn(also_after_a_kill=True))
             from propagate.storage import swap
 
-            with swap.swapping(addresses, lambda: [_upload_of(*one) for one in remote], not local):
+            with swap.swapping(
+                addresses, lambda: [_upload_of(*pair) for pair in remote], not local
+            ):
                 aside.close()
     if local:
         _rename_together(local)
@@ -191,7 +193,7 @@ def _upload_of(draft: Draft, target: Target) -> swap.Upload:
     """A draft's objects and those that it replaces, which are looked at again under the lease."""
     target.require_replaceable()
     here, folder = os.path.dirname(draft.path), split_folder(target.path)[0]
-    files = {os.path.relpath(one, here).replace(os.sep, "/"): one for one in files_under(here)}
+    files = {os.path.relpath(file, here).replace(os.sep, "/"): file for file in files_under(here)}
     if os.path.isdir(draft.path):
         old = list(require_listing(target.path, deep=True))
     else:
@@ -200,7 +202,7 @@ def _upload_of(draft: Draft, target: Target) -> swap.Upload:
         if others and not target.overwrite:
             raise Taken.of(others[0])
         old = [*stale, *others]
-    old_names = [one.removeprefix(folder).lstrip("/") for one in old]
+    old_names = [file.removeprefix(folder).lstrip("/") for file in old]
     from propagate.storage import swap
 
     return swap.Upload(target.path, files, old_names, target.overwrite)

@@ -95,7 +95,7 @@ class Request:
                 "another, resample the result."
             )
         area = None
-        if any(one is not None for one in (options.bounds, options.bounds_crs, options.aoi)):
+        if any(given is not None for given in (options.bounds, options.bounds_crs, options.aoi)):
             from propagate.ops.area.cut import Area
 
             area = Area.of(options.bounds, options.bounds_crs, options.aoi, self.base)
@@ -130,8 +130,10 @@ class Request:
         """The option `mask`, parted into each operand's masks, by its name, and the result's."""
         given = self.options.mask or ()
         if isinstance(given, Mapping):
-            lists = {name: one if isinstance(one, list) else [one] for name, one in given.items()}
-            given = [f"{name}={one}" for name, values in lists.items() for one in values]
+            lists = {
+                name: masks if isinstance(masks, list) else [masks] for name, masks in given.items()
+            }
+            given = [f"{name}={mask}" for name, values in lists.items() for mask in values]
         of_operands: dict[str, list[object]] = {}
         of_result: list[object] = []
         for text in [given] if isinstance(given, str) else map(str, given):
@@ -151,7 +153,7 @@ class Request:
     @property
     def mask_operands(self) -> list[object]:
         of_operands, of_result = self._masks()
-        return [*of_result, *(one for masks in of_operands.values() for one in masks)]
+        return [*of_result, *(mask for masks in of_operands.values() for mask in masks)]
 
     @property
     def _reduction(self) -> Reduction | None:
@@ -172,9 +174,9 @@ class Request:
 
     def input_specs(self) -> list[FileSpec]:
         steps = self._main_step, *self.steps.values()
-        clouds = [one for step in steps for one in _cloud_paths_of(step)]
+        clouds = [path for step in steps for path in _cloud_paths_of(step)]
         return [
-            *(FileSpec(locate(one, self.base)) for one in clouds),
+            *(FileSpec(locate(cloud, self.base)) for cloud in clouds),
             *self._file_specs(with_masks=True),
         ]
 
@@ -186,7 +188,7 @@ class Request:
             *_operands_of(self._main_step),
             *sigmas.values(),
             *self.names.lets.values(),
-            *(one for step in self.steps.values() for one in _operands_of(step)),
+            *(operand for step in self.steps.values() for operand in _operands_of(step)),
             *(self.mask_operands if with_masks else ()),
             self.options.like,
         ):
@@ -228,4 +230,4 @@ def _operands_of(step: Step) -> list[object]:
 def _cloud_paths_of(step: Step) -> list[str]:
     """The paths of the point clouds that a step reads."""
     given = _arguments_of(step, "paths")
-    return [str(path) for one in given for path in ([one] if isinstance(one, str) else one)]
+    return [str(path) for paths in given for path in ([paths] if isinstance(paths, str) else paths)]

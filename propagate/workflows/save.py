@@ -66,7 +66,7 @@ _PAST_ITS_MODEL = (
 )
 
 
-class Member(NamedTuple):
+class NumericVariable(NamedTuple):
     """A variable of a Dataset that holds numbers."""
 
     stage: Stage
@@ -75,7 +75,7 @@ class Member(NamedTuple):
     """The type of its array."""
 
 
-class Slot(NamedTuple):
+class Destination(NamedTuple):
     """Where one result goes."""
 
     variable: Variable
@@ -90,7 +90,7 @@ class Pass(NamedTuple):
     """Results that one kernel computes, and so with one reading of their inputs."""
 
     plan: Plan
-    slots: tuple[Slot, ...]
+    slots: tuple[Destination, ...]
 
     @property
     def tile(self) -> Shape:
@@ -127,7 +127,7 @@ class Save:
         return [*self._sources, *self.also_read]
 
     @property
-    def _slots(self) -> list[Slot]:
+    def _slots(self) -> list[Destination]:
         return [slot for _, slots in self.passes for slot in slots]
 
     @property
@@ -305,12 +305,12 @@ def prepare_save(
         global_attrs = {key: attrs.pop(key) for key in GLOBAL if key in attrs}
         variable = variable_of(result, plan.frame, target, tile, name, attrs)
         contents.append(_contents_of(variable, global_attrs, result, target))
-        slots.append(Slot(contents[-1].variables[0], target, number, 0))
+        slots.append(Destination(contents[-1].variables[0], target, number, 0))
     return Save((Pass(plan, tuple(slots)),), tuple(contents), places, options, job, also_read)
 
 
 def prepare_dataset(
-    members: Mapping[str, Member], companions: xr.Dataset, options: RunOptions
+    members: Mapping[str, NumericVariable], companions: xr.Dataset, options: RunOptions
 ) -> Save:
     """Put a Dataset's `members` into one store. `companions` is the rest of it."""
     places = Places.of(options)
@@ -337,7 +337,7 @@ def prepare_dataset(
             variable = variable_of(
                 stage, stage.frame.spatial_last(), targets[name], tile, name, attrs
             )
-            slots[name] = Slot(variable, targets[name], 0, list(members).index(name))
+            slots[name] = Destination(variable, targets[name], 0, list(members).index(name))
         passes.append(Pass(plan, tuple(slots[name] for name in names)))
     variables = tuple(slots[name].variable for name in members)
     attrs = still_valid(companions.attrs) | asked_for(options.attributes)
@@ -345,7 +345,7 @@ def prepare_dataset(
     return Save(tuple(passes), (Contents(variables, attrs, companions),), places, options)
 
 
-def _with_type_of(member: Member, target: Target) -> Target:
+def _with_type_of(member: NumericVariable, target: Target) -> Target:
     """The option `dtype` is only for what models have made. Any other variable keeps its digits."""
     if member.stage.is_computed or _is_past_its_model(member.stage):
         return target

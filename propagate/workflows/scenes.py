@@ -80,7 +80,7 @@ def replacing_own_files(save: Save, job: str, overwrite: bool) -> Save:
                 f"{foreign[0]} exists, and this job did not write it. "
                 "Add `overwrite=True` to replace it."
             )
-    targets = tuple(replace(one, overwrite=one.path in existing) for one in places.targets)
+    targets = tuple(replace(target, overwrite=target.path in existing) for target in places.targets)
     return replace(save, places=replace(places, targets=targets, overwrite_side_files=True))
 
 

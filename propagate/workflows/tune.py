@@ -87,8 +87,8 @@ def write_usual_jobs(folder: str) -> dict[str, Request]:
     options = RunOptions(os.path.join(folder, "never written.tif"))
     requests = {}
     for model, operands in _JOBS:
-        files = [one for one in operands.values() if one in paths]
-        arguments = {name: paths.get(one, one) for name, one in operands.items()}
+        files = [operand for operand in operands.values() if operand in paths]
+        arguments = {name: paths.get(operand, operand) for name, operand in operands.items()}
         requests[f"{model}: {', '.join(files)}"] = Request(model, arguments, options)
     return requests
 
@@ -205,9 +205,9 @@ def describe_finding(finding: Finding) -> list[str]:
     backend = verdict.choice.backend
     measured = f"{verdict.gain:.2f} times as fast, with a noise of {verdict.noise:.2f}"
     if verdict.status == "wrong":
-        outcome = "the default is WRONG, so nothing was seated. Report this as a bug"
+        outcome = "the default is WRONG, so nothing was saved. Report this as a bug"
     elif verdict.status == "faster":
-        outcome = f"{describe(verdict.shape, backend)} is {measured}: {finding.remark or 'seated'}"
+        outcome = f"{describe(verdict.shape, backend)} is {measured}: {finding.remark or 'saved'}"
     elif verdict.shape == verdict.choice.default:
         outcome = "the default stays; no other passed"
     else:
@@ -221,19 +221,19 @@ def describe_finding(finding: Finding) -> list[str]:
     return [f"{backend}: {outcome}", *refusals]
 
 
-def describe_seats(in_use: Sequence[tuple[str, str]]) -> list[str]:
+def describe_saved(in_use: Sequence[tuple[str, str]]) -> list[str]:
     """A line for each winner in the cache. `in_use` has each device here, with its compiler."""
-    seats = sorted(tuned.seats().values(), key=lambda seat: (seat.backend, seat.name))
-    own = [
-        one
-        for one in seats
-        if one.propagate == __version__ and (one.device, one.compiler) in in_use
+    entries = sorted(tuned.saved_shapes().values(), key=lambda entry: (entry.backend, entry.name))
+    usable = [
+        entry
+        for entry in entries
+        if entry.propagate == __version__ and (entry.device, entry.compiler) in in_use
     ]
     lines = [
-        f"{one.name}, on {one.device}: {describe(one.shape, one.backend)}, "
-        f"{one.gain:.2f} times as fast"
-        for one in own
+        f"{entry.name}, on {entry.device}: {describe(entry.shape, entry.backend)}, "
+        f"{entry.gain:.2f} times as fast"
+        for entry in usable
     ] or ["nothing. `propagate tune` looks for faster launch shapes"]
-    if others := len(seats) - len(own):
+    if others := len(entries) - len(usable):
         lines.append(f"{others} more in {tuned.folder()}, for other devices or versions")
     return lines

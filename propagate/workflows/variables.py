@@ -88,7 +88,7 @@ def tile_for(plan: Plan, targets: Sequence[Target], asked: Mapping[str, int]) ->
 def with_two_overviews(plan: Plan, tile: Shape) -> Shape:
     """The pixels under one tile of a COG's second overview, unless a task would be too large."""
     wide = (*tile[:-2], *(4 * side for side in tile[-2:]))
-    usual, needed = (math.prod(chunks.chunk_shape(plan, tile=one)) for one in (tile, wide))
+    usual, needed = (math.prod(chunks.chunk_shape(plan, tile=shape)) for shape in (tile, wide))
     return wide if needed <= 2 * usual else tile
 
 
@@ -105,13 +105,15 @@ def as_variable_name(name: object) -> str:
 
 
 def store_attrs(
-    own: Attributes, results: Sequence[Stage], variables: Sequence[Variable]
+    of_user: Attributes, results: Sequence[Stage], variables: Sequence[Variable]
 ) -> Attributes:
     """A store's global attributes: the user's `own`, with a title and a history.
 
     The history goes on from the user's, or else from that of the first input that has one.
     """
     fields = (stage.field for _, stage in stages_of(results) if isinstance(stage, Stored))
-    earlier = own.get("history") or next((one.history for one in fields if one.history), None)
-    made = ", ".join(one.long_name for one in variables)
-    return {"title": made, **own, "history": appended_history(earlier, made)}
+    earlier = of_user.get("history") or next(
+        (field.history for field in fields if field.history), None
+    )
+    made = ", ".join(variable.long_name for variable in variables)
+    return {"title": made, **of_user, "history": appended_history(earlier, made)}

@@ -85,7 +85,9 @@ def _verify_variables(
     recipes = recipes_by_variable(spec.path)
     if recipes and spec.var and spec.var not in recipes:
         raise unknown("variable", spec.var, recipes)
-    replayable = {var: one for var, one in recipes.items() if one and not why_only_python(one)}
+    replayable = {
+        var: recipe for var, recipe in recipes.items() if recipe and not why_only_python(recipe)
+    }
     if spec.var or not recipes:
         return _verify_variable(spec, recipes.get(spec.var or ""), execution, report_path)
     if not replayable:
@@ -156,16 +158,16 @@ def _tile_of(output: Field, plan: Plan) -> Shape | None:
 
 def _require_same_layout(plan: Plan, output: Field) -> None:
     """Raise if the file's shape or grid is not that of the replayed result."""
-    expected, found = plan.frame, output.frame
-    problem = expected.grid.difference(found.grid) if expected.grid and found.grid else None
-    if expected.grid and found.grid and expected.grid.crs and not found.grid.crs:
+    expected, saved = plan.frame, output.frame
+    problem = expected.grid.difference(saved.grid) if expected.grid and saved.grid else None
+    if expected.grid and saved.grid and expected.grid.crs and not saved.grid.crs:
         problem = "it has lost its CRS"
-    if expected.grid and expected.grid.transform and found.grid is None:
+    if expected.grid and expected.grid.transform and saved.grid is None:
         problem = "it has lost its map position"
-    if found.grid and found.grid.crs and not expected.crs and not _is_in_degrees(found):
+    if saved.grid and saved.grid.crs and not expected.crs and not _is_in_degrees(saved):
         problem = "it has a CRS, and they have none"
-    if (expected.bands, expected.shape[-2:]) != (found.bands, found.shape[-2:]):
-        problem = f"its shape is {found.shape}, and the recipe gives {expected.shape}"
+    if (expected.bands, expected.shape[-2:]) != (saved.bands, saved.shape[-2:]):
+        problem = f"its shape is {saved.shape}, and the recipe gives {expected.shape}"
     if problem:
         raise PropagateError(f"{output.name} does not lie where its inputs do: {problem}.")
 
@@ -199,13 +201,13 @@ def _label_difference(
             changed &= {*output.frame.coords, *plan.frame.dims}
         return f"its coordinate {min(changed)} is not that of its inputs" if changed else None
     (identity,) = output.identities()
-    for found, expected in zip(identity.labels, plan.frame.band_descriptions(), strict=True):
-        words = set(found.split(", ")) ^ set(expected.split(", "))
+    for label, expected in zip(identity.labels, plan.frame.band_descriptions(), strict=True):
+        words = set(label.split(", ")) ^ set(expected.split(", "))
         if recipe_format < 3:
-            excused = PERIOD_WORD if date_in_description(found) else re.compile(r"time=.*|")
+            excused = PERIOD_WORD if date_in_description(label) else re.compile(r"time=.*|")
             words = {word for word in words if not excused.fullmatch(word)}
-        if words and (keeps_labels or (found and expected)):
-            return f"it has the band {found!r}, where the recipe gives {expected!r}"
+        if words and (keeps_labels or (label and expected)):
+            return f"it has the band {label!r}, where the recipe gives {expected!r}"
     return None
 
 

@@ -145,7 +145,12 @@ def failing(cupy, kind, status):
 FAILURES = {
     "busy": ("cupy.cuda.runtime.malloc", "runtime", 46, "busy"),
     "old driver": ("cupy.cuda.runtime.getDeviceCount", "runtime", 803, "no working NVIDIA driver"),
-    "launch": ("propagate_kernels.cuda.kernels.Kernel.__call__", "runtime", 719, "LaunchFailure"),
+    "launch": (
+        "propagate_kernels.cuda.kernels.CudaKernel.__call__",
+        "runtime",
+        719,
+        "LaunchFailure",
+    ),
 }
 
 
@@ -260,13 +265,13 @@ def test_a_view_of_over_2_gib_runs_only_code_that_was_probed(cupy, huge, monkeyp
 
     on_gpu, on_host = huge
     on_host[part] = np.random.default_rng(0).random(on_host[part].shape) - 0.1
-    seen, real = [], kernels.Kernel.__call__
+    seen, real = [], kernels.CudaKernel.__call__
 
     def watched(self, operands):
         seen.extend(one._index_32_bits for one in operands if isinstance(one, cupy.ndarray))
         return real(self, operands)
 
-    monkeypatch.setattr(kernels.Kernel, "__call__", watched)
+    monkeypatch.setattr(kernels.CudaKernel, "__call__", watched)
     assert not on_gpu[part]._index_32_bits
     with pytest.warns(PropagateWarning) as warned:
         found, expected = (

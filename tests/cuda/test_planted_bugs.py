@@ -42,7 +42,7 @@ def test_the_probe_refuses_a_wrong_kernel(cupy, monkeypatch, bug):
 def test_the_probe_refuses_arguments_in_the_wrong_order(cupy, monkeypatch):
     from propagate_kernels.cuda import kernels, probe
 
-    real = kernels.Kernel.__call__
+    real = kernels.CudaKernel.__call__
 
     def swapped(self, operands):
         operands = list(operands)
@@ -51,7 +51,7 @@ def test_the_probe_refuses_arguments_in_the_wrong_order(cupy, monkeypatch):
         return real(self, operands)
 
     monkeypatch.setattr(probe, "_trusted", KernelCache())
-    monkeypatch.setattr(kernels.Kernel, "__call__", swapped)
+    monkeypatch.setattr(kernels.CudaKernel, "__call__", swapped)
     with pytest.raises(KernelError, match="disagrees with the CPU"):
         attenuation(*inputs(20), "cuda")
 
@@ -79,12 +79,12 @@ def test_a_launch_on_another_stream_gives_wrong_data(cupy, simulated, monkeypatc
 
 
 def test_words_read_from_a_misaligned_address_are_a_fault(cupy, simulated):
-    from propagate_kernels.cuda.kernels import Kernel, arrange
+    from propagate_kernels.cuda.kernels import CudaKernel, arrange
     from propagate_kernels.graph import F32, argument, flatten
 
     codes, out = cupy.asarray(inputs(50)[0]), cupy.empty(1000, "f4")
     variant, _ = arrange(flatten([argument(codes).to("i4").to(F32)])[0], [codes[:1000]], [out])
-    Kernel(variant)([codes[1:1001], out])
+    CudaKernel(variant)([codes[1:1001], out])
     cupy.cuda.runtime.deviceSynchronize()
     assert simulated.errors.pop() == "propagate_words used a misaligned address"
 

@@ -15,7 +15,7 @@ from propagate.engine.program import Program
 from propagate.engine.stored import Stored
 from propagate.formats.gdal.reader import GdalSource
 from propagate.job.planner import make_plan
-from propagate.models.catalog import MODELS
+from propagate.models.catalog import model_named
 from propagate.ops.dates import Matched
 from propagate.ops.mosaic.stage import Mosaic
 from propagate.ops.regrid.stage import Regrid
@@ -89,7 +89,7 @@ def test_a_reduction_traces_its_source_once(files, traces, limit):
 
 
 def test_a_task_that_is_sent_again_is_not_traced_again(traces):
-    plan = make_plan(MODELS["transmittance"], {"kappa": 0.5, "path": np.ones(9)}, "cpu")
+    plan = make_plan(model_named("transmittance"), {"kappa": 0.5, "path": np.ones(9)}, "cpu")
     sent = pickle.dumps(task_for(plan))
     for _ in range(3):
         _, [[values]] = pickle.loads(sent)(plan.whole, plan.user_arrays())

@@ -1,4 +1,4 @@
-"""No launch shape is seated unless float64 vouches for it, and it is faster beyond the noise."""
+"""No launch shape is saved unless float64 vouches for it, and it is faster beyond the noise."""
 
 import json
 import os
@@ -19,7 +19,7 @@ from propagate.engine import tuned, tuning
 from propagate.engine.program import Program
 from propagate.engine.reference import Reference
 from propagate.job.planner import make_plan
-from propagate.models.catalog import MODELS
+from propagate.models.catalog import model_named
 from propagate.workflows import tune
 from propagate_kernels import sweep
 from propagate_kernels.calls import Call, Graph, KernelCache
@@ -92,7 +92,7 @@ def shapes_emitted(monkeypatch):
 
 def shape_of_a_run(emitted, monkeypatch):
     monkeypatch.setattr(compiler, "_compiled", KernelCache())
-    tuned._seats_in.cache_clear()  # as in a new process
+    tuned._saved_in.cache_clear()  # as in a new process
     emitted.clear()
     command(f"{SCENE} -o t.tif --overwrite")
     (shape,) = emitted
@@ -103,7 +103,7 @@ def default():
     return compiler.host().lanes, 1
 
 
-def test_a_winner_is_seated_and_later_runs_use_it_with_the_same_bits(
+def test_a_winner_is_saved_and_later_runs_use_it_with_the_same_bits(
     job, shapes_emitted, monkeypatch
 ):
     command(f"{SCENE} -o untuned.tif")
@@ -151,7 +151,7 @@ def test_a_fast_but_wrong_candidate_is_refused(job, shapes_emitted, clock, bug):
     said = command("tune job.toml")
     assert "refused 4 lanes × 4: " in said
     assert words in said
-    assert [seat.shape for seat in tuned.seats().values()] == [(32, 2)]
+    assert [entry.shape for entry in tuned.saved_shapes().values()] == [(32, 2)]
 
 
 def test_a_candidate_within_the_tolerance_but_with_other_bits_is_refused(job, shapes_emitted):
@@ -167,19 +167,19 @@ def test_a_candidate_within_the_tolerance_but_with_other_bits_is_refused(job, sh
 
     shapes_emitted.bug = last_bit_flipped
     assert "refused 4 lanes × 4: its bits or its counts are not" in command("tune job.toml")
-    assert not tuned.seats()
+    assert not tuned.saved_shapes()
 
 
 @pytest.mark.parametrize("bug", BUGS)
-def test_a_fault_that_all_candidates_share_seats_nothing_and_exits_3(
+def test_a_fault_that_all_candidates_share_saves_nothing_and_exits_3(
     job, shapes_emitted, monkeypatch, bug
 ):
     command("tune job.toml")
-    assert tuned.seats()
+    assert tuned.saved_shapes()
     monkeypatch.setattr(compiler, "_compiled", KernelCache())
     shapes_emitted.bug = lambda source, shape: BUGS[bug][0](source)
     assert "the default is WRONG" in command("tune job.toml", 3)
-    assert not tuned.seats()
+    assert not tuned.saved_shapes()
 
 
 def test_a_pixel_outside_the_windows_that_none_writes_is_noticed(job, monkeypatch):
@@ -199,10 +199,10 @@ def test_a_pixel_outside_the_windows_that_none_writes_is_noticed(job, monkeypatc
 
 
 @pytest.mark.parametrize(("cost", "jitter"), [(0.98, 0), (0.9, 0.6), (1.2, 0)])
-def test_a_gain_within_the_noise_seats_nothing(job, clock, cost, jitter):
+def test_a_gain_within_the_noise_saves_nothing(job, clock, cost, jitter):
     clock.costs[FAST], clock.jitter = cost, jitter
     assert "the default stays" in command("tune job.toml")
-    assert not tuned.seats()
+    assert not tuned.saved_shapes()
 
 
 def test_the_oracle_is_computed_once_however_many_candidates(job, monkeypatch):
@@ -215,7 +215,7 @@ def test_the_oracle_is_computed_once_however_many_candidates(job, monkeypatch):
 def test_the_oracles_memory_does_not_grow_with_the_operands():
     def peak(shape):
         operands = {"kappa": np.full(shape, 3, ">u2"), "path": np.ones(shape[::-1], "u1").T}
-        plan = make_plan(MODELS["transmittance"], operands, "cpu")
+        plan = make_plan(model_named("transmittance"), operands, "cpu")
         (found,) = tuning._launches(Program(plan, [None]), plan.whole).values()
         result = propagate.transmittance(**operands)
         tracemalloc.start()
@@ -229,11 +229,11 @@ def test_the_oracles_memory_does_not_grow_with_the_operands():
         assert peak(large) < 1.25 * peak(small) < 2**22
 
 
-def test_with_no_finite_pixel_it_says_so_once_and_seats_nothing(job):
+def test_with_no_finite_pixel_it_says_so_once_and_saves_nothing(job):
     write("kappa.tif", np.full((3000, 2100), np.nan, "f4"))
     write("path.tif", np.ones((3000, 2100), "u1"))
     assert command("tune job.toml").count("no finite pixel") == 1
-    assert not tuned.seats()
+    assert not tuned.saved_shapes()
 
 
 def test_a_scene_that_is_empty_in_the_middle_is_tuned_elsewhere(job):
@@ -242,7 +242,7 @@ def test_a_scene_that_is_empty_in_the_middle_is_tuned_elsewhere(job):
     write("kappa.tif", kappa)
     write("path.tif", np.ones(kappa.shape, "u1"))
     assert "no finite pixel" not in command("tune job.toml")
-    assert tuned.seats()
+    assert tuned.saved_shapes()
 
 
 @pytest.mark.parametrize(
@@ -273,7 +273,7 @@ def test_the_built_in_sweep_tunes_what_real_files_use(shapes_emitted, monkeypatc
     monkeypatch.setattr(tune, "SHAPE", (16, 200))
     monkeypatch.setattr(launch, "CANDIDATES", (FAST, LaunchShape(*default())))
     said = command("tune")
-    assert said.count("seated") == len(tuned.seats()) == len(tune._JOBS)
+    assert said.count("saved") == len(tuned.saved_shapes()) == len(tune._JOBS)
     packed_scene()
     assert shape_of_a_run(shapes_emitted, monkeypatch) == FAST
 
@@ -327,12 +327,12 @@ def test_many_writers_leave_whole_files():
     choice = launch._choice(("kernel", (), 3))
 
     def write_and_read(number):
-        tuned.seat(choice, "x" * (number % 50), launch.CANDIDATES[number % 5], 2)
+        tuned.save(choice, "x" * (number % 50), launch.CANDIDATES[number % 5], 2)
         return json.loads(Path(tuned.folder(), f"{tuned.key_of(choice)}.json").read_text())
 
     with ThreadPoolExecutor(8) as pool:
         assert len(list(pool.map(write_and_read, range(200)))) == 200
-    assert len(os.listdir(tuned.folder())) == len(tuned.seats()) == 1
+    assert len(os.listdir(tuned.folder())) == len(tuned.saved_shapes()) == 1
 
 
 def test_on_a_gpu_the_winner_is_launched_with_the_cpus_bits(job, simulated):
@@ -368,7 +368,7 @@ def test_a_read_before_the_launch_has_ended_is_caught(job, cupy, simulated, monk
     astray.synchronize()
     assert "refused 256 threads × 8 pixels: " in said
     assert "1.53652219e+16" in said  # the junk
-    assert not tuned.seats()
+    assert not tuned.saved_shapes()
 
 
 def test_a_wrong_cuda_emitter_exits_3(job, cupy, monkeypatch):
@@ -379,7 +379,7 @@ def test_a_wrong_cuda_emitter_exits_3(job, cupy, monkeypatch):
     monkeypatch.setattr(probe, "_probe", lambda *args: None)  # as if the CPU had the same fault
     monkeypatch.setattr(emitter, "_pixel_function", lambda one: real(one).replace("mul.", "add."))
     assert "differ from float64" in command("tune job.toml --backend cuda", 3)
-    assert not tuned.seats()
+    assert not tuned.saved_shapes()
 
 
 def test_radius_max_is_tuned_on_a_gpu(simulated, clock, monkeypatch):
@@ -400,8 +400,8 @@ def test_values_between_the_oracles_windows_are_found(job):
     kappa[100:103, 900] = 0.1
     write("kappa.tif", kappa)
     write("path.tif", np.ones(kappa.shape, "u1"))
-    assert "seated" in command("tune job.toml")
-    assert tuned.seats()
+    assert "saved" in command("tune job.toml")
+    assert tuned.saved_shapes()
 
 
 def test_a_sweep_that_is_cut_short_keeps_a_winner_that_it_did_not_reach(job, clock, monkeypatch):
@@ -412,7 +412,7 @@ def test_a_sweep_that_is_cut_short_keeps_a_winner_that_it_did_not_reach(job, clo
         sweep._ElementwiseTrial, "results", lambda *args: clock.spend(None, 20_000) or real(*args)
     )
     assert "its earlier winner stays" in command("tune job.toml")
-    assert [seat.shape for seat in tuned.seats().values()] == [launch.CANDIDATES[-1]]
+    assert [entry.shape for entry in tuned.saved_shapes().values()] == [launch.CANDIDATES[-1]]
 
 
 def test_jobs_with_nothing_to_tune_say_why(job):

@@ -13,7 +13,6 @@ import xarray as xr
 import propagate
 from propagate import PropagateError, calc, node, transmittance
 from propagate.job.tags import read_recipe, read_tags
-from propagate.models import catalog
 from propagate_pipelines import run_batch
 from tests.support import ROOT, command, packed_scene, write
 
@@ -58,8 +57,8 @@ def test_a_mended_model_makes_a_rerun_redo_its_outputs(monkeypatch):
         '[steps.t]\nmodel = "transmittance"\ninputs = { optical_depth = "kappa.tif" }'
     )
     run_batch("job.toml")
-    for table in (catalog.MODELS, catalog.COMMANDS):
-        monkeypatch.setitem(table, "transmittance", table["transmittance"]._replace(revision=2))
+    declared = transmittance
+    monkeypatch.setattr(declared, "model", declared.model._replace(revision=2))
     assert "revision 1 of transmittance" in propagate.verify("o.tif").verification.detail
     assert [run_batch("job.toml").scenes[0].status for _ in range(2)] == ["done", "skipped"]
 

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 import pytest
 
 import propagate
-from propagate.models.catalog import MODELS
+from propagate.models.catalog import MODELS, model_named
 from propagate.ops.declaration import Dimension, Help, Operand, declares_model, model_of
 from propagate.parameters import Parameter
 from propagate_cli.models import command_for
@@ -47,7 +47,7 @@ def test_a_parameter_with_no_help_is_refused():
 def test_a_model_is_an_ordinary_function_with_its_parameters_described(name):
     function = getattr(propagate, name)
     assert pickle.loads(pickle.dumps(function)) is function
-    assert all(parameter.help in function.__doc__ for parameter in MODELS[name].parameters)
+    assert all(parameter.help in function.__doc__ for parameter in model_named(name).parameters)
     with pytest.raises(TypeError, match=rf"{name}\(\)"):
         function(no_such_keyword=1)
 
@@ -57,7 +57,7 @@ def test_an_annotation_in_quotes_is_understood():
 
 
 def test_a_flag_that_is_on_by_default_can_be_turned_off():
-    model = MODELS["column"]._replace(parameters=(Parameter("smooth", "", "flag", True),))
+    model = model_named("column")._replace(parameters=(Parameter("smooth", "", "flag", True),))
     parse = command_for(model).make_context
     assert parse("column", ["-o", "o.tif"]).params["smooth"] is True
     assert parse("column", ["-o", "o.tif", "--no-smooth"]).params["smooth"] is False
@@ -65,4 +65,4 @@ def test_a_flag_that_is_on_by_default_can_be_turned_off():
 
 def test_no_model_may_shadow_an_option_of_the_run():
     with pytest.raises(TypeError, match="--sigma"):
-        command_for(MODELS["column"]._replace(parameters=(Parameter("sigma"),)))
+        command_for(model_named("column")._replace(parameters=(Parameter("sigma"),)))

@@ -66,9 +66,9 @@ def with_subnormals() -> Iterator[None]:
 @functools.cache
 def _swapper() -> tuple[Callable[[int], int], int]:
     """A function that sets the thread's mode and gives the old one, and the usual mode."""
-    if (found := _BY_MACHINE.get(platform.machine().lower())) is None:
+    if (routine := _BY_MACHINE.get(platform.machine().lower())) is None:
         raise KernelError("another library has set this processor to flush subnormals to zero.")
-    source, usual_mode = found
+    source, usual_mode = routine
     kernel = compiled(source, lambda lanes: source)
 
     def swap(mode: int) -> int:

@@ -186,9 +186,9 @@ class _Emitter:
 
     def in_every_lane(self, scalar: str, dtype: str) -> str:
         vector = self.vector(dtype)
-        one = self.let(f"insertelement {vector} poison, {_element(dtype)} {scalar}, i32 0")
+        first_lane = self.let(f"insertelement {vector} poison, {_element(dtype)} {scalar}, i32 0")
         zeros = f"{self.vector('i4')} zeroinitializer"
-        return self.let(f"shufflevector {vector} {one}, {vector} poison, {zeros}")
+        return self.let(f"shufflevector {vector} {first_lane}, {vector} poison, {zeros}")
 
     def load_lanes(self, addresses: Sequence[str], dtype: str) -> str:
         vector, element, value = self.vector(dtype), _element(dtype), "poison"
@@ -237,8 +237,8 @@ class _Emitter:
     def count(self, index: int, condition: str) -> None:
         """Add the number of true lanes to the counter at this index of the layout."""
         bits = self.let(f"bitcast {self.vector(BOOL)} {condition} to i{self.lanes}")
-        found = self.call("ctpop.i64", "i64", [self.let(f"zext i{self.lanes} {bits} to i64")])
-        total = self.let(f"add i64 {self.entry(index)}, {found}")
+        lanes_set = self.call("ctpop.i64", "i64", [self.let(f"zext i{self.lanes} {bits} to i64")])
+        total = self.let(f"add i64 {self.entry(index)}, {lanes_set}")
         self.lines.append(f"  store i64 {total}, ptr {self.slot(index)}")
 
     def compute(self, step: Instruction, args: Sequence[str]) -> str:

@@ -47,7 +47,7 @@ class CpuDevice:
         return nullcontext()
 
     def load_all(self, arrays: Sequence[DeviceArray]) -> list[DeviceArray]:
-        return [one if isinstance(one, _ON_HOST) else to_host(one) for one in arrays]
+        return [array if isinstance(array, _ON_HOST) else to_host(array) for array in arrays]
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> Array:
         return np.empty(shape, dtype)
@@ -96,7 +96,7 @@ def update_in_order(
 
 def _arguments_of(call: Call) -> list[Array]:
     data = [argument.payload for argument in call.arguments]
-    return [call.arrays[one.position] if isinstance(one, Slot) else one for one in data]
+    return [call.arrays[datum.position] if isinstance(datum, Slot) else datum for datum in data]
 
 
 def loops_over(operands: Sequence[DeviceArray], shape: tuple[int, ...]) -> list[Axis]:
@@ -160,7 +160,9 @@ def run_loops(
 ) -> list[int]:
     """The last loop is vectorised, and the others run in order. Gives the listing's counts."""
     # A NumPy scalar has no address that lasts.
-    operands = [np.asarray(one) if isinstance(one, np.generic) else one for one in operands]
+    operands = [
+        np.asarray(operand) if isinstance(operand, np.generic) else operand for operand in operands
+    ]
     signature, layout = _laid_out(listing, operands, loops)
     shape = chooser(_choice(signature)) if chooser else (host().lanes, 1)
     _, accesses, ndim = signature

@@ -80,7 +80,7 @@ class Number:
         return Number(self.code, self.code.builder.fptosi(self.value, _INTEGER))
 
 
-class Variable:
+class Local:
     """A number that the loops can assign to, through `value`."""
 
     def __init__(self, code: Code, start: Operand) -> None:
@@ -144,12 +144,15 @@ class Code:
     def alike(self, *numbers: Operand) -> list[Any]:
         """LLVM's values for these, all as floats if any is one."""
         values = list(map(self.lifted, numbers))
-        if all(one.type != _FLOAT for one in values):
+        if all(operand.type != _FLOAT for operand in values):
             return values
-        return [one if one.type == _FLOAT else self.builder.sitofp(one, _FLOAT) for one in values]
+        return [
+            operand if operand.type == _FLOAT else self.builder.sitofp(operand, _FLOAT)
+            for operand in values
+        ]
 
-    def variable(self, start: Operand) -> Variable:
-        return Variable(self, start)
+    def variable(self, start: Operand) -> Local:
+        return Local(self, start)
 
     def range(self, start: Operand, stop: Operand) -> Iterator[Number]:
         """A loop for Python's `for`, whose body is run once, to write the loop's IR."""
@@ -191,7 +194,7 @@ def compiled_loops(write: Callable[..., None]) -> Callable[..., None]:
     def run(*arguments: Any, **constants: Hashable) -> None:
         signature = write, tuple(map(_signature_of, arguments)), tuple(constants.items())
         kernel = compiled(signature, lambda _: _source(write, arguments, constants), optimised=True)
-        kernel([word for one in arguments for word in _words(one)])
+        kernel([word for argument in arguments for word in _words(argument)])
 
     return run
 
@@ -214,7 +217,7 @@ def _signature_of(argument: Any) -> Hashable:
 def _words(argument: Any) -> list[int]:
     """An argument as the int64 entries of the table that the kernel is handed."""
     if isinstance(argument, tuple):
-        return [word for one in argument for word in _words(one)]
+        return [word for item in argument for word in _words(item)]
     if isinstance(argument, np.ndarray):
         return [argument.ctypes.data, *argument.shape, *argument.strides]
     if isinstance(argument, float):
@@ -230,7 +233,7 @@ def _source(write: Callable[..., None], arguments: Any, constants: dict[str, Has
     entry, body = function.append_basic_block(), function.append_basic_block()
     ir.IRBuilder(entry).branch(body)
     builder = ir.IRBuilder(body)
-    code, count = Code(builder), sum(len(_words(one)) for one in arguments)
+    code, count = Code(builder), sum(len(_words(argument)) for argument in arguments)
     addresses = [builder.gep(function.args[0], [code.lifted(k)]) for k in range(count)]
     words = iter([Number(code, builder.load(address)) for address in addresses])
 

@@ -48,7 +48,7 @@ def _bytes_of(words: Expr) -> Graph:
 def words_from(*planes: Expr) -> Graph:
     """Unsigned integers with one byte from each plane, the least significant first."""
     return Graph(
-        [reduce(or_, [one.to(f"u{len(planes)}") << 8 * k for k, one in enumerate(planes)])]
+        [reduce(or_, [plane.to(f"u{len(planes)}") << 8 * k for k, plane in enumerate(planes)])]
     )
 
 

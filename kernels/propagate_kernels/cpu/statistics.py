@@ -60,7 +60,7 @@ def _updated(state: Sequence[Expr], statistic: str, layers: Coded) -> Graph:
     value, count = layers.traced().to(F64), state[0] + 1.0
     new = [count, *STATISTICS[statistic].update(value, count, *state[1:])]
     has_value = value.equals(value)
-    return Graph([old.replace(has_value, one) for old, one in zip(state, new, strict=True)])
+    return Graph([old.replace(has_value, updated) for old, updated in zip(state, new, strict=True)])
 
 
 def finish(statistic: str, state: Array, min_count: int) -> Array:
@@ -82,7 +82,7 @@ def extremes(values: Array, nodata: int | None) -> tuple[float, float, int, int]
     flat, whole = values.reshape(-1), values.size - values.size % _COLUMNS
     ends = np.empty((2, _COLUMNS), F64 if values.dtype == F64 else F32)
     ends[0], ends[1], valid, infinite = math.inf, -math.inf, 0, 0
-    code = None if nodata is None else np.float32(nodata)
+    code = None if nodata is None else ends.dtype.type(nodata)
     for rows in (flat[:whole].reshape(-1, _COLUMNS), flat[None, whole:]):
         if rows.size:
             counts = update_in_order(

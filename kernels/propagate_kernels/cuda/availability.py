@@ -167,10 +167,10 @@ def _described(number: int) -> str:
 def gpus() -> list[Gpu]:
     from cupy.cuda import runtime
 
-    found = map(runtime.getDeviceProperties, range(runtime.getDeviceCount()))
+    properties = map(runtime.getDeviceProperties, range(runtime.getDeviceCount()))
     return [
         Gpu(gpu["name"].decode(), gpu["totalGlobalMem"], f"{gpu['major']}.{gpu['minor']}")
-        for gpu in found
+        for gpu in properties
     ]
 
 
@@ -212,11 +212,11 @@ def callers_gpu(arrays: Sequence[object] = ()) -> CallersGpu | None:
     cupy, number = sys.modules["cupy"], _gpu_of(arrays)
     try:
         current = cupy.cuda.runtime.getDevice()
-        for one in range(cupy.cuda.runtime.getDeviceCount()):
-            stream = cupy.cuda.get_current_stream(one)
+        for ordinal in range(cupy.cuda.runtime.getDeviceCount()):
+            stream = cupy.cuda.get_current_stream(ordinal)
             # To wait on any other GPU would start it.
-            if stream.ptr or (has_operand_there and one in (current, number)):
-                with cupy.cuda.Device(one):
+            if stream.ptr or (has_operand_there and ordinal in (current, number)):
+                with cupy.cuda.Device(ordinal):
                     stream.synchronize()
     except (RuntimeError, AttributeError) as error:  # the second, if CuPy has failed to load
         if has_operand_there:
@@ -253,7 +253,7 @@ def adopt_gpu() -> None:
 
 
 def _gpu_of(arrays: Iterable[object]) -> int | None:
-    numbers = sorted({one.device.id for one in arrays if is_on_gpu(one) and one.size})  # type: ignore[attr-defined]
+    numbers = sorted({array.device.id for array in arrays if is_on_gpu(array) and array.size})  # type: ignore[attr-defined]
     if len(numbers) > 1:
         raise KernelError(
             f"the operands are on the GPUs {numbers[0]} and {numbers[1]}. Copy them to one, with "

@@ -47,7 +47,7 @@ template <class T> struct alignas({0} * sizeof(T) < 16 ? {0} * sizeof(T) : 16) W
 """
 
 
-class Source(NamedTuple):
+class KernelSource(NamedTuple):
     """The arguments of `cupy.ElementwiseKernel`."""
 
     in_params: str
@@ -57,9 +57,9 @@ class Source(NamedTuple):
     preamble: str
 
 
-def emit_plain(listing: Listing) -> Source:
+def emit_plain(listing: Listing) -> KernelSource:
     """One pixel per thread; CuPy does the striding and broadcasting."""
-    return Source(
+    return KernelSource(
         ", ".join(_in_params(listing, ())),
         _out_params(listing, ""),
         _counted(listing, _call(listing, {})),
@@ -68,7 +68,9 @@ def emit_plain(listing: Listing) -> Source:
     )
 
 
-def emit_words(listing: Listing, is_array: Sequence[bool], per_thread: int = WORD_PIXELS) -> Source:
+def emit_words(
+    listing: Listing, is_array: Sequence[bool], per_thread: int = WORD_PIXELS
+) -> KernelSource:
     """Whole words per thread, for contiguous and aligned arrays of `pixels` elements.
 
     The last thread finishes an odd length one pixel at a time, so that one launch does it all.
@@ -93,7 +95,7 @@ def emit_words(listing: Listing, is_array: Sequence[bool], per_thread: int = WOR
         f"  for (long long j = first; j < pixels; ++j) {call('(&{}[0])[j]')}",
         "}",
     ]
-    return Source(
+    return KernelSource(
         ", ".join([*_in_params(listing, arrays), "int64 pixels"]),
         _out_params(listing, "raw "),
         _counted(listing, "\n".join(lines)),

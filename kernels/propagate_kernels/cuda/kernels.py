@@ -51,7 +51,7 @@ def arrange(
 
 
 def choice_of(usual: Variant, operands: Sequence[DeviceArray]) -> Choice:
-    depths = [one for one in _PIXELS if one == 1 or _takes_words(operands, one)]
+    depths = [pixel for pixel in _PIXELS if pixel == 1 or _takes_words(operands, pixel)]
     shapes = tuple(LaunchShape(threads, depth) for depth in depths for threads in THREADS)
     return Choice("cuda", current_gpu(), versions(), (usual, depths[-1]), usual.shape, shapes)
 
@@ -76,7 +76,7 @@ def _layout(operand: DeviceArray) -> str:
     return "contiguous" if operand.flags.c_contiguous else "strided"
 
 
-class Kernel:
+class CudaKernel:
     """One variant. CuPy compiles it at the first call."""
 
     def __init__(self, variant: Variant) -> None:
@@ -95,7 +95,9 @@ class Kernel:
 
     def __call__(self, operands: Sequence[DeviceArray]) -> list[int]:
         """Launch on the current stream. Only reading counts waits for it."""
-        arrays = [one.entries if isinstance(one, Table) else one for one in operands]
+        arrays = [
+            operand.entries if isinstance(operand, Table) else operand for operand in operands
+        ]
         args, outs = arrays[: self._arguments], arrays[self._arguments :]
         counters = len(self.variant.listing.counters)
         if counters:
@@ -126,12 +128,12 @@ def is_narrow(array: DeviceArray) -> bool:
 
 def in_pieces(operands: Sequence[DeviceArray]) -> Iterator[list[DeviceArray]]:
     """All arrays among the operands have one shape."""
-    arrays = [one for one in operands if isinstance(one, cupy.ndarray)]
+    arrays = [operand for operand in operands if isinstance(operand, cupy.ndarray)]
     if max(map(_reach, arrays)) <= MOST_BYTES:
         yield list(map(_narrowed, operands))
         return
     shape = arrays[0].shape
-    steps = [max(abs(one.strides[axis]) for one in arrays) for axis in range(len(shape))]
+    steps = [max(abs(array.strides[axis]) for array in arrays) for axis in range(len(shape))]
     axis = max(range(len(shape)), key=lambda k: (shape[k] - 1) * max(steps[k], 1))
     half = shape[axis] // 2
     half -= half % _ALIGNED if half > _ALIGNED else 0

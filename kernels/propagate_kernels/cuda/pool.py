@@ -88,10 +88,12 @@ class _OnGpu:
     def __init__(self, device: CudaDevice, search: Search, features: DeviceArray) -> None:
         self._device, self._search, self.channels = device, search, features.shape[1]
         self._features = bits_of(cupy.ascontiguousarray(device.load(features))).ravel()
-        self._points = [device.load(one.ravel()) for one in search.points[1:]]
+        self._points = [device.load(point.ravel()) for point in search.points[1:]]
 
     def queries(self, part: slice) -> list[DeviceArray]:
-        return [self._device.load(one.ravel()) for one in self._search.queries_in(part)]
+        return [
+            self._device.load(coordinate.ravel()) for coordinate in self._search.queries_in(part)
+        ]
 
     def launch(
         self,
@@ -170,8 +172,8 @@ def _trusted(gpu: int, ndim: int, dtype: np.dtype[Any], is_huge: bool) -> Any:
     for step, origin in ((0.1, 0.0), (1.0, 2.0**40)):  # ties that round, and ties beyond float32
         points, queries = random.integers(0, 200 // ndim**2, (2, 2, 300, ndim)) * step + origin
         search = Search.of(points, queries, 3 * step)
-        found = _launched(lambda _: kernel, search, features, 600, 7.0, False, as_if_huge=is_huge)
-        wrong = bits_of(found) != bits_of(pool_on_cpu(search, features, 600, 7.0, threads=1))
+        pooled = _launched(lambda _: kernel, search, features, 600, 7.0, False, as_if_huge=is_huge)
+        wrong = bits_of(pooled) != bits_of(pool_on_cpu(search, features, 600, 7.0, threads=1))
         if wrong.any():
             raise Disagreement(
                 "the CUDA kernel of radius_max disagrees with the CPU on its self-test, so it was "

@@ -10,7 +10,7 @@ import numpy as np
 from propagate_kernels.calls import KernelCache
 from propagate_kernels.cpu.launch import CpuDevice
 from propagate_kernels.cuda.availability import versions
-from propagate_kernels.cuda.kernels import Kernel, Variant
+from propagate_kernels.cuda.kernels import CudaKernel, Variant
 from propagate_kernels.device import Disagreement
 from propagate_kernels.graph import DeviceArray, Table
 
@@ -18,14 +18,14 @@ _LENGTH = 1031  # odd, so that the word kernel's tail runs
 _TABLE_LENGTH = 2**14  # holds most indices that ordinary values and small strides give
 _JUNK = 0xA5
 
-_trusted: KernelCache[Kernel] = KernelCache()
+_trusted: KernelCache[CudaKernel] = KernelCache()
 
 
-def trusted_kernel(variant: Variant, operands: Sequence[DeviceArray]) -> Kernel:
+def trusted_kernel(variant: Variant, operands: Sequence[DeviceArray]) -> CudaKernel:
     """The kernel for a variant, probed with the scalars among these operands if it is new."""
 
-    def probed() -> Kernel:
-        kernel = Kernel(variant)
+    def probed() -> CudaKernel:
+        kernel = CudaKernel(variant)
         scalars = {k: operands[k] for k, kind in enumerate(variant.layouts) if kind == "scalar"}
         _probe(kernel, scalars)
         _probe(kernel, _near_one(scalars))
@@ -86,7 +86,7 @@ def _download(array: DeviceArray, layout: str) -> DeviceArray:
     return array.get() if layout == "contiguous" else array.base.get()[..., ::2]
 
 
-def _probe(kernel: Kernel, scalars: dict[int, DeviceArray]) -> None:
+def _probe(kernel: CudaKernel, scalars: dict[int, DeviceArray]) -> None:
     listing, _, ndim, layouts = kernel.variant
     shape = (*(1,) * (ndim - 2), 3, _LENGTH)[-ndim:]
     size = int(np.prod(shape))

@@ -83,7 +83,7 @@ def _plane(
     x and y count cells from that centre, and z counts from the first centroid's height.
     """
     sums = [code.variable(0.0) for _ in range(9)]
-    lowest, highest, base = (code.variable(one) for one in (math.inf, -math.inf, math.nan))
+    lowest, highest, base = (code.variable(start) for start in (math.inf, -math.inf, math.nan))
     for other_row in code.range(row - reach, row + reach + 1):
         for other_column in code.range(column - reach, column + reach + 1):
             with code.when(centroids[other_row, other_column, 0] > 0):
@@ -99,7 +99,7 @@ def _plane(
                 for total, term in zip(sums, terms, strict=True):
                     total.value += weight * term
     # The weighted means; from them the covariances; and from those the slopes, by Cramer's rule.
-    x, y, z, xx, xy, yy, xz, yz = (one.value / sums[0].value for one in sums[1:])
+    x, y, z, xx, xy, yy, xz, yz = (total.value / sums[0].value for total in sums[1:])
     xx, xy, yy, xz, yz = xx - x * x + ridge, xy - x * y, yy - y * y + ridge, xz - x * z, yz - y * z
     rise_to_their_mean = ((xz * yy - yz * xy) * x + (yz * xx - xz * xy) * y) / (xx * yy - xy * xy)
     return code.min(code.max(base.value + (z - rise_to_their_mean), lowest.value), highest.value)

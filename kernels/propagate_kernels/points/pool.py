@@ -121,7 +121,7 @@ class Search(NamedTuple):
         return [slice(start, start + size) for start in range(0, count, size)]
 
     def queries_in(self, part: slice) -> Queries:
-        keys, positions, rows = (one[part] for one in self.queries)
+        keys, positions, rows = (query[part] for query in self.queries)
         return Queries(positions, rows, self.cells.runs(self.points, keys))
 
 

@@ -19,7 +19,7 @@ TOTALS = 3
 """After a pixel's bins come its returns with no ground, all its returns, and their cosines."""
 
 
-class Stored(NamedTuple):
+class StoredAxis(NamedTuple):
     """One coordinate of each point. In ticks, it is (codes·scale + offset)·ticks, rounded."""
 
     codes: Any
@@ -29,14 +29,14 @@ class Stored(NamedTuple):
 
 
 class Points(NamedTuple):
-    x: Stored
-    y: Stored
-    z: Stored
+    x: StoredAxis
+    y: StoredAxis
+    z: StoredAxis
     weights: Any
     """Integers. A point with 0 is left out."""
 
 
-class Box(NamedTuple):
+class Extent(NamedTuple):
     """Points on its west and south sides are inside."""
 
     west: Any
@@ -64,12 +64,13 @@ class Axis(NamedTuple):
 
 
 def _within(
-    code: Code, points: Points, box: Box
+    code: Code, points: Points, box: Extent
 ) -> Iterator[tuple[Number, Number, Number, Number]]:
     """A loop over the number, x, y and z of each point that counts."""
     for number in code.range(0, points.weights.shape[0]):
         x, y, z = (
-            ((one.codes[number] * one.scale + one.offset) * one.ticks).rint() for one in points[:3]
+            ((point.codes[number] * point.scale + point.offset) * point.ticks).rint()
+            for point in points[:3]
         )
         is_inside = (x >= box.west) & (x < box.east) & (y >= box.south) & (y < box.north)
         with code.when(is_inside & (points.weights[number] > 0)):
@@ -84,7 +85,9 @@ def _divided(position: Number, side: Number) -> tuple[Number, Number]:
 
 def _under(ground: Lattice, x: Number, y: Number) -> Number:
     """The ground's height at a point, bilinear between the centres of the cells."""
-    (row, up), (column, across) = (_divided(one - ground.side * 0.5, ground.side) for one in (y, x))
+    (row, up), (column, across) = (
+        _divided(coordinate - ground.side * 0.5, ground.side) for coordinate in (y, x)
+    )
     row, column = row - ground.first_row, column - ground.first_column
 
     def between(first: Number, second: Number, distance: Number) -> Number:
@@ -92,8 +95,8 @@ def _under(ground: Lattice, x: Number, y: Number) -> Number:
         return first + (second - first) * share
 
     south, north = (
-        between(ground.values[one, column], ground.values[one, column + 1], across)
-        for one in (row, row + 1)
+        between(ground.values[at_row, column], ground.values[at_row, column + 1], across)
+        for at_row in (row, row + 1)
     )
     return between(south, north, up)
 
@@ -107,7 +110,7 @@ def _height(ground: Lattice | None, x: Number, y: Number, z: Number) -> Number:
 
 
 @compiled_loops
-def add_to_cells(code: Code, points: Points, box: Box, sums: Lattice) -> None:
+def add_to_cells(code: Code, points: Points, box: Extent, sums: Lattice) -> None:
     """Add each point to its cell's count, and to its sums of x and y from its corner and of z."""
     for _, x, y, z in _within(code, points, box):
         (row, up), (column, across) = _divided(y, sums.side), _divided(x, sums.side)
@@ -119,7 +122,7 @@ def add_to_cells(code: Code, points: Points, box: Box, sums: Lattice) -> None:
 def keep_highest(
     code: Code,
     points: Points,
-    box: Box,
+    box: Extent,
     ground: Lattice | None,
     rows: Axis,
     columns: Axis,
@@ -153,7 +156,7 @@ def keep_highest(
 def add_counts(
     code: Code,
     points: Points,
-    box: Box,
+    box: Extent,
     ground: Lattice | None,
     rows: Axis,
     columns: Axis,

@@ -76,9 +76,9 @@ class DirectReader:
             return None
         if (layout.shape, layout.dtype.newbyteorder("=")) != (self.shape, self.dtype):
             return None
-        found = self._gathered(layout, in_whole(window, self.selection, self.shape))
+        codes = self._gathered(layout, in_whole(window, self.selection, self.shape))
         kept = (slice(None) if isinstance(part, slice) else 0 for part in self.selection)
-        return None if found is None else found[(*kept, ...)]
+        return None if codes is None else codes[(*kept, ...)]
 
     def _gathered(self, layout: ChunkLayout, window: Window) -> Array | None:
         along_axes = [

@@ -32,16 +32,16 @@ def bounds_variable(dataset: xr.Dataset, coord: Hashable) -> str | None:
 
     Assigning an array to a Dataset drops the attribute that names them.
     """
-    own = dataset.variables[coord]
-    for name in filter(None, (name_of_bounds(own), f"{coord}_bnds", f"{coord}_bounds")):
+    variable = dataset.variables[coord]
+    for name in filter(None, (name_of_bounds(variable), f"{coord}_bnds", f"{coord}_bounds")):
         bounds = dataset.variables.get(name)
-        if bounds is None or bounds.dims[:-1] != own.dims or bounds.shape[-1:] != (2,):
+        if bounds is None or bounds.dims[:-1] != variable.dims or bounds.shape[-1:] != (2,):
             continue
-        ends, values = bounds.values, own.values
+        ends, values = bounds.values, variable.values
         if is_dates(ends) != is_dates(values) or not (is_dates(ends) or ends.dtype.kind in "iuf"):
             continue
         if (
-            name == name_of_bounds(own)
+            name == name_of_bounds(variable)
             or ((ends.min(-1) <= values) & (values <= ends.max(-1))).all()
         ):
             return name
@@ -50,21 +50,23 @@ def bounds_variable(dataset: xr.Dataset, coord: Hashable) -> str | None:
 
 def bounds_in(dataset: xr.Dataset, of_maps_too: bool = False) -> xr.Dataset:
     """Each coordinate's bounds, as `NAME_bounds`. Those of x and y only with `of_maps_too`."""
-    found = {}
+    by_coord = {}
     for name, coord in dataset.variables.items():
         is_wanted = coord.ndim < 2 and (of_maps_too or not horizontal_kind(str(name), coord.attrs))
-        if is_wanted and (own := bounds_variable(dataset, name)):
-            found[f"{name}_bounds"] = xr.Variable((*coord.dims, "two ends"), dataset[own].values)
-    return xr.Dataset(found)
+        if is_wanted and (variable := bounds_variable(dataset, name)):
+            by_coord[f"{name}_bounds"] = xr.Variable(
+                (*coord.dims, "two ends"), dataset[variable].values
+            )
+    return xr.Dataset(by_coord)
 
 
 def with_bounds(frame: Frame, bounds: xr.Dataset) -> Frame:
     """A frame whose coordinates have the bounds that `bounds_in` has found."""
     coords = dict(frame.coords)
     for name, coord in frame.coords.items():
-        found = bounds.variables.get(f"{name}_bounds")
-        if found is not None and found.shape[:-1] == coord.values.shape:
-            coords[name] = coord._replace(bounds=found.values)
+        variable = bounds.variables.get(f"{name}_bounds")
+        if variable is not None and variable.shape[:-1] == coord.values.shape:
+            coords[name] = coord._replace(bounds=variable.values)
     return replace(frame, coords=coords)
 
 
@@ -128,13 +130,13 @@ def bounds_left_in(path: str, array: xr.DataArray) -> xr.Dataset:
     """As `bounds_in`, for the entries that an array from this store still has."""
     with _opened(path) as container:
         dataset = with_decoded_coordinates(container.open_raw(""), str(array.name))
-        bounds, found = bounds_in(dataset), {}
+        bounds, left = bounds_in(dataset), {}
     for name in array.coords.keys() & dataset.indexes.keys():
         if (key := f"{name}_bounds") in bounds and dataset.indexes[name].is_unique:
             places = dataset.indexes[name].get_indexer(np.ravel(array[name].values))
             if (places >= 0).all():
-                found[key] = bounds.variables[key][places if array[name].ndim else places[0]]
-    return xr.Dataset(found)
+                left[key] = bounds.variables[key][places if array[name].ndim else places[0]]
+    return xr.Dataset(left)
 
 
 def read_variable_attributes(path: str) -> dict[str, dict[str, str]]:
@@ -155,7 +157,7 @@ def with_decoded_coordinates(dataset: xr.Dataset, name: str) -> xr.Dataset:
     try:
         return xr.decode_cf(dataset, **options)
     except (ValueError, OverflowError):
-        has_dates = {key: _can_be_decoded(one) for key, one in dataset.variables.items()}
+        has_dates = {key: _can_be_decoded(variable) for key, variable in dataset.variables.items()}
         bounds = {
             dataset[key].attrs.get("bounds"): False for key in has_dates if not has_dates[key]
         }

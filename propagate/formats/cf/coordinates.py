@@ -81,17 +81,17 @@ def _roundings(labels: Array) -> list[float]:
     if labels.dtype.kind != "f":
         return [0.0]
     largest = abs(labels).max()
-    own = 2 * float(np.spacing(largest))
-    found = [own]
+    rounding = 2 * float(np.spacing(largest))
+    roundings = [rounding]
     with np.errstate(over="ignore"):
         if (labels.astype(np.float32) == labels).all():  # they were float32 once
-            own = 2 * float(np.spacing(np.float32(largest)))
-            found.append(own)
+            rounding = 2 * float(np.spacing(np.float32(largest)))
+            roundings.append(rounding)
     for decimals in range(1, 8):
-        if (abs(np.round(labels.astype(float), decimals) - labels) <= own).all():
+        if (abs(np.round(labels.astype(float), decimals) - labels) <= rounding).all():
             is_whole = (labels % 1 == 0).all()  # such as a list of rows, which nothing has rounded
-            return found if is_whole else [*found, 10.0**-decimals + own]
-    return found
+            return roundings if is_whole else [*roundings, 10.0**-decimals + rounding]
+    return roundings
 
 
 _BEYOND_ANY_MAP = 1e8
@@ -125,11 +125,11 @@ def locate_array(array: xr.DataArray) -> Located:
     grid, warnings = None, mapping.warnings
     if len(spatial) == 2 and 0 not in array.shape:
         if len(axes) == 2:
-            axes, doubts = _with_likely_units(axes, mapping)
-            warnings += doubts
-            edge_labels, doubts = _marked_if_on_edges(axes, array.attrs)
+            axes, more_warnings = _with_likely_units(axes, mapping)
+            warnings += more_warnings
+            edge_labels, more_warnings = _marked_if_on_edges(axes, array.attrs)
             coords |= dict(zip(spatial, edge_labels, strict=True))
-            warnings += doubts
+            warnings += more_warnings
         grid = _grid(Frame(sizes, coords), spatial, mapping)
     if grid is None:
         if mapping.crs:
@@ -188,7 +188,7 @@ def _with_likely_units(
     factor = factor_to_crs(axes[-1].attrs, mapping.crs) or 1
     if extent * factor > _BEYOND_ANY_MAP and factor != 1:
         units = "1"
-        doubt = (
+        warning = (
             f"has coordinates far too large for {axes[-1].attrs['units']!r}, which were taken to "
             "be in the units of its CRS."
         )
@@ -198,10 +198,13 @@ def _with_likely_units(
         and factor_to_crs({"units": "rad"}, mapping.crs)
         and "eostationary" in mapping.crs  # with either a G or a g
     ):
-        units, doubt = "rad", "has geostationary coordinates below 1, which were taken as radians."
+        units, warning = (
+            "rad",
+            "has geostationary coordinates below 1, which were taken as radians.",
+        )
     else:
         return axes, ()
-    return [axis._replace(attrs={**axis.attrs, "units": units}) for axis in axes], (doubt,)
+    return [axis._replace(attrs={**axis.attrs, "units": units}) for axis in axes], (warning,)
 
 
 def _marked_if_on_edges(
@@ -224,11 +227,11 @@ def _marked_if_on_edges(
     if all(abs(along - np.rint(along)).max() < TOLERANCE for along in pixels):
         is_coarser = any(len(along) > 1 and abs(np.diff(along)).min() > 1.5 for along in pixels)
         if attrs.keys().isdisjoint(("spec", "resolution", "resolution_xy")):  # not stackstac's
-            doubt = (
+            warning = (
                 "has coordinates on the corners of its attrs['transform'], and they were taken as "
                 "centres. If they are corners, move them by half a pixel; if not, remove that."
             )
-            return axes, () if is_coarser else (doubt,)
+            return axes, () if is_coarser else (warning,)
         if not is_coarser:
             marked = [
                 axis._replace(attrs={**axis.attrs, CENTRE_OFFSET: float(step / 2)})
@@ -239,11 +242,11 @@ def _marked_if_on_edges(
         return axes, ()
     if "spec" not in attrs:  # stackstac's own
         return axes, ()
-    doubt = (
+    warning = (
         "may have coordinates at its pixels' corners, and they were taken as centres. Make it with "
         "xy_coords='center', and then remove attrs['spec']."
     )
-    return axes, (doubt,)
+    return axes, (warning,)
 
 
 def _coordinate(coord: xr.DataArray) -> Coordinate:
@@ -308,15 +311,15 @@ def _grid(frame: Frame, dims: tuple[str, ...], mapping: GridMapping) -> Grid | N
     columns = spacing_of(x.values, x.attrs, hint[0] / across if hint else lone_step, is_longitude)
     if rows is None or columns is None:
         return None
-    found = (columns.step, 0.0, columns.edge, 0.0, rows.step, rows.edge)
+    coefficients = (columns.step, 0.0, columns.edge, 0.0, rows.step, rows.edge)
     # rioxarray gives a raster that has no transform the centres of its pixels, unlabelled.
     counts_pixels = all(
         step % 1 == 0 and (edge + step / 2) % 1 == 0.5 for step, edge, _ in (rows, columns)
     )
     unplaced = stored.transform is None and "GeoTransform" in mapping.attrs
-    if in_pixels or (unplaced and counts_pixels) or found == (1, 0, 0, 0, 1, 0):
-        return stored.subset(found)
-    transform = compose((across, 0, 0, 0, down, 0), found)
+    if in_pixels or (unplaced and counts_pixels) or coefficients == (1, 0, 0, 0, 1, 0):
+        return stored.subset(coefficients)
+    transform = compose((across, 0, 0, 0, down, 0), coefficients)
     grid = replace(stored, transform=transform, precision=max(rows.precision, columns.precision))
     # The stored transform has all its digits, where coordinates have been through rounding.
     return stored if hint and grid.difference(stored) is None else grid

@@ -63,9 +63,9 @@ def grid_mapping_of(array: xr.DataArray, metres_per_unit: float) -> GridMapping:
     `metres_per_unit` is that of the x axis, in whose unit CF gives a false origin.
     """
     named = _named(array)[:1]
-    found = [coord for coord in array.coords.values() if is_grid_mapping(coord, array)]
-    found.sort(key=lambda coord: (coord.name not in named, not coord.attrs))
-    attrs = dict(found[0].attrs) if found else _left_in_the_file(array, named)
+    mappings = [coord for coord in array.coords.values() if is_grid_mapping(coord, array)]
+    mappings.sort(key=lambda coord: (coord.name not in named, not coord.attrs))
+    attrs = dict(mappings[0].attrs) if mappings else _left_in_the_file(array, named)
     if "AREA_OR_POINT" in array.attrs:
         attrs.setdefault("AREA_OR_POINT", array.attrs["AREA_OR_POINT"])
     statements = _other_statements(array, attrs)

@@ -93,22 +93,24 @@ def open_store(spec: FileSpec, direct: bool = True) -> Field:
             names = [str(array.name), *sorted(map(str, array.coords))]
             files = container.files_of([chosen.paths.get(name, name) for name in names])
             declared = container.with_fill_value(declared, path, spec)
-            chosen.warnings.extend(container.doubts)
+            chosen.warnings.extend(container.warnings)
         else:
             files = named if named.paths else Files.of_one(container.file)
             declared = replace(declared, default_fill=_default_fill(array))
         reader = _direct_reader(container, path, chosen.array, selection) if direct else None
     source = StoreSource(array.variable, spec.name, files, container.access, reader, by_window)
-    found = decoding(declared, spec, spec.name, lambda: source.read(_sample_window(array.shape))[0])
+    decoded = decoding(
+        declared, spec, spec.name, lambda: source.read(_sample_window(array.shape))[0]
+    )
     units = spec.units or tagged_units(array.attrs)
-    doubts = [f"{spec.name} {text}" for text in (*chosen.warnings, *located.warnings)]
+    warnings = [f"{spec.name} {text}" for text in (*chosen.warnings, *located.warnings)]
     return Field(
         spec.name,
         frame,
         declared.code_dtype,
         source,
-        encodings=(found.encoding,),
-        screen=found.screen,
+        encodings=(decoded.encoding,),
+        screen=decoded.screen,
         units=units,
         long_name=array.attrs.get("long_name"),
         tile_shape=array.encoding.get("preferred_chunks", {}),
@@ -118,10 +120,10 @@ def open_store(spec: FileSpec, direct: bool = True) -> Field:
         is_categorical=holds_classes(array.attrs, spec),
         counts_downwards=counts_downwards(array.attrs),
         origin=Origin(
-            spec, Identity(spec.path, files, (found.as_stated,), units, located.frame.grid)
+            spec, Identity(spec.path, files, (decoded.as_stated,), units, located.frame.grid)
         ),
-        notes=(f"variable {path}", *found.notes, *located.notes, *files.notes),
-        warnings=(*found.warnings, *doubts),
+        notes=(f"variable {path}", *decoded.notes, *located.notes, *files.notes),
+        warnings=(*decoded.warnings, *warnings),
     )
 
 

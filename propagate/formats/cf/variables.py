@@ -55,10 +55,10 @@ def choose_variable(container: Container, spec: FileSpec) -> Chosen:
     array = array.assign_attrs(stated | array.attrs)
     array, paths = _moved_to_centres(array, dataset), {name: path, **paths}
     if None not in spec.nodata:
-        array, doubts = _without_filled_positions(array)
-        warnings += doubts
+        array, more_warnings = _without_filled_positions(array)
+        warnings += more_warnings
     above = [name for name in groups.names() if f"{group}/".startswith(f"{name}/") or not name]
-    group_attrs = {key: one for name in above for key, one in groups.raw(name).attrs.items()}
+    group_attrs = {key: value for name in above for key, value in groups.raw(name).attrs.items()}
     return Chosen(array, paths, global_attrs, warnings, bounds_in(dataset), group_attrs)
 
 
@@ -103,16 +103,16 @@ class _Groups:
             places = ["/".join([*parts[:count], reference]) for count in range(len(parts), -1, -1)]
         return next((path for path in places if self.variable(path) is not None), None)
 
-    def positions_for(self, own: xr.Variable, group: str) -> dict[str, xr.Variable]:
+    def positions_for(self, of_values: xr.Variable, group: str) -> dict[str, xr.Variable]:
         """A swath's latitudes and longitudes that nothing refers to: the nearest of its shape."""
-        found: dict[str, xr.Variable] = {}
+        positions: dict[str, xr.Variable] = {}
         for kind, word in (("y", "lat"), ("x", "lon")):
             tables = {
-                posixpath.join(other, str(name)): one
+                posixpath.join(other, str(name)): variable
                 for other in self.names()
-                for name, one in self.raw(other).variables.items()
-                if _dims_within(one, own)
-                if is_in_degrees(one.attrs, kind)
+                for name, variable in self.raw(other).variables.items()
+                if _dims_within(variable, of_values)
+                if is_in_degrees(variable.attrs, kind)
                 or re.fullmatch(rf"(?i)(\w+_)?{word}(g?itude)?", str(name))
             }
             nearness = {
@@ -121,28 +121,34 @@ class _Groups:
             nearest = [path for path in tables if nearness[path] == max(nearness.values())]
             if len(nearest) != 1:
                 return {}
-            found[nearest[0]] = tables[nearest[0]]
-        return found
+            positions[nearest[0]] = tables[nearest[0]]
+        return positions
 
     def rasters(self, least_dims: int) -> list[str]:
         """The variables with enough dimensions that are not texts, coordinates or bounds."""
         variables = {
-            posixpath.join(group, str(name)): one
+            posixpath.join(group, str(name)): variable
             for group in self.names()
-            for name, one in self.raw(group).data_vars.variables.items()
+            for name, variable in self.raw(group).data_vars.variables.items()
         }
         holders: list[xr.Dataset | xr.Variable] = [
             *map(self.raw, self.names()),
-            *(one for group in self.names() for one in self.raw(group).variables.values()),
+            *(
+                variable
+                for group in self.names()
+                for variable in self.raw(group).variables.values()
+            ),
         ]
         texts = [
-            str(one.attrs.get(key, "")) for one in holders for key in ("coordinates", "bounds")
+            str(holder.attrs.get(key, ""))
+            for holder in holders
+            for key in ("coordinates", "bounds")
         ]
         auxiliary = {posixpath.basename(word) for text in texts for word in text.split()}
         return [
             path
-            for path, one in variables.items()
-            if one.ndim >= least_dims and one.dtype.kind != "S"
+            for path, variable in variables.items()
+            if variable.ndim >= least_dims and variable.dtype.kind != "S"
             if posixpath.basename(path) not in auxiliary
         ]
 
@@ -179,28 +185,28 @@ def _with_what_it_refers_to(
 ) -> tuple[xr.Dataset, dict[str, str]]:
     """The variable's group, with the coordinates and the grid mapping that lie in other groups."""
     dataset = groups.raw(group).copy()
-    own = dataset[name].variable
-    mappings = mapping_names(own.attrs.get("grid_mapping"), own.dims)
-    coordinates = str(own.attrs.get("coordinates", "")).split()
-    references, paths = [*map(str, own.dims), *coordinates, *mappings], {}
+    variable = dataset[name].variable
+    mappings = mapping_names(variable.attrs.get("grid_mapping"), variable.dims)
+    coordinates = str(variable.attrs.get("coordinates", "")).split()
+    references, paths = [*map(str, variable.dims), *coordinates, *mappings], {}
     for reference in references:  # which grows meanwhile
         path, key = groups.find(reference, group), posixpath.basename(reference)
-        found = None if path is None else groups.variable(path)
-        if path is None or found is None or key in paths:
+        referred = None if path is None else groups.variable(path)
+        if path is None or referred is None or key in paths:
             continue
         paths[key] = path
         if key not in dataset.variables and all(
-            dataset.sizes.get(d, n) == n for d, n in found.sizes.items()
+            dataset.sizes.get(d, n) == n for d, n in referred.sizes.items()
         ):
-            dataset[key] = found
-            references += str(found.attrs.get("bounds", "")).split()
+            dataset[key] = referred
+            references += str(referred.attrs.get("bounds", "")).split()
     is_placed = mappings or any(
         horizontal_kind(key, dataset[key].attrs) for key in paths if key in dataset.variables
     )
-    for path, table in {} if is_placed else groups.positions_for(own, group).items():
+    for path, table in {} if is_placed else groups.positions_for(variable, group).items():
         if (key := posixpath.basename(path)) != name:
             dataset[key] = xr.Variable(
-                _dims_within(table, own), table.data, table.attrs, table.encoding
+                _dims_within(table, variable), table.data, table.attrs, table.encoding
             )
             coordinates.append(key)
             paths[key] = path

@@ -44,11 +44,11 @@ class CfLayout:
 
     @classmethod
     def of(cls, contents: Contents) -> CfLayout:
-        frames = {one.name: one.frame.with_centres() for one in contents.variables}
+        frames = {variable.name: variable.frame.with_centres() for variable in contents.variables}
         _require_one_grid(frames)
-        own = {name: _coordinates_of(frame) for name, frame in frames.items()}
+        by_variable = {name: _coordinates_of(frame) for name, frame in frames.items()}
         on_the_grid_first = sorted(frames, key=lambda name: frames[name].grid is None)
-        coordinates = _merged({name: own[name] for name in on_the_grid_first})
+        coordinates = _merged({name: by_variable[name] for name in on_the_grid_first})
         if contents.companions is not None:
             coordinates = _with_companions(
                 coordinates, contents.companions, frames[on_the_grid_first[0]]
@@ -58,7 +58,7 @@ class CfLayout:
         for variable in contents.variables:
             is_taken = variable.name in (*coordinates.variables, *variable.frame.dims)
             name = f"{variable.name}_values" if is_taken else variable.name
-            attrs = _variable_attrs(variable, own[variable.name], coordinates)
+            attrs = _variable_attrs(variable, by_variable[variable.name], coordinates)
             variables.append(replace(variable, name=name, attrs=attrs))
         return cls(coordinates, tuple(variables), contents.companions is not None)
 
@@ -67,23 +67,28 @@ class CfLayout:
         """For xarray, which would give coordinates a fill value of NaN. CF allows them none."""
         kept = ("units", "dtype")
         return {
-            name: {key: one.encoding[key] for key in kept if key in one.encoding}
+            name: {key: variable.encoding[key] for key in kept if key in variable.encoding}
             | {"_FillValue": None}
-            for name, one in self.coordinates.variables.items()
+            for name, variable in self.coordinates.variables.items()
         }
 
     def tags_by_variable(self, tags: Sequence[Tags]) -> dict[str, Tags]:
         """Each variable's tags under its name. A single result's are global, under the name ""."""
-        names = [one.name for one in self.variables] if self.is_dataset else [""]
+        names = [variable.name for variable in self.variables] if self.is_dataset else [""]
         return dict(zip(names, tags, strict=True))
 
 
 def _conventions(contents: Contents) -> str:
     """The attribute `Conventions`: our version of CF, and then any others that the user names."""
-    packs_unsigned = any(one.dtype.startswith("uint") for one in contents.variables)
+    packs_unsigned = any(variable.dtype.startswith("uint") for variable in contents.variables)
     version = "1.11" if packs_unsigned else "1.10"  # the first to allow that
     given = re.findall(r"[^\s,]+", str(contents.attrs.get("Conventions", "")))
-    return " ".join([f"CF-{version}", *(one for one in given if not one.upper().startswith("CF"))])
+    return " ".join(
+        [
+            f"CF-{version}",
+            *(coordinates for coordinates in given if not coordinates.upper().startswith("CF")),
+        ]
+    )
 
 
 def _require_one_grid(frames: Mapping[str, Frame]) -> None:
@@ -101,20 +106,20 @@ def _merged(of_variables: Mapping[str, xr.Dataset]) -> xr.Dataset:
 
     A later variable may add a coordinate's bounds.
     """
-    found: dict[Hashable, xr.Variable] = {}
+    merged: dict[Hashable, xr.Variable] = {}
     for owner, dataset in of_variables.items():
-        bounds_names = {one.attrs.get("bounds") for one in dataset.variables.values()}
+        bounds_names = {variable.attrs.get("bounds") for variable in dataset.variables.values()}
         for name, coord in dataset.variables.items():
-            if name in bounds_names or not _are_equal(found.setdefault(name, coord), coord):
+            if name in bounds_names or not _are_equal(merged.setdefault(name, coord), coord):
                 continue
             if bounds_name := coord.attrs.get("bounds"):
-                bounds, found[name] = dataset.variables[bounds_name], coord
-                if not _are_equal(found.setdefault(bounds_name, bounds), bounds):
+                bounds, merged[name] = dataset.variables[bounds_name], coord
+                if not _are_equal(merged.setdefault(bounds_name, bounds), bounds):
                     raise PropagateError(
                         f"{owner} has other bounds of {name} than the variables before it. Save "
                         "them apart."
                     )
-    return xr.Dataset(found)
+    return xr.Dataset(merged)
 
 
 def _are_equal(first: xr.Variable, second: xr.Variable) -> bool:
@@ -160,7 +165,9 @@ def _is_given_by_its_axes(grid: Grid) -> bool:
 
 def _coordinate_attrs(name: str, coord: xr.Variable, frame: Frame) -> dict[Any, Any]:
     """A coordinate's attributes. CF knows an axis by those, where xarray's users go by its name."""
-    attrs = storable({key: one for key, one in coord.attrs.items() if key not in _STALE_ON_AN_AXIS})
+    attrs = storable(
+        {key: value for key, value in coord.attrs.items() if key not in _STALE_ON_AN_AXIS}
+    )
     if name == GRID_MAPPING:
         return {"long_name": "coordinate reference system"} | attrs
     if "standard_name" in attrs:
@@ -181,11 +188,11 @@ def _with_bounds(coordinates: xr.Dataset, frame: Frame) -> xr.Dataset:
         if coord.bounds is None:
             continue
         bounds = xr.Variable((*coord.dims, "bounds"), coord.bounds)
-        own = coordinates[name].variable.copy(deep=False)
-        own.attrs["bounds"] = f"{name}_bounds"
+        labelled = coordinates[name].variable.copy(deep=False)
+        labelled.attrs["bounds"] = f"{name}_bounds"
         if is_dates(coord.values):
-            own.encoding = bounds.encoding = _date_encoding(coord.values, coord.bounds)
-        coordinates = coordinates.assign({name: own, f"{name}_bounds": bounds})
+            labelled.encoding = bounds.encoding = _date_encoding(coord.values, coord.bounds)
+        coordinates = coordinates.assign({name: labelled, f"{name}_bounds": bounds})
     return coordinates
 
 
@@ -193,7 +200,7 @@ def _date_encoding(dates: Array, bounds: Array) -> dict[str, str]:
     """Count from the first day: in seconds, or in nanoseconds if a date has a fraction of one."""
     since = show_date(min(fields_of(dates))[:3])
     if dates.dtype.kind == "M" and any(
-        (one > one.astype("M8[s]")).any() for one in (dates, bounds)
+        (times > times.astype("M8[s]")).any() for times in (dates, bounds)
     ):
         return {"units": f"nanoseconds since {since}", "dtype": "i8"}
     return {"units": f"seconds since {since}", "dtype": "f8"}
@@ -203,7 +210,7 @@ def _variable_attrs(variable: Variable, coordinates: xr.Dataset, stored: xr.Data
     attrs: dict[str, Any] = {"long_name": variable.long_name}
     if variable.units:
         attrs["units"] = variable.units
-    bounds = {one.attrs.get("bounds") for one in coordinates.variables.values()}
+    bounds = {variable.attrs.get("bounds") for variable in coordinates.variables.values()}
     auxiliary = [
         str(name) for name in coordinates.data_vars if name not in bounds and name in stored
     ]
@@ -250,7 +257,8 @@ def encoders_for(
     variables: Sequence[Variable], compress: Callable[[Array], bytes]
 ) -> list[ChunkEncoder]:
     return [
-        ChunkEncoder(number, one.tile, one.nodata, compress) for number, one in enumerate(variables)
+        ChunkEncoder(number, variable.tile, variable.nodata, compress)
+        for number, variable in enumerate(variables)
     ]
 
 
@@ -259,7 +267,7 @@ class Arrivals:
 
     def __init__(self, variables: Sequence[Variable]) -> None:
         self._variables = variables
-        self._has_come = [np.zeros(one.tile_counts, bool) for one in variables]
+        self._has_come = [np.zeros(variable.tile_counts, bool) for variable in variables]
         self._checksums: list[dict[Shape, int]] = [{} for _ in variables]
 
     def note(self, chunks: CompressedChunks) -> None:
@@ -268,8 +276,8 @@ class Arrivals:
         self._checksums[chunks.variable_number][next(iter(chunks.data))] = chunks.checksum
 
     def require_all(self) -> None:
-        if missing := sum(int(np.count_nonzero(~one)) for one in self._has_come):
-            total = sum(math.prod(one.tile_counts) for one in self._variables)
+        if missing := sum(int(np.count_nonzero(~has_come)) for has_come in self._has_come):
+            total = sum(math.prod(variable.tile_counts) for variable in self._variables)
             raise OSError(f"{missing} of its {total} chunks never arrived")
 
     def read_back(self, read: Callable[[str, Window], Array]) -> None:

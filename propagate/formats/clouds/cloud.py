@@ -88,16 +88,18 @@ class Cloud:
 
     def ends(self, axis: int) -> tuple[float, float]:
         """The least and the greatest x, y or z, in ticks."""
-        return min(one.low[axis] for one in self.blocks), max(one.high[axis] for one in self.blocks)
+        return min(block.low[axis] for block in self.blocks), max(
+            block.high[axis] for block in self.blocks
+        )
 
     def blocks_in(self, *box: float, margin: float = 0) -> list[PointBlock]:
         """The blocks that may have a point in a box of west, south, east and north, in ticks."""
         low, high = (box[0] - margin, box[1] - margin), (box[2] + margin, box[3] + margin)
-        return [one for one in self.blocks if one.reaches(low, high)]
+        return [block for block in self.blocks if block.reaches(low, high)]
 
     def __str__(self) -> str:
         files = [f"{len(self.files):,} files"] if len(self.files) > 1 else []
-        units = dict.fromkeys(one.system.z_unit for one in self.files)
+        units = dict.fromkeys(file.system.z_unit for file in self.files)
         parts = [
             *files,
             f"{self.classes.total():,} points",
@@ -109,17 +111,17 @@ class Cloud:
 
 def paths_in(spec: FileSpec) -> list[str]:
     """Each file once, however many of the paths and patterns name it."""
-    found: dict[str, str] = {}
+    paths: dict[str, str] = {}
     for given in (spec.path, *spec.other_paths):
         is_many = patterns.is_pattern(given)
-        for path in [one.path for one in patterns.matches(given)] if is_many else [given]:
-            found.setdefault(real_path(path), path)
-    return list(found.values())
+        for path in [match.path for match in patterns.matches(given)] if is_many else [given]:
+            paths.setdefault(real_path(path), path)
+    return list(paths.values())
 
 
 def open_files(spec: FileSpec, reading: Reading) -> tuple[LasFile, ...]:
     """Read the headers of a cloud's files, which must share one CRS."""
-    first, *others = files = [LasFile.open(one, reading) for one in paths_in(spec)]
+    first, *others = files = [LasFile.open(path, reading) for path in paths_in(spec)]
     for other in others:
         if not same_crs(first.system.crs, other.system.crs):
             raise PropagateError(
@@ -133,7 +135,7 @@ def open_files(spec: FileSpec, reading: Reading) -> tuple[LasFile, ...]:
 def identity_of(spec: FileSpec, files: Iterable[LasFile]) -> Identity:
     given = tuple(filter(patterns.is_pattern, (spec.path, *spec.other_paths)))
     clouds = list(files)
-    together = Files.together([one.files for one in clouds])
+    together = Files.together([cloud.files for cloud in clouds])
     return Identity(clouds[0].path, together, (), None, None, patterns=given)
 
 
@@ -154,12 +156,12 @@ def survey_cloud(
     blocks, withheld = [], 0
     classes: dict[str, Counter[int]] = {file.path: Counter() for file in files}
     runs = [(file, run) for file in files for run in file.runs]
-    for (file, _), found in zip(runs, in_parallel(lambda one: _survey(*one), runs), strict=True):
-        if found.block:
-            blocks.append(found.block)
-        classes[file.path] += Counter(dict(enumerate(found.by_class.tolist())))
-        withheld += found.withheld
-    noise = sum(own.pop(one, 0) for own in classes.values() for one in NOISE)
+    for (file, _), surveyed in zip(runs, in_parallel(lambda run: _survey(*run), runs), strict=True):
+        if surveyed.block:
+            blocks.append(surveyed.block)
+        classes[file.path] += Counter(dict(enumerate(surveyed.by_class.tolist())))
+        withheld += surveyed.withheld
+    noise = sum(kind.pop(noise, 0) for kind in classes.values() for noise in NOISE)
     if not blocks:
         but = " but withheld ones and noise" if withheld or noise else ""
         raise PropagateError(f"{name} has no points{but}.")
@@ -176,7 +178,7 @@ def _survey(file: LasFile, run: Run) -> _Survey:
     codes = [np.ascontiguousarray(records[name]) for name in "XYZ"]
     if has_dropped:
         is_kept &= (classes != NOISE[0]) & (classes != NOISE[1])
-        codes = [one[is_kept] for one in codes]
+        codes = [code[is_kept] for code in codes]
     if not codes[0].size:
         return _Survey(None, by_class, withheld)
     if file.with_scan_angles and (widest := abs(scan_angles(records)[is_kept]).max()) >= 90:
@@ -184,7 +186,9 @@ def _survey(file: LasFile, run: Run) -> _Survey:
             f"{display_name(file.path)} has a scan angle of {widest:g}°, and extinction is only "
             "for beams that come from above."
         )
-    ends = np.array([in_ticks(file, k, np.r_[one.min(), one.max()]) for k, one in enumerate(codes)])
+    ends = np.array(
+        [in_ticks(file, k, np.r_[code.min(), code.max()]) for k, code in enumerate(codes)]
+    )
     if abs(ends).max() > _FARTHEST:
         raise PropagateError(
             f"{display_name(file.path)} has a coordinate of {abs(ends).max() / TICKS:g}, which is "
@@ -209,9 +213,12 @@ _BY_CHANCE = 1e-3
 
 
 def files_that_share_points(cloud: Cloud) -> tuple[str, str] | None:
-    files = [list(own) for _, own in itertools.groupby(cloud.blocks, lambda one: one.file.path)]
+    files = [
+        list(of_file)
+        for _, of_file in itertools.groupby(cloud.blocks, lambda block: block.file.path)
+    ]
     boxes = [_boxes(blocks) for blocks in files]
-    whole = np.array([[own[:, 0].min(axis=0), own[:, 1].max(axis=0)] for own in boxes])
+    whole = np.array([[box[:, 0].min(axis=0), box[:, 1].max(axis=0)] for box in boxes])
     overlaps = [(_areas(whole[k], whole[:k]), k) for k in range(1, len(files))]
     pairs = sorted(((areas.max(), int(areas.argmax()), k) for areas, k in overlaps), reverse=True)
     for _, first, second in pairs[:_PAIRS_OF_FILES]:
@@ -227,7 +234,7 @@ def files_that_share_points(cloud: Cloud) -> tuple[str, str] | None:
 
 
 def _boxes(blocks: Sequence[PointBlock]) -> Array:
-    return np.array([[one.low[:2], one.high[:2]] for one in blocks])
+    return np.array([[block.low[:2], block.high[:2]] for block in blocks])
 
 
 def _areas(box: Array, others: Array) -> Array:
@@ -248,5 +255,5 @@ def _points_within(block: PointBlock, other: PointBlock) -> Array:
         (x >= other.low[0]) & (x <= other.high[0]) & (y >= other.low[1]) & (y <= other.high[1])
     )
     is_wanted &= np.asarray(records["withheld"]) == 0
-    steps = [np.rint(one[is_wanted] / _TICKS_APART).astype("i8") for one in (x, y, z)]
+    steps = [np.rint(coordinate[is_wanted] / _TICKS_APART).astype("i8") for coordinate in (x, y, z)]
     return np.asarray((steps[0] * 2**24 + steps[1]) * 2**20 + steps[2])

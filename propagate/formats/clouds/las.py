@@ -285,7 +285,7 @@ def _require_whole(header: Any, name: str, size: int) -> None:
     if header.are_points_compressed:
         return
     after_points = header.start_of_waveform_data_packet_record, last_records
-    end = min([size, *(one for one in after_points if one > header.offset_to_point_data)])
+    end = min([size, *(record for record in after_points if record > header.offset_to_point_data)])
     held = max(0, end - header.offset_to_point_data) // header.point_format.size
     if held != header.point_count:
         problem = "is cut short" if held < header.point_count else "has a wrong header"

@@ -51,51 +51,57 @@ class System(NamedTuple):
 def system_of(header: Any, name: str, cloud_crs: object, z_units: object) -> System:
     """A file's CRS and unit of height. What the user gives comes before what the file says."""
     records = {
-        one.record_id: bytes(one.record_data_bytes())
-        for one in (*header.vlrs, *(header.evlrs or ()))
-        if one.user_id == "LASF_Projection"
+        record.record_id: bytes(record.record_data_bytes())
+        for record in (*header.vlrs, *(header.evlrs or ()))
+        if record.user_id == "LASF_Projection"
     }
     keys = _short_keys(records.get(_KEYS, b""))
     wkt = records.get(_WKT, b"").decode(errors="replace").strip("\0 \n")
-    own = [one for one in (_usable(wkt), _of_keys(records, keys)) if one is not None]
+    of_header = [system for system in (_usable(wkt), _of_keys(records, keys)) if system is not None]
     given = None if cloud_crs is None else pyproj.CRS(parse_crs(cloud_crs))
-    crs, doubts = _map_of(name, own, _unit_in(keys, _LINEAR_UNIT), given, header.mins[:2])
-    with_heights = [*own[:1], *_vertical_crs(keys)]
+    crs, warnings = _map_of(name, of_header, _unit_in(keys, _LINEAR_UNIT), given, header.mins[:2])
+    with_heights = [*of_header[:1], *_vertical_crs(keys)]
     of_file = [*_heights_of(*with_heights), *_heights_in(wkt), *_unit_in(keys, _VERTICAL_UNIT)]
     if z_units is None:
         z_unit = _z_unit(name, (given and list(_heights_of(given))) or of_file, _unit_of(crs))
     else:
         unit = Stated("`z_units`", str(z_units), by_user=True).require("length")
         z_unit = Length(unit.symbol, unit.factor, "given")
-    if of_file and not any(_are_alike(z_unit, one) for one in of_file):
-        doubts.append(f"{name} says that its Z is in {of_file[0].name}, which was overruled.")
-    parts = [part for one in with_heights for part in one.sub_crs_list or [one]]
-    datum = next((one.datum.name for one in parts if one.is_vertical and one.datum), None)
-    return System(crs.to_wkt(), _unit_of(crs).metres, z_unit, datum, tuple(doubts))
+    if of_file and not any(_are_alike(z_unit, unit) for unit in of_file):
+        warnings.append(f"{name} says that its Z is in {of_file[0].name}, which was overruled.")
+    parts = [part for system in with_heights for part in system.sub_crs_list or [system]]
+    datum = next((part.datum.name for part in parts if part.is_vertical and part.datum), None)
+    return System(crs.to_wkt(), _unit_of(crs).metres, z_unit, datum, tuple(warnings))
 
 
 def _map_of(
-    name: str, own: list[pyproj.CRS], units: list[Length], given: pyproj.CRS | None, corner: Any
+    name: str,
+    of_header: list[pyproj.CRS],
+    units: list[Length],
+    given: pyproj.CRS | None,
+    corner: Any,
 ) -> tuple[pyproj.CRS, list[str]]:
     """The horizontal system, and any warning. `corner` is a place at which to compare two."""
-    if given is None and not own:
+    if given is None and not of_header:
         raise PropagateError(
             f"{name} does not say what its CRS is, in a form that PROJ reads. Give it with "
             "`cloud_crs`."
         )
-    crs, own = horizontal_part(given or own[0]), list(map(horizontal_part, own))
+    crs, of_header = horizontal_part(given or of_header[0]), list(map(horizontal_part, of_header))
     if not crs.is_projected:
         raise PropagateError(
             f"{name} is in {crs_name(crs.to_wkt())}, whose degrees or axes give no distances on a "
             "map. Project it first, for one with PDAL's filters.reprojection."
         )
-    maps = [one for one in own if one.is_projected]
+    maps = [system for system in of_header if system.is_projected]
     units = [*map(_unit_of, maps), *units]
-    compared = own if given else maps
-    others = [crs_name(one.to_wkt()) for one in compared if _are_apart(crs, one, *corner)]
+    compared = of_header if given else maps
+    others = [crs_name(system.to_wkt()) for system in compared if _are_apart(crs, system, *corner)]
     if given is not None:
-        others += [one.name for one in units if not _are_alike(one, _unit_of(crs))]
-        return crs, [f"{name} says that it is in {one}, which was overruled." for one in others[:1]]
+        others += [unit.name for unit in units if not _are_alike(unit, _unit_of(crs))]
+        return crs, [
+            f"{name} says that it is in {other}, which was overruled." for other in others[:1]
+        ]
     _require_one(name, "X and Y", units, "cloud_crs")
     if others:
         raise PropagateError(
@@ -147,8 +153,8 @@ def _require_one(name: str, what: str, stated: list[Length], option: str) -> Non
 
 
 def _unit_of(crs: pyproj.CRS, axis: int = 0) -> Length:
-    found = crs.axis_info[axis]
-    return Length(found.unit_name, found.unit_conversion_factor, f"by {crs.name}")
+    info = crs.axis_info[axis]
+    return Length(info.unit_name, info.unit_conversion_factor, f"by {crs.name}")
 
 
 def _heights_of(*systems: pyproj.CRS) -> Iterator[Length]:
@@ -168,8 +174,8 @@ def _short_keys(directory: bytes) -> dict[int, int]:
 
 @functools.cache
 def _epsg_lengths() -> dict[int, Any]:
-    found = pyproj.database.get_units_map("EPSG", "linear").values()
-    return {int(unit.code): unit for unit in found}
+    units = pyproj.database.get_units_map("EPSG", "linear").values()
+    return {int(unit.code): unit for unit in units}
 
 
 def _unit_in(keys: dict[int, int], key: int) -> list[Length]:
@@ -200,8 +206,8 @@ def _usable(wkt: str) -> pyproj.CRS | None:
 
 def _heights_in(wkt: str) -> list[Length]:
     """The unit of a vertical part of the WKT, which PROJ skips if it is nested or only follows."""
-    found = re.search(r'VERT_?CS\[.*?UNIT\[\s*"([^"]*)"\s*,\s*(\d*\.?\d+)', wkt, re.DOTALL)
-    return [Length(found[1], float(found[2]), "by its WKT")] if found else []
+    match = re.search(r'VERT_?CS\[.*?UNIT\[\s*"([^"]*)"\s*,\s*(\d*\.?\d+)', wkt, re.DOTALL)
+    return [Length(match[1], float(match[2]), "by its WKT")] if match else []
 
 
 def _of_keys(records: dict[int, bytes], keys: dict[int, int]) -> pyproj.CRS | None:

@@ -29,10 +29,10 @@ _MEMBER = re.compile(
 
 def require_intact_member(name: str) -> None:
     """Raise if GDAL's name leads into a ZIP or a gzipped file, and that part of it is damaged."""
-    if (found := _MEMBER.fullmatch(name)) and os.path.isfile(found[1]):
-        status = os.stat(found[1])
-        member = "" if found[1].lower().endswith("gz") else found[2]
-        _read_through(found[1], member, (status.st_ino, status.st_size, status.st_mtime_ns))
+    if (match := _MEMBER.fullmatch(name)) and os.path.isfile(match[1]):
+        status = os.stat(match[1])
+        member = "" if match[1].lower().endswith("gz") else match[2]
+        _read_through(match[1], member, (status.st_ino, status.st_size, status.st_mtime_ns))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -79,17 +79,17 @@ def declarations(dataset: DatasetReader, bands: Sequence[int]) -> list[BandMetad
     is_half = (
         dtype.kind == "f" and dataset.tags(bands[0], ns="IMAGE_STRUCTURE").get("NBITS") == "16"
     )
-    found = []
+    declared = []
     for band in bands:
         tags = shared | dataset.tags(band)
         # The label is true only in the GRIB file itself, and as it is opened here.
         own_unit = tags.get("GRIB_UNIT", "").strip("[]") if dataset.driver == "GRIB" else None
         if unit := own_unit or units[band - 1]:
             tags = {"units": unit} | {k: v for k, v in tags.items() if k != "units"}
-        one = BandMetadata(dtype, tags, scales[band - 1], offsets[band - 1], nodata[band - 1])
-        one = replace(one, is_of_a_file=True, is_grib_in_kelvins=own_unit == "K")
-        found.append(_with_nodata_in_half_precision(one) if is_half else one)
-    return with_snap_header(dataset, bands, found)
+        metadata = BandMetadata(dtype, tags, scales[band - 1], offsets[band - 1], nodata[band - 1])
+        metadata = replace(metadata, is_of_a_file=True, is_grib_in_kelvins=own_unit == "K")
+        declared.append(_with_nodata_in_half_precision(metadata) if is_half else metadata)
+    return with_snap_header(dataset, bands, declared)
 
 
 def _with_nodata_in_half_precision(band: BandMetadata) -> BandMetadata:
@@ -120,8 +120,8 @@ def _nodata_as_written(dataset: DatasetReader) -> list[float | None]:
         shutil.copy(dataset, description.name, driver="VRT")
         text = description.read().decode(errors="replace")
     bands = ElementTree.fromstring(text).findall("VRTRasterBand")
-    found = (tag_numbers(band.findtext("NoDataValue", "")) for band in bands)
-    return [numbers[0] if numbers else None for numbers in found]
+    written = (tag_numbers(band.findtext("NoDataValue", "")) for band in bands)
+    return [numbers[0] if numbers else None for numbers in written]
 
 
 def require_whole(dataset: DatasetReader, name: str) -> None:
@@ -132,15 +132,17 @@ def require_whole(dataset: DatasetReader, name: str) -> None:
     if dataset.driver not in _RAW_DRIVERS:
         return
     header = dataset.tags(ns="ENVI")
-    own = dataset.name if is_local(dataset.name) else dataset.files[0]  # GDAL's name for zip://
-    path = next((file for file in dataset.files if file.lower().endswith(".gri")), own)
+    local_path = (
+        dataset.name if is_local(dataset.name) else dataset.files[0]
+    )  # GDAL's name for zip://
+    path = next((file for file in dataset.files if file.lower().endswith(".gri")), local_path)
     path = os.path.splitext(path)[0] if dataset.driver == "ERS" else path
     if header.get("file_compression", "0") != "0":
         return
     stated_bits = dataset.tags(1, ns="IMAGE_STRUCTURE").get("NBITS")
     bits = sum(
-        int(stated_bits or 8 * np.dtype(one.replace("complex_int16", "i4")).itemsize)
-        for one in dataset.dtypes
+        int(stated_bits or 8 * np.dtype(dtype.replace("complex_int16", "i4")).itemsize)
+        for dtype in dataset.dtypes
     )
     needed = int(header.get("header_offset", 0)) + dataset.width * dataset.height * bits // 8
     require_size(path, needed + (_GTX_HEADER_BYTES if dataset.driver == "GTX" else 0), name)
@@ -158,12 +160,15 @@ def require_size(path: str, needed: int, name: str) -> None:
 def subdataset(dataset: DatasetReader, spec: FileSpec) -> str:
     """GDAL's name for the subdataset that `var=` means: any part of it that no other has."""
     words = {path: _words(path) for path in dataset.subdatasets}
-    every = [word for own in words.values() for word in own]
-    names = {path: [word for word in own if every.count(word) == 1] for path, own in words.items()}
-    for path, own in names.items():
-        if spec.var in own:
+    every = [word for of_path in words.values() for word in of_path]
+    names = {
+        path: [word for word in of_path if every.count(word) == 1]
+        for path, of_path in words.items()
+    }
+    for path, name in names.items():
+        if spec.var in name:
             return str(path)
-    choices = ", ".join(own[0] for own in names.values() if own)
+    choices = ", ".join(name[0] for name in names.values() if name)
     listed = f"Choose with var=: {choices}." if choices else "It has bands, not variables."
     is_unknown = spec.var and spec.var not in every
     problem = f"has no variable {spec.var!r}" if is_unknown else "holds several rasters"
@@ -209,6 +214,6 @@ def _grib_name(dataset: DatasetReader, band: int) -> str:
 
 def grib_dates(dataset: DatasetReader, bands: Sequence[int]) -> Array:
     """The times at which the fields are valid."""
-    found = [re.search(r"-?\d+", dataset.tags(band).get("GRIB_VALID_TIME", "")) for band in bands]
-    seconds = [int(one[0]) if one else None for one in found]
+    matches = [re.search(r"-?\d+", dataset.tags(band).get("GRIB_VALID_TIME", "")) for band in bands]
+    seconds = [int(match[0]) if match else None for match in matches]
     return np.array(seconds, "datetime64[s]").astype("datetime64[ns]")

@@ -50,17 +50,19 @@ def files_of(dataset: DatasetReader, spec: FileSpec, snapshot: Snapshot) -> Data
     """All of a dataset's files, and a warning if GDAL itself fetches any of them."""
     search = _Search()
     # The effect of its own PAM file is in its encoding and grid, and its overviews are not read.
-    own = [
-        one for one in _listed(dataset) if not one.endswith((signatures.PAM, signatures.OVERVIEWS))
+    listed = [
+        file
+        for file in _listed(dataset)
+        if not file.endswith((signatures.PAM, signatures.OVERVIEWS))
     ]
-    search.add_dataset(dataset, own, OWN)
+    search.add_dataset(dataset, listed, OWN)
     if len(search.addresses) <= _MOST_REMOTE_SOURCES:
-        beside = (sidecars_to_ask_for(one, snapshot.settings) for one in search.addresses)
+        beside = (sidecars_to_ask_for(address, snapshot.settings) for address in search.addresses)
         snapshot.find_all([*search.addresses, *(name for names in beside for name in names)])
     else:
         search.is_complete = False
     files = Files.of(search.paths, search.is_complete, RemoteFiles.seen_in(snapshot))
-    reasons = (why_left_to_gdal(as_address(one), snapshot.settings) for one in search.elsewhere)
+    reasons = (why_left_to_gdal(as_address(file), snapshot.settings) for file in search.elsewhere)
     if (reason := next(filter(None, reasons), None)) is None:
         return DatasetFiles(files, search.by_source, [])
     warning = (
@@ -113,10 +115,10 @@ class _Search:
         if dataset.driver == "VRT" and (owner == OWN or is_vrt(real_name(dataset.name))):
             placed = set(map(source_key, _sources_in(root, ".//*[DstRect]/", dataset.name)))
         for name in (*names, *masks):
-            own = source_key(name) if source_key(name) in placed else owner
-            self._add_name(name, own)
+            holder = source_key(name) if source_key(name) in placed else owner
+            self._add_name(name, holder)
             if has_sources and name != dataset.name:
-                self._add_source(name, own)
+                self._add_source(name, holder)
 
     def _add_paths(self, paths: list[str], owner: str) -> None:
         self.paths += paths
@@ -128,11 +130,11 @@ class _Search:
             return
         if PREFIX in name[1:]:  # a subdataset, whose file has been looked at already
             return
-        found = _files_named_in(real_name(name))
-        if not found:
+        named = _files_named_in(real_name(name))
+        if not named:
             self.is_complete = False
             self.elsewhere.append(name)
-        for path in found:
+        for path in named:
             # Of a Zarr store, GDAL lists the metadata and none of the chunks beside it.
             is_metadata = os.path.basename(path) in _ZARR_METADATA
             self._add_paths([os.path.dirname(path) if is_metadata else path], owner)
@@ -175,8 +177,8 @@ def _files_named_in(name: str) -> list[str]:
         return []
     quoted = re.findall(r'"([^"]+)"', name)
     words = quoted or re.split(r"vrt://|/vsi\w+/|[:?,{}]", name)
-    found = [_file_at_start(re.sub(r"/vsi\w+/", "", word)) for word in words]
-    return [os.path.abspath(path) for path in found if path]
+    files = [_file_at_start(re.sub(r"/vsi\w+/", "", word)) for word in words]
+    return [os.path.abspath(path) for path in files if path]
 
 
 def _file_at_start(path: str) -> str | None:

@@ -121,22 +121,22 @@ def placed(
     """The frame of some of a GRIB's `count` bands, from the one that GDAL gives them."""
     if not definitions or frame.grid is None:
         return frame
-    own = definitions[0]
+    first = definitions[0]
     is_one_each = len(definitions) == count  # else some messages hold several fields
     used = [definitions[k - 1] for k in bands] if is_one_each else definitions[: max(bands)]
-    if any(not _is_same(one, own) for one in used):
+    if any(not _is_same(definition, first) for definition in used):
         raise PropagateError(
             f"{name} has messages on several grids, and only those on the first one's can be read. "
             "Choose among those with var= or band=, or split the file, as with grib_copy."
         )
-    if not own.kind or not frame.grid.is_rectilinear:
+    if not first.kind or not frame.grid.is_rectilinear:
         return frame
-    grid = _up_to_last_point(frame.grid, own, name)
-    if own.kind == "regular":
+    grid = _up_to_last_point(frame.grid, first, name)
+    if first.kind == "regular":
         return replace(frame, grid=grid)
     import pyproj
 
-    latitudes = _gaussian_rows(own, grid.height, name)
+    latitudes = _gaussian_rows(first, grid.height, name)
     coords = {
         "y": Coordinate(
             ("y",), latitudes, {"units": "degrees_north", "long_name": "Gaussian latitude"}
@@ -148,19 +148,23 @@ def placed(
     return Frame(frame.sizes, {**frame.coords, **coords})
 
 
-def _is_same(one: Definition, other: Definition) -> bool:
+def _is_same(first: Definition, other: Definition) -> bool:
     """A file may mix editions, which spell one grid in two ways."""
-    apart = (np.subtract([one.first, one.last], [other.first, other.last]) + 180) % 360 - 180
-    is_of_other_edition = len(one.octets) != len(other.octets) and one.kind == other.kind
-    return one.octets == other.octets or bool(is_of_other_edition and abs(apart).max() < 2e-3)
+    apart = (np.subtract([first.first, first.last], [other.first, other.last]) + 180) % 360 - 180
+    is_of_other_edition = len(first.octets) != len(other.octets) and first.kind == other.kind
+    return first.octets == other.octets or bool(is_of_other_edition and abs(apart).max() < 2e-3)
 
 
-def _up_to_last_point(grid: Grid, own: Definition, name: str) -> Grid:
+def _up_to_last_point(grid: Grid, definition: Definition, name: str) -> Grid:
     """The grid with the steps that lead from the first point to the last, if it has others."""
     a, _, c, _, e, f = tuple(grid.affine)[:6]
-    west, east = (own.last[1], own.first[1]) if own.runs_westwards else (own.first[1], own.last[1])
-    south, north = sorted((own.first[0], own.last[0]))
-    if own.runs_westwards and abs((c + a / 2 - east + 180) % 360 - 180) < _SLACK * a:
+    west, east = (
+        (definition.last[1], definition.first[1])
+        if definition.runs_westwards
+        else (definition.first[1], definition.last[1])
+    )
+    south, north = sorted((definition.first[0], definition.last[0]))
+    if definition.runs_westwards and abs((c + a / 2 - east + 180) % 360 - 180) < _SLACK * a:
         c -= (east - west) % 360  # GDAL turns the rows round, and still begins at the first point
     if grid.width > 1:
         step = ((east - west) % 360 or 360) / (grid.width - 1)
@@ -181,15 +185,15 @@ def _up_to_last_point(grid: Grid, own: Definition, name: str) -> Grid:
     return replace(grid, transform=(a, 0.0, c, 0.0, e, f))
 
 
-def _gaussian_rows(own: Definition, height: int, name: str) -> Array:
+def _gaussian_rows(definition: Definition, height: int, name: str) -> Array:
     """The latitudes from north to south, as GDAL orders the rows."""
-    south, north = sorted((own.first[0], own.last[0]))
-    latitudes = _gaussian_latitudes(2 * min(own.parallels, 2**13))
+    south, north = sorted((definition.first[0], definition.last[0]))
+    latitudes = _gaussian_latitudes(2 * min(definition.parallels, 2**13))
     rows = latitudes[(latitudes <= north + 0.01) & (latitudes >= south - 0.01)]
     if len(rows) != height:
         raise PropagateError(
-            f"{name} has {height} rows, but the Gaussian grid N{own.parallels} has {len(rows)} "
-            "between its first and last points. Its grid definition is wrong."
+            f"{name} has {height} rows, but the Gaussian grid N{definition.parallels} has "
+            f"{len(rows)} between its first and last points. Its grid definition is wrong."
         )
     return rows
 

@@ -60,7 +60,7 @@ def with_mtl(path: str, band: BandMetadata, spec: FileSpec) -> BandMetadata:
         group, key = "LEVEL2_SURFACE_REFLECTANCE_PARAMETERS", f"REFLECTANCE_{{}}_BAND_{number}"
     else:
         group, key = "LEVEL2_SURFACE_TEMPERATURE_PARAMETERS", f"TEMPERATURE_{{}}_BAND_ST_B{number}"
-    if (found := _scaling(groups, group, key)) is None:
+    if (scaling := _scaling(groups, group, key)) is None:
         scale, offset = _USUAL[product]
         return band.with_warning(
             "is named as a Landsat band, and no MTL beside it gives its scale. Put the scene's MTL "
@@ -69,8 +69,8 @@ def with_mtl(path: str, band: BandMetadata, spec: FileSpec) -> BandMetadata:
     in_kelvins = {"units": "K"} if product == "ST" and spec.scale is None else {}
     return replace(
         band,
-        scale=found[0],
-        offset=found[1],
+        scale=scaling[0],
+        offset=scaling[1],
         packing_source="Landsat's MTL",
         offset_is_in_codes=True,
         tags={**band.tags, **in_kelvins},
@@ -81,12 +81,16 @@ def with_mtl(path: str, band: BandMetadata, spec: FileSpec) -> BandMetadata:
 def _with_level_1_advice(band: BandMetadata, groups: Groups, number: str) -> BandMetadata:
     """Level 1 has a scale for each of two quantities, and only the user knows which is meant."""
     choices = [
-        f"scale={found[0]:g},offset={found[1]:g} for {what}"
+        f"scale={scaling[0]:g},offset={scaling[1]:g} for {what}"
         for name, what in (
             ("RADIANCE", "radiance"),
             ("REFLECTANCE", "reflectance times the sine of the sun's elevation"),
         )
-        if (found := _scaling(groups, "LEVEL1_RADIOMETRIC_RESCALING", f"{name}_{{}}_BAND_{number}"))
+        if (
+            scaling := _scaling(
+                groups, "LEVEL1_RADIOMETRIC_RESCALING", f"{name}_{{}}_BAND_{number}"
+            )
+        )
     ]
     if not choices:
         return band
@@ -127,7 +131,7 @@ def _from_text(content: bytes) -> Groups:
 
 def _from_xml(content: bytes) -> Groups:
     root = ElementTree.fromstring(content)
-    return {group.tag: {one.tag: one.text or "" for one in group} for group in root}
+    return {group.tag: {element.tag: element.text or "" for element in group} for group in root}
 
 
 def _from_json(content: bytes) -> Groups:
@@ -140,7 +144,9 @@ def scales_among(numbers: Iterable[float]) -> list[float]:
         scale
         for number in numbers
         for scale, _ in _USUAL.values()
-        if any(math.isclose(number, one, rel_tol=1e-2) for one in (scale, 1 / scale, 1e4 * scale))
+        if any(
+            math.isclose(number, known, rel_tol=1e-2) for known in (scale, 1 / scale, 1e4 * scale)
+        )
     ]
 
 
@@ -172,11 +178,16 @@ def with_snap_header(
             name = os.path.splitext(os.path.basename(dataset.name))[0]
             entries = [entry for entry in entries if entry.get("BAND_NAME") == name]
         if len(entries) == dataset.count:
-            return [_applied(entries[k - 1], one) for k, one in zip(bands, declared, strict=True)]
+            return [
+                _applied(entries[k - 1], metadata)
+                for k, metadata in zip(bands, declared, strict=True)
+            ]
     except (ElementTree.ParseError, ValueError):
         pass
-    doubt = "has a SNAP header that does not fit its bands, so its scale and nodata were not used."
-    return [one.with_warning(doubt) for one in declared]
+    warning = (
+        "has a SNAP header that does not fit its bands, so its scale and nodata were not used."
+    )
+    return [metadata.with_warning(warning) for metadata in declared]
 
 
 def _header(dataset: DatasetReader) -> bytes:

@@ -99,7 +99,7 @@ class GdalSource:
                 return self._through_gdal(handle, bands, (rows, columns), codes)
             with_alpha = [*bands, self.alpha] if self.alpha else bands
             sources = list(handle.vrt.sources_under(with_alpha, (rows, columns), self.has_mask))
-            keys = {source_key(one.name) for one in sources}
+            keys = {source_key(source.name) for source in sources}
             with self.files.watched(
                 [path for key in keys for path in self.files_by_source.get(key, ())]
             ):
@@ -210,21 +210,23 @@ def _field(
         raise PropagateError(f"{spec.name} has bands of different types. Choose some with band=.")
     require_real(dtypes[bands[0] - 1], spec.name)
     has_mask = any(_MASKS_OF_NO_BAND.isdisjoint(flags[band - 1]) for band in bands)
-    files, files_by_source, network_doubts = files_of(dataset, spec, snapshot)
+    files, files_by_source, network_warnings = files_of(dataset, spec, snapshot)
 
     declared = declarations_through_vrts(dataset, bands, spec)
     decodings = [
-        decoding(one, spec, spec.name, partial(_sample, dataset, band))
-        for band, one in zip(bands, declared, strict=True)
+        decoding(metadata, spec, spec.name, partial(_sample, dataset, band))
+        for band, metadata in zip(bands, declared, strict=True)
     ]
-    encodings = _one_if_alike([one.encoding for one in decodings])
-    as_stated = _one_if_alike([one.as_stated for one in decodings])
+    encodings = _one_if_alike([decoding.encoding for decoding in decodings])
+    as_stated = _one_if_alike([decoding.as_stated for decoding in decodings])
     is_replaced = spec.units and not is_grib
-    units, doubts = (None, []) if is_replaced else _units(dataset, declared, spec.name)
+    units, warnings = (None, []) if is_replaced else _units(dataset, declared, spec.name)
     units = spec.units or units
     if dataset.driver == "GTiff" and len(dataset.subdatasets) > 1 and spec.var is None:
-        doubts.append(f"{spec.name} has several pages, and the first was read. Choose with var=1.")
-    doubts += network_doubts
+        warnings.append(
+            f"{spec.name} has several pages, and the first was read. Choose with var=1."
+        )
+    warnings += network_warnings
     descriptions = dataset.descriptions
     labels = tuple(descriptions[band - 1] or "" for band in bands)
 
@@ -268,7 +270,7 @@ def _field(
         declared[0].code_dtype,
         source,
         encodings=encodings,
-        screen=Screen.of_bands([one.screen for one in decodings]),
+        screen=Screen.of_bands([decoding.screen for decoding in decodings]),
         units=units,
         long_name=declared[0].tags.get("long_name"),
         tile_shape={"band": len(bands) if interleaved else 1, "y": rows, "x": columns},
@@ -279,7 +281,9 @@ def _field(
         origin=Origin(spec, Identity(spec.path, files, as_stated, units, frame.grid, labels)),
         notes=tuple(notes),
         warnings=tuple(
-            dict.fromkeys(text for one in decodings for text in (*one.warnings, *doubts))
+            dict.fromkeys(
+                text for decoding in decodings for text in (*decoding.warnings, *warnings)
+            )
         ),
     )
 
@@ -331,10 +335,10 @@ def _units(
     dataset: DatasetReader, declared: Sequence[BandMetadata], name: str
 ) -> tuple[str | None, list[str]]:
     """The unit that all bands share, and any warning."""
-    found = {tagged_units(one.tags) for one in declared}
-    if len(found) == 1:
-        return found.pop(), []
-    problem = f"the bands of {name} are in different units ({', '.join(sorted(map(str, found)))})."
+    stated = {tagged_units(metadata.tags) for metadata in declared}
+    if len(stated) == 1:
+        return stated.pop(), []
+    problem = f"the bands of {name} are in different units ({', '.join(sorted(map(str, stated)))})."
     if dataset.driver == "GRIB":
         return None, [f"{problem} Choose an element with var=: {', '.join(grib_names(dataset))}."]
     raise PropagateError(f"{problem} Choose some with band=, or replace the units with units=.")

@@ -319,8 +319,8 @@ class Visit:
             return [own_name]
         if not signatures.is_tiff(own_name):
             return None
-        found = self.snapshot.find_all(sidecars_to_ask_for(path, settings))
-        return [own_name, *(split_folder(one.address)[1] for one in found)]
+        sidecars = self.snapshot.find_all(sidecars_to_ask_for(path, settings))
+        return [own_name, *(split_folder(sidecar.address)[1] for sidecar in sidecars)]
 
 
 def settings_for_gdal(path: str, settings: Settings) -> Settings:
@@ -331,12 +331,18 @@ def settings_for_gdal(path: str, settings: Settings) -> Settings:
     if settings.trust is None:
         return settings
     names = (path, *vrt_text.sources_of(path))
-    remote = [one for one in names if names_a_server(one) or is_address(one)]
-    own = [
-        settings_toward(one, settings) for one in remote if not is_remote(as_address(one), settings)
+    remote = [name for name in names if names_a_server(name) or is_address(name)]
+    toward_each = [
+        settings_toward(address, settings)
+        for address in remote
+        if not is_remote(as_address(address), settings)
     ]
-    is_safe = own and not any(map(vrt_text.is_vrt, remote)) and all(one != settings for one in own)
-    return own[0] if is_safe else settings
+    is_safe = (
+        toward_each
+        and not any(map(vrt_text.is_vrt, remote))
+        and all(narrowed != settings for narrowed in toward_each)
+    )
+    return toward_each[0] if is_safe else settings
 
 
 def wants_no_sidecars(settings: Settings) -> bool:
@@ -357,7 +363,7 @@ def sidecars_to_ask_for(address: str, settings: Settings) -> list[str]:
     names = (
         signatures.of_remote_tiff(address) if is_tiff else [with_suffix(address, signatures.PAM)]
     )
-    allowed = [one for one in names if has_allowed_ending(one, settings)]
+    allowed = [name for name in names if has_allowed_ending(name, settings)]
     return [] if wants_no_sidecars(settings) else allowed
 
 
@@ -405,7 +411,7 @@ def real_name(name: str) -> str:
 
 
 def with_real_names(text: str) -> str:
-    return _NAME.sub(lambda found: split_query(real_name(found[0]))[0], text)
+    return _NAME.sub(lambda match: split_query(real_name(match[0]))[0], text)
 
 
 def file_named(name: str) -> File | None:

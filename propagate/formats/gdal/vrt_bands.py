@@ -48,27 +48,31 @@ def declarations_through_vrts(
     dataset: DatasetReader, bands: Sequence[int], spec: FileSpec, depth: int = 0
 ) -> list[BandMetadata]:
     """What a dataset says of each of these bands, and if it is a VRT, what their sources say."""
-    declared = [with_mtl(dataset.name, one, spec) for one in declarations(dataset, bands)]
+    declared = [with_mtl(dataset.name, metadata, spec) for metadata in declarations(dataset, bands)]
     text = dataset.tags(ns="xml:VRT").get("xml:VRT") if dataset.driver == "VRT" else None
     if not text or depth > DEEPEST_NESTING:
         return declared
     root = ElementTree.fromstring(text)
-    elements, found = root.findall("VRTRasterBand"), []
-    for band, own in zip(bands, declared, strict=True):
+    elements, merged = root.findall("VRTRasterBand"), []
+    for band, metadata in zip(bands, declared, strict=True):
         element = elements[band - 1]
-        _require_whole_if_raw_band(element, dataset, own)
+        _require_whole_if_raw_band(element, dataset, metadata)
         names, rescaled = _source_bands(root, element, band, dataset.name)
-        sources = {name: one for name in _sample(names) if (one := _declared(name, spec, depth))}
+        sources = {
+            name: of_source
+            for name in _sample(names)
+            if (of_source := _declared(name, spec, depth))
+        }
         is_computed = element.find("PixelFunctionType") is not None
         changed = [_declared(rescaled[0], spec, depth)] if rescaled else []
         changed += sources.values() if is_computed else []
-        if any(one is not None and one.has_grib_temperature for one in changed):
-            own = replace(own, is_made_from_grib_kelvins=True).with_warning(
+        if any(of_source is not None and of_source.has_grib_temperature for of_source in changed):
+            metadata = replace(metadata, is_made_from_grib_kelvins=True).with_warning(
                 "computes on a GRIB temperature, which is read here in K, and by GDAL alone in °C. "
                 "If it was made for °C, give the GRIB file itself."
             )
-        found.append(_merged(own, sources, is_computed, spec) if sources else own)
-    return found
+        merged.append(_merged(metadata, sources, is_computed, spec) if sources else metadata)
+    return merged
 
 
 def _sample(names: list[SourceBand]) -> list[SourceBand]:
@@ -91,15 +95,15 @@ class LaterSources:
             return
         if (declared := _declared(source, spec, 1)) is not None and source in self._plain:
             if self._seen is None:
-                found = (_declared(one, spec, 1) for one in self._sample)
-                self._seen = [self._statements(one) for one in found if one]
+                sampled = (_declared(name, spec, 1) for name in self._sample)
+                self._seen = [self._statements(metadata) for metadata in sampled if metadata]
             for key, stated in self._statements(declared).items():
                 is_replaced = getattr(spec, key) not in (None, ())
                 is_alike = is_same if key == "units" else operator.eq
                 if not (
                     is_replaced
                     or stated is None
-                    or any(is_alike(stated, one[key]) for one in self._seen)
+                    or any(is_alike(stated, seen[key]) for seen in self._seen)
                 ):
                     raise PropagateError(
                         f"{spec.name} has a source, {display_name(real_name(source[0]))}, that "
@@ -192,61 +196,68 @@ def _packing(band: BandMetadata) -> tuple[float, float]:
 
 
 def _merged(
-    own: BandMetadata, sources: dict[SourceBand, BandMetadata], is_computed: bool, spec: FileSpec
+    of_vrt: BandMetadata, sources: dict[SourceBand, BandMetadata], is_computed: bool, spec: FileSpec
 ) -> BandMetadata:
     """A VRT band's metadata together with its sources'. What the VRT states itself comes first."""
     first = next(iter(sources.values()))
-    packings = {_packing(one): display_name(real_name(path)) for (path, _), one in sources.items()}
+    packings = {
+        _packing(source): display_name(real_name(path)) for (path, _), source in sources.items()
+    }
     listed = " and ".join(f"{path} ({s:g}, {o:g})" for (s, o), path in list(packings.items())[:2])
     if is_computed:
-        if spec.scale is None and _packing(own) == (1, 0) and set(packings) != {(1, 0)}:
-            return own.with_warning(
+        if spec.scale is None and _packing(of_vrt) == (1, 0) and set(packings) != {(1, 0)}:
+            return of_vrt.with_warning(
                 f"computes on its sources' codes, without the scale and offset of {listed}. "
                 "Give the result's with scale= and offset=."
             )
-        return own
+        return of_vrt
     if len(packings) > 1 and spec.scale is None:
         raise ScaleError(
             f"{spec.name} joins sources that differ in scale and offset: {listed}. No one scale "
             "suits them, so unpack each first: propagate calc x x=SOURCE -o UNPACKED.tif."
         )
     if len(packings) > 1:
-        own = own.with_warning(
+        of_vrt = of_vrt.with_warning(
             f"joins sources that differ in scale and offset, and all got yours: {listed}."
         )
     facts = {
-        _masks_and_hints(one): display_name(real_name(path)) for (path, _), one in sources.items()
+        _masks_and_hints(source): display_name(real_name(path))
+        for (path, _), source in sources.items()
     }
     if len(facts) > 1:
-        own = own.with_warning(
+        of_vrt = of_vrt.with_warning(
             f"joins sources whose tags for nodata, range or scale differ, such as "
             f"{' and '.join([*facts.values()][:2])}. The first one's were used for all; to avoid "
             "that, unpack each with propagate calc."
         )
-    units = {tagged_units(one.tags) for one in sources.values()} - {None}
+    units = {tagged_units(source.tags) for source in sources.values()} - {None}
     if not all(is_same(*pair) for pair in itertools.pairwise(units)):
-        own = own.with_warning(
+        of_vrt = of_vrt.with_warning(
             f"joins sources in different units: {', '.join(sorted(map(str, units)))}."
         )
     merged = replace(
-        own,
-        tags={**first.tags, **own.tags},
+        of_vrt,
+        tags={**first.tags, **of_vrt.tags},
         is_grib_in_kelvins=first.is_grib_in_kelvins,
-        is_made_from_grib_kelvins=own.is_made_from_grib_kelvins or first.is_made_from_grib_kelvins,
-        more_nodata=(*own.more_nodata, *first.more_nodata),
-        warnings=(*own.warnings, *(text for one in sources.values() for text in one.warnings)),
+        is_made_from_grib_kelvins=of_vrt.is_made_from_grib_kelvins
+        or first.is_made_from_grib_kelvins,
+        more_nodata=(*of_vrt.more_nodata, *first.more_nodata),
+        warnings=(
+            *of_vrt.warnings,
+            *(text for source in sources.values() for text in source.warnings),
+        ),
     )
-    holds_codes_as_floats = own.dtype.kind == "f" and first.dtype.kind != "f"
-    if _packing(own) == (1, 0) and (holds_codes_as_floats or first.is_scaled):
+    holds_codes_as_floats = of_vrt.dtype.kind == "f" and first.dtype.kind != "f"
+    if _packing(of_vrt) == (1, 0) and (holds_codes_as_floats or first.is_scaled):
         scale, offset = _packing(first)
         merged = replace(merged, scale=scale, offset=offset, packing_source="its sources'")
         merged = replace(merged, offset_is_in_codes=first.offset_is_in_codes)
     codes = [
-        one.nodata
-        for one in sources.values()
-        if one.nodata is not None and not math.isnan(one.nodata)
+        source.nodata
+        for source in sources.values()
+        if source.nodata is not None and not math.isnan(source.nodata)
     ]
-    if own.nodata is None and codes and not spec.nodata:
+    if of_vrt.nodata is None and codes and not spec.nodata:
         merged = merged.with_warning(
             f"has no nodata code, but its sources have {codes[0]:.9g}. Add nodata={codes[0]:.9g} "
             "to mask that, or nodata=none to keep it."

@@ -26,7 +26,7 @@ def sources_of(path: str, depth: int = 0) -> Iterator[str]:
         return
     try:
         with open(path, "rb") as file:
-            names = {_name_in(found, path) for found in _SOURCE.finditer(file.read())}
+            names = {_name_in(match, path) for match in _SOURCE.finditer(file.read())}
     except OSError:
         return  # whatever opens it will say why
     for name in names:
@@ -37,19 +37,19 @@ def sources_of(path: str, depth: int = 0) -> Iterator[str]:
 def with_sources_renamed(text: bytes, path: str, rename: Callable[[str], str]) -> bytes:
     """A VRT's text with its sources renamed, but for those that are relative to a remote VRT."""
 
-    def replaced(found: re.Match[bytes]) -> bytes:
-        old = _name_in(found, path)
-        if is_address(path) and _RELATIVE.search(found[2]) and is_local(old):
-            return found[0]
+    def replaced(match: re.Match[bytes]) -> bytes:
+        old = _name_in(match, path)
+        if is_address(path) and _RELATIVE.search(match[2]) and is_local(old):
+            return match[0]
         name = html.escape(rename(old), quote=False).encode(errors="surrogateescape")
-        return b"<%s%s>%s<" % (found[1], _RELATIVE.sub(b'relativeToVRT="0"', found[2]), name)
+        return b"<%s%s>%s<" % (match[1], _RELATIVE.sub(b'relativeToVRT="0"', match[2]), name)
 
     return _SOURCE.sub(replaced, text)
 
 
-def _name_in(found: re.Match[bytes], vrt: str) -> str:
-    name = _unescaped(found[3].decode(errors="surrogateescape").strip())
-    if is_address(vrt) or not _RELATIVE.search(found[2]):
+def _name_in(match: re.Match[bytes], vrt: str) -> str:
+    name = _unescaped(match[3].decode(errors="surrogateescape").strip())
+    if is_address(vrt) or not _RELATIVE.search(match[2]):
         return name
     return beside(name, os.path.dirname(os.path.realpath(vrt)))
 

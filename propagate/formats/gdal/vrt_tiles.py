@@ -123,8 +123,8 @@ class VrtTiles:
     def __init__(self, dataset: DatasetReader, token: str, depth: int = 0) -> None:
         self._dataset, self._token, self._depth = dataset, token, depth
         root = ElementTree.fromstring(dataset.tags(ns="xml:VRT").get("xml:VRT", "<none/>"))
-        self._bands = [_band_of(one, root, dataset) for one in root.findall("VRTRasterBand")]
-        self._masks = [_band_of(one, root, dataset) for one in root.findall(".//MaskBand/*")]
+        self._bands = [_band_of(band, root, dataset) for band in root.findall("VRTRasterBand")]
+        self._masks = [_band_of(band, root, dataset) for band in root.findall(".//MaskBand/*")]
         warped = root.find("GDALWarpOptions/SourceDataset")
         self._warped = None if warped is None else source_path(warped, dataset.name)
         self._inner: dict[str, VrtTiles | None] = {}
@@ -137,7 +137,7 @@ class VrtTiles:
         for plane, number in zip(out, bands, strict=True):
             band = self._bands[number - 1]
             sources = band.sources_in(area)
-            if band.background is None or not all(one.is_copied for one in sources):
+            if band.background is None or not all(source.is_copied for source in sources):
                 return None
             plane[...] = band.background
             if not all(self._copy(source, area, plane) for source in sources):
@@ -168,12 +168,12 @@ class VrtTiles:
         for part in self._parts(bands, area, with_mask):
             yield part
             if vrt_text.is_vrt(real_name(part.name)) and (inner := self._vrt_named(part.name)):
-                for one in inner.sources_under(part.bands, part.area, part.with_mask):
-                    yield one._replace(shrunk_by=one.shrunk_by * part.shrunk_by)
+                for source in inner.sources_under(part.bands, part.area, part.with_mask):
+                    yield source._replace(shrunk_by=source.shrunk_by * part.shrunk_by)
 
     def _parts(self, bands: Sequence[int], area: Area, with_mask: bool) -> Iterator[SourcePart]:
-        own = [self._bands[number - 1] for number in bands if number <= len(self._bands)]
-        for band in (*own, *(self._masks if with_mask else ())):
+        wanted = [self._bands[number - 1] for number in bands if number <= len(self._bands)]
+        for band in (*wanted, *(self._masks if with_mask else ())):
             for source in band.sources_in(area):
                 behind = source.area_behind(area)
                 if source.taken.size != source.placed.size:
@@ -194,18 +194,18 @@ class VrtTiles:
 
     def _behind_warp(self, name: str, area: Area) -> SourcePart:
         """The part of a warped VRT's source under an area, or all where that cannot be told."""
-        own, window = self._dataset, rasterio.windows.Window.from_slices(*area)
+        warped, window = self._dataset, rasterio.windows.Window.from_slices(*area)
         source = self._warp_source = self._warp_source or rasterio.open(name, sharing=False)
         behind, shrunk_by = (slice(0, source.height), slice(0, source.width)), 1.0
         with suppress(*GDAL_ERRORS, ValueError, OverflowError):
-            if own.crs and source.crs:
+            if warped.crs and source.crs:
                 west, south, east, north = transform_bounds(
-                    own.crs, source.crs, *own.window_bounds(window)
+                    warped.crs, source.crs, *warped.window_bounds(window)
                 )
                 corners = [~source.transform * (x, y) for x in (west, east) for y in (south, north)]
                 columns, rows = (
-                    slice(math.floor(min(one)), math.ceil(max(one)))
-                    for one in np.transpose(corners)
+                    slice(math.floor(min(along)), math.ceil(max(along)))
+                    for along in np.transpose(corners)
                 )
                 behind, shrunk_by = (
                     _widened((rows, columns)),
@@ -255,14 +255,14 @@ def _band_of(
     dtype = np.dtype(
         dataset.dtypes[int(element.get("band", "1")) - 1].replace("complex_int16", "F")
     )
-    parts = [one for one in element if one.find("SourceFilename") is not None]
-    sources = [_source_of(one, dataset, dtype) for one in parts]
-    sources = [one for one in sources if min(*one.taken.size, *one.placed.size) > 0]
+    parts = [child for child in element if child.find("SourceFilename") is not None]
+    sources = [_source_of(part, dataset, dtype) for part in parts]
+    sources = [source for source in sources if min(*source.taken.size, *source.placed.size) > 0]
     is_plain = element.get("subClass", "VRTSourcedRasterBand") == "VRTSourcedRasterBand"
-    is_plain &= len(sources) == sum(one.tag.endswith("Source") for one in element)
+    is_plain &= len(sources) == sum(child.tag.endswith("Source") for child in element)
     is_plain &= element.find("Metadata/MDI[@key='NBITS']") is None
     background = float(element.findtext("NoDataValue", "0"))
-    boxes = np.array([one.placed for one in sources], float).reshape(-1, 4)
+    boxes = np.array([source.placed for source in sources], float).reshape(-1, 4)
     is_plain &= _holds(dtype, background)
     later_sources = LaterSources(root, element, dataset.name)
     return _Band(sources, boxes, background if is_plain else None, later_sources)
@@ -275,7 +275,7 @@ def _source_of(element: ElementTree.Element, dataset: DatasetReader, dtype: DTyp
     nodata = None if nodata_text is None else float(nodata_text)
     allowed = {"SimpleSource": _PLAIN_PARTS, "ComplexSource": {*_PLAIN_PARTS, "NODATA"}}
     is_copied = (
-        {one.tag for one in element} <= allowed.get(element.tag, set())
+        {child.tag for child in element} <= allowed.get(element.tag, set())
         and taken.size == placed.size
         and all(float(number).is_integer() for number in (*taken, *placed))
         and (nodata is None or _holds(dtype, nodata))

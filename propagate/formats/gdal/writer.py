@@ -104,7 +104,9 @@ def _what_changed(source_path: str, copy_path: str) -> str | None:
         masks_alike = str(source.nodata) == str(copy.nodata)
         masks_alike &= source.mask_flag_enums == copy.mask_flag_enums
         for part in _parts(copy):
-            mine, theirs = (_read(one, part, masked=not masks_alike) for one in (source, copy))
+            mine, theirs = (
+                _read(dataset, part, masked=not masks_alike) for dataset in (source, copy)
+            )
             if not np.array_equal(mine, theirs, equal_nan=True):
                 return "values or their mask"
     return None
@@ -126,7 +128,7 @@ def _require_overviews(path: str, are_means: bool) -> None:
                 for part in windows(shape, (overview.count, *overview.block_shapes[0])):
                     if not np.isnan(_read(overview, part, masked=True)).all():
                         continue
-                    under = part[0], *(slice(2 * one.start, 2 * one.stop) for one in part[1:])
+                    under = part[0], *(slice(2 * span.start, 2 * span.stop) for span in part[1:])
                     valid_share = (~np.isnan(_read(finer, under, masked=True))).mean()
                     if valid_share > (0 if are_means else 0.75):
                         raise OSError("a tile of an overview is missing")

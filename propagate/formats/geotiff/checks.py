@@ -57,18 +57,22 @@ def require_intact(
     that GDAL may take are tested in place of the full image.
     """
     page = 0
-    if found := _PAGE_OF_A_FILE.fullmatch(name):
-        page, name = int(found[1]) - 1, found[2]
+    if match := _PAGE_OF_A_FILE.fullmatch(name):
+        page, name = int(match[1]) - 1, match[2]
     if not (images := _images_in(name, token, page)):
         return
     size = images[0].size
-    pixels = [one for one in images if not one.is_mask]
+    pixels = [image for image in images if not image.is_mask]
     if shrunk_by * _COARSEST_THAT_SERVES >= 2 and len(pixels) == 1:
-        pixels += [one for one in _images_in(name + signatures.OVERVIEWS, token) if not one.is_mask]
+        pixels += [
+            image for image in _images_in(name + signatures.OVERVIEWS, token) if not image.is_mask
+        ]
     for image in _serving(pixels, size, shrunk_by) if bands else ():
         _require_tiles(image, bands, area, size)
     if with_mask:
-        masks = [one for one in images if one.is_mask] or _images_in(name + signatures.MASK, token)
+        masks = [image for image in images if image.is_mask] or _images_in(
+            name + signatures.MASK, token
+        )
         for image in _serving(masks, size, shrunk_by):
             _require_tiles(
                 image._replace(is_mask=True), range(1, len(image.is_checked) + 1), area, size
@@ -86,13 +90,13 @@ def _images_of(file: File, token: str, page: int) -> Sequence[_Image]:
     images = []
     try:
         with open_tiff(file) as tiff:
-            for number, one in enumerate(itertools.islice(tiff.pages, page, None)):
-                if number and not (one.is_mask or one.is_reduced):  # type: ignore[union-attr]
+            for number, directory in enumerate(itertools.islice(tiff.pages, page, None)):
+                if number and not (directory.is_mask or directory.is_reduced):  # type: ignore[union-attr]
                     break
-                layout = layout_of(one, tiff.byteorder)
+                layout = layout_of(directory, tiff.byteorder)
                 is_checked = np.zeros(layout.counts.shape if layout else 0, bool)
-                size = one.imagelength, one.imagewidth  # type: ignore[union-attr]
-                images.append(_Image(file, size, one.is_mask, layout, is_checked))  # type: ignore[union-attr]
+                size = directory.imagelength, directory.imagewidth  # type: ignore[union-attr]
+                images.append(_Image(file, size, directory.is_mask, layout, is_checked))  # type: ignore[union-attr]
     except PropagateError:
         raise
     except Exception:  # whatever tifffile makes of an odd header, GDAL has the last word on it
@@ -102,18 +106,18 @@ def _images_of(file: File, token: str, page: int) -> Sequence[_Image]:
 
 def _serving(images: Sequence[_Image], size: tuple[int, int], shrunk_by: float) -> list[_Image]:
     """The coarsest image that is fine enough, and any that is only a little too coarse."""
-    factors = [size[1] / one.size[1] for one in images]
+    factors = [size[1] / image.size[1] for image in images]
     finest = max((factor for factor in factors if factor <= shrunk_by), default=1)
     coarsest = shrunk_by * _COARSEST_THAT_SERVES
-    return [one for one, k in zip(images, factors, strict=True) if finest <= k <= coarsest]
+    return [image for image, k in zip(images, factors, strict=True) if finest <= k <= coarsest]
 
 
 def _require_tiles(image: _Image, bands: Sequence[int], area: Area, size: tuple[int, int]) -> None:
     if (layout := image.layout) is None or not layout.deflated:
         return
     rows, columns = (
-        slice(math.floor(part.start * own / full), math.ceil(part.stop * own / full))
-        for part, own, full in zip(area, image.size, size, strict=True)
+        slice(math.floor(part.start * length / full), math.ceil(part.stop * length / full))
+        for part, length, full in zip(area, image.size, size, strict=True)
     )
     touched = dict.fromkeys(layout.tiles_in(bands, rows, columns))
     tiles = [index for index in touched if layout.counts[index] and not image.is_checked[index]]

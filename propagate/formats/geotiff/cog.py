@@ -104,13 +104,13 @@ def _directories(
     for number, ((height, width), lengths) in reversed(list(enumerate(images))):
         ends = start + np.cumsum(lengths + FRAME_BYTES)
         start = int(ends[-1])
-        own = {
+        level_tags = {
             _WIDTH: _numbers(width),
             _HEIGHT: _numbers(height),
             _TILE_OFFSETS: _numbers(ends - lengths - FRAME_BYTES // 2, "<u8" if bigtiff else "<u4"),
             _TILE_LENGTHS: _numbers(lengths),
         }
-        directories.append({**(of_overviews if number else tags), **own})
+        directories.append({**(of_overviews if number else tags), **level_tags})
     return directories[::-1]
 
 

@@ -44,7 +44,7 @@ class PyramidEncoder:
         return cls(tuple(levels))
 
     def __call__(self, array: Array, window: Window) -> list[Tiles]:
-        found = [self.levels[0](array, window)]
+        payloads = [self.levels[0](array, window)]
         for finer, level in itertools.pairwise(self.levels):
             rows, columns = (
                 _whole_tiles_within(window[axis], finer.shape[axis], level.side)
@@ -54,8 +54,8 @@ class PyramidEncoder:
                 break
             wanted = (*window[:-2], rows, columns)
             array, window = halved(array, window, finer, wanted), wanted
-            found.append(level(array, window))
-        return found
+            payloads.append(level(array, window))
+        return payloads
 
 
 def _whole_tiles_within(part: slice, size: int, side: int) -> slice:
@@ -114,7 +114,7 @@ def require_whole_overviews(path: str, name: str, are_means: bool) -> None:
             factor = full.width / level.width
             for part in windows((level.count, *level.shape), (1, _SIDE, _SIDE)):
                 rows, columns = (
-                    slice(int(one.start * factor), int(one.stop * factor)) for one in part[1:]
+                    slice(int(span.start * factor), int(span.stop * factor)) for span in part[1:]
                 )
                 tiff_checks.require_intact(
                     full.files[0], token, [part[0].stop], (rows, columns), shrunk_by=factor
@@ -143,10 +143,10 @@ def _could_be_means(
 
     def around(pick: np.ufunc) -> Array:
         blocks = pick.reduceat(pick.reduceat(pixels, starts[0], 0), starts[1], 1)
-        found: Array = np.pad(blocks, padding, "edge")
+        extremes: Array = np.pad(blocks, padding, "edge")
         for axis in (0, 1):
-            found = pick.reduce(np.moveaxis(sliding_window_view(found, 3, axis), -1, 0))
-        return found
+            extremes = pick.reduce(np.moveaxis(sliding_window_view(extremes, 3, axis), -1, 0))
+        return extremes
 
     low, high = around(np.fmin), around(np.fmax)
     with np.errstate(invalid="ignore", over="ignore"):

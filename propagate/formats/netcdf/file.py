@@ -144,8 +144,10 @@ def _last_values(content: memoryview) -> list[bytes]:
     with netCDF4.Dataset("in memory", memory=content) as dataset:
         dataset.set_auto_maskandscale(False)
         dataset.set_auto_chartostring(False)
-        variables = [one for one in dataset.variables.values() if one.size]
-        return [np.asarray(one[(-1,) * one.ndim or ...]).tobytes() for one in variables]
+        variables = [variable for variable in dataset.variables.values() if variable.size]
+        return [
+            np.asarray(variable[(-1,) * variable.ndim or ...]).tobytes() for variable in variables
+        ]
 
 
 _CLASSIC = b"CDF"
@@ -174,16 +176,16 @@ def _has_texts(path: str) -> bool:
     h5py = optional_module("h5py", "netcdf", f"reading {display_name(path)}")
     variables: list[Any] = []
 
-    def note(name: bytes, found: Any) -> None:
-        if found.type == h5py.h5o.TYPE_DATASET:
+    def note(name: bytes, file: Any) -> None:
+        if file.type == h5py.h5o.TYPE_DATASET:
             variables.append(h5py.h5d.open(root.id, name))
 
     try:
         with exclusive(), h5py.File(path, "r", driver="stdio", locking=False) as root:
             h5py.h5o.visit(root.id, note, info=True)
-            return any(one.dtype.hasobject for one in variables) and all(
+            return any(variable.dtype.hasobject for variable in variables) and all(
                 h5py.h5z.filter_avail(filters.get_filter(k)[0])
-                for filters in (one.get_create_plist() for one in variables)
+                for filters in (variable.get_create_plist() for variable in variables)
                 for k in range(filters.get_nfilters())
             )
     except (OSError, RuntimeError, TypeError):  # netCDF-C will say what is wrong with it
@@ -258,9 +260,9 @@ class _Hdf5Store(xr.backends.H5NetCDFStore):
         import h5py
 
         return {
-            name: self.open_store_variable(name, one)  # type: ignore[no-untyped-call]
-            for name, one in self.ds.variables.items()
-            if h5py.check_vlen_dtype(np.dtype(one.dtype)) in (None, str, bytes)
+            name: self.open_store_variable(name, variable)  # type: ignore[no-untyped-call]
+            for name, variable in self.ds.variables.items()
+            if h5py.check_vlen_dtype(np.dtype(variable.dtype)) in (None, str, bytes)
         }
 
 
@@ -272,10 +274,10 @@ def has_cf_positions(path: str) -> bool:
         file = netcdf_at(path)
         with file.access():
             return any(
-                "grid_mapping" in _attributes_of(one)
-                or (one.dimensions == (name,) and is_in_degrees(_attributes_of(one), "x"))
+                "grid_mapping" in _attributes_of(variable)
+                or (variable.dimensions == (name,) and is_in_degrees(_attributes_of(variable), "x"))
                 for group in groups_in(file.acquire())
-                for name, one in group.variables.items()
+                for name, variable in group.variables.items()
             )
     except (OSError, RuntimeError, AttributeError, ValueError):
         return False

@@ -46,7 +46,7 @@ class NetcdfWriter:
         self._sync = EarlySync(self._file.fileno())
         with _calling_hdf5():
             self._hdf5 = h5py.File(self._file, "r+")
-            self._arrays = [self._hdf5[one.name] for one in variables]
+            self._arrays = [self._hdf5[variable.name] for variable in variables]
 
     def _create(self) -> None:
         layout = self._layout
@@ -89,8 +89,8 @@ class NetcdfWriter:
         self.close()
         self._file.require_no_failure()
         with self._opened("a") as dataset:
-            for name, own in self._layout.tags_by_variable(tags).items():
-                (dataset[name] if name else dataset).setncatts(own)
+            for name, of_variable in self._layout.tags_by_variable(tags).items():
+                (dataset[name] if name else dataset).setncatts(of_variable)
         with self._opened("r") as dataset:
             dataset.set_auto_maskandscale(False)
             for variable in self._layout.variables:

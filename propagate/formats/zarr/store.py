@@ -60,9 +60,9 @@ class ZarrVariable:
         if dtype.kind not in "iuf" or not array.ndim:
             return None
         read = _of_format_2 if metadata["zarr_format"] == 2 else _of_format_3
-        if (found := read(metadata, dtype)) is None:
+        if (layout := read(metadata, dtype)) is None:
             return None
-        variable = cls(folder, tuple(array.shape), tuple(array.chunks), *found, snapshot)
+        variable = cls(folder, tuple(array.shape), tuple(array.chunks), *layout, snapshot)
         is_small = math.prod(variable.chunk) * dtype.itemsize <= LARGEST_CHUNK
         return variable if is_small and variable.compressor in (None, *_COMPRESSORS) else None
 
@@ -189,18 +189,18 @@ class ZarrStore:
         return None
 
     def groups(self) -> list[str]:
-        found = [""]
+        paths = [""]
         if self.is_one_array:
-            return found
-        for group in found:  # which grows meanwhile
+            return paths
+        for group in paths:  # which grows meanwhile
             if self.remote is None:
                 names = sorted(os.listdir(os.path.join(self.path, group)))
             else:
                 names = self.remote.names_in(group)
             inner = [f"{group}/{name}".strip("/") for name in names]
             are_groups = (concurrently if self.remote else map)(self._is_group, inner)
-            found += itertools.compress(inner, are_groups)
-        return found
+            paths += itertools.compress(inner, are_groups)
+        return paths
 
     def _is_group(self, name: str) -> bool:
         if self.remote is None:
@@ -220,7 +220,7 @@ class ZarrStore:
                 self.remote or self.path, engine, group=group or None, consolidated=False
             )
         except KeyError:  # some array has no names for its dimensions
-            arrays = {name: _as_variable(one) for name, one in node.arrays()}
+            arrays = {name: _as_variable(array) for name, array in node.arrays()}
             return xr.Dataset(_without_clashes(arrays), attrs=dict(node.attrs))
 
     def folder_of(self, variable: str) -> str:
@@ -233,10 +233,10 @@ class ZarrStore:
             return Files.of(folders)
         snapshot, listed, is_complete = self.remote.snapshot, [], True
         for folder, name in folders.items():
-            found = lookup.listing(folder, "", True, _MOST_LISTED, snapshot.settings)
-            if found is not None:
-                self.remote.require_none_missed(found)
-                snapshot.states |= found
+            contents = lookup.listing(folder, "", True, _MOST_LISTED, snapshot.settings)
+            if contents is not None:
+                self.remote.require_none_missed(contents)
+                snapshot.states |= contents
                 listed.append(folder)
                 continue
             chunks = self._chunk_names(name)
@@ -250,7 +250,7 @@ class ZarrStore:
         return Files.of([], is_complete, RemoteFiles.seen_in(snapshot, listed))
 
     @property
-    def doubts(self) -> list[str]:
+    def warnings(self) -> list[str]:
         """Warnings of what `files_of` has met."""
         count = 0 if self.remote is None else self.remote.refused_chunks
         text = (
@@ -322,15 +322,15 @@ def _as_variable(array: Any) -> xr.Variable:
 def _without_clashes(variables: dict[str, xr.Variable]) -> dict[str, xr.Variable]:
     """Arrays of other shapes get dimensions of their own. The largest keep the usual names."""
     sizes: dict[object, int] = {}
-    found = {}
-    for name, one in sorted(variables.items(), key=lambda item: -item[1].size):
-        if one.ndim == 1 and name in sizes:
-            one.dims = (name,)
-        elif any(sizes.get(dim, size) != size for dim, size in one.sizes.items()):
-            one.dims = tuple(f"{name}_{dim}" for dim in one.dims)
-        sizes |= one.sizes
-        found[name] = one
-    return found
+    kept = {}
+    for name, variable in sorted(variables.items(), key=lambda item: -item[1].size):
+        if variable.ndim == 1 and name in sizes:
+            variable.dims = (name,)
+        elif any(sizes.get(dim, size) != size for dim, size in variable.sizes.items()):
+            variable.dims = tuple(f"{name}_{dim}" for dim in variable.dims)
+        sizes |= variable.sizes
+        kept[name] = variable
+    return kept
 
 
 class _LazyArray(xr.backends.BackendArray):
@@ -339,7 +339,7 @@ class _LazyArray(xr.backends.BackendArray):
 
     def __getitem__(self, key: Any) -> Array:
         support = indexing.IndexingSupport.BASIC
-        found = indexing.explicit_indexing_adapter(
+        values = indexing.explicit_indexing_adapter(
             key, self.shape, support, self._array.__getitem__
         )
-        return np.asarray(found)
+        return np.asarray(values)

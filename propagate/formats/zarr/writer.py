@@ -71,8 +71,8 @@ class ZarrWriter:
 
     def finish(self, tags: Sequence[Tags]) -> None:
         self._arrivals.require_all()
-        for name, own in self._layout.tags_by_variable(tags).items():
-            (self._group[name] if name else self._group).attrs.update(own)
+        for name, of_variable in self._layout.tags_by_variable(tags).items():
+            (self._group[name] if name else self._group).attrs.update(of_variable)
         self._zarr.consolidate_metadata(self._store, zarr_format=2)
         for key, buffer in self._small_files.items():
             os.makedirs(os.path.dirname(os.path.join(self._path, key)), exist_ok=True)

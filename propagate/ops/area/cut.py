@@ -113,15 +113,15 @@ def extent_in(area: Area, crs: str | None) -> list[tuple[float, float]]:
     turn = full_turn(crs)
     if turn and np.ptp(x) > 3 * turn:  # around a pole
         x, y = np.array([-turn / 2, turn / 2]), y.clip(-turn / 4, turn / 4)
-    return [(float(one.min()), float(one.max())) for one in (x, y)]
+    return [(float(along.min()), float(along.max())) for along in (x, y)]
 
 
 def cropped_target(target: TargetGrid, area: Area) -> TargetGrid:
     spans = window_of(Georeference(target.grid, target.dims), area)
     coords = {
-        dim: one._replace(values=one.values[span.start : span.stop])
+        dim: coord._replace(values=coord.values[span.start : span.stop])
         for dim, span in zip(target.dims, spans, strict=True)
-        if (one := target.coords.get(dim)) and span.start >= 0 and span.stop <= len(one.values)
+        if (coord := target.coords.get(dim)) and span.start >= 0 and span.stop <= len(coord.values)
     }
     return TargetGrid(target.grid.window(*spans), target.dims, coords)
 
@@ -133,7 +133,7 @@ def within_area(stage: Stage, area: Area, is_cut_already: bool) -> Stage:
     if (positions := Positions.of(stage.frame)) is None:
         return within_polygons(_cropped(stage, area), area.polygons)
     outline = as_plain_polygons(area.outline)
-    spans = [range(one.min(), one.max() + 1) for one in np.nonzero(positions.within(outline))]
+    spans = [range(along.min(), along.max() + 1) for along in np.nonzero(positions.within(outline))]
     stage = _selected(stage, dict(zip(positions.dims, spans, strict=True)))
     stage = within_polygons(stage, outline, "bounds") if area.outline.is_box else stage
     return within_polygons(stage, area.polygons)
@@ -152,10 +152,10 @@ def _cropped(stage: Stage, area: Area) -> Stage:
     period = round(_geometry(source, area.outline).period or 1)
     picks = rows, as_picks([k % period for k in columns if k % period < source.grid.width])
     cut = _selected(stage, dict(zip(source.dims, picks, strict=True)))
-    own = cut.frame.coords[source.dims[1]]
-    longitudes = np.unwrap(own.values, period=360)
+    labels = cut.frame.coords[source.dims[1]]
+    longitudes = np.unwrap(labels.values, period=360)
     longitudes -= 360 * (longitudes.max() > 360)
-    coords = {**cut.frame.coords, source.dims[1]: own._replace(values=longitudes, bounds=None)}
+    coords = {**cut.frame.coords, source.dims[1]: labels._replace(values=longitudes, bounds=None)}
     return replace(cut, frame=replace(cut.frame, coords=coords), natural_frame=cut.frame)
 
 
@@ -174,11 +174,13 @@ def inside(frame: Frame, polygons: Polygons) -> Stage:
     """A stage that says whether each pixel's centre lies within the polygons."""
     label, key = Label("aoi"), uuid.uuid4().hex
     if (positions := Positions.of(frame)) is not None:
-        own, flags = (
+        flags_frame, flags = (
             Frame({dim: frame.sizes[dim] for dim in positions.dims}),
             positions.within(polygons),
         )
-        return InsideByPositions(frame=own, label=label, key=key, area=polygons, flags=flags)
+        return InsideByPositions(
+            frame=flags_frame, label=label, key=key, area=polygons, flags=flags
+        )
     source = _georeference(frame, Area(polygons))
     geometry, shapes = _geometry(source, polygons), []
     for rings in in_pixels(geometry, polygons):
@@ -190,18 +192,25 @@ def inside(frame: Frame, polygons: Polygons) -> Stage:
     if not shapes:
         raise _no_shared_pixel(polygons, source)
     coords = {
-        key: one
-        for key, one in frame.coords.items()
-        if one.dims and set(one.dims) <= set(source.dims)
+        key: coord
+        for key, coord in frame.coords.items()
+        if coord.dims and set(coord.dims) <= set(source.dims)
     }
-    own = Frame({dim: frame.sizes[dim] for dim in source.dims}, coords, frame.grid, frame.spatial)
-    warnings = _doubts_about_sizes(shapes, polygons)
+    flags_frame = Frame(
+        {dim: frame.sizes[dim] for dim in source.dims}, coords, frame.grid, frame.spatial
+    )
+    warnings = _warnings_about_sizes(shapes, polygons)
     return Inside(
-        frame=own, label=label, key=key, warnings=warnings, polygons=tuple(shapes), area=polygons
+        frame=flags_frame,
+        label=label,
+        key=key,
+        warnings=warnings,
+        polygons=tuple(shapes),
+        area=polygons,
     )
 
 
-def _doubts_about_sizes(shapes: Sequence[Polygon], polygons: Polygons) -> tuple[str, ...]:
+def _warnings_about_sizes(shapes: Sequence[Polygon], polygons: Polygons) -> tuple[str, ...]:
     """Warn of polygons that hold no pixel's centre, unless they are only the islets of a shape."""
     empty = sum(map(_holds_no_centre, shapes))
     if not empty or (polygons.has_parts and empty < len(shapes)):
@@ -231,17 +240,24 @@ def _without_map_grid(area_name: str) -> PropagateError:
 def _georeference(frame: Frame, area: Area) -> Georeference:
     """Axes that are only named as longitudes and latitudes go round the globe too."""
     try:
-        found = georeference_of(frame, "the result")
+        georeference = georeference_of(frame, "the result")
     except PropagateError:
         raise _without_map_grid(area.outline.name) from None
-    is_named_so = found.dims[1].lower() in ("lon", "longitude") and found.dims[1] in frame.coords
-    if found.grid.crs or not is_named_so or abs(frame.coords[found.dims[1]].values).max() > 360:
-        return found
-    if found.uneven is None:
-        return found._replace(grid=replace(found.grid, crs=parse_crs("EPSG:4326")))
-    longitudes = frame.coords[found.dims[1]]._replace(attrs={"units": "degrees_east"})
+    is_named_so = (
+        georeference.dims[1].lower() in ("lon", "longitude")
+        and georeference.dims[1] in frame.coords
+    )
+    if (
+        georeference.grid.crs
+        or not is_named_so
+        or abs(frame.coords[georeference.dims[1]].values).max() > 360
+    ):
+        return georeference
+    if georeference.uneven is None:
+        return georeference._replace(grid=replace(georeference.grid, crs=parse_crs("EPSG:4326")))
+    longitudes = frame.coords[georeference.dims[1]]._replace(attrs={"units": "degrees_east"})
     return georeference_of(
-        replace(frame, coords={**frame.coords, found.dims[1]: longitudes}), "the result"
+        replace(frame, coords={**frame.coords, georeference.dims[1]: longitudes}), "the result"
     )
 
 

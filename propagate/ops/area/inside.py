@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from propagate.engine.positions import Spots
+from propagate.engine.positions import Indices
 from propagate.engine.program import Loaded, plain
 from propagate.engine.reference import Evaluated, Form, Reference
 from propagate.engine.stage import Loader, Placed, RecipeWriter, Stage
@@ -43,7 +43,7 @@ class Inside(Stage):
     def _boxes(self) -> Array:
         """For each polygon, its least column and row, and then its greatest."""
         corners = map(np.concatenate, self.polygons)
-        return np.array([[*own.min(axis=0), *own.max(axis=0)] for own in corners])
+        return np.array([[*corner.min(axis=0), *corner.max(axis=0)] for corner in corners])
 
     def _burnt(self, rows: Picks, columns: Picks) -> Array:
         """The kernel's side: GDAL draws the polygons over the window that these pixels span."""
@@ -62,8 +62,8 @@ class Inside(Stage):
         if shapes:
             rasterize(shapes, out=burnt)
         within = (
-            as_picks([k - start for k in one])
-            for one, start in zip((rows, columns), corner[::-1], strict=True)
+            as_picks([k - start for k in pick])
+            for pick, start in zip((rows, columns), corner[::-1], strict=True)
         )
         return outer_index(burnt, tuple(within))
 
@@ -78,10 +78,12 @@ class Inside(Stage):
             ]
         ).T
 
-    def in_float64(self, reference: Reference, spots: Spots, form: Form) -> Evaluated:
+    def in_float64(self, reference: Reference, indices: Indices, form: Form) -> Evaluated:
         """Along a row, each polygon's edges lead in and out by turns."""
-        rows, columns = (one.ravel() for one in np.broadcast_arrays(spots.along(0), spots.along(1)))
-        shape = np.broadcast_shapes(spots.along(0).shape, spots.along(1).shape)
+        rows, columns = (
+            along.ravel() for along in np.broadcast_arrays(indices.along(0), indices.along(1))
+        )
+        shape = np.broadcast_shapes(indices.along(0).shape, indices.along(1).shape)
         is_inside, order = np.zeros(len(rows)), np.argsort(rows, kind="stable")
         by_row = np.split(order, np.flatnonzero(np.diff(rows[order])) + 1) if rows.size else []
         for group in by_row:
@@ -122,8 +124,8 @@ class InsideByPositions(Inside):
     def _burnt(self, rows: Picks, columns: Picks) -> Array:
         return outer_index(self.flags, (rows, columns)).astype("u1")
 
-    def in_float64(self, reference: Reference, spots: Spots, form: Form) -> Evaluated:
-        flags = self.flags[spots.along(0), spots.along(1)]
+    def in_float64(self, reference: Reference, indices: Indices, form: Form) -> Evaluated:
+        flags = self.flags[indices.along(0), indices.along(1)]
         return Evaluated(reference.numbers(flags.astype(float), form))
 
 
@@ -135,7 +137,7 @@ class Positions(NamedTuple):
     @classmethod
     def of(cls, frame: Frame) -> Positions | None:
         """None for a frame that has no such tables, or that has a map grid too."""
-        tables = {kind: first_map(one) for kind, one in positions_of(frame).items()}
+        tables = {kind: first_map(position) for kind, position in positions_of(frame).items()}
         if len(tables) < 2 or (frame.grid and frame.grid.crs and frame.grid.transform):
             return None
         x, y = (np.asarray(tables[kind].values, float) for kind in "xy")

@@ -44,13 +44,13 @@ def in_pixels(geometry: Geometry, polygons: Polygons, is_on_a_raster: bool = Tru
     if geometry.period and not geometry.is_one_system:
         columns = np.unwrap(columns, period=geometry.period)
     placed = iter(np.split(np.c_[columns, rows], np.cumsum(list(map(len, all_rings)))[:-1]))
-    found = [tuple(next(placed) for _ in rings) for rings in shapes]
-    first = found[0][0][0, 0]
+    in_pixel_units = [tuple(next(placed) for _ in rings) for rings in shapes]
+    first = in_pixel_units[0][0][0, 0]
     return [
         _around_its_pole(rings, given, geometry)
         if _goes_round(rings[0], geometry)
         else tuple(ring + _shift_towards(rings[0], first, geometry) for ring in rings)
-        for rings, given in zip(found, shapes, strict=True)
+        for rings, given in zip(in_pixel_units, shapes, strict=True)
     ]
 
 
@@ -148,4 +148,4 @@ def _in_short_pieces(ring: Array, longest: float) -> Array:
     """A ring with points added along its edges, since a straight edge curves in another CRS."""
     counts = np.maximum(1, np.ceil(np.hypot(*np.diff(ring, axis=0).T) / longest))
     along = np.r_[0, np.cumsum(counts)]
-    return np.array([np.interp(np.arange(along[-1] + 1), along, one) for one in ring.T]).T
+    return np.array([np.interp(np.arange(along[-1] + 1), along, axis) for axis in ring.T]).T

@@ -14,7 +14,7 @@ from propagate.formats.gdal.headers import scales_among
 from propagate.meaning import Label
 from propagate.ops.declaration import InnerCall, InnerOperand, Model, Product, Setup
 from propagate.ops.formula.dimensions import LaidOut, lay_out
-from propagate.ops.formula.stage import Call, FormulaStage
+from propagate.ops.formula.stage import FormulaStage, ModelCall
 from propagate.ops.mask import bands_joined_apart
 from propagate.ops.opening import Opening, Resampled
 from propagate.ops.operands import as_input, stated, with_units
@@ -24,11 +24,11 @@ def apply_model(
     model: Model, inputs: Mapping[str, Input], options: Mapping[str, object], opening: Opening
 ) -> tuple[Stage, ...]:
     """A stage for each result. No pixel is read."""
-    setup = model.set_up({name: stated(name, one) for name, one in inputs.items()}, options)
+    setup = model.set_up({name: stated(name, source) for name, source in inputs.items()}, options)
     if setup.read is not None:
         return (setup.read(opening),)
-    for name, one in inputs.items():
-        is_nan = isinstance(one, Constant) and one.is_scalar and math.isnan(one.number)
+    for name, source in inputs.items():
+        is_nan = isinstance(source, Constant) and source.is_scalar and math.isnan(source.number)
         if is_nan and setup.folds_numbers:
             raise PropagateError(f"{name} is NaN, so every pixel would be nodata.")
     known = {**inputs, **(setup.derive(inputs) if setup.derive else {})}
@@ -38,7 +38,7 @@ def apply_model(
     stages = []
     for product in setup.products:
         arguments = {name: known[name] for name in product.operands}
-        call = Call(product.long_name, record, inputs, backend_for(opening.backend, arguments))
+        call = ModelCall(product.long_name, record, inputs, backend_for(opening.backend, arguments))
         stages.append(formula_stage(product, arguments, call, setup))
     return tuple(stages)
 
@@ -47,12 +47,12 @@ def backend_for(asked: str, operands: Mapping[str, Input]) -> str:
     """The back end of a chain, which is one kernel. "auto" takes what an operand was asked for."""
     if asked != "auto":
         return asked
-    inner = [one.backend for one in operands.values() if isinstance(one, Stage)]
+    inner = [operand.backend for operand in operands.values() if isinstance(operand, Stage)]
     return next((backend for backend in inner if backend in ("cpu", "cuda")), "auto")
 
 
 def formula_stage(
-    product: Product, arguments: Mapping[str, Input], call: Call, setup: Setup
+    product: Product, arguments: Mapping[str, Input], call: ModelCall, setup: Setup
 ) -> FormulaStage:
     _require_integers(product, arguments)
     laid_out = lay_out(arguments, setup.layering, setup.folds_numbers)
@@ -76,10 +76,10 @@ def formula_stage(
         chunks=_chunks_of(laid_out),
         warnings=(
             *laid_out.warnings,
-            *_doubts_about_classes(product, arguments),
+            *_warnings_about_classes(product, arguments),
             *_futile_tests(product),
             *bands_joined_apart(arguments),
-            *_doubts_about_scaling(product, arguments),
+            *_warnings_about_scaling(product, arguments),
         ),
         product=product,
         arguments=arguments,
@@ -96,22 +96,22 @@ def _chunks_of(laid_out: LaidOut) -> dict[int, tuple[int, ...]]:
     """The result's chunks: along each axis, those of the first operand that is chunked there."""
     chosen: dict[int, tuple[int, ...]] = {}
     for name, stage in laid_out.arrays.items():
-        for own, axis in enumerate(laid_out.layout.axes[name]):
-            if axis is not None and own in stage.chunks:
-                chosen.setdefault(axis, stage.chunks[own])
+        for own_axis, axis in enumerate(laid_out.layout.axes[name]):
+            if axis is not None and own_axis in stage.chunks:
+                chosen.setdefault(axis, stage.chunks[own_axis])
     layer_axis = laid_out.layout.layer_axis
     if layer_axis is not None and len(chosen.get(layer_axis, ())) > 1:
         return {}  # merging the layers would multiply the size of the user's chunks
     return chosen
 
 
-def _doubts_about_classes(product: Product, arguments: Mapping[str, Input]) -> list[str]:
+def _warnings_about_classes(product: Product, arguments: Mapping[str, Input]) -> list[str]:
     """Warn of resampled integers that are tested for equality, and so are probably classes."""
     return [
         f"the formula tests {name} for equality, but its whole numbers were resampled into "
         "fractions. If they are classes or flags, add resampling=nearest to it."
         for name in product.compared_operands
-        if isinstance(one := arguments[name], Resampled) and one.has_lost_its_integers
+        if isinstance(operand := arguments[name], Resampled) and operand.has_lost_its_integers
     ]
 
 
@@ -123,16 +123,18 @@ def _futile_tests(product: Product) -> list[str]:
     ]
 
 
-def _doubts_about_scaling(product: Product, arguments: Mapping[str, Input]) -> list[str]:
+def _warnings_about_scaling(product: Product, arguments: Mapping[str, Input]) -> list[str]:
     """Warn of a user's formula that has Landsat's scale in it, over bands that are scaled."""
     named = (
-        one.number for one in arguments.values() if isinstance(one, Constant) and one.is_scalar
+        argument.number
+        for argument in arguments.values()
+        if isinstance(argument, Constant) and argument.is_scalar
     )
     if not (scales := scales_among([*product.numbers, *named])):
         return []
-    stages = stages_of([one for one in arguments.values() if isinstance(one, Stage)])
-    fields = (one.field for _, one in stages if isinstance(one, Stored))
-    if scaled := next((one for one in fields if one.encodings[0].scale in scales), None):
+    stages = stages_of([argument for argument in arguments.values() if isinstance(argument, Stage)])
+    fields = (stored.field for _, stored in stages if isinstance(stored, Stored))
+    if scaled := next((field for field in fields if field.encodings[0].scale in scales), None):
         return [
             f"the formula seems to scale Landsat's codes, but {scaled.name} has its scale and "
             "offset applied already. Take that step out, or add scale=1,offset=0 to each band."
@@ -144,25 +146,29 @@ def _require_integers(product: Product, arguments: Mapping[str, Input]) -> None:
     """Operands of bit operations must be whole, and must fit one 64-bit type."""
     dtypes = []
     for name in product.integer_operands:
-        one = arguments[name]
-        if isinstance(one, Constant):
+        operand = arguments[name]
+        if isinstance(operand, Constant):
             if not (
-                isinstance(one.value, float) and one.value.is_integer() and abs(one.value) < 2**53
+                isinstance(operand.value, float)
+                and operand.value.is_integer()
+                and abs(operand.value) < 2**53
             ):
                 raise PropagateError(
                     f"{name} is used for its bits, so it must be one whole number below 2**53, not "
-                    f"{one}. Write a larger one in the formula itself."
+                    f"{operand}. Write a larger one in the formula itself."
                 )
-        elif one.integer_dtype is None:
+        elif operand.integer_dtype is None:
             raise PropagateError(
                 f"&, |, << and >> work on stored integers with no scale, offset, clip or recode, "
-                f"and {name} is not such ({one.describe()}). For a file's codes, open it with "
+                f"and {name} is not such ({operand.describe()}). For a file's codes, open it with "
                 "scale=1, and resample it with resampling=nearest. To join conditions, make each "
                 "a comparison: (a > 0) & (b != 0)."
             )
         else:
-            dtypes.append(one.integer_dtype)
-    if any(one.kind == "i" for one in dtypes) and any(one.str[1:] == "u8" for one in dtypes):
+            dtypes.append(operand.integer_dtype)
+    if any(dtype.kind == "i" for dtype in dtypes) and any(
+        dtype.str[1:] == "u8" for dtype in dtypes
+    ):
         raise PropagateError(
             "no integer type holds both uint64 and signed values, so bit operations cannot join "
             "them. Convert one of the operands."
@@ -173,7 +179,9 @@ def _inner_result(call: InnerCall, known: Mapping[str, Input], opening: Opening)
     """The stage of a model that a user's function has called."""
     operands, options = call.model.bind(call.arguments)
     try:
-        inputs = {name: _inner_operand(one, known, opening) for name, one in operands.items()}
+        inputs = {
+            name: _inner_operand(operand, known, opening) for name, operand in operands.items()
+        }
         (stage,) = apply_model(call.model, inputs, options, opening)
     except PropagateError as error:
         raise PropagateError(f"{call.model.name}, within the formula: {error}") from error
@@ -185,13 +193,13 @@ def _inner_operand(operand: object, known: Mapping[str, Input], opening: Opening
         return as_input(operand, opening)
     tape = operand.tape
     arguments = {name: known[name] for name in tape.operands}
-    found: Input
+    inner: Input
     if tape.steps:
         from propagate.ops.formula.user import product_of
 
         product = product_of(tape, tape.operands, "operand", "part of the formula", None)
-        call = Call(product.long_name, {}, arguments, backend_for(opening.backend, arguments))
-        found = formula_stage(product, arguments, call, Setup((product,)))
+        call = ModelCall(product.long_name, {}, arguments, backend_for(opening.backend, arguments))
+        inner = formula_stage(product, arguments, call, Setup((product,)))
     else:
-        (found,) = arguments.values()
-    return with_units(found, operand.units) if operand.units else found
+        (inner,) = arguments.values()
+    return with_units(inner, operand.units) if operand.units else inner

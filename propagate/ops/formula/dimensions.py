@@ -12,7 +12,7 @@ from propagate.conventions.spec import Constant
 from propagate.engine.stage import Input, Stage, stages_of
 from propagate.errors import PropagateError, unknown
 from propagate.ops.declaration import Layering
-from propagate.ops.formula.stage import Layout
+from propagate.ops.formula.stage import InputAxes
 from propagate.raster.broadcast import broadcast
 from propagate.raster.dates import TimeAxis, dates_from, fields_of, time_axis
 from propagate.raster.frame import Frame
@@ -21,7 +21,7 @@ from propagate.raster.frame import Frame
 class LaidOut(NamedTuple):
     arrays: dict[str, Stage]
     """The operands that are not one number."""
-    layout: Layout
+    layout: InputAxes
     frame: Frame
     """The frame of the result."""
     is_bare: bool
@@ -37,7 +37,11 @@ def lay_out(inputs: Mapping[str, Input], layering: Layering | None, folds_number
     Labelled operands pair by the names of their dimensions. Bare arrays broadcast from the right,
     as in NumPy. Lists go along the bands or layers.
     """
-    labelled = {k: one for k, one in inputs.items() if isinstance(one, Stage) and not one.is_bare}
+    labelled = {
+        k: source
+        for k, source in inputs.items()
+        if isinstance(source, Stage) and not source.is_bare
+    }
     frames = {name: stage.frame for name, stage in labelled.items()}
     single_dates = _single_dates(labelled)
     frames |= {name: frames[name].without(dim) for name, dim in single_dates.items()}
@@ -69,17 +73,18 @@ def lay_out(inputs: Mapping[str, Input], layering: Layering | None, folds_number
             order = [*result.dims, stack_dim]
     axes = {
         name: tuple(
-            None if dim is None else order.index(dim) for dim in bare_dims.get(name, own.dims)
+            None if dim is None else order.index(dim)
+            for dim in bare_dims.get(name, of_operand.dims)
         )
-        for name, own in frames.items()
+        for name, of_operand in frames.items()
     }
-    layout = Layout(axes)
+    layout = InputAxes(axes)
     if layering is not None:
-        layout = Layout(axes, order.index(stack_dim), frame.sizes[stack_dim])
+        layout = InputAxes(axes, order.index(stack_dim), frame.sizes[stack_dim])
     is_list = (
         not labelled
         and len(result.dims) == 1
-        and all(one.is_list or not one.frame.dims for one in arrays.values())
+        and all(array.is_list or not array.frame.dims for array in arrays.values())
     )
     return LaidOut(labelled | arrays | lists, layout, result, not labelled, is_list, warnings)
 
@@ -123,18 +128,20 @@ def _arrays_and_lists(
     """
     arrays: dict[str, Stage] = {}
     lists: dict[str, Stage] = {}
-    only_numbers = all(isinstance(one, Constant) and one.is_scalar for one in inputs.values())
-    for name, one in inputs.items():
-        if isinstance(one, Constant) and not one.is_scalar:
-            lists[name] = _as_stage(one)
-        elif isinstance(one, Constant) and (only_numbers or not folds_numbers):
-            arrays[name] = _as_stage(one)
-        elif isinstance(one, Stage) and one.is_bare:
-            is_per_band = _is_per_layer(name, layering) or (one.is_list and with_rasters)
-            if is_per_band and len(one.frame.dims) == 1:
-                lists[name] = one
+    only_numbers = all(
+        isinstance(source, Constant) and source.is_scalar for source in inputs.values()
+    )
+    for name, source in inputs.items():
+        if isinstance(source, Constant) and not source.is_scalar:
+            lists[name] = _as_stage(source)
+        elif isinstance(source, Constant) and (only_numbers or not folds_numbers):
+            arrays[name] = _as_stage(source)
+        elif isinstance(source, Stage) and source.is_bare:
+            is_per_band = _is_per_layer(name, layering) or (source.is_list and with_rasters)
+            if is_per_band and len(source.frame.dims) == 1:
+                lists[name] = source
             else:
-                arrays[name] = one
+                arrays[name] = source
     return arrays, lists
 
 
@@ -156,7 +163,7 @@ def _is_per_layer(name: str, layering: Layering | None) -> bool:
 
 def _sizes_with(bare: Mapping[str, Stage], frame: Frame) -> dict[str, int]:
     """The named operands' dimensions, after any that only the bare arrays have."""
-    shapes = {name: one.frame.shape for name, one in bare.items()}
+    shapes = {name: stage.frame.shape for name, stage in bare.items()}
     try:
         shape = np.broadcast_shapes(frame.shape, *shapes.values())
         fits = shape[len(shape) - len(frame.shape) :] == frame.shape
@@ -212,7 +219,7 @@ def _require_no_other_stacks(name: str, frame: Frame) -> None:
 def _require_layers(
     frames: Mapping[str, Frame], frame: Frame, dim: str, layering: Layering
 ) -> None:
-    having = [name for name, own in frames.items() if dim in own.dims]
+    having = [name for name, frame in frames.items() if dim in frame.dims]
     if set(having).isdisjoint(layering.operands) or not frame.sizes[dim]:
         if choices := [other for other in frame.dims if other not in (*frame.spatial, dim)]:
             problem = unknown("dimension", dim, choices)

@@ -87,8 +87,8 @@ def names_used(text: str, known: Iterable[str]) -> list[str]:
     functions = [node.func for node in nodes if isinstance(node, ast.Call)]
     names = [node for node in nodes if isinstance(node, ast.Name) and node not in functions]
     spelling = {unicodedata.normalize("NFKC", name): name for name in known}
-    found = dict.fromkeys(node.id for node in sorted(names, key=lambda node: node.col_offset))
-    return [spelling.get(name, name) for name in found if name in spelling or name not in CONSTANTS]
+    used = dict.fromkeys(node.id for node in sorted(names, key=lambda node: node.col_offset))
+    return [spelling.get(name, name) for name in used if name in spelling or name not in CONSTANTS]
 
 
 class Expression:

@@ -54,16 +54,16 @@ def _label_after(keys: FileSpec, before: Label) -> Label:
 
 def filled(stage: Stage, value: float, opening: Opening) -> Stage:
     """The stage with `value` in place of nodata."""
-    (found,) = apply_model(decode_model([f"fill={value}"]), {"values": stage}, {}, opening)
-    return replace(found, label=stage.label._replace(masks_by=None, is_fraction=False))
+    (with_fill,) = apply_model(decode_model([f"fill={value}"]), {"values": stage}, {}, opening)
+    return replace(with_fill, label=stage.label._replace(masks_by=None, is_fraction=False))
 
 
 def decode_model(keys: list[str]) -> Model:
     """A model that applies keys, each written as `key=value`, to its one operand `values`."""
     spec = file_spec("the result", keys)
-    found = decoding(BandMetadata(np.dtype("f4")), spec, "the result")
-    notes = [*found.notes, *([] if spec.fill is None else [f"nodata filled with {spec.fill:g}"])]
-    formula = partial(_decoded, found.encoding, spec.fill)
+    decoded = decoding(BandMetadata(np.dtype("f4")), spec, "the result")
+    notes = [*decoded.notes, *([] if spec.fill is None else [f"nodata filled with {spec.fill:g}"])]
+    formula = partial(_decoded, decoded.encoding, spec.fill)
     product = Product(formula, ("values",), "values", ", ".join(notes), masks_nodata=False)
     setup = Setup((product,), in_float64=True)
     return Model("decode", (Parameter("values"),), lambda *_: setup, recipe={"keys": keys})
@@ -81,6 +81,6 @@ def _decoded(encoding: Encoding, fill: float | None, values: Values, layers: obj
         is_kept = reduce(or_, [(stored >= low) & (stored <= high) for low, high in encoding.keep])
         value = where(is_kept, value, math.nan)
     for code, replacement in encoding.recode:
-        found = isnan(stored) if math.isnan(code) else equal(stored, code)
-        value = where(found, float(replacement), value)
+        is_code = isnan(stored) if math.isnan(code) else equal(stored, code)
+        value = where(is_code, float(replacement), value)
     return Outcome(value if fill is None else where(isnan(value), fill, value))

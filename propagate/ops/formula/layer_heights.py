@@ -18,7 +18,7 @@ LAYER_HEIGHT = "layer_height"
 """The coordinate of the middle of each layer [m]. A GeoTIFF has it in its bands' descriptions."""
 
 
-def with_doubts_about_thickness(inputs: Mapping[str, Input]) -> dict[str, Input]:
+def with_warnings_about_thickness(inputs: Mapping[str, Input]) -> dict[str, Input]:
     """`kappa` with a warning, if its layers are not `thickness` apart. Otherwise nothing."""
     kappa, thickness = inputs["kappa"], inputs["thickness"]
     if not (isinstance(kappa, Stage) and isinstance(thickness, Constant) and thickness.is_scalar):
@@ -26,8 +26,8 @@ def with_doubts_about_thickness(inputs: Mapping[str, Input]) -> dict[str, Input]
     steps, to_metres = abs(np.diff(_heights(kappa.frame))), ratio(thickness.units or "", "m")
     if to_metres is None or np.allclose(steps, thickness.number * to_metres, rtol=1e-3):
         return {}
-    doubt = f"kappa's layers are {steps[0]:g} m apart, and thickness is {thickness}."
-    return {"kappa": replace(kappa, warnings=(*kappa.warnings, doubt))}
+    warning = f"kappa's layers are {steps[0]:g} m apart, and thickness is {thickness}."
+    return {"kappa": replace(kappa, warnings=(*kappa.warnings, warning))}
 
 
 def _heights(frame: Frame) -> Array:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from propagate.conventions.spec import Constant
-from propagate.engine.positions import Along, CaseKey, Placement, Spots
+from propagate.engine.positions import Along, CaseKey, Indices, Placement
 from propagate.engine.program import Loaded, kernel_errors, plain, rounded
 from propagate.engine.reference import Evaluated, Form, Reference
 from propagate.engine.stage import (
@@ -49,7 +49,7 @@ _WantedLayers = tuple[int, int | Picks | None]
 """The kernel's axis for the layers, and those that are wanted. A single one drops the axis."""
 
 
-class Call(NamedTuple):
+class ModelCall(NamedTuple):
     """What the user asked for, as a recipe and a report give it."""
 
     description: str
@@ -59,7 +59,7 @@ class Call(NamedTuple):
     backend: str
 
 
-class Layout(NamedTuple):
+class InputAxes(NamedTuple):
     """Where a formula's inputs lie among its dimensions."""
 
     axes: Mapping[str, tuple[int | None, ...]]
@@ -78,8 +78,8 @@ class FormulaStage(Stage):
     """What the formula is called with."""
     arrays: Mapping[str, Stage]
     """Those of the arguments that vary by pixel or by band. A list of numbers is a stage here."""
-    layout: Layout
-    call: Call
+    layout: InputAxes
+    call: ModelCall
     layering: Layering | None = None
     computes_in_float64: bool = False
     folds_numbers: bool = True
@@ -118,8 +118,8 @@ class FormulaStage(Stage):
         return Placement(tuple(dims), ndim, is_summed=True)
 
     def place_inputs(self, placement: Placement) -> Mapping[str, Placement]:
-        own = self._own_placement(placement)
-        return {name: own.of_input(axes) for name, axes in self.layout.axes.items()}
+        whole = self._own_placement(placement)
+        return {name: whole.of_input(axes) for name, axes in self.layout.axes.items()}
 
     def forms_of_input(self, name: str, form: Form) -> Sequence[Form]:
         needs_bits = name in self.product.integer_operands
@@ -128,19 +128,19 @@ class FormulaStage(Stage):
     def load(self, loader: Loader, placed: Placed, form: Form) -> _WantedLayers | None:
         if (layer_axis := self.layout.layer_axis) is None:
             return None
-        own, wanted = self._own_placement(placed.placement), None
+        whole, wanted = self._own_placement(placed.placement), None
         if not self._reduces:
             wanted = placed.placement.within(loader.region)[layer_axis]
         is_single = wanted is None or placed.placement.dims[layer_axis].axis is None
         layers = (wanted[0] if wanted else 0) if is_single else wanted
-        return own.ndim + (own.dims[layer_axis].axis or 0), layers
+        return whole.ndim + (whole.dims[layer_axis].axis or 0), layers
 
     def trace(self, loaded: _WantedLayers | None, operands: Operands, form: Form) -> Evaluated:
         axis, wanted = loaded or (0, None)
-        found = self._apply(lambda *key: operands[key], Layers(axis), rounded, counts_cases=True)
+        outcome = self._apply(lambda *key: operands[key], Layers(axis), rounded, counts_cases=True)
         if wanted is None or wanted == range(self.layout.layer_count):
-            return found
-        return _mapped(found, lambda terms: take(terms, axis, wanted))
+            return outcome
+        return _mapped(outcome, lambda terms: take(terms, axis, wanted))
 
     def require_traceable(self) -> None:
         """Find what the formula cannot do now, and not when a lazy result is first computed."""
@@ -156,8 +156,8 @@ class FormulaStage(Stage):
 
     # The reference's side
 
-    def in_float64(self, reference: Reference, spots: Spots, form: Form) -> Evaluated:
-        positions, axes, ndim = list(spots.positions), list(spots.axes), spots.ndim
+    def in_float64(self, reference: Reference, indices: Indices, form: Form) -> Evaluated:
+        positions, axes, ndim = list(indices.positions), list(indices.axes), indices.ndim
         layer_axis, layers = self.layout.layer_axis, Layers(0)
         wanted: int | Array = 0
         if layer_axis is not None:
@@ -166,21 +166,21 @@ class FormulaStage(Stage):
                 axes.append(None)
             wanted, axis = positions[layer_axis], axes[layer_axis]
             if axis is None or axes.count(axis) > 1:  # each pixel has a layer of its own
-                wanted = int(wanted[0]) if axis is None else spots.along(layer_axis)[None]
+                wanted = int(wanted[0]) if axis is None else indices.along(layer_axis)[None]
                 ndim += 1
                 axis = -ndim
             positions[layer_axis], axes[layer_axis] = np.arange(self.layout.layer_count), axis
             layers = Layers(ndim + axis)
 
         def evaluate(name: str, form: Form) -> Evaluated:
-            own = Spots(tuple(positions), tuple(axes), ndim).of_input(self.layout.axes[name])
-            return reference.evaluate(self.arrays[name], own, form)
+            of_input = Indices(tuple(positions), tuple(axes), ndim).of_input(self.layout.axes[name])
+            return reference.evaluate(self.arrays[name], of_input, form)
 
         result = self._apply(
             evaluate,
             layers,
             reference.round_result,
-            reference.counts_cases,
+            reference.is_backend,
             reference.operands.append,
         )
         if layer_axis is None:
@@ -217,14 +217,16 @@ class FormulaStage(Stage):
 
         # Along an axis, NaN alone says which layers a missing one reaches.
         is_masked = self.product.masks_nodata and self.layout.layer_axis is None
-        masks = [isnan(one.value) for one in inputs.values()] if is_masked else []
+        masks = [isnan(source.value) for source in inputs.values()] if is_masked else []
         nodata = reduce(lambda a, b: logical_or(a, b), masks) if masks else None
         if nodata is not None:
             value = where(nodata, math.nan, value)
         if not counts_cases:
             return Evaluated(value)
 
-        cases = merged_cases(*(self._at_own_pixels(one.cases, layers) for one in inputs.values()))
+        cases = merged_cases(
+            *(self._at_own_pixels(source.cases, layers) for source in inputs.values())
+        )
         for name, case in own_cases.items():
             if case is not np.False_:  # as that of a plain number mostly is
                 present = case if nodata is None else logical_and(case, logical_not(nodata))
@@ -241,7 +243,9 @@ class FormulaStage(Stage):
 
     def node(self, recipe: RecipeWriter) -> Node:
         settings = dict(self.call.record)
-        operands = {name or "of": recipe.node(one) for name, one in self.call.operands.items()}
+        operands = {
+            name or "of": recipe.node(operand) for name, operand in self.call.operands.items()
+        }
         return Node("model", settings, operands, settings.pop("revision"))
 
     def describe(self) -> str:
@@ -251,8 +255,8 @@ class FormulaStage(Stage):
     def map_inputs(self, change: Callable[[Stage], Stage]) -> Self:
         def changed(operands: Mapping[str, Input]) -> dict[str, Input]:
             return {
-                name: change(one) if isinstance(one, Stage) else one
-                for name, one in operands.items()
+                name: change(operand) if isinstance(operand, Stage) else operand
+                for name, operand in operands.items()
             }
 
         return replace(

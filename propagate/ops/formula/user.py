@@ -46,8 +46,8 @@ class Recording:
     def call(self, model: Model, arguments: Mapping[str, object]) -> Symbol:
         """A model that the function calls becomes a stage of its own, and so keeps its bits."""
         name = f"{model.name} {len(self.calls) + 1}"
-        own = {key: self._taped(value) for key, value in arguments.items() if key != "backend"}
-        self.calls.append(InnerCall(name, model, own))
+        taped = {key: self._taped(value) for key, value in arguments.items() if key != "backend"}
+        self.calls.append(InnerCall(name, model, taped))
         return self.recorder.operand(name)
 
     def _taped(self, argument: object) -> object:
@@ -117,7 +117,7 @@ def require_numbers_in_unit(formula: str, operands: Sequence[Stated], result: st
     for number in operands:
         if number.form != "number" or number.text is None or number.is_plain:
             continue
-        texts = [result, *(one.text for one in operands if one.form != "number")]
+        texts = [result, *(operand.text for operand in operands if operand.form != "number")]
         peers = [text for text in texts if text and ratio(number.text, text) is not None]
         is_checked_angle = find(number.text, "angle") and _ANGLE_UNITS.keys() & set(
             re.findall(r"\w+", formula)
@@ -190,15 +190,18 @@ def _set_up(
     ]
     in_results = dict.fromkeys(operand for tape in tapes for operand in tape.operands)
     in_calls = {operand for tape in passed for operand in tape.operands}
-    in_arithmetic = {*in_results, *(one for tape in passed if tape.steps for one in tape.operands)}
+    in_arithmetic = {
+        *in_results,
+        *(operand for tape in passed if tape.steps for operand in tape.operands),
+    }
     for operand, stated in units.items():
         if not as_operand and (operand in in_arithmetic or operand not in in_calls):
             _require_no_units(stated)  # else a model sees its unit
         for tape in (*tapes, *passed):
             _require_angles_converted(tape, stated)
     # An operand that nothing uses still lends the result its dimensions and its nodata.
-    own = [operand for operand in units if operand in in_results or operand not in in_calls]
-    operands = tuple(dict.fromkeys((*own, *in_results)))
+    needed = [operand for operand in units if operand in in_results or operand not in in_calls]
+    operands = tuple(dict.fromkeys((*needed, *in_results)))
 
     names = [name] if len(tapes) == 1 else [f"{name}_{index}" for index in range(len(tapes))]
     products = (

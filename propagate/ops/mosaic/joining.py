@@ -15,7 +15,7 @@ from functools import partial
 from propagate.conventions.spec import file_spec
 from propagate.engine.stage import Builder, RecipeWriter, Stage
 from propagate.errors import PropagateError
-from propagate.formats.file_set import FileSet, Member, doubts_about_quantities
+from propagate.formats.file_set import FileSet, Member, warnings_about_quantities
 from propagate.node import Node
 from propagate.ops.mask import Mask, counterparts_in, masked_where_it_lies
 from propagate.ops.mosaic.layout import (
@@ -46,7 +46,7 @@ def joined(
     `is_own_method` is false for a resampling method that was given for all of a job's operands.
     """
     rasters = rasters_of(files)
-    warnings = _doubts(files, rasters)
+    warnings = _warnings(files, rasters)
     rasters, other_masks = _masked_file_by_file(files, rasters, masks)
     groups = by_lattice(rasters)
     if resampling is None:
@@ -58,7 +58,9 @@ def joined(
         from propagate.ops.regrid.regridding import regridded_together
 
         stages = regridded_together(stages, resampling, backend, is_own_method, files.name)
-        is_resampled = any(isinstance(one, Resampled) and not one.only_moves for one in stages)
+        is_resampled = any(
+            isinstance(stage, Resampled) and not stage.only_moves for stage in stages
+        )
         how = f"; {resampling.describe() if is_resampled else ON_THE_LATTICE}"
 
     # One stage stands for all of this in a recipe and a report.
@@ -66,15 +68,15 @@ def joined(
     if others or resampling is not None or not isinstance(whole, Mosaic):
         parts = [as_raster(files.name, stage) for stage in stages]
         whole = mosaic_of(parts, files.name, dated_as=before_resampling)
-    mask_sets = [one.source for one in masks if isinstance(one.source, FileSet)]
+    mask_sets = [mask.source for mask in masks if isinstance(mask.source, FileSet)]
     return replace(
         whole,
         key=uuid.uuid4().hex if masks else _key_of(files, resampling),
         warnings=tuple(warnings),
         summary=_summary(files, whole.frame) + how,
         make_node=partial(_node, files, tuple(masks), resampling),
-        origins=(files.origin, *(one.origin for one in mask_sets)),
-        masks={one.name: _mask_for_report(one) for one in masks},
+        origins=(files.origin, *(files.origin for files in mask_sets)),
+        masks={mask.name: _mask_for_report(mask) for mask in masks},
     )
 
 
@@ -140,39 +142,39 @@ def _summary(files: FileSet, frame: Frame) -> str:
     if first.dates is not None:
         dates = frame.coords[frame.dims[0]].values
         parts.append(f"{len(dates):,} date{'s' if len(dates) > 1 else ''} ({show_span(dates)})")
-    readings = {(one.field.dtype, one.field.encodings) for one in files.members}
+    readings = {(member.field.dtype, member.field.encodings) for member in files.members}
     remark = "; the other files have encodings of their own" if len(readings) > 1 else ""
     return f"{', '.join(parts)}, {str(first.field).removeprefix(first.field.name + ': ')}{remark}"
 
 
-def _doubts(files: FileSet, rasters: Sequence[DatedRaster]) -> list[str]:
+def _warnings(files: FileSet, rasters: Sequence[DatedRaster]) -> list[str]:
     """The files' own warnings, with each kind given once, and those about the set as a whole."""
     by_kind = defaultdict(list)
     for member in files.members:
         for text in member.field.warnings:
             by_kind[text.replace(member.field.name, "")].append(text)
-    doubts = [
+    warnings = [
         texts[0] + (f" The same goes for {len(texts) - 1:,} more files." if len(texts) > 1 else "")
         for texts in by_kind.values()
     ]
-    if len(doubts) > _MOST_WARNINGS:
-        doubts[_MOST_WARNINGS:] = [
-            f"{files.name} has {len(doubts) - _MOST_WARNINGS:,} more warnings."
+    if len(warnings) > _MOST_WARNINGS:
+        warnings[_MOST_WARNINGS:] = [
+            f"{files.name} has {len(warnings) - _MOST_WARNINGS:,} more warnings."
         ]
-    return [*doubts, *doubts_about_quantities(files), *_doubts_about_duplicates(rasters)]
+    return [*warnings, *warnings_about_quantities(files), *_warnings_about_duplicates(rasters)]
 
 
-def _doubts_about_duplicates(rasters: Sequence[DatedRaster]) -> list[str]:
+def _warnings_about_duplicates(rasters: Sequence[DatedRaster]) -> list[str]:
     """A warning for the first two files that have both the same grid and the same date."""
     seen: dict[object, str] = {}
-    for one in rasters:
-        for date in date_keys(one.dates):
-            first = seen.setdefault((date, one.stage.frame.grid), one.name)
-            if first != one.name:
+    for raster in rasters:
+        for date in date_keys(raster.dates):
+            first = seen.setdefault((date, raster.stage.frame.grid), raster.name)
+            if first != raster.name:
                 when = f"the date {show_date(date)}" if date else "no date"
                 advice = "" if date else " To stack them, put {date:FORMAT} in the pattern."
                 return [
-                    f"{first} and {one.name} have the same grid and {when}, so the second only "
+                    f"{first} and {raster.name} have the same grid and {when}, so the second only "
                     f"fills gaps in the first.{advice}"
                 ]
     return []
@@ -192,8 +194,8 @@ def _masked_file_by_file(
             continue
         counted_as = uuid.uuid4().hex
         rasters = [
-            one._replace(stage=_masked_file(one, mask, counterpart, counted_as))
-            for one, counterpart in zip(rasters, counterparts, strict=True)
+            raster._replace(stage=_masked_file(raster, mask, counterpart, counted_as))
+            for raster, counterpart in zip(rasters, counterparts, strict=True)
         ]
     return rasters, other_masks
 
@@ -238,7 +240,7 @@ def _mask_for_report(mask: Mask) -> Stage:
     rasters = rasters_of(files)
     stage = mosaic_of(by_lattice(rasters)[0], files.name)
     return replace(
-        stage, summary=_summary(files, stage.frame), warnings=tuple(_doubts(files, rasters))
+        stage, summary=_summary(files, stage.frame), warnings=tuple(_warnings(files, rasters))
     )
 
 

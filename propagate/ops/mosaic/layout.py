@@ -36,8 +36,10 @@ class DatedRaster(NamedTuple):
 
 def rasters_of(files: FileSet) -> list[DatedRaster]:
     return [
-        DatedRaster(one.field.name, stage_of(one), one.time_dim, one.entries, one.dates)
-        for one in files.members
+        DatedRaster(
+            member.field.name, stage_of(member), member.time_dim, member.entries, member.dates
+        )
+        for member in files.members
     ]
 
 
@@ -63,30 +65,30 @@ def by_lattice(rasters: Sequence[DatedRaster]) -> list[list[DatedRaster]]:
     """
     groups: list[list[DatedRaster]] = []
     last_group: dict[Fields, int] = defaultdict(int)
-    for one in rasters:
-        dates = date_keys(one.dates)
+    for raster in rasters:
+        dates = date_keys(raster.dates)
         candidates = range(max(last_group[date] for date in dates), len(groups))
         number = next(
-            (k for k in candidates if _corner(one, groups[k][0]) is not None), len(groups)
+            (k for k in candidates if _corner(raster, groups[k][0]) is not None), len(groups)
         )
         if number == len(groups):
             groups.append([])
-        groups[number].append(one)
+        groups[number].append(raster)
         last_group |= dict.fromkeys(dates, number)
     return groups
 
 
-def _corner(one: DatedRaster, first: DatedRaster) -> tuple[int, int] | None:
+def _corner(raster: DatedRaster, first: DatedRaster) -> tuple[int, int] | None:
     """The row and column at which `one` begins, in the pixels of `first`. None off its lattice."""
-    grid, lattice = one.stage.frame.grid, first.stage.frame.grid
+    grid, lattice = raster.stage.frame.grid, first.stage.frame.grid
     if grid is None or lattice is None:
         return (0, 0) if grid is lattice else None
     return corner_on_lattice(grid, lattice)
 
 
-def _dims_besides_time(one: DatedRaster) -> list[str]:
+def _dims_besides_time(raster: DatedRaster) -> list[str]:
     """Its other dimensions, with any rows and columns last."""
-    return [dim for dim in one.stage.frame.spatial_last().dims if dim != one.time_dim]
+    return [dim for dim in raster.stage.frame.spatial_last().dims if dim != raster.time_dim]
 
 
 def mosaic_of(
@@ -98,16 +100,20 @@ def mosaic_of(
     its files lie outside the target grid.
     """
     first = group[0]
-    dims, own = _dims_besides_time(first), first.stage.frame
+    dims, first_frame = _dims_besides_time(first), first.stage.frame
     for other in group[1:]:
         _require_same_layout(first, other)
-    corners = np.array([_corner(one, first) for one in group])
+    corners = np.array([_corner(raster, first) for raster in group])
     corners -= corners.min(axis=0)
-    grid = own.grid and _grid_around(group, corners, name)
-    sizes = {dim: own.sizes[dim] for dim in dims}
-    coords = {key: one for key, one in own.coords.items() if _is_shared(key, one, group, grid)}
+    grid = first_frame.grid and _grid_around(group, corners, name)
+    sizes = {dim: first_frame.sizes[dim] for dim in dims}
+    coords = {
+        key: coord
+        for key, coord in first_frame.coords.items()
+        if _is_shared(key, coord, group, grid)
+    }
     if grid is not None:
-        sizes |= dict(zip(own.spatial, (grid.height, grid.width), strict=True))
+        sizes |= dict(zip(first_frame.spatial, (grid.height, grid.width), strict=True))
 
     step_of: dict[Fields, int] = {}
     if first.dates is not None:
@@ -119,13 +125,13 @@ def mosaic_of(
         sizes = {time_dim: len(step_of), **sizes}
 
     sheets = []
-    for one, corner in zip(group, corners.tolist(), strict=True):
+    for raster, corner in zip(group, corners.tolist(), strict=True):
         start = [0] * len(sizes) if grid is None else [0] * (len(sizes) - 2) + corner
-        sheets.append(_sheet(one, tuple(start), step_of))
+        sheets.append(_sheet(raster, tuple(start), step_of))
     return Mosaic(
-        frame=Frame(sizes, coords, grid, own.spatial),
+        frame=Frame(sizes, coords, grid, first_frame.spatial),
         label=first.stage.label._replace(
-            is_categorical=any(one.stage.label.is_categorical for one in group)
+            is_categorical=any(raster.stage.label.is_categorical for raster in group)
         ),
         key=uuid.uuid4().hex,
         sheets=tuple(sheets),
@@ -142,9 +148,13 @@ def _time_axis(
 
     The axis takes its name and attributes from that of `first`, if that has one.
     """
-    own = first.stage.frame.coords.get(first.time_dim or "")
-    dim, attrs = (own.dims[0], own.attrs) if own and is_dates(own.values) else ("time", {})
-    all_dates = np.concatenate([one.dates for one in group if one.dates is not None])
+    first_time = first.stage.frame.coords.get(first.time_dim or "")
+    dim, attrs = (
+        (first_time.dims[0], first_time.attrs)
+        if first_time and is_dates(first_time.values)
+        else ("time", {})
+    )
+    all_dates = np.concatenate([raster.dates for raster in group if raster.dates is not None])
     place_of = {date: place for place, date in enumerate(fields_of(all_dates))}
     step_of = {date: step for step, date in enumerate(sorted(place_of))}
     order, bounds = [place_of[date] for date in step_of], _time_bounds(group)
@@ -152,26 +162,26 @@ def _time_axis(
     return Coordinate((dim,), all_dates[order], attrs, bounds=bounds), step_of
 
 
-def _sheet(one: DatedRaster, start: tuple[int, ...], step_of: Mapping[Fields, int]) -> Sheet:
-    dims = one.stage.frame.dims
-    axes = tuple(dims.index(dim) for dim in _dims_besides_time(one))
+def _sheet(raster: DatedRaster, start: tuple[int, ...], step_of: Mapping[Fields, int]) -> Sheet:
+    dims = raster.stage.frame.dims
+    axes = tuple(dims.index(dim) for dim in _dims_besides_time(raster))
     if not step_of:
-        return Sheet(one.stage, axes, start, None)
-    time_axis = dims.index(one.time_dim) if one.time_dim else None
-    steps = [step_of[date] for date in date_keys(one.dates)]
-    entry_at = dict(zip(steps, one.entries or (0,), strict=True))
-    return Sheet(one.stage, (time_axis, *axes), start, entry_at)
+        return Sheet(raster.stage, axes, start, None)
+    time_axis = dims.index(raster.time_dim) if raster.time_dim else None
+    steps = [step_of[date] for date in date_keys(raster.dates)]
+    entry_at = dict(zip(steps, raster.entries or (0,), strict=True))
+    return Sheet(raster.stage, (time_axis, *axes), start, entry_at)
 
 
 def _time_bounds(group: Sequence[DatedRaster]) -> Array | None:
     """Where each date begins and ends, raster after raster. None unless all of them say."""
-    found = []
-    for one in group:
-        coord = one.stage.frame.coords.get(one.time_dim or "")
+    intervals = []
+    for raster in group:
+        coord = raster.stage.frame.coords.get(raster.time_dim or "")
         if coord is None or coord.bounds is None:
             return None
-        found.append(coord.bounds[list(one.entries)])
-    return np.concatenate(found)
+        intervals.append(coord.bounds[list(raster.entries)])
+    return np.concatenate(intervals)
 
 
 def _is_shared(
@@ -185,40 +195,43 @@ def _is_shared(
         return False
     if coord.dims and coord.binding:
         return True  # `_require_same_layout` has compared it
-    others = [one.stage.frame.coords.get(key) for one in group[1:]]
-    return all(one is not None and str(one.values) == str(coord.values) for one in others)
+    others = [raster.stage.frame.coords.get(key) for raster in group[1:]]
+    return all(theirs is not None and str(theirs.values) == str(coord.values) for theirs in others)
 
 
 def _require_same_layout(first: DatedRaster, other: DatedRaster) -> None:
     mine, theirs = first.stage.frame, other.stage.frame
     stacks = [
         {
-            dim: one.stage.frame.sizes[dim]
-            for dim in _dims_besides_time(one)
-            if dim not in one.stage.frame.spatial
+            dim: raster.stage.frame.sizes[dim]
+            for dim in _dims_besides_time(raster)
+            if dim not in raster.stage.frame.spatial
         }
-        for one in (first, other)
+        for raster in (first, other)
     ]
     if list(stacks[0].items()) != list(stacks[1].items()):
         shown = [
-            ", ".join(f"{dim} {size}" for dim, size in one.items()) or "one map" for one in stacks
+            ", ".join(f"{dim} {size}" for dim, size in stack.items()) or "one map"
+            for stack in stacks
         ]
         raise PropagateError(f"{first.name} has {shown[0]}, and {other.name} has {shown[1]}.")
     for key, coord in mine.coords.items():
-        own = theirs.coords.get(key)
-        if own is None or not (coord.dims and set(coord.dims) <= stacks[0].keys()):
+        counterpart = theirs.coords.get(key)
+        if counterpart is None or not (coord.dims and set(coord.dims) <= stacks[0].keys()):
             continue
-        is_another_order = key == DESCRIPTION and sorted(coord.values) == sorted(own.values)
-        if (coord.binding or is_another_order) and (found := first_difference(coord, own)):
+        is_another_order = key == DESCRIPTION and sorted(coord.values) == sorted(counterpart.values)
+        if (coord.binding or is_another_order) and (
+            difference := first_difference(coord, counterpart)
+        ):
             raise PropagateError(
-                f"{first.name} and {other.name} differ in {key!r}: entry {found[0] + 1} is "
-                f"{found[1]} in one and {found[2]} in the other."
+                f"{first.name} and {other.name} differ in {key!r}: entry {difference[0] + 1} is "
+                f"{difference[1]} in one and {difference[2]} in the other."
             )
 
 
 def _grid_around(group: Sequence[DatedRaster], corners: Array, name: str) -> Grid:
-    grids = [one.stage.frame.grid for one in group if one.stage.frame.grid]
-    height, width = (corners + [(one.height, one.width) for one in grids]).max(axis=0).tolist()
+    grids = [raster.stage.frame.grid for raster in group if raster.stage.frame.grid]
+    height, width = (corners + [(grid.height, grid.width) for grid in grids]).max(axis=0).tolist()
     top, left = corners[0].tolist()
     grid = grids[0].window(range(-top, height - top), range(-left, width - left))
     require_supported(name, 1, grid)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from propagate.engine.positions import CaseKey, Spots
+from propagate.engine.positions import CaseKey, Indices
 from propagate.engine.program import Loaded, coded, plain
 from propagate.engine.reference import Evaluated, Form, Reference
 from propagate.engine.stage import Input, Loader, Part, Placed, RecipeWriter, Stage
@@ -94,21 +94,21 @@ class Mosaic(Stage):
     def _touched(self, picks: tuple[Picks, ...]) -> Iterator[tuple[Part, list[Array]]]:
         """What each sheet has of these entries, and where among them that lies."""
         wanted, (starts, stops) = list(map(as_positions, picks)), self._boxes
-        lows, highs = [one.min() for one in wanted], [one.max() for one in wanted]
+        lows, highs = [along.min() for along in wanted], [along.max() for along in wanted]
         for number in np.flatnonzero(((starts <= highs) & (stops > lows)).all(axis=1)):
             sheet = self.sheets[number]
-            entries = [one - start for one, start in zip(wanted, starts[number], strict=True)]
+            entries = [along - start for along, start in zip(wanted, starts[number], strict=True)]
             sizes = stops[number] - starts[number]
             if sheet.steps is not None:
                 entries[0] = np.array([sheet.steps.get(step, -1) for step in picks[0]])
                 sizes[0] = entries[0].max() + 1
             places = [
-                np.flatnonzero((one >= 0) & (one < n))
-                for one, n in zip(entries, sizes, strict=True)
+                np.flatnonzero((entry >= 0) & (entry < n))
+                for entry, n in zip(entries, sizes, strict=True)
             ]
-            if all(one.size for one in places):
-                own = [one[at] for one, at in zip(entries, places, strict=True)]
-                yield _part_of(sheet, own), places
+            if all(place.size for place in places):
+                on_sheet = [entry[at] for entry, at in zip(entries, places, strict=True)]
+                yield _part_of(sheet, on_sheet), places
 
     def likely_needs(self, picks: tuple[Picks, ...]) -> list[Part]:
         parts = [part for part, _ in self._touched(picks)]
@@ -121,8 +121,8 @@ class Mosaic(Stage):
         shape, touched = tuple(map(len, picks)), list(self._touched(picks))
         if len(touched) == 1 and tuple(map(len, touched[0][1])) == shape:
             part = touched[0][0]  # its codes go straight into this kernel
-            block, found = loader.block_of(part, form)
-            flags = {case: loader.block_of(part, "float32", case)[0].codes > 0 for case in found}
+            block, counts = loader.block_of(part, form)
+            flags = {case: loader.block_of(part, "float32", case)[0].codes > 0 for case in counts}
         else:
             block, flags = self._pasted(loader, touched, shape, form)
         cases = tuple(
@@ -143,23 +143,27 @@ class Mosaic(Stage):
         is_bare_zero = np.zeros(shape, bool)
         for part, places in touched:
             index = _index(places)
-            block, found = loader.block_of(
+            block, counted = loader.block_of(
                 part, "float32" if codes is not None else form, decoded=True
             )
-            own = block.codes
+            sheet_codes = block.codes
             is_free = np.isnan(values[index])
             if not is_free.all() and is_bare_zero[index].any():
-                hides = is_bare_zero[index] & (abs(own - values[index]) > 0)
+                hides = is_bare_zero[index] & (abs(sheet_codes - values[index]) > 0)
                 flags.setdefault((self.key, _HIDDEN), np.zeros(shape, bool))[index] |= hides
             if len(touched) > 1 and self.case_warnings:
-                is_bare_zero[index] |= is_free & (own == values.dtype.type(_bare_zero(part.stage)))
-            values[index] = own if is_free.all() else np.where(is_free, own, values[index])
+                is_bare_zero[index] |= is_free & (
+                    sheet_codes == values.dtype.type(_bare_zero(part.stage))
+                )
+            values[index] = (
+                sheet_codes if is_free.all() else np.where(is_free, sheet_codes, values[index])
+            )
             if codes is not None:
                 integers = loader.block_of(part, form)[0].codes.astype(codes.dtype)
                 codes[index] = np.where(is_free, integers, codes[index])
-            for one in flags.values():  # a later sheet has made up for what an earlier one lost
-                one[index] &= ~(is_free & ~np.isnan(own))
-            for case in found:
+            for flag in flags.values():  # a later sheet has made up for what an earlier one lost
+                flag[index] &= ~(is_free & ~np.isnan(sheet_codes))
+            for case in counted:
                 holds = loader.block_of(part, "float32", case)[0].codes > 0
                 flags.setdefault(case, np.zeros(shape, bool))[index] |= holds & is_free
         return Block(values if codes is None else codes, None, Encoding()), flags
@@ -167,8 +171,10 @@ class Mosaic(Stage):
     @cached_property
     def tile_shape(self) -> Shape:
         sheet = self.sheets[0]
-        own = [1 if dim is None else sheet.stage.tile_shape[dim] for dim in sheet.dims]
-        return tuple(min(length, size) for length, size in zip(own, self.frame.shape, strict=True))
+        of_sheet = [1 if dim is None else sheet.stage.tile_shape[dim] for dim in sheet.dims]
+        return tuple(
+            min(length, size) for length, size in zip(of_sheet, self.frame.shape, strict=True)
+        )
 
     @cached_property
     def values_per_pixel(self) -> int:
@@ -176,61 +182,66 @@ class Mosaic(Stage):
 
     # The reference's side
 
-    def in_float64(self, reference: Reference, spots: Spots, form: Form) -> Evaluated:
+    def in_float64(self, reference: Reference, indices: Indices, form: Form) -> Evaluated:
         sheet_form: Form = "float32" if form == "integer" else form
-        low, high = np.full(spots.shape, np.nan), np.full(spots.shape, np.nan)
-        is_open = np.ones(spots.shape, bool)  # where a later sheet may still give the value
-        codes, is_unsure = np.zeros(spots.shape, self.integer_dtype), np.zeros(spots.shape, bool)
+        low, high = np.full(indices.shape, np.nan), np.full(indices.shape, np.nan)
+        is_open = np.ones(indices.shape, bool)  # where a later sheet may still give the value
+        codes, is_unsure = (
+            np.zeros(indices.shape, self.integer_dtype),
+            np.zeros(indices.shape, bool),
+        )
         cases: dict[CaseKey, Array] = {}
-        is_bare_zero = np.zeros(spots.shape, bool)
-        for sheet, own_spots, index in self._asked_of_sheets(spots):
-            value, own_cases = reference.afresh().evaluate(sheet.stage, own_spots, sheet_form)
-            own, was_open = as_interval(value), is_open[index]
-            low[index] = np.where(was_open, np.fmin(low[index], own.low), low[index])
-            high[index] = np.where(was_open, np.fmax(high[index], own.high), high[index])
+        is_bare_zero = np.zeros(indices.shape, bool)
+        for sheet, own_indices, index in self._asked_of_sheets(indices):
+            value, own_cases = reference.afresh().evaluate(sheet.stage, own_indices, sheet_form)
+            bounds, was_open = as_interval(value), is_open[index]
+            low[index] = np.where(was_open, np.fmin(low[index], bounds.low), low[index])
+            high[index] = np.where(was_open, np.fmax(high[index], bounds.high), high[index])
             if form == "integer":
-                exact: Any = reference.afresh().evaluate(sheet.stage, own_spots, form).value
+                exact: Any = reference.afresh().evaluate(sheet.stage, own_indices, form).value
                 codes[index] = np.where(was_open, exact.codes.astype(codes.dtype), codes[index])
-                is_nodata_unsure = own.maybe_nan & ~np.isnan(own.low)
+                is_nodata_unsure = bounds.maybe_nan & ~np.isnan(bounds.low)
                 is_unsure[index] |= was_open & (exact.is_open | is_nodata_unsure)
             for holds in cases.values():
-                holds[index] &= ~(was_open & ~own.maybe_nan)
+                holds[index] &= ~(was_open & ~bounds.maybe_nan)
             for key, case in own_cases.items():
-                cases.setdefault(key, np.zeros(spots.shape, bool))[index] |= case & was_open
-            if reference.counts_cases and self.case_warnings:
-                hides = is_bare_zero[index] & (abs(own.low - low[index]) > 0)
-                cases.setdefault((self.key, _HIDDEN), np.zeros(spots.shape, bool))[index] |= hides
-                is_bare_zero[index] |= was_open & (own.low == _bare_zero(sheet.stage))
-            is_open[index] = was_open & own.maybe_nan
+                cases.setdefault(key, np.zeros(indices.shape, bool))[index] |= case & was_open
+            if reference.is_backend and self.case_warnings:
+                hides = is_bare_zero[index] & (abs(bounds.low - low[index]) > 0)
+                cases.setdefault((self.key, _HIDDEN), np.zeros(indices.shape, bool))[index] |= hides
+                is_bare_zero[index] |= was_open & (bounds.low == _bare_zero(sheet.stage))
+            is_open[index] = was_open & bounds.maybe_nan
         if form == "integer":
             integers = replace(reference.integers(codes), is_open=is_unsure)
             return Evaluated(integers)  # type: ignore[arg-type]
         return Evaluated(Interval(low, high, is_open) if reference.gives_bounds else low, cases)
 
-    def _asked_of_sheets(self, spots: Spots) -> Iterator[tuple[Sheet, Spots, Index]]:
-        """Each sheet that has any of the spots, with those in its own terms, and their places."""
-        dates = set(spots.positions[0].tolist())
+    def _asked_of_sheets(self, indices: Indices) -> Iterator[tuple[Sheet, Indices, Index]]:
+        """Each sheet that has any of the indices, with those in its own terms, and their places."""
+        dates = set(indices.positions[0].tolist())
         for sheet in self.sheets:
             if sheet.steps is not None and dates.isdisjoint(sheet.steps):
                 continue
-            has: dict[int | None, Array] = {}  # along each axis, which spots lie in the sheet
-            own = []
-            for dim, (positions, axis) in enumerate(zip(spots.positions, spots.axes, strict=True)):
+            has: dict[int | None, Array] = {}  # along each axis, which indices lie in the sheet
+            given = []
+            for dim, (positions, axis) in enumerate(
+                zip(indices.positions, indices.axes, strict=True)
+            ):
                 if dim == 0 and sheet.steps is not None:
-                    own.append(np.array([sheet.steps.get(k, -1) for k in positions.tolist()]))
-                    is_there = own[-1] >= 0
+                    given.append(np.array([sheet.steps.get(k, -1) for k in positions.tolist()]))
+                    is_there = given[-1] >= 0
                 else:
-                    own.append(positions - sheet.corner[dim])
+                    given.append(positions - sheet.corner[dim])
                     size = sheet.stage.frame.shape[sheet.dims[dim] or 0]
-                    is_there = (own[-1] >= 0) & (own[-1] < size)
+                    is_there = (given[-1] >= 0) & (given[-1] < size)
                 has[axis] = has.get(axis, True) & is_there
-            if not all(one.any() for one in has.values()):
+            if not all(along.any() for along in has.values()):
                 continue
             order = sorted((dim, k) for k, dim in enumerate(sheet.dims) if dim is not None)
-            positions_there = tuple(own[k][has[spots.axes[k]]] for _, k in order)
-            axes = tuple(spots.axes[k] for _, k in order)
-            places = [np.flatnonzero(has.get(axis, [True])) for axis in range(-spots.ndim, 0)]
-            yield sheet, Spots(positions_there, axes, spots.ndim), _index(places)
+            positions_there = tuple(given[k][has[indices.axes[k]]] for _, k in order)
+            axes = tuple(indices.axes[k] for _, k in order)
+            places = [np.flatnonzero(has.get(axis, [True])) for axis in range(-indices.ndim, 0)]
+            yield sheet, Indices(positions_there, axes, indices.ndim), _index(places)
 
     def node(self, recipe: RecipeWriter) -> Node:
         assert self.make_node is not None
@@ -241,7 +252,7 @@ class Mosaic(Stage):
 
     def map_inputs(self, change: Callable[[Stage], Stage]) -> Self:
         return replace(
-            self, sheets=tuple(one._replace(stage=change(one.stage)) for one in self.sheets)
+            self, sheets=tuple(sheet._replace(stage=change(sheet.stage)) for sheet in self.sheets)
         )
 
     def for_tasks(self) -> Self:
@@ -270,7 +281,7 @@ class Mosaic(Stage):
     @cached_property
     def integer_dtype(self) -> DType | None:
         dtypes = {sheet.stage.integer_dtype for sheet in self.sheets}
-        if any(one is None for one in dtypes):
+        if any(dtype is None for dtype in dtypes):
             return None
         common: DType = np.result_type(*dtypes)
         return common if common.kind in "iu" else None
@@ -290,10 +301,10 @@ def _bare_zero(sheet: Stage) -> float:
 
 def _part_of(sheet: Sheet, entries: list[Array]) -> Part:
     """These entries of a sheet, on the mosaic's dimensions."""
-    return Part(sheet.stage, sheet.dims, tuple(as_picks(one.tolist()) for one in entries))
+    return Part(sheet.stage, sheet.dims, tuple(as_picks(entry.tolist()) for entry in entries))
 
 
 def _index(places: list[Array]) -> Index:
     """An index of every combination of these rising places. Consecutive ones give a view."""
     parts = list(map(as_index, places))
-    return (*parts, ...) if all(isinstance(one, slice) for one in parts) else np.ix_(*places)
+    return (*parts, ...) if all(isinstance(part, slice) for part in parts) else np.ix_(*places)

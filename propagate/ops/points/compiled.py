@@ -19,7 +19,7 @@ from propagate.ops.points import gridding
 from propagate.ops.points.gridding import NO_GROUND, NOTHING_BELOW, REACHES, Gridding
 from propagate_kernels.points import scatter
 from propagate_kernels.points.ground import fitted
-from propagate_kernels.points.scatter import Axis, Box, Lattice, Points, Stored
+from propagate_kernels.points.scatter import Axis, Extent, Lattice, Points, StoredAxis
 
 _WHOLE_PULSE = 360_360
 """A weight that any number of returns divides."""
@@ -69,7 +69,7 @@ def _highest(asked: Gridding, rows: Axis, columns: Axis) -> Array:
     """The highest return within the radius of each pixel's centre, in metres."""
     highest, reach = np.full((len(rows.centres), len(columns.centres)), -math.inf), asked.radius
     (west, east), (south, north) = columns.centres[[0, -1]], rows.centres[[0, -1]]
-    box = Box(west - reach, south - reach, east + reach + 1, north + reach + 1)
+    box = Extent(west - reach, south - reach, east + reach + 1, north + reach + 1)
     for _, points, patch, ground in _over_the_ground(asked, box):
         scatter.keep_highest(points, patch, ground, rows, columns, asked.radius, NO_GROUND, highest)
     return np.where(highest == -math.inf, np.nan, highest / TICKS)
@@ -78,7 +78,7 @@ def _highest(asked: Gridding, rows: Axis, columns: Axis) -> Array:
 def _counts(asked: Gridding, rows: Axis, columns: Axis, bottom: float, bins: int) -> Array:
     """Each pixel's weighted returns by bin of height, and then its totals, along the first axis."""
     counts = np.zeros((len(rows.centres), len(columns.centres), bins + scatter.TOTALS), np.int64)
-    box = Box(columns.edges[0], rows.edges[0], columns.edges[-1], rows.edges[-1])
+    box = Extent(columns.edges[0], rows.edges[0], columns.edges[-1], rows.edges[-1])
     for records, points, patch, ground in _over_the_ground(asked, box):
         cosines = np.cos(np.radians(scan_angles(records))) * _WHOLE_COSINE
         whole = np.rint(cosines, out=cosines).astype(np.int32)
@@ -112,7 +112,7 @@ def tallest(asked: Gridding) -> float:
     # The whole grid is taken as one pixel.
     rows, _ = _axis(top, down * asked.grid.height, np.array([0]))
     columns, _ = _axis(left, across * asked.grid.width, np.array([0]))
-    box = Box(columns.edges[0], rows.edges[0], columns.edges[-1] + 1, rows.edges[-1] + 1)
+    box = Extent(columns.edges[0], rows.edges[0], columns.edges[-1] + 1, rows.edges[-1] + 1)
     highest, everywhere = np.full((1, 1), -math.inf), rows.step + columns.step
     for _, points, patch, ground in _over_the_ground(asked, box):
         scatter.keep_highest(points, patch, ground, rows, columns, everywhere, -math.inf, highest)
@@ -125,7 +125,7 @@ def tallest(asked: Gridding) -> float:
 def _points(block: PointBlock, records: Records, weights: Array) -> Points:
     file = block.file
     x, y, z = (
-        Stored(records[name], file.scales[k], file.offsets[k], ticks_of(file, k))
+        StoredAxis(records[name], file.scales[k], file.offsets[k], ticks_of(file, k))
         for k, name in enumerate("XYZ")
     )
     return Points(x, y, z, weights)
@@ -151,8 +151,8 @@ def _weights(asked: Gridding, block: PointBlock, records: Records) -> Array:
 
 
 def _over_the_ground(
-    asked: Gridding, box: Box
-) -> Iterator[tuple[Records, Points, Box, Lattice | None]]:
+    asked: Gridding, box: Extent
+) -> Iterator[tuple[Records, Points, Extent, Lattice | None]]:
     """Each block, with a part of the box in which to take its points, and the ground there."""
     for patch in _patches(asked, box) if asked.ground_classes else [box]:
         blocks, ground = asked.cloud.blocks_in(*patch), None
@@ -163,7 +163,7 @@ def _over_the_ground(
             yield records, _points(block, records, _weights(asked, block, records)), patch, ground
 
 
-def _patches(asked: Gridding, box: Box) -> Iterator[Box]:
+def _patches(asked: Gridding, box: Extent) -> Iterator[Extent]:
     """Cut a box into patches, as far as the cloud's ground can reach."""
     cuts, margin = [], asked.ground_reach
     for axis, (low, high) in enumerate(((box.west, box.east), (box.south, box.north))):
@@ -172,15 +172,15 @@ def _patches(asked: Gridding, box: Box) -> Iterator[Box]:
         count = max(0, math.ceil((high - low) / asked.cell / LIMITS.get().ground_patch))
         cuts.append(itertools.pairwise(np.rint(np.linspace(low, high, count + 1)).tolist()))
     for (west, east), (south, north) in itertools.product(*cuts):
-        yield Box(west, south, east, north)
+        yield Extent(west, south, east, north)
 
 
-def _ground(asked: Gridding, patch: Box) -> Lattice:
+def _ground(asked: Gridding, patch: Extent) -> Lattice:
     """The ground's height on the cells that a patch touches, and on one more all round."""
     side, margin = asked.cell, REACHES[-1]
-    west, south = (int(one // side) - 1 - margin for one in patch[:2])
-    east, north = (int(one // side) + 2 + margin for one in patch[2:])
-    around = Box(west * side, south * side, east * side, north * side)
+    west, south = (int(edge // side) - 1 - margin for edge in patch[:2])
+    east, north = (int(edge // side) + 2 + margin for edge in patch[2:])
+    around = Extent(west * side, south * side, east * side, north * side)
     sums = Lattice(np.zeros((north - south, east - west, 4)), side, south, west)
     is_ground = np.isin(np.arange(256), asked.ground_classes)
     for block in asked.cloud.blocks_in(*around):
@@ -192,7 +192,7 @@ def _ground(asked: Gridding, patch: Box) -> Lattice:
 
 def _ground_at(asked: Gridding, y: Array, x: Array) -> Array:
     heights = np.full((len(y), len(x)), np.nan)
-    for patch in _patches(asked, Box(x[0], y[0], x[-1] + 1, y[-1] + 1)):
+    for patch in _patches(asked, Extent(x[0], y[0], x[-1] + 1, y[-1] + 1)):
         rows = slice(*np.searchsorted(y, (patch.south, patch.north)))
         columns = slice(*np.searchsorted(x, (patch.west, patch.east)))
         if heights[rows, columns].size and asked.cloud.blocks_in(*patch, margin=asked.ground_reach):

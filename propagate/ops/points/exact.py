@@ -48,7 +48,9 @@ class ExactGround:
             records = block.read()
             is_ground = np.isin(np.asarray(records["classification"]), asked.ground_classes)
             chosen = np.flatnonzero(is_ground & (np.asarray(records["withheld"]) == 0))
-            x, y, z = (in_ticks(block.file, k, records[one][chosen]) for k, one in enumerate("XYZ"))
+            x, y, z = (
+                in_ticks(block.file, k, records[letter][chosen]) for k, letter in enumerate("XYZ")
+            )
             cells = np.floor(np.array([x, y]) / self._side)
             terms = np.ones_like(z), *([x, y] - cells * self._side), z
             cells -= self._corner[:, None]
@@ -157,8 +159,8 @@ def _ground(asked: Gridding, rows: _Spans, columns: _Spans) -> Array:
     heights = np.full((len(rows.centres), len(columns.centres)), np.nan)
     for low, high in _patches(asked, rows, columns):
         across, up = (
-            np.flatnonzero((one.centres >= low[k]) & (one.centres <= high[k]))
-            for k, one in enumerate((columns, rows))
+            np.flatnonzero((axis.centres >= low[k]) & (axis.centres <= high[k]))
+            for k, axis in enumerate((columns, rows))
         )
         has_pixels = across.size and up.size
         if has_pixels and asked.cloud.blocks_in(*low, *high, margin=asked.ground_reach):
@@ -209,7 +211,7 @@ def _from_shares(asked: Gridding, layers: Array, rows: _Spans, columns: _Spans) 
         if asked.quantity == "gap-fraction":
             values = up_to[:1] / up_to[-1]
         else:
-            bottom, top = (up_to[np.searchsorted(levels, one)] for one in (layers, layers + 1))
+            bottom, top = (up_to[np.searchsorted(levels, layer)] for layer in (layers, layers + 1))
             values = cosines / returns * np.log(top / bottom) / (asked.layer / TICKS)
             values = np.where((bottom == 0) & (returns > 0), NOTHING_BELOW, values)
     return np.where(lacks_ground, NO_GROUND, values).reshape(len(layers), len(rows.centres), -1)
@@ -227,7 +229,7 @@ def _patches(asked: Gridding, rows: _Spans, columns: _Spans) -> Iterator[tuple[A
             if asked.ground_classes
             else max(1, high - low + 1)
         )
-        parts.append([(one, min(one + step - 1, high)) for one in range(low, high + 1, step)])
+        parts.append([(first, min(first + step - 1, high)) for first in range(low, high + 1, step)])
     for along_x, along_y in itertools.product(*parts):
         low_ends, high_ends = np.array([along_x, along_y], float).T
         yield low_ends, high_ends
@@ -240,7 +242,7 @@ def _returns(asked: Gridding, rows: _Spans, columns: _Spans) -> Iterator[_Return
         ground = ExactGround(asked, low, high) if blocks and asked.ground_classes else None
         for block in blocks:
             records = _near(block, rows)
-            x, y, z = (in_ticks(block.file, k, records[one]) for k, one in enumerate("XYZ"))
+            x, y, z = (in_ticks(block.file, k, records[letter]) for k, letter in enumerate("XYZ"))
             is_counted = (x >= low[0]) & (x <= high[0]) & (y >= low[1]) & (y <= high[1])
             is_counted &= ~np.isin(np.asarray(records["classification"]), NOISE)
             is_counted &= np.asarray(records["withheld"]) == 0

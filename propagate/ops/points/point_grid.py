@@ -15,7 +15,7 @@ import numpy as np
 
 from propagate.conventions.spec import FileSpec, parse_constant
 from propagate.engine.folds import Fold, Folded, Portion
-from propagate.engine.positions import Spots
+from propagate.engine.positions import Indices
 from propagate.engine.reference import Evaluated, Reference
 from propagate.engine.stage import Builder, RecipeWriter, Stage
 from propagate.errors import PropagateError
@@ -69,25 +69,25 @@ class Gridded(Folded):
 
     def portions(self, picks: Region) -> list[Portion]:
         """Just one, since each side streams the points past its own pixels."""
-        return [Portion((), tuple(slice(0, len(one)) for one in picks))]
+        return [Portion((), tuple(slice(0, len(pick)) for pick in picks))]
 
     def start(self, picks: Region) -> _Streamed:
         return _Streamed(self.gridding, compiled.values_at, list(map(as_positions, picks)), "f4")
 
     def start_exact(self, picks: Region, places: Sequence[Array]) -> _Streamed:
-        positions = [as_positions(one)[at] for one, at in zip(picks, places, strict=True)]
+        positions = [as_positions(pick)[at] for pick, at in zip(picks, places, strict=True)]
         return _Streamed(self.gridding, exact.values_at, positions, "f8")
 
     def of_folded(self, value: Value) -> Evaluated:
         """Its two infinities stand for causes of nodata."""
-        found = {"no_ground": value >= NO_GROUND, "no_return_below": value <= NOTHING_BELOW}
-        cases = {(self.key, name): found[name] for name in self.case_warnings}
+        holds = {"no_ground": value >= NO_GROUND, "no_return_below": value <= NOTHING_BELOW}
+        cases = {(self.key, name): holds[name] for name in self.case_warnings}
         return Evaluated(where(abs(value) < math.inf, value, math.nan), cases)
 
-    def exactly(self, reference: Reference, spots: Spots) -> Evaluated:
-        along = [spots.along(dim) for dim in range(len(spots.axes))]
-        found: Any = self.of_folded(_values_at(self.gridding, exact.values_at, along))
-        value, cases = found
+    def exactly(self, reference: Reference, indices: Indices) -> Evaluated:
+        along = [indices.along(dim) for dim in range(len(indices.axes))]
+        evaluated: Any = self.of_folded(_values_at(self.gridding, exact.values_at, along))
+        value, cases = evaluated
         if reference.gives_bounds:
             is_fitted = self.gridding.ground_classes and self.gridding.quantity not in BY_COUNTS
             slack = _GROUND_SLACK if is_fitted else 1e-8 * abs(value)
@@ -182,7 +182,7 @@ _HIGH_ABOVE_THE_GROUND = 10
 
 
 def gridded(options: Options, opening: Opening) -> Stage:
-    first, *others = (locate(os.fspath(one), opening.base) for one in options["clouds"])
+    first, *others = (locate(os.fspath(path), opening.base) for path in options["clouds"])
     spec = FileSpec(first, other_paths=tuple(others))
     files = files_of(spec, options)
     area = Area.of(options["bounds"], options["bounds_crs"], options["aoi"], opening.base)
@@ -214,14 +214,14 @@ def on_grid(cloud: Cloud, options: Options, target: TargetGrid, backend: str) ->
         frame=Frame(sizes, coords, grid, dims),
         label=_LABELS[asked.quantity],
         key=uuid.uuid4().hex,
-        warnings=tuple(_doubts(asked, normalized)),
+        warnings=tuple(_warnings(asked, normalized)),
         gridding=asked,
         options={**as_text, "ground": _classes(options["ground"]), "normalized": normalized},
         asked_backend=backend,
     )
 
 
-def _doubts(asked: Gridding, is_normalized: bool) -> Iterator[str]:
+def _warnings(asked: Gridding, is_normalized: bool) -> Iterator[str]:
     cloud = asked.cloud
     yield from [text for file in cloud.files for text in file.system.warnings][:3]
     if is_normalized and (lowest := cloud.ends(2)[0] / TICKS) > _HIGH_ABOVE_THE_GROUND:
@@ -236,8 +236,8 @@ def _doubts(asked: Gridding, is_normalized: bool) -> Iterator[str]:
         )
     unclassified = [
         display_name(path)
-        for path, own in cloud.classes_by_file.items()
-        if own and asked.ground_classes and own.keys().isdisjoint(asked.ground_classes)
+        for path, of_file in cloud.classes_by_file.items()
+        if of_file and asked.ground_classes and of_file.keys().isdisjoint(asked.ground_classes)
     ]
     if unclassified:
         yield (
@@ -254,13 +254,15 @@ def _as_text(option: object) -> str | None:
 def _gridding(cloud: Cloud, options: Options, grid: Grid) -> Gridding:
     corners = grid.to_world(np.array([0, grid.height]), np.array([0, grid.width]))
     (west, east), (south, north) = np.sort(corners).tolist()
-    if not cloud.blocks_in(*(TICKS * one for one in (west, south, east, north))):
+    if not cloud.blocks_in(*(TICKS * edge for edge in (west, south, east, north))):
         raise PropagateError(f"{cloud.name} lies outside the grid ({grid}).")
     radius = max(abs(grid.spacing(axis)[1]) for axis in (0, 1))
     if options["radius"] is not None:
         radius = _metres("radius", options, cloud) / cloud.metres_per_unit
     min_height, layer = (_metres(name, options, cloud) for name in ("min_height", "layer"))
-    radius, min_height, layer = (float(round(one * TICKS)) for one in (radius, min_height, layer))
+    radius, min_height, layer = (
+        float(round(length * TICKS)) for length in (radius, min_height, layer)
+    )
     if min(radius, layer) <= 0:
         raise PropagateError("`radius` and `layer` must be above 0.")
     classes: tuple[int, ...] = ()
@@ -276,8 +278,8 @@ def _metres(name: str, options: Options, cloud: Cloud) -> float:
     given = parse_constant(str(options[name]))
     if given is None or not given.is_scalar or not abs(given.number) < 1e6:
         raise PropagateError(f"`{name}` is a length, such as 1m, not {options[name]!r}.")
-    own = {cloud.metres_per_unit, *(file.system.z_unit.metres for file in cloud.files)}
-    if given.units is None and own == {1}:
+    units = {cloud.metres_per_unit, *(file.system.z_unit.metres for file in cloud.files)}
+    if given.units is None and units == {1}:
         return given.number
     return given.number * Stated(f"`{name}`", given.units, by_user=True).require("length").factor
 
@@ -285,7 +287,7 @@ def _metres(name: str, options: Options, cloud: Cloud) -> float:
 def _classes(given: object) -> tuple[int, ...]:
     text = ",".join(map(str, given)) if isinstance(given, list | tuple | np.ndarray) else str(given)
     parts = re.split(r"[\s,]+", text.strip())
-    if not all(one.isdecimal() and int(one) < 256 and int(one) not in NOISE for one in parts):
+    if not all(part.isdecimal() and int(part) < 256 and int(part) not in NOISE for part in parts):
         raise PropagateError(f"`ground` lists classes that are not noise, such as 2,9, not {text}.")
     return tuple(sorted(set(map(int, parts))))
 

@@ -38,12 +38,12 @@ class Running:
     def result(self, min_count: int) -> Array:
         mean = self._total / self.count
         if self._statistic in ("min", "max"):
-            found = self._extreme
+            statistic = self._extreme
         elif self._statistic == "std":
-            found = np.sqrt(np.maximum(self._squares / self.count - mean * mean, 0))
+            statistic = np.sqrt(np.maximum(self._squares / self.count - mean * mean, 0))
         else:
-            found = {"count": self.count, "sum": self._total, "mean": mean}[self._statistic]
-        return np.where(self.count >= min_count, found, np.nan)
+            statistic = {"count": self.count, "sum": self._total, "mean": mean}[self._statistic]
+        return np.where(self.count >= min_count, statistic, np.nan)
 
 
 class RunningBounds:

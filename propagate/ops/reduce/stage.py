@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from propagate.engine.folds import Fold, Folded, Portion
-from propagate.engine.positions import Spots
+from propagate.engine.positions import Indices
 from propagate.engine.program import coded
 from propagate.engine.reference import Evaluated, Form, Reference
 from propagate.engine.stage import (
@@ -101,8 +101,8 @@ class Reduced(Derived, Folded):
 
         portions, dims = [], tuple(range(len(whole)))
         for window, run in itertools.product(windows(tuple(map(len, others)), tuple(sides)), runs):
-            own = [one[part] for one, part in zip(others, window, strict=True)]
-            part = Part(self.source, dims, self._in_source_order(as_picks(run.tolist()), own))
+            pixels = [pick[part] for pick, part in zip(others, window, strict=True)]
+            part = Part(self.source, dims, self._in_source_order(as_picks(run.tolist()), pixels))
             portions.append(Portion([part], window))
         return portions
 
@@ -135,31 +135,36 @@ class Reduced(Derived, Folded):
     def values_per_pixel(self) -> int:
         return 4  # its running sums
 
-    def exactly(self, reference: Reference, spots: Spots) -> Evaluated:
+    def exactly(self, reference: Reference, indices: Indices) -> Evaluated:
         others = (
-            spots._replace(positions=spots.positions[1:], axes=spots.axes[1:]) if self.by else spots
+            indices._replace(positions=indices.positions[1:], axes=indices.axes[1:])
+            if self.by
+            else indices
         )
-        group_at = spots.along(0) if self.by else np.zeros((), np.intp)
+        group_at = indices.along(0) if self.by else np.zeros((), np.intp)
         new_running = RunningBounds if reference.gives_bounds else Running
         pixels = max(1, math.prod(others.shape))
-        found: Any = np.full(spots.shape, np.nan)
+        values: Any = np.full(indices.shape, np.nan)
         for group in np.unique(group_at):
             steps = np.flatnonzero(self.group_of == group)
             running = new_running(self.statistic, others.shape)
             for run in np.array_split(steps, ceil_div(len(steps) * pixels, _STRIP * 4)):
                 if run.size:
                     running.include(self.terms_at(reference, run, others))
-            found = _chosen(group_at == group, running.result(self.min_count), found)
-        return Evaluated(reference.round_result(found))
+            values = _chosen(group_at == group, running.result(self.min_count), values)
+        return Evaluated(reference.round_result(values))
 
-    def terms_at(self, reference: Reference, steps: Array, others: Spots) -> Any:
+    def terms_at(self, reference: Reference, steps: Array, others: Indices) -> Any:
         """The source, with these steps on a new first axis."""
         ndim, shape = others.ndim + 1, (len(steps), *others.shape)
         positions = self._in_source_order(steps, others.positions)
-        at = Spots(positions, self._in_source_order(-ndim, others.axes), ndim)
+        at = Indices(positions, self._in_source_order(-ndim, others.axes), ndim)
         value, cases = reference.afresh().evaluate(self.source, at, self._form)
         reference.tally(
-            {key: int(np.broadcast_to(np.asarray(one), shape).sum()) for key, one in cases.items()}
+            {
+                key: int(np.broadcast_to(np.asarray(case), shape).sum())
+                for key, case in cases.items()
+            }
         )
         if isinstance(value, Interval):
             return value.map(lambda array: np.broadcast_to(array, shape))
@@ -233,7 +238,7 @@ class _ExactTotals(Fold[Portion, Reference]):
     """
 
     def __init__(self, stage: Reduced, picks: Sequence[Picks], places: Sequence[Array]) -> None:
-        positions = [as_positions(one)[at] for one, at in zip(picks, places, strict=True)]
+        positions = [as_positions(pick)[at] for pick, at in zip(picks, places, strict=True)]
         self._stage, self._places = stage, places[1:]
         self._groups, self._positions = positions[0].tolist(), positions[1:]
         shape = tuple(map(len, self._places))
@@ -247,13 +252,15 @@ class _ExactTotals(Fold[Portion, Reference]):
     def add(self, piece: Portion, side: Reference) -> Array:
         steps = as_positions(piece.parts[0].picks[self._stage.axis])
         within = self._within(piece.window)
-        positions = [one[part] for one, part in zip(self._positions, within, strict=True)]
+        positions = [position[part] for position, part in zip(self._positions, within, strict=True)]
         shape, axes = tuple(map(len, positions)), tuple(range(-len(positions), 0))
         terms = np.empty((len(steps), *shape))
         for strip in windows(shape, grow((1,) * len(shape), shape, (), _STRIP // len(steps))):
-            own = tuple(one[part] for one, part in zip(positions, strip, strict=True))
-            spots = Spots(own, axes, len(axes))
-            terms[(slice(None), *strip)] = self._stage.terms_at(side, steps, spots)
+            in_strip = tuple(
+                position[part] for position, part in zip(positions, strip, strict=True)
+            )
+            indices = Indices(in_strip, axes, len(axes))
+            terms[(slice(None), *strip)] = self._stage.terms_at(side, steps, indices)
         return terms
 
     def merge(self, piece: Portion, share: Array) -> None:
@@ -326,7 +333,7 @@ def reduced(stage: Stage, reduction: Reduction) -> Stage:
         label=_label(stage.label, statistic, name),
         key=uuid.uuid4().hex,
         is_bare=stage.is_bare,
-        warnings=_doubts(stage.label, reduction, int(np.bincount(group_of).max())),
+        warnings=_warnings(stage.label, reduction, int(np.bincount(group_of).max())),
         source=stage,
         axis=frame.dims.index(dim),
         statistic=statistic,
@@ -359,11 +366,11 @@ def _dimension(frame: Frame, over: str | int | None, dates: TimeAxis | None) -> 
     )
 
 
-def _groups(dates: Array, by: str | None, dim: str, own: Coordinate) -> tuple[Array, Coordinate]:
+def _groups(dates: Array, by: str | None, dim: str, coord: Coordinate) -> tuple[Array, Coordinate]:
     """Each step's group, and the groups' dates: where they begin, with their bounds."""
     attrs = {"standard_name": "time"}
     if by is None:
-        spans = dates if own.bounds is None else own.bounds
+        spans = dates if coord.bounds is None else coord.bounds
         spans = spans[~np.isnat(spans)] if spans.dtype.kind == "M" else spans
         bounds = np.array([spans.min(), spans.max()])
         return np.zeros(len(dates), np.intp), Coordinate(
@@ -373,7 +380,7 @@ def _groups(dates: Array, by: str | None, dim: str, own: Coordinate) -> tuple[Ar
     number_of = {period: number for number, period in enumerate(sorted(set(periods)))}
     starts = dates_from(list(number_of), dates)
     bounds = np.stack([starts, start_of_next(starts, by)], axis=-1)
-    return np.array([number_of[one] for one in periods]), Coordinate(
+    return np.array([number_of[period] for period in periods]), Coordinate(
         (dim,), starts, attrs, bounds=bounds
     )
 
@@ -395,21 +402,21 @@ def _label(label: Label, statistic: str, dim: str) -> Label:
     )
 
 
-def _doubts(label: Label, reduction: Reduction, largest_group: int) -> tuple[str, ...]:
-    doubts, statistic = [], reduction.statistic
+def _warnings(label: Label, reduction: Reduction, largest_group: int) -> tuple[str, ...]:
+    warnings, statistic = [], reduction.statistic
     if (is_decibel(label.units) or label.holds_decibels) and statistic in ("mean", "sum", "std"):
-        doubts.append(
+        warnings.append(
             f"the {_WORDS.get(statistic, statistic)} is of levels in {label.units or 'dB'}, and "
             "not of powers. A mean of decibels is lower than the level of the mean power; for "
             "that, reduce 10**(x/10)."
         )
     if label.is_categorical and statistic in ("mean", "sum", "std"):
-        doubts.append(f"the values are classes or flags, whose {statistic} means nothing.")
+        warnings.append(f"the values are classes or flags, whose {statistic} means nothing.")
     if reduction.min_count > largest_group:
-        doubts.append(
+        warnings.append(
             f"`min_count` is more than the {largest_group:,} values that a pixel can have."
         )
-    return tuple(doubts)
+    return tuple(warnings)
 
 
 def from_node(node: Node, builder: Builder, name: str) -> Stage:

@@ -14,7 +14,7 @@ from propagate.numerics.encoding import Block
 from propagate.ops.regrid.geometry import NUDGE, Geometry
 from propagate.ops.regrid.mesh import Curve, Patch, patches_under, positions_at
 from propagate.ops.regrid.positions import along_axis, clipped, turns_of
-from propagate.ops.regrid.request import Maps, Request, nodata_outside
+from propagate.ops.regrid.request import Maps, TargetWindow, nodata_outside
 from propagate.raster.indexing import Picks, as_outer_index, as_picks, as_positions
 from propagate_kernels.calls import Given, Graph
 from propagate_kernels.cpu.launch import compute_into
@@ -63,7 +63,7 @@ class _Taps(NamedTuple):
 
     def traced(self) -> tuple[Cell, Cell, list[tuple[Expr, Expr]]]:
         row, column = (
-            Cell.at(one[0].traced(), NUDGE, *one[1:]) for one in (self.down, self.across)
+            Cell.at(cell[0].traced(), NUDGE, *cell[1:]) for cell in (self.down, self.across)
         )
         taps = [(row.own, column.own)]
         if self.interpolates:
@@ -89,12 +89,12 @@ class _Gathered(NamedTuple):
         places = self.places or [
             down * (self.taps.across.last + 1) + across for down, across in taps
         ]
-        own, *neighbours = map(self.source.at, places)
-        own = nodata_outside(own, row.is_inside & column.is_inside)
-        return bilinear(own, neighbours, row.share, column.share) if neighbours else own
+        nearest, *neighbours = map(self.source.at, places)
+        nearest = nodata_outside(nearest, row.is_inside & column.is_inside)
+        return bilinear(nearest, neighbours, row.share, column.share) if neighbours else nearest
 
 
-def gathered(request: Request, interpolates: bool) -> Coded | _Gathered:
+def gathered(request: TargetWindow, interpolates: bool) -> Coded | _Gathered:
     """The source's pixel at each of the target's centres, or else the bilinear mean of four."""
     down, across = _spans(request)
     if not (down.window and across.window):
@@ -106,7 +106,7 @@ def gathered(request: Request, interpolates: bool) -> Coded | _Gathered:
     return _Gathered(taps, Maps.of(block, request.form, request.on_kernel_axes))
 
 
-def _spans(request: Request) -> tuple[_Span, _Span]:
+def _spans(request: TargetWindow) -> tuple[_Span, _Span]:
     """Where the request's pixels lie along the source's rows, and along its columns."""
     geometry = request.geometry
     rows, columns = as_positions(request.rows), as_positions(request.columns)
@@ -124,7 +124,7 @@ def _spans(request: Request) -> tuple[_Span, _Span]:
 
 
 def _of_patch(
-    request: Request, patch: Patch, rows: Array, columns: Array
+    request: TargetWindow, patch: Patch, rows: Array, columns: Array
 ) -> tuple[_Span, _Span] | None:
     """Spans whose positions the kernel works out. None if they lie in two turns of the globe."""
     geometry = request.geometry
@@ -151,7 +151,7 @@ def _of_patch(
     )
 
 
-def _listed(request: Request, rows: Array, columns: Array) -> tuple[_Span, _Span]:
+def _listed(request: TargetWindow, rows: Array, columns: Array) -> tuple[_Span, _Span]:
     """Spans whose positions the kernel is given as arrays. Both of those are changed in place."""
     geometry = request.geometry
     height, width = geometry.source.height, math.ceil(geometry.extent[1])
@@ -190,7 +190,7 @@ def _round_the_globe(geometry: Geometry, columns: Array) -> range:
 
 
 def _picked_on_host(
-    request: Request, rows: Picks, columns: Picks, taps: _Taps
+    request: TargetWindow, rows: Picks, columns: Picks, taps: _Taps
 ) -> Coded | _Gathered:
     """Where the window is too large to hold, only the taps' codes are read."""
     shape = request.on_kernel_axes(np.empty((len(request.rows), len(request.columns)), bool)).shape
@@ -201,7 +201,7 @@ def _picked_on_host(
     if not wanted.any():
         return request.nodata()
     down, across = (
-        as_positions(picks)[np.concatenate([one[wanted] for one in along])]
+        as_positions(picks)[np.concatenate([position[wanted] for position in along])]
         for picks, along in ((rows, indices[0::2]), (columns, indices[1::2]))
     )
     block = read_points(request.read, down, across, request.piece)
@@ -210,14 +210,15 @@ def _picked_on_host(
     return _Gathered(taps, Maps.of(block, request.form, request.on_kernel_axes), places)
 
 
-def shifted(request: Request) -> Coded | _Within:
+def shifted(request: TargetWindow) -> Coded | _Within:
     """Between grids on one lattice, only the window moves."""
     geometry = request.geometry
     rows = along_axis(geometry, 0, as_positions(request.rows) + 0.5)
     columns = along_axis(geometry, 1, as_positions(request.columns) + 0.5)
     columns = columns - turns_of(geometry, columns)
     has_row, has_column = (
-        (one > 0) & (one < size) for one, size in zip((rows, columns), geometry.extent, strict=True)
+        (position > 0) & (position < size)
+        for position, size in zip((rows, columns), geometry.extent, strict=True)
     )
     if not (has_row.any() and has_column.any()):
         return request.nodata()
@@ -236,7 +237,10 @@ def shifted(request: Request) -> Coded | _Within:
         mask = np.zeros(codes.shape, bool)
         mask[covered] = block.mask
     value = coded(Block(codes, mask, block.encoding).map(request.on_kernel_axes), request.form)
-    flags = (request.on_kernel_axes(one.view("u1")) for one in (has_row[:, None], has_column[None]))
+    flags = (
+        request.on_kernel_axes(has_pixel.view("u1"))
+        for has_pixel in (has_row[:, None], has_column[None])
+    )
     return _Within(value, *flags)
 
 

@@ -94,7 +94,7 @@ def is_one_patch(geometry: Geometry) -> bool:
 
 def positions_at(geometry: Geometry, rows: Array, columns: Array) -> tuple[Array, Array]:
     """The source's row and column for each of the rows with each column, in the kernel's bits."""
-    found = np.full((2, len(rows), len(columns)), np.nan)
+    positions = np.full((2, len(rows), len(columns)), np.nan)
     for patch in patches_under(geometry, rows, columns):
         if patch.is_outside:
             continue
@@ -105,9 +105,9 @@ def positions_at(geometry: Geometry, rows: Array, columns: Array) -> tuple[Array
         else:
             values = list(np.empty((2, len(down), len(across))))
             compute_into(values, _positions, *patch.curves(rows[down, None], columns[None, across]))
-        for whole, part in zip(found, values, strict=True):
+        for whole, part in zip(positions, values, strict=True):
             whole[as_outer_index(down, across)] = part
-    return found[0], found[1]
+    return positions[0], positions[1]
 
 
 def _positions(*curves: Curve) -> Graph:

@@ -23,7 +23,7 @@ def in_source(
     """
     x, y = geometry.target.to_world(rows, columns)
     if not geometry.is_one_system:
-        x, y = (np.asarray(one) for one in geometry.to_source.transform(x, y))
+        x, y = (np.asarray(along) for along in geometry.to_source.transform(x, y))
         is_nowhere = ~(np.isfinite(x) & np.isfinite(y))
         x, y = np.where(is_nowhere, np.nan, x), np.where(is_nowhere, np.nan, y)
     if geometry.uneven:
@@ -84,7 +84,7 @@ def steps_in_source(geometry: Geometry, rows: Array, columns: Array) -> tuple[Ar
     row, column = in_source(geometry, rows, columns)
     below = in_source(geometry, rows + 0.01, columns)
     beside = in_source(geometry, rows, columns + 0.01)
-    across = [near(geometry, one[1], column) - column for one in (below, beside)]
+    across = [near(geometry, moved[1], column) - column for moved in (below, beside)]
     return 100 * np.hypot(below[0] - row, beside[0] - row), 100 * np.hypot(*across)
 
 
@@ -107,8 +107,8 @@ def box_under(geometry: Geometry, rows: Picks, columns: Picks) -> Box | None:
     """A box around the part of the target that these span. None if that is nowhere on the Earth."""
     is_linear = geometry.is_one_system and not geometry.turn and not geometry.uneven
     samples = 3 if is_linear else _SAMPLES
-    ends = [(one[0], one[-1]) if isinstance(one, range) else one for one in (rows, columns)]
-    down, across = (np.linspace(min(one), max(one) + 1, samples) for one in ends)
+    ends = [(pick[0], pick[-1]) if isinstance(pick, range) else pick for pick in (rows, columns)]
+    down, across = (np.linspace(min(end), max(end) + 1, samples) for end in ends)
     row, column = in_source(geometry, down[:, None], across[None, :])
     if np.isnan(row).all():
         return None

@@ -24,12 +24,12 @@ from propagate.ops.regrid.survey import (
     Georeference,
     Survey,
     covered_share,
-    doubts_about_datums,
     geometry_of,
     georeference_of,
     goes_round_twice,
     is_on_one_lattice,
     survey,
+    warnings_about_datums,
 )
 from propagate.ops.regrid.warp import Warped, WarpSource
 from propagate.raster.frame import GRID_MAPPING, Frame
@@ -45,8 +45,8 @@ def regridded(stage: Stage, asked: Resampling, backend: str, is_own_method: bool
     `is_own_method` is false for a method that was given for all of a job's operands. Classes then
     fall back to nearest with a warning, where a method of their own would be an error.
     """
-    (found,) = regridded_together([stage], asked, backend, is_own_method, _name_of(stage))
-    return found
+    (on_grid,) = regridded_together([stage], asked, backend, is_own_method, _name_of(stage))
+    return on_grid
 
 
 def regridded_together(
@@ -58,29 +58,29 @@ def regridded_together(
     if first.is_bare or not first.frame.dims or (len(stages) == 1 and _is_on_target(first, asked)):
         return list(stages)
     sources = [georeference_of(stage.frame, name) for stage in stages]
-    if target.transform is None and all(one.grid.is_same(target) for one in sources):
+    if target.transform is None and all(source.grid.is_same(target) for source in sources):
         # Ground control points only match, or do not.
         return [replace(first, frame=_frame_on_target(first.frame, sources[0].dims, asked))]
     geometries = [geometry_of(source, target, name) for source in sources]
     by_area = asked.method not in ("nearest", *INTERPOLATING)
     surveys = [survey(geometry, by_area) for geometry in geometries]
-    if not any(one.overlaps for one in surveys):
+    if not any(survey.overlaps for survey in surveys):
         raise PropagateError(
             f"{name} lies outside the target grid. Check that both cover one place.\n"
             f"  {name}: {sources[0].grid}\n  target: {target}"
         )
     share = covered_share(surveys)
     gap = f"{name} covers {_shown(share)} of the target grid; the rest is nodata."
-    operand = _Operand(asked, backend, is_own_method, name, (gap,) if share < 1 else ())
+    operand = _WholeOperand(asked, backend, is_own_method, name, (gap,) if share < 1 else ())
     parts = zip(stages, sources, geometries, surveys, strict=True)
     return [
-        _resampled(operand, stage, source, geometry, found)
-        for stage, source, geometry, found in parts
-        if found.overlaps
+        _resampled(operand, stage, source, geometry, surveyed)
+        for stage, source, geometry, surveyed in parts
+        if surveyed.overlaps
     ]
 
 
-class _Operand(NamedTuple):
+class _WholeOperand(NamedTuple):
     """What holds for all the parts of the operand that is being resampled."""
 
     asked: Resampling
@@ -91,21 +91,21 @@ class _Operand(NamedTuple):
 
 
 def _resampled(
-    operand: _Operand, stage: Stage, source: Georeference, geometry: Geometry, found: Survey
+    operand: _WholeOperand, stage: Stage, source: Georeference, geometry: Geometry, surveyed: Survey
 ) -> Stage:
     asked, backend, is_own_method, name, _ = operand
     require_at_hand(stage, "resample")
     frame = _frame_on_target(stage.frame, source.dims, asked)
-    warnings = [*source.warnings, *doubts_about_datums(geometry, name), *operand.warnings]
+    warnings = [*source.warnings, *warnings_about_datums(geometry, name), *operand.warnings]
     if asked.method == "sum" and goes_round_twice(geometry):
         warnings.append(
             f"the target grid is wider than the globe, so its sum counts a strip of {name} twice."
         )
     method: Method | None = "shift"
     if not is_on_one_lattice(geometry):
-        asked, doubts = _suited_to_values(stage, name, asked, is_own_method)
-        warnings += doubts
-        method = _method_for(asked.method, geometry, max(found.factors) > _SHRINKS_FROM)
+        asked, more_warnings = _suited_to_values(stage, name, asked, is_own_method)
+        warnings += more_warnings
+        method = _method_for(asked.method, geometry, max(surveyed.factors) > _SHRINKS_FROM)
     own_dims = [dim for dim in stage.frame.dims if dim not in source.dims]
     dims = tuple(stage.frame.dims.index(dim) for dim in (*own_dims, *source.dims))
     common: dict[str, Any] = {
@@ -114,7 +114,7 @@ def _resampled(
         "key": hashlib.sha256(repr((stage.key, asked.to_json())).encode()).hexdigest(),
         "warnings": tuple(warnings),
         "source": stage,
-        "factors": found.factors,
+        "factors": surveyed.factors,
         "resampling": asked._replace(remark=source.remark),
     }
     if method is not None:
@@ -125,7 +125,7 @@ def _resampled(
             "bilinear, average or sum."
         )
     field, is_checked = _as_field(stage, name, backend)
-    warp = WarpSource(field, dims, geometry, asked.method, found.factors)
+    warp = WarpSource(field, dims, geometry, asked.method, surveyed.factors)
     tile = (*(stage.tile_shape[dim] for dim in dims[:-2]), warp.tile, warp.tile)
     tile_shape = dict(zip(frame.dims, tile, strict=True))
     warped = Field(

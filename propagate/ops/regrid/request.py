@@ -22,7 +22,7 @@ from propagate_kernels.quantization import Coded
 
 
 @dataclass(frozen=True)
-class Request:
+class TargetWindow:
     """A window of the target to fill. Arrays have the stack's dimensions, then rows and columns."""
 
     geometry: Geometry

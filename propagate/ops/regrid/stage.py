@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
-from propagate.engine.positions import CaseKey, Spots
+from propagate.engine.positions import CaseKey, Indices
 from propagate.engine.program import Loaded
 from propagate.engine.reference import Evaluated, Form, Reference
 from propagate.engine.stage import Loader, Part, Placed, Stage
@@ -21,12 +21,12 @@ from propagate.numerics.functions import isnan, where
 from propagate.numerics.interval import Interval
 from propagate.ops.opening import ON_THE_LATTICE, Resampled
 from propagate.ops.regrid.exact import areas, points
-from propagate.ops.regrid.exact.points import Source
+from propagate.ops.regrid.exact.points import SourcePixels
 from propagate.ops.regrid.gather import gathered, shifted
 from propagate.ops.regrid.geometry import Geometry
 from propagate.ops.regrid.mesh import is_one_patch
 from propagate.ops.regrid.positions import box_under, picks_in
-from propagate.ops.regrid.request import Request
+from propagate.ops.regrid.request import TargetWindow
 from propagate.ops.regrid.weights import area_weighted, outline_weighted, tent_weighted
 from propagate.raster.indexing import Picks, Shape, grow
 from propagate_kernels.graph import Expr
@@ -78,7 +78,7 @@ class Regrid(Resampled):
 
         def resampled(case: CaseKey | None, form: Form) -> Any:
             shape = tuple(map(len, stack))
-            request = Request(
+            request = TargetWindow(
                 geometry=self.geometry,
                 stack=shape,
                 rows=rows,
@@ -97,17 +97,17 @@ class Regrid(Resampled):
         value = resampled(None, form)
         # A pixel is counted in a case if it draws on a pixel of the source that is.
         return Loaded(
-            value, tuple([(one, resampled(one, "float32")) for one in sorted(found_cases)])
+            value, tuple([(case, resampled(case, "float32")) for case in sorted(found_cases)])
         )
 
-    def _resampled(self, request: Request) -> Any:
+    def _resampled(self, request: TargetWindow) -> Any:
         if self.method == "shift":
             return shifted(request)
         if self.method in ("nearest", "bilinear"):
             return gathered(request, interpolates=self.method == "bilinear")
         if self.method == "tent":
-            own = gathered(request, interpolates=False)
-            return _WhereOwn(tent_weighted(request, self.factors), own)
+            nearest = gathered(request, interpolates=False)
+            return _WhereOwn(tent_weighted(request, self.factors), nearest)
         weighted = area_weighted if self.geometry.is_separable else outline_weighted
         return weighted(request, is_sum=self.method == "sum")
 
@@ -165,50 +165,55 @@ class Regrid(Resampled):
 
     # The reference's side
 
-    def in_float64(self, reference: Reference, spots: Spots, form: Form) -> Evaluated:
+    def in_float64(self, reference: Reference, indices: Indices, form: Form) -> Evaluated:
         found_cases: set[CaseKey] = set()
         source_form: Form = form if self._only_picks else "float64"
 
-        def evaluate(case: CaseKey | None, at: Spots) -> Any:
-            at = Spots(self._in_source_order(at.positions), self._in_source_order(at.axes), at.ndim)
+        def evaluate(case: CaseKey | None, at: Indices) -> Any:
+            at = Indices(
+                self._in_source_order(at.positions), self._in_source_order(at.axes), at.ndim
+            )
             value, cases = reference.afresh().evaluate(self.source, at, source_form)
             found_cases.update(key for key, holds in cases.items() if np.asarray(holds).any())
             return value if case is None else np.asarray(cases.get(case, False), float)
 
         def resampled(case: CaseKey | None) -> Any:
-            source = Source(self.geometry, partial(evaluate, case), self._pieces[1])
-            return self._exact(source, spots, reference.gives_bounds)
+            source = SourcePixels(self.geometry, partial(evaluate, case), self._pieces[1])
+            return self._exact(source, indices, reference.gives_bounds)
 
-        if not math.prod(spots.shape):
-            return reference.evaluate(self.source, self._nowhere(spots), form)
+        if not math.prod(indices.shape):
+            return reference.evaluate(self.source, self._nowhere(indices), form)
         value = resampled(None)
         if isinstance(value, Interval):
             value = value.held_in_float64() if form == "float64" else value.rounded()
         return Evaluated(value, {case: resampled(case) > 0 for case in sorted(found_cases)})
 
-    def _nowhere(self, spots: Spots) -> Spots:
-        """Spots with no pixel as the source's, which then gives an empty answer of its own kind."""
-        positions = (*spots.positions[:-2], *(0 * one for one in spots.positions[-2:]))
-        return Spots(
-            self._in_source_order(positions), self._in_source_order(spots.axes), spots.ndim
+    def _nowhere(self, indices: Indices) -> Indices:
+        """Empty indices as the source's, which then gives an empty answer of its own kind."""
+        positions = (
+            *indices.positions[:-2],
+            *(0 * position for position in indices.positions[-2:]),
+        )
+        return Indices(
+            self._in_source_order(positions), self._in_source_order(indices.axes), indices.ndim
         )
 
-    def _exact(self, source: Source, spots: Spots, as_bounds: bool) -> Any:
-        nearest: Callable[[Source, Spots], Any]
+    def _exact(self, source: SourcePixels, indices: Indices, as_bounds: bool) -> Any:
+        nearest: Callable[[SourcePixels, Indices], Any]
         nearest = points.nearest_bounds if as_bounds else points.nearest
         if self._only_picks:
-            return nearest(source, spots)
+            return nearest(source, indices)
         if self.method == "bilinear":
-            return (points.bilinear_bounds if as_bounds else points.bilinear)(source, spots)
+            return (points.bilinear_bounds if as_bounds else points.bilinear)(source, indices)
         if self.method == "tent":
             by_distance = partial(areas.by_distance, factors=self.factors)
-            mean = areas.weighted(source, spots, by_distance, is_sum=False, as_bounds=as_bounds)
-            own: Any = nearest(source, spots)
-            return where(isnan(own), math.nan, mean)
+            mean = areas.weighted(source, indices, by_distance, is_sum=False, as_bounds=as_bounds)
+            at_centre: Any = nearest(source, indices)
+            return where(isnan(at_centre), math.nan, mean)
         is_sum = self.method == "sum"
         by_length = partial(areas.by_length, is_sum=is_sum)
         weigh = by_length if self.geometry.is_separable else None
-        return areas.weighted(source, spots, weigh, is_sum, as_bounds)
+        return areas.weighted(source, indices, weigh, is_sum, as_bounds)
 
     @property
     def _only_picks(self) -> bool:

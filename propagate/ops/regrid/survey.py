@@ -112,7 +112,7 @@ def geometry_of(source: Georeference, target: Grid, name: str) -> Geometry:
     return Geometry(grid, target, is_one_system, source.uneven).with_nested_cells()
 
 
-def doubts_about_datums(geometry: Geometry, name: str) -> list[str]:
+def warnings_about_datums(geometry: Geometry, name: str) -> list[str]:
     source, target = geometry.source.crs or "", geometry.target.crs or ""
     if geometry.is_one_system or knows_datum_shift(target, source):
         return []
@@ -158,8 +158,8 @@ def goes_round_twice(geometry: Geometry) -> bool:
     columns = np.linspace(1e-3, target.width - 1e-3, 9)
     if not geometry.is_on_earth(np.full(9, target.height / 2), columns).all():
         return False
-    _, found = in_source(geometry, np.array([target.height / 2]), columns)
-    return bool(np.ptp(np.unwrap(found, period=period)) > period)
+    _, source_columns = in_source(geometry, np.array([target.height / 2]), columns)
+    return bool(np.ptp(np.unwrap(source_columns, period=period)) > period)
 
 
 def _is_covered(geometry: Geometry, rows: Array, columns: Array) -> Array:
@@ -192,7 +192,7 @@ def survey(geometry: Geometry, by_area: bool) -> Survey:
 
 def covered_share(surveys: Sequence[Survey]) -> float:
     """Roughly how much of one target the sources cover between them. It is 1 only if all."""
-    covers = np.any([one.covers for one in surveys], axis=0)
+    covers = np.any([survey.covers for survey in surveys], axis=0)
     return 1.0 if covers.all() else min(0.999, float(covers[: surveys[0].inner_count].mean()))
 
 
@@ -210,7 +210,7 @@ def _sample(height: int, width: int) -> tuple[Array, Array, int]:
         np.meshgrid([0, height - 1], outline(width)),
         np.meshgrid(outline(height), [0, width - 1]),
     ]
-    rows, columns = (np.concatenate([one[axis].ravel() for one in grids]) for axis in (0, 1))
+    rows, columns = (np.concatenate([grid[axis].ravel() for grid in grids]) for axis in (0, 1))
     return rows + 0.5, columns + 0.5, grids[0][0].size
 
 

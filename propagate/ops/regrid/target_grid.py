@@ -49,7 +49,7 @@ def sample_points(source: Georeference, wkt: str | None) -> tuple[Array, Array]:
         y = np.clip(y, *_usable_latitudes(wkt))  # as a global source has, in Mercator
     own_x, own_y = x, y
     x, y = np.array(project(x, y))
-    x, y = (np.where(np.isfinite(x + y), one, np.nan) for one in (x, y))
+    x, y = (np.where(np.isfinite(x + y), along, np.nan) for along in (x, y))
     if not full_turn(wkt):
         _move_onto_cuts(project, own_x, own_y, x)
     if (turn := full_turn(wkt)) and np.isfinite(x).any():
@@ -77,22 +77,22 @@ def _move_onto_cuts(project: Callable[..., Any], own_x: Array, own_y: Array, x: 
         return
     rows, columns = np.nonzero(abs(np.diff(x)) > (np.nanmax(x) - np.nanmin(x)) / 2)
     before, after = (
-        np.array([one[rows, k] for one in (own_x, own_y)]) for k in (columns, columns + 1)
+        np.array([along[rows, k] for along in (own_x, own_y)]) for k in (columns, columns + 1)
     )
     if not rows.size:
         return
     for _ in range(40):
         middle = (before + after) / 2
-        found = project(*middle)[0]
-        is_before = abs(found - x[rows, columns]) < abs(found - x[rows, columns + 1])
+        projected = project(*middle)[0]
+        is_before = abs(projected - x[rows, columns]) < abs(projected - x[rows, columns + 1])
         before, after = np.where(is_before, middle, before), np.where(is_before, after, middle)
-        x[rows, np.where(is_before, columns, columns + 1)] = found
+        x[rows, np.where(is_before, columns, columns + 1)] = projected
 
 
 def _without_jump(longitudes: Array, turn: float) -> Array:
     """A raster across the antimeridian goes on past it, and not the long way round."""
     eastward = longitudes % turn
-    spans = [np.nanmax(one) - np.nanmin(one) for one in (longitudes, eastward)]
+    spans = [np.nanmax(along) - np.nanmin(along) for along in (longitudes, eastward)]
     return eastward if spans[1] < min(spans[0], 0.9 * turn) - 1e-6 else longitudes
 
 
@@ -157,19 +157,19 @@ def target_around(
     if not rasters:
         raise PropagateError("`crs` and `res` need a raster among the operands, for the extent.")
     georeferences = [
-        (name, [georeference_of(one, name) for one in frames]) for name, frames in rasters
+        (name, [georeference_of(frame, name) for frame in frames]) for name, frames in rasters
     ]
     for name, parts in georeferences:
         if (crs is not None or len(georeferences) > 1) and not parts[0].grid.crs:
             raise PropagateError(f"{name} has no CRS, so it is not known where it lies.")
-    name, parts = min(georeferences, key=lambda one: sum(map(ground_area, one[1])))
+    name, parts = min(georeferences, key=lambda operand: sum(map(ground_area, operand[1])))
     source = parts[0]
     wkt = source.grid.crs if crs is None else parse_crs(crs)
     samples = [sample_points(part, wkt) for part in parts]
     x, y = np.concatenate(samples, axis=1)
     if not np.isfinite(x + y).any():
         raise PropagateError(f"{name} lies outside the domain of {crs_name(wkt or '')}.")
-    spans = [(float(np.nanmin(one)), float(np.nanmax(one))) for one in (x, y)]
+    spans = [(float(np.nanmin(along)), float(np.nanmax(along))) for along in (x, y)]
     spans = spans if area is None else extent_in(area, wkt)
     steps = (
         own_resolution(source, wkt, *samples[0]) if res is None else resolution_in(res, wkt, spans)
@@ -182,7 +182,9 @@ def target_around(
         right = min(right, left + round(turn / steps[0]))  # once round the globe is enough
     transform = steps[0], 0.0, left * steps[0], 0.0, -steps[1], top * steps[1]
     grid = Grid(max(1, top - bottom), max(1, right - left), transform, wkt)
-    pixels = (sum(part.grid.height * part.grid.width for part in own) for _, own in georeferences)
+    pixels = (
+        sum(part.grid.height * part.grid.width for part in parts) for _, parts in georeferences
+    )
     require_plausible_size(grid, max(pixels))
     is_lonlat = full_turn(wkt) and source.dims[1].lower().startswith("lon")
     return TargetGrid(grid, source.dims if wkt == source.grid.crs or is_lonlat else ("y", "x"))
@@ -261,7 +263,7 @@ def resolution_in(
     if len(parts) not in (1, 2):
         raise _not_a_resolution(res)
     steps = [_step(part, wkt, res) for part in parts]
-    is_bare = all(not isinstance(one, str) or re.fullmatch(NUMBER, one.strip()) for one in parts)
+    is_bare = all(not isinstance(part, str) or re.fullmatch(NUMBER, part.strip()) for part in parts)
     if is_bare and full_turn(wkt) and steps[0] > 4 * max(high - low for low, high in spans):
         raise PropagateError(
             f"`res` is in the degrees of the CRS, and {steps[0]:g} is far more than the extent. "
@@ -273,8 +275,8 @@ def resolution_in(
 def _step(part: object, wkt: str | None, res: object) -> float:
     if isinstance(part, numbers.Real) and not isinstance(part, bool):
         step = float(part)
-    elif isinstance(part, str) and (found := re.fullmatch(rf"\s*({NUMBER})\s*([^\d,.]*)", part)):
-        step, unit = float(found[1]), found[2].strip()
+    elif isinstance(part, str) and (match := re.fullmatch(rf"\s*({NUMBER})\s*([^\d,.]*)", part)):
+        step, unit = float(match[1]), match[2].strip()
         if unit:
             is_known = wkt and {"length", "angle"} & set(kinds_of(unit))
             factor = factor_to_crs({"units": unit}, wkt) if is_known else None

@@ -56,12 +56,12 @@ class Warped(Resampled, Stored):
 
     @property
     def not_covered(self) -> str:
-        own = f"its resampling ({self.resampling.method}), for which both sides rest on GDAL"
+        warp = f"its resampling ({self.resampling.method}), for which both sides rest on GDAL"
         if not self.source.is_computed:
-            return f"its decoding and {own}"
+            return f"its decoding and {warp}"
         if not self.is_checked:
-            return f"{own}, and the steps under it, which the reference computed"
-        return f"{own}; the steps under it were checked on their own, at every pixel"
+            return f"{warp}, and the steps under it, which the reference computed"
+        return f"{warp}; the steps under it were checked on their own, at every pixel"
 
 
 class _Area(NamedTuple):
@@ -122,7 +122,7 @@ class WarpSource:
         if box is None:
             return []
         interpolates = self.method in INTERPOLATING
-        reach = [_REACH * max(1, one) if interpolates else 2 for one in self.factors]
+        reach = [_REACH * max(1, factor) if interpolates else 2 for factor in self.factors]
         box = box.grown(min(reach[0], height), min(reach[1], width))
         if not clipped(box.top, box.bottom, math.ceil(height)):
             return []
@@ -146,7 +146,7 @@ class WarpSource:
             for turn in turns_between(geometry, box.left, box.right)
         ]
         if geometry.turn and geometry.is_one_system and not geometry.period:  # rotated, in degrees
-            return [one._replace(east=k * geometry.turn) for one in areas for k in (0, -1, 1)]
+            return [area._replace(east=k * geometry.turn) for area in areas for k in (0, -1, 1)]
         return areas
 
     def _round_the_globe(self, rows: range, box: Box, down: Array, across: Array) -> list[_Area]:
@@ -169,15 +169,16 @@ class WarpSource:
         if geometry.cycle:
             columns = area.columns
         inside = tuple(
-            slice(own.start - whole.start, own.stop - whole.start)
-            for own, whole in ((rows, area.rows), (columns, area.columns))
+            slice(pick.start - whole.start, pick.stop - whole.start)
+            for pick, whole in ((rows, area.rows), (columns, area.columns))
         )
         picked = as_picks([k % geometry.cycle for k in columns]) if geometry.cycle else columns
         shape = extent(stack)
         most_maps = max(1, _MOST_READ // (len(rows) * len(columns)))
         for batch in windows(shape, grow((1,) * len(shape), shape, (), most_maps)):
             ranges = [
-                range(whole.start, whole.stop)[one] for one, whole in zip(batch, stack, strict=True)
+                range(whole.start, whole.stop)[span]
+                for span, whole in zip(batch, stack, strict=True)
             ]
             picks = dict(zip(self.dims, (*ranges, rows, picked), strict=True))
             block = self.field.block_at(tuple(picks[dim] for dim in sorted(picks)))
@@ -185,7 +186,7 @@ class WarpSource:
             for index in np.ndindex(extent(batch)):
                 values = np.full((len(area.rows), len(area.columns)), np.nan)
                 values[inside] = decode(_one_map(block, index))
-                yield tuple(one.start + k for one, k in zip(batch, index, strict=True)), values
+                yield tuple(span.start + k for span, k in zip(batch, index, strict=True)), values
 
     def _warp(self, values: Array, area: _Area, rows: slice, columns: slice) -> Array:
         from rasterio import warp  # it is slow to import

@@ -20,7 +20,7 @@ from propagate.engine.program import DTYPES
 from propagate.numerics.arrays import Array, Index
 from propagate.ops.regrid.geometry import INSET, MOST_BEND, SLIVER, Geometry
 from propagate.ops.regrid.positions import along_axis, clipped, in_source, near, turns_between
-from propagate.ops.regrid.request import Maps, Request, pieces
+from propagate.ops.regrid.request import Maps, TargetWindow, pieces
 from propagate.raster.indexing import Picks, as_index, as_positions
 from propagate_kernels.calls import Graph
 from propagate_kernels.cpu.launch import update_in_order
@@ -29,7 +29,7 @@ from propagate_kernels.graph import F64, Expr, Table, constant, gather
 from propagate_kernels.quantization import Coded
 
 
-class _Taps(NamedTuple):
+class _Shares(NamedTuple):
     """What some cells of the target take from a piece of one axis of the source."""
 
     cells: Array
@@ -55,7 +55,7 @@ class _Reach:
     def less(self, turn: float) -> _Reach:
         return _Reach(self.low - turn, self.high - turn, self.size, self.weigh)
 
-    def taps(self, piece: range) -> _Taps | None:
+    def taps(self, piece: range) -> _Shares | None:
         cells = np.flatnonzero((self.high > piece.start) & (self.low < piece.stop))
         if not cells.size:
             return None
@@ -65,10 +65,10 @@ class _Reach:
         pixels = first + np.arange(count, dtype=np.int32)
         is_there, pixels = pixels < piece.stop, np.minimum(pixels, piece.stop - 1)
         weight = np.where(is_there, self.weigh(low, high, pixels), 0.0)
-        return _Taps(cells, (pixels - piece.start).astype(np.int32), weight)
+        return _Shares(cells, (pixels - piece.start).astype(np.int32), weight)
 
 
-def area_weighted(request: Request, is_sum: bool) -> Coded:
+def area_weighted(request: TargetWindow, is_sum: bool) -> Coded:
     down, across = (
         _area_reach(request.geometry, axis, picks, is_sum)
         for axis, picks in enumerate((request.rows, request.columns))
@@ -76,7 +76,7 @@ def area_weighted(request: Request, is_sum: bool) -> Coded:
     return _weighted(request, down, across, is_sum)
 
 
-def tent_weighted(request: Request, factors: tuple[float, float]) -> Coded:
+def tent_weighted(request: TargetWindow, factors: tuple[float, float]) -> Coded:
     """Each weight falls linearly to 0, over one pixel of whichever grid is coarser."""
     reaches = []
     for axis, picks in enumerate((request.rows, request.columns)):
@@ -86,10 +86,10 @@ def tent_weighted(request: Request, factors: tuple[float, float]) -> Coded:
     return _weighted(request, reaches[0], reaches[1], is_sum=False)
 
 
-class WeightedSums(Fold[Piece, Request]):
+class WeightedSums(Fold[Piece, TargetWindow]):
     """For each cell, the sums of weight times value and of weight, over pixels with a value."""
 
-    def __init__(self, request: Request, is_sum: bool) -> None:
+    def __init__(self, request: TargetWindow, is_sum: bool) -> None:
         self._request, self._is_sum = request, is_sum
         self.sums = np.zeros((2, *request.stack, len(request.rows), len(request.columns)))
 
@@ -119,15 +119,15 @@ def _tent(low: Array, high: Array, pixels: Array) -> Array:
     return np.where(weights < SLIVER, 0.0, weights)
 
 
-def _weighted(request: Request, down: _Reach, across: _Reach, is_sum: bool) -> Coded:
+def _weighted(request: TargetWindow, down: _Reach, across: _Reach, is_sum: bool) -> Coded:
     strips = []
     for turn in turns_between(request.geometry, across.low.min(), across.high.max()):
         turned = across.less(turn)
         for columns in pieces(turned.span, request.piece[1]):
             if taps := turned.taps(columns):
                 strips.append(_Strip(down, columns, taps))
-    found: Coded = _DownThenAcross(request, is_sum).run(strips, request, request.threads)
-    return found
+    folded: Coded = _DownThenAcross(request, is_sum).run(strips, request, request.threads)
+    return folded
 
 
 class _Strip(NamedTuple):
@@ -135,11 +135,11 @@ class _Strip(NamedTuple):
 
     down: _Reach
     columns: range
-    across: _Taps
+    across: _Shares
 
 
 class _DownThenAcross(WeightedSums[_Strip]):
-    def add(self, piece: _Strip, side: Request) -> Array:
+    def add(self, piece: _Strip, side: TargetWindow) -> Array:
         """Both sums, for each row of the target and each of these columns of the source."""
         down, columns, _ = piece
         sums = np.zeros((2, *side.stack, len(side.rows), len(columns)))
@@ -170,13 +170,13 @@ def _down(sums: Sequence[Expr], maps: Maps, starts: Expr, columns: Expr, weight:
 def _across(
     sums: Sequence[Expr], tables: Sequence[Expr], starts: Expr, pixels: Expr, weight: Expr
 ) -> Graph:
-    terms = (gather(one, starts + pixels) * weight for one in tables)
+    terms = (gather(table, starts + pixels) * weight for table in tables)
     counted = (constant(0, F64).replace(weight > 0.0, term) for term in terms)
     return Graph([total + term for total, term in zip(sums, counted, strict=True)])
 
 
 def _add_at(
-    sums: Array, index: Index, taps: _Taps, update: Callable[..., Graph], inputs: Sequence[object]
+    sums: Array, index: Index, taps: _Shares, update: Callable[..., Graph], inputs: Sequence[object]
 ) -> None:
     part = sums[index]
     update_in_order(list(part), taps.pixels.shape[1], update, *inputs)
@@ -191,7 +191,7 @@ def _add_at(
 _CORNERS = (0, 0), (0, 1), (1, 1), (1, 0)
 
 
-def outline_weighted(request: Request, is_sum: bool) -> Coded:
+def outline_weighted(request: TargetWindow, is_sum: bool) -> Coded:
     fold, work = _OverOutlines(request, is_sum), []
     if fold.cells.size:
         y, x, (height, width) = fold.y, fold.x, map(math.ceil, request.geometry.extent)
@@ -201,8 +201,8 @@ def outline_weighted(request: Request, is_sum: bool) -> Coded:
             for rows in pieces(clipped(y.min(), y.max(), height), request.piece[0])
             for columns in pieces(clipped(x.min() - turn, x.max() - turn, width), request.piece[1])
         ]
-    found: Coded = fold.run(work, request, request.threads)
-    return found
+    folded: Coded = fold.run(work, request, request.threads)
+    return folded
 
 
 def outlines_of(
@@ -212,9 +212,9 @@ def outlines_of(
     down, across = np.union1d(rows, rows + 1), np.union1d(columns, columns + 1)
     grid = in_source(geometry, down[:, None], across[None, :], of_areas=True)
     top, left = np.searchsorted(down, rows)[:, None], np.searchsorted(across, columns)
-    y, x = (np.array([one[top + i, left + j].ravel() for i, j in _CORNERS]) for one in grid)
+    y, x = (np.array([corners[top + i, left + j].ravel() for i, j in _CORNERS]) for corners in grid)
     centres = in_source(geometry, rows[:, None] + 0.5, columns + 0.5, of_areas=True)
-    centre_y, centre_x = (one.ravel() for one in centres)
+    centre_y, centre_x = (centre.ravel() for centre in centres)
 
     def is_whole() -> Array:
         """Also moves each cell's corners, in `x`, to its centre's turn of the globe."""
@@ -238,12 +238,12 @@ _Piece = tuple[float, range, range]
 
 
 class _OverOutlines(WeightedSums[_Piece]):
-    def __init__(self, request: Request, is_sum: bool) -> None:
+    def __init__(self, request: TargetWindow, is_sum: bool) -> None:
         super().__init__(request, is_sum)
         rows, columns = as_positions(request.rows), as_positions(request.columns)
         self.cells, self.y, self.x = outlines_of(request.geometry, rows, columns)
 
-    def add(self, piece: _Piece, side: Request) -> tuple[Array, Array]:
+    def add(self, piece: _Piece, side: TargetWindow) -> tuple[Array, Array]:
         """Which outlines touch a piece of the source, and their two sums within it."""
         turn, rows, columns = piece
         y, x = self.y, self.x - turn if turn else self.x

@@ -28,7 +28,7 @@ from propagate.numerics.layers import Layers
 from propagate.ops.declaration import Formula, Options, Outcome, Product, Setup, Values
 from propagate.ops.formula.apply import formula_stage
 from propagate.ops.formula.dimensions import lay_out
-from propagate.ops.formula.stage import Call, FormulaStage
+from propagate.ops.formula.stage import FormulaStage, ModelCall
 from propagate.ops.mask import Masked
 from propagate.ops.operands import stated
 from propagate.ops.sensitivity.varied import (
@@ -154,9 +154,11 @@ def uncertainty_of(result: Stage, given: Mapping[str, Input]) -> Stage:
         _Sigma(name, sigma, _sigma_factor(stated(name, varied[name].operand), stated(name, sigma)))
         for name, sigma in given.items()
     ]
-    for one in sigmas:
-        if isinstance(one.operand, Constant) and np.isnan(one.operand.value).all():
-            raise PropagateError(f"{sigma_name(one.of)} is NaN, so every pixel would be nodata.")
+    for on_sheet in sigmas:
+        if isinstance(on_sheet.operand, Constant) and np.isnan(on_sheet.operand.value).all():
+            raise PropagateError(
+                f"{sigma_name(on_sheet.of)} is NaN, so every pixel would be nodata."
+            )
     label, operands = result.label, {sigma_name(name): sigma for name, sigma in given.items()}
     long_name = f"standard deviation of {label.long_name}"
     product = Product(unchanged, (), f"{label.name}_sigma", long_name, label.units)
@@ -164,9 +166,9 @@ def uncertainty_of(result: Stage, given: Mapping[str, Input]) -> Stage:
 
     if isinstance(result, FormulaStage) and _is_one_pointwise_step(result, varied):
         # Each sigma is applied last, in the formula's own precision, and may add dimensions.
-        own = {varied[one.of].own_name: one for one in sigmas}
+        by_name = {varied[sigma.of].own_name: sigma for sigma in sigmas}
         product = product._replace(
-            formula=partial(pointwise_sigma, result.product.formula, _factors(own)),
+            formula=partial(pointwise_sigma, result.product.formula, _factors(by_name)),
             warnings=_negative_sigma_warnings(given),
             integer_operands=result.product.integer_operands,
             masks_nodata=result.product.masks_nodata,
@@ -174,7 +176,9 @@ def uncertainty_of(result: Stage, given: Mapping[str, Input]) -> Stage:
         setup = Setup((product,), None, result.computes_in_float64, result.folds_numbers)
         stage = formula_stage(product, {**result.arguments, **operands}, call, setup)
         return _with_warnings_of(varied.values(), stage)
-    terms = {f"by {one.of}": _Slopes(varied[one.of], one).of_result(result) for one in sigmas}
+    terms = {
+        f"by {sigma.of}": _Slopes(varied[sigma.of], sigma).of_result(result) for sigma in sigmas
+    }
     product = product._replace(formula=in_quadrature)
     return _with_warnings_of(
         varied.values(), formula_stage(product, terms, call, Setup((product,)))
@@ -182,28 +186,30 @@ def uncertainty_of(result: Stage, given: Mapping[str, Input]) -> Stage:
 
 
 def _with_warnings_of(varied: Iterable[VariedOperand], stage: Stage) -> Stage:
-    doubts = [text for one in varied for text in one.warnings]
-    return replace(stage, warnings=(*stage.warnings, *doubts))
+    warnings = [text for operand in varied for text in operand.warnings]
+    return replace(stage, warnings=(*stage.warnings, *warnings))
 
 
 def _call(
     product: Product, result: Stage, model: str, options: Options, sigmas: Mapping[str, Input]
-) -> Call:
+) -> ModelCall:
     record = {"model": model, "revision": 1, "options": options}
-    return Call(product.long_name, record, {"": result, **sigmas}, result.backend or "auto")
+    return ModelCall(product.long_name, record, {"": result, **sigmas}, result.backend or "auto")
 
 
 def _is_one_pointwise_step(result: FormulaStage, varied: Mapping[str, VariedOperand]) -> bool:
     """Whether the varied operands reach the result only through its last formula, once each."""
     is_plain = result.layering is None and result.natural_frame is None and not _is_derived(result)
-    return is_plain and all(_is_used_only_here(result, one) for one in varied.values())
+    return is_plain and all(_is_used_only_here(result, operand) for operand in varied.values())
 
 
 def _is_used_only_here(result: FormulaStage, varied: VariedOperand) -> bool:
     arguments = result.arguments
-    names = [name for name, one in arguments.items() if varied.is_used_as(result, name, one)]
-    stages = [one for one in arguments.values() if isinstance(one, Stage)]
-    return names == [varied.own_name] and not any(_depends_on(one, varied) for one in stages)
+    names = [
+        name for name, argument in arguments.items() if varied.is_used_as(result, name, argument)
+    ]
+    stages = [argument for argument in arguments.values() if isinstance(argument, Stage)]
+    return names == [varied.own_name] and not any(_depends_on(stage, varied) for stage in stages)
 
 
 def _is_derived(stage: Stage) -> bool:
@@ -212,7 +218,7 @@ def _is_derived(stage: Stage) -> bool:
 
 def _depends_on(stage: Stage, varied: VariedOperand) -> bool:
     """Whether a stage uses the operand, or reads its file in a step that is then resampled."""
-    if any(varied.is_used_as(one.user, one.own_name, one.operand) for one in operands_in(stage)):
+    if any(varied.is_used_as(use.user, use.own_name, use.operand) for use in operands_in(stage)):
         return True
     steps = (part for _, part in walk([stage]) if is_resampled_step(part))
     return any(share_a_file(part, varied.operand) for part in steps)
@@ -321,7 +327,7 @@ def _with_sigma(stage: FormulaStage, sigma: _Sigma, moved: list[str]) -> Formula
             f"a sigma lies where its operand does, before any selection of the result. {error}"
         ) from error
     dims, layout = laid_out.frame.dims, laid_out.layout
-    if all(one.is_bare for one in stage.arrays.values()):
+    if all(array.is_bare for array in stage.arrays.values()):
         own_frame = laid_out.frame if laid_out.frame.shape == own_frame.shape else own_frame
     if dict(laid_out.frame.sizes) != dict(own_frame.sizes):
         raise PropagateError(
@@ -330,7 +336,7 @@ def _with_sigma(stage: FormulaStage, sigma: _Sigma, moved: list[str]) -> Formula
         )
     # The sigma may have set another order of the dimensions, and the stage keeps its own.
     moves: dict[int | None, int] = {dims.index(dim): k for k, dim in enumerate(own_frame.dims)}
-    axes = {key: tuple(moves.get(k, k) for k in own) for key, own in layout.axes.items()}
+    axes = {key: tuple(moves.get(k, k) for k in axis) for key, axis in layout.axes.items()}
     layer_axis = moves.get(layout.layer_axis, layout.layer_axis)
     return replace(
         stage,

@@ -69,8 +69,8 @@ def uses_in(result: Stage) -> Iterator[Use]:
 def share_a_file(first: Input, second: Input) -> bool:
     """Whether the two are computed, at any depth, from the same bands of some file."""
     mine, theirs = (
-        [part for _, part in walk([one])] if isinstance(one, Stage) else []
-        for one in (first, second)
+        [part for _, part in walk([operand])] if isinstance(operand, Stage) else []
+        for operand in (first, second)
     )
     return any(_read_one_file(a, b) for a in mine for b in theirs)
 
@@ -148,20 +148,25 @@ def find_varied(result: Stage, name: str) -> VariedOperand:
     It has a warning for each use that may depend on it, and is held still all the same.
     """
     varied, uses = _named(result, name), list(uses_in(result))
-    own = [use for use in uses if varied.is_used_as(use.user, use.name, use.operand)]
-    others = [use for use in uses if use not in own and use.user.key != varied.user.key]
-    apart = [use for use in others if not any(use.has_pixels_of(one) for one in own)]
+    varied_uses = [use for use in uses if varied.is_used_as(use.user, use.name, use.operand)]
+    others = [use for use in uses if use not in varied_uses and use.user.key != varied.user.key]
+    apart = [
+        use
+        for use in others
+        if not any(use.has_pixels_of(varied_use) for varied_use in varied_uses)
+    ]
     # A stage may be needed for several selections. Its operand varies only if it does in them all.
     shared = {use.place for use in others} - {use.place for use in apart}
     doubtful = [
         f"{use.full_name} has some of the data of {name}, selected or decoded in another way"
         for use in others
-        if use.place not in shared and any(use.may_overlap(one) for one in own)
+        if use.place not in shared
+        and any(use.may_overlap(varied_use) for varied_use in varied_uses)
     ]
     doubtful += [
         f"{use.full_name} was computed from a model outside this chain"
         for use in uses
-        if isinstance(use.whole, Stored) and use.whole.is_from_model and use not in own
+        if isinstance(use.whole, Stored) and use.whole.is_from_model and use not in varied_uses
     ]
     warnings = (f"{text}. It is taken not to vary with {name}." for text in dict.fromkeys(doubtful))
     return varied._replace(also_used_as=frozenset(shared), warnings=tuple(warnings))
@@ -170,15 +175,15 @@ def find_varied(result: Stage, name: str) -> VariedOperand:
 def _named(result: Stage, name: str) -> VariedOperand:
     """The operand of this name. The last part of a name is enough, where it means one quantity."""
     operands = list(operands_in(result))
-    for one in operands:
-        if one.name == name:
-            return one
-    matches = [one for one in operands if one.name.endswith(f".{name}")]
+    for operand in operands:
+        if operand.name == name:
+            return operand
+    matches = [operand for operand in operands if operand.name.endswith(f".{name}")]
     if not matches:
-        raise unknown("operand of this call", name, [one.name for one in operands])
+        raise unknown("operand of this call", name, [operand.name for operand in operands])
     first = matches[0]._replace(name=matches[0].own_name)
-    if not all(first.is_used_as(one.user, one.own_name, one.operand) for one in matches):
-        choices = ", ".join(one.name for one in matches)
+    if not all(first.is_used_as(match.user, match.own_name, match.operand) for match in matches):
+        choices = ", ".join(match.name for match in matches)
         raise PropagateError(f"{name} means several operands of this chain. Choose: {choices}.")
     return first
 
@@ -186,10 +191,10 @@ def _named(result: Stage, name: str) -> VariedOperand:
 def name_of(operand: Input, given_name: str, result: Stage) -> str:
     """The full name, within the chain, of what a `let` or a step stands for."""
     operands = list(operands_in(result))
-    found = [one for one in operands if one.operand is operand]
-    found += [one for one in operands if one.operand.key == operand.key]
-    if found:
-        return found[0].name
+    uses = [use for use in operands if use.operand is operand]
+    uses += [use for use in operands if use.operand.key == operand.key]
+    if uses:
+        return uses[0].name
     if share_a_file(operand, result):
         raise out_of_reach(given_name)
     raise PropagateError(f"{given_name} has a sigma, but the result does not depend on it.")

@@ -30,9 +30,9 @@ def without_rims(stage: Stage) -> Stage:
     """The stage with nodata wherever a resampling under it lacked neighbours."""
     if isinstance(stage, FormulaStage) and not stage.product.masks_nodata:
         return stage  # a `fill` would take the rims for voids
-    changed = {id(one): without_rims(one) for one in stage.inputs.values()}
-    if any(changed[id(one)] is not one for one in stage.inputs.values()):
-        stage = stage.map_inputs(lambda one: changed.get(id(one), one))
+    changed = {id(source): without_rims(source) for source in stage.inputs.values()}
+    if any(changed[id(source)] is not source for source in stage.inputs.values()):
+        stage = stage.map_inputs(lambda inner: changed.get(id(inner), inner))
         stage = replace(stage, key=f"{stage.key} without rims")
     if isinstance(stage, Resampled) and stage.blends:
         return masked(stage, _has_all_its_neighbours(stage), "partly_covered", is_condition=True)
@@ -67,8 +67,8 @@ def _with_a_margin(stage: Stage, factors: tuple[float, float]) -> Stage:
 
 
 def _formula(text: str, operand: Stage) -> Stage:
-    (found,) = apply_model(calc_model(text, ["x"]), {"x": operand}, {}, Opening())
-    return _quiet(found)
+    (computed,) = apply_model(calc_model(text, ["x"]), {"x": operand}, {}, Opening())
+    return _quiet(computed)
 
 
 def _quiet(stage: Stage) -> Stage:

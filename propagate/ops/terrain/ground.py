@@ -188,7 +188,7 @@ class _Earth:
         """Geocentric metres, along a new first axis."""
         x, y = np.broadcast_arrays(x, y)
         angles = (x, y) if self.to_angles is None else self.to_angles.transform(x, y)
-        longitude, latitude = (np.asarray(one) * self.radians_per_angle for one in angles)
+        longitude, latitude = (np.asarray(angle) * self.radians_per_angle for angle in angles)
         sine, cosine = np.sin(latitude), np.cos(latitude)
         normal = self.radius / np.sqrt(cosine**2 + self.polar_ratio * sine**2)
         level = cosine * np.cos(longitude), cosine * np.sin(longitude)

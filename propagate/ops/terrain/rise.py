@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from propagate.engine.positions import Placement, Spots
+from propagate.engine.positions import Indices, Placement
 from propagate.engine.program import Loaded, coded, plain, rounded
 from propagate.engine.reference import Evaluated, Form, Reference
 from propagate.engine.stage import Derived, Loader, Operands, Part, Placed, Stage
@@ -72,13 +72,15 @@ class _Around(NamedTuple):
     """NaN on the outermost rows and columns, and 0 elsewhere."""
 
     def evaluated(self) -> Evaluated:
-        around = dict(zip(_OFFSETS, (one.evaluated() for one in self.heights), strict=True))
-        steps = horn({offset: one.value for offset, one in around.items()})
-        position, *edges = (one.evaluated().value for one in (self.position, *self.edges))
+        around = dict(zip(_OFFSETS, (height.evaluated() for height in self.heights), strict=True))
+        steps = horn({offset: height.value for offset, height in around.items()})
+        position, *edges = (loaded.evaluated().value for loaded in (self.position, *self.edges))
 
         def factor(curve: tuple[Loaded, ...]) -> Value:
-            found: Value = polynomial([one.evaluated().value for one in curve], position)
-            return found + (edges[0] + edges[1])
+            factor: Value = polynomial(
+                [coefficient.evaluated().value for coefficient in curve], position
+            )
+            return factor + (edges[0] + edges[1])
 
         rises: Any = [
             rounded(steps[0] * factor(columns) + steps[1] * factor(rows))
@@ -135,10 +137,10 @@ class Rises(Derived):
             array = plane.reshape(*plane.shape, *(1,) * (len(picks) - 2))
             return Loaded(plain(arranged(np.moveaxis(array, (0, 1), self.plane)), "float32"))
 
-        block, found = loader.block_of(part, "float64")
+        block, counts = loader.block_of(part, "float64")
         cases = tuple(
             (case, shifted(loader.block_of(part, "float32", case)[0], (0, 0)))
-            for case in sorted(found)
+            for case in sorted(counts)
         )
         heights = (Loaded(shifted(block, at), () if any(at) else cases) for at in _OFFSETS)
 
@@ -147,7 +149,7 @@ class Rises(Derived):
         is_edge_row = np.isin(rows, (0, grid.height - 1))[:, None]
         is_edge_column = np.isin(columns, () if self.goes_round else (0, grid.width - 1))[None]
         down, across = (
-            np.where(one, np.nan, 0).astype("f4") for one in (is_edge_row, is_edge_column)
+            np.where(is_edge, np.nan, 0).astype("f4") for is_edge in (is_edge_row, is_edge_column)
         )
         by_direction = tuple(
             tuple(tuple(map(on_plane, by_power)) for by_power in direction)
@@ -158,23 +160,25 @@ class Rises(Derived):
 
     # The reference's side
 
-    def in_float64(self, reference: Reference, spots: Spots, form: Form) -> Evaluated:
+    def in_float64(self, reference: Reference, indices: Indices, form: Form) -> Evaluated:
         (height, width), (down, across) = (self.frame.shape[k] for k in self.plane), self.plane
         around = {}
         for offset in _OFFSETS:
-            positions = list(spots.positions)
+            positions = list(indices.positions)
             rows, columns = positions[down] + offset[0], positions[across] + offset[1]
             positions[down] = np.minimum(np.maximum(rows, 0), height - 1)
             positions[across] = columns % width if self.goes_round else columns.clip(0, width - 1)
-            at = spots._replace(positions=tuple(positions))
+            at = indices._replace(positions=tuple(positions))
             around[offset] = reference.evaluate(self.source, at, "float64")
-        per_column, per_row = horn({offset: one.value for offset, one in around.items()})
+        per_column, per_row = horn({offset: height.value for offset, height in around.items()})
 
-        rows, columns = spots.along(down), spots.along(across)
+        rows, columns = indices.along(down), indices.along(across)
         is_inside = (rows > 0) & (rows < height - 1)
         is_inside = is_inside & (self.goes_round | ((columns > 0) & (columns < width - 1)))
-        is_a_check = not (reference.counts_cases or spots.has_pairs)
-        factors = (self.ground.along_rows if is_a_check else self.ground.exact)(rows, columns)
+        if reference.is_backend or indices.has_pairs:
+            factors = self.ground.exact(rows, columns)
+        else:
+            factors = self.ground.along_rows(rows, columns)
         exact = np.where(is_inside, factors, np.nan)
         slack = ERROR * abs(exact).max(axis=(0, 1))
 
@@ -203,8 +207,8 @@ class Rise(Derived):
     def trace(self, loaded: None, operands: Operands, form: Form) -> Evaluated:
         return self._own(operands["", "float32"])
 
-    def in_float64(self, reference: Reference, spots: Spots, form: Form) -> Evaluated:
-        return self._own(reference.evaluate(self.source, spots, "float32"))
+    def in_float64(self, reference: Reference, indices: Indices, form: Form) -> Evaluated:
+        return self._own(reference.evaluate(self.source, indices, "float32"))
 
     def _own(self, both: Any) -> Evaluated:
         return Evaluated(both.value[self.direction], both.cases)

@@ -40,8 +40,8 @@ def rises(inputs: Mapping[str, Input]) -> list[Rise]:
     require_at_hand(dem, "take the slopes of")
     ground = Ground.of(grid, stated("dem", dem).require("length").factor)
     rows, columns = map(dem.frame.dims.index, dem.frame.spatial)
-    resamplings = [one for _, one in stages_of([dem], True) if isinstance(one, Resampled)]
-    warnings = (*_doubts_about_resampling(resamplings), *_doubts_about_depths(dem))
+    resamplings = [stage for _, stage in stages_of([dem], True) if isinstance(stage, Resampled)]
+    warnings = (*_warnings_about_resampling(resamplings), *_warnings_about_depths(dem))
     if resamplings:
         from propagate.ops.terrain.dem_rims import without_rims  # it would slow every other start
 
@@ -71,24 +71,25 @@ def rises(inputs: Mapping[str, Input]) -> list[Rise]:
 
 def _require_one_frame(inputs: Mapping[str, Input]) -> None:
     """Compare the grids now, while an error can still name `dem` and not its rises."""
-    stages = {name: one for name, one in inputs.items() if isinstance(one, Stage)}
-    broadcast({name: one.frame for name, one in stages.items() if not one.is_bare})
+    stages = {name: source for name, source in inputs.items() if isinstance(source, Stage)}
+    broadcast({name: stage.frame for name, stage in stages.items() if not stage.is_bare})
 
 
-def _doubts_about_resampling(resamplings: list[Resampled]) -> Iterator[str]:
+def _warnings_about_resampling(resamplings: list[Resampled]) -> Iterator[str]:
     advice = "Add resampling=bilinear to it."
-    for stage in (one for one in resamplings if not one.only_moves):
+    for stage in (resampling for resampling in resamplings if not resampling.only_moves):
         method = stage.resampling.method
         if method == "sum":
             raise PropagateError(f"dem was resampled by sum, which gives no heights. {advice}")
         averages_evenly = method == "average" and all(
-            one >= _SMOOTH_FROM or abs(one - max(1, round(one))) < 1e-6 for one in stage.factors
+            factor >= _SMOOTH_FROM or abs(factor - max(1, round(factor))) < 1e-6
+            for factor in stage.factors
         )
         if method not in _SMOOTH and not averages_evenly:
             yield f"dem was resampled by {method}, which makes steps in a smooth slope. {advice}"
 
 
-def _doubts_about_depths(dem: Stage) -> Iterator[str]:
+def _warnings_about_depths(dem: Stage) -> Iterator[str]:
     """Warn of a DEM that is marked as a depth. The mark can be wrong, so the sign is kept."""
     for stage in _under_no_formula(dem):
         if isinstance(stage, Stored) and stage.field.encodings[0].scale > 0:
@@ -105,7 +106,7 @@ def checked_bearings(inputs: Mapping[str, Input]) -> dict[str, Input]:
 
     Halfway from 350° to 10° comes out as south. A sensor's azimuth seldom passes north.
     """
-    found: dict[str, Input] = {}
+    checked: dict[str, Input] = {}
     for name in ("aspect", "azimuth"):
         stage = inputs.get(name)
         if not (isinstance(stage, Stage) and any(map(_blends, _under_no_formula(stage)))):
@@ -116,8 +117,8 @@ def checked_bearings(inputs: Mapping[str, Input]) -> dict[str, Input]:
         )
         if name == "aspect":
             raise PropagateError(f"{problem} Or give a dem.")
-        found[name] = replace(stage, warnings=(*stage.warnings, problem))
-    return found
+        checked[name] = replace(stage, warnings=(*stage.warnings, problem))
+    return checked
 
 
 def _blends(stage: Stage) -> bool:

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from propagate.engine.positions import Spots
+from propagate.engine.positions import Indices
 from propagate.numerics.arrays import Array
 from propagate.numerics.functions import Value
 from propagate.numerics.interval import Interval, as_interval
-from propagate.ops.regrid.exact.points import Source, with_plane
+from propagate.ops.regrid.exact.points import SourcePixels, with_plane
 from propagate.ops.regrid.geometry import INSET, MOST_BEND, SLIVER
 
 
@@ -34,7 +34,7 @@ class Overlaps(NamedTuple):
     weight: Array
 
 
-def by_length(source: Source, axis: int, cells: Array, is_sum: bool) -> Pairs:
+def by_length(source: SourcePixels, axis: int, cells: Array, is_sum: bool) -> Pairs:
     """Weigh each pixel by the length that it shares with a cell."""
     low, high = np.sort([source.along(axis, cells + side, of_areas=True) for side in (0.0, 1.0)], 0)
     cell, pixel, turn = _pixels_between(source, axis, low, high)
@@ -47,7 +47,9 @@ def by_length(source: Source, axis: int, cells: Array, is_sum: bool) -> Pairs:
     return Pairs(cell[kept], pixel[kept], weight[kept])
 
 
-def by_distance(source: Source, axis: int, cells: Array, factors: tuple[float, float]) -> Pairs:
+def by_distance(
+    source: SourcePixels, axis: int, cells: Array, factors: tuple[float, float]
+) -> Pairs:
     """Weigh each pixel by a tent around a cell's centre, over a pixel of the coarser grid."""
     centre, radius = source.along(axis, cells + 0.5), max(factors[axis], 1.0)
     cell, pixel, turn = _pixels_between(source, axis, centre - radius, centre + radius)
@@ -57,7 +59,7 @@ def by_distance(source: Source, axis: int, cells: Array, factors: tuple[float, f
 
 
 def _pixels_between(
-    source: Source, axis: int, low: Array, high: Array
+    source: SourcePixels, axis: int, low: Array, high: Array
 ) -> tuple[Array, Array, Array]:
     """Each cell with each pixel between its ends, and the columns that the globe has turned."""
     period, size = source.geometry.period if axis else None, source.geometry.extent[axis]
@@ -76,7 +78,7 @@ def _counted(lengths: Array) -> tuple[Array, Array]:
     return run, np.arange(len(run)) - (np.cumsum(lengths) - lengths)[run]
 
 
-def by_area(source: Source, rows: Array, columns: Array) -> Iterator[Overlaps]:
+def by_area(source: SourcePixels, rows: Array, columns: Array) -> Iterator[Overlaps]:
     """The overlaps of the cells at these pairs of a row and a column, a few at a time."""
     y, x, is_whole = _corners(source, rows, columns, 0.0)
     if (torn := ~is_whole).any():
@@ -104,7 +106,7 @@ def by_area(source: Source, rows: Array, columns: Array) -> Iterator[Overlaps]:
 
 
 def _corners(
-    source: Source, rows: Array, columns: Array, inset: float
+    source: SourcePixels, rows: Array, columns: Array, inset: float
 ) -> tuple[Array, Array, Array]:
     """The source's rows and columns of each cell's corners, and whether they outline the cell."""
     first, last = inset, 1 - inset
@@ -132,20 +134,20 @@ def _area_in_unit_square(y: Array, x: Array) -> Array:
 _WEIGHT_ERROR = 1e-7
 """Map coordinates in float64 place the edge of a small pixel no better than this."""
 
-Weigh = Callable[[Source, int, Array], Pairs]
+Weigh = Callable[[SourcePixels, int, Array], Pairs]
 """Gives the pairs for some cells along an axis."""
 
 
 def weighted(
-    source: Source, spots: Spots, weigh: Weigh | None, is_sum: bool, as_bounds: bool
+    source: SourcePixels, indices: Indices, weigh: Weigh | None, is_sum: bool, as_bounds: bool
 ) -> Array | Interval:
-    """The weighted sum or mean under each spot. With no `weigh`, by the area of its outline."""
+    """The weighted sum or mean under each pixel. With no `weigh`, by the area of its outline."""
     summands = _summands_of_bounds if as_bounds else _summands
-    dims = tuple(range(-len(spots.axes), 0))
+    dims = tuple(range(-len(indices.axes), 0))
     entries, places = zip(
-        *(np.unique(spots.along(dim), return_inverse=True) for dim in dims), strict=True
+        *(np.unique(indices.along(dim), return_inverse=True) for dim in dims), strict=True
     )
-    distinct = Spots(entries, dims, len(dims))
+    distinct = Indices(entries, dims, len(dims))
 
     if weigh is None:
         rows, columns = np.broadcast_arrays(*places[-2:])
@@ -191,19 +193,19 @@ def _zeros(summands: Summands, shape: tuple[int, ...]) -> Array:
 
 
 def _of_rectangles(
-    source: Source, spots: Spots, down: Pairs, across: Pairs, summands: Summands
+    source: SourcePixels, indices: Indices, down: Pairs, across: Pairs, summands: Summands
 ) -> Array:
-    sums = _zeros(summands, spots.shape)
+    sums = _zeros(summands, indices.shape)
     pieces = itertools.product(_by_piece(down, source.piece[0]), _by_piece(across, source.piece[1]))
     for rows, columns in pieces:
-        part = with_plane(spots, rows.pixels, columns.pixels)
+        part = with_plane(indices, rows.pixels, columns.pixels)
         for number, summand in enumerate(summands(source.evaluate(part))):
             terms = np.broadcast_to(summand, part.shape)
-            found = rows.summed(columns.summed(terms, -1), -2)
+            totals = rows.summed(columns.summed(terms, -1), -2)
             if number == _SIZE:
                 most = rows.summed(columns.summed(terms, -1, _WEIGHT_ERROR), -2, _WEIGHT_ERROR)
-                found = most - found
-            sums[number][..., rows.cells[:, None], columns.cells] += found
+                totals = most - totals
+            sums[number][..., rows.cells[:, None], columns.cells] += totals
     return sums
 
 
@@ -224,21 +226,21 @@ class _Piece(NamedTuple):
 
 
 def _by_piece(pairs: Pairs, length: int) -> list[_Piece]:
-    found, numbers = [], pairs.pixel // length
+    pieces, numbers = [], pairs.pixel // length
     for number in np.unique(numbers):
-        cell, pixel, weight = (one[numbers == number] for one in pairs)
+        cell, pixel, weight = (pair[numbers == number] for pair in pairs)
         pixels, pixel_of_pair = np.unique(pixel, return_inverse=True)
         cells, first_pair_of_cell = np.unique(cell, return_index=True)
-        found.append(_Piece(pixels, cells, pixel_of_pair, first_pair_of_cell, weight))
-    return found
+        pieces.append(_Piece(pixels, cells, pixel_of_pair, first_pair_of_cell, weight))
+    return pieces
 
 
 def _of_outlines(
-    source: Source, spots: Spots, rows: Array, columns: Array, summands: Summands
+    source: SourcePixels, indices: Indices, rows: Array, columns: Array, summands: Summands
 ) -> Array:
-    sums = _zeros(summands, (*spots.shape[:-2], len(rows)))
+    sums = _zeros(summands, (*indices.shape[:-2], len(rows)))
     # The source's rows and columns come in pairs, on one last axis.
-    paired = Spots(spots.positions, (*range(1 - spots.ndim, 0), -1), spots.ndim - 1)
+    paired = Indices(indices.positions, (*range(1 - indices.ndim, 0), -1), indices.ndim - 1)
     for overlaps in by_area(source, rows, columns):
         part = with_plane(paired, overlaps.row, overlaps.column)
         for number, summand in enumerate(summands(source.evaluate(part))):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from propagate.engine.positions import Spots
+from propagate.engine.positions import Indices
 from propagate.numerics.arrays import Array
 from propagate.numerics.bits import ExactInteger
 from propagate.numerics.interval import Interval, as_interval
@@ -20,10 +20,10 @@ from propagate.raster.indexing import Shape
 
 
 @dataclass(frozen=True)
-class Source:
+class SourcePixels:
     geometry: Geometry
-    evaluate: Callable[[Spots], Any]
-    """Gives an array, an `Interval` or an `ExactInteger` for spots that end in rows and columns."""
+    evaluate: Callable[[Indices], Any]
+    """Gives an array, `Interval` or `ExactInteger` for indices that end in rows and columns."""
     piece: Shape
     """The rows and columns to evaluate at once, where there are many."""
 
@@ -35,7 +35,7 @@ class Source:
         x, y = (line[0] * column + line[1] * row + line[2] for line in matrix[:2])
         if not geometry.is_one_system:
             x, y = np.array(geometry.to_source.transform(x, y))
-            x, y = (np.where(np.isfinite(x + y), one, np.nan) for one in (x, y))
+            x, y = (np.where(np.isfinite(x + y), along, np.nan) for along in (x, y))
         if geometry.uneven:
             return self._on_uneven_axis(0, y, of_areas), self._on_uneven_axis(1, x, of_areas)
         source, turn = geometry.source, geometry.turn
@@ -54,32 +54,32 @@ class Source:
 
     def _on_uneven_axis(self, axis: int, coordinate: Array, of_areas: bool) -> Array:
         assert self.geometry.uneven
-        own, turn = self.geometry.uneven[axis], self.geometry.turn if axis else None
-        coordinates, positions = own.knots(turn, of_areas)
-        turns = np.floor((own.sign * coordinate - coordinates[0]) / turn) if turn else 0.0
-        found = np.interp(own.sign * coordinate - turns * (turn or 0), coordinates, positions)
-        return np.asarray(found + turns * positions[-1])
+        uneven, turn = self.geometry.uneven[axis], self.geometry.turn if axis else None
+        coordinates, positions = uneven.knots(turn, of_areas)
+        turns = np.floor((uneven.sign * coordinate - coordinates[0]) / turn) if turn else 0.0
+        position = np.interp(uneven.sign * coordinate - turns * (turn or 0), coordinates, positions)
+        return np.asarray(position + turns * positions[-1])
 
-    def at(self, spots: Spots, rows: Array, columns: Array) -> Any:
-        """Its values, with these of its own rows and columns in place of the spots'.
+    def at(self, indices: Indices, rows: Array, columns: Array) -> Any:
+        """Its values, with these of its own rows and columns in place of the indices'.
 
-        In a separable geometry they lie along the same axes. Else there is a pair for each spot.
+        In a separable geometry they lie along the same axes. Else there is a pair for each pixel.
         """
         if self.geometry.is_separable:
-            return self.evaluate(with_plane(spots, rows.ravel(), columns.ravel()))
-        shape = spots.shape
-        along = (*map(spots.along, range(len(spots.axes) - 2)), rows, columns)
-        flat = tuple([_spread(one, shape).ravel() for one in along])
-        found = self.evaluate(Spots(flat, (-1,) * len(flat), 1))
-        return mapped(found, lambda array: _spread(array, flat[0].shape).reshape(shape))
+            return self.evaluate(with_plane(indices, rows.ravel(), columns.ravel()))
+        shape = indices.shape
+        along = (*map(indices.along, range(len(indices.axes) - 2)), rows, columns)
+        flat = tuple([_spread(position, shape).ravel() for position in along])
+        evaluated = self.evaluate(Indices(flat, (-1,) * len(flat), 1))
+        return mapped(evaluated, lambda array: _spread(array, flat[0].shape).reshape(shape))
 
 
 def _spread(array: Array, shape: Shape) -> Array:
     return array if array.shape == shape else np.broadcast_to(array, shape)
 
 
-def with_plane(spots: Spots, rows: Array, columns: Array) -> Spots:
-    return Spots((*spots.positions[:-2], rows, columns), spots.axes, spots.ndim)
+def with_plane(indices: Indices, rows: Array, columns: Array) -> Indices:
+    return Indices((*indices.positions[:-2], rows, columns), indices.axes, indices.ndim)
 
 
 def mapped(value: Any, change: Callable[[Array], Array]) -> Any:
@@ -91,60 +91,64 @@ _ROOM = 5
 """The mesh is checked at some points only, and may err by this many times as much between them."""
 
 
-def nearest(source: Source, spots: Spots) -> Any:
-    return _nearest_to(source, spots, *_centres(source, spots))
+def nearest(source: SourcePixels, indices: Indices) -> Any:
+    return _nearest_to(source, indices, *_centres(source, indices))
 
 
-def bilinear(source: Source, spots: Spots) -> Array:
-    values, weights, is_own = _neighbours(source, spots, *_centres(source, spots))
+def bilinear(source: SourcePixels, indices: Indices) -> Array:
+    values, weights, is_own = _neighbours(source, indices, *_centres(source, indices))
     has_no_value = reduce(np.logical_or, map(np.logical_and, is_own, map(np.isnan, values)))
     return np.where(has_no_value, np.nan, _weighted_mean(values, weights))
 
 
-def nearest_bounds(source: Source, spots: Spots) -> Interval | ExactInteger:
+def nearest_bounds(source: SourcePixels, indices: Indices) -> Interval | ExactInteger:
     """Within the mesh's error of the edge between two pixels, either is right."""
-    found = [_nearest_to(source, spots, *point) for point in _around_centres(source, spots)]
-    if not isinstance(found[0], ExactInteger):
-        return _hull(list(map(as_interval, found)))
-    is_open = [(one.codes != found[0].codes) | one.is_open for one in found]
-    return replace(found[0], is_open=reduce(np.logical_or, is_open))
+    candidates = [
+        _nearest_to(source, indices, *point) for point in _around_centres(source, indices)
+    ]
+    if not isinstance(candidates[0], ExactInteger):
+        return _hull(list(map(as_interval, candidates)))
+    is_open = [
+        (candidate.codes != candidates[0].codes) | candidate.is_open for candidate in candidates
+    ]
+    return replace(candidates[0], is_open=reduce(np.logical_or, is_open))
 
 
-def bilinear_bounds(source: Source, spots: Spots) -> Interval:
+def bilinear_bounds(source: SourcePixels, indices: Indices) -> Interval:
     # A weight moves by no more than the position, and the weights that count sum to at least 1/4.
     share_of_spread = 8 * _ROOM * source.geometry.position_error
-    found = []
-    for row, column in _around_centres(source, spots):
-        values, weights, _ = _neighbours(source, spots, row, column)
+    candidates = []
+    for row, column in _around_centres(source, indices):
+        values, weights, _ = _neighbours(source, indices, row, column)
         taps = list(map(as_interval, values))
-        own = as_interval(_nearest_to(source, spots, row, column))
+        nearest = as_interval(_nearest_to(source, indices, row, column))
         lowest, highest = _hull(taps).low, _hull(taps).high
         slack = np.nan_to_num(share_of_spread * (highest - lowest), nan=0.0, posinf=0.0)
-        low = _weighted_mean([one.low for one in taps], weights) - slack
-        high = _weighted_mean([one.high for one in taps], weights) + slack
-        is_unsure = reduce(np.logical_or, [one.maybe_nan & ~np.isnan(one.low) for one in taps])
+        low = _weighted_mean([tap.low for tap in taps], weights) - slack
+        high = _weighted_mean([tap.high for tap in taps], weights) + slack
+        is_unsure = reduce(np.logical_or, [tap.maybe_nan & ~np.isnan(tap.low) for tap in taps])
         has_infinity = np.isinf(lowest) | np.isinf(highest)
         is_open = is_unsure | has_infinity
         ends = np.where(is_open, lowest, low), np.where(is_open, highest, high)
-        low, high = (np.where(np.isnan(own.low), np.nan, end) for end in ends)
-        found.append(Interval(low, high, own.maybe_nan | has_infinity))
-    return _hull(found)
+        low, high = (np.where(np.isnan(nearest.low), np.nan, end) for end in ends)
+        candidates.append(Interval(low, high, nearest.maybe_nan | has_infinity))
+    return _hull(candidates)
 
 
-def _centres(source: Source, spots: Spots) -> tuple[Array, Array]:
-    row, column = (spots.along(dim) + 0.5 for dim in (-2, -1))
+def _centres(source: SourcePixels, indices: Indices) -> tuple[Array, Array]:
+    row, column = (indices.along(dim) + 0.5 for dim in (-2, -1))
     if source.geometry.is_separable:
         return source.along(0, row), source.along(1, column)
     return source.position(row, column)
 
 
-def _around_centres(source: Source, spots: Spots) -> list[tuple[Array, Array]]:
+def _around_centres(source: SourcePixels, indices: Indices) -> list[tuple[Array, Array]]:
     """The four furthest positions that the kernel's mesh may give for each centre."""
-    (row, column), error = _centres(source, spots), _ROOM * source.geometry.position_error
+    (row, column), error = _centres(source, indices), _ROOM * source.geometry.position_error
     return [(row + i, column + j) for i, j in itertools.product((-error, error), repeat=2)]
 
 
-def _within_one_turn(source: Source, column: Array) -> Array:
+def _within_one_turn(source: SourcePixels, column: Array) -> Array:
     period, width = source.geometry.period, source.geometry.extent[1]
     if period is None:
         return column
@@ -152,14 +156,14 @@ def _within_one_turn(source: Source, column: Array) -> Array:
     return np.asarray(column - period * np.floor((column - west) / period))
 
 
-def _nearest_to(source: Source, spots: Spots, row: Array, column: Array) -> Any:
+def _nearest_to(source: SourcePixels, indices: Indices, row: Array, column: Array) -> Any:
     down = _entries(source, 0, np.floor(row + NUDGE))
     across = _entries(source, 1, np.floor(_within_one_turn(source, column) + NUDGE))
-    return _pixels(source, spots, down, across)
+    return _pixels(source, indices, down, across)
 
 
 def _neighbours(
-    source: Source, spots: Spots, row: Array, column: Array
+    source: SourcePixels, indices: Indices, row: Array, column: Array
 ) -> tuple[list[Any], list[Array], list[Array]]:
     """The four pixels whose centres surround each point, their weights, and which holds it."""
     sides = []
@@ -174,7 +178,7 @@ def _neighbours(
         )
     corners = list(itertools.product(*sides))
     return (
-        [_pixels(source, spots, down[0], across[0]) for down, across in corners],
+        [_pixels(source, indices, down[0], across[0]) for down, across in corners],
         [down[1] * across[1] for down, across in corners],
         [down[2] & across[2] for down, across in corners],
     )
@@ -187,7 +191,7 @@ class _Entries(NamedTuple):
     is_there: Array
 
 
-def _entries(source: Source, axis: int, index: Array) -> _Entries:
+def _entries(source: SourcePixels, axis: int, index: Array) -> _Entries:
     geometry = source.geometry
     if axis == 1 and geometry.cycle:
         index = index - geometry.cycle * np.floor(index / geometry.cycle)
@@ -197,19 +201,19 @@ def _entries(source: Source, axis: int, index: Array) -> _Entries:
     return _Entries(index.astype(np.intp), is_there)
 
 
-def _pixels(source: Source, spots: Spots, rows: _Entries, columns: _Entries) -> Any:
+def _pixels(source: SourcePixels, indices: Indices, rows: _Entries, columns: _Entries) -> Any:
     """The source's values at these entries, with nodata for any that it does not have."""
     is_there, index = rows.is_there & columns.is_there, [rows.pixels, columns.pixels]
     if not (source.geometry.is_separable or is_there.all()):
-        index = [np.where(is_there, one, one.flat[is_there.argmax()]) for one in index]
-    found = source.at(spots, *index)
+        index = [np.where(is_there, along, along.flat[is_there.argmax()]) for along in index]
+    values = source.at(indices, *index)
     if is_there.all():
-        return found
-    if isinstance(found, Interval):
-        low, high = (np.where(is_there, end, np.nan) for end in (found.low, found.high))
-        return Interval(low, high, found.maybe_nan)
-    missing = 0 if isinstance(found, ExactInteger) else np.nan
-    return mapped(found, lambda array: np.where(is_there, array, array.dtype.type(missing)))
+        return values
+    if isinstance(values, Interval):
+        low, high = (np.where(is_there, end, np.nan) for end in (values.low, values.high))
+        return Interval(low, high, values.maybe_nan)
+    missing = 0 if isinstance(values, ExactInteger) else np.nan
+    return mapped(values, lambda array: np.where(is_there, array, array.dtype.type(missing)))
 
 
 def _weighted_mean(values: list[Array], weights: list[Array]) -> Array:
@@ -224,7 +228,7 @@ def _weighted_mean(values: list[Array], weights: list[Array]) -> Array:
 def _hull(intervals: list[Interval]) -> Interval:
     """The smallest interval that holds all of these."""
     return Interval(
-        reduce(np.fmin, [one.low for one in intervals]),
-        reduce(np.fmax, [one.high for one in intervals]),
-        reduce(np.logical_or, [one.maybe_nan for one in intervals]),
+        reduce(np.fmin, [interval.low for interval in intervals]),
+        reduce(np.fmax, [interval.high for interval in intervals]),
+        reduce(np.logical_or, [interval.maybe_nan for interval in intervals]),
     )
