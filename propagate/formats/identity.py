@@ -10,7 +10,6 @@ import os
 import re
 import socket
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -36,7 +35,7 @@ from propagate.storage.protocols import service_for
 from propagate.storage.service import Changed, ObjectState, StorageError
 from propagate.storage.settings import Settings
 from propagate.storage.snapshot import File, Snapshot
-from propagate.storage.waiting import concurrently
+from propagate.storage.waiting import concurrently, thread_pool
 
 _SIGNATURE = re.compile(
     r"x-(amz|goog)-.*|s[a-z]{1,4}|expires|signature|key-pair-id|policy|.*token|.*key|.*access.?id",
@@ -66,12 +65,8 @@ class RemoteFiles:
             alike.setdefault(part.settings.fingerprint, []).append(part)
         return tuple(
             cls(
-                {
-                    address: state
-                    for identity in group
-                    for address, state in identity.states.items()
-                },
-                tuple(folder for identity in group for folder in identity.folders),
+                {address: state for part in group for address, state in part.states.items()},
+                tuple(folder for part in group for folder in part.folders),
                 group[0].settings,
             )
             for group in alike.values()
@@ -324,13 +319,10 @@ def taking_checksums(identities: Sequence[Identity]) -> Iterator[None]:
 
     One that fails does so again when it is asked for.
     """
-    pool = ThreadPoolExecutor(1, "propagate-checksums")
-    try:
+    with thread_pool(1, "propagate-checksums") as pool:
         for identity in identities:
             pool.submit(getattr, identity.files, "checksum")
         yield
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 def can_compare_files(then: IdentityRecord, now: IdentityRecord) -> bool:

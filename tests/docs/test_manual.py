@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import nbclient
@@ -19,6 +20,7 @@ from affine import Affine
 from rasterio.enums import Resampling
 
 import propagate
+from propagate.node import KINDS, NodeKind
 from propagate_pipelines import run_batch
 from tests.docs.pages import assert_prints_what_it_shows, blocks, commands_in, run_page
 from tests.ops.points.clouds import write_forest
@@ -142,8 +144,23 @@ def test_the_example_of_a_new_model_is_one():
     assert report.max == pytest.approx(np.exp(-2))
 
 
+def test_the_example_of_a_new_operation_is_one(monkeypatch):
+    module = types.ModuleType("propagate.ops.change")
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    monkeypatch.setitem(KINDS, "change", NodeKind("ops.change.from_node"))
+    exec("".join(blocks(ROOT / "docs/architecture.md", "python")[1:]), vars(module))
+    depths = np.random.default_rng(0).random((3, 40, 50), np.float32)
+    write("depths.tif", depths)
+    result = module.change_of(propagate.transmittance(optical_depth="depths.tif"), "band")
+    assert propagate.save(result, "t.tif", verify="full").passed
+    assert propagate.verify("t.tif").passed
+    exact = np.exp(-2 * depths.astype(float))
+    np.testing.assert_allclose(result, exact - exact[0], atol=2e-7)
+
+
 def test_the_files_and_names_in_the_architecture_exist():
-    text = (ROOT / "docs/architecture.md").read_text(encoding="utf-8").replace("models/gaps.py", "")
+    text = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+    text = text.replace("models/gaps.py", "").replace("ops/change.py", "")
     for path in re.findall(r"`(\w+/[\w/.]*)`", text):
         assert (ROOT / path).exists() or (ROOT / "propagate" / path).exists(), path
     for name, path in re.findall(r"`([\w.]+)` in `([\w/]+)\.py`", text):

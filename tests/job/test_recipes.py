@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import netCDF4
@@ -57,7 +58,7 @@ def test_a_mended_model_makes_a_rerun_redo_its_outputs(monkeypatch):
         '[steps.t]\nmodel = "transmittance"\ninputs = { optical_depth = "kappa.tif" }'
     )
     run_batch("job.toml")
-    declared = transmittance
+    declared = sys.modules["propagate.models.transmittance"].transmittance
     monkeypatch.setattr(declared, "model", declared.model._replace(revision=2))
     assert "revision 1 of transmittance" in propagate.verify("o.tif").verification.detail
     assert [run_batch("job.toml").scenes[0].status for _ in range(2)] == ["done", "skipped"]

@@ -94,7 +94,7 @@ def extremes(values: Array, nodata: int | None) -> tuple[float, float, int, int]
 
 def _widened(ends: Sequence[Expr], values: Expr, nodata: Expr | None) -> Graph:
     low, high = ends
-    value = (values if nodata is None else values.to(I32)).to(low.dtype)
+    value = (values if values.dtype in (F32, F64) else values.to(I32)).to(low.dtype)
     is_valid = abs(value) < math.inf if nodata is None else ~value.equals(nodata)
     widened = [
         low.replace(is_valid & (value < low), value),
