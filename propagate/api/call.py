@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from propagate.api.repeats import repeated
 from propagate.api.results import result_of
@@ -20,9 +20,6 @@ from propagate.ops.formula.user import current_recording
 from propagate.ops.opening import Opening
 from propagate.ops.operands import as_written
 from propagate.ops.preparation import resolve
-
-if TYPE_CHECKING:
-    pass
 
 
 def call(model: Model, arguments: Mapping[str, Operand], names: Names = NO_NAMES) -> Any:

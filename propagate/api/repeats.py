@@ -21,6 +21,7 @@ from propagate.engine.arrays import computed, task_for
 from propagate.engine.carried import is_marked, mark_result
 from propagate.engine.plan import Plan
 from propagate.engine.stage import Stage
+from propagate.engine.stored import Stored
 from propagate.engine.task import ChunkTask
 from propagate.errors import PropagateError, warn
 from propagate.formats.arrays import labels_of
@@ -44,7 +45,7 @@ class _Described(NamedTuple):
     number: Constant | None = None
 
 
-@dataclass
+@dataclass(eq=False)
 class _Kind:
     """What is known of calls with the same labels."""
 
@@ -69,7 +70,7 @@ def _kind_for(key: Hashable) -> _Kind:
 
 
 @lru_cache(MOST_KEPT)
-def _ready_for(key: Hashable, numbers: Hashable) -> list[_Ready]:
+def _ready_for(kind: _Kind, numbers: Hashable) -> list[_Ready]:
     """Empty until such a call has been planned."""
     return []
 
@@ -99,12 +100,12 @@ def repeated(model: Model, arguments: Mapping[str, Operand]) -> Any:
 
     numbers = {name: operand.number for name, operand in operands.items() if operand.number}
     plan = cache(partial(_plan, model, given | numbers, backend, kind.stages or {}, arrays))
-    known = _ready_for(key, repr(numbers))
+    known = _ready_for(kind, repr(numbers))
     if not known:
-        if plan().unfused:  # such a stage holds its arrays
+        if (ready := _prepared(plan(), kind, arrays)) is None:
             warn(plan().warnings)
             return result_of(plan())
-        known.append(_prepared(plan(), kind, arrays))
+        known.append(ready)
     task, warnings, names, constants = known[0]
     warn(warnings)
     (result,) = computed(
@@ -130,7 +131,8 @@ def _described(value: Operand) -> _Described | None:
         return _Described((number.units, number.is_scalar or number.value), None, number)
     labels = None
     if is_labelled(value):
-        if is_marked(value) or (labels := labels_of(value)) is None:
+        is_in_its_file = not value.variable._in_memory  # it would be read here, and then again
+        if is_in_its_file or is_marked(value) or (labels := labels_of(value)) is None:
             return None
         value = value.data
     if type(value) is not np.ndarray and not is_on_gpu(value):
@@ -149,14 +151,21 @@ def _plan(
     return make_plan(model, {**given, **known}, backend)
 
 
-def _prepared(plan: Plan, kind: _Kind, arrays: Mapping[str, Array]) -> _Ready:
-    if kind.stages is None:  # copied, since the user may change a coordinate in place
-        stages: Mapping[str, Any] = plan.results[0].operands
-        kind.stages = copy.deepcopy({name: stages[name].with_array(None) for name in arrays})
+def _prepared(plan: Plan, kind: _Kind, arrays: Mapping[str, Array]) -> _Ready | None:
+    """None unless the plan reads just numbers and these very arrays, which others can replace."""
     names = {id(array): name for name, array in arrays.items()}
     reads = plan.user_arrays()
     operands = {read: names[id(array)] for read, array in reads.items() if id(array) in names}
-    constants = {read: array for read, array in reads.items() if read not in operands}
+    constants = {
+        leaf.name: reads[leaf.name]
+        for leaf in plan.leaves
+        if isinstance(leaf.stage, Stored) and leaf.stage.is_constant
+    }
+    if len(operands) + len(constants) != len(plan.leaves):
+        return None
+    if kind.stages is None:  # copied, since the user may change a coordinate in place
+        stages: Mapping[str, Any] = plan.results[0].operands
+        kind.stages = copy.deepcopy({name: stages[name].with_array(None) for name in arrays})
     return _Ready(task_for(plan), plan.warnings, operands, constants)
 
 

@@ -10,6 +10,7 @@ import xarray as xr
 import propagate
 from propagate import PropagateError, PropagateWarning, calc, transmittance
 from propagate.api import repeats
+from propagate.engine.plan import Plan
 from propagate.engine.program import Program
 from propagate.errors import GridError
 from tests.support import assert_close, assert_same_bits, write
@@ -142,3 +143,46 @@ def test_the_cache_is_bounded_and_holds_no_values():
     assert values() is None
     assert repeats._kind_for.cache_info().currsize == repeats.MOST_KEPT
     assert repeats._ready_for.cache_info().currsize == repeats.MOST_KEPT
+
+
+def unloaded(stack, k):
+    return stack.isel(member=k)
+
+
+def loaded_by_a_look(stack, k):
+    member = stack.isel(member=k)
+    assert member.values.size
+    return member
+
+
+def view_of_the_loaded(stack, k):
+    return stack.load().isel(member=k).T
+
+
+@pytest.mark.parametrize("cache", [True, False])
+@pytest.mark.parametrize("member_of", [unloaded, loaded_by_a_look, view_of_the_loaded])
+def test_slices_of_a_file_with_the_same_labels_each_give_their_own_values(member_of, cache):
+    depths = np.arange(1, 6, dtype="f4")[:, None, None] * np.ones((3, 4), "f4")
+    xr.Dataset({"depth": (("member", "y", "x"), depths)}).to_netcdf("a.nc")
+    with xr.open_dataset("a.nc", cache=cache) as dataset:
+        results = [transmittance(optical_depth=member_of(dataset.depth, k)) for k in range(5)]
+    assert_close(np.array([result[0, 0] for result in results]), np.exp(-2.0 * np.arange(1, 6)))
+
+
+def test_no_program_is_kept_whose_plan_reads_a_view_of_an_operand(monkeypatch):
+    whole = Plan.user_arrays
+    monkeypatch.setattr(
+        Plan, "user_arrays", lambda plan: {k: a[...] for k, a in whole(plan).items()}
+    )
+    results = [transmittance(optical_depth=np.full(7, k, "f4"))[0] for k in range(5)]
+    assert_close(np.array(results), np.exp(-2.0 * np.arange(5)))
+
+
+def test_a_result_keeps_its_labels_when_other_calls_have_crowded_its_kind_out():
+    height = raster(units="m")
+    warmed(lambda: transmittance("0.1 1/m", height))
+    for length in range(repeats.MOST_KEPT + 8):
+        transmittance(1, np.ones(length + 1))
+    result = warmed(lambda: transmittance("0.1 1/m", height))
+    height.attrs["units"] = "km"
+    assert propagate.save(result, "t.nc").passed
