@@ -10,6 +10,8 @@ from typing import NamedTuple
 class Limits(NamedTuple):
     chunk: int = 2**21
     """Pixels over all bands. Smaller chunks spend more time in Python, larger ones more memory."""
+    own_deflate: int = 2**26
+    """Values of an output from which its own encoder saves more than it takes to compile."""
     longest_run: int = 2048
     """Rows or columns that are read in one window, where only some of them are wanted."""
     widest_gap: int = 512

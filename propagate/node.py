@@ -34,7 +34,7 @@ KINDS = {
     "reduce": NodeKind("ops.reduce.stage.from_node"),
     "grid": NodeKind("ops.points.point_grid.from_node"),
 }
-MAX_DEPTH = 200
+MAX_NESTING = 200
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,12 +68,12 @@ class Node:
         """A list that ends with this node, and in which an input is the place of an earlier one."""
         places = {node: place for place, (_, node) in enumerate(self.walk())}
         return [
-            {
-                "kind": node.kind,
-                "revision": KINDS[node.kind].revision if node.revision is None else node.revision,
-                "inputs": {key: places[source] for key, source in node.inputs.items()},
+            dict(  # which refuses a setting that has one of these names
+                kind=node.kind,
+                revision=KINDS[node.kind].revision if node.revision is None else node.revision,
+                inputs={key: places[source] for key, source in node.inputs.items()},
                 **node.settings,
-            }
+            )
             for node in places
         ]
 
@@ -88,7 +88,7 @@ class Node:
             depths[place] = 1 + max((depths[earlier] for earlier in inputs.values()), default=0)
             if kind not in KINDS or type(revision) is not int:
                 raise ValueError("no kind of node")
-            if depths[place] > MAX_DEPTH:
+            if depths[place] > MAX_NESTING:
                 raise RecursionError
             nodes[place] = cls(
                 kind, settings, {key: nodes[at] for key, at in inputs.items()}, revision

@@ -65,7 +65,7 @@ class Kind(NamedTuple):
     """Whether a command takes it more than once."""
 
 
-KINDS = {
+VALUE_KINDS = {
     "operand": Kind("a number, a text or an array"),
     "paths": Kind("one or more paths"),
     "setting": Kind("a text or a Python value"),  # which its model parses
@@ -99,7 +99,7 @@ class Parameter(NamedTuple):
 
     @property
     def described(self) -> str:
-        return " or ".join(map(repr, self.choices)) or KINDS[self.kind].described
+        return " or ".join(map(repr, self.choices)) or VALUE_KINDS[self.kind].described
 
     def checked(self, value: object) -> object:
         """A model's option from Python or a job file, checked and converted to its own type."""

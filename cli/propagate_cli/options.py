@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from propagate.parameters import KINDS, REQUIRED, Parameter
+from propagate.parameters import REQUIRED, VALUE_KINDS, Parameter
 from propagate.workflows.options import RUN_OPTIONS
 
 Command = Callable[..., None]
@@ -44,7 +44,7 @@ def option_for(parameter: Parameter) -> click.Parameter:
         settings["type"] = click.Choice(list(map(str, parameter.choices)), case_sensitive=False)
     if default and default is not REQUIRED:
         settings |= {"default": str(default), "show_default": True}
-    if KINDS[parameter.kind].is_repeated:
+    if VALUE_KINDS[parameter.kind].is_repeated:
         settings |= {"multiple": True, "help": f"{parameter.help} Repeatable."}
         settings["callback"] = assignments if parameter.kind == "operands" else None
     return click.Option([parameter.short, name] if parameter.short else [name], **settings)

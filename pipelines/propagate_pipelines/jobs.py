@@ -12,7 +12,7 @@ from typing import Any
 
 from propagate.errors import PropagateError, unknown
 from propagate.memory import Memory, remembering
-from propagate.parameters import KINDS
+from propagate.parameters import VALUE_KINDS
 from propagate.paths import PathLike, locate, real_path, split_folder, within
 from propagate.workflows.declarations import argument_kinds, parameters_of
 from propagate.workflows.job_checks import (
@@ -81,7 +81,7 @@ def _checked_keys(table: Table, what: str, known: KeyTypes) -> Table:
             raise unknown(what, spelt, known)
         if key in checked:
             raise PropagateError(f"{key} is given twice.")
-        if not isinstance(value, (kind := KINDS[known[key]]).in_toml):
+        if not isinstance(value, (kind := VALUE_KINDS[known[key]]).in_toml):
             raise PropagateError(f"{key} must be {kind.described}, not {value!r}.")
         checked[key] = value
     return checked

@@ -153,9 +153,9 @@ class Program:
         return program
 
     def fold(
-        self, region: Region, work: Workspace, checked: Sequence[Array] | None, launches: bool
+        self, region: Region, work: Workspace, checked: Sequence[Array] | None, has_kernel: bool
     ) -> dict[str, Block]:
-        """The kernel's values of each folded stage, if it `launches`.
+        """The kernel's values of each folded stage, if it `has_kernel`.
 
         The reference's, for the `checked` places along the region's axes, go to `work.held`.
         """
@@ -165,7 +165,7 @@ class Program:
             places = None if checked is None else _places(placed.placement, picks, checked)
             both = _BothSides(
                 self,
-                stage.start(picks) if launches else None,
+                stage.start(picks) if has_kernel else None,
                 None if places is None else stage.start_exact(picks, places),
             )
             portions = stage.portions(picks)
@@ -295,7 +295,7 @@ class _Loader:
             if part.stage.is_stored and not decoded:
                 return blocks[name].map(placement.arranged), {}
         work = Workspace(held, tallies, 1, on_launch)
-        blocks |= program.fold(part.picks, work, None, launches=True)
+        blocks |= program.fold(part.picks, work, None, has_kernel=True)
         (values,), (counts,), _ = program.compute(blocks, part.picks, work)
         return Block(values, None, AS_STORED), {key: n for key, n in counts.items() if n}
 

@@ -218,9 +218,9 @@ class Stage(ABC):
         return 1 + max((source.depth for source in self.inputs.values()), default=0)
 
     @cached_property
-    def size(self) -> int:
+    def stage_count(self) -> int:
         """The stages in its tree, with one that is reached in several ways counted for each."""
-        return 1 + sum({source.key: source.size for source in self.inputs.values()}.values())
+        return 1 + sum({source.key: source.stage_count for source in self.inputs.values()}.values())
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -423,4 +423,4 @@ def require_at_hand(stage: Stage, action: str) -> None:
 
 
 def is_too_large(stage: Stage) -> bool:
-    return stage.depth >= MAX_DEPTH or stage.size >= MAX_SIZE
+    return stage.depth >= MAX_DEPTH or stage.stage_count >= MAX_SIZE

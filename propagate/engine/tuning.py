@@ -224,5 +224,5 @@ def _launches(program: Program, window: Window) -> dict[Listing, Launch]:
     held = program.read(region, plan.chunks_of(plan.user_arrays(), window))
     work = Workspace(held, Tallies(), on_launch=note)
     blocks = {read.name: codes.block for read, codes in zip(plan.reads, held, strict=False)}
-    program.compute(blocks | program.fold(region, work, None, launches=True), region, work)
+    program.compute(blocks | program.fold(region, work, None, has_kernel=True), region, work)
     return first

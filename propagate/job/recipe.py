@@ -17,7 +17,7 @@ from propagate.engine.stored import Stored
 from propagate.errors import PropagateError
 from propagate.formats.field import Field, Origin
 from propagate.formats.identity import IdentityRecord, what_changed
-from propagate.node import MAX_DEPTH, Json, Node
+from propagate.node import MAX_NESTING, Json, Node
 from propagate.numerics.arrays import Array, is_lazy, on_host
 from propagate.numerics.encoding import decode
 from propagate.paths import is_local, relative_path
@@ -229,7 +229,7 @@ def as_damage(name: str) -> Iterator[None]:
         yield
     except RecursionError:
         raise PropagateError(
-            f"the recipe of {name} is damaged: it nests over {MAX_DEPTH} deep."
+            f"the recipe of {name} is damaged: it nests over {MAX_NESTING} deep."
         ) from None
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         raise damaged(name) from error

@@ -6,7 +6,7 @@ import numbers
 import os
 import re
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from propagate.conventions.spec import (
     NUMBER,
@@ -25,9 +25,6 @@ from propagate.ops.opening import Opening
 from propagate.paths import locate
 from propagate.units import Stated, is_of_classes
 from propagate_kernels.cpu.compiler import with_subnormals
-
-if TYPE_CHECKING:
-    pass
 
 
 def parse_operand(text: str, base: str = "") -> Constant | FileSpec:

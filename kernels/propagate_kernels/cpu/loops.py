@@ -7,10 +7,11 @@ reassociated or contracted. Indices are not checked.
 
 from __future__ import annotations
 
+import copy
 import functools
 import struct
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -55,6 +56,8 @@ class Number:
     __sub__ = _operation("sub", "fsub")
     __truediv__ = _operation("", "fdiv")
     __and__, __or__, __xor__ = _operation("and_"), _operation("or_"), _operation("xor")
+    __lshift__, __rshift__ = _operation("shl"), _operation("lshr")  # by 0 to 63, with no sign
+    __floordiv__ = _operation("udiv")  # of numbers that are not negative
     __lt__, __le__, __gt__, __ge__, equals = map(_comparison, ("<", "<=", ">", ">=", "=="))
 
     def __bool__(self) -> bool:
@@ -116,6 +119,12 @@ class Buffer:
         address = self._code.builder.gep(self._start, [self._code.lifted(offset)])
         return self._code.builder.bitcast(address, self._type.as_pointer())
 
+    def words(self) -> Buffer:
+        """The same bytes, where each index gives the eight that begin there."""
+        words = copy.copy(self)
+        words._type = _INTEGER
+        return words
+
     def __getitem__(self, index: Index) -> Number:
         builder = self._code.builder
         value = builder.load(self._address(index), align=1)
@@ -151,20 +160,30 @@ class Code:
             for operand in values
         ]
 
+    def number(self, constant: float) -> Number:
+        return Number(self, self.lifted(constant))
+
     def variable(self, start: Operand) -> Local:
         return Local(self, start)
 
     def range(self, start: Operand, stop: Operand) -> Iterator[Number]:
         """A loop for Python's `for`, whose body is run once, to write the loop's IR."""
-        builder, counter = self.builder, self.variable(start)
+        counter = self.variable(start)
+        with self.as_long_as(lambda: counter.value < stop):
+            current = counter.value
+            yield current
+            counter.value = current + 1
+
+    @contextmanager
+    def as_long_as(self, condition: Callable[[], Number]) -> Iterator[None]:
+        """A loop for Python's `with`, which tests the condition before each turn."""
+        builder = self.builder
         test, body, after = (builder.append_basic_block() for _ in range(3))
         builder.branch(test)
         builder.position_at_end(test)
-        current = counter.value
-        builder.cbranch((current < stop).value, body, after)
+        builder.cbranch(condition().value, body, after)
         builder.position_at_end(body)
-        yield current
-        counter.value = current + 1
+        yield
         builder.branch(test)
         builder.position_at_end(after)
 
@@ -172,6 +191,11 @@ class Code:
         """A branch for Python's `with`: its body is run only where the condition holds."""
         branch: AbstractContextManager[Any] = self.builder.if_then(condition.value)
         return branch
+
+    def either(self, condition: Number) -> AbstractContextManager[Any]:
+        """Gives two branches for `with`: where the condition holds, and where it does not."""
+        branches: AbstractContextManager[Any] = self.builder.if_else(condition.value)
+        return branches
 
     def where(self, condition: Number, chosen: Operand, otherwise: Operand) -> Number:
         return Number(self, self.builder.select(condition.value, *self.alike(chosen, otherwise)))

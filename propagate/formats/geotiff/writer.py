@@ -14,16 +14,18 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import rasterio
 import tifffile
-from isal import igzip_lib, isal_zlib
+from isal import isal_zlib
 from rasterio.io import DatasetReader
 
 from propagate.errors import PropagateError
+from propagate.formats.geotiff.deflating import deflated, quickly_deflated
 from propagate.formats.variable import Tags, Variable, as_tags
+from propagate.limits import LIMITS
 from propagate.numerics.arrays import Array, indexed
 from propagate.raster.frame import Frame
 from propagate.raster.grid import MAX_BANDS, Grid
@@ -40,7 +42,8 @@ class Tiles(NamedTuple):
 
     numbers: list[int]
     """Their positions in the file's table of tiles."""
-    data: list[bytes]
+    data: list[Any]
+    """Bytes, or arrays of them."""
     checksum: int
     """Of the first tile's pixels, to be found again through GDAL."""
 
@@ -63,16 +66,23 @@ class TileEncoder:
         side, band_axes = self.side, array.ndim - 2
         first_band, tile_shape = (0,) * band_axes, (1,) * band_axes + (side, side)
         indices, tiles = zip(*tiles_in(array, window, tile_shape, self.nodata), strict=True)
-        data: list[bytes] = []
+        data: list[Any] = []
         if not self.compressed:
             data += [tile.tobytes() for tile in tiles]
         else:
             predict = predictors.applying(array.dtype, side)
             predicted = np.empty((min(_TOGETHER, len(tiles)), side, side), array.dtype)
+            is_large = math.prod(self.shape) >= LIMITS.get().own_deflate
+            tries_own = is_large and array.dtype == np.float32
             for start in range(0, len(tiles), _TOGETHER):
                 some = [tile[first_band] for tile in tiles[start : start + _TOGETHER]]
                 predict(some, list(predicted[: len(some)]))
-                data += map(deflated, predicted[: len(some)])
+                batch = predicted[: len(some)]
+                streams = quickly_deflated(batch) if tries_own else [None] * len(batch)
+                tries_own = False  # unless these suit it, and so their neighbours may
+                for stream, tile in zip(streams, batch, strict=True):
+                    data.append(deflated(tile) if stream is None else stream)
+                    tries_own |= stream is not None
         numbers = np.ravel_multi_index(tuple(np.array(indices).T), self.tile_counts).tolist()
         return Tiles(numbers, data, pixel_checksum(array[first_band][:side, :side]))
 
@@ -94,10 +104,6 @@ def tiles_in(
             whole[tuple(map(slice, tile.shape))] = tile
             tile = whole
         yield index, tile
-
-
-def deflated(content: Array, level: int = 1) -> bytes:
-    return igzip_lib.compress(content.data, level, igzip_lib.COMP_ZLIB, igzip_lib.MEM_LEVEL_LARGE)
 
 
 def pixel_checksum(tile: Array) -> int:

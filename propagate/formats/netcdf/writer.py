@@ -21,7 +21,7 @@ from propagate.formats.cf.writing import (
     encoders_for,
     storing_coordinates,
 )
-from propagate.formats.geotiff.writer import deflated
+from propagate.formats.geotiff.deflating import deflated
 from propagate.formats.netcdf.file import exclusive
 from propagate.formats.variable import Contents, Tags, Variable
 from propagate.numerics.arrays import Array

@@ -59,8 +59,8 @@ class Mosaic(Stage):
         return self.masks
 
     @cached_property
-    def size(self) -> int:
-        return 1 + max(sheet.stage.size for sheet in self.sheets)
+    def stage_count(self) -> int:
+        return 1 + max(sheet.stage.stage_count for sheet in self.sheets)
 
     # The kernel's side
 

@@ -1,0 +1,216 @@
+"""DEFLATE (RFC 1951) for tiles of predicted float32, without the search for matches.
+
+The low bytes of such floats are noise, and the high ones are mostly zeros. So a tile is one block
+with one Huffman code, which is made from a sample of its rows, and runs of zeros are its only
+matches. That takes a third of ISA-L's time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from propagate_kernels.cpu.loops import Buffer, Code, Number, Operand, compiled_loops
+from propagate_kernels.graph import Array
+
+_END_OF_BLOCK, _SYMBOLS = 256, 286
+_LONGEST_CODE = 14
+"""Four codes, and the bits that wait for a whole byte, then fit in 64 bits."""
+_LONGEST_RUN = 32
+"""In words of eight zeros. It is written as one zero and a match, which is at most 258 long."""
+_FURTHER_BITS = 5
+"""About how many follow the symbol of a match."""
+_HEADER_BYTES = 160
+
+
+def _run_codes() -> Array:
+    """For each length of a run: its match's symbol, the number of extra bits, and their value."""
+    extra_bits = np.maximum(0, np.arange(28) // 4 - 1)
+    first_lengths = 3 + np.cumsum(2**extra_bits) - 2**extra_bits
+    lengths = np.maximum(3, 8 * np.arange(_LONGEST_RUN + 1) - 1)
+    kinds = np.searchsorted(first_lengths, lengths, "right") - 1
+    return np.array([257 + kinds, extra_bits[kinds], lengths - first_lengths[kinds]])
+
+
+_RUN_CODES = _run_codes()
+_REVERSED = np.array([int(f"{number:07b}"[::-1], 2) for number in range(128)])
+_COUNTS, _LENGTHS, _CODES = range(3)
+
+
+class _Tables(NamedTuple):
+    symbols: Any
+    """A row each for the symbols' counts, lengths and codes."""
+    run_codes: Any
+    reversed: Any
+
+
+def huffman_blocks(tiles: Array, samples: Array, budgets: Array) -> list[Array | None]:
+    """Each tile of rows of bytes as a zlib stream, whose last four bytes are left for its checksum.
+
+    It is None if the tile's sample of rows would take more bytes than its budget, or if that
+    misjudged the tile. The length of a row is a multiple of 8.
+    """
+    count, rows, length = tiles.shape
+    tables = _Tables(np.empty((3, _SYMBOLS), np.int64), _RUN_CODES, _REVERSED)
+    # A tile is given up once it has outgrown itself, and a row at most doubles.
+    streams = np.empty((count, _HEADER_BYTES + (rows + 3) * length + 32), np.uint8)
+    sizes = np.zeros(count, np.int64)
+    _encode(tiles, samples, budgets, streams, sizes, tables)
+    return [stream[:size] if size else None for stream, size in zip(streams, sizes, strict=True)]
+
+
+class _Bits:
+    """Writes bits into a row of bytes, the least significant first."""
+
+    def __init__(self, code: Code, streams: Buffer, row: Number) -> None:
+        self._words, self._row = streams.words(), row
+        self.size, self._waiting, self._count = (code.variable(0) for _ in range(3))
+
+    def put(self, bits: Number, count: Operand) -> None:
+        """At most 56 of them."""
+        waiting, total = self._waiting.value | bits << self._count.value, self._count.value + count
+        self._words[self._row, self.size.value] = waiting
+        self.size.value += total >> 3
+        self._waiting.value, self._count.value = waiting >> (total & 56), total & 7
+
+    def put_codes(self, *entries: Number) -> None:
+        """Up to four entries of the table of codes."""
+        joined = count = entries[0]
+        for entry in entries[1:]:
+            joined, count = joined >> (entry & 63) | entry, count + entry
+        self.put(joined >> (count * -1 & 63), count & 63)
+
+
+@compiled_loops
+def _encode(
+    code: Code,
+    tiles: Buffer,
+    samples: Buffer,
+    budgets: Buffer,
+    streams: Buffer,
+    sizes: Buffer,
+    tables: _Tables,
+) -> None:
+    count, rows, length = tiles.shape
+    symbols = tables.symbols
+    for tile in code.range(0, count):
+        _choose_lengths(code, symbols, _count_symbols(code, samples, tile, tables))
+        cost = code.variable(0)
+        for symbol in code.range(0, _SYMBOLS):
+            each = symbols[_LENGTHS, symbol] + code.where(symbol > _END_OF_BLOCK, _FURTHER_BITS, 0)
+            cost.value += (symbols[_COUNTS, symbol] - 1) * each
+        with code.when(cost.value <= 8 * budgets[tile]):
+            _assign_codes(code, tables)
+            bits = _Bits(code, streams, tile)
+            _put_header(code, bits, tables)
+            # The sample misjudged a tile that comes out an eighth larger than it promised.
+            promised = cost.value * rows // samples.shape[1] >> 3
+            most = code.min(promised + (promised >> 3), rows * length) + _HEADER_BYTES
+            for row in code.range(0, rows):
+                with code.when(bits.size.value <= most):
+                    _put_row(code, bits, tiles, tile, row, tables)
+            bits.put_codes(symbols[_CODES, _END_OF_BLOCK])
+            bits.put(code.number(0), 7)
+            sizes[tile] = code.where(bits.size.value <= most, bits.size.value + 4, 0)
+
+
+def _pieces_of(
+    code: Code, tiles: Buffer, tile: Number, row: Number
+) -> Iterator[tuple[Number, Number | None]]:
+    """A loop over a row, whose body is written twice: for a run of zeros, and for any other word.
+
+    Gives where each begins, and the words in a run.
+    """
+    words, length, at = tiles.words(), tiles.shape[2], code.variable(0)
+    with code.as_long_as(lambda: at.value < length):
+        start = at.value
+        at.value = start + 8
+        with code.either(words[tile, row, start].equals(0)) as (zeros, others):
+            with zeros:
+                last = code.min(start + 8 * _LONGEST_RUN, length) - 8
+                with code.as_long_as(
+                    lambda: (
+                        (at.value <= last) & words[tile, row, code.min(at.value, last)].equals(0)
+                    )
+                ):
+                    at.value += 8
+                yield start, at.value - start >> 3
+            with others:
+                yield start, None
+
+
+def _count_symbols(code: Code, tiles: Buffer, tile: Number, tables: _Tables) -> Number:
+    """Count from 1, so that a symbol which a sample lacks gets a code too. Gives the sum."""
+    symbols, total = tables.symbols, code.variable(_SYMBOLS)
+    for symbol in code.range(0, _SYMBOLS):
+        symbols[_COUNTS, symbol], symbols[_LENGTHS, symbol] = 1, _LONGEST_CODE
+    for row in code.range(0, tiles.shape[1]):
+        for start, run in _pieces_of(code, tiles, tile, row):
+            if run is None:
+                for place in code.range(start, start + 8):
+                    symbols[_COUNTS, tiles[tile, row, place]] += 1
+            else:
+                symbols[_COUNTS, 0] += 1
+                symbols[_COUNTS, tables.run_codes[0, run]] += 1
+            total.value += 8 if run is None else 2
+    return total.value
+
+
+def _choose_lengths(code: Code, symbols: Buffer, total: Number) -> None:
+    """Shorten codes, those first that save most for the room that they take, until none is left.
+
+    That does end: the room is always a multiple of what a longest code takes to be shortened.
+    """
+    room, price = code.variable(2**_LONGEST_CODE - _SYMBOLS), code.variable(2 * total)
+    with code.as_long_as(lambda: room.value > 0):
+        for symbol in code.range(0, _SYMBOLS):
+
+            def needed(symbol: Number = symbol) -> Number:
+                return code.number(2**_LONGEST_CODE) >> symbols[_LENGTHS, symbol]
+
+            def is_worth_it(symbol: Number = symbol) -> Number:
+                saving = symbols[_COUNTS, symbol] << symbols[_LENGTHS, symbol]
+                return (saving >= price.value) & (needed() <= room.value)
+
+            with code.as_long_as(is_worth_it):
+                room.value -= needed()
+                symbols[_LENGTHS, symbol] -= 1
+        price.value = price.value * 31 >> 5
+
+
+def _assign_codes(code: Code, tables: _Tables) -> None:
+    """The canonical codes. An entry has its code in the highest bits, and its length below."""
+    symbols, taken = tables.symbols, code.variable(0)
+    for length in code.range(1, _LONGEST_CODE + 1):
+        for symbol in code.range(0, _SYMBOLS):
+            with code.when(symbols[_LENGTHS, symbol].equals(length)):
+                backwards = tables.reversed[taken.value & 127] << 7
+                backwards |= tables.reversed[taken.value >> 7]
+                symbols[_CODES, symbol] = backwards << code.number(64) - length | length
+                taken.value += code.number(2**_LONGEST_CODE) >> length
+
+
+def _put_header(code: Code, bits: _Bits, tables: _Tables) -> None:
+    """zlib's, and that of a last block with its own codes, whose lengths take four bits each."""
+    counts = (_SYMBOLS - 257) | (2 - 1) << 5 | (19 - 4) << 10  # of symbols, distances and lengths
+    bits.put(code.number(0x0178 | 0b101 << 16 | counts << 19), 16 + 3 + 14 + 9)  # no repeats
+    bits.put(code.number(int("100" * 16, 2)), 48)
+    for symbol in code.range(0, _SYMBOLS + 2):
+        length = tables.symbols[_LENGTHS, code.min(symbol, _SYMBOLS - 1)]
+        bits.put(tables.reversed[code.where(symbol < _SYMBOLS, length, 1) << 3], 4)
+
+
+def _put_row(
+    code: Code, bits: _Bits, tiles: Buffer, tile: Number, row: Number, tables: _Tables
+) -> None:
+    symbols, run_codes = tables.symbols, tables.run_codes
+    for start, run in _pieces_of(code, tiles, tile, row):
+        if run is None:
+            entries = [symbols[_CODES, tiles[tile, row, start + k]] for k in range(8)]
+            bits.put_codes(*entries[:4])
+            bits.put_codes(*entries[4:])
+        else:
+            bits.put_codes(symbols[_CODES, 0], symbols[_CODES, run_codes[0, run]])
+            bits.put(run_codes[2, run], run_codes[1, run] + 1)  # the distance 1 is one bit, 0
