@@ -51,14 +51,8 @@ wheel-check: $(BIN)/python
 	venv/bin/propagate demo && venv/bin/propagate verify propagate-demo/synthetic_transmittance.tif
 
 bench: $(VENV)/.bench
-	$(BIN)/python -m benchmarks.kernels
-	$(BIN)/python -m benchmarks.overhead
-	$(BIN)/python -m benchmarks.files
-	$(BIN)/python -m benchmarks.chains
-	$(BIN)/python -m benchmarks.regridding
-	$(BIN)/python -m benchmarks.formats
-	$(BIN)/python -m benchmarks.terrain
-	$(BIN)/python -m benchmarks.points
+	missed=0; for name in kernels overhead files chains regridding formats terrain points; do \
+		$(BIN)/python -m benchmarks.$$name || missed=1; done; exit $$missed
 
 bench-batches: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.batches

@@ -15,7 +15,7 @@ import psutil
 import propagate
 from benchmarks import peers
 from benchmarks.files import require_same_pixels
-from benchmarks.measuring import hardware, process_cost, verdict
+from benchmarks.measuring import exit_if_any_missed, hardware, process_cost, verdict
 from benchmarks.scenes import write_scene
 from propagate.formats.geotiff.writer import GeoTiffWriter
 from propagate.workflows.connect import connected
@@ -200,3 +200,4 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
+    exit_if_any_missed()

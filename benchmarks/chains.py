@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 import propagate
-from benchmarks.measuring import alternate, hardware, verdict
+from benchmarks.measuring import alternate, exit_if_any_missed, hardware, verdict
 from benchmarks.scenes import write_scene
 
 SIDE = 10_980
@@ -53,3 +53,4 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
+    exit_if_any_missed()

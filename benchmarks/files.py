@@ -11,7 +11,7 @@ import numpy as np
 import rasterio
 
 from benchmarks import peers
-from benchmarks.measuring import hardware, process_cost, verdict
+from benchmarks.measuring import exit_if_any_missed, hardware, process_cost, verdict
 from benchmarks.scenes import write_scene
 
 SIDE = 10_980
@@ -149,3 +149,4 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
+    exit_if_any_missed()

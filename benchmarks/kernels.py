@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 import propagate
-from benchmarks.measuring import alternate, hardware, verdict
+from benchmarks.measuring import alternate, exit_if_any_missed, hardware, verdict
 from propagate_kernels.cpu.launch import CpuDevice
 from propagate_kernels.graph import F32, Expr, argument, flatten
 
@@ -115,3 +115,4 @@ if __name__ == "__main__":
     memory_limit()
     packed_transmittance()
     slant_water_cloud()
+    exit_if_any_missed()

@@ -58,10 +58,20 @@ def process_cost(command: Sequence[str], env: Mapping[str, str] | None = None) -
     return Cost(seconds, peak * (1 if sys.platform == "darwin" else 1024) / 1e6)
 
 
+_missed: list[str] = []
+
+
 def verdict(claim: str, value: float, *, at_least: float = 0, at_most: float = 0) -> None:
     met = value >= at_least if at_least else value <= at_most
     target = f"at least {at_least:g}" if at_least else f"at most {at_most:g}"
     print(f"  {claim}: {value:.3g} (target {target}: {'met' if met else 'MISSED'})", flush=True)
+    if not met:
+        _missed.append(claim)
+
+
+def exit_if_any_missed() -> None:
+    if _missed:
+        raise SystemExit(f"missed: {'; '.join(_missed)}")
 
 
 def run_cases(cases: Mapping[str, Callable[[Path, int], None]], description: str | None) -> None:
@@ -76,3 +86,4 @@ def run_cases(cases: Mapping[str, Callable[[Path, int], None]], description: str
         for case in options.cases:
             print(case, flush=True)
             cases[case](options.folder or Path(scratch), options.rounds)
+    exit_if_any_missed()

@@ -2,14 +2,14 @@
 
 import ctypes
 import gc
-import importlib
+import importlib.util
 import os
 import platform
 import signal
 import sys
 import time
 from collections import UserDict
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
 
 import click
@@ -21,7 +21,7 @@ from propagate_cli import console, models
 _TOOLS = ("verify", "info", "batch", "demo", "doctor", "tune")
 """The commands that run no model. Each has a module of its name."""
 _CLEAN_UP_SECONDS = 5
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 def keep_freed_memory() -> None:
@@ -30,6 +30,19 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 2**25)
         mallopt(_M_TRIM_THRESHOLD, 2**27)
+        mallopt(_M_ARENA_MAX, max(1, (os.cpu_count() or 1) // 2))  # so that threads share them
+
+
+def import_rasterio_alone() -> None:
+    """It imports boto3 if that is installed, which is a third of our start. Put that off."""
+    if "boto3" in sys.modules or importlib.util.find_spec("boto3") is None:
+        return
+    stand_in = sys.modules["boto3"] = ModuleType("boto3")
+    try:
+        importlib.import_module("rasterio")
+    finally:
+        del sys.modules["boto3"]
+    vars(stand_in)["__getattr__"] = lambda name: getattr(importlib.import_module("boto3"), name)
 
 
 def raise_on_signals(stopped: type[SystemExit]) -> None:
@@ -77,9 +90,9 @@ class _Stopped(SystemExit):
 
 def _before_work() -> None:
     """Called once a command has been parsed, so that `--help` does not wait for it."""
-
     keep_freed_memory()
     raise_on_signals(_Stopped)
+    import_rasterio_alone()
 
 
 def run() -> None:

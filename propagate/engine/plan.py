@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from propagate.engine.positions import Along, CaseKey, Indices, Placement
 from propagate.engine.reference import Form
-from propagate.engine.stage import Part, Placed, Stage, qualified, rewritten, stages_of
+from propagate.engine.stage import Part, Placed, Stage, placed_in, qualified, rewritten, stages_of
 from propagate.formats.field import Field
 from propagate.formats.identity import Identity
 from propagate.numerics.arrays import Array, ArrayChunks, indexed, where_it_is
@@ -93,16 +93,7 @@ class Plan:
     @cached_property
     def leaves(self) -> tuple[Placed, ...]:
         """The stages that the kernel's pixels come from: those with no input that is fused."""
-        leaves: list[Placed] = []
-        waiting, seen = list(self.placed), set()
-        while waiting:
-            placed = waiting.pop(0)
-            if placed.name not in seen:
-                seen.add(placed.name)
-                waiting += placed.inputs.values()
-                if not placed.inputs:
-                    leaves.append(placed)
-        return tuple(leaves)
+        return tuple(placed for _, placed in placed_in(self.placed) if not placed.inputs)
 
     @cached_property
     def reads(self) -> tuple[Read, ...]:

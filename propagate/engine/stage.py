@@ -9,11 +9,12 @@ from __future__ import annotations
 import sys
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, TypeVar
 
 from propagate.conventions.spec import Constant
 from propagate.engine.positions import CaseKey, Indices, Placement
@@ -293,6 +294,10 @@ class Placed:
     inputs: Mapping[str, Placed]
 
 
+def placed_in(roots: Iterable[Placed]) -> Iterator[tuple[str, Placed]]:
+    return nearest_first(roots, lambda placed: placed.inputs.items(), attrgetter("name"))
+
+
 class Loader(Protocol):
     """What a stage may ask for while it loads. `engine/program.py` answers."""
 
@@ -359,17 +364,39 @@ MAX_DEPTH, MAX_SIZE = 32, 256
 """The limits of a chain that is one kernel. Compiling takes longer the more there is of it."""
 
 
-def walk(roots: Iterable[Stage]) -> Iterator[tuple[str, Input]]:
-    """The roots under the name "", and then all operands, nearest first, as in "signal.path"."""
-    waiting: deque[tuple[str, Input]] = deque(("", root) for root in roots)
-    opened: set[str] = set()
+Item = TypeVar("Item")
+
+
+def nearest_first(
+    roots: Iterable[Item],
+    under: Callable[[Item], Iterable[tuple[str, Item]]],
+    identity: Callable[[Item], Hashable] = id,
+) -> Iterator[tuple[str, Item]]:
+    """Each item of some trees once, under its nearest name, as in "signal.path". A root's is ""."""
+    waiting, seen = deque(("", root) for root in roots), set()
     while waiting:
-        name, operand = waiting.popleft()
-        yield name, operand
-        if isinstance(operand, Stage) and operand.key not in opened:
-            opened.add(operand.key)
-            for own_name, inner in operand.operands.items():
-                waiting.append((qualified(name, own_name), inner))
+        name, item = waiting.popleft()
+        if identity(item) not in seen:
+            seen.add(identity(item))
+            yield name, item
+            waiting += [(qualified(name, own_name), inner) for own_name, inner in under(item)]
+
+
+def users_in(roots: Iterable[Stage]) -> Iterator[tuple[str, Stage]]:
+    """The stages as the user knows them. Those with one key come once."""
+    return nearest_first(roots, lambda stage: _stages_among(stage.operands), attrgetter("key"))
+
+
+def _stages_among(operands: Mapping[str, Input]) -> list[tuple[str, Stage]]:
+    return [(name, operand) for name, operand in operands.items() if isinstance(operand, Stage)]
+
+
+def walk(roots: Sequence[Stage]) -> Iterator[tuple[str, Input]]:
+    """The roots, and then every use of an operand."""
+    yield from (("", root) for root in roots)
+    for name, stage in users_in(roots):
+        for own_name, operand in stage.operands.items():
+            yield qualified(name, own_name), operand
 
 
 def qualified(outer: str, inner: str) -> str:
@@ -382,18 +409,11 @@ def qualified(outer: str, inner: str) -> str:
 
 def stages_of(roots: Iterable[Stage], computed_only: bool = False) -> Iterator[tuple[str, Stage]]:
     """Every stage under its nearest name, or only those that the kernel computes."""
-    waiting = deque(("", root) for root in roots)
-    seen: set[int] = set()
-    while waiting:
-        name, stage = waiting.popleft()
-        if id(stage) in seen:
-            continue
-        seen.add(id(stage))
-        yield name, stage
-        named = {} if computed_only else stage.operands
-        for own_name, inner in (*named.items(), *stage.inputs.items()):
-            if isinstance(inner, Stage):
-                waiting.append((qualified(name, own_name), inner))
+    if computed_only:
+        return nearest_first(roots, lambda stage: stage.inputs.items())
+    return nearest_first(
+        roots, lambda stage: (*_stages_among(stage.operands), *stage.inputs.items())
+    )
 
 
 def rewritten(roots: Iterable[Stage], change: Callable[[Stage], Stage]) -> tuple[Stage, ...]:

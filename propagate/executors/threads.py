@@ -166,8 +166,8 @@ def execute(
             elif lazy:
                 _run_in_dask_graph(steps, None if is_synchronous else pool)
             elif is_synchronous and execution.thread_count == 1:
-                for window, arrays in steps:
-                    window(arrays)
+                for run_step, arrays in steps:
+                    run_step(arrays)
             else:  # these depend on nothing, and importing Dask would slow a command's start
                 tasks = [partial(unless_interrupted, *pair) for pair in pairs]
                 _run_on_threads(tasks, collect, pool, execution.thread_count + 1)

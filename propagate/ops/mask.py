@@ -6,7 +6,7 @@ import itertools
 import math
 import uuid
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -24,6 +24,7 @@ from propagate.engine.stage import (
     RecipeWriter,
     Stage,
     merged_cases,
+    nearest_first,
     stages_of,
     tile_shape_of,
 )
@@ -200,16 +201,11 @@ def masked(
 
 def _overlapping_mosaics(stage: Stage) -> dict[str, Stage]:
     """The mosaics with overlapping files that a stage's values come from, leaving out its masks."""
-    mosaics: dict[str, Stage] = {}
-    waiting, seen = [stage], set()
-    while waiting:
-        if (inner := waiting.pop()).key in seen:
-            continue
-        seen.add(inner.key)
-        if inner.has_overlaps:
-            mosaics[inner.key] = inner
-        waiting += [inner.source] if isinstance(inner, Masked) else inner.inputs.values()
-    return mosaics
+
+    def sources(inner: Stage) -> Iterable[tuple[str, Stage]]:
+        return [("", inner.source)] if isinstance(inner, Masked) else inner.inputs.items()
+
+    return {inner.key: inner for _, inner in nearest_first([stage], sources) if inner.has_overlaps}
 
 
 def bands_joined_apart(operands: Mapping[str, Input]) -> list[str]:

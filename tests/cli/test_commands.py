@@ -172,3 +172,12 @@ def test_click_expands_no_pattern_on_windows(monkeypatch, capsys):
     with pytest.raises(SystemExit):
         cli()
     assert "last        path2.tif" in capsys.readouterr().out
+
+
+def test_a_command_imports_boto3_only_once_rasterio_uses_it():
+    packed_scene()
+    words = [*SCENE.split(), "-o", "t.tif", "--backend", "cpu"]
+    run = f"import propagate_cli.main as m; m.import_rasterio_alone(); m.cli({words})"
+    assert "boto3" not in modules_after(run)
+    use = "import rasterio.session as s; s.AWSSession(None, False, 'key', 'secret')"
+    assert "boto3" in modules_after(run.replace(f"m.cli({words})", use))

@@ -58,7 +58,7 @@ def huffman_blocks(tiles: Array, samples: Array, budgets: Array) -> list[Array |
     streams = np.empty((count, _HEADER_BYTES + (rows + 3) * length + 32), np.uint8)
     sizes = np.zeros(count, np.int64)
     _encode(tiles, samples, budgets, streams, sizes, tables)
-    return [stream[:size] if size else None for stream, size in zip(streams, sizes, strict=True)]
+    return [row[:size].copy() if size else None for row, size in zip(streams, sizes, strict=True)]
 
 
 class _Bits:

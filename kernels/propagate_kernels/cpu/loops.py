@@ -110,7 +110,7 @@ class Buffer:
         self._start = code.builder.inttoptr(next(words).value, _BYTE.as_pointer())
         self.shape = [next(words) for _ in example.shape]
         self._strides: list[Any] = [next(words) for _ in example.shape]
-        if _is_dense(example):  # which lets LLVM use vectors
+        if example.strides[-1] == example.itemsize:  # which lets LLVM use vectors
             self._strides[-1] = example.itemsize
 
     def _address(self, index: Index) -> Any:
@@ -216,40 +216,41 @@ def compiled_loops(write: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(write)
     def run(*arguments: Any, **constants: Hashable) -> None:
-        signature = write, tuple(map(_signature_of, arguments)), tuple(constants.items())
-        kernel = compiled(signature, lambda _: _source(write, arguments, constants), optimised=True)
-        kernel([word for argument in arguments for word in _words(argument)])
+        words: list[int] = []
+        signature = write, _signature_of(arguments, words), tuple(constants.items())
+        compiled(
+            signature, lambda _: _source(write, arguments, constants, len(words)), optimised=True
+        )(words)
 
     return run
 
 
-def _is_dense(array: Array) -> bool:
-    return array.strides[-1] == array.itemsize
+def _signature_of(arguments: tuple[Any, ...], words: list[int]) -> Hashable:
+    """All about them that the compiled code depends on. The rest is added to `words`, as int64."""
+    signature: list[Hashable] = []
+    for argument in arguments:
+        if isinstance(argument, tuple):
+            signature.append(_signature_of(argument, words))
+        elif isinstance(argument, np.ndarray):
+            dtype, strides = argument.dtype, argument.strides
+            if not (dtype.isnative and (dtype.kind in "biu" or dtype == "f8")):
+                raise TypeError(f"compiled loops take no {dtype}")
+            signature.append((dtype, argument.ndim, strides[-1] == argument.itemsize))
+            words += argument.__array_interface__["data"][0], *argument.shape, *strides
+        elif isinstance(argument, float):
+            signature.append(float)
+            words += struct.unpack("q", struct.pack("d", argument))
+        elif argument is not None:
+            signature.append(int)
+            words.append(argument)
+        else:
+            signature.append(None)
+    return tuple(signature)
 
 
-def _signature_of(argument: Any) -> Hashable:
-    """All about an argument that the compiled code depends on."""
-    if isinstance(argument, tuple):
-        return tuple(map(_signature_of, argument))
-    if not isinstance(argument, np.ndarray):
-        return None if argument is None else isinstance(argument, float)
-    if not (argument.dtype.isnative and (argument.dtype.kind in "biu" or argument.dtype == "f8")):
-        raise TypeError(f"compiled loops take no {argument.dtype}")
-    return argument.dtype.str, argument.ndim, _is_dense(argument)
-
-
-def _words(argument: Any) -> list[int]:
-    """An argument as the int64 entries of the table that the kernel is handed."""
-    if isinstance(argument, tuple):
-        return [word for item in argument for word in _words(item)]
-    if isinstance(argument, np.ndarray):
-        return [argument.ctypes.data, *argument.shape, *argument.strides]
-    if isinstance(argument, float):
-        return list(struct.unpack("q", struct.pack("d", argument)))
-    return [] if argument is None else [argument]
-
-
-def _source(write: Callable[..., None], arguments: Any, constants: dict[str, Hashable]) -> str:
+def _source(
+    write: Callable[..., None], arguments: Any, constants: dict[str, Hashable], count: int
+) -> str:
     module = ir.Module()
     function = ir.Function(
         module, ir.FunctionType(ir.VoidType(), [_INTEGER.as_pointer()]), "kernel"
@@ -257,7 +258,7 @@ def _source(write: Callable[..., None], arguments: Any, constants: dict[str, Has
     entry, body = function.append_basic_block(), function.append_basic_block()
     ir.IRBuilder(entry).branch(body)
     builder = ir.IRBuilder(body)
-    code, count = Code(builder), sum(len(_words(argument)) for argument in arguments)
+    code = Code(builder)
     addresses = [builder.gep(function.args[0], [code.lifted(k)]) for k in range(count)]
     words = iter([Number(code, builder.load(address)) for address in addresses])
 

@@ -83,12 +83,8 @@ def _conventions(contents: Contents) -> str:
     packs_unsigned = any(variable.dtype.startswith("uint") for variable in contents.variables)
     version = "1.11" if packs_unsigned else "1.10"  # the first to allow that
     given = re.findall(r"[^\s,]+", str(contents.attrs.get("Conventions", "")))
-    return " ".join(
-        [
-            f"CF-{version}",
-            *(coordinates for coordinates in given if not coordinates.upper().startswith("CF")),
-        ]
-    )
+    others = [name for name in given if not name.upper().startswith("CF")]
+    return " ".join([f"CF-{version}", *others])
 
 
 def _require_one_grid(frames: Mapping[str, Frame]) -> None:
@@ -249,7 +245,7 @@ class ChunkEncoder:
     def __call__(self, array: Array, window: Window) -> CompressedChunks:
         first = indexed(array, *map(slice, self.tile))
         tiles = tiles_in(array, window, self.tile, self.nodata)
-        data = {index: self.compress(tile) for index, tile in tiles}
+        data = {index: self.compress(tile) for index, tile in tiles.items()}
         return CompressedChunks(self.variable_number, data, pixel_checksum(first))
 
 

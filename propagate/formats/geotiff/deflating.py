@@ -9,9 +9,9 @@ from isal import igzip_lib, isal_zlib
 
 from propagate.numerics.arrays import Array
 
-_SLABS, _SLAB_ROWS = 4, 6
+_SLABS, _SLAB_ROWS = 4, 10
 """A tile's sample. Rows that follow each other show ISA-L what an enlarged raster repeats."""
-_MOST_LOSS = 1.02
+_MOST_LOSS = 1.025
 _LEAST_SIZE = 0.4
 """As a share of the raw one. ISA-L is quick on what shrinks more, and a sample misjudges it."""
 
@@ -28,11 +28,11 @@ def quickly_deflated(tiles: Array) -> list[Any]:
     content = tiles.view("u1")
     samples = content.reshape(count, _SLABS, side // _SLABS, -1)[:, :, :_SLAB_ROWS]
     samples = np.ascontiguousarray(samples).reshape(count, -1, 4 * side)
-    sizes = np.array(list(map(len, map(deflated, samples))))
-    budgets = np.where(sizes > _LEAST_SIZE * samples[0].size, sizes * _MOST_LOSS, 0).astype(int)
-    if not budgets.any():
+    least = _LEAST_SIZE * samples[0].size
+    budgets = [int(size * _MOST_LOSS) * (size > least) for size in map(len, map(deflated, samples))]
+    if not any(budgets):
         return [None] * count
-    streams = huffman_blocks(content, samples, budgets)
+    streams = huffman_blocks(content, samples, np.array(budgets))
     for stream, tile in zip(streams, content, strict=True):
         if stream is not None:
             stream[-4:].view(">u4")[0] = isal_zlib.adler32(tile)

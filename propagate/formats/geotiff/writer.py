@@ -11,7 +11,7 @@ import contextlib
 import itertools
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, BinaryIO, NamedTuple
@@ -26,14 +26,14 @@ from propagate.errors import PropagateError
 from propagate.formats.geotiff.deflating import deflated, quickly_deflated
 from propagate.formats.variable import Tags, Variable, as_tags
 from propagate.limits import LIMITS
-from propagate.numerics.arrays import Array, indexed
+from propagate.numerics.arrays import Array, Index
 from propagate.raster.frame import Frame
 from propagate.raster.grid import MAX_BANDS, Grid
 from propagate.raster.indexing import Shape, Window, ceil_div, windows
 from propagate.storage.disk import EarlySync
 from propagate_kernels.cpu import predictors
 
-_TOGETHER = 2
+_TOGETHER = 4
 """Tiles that are predicted in one call."""
 
 
@@ -65,7 +65,7 @@ class TileEncoder:
     def __call__(self, array: Array, window: Window) -> Tiles:
         side, band_axes = self.side, array.ndim - 2
         first_band, tile_shape = (0,) * band_axes, (1,) * band_axes + (side, side)
-        indices, tiles = zip(*tiles_in(array, window, tile_shape, self.nodata), strict=True)
+        indices, tiles = zip(*tiles_in(array, window, tile_shape, self.nodata).items(), strict=True)
         data: list[Any] = []
         if not self.compressed:
             data += [tile.tobytes() for tile in tiles]
@@ -87,23 +87,24 @@ class TileEncoder:
         return Tiles(numbers, data, pixel_checksum(array[first_band][:side, :side]))
 
 
-def tiles_in(
-    array: Array, window: Window, shape: Shape, nodata: float
-) -> Iterator[tuple[Shape, Array]]:
-    """The index and the pixels of each tile of `array`, which is this window of the whole.
+def tiles_in(array: Array, window: Window, shape: Shape, nodata: float) -> dict[Shape, Array]:
+    """The pixels of each tile of `array`, by its index. That is this window of the whole.
 
     The window begins on a tile. A tile that reaches past its end is filled with nodata.
     """
     indices = itertools.product(
         *[range(at.start // n, -(-at.stop // n)) for at, n in zip(window, shape, strict=True)]
     )
+    tiles = {}
     for index, part in zip(indices, windows(array.shape, shape), strict=True):
-        tile = indexed(array, *part)
+        index_in_array: Index = (*part, ...)
+        tile = array[index_in_array]
         if tile.shape != shape:
             whole = np.full(shape, nodata, array.dtype)
             whole[tuple(map(slice, tile.shape))] = tile
             tile = whole
-        yield index, tile
+        tiles[index] = tile
+    return tiles
 
 
 def pixel_checksum(tile: Array) -> int:

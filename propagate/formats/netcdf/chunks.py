@@ -106,10 +106,10 @@ def _layout_of(dataset: Any, path: File) -> _Layout | None:
         return None  # HDF5's index then has that axis first, and `chunk_iter` does not undo it
     spans = np.zeros((*counts, 2), np.int64)
 
-    def note(dataset: Any) -> None:
-        if not dataset.filter_mask:  # else a filter was skipped for this one
-            index = tuple(at // step for at, step in zip(dataset.chunk_offset, chunk, strict=True))
-            spans[index] = dataset.byte_offset, dataset.size
+    def note(stored: Any) -> None:
+        if not stored.filter_mask:  # else a filter was skipped for this one
+            index = tuple(at // step for at, step in zip(stored.chunk_offset, chunk, strict=True))
+            spans[index] = stored.byte_offset, stored.size
 
     dataset.id.chunk_iter(note)
     return _Layout(path, dataset.shape, chunk, dtype, _SHUFFLE in filters, spans)

@@ -176,8 +176,8 @@ def _has_texts(path: str) -> bool:
     h5py = optional_module("h5py", "netcdf", f"reading {display_name(path)}")
     variables: list[Any] = []
 
-    def note(name: bytes, file: Any) -> None:
-        if file.type == h5py.h5o.TYPE_DATASET:
+    def note(name: bytes, info: Any) -> None:
+        if info.type == h5py.h5o.TYPE_DATASET:
             variables.append(h5py.h5d.open(root.id, name))
 
     try:

@@ -223,22 +223,22 @@ class Mosaic(Stage):
             if sheet.steps is not None and dates.isdisjoint(sheet.steps):
                 continue
             has: dict[int | None, Array] = {}  # along each axis, which indices lie in the sheet
-            given = []
+            on_sheet = []
             for dim, (positions, axis) in enumerate(
                 zip(indices.positions, indices.axes, strict=True)
             ):
                 if dim == 0 and sheet.steps is not None:
-                    given.append(np.array([sheet.steps.get(k, -1) for k in positions.tolist()]))
-                    is_there = given[-1] >= 0
+                    on_sheet.append(np.array([sheet.steps.get(k, -1) for k in positions.tolist()]))
+                    is_there = on_sheet[-1] >= 0
                 else:
-                    given.append(positions - sheet.corner[dim])
+                    on_sheet.append(positions - sheet.corner[dim])
                     size = sheet.stage.frame.shape[sheet.dims[dim] or 0]
-                    is_there = (given[-1] >= 0) & (given[-1] < size)
+                    is_there = (on_sheet[-1] >= 0) & (on_sheet[-1] < size)
                 has[axis] = has.get(axis, True) & is_there
             if not all(along.any() for along in has.values()):
                 continue
             order = sorted((dim, k) for k, dim in enumerate(sheet.dims) if dim is not None)
-            positions_there = tuple(given[k][has[indices.axes[k]]] for _, k in order)
+            positions_there = tuple(on_sheet[k][has[indices.axes[k]]] for _, k in order)
             axes = tuple(indices.axes[k] for _, k in order)
             places = [np.flatnonzero(has.get(axis, [True])) for axis in range(-indices.ndim, 0)]
             yield sheet, Indices(positions_there, axes, indices.ndim), _index(places)

@@ -154,11 +154,9 @@ def uncertainty_of(result: Stage, given: Mapping[str, Input]) -> Stage:
         _Sigma(name, sigma, _sigma_factor(stated(name, varied[name].operand), stated(name, sigma)))
         for name, sigma in given.items()
     ]
-    for on_sheet in sigmas:
-        if isinstance(on_sheet.operand, Constant) and np.isnan(on_sheet.operand.value).all():
-            raise PropagateError(
-                f"{sigma_name(on_sheet.of)} is NaN, so every pixel would be nodata."
-            )
+    for sigma in sigmas:
+        if isinstance(sigma.operand, Constant) and np.isnan(sigma.operand.value).all():
+            raise PropagateError(f"{sigma_name(sigma.of)} is NaN, so every pixel would be nodata.")
     label, operands = result.label, {sigma_name(name): sigma for name, sigma in given.items()}
     long_name = f"standard deviation of {label.long_name}"
     product = Product(unchanged, (), f"{label.name}_sigma", long_name, label.units)

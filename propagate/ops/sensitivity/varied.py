@@ -14,7 +14,7 @@ from propagate.conventions.spec import Constant, FileSpec
 from propagate.engine.plan import Plan
 from propagate.engine.positions import Along
 from propagate.engine.selection import Selection
-from propagate.engine.stage import Input, Stage, qualified, walk
+from propagate.engine.stage import Input, Stage, placed_in, qualified, users_in, walk
 from propagate.engine.stored import Stored
 from propagate.errors import PropagateError, unknown
 from propagate.ops.opening import Resampled
@@ -48,14 +48,8 @@ class Use(NamedTuple):
 
 
 def uses_in(result: Stage) -> Iterator[Use]:
-    waiting, seen = [("", root) for root in Plan.of([result]).placed], set()
-    while waiting:
-        outer, placed = waiting.pop(0)
-        if placed.name in seen:
-            continue
-        seen.add(placed.name)
+    for outer, placed in placed_in(Plan.of([result]).placed):
         for name, operand in placed.inputs.items():
-            waiting.append((qualified(outer, name), operand))
             whole = operand
             while isinstance(whole.stage, Selection):
                 whole = whole.inputs[""]
@@ -133,13 +127,10 @@ class VariedOperand(NamedTuple):
 
 def operands_in(result: Stage) -> Iterator[VariedOperand]:
     """Every operand of every stage in a chain, those nearest to the result first."""
-    opened = set()
-    for name, stage in walk([result]):
-        if isinstance(stage, Stage) and stage.key not in opened:
-            opened.add(stage.key)
-            for own_name, operand in stage.operands.items():
-                if own_name:
-                    yield VariedOperand(qualified(name, own_name), operand, stage)
+    for name, stage in users_in([result]):
+        for own_name, operand in stage.operands.items():
+            if own_name:
+                yield VariedOperand(qualified(name, own_name), operand, stage)
 
 
 def find_varied(result: Stage, name: str) -> VariedOperand:
