@@ -86,11 +86,12 @@ def judge(case: str, results: dict[str, Result]) -> None:
         verdict(
             "speed against the fastest peer",
             best.seconds / ours.seconds,
-            at_least={"scene": 1.8, "large": 2.5}.get(case, 1),
+            at_least={"scene": 3.5, "large": 3.5}.get(case, 1),
         )
         verdict("size against that peer's", ours.size / best.size, at_most=1.03)
     striped_rows = 512 * SIDE * 3 * 2 / 1e6 if case == "striped" else 0
-    verdict("peak memory in MB", ours.memory, at_most=round(350 + striped_rows))
+    most = 200 if case in ("scene", "large") else round(350 + striped_rows)
+    verdict("peak memory in MB", ours.memory, at_most=most)
     if case == "scene":
         verdict(
             "share of sampled verification", 1 - results[OFF].seconds / ours.seconds, at_most=0.1

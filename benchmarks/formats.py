@@ -88,7 +88,7 @@ def against_xarray(work: str, target: float, folder: Path, rounds: int) -> None:
     verdict("speed against xarray", costs[peer].seconds / costs[OURS].seconds, at_least=target)
     if work == "rate":
         verdict("size against xarray's", megabytes(mine[1]) / megabytes(theirs[1]), at_most=1.05)
-    verdict("peak memory in MB", costs[OURS].megabytes, at_most=350)
+    verdict("peak memory in MB", costs[OURS].megabytes, at_most=200)
 
 
 def many_maps(folder: Path, rounds: int) -> None:
@@ -132,8 +132,8 @@ def bands(folder: Path, rounds: int) -> None:
 
 def main() -> None:
     cases = {
-        "rate": partial(against_xarray, "rate", 4),
-        "mean": partial(against_xarray, "mean", 3),
+        "rate": partial(against_xarray, "rate", 6),
+        "mean": partial(against_xarray, "mean", 3.5),
         "scene": scene,
         "bands": bands,
         "many-maps": many_maps,

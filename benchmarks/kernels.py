@@ -1,8 +1,9 @@
-"""The CPU kernels against NumPy and numexpr, on one thread: python -m benchmarks.kernels"""
+"""The CPU kernels against NumPy and numexpr: python -m benchmarks.kernels"""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import dask
 import numexpr
 import numpy as np
 import xarray as xr
@@ -59,7 +60,7 @@ def memory_limit() -> None:
     verdict("time against np.add", ours / add, at_most=1.3)
 
 
-def packed_transmittance() -> None:
+def packed_transmittance(target: float) -> None:
     kappa, path = packed("u2", 10_000, 1e-5), packed("u1", 250, 0.2)
     ours, numpy = race(
         "uint16 + uint8 with nodata, through the public function",
@@ -68,7 +69,7 @@ def packed_transmittance() -> None:
             "NumPy": lambda: np.exp(-2 * unpacked(kappa) * unpacked(path)),
         },
     )
-    verdict("speed against NumPy", numpy / ours, at_least=4)
+    verdict("speed against NumPy", numpy / ours, at_least=target)
 
 
 @propagate.fuse
@@ -111,8 +112,12 @@ def slant_water_cloud() -> None:
 
 
 if __name__ == "__main__":
-    print(f"{hardware()}; one thread, {PIXELS:,} pixels, medians of 9")
-    memory_limit()
-    packed_transmittance()
-    slant_water_cloud()
+    print(f"{hardware()}; {PIXELS:,} pixels, medians of 9")
+    print("On one thread")
+    with dask.config.set(num_workers=1):
+        memory_limit()
+        packed_transmittance(target=4)
+        slant_water_cloud()
+    print("With default settings")
+    packed_transmittance(target=6)
     exit_if_any_missed()

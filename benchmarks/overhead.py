@@ -43,7 +43,9 @@ def calls(folder: Path, rounds: int) -> None:
             )
         result = propagate.transmittance(kappa, path, backend="cpu")
         with dask.config.set(scheduler="synchronous"):  # the profile sees only this thread
-            return python_calls(lambda: propagate.save(result, folder / "out.tif", overwrite=True))
+            return python_calls(
+                lambda: propagate.save(result, folder / "overhead.tif", overwrite=True)
+            )
 
     for name, is_regridded, most in (("", False, 300), (", with bilinear", True, 600)):
         further = of_scene(8192, is_regridded) - of_scene(4096, is_regridded)
@@ -52,7 +54,7 @@ def calls(folder: Path, rounds: int) -> None:
 
 def serial_share(folder: Path, rounds: int) -> None:
     """One thread runs the scene under py-spy: once for all its samples, once for the GIL's."""
-    job = peers.Job(write_scene(folder / "scene", SIDE), folder / "out.tif")
+    job = peers.Job(write_scene(folder / "scene", SIDE), folder / "overhead.tif")
     (command,) = ours(*job.inputs, job.output, "-j", 1, "--overwrite")
 
     def samples(*options: str) -> list[int]:
@@ -108,7 +110,7 @@ def mean_along_longitude(folder: Path, rounds: int) -> None:
 
 
 def threads(folder: Path, rounds: int) -> None:
-    job = peers.Job(write_scene(folder / "scene", SIDE), folder / "out.tif")
+    job = peers.Job(write_scene(folder / "scene", SIDE), folder / "overhead.tif")
     for count in (count for count in (1, 2, 4, 8, 16) if count <= usable_cores()):
         (command,) = ours(*job.inputs, job.output, "-j", count, "--overwrite")
         seconds = statistics.median(process_cost(command).seconds for _ in range(rounds))

@@ -107,8 +107,8 @@ def bilinear(folder: Path, rounds: int) -> None:
     costs = take_turns(contenders, job, rounds)
     require_like_pixels(folder, len(contenders))
     best = min(cost.seconds for name, cost in costs.items() if name != OURS)
-    verdict("speed against the fastest peer", best / costs[OURS].seconds, at_least=3.5)
-    verdict("peak memory in MB", costs[OURS].megabytes, at_most=350)
+    verdict("speed against the fastest peer", best / costs[OURS].seconds, at_least=5)
+    verdict("peak memory in MB", costs[OURS].megabytes, at_most=250)
 
 
 def shift(folder: Path, rounds: int) -> None:

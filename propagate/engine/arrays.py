@@ -21,7 +21,7 @@ from propagate.engine.selection import View
 from propagate.engine.stage import Stage
 from propagate.engine.task import ChunkTask, Delivery, gpu_for, using_gpu
 from propagate.errors import VerificationError, warn
-from propagate.executors.threads import in_order, is_within_dask, usable_cores
+from propagate.executors.threads import Execution, in_order, is_within_dask
 from propagate.formats.field import Field
 from propagate.limits import LIMITS
 from propagate.numerics.arrays import Array, ArrayChunks, DType, indexed, is_lazy, on_host
@@ -37,7 +37,8 @@ def computed(task: ChunkTask, arrays: ArrayChunks, warns: bool = True) -> list[A
     size = max([math.prod(plan.frame.shape), *(array.size for array in arrays.values())])
     is_large = size > 2 * LIMITS.get().chunk
     if is_large and not (uses_gpu(plan.backend) or any(map(is_on_gpu, arrays.values()))):
-        results = _on_threads(task, arrays, 1 if is_within_dask() else usable_cores(), warns)
+        threads = 1 if is_within_dask() else Execution().as_dask_is_set_up().thread_count
+        results = _on_threads(task, arrays, threads, warns)
     else:
         results = _run(task, plan.whole, arrays, warns)
     return [array[()] for array in results]

@@ -135,7 +135,7 @@ def test_a_launch_with_another_ones_arguments_fails(files, monkeypatch, job, kin
 def threads_used(monkeypatch, limit):
     limit(chunk=2**18)
     used, real, both = set(), Program.compute, threading.Barrier(2, timeout=60)
-    monkeypatch.setattr("propagate.engine.arrays.usable_cores", lambda: 2)
+    monkeypatch.setattr("propagate.executors.threads.usable_cores", lambda: 2)
 
     def compute(*args):
         name = threading.current_thread().name
@@ -164,3 +164,9 @@ def test_a_large_array_within_a_dask_task_starts_no_thread(threads_used, schedul
     result = path.map_blocks(lambda block: propagate.transmittance(0.5, block), meta=path._meta)
     assert_close(result.compute(scheduler=scheduler), np.full(path.shape, np.exp(-1)))
     assert [name.startswith("propagate") for name in threads_used] == [False]
+
+
+def test_a_large_array_takes_no_more_threads_than_dask_would(threads_used):
+    with dask.config.set(num_workers=1):
+        propagate.transmittance(0.5, np.ones((1100, 1000), "f4"))
+    assert list(threads_used) == ["MainThread"]
