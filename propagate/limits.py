@@ -10,6 +10,8 @@ from typing import NamedTuple
 class Limits(NamedTuple):
     chunk: int = 2**21
     """Pixels over all bands. Smaller chunks spend more time in Python, larger ones more memory."""
+    unrolled: int = 2**24
+    """Pixels of a result from which a faster kernel saves more than it takes to compile."""
     own_deflate: int = 2**26
     """Values of an output from which its own encoder saves more than it takes to compile."""
     longest_run: int = 2048

@@ -314,9 +314,9 @@ def _shown(value: float) -> str:
 def strips(plan: Plan, shape: Shape) -> Iterator[Window]:
     """Parts of a window that are small enough to keep float64 temporaries in the cache."""
     whole, hidden_layers = plan.layering
-    unit = tuple(size if axis in whole else 1 for axis, size in enumerate(shape))
+    unit = tuple([max(1, size) if axis in whole else 1 for axis, size in enumerate(shape)])
     pixels = _STRIP_PIXELS // (hidden_layers * min(plan.values_per_pixel, _MOST_DEPTH))
-    return windows(shape, grow(tuple(max(1, length) for length in unit), shape, (), pixels))
+    return windows(shape, grow(unit, shape, (), pixels))
 
 
 def compute_in_float64(

@@ -211,7 +211,7 @@ class Program:
 
     @cached_property
     def _chooser(self) -> Chooser | None:
-        return tuned.chooser()
+        return tuned.chooser(math.prod(self.plan.frame.shape))
 
     @property
     def gives_values(self) -> bool:

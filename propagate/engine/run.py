@@ -144,9 +144,9 @@ def _windows_with_arrays(plan: Plan, chunk: Shape) -> Iterator[tuple[Window, Arr
         )
     at_hand = {name: array for name, array in arrays.items() if name not in delayed}
     for window in windows(plan.frame.shape, chunk):
-        numbers = [part.start // step for part, step in zip(window, chunk, strict=True)]
-        one_block = tuple(slice(number, number + 1) for number in numbers)
-        blocks = {
-            name: chunks.item() for name, chunks in plan.chunks_of(delayed, one_block).items()
-        }
+        pairs = zip(window, chunk, strict=True)
+        one_block = tuple(
+            [slice(part.start // step, part.start // step + 1) for part, step in pairs]
+        )
+        blocks = {name: block.item() for name, block in plan.chunks_of(delayed, one_block).items()}
         yield window, plan.chunks_of(at_hand, window) | blocks

@@ -12,8 +12,10 @@ import hashlib
 import json
 import os
 import tempfile
+from operator import attrgetter
 from typing import NamedTuple
 
+from propagate.limits import LIMITS
 from propagate.version import __version__
 from propagate_kernels.device import Choice, Chooser, LaunchShape
 
@@ -55,9 +57,11 @@ def _digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:32]
 
 
-def chooser() -> Chooser | None:
-    """What picks saved shapes for a run. None if there are none, which spares the look-up."""
-    return _saved_shape if saved_shapes() else None
+def chooser(pixels: int = 0) -> Chooser | None:
+    """What picks the shapes for a run. None for a small one with none saved."""
+    if saved_shapes():
+        return _saved_shape
+    return attrgetter("default") if pixels >= LIMITS.get().unrolled else None
 
 
 def _saved_shape(choice: Choice) -> LaunchShape:

@@ -100,7 +100,17 @@ def shape_of_a_run(emitted, monkeypatch):
 
 
 def default():
-    return compiler.host().lanes, 1
+    return compiler.host().lanes, 32 // compiler.host().lanes
+
+
+def test_only_a_large_run_takes_the_time_to_unroll_and_both_give_one_result(
+    job, shapes_emitted, monkeypatch, limit
+):
+    assert shape_of_a_run(shapes_emitted, monkeypatch) == (compiler.host().lanes, 1)
+    small = read("t.tif")
+    limit(unrolled=70 * 203)
+    assert shape_of_a_run(shapes_emitted, monkeypatch) == default()
+    assert_same_bits(read("t.tif"), small)
 
 
 def test_a_winner_is_saved_and_later_runs_use_it_with_the_same_bits(
@@ -304,11 +314,12 @@ def rewritten(change):
     ],
 )
 def test_a_missing_damaged_or_stale_cache_means_the_default(
-    job, shapes_emitted, monkeypatch, spoil
+    limit, job, shapes_emitted, monkeypatch, spoil
 ):
     command("tune job.toml")
     (path,) = Path(tuned.folder()).iterdir()
     spoil(path, monkeypatch)
+    limit(unrolled=1)
     tuned.key_of.cache_clear()
     try:
         assert shape_of_a_run(shapes_emitted, monkeypatch) == default()

@@ -14,6 +14,8 @@ from propagate_kernels.graph import Array, DeviceArray, Listing, Slot, Table
 
 _USUAL_NDIM = 3  # shorter loop nests are padded to this, so that they share a compilation
 _SHORT_ROW = 8
+_PIXELS_IN_FLIGHT = 32
+"""Enough to hide the latency of a polynomial's chain of multiplications."""
 _ON_HOST = np.ndarray, np.generic, Table
 CANDIDATES = tuple(
     LaunchShape(lanes, unroll)
@@ -147,9 +149,8 @@ def _laid_out(
 
 def _choice(signature: _Signature) -> Choice:
     cpu = host()
-    return Choice(
-        "cpu", cpu.name, compiler_version(), signature, LaunchShape(cpu.lanes, 1), CANDIDATES
-    )
+    default = LaunchShape(cpu.lanes, _PIXELS_IN_FLIGHT // cpu.lanes)
+    return Choice("cpu", cpu.name, compiler_version(), signature, default, CANDIDATES)
 
 
 def run_loops(
@@ -158,7 +159,10 @@ def run_loops(
     loops: list[Axis],
     chooser: Chooser | None = None,
 ) -> list[int]:
-    """The last loop is vectorised, and the others run in order. Gives the listing's counts."""
+    """The last loop is vectorised, and the others run in order. Gives the listing's counts.
+
+    With no chooser, the kernel has the shape that is quickest to compile.
+    """
     # A NumPy scalar has no address that lasts.
     operands = [
         np.asarray(operand) if isinstance(operand, np.generic) else operand for operand in operands
