@@ -141,6 +141,18 @@ def test_the_same_commands_give_the_same_bits_and_reports(release):
 
 
 @each_release
+def test_the_same_commands_give_the_same_bits_on_a_gpu(release, cupy):
+    copy_here(release)
+    shutil.rmtree("out")
+    Path("out").mkdir()
+    for line in Path("commands.txt").read_text().splitlines():
+        if "--backend" not in line and "float64" not in line:
+            assert "cuda" in command(f"{line} --backend cuda")
+            words = shlex.split(line)
+            assert_same_values(words[words.index("-o") + 1], release)
+
+
+@each_release
 def test_nothing_public_has_gone(release):
     copy_here(release)
     now = public_interface(propagate.verify("out/plain.tif"), run_batch("formula.toml"))
