@@ -75,7 +75,7 @@ class NumericVariable(NamedTuple):
     """The type of its array."""
 
 
-class Destination(NamedTuple):
+class OutputSlot(NamedTuple):
     """Where one result goes."""
 
     variable: Variable
@@ -90,7 +90,7 @@ class Pass(NamedTuple):
     """Results that one kernel computes, and so with one reading of their inputs."""
 
     plan: Plan
-    slots: tuple[Destination, ...]
+    slots: tuple[OutputSlot, ...]
 
     @property
     def tile(self) -> Shape:
@@ -127,7 +127,7 @@ class Save:
         return [*self._sources, *self.also_read]
 
     @property
-    def _slots(self) -> list[Destination]:
+    def _slots(self) -> list[OutputSlot]:
         return [slot for _, slots in self.passes for slot in slots]
 
     @property
@@ -305,7 +305,7 @@ def prepare_save(
         global_attrs = {key: attrs.pop(key) for key in GLOBAL if key in attrs}
         variable = variable_of(result, plan.frame, target, tile, name, attrs)
         contents.append(_contents_of(variable, global_attrs, result, target))
-        slots.append(Destination(contents[-1].variables[0], target, number, 0))
+        slots.append(OutputSlot(contents[-1].variables[0], target, number, 0))
     return Save((Pass(plan, tuple(slots)),), tuple(contents), places, options, job, also_read)
 
 
@@ -337,7 +337,7 @@ def prepare_dataset(
             variable = variable_of(
                 stage, stage.frame.spatial_last(), targets[name], tile, name, attrs
             )
-            slots[name] = Destination(variable, targets[name], 0, list(members).index(name))
+            slots[name] = OutputSlot(variable, targets[name], 0, list(members).index(name))
         passes.append(Pass(plan, tuple(slots[name] for name in names)))
     variables = tuple(slots[name].variable for name in members)
     attrs = still_valid(companions.attrs) | asked_for(options.attributes)
