@@ -1,7 +1,7 @@
 """The launch shapes that `propagate tune` has saved, in the user's cache folder.
 
-Each has a file of its own, which appears by rename, so that machines can share the folder. A file
-that cannot be read, or that is for anything else than this very kernel, means the default.
+Each has a file of its own. A file that cannot be read, or that is for anything else than this very
+kernel, means the default.
 """
 
 from __future__ import annotations
@@ -11,12 +11,12 @@ import functools
 import hashlib
 import json
 import os
-import tempfile
 from operator import attrgetter
 from typing import NamedTuple
 
 from propagate.limits import LIMITS
 from propagate.version import __version__
+from propagate_kernels.cpu.code_cache import cache_folder, replace_file
 from propagate_kernels.device import Choice, Chooser, LaunchShape
 
 FORMAT = 1
@@ -43,9 +43,7 @@ class SavedShape(NamedTuple):
 
 
 def folder() -> str:
-    cache = os.environ.get("XDG_CACHE_HOME", "")
-    home = cache if os.path.isabs(cache) else os.path.expanduser(os.path.join("~", ".cache"))
-    return os.path.join(home, "propagate", "tuned")
+    return cache_folder("tuned")
 
 
 @functools.lru_cache(maxsize=256)
@@ -98,17 +96,9 @@ def save(choice: Choice, name: str, shape: LaunchShape, gain: float) -> None:
     """Store a kernel's winner. Raises `OSError` if the folder cannot be written."""
     where = choice.backend, choice.device, choice.compiler, __version__
     new = SavedShape(FORMAT, key_of(choice), name, *where, *shape, round(gain, 3))
-    os.makedirs(folder(), exist_ok=True)
-    descriptor, draft = tempfile.mkstemp(".partial", ".", folder())
-    try:
-        with os.fdopen(descriptor, "w") as file:
-            json.dump(new._asdict() | {"checksum": _digest(tuple(new))}, file, indent=1)
-        os.chmod(draft, 0o644)
-        os.replace(draft, _path_of(choice))
-    finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.remove(draft)
-        _saved_in.cache_clear()
+    text = json.dumps(new._asdict() | {"checksum": _digest(tuple(new))}, indent=1)
+    replace_file(_path_of(choice), text.encode(), 0o644)
+    _saved_in.cache_clear()
 
 
 def forget(choice: Choice) -> None:

@@ -15,6 +15,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from propagate_kernels.calls import KernelCache
+from propagate_kernels.cpu.code_cache import save_code, saved_code
 from propagate_kernels.device import KernelError
 
 _X86 = """
@@ -150,16 +151,19 @@ def _compile(source: str, optimised: bool) -> Kernel:
     processor = host()
     target = llvm.Target.from_triple(llvm.get_process_triple())
     machine = target.create_target_machine(cpu=processor.cpu, features=processor.features, jit=True)
+    made_from = repr((source, optimised, processor, target.triple, compiler_version())).encode()
+    saved = saved_code(made_from)
     context = llvm.create_context()  # the global one only ever grows
-    module = llvm.parse_assembly(source, context)
+    module = llvm.parse_assembly("" if saved else source, context)
     module.verify()
-    if optimised:
+    if optimised and not saved:
         module.triple, module.data_layout = target.triple, str(machine.target_data)
         tuning = llvm.create_pipeline_tuning_options(speed_level=2)
         tuning.loop_unrolling = tuning.loop_interleaving = False  # the loops are short
         passes = llvm.create_pass_builder(machine, tuning)
         passes.getModulePassManager().run(module, passes)
     engine = llvm.create_mcjit_compiler(module, machine)
+    engine.set_object_cache(lambda _, code: save_code(made_from, code), lambda _: saved)
     engine.finalize_object()
     function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(engine.get_function_address("kernel"))
     weakref.finalize(function, _free, engine, context).atexit = False

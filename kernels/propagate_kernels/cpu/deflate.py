@@ -16,8 +16,8 @@ from propagate_kernels.cpu.loops import Buffer, Code, Number, Operand, compiled_
 from propagate_kernels.graph import Array
 
 _END_OF_BLOCK, _SYMBOLS = 256, 286
-_LONGEST_CODE = 14
-"""Four codes, and the bits that wait for a whole byte, then fit in 64 bits."""
+_LONGEST_CODE = 13
+"""Four codes, the bits that wait for a whole byte, and a length then fit in 64 bits."""
 _LONGEST_RUN = 32
 """In words of eight zeros. It is written as one zero and a match, which is at most 258 long."""
 _FURTHER_BITS = 5
@@ -62,25 +62,27 @@ def huffman_blocks(tiles: Array, samples: Array, budgets: Array) -> list[Array |
 
 
 class _Bits:
-    """Writes bits into a row of bytes, the least significant first."""
+    """Writes codes into a row of bytes, the least significant bit first.
+
+    A code is 64 bits, with its own in the highest and their number in the lowest five.
+    """
 
     def __init__(self, code: Code, streams: Buffer, row: Number) -> None:
         self._words, self._row = streams.words(), row
-        self.size, self._waiting, self._count = (code.variable(0) for _ in range(3))
+        self.size, self._latest, self._count = (code.variable(0) for _ in range(3))
 
-    def put(self, bits: Number, count: Operand) -> None:
-        """At most 56 of them."""
-        waiting, total = self._waiting.value | bits << self._count.value, self._count.value + count
-        self._words[self._row, self.size.value] = waiting
-        self.size.value += total >> 3
-        self._waiting.value, self._count.value = waiting >> (total & 56), total & 7
+    def put(self, *codes: Number) -> None:
+        """Up to 52 bits in all."""
+        latest, count = self._latest.value, self._count.value
+        for entry in codes:
+            latest, count = latest >> (entry & 63) | entry, count + entry
+        self._words[self._row, self.size.value] = latest >> (count * -1 & 63)
+        self.size.value += (count & 255) >> 3
+        self._latest.value, self._count.value = latest, count & 7
 
-    def put_codes(self, *entries: Number) -> None:
-        """Up to four entries of the table of codes."""
-        joined = count = entries[0]
-        for entry in entries[1:]:
-            joined, count = joined >> (entry & 63) | entry, count + entry
-        self.put(joined >> (count * -1 & 63), count & 63)
+
+def _code_of(bits: Number, length: Operand) -> Number:
+    return bits << bits.code.number(64) - length | length
 
 
 @compiled_loops
@@ -111,8 +113,7 @@ def _encode(
             for row in code.range(0, rows):
                 with code.when(bits.size.value <= most):
                     _put_row(code, bits, tiles, tile, row, tables)
-            bits.put_codes(symbols[_CODES, _END_OF_BLOCK])
-            bits.put(code.number(0), 7)
+            bits.put(symbols[_CODES, _END_OF_BLOCK], _code_of(code.number(0), 7))
             sizes[tile] = code.where(bits.size.value <= most, bits.size.value + 4, 0)
 
 
@@ -181,25 +182,26 @@ def _choose_lengths(code: Code, symbols: Buffer, total: Number) -> None:
 
 
 def _assign_codes(code: Code, tables: _Tables) -> None:
-    """The canonical codes. An entry has its code in the highest bits, and its length below."""
+    """The canonical codes."""
     symbols, taken = tables.symbols, code.variable(0)
     for length in code.range(1, _LONGEST_CODE + 1):
         for symbol in code.range(0, _SYMBOLS):
             with code.when(symbols[_LENGTHS, symbol].equals(length)):
                 backwards = tables.reversed[taken.value & 127] << 7
                 backwards |= tables.reversed[taken.value >> 7]
-                symbols[_CODES, symbol] = backwards << code.number(64) - length | length
-                taken.value += code.number(2**_LONGEST_CODE) >> length
+                symbols[_CODES, symbol] = _code_of(backwards, length)
+                taken.value += code.number(2**14) >> length
 
 
 def _put_header(code: Code, bits: _Bits, tables: _Tables) -> None:
     """zlib's, and that of a last block with its own codes, whose lengths take four bits each."""
     counts = (_SYMBOLS - 257) | (2 - 1) << 5 | (19 - 4) << 10  # of symbols, distances and lengths
-    bits.put(code.number(0x0178 | 0b101 << 16 | counts << 19), 16 + 3 + 14 + 9)  # no repeats
-    bits.put(code.number(int("100" * 16, 2)), 48)
+    fours = int("100" * 8, 2), 24
+    for value, length in ((0x0178, 16), (0b101, 3), (counts, 14), (0, 9), fours, fours):
+        bits.put(_code_of(code.number(value), length))
     for symbol in code.range(0, _SYMBOLS + 2):
         length = tables.symbols[_LENGTHS, code.min(symbol, _SYMBOLS - 1)]
-        bits.put(tables.reversed[code.where(symbol < _SYMBOLS, length, 1) << 3], 4)
+        bits.put(_code_of(tables.reversed[code.where(symbol < _SYMBOLS, length, 1) << 3], 4))
 
 
 def _put_row(
@@ -209,8 +211,8 @@ def _put_row(
     for start, run in _pieces_of(code, tiles, tile, row):
         if run is None:
             entries = [symbols[_CODES, tiles[tile, row, start + k]] for k in range(8)]
-            bits.put_codes(*entries[:4])
-            bits.put_codes(*entries[4:])
+            bits.put(*entries[:4])
+            bits.put(*entries[4:])
         else:
-            bits.put_codes(symbols[_CODES, 0], symbols[_CODES, run_codes[0, run]])
-            bits.put(run_codes[2, run], run_codes[1, run] + 1)  # the distance 1 is one bit, 0
+            further = _code_of(run_codes[2, run], run_codes[1, run] + 1)  # the distance 1 is a 0
+            bits.put(symbols[_CODES, 0], symbols[_CODES, run_codes[0, run]], further)
