@@ -6,6 +6,7 @@ channels:
 dependencies:
   - python>=3.11
   - affine>=2.4
+  - cftime>=1.6.4
   - charset-normalizer>=3.3
   - click>=8.2
   - cloudpickle>=3.0
@@ -19,6 +20,7 @@ dependencies:
   - locket>=1.0
   - numpy>=2.0
   - pyproj>=3.6.1
+  - python-dateutil>=2.9
   - python-isal>=1.7
   - rasterio>=1.4.3
   - requests>=2.32

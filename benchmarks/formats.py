@@ -17,7 +17,7 @@ from benchmarks.scenes import write_maps, write_scene
 from propagate.executors.threads import usable_cores
 from propagate.formats.identity import files_under
 
-OURS, MAPS = "propagate", 120
+OURS, LOOP, MAPS = "propagate", "a loop of netCDF4", 120
 FORMATS = {
     "GeoTIFF": ["out.tif"],
     "COG": ["cog.tif", "-f", "COG"],
@@ -79,13 +79,32 @@ def best_xarray(folder: Path, work: str) -> tuple[str, Contender]:
     return best, trials[best]
 
 
-def against_xarray(work: str, target: float, folder: Path, rounds: int) -> None:
+def other_peers(folder: Path, work: str) -> dict[str, Contender]:
+    """CDO is looked for on the PATH. To get it: micromamba create -p DIR -c conda-forge cdo"""
+    source, others = str(folder / f"maps{MAPS}.nc"), {}
+    if work == "mean":
+        script, output = Path(__file__).with_name("netcdf_peer.py"), folder / "loop.nc"
+        others[LOOP] = [sys.executable, str(script), source, str(output)], output
+    if cdo := peers.find("cdo"):
+        rate = "-expr,rate=exp(-0.65/8.617333262e-5*(1/t2m-1/288.15))"
+        steps = ["-timmean", rate] if work == "mean" else [rate]
+        options = f"-s -P {usable_cores()} -b F32 -f nc4 -z zip_1 --shuffle".split()
+        others["CDO"] = [cdo, *options, *steps, source, str(folder / "cdo.nc")], folder / "cdo.nc"
+    else:
+        print("  CDO: missing")
+    return others
+
+
+def against_peers(work: str, target: float, folder: Path, rounds: int) -> None:
     mine = our_rate(folder, MAPS, work)
     peer, theirs = best_xarray(folder, work)
-    costs = take_turns({OURS: mine, peer: theirs}, rounds)
-    with xr.open_dataset(mine[1]) as a, xr.open_dataset(theirs[1]) as b:
-        np.testing.assert_allclose(a.rate[::17], b.rate[::17], rtol=2e-5)
-    verdict("speed against xarray", costs[peer].seconds / costs[OURS].seconds, at_least=target)
+    contenders = {OURS: mine, peer: theirs, **other_peers(folder, work)}
+    costs = take_turns(contenders, rounds)
+    for name, (_, output) in list(contenders.items())[1:]:
+        with xr.open_dataset(mine[1]) as a, xr.open_dataset(output) as b:
+            np.testing.assert_allclose(a.rate[::17], b.rate.squeeze()[::17], rtol=2e-5)
+        least = {peer: target, LOOP: 1.3}.get(name, 1)
+        verdict(f"speed against {name}", costs[name].seconds / costs[OURS].seconds, at_least=least)
     if work == "rate":
         verdict("size against xarray's", megabytes(mine[1]) / megabytes(theirs[1]), at_most=1.05)
     verdict("peak memory in MB", costs[OURS].megabytes, at_most=200)
@@ -132,8 +151,8 @@ def bands(folder: Path, rounds: int) -> None:
 
 def main() -> None:
     cases = {
-        "rate": partial(against_xarray, "rate", 6),
-        "mean": partial(against_xarray, "mean", 3.5),
+        "rate": partial(against_peers, "rate", 6),
+        "mean": partial(against_peers, "mean", 3.5),
         "scene": scene,
         "bands": bands,
         "many-maps": many_maps,

@@ -221,11 +221,14 @@ def _name_of(source: Stage | FileSet, spec: FileSpec) -> str | None:
 
 
 def _of_array(array: xr.DataArray, keys: FileSpec, opening: Opening) -> Stage:
-    from propagate.formats.cf.reader import select_bands
+    from propagate.formats.cf.dataarrays import labels_as_given
+    from propagate.formats.cf.reader import band_index
 
     if keys.var:
         raise PropagateError("var= chooses from a store. Choose the variable with xarray.")
-    array, keys = select_bands(array, keys), replace(keys, band=None)
+    if keys.band is not None:
+        array = array.isel(band_index(labels_as_given(array), array.attrs, keys))
+        keys = replace(keys, band=None)
     tree = labelled_tree(array)
     stage: Input
     if tree is not None and opening.can_fuse(tree) and (tree.backend or not keys.changes_values):
@@ -262,7 +265,7 @@ def _dates(times: object) -> TimeAxis | None:
     """Of an array that has dates, or from one or several dates."""
     if times is None:
         return None
-    from propagate.formats.cf.coordinates import frame_of
+    from propagate.formats.cf.dataarrays import frame_of
 
     if is_labelled(times) and (axis := time_axis(frame_of(times))) is not None:
         return axis

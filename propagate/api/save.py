@@ -32,6 +32,8 @@ from propagate.workflows.variables import as_variable_name
 if TYPE_CHECKING:
     import xarray as xr
 
+    from propagate.formats.cf.group import Group
+
 
 def save(
     result: Operand,
@@ -152,19 +154,18 @@ def _references_within(dataset: xr.Dataset, array: xr.DataArray) -> dict[str, st
     return {key: texts[key] for key, names in named.items() if names <= set(dataset.variables)}
 
 
-def _members_of(dataset: xr.Dataset) -> tuple[dict[str, NumericVariable], xr.Dataset]:
+def _members_of(dataset: xr.Dataset) -> tuple[dict[str, NumericVariable], Group]:
     """Split a Dataset into rasters and other variables."""
-    from propagate.formats.cf.containers import bounds_in, with_bounds
-    from propagate.formats.cf.variables import split_dataset
+    from propagate.formats.cf.dataarrays import as_group, split_dataset, with_bounds_from
 
     arrays, companions = split_dataset(dataset)
-    bounds, members = bounds_in(dataset, of_maps_too=True), {}
+    whole, members = as_group(dataset), {}
     for name, array in arrays.items():
         try:
             stage = _stage_of(array)
         except PropagateError as error:
             raise PropagateError(f"{name}: {str(error).removeprefix('result: ')}") from error
-        stage = replace(stage, frame=with_bounds(stage.frame, bounds))
+        stage = replace(stage, frame=with_bounds_from(whole, stage.frame))
         attrs = _attrs_of(array) | _references_within(dataset, array)
         members[name] = NumericVariable(stage, attrs, array.dtype)
     return members, companions

@@ -52,7 +52,7 @@ def _verify(subject: object, arguments: dict[str, Operand], trust: Sequence[str]
     if isinstance(subject, str | os.PathLike):
         return verify_file(os.fspath(subject), trust=trust)
     if is_dataset(subject):
-        from propagate.formats.cf.variables import split_dataset
+        from propagate.formats.cf.dataarrays import split_dataset
 
         stages = {name: model_result(array) for name, array in split_dataset(subject)[0].items()}
         plans = {name: Plan.of([stage]) for name, stage in stages.items() if stage is not None}

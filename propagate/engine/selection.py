@@ -74,37 +74,31 @@ def selection_key(whole: Stage, view: View) -> str:
 
 
 def _selected_frame(whole: Stage, view: View) -> Frame:
-    """A view's frame. xarray makes it, so that a replay has the labels that the user's had."""
+    """A view's frame. Its grid is found from the labels that are left, as that of the user's is."""
     if whole.is_bare:
         return unnamed_frame(tuple(len(view.along(axis)) for axis in view.order))
     if (window := _window_of_grid(whole.frame, view)) is not None:
         return window
-    from propagate.formats.cf.coordinates import frame_of
-    from propagate.raster.dataarray import to_xarray
+    from propagate.formats.cf.coordinates import locate
+    from propagate.raster.dataarray import spelt_out
 
     frame = whole.frame
-    array = to_xarray(frame, np.broadcast_to(np.float32(0), frame.shape), {}, "selection")
-    index = {
-        dim: as_slice(picks) if isinstance(picks, range) else np.array(picks)
-        for dim, picks in zip(frame.dims, view.picks, strict=True)
-    }
-    # Indexing the coordinates alone leaves the placeholder for the values unexpanded.
-    coords = array.coords.to_dataset().isel(index, missing_dims="ignore").coords
-    dims = tuple(frame.dims[axis] for axis in view.order)
-    shape = tuple(len(view.along(axis)) for axis in view.order)
-    selected = frame_of(type(array)(np.broadcast_to(np.float32(0), shape), coords, dims))
-    bounded = {
-        key: selected.coords[key]._replace(
-            bounds=coord.bounds[tuple(index[dim] for dim in coord.dims)]
-        )
-        for key, coord in frame.coords.items()
-        if coord.bounds is not None and key in selected.coords
-    }
-    return replace(selected, coords={**selected.coords, **bounded})
+    selected = spelt_out(frame).selected(
+        {
+            dim: as_slice(picks)
+            if isinstance(picks, range)
+            else picks
+            if isinstance(picks, int)
+            else np.array(picks, np.intp)
+            for dim, picks in zip(frame.dims, view.picks, strict=True)
+        }
+    )
+    sizes = {frame.dims[axis]: selected.sizes[frame.dims[axis]] for axis in view.order}
+    return locate(replace(selected, sizes=sizes), {}, []).frame
 
 
 def _window_of_grid(frame: Frame, view: View) -> Frame | None:
-    """A view's frame without xarray, if it only chooses consecutive rows and columns of a grid."""
+    """A view's frame without PROJ, if it only chooses consecutive rows and columns of a grid."""
     picks = dict(zip(frame.dims, view.picks, strict=True))
     spans = [picks[dim] for dim in frame.spatial]
     rest = View.whole(frame.shape).picks

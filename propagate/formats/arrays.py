@@ -26,7 +26,7 @@ from propagate.formats.field import Field
 from propagate.formats.signatures import is_local_store
 from propagate.meaning import RECIPE_TAG, Meaning
 from propagate.numerics.arrays import Array
-from propagate.raster.frame import Frame, unnamed_frame
+from propagate.raster.frame import unnamed_frame
 from propagate.units import ratio
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ def from_bare(array: Array, name: str, units: str | None) -> Field:
 
 def from_labelled(array: xr.DataArray, keys: FileSpec) -> Field:
     """The field of a DataArray as it is now, with the user's keys."""
-    from propagate.formats.cf.coordinates import locate_array
+    from propagate.formats.cf.dataarrays import locate_array, with_bounds_from_its_store
 
     array = _without_pint(array)
     located = locate_array(array)
@@ -53,7 +53,7 @@ def from_labelled(array: xr.DataArray, keys: FileSpec) -> Field:
     dtype, decodings = array_decodings(array, "the array", keys)
     return Field(
         "array" if array.name is None else f"array {array.name!r}",
-        _with_bounds_from_its_store(located.frame, array),
+        with_bounds_from_its_store(located.frame, array),
         dtype,
         array=array.data,
         encodings=tuple(decoding.encoding for decoding in decodings),
@@ -86,19 +86,6 @@ def labels_of(array: xr.DataArray) -> bytes | None:
         return pickle.dumps(labels)
     except (pickle.PicklingError, TypeError, AttributeError):
         return None
-
-
-def _with_bounds_from_its_store(frame: Frame, array: xr.DataArray) -> Frame:
-    """Add the coordinates' bounds from the array's file. A DataArray keeps only their name."""
-    from propagate.formats.cf.containers import bounds_left_in, name_of_bounds, with_bounds
-
-    source = array.encoding.get("source")
-    others = [coord for name, coord in array.coords.items() if name not in frame.spatial]
-    if not (
-        any(map(name_of_bounds, others)) and isinstance(source, str) and is_local_store(source)
-    ):
-        return frame
-    return with_bounds(frame, bounds_left_in(source, array))
 
 
 def _without_pint(array: xr.DataArray) -> xr.DataArray:

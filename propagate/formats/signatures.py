@@ -55,7 +55,7 @@ def is_local_store(path: str) -> bool:
 
 
 def is_store(path: str) -> bool:
-    """Whether xarray reads this, in place of GDAL."""
+    """Whether it is NetCDF or Zarr, which GDAL is not asked to read."""
     name = split_query(path)[0].lower()
     if is_address(path):
         if name.endswith(_SUFFIXES_OF_GDAL) or not is_remote(path):  # the first saves requests

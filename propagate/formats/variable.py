@@ -21,7 +21,7 @@ from propagate.raster.indexing import Shape, ceil_div
 from propagate.version import __version__
 
 if TYPE_CHECKING:
-    import xarray as xr
+    from propagate.formats.cf.group import Group
 
 Attributes = Mapping[str, Any]
 
@@ -60,7 +60,7 @@ class Contents:
     variables: tuple[Variable, ...]
     attrs: Attributes = field(default_factory=dict)
     """A store's global attributes."""
-    companions: xr.Dataset | None = None
+    companions: Group | None = None
     """The variables of a Dataset that hold no numbers. None if it is no Dataset."""
 
 

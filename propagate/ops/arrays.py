@@ -56,7 +56,7 @@ def array_as_stage(value: Operand, opening: Opening) -> Stage:
 
 def labelled_tree(array: xr.DataArray) -> Stage | None:
     """The tree of a lazy DataArray, under its present labels. None if it has none any more."""
-    from propagate.formats.cf.coordinates import frame_of
+    from propagate.formats.cf.dataarrays import frame_of
 
     is_packed_anew = not array.attrs.keys().isdisjoint(PACKING_ATTRIBUTES)
     tree = None if array.chunks is None or is_packed_anew else tree_of(array.data)

@@ -1,13 +1,13 @@
-"""A frame as xarray's coordinates, in the conventions of CF, rioxarray and odc-geo."""
+"""A frame as coordinates alone, in the conventions of CF, rioxarray and odc-geo."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pyproj
-import xarray as xr
 
 from propagate.numerics.arrays import Array
 from propagate.raster.frame import (
@@ -21,26 +21,26 @@ from propagate.raster.frame import (
 from propagate.raster.grid import Grid
 from propagate.raster.pairing import factor_to_crs, metres_per_unit
 
+if TYPE_CHECKING:
+    import xarray as xr
+
 
 def to_xarray(frame: Frame, data: Array, attrs: Mapping[str, object], name: str) -> xr.DataArray:
+    import xarray as xr
+
     stacked = {
-        key: c.attrs[INDEX_LEVELS] for key, c in frame.coords.items() if INDEX_LEVELS in c.attrs
+        key: c.attrs[INDEX_LEVELS]
+        for key, c in frame.coords.items()
+        if c.dims and INDEX_LEVELS in c.attrs
     }
     coords = {
-        key: xr.Variable(c.dims, c.values, _label_attrs(key, c))
-        for key, c in frame.coords.items()
+        key: xr.Variable(coord.dims, coord.values, coord.attrs)
+        for key, coord in spelt_out(frame).coords.items()
         if key not in stacked
     }
-    grid = frame.grid
-    if grid is not None:
-        crs = pyproj.CRS(grid.crs) if grid.crs else None
-        coords = _axes(grid, frame.spatial, crs) | coords
-        mapping = _mapping_attrs(grid, crs)
-        columns = coords[frame.spatial[1]].attrs
-        factor = factor_to_crs(columns, grid.crs) if metres_per_unit(columns) else None
-        for key in mapping.keys() & {"false_easting", "false_northing"}:
-            mapping[key] /= factor or 1  # CF wants it in the unit of the axes
-        coords[GRID_MAPPING] = xr.Variable((), 0, mapping)
+    if (grid := frame.grid) and grid.transform and not grid.is_rectilinear:
+        for dim in frame.spatial:
+            coords[dim].encoding["_transform"] = grid.transform  # where odc-geo looks
     array = xr.DataArray(data, coords, frame.dims, name, dict(attrs))
     array = array.set_index(stacked) if stacked else array
     if GRID_MAPPING in coords:
@@ -48,21 +48,34 @@ def to_xarray(frame: Frame, data: Array, attrs: Mapping[str, object], name: str)
     return array
 
 
+def spelt_out(frame: Frame) -> Frame:
+    """The frame with axes and a grid mapping in place of its grid."""
+    coords = {key: c._replace(attrs=_label_attrs(key, c)) for key, c in frame.coords.items()}
+    if (grid := frame.grid) is not None:
+        crs = pyproj.CRS(grid.crs) if grid.crs else None
+        coords = _axes(grid, frame.spatial, crs) | coords
+        mapping = _mapping_attrs(grid, crs)
+        columns = coords[frame.spatial[1]].attrs
+        factor = factor_to_crs(columns, grid.crs) if metres_per_unit(columns) else None
+        for key in mapping.keys() & {"false_easting", "false_northing"}:
+            mapping[key] /= factor or 1  # CF wants it in the unit of the axes
+        coords[GRID_MAPPING] = Coordinate((), np.array(0), mapping)
+    return Frame(frame.sizes, coords)
+
+
 def _label_attrs(name: str, coord: Coordinate) -> dict[str, object]:
     numbered = name == "band" and not coord.binding
     return dict(coord.attrs) | ({"long_name": BAND_NUMBER} if numbered else {})
 
 
-def _axes(grid: Grid, dims: tuple[str, ...], crs: pyproj.CRS | None) -> dict[str, xr.Variable]:
+def _axes(grid: Grid, dims: tuple[str, ...], crs: pyproj.CRS | None) -> dict[str, Coordinate]:
     described = {axis.get("axis"): axis for axis in crs.cs_to_cf()} if crs else {}
     if crs and crs.is_geographic and (unit := crs.axis_info[0].unit_name) in ("grad", "radian"):
         described = {key: axis | {"units": unit} for key, axis in described.items()}  # not degrees
     axes = {}
     for axis, dim in enumerate(dims):
         attrs = described.get("YX"[axis], {}) if grid.is_rectilinear else {"units": PIXEL_UNITS}
-        axes[dim] = xr.Variable(dim, grid.centres(axis)[0], attrs)
-        if grid.transform and not grid.is_rectilinear:
-            axes[dim].encoding["_transform"] = grid.transform  # where odc-geo looks
+        axes[dim] = Coordinate((dim,), grid.centres(axis)[0], attrs)
     return axes
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from propagate.numerics.arrays import Array
+from propagate.numerics.arrays import Array, Index
 from propagate.raster.grid import Grid
 from propagate.raster.indexing import Shape
 
@@ -77,6 +77,24 @@ class Frame:
         if dim in self.spatial:
             return Frame(sizes, coords)
         return replace(self, sizes=sizes, coords=coords)
+
+    def selected(self, index: Mapping[str, int | slice | Array]) -> Frame:
+        """The labels of some entries, by dimension, with no grid. A number drops its dimension."""
+        sizes, coords = dict(self.sizes), dict(self.coords)
+        for dim, entries in index.items():
+            if isinstance(entries, int):
+                del sizes[dim]
+            else:
+                sizes[dim] = len(np.arange(sizes[dim])[entries])
+            for name, coord in coords.items():
+                if dim in coord.dims:
+                    at: Index = (*[slice(None)] * coord.dims.index(dim), entries, ...)
+                    coords[name] = coord._replace(
+                        dims=tuple(other for other in coord.dims if other in sizes),
+                        values=coord.values[at],
+                        bounds=None if coord.bounds is None else coord.bounds[at],
+                    )
+        return Frame(sizes, coords)
 
     def renamed(self, names: Mapping[str, str]) -> Frame:
         def rename(dims: Sequence[str]) -> tuple[str, ...]:

@@ -57,7 +57,7 @@ from propagate.workflows.variables import (
 from propagate.workflows.writers import Output, open_output, require_storable
 
 if TYPE_CHECKING:
-    import xarray as xr
+    from propagate.formats.cf.group import Group
 
 _NOT_FOR_A_SIGMA = ("long_name", "standard_name")
 _PAST_ITS_MODEL = (
@@ -310,7 +310,7 @@ def prepare_save(
 
 
 def prepare_dataset(
-    members: Mapping[str, NumericVariable], companions: xr.Dataset, options: RunOptions
+    members: Mapping[str, NumericVariable], companions: Group, options: RunOptions
 ) -> Save:
     """Put a Dataset's `members` into one store. `companions` is the rest of it."""
     places = Places.of(options)

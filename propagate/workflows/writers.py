@@ -84,7 +84,7 @@ def open_output(target: Target, contents: Contents, threads: int) -> Iterator[Ou
 def _writer_for(draft: Draft, contents: Contents, target: Target, threads: int) -> Writer:
     """One of our own writers, unless the format or a creation option needs GDAL's.
 
-    Each is imported only when it is needed, and those of the stores bring xarray with them.
+    Each is imported only when it is needed.
     """
     if target.format == "Zarr":
         from propagate.formats.zarr.writer import ZarrWriter

@@ -7,7 +7,9 @@ import sys
 import types
 from pathlib import Path
 
+import numpy as np
 import pytest
+import xarray as xr
 
 import propagate
 from propagate.engine.program import Program
@@ -39,6 +41,17 @@ def test_neither_the_import_nor_a_geotiff_run_loads_cupy_dask_or_xarray():
     )
     assert "t.tif" in listing()
     assert loaded.isdisjoint({"cupy", "dask", "distributed", "pandas", "xarray"})
+
+
+@pytest.mark.parametrize("suffix", [".nc", ".zarr"])
+def test_nor_does_a_run_from_store_to_store(suffix):
+    dates = np.array(["2020-01-01", "2020-01-02", "2020-02-01"], "M8[ns]")
+    coords = {"time": dates, "lat": [2.0, 1.0], "lon": [5.0, 6.0]}
+    propagate.save(xr.DataArray(np.ones((3, 2, 2)), coords, name="k"), f"k{suffix}")
+    words = f"calc 2*k k=k{suffix},time=2020-01 --reduce mean --backend cpu -o t{suffix}".split()
+    loaded = modules_after(f"from propagate_cli.main import cli; cli({words})")
+    assert f"t{suffix}" in listing()
+    assert loaded.isdisjoint({"dask", "pandas", "xarray"})
 
 
 @pytest.mark.parametrize("name", cli.commands)

@@ -63,9 +63,9 @@ def test_every_opening_and_closing_holds_both_locks(monkeypatch):
     events = []
 
     def note(event):
-        xarrays_lock_is_free = netcdf.NETCDF4_PYTHON_LOCK.locks[0].lock.acquire(blocking=False)
+        xarrays_lock_is_free = netcdf.XarrayLock().get().locks[0].lock.acquire(blocking=False)
         if xarrays_lock_is_free:
-            netcdf.NETCDF4_PYTHON_LOCK.locks[0].lock.release()
+            netcdf.XarrayLock().get().locks[0].lock.release()
         events.append((event, netcdf._lock.locked() and not xarrays_lock_is_free))
 
     open_dataset = netCDF4.Dataset

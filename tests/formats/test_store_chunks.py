@@ -1,6 +1,7 @@
 """The short cuts through NetCDF-4 and Zarr give what their libraries do."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import h5py
@@ -69,7 +70,8 @@ def assert_reads_as_its_library(path, codes, data):
     native = codes.dtype.newbyteorder("=")
     by_library = source_of(path, direct=False, band=band).read(window)[0]
     assert_same_bits(by_library.astype(native), codes[window].astype(native))
-    assert_same_bits(source_of(path, band=band).direct.read(window), by_library.astype(native))
+    without_library = replace(source_of(path, band=band), access=None)
+    assert_same_bits(without_library.read(window)[0], by_library.astype(native))
 
 
 @settings(max_examples=60)

@@ -10,10 +10,9 @@ import itertools
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
-import xarray as xr
 
 from propagate.formats.handles import partly_used
 from propagate.numerics.arrays import Array, DType
@@ -68,19 +67,14 @@ class DirectReader:
     shape: Shape
     """As the library gives it."""
     dtype: DType
-    selection: Selection
 
     def read(self, window: Window) -> Array | None:
         layout = self.variable.layout()
-        if layout is None or any(part.step not in (None, 1) for part in window):
+        if layout is None or (layout.shape, layout.dtype.newbyteorder("=")) != (
+            self.shape,
+            self.dtype,
+        ):
             return None
-        if (layout.shape, layout.dtype.newbyteorder("=")) != (self.shape, self.dtype):
-            return None
-        codes = self._gathered(layout, in_whole(window, self.selection, self.shape))
-        kept = (slice(None) if isinstance(part, slice) else 0 for part in self.selection)
-        return None if codes is None else codes[(*kept, ...)]
-
-    def _gathered(self, layout: ChunkLayout, window: Window) -> Array | None:
         along_axes = [
             [
                 (number, *overlap(part, number * step, step), min(step, size - number * step))
@@ -102,20 +96,3 @@ class DirectReader:
                 return values
             out[in_window] = values
         return out
-
-
-_DECODERS = (
-    "mask_and_scale",
-    "decode_times",
-    "decode_timedelta",
-    "concat_characters",
-    "decode_coords",
-)
-
-
-def open_undecoded(
-    store: Any, engine: type[xr.backends.BackendEntrypoint], **options: Any
-) -> xr.Dataset:
-    """`engine` is a class: given a name, xarray would import every library that has an engine."""
-    options |= dict.fromkeys(_DECODERS, False)
-    return xr.open_dataset(store, engine=engine, cache=False, **options)

@@ -1,20 +1,16 @@
-"""Find the frame of a DataArray, in the conventions of CF, rioxarray and odc-geo."""
+"""Find an array's grid by its labels, in the conventions of CF, rioxarray and odc-geo."""
 
 from __future__ import annotations
 
 import json
 import math
-import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyproj
-import rasterio
-import xarray as xr
 
-from propagate.errors import PropagateError
 from propagate.formats.cf.grid_mapping import GridMapping, grid_mapping_of, is_grid_mapping
 from propagate.numerics.arrays import Array
 from propagate.raster.crs import crs_name
@@ -22,7 +18,6 @@ from propagate.raster.frame import (
     BAND_NUMBER,
     DESCRIPTION,
     GRID_MAPPING,
-    INDEX_LEVELS,
     PIXEL_UNITS,
     Coordinate,
     Frame,
@@ -106,28 +101,29 @@ class Located(NamedTuple):
     """Each is to follow the name of the array or file."""
 
 
-def frame_of(array: xr.DataArray) -> Frame:
-    return locate_array(array).frame
+def locate(labelled: Frame, of_array: Mapping[str, Any], named: Sequence[str]) -> Located:
+    """The frame with its grid, and notes and warnings on how that was found.
 
-
-def locate_array(array: xr.DataArray) -> Located:
-    """A DataArray's frame, with notes and warnings on how it was found. Lazy labels stay lazy."""
+    `of_array` are the array's attributes, and `named` the grid mappings that it names.
+    """
+    sizes = labelled.sizes
     coords = {
-        str(name): _coordinate(coord)
-        for name, coord in array.coords.items()
-        if not is_grid_mapping(coord, array)
+        name: coord
+        for name, coord in labelled.coords.items()
+        if not is_grid_mapping(name, coord, named)
     }
-    sizes = {str(dim): size for dim, size in array.sizes.items()}
     spatial = _spatial_dims(Frame(sizes, coords))
     axes = [coords[dim] for dim in spatial if dim in coords]
-    mapping = grid_mapping_of(array, (metres_per_unit(axes[-1].attrs) if axes else None) or 1)
+    mapping = grid_mapping_of(
+        labelled.coords, of_array, named, (metres_per_unit(axes[-1].attrs) if axes else None) or 1
+    )
     mapping = _checked_against(axes, mapping)
     grid, warnings = None, mapping.warnings
-    if len(spatial) == 2 and 0 not in array.shape:
+    if len(spatial) == 2 and 0 not in labelled.shape:
         if len(axes) == 2:
             axes, more_warnings = _with_likely_units(axes, mapping)
             warnings += more_warnings
-            edge_labels, more_warnings = _marked_if_on_edges(axes, array.attrs)
+            edge_labels, more_warnings = _marked_if_on_edges(axes, of_array)
             coords |= dict(zip(spatial, edge_labels, strict=True))
             warnings += more_warnings
         grid = _grid(Frame(sizes, coords), spatial, mapping)
@@ -137,8 +133,6 @@ def locate_array(array: xr.DataArray) -> Located:
             attrs["crs_wkt"] = mapping.crs
             coords[GRID_MAPPING] = Coordinate((), np.array(0), attrs, False)
         return Located(Frame(sizes, coords), (), warnings)
-    if coords.keys().isdisjoint((*spatial, "xc")):
-        _require_unsliced(array, grid)
     if not grid.is_rectilinear:
         coords = {name: c for name, c in coords.items() if name not in (*spatial, "xc", "yc")}
     is_on_edges = any(CENTRE_OFFSET in coords[dim].attrs for dim in spatial if dim in coords)
@@ -249,25 +243,11 @@ def _marked_if_on_edges(
     return axes, (warning,)
 
 
-def _coordinate(coord: xr.DataArray) -> Coordinate:
-    attrs = {key: value for key, value in coord.attrs.items() if key != "bounds"}
-    if coord.dims == (coord.name,) and len(levels := coord.to_index().names) > 1:
-        attrs[INDEX_LEVELS] = list(levels)
-    values = coord.data if coord.chunks else coord.values
-    binding = attrs.get("long_name") != BAND_NUMBER and coord.name != DESCRIPTION
-    return Coordinate(tuple(map(str, coord.dims)), values, attrs, binding)
-
-
-def _require_unsliced(array: xr.DataArray, grid: Grid) -> None:
-    """Refuse a slice with no coordinates, which still has the whole file's georeferencing."""
-    source = array.encoding.get("source", "")
-    if "rasterio_dtype" in array.encoding and os.path.isfile(source):
-        with rasterio.open(source) as dataset:
-            if dataset.shape != (grid.height, grid.width):
-                raise PropagateError(
-                    f"this is a slice of {source} with no coordinates to say where it lies. "
-                    "Open the file with propagate.open, whose slices keep their place."
-                )
+def as_coordinate(
+    name: str, dims: tuple[str, ...], values: Array, attrs: Mapping[str, Any]
+) -> Coordinate:
+    binding = attrs.get("long_name") != BAND_NUMBER and name != DESCRIPTION
+    return Coordinate(dims, values, {k: v for k, v in attrs.items() if k != "bounds"}, binding)
 
 
 def _stored_grid(height: int, width: int, mapping: Mapping[str, Any], crs: str | None) -> Grid:

@@ -1,15 +1,15 @@
-"""Find the coordinate system of a DataArray, wherever a library or a convention has put it."""
+"""Find the coordinate system of an array, wherever a library or a convention has put it."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import pyproj
-import xarray as xr
 
 from propagate.errors import PropagateError
+from propagate.raster.frame import Coordinate
 
 CRS_KEYS = (
     *("crs", "_CRS", "crs_wkt", "esri_pe_string", "proj:wkt2", "proj:code", "proj:epsg"),
@@ -41,34 +41,34 @@ def mapping_names(text: object, dims: tuple[object, ...]) -> list[str]:
     return sorted(coords, key=lambda name: set(coords[name].split()).isdisjoint(dims))
 
 
-def _named(array: xr.DataArray) -> list[str]:
-    text = array.encoding.get("grid_mapping") or array.attrs.get("grid_mapping")
-    return mapping_names(text, array.dims)
-
-
-def is_grid_mapping(coord: xr.DataArray, array: xr.DataArray) -> bool:
-    if coord.ndim == 0 and (coord.name in _named(array) or _holds_a_crs(coord)):
+def is_grid_mapping(name: str, coord: Coordinate, named: Sequence[str]) -> bool:
+    """`named` are those of the array's own attribute."""
+    if not coord.dims and (name in named or _holds_a_crs(coord)):
         return True
     return any(key in coord.attrs for key in _MARKS)
 
 
-def _holds_a_crs(coord: xr.DataArray) -> bool:
+def _holds_a_crs(coord: Coordinate) -> bool:
     """As satpy's coordinate `crs` does."""
-    return coord.dtype.kind == "O" and isinstance(coord.item(), pyproj.CRS)
+    return coord.values.dtype.kind == "O" and isinstance(coord.values.item(), pyproj.CRS)
 
 
-def grid_mapping_of(array: xr.DataArray, metres_per_unit: float) -> GridMapping:
+def grid_mapping_of(
+    coords: Mapping[str, Coordinate],
+    of_array: Mapping[str, Any],
+    named: Sequence[str],
+    metres_per_unit: float,
+) -> GridMapping:
     """An array's CRS: by CF's grid mapping, or else by the first other statement that is one.
 
     `metres_per_unit` is that of the x axis, in whose unit CF gives a false origin.
     """
-    named = _named(array)[:1]
-    mappings = [coord for coord in array.coords.values() if is_grid_mapping(coord, array)]
-    mappings.sort(key=lambda coord: (coord.name not in named, not coord.attrs))
-    attrs = dict(mappings[0].attrs) if mappings else _left_in_the_file(array, named)
-    if "AREA_OR_POINT" in array.attrs:
-        attrs.setdefault("AREA_OR_POINT", array.attrs["AREA_OR_POINT"])
-    statements = _other_statements(array, attrs)
+    mappings = [name for name, coord in coords.items() if is_grid_mapping(name, coord, named)]
+    mappings.sort(key=lambda name: (name not in named[:1], not coords[name].attrs))
+    attrs = dict(coords[mappings[0]].attrs) if mappings else {}
+    if "AREA_OR_POINT" in of_array:
+        attrs.setdefault("AREA_OR_POINT", of_array["AREA_OR_POINT"])
+    statements = _other_statements(coords, of_array, attrs)
     try:
         if crs := _by_cf(attrs, metres_per_unit):
             return GridMapping(attrs, crs)
@@ -82,42 +82,28 @@ def grid_mapping_of(array: xr.DataArray, metres_per_unit: float) -> GridMapping:
         f"{key}={value!r:.60}" for key, value in statements if str(value) not in ("None", "")
     ]:
         return GridMapping(attrs, None, (f"has no CRS, since {unread[0]} cannot be read as one.",))
-    if "grid_mapping" in array.attrs and named and "GeoTransform" not in attrs:
+    if "grid_mapping" in of_array and named and "GeoTransform" not in attrs:
         problem = f"has no CRS, since its grid mapping {named[0]!r} is missing or states none."
         return GridMapping(attrs, None, (problem,))
     return GridMapping(attrs, None)
 
 
-def _other_statements(array: xr.DataArray, mapping: Mapping[str, Any]) -> list[tuple[str, object]]:
+def _other_statements(
+    coords: Mapping[str, Coordinate], of_array: Mapping[str, Any], mapping: Mapping[str, Any]
+) -> list[tuple[str, object]]:
     """All besides CF's attributes that may state a CRS, each with its name."""
-    scalars = {k: c.item() for k, c in array.coords.items() if k in CRS_KEYS and c.ndim == 0}
+    scalars = {k: c.values.item() for k, c in coords.items() if k in CRS_KEYS and not c.dims}
     if isinstance(scalars.get("crs"), int | bytes):  # a grid mapping's own value means nothing
         del scalars["crs"]
     statements = [
         (key, place[key])
-        for place in (mapping, array.attrs, scalars)
+        for place in (mapping, of_array, scalars)
         for key in CRS_KEYS
         if key in place
     ]
-    if hasattr(array.attrs.get("area"), "crs"):  # satpy's
-        statements.append(("area", array.attrs["area"].crs))
+    if hasattr(of_array.get("area"), "crs"):  # satpy's
+        statements.append(("area", of_array["area"].crs))
     return statements
-
-
-def _left_in_the_file(array: xr.DataArray, named: list[str]) -> dict[str, Any]:
-    """Read the grid mapping that `xr.open_dataset(...).v` names but does not carry."""
-    from propagate.formats.cf.containers import mapping_left_in
-    from propagate.formats.signatures import is_local_store
-
-    source = array.encoding.get("source")
-    if not (
-        named
-        and "grid_mapping" in array.attrs
-        and isinstance(source, str)
-        and is_local_store(source)
-    ):
-        return {}
-    return mapping_left_in(source, array, named[0])
 
 
 def _by_cf(attrs: Mapping[str, Any], metres_per_unit: float) -> str | None:

@@ -5,22 +5,23 @@ from __future__ import annotations
 import itertools
 import math
 import re
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-import xarray as xr
 
 from propagate.errors import PropagateError
+from propagate.formats.cf.group import CfVariable, Group
+from propagate.formats.cf.times import as_numbers
 from propagate.formats.geotiff.writer import pixel_checksum, tiles_in
 from propagate.formats.variable import Attributes, Contents, Tags, Variable, as_builtin, storable
 from propagate.numerics.arrays import Array, indexed
 from propagate.raster.crs import same_crs
-from propagate.raster.dataarray import to_xarray
-from propagate.raster.dates import fields_of, is_dates, show_date
-from propagate.raster.frame import GRID_MAPPING, Frame
+from propagate.raster.dataarray import spelt_out
+from propagate.raster.dates import is_dates
+from propagate.raster.frame import GRID_MAPPING, Coordinate, Frame
 from propagate.raster.grid import Grid
 from propagate.raster.indexing import Shape, Window
 
@@ -32,12 +33,15 @@ _IN_DEGREES = {
 """By an axis's usual names: its standard name, its units, and the largest size of its values."""
 
 
+Variables = dict[str, CfVariable]
+
+
 @dataclass(frozen=True)
 class CfLayout:
     """The coordinates, variables and attributes of a store, as either writer lays them out."""
 
-    coordinates: xr.Dataset
-    """All but the results themselves, for xarray to write."""
+    coordinates: Group
+    """All but the results themselves, as numbers and texts in memory."""
     variables: tuple[Variable, ...]
     """With the names and all the attributes that they have in the store."""
     is_dataset: bool
@@ -53,24 +57,16 @@ class CfLayout:
             coordinates = _with_companions(
                 coordinates, contents.companions, frames[on_the_grid_first[0]]
             )
-        coordinates.attrs = {**contents.attrs, "Conventions": _conventions(contents)}
         variables = []
         for variable in contents.variables:
-            is_taken = variable.name in (*coordinates.variables, *variable.frame.dims)
+            is_taken = variable.name in (*coordinates, *variable.frame.dims)
             name = f"{variable.name}_values" if is_taken else variable.name
             attrs = _variable_attrs(variable, by_variable[variable.name], coordinates)
             variables.append(replace(variable, name=name, attrs=attrs))
-        return cls(coordinates, tuple(variables), contents.companions is not None)
-
-    @property
-    def coordinate_encodings(self) -> dict[Hashable, dict[str, object]]:
-        """For xarray, which would give coordinates a fill value of NaN. CF allows them none."""
-        kept = ("units", "dtype")
-        return {
-            name: {key: variable.encoding[key] for key in kept if key in variable.encoding}
-            | {"_FillValue": None}
-            for name, variable in self.coordinates.variables.items()
-        }
+        with storing_coordinates():
+            stored = _as_stored(coordinates)
+        attrs = {**contents.attrs, "Conventions": _conventions(contents)}
+        return cls(Group(stored, attrs), tuple(variables), contents.companions is not None)
 
     def tags_by_variable(self, tags: Sequence[Tags]) -> dict[str, Tags]:
         """Each variable's tags under its name. A single result's are global, under the name ""."""
@@ -97,60 +93,89 @@ def _require_one_grid(frames: Mapping[str, Frame]) -> None:
             )
 
 
-def _merged(of_variables: Mapping[str, xr.Dataset]) -> xr.Dataset:
+def _merged(of_variables: Mapping[str, Variables]) -> Variables:
     """The coordinates of all variables, each from the first to have it.
 
     A later variable may add a coordinate's bounds.
     """
-    merged: dict[Hashable, xr.Variable] = {}
-    for owner, dataset in of_variables.items():
-        bounds_names = {variable.attrs.get("bounds") for variable in dataset.variables.values()}
-        for name, coord in dataset.variables.items():
+    merged: Variables = {}
+    for owner, coords in of_variables.items():
+        bounds_names = {coord.attrs.get("bounds") for coord in coords.values()}
+        for name, coord in coords.items():
             if name in bounds_names or not _are_equal(merged.setdefault(name, coord), coord):
                 continue
             if bounds_name := coord.attrs.get("bounds"):
-                bounds, merged[name] = dataset.variables[bounds_name], coord
+                bounds, merged[name] = coords[bounds_name], coord
                 if not _are_equal(merged.setdefault(bounds_name, bounds), bounds):
                     raise PropagateError(
                         f"{owner} has other bounds of {name} than the variables before it. Save "
                         "them apart."
                     )
-    return xr.Dataset(merged)
+    return merged
 
 
-def _are_equal(first: xr.Variable, second: xr.Variable) -> bool:
-    return bool(first.equals(second))  # type: ignore[no-untyped-call]
+def _are_equal(first: CfVariable, second: CfVariable) -> bool:
+    has_nan = first.dtype.kind in "fmM" and first.dtype.kind == second.dtype.kind
+    return first.dims == second.dims and np.array_equal(first.values, second.values, has_nan)
 
 
-def _with_companions(coordinates: xr.Dataset, companions: xr.Dataset, frame: Frame) -> xr.Dataset:
+def _with_companions(coordinates: Variables, companions: Group, frame: Frame) -> Variables:
     added = {}
     for name, variable in companions.variables.items():
-        added[name] = variable.copy(deep=False)
-        added[name].attrs = storable(variable.attrs)
-        added[name].attrs.pop("grid_mapping", None)
+        attrs = storable(variable.attrs)
+        attrs.pop("grid_mapping", None)
         if frame.grid and frame.crs and set(frame.spatial) <= set(variable.dims):
-            added[name].attrs["grid_mapping"] = GRID_MAPPING
-    return xr.Dataset({**added, **coordinates.variables})
+            attrs["grid_mapping"] = GRID_MAPPING
+        added[name] = replace(variable, attrs=attrs)
+    return added | coordinates
+
+
+def _as_stored(variables: Variables) -> Variables:
+    """Dates become numbers, in the same unit as their bounds."""
+    stored: Variables = {}
+    for name, variable in variables.items():
+        values, attrs = variable.values, dict(variable.attrs)
+        if name in stored:
+            continue
+        if is_dates(values) or values.dtype.kind == "m":
+            bounds = [key for key in variable.names_in("bounds") if key in variables]
+            (values, *ends), counting = as_numbers(values, *(variables[k].values for k in bounds))
+            attrs |= counting
+            stored |= {
+                k: replace(variables[k], data=end) for k, end in zip(bounds, ends, strict=True)
+            }
+        elif values.dtype.kind == "b":
+            values, attrs["dtype"] = values.astype("i1"), "bool"  # by which xarray knows them
+        elif values.dtype.kind in "OT":
+            texts = ["" if text is None or text != text else text for text in values.flat]
+            if not all(isinstance(text, str) for text in texts):
+                raise TypeError(f"{name} holds objects that are not all texts")
+            values = np.reshape(texts, values.shape)
+        stored[name] = CfVariable(variable.dims, values, attrs)
+    return {name: stored[name] for name in variables}
 
 
 @contextmanager
 def storing_coordinates() -> Iterator[None]:
-    """Report it as the user's error if xarray cannot write a coordinate or a companion."""
+    """Report it as the user's error if a coordinate or a companion cannot be written."""
     try:
         yield
     except (TypeError, ValueError, NotImplementedError, AttributeError) as error:
         raise PropagateError(f"a coordinate or a variable cannot be stored: {error}") from error
 
 
-def _coordinates_of(frame: Frame) -> xr.Dataset:
-    empty = to_xarray(frame, np.broadcast_to(np.float32(0), frame.shape), {}, "values")
-    coordinates = xr.Dataset(coords=empty.coords).reset_coords().copy()
-    grid = frame.grid
-    if grid and _is_given_by_its_axes(grid):
-        coordinates = coordinates.drop_vars(GRID_MAPPING)
-    for name, coord in coordinates.variables.items():
-        coord.attrs = _coordinate_attrs(str(name), coord, frame)
-    return _with_bounds(coordinates, frame)
+def _coordinates_of(frame: Frame) -> Variables:
+    """With a variable of bounds for each that has some."""
+    coordinates = {}
+    for name, coord in spelt_out(frame).coords.items():
+        if name == GRID_MAPPING and frame.grid and _is_given_by_its_axes(frame.grid):
+            continue
+        attrs = _coordinate_attrs(name, coord, frame)
+        coordinates[name] = CfVariable(coord.dims, np.asarray(coord.values), attrs)
+        if coord.bounds is not None:
+            attrs["bounds"] = f"{name}_bounds"
+            coordinates[attrs["bounds"]] = CfVariable((*coord.dims, "bounds"), coord.bounds)
+    return coordinates
 
 
 def _is_given_by_its_axes(grid: Grid) -> bool:
@@ -159,7 +184,7 @@ def _is_given_by_its_axes(grid: Grid) -> bool:
     return bool(has_steps) and not (grid.crs or grid.point)
 
 
-def _coordinate_attrs(name: str, coord: xr.Variable, frame: Frame) -> dict[Any, Any]:
+def _coordinate_attrs(name: str, coord: Coordinate, frame: Frame) -> dict[Any, Any]:
     """A coordinate's attributes. CF knows an axis by those, where xarray's users go by its name."""
     attrs = storable(
         {key: value for key, value in coord.attrs.items() if key not in _STALE_ON_AN_AXIS}
@@ -168,47 +193,25 @@ def _coordinate_attrs(name: str, coord: xr.Variable, frame: Frame) -> dict[Any, 
         return {"long_name": "coordinate reference system"} | attrs
     if "standard_name" in attrs:
         return attrs
-    if name == "time" and is_dates(coord.data):
+    if name == "time" and is_dates(coord.values):
         return attrs | {"standard_name": "time"}
     for names, (standard_name, units, limit) in _IN_DEGREES.items():
-        if name.lower() in names and coord.dims == (name,) and coord.dtype.kind in "iuf":
+        if name.lower() in names and coord.dims == (name,) and coord.values.dtype.kind in "iuf":
             has_degrees = attrs.get("units", units) == units and abs(coord.values).max() <= limit
             if has_degrees and (frame.crs is None or frame.crs.startswith("GEOG")):
                 return attrs | {"standard_name": standard_name, "units": units}
     return {"long_name": name} | attrs
 
 
-def _with_bounds(coordinates: xr.Dataset, frame: Frame) -> xr.Dataset:
-    """Add a variable of bounds for each coordinate that has some. Dates share their encoding."""
-    for name, coord in frame.coords.items():
-        if coord.bounds is None:
-            continue
-        bounds = xr.Variable((*coord.dims, "bounds"), coord.bounds)
-        labelled = coordinates[name].variable.copy(deep=False)
-        labelled.attrs["bounds"] = f"{name}_bounds"
-        if is_dates(coord.values):
-            labelled.encoding = bounds.encoding = _date_encoding(coord.values, coord.bounds)
-        coordinates = coordinates.assign({name: labelled, f"{name}_bounds": bounds})
-    return coordinates
-
-
-def _date_encoding(dates: Array, bounds: Array) -> dict[str, str]:
-    """Count from the first day: in seconds, or in nanoseconds if a date has a fraction of one."""
-    since = show_date(min(fields_of(dates))[:3])
-    if dates.dtype.kind == "M" and any(
-        (times > times.astype("M8[s]")).any() for times in (dates, bounds)
-    ):
-        return {"units": f"nanoseconds since {since}", "dtype": "i8"}
-    return {"units": f"seconds since {since}", "dtype": "f8"}
-
-
-def _variable_attrs(variable: Variable, coordinates: xr.Dataset, stored: xr.Dataset) -> Attributes:
+def _variable_attrs(variable: Variable, coordinates: Variables, stored: Variables) -> Attributes:
     attrs: dict[str, Any] = {"long_name": variable.long_name}
     if variable.units:
         attrs["units"] = variable.units
-    bounds = {variable.attrs.get("bounds") for variable in coordinates.variables.values()}
+    bounds = {variable.attrs.get("bounds") for variable in coordinates.values()}
     auxiliary = [
-        str(name) for name in coordinates.data_vars if name not in bounds and name in stored
+        name
+        for name, coord in coordinates.items()
+        if name in stored.keys() - bounds and coord.dims != (name,)
     ]
     if GRID_MAPPING in coordinates and variable.frame.crs:
         attrs["grid_mapping"] = GRID_MAPPING

@@ -59,15 +59,6 @@ class Hdf5Variable:
     name: str
     """Its path within the file."""
 
-    def __hash__(self) -> int:
-        return hash((self.file.token, self.name))
-
-    def __eq__(self, other: object) -> bool:
-        """Leave out the file's lock, which is a new object wherever it is unpickled."""
-        if not isinstance(other, Hdf5Variable):
-            return False
-        return (self.file.token, self.name) == (other.file.token, other.name)
-
     def layout(self) -> _Layout | None:
         return _layout(self)
 

@@ -1,14 +1,14 @@
 """Open a NetCDF file: by netCDF-C, which is not thread-safe, or else by h5netcdf.
 
-Every call into it is made under one lock: opening, closing and reading attributes as well. xarray
-locks only the reading of values, and closes files from whichever thread drops them. So its file
-cache is not used, and files are closed here, under the lock.
+Every call into it is made under one lock: opening, closing and reading attributes as well.
 """
 
 from __future__ import annotations
 
 import importlib.util
 import mmap
+import posixpath
+import sys
 import threading
 import uuid
 from collections import OrderedDict
@@ -16,16 +16,16 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import xarray as xr
-from xarray.backends.netCDF4_ import NETCDF4_PYTHON_LOCK
 
 from propagate.errors import optional_module
-from propagate.formats.cf.chunks import open_undecoded
+from propagate.formats.cf.group import CfVariable, Group
 from propagate.formats.handles import kept_open
+from propagate.numerics.arrays import Array, DType
 from propagate.paths import display_name, is_address
+from propagate.raster.indexing import Shape
 from propagate.raster.pairing import is_in_degrees
 from propagate.storage.copies import local_copy
 from propagate.storage.snapshot import File, RemoteFile, RemoteObject, Snapshot
@@ -43,21 +43,34 @@ _lock = threading.Lock()
 _open_files: OrderedDict[str, netCDF4.Dataset] = OrderedDict()
 
 
+class XarrayLock(NamedTuple):
+    """The lock under which xarray reads the user's own arrays, if it has been imported."""
+
+    carried: Lock | None = None
+    """It travels to a worker as the lock of those arrays does, and so stays the same one."""
+
+    def get(self) -> Lock | None:
+        module = sys.modules.get("xarray.backends.netCDF4_")
+        return self.carried or getattr(module, "NETCDF4_PYTHON_LOCK", None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return XarrayLock, (self.get(),)
+
+
 @contextmanager
-def exclusive(xarray_lock: Lock = NETCDF4_PYTHON_LOCK) -> Iterator[None]:
-    """Keep out our other threads, and those that read the user's own xarray arrays."""
-    with _lock, xarray_lock:
+def exclusive(xarray_lock: XarrayLock = XarrayLock()) -> Iterator[None]:  # noqa: B008
+    """Keep out our other threads, and xarray's."""
+    with _lock, xarray_lock.get() or nullcontext():
         yield
 
 
 @dataclass(frozen=True)
-class NetcdfFile(xr.backends.FileManager):  # type: ignore[type-arg]
-    """A file to read, which xarray may use within `access`, and only there."""
+class NetcdfFile:
+    """A file that may be read within `access`, and only there."""
 
     file: File
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
-    xarray_lock: Lock = NETCDF4_PYTHON_LOCK
-    """It travels to a worker as the lock of the user's arrays does, and so stays the same one."""
+    xarray_lock: XarrayLock = field(default=XarrayLock(), compare=False)
 
     @contextmanager
     def access(self) -> Iterator[None]:
@@ -65,7 +78,7 @@ class NetcdfFile(xr.backends.FileManager):  # type: ignore[type-arg]
             kept_open.close_at_end(__name__, partial(_close_all, self.xarray_lock))
             yield
 
-    def acquire(self, needs_lock: bool = True) -> netCDF4.Dataset:
+    def acquire(self) -> netCDF4.Dataset:
         if self.token not in _open_files:
             if len(_open_files) >= _MOST_OPEN_FILES:
                 _open_files.popitem(last=False)[1].close()
@@ -78,28 +91,57 @@ class NetcdfFile(xr.backends.FileManager):  # type: ignore[type-arg]
 
         return netCDF4.Dataset(str(self.file))
 
-    def acquire_context(self, needs_lock: bool = True) -> AbstractContextManager[netCDF4.Dataset]:
-        return nullcontext(self.acquire())
-
-    def close(self, needs_lock: bool = True) -> None:
-        """Do nothing: the file is closed at the end of `access`, or of the run around it."""
-
     def groups(self) -> list[str]:
-        return [group.path.strip("/") for group in groups_in(self.acquire())]
+        return [path for path, _ in groups_in(self.acquire())]
 
-    def open_raw(self, group: str) -> xr.Dataset:
-        """Open a group lazily, and with nothing decoded."""
-        store = xr.backends.NetCDF4DataStore(self, group or None, mode="r", lock=False)  # type: ignore[no-untyped-call]
+    def member(self, path: str) -> Any:
+        """A group or a variable, as the library has it."""
+        return self.acquire()[path] if path else self.acquire()
+
+    def open_group(self, path: str) -> Group:
+        """Without ragged variables, which are no rasters."""
         if isinstance(self.file, str):
             with open(self.file, "rb") as file:
                 require_whole(file)
-        return open_undecoded(store, xr.backends.StoreBackendEntrypoint)
+        group, variables = self.member(path), {}
+        for name, variable in group.variables.items():
+            dtype: Any = np.dtype(object if variable.dtype is str else variable.dtype)
+            if (dtype.metadata or {}).get("vlen", str) in (str, bytes):
+                data = _StoredArray(self, posixpath.join(path, name), variable.shape, dtype)
+                tile = variable.chunking() if hasattr(variable, "chunking") else variable.chunks
+                tile = tuple(tile) if isinstance(tile, list | tuple) else ()
+                variables[name] = CfVariable(variable.dimensions, data, _attrs(variable), tile)
+        return Group(variables, _attrs(group))
 
 
-def groups_in(root: netCDF4.Dataset) -> Iterator[netCDF4.Dataset]:
-    yield root
-    for group in root.groups.values():
-        yield from groups_in(group)
+@dataclass(frozen=True)
+class _StoredArray:
+    file: NetcdfFile
+    path: str
+    shape: Shape
+    dtype: DType
+
+    def __getitem__(self, index: Any) -> Array:
+        variable = self.file.member(self.path)
+        if hasattr(variable, "ncattrs"):
+            variable.set_auto_maskandscale(False)
+            variable.set_auto_chartostring(False)
+        return np.asarray(variable[index])
+
+
+def _attrs(member: Any) -> dict[str, Any]:
+    if hasattr(member, "ncattrs"):
+        return {name: member.getncattr(name) for name in member.ncattrs()}
+    return {  # h5netcdf's
+        name: value.decode(errors="replace") if isinstance(value, bytes) else value
+        for name, value in member.attrs.items()
+    }
+
+
+def groups_in(root: netCDF4.Dataset, path: str = "") -> Iterator[tuple[str, netCDF4.Dataset]]:
+    yield path, root
+    for name, group in root.groups.items():
+        yield from groups_in(group, posixpath.join(path, name))
 
 
 def forget(token: str) -> None:
@@ -109,7 +151,7 @@ def forget(token: str) -> None:
             _open_files.pop(token).close()
 
 
-def _close_all(xarray_lock: Lock) -> None:
+def _close_all(xarray_lock: XarrayLock) -> None:
     with exclusive(xarray_lock):
         while _open_files:
             _open_files.popitem()[1].close()
@@ -202,14 +244,6 @@ class _ThroughH5netcdf(NetcdfFile):
         h5netcdf = optional_module("h5netcdf", "netcdf", "reading NetCDF-4")
         return h5netcdf.File(file, "r", phony_dims="sort", decode_vlen_strings=True, **options)
 
-    def groups(self) -> list[str]:
-        return [group.name.strip("/") for group in groups_in(self.acquire())]
-
-    def open_raw(self, group: str) -> xr.Dataset:
-        kind: Any = _Hdf5Store
-        store = kind(self, group or None, mode="r", lock=False)
-        return open_undecoded(store, xr.backends.StoreBackendEntrypoint)
-
 
 @dataclass(frozen=True)
 class _RemoteHdf5(_ThroughH5netcdf):
@@ -254,18 +288,6 @@ class _RemoteClassic(NetcdfFile):
         return netCDF4.Dataset("in memory", memory=memoryview(content))
 
 
-class _Hdf5Store(xr.backends.H5NetCDFStore):
-    def get_variables(self) -> dict[str, xr.Variable]:
-        """Leave out ragged variables, which xarray fails to decode, and which are no rasters."""
-        import h5py
-
-        return {
-            name: self.open_store_variable(name, variable)  # type: ignore[no-untyped-call]
-            for name, variable in self.ds.variables.items()
-            if h5py.check_vlen_dtype(np.dtype(variable.dtype)) in (None, str, bytes)
-        }
-
-
 def has_cf_positions(path: str) -> bool:
     """Whether an HDF5 file places its variables as CF does. False without the netCDF library."""
     if importlib.util.find_spec("netCDF4") is None:
@@ -274,16 +296,10 @@ def has_cf_positions(path: str) -> bool:
         file = netcdf_at(path)
         with file.access():
             return any(
-                "grid_mapping" in _attributes_of(variable)
-                or (variable.dimensions == (name,) and is_in_degrees(_attributes_of(variable), "x"))
-                for group in groups_in(file.acquire())
+                "grid_mapping" in _attrs(variable)
+                or (variable.dimensions == (name,) and is_in_degrees(_attrs(variable), "x"))
+                for _, group in groups_in(file.acquire())
                 for name, variable in group.variables.items()
             )
     except (OSError, RuntimeError, AttributeError, ValueError):
         return False
-
-
-def _attributes_of(variable: Any) -> dict[str, Any]:
-    if not hasattr(variable, "ncattrs"):  # it is h5netcdf's
-        return dict(variable.attrs)
-    return {name: variable.getncattr(name) for name in variable.ncattrs()}

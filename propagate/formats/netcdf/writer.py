@@ -1,19 +1,19 @@
 """Write NetCDF-4 whose chunks are compressed in the tasks that compute them.
 
-netCDF-C creates the file, with xarray's coordinates. h5py then adds each chunk as it is.
+netCDF-C creates the file, with its coordinates. h5py then adds each chunk as it is.
 """
 
 from __future__ import annotations
 
 import contextlib
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import xarray as xr
 
 from propagate.errors import optional_module
+from propagate.formats.cf.group import CfVariable
 from propagate.formats.cf.writing import (
     Arrivals,
     CfLayout,
@@ -33,7 +33,7 @@ _ISAL_LEVEL = 2
 
 
 class NetcdfWriter:
-    """A `Writer` that holds its file open itself, since xarray's cache might close it."""
+    """A `Writer`."""
 
     def __init__(self, path: str, contents: Contents) -> None:
         self._netcdf4 = optional_module("netCDF4", "netcdf", "writing NetCDF")
@@ -50,11 +50,11 @@ class NetcdfWriter:
 
     def _create(self) -> None:
         layout = self._layout
-        coordinates = layout.coordinates.compute()  # lazy ones may need the lock to be read
         with self._opened("w") as dataset:
-            store = xr.backends.NetCDF4DataStore(dataset, mode="w", lock=False)  # type: ignore[no-untyped-call]
             with storing_coordinates():
-                coordinates.dump_to_store(store, encoding=layout.coordinate_encodings)
+                dataset.setncatts(layout.coordinates.attrs)
+                for name, coord in layout.coordinates.variables.items():
+                    _write_coordinate(dataset, name, coord)
             for variable in layout.variables:
                 _create_variable(dataset, variable)
 
@@ -104,10 +104,26 @@ class NetcdfWriter:
         self._file.close()
 
 
-def _create_variable(dataset: Any, variable: Variable) -> None:
-    for dim, size in variable.frame.sizes.items():
+def _add_dimensions(dataset: Any, sizes: Mapping[str, int]) -> None:
+    for dim, size in sizes.items():
         if dim not in dataset.dimensions:
             dataset.createDimension(dim, size)
+
+
+def _write_coordinate(dataset: Any, name: str, coord: CfVariable) -> None:
+    if coord.dtype.kind == "S":  # as a row of characters
+        characters = coord.values[..., None].copy().view("S1")
+        coord = CfVariable((*coord.dims, f"string{coord.dtype.itemsize}"), characters, coord.attrs)
+    _add_dimensions(dataset, coord.sizes)
+    is_text = coord.dtype.kind == "U"
+    stored = dataset.createVariable(name, str if is_text else coord.dtype, coord.dims)
+    stored.set_auto_maskandscale(False)
+    stored[...] = coord.values.astype(object) if is_text else coord.values
+    stored.setncatts(coord.attrs)
+
+
+def _create_variable(dataset: Any, variable: Variable) -> None:
+    _add_dimensions(dataset, variable.frame.sizes)
     dataset.createVariable(
         variable.name,
         variable.dtype,

@@ -1,7 +1,8 @@
-"""A Zarr store's groups and arrays, with what xarray does not say of them."""
+"""A Zarr store's groups and arrays."""
 
 from __future__ import annotations
 
+import base64
 import itertools
 import math
 import os
@@ -13,17 +14,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import unquote
 
 import numpy as np
-import xarray as xr
-from xarray.core import indexing  # as xarray's guide for back ends has it
 
 from propagate.conventions.band_metadata import BandMetadata
 from propagate.conventions.spec import FileSpec
 from propagate.errors import PropagateError
-from propagate.formats.cf.chunks import LARGEST_CHUNK, Selection, in_whole, open_undecoded
+from propagate.formats.cf.chunks import LARGEST_CHUNK
+from propagate.formats.cf.group import CfVariable, Group
 from propagate.formats.identity import Files, RemoteFiles
 from propagate.formats.signatures import ZARR_MARKS, is_zarr
 from propagate.limits import LIMITS
-from propagate.numerics.arrays import Array, DType
+from propagate.numerics.arrays import DType
 from propagate.paths import is_address, is_on_the_web, split_folder, split_query, within
 from propagate.raster.frame import raster_dims
 from propagate.raster.indexing import Shape, Window, ceil_div
@@ -138,13 +138,11 @@ class FilesByWindow(NamedTuple):
     folder: str
     metadata: Any
     chunk: Shape
-    selection: Selection
 
     def __call__(self, window: Window) -> list[str]:
-        whole = in_whole(window, self.selection, self.metadata.shape)
         spans = (
             range(part.start // step, ceil_div(part.stop, step))
-            for part, step in zip(whole, self.chunk, strict=True)
+            for part, step in zip(window, self.chunk, strict=True)
         )
         chunks = map(self.metadata.encode_chunk_key, itertools.product(*spans))
         names = ("zarr.json", ".zarray", ".zattrs", *chunks)
@@ -209,19 +207,20 @@ class ZarrStore:
             is_node = any(self.remote.metadata(f"{name}/{mark}") for mark in ZARR_MARKS)
         return is_node and not _is_array(self._node(name))
 
-    def open_raw(self, group: str) -> xr.Dataset:
-        """Open a group lazily, and with nothing decoded."""
-        node = self._node(group)
+    def open_group(self, path: str) -> Group:
+        import zarr
+
+        node = self._node(path)
         if _is_array(node):
-            return xr.Dataset({"values": _as_variable(node)})
-        try:
-            engine = xr.backends.ZarrBackendEntrypoint
-            return open_undecoded(
-                self.remote or self.path, engine, group=group or None, consolidated=False
-            )
-        except KeyError:  # some array has no names for its dimensions
-            arrays = {name: _as_variable(array) for name, array in node.arrays()}
-            return xr.Dataset(_without_clashes(arrays), attrs=dict(node.attrs))
+            return Group({"values": _as_variable(node, fill_is_nodata=False)})
+        store = self.remote or self.path
+        node = zarr.open_group(store, path=path, mode="r", use_consolidated=False)
+        arrays = dict(sorted(node.arrays()))
+        # xarray names the dimensions, and in format 2 has the fill value stand for nodata.
+        is_xarrays = all(_dimension_names(array) or not array.ndim for array in arrays.values())
+        fill_is_nodata = is_xarrays and node.metadata.zarr_format == 2
+        variables = {name: _as_variable(array, fill_is_nodata) for name, array in arrays.items()}
+        return Group(variables if is_xarrays else _without_clashes(variables), _attrs(node))
 
     def folder_of(self, variable: str) -> str:
         return self.path if self.is_one_array else within(self.path, variable)
@@ -261,21 +260,18 @@ class ZarrStore:
 
     def _chunk_names(self, variable: str) -> list[str] | None:
         """The name of every chunk that an array may have. None if there are too many."""
-        try:
-            node = self._array(variable)
-        except FileNotFoundError:  # a coordinate that xarray has made up
-            return []
+        node = self._array(variable)
         counts = list(map(ceil_div, node.shape, node.shards or node.chunks))
         if math.prod(counts) > LIMITS.get().remote_chunks:
             return None
         return [node.metadata.encode_chunk_key(index) for index in np.ndindex(*counts)]
 
-    def files_by_window(self, variable: str, selection: Selection) -> FilesByWindow | None:
+    def files_by_window(self, variable: str) -> FilesByWindow | None:
         if self.remote is not None:
             return None
         node = self._array(variable)
         chunk = node.shards or node.chunks
-        return FilesByWindow(self.folder_of(variable), node.metadata, chunk, selection)
+        return FilesByWindow(self.folder_of(variable), node.metadata, chunk)
 
     def chunks_of(self, variable: str) -> ZarrVariable | None:
         node = self._array(variable)
@@ -312,34 +308,30 @@ def _dimension_names(array: Any) -> tuple[str, ...]:
     return tuple(names) if names and all(names) else ()
 
 
-def _as_variable(array: Any) -> xr.Variable:
-    dims = _dimension_names(array) or raster_dims(array.ndim)
-    attrs = {key: value for key, value in array.attrs.items() if key != "_ARRAY_DIMENSIONS"}
-    encoding = {"preferred_chunks": dict(zip(dims, array.chunks, strict=True))}
-    return xr.Variable(dims, indexing.LazilyIndexedArray(_LazyArray(array)), attrs, encoding)
+def _attrs(node: Any) -> dict[str, Any]:
+    hidden = ("_array_dimensions", "_nc")
+    return {key: value for key, value in node.attrs.items() if not key.lower().startswith(hidden)}
 
 
-def _without_clashes(variables: dict[str, xr.Variable]) -> dict[str, xr.Variable]:
+def _as_variable(array: Any, fill_is_nodata: bool) -> CfVariable:
+    dims, attrs = _dimension_names(array) or raster_dims(array.ndim), _attrs(array)
+    is_axis = dims == (array.basename,)
+    if fill_is_nodata and array.fill_value is not None and not (is_axis and array.fill_value == 0):
+        attrs["_FillValue"] = array.fill_value
+    elif isinstance(fill := attrs.get("_FillValue"), str) and array.dtype.kind == "f":
+        attrs["_FillValue"] = float(np.frombuffer(base64.b64decode(fill), "<f8")[0])  # xarray's way
+    return CfVariable(dims, array, attrs, tuple(array.chunks))
+
+
+def _without_clashes(variables: dict[str, CfVariable]) -> dict[str, CfVariable]:
     """Arrays of other shapes get dimensions of their own. The largest keep the usual names."""
-    sizes: dict[object, int] = {}
+    sizes: dict[str, int] = {}
     kept = {}
-    for name, variable in sorted(variables.items(), key=lambda item: -item[1].size):
-        if variable.ndim == 1 and name in sizes:
-            variable.dims = (name,)
+    for name, variable in sorted(variables.items(), key=lambda item: -math.prod(item[1].shape)):
+        if len(variable.dims) == 1 and name in sizes:
+            variable = replace(variable, dims=(name,))
         elif any(sizes.get(dim, size) != size for dim, size in variable.sizes.items()):
-            variable.dims = tuple(f"{name}_{dim}" for dim in variable.dims)
+            variable = replace(variable, dims=tuple(f"{name}_{dim}" for dim in variable.dims))
         sizes |= variable.sizes
         kept[name] = variable
     return kept
-
-
-class _LazyArray(xr.backends.BackendArray):
-    def __init__(self, array: Any) -> None:
-        self._array, self.shape, self.dtype = array, array.shape, array.dtype
-
-    def __getitem__(self, key: Any) -> Array:
-        support = indexing.IndexingSupport.BASIC
-        values = indexing.explicit_indexing_adapter(
-            key, self.shape, support, self._array.__getitem__
-        )
-        return np.asarray(values)

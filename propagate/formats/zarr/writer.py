@@ -35,12 +35,18 @@ class ZarrWriter:
         self._arrivals = Arrivals(layout.variables)
         self._small_files: dict[str, Any] = {}
         self._store = self._zarr.storage.MemoryStore(self._small_files)
-        coordinates = layout.coordinates.compute()
+        self._group = self._zarr.create_group(
+            self._store, zarr_format=2, attributes=for_json(layout.coordinates.attrs)
+        )
         with storing_coordinates():
-            coordinates.to_zarr(
-                self._store, zarr_format=2, consolidated=False, encoding=layout.coordinate_encodings
-            )
-        self._group = self._zarr.open_group(self._store, mode="r+", zarr_format=2)
+            for name, coord in layout.coordinates.variables.items():
+                self._group.create_array(
+                    name,
+                    data=coord.values,
+                    fill_value=None,
+                    attributes=for_json(coord.attrs) | {"_ARRAY_DIMENSIONS": list(coord.dims)},
+                    config={"write_empty_chunks": True},
+                )
         for variable in layout.variables:
             frame = variable.frame
             attributes = for_json(variable.attrs) | {"_ARRAY_DIMENSIONS": list(frame.dims)}

@@ -233,7 +233,7 @@ def frames_of_like(like: Any, base: str = "") -> tuple[tuple[str, list[Frame]], 
         if spec.resampling:
             raise PropagateError("`like` only gives the grid. Give the method with `resampling`.")
         return frames_in(spec)
-    from propagate.formats.cf.coordinates import frame_of
+    from propagate.formats.cf.dataarrays import frame_of
 
     if not is_labelled(like) or (frame := frame_of(like)).grid is None:
         raise PropagateError(

@@ -1,0 +1,91 @@
+"""Dates as CF stores them: numbers of a unit since a date. They get the bits that xarray gives."""
+
+from __future__ import annotations
+
+import datetime
+import re
+
+import numpy as np
+
+from propagate.numerics.arrays import Array
+from propagate.raster.dates import fields_of, fits_nanoseconds, show_date
+
+_NANOSECONDS = {
+    "days": 86_400 * 10**9,
+    "hours": 3600 * 10**9,
+    "minutes": 60 * 10**9,
+    "seconds": 10**9,
+    "milliseconds": 10**6,
+    "microseconds": 10**3,
+    "nanoseconds": 1,
+}
+_OUR_CALENDARS = ("standard", "gregorian", "proleptic_gregorian")
+_NO_TIME = np.iinfo(np.int64).min
+
+
+def as_dates(numbers: Array, is_missing: Array, units: str, calendar: str) -> Array | None:
+    """NumPy's dates if it can hold them, and else cftime's. None for the likes of months since."""
+    unit, _, since = (part.strip() for part in units.partition(" since "))
+    since = re.sub(r"^\d{1,3}(?=-\d\d?-\d\d?\b)", lambda year: year[0].zfill(4), since)
+    since = re.sub(r"(:[\d.]+) (\d\d?:\d\d)$", r"\1 +\2", since)  # a time zone with no sign
+    is_missing = is_missing | (numbers != numbers) | (numbers == _NO_TIME)
+    numbers = np.where(is_missing, 0, numbers).astype("f8" if numbers.dtype.kind == "f" else "i8")
+    is_ours, step = calendar.lower() in _OUR_CALENDARS, _NANOSECONDS.get(f"{unit.lower()}s")
+    step = step or _NANOSECONDS.get(unit.lower())
+    if is_ours and step and (origin := _nanoseconds_at(since)) is not None:
+        spans = [float(end) * step for end in (numbers.min(initial=0), numbers.max(initial=0))]
+        if all(max(abs(span), abs(origin + span)) < 2**63 for span in spans):
+            counts = (numbers * np.int64(step)).astype("i8") + origin
+            return np.where(is_missing, _NO_TIME, counts).view("M8[ns]")
+
+    import cftime
+
+    try:
+        dates = np.asarray(cftime.num2date(numbers, f"{unit} since {since}", calendar))
+    except (ValueError, OverflowError, TypeError):
+        return None
+    if not (is_ours and fits_nanoseconds(fields_of(dates[~is_missing]))):
+        return None if is_missing.any() else dates
+    texts = np.reshape([date.isoformat() for date in dates.flat], dates.shape)
+    return np.where(is_missing, "NaT", texts).astype("M8[ns]")
+
+
+def _nanoseconds_at(text: str) -> int | None:
+    """Since 1970, in UTC. None if the text is no date."""
+    from dateutil.parser import parse
+
+    try:
+        moment: datetime.datetime = parse(text, default=datetime.datetime(1, 1, 1))
+    except (ValueError, OverflowError):
+        return None
+    since = moment.replace(tzinfo=None) - datetime.datetime(1970, 1, 1)
+    since -= moment.utcoffset() or datetime.timedelta()
+    finest = re.search(r":\d\d\.\d{6}(\d{1,3})", text)
+    nanoseconds = int(finest[1].ljust(3, "0")) if finest else 0
+    return since // datetime.timedelta(microseconds=1) * 1000 + nanoseconds
+
+
+def as_numbers(*arrays: Array) -> tuple[list[Array], dict[str, str]]:
+    """Dates or durations as whole numbers of one unit, the largest that fits, and their attributes.
+
+    Dates count from the first of their days.
+    """
+    every = np.concatenate([array.ravel() for array in arrays])
+    if every.dtype.kind == "m":
+        since, attrs = "", {"dtype": str(every.dtype)}  # by which xarray knows a duration
+        durations = list(arrays)
+    elif every.dtype.kind == "M":
+        first = min(every[~np.isnat(every)], default=np.datetime64(0, "D")).astype("M8[D]")
+        since, attrs = f" since {first}", {"calendar": "proleptic_gregorian"}
+        durations = [array - first for array in arrays]
+    else:
+        first = min(every).replace(hour=0, minute=0, second=0, microsecond=0)
+        since = f" since {show_date(fields_of(np.array([first]))[0])}"
+        attrs = {"calendar": first.calendar}
+        durations = [np.array(array - first, "m8[us]") for array in arrays]
+    known = np.concatenate([np.ravel(part)[~np.isnat(np.ravel(part))] for part in durations])
+    for unit, code in zip(_NANOSECONDS, ("D", "h", "m", "s", "ms", "us", "ns"), strict=True):  # noqa: B007
+        if (known.astype(f"m8[{code}]") == known).all():
+            break
+    numbers = [np.asarray(part).astype(f"m8[{code}]").astype("i8") for part in durations]
+    return numbers, {"units": unit + since, **attrs}
