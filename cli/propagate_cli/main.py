@@ -33,16 +33,18 @@ def keep_freed_memory() -> None:
         mallopt(_M_ARENA_MAX, max(1, (os.cpu_count() or 1) // 2))  # so that threads share them
 
 
-def import_rasterio_alone() -> None:
-    """It imports boto3 if that is installed, which is a third of our start. Put that off."""
-    if "boto3" in sys.modules or importlib.util.find_spec("boto3") is None:
+def put_off_boto3() -> None:
+    """rasterio imports it if it is installed, which is a third of our start. Wait for its use."""
+    if "boto3" in sys.modules or (spec := importlib.util.find_spec("boto3")) is None:
         return
     stand_in = sys.modules["boto3"] = ModuleType("boto3")
-    try:
-        importlib.import_module("rasterio")
-    finally:
-        del sys.modules["boto3"]
-    vars(stand_in)["__getattr__"] = lambda name: getattr(importlib.import_module("boto3"), name)
+
+    def attribute(name: str) -> Any:
+        if sys.modules.get("boto3") is stand_in:
+            del sys.modules["boto3"]
+        return getattr(importlib.import_module("boto3"), name)
+
+    vars(stand_in).update(__spec__=spec, __file__=spec.origin, __getattr__=attribute)
 
 
 def raise_on_signals(stopped: type[SystemExit]) -> None:
@@ -92,7 +94,7 @@ def _before_work() -> None:
     """Called once a command has been parsed, so that `--help` does not wait for it."""
     keep_freed_memory()
     raise_on_signals(_Stopped)
-    import_rasterio_alone()
+    put_off_boto3()
 
 
 def run() -> None:

@@ -7,10 +7,15 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from propagate.conventions.band_metadata import BandMetadata, letters_of, tag_numbers, tagged_units
+from propagate.conventions.band_metadata import (
+    BandMetadata,
+    letters_of,
+    tag_numbers,
+    tagged_units,
+)
 from propagate.conventions.spec import FileSpec
 from propagate.conventions.valid_range import VALID_RANGE_TAGS
 from propagate.numerics.encoding import Encoding, nodata_codes
@@ -233,3 +238,19 @@ def _is_masked(code: float, band: BandMetadata, encoding: Encoding) -> bool:
         code += 2 ** (8 * band.dtype.itemsize)
     span = nodata_codes((code, code), band.code_dtype)
     return span is None or any(low <= span[0] <= high for low, high in encoding.masked)
+
+
+LANDSAT_SCALES = {"SR": (2.75e-05, -0.2), "ST": (0.00341802, 149.0)}
+"""The scale and offset of all scenes so far. They only serve as advice."""
+
+
+def scales_among(numbers: Iterable[float]) -> list[float]:
+    """Landsat's scales, as far as a formula with these numbers seems to apply them."""
+    return [
+        scale
+        for number in numbers
+        for scale, _ in LANDSAT_SCALES.values()
+        if any(
+            math.isclose(number, known, rel_tol=1e-2) for known in (scale, 1 / scale, 1e4 * scale)
+        )
+    ]

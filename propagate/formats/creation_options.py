@@ -7,13 +7,12 @@ import os
 import tempfile
 import threading
 
-import rasterio.shutil
 from affine import Affine
 
 from propagate.errors import PropagateError, unknown
 from propagate.formats.target import Target
 from propagate.formats.variable import Variable
-from propagate.storage.libgdal import GDAL_ERRORS, gdal_reason
+from propagate.storage.libgdal import gdal_errors, gdal_reason
 
 COG_DEFAULTS = {"COMPRESS": "DEFLATE", "LEVEL": "1", "PREDICTOR": "YES", "RESAMPLING": "AVERAGE"}
 """The creation options that describe what `CogWriter` makes."""
@@ -70,6 +69,8 @@ def try_options(target: Target, variable: Variable) -> None:
     """
     if target.format in ("GTiff", "COG") and not target.creation_options:
         return
+    import rasterio.shutil
+
     driver = driver_named(target.format)
     complaints, logger = _Complaints(), logging.getLogger("rasterio")
     profile = {
@@ -88,7 +89,7 @@ def try_options(target: Target, variable: Variable) -> None:
             rasterio.shutil.copy(
                 source, trial, driver, strict=True, **creation_options_for(target, variable, 1)
             )
-        except GDAL_ERRORS as error:
+        except gdal_errors() as error:
             complaints.messages.append(gdal_reason(error))
         finally:
             logger.removeHandler(complaints)
@@ -101,6 +102,8 @@ def try_options(target: Target, variable: Variable) -> None:
 
 def driver_named(name: str) -> str:
     """GDAL's own spelling of a driver's name."""
+    import rasterio
+
     with rasterio.Env() as env:
         drivers = {driver.lower(): driver for driver in env.drivers()}
     if name.lower() in ("vrt", "mem"):

@@ -14,7 +14,6 @@ import numpy as np
 from propagate.conventions.spec import FileSpec
 from propagate.errors import PropagateError
 from propagate.formats.field import Field, Origin
-from propagate.formats.gdal.reader import open_gdal
 from propagate.formats.identity import Files, Identity, digest
 from propagate.formats.signatures import is_store
 from propagate.memory import remembered
@@ -51,6 +50,8 @@ def open_file(spec: FileSpec, direct: bool = True) -> Field:
         from propagate.formats.cf.reader import open_store
 
         return open_store(spec, direct)
+    from propagate.formats.gdal.reader import open_gdal
+
     return open_gdal(spec, direct)
 
 

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
-
-import rasterio.env
 
 _CACHE_BYTES = 32 * 2**20
 
@@ -28,16 +27,19 @@ class _SmallCache:
     def __enter__(self) -> None:
         with self._lock:
             self._users += 1
-            in_env = rasterio.env.hasenv() and "GDAL_CACHEMAX" in rasterio.env.getenv()
-            if self._users == 1 and not in_env and "GDAL_CACHEMAX" not in os.environ:
-                self._previous = rasterio.env.get_gdal_config("GDAL_CACHEMAX")
-                rasterio.env.set_gdal_config("GDAL_CACHEMAX", _CACHE_BYTES)
+            if self._users > 1 or "rasterio" not in sys.modules or "GDAL_CACHEMAX" in os.environ:
+                return
+            from rasterio import env
+
+            if not (env.hasenv() and "GDAL_CACHEMAX" in env.getenv()):
+                self._previous = env.get_gdal_config("GDAL_CACHEMAX")
+                env.set_gdal_config("GDAL_CACHEMAX", _CACHE_BYTES)
 
     def __exit__(self, *error: object) -> None:
         with self._lock:
             self._users -= 1
             if self._users == 0 and self._previous is not None:
-                rasterio.env.set_gdal_config("GDAL_CACHEMAX", self._previous)
+                sys.modules["rasterio"].env.set_gdal_config("GDAL_CACHEMAX", self._previous)
                 self._previous = None
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import itertools
 import json
 import re
 from collections.abc import Mapping
@@ -11,13 +12,15 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from isal import isal_zlib
 
 from propagate.conventions.band_metadata import tag_numbers
 from propagate.conventions.products import speaks_of_packing
 from propagate.errors import PropagateError
+from propagate.numerics.arrays import Array, Index
 from propagate.numerics.encoding import Packing
 from propagate.raster.frame import Frame
-from propagate.raster.indexing import Shape, ceil_div
+from propagate.raster.indexing import Shape, Window, ceil_div, windows
 from propagate.version import __version__
 
 if TYPE_CHECKING:
@@ -175,3 +178,27 @@ def appended_history(earlier: object, made: str) -> str:
     now = datetime.datetime.now(datetime.UTC)
     line = f"{now:%Y-%m-%dT%H:%M:%SZ} propagate {__version__}: {made}"
     return f"{str(earlier).rstrip()}\n{line}" if earlier else line
+
+
+def tiles_in(array: Array, window: Window, shape: Shape, nodata: float) -> dict[Shape, Array]:
+    """The pixels of each tile of `array`, by its index. That is this window of the whole.
+
+    The window begins on a tile. A tile that reaches past its end is filled with nodata.
+    """
+    indices = itertools.product(
+        *[range(at.start // n, -(-at.stop // n)) for at, n in zip(window, shape, strict=True)]
+    )
+    tiles = {}
+    for index, part in zip(indices, windows(array.shape, shape), strict=True):
+        index_in_array: Index = (*part, ...)
+        tile = array[index_in_array]
+        if tile.shape != shape:
+            whole = np.full(shape, nodata, array.dtype)
+            whole[tuple(map(slice, tile.shape))] = tile
+            tile = whole
+        tiles[index] = tile
+    return tiles
+
+
+def pixel_checksum(tile: Array) -> int:
+    return isal_zlib.crc32(np.ascontiguousarray(tile).data)

@@ -3,8 +3,6 @@
 import json
 from dataclasses import asdict
 
-from propagate.formats.gdal.errors import reading
-from propagate.formats.gdal.remote import Visit
 from propagate.formats.signatures import is_store
 from propagate.job.recipe import Recipe, parse_recipe
 from propagate.meaning import RECIPE_TAG
@@ -48,6 +46,10 @@ def read_tags(path: str) -> dict[str, str]:
         from propagate.formats.cf.containers import read_attributes
 
         return {name.lower(): value for name, value in read_attributes(path).items()}
+    from propagate.formats.gdal.remote import Visit
+
     visit = Visit(Snapshot())
+    from propagate.formats.gdal.errors import reading
+
     with reading(path, display_name(path)), visit.watched(), visit.open(path) as dataset:
         return {name.lower(): value for name, value in dataset.tags().items()}

@@ -5,10 +5,9 @@ from __future__ import annotations
 import functools
 import math
 import re
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from rasterio.crs import CRS
 
 from propagate.errors import PropagateError
 
@@ -19,9 +18,15 @@ Points = tuple[tuple[float, ...], tuple[float, ...]]
 """All x, and all y."""
 
 
+def _as_gdals(wkt: str) -> Any:
+    from rasterio.crs import CRS
+
+    return CRS.from_wkt(wkt)
+
+
 @functools.lru_cache(maxsize=64)
 def same_crs(first: str, second: str) -> bool:
-    if first == second or CRS.from_wkt(first) == CRS.from_wkt(second):
+    if first == second or _as_gdals(first) == _as_gdals(second):
         return True
     import pyproj  # a raster's x is its easting or longitude, whatever order the CRS lists
 
@@ -29,7 +34,7 @@ def same_crs(first: str, second: str) -> bool:
 
 
 def crs_name(wkt: str) -> str:
-    crs = CRS.from_wkt(wkt)
+    crs = _as_gdals(wkt)
     authority = crs.to_authority(confidence_threshold=90)
     if authority:
         return ":".join(authority)
@@ -150,7 +155,7 @@ def counts_depths(wkt: str) -> bool:
 @functools.lru_cache(maxsize=64)
 def full_turn(wkt: str | None) -> float | None:
     """360 degrees in the unit of a geographic CRS. None for any other, or for no CRS."""
-    crs = CRS.from_wkt(wkt) if wkt else None
+    crs = _as_gdals(wkt) if wkt else None
     return round(math.tau / crs.units_factor[1], 9) if crs and crs.is_geographic else None
 
 

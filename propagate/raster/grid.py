@@ -6,18 +6,17 @@ import json
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import numpy as np
 from affine import Affine
-from rasterio.control import GroundControlPoint
-from rasterio.crs import CRS
-from rasterio.io import DatasetReader
-from rasterio.rpc import RPC
 
 from propagate.errors import PropagateError
 from propagate.numerics.arrays import Array
 from propagate.raster.crs import Points, crs_difference, crs_name, full_turn, same_crs
+
+if TYPE_CHECKING:
+    from rasterio.io import DatasetReader
 
 TOLERANCE = 1e-3
 """Grids that agree everywhere to this share of a pixel are one grid."""
@@ -154,6 +153,10 @@ class Grid:
 
     def profile(self) -> dict[str, object]:
         """The arguments with which rasterio writes this grid."""
+        from rasterio.control import GroundControlPoint
+        from rasterio.crs import CRS
+        from rasterio.rpc import RPC
+
         profile: dict[str, object] = {"height": self.height, "width": self.width, "crs": self.crs}
         if self.transform:
             profile["transform"] = self.affine

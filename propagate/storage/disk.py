@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from propagate.errors import PropagateError
 from propagate.paths import is_address
-from propagate.storage.libgdal import GDAL_ERRORS, gdal_reason
+from propagate.storage.libgdal import gdal_errors, gdal_reason
 
 _SYNC_BYTES = 2**24
 
@@ -66,7 +66,7 @@ def writing(destination: str) -> Iterator[None]:
     """Report a full disk and the like under the output's own name."""
     try:
         yield
-    except GDAL_ERRORS as error:
+    except gdal_errors() as error:
         reason = getattr(error, "strerror", None) or gdal_reason(error)
         if getattr(error, "errno", None) == errno.ENOSPC:
             reason = f"the disk is full ({reason})"

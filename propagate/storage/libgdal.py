@@ -13,11 +13,6 @@ from ctypes import c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any, cast
 
-import rasterio
-import rasterio._env
-from rasterio._err import CPLE_BaseError  # what rasterio.shutil and rasterio.warp raise
-from rasterio.errors import RasterioError
-
 _SIGNATURES = (
     ("CPLGetConfigOptions", ctypes.POINTER(c_char_p)),
     ("CSLAddString", c_void_p, c_void_p, c_char_p),
@@ -48,6 +43,8 @@ def libgdal() -> ctypes.CDLL | None:
 
 
 def _candidates() -> list[str]:
+    import rasterio._env
+
     if sys.platform != "win32":
         return [rasterio._env.__file__]  # a symbol is looked for in all that this links to
     in_wheel = Path(rasterio.__file__).parent.with_name("rasterio.libs").glob("gdal*.dll")
@@ -112,7 +109,12 @@ class GdalFile(io.RawIOBase):
         super().close()
 
 
-GDAL_ERRORS = (RasterioError, CPLE_BaseError, OSError)
+def gdal_errors() -> tuple[type[Exception], ...]:
+    """For an `except`, which evaluates it only once something has been raised."""
+    from rasterio._err import CPLE_BaseError  # what rasterio.shutil and rasterio.warp raise
+    from rasterio.errors import RasterioError
+
+    return RasterioError, CPLE_BaseError, OSError
 
 
 def gdal_reason(error: BaseException) -> str:

@@ -14,10 +14,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-import rasterio
-import rasterio.env
-from rasterio.errors import NotGeoreferencedWarning
-
 from propagate.errors import PropagateError
 from propagate.paths import display_name, is_address, is_on_the_web, locate, protocol_of
 from propagate.storage.libgdal import options_set_in_gdal
@@ -142,7 +138,7 @@ _FIXED = {
 _SAME_PROTOCOL = {"s3a": "s3", "gcs": "gs", "http": "https", "abfs": "az", "abfss": "az"}
 
 # Unreferenced rasters are ordinary input, and `catch_warnings` is not safe among threads.
-warnings.filterwarnings("ignore", category=NotGeoreferencedWarning)
+warnings.filterwarnings("ignore", "Dataset has no geotransform|The given matrix is equal to Affine")
 
 _storage_options: ContextVar[Mapping[str, StorageOptions] | None] = ContextVar(
     "storage options", default=None
@@ -205,6 +201,8 @@ def _usual_name(protocol: str) -> str:
 
 def current_settings() -> Settings:
     """The settings in force on this thread: of the environment, GDAL, rasterio and fsspec."""
+    import rasterio.env
+
     of_gdal: dict[str, Any] = {k: os.environ[k] for k in os.environ if k.startswith(_GDAL_PREFIXES)}
     of_gdal |= options_set_in_gdal()
     of_gdal |= rasterio.env.getenv() if rasterio.env.hasenv() else {}
@@ -233,6 +231,8 @@ def _configured_in_fsspec() -> dict[str, StorageOptions]:
 @contextmanager
 def configured(settings: Settings) -> Iterator[None]:
     """Put settings in force within the block, as on a thread or worker that has been sent them."""
+    import rasterio.env
+
     with rasterio.Env(), _set(_storage_options, settings.storage), _set(_trust, settings.trust):
         rasterio.env.setenv(**settings.gdal)  # Env itself refuses AWS keys
         yield

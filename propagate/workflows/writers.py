@@ -13,7 +13,6 @@ import numpy as np
 from propagate.engine.run import Destination
 from propagate.engine.task import Delivery, Encoder, Payload
 from propagate.formats.creation_options import COG_DEFAULTS, gtiff_defaults, try_options
-from propagate.formats.geotiff.writer import GeoTiffWriter, grid_for_gdal
 from propagate.formats.target import Target
 from propagate.formats.variable import Contents, Tags, Variable
 from propagate.numerics.arrays import Array
@@ -41,6 +40,8 @@ class Writer(Protocol):
 def require_storable(target: Target, variable: Variable) -> None:
     """Find out before the work whether the format can hold the result, with these options."""
     if target.format not in STORES:
+        from propagate.formats.geotiff.writer import grid_for_gdal
+
         grid_for_gdal(variable.frame, target.name)
         try_options(target, variable)
 
@@ -100,6 +101,8 @@ def _writer_for(draft: Draft, contents: Contents, target: Target, threads: int) 
     bigtiff = options.pop("BIGTIFF", "IF_SAFER")
     if bigtiff in ("YES", "IF_SAFER", "IF_NEEDED"):
         if target.format == "GTiff" and options.items() <= gtiff_defaults(variable).items():
+            from propagate.formats.geotiff.writer import GeoTiffWriter
+
             return GeoTiffWriter(draft.path, variable, bigtiff == "YES")
         takes_means = target.format == "COG" and not variable.is_categorical
         if takes_means and options.items() <= COG_DEFAULTS.items():

@@ -51,7 +51,7 @@ def test_nor_does_a_run_from_store_to_store(suffix):
     words = f"calc 2*k k=k{suffix},time=2020-01 --reduce mean --backend cpu -o t{suffix}".split()
     loaded = modules_after(f"from propagate_cli.main import cli; cli({words})")
     assert f"t{suffix}" in listing()
-    assert loaded.isdisjoint({"dask", "pandas", "xarray"})
+    assert loaded.isdisjoint({"dask", "pandas", "rasterio", "xarray"})
 
 
 @pytest.mark.parametrize("name", cli.commands)
@@ -190,7 +190,7 @@ def test_click_expands_no_pattern_on_windows(monkeypatch, capsys):
 def test_a_command_imports_boto3_only_once_rasterio_uses_it():
     packed_scene()
     words = [*SCENE.split(), "-o", "t.tif", "--backend", "cpu"]
-    run = f"import propagate_cli.main as m; m.import_rasterio_alone(); m.cli({words})"
-    assert "boto3" not in modules_after(run)
+    run = f"import propagate_cli.main as m; m.put_off_boto3(); m.cli({words})"
+    assert "boto3.session" not in modules_after(run)
     use = "import rasterio.session as s; s.AWSSession(None, False, 'key', 'secret')"
-    assert "boto3" in modules_after(run.replace(f"m.cli({words})", use))
+    assert "boto3.session" in modules_after(run.replace(f"m.cli({words})", use))

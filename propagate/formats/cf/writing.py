@@ -15,8 +15,16 @@ import numpy as np
 from propagate.errors import PropagateError
 from propagate.formats.cf.group import CfVariable, Group
 from propagate.formats.cf.times import as_numbers
-from propagate.formats.geotiff.writer import pixel_checksum, tiles_in
-from propagate.formats.variable import Attributes, Contents, Tags, Variable, as_builtin, storable
+from propagate.formats.variable import (
+    Attributes,
+    Contents,
+    Tags,
+    Variable,
+    as_builtin,
+    pixel_checksum,
+    storable,
+    tiles_in,
+)
 from propagate.numerics.arrays import Array, indexed
 from propagate.raster.crs import same_crs
 from propagate.raster.dataarray import spelt_out

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from propagate.errors import PropagateError
 from propagate.formats.gdal.remote import with_real_names
 from propagate.formats.signatures import advice_on_format
-from propagate.storage.libgdal import GDAL_ERRORS, gdal_reason
+from propagate.storage.libgdal import gdal_errors, gdal_reason
 from propagate.storage.protocols import why_left_to_gdal
 from propagate.storage.snapshot import Snapshot
 
@@ -18,7 +18,7 @@ def reading(path: str, name: str) -> Iterator[None]:
     """Report GDAL's errors as ours, and without the address's query, which they may quote."""
     try:
         yield
-    except GDAL_ERRORS as error:
+    except gdal_errors() as error:
         reason = with_real_names(gdal_reason(error))
         if query := path.partition("?")[2]:
             reason = reason.replace(f"?{query}", "")

@@ -23,7 +23,7 @@ from propagate.paths import (
     is_local,
     names_a_server,
 )
-from propagate.storage.libgdal import GDAL_ERRORS
+from propagate.storage.libgdal import gdal_errors
 from propagate.storage.protocols import why_left_to_gdal
 from propagate.storage.snapshot import Snapshot
 
@@ -160,7 +160,7 @@ class _Search:
         try:
             with rasterio.open(name, sharing=False) as source:
                 self.add_dataset(source, _listed(source), owner)
-        except GDAL_ERRORS:
+        except gdal_errors():
             # Raw bytes are a source that opens only through the VRT, and has no other files.
             self.is_complete &= is_local(name) or is_remote
 

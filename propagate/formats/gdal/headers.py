@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import json
-import math
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from xml.etree import ElementTree
 
 from rasterio.io import DatasetReader
 
 from propagate.conventions.band_metadata import BandMetadata, ScaleError
+from propagate.conventions.products import LANDSAT_SCALES
 from propagate.conventions.spec import FileSpec
 from propagate.errors import PropagateError
 from propagate.formats.gdal.remote import file_named, real_name
@@ -24,8 +24,6 @@ _BAND = re.compile(
     r"(?P<scene>L[COTEM]\d\d_L[12][A-Z]{2}_\d{6}_\d{8}_\d{8}_0[2-9]_[A-Z0-9]{2})"
     r"_(?:(?P<product>SR|ST)_)?B(?P<band>\d+(?:_VCID_\d)?)\.(?:TIFF?|tiff?)$"
 )
-_USUAL = {"SR": (2.75e-05, -0.2), "ST": (0.00341802, 149.0)}
-"""The scale and offset of all scenes so far. They only serve as advice."""
 _LAYERS = {
     **dict.fromkeys(("ATRAN", "EMIS", "EMSD"), 1e-4),
     **dict.fromkeys(("TRAD", "URAD", "DRAD"), 1e-3),
@@ -61,7 +59,7 @@ def with_mtl(path: str, band: BandMetadata, spec: FileSpec) -> BandMetadata:
     else:
         group, key = "LEVEL2_SURFACE_TEMPERATURE_PARAMETERS", f"TEMPERATURE_{{}}_BAND_ST_B{number}"
     if (scaling := _scaling(groups, group, key)) is None:
-        scale, offset = _USUAL[product]
+        scale, offset = LANDSAT_SCALES[product]
         return band.with_warning(
             "is named as a Landsat band, and no MTL beside it gives its scale. Put the scene's MTL "
             f"there, or add scale={scale:g},offset={offset:g}; for its codes, scale=1,offset=0."
@@ -136,18 +134,6 @@ def _from_xml(content: bytes) -> Groups:
 
 def _from_json(content: bytes) -> Groups:
     return dict(json.loads(content)["LANDSAT_METADATA_FILE"])
-
-
-def scales_among(numbers: Iterable[float]) -> list[float]:
-    """Landsat's scales, as far as a formula with these numbers seems to apply them."""
-    return [
-        scale
-        for number in numbers
-        for scale, _ in _USUAL.values()
-        if any(
-            math.isclose(number, known, rel_tol=1e-2) for known in (scale, 1 / scale, 1e4 * scale)
-        )
-    ]
 
 
 _TIFF_TAG = 65000

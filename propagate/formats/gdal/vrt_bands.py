@@ -31,7 +31,7 @@ from propagate.formats.gdal.remote import real_name
 from propagate.formats.gdal.vrt_text import DEEPEST_NESTING, beside
 from propagate.paths import display_name, is_local
 from propagate.raster.indexing import ceil_div
-from propagate.storage.libgdal import GDAL_ERRORS
+from propagate.storage.libgdal import gdal_errors
 from propagate.units import is_same
 
 _MOST_SOURCES = 64
@@ -184,7 +184,7 @@ def _declared(source: SourceBand, spec: FileSpec, depth: int) -> BandMetadata | 
                 return None
             require_whole(dataset, display_name(real_name(path)))
             return declarations_through_vrts(dataset, [band], spec, depth + 1)[0]
-    except GDAL_ERRORS:
+    except gdal_errors():
         return None  # reading its pixels will say why
 
 

@@ -23,7 +23,7 @@ from propagate.formats.geotiff import checks as tiff_checks
 from propagate.formats.geotiff import tiles as tiff_tiles
 from propagate.numerics.arrays import Array, DType
 from propagate.paths import display_name
-from propagate.storage.libgdal import GDAL_ERRORS
+from propagate.storage.libgdal import gdal_errors
 
 Area = tuple[slice, slice]
 """Rows and columns."""
@@ -197,7 +197,7 @@ class VrtTiles:
         warped, window = self._dataset, rasterio.windows.Window.from_slices(*area)
         source = self._warp_source = self._warp_source or rasterio.open(name, sharing=False)
         behind, shrunk_by = (slice(0, source.height), slice(0, source.width)), 1.0
-        with suppress(*GDAL_ERRORS, ValueError, OverflowError):
+        with suppress(*gdal_errors(), ValueError, OverflowError):
             if warped.crs and source.crs:
                 west, south, east, north = transform_bounds(
                     warped.crs, source.crs, *warped.window_bounds(window)

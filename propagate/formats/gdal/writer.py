@@ -25,7 +25,7 @@ from propagate.raster.grid import Grid
 from propagate.raster.indexing import Window, grow, windows
 from propagate.storage.disk import raise_if_disk_is_full
 from propagate.storage.draft import Draft
-from propagate.storage.libgdal import GDAL_ERRORS, gdal_reason
+from propagate.storage.libgdal import gdal_errors, gdal_reason
 
 _LOSSLESS_CODECS = ("DEFLATE", "LZW", "ZSTD", "LZMA", "PACKBITS", "NONE")
 _LOSSLESS_OPTIONS = {
@@ -64,7 +64,7 @@ class ConvertingWriter:
                 changed = _what_changed(self._source, self._path)
                 if self._driver == "COG" and not changed:
                     _require_overviews(self._path, self._resampling == "AVERAGE")
-            except GDAL_ERRORS as error:
+            except gdal_errors() as error:
                 raise_if_disk_is_full(self._path)
                 raise OSError(f"{gdal_reason(error)}; the disk may be full") from error
         if changed:

@@ -8,7 +8,6 @@ the output's disk, and a task that runs twice does no harm.
 from __future__ import annotations
 
 import contextlib
-import itertools
 import math
 import os
 from collections.abc import Sequence
@@ -19,17 +18,16 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 import rasterio
 import tifffile
-from isal import isal_zlib
 from rasterio.io import DatasetReader
 
 from propagate.errors import PropagateError
 from propagate.formats.geotiff.deflating import deflated, quickly_deflated
-from propagate.formats.variable import Tags, Variable, as_tags
+from propagate.formats.variable import Tags, Variable, as_tags, pixel_checksum, tiles_in
 from propagate.limits import LIMITS
-from propagate.numerics.arrays import Array, Index
+from propagate.numerics.arrays import Array
 from propagate.raster.frame import Frame
 from propagate.raster.grid import MAX_BANDS, Grid
-from propagate.raster.indexing import Shape, Window, ceil_div, windows
+from propagate.raster.indexing import Shape, Window, ceil_div
 from propagate.storage.disk import EarlySync
 from propagate_kernels.cpu import predictors
 
@@ -85,30 +83,6 @@ class TileEncoder:
                     tries_own |= stream is not None
         numbers = np.ravel_multi_index(tuple(np.array(indices).T), self.tile_counts).tolist()
         return Tiles(numbers, data, pixel_checksum(array[first_band][:side, :side]))
-
-
-def tiles_in(array: Array, window: Window, shape: Shape, nodata: float) -> dict[Shape, Array]:
-    """The pixels of each tile of `array`, by its index. That is this window of the whole.
-
-    The window begins on a tile. A tile that reaches past its end is filled with nodata.
-    """
-    indices = itertools.product(
-        *[range(at.start // n, -(-at.stop // n)) for at, n in zip(window, shape, strict=True)]
-    )
-    tiles = {}
-    for index, part in zip(indices, windows(array.shape, shape), strict=True):
-        index_in_array: Index = (*part, ...)
-        tile = array[index_in_array]
-        if tile.shape != shape:
-            whole = np.full(shape, nodata, array.dtype)
-            whole[tuple(map(slice, tile.shape))] = tile
-            tile = whole
-        tiles[index] = tile
-    return tiles
-
-
-def pixel_checksum(tile: Array) -> int:
-    return isal_zlib.crc32(np.ascontiguousarray(tile).data)
 
 
 class TileLog:

@@ -6,11 +6,11 @@ import math
 import uuid
 from collections.abc import Mapping
 
+from propagate.conventions.products import scales_among
 from propagate.conventions.spec import Constant
 from propagate.engine.stage import Input, Stage, stages_of
 from propagate.engine.stored import Stored
 from propagate.errors import PropagateError
-from propagate.formats.gdal.headers import scales_among
 from propagate.meaning import Label
 from propagate.ops.declaration import InnerCall, InnerOperand, Model, Product, Setup
 from propagate.ops.formula.dimensions import LaidOut, lay_out
