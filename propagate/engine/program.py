@@ -31,7 +31,7 @@ from propagate.numerics.functions import Value
 from propagate.raster.indexing import Region, as_picks, as_positions
 from propagate_kernels.calls import Call, Graph, call_for
 from propagate_kernels.device import Chooser, KernelError, UnsupportedError, is_on_gpu
-from propagate_kernels.evaluation import evaluate
+from propagate_kernels.evaluation import evaluate, uses_gpu
 from propagate_kernels.graph import F32, F64, Expr
 from propagate_kernels.quantization import INTEGER, Coded, quantize
 from propagate_kernels.tracing import Traced, TracedInteger, as_condition, as_number
@@ -198,6 +198,11 @@ class Program:
         loader = _Loader(self, blocks, region, work)
         loaded = tuple([placed.stage.load(loader, placed, form) for placed, form, _ in self._steps])
         call = call_for(self._trace, loaded, self._key)
+        rasters = [array for array in call.arrays if array.ndim]
+        if len(rasters) == 1 and not uses_gpu(self.plan.backend):
+            from propagate_kernels.cpu.lookup import tabulated
+
+            call = tabulated(call, rasters[0])
         if work.on_launch is not None and self.gives_values:
             work.on_launch(Launch(self, region, call, work.held))
         is_resident = any(is_on_gpu(block.codes) for block in blocks.values())

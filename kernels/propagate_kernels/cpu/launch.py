@@ -76,7 +76,7 @@ class CpuDevice:
 def compute_into(outs: Sequence[Array], trace: Callable[..., Graph], *inputs: object) -> None:
     """Fill `outs` with the outputs of `trace(*inputs)`, whose arrays are all on the host."""
     call = call_for(trace, inputs)
-    CpuDevice().launch(call.listing, _arguments_of(call), outs)
+    CpuDevice().launch(call.listing, arguments_of(call), outs)
 
 
 def update_in_order(
@@ -92,11 +92,11 @@ def update_in_order(
     if not (running[0].size and count):
         return []
     call = call_for(update, (running, *inputs))
-    operands = [*_arguments_of(call), *running]
+    operands = [*arguments_of(call), *running]
     return run_loops(call.listing, operands, loops_over(operands, (*outer, count, last)))
 
 
-def _arguments_of(call: Call) -> list[Array]:
+def arguments_of(call: Call) -> list[Array]:
     data = [argument.payload for argument in call.arguments]
     return [call.arrays[datum.position] if isinstance(datum, Slot) else datum for datum in data]
 
