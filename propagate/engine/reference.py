@@ -22,6 +22,8 @@ from propagate.raster.indexing import Shape
 Form = Literal["float32", "float64", "integer"]
 """How a formula takes an operand. Only stored integers with no scale come as "integer"."""
 
+_MOST_HASHED = 2**13
+
 
 class Evaluated(NamedTuple):
     """A stage's pixels, as either side gives them."""
@@ -50,7 +52,7 @@ class Reference:
         """Whether its values are the result, and not only a check of the kernel's."""
         self.operands: list[Mapping[str, Value]] = []
         """What each formula was called with, for the message about a pixel that failed."""
-        self._evaluated: dict[object, Evaluated] = {}
+        self._evaluated: dict[object, tuple[Evaluated, Indices]] = {}
 
     def values(
         self, result: _Stage, indices: Indices, shape: Shape
@@ -61,16 +63,12 @@ class Reference:
 
     def evaluate(self, stage: _Stage, indices: Indices, form: Form) -> Evaluated:
         """An input's `in_float64`, which is computed once however often it is asked for."""
-        key = (
-            stage.key,
-            indices.axes,
-            indices.ndim,
-            form,
-            *map(np.ndarray.tobytes, indices.positions),
-        )
+        # Many positions are known by their array, which takes no time, and is kept alive here.
+        positions = [id(at) if at.size > _MOST_HASHED else at.tobytes() for at in indices.positions]
+        key = stage.key, indices.axes, indices.ndim, form, *positions
         if key not in self._evaluated:
-            self._evaluated[key] = stage.in_float64(self, indices, form)
-        return self._evaluated[key]
+            self._evaluated[key] = stage.in_float64(self, indices, form), indices
+        return self._evaluated[key][0]
 
     def afresh(self) -> Reference:
         """One that keeps none of this one's results, for a stage that asks for many in turn."""

@@ -168,6 +168,7 @@ class Regrid(Resampled):
     def in_float64(self, reference: Reference, indices: Indices, form: Form) -> Evaluated:
         found_cases: set[CaseKey] = set()
         source_form: Form = form if self._only_picks else "float64"
+        only_checks = not (reference.is_backend or reference.gives_bounds)
 
         def evaluate(case: CaseKey | None, at: Indices) -> Any:
             at = Indices(
@@ -178,7 +179,7 @@ class Regrid(Resampled):
             return value if case is None else np.asarray(cases.get(case, False), float)
 
         def resampled(case: CaseKey | None) -> Any:
-            source = SourcePixels(self.geometry, partial(evaluate, case), self._pieces[1])
+            source = SourcePixels(self.geometry, partial(evaluate, case), self._pieces[1], only_checks)
             return self._exact(source, indices, reference.gives_bounds)
 
         if not math.prod(indices.shape):

@@ -26,6 +26,8 @@ class SourcePixels:
     """Gives an array, `Interval` or `ExactInteger` for indices that end in rows and columns."""
     piece: Shape
     """The rows and columns to evaluate at once, where there are many."""
+    only_checks: bool = False
+    """Whether its values are only compared. Any pixel in doubt is then asked of PROJ again."""
 
     def position(self, row: Array, column: Array, of_areas: bool = False) -> tuple[Array, Array]:
         """Where a point of the target lies in the source, or NaN. A longitude is as PROJ's."""
@@ -89,6 +91,9 @@ def mapped(value: Any, change: Callable[[Array], Array]) -> Any:
 
 _ROOM = 5
 """The mesh is checked at some points only, and may err by this many times as much between them."""
+_KNOT_STEP = 32
+_CUBIC = np.linalg.solve(np.vander([-1, 0, 1, 2], 4).T, np.vander(np.arange(_KNOT_STEP) / _KNOT_STEP, 4).T)
+"""The weights of four knots, at each column between the middle two."""
 
 
 def nearest(source: SourcePixels, indices: Indices) -> Any:
@@ -139,7 +144,22 @@ def _centres(source: SourcePixels, indices: Indices) -> tuple[Array, Array]:
     row, column = (indices.along(dim) + 0.5 for dim in (-2, -1))
     if source.geometry.is_separable:
         return source.along(0, row), source.along(1, column)
+    is_a_row = column.size == column.shape[-1] > 8 * _KNOT_STEP and row.shape[-1] == 1
+    if source.only_checks and is_a_row and (np.diff(column) == 1).all():
+        return _between_knots(source, row, column.ravel())
     return source.position(row, column)
+
+
+def _between_knots(source: SourcePixels, row: Array, columns: Array) -> tuple[Array, Array]:
+    """Positions in consecutive columns, by cubics through every so many, if no row jumps."""
+    knots = columns[0] + _KNOT_STEP * np.arange(-1, len(columns) // _KNOT_STEP + 3)
+    at_knots = np.array(source.position(row, knots))
+    # A cubic errs by under a fortieth of the fourth differences.
+    if not abs(np.diff(at_knots, 4)).max() <= source.geometry.position_error / 4:
+        return source.position(row, columns)
+    fours = np.stack([at_knots[..., k : len(knots) - 3 + k] for k in range(4)], axis=-1)
+    down, across = (fours @ _CUBIC).reshape(*at_knots.shape[:-1], -1)[..., : len(columns)]
+    return down, across
 
 
 def _around_centres(source: SourcePixels, indices: Indices) -> list[tuple[Array, Array]]:
