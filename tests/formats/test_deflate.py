@@ -17,8 +17,8 @@ from tests.support import command, read, write
 INFLATERS = zlib.decompress, isal_zlib.decompress, imagecodecs.deflate_decode
 
 
-def streams_of(tiles, sampled=slice(None)):
-    return huffman_blocks(tiles, tiles[:, sampled], np.full(len(tiles), 2**40))
+def streams_of(tiles, step=1):
+    return huffman_blocks(tiles, step)
 
 
 def assert_inflates_to(stream, tile):
@@ -67,8 +67,8 @@ def test_a_constant_is_written_too(byte):
 def test_a_tile_that_its_sample_misjudges_is_declined_within_its_buffer():
     random = np.random.default_rng(0)
     tiles = random.integers(64, 256, (2, 24, 2048), "u1")
-    tiles[0, 1::2] = random.integers(0, 64, (12, 2048))
-    first, second = streams_of(tiles, slice(1, None, 2))
+    tiles[0, ::2] = random.integers(0, 64, (12, 2048))
+    first, second = streams_of(tiles, 2)
     assert first is None
     assert_inflates_to(second, tiles[1])
 

@@ -46,19 +46,19 @@ class _Tables(NamedTuple):
     reversed: Any
 
 
-def huffman_blocks(tiles: Array, samples: Array, budgets: Array) -> list[Array | None]:
+def huffman_blocks(tiles: Array, step: int) -> list[Array | None]:
     """Each tile of rows of bytes as a zlib stream, whose last four bytes are left for its checksum.
 
-    It is None if the tile's sample of rows would take more bytes than its budget, or if that
-    misjudged the tile. The length of a row is a multiple of 8.
+    Its code is made from every `step`th row, and it is None if those misjudged the tile. The length
+    of a row is a multiple of 8.
     """
     count, rows, length = tiles.shape
     tables = _Tables(np.empty((3, _SYMBOLS), np.int64), _RUN_CODES, _REVERSED)
     # A tile is given up once it has outgrown itself, and a row at most doubles.
     streams = np.empty((count, _HEADER_BYTES + (rows + 3) * length + 32), np.uint8)
     sizes = np.zeros(count, np.int64)
-    _encode(tiles, samples, budgets, streams, sizes, tables)
-    return [row[:size].copy() if size else None for row, size in zip(streams, sizes, strict=True)]
+    _encode(tiles, tiles[:, ::step], streams, sizes, tables)
+    return [row[:size] if size else None for row, size in zip(streams, sizes.tolist(), strict=True)]
 
 
 class _Bits:
@@ -73,9 +73,10 @@ class _Bits:
 
     def put(self, *codes: Number) -> None:
         """Up to 52 bits in all."""
-        latest, count = self._latest.value, self._count.value
-        for entry in codes:
-            latest, count = latest >> (entry & 63) | entry, count + entry
+        joined = length = codes[0]
+        for entry in codes[1:]:  # apart from the earlier ones, which it need then not wait for
+            joined, length = joined >> (entry & 63) | entry, length + entry
+        latest, count = self._latest.value >> (length & 63) | joined, self._count.value + length
         self._words[self._row, self.size.value] = latest >> (count * -1 & 63)
         self.size.value += (count & 255) >> 3
         self._latest.value, self._count.value = latest, count & 7
@@ -90,7 +91,6 @@ def _encode(
     code: Code,
     tiles: Buffer,
     samples: Buffer,
-    budgets: Buffer,
     streams: Buffer,
     sizes: Buffer,
     tables: _Tables,
@@ -103,18 +103,17 @@ def _encode(
         for symbol in code.range(0, _SYMBOLS):
             each = symbols[_LENGTHS, symbol] + code.where(symbol > _END_OF_BLOCK, _FURTHER_BITS, 0)
             cost.value += (symbols[_COUNTS, symbol] - 1) * each
-        with code.when(cost.value <= 8 * budgets[tile]):
-            _assign_codes(code, tables)
-            bits = _Bits(code, streams, tile)
-            _put_header(code, bits, tables)
-            # The sample misjudged a tile that comes out an eighth larger than it promised.
-            promised = cost.value * rows // samples.shape[1] >> 3
-            most = code.min(promised + (promised >> 3), rows * length) + _HEADER_BYTES
-            for row in code.range(0, rows):
-                with code.when(bits.size.value <= most):
-                    _put_row(code, bits, tiles, tile, row, tables)
-            bits.put(symbols[_CODES, _END_OF_BLOCK], _code_of(code.number(0), 7))
-            sizes[tile] = code.where(bits.size.value <= most, bits.size.value + 4, 0)
+        _assign_codes(code, tables)
+        bits = _Bits(code, streams, tile)
+        _put_header(code, bits, tables)
+        # The sample misjudged a tile that comes out an eighth larger than it promised.
+        promised = cost.value * rows // samples.shape[1] >> 3
+        most = code.min(promised + (promised >> 3), rows * length) + _HEADER_BYTES
+        for row in code.range(0, rows):
+            with code.when(bits.size.value <= most):
+                _put_row(code, bits, tiles, tile, row, tables)
+        bits.put(symbols[_CODES, _END_OF_BLOCK], _code_of(code.number(0), 7))
+        sizes[tile] = code.where(bits.size.value <= most, bits.size.value + 4, 0)
 
 
 def _pieces_of(
