@@ -10,19 +10,21 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from isal import isal_zlib
 
+from propagate.formats.geotiff.deflating import c_functions
 from propagate.formats.geotiff.writer import TileEncoder
-from propagate_kernels.cpu.deflate import huffman_blocks
+from propagate_kernels.cpu.deflate import huffman_streams
+from propagate_kernels.cpu.predictors import copying
 from tests.support import command, read, write
 
 INFLATERS = zlib.decompress, isal_zlib.decompress, imagecodecs.deflate_decode
 
 
 def streams_of(tiles, step=1):
-    return huffman_blocks(tiles, step)
+    return huffman_streams(list(tiles), copying(), c_functions().adler32, step)
 
 
 def assert_inflates_to(stream, tile):
-    whole = stream[:-4].tobytes() + zlib.adler32(tile).to_bytes(4, "big")
+    whole = stream.tobytes()
     for inflate in INFLATERS:
         assert inflate(whole) == tile.tobytes()
 
@@ -30,7 +32,7 @@ def assert_inflates_to(stream, tile):
 @settings(max_examples=300, deadline=None, derandomize=True)
 @given(
     st.integers(1, 80),
-    st.integers(1, 300),
+    st.integers(1, 150),
     st.floats(0, 0.06),
     st.floats(0, 0.6),
     st.integers(0, 2**32),
@@ -38,8 +40,8 @@ def assert_inflates_to(stream, tile):
 def test_any_stream_that_it_writes_is_standard(rows, words, skew, share_of_zeros, seed):
     random = np.random.default_rng(seed)
     weights = np.exp(-skew * random.permutation(256))
-    tiles = random.choice(256, (2, rows, 8 * words), p=weights / weights.sum()).astype("u1")
-    for row in tiles.reshape(-1, 8 * words):
+    tiles = random.choice(256, (2, rows, 16 * words), p=weights / weights.sum()).astype("u1")
+    for row in tiles.reshape(-1, 16 * words):
         start = random.integers(len(row))
         row[start : start + random.integers(1 + int(share_of_zeros * len(row)))] = 0
     for stream, tile in zip(streams_of(tiles), tiles, strict=True):
@@ -60,7 +62,7 @@ def test_noise_is_taken_with_runs_of_every_length(rows):
 
 @pytest.mark.parametrize("byte", [0, 1, 255])
 def test_a_constant_is_written_too(byte):
-    tiles = np.full((1, 16, 520), byte, "u1")
+    tiles = np.full((1, 16, 528), byte, "u1")
     assert_inflates_to(*streams_of(tiles), tiles[0])
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import uuid
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -166,3 +167,41 @@ def test_large_tiles_colours_and_deep_pixels_are_read_directly(shape, dtype, opt
     np.testing.assert_array_equal(
         tiff_tiles.read("a.tif", uuid.uuid4().hex, bands, *window), expected
     )
+
+
+TILED = {"tiled": True, "blockxsize": 32, "blockysize": 16, "compress": "deflate"}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "predictor"),
+    [*itertools.product(["u1", "i2", "u4", "f4", "f8"], [1, 2]), ("f4", 3), ("f8", 3)],
+)
+def test_whole_tiles_of_a_large_file_are_read_in_one_call(limit, monkeypatch, dtype, predictor):
+    limit(unrolled=1)
+    monkeypatch.delattr(tiff_tiles, "stored_tiles")
+    data = np.random.default_rng(0).uniform(0, 200, (3, 50, 100)).astype(dtype)
+    write("a.tif", data, predictor=predictor, interleave="band", **TILED)
+    for rows, columns in [np.s_[0:50, 0:100], np.s_[16:48, 32:96], np.s_[48:50, 96:100]]:
+        found = tiff_tiles.read("a.tif", uuid.uuid4().hex, [3, 1], rows, columns)
+        assert found.tobytes() == data[[2, 0], rows, columns].tobytes()
+
+
+def test_no_flipped_bit_of_a_large_file_gives_other_pixels(limit):
+    limit(unrolled=1)
+    data = np.random.default_rng(0).integers(0, 9, (16, 32)).astype("u2")
+    write("a.tif", data, predictor=2, **TILED)
+    with rasterio.open("a.tif") as dataset:
+        start = int(dataset.get_tag_item("BLOCK_OFFSET_0_0", "TIFF", 1))
+        length = dataset.block_size(1, 0, 0)
+    whole, refused = Path("a.tif").read_bytes(), 0
+    for place, bit in itertools.product(range(start, start + length), range(8)):
+        Path("a.tif").write_bytes(
+            whole[:place] + bytes([whole[place] ^ 1 << bit]) + whole[place + 1 :]
+        )
+        try:
+            found = tiff_tiles.read("a.tif", "one opening", [1], slice(0, 16), slice(0, 32))
+        except OSError:
+            refused += 1
+        else:
+            np.testing.assert_array_equal(found[0], data)
+    assert refused > 7 * length

@@ -84,6 +84,7 @@ class Kernel(NamedTuple):
     function: Callable[[int], None]
     engine: object
     """Owns the machine code, which is freed with the function."""
+    address: int
 
     def __call__(self, words: Sequence[int]) -> Sequence[int]:
         """Run it on a table of int64, and give that table. ctypes releases the GIL for the call."""
@@ -165,9 +166,10 @@ def _compile(source: str, optimised: bool) -> Kernel:
     engine = llvm.create_mcjit_compiler(module, machine)
     engine.set_object_cache(lambda _, code: save_code(made_from, code), lambda _: saved)
     engine.finalize_object()
-    function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(engine.get_function_address("kernel"))
+    address = engine.get_function_address("kernel")
+    function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
     weakref.finalize(function, _free, engine, context).atexit = False
-    return Kernel(function, (engine, module))
+    return Kernel(function, (engine, module), address)
 
 
 def _free(engine: Any, context: Any) -> None:

@@ -7,12 +7,14 @@ matches. That takes a third of ISA-L's time.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from propagate_kernels.cpu.loops import Buffer, Code, Number, Operand, compiled_loops
+from propagate_kernels.cpu.predictors import Predictor, with_whole_rows
 from propagate_kernels.graph import Array
 
 _END_OF_BLOCK, _SYMBOLS = 256, 286
@@ -46,30 +48,38 @@ class _Tables(NamedTuple):
     reversed: Any
 
 
-def huffman_blocks(tiles: Array, step: int) -> list[Array | None]:
-    """Each tile of rows of bytes as a zlib stream, whose last four bytes are left for its checksum.
+def huffman_streams(
+    tiles: Sequence[Array], predictor: Predictor, adler32: int, step: int
+) -> list[Array | None]:
+    """Each tile as a zlib stream, after the predictor. `adler32` is the address of that function.
 
-    Its code is made from every `step`th row, and it is None if those misjudged the tile. The length
-    of a row is a multiple of 8.
+    A tile's code is made from every `step`th row, and it is None if those misjudged it. The tiles
+    have one shape, with a multiple of 16 columns.
     """
-    count, rows, length = tiles.shape
+    tiles = list(map(with_whole_rows, tiles))
+    predicted = np.empty(tiles[0].shape, tiles[0].dtype).view("u1")
+    target = predicted.ctypes.data, predicted.strides[0]
+    jobs = np.array(
+        [(1, *tile.shape, tile.ctypes.data, tile.strides[0], *target) for tile in tiles]
+    )
     tables = _Tables(np.empty((3, _SYMBOLS), np.int64), _RUN_CODES, _REVERSED)
     # A tile is given up once it has outgrown itself, and a row at most doubles.
-    streams = np.empty((count, _HEADER_BYTES + (rows + 3) * length + 32), np.uint8)
-    sizes = np.zeros(count, np.int64)
-    _encode(tiles, tiles[:, ::step], streams, sizes, tables)
-    return [row[:size] if size else None for row, size in zip(streams, sizes.tolist(), strict=True)]
+    room = _HEADER_BYTES + predicted.size + 3 * predicted[0].size + 32
+    streams, ends = np.empty(len(tiles) * room, np.uint8), np.zeros(len(tiles) + 1, np.int64)
+    _encode(jobs, predictor.address, adler32, predicted, step, streams, ends, tables)
+    streams.resize(ends[-1], refcheck=False)
+    return [streams[a:b] if b > a else None for a, b in itertools.pairwise(ends.tolist())]
 
 
 class _Bits:
-    """Writes codes into a row of bytes, the least significant bit first.
+    """Writes codes into bytes, the least significant bit first.
 
     A code is 64 bits, with its own in the highest and their number in the lowest five.
     """
 
-    def __init__(self, code: Code, streams: Buffer, row: Number) -> None:
-        self._words, self._row = streams.words(), row
-        self.size, self._latest, self._count = (code.variable(0) for _ in range(3))
+    def __init__(self, code: Code, streams: Buffer, start: Number) -> None:
+        self._words, self.end = streams.words(), code.variable(start)
+        self._latest, self._count = code.variable(0), code.variable(0)
 
     def put(self, *codes: Number) -> None:
         """Up to 52 bits in all."""
@@ -77,8 +87,8 @@ class _Bits:
         for entry in codes[1:]:  # apart from the earlier ones, which it need then not wait for
             joined, length = joined >> (entry & 63) | entry, length + entry
         latest, count = self._latest.value >> (length & 63) | joined, self._count.value + length
-        self._words[self._row, self.size.value] = latest >> (count * -1 & 63)
-        self.size.value += (count & 255) >> 3
+        self._words[self.end.value] = latest >> (count * -1 & 63)
+        self.end.value += (count & 255) >> 3
         self._latest.value, self._count.value = latest, count & 7
 
 
@@ -89,51 +99,54 @@ def _code_of(bits: Number, length: Operand) -> Number:
 @compiled_loops
 def _encode(
     code: Code,
-    tiles: Buffer,
-    samples: Buffer,
+    jobs: Buffer,
+    predictor: Number,
+    adler32: Number,
+    predicted: Buffer,
+    step: Number,
     streams: Buffer,
-    sizes: Buffer,
+    ends: Buffer,
     tables: _Tables,
 ) -> None:
-    count, rows, length = tiles.shape
-    symbols = tables.symbols
-    for tile in code.range(0, count):
-        _choose_lengths(code, symbols, _count_symbols(code, samples, tile, tables))
+    (rows, length), symbols = predicted.shape, tables.symbols
+    sampled_rows = (rows + step - 1) // step
+    for tile in code.range(0, jobs.shape[0]):
+        code.call(predictor, jobs.address((tile, 0)))
+        _choose_lengths(code, symbols, _count_symbols(code, predicted, sampled_rows, step, tables))
         cost = code.variable(0)
         for symbol in code.range(0, _SYMBOLS):
             each = symbols[_LENGTHS, symbol] + code.where(symbol > _END_OF_BLOCK, _FURTHER_BITS, 0)
             cost.value += (symbols[_COUNTS, symbol] - 1) * each
         _assign_codes(code, tables)
-        bits = _Bits(code, streams, tile)
+        bits = _Bits(code, streams, ends[tile])
         _put_header(code, bits, tables)
         # The sample misjudged a tile that comes out an eighth larger than it promised.
-        promised = cost.value * rows // samples.shape[1] >> 3
-        most = code.min(promised + (promised >> 3), rows * length) + _HEADER_BYTES
+        promised = cost.value * rows // sampled_rows >> 3
+        most = ends[tile] + code.min(promised + (promised >> 3), rows * length) + _HEADER_BYTES
         for row in code.range(0, rows):
-            with code.when(bits.size.value <= most):
-                _put_row(code, bits, tiles, tile, row, tables)
+            with code.when(bits.end.value <= most):
+                _put_row(code, bits, predicted, row, tables)
         bits.put(symbols[_CODES, _END_OF_BLOCK], _code_of(code.number(0), 7))
-        sizes[tile] = code.where(bits.size.value <= most, bits.size.value + 4, 0)
+        checksum = code.call(adler32, 1, predicted.address((0, 0)), rows * length)
+        for k in range(4):
+            streams[bits.end.value + k] = checksum >> 24 - 8 * k
+        ends[tile + 1] = code.where(bits.end.value <= most, bits.end.value + 4, ends[tile])
 
 
-def _pieces_of(
-    code: Code, tiles: Buffer, tile: Number, row: Number
-) -> Iterator[tuple[Number, Number | None]]:
+def _pieces_of(code: Code, tile: Buffer, row: Number) -> Iterator[tuple[Number, Number | None]]:
     """A loop over a row, whose body is written twice: for a run of zeros, and for any other word.
 
     Gives where each begins, and the words in a run.
     """
-    words, length, at = tiles.words(), tiles.shape[2], code.variable(0)
+    words, length, at = tile.words(), tile.shape[1], code.variable(0)
     with code.as_long_as(lambda: at.value < length):
         start = at.value
         at.value = start + 8
-        with code.either(words[tile, row, start].equals(0)) as (zeros, others):
+        with code.either(words[row, start].equals(0)) as (zeros, others):
             with zeros:
                 last = code.min(start + 8 * _LONGEST_RUN, length) - 8
                 with code.as_long_as(
-                    lambda: (
-                        (at.value <= last) & words[tile, row, code.min(at.value, last)].equals(0)
-                    )
+                    lambda: (at.value <= last) & words[row, code.min(at.value, last)].equals(0)
                 ):
                     at.value += 8
                 yield start, at.value - start >> 3
@@ -141,16 +154,19 @@ def _pieces_of(
                 yield start, None
 
 
-def _count_symbols(code: Code, tiles: Buffer, tile: Number, tables: _Tables) -> Number:
+def _count_symbols(
+    code: Code, tile: Buffer, count: Number, step: Number, tables: _Tables
+) -> Number:
     """Count from 1, so that a symbol which a sample lacks gets a code too. Gives the sum."""
     symbols, total = tables.symbols, code.variable(_SYMBOLS)
     for symbol in code.range(0, _SYMBOLS):
         symbols[_COUNTS, symbol], symbols[_LENGTHS, symbol] = 1, _LONGEST_CODE
-    for row in code.range(0, tiles.shape[1]):
-        for start, run in _pieces_of(code, tiles, tile, row):
+    for number in code.range(0, count):
+        row = number * step
+        for start, run in _pieces_of(code, tile, row):
             if run is None:
                 for place in code.range(start, start + 8):
-                    symbols[_COUNTS, tiles[tile, row, place]] += 1
+                    symbols[_COUNTS, tile[row, place]] += 1
             else:
                 symbols[_COUNTS, 0] += 1
                 symbols[_COUNTS, tables.run_codes[0, run]] += 1
@@ -203,13 +219,11 @@ def _put_header(code: Code, bits: _Bits, tables: _Tables) -> None:
         bits.put(_code_of(tables.reversed[code.where(symbol < _SYMBOLS, length, 1) << 3], 4))
 
 
-def _put_row(
-    code: Code, bits: _Bits, tiles: Buffer, tile: Number, row: Number, tables: _Tables
-) -> None:
+def _put_row(code: Code, bits: _Bits, tile: Buffer, row: Number, tables: _Tables) -> None:
     symbols, run_codes = tables.symbols, tables.run_codes
-    for start, run in _pieces_of(code, tiles, tile, row):
+    for start, run in _pieces_of(code, tile, row):
         if run is None:
-            entries = [symbols[_CODES, tiles[tile, row, start + k]] for k in range(8)]
+            entries = [symbols[_CODES, tile[row, start + k]] for k in range(8)]
             bits.put(*entries[:4])
             bits.put(*entries[4:])
         else:

@@ -119,6 +119,9 @@ class Buffer:
         address = self._code.builder.gep(self._start, [self._code.lifted(offset)])
         return self._code.builder.bitcast(address, self._type.as_pointer())
 
+    def address(self, index: Index) -> Number:
+        return Number(self._code, self._code.builder.ptrtoint(self._address(index), _INTEGER))
+
     def words(self) -> Buffer:
         """The same bytes, where each index gives the eight that begin there."""
         words = copy.copy(self)
@@ -162,6 +165,12 @@ class Code:
 
     def number(self, constant: float) -> Number:
         return Number(self, self.lifted(constant))
+
+    def call(self, address: Operand, *arguments: Operand) -> Number:
+        """Call a C function of integers and pointers. Of a narrower result, only its bits count."""
+        kind = ir.FunctionType(_INTEGER, [_INTEGER] * len(arguments))
+        function = self.builder.inttoptr(self.lifted(address), kind.as_pointer())
+        return Number(self, self.builder.call(function, list(map(self.lifted, arguments))))
 
     def variable(self, start: Operand) -> Local:
         return Local(self, start)

@@ -6,9 +6,9 @@ bytes, then the target's.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial, reduce
+from functools import reduce
 from operator import or_
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -106,18 +106,50 @@ done:
 """
 
 
-Predict = Callable[[Sequence[Array], Sequence[Array]], None]
-"""Reads one or more tiles, and writes each into another array of its shape."""
+class Predictor(NamedTuple):
+    kernel: Kernel
+
+    @property
+    def address(self) -> int:
+        """For other compiled code to call. It holds for as long as this lives."""
+        return self.kernel.address
+
+    def __call__(self, tiles: Sequence[Array], outs: Sequence[Array]) -> None:
+        """Read one or more tiles, and write each into another array of its shape."""
+        tiles = list(map(with_whole_rows, tiles))
+        table = [len(tiles)]
+        for tile, out in zip(tiles, outs, strict=True):
+            is_alike = (tile.shape, tile.itemsize) == (out.shape, out.itemsize)
+            if not (is_alike and out[0].flags.c_contiguous):
+                raise ValueError(f"cannot write rows of shape {tile.shape} into {out.shape}")
+            table += (
+                *tile.shape[:2],
+                tile.ctypes.data,
+                tile.strides[0],
+                out.ctypes.data,
+                out.strides[0],
+            )
+        if tiles:
+            self.kernel(table)
 
 
-def applying(dtype: np.dtype[Any], width: int) -> Predict:
+def with_whole_rows(tile: Array) -> Array:
+    return tile if tile[0].flags.c_contiguous else tile.copy()
+
+
+def copying() -> Predictor:
+    """No predictor, for rows of a multiple of 16 bytes."""
+    return _on_rows(_copies)
+
+
+def applying(dtype: np.dtype[Any], width: int) -> Predictor:
     """Predictor 3 for floats and 2 for integers, for tiles of rows and columns."""
     if width % _LANES:
         raise ValueError(f"cannot predict a tile that is {width} wide")
     return _on_rows(_byte_planes if dtype.kind == "f" else _differences, dtype.itemsize)
 
 
-def undoing_differences(size: int, width: int, samples: int) -> Predict:
+def undoing_differences(size: int, width: int, samples: int) -> Predictor:
     """The inverse of predictor 2, for tiles of rows, columns and samples of `size` bytes."""
     if samples == 1 and width % _LANES == 0:
         return _on_rows(_vector_sums, size)
@@ -127,30 +159,29 @@ def undoing_differences(size: int, width: int, samples: int) -> Predict:
 def undo_byte_planes(tiles: Sequence[Array], outs: Sequence[Array]) -> None:
     """The inverse of predictor 3, for tiles of rows, columns and a single sample."""
     for tile, out in zip(tiles, outs, strict=True):
-        rows, width, _ = tile.shape
-        size, differences = tile.itemsize, tile.view("u1").reshape(rows, -1, 1)
+        differences = tile.view("u1").reshape(len(tile), -1, 1)
         summed = np.empty_like(differences)
-        undoing_differences(1, size * width, 1)([differences], [summed])
-        planes = summed.reshape(rows, size, width).swapaxes(0, 1)[::-1]
-        compute_into([out[..., 0].view(f"u{size}")], words_from, *planes)
+        undoing_differences(1, differences.shape[1], 1)([differences], [summed])
+        join_byte_planes(summed[..., 0], out[..., 0])
 
 
-def _on_rows(source: Callable[..., str], *variant: int) -> Predict:
+def join_byte_planes(rows: Array, out: Array) -> None:
+    """Each row has the highest bytes of its values first, and then the next highest."""
+    planes = np.moveaxis(rows.reshape(*out.shape[:-1], out.itemsize, -1), -2, 0)
+    compute_into([out.view(f"u{out.itemsize}")], words_from, *planes[::-1])
+
+
+def _on_rows(source: Callable[..., str], *variant: int) -> Predictor:
     """The kernel whose IR is `source(*variant)`."""
-    return partial(_run, compiled((source, variant), lambda lanes: source(*variant)))
+    return Predictor(compiled((source, variant), lambda lanes: source(*variant)))
 
 
-def _run(kernel: Kernel, tiles: Sequence[Array], outs: Sequence[Array]) -> None:
-    tiles = [tile if tile[0].flags.c_contiguous else tile.copy() for tile in tiles]
-    table = [len(tiles)]
-    for tile, out in zip(tiles, outs, strict=True):
-        is_alike = (tile.shape, tile.itemsize) == (out.shape, out.itemsize)
-        if not (is_alike and out[0].flags.c_contiguous):
-            raise ValueError(f"cannot write rows of shape {tile.shape} into {out.shape}")
-        source, target = tile.__array_interface__["data"][0], out.__array_interface__["data"][0]
-        table += *tile.shape[:2], source, tile.strides[0], target, out.strides[0]
-    if tiles:
-        kernel(table)
+def _copies() -> str:
+    vector = f"<{_LANES} x i8>"
+    body = f"store {vector} %value, ptr %to, align 1"
+    return _ROWS.format(
+        vector=vector, start="", initial="undef", carried="undef", size=1, step=_LANES, body=body
+    )
 
 
 def _running_sums(size: int, samples: int) -> str:

@@ -21,6 +21,7 @@ from isal import igzip_lib
 
 from propagate.errors import PropagateError
 from propagate.formats.handles import partly_used, per_thread
+from propagate.limits import LIMITS
 from propagate.numerics.arrays import Array, DType
 from propagate.raster.indexing import ceil_div, overlap
 from propagate.storage.libgdal import is_virtual
@@ -199,6 +200,10 @@ def read(path: File, token: str, bands: Sequence[int], rows: slice, columns: sli
     if layout.samples > 1 and indices != list(range(indices[0], indices[-1] + 1)):
         return None
 
+    is_large = len(layout.counts) * layout.height * layout.width >= LIMITS.get().unrolled
+    if is_large and (whole := _at_once(path, layout, planes, rows, columns)) is not None:
+        return whole
+
     out = np.empty((len(bands), rows.stop - rows.start, columns.stop - columns.start), layout.dtype)
     # Strips are often a single row, so several are decoded together.
     together = 1 if layout.tiled else max(1, _RUN_BYTES // layout.tile_bytes)
@@ -225,6 +230,35 @@ def read(path: File, token: str, bands: Sequence[int], rows: slice, columns: sli
             ]
             _decode(layout, batch, contents, indices, out)
     return out
+
+
+def _at_once(
+    path: File, layout: Layout, planes: list[int], rows: slice, columns: slice
+) -> Array | None:
+    """The usual window of a large file: on a disk, and made of whole tiles of one band each."""
+    height, width = layout.tile
+    is_usual = layout.tiled and layout.deflated and layout.samples == 1 and width % 16 == 0
+    cuts = rows.start % height, rows.stop % layout.height % height
+    cuts_across = columns.start % width, columns.stop % layout.width % width
+    if not (is_usual and isinstance(path, str)) or any(cuts + cuts_across) or is_virtual(path):
+        return None
+    from propagate.formats.geotiff.whole_tiles import read_whole_tiles
+
+    down = slice(rows.start // height, ceil_div(rows.stop, height))
+    across = slice(columns.start // width, ceil_div(columns.stop, width))
+    spans = np.array([table[planes, down, across] for table in (layout.offsets, layout.counts)])
+    size = layout.dtype.itemsize
+    unit = size if layout.predictor == _DIFFERENCES else 1
+    predictor = (
+        predictors.copying()
+        if layout.predictor == _NO_PREDICTOR
+        else predictors.undoing_differences(unit, width, 1)
+    )
+    out = read_whole_tiles(path, spans, layout.tile, layout.dtype, predictor, width * size // unit)
+    if out is not None and layout.predictor == _BYTE_PLANES:
+        by_planes, out = out.view("u1"), np.empty_like(out)
+        predictors.join_byte_planes(by_planes, out.reshape(-1, width))
+    return None if out is None else out[:, : rows.stop - rows.start, : columns.stop - columns.start]
 
 
 def _decode(

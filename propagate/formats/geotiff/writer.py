@@ -64,25 +64,24 @@ class TileEncoder:
         side, band_axes = self.side, array.ndim - 2
         first_band, tile_shape = (0,) * band_axes, (1,) * band_axes + (side, side)
         indices, tiles = zip(*tiles_in(array, window, tile_shape, self.nodata).items(), strict=True)
-        data: list[Any] = []
-        if not self.compressed:
-            data += [tile.tobytes() for tile in tiles]
-        else:
-            predict = predictors.applying(array.dtype, side)
-            predicted = np.empty((min(_TOGETHER, len(tiles)), side, side), array.dtype)
-            is_large = math.prod(self.shape) >= LIMITS.get().own_deflate
-            tries_own = is_large and array.dtype == np.float32
-            for start in range(0, len(tiles), _TOGETHER):
-                some = [tile[first_band] for tile in tiles[start : start + _TOGETHER]]
-                predict(some, list(predicted[: len(some)]))
-                batch = predicted[: len(some)]
-                streams = quickly_deflated(batch) if tries_own else [None] * len(batch)
-                tries_own = False  # unless these suit it, and so their neighbours may
-                for stream, tile in zip(streams, batch, strict=True):
-                    data.append(deflated(tile) if stream is None else stream)
-                    tries_own |= stream is not None
+        pixels = [tile[first_band] for tile in tiles]
+        data = self._deflated(pixels) if self.compressed else [tile.tobytes() for tile in pixels]
         numbers = np.ravel_multi_index(tuple(np.array(indices).T), self.tile_counts).tolist()
         return Tiles(numbers, data, pixel_checksum(array[first_band][:side, :side]))
+
+    def _deflated(self, tiles: list[Array]) -> list[Any]:
+        dtype, streams = tiles[0].dtype, list[Any]([None] * len(tiles))
+        predictor = predictors.applying(dtype, self.side)
+        if dtype == np.float32 and math.prod(self.shape) >= LIMITS.get().own_deflate:
+            streams = list(quickly_deflated(tiles, predictor))
+        left = [number for number, stream in enumerate(streams) if stream is None]
+        for start in range(0, len(left), _TOGETHER):
+            numbers = left[start : start + _TOGETHER]
+            predicted = list(np.empty((len(numbers), self.side, self.side), dtype))
+            predictor([tiles[number] for number in numbers], predicted)
+            for number, tile in zip(numbers, predicted, strict=True):
+                streams[number] = deflated(tile)
+        return streams
 
 
 class TileLog:

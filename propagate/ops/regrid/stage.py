@@ -179,7 +179,9 @@ class Regrid(Resampled):
             return value if case is None else np.asarray(cases.get(case, False), float)
 
         def resampled(case: CaseKey | None) -> Any:
-            source = SourcePixels(self.geometry, partial(evaluate, case), self._pieces[1], only_checks)
+            source = SourcePixels(
+                self.geometry, partial(evaluate, case), self._pieces[1], only_checks
+            )
             return self._exact(source, indices, reference.gives_bounds)
 
         if not math.prod(indices.shape):

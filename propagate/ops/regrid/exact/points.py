@@ -92,7 +92,9 @@ def mapped(value: Any, change: Callable[[Array], Array]) -> Any:
 _ROOM = 5
 """The mesh is checked at some points only, and may err by this many times as much between them."""
 _KNOT_STEP = 32
-_CUBIC = np.linalg.solve(np.vander([-1, 0, 1, 2], 4).T, np.vander(np.arange(_KNOT_STEP) / _KNOT_STEP, 4).T)
+_CUBIC = np.linalg.solve(
+    np.vander([-1, 0, 1, 2], 4).T, np.vander(np.arange(_KNOT_STEP) / _KNOT_STEP, 4).T
+)
 """The weights of four knots, at each column between the middle two."""
 
 
