@@ -19,7 +19,7 @@ import numpy as np
 from propagate.engine.chunks import launch_shape
 from propagate.engine.compare import compare, compute_in_float64, places_to_check
 from propagate.engine.plan import Computed, Plan
-from propagate.engine.positions import Tallies
+from propagate.engine.positions import Held, Tallies
 from propagate.engine.program import Program, Workspace, kernel_errors
 from propagate.engine.reporting import Summary
 from propagate.engine.stage import stages_of
@@ -123,15 +123,17 @@ class ChunkTask:
             with_subnormals(),  # the reference would take them for 0 too
             noting_fallbacks() as fallbacks,
         ):
-            held, blocks = self.program.read(region_of(window), arrays), {}
-            for read, codes in zip(plan.reads, held, strict=False):
-                blocks[read.name] = codes.block
-                if plan.backend != "reference":  # which screens all that it decodes
-                    tallies.screen(read.key, read.field, codes.block, codes.picks)
-            for part, part_blocks in self._cut(window, blocks, self.part):
-                self._add_part(
-                    gathered, part, part_blocks, Workspace(list(held), tallies, self.threads), into
-                )
+            held, parts = self._read(window, arrays, tallies)
+            while parts:
+                part = parts[0][0]
+                work = Workspace(list(held) if len(parts) > 1 else held, tallies, self.threads)
+                results = self._checked(gathered.summaries, *parts.pop(0), work, into)
+                work.held.clear()  # the last codes make room for what is encoded
+                for payloads, (_, encoder), result in zip(
+                    gathered.payloads, self.deliveries, results, strict=True
+                ):
+                    if encoder is not None:
+                        payloads.append(encoder(result, part))
         for summary, cases in zip(gathered.summaries, plan.cases, strict=True):
             summary.fallbacks |= fallbacks
             is_first = summary is gathered.summaries[0]
@@ -139,6 +141,17 @@ class ChunkTask:
             for key in tallies.counts.keys() & cases.keys() if self.read_saved is None else ():
                 summary.counts[cases[key].name] += tallies.counts[key]
         return gathered
+
+    def _read(
+        self, window: Window, arrays: ArrayChunks, tallies: Tallies
+    ) -> tuple[list[Held], list[tuple[Window, Blocks]]]:
+        """The chunk's codes, and its parts."""
+        held, blocks = self.program.read(region_of(window), arrays), {}
+        for read, codes in zip(self.plan.reads, held, strict=False):
+            blocks[read.name] = codes.block
+            if self.plan.backend != "reference":  # which screens all that it decodes
+                tallies.screen(read.key, read.field, codes.block, codes.picks)
+        return held, self._cut(window, blocks, self.part)
 
     def _cut(
         self, window: Window, blocks: Blocks, size: Shape | None
@@ -155,22 +168,23 @@ class ChunkTask:
             parts.append((shifted(part, window), part_blocks))
         return parts
 
-    def _add_part(
+    def _checked(
         self,
-        gathered: ChunkResult,
+        summaries: list[Summary],
         window: Window,
         blocks: Blocks,
         work: Workspace,
         into: Sequence[Array],
-    ) -> None:
+    ) -> list[Array]:
+        """A part's results, which have been summarised and compared."""
         computed = self._compute(window, blocks, work, into)
         for index, result in enumerate(self.plan.results):
-            array, summary = computed.arrays[index], gathered.summaries[index]
-            packing, encoder = self.deliveries[index]
+            array, summary = computed.arrays[index], summaries[index]
+            packing = self.deliveries[index].packing
             summary.backends.add(computed.backend)
             summary.counts.update(computed.counts[index])
             if self.for_report:
-                array = on_host(array)
+                array = computed.arrays[index] = on_host(array)
                 summary.add_values(array, packing)
                 summary.valid -= computed.counts[index].get(INFINITE, 0)  # packed, they look valid
             if self.verify != "off":
@@ -178,8 +192,7 @@ class ChunkTask:
                 summary.comparison.add(
                     compare(self.plan, result, work.held, window, array, packing, sampled)
                 )
-            if encoder is not None:
-                gathered.payloads[index].append(encoder(array, window))
+        return computed.arrays
 
     def _compute(
         self, window: Window, blocks: Blocks, work: Workspace, into: Sequence[Array]
