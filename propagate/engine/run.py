@@ -19,6 +19,7 @@ from propagate.numerics.arrays import Array, ArrayChunks, is_lazy
 from propagate.parameters import VerifyMode
 from propagate.raster.indexing import Shape, Window, ceil_div, window_count, windows
 from propagate.report import Report
+from propagate_kernels.cpu.compiler import host
 
 _SUMMARY_BYTES = 2**26
 """How much of a lazy operand's maxima, means and the like is computed before the tasks run."""
@@ -61,6 +62,8 @@ def run(
         threads=1 if execution.client else ceil_div(execution.thread_count, max(1, total)),
         gpu=None if execution.client else gpu_for(plan),
     )
+    if plan.backend != "reference":
+        host()  # loads the compiler, which every thread would else wait for within its first chunk
     summaries = [Summary() for _ in plan.results]
 
     with progress_bar(total, "chunks", execution.progress) as advance, many_reads():

@@ -34,7 +34,8 @@ from propagate_kernels.cpu import compiler
 
 compiler.host()
 for number in range(50):
-    cycle = [compiler._compile("define void @kernel(ptr %table) { ret void }", number % 2 == 1)]
+    ir = "define void @kernel(ptr %table) { ret void }"
+    cycle = [compiler._compile(ir, ir.strip if number % 2 else None)]
     cycle.append(cycle)
     del cycle
     gc.collect()

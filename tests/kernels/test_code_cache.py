@@ -1,8 +1,10 @@
 """Machine code is kept between processes, and only ever run for what it was compiled from."""
 
 import os
+import runpy
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from propagate_kernels.cpu import code_cache, compiler
@@ -16,7 +18,7 @@ def folder(monkeypatch, tmp_path):
 
 def result_of_storing(number):
     source = f"define void @kernel(ptr %table) {{ store i64 {number}, ptr %table\n ret void }}"
-    return compiler._compile(source, False)([0])[0]
+    return compiler._compile(source, None)([0])[0]
 
 
 def test_saved_code_is_run_and_not_made_again(folder):
@@ -56,3 +58,13 @@ def test_another_users_file_is_not_trusted(folder, monkeypatch):
 def test_it_compiles_where_nothing_can_be_written(folder):
     folder.parent.write_text("a file in the folder's place")
     assert result_of_storing(7) == 7
+
+
+def test_a_loop_is_compiled_again_once_its_module_has_changed(folder, tmp_path):
+    for number in (7, 8):
+        Path("loop.py").write_text(
+            "from propagate_kernels.cpu.loops import compiled_loops\n"
+            f"@compiled_loops\ndef store(code, out):\n    out[0] = {number}\n"
+        )
+        runpy.run_path("loop.py")["store"](out := np.zeros(1, int))
+        assert out[0] == number

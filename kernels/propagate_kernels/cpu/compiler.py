@@ -70,7 +70,7 @@ def _swapper() -> tuple[Callable[[int], int], int]:
     if (routine := _BY_MACHINE.get(platform.machine().lower())) is None:
         raise KernelError("another library has set this processor to flush subnormals to zero.")
     source, usual_mode = routine
-    kernel = compiled(source, lambda lanes: source)
+    kernel = compiled(source, lambda: source)
 
     def swap(mode: int) -> int:
         modes = array("q", [mode, 0])
@@ -130,12 +130,17 @@ def host() -> Host:
     return Host(llvm.get_host_cpu_name(), features.flatten(), instructions, lanes, has_fma)
 
 
-def compiled(signature: Hashable, source: Callable[[int], str], optimised: bool = False) -> Kernel:
-    """The function `kernel` of the IR that `source` writes for a number of float32 lanes.
+def compiled(
+    signature: Hashable, source: Callable[[], str], origin: Callable[[], str] | None = None
+) -> Kernel:
+    """The function `kernel` of the IR that `source` writes, with its own vectors and registers.
 
-    IR that has its own vectors and registers is not `optimised`, which would only take time.
+    IR that has not is slow to write and must be optimised. It comes with an `origin`: a text of all
+    that decides it, by which it is found on the disk.
     """
-    return _compiled.get(signature, lambda: _compile(source(host().lanes), optimised))
+    return _compiled.get(
+        signature, lambda: _compile(origin(), source) if origin else _compile(source(), None)
+    )
 
 
 @functools.cache
@@ -146,18 +151,19 @@ def compiler_version() -> str:
     return f"llvmlite {llvmlite.__version__}, LLVM {'.'.join(map(str, llvm.llvm_version_info))}"
 
 
-def _compile(source: str, optimised: bool) -> Kernel:
+def _compile(text: str, to_optimise: Callable[[], str] | None) -> Kernel:
+    """`text` is the IR, or else the origin of that which `to_optimise` writes."""
     import llvmlite.binding as llvm
 
     processor = host()
     target = llvm.Target.from_triple(llvm.get_process_triple())
     machine = target.create_target_machine(cpu=processor.cpu, features=processor.features, jit=True)
-    made_from = repr((source, optimised, processor, target.triple, compiler_version())).encode()
+    made_from = repr((text, processor, target.triple, compiler_version())).encode()
     saved = saved_code(made_from)
     context = llvm.create_context()  # the global one only ever grows
-    module = llvm.parse_assembly("" if saved else source, context)
+    module = llvm.parse_assembly("" if saved else to_optimise() if to_optimise else text, context)
     module.verify()
-    if optimised and not saved:
+    if to_optimise and not saved:
         module.triple, module.data_layout = target.triple, str(machine.target_data)
         tuning = llvm.create_pipeline_tuning_options(speed_level=2)
         tuning.loop_unrolling = tuning.loop_interleaving = False  # the loops are short

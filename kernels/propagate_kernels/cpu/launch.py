@@ -170,5 +170,5 @@ def run_loops(
     signature, layout = _laid_out(listing, operands, loops)
     shape = chooser(_choice(signature)) if chooser else (host().lanes, 1)
     _, accesses, ndim = signature
-    kernel = compiled((signature, shape), lambda _: emit(lower(listing), accesses, ndim, *shape))
+    kernel = compiled((signature, shape), lambda: emit(lower(listing), accesses, ndim, *shape))
     return list(kernel(layout + [0] * len(listing.counters))[len(layout) :])

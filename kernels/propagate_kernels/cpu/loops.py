@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import inspect
 import struct
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -220,18 +221,28 @@ def compiled_loops(write: Callable[..., None]) -> Callable[..., None]:
     """Compile a function, which gets a `Code` and then a stand-in for each argument.
 
     Arguments are arrays, numbers, None, or named tuples of those. Keywords are fixed at compile
-    time. A call releases the GIL.
+    time. A call releases the GIL. The function may draw on nothing outside its own module, whose
+    text says whether saved code is still its own.
     """
 
     @functools.wraps(write)
     def run(*arguments: Any, **constants: Hashable) -> None:
         words: list[int] = []
-        signature = write, _signature_of(arguments, words), tuple(constants.items())
+        kind = _signature_of(arguments, words), tuple(constants.items())
         compiled(
-            signature, lambda _: _source(write, arguments, constants, len(words)), optimised=True
+            (write, kind),
+            lambda: _source(write, arguments, constants, len(words)),
+            lambda: repr(
+                (write.__name__, kind, *map(_text_of, (inspect.getfile(write), __file__)))
+            ),
         )(words)
 
     return run
+
+
+def _text_of(module: str) -> bytes:
+    with open(module, "rb") as file:
+        return file.read()
 
 
 def _signature_of(arguments: tuple[Any, ...], words: list[int]) -> Hashable:

@@ -6,7 +6,7 @@ bytes, then the target's.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from operator import or_
 from typing import Any, NamedTuple
 
@@ -173,7 +173,7 @@ def join_byte_planes(rows: Array, out: Array) -> None:
 
 def _on_rows(source: Callable[..., str], *variant: int) -> Predictor:
     """The kernel whose IR is `source(*variant)`."""
-    return Predictor(compiled((source, variant), lambda lanes: source(*variant)))
+    return Predictor(compiled((source, variant), partial(source, *variant)))
 
 
 def _copies() -> str:

@@ -92,6 +92,10 @@ class Layout:
     def tile_bytes(self) -> int:
         return self.tile[0] * self.tile[1] * self.samples * self.dtype.itemsize
 
+    @functools.cached_property
+    def spans(self) -> Array:
+        return np.array([self.offsets, self.counts])
+
     def tiles_in(self, bands: Sequence[int], rows: slice, columns: slice) -> list[Index]:
         """The tiles that a window touches. It may reach beyond the image."""
         down, across = (
@@ -190,6 +194,9 @@ def read(path: File, token: str, bands: Sequence[int], rows: slice, columns: sli
     """A window of some bands, or None if GDAL must read it. `token` stands for one opening."""
     if (layout := _layout(path, token)) is None or not layout.is_simple:
         return None
+    is_large = len(layout.counts) * layout.height * layout.width >= LIMITS.get().unrolled
+    if is_large and (whole := _at_once(path, layout, bands, rows, columns)) is not None:
+        return whole
     height, width = layout.tile
     down = range(rows.start // height, ceil_div(rows.stop, height))
     across = range(columns.start // width, ceil_div(columns.stop, width))
@@ -199,10 +206,6 @@ def read(path: File, token: str, bands: Sequence[int], rows: slice, columns: sli
         return None
     if layout.samples > 1 and indices != list(range(indices[0], indices[-1] + 1)):
         return None
-
-    is_large = len(layout.counts) * layout.height * layout.width >= LIMITS.get().unrolled
-    if is_large and (whole := _at_once(path, layout, planes, rows, columns)) is not None:
-        return whole
 
     out = np.empty((len(bands), rows.stop - rows.start, columns.stop - columns.start), layout.dtype)
     # Strips are often a single row, so several are decoded together.
@@ -233,7 +236,7 @@ def read(path: File, token: str, bands: Sequence[int], rows: slice, columns: sli
 
 
 def _at_once(
-    path: File, layout: Layout, planes: list[int], rows: slice, columns: slice
+    path: File, layout: Layout, bands: Sequence[int], rows: slice, columns: slice
 ) -> Array | None:
     """The usual window of a large file: on a disk, and made of whole tiles of one band each."""
     height, width = layout.tile
@@ -246,7 +249,7 @@ def _at_once(
 
     down = slice(rows.start // height, ceil_div(rows.stop, height))
     across = slice(columns.start // width, ceil_div(columns.stop, width))
-    spans = np.array([table[planes, down, across] for table in (layout.offsets, layout.counts)])
+    spans = layout.spans[:, :, down, across].take([band - 1 for band in bands], 1)
     size = layout.dtype.itemsize
     unit = size if layout.predictor == _DIFFERENCES else 1
     predictor = (
