@@ -64,7 +64,7 @@ def serial_share(folder: Path, rounds: int) -> None:
         subprocess.run([*spy, "-o", folder / "stacks.txt", "--", *command], capture_output=True)
         text = (folder / "stacks.txt").read_text(errors="replace")  # a sample may be torn
         stacks = re.findall(r"^(.*) (\d+)$", text, re.MULTILINE)
-        frames = "__call__ (propagate/engine/task.py", "collect (propagate/engine/run.py"
+        frames = "unless_interrupted (propagate/executors/", "collect (propagate/engine/run.py"
         return [sum(int(count) for stack, count in stacks if frame in stack) for frame in frames]
 
     shares = []

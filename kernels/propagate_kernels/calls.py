@@ -59,7 +59,7 @@ class Call(NamedTuple):
 
     listing: Listing
     arguments: Sequence[Expr]
-    labels: Sequence[Hashable]
+    labels: Sequence[Any]
     """Of the listing's counters."""
     arrays: Sequence[DeviceArray] = ()
     """What the arguments that are slots stand for."""

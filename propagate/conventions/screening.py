@@ -20,10 +20,10 @@ PRESUMED_FILL = -9999
 """Nodata in a file that declares neither nodata nor a scale."""
 
 _FILLS = (-99999, -32768, -32767, -9999.9, -9999, -999.9, -999, 9999, 32767, 65535)
-"""Codes that products often use for nodata. So are 255 in bytes, and all that is `_HUGE`."""
+"""Codes that products often use for nodata. So are 255 in bytes, and all that is `HUGE`."""
 _ENDS = (-32768, -32767, 255, 32767, 65535)
 """A packer gives one of these codes to the most extreme value."""
-_HUGE = 1e30
+HUGE = 1e30
 _LEAST_GAP = 0.1
 """A fill lies beyond all other values, by at least this share of their spread."""
 _SAMPLE_SIZE = 2048
@@ -100,6 +100,10 @@ class Findings:
             if is_likely or self.presumes(code):
                 yield code, count
 
+    def suspects_of(self, code: float) -> bool:
+        """Whether a code that occurs is worth counting."""
+        return self.presumes(code) or (self.screen.for_fills and self.stands_apart(code))
+
     def presumes(self, code: float) -> bool:
         return self.screen.presumes_fill and code == PRESUMED_FILL
 
@@ -157,7 +161,7 @@ def _ordinary(codes: Array, mask: Array | None, index: Any, screen: Screen) -> A
     first, *others = _fills_of(codes.dtype) or [math.nan]
     kept = codes != first
     if codes.dtype.kind == "f":
-        kept &= abs(codes) < np.float64(_HUGE)
+        kept &= abs(codes) < np.float64(HUGE)
     for code in others:
         kept &= codes != code
     for span in screen.nodata:
@@ -180,12 +184,20 @@ def _possible_fills(codes: Array, findings: Findings) -> set[float]:
     low = 0 if codes.dtype.kind == "u" else np.fmin.reduce(codes, None).item()
     high = np.fmax.reduce(codes, None).item()
     possible = set()
-    for code in (*_fills_of(codes.dtype), *[end for end in (low, high) if abs(end) >= _HUGE]):
+    for code in (*_fills_of(codes.dtype), *[end for end in (low, high) if abs(end) >= HUGE]):
         if not low <= code <= high or _is_masked(code, screen, codes.dtype):
             continue
-        if findings.presumes(code) or (screen.for_fills and findings.stands_apart(code)):
+        if findings.suspects_of(code):
             possible.add(code)
     return possible
+
+
+def fills_to_count(screen: Screen, dtype: DType) -> tuple[float, ...]:
+    """The codes that could be a finding. An infinity stands for all that is `HUGE`."""
+    if not (screen.for_fills or screen.presumes_fill):
+        return ()
+    fills = [code for code in _fills_of(dtype) if not _is_masked(code, screen, dtype)]
+    return (*fills, math.inf) if dtype.kind == "f" else tuple(fills)
 
 
 def _is_masked(code: float, screen: Screen, dtype: DType) -> bool:

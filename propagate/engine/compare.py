@@ -162,14 +162,25 @@ def compare(
 ) -> Comparison:
     """`actual` is what the kernel gave for this window of the result, on the host or a GPU."""
     positions = [np.arange(part.start, part.stop) for part in window]
-    total = Comparison()
     if not actual.size:
-        return total
+        return Comparison()
     if sampled and actual.ndim:
         axis = row_axis(actual.ndim)
         rows, actual = sample_rows(actual, axis, packing, window)
         positions[axis] = positions[axis][rows]
-    actual = on_host(actual)
+    return compare_at(plan, result, held, positions, on_host(actual), packing)
+
+
+def compare_at(
+    plan: Plan,
+    result: Stage,
+    held: Sequence[Held],
+    positions: Sequence[Array],
+    actual: Array,
+    packing: Packing | None,
+) -> Comparison:
+    """`actual` has the pixels at every combination of the positions."""
+    total = Comparison()
     with np.errstate(all="ignore"):
         for strip in strips(plan, actual.shape):
             where = [along[part] for along, part in zip(positions, strip, strict=True)]

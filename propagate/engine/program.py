@@ -195,9 +195,7 @@ class Program:
             return Computed(
                 [np.empty(shape, dtype) for dtype in dtypes], [{} for _ in dtypes], "cpu"
             )
-        loader = _Loader(self, blocks, region, work)
-        loaded = tuple([placed.stage.load(loader, placed, form) for placed, form, _ in self._steps])
-        call = call_for(self._trace, loaded, self._key)
+        call = self.call_for(blocks, region, work)
         rasters = [array for array in call.arrays if array.ndim]
         if len(rasters) == 1 and not uses_gpu(self.plan.backend):
             from propagate_kernels.cpu.lookup import tabulated
@@ -207,15 +205,20 @@ class Program:
             work.on_launch(Launch(self, region, call, work.held))
         is_resident = any(is_on_gpu(block.codes) for block in blocks.values())
         arrays, by_output, backend = evaluate(
-            call, shape, self.plan.backend, is_resident, self._chooser, into
+            call, shape, self.plan.backend, is_resident, self.chooser, into
         )
         counts: list[dict[Any, int]] = [{} for _ in arrays]
         for (number, label), count in by_output.items():
             counts[number][label] = count
         return Computed(arrays, counts, backend)
 
+    def call_for(self, blocks: Mapping[str, Block], region: Region, work: Workspace) -> Call:
+        loader = _Loader(self, blocks, region, work)
+        loaded = tuple([placed.stage.load(loader, placed, form) for placed, form, _ in self._steps])
+        return call_for(self._trace, loaded, self._key)
+
     @cached_property
-    def _chooser(self) -> Chooser | None:
+    def chooser(self) -> Chooser | None:
         return tuned.chooser(math.prod(self.plan.frame.shape))
 
     @property

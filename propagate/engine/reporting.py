@@ -16,7 +16,7 @@ from propagate.engine.stage import Stage, qualified, stages_of, walk
 from propagate.numerics.arrays import Array
 from propagate.numerics.encoding import INFINITE, SATURATED, Packing
 from propagate.report import Report, Verification
-from propagate_kernels.cpu.statistics import extremes
+from propagate_kernels.cpu.statistics import Extremes, extremes
 
 
 @dataclass
@@ -44,7 +44,11 @@ class Summary:
         self.comparison.add(other.comparison)
 
     def add_values(self, values: Array, packing: Packing | None = None) -> None:
-        low, high, valid, infinite = extremes(values, None if packing is None else packing.nodata)
+        for of_part in extremes(values, None if packing is None else packing.nodata):
+            self.add_extremes(of_part, packing)
+
+    def add_extremes(self, of_values: Extremes, packing: Packing | None) -> None:
+        low, high, valid, infinite = of_values
         if packing is not None and valid:
             low, high = low * packing.scale + packing.offset, high * packing.scale + packing.offset
         self.valid, self.low, self.high = (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -15,6 +16,7 @@ from propagate.engine.task import ChunkResult, ChunkTask, Delivery, Payload, gpu
 from propagate.executors.progress import progress_bar
 from propagate.executors.threads import Execution, execute
 from propagate.formats.handles import many_reads
+from propagate.limits import LIMITS
 from propagate.numerics.arrays import Array, ArrayChunks, is_lazy
 from propagate.parameters import VerifyMode
 from propagate.raster.indexing import Shape, Window, ceil_div, window_count, windows
@@ -64,6 +66,16 @@ def run(
     )
     if plan.backend != "reference":
         host()  # loads the compiler, which every thread would else wait for within its first chunk
+    work: Callable[[Window, ArrayChunks], ChunkResult] = task
+    may_take_one_pass = not (side or execution.client) and hasattr(
+        destinations[0].delivery.encoder, "side"
+    )
+    if may_take_one_pass and math.prod(plan.frame.shape[-2:]) >= LIMITS.get().own_deflate:
+        from propagate.engine.one_pass import OnePassTask
+
+        if one_pass := OnePassTask.of(task, chunk):
+            work, chunk = one_pass, one_pass.chunk
+            total = window_count(plan.frame.shape, chunk)
     summaries = [Summary() for _ in plan.results]
 
     with progress_bar(total, "chunks", execution.progress) as advance, many_reads():
@@ -80,7 +92,7 @@ def run(
             items = list(_windows_with_arrays(plan, chunk))
             if task.gpu is not None:
                 gpu_for(plan)  # picking from an operand there may have queued more
-            execute(task, items, collect, execution)
+            execute(work, items, collect, execution)
 
     for identity in plan.identities():
         identity.files.require_unchanged()

@@ -157,6 +157,8 @@ class Field:
             codes, mask = read_picks(self.source.read, picks, self.dtype)
         elif array is None:
             raise ValueError(f"{self.name} has no source, and was given no array")
+        elif type(array) is np.ndarray:  # which spares the import of numpy.ma
+            codes = array
         elif isinstance(array, np.ma.MaskedArray):
             codes = array.data
             mask = None if array.mask is np.ma.nomask else np.asarray(array.mask)

@@ -217,7 +217,9 @@ class Save:
     def _run_pass(
         self, step: Pass, outputs: Sequence[Output], execution: Execution
     ) -> list[Report]:
-        destinations = [outputs[slot.file].destination(slot.position) for slot in step.slots]
+        destinations = [
+            outputs[slot.file].destination(slot.position, step.plan.backend) for slot in step.slots
+        ]
         reports = run(step.plan, self.options.verify, execution, destinations, tile=step.tile)
         for index, (result, slot) in enumerate(zip(step.plan.results, step.slots, strict=True)):
             warnings = [*reports[index].warnings, *_without_crs(result.frame, slot.target)]

@@ -55,10 +55,10 @@ class Output:
     draft: Draft
     writer: Writer
 
-    def destination(self, number: int) -> Destination:
+    def destination(self, number: int, backend: str) -> Destination:
         """Where the engine delivers the variable with this number."""
         variable, encoder = self.contents.variables[number], self.writer.encoders[number]
-        if variable.dtype == "float32":
+        if variable.dtype == "float32" and backend == "reference":
             encoder = partial(_as_float32, encoder)
         return Destination(Delivery(variable.packing, encoder), self.write)
 

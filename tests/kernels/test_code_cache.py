@@ -18,7 +18,8 @@ def folder(monkeypatch, tmp_path):
 
 def result_of_storing(number):
     source = f"define void @kernel(ptr %table) {{ store i64 {number}, ptr %table\n ret void }}"
-    return compiler._compile(source, None)([0])[0]
+    (step := compiler.Step(compiler._compile(source, None), [], None, counts=1)).run()
+    return step.take_counts()[0]
 
 
 def test_saved_code_is_run_and_not_made_again(folder):

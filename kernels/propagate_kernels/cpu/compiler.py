@@ -86,15 +86,30 @@ class Kernel(NamedTuple):
     """Owns the machine code, which is freed with the function."""
     address: int
 
-    def __call__(self, words: Sequence[int]) -> Sequence[int]:
-        """Run it on a table of int64, and give that table. ctypes releases the GIL for the call."""
-        table = array("q", words)
+
+class Step:
+    """A kernel with its table, to be run many times. It `keeps` alive what that points to."""
+
+    def __init__(
+        self, kernel: Kernel, words: Sequence[int], keeps: object, counts: int = 0
+    ) -> None:
+        self.kernel, self._keeps, self._zeros = kernel, keeps, array("q", [0] * counts)
+        self._table, self._first_count = array("q", words) + self._zeros, len(words)
+        self.address = self._table.buffer_info()[0]
+
+    def run(self) -> None:
+        """ctypes releases the GIL for the call."""
         if sys.float_info.min / 2 * 2 == sys.float_info.min:
-            self.function(table.buffer_info()[0])
+            self.kernel.function(self.address)
         else:
             with with_subnormals():
-                self.function(table.buffer_info()[0])
-        return table
+                self.kernel.function(self.address)
+
+    def take_counts(self) -> list[int]:
+        """What it has counted since they were last taken."""
+        counts = self._table[self._first_count :].tolist()
+        self._table[self._first_count :] = self._zeros
+        return counts
 
 
 _compiled: KernelCache[Kernel] = KernelCache()

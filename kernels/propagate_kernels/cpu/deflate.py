@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from propagate_kernels.cpu.compiler import Step
 from propagate_kernels.cpu.loops import Buffer, Code, Number, Operand, compiled_loops
 from propagate_kernels.cpu.predictors import Predictor, with_whole_rows
 from propagate_kernels.graph import Array
@@ -62,13 +63,36 @@ def huffman_streams(
     jobs = np.array(
         [(1, *tile.shape, tile.ctypes.data, tile.strides[0], *target) for tile in tiles]
     )
-    tables = _Tables(np.empty((3, _SYMBOLS), np.int64), _RUN_CODES, _REVERSED)
-    # A tile is given up once it has outgrown itself, and a row at most doubles.
-    room = _HEADER_BYTES + predicted.size + 3 * predicted[0].size + 32
-    streams, ends = np.empty(len(tiles) * room, np.uint8), np.zeros(len(tiles) + 1, np.int64)
-    _encode(jobs, predictor.address, adler32, predicted, step, streams, ends, tables)
-    streams.resize(ends[-1], refcheck=False)
-    return [streams[a:b] if b > a else None for a, b in itertools.pairwise(ends.tolist())]
+    streams = np.empty(len(tiles) * room_for(predicted), np.uint8)
+    ends = np.full(len(tiles) + 1, streams.ctypes.data)
+    _encode(
+        jobs,
+        predictor.address,
+        adler32,
+        predicted,
+        step,
+        ends,
+        np.zeros(1, np.int64),
+        _new_tables(),
+    )
+    places = itertools.pairwise((ends - ends[0]).tolist())
+    return [streams[start:end] if end > start else None for start, end in places]
+
+
+def huffman_step(predicted: Array, adler32: int, step: int, ends: Array, number: Array) -> Step:
+    """For one tile, whose stream begins at the address `ends[number[0]]`. It sets the next."""
+    return _encode.step(
+        None, None, adler32, predicted.view("u1"), step, ends, number, _new_tables()
+    )
+
+
+def _new_tables() -> _Tables:
+    return _Tables(np.empty((3, _SYMBOLS), np.int64), _RUN_CODES, _REVERSED)
+
+
+def room_for(tile: Array) -> int:
+    """A tile is given up once it has outgrown itself, and a row at most doubles."""
+    return _HEADER_BYTES + tile.nbytes + 3 * tile.nbytes // len(tile) + 32
 
 
 class _Bits:
@@ -77,8 +101,8 @@ class _Bits:
     A code is 64 bits, with its own in the highest and their number in the lowest five.
     """
 
-    def __init__(self, code: Code, streams: Buffer, start: Number) -> None:
-        self._words, self.end = streams.words(), code.variable(start)
+    def __init__(self, code: Code, address: Number) -> None:
+        self._code, self.end = code, code.variable(address)
         self._latest, self._count = code.variable(0), code.variable(0)
 
     def put(self, *codes: Number) -> None:
@@ -87,7 +111,7 @@ class _Bits:
         for entry in codes[1:]:  # apart from the earlier ones, which it need then not wait for
             joined, length = joined >> (entry & 63) | entry, length + entry
         latest, count = self._latest.value >> (length & 63) | joined, self._count.value + length
-        self._words[self.end.value] = latest >> (count * -1 & 63)
+        self._code.store(self.end.value, latest >> (count * -1 & 63))
         self.end.value += (count & 255) >> 3
         self._latest.value, self._count.value = latest, count & 7
 
@@ -99,26 +123,27 @@ def _code_of(bits: Number, length: Operand) -> Number:
 @compiled_loops
 def _encode(
     code: Code,
-    jobs: Buffer,
+    jobs: Buffer | None,
     predictor: Number,
     adler32: Number,
     predicted: Buffer,
     step: Number,
-    streams: Buffer,
     ends: Buffer,
+    first: Buffer,
     tables: _Tables,
 ) -> None:
     (rows, length), symbols = predicted.shape, tables.symbols
     sampled_rows = (rows + step - 1) // step
-    for tile in code.range(0, jobs.shape[0]):
-        code.call(predictor, jobs.address((tile, 0)))
+    for tile in code.range(first[0], first[0] + (1 if jobs is None else jobs.shape[0])):
+        if jobs is not None:
+            code.call(predictor, jobs.address((tile, 0)))
         _choose_lengths(code, symbols, _count_symbols(code, predicted, sampled_rows, step, tables))
         cost = code.variable(0)
         for symbol in code.range(0, _SYMBOLS):
             each = symbols[_LENGTHS, symbol] + code.where(symbol > _END_OF_BLOCK, _FURTHER_BITS, 0)
             cost.value += (symbols[_COUNTS, symbol] - 1) * each
         _assign_codes(code, tables)
-        bits = _Bits(code, streams, ends[tile])
+        bits = _Bits(code, ends[tile])
         _put_header(code, bits, tables)
         # The sample misjudged a tile that comes out an eighth larger than it promised.
         promised = cost.value * rows // sampled_rows >> 3
@@ -129,7 +154,7 @@ def _encode(
         bits.put(symbols[_CODES, _END_OF_BLOCK], _code_of(code.number(0), 7))
         checksum = code.call(adler32, 1, predicted.address((0, 0)), rows * length)
         for k in range(4):
-            streams[bits.end.value + k] = checksum >> 24 - 8 * k
+            code.store(bits.end.value + k, checksum >> 24 - 8 * k)
         ends[tile + 1] = code.where(bits.end.value <= most, bits.end.value + 4, ends[tile])
 
 

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 import numpy as np
 
 from propagate_kernels.calls import Call, Graph, call_for
-from propagate_kernels.cpu.compiler import compiled, compiler_version, host
+from propagate_kernels.cpu.compiler import Step, compiled, compiler_version, host
 from propagate_kernels.cpu.emitter import Access, emit
 from propagate_kernels.device import Choice, Chooser, LaunchShape, to_host
 from propagate_kernels.elementary import lower
@@ -62,7 +62,8 @@ class CpuDevice:
             return [0] * len(listing.counters)
         operands = [*args, *outs]
         loops = _merged(loops_over(operands, outs[0].shape))
-        return run_loops(listing, operands, loops, self._chooser)
+        (step := _step(listing, operands, loops, self._chooser)).run()
+        return step.take_counts()
 
     def choice_for(self, listing: Listing, args: Sequence[Array], outs: Sequence[Array]) -> Choice:
         operands = [*args, *outs]
@@ -92,8 +93,8 @@ def update_in_order(
     if not (running[0].size and count):
         return []
     call = call_for(update, (running, *inputs))
-    operands = [*arguments_of(call), *running]
-    return run_loops(call.listing, operands, loops_over(operands, (*outer, count, last)))
+    (step := step_of(call, running, (*outer, count, last))).run()
+    return step.take_counts()
 
 
 def arguments_of(call: Call) -> list[Array]:
@@ -153,16 +154,18 @@ def _choice(signature: _Signature) -> Choice:
     return Choice("cpu", cpu.name, compiler_version(), signature, default, CANDIDATES)
 
 
-def run_loops(
-    listing: Listing,
-    operands: Sequence[Array | Table],
-    loops: list[Axis],
-    chooser: Chooser | None = None,
-) -> list[int]:
-    """The last loop is vectorised, and the others run in order. Gives the listing's counts.
+def step_of(
+    call: Call, outs: Sequence[Array], shape: tuple[int, ...], chooser: Chooser | None = None
+) -> Step:
+    """A call with a loop for each axis. An output that broadcasts is written in order."""
+    operands = [*arguments_of(call), *outs]
+    return _step(call.listing, operands, loops_over(operands, shape), chooser)
 
-    With no chooser, the kernel has the shape that is quickest to compile.
-    """
+
+def _step(
+    listing: Listing, operands: Sequence[Array | Table], loops: list[Axis], chooser: Chooser | None
+) -> Step:
+    """The last loop is vectorised. With no chooser, its shape is the quickest to compile."""
     # A NumPy scalar has no address that lasts.
     operands = [
         np.asarray(operand) if isinstance(operand, np.generic) else operand for operand in operands
@@ -171,4 +174,4 @@ def run_loops(
     shape = chooser(_choice(signature)) if chooser else (host().lanes, 1)
     _, accesses, ndim = signature
     kernel = compiled((signature, shape), lambda: emit(lower(listing), accesses, ndim, *shape))
-    return list(kernel(layout + [0] * len(listing.counters))[len(layout) :])
+    return Step(kernel, layout, operands, len(listing.counters))

@@ -8,7 +8,6 @@ reassociated or contracted. Indices are not checked.
 from __future__ import annotations
 
 import copy
-import functools
 import inspect
 import struct
 from collections.abc import Callable, Hashable, Iterator
@@ -18,7 +17,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from llvmlite import ir
 
-from propagate_kernels.cpu.compiler import compiled
+from propagate_kernels.cpu.compiler import Step, compiled
 from propagate_kernels.graph import Array
 
 _INTEGER, _FLOAT, _BYTE = ir.IntType(64), ir.DoubleType(), ir.IntType(8)
@@ -173,6 +172,11 @@ class Code:
         function = self.builder.inttoptr(self.lifted(address), kind.as_pointer())
         return Number(self, self.builder.call(function, list(map(self.lifted, arguments))))
 
+    def store(self, address: Number, word: Number) -> None:
+        """Eight bytes, anywhere."""
+        pointer = self.builder.inttoptr(address.value, _INTEGER.as_pointer())
+        self.builder.store(word.value, pointer, align=1)
+
     def variable(self, start: Operand) -> Local:
         return Local(self, start)
 
@@ -217,27 +221,31 @@ class Code:
         return self.where(first < second, first, second)
 
 
-def compiled_loops(write: Callable[..., None]) -> Callable[..., None]:
-    """Compile a function, which gets a `Code` and then a stand-in for each argument.
+class compiled_loops:
+    """Compiles a function, which gets a `Code` and then a stand-in for each argument.
 
     Arguments are arrays, numbers, None, or named tuples of those. Keywords are fixed at compile
     time. A call releases the GIL. The function may draw on nothing outside its own module, whose
     text says whether saved code is still its own.
     """
 
-    @functools.wraps(write)
-    def run(*arguments: Any, **constants: Hashable) -> None:
-        words: list[int] = []
+    def __init__(self, write: Callable[..., None]) -> None:
+        self._write = write
+
+    def __call__(self, *arguments: Any, **constants: Hashable) -> None:
+        self.step(*arguments, **constants).run()
+
+    def step(self, *arguments: Any, **constants: Hashable) -> Step:
+        write, words = self._write, list[int]()
         kind = _signature_of(arguments, words), tuple(constants.items())
-        compiled(
+        kernel = compiled(
             (write, kind),
             lambda: _source(write, arguments, constants, len(words)),
             lambda: repr(
-                (write.__name__, kind, *map(_text_of, (inspect.getfile(write), __file__)))
+                (write.__name__, kind, _text_of(inspect.getfile(write)), _text_of(__file__))
             ),
-        )(words)
-
-    return run
+        )
+        return Step(kernel, words, arguments)
 
 
 def _text_of(module: str) -> bytes:

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from propagate_kernels.calls import Graph
-from propagate_kernels.cpu.compiler import Kernel, compiled
-from propagate_kernels.cpu.launch import compute_into
+from propagate_kernels.calls import Graph, call_for
+from propagate_kernels.cpu.compiler import Kernel, Step, compiled
+from propagate_kernels.cpu.launch import compute_into, step_of
 from propagate_kernels.graph import Array, Expr
 
 _WORTH_A_KERNEL = 2**15
@@ -116,7 +116,9 @@ class Predictor(NamedTuple):
 
     def __call__(self, tiles: Sequence[Array], outs: Sequence[Array]) -> None:
         """Read one or more tiles, and write each into another array of its shape."""
-        tiles = list(map(with_whole_rows, tiles))
+        self.step(list(map(with_whole_rows, tiles)), outs).run()
+
+    def step(self, tiles: Sequence[Array], outs: Sequence[Array]) -> Step:
         table = [len(tiles)]
         for tile, out in zip(tiles, outs, strict=True):
             is_alike = (tile.shape, tile.itemsize) == (out.shape, out.itemsize)
@@ -129,8 +131,7 @@ class Predictor(NamedTuple):
                 out.ctypes.data,
                 out.strides[0],
             )
-        if tiles:
-            self.kernel(table)
+        return Step(self.kernel, table, (tiles, outs))
 
 
 def with_whole_rows(tile: Array) -> Array:
@@ -162,13 +163,15 @@ def undo_byte_planes(tiles: Sequence[Array], outs: Sequence[Array]) -> None:
         differences = tile.view("u1").reshape(len(tile), -1, 1)
         summed = np.empty_like(differences)
         undoing_differences(1, differences.shape[1], 1)([differences], [summed])
-        join_byte_planes(summed[..., 0], out[..., 0])
+        joining_byte_planes(summed[..., 0], out[..., 0]).run()
 
 
-def join_byte_planes(rows: Array, out: Array) -> None:
+def joining_byte_planes(rows: Array, out: Array) -> Step:
     """Each row has the highest bytes of its values first, and then the next highest."""
     planes = np.moveaxis(rows.reshape(*out.shape[:-1], out.itemsize, -1), -2, 0)
-    compute_into([out.view(f"u{out.itemsize}")], words_from, *planes[::-1])
+    return step_of(
+        call_for(words_from, tuple(planes[::-1])), [out.view(f"u{out.itemsize}")], out.shape
+    )
 
 
 def _on_rows(source: Callable[..., str], *variant: int) -> Predictor:

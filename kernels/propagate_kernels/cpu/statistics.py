@@ -1,15 +1,15 @@
 """Running statistics in float64, of values that arrive a few layers at a time. NaN is skipped."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from operator import add
 from typing import NamedTuple
 
 import numpy as np
 
-from propagate_kernels.calls import Graph
-from propagate_kernels.cpu.launch import compute_into, update_in_order
+from propagate_kernels.calls import Graph, call_for
+from propagate_kernels.cpu.launch import compute_into, step_of, update_in_order
 from propagate_kernels.graph import F32, F64, I32, Array, Expr, constant
 from propagate_kernels.quantization import Coded
 
@@ -77,19 +77,34 @@ def weighted_sums(sums: Sequence[Expr], value: Expr, weight: Expr) -> Graph:
     return Graph([total + zero.replace(is_counted, term) for total, term in terms])
 
 
-def extremes(values: Array, nodata: int | None) -> tuple[float, float, int, int]:
-    """The least and the greatest finite value, how many there are, and how many are infinite."""
+Extremes = tuple[float, float, int, int]
+"""The least and the greatest finite value, how many there are, and how many are infinite."""
+
+
+class RunningExtremes:
+    """Of all the values that these `rows` have held whenever the step was run."""
+
+    def __init__(self, rows: Array, nodata: int | None) -> None:
+        self._ends = np.empty((2, 1, rows.shape[1]), F64 if rows.dtype == F64 else F32)
+        self._ends[0], self._ends[1] = math.inf, -math.inf
+        code, ends = None if nodata is None else self._ends.dtype.type(nodata), tuple(self._ends)
+        self.step = step_of(call_for(_widened, (ends, rows, code)), ends, rows.shape)
+
+    def take(self) -> Extremes:
+        """Since they were last taken."""
+        (valid, infinite), (lows, highs) = self.step.take_counts(), self._ends
+        low, high = float(lows.min()), float(highs.max())
+        lows[:], highs[:] = math.inf, -math.inf
+        return low, high, valid, infinite
+
+
+def extremes(values: Array, nodata: int | None) -> Iterator[Extremes]:
+    """Of some parts that make up the values."""
     flat, whole = values.reshape(-1), values.size - values.size % _COLUMNS
-    ends = np.empty((2, _COLUMNS), F64 if values.dtype == F64 else F32)
-    ends[0], ends[1], valid, infinite = math.inf, -math.inf, 0, 0
-    code = None if nodata is None else ends.dtype.type(nodata)
     for rows in (flat[:whole].reshape(-1, _COLUMNS), flat[None, whole:]):
         if rows.size:
-            counts = update_in_order(
-                list(ends[:, : rows.shape[1]]), len(rows), _widened, rows, code
-            )
-            valid, infinite = valid + counts[0], infinite + counts[1]
-    return float(ends[0].min()), float(ends[1].max()), valid, infinite
+            (running := RunningExtremes(rows, nodata)).step.run()
+            yield running.take()
 
 
 def _widened(ends: Sequence[Expr], values: Expr, nodata: Expr | None) -> Graph:

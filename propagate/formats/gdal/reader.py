@@ -82,9 +82,20 @@ class GdalSource:
     def read(self, window: Window) -> tuple[Array, Array | None]:
         *stack, rows, columns = window
         bands = self.bands[stack[0]] if stack else self.bands
-        with self.files.watched(self.files_by_source[OWN]), reading(self.spec.path, self.name):
+        with self.watched():
             codes, mask = self._read(bands, rows, columns)
         return (codes, mask) if stack else (codes[0], None if mask is None else mask[0])
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        """Around any reading of its file."""
+        with self.files.watched(self.files_by_source[OWN]), reading(self.spec.path, self.name):
+            yield
+
+    def tile_layout(self) -> tiff_tiles.Layout | None:
+        """If compiled steps can read all that it has."""
+        tiff = None if self.alpha or self.has_mask or not self.direct else self._tiff
+        return tiff_tiles.compiled_layout(tiff, self.snapshot.token) if tiff else None
 
     def _read(
         self, bands: Sequence[int], rows: slice, columns: slice

@@ -5,12 +5,13 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from isal import igzip_lib
 
 from propagate.numerics.arrays import Array
+from propagate_kernels.cpu.compiler import Step
 from propagate_kernels.cpu.predictors import Predictor
 
 _FEWEST_SLABS, _SLAB_ROWS = 4, 10
@@ -32,34 +33,45 @@ class CFunctions(NamedTuple):
     pread: int
     inflate: int
     adler32: int
+    begin_deflate: int
+    deflate: int
 
 
 @functools.cache
 def c_functions() -> CFunctions | None:
     """None where ISA-L's are hidden, as on Windows."""
     library = ctypes.CDLL(igzip_lib.__file__)
-    try:
-        functions = library.pread, library.isal_inflate_stateless, library.isal_adler32
-    except AttributeError:
+    deflate = "isal_deflate_stateless"
+    names = "pread", "isal_inflate_stateless", "isal_adler32", f"{deflate}_init", deflate
+    if not all(hasattr(library, name) for name in names):
         return None
-    return CFunctions(
-        *(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions)
-    )
+    return CFunctions(*(ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names))
 
 
-def quickly_deflated(tiles: Sequence[Array], predictor: Predictor) -> Sequence[Array | None]:
-    """The streams of square tiles of float32, or None for those that are left to ISA-L."""
-    from propagate_kernels.cpu.deflate import huffman_streams
-
-    if (functions := c_functions()) is None:
-        return [None] * len(tiles)
+def suits_own(tiles: Sequence[Array], predictor: Predictor) -> bool:
+    """Whether a sample of these square tiles of float32 comes out about as small as by ISA-L."""
     # Each slab is from another tile, and from another part of it.
     count, side = max(_FEWEST_SLABS, len(tiles)), len(tiles[0])
     slabs = [tiles[k % len(tiles)][k * side // count :][:_SLAB_ROWS] for k in range(count)]
     sample = np.concatenate(slabs)
     predictor([sample], [predicted := np.empty_like(sample)])
-    general = len(deflated(predicted))
-    (ours,) = huffman_streams([sample], predictor, functions.adler32, 1)
-    if ours is None or general < _LEAST_SIZE * sample.nbytes or len(ours) > _MOST_LOSS * general:
-        return [None] * len(tiles)
-    return huffman_streams(tiles, predictor, functions.adler32, _ROWS_FOR_ONE)
+    if (general := len(deflated(predicted))) < _LEAST_SIZE * sample.nbytes:
+        return False
+    (ours,) = own_streams([sample], predictor, 1)
+    return ours is not None and len(ours) <= _MOST_LOSS * general
+
+
+def own_streams(
+    tiles: Sequence[Array], predictor: Predictor, step: int = _ROWS_FOR_ONE
+) -> list[Array | None]:
+    """None for a tile that is left to ISA-L."""
+    from propagate_kernels.cpu.deflate import huffman_streams
+
+    return huffman_streams(tiles, predictor, cast(CFunctions, c_functions()).adler32, step)
+
+
+def own_step(predicted: Array, ends: Array, number: Array) -> Step:
+    from propagate_kernels.cpu.deflate import huffman_step
+
+    adler32 = cast(CFunctions, c_functions()).adler32
+    return huffman_step(predicted, adler32, _ROWS_FOR_ONE, ends, number)

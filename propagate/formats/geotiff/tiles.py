@@ -20,10 +20,11 @@ import numpy as np
 from isal import igzip_lib
 
 from propagate.errors import PropagateError
+from propagate.formats.geotiff.deflating import c_functions
 from propagate.formats.handles import partly_used, per_thread
 from propagate.limits import LIMITS
 from propagate.numerics.arrays import Array, DType
-from propagate.raster.indexing import ceil_div, overlap
+from propagate.raster.indexing import ceil_div, extent, overlap, round_up
 from propagate.storage.libgdal import is_virtual
 from propagate.storage.snapshot import File, open_binary
 from propagate_kernels.cpu import predictors
@@ -91,6 +92,14 @@ class Layout:
     @functools.cached_property
     def tile_bytes(self) -> int:
         return self.tile[0] * self.tile[1] * self.samples * self.dtype.itemsize
+
+    @property
+    def has_differences(self) -> bool:
+        return self.predictor == _DIFFERENCES
+
+    @property
+    def has_byte_planes(self) -> bool:
+        return self.predictor == _BYTE_PLANES
 
     @functools.cached_property
     def spans(self) -> Array:
@@ -194,8 +203,10 @@ def read(path: File, token: str, bands: Sequence[int], rows: slice, columns: sli
     """A window of some bands, or None if GDAL must read it. `token` stands for one opening."""
     if (layout := _layout(path, token)) is None or not layout.is_simple:
         return None
-    is_large = len(layout.counts) * layout.height * layout.width >= LIMITS.get().unrolled
-    if is_large and (whole := _at_once(path, layout, bands, rows, columns)) is not None:
+    if (
+        compiled_layout(path, token)
+        and (whole := _at_once(str(path), layout, bands, rows, columns)) is not None
+    ):
         return whole
     height, width = layout.tile
     down = range(rows.start // height, ceil_div(rows.stop, height))
@@ -235,33 +246,37 @@ def read(path: File, token: str, bands: Sequence[int], rows: slice, columns: sli
     return out
 
 
-def _at_once(
-    path: File, layout: Layout, bands: Sequence[int], rows: slice, columns: slice
-) -> Array | None:
-    """The usual window of a large file: on a disk, and made of whole tiles of one band each."""
-    height, width = layout.tile
-    is_usual = layout.tiled and layout.deflated and layout.samples == 1 and width % 16 == 0
-    cuts = rows.start % height, rows.stop % layout.height % height
-    cuts_across = columns.start % width, columns.stop % layout.width % width
-    if not (is_usual and isinstance(path, str)) or any(cuts + cuts_across) or is_virtual(path):
+def compiled_layout(path: File, token: str) -> Layout | None:
+    """That of a large file on a disk, if `tile_steps.py` can read its tiles."""
+    layout = _layout(path, token)
+    if not (
+        layout and layout.is_simple and layout.tiled and layout.deflated and layout.samples == 1
+    ):
         return None
-    from propagate.formats.geotiff.whole_tiles import read_whole_tiles
+    is_large = len(layout.counts) * layout.height * layout.width >= LIMITS.get().unrolled
+    is_at_hand = is_large and isinstance(path, str) and not is_virtual(path) and c_functions()
+    return layout if is_at_hand and layout.tile[1] % 16 == 0 else None
 
-    down = slice(rows.start // height, ceil_div(rows.stop, height))
-    across = slice(columns.start // width, ceil_div(columns.stop, width))
-    spans = layout.spans[:, :, down, across].take([band - 1 for band in bands], 1)
-    size = layout.dtype.itemsize
-    unit = size if layout.predictor == _DIFFERENCES else 1
-    predictor = (
-        predictors.copying()
-        if layout.predictor == _NO_PREDICTOR
-        else predictors.undoing_differences(unit, width, 1)
-    )
-    out = read_whole_tiles(path, spans, layout.tile, layout.dtype, predictor, width * size // unit)
-    if out is not None and layout.predictor == _BYTE_PLANES:
-        by_planes, out = out.view("u1"), np.empty_like(out)
-        predictors.join_byte_planes(by_planes, out.reshape(-1, width))
-    return None if out is None else out[:, : rows.stop - rows.start, : columns.stop - columns.start]
+
+def _at_once(
+    path: str, layout: Layout, bands: Sequence[int], rows: slice, columns: slice
+) -> Array | None:
+    """A window that is made of whole tiles, which are all sound."""
+    (height, width), shape = layout.tile, extent((rows, columns))
+    cuts = rows.start % height, rows.stop % layout.height % height
+    if any((*cuts, columns.start % width, columns.stop % layout.width % width)):
+        return None
+    from propagate.formats.geotiff.tile_steps import Inflating
+
+    out = np.empty((len(bands), *map(round_up, shape, layout.tile)), layout.dtype)
+    for band, pixels in zip(bands, out, strict=True):
+        inflating = Inflating(layout, band, np.array([rows.start, columns.start]), pixels)
+        with inflating.of_file(path):
+            for step in inflating.steps:
+                step.run()
+        if inflating.has_failed:
+            return None
+    return out[:, : shape[0], : shape[1]]
 
 
 def _decode(

@@ -21,10 +21,10 @@ import tifffile
 from rasterio.io import DatasetReader
 
 from propagate.errors import PropagateError
-from propagate.formats.geotiff.deflating import deflated, quickly_deflated
+from propagate.formats.geotiff.deflating import c_functions, deflated, own_streams, suits_own
 from propagate.formats.variable import Tags, Variable, as_tags, pixel_checksum, tiles_in
 from propagate.limits import LIMITS
-from propagate.numerics.arrays import Array
+from propagate.numerics.arrays import Array, DType
 from propagate.raster.frame import Frame
 from propagate.raster.grid import MAX_BANDS, Grid
 from propagate.raster.indexing import Shape, Window, ceil_div
@@ -41,7 +41,8 @@ class Tiles(NamedTuple):
     numbers: list[int]
     """Their positions in the file's table of tiles."""
     data: list[Any]
-    """Bytes, or arrays of them."""
+    """Bytes or arrays of them, which hold the tiles one after another."""
+    lengths: list[int]
     checksum: int
     """Of the first tile's pixels, to be found again through GDAL."""
 
@@ -63,17 +64,37 @@ class TileEncoder:
     def __call__(self, array: Array, window: Window) -> Tiles:
         side, band_axes = self.side, array.ndim - 2
         first_band, tile_shape = (0,) * band_axes, (1,) * band_axes + (side, side)
-        indices, tiles = zip(*tiles_in(array, window, tile_shape, self.nodata).items(), strict=True)
-        pixels = [tile[first_band] for tile in tiles]
+        pixels = [
+            tile[first_band] for tile in tiles_in(array, window, tile_shape, self.nodata).values()
+        ]
         data = self._deflated(pixels) if self.compressed else [tile.tobytes() for tile in pixels]
-        numbers = np.ravel_multi_index(tuple(np.array(indices).T), self.tile_counts).tolist()
-        return Tiles(numbers, data, pixel_checksum(array[first_band][:side, :side]))
+        return Tiles(
+            self.numbers_in(window),
+            data,
+            list(map(len, data)),
+            pixel_checksum(array[first_band][:side, :side]),
+        )
+
+    def numbers_in(self, window: Window) -> list[int]:
+        """Of a window's tiles, in C order."""
+        *bands, rows, columns = window
+        plane = [
+            slice(at.start // self.side, ceil_div(at.stop, self.side)) for at in (rows, columns)
+        ]
+        numbers = [0]
+        for at, count in zip((*bands, *plane), self.tile_counts, strict=True):
+            numbers = [outer * count + k for outer in numbers for k in range(at.start, at.stop)]
+        return numbers
+
+    def may_use_own(self, dtype: DType) -> bool:
+        is_large = math.prod(self.shape) >= LIMITS.get().own_deflate
+        return is_large and dtype == np.float32 and c_functions() is not None
 
     def _deflated(self, tiles: list[Array]) -> list[Any]:
         dtype, streams = tiles[0].dtype, list[Any]([None] * len(tiles))
         predictor = predictors.applying(dtype, self.side)
-        if dtype == np.float32 and math.prod(self.shape) >= LIMITS.get().own_deflate:
-            streams = list(quickly_deflated(tiles, predictor))
+        if self.may_use_own(dtype) and suits_own(tiles, predictor):
+            streams = own_streams(tiles, predictor)
         left = [number for number, stream in enumerate(streams) if stream is None]
         for start in range(0, len(left), _TOGETHER):
             numbers = left[start : start + _TOGETHER]
@@ -94,7 +115,7 @@ class TileLog:
 
     def append(self, file: BinaryIO, tiles: Tiles) -> int:
         """Write the tiles at the end of the file, and give the number of bytes written."""
-        start, lengths = file.tell(), np.array([len(data) for data in tiles.data])
+        start, lengths = file.tell(), np.array(tiles.lengths)
         file.writelines(tiles.data)
         self.offsets[tiles.numbers] = start + lengths.cumsum() - lengths
         self.lengths[tiles.numbers] = lengths

@@ -1,0 +1,93 @@
+"""Take tile after tile through some compiled steps, all in one call."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from propagate_kernels.cpu.compiler import Step
+from propagate_kernels.cpu.loops import Buffer, Code, Number, compiled_loops
+from propagate_kernels.graph import Array
+
+_TOP, _LEFT, _NUMBER = range(3)
+_ROWS, _COLUMNS = 1, 2
+"""Where the table of a graph's kernel has those, for a tile."""
+
+
+class TileWalk:
+    """Goes through the tiles of a window, row by row. `tile` is the buffer for their results."""
+
+    def __init__(self, tile: Array, nodata: float) -> None:
+        self.at = np.zeros(3, np.int64)
+        """The first row and column of the tile that is at hand."""
+        self.number = self.at[_NUMBER:]
+        """Its place within the window."""
+        self._tile, self._blank = tile.view("u1"), np.full(tile.shape[1], nodata, tile.dtype)
+        self._course = np.zeros(6, np.int64)
+        """The window's first and last rows and columns, and the tiles to take."""
+
+    def through(self, steps: Sequence[Step], cut: Sequence[Step] = ()) -> Step:
+        """The steps that are `cut` are graphs' kernels, and leave out what lies past the window.
+
+        The tile then has nodata there.
+        """
+        calls = np.array([(step.kernel.address, step.address, step in cut) for step in steps])
+        blank = self._blank.view("u1")
+        return _walk.step(self._course, calls, self.at, self._tile, blank, len(cut))
+
+    def take(self, window: Sequence[slice], numbers: range, through: Step) -> None:
+        """The steps that `through` was made of must still be alive."""
+        rows, columns = window
+        self._course[:] = (
+            rows.start,
+            rows.stop,
+            columns.start,
+            columns.stop,
+            numbers.start,
+            numbers.stop,
+        )
+        through.run()
+
+    def keeping(self, rows: Array, tile: Array, kept: Array) -> Step:
+        """A step that copies those of the raster's `rows` that a tile has, each into `kept`."""
+        return _keep.step(self._course, self.at, rows, tile.view("i8"), kept.view("i8"))
+
+
+@compiled_loops
+def _walk(
+    code: Code,
+    course: Buffer,
+    calls: Buffer,
+    at: Buffer,
+    tile: Buffer,
+    blank: Buffer,
+    cut_steps: Number,
+) -> None:
+    side = tile.shape[0]
+    across = (course[3] - course[2] + side - 1) // side
+    for number in code.range(course[4], course[5]):
+        row = number // across
+        at[_TOP], at[_LEFT] = course[0] + row * side, course[2] + (number - row * across) * side
+        at[_NUMBER] = number
+        rows, columns = code.min(course[1] - at[_TOP], side), code.min(course[3] - at[_LEFT], side)
+        with code.when((code.min(rows, columns) < side) & (cut_steps > 0)):
+            for line in code.range(0, side):
+                for byte in code.range(0, tile.shape[1]):
+                    tile[line, byte] = blank[byte]
+        for step in code.range(0, calls.shape[0]):
+            with code.when(calls[step, 2] > 0):
+                code.store(calls[step, 1] + 8 * _ROWS, rows)
+                code.store(calls[step, 1] + 8 * _COLUMNS, columns)
+            code.call(calls[step, 0], calls[step, 1])
+
+
+@compiled_loops
+def _keep(code: Code, course: Buffer, at: Buffer, rows: Buffer, tile: Buffer, kept: Buffer) -> None:
+    side, words = tile.shape
+    start = (at[_LEFT] - course[2]) // side * words
+    for place in code.range(0, rows.shape[0]):
+        row = rows[place] - at[_TOP]
+        with code.when((row >= 0) & (row < side)):
+            for word in code.range(0, words):
+                kept[place, start + word] = tile[row, word]

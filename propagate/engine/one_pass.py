@@ -1,0 +1,260 @@
+"""A large map from TIFFs to a TIFF, with each tile taken from file to payload while it is cached.
+
+Python only starts a chunk, and checks the rows that were kept of it. So a chunk's pixels are never
+held, and it can be larger. Anything unusual, such as a corrupt tile, is left to `ChunkTask`.
+"""
+
+from __future__ import annotations
+
+import math
+import uuid
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
+
+import numpy as np
+
+from propagate.conventions import screening
+from propagate.engine.compare import compare_at, has_value, places_to_check
+from propagate.engine.plan import Read
+from propagate.engine.positions import Along, Held, Tallies
+from propagate.engine.program import Workspace, kernel_errors
+from propagate.engine.reporting import Summary
+from propagate.engine.task import ChunkResult, ChunkTask
+from propagate.formats.gdal.reader import GdalSource
+from propagate.formats.geotiff import deflating, tile_steps
+from propagate.formats.geotiff.writer import TileEncoder, Tiles
+from propagate.formats.handles import per_thread
+from propagate.formats.variable import pixel_checksum
+from propagate.numerics.arrays import Array, ArrayChunks
+from propagate.numerics.encoding import INFINITE, Block, Range
+from propagate.raster.indexing import (
+    Shape,
+    Window,
+    extent,
+    round_up,
+    shifted,
+    window_count,
+    windows,
+)
+from propagate_kernels.calls import Graph, call_for
+from propagate_kernels.cpu import deflate, predictors
+from propagate_kernels.cpu.compiler import with_subnormals
+from propagate_kernels.cpu.launch import step_of
+from propagate_kernels.cpu.statistics import RunningExtremes
+from propagate_kernels.cpu.steps import TileWalk
+from propagate_kernels.evaluation import noting_fallbacks, uses_gpu
+from propagate_kernels.graph import F32, I32, Expr
+
+_PARTS = 3
+"""How many of the usual chunks lie under each other in one of these."""
+_TILES_AT_ONCE = 3
+"""A payload takes room for so many at a time."""
+
+
+@dataclass(frozen=True)
+class OnePassTask:
+    usual: ChunkTask
+    part: Shape
+    """The usual chunk."""
+    encoder: TileEncoder
+    token: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    @classmethod
+    def of(cls, usual: ChunkTask, part: Shape) -> OnePassTask | None:
+        """None unless each operand is a band whose tiles make up those of the one result."""
+        plan, encoder = usual.plan, usual.deliveries[0].encoder
+        if not (isinstance(encoder, TileEncoder) and encoder.compressed and len(plan.results) == 1):
+            return None
+        with noting_fallbacks() as reasons:
+            is_on_cpu = plan.backend != "reference" and not uses_gpu(plan.backend) and not reasons
+        is_usual = usual.verify != "full" and usual.part == usual.launch == part
+        is_fused = len(plan.reads) == len(plan.leaves) and all(
+            len(r.placement.dims) > 1 for r in plan.reads
+        )
+        if not (is_on_cpu and is_usual and is_fused and len(part) == 2):
+            return None
+        whole = tuple(Along(range(n), axis) for axis, n in enumerate(plan.frame.shape, -2))
+        for read in plan.reads:
+            *bands, rows, columns = read.placement.dims
+            layout = isinstance(read.field.source, GdalSource) and read.field.source.tile_layout()
+            is_one_map = all(band.axis is None for band in bands) and (rows, columns) == whole
+            if not (layout and is_one_map) or read.field.frame.shape[-2:] != plan.frame.shape:
+                return None
+            if encoder.side % layout.tile[0] or encoder.side % layout.tile[1]:
+                return None
+        return cls(usual, part, encoder)
+
+    @property
+    def chunk(self) -> Shape:
+        return _PARTS * self.part[0], self.part[1]
+
+    def __call__(self, window: Window, arrays: ArrayChunks) -> ChunkResult:
+        parts = [shifted(part, window) for part in windows(extent(window), self.part)]
+        with kernel_errors(), with_subnormals():
+            line = per_thread(self.token, lambda: _Line(self))
+            if line.is_in_use and (done := line.run(window, parts)) is not None:
+                return done
+        line.is_in_use = False  # the next chunk would probably be in vain too
+        summary, payloads = Summary(), []
+        for part in parts:
+            (its_summary,), (its_payloads,) = self.usual(part, arrays)
+            summary.add(its_summary)
+            payloads += its_payloads
+        return ChunkResult([summary], [payloads])
+
+
+class _Operand:
+    """One read's steps: a tile of its codes, the rows that are kept, and counts of any fills."""
+
+    def __init__(self, read: Read, walk: TileWalk, rows: Array, side: int, width: int) -> None:
+        self.read = read
+        self.source = cast(GdalSource, read.field.source)
+        *self._band, _, _ = (along.picks for along in read.placement.dims)
+        layout: Any = self.source.tile_layout()
+        screen = read.field.screen
+        tile, self._kept = (
+            np.empty((side, side), layout.dtype),
+            np.empty((len(rows), width), layout.dtype),
+        )
+        self.block = self._block_of(tile)
+        band = self.source.bands[self._band[0][0] if self._band else 0]
+        self.inflating = tile_steps.Inflating(layout, band, walk.at, tile)
+        self.steps = [*self.inflating.steps, walk.keeping(rows, tile, self._kept)]
+        codes = self.block.codes.reshape(side, side)
+        fills = screening.fills_to_count(screen, codes.dtype)
+        call = call_for(_fills_among, (codes, fills, screen.nodata))
+        self._fills, self.counting = fills, [step_of(call, [], (side, side))] if fills else []
+
+    def _block_of(self, codes: Array) -> Block:
+        """With the field's own dimensions."""
+        picks = *self._band, *map(range, codes.shape)
+        return replace(self.read.field, source=None).block_at(
+            picks, codes[(None,) * len(self._band)]
+        )
+
+    def kept(self, rows: tuple[int, ...], columns: range) -> Held:
+        block = self._block_of(self._kept[: len(rows), : len(columns)])
+        return Held(self.read.key, (*self._band, rows, columns), block)
+
+    def fills_met(self) -> list[float]:
+        counts = [count for step in self.counting for count in step.take_counts()]
+        return [fill for fill, count in zip(self._fills, counts, strict=True) if count]
+
+
+def _fills_among(codes: Expr, fills: tuple[float, ...], nodata: tuple[Range, ...]) -> Graph:
+    """An infinity stands for all that is huge, and is not declared as nodata."""
+    number = codes if codes.dtype[0] == "f" or codes.dtype[1] == "4" else codes.to(I32)
+    counters = {fill: number.equals(fill) for fill in fills if fill != math.inf}
+    if math.inf in fills:
+        counters[math.inf] = abs(number) >= screening.HUGE
+        for low, high in nodata:
+            counters[math.inf] &= (number < low) | (number > high)
+    return Graph([], counters)
+
+
+class _Line:
+    """One thread's buffers and steps, which serve all its chunks."""
+
+    def __init__(self, task: OnePassTask) -> None:
+        self._task, self.is_in_use = task.usual, True
+        self._encoder, side, width = task.encoder, task.encoder.side, task.chunk[1]
+        self._packing = task.usual.deliveries[0].packing
+        dtype = self._packing.dtype if self._packing else F32
+        self._tile, self._predicted = np.empty((2, side, side), dtype)
+        self._walk = TileWalk(self._tile, self._encoder.nodata)
+        sampled = places_to_check((slice(0, task.part[0]), slice(0, 1)), True)[0]
+        self._rows = np.empty(_PARTS * (len(sampled) + 8), np.int64)
+        self._kept = np.empty((len(self._rows), round_up(width, side)), dtype)
+        self._operands = [
+            _Operand(read, self._walk, self._rows, side, round_up(width, side))
+            for read in self._task.plan.reads
+        ]
+        blocks = {operand.read.name: operand.block for operand in self._operands}
+        program, region = self._task.program, (range(side), range(side))
+        self._call = program.call_for(blocks, region, Workspace([], Tallies()))
+        self._kernel = step_of(self._call, [self._tile], (side, side), program.chooser)
+        self._extremes = RunningExtremes(
+            self._tile, self._packing.nodata if self._packing else None
+        )
+        self._predictor = predictors.applying(self._tile.dtype, side)
+        counting = [step for operand in self._operands for step in operand.counting]
+        cut = [*counting, self._kernel, self._extremes.step]
+        computing = [step for operand in self._operands for step in operand.steps]
+        computing += [*cut, self._walk.keeping(self._rows, self._tile, self._kept)]
+
+        self._ends, self._room = (
+            np.zeros(window_count(task.chunk, (side, side)) + 1, np.int64),
+            deflate.room_for(self._tile),
+        )
+        predicting = self._predictor.step([self._tile], [self._predicted])
+        general = tile_steps.deflating(self._predicted, self._room, self._ends, self._walk.number)
+        encodings = [[predicting, general]]
+        if self._encoder.may_use_own(self._tile.dtype):
+            own = deflating.own_step(self._predicted, self._ends, self._walk.number)
+            encodings.append([predicting, own, general])
+        self._steps = computing, encodings
+        self._computing = self._walk.through(computing, cut)
+        self._encoding = list(map(self._walk.through, encodings))
+        self._both = [self._walk.through(computing + encoding, cut) for encoding in encodings]
+
+    def run(self, window: Window, parts: list[Window]) -> ChunkResult | None:
+        rows = np.concatenate([part[0].start + places_to_check(part, True)[0] for part in parts])
+        self._rows[: len(rows)], self._rows[len(rows) :] = rows, -1
+        with ExitStack() as stack:
+            for operand in self._operands:
+                stack.enter_context(operand.source.watched())
+                stack.enter_context(operand.inflating.of_file(operand.source.spec.path))
+            tiles = self._encoded(window)
+        if tiles is None or any(operand.inflating.has_failed for operand in self._operands):
+            return None
+        summary = self._summary(window, rows)
+        return None if summary is None else ChunkResult([summary], [[tiles]])
+
+    def _encoded(self, window: Window) -> Tiles | None:
+        """The first tile decides whether the chunk is for our own encoder."""
+        walk, ends, (height, width) = self._walk, self._ends, extent(window)
+        walk.take(window, range(1), self._computing)
+        checksum, numbers = (
+            pixel_checksum(self._tile[:height, :width]),
+            self._encoder.numbers_in(window),
+        )
+        is_own = len(self._encoding) > 1 and deflating.suits_own([self._tile], self._predictor)
+        data, lengths, free = [], list[int](), np.empty(0, np.uint8)
+        ends[:] = 0
+        while (first := len(lengths)) < len(numbers):
+            if len(free) < self._room:
+                free = np.empty(_TILES_AT_ONCE * self._room, np.uint8)
+                ends[first] = free.ctypes.data
+            last = min(first + len(free) // self._room, len(numbers))
+            if first == 0:
+                walk.take(window, range(1), self._encoding[is_own])
+            walk.take(window, range(max(1, first), last), self._both[is_own])
+            lengths += (ends[first + 1 : last + 1] - ends[first:last]).tolist()
+            data.append(free[: ends[last] - ends[first]])
+            free = free[len(data[-1]) :]
+        return Tiles(numbers, data, lengths, checksum) if all(lengths) else None
+
+    def _summary(self, window: Window, rows: Array) -> Summary | None:
+        """None if the kept rows are too few to tell: of a likely fill, or to vouch for a value."""
+        plan, packing, summary, tallies = self._task.plan, self._packing, Summary(), Tallies()
+        summary.backends.add("cpu")
+        for (_, label), count in zip(self._call.labels, self._kernel.take_counts(), strict=True):
+            summary.counts[label] += count
+        summary.valid -= summary.counts.get(INFINITE, 0)  # packed, they look valid
+        summary.add_extremes(self._extremes.take(), packing)
+
+        columns, held = range(window[1].start, window[1].stop), []
+        for operand in self._operands:
+            held.append(kept := operand.kept(tuple(rows.tolist()), columns))
+            tallies.screen(kept.key, operand.read.field, kept.block, kept.picks)
+            if any(tallies.findings[kept.key].suspects_of(fill) for fill in operand.fills_met()):
+                return None
+        summary.findings, actual = tallies.findings, self._kept[: len(rows), : len(columns)]
+        if self._task.verify == "off":
+            return summary
+        if summary.valid and not has_value(actual, packing).any():
+            return None
+        positions = [rows, np.arange(columns.start, columns.stop)]
+        summary.comparison = compare_at(plan, plan.results[0], held, positions, actual, packing)
+        return summary
