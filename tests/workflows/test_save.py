@@ -195,7 +195,9 @@ def test_a_failed_rename_puts_the_sidecars_back(monkeypatch):
     ("change", "words"),
     [
         (
-            lambda tiles: tiles._replace(numbers=tiles.numbers[:-1], data=tiles.data[:-1]),
+            lambda tiles: tiles._replace(
+                numbers=tiles.numbers[:-1], data=tiles.data[:-1], lengths=tiles.lengths[:-1]
+            ),
             "never arrived",
         ),
         (lambda tiles: tiles._replace(data=tiles.data[::-1]), "does not read back"),

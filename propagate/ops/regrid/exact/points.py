@@ -146,7 +146,7 @@ def _centres(source: SourcePixels, indices: Indices) -> tuple[Array, Array]:
     row, column = (indices.along(dim) + 0.5 for dim in (-2, -1))
     if source.geometry.is_separable:
         return source.along(0, row), source.along(1, column)
-    is_a_row = column.size == column.shape[-1] > 8 * _KNOT_STEP and row.shape[-1] == 1
+    is_a_row = 8 * _KNOT_STEP < column.size == column.shape[-1] and row.shape[-1:] == (1,)
     if source.only_checks and is_a_row and (np.diff(column) == 1).all():
         return _between_knots(source, row, column.ravel())
     return source.position(row, column)
