@@ -14,6 +14,8 @@ class Limits(NamedTuple):
     """Pixels of a result from which a faster kernel saves more than it takes to compile."""
     own_deflate: int = 2**26
     """Values of an output from which its own encoder saves more than it takes to compile."""
+    tuned_raster: tuple[int, int] = (1024, 1024)
+    """For the built-in sweep. It is about a real launch, so that it fits the caches no better."""
     longest_run: int = 2048
     """Rows or columns that are read in one window, where only some of them are wanted."""
     widest_gap: int = 512

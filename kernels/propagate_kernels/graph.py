@@ -114,6 +114,17 @@ class Expr:
         """`value` where the condition holds, and this node elsewhere."""
         return Expr("select", self.dtype, (condition, self._lift(value), self))
 
+    def detour(self, condition: Expr, value: Expr) -> Expr:
+        """As `replace`, for a rare condition. A CPU works out `value` only near where it holds."""
+        return Expr("detour", self.dtype, (condition, self._lift(value), self))
+
+    def staged(self) -> Expr:
+        """The same number, which a CPU works out for many pixels before it goes on with any.
+
+        A few short loops are faster than one that needs more registers than there are.
+        """
+        return Expr("staged", self.dtype, (self,))
+
     def clamp(self, low: Expr | float, high: Expr | float) -> Expr:
         """Limit the value; NaN passes through."""
         raised = self.replace(self < low, low)
@@ -153,9 +164,28 @@ class Slot(NamedTuple):
     ndim: int
 
 
-def gather(entries: Expr, index: Expr) -> Expr:
-    """A table's entry. Any index outside it gives the last, so no other memory is ever read."""
-    return Expr("gather", entries.dtype, (entries, index.to(U32)))
+class Shift(NamedTuple):
+    """Two single integers: what is added to an index, and the most that is ever added to it."""
+
+    by: Expr
+    most: Expr
+
+
+def gather(entries: Expr, index: Expr, shift: Shift | None = None) -> Expr:
+    """A table's entry. Any index outside it gives one of its last, so no other memory is read.
+
+    Gathers that differ only in what they are shifted by share most of the work.
+    """
+    last = Expr("last", U32, (entries,))
+    if shift is None:
+        return Expr("gather", entries.dtype, (entries, _at_most(index, last)))
+    most = _at_most(shift.most, last)
+    inside = _at_most(index, last - most).staged()
+    return Expr("gather", entries.dtype, (entries, inside, _at_most(shift.by, most)))
+
+
+def _at_most(number: Expr, limit: Expr) -> Expr:
+    return limit.replace(number.to(U32) < limit, number.to(U32))
 
 
 GIVEN = ("argument", "table")

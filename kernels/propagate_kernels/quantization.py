@@ -23,6 +23,7 @@ from propagate_kernels.graph import (
     U64,
     Array,
     Expr,
+    Shift,
     Table,
     argument,
     constant,
@@ -107,9 +108,9 @@ class Coded(NamedTuple):
             codes=Table.of(self.codes), mask=mask if mask is None else Table.of(mask)
         )
 
-    def traced(self, index: Expr | None = None) -> Expr:
-        """The value, with NaN for nodata. Tables need the `index` of each pixel's entry."""
-        codes: Expr = self.codes if index is None else gather(self.codes, index)
+    def traced(self, index: Expr | None = None, shift: Shift | None = None) -> Expr:
+        """The value, with NaN for nodata. Tables need an `index`, as for `gather`."""
+        codes: Expr = self.codes if index is None else gather(self.codes, index, shift)
         if self.dtype == INTEGER:
             return codes.to(I64 if codes.dtype[0] == "i" else U64)
         # In a type that holds the codes exactly, and that every back end can compare.
@@ -126,7 +127,7 @@ class Coded(NamedTuple):
         if stored.dtype[0] == "f":
             conditions.append(stored.isnan())
         if self.mask is not None:
-            mask = self.mask if index is None else gather(self.mask, index)
+            mask = self.mask if index is None else gather(self.mask, index, shift)
             conditions.append(~mask.equals(0))
         nodata = reduce(or_, conditions) if conditions else constant(False, BOOL)
 

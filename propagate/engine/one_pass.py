@@ -24,14 +24,16 @@ from propagate.engine.task import ChunkResult, ChunkTask
 from propagate.formats.gdal.reader import GdalSource
 from propagate.formats.geotiff import deflating, tile_steps
 from propagate.formats.geotiff.writer import TileEncoder, Tiles
-from propagate.formats.handles import per_thread
+from propagate.formats.handles import many_reads, per_thread
 from propagate.formats.variable import pixel_checksum
 from propagate.numerics.arrays import Array, ArrayChunks
 from propagate.numerics.encoding import INFINITE, Block, Range
 from propagate.raster.indexing import (
+    Region,
     Shape,
     Window,
     extent,
+    region_of,
     round_up,
     shifted,
     window_count,
@@ -39,7 +41,7 @@ from propagate.raster.indexing import (
 )
 from propagate_kernels.calls import Graph, call_for
 from propagate_kernels.cpu import deflate, predictors
-from propagate_kernels.cpu.compiler import with_subnormals
+from propagate_kernels.cpu.compiler import Step, with_subnormals
 from propagate_kernels.cpu.launch import step_of
 from propagate_kernels.cpu.statistics import RunningExtremes
 from propagate_kernels.cpu.steps import TileWalk
@@ -62,17 +64,15 @@ class OnePassTask:
 
     @classmethod
     def of(cls, usual: ChunkTask, part: Shape) -> OnePassTask | None:
-        """None unless each operand is a band whose tiles make up those of the one result."""
+        """None unless each operand is unfused, or a band whose tiles make up the one result's."""
         plan, encoder = usual.plan, usual.deliveries[0].encoder
         if not (isinstance(encoder, TileEncoder) and encoder.compressed and len(plan.results) == 1):
             return None
         with noting_fallbacks() as reasons:
             is_on_cpu = plan.backend != "reference" and not uses_gpu(plan.backend) and not reasons
         is_usual = usual.verify != "full" and usual.part == usual.launch == part
-        is_fused = len(plan.reads) == len(plan.leaves) and all(
-            len(r.placement.dims) > 1 for r in plan.reads
-        )
-        if not (is_on_cpu and is_usual and is_fused and len(part) == 2):
+        has_maps = all(len(read.placement.dims) > 1 for read in plan.reads)
+        if not (is_on_cpu and is_usual and has_maps and len(part) == 2) or usual.program.folds:
             return None
         whole = tuple(Along(range(n), axis) for axis, n in enumerate(plan.frame.shape, -2))
         for read in plan.reads:
@@ -87,11 +87,13 @@ class OnePassTask:
 
     @property
     def chunk(self) -> Shape:
-        return _PARTS * self.part[0], self.part[1]
+        """What an unfused stage loads is held for the whole chunk, so that must be little."""
+        is_light = self.usual.plan.values_per_pixel == 1
+        return (_PARTS if is_light else 1) * self.part[0], self.part[1]
 
     def __call__(self, window: Window, arrays: ArrayChunks) -> ChunkResult:
         parts = [shifted(part, window) for part in windows(extent(window), self.part)]
-        with kernel_errors(), with_subnormals():
+        with many_reads(), kernel_errors(), with_subnormals():
             line = per_thread(self.token, lambda: _Line(self))
             if line.is_in_use and (done := line.run(window, parts)) is not None:
                 return done
@@ -164,41 +166,50 @@ class _Line:
         self._tile, self._predicted = np.empty((2, side, side), dtype)
         self._walk = TileWalk(self._tile, self._encoder.nodata)
         sampled = places_to_check((slice(0, task.part[0]), slice(0, 1)), True)[0]
+        self._rows_of_a_part = len(sampled)
         self._rows = np.empty(_PARTS * (len(sampled) + 8), np.int64)
         self._kept = np.empty((len(self._rows), round_up(width, side)), dtype)
         self._operands = [
             _Operand(read, self._walk, self._rows, side, round_up(width, side))
             for read in self._task.plan.reads
         ]
-        blocks = {operand.read.name: operand.block for operand in self._operands}
-        program, region = self._task.program, (range(side), range(side))
-        self._call = program.call_for(blocks, region, Workspace([], Tallies()))
-        self._kernel = step_of(self._call, [self._tile], (side, side), program.chooser)
         self._extremes = RunningExtremes(
             self._tile, self._packing.nodata if self._packing else None
         )
         self._predictor = predictors.applying(self._tile.dtype, side)
-        counting = [step for operand in self._operands for step in operand.counting]
-        cut = [*counting, self._kernel, self._extremes.step]
-        computing = [step for operand in self._operands for step in operand.steps]
-        computing += [*cut, self._walk.keeping(self._rows, self._tile, self._kept)]
-
         self._ends, self._room = (
             np.zeros(window_count(task.chunk, (side, side)) + 1, np.int64),
             deflate.room_for(self._tile),
         )
         predicting = self._predictor.step([self._tile], [self._predicted])
         general = tile_steps.deflating(self._predicted, self._room, self._ends, self._walk.number)
-        encodings = [[predicting, general]]
+        self._encodings = [[predicting, general]]
         if self._encoder.may_use_own(self._tile.dtype):
             own = deflating.own_step(self._predicted, self._ends, self._walk.number)
-            encodings.append([predicting, own, general])
-        self._steps = computing, encodings
-        self._computing = self._walk.through(computing, cut)
-        self._encoding = list(map(self._walk.through, encodings))
-        self._both = [self._walk.through(computing + encoding, cut) for encoding in encodings]
+            self._encodings.append([predicting, own, general])
+        self._encoding = list(map(self._walk.through, self._encodings))
+        self._steps: list[Step] = []
+
+    def _load(self, region: Region, work: Workspace) -> None:
+        """Make the steps that compute a chunk's tiles."""
+        program, operands, walk = self._task.program, self._operands, self._walk
+        blocks = {operand.read.name: operand.block for operand in operands}
+        call = program.call_for(blocks, region, work)
+        tiles = [block.codes for block in blocks.values()]
+        *moving, self._kernel = walk.kernel(call, tiles, program.chooser)
+        self._labels = call.labels
+        counting = [step for operand in operands for step in operand.counting]
+        cut = [*counting, self._kernel, self._extremes.step]
+        self._steps += [*(step for operand in operands for step in operand.steps), *moving, *cut]
+        self._steps.append(walk.keeping(self._rows, self._tile, self._kept))
+        self._computing = walk.through(self._steps, cut)
+        self._both = [walk.through(self._steps + encoding, cut) for encoding in self._encodings]
 
     def run(self, window: Window, parts: list[Window]) -> ChunkResult | None:
+        region = region_of(window)
+        work = Workspace(self._task.program.read_ahead(region), Tallies())
+        if not self._steps:
+            self._load(region, work)
         rows = np.concatenate([part[0].start + places_to_check(part, True)[0] for part in parts])
         self._rows[: len(rows)], self._rows[len(rows) :] = rows, -1
         with ExitStack() as stack:
@@ -208,7 +219,10 @@ class _Line:
             tiles = self._encoded(window)
         if tiles is None or any(operand.inflating.has_failed for operand in self._operands):
             return None
-        summary = self._summary(window, rows)
+        summary = self._summary(window, rows, work)
+        if self._task.plan.unfused:  # the steps hold what was loaded for this chunk alone
+            self._steps.clear()
+            del self._kernel
         return None if summary is None else ChunkResult([summary], [[tiles]])
 
     def _encoded(self, window: Window) -> Tiles | None:
@@ -235,26 +249,31 @@ class _Line:
             free = free[len(data[-1]) :]
         return Tiles(numbers, data, lengths, checksum) if all(lengths) else None
 
-    def _summary(self, window: Window, rows: Array) -> Summary | None:
+    def _summary(self, window: Window, rows: Array, work: Workspace) -> Summary | None:
         """None if the kept rows are too few to tell: of a likely fill, or to vouch for a value."""
-        plan, packing, summary, tallies = self._task.plan, self._packing, Summary(), Tallies()
+        plan, packing, summary, tallies = self._task.plan, self._packing, Summary(), work.tallies
         summary.backends.add("cpu")
-        for (_, label), count in zip(self._call.labels, self._kernel.take_counts(), strict=True):
+        for (_, label), count in zip(self._labels, self._kernel.take_counts(), strict=True):
             summary.counts[label] += count
         summary.valid -= summary.counts.get(INFINITE, 0)  # packed, they look valid
         summary.add_extremes(self._extremes.take(), packing)
 
-        columns, held = range(window[1].start, window[1].stop), []
+        columns, held = range(window[1].start, window[1].stop), work.held
         for operand in self._operands:
             held.append(kept := operand.kept(tuple(rows.tolist()), columns))
             tallies.screen(kept.key, operand.read.field, kept.block, kept.picks)
             if any(tallies.findings[kept.key].suspects_of(fill) for fill in operand.fills_met()):
                 return None
-        summary.findings, actual = tallies.findings, self._kept[: len(rows), : len(columns)]
+        self._task.note(summary, 0, tallies)
+        actual = self._kept[: len(rows), : len(columns)]
         if self._task.verify == "off":
             return summary
         if summary.valid and not has_value(actual, packing).any():
             return None
-        positions = [rows, np.arange(columns.start, columns.stop)]
-        summary.comparison = compare_at(plan, plan.results[0], held, positions, actual, packing)
+        across = np.arange(columns.start, columns.stop)
+        for first in range(0, len(rows), self._rows_of_a_part):
+            some = slice(first, first + self._rows_of_a_part)
+            summary.comparison.add(
+                compare_at(plan, plan.results[0], held, [rows[some], across], actual[some], packing)
+            )
         return summary

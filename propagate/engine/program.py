@@ -135,6 +135,10 @@ class Program:
         for name, key, field, placement in self.plan.reads:
             picks = placement.within(region)
             held.append(Held(key, picks, field.block_at(picks, arrays.get(name))))
+        return held + self.read_ahead(region)
+
+    def read_ahead(self, region: Region) -> list[Held]:
+        held = []
         for leaf in self.plan.unfused if all(region) else ():
             held += self.read_parts(leaf.stage.likely_needs(leaf.placement.within(region)))
         return held

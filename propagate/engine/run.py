@@ -67,10 +67,8 @@ def run(
     if plan.backend != "reference":
         host()  # loads the compiler, which every thread would else wait for within its first chunk
     work: Callable[[Window, ArrayChunks], ChunkResult] = task
-    may_take_one_pass = not (side or execution.client) and hasattr(
-        destinations[0].delivery.encoder, "side"
-    )
-    if may_take_one_pass and math.prod(plan.frame.shape[-2:]) >= LIMITS.get().own_deflate:
+    is_a_large_map = len(chunk) == 2 and math.prod(plan.frame.shape) >= LIMITS.get().own_deflate
+    if is_a_large_map and tile and not (side or execution.client):
         from propagate.engine.one_pass import OnePassTask
 
         if one_pass := OnePassTask.of(task, chunk):

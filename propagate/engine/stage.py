@@ -357,7 +357,7 @@ class Builder(Protocol):
     def compare(self, node: Node, identity: Identity) -> list[str]:
         """Raise if an input is not what the node recorded. Gives a warning if that is unknown."""
 
-    def require_revision(self, node: Node, what: str, revision: int) -> None: ...
+    def require_revision(self, made_with: int | None, what: str, revision: int) -> None: ...
 
 
 MAX_DEPTH, MAX_SIZE = 32, 256

@@ -134,13 +134,17 @@ class ChunkTask:
                 ):
                     if encoder is not None:
                         payloads.append(encoder(result, part))
-        for summary, cases in zip(gathered.summaries, plan.cases, strict=True):
+        for index, summary in enumerate(gathered.summaries):
             summary.fallbacks |= fallbacks
-            is_first = summary is gathered.summaries[0]
-            summary.findings = tallies.findings if is_first else copy.deepcopy(tallies.findings)
-            for key in tallies.counts.keys() & cases.keys() if self.read_saved is None else ():
-                summary.counts[cases[key].name] += tallies.counts[key]
+            self.note(summary, index, tallies)
         return gathered
+
+    def note(self, summary: Summary, index: int, tallies: Tallies) -> None:
+        """Add what was found among a chunk's inputs to the summary of one of its results."""
+        summary.findings = copy.deepcopy(tallies.findings) if index else tallies.findings
+        cases = self.plan.cases[index]
+        for key in tallies.counts.keys() & cases.keys() if self.read_saved is None else ():
+            summary.counts[cases[key].name] += tallies.counts[key]
 
     def _read(
         self, window: Window, arrays: ArrayChunks, tallies: Tallies

@@ -88,7 +88,7 @@ def call(node: Node, builder: Builder, name: str) -> Stage:
         return uncertainty_of(inputs["of"], {key: inputs[sigma_name(key)] for key in options["of"]})
     with _as_refused(builder.output):
         model = _model_of(node.settings, inputs)
-    builder.require_revision(node, kind, model.revision)
+    builder.require_revision(node.revision, kind, model.revision)
     with _as_refused(builder.output):
         _, checked = model.bind(inputs | options)
         if checked.keys() - _LATER_OPTIONS != options.keys() - _LATER_OPTIONS:

@@ -81,7 +81,7 @@ class _Builder:
         if node not in self._built:
             built_by, revision = KINDS[node.kind]
             if node.kind != "model":
-                self.require_revision(node, node.kind, revision)
+                self.require_revision(node.revision, node.kind, revision)
             built = pkgutil.resolve_name(f"propagate.{built_by}")(node, self, name)
             self._built[node] = built, _with_labels(built, node.settings)
         plain, labelled = self._built[node]
@@ -100,10 +100,10 @@ class _Builder:
             else stage
         )
 
-    def require_revision(self, node: Node, what: str, revision: int) -> None:
-        if node.revision != revision:
+    def require_revision(self, made_with: int | None, what: str, revision: int) -> None:
+        if made_with != revision:
             raise Outdated(
-                f"it was made with revision {node.revision} of {what}, which is now {revision}"
+                f"it was made with revision {made_with} of {what}, which is now {revision}"
             )
 
     @contextmanager

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
-from propagate.engine.stage import Input, RecipeWriter, Stage, is_too_large
+from propagate.engine.stage import Builder, Input, RecipeWriter, Stage, is_too_large
 from propagate.errors import PropagateError, unknown
 from propagate.node import Json, Node
 from propagate.raster.frame import Coordinate
@@ -35,6 +35,10 @@ class TargetGrid(NamedTuple):
     """Its own labels for those, to the last digit, since xarray aligns arrays by them."""
 
 
+_REVISIONS = {"bilinear": 2}
+"""Of each method that has had more than one, so that the others' outputs stay as they are."""
+
+
 class Resampling(NamedTuple):
     """The grid and the method that the user asked for."""
 
@@ -44,12 +48,16 @@ class Resampling(NamedTuple):
 
     def to_json(self) -> Json:
         grid, dims, _ = self.target
-        return {"like": grid.to_dict(), "dims": dims, "resampling": self.method}
+        entry: Json = {"like": grid.to_dict(), "dims": dims, "resampling": self.method}
+        if self.method in _REVISIONS:
+            entry["resampling_revision"] = _REVISIONS[self.method]
+        return entry
 
     @classmethod
-    def from_json(cls, entry: Mapping[str, Any]) -> Resampling:
-        target = TargetGrid(Grid.from_dict(entry["like"]), tuple(entry["dims"]))
-        return cls(target, entry["resampling"])
+    def from_json(cls, entry: Mapping[str, Any], builder: Builder) -> Resampling:
+        method, revision = entry["resampling"], entry.get("resampling_revision", 1)
+        builder.require_revision(revision, f"{method} resampling", _REVISIONS.get(method, 1))
+        return cls(TargetGrid(Grid.from_dict(entry["like"]), tuple(entry["dims"])), method)
 
     def describe(self) -> str:
         return f"resampled ({self.method}){self.remark}"

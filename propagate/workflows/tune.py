@@ -19,6 +19,7 @@ from propagate.engine.program import kernel_errors
 from propagate.engine.tuning import NO_TIME, Finding, Tuner
 from propagate.errors import PropagateError
 from propagate.executors.progress import progress_bar
+from propagate.limits import LIMITS
 from propagate.numerics.arrays import Array
 from propagate.version import __version__
 from propagate.workflows.options import RunOptions
@@ -30,9 +31,6 @@ from propagate_kernels.sweep import Clock
 # The built-in models on synthetic files that are stored as real products usually are.
 # A kernel depends on its operands' types, and on whether each has a scale, an offset and nodata. It
 # does not depend on what those numbers are.
-
-SHAPE = (1024, 1024)
-"""About the size of a real launch, so that it fits the processor's caches no better."""
 
 
 class _File(NamedTuple):
@@ -94,7 +92,10 @@ def write_usual_jobs(folder: str) -> dict[str, Request]:
 
 
 def _write(folder: str, name: str, file: _File) -> str:
-    random, shape = np.random.default_rng(list(name.encode())), (file.bands, *SHAPE)
+    random, shape = (
+        np.random.default_rng(list(name.encode())),
+        (file.bands, *LIMITS.get().tuned_raster),
+    )
     values = file.low + (file.high - file.low) * random.random(shape, "f4")
     nodata = np.nan if file.dtype == "float32" else np.iinfo(file.dtype).max
     codes = ((values - file.offset) / file.scale).astype(file.dtype)

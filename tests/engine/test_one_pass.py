@@ -5,10 +5,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import rasterio
+from rasterio.transform import from_bounds
+from rasterio.warp import transform_bounds
 
 import propagate
 from propagate.engine import one_pass
-from propagate_kernels.cpu import launch
+from propagate_kernels.cpu import steps
 from tests.support import assert_same_bits, listing, write
 
 SHAPE = 1700, 1100
@@ -83,6 +85,27 @@ def test_one_value_among_nodata_is_still_checked(save):
     assert save(propagate.calc("2 * a", a="a.tif"), num_threads=1) == 5
 
 
+@pytest.mark.parametrize("method", ["nearest", "bilinear"])
+@pytest.mark.parametrize("crs", [None, "EPSG:4326"])
+def test_an_operand_on_another_grid(save, method, crs):
+    tiled("k.tif", noise())
+    heights = noise("u1", 200, (300, 400))
+    heights[100:140, 50:90] = 0
+    tiled("near.tif", heights, side=128, nodata=0)
+    with rasterio.open("k.tif") as kappa, rasterio.open("near.tif", "r+") as file:
+        west, south, east, north = transform_bounds(kappa.crs, crs or kappa.crs, *kappa.bounds)
+        file.crs = crs or kappa.crs
+        file.transform = from_bounds(west, south, east - (east - west) / 9, north, 400, 300)
+    path = propagate.open("near.tif", like="k.tif", resampling=method)
+    assert save(propagate.transmittance("k.tif,scale=1e-6", path)) >= 6
+
+
+def test_terrain_with_no_operand_that_is_read_by_tiles(save):
+    tiled("dem.tif", noise("f4", 5))
+    geometry = {"angle": "30deg", "azimuth": "80deg", "dem": "dem.tif,units=m"}
+    assert save(propagate.transmittance("0.02 1/m", "9 m", **geometry)) >= 6
+
+
 def test_a_window_of_a_file_takes_the_usual_way(save):
     tiled("a.tif", noise())
     assert save(propagate.calc("2 * a", a="a.tif")[:1536, 512:]) == 0
@@ -103,12 +126,12 @@ def test_a_fault_in_its_kernel_fails(limit, monkeypatch):
     limit(chunk=2**18, unrolled=1, own_deflate=1)
     tiled("a.tif", noise())
     monkeypatch.setattr(one_pass.ChunkTask, "__call__", None)
-    real = launch.arguments_of
+    real = steps.arguments_of
 
     def with_another_scale(call):
         return [x * np.float32(1.001) if x.dtype == "f4" and not x.ndim else x for x in real(call)]
 
-    monkeypatch.setattr(launch, "arguments_of", with_another_scale)
+    monkeypatch.setattr(steps, "arguments_of", with_another_scale)
     with pytest.raises(propagate.VerificationError):
         propagate.save(propagate.calc("2 * a", a="a.tif,scale=0.1"), "o.tif")
     assert listing() == ["a.tif"]

@@ -137,19 +137,13 @@ def test_every_cpu_shape_gives_the_defaults_bits_and_counts(shape, length, step)
     assert found.counts == usual.counts
 
 
-def without_stores_in(block):
-    def bug(source):
-        start = source.index(f"\n{block}:")
-        stop = source.index(f"\n{block}.end:")
-        kept = [line for line in source[start:stop].split("\n") if "store <" not in line]
-        return source[:start] + "\n".join(kept) + source[stop:]
-
-    return bug
+def without_single_stores(source):
+    return "\n".join(line for line in source.split("\n") if "store <1 x" not in line)
 
 
 BUGS = {
     "arithmetic": (lambda source: source.replace("fmul", "fadd"), "differ from float64"),
-    "unwritten tail": (without_stores_in("tail"), "differ from float64"),
+    "unwritten tail": (without_single_stores, "differ from float64"),
 }
 
 
@@ -279,8 +273,8 @@ def test_every_kernel_of_a_job_is_tuned_and_used(options, shapes_emitted, monkey
     assert_same_bits(read("out/t.tif"), untuned)
 
 
-def test_the_built_in_sweep_tunes_what_real_files_use(shapes_emitted, monkeypatch):
-    monkeypatch.setattr(tune, "SHAPE", (16, 200))
+def test_the_built_in_sweep_tunes_what_real_files_use(shapes_emitted, monkeypatch, limit):
+    limit(tuned_raster=(16, 200))
     monkeypatch.setattr(launch, "CANDIDATES", (FAST, LaunchShape(*default())))
     said = command("tune")
     assert said.count("saved") == len(tuned.saved_shapes()) == len(tune._JOBS)
@@ -288,8 +282,8 @@ def test_the_built_in_sweep_tunes_what_real_files_use(shapes_emitted, monkeypatc
     assert shape_of_a_run(shapes_emitted, monkeypatch) == FAST
 
 
-def test_a_sweep_stops_when_its_time_is_up_and_says_what_it_left(clock, monkeypatch):
-    monkeypatch.setattr(tune, "SHAPE", (16, 200))
+def test_a_sweep_stops_when_its_time_is_up_and_says_what_it_left(clock, limit):
+    limit(tuned_raster=(16, 200))
     clock.costs[FAST] = 2000
     assert command("tune").count("for lack of time") >= 8
 

@@ -5,7 +5,7 @@ import pytest
 
 from propagate_kernels.calls import Graph
 from propagate_kernels.cpu.launch import update_in_order
-from propagate_kernels.graph import Expr, Table, argument, gather
+from propagate_kernels.graph import Expr, Shift, Table, argument, gather
 from propagate_kernels.interpolation import Cell
 from tests.kernels.graphs import evaluated
 from tests.support import assert_same_bits
@@ -35,6 +35,30 @@ def test_any_index_gives_an_entry_of_the_table(backend, dtype):
     assert found.tolist() == [*range(1, 101), *[100] * 7]
 
 
+@pytest.mark.parametrize("shift", [0, 7, 99, 100, 2**31 - 1, -1])
+def test_any_index_and_shift_give_an_entry_of_the_table(backend, shift):
+    memory = np.zeros(3000, "f4")
+    entries = memory[1000:1100]
+    entries[:] = np.arange(1, 101)
+    index = np.array([*range(1100), -1, 2**31 - 1, -(2**31)], "i4")
+    picked = gather(table(entries), argument(index), Shift(*[whole_number(shift)] * 2))
+    (found,) = evaluated([picked], index.shape, backend).arrays
+    assert np.isin(found, entries).all()
+    if shift >= 0:
+        assert found[: len(entries[shift:])].tolist() == entries[shift:].tolist()
+
+
+@pytest.mark.parametrize("width", [1, 9, 511, 512, 1100])
+def test_stages_and_detours_change_no_value(backend, width):
+    values = np.random.default_rng(width).normal(2, 1, (3, width)).astype("f4")
+    x = argument(values)
+    first = (x * 3.0).staged()
+    second = (first + x).detour(x < 0.0, (x * x).staged().detour(x < -0.5, first)).staged()
+    (found,) = evaluated([second - first], values.shape, backend).arrays
+    rare = np.where(values < -0.5, values * 3, values * values)
+    assert np.array_equal(found, np.where(values < 0, rare, values * 3 + values) - values * 3)
+
+
 @pytest.mark.parametrize("cycle", [0, 10])
 def test_no_position_leads_outside_the_window(backend, cycle):
     """The window lies amid memory that would show."""
@@ -52,11 +76,12 @@ def test_no_position_leads_outside_the_window(backend, cycle):
         whole_number(11),
         whole_number(cycle) if cycle else None,
     )
+    first = row.between("f4")[0] * whole_number(12) + column.between("f4")[0]
     taps = [
-        gather(table(window), down * whole_number(12) + across)
-        for down in (row.own, row.neighbour)
-        for across in (column.own, column.neighbour)
+        gather(table(window), first, Shift(whole_number(shift), whole_number(13)))
+        for shift in (0, 1, 12, 13)
     ]
+    taps.append(gather(table(window), row.pixel * whole_number(12) + column.pixel))
     found = np.array(evaluated(taps, (len(positions),) * 2, backend).arrays)
     assert np.isin(found, window).all()
     assert len(np.unique(found)) > 40

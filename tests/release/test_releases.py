@@ -45,6 +45,11 @@ def variables_of(name):
     return [f"{name},var={var}" for var in ("t", "loss")] if "dataset" in name else [name]
 
 
+def is_bilinear(name):
+    """Its revision has been raised since each release that is pinned."""
+    return '"bilinear"' in read_tags(name).get("propagate_recipe", "")
+
+
 def assert_same_values(output, release):
     for name in variables_of(output):
         now, then = propagate.open(name), propagate.open(f"{release}/{name}")
@@ -55,6 +60,9 @@ def assert_same_values(output, release):
             rasters = "in/degrees.tif", "in/kappa.tif"
             assert_close(now.values, bilinear(read(rasters[0]), *map(Place.of, rasters)))
             assert_close(then.values, now.values, rtol=1e-3)
+        elif is_bilinear(output):
+            last_place = np.spacing(np.nanmax(abs(then.values)))
+            np.testing.assert_allclose(now.values, then.values, rtol=0, atol=4 * last_place)
         else:
             assert_same_bits(now.values, then.values)
 
@@ -78,6 +86,9 @@ def test_a_stored_output_verifies(release, name):
         elif release.name == "0.1.0" and '"like"' in read_tags(name)["propagate_recipe"]:
             assert verification.status == "unverified"
             assert "revision 0 of regrid" in verification.detail
+        elif is_bilinear(name):
+            assert verification.status == "unverified"
+            assert "revision 1 of bilinear resampling" in verification.detail
         else:
             assert verification.status == "passed"
             compared = verification.checked + verification.inconclusive
@@ -107,7 +118,8 @@ def test_a_stored_job_reruns_without_overwrite_and_is_then_up_to_date(release, n
     assert rerun.passed, rerun
     # The recipes of 0.1.0 say too little of their inputs, and no picture is pinned.
     if release.name != "0.1.0" and "quicklook" not in Path(name).read_text():
-        assert {scene.status for scene in rerun.scenes} == {"skipped"}
+        for scene in rerun.scenes:
+            assert (scene.status == "skipped") != is_bilinear(scene.output)
     for scene in rerun.scenes:
         assert scene.verification.status == "passed"
         assert_same_values(scene.output, release)

@@ -3,10 +3,12 @@
 The function takes a layout in int64: the loop's shape; each operand's address and strides in
 bytes, arguments first; then the counters. A table has its last index in place of its last stride.
 The function walks the rows of the last axis with whole vectors and finishes each one pixel at a
-time, so that it never touches memory past a row.
+time, so that it never touches memory past a row. If there are staged steps, it takes a row in
+strips, and crosses each several times.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from propagate_kernels.graph import BOOL, Instruction, Listing
@@ -28,6 +30,12 @@ _COMPARISONS = {
     "i": {"lt": "icmp slt", "le": "icmp sle", "eq": "icmp eq"},
     "u": {"lt": "icmp ult", "le": "icmp ule", "eq": "icmp eq"},
 }
+_STRIP = 512
+"""Columns for which the staged steps are computed at a time. A multiple of any launch shape."""
+_SELDOM = '!0 = !{!"branch_weights", i32 1, i32 20}'
+
+Computed = dict[str, dict[int, str]]
+"""For each column at which a vector begins, the registers of the steps so far."""
 
 
 def emit(
@@ -35,6 +43,17 @@ def emit(
 ) -> str:
     """The IR of `void kernel(int64 *layout)` for a lowered listing. Both counts are powers of 2."""
     return _Emitter(listing, accesses, ndim).module(lanes, unroll)
+
+
+def _rounds(listing: Listing) -> list[list[int]]:
+    """The staged steps, in groups of which each needs only earlier ones."""
+    depths: list[int] = []
+    rounds: dict[int, list[int]] = {}
+    for position, step in enumerate(listing.steps):
+        depths.append(max([depths[arg] for arg in step.args], default=0) + (step.op == "staged"))
+        if step.op == "staged":
+            rounds.setdefault(depths[-1], []).append(position)
+    return [rounds[depth] for depth in sorted(rounds)]
 
 
 def _element(dtype: str) -> str:
@@ -61,6 +80,8 @@ class _Emitter:
         self.rows: list[str] = []  # each operand's address at the start of the current row
         self.strides: list[list[str]] = []
         self.uniforms: dict[int, str] = {}
+        self.buffers: dict[int, str] = {}  # for the staged steps, along the current strip
+        self.first_column = "0"
 
     def let(self, instruction: str) -> str:
         """Add an instruction, and give the name of its result."""
@@ -99,30 +120,25 @@ class _Emitter:
         row_count = "1"
         for length in shape[:-1]:
             row_count = self.let(f"mul i64 {row_count}, {length}")
-        whole = self.let(f"and i64 {shape[-1]}, {-lanes}")
-        unrolled = self.let(f"and i64 {shape[-1]}, {-lanes * unroll}")
-
-        self.lines += ["  br label %row", "row:", "  %r = phi i64 [0, %entry], [%next, %tail.end]"]
-        self.start_row(shape)
-        if unroll > 1:
-            self.loop("unrolled", "row", lanes, "0", unrolled, unroll)
-            self.loop("body", "unrolled.end", lanes, unrolled, whole)
-        else:
-            self.loop("body", "row", lanes, "0", whole)
-        self.loop("tail", "body.end", 1, whole, shape[-1])
-        self.lines += [
-            "  %next = add i64 %r, 1",
-            f"  %more = icmp slt i64 %next, {row_count}",
-            "  br i1 %more, label %row, label %done",
-            "done:",
-            "  ret void",
-        ]
+        rounds = _rounds(self.listing)
+        for position in (position for staged in rounds for position in staged):
+            element = _element(self.listing.steps[position].dtype)
+            self.buffers[position] = self.let(f"alloca [{_STRIP} x {element}], align 64")
+        with self.loop("0", row_count, 1) as row:
+            self.start_row(row, shape)
+            strip = _STRIP if rounds else 2**62
+            with self.loop("0", shape[-1], strip) as self.first_column:
+                end = self.let(f"add i64 {self.first_column}, {strip}")
+                end = self.call("smin.i64", "i64", [end, shape[-1]])
+                for staged in (*rounds, []):
+                    self.cross_strip(end, staged, lanes, unroll)
+        self.lines.append("  ret void")
         header = ["define void @kernel(ptr noalias %layout) nounwind {", "entry:"]
-        return "\n".join([*sorted(self.declarations), *header, *self.lines, "}"])
+        return "\n".join([*sorted(self.declarations), *header, *self.lines, "}", _SELDOM])
 
-    def start_row(self, shape: Sequence[str]) -> None:
-        """Find each operand's address for row number %r, and load those that are uniform in it."""
-        rest = "%r"
+    def start_row(self, row: str, shape: Sequence[str]) -> None:
+        """Find each operand's address for a row, and load those that are uniform in it."""
+        rest = row
         for axis in reversed(range(self.ndim - 1)):
             if axis:
                 index = self.let(f"urem i64 {rest}, {shape[axis]}")
@@ -138,29 +154,54 @@ class _Emitter:
                 load = f"load {_element(dtype)}, ptr {self.rows[operand]}, align 1"
                 self.uniforms[operand] = self.let(load)
 
-    def loop(
-        self, name: str, previous: str, lanes: int, start: str, stop: str, unroll: int = 1
-    ) -> None:
-        """A loop over the columns from `start` to `stop`, which follows the block `previous`."""
-        self.lanes = lanes
-        column = f"%{name}.i"
+    def cross_strip(self, end: str, staged: Sequence[int], lanes: int, unroll: int) -> None:
+        """Fill the buffers of some staged steps or, with none, finish the strip."""
+        start = self.first_column
+        for self.lanes, count in dict.fromkeys([(lanes, unroll), (lanes, 1), (1, 1)]):
+            stop = self.let(f"and i64 {end}, {-self.lanes * count}")
+            with self.loop(start, stop, self.lanes * count) as column:
+                columns = [self.let(f"add i64 {column}, {k * self.lanes}") for k in range(count)]
+                computed: Computed = {column: {} for column in columns}
+                if staged:
+                    self.stage(computed, staged)
+                else:
+                    self.finish(computed)
+            start = stop
+
+    @contextmanager
+    def loop(self, start: str, stop: str, step: int) -> Iterator[str]:
+        """Gives the counter of a loop, whose body is what is written within `with`."""
+        name = f"loop{len(self.lines)}"
+        self.enter(f"{name}.before")
         needed = self.let(f"icmp slt i64 {start}, {stop}")
-        self.lines += [
-            f"  br i1 {needed}, label %{name}, label %{name}.end",
-            f"{name}:",
-            f"  {column} = phi i64 [{start}, %{previous}], [%{name}.next, %{name}]",
-        ]
-        self.vectors([self.let(f"add i64 {column}, {k * lanes}") for k in range(unroll)])
-        self.lines.append(f"  %{name}.next = add i64 {column}, {lanes * unroll}")
+        self.lines += [f"  br i1 {needed}, label %{name}, label %{name}.end", f"{name}:"]
+        counter = self.let(f"phi i64 [{start}, %{name}.before], [%{name}.next, %{name}.last]")
+        yield counter
+        self.enter(f"{name}.last")
+        self.lines.append(f"  %{name}.next = add i64 {counter}, {step}")
         again = self.let(f"icmp slt i64 %{name}.next, {stop}")
         self.lines += [f"  br i1 {again}, label %{name}, label %{name}.end", f"{name}.end:"]
 
-    def vectors(self, columns: Sequence[str]) -> None:
-        """Compute a vector at each column. Their steps alternate, to hide each other's latency."""
-        computed: dict[str, list[str]] = {column: [] for column in columns}
-        for step in self.listing.steps:
-            for column, values in computed.items():
-                values.append(self.value_of(step, values, column))
+    def enter(self, block: str) -> None:
+        self.lines += [f"  br label %{block}", f"{block}:"]
+
+    def stage(self, computed: Computed, staged: Sequence[int]) -> None:
+        steps = self.listing.steps
+        self.fill_in(computed, [steps[position].args[0] for position in staged])
+        for column, values in computed.items():
+            for position in staged:
+                value = f"{self.vector(steps[position].dtype)} {values[steps[position].args[0]]}"
+                self.lines.append(
+                    f"  store {value}, ptr {self.buffered(position, column)}, align 1"
+                )
+
+    def buffered(self, position: int, column: str) -> str:
+        """Where a staged step's value for a column is."""
+        place = self.let(f"sub i64 {column}, {self.first_column}")
+        return self.advance(self.buffers[position], place, self.listing.steps[position].dtype[1])
+
+    def finish(self, computed: Computed) -> None:
+        self.fill_in(computed, [*self.listing.outputs, *self.listing.counters])
         first_output = len(self.accesses) - len(self.listing.outputs)
         first_counter = self.start_of(len(self.accesses))
         for column, values in computed.items():
@@ -169,14 +210,59 @@ class _Emitter:
             for index, position in enumerate(self.listing.counters, first_counter):
                 self.count(index, values[position])
 
-    def value_of(self, step: Instruction, earlier: Sequence[str], column: str) -> str:
+    def fill_in(self, computed: Computed, wanted: Sequence[int]) -> None:
+        """Add the steps that the wanted ones always need."""
+        steps, needed = self.listing.steps, set(wanted)
+        known = next(iter(computed.values()))
+        for position in reversed(range(len(steps))):
+            step = steps[position]
+            if position in needed and position not in known and step.op != "staged":
+                needed.update(step.args[::2] if step.op == "detour" else step.args)
+        for position in sorted(needed - known.keys()):
+            if steps[position].op == "detour":
+                self.detour(position, computed)
+                continue
+            for column, values in computed.items():
+                values[position] = self.value_of(position, values, column)
+
+    def detour(self, position: int, computed: Computed) -> None:
+        """A select whose replacement is worked out only if some lane takes it."""
+        step, block = self.listing.steps[position], f"detour{len(self.lines)}"
+        (condition, rare, usual), flags = step.args, self.vector(BOOL)
+        taken = "zeroinitializer"
+        for values in computed.values():
+            taken = self.let(f"or {flags} {taken}, {values[condition]}")
+        self.enter(f"{block}.first")
+        bits = self.let(f"bitcast {flags} {taken} to i{self.lanes}")
+        is_taken = self.let(f"icmp ne i{self.lanes} {bits}, 0")
+        self.lines += [
+            f"  br i1 {is_taken}, label %{block}, label %{block}.end, !prof !0",
+            f"{block}:",
+        ]
+        aside = {column: dict(values) for column, values in computed.items()}
+        self.fill_in(aside, [rare])
+        chosen = [self.value_of(position, values, column) for column, values in aside.items()]
+        self.enter(f"{block}.last")
+        self.enter(f"{block}.end")
+        for values, value in zip(computed.values(), chosen, strict=True):
+            ways = f"[{values[usual]}, %{block}.first], [{value}, %{block}.last]"
+            values[position] = self.let(f"phi {self.vector(step.dtype)} {ways}")
+
+    def value_of(self, position: int, earlier: Mapping[int, str], column: str) -> str:
+        step = self.listing.steps[position]
+        if step.op == "staged":
+            return self.let(
+                f"load {self.vector(step.dtype)}, ptr {self.buffered(position, column)}, align 1"
+            )
         if step.op == "argument":
             return self.load(step.literal, step.dtype, column)
         if step.op == "table":
             return ""  # only a gather reads it
+        if step.op == "last":
+            last = self.strides[self.listing.steps[step.args[0]].literal][-1]
+            return self.in_every_lane(self.let(f"trunc i64 {last} to i32"), step.dtype)
         if step.op == "gather":
-            operand = self.listing.steps[step.args[0]].literal
-            return self.gather(operand, step.dtype, earlier[step.args[1]])
+            return self.gather(step, earlier, column)
         return self.compute(step, [earlier[arg] for arg in step.args])
 
     def addresses(self, operand: int, column: str) -> list[str]:
@@ -197,16 +283,22 @@ class _Emitter:
             value = self.let(f"insertelement {vector} {value}, {element} {item}, i32 {lane}")
         return value
 
-    def gather(self, operand: int, dtype: str, index: str) -> str:
-        vector = self.vector("u4")
-        last = self.in_every_lane(self.let(f"trunc i64 {self.strides[operand][-1]} to i32"), "u4")
-        inside = self.call(f"umin.v{self.lanes}i32", vector, [index, last])
-        addresses = []
-        for lane in range(self.lanes):
-            entry = self.let(f"extractelement {vector} {inside}, i32 {lane}")
-            distance = self.let(f"zext i32 {entry} to i64")
-            addresses.append(self.advance(self.rows[operand], distance, dtype[1]))
-        return self.load_lanes(addresses, dtype)
+    def gather(self, step: Instruction, earlier: Mapping[int, str], column: str) -> str:
+        def lane_of(position: int, lane: int) -> str:
+            if self.listing.steps[position].op == "staged":  # quicker from memory
+                return self.let(
+                    f"load i32, ptr {self.advance(self.buffered(position, column), lane, 4)}"
+                )
+            return self.let(f"extractelement {self.vector('u4')} {earlier[position]}, i32 {lane}")
+
+        def entry(start: str, index: str) -> str:
+            return self.advance(start, self.let(f"zext i32 {index} to i64"), step.dtype[1])
+
+        table, index, *shift = step.args
+        start = self.rows[self.listing.steps[table].literal]
+        start = entry(start, lane_of(shift[0], 0)) if shift else start
+        addresses = [entry(start, lane_of(index, lane)) for lane in range(self.lanes)]
+        return self.load_lanes(addresses, step.dtype)
 
     def load(self, operand: int, dtype: str, column: str) -> str:
         vector, access = self.vector(dtype), self.accesses[operand]
@@ -247,7 +339,7 @@ class _Emitter:
             bits = BOOL if step.dtype == BOOL else f"u{step.dtype[1]}"
             items = ", ".join([f"{_element(bits)} {step.literal}"] * self.lanes)
             return self.let(f"bitcast {self.vector(bits)} <{items}> to {result}")
-        if op == "select":
+        if op in ("select", "detour"):
             condition = f"{self.vector(BOOL)} {args[0]}"
             return self.let(f"select {condition}, {result} {args[1]}, {result} {args[2]}")
         if op in _INTRINSICS:

@@ -5,14 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
+from propagate_kernels.calls import Call
 from propagate_kernels.cpu.compiler import Step
+from propagate_kernels.cpu.launch import arguments_of, step_of
 from propagate_kernels.cpu.loops import Buffer, Code, Number, compiled_loops
-from propagate_kernels.graph import Array
+from propagate_kernels.device import Chooser
+from propagate_kernels.graph import Array, argument
 
 _TOP, _LEFT, _NUMBER = range(3)
-_ROWS, _COLUMNS = 1, 2
-"""Where the table of a graph's kernel has those, for a tile."""
+_ROWS, _COLUMNS, _ADDRESSES = 1, 2, 3
+"""Where the table of a graph's kernel has those, for a tile. Every fourth word is an address."""
 
 
 class TileWalk:
@@ -23,7 +27,7 @@ class TileWalk:
         """The first row and column of the tile that is at hand."""
         self.number = self.at[_NUMBER:]
         """Its place within the window."""
-        self._tile, self._blank = tile.view("u1"), np.full(tile.shape[1], nodata, tile.dtype)
+        self._result, self._blank = tile, np.full(tile.shape[1], nodata, tile.dtype)
         self._course = np.zeros(6, np.int64)
         """The window's first and last rows and columns, and the tiles to take."""
 
@@ -33,8 +37,8 @@ class TileWalk:
         The tile then has nodata there.
         """
         calls = np.array([(step.kernel.address, step.address, step in cut) for step in steps])
-        blank = self._blank.view("u1")
-        return _walk.step(self._course, calls, self.at, self._tile, blank, len(cut))
+        tile, blank = self._result.view("u1"), self._blank.view("u1")
+        return _walk.step(self._course, calls, self.at, tile, blank, len(cut))
 
     def take(self, window: Sequence[slice], numbers: range, through: Step) -> None:
         """The steps that `through` was made of must still be alive."""
@@ -48,6 +52,30 @@ class TileWalk:
             numbers.stop,
         )
         through.run()
+
+    def kernel(self, call: Call, tiles: Sequence[Array], chooser: Chooser | None) -> list[Step]:
+        """Steps that fill the tile from a call, of which the last is the kernel itself.
+
+        The call's arrays span the whole window, except for those that lie in one of the `tiles`.
+        """
+        arguments, moving = arguments_of(call), []
+        for place, array in enumerate(arguments):
+            if (
+                array.ndim
+                and array.size > 1
+                and not any(np.may_share_memory(array, t) for t in tiles)
+            ):
+                array = np.atleast_2d(array)
+                strides = [
+                    step * (n > 1) for step, n in zip(array.strides, array.shape, strict=True)
+                ]
+                arguments[place] = as_strided(array, self._result.shape, strides)
+                moving.append((_ADDRESSES + 4 * place, array.ctypes.data, *strides))
+        given = call._replace(arguments=list(map(argument, arguments)))
+        step = step_of(given, [self._result], self._result.shape, chooser)
+        if not moving:
+            return [step]
+        return [_move.step(self._course, self.at, step.address, np.array(moving)), step]
 
     def keeping(self, rows: Array, tile: Array, kept: Array) -> Step:
         """A step that copies those of the raster's `rows` that a tile has, each into `kept`."""
@@ -91,3 +119,12 @@ def _keep(code: Code, course: Buffer, at: Buffer, rows: Buffer, tile: Buffer, ke
         with code.when((row >= 0) & (row < side)):
             for word in code.range(0, words):
                 kept[place, start + word] = tile[row, word]
+
+
+@compiled_loops
+def _move(code: Code, course: Buffer, at: Buffer, table: Number, moving: Buffer) -> None:
+    """Point a kernel at the tile's share of each array that spans the window."""
+    down, across = at[_TOP] - course[0], at[_LEFT] - course[2]
+    for array in code.range(0, moving.shape[0]):
+        word, start, row_stride, column_stride = (moving[array, k] for k in range(4))
+        code.store(table + 8 * word, start + down * row_stride + across * column_stride)

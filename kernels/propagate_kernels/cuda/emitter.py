@@ -169,9 +169,10 @@ def _statement(name: str, step: Instruction, listing: Listing) -> str:
     args = [f"v{position}" for position in step.args]
     if step.op == "table":
         return ""  # only a gather reads it
-    if step.op == "gather":
+    if step.op in ("last", "gather"):
         table = f"arg{listing.steps[step.args[0]].literal}"
-        return f"const {_C_TYPES[step.dtype]} {name} = {table}[min({args[1]}, {table}_last)];"
+        value = f"{table}_last" if step.op == "last" else f"{table}[{' + '.join(args[1:])}]"
+        return f"const {_C_TYPES[step.dtype]} {name} = {value};"
     source = listing.steps[step.args[-1]].dtype if args else step.dtype
     instruction = _instruction(step, source)
     if instruction is None:
@@ -195,7 +196,14 @@ def _instruction(step: Instruction, source: str) -> str | None:
     if step.op == "convert" and step.dtype[0] == "f":
         rounding = "" if source == "f4" else ".rn"
         return f"cvt{rounding}.{_ptx_type(step.dtype)}.{_ptx_type(source)}"
-    if source[0] != "f" or step.op in ("argument", "constant", "select", "view"):
+    if source[0] != "f" or step.op in (
+        "argument",
+        "constant",
+        "select",
+        "detour",
+        "staged",
+        "view",
+    ):
         return None
     if step.op in _COMPARISONS:
         return f"set.{step.op}.u32.{_ptx_type(source)}"
@@ -208,7 +216,9 @@ def _expression(step: Instruction, source: str, args: Sequence[str]) -> str:
         return f"arg{step.literal}"
     if step.op == "constant":
         return _from_bits(f"{step.literal:#x}ull", step.dtype)
-    if step.op == "select":
+    if step.op == "staged":
+        return args[0]
+    if step.op in ("select", "detour"):
         return f"{args[0]} ? {args[1]} : {args[2]}"
     if step.op == "view":
         bits = {"f4": "__float_as_uint", "f8": "__double_as_longlong"}.get(source, "")

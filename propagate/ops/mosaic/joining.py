@@ -254,7 +254,7 @@ def from_node(node: Node, builder: Builder, name: str) -> Stage:
         )
         for place, mask in enumerate(node.settings["masks"])
     ]
-    onto = node.settings["onto"] and Resampling.from_json(node.settings["onto"])
+    onto = node.settings["onto"] and Resampling.from_json(node.settings["onto"], builder)
     return joined(
         builder.build(node.inputs["files"], name), masks, onto, "cpu", is_own_method=False
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from propagate.ops.regrid.request import Maps, TargetWindow, nodata_outside
 from propagate.raster.indexing import Picks, as_outer_index, as_picks, as_positions
 from propagate_kernels.calls import Given, Graph
 from propagate_kernels.cpu.launch import compute_into
-from propagate_kernels.graph import I32, Expr, constant
+from propagate_kernels.graph import F32, I32, Expr, Shift, constant
 from propagate_kernels.interpolation import Cell, bilinear
 from propagate_kernels.quantization import Coded
 
@@ -55,43 +56,49 @@ class _Axis(NamedTuple):
 
 
 class _Taps(NamedTuple):
-    """The pixels that each of the target's draws on: its own, and for `bilinear` three more."""
+    """The pixels that each of the target's draws on: its own, or for `bilinear` the four around."""
 
     down: _Axis
     across: _Axis
-    interpolates: bool
+    steps: tuple[Given, ...]
+    """For `bilinear`, from the first row to the second, and from the first column: 1, or else 0."""
 
-    def traced(self) -> tuple[Cell, Cell, list[tuple[Expr, Expr]]]:
-        row, column = (
-            Cell.at(cell[0].traced(), NUDGE, *cell[1:]) for cell in (self.down, self.across)
-        )
-        taps = [(row.own, column.own)]
-        if self.interpolates:
-            taps += [(row.own, column.neighbour), (row.neighbour, column.own)]
-            taps += [(row.neighbour, column.neighbour)]
-        return row, column, taps
+    def cells(self) -> list[Cell]:
+        return [Cell.at(axis[0].traced(), NUDGE, *axis[1:]) for axis in (self.down, self.across)]
 
     def as_graph(self) -> Graph:
         """Whether each pixel lies in the window, and then each tap's row and column."""
-        row, column, taps = self.traced()
+        row, column = cells = self.cells()
         inside = constant(0, I32).replace(row.is_inside & column.is_inside, 1)
-        return Graph([inside, *(index for tap in taps for index in tap)])
+        if not self.steps:
+            return Graph([inside, row.pixel, column.pixel])
+        firsts = (cell.between(F32)[0] for cell in cells)
+        pairs = ((first, first + step) for first, step in zip(firsts, self.steps, strict=True))
+        return Graph([inside, *itertools.chain(*itertools.product(*pairs))])
 
 
 class _Gathered(NamedTuple):
     taps: _Taps
     source: Maps
+    shifts: tuple[Given, ...] = ()
+    """How far each tap lies beyond the first, in a source that has the whole window."""
     places: tuple[Given, ...] = ()
-    """Where each tap lies in a source that has only those pixels. Else it has the window."""
+    """Where each lies instead, in a source that has only those pixels."""
 
     def traced(self) -> Expr:
-        row, column, taps = self.taps.traced()
-        places = self.places or [
-            down * (self.taps.across.last + 1) + across for down, across in taps
-        ]
-        nearest, *neighbours = map(self.source.at, places)
-        nearest = nodata_outside(nearest, row.is_inside & column.is_inside)
-        return bilinear(nearest, neighbours, row.share, column.share) if neighbours else nearest
+        row, column = self.taps.cells()
+        if not self.taps.steps:
+            (nearest,) = self._values(row.pixel, column.pixel)
+            return nodata_outside(nearest, row.is_inside & column.is_inside)
+        (top, down), (left, across) = (
+            cell.between(self.source.tables.dtype) for cell in (row, column)
+        )
+        return bilinear(self._values(top, left), down, across)
+
+    def _values(self, row: Expr, column: Expr) -> list[Expr]:
+        first = row * (self.taps.across.last + 1) + column
+        in_window = [self.source.at(first, Shift(by, self.shifts[-1])) for by in self.shifts]
+        return in_window or list(map(self.source.at, self.places))
 
 
 def gathered(request: TargetWindow, interpolates: bool) -> Coded | _Gathered:
@@ -99,11 +106,15 @@ def gathered(request: TargetWindow, interpolates: bool) -> Coded | _Gathered:
     down, across = _spans(request)
     if not (down.window and across.window):
         return request.nodata()
-    taps = _Taps(down.for_kernel(), across.for_kernel(), interpolates)
-    if len(down.window) * len(across.window) > request.most_pixels:
+    height, width = len(down.window), len(across.window)
+    steps = (int(height > 1), int(width > 1)) if interpolates else ()
+    taps = _Taps(down.for_kernel(), across.for_kernel(), tuple(map(np.int32, steps)))
+    if height * width > request.most_pixels:
         return _picked_on_host(request, down.picks, across.picks, taps)
     block = request.read(down.picks, across.picks)
-    return _Gathered(taps, Maps.of(block, request.form, request.on_kernel_axes))
+    shifts = [i * width + j for i in (0, steps[0]) for j in (0, steps[1])] if steps else [0]
+    source = Maps.of(block, request.form, request.on_kernel_axes)
+    return _Gathered(taps, source, tuple(map(np.int32, shifts)))
 
 
 def _spans(request: TargetWindow) -> tuple[_Span, _Span]:
@@ -128,17 +139,7 @@ def _of_patch(
 ) -> tuple[_Span, _Span] | None:
     """Spans whose positions the kernel works out. None if they lie in two turns of the globe."""
     geometry = request.geometry
-    down, across = (
-        np.arange(rows.min(), rows.max() + 1),
-        np.arange(columns.min(), columns.max() + 1),
-    )
-    sides = (
-        patch.roughly(down[[0, -1], None], across[None]),
-        patch.roughly(down[:, None], across[None, [0, -1]]),
-    )
-    # A smooth map has its extremes on the outline.
-    outline = np.concatenate([side.reshape(2, -1) for side in sides], axis=1)
-    (top, left), (bottom, right) = outline.min(axis=1) - 2, outline.max(axis=1) + 2
+    top, bottom, left, right, _ = patch.box(rows, columns).grown(2, 2)
     turn, other_turn = turns_of(geometry, np.array([left, right])) + np.zeros(2)
     if turn != other_turn or max(map(abs, (top, bottom, left, right))) > 2**30:
         return None
@@ -194,7 +195,7 @@ def _picked_on_host(
 ) -> Coded | _Gathered:
     """Where the window is too large to hold, only the taps' codes are read."""
     shape = request.on_kernel_axes(np.empty((len(request.rows), len(request.columns)), bool)).shape
-    count = 4 if taps.interpolates else 1
+    count = 4 if taps.steps else 1
     inside, *indices = outs = [np.empty(shape, I32) for _ in range(1 + 2 * count)]
     compute_into(outs, _Taps.as_graph, taps)
     wanted = inside > 0
@@ -207,7 +208,7 @@ def _picked_on_host(
     block = read_points(request.read, down, across, request.piece)
     place = np.cumsum(wanted, dtype=np.int32).reshape(shape) - np.int32(1)
     places = tuple(place + np.int32(tap * wanted.sum()) for tap in range(count))
-    return _Gathered(taps, Maps.of(block, request.form, request.on_kernel_axes), places)
+    return _Gathered(taps, Maps.of(block, request.form, request.on_kernel_axes), (), places)
 
 
 def shifted(request: TargetWindow) -> Coded | _Within:

@@ -16,7 +16,7 @@ import numpy as np
 
 from propagate.numerics.arrays import Array, polynomial
 from propagate.ops.regrid.geometry import Geometry
-from propagate.ops.regrid.positions import Box, in_source, near, picks_in
+from propagate.ops.regrid.positions import Box, in_source, margin, near, picks_in
 from propagate.raster.indexing import as_outer_index
 from propagate_kernels.calls import Given, Graph
 from propagate_kernels.cpu.launch import compute_into
@@ -58,22 +58,28 @@ class Patch(NamedTuple):
 
     def curves(self, rows: Array, columns: Array) -> list[Curve]:
         """The source's row and column at these pixels, whose arrays have the same axes."""
-        by_row = _down_the_columns(self.coefficients, _scaled(self.columns, columns))
-        down = _scaled(self.rows, rows)
-        return [Curve(tuple(by_row[:, axis]), down) for axis in range(2)]
+        by_column = _along_the_rows(self.coefficients, _scaled(self.rows, rows))
+        across = _scaled(self.columns, columns)
+        return [Curve(tuple(by_column[:, axis]), across) for axis in range(2)]
 
-    def roughly(self, rows: Array, columns: Array) -> Array:
-        """As `curves`, but at once, and along a new first axis."""
-        return _at(self.coefficients, _scaled(self.rows, rows), _scaled(self.columns, columns))
+    def box(self, rows: Array, columns: Array) -> Box:
+        """Around the positions of all that these pixels span."""
+        down, across = (
+            _scaled(span, pixels.min() + np.ptp(pixels) * (_CHECKS + 1) / 2)
+            for span, pixels in ((self.rows, rows), (self.columns, columns))
+        )
+        row, column = _at(self.coefficients, down[:, None], across[None, :])
+        box = Box(row.min(), row.max(), column.min(), column.max())
+        return box.grown(margin(row, None), margin(column, None))
 
 
 def patches_under(geometry: Geometry, rows: Array, columns: Array) -> Iterator[Patch]:
     """The patches that hold any of these pixels of the target."""
-    waiting = [
-        (int(top), int(left), _LARGEST_SIDE)
-        for top in np.unique(rows // _LARGEST_SIDE) * _LARGEST_SIDE
-        for left in np.unique(columns // _LARGEST_SIDE) * _LARGEST_SIDE
-    ]
+    tops, lefts = (
+        (np.flatnonzero(np.bincount(pixels // _LARGEST_SIDE)) * _LARGEST_SIDE).tolist()
+        for pixels in (rows, columns)
+    )
+    waiting = [(top, left, _LARGEST_SIDE) for top in tops for left in lefts]
     while waiting:
         top, left, side = waiting.pop()
         if not (_holds(top, side, rows).any() and _holds(left, side, columns).any()):
@@ -161,10 +167,14 @@ def _unscaled(span: range, scaled: Array) -> Array:
     return np.asarray((scaled * (len(span) - 1) + (span[0] + span[-1])) / 2 + 0.5)
 
 
-def _down_the_columns(coefficients: Any, across: Array) -> Array:
-    """What is left at these columns: by powers of the row, and then for the source's two axes."""
-    return np.asarray(polynomial(coefficients.T[(..., *[None] * across.ndim)], across))
+def _along_the_rows(coefficients: Any, down: Array) -> Array:
+    """What is left in these rows: by powers of the column, and then for the source's two axes.
+
+    So a kernel has only a few numbers to keep at hand along each row.
+    """
+    by_powers = coefficients.transpose(1, 2, 0)
+    return np.asarray(polynomial(by_powers[(..., *[None] * down.ndim)], down))
 
 
 def _at(coefficients: Any, down: Array, across: Array) -> Array:
-    return np.asarray(polynomial(_down_the_columns(coefficients, across), down))
+    return np.asarray(polynomial(_along_the_rows(coefficients, down), across))

@@ -11,8 +11,6 @@ from propagate.numerics.arrays import Array
 from propagate.ops.regrid.geometry import NUDGE, Geometry, UnevenAxis
 from propagate.raster.indexing import Picks, as_picks
 
-_SAMPLES = 65
-
 
 def in_source(
     geometry: Geometry, rows: Array, columns: Array, of_areas: bool = False
@@ -103,17 +101,17 @@ class Box(NamedTuple):
         return Box(top - down, bottom + down, left - across, right + across, is_torn)
 
 
-def box_under(geometry: Geometry, rows: Picks, columns: Picks) -> Box | None:
+def box_under(geometry: Geometry, rows: Picks, columns: Picks, samples: int = 65) -> Box | None:
     """A box around the part of the target that these span. None if that is nowhere on the Earth."""
     is_linear = geometry.is_one_system and not geometry.turn and not geometry.uneven
-    samples = 3 if is_linear else _SAMPLES
+    samples = 3 if is_linear else samples
     ends = [(pick[0], pick[-1]) if isinstance(pick, range) else pick for pick in (rows, columns)]
     down, across = (np.linspace(min(end), max(end) + 1, samples) for end in ends)
     row, column = in_source(geometry, down[:, None], across[None, :])
     if np.isnan(row).all():
         return None
     left, right = float(np.nanmin(column)), float(np.nanmax(column))
-    margins = _margin(row, None), _margin(column, geometry.period)
+    margins = margin(row, None), margin(column, geometry.period)
     if geometry.period and not geometry.is_one_system:
         left, right = _shortest_arc(column[np.isfinite(column)], geometry.period)
     top, bottom = float(np.nanmin(row)), float(np.nanmax(row))
@@ -121,7 +119,7 @@ def box_under(geometry: Geometry, rows: Picks, columns: Picks) -> Box | None:
     return Box(top, bottom, left, right, is_torn).grown(*margins)
 
 
-def _margin(positions: Array, period: float | None) -> float:
+def margin(positions: Array, period: float | None) -> float:
     """How far the points between these may stray: by their bend, or beside a gap by a step."""
     largest = 0.0
     for axis in (0, 1):

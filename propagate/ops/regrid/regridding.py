@@ -226,4 +226,4 @@ def _as_field(stage: Stage, name: str, backend: str) -> tuple[Field, bool]:
 def from_node(node: Node, builder: Builder, name: str) -> Stage:
     backend = "reference" if node.settings.get("in_float64") else "cpu"
     source = builder.values(node, name, as_amounts=True)
-    return regridded(source, Resampling.from_json(node.settings), backend)
+    return regridded(source, Resampling.from_json(node.settings, builder), backend)

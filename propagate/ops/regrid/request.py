@@ -17,7 +17,7 @@ from propagate.numerics.encoding import Block
 from propagate.ops.regrid.geometry import Geometry
 from propagate.raster.indexing import Picks, Shape
 from propagate_kernels.calls import Given
-from propagate_kernels.graph import Expr, constant
+from propagate_kernels.graph import Expr, Shift, constant
 from propagate_kernels.quantization import Coded
 
 
@@ -70,9 +70,9 @@ class Maps(NamedTuple):
         tables = coded(Block(block.codes, block.mask, block.encoding.map_bands(arrange)), form)
         return cls(tables.as_tables(), arrange(maps * np.int32(height * width)))
 
-    def at(self, index: Expr) -> Expr:
+    def at(self, index: Expr, shift: Shift | None = None) -> Expr:
         """The value at an index within one map."""
-        return self.tables.traced(self.first + index)
+        return self.tables.traced(self.first + index, shift)
 
 
 def nodata_outside(value: Expr, is_inside: Expr) -> Expr:

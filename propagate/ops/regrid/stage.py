@@ -115,7 +115,8 @@ class Regrid(Resampled):
         return tuple([items[self.source_dims.index(dim)] for dim in range(len(items))])
 
     def likely_needs(self, picks: tuple[Picks, ...]) -> list[Part]:
-        box = box_under(self.geometry, *picks[-2:])
+        is_smooth = not self.geometry.is_separable and is_one_patch(self.geometry)
+        box = box_under(self.geometry, picks[-2], picks[-1], samples=9 if is_smooth else 65)
         if box is None:
             return []
         reach = [max(1.0, factor) / 2 if self.method == "tent" else 0.0 for factor in self.factors]

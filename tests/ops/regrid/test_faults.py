@@ -51,9 +51,8 @@ def test_a_mesh_that_is_a_hundredth_of_a_pixel_off_fails(monkeypatch):
 def test_nodata_that_is_interpolated_as_zero_fails(monkeypatch):
     write_pair(*PAIRS["finer"])
 
-    def careless(own, neighbours, down, across):
-        zeroed = [one.replace(one.isnan(), 0) for one in neighbours]
-        return interpolation.bilinear(own, zeroed, down, across)
+    def careless(corners, down, across):
+        return interpolation.bilinear([v.replace(v.isnan(), 0) for v in corners], down, across)
 
     monkeypatch.setattr(gather, "bilinear", careless)
     fails("bilinear")

@@ -104,8 +104,15 @@ def nearest(source: SourcePixels, indices: Indices) -> Any:
 
 def bilinear(source: SourcePixels, indices: Indices) -> Array:
     values, weights, is_own = _neighbours(source, indices, *_centres(source, indices))
-    has_no_value = reduce(np.logical_or, map(np.logical_and, is_own, map(np.isnan, values)))
-    return np.where(has_no_value, np.nan, _weighted_mean(values, weights))
+    total = np.asarray(reduce(np.add, map(np.multiply, values, weights)))
+    if (has_gaps := ~np.isfinite(total)).any():
+        values, weights, is_own = (
+            [_spread(array, total.shape)[has_gaps] for array in four]
+            for four in (values, weights, is_own)
+        )
+        has_no_value = reduce(np.logical_or, map(np.logical_and, is_own, map(np.isnan, values)))
+        total[has_gaps] = np.where(has_no_value, np.nan, _weighted_mean(values, weights))
+    return total
 
 
 def nearest_bounds(source: SourcePixels, indices: Indices) -> Interval | ExactInteger:
@@ -190,8 +197,9 @@ def _neighbours(
     """The four pixels whose centres surround each point, their weights, and which holds it."""
     sides = []
     for axis, position in enumerate((row, _within_one_turn(source, column))):
-        first = np.floor(position - 0.5)
-        share, is_in_first = position - 0.5 - first, position + NUDGE < first + 1
+        first = np.floor(from_centre := position - 0.5)
+        share = from_centre - first
+        is_in_first = share < 0.5 - NUDGE
         sides.append(
             [
                 (_entries(source, axis, first), 1 - share, is_in_first),
