@@ -136,8 +136,7 @@ class Grid:
     @property
     def cycle(self) -> int:
         """The columns after which a global grid begins again. 0 for any other."""
-        period = self.period
-        return int(period) if period and period.is_integer() and period <= self.width else 0
+        return cycle_of(self.period, self.width)
 
     @property
     def is_rectilinear(self) -> bool:
@@ -257,6 +256,11 @@ class Grid:
         if not (self.transform or self.gcps or self.rpcs):
             parts.append("no georeferencing")
         return ", ".join([*parts, crs_name(self.crs) if self.crs else "no CRS"])
+
+
+def cycle_of(period: float | None, width: int) -> int:
+    """A period, if it is a whole number of columns and a grid has them all. Else 0."""
+    return int(period) if period and period.is_integer() and period <= width else 0
 
 
 def compose(outer: Transform, inner: Transform) -> Transform:

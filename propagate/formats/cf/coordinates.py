@@ -23,6 +23,7 @@ from propagate.raster.frame import (
     Frame,
 )
 from propagate.raster.grid import TOLERANCE, Grid, Transform, compose
+from propagate.raster.longitudes import unwrapped
 from propagate.raster.pairing import (
     CENTRE_OFFSET,
     factor_to_crs,
@@ -53,11 +54,9 @@ def spacing_of(
     exact = labels.astype(float)
     candidates = [exact]
     if is_longitude and (abs(np.diff(exact)) > 180).any():
-        unwrapped = np.unwrap(exact, period=360)
-        is_two_far_apart = len(exact) == 2 and abs(unwrapped[1] - unwrapped[0]) > 10
-        if unwrapped.max() > 360:
-            unwrapped = unwrapped - 360
-        candidates = [exact, unwrapped] if is_two_far_apart else [unwrapped, exact]
+        onward = unwrapped(exact)
+        is_two_far_apart = len(exact) == 2 and abs(onward[1] - onward[0]) > 10
+        candidates = [exact, onward] if is_two_far_apart else [onward, exact]
     for centres in candidates:
         step = (centres[-1] - centres[0]) / (len(centres) - 1) if len(centres) > 1 else usual_step
         if not step or not math.isfinite(step):

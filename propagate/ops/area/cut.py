@@ -36,6 +36,7 @@ from propagate.raster.crs import full_turn, parse_crs, same_crs
 from propagate.raster.frame import Frame
 from propagate.raster.grid import TOLERANCE, Grid
 from propagate.raster.indexing import Picks, as_picks
+from propagate.raster.longitudes import unwrapped
 
 _MOST_CENTRES = 100
 """A polygon whose box has more centres is taken to hold one."""
@@ -153,8 +154,7 @@ def _cropped(stage: Stage, area: Area) -> Stage:
     picks = rows, as_picks([k % period for k in columns if k % period < source.grid.width])
     cut = _selected(stage, dict(zip(source.dims, picks, strict=True)))
     labels = cut.frame.coords[source.dims[1]]
-    longitudes = np.unwrap(labels.values, period=360)
-    longitudes -= 360 * (longitudes.max() > 360)
+    longitudes = unwrapped(labels.values)
     coords = {**cut.frame.coords, source.dims[1]: labels._replace(values=longitudes, bounds=None)}
     return replace(cut, frame=replace(cut.frame, coords=coords), natural_frame=cut.frame)
 

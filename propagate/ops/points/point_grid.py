@@ -43,7 +43,12 @@ from propagate.ops.opening import Opening, TargetGrid
 from propagate.ops.points import compiled, exact
 from propagate.ops.points.compiled import tallest
 from propagate.ops.points.gridding import BY_COUNTS, NO_GROUND, NOTHING_BELOW, Gridding
-from propagate.ops.regrid.target_grid import find_target, frames_of_like, resolution_in
+from propagate.ops.regrid.target_grid import (
+    find_target,
+    frames_of_like,
+    north_up_around,
+    resolution_in,
+)
 from propagate.paths import display_name, locate
 from propagate.raster.crs import crs_name
 from propagate.raster.frame import Coordinate, Frame
@@ -346,13 +351,7 @@ def _own_grid(cloud: Cloud, options: Options, area: Area | None) -> Grid:
     steps = resolution_in(res, cloud.crs, spans)
     if min(steps) * TICKS < 100:
         raise PropagateError(f"`res` is too small: {res}.")
-    (left, right), (bottom, top) = (
-        (math.floor(low / step + slack), math.ceil(high / step - slack))
-        for (low, high), step in zip(spans, steps, strict=True)
-    )
-    right, top = max(right, left + 1), max(top, bottom + 1)
-    transform = steps[0], 0.0, left * steps[0], 0.0, -steps[1], top * steps[1]
-    grid = Grid(top - bottom, right - left, transform, cloud.crs)
+    grid = north_up_around(spans, steps, cloud.crs, slack)
     if area is None and grid.height * grid.width > max(2**27, 1000 * cloud.classes.total()):
         raise PropagateError(
             f"{cloud.name} spans {grid.width:,} × {grid.height:,} pixels ({grid}) with only "

@@ -17,6 +17,7 @@ from propagate.ops.regrid.mesh import Curve, Patch, patches_under, positions_at
 from propagate.ops.regrid.positions import along_axis, clipped, turns_of
 from propagate.ops.regrid.request import Maps, TargetWindow, nodata_outside
 from propagate.raster.indexing import Picks, as_outer_index, as_picks, as_positions
+from propagate.raster.longitudes import shortest_arc
 from propagate_kernels.calls import Given, Graph
 from propagate_kernels.cpu.launch import compute_into
 from propagate_kernels.graph import F32, I32, Expr, Shift, constant
@@ -184,10 +185,8 @@ def _round_the_globe(geometry: Geometry, columns: Array) -> range:
     """The shortest run that has these columns and their neighbours, to be read modulo the cycle."""
     cycle = geometry.cycle
     used = np.flatnonzero(np.bincount((columns + NUDGE).astype(np.intp) % cycle))
-    widest = int(np.diff(used, append=used[0] + cycle).argmax())
-    if widest == len(used) - 1:
-        return range(used[0] - 1, used[-1] + 3)
-    return range(used[widest + 1] - 1, used[widest] + cycle + 3)
+    west, east = shortest_arc(used, cycle)
+    return range(int(west) - 1, int(east) + 3)
 
 
 def _picked_on_host(

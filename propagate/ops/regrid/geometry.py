@@ -15,7 +15,7 @@ from rasterio.crs import CRS
 
 from propagate.numerics.arrays import Array
 from propagate.raster.crs import horizontal_part, transformer
-from propagate.raster.grid import Grid
+from propagate.raster.grid import Grid, cycle_of
 
 if TYPE_CHECKING:
     import pyproj
@@ -86,8 +86,7 @@ class Geometry:
     @functools.cached_property
     def cycle(self) -> int:
         """The columns after which a global source begins again. 0 for any other."""
-        is_global = self.period and self.period.is_integer() and self.period <= self.source.width
-        return int(self.period or 0) if is_global else 0
+        return cycle_of(self.period, self.source.width)
 
     @functools.cached_property
     def extent(self) -> tuple[float, float]:

@@ -10,6 +10,7 @@ import numpy as np
 from propagate.numerics.arrays import Array
 from propagate.ops.regrid.geometry import NUDGE, Geometry, UnevenAxis
 from propagate.raster.indexing import Picks, as_picks
+from propagate.raster.longitudes import shortest_arc
 
 
 def in_source(
@@ -113,7 +114,7 @@ def box_under(geometry: Geometry, rows: Picks, columns: Picks, samples: int = 65
     left, right = float(np.nanmin(column)), float(np.nanmax(column))
     margins = margin(row, None), margin(column, geometry.period)
     if geometry.period and not geometry.is_one_system:
-        left, right = _shortest_arc(column[np.isfinite(column)], geometry.period)
+        left, right = shortest_arc(column[np.isfinite(column)], geometry.period)
     top, bottom = float(np.nanmin(row)), float(np.nanmax(row))
     is_torn = max(margins) > 0.2 * max(bottom - top, right - left)
     return Box(top, bottom, left, right, is_torn).grown(*margins)
@@ -129,15 +130,6 @@ def margin(positions: Array, period: float | None) -> float:
         doubts = 2 * steps if np.isnan(positions).any() else np.diff(steps, axis=axis)
         largest = max(largest, float(np.fmax.reduce(abs(doubts), None, initial=0.0)))
     return largest
-
-
-def _shortest_arc(columns: Array, period: float) -> tuple[float, float]:
-    """The ends of the shortest way round the globe that passes all these columns."""
-    ordered = np.sort(columns % period)
-    widest = int(np.diff(ordered, append=ordered[0] + period).argmax())
-    if widest == len(ordered) - 1:
-        return float(ordered[0]), float(ordered[-1])
-    return float(ordered[widest + 1]), float(ordered[widest]) + period
 
 
 def picks_in(geometry: Geometry, box: Box) -> tuple[range, Picks]:

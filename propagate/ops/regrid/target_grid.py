@@ -7,6 +7,7 @@ import numbers
 import os
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ from propagate.paths import locate
 from propagate.raster.crs import crs_name, full_turn, parse_crs, same_crs, transformer
 from propagate.raster.frame import Frame
 from propagate.raster.grid import MAX_SIDE, TOLERANCE, Grid, require_supported
+from propagate.raster.longitudes import without_jump
 from propagate.raster.pairing import factor_to_crs
 from propagate.units import kinds_of
 
@@ -53,7 +55,7 @@ def sample_points(source: Georeference, wkt: str | None) -> tuple[Array, Array]:
     if not full_turn(wkt):
         _move_onto_cuts(project, own_x, own_y, x)
     if (turn := full_turn(wkt)) and np.isfinite(x).any():
-        x = _without_jump(x, turn)
+        x = without_jump(x, turn)
         for pole in (-turn / 4, turn / 4):
             if _holds_pole(source, wkt, pole):
                 y[_SAMPLES // 2, _SAMPLES // 2] = pole
@@ -87,13 +89,6 @@ def _move_onto_cuts(project: Callable[..., Any], own_x: Array, own_y: Array, x: 
         is_before = abs(projected - x[rows, columns]) < abs(projected - x[rows, columns + 1])
         before, after = np.where(is_before, middle, before), np.where(is_before, after, middle)
         x[rows, np.where(is_before, columns, columns + 1)] = projected
-
-
-def _without_jump(longitudes: Array, turn: float) -> Array:
-    """A raster across the antimeridian goes on past it, and not the long way round."""
-    eastward = longitudes % turn
-    spans = [np.nanmax(along) - np.nanmin(along) for along in (longitudes, eastward)]
-    return eastward if spans[1] < min(spans[0], 0.9 * turn) - 1e-6 else longitudes
 
 
 def _holds_pole(source: Georeference, wkt: str, latitude: float) -> bool:
@@ -174,20 +169,32 @@ def target_around(
     steps = (
         own_resolution(source, wkt, *samples[0]) if res is None else resolution_in(res, wkt, spans)
     )
-    (left, right), (bottom, top) = (
-        (math.floor(low / step + TOLERANCE), math.ceil(high / step - TOLERANCE))
-        for (low, high), step in zip(spans, steps, strict=True)
-    )
+    grid = north_up_around(spans, steps, wkt)
     if (turn := full_turn(wkt)) and abs(turn / steps[0] - round(turn / steps[0])) < TOLERANCE:
-        right = min(right, left + round(turn / steps[0]))  # once round the globe is enough
-    transform = steps[0], 0.0, left * steps[0], 0.0, -steps[1], top * steps[1]
-    grid = Grid(max(1, top - bottom), max(1, right - left), transform, wkt)
+        once_round = max(1, round(turn / steps[0]))
+        grid = replace(grid, width=min(grid.width, once_round))
     pixels = (
         sum(part.grid.height * part.grid.width for part in parts) for _, parts in georeferences
     )
     require_plausible_size(grid, max(pixels))
     is_lonlat = full_turn(wkt) and source.dims[1].lower().startswith("lon")
     return TargetGrid(grid, source.dims if wkt == source.grid.crs or is_lonlat else ("y", "x"))
+
+
+def north_up_around(
+    spans: Sequence[tuple[float, float]],
+    steps: Sequence[float],
+    crs: str | None,
+    slack: float = TOLERANCE,
+) -> Grid:
+    """The grid over a span of x and one of y, with its origin on a multiple of the steps."""
+    (left, right), (bottom, top) = (
+        (math.floor(low / step + slack), math.ceil(high / step - slack))
+        for (low, high), step in zip(spans, steps, strict=True)
+    )
+    right, top = max(right, left + 1), max(top, bottom + 1)
+    transform = steps[0], 0.0, left * steps[0], 0.0, -steps[1], top * steps[1]
+    return Grid(top - bottom, right - left, transform, crs)
 
 
 def require_plausible_size(grid: Grid, input_values: int) -> None:

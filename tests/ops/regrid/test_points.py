@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import propagate
+from propagate.ops.regrid.exact import points
 from tests.ops.regrid import rasters
 from tests.ops.regrid.rasters import GLOBE, PACIFIC, PAIRS, UTM, degrees, verified, write_pair
 from tests.support import assert_close, assert_same_bits, command, read
@@ -240,3 +241,26 @@ def test_the_bits_of_a_file_can_be_taken_after_nearest():
 def test_the_gpu_gives_the_same_bits(pair, method):
     write_pair(*PAIRS[pair], bands=(2,))
     assert_same_bits(verified(method, backend="cuda"), verified(method))
+
+
+@pytest.mark.parametrize(
+    ("source", "target"),
+    [
+        (GLOBE, rasters.Place("EPSG:32633", Affine(30, 0, 3e5, 0, -30, 5.5e6), (9, 700))),
+        (GLOBE, rasters.Place("EPSG:32660", Affine(900, 0, 5e5, 0, -900, 5.5e6), (9, 700))),
+        (GLOBE, rasters.Place("EPSG:3413", Affine(900, 0, -3e5, 0, -900, 4e3), (9, 700))),
+    ],
+    ids=["smooth", "across the antimeridian", "past the pole"],
+)
+def test_the_references_cubics_give_projs_positions(source, target, monkeypatch):
+    write_pair(source, target)
+    real, errors = points._between_knots, []
+
+    def compared(pixels, row, columns):
+        found = real(pixels, row, columns)
+        errors.append(abs(np.subtract(found, pixels.position(row, columns))).max())
+        return found
+
+    monkeypatch.setattr(points, "_between_knots", compared)
+    verified("nearest")
+    assert 0 <= max(errors) < 2e-8
