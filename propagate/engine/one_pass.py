@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import math
 import uuid
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -43,7 +44,7 @@ from propagate_kernels.calls import Graph, call_for
 from propagate_kernels.cpu import deflate, predictors
 from propagate_kernels.cpu.compiler import Step, with_subnormals
 from propagate_kernels.cpu.launch import step_of
-from propagate_kernels.cpu.statistics import RunningExtremes
+from propagate_kernels.cpu.statistics import Extremes, RunningExtremes
 from propagate_kernels.cpu.steps import TileWalk
 from propagate_kernels.evaluation import noting_fallbacks, uses_gpu
 from propagate_kernels.graph import F32, I32, Expr
@@ -64,7 +65,7 @@ class OnePassTask:
 
     @classmethod
     def of(cls, usual: ChunkTask, part: Shape) -> OnePassTask | None:
-        """None unless each operand is unfused, or a band whose tiles make up the one result's."""
+        """None unless each of the plan's reads is a band whose tiles make up the one result's."""
         plan, encoder = usual.plan, usual.deliveries[0].encoder
         if not (isinstance(encoder, TileEncoder) and encoder.compressed and len(plan.results) == 1):
             return None
@@ -155,6 +156,17 @@ def _fills_among(codes: Expr, fills: tuple[float, ...], nodata: tuple[Range, ...
     return Graph([], counters)
 
 
+class _Walks(NamedTuple):
+    """A loaded call, as walks through a chunk's tiles."""
+
+    computing: Step
+    with_encoding: list[Step]
+    """By ISA-L, and by our own encoder if that may be used."""
+    kernel: Step
+    labels: Sequence[Any]
+    """Of the kernel's counts."""
+
+
 class _Line:
     """One thread's buffers and steps, which serve all its chunks."""
 
@@ -166,7 +178,6 @@ class _Line:
         self._tile, self._predicted = np.empty((2, side, side), dtype)
         self._walk = TileWalk(self._tile, self._encoder.nodata)
         sampled = places_to_check((slice(0, task.part[0]), slice(0, 1)), True)[0]
-        self._rows_of_a_part = len(sampled)
         self._rows = np.empty(_PARTS * (len(sampled) + 8), np.int64)
         self._kept = np.empty((len(self._rows), round_up(width, side)), dtype)
         self._operands = [
@@ -188,92 +199,112 @@ class _Line:
             own = deflating.own_step(self._predicted, self._ends, self._walk.number)
             self._encodings.append([predicting, own, general])
         self._encoding = list(map(self._walk.through, self._encodings))
-        self._steps: list[Step] = []
+        self._for_any_chunk: _Walks | None = None
 
-    def _load(self, region: Region, work: Workspace) -> None:
-        """Make the steps that compute a chunk's tiles."""
+    def _load(self, region: Region, work: Workspace) -> _Walks:
         program, operands, walk = self._task.program, self._operands, self._walk
         blocks = {operand.read.name: operand.block for operand in operands}
         call = program.call_for(blocks, region, work)
         tiles = [block.codes for block in blocks.values()]
-        *moving, self._kernel = walk.kernel(call, tiles, program.chooser)
-        self._labels = call.labels
+        *moving, kernel = walk.kernel(call, tuple(map(len, region)), tiles, program.chooser)
         counting = [step for operand in operands for step in operand.counting]
-        cut = [*counting, self._kernel, self._extremes.step]
-        self._steps += [*(step for operand in operands for step in operand.steps), *moving, *cut]
-        self._steps.append(walk.keeping(self._rows, self._tile, self._kept))
-        self._computing = walk.through(self._steps, cut)
-        self._both = [walk.through(self._steps + encoding, cut) for encoding in self._encodings]
+        cut = [*counting, kernel, self._extremes.step]
+        steps = [*(step for operand in operands for step in operand.steps), *moving, *cut]
+        steps.append(walk.keeping(self._rows, self._tile, self._kept))
+        with_encoding = [walk.through(steps + encoding, cut) for encoding in self._encodings]
+        walks = _Walks(walk.through(steps, cut), with_encoding, kernel, call.labels)
+        if len(program.plan.leaves) == len(operands):  # any other leaf loads its own window
+            self._for_any_chunk = walks
+        return walks
 
     def run(self, window: Window, parts: list[Window]) -> ChunkResult | None:
         region = region_of(window)
         work = Workspace(self._task.program.read_ahead(region), Tallies())
-        if not self._steps:
-            self._load(region, work)
-        rows = np.concatenate([part[0].start + places_to_check(part, True)[0] for part in parts])
+        walks = self._for_any_chunk or self._load(region, work)
+        samples = [part[0].start + places_to_check(part, True)[0] for part in parts]
+        rows = np.concatenate(samples)
         self._rows[: len(rows)], self._rows[len(rows) :] = rows, -1
         with ExitStack() as stack:
             for operand in self._operands:
                 stack.enter_context(operand.source.watched())
                 stack.enter_context(operand.inflating.of_file(operand.source.spec.path))
-            tiles = self._encoded(window)
-        if tiles is None or any(operand.inflating.has_failed for operand in self._operands):
+            tiles, extremes = self._encoded(window, parts, walks)
+        if not all(tiles.lengths) or any(
+            operand.inflating.has_failed for operand in self._operands
+        ):
             return None
-        summary = self._summary(window, rows, work)
-        if self._task.plan.unfused:  # the steps hold what was loaded for this chunk alone
-            self._steps.clear()
-            del self._kernel
-        return None if summary is None else ChunkResult([summary], [[tiles]])
+        columns, summary = range(window[1].start, window[1].stop), self._summary(walks, extremes)
+        if self._has_met_a_likely_fill(rows, columns, work):
+            return None
+        self._task.note(summary, 0, work.tallies)
+        if self._task.verify != "off" and not self._compare(
+            summary, samples, columns, extremes, work
+        ):
+            return None
+        return ChunkResult([summary], [[tiles]])
 
-    def _encoded(self, window: Window) -> Tiles | None:
-        """The first tile decides whether the chunk is for our own encoder."""
+    def _encoded(
+        self, window: Window, parts: list[Window], walks: _Walks
+    ) -> tuple[Tiles, list[Extremes]]:
+        """With each part's extremes. The first tile decides whether all are for our own encoder."""
         walk, ends, (height, width) = self._walk, self._ends, extent(window)
-        walk.take(window, range(1), self._computing)
-        checksum, numbers = (
-            pixel_checksum(self._tile[:height, :width]),
-            self._encoder.numbers_in(window),
-        )
+        walk.take(window, range(1), walks.computing)
+        checksum = pixel_checksum(self._tile[:height, :width])
         is_own = len(self._encoding) > 1 and deflating.suits_own([self._tile], self._predictor)
-        data, lengths, free = [], list[int](), np.empty(0, np.uint8)
+        data, lengths, extremes, free = [], list[int](), [], np.empty(0, np.uint8)
         ends[:] = 0
-        while (first := len(lengths)) < len(numbers):
-            if len(free) < self._room:
-                free = np.empty(_TILES_AT_ONCE * self._room, np.uint8)
-                ends[first] = free.ctypes.data
-            last = min(first + len(free) // self._room, len(numbers))
-            if first == 0:
-                walk.take(window, range(1), self._encoding[is_own])
-            walk.take(window, range(max(1, first), last), self._both[is_own])
-            lengths += (ends[first + 1 : last + 1] - ends[first:last]).tolist()
-            data.append(free[: ends[last] - ends[first]])
-            free = free[len(data[-1]) :]
-        return Tiles(numbers, data, lengths, checksum) if all(lengths) else None
+        for part in parts:
+            stop = len(lengths) + window_count(extent(part), self._tile.shape)
+            while (first := len(lengths)) < stop:
+                if len(free) < self._room:
+                    free = np.empty(_TILES_AT_ONCE * self._room, np.uint8)
+                    ends[first] = free.ctypes.data
+                last = min(first + len(free) // self._room, stop)
+                if first == 0:
+                    walk.take(window, range(1), self._encoding[is_own])
+                walk.take(window, range(max(1, first), last), walks.with_encoding[is_own])
+                lengths += (ends[first + 1 : last + 1] - ends[first:last]).tolist()
+                data.append(free[: ends[last] - ends[first]])
+                free = free[len(data[-1]) :]
+            extremes.append(self._extremes.take())
+        return Tiles(self._encoder.numbers_in(window), data, lengths, checksum), extremes
 
-    def _summary(self, window: Window, rows: Array, work: Workspace) -> Summary | None:
-        """None if the kept rows are too few to tell: of a likely fill, or to vouch for a value."""
-        plan, packing, summary, tallies = self._task.plan, self._packing, Summary(), work.tallies
+    def _summary(self, walks: _Walks, extremes: list[Extremes]) -> Summary:
+        summary = Summary()
         summary.backends.add("cpu")
-        for (_, label), count in zip(self._labels, self._kernel.take_counts(), strict=True):
+        for (_, label), count in zip(walks.labels, walks.kernel.take_counts(), strict=True):
             summary.counts[label] += count
         summary.valid -= summary.counts.get(INFINITE, 0)  # packed, they look valid
-        summary.add_extremes(self._extremes.take(), packing)
-
-        columns, held = range(window[1].start, window[1].stop), work.held
-        for operand in self._operands:
-            held.append(kept := operand.kept(tuple(rows.tolist()), columns))
-            tallies.screen(kept.key, operand.read.field, kept.block, kept.picks)
-            if any(tallies.findings[kept.key].suspects_of(fill) for fill in operand.fills_met()):
-                return None
-        self._task.note(summary, 0, tallies)
-        actual = self._kept[: len(rows), : len(columns)]
-        if self._task.verify == "off":
-            return summary
-        if summary.valid and not has_value(actual, packing).any():
-            return None
-        across = np.arange(columns.start, columns.stop)
-        for first in range(0, len(rows), self._rows_of_a_part):
-            some = slice(first, first + self._rows_of_a_part)
-            summary.comparison.add(
-                compare_at(plan, plan.results[0], held, [rows[some], across], actual[some], packing)
-            )
+        for of_a_part in extremes:
+            summary.add_extremes(of_a_part, self._packing)
         return summary
+
+    def _has_met_a_likely_fill(self, rows: Array, columns: range, work: Workspace) -> bool:
+        """The kept rows are too few to tell of one. They are added to `work`, and screened."""
+        findings = work.tallies.findings
+        for operand in self._operands:
+            work.held.append(kept := operand.kept(tuple(rows.tolist()), columns))
+            work.tallies.screen(kept.key, operand.read.field, kept.block, kept.picks)
+            if any(findings[kept.key].suspects_of(fill) for fill in operand.fills_met()):
+                return True
+        return False
+
+    def _compare(
+        self,
+        summary: Summary,
+        samples: list[Array],
+        columns: range,
+        extremes: list[Extremes],
+        work: Workspace,
+    ) -> bool:
+        """False if a part has values and its sample has none, and so would vouch for nothing."""
+        plan, packing, kept = self._task.plan, self._packing, self._kept[:, : len(columns)]
+        for rows, (_, _, valid, _) in zip(samples, extremes, strict=True):
+            actual, kept = kept[: len(rows)], kept[len(rows) :]
+            if valid and not has_value(actual, packing).any():
+                return False
+            positions = [rows, np.arange(columns.start, columns.stop)]
+            summary.comparison.add(
+                compare_at(plan, plan.results[0], work.held, positions, actual, packing)
+            )
+        return True

@@ -1,12 +1,13 @@
 """A large map goes tile by tile from files to a file, with the same pixels and report."""
 
+import json
 from pathlib import Path
 
 import numpy as np
 import pytest
 import rasterio
 from rasterio.transform import from_bounds
-from rasterio.warp import transform_bounds
+from rasterio.warp import transform_bounds, transform_geom
 
 import propagate
 from propagate.engine import one_pass
@@ -104,6 +105,25 @@ def test_terrain_with_no_operand_that_is_read_by_tiles(save):
     tiled("dem.tif", noise("f4", 5))
     geometry = {"angle": "30deg", "azimuth": "80deg", "dem": "dem.tif,units=m"}
     assert save(propagate.transmittance("0.02 1/m", "9 m", **geometry)) >= 6
+
+
+def test_each_chunk_has_its_own_part_of_a_polygon(save):
+    tiled("a.tif", noise())
+    with rasterio.open("a.tif") as file:
+        corners = [file.xy(*pixel) for pixel in [(-9, -9), (-9, 1200), (1800, -9), (-9, -9)]]
+        triangle = transform_geom(
+            file.crs, "EPSG:4326", {"type": "Polygon", "coordinates": [corners]}
+        )
+    Path("area.geojson").write_text(json.dumps(triangle))
+    inside = propagate.open("a.tif", aoi="area.geojson")
+    assert save(propagate.calc("2 * a", a=inside), num_threads=1) == 6
+
+
+def test_a_value_in_one_part_of_a_chunk_vouches_for_no_other(save):
+    values = np.zeros(SHAPE, "u1")
+    values[0, 5], values[601, 5:300] = 3, 7
+    tiled("a.tif", values, nodata=0)
+    assert save(propagate.calc("2 * a", a="a.tif"), num_threads=1) == 0
 
 
 def test_a_window_of_a_file_takes_the_usual_way(save):

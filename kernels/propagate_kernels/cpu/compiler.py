@@ -93,7 +93,7 @@ class Step:
     def __init__(
         self, kernel: Kernel, words: Sequence[int], keeps: object, counts: int = 0
     ) -> None:
-        self.kernel, self._keeps, self._zeros = kernel, keeps, array("q", [0] * counts)
+        self.kernel, self.keeps, self._zeros = kernel, keeps, array("q", [0] * counts)
         self._table, self._first_count = array("q", words) + self._zeros, len(words)
         self.address = self._table.buffer_info()[0]
 

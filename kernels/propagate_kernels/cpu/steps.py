@@ -38,10 +38,11 @@ class TileWalk:
         """
         calls = np.array([(step.kernel.address, step.address, step in cut) for step in steps])
         tile, blank = self._result.view("u1"), self._blank.view("u1")
-        return _walk.step(self._course, calls, self.at, tile, blank, len(cut))
+        walk = _walk.step(self._course, calls, self.at, tile, blank, len(cut))
+        walk.keeps = walk.keeps, steps
+        return walk
 
     def take(self, window: Sequence[slice], numbers: range, through: Step) -> None:
-        """The steps that `through` was made of must still be alive."""
         rows, columns = window
         self._course[:] = (
             rows.start,
@@ -53,10 +54,12 @@ class TileWalk:
         )
         through.run()
 
-    def kernel(self, call: Call, tiles: Sequence[Array], chooser: Chooser | None) -> list[Step]:
+    def kernel(
+        self, call: Call, shape: tuple[int, ...], tiles: Sequence[Array], chooser: Chooser | None
+    ) -> list[Step]:
         """Steps that fill the tile from a call, of which the last is the kernel itself.
 
-        The call's arrays span the whole window, except for those that lie in one of the `tiles`.
+        Its arrays broadcast to the window's `shape`, except for those that lie in the `tiles`.
         """
         arguments, moving = arguments_of(call), []
         for place, array in enumerate(arguments):
@@ -65,10 +68,7 @@ class TileWalk:
                 and array.size > 1
                 and not any(np.may_share_memory(array, t) for t in tiles)
             ):
-                array = np.atleast_2d(array)
-                strides = [
-                    step * (n > 1) for step, n in zip(array.strides, array.shape, strict=True)
-                ]
+                strides = np.broadcast_to(array, shape).strides
                 arguments[place] = as_strided(array, self._result.shape, strides)
                 moving.append((_ADDRESSES + 4 * place, array.ctypes.data, *strides))
         given = call._replace(arguments=list(map(argument, arguments)))
