@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import datetime
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -66,6 +66,17 @@ def dates_from(fields: list[Fields], like: Array | None = None) -> Array:
         return example.replace(**dict(zip(names, numbers, strict=True)), microsecond=0)
 
     return np.array([_nearest_date(replaced, number) for number in whole], object)
+
+
+def of_one_type(arrays: Sequence[Array]) -> tuple[Array, ...]:
+    """All as cftime's dates if any is, as those after 2262 are even on the usual calendar."""
+    like = next((dates for dates in arrays if dates.dtype.kind == "O" and dates.size), None)
+    return tuple(
+        dates_from(fields_of(dates), like).reshape(dates.shape)
+        if like is not None and dates.dtype.kind == "M"
+        else dates
+        for dates in arrays
+    )
 
 
 def _nearest_date(make: Callable[..., object], fields: Fields) -> object:
@@ -171,7 +182,10 @@ def date_in_description(text: str) -> Fields | None:
 
 
 def without_period(frame: Frame) -> Frame:
-    """The frame without the label that says which period was reduced to its one map."""
+    """The frame without the label that says which period was reduced to its one map.
+
+    Beside other dates it is no such label, but a forecast's start or the like.
+    """
 
     def is_period(name: str, coord: Coordinate) -> bool:
         if name == DESCRIPTION:
@@ -183,7 +197,8 @@ def without_period(frame: Frame) -> Frame:
         for name, coord in frame.coords.items()
         if coord.dims or not is_period(name, coord)
     }
-    return replace(frame, coords=coords)
+    plain = replace(frame, coords=coords)
+    return frame if len(coords) == len(frame.coords) or time_axis(plain) else plain
 
 
 def require_time_axis(frame: Frame, name: str, purpose: str) -> TimeAxis:

@@ -60,6 +60,55 @@ def test_dates_that_are_written_are_read_back(counts, unit):
         assert np.array_equal(read(numbers, **attrs), dates)
 
 
+@pytest.mark.parametrize("step", ["1 D", "1 h", "1 s", "1 ns"])
+def test_dates_may_span_more_than_a_difference_in_nanoseconds_can(step):
+    dates = np.array(["1700-01-01", "2200-01-01"], "M8[ns]")
+    dates[1] += np.timedelta64(1, step.split()[1])
+    (numbers,), attrs = as_numbers(dates)
+    assert np.array_equal(xarrays(numbers, **attrs), dates)
+    assert np.array_equal(ours(numbers, **attrs), dates)
+
+
+def write_steps(name, days, calendar="standard", bounds_attrs=None):
+    counting = {"units": "days since 2262-01-01", "calendar": calendar}
+    attrs = counting if bounds_attrs else {**counting, "bounds": "time_bnds"}
+    variables = {
+        "a": (("time", "y", "x"), np.ones((len(days), 2, 2), "f4")),
+        "time_bnds": (("time", "nv"), np.add.outer(days, [-15, 15]), bounds_attrs),
+    }
+    coords = {"time": ("time", days, attrs), "y": [0.0, 1], "x": [0.0, 1]}
+    xr.Dataset(variables, coords).to_netcdf(name)
+
+
+def days_in(name):
+    with xr.open_dataset(name, decode_times=xr.coders.CFDatetimeCoder(use_cftime=True)) as saved:
+        ends = saved[saved.time.attrs["bounds"]].values
+        return cftime.date2num(np.c_[saved.time.values, ends], "days since 2262-01-01").tolist()
+
+
+def test_dates_and_bounds_on_both_sides_of_the_last_that_nanoseconds_hold():
+    for name, days in (("a1.nc", [-300]), ("a2.nc", [60, 95]), ("a3.nc", [400])):
+        write_steps(name, days)
+    command("calc a a=a2.nc -o edge.nc")
+    assert days_in("edge.nc") == [[60, 45, 75], [95, 80, 110]]
+    command("calc a a=a?.nc -o all.nc")
+    assert days_in("all.nc") == [[day, day - 15, day + 15] for day in (-300, 60, 95, 400)]
+
+
+def test_bounds_that_are_not_named_have_their_axis_calendar():
+    write_steps("a.nc", [-900, -870], "noleap", {"units": "days since 2262-01-01"})
+    command("calc a a=a.nc,var=a -o o.nc")
+    assert days_in("o.nc") == [[-900, -915, -885], [-870, -885, -855]]
+
+
+def test_a_single_date_with_bounds_stays_beside_a_time_axis():
+    counting = {"units": "days since 2000-01-01"}
+    variables = {"a": (("time", "y", "x"), np.ones((2, 2, 2), "f4")), "ends": ("nv", [0, 2])}
+    coords = {"time": ("time", [1, 2], counting), "start": ((), 1, {**counting, "bounds": "ends"})}
+    xr.Dataset(variables, coords).to_netcdf("a.nc")
+    assert "start" in propagate.calc("2 * a", a="a.nc,var=a").coords
+
+
 def test_another_calendar_is_written_as_it_is():
     dates = np.array([cftime.Datetime360Day(2000, 2, 30, hour) for hour in (6, 18)])
     (numbers,), attrs = as_numbers(dates)

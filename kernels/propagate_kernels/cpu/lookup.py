@@ -51,10 +51,11 @@ def tabulated(call: Call, codes: Array) -> Call:
 def _lookup_of(listing: Listing, arguments: list[Array], codes: Array) -> _Lookup:
     size = codes.itemsize
     every_code = np.arange(256**size, dtype=f"u{size}").view(codes.dtype.str[1:])
-    first = len(listing.steps)
-    flags = [Instruction("select", "u1", (step, first + 1, first)) for step in listing.counters]
+    # Each counter becomes an output of 0 or 1.
+    zero, one, first_flag = range(len(listing.steps), len(listing.steps) + 3)
+    flags = [Instruction("select", "u1", (step, one, zero)) for step in listing.counters]
     steps = (*listing.steps, *[Instruction("constant", "u1", (), bit) for bit in (0, 1)], *flags)
-    with_flags = Listing(steps, (*listing.outputs, *range(first + 2, len(steps))), ())
+    with_flags = Listing(steps, (*listing.outputs, *range(first_flag, len(steps))), ())
     tables = [np.empty(every_code.shape, dtype) for dtype in with_flags.output_dtypes]
     given = [every_code if argument is codes else argument.reshape(()) for argument in arguments]
     CpuDevice().launch(with_flags, given, tables)

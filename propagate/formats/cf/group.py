@@ -10,7 +10,7 @@ import numpy as np
 
 from propagate.formats.cf.times import as_dates
 from propagate.numerics.arrays import Array, DType
-from propagate.raster.dates import is_dates
+from propagate.raster.dates import is_dates, of_one_type
 from propagate.raster.indexing import Shape
 
 FILL_KEYS = ("_FillValue", "missing_value")
@@ -107,6 +107,7 @@ class Group(NamedTuple):
             is_ordered = is_dates(ends) or ends.dtype.kind in "iuf"
             if is_dates(ends) != is_dates(values) or not is_ordered:
                 continue
+            ends, values = of_one_type([ends, values])
             is_named = candidate in coord.names_in("bounds")
             if is_named or ((ends.min(-1) <= values) & (values <= ends.max(-1))).all():
                 return candidate
@@ -119,9 +120,8 @@ class Group(NamedTuple):
     def _ends(self, name: str, bounds: str) -> Array:
         """Bounds need not repeat how their coordinate counts time."""
         attrs = self.variables[name].attrs
-        is_named = attrs.get("bounds") == bounds
-        shared = {key: attrs[key] for key in ("units", "calendar") if key in attrs and is_named}
-        return self.decoded(bounds, shared).values
+        keys = ("units", "calendar") if attrs.get("bounds") == bounds else ("calendar",)
+        return self.decoded(bounds, {key: attrs[key] for key in keys if key in attrs}).values
 
     def with_variable(self, name: str, variable: CfVariable) -> Group:
         return self._replace(variables={**self.variables, name: variable})

@@ -1,4 +1,7 @@
-"""Dates as CF stores them: numbers of a unit since a date. They get the bits that xarray gives."""
+"""Dates as CF stores them: numbers of a unit since a date.
+
+They get the bits that xarray gives, except that a time zone may lack its sign, as in CF.
+"""
 
 from __future__ import annotations
 
@@ -8,17 +11,18 @@ import re
 import numpy as np
 
 from propagate.numerics.arrays import Array
-from propagate.raster.dates import fields_of, fits_nanoseconds, show_date
+from propagate.raster.dates import fields_of, fits_nanoseconds, of_one_type, show_date
 
-_NANOSECONDS = {
-    "days": 86_400 * 10**9,
-    "hours": 3600 * 10**9,
-    "minutes": 60 * 10**9,
-    "seconds": 10**9,
-    "milliseconds": 10**6,
-    "microseconds": 10**3,
-    "nanoseconds": 1,
+_UNITS = {
+    "days": "D",
+    "hours": "h",
+    "minutes": "m",
+    "seconds": "s",
+    "milliseconds": "ms",
+    "microseconds": "us",
+    "nanoseconds": "ns",
 }
+"""With NumPy's names for them."""
 _OUR_CALENDARS = ("standard", "gregorian", "proleptic_gregorian")
 _NO_TIME = np.iinfo(np.int64).min
 
@@ -30,9 +34,9 @@ def as_dates(numbers: Array, is_missing: Array, units: str, calendar: str) -> Ar
     since = re.sub(r"(:[\d.]+) (\d\d?:\d\d)$", r"\1 +\2", since)  # a time zone with no sign
     is_missing = is_missing | (numbers != numbers) | (numbers == _NO_TIME)
     numbers = np.where(is_missing, 0, numbers).astype("f8" if numbers.dtype.kind == "f" else "i8")
-    is_ours, step = calendar.lower() in _OUR_CALENDARS, _NANOSECONDS.get(f"{unit.lower()}s")
-    step = step or _NANOSECONDS.get(unit.lower())
-    if is_ours and step and (origin := _nanoseconds_at(since)) is not None:
+    is_ours, code = calendar.lower() in _OUR_CALENDARS, _UNITS.get(unit.lower().rstrip("s") + "s")
+    if is_ours and code and (origin := _nanoseconds_at(since)) is not None:
+        step = np.array(1, f"m8[{code}]").astype("m8[ns]").item()
         spans = [float(end) * step for end in (numbers.min(initial=0), numbers.max(initial=0))]
         if all(max(abs(span), abs(origin + span)) < 2**63 for span in spans):
             counts = (numbers * np.int64(step)).astype("i8") + origin
@@ -42,7 +46,7 @@ def as_dates(numbers: Array, is_missing: Array, units: str, calendar: str) -> Ar
 
     try:
         dates = np.asarray(cftime.num2date(numbers, f"{unit} since {since}", calendar))
-    except (ValueError, OverflowError, TypeError):
+    except (ValueError, OverflowError, TypeError, KeyError):
         return None
     if not (is_ours and fits_nanoseconds(fields_of(dates[~is_missing]))):
         return None if is_missing.any() else dates
@@ -68,24 +72,31 @@ def _nanoseconds_at(text: str) -> int | None:
 def as_numbers(*arrays: Array) -> tuple[list[Array], dict[str, str]]:
     """Dates or durations as whole numbers of one unit, the largest that fits, and their attributes.
 
-    Dates count from the first of their days.
+    Dates count from the first of their days, or in nanoseconds from 1970.
     """
+    arrays = of_one_type(arrays)
     every = np.concatenate([array.ravel() for array in arrays])
     if every.dtype.kind == "m":
-        since, attrs = "", {"dtype": str(every.dtype)}  # by which xarray knows a duration
-        durations = list(arrays)
-    elif every.dtype.kind == "M":
-        first = min(every[~np.isnat(every)], default=np.datetime64(0, "D")).astype("M8[D]")
-        since, attrs = f" since {first}", {"calendar": "proleptic_gregorian"}
-        durations = [array - first for array in arrays]
-    else:
-        first = min(every).replace(hour=0, minute=0, second=0, microsecond=0)
-        since = f" since {show_date(fields_of(np.array([first]))[0])}"
-        attrs = {"calendar": first.calendar}
-        durations = [np.array(array - first, "m8[us]") for array in arrays]
-    known = np.concatenate([np.ravel(part)[~np.isnat(np.ravel(part))] for part in durations])
-    for unit, code in zip(_NANOSECONDS, ("D", "h", "m", "s", "ms", "us", "ns"), strict=True):  # noqa: B007
-        if (known.astype(f"m8[{code}]") == known).all():
-            break
-    numbers = [np.asarray(part).astype(f"m8[{code}]").astype("i8") for part in durations]
-    return numbers, {"units": unit + since, **attrs}
+        unit = _largest_unit(every)
+        attrs = {"units": unit, "dtype": str(every.dtype)}  # by which xarray knows a duration
+        return [array.astype(f"m8[{_UNITS[unit]}]").astype("i8") for array in arrays], attrs
+    if every.dtype.kind == "M":
+        unit, known = _largest_unit(every), every[~np.isnat(every)]
+        # A difference in nanoseconds overflows beyond 292 years.
+        first = known.min() if known.size and unit != "nanoseconds" else np.datetime64(0, "D")
+        day = first.astype("M8[D]")
+        steps = [array.astype(f"M8[{_UNITS[unit]}]") - day for array in arrays]
+        attrs = {"units": f"{unit} since {day}", "calendar": "proleptic_gregorian"}
+        return [np.asarray(part).astype("i8") for part in steps], attrs
+    first = min(every).replace(hour=0, minute=0, second=0, microsecond=0)
+    numbers, attrs = as_numbers(*(np.array(array - first, "m8[us]") for array in arrays))
+    since = show_date(fields_of(np.array([first]))[0])
+    return numbers, {"units": f"{attrs['units']} since {since}", "calendar": first.calendar}
+
+
+def _largest_unit(times: Array) -> str:
+    """Of which all these dates or durations are whole numbers."""
+    known, kind = times[~np.isnat(times)], times.dtype.kind
+    return next(
+        unit for unit, code in _UNITS.items() if (known.astype(f"{kind}8[{code}]") == known).all()
+    )

@@ -16,7 +16,7 @@ from propagate.errors import PropagateError
 from propagate.formats.file_set import FileSet, Member
 from propagate.numerics.arrays import Array
 from propagate.ops.mosaic.stage import Mosaic, Sheet
-from propagate.raster.dates import Fields, date_keys, fields_of, is_dates
+from propagate.raster.dates import Fields, date_keys, fields_of, is_dates, of_one_type
 from propagate.raster.frame import DESCRIPTION, Coordinate, Frame, first_difference
 from propagate.raster.grid import Grid, corner_on_lattice, require_supported
 
@@ -154,7 +154,7 @@ def _time_axis(
         if first_time and is_dates(first_time.values)
         else ("time", {})
     )
-    all_dates = np.concatenate([raster.dates for raster in group if raster.dates is not None])
+    all_dates = np.concatenate(of_one_type([r.dates for r in group if r.dates is not None]))
     place_of = {date: place for place, date in enumerate(fields_of(all_dates))}
     step_of = {date: step for step, date in enumerate(sorted(place_of))}
     order, bounds = [place_of[date] for date in step_of], _time_bounds(group)
@@ -181,7 +181,7 @@ def _time_bounds(group: Sequence[DatedRaster]) -> Array | None:
         if coord is None or coord.bounds is None:
             return None
         intervals.append(coord.bounds[list(raster.entries)])
-    return np.concatenate(intervals)
+    return np.concatenate(of_one_type(intervals))
 
 
 def _is_shared(
