@@ -25,7 +25,13 @@ class EarlySync:
         self._unsynced += written_bytes
         if self._unsynced > _SYNC_BYTES and (not self._syncs or self._syncs[-1].done()):
             self._unsynced = 0
-            self._syncs.append(self._pool.submit(os.fsync, self._descriptor))
+            self._syncs.append(self._pool.submit(self._sync))
+
+    def _sync(self) -> None:
+        """The pages that are then free serve the next writes, which is quicker than fresh ones."""
+        os.fsync(self._descriptor)
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
     def wait(self) -> None:
         """Raise any sync's error. The system reports a failed write only to the first sync."""
