@@ -5,7 +5,7 @@ STORES ?= $(VENV)/stores
 EXTRAS := cloud cluster lidar netcdf plot vector zarr
 INSTALL ?= $(BIN)/python -m pip install --quiet
 
-.PHONY: demo test test-quick test-stores test-lowest lint docs wheel-check bench bench-batches bench-gpu clean
+.PHONY: demo test test-quick test-stores test-lowest lint docs wheel-check bench bench-batches bench-gpu-overhead bench-gpu clean
 
 demo: $(VENV)/.plot
 	$(BIN)/propagate demo
@@ -56,6 +56,9 @@ bench: $(VENV)/.bench
 
 bench-batches: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.batches
+
+bench-gpu-overhead: $(VENV)/.test
+	$(BIN)/python -m benchmarks.gpu_overhead
 
 bench-gpu: $(VENV)/.gpu
 	$(BIN)/python -m benchmarks.gpu

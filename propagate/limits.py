@@ -16,6 +16,8 @@ class Limits(NamedTuple):
     """Values of an output from which its own encoder saves more than it takes to compile."""
     tuned_raster: tuple[int, int] = (1024, 1024)
     """For the built-in sweep. It is about a real launch, so that it fits the caches no better."""
+    rated_pixels: int = 2**26
+    """On which a GPU is timed against the CPU: chunks enough for all cores."""
     longest_run: int = 2048
     """Rows or columns that are read in one window, where only some of them are wanted."""
     widest_gap: int = 512
@@ -26,6 +28,8 @@ class Limits(NamedTuple):
     """The rows and columns to read at a time otherwise."""
     reduced_block: int = 2**20
     """Values that a reduction computes at a time, unless one of its source's tiles has more."""
+    reduced_block_on_gpu: int = 2**23
+    """The same on a GPU, for which Python would take longer than the bus at that size."""
     resampled_source: int = 5 * 2**22
     """Values that a resampling reads at once."""
     resampled_piece: int = 2**22

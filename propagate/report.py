@@ -59,6 +59,14 @@ class Verification:
         )
 
 
+def as_stored(report: Any) -> dict[str, Any]:
+    """The fields of a report, and of those within it, that belong to its format."""
+    fields: dict[str, Any] = asdict(
+        report, dict_factory=lambda pairs: {k: v for k, v in pairs if k != "backend_reason"}
+    )
+    return dict(redacted(fields))
+
+
 def as_typed(inputs: Mapping[str, str]) -> list[tuple[str, str]]:
     """The inputs under the names that the user gave them. An outer name only tells two apart."""
     paths = [[part for part in name.split(".") if part != "values"] or [name] for name in inputs]
@@ -85,6 +93,8 @@ class Report:
         What was made, and where it went.
     backend, seconds
         What computed it, and how long that took.
+    backend_reason
+        Why that back end was taken. It is not stored with the report.
     pixels, valid
         All pixels, and the finite ones.
     min, max
@@ -113,6 +123,7 @@ class Report:
     output: str | None = None
     seconds: float = 0.0
     sigma: Report | None = None
+    backend_reason: str = field(default="", compare=False)
 
     @property
     def passed(self) -> bool:
@@ -120,7 +131,7 @@ class Report:
         return self.verification.status == "passed" and (self.sigma is None or self.sigma.passed)
 
     def to_dict(self) -> dict[str, Any]:
-        return {"format": REPORT_FORMAT, "propagate": __version__, **redacted(asdict(self))}
+        return {"format": REPORT_FORMAT, "propagate": __version__, **as_stored(self)}
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=2, allow_nan=False) + "\n"

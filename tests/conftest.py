@@ -4,6 +4,7 @@ import socket
 import pytest
 from hypothesis import HealthCheck, settings
 
+from propagate.engine import tuned
 from propagate.limits import LIMITS
 from tests.cuda import simulation
 
@@ -75,6 +76,14 @@ def cupy():
         errors = SIMULATED.errors[:]
         SIMULATED.errors.clear()
         assert not errors, errors[0]
+
+
+@pytest.fixture
+def fast_gpu(cupy, monkeypatch, tmp_path_factory):
+    """CuPy on a machine where tuning has found that `auto` should take the GPU for any job."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache with rates"))
+    tuned.save_rates(tuned.Rates(1.0, 0.0, 0.0, 0.0))
+    return cupy
 
 
 @pytest.fixture

@@ -79,6 +79,8 @@ def show_report(report: Report, quiet: bool, verbose: bool, err: bool = True) ->
     if not quiet:
         echo(respelt(repr(report)), err=err)
         if verbose:
+            if report.backend_reason:
+                echo(f"why {report.backend}: {report.backend_reason}", err=err)
             for case, count in report.counts.items():
                 echo(f"{case}: {count:,} pixels", err=err)
         return

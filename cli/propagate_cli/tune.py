@@ -19,7 +19,8 @@ def tune(job: str | None, backend: str | None, quiet: bool, verbose: bool) -> No
 
     It sweeps the built-in models on the usual types, or the kernels of a job file on the pixels of
     its first scene. Each candidate is compared with float64, and a winner gives the same bits as
-    the default. Exits 3 if a default is wrong.
+    the default. With a GPU, the first also measures which jobs `--backend auto` should give it.
+    Exits 3 if a default is wrong.
     """
     from propagate.workflows.tune import describe_finding, tune_job, tune_models
 

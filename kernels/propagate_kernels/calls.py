@@ -9,8 +9,8 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 from propagate_kernels.graph import DeviceArray, Expr, Listing, Slot, Table, flatten
@@ -20,32 +20,45 @@ T = TypeVar("T")
 MOST_KERNELS = 96
 
 
+@dataclass(slots=True)
+class _Kept(Generic[T]):
+    kernel: T
+    last_use: int
+
+
 class KernelCache(Generic[T]):
     """A kernel that is dropped lives on for as long as a thread is running it."""
 
     def __init__(self) -> None:
-        self._kernels: OrderedDict[Hashable, T] = OrderedDict()
-        self._looking_up = threading.Lock()
+        self._kernels: dict[Hashable, _Kept[T]] = {}
+        self._uses = itertools.count()
         self._making = threading.Lock()
 
     def get(self, key: Hashable, make: Callable[[], T]) -> T:
         """Each is made once. Those that are there do not wait for one that is being made."""
-        with self._looking_up:
-            if (kernel := self._kernels.get(key)) is not None:
-                self._kernels.move_to_end(key)
-                return kernel
+        kept = self._kernels.get(key) or self._made(key, make)
+        kept.last_use = next(self._uses)
+        return kept.kernel
+
+    def _made(self, key: Hashable, make: Callable[[], T]) -> _Kept[T]:
         with self._making:
-            if (kernel := self._kernels.get(key)) is None:
-                kernel = make()
-                with self._looking_up:
-                    self._kernels[key] = kernel
-                    if len(self._kernels) > MOST_KERNELS:
-                        self._kernels.popitem(last=False)
-        return kernel
+            if (kept := self._kernels.get(key)) is None:
+                kept = self._kernels[key] = _Kept(make(), next(self._uses))
+            if len(self._kernels) > MOST_KERNELS:
+                del self._kernels[min(self._kernels.items(), key=lambda item: item[1].last_use)[0]]
+        return kept
 
 
 Given: TypeAlias = Any
 """An array or a `Table` among the inputs, and its `Expr` while they are traced."""
+
+
+class Fixed:
+    """Inputs that many launches share. They are looked through once."""
+
+    def __init__(self, inputs: tuple[Any, ...]) -> None:
+        self.inputs, self.arrays = inputs, list[DeviceArray]()
+        self.kind = _kind_of(inputs, self.arrays)
 
 
 class Graph(NamedTuple):
@@ -88,10 +101,13 @@ def _kind_of(inputs: tuple[Any, ...], arrays: list[DeviceArray]) -> tuple[Any, .
     for entry in inputs:
         if isinstance(entry, tuple) and entry:
             kind.append(_kind_of(entry, arrays))
+        elif isinstance(entry, Fixed):
+            arrays += entry.arrays
+            kind.append(entry.kind)
         elif hasattr(entry, "dtype"):
             arrays.append(entry)
             op = "table" if isinstance(entry, Table) else "argument"
-            kind.append((Slot, op, entry.dtype.str[1:], entry.ndim))
+            kind.append((Slot, op, entry.dtype, entry.ndim))
         else:
             kind.append(entry)
     return tuple(kind)
@@ -102,5 +118,5 @@ def _stand_in(kind: Any, positions: Iterator[int]) -> Any:
         return kind
     if kind[0] is Slot:
         _, op, dtype, ndim = kind
-        return Expr(op, dtype, payload=Slot(next(positions), ndim))
+        return Expr(op, dtype.str[1:], payload=Slot(next(positions), ndim))
     return tuple.__new__(kind[0], [_stand_in(entry, positions) for entry in kind[1:]])

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from typing import NamedTuple, Protocol
 
 import numpy as np
+import numpy.typing as npt
 
 from propagate_kernels.graph import Array, DeviceArray, Listing
 
@@ -51,36 +53,73 @@ class Choice(NamedTuple):
 Chooser = Callable[[Choice], LaunchShape]
 
 
+def usual_shape(choice: Choice) -> LaunchShape:
+    return choice.default
+
+
 def describe(shape: LaunchShape, backend: str) -> str:
     if backend == "cuda":
         return f"{shape.width} threads × {shape.depth} pixel{'s' if shape.depth > 1 else ''}"
     return f"{shape.width} lanes × {shape.depth}"
 
 
+Extremes = tuple[float, float, int, int]
+"""The least and the greatest finite value, how many there are, and how many are infinite."""
+
+
 class Device(Protocol):
-    """Memory and launches for one evaluation, on one thread."""
+    """Memory and launches for one chunk. Work may be queued: read what it gives after a `wait`."""
 
     name: str
 
     def session(self) -> AbstractContextManager[None]:
-        """Encloses every other call."""
+        """Encloses every other call, also those of threads that it starts. It ends with a wait."""
 
     def load_all(self, arrays: Sequence[DeviceArray]) -> list[DeviceArray]:
         """Arrays and tables where this device's kernels can read them."""
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> Array: ...
 
-    def launch(self, listing: Listing, args: Sequence[Array], outs: Sequence[Array]) -> list[int]:
+    def launch(
+        self,
+        listing: Listing,
+        args: Sequence[Array],
+        outs: Sequence[Array],
+        chooser: Chooser | None = None,
+    ) -> list[int]:
         """Fill `outs`, against which `args` broadcast, and return the listing's counts."""
+
+    def update(
+        self, listing: Listing, args: Sequence[Array], states: Sequence[Array], count: int
+    ) -> None:
+        """Replace the states, which are among the `args`, by the outputs for each layer in turn.
+
+        The `count` layers lie along the last axis but one, where the states have the length 1.
+        """
+
+    def extremes(self, values: Array, nodata: int | None, take: Callable[[Extremes], None]) -> None:
+        """Give `take` those of floats, or of integers with this code for nodata."""
 
     def choice_for(self, listing: Listing, args: Sequence[Array], outs: Sequence[Array]) -> Choice:
         """What that launch would ask its chooser."""
 
-    def wait(self) -> None:
-        """Until all that has been launched has ended."""
-
     def fetch(self, array: Array) -> Array:
-        """The array where the caller's inputs were."""
+        """One of its arrays on the host."""
+
+    def then(self, action: Callable[[], None]) -> None:
+        """Call this once all that is queued has ended, and before a `wait` returns."""
+
+    def wait(self) -> None:
+        """Until all that is queued has ended."""
+
+
+Allocator = Callable[[tuple[int, ...], npt.DTypeLike], Array]
+read_allocator: ContextVar[Allocator] = ContextVar("allocator", default=np.empty)
+
+
+def read_buffer(shape: tuple[int, ...], dtype: npt.DTypeLike) -> Array:
+    """An array for a reader to fill. Within a GPU's session, it goes up without another copy."""
+    return read_allocator.get()(shape, dtype)
 
 
 def is_on_gpu(array: object) -> bool:

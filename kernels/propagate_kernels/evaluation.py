@@ -3,8 +3,10 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
 
 from propagate_kernels.calls import Call
 from propagate_kernels.cpu.launch import CpuDevice
@@ -27,8 +29,6 @@ class Evaluation(NamedTuple):
     arrays: list[Array]
     counts: dict[Any, int]
     """By the counters' labels."""
-    backend: str
-    """The back end that ran."""
 
 
 @contextmanager
@@ -48,7 +48,7 @@ def _note_fallback(reason: str) -> None:
 
 
 def uses_gpu(backend: str) -> bool:
-    """Whether this back end computes on a GPU. `auto` is decided in the process that computes."""
+    """Whether this back end computes on a GPU. Here `auto` does wherever one works."""
     if backend != "auto":
         return backend == "cuda"
     if not is_usable():
@@ -58,13 +58,19 @@ def uses_gpu(backend: str) -> bool:
     return reason is None
 
 
-def choose_device(backend: str, resident: bool = False, chooser: Chooser | None = None) -> Device:
+def choose_device(backend: str, resident: bool = False) -> Device:
+    """`resident` says that some of the data is on the GPU already."""
     if not uses_gpu(backend):
-        return CpuDevice(chooser)
+        return CpuDevice()
     require()
+    return _cuda_device()(resident)
+
+
+@cache
+def _cuda_device() -> Callable[[bool], Device]:
     from propagate_kernels.cuda.streaming import CudaDevice
 
-    return CudaDevice(resident, chooser)
+    return CudaDevice
 
 
 def falling_back(backend: str, work: Callable[[str], T]) -> T:
@@ -82,31 +88,26 @@ def falling_back(backend: str, work: Callable[[str], T]) -> T:
     return work("cpu")
 
 
-def evaluate(
+def evaluate(call: Call, shape: tuple[int, ...], backend: str) -> Evaluation:
+    """One launch by itself, with its results on the host."""
+    device = choose_device(backend)
+    with device.session():
+        outs, counts = launch_on(device, call, shape)
+        arrays = list(map(device.fetch, outs))
+    return Evaluation(arrays, dict(zip(call.labels, counts, strict=True)))
+
+
+def launch_on(
+    device: Device,
     call: Call,
     shape: tuple[int, ...],
-    backend: str,
-    resident: bool = False,
     chooser: Chooser | None = None,
     into: Sequence[Array] = (),
-) -> Evaluation:
-    """Compute the outputs, and count the pixels where each counter is true, in one pass.
-
-    `resident` says that the data is on the GPU already, and that CUDA results should stay there.
-    Only the CPU takes arrays to compute `into`.
-    """
-
-    def on(chosen: str) -> Evaluation:
-        device = choose_device(chosen, resident, chooser)
-        with device.session():
-            args = arguments_on(device, call)
-            outs = into or [device.empty(shape, dtype) for dtype in call.listing.output_dtypes]
-            counts = device.launch(call.listing, args, outs)
-            arrays = list(map(device.fetch, outs))
-        return Evaluation(arrays, dict(zip(call.labels, counts, strict=True)), device.name)
-
-    # What lies on a GPU that has failed cannot be had back either.
-    return falling_back("cuda" if resident and backend == "auto" else backend, on)
+) -> tuple[Sequence[DeviceArray], list[int]]:
+    """Compute the outputs, and count the pixels where each counter is true, in one pass."""
+    args = arguments_on(device, call)
+    outs = into or [device.empty(shape, dtype) for dtype in call.listing.output_dtypes]
+    return outs, device.launch(call.listing, args, outs, chooser)
 
 
 def arguments_on(device: Device, call: Call) -> list[DeviceArray]:
@@ -120,16 +121,15 @@ def _resolved(
     known: dict[Expr, DeviceArray],
     arguments: Sequence[Expr],
 ) -> list[DeviceArray]:
-    constants = {}
     for argument in arguments:
-        data = argument.payload
-        if isinstance(data, Slot):
+        if type(data := argument.payload) is Slot:
             known[argument] = slots[data.position]
+        elif type(data) is np.ndarray and not data.ndim:
+            known[argument] = data[()]
         elif argument in known:
             continue
-        elif isinstance(data, LayerFold | SomeLayers):
+        elif isinstance(data, (LayerFold, SomeLayers)):
             known[argument] = data.run(device, partial(_resolved, device, slots, known))
         else:
-            constants[argument] = data
-    known.update(zip(constants, device.load_all(list(constants.values())), strict=True))
+            (known[argument],) = device.load_all([data])
     return [known[argument] for argument in arguments]

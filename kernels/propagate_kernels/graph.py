@@ -151,10 +151,10 @@ class Table:
 
     @classmethod
     def of(cls, array: Array) -> Table:
-        """All of a host array, in C order."""
+        """All of an array, in C order."""
         if not 0 < array.size < 2**31:
             raise ValueError(f"a table cannot have {array.size} entries")
-        return cls(np.ascontiguousarray(array, array.dtype.newbyteorder("=")).reshape(-1))
+        return cls(array.astype(array.dtype.newbyteorder("="), "C", copy=False).reshape(-1))
 
 
 class Slot(NamedTuple):

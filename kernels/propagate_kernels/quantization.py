@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from propagate_kernels.calls import Given
+from propagate_kernels.calls import Fixed, Given
 from propagate_kernels.device import KernelError
 from propagate_kernels.elementary import ROUNDER_64
 from propagate_kernels.graph import (
@@ -51,19 +51,17 @@ class Quantization(Protocol):
     def bits(self) -> tuple[int, int] | None: ...
     @property
     def keep(self) -> tuple[tuple[float, float], ...] | None: ...
+    @property
+    def for_kernels(self) -> dict[Any, Any]: ...
 
 
 Span = tuple[Given, ...]
 """One code, or the two ends of an inclusive range."""
 
 
-class Coded(NamedTuple):
-    """Codes, with all the numbers that decode them as a kernel's arguments."""
+class Rules(NamedTuple):
+    """All the numbers that decode some codes, as a kernel's arguments."""
 
-    codes: Given
-    dtype: str
-    """Of the values: float32, float64 or `INTEGER`."""
-    mask: Given | None = None
     is_half: bool = False
     scaling: tuple[Given, ...] = ()
     """A scale and an offset in float64, or a scale in two parts of float32."""
@@ -75,23 +73,17 @@ class Coded(NamedTuple):
     bits: tuple[int, int] | None = None
 
     @classmethod
-    def of(cls, codes: Array, mask: Array | None, rules: Quantization, dtype: str) -> Coded:
-        """`mask` is true at nodata. A number beyond a type's range overflows, as NumPy warns."""
-        source = codes.dtype
-        codes = _with_portable_type(codes)
-        if dtype == INTEGER:
-            return cls(codes, dtype)
+    def of(cls, rules: Quantization, source: np.dtype[Any], dtype: str) -> Rules:
+        """A number beyond a type's range overflows, as NumPy warns."""
+        stored = _with_portable_type(np.empty(0, source)).dtype
         is_half = source.kind == "f" and source.itemsize == 2
-        exact = F32 if is_half else I32 if codes.itemsize < 4 else codes.dtype.str[1:]
+        exact = F32 if is_half else I32 if stored.itemsize < 4 else stored.str[1:]
         field = exact if rules.bits is None else f"u{exact[1]}"
         recoded = [
             (None if math.isnan(code) else np.asarray(code, exact), np.asarray(value, dtype))
             for code, value in rules.recode
         ]
         return cls(
-            codes,
-            dtype,
-            None if mask is None else mask.view("u1"),
             is_half,
             _scaling(rules, source, dtype),
             tuple([np.asarray(limit, dtype) for limit in rules.clip]) if rules.clip else (),
@@ -100,6 +92,27 @@ class Coded(NamedTuple):
             tuple(recoded),
             rules.bits,
         )
+
+
+class Coded(NamedTuple):
+    """Codes, with what decodes them."""
+
+    codes: Given
+    dtype: str
+    """Of the values: float32, float64 or `INTEGER`."""
+    mask: Given | None = None
+    rules: Any = Rules()
+    """They may be `Fixed`, except while they are traced."""
+
+    @classmethod
+    def of(cls, codes: Array, mask: Array | None, rules: Quantization, dtype: str) -> Coded:
+        """`mask` is true at nodata."""
+        source, codes = codes.dtype, _with_portable_type(codes)
+        if dtype == INTEGER:
+            return cls(codes, dtype)
+        if (fixed := rules.for_kernels.get((source, dtype))) is None:
+            fixed = rules.for_kernels[source, dtype] = Fixed(Rules.of(rules, source, dtype))
+        return cls(codes, dtype, None if mask is None else mask.view("u1"), fixed)
 
     def as_tables(self) -> Coded:
         """For a kernel that gathers from all the codes, in C order."""
@@ -113,16 +126,17 @@ class Coded(NamedTuple):
         codes: Expr = self.codes if index is None else gather(self.codes, index, shift)
         if self.dtype == INTEGER:
             return codes.to(I64 if codes.dtype[0] == "i" else U64)
+        is_half, _, clip, masked, keep, recode, bits = self.rules
         # In a type that holds the codes exactly, and that every back end can compare.
         stored = codes.to(I32) if codes.dtype[1] < "4" else codes
-        stored = _from_half(codes) if self.is_half else stored
-        number = stored if self.bits is None else _bits_of(stored, *self.bits)
+        stored = _from_half(codes) if is_half else stored
+        number = stored if bits is None else _bits_of(stored, *bits)
         value = self._scaled(number)
-        value = value.clamp(*self.clip) if self.clip else value
+        value = value.clamp(*clip) if clip else value
 
-        conditions = [_within(stored, span) for span in self.masked]
-        if self.keep is not None:
-            kept = [_within(number, span) for span in self.keep]
+        conditions = [_within(stored, span) for span in masked]
+        if keep is not None:
+            kept = [_within(number, span) for span in keep]
             conditions.append(~reduce(or_, kept, constant(False, BOOL)))
         if stored.dtype[0] == "f":
             conditions.append(stored.isnan())
@@ -131,7 +145,7 @@ class Coded(NamedTuple):
             conditions.append(~mask.equals(0))
         nodata = reduce(or_, conditions) if conditions else constant(False, BOOL)
 
-        for code, replacement in self.recode:
+        for code, replacement in recode:
             is_code = stored.isnan() if code is None else stored.equals(code)
             value, nodata = value.replace(is_code, replacement), nodata & ~is_code
         # NaN carries nodata through sums, and keeps junk codes off the slow path of subnormals.
@@ -139,13 +153,13 @@ class Coded(NamedTuple):
 
     def _scaled(self, stored: Expr) -> Expr:
         """stored·scale + offset, with the error of a single rounding."""
-        if not self.scaling:
+        if not self.rules.scaling:
             return stored.to(self.dtype)
-        if self.scaling[0].dtype == F32:
-            (head, tail), code = self.scaling, stored.to(F32)
+        if self.rules.scaling[0].dtype == F32:
+            (head, tail), code = self.rules.scaling, stored.to(F32)
             return code.fma(head, code * tail)
         # An offset can cancel the product: 1000 × 1e-4 - 0.1 is -4e-9 in float32.
-        scale, offset = self.scaling
+        scale, offset = self.rules.scaling
         value: Expr = stored.to(F64) * scale + offset
         return value.to(self.dtype)
 

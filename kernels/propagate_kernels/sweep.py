@@ -147,49 +147,36 @@ def junk_array(shape: tuple[int, ...], dtype: str, byte: int) -> Array:
 
 @contextmanager
 def trial_of(call: Call, size: tuple[int, ...], backend: str) -> Iterator[Trial]:
-    """A trial of the kernel that `evaluate` would launch. The result needs a pixel and an axis."""
-    forced = _Forced()
-    device = choose_device(backend, chooser=forced)
+    """A trial of the kernel that `launch_on` would launch. The result needs a pixel and an axis."""
+    device = choose_device(backend)
     with device.session():
-        yield _ElementwiseTrial(device, forced, call.listing, arguments_on(device, call), size)
-
-
-class _Forced:
-    """A chooser that gives the shape on trial."""
-
-    shape: LaunchShape | None = None
-
-    def __call__(self, choice: Choice) -> LaunchShape:
-        return self.shape or choice.default
+        yield _ElementwiseTrial(device, call.listing, arguments_on(device, call), size)
 
 
 class _ElementwiseTrial:
     def __init__(
         self,
         device: Device,
-        forced: _Forced,
         listing: Listing,
         args: list[DeviceArray],
         size: tuple[int, ...],
     ) -> None:
-        self._device, self._forced, self._listing, self._args = device, forced, listing, args
-        self._size = size
+        self._device, self._listing, self._args, self._size = device, listing, args, size
         self._outs = [device.empty(size, dtype) for dtype in listing.output_dtypes]
         self.choice = device.choice_for(listing, args, self._outs)
 
     def results(self, shape: LaunchShape, junk: int) -> Results:
         device = self._device
-        self._forced.shape = shape
         outs = device.load_all(
             [junk_array(self._size, t, junk) for t in self._listing.output_dtypes]
         )
         device.wait()  # so that a launch which is not waited for leaves the junk to be read
-        counts = device.launch(self._listing, self._args, outs)
+        counts = device.launch(self._listing, self._args, outs, lambda _: shape)
+        arrays = [device.fetch(out) for out in outs]
         device.wait()
-        return Results([device.fetch(out) for out in outs], counts)
+        return Results(arrays, counts)
 
     def repeat(self, shape: LaunchShape, times: int) -> None:
-        self._forced.shape = shape
         for _ in range(times):
-            self._device.launch(self._listing, self._args, self._outs)
+            self._device.launch(self._listing, self._args, self._outs, lambda _: shape)
         self._device.wait()

@@ -7,12 +7,12 @@ import json
 import os
 import time
 from collections import Counter
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from propagate.paths import PathLike
-from propagate.redaction import redact, redacted
-from propagate.report import REPORT_FORMAT, Report, Verification
+from propagate.redaction import redact
+from propagate.report import REPORT_FORMAT, Report, Verification, as_stored
 from propagate.version import __version__
 from propagate.workflows.job_checks import StorageOptions, reserve_report, using_storage_options
 from propagate.workflows.scenes import SceneOutcome, Status, run_scenes
@@ -95,7 +95,7 @@ class BatchReport:
             "format": REPORT_FORMAT,
             "propagate": __version__,
             "counts": self.counts,
-            **redacted(asdict(self)),
+            **as_stored(self),
         }
 
     def to_json(self) -> str:

@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import math
 import numbers
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from propagate.engine import tuned
+from propagate.engine.backends import decide
 from propagate.engine.program import kernel_errors
+from propagate.engine.stage import Effort
 from propagate.engine.task import using_gpu
 from propagate.errors import PropagateError, unknown, warn
 from propagate.executors.threads import usable_cores
-from propagate.numerics.arrays import is_lazy, on_host, where_it_is
+from propagate.numerics.arrays import is_lazy, where_it_is
 from propagate_kernels.device import is_on_gpu
 from propagate_kernels.evaluation import choose_device, falling_back, noting_fallbacks
-from propagate_kernels.points.pool import Search, pool_on_cpu
+from propagate_kernels.points.pool import Problem, pool_on_cpu
 
 _BACKENDS = ("auto", "cpu", "cuda")
+_STEPS_PER_POINT = 25_000
+"""As many steps of a formula take as long as sorting and searching do, at usual densities."""
 
 
 def radius_max(
@@ -58,9 +63,7 @@ def radius_max(
     if not radius >= 0:
         raise PropagateError(f"radius must be 0 or more, not {radius}.")
     on_gpu = next(filter(is_on_gpu, (points, queries, features)), None)
-    points, queries = (
-        on_host(_real(*named)) for named in (("points", points), ("queries", queries))
-    )
+    points, queries = _real("points", points), _real("queries", queries)
     features = _real("features", features)
     _require_shapes(points.shape, queries.shape, features.shape)
     dtype = np.dtype("f4" if np.can_cast(features.dtype, "f4") else "f8")
@@ -71,24 +74,31 @@ def radius_max(
         points, queries = points[None], queries[None]
     with where_it_is(features):
         rows = features.astype(dtype, copy=False).reshape(math.prod(points.shape[:2]), shape[-1])
-    search, count = Search.of(points, queries, radius), math.prod(shape[:-1])
+    problem = Problem(points, queries, rows, radius, empty)
+    backend, _ = decide(backend, partial(_effort_of, problem), on_gpu is not None)
 
     def pooled_on(chosen: str) -> Any:
-        if choose_device(chosen).name == "cuda" and math.prod(shape):
+        if choose_device(chosen).name == "cuda" and math.prod(shape) and points.size:
             from propagate_kernels.cuda.pool import pool_on_gpu
 
-            return pool_on_gpu(search, rows, count, empty, on_gpu is not None, tuned.chooser())
-        pooled = pool_on_cpu(search, on_host(rows), count, empty, usable_cores())
+            return pool_on_gpu(problem, on_gpu is not None, tuned.chooser())
+        pooled = pool_on_cpu(problem, usable_cores())
         return pooled if on_gpu is None else np.asarray(pooled, like=on_gpu)
 
     with (
         kernel_errors(),
-        using_gpu(None, [rows if is_on_gpu(rows) else on_gpu]),
+        using_gpu(None, problem[:3]),
         noting_fallbacks() as fallbacks,
     ):
         result = falling_back(backend, pooled_on).reshape(shape)
     warn(sorted(fallbacks))
     return result
+
+
+def _effort_of(problem: Problem) -> Effort:
+    points, queries = (math.prod(array.shape[:2]) for array in problem[:2])
+    size = sum(array.nbytes for array in problem[:3]) + 4 * math.prod(problem.shape)
+    return Effort(_STEPS_PER_POINT * (points + queries), size)
 
 
 def _number(name: str, value: Any) -> float:

@@ -28,15 +28,13 @@ from propagate.numerics.arrays import Array, ArrayChunks, DType, indexed, is_laz
 from propagate.parameters import VerifyMode
 from propagate.raster.indexing import Window, ceil_div, windows
 from propagate_kernels.device import is_on_gpu
-from propagate_kernels.evaluation import uses_gpu
 
 
 def computed(task: ChunkTask, arrays: ArrayChunks, warns: bool = True) -> list[Array]:
     """Every result of operands in memory. Large ones take all cores, unless Dask is using those."""
     plan = task.plan
-    size = max([math.prod(plan.frame.shape), *(array.size for array in arrays.values())])
-    is_large = size > 2 * LIMITS.get().chunk
-    if is_large and not (uses_gpu(plan.backend) or any(map(is_on_gpu, arrays.values()))):
+    size = max([math.prod(plan.frame.shape), *(x.size for x in (*arrays.values(), *plan.arrays))])
+    if size > 2 * LIMITS.get().chunk and not task.resident(arrays):
         threads = 1 if is_within_dask() else Execution().as_dask_is_set_up().thread_count
         results = _on_threads(task, arrays, threads, warns)
     else:
@@ -48,7 +46,7 @@ def _on_threads(task: ChunkTask, arrays: ArrayChunks, threads: int, warns: bool)
     plan = task.plan
     parts = list(windows(plan.frame.shape, chunks.launch_shape(plan)))
     task = copy.copy(task)
-    task.threads = ceil_div(threads, max(1, len(parts)))
+    task.threads, task.gpu = ceil_div(threads, max(1, len(parts))), gpu_for(plan)
     results: list[Array] = [np.empty(plan.frame.shape, _dtype_of(plan)) for _ in plan.results]
 
     def fill(window: Window) -> list[Summary]:
@@ -80,9 +78,10 @@ def deferred(plan: Plan, dtype: npt.DTypeLike | None = None) -> Array:
     (result,) = plan.results
     sizes, arrays, ndim = _dask_chunks(plan), plan.user_arrays(), len(plan.frame.dims)
     reads = [read for read in plan.reads if read.name in arrays]
-    prototypes = [getattr(array, "_meta", array) for array in arrays.values()]
     dtype = dtype or _dtype_of(plan)
-    meta = np.empty_like(next(filter(is_on_gpu, prototypes), np.empty(0)), dtype, shape=(0,) * ndim)
+    meta = np.empty_like(
+        next(filter(is_on_gpu, plan.arrays), np.empty(0)), dtype, shape=(0,) * ndim
+    )
 
     # Dask pairs blocks by the labels of their axes. A task learns its window from the positions.
     paired: list[Any] = []
@@ -115,7 +114,7 @@ def decoded(stage: Stage) -> Array:
     """Stored codes as a Dask array of values: float32 where that is exact, and else float64."""
     plan = Plan.of([stage], "reference")
     if plan.is_computed:  # the reference would be slow, and could not be checked
-        return deferred(replace(plan, backend=stage.backend or "cpu", form="float64"), np.float64)
+        return deferred(replace(plan, backend=stage.backend or "auto", form="float64"), np.float64)
     is_exact = all(_fits_float32(read.field) for read in plan.reads)
     return deferred(plan, np.float32 if is_exact else np.float64)
 
@@ -157,9 +156,9 @@ def _run(task: ChunkTask, window: Window, arrays: ArrayChunks, warns: bool = Tru
     result = task(window, arrays)
     _report(task, result.summaries, warns)
     results = [array for (array,) in result.payloads]
-    on_gpu = next(filter(is_on_gpu, arrays.values()), None)
-    if on_gpu is None:
-        return results
+    on_gpu = next(iter(task.resident(arrays)), None)
+    if on_gpu is None:  # a GPU's results lie in pinned memory, which is needed again
+        return [array if array.flags.owndata else np.array(array) for array in results]
     with using_gpu(None, [on_gpu]):
         return [np.asarray(array, like=on_gpu) for array in results]
 

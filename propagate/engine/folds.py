@@ -15,6 +15,7 @@ from propagate.executors.threads import in_order
 from propagate.numerics.arrays import Array
 from propagate.numerics.functions import Value
 from propagate.raster.indexing import Region, Window
+from propagate_kernels.device import Device
 
 Piece = TypeVar("Piece")
 Side = TypeVar("Side")
@@ -58,11 +59,11 @@ class Folded(Stage):
     """
 
     @abstractmethod
-    def portions(self, picks: Region) -> Sequence[Portion]:
-        """The work for these of its entries, in order."""
+    def portions(self, picks: Region, values: int) -> Sequence[Portion]:
+        """The work for these of its entries, in order, with about so many values in each."""
 
     @abstractmethod
-    def start(self, picks: Region) -> Fold[Portion, Loader]:
+    def start(self, picks: Region, device: Device) -> Fold[Portion, Loader]:
         """The kernel's fold, which gives float32 for every combination of the picks."""
 
     @abstractmethod

@@ -43,9 +43,9 @@ from propagate.raster.indexing import (
 from propagate_kernels.calls import Graph, call_for
 from propagate_kernels.cpu import deflate, predictors
 from propagate_kernels.cpu.compiler import Step, with_subnormals
-from propagate_kernels.cpu.launch import step_of
-from propagate_kernels.cpu.statistics import Extremes, RunningExtremes
+from propagate_kernels.cpu.launch import RunningExtremes, step_of
 from propagate_kernels.cpu.steps import TileWalk
+from propagate_kernels.device import Extremes
 from propagate_kernels.evaluation import noting_fallbacks, uses_gpu
 from propagate_kernels.graph import F32, I32, Expr
 
@@ -70,7 +70,8 @@ class OnePassTask:
         if not (isinstance(encoder, TileEncoder) and encoder.compressed and len(plan.results) == 1):
             return None
         with noting_fallbacks() as reasons:
-            is_on_cpu = plan.backend != "reference" and not uses_gpu(plan.backend) and not reasons
+            backend = usual.decision().backend
+            is_on_cpu = backend != "reference" and not uses_gpu(backend) and not reasons
         is_usual = usual.verify != "full" and usual.part == usual.launch == part
         has_maps = all(len(read.placement.dims) > 1 for read in plan.reads)
         if not (is_on_cpu and is_usual and has_maps and len(part) == 2) or usual.program.folds:
@@ -272,6 +273,7 @@ class _Line:
     def _summary(self, walks: _Walks, extremes: list[Extremes]) -> Summary:
         summary = Summary()
         summary.backends.add("cpu")
+        summary.backend_reason = self._task.decision().reason
         for (_, label), count in zip(walks.labels, walks.kernel.take_counts(), strict=True):
             summary.counts[label] += count
         summary.valid -= summary.counts.get(INFINITE, 0)  # packed, they look valid

@@ -10,7 +10,16 @@ from typing import Any, NamedTuple
 
 from propagate.engine.positions import Along, CaseKey, Indices, Placement
 from propagate.engine.reference import Form
-from propagate.engine.stage import Part, Placed, Stage, placed_in, qualified, rewritten, stages_of
+from propagate.engine.stage import (
+    Effort,
+    Part,
+    Placed,
+    Stage,
+    placed_in,
+    qualified,
+    rewritten,
+    stages_of,
+)
 from propagate.formats.field import Field
 from propagate.formats.identity import Identity
 from propagate.numerics.arrays import Array, ArrayChunks, indexed, where_it_is
@@ -62,7 +71,7 @@ class Plan:
                 names = dict(zip(result.frame.spatial, frame.spatial, strict=True))
                 result = replace(result, frame=result.frame.renamed(names))
             alike.append(result)
-        return cls(tuple(alike), frame, backend or results[0].backend or "cpu")
+        return cls(tuple(alike), frame, backend or results[0].backend or "auto")
 
     @property
     def is_of_a_model(self) -> bool:
@@ -130,6 +139,19 @@ class Plan:
     def is_deferred(self) -> bool:
         """Whether any operand is a file or a lazy array, as one from `open` always is."""
         return any(stage.is_deferred for _, stage in stages_of(self.results))
+
+    @cached_property
+    def arrays(self) -> list[Array]:
+        """The user's arrays, wherever in its trees. For a lazy one, what its blocks are like."""
+        arrays = (stage.array for _, stage in stages_of(self.results, computed_only=True))
+        return [getattr(array, "_meta", array) for array in arrays if array is not None]
+
+    @cached_property
+    def effort(self) -> Effort:
+        """For all its pixels. Its results share their reads, and each has four bytes."""
+        steps, size = map(max, zip(*(result.effort for result in self.results), strict=True))
+        pixels = math.prod(self.frame.shape)
+        return Effort(steps * pixels, (size + 4 * len(self.results)) * pixels)
 
     @cached_property
     def warnings(self) -> tuple[str, ...]:
@@ -230,7 +252,10 @@ class _Placer:
 
 
 class Computed(NamedTuple):
-    """The results of one launch, and for each the number of pixels by the name of a case."""
+    """The results of one launch, and for each the number of pixels by the name of a case.
+
+    The arrays are on the device that made them. The counts are filled in by its next wait.
+    """
 
     arrays: list[Array]
     counts: list[dict[Any, int]]

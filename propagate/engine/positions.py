@@ -46,12 +46,21 @@ class Placement:
 
     def within(self, region: Region) -> Region:
         """Along each dimension, the picks that a region of the result needs."""
+        if self._takes_all_in_order:
+            return region[-self.ndim :]
         return tuple(
             [
                 picks if axis is None or is_whole else pick(picks, region[axis])
                 for picks, axis, is_whole in self.dims
             ]
         )
+
+    @cached_property
+    def _takes_all_in_order(self) -> bool:
+        are_plain = (
+            picks == range(len(picks)) and not is_whole for picks, _, is_whole in self.dims
+        )
+        return self.is_arranged and all(are_plain)
 
     def with_dims(self, dims: Iterable[Along]) -> Placement:
         return Placement(tuple(dims), self.ndim, self.is_summed)
@@ -76,6 +85,11 @@ class Placement:
         """An array with the stage's dimensions, on the kernel's axes."""
         dropping, order, adding = self._arrangement
         return array[dropping].transpose(order)[adding]
+
+    @cached_property
+    def is_arranged(self) -> bool:
+        """Whether the stage's dimensions are the kernel's axes already."""
+        return [along.axis for along in self.dims] == list(range(-self.ndim, 0)) != []
 
     @cached_property
     def _arrangement(self) -> tuple[Index, list[int], Index]:
@@ -161,7 +175,7 @@ class Tallies:
 
     def add(self, counts: Mapping[CaseKey, int]) -> None:
         with self._lock:
-            self.counts.update(counts)
+            self.counts.update({key: count for key, count in counts.items() if count})
 
     def screen(self, key: str, field: Field, block: Block, part: Hashable) -> None:
         """Look through a part of a stored stage's codes."""
@@ -293,7 +307,7 @@ def _taken(index: Sequence[Array | range], array: Array) -> Array:
             scattered.append((*before, places))
     for along in scattered:
         array = array[along]
-    return on_host(array)
+    return array
 
 
 def _paired(places: Indices, array: Array) -> Array:
@@ -311,7 +325,7 @@ def _paired(places: Indices, array: Array) -> Array:
 
 def _arranged(indices: Indices, index: Sequence[Array | range], array: Array) -> Array:
     """The array at these places, with each dimension on the axis that the indices give it."""
-    array = np.asarray(_taken(index, array))
+    array = np.asarray(on_host(_taken(index, array)))
     if indices.axes == tuple(range(-indices.ndim, 0)):
         return array
     single = tuple(k for k, axis in enumerate(indices.axes) if axis is None)

@@ -11,7 +11,7 @@ import uuid
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,14 +24,16 @@ from propagate.engine.reference import Evaluated, Form, Reference
 from propagate.engine.stage import Part, Placed
 from propagate.errors import PropagateError
 from propagate.executors.threads import in_order
+from propagate.limits import LIMITS
 from propagate.numerics import functions
-from propagate.numerics.arrays import Array, ArrayChunks
+from propagate.numerics.arrays import Array, ArrayChunks, on_host
 from propagate.numerics.encoding import INFINITE, SATURATED, Block, Encoding, Packing
 from propagate.numerics.functions import Value
 from propagate.raster.indexing import Region, as_picks, as_positions
 from propagate_kernels.calls import Call, Graph, call_for
-from propagate_kernels.device import Chooser, KernelError, UnsupportedError, is_on_gpu
-from propagate_kernels.evaluation import evaluate, uses_gpu
+from propagate_kernels.cpu.launch import CpuDevice
+from propagate_kernels.device import Chooser, Device, KernelError, UnsupportedError, is_on_gpu
+from propagate_kernels.evaluation import launch_on
 from propagate_kernels.graph import F32, F64, Expr
 from propagate_kernels.quantization import INTEGER, Coded, quantize
 from propagate_kernels.tracing import Traced, TracedInteger, as_condition, as_number
@@ -95,6 +97,7 @@ class Workspace(NamedTuple):
 
     held: list[Held]
     tallies: Tallies
+    device: Device = CpuDevice()
     threads: int = 1
     on_launch: Callable[[Launch], None] | None = None
     """Called with each kernel that gives a stage's values, before it runs. Tuning uses it."""
@@ -163,16 +166,17 @@ class Program:
 
         The reference's, for the `checked` places along the region's axes, go to `work.held`.
         """
-        blocks = {}
+        blocks, limits, is_gpu = {}, LIMITS.get(), work.device.name == "cuda"
+        most_values = limits.reduced_block_on_gpu if is_gpu else limits.reduced_block
         for placed, stage in self.folds if all(region) else ():
             picks = placed.placement.within(region)
             places = None if checked is None else _places(placed.placement, picks, checked)
             both = _BothSides(
                 self,
-                stage.start(picks) if has_kernel else None,
+                stage.start(picks, work.device) if has_kernel else None,
                 None if places is None else stage.start_exact(picks, places),
             )
-            portions = stage.portions(picks)
+            portions = stage.portions(picks, most_values)
             both.side_by_side = len(portions) == 1
             values, exact = both.run(portions, work, work.threads)
             if values is not None:
@@ -199,22 +203,18 @@ class Program:
             return Computed(
                 [np.empty(shape, dtype) for dtype in dtypes], [{} for _ in dtypes], "cpu"
             )
-        call = self.call_for(blocks, region, work)
-        rasters = [array for array in call.arrays if array.ndim]
-        if len(rasters) == 1 and not uses_gpu(self.plan.backend):
+        call, device = self.call_for(blocks, region, work), work.device
+        if device.name == "cpu" and len(rasters := [x for x in call.arrays if x.ndim]) == 1:
             from propagate_kernels.cpu.lookup import tabulated
 
             call = tabulated(call, rasters[0])
         if work.on_launch is not None and self.gives_values:
             work.on_launch(Launch(self, region, call, work.held))
-        is_resident = any(is_on_gpu(block.codes) for block in blocks.values())
-        arrays, by_output, backend = evaluate(
-            call, shape, self.plan.backend, is_resident, self.chooser, into
-        )
+        arrays, numbers = launch_on(device, call, shape, self.chooser, into)
         counts: list[dict[Any, int]] = [{} for _ in arrays]
-        for (number, label), count in by_output.items():
-            counts[number][label] = count
-        return Computed(arrays, counts, backend)
+        if call.labels:
+            device.then(partial(_fill_in, counts, call.labels, numbers))
+        return Computed(list(arrays), counts, device.name)
 
     def call_for(self, blocks: Mapping[str, Block], region: Region, work: Workspace) -> Call:
         loader = _Loader(self, blocks, region, work)
@@ -261,6 +261,11 @@ class Program:
         return value, counted
 
 
+def _fill_in(counts: list[dict[Any, int]], labels: Sequence[Any], numbers: list[int]) -> None:
+    for (output, label), count in zip(labels, numbers, strict=True):
+        counts[output][label] = count
+
+
 class _PartProgram(Program):
     """Gives any part of an unfused input, or of one of its cases. It counts them by their keys."""
 
@@ -293,26 +298,54 @@ class _Loader:
         self.region, self.threads = region, work.threads
 
     def given(self, placed: Placed, form: Form) -> Loaded:
-        return Loaded(coded(self._blocks[placed.name].map(placed.placement.arranged), form))
+        block, placement = self._blocks[placed.name], placed.placement
+        return Loaded(
+            coded(block if placement.is_arranged else block.map(placement.arranged), form)
+        )
 
     def block_of(
-        self, part: Part, form: Form, case: CaseKey | None = None, decoded: bool = False
+        self,
+        part: Part,
+        form: Form,
+        case: CaseKey | None = None,
+        *,
+        decoded: bool = False,
+        on_device: bool = False,
     ) -> tuple[Block, Mapping[CaseKey, int]]:
+        block, counts = self._queued(part, form, case, decoded)
+        if self._program.of_part(part, form, case).plan.cases[0]:
+            self._work.device.wait()
+        if on_device:
+            block = self._on_device(block)
+        elif is_on_gpu(block.codes):
+            block = block.map(on_host)
+        return block, {key: n for key, n in counts.items() if n}
+
+    def tallied_block_of(self, part: Part, form: Form) -> Block:
+        block, counts = self._queued(part, form, None, False)
+        self._work.device.then(partial(self._work.tallies.add, counts))
+        return self._on_device(block)
+
+    def _queued(
+        self, part: Part, form: Form, case: CaseKey | None, decoded: bool
+    ) -> tuple[Block, Mapping[CaseKey, int]]:
+        """A block wherever it is, and counts that the device's next wait fills in."""
         program, blocks = self._program.of_part(part, form, case), {}
-        held, tallies, _, on_launch = self._work
+        work = self._work._replace(threads=1)
         for name, key, field, placement in program.plan.reads:
             picks = placement.within(part.picks)
-            blocks[name] = block_at_picks(held, key, field, picks)
-            tallies.screen(key, field, blocks[name], picks)
+            blocks[name] = block_at_picks(work.held, key, field, picks)
+            work.tallies.screen(key, field, blocks[name], picks)
             if part.stage.is_stored and not decoded:
                 return blocks[name].map(placement.arranged), {}
-        work = Workspace(held, tallies, 1, on_launch)
         blocks |= program.fold(part.picks, work, None, has_kernel=True)
         (values,), (counts,), _ = program.compute(blocks, part.picks, work)
-        return Block(values, None, AS_STORED), {key: n for key, n in counts.items() if n}
+        return Block(values, None, AS_STORED), counts
 
-    def tally(self, counts: Mapping[CaseKey, int]) -> None:
-        self._work.tallies.add(counts)
+    def _on_device(self, block: Block) -> Block:
+        masks = [] if block.mask is None else [block.mask]
+        codes, *masks = self._work.device.load_all([block.codes, *masks])
+        return Block(codes, masks[0] if masks else None, block.encoding)
 
 
 def _places(placement: Placement, picks: Region, checked: Sequence[Array]) -> list[Array]:

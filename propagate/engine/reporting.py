@@ -13,10 +13,9 @@ from propagate.conventions.spec import Constant
 from propagate.engine.compare import Comparison
 from propagate.engine.plan import Plan
 from propagate.engine.stage import Stage, qualified, stages_of, walk
-from propagate.numerics.arrays import Array
 from propagate.numerics.encoding import INFINITE, SATURATED, Packing
 from propagate.report import Report, Verification
-from propagate_kernels.cpu.statistics import Extremes, extremes
+from propagate_kernels.device import Extremes
 
 
 @dataclass
@@ -28,6 +27,7 @@ class Summary:
     high: float = -math.inf
     counts: Counter[str] = field(default_factory=Counter)
     backends: set[str] = field(default_factory=set)
+    backend_reason: str = ""
     comparison: Comparison = field(default_factory=Comparison)
     fallbacks: set[str] = field(default_factory=set)
     """Warnings that the CPU has stood in for a GPU."""
@@ -39,13 +39,10 @@ class Summary:
         self.low, self.high = min(self.low, other.low), max(self.high, other.high)
         self.counts.update(other.counts)
         self.backends |= other.backends
+        self.backend_reason = other.backend_reason or self.backend_reason
         self.fallbacks |= other.fallbacks
         screening.merge(self.findings, other.findings)
         self.comparison.add(other.comparison)
-
-    def add_values(self, values: Array, packing: Packing | None = None) -> None:
-        for of_part in extremes(values, None if packing is None else packing.nodata):
-            self.add_extremes(of_part, packing)
 
     def add_extremes(self, of_values: Extremes, packing: Packing | None) -> None:
         low, high, valid, infinite = of_values
@@ -163,6 +160,7 @@ def report_of(
         dict.fromkeys(case_warnings, 0) | dict(summary.counts) | input_counts,
         inputs,
         seconds=seconds,
+        backend_reason=summary.backend_reason,
     )
 
 

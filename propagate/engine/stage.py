@@ -37,6 +37,15 @@ Operands = Mapping[tuple[str, Form], Evaluated]
 """A stage's fused inputs in the kernel's graph, by their names and forms."""
 
 
+class Effort(NamedTuple):
+    """Roughly what some pixels take. `auto` weighs the one against the other."""
+
+    steps: float
+    """Of arithmetic."""
+    bytes: float
+    """That are read or written."""
+
+
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Stage(ABC):
     """One node of a job's tree.
@@ -150,6 +159,26 @@ class Stage(ABC):
     def values_per_pixel(self) -> int:
         """Roughly how many values are in memory for each pixel that is being computed."""
         return max((source.values_per_pixel for source in self.inputs.values()), default=1)
+
+    @property
+    def own_steps(self) -> float:
+        """Roughly the steps of arithmetic for one pixel, beyond those of its inputs."""
+        return 0
+
+    @property
+    def input_pixels(self) -> float:
+        """How many pixels of each input go into one of its own."""
+        return 1
+
+    @cached_property
+    def effort(self) -> Effort:
+        """For one pixel, with all that lies under it."""
+        inputs = {source.key: source.effort for source in self.inputs.values()}.values()
+        own_bytes = self.stored_field.dtype.itemsize if self.stored_field else 0
+        return Effort(
+            self.own_steps + self.input_pixels * sum(effort.steps for effort in inputs),
+            own_bytes + self.input_pixels * sum(effort.bytes for effort in inputs),
+        )
 
     @property
     def stored_field(self) -> Field | None:
@@ -310,15 +339,22 @@ class Loader(Protocol):
         """What the program has read for a stored stage, or has folded for a folded one."""
 
     def block_of(
-        self, part: Part, form: Form, case: CaseKey | None = None, decoded: bool = False
+        self,
+        part: Part,
+        form: Form,
+        case: CaseKey | None = None,
+        *,
+        decoded: bool = False,
+        on_device: bool = False,
     ) -> tuple[Block, Mapping[CaseKey, int]]:
-        """A part's stored codes, or else its values from a kernel of its own, on the host.
+        """A part's stored codes, or else its values from a kernel of its own.
 
         With a `case`, the values are 1 where that holds. Also gives the counts that are above 0.
+        A block that only kernels will read should be `on_device`. Any other is on the host.
         """
 
-    def tally(self, counts: Mapping[CaseKey, int]) -> None:
-        """Report cases that are counted among a stage's inputs, and not among its own pixels."""
+    def tallied_block_of(self, part: Part, form: Form) -> Block:
+        """The same on the device, with its cases tallied, and so with no wait for their counts."""
 
 
 class RecipeWriter(Protocol):

@@ -103,6 +103,10 @@ class Stored(Stage):
         return self.field
 
     @property
+    def own_steps(self) -> float:
+        return 6
+
+    @property
     def is_deferred(self) -> bool:
         return self.field.source is not None or is_lazy(self.field.array) or self.is_own_copy
 

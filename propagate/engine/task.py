@@ -11,20 +11,20 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from propagate.engine.backends import Decision, decide
 from propagate.engine.chunks import launch_shape
 from propagate.engine.compare import compare, compute_in_float64, places_to_check
 from propagate.engine.plan import Computed, Plan
 from propagate.engine.positions import Held, Tallies
 from propagate.engine.program import Program, Workspace, kernel_errors
 from propagate.engine.reporting import Summary
-from propagate.engine.stage import stages_of
 from propagate.formats.handles import many_reads
-from propagate.numerics.arrays import Array, ArrayChunks, cut, on_host
+from propagate.numerics.arrays import Array, ArrayChunks, cut
 from propagate.numerics.encoding import INFINITE, Block, Packing
 from propagate.parameters import VerifyMode
 from propagate.raster.indexing import (
@@ -36,17 +36,15 @@ from propagate.raster.indexing import (
     windows,
 )
 from propagate_kernels.cpu.compiler import with_subnormals
+from propagate_kernels.cpu.launch import CpuDevice
 from propagate_kernels.cuda.availability import CallersGpu, callers_gpu, on_gpu
 from propagate_kernels.device import is_on_gpu
-from propagate_kernels.evaluation import noting_fallbacks, uses_gpu
+from propagate_kernels.evaluation import choose_device, falling_back, noting_fallbacks
 
 
 def gpu_for(plan: Plan | None = None) -> CallersGpu | None:
     """The caller's GPU, once all that is queued there has finished. None if none can be used."""
-    arrays = [stage.array for _, stage in stages_of(plan.results)] if plan else []
-    arrays = [
-        getattr(array, "_meta", array) for array in arrays
-    ]  # what a Dask array's blocks are like
+    arrays = plan.arrays if plan else []
     has_operand_there = any(map(is_on_gpu, arrays))
     if plan is not None and plan.backend in ("cpu", "reference") and not has_operand_there:
         return None
@@ -110,34 +108,73 @@ class ChunkTask:
         self._reads_files = bool(plan.unfused) or any(read.field.source for read in plan.reads)
         self._placements = {leaf.name: leaf.placement for leaf in plan.leaves}
 
+    def decision(self, is_resident: bool = False) -> Decision:
+        """It is made in the process that computes."""
+        if self.read_saved is not None:
+            return Decision("cpu", "")
+        return decide(self.plan.backend, lambda: self.plan.effort, is_resident)
+
+    def resident(self, arrays: ArrayChunks) -> list[Array]:
+        """The operands that are on a GPU, of a chunk with these arrays."""
+        return list(filter(is_on_gpu, (*arrays.values(), *self.plan.arrays)))
+
     def __call__(
         self, window: Window, arrays: ArrayChunks, into: Sequence[Array] = ()
     ) -> ChunkResult:
-        """`into` has an array for each result, if the chunk is one launch on the CPU."""
-        plan, tallies = self.plan, Tallies()
-        gathered = ChunkResult([Summary() for _ in plan.results], [[] for _ in plan.results])
+        """If the chunk is one launch on the CPU, that fills the arrays `into`, if there are any."""
+        resident = self.resident(arrays)
+        backend, reason = self.decision(bool(resident))
         with (
             many_reads() if self._reads_files else nullcontext(),
             kernel_errors(),
-            on_gpu(self.gpu, arrays.values()),
+            on_gpu(self.gpu, resident) if self.gpu or resident else nullcontext(),
             with_subnormals(),  # the reference would take them for 0 too
             noting_fallbacks() as fallbacks,
         ):
+            gathered = falling_back(
+                backend, partial(self._run, window, arrays, into, bool(resident))
+            )
+        for summary in gathered.summaries:
+            summary.fallbacks, summary.backend_reason = fallbacks, reason
+        return gathered
+
+    def _run(
+        self,
+        window: Window,
+        arrays: ArrayChunks,
+        into: Sequence[Array],
+        is_resident: bool,
+        backend: str,
+    ) -> ChunkResult:
+        plan, tallies = self.plan, Tallies()
+        gathered = ChunkResult([Summary() for _ in plan.results], [[] for _ in plan.results])
+        device, launch = choose_device(backend, is_resident), self.launch
+        if device.name == "cuda":
+            into = ()
+            launch = launch or (None if is_resident else self._launch_from_host)
+        stays = is_resident and not self.for_report
+        with device.session():
             held, parts = self._read(window, arrays, tallies)
             while parts:
-                part = parts[0][0]
-                work = Workspace(list(held) if len(parts) > 1 else held, tallies, self.threads)
-                results = self._checked(gathered.summaries, *parts.pop(0), work, into)
+                part, blocks = parts.pop(0)
+                work = Workspace(list(held) if parts else held, tallies, device, self.threads)
+                computed = self._compute(part, blocks, work, launch, into)
+                results = self._checked(gathered.summaries, part, computed, work, stays)
                 work.held.clear()  # the last codes make room for what is encoded
+                del blocks, computed
                 for payloads, (_, encoder), result in zip(
                     gathered.payloads, self.deliveries, results, strict=True
                 ):
                     if encoder is not None:
                         payloads.append(encoder(result, part))
         for index, summary in enumerate(gathered.summaries):
-            summary.fallbacks |= fallbacks
             self.note(summary, index, tallies)
         return gathered
+
+    @cached_property
+    def _launch_from_host(self) -> Shape:
+        """Arrays of any size on the host go through a GPU a part at a time."""
+        return launch_shape(self.plan)
 
     def note(self, summary: Summary, index: int, tallies: Tallies) -> None:
         """Add what was found among a chunk's inputs to the summary of one of its results."""
@@ -176,30 +213,41 @@ class ChunkTask:
         self,
         summaries: list[Summary],
         window: Window,
-        blocks: Blocks,
+        computed: Computed,
         work: Workspace,
-        into: Sequence[Array],
+        stays: bool,
     ) -> list[Array]:
-        """A part's results, which have been summarised and compared."""
-        computed = self._compute(window, blocks, work, into)
-        for index, result in enumerate(self.plan.results):
-            array, summary = computed.arrays[index], summaries[index]
-            packing = self.deliveries[index].packing
-            summary.backends.add(computed.backend)
-            summary.counts.update(computed.counts[index])
+        """A part's results, summarised and compared. They are on the host, unless each `stays`."""
+        arrays = []
+        for array, summary, (packing, _) in zip(
+            computed.arrays, summaries, self.deliveries, strict=True
+        ):
+            device = work.device if is_on_gpu(array) else CpuDevice()
             if self.for_report:
-                array = computed.arrays[index] = on_host(array)
-                summary.add_values(array, packing)
-                summary.valid -= computed.counts[index].get(INFINITE, 0)  # packed, they look valid
+                take = partial(summary.add_extremes, packing=packing)
+                device.extremes(array, packing.nodata if packing else None, take)
+            arrays.append(array if stays else device.fetch(array))
+        work.device.wait()
+        for index, result in enumerate(self.plan.results):
+            summary, counts = summaries[index], computed.counts[index]
+            summary.backends.add(computed.backend)
+            summary.counts.update(counts)
+            if self.for_report:
+                summary.valid -= counts.get(INFINITE, 0)  # packed, they look valid
             if self.verify != "off":
-                sampled = self.verify == "sample"
+                packing, sampled = self.deliveries[index].packing, self.verify == "sample"
                 summary.comparison.add(
-                    compare(self.plan, result, work.held, window, array, packing, sampled)
+                    compare(self.plan, result, work.held, window, arrays[index], packing, sampled)
                 )
-        return computed.arrays
+        return arrays
 
     def _compute(
-        self, window: Window, blocks: Blocks, work: Workspace, into: Sequence[Array]
+        self,
+        window: Window,
+        blocks: Blocks,
+        work: Workspace,
+        launch: Shape | None,
+        into: Sequence[Array],
     ) -> Computed:
         """A part's results: from the saved file, from the reference, or from the kernel."""
         program, is_exact = self.program, self.plan.backend == "reference"
@@ -213,24 +261,19 @@ class ChunkTask:
         if is_exact:
             return compute_in_float64(self.plan, work.held, window, program.packings, work.tallies)
 
-        launches = self._cut(window, blocks, self.launch or self._launch_shape_on_gpu(blocks))
+        launches = self._cut(window, blocks, launch)
         if len(launches) <= 1:
             return program.compute(blocks, region_of(window), work, into)
         arrays: list[Array] = []
         counts: list[Counter[str]] = [Counter() for _ in self.plan.results]
-        for launch, launch_blocks in launches:
-            launched = program.compute(launch_blocks, region_of(launch), work)
-            arrays = arrays or [
-                np.empty(extent(window), output.dtype) for output in launched.arrays
-            ]
-            pairs = zip(launch, window, strict=True)
+        for part, part_blocks in launches:
+            launched = program.compute(part_blocks, region_of(part), work)
+            outputs = list(map(work.device.fetch, launched.arrays))
+            work.device.wait()
+            arrays = arrays or [np.empty(extent(window), output.dtype) for output in outputs]
+            pairs = zip(part, window, strict=True)
             place = tuple(slice(span.start - at.start, span.stop - at.start) for span, at in pairs)
             for index, array in enumerate(arrays):
-                array[place] = on_host(launched.arrays[index])
+                array[place] = outputs[index]
                 counts[index].update(launched.counts[index])
         return Computed(arrays, [dict(count) for count in counts], launched.backend)
-
-    def _launch_shape_on_gpu(self, blocks: Blocks) -> Shape | None:
-        """Arrays of any size on the host go through a GPU a part at a time."""
-        is_resident = any(is_on_gpu(block.codes) for block in blocks.values())
-        return launch_shape(self.plan) if not is_resident and uses_gpu(self.plan.backend) else None

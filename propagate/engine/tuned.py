@@ -1,4 +1,4 @@
-"""The launch shapes that `propagate tune` has saved, in the user's cache folder.
+"""The launch shapes and the rates that `propagate tune` has saved, in the user's cache folder.
 
 Each has a file of its own. A file that cannot be read, or that is for anything else than this very
 kernel, means the default.
@@ -11,13 +11,14 @@ import functools
 import hashlib
 import json
 import os
-from operator import attrgetter
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+from propagate.executors.threads import usable_cores
 from propagate.limits import LIMITS
 from propagate.version import __version__
 from propagate_kernels.cpu.code_cache import cache_folder, replace_file
-from propagate_kernels.device import Choice, Chooser, LaunchShape
+from propagate_kernels.cpu.compiler import host
+from propagate_kernels.device import Choice, Chooser, LaunchShape, usual_shape
 
 FORMAT = 1
 _LARGEST_FILE = 2**14
@@ -42,6 +43,22 @@ class SavedShape(NamedTuple):
         return LaunchShape(self.width, self.depth)
 
 
+class Rates(NamedTuple):
+    """What a GPU saves and costs, against all the cores of the machine that it is in."""
+
+    seconds_per_step: float
+    """Saved for each step of arithmetic."""
+    seconds_per_byte: float
+    """Spent for each byte that goes there or comes back."""
+    start_seconds: float
+    """Spent once in a process."""
+    run_seconds: float
+    """Spent on each job, however small."""
+
+
+Entry = TypeVar("Entry", SavedShape, Rates)
+
+
 def folder() -> str:
     return cache_folder("tuned")
 
@@ -59,7 +76,7 @@ def chooser(pixels: int = 0) -> Chooser | None:
     """What picks the shapes for a run. None for a small one with none saved."""
     if saved_shapes():
         return _saved_shape
-    return attrgetter("default") if pixels >= LIMITS.get().unrolled else None
+    return usual_shape if pixels >= LIMITS.get().unrolled else None
 
 
 def _saved_shape(choice: Choice) -> LaunchShape:
@@ -78,26 +95,30 @@ def _saved_in(path: str) -> dict[str, SavedShape]:
         names = sorted(name for name in os.listdir(path) if name.endswith(".json"))
     except OSError:
         return {}
-    entries = (_read(os.path.join(path, name)) for name in names)
-    return {entry.key: entry for entry in entries if entry is not None}
+    entries = (_read(os.path.join(path, name), SavedShape) for name in names)
+    return {entry.key: entry for entry in entries if entry and entry.format == FORMAT}
 
 
-def _read(path: str) -> SavedShape | None:
+def _read(path: str, kind: type[Entry]) -> Entry | None:
     try:
         with open(path, "rb") as file:
             stored = json.loads(file.read(_LARGEST_FILE))
-        checksum, entry = stored.pop("checksum"), SavedShape(**stored)
+        checksum, entry = stored.pop("checksum"), kind(**stored)
     except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError):
         return None
-    return entry if entry.format == FORMAT and checksum == _digest(tuple(entry)) else None
+    return entry if checksum == _digest(tuple(entry)) else None
+
+
+def _write(path: str, entry: SavedShape | Rates) -> None:
+    text = json.dumps(entry._asdict() | {"checksum": _digest(tuple(entry))}, indent=1)
+    replace_file(path, text.encode(), 0o644)
 
 
 def save(choice: Choice, name: str, shape: LaunchShape, gain: float) -> None:
     """Store a kernel's winner. Raises `OSError` if the folder cannot be written."""
     where = choice.backend, choice.device, choice.compiler, __version__
     new = SavedShape(FORMAT, key_of(choice), name, *where, *shape, round(gain, 3))
-    text = json.dumps(new._asdict() | {"checksum": _digest(tuple(new))}, indent=1)
-    replace_file(_path_of(choice), text.encode(), 0o644)
+    _write(_path_of(choice), new)
     _saved_in.cache_clear()
 
 
@@ -111,3 +132,23 @@ def forget(choice: Choice) -> None:
 
 def _path_of(choice: Choice) -> str:
     return os.path.join(folder(), f"{key_of(choice)}.json")
+
+
+def saved_rates() -> Rates | None:
+    return _rates_in(folder())
+
+
+def save_rates(rates: Rates) -> None:
+    """Raises `OSError` if the folder cannot be written."""
+    _write(_rates_path(folder()), rates)
+    _rates_in.cache_clear()
+
+
+@functools.lru_cache(maxsize=4)
+def _rates_in(path: str) -> Rates | None:
+    return _read(_rates_path(path), Rates)
+
+
+def _rates_path(path: str) -> str:
+    """A GPU cannot be named without starting it, so a machine is known by its cores."""
+    return os.path.join(path, f"rates-{_digest([__version__, host().name, usable_cores()])}.json")

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from propagate.engine import chunks, tuned
+from propagate.engine.backends import decide
 from propagate.engine.compare import Comparison, Strip, has_value
 from propagate.engine.plan import Plan
 from propagate.engine.positions import Tallies
@@ -137,6 +138,7 @@ class Tuner:
         """Sweep a plan's kernels. An unfused stage, such as a reduction, has some of its own."""
         # On the CPU, since a CUDA kernel that is wrong is to be refused, and not to stop the sweep.
         program = Program(replace(plan, backend="cpu"), packings or [None for _ in plan.results])
+        backend = decide(plan.backend, lambda: plan.effort, is_resident=False).backend
         findings: dict[Listing, Finding | None] = {}
         with many_reads(), with_subnormals(), kernel_errors():
             for window in _places_to_try(plan, tile):
@@ -145,7 +147,7 @@ class Tuner:
                         kernel_name = (
                             name if launch.program is program else f"{name}, an inner step"
                         )
-                        findings[listing] = self._of_launch(kernel_name, launch, plan.backend)
+                        findings[listing] = self._of_launch(kernel_name, launch, backend)
                 if not any(map(_lacks_pixels, findings.values())):
                     break
         judged = [finding for finding in findings.values() if finding is not None]

@@ -15,7 +15,7 @@ from propagate.conventions.spec import FileSpec
 from propagate.formats.identity import Identity
 from propagate.limits import LIMITS
 from propagate.meaning import Meaning
-from propagate.numerics.arrays import Array, DType, Index, is_lazy, on_host
+from propagate.numerics.arrays import Array, DType, Index, is_lazy
 from propagate.numerics.encoding import Block, Encoding, stack
 from propagate.raster.frame import Frame
 from propagate.raster.indexing import Picks, Shape, Window, as_positions, outer_index
@@ -152,7 +152,7 @@ class Field:
         mask: Array | None = None
         if array is None and self.array is not None:
             part: Any = outer_index(self.array, picks)
-            array = on_host(part.compute(scheduler="synchronous") if is_lazy(part) else part)
+            array = part.compute(scheduler="synchronous") if is_lazy(part) else part
         if self.source is not None:
             codes, mask = read_picks(self.source.read, picks, self.dtype)
         elif array is None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -102,6 +103,11 @@ class Encoding:
     """The first and last bit of a field that stands for the code, once that has been masked."""
     keep: tuple[Range, ...] | None = None
     """Inclusive ranges of codes, or of numbers in those bits. All others are nodata."""
+
+    @cached_property
+    def for_kernels(self) -> dict[Any, Any]:
+        """Where the kernels keep its numbers, in each type that they have needed."""
+        return {}
 
     def map_bands(self, change: Callable[[Array], Array]) -> Encoding:
         if not isinstance(self.scale, np.ndarray):  # `stack` makes arrays of all, or of none

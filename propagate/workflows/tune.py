@@ -23,6 +23,7 @@ from propagate.limits import LIMITS
 from propagate.numerics.arrays import Array
 from propagate.version import __version__
 from propagate.workflows.options import RunOptions
+from propagate.workflows.rates import CHOICE, tune_rates
 from propagate.workflows.request import Request
 from propagate_kernels.device import describe
 from propagate_kernels.evaluation import noting_fallbacks, uses_gpu
@@ -133,16 +134,21 @@ def tune_job(
 def tune_models(
     backend: str | None = None, progress: bool | None = None, clock: Clock = time.perf_counter
 ) -> list[Finding]:
-    """Tune the kernels of the built-in models, on synthetic files of the usual types."""
+    """Tune the kernels of the built-in models, on synthetic files of the usual types.
+
+    Where a GPU works, first measure when `auto` should take it.
+    """
     tuner = Tuner(clock)
     with tempfile.TemporaryDirectory() as folder:
         sweeps: list[Sweep] = [
             (name, partial(_tune_request, tuner, name, request, backend))
             for name, request in write_usual_jobs(folder).items()
         ]
+        started = clock()
         if uses_gpu(backend or "auto"):
+            rates = CHOICE, partial(tune_rates, clock, started)
             of_points = [("radius_max", partial(tune_radius_max, tuner, ndim)) for ndim in (2, 3)]
-            sweeps = [sweeps[0], *of_points, *sweeps[1:]]  # early, since the time may run out
+            sweeps = [rates, sweeps[0], *of_points, *sweeps[1:]]  # the time may run out
         return _run(tuner, sweeps, progress)
 
 
@@ -172,7 +178,7 @@ def tune_radius_max(
 ) -> list[Finding]:
     """Tune the radius max-pool on a GPU, with random points. Its CPU loops have no shapes."""
     from propagate_kernels.cuda.availability import require
-    from propagate_kernels.points.pool import Search
+    from propagate_kernels.points.pool import Problem
 
     random = np.random.default_rng(0)
     points, queries = (random.random((count, ndim)) for count in (point_count, query_count))
@@ -193,9 +199,11 @@ def tune_radius_max(
         from propagate_kernels.cuda.pool import PoolTrial
         from propagate_kernels.cuda.streaming import CudaDevice
 
-        device, search = CudaDevice(resident=False), Search.of(points[None], queries[None], radius)
+        device = CudaDevice(resident=False)
         with device.session():
-            trial = PoolTrial(device, search, features, -np.inf)
+            trial = PoolTrial(
+                device, Problem(points[None], queries[None], features, radius, -np.inf)
+            )
             return [tuner.of_trial(f"radius_max in {ndim} dimensions, float32", trial, screen)]
 
 

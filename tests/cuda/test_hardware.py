@@ -3,7 +3,6 @@
 import ctypes
 import mmap
 import os
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import dask.array as da
@@ -18,6 +17,8 @@ from propagate_kernels.cuda import availability
 from propagate_pipelines import run_batch
 from tests.kernels.graphs import sample
 from tests.support import SCENE, assert_same_bits, command, listing, packed_scene, read
+
+pytestmark = pytest.mark.usefixtures("fast_gpu")
 
 X, Y = sample("u2", (64, 100)), sample("u1", (64, 100), 1)
 
@@ -117,7 +118,10 @@ def test_making_a_lazy_result_does_not_start_cuda(cupy, afresh, monkeypatch):
 
 @pytest.mark.parametrize("is_for_good", [False, True])
 def test_a_gpu_is_given_up_only_if_its_error_lasts(cupy, afresh, monkeypatch, is_for_good):
+    from propagate_kernels.cuda.pinned import PinnedPool
+
     with monkeypatch.context() as patch:
+        patch.setattr("propagate_kernels.cuda.pinned.POOL", PinnedPool())
         patch.setattr(cupy.cuda, "PinnedMemory", failing(cupy, "runtime", 2))
         if is_for_good:
             patch.setattr(cupy.cuda.runtime, "deviceSynchronize", failing(cupy, "runtime", 719))
@@ -170,9 +174,7 @@ def test_auto_goes_to_the_cpu_with_a_warning_and_cuda_is_an_error(
     with pytest.warns(PropagateWarning, match=words):
         assert isinstance(propagate.transmittance(0.01, Y), np.ndarray)
     if failure == "launch":
-        monkeypatch.setattr(
-            "propagate_kernels.cuda.pool._OnGpu.launch", failing(cupy, kind, status)
-        )
+        monkeypatch.setattr("propagate_kernels.cuda.pool._Binned.pool", failing(cupy, kind, status))
     with pytest.warns(PropagateWarning, match=words):
         assert propagate.radius_max([[0, 0]], [[0, 1]], [[7.0]], 2) == 7
 
@@ -225,28 +227,6 @@ def test_a_kernel_that_disagrees_stops_the_run_under_auto_too(cupy, monkeypatch)
     assert listing() == ["kappa.tif", "path.tif"]
 
 
-@pytest.mark.parametrize("shape", [(9 * 2**20 + 3,), (3, 1700, 1900)])
-def test_host_arrays_of_any_size_go_through_bounded_buffers(cupy, simulated, shape, monkeypatch):
-    from propagate_kernels.cuda.streaming import PINNED_BYTES
-
-    values = np.arange(np.prod(shape), dtype=">f4").reshape(shape)[..., ::-1]
-    before, peaks, real = (simulated.pinned.size, simulated.memory.size), [], cupy.empty
-
-    def watched(*args):
-        made = real(*args)
-        peaks.append((simulated.pinned.size - before[0], simulated.memory.size - before[1]))
-        return made
-
-    monkeypatch.setattr(cupy, "empty", watched)
-    with ThreadPoolExecutor(1) as pool:
-        result = pool.submit(propagate.calc, "a + 1", a=values, backend="cuda").result()
-    assert_same_bits(result, (values + 1).astype("f4"))
-    pinned, on_device = np.max(peaks, 0)
-    assert pinned <= PINNED_BYTES + 2**16
-    assert on_device < values.nbytes
-    assert simulated.pinned.size - before[0] < 2**16
-
-
 @pytest.fixture
 def huge(cupy, simulated):
     """4 GiB, of which only the pages that are touched exist."""
@@ -267,9 +247,9 @@ def test_a_view_of_over_2_gib_runs_only_code_that_was_probed(cupy, huge, monkeyp
     on_host[part] = np.random.default_rng(0).random(on_host[part].shape) - 0.1
     seen, real = [], kernels.CudaKernel.__call__
 
-    def watched(self, operands):
-        seen.extend(one._index_32_bits for one in operands if isinstance(one, cupy.ndarray))
-        return real(self, operands)
+    def watched(self, launch, counts):
+        seen.extend(x._index_32_bits for x in launch.operands if isinstance(x, cupy.ndarray))
+        return real(self, launch, counts)
 
     monkeypatch.setattr(kernels.CudaKernel, "__call__", watched)
     assert not on_gpu[part]._index_32_bits
@@ -280,6 +260,10 @@ def test_a_view_of_over_2_gib_runs_only_code_that_was_probed(cupy, huge, monkeyp
         )
     assert_same_bits(found.get(), expected)
     assert str(warned[0].message) == str(warned[1].message)
+    assert_same_bits(
+        propagate.reduce(on_gpu[part], "std", over=0).get(),
+        propagate.reduce(on_host[part].copy(), "std", over=0),
+    )
     assert set(seen) == {True}
 
 

@@ -1,6 +1,5 @@
 import json
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import dask.array as da
 import numpy as np
@@ -39,17 +38,6 @@ def test_a_misaligned_start_takes_the_plain_kernel(cupy, simulated):
         assert simulated.launches[-1][0] == expected
 
 
-def test_each_thread_has_its_own_non_blocking_stream(simulated):
-    attenuation(X, Y, "cuda")
-    simulated.launches.clear()
-    for _ in range(2):
-        with ThreadPoolExecutor(1) as pool:
-            list(pool.map(lambda _: attenuation(X, Y, "cuda"), range(3)))
-    streams = {stream for _, stream in simulated.launches}
-    assert len(streams) == 2
-    assert not any(simulated.streams[stream].blocking for stream in streams)
-
-
 def test_chunks_on_the_device_stay_there_and_can_be_verified_and_saved(cupy):
     path = xr.DataArray(da.from_array(cupy.asarray(Y), (32, 100), asarray=False), dims=("y", "x"))
     result = propagate.transmittance(0.01, path)
@@ -73,7 +61,7 @@ def test_cupy_gives_cupy_on_any_back_end(cupy, backend):
 
 
 @pytest.mark.parametrize("options", ["--backend cuda", "--backend auto -t uint8 --chunks 50 -j 3"])
-def test_the_command_writes_the_cpus_pixels(cupy, options):
+def test_the_command_writes_the_cpus_pixels(fast_gpu, options):
     packed_scene()
     command(f"{SCENE} {options} --verify full -o gpu.tif --report gpu.json")
     command(f"{SCENE} {options} --backend cpu -o cpu.tif")
@@ -122,7 +110,9 @@ def _fail(*args):
     ],
     ids=["cupy", "driver", "nvrtc"],
 )
-def test_what_is_missing_is_named_and_auto_uses_the_cpu(cupy, monkeypatch, breakage, words):
+def test_what_is_missing_is_named_and_auto_uses_the_cpu(
+    cupy, fast_gpu, monkeypatch, breakage, words
+):
     availability.forget()
     try:
         with monkeypatch.context() as patch:

@@ -24,7 +24,7 @@ from propagate.node import KINDS, NodeKind
 from propagate_pipelines import run_batch
 from tests.docs.pages import assert_prints_what_it_shows, blocks, commands_in, run_page
 from tests.ops.points.clouds import write_forest
-from tests.support import ROOT, assert_close, command, finish, read, start, write
+from tests.support import ROOT, assert_close, command, read, start, write
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 SHAPE = (24, 30)
@@ -226,11 +226,12 @@ def test_the_notebook_runs_to_a_verified_cog_with_plots():
 
 
 def test_the_gpu_benchmark_runs(cupy):
-    cases = "device host calls radius_max"  # the processes of `scene` would have no simulated GPU
-    printed = finish(
-        start(f"{cases} --pixels 4096 --rounds 1", module="tests.cuda.simulation benchmarks.gpu")
+    cases = "host device mean calls radius_max"  # a process for `scene` has no simulated GPU
+    process = start(
+        f"{cases} --pixels 4096 --rounds 1", module="tests.cuda.simulation benchmarks.gpu"
     )
-    names = "composed CuPy", "cupy.fuse", "device copy", "transfer limit", "the gather", "a chain"
-    assert all(name in printed for name in (*names, "reduce", "radius_max"))
-    assert printed.count("untuned") == 5
-    assert "refused" not in printed
+    printed = process.communicate()[0]
+    names = "composed CuPy", "cupy.fuse", "device copy", "bus's limit", "the gather", "a chain"
+    assert all(name in printed for name in (*names, "all CPU cores", "resident"))
+    assert printed.count("against the faster back end: ") == 6
+    assert "Traceback" not in printed

@@ -109,7 +109,7 @@ def reuse(monkeypatch, kind, mix):
 
 
 def with_first_scale(first, own):
-    return own._replace(value=own.value._replace(scaling=first.value.scaling))
+    return own._replace(value=own.value._replace(rules=first.value.rules))
 
 
 def with_first_positions(first, own):

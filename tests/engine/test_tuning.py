@@ -25,7 +25,7 @@ from propagate_kernels import sweep
 from propagate_kernels.calls import Call, Graph, KernelCache
 from propagate_kernels.cpu import compiler, launch
 from propagate_kernels.device import LaunchShape
-from propagate_kernels.evaluation import evaluate
+from propagate_kernels.evaluation import launch_on
 from propagate_kernels.graph import F32, Expr, argument
 from tests.support import SCENE, assert_same_bits, command, packed_scene, read, write
 
@@ -131,10 +131,13 @@ def test_a_winner_is_saved_and_later_runs_use_it_with_the_same_bits(
 def test_every_cpu_shape_gives_the_defaults_bits_and_counts(shape, length, step):
     codes = np.random.default_rng(length).integers(0, 90, (3, length + 1), "u2")[:, 1:][:, ::step]
     value = Expr("exp", F32, (-argument(codes).to("i4").to(F32),))
-    run = partial(evaluate, Call.of(Graph([value], {"tiny": value < 1e-9})), codes.shape, "cpu")
-    found, usual = run(chooser=lambda choice: shape), run()
-    assert_same_bits(found.arrays[0], usual.arrays[0])
-    assert found.counts == usual.counts
+    run = partial(launch_on, launch.CpuDevice(), Call.of(Graph([value], {"tiny": value < 1e-9})))
+    ((found,), counts), ((usual,), usual_counts) = (
+        run(codes.shape, lambda _: shape),
+        run(codes.shape),
+    )
+    assert_same_bits(found, usual)
+    assert counts == usual_counts
 
 
 def without_single_stores(source):
@@ -189,11 +192,11 @@ def test_a_fault_that_all_candidates_share_saves_nothing_and_exits_3(
 def test_a_pixel_outside_the_windows_that_none_writes_is_noticed(job, monkeypatch):
     real = launch.CpuDevice.launch
 
-    def skipping(self, program, args, outs):
+    def skipping(self, program, args, outs, chooser=None):
         if outs[0].shape != (70, 203):
-            return real(self, program, args, outs)
+            return real(self, program, args, outs, chooser)
         before = outs[0][10, 7].copy()
-        counts = real(self, program, args, outs)
+        counts = real(self, program, args, outs, chooser)
         outs[0][10, 7] = before
         return counts
 
@@ -342,11 +345,11 @@ def test_many_writers_leave_whole_files():
 
 def test_on_a_gpu_the_winner_is_launched_with_the_cpus_bits(job, simulated):
     command(f"{SCENE} --backend cpu -o cpu.tif")
-    said = command("tune job.toml")
+    said = command("tune job.toml --backend cuda")
     assert "cuda: 256 threads × 8 pixels is 2.00 times as fast" in said
     assert "refused" not in said
-    command(f"{SCENE} -o t.tif")
-    assert (simulated.launches[-1][0], simulated.launched_on[-1][1]) == ("propagate_words", 256)
+    command(f"{SCENE} --backend cuda -o t.tif")
+    assert (simulated.launches[-2][0], simulated.launched_on[-2][1]) == ("propagate_words", 256)
     assert_same_bits(read("t.tif"), read("cpu.tif"))
     assert "on simulated device" in command("doctor")
 
@@ -360,16 +363,17 @@ def test_a_read_before_the_launch_has_ended_is_caught(job, cupy, simulated, monk
         'model="calc"\nformula="a * 3"\noutput="t.tif"\n[inputs]\na="path.tif"\n'
     )
 
-    def launch_astray(self, program, args, outs):
-        if self._chooser is None or getattr(self._chooser, "shape", None) != FAST_ON_GPU:
-            return real(self, program, args, outs)
-        real(self, program, args, [cupy.empty_like(out) for out in outs])  # past its self-test
+    def launch_astray(self, listing, args, outs, chooser=None):
+        if chooser is None or chooser(None) != FAST_ON_GPU:
+            return real(self, listing, args, outs, chooser)
+        past_its_self_test = [cupy.empty_like(out) for out in outs]
+        real(self, listing, args, past_its_self_test, chooser)
         kept.append((args, outs))
         with astray:
-            return real(self, program, args, outs)
+            return real(self, listing, args, outs, chooser)
 
     monkeypatch.setattr(CudaDevice, "launch", launch_astray)
-    said = command("tune job.toml")
+    said = command("tune job.toml --backend cuda")
     astray.synchronize()
     assert "refused 256 threads × 8 pixels: " in said
     assert "1.53652219e+16" in said  # the junk
@@ -396,7 +400,8 @@ def test_radius_max_is_tuned_on_a_gpu(simulated, clock, monkeypatch):
     )
     (finding,) = tune.tune_radius_max(tuning.Tuner(clock), 2, 3000, 300)
     assert (finding.verdict.status, finding.verdict.refused) == ("faster", {})
-    assert (propagate.radius_max([[0, 0]], [[0, 1]] * 600, np.float32([[7]]), 2) == 7).all()
+    problem = [[0, 0]], [[0, 1]] * 600, np.float32([[7]]), 2
+    assert (propagate.radius_max(*problem, backend="cuda") == 7).all()
     assert simulated.launched_on[-1][1] == 512
 
 

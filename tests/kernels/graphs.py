@@ -3,7 +3,7 @@
 import numpy as np
 
 from propagate.numerics.encoding import Encoding
-from propagate_kernels.calls import Call, Graph
+from propagate_kernels.calls import Call, Fixed, Graph
 from propagate_kernels.evaluation import evaluate
 from propagate_kernels.graph import F32, Expr, argument
 from propagate_kernels.quantization import Coded
@@ -42,6 +42,8 @@ def evaluated(outputs, shape, backend="cpu", counters=()):
 
 def with_arguments(inputs):
     """Nested tuples with each array as an argument that holds it."""
+    if isinstance(inputs, Fixed):
+        return with_arguments(inputs.inputs)
     if isinstance(inputs, tuple):
         return tuple.__new__(type(inputs), map(with_arguments, inputs))
     return argument(inputs) if hasattr(inputs, "dtype") else inputs

@@ -40,7 +40,7 @@ def test_a_product_and_a_sum_are_not_contracted():
 def test_one_kernel_gives_several_outputs_and_counts():
     x = np.arange(-50, 51, dtype="f4")
     node = argument(x)
-    (doubled, halved), counts, _ = evaluated(
+    (doubled, halved), counts = evaluated(
         [node * 2.0, node / 2.0], x.shape, "cpu", counters=[node < 0.0, node > 40.0]
     )
     assert_same_bits(doubled, x * 2)

@@ -74,7 +74,7 @@ def test_complex_codes_are_refused():
 def test_packing_rounds_to_nearest_and_saturates(values):
     values = np.array(values, "f4")
     code, saturated = quantize(argument(values), "i2", 0.5, 3.0, (-32767, 32767), -32768)
-    (codes,), counts, _ = graphs.evaluated([code], values.shape, counters=[saturated])
+    (codes,), counts = graphs.evaluated([code], values.shape, counters=[saturated])
     count = counts[0]
     with np.errstate(invalid="ignore"):
         exact = (values.astype(float) - 3) / 0.5

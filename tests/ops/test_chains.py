@@ -126,8 +126,8 @@ def three_models(**options):
 
 def test_a_chunk_of_a_chain_is_one_launch_on_stored_codes(monkeypatch):
     packed_scene()
-    launches, real = [], program.evaluate
-    monkeypatch.setattr(program, "evaluate", lambda *a, **k: launches.append(a) or real(*a, **k))
+    launches, real = [], program.launch_on
+    monkeypatch.setattr(program, "launch_on", lambda *a, **k: launches.append(a) or real(*a, **k))
     report = propagate.save(three_models(), "o.tif")
     assert len(launches) == 1
     assert "uint16" in report.inputs["background.kappa"]
@@ -139,7 +139,7 @@ def test_a_chunk_of_a_chain_is_one_launch_on_the_gpu(simulated):
     propagate.save(result, "first.tif")  # which also probes the kernel
     simulated.launches.clear()
     assert propagate.save(result, "o.tif").backend == "cuda"
-    assert len(simulated.launches) == 1
+    assert [name for name, _ in simulated.launches] == ["propagate_words", "propagate_extremes"]
 
 
 def halve_the_first_model(monkeypatch):

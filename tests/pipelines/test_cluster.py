@@ -97,7 +97,7 @@ def test_threads_processes_and_the_cluster_give_the_same_bits(cluster):
         assert_same_bits(read(name), read("threads.tif"))
 
 
-def test_a_gpu_worker_and_a_cpu_worker_give_the_same_bits(cluster, cupy):
+def test_a_gpu_worker_and_a_cpu_worker_give_the_same_bits(fast_gpu, cluster):
     packed_scene(SHAPE)
     cluster.kill_worker("b")
     cluster.add_workers("gpu", module="tests.cuda.simulation dask", env={})

@@ -11,7 +11,7 @@ import sys
 import weakref
 from array import array
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 from propagate_kernels.calls import KernelCache
@@ -50,12 +50,13 @@ def flushes_subnormals() -> bool:
     return sys.float_info.min / 2 * 2 != sys.float_info.min
 
 
-@contextmanager
-def with_subnormals() -> Iterator[None]:
+def with_subnormals() -> AbstractContextManager[None]:
     """Compute with subnormals on this thread, and put its own setting back afterwards."""
-    if not flushes_subnormals():
-        yield
-        return
+    return _in_the_usual_mode() if flushes_subnormals() else nullcontext()
+
+
+@contextmanager
+def _in_the_usual_mode() -> Iterator[None]:
     swap, usual = _swapper()
     theirs = swap(usual)
     try:

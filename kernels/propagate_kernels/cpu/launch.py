@@ -1,5 +1,6 @@
 """Run a listing over NumPy arrays of any shape, stride and byte order, without copying them."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
@@ -8,12 +9,14 @@ import numpy as np
 from propagate_kernels.calls import Call, Graph, call_for
 from propagate_kernels.cpu.compiler import Step, compiled, compiler_version, host
 from propagate_kernels.cpu.emitter import Access, emit
-from propagate_kernels.device import Choice, Chooser, LaunchShape, to_host
+from propagate_kernels.device import Choice, Chooser, Extremes, LaunchShape, to_host
 from propagate_kernels.elementary import lower
-from propagate_kernels.graph import Array, DeviceArray, Listing, Slot, Table
+from propagate_kernels.graph import F32, F64, I32, Array, DeviceArray, Expr, Listing, Slot, Table
 
 _USUAL_NDIM = 3  # shorter loop nests are padded to this, so that they share a compilation
 _SHORT_ROW = 8
+_COLUMNS = 1024
+"""So many running extremes stay in the first cache."""
 _PIXELS_IN_FLIGHT = 32
 """Enough to hide the latency of a polynomial's chain of multiplications."""
 _ON_HOST = np.ndarray, np.generic, Table
@@ -42,9 +45,6 @@ class CpuDevice:
 
     name = "cpu"
 
-    def __init__(self, chooser: Chooser | None = None) -> None:
-        self._chooser = chooser
-
     def session(self) -> AbstractContextManager[None]:
         return nullcontext()
 
@@ -57,18 +57,46 @@ class CpuDevice:
     def fetch(self, array: Array) -> Array:
         return array
 
-    def launch(self, listing: Listing, args: Sequence[Array], outs: Sequence[Array]) -> list[int]:
+    def launch(
+        self,
+        listing: Listing,
+        args: Sequence[Array],
+        outs: Sequence[Array],
+        chooser: Chooser | None = None,
+    ) -> list[int]:
         if outs[0].size == 0:
             return [0] * len(listing.counters)
         operands = [*args, *outs]
         loops = _merged(loops_over(operands, outs[0].shape))
-        (step := _step(listing, operands, loops, self._chooser)).run()
+        (step := _step(listing, operands, loops, chooser)).run()
         return step.take_counts()
+
+    def update(
+        self, listing: Listing, args: Sequence[Array], states: Sequence[Array], count: int
+    ) -> None:
+        *outer, _, last = states[0].shape
+        if states[0].size and count:
+            operands = [*args, *states]
+            _step(listing, operands, loops_over(operands, (*outer, count, last)), None).run()
+
+    def extremes(self, values: Array, nodata: int | None, take: Callable[[Extremes], None]) -> None:
+        flat, whole = values.reshape(-1), values.size - values.size % _COLUMNS
+        low, high, valid, infinite = math.inf, -math.inf, 0, 0
+        for rows in (flat[:whole].reshape(-1, _COLUMNS), flat[None, whole:]):
+            if rows.size:
+                (running := RunningExtremes(rows, nodata)).step.run()
+                of_rows = running.take()
+                low, high = min(low, of_rows[0]), max(high, of_rows[1])
+                valid, infinite = valid + of_rows[2], infinite + of_rows[3]
+        take((low, high, valid, infinite))
 
     def choice_for(self, listing: Listing, args: Sequence[Array], outs: Sequence[Array]) -> Choice:
         operands = [*args, *outs]
         loops = _merged(loops_over(operands, outs[0].shape))
         return _choice(_laid_out(listing, operands, loops)[0])
+
+    def then(self, action: Callable[[], None]) -> None:
+        action()
 
     def wait(self) -> None:
         """A launch has ended when it returns."""
@@ -82,19 +110,14 @@ def compute_into(outs: Sequence[Array], trace: Callable[..., Graph], *inputs: ob
 
 def update_in_order(
     states: Sequence[Array], count: int, update: Callable[..., Graph], *inputs: object
-) -> list[int]:
+) -> None:
     """Replace each entry of the states `count` times, by the outputs of `update(states, *inputs)`.
 
-    The inputs' arrays broadcast to the states' shape, with that count before the last axis. Gives
-    the graph's counts, if anything was done.
+    The inputs' arrays broadcast to the states' shape, with that count before the last axis.
     """
     running = tuple([state[..., None, :] for state in states])
-    *outer, _, last = running[0].shape
-    if not (running[0].size and count):
-        return []
     call = call_for(update, (running, *inputs))
-    (step := step_of(call, running, (*outer, count, last))).run()
-    return step.take_counts()
+    CpuDevice().update(call.listing, arguments_of(call), running, count)
 
 
 def arguments_of(call: Call) -> list[Array]:
@@ -175,3 +198,31 @@ def _step(
     _, accesses, ndim = signature
     kernel = compiled((signature, shape), lambda: emit(lower(listing), accesses, ndim, *shape))
     return Step(kernel, layout, operands, len(listing.counters))
+
+
+class RunningExtremes:
+    """Of all the values that these `rows` have held whenever the step was run."""
+
+    def __init__(self, rows: Array, nodata: int | None) -> None:
+        self._ends = np.empty((2, 1, rows.shape[1]), F64 if rows.dtype == F64 else F32)
+        self._ends[0], self._ends[1] = math.inf, -math.inf
+        code, ends = None if nodata is None else self._ends.dtype.type(nodata), tuple(self._ends)
+        self.step = step_of(call_for(_widened, (ends, rows, code)), ends, rows.shape)
+
+    def take(self) -> Extremes:
+        """Since they were last taken."""
+        (valid, infinite), (lows, highs) = self.step.take_counts(), self._ends
+        low, high = float(lows.min()), float(highs.max())
+        lows[:], highs[:] = math.inf, -math.inf
+        return low, high, valid, infinite
+
+
+def _widened(ends: Sequence[Expr], values: Expr, nodata: Expr | None) -> Graph:
+    low, high = ends
+    value = (values if values.dtype in (F32, F64) else values.to(I32)).to(low.dtype)
+    is_valid = abs(value) < math.inf if nodata is None else ~value.equals(nodata)
+    widened = [
+        low.replace(is_valid & (value < low), value),
+        high.replace(is_valid & (value > high), value),
+    ]
+    return Graph(widened, {"valid": is_valid, "infinite": abs(value).equals(math.inf)})

@@ -15,6 +15,7 @@ import numpy as np
 from propagate_kernels.calls import Graph, call_for
 from propagate_kernels.cpu.compiler import Kernel, Step, compiled
 from propagate_kernels.cpu.launch import compute_into, step_of
+from propagate_kernels.device import read_buffer
 from propagate_kernels.graph import Array, Expr
 
 _WORTH_A_KERNEL = 2**15
@@ -36,7 +37,7 @@ def unshuffled(planes: Array) -> Array:
     size, count = planes.shape
     if size == 1 or planes.nbytes < _WORTH_A_KERNEL:
         return planes.T.ravel()
-    words = np.empty(count, f"u{size}")
+    words = read_buffer((count,), f"u{size}")
     compute_into([words], words_from, *planes)
     return words.view("u1")
 

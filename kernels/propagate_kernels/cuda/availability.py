@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from propagate_kernels.device import GpuFailure, KernelError, is_on_gpu
 
@@ -94,10 +94,19 @@ def may_be_in_use() -> bool:
     return driver is None or (driver.cuCtxGetCurrent(ctypes.byref(context)) == 0 and bool(context))
 
 
+def may_have_gpu() -> bool:
+    """As far as can be told without the import of CuPy."""
+    return "cupy" in sys.modules or _has_driver()
+
+
+def has_started() -> bool:
+    return bool(_tried) or may_be_in_use()
+
+
 @functools.cache
 def is_usable() -> bool:
-    """Whether `auto` is to try CUDA. With no driver this spares the import of CuPy."""
-    return ("cupy" in sys.modules or _has_driver()) and not isinstance(why_unavailable(), _Absent)
+    """Whether `auto` is to try CUDA."""
+    return may_have_gpu() and not isinstance(why_unavailable(), _Absent)
 
 
 def why_not_working() -> str | None:
@@ -192,7 +201,8 @@ class CallersGpu(NamedTuple):
     """A worker elsewhere has a GPU of its own."""
 
 
-_chosen: ContextVar[int | None] = ContextVar("chosen GPU", default=None)
+chosen_gpu: ContextVar[tuple[int, Any] | None] = ContextVar("chosen GPU", default=None)
+"""Its number, and any stream."""
 _MARK = uuid.uuid4().hex
 
 
@@ -238,18 +248,21 @@ def on_gpu(gpu: CallersGpu | None, arrays: Iterable[object] = ()) -> Iterator[No
         return
     import cupy
 
-    token = _chosen.set(number)
+    token = chosen_gpu.set((number, None))
     try:
         with cupy.cuda.Device(number):
             yield
     finally:
-        _chosen.reset(token)
+        chosen_gpu.reset(token)
 
 
 def adopt_gpu() -> None:
-    """For a new thread that has the context of one within `on_gpu`."""
-    if (number := _chosen.get()) is not None:
+    """For a new thread that has the context of one within `on_gpu`, or within a session."""
+    if (chosen := chosen_gpu.get()) is not None:
+        number, stream = chosen
         sys.modules["cupy"].cuda.Device(number).use()
+        if stream is not None:
+            stream.use()
 
 
 def _gpu_of(arrays: Iterable[object]) -> int | None:

@@ -104,6 +104,33 @@ def emit_words(
     )
 
 
+def emit_in_order(listing: Listing, layered: Sequence[int], states: Sequence[int]) -> KernelSource:
+    """Each thread takes its pixel through all the layers, with the outputs so far in registers.
+
+    The arguments that are `layered` are given by their first layer, and their steps in bytes.
+    `states` has the argument that each output is fed back to.
+    """
+    args, outs = _names(listing)
+    elements = {out: f"{out}_so_far" for out in outs}
+    elements |= {f"arg{k}": f"{out}_so_far" for k, out in zip(states, outs, strict=True)}
+    for name in (f"arg{k}" for k in layered):
+        address = f"(const char*)&{name} + layer * {name}_step"
+        elements[name] = f"*(const {_C_TYPES[args[name]]}*)({address})"
+    lines = [
+        *(f"{_C_TYPES[dtype]} {out}_so_far = {out};" for out, dtype in outs.items()),
+        f"for (long long layer = 0; layer < layers; ++layer) {_call(listing, elements)}",
+        *(f"{out} = {out}_so_far;" for out in outs),
+    ]
+    steps = [f"int64 arg{k}_step" for k in layered]
+    return KernelSource(
+        ", ".join([*_in_params(listing, ()), "int64 layers", *steps]),
+        _out_params(listing, ""),
+        _counted(listing, "\n".join(lines)),
+        "propagate_in_order",
+        _pixel_function(listing),
+    )
+
+
 def _names(listing: Listing) -> tuple[dict[str, str], dict[str, str]]:
     """The dtypes of the arguments and of the outputs, by their names in the source."""
     return (

@@ -1,13 +1,16 @@
 """Choose, build and launch the ElementwiseKernel for a listing and its operands."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import cupy
+import numpy as np
 
 from propagate_kernels.cuda.availability import current_gpu, versions
-from propagate_kernels.cuda.emitter import WORD_PIXELS, emit_plain, emit_words
+from propagate_kernels.cuda.emitter import WORD_PIXELS, emit_in_order, emit_plain, emit_words
 from propagate_kernels.device import Choice, LaunchShape
 from propagate_kernels.elementary import lower
 from propagate_kernels.graph import DeviceArray, Listing, Table
@@ -15,6 +18,9 @@ from propagate_kernels.graph import DeviceArray, Listing, Table
 USUAL_THREADS = 128
 THREADS = (64, 128, 256, 512)
 _PIXELS = (1, 2, 4, 8)
+_PLAIN, _WORDS = LaunchShape(USUAL_THREADS, 1), LaunchShape(USUAL_THREADS, WORD_PIXELS)
+_OF_ARRAYS = ("contiguous", "strided")
+_LAYOUTS = dict.fromkeys(np.ScalarType, "scalar")
 
 
 class Variant(NamedTuple):
@@ -25,43 +31,90 @@ class Variant(NamedTuple):
     ndim: int
     layouts: tuple[str, ...]
     """`scalar`, `table`, `contiguous` or `strided`, for the arguments and then the outputs."""
+    states: tuple[int, ...] = ()
+    """If it goes through layers in order: for each output, the argument that it is fed back to."""
 
     @property
     def words(self) -> bool:
         return self.shape.depth > 1
 
+    @property
+    def layered(self) -> list[int]:
+        """The arguments that it steps through."""
+        arguments = enumerate(self.layouts[: -len(self.listing.outputs)] if self.states else ())
+        return [k for k, layout in arguments if layout in _OF_ARRAYS and k not in self.states]
 
-def arrange(
-    listing: Listing, args: Sequence[DeviceArray], outs: Sequence[DeviceArray]
-) -> tuple[Variant, list[DeviceArray]]:
-    """The usual variant for these operands, and the operands as it takes them."""
-    shape = outs[0].shape
-    operands = [
-        cupy.broadcast_to(x, shape) if _is_array(x) and x.shape != shape else x
-        for x in (*args, *outs)
+
+class Launch(NamedTuple):
+    variant: Variant
+    operands: list[DeviceArray]
+    """The arguments and then the outputs. All arrays among them have one shape."""
+    layers: tuple[int, ...] = ()
+    """How many there are, and the step in bytes of each argument that is layered."""
+
+    @property
+    def is_narrow(self) -> bool:
+        for operand, layout in zip(_without_tables(self), self.variant.layouts, strict=True):
+            if layout != "scalar" and not (operand._index_32_bits and operand.nbytes <= MOST_BYTES):
+                return False
+        return True
+
+    def shaped(self, shape: LaunchShape) -> Launch:
+        return self._replace(variant=self.variant._replace(shape=shape))
+
+
+def arrange(listing: Listing, args: Sequence[DeviceArray], outs: Sequence[DeviceArray]) -> Launch:
+    """The usual launch for these operands."""
+    operands, arrays, layouts = _laid_out([*args, *outs], outs[0].shape)
+    has_codes = min([x.itemsize for x in arrays]) <= 2
+    shape = _WORDS if has_codes and _takes_words(arrays, WORD_PIXELS) else _PLAIN
+    return Launch(Variant(listing, shape, arrays[0].ndim, layouts), operands)
+
+
+def in_order(
+    listing: Listing, args: Sequence[DeviceArray], states: Sequence[DeviceArray], count: int
+) -> Launch:
+    """The launch for `Device.update`."""
+    fed_back = tuple([[arg is state for arg in args].index(True) for state in states])
+    *outer, _, last = states[0].shape
+    args = [
+        cupy.broadcast_to(x, (*outer, count, last)) if _is_array(x) and k not in fed_back else x
+        for k, x in enumerate(args)
     ]
-    if all(x.flags.c_contiguous for x in operands if _is_array(x)):
-        operands = [x.reshape(-1) if _is_array(x) else x for x in operands]
-    has_codes = any(x.itemsize <= 2 for x in operands if _is_array(x))
-    pixels = WORD_PIXELS if has_codes and _takes_words(operands, WORD_PIXELS) else 1
-    layouts = tuple(map(_layout, operands))
-    return Variant(
-        listing, LaunchShape(USUAL_THREADS, pixels), operands[-1].ndim, layouts
-    ), operands
+    first_layer = [x[..., 0, :] if _is_array(x) else x for x in (*args, *states)]
+    operands, arrays, layouts = _laid_out(first_layer, (*outer, last))
+    variant = Variant(listing, _PLAIN, arrays[0].ndim, layouts, fed_back)
+    return Launch(variant, operands, (count, *[args[k].strides[-2] for k in variant.layered]))
 
 
-def choice_of(usual: Variant, operands: Sequence[DeviceArray]) -> Choice:
-    depths = [pixel for pixel in _PIXELS if pixel == 1 or _takes_words(operands, pixel)]
+def _laid_out(
+    operands: list[DeviceArray], shape: tuple[int, ...]
+) -> tuple[list[DeviceArray], list[DeviceArray], tuple[str, ...]]:
+    """The operands in one shape, flat if they can be; the arrays among them; and the layouts."""
+    layouts = [_LAYOUTS.get(type(x)) or _layout(x) for x in operands]
+    places = [k for k, layout in enumerate(layouts) if layout in _OF_ARRAYS]
+    for k in places:
+        if operands[k].shape != shape:
+            operands[k] = cupy.broadcast_to(operands[k], shape)
+            layouts[k] = _layout(operands[k])
+    for k in places if "strided" not in layouts else ():
+        operands[k] = operands[k].ravel()
+    return operands, [operands[k] for k in places], tuple(layouts)
+
+
+def choice_of(usual: Launch) -> Choice:
+    variant, arrays = usual.variant, list(filter(_is_array, usual.operands))
+    depths = [pixels for pixels in _PIXELS if pixels == 1 or _takes_words(arrays, pixels)]
     shapes = tuple(LaunchShape(threads, depth) for depth in depths for threads in THREADS)
-    return Choice("cuda", current_gpu(), versions(), (usual, depths[-1]), usual.shape, shapes)
+    return Choice("cuda", current_gpu(), versions(), (variant, depths[-1]), variant.shape, shapes)
 
 
-def _takes_words(operands: Sequence[DeviceArray], pixels: int) -> bool:
-    return all(
-        x.ndim == 1 and x.flags.c_contiguous and x.data.ptr % min(16, pixels * x.itemsize) == 0
-        for x in operands
-        if _is_array(x)
-    )
+def _takes_words(arrays: Sequence[DeviceArray], pixels: int) -> bool:
+    for array in arrays:
+        is_flat = array.ndim == 1 and array.flags.c_contiguous
+        if not is_flat or array.data.ptr % min(16, pixels * array.itemsize):
+            return False
+    return True
 
 
 def _is_array(operand: DeviceArray) -> bool:
@@ -69,11 +122,16 @@ def _is_array(operand: DeviceArray) -> bool:
 
 
 def _layout(operand: DeviceArray) -> str:
-    if isinstance(operand, Table):
-        return "table"
-    if not _is_array(operand):
-        return "scalar"
-    return "contiguous" if operand.flags.c_contiguous else "strided"
+    if isinstance(operand, cupy.ndarray):
+        return "contiguous" if operand.flags.c_contiguous else "strided"
+    return "table" if isinstance(operand, Table) else "scalar"
+
+
+def _without_tables(launch: Launch) -> list[DeviceArray]:
+    """The operands as CuPy takes them."""
+    if "table" not in launch.variant.layouts:
+        return launch.operands
+    return [x.entries if isinstance(x, Table) else x for x in launch.operands]
 
 
 class CudaKernel:
@@ -83,25 +141,22 @@ class CudaKernel:
         self.variant = variant
         listing = lower(variant.listing)
         self._arguments = len(listing.argument_dtypes)
-        layouts = variant.layouts[: self._arguments]
-        is_array = [layout not in ("scalar", "table") for layout in layouts]
-        source = (
-            emit_words(listing, is_array, variant.shape.depth)
-            if variant.words
-            else emit_plain(listing)
-        )
+        if variant.states:
+            source = emit_in_order(listing, variant.layered, variant.states)
+        elif variant.words:
+            is_array = [layout in _OF_ARRAYS for layout in variant.layouts[: self._arguments]]
+            source = emit_words(listing, is_array, variant.shape.depth)
+        else:
+            source = emit_plain(listing)
         # Merging axes would let CuPy compile further code that the probe has not seen.
         self._kernel = cupy.ElementwiseKernel(**source._asdict(), reduce_dims=False)
 
-    def __call__(self, operands: Sequence[DeviceArray]) -> list[int]:
-        """Launch on the current stream. Only reading counts waits for it."""
-        arrays = [
-            operand.entries if isinstance(operand, Table) else operand for operand in operands
-        ]
+    def __call__(self, launch: Launch, counts: DeviceArray | None) -> None:
+        """Launch on the current stream, and add to the `counts` on the device."""
+        arrays = _without_tables(launch)
         args, outs = arrays[: self._arguments], arrays[self._arguments :]
-        counters = len(self.variant.listing.counters)
-        if counters:
-            outs.append(cupy.zeros(counters, "u8"))
+        if counts is not None:
+            outs.append(counts)
         threads, per_thread = self.variant.shape
         if self.variant.words:
             pixels = outs[0].size
@@ -109,8 +164,7 @@ class CudaKernel:
                 *args, pixels, *outs, size=math.ceil(pixels / per_thread), block_size=threads
             )
         else:
-            self._kernel(*args, *outs, block_size=threads)
-        return [int(count) for count in outs[-1].get()] if counters else []
+            self._kernel(*args, *launch.layers, *outs, block_size=threads)
 
 
 # Cut a launch over huge arrays into pieces that CuPy indexes with 32 bits.
@@ -126,11 +180,23 @@ def is_narrow(array: DeviceArray) -> bool:
     return bool(array._index_32_bits)
 
 
-def in_pieces(operands: Sequence[DeviceArray]) -> Iterator[list[DeviceArray]]:
-    """All arrays among the operands have one shape."""
+def in_pieces(launch: Launch) -> list[Launch]:
+    if launch.is_narrow:
+        return [launch]
+    variant, count = launch.variant, len(launch.variant.listing.outputs)
+    pieces = _pieces(launch.operands)
+    if not variant.states:
+        return [arrange(variant.listing, piece[:-count], piece[-count:]) for piece in pieces]
+    return [
+        Launch(variant._replace(layouts=tuple(map(_layout, piece))), piece, launch.layers)
+        for piece in pieces
+    ]
+
+
+def _pieces(operands: Sequence[DeviceArray]) -> Iterator[list[DeviceArray]]:
     arrays = [operand for operand in operands if isinstance(operand, cupy.ndarray)]
     if max(map(_reach, arrays)) <= MOST_BYTES:
-        yield list(map(_narrowed, operands))
+        yield list(map(narrowed, operands))
         return
     shape = arrays[0].shape
     steps = [max(abs(array.strides[axis]) for array in arrays) for axis in range(len(shape))]
@@ -139,7 +205,7 @@ def in_pieces(operands: Sequence[DeviceArray]) -> Iterator[list[DeviceArray]]:
     half -= half % _ALIGNED if half > _ALIGNED else 0
     for part in (slice(0, half), slice(half, None)):
         index = (slice(None),) * axis + (part,)
-        yield from in_pieces([x[index] if isinstance(x, cupy.ndarray) else x for x in operands])
+        yield from _pieces([x[index] if isinstance(x, cupy.ndarray) else x for x in operands])
 
 
 def _reach(array: DeviceArray) -> int:
@@ -148,10 +214,10 @@ def _reach(array: DeviceArray) -> int:
     return int(max(array.nbytes, apart + array.itemsize))
 
 
-def _narrowed(operand: DeviceArray) -> DeviceArray:
+def narrowed(operand: DeviceArray) -> DeviceArray:
     """A view takes the flag over from its base, and a new array on the same memory does not."""
     if isinstance(operand, Table):
-        return Table(_narrowed(operand.entries))
+        return Table(narrowed(operand.entries))
     if not isinstance(operand, cupy.ndarray) or is_narrow(operand):
         return operand
     strides = [step if n > 1 else 0 for step, n in zip(operand.strides, operand.shape, strict=True)]

@@ -1,5 +1,6 @@
 """Hand out a CUDA kernel only once it has given the CPU's bits on a fixed probe."""
 
+import math
 import platform
 from collections.abc import Sequence
 from typing import NoReturn
@@ -10,19 +11,21 @@ import numpy as np
 from propagate_kernels.calls import KernelCache
 from propagate_kernels.cpu.launch import CpuDevice
 from propagate_kernels.cuda.availability import versions
-from propagate_kernels.cuda.kernels import CudaKernel, Variant
+from propagate_kernels.cuda.kernels import CudaKernel, Launch, Variant
 from propagate_kernels.device import Disagreement
 from propagate_kernels.graph import DeviceArray, Table
 
 _LENGTH = 1031  # odd, so that the word kernel's tail runs
 _TABLE_LENGTH = 2**14  # holds most indices that ordinary values and small strides give
 _JUNK = 0xA5
+_LAYERS = 5
 
 _trusted: KernelCache[CudaKernel] = KernelCache()
 
 
-def trusted_kernel(variant: Variant, operands: Sequence[DeviceArray]) -> CudaKernel:
-    """The kernel for a variant, probed with the scalars among these operands if it is new."""
+def trusted_kernel(launch: Launch) -> CudaKernel:
+    """The kernel for a launch, probed with its scalars if it is new."""
+    variant, operands, _ = launch
 
     def probed() -> CudaKernel:
         kernel = CudaKernel(variant)
@@ -87,34 +90,43 @@ def _download(array: DeviceArray, layout: str) -> DeviceArray:
 
 
 def _probe(kernel: CudaKernel, scalars: dict[int, DeviceArray]) -> None:
-    listing, _, ndim, layouts = kernel.variant
-    shape = (*(1,) * (ndim - 2), 3, _LENGTH)[-ndim:]
-    size = int(np.prod(shape))
+    listing, _, ndim, layouts, states = kernel.variant
+    shape, layered = (*(1,) * (ndim - 2), 3, _LENGTH)[-ndim:], kernel.variant.layered
+    size, numbers = math.prod(shape), list(scalars.values())
     args: list[DeviceArray] = []
     for k, dtype in enumerate(map(np.dtype, listing.argument_dtypes)):
         if k in scalars:
             args.append(scalars[k])
         elif k in listing.tables:
-            args.append(Table(_values(dtype, _TABLE_LENGTH, list(scalars.values()), k)))
+            args.append(Table(_values(dtype, _TABLE_LENGTH, numbers, k)))
+        elif k in layered:
+            args.append(_values(dtype, _LAYERS * size, numbers, k).reshape(_LAYERS, *shape))
         else:
-            args.append(_values(dtype, size, list(scalars.values()), k).reshape(shape))
-    outs = [
+            args.append(_values(dtype, size, numbers, k).reshape(shape))
+    outs = [args[k] for k in states] or [
         np.full(size * int(dtype[1]), _JUNK, "u1").view(dtype).reshape(shape)
         for dtype in listing.output_dtypes
     ]
     operands = list(map(_upload, [*args, *outs], layouts))
-    counts = kernel(operands)
+    layers = (_LAYERS, *(operands[k].strides[0] for k in layered)) if states else ()
+    counters = cupy.zeros(len(listing.counters), "u8") if listing.counters else None
+    kernel(Launch(kernel.variant, _layer(operands, layered, 0), layers), counters)
     cupy.cuda.get_current_stream().synchronize()
     results = list(map(_download, operands[len(args) :], layouts[len(args) :]))
+    counts = [] if counters is None else counters.get().tolist()
 
-    expected_counts = CpuDevice().launch(listing, args, outs)
+    by_layer = [
+        CpuDevice().launch(listing, _layer(args, layered, layer), outs)
+        for layer in range(_LAYERS if states else 1)
+    ]
+    expected_counts = list(map(sum, zip(*by_layer, strict=True)))
     for index, (result, expected) in enumerate(zip(results, outs, strict=True)):
         bits = f"u{expected.itemsize}"
         both_nan = np.isnan(result) & np.isnan(expected)
         wrong = (result.view(bits) != expected.view(bits)) & ~both_nan
         if wrong.any():
             at = tuple(np.argwhere(wrong)[0])
-            plain = [arg for arg in args if not isinstance(arg, Table)]
+            plain = [arg for arg in _layer(args, layered, 0) if not isinstance(arg, Table)]
             inputs = [np.broadcast_to(arg, shape)[at].item() for arg in plain]
             _refuse(
                 kernel.variant,
@@ -125,15 +137,24 @@ def _probe(kernel: CudaKernel, scalars: dict[int, DeviceArray]) -> None:
         _refuse(kernel.variant, f"the GPU counted {counts} and the CPU {expected_counts}")
 
 
+def _layer(operands: list[DeviceArray], layered: list[int], layer: int) -> list[DeviceArray]:
+    return [operand[layer] if k in layered else operand for k, operand in enumerate(operands)]
+
+
 def _refuse(variant: Variant, finding: str) -> NoReturn:
     steps = " ".join(f"{step.op}:{step.dtype}" for step in variant.listing.steps)
+    kind = "in order" if variant.states else "words" if variant.words else "plain"
+    refuse(
+        f"{finding}\n  kernel: {kind}, {variant.shape}, {variant.ndim}-D, {variant.layouts}\n"
+        f"  steps: {steps}"
+    )
+
+
+def refuse(finding: str) -> NoReturn:
     raise Disagreement(
         "a CUDA kernel disagrees with the CPU on its self-test, so it was not used. "
         'Run with `backend="cpu"`, and paste this into a bug report:\n'
         f"  {finding}\n"
-        f"  kernel: {'words' if variant.words else 'plain'}, {variant.shape}, "
-        f"{variant.ndim}-D, {variant.layouts}\n"
-        f"  steps: {steps}\n"
         f"  CuPy {versions()}, sm_{cupy.cuda.Device().compute_capability}, "
         f"NumPy {np.__version__}, {platform.platform()}"
     )

@@ -6,6 +6,7 @@ order of the neighbours changes nothing.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +16,26 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from propagate_kernels.cpu.loops import Buffer, Code, Number, compiled_loops
+from propagate_kernels.device import to_host
 from propagate_kernels.graph import Array
+
+
+class Problem(NamedTuple):
+    """Each feature's maximum within the radius of each query, or else `empty`."""
+
+    points: Array
+    queries: Array
+    """Both are batches, points and coordinates."""
+    features: Array
+    """Floats, with a row for each point of each batch."""
+    radius: float
+    empty: float
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Of the result."""
+        return math.prod(self.queries.shape[:2]), self.features.shape[1]
+
 
 # Sort points into cells as wide as the radius, so that a query looks only at those around it.
 # Only cells that hold points cost anything. A cell's key is its batch, a hash of its row, and its
@@ -23,7 +43,7 @@ from propagate_kernels.graph import Array
 # only add candidates, which the distance test then drops.
 
 _SAMPLE = 1024
-_FARTHEST = 2**30
+FARTHEST = 2**30
 """In cells from the middle. Beyond this, rounding could move a point noticeably."""
 _ROWS_PER_PLANE = 46_337
 """In three dimensions, the hash of a row of cells is y + z times this."""
@@ -50,7 +70,7 @@ class Cells:
     def around(cls, points: Array, radius: float) -> Cells:
         """Cells for these points, placed by medians so that a stray one far away does no harm."""
         flat = points.reshape(-1, points.shape[-1])
-        sample = flat[:: max(1, len(flat) // _SAMPLE)].astype(float)
+        sample = to_host(flat[:: max(1, len(flat) // _SAMPLE)]).astype(float)
         sample = sample[np.isfinite(sample).all(axis=1)]
         if not len(sample):
             sample = np.zeros((1, flat.shape[1]))
@@ -95,7 +115,7 @@ class Cells:
         with np.errstate(all="ignore"):  # points that are not finite get any cell
             cells = np.subtract(points[:, axis], self.middle[axis], dtype=float)
             cells /= self.side
-            return np.asarray(np.floor(cells.clip(-_FARTHEST, _FARTHEST, out=cells)), np.int64)
+            return np.asarray(np.floor(cells.clip(-FARTHEST, FARTHEST, out=cells)), np.int64)
 
 
 _QUERIES_AT_ONCE = 2**13
@@ -140,18 +160,17 @@ def bits_of(values: Any) -> Any:
     return values.view(f"i{values.dtype.itemsize}")
 
 
+@functools.cache
 def limits_of(dtype: np.dtype[Any]) -> tuple[int, int]:
     """The bits of a float's magnitude, and those of infinity."""
     return 2 ** (8 * dtype.itemsize - 1) - 1, int(bits_of(np.array(np.inf, dtype)))
 
 
-def pool_on_cpu(search: Search, features: Array, count: int, empty: float, threads: int) -> Array:
-    """Each feature's maximum within the radius of each of `count` queries, or else `empty`.
-
-    `features` has a row for each point.
-    """
-    out = np.full((count, features.shape[1]), empty, features.dtype)
-    empty_bits = int(bits_of(np.array(empty, features.dtype)))
+def pool_on_cpu(problem: Problem, threads: int) -> Array:
+    points_at, queries_at, features = map(to_host, problem[:3])
+    search = Search.of(points_at, queries_at, problem.radius)
+    out = np.full(problem.shape, problem.empty, features.dtype)
+    empty_bits = int(bits_of(np.array(problem.empty, features.dtype)))
     points, (magnitude, infinity) = search.points, limits_of(features.dtype)
 
     def pool(part: slice) -> None:

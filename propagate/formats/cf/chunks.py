@@ -17,6 +17,7 @@ import numpy as np
 from propagate.formats.handles import partly_used
 from propagate.numerics.arrays import Array, DType
 from propagate.raster.indexing import Shape, Window, ceil_div, extent, overlap
+from propagate_kernels.device import read_buffer
 
 LARGEST_CHUNK = 2**28
 """In bytes."""
@@ -82,7 +83,7 @@ class DirectReader:
             ]
             for part, step, size in zip(window, layout.chunk, layout.shape, strict=True)
         ]
-        out = np.empty(extent(window), self.dtype)
+        out = read_buffer(extent(window), self.dtype)
         for along in itertools.product(*along_axes):
             index, in_window, in_chunk, filled = zip(*along, strict=True)
             key = self.variable, index

@@ -24,6 +24,7 @@ from propagate.formats.geotiff import tiles as tiff_tiles
 from propagate.numerics.arrays import Array, DType
 from propagate.paths import display_name
 from propagate.storage.libgdal import gdal_errors
+from propagate_kernels.device import read_buffer
 
 Area = tuple[slice, slice]
 """Rows and columns."""
@@ -133,7 +134,7 @@ class VrtTiles:
     def read(self, bands: Sequence[int], area: Area) -> Array | None:
         """An area of some bands. None unless all is copied from TIFFs that are read directly."""
         shape = len(bands), *(part.stop - part.start for part in area)
-        out = np.empty(shape, self._dataset.dtypes[bands[0] - 1])
+        out = read_buffer(shape, self._dataset.dtypes[bands[0] - 1])
         for plane, number in zip(out, bands, strict=True):
             band = self._bands[number - 1]
             sources = band.sources_in(area)

@@ -23,7 +23,7 @@ from propagate.formats.geotiff.writer import TileEncoder, Tiles
 from propagate.numerics.arrays import Array
 from propagate.raster.indexing import Window, round_up, windows
 from propagate.storage.snapshot import Snapshot
-from propagate_kernels.cpu.statistics import mean_of
+from propagate_kernels.cpu.weighted import mean_of
 
 _LONGEST_SIDE_OF_THE_LAST = 512
 

@@ -28,6 +28,7 @@ from propagate.raster.indexing import ceil_div, extent, overlap, round_up
 from propagate.storage.libgdal import is_virtual
 from propagate.storage.snapshot import File, open_binary
 from propagate_kernels.cpu import predictors
+from propagate_kernels.device import read_buffer
 
 if TYPE_CHECKING:
     import tifffile
@@ -218,7 +219,7 @@ def read(path: File, token: str, bands: Sequence[int], rows: slice, columns: sli
     if layout.samples > 1 and indices != list(range(indices[0], indices[-1] + 1)):
         return None
 
-    out = np.empty((len(bands), rows.stop - rows.start, columns.stop - columns.start), layout.dtype)
+    out = read_buffer((len(bands), *extent((rows, columns))), layout.dtype)
     # Strips are often a single row, so several are decoded together.
     together = 1 if layout.tiled else max(1, _RUN_BYTES // layout.tile_bytes)
     runs = [down[start : start + together] for start in range(0, len(down), together)]
@@ -268,7 +269,7 @@ def _at_once(
         return None
     from propagate.formats.geotiff.tile_steps import Inflating
 
-    out = np.empty((len(bands), *map(round_up, shape, layout.tile)), layout.dtype)
+    out = read_buffer((len(bands), *map(round_up, shape, layout.tile)), layout.dtype)
     for band, pixels in zip(bands, out, strict=True):
         inflating = Inflating(layout, band, np.array([rows.start, columns.start]), pixels)
         with inflating.of_file(path):

@@ -42,8 +42,9 @@ from propagate.numerics.functions import (
 from propagate.numerics.layers import Layers, take_layers
 from propagate.ops.declaration import Layering, Product, Values
 from propagate.raster.indexing import Picks, Shape
-from propagate_kernels.graph import argument
-from propagate_kernels.tracing import take
+from propagate_kernels.elementary import lower
+from propagate_kernels.graph import F32, argument, flatten
+from propagate_kernels.tracing import as_number, take
 
 _WantedLayers = tuple[int, int | Picks | None]
 """The kernel's axis for the layers, and those that are wanted. A single one drops the axis."""
@@ -144,6 +145,9 @@ class FormulaStage(Stage):
 
     def require_traceable(self) -> None:
         """Find what the formula cannot do now, and not when a lazy result is first computed."""
+        self._traced_alone()
+
+    def _traced_alone(self) -> Evaluated:
         operands = {}
         for name, stage in self.arrays.items():
             for form in self.forms_of_input(name, "float32"):
@@ -152,7 +156,17 @@ class FormulaStage(Stage):
                 )
                 operands[name, form] = Loaded(plain(codes, form)).evaluated()
         with kernel_errors():
-            self.trace(None, operands, "float32")
+            return self.trace(None, operands, "float32")
+
+    @property
+    def own_steps(self) -> float:
+        """The terms of a sum along layers are kernels of their own, which are left out."""
+        listing, _ = flatten([as_number(self._traced_alone().value, F32)])
+        return sum(step.op != "constant" for step in lower(listing).steps)
+
+    @property
+    def input_pixels(self) -> float:
+        return self.layout.layer_count if self._reduces else 1
 
     # The reference's side
 

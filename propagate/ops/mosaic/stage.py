@@ -121,7 +121,7 @@ class Mosaic(Stage):
         shape, touched = tuple(map(len, picks)), list(self._touched(picks))
         if len(touched) == 1 and tuple(map(len, touched[0][1])) == shape:
             part = touched[0][0]  # its codes go straight into this kernel
-            block, counts = loader.block_of(part, form)
+            block, counts = loader.block_of(part, form, on_device=True)
             flags = {case: loader.block_of(part, "float32", case)[0].codes > 0 for case in counts}
         else:
             block, flags = self._pasted(loader, touched, shape, form)
@@ -179,6 +179,11 @@ class Mosaic(Stage):
     @cached_property
     def values_per_pixel(self) -> int:
         return max(sheet.stage.values_per_pixel for sheet in self.sheets)
+
+    @property
+    def input_pixels(self) -> float:
+        """A pixel mostly comes from one sheet."""
+        return 1 / len(self.sheets)
 
     # The reference's side
 

@@ -55,6 +55,7 @@ from propagate.raster.frame import Coordinate, Frame
 from propagate.raster.grid import TOLERANCE, Grid, require_supported
 from propagate.raster.indexing import Region, Shape, as_positions
 from propagate.units import Stated
+from propagate_kernels.device import Device
 
 _GROUND_SLACK = 1e-5
 """In metres: what rounding may move a plane by, where its centroids lie nearly on one line."""
@@ -72,11 +73,11 @@ class Gridded(Folded):
     also_read: tuple[Identity, ...] = ()
     """The file that gave the grid."""
 
-    def portions(self, picks: Region) -> list[Portion]:
+    def portions(self, picks: Region, values: int) -> list[Portion]:
         """Just one, since each side streams the points past its own pixels."""
         return [Portion((), tuple(slice(0, len(pick)) for pick in picks))]
 
-    def start(self, picks: Region) -> _Streamed:
+    def start(self, picks: Region, device: Device) -> _Streamed:
         return _Streamed(self.gridding, compiled.values_at, list(map(as_positions, picks)), "f4")
 
     def start_exact(self, picks: Region, places: Sequence[Array]) -> _Streamed:

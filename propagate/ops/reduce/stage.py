@@ -30,7 +30,6 @@ from propagate.engine.stage import (
     require_at_hand,
 )
 from propagate.errors import PropagateError, unknown
-from propagate.limits import LIMITS
 from propagate.meaning import Label
 from propagate.node import Node
 from propagate.numerics.arrays import Array
@@ -53,7 +52,8 @@ from propagate.raster.indexing import (
     windows,
 )
 from propagate.units import is_decibel
-from propagate_kernels.cpu import statistics
+from propagate_kernels import statistics
+from propagate_kernels.device import Device
 
 T = TypeVar("T")
 
@@ -87,7 +87,7 @@ class Reduced(Derived, Folded):
     def _steps_of(self, groups: Picks) -> Array:
         return np.flatnonzero(np.isin(self.group_of, as_positions(groups)))
 
-    def portions(self, picks: Region) -> list[Portion]:
+    def portions(self, picks: Region, values: int) -> list[Portion]:
         """Whole tiles of the source, as far as the picks begin on one."""
         groups, *others = self._groups_first(picks, range(1))
         steps, depth = self._steps_of(groups), self.source.values_per_pixel
@@ -96,7 +96,7 @@ class Reduced(Derived, Folded):
         while math.prod(unit) * depth > _LARGEST_BLOCK and max(unit) > 1:
             longest = unit.index(max(unit))
             unit[longest] = ceil_div(unit[longest], 2)
-        sides = list(grow(tuple(unit), whole, (), LIMITS.get().reduced_block // depth))
+        sides = list(grow(tuple(unit), whole, (), values // depth))
         runs = np.split(steps, np.flatnonzero(np.diff(steps // sides.pop(self.axis))) + 1)
 
         portions, dims = [], tuple(range(len(whole)))
@@ -106,8 +106,8 @@ class Reduced(Derived, Folded):
             portions.append(Portion([part], window))
         return portions
 
-    def start(self, picks: Region) -> _Totals:
-        return _Totals(self, self._groups_first(picks, range(1)))
+    def start(self, picks: Region, device: Device) -> _Totals:
+        return _Totals(self, self._groups_first(picks, range(1)), device)
 
     def start_exact(self, picks: Region, places: Sequence[Array]) -> _ExactTotals:
         all_places = self._groups_first(places, np.array([0]))
@@ -134,6 +134,14 @@ class Reduced(Derived, Folded):
     @property
     def values_per_pixel(self) -> int:
         return 4  # its running sums
+
+    @property
+    def own_steps(self) -> float:
+        return 12 * self.input_pixels
+
+    @property
+    def input_pixels(self) -> float:
+        return len(self.group_of) / (int(self.group_of.max()) + 1)
 
     def exactly(self, reference: Reference, indices: Indices) -> Evaluated:
         others = (
@@ -192,15 +200,13 @@ def _chosen(is_here: Array, new: Array | Interval, old: Array | Interval) -> Arr
 class _Totals(Fold[Portion, Loader]):
     """The kernel's running statistic of each group."""
 
-    def __init__(self, stage: Reduced, picks: Sequence[Picks]) -> None:
-        self._stage, (self._groups, *others) = stage, picks
-        shape = tuple(map(len, others))
-        self._states = {group: statistics.begin(stage.statistic, shape) for group in self._groups}
+    def __init__(self, stage: Reduced, picks: Sequence[Picks], device: Device) -> None:
+        self._stage, self._device, self._groups = stage, device, list(picks[0])
+        self._state = statistics.begin(device, stage.statistic, tuple(map(len, picks)))
 
     def add(self, piece: Portion, side: Loader) -> Block | None:
         (part,), stage = piece.parts, self._stage
-        block, counts = side.block_of(part, stage._form)
-        side.tally(counts)
+        block = side.tallied_block_of(part, stage._form)
         if len(part.picks[stage.axis]) < len(stage.group_of):
             return block
         self.merge(piece, block)  # no other portion adds to its pixels, so it need not wait
@@ -213,8 +219,10 @@ class _Totals(Fold[Portion, Loader]):
         groups = stage.group_of[as_positions(piece.parts[0].picks[stage.axis])]
         for group in set(groups.tolist()):
             steps = partial(self._as_layers, as_index(np.flatnonzero(groups == group)))
-            state = self._states[group][(slice(None), *(piece.window or [None]))]
-            statistics.include(stage.statistic, state, coded(share.map(steps), "float64"))
+            index = self._groups.index(group), *(piece.window or [None])
+            state = [array[index] for array in self._state]
+            layers = coded(share.map(steps), "float64")
+            statistics.include(self._device, stage.statistic, state, layers)
 
     def _as_layers(self, steps: slice | Array, array: Array) -> Array:
         """Some steps of an array, along its last axis but one."""
@@ -223,11 +231,10 @@ class _Totals(Fold[Portion, Loader]):
 
     def finish(self) -> Array:
         stage = self._stage
-        maps = [
-            statistics.finish(stage.statistic, self._states[group], stage.min_count).astype("f4")
-            for group in self._groups
-        ]
-        return np.stack(maps) if stage.by else maps[0]
+        maps: Array = statistics.finish(self._device, stage.statistic, self._state, stage.min_count)
+        if len(set(self._groups)) < len(self._groups):  # only the first of a repeat was added to
+            return maps[list(map(self._groups.index, self._groups))]
+        return maps if stage.by else maps[0, ...]
 
 
 class _ExactTotals(Fold[Portion, Reference]):

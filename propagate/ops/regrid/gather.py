@@ -112,7 +112,7 @@ def gathered(request: TargetWindow, interpolates: bool) -> Coded | _Gathered:
     taps = _Taps(down.for_kernel(), across.for_kernel(), tuple(map(np.int32, steps)))
     if height * width > request.most_pixels:
         return _picked_on_host(request, down.picks, across.picks, taps)
-    block = request.read(down.picks, across.picks)
+    block = request.read_on_device(down.picks, across.picks)
     shifts = [i * width + j for i in (0, steps[0]) for j in (0, steps[1])] if steps else [0]
     source = Maps.of(block, request.form, request.on_kernel_axes)
     return _Gathered(taps, source, tuple(map(np.int32, shifts)))
@@ -222,11 +222,12 @@ def shifted(request: TargetWindow) -> Coded | _Within:
     )
     if not (has_row.any() and has_column.any()):
         return request.nodata()
-    block = request.read(
+    is_covered = has_row.all() and has_column.all()
+    block = (request.read_on_device if is_covered else request.read)(
         as_picks(rows[has_row].astype(int).tolist()),
         as_picks(columns[has_column].astype(int).tolist()),
     )
-    if has_row.all() and has_column.all():
+    if is_covered:
         return coded(block.map(request.on_kernel_axes), request.form)
 
     covered = as_outer_index(np.flatnonzero(has_row), np.flatnonzero(has_column))

@@ -216,7 +216,7 @@ def _as_field(stage: Stage, name: str, backend: str) -> tuple[Field, bool]:
     """The stage as a field for GDAL to warp, and whether a kernel computes and verifies it."""
     if isinstance(stage, Stored):
         return stage.field, False
-    asked = (stage.backend or "cpu") if backend == "auto" else backend
+    asked = (stage.backend or backend) if backend == "auto" else backend
     plan = Plan.of([stage], asked if stage.is_computed else "reference")
     is_checked = plan.backend != "reference"
     dtype = np.dtype("f4" if is_checked else "f8")

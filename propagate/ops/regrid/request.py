@@ -35,6 +35,8 @@ class TargetWindow:
     placement: Placement
     read: Callable[[Picks, Picks], Block]
     """Reads some rows and columns of the source, through the stack."""
+    read_on_device: Callable[[Picks, Picks], Block]
+    """The same, for a block that only the kernel looks at."""
     piece: Shape
     """The rows and columns to read at a time, where all that are needed would be too many."""
     most_pixels: int

@@ -63,6 +63,15 @@ class Regrid(Resampled):
     def inputs(self) -> Mapping[str, Stage]:
         return {"": self.source}
 
+    @property
+    def own_steps(self) -> float:
+        """The methods that weigh many pixels run on the CPU in any case."""
+        return {"nearest": 50, "bilinear": 150}.get(self.method, 0)
+
+    @property
+    def input_pixels(self) -> float:
+        return self.factors[0] * self.factors[1]
+
     # The kernel's side
 
     def load(self, loader: Loader, placed: Placed, form: Form) -> Loaded:
@@ -70,9 +79,9 @@ class Regrid(Resampled):
         source_form: Form = form if self._only_picks or self.method == "bilinear" else "float64"
         found_cases: set[CaseKey] = set()
 
-        def read(case: CaseKey | None, rows: Picks, columns: Picks) -> Block:
+        def read(case: CaseKey | None, on_device: bool, rows: Picks, columns: Picks) -> Block:
             part = Part(self.source, self.source_dims, (*stack, rows, columns))
-            block, cases = loader.block_of(part, source_form, case)
+            block, cases = loader.block_of(part, source_form, case, on_device=on_device)
             found_cases.update(cases)
             return block
 
@@ -86,7 +95,8 @@ class Regrid(Resampled):
                 form=form,
                 integer_dtype=self.source.integer_dtype if form == "integer" else None,
                 placement=placed.placement,
-                read=partial(read, case),
+                read=partial(read, case, False),
+                read_on_device=partial(read, case, True),
                 piece=self._pieces[0],
                 most_pixels=LIMITS.get().resampled_source
                 // (math.prod(shape) * self.source.values_per_pixel),

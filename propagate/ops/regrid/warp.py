@@ -17,7 +17,7 @@ from propagate.engine.stored import Stored
 from propagate.formats.field import Field
 from propagate.formats.gdal.errors import reading
 from propagate.node import Node
-from propagate.numerics.arrays import Array, indexed
+from propagate.numerics.arrays import Array, indexed, on_host
 from propagate.numerics.encoding import Block, decode
 from propagate.ops.opening import INTERPOLATING, Resampled
 from propagate.ops.regrid.geometry import Geometry
@@ -182,7 +182,7 @@ class WarpSource:
             ]
             picks = dict(zip(self.dims, (*ranges, rows, picked), strict=True))
             block = self.field.block_at(tuple(picks[dim] for dim in sorted(picks)))
-            block = block.map(lambda array: array.transpose(self.dims))
+            block = block.map(lambda array: on_host(array).transpose(self.dims))
             for index in np.ndindex(extent(batch)):
                 values = np.full((len(area.rows), len(area.columns)), np.nan)
                 values[inside] = decode(_one_map(block, index))

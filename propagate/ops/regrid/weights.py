@@ -24,7 +24,7 @@ from propagate.ops.regrid.request import Maps, TargetWindow, pieces
 from propagate.raster.indexing import Picks, as_index, as_positions
 from propagate_kernels.calls import Graph
 from propagate_kernels.cpu.launch import update_in_order
-from propagate_kernels.cpu.statistics import weighted_sums
+from propagate_kernels.cpu.weighted import weighted_sums
 from propagate_kernels.graph import F64, Expr, Table, constant, gather
 from propagate_kernels.quantization import Coded
 

@@ -103,6 +103,10 @@ class Rises(Derived):
     def inputs(self) -> Mapping[str, Stage]:
         return {"dem": self.source}
 
+    @property
+    def own_steps(self) -> float:
+        return 100
+
     # The kernel's side
 
     def _halos(self, picks: tuple[Picks, ...]) -> list[Halo]:
@@ -137,9 +141,9 @@ class Rises(Derived):
             array = plane.reshape(*plane.shape, *(1,) * (len(picks) - 2))
             return Loaded(plain(arranged(np.moveaxis(array, (0, 1), self.plane)), "float32"))
 
-        block, counts = loader.block_of(part, "float64")
+        block, counts = loader.block_of(part, "float64", on_device=True)
         cases = tuple(
-            (case, shifted(loader.block_of(part, "float32", case)[0], (0, 0)))
+            (case, shifted(loader.block_of(part, "float32", case, on_device=True)[0], (0, 0)))
             for case in sorted(counts)
         )
         heights = (Loaded(shifted(block, at), () if any(at) else cases) for at in _OFFSETS)

@@ -21,7 +21,8 @@ _new_capsule = ctypes.PYFUNCTYPE(
 )(("PyCapsule_New", ctypes.pythonapi))
 
 
-def bind(device):
+def bind(device, through=lambda name, address: address):
+    """`through` may put another C function in front of each."""
     if "cupy" in sys.modules:
         raise RuntimeError("CuPy was imported before the simulated device was installed")
     os.environ["CUPY_COMPILE_WITH_PTX"] = "1"
@@ -30,7 +31,7 @@ def bind(device):
     for part in ("driver", "runtime"):
         module = importlib.import_module(f"cupy_backends.cuda.api.{part}")
         for name in filter(lambda name: hasattr(device, name), list(module.__pyx_capi__)):
-            _replace(module, name, device)
+            _replace(module, name, device, through)
     # Callbacks may be called while the interpreter is being torn down.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(_keep_alive))
 
@@ -43,7 +44,7 @@ def _c_type(declared):
     return ctypes.c_int if declared == "int" or "skip_dispatch" in declared else ctypes.c_ssize_t
 
 
-def _replace(module, name, device):
+def _replace(module, name, device, through):
     signature = _name_of(module.__pyx_capi__[name])
     result, listed = re.fullmatch(r"([^(]*)\((.*)\)", signature.decode()).groups()
     parameters = [parameter for parameter in listed.split(", ") if parameter != "void"]
@@ -61,6 +62,6 @@ def _replace(module, name, device):
     callback = ctypes.PYFUNCTYPE(_c_type(result.strip()), *map(_c_type, parameters))(call)
     _keep_alive.extend([callback, signature])
     module.__pyx_capi__[name] = _new_capsule(
-        ctypes.cast(callback, ctypes.c_void_p), signature, None
+        through(name, ctypes.cast(callback, ctypes.c_void_p)), signature, None
     )
     setattr(module, name, call)

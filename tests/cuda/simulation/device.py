@@ -25,8 +25,10 @@ class Heap:
 
     def __init__(self):
         self.blocks = {}
+        self.allocations = 0
 
     def allocate(self, size):
+        self.allocations += 1
         length = size + _ALIGNMENT + _GUARD
         storage = ctypes.create_string_buffer(JUNK * length, length)
         address = ctypes.addressof(storage) + -ctypes.addressof(storage) % _ALIGNMENT
@@ -74,6 +76,8 @@ class Device:
         """The kernel's name and the stream, for each."""
         self.copied = Counter()
         """Bytes, by the kinds of memory that they came from and went to."""
+        self.waits = 0
+        """Of the host, for a stream or for the whole device."""
         self.memory, self.pinned = Heap(), Heap()
         self.streams = defaultdict(Stream)
         self.launched_on = []
@@ -206,6 +210,7 @@ class Device:
         return 0
 
     def streamSynchronize(self, handle):
+        self.waits += 1
         self._enqueue(handle, lambda: None)
         stream = self.streams[self._stream(handle)]
         stream.run_until(stream.end)
@@ -213,6 +218,7 @@ class Device:
     streamDestroy = streamSynchronize
 
     def deviceSynchronize(self):
+        self.waits += 1
         for stream in list(self.streams.values()):
             stream.run_until(stream.end)
         if not self.memory.is_intact():

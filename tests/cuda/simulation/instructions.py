@@ -4,6 +4,7 @@ import re
 
 _OPERATORS = {"add": "+", "sub": "-", "div": "/", "rem": "%", "and": "&", "or": "|", "xor": "^"}
 _ORDERED = {"eq": "==", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_ATOMICS = {"add": "{0} + {1}", "max": "{0} > {1} ? {0} : {1}", "exch": "{1}"}
 _HARMLESS = {"global", "param", "nc", "to", "uni", "rn", "ftz", "lo", "hi", "wide", "v2", "v4"}
 
 # Only roughly as a GPU has them, which lets the benchmark's peers run. Our kernels use none.
@@ -44,13 +45,15 @@ class Instruction:
             return self.write(
                 _OF_CUPYS_EXP[self.opcode].format(*map(self.read, range(len(self.operands))))
             )
+        if self.opcode == "cvt.rmi.s64.f64":
+            return self.write(f"floor({self.read(1)})", "s64")
         checked = (
             self.modifiers[1:] if self.name in ("set", "setp", "atom", "red") else self.modifiers
         )
         translate = (
             self._binary if self.name in _OPERATORS else getattr(self, f"_{self.name}", None)
         )
-        if translate is None or set(checked) - _HARMLESS - {"add"}:
+        if translate is None or set(checked) - _HARMLESS - {*_ATOMICS}:
             raise NotImplementedError(self.text)
         return translate()
 
@@ -102,11 +105,18 @@ class Instruction:
 
     def _atom(self):
         check, [(register, place)] = self._memory(*self.operands[1:])
-        return f"{check}{{ u64 old = {place}; {place} += {register}; {self.write('old')} }}"
+        return (
+            f"{check}{{ u64 old = {place}; {self._atomic(place, register)} {self.write('old')} }}"
+        )
 
     def _red(self):
         check, [(register, place)] = self._memory(*self.operands)
-        return f"{check}{place} += {register};"
+        return check + self._atomic(place, register)
+
+    def _atomic(self, place, register):
+        old, given = f"({self.type}){place}", f"({self.type}){register}"
+        (operation,) = _ATOMICS.keys() & self.modifiers
+        return f"{place} = {_ATOMICS[operation].format(old, given)};"
 
     def _mov(self):
         targets, sources = map(_members, self.operands)
