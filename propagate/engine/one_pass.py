@@ -90,7 +90,9 @@ class OnePassTask:
     @property
     def chunk(self) -> Shape:
         """What an unfused stage loads is held for the whole chunk, so that must be little."""
-        is_light = self.usual.plan.values_per_pixel == 1
+        plan = self.usual.plan
+        held = sum(leaf.stage.effort.bytes for leaf in plan.unfused)
+        is_light = plan.values_per_pixel == 1 and held <= 1
         return (_PARTS if is_light else 1) * self.part[0], self.part[1]
 
     def __call__(self, window: Window, arrays: ArrayChunks) -> ChunkResult:
