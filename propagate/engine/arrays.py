@@ -159,8 +159,8 @@ def _run(task: ChunkTask, window: Window, arrays: ArrayChunks, warns: bool = Tru
     on_gpu = next(iter(task.resident(arrays)), None)
     if on_gpu is None:  # a GPU's results lie in pinned memory, which is needed again
         return [array if array.flags.owndata else np.array(array) for array in results]
-    with using_gpu(None, [on_gpu]):
-        return [np.asarray(array, like=on_gpu) for array in results]
+    with using_gpu(task.gpu, [on_gpu]):
+        return [x if is_on_gpu(x) else np.asarray(x, like=on_gpu) for x in results]
 
 
 def _report(task: ChunkTask, summaries: list[Summary], warns: bool) -> None:

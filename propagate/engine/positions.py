@@ -314,9 +314,8 @@ def _paired(places: Indices, array: Array) -> Array:
     """The array at these places, where dimensions that share an axis pair up."""
     first = np.zeros((1,) * places.ndim, np.intp)
     index = [places.along(dim) if size > 1 else first for dim, size in enumerate(array.shape)]
-    array = on_host(array)
-    if not array.flags.c_contiguous:
-        return np.asarray(array[tuple(index)])
+    if not (isinstance(array, np.ndarray) and array.flags.c_contiguous):
+        return np.asarray(on_host(array[tuple(index)]))
     flat = index[0]  # one index is several times as fast as two
     for size, along in zip(array.shape[1:], index[1:], strict=True):
         flat = flat * size + along

@@ -46,6 +46,7 @@ class Summary:
 
     def add_extremes(self, of_values: Extremes, packing: Packing | None) -> None:
         low, high, valid, infinite = of_values
+        low, high = low + 0.0, high + 0.0  # which zero was met first differs between back ends
         if packing is not None and valid:
             low, high = low * packing.scale + packing.offset, high * packing.scale + packing.offset
         self.valid, self.low, self.high = (

@@ -153,11 +153,12 @@ class ChunkTask:
             into = ()
             launch = launch or (None if is_resident else self._launch_from_host)
         stays = is_resident and not self.for_report
+        threads = 1 if is_resident else self.threads  # the caller's stream may be its thread's own
         with device.session():
             held, parts = self._read(window, arrays, tallies)
             while parts:
                 part, blocks = parts.pop(0)
-                work = Workspace(list(held) if parts else held, tallies, device, self.threads)
+                work = Workspace(list(held) if parts else held, tallies, device, threads)
                 computed = self._compute(part, blocks, work, launch, into)
                 results = self._checked(gathered.summaries, part, computed, work, stays)
                 work.held.clear()  # the last codes make room for what is encoded

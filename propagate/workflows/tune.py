@@ -242,7 +242,9 @@ def describe_saved(in_use: Sequence[tuple[str, str]]) -> list[str]:
         f"{entry.name}, on {entry.device}: {describe(entry.shape, entry.backend)}, "
         f"{entry.gain:.2f} times as fast"
         for entry in usable
-    ] or ["nothing. `propagate tune` looks for faster launch shapes"]
+    ]
+    lines += [f"{CHOICE}, between the CPU and a GPU"] if tuned.saved_rates() else []
+    lines = lines or ["nothing. `propagate tune` looks for faster launch shapes"]
     if others := len(entries) - len(usable):
         lines.append(f"{others} more in {tuned.folder()}, for other devices or versions")
     return lines

@@ -50,6 +50,26 @@ def test_what_is_pending_is_verified_and_computed_lazily(cupy):
         assert (blocks.get() == 7).all()
 
 
+def test_a_graph_that_leaves_the_gpu_waits_for_the_default_stream(cupy):
+    values = cupy.zeros((64, 100), "f4")
+    cupy.cuda.get_current_stream().synchronize()
+    values += 5
+    on_host = lazily(values).map_blocks(cupy.asnumpy, meta=np.empty((0, 0), "f4"))
+    total = propagate.reduce(propagate.calc("a + 1", a=on_host, backend="cuda"), "sum", over=0)
+    assert (total.compute() == 6 * 64).all()
+
+
+def test_a_run_goes_on_without_pinned_memory(cupy, monkeypatch):
+    from propagate_kernels.cuda.pinned import PinnedPool
+
+    xr.DataArray(sample("u2", (512, 512)), dims=("y", "x")).to_netcdf("a.nc")
+    expected = propagate.calc("a + 1", a="a.nc,nodata=none", backend="cuda").values
+    monkeypatch.setattr("propagate_kernels.cuda.pinned.POOL", PinnedPool())
+    monkeypatch.setattr(cupy.cuda, "PinnedMemory", failing(cupy, "runtime", 2))
+    result = propagate.calc("a + 1", a="a.nc,nodata=none", backend="cuda")
+    assert_same_bits(result.compute(scheduler="synchronous").values, expected)
+
+
 @pytest.fixture
 def second_gpu(cupy):
     if cupy.cuda.runtime.getDeviceCount() < 2:
@@ -77,6 +97,11 @@ def test_the_callers_gpu_is_used_by_every_thread(simulated, second_gpu, way):
     simulated.launched_on.clear()
     assert WAYS[way](propagate.transmittance("kappa.tif", "path.tif"))
     assert {gpu for gpu, _ in simulated.launched_on} == {1}
+
+
+def test_a_lazy_reduction_stays_on_its_gpu(cupy, second_gpu):
+    total = propagate.reduce(lazily(cupy.asarray(Y)), "sum", over=0).persist()
+    assert {block.device.id for block in total.dask.values()} == {1}
 
 
 def test_arrays_are_computed_where_they_are(cupy, second_gpu):
@@ -118,11 +143,8 @@ def test_making_a_lazy_result_does_not_start_cuda(cupy, afresh, monkeypatch):
 
 @pytest.mark.parametrize("is_for_good", [False, True])
 def test_a_gpu_is_given_up_only_if_its_error_lasts(cupy, afresh, monkeypatch, is_for_good):
-    from propagate_kernels.cuda.pinned import PinnedPool
-
     with monkeypatch.context() as patch:
-        patch.setattr("propagate_kernels.cuda.pinned.POOL", PinnedPool())
-        patch.setattr(cupy.cuda, "PinnedMemory", failing(cupy, "runtime", 2))
+        patch.setattr(FAILURES["launch"][0], failing(cupy, "runtime", 2))
         if is_for_good:
             patch.setattr(cupy.cuda.runtime, "deviceSynchronize", failing(cupy, "runtime", 719))
         assert propagate.verify(propagate.transmittance, kappa=0.01, path=Y).backend == "cpu"

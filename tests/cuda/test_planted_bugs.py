@@ -70,10 +70,10 @@ def test_a_launch_on_another_stream_gives_wrong_data(cupy, simulated, monkeypatc
     from propagate_kernels.cuda.streaming import CudaDevice
 
     attenuation(*inputs(40), "cuda")
-    real = CudaDevice.launch
+    real, other = CudaDevice.launch, cupy.cuda.Stream(non_blocking=True)
 
     def astray(self, *args):
-        with cupy.cuda.Stream.null:
+        with other:
             return real(self, *args)
 
     monkeypatch.setattr(CudaDevice, "launch", astray)
@@ -107,7 +107,8 @@ def test_a_helper_on_another_stream_gives_wrong_data(cupy, simulated, monkeypatc
     )
     total = propagate.reduce(propagate.calc("a", a=maps, backend="cuda"), "sum")
     assert propagate.save(total, "t.tif", num_threads=3).passed
-    monkeypatch.setattr("propagate.executors.threads.adopt_gpu", lambda: None)
+    other = cupy.cuda.Stream(non_blocking=True)
+    monkeypatch.setattr("propagate.executors.threads.adopt_gpu", other.use)
     with pytest.raises(propagate.VerificationError):
         propagate.save(total, "u.tif", num_threads=3)
     cupy.cuda.runtime.deviceSynchronize()

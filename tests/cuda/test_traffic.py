@@ -210,14 +210,14 @@ def test_two_chunks_are_in_flight_on_streams_of_their_own(simulated, limit, monk
     def fetch(self, array):
         fetched = real(self, array)
         both.wait()
-        queued.append([s.blocking for s in list(simulated.streams.values()) if len(s.queue) == 3])
+        queued.append(sum(len(stream.queue) == 3 for stream in list(simulated.streams.values())))
         both.wait()
         return fetched
 
     monkeypatch.setattr(CudaDevice, "fetch", fetch)
     with da.core.config.set(num_workers=2):
         assert_same_bits(propagate.calc("a + 1", a=values, backend="cuda"), values + 1)
-    assert queued == 4 * [[False, False]]
+    assert queued == [2, 2, 2, 2]
 
 
 @pytest.mark.parametrize("shape", [(2**20 + 3,), (3, 700, 900)])

@@ -96,7 +96,7 @@ def may_be_in_use() -> bool:
 
 def may_have_gpu() -> bool:
     """As far as can be told without the import of CuPy."""
-    return "cupy" in sys.modules or _has_driver()
+    return _has_driver() or ("cupy" in sys.modules and not isinstance(why_unavailable(), _Absent))
 
 
 def has_started() -> bool:

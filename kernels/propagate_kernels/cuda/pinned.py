@@ -16,7 +16,7 @@ import numpy.typing as npt
 
 from propagate_kernels.graph import Array
 
-_SMALLEST_BLOCK = 2**12
+_SMALLEST_BLOCK, LARGEST_BLOCK = 2**12, 2**26
 _VIEWS = np.ndarray, memoryview
 
 
@@ -38,7 +38,7 @@ def _lease_type(size: int) -> Any:
 class PinnedPool:
     """Beyond its limits it gives ordinary memory, which the driver copies more slowly."""
 
-    def __init__(self, most_bytes: int = 2**30, largest_block: int = 2**26) -> None:
+    def __init__(self, most_bytes: int = 2**30, largest_block: int = LARGEST_BLOCK) -> None:
         self._room, self._largest_block = most_bytes, largest_block
         self._free: dict[int, list[Any]] = defaultdict(list)
         """By their size, which is a power of two."""
@@ -64,7 +64,10 @@ class PinnedPool:
                 self._room += free.pop().size
         if self._room < size:
             return None
-        block = cupy.cuda.PinnedMemory(size, cupy.cuda.runtime.hostAllocPortable)
+        try:
+            block = cupy.cuda.PinnedMemory(size, cupy.cuda.runtime.hostAllocPortable)
+        except cupy.cuda.runtime.CUDARuntimeError:  # the system has a limit of its own
+            return None
         self._room -= size
         return block
 

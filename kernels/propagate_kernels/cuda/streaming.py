@@ -41,7 +41,8 @@ class _Lane:
     """What one chunk at a time uses. CuPy keeps freed memory for each stream, so lanes are kept."""
 
     def __init__(self, gpu: int) -> None:
-        self.gpu, self.stream = gpu, cupy.cuda.Stream(non_blocking=True)
+        # It waits for the default stream, since a user's Dask graph may run within a session.
+        self.gpu, self.stream = gpu, cupy.cuda.Stream()
         with self.stream:
             self.counters = cupy.zeros(_COUNTERS, "u8")
         self.stream.synchronize()
@@ -163,7 +164,8 @@ class CudaDevice:
         return array
 
     def _upload(self, array: Array, address: int) -> DeviceArray:
-        if not (array.flags.c_contiguous and array.dtype.isnative and pinned.is_pinned(array)):
+        is_plain = array.flags.c_contiguous and array.dtype.isnative and array.itemsize <= 8
+        if not (is_plain and (pinned.is_pinned(array) or array.nbytes > pinned.LARGEST_BLOCK)):
             dtype = array.dtype.newbyteorder("=") if array.itemsize <= 8 else F64  # longdouble
             staged = pinned.POOL.empty(array.shape, dtype)
             staged[...] = array
