@@ -1,4 +1,4 @@
-"""NetCDF, Zarr and COG, and a mean over time: python -m benchmarks.formats [CASE ...]"""
+"""NetCDF, Zarr and COG, and statistics of maps: python -m benchmarks.formats [CASE ...]"""
 
 import shutil
 import statistics
@@ -24,6 +24,13 @@ FORMATS = {
     "NetCDF": ["out.nc"],
     "Zarr": ["out.zarr"],
 }
+WORKS = {
+    "rate": ([], []),
+    "mean": (["--reduce", "mean"], ["-timmean"]),
+    "area": (["--reduce", "mean", "--over", "space"], ["-fldmean"]),
+    "median": (["--reduce", "median"], None),
+}
+"""Our options, and CDO's steps. Its percentiles along time are inexact, from histograms."""
 
 Contender = tuple[list[str], Path]
 """A command, and what it writes."""
@@ -60,8 +67,7 @@ def ours(model: list[object], output: Path, *options: str) -> Contender:
 def our_rate(folder: Path, count: int, work: str) -> Contender:
     source = write_maps(folder / f"maps{count}.nc", count)
     model = "boltzmann --energy 0.65eV --reference-temperature 15degC --temperature"
-    options = ["--reduce", "mean"] if work == "mean" else []
-    return ours([*model.split(), source], folder / f"ours{count}.nc", *options)
+    return ours([*model.split(), source], folder / f"ours{count}.nc", *WORKS[work][0])
 
 
 def best_xarray(folder: Path, work: str) -> tuple[str, Contender]:
@@ -85,11 +91,15 @@ def other_peers(folder: Path, work: str) -> dict[str, Contender]:
     if work == "mean":
         script, output = Path(__file__).with_name("netcdf_peer.py"), folder / "loop.nc"
         others[LOOP] = [sys.executable, str(script), source, str(output)], output
+    if (steps := WORKS[work][1]) is None:
+        return others
     if cdo := peers.find("cdo"):
         rate = "-expr,rate=exp(-0.65/8.617333262e-5*(1/t2m-1/288.15))"
-        steps = ["-timmean", rate] if work == "mean" else [rate]
         options = f"-s -P {usable_cores()} -b F32 -f nc4 -z zip_1 --shuffle".split()
-        others["CDO"] = [cdo, *options, *steps, source, str(folder / "cdo.nc")], folder / "cdo.nc"
+        others["CDO"] = (
+            [cdo, *options, *steps, rate, source, str(folder / "cdo.nc")],
+            folder / "cdo.nc",
+        )
     else:
         print("  CDO: missing")
     return others
@@ -103,15 +113,15 @@ def against_peers(work: str, target: float, folder: Path, rounds: int) -> None:
     for name, (_, output) in list(contenders.items())[1:]:
         with xr.open_dataset(mine[1]) as a, xr.open_dataset(output) as b:
             np.testing.assert_allclose(a.rate[::17], b.rate.squeeze()[::17], rtol=2e-5)
-        least = {peer: target, LOOP: 1.3}.get(name, 1)
+        least = {peer: target, LOOP: 1.3}.get(name, target if work == "area" else 1)
         verdict(f"speed against {name}", costs[name].seconds / costs[OURS].seconds, at_least=least)
     if work == "rate":
         verdict("size against xarray's", megabytes(mine[1]) / megabytes(theirs[1]), at_most=1.05)
-    verdict("peak memory in MB", costs[OURS].megabytes, at_most=200)
+    verdict("peak memory in MB", costs[OURS].megabytes, at_most=350 if work == "median" else 200)
 
 
 def many_maps(folder: Path, rounds: int) -> None:
-    for work in ("rate", "mean"):
+    for work in WORKS:
         contenders = {f"{work} of {n:,}": our_rate(folder, n, work) for n in (MAPS, 10 * MAPS)}
         few, many = take_turns(contenders, rounds).values()
         verdict("time at ten times the maps", many.seconds / few.seconds, at_most=10)
@@ -153,6 +163,8 @@ def main() -> None:
     cases = {
         "rate": partial(against_peers, "rate", 6),
         "mean": partial(against_peers, "mean", 3.5),
+        "area": partial(against_peers, "area", 3),
+        "median": partial(against_peers, "median", 2),
         "scene": scene,
         "bands": bands,
         "many-maps": many_maps,

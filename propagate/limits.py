@@ -30,6 +30,8 @@ class Limits(NamedTuple):
     """Values that a reduction computes at a time, unless one of its source's tiles has more."""
     reduced_block_on_gpu: int = 2**23
     """The same on a GPU, for which Python would take longer than the bus at that size."""
+    series_bytes: int = 2**25
+    """Of a percentile's series, in each task. Any more goes to a temporary file."""
     resampled_source: int = 5 * 2**22
     """Values that a resampling reads at once."""
     resampled_piece: int = 2**22

@@ -12,8 +12,11 @@ Json = dict[str, Any]
 class NodeKind(NamedTuple):
     built_by: str
     """The module and the function that build such a node. It is imported when it is needed."""
-    revision: int = 1
-    """Raised whenever its values change, so that earlier outputs are made again."""
+    revision: int | None = 1
+    """Raised whenever its values change, so that earlier outputs are made again.
+
+    With None, each node has its own, which that function checks.
+    """
 
 
 KINDS = {
@@ -24,14 +27,14 @@ KINDS = {
     "clouds": NodeKind("job.inputs.clouds"),
     "polygons": NodeKind("job.inputs.polygons"),
     "copy": NodeKind("job.inputs.copy"),
-    "model": NodeKind("job.inputs.call"),  # each model has a revision of its own
+    "model": NodeKind("job.inputs.call", None),
     "select": NodeKind("engine.selection.from_node"),
     "join": NodeKind("ops.mosaic.joining.from_node"),
     "mask": NodeKind("ops.mask.from_node"),
     "area": NodeKind("ops.area.cut.from_node"),
     "match": NodeKind("ops.dates.from_node"),
     "regrid": NodeKind("ops.regrid.regridding.from_node"),
-    "reduce": NodeKind("ops.reduce.stage.from_node"),
+    "reduce": NodeKind("ops.reduce.reduction.from_node", None),
     "grid": NodeKind("ops.points.point_grid.from_node"),
 }
 MAX_NESTING = 200

@@ -17,8 +17,11 @@ BACKENDS: tuple[Backend, ...] = get_args(Backend)
 VerifyMode = Literal["sample", "full", "off"]
 VERIFY_MODES: tuple[VerifyMode, ...] = get_args(VerifyMode)
 
-STATISTICS = ("mean", "sum", "min", "max", "std", "count")
-PERIODS = ("year", "month", "day")
+PERIODS = (
+    *("year", "season", "month", "dekad", "week", "day"),
+    *("time.season", "time.month", "time.dayofyear", "time.hour"),
+)
+TIME_UNITS = ("s", "hour", "day", "year")
 
 
 def is_as_thorough(mode: str, other: str) -> bool:

@@ -177,6 +177,12 @@ def ratio(text: str, other: str) -> float | None:
     return None
 
 
+def of_a_difference(text: str | None) -> str | None:
+    """The unit for a spread of values in this one. In °C, it would be taken for a temperature."""
+    unit = text and find(text, "temperature")
+    return "K" if unit and unit.offset else text
+
+
 def is_same(first: str | None, second: str | None) -> bool:
     """Whether two texts spell one unit."""
     if first is None or second is None or first == second:

@@ -13,6 +13,7 @@ import pytest
 import rasterio
 import xarray as xr
 
+import propagate
 from propagate_cli.main import cli
 from tests.formats.cf_files import centres_by_gdal, centres_of
 from tests.support import ROOT, assert_close, command, listing, read
@@ -108,3 +109,11 @@ def test_outputs_lie_where_an_independent_reading_puts_the_input(path):
     for output in ("o.tif", "o.nc", "o.zarr"):
         command(f"calc a a={path}{keys} -o {output}")
         assert np.abs(corners(centres_of(output)) - expected).max() * 6.4e6 < 2  # metres
+
+
+@pytest.mark.filterwarnings("ignore:.*WGS 84 is assumed")
+def test_global_means():
+    air, sea = DATA / "science/tas_canesm2.nc", DATA / "science/tos_cesm2.nc"
+    assert_close(propagate.reduce(air, "mean", over="space").values[[0, 6]], [286.50945, 289.90376])
+    assert_close(propagate.reduce(air, "mean", over="time,space").values, 288.13990)
+    assert propagate.reduce(sea, "mean", over="space").values == pytest.approx(19.045, abs=5e-4)

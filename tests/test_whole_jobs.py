@@ -11,10 +11,11 @@ import shapely
 import xarray as xr
 
 import propagate
-from propagate.ops import dates as matched
 from propagate.ops import mask as masked
+from propagate.ops import matching as matched
 from propagate.ops.mosaic import stage as mosaic
 from propagate.ops.reduce.stage import Reduced
+from propagate.ops.reduce.totals import Totals
 from tests.ops.regrid import rasters
 from tests.ops.seasons import days, write_store
 from tests.ops.test_inside import in_lonlat, write_geojson
@@ -85,7 +86,7 @@ def test_a_season_of_bursts_under_vegetation(season, options):
     assert (report["verification"]["status"], report["verification"]["detail"]) == ("passed", "")
     assert [
         text for text in report["warnings"] if "no match (linear) for 2021-07-02" not in text
-    ] == []
+    ] == ["the data fill only part of the months that begin in 2021-05, 2021-07."]
     assert min(report["counts"]["path.mask"], report["counts"]["aoi"]) > 0, shown
     soil = propagate.open("soil.nc")
     assert (soil.time.values == season.time.values).all()
@@ -94,6 +95,7 @@ def test_a_season_of_bursts_under_vegetation(season, options):
     assert "passed" in command("verify soil.nc")
 
 
+@pytest.mark.filterwarnings("ignore:the data fill only part of the month that begins in 2020-03")
 def test_monthly_rates_from_a_year_of_stores():
     dates = np.datetime64("2019-12-01", "ns") + np.arange(0, 120, 4).astype("m8[D]")
     parts = [
@@ -157,13 +159,18 @@ def dropping(name):
 
 
 def a_step_counted_twice(patch):
-    real = Reduced._steps_of
-    patch.setattr(Reduced, "_steps_of", lambda *args: np.r_[real(*args)[:1], real(*args)])
+    real = Totals._groups_along
+
+    def groups_along(self, axis, entries):
+        for place, steps in real(self, axis, entries):
+            yield place, np.r_[np.arange(len(entries))[steps][:1], np.arange(len(entries))[steps]]
+
+    patch.setattr(Totals, "_groups_along", groups_along)
 
 
 def a_step_left_out(patch):
-    real = Reduced._steps_of
-    patch.setattr(Reduced, "_steps_of", lambda *args: real(*args)[1:])
+    real = Reduced.portions
+    patch.setattr(Reduced, "portions", lambda *args: real(*args)[1:])
 
 
 @pytest.mark.parametrize(

@@ -36,8 +36,8 @@ def _group_of(option: click.Option) -> Group:
 _OPERANDS = """\
 An OPERAND is a number (0.05), a number with a unit (0.3dB/m, 40deg), one value per band
 ("[0.05, 0.08] 1/m"), or a file, PATH[,key=value...], with the keys band, var, scale, offset,
-nodata, valid, recode, clip, units, bits, keep, time, resampling, match, max_gap and fill. A PATH
-with *, ? or {date:%Y%m%d}, in quotes, is many files. It may also be a formula of the other
+nodata, valid, recode, clip, units, bits, keep, time, resampling, match, max_gap, skip and fill. A
+PATH with *, ? or {date:%Y%m%d}, in quotes, is many files. It may also be a formula of the other
 operands and of the names from --let: "=0.1*path,units=m". `propagate info OPERAND` shows how one
 is read.
 

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import mul
 from typing import NamedTuple
 
 import numpy as np
@@ -18,26 +20,71 @@ class Statistic(NamedTuple):
 
     starts: tuple[float, ...]
     update: Callable[..., Sequence[Expr]]
-    """From a value, the count with it and the running values, to the new running values."""
+    """From a value, its weight, the count with it and the running values, to the new ones."""
+    merge: Callable[[Sequence[Expr], Sequence[Expr]], Sequence[Expr]]
+    """From two counts, each followed by its running values, to the running values of both."""
     finish: Callable[..., Expr]
     """From the count and the running values."""
     fewest: int = 1
     """With fewer values than this it has none."""
 
 
-def _welford(value: Expr, count: Expr, mean: Expr, squares: Expr) -> list[Expr]:
-    """Sums of the values' own squares would cancel."""
-    moved = mean + (value - mean) / count
-    return [moved, squares + (value - mean) * (value - moved)]
+def _added(first: Sequence[Expr], second: Sequence[Expr]) -> list[Expr]:
+    return [mine + theirs for mine, theirs in zip(first[1:], second[1:], strict=True)]
+
+
+def _lesser(first: Expr, second: Expr) -> list[Expr]:
+    return [first.replace(second < first, second)]
+
+
+def _greater(first: Expr, second: Expr) -> list[Expr]:
+    return [first.replace(second > first, second)]
+
+
+def _welford(value: Expr, weight: Expr, total: Expr, mean: Expr, squares: Expr) -> list[Expr]:
+    """`total` is all the weight, with this one. Sums of the values' own squares would cancel."""
+    moved = mean + (value - mean) * weight / total
+    return [moved, squares + (value - mean) * weight * (value - moved)]
+
+
+def _pooled(first: Sequence[Expr], second: Sequence[Expr]) -> list[Expr]:
+    """Each ends with its weight, its mean and its squares."""
+    (weight, mean, squares), (more, their_mean, their_squares) = first[-3:], second[-3:]
+    return _welford(their_mean, more, weight + more, mean, squares + their_squares)
 
 
 STATISTICS = {
-    "count": Statistic((), lambda x, n: [], lambda n: n, fewest=0),
-    "sum": Statistic((0.0,), lambda x, n, total: [total + x], lambda n, total: total, fewest=0),
-    "mean": Statistic((0.0,), lambda x, n, total: [total + x], lambda n, total: total / n),
-    "min": Statistic((math.inf,), lambda x, n, low: [low.replace(x < low, x)], lambda n, low: low),
-    "max": Statistic((-math.inf,), lambda x, n, top: [top.replace(x > top, x)], lambda n, top: top),
-    "std": Statistic((0.0, 0.0), _welford, lambda n, mean, squares: (squares / n).sqrt()),
+    "count": Statistic((), lambda x, w, n: [], _added, lambda n: n, fewest=0),
+    "sum": Statistic((0.0,), lambda x, w, n, s: [s + x], _added, lambda n, s: s, fewest=0),
+    "mean": Statistic((0.0,), lambda x, w, n, s: [s + x], _added, lambda n, s: s / n),
+    "min": Statistic(
+        (math.inf,),
+        lambda x, w, n, s: _lesser(s, x),
+        lambda a, b: _lesser(a[1], b[1]),
+        lambda n, s: s,
+    ),
+    "max": Statistic(
+        (-math.inf,),
+        lambda x, w, n, s: _greater(s, x),
+        lambda a, b: _greater(a[1], b[1]),
+        lambda n, s: s,
+    ),
+    "std": Statistic((0.0, 0.0), _welford, _pooled, lambda n, mean, squares: (squares / n).sqrt()),
+    "weighted sum": Statistic(
+        (0.0,), lambda x, w, n, s: [s + x * w], _added, lambda n, s: s, fewest=0
+    ),
+    "weighted mean": Statistic(
+        (0.0, 0.0),
+        lambda x, w, n, total, s: [total + w, s + x * w],
+        _added,
+        lambda n, total, s: s / total,
+    ),
+    "weighted std": Statistic(
+        (0.0, 0.0, 0.0),
+        lambda x, w, n, total, *rest: [total + w, *_welford(x, w, total + w, *rest)],
+        lambda a, b: [a[1] + b[1], *_pooled(a, b)],
+        lambda n, total, mean, squares: (squares / total).sqrt(),
+    ),
 }
 
 State = Sequence[DeviceArray]
@@ -52,18 +99,37 @@ def _begun(statistic: str) -> Graph:
     return Graph([constant(start, F64) for start in (0.0, *STATISTICS[statistic].starts)])
 
 
-def include(device: Device, statistic: str, state: State, layers: Coded) -> None:
-    """Update the state in place. The layers are along the last axis but one, and go in order."""
-    running = tuple([array[..., None, :] for array in state])
-    call = call_for(_updated, (running, statistic, layers))
-    device.update(call.listing, arguments_on(device, call), running, layers.codes.shape[-2])
+def include(device: Device, statistic: str, state: State, layers: Coded, *weights: Coded) -> None:
+    """Update the state in place, by layers along the last axis but one, where it has the length 1.
+
+    They go in order. A value's weight is the product of the `weights`, and must be above 0.
+    """
+    call = call_for(_updated, (tuple(state), statistic, layers, weights))
+    device.update(call.listing, arguments_on(device, call), state, layers.codes.shape[-2])
 
 
-def _updated(state: Sequence[Expr], statistic: str, layers: Coded) -> Graph:
+def _updated(
+    state: Sequence[Expr], statistic: str, layers: Coded, weights: Sequence[Coded]
+) -> Graph:
     value, count = layers.traced().to(F64), state[0] + 1.0
-    new = [count, *STATISTICS[statistic].update(value, count, *state[1:])]
-    has_value = value.equals(value)
-    return Graph([old.replace(has_value, updated) for old, updated in zip(state, new, strict=True)])
+    weight = reduce(mul, [factor.traced().to(F64) for factor in weights] or [constant(1, F64)])
+    new = [count, *STATISTICS[statistic].update(value, weight, count, *state[1:])]
+    return _where(value.equals(value) & (weight > 0.0), new, state)
+
+
+def merge(device: Device, statistic: str, state: State, others: State) -> None:
+    """As `include`, for layers that are states themselves."""
+    call = call_for(_merged, (tuple(state), statistic, tuple(others)))
+    device.update(call.listing, arguments_on(device, call), state, others[0].shape[-2])
+
+
+def _merged(state: Sequence[Expr], statistic: str, other: Sequence[Expr]) -> Graph:
+    new = [state[0] + other[0], *STATISTICS[statistic].merge(state, other)]
+    return _where(other[0] > 0.0, new, state)
+
+
+def _where(condition: Expr, new: Sequence[Expr], state: Sequence[Expr]) -> Graph:
+    return Graph([old.replace(condition, updated) for old, updated in zip(state, new, strict=True)])
 
 
 def finish(device: Device, statistic: str, state: State, min_count: int) -> DeviceArray:

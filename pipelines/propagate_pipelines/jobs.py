@@ -169,7 +169,7 @@ class _Template:
 
     def _inputs(self) -> list[str]:
         texts = [value for _, value in self.operands()]
-        texts += [self.run_options.get("like"), self.run_options.get("aoi")]
+        texts += [self.run_options.get(name) for name in ("like", "aoi", "weights")]
         texts += [path for call in self._calls for path in _cloud_paths_of(call)]
         return [text for text in texts if isinstance(text, str)]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import itertools
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -57,13 +58,19 @@ def require_no_clash(scenes: list[Scene], sources_of: Callable[[str], list[str]]
         )
 
 
+Dates = dict[str, datetime.datetime]
+"""What each is named for, under the text that selects it."""
+
 _DATE = re.compile(r"\{date:([^{}]*)\}")
 _TIME_KEY = re.compile(r",\s*time\s*=[^,]*")
 _NAMED_BY_DATE = "output", "sigma_output", "quicklook"
 
 
 def by_date(scene: Scene) -> list[Scene]:
-    """A scene for each date of its first dated input, if its output is named by date."""
+    """A scene for each date of its first dated input, if its output is named by date.
+
+    A reduction has one for all the dates that give the same name.
+    """
     request = scene.request
     if not _DATE.search(str(request.options.output)):
         return [scene]
@@ -73,10 +80,26 @@ def by_date(scene: Scene) -> list[Scene]:
         raise PropagateError(
             "the output has {date:...} in its name, so an input with no match= needs that too."
         )
+    dates = dates_in_names(str(first), request.base, request.options.by)
+    if request.options.reduce:
+        dates = _by_output(dates, str(request.options.output))
     return [
         Scene({**scene.shown_fills, "date": text}, _on_date(request, text, moment))
-        for text, moment in dates_in_names(str(first), request.base).items()
+        for text, moment in dates.items()
     ]
+
+
+def _by_output(dates: Dates, output: str) -> Dates:
+    """Each run of dates that give one name, as a period with its first moment."""
+    periods = {}
+    for _, run in itertools.groupby(dates, lambda date: _named(output, dates[date])):
+        first, *others = run
+        periods["/".join([first, *others[-1:]])] = dates[first]
+    return periods
+
+
+def _named(path: str, moment: datetime.datetime) -> str:
+    return _DATE.sub(lambda directive: moment.strftime(directive[1]), path)
 
 
 def _gives_dates(operand: object) -> bool:
@@ -99,8 +122,7 @@ def _on_date(request: Request, date: str, moment: datetime.datetime) -> Request:
     options = replace(request.options, let=restricted(request.options.let or {}))
     for key in _NAMED_BY_DATE:
         if path := getattr(options, key):
-            named = _DATE.sub(lambda directive: moment.strftime(directive[1]), path)
-            options = replace(options, **{key: named})  # type: ignore[arg-type]
+            options = replace(options, **{key: _named(path, moment)})  # type: ignore[arg-type]
     steps = {
         name: step._replace(arguments=restricted(step.arguments))
         for name, step in request.steps.items()

@@ -73,6 +73,7 @@ def open(
     time: object = None,
     match: str | None = None,
     max_gap: object = None,
+    skip: str | None = None,
     times: object = None,
     fill: float | None = None,
     bounds: Sequence[float] | None = None,
@@ -125,6 +126,8 @@ def open(
         Only these dates: a pair, or a text such as "2020-06/2020-08". Both ends are included.
     match
         How to put it on other dates: "nearest", "previous" or "linear".
+    skip
+        "nodata", for each pixel to use its own nearest dates that have a value, within `max_gap`.
     max_gap
         It is nodata where a date that it needs is further off than this, such as "16d".
     times
@@ -166,6 +169,7 @@ def open(
         "time": time,
         "match": match,
         "max_gap": max_gap,
+        "skip": skip,
         "fill": fill,
     }
     with using_storage_options(storage_options, path):
@@ -265,10 +269,14 @@ def _dates(times: object) -> TimeAxis | None:
     """Of an array that has dates, or from one or several dates."""
     if times is None:
         return None
-    from propagate.formats.cf.dataarrays import frame_of
+    from propagate.formats.cf.dataarrays import frame_of, with_bounds_from_its_store
 
-    if is_labelled(times) and (axis := time_axis(frame_of(times))) is not None:
-        return axis
+    if is_labelled(times):
+        frame = frame_of(times)
+        tree = labelled_tree(times)  # only that, or the array's file, has the dates' bounds
+        axis = time_axis(tree.frame if tree else with_bounds_from_its_store(frame, times))
+        if axis is not None:
+            return axis
     given = np.asarray(times)
     if not is_dates(given):
         fields = [parse_date(date) for date in given.flat]

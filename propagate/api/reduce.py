@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from propagate.api.call import warn_of_what_is_new
@@ -12,18 +13,20 @@ from propagate.errors import PropagateError
 from propagate.ops.declaration import Operand
 from propagate.ops.opening import Opening
 from propagate.ops.preparation import resolve
-from propagate.ops.reduce.stage import Reduction, reduced
+from propagate.ops.reduce.reduction import Reduction, reduced
 
 
 def reduce(
     result: Operand,
     statistic: str,
     *,
-    over: str | int | None = None,
+    over: str | int | Sequence[str | int] | None = None,
     by: str | None = None,
     min_count: int = 1,
+    weights: Operand = None,
+    per: str | None = None,
 ) -> Any:
-    """A statistic along a dimension, which streams, and stays in the verified chain.
+    """A statistic along some dimensions, which streams, and stays in the verified chain.
 
     Sums are kept in float64, in a fixed order. Nodata is skipped.
 
@@ -32,18 +35,29 @@ def reduce(
     result
         A model's result, or any operand with pixels.
     statistic
-        mean, sum, min, max, count, or std, which is the population's.
+        mean, sum, min, max, count, std, which is the population's, integral, median, or a
+        percentile such as p95.
     over
-        A dimension, or the number of an axis. By default it is time, or else the bands.
+        A dimension, the number of an axis, "space", or a tuple of those. By default it is time, or
+        else the bands.
     by
-        year, month or day, for one map each. It is dated by where its period begins. A period
-        with no date in it gets none.
+        year, season, month, dekad, week or day, for one map each. It is dated by where its period
+        begins, and a period with no date in it gets none. Or a climatology: time.season,
+        time.month, time.dayofyear or time.hour.
     min_count
         Fewer values than this give nodata.
+    weights
+        Of mean and std: "none", or any operand. By default a step weighs as much as it lasts, if
+        it has bounds, and a cell as much as its area.
+    per
+        An integral's unit of time: s, which is the default, hour, day or year.
     """
     stage = resolve(result, Opening())
     if not isinstance(stage, Stage):
         raise PropagateError(f"reduce takes an array or a file, not {result!r:.60}.")
-    plan = Plan.of([reduced(stage, Reduction(statistic, over, by, min_count))])
-    warn_of_what_is_new(plan, [result])
+    reduction = Reduction(statistic, over, by, min_count, weights, per)
+    if reduction.has_own_weights:
+        reduction = reduction._replace(weights=resolve(weights, Opening()))
+    plan = Plan.of([reduced(stage, reduction)])
+    warn_of_what_is_new(plan, [result, weights])
     return result_of(plan)

@@ -38,8 +38,8 @@ def gradient(model: Operand, operand: str, /, **arguments: Operand) -> Any:
 def uncertainty(model: Operand, sigmas: Mapping[str, Operand], /, **arguments: Operand) -> Any:
     """The first-order standard deviation, for independent errors in some operands.
 
-    As in `uncertainty(t, {"path": "2 m"})`. An operand's error is shared by all its layers: they
-    are too high or too low together.
+    As in `uncertainty(t, {"path": "2 m"})`. An operand's error is shared by all its layers, and by
+    all the steps and cells of a mean, a sum or an integral: they are too high or too low together.
 
     Parameters
     ----------

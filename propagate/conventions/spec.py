@@ -96,6 +96,7 @@ class FileSpec:
     match: str | None = None
     max_gap: float | None = None
     """In seconds."""
+    skip: str | None = None
     fill: float | None = None
     other_paths: tuple[str, ...] = field(default=(), repr=False)
     """Of a list of files, those after the first."""
@@ -103,6 +104,10 @@ class FileSpec:
     def __post_init__(self) -> None:
         if self.max_gap is not None and self.match is None:
             raise PropagateError(f"{self.name}: max_gap= needs match=.")
+        if self.skip and self.max_gap is None:
+            raise PropagateError(
+                f"{self.name}: skip= needs match= and max_gap=, to say how far a pixel may look."
+            )
         if self.bits and (self.scale, self.offset) != (None, None):
             raise PropagateError(
                 f"{self.name}: bits= takes the stored integers, with no scale= or offset=."
@@ -116,7 +121,9 @@ class FileSpec:
     @property
     def for_reading(self) -> FileSpec:
         """A copy without the keys that stages apply afterwards."""
-        return replace(self, time=None, resampling=None, match=None, max_gap=None, fill=None)
+        return replace(
+            self, time=None, resampling=None, match=None, max_gap=None, skip=None, fill=None
+        )
 
     @property
     def name(self) -> str:
@@ -264,6 +271,12 @@ def _match(value: object) -> str:
     return str(value)
 
 
+def _skip(value: object) -> str:
+    if value != "nodata":
+        raise unknown("thing to skip", value, ["nodata"])
+    return "nodata"
+
+
 def _recode(value: object) -> tuple[float, float]:
     code, replacement = parse_pair(value, "CODE:VALUE, such as 253:0")
     return parse_number(code), parse_finite(replacement)
@@ -300,6 +313,7 @@ _KEYS: dict[str, Callable[[object], object]] = {
     "resampling": _text,
     "match": _match,
     "max_gap": parse_duration,
+    "skip": _skip,
     "fill": lambda value: float(parse_finite(value)),
 }
 _REPEATABLE = ("nodata", "recode", "keep")

@@ -13,7 +13,7 @@ from propagate.engine.selection import select
 from propagate.engine.stage import Stage
 from propagate.meaning import Meaning
 from propagate.numerics.arrays import Array, is_lazy, on_host, where_it_is
-from propagate.raster.frame import Frame, changed_labels
+from propagate.raster.frame import Frame, changed_labels, is_same
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -119,8 +119,7 @@ def labelled_like(stage: Stage, frame: Frame, units: str | None) -> Stage:
     bounded = {  # a DataArray has no place for them
         key: frame.coords[key]._replace(bounds=coord.bounds)
         for key, coord in stage.frame.coords.items()
-        if coord.bounds is not None
-        and key in frame.coords.keys() - changed_labels(stage.frame, frame)
+        if coord.bounds is not None and key in frame.coords and is_same(coord, frame.coords[key])
     }
     frame, label = replace(frame, coords={**frame.coords, **bounded}), stage.label
     if units != label.units:

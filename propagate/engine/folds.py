@@ -48,7 +48,7 @@ class Portion(NamedTuple):
     parts: Sequence[Part]
     """Of its inputs. Their codes are read once, for the kernel's fold and the reference's."""
     window: Window
-    """The pixels that it adds to, among those that are wanted."""
+    """Where it lies, among all that is wanted."""
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

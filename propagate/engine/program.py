@@ -326,6 +326,9 @@ class _Loader:
         self._work.device.then(partial(self._work.tallies.add, counts))
         return self._on_device(block)
 
+    def tally(self, counts: Mapping[CaseKey, int]) -> None:
+        self._work.tallies.add(counts)
+
     def _queued(
         self, part: Part, form: Form, case: CaseKey | None, decoded: bool
     ) -> tuple[Block, Mapping[CaseKey, int]]:

@@ -220,7 +220,7 @@ class Stage(ABC):
 
     @property
     def own_inputs(self) -> Mapping[str, str]:
-        """What a report says of the files that it reads by itself."""
+        """Further rows for a report, as on the files that it reads by itself."""
         return {}
 
     @property
@@ -355,6 +355,9 @@ class Loader(Protocol):
 
     def tallied_block_of(self, part: Part, form: Form) -> Block:
         """The same on the device, with its cases tallied, and so with no wait for their counts."""
+
+    def tally(self, counts: Mapping[CaseKey, int]) -> None:
+        """Report cases that are counted among a stage's inputs, and not among its own pixels."""
 
 
 class RecipeWriter(Protocol):

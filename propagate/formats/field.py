@@ -105,6 +105,8 @@ class Origin:
 
     spec: FileSpec
     identity: Identity
+    is_by_intervals: bool = False
+    """Whether `time=` has chosen among steps that have bounds."""
 
 
 @dataclass(frozen=True)

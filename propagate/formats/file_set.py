@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -23,15 +24,17 @@ from propagate.patterns import Match, is_pattern, matches
 from propagate.raster.dates import (
     Fields,
     Period,
+    TimeAxis,
     calendar_of,
     date_keys,
     dates_from,
     fields_of,
+    of_one_type,
     require_each_date_once,
     show_date,
     time_axis,
 )
-from propagate.raster.frame import DESCRIPTION
+from propagate.raster.frame import DESCRIPTION, Frame
 from propagate.raster.pairing import kind_of
 from propagate.storage.service import StorageError
 from propagate.storage.waiting import Interrupted, concurrently
@@ -79,6 +82,17 @@ class Member(NamedTuple):
     """The month or the year, if its name gives no more than that."""
     has_two_dates: bool = False
     """Whether its name and its content disagree. Which one counted is a part of its identity."""
+    intervals: Array | None = None
+    """Of its dates, if its content gives them."""
+
+
+def axis_of(members: Sequence[Member]) -> TimeAxis | None:
+    """The dates of all the files, one after the other."""
+    if not (dates := [member.dates for member in members if member.dates is not None]):
+        return None
+    spans = [member.intervals for member in members if member.intervals is not None]
+    intervals = np.concatenate(of_one_type(spans)) if len(spans) == len(members) else None
+    return TimeAxis("time", np.concatenate(of_one_type(dates)), "time", intervals)
 
 
 @dataclass(frozen=True)
@@ -92,6 +106,10 @@ class FileSet:
     @property
     def name(self) -> str:
         return self.origin.spec.name
+
+    @property
+    def frames(self) -> list[Frame]:
+        return [member.field.frame for member in self.members]
 
 
 def paths_of(spec: FileSpec) -> list[Match]:
@@ -122,7 +140,8 @@ def open_file_set(spec: FileSpec, direct: bool = True) -> FileSet:
     if spec.time is not None:
         members = _within_period(members, spec)
     as_recorded = replace(spec.for_reading, time=spec.time)
-    return FileSet(tuple(members), Origin(as_recorded, _identity(members, spec)))
+    is_by_intervals = spec.time is not None and members[0].intervals is not None
+    return FileSet(tuple(members), Origin(as_recorded, _identity(members, spec), is_by_intervals))
 
 
 def _opened_member(keys: FileSpec, match: Match, direct: bool) -> Member:
@@ -134,39 +153,54 @@ def _opened_member(keys: FileSpec, match: Match, direct: bool) -> Member:
     )
 
 
-def narrowed(spec: FileSpec, wanted: Array) -> FileSpec:
-    """A pattern with its `time` cut to the dates that its `match` needs for the `wanted` ones.
+def narrowed(spec: FileSpec, axis: TimeAxis) -> FileSpec:
+    """A pattern with its `time` cut to the dates that its `match` needs for those of an axis.
 
     A result then depends on no other file. With no `match`, it needs those very dates.
     """
+    wanted = axis.middles if spec.match else axis.dates
     if not spec.is_many or calendar_of(wanted) != "standard":
         return spec
-    known = [date for date in _dates_on_offer(spec) if spec.time is None or spec.time.holds(date)]
+    on_offer, are_middles = _dates_on_offer(spec)
+    known = [date for date in on_offer if spec.time is None or spec.time.holds(date)]
     if not known:
         return spec
     times, ends = dates_from(known), np.array([wanted.min(), wanted.max()], "M8[s]")
+    if spec.skip and spec.max_gap is not None:
+        ends += np.array([-1, 1]) * np.timedelta64(math.ceil(spec.max_gap), "s")
     before = np.maximum(np.searchsorted(times, ends, "right") - 1, 0)
     after = np.minimum(np.searchsorted(times, ends, "left"), len(known) - 1)
-    first, last = before[0], before[1] if spec.match == "previous" else after[1]
-    if spec.match == "nearest":  # a tie keeps both
+    first, last = before[0], after[1]
+    if are_middles:  # the interval that holds a date is one of the two around it
+        return replace(spec, time=Period(known[first], known[last]))
+    if spec.skip:
+        first, last = min(after[0], before[1]), max(after[0], before[1])
+    elif spec.match == "previous":
+        last = before[1]
+    elif spec.match == "nearest":  # a tie keeps both
         back, ahead = ends - times[before], times[after] - ends
         first = after[0] if ahead[0] < back[0] else first
         last = before[1] if back[1] < ahead[1] else last
     return replace(spec, time=Period(known[first], known[last]))
 
 
-def _dates_on_offer(spec: FileSpec) -> list[Fields]:
-    """In order. Empty if the files have no dates, or another calendar than ours."""
+def _dates_on_offer(spec: FileSpec) -> tuple[list[Fields], bool]:
+    """In order, and whether they are the middles of intervals.
+
+    Empty if the files have no dates, or another calendar than ours.
+    """
     keys, files = replace(spec.for_reading, other_paths=()), paths_of(spec)
 
-    def find() -> list[Fields]:
+    def find() -> tuple[list[Fields], bool]:
         first = _opened_member(keys, files[0], True)
         if first.dates is None or calendar_of(first.dates) != "standard":
-            return []
+            return [], False
         if first.time_dim or first.field.has_valid_times or not files[0].date:
             members = open_file_set(replace(spec, time=None)).members
-            return sorted({date for member in members for date in _spans_of(member)} - {()})
-        return sorted({file.date for file in files if file.date})
+            if (axis := axis_of(members)) is not None and axis.intervals is not None:
+                return ([] if axis.has_overlaps else sorted(set(fields_of(axis.middles)))), True
+            return sorted({date for member in members for date in _spans_of(member)} - {()}), False
+        return sorted({file.date for file in files if file.date}), False
 
     return remembered((keys, spec.other_paths, "dates"), find)
 
@@ -202,12 +236,14 @@ def _member(field: Field, match: Match) -> Member:
             raise PropagateError(
                 f"{field.name} has steps within one second, and files are joined by whole seconds."
             )
-        return Member(field, axis.dim, tuple(range(len(axis.dates))), axis.dates)
+        return Member(
+            field, axis.dim, tuple(range(len(axis.dates))), axis.dates, intervals=axis.intervals
+        )
     if match.date is not None and not (axis and field.has_valid_times):
         return _dated_by_name(field, match.date)
     dates = None if axis is None else axis.dates.reshape(1)
     disagrees = match.date is not None and date_keys(dates) != date_keys(dates_from([match.date]))
-    return Member(field, dates=dates, has_two_dates=disagrees)
+    return Member(field, dates=dates, has_two_dates=disagrees, intervals=axis and axis.intervals)
 
 
 def _dated_by_name(field: Field, date: Fields) -> Member:
@@ -292,19 +328,25 @@ def _spans_of(member: Member) -> list[Fields]:
 
 
 def _within_period(members: Sequence[Member], spec: FileSpec) -> list[Member]:
-    kept, all_dates = [], []
-    for member in members:
-        if member.dates is None or spec.time is None:
-            raise PropagateError(
-                f"time= needs dates, and {member.field.name} has none. Take them from its name, "
-                "with a pattern such as 'lai_{date:%Y%m%d}.tif'."
-            )
-        fields = _spans_of(member)
-        all_dates += fields
-        wanted = np.flatnonzero(list(map(spec.time.holds, fields)))
-        if wanted.size:
+    period, axis = spec.time, axis_of(members)
+    if axis is None or period is None:
+        raise PropagateError(
+            f"time= needs dates, and {members[0].field.name} has none. Take them from its name, "
+            "with a pattern such as 'lai_{date:%Y%m%d}.tif'."
+        )
+    spans = list(map(_spans_of, members))
+    all_dates, kept = [date for dates in spans for date in dates], []
+    is_wanted = np.array(list(map(period.holds, all_dates)))
+    if axis.cells is not None:
+        is_wanted = np.isin(np.arange(len(all_dates)), period.choose(axis))
+    by_member = np.split(is_wanted, np.cumsum(list(map(len, spans)))[:-1])
+    for member, wanted in zip(members, map(np.flatnonzero, by_member), strict=True):
+        if wanted.size and member.dates is not None:
             entries = tuple(wanted.tolist()) if member.time_dim else ()
-            kept.append(member._replace(entries=entries, dates=member.dates[wanted]))
+            intervals = None if member.intervals is None else member.intervals[wanted]
+            kept.append(
+                member._replace(entries=entries, dates=member.dates[wanted], intervals=intervals)
+            )
     if not kept:
         raise _none_in_period(spec, all_dates)
     return kept

@@ -17,8 +17,9 @@ from propagate.job.recipe import small_array_from
 from propagate.models.catalog import model_named
 from propagate.node import Node
 from propagate.ops.declaration import Model
-from propagate.ops.formula.apply import apply_model
+from propagate.ops.formula.apply import AS_POWER, apply_model
 from propagate.ops.formula.keys import decode_model
+from propagate.ops.formula.stage import FormulaStage
 from propagate.ops.formula.user import calc_model
 from propagate.ops.opening import Opening
 from propagate.ops.sensitivity.stages import gradient_of, sigma_name, uncertainty_of
@@ -45,6 +46,8 @@ def file(node: Node, builder: Builder, name: str) -> Stage:
 def files(node: Node, builder: Builder, name: str) -> FileSet:
     with builder.needing(name):
         file_set = open_file_set(_spec(node, builder), direct=False)
+    if file_set.origin.is_by_intervals:
+        builder.require_revision(1 + ("by_intervals" in node.settings), "time= by bounds", 2)
     builder.compare(node, file_set.origin.identity)
     return file_set
 
@@ -94,6 +97,8 @@ def call(node: Node, builder: Builder, name: str) -> Stage:
         if checked.keys() - _LATER_OPTIONS != options.keys() - _LATER_OPTIONS:
             raise KeyError("an option is missing")
         (stage,) = apply_model(model, inputs, checked, Opening(builder.folder, backend="reference"))
+    if isinstance(stage, FormulaStage) and AS_POWER in stage.call.record:
+        builder.require_revision(1 + (AS_POWER in node.settings), "resampling a signal", 2)
     if kind == "decode" and any(key.startswith("keep=") for key in node.settings["keys"]):
         return replace(stage, label=stage.label._replace(masks_by="keep"))
     return stage

@@ -20,10 +20,11 @@ from propagate.ops.mask import mask_name, masked
 from propagate.ops.opening import Opening, TargetGrid
 from propagate.parameters import BACKENDS
 from propagate.raster.dates import time_axis
+from propagate.raster.pairing import map_dims
 
 if TYPE_CHECKING:
     from propagate.ops.area.cut import Area
-    from propagate.ops.reduce.stage import Reduction
+    from propagate.ops.reduce.reduction import Reduction
 
 
 class Extras(NamedTuple):
@@ -80,7 +81,8 @@ def _plan(
         # A model with no operands has made a grid of its own, which its masks must go on.
         like = TargetGrid(grid, results[0].frame.spatial)
         scope = Scope({}, names, replace(opening, like=like), masks=extras.operand_masks)
-    if sigmas is not None:
+    reduction = extras.reduction
+    if sigmas is not None and reduction is None:
         results += (_uncertainty(only_result(results), sigmas, scope, names),)
     for number, value in enumerate(extras.result_masks):
         name = mask_name(number)
@@ -88,8 +90,20 @@ def _plan(
         if isinstance(mask, Stage):
             mask = on_dates_of(mask, results[0].frame, NO_KEYS, name)
         results = tuple(masked(result, mask, name) for result in results)
+    results = tuple(_within_area(result, extras, opening) for result in results)
+    if reduction is not None:
+        from propagate.ops.reduce.reduction import reduced
+
+        if reduction.has_own_weights:
+            weights = scope.resolve(reduction.weights)
+            if isinstance(weights, Stage) and map_dims(weights.frame):
+                weights = _within_area(weights, extras, opening)
+            reduction = reduction._replace(weights=weights)
+        results = tuple(reduced(result, reduction) for result in results)
+        if sigmas is not None:
+            results += (_uncertainty(only_result(results), sigmas, scope, names),)
     scope.require_all_used()
-    return checked_plan([_finished(result, extras, opening) for result in results])
+    return checked_plan(results)
 
 
 def _uncertainty(result: Stage, sigmas: Mapping[str, object], scope: Scope, names: Names) -> Stage:
@@ -109,17 +123,12 @@ def _uncertainty(result: Stage, sigmas: Mapping[str, object], scope: Scope, name
     return uncertainty_of(result, {full: given[name] for full, name in typed_as.items()})
 
 
-def _finished(result: Stage, extras: Extras, opening: Opening) -> Stage:
-    """The result cut to the area, and then reduced."""
-    if extras.area is not None:
-        from propagate.ops.area.cut import within_area
+def _within_area(stage: Stage, extras: Extras, opening: Opening) -> Stage:
+    if extras.area is None:
+        return stage
+    from propagate.ops.area.cut import within_area
 
-        result = within_area(result, extras.area, is_cut_already=opening.like is not None)
-    if extras.reduction is not None:
-        from propagate.ops.reduce.stage import reduced
-
-        result = reduced(result, extras.reduction)
-    return result
+    return within_area(stage, extras.area, is_cut_already=opening.like is not None)
 
 
 def resolve_sigmas(sigmas: Mapping[str, object], scope: Scope) -> dict[str, Input]:

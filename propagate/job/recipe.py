@@ -197,7 +197,7 @@ class _Writer:
         }
         if spec.other_paths:
             entry["other_paths"] = list(map(self._path, spec.other_paths))
-        return Node(kind, entry)
+        return Node(kind, entry | ({"by_intervals": True} if origin.is_by_intervals else {}))
 
     def _path(self, path: str) -> str:
         return relative_path(path, self._folder) if is_local(path) else redact(path)

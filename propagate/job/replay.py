@@ -80,7 +80,7 @@ class _Builder:
     def build(self, node: Node, name: str, with_labels: bool = True) -> Any:
         if node not in self._built:
             built_by, revision = KINDS[node.kind]
-            if node.kind != "model":
+            if revision is not None:
                 self.require_revision(node.revision, node.kind, revision)
             built = pkgutil.resolve_name(f"propagate.{built_by}")(node, self, name)
             self._built[node] = built, _with_labels(built, node.settings)

@@ -97,7 +97,7 @@ class Scope:
         return prepared(source, spec, self._opening, masks, self.dates)
 
     def _narrowed(self, spec: FileSpec, wanted: TimeAxis | None) -> FileSpec:
-        return narrowed(spec, wanted.dates) if wanted and self._opening.narrows_patterns else spec
+        return narrowed(spec, wanted) if wanted and self._opening.narrows_patterns else spec
 
     def _masks_by_other_bands(self, spec: FileSpec, name: str, files: FileSet) -> list[Mask]:
         """Where files overlap, a pixel comes from the first that has all of its operands."""

@@ -179,7 +179,7 @@ def _signal_setup(
         error_floor=1.0 if is_decibel(signal_unit) else 0.0,
         nodata_hint=beam.geometry.nodata_hint,
     )
-    return Setup((result,), derive=terrain_operands)
+    return Setup((result,), derive=terrain_operands, powers=("signal", "background"))
 
 
 def _set_up_attenuate(units: Units, options: Options) -> Setup:

@@ -110,6 +110,8 @@ class Setup(NamedTuple):
     """Whether plain numbers are combined in float64 before they meet a raster."""
     derive: Callable[[Mapping[str, Input]], Mapping[str, Input]] | None = None
     """Makes further operands from those that were given, such as slopes from heights."""
+    powers: tuple[str, ...] = ()
+    """The operands that are resampled as powers, if they are amplitudes or levels."""
     inner_calls: tuple[InnerCall, ...] = ()
     """The models that a user's function calls. Each result is an operand of what follows it."""
     read: Callable[[Opening], Stage] | None = None

@@ -139,7 +139,7 @@ class Mask(NamedTuple):
     name: str
     source: Stage | FileSet
     keys: FileSpec
-    """Only `resampling`, `match` and `max_gap` are left to apply."""
+    """Only `resampling`, `match`, `max_gap` and `skip` are left to apply."""
     is_other_band: bool = False
     """Whether it is another operand from the same files, and masks by its nodata alone."""
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 from propagate.engine.stage import Builder, Input, RecipeWriter, Stage, is_too_large
 from propagate.errors import PropagateError, unknown
 from propagate.node import Json, Node
-from propagate.raster.frame import Coordinate
+from propagate.raster.frame import Coordinate, Frame
 from propagate.raster.grid import Grid
 
 INTERPOLATING = ("bilinear", "cubic", "cubic_spline", "lanczos")
@@ -35,8 +35,10 @@ class TargetGrid(NamedTuple):
     """Its own labels for those, to the last digit, since xarray aligns arrays by them."""
 
 
-_REVISIONS = {"bilinear": 2}
-"""Of each method that has had more than one, so that the others' outputs stay as they are."""
+def _revision_of(method: str, sources: Sequence[Frame]) -> int:
+    """The last that changed a method's results from such sources, so that other outputs stand."""
+    are_flat = all(frame.grid and not frame.grid.turn for frame in sources)
+    return 2 if method == "bilinear" or (method in ("average", "sum") and not are_flat) else 1
 
 
 class Resampling(NamedTuple):
@@ -46,17 +48,19 @@ class Resampling(NamedTuple):
     method: str = "nearest"
     remark: str = ""
 
-    def to_json(self) -> Json:
+    def to_json(self, sources: Sequence[Frame]) -> Json:
         grid, dims, _ = self.target
         entry: Json = {"like": grid.to_dict(), "dims": dims, "resampling": self.method}
-        if self.method in _REVISIONS:
-            entry["resampling_revision"] = _REVISIONS[self.method]
+        if (revision := _revision_of(self.method, sources)) > 1:
+            entry["resampling_revision"] = revision
         return entry
 
     @classmethod
-    def from_json(cls, entry: Mapping[str, Any], builder: Builder) -> Resampling:
+    def from_json(
+        cls, entry: Mapping[str, Any], sources: Sequence[Frame], builder: Builder
+    ) -> Resampling:
         method, revision = entry["resampling"], entry.get("resampling_revision", 1)
-        builder.require_revision(revision, f"{method} resampling", _REVISIONS.get(method, 1))
+        builder.require_revision(revision, f"{method} resampling", _revision_of(method, sources))
         return cls(TargetGrid(Grid.from_dict(entry["like"]), tuple(entry["dims"])), method)
 
     def describe(self) -> str:
@@ -87,7 +91,8 @@ class Resampled(Stage):
         return {"": self.source}
 
     def node(self, recipe: RecipeWriter) -> Node:
-        return Node("regrid", self.resampling.to_json(), {"values": recipe.node(self.source)})
+        settings = self.resampling.to_json([self.source.frame])
+        return Node("regrid", settings, {"values": recipe.node(self.source)})
 
     def map_inputs(self, change: Callable[[Stage], Stage]) -> Self:
         return replace(self, source=change(self.source))

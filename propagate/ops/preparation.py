@@ -8,13 +8,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from propagate.conventions.spec import FileSpec
 from propagate.engine.stage import Input, Stage
 from propagate.engine.stored import Stored
 from propagate.errors import PropagateError
-from propagate.formats.file_set import FileSet, open_file, open_file_set
+from propagate.formats.file_set import FileSet, axis_of, open_file, open_file_set
 from propagate.ops.dates import matched, within_period
 from propagate.ops.declaration import Operand
 from propagate.ops.mask import Mask, masked_where_it_lies
@@ -44,8 +42,7 @@ def resolve(value: Operand, opening: Opening) -> Input:
 def dates_of(source: Input | FileSet) -> TimeAxis | None:
     if not isinstance(source, FileSet):
         return time_axis(source.frame) if isinstance(source, Stage) else None
-    dates = [member.dates for member in source.members if member.dates is not None]
-    return TimeAxis("time", np.concatenate(dates), "time") if dates else None
+    return axis_of(source.members)
 
 
 def prepared(
@@ -77,7 +74,7 @@ def prepared(
                 "match= needs dates to match: those of an operand with no match=, or in Python "
                 "`times`. For the date in a file's name, write {date:FORMAT} in its place."
             )
-        stage = matched(stage, wanted, keys.match, keys.max_gap, keys.name)
+        stage = matched(stage, wanted, keys.match, keys.max_gap, keys.name, bool(keys.skip))
     if keys.fill is not None:
         from propagate.ops.formula.keys import filled
 
@@ -92,6 +89,10 @@ def as_mask(name: str, source: Stage | FileSet, keys: FileSpec) -> Mask:
         name,
         source,
         replace(
-            FileSpec(keys.path), resampling=keys.resampling, match=keys.match, max_gap=keys.max_gap
+            FileSpec(keys.path),
+            resampling=keys.resampling,
+            match=keys.match,
+            max_gap=keys.max_gap,
+            skip=keys.skip,
         ),
     )

@@ -45,6 +45,17 @@ def _without_heights(crs: pyproj.CRS) -> pyproj.CRS:
     return crs.sub_crs_list[0] if crs.is_compound else crs
 
 
+NO_DATUM = "No datum was stated."
+
+
+@functools.cache
+def assumed_lonlat() -> str:
+    """WGS 84, with a remark by which its cells are still known to lie on a sphere."""
+    import pyproj
+
+    return f'{pyproj.CRS("EPSG:4326").to_wkt()[:-1]},REMARK["{NO_DATUM}"]]'
+
+
 def horizontal_part(crs: pyproj.CRS) -> pyproj.CRS:
     """A CRS without its heights, and without a stated shift to WGS 84."""
     crs = _without_heights(crs)

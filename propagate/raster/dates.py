@@ -20,7 +20,11 @@ Fields = tuple[int, ...]
 VALID_TIME = "valid_time"
 """ERA5's and cfgrib's name for the dates that values hold at. A forecast's `time` is its start."""
 
+ONLY_SPANS_DATES = "bounds_are_first_and_last_date"
+"""The attribute of a time axis whose bounds say nothing of how long its values hold."""
+
 _START_OF_YEAR = (0, 1, 1, 0, 0, 0)
+_FIELD_SECONDS = (365 * 86_400, 30 * 86_400, 86_400, 3600, 60, 1)
 _LARGEST = (9999, 12, 31, 23, 59, 59)
 _ISO = re.compile(r"(\d{4})(?:-(\d\d?)(?:-(\d\d?)(?:[T ](\d\d?)(?::(\d\d)(?::(\d\d))?)?Z?)?)?)?")
 PERIOD_WORD = re.compile(r"\w*time=\d[^,/]*/\d[^,]*")
@@ -89,18 +93,6 @@ def _nearest_date(make: Callable[..., object], fields: Fields) -> object:
         return _nearest_date(make, (year, month, day - 1, *time))
 
 
-def start_of_next(starts: Array, period: str) -> Array:
-    """The start of the year, month or day after the one that each of these begins."""
-    if period == "day":
-        day = np.timedelta64(1, "D") if starts.dtype.kind == "M" else datetime.timedelta(1)
-        return starts + day
-    months = 12 if period == "year" else 1
-    following = [
-        divmod(12 * year + month - 1 + months, 12) for year, month, *_ in fields_of(starts)
-    ]
-    return dates_from([(year, month + 1) for year, month in following], starts)
-
-
 def seconds_since(dates: Array, origin: Array) -> Array:
     """Seconds from the first date of `origin` to each of the dates, on the calendar of `origin`."""
     if dates.dtype.kind != origin.dtype.kind or calendar_of(dates) != calendar_of(origin):
@@ -133,6 +125,49 @@ class TimeAxis(NamedTuple):
     dates: Array
     name: str
     """The name of the coordinate that has the dates."""
+    intervals: Array | None = None
+    """Where each step begins and ends, if it is more than an instant."""
+
+    @property
+    def _seconds(self) -> Array:
+        assert self.intervals is not None
+        return seconds_since(self.intervals, self.dates).reshape(-1, 2)
+
+    @property
+    def durations(self) -> Array | None:
+        """In seconds."""
+        return None if self.intervals is None else np.diff(self._seconds)[:, 0]
+
+    @property
+    def has_overlaps(self) -> bool:
+        """As a forecast's accumulations have, or running means."""
+        if self.intervals is None:
+            return False
+        starts, ends = np.unique(self._seconds, axis=0).T
+        return bool((ends[:-1] - starts[1:] > 1e-3 * (ends - starts)[:-1]).any())
+
+    @property
+    def cells(self) -> Array | None:
+        """The intervals, if no two hold the same moment. Else only their dates tell them apart."""
+        return None if self.has_overlaps else self.intervals
+
+    @property
+    def middles(self) -> Array:
+        """Of its cells, or else its dates."""
+        if (cells := self.cells) is None:
+            return self.dates
+        return np.asarray(cells[:, 0] + (cells[:, 1] - cells[:, 0]) / 2).reshape(self.dates.shape)
+
+
+def intervals_of(coord: Coordinate) -> Array | None:
+    """A row for each date, of the earlier of its bounds and the later."""
+    bounds = coord.bounds
+    if bounds is None or not bounds.size or ONLY_SPANS_DATES in coord.attrs:
+        return None
+    if bounds.dtype.kind == "M" and np.isnat(bounds).any():
+        return None
+    intervals = np.sort(bounds.reshape(-1, 2), axis=1)
+    return intervals if (intervals[:, 0] != intervals[:, 1]).any() else None
 
 
 def time_axis(frame: Frame) -> TimeAxis | None:
@@ -142,7 +177,12 @@ def time_axis(frame: Frame) -> TimeAxis | None:
     `valid_time` comes first, and then a dimension's own. The bands' descriptions come last.
     """
     axes = [
-        TimeAxis(coord.dims[0] if coord.dims else None, np.asarray(coord.values), name)
+        TimeAxis(
+            coord.dims[0] if coord.dims else None,
+            np.asarray(coord.values),
+            name,
+            intervals_of(coord),
+        )
         for name, coord in frame.coords.items()
         if len(coord.dims) <= 1 and is_dates(coord.values)
     ]
@@ -190,7 +230,7 @@ def without_period(frame: Frame) -> Frame:
     def is_period(name: str, coord: Coordinate) -> bool:
         if name == DESCRIPTION:
             return PERIOD_WORD.search(str(coord.values)) is not None and not _dated_bands(frame)
-        return coord.bounds is not None and is_dates(coord.values)
+        return coord.is_a_period and is_dates(coord.values)
 
     coords = {
         name: coord
@@ -260,6 +300,22 @@ class Period:
     def holds(self, date: Fields) -> bool:
         """A date that is only a month or a day is held if any part of it is."""
         return date >= self.first[: len(date)] and date[: len(self.last)] <= self.last
+
+    def choose(self, axis: TimeAxis) -> Array:
+        """The steps whose middles it holds.
+
+        One that is far shorter than any step names a step instead: by its date, or by lying in it.
+        """
+        cells, by_date = axis.cells, np.flatnonzero(list(map(self.holds, fields_of(axis.dates))))
+        if cells is None:
+            return by_date
+        if self.first and self.last:
+            ends = dates_from([self.first, self.last], cells)
+            length = seconds_since(ends, ends)[1] + _FIELD_SECONDS[len(self.last) - 1]
+            starts, stops = seconds_since(cells, ends).reshape(-1, 2).T
+            if 1.5 * length <= np.median(stops - starts):
+                return by_date if by_date.size else np.flatnonzero((starts <= 0) & (stops > 0))
+        return np.flatnonzero(list(map(self.holds, fields_of(axis.middles))))
 
     def __str__(self) -> str:
         return "/".join(_iso(end) if end else "" for end in (self.first, self.last))

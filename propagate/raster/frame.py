@@ -35,7 +35,14 @@ class Coordinate(NamedTuple):
     binding: bool = True
     """False for a file's band numbers, which pair by position."""
     bounds: Array | None = None
-    """Where each entry begins and ends, on one more axis."""
+    """Where each entry begins and ends, or has its corners, on one more axis."""
+
+    @property
+    def is_a_period(self) -> bool:
+        """Whether it says what was reduced to one map. An accumulation is dated by its end."""
+        if self.bounds is None or self.dims:
+            return False
+        return bool(self.values != self.bounds[1] or self.values == self.bounds[0])
 
 
 @dataclass(frozen=True)
@@ -145,7 +152,7 @@ class Frame:
             position, words = dict(zip(band_dims, index, strict=True)), []
             for name, coord in labels.items():
                 text = label_text(coord.values[tuple(position[dim] for dim in coord.dims)])
-                if coord.bounds is not None and not coord.dims:  # what was reduced to one map
+                if coord.bounds is not None and coord.is_a_period:
                     text = "/".join(map(label_text, coord.bounds))
                 if text:
                     words.append(text if name == DESCRIPTION else f"{name}={text}")
@@ -209,6 +216,11 @@ def changed_labels(before: Frame, after: Frame) -> dict[str, Coordinate | None]:
         if old is None or new is None or _sizes(old) != _sizes(new) or first_difference(old, new):
             changed[name] = new
     return changed
+
+
+def is_same(a: Coordinate, b: Coordinate) -> bool:
+    """Whether two coordinates have the same labels in the same order."""
+    return a.dims == b.dims and a.values.shape == b.values.shape and not first_difference(a, b)
 
 
 def _sizes(coord: Coordinate) -> dict[str, int]:

@@ -56,7 +56,9 @@ def describe_operand(operand: str) -> list[Row]:
     if isinstance(source, FileSet) and len(frames := frames_of(source)) > 1:
         opening = Opening(like=target_around([(spec.name, frames)], None, None))
         warnings.append("its files are on several lattices, and are shown on the first one's.")
-    stage = prepared(source, replace(spec, resampling=None, match=None, max_gap=None), opening)
+    stage = prepared(
+        source, replace(spec, resampling=None, match=None, max_gap=None, skip=None), opening
+    )
     plan = Plan.of([stage], "cpu" if stage.is_computed else "reference")
     (report,) = run(plan, "off", Execution(progress=None))
     field = next(stored.field for _, stored in stages_of([stage]) if isinstance(stored, Stored))

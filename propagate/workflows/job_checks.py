@@ -81,10 +81,11 @@ def reserve_report(
     return lambda text: write_side_file(path, text.encode())
 
 
-def dates_in_names(operand: str, base: str) -> dict[str, datetime.datetime]:
+def dates_in_names(operand: str, base: str, by: str | None) -> dict[str, datetime.datetime]:
     """The dates in the names of a pattern's files, as far as its `time` allows.
 
-    Each is under the text that selects it, as in time=2024-05.
+    Each is under the text that selects it, as in time=2024-05. With `by`, it is moved to where
+    its period begins.
     """
     path, keys = split_keys(operand, base)
     spec = file_spec(locate(path, base), keys)
@@ -92,7 +93,12 @@ def dates_in_names(operand: str, base: str) -> dict[str, datetime.datetime]:
     wanted = [date for date in dates if spec.time is None or spec.time.holds(date)]
     if not wanted:
         raise PropagateError(f"{spec.name} has no file within time={spec.time}.")
-    moments = dates_from(wanted).astype("M8[s]").tolist()
+    starts = dates_from(wanted)
+    if by is not None and not (by in ("week", "dekad") and len(wanted[0]) < 3):
+        from propagate.raster.periods import starts_of
+
+        starts = dates_from(starts_of(starts, by))
+    moments = starts.astype("M8[s]").tolist()
     return {
         str(Period(date, ())).rstrip("/"): moment
         for date, moment in zip(wanted, moments, strict=True)

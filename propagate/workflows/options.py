@@ -17,7 +17,7 @@ from propagate.parameters import (
     DTYPES,
     PERIODS,
     REQUIRED,
-    STATISTICS,
+    TIME_UNITS,
     VERIFY_MODES,
     Backend,
     Group,
@@ -162,21 +162,44 @@ class RunOptions:
         str | None,
         _option(
             "selection",
-            "A statistic of the result. Nodata is skipped.",
-            "choice",
-            choices=STATISTICS,
+            "A statistic of the result: mean, sum, min, max, std, count, integral, median, or a "
+            "percentile such as p95. Nodata is skipped.",
+            metavar="STATISTIC",
         ),
     ] = None
     over: Annotated[
         str | None,
         _option(
             "selection",
-            "What to reduce along: by default time, or else the bands.",
+            "What to reduce along: a dimension, space, or several as in time,space. By default "
+            "time, or else the bands.",
             metavar="DIMENSION",
         ),
     ] = None
     by: Annotated[
-        str | None, _option("selection", "Reduce to one map for each.", "choice", choices=PERIODS)
+        str | None,
+        _option(
+            "selection",
+            "One result for each year, season, month, dekad, week or day; or over all years, for "
+            "each time.season, time.month, time.dayofyear or time.hour.",
+            "choice",
+            "PERIOD",
+            choices=PERIODS,
+        ),
+    ] = None
+    weights: Annotated[
+        str | None,
+        _option(
+            "selection",
+            "Of mean and std: none, or an operand. By default, durations and areas.",
+            metavar="OPERAND",
+        ),
+    ] = None
+    per: Annotated[
+        str | None,
+        _option(
+            "selection", "An integral's unit of time; s by default.", "choice", choices=TIME_UNITS
+        ),
     ] = None
     min_count: Annotated[
         int | None,
@@ -247,14 +270,9 @@ class RunOptions:
             )
         if bool(self.sigma) != bool(self.sigma_output):
             raise PropagateError("`sigma` and `sigma_output` go together; give both.")
-        for name in ("over", "by", "min_count"):
+        for name in ("over", "by", "weights", "per", "min_count"):
             if getattr(self, name) is not None and self.reduce is None:
                 raise PropagateError(f"`{name}` needs `reduce`, to say which statistic.")
-        if self.reduce and self.sigma:
-            raise PropagateError(
-                "`sigma` cannot go with `reduce`: that would need to know how the errors of "
-                "different dates are related. For the spread of the values, reduce by std."
-            )
         if self.resampling and not self.has_target_grid:
             raise PropagateError(
                 "`resampling` needs `like`, `crs` or `res`, to say which grid to resample to."

@@ -27,7 +27,7 @@ from propagate.workflows.save import Save, prepare_save
 
 if TYPE_CHECKING:
     from propagate.ops.area.cut import Area
-    from propagate.ops.reduce.stage import Reduction
+    from propagate.ops.reduce.reduction import Reduction
 
 __all__ = ["Request", "Step", "input_paths"]
 
@@ -152,18 +152,27 @@ class Request:
 
     @property
     def mask_operands(self) -> list[object]:
-        of_operands, of_result = self._masks()
-        return [*of_result, *(mask for masks in of_operands.values() for mask in masks)]
+        """And any weights, which likewise may be files or formulas that no model takes."""
+        (of_operands, of_result), reduction = self._masks(), self._reduction
+        weights = [reduction.weights] if reduction and reduction.has_own_weights else []
+        return [*of_result, *(mask for masks in of_operands.values() for mask in masks), *weights]
 
     @property
     def _reduction(self) -> Reduction | None:
         options = self.options
         if options.reduce is None:
             return None
-        from propagate.ops.reduce.stage import Reduction
+        from propagate.ops.reduce.reduction import Reduction
 
         min_count = 1 if options.min_count is None else options.min_count
-        return Reduction(options.reduce, options.over, options.by, min_count)
+        return Reduction(
+            options.reduce.strip().lower(),
+            options.over,
+            options.by,
+            min_count,
+            options.weights,
+            options.per,
+        )
 
     def output_paths(self) -> list[str]:
         return Places.of(self.options, self.base).paths

@@ -31,7 +31,7 @@ from propagate.numerics.encoding import Packing, decode
 from propagate.parameters import STORES
 from propagate.paths import is_address, is_local, locate, split_folder
 from propagate.raster.dates import PERIOD_WORD, date_in_description
-from propagate.raster.frame import Frame, changed_labels
+from propagate.raster.frame import Coordinate, Frame, changed_labels, is_same
 from propagate.raster.indexing import Shape, Window, extent
 from propagate.report import DatasetReport, Report, Verification
 from propagate.storage.settings import trusting
@@ -199,7 +199,9 @@ def _label_difference(
         changed = changed_labels(plan.frame, output.frame).keys() & plan.frame.coords.keys()
         if recipe_format < 3:
             changed &= {*output.frame.coords, *plan.frame.dims}
-        return f"its coordinate {min(changed)} is not that of its inputs" if changed else None
+        if changed:
+            return f"its coordinate {min(changed)} is not that of its inputs"
+        return _bounds_difference(plan.frame.with_centres(), output.frame, recipe_format)
     (identity,) = output.identities()
     for label, expected in zip(identity.labels, plan.frame.band_descriptions(), strict=True):
         words = set(label.split(", ")) ^ set(expected.split(", "))
@@ -208,6 +210,19 @@ def _label_difference(
             words = {word for word in words if not excused.fullmatch(word)}
         if words and (keeps_labels or (label and expected)):
             return f"it has the band {label!r}, where the recipe gives {expected!r}"
+    return None
+
+
+def _bounds_difference(expected: Frame, saved: Frame, recipe_format: int) -> str | None:
+    """Before recipes had format 3, fewer bounds were read, and so saved."""
+    for name, coord in expected.coords.items():
+        if coord.bounds is None or name not in saved.coords:
+            continue
+        bounds, dims = saved.coords[name].bounds, (*coord.dims, "bounds")
+        if bounds is None and recipe_format < 3:
+            continue
+        if bounds is None or not is_same(Coordinate(dims, coord.bounds), Coordinate(dims, bounds)):
+            return f"the bounds of its coordinate {name} are not those of its inputs"
     return None
 
 

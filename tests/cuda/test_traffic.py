@@ -12,7 +12,8 @@ import xarray as xr
 
 import propagate
 from tests.kernels.graphs import sample
-from tests.support import assert_same_bits, packed_scene, read, write
+from tests.ops.seasons import write_months
+from tests.support import assert_same_bits, command, packed_scene, read, write
 
 pytestmark = pytest.mark.filterwarnings("ignore::propagate.PropagateWarning")
 
@@ -154,17 +155,27 @@ def test_of_a_mean_only_one_map_comes_down(traffic, limit, threads):
     assert_same_bits(read("t.tif"), read("cpu.tif"))
 
 
-@pytest.mark.parametrize("statistic", ["mean", "sum", "min", "max", "count", "std"])
+@pytest.mark.parametrize("statistic", ["mean", "sum", "min", "max", "count", "std", "p30"])
 def test_statistics_have_the_cpus_bits(cupy, limit, statistic):
     limit(reduced_block_on_gpu=9000)
     maps = stack()[np.random.default_rng(0).permutation(24)]
     resident = maps.copy(data=cupy.asarray(maps.data))
-    for options in ({"min_count": 22}, {"by": "month"}, {"over": "x"}):
+    for options in ({"min_count": 22}, {"by": "month"}, {"over": "x"}, {"over": ("y", "x")}):
         result = propagate.reduce(resident, statistic, **options)
         assert_same_bits(result.data.get(), propagate.reduce(maps, statistic, **options).values)
     series = maps.values[:, 0, 0]
     total = propagate.reduce(cupy.asarray(series), statistic, over=0)
     assert total.get() == propagate.reduce(series, statistic, over=0)
+
+
+@pytest.mark.parametrize("statistic", ["mean", "std", "integral"])
+@pytest.mark.parametrize("over", ["time", "space", "time,space"])
+def test_weighted_statistics_have_the_cpus_bits(cupy, statistic, over):
+    write_months()
+    line = f"calc t/2 t=t.nc --reduce {statistic} --over {over}"
+    assert "passed" in command(f"{line} --backend cuda -o gpu.nc")
+    command(f"{line} -o cpu.nc")
+    assert_same_bits(propagate.open("gpu.nc").values, propagate.open("cpu.nc").values)
 
 
 def test_dask_chunks_on_the_device_stay_there_through_a_model_and_a_reduction(cupy, traffic):

@@ -105,7 +105,7 @@ def test_each_counterpart_of_an_xarray_method_gives_its_values_and_is_verified(p
         [re.findall("`(.*?)`", cell) for cell in row.split("|")[1:3]] for row in table.split("\n")
     ]
     pairs = [pair for row in rows[2:] for pair in zip(*row, strict=True)]
-    assert len(pairs) == 7
+    assert len(pairs) == 9
     codes = np.where(read("lai.tif") > 100, np.nan, read("lai.tif"))
     for factor, day in enumerate(("20200101", "20200111", "20200201"), 1):
         write(f"h_{day}.tif", 0.1 * factor * codes)

@@ -16,7 +16,7 @@ from propagate.engine.stored import Stored
 from propagate.formats.gdal.reader import GdalSource
 from propagate.job.planner import make_plan
 from propagate.models.catalog import model_named
-from propagate.ops.dates import Matched
+from propagate.ops.matching import Matched
 from propagate.ops.mosaic.stage import Mosaic
 from propagate.ops.regrid.stage import Regrid
 from tests.support import (

@@ -37,6 +37,10 @@ def message(values=RAMP, *, hour=0, corners=(50, 0, 48, 3), steps=(1, 1), **unus
         6: b"\xff",
         7: (np.array(values) - least).astype(">u2").tobytes(),
     }
+    if "accumulated" in given:  # for so many hours
+        end = struct.pack(">H5BB4x", 2021, 6, 1, hour + given["accumulated"], 0, 0, 1)
+        span = struct.pack(">3BIB4x", 1, 2, 1, given["accumulated"], 255)
+        sections[4] = b"\0\0\0\x08" + sections[4][4:] + end + span
     body = b"".join(struct.pack(">IB", len(one) + 5, k) + one for k, one in sections.items())
     return b"GRIB" + struct.pack(">2xBBQ", discipline, 2, len(body) + 20) + body + b"7777"
 
@@ -50,6 +54,14 @@ def test_the_last_point_counts_before_the_increment():
     field = propagate.open(saved(message(corners=(50, 0, 40, 15), steps=(2, 2))))
     assert (field.y.values.tolist(), field.x.values.tolist()) == ([50, 45, 40], [0, 5, 10, 15])
     assert_close(field.values, RAMP)
+
+
+def test_accumulations_are_intervals_and_are_not_summed_twice():
+    saved(*(message(RAMP + k, hour=0, accumulated=k) for k in (3, 6, 12)))
+    assert "overlap" in command("calc a a=a.grib2 --reduce sum -o t.tif", 1)
+    saved(message(RAMP, accumulated=3), message(RAMP + 4, hour=3, accumulated=9))
+    assert_close(propagate.reduce("a.grib2", "sum").values, 2 * RAMP + 4)
+    assert_close(propagate.reduce("a.grib2", "mean").values, RAMP + 3)
 
 
 def test_rows_that_run_westwards():

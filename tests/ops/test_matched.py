@@ -120,7 +120,7 @@ def test_other_calendars_are_selected_matched_and_grouped(calendar):
     expected = (wanted * 0 + line).resample(time="MS").max()
     saved = xr.load_dataset("o.nc")
     assert_close(saved.result.values, expected.values)
-    assert saved.time_bounds.values[0].tolist() == list(dates("2000-02-01", 2, "MS"))
+    assert saved.time_bounds.values[0].tolist() == [wanted.time.item(0), *dates("2000-03", 1, "MS")]
     assert "passed" in command("verify o.nc")
     with pytest.warns(PropagateWarning, match="by their year, month and day"):
         found = propagate.open("daily.nc", match="nearest", times=["2000-02-23", "2000-03-02"])

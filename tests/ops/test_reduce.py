@@ -7,11 +7,12 @@ import xarray as xr
 import propagate
 from propagate import PropagateError, PropagateWarning, calc, reduce
 from propagate.formats.cf.reader import StoreSource
-from propagate.parameters import STATISTICS
 from tests.ops.seasons import SHAPE, checked, write_store
 from tests.support import assert_close, assert_same_bits, command, read, write
 
 DATES = np.datetime64("2019-12-20", "ns") + np.arange(0, 60 * 24, 31).astype("m8[h]")
+
+pytestmark = pytest.mark.filterwarnings("ignore:the data fill only part")
 
 
 def rate_of(t):
@@ -24,7 +25,7 @@ def rates():
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore:every valid pixel")
 @pytest.mark.parametrize("by", [None, "year", "month", "day"])
-@pytest.mark.parametrize("statistic", STATISTICS)
+@pytest.mark.parametrize("statistic", ["mean", "sum", "min", "max", "std", "count", "median"])
 def test_each_statistic_is_xarray_s(statistic, by):
     values = rate_of(write_store("t.nc", DATES, chunks=(7, 3, 5)))
     groups = values.resample(time={"year": "YS", "month": "MS", "day": "D"}[by]) if by else values
@@ -89,7 +90,7 @@ def test_the_output_has_cell_methods_and_time_bounds(name):
     saved = xr.load_dataset(name)
     assert saved[reduce(rates(), "max").name].cell_methods == "time: mean"
     assert saved.time.bounds == "time_bounds"
-    expected = [["2020-01-01", "2020-02-01"], ["2020-02-01", "2020-03-01"]]
+    expected = [["2020-01-01", "2020-02-01"], ["2020-02-01", "2020-02-18"]]
     assert saved.time_bounds.values.astype("M8[D]").astype(str).tolist() == expected
     propagate.save(reduce(reduce(rates(), "max", by="day"), "std"), name, overwrite=True)
     saved = xr.load_dataset(name)
@@ -139,8 +140,11 @@ def test_decibels_get_a_warning_and_what_cannot_be_reduced_an_error():
         ({"result": "b.tif"}, "no time and no stack"),
         ({"by": "month"}, "needs dates along 'band'"),
         ({"over": "bands"}, "Did you mean 'band'"),
-        ({"statistic": "median"}, "unknown statistic 'median'. Valid"),
-        ({"over": ["y", "x"]}, "one dimension"),
+        ({"statistic": "mode"}, "unknown statistic 'mode'. Valid"),
+        ({"statistic": "p101"}, "a percentile such as p95"),
+        ({"statistic": "max", "weights": "b.tif"}, "are for mean and std"),
+        ({"per": "day"}, "is for an integral"),
+        ({"statistic": "integral"}, "over time, over space or over both"),
     ):
         with pytest.raises(PropagateError, match=words):
             reduce(**{"result": "a.tif", "statistic": "mean", **arguments})

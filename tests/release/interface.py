@@ -6,6 +6,7 @@ from pathlib import Path
 
 import propagate
 import propagate_pipelines
+from propagate.ops.reduce.statistics import STATISTICS
 from propagate_cli.main import cli
 
 
@@ -52,7 +53,8 @@ def _command(name, command):
                 lines.append(f"{name} {spelling}: optional")
             if parameter.multiple or parameter.nargs == -1:
                 lines.append(f"{name} {spelling}: repeatable")
-            for choice in getattr(parameter.type, "choices", ()):
+            known = STATISTICS if spelling == "--reduce" else ()  # it takes any percentile too
+            for choice in getattr(parameter.type, "choices", known):
                 lines.append(f"{name} {spelling} {choice}")
     return lines
 

@@ -18,6 +18,14 @@ from tests.support import assert_close, assert_same_bits, command, read
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/interface.txt"))
 
+OF_UNEQUAL_CELLS = {
+    "out/average_in_degrees.tif",
+    "out/mean_along_latitude.nc",
+    "out/mean_with_bounds.nc",
+    "out/std_with_bounds.zarr",
+}
+"""0.2.0 took their cells for the same size."""
+
 pytestmark = pytest.mark.filterwarnings("ignore:.*WGS 84 is assumed")
 
 
@@ -50,6 +58,11 @@ def is_bilinear(name):
     return '"bilinear"' in read_tags(name).get("propagate_recipe", "")
 
 
+def is_by_period(name):
+    """Its periods now have the bounds of their data."""
+    return '"month"' in read_tags(name).get("propagate_recipe", "")
+
+
 def assert_same_values(output, release):
     for name in variables_of(output):
         now, then = propagate.open(name), propagate.open(f"{release}/{name}")
@@ -60,6 +73,9 @@ def assert_same_values(output, release):
             rasters = "in/degrees.tif", "in/kappa.tif"
             assert_close(now.values, bilinear(read(rasters[0]), *map(Place.of, rasters)))
             assert_close(then.values, now.values, rtol=1e-3)
+        elif output in OF_UNEQUAL_CELLS:
+            assert now.shape == then.shape
+            assert (now.values != then.values).any()
         elif is_bilinear(output):
             last_place = np.spacing(np.nanmax(abs(then.values)))
             np.testing.assert_allclose(now.values, then.values, rtol=0, atol=4 * last_place)
@@ -89,6 +105,9 @@ def test_a_stored_output_verifies(release, name):
         elif is_bilinear(name):
             assert verification.status == "unverified"
             assert "revision 1 of bilinear resampling" in verification.detail
+        elif name in OF_UNEQUAL_CELLS or is_by_period(name):
+            assert verification.status == "unverified"
+            assert "which is now 2" in verification.detail
         else:
             assert verification.status == "passed"
             compared = verification.checked + verification.inconclusive
@@ -119,7 +138,8 @@ def test_a_stored_job_reruns_without_overwrite_and_is_then_up_to_date(release, n
     # The recipes of 0.1.0 say too little of their inputs, and no picture is pinned.
     if release.name != "0.1.0" and "quicklook" not in Path(name).read_text():
         for scene in rerun.scenes:
-            assert (scene.status == "skipped") != is_bilinear(scene.output)
+            is_outdated = is_bilinear(scene.output) or is_by_period(scene.output)
+            assert (scene.status == "skipped") != is_outdated
     for scene in rerun.scenes:
         assert scene.verification.status == "passed"
         assert_same_values(scene.output, release)
@@ -150,6 +170,15 @@ def test_the_same_commands_give_the_same_bits_and_reports(release):
     for path in release.glob("out/*"):
         if path.suffix != ".xml":
             assert_same_values(f"out/{path.name}", release)
+
+
+def test_equal_weights_give_the_bits_of_0_2_0():
+    copy_here(RELEASES[1])
+    for line in Path("commands.txt").read_text().splitlines():
+        if (output := line.split()[-1]) in OF_UNEQUAL_CELLS and "--reduce" in line:
+            command(f"{line} --weights none --overwrite")
+            then = propagate.open(RELEASES[1] / output)
+            assert_same_bits(propagate.open(output).values, then.values)
 
 
 @each_release

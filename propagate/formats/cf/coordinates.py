@@ -9,11 +9,10 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyproj
 
 from propagate.formats.cf.grid_mapping import GridMapping, grid_mapping_of, is_grid_mapping
 from propagate.numerics.arrays import Array
-from propagate.raster.crs import crs_name
+from propagate.raster.crs import assumed_lonlat, crs_name
 from propagate.raster.frame import (
     BAND_NUMBER,
     DESCRIPTION,
@@ -137,9 +136,7 @@ def locate(labelled: Frame, of_array: Mapping[str, Any], named: Sequence[str]) -
     is_on_edges = any(CENTRE_OFFSET in coords[dim].attrs for dim in spatial if dim in coords)
     notes: tuple[str, ...] = ("coordinates at the pixels' edges",) if is_on_edges else ()
     if not grid.crs and spatial[1] in coords and is_in_degrees(coords[spatial[1]].attrs, "x"):
-        grid = replace(
-            grid, crs=pyproj.CRS("EPSG:4326").to_wkt()
-        )  # CF lets them go without a datum
+        grid = replace(grid, crs=assumed_lonlat())  # CF lets them go without a datum
         notes += ("no datum, so WGS 84 is assumed",)
     return Located(Frame(sizes, coords, grid, spatial), notes, warnings)
 

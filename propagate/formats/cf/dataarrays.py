@@ -16,6 +16,7 @@ from propagate.formats.cf.coordinates import Located, as_coordinate, locate
 from propagate.formats.cf.grid_mapping import is_grid_mapping, mapping_names
 from propagate.formats.cf.group import CfVariable, Group
 from propagate.formats.signatures import is_local_store
+from propagate.numerics.arrays import Array
 from propagate.raster.frame import INDEX_LEVELS, Coordinate, Frame
 from propagate.raster.pairing import horizontal_kind
 
@@ -111,25 +112,31 @@ def as_group(dataset: xr.Dataset) -> Group:
 
 def with_bounds_from_its_store(frame: Frame, array: xr.DataArray) -> Frame:
     """Add the coordinates' bounds from the array's file. A DataArray keeps only their name."""
-    others = {
-        str(name): coord
+    bounded = {
+        str(name)
         for name, coord in array.coords.variables.items()
-        if name not in frame.spatial and name in frame.coords
+        if name in frame.coords and "bounds" in coord.attrs | coord.encoding
     }
-    names_bounds = any("bounds" in coord.attrs | coord.encoding for coord in others.values())
-    if not (names_bounds and (path := _store_of(array))):
+    if not (bounded and (path := _store_of(array))):
         return frame
     coords = dict(frame.coords)
     with opened_store(path) as container:
         group = container.open_group("")
-        for name in others.keys() & group.variables.keys() & group.sizes.keys():
-            axis, labels = group.decoded(name), coords[name].values
-            places = {label: place for place, label in enumerate(axis.values)}
-            is_known = len(places) == axis.values.size and all(k in places for k in labels.flat)
-            if is_known and (bounds := group.bounds_of(name)) is not None:
-                kept = bounds[[places[label] for label in labels.flat]]
-                coords[name] = coords[name]._replace(bounds=kept.reshape(*labels.shape, 2))
+        for name in bounded & group.variables.keys():
+            stored, labels = group.decoded(name).values, np.asarray(coords[name].values)
+            if (bounds := group.bounds_of(name)) is not None:
+                coords[name] = coords[name]._replace(bounds=_bounds_at(labels, stored, bounds))
     return replace(frame, coords=coords)
+
+
+def _bounds_at(labels: Array, stored: Array, bounds: Array) -> Array | None:
+    """Those of some of a file's labels. A table of positions must be the whole."""
+    if stored.ndim != 1:
+        return bounds if np.array_equal(labels, stored, stored.dtype.kind == "f") else None
+    places = {label: place for place, label in enumerate(stored)}
+    if len(places) < stored.size or not all(label in places for label in labels.flat):
+        return None
+    return np.asarray(bounds[[places[label] for label in labels.flat]].reshape(*labels.shape, -1))
 
 
 def with_bounds_from(group: Group, frame: Frame) -> Frame:

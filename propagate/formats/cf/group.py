@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -14,6 +16,10 @@ from propagate.raster.dates import is_dates, of_one_type
 from propagate.raster.indexing import Shape
 
 FILL_KEYS = ("_FillValue", "missing_value")
+
+
+_corners: WeakValueDictionary[object, Array] = WeakValueDictionary()
+"""They are large, and the files of one grid all have the same."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,7 +107,11 @@ class Group(NamedTuple):
         coord = self.variables[name]
         for candidate in (*coord.names_in("bounds"), f"{name}_bnds", f"{name}_bounds"):
             stored = self.variables.get(candidate)
-            if stored is None or stored.dims[:-1] != coord.dims or stored.shape[-1:] != (2,):
+            if stored is None or not stored.dims or stored.dims[:-1] != coord.dims:
+                continue
+            if stored.shape[-1] != 2:
+                if stored.shape[-1] > 2 and stored.dtype.kind == coord.dtype.kind == "f":
+                    return candidate  # the corners of cells
                 continue
             ends, values = self._ends(name, candidate), self.decoded(name).values
             is_ordered = is_dates(ends) or ends.dtype.kind in "iuf"
@@ -114,8 +124,11 @@ class Group(NamedTuple):
         return None
 
     def bounds_of(self, name: str) -> Array | None:
-        bounds = self.name_of_bounds(name) if len(self.variables[name].dims) < 2 else None
-        return None if bounds is None else self._ends(name, bounds)
+        bounds = self.name_of_bounds(name)
+        if bounds is None or (ends := self._ends(name, bounds)).shape[-1] == 2:
+            return None if bounds is None or ends.ndim > 2 else ends
+        key = ends.shape, hashlib.sha256(np.ascontiguousarray(ends).data).digest()
+        return _corners.setdefault(key, ends)
 
     def _ends(self, name: str, bounds: str) -> Array:
         """Bounds need not repeat how their coordinate counts time."""

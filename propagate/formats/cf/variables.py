@@ -18,6 +18,7 @@ from propagate.formats.cf.coordinates import as_coordinate
 from propagate.formats.cf.grid_mapping import CRS_KEYS, mapping_names
 from propagate.formats.cf.group import FILL_KEYS, CfVariable, Group
 from propagate.numerics.arrays import Array
+from propagate.raster.cells import stated_ends
 from propagate.raster.frame import Coordinate, Frame
 from propagate.raster.pairing import horizontal_kind, is_in_degrees, metres_per_unit
 
@@ -72,10 +73,13 @@ def choose_variable(container: Container, spec: FileSpec) -> Chosen:
 def _labels(group: Group, name: str, keeps_fills: bool, warnings: list[str]) -> Coordinate:
     decoded = group.decoded(name)
     coord = as_coordinate(name, decoded.dims, decoded.values, decoded.attrs)
+    coord = coord._replace(bounds=group.bounds_of(name))
     if not horizontal_kind(name, coord.attrs):
-        return coord._replace(bounds=group.bounds_of(name))
-    if coord.dims == (name,) and (bounds := decoded.attrs.get("bounds")) in group.variables:
-        return coord._replace(values=_centres(coord.values, group.decoded(str(bounds)).values))
+        return coord
+    if coord.dims == (name,) and coord.bounds is not None:
+        is_named = decoded.attrs.get("bounds") in group.variables
+        coord = coord._replace(values=_centres(coord.values, coord.bounds)) if is_named else coord
+        return coord if stated_ends(coord) is not None else coord._replace(bounds=None)
     is_declared = group.variables[name].attrs.keys() & {*FILL_KEYS, "scale_factor"}
     if len(coord.dims) < 2 or keeps_fills or is_declared or metres_per_unit(coord.attrs):
         return coord

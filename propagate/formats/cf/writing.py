@@ -182,7 +182,8 @@ def _coordinates_of(frame: Frame) -> Variables:
         coordinates[name] = CfVariable(coord.dims, np.asarray(coord.values), attrs)
         if coord.bounds is not None:
             attrs["bounds"] = f"{name}_bounds"
-            coordinates[attrs["bounds"]] = CfVariable((*coord.dims, "bounds"), coord.bounds)
+            last = "bounds" if coord.bounds.shape[-1] == 2 else "vertices"
+            coordinates[attrs["bounds"]] = CfVariable((*coord.dims, last), coord.bounds)
     return coordinates
 
 

@@ -212,8 +212,23 @@ def _grib_name(dataset: DatasetReader, band: int) -> str:
     return f"{tags.get('GRIB_ELEMENT')}:{tags.get('GRIB_SHORT_NAME')}"
 
 
-def grib_dates(dataset: DatasetReader, bands: Sequence[int]) -> Array:
-    """The times at which the fields are valid."""
-    matches = [re.search(r"-?\d+", dataset.tags(band).get("GRIB_VALID_TIME", "")) for band in bands]
-    seconds = [int(match[0]) if match else None for match in matches]
-    return np.array(seconds, "datetime64[s]").astype("datetime64[ns]")
+def grib_times(dataset: DatasetReader, bands: Sequence[int], ranges: Sequence[int]) -> Array:
+    """For each field, the time at which it begins, and that at which it ends and is valid.
+
+    `ranges` has each message's length in seconds, where GDAL does not give it.
+    """
+
+    def times_of(band: int) -> list[int | None]:
+        tags = dataset.tags(band)
+        numbers = (re.search(r"-?\d+", tags.get(f"GRIB_{name}", "")) for name in _GRIB_TIMES)
+        valid, run, lead = (int(number[0]) if number else None for number in numbers)
+        if valid is None or run is None or lead is None:
+            return [valid, valid]
+        if "GRIB_PDS_PDTN" in tags:
+            return [min(valid, run + lead), valid]
+        return [valid - (ranges[band - 1] if len(ranges) == dataset.count else 0), valid]
+
+    return np.array(list(map(times_of, bands)), "datetime64[s]").astype("datetime64[ns]")
+
+
+_GRIB_TIMES = ("VALID_TIME", "REF_TIME", "FORECAST_SECONDS")

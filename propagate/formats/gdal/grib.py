@@ -23,6 +23,9 @@ _KINDS = {
     2: {0: "regular", 40: "Gaussian", 50: "spherical harmonics", 101: "unstructured"},
 }
 """By edition and code. Any other grid is a projection's, and is left to GDAL."""
+_UNIT_SECONDS = {0: 60, 1: 3600, 2: 86_400, 10: 10_800, 11: 21_600, 12: 43_200, 254: 1}
+_OF_A_RANGE = (2, 3, 4)
+"""In the first edition: valid over a range of time, a mean over it, and an accumulation."""
 _HEAD_BYTES = 4096
 _SLACK = 0.05
 """In pixels. An increment with few digits leaves the last point this far off."""
@@ -38,6 +41,8 @@ class Definition(NamedTuple):
     parallels: int = 0
     """Of a Gaussian grid, those between a pole and the equator."""
     runs_westwards: bool = False
+    seconds: int = 0
+    """In the first edition, how long a mean or an accumulation has run."""
 
 
 def definitions_in(file: File | None, name: str) -> list[Definition]:
@@ -61,8 +66,11 @@ def _definitions(file: BinaryIO) -> Iterator[Definition]:
         head = file.read(16).ljust(16, b"\0")
         if head[7] == 1:
             length, has_grid = int.from_bytes(head[4:7]), head[15] & 0x80
+            unit, first, last, meaning = file.read(13).ljust(13, b"\0")[9:]
+            seconds = (last - first) * _UNIT_SECONDS.get(unit, 0) if meaning in _OF_A_RANGE else 0
             file.seek(start + 8 + int.from_bytes(head[8:11]))
-            yield _of_edition_1(file.read(32)) if has_grid else Definition("", head[14:15])
+            definition = _of_edition_1(file.read(32)) if has_grid else Definition("", head[14:15])
+            yield definition._replace(seconds=seconds)
         elif head[7] == 2:
             length = int.from_bytes(head[8:16])
             while len(section := file.read(5)) == 5 and section[4] < 3:

@@ -27,8 +27,8 @@ from propagate.errors import PropagateError
 from propagate.formats.field import Field, Origin
 from propagate.formats.gdal.bands import (
     grib_bands,
-    grib_dates,
     grib_names,
+    grib_times,
     require_whole,
     subdataset,
 )
@@ -252,7 +252,8 @@ def _field(
     notes += _notes_on_files(files, snapshot)
     frame = _frame(bands, labels, grid)
     if is_grib:
-        frame = _dated(frame, grib_dates(dataset, bands), is_one_element=spec.var is not None)
+        times = grib_times(dataset, bands, [definition.seconds for definition in definitions])
+        frame = _dated(frame, times, is_one_element=spec.var is not None)
         from propagate.formats.gdal import grib
 
         frame = grib.placed(frame, definitions, bands, dataset.count, spec.name)
@@ -367,20 +368,19 @@ def _frame(bands: Sequence[int], descriptions: Sequence[str], grid: Grid) -> Fra
     return Frame(stack | {"y": grid.height, "x": grid.width}, coords, grid, ("y", "x"))
 
 
-def _dated(frame: Frame, dates: Array, is_one_element: bool) -> Frame:
+def _dated(frame: Frame, times: Array, is_one_element: bool) -> Frame:
     """An element's bands with one date each become a time axis. Any others stay bands."""
+    dates, bounds = times[:, 1], times if (times[:, 0] < times[:, 1]).any() else None
+    each = Coordinate(("band",), dates, bounds=bounds)
+    has_one_span = bounds is not None and len(np.unique(bounds[:, 0])) == 1
+    only = Coordinate((), dates[:1].reshape(()), bounds=times[0] if has_one_span else None)
     if not is_one_element:
         distinct = np.unique(dates)
         if np.isnat(dates).any() or len(distinct) not in (1, len(dates)):
             return frame
-        time = (
-            Coordinate(("band",), dates)
-            if len(distinct) > 1
-            else Coordinate((), dates[:1].reshape(()))
-        )
-        return replace(frame, coords={**frame.coords, "time": time})
+        return replace(frame, coords={**frame.coords, "time": each if len(distinct) > 1 else only})
     if "band" not in frame.dims:
-        return replace(frame, coords={"time": Coordinate((), dates.reshape(()))})
+        return replace(frame, coords={"time": only})
     if len(set(dates.tolist())) < len(dates):
-        return replace(frame, coords={**frame.coords, "time": Coordinate(("band",), dates)})
-    return replace(frame, coords={"band": Coordinate(("band",), dates)}).renamed({"band": "time"})
+        return replace(frame, coords={**frame.coords, "time": each})
+    return replace(frame, coords={"band": each}).renamed({"band": "time"})

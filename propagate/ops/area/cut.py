@@ -120,7 +120,7 @@ def extent_in(area: Area, crs: str | None) -> list[tuple[float, float]]:
 def cropped_target(target: TargetGrid, area: Area) -> TargetGrid:
     spans = window_of(Georeference(target.grid, target.dims), area)
     coords = {
-        dim: coord._replace(values=coord.values[span.start : span.stop])
+        dim: coord._replace(values=coord.values[span.start : span.stop], bounds=None)
         for dim, span in zip(target.dims, spans, strict=True)
         if (coord := target.coords.get(dim)) and span.start >= 0 and span.stop <= len(coord.values)
     }

@@ -19,6 +19,9 @@ from propagate.ops.mask import bands_joined_apart
 from propagate.ops.opening import Opening, Resampled
 from propagate.ops.operands import as_input, stated, with_units
 
+AS_POWER = "resampled_as_power"
+"""In a recipe: that an operand of the model was."""
+
 
 def apply_model(
     model: Model, inputs: Mapping[str, Input], options: Mapping[str, object], opening: Opening
@@ -31,16 +34,32 @@ def apply_model(
         is_nan = isinstance(source, Constant) and source.is_scalar and math.isnan(source.number)
         if is_nan and setup.folds_numbers:
             raise PropagateError(f"{name} is NaN, so every pixel would be nodata.")
+    given, inputs = inputs, _resampled_as_powers(inputs, setup.powers)
     known = {**inputs, **(setup.derive(inputs) if setup.derive else {})}
     for inner in setup.inner_calls:
         known[inner.name] = _inner_result(inner, known, opening)
     record = {"model": model.name, "revision": model.revision, **model.recipe, "options": options}
+    if any(inputs[name] is not given[name] for name in given):
+        record[AS_POWER] = True
     stages = []
     for product in setup.products:
         arguments = {name: known[name] for name in product.operands}
         call = ModelCall(product.long_name, record, inputs, backend_for(opening.backend, arguments))
         stages.append(formula_stage(product, arguments, call, setup))
     return tuple(stages)
+
+
+def _resampled_as_powers(inputs: Mapping[str, Input], names: tuple[str, ...]) -> dict[str, Input]:
+    changed = dict(inputs)
+    for name in inputs.keys() & names:
+        operand = inputs[name]
+        if isinstance(operand, Stage) and any(
+            isinstance(x, Resampled) for _, x in stages_of([operand])
+        ):
+            from propagate.ops.regrid.powers import resampled_as_power
+
+            changed[name] = resampled_as_power(operand)
+    return changed
 
 
 def backend_for(asked: str, operands: Mapping[str, Input]) -> str:

@@ -112,7 +112,7 @@ def _require_one_lattice(files: FileSet, groups: Sequence[Sequence[DatedRaster]]
 def _key_of(files: FileSet, resampling: Resampling | None) -> str:
     """A stage key that is the same whenever these files are opened again in the same way."""
     spec, versions = files.origin.spec, files.origin.identity.files.versions
-    text = repr((spec, spec.path, versions, resampling and resampling.to_json()))
+    text = repr((spec, spec.path, versions, resampling and resampling.to_json([])))
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()
 
 
@@ -133,7 +133,8 @@ def _node(
                 **({"is_other_band": True} if is_other_band else {}),
             }
         )
-    return Node("join", {"masks": described, "onto": resampling and resampling.to_json()}, inputs)
+    onto = resampling and resampling.to_json(files.frames)
+    return Node("join", {"masks": described, "onto": onto}, inputs)
 
 
 def _summary(files: FileSet, frame: Frame) -> str:
@@ -254,7 +255,6 @@ def from_node(node: Node, builder: Builder, name: str) -> Stage:
         )
         for place, mask in enumerate(node.settings["masks"])
     ]
-    onto = node.settings["onto"] and Resampling.from_json(node.settings["onto"], builder)
-    return joined(
-        builder.build(node.inputs["files"], name), masks, onto, "cpu", is_own_method=False
-    )
+    files, onto = builder.build(node.inputs["files"], name), node.settings["onto"]
+    onto = onto and Resampling.from_json(onto, files.frames, builder)
+    return joined(files, masks, onto, "cpu", is_own_method=False)

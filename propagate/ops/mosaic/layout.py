@@ -16,7 +16,7 @@ from propagate.errors import PropagateError
 from propagate.formats.file_set import FileSet, Member
 from propagate.numerics.arrays import Array
 from propagate.ops.mosaic.stage import Mosaic, Sheet
-from propagate.raster.dates import Fields, date_keys, fields_of, is_dates, of_one_type
+from propagate.raster.dates import Fields, date_keys, fields_of, intervals_of, is_dates, of_one_type
 from propagate.raster.frame import DESCRIPTION, Coordinate, Frame, first_difference
 from propagate.raster.grid import Grid, corner_on_lattice, require_supported
 
@@ -32,12 +32,18 @@ class DatedRaster(NamedTuple):
     """The positions along that dimension that are wanted."""
     dates: Array | None
     """The dates of those entries, or its one date."""
+    intervals: Array | None = None
 
 
 def rasters_of(files: FileSet) -> list[DatedRaster]:
     return [
         DatedRaster(
-            member.field.name, stage_of(member), member.time_dim, member.entries, member.dates
+            member.field.name,
+            stage_of(member),
+            member.time_dim,
+            member.entries,
+            member.dates,
+            member.intervals,
         )
         for member in files.members
     ]
@@ -54,7 +60,9 @@ def as_raster(name: str, stage: Stage) -> DatedRaster:
     coord = stage.frame.coords.get(dim)
     if coord is None or not is_dates(coord.values):
         return DatedRaster(name, stage, None, (), None)
-    return DatedRaster(name, stage, dim, tuple(range(len(coord.values))), coord.values)
+    return DatedRaster(
+        name, stage, dim, tuple(range(len(coord.values))), coord.values, intervals_of(coord)
+    )
 
 
 def by_lattice(rasters: Sequence[DatedRaster]) -> list[list[DatedRaster]]:
@@ -178,9 +186,12 @@ def _time_bounds(group: Sequence[DatedRaster]) -> Array | None:
     intervals = []
     for raster in group:
         coord = raster.stage.frame.coords.get(raster.time_dim or "")
-        if coord is None or coord.bounds is None:
+        if coord is not None and coord.bounds is not None:
+            intervals.append(coord.bounds[list(raster.entries)])
+        elif raster.intervals is not None:
+            intervals.append(raster.intervals)
+        else:
             return None
-        intervals.append(coord.bounds[list(raster.entries)])
     return np.concatenate(of_one_type(intervals))
 
 

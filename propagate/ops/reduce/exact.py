@@ -1,81 +1,243 @@
-"""The reference's own statistics, in NumPy, of values or of their bounds."""
+"""The reference's side of a reduction: which values it takes, for which pixels."""
 
 from __future__ import annotations
 
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
 import numpy as np
 
-from propagate.numerics.arrays import Array, Index
-from propagate.numerics.functions import Value
+from propagate.engine.folds import Fold, Portion
+from propagate.engine.positions import Indices
+from propagate.engine.reference import Form, Reference
+from propagate.engine.stage import Stage
+from propagate.numerics.arrays import Array
 from propagate.numerics.interval import Interval, as_interval
-from propagate.raster.indexing import Shape
+from propagate.ops.reduce import running
+from propagate.ops.reduce.series import Piece, Series
+from propagate.ops.reduce.terms import Terms
+from propagate.raster.indexing import Region, Window, as_positions, ceil_div, grow, windows
+
+_STRIP = 2**17
+"""Values of the source that are computed at a time."""
 
 
-class Running:
-    """A statistic so far. It adds one step at a time, so batches do not change its sums' order."""
-
-    def __init__(self, statistic: str, shape: Shape) -> None:
-        self._statistic, self.count = statistic, np.zeros(shape)
-        self._total = np.zeros(shape)
-        self._extreme = np.full(shape if statistic in ("min", "max") else (), np.nan)
-        self._first = np.full(shape if statistic == "std" else (), np.nan)
-        """The other values are measured from it, so that their squares do not cancel."""
-        self._squares = np.zeros(self._first.shape)
-
-    def include(self, layers: Array, at: Index = (...,)) -> None:
-        for values in layers:
-            has_value = ~np.isnan(values)
-            self.count[at] += has_value
-            if self._statistic in ("min", "max"):
-                choose = np.fmin if self._statistic == "min" else np.fmax
-                self._extreme[at] = choose(self._extreme[at], values)
-                continue
-            if self._statistic == "std":
-                self._first[at] = np.where(np.isnan(self._first[at]), values, self._first[at])
-                values = values - self._first[at]
-                self._squares[at] += np.where(has_value, values * values, 0)
-            self._total[at] += np.where(has_value, values, 0)
-
-    def result(self, min_count: int) -> Array:
-        mean = self._total / self.count
-        if self._statistic in ("min", "max"):
-            statistic = self._extreme
-        elif self._statistic == "std":
-            statistic = np.sqrt(np.maximum(self._squares / self.count - mean * mean, 0))
-        else:
-            statistic = {"count": self.count, "sum": self._total, "mean": mean}[self._statistic]
-        return np.where(self.count >= min_count, statistic, np.nan)
+def _entries_of(terms: Terms, group: int) -> list[Array]:
+    """Along each reduced dimension, those that go into a group."""
+    shape = terms.source.frame.shape
+    return [
+        np.flatnonzero(terms.group_of == group) if dim == terms.grouped else np.arange(shape[dim])
+        for dim in terms.over
+    ]
 
 
-class RunningBounds:
-    """All that the statistic could be, if each value is anywhere within its interval."""
+def _terms_at(
+    terms: Terms, reference: Reference, entries: Sequence[Array], pixels: Indices
+) -> tuple[Any, Any]:
+    """The source's values and any weights, with the reduced dimensions on new first axes."""
+    ndim, dims = len(entries) + pixels.ndim, (*terms.over, *terms.kept)
+    positions, axes = (*entries, *pixels.positions), (*range(-ndim, -pixels.ndim), *pixels.axes)
+    order = np.argsort(dims).tolist()
+    at = Indices(tuple(positions[k] for k in order), tuple(axes[k] for k in order), ndim)
 
-    def __init__(self, statistic: str, shape: Shape) -> None:
-        self._statistic = statistic
-        self._low, self._high = Running(statistic, shape), Running(statistic, shape)
-        self._size, self._width = Running("mean", shape), Running("mean", shape)
-        self._unsure = np.zeros(shape)
-        """How many values may or may not be nodata."""
+    def evaluated(stage: Stage, indices: Indices, form: Form) -> Any:
+        value, cases = reference.afresh().evaluate(stage, indices, form)
+        counts = {
+            key: np.broadcast_to(np.asarray(case), indices.shape) for key, case in cases.items()
+        }
+        reference.tally({key: int(holds.sum()) for key, holds in counts.items()})
+        return value
 
-    def include(self, layers: Value) -> None:
-        bounds = as_interval(layers)
-        self._low.include(bounds.low)
-        self._high.include(bounds.high)
-        self._size.include(np.maximum(abs(bounds.low), abs(bounds.high)))
-        self._width.include((bounds.high - bounds.low) ** 2)
-        self._unsure += (bounds.maybe_nan & ~np.isnan(bounds.low)).sum(axis=0)
+    values, weights = evaluated(terms.source, at, terms.form), None
+    if terms.weights is not None:
+        weights = evaluated(terms.weights, at.of_input(terms.weights_dims), "float64")
+    for own_dims, sizes in terms.sizes:
+        factor = sizes.at(*map(at.along, own_dims))
+        weights = factor if weights is None else weights * factor
+    return _spread(values, at.shape), None if weights is None else _spread(weights, at.shape)
 
-    def result(self, min_count: int) -> Interval:
-        count, is_unsure = self._low.count, self._unsure > 0
-        low, high = self._low.result(min_count), self._high.result(min_count)
-        if self._statistic == "count":
-            return Interval(low - self._unsure, high, count - self._unsure < min_count)
-        size = np.nan_to_num(self._size.result(0), nan=0.0, posinf=np.inf)
-        slack = size * count * 2.0**-50 * (count if self._statistic == "sum" else 1)
-        if self._statistic == "std":  # it moves by no more than the root mean square of the moves
-            high, slack = low, slack + np.sqrt(self._width.result(0)) + 1e-9 * low
-        is_open = (is_unsure | np.isinf(size)) & (count >= min_count)
-        return Interval(
-            np.where(is_open, -np.inf, low - slack),
-            np.where(is_open, np.inf, high + slack),
-            is_open,
+
+def _spread(value: Any, shape: tuple[int, ...]) -> Any:
+    if isinstance(value, Interval):
+        return value.map(lambda array: np.broadcast_to(array, shape))
+    return np.broadcast_to(np.asarray(value), shape)
+
+
+def at(terms: Terms, reference: Reference, indices: Indices) -> Any:
+    """Any pixels of the result, as values or as bounds. It reads what is not held."""
+    pixels, group_at = indices, np.zeros((), np.intp)
+    if terms.grouped is not None:
+        pixels = indices._replace(positions=indices.positions[1:], axes=indices.axes[1:])
+        group_at = indices.along(0)
+    of_group = _total_at if terms.statistic.running else _percentile_at
+    values: Any = np.full(indices.shape, np.nan)
+    for group in np.unique(group_at).tolist():
+        result = of_group(terms, reference, _entries_of(terms, group), pixels)
+        values = _chosen(group_at == group, result, values)
+    return values
+
+
+def _total_at(terms: Terms, reference: Reference, entries: list[Array], pixels: Indices) -> Any:
+    steps, *inner = entries
+    shape = (*map(len, inner), *pixels.shape)
+    kind = running.RunningBounds if reference.gives_bounds else running.Running
+    total = kind(terms.statistic.running, shape, len(inner))
+    for run in np.array_split(steps, ceil_div(len(steps) * max(1, math.prod(shape)), 4 * _STRIP)):
+        if run.size:
+            total.include(*_terms_at(terms, reference, [run, *inner], pixels))
+    return total.result(terms.min_count)
+
+
+def _percentile_at(
+    terms: Terms, reference: Reference, entries: list[Array], pixels: Indices
+) -> Any:
+    length, in_a_row = math.prod(map(len, entries)), pixels.one_by_one()
+    count, ends = math.prod(pixels.shape), np.full((3, math.prod(pixels.shape)), np.nan)
+    options = terms.statistic.percent or 0, terms.min_count
+    for start in range(0, count, step := max(1, 16 * _STRIP // length)):
+        some = in_a_row._replace(
+            positions=tuple(x[start : start + step] for x in in_a_row.positions)
         )
+        values, _ = _terms_at(terms, reference, entries, some)
+        if reference.gives_bounds:
+            rows = as_interval(values).map(lambda array: array.reshape(length, -1).T)
+            bounds = running.percentile_bounds(rows, *options)
+            ends[:, start : start + step] = bounds.low, bounds.high, bounds.maybe_nan
+        else:
+            ends[0, start : start + step] = running.percentile(
+                values.reshape(length, -1).T, *options
+            )
+    low, high, maybe_nan = (end.reshape(pixels.shape) for end in ends)
+    return Interval(low, high, maybe_nan > 0) if reference.gives_bounds else low
+
+
+def _chosen(is_here: Array, new: Array | Interval, old: Array | Interval) -> Array | Interval:
+    """As `np.where`, for values or for bounds."""
+    if not isinstance(new, Interval):
+        return np.where(is_here, new, np.asarray(old))
+    old = old if isinstance(old, Interval) else Interval(old, old)
+    low, high = np.where(is_here, new.low, old.low), np.where(is_here, new.high, old.high)
+    return Interval(low, high, np.where(is_here, new.maybe_nan, old.maybe_nan))
+
+
+class _Share(NamedTuple):
+    """What one portion has for one group. Its axes are the reduced ones, and then the others."""
+
+    group: int
+    window: Window
+    """Among all that the group takes."""
+    values: Array
+    weights: Array | None
+
+
+class _Checked(Fold[Portion, Reference]):
+    """The reference's statistics at the pixels that will be checked.
+
+    It keeps its own account of the values that it still needs, so a block that the kernel's side
+    takes twice, or never, shows.
+    """
+
+    def __init__(self, terms: Terms, picks: Region, places: Sequence[Array]) -> None:
+        positions = [as_positions(pick)[at] for pick, at in zip(picks, places, strict=True)]
+        first_kept = len(picks) - len(terms.kept)
+        self.terms, self._places = terms, places[first_kept:]
+        self.groups, self._positions = (
+            positions[0].tolist() if first_kept else [0],
+            positions[first_kept:],
+        )
+        self.shape = tuple(map(len, self._places))
+        self.entries = {group: _entries_of(terms, group) for group in self.groups}
+        self._taken: set[str] = set()
+        self._sizes: Counter[int] = Counter()
+
+    def add(self, piece: Portion, side: Reference) -> list[_Share]:
+        terms, picks = self.terms, piece.parts[0].picks
+        pairs = zip(self._places, (piece.window[dim] for dim in terms.kept), strict=True)
+        pixels = [slice(*np.searchsorted(at, (span.start, span.stop))) for at, span in pairs]
+        ends = [(picks[dim][0], picks[dim][-1] + 1) for dim in terms.over]
+        groups = (
+            [0] if terms.grouped is None else terms.group_of[as_positions(picks[terms.grouped])]
+        )
+        shares: list[_Share] = []
+        for group in self.entries.keys() & set(groups):
+            spans = [
+                slice(*np.searchsorted(*pair))
+                for pair in zip(self.entries[group], ends, strict=True)
+            ]
+            shares += self._shares(side, group, (*spans, *pixels))
+        return shares
+
+    def _shares(self, reference: Reference, group: int, window: Window) -> Iterator[_Share]:
+        every, count = (*self.entries[group], *self._positions), len(self.terms.over)
+        positions = [along[span] for along, span in zip(every, window, strict=True)]
+        shape, axes = tuple(map(len, positions)), tuple(range(-len(self.shape), 0))
+        if not math.prod(shape):
+            return
+        values, weights = np.empty(shape), np.empty(shape) if self.terms.is_weighted else None
+        for strip in windows(shape, grow((1,) * len(shape), shape, (), _STRIP)):
+            in_strip = [along[span] for along, span in zip(positions, strip, strict=True)]
+            pixels = Indices(tuple(in_strip[count:]), axes, len(axes))
+            values[strip], its_weights = _terms_at(self.terms, reference, in_strip[:count], pixels)
+            if weights is not None:
+                weights[strip] = its_weights
+        yield _Share(group, window, values, weights)
+
+    def merge(self, piece: Portion, share: list[_Share]) -> None:
+        for of_a_group in share:
+            if (place := str(of_a_group[:2])) not in self._taken:
+                self._taken.add(place)
+                self._sizes[of_a_group.group] += of_a_group.values.size
+                self.take(of_a_group)
+
+    def finish(self) -> Array | None:
+        for group, entries in self.entries.items():
+            if self._sizes[group] != math.prod((*map(len, entries), *self.shape)):
+                return None
+        results = self.results()
+        maps = np.array([results[group] for group in self.groups])
+        return maps if self.terms.grouped is not None else np.asarray(maps[0])
+
+    def take(self, share: _Share) -> None:
+        raise NotImplementedError
+
+    def results(self) -> dict[int, Array]:
+        raise NotImplementedError
+
+
+class Totals(_Checked):
+    def __init__(self, terms: Terms, picks: Region, places: Sequence[Array]) -> None:
+        super().__init__(terms, picks, places)
+        self._running = {
+            group: running.Running(
+                terms.statistic.running, (*map(len, inner), *self.shape), len(inner)
+            )
+            for group, (_, *inner) in self.entries.items()
+        }
+
+    def take(self, share: _Share) -> None:
+        self._running[share.group].include(share.values, share.weights, (*share.window[1:], ...))
+
+    def results(self) -> dict[int, Array]:
+        return {group: total.result(self.terms.min_count) for group, total in self._running.items()}
+
+
+class Ranks(_Checked):
+    def __init__(self, terms: Terms, picks: Region, places: Sequence[Array]) -> None:
+        super().__init__(terms, picks, places)
+        percent, self._place_of = (
+            terms.statistic.percent or 0,
+            {g: k for k, g in enumerate(self.entries)},
+        )
+        summarise = partial(running.percentile, percent=percent, min_count=terms.min_count)
+        self._series = Series((len(self.entries), *self.shape), float, summarise)
+
+    def take(self, share: _Share) -> None:
+        count = len(self.terms.over)
+        rows = share.values.reshape(math.prod(share.values.shape[:count]), -1).T
+        self._series.add(Piece(self._place_of[share.group], share.window[count:], rows))
+
+    def results(self) -> dict[int, Array]:
+        return dict(zip(self.entries, self._series.finish(), strict=True))

@@ -14,6 +14,7 @@ import numpy as np
 from rasterio.crs import CRS
 
 from propagate.numerics.arrays import Array
+from propagate.raster.cells import ellipsoid_of
 from propagate.raster.crs import horizontal_part, transformer
 from propagate.raster.grid import Grid, cycle_of
 
@@ -114,6 +115,44 @@ class Geometry:
         unit = CRS.from_wkt(self.source.crs).units_factor[1]
         metres = math.sqrt(abs(self.source.affine.determinant)) * unit
         return max(2e-6, 2e-5 / (metres * (_METRES_PER_RADIAN if self.turn else 1)))
+
+    @property
+    def has_latitudes(self) -> bool:
+        """Whether the source's rows follow parallels, and so differ in their true areas."""
+        return self.turn is not None and (bool(self.uneven) or self.source.is_rectilinear)
+
+    def latitudes(self, rows: Array) -> Array:
+        """Of positions along the source's rows, in radians."""
+        if self.uneven:
+            edges = self.uneven[0].edges * self.uneven[0].sign
+            return np.asarray(np.interp(rows, np.arange(len(edges)), edges) * self._radians)
+        top, step = self.source.spacing(0)
+        return np.asarray((top + step * rows) * self._radians)
+
+    @property
+    def _radians(self) -> float:
+        return math.tau / (self.turn or math.tau)
+
+    def true_size(self, axis: int, low: Array, high: Array) -> Array:
+        """Between positions along the source's rows (0) or columns (1). A pixel's is about 1."""
+        if axis == 0 and self.has_latitudes:
+            ellipsoid = ellipsoid_of(self.source.crs)
+            usual = np.ptp(self.latitudes(np.array([0, self.source.height]))) / self.source.height
+            areas = ellipsoid.band_areas(self.latitudes(low), self.latitudes(high))
+            return np.asarray(areas / (usual * ellipsoid.radius**2))
+        if not self.uneven:
+            return np.asarray(high - low)
+        edges = self.uneven[axis].edges
+        first, last = (np.interp(end, np.arange(len(edges)), edges) for end in (low, high))
+        return np.asarray((last - first) / np.diff(edges).mean())
+
+    def sizes_of_rows(self, rows: Array, is_sum: bool) -> tuple[Array, Array]:
+        """True area to a pixel's area in the plane: in the middle of each row, and its change from
+        the row's top to its bottom. For a sum, both are relative to the first.
+        """
+        upper, lower = (self.true_size(0, rows + top, rows + top + 0.5) for top in (0.0, 0.5))
+        unit = upper + lower if is_sum else 1
+        return (upper + lower) / unit, 4 * (lower - upper) / unit
 
     def with_nested_cells(self) -> Geometry:
         """If the grids nest to within their precision, the target is taken to do so exactly."""

@@ -105,13 +105,13 @@ def _resampled(
     if not is_on_one_lattice(geometry):
         asked, more_warnings = _suited_to_values(stage, name, asked, is_own_method)
         warnings += more_warnings
-        method = _method_for(asked.method, geometry, max(surveyed.factors) > _SHRINKS_FROM)
+        method = _method_for(asked.method, geometry, surveyed.factors)
     own_dims = [dim for dim in stage.frame.dims if dim not in source.dims]
     dims = tuple(stage.frame.dims.index(dim) for dim in (*own_dims, *source.dims))
     common: dict[str, Any] = {
         "frame": frame,
         "label": stage.label,
-        "key": hashlib.sha256(repr((stage.key, asked.to_json())).encode()).hexdigest(),
+        "key": hashlib.sha256(repr((stage.key, asked.to_json([]))).encode()).hexdigest(),
         "warnings": tuple(warnings),
         "source": stage,
         "factors": surveyed.factors,
@@ -189,27 +189,41 @@ def _suited_to_values(
     if is_decibel(units):
         return asked, [
             f"{name} is in {units}, and its levels were resampled ({method}) as they are. That is "
-            "lower than the level of the mean power; for that, resample 10**(x/10)."
+            "lower than the level of the mean power; for that, resample 10**(x/10). As a model's "
+            "signal or background, it is resampled as power."
         ]
     return asked, []
 
 
-def _method_for(asked: str, geometry: Geometry, shrinks: bool) -> Method | None:
+def _method_for(asked: str, geometry: Geometry, factors: tuple[float, float]) -> Method | None:
     """The kernel's own method, or None to leave it to GDAL.
 
-    GDAL's `sum` is off by up to several per cent, so that is never left to it.
+    GDAL's `sum` is off by up to several per cent, so that is never left to it. Its `average` takes
+    all pixels for the same size.
     """
+    shrinks = max(factors) > _SHRINKS_FROM
     if asked == "nearest":
         return "nearest"
     if asked == "sum":
         return "sum"
-    if asked == "average" and (geometry.is_one_system or geometry.uneven):
+    if asked == "average" and (
+        geometry.is_one_system or geometry.uneven or _areas_differ(geometry, factors[0])
+    ):
         return "average"
     if asked == "bilinear" and shrinks and geometry.is_separable:
         return "tent"
     if asked == "bilinear" and (geometry.uneven or not shrinks):
         return "bilinear"
     return None
+
+
+def _areas_differ(geometry: Geometry, rows: float) -> bool:
+    """Whether true areas change by over a thousandth within so many of the source's rows."""
+    if not geometry.has_latitudes:
+        return False
+    ends = geometry.latitudes(np.array([0, geometry.source.height]))
+    span = np.ptp(ends) / geometry.source.height * rows
+    return bool(span * np.tan(min(abs(ends).max(), 1.57)) > 1e-3)
 
 
 def _as_field(stage: Stage, name: str, backend: str) -> tuple[Field, bool]:
@@ -226,4 +240,4 @@ def _as_field(stage: Stage, name: str, backend: str) -> tuple[Field, bool]:
 def from_node(node: Node, builder: Builder, name: str) -> Stage:
     backend = "reference" if node.settings.get("in_float64") else "cpu"
     source = builder.values(node, name, as_amounts=True)
-    return regridded(source, Resampling.from_json(node.settings, builder), backend)
+    return regridded(source, Resampling.from_json(node.settings, [source.frame], builder), backend)

@@ -13,7 +13,8 @@ from propagate.errors import PropagateError
 from propagate.numerics.arrays import Array
 from propagate.ops.regrid.geometry import Geometry, UnevenAxis
 from propagate.ops.regrid.positions import in_source, steps_in_source, turns_of
-from propagate.raster.crs import crs_name, knows_datum_shift, transformer
+from propagate.raster.cells import stated_ends
+from propagate.raster.crs import assumed_lonlat, crs_name, knows_datum_shift, transformer
 from propagate.raster.frame import Frame
 from propagate.raster.grid import Grid
 from propagate.raster.pairing import factor_to_crs, is_in_degrees, kind_of
@@ -39,11 +40,9 @@ def georeference_of(frame: Frame, name: str) -> Georeference:
     if not by_kind.keys() >= {"y", "x"}:
         raise without_map_grid(name, name)
     dims, crs = (by_kind["y"], by_kind["x"]), frame.crs
-    remark = " from uneven axes, whose pixels end halfway to the next"
+    remark = " from uneven axes, whose pixels end at their bounds or halfway to the next"
     if crs is None and is_in_degrees(frame.coords[dims[1]].attrs, "x"):
-        import pyproj
-
-        crs, remark = pyproj.CRS("EPSG:4326").to_wkt(), f"{remark}, in WGS 84 for lack of a datum"
+        crs, remark = assumed_lonlat(), f"{remark}, in WGS 84 for lack of a datum"
     grid = Grid(frame.sizes[dims[0]], frame.sizes[dims[1]], crs=crs)
     turn, axes, warnings = grid.turn, [], []
     for dim in dims:
@@ -60,7 +59,11 @@ def georeference_of(frame: Frame, name: str) -> Georeference:
             )
         if (abs(np.log(steps[1:] / steps[:-1])) > math.log(1.9)).any():
             warnings.append(f"{name} has a gap in {dim}, which the pixels on both sides now fill.")
-        axes.append(_uneven_axis(centres, turn, is_longitude=dim == dims[1]))
+        axis = _uneven_axis(centres, turn, is_longitude=dim == dims[1])
+        if (ends := stated_ends(coord)) is not None and len(axis.centres) == len(ends):
+            above = (ends * axis.sign).max(1) - coord.values * axis.sign
+            axis.edges[1:-1] = (axis.centres + above * (factor_to_crs(coord.attrs, crs) or 1))[:-1]
+        axes.append(axis)
     return Georeference(grid, dims, (axes[0], axes[1]), remark, tuple(warnings))
 
 

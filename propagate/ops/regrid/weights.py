@@ -103,15 +103,20 @@ class WeightedSums(Fold[Piece, TargetWindow]):
 def _area_reach(geometry: Geometry, axis: int, picks: Picks, is_sum: bool) -> _Reach:
     pixels = as_positions(picks).astype(float)
     ends = [along_axis(geometry, axis, pixels + side, of_areas=True) for side in (0, 1)]
-    widths = np.diff(geometry.uneven[axis].edges) if geometry.uneven and not is_sum else None
-    size = geometry.extent[axis]
-    return _Reach(np.minimum(*ends), np.maximum(*ends), size, partial(_overlap, size, widths))
+    weigh = partial(_overlap, geometry, axis, is_sum)
+    return _Reach(np.minimum(*ends), np.maximum(*ends), geometry.extent[axis], weigh)
 
 
-def _overlap(size: float, widths: Array | None, low: Array, high: Array, pixels: Array) -> Array:
-    shares = np.minimum(np.minimum(high, size), pixels + 1) - np.maximum(low, pixels)
-    shares[shares < SLIVER * np.minimum(1, high - low)] = 0
-    return np.asarray(shares if widths is None else shares * widths[pixels])
+def _overlap(
+    geometry: Geometry, axis: int, is_sum: bool, low: Array, high: Array, pixels: Array
+) -> Array:
+    """The true size of what a cell has of each pixel. For a sum, its share of that pixel's."""
+    start = np.maximum(low, pixels)
+    end = np.minimum(np.minimum(high, geometry.extent[axis]), pixels + 1)
+    sizes = geometry.true_size(axis, start, end)
+    if is_sum:
+        sizes = sizes / geometry.true_size(axis, pixels, pixels + 1.0)
+    return np.where(end - start < SLIVER * np.minimum(1, high - low), 0.0, sizes)
 
 
 def _tent(low: Array, high: Array, pixels: Array) -> Array:
@@ -269,12 +274,19 @@ class _OverOutlines(WeightedSums[_Piece]):
             (top, down, np.int32(rows.start), np.int32(len(rows))),
             (left, across, np.int32(columns.start), np.int32(len(columns))),
             SLIVER * np.minimum(1, whole),
+            _sizes_of_rows(side.geometry, rows, self._is_sum),
         )
         return touching, sums
 
     def merge(self, piece: _Piece, share: tuple[Array, Array]) -> None:
         touching, sums = share
         self.sums.reshape(*sums.shape[:-1], -1)[..., self.cells[touching]] += sums
+
+
+def _sizes_of_rows(geometry: Geometry, rows: range, is_sum: bool) -> tuple[Table, ...]:
+    if not geometry.has_latitudes:
+        return ()
+    return tuple(map(Table.of, geometry.sizes_of_rows(as_positions(rows), is_sum)))
 
 
 def _added(
@@ -284,13 +296,16 @@ def _added(
     down: Sequence[Expr],
     across: Sequence[Expr],
     least_area: Expr,
+    sizes_of_rows: Sequence[Expr],
 ) -> Graph:
     """Add one more pixel of each outline's box."""
     (top, rows_down, first_row, height), (left, columns_on, first_column, width) = down, across
     row, column = top + rows_down, left + columns_on
-    area = _shared_area(corners, row.to(F64), column.to(F64))
+    area, moment = _shared_area(corners, row.to(F64), column.to(F64))
     row, column = row - first_row, column - first_column
     is_counted = (area >= least_area) & (row < height) & (column < width)
+    if sizes_of_rows:
+        area = area * gather(sizes_of_rows[0], row) + moment * gather(sizes_of_rows[1], row)
     weight = constant(0, F64).replace(is_counted, area)
     return weighted_sums(sums, maps.at(row * width + column), weight)
 
@@ -302,18 +317,30 @@ def _boxes(corners: Array, piece: range) -> tuple[Array, int]:
     return first.astype(np.int32), int((last - first).max())
 
 
-def _shared_area(corners: Sequence[Sequence[Expr]], row: Expr, column: Expr) -> Expr:
-    """The area that each outline shares with the source's pixel at this row and column.
+def _shared_area(corners: Sequence[Sequence[Expr]], row: Expr, column: Expr) -> tuple[Expr, Expr]:
+    """The area that each outline shares with a source pixel, and its moment about the middle row.
 
     A corner has its y, its x, and the slope of x along the edge that it begins.
     """
-    total = constant(0, F64)
+    total = moment = constant(0, F64)
     for (y, x, slope), (next_y, _, _) in itertools.pairwise((*corners, corners[0])):
         first_y, first_x = y - row, x - column
         low, high = first_y.clamp(0.0, 1.0), (next_y - row).clamp(0.0, 1.0)
         ends = [first_x + (at - first_y) * slope for at in (low, high)]
-        total = total + (high - low) * _mean_of_clamped(*ends)
-    return abs(total)
+        part = (high - low) * _mean_of_clamped(*ends)
+        total = total + part
+        moment = (
+            moment + (low - 0.5) * part + (high - low) * (high - low) * _moment_of_clamped(*ends)
+        )
+    return abs(total), moment.replace(total < 0.0, -moment)
+
+
+def _moment_of_clamped(start: Expr, end: Expr) -> Expr:
+    """As `_mean_of_clamped`, with each x times the share of the way at which it lies."""
+    first, last = start.clamp(0.0, 1.0), end.clamp(0.0, 1.0)
+    enters, leaves = ((x - start) / (end - start) for x in (first, last))
+    ramp = (enters * enters + enters * leaves + leaves * leaves) * (1 / 6)
+    return (last * 0.5 - (last - first) * ramp).replace(first.equals(last), first * 0.5)
 
 
 def _mean_of_clamped(start: Expr, end: Expr) -> Expr:

@@ -20,7 +20,7 @@ import numpy as np
 from propagate import units
 from propagate.conventions.spec import Constant
 from propagate.engine.selection import Selection
-from propagate.engine.stage import Input, Stage, walk
+from propagate.engine.stage import Input, Stage, stages_of, walk
 from propagate.errors import PropagateError
 from propagate.numerics.dual import Dual, derivative_of, value_of
 from propagate.numerics.functions import Value, isnan, maximum, sqrt, square, where
@@ -30,7 +30,9 @@ from propagate.ops.formula.apply import formula_stage
 from propagate.ops.formula.dimensions import lay_out
 from propagate.ops.formula.stage import FormulaStage, ModelCall
 from propagate.ops.mask import Masked
+from propagate.ops.opening import Resampled
 from propagate.ops.operands import stated
+from propagate.ops.reduce.stage import Reduced
 from propagate.ops.sensitivity.varied import (
     VariedOperand,
     find_varied,
@@ -142,7 +144,8 @@ def gradient_of(result: Stage, by: str) -> Stage:
 def uncertainty_of(result: Stage, given: Mapping[str, Input]) -> Stage:
     """A result's standard deviation, sqrt(Σ (∂f/∂xᵢ · σᵢ)²), given each σᵢ by its operand's name.
 
-    The errors of different operands are independent. One operand's is shared by its layers.
+    The errors of different operands are independent. One operand's is shared by its layers, and by
+    all that is reduced.
     """
     if not given:
         raise PropagateError("give the standard deviation of at least one operand.")
@@ -159,7 +162,12 @@ def uncertainty_of(result: Stage, given: Mapping[str, Input]) -> Stage:
             raise PropagateError(f"{sigma_name(sigma.of)} is NaN, so every pixel would be nodata.")
     label, operands = result.label, {sigma_name(name): sigma for name, sigma in given.items()}
     long_name = f"standard deviation of {label.long_name}"
-    product = Product(unchanged, (), f"{label.name}_sigma", long_name, label.units)
+    if any(isinstance(stage, Reduced) for _, stage in stages_of([result])):
+        long_name += (
+            ", with each operand's error shared by all the steps and cells that are reduced"
+        )
+    unit = units.of_a_difference(label.units)
+    product = Product(unchanged, (), f"{label.name}_sigma", long_name, unit)
     call = _call(product, result, "uncertainty", {"of": list(given)}, operands)
 
     if isinstance(result, FormulaStage) and _is_one_pointwise_step(result, varied):
@@ -272,7 +280,9 @@ class _Slopes:
         if isinstance(stage, Selection):
             slope = self._of(stage.whole)
             return slope and replace(stage, whole=slope, key=uuid.uuid4().hex)
-        if isinstance(stage, Masked):
+        if isinstance(stage, Reduced):
+            return self._of_reduction(stage)
+        if isinstance(stage, Masked) or (isinstance(stage, Resampled) and stage.only_moves):
             slope = self._of(stage.source)
             return slope and replace(stage, source=slope, key=uuid.uuid4().hex)
         if isinstance(stage, FormulaStage) and not _is_derived(stage):
@@ -280,6 +290,26 @@ class _Slopes:
         if _depends_on(stage, self._varied):
             raise out_of_reach(self._varied.name)
         return None
+
+    def _of_reduction(self, stage: Reduced) -> Stage | None:
+        """An operand moves in all its steps and cells together, so their slopes add up."""
+        weights, name = stage.given_weights, self._varied.name
+        if weights is not None and (
+            self._varied.is_used_as(stage, "weights", weights)
+            or (isinstance(weights, Stage) and _depends_on(weights, self._varied))
+        ):
+            raise PropagateError(f"the weights depend on {name}, and have no derivative by it.")
+        if (slope := self._of(stage.source)) is None:
+            return None
+        if not stage.terms.statistic.is_linear:
+            raise PropagateError(
+                f"{name} lies under a {stage.terms.statistic.word}. A derivative, and so `sigma`, "
+                "goes only through a mean, a sum or an integral."
+            )
+        terms = _then(_infinite_if_unknown, slope, value=stage.source)
+        return _then(
+            _unknown_if_infinite, replace(stage, source=terms, key=uuid.uuid4().hex, warnings=())
+        )
 
     def _of_formula(self, stage: FormulaStage) -> Stage | None:
         moved, slopes = [], {}
@@ -309,6 +339,22 @@ class _Slopes:
             arrays={**stage.arrays, **named},
             layout=stage.layout._replace(axes={**stage.layout.axes, **axes}),
         )
+
+
+def _infinite_if_unknown(values: Values, layers: object) -> Outcome:
+    """A reduction would skip a slope that is nodata beside a value, and lose part of the error."""
+    slope = where(isnan(values[""]), math.inf, values[""])
+    return Outcome(where(isnan(values["value"]), math.nan, slope))
+
+
+def _unknown_if_infinite(values: Values, layers: object) -> Outcome:
+    return Outcome(where(abs(values[""]) < math.inf, values[""], math.nan))
+
+
+def _then(formula: Formula, slope: Stage, **others: Stage) -> Stage:
+    product = Product(formula, ("", *others), slope.label.name, "slope", masks_nodata=False)
+    call = _call(product, slope, "gradient", {}, {})
+    return formula_stage(product, {"": slope, **others}, call, Setup((product,)))
 
 
 def _with_sigma(stage: FormulaStage, sigma: _Sigma, moved: list[str]) -> FormulaStage:

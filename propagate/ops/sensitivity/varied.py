@@ -18,6 +18,7 @@ from propagate.engine.stage import Input, Stage, placed_in, qualified, users_in,
 from propagate.engine.stored import Stored
 from propagate.errors import PropagateError, unknown
 from propagate.ops.opening import Resampled
+from propagate.ops.reduce.stage import Reduced
 
 
 class Use(NamedTuple):
@@ -49,6 +50,9 @@ class Use(NamedTuple):
 
 def uses_in(result: Stage) -> Iterator[Use]:
     for outer, placed in placed_in(Plan.of([result]).placed):
+        if isinstance(placed.stage, Reduced):
+            inner = uses_in(placed.stage.source)
+            yield from (use._replace(full_name=qualified(outer, use.full_name)) for use in inner)
         for name, operand in placed.inputs.items():
             whole = operand
             while isinstance(whole.stage, Selection):
@@ -193,6 +197,6 @@ def name_of(operand: Input, given_name: str, result: Stage) -> str:
 
 def out_of_reach(name: str) -> PropagateError:
     return PropagateError(
-        f"{name} lies under a resampling, a match of dates, a reduction, a DEM's slopes, a "
+        f"{name} lies under a resampling, a match of dates, a DEM's slopes, a "
         "gradient or an uncertainty, and no derivative is taken through those."
     )

@@ -9,8 +9,8 @@ from propagate.engine.stage import Input, Stage, require_at_hand, stages_of
 from propagate.engine.stored import Stored
 from propagate.errors import PropagateError
 from propagate.meaning import Label
-from propagate.ops.dates import Matched
 from propagate.ops.formula.stage import FormulaStage
+from propagate.ops.matching import Matched
 from propagate.ops.opening import Resampled
 from propagate.ops.operands import stated
 from propagate.ops.terrain.ground import Ground

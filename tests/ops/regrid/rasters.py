@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pyproj
 import rasterio
+import shapely
 from affine import Affine
 from rasterio.enums import Resampling
 from rasterio.warp import reproject
@@ -166,6 +167,9 @@ def _cut(polygon, axis, limit, sign):
     return kept
 
 
+_EQUAL_AREA = pyproj.Transformer.from_crs("EPSG:4326", "EPSG:6933", always_xy=True)
+
+
 def by_area(values, source, target, is_sum):
     """Each cell is cut, as a polygon, by the four sides of each pixel."""
     found = np.full(target.shape, np.nan)
@@ -187,10 +191,28 @@ def by_area(values, source, target, is_sum):
                 y, x = (np.array(part) - part[0]).T
                 area = abs(x @ np.roll(y, 1) - y @ np.roll(x, 1)) / 2
                 area *= area > 1e-7
+                if source.crs == "EPSG:4326" and area:
+                    area = _true_share(part, source, row, is_sum, source.crs != target.crs)
                 total, weights = total + area * value, weights + area
         if weights:
             found[i, j] = total if is_sum else total / weights
     return found
+
+
+def _true_share(part, source, row, is_sum, is_an_outline):
+    """A polygon's area in a map that keeps areas. For a sum, as a share of its pixel's."""
+
+    def northing(rows):
+        latitudes = (source.transform.f + source.transform.e * np.array(rows)).clip(-90, 90)
+        return _EQUAL_AREA.transform(0 * latitudes, latitudes)[1]
+
+    top, middle, bottom = northing([row, row + 0.5, row + 1])
+    polygon, unit = shapely.Polygon(part), bottom - top if is_sum else -1
+    if is_an_outline:
+        change = 4 * (bottom - 2 * middle + top) * (polygon.centroid.x - row - 0.5)
+        return polygon.area * (bottom - top + change) / unit
+    first, left, last, right = polygon.bounds
+    return (right - left) * (northing([last]) - northing([first]))[0] / unit
 
 
 def by_gdal(values, source, target, method, **options):

@@ -216,3 +216,16 @@ def test_gdal_is_given_little_more_than_a_small_source(monkeypatch):
         values = propagate.open("a.tif", like="like.tif", resampling=method).values
         assert np.isfinite(values).sum() == 1
     assert max(sizes) <= 42 * 52
+
+
+@pytest.mark.parametrize(
+    ("units", "of_power"), [("amplitude", np.sqrt), ("dB", lambda power: 10 * np.log10(power))]
+)
+def test_a_model_s_signal_is_resampled_as_power(units, of_power):
+    power = np.random.default_rng(0).gamma(1, 0.1, (8, 12))
+    source = metres(UTM.crs, 5e5, 5e6, 10, power.shape)
+    source.write("a.tif", of_power(power))
+    line = f"attenuate --signal a.tif,units={units} --kappa 0 --path 1 --res 40 -o t.tif"
+    assert "as power" in command(f"{line} --resampling average")
+    assert_close(read("t.tif"), of_power(power.reshape(2, 4, 3, 4).mean((1, 3))))
+    assert "passed" in command("verify t.tif")

@@ -32,18 +32,20 @@ class Overlaps(NamedTuple):
     row: Array
     column: Array
     weight: Array
+    moment: Array
+    """Of the shared area, about the middle of the pixel's row."""
 
 
 def by_length(source: SourcePixels, axis: int, cells: Array, is_sum: bool) -> Pairs:
-    """Weigh each pixel by the length that it shares with a cell."""
+    """Weigh each pixel by the true size of what it shares with a cell."""
     low, high = np.sort([source.along(axis, cells + side, of_areas=True) for side in (0.0, 1.0)], 0)
     cell, pixel, turn = _pixels_between(source, axis, low, high)
     end = np.minimum(pixel + 1, source.geometry.extent[axis])
-    weight = np.clip(high[cell] - turn, pixel, end) - np.clip(low[cell] - turn, pixel, end)
-    kept = weight >= SLIVER * np.minimum(high - low, 1)[cell]
-    if source.geometry.uneven and not is_sum:
-        edges = source.geometry.uneven[axis].edges
-        weight = weight * (edges[pixel + 1] - edges[pixel])
+    first, last = (np.clip(side[cell] - turn, pixel, end) for side in (low, high))
+    kept = last - first >= SLIVER * np.minimum(high - low, 1)[cell]
+    weight = source.geometry.true_size(axis, first, last)
+    if is_sum:
+        weight = weight / source.geometry.true_size(axis, pixel, pixel + 1.0)
     return Pairs(cell[kept], pixel[kept], weight[kept])
 
 
@@ -99,10 +101,12 @@ def by_area(source: SourcePixels, rows: Array, columns: Array) -> Iterator[Overl
         strip, step = _counted(lengths[strips])
         strip = strips[strip]
         cell, row, column = of_strip[strip], top[strip] + step, strip_column[strip]
-        weight = _area_in_unit_square(y[:, cell] - row, x[:, cell] - strip_turn[strip] - column)
+        weight, moment = _area_in_unit_square(
+            y[:, cell] - row, x[:, cell] - strip_turn[strip] - column
+        )
         kept = weight >= smallest[cell]
         if kept.any():
-            yield Overlaps(cells[cell[kept]], row[kept], column[kept], weight[kept])
+            yield Overlaps(cells[cell[kept]], row[kept], column[kept], weight[kept], moment[kept])
 
 
 def _corners(
@@ -118,17 +122,19 @@ def _corners(
     return y[:4], x[:4], np.hypot(y[:4].mean(0) - y[4], x[:4].mean(0) - x[4]) <= MOST_BEND * size
 
 
-def _area_in_unit_square(y: Array, x: Array) -> Array:
-    """The outline is pressed into the square, where it bends only at the square's lines."""
-    area = np.zeros(y.shape[1])
+def _area_in_unit_square(y: Array, x: Array) -> tuple[Array, Array]:
+    """With its moment. The outline is pressed into the square, where it bends only at its lines."""
+    area, moment = np.zeros((2, y.shape[1]))
     for start in range(4):
         y0, x0 = y[start], x[start]
         rise, run = y[(start + 1) % 4] - y0, x[(start + 1) % 4] - x0
         crossings = [(line - at) / step for at, step in ((y0, rise), (x0, run)) for line in (0, 1)]
         along = np.sort(np.clip(np.nan_to_num([0 * y0, *crossings, 0 * y0 + 1]), 0, 1), axis=0)
         ys, xs = np.clip(y0 + along * rise, 0, 1), np.clip(x0 + along * run, 0, 1)
-        area += ((ys[1:] + ys[:-1]) * np.diff(xs, axis=0)).sum(0) / 2
-    return abs(area)
+        middles, runs = (ys[1:] + ys[:-1]) / 2, np.diff(xs, axis=0)
+        area += (middles * runs).sum(0)
+        moment += ((middles * (middles - 1) + np.diff(ys, axis=0) ** 2 / 12) * runs).sum(0) / 2
+    return abs(area), moment * np.sign(area)
 
 
 _WEIGHT_ERROR = 1e-7
@@ -153,7 +159,9 @@ def weighted(
         rows, columns = np.broadcast_arrays(*places[-2:])
         cells, cell = np.unique(rows * len(entries[-1]) + columns, return_inverse=True)
         rows, columns = np.divmod(cells, len(entries[-1]))
-        sums = _of_outlines(source, distinct, entries[-2][rows], entries[-1][columns], summands)
+        sums = _of_outlines(
+            source, distinct, entries[-2][rows], entries[-1][columns], summands, is_sum
+        )
         weight, *rest = sums[(slice(None), *places[:-2], cell)]
     else:
         down, across = weigh(source, 0, entries[-2]), weigh(source, 1, entries[-1])
@@ -236,15 +244,24 @@ def _by_piece(pairs: Pairs, length: int) -> list[_Piece]:
 
 
 def _of_outlines(
-    source: SourcePixels, indices: Indices, rows: Array, columns: Array, summands: Summands
+    source: SourcePixels,
+    indices: Indices,
+    rows: Array,
+    columns: Array,
+    summands: Summands,
+    is_sum: bool,
 ) -> Array:
     sums = _zeros(summands, (*indices.shape[:-2], len(rows)))
     # The source's rows and columns come in pairs, on one last axis.
     paired = Indices(indices.positions, (*range(1 - indices.ndim, 0), -1), indices.ndim - 1)
     for overlaps in by_area(source, rows, columns):
-        part = with_plane(paired, overlaps.row, overlaps.column)
+        part, areas = with_plane(paired, overlaps.row, overlaps.column), overlaps.weight
+        if source.geometry.has_latitudes:
+            tops, places = np.unique(overlaps.row, return_inverse=True)
+            sizes, changes = source.geometry.sizes_of_rows(tops, is_sum)
+            areas = areas * sizes[places] + overlaps.moment * changes[places]
         for number, summand in enumerate(summands(source.evaluate(part))):
-            weight = _WEIGHT_ERROR if number == _SIZE else overlaps.weight
+            weight = _WEIGHT_ERROR if number == _SIZE else areas
             terms = np.broadcast_to(summand, part.shape) * weight
             np.add.at(np.moveaxis(sums[number], -1, 0), overlaps.cell, np.moveaxis(terms, -1, 0))
     return sums

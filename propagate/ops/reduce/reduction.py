@@ -1,0 +1,271 @@
+"""Check what a reduction asks for, and make its stage."""
+
+from __future__ import annotations
+
+import re
+import uuid
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from propagate.engine.stage import Builder, Input, Stage, require_at_hand
+from propagate.errors import PropagateError, unknown
+from propagate.meaning import Label
+from propagate.node import Node
+from propagate.ops.reduce import weights as weighing
+from propagate.ops.reduce.stage import Reduced
+from propagate.ops.reduce.statistics import Statistic, statistic_named
+from propagate.ops.reduce.terms import Terms
+from propagate.parameters import PERIODS, TIME_UNITS
+from propagate.raster.dates import TimeAxis, time_axis
+from propagate.raster.frame import GRID_MAPPING, Frame
+from propagate.raster.pairing import map_dims
+from propagate.raster.periods import Groups, grouped
+from propagate.units import is_decibel, of_a_difference
+
+LONGEST_SERIES = 2**27
+"""The most values that one percentile is taken of."""
+NO_WEIGHTS = "none"
+
+
+class Reduction(NamedTuple):
+    statistic: str
+    over: str | int | Sequence[str | int] | None = None
+    by: str | None = None
+    min_count: int = 1
+    weights: Any = None
+    """None for the cells' own, `NO_WEIGHTS`, or an operand."""
+    per: str | None = None
+
+    @property
+    def has_own_weights(self) -> bool:
+        is_none = isinstance(self.weights, str) and self.weights.strip().lower() == NO_WEIGHTS
+        return self.weights is not None and not is_none
+
+    def require_valid(self) -> None:
+        statistic = statistic_named(self.statistic)
+        if self.by is not None and self.by not in PERIODS:
+            raise unknown("period", self.by, PERIODS)
+        if not isinstance(self.min_count, int | np.integer) or self.min_count < 0:
+            raise PropagateError(f"`min_count` must be a whole number, not {self.min_count!r}.")
+        is_weighted = self.has_own_weights or (self.weights and statistic.weights == "sizes")
+        if is_weighted and statistic.weights != "relative":
+            raise PropagateError(f"`weights` are for mean and std, and not for {self.statistic}.")
+        if self.per is not None and statistic.weights != "sizes":
+            raise PropagateError(f"`per` is for an integral, and not for {self.statistic}.")
+        if self.per is not None and self.per not in TIME_UNITS:
+            raise unknown("unit of time", self.per, TIME_UNITS)
+
+
+def reduced(stage: Stage, reduction: Reduction) -> Reduced:
+    """Any weights of the user's must be a constant or a stage by now."""
+    reduction.require_valid()
+    frame, statistic, by = stage.frame, statistic_named(reduction.statistic), reduction.by
+    dates = time_axis(frame)
+    over = _dimensions(stage, reduction, dates)
+    time = dates if dates and dates.dim in over else None
+    require_at_hand(stage, "reduce")
+    if time and statistic.is_a_total and time.has_overlaps:
+        raise PropagateError(
+            f"the steps along {time.dim} overlap, as a forecast's accumulations do, so their "
+            f"{statistic.word} would count some of the time twice. If each runs from the same "
+            "start, the last is the total: choose it with time=."
+        )
+    if reduction.per and not time:
+        raise PropagateError("`per` is for an integral over time.")
+    groups = time and grouped(time, by, time.dim if time.dim == time.name else "time")
+    terms = Terms(
+        stage,
+        statistic,
+        int(reduction.min_count),
+        _in_order_of_work(frame, over, time, groups),
+        frame.dims.index(time.dim) if time and time.dim and by else None,
+        groups.group_of if groups else np.zeros(0, np.intp),
+    )
+    if not statistic.running and terms.most_in_a_series() > LONGEST_SERIES:
+        raise PropagateError(
+            f"this {statistic.word} would be of {terms.most_in_a_series():,} values, and the limit "
+            f"is {LONGEST_SERIES:,}. Choose a smaller area or period."
+        )
+    terms, cells = _weighted(terms, reduction, over, time)
+    settings = reduction._replace(over=over[0] if len(over) == 1 else over)._asdict()
+    settings |= {"min_count": terms.min_count, "weights": _kind_of_weights(reduction)}
+    label = _label(stage.label, statistic, _names_in_cf(frame, over, time), cells.units)
+    knows_cells = terms.is_weighted or by or (time and time.intervals is not None)
+    is_a_difference = statistic.running == "std" and label.units != stage.label.units
+    along = " and ".join(f"{frame.sizes[dim]:,} along {dim}" for dim in over)
+    return Reduced(
+        frame=_frame_of(frame, over, groups),
+        label=label,
+        key=uuid.uuid4().hex,
+        is_bare=stage.is_bare,
+        warnings=(*(groups.warnings if groups else ()), *_warnings(stage.label, terms)),
+        source=stage,
+        terms=terms,
+        settings={key: x for key, x in settings.items() if x is not None or key == "by"},
+        revision=2 if knows_cells or is_a_difference else 1,
+        summary=f"{reduction.statistic} over {along}" + (f", by {by}" if by else ""),
+        weighing=cells.words,
+        given_weights=reduction.weights if reduction.has_own_weights else None,
+    )
+
+
+def _dimensions(stage: Stage, reduction: Reduction, dates: TimeAxis | None) -> list[str]:
+    """Those to reduce, in the stage's order. `by` adds that of the dates."""
+    frame, given = stage.frame, reduction.over
+    if isinstance(given, str) and given not in frame.dims:
+        given = re.split(r"\s*,\s*", given.strip())
+    names = list(given) if isinstance(given, list | tuple) else [given]
+    dims = {dim for name in names for dim in _named(stage, name, dates)}
+    if reduction.by and dates and dates.dim and (dates.dim in dims or len(dims) > 1):
+        dims.add(dates.dim)
+    elif reduction.by:
+        raise PropagateError(
+            f"`by` needs dates along {min(dims, default='time')!r}. Take them from the names of "
+            "files, with a pattern such as 'lai_{date:%Y%m%d}.tif'."
+        )
+    if empty := [dim for dim in dims if not frame.sizes[dim]] or not dims:
+        raise PropagateError(f"there is nothing along {reduction.over or empty!r} to reduce.")
+    return [dim for dim in frame.dims if dim in dims]
+
+
+def _named(stage: Stage, over: object, dates: TimeAxis | None) -> tuple[str, ...]:
+    """What one name or number stands for. None stands for time, or else for the bands."""
+    frame = stage.frame
+    if isinstance(over, int):
+        if not -len(frame.dims) <= over < len(frame.dims):
+            raise PropagateError(f"there is no axis {over} among {len(frame.dims)}.")
+        return (frame.dims[over],)
+    if isinstance(over, str) and over in frame.dims:
+        return (over,)
+    if over in (None, "time") and dates and dates.dim:
+        return (dates.dim,)
+    if over == "space":
+        if dims := frame.dims[-2:] if stage.is_bare and len(frame.dims) > 1 else map_dims(frame):
+            return dims
+        raise PropagateError(
+            f"nothing says which of {frame.dims} are rows and columns. Name them in `over`."
+        )
+    if over is not None:
+        raise unknown("dimension", over, [*frame.dims, "space"])
+    stacks = [dim for dim in frame.dims if dim not in (frame.spatial or frame.dims[-2:])]
+    for dim in ("time", "band", *(stacks if len(stacks) == 1 else ())):
+        if dim in frame.dims:
+            return (dim,)
+    raise PropagateError(
+        f"there is no time and no stack of bands to reduce, among {frame.dims}. Choose a dimension "
+        "with `over`, or stack files with a pattern such as 'a_{date:%Y%m%d}.tif'."
+    )
+
+
+def _in_order_of_work(
+    frame: Frame, over: list[str], time: TimeAxis | None, groups: Groups | None
+) -> tuple[int, ...]:
+    """The longest first, which leaves the least to hold. The last dimension stays in vectors."""
+    lengths = {dim: float(frame.sizes[dim]) for dim in over}
+    if time and time.dim and groups:
+        lengths[time.dim] /= groups.group_of.max() + 1
+    first = max(over, key=lambda dim: (dim != frame.dims[-1], lengths[dim]))
+    return tuple(map(frame.dims.index, [first, *(dim for dim in over[::-1] if dim != first)]))
+
+
+def _weighted(
+    terms: Terms, reduction: Reduction, over: list[str], time: TimeAxis | None
+) -> tuple[Terms, weighing.CellWeights]:
+    frame, cells = terms.source.frame, weighing.CellWeights([], "")
+    if reduction.has_own_weights:
+        weights, dims = weighing.of_the_user(terms.source, reduction.weights)
+        return replace(terms, weights=weights, weights_dims=dims), cells._replace(
+            words="by `weights` alone"
+        )
+    if terms.statistic.weights == "sizes":
+        cells = weighing.for_an_integral(frame, over, time, reduction.per or "s")
+    elif terms.statistic.weights == "relative":
+        cells = (
+            cells._replace(words="equally")
+            if reduction.weights
+            else weighing.by_cells(frame, over, time)
+        )
+    sizes = tuple((tuple(map(frame.dims.index, factor.dims)), factor) for factor in cells.factors)
+    return replace(terms, sizes=sizes), cells
+
+
+def _kind_of_weights(reduction: Reduction) -> str | None:
+    return "given" if reduction.has_own_weights else reduction.weights and NO_WEIGHTS
+
+
+def _frame_of(frame: Frame, over: list[str], groups: Groups | None) -> Frame:
+    if len(set(frame.spatial) - set(over)) == 1 and frame.grid and frame.grid.is_rectilinear:
+        from propagate.raster.dataarray import spelt_out
+
+        coords = {key: x for key, x in spelt_out(frame).coords.items() if key != GRID_MAPPING}
+        frame = replace(frame, coords=coords)  # the axis that is left keeps its place
+    for dim in over:
+        frame = frame.without(dim)
+    if groups is None:
+        return frame
+    name, coordinate = groups.name, groups.coordinate
+    if name in frame.dims:
+        raise PropagateError(f"the groups would be called {name!r}, as a dimension is already.")
+    sizes = {name: len(coordinate.values)} if coordinate.dims else {}
+    return replace(frame, sizes={**sizes, **frame.sizes}, coords={**frame.coords, name: coordinate})
+
+
+def _names_in_cf(frame: Frame, over: list[str], time: TimeAxis | None) -> list[str]:
+    plane = set(map_dims(frame))
+    names = ["time" if time and dim == time.dim != time.name else dim for dim in over]
+    if plane and plane <= set(over):
+        return [*(name for name in names if name not in plane), "area"]
+    return names
+
+
+def _label(label: Label, statistic: Statistic, dims: list[str], of_sizes: str) -> Label:
+    is_count, units = statistic.running == "count", label.units
+    if statistic.running == "std":
+        units = of_a_difference(units)
+    elif of_sizes and units:
+        units = (
+            of_sizes if units == "1" else f"{f'({units})' if '/' in units else units} {of_sizes}"
+        )
+    method = f"{': '.join(dims)}: {statistic.cell_method}"
+    return Label(
+        "count" if is_count else label.name,
+        f"{statistic.word} of {label.long_name or label.name}",
+        "1" if is_count else units,
+        label.units_by_user,
+        label.meaning if statistic.is_of_its_kind else None,
+        label.is_fraction and statistic.is_of_its_kind,
+        label.error_floor,
+        angle_unit=label.angle_unit,
+        cell_methods=f"{label.cell_methods or ''} {method}".strip(),
+        is_categorical=label.is_categorical and statistic.picks_a_value and not is_count,
+    )
+
+
+def _warnings(label: Label, terms: Terms) -> list[str]:
+    warnings, statistic = [], terms.statistic
+    is_of_levels = is_decibel(label.units) or label.holds_decibels
+    if is_of_levels and statistic.running and not statistic.picks_a_value:
+        warnings.append(
+            f"the {statistic.word} is of levels in {label.units or 'dB'}, and "
+            "not of powers. A mean of decibels is lower than the level of the mean power; for "
+            "that, reduce 10**(x/10)."
+        )
+    if label.is_categorical and not statistic.picks_a_value:
+        warnings.append(f"the values are classes or flags, whose {statistic.word} means nothing.")
+    if terms.min_count > (most := terms.most_in_a_series()):
+        warnings.append(f"`min_count` is more than the {most:,} values that a pixel can have.")
+    return warnings
+
+
+def from_node(node: Node, builder: Builder, name: str) -> Stage:
+    given = {key: node.settings[key] for key in Reduction._fields if key in node.settings}
+    reduction = Reduction(**given)
+    if "weights" in node.inputs:
+        weights: Input = builder.build(node.inputs["weights"], "weights")
+        reduction = reduction._replace(weights=weights)
+    stage = reduced(builder.values(node, name), reduction)
+    builder.require_revision(node.revision, "reduce", stage.revision)
+    return stage

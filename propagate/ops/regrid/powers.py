@@ -1,0 +1,140 @@
+"""Resample a signal that is an amplitude or a level in dB as the power that it stands for.
+
+The mean of amplitudes or of levels is lower than that of the mean power: under speckle, by up to
+1 dB and 2.5 dB.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from propagate.engine.positions import Indices, Placement
+from propagate.engine.program import rounded
+from propagate.engine.reference import Evaluated, Form, Reference
+from propagate.engine.selection import Selection
+from propagate.engine.stage import Derived, Operands, Stage, merged_cases
+from propagate.numerics.functions import exp, log10, sqrt, where
+from propagate.ops.formula.stage import FormulaStage
+from propagate.ops.mosaic.stage import Mosaic
+from propagate.ops.opening import Resampled
+from propagate.ops.regrid.regridding import regridded
+from propagate.raster.indexing import Shape
+from propagate.units import DB_PER_NEPER, is_amplitude, is_decibel
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class _Power(Derived):
+    of_levels: bool
+
+    def place_inputs(self, placement: Placement) -> Mapping[str, Placement]:
+        return {"": placement}
+
+    def forms_of_input(self, name: str, form: Form) -> list[Form]:
+        return ["float32"]
+
+    def trace(self, loaded: None, operands: Operands, form: Form) -> Evaluated:
+        value, cases = operands["", "float32"]
+        return Evaluated(rounded(self._of(value)), cases)
+
+    def in_float64(self, reference: Reference, indices: Indices, form: Form) -> Evaluated:
+        value, cases = reference.evaluate(self.source, indices, "float32")
+        return Evaluated(reference.round_result(self._of(value)), cases)
+
+    def _of(self, value: Any) -> Any:
+        return exp(value * (1 / DB_PER_NEPER)) if self.of_levels else value * value
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class _ResampledAsPower(Resampled):
+    power: Stage
+    """On the target's grid."""
+    of_levels: bool
+
+    @property
+    def inputs(self) -> Mapping[str, Stage]:
+        return {"": self.power}
+
+    def map_inputs(self, change: Callable[[Stage], Stage]) -> Self:
+        return replace(self, source=change(self.source), power=change(self.power))
+
+    def place_inputs(self, placement: Placement) -> Mapping[str, Placement]:
+        return {"": placement}
+
+    def forms_of_input(self, name: str, form: Form) -> list[Form]:
+        return ["float32"]
+
+    def trace(self, loaded: None, operands: Operands, form: Form) -> Evaluated:
+        value, cases = self._of(operands["", "float32"])
+        return Evaluated(rounded(value), cases)
+
+    def in_float64(self, reference: Reference, indices: Indices, form: Form) -> Evaluated:
+        value, cases = self._of(reference.evaluate(self.power, indices, "float32"))
+        return Evaluated(reference.round_result(value), cases)
+
+    def _of(self, power: Evaluated) -> Evaluated:
+        value = 10 * log10(power.value) if self.of_levels else sqrt(power.value)
+        overshoots: Any = power.value < 0
+        cases = merged_cases(power.cases, {(self.key, "negative_power"): overshoots})
+        return Evaluated(where(overshoots, math.nan, value), cases)
+
+    @property
+    def case_warnings(self) -> Mapping[str, str]:
+        text = "{} pixels are nodata, since the resampled power is negative. Use bilinear."
+        return {"negative_power": text}
+
+    @property
+    def tile_shape(self) -> Shape:
+        return self.power.tile_shape
+
+    def describe(self) -> str:
+        return f"{self.source.describe()}; {self.resampling.describe()} as power"
+
+
+def resampled_as_power(operand: Stage) -> Stage:
+    """The operand with each resampling that blends it done on its power. A formula ends it."""
+    of_levels = is_decibel(operand.label.units)
+
+    def changed(stage: Stage) -> Stage:
+        if isinstance(stage, _ResampledAsPower):
+            return stage
+        if isinstance(stage, Resampled) and stage.blends and stage.resampling.method != "rms":
+            return _as_power(stage, changed(stage.source), of_levels)
+        is_filled = isinstance(stage, FormulaStage) and "fill=" in str(
+            stage.call.record.get("keys")
+        )
+        if not (is_filled or isinstance(stage, Derived | Resampled | Selection | Mosaic)):
+            return stage
+        values = getattr(stage, "source", None)  # and not its mask, or its weights
+        new = stage.map_inputs(lambda under: changed(under) if values in (None, under) else under)
+        if all(new.inputs[name] is under for name, under in stage.inputs.items()):
+            return stage
+        return replace(new, key=f"{stage.key} as power")
+
+    return changed(operand) if of_levels or is_amplitude(operand.label.units) else operand
+
+
+def _as_power(stage: Resampled, source: Stage, of_levels: bool) -> Stage:
+    label = source.label._replace(units=None)
+    power = _Power(
+        frame=source.frame,
+        label=label,
+        key=f"power of {source.key}",
+        source=source,
+        of_levels=of_levels,
+    )
+    return _ResampledAsPower(
+        frame=stage.frame,
+        natural_frame=stage.natural_frame,
+        chunks=stage.chunks,
+        label=stage.label._replace(error_floor=float(of_levels)),
+        key=f"{stage.key} as power",
+        warnings=tuple(text for text in stage.warnings if "mean power" not in text),
+        source=source,
+        resampling=stage.resampling,
+        factors=stage.factors,
+        power=replace(regridded(power, stage.resampling, "auto"), warnings=()),
+        of_levels=of_levels,
+    )
