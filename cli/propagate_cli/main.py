@@ -30,7 +30,8 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 2**25)
         mallopt(_M_TRIM_THRESHOLD, 2**27)
-        mallopt(_M_ARENA_MAX, max(1, (os.cpu_count() or 1) // 2))  # so that threads share them
+        if ".laz" not in " ".join(sys.argv).lower():  # its decoders would queue for the arenas
+            mallopt(_M_ARENA_MAX, max(1, (os.cpu_count() or 1) // 2))  # so that threads share them
 
 
 def put_off_boto3() -> None:
