@@ -126,12 +126,14 @@ class _Emitter:
             self.buffers[position] = self.let(f"alloca [{_STRIP} x {element}], align 64")
         with self.loop("0", row_count, 1) as row:
             self.start_row(row, shape)
-            strip = _STRIP if rounds else 2**62
-            with self.loop("0", shape[-1], strip) as self.first_column:
-                end = self.let(f"add i64 {self.first_column}, {strip}")
-                end = self.call("smin.i64", "i64", [end, shape[-1]])
-                for staged in (*rounds, []):
-                    self.cross_strip(end, staged, lanes, unroll)
+            if rounds:
+                with self.loop("0", shape[-1], _STRIP) as self.first_column:
+                    end = self.let(f"add i64 {self.first_column}, {_STRIP}")
+                    end = self.call("smin.i64", "i64", [end, shape[-1]])
+                    for staged in (*rounds, []):
+                        self.cross_strip(end, staged, lanes, unroll)
+            else:
+                self.cross_strip(shape[-1], [], lanes, unroll)
         self.lines.append("  ret void")
         header = ["define void @kernel(ptr noalias %layout) nounwind {", "entry:"]
         return "\n".join([*sorted(self.declarations), *header, *self.lines, "}", _SELDOM])
