@@ -135,7 +135,8 @@ class _Emitter:
             else:
                 self.cross_strip(shape[-1], [], lanes, unroll)
         self.lines.append("  ret void")
-        header = ["define void @kernel(ptr noalias %layout) nounwind {", "entry:"]
+        # Vectors that are kept on a stack that is not aligned may straddle cache lines.
+        header = ["define void @kernel(ptr noalias %layout) nounwind alignstack(64) {", "entry:"]
         return "\n".join([*sorted(self.declarations), *header, *self.lines, "}", _SELDOM])
 
     def start_row(self, row: str, shape: Sequence[str]) -> None:
