@@ -27,7 +27,7 @@ dependencies:
   - tifffile>=2024.8.30
   - urllib3>=2.0
   - xarray>=2025.6.1
-  # The extras: cloud, cluster, lidar, netcdf, plot, vector, zarr and gpu.
+  # The extras: cloud, cluster, lidar, netcdf, parquet, plot, vector, zarr and gpu.
   - aiobotocore>=2.18
   - s3fs>=2025.3
   - distributed>=2025.1
@@ -36,6 +36,7 @@ dependencies:
   - h5netcdf>=1.6
   - h5py>=3.12
   - netcdf4>=1.7.2
+  - pyarrow>=16
   - matplotlib-base>=3.9
   - pyogrio>=0.10
   - shapely>=2.0.4

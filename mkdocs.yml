@@ -56,6 +56,7 @@ nav:
       - conventions.md
       - regridding.md
       - jobs.md
+      - tables.md
       - chains.md
       - lidar.md
       - outputs.md

@@ -117,7 +117,9 @@ def against_peers(work: str, target: float, folder: Path, rounds: int) -> None:
         verdict(f"speed against {name}", costs[name].seconds / costs[OURS].seconds, at_least=least)
     if work == "rate":
         verdict("size against xarray's", megabytes(mine[1]) / megabytes(theirs[1]), at_most=1.05)
-    verdict("peak memory in MB", costs[OURS].megabytes, at_most=200 if work in ("rate", "mean") else 350)
+    verdict(
+        "peak memory in MB", costs[OURS].megabytes, at_most=200 if work in ("rate", "mean") else 350
+    )
 
 
 def many_maps(folder: Path, rounds: int) -> None:

@@ -34,8 +34,24 @@ DTYPES = ("float32", "float64", "uint8", "uint16", "int16")
 STORES = ("netCDF", "Zarr")
 """The formats that are not written through GDAL."""
 
-_BY_SUFFIX = {".tif": "GTiff", ".tiff": "GTiff", ".nc": "netCDF", ".nc4": "netCDF", ".zarr": "Zarr"}
-_SPELLINGS = {name.lower(): name for name in ("GTiff", "COG", *STORES)} | {"geotiff": "GTiff"}
+TABLES = ("CSV", "Parquet")
+
+_BY_SUFFIX = {".csv": "CSV", ".parquet": "Parquet"} | {
+    ".tif": "GTiff",
+    ".tiff": "GTiff",
+    ".nc": "netCDF",
+    ".nc4": "netCDF",
+    ".zarr": "Zarr",
+}
+_SPELLINGS = {name.lower(): name for name in ("GTiff", "COG", *STORES, *TABLES)} | {
+    "geotiff": "GTiff"
+}
+
+
+def table_format(path: str) -> str | None:
+    """None for a file that is no table, by its name."""
+    implied = _BY_SUFFIX.get(os.path.splitext(path.partition("?")[0])[1].lower())
+    return implied if implied in TABLES else None
 
 
 def format_of(path: str, asked: str | None) -> str:
@@ -43,10 +59,13 @@ def format_of(path: str, asked: str | None) -> str:
     implied = _BY_SUFFIX.get(os.path.splitext(path.rstrip("/"))[1].lower())
     if not asked:
         if implied is None:
-            raise PropagateError(f"{path}: end the name in .tif, .nc or .zarr, or give `format`.")
+            raise PropagateError(
+                f"{path}: end the name in .tif, .nc, .zarr, .csv or .parquet, or give `format`."
+            )
         return implied
     chosen = _SPELLINGS.get(asked.lower(), asked)
-    if implied not in (None, chosen) and (chosen in STORES or implied in STORES):
+    is_misnamed = implied not in (None, chosen) and {chosen, implied} & {*STORES, *TABLES}
+    if is_misnamed or (chosen in TABLES and implied is None):
         raise PropagateError(
             f"{path} is not a name for the format {chosen}. "
             "Change its ending, or leave out `format`."
@@ -77,6 +96,7 @@ VALUE_KINDS = {
     "flag": Kind("true or false", bool),
     "choice": Kind("a text in quotes", str),
     "text": Kind("a text in quotes", str),
+    "words": Kind("a text in quotes, or a list of them", str | list),
     "count": Kind("a whole number", int),  # from 1
     "whole": Kind("a whole number", int),  # from 0
     "quantity": Kind("a number or a text in quotes", str | int | float | list),

@@ -190,6 +190,17 @@ class DatasetReport(Mapping[str, Report]):
         """True only if every variable has passed."""
         return all(report.passed for report in self.values())
 
+    @property
+    def verification(self) -> Verification:
+        """The worst of its variables'."""
+        statuses = "failed", "unverified", "passed"
+        return min((x.verification for x in self.values()), key=lambda x: statuses.index(x.status))
+
+    @property
+    def warnings(self) -> list[str]:
+        """Of all its variables, each once."""
+        return list(dict.fromkeys(text for report in self.values() for text in report.warnings))
+
     def leaving_out(self, names: Iterable[str]) -> DatasetReport:
         """With a warning that these variables were not checked."""
         texts = [

@@ -117,3 +117,11 @@ def test_global_means():
     assert_close(propagate.reduce(air, "mean", over="space").values[[0, 6]], [286.50945, 289.90376])
     assert_close(propagate.reduce(air, "mean", over="time,space").values, 288.13990)
     assert propagate.reduce(sea, "mean", over="space").values == pytest.approx(19.045, abs=5e-4)
+
+
+def test_means_in_real_parcels():
+    parcels = f"{DATA}/fields/MNI_2017.shp,id=NUMMER"
+    found = propagate.reduce(DATA / "fields/reference.tif", "mean,count", zones=parcels)
+    assert found.zone.values.tolist() == [515, 542, 508]
+    assert_close(found["mean"].values, [210.72537, 209.32022, 210.97594])
+    assert_close(found["count"].values, [3180.4037, 1030.1225, 1288.8240])

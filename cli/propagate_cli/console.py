@@ -6,7 +6,7 @@ import functools
 import io
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
@@ -16,7 +16,7 @@ from propagate.redaction import redact
 from propagate_cli.options import spelling
 
 if TYPE_CHECKING:
-    from propagate.report import Report
+    from propagate.report import DatasetReport, Report
 
 FAILED, NOT_VERIFIED = 1, 3
 
@@ -74,21 +74,26 @@ def show_rows(rows: Sequence[tuple[str, str]]) -> None:
         echo(respelt(f"{name:<{width}}  {text}"))
 
 
-def show_report(report: Report, quiet: bool, verbose: bool, err: bool = True) -> None:
+def show_report(
+    report: Report | DatasetReport, quiet: bool, verbose: bool, err: bool = True
+) -> None:
     """What needs a look is shown even when quiet."""
+    reports = list(report.values()) if isinstance(report, Mapping) else [report]
     if not quiet:
         echo(respelt(repr(report)), err=err)
         if verbose:
-            if report.backend_reason:
-                echo(f"why {report.backend}: {report.backend_reason}", err=err)
-            for case, count in report.counts.items():
+            if reports[0].backend_reason:
+                echo(f"why {reports[0].backend}: {reports[0].backend_reason}", err=err)
+            for case, count in reports[0].counts.items():
                 echo(f"{case}: {count:,} pixels", err=err)
         return
-    for shown in filter(None, (report, report.sigma)):
+    lines = []
+    for shown in filter(None, (*reports, reports[0].sigma)):
         if shown.verification.status != "passed":
-            echo(f"verification {shown.verification}", err=True)
-        for text in shown.warnings:
-            echo(f"warning: {respelt(text)}", err=True)
+            lines.append(f"verification {shown.verification}")
+        lines += [f"warning: {respelt(text)}" for text in shown.warnings]
+    for line in dict.fromkeys(lines):
+        echo(line, err=True)
 
 
 def handles_errors(command: Callable[..., None]) -> Callable[..., None]:

@@ -1,10 +1,12 @@
 """The entry point."""
 
+import contextlib
 import ctypes
 import gc
 import importlib.util
 import os
 import platform
+import re
 import signal
 import sys
 import time
@@ -46,6 +48,16 @@ def put_off_boto3() -> None:
         return getattr(importlib.import_module("boto3"), name)
 
     vars(stand_in).update(__spec__=spec, __file__=spec.origin, __getattr__=attribute)
+
+
+def import_pyogrio_alone() -> None:
+    """It imports these if they are installed, which takes half a second. We read plain arrays."""
+    unused = {"geopandas", "pandas", "pyarrow"} - sys.modules.keys()
+    sys.modules.update(dict.fromkeys(unused))  # type: ignore[arg-type]
+    with contextlib.suppress(ImportError):  # whatever needs it will say so
+        importlib.import_module("pyogrio")
+    for name in unused:
+        del sys.modules[name]
 
 
 def raise_on_signals(stopped: type[SystemExit]) -> None:
@@ -96,6 +108,8 @@ def _before_work() -> None:
     keep_freed_memory()
     raise_on_signals(_Stopped)
     put_off_boto3()
+    if re.search(r"\.(gpkg|shp|fgb|kml)\b", " ".join(sys.argv)):
+        import_pyogrio_alone()
 
 
 def run() -> None:

@@ -63,14 +63,28 @@ def command_for(model: Model) -> click.Command:
     )
     @console.handles_errors
     def command(**given: Any) -> None:
-        _run(model.name, {p.name: given.pop(p.name) for p in model.parameters}, **given)
+        arguments = {parameter.name: given.pop(parameter.name) for parameter in model.parameters}
+        for name, _, _, default, choices, *_ in filter(_shares_its_name, model.parameters):
+            words = arguments[name]
+            arguments[name] = next((word for word in words if word in choices), default)
+            given[name] = next((word for word in words if word not in choices), None)
+        _run(model.name, arguments, **given)
 
     return command
 
 
+def _shares_its_name(parameter: Parameter) -> bool:
+    """As `column` does `at`. Its own choices are the model's, and any other word is the run's."""
+    return bool(parameter.choices) and parameter.name in RUN_OPTIONS
+
+
 def _option(parameter: Parameter) -> click.Parameter:
     """A model's own setting takes the place of the run's option of that name, and its form."""
-    if parameter.name in RUN_OPTIONS:
+    if _shares_its_name(parameter):
+        of_run, words = RUN_OPTIONS[parameter.name], "|".join(map(str, parameter.choices))
+        help = f"{parameter.help} The default is {parameter.default}. {of_run.help}"
+        parameter = of_run._replace(help=help, kind="texts", metavar=f"{words}|{of_run.metavar}")
+    elif parameter.name in RUN_OPTIONS:
         if parameter.kind != "setting":
             name = options.spelling(parameter.name)
             raise TypeError(f"a model cannot have {name}, which is an option of every run")

@@ -14,6 +14,7 @@ from propagate.errors import PropagateError, unknown
 from propagate.memory import Memory, remembering
 from propagate.parameters import VALUE_KINDS
 from propagate.paths import PathLike, locate, real_path, split_folder, within
+from propagate.tables import MAY_BE_MISSING
 from propagate.workflows.declarations import argument_kinds, parameters_of
 from propagate.workflows.job_checks import (
     has_all_inputs,
@@ -25,8 +26,8 @@ from propagate.workflows.request import Request, Step, input_paths
 from propagate.workflows.scenes import written_by
 from propagate_pipelines import placeholders
 from propagate_pipelines.placeholders import Fills
+from propagate_pipelines.scene_table import read_local_text, read_scenes
 from propagate_pipelines.scenes import Scene, by_date, require_no_clash
-from propagate_pipelines.tables import MAY_BE_MISSING, read_table, read_text
 
 Table = dict[str, Any]
 """As TOML gives it."""
@@ -52,7 +53,7 @@ class Job:
 
 def load_job(path: PathLike) -> Job:
     path = locate(os.fspath(path))
-    text = read_text(path)
+    text = read_local_text(path)
     try:
         with remembering(Memory()):
             return _job(tomllib.loads(text), path)
@@ -111,7 +112,7 @@ def _job(document: Table, path: str) -> Job:
             template.paths(), wanted, base, _own_outputs(template, path)
         )
     else:
-        rows = read_table(locate(scene_table, base), wanted)
+        rows = read_scenes(locate(scene_table, base), template.texts())
     scenes = []
     for fills in rows:
         scene = Scene(
@@ -169,7 +170,7 @@ class _Template:
 
     def _inputs(self) -> list[str]:
         texts = [value for _, value in self.operands()]
-        texts += [self.run_options.get(name) for name in ("like", "aoi", "weights")]
+        texts += [self.run_options.get(name) for name in ("like", "aoi", "weights", "zones", "at")]
         texts += [path for call in self._calls for path in _cloud_paths_of(call)]
         return [text for text in texts if isinstance(text, str)]
 
@@ -237,6 +238,9 @@ def _take_call(table: Table, what: str, run_options: KeyTypes) -> tuple[Step, Ta
     options = _checked_keys(
         table.pop("options", {}), "option", {**kinds, **run_options, "formula": "text"}
     )
+    for name, _, _, _, choices, *_ in parameters_of(model):
+        if choices and name in run_options and options.get(name) not in choices:
+            del kinds[name]  # as with `at` of `column`, any other word is the run's
     arguments = _merged(inputs, {key: options.pop(key) for key in kinds if key in options})
     rest = _merged(table, options)
     if "formula" in rest and model != "calc":

@@ -14,7 +14,7 @@ from propagate.errors import PropagateError
 from propagate.paths import real_path
 from propagate.patterns import first_that_would_match
 from propagate.redaction import redact
-from propagate.workflows.job_checks import dates_in_names
+from propagate.workflows.job_checks import dates_in_names, narrowed_period
 from propagate.workflows.request import Request, input_paths
 from propagate_pipelines.placeholders import Fills
 
@@ -62,7 +62,7 @@ Dates = dict[str, datetime.datetime]
 """What each is named for, under the text that selects it."""
 
 _DATE = re.compile(r"\{date:([^{}]*)\}")
-_TIME_KEY = re.compile(r",\s*time\s*=[^,]*")
+_TIME_KEY = re.compile(r",\s*time\s*=([^,]*)")
 _NAMED_BY_DATE = "output", "sigma_output", "quicklook"
 
 
@@ -113,7 +113,8 @@ def _on_date(request: Request, date: str, moment: datetime.datetime) -> Request:
 
     def restricted(operands: Mapping[str, object]) -> dict[str, object]:
         return {
-            name: f"{_TIME_KEY.sub('', str(operand))},time={date}"
+            name: f"{_TIME_KEY.sub('', str(operand))},time="
+            + narrowed_period(date, _TIME_KEY.findall(str(operand)))
             if _gives_dates(operand)
             else operand
             for name, operand in operands.items()

@@ -25,6 +25,7 @@ from propagate.engine.stage import Input, Stage, stages_of
 from propagate.engine.stored import Stored
 from propagate.errors import PropagateError, warn
 from propagate.formats.file_set import FileSet
+from propagate.formats.points import Points
 from propagate.numerics.arrays import is_labelled
 from propagate.ops.area.cut import Area, within_area
 from propagate.ops.arrays import as_stored, labelled_tree
@@ -32,7 +33,7 @@ from propagate.ops.dates import within_period
 from propagate.ops.formula.keys import with_keys
 from propagate.ops.mask import Mask, mask_name
 from propagate.ops.mosaic.joining import frames_of
-from propagate.ops.opening import Opening, Resampled
+from propagate.ops.opening import Opening, Resampled, TargetGrid
 from propagate.ops.operands import as_written
 from propagate.ops.preparation import as_mask, opened, prepared, resolve
 from propagate.ops.regrid.target_grid import Resolution, find_target, frames_of_like
@@ -85,6 +86,7 @@ def open(
     res: Resolution | None = None,
     chunks: int | tuple[int, ...] | Mapping[str, int] | None = None,
     storage_options: StorageOptions | None = None,
+    at: object = None,
 ) -> xr.DataArray:
     """Open a raster lazily, as physical values with NaN for nodata.
 
@@ -153,6 +155,9 @@ def open(
         The side of a Dask chunk in pixels, or sizes by dimension. The default suits the file.
     storage_options
         For an address such as s3://bucket/a.tif, as fsspec takes them.
+    at
+        Only its values at some points, along a dimension `point`: a CSV or vector file with its
+        keys, a DataFrame or a GeoDataFrame. If they have times, each takes the step of its own.
     """
     keys = {
         "band": band,
@@ -195,6 +200,12 @@ def open(
         target = find_target(
             None if like is None else frames_of_like(like)[0], own_frames, crs, res, area
         )
+        if at is not None:
+            if target or area:
+                raise PropagateError("`at` says where to compute, so it takes no grid and no area.")
+            target = TargetGrid.of(Points.open(at))
+            if times is not None and target.dates:
+                raise PropagateError("the points have times of their own, so leave out `times`.")
         if target is None and resampling != "nearest":
             warn(["`resampling` does nothing without `like`, `crs` or `res`."])
         spec = replace(spec, resampling=spec.resampling or (resampling if target else None))

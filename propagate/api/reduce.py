@@ -10,6 +10,8 @@ from propagate.api.results import result_of
 from propagate.engine.plan import Plan
 from propagate.engine.stage import Stage
 from propagate.errors import PropagateError
+from propagate.formats.zones import Zones
+from propagate.numerics.arrays import is_labelled
 from propagate.ops.declaration import Operand
 from propagate.ops.opening import Opening
 from propagate.ops.preparation import resolve
@@ -18,13 +20,14 @@ from propagate.ops.reduce.reduction import Reduction, reduced
 
 def reduce(
     result: Operand,
-    statistic: str,
+    statistic: str | Sequence[str],
     *,
     over: str | int | Sequence[str | int] | None = None,
     by: str | None = None,
     min_count: int = 1,
     weights: Operand = None,
     per: str | None = None,
+    zones: object = None,
 ) -> Any:
     """A statistic along some dimensions, which streams, and stays in the verified chain.
 
@@ -36,7 +39,7 @@ def reduce(
         A model's result, or any operand with pixels.
     statistic
         mean, sum, min, max, count, std, which is the population's, integral, median, or a
-        percentile such as p95.
+        percentile such as p95. Several, as a list or as "mean,std", give a Dataset.
     over
         A dimension, the number of an axis, "space", or a tuple of those. By default it is time, or
         else the bands.
@@ -51,13 +54,29 @@ def reduce(
         it has bounds, and a cell as much as its area.
     per
         An integral's unit of time: s, which is the default, hour, day or year.
+    zones
+        Polygons to reduce within, along a new dimension `zone`: a file with any `id=` and `layer=`,
+        or a GeoDataFrame, whose index gives the ids. A pixel counts by its share within each.
     """
     stage = resolve(result, Opening())
     if not isinstance(stage, Stage):
         raise PropagateError(f"reduce takes an array or a file, not {result!r:.60}.")
-    reduction = Reduction(statistic, over, by, min_count, weights, per)
+    names = ",".join(statistic) if isinstance(statistic, list | tuple) else str(statistic)
+    reduction = Reduction(names, over, by, min_count, weights, per)
+    if zones is not None:
+        reduction = reduction._replace(zones=Zones.open(zones))
     if reduction.has_own_weights:
         reduction = reduction._replace(weights=resolve(weights, Opening()))
-    plan = Plan.of([reduced(stage, reduction)])
+    plan = Plan.of(reduced(stage, reduction))
     warn_of_what_is_new(plan, [result, weights])
-    return result_of(plan)
+    if len(plan.results) == 1 and isinstance(statistic, str):
+        return result_of(plan)
+    import xarray as xr
+
+    arrays = result_of(plan) if len(plan.results) > 1 else [result_of(plan)]
+    return xr.Dataset(
+        {
+            name: x if is_labelled(x) else xr.DataArray(x)
+            for name, x in zip(reduction.statistics, arrays, strict=True)
+        }
+    )

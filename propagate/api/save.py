@@ -69,8 +69,8 @@ def save(
     result
         An array, or a Dataset of them.
     path
-        Ends in .tif, .nc or .zarr, unless `format` is given. It may be an address that fsspec
-        writes, such as s3://bucket/name.tif.
+        Ends in .tif, .nc, .zarr, .csv or .parquet, unless `format` is given. It may be an address
+        that fsspec writes, such as s3://bucket/name.tif.
     storage_options
         For that address, as fsspec takes them.
     progress

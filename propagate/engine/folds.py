@@ -49,6 +49,8 @@ class Portion(NamedTuple):
     """Of its inputs. Their codes are read once, for the kernel's fold and the reference's."""
     window: Window
     """Where it lies, among all that is wanted."""
+    detail: Any = None
+    """Whatever else the kernel's fold is to know of it."""
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -64,7 +66,7 @@ class Folded(Stage):
 
     @abstractmethod
     def start(self, picks: Region, device: Device) -> Fold[Portion, Loader]:
-        """The kernel's fold, which gives float32 for every combination of the picks."""
+        """The kernel's fold, which gives floats for every combination of the picks."""
 
     @abstractmethod
     def start_exact(self, picks: Region, places: Sequence[Array]) -> Fold[Portion, Reference]:
@@ -73,6 +75,11 @@ class Folded(Stage):
     @abstractmethod
     def exactly(self, reference: Reference, indices: Indices) -> Evaluated:
         """For pixels that the reference's fold did not take, and for bounds."""
+
+    @property
+    def reading(self) -> str:
+        """Stages with the same take their portions together, so that those are read once."""
+        return self.key
 
     def of_folded(self, value: Value) -> Evaluated:
         """Its pixels and cases, from what a fold gave."""

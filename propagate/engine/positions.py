@@ -6,11 +6,12 @@ ends up in the reads. The reference does without: it asks for `Indices`.
 
 from __future__ import annotations
 
+import operator
 import threading
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -176,6 +177,12 @@ class Tallies:
     def add(self, counts: Mapping[CaseKey, int]) -> None:
         with self._lock:
             self.counts.update({key: count for key, count in counts.items() if count})
+
+    def add_once(self, others: Sequence[Tallies]) -> None:
+        """Take in those of several passes over the same pixels."""
+        self.add(reduce(operator.or_, (other.counts for other in others)))
+        with self._lock:
+            screening.merge(self.findings, ChainMap(*(other.findings for other in others)))
 
     def screen(self, key: str, field: Field, block: Block, part: Hashable) -> None:
         """Look through a part of a stored stage's codes."""

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import math
 import uuid
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -26,7 +26,7 @@ from propagate.errors import PropagateError
 from propagate.executors.threads import in_order
 from propagate.limits import LIMITS
 from propagate.numerics import functions
-from propagate.numerics.arrays import Array, ArrayChunks, on_host
+from propagate.numerics.arrays import Array, ArrayChunks, Index, on_host
 from propagate.numerics.encoding import INFINITE, SATURATED, Block, Encoding, Packing
 from propagate.numerics.functions import Value
 from propagate.raster.indexing import Region, as_picks, as_positions
@@ -40,6 +40,8 @@ from propagate_kernels.tracing import Traced, TracedInteger, as_condition, as_nu
 
 DTYPES: Mapping[Form, str] = {"float32": F32, "float64": F64, "integer": INTEGER}
 AS_STORED = Encoding()
+_Known = dict[tuple[str, Region], Held]
+"""What has just been read, by its stage's key and its picks."""
 _MOST_PARTS = 256
 """How many programs of its unfused inputs a program keeps. A mosaic has one for each file."""
 
@@ -132,22 +134,25 @@ class Program:
             self._steps.append(_Evaluation(placed, form, inputs))
         return numbers[placed.name, form]
 
-    def read(self, region: Region, arrays: ArrayChunks) -> list[Held]:
+    def read(self, region: Region, arrays: ArrayChunks, known: _Known | None = None) -> list[Held]:
         """The codes for each of the plan's reads, and then what its unfused stages will ask for."""
-        held = []
+        held, known = [], {} if known is None else known
         for name, key, field, placement in self.plan.reads:
             picks = placement.within(region)
-            held.append(Held(key, picks, field.block_at(picks, arrays.get(name))))
-        return held + self.read_ahead(region)
+            if name in arrays or (key, picks) not in known:
+                known[key, picks] = Held(key, picks, field.block_at(picks, arrays.get(name)))
+            held.append(known[key, picks])
+        return held + self.read_ahead(region, known)
 
-    def read_ahead(self, region: Region) -> list[Held]:
+    def read_ahead(self, region: Region, known: _Known | None = None) -> list[Held]:
         held = []
         for leaf in self.plan.unfused if all(region) else ():
-            held += self.read_parts(leaf.stage.likely_needs(leaf.placement.within(region)))
+            held += self.read_parts(leaf.stage.likely_needs(leaf.placement.within(region)), known)
         return held
 
-    def read_parts(self, parts: Sequence[Part]) -> list[Held]:
-        return [held for part in parts for held in self.of_part(part).read(part.picks, {})]
+    def read_parts(self, parts: Sequence[Part], known: _Known | None = None) -> list[Held]:
+        known = {} if known is None else known
+        return [held for part in parts for held in self.of_part(part).read(part.picks, {}, known)]
 
     def of_part(self, part: Part, form: Form = "float32", case: CaseKey | None = None) -> Program:
         key = part.stage, part.dims, form, case
@@ -168,23 +173,29 @@ class Program:
         """
         blocks, limits, is_gpu = {}, LIMITS.get(), work.device.name == "cuda"
         most_values = limits.reduced_block_on_gpu if is_gpu else limits.reduced_block
+        together: dict[Hashable, list[_Folding]] = defaultdict(list)
         for placed, stage in self.folds if all(region) else ():
             picks = placed.placement.within(region)
             places = None if checked is None else _places(placed.placement, picks, checked)
-            both = _BothSides(
-                self,
-                stage.start(picks, work.device) if has_kernel else None,
-                None if places is None else stage.start_exact(picks, places),
-            )
             portions = stage.portions(picks, most_values)
-            both.side_by_side = len(portions) == 1
-            values, exact = both.run(portions, work, work.threads)
-            if values is not None:
-                blocks[placed.name] = Block(values, None, AS_STORED)
-            if places is not None and exact is not None:
-                entries = (as_positions(pick)[at] for pick, at in zip(picks, places, strict=True))
-                positions = tuple(as_picks(entry.tolist()) for entry in entries)
-                work.held.append(Held(stage.key, positions, Block(exact, None, AS_STORED)))
+            reading = (
+                stage.reading,
+                *(portion.parts[0].picks for portion in portions if portion.parts),
+            )
+            together[reading].append(_Folding(placed, stage, picks, places, portions))
+        for foldings in together.values():
+            sides = _AllSides(self, foldings, work, has_kernel)
+            for (placed, stage, picks, places, _), (values, exact) in zip(
+                foldings,
+                sides.run(range(len(foldings[0].portions)), work, work.threads),
+                strict=True,
+            ):
+                if values is not None:
+                    blocks[placed.name] = Block(values, None, AS_STORED)
+                if places is not None and exact is not None:
+                    entries = (as_positions(x)[at] for x, at in zip(picks, places, strict=True))
+                    positions = tuple(as_picks(entry.tolist()) for entry in entries)
+                    work.held.append(Held(stage.key, positions, Block(exact, None, AS_STORED)))
         return blocks
 
     def compute(
@@ -326,6 +337,11 @@ class _Loader:
         self._work.device.then(partial(self._work.tallies.add, counts))
         return self._on_device(block)
 
+    def picked(self, part: Part, form: Form, index: Index) -> tuple[Array, dict[CaseKey, Array]]:
+        block, counts = self.block_of(part, form, decoded=True)
+        cases = {case: self.block_of(part, "float32", case)[0].codes[index] > 0 for case in counts}
+        return block.codes[index], cases
+
     def tally(self, counts: Mapping[CaseKey, int]) -> None:
         self._work.tallies.add(counts)
 
@@ -357,34 +373,59 @@ def _places(placement: Placement, picks: Region, checked: Sequence[Array]) -> li
     return [np.arange(len(pick)) if axis is None else checked[axis] for axis, pick in pairs]
 
 
-@dataclass
-class _BothSides(Fold[Portion, Workspace]):
-    """The kernel's fold and the reference's, as far as they are wanted, from one reading."""
+class _Folding(NamedTuple):
+    """One folded stage's work for a region."""
 
-    program: Program
-    kernel: Fold[Portion, Any] | None
-    exact: Fold[Portion, Any] | None
-    side_by_side: bool = False
-    """Whether each side gets a thread, since the portions cannot keep them busy."""
+    placed: Placed
+    stage: Folded
+    picks: Region
+    places: list[Array] | None
+    """Those that the reference is to give, if any."""
+    portions: Sequence[Portion]
 
-    def add(self, piece: Portion, side: Workspace) -> list[Any]:
-        held = self.program.read_parts(piece.parts)
-        is_backend = self.program.plan.backend == "reference"
 
-        def share_of(fold: Fold[Portion, Any] | None) -> Any:
-            if fold is None:
-                return None
-            if fold is self.kernel:
-                return fold.add(piece, _Loader(self.program, {}, (), side._replace(held=held)))
-            return fold.add(piece, Reference(held, side.tallies if is_backend else None))
+class _AllSides(Fold[int, Workspace]):
+    """The kernel's folds and the reference's, as far as they are wanted, from one reading.
 
-        has_two = self.side_by_side and self.kernel and self.exact
-        return list(in_order(share_of, [self.kernel, self.exact], side.threads if has_two else 1))
+    Its pieces are the numbers of the portions.
+    """
 
-    def merge(self, piece: Portion, share: list[Any]) -> None:
-        for fold, its_share in zip((self.kernel, self.exact), share, strict=True):
-            if fold is not None:
-                fold.merge(piece, its_share)
+    def __init__(
+        self, program: Program, foldings: Sequence[_Folding], work: Workspace, has_kernel: bool
+    ) -> None:
+        self._program, self._foldings, self._work = program, foldings, work
+        self._tallies = [Tallies() for _ in foldings]
+        self._folds: dict[tuple[int, bool], Fold[Portion, Any]] = {}
+        """By the number of the folding, and whether it is the reference's."""
+        for number, (_, stage, picks, places, _) in enumerate(foldings):
+            if has_kernel:
+                self._folds[number, False] = stage.start(picks, work.device)
+            if places is not None:
+                self._folds[number, True] = stage.start_exact(picks, places)
 
-    def finish(self) -> list[Array | None]:
-        return [None if fold is None else fold.finish() for fold in (self.kernel, self.exact)]
+    def add(self, piece: int, side: Workspace) -> list[Any]:
+        program, portions = self._program, [folding.portions[piece] for folding in self._foldings]
+        held = program.read_parts([part for portion in portions for part in portion.parts])
+
+        def share_of(key: tuple[int, bool]) -> Any:
+            (number, is_exact), fold = key, self._folds[key]
+            portion, tallies = portions[number], self._tallies[number]
+            if is_exact:
+                is_backend = program.plan.backend == "reference"
+                return fold.add(portion, Reference(held, tallies if is_backend else None))
+            return fold.add(
+                portion, _Loader(program, {}, (), side._replace(held=held, tallies=tallies))
+            )
+
+        is_alone = len(self._foldings[0].portions) == 1  # and so cannot keep the threads busy
+        threads = min(side.threads, len(self._folds)) if is_alone else 1
+        return list(in_order(share_of, list(self._folds), threads))
+
+    def merge(self, piece: int, share: list[Any]) -> None:
+        for ((number, _), fold), its_share in zip(self._folds.items(), share, strict=True):
+            fold.merge(self._foldings[number].portions[piece], its_share)
+
+    def finish(self) -> list[list[Array | None]]:
+        results = {key: fold.finish() for key, fold in self._folds.items()}
+        self._work.device.then(partial(self._work.tallies.add_once, self._tallies))
+        return [[results.get((k, x)) for x in (False, True)] for k in range(len(self._foldings))]

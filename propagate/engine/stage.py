@@ -24,13 +24,14 @@ from propagate.formats.field import Field, Origin
 from propagate.formats.identity import Identity
 from propagate.meaning import Label
 from propagate.node import Json, Node
-from propagate.numerics.arrays import Array, DType, is_lazy
+from propagate.numerics.arrays import Array, DType, Index, is_lazy
 from propagate.numerics.encoding import Block
 from propagate.numerics.functions import Condition, logical_or
 from propagate.raster.frame import Frame
 from propagate.raster.indexing import Region, Shape
 
 if TYPE_CHECKING:
+    from propagate.formats.features import Features
     from propagate.formats.polygons import Polygons
 
 Operands = Mapping[tuple[str, Form], Evaluated]
@@ -356,6 +357,9 @@ class Loader(Protocol):
     def tallied_block_of(self, part: Part, form: Form) -> Block:
         """The same on the device, with its cases tallied, and so with no wait for their counts."""
 
+    def picked(self, part: Part, form: Form, index: Index) -> tuple[Array, dict[CaseKey, Array]]:
+        """Some of a part's values, on the host, and for each case whether it holds there."""
+
     def tally(self, counts: Mapping[CaseKey, int]) -> None:
         """Report cases that are counted among a stage's inputs, and not among its own pixels."""
 
@@ -366,6 +370,7 @@ class RecipeWriter(Protocol):
     def node(self, operand: Input) -> Node: ...
     def files(self, kind: str, origin: Origin) -> Node: ...
     def polygons(self, area: Polygons) -> Node: ...
+    def features(self, kind: str, features: Features) -> Node: ...
     def small_array(self, stage: Stage, field: Field) -> Json:
         """Its values, if they are few enough to keep, and else nothing."""
 

@@ -55,7 +55,6 @@ Polygon = tuple[Array, ...]
 """Its outline and then any holes, each as rows of x and y."""
 
 MAX_NESTING = 32
-_SHAPEFILE_PARTS = (".shx", ".prj")
 _MEMBERS_OF_COLLECTIONS = {"FeatureCollection": "features", "GeometryCollection": "geometries"}
 
 
@@ -73,6 +72,14 @@ class Polygons:
     may_go_either_way: bool = False
     """Whether an edge may cross the antimeridian, or go the long way round."""
 
+    def require_one_way(self) -> None:
+        if self.may_go_either_way:
+            raise PropagateError(
+                f"{self.name} has an edge that may cross the antimeridian, or go the long way "
+                "round the globe. For the first, write its longitudes past 180, such as 190 for "
+                "-170; for the second, add a corner in the middle of that edge."
+            )
+
     def __str__(self) -> str:
         return f"{self.name}: {len(self.shapes):,} polygon{'s' if len(self.shapes) > 1 else ''}"
 
@@ -84,20 +91,19 @@ def open_polygons(area: object, base: str = "") -> Polygons:
         return from_geojson(document, "the area", getattr(area, "crs", None))
     path, layer = path_and_layer(area, base)
     name = display_name(path)
-    if not (is_address(path) or os.path.exists(path)):
-        raise PropagateError(f"{name}: no such file. Check the path and the working folder.")
-    bare, query = split_query(path)
-    stem, suffix = os.path.splitext(bare)
-    parts = (
-        [stem + suffix + query for suffix in _SHAPEFILE_PARTS] if suffix.lower() == ".shp" else []
-    )
-    with _on_this_disk(path, parts) as (local, files):
-        is_json = suffix.lower() in (".geojson", ".json") and layer is None
-        document, crs = (
-            (_read_json(local, name), None) if is_json else _read_layer(local, name, layer)
-        )
+    with on_this_disk(path) as (local, files):
+        if is_geojson(path) and layer is None:
+            document, crs = read_json(local, name), None
+        else:
+            shapes, _, crs = read_layer(local, name, layer)
+            geometries = [shape.__geo_interface__ for shape in shapes if shape is not None]
+            document = {"type": "GeometryCollection", "geometries": geometries}
     polygons = from_geojson(document, name, crs)
     return replace(polygons, identity=Identity(path, files, (), None, None), layer=layer)
+
+
+def is_geojson(path: str) -> bool:
+    return split_query(path)[0].lower().endswith((".geojson", ".json"))
 
 
 def path_and_layer(area: PathLike, base: str) -> tuple[str, str | None]:
@@ -107,9 +113,17 @@ def path_and_layer(area: PathLike, base: str) -> tuple[str, str | None]:
 
 
 @contextmanager
-def _on_this_disk(path: str, parts: list[str]) -> Iterator[tuple[str, Files]]:
+def on_this_disk(path: str, with_attributes: bool = False) -> Iterator[tuple[str, Files]]:
     """A local path for a file. A remote one is copied, with those of its other parts that exist."""
+    bare, query = split_query(path)
+    stem, suffix = os.path.splitext(bare)
+    ends = (".shx", ".prj", *((".dbf", ".cpg") if with_attributes else ()))
+    parts = [stem + end + query for end in ends if suffix.lower() == ".shp"]
     if not is_address(path):
+        if not os.path.exists(path):
+            raise PropagateError(
+                f"{display_name(path)}: no such file. Check the path and the working folder."
+            )
         files = Files.of([path, *parts])
         with files.watched():
             yield path, files
@@ -122,7 +136,7 @@ def _on_this_disk(path: str, parts: list[str]) -> Iterator[tuple[str, Files]]:
         yield os.path.join(folder, split_folder(path)[1]), files
 
 
-def _read_json(path: str, name: str) -> object:
+def read_json(path: str, name: str) -> Any:
     try:
         with open(path, "rb") as file:
             return json.load(file)
@@ -132,7 +146,10 @@ def _read_json(path: str, name: str) -> object:
         raise PropagateError(f"cannot read {name} as GeoJSON: {error}.") from None
 
 
-def _read_layer(path: str, name: str, wanted: str | None) -> tuple[object, str]:
+def read_layer(
+    path: str, name: str, wanted: str | None, with_attributes: bool = False
+) -> tuple[Array, dict[str, Array], str]:
+    """Its shapes, any attributes by their names, and its CRS."""
     pyogrio = optional_module("pyogrio", "vector", f"reading {name}")
     shapely = optional_module("shapely", "vector", f"reading {name}")
     settings = current_settings()
@@ -151,7 +168,11 @@ def _read_layer(path: str, name: str, wanted: str | None) -> tuple[object, str]:
                 f"{name} has {len(layers)} layers with shapes, and an area needs one. Choose with "
                 f"layer=, as in {name},layer={layers[0]}: {', '.join(layers)}."
             )
-        tables = [pyogrio.raw.read(path, layer=layer, columns=[]) for layer in layers]
+        columns: list[str] | None = None if with_attributes else []
+        tables = [
+            pyogrio.raw.read(path, layer=layer, columns=columns, datetime_as_string=True)
+            for layer in layers
+        ]
         metadata, geometries = tables[0][0], np.concatenate([table[2] for table in tables])
     except (pyogrio.errors.DataSourceError, pyogrio.errors.DataLayerError) as error:
         raise PropagateError(f"cannot read {name}: {error}") from None
@@ -159,35 +180,40 @@ def _read_layer(path: str, name: str, wanted: str | None) -> tuple[object, str]:
         pyogrio.set_gdal_config_options(dict.fromkeys(withheld))
     if not metadata["crs"]:
         raise PropagateError(f"{name} has no CRS, so it is not known where it lies.")
-    shapes = [
-        geometry.__geo_interface__
-        for geometry in shapely.from_wkb(geometries)
-        if geometry is not None
-    ]
-    return {"type": "GeometryCollection", "geometries": shapes}, metadata["crs"]
+    by_layer = [dict(zip(table[0]["fields"], table[3], strict=True)) for table in tables]
+    attributes = {
+        field: np.concatenate([layer[field] for layer in by_layer])
+        for field in metadata["fields"]
+        if all(field in layer for layer in by_layer)
+    }
+    return shapely.from_wkb(geometries), attributes, metadata["crs"]
 
 
-def from_geojson(document: Any, name: str, crs: object = None) -> Polygons:
-    """The polygons in a document. With no CRS they are in degrees, as the standard has it."""
-    try:
-        features = list(_features_in(document, name))
-        shapes = tuple(shape for parts in features for shape in parts)
-        stated = crs or (document.get("crs") or {}).get("properties", {}).get("name")
-    except (KeyError, TypeError, ValueError, IndexError, AttributeError):
-        raise PropagateError(f"{name} is not valid GeoJSON.") from None
-    if not shapes:
-        raise PropagateError(f"{name} has no polygon.")
-    points = np.concatenate([ring for rings in shapes for ring in rings])
-    if not np.isfinite(points).all():
-        raise PropagateError(f"{name} has a coordinate that is not a number.")
-    if not stated and (abs(points).max(axis=0) > (360, 90)).any():
+def crs_of_geojson(document: Any, name: str, points: Array) -> str:
+    """With none, it is in degrees, as the standard has it."""
+    stated = (document.get("crs") or {}).get("properties", {}).get("name")
+    if not stated and (abs(points) > (360, 90)).any():
         raise PropagateError(
             f"{name} names no CRS, so it must be in longitude and latitude, and is not. Save it in "
             "WGS 84, or as a GeoPackage."
         )
-    polygons = Polygons(
-        name, shapes, parse_crs(stated or "OGC:CRS84"), has_parts=len(shapes) > len(features)
-    )
+    return parse_crs(stated or "OGC:CRS84")
+
+
+def from_geojson(document: Any, name: str, crs: object = None) -> Polygons:
+    try:
+        features = list(_features_in(document, name))
+        if not (shapes := tuple(shape for parts in features for shape in parts)):
+            raise PropagateError(f"{name} has no polygon.")
+        points = np.concatenate([ring for rings in shapes for ring in rings])
+        if not np.isfinite(points).all():
+            raise PropagateError(f"{name} has a coordinate that is not a number.")
+        wkt = parse_crs(crs) if crs else crs_of_geojson(document, name, points)
+    except PropagateError:
+        raise
+    except (KeyError, TypeError, ValueError, IndexError, AttributeError):
+        raise PropagateError(f"{name} is not valid GeoJSON.") from None
+    polygons = Polygons(name, shapes, wkt, has_parts=len(shapes) > len(features))
     return _without_jumps(polygons) if CRS.from_wkt(polygons.crs).is_geographic else polygons
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 import os
 import textwrap
 from typing import TYPE_CHECKING, Any
@@ -13,19 +14,25 @@ from rasterio.crs import CRS
 
 from propagate.conventions.spec import FileSpec
 from propagate.errors import PropagateError, optional_module
+from propagate.formats.charts import draw_chart
 from propagate.formats.field import Field
 from propagate.formats.file_set import open_file
 from propagate.formats.handles import small_cache
 from propagate.formats.signatures import is_store
+from propagate.formats.variable import Contents
 from propagate.numerics.arrays import Array
 from propagate.numerics.encoding import Block, decode
+from propagate.parameters import table_format
 from propagate.raster.indexing import ceil_div
+from propagate.raster.pairing import map_dims
 from propagate.storage import lookup
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 _LONGEST_SIDE = 1000
+_MOST_CHARTED = 2**25
 _SOFTWARE = "propagate quicklook"
 _NODATA_COLOUR = "0.85"
 
@@ -38,18 +45,40 @@ def require_drawable(path: str) -> None:
     optional_module("matplotlib.figure", "plot", "`quicklook`")
 
 
-def draw(output: str, variable: str | None = None) -> bytes:
-    """The first band of a local file as a PNG, with a colour bar and a histogram."""
+def draw(output: str, contents: Contents) -> bytes:
+    """The first result in a local file as a PNG."""
     from matplotlib.figure import Figure
 
-    field = open_file(FileSpec(output, var=variable))
+    figure = Figure(figsize=(10, 4.4), dpi=100, layout="constrained")
+    variable, file_format = contents.variables[0], table_format(output)
+    frame, name = variable.frame, os.path.basename(output)
+    if file_format:
+        from propagate.formats.table.reader import read_metadata, read_result
+
+        heading = next(iter(read_metadata(output, file_format)))
+        draw_chart(figure, variable, read_result(output, file_format, heading, frame), name)
+    else:
+        var = variable.name if contents.companions is not None else None
+        field = open_file(FileSpec(output, var=var))
+        if is_store(output) and not map_dims(frame) and math.prod(frame.shape) <= _MOST_CHARTED:
+            draw_chart(
+                figure, variable, decode(field.block((slice(None),) * len(frame.dims))), name
+            )
+        else:
+            _draw_map(figure, field, output)
+    png = io.BytesIO()
+    figure.savefig(png, format="png", metadata={"Software": _SOFTWARE})
+    return png.getvalue()
+
+
+def _draw_map(figure: Figure, field: Field, output: str) -> None:
+    """Its first band, with a colour bar and a histogram."""
     values = _thumbnail(field, output)
     finite = values[np.isfinite(values)]
     label = textwrap.shorten(field.long_name or "value", 60).replace("$", r"\$")
     label += "" if field.units in (None, "1") else f" [{field.units}]"
     low, high = np.percentile(finite, [0.5, 99.5]) if finite.size else (0.0, 1.0)
 
-    figure = Figure(figsize=(10, 4.4), dpi=100, layout="constrained")
     picture, histogram = figure.subplots(1, 2, width_ratios=(3, 2))
     picture.set_facecolor(_NODATA_COLOUR)
     image = picture.imshow(
@@ -69,9 +98,6 @@ def draw(output: str, variable: str | None = None) -> bytes:
     if finite.size < values.size:
         title += ", grey is nodata"
     figure.suptitle(title.replace("$", r"\$"))
-    png = io.BytesIO()
-    figure.savefig(png, format="png", metadata={"Software": _SOFTWARE})
-    return png.getvalue()
 
 
 def is_quicklook(path: str) -> bool:

@@ -12,7 +12,7 @@ from propagate.errors import PropagateError, unknown
 from propagate.formats.signatures import is_zarr
 from propagate.meaning import Label
 from propagate.numerics.encoding import CODES, Packing, Range
-from propagate.parameters import DTYPES, STORES, format_of
+from propagate.parameters import DTYPES, STORES, TABLES, format_of
 from propagate.paths import PathLike, display_name, is_address, is_local, locate
 from propagate.storage import lookup
 from propagate.storage.service import Taken
@@ -56,7 +56,9 @@ class Target:
         if span and not 0 < span[1] - span[0] < math.inf:
             raise PropagateError("`output_range` needs two different, finite ends, as in 0:1.")
         options = _creation_options(co or {})
-        if options and format in STORES:
+        if dtype_name in CODES and format in TABLES:
+            raise PropagateError("a table holds float32 or float64, and is never packed.")
+        if options and format in (*STORES, *TABLES):
             raise PropagateError(
                 f"`co` gives options to GDAL, which does not write the {format} output."
             )

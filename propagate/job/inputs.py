@@ -5,15 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from propagate.conventions.spec import Constant, FileSpec, file_spec, parse_constant
 from propagate.engine.stage import Builder, Input, Stage
 from propagate.engine.stored import Stored
-from propagate.errors import PropagateError
+from propagate.errors import PropagateError, optional_module
+from propagate.formats.features import Features
 from propagate.formats.file_set import FileSet, open_file, open_file_set
+from propagate.formats.points import Points
 from propagate.formats.polygons import Polygons, from_geojson, open_polygons
-from propagate.job.recipe import small_array_from
+from propagate.formats.zones import Zones
+from propagate.job.recipe import array_from, small_array_from
 from propagate.models.catalog import model_named
 from propagate.node import Node
 from propagate.ops.declaration import Model
@@ -24,6 +27,8 @@ from propagate.ops.formula.user import calc_model
 from propagate.ops.opening import Opening
 from propagate.ops.sensitivity.stages import gradient_of, sigma_name, uncertainty_of
 from propagate.paths import locate
+
+Rows = TypeVar("Rows", Zones, Points)
 
 
 def number(node: Node, builder: Builder, name: str) -> Constant:
@@ -65,6 +70,29 @@ def polygons(node: Node, builder: Builder, name: str) -> Polygons:
     assert area.identity is not None
     builder.compare(node, area.identity)
     return area
+
+
+def zones(node: Node, builder: Builder, name: str) -> Zones:
+    return _of_features(Zones, node, builder)
+
+
+def points(node: Node, builder: Builder, name: str) -> Points:
+    return _of_features(Points, node, builder)
+
+
+def _of_features(kind: type[Rows], node: Node, builder: Builder) -> Rows:
+    settings = node.settings
+    if "file" in settings:
+        with builder.needing(node.kind):
+            rows = kind.open(settings["file"], builder.folder)
+        assert rows.features.identity is not None
+        builder.compare(node, rows.features.identity)
+        return rows
+    columns = {name: array_from(record) for name, record in settings["columns"].items()}
+    shapes = settings["shapes"]
+    if shapes is not None:
+        shapes = optional_module("shapely", "vector", "a table of shapes").from_wkb(shapes)
+    return kind.of(Features(node.kind, columns, shapes, settings["crs"], settings["given"]))
 
 
 def copy(node: Node, builder: Builder, name: str) -> Input:

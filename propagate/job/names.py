@@ -27,6 +27,8 @@ class Names(NamedTuple):
     lets: Mapping[str, object] = {}
     """An operand for each name."""
     steps: Mapping[str, Step] = {}
+    optional: frozenset[str] = frozenset()
+    """Those of the `lets` that no formula has to use."""
 
     @property
     def defined(self) -> list[str]:

@@ -99,9 +99,11 @@ def _plan(
             if isinstance(weights, Stage) and map_dims(weights.frame):
                 weights = _within_area(weights, extras, opening)
             reduction = reduction._replace(weights=weights)
-        results = tuple(reduced(result, reduction) for result in results)
-        if sigmas is not None:
-            results += (_uncertainty(only_result(results), sigmas, scope, names),)
+        (result,) = results
+        results = statistics = reduced(result, reduction)
+        linear = [result for result in statistics if result.terms.statistic.is_linear]
+        for result in (linear or statistics) if sigmas is not None else ():
+            results += (_uncertainty(result, sigmas or {}, scope, names),)
     scope.require_all_used()
     return checked_plan(results)
 

@@ -27,10 +27,13 @@ from propagate.redaction import redact
 from propagate.version import __version__
 
 if TYPE_CHECKING:
+    from propagate.formats.features import Features
     from propagate.formats.polygons import Polygons
 
 MOST_VALUES = 1024
 """The largest array that a recipe keeps. A coordinate may have four times as many labels."""
+_MOST_OF_SHAPES = 2**20
+"""Characters of a GeoDataFrame's shapes that it keeps, at 32 to a vertex."""
 
 
 def array_record(array: Array) -> Json | None:
@@ -158,6 +161,7 @@ class _Writer:
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._written: dict[object, tuple[Input, Node]] = {}
+        self._features: dict[Features, Node] = {}
 
     def node(self, operand: Input) -> Node:
         """An operand's node. A second use gets the same one, or a copy if it has other labels."""
@@ -209,6 +213,26 @@ class _Writer:
         shapes = [[ring.tolist() for ring in rings] for rings in area.shapes]
         geometry = {"type": "MultiPolygon", "coordinates": shapes}
         return Node("polygons", {"geometry": geometry, "crs": area.crs})
+
+    def features(self, kind: str, features: Features) -> Node:
+        if features not in self._features:
+            self._features[features] = self._node_of(kind, features)
+        return self._features[features]
+
+    def _node_of(self, kind: str, features: Features) -> Node:
+        if (identity := features.identity) is not None:
+            file = ",".join([self._path(identity.path), *map("=".join, features.keys.items())])
+            return Node(kind, {"file": file, "identity": identity.record()})
+        columns = {name: array_record(np.asarray(x)) for name, x in features.columns.items()}
+        if kind == "zones":
+            columns = {name: x for name, x in columns.items() if name == features.keys.get("id")}
+        shapes = (
+            None if features.shapes is None else [x.wkb_hex if x else None for x in features.shapes]
+        )
+        if None in columns.values() or sum(len(x or "") for x in shapes or ()) > _MOST_OF_SHAPES:
+            return Node("array", {"array": features.name})
+        settings = {"columns": columns, "shapes": shapes, "crs": features.crs}
+        return Node(kind, {**settings, "given": dict(features.keys)})
 
     def small_array(self, stage: Stage, field: Field) -> Json:
         return small_array_record(stage, field)

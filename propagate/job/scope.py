@@ -69,8 +69,10 @@ class Scope:
             return self._prepared(resolved, NO_KEYS, name) if name in self._masks else resolved
         keys = file_spec(f"={written.formula}", written.keys)
         # With a method or a mask of its own, it is computed first and resampled afterwards.
-        is_resampled_last = keys.resampling or (
-            name in self._masks and written.formula.isidentifier()
+        is_resampled_last = (
+            keys.resampling
+            or (name in self._masks and written.formula.isidentifier())
+            or ((keys.match or keys.time) and self._dates_of_rows)
         )
         scope = self._on_own_grids if is_resampled_last else self
         try:
@@ -169,6 +171,8 @@ class Scope:
 
     def dates(self) -> TimeAxis | None:
         """The dates for `match`: those of the first operand, name or step that has its own."""
+        if self._dates_of_rows:
+            return self._dates_of_rows
         given = {**self._names.lets, **self._operands} if self._outer is None else self._operands
         names = [*self._operands, *(self._names.defined if self._outer is None else ())]
         busy = {name for _, _, name in self._resolving}
@@ -182,6 +186,10 @@ class Scope:
         if not axes and self._outer is not None:
             return self._outer.dates()
         return min(axes, key=lambda axis: axis.dim is None, default=None)
+
+    @property
+    def _dates_of_rows(self) -> TimeAxis | None:
+        return self._opening.like.dates if self._opening.like else None
 
     def _may_give_dates(self, value: object) -> bool:
         """False for a formula or a file with `match`, which take their dates from others."""
@@ -233,7 +241,9 @@ class Scope:
     def require_all_used(self) -> None:
         if strangers := self._masks.keys() - self._known():
             raise unknown("operand to mask", min(strangers), self._known())
-        if unused := [name for name in self._names.defined if name not in self._used]:
+        if unused := [
+            name for name in self._names.defined if name not in self._used | self._names.optional
+        ]:
             raise PropagateError(f"no formula uses {', '.join(unused)}. Use it or leave it out.")
 
     def _defined(self) -> list[str]:
@@ -291,10 +301,12 @@ class Scope:
         return resolved
 
     def _would_resample(self, operand: Input) -> bool:
-        like = self._opening.like and self._opening.like.grid
+        like = self._opening.like
         if not isinstance(operand, Stage) or operand.is_bare or like is None:
             return False
-        return operand.frame.grid is None or not operand.frame.grid.is_same(like)
+        if like.points is not None:
+            return operand.frame.dims[-1:] != like.dims
+        return operand.frame.grid is None or not operand.frame.grid.is_same(like.grid)
 
     @contextmanager
     def _within(self, kind: str, name: str) -> Iterator[None]:

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from propagate.formats.signatures import is_store
 from propagate.job.recipe import Recipe, parse_recipe
 from propagate.meaning import RECIPE_TAG
+from propagate.parameters import table_format
 from propagate.paths import display_name
 from propagate.report import Report
 from propagate.storage.snapshot import Snapshot
@@ -21,27 +22,50 @@ def tags_for(report: Report, recipe: Recipe | None) -> dict[str, str]:
     return tags
 
 
-def recipes_by_variable(path: str) -> dict[str, Recipe | None]:
-    """The recipe of each variable of a saved Dataset. Empty for a single result."""
+def tags_by_variable(path: str) -> dict[str, dict[str, str]]:
+    """Those of each result of a table or of a saved Dataset. Empty for any other file."""
+    if file_format := table_format(path):
+        from propagate.formats.table.reader import read_metadata
+
+        return {
+            heading: {
+                key: json.dumps(attrs[key])
+                for key in (RECIPE_TAG, VERIFICATION_TAG)
+                if key in attrs
+            }
+            for heading, attrs in read_metadata(path, file_format).items()
+        }
     if not is_store(path) or VERIFICATION_TAG in read_tags(path):
         return {}
     from propagate.formats.cf.containers import read_variable_attributes
 
+    attributes = read_variable_attributes(path)
+    return {name: attrs for name, attrs in attributes.items() if VERIFICATION_TAG in attrs}
+
+
+def recipes_by_variable(path: str) -> dict[str, Recipe | None]:
     return {
-        name: parse_recipe(attrs[RECIPE_TAG], f"{name} in {display_name(path)}")
-        if RECIPE_TAG in attrs
+        name: parse_recipe(tags[RECIPE_TAG], f"{name} in {display_name(path)}")
+        if RECIPE_TAG in tags
         else None
-        for name, attrs in read_variable_attributes(path).items()
-        if VERIFICATION_TAG in attrs
+        for name, tags in tags_by_variable(path).items()
     }
 
 
+def tags_of_results(path: str) -> list[dict[str, str]]:
+    """Of any output, whether it has one result or several."""
+    return list(tags_by_variable(path).values()) or [read_tags(path)]
+
+
 def read_recipe(path: str) -> Recipe:
-    return parse_recipe(read_tags(path).get(RECIPE_TAG), display_name(path))
+    """That of its first result."""
+    return parse_recipe(tags_of_results(path)[0].get(RECIPE_TAG), display_name(path))
 
 
 def read_tags(path: str) -> dict[str, str]:
     """A file's global tags or attributes, with their names in lower case."""
+    if table_format(path):
+        return {}
     if is_store(path):
         from propagate.formats.cf.containers import read_attributes
 

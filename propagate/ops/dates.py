@@ -55,7 +55,8 @@ def within_period(stage: Stage, period: Period | None, name: str) -> Stage:
         as_picks(wanted.tolist()) if dim == axis.dim else range(n)
         for dim, n in stage.frame.sizes.items()
     ]
-    return select(stage, View.whole(stage.frame.shape).indexed(index))
+    chosen = select(stage, View.whole(stage.frame.shape).indexed(index))
+    return replace(chosen, warnings=(*chosen.warnings, *axis.doubts)) if axis.doubts else chosen
 
 
 def on_dates_of(stage: Stage, other: Frame, keys: FileSpec, name: str) -> Stage:
@@ -88,12 +89,7 @@ def matched(
     of_stage = require_time_axis(stage.frame, name, "match=")
     if (dim := of_stage.dim) is None:
         raise PropagateError(f"match= needs a dimension of dates, and {name} has a single date.")
-    require_each_date_once(of_stage.dates, name)
-    if method == "linear" and stage.label.is_categorical:
-        raise PropagateError(
-            f"{name} holds classes or flags, and match=linear would make up new ones. Use nearest "
-            "or previous."
-        )
+    require_matchable(stage, of_stage, method, name)
     if method == "exact":
         of_stage, wanted = of_stage._replace(intervals=None), wanted._replace(intervals=None)
     record, kind = dates_record(wanted), MatchedByPixel if skips_nodata else Matched
@@ -103,18 +99,14 @@ def matched(
         key=hashlib.sha256(repr((stage.key, record, method, max_gap, kind)).encode()).hexdigest(),
         source=stage,
         axis=stage.frame.dims.index(dim),
-        known=_reaches(of_stage, method),
+        known=reaches_of(of_stage, method),
         wanted=seconds_since(wanted.middles, of_stage.dates),
         is_by_intervals=of_stage.cells is not None,
         method=method,
         max_gap=math.inf if max_gap is None else max_gap,
         dates_record=record,
     )
-    if len(on_dates.inputs) > MOST_CANDIDATES:
-        raise PropagateError(
-            f"{name} has {len(on_dates.inputs):,} dates within max_gap= of one, and skip= can look "
-            f"through {MOST_CANDIDATES}. Shorten max_gap=."
-        )
+    require_few_candidates(on_dates, name)
     on_dates = replace(
         on_dates,
         warnings=_warnings(name, of_stage, wanted, np.isnan(on_dates.paired.share), method),
@@ -127,7 +119,24 @@ def matched(
     return select(on_dates, View.whole(on_dates.frame.shape).indexed(index))
 
 
-def _reaches(axis: TimeAxis, method: str) -> Array:
+def require_matchable(stage: Stage, dates: TimeAxis, method: str, name: str) -> None:
+    require_each_date_once(dates.dates, name)
+    if method == "linear" and stage.label.is_categorical:
+        raise PropagateError(
+            f"{name} holds classes or flags, and match=linear would make up new ones. Use nearest "
+            "or previous."
+        )
+
+
+def require_few_candidates(stage: Matched, name: str) -> None:
+    if len(stage.inputs) > MOST_CANDIDATES:
+        raise PropagateError(
+            f"{name} has {len(stage.inputs):,} dates within max_gap= of one, and skip= can look "
+            f"through {MOST_CANDIDATES}. Shorten max_gap=."
+        )
+
+
+def reaches_of(axis: TimeAxis, method: str) -> Array:
     """In seconds, from when to when each step is taken as it is.
 
     Lines are drawn between the middles of intervals, and the outer halves keep their values.
@@ -168,7 +177,7 @@ def _warnings(
             f"{name} has no match ({method}) for any of the dates {missing}. Its own are "
             f"{show_span(of_operand.dates)}."
         )
-    warnings = []
+    warnings = list(of_operand.doubts)
     if missing:
         warnings.append(f"{name} has no match ({method}) for {missing}, and so no values then.")
     calendars = calendar_of(of_operand.dates), calendar_of(wanted.dates)

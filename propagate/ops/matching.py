@@ -49,7 +49,7 @@ def pairing(known: Array, wanted: Array, method: str, max_gap: float) -> Pairing
     """
     order = np.argsort(known[:, 0])
     starts, ends = (np.array([-np.inf, *times, np.inf]) for times in known[order].T)
-    before = np.searchsorted(starts, wanted, "right") - 1
+    before = np.searchsorted(starts[:-1], wanted, "right") - 1
     since = np.maximum(wanted - ends[before], 0)
     after = np.where(since > 0, before + 1, before)
     until = np.maximum(starts[after] - wanted, 0)
@@ -75,7 +75,7 @@ class Matched(Derived):
     """The dimension of time, here and in the source."""
     known: Array
     wanted: Array
-    """In seconds: where each of the source's steps starts and ends, and its own moments."""
+    """In seconds: where each of the source's steps starts and ends, and its own moments or NaN."""
     method: str
     max_gap: float = math.inf
     dates_record: Json
@@ -93,15 +93,22 @@ class Matched(Derived):
     def place_inputs(self, placement: Placement) -> Mapping[str, Placement]:
         along, placements = placement.dims[self.axis], {}
         for name in self.inputs:
-            picks = as_picks(self._entries_of(name)[as_positions(along.picks)].tolist())
+            own = as_positions(along.picks)
+            steps, is_used = (numbers[own] for numbers in self._entries_of(name))
+            picks = as_picks(self.in_source(steps, own, is_used).tolist())
             dims = list(placement.dims)
             dims[self.axis] = along._replace(picks=picks)
             placements[name] = placement.with_dims(dims)
         return placements
 
-    def _entries_of(self, name: str) -> Array:
-        """For each wanted date, the source's that this input is."""
-        return self.paired.later if name == _LATER else self.paired.earlier
+    def in_source(self, steps: Array, own: Array, is_used: Array) -> Array:
+        """Where the source has these steps, for these of its own entries. One unused may be any."""
+        return steps
+
+    def _entries_of(self, name: str) -> tuple[Array, Array]:
+        """For each wanted date, the source's that this input is, and whether that is used."""
+        earlier, later, share = self.paired
+        return (later, share > 0) if name == _LATER else (earlier, share >= 0)
 
     def load(self, loader: Loader, placed: Placed, form: Form) -> tuple[Loaded, ...]:
         """The weights of the earlier date, and of the later."""
@@ -130,31 +137,33 @@ class Matched(Derived):
         return Evaluated(value, {key: is_matched & case for key, case in cases.items()})
 
     def in_float64(self, reference: Reference, indices: Indices, form: Form) -> Evaluated:
-        steps, step_of = np.unique(indices.positions[self.axis], return_inverse=True)
-        pairs = np.array([self._dates_for(time) for time in self.wanted[steps].tolist()])
+        times, step_of = np.unique(self.wanted[indices.positions[self.axis]], return_inverse=True)
+        pairs = np.array([self._dates_for(time) for time in times.tolist()])
         earlier_entries, later_entries, share = pairs.reshape(-1, 3)[step_of].T
         share = share.reshape(indices.along(self.axis).shape)
 
-        def at(entries: Array) -> Evaluated:
-            positions = list(indices.positions)
-            positions[self.axis] = entries.astype(np.intp)
-            return reference.evaluate(
-                self.source, indices._replace(positions=tuple(positions)), form
-            )
-
-        earlier = at(earlier_entries)
+        earlier = self._at(reference, indices, form, earlier_entries, share >= 0)
         if form == "integer":
             return earlier
         value, cases = earlier.value * reference.numbers(1 - share, form), earlier.cases
         if (share > 0).any():
-            later = at(later_entries)
+            later = self._at(reference, indices, form, later_entries, share > 0)
             weight = reference.numbers(share, form)
             value = where(weight > 0, value + later.value * weight, value)
             cases = merged_cases(cases, later.cases)
         return Evaluated(value, {key: case & ~np.isnan(share) for key, case in cases.items()})
 
+    def _at(
+        self, reference: Reference, indices: Indices, form: Form, steps: Array, is_used: Array
+    ) -> Evaluated:
+        positions, own = list(indices.positions), indices.positions[self.axis]
+        positions[self.axis] = self.in_source(steps.astype(np.intp), own, is_used.ravel())
+        return reference.evaluate(self.source, indices._replace(positions=tuple(positions)), form)
+
     def _dates_for(self, time: float) -> tuple[int, int, float]:
         """The reference's own `pairing` for one date, by looking at every date of the source."""
+        if math.isnan(time):
+            return 0, 0, math.nan
         starts, ends = self.known.T
         has_begun = starts <= time
         first = int(np.where(has_begun, starts, -np.inf).argmax())
@@ -239,9 +248,9 @@ class MatchedByPixel(Matched):
     def inputs(self) -> Mapping[str, Stage]:
         return dict.fromkeys(self._names, self.source)
 
-    def _entries_of(self, name: str) -> Array:
+    def _entries_of(self, name: str) -> tuple[Array, Array]:
         side, rank = self._names[name]
-        return self.sides[side].entries[:, rank]
+        return self.sides[side].entries[:, rank], self.sides[side].gaps[:, rank] >= 0
 
     def load(self, loader: Loader, placed: Placed, form: Form) -> tuple[Loaded, ...]:
         gaps = (self.sides[side].gaps[:, rank] for side, rank in self._names.values())
@@ -275,10 +284,7 @@ class MatchedByPixel(Matched):
             for rank in reversed(range(max([1, *(len(both[side]) for both in lists)]))):
                 ranked = [(both[side][rank:] or [(math.nan, 0)])[0] for both in lists]
                 days, entries = np.reshape(ranked, (-1, 2))[step_of].T
-                positions = list(indices.positions)
-                positions[self.axis] = entries.astype(np.intp)
-                at = indices._replace(positions=tuple(positions))
-                its_value, cases = reference.evaluate(self.source, at, form)
+                its_value, cases = self._at(reference, indices, form, entries, days >= 0)
                 its_gap = reference.numbers(days.reshape(indices.along(self.axis).shape), form)
                 is_missing = logical_or(isnan(its_value), isnan(its_gap))
                 value, gap = where(is_missing, value, its_value), where(is_missing, gap, its_gap)

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from propagate.engine.stage import Builder, Input, RecipeWriter, Stage, is_too_large
 from propagate.errors import PropagateError, unknown
 from propagate.node import Json, Node
+from propagate.raster.dates import TimeAxis
 from propagate.raster.frame import Coordinate, Frame
 from propagate.raster.grid import Grid
+
+if TYPE_CHECKING:
+    from propagate.formats.points import Points
 
 INTERPOLATING = ("bilinear", "cubic", "cubic_spline", "lanczos")
 CHOOSING = ("nearest", "mode", "min", "max", "med", "q1", "q3")
@@ -33,6 +37,16 @@ class TargetGrid(NamedTuple):
     """The names of its rows and columns."""
     coords: Mapping[str, Coordinate] = {}
     """Its own labels for those, to the last digit, since xarray aligns arrays by them."""
+    points: Points | None = None
+    """A table's, in place of the grid's pixels."""
+
+    @classmethod
+    def of(cls, points: Points) -> TargetGrid:
+        return cls(Grid(1, len(points)), points.frame.dims, points=points)
+
+    @property
+    def dates(self) -> TimeAxis | None:
+        return self.points.dates if self.points else None
 
 
 def _revision_of(method: str, sources: Sequence[Frame]) -> int:
@@ -48,18 +62,30 @@ class Resampling(NamedTuple):
     method: str = "nearest"
     remark: str = ""
 
+    @property
+    def key(self) -> object:
+        return self.to_json([]), self.target.points and self.target.points.key
+
     def to_json(self, sources: Sequence[Frame]) -> Json:
-        grid, dims, _ = self.target
+        grid, dims, _, points = self.target
+        if points is not None:
+            return {"resampling": self.method}
         entry: Json = {"like": grid.to_dict(), "dims": dims, "resampling": self.method}
         if (revision := _revision_of(self.method, sources)) > 1:
             entry["resampling_revision"] = revision
         return entry
 
+    def inputs(self, recipe: RecipeWriter) -> dict[str, Node]:
+        points = self.target.points
+        return {} if points is None else {"at": recipe.features("points", points.features)}
+
     @classmethod
     def from_json(
-        cls, entry: Mapping[str, Any], sources: Sequence[Frame], builder: Builder
+        cls, entry: Mapping[str, Any], node: Node, sources: Sequence[Frame], builder: Builder
     ) -> Resampling:
         method, revision = entry["resampling"], entry.get("resampling_revision", 1)
+        if "at" in node.inputs:
+            return cls(TargetGrid.of(builder.build(node.inputs["at"], "at")), method)
         builder.require_revision(revision, f"{method} resampling", _revision_of(method, sources))
         return cls(TargetGrid(Grid.from_dict(entry["like"]), tuple(entry["dims"])), method)
 
@@ -92,7 +118,11 @@ class Resampled(Stage):
 
     def node(self, recipe: RecipeWriter) -> Node:
         settings = self.resampling.to_json([self.source.frame])
-        return Node("regrid", settings, {"values": recipe.node(self.source)})
+        return Node(
+            "regrid",
+            settings,
+            {"values": recipe.node(self.source), **self.resampling.inputs(recipe)},
+        )
 
     def map_inputs(self, change: Callable[[Stage], Stage]) -> Self:
         return replace(self, source=change(self.source))
@@ -122,7 +152,7 @@ class Opening:
     def resampling_for(self, own_method: str | None) -> Resampling | None:
         if self.like is None and own_method:
             raise PropagateError(
-                "resampling= needs a grid to resample to: `like`, `crs` or `res`. Within a step, "
+                "resampling= needs a target: `like`, `crs`, `res` or `at`. Within a step, "
                 "or a formula that has a method of its own, operands stay on their own grid."
             )
         return self.like and Resampling(self.like, own_method or self.resampling)

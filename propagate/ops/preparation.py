@@ -68,7 +68,11 @@ def prepared(
             from propagate.ops.regrid.regridding import regridded
 
             stage = regridded(stage, asked, opening.backend, is_own_method=is_own_method)
-    if keys.match is not None:
+    if opening.like and opening.like.dates:
+        from propagate.ops.sampling.rows import on_times_of_rows
+
+        stage = on_times_of_rows(stage, keys.match, keys.max_gap, bool(keys.skip), keys.name)
+    elif keys.match is not None:
         if (wanted := dates()) is None:
             raise PropagateError(
                 "match= needs dates to match: those of an operand with no match=, or in Python "

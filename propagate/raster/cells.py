@@ -26,6 +26,8 @@ from propagate.raster.pairing import (
 )
 
 _MOST_KNOTS = 257
+_BETWEEN_KNOTS = 1500
+"""In metres. Over this far, a line follows the areas to about 1e-7."""
 _GAP = 1.9
 """A neighbour that is this many times as far off as the other one lies beyond a gap."""
 
@@ -65,9 +67,11 @@ def _gauss_points() -> tuple[Array, Array]:
 def ellipsoid_of(wkt: str | None) -> Ellipsoid:
     import pyproj
 
-    shape = None if wkt is None or NO_DATUM in wkt else pyproj.CRS(wkt).ellipsoid
-    if shape is None:
+    crs = None if wkt is None or NO_DATUM in wkt else pyproj.CRS(wkt)
+    if crs is None or (shape := crs.ellipsoid) is None:
         return Ellipsoid()
+    if crs.is_geographic and crs.is_derived:  # a rotated pole's latitudes are a sphere's
+        return Ellipsoid(shape.semi_major_metre) if not shape.inverse_flattening else Ellipsoid()
     return Ellipsoid(
         shape.semi_major_metre, 1 - (shape.semi_minor_metre / shape.semi_major_metre) ** 2
     )
@@ -116,7 +120,19 @@ class _Interpolated(NamedTuple):
             _between(at / step, count)
             for at, step, count in zip(positions, self.steps, table.shape, strict=True)
         )
+        if top.shape == left.shape:  # in pairs
+            first, second = (
+                table[top, at] + down * (table[top + 1, at] - table[top, at])
+                for at in (left, left + 1)
+            )
+            return np.asarray(first + across * (second - first))
         rows = table[top.ravel()] + down.reshape(-1, 1) * np.diff(table, axis=0)[top.ravel()]
+        if left.shape[-1] == left.size and top.shape[-1] == 1:  # rows, and then columns
+            left, across = left.ravel(), across.ravel()
+            areas = np.diff(rows).take(left, 1)
+            areas *= across
+            areas += rows.take(left, 1)
+            return np.asarray(areas.reshape(*top.shape[:-1], -1))
         place = np.arange(top.size).reshape(top.shape) * table.shape[1] + left
         return np.asarray(rows.take(place) + across * np.diff(rows, append=0).take(place))
 
@@ -162,7 +178,11 @@ def _of_map_grid(grid: Grid, dims: tuple[str, ...]) -> Sizes:
     import pyproj
 
     crs, shape = horizontal_part(pyproj.CRS(grid.crs)), (grid.height, grid.width)
-    counts = [min(max(size, 2), _MOST_KNOTS) for size in shape]
+    metres = crs.axis_info[0].unit_conversion_factor * (Ellipsoid().radius if grid.turn else 1)
+    pixel = metres * max(map(abs, grid.matrix[:2, :2].flat))
+    counts = [
+        max(2, min(size, _MOST_KNOTS, math.ceil(size * pixel / _BETWEEN_KNOTS))) for size in shape
+    ]
     steps = [max(size - 1, 1) / (count - 1) for size, count in zip(shape, counts, strict=True)]
     rows, columns = np.meshgrid(
         *(np.arange(n) * step + 0.5 for n, step in zip(counts, steps, strict=True)), indexing="ij"
@@ -198,7 +218,7 @@ def _of_positions(latitudes: Coordinate, longitudes: Coordinate) -> Areas:
             return Areas(())
         centres = (np.radians(np.asarray(along.values, float)) for along in (latitudes, longitudes))
         points = Ellipsoid().points(*centres)
-        areas = _spanned(_half_spans(points, 0), _half_spans(points, 1))
+        areas = _spanned(half_spans(points, 0), half_spans(points, 1))
         return Areas((Listed(latitudes.dims, areas),), ", as far as their centres tell")
     corners = np.radians(np.array([latitudes.bounds, longitudes.bounds], float))
     first, *others = np.moveaxis(Ellipsoid(1.0).points(*corners), -2, 0)
@@ -210,7 +230,7 @@ def _of_positions(latitudes: Coordinate, longitudes: Coordinate) -> Areas:
     return Areas((Listed(latitudes.dims, abs(solid_angle) * Ellipsoid().radius ** 2),))
 
 
-def _half_spans(points: Array, axis: int) -> Array:
+def half_spans(points: Array, axis: int) -> Array:
     """From halfway to one neighbour to halfway to the other. One may be missing."""
     steps = np.diff(points, axis=axis, prepend=np.nan, append=np.nan)
     before, after = np.delete(steps, -1, axis), np.delete(steps, 0, axis)

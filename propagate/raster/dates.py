@@ -12,7 +12,7 @@ import numpy as np
 
 from propagate.errors import PropagateError
 from propagate.numerics.arrays import Array
-from propagate.raster.frame import DESCRIPTION, Coordinate, Frame
+from propagate.raster.frame import COLUMN, DESCRIPTION, Coordinate, Frame
 
 Fields = tuple[int, ...]
 """Year, month, day, hour, minute and second, or the first few of those."""
@@ -22,6 +22,8 @@ VALID_TIME = "valid_time"
 
 ONLY_SPANS_DATES = "bounds_are_first_and_last_date"
 """The attribute of a time axis whose bounds say nothing of how long its values hold."""
+LOST_BOUNDS = "bounds_were_lost"
+"""That of one whose array named bounds that could not be found."""
 
 _START_OF_YEAR = (0, 1, 1, 0, 0, 0)
 _FIELD_SECONDS = (365 * 86_400, 30 * 86_400, 86_400, 3600, 60, 1)
@@ -127,6 +129,17 @@ class TimeAxis(NamedTuple):
     """The name of the coordinate that has the dates."""
     intervals: Array | None = None
     """Where each step begins and ends, if it is more than an instant."""
+    has_lost_bounds: bool = False
+
+    @property
+    def doubts(self) -> tuple[str, ...]:
+        """A warning for whatever selects, groups or matches its steps."""
+        if not self.has_lost_bounds or any(any(date[3:]) for date in fields_of(self.dates)):
+            return ()
+        return (
+            f"{self.name} had bounds, which have been lost, so each step counts at its stamp. If "
+            "that is its end, it falls into the next period. Open the files with propagate.open.",
+        )
 
     @property
     def _seconds(self) -> Array:
@@ -182,9 +195,10 @@ def time_axis(frame: Frame) -> TimeAxis | None:
             np.asarray(coord.values),
             name,
             intervals_of(coord),
+            coord.bounds is None and LOST_BOUNDS in coord.attrs,
         )
         for name, coord in frame.coords.items()
-        if len(coord.dims) <= 1 and is_dates(coord.values)
+        if len(coord.dims) <= 1 and is_dates(coord.values) and COLUMN not in coord.attrs
     ]
     ranked = sorted(
         axes, key=lambda axis: (axis.dim is None, axis.name != VALID_TIME, axis.name != axis.dim)
@@ -304,7 +318,8 @@ class Period:
     def choose(self, axis: TimeAxis) -> Array:
         """The steps whose middles it holds.
 
-        One that is far shorter than any step names a step instead: by its date, or by lying in it.
+        One that is far shorter than any step names the step that it lies in. A single day names any
+        that has it as its date.
         """
         cells, by_date = axis.cells, np.flatnonzero(list(map(self.holds, fields_of(axis.dates))))
         if cells is None:
@@ -314,7 +329,9 @@ class Period:
             length = seconds_since(ends, ends)[1] + _FIELD_SECONDS[len(self.last) - 1]
             starts, stops = seconds_since(cells, ends).reshape(-1, 2).T
             if 1.5 * length <= np.median(stops - starts):
-                return by_date if by_date.size else np.flatnonzero((starts <= 0) & (stops > 0))
+                if by_date.size and length <= _FIELD_SECONDS[2]:
+                    return by_date
+                return np.flatnonzero((starts <= length / 2) & (stops > length / 2))
         return np.flatnonzero(list(map(self.holds, fields_of(axis.middles))))
 
     def __str__(self) -> str:

@@ -98,6 +98,13 @@ def as_picks(entries: list[int]) -> Picks:
     return even if len(even) == len(entries) and list(even) == entries else tuple(entries)
 
 
+def picks_of(entries: Array) -> Picks:
+    """As `as_picks`, for an array."""
+    if len(entries) > 1 and (entries[1:] - entries[:-1] == 1).all():
+        return range(entries[0], entries[-1] + 1)
+    return as_picks(entries.tolist())
+
+
 def as_slice(picks: range) -> slice:
     if not picks:
         return slice(0, 0)

@@ -98,17 +98,16 @@ def grouped(axis: TimeAxis, by: str | None, name: str) -> Groups:
         name = by.removeprefix("time.")
         labels = list(map(_CLIMATOLOGIES[by], _listed(middles)))
         values, group_of = np.unique(labels, return_inverse=True)
-        return Groups(group_of, name, Coordinate((name,), values))
+        return Groups(group_of, name, Coordinate((name,), values), axis.doubts)
     periods = starts_of(middles, by)
     number_of = {period: number for number, period in enumerate(sorted(set(periods)))}
     group_of, starts = np.array([number_of[k] for k in periods]), dates_from([*number_of], middles)
-    ends = dates_from(starts_of(_later(starts, _PERIODS[by].longest * _DAY), by), middles)
-    bounds, is_partial = _filled(axis, group_of, starts, ends)
+    bounds, is_partial = _filled(axis, group_of, starts, _periods_around(starts, by)[:, 1])
     if axis.intervals is None and is_partial is None:
         attrs[ONLY_SPANS_DATES] = "true"
     partial = [] if is_partial is None else [*np.array(list(map(show_date, number_of)))[is_partial]]
     coordinate = Coordinate((name,), starts, attrs, bounds=bounds)
-    return Groups(group_of, name, coordinate, _warnings(by, partial))
+    return Groups(group_of, name, coordinate, _warnings(by, partial) + axis.doubts)
 
 
 def _filled(
@@ -174,16 +173,50 @@ def _warnings(by: str, partial: list[str]) -> tuple[str, ...]:
     return (f"the data fill only part of the {which} in {names}.",)
 
 
-def lengths_of(axis: TimeAxis) -> Array | None:
-    """The seconds that each step stands for: by its bounds, an even spacing, or as its month."""
+def lengths_of(axis: TimeAxis, by: str | None) -> Array | None:
+    """The seconds that each step stands for: by its bounds, as its month or year, or by an even
+    spacing. Steps of several days with no bounds fit no period, and two dates show no spacing.
+    """
     if (durations := axis.durations) is not None:
         return durations
     gaps = np.diff(np.sort(seconds_since(axis.dates, axis.dates)))
     if not (gaps.size and gaps.all()):
         return None
-    months = starts_of(axis.dates, "month")
-    if not (_are_months(gaps) and len(set(months)) == len(months)):
-        return np.full(len(axis.dates), gaps.mean()) if np.ptp(gaps) <= gaps[0] / 1e3 else None
-    starts = dates_from(months, axis.dates)
-    ends = dates_from(starts_of(_later(starts, 31 * _DAY), "month"), starts)
-    return np.asarray(seconds_since(ends, starts) - seconds_since(starts, starts))
+    if (period := _period_of(gaps)) and len(set(starts_of(axis.dates, period))) > gaps.size:
+        return axis._replace(intervals=_periods_around(axis.dates, period)).durations
+    is_even = np.ptp(gaps) <= gaps[0] / 1e3 and (gaps[0] <= _DAY or (gaps.size > 1 and not by))
+    return np.full(len(axis.dates), gaps.mean()) if is_even else None
+
+
+def _period_of(seconds: Array) -> str | None:
+    """That of the calendar which steps of these lengths are."""
+    if _are_months(seconds):
+        return "month"
+    return "year" if 360 * _DAY <= seconds.min() <= seconds.max() <= 366 * _DAY else None
+
+
+def _periods_around(dates: Array, by: str) -> Array:
+    starts = dates_from(starts_of(dates, by), dates)
+    ends = dates_from(starts_of(_later(starts, _PERIODS[by].longest * _DAY), by), starts)
+    return np.stack([starts, ends], -1)
+
+
+def bounds_like(dates: Array, known: TimeAxis | None) -> Array | None:
+    """For dates that have lost their bounds: such as the `known` steps have, if those are alike.
+
+    With none known, only dates in the middles of their months tell what they stand for.
+    """
+    if known is None or known.cells is None or known.durations is None:
+        are_middles = all(14 <= date[2] <= 17 for date in fields_of(dates))
+        is_monthly = len(set(starts_of(dates, "month"))) == len(dates) > 1
+        return _periods_around(dates, "month") if are_middles and is_monthly else None
+    starts, lengths = known.cells[:, 0], known.durations
+    leads = seconds_since(known.dates, starts) - seconds_since(starts, starts)
+    period, is_at_the_end = _period_of(lengths), bool((leads == lengths).all())
+    if period and np.array_equal(
+        fields_of(_periods_around(starts, period)), fields_of(known.cells)
+    ):
+        return _periods_around(_later(dates, -1) if is_at_the_end else dates, period)
+    if np.ptp(leads) or np.ptp(lengths):
+        return None
+    return np.stack([_later(dates, -leads[0]), _later(dates, lengths[0] - leads[0])], -1)

@@ -28,6 +28,7 @@ _EXTRAS = {
     "zarr": "zarr",
     "s3fs": "cloud",
     "laspy": "lidar",
+    "pyarrow": "parquet",
     "matplotlib": "plot",
 }
 

@@ -6,18 +6,19 @@ The pipelines may import only the workflows, so the storage settings are passed 
 from __future__ import annotations
 
 import datetime
+import math
 import os
 from collections.abc import Callable, Iterable, Sequence
 
 from propagate.conventions.spec import FileSpec, file_spec, split_keys
 from propagate.errors import PropagateError
-from propagate.formats.file_set import open_for_grid, paths_of
+from propagate.formats.file_set import axis_of, open_file_set, open_for_grid, paths_of
 from propagate.formats.target import output_path
 from propagate.job.names import as_formula
 from propagate.ops.formula.expression import names_used
 from propagate.ops.operands import parse_operand
 from propagate.paths import PathLike, is_local, locate, real_path
-from propagate.raster.dates import Period, dates_from
+from propagate.raster.dates import Period, dates_from, fields_of
 from propagate.storage import lookup
 from propagate.storage.settings import StorageOptions, using_storage_options
 from propagate.storage.side_files import (
@@ -32,11 +33,15 @@ __all__ = [
     "StorageOptions",
     "dates_in_names",
     "has_all_inputs",
+    "narrowed_period",
     "require_operand",
     "reserve_report",
     "using_storage_options",
     "vrt_sources",
 ]
+
+
+_FIELDS_OF_A_PERIOD = {"season": 2, "month": 2, "dekad": 3, "week": 3, "day": 3}
 
 
 def has_all_inputs(request: Request) -> bool:
@@ -90,11 +95,14 @@ def dates_in_names(operand: str, base: str, by: str | None) -> dict[str, datetim
     path, keys = split_keys(operand, base)
     spec = file_spec(locate(path, base), keys)
     dates = sorted({match.date for match in paths_of(spec) if match.date})
+    if by is not None and dates and len(dates[0]) < _FIELDS_OF_A_PERIOD.get(by, 0):
+        axis = axis_of(open_file_set(spec).members)  # a file holds several periods
+        dates = sorted({date[:3] for date in fields_of(axis.middles)}) if axis else dates
     wanted = [date for date in dates if spec.time is None or spec.time.holds(date)]
     if not wanted:
         raise PropagateError(f"{spec.name} has no file within time={spec.time}.")
     starts = dates_from(wanted)
-    if by is not None and not (by in ("week", "dekad") and len(wanted[0]) < 3):
+    if by is not None:
         from propagate.raster.periods import starts_of
 
         starts = dates_from(starts_of(starts, by))
@@ -103,3 +111,11 @@ def dates_in_names(operand: str, base: str, by: str | None) -> dict[str, datetim
         str(Period(date, ())).rstrip("/"): moment
         for date, moment in zip(wanted, moments, strict=True)
     }
+
+
+def narrowed_period(period: str, others: Iterable[str]) -> str:
+    """The part of a period that lies within all the others."""
+    periods = list(map(Period.parse, (period, *others)))
+    first = max(each.first for each in periods)
+    last = min((each.last for each in periods), key=lambda end: (*end, math.inf))
+    return period if len(periods) == 1 or first[: len(last)] > last else str(Period(first, last))

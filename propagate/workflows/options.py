@@ -6,6 +6,7 @@ Every model's command has them, with dashes; only `calc` has `units`. Job files 
 Nothing here imports NumPy, so that `--help` is quick.
 """
 
+import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from propagate.parameters import (
     Group,
     Parameter,
     VerifyMode,
+    table_format,
 )
 from propagate.paths import PathLike
 
@@ -48,7 +50,7 @@ class RunOptions:
         PathLike,
         _option(
             "output",
-            "A .tif, .nc or .zarr, here or in a bucket.",
+            "A .tif, .nc or .zarr, or as a table .csv or .parquet; here or in a bucket.",
             metavar="FILE",
             short="-o",
             in_job_files=False,
@@ -103,6 +105,15 @@ class RunOptions:
     ] = None
     like: Annotated[
         str | None, _option("selection", "Put every input on this file's grid.", metavar="FILE")
+    ] = None
+    at: Annotated[
+        str | None,
+        _option(
+            "selection",
+            "Compute only at the points of this CSV or vector file. It takes id=, x=, y=, crs=, "
+            "time= and layer=.",
+            metavar="FILE",
+        ),
     ] = None
     resampling: Annotated[
         str | None,
@@ -159,21 +170,31 @@ class RunOptions:
         ),
     ] = None
     reduce: Annotated[
-        str | None,
+        str | Sequence[str] | None,
         _option(
             "selection",
             "A statistic of the result: mean, sum, min, max, std, count, integral, median, or a "
-            "percentile such as p95. Nodata is skipped.",
-            metavar="STATISTIC",
+            "percentile such as p95; or several, as in mean,std. Nodata is skipped.",
+            "words",
+            "STATISTIC",
+        ),
+    ] = None
+    zones: Annotated[
+        str | None,
+        _option(
+            "selection",
+            "Reduce within each polygon of this file. It takes id= and layer=.",
+            metavar="FILE",
         ),
     ] = None
     over: Annotated[
-        str | None,
+        str | Sequence[str] | None,
         _option(
             "selection",
             "What to reduce along: a dimension, space, or several as in time,space. By default "
             "time, or else the bands.",
-            metavar="DIMENSION",
+            "words",
+            "DIMENSION",
         ),
     ] = None
     by: Annotated[
@@ -268,12 +289,16 @@ class RunOptions:
             raise PropagateError(
                 f"`name` is a letter and then letters, digits or _, not {self.name!r}."
             )
-        if bool(self.sigma) != bool(self.sigma_output):
+        is_a_column = self.sigma and table_format(os.fspath(self.output))
+        if bool(self.sigma) != bool(self.sigma_output) and not is_a_column:
             raise PropagateError("`sigma` and `sigma_output` go together; give both.")
-        for name in ("over", "by", "weights", "per", "min_count"):
+        for name in ("over", "by", "weights", "per", "min_count", "zones"):
             if getattr(self, name) is not None and self.reduce is None:
                 raise PropagateError(f"`{name}` needs `reduce`, to say which statistic.")
-        if self.resampling and not self.has_target_grid:
+        for name in ("like", "crs", "res", "bounds", "aoi", "zones") if self.at else ():
+            if getattr(self, name) is not None:
+                raise PropagateError(f"`at` says where to compute, so it takes no `{name}`.")
+        if self.resampling and not (self.has_target_grid or self.at):
             raise PropagateError(
                 "`resampling` needs `like`, `crs` or `res`, to say which grid to resample to."
             )

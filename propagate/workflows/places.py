@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from propagate.errors import PropagateError
 from propagate.formats.identity import Identity
 from propagate.formats.target import Target, output_path
+from propagate.formats.variable import Contents
 from propagate.parameters import STORES
 from propagate.paths import PathLike, display_name, files_under, is_address, real_path, split_folder
 from propagate.report import DatasetReport, Report
@@ -39,7 +40,7 @@ class Places:
     """The targets and side files of one save."""
 
     targets: tuple[Target, ...]
-    """One for each result: the result, and then any sigma."""
+    """That of the results, and then any of their sigmas."""
     report: str | None
     quicklook: str | None
     overwrite_side_files: bool
@@ -81,6 +82,7 @@ class Places:
             require_no_input_among([target.path, *stale_sidecars(target.path)], target.name, inputs)
         taken = [path for identity in inputs for path in identity.paths]
         taken += [target.path for target in targets]
+        taken += [f"{target.path}.json" for target in targets if target.format == "CSV"]
         for path in self.side_files:
             require_apart(path, taken)
             require_no_input_among([path], display_name(path), inputs)
@@ -110,13 +112,13 @@ class Places:
         if self.report:
             write_side_file(self.report, report.to_json().encode())
 
-    def draw_picture(self, draft: str, variable: str | None = None) -> bytes:
+    def draw_picture(self, draft: str, contents: Contents) -> bytes:
         """The quicklook, if one is wanted, of a finished draft. The output may be remote."""
         if not self.quicklook:
             return b""
         from propagate.formats.quicklook import draw
 
-        return draw(draft, variable)
+        return draw(draft, contents)
 
     def write_picture(self, picture: bytes) -> None:
         if self.quicklook:

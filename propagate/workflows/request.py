@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from propagate.conventions.spec import FileSpec, split_keys
@@ -15,6 +16,7 @@ from propagate.formats.identity import Identity
 from propagate.formats.variable import asked_for
 from propagate.job.names import Names, Step, as_formula, find_call
 from propagate.job.planner import Extras, make_plan
+from propagate.memory import remembered
 from propagate.ops.opening import Opening, TargetGrid, require_method
 from propagate.ops.operands import parse_operand
 from propagate.paths import locate, real_path
@@ -26,6 +28,7 @@ from propagate.workflows.places import Places
 from propagate.workflows.save import Save, prepare_save
 
 if TYPE_CHECKING:
+    from propagate.formats.points import Points
     from propagate.ops.area.cut import Area
     from propagate.ops.reduce.reduction import Reduction
 
@@ -47,16 +50,43 @@ class Request:
     steps: Mapping[str, Step] = field(default_factory=dict)
     """A job file's further models, by the names under which formulas use them."""
 
-    @property
+    @cached_property
     def names(self) -> Names:
-        return Names(self.options.let or {}, self.steps)
+        lets = self.options.let or {}
+        if self._points is None:
+            return Names(lets, self.steps)
+        from propagate.ops.sampling.sampling import columns_of
+
+        steps = self._main_step, *self.steps.values()
+        is_own = (
+            x
+            for step in steps
+            for x, value in step.arguments.items()
+            if as_formula(value) != (x, [])
+        )
+        taken = {*lets, *self.steps, *is_own}
+        columns = {name: x for name, x in columns_of(self._points).items() if name not in taken}
+        return Names({**lets, **columns}, self.steps, frozenset(columns))
+
+    @cached_property
+    def _points(self) -> Points | None:
+        if not self.options.at:
+            return None
+        from propagate.formats.points import Points
+
+        given = self.options.at, self.base
+        return remembered(("at", *given), lambda: Points.open(*given))
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        """Without what it has read."""
+        return Request, tuple(getattr(self, declared.name) for declared in fields(self))
 
     @property
     def _main_step(self) -> Step:
         return Step(self.model, self.arguments, self.formula)
 
     def check(self) -> None:
-        """Raise for any mistake that can be found without opening a file."""
+        """Raise for any mistake that can be found without opening a raster."""
         for name, step in {"": self._main_step, **self.steps}.items():
             is_main = not name
             try:
@@ -106,15 +136,31 @@ class Request:
         backend, sigmas = options.backend, options.sigma or None
         if backend == "auto" and Places.of(options, self.base).targets[0].dtype == "float64":
             backend = "reference"
-        extras = Extras(*self._masks(), area, self._reduction)
+        reduction = self._reduction
+        if reduction is not None and options.zones:
+            from propagate.formats.zones import Zones
+
+            given = options.zones, self.base
+            reduction = reduction._replace(
+                zones=remembered(("zones", *given), lambda: Zones.open(*given))
+            )
+        extras = Extras(*self._masks(), area, reduction)
         plan = make_plan(
             model, arguments, backend, opening, names=names, sigmas=sigmas, extras=extras
         )
-        return prepare_save(plan, options, self.base, job, also_read)
+        count = len(reduction.statistics) if reduction else 1
+        return prepare_save(
+            plan, options, self.base, job, also_read, sigmas=len(plan.results) - count
+        )
 
     def _target_grid(self, area: Area | None) -> tuple[TargetGrid | None, list[Identity]]:
         """The grid that the options ask for, if any, and the `like` files that were read for it."""
         options = self.options
+        if self._points is not None:
+            if _cloud_paths_of(self._main_step):
+                raise PropagateError("grid the cloud first, and then use `at` on that raster.")
+            identity = self._points.features.identity
+            return TargetGrid.of(self._points), [identity] if identity else []
         if not options.has_target_grid:
             return None, []
         from propagate.ops.regrid.target_grid import find_target, frames_in, frames_of_like
@@ -166,7 +212,9 @@ class Request:
 
         min_count = 1 if options.min_count is None else options.min_count
         return Reduction(
-            options.reduce.strip().lower(),
+            options.reduce
+            if isinstance(options.reduce, str)
+            else ",".join(map(str, options.reduce)),
             options.over,
             options.by,
             min_count,
@@ -196,7 +244,7 @@ class Request:
         for value in (
             *_operands_of(self._main_step),
             *sigmas.values(),
-            *self.names.lets.values(),
+            *(self.options.let or {}).values(),
             *(operand for step in self.steps.values() for operand in _operands_of(step)),
             *(self.mask_operands if with_masks else ()),
             self.options.like,
@@ -216,10 +264,12 @@ def input_paths(requests: Iterable[Request]) -> list[str]:
     paths = []
     for request in requests:
         specs |= {(spec.path, *spec.other_paths): spec for spec in request.input_specs()}
-        if request.options.aoi:
-            from propagate.formats.polygons import path_and_layer
+        for vectors in filter(
+            None, (request.options.aoi, request.options.zones, request.options.at)
+        ):
+            from propagate.formats.features import path_and_keys
 
-            paths.append(path_and_layer(request.options.aoi, request.base)[0])
+            paths.append(path_and_keys(vectors, request.base)[0])
     for spec in specs.values():
         with contextlib.suppress(PropagateError):  # the run itself will say so
             paths += [match.path for match in paths_of(spec)]

@@ -37,8 +37,9 @@ from propagate.formats.variable import (
 from propagate.job.recipe import Recipe, make_recipe
 from propagate.job.tags import tags_for
 from propagate.numerics.arrays import DType
-from propagate.parameters import STORES
+from propagate.parameters import STORES, TABLES
 from propagate.paths import is_local, split_folder
+from propagate.raster.dates import time_axis
 from propagate.raster.frame import Frame
 from propagate.raster.indexing import Shape, window_count
 from propagate.raster.pairing import is_placed, map_dims
@@ -127,7 +128,7 @@ class Save:
         return [*self._sources, *self.also_read]
 
     @property
-    def _slots(self) -> list[OutputSlot]:
+    def slots(self) -> list[OutputSlot]:
         return [slot for _, slots in self.passes for slot in slots]
 
     @property
@@ -155,8 +156,8 @@ class Save:
     def check(self) -> None:
         """Find all that stands in the way, without writing anything."""
         self.places.require_no_input_at_risk(self._inputs)
-        for slot in self._slots:
-            require_storable(slot.target, slot.variable)
+        for target, contents in zip(self.places.targets, self.contents, strict=True):
+            require_storable(target, contents)
         self.places.require_replaceable(makes_folders=self.job is not None)
 
     def run(self, execution: Execution) -> Any:
@@ -180,7 +181,7 @@ class Save:
         report = self._as_one(
             [
                 replace(report, output=slot.target.name, seconds=seconds)
-                for report, slot in zip(reports, self._slots, strict=True)
+                for report, slot in zip(reports, self.slots, strict=True)
             ]
         )
         self.places.write_report(report)
@@ -203,14 +204,13 @@ class Save:
                             raise VerificationError(report)
             tags = {
                 (slot.file, slot.position): tags_for(report, recipe)
-                for slot, report, recipe in zip(self._slots, reports, self.recipes(), strict=True)
+                for slot, report, recipe in zip(self.slots, reports, self.recipes(), strict=True)
             }
             for file, output in enumerate(outputs):
                 output.finish([tags[place] for place in sorted(tags) if place[0] == file])
                 sidecars = output.draft.own_sidecars().values()
                 require_no_input_among(sidecars, output.target.name, self._inputs)
-            first = self.contents[0].variables[0].name if self._is_of_a_dataset else None
-            picture = self.places.draw_picture(outputs[0].draft.path, first)
+            picture = self.places.draw_picture(outputs[0].draft.path, self.contents[0])
             publish_together([(output.draft, output.target) for output in outputs])
         return picture
 
@@ -223,6 +223,7 @@ class Save:
         reports = run(step.plan, self.options.verify, execution, destinations, tile=step.tile)
         for index, (result, slot) in enumerate(zip(step.plan.results, step.slots, strict=True)):
             warnings = [*reports[index].warnings, *_without_crs(result.frame, slot.target)]
+            warnings += _without_bounds(result.frame, slot.target)
             if _is_past_its_model(result) and self.options.verify != "off":
                 warnings.append(_PAST_ITS_MODEL)
             reports[index] = replace(reports[index], warnings=warnings)
@@ -232,7 +233,7 @@ class Save:
         if not self._is_of_a_dataset:
             return replace(reports[0], sigma=reports[1] if len(reports) > 1 else None)
         by_position = sorted(
-            zip(self._slots, reports, strict=False), key=lambda pair: pair[0].position
+            zip(self.slots, reports, strict=False), key=lambda pair: pair[0].position
         )
         return DatasetReport({slot.variable.name: report for slot, report in by_position})
 
@@ -257,7 +258,7 @@ class Save:
                     "would write",
                     f"{target.name}: {variable.long_name}, {target.format}, {target.dtype}",
                 )
-                for variable, target, _, _ in self._slots
+                for variable, target, _, _ in self.slots
             ),
             *(("warning", text) for text in plan.warnings),
         ]
@@ -269,7 +270,7 @@ def _is_past_its_model(result: Stage) -> bool:
 
 
 def _without_crs(frame: Frame, target: Target) -> list[str]:
-    is_a_store = target.format in STORES
+    is_a_store = target.format in (*STORES, *TABLES)
     if is_placed(frame, by_labels=is_a_store) or (is_a_store and not map_dims(frame)):
         return []
     fix = (
@@ -280,6 +281,17 @@ def _without_crs(frame: Frame, target: Target) -> list[str]:
     return [f"the output has no CRS. {fix}"]
 
 
+def _without_bounds(frame: Frame, target: Target) -> list[str]:
+    is_bounded = any(x.bounds is not None and x.dims for x in frame.coords.values())
+    axis = time_axis(frame) if is_bounded and target.format not in STORES else None
+    if axis is None or axis.cells is None or (axis.dates != axis.cells[:, 1]).any():
+        return []
+    return [
+        "each step is dated by its end, and this format keeps no bounds, so July will read as "
+        "1 August. Write .nc or .zarr, or use `by`, which dates a period by its start."
+    ]
+
+
 def prepare_save(
     plan: Plan,
     options: RunOptions,
@@ -287,27 +299,43 @@ def prepare_save(
     job: str | None = None,
     also_read: Sequence[Identity] = (),
     own_attrs: Attributes | None = None,
+    sigmas: int = 0,
 ) -> Save:
     """Give each of a plan's results its target, tiles, name and attributes.
 
-    Relative paths start at `base`. `own_attrs` are those of the array that is being saved.
+    Relative paths start at `base`. `own_attrs` are those of the array that is being saved. So many
+    of the last results are `sigmas`, and go to the last target.
     """
     places = Places.of(options, base)
     plan = for_its_files(plan, places.targets[0].dtype)
-    chunk_lengths, asked_attrs = options.chunk_lengths, asked_for(options.attributes)
-    require_dimensions(chunk_lengths, [plan])
-    tile = tile_for(plan, places.targets, chunk_lengths)
-    contents, slots = [], []
-    for number, (result, target) in enumerate(zip(plan.results, places.targets, strict=True)):
-        name, attrs = options.name or result.label.name, {**(own_attrs or {}), **asked_attrs}
-        is_sigma = number > 0
-        if is_sigma:
-            name = f"{name}_sigma" if options.name else name
-            attrs = {key: value for key, value in attrs.items() if key not in _NOT_FOR_A_SIGMA}
-        global_attrs = {key: attrs.pop(key) for key in GLOBAL if key in attrs}
-        variable = variable_of(result, plan.frame, target, tile, name, attrs)
-        contents.append(_contents_of(variable, global_attrs, result, target))
-        slots.append(OutputSlot(contents[-1].variables[0], target, number, 0))
+    require_dimensions(options.chunk_lengths, [plan])
+    tile = tile_for(plan, places.targets, options.chunk_lengths)
+    attrs = {**(own_attrs or {}), **asked_for(options.attributes)}
+    global_attrs = {key: attrs.pop(key) for key in GLOBAL if key in attrs}
+    count, slots = len(plan.results) - sigmas, list[OutputSlot]()
+    for number, result in enumerate(plan.results):
+        is_sigma, name = number >= count, result.label.name
+        if options.name:
+            name = f"{options.name}_{name}" if count > 1 else options.name + "_sigma" * is_sigma
+        own = {key: x for key, x in attrs.items() if not (is_sigma and key in _NOT_FOR_A_SIGMA)}
+        file = len(places.targets) - 1 if is_sigma else 0
+        variable = variable_of(result, plan.frame, places.targets[file], tile, name, own)
+        position = sum(slot.file == file for slot in slots)
+        slots.append(OutputSlot(variable, places.targets[file], file, position))
+    companions = None
+    if count > 1:
+        from propagate.formats.cf.group import Group
+
+        companions = Group({}, {})
+    contents = []
+    for file, target in enumerate(places.targets):
+        pairs = [
+            (slot.variable, x)
+            for slot, x in zip(slots, plan.results, strict=True)
+            if slot.file == file
+        ]
+        variables, results = zip(*pairs, strict=True)
+        contents.append(_contents_of(variables, global_attrs, results, target, companions))
     return Save((Pass(plan, tuple(slots)),), tuple(contents), places, options, job, also_read)
 
 
@@ -317,8 +345,10 @@ def prepare_dataset(
     """Put a Dataset's `members` into one store. `companions` is the rest of it."""
     places = Places.of(options)
     (store,) = places.targets
-    if store.format not in STORES:
-        raise PropagateError("a Dataset goes into a .nc or a .zarr. Or save each of its variables.")
+    if store.format not in (*STORES, *TABLES):
+        raise PropagateError(
+            "a Dataset goes into a .nc or a .zarr, or a table. Or save each of its variables."
+        )
     if options.name:
         raise PropagateError("`name` is for a single array. Rename the Dataset's variables.")
     targets = {name: _with_type_of(member, store) for name, member in members.items()}
@@ -356,12 +386,17 @@ def _with_type_of(member: NumericVariable, target: Target) -> Target:
 
 
 def _contents_of(
-    variable: Variable, global_attrs: Attributes, result: Stage, target: Target
+    variables: tuple[Variable, ...],
+    global_attrs: Attributes,
+    results: Sequence[Stage],
+    target: Target,
+    companions: Group | None,
 ) -> Contents:
-    """A store keeps its global attributes apart. Any other format has one set of tags for all."""
-    if target.format in STORES:
-        return Contents((variable,), store_attrs(global_attrs, [result], [variable]))
-    attrs = {**variable.attrs, **global_attrs}
+    """A store or a table keeps its global attributes apart. A raster has one set of tags."""
+    if target.format in (*STORES, *TABLES):
+        return Contents(variables, store_attrs(global_attrs, results, variables), companions)
+    first, *others = variables
+    attrs = {**first.attrs, **global_attrs}
     if "history" in global_attrs:
-        attrs["history"] = appended_history(global_attrs["history"], variable.long_name)
-    return Contents((replace(variable, attrs=attrs),))
+        attrs["history"] = appended_history(global_attrs["history"], first.long_name)
+    return Contents((replace(first, attrs=attrs), *others))

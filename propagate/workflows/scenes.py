@@ -14,8 +14,8 @@ from propagate.errors import PropagateError, VerificationError
 from propagate.executors.progress import progress_bar
 from propagate.executors.threads import Execution, execute
 from propagate.formats import quicklook
-from propagate.job.recipe import gives_same_pixels, parse_recipe
-from propagate.job.tags import VERIFICATION_TAG, read_recipe, read_tags
+from propagate.job.recipe import Recipe, gives_same_pixels, parse_recipe
+from propagate.job.tags import VERIFICATION_TAG, read_recipe, tags_of_results
 from propagate.meaning import RECIPE_TAG
 from propagate.memory import Memory, remembering
 from propagate.numerics.arrays import ArrayChunks
@@ -45,25 +45,31 @@ def verification_if_up_to_date(
     """
     if not all(map(lookup.exists, save.places.paths)):
         return None
-    verifications = []
-    for place, (target, wanted) in enumerate(zip(save.places.targets, save.recipes(), strict=True)):
-        try:
-            tags = read_tags(target.path)
-            stored = parse_recipe(tags.get(RECIPE_TAG), target.name)
-            if wanted and stored["stored_format"] == 2 and not gives_same_pixels(stored, wanted):
-                wanted = with_whole_patterns().recipes()[place]
-            if wanted is None or not gives_same_pixels(stored, wanted):
-                return None
-            verifications.append(Verification(**json.loads(tags[VERIFICATION_TAG])))
-        except StorageError as error:
-            if not error.is_not_found:
-                raise
-            return None
-        except (PropagateError, KeyError, TypeError, ValueError, AttributeError):
-            return None  # a damaged output is not up to date
+    try:
+        on_file = [tags for x in save.places.targets for tags in tags_of_results(x.path)]
+        stored = [parse_recipe(tags.get(RECIPE_TAG), "the output") for tags in on_file]
+        is_current = _are_the_same(stored, save)
+        if not is_current and stored[0]["stored_format"] == 2:
+            is_current = _are_the_same(stored, with_whole_patterns())
+        verifications = [Verification(**json.loads(tags[VERIFICATION_TAG])) for tags in on_file]
+    except StorageError as error:
+        if not error.is_not_found:
+            raise
+        return None
+    except (PropagateError, KeyError, TypeError, ValueError, AttributeError):
+        return None  # a damaged output is not up to date
+    if not is_current:
+        return None
     cannot_be_verified = save.passes[0].plan.backend == "reference"
     is_checked = cannot_be_verified or is_as_thorough(verifications[0].mode, save.options.verify)
     return verifications[0] if is_checked else None
+
+
+def _are_the_same(stored: Sequence[Recipe], save: Save) -> bool:
+    """In any order, since a Zarr store keeps none."""
+    wanted = save.recipes()
+    are_stored = (new and any(gives_same_pixels(old, new) for old in stored) for new in wanted)
+    return len(stored) == len(wanted) and all(are_stored)
 
 
 def replacing_own_files(save: Save, job: str, overwrite: bool) -> Save:

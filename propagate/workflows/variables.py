@@ -14,7 +14,7 @@ from propagate.engine.stored import Stored
 from propagate.errors import PropagateError, unknown
 from propagate.formats.target import Target
 from propagate.formats.variable import Attributes, Variable, appended_history
-from propagate.parameters import STORES
+from propagate.parameters import STORES, TABLES
 from propagate.raster.frame import Frame
 from propagate.raster.indexing import Shape, grow, round_up
 
@@ -60,7 +60,9 @@ def tile_for(plan: Plan, targets: Sequence[Target], asked: Mapping[str, int]) ->
     `asked` has the lengths that `output_chunks` gives, perhaps for other plans' dimensions too.
     """
     shape = plan.frame.shape
-    if any(target.format not in STORES for target in targets):
+    if all(target.format in TABLES for target in targets):
+        return (1,) * len(shape)
+    if any(target.format not in (*STORES, *TABLES) for target in targets):
         side = chunks.tile_side(plan)
         if all(target.format == "COG" for target in targets):
             side = min(side, round_up(max(shape[-2:], default=1), 16))

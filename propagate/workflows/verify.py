@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -23,13 +24,13 @@ from propagate.formats.geotiff.overviews import require_whole_overviews
 from propagate.formats.identity import Identity
 from propagate.formats.signatures import is_store
 from propagate.formats.target import output_path
-from propagate.job.recipe import Recipe
+from propagate.job.recipe import Recipe, parse_recipe
 from propagate.job.replay import Outdated, replay, why_only_python
 from propagate.job.tags import read_recipe, recipes_by_variable
-from propagate.numerics.arrays import Array
+from propagate.numerics.arrays import Array, indexed
 from propagate.numerics.encoding import Packing, decode
-from propagate.parameters import STORES
-from propagate.paths import is_address, is_local, locate, split_folder
+from propagate.parameters import STORES, table_format
+from propagate.paths import display_name, is_address, is_local, locate, split_folder
 from propagate.raster.dates import PERIOD_WORD, date_in_description
 from propagate.raster.frame import Coordinate, Frame, changed_labels, is_same
 from propagate.raster.indexing import Shape, Window, extent
@@ -88,6 +89,9 @@ def _verify_variables(
     replayable = {
         var: recipe for var, recipe in recipes.items() if recipe and not why_only_python(recipe)
     }
+    if table_format(spec.path) and len(recipes) < 2:
+        heading = next(iter(recipes), "")
+        return _verify_column(spec.path, heading, read_recipe(spec.path), execution, report_path)
     if spec.var or not recipes:
         return _verify_variable(spec, recipes.get(spec.var or ""), execution, report_path)
     if not replayable:
@@ -103,8 +107,10 @@ def _verify_variable(
     spec: FileSpec, recipe: Recipe | None, execution: Execution, report_path: str | None
 ) -> Report:
     """Verify one result. With no `recipe`, that in the file's global tags is replayed."""
-    output = open_file(spec, direct=False)
-    folder = split_folder(spec.path if is_address(spec.path) else os.path.realpath(spec.path))[0]
+    if table_format(spec.path):
+        recipe = recipe or parse_recipe(None, f"{spec.var} in {spec.name}")
+        return _verify_column(spec.path, spec.var or "", recipe, execution, report_path)
+    output, folder = open_file(spec, direct=False), _folder_of(spec.path)
     name = f"{spec.var} in {spec.name}" if spec.var else spec.name
     recipe = recipe or read_recipe(spec.path)
     try:
@@ -130,17 +136,48 @@ def _verify_variable(
         read_saved=_SavedResult(output, plan.frame.shape, replayed.packing),
         tile=_tile_of(output, plan),
     )
-    verification = report.verification
-    is_from_the_reference = replayed.dtype == "float64" or recipe["backend"] == "reference"
-    if verification.status == "passed" and is_from_the_reference:
-        # The file is intact, but it came from the very code that has just checked it.
-        detail = "the file matches the reference back end, which wrote it and cannot verify itself"
-        verification = Verification("unverified", "full", detail=detail)
-    report = replace(report, backend=recipe["backend"], verification=verification, output=spec.name)
+    report = _as_of_the_file(report, recipe, spec.name)
     if mislabelled:
         remark = f"{mislabelled}. Unless that was set in Python before saving, the file was edited."
         report = replace(report, warnings=[*report.warnings, remark])
     return report
+
+
+def _verify_column(
+    path: str, heading: str, recipe: Recipe, execution: Execution, report_path: str | None
+) -> Report:
+    from propagate.formats.table.reader import read_result, sidecar_of
+
+    name = display_name(path)
+    replayed = replay(recipe, _folder_of(path), f"{heading} in {name}")
+    plan = Plan.of([replayed.result], "reference").in_file_order()
+    _require_place_for_report(report_path, plan.identities())
+    if report_path:
+        require_apart(report_path, [path, sidecar_of(path)])
+    values = read_result(path, replayed.file_format, heading, plan.frame).astype(replayed.dtype)
+    saved, tile = partial(_window_of, values), (1,) * values.ndim
+    (report,) = run(plan, "full", execution, read_saved=saved, tile=tile)
+    return _as_of_the_file(report, recipe, name)
+
+
+def _window_of(values: Array, window: Window) -> Array:
+    return indexed(values, *window)
+
+
+def _folder_of(path: str) -> str:
+    return split_folder(path if is_address(path) else os.path.realpath(path))[0]
+
+
+def _as_of_the_file(report: Report, recipe: Recipe, name: str) -> Report:
+    verification = report.verification
+    is_from_the_reference = (
+        recipe["output"]["dtype"] == "float64" or recipe["backend"] == "reference"
+    )
+    if verification.status == "passed" and is_from_the_reference:
+        # The file is intact, but it came from the very code that has just checked it.
+        detail = "the file matches the reference back end, which wrote it and cannot verify itself"
+        verification = Verification("unverified", "full", detail=detail)
+    return replace(report, backend=recipe["backend"], verification=verification, output=name)
 
 
 def _require_place_for_report(path: str | None, read: list[Identity]) -> None:

@@ -12,11 +12,13 @@ import numpy as np
 
 from propagate.engine.run import Destination
 from propagate.engine.task import Delivery, Encoder, Payload
+from propagate.errors import PropagateError
 from propagate.formats.creation_options import COG_DEFAULTS, gtiff_defaults, try_options
 from propagate.formats.target import Target
-from propagate.formats.variable import Contents, Tags, Variable
+from propagate.formats.variable import Contents, Tags
 from propagate.numerics.arrays import Array
-from propagate.parameters import STORES
+from propagate.parameters import STORES, TABLES
+from propagate.raster.frame import COLUMN
 from propagate.raster.indexing import Window
 from propagate.storage.disk import writing
 from propagate.storage.draft import Draft, drafted
@@ -37,11 +39,20 @@ class Writer(Protocol):
         """After this, none of its threads runs."""
 
 
-def require_storable(target: Target, variable: Variable) -> None:
-    """Find out before the work whether the format can hold the result, with these options."""
-    if target.format not in STORES:
+def require_storable(target: Target, contents: Contents) -> None:
+    """Find out before the work whether the format can hold the results, with these options."""
+    variable, *others = contents.variables
+    if target.format in TABLES:
+        from propagate.formats.table.writer import rows_of
+
+        rows_of(contents, target.format)
+    elif target.format not in STORES:
         from propagate.formats.geotiff.writer import grid_for_gdal
 
+        if others:
+            raise PropagateError("several statistics go into a .nc, a .zarr, a .csv or a .parquet.")
+        if any(COLUMN in coord.attrs for coord in variable.frame.coords.values()):
+            raise PropagateError(f"{target.name}: a table is no map. Write .csv, .parquet or .nc.")
         grid_for_gdal(variable.frame, target.name)
         try_options(target, variable)
 
@@ -95,6 +106,10 @@ def _writer_for(draft: Draft, contents: Contents, target: Target, threads: int) 
         from propagate.formats.netcdf.writer import NetcdfWriter
 
         return NetcdfWriter(draft.path, contents)
+    if target.format in TABLES:
+        from propagate.formats.table.writer import TableWriter
+
+        return TableWriter(draft.path, contents, target.format)
     (variable,) = contents.variables
     options = {name: value.upper() for name, value in target.creation_options.items()}
     options.pop("NUM_THREADS", None)

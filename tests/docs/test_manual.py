@@ -15,6 +15,7 @@ import nbformat
 import numpy as np
 import pytest
 import rioxarray  # noqa: F401
+import shapely
 import xarray as xr
 from affine import Affine
 from rasterio.enums import Resampling
@@ -24,7 +25,10 @@ from propagate.node import KINDS, NodeKind
 from propagate_pipelines import run_batch
 from tests.docs.pages import assert_prints_what_it_shows, blocks, commands_in, run_page
 from tests.ops.points.clouds import write_forest
-from tests.support import ROOT, assert_close, command, read, start, write
+from tests.ops.seasons import days, write_days
+from tests.ops.test_at_points import points_at
+from tests.ops.test_zones import write_zones
+from tests.support import ROOT, UTM, assert_close, command, read, start, write
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 SHAPE = (24, 30)
@@ -92,6 +96,17 @@ def test_the_python_runs(name, output, products):
     code = "\n".join(blocks(ROOT / name, "python"))
     subprocess.run([sys.executable, "-c", code], check=True)
     assert propagate.verify(output).passed
+
+
+def test_the_page_on_tables_runs():
+    for folder in ("lai", "aod"):
+        write_days(folder + "/{:%Y%m%d}.tif", days("2021-04-03", "2021-04-20"))
+    write_zones([shapely.box(1, 1, 5, 5)], "fields.gpkg", **UTM)
+    points_at([1.5, 3.5], [2.5, 2.5], "stations.csv", date="2021-04-20", measured=0.3)
+    page = ROOT / "docs/tables.md"
+    exec("\n".join(blocks(page, "python")), {})
+    for line in commands_in("".join(blocks(page, "console"))):
+        assert "passed" in command(f"{line} --overwrite")
 
 
 def test_the_page_on_conventions_shows_what_is_printed(products):

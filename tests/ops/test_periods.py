@@ -9,7 +9,7 @@ import xarray as xr
 
 import propagate
 from propagate import PropagateError, PropagateWarning, reduce
-from propagate.ops.reduce.ranks import Ranks
+from propagate.ops.reduce import ranks
 from propagate_pipelines import run_batch
 from tests.ops.seasons import checked, days, write_days, write_months, write_store
 from tests.support import assert_close, command, listing, read
@@ -27,6 +27,49 @@ def test_a_step_goes_by_its_middle_wherever_it_is_stamped(stamp, calendar):
     assert_close(checked(propagate.calc("t", t="t.nc,time=2001-07")).squeeze(), t.values[18])
     assert_close(propagate.open("t.nc", time="2001-07-20").values.squeeze(), t.values[18])
     assert_close(checked(reduce("t.nc", "max", by="year")), t.groupby("time.year").max().values)
+
+
+def test_a_short_period_names_the_step_that_holds_it():
+    t = write_months()
+    for period, step in {"2000-07-01/2000-07-15": 6, "2000-07-01": 5}.items():
+        assert_close(propagate.open("t.nc", time=period).values.squeeze(), t.values[step])
+
+
+def write_years(stamp):
+    t = write_months(stamp=stamp)
+    whole = xr.load_dataset("t.nc")
+    for year in (0, 1):
+        whole.isel(time=slice(12 * year, 12 * year + 12)).to_netcdf(f"t_200{year}.nc")
+    return t
+
+
+@pytest.mark.parametrize("stamp", [0, 0.5, 1])
+def test_an_array_of_many_files_has_bounds_like_the_first_one_s(stamp):
+    t = write_years(stamp)
+    expected = np.array([x.weighted(x.days).mean("time") for x in (t[:12], t[12:])])
+    with xr.open_mfdataset("t_*.nc", data_vars="minimal") as many:
+        assert_close(reduce(many.t, "mean", by="year").values, expected)
+        assert_close(reduce(many.t[12:], "mean", by="year").values, expected[1:])
+        if stamp == 0.5:
+            assert_close(reduce(many.t.copy().drop_encoding(), "mean", by="year").values, expected)
+        else:
+            with pytest.warns(PropagateWarning, match="bounds, which have been lost"):
+                propagate.open(many.t * 1, time="2000-07")
+
+
+@partly_filled
+def test_a_job_over_yearly_files_finds_their_months_and_keeps_its_period():
+    t = write_years(1)
+    job = (
+        'model = "calc"\nformula = "t"\noutput = "{by}/{{date:{name}}}.nc"\n[inputs]\n'
+        't = "t_{{date:%Y}}.nc,time=2000-11/2001-01"\n[options]\nreduce = "max"\nby = "{by}"'
+    )
+    for by, name in {"month": "%Y%m", "year": "%Y"}.items():
+        Path("job.toml").write_text(job.format(by=by, name=name))
+        assert run_batch("job.toml").passed
+    assert listing("month") == ["200011.nc", "200012.nc", "200101.nc"]
+    assert_close(propagate.open("month/200012.nc").values[0], t.values[11])
+    assert_close(propagate.open("year/2000.nc").values[0], t[10:12].max("time").values)
 
 
 @pytest.mark.parametrize("method", ["nearest", "previous"])
@@ -51,7 +94,7 @@ def test_a_period_has_the_bounds_of_its_data_and_is_named_if_it_is_partly_filled
     assert bounds.tolist() == [["2000-01", "2001-01"], ["2001-01", "2001-06"]]
     with netCDF4.Dataset("o.nc", "a") as saved:
         saved["time_bounds"][1, 1] += 1
-    assert "bounds" in propagate.verify("o.nc").verification.detail
+    assert "the bounds of its coordinate time" in command("verify o.nc", 1)
 
 
 @partly_filled
@@ -91,8 +134,8 @@ def test_a_percentile_is_numpy_s(limit, percent, over, axes):
 
 def test_a_wrong_rank_fails_verification(monkeypatch):
     write_months()
-    real = Ranks._percentiles
-    monkeypatch.setattr(Ranks, "_percentiles", lambda self, rows: real(self, rows[:, 1:]))
+    real = ranks.percentiles
+    monkeypatch.setattr(ranks, "percentiles", lambda terms, rows: real(terms, rows[:, 1:]))
     assert "verification failed" in command("calc t t=t.nc --reduce median -o o.nc", 3)
 
 

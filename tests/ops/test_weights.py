@@ -57,8 +57,10 @@ def test_an_integral_does_not_guess_durations():
 
     assert reduce(series("2020-01-01", "2020-01-03", "2020-01-05"), "integral", per="day") == 6
     assert reduce(series("2020-01-15", "2020-02-15", "2020-03-15"), "integral", per="day") == 91
-    with pytest.raises(PropagateError, match="not evenly spaced"):
-        reduce(series("2020-01-01", "2020-01-03", "2020-01-09"), "integral")
+    assert reduce(series("2019-07-01", "2020-07-01", "2021-07-01"), "integral", per="day") == 1096
+    for days, by in (("01 03 09", None), ("06 30", None), ("06 18 30", "month")):
+        with pytest.raises(PropagateError, match="not evenly spaced"):
+            reduce(series(*(f"2020-04-{day}" for day in days.split())), "integral", by=by)
 
 
 @pytest.mark.parametrize(

@@ -236,11 +236,11 @@ def test_scene_tables_as_spreadsheets_save_them(text, encoding):
     ("content", "words"),
     [
         (b"scene\na\n", "column 'kappa'"),
-        (b"scene,kappa\n", "no scenes"),
+        (b"scene,kappa\n", "no rows"),
         (b"scene,kappa\na,\n", "line 2: kappa is empty"),
         (b"\n\nsep=;\nscene;kappa\na;\n", "line 5: kappa is empty"),
         (b"scene,kappa\na,0,3\n", "more values than columns"),
-        (b"scene;kappa\na;0,3\n", "decimal comma"),
+        (b"scene\tkappa\na\t1,300\n", "decimal comma"),
         (bytes(range(256)) * 4, "not text"),
         (b"scene,kappa\na,1\na,2\n", "one output"),
     ],

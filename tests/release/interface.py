@@ -53,7 +53,9 @@ def _command(name, command):
                 lines.append(f"{name} {spelling}: optional")
             if parameter.multiple or parameter.nargs == -1:
                 lines.append(f"{name} {spelling}: repeatable")
-            known = STATISTICS if spelling == "--reduce" else ()  # it takes any percentile too
+            known = {"--reduce": STATISTICS, "--at": str(parameter.metavar).split("|")}.get(
+                spelling, ()
+            )
             for choice in getattr(parameter.type, "choices", known):
                 lines.append(f"{name} {spelling} {choice}")
     return lines

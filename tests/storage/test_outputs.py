@@ -344,3 +344,17 @@ def test_a_store_needs_the_right_to_list_and_that_is_said_first(s3, monkeypatch)
     command(f"calc a a=a.tif -o {s3.address}/t.tif")
     monkeypatch.delattr("propagate.workflows.save.run")
     assert "cannot list" in command(f"calc a a=a.tif -o {s3.address}/t.zarr", 1)
+
+
+@pytest.mark.parametrize("name", ["t.csv", "t.parquet"])
+def test_a_table_and_its_points(s3, name):
+    packed_scene()
+    Path("p.csv").write_text("x,y\n500015,4999975\n500100,4999900")
+    s3.upload("p.csv")
+    line, out = f"{SCENE} --at {s3.address}/p.csv,crs=EPSG:32633", f"{s3.address}/out/{name}"
+    command(f"{line} -o {out}")
+    assert "passed" in command(f"verify {out}")
+    assert "exists. Add --overwrite" in command(f"{line} -o {out}", 1)
+    command(f"{line} -o {out} --overwrite")
+    s3.download("out/")
+    assert listing("got/out") == [name, *[f"{name}.json"] * (name == "t.csv")]

@@ -21,6 +21,7 @@ from propagate_kernels.cpu.compiler import Step, compiled
 from propagate_kernels.graph import Array
 
 _INTEGER, _FLOAT, _BYTE = ir.IntType(64), ir.DoubleType(), ir.IntType(8)
+_FLOATS = {"f": ir.FloatType(), "d": _FLOAT}
 
 Operand: TypeAlias = "Number | float"
 """A stand-in, or one of Python's numbers, which is compiled in as a constant."""
@@ -102,11 +103,11 @@ class Local:
 
 
 class Buffer:
-    """Stands in for an array of integers or of float64, with any strides."""
+    """Stands in for an array of integers or floats, with any strides. float32 is only read."""
 
     def __init__(self, code: Code, example: Array, words: Iterator[Number]) -> None:
         self._code, self._is_signed = code, example.dtype.kind == "i"
-        self._type = _FLOAT if example.dtype.kind == "f" else ir.IntType(8 * example.itemsize)
+        self._type = _FLOATS.get(example.dtype.char) or ir.IntType(8 * example.itemsize)
         self._start = code.builder.inttoptr(next(words).value, _BYTE.as_pointer())
         self.shape = [next(words) for _ in example.shape]
         self._strides: list[Any] = [next(words) for _ in example.shape]
@@ -131,7 +132,9 @@ class Buffer:
     def __getitem__(self, index: Index) -> Number:
         builder = self._code.builder
         value = builder.load(self._address(index), align=1)
-        if self._type != _FLOAT:
+        if self._type == _FLOATS["f"]:
+            value = builder.fpext(value, _FLOAT)
+        elif self._type != _FLOAT:
             value = (builder.sext if self._is_signed else builder.zext)(value, _INTEGER)
         return Number(self._code, value)
 
@@ -261,7 +264,7 @@ def _signature_of(arguments: tuple[Any, ...], words: list[int]) -> Hashable:
             signature.append(_signature_of(argument, words))
         elif isinstance(argument, np.ndarray):
             dtype, strides = argument.dtype, argument.strides
-            if not (dtype.isnative and (dtype.kind in "biu" or dtype == "f8")):
+            if not (dtype.isnative and (dtype.kind in "biu" or dtype.char in _FLOATS)):
                 raise TypeError(f"compiled loops take no {dtype}")
             signature.append((dtype, argument.ndim, strides[-1] == argument.itemsize))
             words += argument.__array_interface__["data"][0], *argument.shape, *strides

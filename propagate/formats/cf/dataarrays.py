@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -17,8 +18,10 @@ from propagate.formats.cf.grid_mapping import is_grid_mapping, mapping_names
 from propagate.formats.cf.group import CfVariable, Group
 from propagate.formats.signatures import is_local_store
 from propagate.numerics.arrays import Array
+from propagate.raster.dates import LOST_BOUNDS, is_dates, time_axis
 from propagate.raster.frame import INDEX_LEVELS, Coordinate, Frame
 from propagate.raster.pairing import horizontal_kind
+from propagate.raster.periods import bounds_like
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -117,15 +120,24 @@ def with_bounds_from_its_store(frame: Frame, array: xr.DataArray) -> Frame:
         for name, coord in array.coords.variables.items()
         if name in frame.coords and "bounds" in coord.attrs | coord.encoding
     }
-    if not (bounded and (path := _store_of(array))):
+    if not bounded:
         return frame
-    coords = dict(frame.coords)
-    with opened_store(path) as container:
-        group = container.open_group("")
+    coords, axes = dict(frame.coords), {}
+    with opened_store(path) if (path := _store_of(array)) else nullcontext() as container:
+        group = container.open_group("") if container else Group({}, {})
         for name in bounded & group.variables.keys():
             stored, labels = group.decoded(name).values, np.asarray(coords[name].values)
             if (bounds := group.bounds_of(name)) is not None:
                 coords[name] = coords[name]._replace(bounds=_bounds_at(labels, stored, bounds))
+                axes[name] = time_axis(
+                    Frame({}, {name: Coordinate((name,), stored, bounds=bounds)})
+                )
+    for name in bounded:  # open_mfdataset names only its first file, and arithmetic none
+        coord = coords[name]
+        if coord.bounds is None and len(coord.dims) == 1 and is_dates(coord.values):
+            bounds = bounds_like(np.asarray(coord.values), axes.get(name))
+            lost = {LOST_BOUNDS: "true"} if bounds is None else {}
+            coords[name] = coord._replace(bounds=bounds, attrs={**coord.attrs, **lost})
     return replace(frame, coords=coords)
 
 

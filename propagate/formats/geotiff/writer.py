@@ -148,7 +148,8 @@ def grid_for_gdal(frame: Frame, name: str) -> Grid:
     if len(frame.dims) < 2 or frame.bands > MAX_BANDS:
         raise PropagateError(
             f"{name}: a result of shape {frame.shape} does not fit a GeoTIFF, which has rows, "
-            f"columns and up to {MAX_BANDS:,} bands. At least one operand must be a raster."
+            f"columns and up to {MAX_BANDS:,} bands. Write .nc, .zarr or .csv; or for a map, an "
+            "operand must be a raster."
         )
     placed = [k for k, coord in frame.coords.items() if set(coord.dims) & set(frame.dims[-2:])]
     if frame.grid is None and placed:

@@ -26,13 +26,13 @@ from propagate.ops.area.inside import (
     as_plain_polygons,
     points_within,
 )
-from propagate.ops.area.outline import corners_of, in_pixels
+from propagate.ops.area.outline import corners_of, geometry_for, in_pixels, placed_georeference
 from propagate.ops.mask import masked
 from propagate.ops.opening import Resampling, TargetGrid
 from propagate.ops.regrid.geometry import Geometry
 from propagate.ops.regrid.positions import clipped, turns_between
-from propagate.ops.regrid.survey import Georeference, georeference_of
-from propagate.raster.crs import full_turn, parse_crs, same_crs
+from propagate.ops.regrid.survey import Georeference
+from propagate.raster.crs import full_turn, parse_crs
 from propagate.raster.frame import Frame
 from propagate.raster.grid import TOLERANCE, Grid
 from propagate.raster.indexing import Picks, as_picks
@@ -53,12 +53,8 @@ class Area(NamedTuple):
     @classmethod
     def of(cls, bounds: object, bounds_crs: object, aoi: object, base: str = "") -> Area | None:
         polygons = None if aoi is None else open_polygons(aoi, base)
-        if polygons is not None and polygons.may_go_either_way:
-            raise PropagateError(
-                f"{polygons.name} has an edge that may cross the antimeridian, or go the long way "
-                "round the globe. For the first, write its longitudes past 180, such as 190 for "
-                "-170; for the second, add a corner in the middle of that edge."
-            )
+        if polygons is not None:
+            polygons.require_one_way()
         if bounds is None:
             if bounds_crs is not None:
                 raise PropagateError("`bounds_crs` needs `bounds`.")
@@ -141,7 +137,7 @@ def within_area(stage: Stage, area: Area, is_cut_already: bool) -> Stage:
 
 
 def _cropped(stage: Stage, area: Area) -> Stage:
-    source = _georeference(stage.frame, area)
+    source = placed_georeference(stage.frame, area.outline.name)
     rows, columns = window_of(source, area)
     if columns.start >= 0 and columns.stop <= source.grid.width:
         return _selected(stage, dict(zip(source.dims, (rows, columns), strict=True)))
@@ -181,7 +177,7 @@ def inside(frame: Frame, polygons: Polygons) -> Stage:
         return InsideByPositions(
             frame=flags_frame, label=label, key=key, area=polygons, flags=flags
         )
-    source = _georeference(frame, Area(polygons))
+    source = placed_georeference(frame, polygons.name)
     geometry, shapes = _geometry(source, polygons), []
     for rings in in_pixels(geometry, polygons):
         columns = np.concatenate(rings)[:, 0]
@@ -230,46 +226,8 @@ def _holds_no_centre(rings: Polygon) -> bool:
     return not points_within(x.ravel(), y.ravel(), [rings], None).any()
 
 
-def _without_map_grid(area_name: str) -> PropagateError:
-    return PropagateError(
-        f"{area_name} needs a result on a map grid. Warp the inputs onto one first, as gdalwarp "
-        "does, or in Python select their rows and columns with isel."
-    )
-
-
-def _georeference(frame: Frame, area: Area) -> Georeference:
-    """Axes that are only named as longitudes and latitudes go round the globe too."""
-    try:
-        georeference = georeference_of(frame, "the result")
-    except PropagateError:
-        raise _without_map_grid(area.outline.name) from None
-    is_named_so = (
-        georeference.dims[1].lower() in ("lon", "longitude")
-        and georeference.dims[1] in frame.coords
-    )
-    if (
-        georeference.grid.crs
-        or not is_named_so
-        or abs(frame.coords[georeference.dims[1]].values).max() > 360
-    ):
-        return georeference
-    if georeference.uneven is None:
-        return georeference._replace(grid=replace(georeference.grid, crs=parse_crs("EPSG:4326")))
-    longitudes = frame.coords[georeference.dims[1]]._replace(attrs={"units": "degrees_east"})
-    return georeference_of(
-        replace(frame, coords={**frame.coords, georeference.dims[1]: longitudes}), "the result"
-    )
-
-
 def _geometry(source: Georeference, polygons: Polygons) -> Geometry:
-    """How polygons lie on a grid. The positions of its target are the polygons' coordinates."""
-    grid, crs = source.grid, polygons.crs or source.grid.crs
-    if grid.transform is None and source.uneven is None:
-        raise _without_map_grid(polygons.name)
-    if crs and not grid.crs:
-        raise PropagateError(f"the result has no CRS, so {polygons.name} cannot be placed on it.")
-    is_one_system = not (crs and grid.crs) or same_crs(crs, grid.crs)
-    return Geometry(grid, Grid(1, 1, (1, 0, 0, 0, 1, 0), crs), is_one_system, source.uneven)
+    return geometry_for(source, polygons.crs, polygons.name)
 
 
 def from_node(node: Node, builder: Builder, name: str) -> Stage:

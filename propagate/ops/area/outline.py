@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,7 +12,10 @@ from propagate.formats.polygons import Polygon, Polygons
 from propagate.numerics.arrays import Array
 from propagate.ops.regrid.geometry import Geometry
 from propagate.ops.regrid.positions import in_source, near
-from propagate.raster.crs import crs_name, full_turn, transformer
+from propagate.ops.regrid.survey import Georeference, georeference_of
+from propagate.raster.crs import crs_name, full_turn, parse_crs, same_crs, transformer
+from propagate.raster.frame import Frame
+from propagate.raster.grid import Grid
 
 _PIECES = 256
 """How many pieces an edge as long as the whole area is cut into, to go into another CRS."""
@@ -98,14 +102,25 @@ def eastwards(ring: Array, crs: str | None) -> Array:
     return np.asarray(ring + np.outer([0, 1, 1, 0, 0], (turn, 0)))
 
 
+Limits = list[tuple[int, float, float]]
+"""Each is an axis, with the lowest and the highest coordinate along it."""
+
+
 def _near_the_raster(shapes: list[Polygon], geometry: Geometry) -> list[Polygon]:
-    """Polygons in degrees, clipped to the surroundings of a projected raster.
+    if (boxes := surroundings(geometry)) is None:
+        return shapes
+    clipped = ([_clipped(ring, box) for ring in rings] for rings in shapes for box in boxes)
+    return [tuple(ring for ring in rings if len(ring)) for rings in clipped if any(map(len, rings))]
+
+
+def surroundings(geometry: Geometry) -> list[Limits] | None:
+    """Those of a projected raster, in the polygons' degrees. None where they need no clipping.
 
     Longitudes and latitudes that are far from a projection's area could land anywhere on its map.
     """
     source, turn = geometry.source, full_turn(geometry.target.crs)
     if geometry.is_one_system or geometry.turn or geometry.uneven or turn is None:
-        return shapes
+        return None
     x, y = source.to_world(np.array([[0], [source.height]]), np.array([0, source.width]))
     to_degrees = transformer(source.crs or "", geometry.target.crs or "")
     west, south, east, north = to_degrees.transform_bounds(x.min(), y.min(), x.max(), y.max(), 99)
@@ -113,22 +128,15 @@ def _near_the_raster(shapes: list[Polygon], geometry: Geometry) -> list[Polygon]
         east += turn
     margin = 0.1 * max(north - south, min(east - west, turn / 8))
     if not np.isfinite([west, south, east, north]).all() or north - south > turn / 4:
-        return shapes
+        return None
     limits = [(1, south - margin, north + margin)]
-    boxes = [limits]
-    if east - west < turn / 2:
-        boxes = [
-            [*limits, (0, west - margin + k * turn, east + margin + k * turn)] for k in (-1, 0, 1)
-        ]
-    clipped = ([_clipped(ring, box) for ring in rings] for rings in shapes for box in boxes)
-    return [tuple(ring for ring in rings if len(ring)) for rings in clipped if any(map(len, rings))]
+    if east - west >= turn / 2:
+        return [limits]
+    return [[*limits, (0, west - margin + k * turn, east + margin + k * turn)] for k in (-1, 0, 1)]
 
 
-def _clipped(ring: Array, limits: list[tuple[int, float, float]]) -> Array:
-    """The part of a ring within limits, by Sutherland and Hodgman's method. It may be empty.
-
-    Each limit is an axis, with the lowest and the highest coordinate along it.
-    """
+def _clipped(ring: Array, limits: Limits) -> Array:
+    """The part of a ring within limits, by Sutherland and Hodgman's method. It may be empty."""
     for axis, low, high in limits:
         for limit, sign in ((low, 1), (high, -1)):
             depth = sign * (ring[:, axis] - limit)
@@ -149,3 +157,45 @@ def _in_short_pieces(ring: Array, longest: float) -> Array:
     counts = np.maximum(1, np.ceil(np.hypot(*np.diff(ring, axis=0).T) / longest))
     along = np.r_[0, np.cumsum(counts)]
     return np.array([np.interp(np.arange(along[-1] + 1), along, axis) for axis in ring.T]).T
+
+
+def _without_map_grid(area_name: str) -> PropagateError:
+    return PropagateError(
+        f"{area_name} needs a result on a map grid. Warp the inputs onto one first, as gdalwarp "
+        "does, or in Python select their rows and columns with isel."
+    )
+
+
+def placed_georeference(frame: Frame, name: str) -> Georeference:
+    """Axes that are only named as longitudes and latitudes go round the globe too."""
+    try:
+        georeference = georeference_of(frame, "the result")
+    except PropagateError:
+        raise _without_map_grid(name) from None
+    is_named_so = (
+        georeference.dims[1].lower() in ("lon", "longitude")
+        and georeference.dims[1] in frame.coords
+    )
+    if (
+        georeference.grid.crs
+        or not is_named_so
+        or abs(frame.coords[georeference.dims[1]].values).max() > 360
+    ):
+        return georeference
+    if georeference.uneven is None:
+        return georeference._replace(grid=replace(georeference.grid, crs=parse_crs("EPSG:4326")))
+    longitudes = frame.coords[georeference.dims[1]]._replace(attrs={"units": "degrees_east"})
+    return georeference_of(
+        replace(frame, coords={**frame.coords, georeference.dims[1]: longitudes}), "the result"
+    )
+
+
+def geometry_for(source: Georeference, crs: str | None, name: str) -> Geometry:
+    """How shapes lie on a grid. The positions of its target are the shapes' coordinates."""
+    grid, crs = source.grid, crs or source.grid.crs
+    if grid.transform is None and source.uneven is None:
+        raise _without_map_grid(name)
+    if crs and not grid.crs:
+        raise PropagateError(f"the result has no CRS, so {name} cannot be placed on it.")
+    is_one_system = not (crs and grid.crs) or same_crs(crs, grid.crs)
+    return Geometry(grid, Grid(1, 1, (1, 0, 0, 0, 1, 0), crs), is_one_system, source.uneven)

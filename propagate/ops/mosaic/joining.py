@@ -12,10 +12,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from propagate.conventions.spec import file_spec
 from propagate.engine.stage import Builder, RecipeWriter, Stage
 from propagate.errors import PropagateError
-from propagate.formats.file_set import FileSet, Member, warnings_about_quantities
+from propagate.formats.file_set import FileSet, Member, axis_of, warnings_about_quantities
 from propagate.node import Node
 from propagate.ops.mask import Mask, counterparts_in, masked_where_it_lies
 from propagate.ops.mosaic.layout import (
@@ -28,7 +30,7 @@ from propagate.ops.mosaic.layout import (
 )
 from propagate.ops.mosaic.stage import Mosaic
 from propagate.ops.opening import ON_THE_LATTICE, Resampled, Resampling
-from propagate.raster.dates import date_keys, show_date, show_span
+from propagate.raster.dates import date_keys, show_date, show_span, time_axis
 from propagate.raster.frame import Frame
 
 _MOST_WARNINGS = 5
@@ -49,6 +51,13 @@ def joined(
     warnings = _warnings(files, rasters)
     rasters, other_masks = _masked_file_by_file(files, rasters, masks)
     groups = by_lattice(rasters)
+    if resampling is not None and resampling.target.points and len(groups) == 1:
+        from propagate.ops.regrid.regridding import regridded_together
+
+        # A mosaic above it would keep the two sides from sharing what is read.
+        return regridded_together(
+            [joined(files, masks)], resampling, backend, is_own_method, files.name
+        )[0]
     if resampling is None:
         _require_one_lattice(files, groups)
     stages = _masked_mosaics(groups, other_masks, files.name)
@@ -112,7 +121,7 @@ def _require_one_lattice(files: FileSet, groups: Sequence[Sequence[DatedRaster]]
 def _key_of(files: FileSet, resampling: Resampling | None) -> str:
     """A stage key that is the same whenever these files are opened again in the same way."""
     spec, versions = files.origin.spec, files.origin.identity.files.versions
-    text = repr((spec, spec.path, versions, resampling and resampling.to_json([])))
+    text = repr((spec, spec.path, versions, resampling and resampling.key))
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()
 
 
@@ -134,14 +143,15 @@ def _node(
             }
         )
     onto = resampling and resampling.to_json(files.frames)
+    inputs |= resampling.inputs(recipe) if resampling else {}
     return Node("join", {"masks": described, "onto": onto}, inputs)
 
 
 def _summary(files: FileSet, frame: Frame) -> str:
     count, first = len(files.members), files.members[0]
     parts = [f"{files.name}: {count:,} file{'s' if count > 1 else ''}"]
-    if first.dates is not None:
-        dates = frame.coords[frame.dims[0]].values
+    if first.dates is not None and (time := time_axis(frame) or axis_of(files.members)):
+        dates = np.unique(time.dates)
         parts.append(f"{len(dates):,} date{'s' if len(dates) > 1 else ''} ({show_span(dates)})")
     readings = {(member.field.dtype, member.field.encodings) for member in files.members}
     remark = "; the other files have encodings of their own" if len(readings) > 1 else ""
@@ -162,6 +172,9 @@ def _warnings(files: FileSet, rasters: Sequence[DatedRaster]) -> list[str]:
         warnings[_MOST_WARNINGS:] = [
             f"{files.name} has {len(warnings) - _MOST_WARNINGS:,} more warnings."
         ]
+    if len({member.intervals is None for member in files.members}) > 1:
+        without = next(member.field.name for member in files.members if member.intervals is None)
+        warnings.append(f"{without} has no time bounds, so all of {files.name} go by their stamps.")
     return [*warnings, *warnings_about_quantities(files), *_warnings_about_duplicates(rasters)]
 
 
@@ -256,5 +269,5 @@ def from_node(node: Node, builder: Builder, name: str) -> Stage:
         for place, mask in enumerate(node.settings["masks"])
     ]
     files, onto = builder.build(node.inputs["files"], name), node.settings["onto"]
-    onto = onto and Resampling.from_json(onto, files.frames, builder)
+    onto = onto and Resampling.from_json(onto, node, files.frames, builder)
     return joined(files, masks, onto, "cpu", is_own_method=False)

@@ -20,7 +20,7 @@ from propagate.node import Node
 from propagate.numerics.arrays import Array, DType, Index
 from propagate.numerics.encoding import Block, Encoding
 from propagate.numerics.interval import Interval, as_interval
-from propagate.raster.indexing import Picks, Shape, as_index, as_picks, as_positions
+from propagate.raster.indexing import Picks, Shape, as_index, as_positions, picks_of
 
 _HIDDEN = "hidden_by_zeros"
 _MOST_HELD = 2**25
@@ -188,6 +188,9 @@ class Mosaic(Stage):
     # The reference's side
 
     def in_float64(self, reference: Reference, indices: Indices, form: Form) -> Evaluated:
+        asked = list(self._asked_of_sheets(indices))
+        if len(asked) == 1 and asked[0][1].shape == indices.shape:
+            return reference.afresh().evaluate(asked[0][0].stage, asked[0][1], form)
         sheet_form: Form = "float32" if form == "integer" else form
         low, high = np.full(indices.shape, np.nan), np.full(indices.shape, np.nan)
         is_open = np.ones(indices.shape, bool)  # where a later sheet may still give the value
@@ -197,7 +200,7 @@ class Mosaic(Stage):
         )
         cases: dict[CaseKey, Array] = {}
         is_bare_zero = np.zeros(indices.shape, bool)
-        for sheet, own_indices, index in self._asked_of_sheets(indices):
+        for sheet, own_indices, index in asked:
             value, own_cases = reference.afresh().evaluate(sheet.stage, own_indices, sheet_form)
             bounds, was_open = as_interval(value), is_open[index]
             low[index] = np.where(was_open, np.fmin(low[index], bounds.low), low[index])
@@ -306,7 +309,7 @@ def _bare_zero(sheet: Stage) -> float:
 
 def _part_of(sheet: Sheet, entries: list[Array]) -> Part:
     """These entries of a sheet, on the mosaic's dimensions."""
-    return Part(sheet.stage, sheet.dims, tuple(as_picks(entry.tolist()) for entry in entries))
+    return Part(sheet.stage, sheet.dims, tuple(map(picks_of, entries)))
 
 
 def _index(places: list[Array]) -> Index:

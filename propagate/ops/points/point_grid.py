@@ -209,7 +209,7 @@ def cloud_of(spec: FileSpec, files: tuple[LasFile, ...]) -> Cloud:
 
 
 def on_grid(cloud: Cloud, options: Options, target: TargetGrid, backend: str) -> Gridded:
-    grid, dims, coords = target
+    grid, dims, coords, _ = target
     asked, normalized = _gridding(cloud, options, grid), options["normalized"]
     sizes = dict(zip(dims, (grid.height, grid.width), strict=True))
     if asked.quantity == "extinction":

@@ -42,6 +42,11 @@ def _terms_at(
     positions, axes = (*entries, *pixels.positions), (*range(-ndim, -pixels.ndim), *pixels.axes)
     order = np.argsort(dims).tolist()
     at = Indices(tuple(positions[k] for k in order), tuple(axes[k] for k in order), ndim)
+    return terms_at(terms, reference, at)
+
+
+def terms_at(terms: Terms, reference: Reference, at: Indices) -> tuple[Any, Any]:
+    """The source's values and any weights, at some of its indices."""
 
     def evaluated(stage: Stage, indices: Indices, form: Form) -> Any:
         value, cases = reference.afresh().evaluate(stage, indices, form)

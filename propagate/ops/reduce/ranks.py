@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 
 from propagate.engine.folds import Fold, Portion
@@ -17,7 +19,7 @@ class Ranks(Fold[Portion, Loader]):
         self._terms, self._asked = terms, list(terms.groups_in(picks))
         self._place_of = {group: k for k, group in enumerate(dict.fromkeys(self._asked))}
         shape = len(self._place_of), *map(len, picks[len(picks) - len(terms.kept) :])
-        self._series = Series(shape, "f4", self._percentiles)
+        self._series = Series(shape, "f4", partial(percentiles, terms))
 
     def add(self, piece: Portion, side: Loader) -> list[Piece]:
         terms, (part,) = self._terms, piece.parts
@@ -46,18 +48,19 @@ class Ranks(Fold[Portion, Loader]):
             return values[0, ...]
         return values[[self._place_of[group] for group in self._asked]]
 
-    def _percentiles(self, rows: Array) -> Array:
-        """On the line between the two nearest ranks, as NumPy's default has it."""
-        rows.sort()  # NaN goes last
-        counts = np.full(len(rows), rows.shape[1])
-        has_gaps = np.isnan(rows[:, -1])
-        counts[has_gaps] -= np.count_nonzero(np.isnan(rows[has_gaps]), axis=1)
-        rank = np.maximum(counts - 1, 0) * (self._terms.statistic.percent or 0) / 100
-        starts = np.arange(0, rows.size, rows.shape[1])
-        low, high = (
-            rows.take(starts + way(rank).astype(np.intp)).astype(float) + 0.0  # no negative zero
-            for way in (np.floor, np.ceil)
-        )
-        with np.errstate(invalid="ignore"):
-            values = np.where(low == high, low, low * (1 - rank % 1) + high * (rank % 1))
-        return np.where(counts >= self._terms.min_count, values, np.nan).astype("f4")
+
+def percentiles(terms: Terms, rows: Array) -> Array:
+    """On the line between the two nearest ranks, as NumPy's default has it."""
+    rows.sort()  # NaN goes last
+    counts = np.full(len(rows), rows.shape[1])
+    has_gaps = np.isnan(rows[:, -1])
+    counts[has_gaps] -= np.count_nonzero(np.isnan(rows[has_gaps]), axis=1)
+    rank = np.maximum(counts - 1, 0) * (terms.statistic.percent or 0) / 100
+    starts = np.arange(0, rows.size, rows.shape[1])
+    low, high = (
+        rows.take(starts + way(rank).astype(np.intp)).astype(float) + 0.0  # no negative zero
+        for way in (np.floor, np.ceil)
+    )
+    with np.errstate(invalid="ignore"):
+        values = np.where(low == high, low, low * (1 - rank % 1) + high * (rank % 1))
+    return np.where(counts >= terms.min_count, values, np.nan).astype("f4")

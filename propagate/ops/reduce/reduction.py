@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import re
 import uuid
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -20,10 +21,14 @@ from propagate.ops.reduce.statistics import Statistic, statistic_named
 from propagate.ops.reduce.terms import Terms
 from propagate.parameters import PERIODS, TIME_UNITS
 from propagate.raster.dates import TimeAxis, time_axis
-from propagate.raster.frame import GRID_MAPPING, Frame
+from propagate.raster.frame import GRID_MAPPING, Coordinate, Frame
 from propagate.raster.pairing import map_dims
 from propagate.raster.periods import Groups, grouped
 from propagate.units import is_decibel, of_a_difference
+
+if TYPE_CHECKING:
+    from propagate.formats.zones import Zones
+    from propagate.ops.reduce.zones.outlines import Outlines
 
 LONGEST_SERIES = 2**27
 """The most values that one percentile is taken of."""
@@ -32,12 +37,18 @@ NO_WEIGHTS = "none"
 
 class Reduction(NamedTuple):
     statistic: str
+    """One, or several with commas between them."""
     over: str | int | Sequence[str | int] | None = None
     by: str | None = None
     min_count: int = 1
     weights: Any = None
     """None for the cells' own, `NO_WEIGHTS`, or an operand."""
     per: str | None = None
+    zones: Zones | None = None
+
+    @property
+    def statistics(self) -> list[str]:
+        return list(dict.fromkeys(re.split(r"\s*,\s*", str(self.statistic).strip().lower())))
 
     @property
     def has_own_weights(self) -> bool:
@@ -45,28 +56,52 @@ class Reduction(NamedTuple):
         return self.weights is not None and not is_none
 
     def require_valid(self) -> None:
-        statistic = statistic_named(self.statistic)
+        weighed = {statistic_named(name).weights for name in self.statistics}
         if self.by is not None and self.by not in PERIODS:
             raise unknown("period", self.by, PERIODS)
         if not isinstance(self.min_count, int | np.integer) or self.min_count < 0:
             raise PropagateError(f"`min_count` must be a whole number, not {self.min_count!r}.")
-        is_weighted = self.has_own_weights or (self.weights and statistic.weights == "sizes")
-        if is_weighted and statistic.weights != "relative":
+        is_weighted = self.has_own_weights or (self.weights and "sizes" in weighed)
+        if is_weighted and "relative" not in weighed:
             raise PropagateError(f"`weights` are for mean and std, and not for {self.statistic}.")
-        if self.per is not None and statistic.weights != "sizes":
+        if self.per is not None and "sizes" not in weighed:
             raise PropagateError(f"`per` is for an integral, and not for {self.statistic}.")
         if self.per is not None and self.per not in TIME_UNITS:
             raise unknown("unit of time", self.per, TIME_UNITS)
 
 
-def reduced(stage: Stage, reduction: Reduction) -> Reduced:
-    """Any weights of the user's must be a constant or a stage by now."""
+def reduced(stage: Stage, reduction: Reduction) -> tuple[Reduced, ...]:
+    """A stage for each statistic. Any weights of the user's must be resolved by now."""
     reduction.require_valid()
+    require_at_hand(stage, "reduce")
+    outlines, siblings, stages = None, uuid.uuid4().hex, []
+    if reduction.zones is not None:
+        from propagate.ops.reduce.zones.outlines import outlines_of
+
+        outlines = outlines_of(reduction.zones, stage.frame)
+    for name in reduction.statistics:
+        weighed = statistic_named(name).weights
+        own = reduction._replace(
+            statistic=name,
+            weights=reduction.weights if weighed == "relative" else None,
+            per=reduction.per if weighed == "sizes" else None,
+            min_count=0 if outlines and name == "count" else reduction.min_count,
+        )
+        result = _reduced(stage, own, outlines, siblings)
+        is_a_column = outlines or len(reduction.statistics) > 1
+        stages.append(
+            replace(result, label=result.label._replace(name=name)) if is_a_column else result
+        )
+    return tuple(stages)
+
+
+def _reduced(
+    stage: Stage, reduction: Reduction, outlines: Outlines | None, siblings: str
+) -> Reduced:
     frame, statistic, by = stage.frame, statistic_named(reduction.statistic), reduction.by
     dates = time_axis(frame)
-    over = _dimensions(stage, reduction, dates)
+    over = _dimensions(stage, reduction, dates, outlines.dims if outlines else ())
     time = dates if dates and dates.dim in over else None
-    require_at_hand(stage, "reduce")
     if time and statistic.is_a_total and time.has_overlaps:
         raise PropagateError(
             f"the steps along {time.dim} overlap, as a forecast's accumulations do, so their "
@@ -80,45 +115,76 @@ def reduced(stage: Stage, reduction: Reduction) -> Reduced:
         stage,
         statistic,
         int(reduction.min_count),
-        _in_order_of_work(frame, over, time, groups),
+        tuple(
+            map(
+                frame.dims.index, over if outlines else _in_order_of_work(frame, over, time, groups)
+            )
+        ),
         frame.dims.index(time.dim) if time and time.dim and by else None,
         groups.group_of if groups else np.zeros(0, np.intp),
     )
-    if not statistic.running and terms.most_in_a_series() > LONGEST_SERIES:
-        raise PropagateError(
-            f"this {statistic.word} would be of {terms.most_in_a_series():,} values, and the limit "
-            f"is {LONGEST_SERIES:,}. Choose a smaller area or period."
-        )
+    _require_short_series(terms, outlines)
     terms, cells = _weighted(terms, reduction, over, time)
-    settings = reduction._replace(over=over[0] if len(over) == 1 else over)._asdict()
+    settings = reduction._replace(over=over[0] if len(over) == 1 else over, zones=None)._asdict()
     settings |= {"min_count": terms.min_count, "weights": _kind_of_weights(reduction)}
     label = _label(stage.label, statistic, _names_in_cf(frame, over, time), cells.units)
     knows_cells = terms.is_weighted or by or (time and time.intervals is not None)
     is_a_difference = statistic.running == "std" and label.units != stage.label.units
     along = " and ".join(f"{frame.sizes[dim]:,} along {dim}" for dim in over)
-    return Reduced(
-        frame=_frame_of(frame, over, groups),
-        label=label,
-        key=uuid.uuid4().hex,
-        is_bare=stage.is_bare,
-        warnings=(*(groups.warnings if groups else ()), *_warnings(stage.label, terms)),
-        source=stage,
-        terms=terms,
-        settings={key: x for key, x in settings.items() if x is not None or key == "by"},
-        revision=2 if knows_cells or is_a_difference else 1,
-        summary=f"{reduction.statistic} over {along}" + (f", by {by}" if by else ""),
-        weighing=cells.words,
-        given_weights=reduction.weights if reduction.has_own_weights else None,
-    )
+    fields: dict[str, Any] = {
+        "frame": _frame_of(frame, over, groups),
+        "label": label,
+        "key": uuid.uuid4().hex,
+        "is_bare": stage.is_bare,
+        "warnings": (*(groups.warnings if groups else ()), *_warnings(stage.label, terms)),
+        "source": stage,
+        "terms": terms,
+        "settings": {key: x for key, x in settings.items() if x is not None or key == "by"},
+        "revision": 2 if knows_cells or is_a_difference else 1,
+        "siblings": siblings,
+        "summary": f"{reduction.statistic} over {along}" + (f", by {by}" if by else ""),
+        "weighing": cells.words,
+        "given_weights": reduction.weights if reduction.has_own_weights else None,
+    }
+    if outlines is None or reduction.zones is None:
+        return Reduced(**fields)
+    from propagate.ops.reduce.zones.stage import Zonal
+
+    fields["frame"] = _with_zones(fields["frame"], reduction.zones.ids)
+    fields["warnings"] += outlines.warnings
+    fields["weighing"] = cells.words and f"{cells.words}, times each pixel's share in its zone"
+    return Zonal(**fields, outlines=outlines, zones=reduction.zones)
 
 
-def _dimensions(stage: Stage, reduction: Reduction, dates: TimeAxis | None) -> list[str]:
-    """Those to reduce, in the stage's order. `by` adds that of the dates."""
-    frame, given = stage.frame, reduction.over
+def _with_zones(frame: Frame, ids: Coordinate) -> Frame:
+    (dim,) = ids.dims
+    if dim in frame.dims:
+        raise PropagateError(f"the result has a dimension {dim!r} already. Rename it.")
+    coords = {key: coord for key, coord in frame.coords.items() if key != GRID_MAPPING}
+    return Frame({dim: len(ids.values), **frame.sizes}, {**coords, dim: ids})
+
+
+def _require_short_series(terms: Terms, outlines: Outlines | None) -> None:
+    most = terms.most_in_a_series()
+    if outlines is not None:
+        pixels = math.prod(terms.lengths[-2:])
+        most = most // pixels * min(pixels, math.ceil(outlines.areas.max()))
+    if not terms.statistic.running and most > LONGEST_SERIES:
+        raise PropagateError(
+            f"this {terms.statistic.word} would be of {most:,} values, and the limit is "
+            f"{LONGEST_SERIES:,}. Choose a smaller area or period."
+        )
+
+
+def _dimensions(
+    stage: Stage, reduction: Reduction, dates: TimeAxis | None, of_zones: tuple[str, ...]
+) -> list[str]:
+    """Those to reduce, in the stage's order, and then any of zones. `by` adds that of the dates."""
+    frame, given = stage.frame, of_zones if of_zones and reduction.over is None else reduction.over
     if isinstance(given, str) and given not in frame.dims:
         given = re.split(r"\s*,\s*", given.strip())
     names = list(given) if isinstance(given, list | tuple) else [given]
-    dims = {dim for name in names for dim in _named(stage, name, dates)}
+    dims = {*of_zones, *(dim for name in names for dim in _named(stage, name, dates))}
     if reduction.by and dates and dates.dim and (dates.dim in dims or len(dims) > 1):
         dims.add(dates.dim)
     elif reduction.by:
@@ -128,7 +194,10 @@ def _dimensions(stage: Stage, reduction: Reduction, dates: TimeAxis | None) -> l
         )
     if empty := [dim for dim in dims if not frame.sizes[dim]] or not dims:
         raise PropagateError(f"there is nothing along {reduction.over or empty!r} to reduce.")
-    return [dim for dim in frame.dims if dim in dims]
+    others = [dim for dim in frame.dims if dim in dims and dim not in of_zones]
+    if of_zones and len(others) > 1:
+        raise PropagateError(f"`zones` go with one more dimension at most, and not with {others}.")
+    return [*others, *of_zones]
 
 
 def _named(stage: Stage, over: object, dates: TimeAxis | None) -> tuple[str, ...]:
@@ -162,13 +231,13 @@ def _named(stage: Stage, over: object, dates: TimeAxis | None) -> tuple[str, ...
 
 def _in_order_of_work(
     frame: Frame, over: list[str], time: TimeAxis | None, groups: Groups | None
-) -> tuple[int, ...]:
+) -> list[str]:
     """The longest first, which leaves the least to hold. The last dimension stays in vectors."""
     lengths = {dim: float(frame.sizes[dim]) for dim in over}
     if time and time.dim and groups:
         lengths[time.dim] /= groups.group_of.max() + 1
     first = max(over, key=lambda dim: (dim != frame.dims[-1], lengths[dim]))
-    return tuple(map(frame.dims.index, [first, *(dim for dim in over[::-1] if dim != first)]))
+    return [first, *(dim for dim in over[::-1] if dim != first)]
 
 
 def _weighted(
@@ -181,7 +250,7 @@ def _weighted(
             words="by `weights` alone"
         )
     if terms.statistic.weights == "sizes":
-        cells = weighing.for_an_integral(frame, over, time, reduction.per or "s")
+        cells = weighing.for_an_integral(frame, over, time, reduction.per or "s", reduction.by)
     elif terms.statistic.weights == "relative":
         cells = (
             cells._replace(words="equally")
@@ -266,6 +335,8 @@ def from_node(node: Node, builder: Builder, name: str) -> Stage:
     if "weights" in node.inputs:
         weights: Input = builder.build(node.inputs["weights"], "weights")
         reduction = reduction._replace(weights=weights)
-    stage = reduced(builder.values(node, name), reduction)
+    if "zones" in node.inputs:
+        reduction = reduction._replace(zones=builder.build(node.inputs["zones"], "zones"))
+    (stage,) = reduced(builder.values(node, name), reduction)
     builder.require_revision(node.revision, "reduce", stage.revision)
     return stage

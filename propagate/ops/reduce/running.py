@@ -40,13 +40,15 @@ class Running:
             self._first[at] = np.where(is_new, firsts, self._first[at])
             layers = layers - self._first[at]
         terms = np.where(has_value, layers if weights is None else layers * weights, 0)
-        _add_in_order(self._total[at], terms)
+        self._total[at] = _added_in_order(self._total[at], terms)
         if self._statistic == "std":
-            _add_in_order(self._squares[at], np.where(has_value, terms * layers, 0))
+            self._squares[at] = _added_in_order(
+                self._squares[at], np.where(has_value, terms * layers, 0)
+            )
         if weights is None:
             self._weight[at] += counts
         else:
-            _add_in_order(self._weight[at], np.where(has_value, weights, 0))
+            self._weight[at] = _added_in_order(self._weight[at], np.where(has_value, weights, 0))
 
     def _over_inner(self, array: Array, way: np.ufunc = np.add) -> Array:
         for _ in range(self._inner):
@@ -82,9 +84,12 @@ class Running:
         return np.sqrt(self._over_inner(np.where(has_values, squares, 0)) / weight)
 
 
-def _add_in_order(total: Array, layers: Array) -> None:
+def _added_in_order(total: Array, layers: Array) -> Array:
+    if len(layers) > total.size:
+        return np.asarray(np.add.accumulate(np.concatenate([total[None], layers]))[-1])
     for layer in layers:
         total += layer
+    return total
 
 
 class RunningBounds:

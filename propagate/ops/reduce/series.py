@@ -19,6 +19,8 @@ from propagate.raster.indexing import Window
 
 _STRIP = 2**21
 """Values that are summarised at a time."""
+_Place = tuple[tuple[int, int], ...]
+"""Where a window of the results starts and stops along each axis."""
 
 
 class Piece(NamedTuple):
@@ -31,29 +33,35 @@ class Piece(NamedTuple):
 
 
 class Series:
-    """All pieces of one window must come before any of the next."""
-
     def __init__(
-        self, shape: tuple[int, ...], dtype: npt.DTypeLike, summarise: Callable[[Array], Array]
+        self,
+        shape: tuple[int, ...],
+        dtype: npt.DTypeLike,
+        summarise: Callable[[Array], Array],
+        is_in_order: bool = True,
     ) -> None:
-        """`shape` has the groups first. `summarise` gets a row for each pixel, to keep."""
-        self._results, self._summarise = np.full(shape, np.nan, dtype), summarise
+        """`shape` has the groups first. `summarise` gets a row for each pixel, to keep.
+
+        If all pieces of one window come before any of the next, only those are kept.
+        """
+        self.results, self._summarise = np.full(shape, np.nan, dtype), summarise
         self._window: Window = ()
-        self._stored: dict[int, list[tuple[int, int]]] = defaultdict(list)
-        """By group: where each piece begins, and the length of its rows."""
+        self._is_in_order, self.threads = is_in_order, 1
+        self._stored: dict[_Place, list[tuple[int, int]]] = defaultdict(list)
+        """Where each piece begins in the file, and the length of its rows."""
         self._file = tempfile.SpooledTemporaryFile(LIMITS.get().series_bytes)  # noqa: SIM115
-        self.threads = 1
 
     def __del__(self) -> None:
         self._file.close()
 
     def add(self, piece: Piece) -> None:
-        if piece.window != self._window:
-            self._end_window()
+        if self._is_in_order and piece.window != self._window:
+            self._summarise_stored()
         self._window = piece.window
-        self._stored[piece.group].append((self._file.tell(), piece.values.shape[1]))
+        place = (piece.group, piece.group + 1), *((at.start, at.stop) for at in piece.window)
+        self._stored[place].append((self._file.tell(), piece.values.shape[1]))
         try:
-            self._file.write(np.ascontiguousarray(piece.values, self._results.dtype).data)
+            self._file.write(np.ascontiguousarray(piece.values, self.results.dtype).data)
         except OSError as error:
             raise PropagateError(
                 f"a percentile keeps its series in {tempfile.gettempdir()}, and could not write "
@@ -61,12 +69,12 @@ class Series:
             ) from error
 
     def finish(self) -> Array:
-        self._end_window()
-        return self._results
+        self._summarise_stored()
+        return self.results
 
-    def _end_window(self) -> None:
-        for group, pieces in self._stored.items():
-            results = self._results[group : group + 1][(slice(None), *self._window)]
+    def _summarise_stored(self) -> None:
+        for place, pieces in self._stored.items():
+            results = self.results[tuple(slice(*ends) for ends in place)]
             step = max(1, _STRIP // sum(length for _, length in pieces))
             starts = range(0, results.size, step)
             strips = (self._read(pieces, at, min(step, results.size - at)) for at in starts)
@@ -77,7 +85,7 @@ class Series:
         self._file.seek(0)
 
     def _read(self, pieces: list[tuple[int, int]], first: int, pixels: int) -> list[Array]:
-        parts = [np.empty((pixels, length), self._results.dtype) for _, length in pieces]
+        parts = [np.empty((pixels, length), self.results.dtype) for _, length in pieces]
         for (start, length), part in zip(pieces, parts, strict=True):
             self._file.seek(start + first * length * part.itemsize)
             self._file.readinto(part.data)

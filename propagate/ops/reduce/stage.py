@@ -24,11 +24,9 @@ from propagate.numerics.arrays import Array
 from propagate.ops.reduce import exact
 from propagate.ops.reduce.terms import Terms
 from propagate.ops.reduce.totals import Totals
-from propagate.raster.indexing import Region, Shape, as_picks, as_positions, ceil_div, grow
+from propagate.ops.scattered import runs_of, unit_of, within_memory
+from propagate.raster.indexing import Region, Shape, as_picks, ceil_div, grow
 from propagate_kernels.device import Device
-
-_LARGEST_BLOCK = 2**24
-"""A tile that takes more values than this to compute is split."""
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -39,6 +37,8 @@ class Reduced(Derived, Folded):
     settings: Json
     """What was asked for, as a recipe has it."""
     revision: int
+    siblings: str
+    """The same for all the statistics that were asked for together."""
     summary: str
     weighing: str = ""
     """What a report says of the weights."""
@@ -76,16 +76,11 @@ class Reduced(Derived, Folded):
             size if dim in terms.over else len(wanted[dim])
             for dim, size in enumerate(self.source.frame.shape)
         )
-        unit = list(map(min, self._source_tile, whole))
-        while math.prod(unit) * depth > _LARGEST_BLOCK and max(unit) > 1:
-            longest = unit.index(max(unit))
-            unit[longest] = ceil_div(unit[longest], 2)
-        runs = []
-        for dim, side in enumerate(grow(tuple(unit), whole, (), values // depth)):
-            places = as_positions(wanted[dim] if dim in terms.over else range(whole[dim]))
-            cuts = [0, *(np.flatnonzero(np.diff(places // side)) + 1).tolist(), len(places)]
-            runs.append([slice(*ends) for ends in itertools.pairwise(cuts)])
-
+        unit = within_memory(list(map(min, unit_of(self.source), whole)), depth)
+        runs = [
+            runs_of(wanted[dim] if dim in terms.over else range(whole[dim]), side)
+            for dim, side in enumerate(grow(unit, whole, (), values // depth))
+        ]
         order, portions = [*terms.kept, *terms.over[1:], axis], []
         for spans in itertools.product(*(runs[dim] for dim in order)):
             window = tuple(spans[order.index(dim)] for dim in range(len(order)))
@@ -110,19 +105,17 @@ class Reduced(Derived, Folded):
     def exactly(self, reference: Reference, indices: Indices) -> Evaluated:
         return Evaluated(reference.round_result(exact.at(self._terms, reference, indices)))
 
-    @cached_property
-    def _source_tile(self) -> Shape:
-        """A user's Dask chunk counts as a tile."""
-        lengths = enumerate(self.source.tile_shape)
-        return tuple(max(length, *self.source.chunks.get(k, (1,))) for k, length in lengths)
+    @property
+    def reading(self) -> str:
+        return self.siblings
 
     @property
     def tile_shape(self) -> Shape:
-        terms = self._terms
-        others = tuple(self._source_tile[dim] for dim in terms.kept)
+        terms, unit = self._terms, unit_of(self.source)
+        others = tuple(unit[dim] for dim in terms.kept)
         if terms.grouped is None:
             return others
-        steps, group_of = self._source_tile[terms.grouped], terms.group_of
+        steps, group_of = unit[terms.grouped], terms.group_of
         groups = int(group_of.max()) + 1
         recur = np.count_nonzero(np.diff(group_of)) >= groups  # as a climatology's do
         return (min(steps, groups) if recur else ceil_div(steps * groups, len(group_of)), *others)

@@ -46,15 +46,17 @@ def by_cells(frame: Frame, over: list[str], time: TimeAxis | None) -> CellWeight
     return CellWeights(uneven, f"by {' and '.join(words)}" if words else "equally")
 
 
-def for_an_integral(frame: Frame, over: list[str], time: TimeAxis | None, per: str) -> CellWeights:
+def for_an_integral(
+    frame: Frame, over: list[str], time: TimeAxis | None, per: str, by: str | None
+) -> CellWeights:
     factors: list[Sizes] = []
     words, units = [], []
     if time is not None and time.dim:
-        if (seconds := lengths_of(time)) is None:
+        if (seconds := lengths_of(time, by)) is None:
             raise PropagateError(
                 "an integral needs to know how long each step lasts, and these dates have no "
-                "bounds and are not evenly spaced. Put them on even ones first: in Python, with "
-                'open(..., match="linear", times=...).'
+                "bounds, and are not evenly spaced within whole periods. Put them on days first: "
+                'in Python, with open(..., match="linear", times=...).'
             )
         year = 86_400 * _DAYS_IN_A_YEAR.get(calendar_of(time.dates), 365.25)
         factors.append(Listed((time.dim,), seconds / _SECONDS.get(per, year)))
@@ -68,8 +70,8 @@ def for_an_integral(frame: Frame, over: list[str], time: TimeAxis | None, per: s
         areas = areas_of(frame)
         if {dim for factor in areas.factors for dim in factor.dims} != others:
             raise PropagateError(
-                "an integral over space needs the cells' areas, and this has no CRS, nor latitudes "
-                "and longitudes. Give it those, or take the sum."
+                "an integral over space needs the cells' areas, and so a CRS, or two or more "
+                "latitudes and longitudes. Give it those, or take the sum."
             )
         factors += areas.factors
         words.append(f"each cell's area in m²{areas.remark}")

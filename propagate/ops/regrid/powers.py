@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 from propagate.engine.positions import Indices, Placement
 from propagate.engine.program import rounded
@@ -23,6 +23,9 @@ from propagate.ops.opening import Resampled
 from propagate.ops.regrid.regridding import regridded
 from propagate.raster.indexing import Shape
 from propagate.units import DB_PER_NEPER, is_amplitude, is_decibel
+
+if TYPE_CHECKING:
+    from propagate.ops.sampling.stage import Sampled
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -125,6 +128,10 @@ def _as_power(stage: Resampled, source: Stage, of_levels: bool) -> Stage:
         source=source,
         of_levels=of_levels,
     )
+    if stage.resampling.target.points:
+        resampled: Stage = cast("Sampled", stage).of_another(power)
+    else:
+        resampled = replace(regridded(power, stage.resampling, "auto"), warnings=())
     return _ResampledAsPower(
         frame=stage.frame,
         natural_frame=stage.natural_frame,
@@ -135,6 +142,6 @@ def _as_power(stage: Resampled, source: Stage, of_levels: bool) -> Stage:
         source=source,
         resampling=stage.resampling,
         factors=stage.factors,
-        power=replace(regridded(power, stage.resampling, "auto"), warnings=()),
+        power=resampled,
         of_levels=of_levels,
     )

@@ -57,6 +57,11 @@ def regridded_together(
     first, target = stages[0], asked.target.grid
     if first.is_bare or not first.frame.dims or (len(stages) == 1 and _is_on_target(first, asked)):
         return list(stages)
+    if asked.target.points is not None:
+        from propagate.ops.sampling.sampling import sampled_together
+
+        asked, warnings = _suited_to_values(first, name, asked, is_own_method)
+        return sampled_together(stages, asked, name, warnings)
     sources = [georeference_of(stage.frame, name) for stage in stages]
     if target.transform is None and all(source.grid.is_same(target) for source in sources):
         # Ground control points only match, or do not.
@@ -111,7 +116,7 @@ def _resampled(
     common: dict[str, Any] = {
         "frame": frame,
         "label": stage.label,
-        "key": hashlib.sha256(repr((stage.key, asked.to_json([]))).encode()).hexdigest(),
+        "key": hashlib.sha256(repr((stage.key, asked.key)).encode()).hexdigest(),
         "warnings": tuple(warnings),
         "source": stage,
         "factors": surveyed.factors,
@@ -139,8 +144,8 @@ def _is_on_target(stage: Stage, asked: Resampling) -> bool:
 
     A computed one that only nearly has the target's grid is left as it is too, and so stays fused.
     """
-    grid, (target, dims, _) = stage.frame.grid, asked.target
-    if grid is None or (stage.backend is None and stage.frame.spatial != dims):
+    grid, (target, dims, _, points) = stage.frame.grid, asked.target
+    if grid is None or points or (stage.backend is None and stage.frame.spatial != dims):
         return False
     return grid.is_same(target) if stage.backend else grid.to_dict() == target.to_dict()
 
@@ -150,7 +155,7 @@ def _name_of(stage: Stage) -> str:
 
 
 def _frame_on_target(frame: Frame, plane: tuple[str, ...], asked: Resampling) -> Frame:
-    grid, dims, own_coords = asked.target
+    grid, dims, own_coords, _ = asked.target
     sizes = {dim: size for dim, size in frame.sizes.items() if dim not in plane}
     if taken := sizes.keys() & set(dims):
         raise PropagateError(f"the target's dimension {min(taken)!r} means something else here.")
@@ -240,4 +245,6 @@ def _as_field(stage: Stage, name: str, backend: str) -> tuple[Field, bool]:
 def from_node(node: Node, builder: Builder, name: str) -> Stage:
     backend = "reference" if node.settings.get("in_float64") else "cpu"
     source = builder.values(node, name, as_amounts=True)
-    return regridded(source, Resampling.from_json(node.settings, [source.frame], builder), backend)
+    return regridded(
+        source, Resampling.from_json(node.settings, node, [source.frame], builder), backend
+    )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import TYPE_CHECKING, cast
 
 from propagate.engine.stage import Input, Stage, require_at_hand, stages_of
 from propagate.engine.stored import Stored
@@ -18,16 +19,21 @@ from propagate.ops.terrain.rise import Rise, Rises
 from propagate.raster.broadcast import broadcast
 from propagate.raster.crs import counts_depths
 
+if TYPE_CHECKING:
+    from propagate.ops.sampling.stage import Sampled
+
 _SMOOTH = ("bilinear", "cubic", "cubic_spline")
 _SMOOTH_FROM = 4
 """Source pixels along one that is averaged, from which the steps between them hardly show."""
 
 
-def rises(inputs: Mapping[str, Input]) -> list[Rise]:
+def rises(inputs: Mapping[str, Input]) -> list[Stage]:
     """How steeply the operand `dem` rises to the east, and to the north [1]."""
     dem = inputs["dem"]
     if not isinstance(dem, Stage):
         raise PropagateError("dem must be a raster. For one plane, give slope and aspect.")
+    if isinstance(dem, Resampled) and dem.resampling.target.points:  # slopes need its own grid
+        return [cast("Sampled", dem).of_another(rise) for rise in rises({"dem": dem.source})]
     grid = dem.frame.grid
     if grid is None or grid.transform is None or not grid.crs:
         raise PropagateError(

@@ -1,0 +1,102 @@
+"""A statistic within each of some polygons. Only the tiles under them are read, each once."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from propagate.engine.folds import Fold, Portion
+from propagate.engine.positions import Indices
+from propagate.engine.reference import Evaluated, Reference
+from propagate.engine.stage import Loader, RecipeWriter
+from propagate.formats.identity import Identity
+from propagate.formats.zones import Zones
+from propagate.node import Node
+from propagate.numerics.arrays import Array
+from propagate.ops.reduce.stage import Reduced
+from propagate.ops.reduce.zones import exact, folds
+from propagate.ops.reduce.zones.outlines import Outlines
+from propagate.ops.reduce.zones.pieces import pieces_of
+from propagate.ops.scattered import Blocks, runs_of
+from propagate.raster.indexing import Region, Shape, as_picks, as_positions
+from propagate_kernels.device import Device
+
+_PIXELS_TO_A_VALUE = 128
+"""So that a chunk takes about 2²⁸ pixels, and a cluster's workers can share a long series."""
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Zonal(Reduced):
+    """Its first dimension is the zones. Its terms are over any steps, and then the map."""
+
+    outlines: Outlines
+    zones: Zones | None
+    """As the user gave them. None within a task."""
+
+    def portions(self, picks: Region, values: int) -> list[Portion]:
+        """Those of one window come one after the other, in the order of their steps."""
+        terms, wanted = self._terms, self._terms.wanted(picks[1:])
+        *stack, down, across = order = (*terms.kept, *terms.over)
+        blocks = Blocks.of(self.source, order, values)
+        owners, patches = pieces_of(self.outlines, as_positions(picks[0]), blocks)
+        runs = (runs_of(wanted[dim], n) for dim, n in zip(stack, blocks.stack, strict=True))
+        layers, portions = list(itertools.product(*runs)), []
+        for patch, spans in itertools.product(patches, layers):
+            wanted[down], wanted[across] = patch.window
+            window = tuple(
+                (*spans, slice(None), slice(None))[order.index(k)] for k in range(len(order))
+            )
+            entries = tuple(
+                as_picks(list(wanted[k][at])) if k == terms.grouped else wanted[k][at]
+                for k, at in enumerate(window)
+            )
+            visit = folds.Visit(patch, owners, spans is layers[-1])
+            portions.append(Portion(terms.parts(entries), window, visit))
+        return portions
+
+    def start(self, picks: Region, device: Device) -> Fold[Portion, Loader]:
+        return (folds.Totals if self._terms.statistic.running else folds.Ranks)(self._terms, picks)
+
+    def start_exact(self, picks: Region, places: Sequence[Array]) -> Fold[Portion, Reference]:
+        return exact.Checked(self._terms, self.outlines, picks, places)
+
+    def exactly(self, reference: Reference, indices: Indices) -> Evaluated:
+        return Evaluated(
+            reference.round_result(exact.at(self._terms, self.outlines, reference, indices))
+        )
+
+    @property
+    def tile_shape(self) -> Shape:
+        return len(self.outlines.areas), *super().tile_shape
+
+    @property
+    def values_per_pixel(self) -> int:
+        return max(8, int(self.input_pixels) // _PIXELS_TO_A_VALUE)
+
+    @property
+    def own_steps(self) -> float:
+        return 0  # the sums are taken on the CPU in any case
+
+    @property
+    def input_pixels(self) -> float:
+        pixels = min(float(self.outlines.areas.mean()), math.prod(self._terms.lengths[-2:]))
+        return pixels * math.prod(self._terms.lengths[:-2])
+
+    def node(self, recipe: RecipeWriter) -> Node:
+        assert self.zones is not None
+        node, zones = super().node(recipe), recipe.features("zones", self.zones.features)
+        return replace(node, inputs={**node.inputs, "zones": zones})
+
+    def for_tasks(self) -> Self:
+        return replace(super().for_tasks(), zones=None)
+
+    @property
+    def own_inputs(self) -> Mapping[str, str]:
+        return {"zones": str(self.zones), **super().own_inputs}
+
+    def identities(self) -> list[Identity]:
+        identity = self.zones and self.zones.features.identity
+        return [identity] if identity else []

@@ -1,0 +1,1 @@
+"""Operands at the points of a table."""

@@ -1,0 +1,161 @@
+"""Put an operand on the points of a table: check that it can go there, and make its stages."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from propagate.engine.stage import Builder, RecipeWriter, Stage, require_at_hand
+from propagate.engine.stored import Stored
+from propagate.errors import PropagateError
+from propagate.formats.arrays import from_bare
+from propagate.formats.points import POINT, Points, as_name
+from propagate.node import Node
+from propagate.numerics.arrays import Array
+from propagate.ops.formula.dimensions import goes_with_any_date
+from propagate.ops.opening import Resampling
+from propagate.ops.sampling.places import Places, places_of
+from propagate.ops.sampling.stage import Sampled
+from propagate.raster.crs import full_turn
+from propagate.raster.dates import TimeAxis, fields_of, of_one_type, time_axis
+from propagate.raster.frame import GRID_MAPPING, Frame
+from propagate.raster.pairing import map_dims
+
+
+def sampled_together(
+    stages: Sequence[Stage], asked: Resampling, name: str, warnings: list[str]
+) -> list[Stage]:
+    """The parts of one operand at the points. One that is no map stays as it is."""
+    points, first = asked.target.points, stages[0]
+    assert points is not None
+    if POINT in first.frame.dims and not map_dims(first.frame):
+        return list(stages)
+    if asked.method not in ("nearest", "bilinear"):
+        raise PropagateError(
+            f"a point takes the resampling nearest or bilinear, and not {asked.method}. For the "
+            "mean around it, give it a buffer and use `zones`."
+        )
+    all_places = [places_of(points, stage.frame) for stage in stages]
+    is_inside = np.any([places.is_inside for places in all_places], axis=0)
+    warnings = [*warnings, *_warnings_about_places(points, stages, is_inside, name)]
+    axes = [axis for stage in stages if (axis := time_axis(stage.frame))]
+    is_one_date = not axes or (len(axes) == 1 and goes_with_any_date(first, axes[0]))
+    dates = None if points.times is None or is_one_date else _all_dates(axes)
+    parts = [
+        _sampled(stage, asked, places, dates, (*warnings, *places.warnings(name)))
+        for stage, places in zip(stages, all_places, strict=True)
+    ]
+    return [replace(parts[0], counted={"outside": int((~is_inside).sum())}), *parts[1:]]
+
+
+def _all_dates(axes: Sequence[TimeAxis]) -> TimeAxis:
+    if len(axes) == 1:
+        return axes[0]
+    dates, firsts = np.unique(np.concatenate(of_one_type([x.dates for x in axes])), True)
+    spans = [axis.intervals for axis in axes if axis.intervals is not None]
+    intervals = np.concatenate(of_one_type(spans))[firsts] if len(spans) == len(axes) else None
+    return axes[0]._replace(dates=dates, intervals=intervals)
+
+
+def _sampled(
+    stage: Stage,
+    asked: Resampling,
+    places: Places,
+    dates: TimeAxis | None,
+    warnings: tuple[str, ...],
+) -> Sampled:
+    require_at_hand(stage, "sample")
+    points, frame, steps = asked.target.points, stage.frame, None
+    assert points is not None
+    paired, rows = places.dims, points.frame
+    if dates is not None and (own := time_axis(frame)) and own.dim:
+        step_of = {date: step for step, date in enumerate(fields_of(own.dates))}
+        steps = np.array([step_of.get(date, -1) for date in (*fields_of(dates.dates), ())])
+        paired, rows = (own.dim, *paired), Frame({POINT: len(steps) * len(points)})
+    elif points.times is not None and (own := time_axis(frame)) and own.dim:
+        paired, steps = (own.dim, *paired), np.zeros(1, int)  # its one date goes with every row
+    stack = {dim: size for dim, size in frame.sizes.items() if dim not in paired}
+    if taken := stack.keys() & {POINT, *points.frame.coords}:
+        raise PropagateError(
+            f"{min(taken)} is a dimension, and a column of {points.features.name}. Rename that."
+        )
+    coords = {
+        key: coord
+        for key, coord in frame.coords.items()
+        if set(coord.dims).isdisjoint(paired) and key not in (GRID_MAPPING, *points.frame.coords)
+    }
+    return Sampled(
+        frame=Frame({**stack, **rows.sizes}, {**coords, **rows.coords}),
+        label=stage.label,
+        key=hashlib.sha256(repr((stage.key, points.key, asked.method, dates)).encode()).hexdigest(),
+        warnings=warnings,
+        source=stage,
+        resampling=asked,
+        factors=(1.0, 1.0),
+        source_dims=tuple(map(frame.dims.index, (*stack, *paired))),
+        places=places,
+        dates=dates,
+        steps=steps,
+    )
+
+
+def _warnings_about_places(
+    points: Points, stages: Sequence[Stage], is_inside: Array, name: str
+) -> list[str]:
+    table, inside = points.features.name, int(is_inside.sum())
+    if inside == len(points):
+        return []
+    text = f"{len(points) - inside:,} of the {len(points):,} points of {table} lie outside {name}"
+    if 2 * inside < len(points):
+        swapped = np.any([places_of(points, x.frame, True).is_inside for x in stages], axis=0)
+        pair = "latitude and longitude" if full_turn(points.crs) else "x and y"
+        if 2 * swapped.sum() > len(points) and not inside:
+            raise PropagateError(f"{text}. Their {pair} seem swapped; exchange the two headings.")
+        if 2 * swapped.sum() > len(points):
+            return [f"{text}, and have no value. Their {pair} seem swapped."]
+    return [f"{text} or have no place, and so have no value."]
+
+
+# A table's own numbers
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class _Column(Stored):
+    points: Points | None
+    """None within a task."""
+    heading: str
+
+    def node(self, recipe: RecipeWriter) -> Node:
+        assert self.points is not None
+        table = recipe.features("points", self.points.features)
+        return Node("column", {"heading": self.heading}, {"at": table})
+
+    def describe(self) -> str:
+        return f"the column {self.heading}"
+
+    def for_tasks(self) -> _Column:
+        return replace(super().for_tasks(), points=None)
+
+
+def columns_of(points: Points) -> dict[str, Stage]:
+    """Each column of numbers, under its name as it is written and in lower case."""
+    columns: dict[str, Stage] = {}
+    for heading, values in points.columns.items():
+        if values.dtype.kind in "iuf":
+            columns[as_name(heading)] = _column(points, heading)
+    return {name.lower(): column for name, column in columns.items()} | columns
+
+
+def _column(points: Points, heading: str) -> Stage:
+    field = replace(from_bare(points.columns[heading], heading, None), frame=points.frame)
+    label, key = Stored.of(field).label, f"{points.key} {heading}"
+    return _Column(
+        frame=points.frame, label=label, key=key, field=field, points=points, heading=heading
+    )
+
+
+def column_from_node(node: Node, builder: Builder, name: str) -> Stage:
+    return _column(builder.build(node.inputs["at"], "at"), node.settings["heading"])
