@@ -37,14 +37,17 @@ class Zonal(Reduced):
     """As the user gave them. None within a task."""
 
     def portions(self, picks: Region, values: int) -> list[Portion]:
-        """Those of one window come one after the other, in the order of their steps."""
+        """In the order of their steps, for two windows by turns, so that no thread waits for
+        another to find a window's coverage.
+        """
         terms, wanted = self._terms, self._terms.wanted(picks[1:])
         *stack, down, across = order = (*terms.kept, *terms.over)
         blocks = Blocks.of(self.source, order, values)
         owners, patches = pieces_of(self.outlines, as_positions(picks[0]), blocks)
         runs = (runs_of(wanted[dim], n) for dim, n in zip(stack, blocks.stack, strict=True))
         layers, portions = list(itertools.product(*runs)), []
-        for patch, spans in itertools.product(patches, layers):
+        pairs = (patches[start : start + 2] for start in range(0, len(patches), 2))
+        for spans, patch in (turn for pair in pairs for turn in itertools.product(layers, pair)):
             wanted[down], wanted[across] = patch.window
             window = tuple(
                 (*spans, slice(None), slice(None))[order.index(k)] for k in range(len(order))
