@@ -39,7 +39,7 @@ def _error(name: str, *operands: Any) -> float:
     with np.errstate(all="ignore"):
         exact = getattr(np, name)(*(operand.astype(float) for operand in operands))
         if name in ("sin", "cos", "tan"):
-            exact[abs(operands[0]) > LARGEST_ANGLE] = np.nan
+            exact[abs(operands[0]) > LARGEST_ANGLE["float32"]] = np.nan
     return float(ulp_error(result, exact).max())
 
 

@@ -111,6 +111,18 @@ def slant_water_cloud() -> None:
     verdict("speed against numexpr", expr / ours, at_least=4)
 
 
+def water_cloud_in_float64() -> None:
+    soil, lai, theta = (RANDOM.uniform(0, most, PIXELS) for most in (0.3, 7, 60))
+    ours, numpy = race(
+        "the Water Cloud Model along a slant path, on three float64 arrays",
+        {
+            "propagate": lambda: water_cloud(soil, lai, theta, backend="cpu"),
+            "NumPy": lambda: water_cloud.__wrapped__(soil, lai, theta),
+        },
+    )
+    verdict("speed against NumPy", numpy / ours, at_least=3)
+
+
 if __name__ == "__main__":
     print(f"{hardware()}; {PIXELS:,} pixels, medians of 9")
     print("On one thread")
@@ -118,6 +130,8 @@ if __name__ == "__main__":
         memory_limit()
         packed_transmittance(target=4)
         slant_water_cloud()
+        water_cloud_in_float64()
     print("With default settings")
     packed_transmittance(target=6)
+    water_cloud_in_float64()
     exit_if_any_missed()

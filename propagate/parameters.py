@@ -14,6 +14,9 @@ from propagate.errors import PropagateError, unknown
 Backend = Literal["auto", "cpu", "cuda", "reference"]
 BACKENDS: tuple[Backend, ...] = get_args(Backend)
 
+Precision = Literal["float32", "float64"]
+"""The type that a formula is computed in."""
+
 VerifyMode = Literal["sample", "full", "off"]
 VERIFY_MODES: tuple[VerifyMode, ...] = get_args(VerifyMode)
 

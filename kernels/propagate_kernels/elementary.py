@@ -6,7 +6,7 @@
 import math
 from collections.abc import Callable, Sequence
 
-from propagate_kernels.graph import F32, F64, GIVEN, I32, I64, U32, Expr, Listing, constant, flatten
+from propagate_kernels.graph import F32, F64, I32, I64, U32, Expr, constant
 
 # Adding these rounds to an integer, which is then found in the low bits of the sum.
 ROUNDER_32 = 1.5 * 2.0**23
@@ -33,7 +33,6 @@ _EXP = (
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     total = constant(coefficients[-1], x.dtype)
     for coefficient in reversed(coefficients[:-1]):
-        # A float64 fma would need a second helper on processors that have none.
         total = total.fma(x, coefficient) if x.dtype == F32 else total * x + coefficient
     return total
 
@@ -89,19 +88,17 @@ def log10(x: Expr) -> Expr:
     return (_float64_log(x.to(F32)) * (1 / math.log(10))).to(F32)
 
 
-def _is_integer(x: Expr) -> Expr:
-    size = abs(x).to(F64)
-    return (size >= 2.0**24) | ((size + ROUNDER_64) - ROUNDER_64).equals(size)
-
-
 def power(base: Expr, exponent: Expr) -> Expr:
-    """Follows C's `pow`, also for negative bases, zeros and infinities."""
     x, y = base.to(F32), exponent.to(F32)
-    size = exp(_float64_log(abs(x)) * y.to(F64))
+    return with_cases_of_pow(exp(_float64_log(abs(x)) * y.to(F64)), x, y)
+
+
+def with_cases_of_pow(size: Expr, x: Expr, y: Expr) -> Expr:
+    """From exp(y·log|x|) to C's `pow`, also for negative bases, zeros and infinities."""
     size = size.replace(abs(x).equals(1.0) & abs(y).equals(math.inf), 1.0)
-    whole = _is_integer(y)
-    odd = whole & (abs(y) >= 1.0) & ~_is_integer(y * 0.5)
-    result = size.replace(odd & (x.view(I32) < 0), -size)
+    whole, half = floor(y).equals(y), y * 0.5
+    odd = whole & ~floor(half).equals(half)
+    result = size.replace(odd & (x.view(f"i{x.dtype[1]}") < 0), -size)
     result = result.replace((x < 0.0) & (x > -math.inf) & ~whole, math.nan)
     return result.replace(y.equals(0.0) | x.equals(1.0), 1.0)
 
@@ -185,27 +182,6 @@ FUNCTIONS: dict[str, Callable[..., Expr]] = {
 }
 
 
-def lower(listing: Listing) -> Listing:
-    """Expand the elementary functions. Tracing leaves them whole, to keep signatures short."""
-    nodes: list[Expr] = []
-    for step in listing.steps:
-        args = tuple(nodes[position] for position in step.args)
-        if step.op in FUNCTIONS:
-            nodes.append(FUNCTIONS[step.op](*args))
-        else:
-            nodes.append(Expr(step.op, step.dtype, args, step.literal))
-    lowered, arguments = flatten(
-        [nodes[position] for position in listing.outputs],
-        [nodes[position] for position in listing.counters],
-    )
-    # Expansion may meet the arguments in another order; callers know them by the first.
-    steps = tuple(
-        step._replace(literal=arguments[step.literal].payload) if step.op in GIVEN else step
-        for step in lowered.steps
-    )
-    return lowered._replace(steps=steps)
-
-
 _LARGEST_QUOTIENT = 2.0**28
 """Up to this, a quotient times a float32 is exact in float64."""
 
@@ -218,7 +194,7 @@ def floor(x: Expr) -> Expr:
     return below.replace((abs(x) >= all_whole_from) | x.equals(0.0), x)
 
 
-def _quotient(x: Expr, y: Expr) -> Expr:
+def floored_quotient(x: Expr, y: Expr) -> Expr:
     """In float64, whose division of two float32s never rounds up to a whole number below 2²⁹."""
     quotient = floor(x / y)
     have_other_signs = ((x < 0.0) & (y > 0.0)) | ((x > 0.0) & (y < 0.0))
@@ -227,13 +203,13 @@ def _quotient(x: Expr, y: Expr) -> Expr:
 
 
 def floor_divide(x: Expr, y: Expr) -> Expr:
-    return _quotient(x.to(F64), y.to(F64)).to(x.dtype)
+    return floored_quotient(x.to(F64), y.to(F64)).to(x.dtype)
 
 
 def remainder(dividend: Expr, divisor: Expr) -> Expr:
     """It has the divisor's sign. NaN where the quotient is too large to give it exactly."""
     x, y = dividend.to(F64), divisor.to(F64)
-    quotient = _quotient(x, y)
+    quotient = floored_quotient(x, y)
     rest = (x - quotient * y).replace(quotient.equals(0.0), x)
     rest = rest.replace(rest.equals(0.0), constant(0.0, F64).replace(y < 0.0, -0.0))
     return rest.replace(~(abs(quotient) <= _LARGEST_QUOTIENT), math.nan).to(dividend.dtype)

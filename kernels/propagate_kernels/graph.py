@@ -96,7 +96,7 @@ class Expr:
         return ~self.equals(self)
 
     def fma(self, factor: Expr | float, addend: Expr | float) -> Expr:
-        """self·factor + addend with one rounding, in float32."""
+        """self·factor + addend with one rounding."""
         return Expr("fma", self.dtype, (self, self._lift(factor), self._lift(addend)))
 
     def sqrt(self) -> Expr:

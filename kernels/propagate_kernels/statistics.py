@@ -11,7 +11,7 @@ import numpy as np
 from propagate_kernels.calls import Graph, call_for
 from propagate_kernels.device import Device
 from propagate_kernels.evaluation import arguments_on, launch_on
-from propagate_kernels.graph import F32, F64, DeviceArray, Expr, constant
+from propagate_kernels.graph import F64, DeviceArray, Expr, constant
 from propagate_kernels.quantization import Coded
 
 
@@ -132,13 +132,13 @@ def _where(condition: Expr, new: Sequence[Expr], state: Sequence[Expr]) -> Graph
     return Graph([old.replace(condition, updated) for old, updated in zip(state, new, strict=True)])
 
 
-def finish(device: Device, statistic: str, state: State, min_count: int) -> DeviceArray:
-    """The statistic of each pixel in float32, or NaN where it has had too few values."""
+def finish(device: Device, statistic: str, state: State, min_count: int, dtype: str) -> DeviceArray:
+    """The statistic of each pixel, or NaN where it has had too few values."""
     fewest = np.float64(max(min_count, STATISTICS[statistic].fewest))
-    call = call_for(_finished, (tuple(state), statistic, fewest))
+    call = call_for(_finished, (tuple(state), statistic, fewest, dtype))
     return launch_on(device, call, state[0].shape)[0][0]
 
 
-def _finished(state: Sequence[Expr], statistic: str, fewest: Expr) -> Graph:
-    value = STATISTICS[statistic].finish(*state).to(F32)
+def _finished(state: Sequence[Expr], statistic: str, fewest: Expr, dtype: str) -> Graph:
+    value = STATISTICS[statistic].finish(*state).to(dtype)
     return Graph([value.replace(state[0] < fewest, math.nan)])

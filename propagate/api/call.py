@@ -14,8 +14,8 @@ from propagate.engine.stage import Input, stages_of
 from propagate.errors import PropagateError, warn
 from propagate.job.names import NO_NAMES, Names
 from propagate.job.planner import make_plan
-from propagate.numerics.arrays import is_labelled, is_lazy
-from propagate.ops.declaration import Model, Operand
+from propagate.numerics.arrays import is_labelled, is_lazy, precision_named
+from propagate.ops.declaration import Model, Operand, without_keywords
 from propagate.ops.formula.user import current_recording
 from propagate.ops.opening import Opening
 from propagate.ops.operands import as_written
@@ -32,7 +32,7 @@ def call(model: Model, arguments: Mapping[str, Operand], names: Names = NO_NAMES
 
 def _opened_files(model: Model, arguments: Mapping[str, Operand]) -> dict[str, Input]:
     """The files that a user's function gives to a model."""
-    operands, _ = model.bind({key: value for key, value in arguments.items() if key != "backend"})
+    operands, _ = model.bind(without_keywords(arguments))
     written = {name: as_written(value, "") for name, value in operands.items()}
     return {
         name: resolve(spec, Opening())
@@ -47,14 +47,15 @@ def plan_call(
     names: Names = NO_NAMES,
     sigmas: Mapping[str, Operand] | None = None,
 ) -> Plan:
-    """`arguments` may hold `backend`."""
+    """`arguments` may hold `backend` and `dtype`."""
     if current_recording.get() is not None:
         raise PropagateError(
             "verify, gradient and uncertainty cannot be called inside a formula. Pass their "
             "result to it as an operand."
         )
-    rest = {name: value for name, value in arguments.items() if name != "backend"}
-    plan = make_plan(model, rest, arguments.get("backend", "auto"), names=names, sigmas=sigmas)
+    rest, backend = without_keywords(arguments), arguments.get("backend", "auto")
+    opening = Opening(dtype=precision_named(arguments.get("dtype")))
+    plan = make_plan(model, rest, backend, opening, names=names, sigmas=sigmas)
     warn_of_what_is_new(plan, rest.values())
     return plan
 

@@ -22,6 +22,7 @@ from propagate.numerics import functions
 from propagate.ops.declaration import Operand, model_of, parameters_section
 from propagate.ops.formula.expression import names_used
 from propagate.ops.formula.user import current_recording, fused_model
+from propagate.parameters import Precision
 
 Signature = ParamSpec("Signature")
 Function = Callable[..., Any]
@@ -53,7 +54,9 @@ grid = _public(lidar_family.grid)
 scaled_prod_exp = _public(scaled_prod_exp_family.scaled_prod_exp)
 
 
-def calc(formula: str, /, *, backend: str = "auto", **operands: Operand) -> Any:
+def calc(
+    formula: str, /, *, backend: str = "auto", dtype: Precision | None = None, **operands: Operand
+) -> Any:
     units = None
     texts = [
         formula,
@@ -64,7 +67,7 @@ def calc(formula: str, /, *, backend: str = "auto", **operands: Operand) -> Any:
         if not isinstance(units, str | None):
             raise PropagateError(f"the formula does not use units, and {units!r:.40} is no unit.")
     model, arguments, names = find_call("calc", formula, operands, NO_NAMES, units=units)
-    return call(model, {**arguments, "backend": backend}, names)
+    return call(model, {**arguments, "backend": backend, "dtype": dtype}, names)
 
 
 calc.__doc__ = (
@@ -95,7 +98,7 @@ def fuse(
     """Make a model of a function that is written in NumPy.
 
     It gets the decoding, the single kernel, the GPU and the verification of the built-in models,
-    and their `backend` keyword. Nodata in any operand is nodata in the result. Units are not
+    and their `backend` and `dtype`. Nodata in any operand is nodata in the result. Units are not
     converted.
 
     Parameters
@@ -111,14 +114,16 @@ def fuse(
     signature, model = inspect.signature(function), fused_model(function, units, long_name)
 
     @functools.wraps(function)
-    def fused(*args: Operand, backend: str = "auto", **kwargs: Operand) -> Any:
+    def fused(
+        *args: Operand, backend: str = "auto", dtype: Precision | None = None, **kwargs: Operand
+    ) -> Any:
         if current_recording.get() is not None:
             return function(*args, **kwargs)
         try:
             operands = signature.bind(*args, **kwargs).arguments
         except TypeError as error:
             raise PropagateError(f"{model.recipe['function']}{signature}: {error}.") from None
-        return call(model, {**operands, "backend": backend})
+        return call(model, {**operands, "backend": backend, "dtype": dtype})
 
     fused.__dict__["model"] = model
     return fused

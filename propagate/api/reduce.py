@@ -8,14 +8,15 @@ from typing import Any
 from propagate.api.call import warn_of_what_is_new
 from propagate.api.results import result_of
 from propagate.engine.plan import Plan
-from propagate.engine.stage import Stage
+from propagate.engine.stage import Stage, with_precision
 from propagate.errors import PropagateError
 from propagate.formats.zones import Zones
-from propagate.numerics.arrays import is_labelled
+from propagate.numerics.arrays import is_labelled, precision_named
 from propagate.ops.declaration import Operand
 from propagate.ops.opening import Opening
 from propagate.ops.preparation import resolve
 from propagate.ops.reduce.reduction import Reduction, reduced
+from propagate.parameters import Precision
 
 
 def reduce(
@@ -28,6 +29,7 @@ def reduce(
     weights: Operand = None,
     per: str | None = None,
     zones: object = None,
+    dtype: Precision | None = None,
 ) -> Any:
     """A statistic along some dimensions, which streams, and stays in the verified chain.
 
@@ -57,8 +59,11 @@ def reduce(
     zones
         Polygons to reduce within, along a new dimension `zone`: a file with any `id=` and `layer=`,
         or a GeoDataFrame, whose index gives the ids. A pixel counts by its share within each.
+    dtype
+        float32 or float64. By default float64 if `result` is an array of that type.
     """
-    stage = resolve(result, Opening())
+    opening = Opening(dtype=precision_named(dtype))
+    stage = resolve(result, opening)
     if not isinstance(stage, Stage):
         raise PropagateError(f"reduce takes an array or a file, not {result!r:.60}.")
     names = ",".join(statistic) if isinstance(statistic, list | tuple) else str(statistic)
@@ -67,7 +72,7 @@ def reduce(
         reduction = reduction._replace(zones=Zones.open(zones))
     if reduction.has_own_weights:
         reduction = reduction._replace(weights=resolve(weights, Opening()))
-    plan = Plan.of(reduced(stage, reduction))
+    plan = Plan.of(with_precision(reduced(stage, reduction), opening.dtype))
     warn_of_what_is_new(plan, [result, weights])
     if len(plan.results) == 1 and isinstance(statistic, str):
         return result_of(plan)

@@ -27,9 +27,11 @@ from propagate.errors import PropagateError, warn
 from propagate.formats.arrays import labels_of
 from propagate.job.planner import make_plan
 from propagate.meaning import Label
-from propagate.numerics.arrays import Array, is_labelled
-from propagate.ops.declaration import Model, Operand
+from propagate.numerics.arrays import Array, is_labelled, precision_named
+from propagate.ops.declaration import Model, Operand, without_keywords
+from propagate.ops.opening import Opening
 from propagate.ops.operands import as_written
+from propagate.parameters import Precision
 from propagate_kernels.device import is_on_gpu
 
 if TYPE_CHECKING:
@@ -79,8 +81,8 @@ def repeated(model: Model, arguments: Mapping[str, Operand]) -> Any:
     """The result of a call on arrays in memory and numbers. None if it is any other, or is new."""
     if model.name == "fuse":  # a user's function may depend on anything
         return None
-    given = dict(arguments)
-    backend = given.pop("backend", "auto")
+    given, backend = without_keywords(arguments), arguments.get("backend", "auto")
+    dtype = precision_named(arguments.get("dtype"))
     values, options = model.bind(given)
     operands = {
         name: description for name, value in values.items() if (description := _described(value))
@@ -92,14 +94,14 @@ def repeated(model: Model, arguments: Mapping[str, Operand]) -> Any:
         return None
     places = list(map(id, arrays.values()))  # an array that is given twice is read once
     kinds = tuple((name, operand.kind) for name, operand in operands.items())
-    key = model.set_up, repr((backend, options)), kinds, tuple(map(places.index, places))
+    key = model.set_up, repr((backend, dtype, options)), kinds, tuple(map(places.index, places))
     kind = _kind_for(key)
     if not kind.was_seen:
         kind.was_seen = True
         return None
 
     numbers = {name: operand.number for name, operand in operands.items() if operand.number}
-    plan = cache(partial(_plan, model, given | numbers, backend, kind.stages or {}, arrays))
+    plan = cache(partial(_plan, model, given | numbers, backend, dtype, kind.stages or {}, arrays))
     known = _ready_for(kind, repr(numbers))
     if not known:
         if (ready := _prepared(plan(), kind, arrays)) is None:
@@ -144,11 +146,12 @@ def _plan(
     model: Model,
     given: Mapping[str, Operand],
     backend: str,
+    dtype: Precision | None,
     stages: Mapping[str, Any],
     arrays: Mapping[str, Array],
 ) -> Plan:
     known = {name: stage.for_array(arrays[name]) for name, stage in stages.items()}
-    return make_plan(model, {**given, **known}, backend)
+    return make_plan(model, {**given, **known}, backend, Opening(dtype=dtype))
 
 
 def _prepared(plan: Plan, kind: _Kind, arrays: Mapping[str, Array]) -> _Ready | None:

@@ -41,9 +41,10 @@ def _with_own_copy(stage: Stage) -> Stage:
 
 
 def _as_claimed(stage: Stage) -> Stage:
-    if isinstance(stage, Stored) and stage.claimed and stage.is_as_returned:
-        return stage.claimed
-    return stage
+    if not (isinstance(stage, Stored) and stage.claimed and stage.is_as_returned):
+        return stage
+    has_lost_digits = (stage.precision, stage.claimed.precision) == ("float64", "float32")
+    return stage if has_lost_digits else stage.claimed
 
 
 def as_dataarray(stage: Stage, data: Array) -> xr.DataArray:

@@ -16,7 +16,7 @@ from propagate.engine import chunks
 from propagate.engine.carried import MODEL_PREFIX, note_in_graph
 from propagate.engine.chunks import Chunks
 from propagate.engine.plan import Plan
-from propagate.engine.reporting import Summary, report_of, verification_of
+from propagate.engine.reporting import Summary, advice_on_digits, report_of, verification_of
 from propagate.engine.selection import View
 from propagate.engine.stage import Stage
 from propagate.engine.task import ChunkTask, Delivery, gpu_for, using_gpu
@@ -66,7 +66,7 @@ def _on_threads(task: ChunkTask, arrays: ArrayChunks, threads: int, warns: bool)
 
 
 def _dtype_of(plan: Plan) -> type:
-    return np.float64 if plan.backend == "reference" else np.float32
+    return np.float64 if plan.backend == "reference" or plan.form == "float64" else np.float32
 
 
 def deferred(plan: Plan, dtype: npt.DTypeLike | None = None) -> Array:
@@ -179,10 +179,10 @@ def _report(task: ChunkTask, summaries: list[Summary], warns: bool) -> None:
             if count and texts[case]
         ]
         messages += warnings_of(summary.findings.values(), with_counts=False)
-        if comparison.inconclusive > comparison.checked:
+        if comparison.off and comparison.inconclusive > comparison.checked:
             messages.append(
                 "a chunk is unverified: at most of its pixels the formula cancels, overflows or "
-                'sits on a threshold in float32. `backend="reference"` computes in float64.'
+                f"sits on a threshold.{advice_on_digits(plan.precision_of(plan.results[index]))}"
             )
         warn([*(messages if warns else ()), *sorted(summary.fallbacks)])
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Callable
+from collections.abc import Set as AbstractSet
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +26,7 @@ MODEL_PREFIX = "propagate-model-"
 _MARK = "propagate"
 _MOVES_ONLY = ("getitem-", "transpose-", "rechunk-", "xarray-")
 """How Dask names the steps that select, reorder or chunk values."""
+_REDUCES = re.compile(r"(nan)?(mean|sum|min|max|moment|std)\w*-(partial|aggregate)-")
 
 Glimpse = tuple[tuple[int, ...], bytes]
 """An array's shape, and a few of its values."""
@@ -67,6 +70,37 @@ class Mark:
 class _NameOfModel(str):
     """A result's `long_name`. xarray's arithmetic keeps this very object, and drops the mark."""
 
+    labels: AbstractSet[object] = frozenset()
+    """Those of the result, as `_labels_of` gives them."""
+
+
+def _labels_of(array: xr.DataArray) -> AbstractSet[object]:
+    return {*array.sizes.items(), *array.coords}
+
+
+def has_labels_of_model(array: xr.DataArray) -> bool:
+    """Whether arithmetic or a reduction can have made it of a result. A `groupby` adds labels."""
+    return is_marked(array) or _labels_of(array) <= getattr(
+        array.attrs.get("long_name"), "labels", set()
+    )
+
+
+def has_only_steps_like_ours(lazy: Any) -> bool:
+    """Whether all that Dask does after a model is to select, compute pixel by pixel, or reduce."""
+    from dask.blockwise import Blockwise
+
+    graph = lazy.__dask_graph__()
+    models = {name for name in graph.layers if str(name).startswith(MODEL_PREFIX)}
+    later, newest = set[str](), models
+    while newest := {name for step in newest for name in graph.dependents[step]} - later:
+        later |= newest
+    return all(
+        isinstance(graph.layers[name], Blockwise)
+        or name.startswith((*_MOVES_ONLY, "setitem-"))
+        or _REDUCES.match(name)
+        for name in later
+    )
+
 
 def has_name_of_model(array: xr.DataArray) -> bool:
     return isinstance(array.attrs.get("long_name"), _NameOfModel)
@@ -89,7 +123,8 @@ def mark_result(array: xr.DataArray, stage: Stage, tree: Callable[[], Stage] | N
         mark = Mark(meaning, is_of_a_model, None, tree or (lambda: stage), id(data), _glimpse(data))
     array.encoding[_MARK] = mark
     if is_of_a_model and "long_name" in array.attrs:
-        array.attrs["long_name"] = _NameOfModel(array.attrs["long_name"])
+        name = array.attrs["long_name"] = _NameOfModel(array.attrs["long_name"])
+        name.labels = _labels_of(array)
 
 
 def is_marked(array: xr.DataArray) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,9 +14,11 @@ from propagate.engine.positions import Held, Indices, Tallies
 from propagate.engine.reference import Evaluated, Form, Reference
 from propagate.engine.stage import Stage
 from propagate.numerics.arrays import Array, indexed, on_host
+from propagate.numerics.bits import ExactInteger
 from propagate.numerics.encoding import INFINITE, SATURATED, Packing
 from propagate.numerics.functions import Value
 from propagate.numerics.interval import Interval, as_interval
+from propagate.parameters import Precision
 from propagate.raster.indexing import Shape, Window, ceil_div, extent, grow, shifted, windows
 
 _STRIP_PIXELS = 2**17
@@ -92,7 +94,8 @@ def bounds_at(
     is_pointwise = not any(leaf.placement.is_summed for leaf in plan.leaves)
     indices = indices.one_by_one(wanted) if is_pointwise else indices
     with np.errstate(all="ignore"):
-        interval = as_interval(_Tolerance(held).evaluate(result, indices, "float32").value)
+        form = plan.precision_of(result)
+        interval = as_interval(_Tolerance(held).evaluate(result, indices, form).value)
     ends = interval.low, interval.high, interval.maybe_nan, interval.never_finite
     if is_pointwise:
         return Bounds(*(np.broadcast_to(end, int(wanted.sum())) for end in ends))
@@ -106,25 +109,37 @@ class _Tolerance(Reference):
 
     def evaluate(self, stage: Any, indices: Indices, form: Form) -> Evaluated:
         value, cases = super().evaluate(stage, indices, form)
-        return Evaluated(
-            as_interval(value).held_in_float64() if form == "float64" else value, cases
-        )
+        if form == "float64":
+            value = as_interval(value).held_in_float64()
+        elif stage.precision == "float64" and isinstance(value, Interval):
+            value = value.rounded()
+        return Evaluated(value, cases)
 
     def numbers(self, exact: Array, form: Form, is_open: Array | bool = False) -> Value:
         low, high = (np.where(is_open, end, exact) for end in (-np.inf, np.inf))
         interval = Interval(low, high, in_float64=True)
         return interval if form == "float64" else interval.rounded()
 
-    def round_result(self, value: Value) -> Value:
-        return as_interval(value).rounded()
+    def to_compute_with(self, operand: Any, precision: Precision) -> Any:
+        if precision == "float32":
+            return operand
+        if isinstance(operand, ExactInteger):
+            return replace(operand, lift=self._precise_numbers)
+        return as_interval(operand).held_in_float64(is_precise=True)
+
+    def _precise_numbers(self, exact: Array, is_open: Array) -> Value:
+        return as_interval(self.numbers(exact, "float64", is_open)).held_in_float64(True)
+
+    def round_result(self, value: Value, precision: Precision = "float32") -> Value:
+        bounds = as_interval(value)
+        return bounds.held_in_float64() if precision == "float64" else bounds.rounded()
 
 
-CLOSE_ENOUGH = 1e-6
+CLOSE_ENOUGH = {"float32": 1e-6, "float64": 1e-14}
 """A relative error that needs no bound. Nearly all pixels are within it, which saves the time."""
 TOO_WIDE = 1e-3
 """A bound wider than this share of the value vouches for nothing."""
 
-_SMALLEST_NORMAL = 2.0**-126
 _CODES_OFF = 1.5
 """How far a packed value may lie from float64's: half a code by rounding, and one more."""
 
@@ -141,11 +156,14 @@ class Comparison:
     worst: str = ""
     """Describes the worst pixel that failed."""
     worst_error: float = -1.0
+    off: int = 0
+    """Inconclusive pixels whose measured error matters, beside their value and the spread."""
 
     def add(self, other: Comparison) -> None:
         self.checked += other.checked
         self.inconclusive += other.inconclusive
         self.failed += other.failed
+        self.off += other.off
         self.error = max(self.error, other.error)
         if other.worst_error > self.worst_error:
             self.worst, self.worst_error = other.worst, other.worst_error
@@ -188,7 +206,7 @@ def compare_at(
     return total
 
 
-def _all_close(actual: Array, expected: Array) -> Comparison | None:
+def _all_close(actual: Array, expected: Array, enough: float) -> Comparison | None:
     """The usual case in few passes. None if any pixel needs a closer look."""
     error = np.array(actual, np.float64)
     error -= expected
@@ -196,7 +214,7 @@ def _all_close(actual: Array, expected: Array) -> Comparison | None:
     largest = np.fmax.reduce(np.abs(error, out=error), None, initial=0.0)
     # The error is NaN wherever either side is, so three equal counts mean equal masks.
     counts = {int(np.count_nonzero(np.isnan(array))) for array in (error, actual, expected)}
-    if largest > CLOSE_ENOUGH or len(counts) > 1:
+    if largest > enough or len(counts) > 1:
         return None
     return Comparison(error.size - counts.pop(), error=float(largest))
 
@@ -234,17 +252,14 @@ class Strip:
 
     def compare(self, given: Array) -> Comparison:
         """Judge what the kernel gave for these pixels: values, or the codes of a packed result."""
-        expected, packing = self.expected, self.packing
-        if (
-            packing is None
-            and not self.result.label.error_floor
-            and (comparison := _all_close(given, expected))
-        ):
+        expected, packing, floor = self.expected, self.packing, self.result.label.error_floor
+        precision = self.plan.precision_of(self.result)
+        enough = CLOSE_ENOUGH[precision]
+        if packing is None and not floor and (comparison := _all_close(given, expected, enough)):
             return comparison
         if packing is None:
             actual = given
-            size = np.maximum(abs(expected), max(self.result.label.error_floor, _SMALLEST_NORMAL))
-            enough = CLOSE_ENOUGH
+            size = np.maximum(abs(expected), max(floor, float(np.finfo(precision).smallest_normal)))
         else:  # errors are shares of the packed range
             actual = packing.unpack(given)
             expected = np.clip(expected, packing.low, packing.high)
@@ -270,7 +285,7 @@ class Strip:
         error: Array,
         size: Array,
     ) -> None:
-        """Hold the doubtful pixels to what a correct float32 evaluation could have given."""
+        """Hold the doubtful pixels to what a correct kernel could have given."""
         low, high, maybe_nan, never_finite = self._bounds_at(doubtful)
         got, error, size = actual[doubtful], error[doubtful], size[doubtful]
         slack = 0.0
@@ -285,7 +300,10 @@ class Strip:
         allowed = np.where(np.isnan(got), maybe_nan, is_within)
         conclusive = allowed & (high - low <= TOO_WIDE * size) & np.isfinite(error)
         comparison.checked += int(np.count_nonzero(conclusive))
-        comparison.inconclusive += int(np.count_nonzero(allowed & ~conclusive))
+        if (is_open := allowed & ~conclusive).any():
+            comparison.inconclusive += int(np.count_nonzero(is_open))
+            is_slight = error * size <= TOO_WIDE * np.maximum(size, _spread_of(expected))
+            comparison.off += int(np.count_nonzero(is_open & ~is_slight))
         comparison.failed += int(np.count_nonzero(~allowed))
         counted = (conclusive | ~allowed) & np.isfinite(error)
         comparison.error = max(comparison.error, float(np.max(error, where=counted, initial=0.0)))
@@ -310,16 +328,24 @@ class Strip:
                 shown = ", ".join(map(_shown, numbers[:4])) + (", …" if numbers.size > 4 else "")
                 inputs.append(f"{name} = {shown}")
         index = [f"{dim}={k}" for dim, (k,) in zip(self.plan.frame.dims, pixel, strict=True)]
-        allowed = "" if np.isnan(span[0]) else f" (allowed: {span[0]:.9g} to {span[1]:.9g})"
+        digits = 17 if self.plan.precision_of(self.result) == "float64" else 9
+        given, exact, low, high = (_shown(x, digits) for x in (got, expected, *span))
+        allowed = "" if np.isnan(span[0]) else f" (allowed: {low} to {high})"
         return (
             f"The worst is at {', '.join(index) or 'the only pixel'} (from 0): "
-            f"{_shown(got)}, where float64 gives {_shown(expected)}{allowed}. "
+            f"{given}, where float64 gives {exact}{allowed}. "
             f"Its inputs: {'; '.join(dict.fromkeys(inputs))}."
         )
 
 
-def _shown(value: float) -> str:
-    return "nodata" if np.isnan(value) else f"{value:.9g}"
+def _spread_of(values: Array) -> float:
+    """Without the outer tenths, since it is where a formula cancels that it gives outliers."""
+    finite = values[np.isfinite(values)]
+    return float(np.ptp(np.percentile(finite, (10, 90)))) if finite.size else 0.0
+
+
+def _shown(value: float, digits: int = 9) -> str:
+    return "nodata" if np.isnan(value) else f"{value:.{digits}g}"
 
 
 def strips(plan: Plan, shape: Shape) -> Iterator[Window]:

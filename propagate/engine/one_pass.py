@@ -72,7 +72,9 @@ class OnePassTask:
         with noting_fallbacks() as reasons:
             backend = usual.decision().backend
             is_on_cpu = backend != "reference" and not uses_gpu(backend) and not reasons
-        is_usual = usual.verify != "full" and usual.part == usual.launch == part
+        is_usual = (
+            plan.form == "float32" and usual.verify != "full" and usual.part == usual.launch == part
+        )
         has_maps = all(len(read.placement.dims) > 1 for read in plan.reads)
         if not (is_on_cpu and is_usual and has_maps and len(part) == 2) or usual.program.folds:
             return None

@@ -23,6 +23,7 @@ from propagate.engine.stage import (
 from propagate.formats.field import Field
 from propagate.formats.identity import Identity
 from propagate.numerics.arrays import Array, ArrayChunks, indexed, where_it_is
+from propagate.parameters import Precision
 from propagate.raster.frame import Frame
 from propagate.raster.indexing import Window, outer_index
 
@@ -51,7 +52,7 @@ class Plan:
     frame: Frame
     backend: str
     form: Form = "float32"
-    """In float64, decoding and resampling keep their digits. A formula's result never does."""
+    """The type of its arrays. A formula's result has only the digits of its own precision."""
 
     @classmethod
     def of_part(cls, part: Part, backend: str, form: Form) -> Plan:
@@ -71,7 +72,9 @@ class Plan:
                 names = dict(zip(result.frame.spatial, frame.spatial, strict=True))
                 result = replace(result, frame=result.frame.renamed(names))
             alike.append(result)
-        return cls(tuple(alike), frame, backend or results[0].backend or "auto")
+        return cls(
+            tuple(alike), frame, backend or results[0].backend or "auto", alike[-1].precision
+        )
 
     @property
     def is_of_a_model(self) -> bool:
@@ -81,6 +84,10 @@ class Plan:
     def is_computed(self) -> bool:
         """False for a plain copy of a file or an array, which has nothing to verify."""
         return self.results[0].is_computed
+
+    def precision_of(self, result: Stage) -> Precision:
+        """The digits that a result has in the plan's arrays."""
+        return result.precision if self.form == "float64" else "float32"
 
     @property
     def whole(self) -> Window:

@@ -29,6 +29,7 @@ from propagate.numerics import functions
 from propagate.numerics.arrays import Array, ArrayChunks, Index, on_host
 from propagate.numerics.encoding import INFINITE, SATURATED, Block, Encoding, Packing
 from propagate.numerics.functions import Value
+from propagate.parameters import Precision
 from propagate.raster.indexing import Region, as_picks, as_positions
 from propagate_kernels.calls import Call, Graph, call_for
 from propagate_kernels.cpu.launch import CpuDevice
@@ -67,9 +68,14 @@ def plain(numbers: Array, form: Form) -> Coded:
     return Coded(numbers, DTYPES[form])
 
 
-def rounded(value: Value) -> Value:
-    """A value in the graph, rounded to float32 as if it had been saved."""
-    return Traced(as_number(value, F32))
+def rounded(value: Value, precision: Precision = "float32") -> Value:
+    """A value in the graph, rounded as if it had been saved."""
+    return Traced(as_number(value, DTYPES[precision]))
+
+
+def to_compute_with(operand: Any, precision: Precision) -> Any:
+    """A value or an integer in the graph, whose every step is to have this precision."""
+    return type(operand)(operand.node, DTYPES[precision])
 
 
 class Loaded(NamedTuple):
@@ -245,8 +251,10 @@ class Program:
         for (placed, form, inputs), arrays in zip(self._steps, loaded, strict=True):
             operands = {key: traced[number] for key, number in inputs.items()}
             value, cases = placed.stage.trace(arrays, operands, form)
-            widened = Traced(as_number(value, F64)) if form == "float64" else value
-            traced.append(Evaluated(widened, cases))
+            is_wide = placed.stage.precision == "float64" and isinstance(value, Traced)
+            if form == "float64" or (form == "float32" and is_wide):
+                value = rounded(value, form)
+            traced.append(Evaluated(value, cases))
         outputs, counters = [], dict[Hashable, Expr]()
         for number, step in enumerate(self._results):
             output, counted = self._output(number, traced[step])

@@ -17,6 +17,7 @@ from propagate.numerics.arrays import Array
 from propagate.numerics.bits import ExactInteger
 from propagate.numerics.encoding import decode
 from propagate.numerics.functions import Condition, Value
+from propagate.parameters import Precision
 from propagate.raster.indexing import Shape
 
 Form = Literal["float32", "float64", "integer"]
@@ -100,6 +101,10 @@ class Reference:
         """Exact numbers as an operand. Where `is_open`, a correct kernel might have any other."""
         return exact
 
-    def round_result(self, value: Value) -> Value:
+    def to_compute_with(self, operand: Any, precision: Precision) -> Any:
+        """Bounds follow the precision of the kernel's steps. Plain values stay in float64."""
+        return operand
+
+    def round_result(self, value: Value, precision: Precision = "float32") -> Value:
         """Where the kernel rounds to float32, bounds do too. Plain values stay in float64."""
         return np.asarray(value, np.float64)

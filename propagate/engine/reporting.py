@@ -14,6 +14,7 @@ from propagate.engine.compare import Comparison
 from propagate.engine.plan import Plan
 from propagate.engine.stage import Stage, qualified, stages_of, walk
 from propagate.numerics.encoding import INFINITE, SATURATED, Packing
+from propagate.parameters import Precision
 from propagate.report import Report, Verification
 from propagate_kernels.device import Extremes
 
@@ -58,7 +59,7 @@ class Summary:
             self.counts[INFINITE] += infinite
 
 
-_INCONCLUSIVE_SHARE = 1e-3
+_OFF_SHARE = 1e-3
 _INFINITE = (
     "{} pixels are infinite, and do not count as valid. Look for a logarithm of 0, a division by "
     "0, or an exponent that is far too large."
@@ -81,7 +82,7 @@ def verification_of(
         )
     if comparison.inconclusive > comparison.checked:
         detail = (
-            f"{comparison.inconclusive:,} pixels are inconclusive in float32, "
+            f"{comparison.inconclusive:,} pixels are inconclusive, "
             f"and only {comparison.checked:,} could be checked"
         )
         return replace(counted, status="unverified", detail=detail)
@@ -156,7 +157,7 @@ def report_of(
             *warnings_of(summary.findings.values()),
             *sorted(summary.fallbacks),
             *_case_warnings(case_warnings, summary, packing),
-            *_warnings(result, summary, verification),
+            *_warnings(result, summary, plan.precision_of(result)),
         ],
         dict.fromkeys(case_warnings, 0) | dict(summary.counts) | input_counts,
         inputs,
@@ -180,8 +181,8 @@ def _case_warnings(texts: dict[str, str], summary: Summary, packing: Packing | N
     ]
 
 
-def _warnings(result: Stage, summary: Summary, verification: Verification) -> list[str]:
-    """Warnings about a result that looks like a mistake, or that float32 serves badly."""
+def _warnings(result: Stage, summary: Summary, precision: Precision) -> list[str]:
+    """Warnings about a result that looks like a mistake, or that rounding serves badly."""
     warnings, label = [], result.label
     advice = "Look at each input with `propagate info`."
     if not summary.valid:
@@ -194,11 +195,14 @@ def _warnings(result: Stage, summary: Summary, verification: Verification) -> li
         )
     if label.is_fraction and summary.high > 1 + 1e-6:
         warnings.append(f"the {label.long_name} is above 1 in places, up to {summary.high:.6g}.")
-    if verification.inconclusive > _INCONCLUSIVE_SHARE * verification.checked:
+    if summary.comparison.off > _OFF_SHARE * summary.comparison.checked:
         warnings.append(
-            f"{verification.inconclusive:,} of the pixels that were compared are inconclusive: "
-            "there the formula cancels, overflows or sits on a threshold, so rounding in float32 "
-            "or in an interpolation's positions could move them by over 0.1%. Most move far less. "
-            '`dtype="float64"` computes with more digits.'
+            f"{summary.comparison.off:,} of the pixels that were compared are inconclusive, and "
+            "differ from float64 by over 0.1% of the result's spread. There the formula cancels, "
+            f"overflows or sits on a threshold.{advice_on_digits(precision)}"
         )
     return warnings
+
+
+def advice_on_digits(precision: Precision) -> str:
+    return ' `dtype="float64"` computes with more digits.' if precision == "float32" else ""

@@ -27,6 +27,7 @@ from propagate.node import Json, Node
 from propagate.numerics.arrays import Array, DType, Index, is_lazy
 from propagate.numerics.encoding import Block
 from propagate.numerics.functions import Condition, logical_or
+from propagate.parameters import Precision
 from propagate.raster.frame import Frame
 from propagate.raster.indexing import Region, Shape
 
@@ -69,6 +70,21 @@ class Stage(ABC):
     warnings: tuple[str, ...] = ()
     origins: tuple[Origin, ...] = ()
     """If it joins many files: where they came from, and then those that mask them one by one."""
+    own_precision: Precision | None = None
+    """With none, it has that of its inputs."""
+
+    @cached_property
+    def precision(self) -> Precision:
+        """What its values are rounded to. A mask or weights have no say in that."""
+        sources = [self.inputs[""]] if "" in self.inputs else self.inputs.values()
+        is_wide = any(source.precision == "float64" for source in sources)
+        return self.own_precision or ("float64" if is_wide else "float32")
+
+    def at_precision(self, precision: Precision) -> Self:
+        """The same step at another precision. `with_precision` sees to those under it."""
+        if self.own_precision == precision:
+            return self
+        return replace(self, own_precision=precision, key=f"{self.key} {precision}")
 
     @property
     def has_overlaps(self) -> bool:
@@ -470,6 +486,20 @@ def rewritten(roots: Iterable[Stage], change: Callable[[Stage], Stage]) -> tuple
         return done[id(stage)]
 
     return tuple(visit(root) for root in roots)
+
+
+def with_precision(results: Sequence[Stage], asked: Precision | None = None) -> tuple[Stage, ...]:
+    """Results at one precision: that which is asked for, or else the widest of theirs.
+
+    All that lies under a float64 result is float64 too. Nothing under a float32 one is narrowed.
+    """
+    are_wide = [result.precision == "float64" for result in results]
+    if asked == "float64" or (asked is None and any(are_wide)):
+        return rewritten(results, lambda stage: stage.at_precision("float64"))
+    return tuple(
+        result.at_precision("float32") if is_wide else result
+        for result, is_wide in zip(results, are_wide, strict=True)
+    )
 
 
 def require_at_hand(stage: Stage, action: str) -> None:

@@ -19,6 +19,7 @@ from propagate.formats.identity import Identity
 from propagate.meaning import Label
 from propagate.node import Node
 from propagate.numerics.arrays import Array, DType, is_lazy, where_it_is
+from propagate.parameters import Precision
 from propagate.raster.frame import Frame
 from propagate.raster.indexing import Shape
 
@@ -30,6 +31,8 @@ class Stored(Stage):
     """What the user's lazy array was computed from, as far as its graph shows."""
     is_from_model: bool = False
     """Whether the user's array is known to have been computed from a model's result."""
+    has_verified_way: bool = False
+    """If so, whether that was by steps that a formula or a reduction could take too."""
     claimed: Stage | None = None
     """The tree that an array in memory came from, unless the user has edited either since."""
     is_as_returned: bool = False
@@ -67,6 +70,10 @@ class Stored(Stage):
             copy = array.copy(order="C")
         field, key = replace(self.field, array=copy), f"{self.key} {_content_token(copy)}"
         return replace(self, field=field, key=key, is_own_copy=True, claimed=None)
+
+    def at_precision(self, precision: Precision) -> Self:
+        """Its codes are the same, and so is its key."""
+        return replace(self, own_precision=precision)
 
     def load(self, loader: Loader, placed: Placed, form: Form) -> Any:
         return loader.given(placed, form)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from propagate.conventions.spec import NO_KEYS
 from propagate.engine.plan import Plan
-from propagate.engine.stage import MAX_DEPTH, Input, Stage, stages_of
+from propagate.engine.stage import MAX_DEPTH, Input, Stage, stages_of, with_precision
 from propagate.errors import GridError, PropagateError, unknown
 from propagate.job.names import NO_NAMES, Names
 from propagate.job.scope import Scope
@@ -18,7 +18,7 @@ from propagate.ops.formula.apply import apply_model
 from propagate.ops.formula.stage import FormulaStage
 from propagate.ops.mask import mask_name, masked
 from propagate.ops.opening import Opening, TargetGrid
-from propagate.parameters import BACKENDS
+from propagate.parameters import BACKENDS, Precision
 from propagate.raster.dates import time_axis
 from propagate.raster.pairing import map_dims
 
@@ -105,7 +105,7 @@ def _plan(
         for result in (linear or statistics) if sigmas is not None else ():
             results += (_uncertainty(result, sigmas or {}, scope, names),)
     scope.require_all_used()
-    return checked_plan(results)
+    return checked_plan(results, opening.dtype)
 
 
 def _uncertainty(result: Stage, sigmas: Mapping[str, object], scope: Scope, names: Names) -> Stage:
@@ -155,12 +155,12 @@ def only_result(results: Sequence[Stage]) -> Stage:
     return results[0]
 
 
-def checked_plan(results: Sequence[Stage]) -> Plan:
+def checked_plan(results: Sequence[Stage], dtype: Precision | None = None) -> Plan:
     if results[-1].depth > 2 * MAX_DEPTH:
         raise PropagateError("the chain is too long. Save a step of it, and go on from there.")
-    plan = Plan.of(results)
+    plan = Plan.of(with_precision(results, dtype))
     if plan.backend != "reference" and plan.is_deferred:  # any other is traced at once
-        for _, stage in stages_of(results, computed_only=True):
+        for _, stage in stages_of(plan.results, computed_only=True):
             if isinstance(stage, FormulaStage):
                 stage.require_traceable()
     return plan

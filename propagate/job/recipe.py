@@ -180,10 +180,12 @@ class _Writer:
         return Node("copy", {"units": _units(operand), **self._labels(operand)}, {"values": node})
 
     def _labels(self, operand: Input) -> Json:
-        """The units, and any coordinates that the user has changed."""
+        """The units, the precision, and any coordinates that the user has changed."""
         if isinstance(operand, Constant):
             return {}
         entry: Json = {"units": operand.label.units}
+        if operand.is_computed and operand.precision == "float64":
+            entry["precision"] = operand.precision
         natural = operand.natural_frame
         if natural is not None:
             labels = None

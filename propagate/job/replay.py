@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from propagate.conventions.spec import Constant
-from propagate.engine.stage import Stage
+from propagate.engine.stage import Stage, with_precision
 from propagate.errors import PropagateError
 from propagate.formats.identity import ITS_FILES, Identity, can_compare_files, what_changed
 from propagate.job.migrations import fingerprint
@@ -148,6 +148,7 @@ def _with_labels(operand: Any, entry: Mapping[str, Any]) -> Any:
         return replace(operand, units=entry["units"]) if "units" in entry else operand
     if not isinstance(operand, Stage):
         return operand
+    (operand,) = with_precision([operand], entry.get("precision", "float32"))
     label = operand.label
     if "units" in entry and entry["units"] != label.units:
         label = label._replace(units=entry["units"], units_by_user=False)

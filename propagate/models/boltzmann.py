@@ -32,7 +32,7 @@ from propagate.ops.declaration import (
     Values,
     declares_model,
 )
-from propagate.parameters import Backend
+from propagate.parameters import Backend, Precision
 
 if TYPE_CHECKING:
     from propagate.numerics.layers import Layers
@@ -191,6 +191,7 @@ def boltzmann(
         Dimension | None, Help("A dimension, such as band, over which the weights sum to 1.")
     ] = None,
     backend: Backend = "auto",
+    dtype: Precision | None = None,
 ) -> None:
     """Boltzmann weight or Arrhenius rate A·exp(-β·E·s).
 

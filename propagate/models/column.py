@@ -40,7 +40,7 @@ from propagate.ops.declaration import (
     Values,
     declares_model,
 )
-from propagate.parameters import Backend
+from propagate.parameters import Backend, Precision
 
 if TYPE_CHECKING:
     from propagate.engine.stage import Input
@@ -130,6 +130,7 @@ def column(
     passes: Passes = 2,
     quantity: Quantity = "transmittance",
     backend: Backend = "auto",
+    dtype: Precision | None = None,
 ) -> None:
     """Transmittance through layers, with τ = passes·Σ κᵢ·Δzᵢ / cos θ.
 

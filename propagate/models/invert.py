@@ -41,7 +41,7 @@ from propagate.ops.declaration import (
     Values,
     declares_model,
 )
-from propagate.parameters import Backend
+from propagate.parameters import Backend, Precision
 from propagate.units import Stated, find, is_amplitude, is_decibel
 
 _SATURATED, _ABOVE_ONE = "saturated_transmittance", "transmittance_above_1"
@@ -155,6 +155,7 @@ def invert(
     refractive_index: RefractiveIndex = None,
     passes: Passes = 2,
     backend: Backend = "auto",
+    dtype: Precision | None = None,
 ) -> None:
     """The path, κ or optical depth that gives a transmittance.
 

@@ -30,7 +30,7 @@ def _set_up(units: Units, options: Options) -> Setup:
         if unit.form == "number":
             unit.require_plain()
     result = Product(_formula, tuple(units), "scaled_prod_exp", "exp((c·x)·y)", "1")
-    return Setup((result,), folds_numbers=False)
+    return Setup((result,), folds_numbers=False, precision="float32")
 
 
 @declares_model(_set_up)

@@ -53,7 +53,7 @@ from propagate.ops.declaration import (
     Values,
     declares_model,
 )
-from propagate.parameters import Backend
+from propagate.parameters import Backend, Precision
 from propagate.units import DB_PER_NEPER, find, is_amplitude, is_decibel, normal_form
 
 _LOW_TRANSMITTANCE, _NEGATIVE_POWER = "below_min_transmittance", "negative_power"
@@ -236,6 +236,7 @@ def attenuate(
     refractive_index: RefractiveIndex = None,
     passes: Passes = 2,
     backend: Backend = "auto",
+    dtype: Precision | None = None,
 ) -> None:
     """A signal as seen through a medium: S·T + B·(1 - T).
 
@@ -267,6 +268,7 @@ def correct(
         float, Help("Where T is below this, the result is nodata.")
     ] = 1e-3,
     backend: Backend = "auto",
+    dtype: Precision | None = None,
 ) -> None:
     """A signal with the medium removed: (S - B·(1 - T)) / T.
 

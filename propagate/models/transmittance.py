@@ -45,7 +45,7 @@ from propagate.ops.declaration import (
     Values,
     declares_model,
 )
-from propagate.parameters import Backend
+from propagate.parameters import Backend, Precision
 from propagate.units import DB_PER_NEPER, Stated, find
 
 
@@ -232,6 +232,7 @@ def transmittance(
     passes: Passes = 2,
     quantity: Quantity = "transmittance",
     backend: Backend = "auto",
+    dtype: Precision | None = None,
 ) -> None:
     """Transmittance T = exp(-τ), with τ = passes·κ·ℓ / cos θ.
 

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard, cast, get_args
 
 import numpy as np
 import numpy.typing as npt
+
+from propagate.errors import PropagateError
+from propagate.parameters import Precision
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -67,3 +70,13 @@ def is_labelled(value: object) -> TypeGuard[xr.DataArray]:
 
 def is_dataset(value: object) -> TypeGuard[xr.Dataset]:
     return "xarray" in sys.modules and isinstance(value, sys.modules["xarray"].Dataset)
+
+
+def precision_named(dtype: Any) -> Precision | None:
+    """What a call's `dtype` asks for, by any of NumPy's names."""
+    if dtype is None:
+        return None
+    with suppress(TypeError):
+        if (name := np.dtype(dtype).name) in get_args(Precision):
+            return cast(Precision, name)
+    raise PropagateError(f"`dtype` is float32 or float64, not {dtype!r}. `save` can pack a result.")

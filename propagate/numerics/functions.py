@@ -74,9 +74,9 @@ def with_slope(slope: UnaryFunction) -> Callable[[UnaryFunction], UnaryFunction]
     return decorate
 
 
-LARGEST_ANGLE = 2.0**20
+LARGEST_ANGLE = {"float32": 2.0**20, "float64": 2.0**40}
 """In radians. Beyond this, sin, cos and tan give nodata."""
-LARGEST_QUOTIENT = 2.0**28
+LARGEST_QUOTIENT = {"float32": 2.0**28, "float64": 2.0**50}
 """Where x // y is beyond this, x % y gives nodata."""
 
 
@@ -94,6 +94,11 @@ class Function(NamedTuple):
     gives_condition: bool = False
     aliases: tuple[str, ...] = ()
     """NumPy's other names for it."""
+
+    @property
+    def ulps_64(self) -> float:
+        """The same in float64."""
+        return self.ulps and max(self.ulps, 2)
 
     def __call__(self, *args: Value | Condition) -> Value:
         import numpy

@@ -1,4 +1,4 @@
-"""Everything that a correct float32 evaluation of a formula could give, pixel by pixel.
+"""Everything that a correct evaluation of a formula could give, pixel by pixel.
 
 Each step rounds its bounds outwards, so a value that float32 holds exactly keeps a width of zero.
 Where the two sides of a comparison overlap, either answer is allowed.
@@ -7,7 +7,7 @@ Where the two sides of a comparison overlap, either answer is allowed.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -21,6 +21,8 @@ from propagate.numerics.layers import FoldKind, fold_array
 Ends = npt.NDArray[np.float64]
 Flags = npt.NDArray[np.bool_]
 _NOWHERE: Flags = np.asarray(False)
+_NUMPYS_ULPS = 4
+"""The most that NumPy's own functions may be off in float64, with their fastest vector code."""
 
 
 class Interval(NDArrayOperatorsMixin):
@@ -36,6 +38,7 @@ class Interval(NDArrayOperatorsMixin):
         maybe_nan: Flags = _NOWHERE,
         in_float64: bool = False,
         never_finite: Flags = _NOWHERE,
+        is_precise: bool = False,
     ) -> None:
         self.low, self.high = low, high
         self.maybe_nan = maybe_nan | np.isnan(low)
@@ -43,6 +46,8 @@ class Interval(NDArrayOperatorsMixin):
         """Held in float64 by the kernel, whose steps then round as NumPy's do."""
         self.never_finite = never_finite
         """Where the value is infinite or NaN, though its sign is open: a division by exactly 0."""
+        self.is_precise = is_precise
+        """Of a formula in float64, whose every step is that, also an elementary function."""
 
     def rounded(self) -> Interval:
         """The interval widened to the nearest float32 on each side."""
@@ -50,13 +55,23 @@ class Interval(NDArrayOperatorsMixin):
             -_round_up(-self.low), _round_up(self.high), self.maybe_nan, False, self.never_finite
         )
 
-    def held_in_float64(self) -> Interval:
-        return Interval(self.low, self.high, self.maybe_nan, True, self.never_finite)
+    def held_in_float64(self, is_precise: bool = False) -> Interval:
+        return Interval(self.low, self.high, self.maybe_nan, True, self.never_finite, is_precise)
+
+    def widened(self, slack: Ends) -> Interval:
+        """For sums in float64 that the kernel may take in another order."""
+        slack = np.nan_to_num(slack, nan=0.0, posinf=0.0)
+        low, high = self.low - slack, self.high + slack
+        return Interval(low, high, self.maybe_nan, True, self.never_finite, self.is_precise)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         if any(getattr(arg, "wraps_formula_values", False) for arg in args):
             return NotImplemented
-        name = BY_ANY_NAME[ufunc.__name__].name
+        result = self._step(BY_ANY_NAME[ufunc.__name__].name, args)
+        return result.held_in_float64(is_precise=True) if _are_precise(args) else result
+
+    @staticmethod
+    def _step(name: str, args: tuple[Any, ...]) -> Interval:
         if name == "power" and not isinstance(args[1], Interval) and args[1] == 2:
             name, args = "square", args[:1]
         operands, in_float64 = _operands(args)
@@ -80,13 +95,15 @@ class Interval(NDArrayOperatorsMixin):
         if function is not np.where:
             return NotImplemented
         certain, possible = _truth(as_interval(args[0]))
-        (x, y), in_float64 = _operands(args[1:])
+        is_precise = _are_precise(args)
+        (x, y), in_float64 = _operands(args[1:], is_precise)
         return Interval(
             np.fmin(np.where(possible, x.low, np.nan), np.where(certain, np.nan, y.low)),
             np.fmax(np.where(possible, x.high, np.nan), np.where(certain, np.nan, y.high)),
             (possible & x.maybe_nan) | (~certain & y.maybe_nan),
             in_float64,
             (~possible | x.never_finite) & (certain | y.never_finite),
+            is_precise,
         )
 
     def map(self, change: Callable[[npt.NDArray[Any]], npt.NDArray[Any]]) -> Interval:
@@ -95,13 +112,17 @@ class Interval(NDArrayOperatorsMixin):
             change(array)
             for array in np.broadcast_arrays(self.low, self.high, self.maybe_nan, self.never_finite)
         )
-        return Interval(low, high, maybe_nan, self.in_float64, never_finite)
+        return Interval(low, high, maybe_nan, self.in_float64, never_finite, self.is_precise)
 
     def fold(self, kind: FoldKind, axis: int, reverse: bool) -> Interval:
         """Sums and maxima along an axis rise with each term, and are kept in float64."""
         low, high = (fold_array(end, kind, axis, reverse) for end in (self.low, self.high))
         doubt = fold_array(np.where(self.maybe_nan, np.nan, 0.0), kind, axis, reverse)
-        return Interval(low, high, np.isnan(doubt), in_float64=True)
+        folded = Interval(low, high, np.isnan(doubt), True, is_precise=self.is_precise)
+        if kind != "total" or not self.is_precise:
+            return folded
+        sizes = _absolute(self).high
+        return folded.widened(sizes.shape[axis] * 2.0**-52 * sizes.sum(axis, keepdims=True))
 
 
 def as_interval(value: object) -> Interval:
@@ -124,9 +145,13 @@ def _round_up(x: Ends) -> Ends:
     return np.where(nearest < x, np.nextafter(nearest, np.float32(np.inf)), nearest).astype(float)
 
 
-def _operands(args: tuple[object, ...]) -> tuple[list[Interval], bool]:
+def _are_precise(args: Iterable[object]) -> bool:
+    return any(isinstance(arg, Interval) and arg.is_precise for arg in args)
+
+
+def _operands(args: tuple[object, ...], in_float64: bool = False) -> tuple[list[Interval], bool]:
     """A step's arguments as intervals, and whether it is float64. If not, numbers are rounded."""
-    in_float64 = any(isinstance(arg, Interval) and arg.in_float64 for arg in args)
+    in_float64 |= any(isinstance(arg, Interval) and arg.in_float64 for arg in args)
     return [
         as_interval(arg) if in_float64 or isinstance(arg, Interval) else as_interval(arg).rounded()
         for arg in args
@@ -193,11 +218,12 @@ def _floor_divide(x: Interval, y: Interval) -> _Bounds:
 def _remainder(x: Interval, y: Interval) -> _Bounds:
     """x % y follows its operands within one period. Across a step it may be anywhere up to y."""
     quotient, within = _floor_divide(x, y), _corners(np.remainder, x, y)
+    largest = LARGEST_QUOTIENT["float64" if _are_precise((x, y)) else "float32"]
     steps = (quotient.low < quotient.high) & ~_is_zero(y)
     return _Bounds(
         np.where(steps, np.minimum(y.low, 0), within.low),
         np.where(steps, np.maximum(y.high, 0), within.high),
-        quotient.invalid | (np.maximum(-quotient.low, quotient.high) > LARGEST_QUOTIENT),
+        quotient.invalid | (np.maximum(-quotient.low, quotient.high) > largest),
     )
 
 
@@ -245,18 +271,22 @@ def _contains(x: Interval, phase: float, period: float) -> Flags:
     return np.floor((x.high - phase) / period) >= np.ceil((x.low - phase) / period)
 
 
+def _is_past_the_limit(angle: Interval) -> Flags:
+    return _absolute(angle).high > LARGEST_ANGLE["float64" if angle.is_precise else "float32"]
+
+
 def _wave(function: np.ufunc, crest: float, x: Interval) -> _Bounds:
     """The bounds of sin or cos, which is 1 at `crest`."""
     ends = function(x.low), function(x.high)
     return _Bounds(
         np.where(_contains(x, crest + math.pi, math.tau), -1.0, np.fmin(*ends)),
         np.where(_contains(x, crest, math.tau), 1.0, np.fmax(*ends)),
-        _absolute(x).high > LARGEST_ANGLE,
+        _is_past_the_limit(x),
     )
 
 
 def _tan(x: Interval) -> _Bounds:
-    bounds = _Bounds(np.tan(x.low), np.tan(x.high), _absolute(x).high > LARGEST_ANGLE)
+    bounds = _Bounds(np.tan(x.low), np.tan(x.high), _is_past_the_limit(x))
     return _unbounded(bounds, _contains(x, math.pi / 2, math.pi))
 
 
@@ -304,21 +334,22 @@ _ELEMENTARY: dict[str, Callable[..., _Bounds]] = {
 
 def _elementary(name: str, operands: list[Interval]) -> Interval:
     """The bounds of a function that is not exactly rounded, widened by its error in ulps."""
-    if name in ("log", "log10", "power"):  # these narrow a float64 argument first
+    is_precise = _are_precise(operands)
+    if name in ("log", "log10", "power") and not is_precise:  # these narrow their arguments first
         operands = [x.rounded() for x in operands]
     low, high, invalid = _ELEMENTARY[name](*operands)
-    ulps = FUNCTIONS[name].ulps
-    if operands[0].in_float64:
-        ulps += 1  # a float64 argument is rounded once more, after its reduction
+    if is_precise:
+        ulps, spacing, smallest = FUNCTIONS[name].ulps_64 + _NUMPYS_ULPS, 2.0**-52, 2.0**-1074
+    else:  # a float64 argument is rounded once more, after its reduction
+        ulps, spacing, smallest = FUNCTIONS[name].ulps + operands[0].in_float64, 2.0**-23, 2.0**-149
 
     def loosened(end: Ends, direction: int) -> Ends:
-        moved = (
-            end * (1 + np.sign(end) * direction * ulps * 2.0**-23) + direction * ulps * 2.0**-149
-        )
+        moved = end * (1 + np.sign(end) * direction * ulps * spacing) + direction * ulps * smallest
         return np.where(np.sign(moved) == np.sign(end), moved, 0 * np.sign(end))
 
     maybe_nan = reduce(np.logical_or, [x.maybe_nan for x in operands], invalid)
-    return Interval(loosened(low, -1), loosened(high, 1), maybe_nan).rounded()
+    bounds = Interval(loosened(low, -1), loosened(high, 1), maybe_nan)
+    return bounds if is_precise else bounds.rounded()
 
 
 Truth = tuple[Flags, Flags]

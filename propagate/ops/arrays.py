@@ -14,7 +14,9 @@ from propagate.conventions.spec import (
     FileSpec,
 )
 from propagate.engine.carried import (
+    has_labels_of_model,
     has_name_of_model,
+    has_only_steps_like_ours,
     labelled_like,
     mark_of,
     stages_in_graph,
@@ -42,12 +44,15 @@ def array_as_stage(value: Operand, opening: Opening) -> Stage:
         return replace(bare_stage(_list_as_array(value)), is_list=True)
     _require_no_own_unit(value)
     if isinstance(value, np.ndarray):
-        return bare_stage(value if np.ma.isMaskedArray(value) else np.asarray(value))
+        array = value if np.ma.isMaskedArray(value) else np.asarray(value)
+        return _with_its_precision(bare_stage(array), opening)
     if is_on_gpu(value) or (is_lazy(value) and hasattr(value, "rechunk")):
         if np.isnan(value.shape).any():
             raise PropagateError("the array's size is unknown; call compute_chunk_sizes() first.")
         tree = tree_of(value)
-        return _without_names(tree) if tree and opening.can_fuse(tree) else bare_stage(value)
+        if tree and opening.can_fuse(tree):
+            return _without_names(tree)
+        return _with_its_precision(bare_stage(value), opening)
     hint = " Choose one of its variables." if hasattr(value, "data_vars") else ""
     raise PropagateError(
         f"expected a number, a file or an array, not {type(value).__name__}.{hint}"
@@ -66,7 +71,9 @@ def labelled_tree(array: xr.DataArray) -> Stage | None:
 def as_stored(array: xr.DataArray, opening: Opening, keys: FileSpec = NO_KEYS) -> Stored:
     """A DataArray's own values, with what is still known of where they came from."""
     field = from_labelled(array, keys)
-    stage = _with_history(Stored.of(field))
+    stage = _with_its_precision(_with_history(Stored.of(field)), opening)
+    if not is_lazy(array.data):
+        stage = replace(stage, has_verified_way=has_labels_of_model(array))
     if keys.units:
         stage = replace(stage, label=stage.label._replace(units_by_user=True))
     if (mark := mark_of(array)) is None:
@@ -86,8 +93,18 @@ def bare_stage(array: Array, units: str | None = None) -> Stored:
 
 
 def _with_history(stage: Stored) -> Stored:
-    made_from, is_from_model = stages_in_graph(stage.field.array)
-    return replace(stage, made_from=made_from, is_from_model=is_from_model)
+    array = stage.field.array
+    made_from, is_from_model = stages_in_graph(array)
+    has_way = is_from_model and has_only_steps_like_ours(array)
+    return replace(
+        stage, made_from=made_from, is_from_model=is_from_model, has_verified_way=has_way
+    )
+
+
+def _with_its_precision(stage: Stored, opening: Opening) -> Stored:
+    """The user's float64 array makes a result float64. A file or a list of numbers does not."""
+    is_wide = stage.field.dtype.kind == "f" and stage.field.dtype.itemsize >= 8
+    return stage.at_precision("float64") if is_wide and opening.dtype != "float32" else stage
 
 
 def _without_names(tree: Stage) -> Stage:

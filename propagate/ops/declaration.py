@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import inspect
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 from propagate.errors import PropagateError, unknown
 from propagate.meaning import Meaning
 from propagate.numerics.functions import Condition, Value
-from propagate.parameters import REQUIRED, Parameter
+from propagate.parameters import REQUIRED, Parameter, Precision
 from propagate.paths import PathLike
 from propagate.units import Stated
 
@@ -116,6 +116,8 @@ class Setup(NamedTuple):
     """The models that a user's function calls. Each result is an operand of what follows it."""
     read: Callable[[Opening], Stage] | None = None
     """Makes the result in place of `products`, for a model with no formula, such as `grid`."""
+    precision: Precision | None = None
+    """That of the result, if it does not follow the operands'."""
 
 
 Operand: TypeAlias = Any
@@ -131,7 +133,11 @@ Setting: TypeAlias = Any | None
 Declaration = TypeVar("Declaration", bound=Callable[..., None])
 
 
-_BACKEND_HELP = "auto, cpu, cuda, or reference for float64. One that cannot run is an error."
+ENGINE_KEYWORDS = {
+    "backend": "auto, cpu, cuda, or reference for plain NumPy. One that cannot run is an error.",
+    "dtype": "float32 or float64. By default float64 if an array among the operands is that.",
+}
+"""What a model's function takes besides its operands and options, with the help for each."""
 _KIND_OF_TYPE: dict[object, str] = {
     Operand: "operand",
     bool: "flag",
@@ -181,30 +187,35 @@ class Model(NamedTuple):
         return operands, options
 
 
+def without_keywords(arguments: Mapping[str, Operand]) -> dict[str, Operand]:
+    """Only the operands and options among a call's arguments."""
+    return {name: value for name, value in arguments.items() if name not in ENGINE_KEYWORDS}
+
+
 def declares_model(
     set_up: Callable[[Units, Options], Setup], example: str = "", revision: int = 1
 ) -> Callable[[Declaration], Declaration]:
     """Declare a model by a function with no body, which gives its name, signature and docstring."""
 
     def declare(function: Declaration) -> Declaration:
-        parameters = inspect.signature(function, eval_str=True).parameters.values()
+        parameters = inspect.signature(function, eval_str=True).parameters
         declared = tuple(
-            _parameter(parameter) for parameter in parameters if parameter.name != "backend"
+            _parameter(x) for x in parameters.values() if x.name not in ENGINE_KEYWORDS
         )
         doc = inspect.getdoc(function) or ""
         function.__dict__["model"] = Model(
             function.__name__, declared, set_up, doc, example, revision
         )
         helps = {f"{note.name} : {note.described}": note.help for note in declared}
-        function.__doc__ = f"{doc}\n\n{parameters_section(helps)}"
+        function.__doc__ = f"{doc}\n\n{parameters_section(helps, parameters)}"
         return function
 
     return declare
 
 
-def parameters_section(helps: Mapping[str, str]) -> str:
-    """The Parameters section of a model's docstring, with the `backend` that every model has."""
-    helps = {**helps, "backend : str": _BACKEND_HELP}
+def parameters_section(helps: Mapping[str, str], taken: Container[str] = ENGINE_KEYWORDS) -> str:
+    """The Parameters section of a model's docstring, with the engine's keywords that it takes."""
+    helps = {**helps, **{f"{key} : str": x for key, x in ENGINE_KEYWORDS.items() if key in taken}}
     return "Parameters\n----------\n" + "".join(f"{k}\n    {text}\n" for k, text in helps.items())
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 from propagate.engine.stage import Builder, Input, RecipeWriter, Stage, is_too_large
 from propagate.errors import PropagateError, unknown
 from propagate.node import Json, Node
+from propagate.parameters import Precision
 from propagate.raster.dates import TimeAxis
 from propagate.raster.frame import Coordinate, Frame
 from propagate.raster.grid import Grid
@@ -146,6 +147,8 @@ class Opening:
     """The method for operands that name none of their own."""
     backend: str = "auto"
     """The back end that the call asked for."""
+    dtype: Precision | None = None
+    """The precision that it asked for."""
     narrows_patterns: bool = True
     """Whether a mask or an operand with `match` keeps only the files whose dates are needed."""
 
@@ -160,7 +163,7 @@ class Opening:
     def can_fuse(self, stage: Stage) -> bool:
         """Whether an earlier result's stages may join this call's kernel.
 
-        What was asked for in float64 is not computed again in float32.
+        What was asked of the reference is not computed again by a kernel.
         """
         keeps_digits = stage.backend != "reference" or self.backend == "reference"
         return keeps_digits and not is_too_large(stage)

@@ -71,7 +71,7 @@ class RunOptions:
         "npt.DTypeLike",
         _option(
             "output",
-            "float64 uses the reference back end. Integers are packed.",
+            "With float64, every step is computed in that. Integers are packed.",
             "choice",
             short="-t",
             choices=DTYPES,

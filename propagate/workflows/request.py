@@ -131,11 +131,15 @@ class Request:
             area = Area.of(options.bounds, options.bounds_crs, options.aoi, self.base)
         target, also_read = self._target_grid(area)
         opening = Opening(
-            self.base, target, options.resampling or "nearest", narrows_patterns=narrows_patterns
+            self.base,
+            target,
+            options.resampling or "nearest",
+            dtype="float64"
+            if Places.of(options, self.base).targets[0].dtype == "float64"
+            else None,
+            narrows_patterns=narrows_patterns,
         )
         backend, sigmas = options.backend, options.sigma or None
-        if backend == "auto" and Places.of(options, self.base).targets[0].dtype == "float64":
-            backend = "reference"
         reduction = self._reduction
         if reduction is not None and options.zones:
             from propagate.formats.zones import Zones

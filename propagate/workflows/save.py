@@ -63,7 +63,7 @@ if TYPE_CHECKING:
 _NOT_FOR_A_SIGMA = ("long_name", "standard_name")
 _PAST_ITS_MODEL = (
     "this array was made from a model's result by steps that cannot be verified, so it was saved "
-    "as unverified. To verify those steps too, write them with calc or fuse."
+    "as unverified. To verify those steps too, write them with calc, fuse or reduce."
 )
 
 
@@ -224,7 +224,8 @@ class Save:
         for index, (result, slot) in enumerate(zip(step.plan.results, step.slots, strict=True)):
             warnings = [*reports[index].warnings, *_without_crs(result.frame, slot.target)]
             warnings += _without_bounds(result.frame, slot.target)
-            if _is_past_its_model(result) and self.options.verify != "off":
+            has_way = isinstance(result, Stored) and result.has_verified_way
+            if _is_past_its_model(result) and has_way and self.options.verify != "off":
                 warnings.append(_PAST_ITS_MODEL)
             reports[index] = replace(reports[index], warnings=warnings)
         return reports

@@ -166,7 +166,7 @@ def _tune_request(tuner: Tuner, name: str, request: Request, backend: str | None
         request = replace(request, options=replace(request.options, backend=backend))  # type: ignore[arg-type]
     (step,) = request.prepare().passes
     if step.plan.backend == "reference":
-        raise PropagateError("this job runs in float64, on NumPy, and so has no kernel to tune.")
+        raise PropagateError("this job runs on NumPy, and so has no kernel to tune.")
     if not step.plan.frame.dims:
         raise PropagateError("no operand of this job has pixels, and so it has no kernel to tune.")
     packings = [slot.variable.packing for slot in step.slots]

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from propagate.engine import chunks
 from propagate.engine.plan import Plan
-from propagate.engine.stage import Stage, stages_of
+from propagate.engine.stage import Stage, stages_of, with_precision
 from propagate.engine.stored import Stored
 from propagate.errors import PropagateError, unknown
 from propagate.formats.target import Target
@@ -23,14 +23,10 @@ _LARGEST_CHUNK = 2**26
 
 
 def for_its_files(plan: Plan, dtype: str) -> Plan:
-    """The plan with its axes in the files' order, and the back end that the output's type needs."""
+    """The plan with its axes in the files' order, and in float64 if they are."""
     if dtype == "float64":
-        if plan.backend in ("cpu", "cuda") and plan.is_of_a_model:
-            raise PropagateError(
-                f"float64 comes from the reference back end, not from {plan.backend}. "
-                "Leave out the back end, or choose float32."
-            )
-        plan = replace(plan, backend="reference")
+        plan = replace(plan, results=with_precision(plan.results, "float64"))
+    plan = replace(plan, form="float64" if dtype == "float64" else "float32")
     if not math.prod(plan.frame.shape):
         raise PropagateError(f"the result has no pixels: its shape is {plan.frame.shape}.")
     return plan.in_file_order()

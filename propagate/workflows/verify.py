@@ -25,7 +25,7 @@ from propagate.formats.identity import Identity
 from propagate.formats.signatures import is_store
 from propagate.formats.target import output_path
 from propagate.job.recipe import Recipe, parse_recipe
-from propagate.job.replay import Outdated, replay, why_only_python
+from propagate.job.replay import Outdated, Replayed, replay, why_only_python
 from propagate.job.tags import read_recipe, recipes_by_variable
 from propagate.numerics.arrays import Array, indexed
 from propagate.numerics.encoding import Packing, decode
@@ -120,7 +120,7 @@ def _verify_variable(
         (report,) = run(Plan.of([Stored.of(output)], "reference"), "off", execution)
         verification = Verification("unverified", detail=f"{reason}. Make it again")
         return replace(report, verification=verification, output=spec.name)
-    plan = Plan.of([replayed.result], "reference").in_file_order()
+    plan = _plan_of(replayed)
     _require_place_for_report(report_path, [*output.identities(), *plan.identities()])
     _require_same_layout(plan, output)
     mislabelled = _label_difference(plan, output, replayed.file_format, recipe["stored_format"])
@@ -150,7 +150,7 @@ def _verify_column(
 
     name = display_name(path)
     replayed = replay(recipe, _folder_of(path), f"{heading} in {name}")
-    plan = Plan.of([replayed.result], "reference").in_file_order()
+    plan = _plan_of(replayed)
     _require_place_for_report(report_path, plan.identities())
     if report_path:
         require_apart(report_path, [path, sidecar_of(path)])
@@ -158,6 +158,11 @@ def _verify_column(
     saved, tile = partial(_window_of, values), (1,) * values.ndim
     (report,) = run(plan, "full", execution, read_saved=saved, tile=tile)
     return _as_of_the_file(report, recipe, name)
+
+
+def _plan_of(replayed: Replayed) -> Plan:
+    plan = Plan.of([replayed.result], "reference").in_file_order()
+    return replace(plan, form="float64" if replayed.dtype == "float64" else "float32")
 
 
 def _window_of(values: Array, window: Window) -> Array:
@@ -170,10 +175,7 @@ def _folder_of(path: str) -> str:
 
 def _as_of_the_file(report: Report, recipe: Recipe, name: str) -> Report:
     verification = report.verification
-    is_from_the_reference = (
-        recipe["output"]["dtype"] == "float64" or recipe["backend"] == "reference"
-    )
-    if verification.status == "passed" and is_from_the_reference:
+    if verification.status == "passed" and recipe["backend"] == "reference":
         # The file is intact, but it came from the very code that has just checked it.
         detail = "the file matches the reference back end, which wrote it and cannot verify itself"
         verification = Verification("unverified", "full", detail=detail)

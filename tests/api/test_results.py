@@ -125,7 +125,7 @@ def test_a_fault_in_a_model_on_unchunked_data_fails_its_save(expected, monkeypat
 
 @pytest.mark.parametrize("edited", ["result", "operand", "first stage"])
 def test_unchunked_data_that_was_edited_is_saved_as_it_is_and_unverified(edited):
-    height = xr.DataArray(np.ones((30, 40)), dims=("y", "x"))
+    height = xr.DataArray(np.ones((30, 40), "f4"), dims=("y", "x"))
     first = transmittance(0.1, height)
     if edited == "first stage":
         first[0, 1] = 5  # where only computing it again finds it

@@ -8,7 +8,6 @@ import pytest
 import xarray as xr
 from pvlib import atmosphere, solarposition
 from scipy import constants
-from scipy.optimize import least_squares
 
 import propagate
 from examples.samples import aerosol, lidar, sentinel1, shallow_water
@@ -63,12 +62,6 @@ def test_sentinel1():
         expected = [corrected_db(field, month, a, b) for month in range(4, 10)]
         assert page["soil_db"][field].values == pytest.approx(expected, abs=0.15)
         assert abs(page["seen_db"][field] - expected).max() > 1.5
-
-    in_float32 = least_squares(
-        page["misfit_db"], [0.05, 0.3, -15, 20], bounds=([0, 0, -40, 0], np.inf), args=["cpu"]
-    )
-    assert in_float32.success
-    assert in_float32.cost > 2 * page["fit"].cost
 
 
 def test_lidar():

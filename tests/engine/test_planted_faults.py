@@ -133,7 +133,9 @@ def test_a_fault_in_the_sigma_publishes_neither_output(monkeypatch):
 
 def test_correct_results_pass_up_to_tau_120_and_through_overflow():
     path = np.linspace(-120, 120, 400_001)
-    report = verify(transmittance, kappa=np.full(path.shape, 0.37), path=path / 0.74)
+    report = verify(
+        transmittance, kappa=np.full(path.shape, 0.37), path=path / 0.74, dtype="float32"
+    )
     assert (report.passed, report.verification.failed) == (True, 0)
     assert report.verification.inconclusive < 20
     assert 1e-6 < report.verification.max_rel_error < 5e-5
@@ -145,7 +147,7 @@ def check(formula, **operands):
         return None
 
     function.model = calc_model(formula, operands)
-    return verify(function, **operands)
+    return verify(function, dtype="float32", **operands)
 
 
 def test_cancellation_is_inconclusive_and_said_so_but_is_no_failure():
@@ -319,7 +321,9 @@ def test_a_sample_is_cut_before_it_is_decoded(monkeypatch):
     assert 0 < sum(sizes) < 2 * 1024 * 200 / 50
 
 
-@pytest.mark.parametrize("options", ["--backend reference", "-t float64", "--verify off"])
+@pytest.mark.parametrize(
+    "options", ["--backend reference", "--backend reference -t float64", "--verify off"]
+)
 def test_the_reference_never_verifies_itself(options):
     packed_scene()
     assert "unverified" in command(f"{SCENE} {options} -o t.tif")

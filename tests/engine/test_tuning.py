@@ -428,5 +428,5 @@ def test_a_sweep_that_is_cut_short_keeps_a_winner_that_it_did_not_reach(job, clo
 def test_jobs_with_nothing_to_tune_say_why(job):
     Path("job.toml").write_text(JOB.replace('"kappa.tif"', "0.1").replace('"path.tif"', "2"))
     assert "no operand of this job has pixels" in command("tune job.toml", 1)
-    Path("job.toml").write_text(f'{JOB}[options]\ndtype="float64"')
+    Path("job.toml").write_text(f'{JOB}[options]\nbackend="reference"')
     assert "no kernel to tune" in command("tune job.toml", 1)

@@ -88,7 +88,7 @@ def test_units_are_read_from_the_array_as_it_is_passed():
 
 
 def test_each_kind_of_array_gives_its_own_kind_and_is_left_unchanged():
-    path = np.array([[1.0, 2.0], [3.0, 4.0]])
+    path = np.array([[1.0, 2.0], [3.0, 4.0]], "f4")
     expected = np.exp(-0.2 * path)
     for given, kind in [
         (path, np.ndarray),

@@ -105,11 +105,10 @@ def test_packing_saturates_and_counts_and_never_wraps(backend):
     assert_close(read("t.tif"), [[0, 0, 0, 10, 10, 10, np.nan]])
 
 
-def test_float64_is_the_reference_back_end():
+def test_float64_keeps_its_digits_in_a_geotiff():
     expected = packed_scene()
-    assert "reference" in command(f"{SCENE} -t float64 -o t.tif")
+    assert "passed" in command(f"{SCENE} -t float64 -o t.tif")
     assert_close(read("t.tif"), expected, 1e-14)
-    assert "not from cpu" in command(f"{SCENE} -t float64 --backend cpu -o u.tif", 1)
 
 
 def test_a_cog_has_the_cloud_layout_and_averaged_overviews():

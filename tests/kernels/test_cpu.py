@@ -16,8 +16,9 @@ from propagate_kernels.calls import KernelCache
 from propagate_kernels.cpu import compiler
 from propagate_kernels.cpu.emitter import Access, emit
 from propagate_kernels.cpu.launch import CpuDevice
-from propagate_kernels.elementary import FUNCTIONS, lower
+from propagate_kernels.elementary import FUNCTIONS
 from propagate_kernels.graph import F32, F64, Expr, argument, flatten
+from propagate_kernels.lowering import lower
 from propagate_kernels.quantization import quantize
 from tests.kernels.graphs import DTYPES, attenuation, decoded, run, sample
 from tests.support import assert_same_bits

@@ -10,8 +10,8 @@ from propagate_kernels.calls import Call, Graph, call_for
 from propagate_kernels.cpu.compiler import Step, compiled, compiler_version, host
 from propagate_kernels.cpu.emitter import Access, emit
 from propagate_kernels.device import Choice, Chooser, Extremes, LaunchShape, to_host
-from propagate_kernels.elementary import lower
 from propagate_kernels.graph import F32, F64, I32, Array, DeviceArray, Expr, Listing, Slot, Table
+from propagate_kernels.lowering import lower
 
 _USUAL_NDIM = 3  # shorter loop nests are padded to this, so that they share a compilation
 _SHORT_ROW = 8

@@ -12,8 +12,8 @@ import numpy as np
 from propagate_kernels.cuda.availability import current_gpu, versions
 from propagate_kernels.cuda.emitter import WORD_PIXELS, emit_in_order, emit_plain, emit_words
 from propagate_kernels.device import Choice, LaunchShape
-from propagate_kernels.elementary import lower
 from propagate_kernels.graph import DeviceArray, Listing, Table
+from propagate_kernels.lowering import lower
 
 USUAL_THREADS = 128
 THREADS = (64, 128, 256, 512)

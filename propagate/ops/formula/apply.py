@@ -100,6 +100,7 @@ def formula_stage(
             *bands_joined_apart(arguments),
             *_warnings_about_scaling(product, arguments),
         ),
+        own_precision=setup.precision,
         product=product,
         arguments=arguments,
         arrays=laid_out.arrays,

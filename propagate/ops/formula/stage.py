@@ -1,6 +1,6 @@
 """A model, `calc` or `fuse` as a stage. It is inlined into the kernel of whatever uses it.
 
-Its result is rounded to float32 there, so a chain has the bits of its stages saved one by one.
+Its result is rounded there, so a chain has the bits of its stages saved one by one.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import numpy as np
 
 from propagate.conventions.spec import Constant
 from propagate.engine.positions import Along, CaseKey, Indices, Placement
-from propagate.engine.program import Loaded, kernel_errors, plain, rounded
+from propagate.engine.program import Loaded, kernel_errors, plain, rounded, to_compute_with
 from propagate.engine.reference import Evaluated, Form, Reference
 from propagate.engine.stage import (
     Input,
@@ -41,9 +41,10 @@ from propagate.numerics.functions import (
 )
 from propagate.numerics.layers import Layers, take_layers
 from propagate.ops.declaration import Layering, Product, Values
+from propagate.parameters import Precision
 from propagate.raster.indexing import Picks, Shape
-from propagate_kernels.elementary import lower
 from propagate_kernels.graph import F32, argument, flatten
+from propagate_kernels.lowering import lower
 from propagate_kernels.tracing import as_number, take
 
 _WantedLayers = tuple[int, int | Picks | None]
@@ -94,13 +95,18 @@ class FormulaStage(Stage):
     def operands(self) -> Mapping[str, Input]:
         return self.call.operands
 
+    @cached_property
+    def precision(self) -> Precision:
+        is_wide = any(operand.precision == "float64" for operand in self.arrays.values())
+        return self.own_precision or ("float64" if is_wide else "float32")
+
     @property
     def _reduces(self) -> bool:
         return self.layout.layer_axis == len(self.frame.dims)
 
     @property
     def _operand_form(self) -> Form:
-        return "float64" if self.computes_in_float64 else "float32"
+        return "float64" if self.computes_in_float64 else self.precision
 
     # The kernel's side
 
@@ -138,7 +144,12 @@ class FormulaStage(Stage):
 
     def trace(self, loaded: _WantedLayers | None, operands: Operands, form: Form) -> Evaluated:
         axis, wanted = loaded or (0, None)
-        outcome = self._apply(lambda *key: operands[key], Layers(axis), rounded, counts_cases=True)
+
+        def evaluate(name: str, form: Form) -> Evaluated:
+            value, cases = operands[name, form]
+            return Evaluated(to_compute_with(value, self.precision), cases)
+
+        outcome = self._apply(evaluate, Layers(axis), rounded, counts_cases=True)
         if wanted is None or wanted == range(self.layout.layer_count):
             return outcome
         return _mapped(outcome, lambda terms: take(terms, axis, wanted))
@@ -188,7 +199,8 @@ class FormulaStage(Stage):
 
         def evaluate(name: str, form: Form) -> Evaluated:
             of_input = Indices(tuple(positions), tuple(axes), ndim).of_input(self.layout.axes[name])
-            return reference.evaluate(self.arrays[name], of_input, form)
+            value, cases = reference.evaluate(self.arrays[name], of_input, form)
+            return Evaluated(reference.to_compute_with(value, self.precision), cases)
 
         result = self._apply(
             evaluate,
@@ -207,7 +219,7 @@ class FormulaStage(Stage):
         self,
         evaluate: Callable[[str, Form], Evaluated],
         layers: Layers,
-        round_result: Callable[[Value], Value],
+        round_result: Callable[[Value, Precision], Value],
         counts_cases: bool,
         note_operands: Callable[[Values], None] = lambda values: None,
     ) -> Evaluated:
@@ -227,7 +239,7 @@ class FormulaStage(Stage):
             else:
                 values[integer_name(name)] = evaluate(name, "integer").value
         value, own_cases = self.product.formula(values, layers)
-        value = round_result(value)
+        value = round_result(value, self.precision)
 
         # Along an axis, NaN alone says which layers a missing one reaches.
         is_masked = self.product.masks_nodata and self.layout.layer_axis is None

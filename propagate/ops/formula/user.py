@@ -13,6 +13,7 @@ import numpy as np
 from propagate.errors import PropagateError
 from propagate.numerics.tape import Recorder, Symbol, Tape
 from propagate.ops.declaration import (
+    ENGINE_KEYWORDS,
     InnerCall,
     InnerOperand,
     Model,
@@ -22,6 +23,7 @@ from propagate.ops.declaration import (
     Setup,
     Units,
     Values,
+    without_keywords,
 )
 from propagate.ops.formula.expression import Expression
 from propagate.parameters import Parameter
@@ -46,7 +48,7 @@ class Recording:
     def call(self, model: Model, arguments: Mapping[str, object]) -> Symbol:
         """A model that the function calls becomes a stage of its own, and so keeps its bits."""
         name = f"{model.name} {len(self.calls) + 1}"
-        taped = {key: self._taped(value) for key, value in arguments.items() if key != "backend"}
+        taped = {key: self._taped(value) for key, value in without_keywords(arguments).items()}
         self.calls.append(InnerCall(name, model, taped))
         return self.recorder.operand(name)
 
@@ -91,10 +93,10 @@ def fused_model(function: Callable[..., object], unit: str | None, long_name: st
     parameters = []
     for declared in inspect.signature(function).parameters.values():
         has_keyword = declared.kind in (declared.POSITIONAL_OR_KEYWORD, declared.KEYWORD_ONLY)
-        if declared.name == "backend" or not has_keyword:
+        if declared.name in ENGINE_KEYWORDS or not has_keyword:
             raise PropagateError(
                 f"{name} cannot take {declared}: each operand needs a keyword of its own, "
-                "other than backend."
+                "other than backend and dtype."
             )
         parameters.append(Parameter(declared.name, default=declared.default))
     set_up = partial(_set_up, function, name, long_name or name, unit, False)

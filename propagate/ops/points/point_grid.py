@@ -49,6 +49,7 @@ from propagate.ops.regrid.target_grid import (
     north_up_around,
     resolution_in,
 )
+from propagate.parameters import Precision
 from propagate.paths import display_name, locate
 from propagate.raster.crs import crs_name
 from propagate.raster.frame import Coordinate, Frame
@@ -72,6 +73,10 @@ class Gridded(Folded):
     asked_backend: str
     also_read: tuple[Identity, ...] = ()
     """The file that gave the grid."""
+
+    def at_precision(self, precision: Precision) -> Self:
+        """It stays float32, which is finer than a cloud's own ticks at any height on Earth."""
+        return self
 
     def portions(self, picks: Region, values: int) -> list[Portion]:
         """Just one, since each side streams the points past its own pixels."""

@@ -19,11 +19,11 @@ class Ranks(Fold[Portion, Loader]):
         self._terms, self._asked = terms, list(terms.groups_in(picks))
         self._place_of = {group: k for k, group in enumerate(dict.fromkeys(self._asked))}
         shape = len(self._place_of), *map(len, picks[len(picks) - len(terms.kept) :])
-        self._series = Series(shape, "f4", partial(percentiles, terms))
+        self._series = Series(shape, terms.form, partial(percentiles, terms))
 
     def add(self, piece: Portion, side: Loader) -> list[Piece]:
         terms, (part,) = self._terms, piece.parts
-        block, counts = side.block_of(part, "float32", decoded=True)
+        block, counts = side.block_of(part, terms.form, decoded=True)
         side.tally(counts)
         self._series.threads, window = side.threads, tuple(piece.window[k] for k in terms.kept)
         if terms.grouped is None:
@@ -63,4 +63,4 @@ def percentiles(terms: Terms, rows: Array) -> Array:
     )
     with np.errstate(invalid="ignore"):
         values = np.where(low == high, low, low * (1 - rank % 1) + high * (rank % 1))
-    return np.where(counts >= terms.min_count, values, np.nan).astype("f4")
+    return np.where(counts >= terms.min_count, values, np.nan).astype(terms.dtype)

@@ -47,7 +47,7 @@ class Reduced(Derived, Folded):
 
     @cached_property
     def _terms(self) -> Terms:
-        return replace(self.terms, source=self.source)
+        return replace(self.terms, source=self.source, precision=self.precision)
 
     @property
     def inputs(self) -> Mapping[str, Stage]:
@@ -103,7 +103,8 @@ class Reduced(Derived, Folded):
         return kind(self._terms, picks, places)
 
     def exactly(self, reference: Reference, indices: Indices) -> Evaluated:
-        return Evaluated(reference.round_result(exact.at(self._terms, reference, indices)))
+        value = exact.at(self._terms, reference, indices)
+        return Evaluated(reference.round_result(value, self.precision))
 
     @property
     def reading(self) -> str:

@@ -12,6 +12,7 @@ from propagate.engine.reference import Form
 from propagate.engine.stage import Part, Stage
 from propagate.numerics.arrays import Array
 from propagate.ops.reduce.statistics import Statistic
+from propagate.parameters import Precision
 from propagate.raster.cells import Sizes
 from propagate.raster.indexing import Picks, Region, as_picks, as_positions, ceil_div
 
@@ -34,6 +35,8 @@ class Terms:
     weights: Stage | None = None
     """The user's own."""
     weights_dims: tuple[int, ...] = ()
+    precision: Precision = "float32"
+    """Of the result."""
 
     @cached_property
     def kept(self) -> tuple[int, ...]:
@@ -52,9 +55,13 @@ class Terms:
 
     @property
     def form(self) -> Form:
-        """A formula's result is float32 anyway, and sums of stored codes keep their digits."""
+        """Sums of stored codes keep their digits at any precision."""
         is_summed = self.source.backend is None and self.statistic.running
-        return "float64" if is_summed else "float32"
+        return "float64" if is_summed else self.source.precision
+
+    @property
+    def dtype(self) -> str:
+        return np.dtype(self.precision).str[1:]
 
     def groups_in(self, picks: Region) -> Picks:
         """Of some pixels of the result. With no groups, all are in the first."""

@@ -90,7 +90,7 @@ class Totals(Fold[Portion, Loader]):
                 parts = [_as_layers(axis, steps, array) for array in state]
                 statistics.merge(device, self._name, totals, parts)
             state = merged
-        values: Array = statistics.finish(device, self._name, state, terms.min_count)
+        values: Array = statistics.finish(device, self._name, state, terms.min_count, terms.dtype)
         shape = [values.shape[dim] for dim in terms.kept]
         if terms.grouped is None:
             return values.reshape(shape)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from propagate.engine.positions import Indices, Placement
-from propagate.engine.program import rounded
+from propagate.engine.program import rounded, to_compute_with
 from propagate.engine.reference import Evaluated, Form, Reference
 from propagate.engine.selection import Selection
 from propagate.engine.stage import Derived, Operands, Stage, merged_cases
@@ -36,15 +36,17 @@ class _Power(Derived):
         return {"": placement}
 
     def forms_of_input(self, name: str, form: Form) -> list[Form]:
-        return ["float32"]
+        return [self.precision]
 
     def trace(self, loaded: None, operands: Operands, form: Form) -> Evaluated:
-        value, cases = operands["", "float32"]
-        return Evaluated(rounded(self._of(value)), cases)
+        value, cases = operands["", self.precision]
+        power = self._of(to_compute_with(value, self.precision))
+        return Evaluated(rounded(power, self.precision), cases)
 
     def in_float64(self, reference: Reference, indices: Indices, form: Form) -> Evaluated:
-        value, cases = reference.evaluate(self.source, indices, "float32")
-        return Evaluated(reference.round_result(self._of(value)), cases)
+        value, cases = reference.evaluate(self.source, indices, self.precision)
+        power = self._of(reference.to_compute_with(value, self.precision))
+        return Evaluated(reference.round_result(power, self.precision), cases)
 
     def _of(self, value: Any) -> Any:
         return exp(value * (1 / DB_PER_NEPER)) if self.of_levels else value * value
@@ -67,15 +69,17 @@ class _ResampledAsPower(Resampled):
         return {"": placement}
 
     def forms_of_input(self, name: str, form: Form) -> list[Form]:
-        return ["float32"]
+        return [self.precision]
 
     def trace(self, loaded: None, operands: Operands, form: Form) -> Evaluated:
-        value, cases = self._of(operands["", "float32"])
-        return Evaluated(rounded(value), cases)
+        value, cases = operands["", self.precision]
+        value, cases = self._of(Evaluated(to_compute_with(value, self.precision), cases))
+        return Evaluated(rounded(value, self.precision), cases)
 
     def in_float64(self, reference: Reference, indices: Indices, form: Form) -> Evaluated:
-        value, cases = self._of(reference.evaluate(self.power, indices, "float32"))
-        return Evaluated(reference.round_result(value), cases)
+        value, cases = reference.evaluate(self.power, indices, self.precision)
+        value, cases = self._of(Evaluated(reference.to_compute_with(value, self.precision), cases))
+        return Evaluated(reference.round_result(value, self.precision), cases)
 
     def _of(self, power: Evaluated) -> Evaluated:
         value = 10 * log10(power.value) if self.of_levels else sqrt(power.value)

@@ -9,8 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from propagate.engine.arrays import ResultSource
-from propagate.engine.plan import Plan
 from propagate.engine.stage import Builder, Stage, require_at_hand
 from propagate.engine.stored import Stored
 from propagate.errors import PropagateError
@@ -31,7 +29,7 @@ from propagate.ops.regrid.survey import (
     survey,
     warnings_about_datums,
 )
-from propagate.ops.regrid.warp import Warped, WarpSource
+from propagate.ops.regrid.warp import Warped, WarpSource, as_field
 from propagate.raster.frame import GRID_MAPPING, Frame
 from propagate.units import is_decibel
 
@@ -129,7 +127,7 @@ def _resampled(
             f"{name} has uneven axes, which {asked.method} resampling cannot take. Use nearest, "
             "bilinear, average or sum."
         )
-    field, is_checked = _as_field(stage, name, backend)
+    field, is_checked = as_field(stage, name, backend)
     warp = WarpSource(field, dims, geometry, asked.method, surveyed.factors)
     tile = (*(stage.tile_shape[dim] for dim in dims[:-2]), warp.tile, warp.tile)
     tile_shape = dict(zip(frame.dims, tile, strict=True))
@@ -229,17 +227,6 @@ def _areas_differ(geometry: Geometry, rows: float) -> bool:
     ends = geometry.latitudes(np.array([0, geometry.source.height]))
     span = np.ptp(ends) / geometry.source.height * rows
     return bool(span * np.tan(min(abs(ends).max(), 1.57)) > 1e-3)
-
-
-def _as_field(stage: Stage, name: str, backend: str) -> tuple[Field, bool]:
-    """The stage as a field for GDAL to warp, and whether a kernel computes and verifies it."""
-    if isinstance(stage, Stored):
-        return stage.field, False
-    asked = (stage.backend or backend) if backend == "auto" else backend
-    plan = Plan.of([stage], asked if stage.is_computed else "reference")
-    is_checked = plan.backend != "reference"
-    dtype = np.dtype("f4" if is_checked else "f8")
-    return Field(name, stage.frame, dtype, ResultSource.of(plan)), is_checked
 
 
 def from_node(node: Node, builder: Builder, name: str) -> Stage:

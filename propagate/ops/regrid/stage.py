@@ -199,6 +199,8 @@ class Regrid(Resampled):
             return reference.evaluate(self.source, self._nowhere(indices), form)
         value = resampled(None)
         if isinstance(value, Interval):
+            if self.precision == "float64" and not self._only_picks:
+                value = value.widened(2.0**-50 * abs(value.high))
             value = value.held_in_float64() if form == "float64" else value.rounded()
         return Evaluated(value, {case: resampled(case) > 0 for case in sorted(found_cases)})
 

@@ -5,14 +5,17 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple, Self, cast
 
 import numpy as np
 from affine import Affine
 from rasterio import enums
 
-from propagate.engine.stage import RecipeWriter
+from propagate.engine.arrays import ResultSource
+from propagate.engine.plan import Plan
+from propagate.engine.stage import RecipeWriter, Stage
 from propagate.engine.stored import Stored
 from propagate.formats.field import Field
 from propagate.formats.gdal.errors import reading
@@ -23,6 +26,7 @@ from propagate.ops.opening import INTERPOLATING, Resampled
 from propagate.ops.regrid.geometry import Geometry
 from propagate.ops.regrid.positions import Box, box_under, clipped, in_source, turns_between
 from propagate.ops.regrid.weights import outlines_of
+from propagate.parameters import Precision
 from propagate.raster.grid import Grid, compose
 from propagate.raster.indexing import Window, as_picks, extent, grow, overlap, windows
 
@@ -44,6 +48,20 @@ class Warped(Resampled, Stored):
     is_checked: bool
     """Whether a kernel computes the source, as opposed to the reference."""
 
+    @cached_property
+    def precision(self) -> Precision:
+        return self.own_precision or self.source.precision
+
+    def at_precision(self, precision: Precision) -> Self:
+        """GDAL is given the source anew, whose precision has been set before."""
+        if self.own_precision == precision or not self.is_checked:
+            return replace(self, own_precision=precision)
+        warp = cast(WarpSource, self.field.source)
+        backend = cast(ResultSource, warp.field.source).task.plan.backend
+        warp = replace(warp, field=as_field(self.source, warp.field.name, backend)[0])
+        field, key = replace(self.field, source=warp), f"{self.key} {precision}"
+        return replace(self, own_precision=precision, field=field, key=key)
+
     def node(self, recipe: RecipeWriter) -> Node:
         return super().node(recipe).with_settings({"in_float64": not self.is_checked})
 
@@ -62,6 +80,17 @@ class Warped(Resampled, Stored):
         if not self.is_checked:
             return f"{warp}, and the steps under it, which the reference computed"
         return f"{warp}; the steps under it were checked on their own, at every pixel"
+
+
+def as_field(stage: Stage, name: str, backend: str) -> tuple[Field, bool]:
+    """The stage as a field for GDAL to warp, and whether a kernel computes and verifies it."""
+    if isinstance(stage, Stored):
+        return stage.field, False
+    asked = (stage.backend or backend) if backend == "auto" else backend
+    plan = Plan.of([stage], asked if stage.is_computed else "reference")
+    is_checked = plan.backend != "reference"
+    dtype = np.dtype(stage.precision if is_checked else "f8")
+    return Field(name, stage.frame, dtype, ResultSource.of(plan)), is_checked
 
 
 class _Area(NamedTuple):

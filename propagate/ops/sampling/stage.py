@@ -64,7 +64,7 @@ class Sampled(Folded, Resampled):
 
     @property
     def _form(self) -> Form:
-        return "float64" if self.source.backend is None else "float32"
+        return "float64" if self.source.backend is None else self.source.precision
 
     # The kernel's side
 

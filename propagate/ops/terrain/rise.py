@@ -83,8 +83,7 @@ class _Around(NamedTuple):
             return factor + (edges[0] + edges[1])
 
         rises: Any = [
-            rounded(steps[0] * factor(columns) + steps[1] * factor(rows))
-            for columns, rows in self.curves
+            steps[0] * factor(columns) + steps[1] * factor(rows) for columns, rows in self.curves
         ]
         return Evaluated(rises, around[0, 0].cases)
 
@@ -191,7 +190,7 @@ class Rises(Derived):
             return bounds if reference.gives_bounds else value
 
         rises = [per_column * factor(first) + per_row * factor(second) for first, second in exact]
-        both: Any = list(map(reference.round_result, rises))
+        both: Any = [reference.round_result(rise, self.precision) for rise in rises]
         return Evaluated(both, around[0, 0].cases)
 
 
@@ -209,7 +208,8 @@ class Rise(Derived):
         return ["float32"]
 
     def trace(self, loaded: None, operands: Operands, form: Form) -> Evaluated:
-        return self._own(operands["", "float32"])
+        value, cases = self._own(operands["", "float32"])
+        return Evaluated(rounded(value, self.precision), cases)
 
     def in_float64(self, reference: Reference, indices: Indices, form: Form) -> Evaluated:
         return self._own(reference.evaluate(self.source, indices, "float32"))

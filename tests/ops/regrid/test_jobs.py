@@ -44,7 +44,7 @@ def test_an_operand_s_own_method_comes_before_the_job_s():
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ("a=a.tif,resampling=bilinear", "needs a grid"),
+        ("a=a.tif,resampling=bilinear", "needs a target"),
         ("a=a.tif,resampling=bilinar --like like.tif", "Did you mean 'bilinear'"),
         ("a=a.tif --crs EPSG:99999", "no coordinate system"),
         ("a=a.tif --crs EPSG:4978", "geographic or projected"),

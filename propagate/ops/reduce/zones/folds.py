@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from propagate.engine.folds import Fold, Portion
+from propagate.engine.reference import Form
 from propagate.engine.stage import Loader, Part
 from propagate.numerics.arrays import Array
 from propagate.ops.reduce.ranks import percentiles
@@ -45,10 +46,8 @@ class _ByZones(Fold[Portion, Loader]):
         kept = map(len, picks[len(picks) - len(terms.kept) :])
         self.shape, self.zones = (*kept, len(self._place_of)), len(picks[0])
 
-    def read(self, part: Part, side: Loader, form: str) -> Array:
-        block, counts = side.block_of(
-            part, "float64" if form == "float64" else "float32", decoded=True
-        )
+    def read(self, part: Part, side: Loader, form: Form) -> Array:
+        block, counts = side.block_of(part, form, decoded=True)
         side.tally(counts)
         return self.arranged(block.codes)
 
@@ -128,7 +127,9 @@ class Totals(_ByZones):
             self._merge(state, [array[..., 0, pieces] for array in self._state])
             for total, array in zip(totals, state, strict=True):
                 total[..., zones] = array
-        values = statistics.finish(CpuDevice(), self._name, totals, self.terms.min_count)
+        values = statistics.finish(
+            CpuDevice(), self._name, totals, self.terms.min_count, self.terms.dtype
+        )
         return self.as_asked(np.moveaxis(values[..., 0, :], -1, 0))
 
 
@@ -138,11 +139,13 @@ class Ranks(_ByZones):
     def __init__(self, terms: Terms, picks: Region) -> None:
         super().__init__(terms, picks)
         self._summarise = partial(percentiles, terms)
-        self._series = Series((self.zones, *self.shape), "f4", self._summarise, is_in_order=False)
+        self._series = Series(
+            (self.zones, *self.shape), terms.form, self._summarise, is_in_order=False
+        )
 
     def add(self, piece: Portion, side: Loader) -> list[Piece]:
         patch, owners, _ = piece.detail
-        values = self.read(piece.parts[0], side, "float32")
+        values = self.read(piece.parts[0], side, self.terms.form)
         rows, columns, ends = patch.cover(self.terms).runs.pixels()
         values, zones, sizes = values[..., rows, columns], owners[patch.numbers], np.diff(ends)
         is_whole = (np.bincount(owners)[zones] == 1) & (len(self.terms.over) == 2) & (sizes > 0)

@@ -67,9 +67,8 @@ class Zonal(Reduced):
         return exact.Checked(self._terms, self.outlines, picks, places)
 
     def exactly(self, reference: Reference, indices: Indices) -> Evaluated:
-        return Evaluated(
-            reference.round_result(exact.at(self._terms, self.outlines, reference, indices))
-        )
+        value = exact.at(self._terms, self.outlines, reference, indices)
+        return Evaluated(reference.round_result(value, self.precision))
 
     @property
     def tile_shape(self) -> Shape:
