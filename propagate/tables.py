@@ -60,6 +60,8 @@ class Column:
     table: str
     lines: list[int] | range
     separator: str = ","
+    is_beside_commas: bool = False
+    """Whether its table has a decimal comma anywhere."""
 
     def refusal(self, row: int, problem: str) -> PropagateError:
         place = "row" if isinstance(self.lines, range) else "line"
@@ -75,6 +77,14 @@ class Column:
             self.separator == ";" or not re.fullmatch(r"[+-]?[1-9]\d{0,2}(,\d{3})+", cell)
             for cell in decimal_commas
         )
+        is_unclear = self.is_beside_commas and not has_commas
+        dotted = [row for row, cell in enumerate(cells) if "." in cell] if is_unclear else []
+        if dotted and all(re.fullmatch(r"[+-]?[1-9]\d{0,2}\.\d{3}", cells[row]) for row in dotted):
+            raise self.refusal(
+                dotted[0],
+                "which beside decimal commas may be in thousands. Take out the point, "
+                "or make it a comma.",
+            )
         for row in spelt:
             cell = re.sub(r"['’\s]", "", cells[row])
             if re.fullmatch(r"[+-]?\d+,\d{3}", cell) and not has_commas:
@@ -97,7 +107,8 @@ class Column:
 
     def numbers(self) -> list[float]:
         """With NaN for a gap."""
-        if all(self.cells) and _PLAIN_NUMBERS.fullmatch("\n".join(self.cells)):
+        are_plain = all(self.cells) and _PLAIN_NUMBERS.fullmatch("\n".join(self.cells))
+        if are_plain and not self.is_beside_commas:
             return list(map(float, self.cells))
         if (row := self.first_that_is_no_number()) is not None:
             raise self.refusal(row, "which is no number.")
@@ -138,6 +149,8 @@ def _is_spelt_otherwise(cell: str) -> bool:
 
 
 def _date(text: str, is_day_first: bool) -> datetime.datetime:
+    text = re.sub(r"(?i)(UTC|GMT)\s*(?=[+-])", "", text)  # dateutil takes UTC+2 for the west
+    text = re.sub(r"^(\d{8})(\d{4}|\d{6})$", r"\1T\2", text)  # as flux towers write it
     try:
         date = datetime.datetime.fromisoformat(text)
     except ValueError:
@@ -184,10 +197,16 @@ def parse_table(text: str, name: str, is_header: Callable[[list[str]], bool]) ->
                 f"Quote a value that has {separator!r} in it, and write decimals with a point."
             )
     lines = [line for line, _ in below]
+    has_commas = separator != "," and any(
+        _WITH_A_COMMA.fullmatch(cell) for _, row in below for cell in row
+    )
+
+    def column(k: int, heading: str) -> Column:
+        cells = [row[k] if k < len(row) else "" for _, row in below]
+        return Column(heading, cells, name, lines, separator, has_commas)
+
     return [
-        Column(
-            heading, [row[k] if k < len(row) else "" for _, row in below], name, lines, separator
-        )
+        column(k, heading)
         for k, heading in enumerate(header)
         if heading  # one with none holds the numbers of the rows, if anything
     ]

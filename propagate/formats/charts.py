@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MOST_LINES, _MOST_TICKS, _MOST_MARKED, _MOST_CELLS = 10, 30, 200, 1000
+_SEASONS = "DJF MAM JJA SON"
 _OF_PRESSURE = ("Pa", "hPa", "mbar", "millibar", "millibars")
 
 
@@ -67,6 +68,8 @@ def draw_chart(figure: Figure, variable: Variable, values: Array, name: str) -> 
         remarks += _draw_lines(axes, times, first.title, lines, label)
     else:
         _draw_lines(axes, first, "", [("", first.values, values.ravel())], label)
+    if first.title == "year":
+        axes.ticklabel_format(axis="x", useOffset=False)
     figure.suptitle(_plain(", ".join([name, *remarks])))
 
 
@@ -118,6 +121,10 @@ def _draw_lines(
 ) -> list[str]:
     """Gives a remark for the title, if there are too many."""
     drawn = []
+    if across.title == "season":  # they are stored in the alphabet's order, as xarray has them
+        order = np.argsort([_SEASONS.find(str(name)) for name in across.values], kind="stable")
+        across = across._replace(values=across.values[order])
+        lines = [(name, places[order], values[order]) for name, places, values in lines]
     for _, places, values in lines[:_MOST_LINES]:
         style = {"marker": "." if len(values) <= _MOST_MARKED else ""}
         if not across.is_a_scale:

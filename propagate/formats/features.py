@@ -91,7 +91,7 @@ def open_features(
     `is_header` knows a CSV file's header, given the keys. With none, the rows must have shapes.
     """
     if not isinstance(given, str | os.PathLike):
-        return _in_memory(given, f"`{option}`")
+        return _in_memory(given, f"`{option}`", needs_ids=is_header is None)
     path, keys = path_and_keys(given, base)
     name = display_name(path)
     if strangers := keys.keys() - set(known_keys):
@@ -117,19 +117,23 @@ def _by_heading(columns: Sequence[Column]) -> dict[str, Column]:
     return by_heading
 
 
-def _in_memory(table: Any, name: str) -> Features:
-    """The index is the id, unless it only counts the rows."""
+def _in_memory(table: Any, name: str, needs_ids: bool) -> Features:
+    """The index is the id, unless it only counts the rows. Points may have their times in it."""
     if hasattr(table, "to_frame"):
         table = table.to_frame("geometry")
     if not hasattr(table, "columns"):
         return _of_geojson(getattr(table, "__geo_interface__", table), name)
     keys, geometry = {}, getattr(table, "active_geometry_name", None)
     if table.index.nlevels > 1:
-        table = table.reset_index()
-    elif table.index.name or table.index.dtype.kind not in "iu":
-        keys = {"id": str(table.index.name or "id")}
-        is_a_column = keys["id"] in table.columns
-        table = table.rename_axis(keys["id"]).reset_index(drop=is_a_column)
+        ids = [" ".join(map(str, levels)) for levels in table.index]
+        table = table.reset_index().set_axis(ids) if needs_ids else table.reset_index()
+    index = table.index
+    if index.name or not np.array_equal(index, range(len(index))):
+        is_dated = index.dtype.kind == "M" and not needs_ids
+        usual = "time" if is_dated else "id"
+        heading = str(index.name or ("index" if usual in table.columns else usual))
+        keys = {} if is_dated else {"id": heading}
+        table = table.rename_axis(heading).reset_index(drop=heading in table.columns)
     columns = {
         str(heading): _typed(
             (column.dt.tz_convert(None) if getattr(column.dtype, "tz", None) else column).to_numpy()

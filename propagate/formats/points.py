@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import uuid
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -65,9 +66,8 @@ class Points:
             raise PropagateError(
                 f"{features.name} has the longitude {x[row]:g} with latitude {y[row]:g}. {advice}"
             )
-        heading, times = _times(features)
-        if heading and times is not None:
-            read[heading] = times
+        times, shown = _times(features)
+        read |= shown
         ids = features.heading_for("id", _IDS)
         columns = {
             heading: read[heading] if heading in read else _typed(column, heading == ids)
@@ -85,17 +85,34 @@ class Points:
         return f"{self.features.name}: {len(self):,} point{'s' if len(self) > 1 else ''}"
 
     @cached_property
+    def headings(self) -> dict[str, str]:
+        """Its headings, by their names. What is in brackets counts if it tells two apart."""
+        short = {
+            heading: _as_name(re.split(r"(?<=.)[(\[]", heading)[0]) for heading in self.columns
+        }
+        counts, headings = Counter(short.values()), dict[str, str]()
+        for heading, name in short.items():
+            name = name if counts[name] == 1 else _as_name(heading)
+            while name in headings or (name == "time" and self.times is None):
+                name += "_"
+            headings[name] = heading
+        return headings
+
+    def require_numbers(self, name: str) -> None:
+        """Raise if a name in a formula is that of a column which is not all numbers."""
+        for own_name, heading in self.headings.items():
+            if name in (own_name, own_name.lower()) and self.columns[heading].dtype.kind == "U":
+                _as_text(self.features, heading).numbers()
+                raise PropagateError(f"{heading} of {self.features.name} holds codes, such as 007.")
+
+    @cached_property
     def frame(self) -> Frame:
         """With a coordinate for each column. The ids label the dimension, if none is repeated."""
         coords: dict[str, Coordinate] = {}
         of_ids = self.features.heading_for("id", _IDS)
-        for heading, values in self.columns.items():
-            name = as_name(heading)
-            while name in coords:
-                name += "_"
-            coords[name] = Coordinate(
-                (POINT,), values, {COLUMN: heading} | ({IS_ID: "true"} if heading == of_ids else {})
-            )
+        for name, heading in self.headings.items():
+            attrs = {COLUMN: heading} | ({IS_ID: "true"} if heading == of_ids else {})
+            coords[name] = Coordinate((POINT,), self.columns[heading], attrs)
         ids = self.columns.get(of_ids or "")
         if ids is not None and len(np.unique(ids)) == len(ids):
             coords.setdefault(POINT, Coordinate((POINT,), ids))
@@ -109,9 +126,9 @@ class Points:
         return TimeAxis("time", np.unique(self.times[~np.isnat(self.times)]), "time")
 
 
-def as_name(heading: str) -> str:
-    """A heading as a formula can use it: "Soil moisture (%)" is Soil_moisture."""
-    name = re.sub(r"\W+", "_", re.sub(r"\s*[(\[].*", "", heading) or heading).strip("_")
+def _as_name(heading: str) -> str:
+    """A heading as a formula can use it: "Soil moisture" is Soil_moisture."""
+    name = re.sub(r"\W+", "_", heading).strip("_")
     return name if name.isidentifier() else f"column_{name}"
 
 
@@ -174,22 +191,25 @@ def _numbers(features: Features, heading: str) -> Array:
     return np.array(column if is_numeric else _as_text(features, heading).numbers(), float)
 
 
-def _times(features: Features) -> tuple[str | None, Array | None]:
-    """The heading of the times, and those. A time of day is added to the column of dates."""
+def _times(features: Features) -> tuple[Array | None, dict[str, Array]]:
+    """The rows' times, and the column that shows them. A time of day is added to that of dates."""
     if features.keys.get("time", "").lower() == "none":
-        return None, None
+        return None, {}
     if (heading := features.heading_for("time", _TIMES)) is None:
-        return None, None
+        return None, {}
     column, days = _as_text(features, heading), replace(features, keys={}).heading_for("", ["date"])
     if days and any(map(_TIME_OF_DAY.fullmatch, column.cells)):
         dates = _as_text(features, days).dates()
         pairs = zip(dates, column.cells, strict=True)
         cells = [f"{day:%F} {hour}" if day and not is_a_gap(hour) else "" for day, hour in pairs]
-        column, heading = replace(column, cells=cells), days
+        times = np.array(replace(column, cells=cells).dates(), "M8[s]")
+        return times, {days: np.where(np.isnat(times), np.array(dates, "M8[s]"), times)}
     times = np.array(column.dates(), "M8[s]")
-    if np.isnat(times).all():
+    if not np.isnat(times).all():
+        return times, {heading: times}
+    if features.shapes is None or "time" in features.keys:
         raise PropagateError(f"{features.name} has no date under {heading}. Add time=none.")
-    return heading, times
+    return None, {}  # GDAL gives every KML file a timestamp
 
 
 def _typed(column: Array | Column, is_an_id: bool) -> Array:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from propagate.conventions.spec import NO_KEYS, Constant, FileSpec, file_spec
 from propagate.engine.stage import MAX_DEPTH, Input, Stage
@@ -21,6 +22,9 @@ from propagate.ops.operands import as_written, stated
 from propagate.ops.preparation import as_mask, dates_of, opened, prepared, resolve
 from propagate.raster.dates import TimeAxis, time_axis
 from propagate.units import ratio
+
+if TYPE_CHECKING:
+    from propagate.formats.points import Points
 
 
 class _NameError(PropagateError):
@@ -191,6 +195,10 @@ class Scope:
     def _dates_of_rows(self) -> TimeAxis | None:
         return self._opening.like.dates if self._opening.like else None
 
+    @property
+    def _points(self) -> Points | None:
+        return self._opening.like.points if self._opening.like else None
+
     def _may_give_dates(self, value: object) -> bool:
         """False for a formula or a file with `match`, which take their dates from others."""
         if as_formula(value, self._opening.base) is not None:
@@ -258,7 +266,8 @@ class Scope:
         if self._opening.like is None:
             return self
         opening = replace(self._opening, like=None)
-        scope = Scope(self._operands, self._names, opening, masks=self._masks)
+        outer = self._outer and self._outer._on_own_grids
+        scope = Scope(self._operands, self._names, opening, outer, self._masks)
         scope._resolving, scope._used, scope._on_job_grid = self._resolving, self._used, self
         return scope
 
@@ -275,13 +284,16 @@ class Scope:
         return scope
 
     def _step(self, name: str) -> Input:
-        """A step's result. It is computed on its own inputs' grid, and then put on the job's."""
+        """A step's result. It is computed on its own inputs' grid, and then put on the job's.
+
+        At points it is computed there alone, as the job's own model is.
+        """
         step, opening = self._names.steps[name], self._opening
-        if opening.like is not None or name in self._masks:
-            result = self._without_masks_of(name).named(name, asker=name)
-            return self._prepared(result, NO_KEYS, name)
         model, arguments, names = find_call(step.model, step.formula, step.arguments, self._names)
         operands, options = model.bind(arguments)
+        if name in self._masks or (opening.like and not (self._points and operands)):
+            result = self._without_masks_of(name).named(name, asker=name)
+            return self._prepared(result, NO_KEYS, name)
         helpers = {key: value for key, value in names.lets.items() if key not in self._names.lets}
         scope = Scope({**operands, **helpers}, self._names, opening, self)
         (stage,) = apply_model(

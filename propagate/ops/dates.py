@@ -180,13 +180,16 @@ def _warnings(
     warnings = list(of_operand.doubts)
     if missing:
         warnings.append(f"{name} has no match ({method}) for {missing}, and so no values then.")
-    calendars = calendar_of(of_operand.dates), calendar_of(wanted.dates)
-    if calendars[0] != calendars[1]:
-        warnings.append(
-            f"{name} has the calendar {calendars[0]}, and was matched to dates of the calendar "
-            f"{calendars[1]} by their year, month and day."
-        )
-    return tuple(warnings)
+    return *warnings, *warnings_about_calendars(name, of_operand.dates, wanted.dates)
+
+
+def warnings_about_calendars(name: str, own: Array, wanted: Array) -> list[str]:
+    if calendar_of(own) == calendar_of(wanted):
+        return []
+    return [
+        f"{name} has the calendar {calendar_of(own)}, and was matched to dates of the calendar "
+        f"{calendar_of(wanted)} by their year, month and day."
+    ]
 
 
 def _listed(dates: Array, is_wanted: Array) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -22,7 +23,7 @@ from propagate.formats.field import Field
 from propagate.formats.file_set import FileSet
 from propagate.formats.signatures import is_store
 from propagate.job.recipe import as_damage, parse_recipe
-from propagate.job.tags import VERIFICATION_TAG, read_tags
+from propagate.job.tags import VERIFICATION_TAG, read_tags, tags_by_variable
 from propagate.meaning import RECIPE_TAG
 from propagate.node import Node
 from propagate.ops.mosaic.joining import frames_of
@@ -30,6 +31,7 @@ from propagate.ops.opening import Opening, require_method
 from propagate.ops.operands import parse_operand
 from propagate.ops.preparation import opened, prepared
 from propagate.ops.regrid.target_grid import target_around
+from propagate.parameters import table_format
 from propagate.raster.frame import Frame, label_text
 from propagate.raster.pairing import is_placed, map_dims
 from propagate.report import Report, Verification
@@ -49,6 +51,11 @@ def describe_operand(operand: str) -> list[Row]:
     spec = parse_operand(operand)
     if isinstance(spec, Constant):
         return [("value", str(spec)), ("units", _units(spec.units, "given"))]
+    if not spec.is_many and (file_format := table_format(spec.path)):
+        from propagate.formats.table.reader import read_metadata
+
+        if columns := read_metadata(spec.path, file_format):
+            return [("file", spec.name), *_column_rows(columns, spec)]
     require_method(spec.resampling or "nearest")
     source, scale_refusal = _open(spec)
     warnings = [scale_refusal] if scale_refusal else []
@@ -126,11 +133,24 @@ def _provenance_rows(spec: FileSpec) -> list[Row]:
         from propagate.formats.cf.containers import read_variable_attributes
 
         tags = read_variable_attributes(spec.path).get(spec.var, {})
+    return _rows_of_tags(tags, spec.name)
+
+
+def _column_rows(columns: Mapping[str, Mapping[str, str]], spec: FileSpec) -> Iterator[Row]:
+    """Of a table of ours."""
+    tags = tags_by_variable(spec.path)
+    for heading, attrs in columns.items():
+        yield "column", f"{heading}: {attrs.get('long_name', heading)}"
+        yield "units", _units(attrs.get("units"), "the file's")
+        yield from _rows_of_tags(tags[heading], spec.name)
+
+
+def _rows_of_tags(tags: Mapping[str, str], name: str) -> list[Row]:
     rows = []
-    with contextlib.suppress(PropagateError), as_damage(spec.name):  # `verify` says what is wrong
+    with contextlib.suppress(PropagateError), as_damage(name):  # `verify` says what is wrong
         if VERIFICATION_TAG in tags:
             rows.append(("verified", str(Verification(**json.loads(tags[VERIFICATION_TAG])))))
-        recipe = parse_recipe(tags.get(RECIPE_TAG), spec.name)
+        recipe = parse_recipe(tags.get(RECIPE_TAG), name)
         by_job = f", by the job {recipe['job']}" if "job" in recipe else ""
         rows.append(("made with", f"propagate {recipe['propagate']}{by_job}"))
         steps = Node.from_json(recipe["nodes"]).walk()

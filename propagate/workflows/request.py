@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from functools import cached_property
@@ -66,6 +67,10 @@ class Request:
         )
         taken = {*lets, *self.steps, *is_own}
         columns = {name: x for name, x in columns_of(self._points).items() if name not in taken}
+        values = *lets.values(), *(value for step in steps for value in step.arguments.values())
+        formulas = [x.formula or "" for x in (*steps, *filter(None, map(as_formula, values)))]
+        for name in set(re.findall(r"\w++(?!\()", " ".join(map(str, formulas)))) - taken:
+            self._points.require_numbers(name)
         return Names({**lets, **columns}, self.steps, frozenset(columns))
 
     @cached_property

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import cftime
 import numpy as np
 import pandas as pd
 import pytest
@@ -12,6 +13,7 @@ from matplotlib.figure import Figure
 
 import propagate
 from propagate import tables
+from propagate.formats.table.layout import as_texts
 from propagate_pipelines import run_batch
 from tests.ops.seasons import days, write_days, write_months
 from tests.ops.test_zones import EQUAL_AREA, write_zones
@@ -208,3 +210,8 @@ def test_a_quicklook_of_time_and_height_is_a_curtain_with_true_axes(drawn):
     xr.DataArray(np.arange(12.0).reshape(3, 4), coords, name="b").to_netcdf("a.nc")
     command("calc b b=a.nc -o t.nc --quicklook q.png")
     assert (drawn().get_ylabel(), drawn().get_ylim()) == ("height [m]", (50, 1000))
+
+
+def test_dates_of_a_model_calendar_have_one_form_in_a_column():
+    dates = np.array([cftime.DatetimeNoLeap(2007, 1, 16, 12), cftime.DatetimeNoLeap(2007, 2, 15)])
+    assert as_texts(dates) == ["2007-01-16T12:00:00", "2007-02-15T00:00:00"]

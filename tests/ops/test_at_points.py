@@ -228,3 +228,116 @@ def test_a_table_that_cannot_be_used_is_refused_with_the_cause(text, keys, words
     write("a.tif", np.ones((12, 14)))
     Path("p.csv").write_text(text)
     assert words in command(f"calc a a=a.tif -o t.csv --at p.csv{keys}", 1)
+
+
+@pytest.mark.parametrize("operand", ["one.nc", f"{PATTERN},time=2021-04-01", "{date:%Y%m}01.tif"])
+def test_a_single_date_goes_only_with_its_own_rows_unless_it_is_matched(operand):
+    write("20210401.tif", np.ones((3, 4)))
+    propagate.save(propagate.open(PATTERN).isel(time=0), "one.nc")
+    points_at([0.5] * 2, [0.5] * 2, time=["2021-04-01", "2021-07-01"])
+    assert_close(results(f"calc a+1 a={operand}"), [2, np.nan])
+    assert_close(results(f"calc a+1 a={operand},match=nearest"), [2, 2])
+    assert_close(results(f"calc a+1 a={operand},match=nearest,max_gap=1d"), [2, np.nan])
+
+
+def test_each_scene_of_a_dated_job_is_compared_with_the_rows_of_its_day():
+    for day in ("01", "11"):
+        write(f"202104{day}.tif", np.full((3, 4), int(day)))
+    points_at([0.5] * 2, [0.5] * 2, time=["2021-04-01", "2021-04-11"])
+    Path("job.toml").write_text(
+        'model="calc"\nformula="a+1"\noutput="out/{date:%Y%m%d}.csv"\n'
+        f'inputs.a="{PATTERN}"\noptions.at="p.csv"'
+    )
+    command("batch job.toml")
+    assert_close(pd.read_csv("out/20210411.csv").result, [np.nan, 12])
+
+
+def test_a_date_takes_the_rain_day_that_begins_on_it():
+    starts = pd.date_range("2020-01-01T06:00", periods=4).values
+    rain = xr.Dataset(
+        {"rain": (("time", "lat", "lon"), np.arange(3.0).repeat(4).reshape(3, 2, 2))},
+        {"time": starts[1:], "lat": [1.0, 0], "lon": [0.0, 1]},
+    ).assign(bounds=(("time", "ends"), np.c_[starts[:-1], starts[1:]]))
+    rain.time.attrs["bounds"] = "bounds"
+    rain.to_netcdf("rain.nc", encoding={"time": {"units": "hours since 2020-01-01"}})
+    Path("p.csv").write_text("lon,lat,date\n0,0,2020-01-02\n")
+    assert results("calc r+0 r=rain.nc") == [1]
+
+
+def test_columns_that_differ_in_their_brackets_stay_apart_and_a_bad_cell_is_named():
+    write("a.tif", np.ones((3, 4)))
+    points_at([0.5], [0.5], **{"SM (5 cm)": [0.25], "SM (20 cm)": [0.5], "obs": ["<LOD"]})
+    assert results("calc 'a + SM_5_cm - 2*sm_20_cm' a=a.tif") == [0.25]
+    assert "unknown name 'SM'" in command("calc a+SM a=a.tif --at p.csv -o u.csv", 1)
+    assert "line 2: obs is <LOD" in command("calc a+obs a=a.tif --at p.csv -o u.csv", 1)
+
+
+def test_a_tables_own_columns_survive_dimensions_of_their_names():
+    for month in ("04", "05"):
+        write(f"2021{month}01.tif", np.ones((3, 4)))
+    points_at([0.5], [0.5], time=["early"], month=["x"])
+    line = f"calc a+1 a={PATTERN} --at p.csv,time=none"
+    for name, more in (("t.csv", ""), ("u.csv", "--reduce mean --by time.month")):
+        command(f"{line} {more} -o {name}")
+        table = pd.read_csv(name)
+        assert (list(table.time), list(table.month)) == (["early"] * 2, ["x"] * 2)
+        assert "passed" in command(f"info {name}")
+
+
+def test_a_row_with_no_time_of_day_keeps_its_date():
+    write("a.tif", np.ones((3, 4)))
+    points_at([0.5] * 2, [0.5] * 2, date=["2020-01-02"] * 2, time=["10:30", ""])
+    assert list(results("calc a+1 a=a.tif", "date")) == [
+        "2020-01-02T10:30:00",
+        "2020-01-02T00:00:00",
+    ]
+
+
+def test_placemarks_need_no_timestamp():
+    write("a.tif", np.ones((3, 4)))
+    points = points_at([0.5], [0.5])
+    gpd.GeoSeries.from_xy(points.lon, points.lat, crs=4326).to_file("p.kml")
+    assert propagate.open("a.tif", at="p.kml").values == [1]
+
+
+def test_a_step_runs_at_the_points_on_any_grids_and_columns():
+    write("a.tif", np.full((3, 4), 2))
+    write("b.tif", np.full((3, 4), 3), transform=at(0.3, 0.2))
+    points_at([1.5], [1.5], depth=[5])
+    Path("job.toml").write_text(
+        'model="calc"\nformula="step+1"\noutput="t.csv"\noptions.at="p.csv"\n'
+        '[steps.step]\nmodel="calc"\nformula="a*b*c"\n'
+        'inputs={a="a.tif", b="b.tif,resampling=bilinear", c="=depth"}'
+    )
+    command("batch job.toml")
+    assert pd.read_csv("t.csv").result[0] == 31
+    assert propagate.verify("t.csv").passed
+
+
+def test_an_index_gives_the_ids_or_the_times():
+    write("20210401.tif", np.ones((3, 4)))
+    points = points_at([0.5] * 3, [0.5] * 3).drop(columns="id")
+    assert list(propagate.open(PATTERN, at=points.iloc[[2, 0]]).point) == [2, 0]
+    dated = points.set_axis(pd.date_range("2021-03-31", periods=3))
+    with pytest.warns(propagate.PropagateWarning, match="no date for 2"):
+        assert_close(propagate.open(PATTERN, at=dated).values, [np.nan, 1, np.nan])
+    shapes = gpd.GeoSeries.from_xy(points.lon, points.lat, crs=4326).to_crs(UTM["crs"]).buffer(3)
+    fields = gpd.GeoDataFrame({"id": list("abc")}, geometry=shapes)
+    assert list(propagate.reduce(PATTERN, "mean", zones=fields.iloc[[2, 0]]).zone) == [2, 0]
+    nested = fields.set_index([["x", "x", "y"], "id"])
+    assert list(propagate.reduce(PATTERN, "mean", zones=nested).zone) == ["x a", "x b", "y c"]
+
+
+@pytest.mark.parametrize(
+    "time", ["2020-01-02 12:00 UTC+2", "2020-01-02 12:00 GMT+0200", "202001021000"]
+)
+def test_zones_of_time_count_eastwards(time):
+    write("a.tif", np.ones((3, 4)))
+    points_at([0.5], [0.5], time=[time])
+    assert results("calc a+1 a=a.tif", "time") == ["2020-01-02T10:00:00"]
+
+
+def test_a_point_beside_decimal_commas_is_refused_if_it_may_mark_thousands():
+    write("a.tif", np.ones((3, 4)))
+    Path("p.csv").write_text("lon;lat;elev\n15,0;45,1;1.250\n15,0;45,1;980\n")
+    assert "line 2: elev is 1.250" in command("calc a+elev a=a.tif --at p.csv -o t.csv", 1)

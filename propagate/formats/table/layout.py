@@ -88,7 +88,9 @@ def as_texts(values: Array) -> list[str]:
         texts = np.datetime_as_string(values, "D" if are_days else "s")
         return list(np.where(np.isnat(values), "", texts).tolist())
     if is_dates(values):
-        return list(map(show_date, fields_of(values)))
+        dates = list(map(show_date, fields_of(values)))
+        has_hours = any("T" in date for date in dates)
+        return [f"{date}T00:00:00" if has_hours and "T" not in date else date for date in dates]
     if values.dtype.kind == "f":
         is_single = values.dtype == "f4"
         numbers = (_with_fewest_digits(values) if is_single else values).tolist()

@@ -102,11 +102,11 @@ def _single_dates(operands: Mapping[str, Stage]) -> dict[str, str]:
     return {
         name: axis.dim
         for name, axis in axes.items()
-        if axis.dim and goes_with_any_date(operands[name], axis)
+        if axis.dim and _goes_with_any_date(operands[name], axis)
     }
 
 
-def goes_with_any_date(operand: Stage, axis: TimeAxis) -> bool:
+def _goes_with_any_date(operand: Stage, axis: TimeAxis) -> bool:
     return axis.dates.size == 1 and not (axis.dim and _is_all_that_was_found(operand, axis))
 
 

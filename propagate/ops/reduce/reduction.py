@@ -21,7 +21,7 @@ from propagate.ops.reduce.statistics import Statistic, statistic_named
 from propagate.ops.reduce.terms import Terms
 from propagate.parameters import PERIODS, TIME_UNITS
 from propagate.raster.dates import TimeAxis, time_axis
-from propagate.raster.frame import GRID_MAPPING, Coordinate, Frame
+from propagate.raster.frame import COLUMN, GRID_MAPPING, Coordinate, Frame
 from propagate.raster.pairing import map_dims
 from propagate.raster.periods import Groups, grouped
 from propagate.units import is_decibel, of_a_difference
@@ -279,7 +279,11 @@ def _frame_of(frame: Frame, over: list[str], groups: Groups | None) -> Frame:
     if name in frame.dims:
         raise PropagateError(f"the groups would be called {name!r}, as a dimension is already.")
     sizes = {name: len(coordinate.values)} if coordinate.dims else {}
-    return replace(frame, sizes={**sizes, **frame.sizes}, coords={**frame.coords, name: coordinate})
+    coords = {  # a table's own column of that name stays
+        f"{key}_" if key == name and COLUMN in x.attrs else key: x
+        for key, x in frame.coords.items()
+    }
+    return replace(frame, sizes={**sizes, **frame.sizes}, coords={**coords, name: coordinate})
 
 
 def _names_in_cf(frame: Frame, over: list[str], time: TimeAxis | None) -> list[str]:

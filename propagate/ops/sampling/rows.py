@@ -13,7 +13,12 @@ from propagate.errors import PropagateError
 from propagate.formats.points import POINT
 from propagate.node import Node
 from propagate.numerics.arrays import Array
-from propagate.ops.dates import reaches_of, require_few_candidates, require_matchable
+from propagate.ops.dates import (
+    reaches_of,
+    require_few_candidates,
+    require_matchable,
+    warnings_about_calendars,
+)
 from propagate.ops.matching import Matched, MatchedByPixel
 from propagate.ops.sampling.stage import Sampled
 from propagate.raster.dates import (
@@ -39,7 +44,9 @@ class _ByRow(Matched):
     """As the user wrote it."""
 
     def in_source(self, steps: Array, own: Array, is_used: Array) -> Array:
-        return np.asarray(np.where(is_used, steps, len(self.known)) * len(self.wanted) + own)
+        """Unused rows lie after the last date, where nothing is read. A single map has no such."""
+        places = np.where(is_used, steps, len(self.known)) * len(self.wanted) + own
+        return np.asarray(places % self.source.frame.shape[self.axis])
 
     def node(self, recipe: RecipeWriter) -> Node:
         settings = {**super().node(recipe).settings, "match": self.match}
@@ -70,7 +77,7 @@ def on_times_of_rows(
     is_on_rows = any(COLUMN in coord.attrs for coord in stage.frame.coords.values())
     if sampled is None or sampled.dates is None or is_on_rows:
         if match is not None:
-            raise PropagateError(f"match= needs a dimension of dates, and {name} has none.")
+            raise PropagateError(f"match= needs dates, and {name} has none.")
         return stage
     points, dates = sampled.resampling.target.points, sampled.dates
     assert points is not None
@@ -78,6 +85,9 @@ def on_times_of_rows(
     require_matchable(stage, dates, match or "nearest", name)
     has_time, wanted = ~np.isnat(points.times), np.full(len(points), math.nan)
     wanted[has_time] = seconds_since(points.times[has_time], dates.dates)
+    has_only_days = (points.times.astype("M8[D]") == points.times)[has_time].all()
+    if has_only_days and dates.durations is not None and dates.durations.min() >= _DAY:
+        wanted += _DAY / 2  # a rain day from 06:00 has most of the day on which it begins
     gap = max_gap if match else 0.0
     frame = stage.frame
     by_row = (_ByRowAndPixel if skips_nodata else _ByRow)(
@@ -98,13 +108,14 @@ def on_times_of_rows(
         match=match,
     )
     require_few_candidates(by_row, name)
-    if not (missing := by_row.input_counts["no_date"]):
-        return by_row
-    warning = (
-        f"{name} has no date for {missing:,} of the {len(points):,} rows of "
-        f"{points.features.name}, so those have no value. Its own are {show_span(dates.dates)}."
-    )
-    return replace(by_row, warnings=(warning if match else f"{warning} match= takes others.",))
+    warnings = warnings_about_calendars(name, dates.dates, points.times)
+    if missing := by_row.input_counts["no_date"]:
+        advice = f" Its own are {show_span(dates.dates)}. match=nearest takes the nearest of those."
+        warnings.append(
+            f"{name} has no date for {missing:,} of the {len(points):,} rows of "
+            f"{points.features.name}, so those get no value from it.{'' if match else advice}"
+        )
+    return replace(by_row, warnings=tuple(warnings))
 
 
 def _own_spans(dates: TimeAxis, wanted: Array, name: str) -> Array:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -12,10 +13,9 @@ from propagate.engine.stage import Builder, RecipeWriter, Stage, require_at_hand
 from propagate.engine.stored import Stored
 from propagate.errors import PropagateError
 from propagate.formats.arrays import from_bare
-from propagate.formats.points import POINT, Points, as_name
+from propagate.formats.points import POINT, Points
 from propagate.node import Node
 from propagate.numerics.arrays import Array
-from propagate.ops.formula.dimensions import goes_with_any_date
 from propagate.ops.opening import Resampling
 from propagate.ops.sampling.places import Places, places_of
 from propagate.ops.sampling.stage import Sampled
@@ -42,8 +42,7 @@ def sampled_together(
     is_inside = np.any([places.is_inside for places in all_places], axis=0)
     warnings = [*warnings, *_warnings_about_places(points, stages, is_inside, name)]
     axes = [axis for stage in stages if (axis := time_axis(stage.frame))]
-    is_one_date = not axes or (len(axes) == 1 and goes_with_any_date(first, axes[0]))
-    dates = None if points.times is None or is_one_date else _all_dates(axes)
+    dates = _all_dates(axes) if axes and points.times is not None else None
     parts = [
         _sampled(stage, asked, places, dates, (*warnings, *places.warnings(name)))
         for stage, places in zip(stages, all_places, strict=True)
@@ -52,6 +51,7 @@ def sampled_together(
 
 
 def _all_dates(axes: Sequence[TimeAxis]) -> TimeAxis:
+    axes = [axis._replace(dates=axis.dates.reshape(-1)) for axis in axes]
     if len(axes) == 1:
         return axes[0]
     dates, firsts = np.unique(np.concatenate(of_one_type([x.dates for x in axes])), True)
@@ -75,17 +75,18 @@ def _sampled(
         step_of = {date: step for step, date in enumerate(fields_of(own.dates))}
         steps = np.array([step_of.get(date, -1) for date in (*fields_of(dates.dates), ())])
         paired, rows = (own.dim, *paired), Frame({POINT: len(steps) * len(points)})
-    elif points.times is not None and (own := time_axis(frame)) and own.dim:
-        paired, steps = (own.dim, *paired), np.zeros(1, int)  # its one date goes with every row
+    elif dates is not None and dates.dates.size == 1:  # it is no dimension
+        rows = Frame({POINT: len(points)})
     stack = {dim: size for dim, size in frame.sizes.items() if dim not in paired}
     if taken := stack.keys() & {POINT, *points.frame.coords}:
         raise PropagateError(
             f"{min(taken)} is a dimension, and a column of {points.features.name}. Rename that."
         )
+    replaced = GRID_MAPPING, *points.frame.coords, dates and dates.name
     coords = {
         key: coord
         for key, coord in frame.coords.items()
-        if set(coord.dims).isdisjoint(paired) and key not in (GRID_MAPPING, *points.frame.coords)
+        if set(coord.dims).isdisjoint(paired) and key not in replaced
     }
     return Sampled(
         frame=Frame({**stack, **rows.sizes}, {**coords, **rows.coords}),
@@ -116,7 +117,7 @@ def _warnings_about_places(
             raise PropagateError(f"{text}. Their {pair} seem swapped; exchange the two headings.")
         if 2 * swapped.sum() > len(points):
             return [f"{text}, and have no value. Their {pair} seem swapped."]
-    return [f"{text} or have no place, and so have no value."]
+    return [f"{text} or have no place, and so get no value from it."]
 
 
 # A table's own numbers
@@ -142,11 +143,12 @@ class _Column(Stored):
 
 def columns_of(points: Points) -> dict[str, Stage]:
     """Each column of numbers, under its name as it is written and in lower case."""
-    columns: dict[str, Stage] = {}
-    for heading, values in points.columns.items():
-        if values.dtype.kind in "iuf":
-            columns[as_name(heading)] = _column(points, heading)
-    return {name.lower(): column for name, column in columns.items()} | columns
+    numbers = {
+        name: x for name, x in points.headings.items() if points.columns[x].dtype.kind in "iuf"
+    }
+    columns = {name: _column(points, heading) for name, heading in numbers.items()}
+    counts = Counter(map(str.lower, columns))
+    return {name.lower(): x for name, x in columns.items() if counts[name.lower()] == 1} | columns
 
 
 def _column(points: Points, heading: str) -> Stage:
