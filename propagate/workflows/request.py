@@ -68,7 +68,8 @@ class Request:
         taken = {*lets, *self.steps, *is_own}
         columns = {name: x for name, x in columns_of(self._points).items() if name not in taken}
         values = *lets.values(), *(value for step in steps for value in step.arguments.values())
-        formulas = [x.formula or "" for x in (*steps, *filter(None, map(as_formula, values)))]
+        formulas = [written.formula for value in values if (written := as_formula(value))]
+        formulas += [step.formula or "" for step in steps]
         for name in set(re.findall(r"\w++(?!\()", " ".join(map(str, formulas)))) - taken:
             self._points.require_numbers(name)
         return Names({**lets, **columns}, self.steps, frozenset(columns))
