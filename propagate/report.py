@@ -31,7 +31,7 @@ class Verification:
     inconclusive
         Pixels that lie within a bound which is too wide to vouch for them.
     failed
-        Pixels that no correct float32 evaluation could give.
+        Pixels that no correct kernel could give.
     max_rel_error
         The largest relative error that was found.
     detail

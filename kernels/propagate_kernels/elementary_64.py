@@ -1,7 +1,7 @@
 """The elementary functions in float64, written once on the IEEE primitives.
 
 There is no wider type to work in. So where a rounding would show, a number is kept as a head, and a
-tail that holds what the head has lost. `benchmarks/accuracy.py` measures their error.
+tail that holds what the head has lost. `benchmarks/accuracy_64.py` measures them.
 """
 
 import math

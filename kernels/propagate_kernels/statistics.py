@@ -43,7 +43,7 @@ def _greater(first: Expr, second: Expr) -> list[Expr]:
 
 def _welford(value: Expr, weight: Expr, total: Expr, mean: Expr, squares: Expr) -> list[Expr]:
     """`total` is all the weight, with this one. Sums of the values' own squares would cancel."""
-    moved = mean + (value - mean) * weight / total
+    moved = (mean + (value - mean) * weight / total).replace(total.equals(weight), value)
     return [moved, squares + (value - mean) * weight * (value - moved)]
 
 

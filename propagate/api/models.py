@@ -98,7 +98,8 @@ def fuse(
     """Make a model of a function that is written in NumPy.
 
     It gets the decoding, the single kernel, the GPU and the verification of the built-in models,
-    and their `backend` and `dtype`. Nodata in any operand is nodata in the result. Units are not
+    and their `backend` and `dtype`, which hold for any models that it calls too.
+    Nodata in any operand is nodata in the result. Units are not
     converted.
 
     Parameters

@@ -60,7 +60,7 @@ def reduce(
         Polygons to reduce within, along a new dimension `zone`: a file with any `id=` and `layer=`,
         or a GeoDataFrame, whose index gives the ids. A pixel counts by its share within each.
     dtype
-        float32 or float64. By default float64 if `result` is an array of that type.
+        float32 or float64. By default float64 if `result` is a float64 array, and no opened file.
     """
     opening = Opening(dtype=precision_named(dtype))
     stage = resolve(result, opening)

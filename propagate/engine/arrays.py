@@ -113,8 +113,10 @@ def deferred(plan: Plan, dtype: npt.DTypeLike | None = None) -> Array:
 def decoded(stage: Stage) -> Array:
     """Stored codes as a Dask array of values: float32 where that is exact, and else float64."""
     plan = Plan.of([stage], "reference")
+    if plan.is_of_a_model:  # it has the digits of that model
+        return deferred(Plan.of([stage]))
     if plan.is_computed:  # the reference would be slow, and could not be checked
-        return deferred(replace(plan, backend=stage.backend or "auto", form="float64"), np.float64)
+        return deferred(replace(plan, backend="auto", form="float64"), np.float64)
     is_exact = all(_fits_float32(read.field) for read in plan.reads)
     return deferred(plan, np.float32 if is_exact else np.float64)
 

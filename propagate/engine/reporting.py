@@ -62,7 +62,7 @@ class Summary:
 _OFF_SHARE = 1e-3
 _INFINITE = (
     "{} pixels are infinite, and do not count as valid. Look for a logarithm of 0, a division by "
-    "0, or an exponent that is far too large."
+    "0, or an exponent that is far too large. float32 ends at 3.4e38."
 )
 
 

@@ -271,3 +271,19 @@ def test_saving_what_xarray_made_warns_only_if_there_is_a_verified_way(step, is_
         warnings.simplefilter("always")
         assert propagate.save(array, "t.nc").verification.status == "unverified"
     assert any("calc, fuse or reduce" in str(x.message) for x in caught) == has_way
+
+
+@pytest.mark.parametrize("spread", [0, 1e-4, 1])
+def test_a_weighted_std_keeps_its_digits_and_is_verified(spread):
+    weights = xr.DataArray([31.0, 29, 31, 30, 31, 30], dims="time")
+    kelvins = 280 + HEIGHT[0].drop_vars("time") + spread * HEIGHT
+    found = propagate.reduce(kelvins.chunk(), "std", weights=weights).values
+    np.testing.assert_allclose(found, kelvins.weighted(weights).std("time"), 1e-8, 1e-12)
+
+
+def test_a_resampled_float32_result_does_not_claim_more_digits():
+    packed_scene()
+    write("fine.tif", np.zeros((60, 70), "u1"), transform=at(0.3, 0.2))
+    for dtype in ("float32", "float64"):
+        t = transmittance("kappa.tif", "path.tif", dtype=dtype)
+        assert propagate.open(t, like="fine.tif").dtype == dtype

@@ -25,7 +25,7 @@ from propagate.parameters import Parameter
 
 
 def with_keys(operand: Input, keys: FileSpec, opening: Opening) -> Input:
-    """The operand as if it had been saved as float32, and that file opened with these keys."""
+    """The operand as if it had been saved, and that file opened with these keys."""
     if keys.band or keys.var:
         raise PropagateError("band= and var= choose from a file. Give them to the file itself.")
     if keys.bits:

@@ -51,7 +51,9 @@ def terms_at(terms: Terms, reference: Reference, at: Indices) -> tuple[Any, Any]
     def evaluated(stage: Stage, indices: Indices, form: Form) -> Any:
         value, cases = reference.afresh().evaluate(stage, indices, form)
         counts = {
-            key: np.broadcast_to(np.asarray(case), indices.shape) for key, case in cases.items()
+            key: np.broadcast_to(np.asarray(case), indices.shape)
+            for key, case in cases.items()
+            if reference.is_backend
         }
         reference.tally({key: int(holds.sum()) for key, holds in counts.items()})
         return value
