@@ -21,7 +21,7 @@ import numpy as np
 import xarray as xr
 
 import propagate
-from benchmarks import files, peers
+from benchmarks import files, fits, peers
 from benchmarks.measuring import alternate, exit_if_any_missed, hardware, process_cost, verdict
 from benchmarks.scenes import write_scene
 from propagate.api.results import stage_of
@@ -200,6 +200,13 @@ def pooling(count: int, rounds: int) -> None:
     )
 
 
+def fitting(side: int, rounds: int) -> None:
+    for make in (fits.arrhenius, fits.water_cloud):
+        case = make(side)
+        print(f"a fit of {case.title} on {side:,}² in host memory")
+        on_each_backend(case.ours, rounds)
+
+
 def file_to_file(side: int, rounds: int) -> None:
     print(f"a scene of {side:,}² from file to file, as whole processes")
     with tempfile.TemporaryDirectory() as folder:
@@ -234,6 +241,7 @@ CASES: dict[str, Callable[[int, int], None]] = {
         min(files.SIDE, math.isqrt(pixels)), min(3, rounds)
     ),
     "radius_max": lambda pixels, rounds: pooling(min(2**22, pixels // 4), min(3, rounds)),
+    "fits": lambda pixels, rounds: fitting(min(1024, math.isqrt(pixels // 48)), min(3, rounds)),
     "tune": tuning,
 }
 """Each gets the most pixels that it may use, and the number of rounds."""

@@ -7,6 +7,7 @@ from propagate.errors import PropagateError, PropagateWarning, VerificationError
 from propagate.version import __version__
 
 if TYPE_CHECKING:
+    from propagate.api.fit import fit
     from propagate.api.models import (
         attenuate,
         boltzmann,
@@ -39,6 +40,7 @@ __all__ = [
     "calc",
     "column",
     "correct",
+    "fit",
     "fuse",
     "gradient",
     "grid",
@@ -67,6 +69,7 @@ _MODULES = {
         "scaled_prod_exp",
         "transmittance",
     ),
+    "api.fit": ("fit",),
     "api.open": ("open",),
     "api.points": ("radius_max",),
     "api.reduce": ("reduce",),

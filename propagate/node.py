@@ -39,6 +39,8 @@ KINDS = {
     "match": NodeKind("ops.dates.from_node"),
     "regrid": NodeKind("ops.regrid.regridding.from_node"),
     "reduce": NodeKind("ops.reduce.reduction.from_node", None),
+    "fit": NodeKind("ops.fit.fitting.from_node"),
+    "covariance": NodeKind("ops.fit.covariance.from_node"),
     "grid": NodeKind("ops.points.point_grid.from_node"),
 }
 MAX_NESTING = 200

@@ -24,6 +24,7 @@ PERIODS = (
     *("year", "season", "month", "dekad", "week", "day"),
     *("time.season", "time.month", "time.dayofyear", "time.hour"),
 )
+LOSSES = ("linear", "db", "gamma")
 TIME_UNITS = ("s", "hour", "day", "year")
 
 
@@ -37,9 +38,10 @@ DTYPES = ("float32", "float64", "uint8", "uint16", "int16")
 STORES = ("netCDF", "Zarr")
 """The formats that are not written through GDAL."""
 
-TABLES = ("CSV", "Parquet")
+TABLES = ("CSV", "Parquet", "JSON")
+"""JSON is only for the coefficients of a fit."""
 
-_BY_SUFFIX = {".csv": "CSV", ".parquet": "Parquet"} | {
+_BY_SUFFIX = {".csv": "CSV", ".parquet": "Parquet", ".json": "JSON"} | {
     ".tif": "GTiff",
     ".tiff": "GTiff",
     ".nc": "netCDF",
@@ -78,7 +80,7 @@ def format_of(path: str, asked: str | None) -> str:
 
 REQUIRED: object = inspect.Parameter.empty
 
-Group = Literal["model", "selection", "output", "running"]
+Group = Literal["model", "fit", "selection", "output", "running"]
 """The headings of a command's help, in order."""
 
 

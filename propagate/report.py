@@ -67,6 +67,11 @@ def as_stored(report: Any) -> dict[str, Any]:
     return dict(redacted(fields))
 
 
+def _aligned(rows: list[tuple[str, str]]) -> str:
+    width = max(len(name) for name, _ in rows)
+    return "\n".join(f"{name:<{width}}  {text}" for name, text in rows)
+
+
 def as_typed(inputs: Mapping[str, str]) -> list[tuple[str, str]]:
     """The inputs under the names that the user gave them. An outer name only tells two apart."""
     paths = [[part for part in name.split(".") if part != "values"] or [name] for name in inputs]
@@ -140,11 +145,15 @@ class Report:
         share = f" ({self.valid / self.pixels:.1%})" if self.pixels else ""
         units = "" if self.units in (None, "1") else f" {self.units}"
         span = "no finite value" if self.min is None else f"{self.min:.6g} to {self.max:.6g}{units}"
+        is_one = self.pixels == self.valid == 1
         rows = [
             *as_typed(self.inputs),
             ("back end", f"{self.backend}, {self.seconds:.2f} s"),
             ("valid", f"{self.valid:,} of {self.pixels:,} pixels{share}"),
-            ("range", f"{span} ({self.quantity})"),
+            (
+                "value" if is_one else "range",
+                f"{span.split(' to ')[-1] if is_one else span} ({self.quantity})",
+            ),
             ("verification", str(self.verification)),
             *(("warning", warning) for warning in self.warnings),
             *([("output", self.output)] if self.output else []),
@@ -157,9 +166,7 @@ class Report:
         return [(name, redact(text)) for name, text in rows]
 
     def __repr__(self) -> str:
-        rows = self._rows()
-        width = max(len(name) for name, _ in rows)
-        return "\n".join(f"{name:<{width}}  {text}" for name, text in rows)
+        return _aligned(self._rows())
 
     def _repr_html_(self) -> str:
         row = '<tr><th style="text-align:left">{}</th><td style="text-align:left">{}</td></tr>'
@@ -217,7 +224,13 @@ class DatasetReport(Mapping[str, Report]):
         return json.dumps(self.to_dict(), indent=2, allow_nan=False) + "\n"
 
     def __repr__(self) -> str:
-        return "\n\n".join(f"{name}\n{report!r}" for name, report in self.items())
+        """What the variables have in common is shown once, with the first."""
+        shown, parts = set[tuple[str, str]](), []
+        for name, report in self.items():
+            rows = [row for row in report._rows() if row not in shown or row[0] == "verification"]
+            shown.update(rows)
+            parts.append(f"{name}\n{_aligned(rows)}")
+        return "\n\n".join(parts)
 
     def _repr_html_(self) -> str:
         return "".join(

@@ -20,6 +20,7 @@ from propagate.version import __version__
 from propagate.workflows.declarations import COMMANDS, command_named
 from propagate_cli import console, models
 
+_MODELS = (*COMMANDS, "calc")
 _TOOLS = ("verify", "info", "batch", "demo", "doctor", "tune")
 """The commands that run no model. Each has a module of its name."""
 _CLEAN_UP_SECONDS = 5
@@ -84,12 +85,32 @@ class _OnDemand(UserDict[str, Any]):
     def __getitem__(self, name: str) -> Any:
         if name in _TOOLS:
             return getattr(importlib.import_module(f"propagate_cli.{name}"), name)
-        return models.command_for(command_named(name)) if name in COMMANDS else self.data[name]
+        return _model_command(name, is_a_fit=False) if name in _MODELS else self.data[name]
+
+
+class _FitsOnDemand(UserDict[str, Any]):
+    def __getitem__(self, name: str) -> Any:
+        return _model_command(name, is_a_fit=True) if name in self.data else self.data[name]
+
+
+def _model_command(name: str, is_a_fit: bool) -> click.Command:
+    if name == "calc":
+        return models.command_for_calc(is_a_fit)
+    return models.command_for(command_named(name), is_a_fit)
 
 
 @click.group(
     cls=console.Commands,
-    commands=_OnDemand(dict.fromkeys(COMMANDS), calc=models.calc, **dict.fromkeys(_TOOLS)),
+    commands=_FitsOnDemand(dict.fromkeys(name for name in _MODELS if name != "grid")),
+    epilog=console.example(models.FIT_EXAMPLE),
+)
+def fit() -> None:
+    """Fit a model's numbers to observations, at each pixel or over all."""
+
+
+@click.group(
+    cls=console.Commands,
+    commands=_OnDemand(dict.fromkeys(_MODELS), fit=fit, **dict.fromkeys(_TOOLS)),
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="Start with `propagate demo`. Exit status: 0 done, 1 bad input or a failed run, "
     "2 bad usage, 3 verification failed.",

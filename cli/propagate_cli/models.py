@@ -21,10 +21,9 @@ class GroupedCommand(click.Command):
         options = [param for param in self.get_params(ctx) if isinstance(param, click.Option)]
         for group in typing.get_args(Group):
             members = [option for option in options if _group_of(option) == group]
-            with formatter.section(group.title()):
-                formatter.write_dl(
-                    [row for member in members if (row := member.get_help_record(ctx))]
-                )
+            if rows := [row for member in members if (row := member.get_help_record(ctx))]:
+                with formatter.section(group.title()):
+                    formatter.write_dl(rows)
 
 
 def _group_of(option: click.Option) -> Group:
@@ -42,24 +41,31 @@ operands and of the names from --let: "=0.1*path,units=m". `propagate info OPERA
 is read.
 
 """
+_CALC_EXAMPLE = 'calc "exp(-2*b*lai)" b=0.15 lai=lai.tif -o t.tif'
+FIT_EXAMPLE = (
+    "fit transmittance --kappa 0.1 --path 'lai/{date:%Y%m%d}.tif' "
+    "--observed 'gaps/{date:%Y%m%d}.tif' --free kappa=0: -o kappa.tif"
+)
 
 
-def command_for(model: Model) -> click.Command:
+def command_for(model: Model, is_a_fit: bool = False) -> click.Command:
     of_model = {parameter.name for parameter in model.parameters}
     has_operands = any(parameter.kind == "operand" for parameter in model.parameters)
-    left_out = of_model if has_operands else of_model | {"resampling", "sigma", "sigma_output"}
+    left_out = {*of_model, "units"}
+    if not has_operands:
+        left_out |= {"resampling", "sigma", "sigma_output", "coefficients"}
 
     @click.command(
         model.name,
         _Operands,
         params=[
             *map(_option, model.parameters),
-            *(option for option in options.of_every_model if option.name not in left_out),
+            *(option for option in options.of_a_run(is_a_fit) if option.name not in left_out),
         ],
         help=model.doc,
         short_help=model.doc.partition("\n")[0],
         epilog=(_OPERANDS if has_operands else "")
-        + console.example(f"{model.name} {model.example}"),
+        + console.example(FIT_EXAMPLE if is_a_fit else f"{model.name} {model.example}"),
     )
     @console.handles_errors
     def command(**given: Any) -> None:
@@ -68,7 +74,7 @@ def command_for(model: Model) -> click.Command:
             words = arguments[name]
             arguments[name] = next((word for word in words if word in choices), default)
             given[name] = next((word for word in words if word not in choices), None)
-        _run(model.name, arguments, **given)
+        _run(model.name, arguments, is_a_fit, **given)
 
     return command
 
@@ -116,24 +122,28 @@ class _FormulaFirst(GroupedCommand):
         return super().parse_args(ctx, args)
 
 
-@click.command(
-    cls=_FormulaFirst,
-    params=[*options.of_calc],
-    help="Your own formula, fused and verified like the models.\n\n"
-    f"It may use {formula_functions(with_constants=True)}. Units are not "
-    "converted, and angles are in radians. Nodata in any operand is nodata in the result.",
-    epilog=_OPERANDS + console.example('calc "exp(-2*b*lai)" b=0.15 lai=lai.tif -o t.tif'),
-)
-@click.argument("formula")
-@click.argument("operands", nargs=-1, metavar="NAME=OPERAND...", callback=options.assignments)
-@console.handles_errors
-def calc(operands: dict[str, str], **given: Any) -> None:
-    _run("calc", operands, **given)
+def command_for_calc(is_a_fit: bool = False) -> click.Command:
+    @click.command(
+        cls=_FormulaFirst,
+        params=options.of_a_run(is_a_fit),
+        help="Your own formula, fused and verified like the models.\n\n"
+        f"It may use {formula_functions(with_constants=True)}. Units are not "
+        "converted, and angles are in radians. Nodata in any operand is nodata in the result.",
+        epilog=_OPERANDS + console.example(FIT_EXAMPLE if is_a_fit else _CALC_EXAMPLE),
+    )
+    @click.argument("formula")
+    @click.argument("operands", nargs=-1, metavar="NAME=OPERAND...", callback=options.assignments)
+    @console.handles_errors
+    def calc(operands: dict[str, str], **given: Any) -> None:
+        _run("calc", operands, is_a_fit, **given)
+
+    return calc
 
 
 def _run(
     model: str,
     arguments: Mapping[str, object],
+    is_a_fit: bool,
     *,
     formula: str | None = None,
     scheduler: str | None,
@@ -144,6 +154,8 @@ def _run(
     **run_options: Any,
 ) -> None:
     options.require_one_cluster(scheduler, workers)
+    if is_a_fit and not run_options["free"]:
+        raise click.UsageError("a fit needs --free, for the numbers to fit, and --observed.")
     from propagate.workflows.connect import connected
     from propagate.workflows.request import Request
 

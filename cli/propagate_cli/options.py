@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from propagate.parameters import REQUIRED, VALUE_KINDS, Parameter
-from propagate.workflows.options import RUN_OPTIONS
+from propagate.workflows.options import NOT_WITH_A_FIT, RUN_OPTIONS
 
 Command = Callable[..., None]
 Decorator = Callable[[Command], Command]
@@ -104,5 +104,14 @@ def _made_once(options: Decorator) -> list[click.Parameter]:
     return click.command("shared")(options(lambda: None)).params
 
 
-of_calc = _made_once(_together(*map(run_option, RUN_OPTIONS), cluster, dry_run, quiet))
-of_every_model = [option for option in of_calc if option.name != "units"]
+_OF_A_RUN = _made_once(_together(*map(run_option, RUN_OPTIONS), cluster, dry_run, quiet))
+_OF_A_FIT = {name for name, option in RUN_OPTIONS.items() if option.group == "fit"}
+_OVER = (
+    "What to fit over: a dimension, all, or none. By default time or the bands, and at points all."
+)
+
+
+def of_a_run(is_a_fit: bool) -> list[click.Parameter]:
+    left_out = {*NOT_WITH_A_FIT, "over"} if is_a_fit else _OF_A_FIT
+    over = option_for(RUN_OPTIONS["over"]._replace(help=_OVER))
+    return [option for option in _OF_A_RUN if option.name not in left_out] + [over] * is_a_fit

@@ -34,12 +34,20 @@ Table = dict[str, Any]
 KeyTypes = Mapping[str, str]
 """The kind of parameter that each key is."""
 
-_OPTION_TYPES = {name: option.kind for name, option in RUN_OPTIONS.items() if option.in_job_files}
+_OPTION_TYPES = {
+    name: option.kind
+    for name, option in RUN_OPTIONS.items()
+    if option.in_job_files and option.group != "fit"
+}
+_FIT_KEYS = {name: x.kind for name, x in RUN_OPTIONS.items() if x.group == "fit" or name == "over"}
 _TOP_LEVEL = {
-    **dict.fromkeys(("model", "output", "scenes", "formula", "sigma_output"), "text"),
-    **dict.fromkeys(("inputs", "options", "sigma", "let", "steps"), "table"),
+    **dict.fromkeys(
+        ("model", "output", "scenes", "formula", "sigma_output", "coefficients"), "text"
+    ),
+    **dict.fromkeys(("inputs", "options", "sigma", "let", "steps", "fit"), "table"),
     "mask": "texts",
 }
+_NAMING_FILES = ("like", "aoi", "weights", "zones", "at", "coefficients")
 _STEP_KEYS = {key: _TOP_LEVEL[key] for key in ("model", "formula", "inputs", "options")}
 
 
@@ -102,8 +110,9 @@ def _job(document: Table, path: str) -> Job:
         raise PropagateError("the job has no output.")
     scene_table = top.pop("scenes", None)
     steps = {name: _step(name, keys) for name, keys in top.pop("steps", {}).items()}
+    fit = _checked_keys(top.pop("fit", {}), "key of a fit", _FIT_KEYS)
     main, run_options = _take_call(top, "job", _OPTION_TYPES)
-    template = _Template(main, steps, run_options)
+    template = _Template(main, steps, _merged(run_options, fit))
     template.require_dotted_names_quoted()
 
     wanted = placeholders.names_in(template.texts())
@@ -162,7 +171,8 @@ class _Template:
     def operands(self) -> list[tuple[str, object]]:
         """Each with its key in the job file."""
         of_calls = [item for call in self._calls for item in _operands_of(call)]
-        return [*of_calls, *self._sigmas_and_lets]
+        observed = [item for item in self.run_options.items() if item[0] == "observed"]
+        return [*observed, *of_calls, *self._sigmas_and_lets]
 
     def texts(self) -> list[str]:
         of_calls = [[call.arguments, call.formula] for call in self._calls]
@@ -170,7 +180,7 @@ class _Template:
 
     def _inputs(self) -> list[str]:
         texts = [value for _, value in self.operands()]
-        texts += [self.run_options.get(name) for name in ("like", "aoi", "weights", "zones", "at")]
+        texts += [self.run_options.get(name) for name in _NAMING_FILES]
         texts += [path for call in self._calls for path in _cloud_paths_of(call)]
         return [text for text in texts if isinstance(text, str)]
 

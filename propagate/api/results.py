@@ -16,16 +16,17 @@ from propagate.ops.arrays import labelled_tree
 from propagate.ops.declaration import Operand
 from propagate.ops.opening import Opening
 from propagate.ops.preparation import resolve
+from propagate.parameters import VerifyMode
 
 if TYPE_CHECKING:
     import xarray as xr
 
 
-def result_of(plan: Plan) -> Any:
+def result_of(plan: Plan, verify: VerifyMode = "sample") -> Any:
     """Lazy if any operand is. DataArrays if any is one or is a file, and else bare arrays."""
     if plan.is_deferred:
         stages = rewritten(plan.results, _with_own_copy)
-        arrays = [deferred(Plan.of([stage], plan.backend)) for stage in stages]
+        arrays = [deferred(Plan.of([stage], plan.backend), verify=verify) for stage in stages]
     else:
         arrays = computed(task_for(plan), plan.user_arrays())
         stages = rewritten(plan.results, _as_claimed)

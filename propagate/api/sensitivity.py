@@ -9,8 +9,9 @@ from propagate.engine.plan import Plan
 from propagate.engine.stage import Stage
 from propagate.errors import PropagateError, warn
 from propagate.job.names import NO_NAMES
-from propagate.job.planner import checked_plan, only_result, resolve_sigmas
+from propagate.job.planner import checked_plan, matrix_of, only_result, resolve_sigmas
 from propagate.job.scope import Scope
+from propagate.numerics.arrays import is_dataset
 from propagate.ops.declaration import Operand, model_of
 from propagate.ops.opening import Opening
 from propagate.ops.sensitivity.stages import gradient_of, uncertainty_of
@@ -47,17 +48,27 @@ def uncertainty(model: Operand, sigmas: Mapping[str, Operand], /, **arguments: O
         A lazy result, or a model.
     sigmas
         By operand, its standard deviation: a number, a file or an array. With no unit that is in
-        its operand's, and in °C it takes no offset.
+        its operand's, and in °C it takes no offset. Or the Dataset of a fit over all values,
+        for the covariance of those of its coefficients that the chain has.
     **arguments
         For a model: its operands and options.
     """
-    if callable(model):
+    if callable(model) and not is_dataset(sigmas):
         plan = plan_call(model_of(model), arguments, sigmas=sigmas or {})
         return result_of(Plan.of(plan.results[-1:]))
     result = _subject(model, arguments)
     operands = {use.own_name: use.operand for use in reversed(list(operands_in(result)))}
     scope = Scope(operands, NO_NAMES, Opening(backend=result.backend or "auto"))
-    sigma = uncertainty_of(result, resolve_sigmas(sigmas or {}, scope))
+    correlations = []
+    if is_dataset(sigmas):
+        from propagate.formats.table.coefficients import Coefficients
+
+        if "covariance" not in sigmas:
+            raise PropagateError('a Dataset of sigmas must be that of a fit with over="all".')
+        of_fit = Coefficients.of({}, sigmas["covariance"].to_pandas().to_dict())
+        sigmas = {name: error for name, error in of_fit.errors.items() if name in operands}
+        correlations = matrix_of(of_fit.correlations, list(sigmas))
+    sigma = uncertainty_of(result, resolve_sigmas(sigmas or {}, scope), correlations)
     return _result_with_own_warnings(sigma, result)
 
 

@@ -69,7 +69,9 @@ def _dtype_of(plan: Plan) -> type:
     return np.float64 if plan.backend == "reference" or plan.form == "float64" else np.float32
 
 
-def deferred(plan: Plan, dtype: npt.DTypeLike | None = None) -> Array:
+def deferred(
+    plan: Plan, dtype: npt.DTypeLike | None = None, verify: VerifyMode = "sample"
+) -> Array:
     """A plan's only result as a Dask array, in the back end's own type unless one is given."""
     import dask.array
 
@@ -93,7 +95,7 @@ def deferred(plan: Plan, dtype: npt.DTypeLike | None = None) -> Array:
             for dim, axis in enumerate(read.placement.cutting_axes)
         ]
         paired += [chunks.rechunked(arrays[read.name], read, sizes), tuple(labels)]
-    task = task_for(plan, "sample" if _can_be_verified(plan) else "off")
+    task = task_for(plan, verify if _can_be_verified(plan) else "off")
     task = replace(task, gpu=gpu_for(plan))
     prefix = MODEL_PREFIX if plan.is_of_a_model else "propagate-"
     lazy = dask.array.blockwise(

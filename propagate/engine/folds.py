@@ -81,6 +81,10 @@ class Folded(Stage):
         """Stages with the same take their portions together, so that those are read once."""
         return self.key
 
+    def widened(self, picks: Region) -> Region:
+        """All that comes of folding these entries. It is folded once for all who want a part."""
+        return picks
+
     def of_folded(self, value: Value) -> Evaluated:
         """Its pixels and cases, from what a fold gave."""
         return Evaluated(value)

@@ -208,6 +208,15 @@ def block_at_picks(held: Sequence[Held], key: str, field: Field, picks: Sequence
     return replace(block, codes=np.broadcast_to(block.codes, shape))
 
 
+def part_of(held: Held, picks: Sequence[Picks]) -> Block:
+    """Every combination of some of the entries that are held."""
+    if picks == held.picks:
+        return held.block
+    located = _among([held], held.key, picks)
+    assert located is not None
+    return held.block.map(partial(_taken, located[1]))
+
+
 def block_at_indices(held: Sequence[Held], key: str, field: Field, indices: Indices) -> Block:
     """A field's codes at the indices, on their axes."""
     located = _among(held, key, indices.positions)

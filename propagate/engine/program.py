@@ -19,9 +19,9 @@ import numpy as np
 from propagate.engine import tuned
 from propagate.engine.folds import Fold, Folded, Portion
 from propagate.engine.plan import Computed, Plan
-from propagate.engine.positions import CaseKey, Held, Placement, Tallies, block_at_picks
+from propagate.engine.positions import CaseKey, Held, Placement, Tallies, block_at_picks, part_of
 from propagate.engine.reference import Evaluated, Form, Reference
-from propagate.engine.stage import Part, Placed
+from propagate.engine.stage import Loader, Part, Placed
 from propagate.errors import PropagateError
 from propagate.executors.threads import in_order
 from propagate.limits import LIMITS
@@ -180,24 +180,33 @@ class Program:
         blocks, limits, is_gpu = {}, LIMITS.get(), work.device.name == "cuda"
         most_values = limits.reduced_block_on_gpu if is_gpu else limits.reduced_block
         together: dict[Hashable, list[_Folding]] = defaultdict(list)
+        wanted: dict[tuple[str, Region], list[Placed]] = defaultdict(list)
         for placed, stage in self.folds if all(region) else ():
-            picks = placed.placement.within(region)
-            places = None if checked is None else _places(placed.placement, picks, checked)
+            picks = stage.widened(own := placed.placement.within(region))
+            if (sharing := wanted[stage.key, picks]) and picks != own:
+                sharing.append(placed)
+                continue
+            sharing = wanted[stage.key, picks] = [placed]
+            places = None
+            if checked is not None:
+                of_own = zip(_places(placed.placement, own, checked), own, picks, strict=True)
+                places = [at if x == wide else np.arange(len(wide)) for at, x, wide in of_own]
             portions = stage.portions(picks, most_values)
             reading = (
                 stage.reading,
                 *(portion.parts[0].picks for portion in portions if portion.parts),
             )
-            together[reading].append(_Folding(placed, stage, picks, places, portions))
+            together[reading].append(_Folding(sharing, stage, picks, places, portions))
         for foldings in together.values():
             sides = _AllSides(self, foldings, work, has_kernel)
-            for (placed, stage, picks, places, _), (values, exact) in zip(
+            for (sharing, stage, picks, places, _), (values, exact) in zip(
                 foldings,
                 sides.run(range(len(foldings[0].portions)), work, work.threads),
                 strict=True,
             ):
-                if values is not None:
-                    blocks[placed.name] = Block(values, None, AS_STORED)
+                for placed in sharing if values is not None else ():
+                    whole = Held(stage.key, picks, Block(values, None, AS_STORED))
+                    blocks[placed.name] = part_of(whole, placed.placement.within(region))
                 if places is not None and exact is not None:
                     entries = (as_positions(x)[at] for x, at in zip(picks, places, strict=True))
                     positions = tuple(as_picks(entry.tolist()) for entry in entries)
@@ -350,6 +359,11 @@ class _Loader:
         cases = {case: self.block_of(part, "float32", case)[0].codes[index] > 0 for case in counts}
         return block.codes[index], cases
 
+    def reading(self, parts: Sequence[Part], counts: bool = True) -> _Loader:
+        tallies = self._work.tallies if counts else Tallies()
+        work = self._work._replace(held=self._program.read_parts(parts), tallies=tallies)
+        return _Loader(self._program, {}, (), work)
+
     def tally(self, counts: Mapping[CaseKey, int]) -> None:
         self._work.tallies.add(counts)
 
@@ -375,6 +389,11 @@ class _Loader:
         return Block(codes, masks[0] if masks else None, block.encoding)
 
 
+def loader_on_cpu(program: Program, held: Sequence[Held]) -> Loader:
+    """For kernels that run apart from any chunk's own. What they count is not reported."""
+    return _Loader(program, {}, (), Workspace(list(held), Tallies()))
+
+
 def _places(placement: Placement, picks: Region, checked: Sequence[Array]) -> list[Array]:
     """Along each of a stage's dimensions, the places that go with those along the result's axes."""
     pairs = zip(placement.cutting_axes, picks, strict=True)
@@ -384,7 +403,7 @@ def _places(placement: Placement, picks: Region, checked: Sequence[Array]) -> li
 class _Folding(NamedTuple):
     """One folded stage's work for a region."""
 
-    placed: Placed
+    sharing: list[Placed]
     stage: Folded
     picks: Region
     places: list[Array] | None

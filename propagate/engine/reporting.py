@@ -59,6 +59,7 @@ class Summary:
             self.counts[INFINITE] += infinite
 
 
+_MAY_BE_ZERO = ("status", "rmse")
 _OFF_SHARE = 1e-3
 _INFINITE = (
     "{} pixels are infinite, and do not count as valid. Look for a logarithm of 0, a division by "
@@ -86,7 +87,7 @@ def verification_of(
             f"and only {comparison.checked:,} could be checked"
         )
         return replace(counted, status="unverified", detail=detail)
-    if not comparison.checked:
+    if not (comparison.checked or result.is_blank()):
         detail = "there was no finite pixel to vouch for"
         return replace(counted, status="unverified", detail=detail)
     return replace(counted, max_rel_error=comparison.error, detail=_not_covered(result))
@@ -185,11 +186,11 @@ def _warnings(result: Stage, summary: Summary, precision: Precision) -> list[str
     """Warnings about a result that looks like a mistake, or that rounding serves badly."""
     warnings, label = [], result.label
     advice = "Look at each input with `propagate info`."
-    if not summary.valid:
+    if not (summary.valid or result.is_blank()):
         state = "nodata or infinite" if summary.counts[INFINITE] else "nodata"
         hint = f" {label.nodata_hint}" if label.nodata_hint else ""
         warnings.append(f"every pixel of the result is {state}.{hint} {advice}")
-    elif summary.low == summary.high == 0:
+    elif summary.low == summary.high == 0 and label.name not in _MAY_BE_ZERO:
         warnings.append(
             f"every valid pixel of the result is 0; a scale or unit may be missing. {advice}"
         )

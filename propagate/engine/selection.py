@@ -177,6 +177,9 @@ class Selection(Stage):
     def map_inputs(self, change: Callable[[Stage], Stage]) -> Self:
         return replace(self, whole=change(self.whole))
 
+    def is_blank(self, first: int | None = None) -> bool:
+        return isinstance(self.view.picks[0], int) and self.whole.is_blank(self.view.picks[0])
+
     @property
     def is_stored(self) -> bool:
         return self.whole.is_stored

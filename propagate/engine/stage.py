@@ -250,6 +250,10 @@ class Stage(ABC):
         """The first half of its cases' keys."""
         return self.key
 
+    def is_blank(self, first: int | None = None) -> bool:
+        """Whether it is meant to have no value: at all, or at this entry of its first dimension."""
+        return False
+
     @property
     def not_covered(self) -> str | None:
         """What lies behind it that verification does not reach."""
@@ -375,6 +379,9 @@ class Loader(Protocol):
 
     def picked(self, part: Part, form: Form, index: Index) -> tuple[Array, dict[CaseKey, Array]]:
         """Some of a part's values, on the host, and for each case whether it holds there."""
+
+    def reading(self, parts: Sequence[Part], counts: bool = True) -> Loader:
+        """One that holds the codes of these parts, and only if it `counts` reports their cases."""
 
     def tally(self, counts: Mapping[CaseKey, int]) -> None:
         """Report cases that are counted among a stage's inputs, and not among its own pixels."""

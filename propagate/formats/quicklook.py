@@ -45,35 +45,59 @@ def require_drawable(path: str) -> None:
     optional_module("matplotlib.figure", "plot", "`quicklook`")
 
 
-def draw(output: str, contents: Contents) -> bytes:
-    """The first result in a local file as a PNG."""
+def draw(output: str, contents: Contents, count: int = 1) -> bytes:
+    """The first so many results in a local file, or the first bands of its only one, as a PNG."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(10, 4.4), dpi=100, layout="constrained")
-    variable, file_format = contents.variables[0], table_format(output)
+    figure = Figure(figsize=(10, 4.4 * count), dpi=100, layout="constrained")
+    panels: Any = figure.subfigures(count) if count > 1 else [figure]
+    for number, panel in enumerate(panels):
+        _draw_result(panel, output, contents, number)
+    return _as_png(figure)
+
+
+def _draw_result(figure: Figure, output: str, contents: Contents, number: int) -> None:
+    has_bands = contents.companions is None
+    variable, file_format = contents.variables[0 if has_bands else number], table_format(output)
     frame, name = variable.frame, os.path.basename(output)
     if file_format:
         from propagate.formats.table.reader import read_metadata, read_result
 
-        heading = next(iter(read_metadata(output, file_format)))
+        heading = list(read_metadata(output, file_format))[number]
         draw_chart(figure, variable, read_result(output, file_format, heading, frame), name)
+        return
+    field = open_file(FileSpec(output, var=None if has_bands else variable.name))
+    if is_store(output) and not map_dims(frame) and math.prod(frame.shape) <= _MOST_CHARTED:
+        draw_chart(figure, variable, decode(field.block((slice(None),) * len(frame.dims))), name)
     else:
-        var = variable.name if contents.companions is not None else None
-        field = open_file(FileSpec(output, var=var))
-        if is_store(output) and not map_dims(frame) and math.prod(frame.shape) <= _MOST_CHARTED:
-            draw_chart(
-                figure, variable, decode(field.block((slice(None),) * len(frame.dims))), name
-            )
-        else:
-            _draw_map(figure, field, output)
+        _draw_map(figure, field, output, number if has_bands else 0)
+
+
+def draw_agreement(observed: Array, modelled: Array, units: str | None, title: str) -> bytes:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(6, 6), dpi=100, layout="constrained")
+    axes, unit = (
+        figure.subplots(),
+        "" if units in (None, "1") else f" [{units}]".replace("$", r"\$"),
+    )
+    axes.plot(modelled, observed, ".", markersize=4, alpha=0.5)
+    low, high = min(*axes.get_xlim(), *axes.get_ylim()), max(*axes.get_xlim(), *axes.get_ylim())
+    axes.plot((low, high), (low, high), color="0.3", linewidth=1)
+    axes.set(xlabel=f"modelled{unit}", ylabel=f"observed{unit}", xlim=(low, high), ylim=(low, high))
+    figure.suptitle(textwrap.fill(title, 60))
+    return _as_png(figure)
+
+
+def _as_png(figure: Figure) -> bytes:
     png = io.BytesIO()
     figure.savefig(png, format="png", metadata={"Software": _SOFTWARE})
     return png.getvalue()
 
 
-def _draw_map(figure: Figure, field: Field, output: str) -> None:
-    """Its first band, with a colour bar and a histogram."""
-    values = _thumbnail(field, output)
+def _draw_map(figure: Figure, field: Field, output: str, band: int) -> None:
+    """With a colour bar and a histogram."""
+    values = _thumbnail(field, output, band)
     finite = values[np.isfinite(values)]
     label = textwrap.shorten(field.long_name or "value", 60).replace("$", r"\$")
     label += "" if field.units in (None, "1") else f" [{field.units}]"
@@ -92,8 +116,8 @@ def _draw_map(figure: Figure, field: Field, output: str) -> None:
     histogram.spines[["top", "right"]].set_visible(False)
     title = os.path.basename(field.name)
     if field.frame.bands > 1:
-        title += f", band 1 of {field.frame.bands}"
-        if description := field.frame.band_descriptions()[0]:
+        title += f", band {band + 1} of {field.frame.bands}"
+        if description := field.frame.band_descriptions()[band]:
             title += f" ({textwrap.shorten(description, 50)})"
     if finite.size < values.size:
         title += ", grey is nodata"
@@ -110,8 +134,8 @@ def _height_and_width(field: Field) -> tuple[int, ...]:
     return (1, 1, *field.frame.shape)[-2:]
 
 
-def _thumbnail(field: Field, path: str) -> Array:
-    """The first band's values, thinned out to the size of the picture."""
+def _thumbnail(field: Field, path: str, band: int) -> Array:
+    """A band's values, which of a store is the first, thinned out to the size of the picture."""
     height, width = _height_and_width(field)
     step = ceil_div(max(height, width), _LONGEST_SIDE)
     if is_store(path):
@@ -121,7 +145,7 @@ def _thumbnail(field: Field, path: str) -> Array:
         )
         return decode(field.block(window)).reshape(ceil_div(height, step), -1)
     with small_cache, rasterio.open(path) as dataset:
-        codes = dataset.read(1, out_shape=(ceil_div(height, step), ceil_div(width, step)))
+        codes = dataset.read(band + 1, out_shape=(ceil_div(height, step), ceil_div(width, step)))
     return decode(Block(codes, None, field.encodings[0]))
 
 

@@ -48,6 +48,7 @@ class Target:
         located = output_path(path, base)
         format = format_of(path, format)
         dtype_name = getattr(dtype, "__name__", str(dtype or "float32")).lower()
+        dtype_name = "float64" if (format, dtype_name) == ("JSON", "float32") else dtype_name
         if dtype_name not in DTYPES:
             raise unknown("dtype", dtype_name, DTYPES)
         span = None if output_range is None else parse_range(output_range)

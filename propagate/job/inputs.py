@@ -116,7 +116,8 @@ def call(node: Node, builder: Builder, name: str) -> Stage:
     if kind == "gradient":
         return gradient_of(inputs["of"], options["by"])
     if kind == "uncertainty":
-        return uncertainty_of(inputs["of"], {key: inputs[sigma_name(key)] for key in options["of"]})
+        sigmas = {key: inputs[sigma_name(key)] for key in options["of"]}
+        return uncertainty_of(inputs["of"], sigmas, options.get("correlations", ()))
     with _as_refused(builder.output):
         model = _model_of(node.settings, inputs)
     builder.require_revision(node.revision, kind, model.revision)

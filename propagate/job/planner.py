@@ -24,6 +24,7 @@ from propagate.raster.pairing import map_dims
 
 if TYPE_CHECKING:
     from propagate.ops.area.cut import Area
+    from propagate.ops.fit.fitting import Fit
     from propagate.ops.reduce.reduction import Reduction
 
 
@@ -35,6 +36,9 @@ class Extras(NamedTuple):
     area: Area | None = None
     """If there is a target grid, that has been cut to the area already."""
     reduction: Reduction | None = None
+    fit: Fit | None = None
+    correlations: Mapping[tuple[str, str], float] = {}
+    """Between the errors that the sigmas are of."""
 
 
 NO_EXTRAS = Extras()
@@ -75,22 +79,21 @@ def _plan(
     extras: Extras,
 ) -> Plan:
     operands, options = model.bind(arguments)
-    scope = Scope(operands, names, opening, masks=extras.operand_masks)
+    observed = {"observed": extras.fit.observed} if extras.fit else {}  # others match its dates
+    scope = Scope(observed | operands, names, opening, masks=extras.operand_masks)
     results = apply_model(model, {name: scope.operand(name) for name in operands}, options, opening)
+    if extras.fit is not None:
+        fit = _fit(only_result(results), extras.fit, scope, names, extras, opening)
+        scope.require_all_used()
+        return checked_plan([fit], opening.dtype)
     if not operands and (grid := results[0].frame.grid):
         # A model with no operands has made a grid of its own, which its masks must go on.
         like = TargetGrid(grid, results[0].frame.spatial)
         scope = Scope({}, names, replace(opening, like=like), masks=extras.operand_masks)
     reduction = extras.reduction
     if sigmas is not None and reduction is None:
-        results += (_uncertainty(only_result(results), sigmas, scope, names),)
-    for number, value in enumerate(extras.result_masks):
-        name = mask_name(number)
-        mask = scope.result_mask(value, name, time_axis(results[0].frame))
-        if isinstance(mask, Stage):
-            mask = on_dates_of(mask, results[0].frame, NO_KEYS, name)
-        results = tuple(masked(result, mask, name) for result in results)
-    results = tuple(_within_area(result, extras, opening) for result in results)
+        results += (_uncertainty(only_result(results), sigmas, scope, names, extras),)
+    results = _masked_and_cut(results, scope, extras, opening)
     if reduction is not None:
         from propagate.ops.reduce.reduction import reduced
 
@@ -103,12 +106,41 @@ def _plan(
         results = statistics = reduced(result, reduction)
         linear = [result for result in statistics if result.terms.statistic.is_linear]
         for result in (linear or statistics) if sigmas is not None else ():
-            results += (_uncertainty(result, sigmas or {}, scope, names),)
+            results += (_uncertainty(result, sigmas or {}, scope, names, extras),)
     scope.require_all_used()
     return checked_plan(results, opening.dtype)
 
 
-def _uncertainty(result: Stage, sigmas: Mapping[str, object], scope: Scope, names: Names) -> Stage:
+def _masked_and_cut(
+    results: tuple[Stage, ...], scope: Scope, extras: Extras, opening: Opening
+) -> tuple[Stage, ...]:
+    for number, value in enumerate(extras.result_masks):
+        name = mask_name(number)
+        mask = scope.result_mask(value, name, time_axis(results[0].frame))
+        if isinstance(mask, Stage):
+            mask = on_dates_of(mask, results[0].frame, NO_KEYS, name)
+        results = tuple(masked(result, mask, name) for result in results)
+    return tuple(_within_area(result, extras, opening) for result in results)
+
+
+def _fit(
+    result: Stage, fit: Fit, scope: Scope, names: Names, extras: Extras, opening: Opening
+) -> Stage:
+    """The result's masks go on the observations, since a value counts only if both have it."""
+    from propagate.ops.fit.fitting import fitted, require_kernel
+    from propagate.ops.sensitivity.varied import name_of
+
+    require_kernel(opening.backend)
+    if isinstance(observed := scope.operand("observed"), Stage):
+        (observed,) = _masked_and_cut((observed,), scope, extras, opening)
+    operands = {x: name_of(scope.named(x, x), x, result) for x in fit.free if x in names.defined}
+    result = _within_area(result, extras, opening) if map_dims(result.frame) else result
+    return fitted(result, observed, fit._replace(operands=operands))
+
+
+def _uncertainty(
+    result: Stage, sigmas: Mapping[str, object], scope: Scope, names: Names, extras: Extras
+) -> Stage:
     """The result's standard deviation. A sigma may be for an operand, or for one of the `names`."""
     from propagate.ops.sensitivity.stages import uncertainty_of
     from propagate.ops.sensitivity.varied import name_of
@@ -122,7 +154,16 @@ def _uncertainty(result: Stage, sigmas: Mapping[str, object], scope: Scope, name
             raise PropagateError(
                 f"{typed_as[full]} and {name} are one quantity. Give it one sigma."
             )
-    return uncertainty_of(result, {full: given[name] for full, name in typed_as.items()})
+    by_full_name = {full: given[name] for full, name in typed_as.items()}
+    return uncertainty_of(result, by_full_name, matrix_of(extras.correlations, list(given)))
+
+
+def matrix_of(
+    correlations: Mapping[tuple[str, str], float], names: Sequence[str]
+) -> list[list[float]]:
+    """Empty if the errors are independent."""
+    rows = [[correlations.get((a, b), float(a == b)) for b in names] for a in names]
+    return rows if correlations else []
 
 
 def _within_area(stage: Stage, extras: Extras, opening: Opening) -> Stage:

@@ -16,6 +16,7 @@ from propagate.errors import PropagateError, unknown
 from propagate.parameters import (
     BACKENDS,
     DTYPES,
+    LOSSES,
     PERIODS,
     REQUIRED,
     TIME_UNITS,
@@ -40,6 +41,9 @@ def _option(
 ) -> Parameter:
     """An option's declaration, but for its name and its default, which are those of its field."""
     return Parameter("", help, kind, group=group, metavar=metavar, **more)
+
+
+NOT_WITH_A_FIT = ("reduce", "zones", "by", "weights", "per", "min_count", "sigma", "sigma_output")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -242,6 +246,39 @@ class RunOptions:
             "model", "A name for formulas to use, such as lai=lai.tif.", "operands", "NAME=OPERAND"
         ),
     ] = None
+    coefficients: Annotated[
+        str | None,
+        _option(
+            "model",
+            "A fit's values replace those of the same names, and carry its covariance.",
+            metavar="FIT.json",
+        ),
+    ] = None
+    observed: Annotated[
+        str | None, _option("fit", "What the result should equal.", metavar="OPERAND")
+    ] = None
+    free: Annotated[
+        Mapping[str, object] | Sequence[str] | str | None,
+        _option(
+            "fit",
+            "A number to fit, with any bounds, as in kappa=0:. Its given value is the start.",
+            "texts",
+            "NAME[=LO:HI]",
+        ),
+    ] = None
+    loss: Annotated[
+        str | None,
+        _option(
+            "fit",
+            "Squares of differences (the default), of differences in dB, or the likelihood under "
+            "speckle.",
+            "choice",
+            choices=LOSSES,
+        ),
+    ] = None
+    starts: Annotated[
+        int | None, _option("fit", "Search from so many starts, and keep the best.", "count")
+    ] = None
     verify: Annotated[
         VerifyMode,
         _option(
@@ -289,11 +326,15 @@ class RunOptions:
             raise PropagateError(
                 f"`name` is a letter and then letters, digits or _, not {self.name!r}."
             )
-        is_a_column = self.sigma and table_format(os.fspath(self.output))
-        if bool(self.sigma) != bool(self.sigma_output) and not is_a_column:
+        self._require_whole_fit()
+        has_no_place = self.sigma and not (
+            self.sigma_output or table_format(os.fspath(self.output))
+        )
+        if has_no_place or (self.sigma_output and not (self.sigma or self.coefficients)):
             raise PropagateError("`sigma` and `sigma_output` go together; give both.")
         for name in ("over", "by", "weights", "per", "min_count", "zones"):
-            if getattr(self, name) is not None and self.reduce is None:
+            is_of_the_fit = name == "over" and self.free
+            if getattr(self, name) is not None and self.reduce is None and not is_of_the_fit:
                 raise PropagateError(f"`{name}` needs `reduce`, to say which statistic.")
         for name in ("like", "crs", "res", "bounds", "aoi", "zones") if self.at else ():
             if getattr(self, name) is not None:
@@ -302,6 +343,15 @@ class RunOptions:
             raise PropagateError(
                 "`resampling` needs `like`, `crs` or `res`, to say which grid to resample to."
             )
+
+    def _require_whole_fit(self) -> None:
+        if not (self.free or self.observed or self.loss or self.starts):
+            return
+        if not (self.free and self.observed):
+            raise PropagateError("a fit needs `observed`, and `free` for the numbers to fit.")
+        for name in NOT_WITH_A_FIT:
+            if getattr(self, name):
+                raise PropagateError(f"a fit takes no `{name}`. Use that on its output.")
 
     @property
     def attributes(self) -> dict[str, object]:

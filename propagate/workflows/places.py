@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -112,13 +112,15 @@ class Places:
         if self.report:
             write_side_file(self.report, report.to_json().encode())
 
-    def draw_picture(self, draft: str, contents: Contents) -> bytes:
+    def draw_picture(
+        self, draft: str, contents: Contents, own_way: Callable[[str, Contents], bytes] | None
+    ) -> bytes:
         """The quicklook, if one is wanted, of a finished draft. The output may be remote."""
         if not self.quicklook:
             return b""
         from propagate.formats.quicklook import draw
 
-        return draw(draft, contents)
+        return (own_way or draw)(draft, contents)
 
     def write_picture(self, picture: bytes) -> None:
         if self.quicklook:

@@ -6,7 +6,7 @@ import contextlib
 import os
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +20,7 @@ from propagate.job.planner import Extras, make_plan
 from propagate.memory import remembered
 from propagate.ops.opening import Opening, TargetGrid, require_method
 from propagate.ops.operands import parse_operand
+from propagate.parameters import table_format
 from propagate.paths import locate, real_path
 from propagate.patterns import is_pattern
 from propagate.raster.frame import Frame
@@ -31,6 +32,7 @@ from propagate.workflows.save import Save, prepare_save
 if TYPE_CHECKING:
     from propagate.formats.points import Points
     from propagate.ops.area.cut import Area
+    from propagate.ops.fit.fitting import Fit
     from propagate.ops.reduce.reduction import Reduction
 
 __all__ = ["Request", "Step", "input_paths"]
@@ -67,7 +69,11 @@ class Request:
         )
         taken = {*lets, *self.steps, *is_own}
         columns = {name: x for name, x in columns_of(self._points).items() if name not in taken}
-        values = *lets.values(), *(value for step in steps for value in step.arguments.values())
+        values = (
+            self.options.observed,
+            *lets.values(),
+            *(value for step in steps for value in step.arguments.values()),
+        )
         formulas = [written.formula for value in values if (written := as_formula(value))]
         formulas += [step.formula or "" for step in steps]
         for name in set(re.findall(r"\w++(?!\()", " ".join(map(str, formulas)))) - taken:
@@ -93,6 +99,10 @@ class Request:
 
     def check(self) -> None:
         """Raise for any mistake that can be found without opening a raster."""
+        if self.options.coefficients:  # another job may be about to write them
+            return
+        if self._fit is not None:
+            self._fit.require_valid()
         for name, step in {"": self._main_step, **self.steps}.items():
             is_main = not name
             try:
@@ -121,6 +131,42 @@ class Request:
 
     def prepare(self, job: str | None = None, narrows_patterns: bool = True) -> Save:
         """Open the inputs and check the call. `job` is the path of the job file that asks."""
+        if not (options := self.options).coefficients:
+            return self._prepare(job, narrows_patterns, options.sigma or None, {})
+        from propagate.formats.table.coefficients import Coefficients
+        from propagate.workflows.fits import with_coefficients
+
+        path = locate(options.coefficients, self.base)
+        if real_path(path) in map(real_path, self.output_paths()):
+            raise PropagateError(f"{options.coefficients} is an input. Choose another output.")
+        values, errors, correlations = Coefficients.open(path)
+        steps = {"": self._main_step, **self.steps}
+        steps, lets, used = with_coefficients(values, steps, options.let or {}, options.observed)
+        arguments = steps.pop("").arguments
+        request = replace(
+            self, arguments=arguments, steps=steps, options=replace(options, let=lets)
+        )
+        sigmas = {**{name: errors[name] for name in used}, **(options.sigma or {})}
+        return request._prepare(
+            job, narrows_patterns, sigmas if self._has_sigma else None, correlations
+        )
+
+    @property
+    def _has_sigma(self) -> bool:
+        """Coefficients give a table its column of errors unasked, if those can be carried to it."""
+        options, reduction = self.options, self._reduction
+        if options.sigma or options.sigma_output:
+            return True
+        is_linear = reduction is None or reduction.has_a_linear_statistic
+        return bool(is_linear and table_format(os.fspath(options.output)) and not options.free)
+
+    def _prepare(
+        self,
+        job: str | None,
+        narrows_patterns: bool,
+        sigmas: Mapping[str, object] | None,
+        correlations: Mapping[tuple[str, str], float],
+    ) -> Save:
         options = self.options
         model, arguments, names = find_call(
             self.model, self.formula, self.arguments, self.names, self.mask_operands, options.units
@@ -145,7 +191,6 @@ class Request:
             else None,
             narrows_patterns=narrows_patterns,
         )
-        backend, sigmas = options.backend, options.sigma or None
         reduction = self._reduction
         if reduction is not None and options.zones:
             from propagate.formats.zones import Zones
@@ -154,10 +199,14 @@ class Request:
             reduction = reduction._replace(
                 zones=remembered(("zones", *given), lambda: Zones.open(*given))
             )
-        extras = Extras(*self._masks(), area, reduction)
+        extras = Extras(*self._masks(), area, reduction, self._fit, correlations)
         plan = make_plan(
-            model, arguments, backend, opening, names=names, sigmas=sigmas, extras=extras
+            model, arguments, options.backend, opening, names=names, sigmas=sigmas, extras=extras
         )
+        if self._fit is not None:
+            from propagate.workflows.fits import prepare_fit
+
+            return prepare_fit(plan, options, self.base, job, also_read)
         count = len(reduction.statistics) if reduction else 1
         return prepare_save(
             plan, options, self.base, job, also_read, sigmas=len(plan.results) - count
@@ -208,10 +257,21 @@ class Request:
 
     @property
     def mask_operands(self) -> list[object]:
-        """And any weights, which likewise may be files or formulas that no model takes."""
+        """And any weights or observations, which likewise are operands that no model takes."""
         (of_operands, of_result), reduction = self._masks(), self._reduction
         weights = [reduction.weights] if reduction and reduction.has_own_weights else []
-        return [*of_result, *(mask for masks in of_operands.values() for mask in masks), *weights]
+        masks = [*of_result, *(mask for masks in of_operands.values() for mask in masks)]
+        return [*masks, *weights, *filter(None, [self.options.observed])]
+
+    @cached_property
+    def _fit(self) -> Fit | None:
+        if not (options := self.options).free:
+            return None
+        from propagate.ops.fit.fitting import Fit, parse_free
+
+        over = options.over or ("all" if options.at else None)
+        loss, starts = options.loss or "linear", options.starts or 1
+        return Fit(parse_free(options.free), over, loss, starts, options.observed)
 
     @property
     def _reduction(self) -> Reduction | None:
@@ -252,6 +312,7 @@ class Request:
         specs = []
         sigmas = self.options.sigma or {}
         for value in (
+            self.options.observed,
             *_operands_of(self._main_step),
             *sigmas.values(),
             *(self.options.let or {}).values(),
@@ -273,10 +334,9 @@ def input_paths(requests: Iterable[Request]) -> list[str]:
     specs: dict[tuple[str, ...], FileSpec] = {}
     paths = []
     for request in requests:
+        options = request.options
         specs |= {(spec.path, *spec.other_paths): spec for spec in request.input_specs()}
-        for vectors in filter(
-            None, (request.options.aoi, request.options.zones, request.options.at)
-        ):
+        for vectors in filter(None, (options.aoi, options.zones, options.at, options.coefficients)):
             from propagate.formats.features import path_and_keys
 
             paths.append(path_and_keys(vectors, request.base)[0])

@@ -6,7 +6,7 @@ import math
 import os
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -118,6 +118,8 @@ class Save:
     """The path of the job file that asks for it. A job makes its outputs' folders."""
     also_read: Sequence[Identity] = ()
     """Inputs that give no pixels, such as the file that gave the grid."""
+    draw: Callable[[str, Contents], bytes] | None = None
+    """Makes its quicklook from the finished draft, in place of the usual one."""
 
     @cached_property
     def _sources(self) -> list[Identity]:
@@ -210,7 +212,7 @@ class Save:
                 output.finish([tags[place] for place in sorted(tags) if place[0] == file])
                 sidecars = output.draft.own_sidecars().values()
                 require_no_input_among(sidecars, output.target.name, self._inputs)
-            picture = self.places.draw_picture(outputs[0].draft.path, self.contents[0])
+            picture = self.places.draw_picture(outputs[0].draft.path, self.contents[0], self.draw)
             publish_together([(output.draft, output.target) for output in outputs])
         return picture
 
@@ -341,10 +343,15 @@ def prepare_save(
 
 
 def prepare_dataset(
-    members: Mapping[str, NumericVariable], companions: Group, options: RunOptions
+    members: Mapping[str, NumericVariable],
+    companions: Group,
+    options: RunOptions,
+    base: str = "",
+    job: str | None = None,
+    also_read: Sequence[Identity] = (),
 ) -> Save:
     """Put a Dataset's `members` into one store. `companions` is the rest of it."""
-    places = Places.of(options)
+    places = Places.of(options, base)
     (store,) = places.targets
     if store.format not in (*STORES, *TABLES):
         raise PropagateError(
@@ -375,7 +382,9 @@ def prepare_dataset(
     variables = tuple(slots[name].variable for name in members)
     attrs = still_valid(companions.attrs) | asked_for(options.attributes)
     attrs = store_attrs(attrs, [member.stage for member in members.values()], variables)
-    return Save(tuple(passes), (Contents(variables, attrs, companions),), places, options)
+    return Save(
+        tuple(passes), (Contents(variables, attrs, companions),), places, options, job, also_read
+    )
 
 
 def _with_type_of(member: NumericVariable, target: Target) -> Target:

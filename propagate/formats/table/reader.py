@@ -14,6 +14,7 @@ import numpy as np
 
 from propagate.errors import PropagateError, optional_module
 from propagate.formats.polygons import on_this_disk
+from propagate.formats.table.coefficients import read_quantity
 from propagate.formats.table.layout import Rows, as_text, as_texts
 from propagate.numerics.arrays import Array
 from propagate.paths import display_name, split_query
@@ -47,8 +48,10 @@ def read_metadata(path: str, file_format: str) -> dict[str, dict[str, Any]]:
     if source != path and lookup.exists(path) and not lookup.exists(source):
         return {}
     with _reading(source if lookup.exists(path) else path) as local, open(local, "rb") as file:
-        if file_format == "CSV":
+        if file_format != "Parquet":
             document = json.load(file)
+            if file_format == "JSON" and "standard_errors" not in document:
+                return {}
         elif text := (_parquet().read_schema(file).metadata or {}).get(METADATA_KEY):
             document = json.loads(text)
         else:
@@ -62,6 +65,8 @@ def read_result(path: str, file_format: str, heading: str, frame: Frame) -> Arra
     """One column of results, on the frame's dimensions. Raises if its rows are other ones."""
     rows, name = Rows.of(frame), display_name(path)
     with _reading(path) as local:
+        if file_format == "JSON":
+            return read_quantity(local, heading).reshape(frame.shape)
         values, columns = (_read_csv if file_format == "CSV" else _read_parquet)(local, heading)
     if len(values) != (count := math.prod(frame.shape)):
         raise PropagateError(f"{name} has {len(values):,} rows, and its recipe gives {count:,}.")

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from propagate.errors import PropagateError, optional_module
+from propagate.formats.table import coefficients
 from propagate.formats.table.layout import Rows, as_text, as_texts, unused
 from propagate.formats.table.reader import FORMAT, METADATA_KEY, sidecar_of
 from propagate.formats.variable import Contents, Tags, as_builtin
@@ -29,6 +30,9 @@ def rows_of(contents: Contents, file_format: str) -> Rows:
     if file_format == "Parquet":
         optional_module("pyarrow.parquet", "parquet", "writing Parquet")
     first, *others = contents.variables
+    if file_format == "JSON":
+        coefficients.names_of(contents.variables)
+        return Rows.of(first.frame)
     for other in others:
         if other.frame.dims != first.frame.dims:
             raise PropagateError(
@@ -59,14 +63,20 @@ class TableWriter:
         columns, described = dict[str, Array](), {}
         for variable, array, own in zip(self._contents.variables, self._arrays, tags, strict=True):
             heading = unused(variable.name, {**self._rows.labels, **columns})
-            columns[heading] = self._rows.as_column(array)
+            columns[heading] = array if self._format == "JSON" else self._rows.as_column(array)
             texts = {key: getattr(variable, key) for key in ("long_name", "units", "cell_methods")}
             attrs = {key: as_builtin(value) for key, value in variable.attrs.items()}
             described[heading] = (
                 texts | attrs | {key: json.loads(text) for key, text in own.items()}
             )
         attrs = {key: as_builtin(value) for key, value in self._contents.attrs.items()}
-        metadata = json.dumps({"format": FORMAT, "attrs": attrs, "columns": described}, indent=1)
+        document = {"format": FORMAT, "attrs": attrs, "columns": described}
+        if self._format == "JSON":
+            of_fit = coefficients.as_document(self._contents.variables, self._arrays)
+            with open(self._path, "w", encoding="utf-8") as file:
+                json.dump(of_fit | document | of_fit, file, indent=1)
+            return
+        metadata = json.dumps(document, indent=1)
         (self._write_csv if self._format == "CSV" else self._write_parquet)(columns, metadata)
 
     def _write_csv(self, columns: Mapping[str, Array], metadata: str) -> None:

@@ -51,6 +51,10 @@ class Reduction(NamedTuple):
         return list(dict.fromkeys(re.split(r"\s*,\s*", str(self.statistic).strip().lower())))
 
     @property
+    def has_a_linear_statistic(self) -> bool:
+        return any(statistic_named(name).is_linear for name in self.statistics)
+
+    @property
     def has_own_weights(self) -> bool:
         is_none = isinstance(self.weights, str) and self.weights.strip().lower() == NO_WEIGHTS
         return self.weights is not None and not is_none
@@ -100,7 +104,7 @@ def _reduced(
 ) -> Reduced:
     frame, statistic, by = stage.frame, statistic_named(reduction.statistic), reduction.by
     dates = time_axis(frame)
-    over = _dimensions(stage, reduction, dates, outlines.dims if outlines else ())
+    over = dimensions_of(stage, reduction, dates, outlines.dims if outlines else ())
     time = dates if dates and dates.dim in over else None
     if time and statistic.is_a_total and time.has_overlaps:
         raise PropagateError(
@@ -132,7 +136,7 @@ def _reduced(
     is_a_difference = statistic.running == "std" and label.units != stage.label.units
     along = " and ".join(f"{frame.sizes[dim]:,} along {dim}" for dim in over)
     fields: dict[str, Any] = {
-        "frame": _frame_of(frame, over, groups),
+        "frame": frame_without(frame, over, groups),
         "label": label,
         "key": uuid.uuid4().hex,
         "is_bare": stage.is_bare,
@@ -176,8 +180,8 @@ def _require_short_series(terms: Terms, outlines: Outlines | None) -> None:
         )
 
 
-def _dimensions(
-    stage: Stage, reduction: Reduction, dates: TimeAxis | None, of_zones: tuple[str, ...]
+def dimensions_of(
+    stage: Stage, reduction: Reduction, dates: TimeAxis | None, of_zones: tuple[str, ...] = ()
 ) -> list[str]:
     """Those to reduce, in the stage's order, and then any of zones. `by` adds that of the dates."""
     frame, given = stage.frame, of_zones if of_zones and reduction.over is None else reduction.over
@@ -265,7 +269,7 @@ def _kind_of_weights(reduction: Reduction) -> str | None:
     return "given" if reduction.has_own_weights else reduction.weights and NO_WEIGHTS
 
 
-def _frame_of(frame: Frame, over: list[str], groups: Groups | None) -> Frame:
+def frame_without(frame: Frame, over: list[str], groups: Groups | None = None) -> Frame:
     if len(set(frame.spatial) - set(over)) == 1 and frame.grid and frame.grid.is_rectilinear:
         from propagate.raster.dataarray import spelt_out
 

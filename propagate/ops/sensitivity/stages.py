@@ -10,7 +10,7 @@ import itertools
 import math
 import operator
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial, reduce
 from typing import NamedTuple
@@ -117,6 +117,29 @@ def in_quadrature(terms: Values, layers: object) -> Outcome:
     return Outcome(where((largest == 0) | (largest == math.inf), largest, total))
 
 
+def correlated(factor: Sequence[Sequence[float]], terms: Values, layers: object) -> Outcome:
+    """The terms are mixed into independent ones, by the factor of their correlations."""
+    mixed = {
+        name: reduce(
+            operator.add, [x * share for x, share in zip(terms.values(), row, strict=True) if share]
+        )
+        for name, row in zip(terms, factor, strict=True)
+    }
+    return in_quadrature(mixed, layers)
+
+
+def _cholesky(matrix: Sequence[Sequence[float]]) -> list[list[float]]:
+    """R with RᵀR = matrix, in plain Python so that it has the same bits on any machine."""
+    rows: list[list[float]] = []
+    for j, entries in enumerate(matrix):
+        rest = [x - sum(row[j] * row[k] for row in rows) for k, x in enumerate(entries)]
+        if rest[j] < -1e-9:
+            raise PropagateError("the covariance of the coefficients is none that a fit can give.")
+        root = math.sqrt(max(rest[j], 1e-16))
+        rows.append([0.0] * j + [root] + [x / root for x in rest[j + 1 :]])
+    return rows
+
+
 DERIVED_MODELS = ("gradient", "uncertainty")
 
 
@@ -141,11 +164,13 @@ def gradient_of(result: Stage, by: str) -> Stage:
     return _with_warnings_of([varied], formula_stage(product, {"": slope}, call, Setup((product,))))
 
 
-def uncertainty_of(result: Stage, given: Mapping[str, Input]) -> Stage:
+def uncertainty_of(
+    result: Stage, given: Mapping[str, Input], correlations: Sequence[Sequence[float]] = ()
+) -> Stage:
     """A result's standard deviation, sqrt(Σ (∂f/∂xᵢ · σᵢ)²), given each σᵢ by its operand's name.
 
-    The errors of different operands are independent. One operand's is shared by its layers, and by
-    all that is reduced.
+    The errors of different operands are independent, unless there is a matrix of `correlations`.
+    One operand's is shared by its layers, and by all that is reduced.
     """
     if not given:
         raise PropagateError("give the standard deviation of at least one operand.")
@@ -168,9 +193,14 @@ def uncertainty_of(result: Stage, given: Mapping[str, Input]) -> Stage:
         )
     unit = units.of_a_difference(label.units)
     product = Product(unchanged, (), f"{label.name}_sigma", long_name, unit)
-    call = _call(product, result, "uncertainty", {"of": list(given)}, operands)
+    options = {"of": list(given), **({"correlations": correlations} if correlations else {})}
+    call = _call(product, result, "uncertainty", options, operands)
 
-    if isinstance(result, FormulaStage) and _is_one_pointwise_step(result, varied):
+    if (
+        isinstance(result, FormulaStage)
+        and not correlations
+        and _is_one_pointwise_step(result, varied)
+    ):
         # Each sigma is applied last, in the formula's own precision, and may add dimensions.
         by_name = {varied[sigma.of].own_name: sigma for sigma in sigmas}
         product = product._replace(
@@ -185,7 +215,8 @@ def uncertainty_of(result: Stage, given: Mapping[str, Input]) -> Stage:
     terms = {
         f"by {sigma.of}": _Slopes(varied[sigma.of], sigma).of_result(result) for sigma in sigmas
     }
-    product = product._replace(formula=in_quadrature)
+    formula = partial(correlated, _cholesky(correlations)) if correlations else in_quadrature
+    product = product._replace(formula=formula)
     return _with_warnings_of(
         varied.values(), formula_stage(product, terms, call, Setup((product,)))
     )
@@ -205,7 +236,7 @@ def _call(
 
 def _is_one_pointwise_step(result: FormulaStage, varied: Mapping[str, VariedOperand]) -> bool:
     """Whether the varied operands reach the result only through its last formula, once each."""
-    is_plain = result.layering is None and result.natural_frame is None and not _is_derived(result)
+    is_plain = result.layering is None and result.natural_frame is None and not is_derived(result)
     return is_plain and all(_is_used_only_here(result, operand) for operand in varied.values())
 
 
@@ -215,14 +246,14 @@ def _is_used_only_here(result: FormulaStage, varied: VariedOperand) -> bool:
         name for name, argument in arguments.items() if varied.is_used_as(result, name, argument)
     ]
     stages = [argument for argument in arguments.values() if isinstance(argument, Stage)]
-    return names == [varied.own_name] and not any(_depends_on(stage, varied) for stage in stages)
+    return names == [varied.own_name] and not any(depends_on(stage, varied) for stage in stages)
 
 
-def _is_derived(stage: Stage) -> bool:
+def is_derived(stage: Stage) -> bool:
     return isinstance(stage, FormulaStage) and stage.call.record.get("model") in DERIVED_MODELS
 
 
-def _depends_on(stage: Stage, varied: VariedOperand) -> bool:
+def depends_on(stage: Stage, varied: VariedOperand) -> bool:
     """Whether a stage uses the operand, or reads its file in a step that is then resampled."""
     if any(varied.is_used_as(use.user, use.own_name, use.operand) for use in operands_in(stage)):
         return True
@@ -285,9 +316,9 @@ class _Slopes:
         if isinstance(stage, Masked) or (isinstance(stage, Resampled) and stage.only_moves):
             slope = self._of(stage.source)
             return slope and replace(stage, source=slope, key=uuid.uuid4().hex)
-        if isinstance(stage, FormulaStage) and not _is_derived(stage):
+        if isinstance(stage, FormulaStage) and not is_derived(stage):
             return self._of_formula(stage)
-        if _depends_on(stage, self._varied):
+        if depends_on(stage, self._varied):
             raise out_of_reach(self._varied.name)
         return None
 
@@ -296,7 +327,7 @@ class _Slopes:
         weights, name = stage.given_weights, self._varied.name
         if weights is not None and (
             self._varied.is_used_as(stage, "weights", weights)
-            or (isinstance(weights, Stage) and _depends_on(weights, self._varied))
+            or (isinstance(weights, Stage) and depends_on(weights, self._varied))
         ):
             raise PropagateError(f"the weights depend on {name}, and have no derivative by it.")
         if (slope := self._of(stage.source)) is None:

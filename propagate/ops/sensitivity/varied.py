@@ -192,7 +192,7 @@ def name_of(operand: Input, given_name: str, result: Stage) -> str:
         return uses[0].name
     if share_a_file(operand, result):
         raise out_of_reach(given_name)
-    raise PropagateError(f"{given_name} has a sigma, but the result does not depend on it.")
+    raise PropagateError(f"the result does not depend on {given_name}.")
 
 
 def out_of_reach(name: str) -> PropagateError:

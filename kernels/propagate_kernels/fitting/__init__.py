@@ -1,0 +1,1 @@
+"""Levenberg-Marquardt for many small problems at once, with one in each lane or thread."""

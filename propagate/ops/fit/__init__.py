@@ -1,0 +1,1 @@
+"""Fit a chain's numbers to observations: at each pixel, over all, or value by value."""

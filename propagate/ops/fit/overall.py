@@ -1,0 +1,191 @@
+"""One set of coefficients for all the values. Each turn of the solver is a pass over them."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from propagate.engine.folds import Portion
+from propagate.engine.program import loader_on_cpu
+from propagate.engine.reference import Reference
+from propagate.engine.stage import Loader
+from propagate.executors.threads import in_order
+from propagate.numerics.arrays import Array
+from propagate.ops.fit import exact
+from propagate.ops.fit.stage import Fitted
+from propagate.ops.scattered import within_memory
+from propagate.raster.indexing import Region, Shape, as_positions, grow, windows
+from propagate_kernels.cpu.launch import CpuDevice
+from propagate_kernels.device import Device
+from propagate_kernels.fitting.search import fit_once, sums_of_lanes
+from propagate_kernels.fitting.step import Rules
+from propagate_kernels.fitting.sums import Sums, pairs
+
+_MOST_KEPT = 2**23
+"""Decoded values that are kept from one pass to the next. With more, each pass reads again."""
+_READ_AT_ONCE = 2**21
+
+
+class _Once:
+    """What has been worked out in this process, for all the quantities of one fit."""
+
+    def __init__(self) -> None:
+        self._made, self._lock = dict[object, Any](), threading.Lock()
+
+    def get(self, key: object, make: Callable[[], Array]) -> Array:
+        with self._lock:
+            if key not in self._made:
+                self._made[key] = make()
+        return np.array(self._made[key])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Once, ()
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class FittedOverall(Fitted):
+    """Its quantities end with the covariance. `over` has the dimensions within one cluster."""
+
+    clusters: tuple[Array, ...] = ()
+    """For each entry of each other dimension, a number. Their sum is that of a value's cluster."""
+    once: _Once = field(default_factory=_Once)
+
+    @property
+    def rules(self) -> Rules:
+        return Rules(self.bounds, self.loss, 1, tolerance=0.001, most_turns=2000)
+
+    def portions(self, picks: Region, values: int) -> list[Portion]:
+        return [Portion((), ())]
+
+    @cached_property
+    def _depth(self) -> int:
+        return self.series.length * len(self.series.data)
+
+    @cached_property
+    def _blocks(self) -> list[Region]:
+        """What is read at a time. Only the files decide that, so the sums have one order."""
+        shape, tile = (
+            [x[k] for k in self.series.kept] for x in (self.series.shape, self.source.tile_shape)
+        )
+        unit = within_memory(list(map(min, tile, shape)), self._depth)
+        parts = windows(tuple(shape), grow(unit, tuple(shape), (), _READ_AT_ONCE // self._depth))
+        return [tuple(range(span.start, span.stop) for span in window) for window in parts]
+
+    def _by_cluster(self, pixels: Region, rows: Array) -> Array:
+        """Sums along the last axis, which has these pixels. With no clusters, all are in one."""
+        if not self.clusters:
+            return np.asarray(rows.sum(-1, keepdims=True))
+        numbers = (x[as_positions(at)] for x, at in zip(self.clusters, pixels, strict=True))
+        of_pixels, count = np.ravel(sum(np.ix_(*numbers))), 1 + sum(x.max() for x in self.clusters)
+        return np.array([np.bincount(of_pixels, row, count) for row in rows])
+
+    def solved(self, loader: Loader, device: Device, pixels: Region) -> Array:
+        return self.once.get("solved", partial(self._solved, loader, device))
+
+    def _solved(self, loader: Loader, device: Device) -> Array:
+        def batches(block: Region, counts: bool) -> Iterator[tuple[Region, list[Array]]]:
+            side = loader.reading(self.series.parts(block), counts)
+            return ((x, self.series.decoded(side, x)) for _, x in self.series.batches(block, 4))
+
+        is_small = math.prod(self.series.shape) * len(self.series.data) <= _MOST_KEPT
+        kept = {block: list(batches(block, True)) for block in self._blocks if is_small}
+
+        def sums_at(at: Array, is_last: bool = False) -> Array:
+            def of_block(block: Region) -> Array:
+                total = np.zeros(())
+                for some, data in kept.get(block) or batches(block, is_last):
+                    rows = sums_of_lanes(device, self.problem, list(at), data)
+                    total = total + (self._by_cluster(some, rows) if is_last else rows.sum(-1))
+                return total
+
+            threads = min(loader.threads, len(self._blocks))
+            return sum(in_order(of_block, self._blocks, threads), np.zeros(()))
+
+        found, m = fit_once(self.problem, sums_at), len(self.coefficients)
+        if np.isnan(found[0]):
+            return np.append(found, np.full(m * m, np.nan))
+        sums = Sums.of(list(sums_at(found[:m], is_last=True)), m)
+        curvature = np.empty((len(sums.values), m, m))
+        for (j, k), entries in zip(pairs(m), sums.curvature, strict=True):
+            curvature[:, j, k] = curvature[:, k, j] = entries
+        gradient = np.transpose(sums.gradient)
+        matrix = covariance(
+            exact.Equations(sums.values, sums.squares, sums.size, gradient, curvature)
+        )
+        found[m : 2 * m] = np.sqrt(matrix.diagonal())
+        return np.append(found, matrix)
+
+    def judged(self, reference: Reference, pixels: Region, claimed: Array) -> Array:
+        return self.once.get(claimed.tobytes(), partial(self._judged, reference, claimed))
+
+    def _judged(self, reference: Reference, claimed: Array) -> Array:
+        m, total = len(self.coefficients), np.zeros(())
+        usual, claimed_matrix = claimed[: -m * m, None], claimed[-m * m :].reshape(m, m)
+        at, start = self.where_judged(usual), self.problem.starts[0]
+        for block in self._blocks:
+            side = Reference(self.program.read_parts(self.series.parts(block)))
+            for _, some in self.series.batches(block):
+                data = self.series.exact(side, some)
+                of_lanes = exact.equations(self.function, self.loss, data, at, start)
+                rows = np.hstack([x.reshape(len(x), -1) for x in of_lanes]).T
+                total = total + self._by_cluster(some, rows)
+        (values, squares, size), gradient, curvature = np.split(total, [3, 3 + m])
+        by_cluster = exact.Equations(
+            values, squares, size, gradient.T, curvature.T.reshape(-1, m, m)
+        )
+        sums = exact.Equations(*(x.sum(0, keepdims=True) for x in by_cluster))
+        matrix = covariance(by_cluster) if np.isfinite(usual[0]) else claimed_matrix
+        found = exact.judged(usual, sums, self.bounds, 1, self.rounding, lambda _: matrix[None])
+        sizes = np.sqrt(np.outer(matrix.diagonal(), matrix.diagonal()))
+        is_exact = (
+            sums.squares <= 1e4 * self.rounding**2 * sums.size
+        )  # the errors are only rounding
+        is_alike = is_exact | (abs(matrix - claimed_matrix) <= 0.02 * sizes)
+        return np.append(found, np.where(is_alike, claimed_matrix, matrix))
+
+    def sample(self, most: int) -> tuple[Array, Array]:
+        """About so many observed values, evenly spread, and the fitted model's."""
+        shape = [self.series.shape[dim] for dim in self.series.kept]
+        step = math.ceil((math.prod(self.series.shape) / most) ** (1 / len(shape)))
+        loader, device = loader_on_cpu(self.program, ()), CpuDevice()
+        data = self.series.decoded(loader, tuple(range(0, size, step) for size in shape))
+        at = self.solved(loader, device, ())[: len(self.coefficients)]
+        with np.errstate(all="ignore"):
+            pair = self.function.observed(data), self.function.modelled(data, list(at))
+        observed, modelled = (x.ravel()[:: x.size // most + 1] for x in np.broadcast_arrays(*pair))
+        return observed, modelled
+
+    @property
+    def tile_shape(self) -> Shape:
+        return self.frame.shape
+
+    @property
+    def values_per_pixel(self) -> int:
+        return 1
+
+
+FEWEST_CLUSTERS = 5
+
+
+def covariance(clusters: exact.Equations) -> Array:
+    """By a jackknife: how far the coefficients would move without each cluster in turn.
+
+    With too few that have values, it is the usual one, for independent errors.
+    """
+    has_values, m = clusters.values > 0, clusters.gradient.shape[1]
+    curvature, count = clusters.curvature.sum(0), int(has_values.sum())
+    if count < max(FEWEST_CLUSTERS, m + 1):
+        variance = clusters.squares.sum() / (clusters.values.sum() - m)
+        return np.asarray(variance * exact.inverse(curvature))
+    others = clusters.gradient.sum(0) - clusters.gradient[has_values]
+    moves = np.einsum(
+        "gjk,gk->gj", exact.inverse(curvature - clusters.curvature[has_values]), others
+    )
+    moves -= moves.mean(0)
+    return np.asarray(np.einsum("gj,gk->jk", moves, moves) * (count - 1) / count)

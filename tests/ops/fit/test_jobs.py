@@ -1,0 +1,190 @@
+"""Fits from files to files, and from probes to each field's soil moisture."""
+
+import json
+from pathlib import Path
+
+import geopandas as gpd
+import numpy as np
+import pandas as pd
+import pytest
+import rasterio
+import shapely
+import xarray as xr
+
+import propagate
+from propagate import calc, fit, verify
+from propagate.ops.fit import each, overall
+from tests.support import UTM, assert_close, assert_same_bits, command, read, write
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*fits")
+
+DATES = pd.date_range("2021-04-01", periods=16, freq="6D")
+GAPS = (
+    "fit transmittance --kappa 0.1 --path 'lai/{date:%Y%m%d}.tif' --free kappa=0: "
+    "--observed 'gaps/{date:%Y%m%d}.tif'"
+)
+
+
+def write_series(folder, maps, dates=DATES):
+    Path(folder).mkdir()
+    for date, values in zip(dates, maps, strict=True):
+        write(f"{folder}/{date:%Y%m%d}.tif", values.astype("f4"))
+
+
+@pytest.fixture
+def kappa():
+    random = np.random.default_rng(0)
+    lai, kappa = random.uniform(0.5, 4, (16, 20, 30)), random.uniform(0.1, 0.5, (20, 30))
+    write_series("lai", lai)
+    write_series("gaps", np.exp(-2 * kappa * lai) + random.normal(0, 1e-4, lai.shape))
+    return kappa
+
+
+@pytest.mark.parametrize("output", ["k.tif", "k.nc", "k.zarr", "k.csv"])
+def test_a_map_of_coefficients_goes_to_every_format_from_one_search(kappa, monkeypatch, output):
+    searches, real = [], each.fit_each
+    monkeypatch.setattr(each, "fit_each", lambda *args: searches.append(args[-1]) or real(*args))
+    assert "passed" in command(f"{GAPS} -o {output} --quicklook k.png")
+    assert searches[0] == 600 > sum(searches[1:])
+    assert verify(output).passed
+    if output == "k.tif":
+        with rasterio.open(output) as file:
+            assert file.descriptions == ("kappa", "kappa_se", "rmse", "count", "status")
+    readers = {"k.tif": lambda x: read(x)[0], "k.csv": lambda x: pd.read_csv(x).kappa.values}
+    found = readers.get(output, lambda x: xr.load_dataset(x).kappa.values)(output)
+    assert_close(found.reshape(20, 30), kappa, 0.01)
+
+
+def test_an_edited_coefficient_fails(kappa):
+    command(f"{GAPS} -o k.tif")
+    with rasterio.open("k.tif", "r+") as file:
+        file.write(file.read(1) * 1.001, 1)
+    assert "The worst is at" in command("verify k.tif", 3)
+
+
+def test_a_job_on_a_cluster_gives_the_same_bits_and_is_then_skipped(kappa):
+    mask = "--mask '=observed > 0.05' --bounds 500050 4999850 500250 4999950"
+    command(f"{GAPS} {mask} --chunks 16 -o k.tif")
+    Path("job.toml").write_text("""
+model = "transmittance"
+output = "job.tif"
+mask = ["=observed > 0.05"]
+inputs = {kappa = 0.1, path = "lai/{date:%Y%m%d}.tif"}
+options.bounds = [500050, 4999850, 500250, 4999950]
+[fit]
+observed = "gaps/{date:%Y%m%d}.tif"
+free = {kappa = [0, inf]}
+""")
+    command("batch job.toml --workers 1")
+    assert_same_bits(read("job.tif"), read("k.tif"))
+    assert read("k.tif").shape == (5, 10, 20)
+    assert "1 skipped" in command("batch job.toml")
+
+
+@pytest.mark.parametrize("output", ["k.json", "k.nc", "k.csv"])
+def test_one_fit_over_a_raster_is_the_same_when_each_pass_reads_again(kappa, monkeypatch, output):
+    assert "blocks of the map" in command(f"{GAPS} --over all -o {output} --quicklook k.png")
+    monkeypatch.setattr(overall, "_MOST_KEPT", 0)
+    assert verify(output).passed
+    assert "is no map" in command(f"{GAPS} --over all -o k.tif", 1)
+    assert "`over` all" in command(f"{GAPS} -o each.json", 1).replace("--over", "`over`")
+
+
+def test_python_saves_the_same_json(kappa):
+    command(f"{GAPS} --over all -o k.json")
+    gaps = propagate.transmittance(0.1, "lai/{date:%Y%m%d}.tif")
+    fitted = fit(gaps, "gaps/{date:%Y%m%d}.tif", {"kappa": (0, None)}, over="all")
+    assert propagate.save(fitted, "python.json").passed
+    ours, theirs = (json.loads(Path(x).read_text()) for x in ("k.json", "python.json"))
+    assert (ours["format"], ours["values"]) == (1, theirs["values"])
+    ours["values"]["kappa"] *= 1.001
+    Path("k.json").write_text(json.dumps(ours))
+    command("verify k.json", 3)
+
+
+def test_errors_that_probes_share_are_clustered_by_their_ids():
+    write("a.tif", np.linspace(1, 2, 600).reshape(20, 30))
+    ids, random = np.arange(20).repeat(15), np.random.default_rng(0)
+    shapes = gpd.points_from_xy(500_005 + 10 * ids, 4_999_995 - 10 * ids, crs=UTM["crs"])
+
+    def share_covered(columns, trials):
+        x = propagate.open("a.tif", at=gpd.GeoDataFrame(columns, geometry=shapes)).compute()
+        covered = 0
+        for _ in range(trials):
+            y = 3 * x * (1 + random.normal(0, 0.05, 20)[ids] + random.normal(0, 0.02, 300))
+            fitted = fit(calc("k*x", k=1, x=x), y, "k")
+            covered += bool(abs(fitted.k - 3) < 2 * fitted.k_se)
+        return covered / trials
+
+    assert 0.91 < share_covered({"id": ids}, 300) < 0.98
+    assert share_covered({}, 40) < 0.6
+
+
+CALIBRATION = """fit attenuate --signal '=10**((dry + wet*moisture)/10)' --let dry=-15 --let wet=20
+--kappa 0.3 --path '{lai}' --background '=a*path' --let a=0.05 --angle incidence.tif,units=deg
+--observed 's1/{{date:%Y%m%d}}.tif' --at probes.csv,id=probe,crs=EPSG:32633 --loss gamma
+--free kappa=0: --free a=0: --free dry --free wet -o wcm.json --quicklook wcm.png"""
+LAI = "lai/{date:%Y%m%d}.tif,match=linear,max_gap=20d,skip=nodata"
+RETRIEVAL = f"""
+model = "calc"
+formula = "(10*log10(soil) - dry) / wet"
+coefficients = "wcm.json"
+output = "moisture.csv"
+[steps.soil]
+model = "correct"
+inputs.signal = "s1/{{date:%Y%m%d}}.tif"
+inputs.path = "{LAI}"
+inputs.background = "=a*path"
+inputs.angle = "incidence.tif,units=deg"
+[options]
+zones = "fields.gpkg,id=name"
+reduce = "mean"
+"""
+
+
+def test_from_probes_to_each_fields_moisture_with_its_error_in_two_commands():
+    random, cosine = np.random.default_rng(1), np.cos(np.radians(38))
+    moisture = random.uniform(0.1, 0.4, (16, 2, 3)).repeat(10, 1).repeat(10, 2)
+    lai = np.linspace(0.05, 1, 16)[:, None, None] * random.uniform(0.5, 3, (20, 30))
+
+    def moisture_from(radar, kappa, a, dry, wet):
+        t = np.exp(-2 * kappa * lai / cosine)
+        return (10 * np.log10((radar - a * lai * cosine * (1 - t)) / t) - dry) / wet
+
+    t, truth = np.exp(-0.3 * lai / cosine), {"kappa": 0.15, "a": 0.03, "dry": -16, "wet": 25}
+    radar = 0.03 * lai * cosine * (1 - t) + t * 10 ** ((-16 + 25 * moisture) / 10)
+    write_series("s1", radar := radar * random.gamma(2000, 1 / 2000, radar.shape))
+    write_series("lai", lai[::3], DATES[::3])
+    write("incidence.tif", np.full((20, 30), 38, "f4"))
+    places = enumerate(random.integers(0, (20, 30), (25, 2)))
+    rows = [
+        (k, 500_005 + 10 * x, 4_999_995 - 10 * y, date, moisture[step, y, x])
+        for k, (y, x) in places
+        for step, date in enumerate(DATES)
+    ]
+    pd.DataFrame(rows, columns=["probe", "x", "y", "date", "moisture"]).to_csv("probes.csv")
+    field = shapely.box(500_000, 4_999_900, 500_100, 5_000_000)
+    gpd.GeoDataFrame({"name": ["north"]}, geometry=[field], crs=UTM["crs"]).to_file("fields.gpkg")
+    Path("moisture.toml").write_text(RETRIEVAL)
+
+    assert "clustered by id" in command(CALIBRATION.format(lai=f"{LAI},resampling=bilinear"))
+    command("batch moisture.toml")
+
+    stored, table = json.loads(Path("wcm.json").read_text()), pd.read_csv("moisture.csv")
+    values, errors = stored["values"], stored["standard_errors"]
+    assert all(abs(values[name] - truth[name]) < 3 * errors[name] for name in truth)
+    assert abs(table["mean"] - moisture[:, 0, 0]).max() < 0.01
+    slopes = [
+        moisture_from(radar, **values | {name: values[name] + 1e-6})
+        - moisture_from(radar, **values)
+        for name in values
+    ]
+    slopes = np.array(slopes)[:, :, :10, :10].mean((2, 3)) / 1e-6
+    exact = np.einsum("jt,jk,kt->t", slopes, pd.DataFrame(stored["covariance"]), slopes) ** 0.5
+    assert_close(table.mean_sigma, exact, 1e-3)
+    assert verify("wcm.json").passed
+    assert verify("moisture.csv").passed
+    assert "1 skipped" in command("batch moisture.toml")
+    stored["values"]["wet"] += 1
+    Path("wcm.json").write_text(json.dumps(stored))
+    assert "1 done" in command("batch moisture.toml")
