@@ -57,6 +57,7 @@ nav:
       - regridding.md
       - jobs.md
       - tables.md
+      - fits.md
       - chains.md
       - lidar.md
       - outputs.md

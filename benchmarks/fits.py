@@ -70,8 +70,7 @@ def water_cloud(side: int) -> Case:
     truth = random.uniform((0.01, 0.1, 0.1), (0.03, 0.3, 0.2), (side, side, 3)).astype("f4").T
 
     def prepared(lai: Any, angle: Any) -> list[Any]:
-        cosine = np.cos(np.radians(angle))
-        return [-2 * lai / cosine, lai * cosine]
+        return [-2 * lai / np.cos(np.radians(angle)), lai]
 
     def with_slopes(
         way: Any, canopy: Any, a: Any, kappa: Any, signal: Any

@@ -97,6 +97,11 @@ class Device(Protocol):
         The `count` layers lie along the last axis but one, where the states have the length 1.
         """
 
+    def updating(
+        self, listing: Listing, args: Sequence[Array], states: Sequence[Array], count: int
+    ) -> Callable[[], None]:
+        """The same, made ready to be done many times."""
+
     def extremes(self, values: Array, nodata: int | None, take: Callable[[Extremes], None]) -> None:
         """Give `take` those of floats, or of integers with this code for nodata."""
 

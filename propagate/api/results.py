@@ -72,7 +72,8 @@ def stage_of(result: Operand) -> Input:
         return stage
     plan = Plan.of([stage.claimed])
     (again,) = computed(task_for(plan), plan.user_arrays(), warns=False)
-    is_unchanged = np.array_equal(on_host(again), on_host(stage.field.array), equal_nan=True)
+    now, then = on_host(stage.field.array), on_host(again)
+    is_unchanged = (now == then).all() or np.array_equal(now, then, equal_nan=True)  # that is slow
     return stage.claimed if is_unchanged else stage
 
 

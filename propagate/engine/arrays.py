@@ -119,11 +119,11 @@ def decoded(stage: Stage) -> Array:
         return deferred(Plan.of([stage]))
     if plan.is_computed:  # the reference would be slow, and could not be checked
         return deferred(replace(plan, backend="auto", form="float64"), np.float64)
-    is_exact = all(_fits_float32(read.field) for read in plan.reads)
+    is_exact = all(fits_float32(read.field) for read in plan.reads)
     return deferred(plan, np.float32 if is_exact else np.float64)
 
 
-def _fits_float32(field: Field) -> bool:
+def fits_float32(field: Field) -> bool:
     """Whether float32 holds each of the field's values exactly."""
     if any((encoding.scale, encoding.offset) != (1, 0) for encoding in field.encodings):
         return False

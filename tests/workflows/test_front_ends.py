@@ -49,7 +49,8 @@ def test_every_keyword_of_save_is_a_declared_option_that_commands_have_too():
     keywords = set(inspect.signature(propagate.save).parameters) - of_python_alone
     assert keywords < set(RUN_OPTIONS)
     assert all(RUN_OPTIONS[name].help in propagate.save.__doc__ for name in keywords)
-    assert set(RUN_OPTIONS) < {parameter.name for parameter in cli.commands["calc"].params}
+    of_any_run = {name for name, option in RUN_OPTIONS.items() if option.group != "fit"}
+    assert of_any_run < {parameter.name for parameter in cli.commands["calc"].params}
 
 
 def test_creation_options_are_tried_once_and_not_for_a_scene_that_is_up_to_date(monkeypatch):

@@ -10,6 +10,7 @@ from propagate_kernels.calls import Call, Graph, call_for
 from propagate_kernels.cpu.compiler import Step, compiled, compiler_version, host
 from propagate_kernels.cpu.emitter import Access, emit
 from propagate_kernels.device import Choice, Chooser, Extremes, LaunchShape, to_host
+from propagate_kernels.elementary import FUNCTIONS
 from propagate_kernels.graph import F32, F64, I32, Array, DeviceArray, Expr, Listing, Slot, Table
 from propagate_kernels.lowering import lower
 
@@ -74,10 +75,16 @@ class CpuDevice:
     def update(
         self, listing: Listing, args: Sequence[Array], states: Sequence[Array], count: int
     ) -> None:
-        *outer, _, last = states[0].shape
         if states[0].size and count:
-            operands = [*args, *states]
-            _step(listing, operands, loops_over(operands, (*outer, count, last)), None).run()
+            self.updating(listing, args, states, count)()
+
+    def updating(
+        self, listing: Listing, args: Sequence[Array], states: Sequence[Array], count: int
+    ) -> Callable[[], None]:
+        (*outer, _, last), operands = states[0].shape, [*args, *states]
+        is_long = count > 1 and any(step.op in FUNCTIONS for step in listing.steps)
+        chooser = (lambda _: LaunchShape(host().lanes, 2)) if is_long else None  # they overlap
+        return _step(listing, operands, loops_over(operands, (*outer, count, last)), chooser).run
 
     def extremes(self, values: Array, nodata: int | None, take: Callable[[Extremes], None]) -> None:
         flat, whole = values.reshape(-1), values.size - values.size % _COLUMNS

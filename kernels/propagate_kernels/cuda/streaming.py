@@ -225,6 +225,20 @@ class CudaDevice:
         if states[0].size and count:
             self._queue(in_pieces(in_order(listing, args, states, count)), len(listing.counters))
 
+    def updating(
+        self,
+        listing: Listing,
+        args: Sequence[DeviceArray],
+        states: Sequence[DeviceArray],
+        count: int,
+    ) -> Callable[[], None]:
+        launches = in_pieces(in_order(listing, args, states, count))
+
+        def queue() -> None:
+            self._queue(launches, 0)
+
+        return queue
+
     def _queue(self, launches: Sequence[Launch], counters: int) -> list[int]:
         try:
             with self._lock:

@@ -18,7 +18,7 @@ from propagate_kernels.device import Device
 from propagate_kernels.evaluation import arguments_on, launch_on
 from propagate_kernels.fitting import step
 from propagate_kernels.fitting.step import Rules, State
-from propagate_kernels.fitting.sums import Model, Sums, count_sums, with_one_more
+from propagate_kernels.fitting.sums import Model, Sums, ahead, count_sums, with_one_more
 from propagate_kernels.graph import Array
 
 _FEW = 128
@@ -27,6 +27,8 @@ _FEW = 128
 
 class Problem(NamedTuple):
     model: Model
+    operands: int
+    """How many arrays of data it takes. Any after those are what has been made of them ahead."""
     key: Hashable
     """Stands for the model."""
     rules: Rules
@@ -67,23 +69,31 @@ def _joined(batches: Sequence[_Batch]) -> _Batch:
 def _begun(problem: Problem, start: Sequence[float], lanes: int) -> Array:
     nothing = Sums.of([0.0] * count_sums(problem.unknowns), problem.unknowns)
     rows = State(step.SEARCHING, 0, 0, start, nothing, start, nothing).rows
-    return np.repeat(np.array(rows, float)[:, None, None], lanes, 2)
+    padded = lanes | 8  # rows that lie a power of two apart would evict each other from the cache
+    return np.repeat(np.array(rows, float)[:, None, None], padded, 2)[..., :lanes]
 
 
 def _adding(device: Device, problem: Problem, state: Array, data: Data) -> Callable[[], None]:
     """Adds the data to the sums at the trial."""
     *_, trial, at_trial = State.of(list(state), problem.unknowns)
+    given = tuple(data[: problem.operands]), tuple(data[problem.operands :])
     trace, sums = partial(with_one_more, problem.model, problem.rules.loss), at_trial.rows
-    call = call_for(trace, (tuple(sums), tuple(trial), tuple(data)), problem.key)
-    return partial(
-        device.update, call.listing, arguments_on(device, call), sums, max(map(len, data))
-    )
+    call = call_for(trace, (tuple(sums), tuple(trial), *given), problem.key)
+    return device.updating(call.listing, arguments_on(device, call), sums, max(map(len, data)))
+
+
+def _made_ahead(problem: Problem, data: Data) -> Sequence[Array]:
+    zeros = ((np.float64(0),) * n for n in (count_sums(problem.unknowns), problem.unknowns))
+    trace = partial(ahead, problem.model, problem.rules.loss)
+    call = call_for(trace, (*zeros, tuple(data)), (problem.key, ahead))
+    shape = np.broadcast_shapes(*(array.shape for array in data))
+    return launch_on(CpuDevice(), call, shape)[0] if call.listing.outputs else []
 
 
 def _stepping(device: Device, problem: Problem, state: Array) -> Callable[[], None]:
     rows = tuple(state)
     call = call_for(partial(step.next_state, problem.rules), (rows,), problem.rules)
-    return partial(device.update, call.listing, arguments_on(device, call), rows, 1)
+    return device.updating(call.listing, arguments_on(device, call), rows, 1)
 
 
 def _outcome(device: Device, problem: Problem, state: Array) -> Array:
@@ -123,7 +133,9 @@ def fit_each(
         waiting.clear()
         run(batch)
 
-    for data, places in batches:
+    for given, places in batches:
+        # On a GPU, moving more arrays would take longer than the arithmetic that they save.
+        data = [*given, *(_made_ahead(problem, given) if device.name == "cpu" else ())]
         for number, start in enumerate(problem.starts):
             run(_Batch(data, _begun(problem, start, len(places)), places + number * lanes))
             if sum(len(batch.places) for batch in waiting) > len(places) // 2:

@@ -170,6 +170,31 @@ def _solved(sums: Sums, is_held: Sequence[Lanes], ridge: Lanes) -> tuple[list[La
     return [x * y for x, y in zip(steps, scales, strict=True)], sum(x * x for x in halfway)
 
 
+def _with_the_factor_solved(
+    loss: str,
+    best: Sequence[Lanes],
+    sums: Sums,
+    is_a_factor: Sequence[Lanes],
+    steps: Sequence[Lanes],
+) -> list[Lanes]:
+    """The others' derivatives grow with the factor. They wait if they change its step much."""
+    alone = [slope / entry for slope, entry in zip(sums.gradient, _diagonal(sums), strict=True)]
+    growth_alone, growth = (
+        1
+        + sum(
+            _chosen(is_one, [x / value], [0.0])[0]
+            for is_one, x, value in zip(is_a_factor, moves, best, strict=True)
+        )
+        for moves in (alone, steps)
+    )
+    goes_together = (abs(growth / growth_alone - 1) < 0.5) & (loss != "db") & (abs(growth) > 0.1)
+    together = [
+        np.where(is_one, x, x / growth) for is_one, x in zip(is_a_factor, steps, strict=True)
+    ]
+    apart = [np.where(is_one, x, 0.0) for is_one, x in zip(is_a_factor, alone, strict=True)]
+    return _chosen(goes_together, together, apart)
+
+
 def _proposed(
     rules: Rules,
     best: Sequence[Lanes],
@@ -178,16 +203,14 @@ def _proposed(
     damping: Lanes,
     is_first: Lanes,
 ) -> list[Lanes]:
-    """A factor of the whole model is solved for alone at first, and then moves by its logarithm."""
+    """A factor of the whole model is solved for at first, and then moves by its logarithm."""
     is_a_factor = [
         (abs(effect - sums.size) < 1e-9 * sums.size) & ~held
         for effect, held in zip(_effects(best, sums), is_held, strict=True)
     ]
-    is_scaling = is_first & reduce(or_, is_a_factor)
-    waits = [
-        held | (is_scaling & ~is_one) for held, is_one in zip(is_held, is_a_factor, strict=True)
-    ]
-    steps, _ = _solved(sums, waits, np.where(is_scaling, _RIDGE, damping))
+    steps, _ = _solved(sums, is_held, damping)
+    scaling = _with_the_factor_solved(rules.loss, best, sums, is_a_factor, steps)
+    steps = _chosen(is_first & reduce(or_, is_a_factor), scaling, steps)
     near = 1e-4 * sums.squares / sums.values
     trial = []
     for value, step, is_one, entry, (low, high) in zip(

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from propagate_kernels.calls import Graph
-from propagate_kernels.graph import F64, Expr, constant
+from propagate_kernels.fitting import graphs
+from propagate_kernels.graph import F64, Expr
 from propagate_kernels.tracing import Traced, as_number
 
 Lanes = Any
@@ -54,10 +55,31 @@ def count_sums(unknowns: int) -> int:
     return 4 + unknowns + len(pairs(unknowns))
 
 
-def with_one_more(
+def ahead(
     model: Model, loss: str, sums: Sequence[Expr], trial: Sequence[Expr], data: Sequence[Expr]
 ) -> Graph:
+    """What is worth computing of the data once, for all trials."""
+    outputs = _added(model, loss, sums, trial, data).outputs
+    return Graph(graphs.invariants(outputs, [*sums, *trial]))
+
+
+def with_one_more(
+    model: Model,
+    loss: str,
+    sums: Sequence[Expr],
+    trial: Sequence[Expr],
+    data: Sequence[Expr],
+    made_ahead: Sequence[Expr] = (),
+) -> Graph:
     """The sums with the next value of the series, unless that is nodata on either side."""
+    outputs = _added(model, loss, sums, trial, data).outputs
+    given = zip(graphs.invariants(outputs, [*sums, *trial]), made_ahead, strict=False)
+    return Graph(graphs.with_given(outputs, dict(given)))
+
+
+def _added(
+    model: Model, loss: str, sums: Sequence[Expr], trial: Sequence[Expr], data: Sequence[Expr]
+) -> Graph:
     observed, modelled, slopes = model(precise(data), precise(trial))
     residual, size = observed - modelled, modelled
     if loss != "linear":
@@ -65,48 +87,29 @@ def with_one_more(
         ratio = np.where((observed > 0) & (modelled > 0), observed * inverse, np.nan)
         residual = size * np.log(ratio) if loss == "db" else ratio - 1
         slopes = [slope * (size * inverse) for slope in slopes]
-    cost = square = residual * residual
-    if loss == "gamma":  # its deviance, by a series where the logarithm would cancel
-        series = square * (1 - residual * (2 / 3 - residual / 2))
-        cost = np.where(abs(residual) < 1e-3, series, 2 * (residual - np.log(ratio)))
-    terms = Sums(
-        1.0,
-        cost,
-        square,
-        size * size,
-        [slope * residual for slope in slopes],
-        [slopes[j] * slopes[k] for j, k in pairs(len(slopes))],
-    )
     counts = (residual == residual) & (abs(observed) < np.inf)
-    totals = zip(precise(sums), terms.rows, strict=True)
-    return as_graph([np.where(counts, total + term, total) for total, term in totals])
+    one, residual, size, *slopes = (
+        np.where(counts, x, 0.0) for x in (1.0, residual, size, *slopes)
+    )
+    cost: Lanes = residual, residual
+    if loss == "gamma":  # its deviance, by a series where the logarithm would cancel
+        series = residual * residual * (1 - residual * (2 / 3 - residual / 2))
+        cost = np.where(abs(residual) < 1e-3, series, 2 * (residual - np.log(ratio))), 1.0
+    products = Sums(
+        (one, 1.0),
+        cost,
+        (residual, residual),
+        (size, size),
+        [(slope, residual) for slope in slopes],
+        [(slopes[j], slopes[k]) for j, k in pairs(len(slopes))],
+    )
+    totals = zip(products.rows, sums, strict=True)
+    return as_graph(precise([as_number(x, F64).fma(as_number(y, F64), s) for (x, y), s in totals]))
 
 
 def precise(nodes: Sequence[Expr]) -> list[Lanes]:
-    return [Traced(node, F64) for node in nodes]
+    return [Traced(node.to(F64), F64) for node in nodes]
 
 
 def as_graph(values: Sequence[Lanes]) -> Graph:
-    """With plain numbers compiled in, so that a model and its derivatives share their steps."""
-    done: dict[Expr, Expr] = {}
-    outputs = [as_number(value, F64) for value in values]
-    pending = list(outputs)
-    while pending:
-        node = pending.pop()
-        if waiting := [arg for arg in node.args if arg not in done]:
-            pending += [node, *waiting]
-        elif node not in done:
-            done[node] = _simplified(node, tuple(done[arg] for arg in node.args))
-    return Graph([done[node] for node in outputs])
-
-
-_ONE = constant(1, F64).payload
-
-
-def _simplified(node: Expr, args: tuple[Expr, ...]) -> Expr:
-    if isinstance(node.payload, np.ndarray):
-        return constant(node.payload.item(), node.dtype)
-    for one, other in (args, args[::-1]) if node.op == "mul" else ():
-        if one.op == "constant" and one.payload == _ONE:
-            return other
-    return Expr(node.op, node.dtype, args) if args else node
+    return Graph(graphs.merged([as_number(value, F64) for value in values]))

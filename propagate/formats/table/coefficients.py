@@ -22,7 +22,7 @@ _OF_THE_FIT = ("rmse", "count", "status")
 def names_of(variables: Sequence[Variable]) -> list[str]:
     """Of the coefficients. Raises unless the variables are all that such a fit gives."""
     by_name = {variable.name: variable for variable in variables}
-    labels = by_name["covariance"].frame.coords.get("row") if "covariance" in by_name else None
+    labels = by_name["covariance"].frame.coords.get("cov_i") if "covariance" in by_name else None
     names: list[str] = [] if labels is None else np.asarray(labels.values).tolist()
     if by_name.keys() != {*names, *(f"{name}_se" for name in names), *_OF_THE_FIT, "covariance"}:
         raise PropagateError("a .json holds a whole fit with `over` all. Write .csv, .nc or .tif.")

@@ -25,7 +25,7 @@ class Covariance(Derived):
     @classmethod
     def of(cls, fit: FittedOverall) -> Covariance:
         names = np.array(fit.names[: len(fit.coefficients)])
-        coords = {dim: Coordinate((dim,), names) for dim in ("row", "column")}
+        coords = {dim: Coordinate((dim,), names) for dim in ("cov_i", "cov_j")}
         return cls(
             frame=Frame(dict.fromkeys(coords, len(names)), coords),
             label=Label("covariance", "covariance of the coefficients"),

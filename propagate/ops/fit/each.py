@@ -40,7 +40,7 @@ class FittedEach(Fitted):
         series, shape = self.series, self.frame.shape[1:]
         of_series = (x for x in series.data if any(k.axis for k in x.placement.dims))
         depth = series.length * max(1, sum(x.stage.values_per_pixel for x in of_series))
-        unit = within_memory(list(map(min, self.tile_shape[1:], shape)), depth) if shape else ()
+        unit = within_memory(list(map(min, self.tile_shape[1:], shape)), 2 * depth) if shape else ()
         sides = grow(unit, shape, (), 4 * values // depth)
         portions = []
         for window in itertools.product(*map(runs_of, picks[1:], sides)):
@@ -61,7 +61,7 @@ class FittedEach(Fitted):
 
     def judged(self, reference: Reference, pixels: Region, claimed: Array) -> Array:
         values, start = claimed.copy(), self.problem.starts[0]
-        for window, some in self.series.batches(pixels):
+        for window, some in self.series.batches(pixels, 1 / 8):  # NumPy has many temporaries
             part = values[(slice(None), *window)]
             flat, data = part.reshape(len(part), -1), self.series.exact(reference, some)
             sums = exact.equations(self.function, self.loss, data, self.where_judged(flat), start)

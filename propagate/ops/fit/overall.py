@@ -154,9 +154,10 @@ class FittedOverall(Fitted):
         shape = [self.series.shape[dim] for dim in self.series.kept]
         step = math.ceil((math.prod(self.series.shape) / most) ** (1 / len(shape)))
         loader, device = loader_on_cpu(self.program, ()), CpuDevice()
-        data = self.series.decoded(loader, tuple(range(0, size, step) for size in shape))
-        at = self.solved(loader, device, ())[: len(self.coefficients)]
         with np.errstate(all="ignore"):
+            data = self.series.decoded(loader, tuple(range(0, size, step) for size in shape))
+            data = [array.astype(float) for array in data]
+            at = self.solved(loader, device, ())[: len(self.coefficients)]
             pair = self.function.observed(data), self.function.modelled(data, list(at))
         observed, modelled = (x.ravel()[:: x.size // most + 1] for x in np.broadcast_arrays(*pair))
         return observed, modelled

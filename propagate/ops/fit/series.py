@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from propagate.engine.arrays import fits_float32
 from propagate.engine.positions import Indices
 from propagate.engine.reference import Reference
 from propagate.engine.stage import Loader, Part, Placed
@@ -44,18 +45,21 @@ class Series(NamedTuple):
             for x in self.data
         ]
 
-    def batches(self, pixels: Region, scale: int = 1) -> Iterator[tuple[Window, Region]]:
+    def batches(self, pixels: Region, scale: float = 1) -> Iterator[tuple[Window, Region]]:
         """The pixels a few at a time, each with its window among them."""
         shape = tuple(map(len, pixels))
-        lanes = scale * min(_MOST_LANES, _MOST_VALUES // self.length)
+        lanes = int(scale * min(_MOST_LANES, _MOST_VALUES // self.length))
         for window in windows(shape, grow((1,) * len(shape), shape, (), max(1, lanes))):
             yield window, tuple(x[span] for x, span in zip(pixels, window, strict=True))
 
     def decoded(self, loader: Loader, pixels: Region) -> list[Array]:
-        """By the kernels."""
+        """By the kernels, in float32 if that is exact."""
         arrays = []
         for placed, part in zip(self.data, self.parts(pixels), strict=True):
-            block, counts = loader.block_of(part, "float64", decoded=True)
+            is_narrow = (field := part.stage.stored_field) is not None and fits_float32(field)
+            block, counts = loader.block_of(
+                part, "float32" if is_narrow else "float64", decoded=True
+            )
             loader.tally(counts)
             arrays.append(self._as_lanes(placed.placement.arranged(block.codes), pixels))
         return arrays

@@ -115,7 +115,7 @@ class Fitted(Derived, Folded):
             tuple(_start(x, k, n) for k, x in enumerate(self.coefficients))
             for n in range(self.starts)
         ]
-        return Problem(self.function, self.key, self.rules, tuple(starts))
+        return Problem(self.function, len(self.function.data), self.key, self.rules, tuple(starts))
 
     @cached_property
     def rounding(self) -> float:

@@ -149,10 +149,10 @@ def test_from_probes_to_each_fields_moisture_with_its_error_in_two_commands():
 
     def moisture_from(radar, kappa, a, dry, wet):
         t = np.exp(-2 * kappa * lai / cosine)
-        return (10 * np.log10((radar - a * lai * cosine * (1 - t)) / t) - dry) / wet
+        return (10 * np.log10((radar - a * lai * (1 - t)) / t) - dry) / wet
 
     t, truth = np.exp(-0.3 * lai / cosine), {"kappa": 0.15, "a": 0.03, "dry": -16, "wet": 25}
-    radar = 0.03 * lai * cosine * (1 - t) + t * 10 ** ((-16 + 25 * moisture) / 10)
+    radar = 0.03 * lai * (1 - t) + t * 10 ** ((-16 + 25 * moisture) / 10)
     write_series("s1", radar := radar * random.gamma(2000, 1 / 2000, radar.shape))
     write_series("lai", lai[::3], DATES[::3])
     write("incidence.tif", np.full((20, 30), 38, "f4"))
