@@ -116,23 +116,25 @@ def _quadrant(x: Expr) -> tuple[Expr, Expr, Expr]:
     return rounded.view(I64).to(I32), sine, _polynomial(square, taylor[0::2])
 
 
-def _turned_sine(x: Expr, quarter_turns: int) -> Expr:
-    k, sine, cosine = _quadrant(x)
+def turned_sine(k: Expr, sine: Expr, cosine: Expr, quarter_turns: int) -> Expr:
     k = k + quarter_turns
     value = sine.replace((k & 1).equals(1), cosine)
     return value.replace((k & 2).equals(2), -value)
 
 
 def sin(x: Expr) -> Expr:
-    return _turned_sine(x, 0)
+    return turned_sine(*_quadrant(x), 0)
 
 
 def cos(x: Expr) -> Expr:
-    return _turned_sine(x, 1)
+    return turned_sine(*_quadrant(x), 1)
 
 
 def tan(x: Expr) -> Expr:
-    k, sine, cosine = _quadrant(x)
+    return tangent(*_quadrant(x))
+
+
+def tangent(k: Expr, sine: Expr, cosine: Expr) -> Expr:
     odd = (k & 1).equals(1)
     return sine.replace(odd, -cosine) / cosine.replace(odd, sine)
 

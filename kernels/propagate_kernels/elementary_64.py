@@ -7,7 +7,13 @@ tail that holds what the head has lost. `benchmarks/accuracy_64.py` measures the
 import math
 from collections.abc import Callable, Sequence
 
-from propagate_kernels.elementary import ROUNDER_64, floored_quotient, with_cases_of_pow
+from propagate_kernels.elementary import (
+    ROUNDER_64,
+    floored_quotient,
+    tangent,
+    turned_sine,
+    with_cases_of_pow,
+)
 from propagate_kernels.graph import F64, I64, U64, Expr, constant
 
 Split = tuple[Expr, Expr]
@@ -131,25 +137,16 @@ def _quadrant(x: Expr) -> tuple[Expr, Expr, Expr]:
     return rounded.view(I64), sine, cosine
 
 
-def _turned_sine(x: Expr, quarter_turns: int) -> Expr:
-    k, sine, cosine = _quadrant(x)
-    k = k + quarter_turns
-    value = sine.replace((k & 1).equals(1), cosine)
-    return value.replace((k & 2).equals(2), -value)
-
-
 def sin(x: Expr) -> Expr:
-    return _turned_sine(x, 0)
+    return turned_sine(*_quadrant(x), 0)
 
 
 def cos(x: Expr) -> Expr:
-    return _turned_sine(x, 1)
+    return turned_sine(*_quadrant(x), 1)
 
 
 def tan(x: Expr) -> Expr:
-    k, sine, cosine = _quadrant(x)
-    odd = (k & 1).equals(1)
-    return sine.replace(odd, -cosine) / cosine.replace(odd, sine)
+    return tangent(*_quadrant(x))
 
 
 def _angle_of(y: Expr, x: Expr, correction: Expr | float = 0.0) -> Expr:

@@ -63,7 +63,7 @@ _MAY_BE_ZERO = ("status", "rmse")
 _OFF_SHARE = 1e-3
 _INFINITE = (
     "{} pixels are infinite, and do not count as valid. Look for a logarithm of 0, a division by "
-    "0, or an exponent that is far too large. float32 ends at 3.4e38."
+    "0, or an exponent that is far too large."
 )
 
 
@@ -144,6 +144,7 @@ def report_of(
         for name, stage in stages_of([result])
         for counted, count in stage.input_counts.items()
     }
+    is_narrowed = result.precision == "float64" and plan.form == "float32"
     return Report(
         result.label.long_name or result.label.name,
         result.label.units,
@@ -157,7 +158,7 @@ def report_of(
             *plan.warnings,
             *warnings_of(summary.findings.values()),
             *sorted(summary.fallbacks),
-            *_case_warnings(case_warnings, summary, packing),
+            *_case_warnings(case_warnings, summary, packing, is_narrowed),
             *_warnings(result, summary, plan.precision_of(result)),
         ],
         dict.fromkeys(case_warnings, 0) | dict(summary.counts) | input_counts,
@@ -167,8 +168,12 @@ def report_of(
     )
 
 
-def _case_warnings(texts: dict[str, str], summary: Summary, packing: Packing | None) -> list[str]:
+def _case_warnings(
+    texts: dict[str, str], summary: Summary, packing: Packing | None, is_narrowed: bool
+) -> list[str]:
     texts = texts | {INFINITE: _INFINITE}
+    if is_narrowed:
+        texts[INFINITE] += " The output's float32 ends at 3.4e38: `dtype` float64 holds more."
     if packing is not None:
         texts[INFINITE] += " They were stored as the ends of `output_range`."
         texts[SATURATED] = (

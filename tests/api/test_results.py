@@ -177,8 +177,9 @@ def test_open_regrids_an_array_and_a_result_after_it_is_computed(expected):
     like = write("g.tif", np.ones((35, 45), "u1"), transform=Affine(20, 0, 5e5, 0, -20, 5e6))
     propagate.save(lazy(), "t.tif")
     usual = propagate.open("t.tif", like=like, resampling="average")
-    for array in (lazy(), lazy().compute()):
-        xr.testing.assert_equal(propagate.open(array, like=like, resampling="average"), usual)
+    for array, dtype in ((lazy(), "f4"), (lazy().compute(), "f8")):
+        regridded = propagate.open(array, like=like, resampling="average")
+        xr.testing.assert_equal(regridded, usual.astype(dtype))
     result = calc("2*t", t=propagate.open(lazy(), like=like, resampling="average"))
     assert propagate.save(result, "o.tif").verification.detail == ""
     assert "passed (full)" in command("verify o.tif")

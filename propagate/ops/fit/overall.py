@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -88,18 +89,24 @@ class FittedOverall(Fitted):
     def solved(self, loader: Loader, device: Device, pixels: Region) -> Array:
         return self.once.get("solved", partial(self._solved, loader, device))
 
-    def _solved(self, loader: Loader, device: Device) -> Array:
-        def batches(block: Region, counts: bool) -> Iterator[tuple[Region, list[Array]]]:
-            side = loader.reading(self.series.parts(block), counts)
-            return ((x, self.series.decoded(side, x)) for _, x in self.series.batches(block, 4))
+    def count_inputs(self, loader: Loader) -> None:
+        for block in self._blocks:
+            deque(self._batches(loader, block, counts=True), maxlen=0)
 
+    def _batches(
+        self, loader: Loader, block: Region, counts: bool = False
+    ) -> Iterator[tuple[Region, list[Array]]]:
+        side = loader.reading(self.series.parts(block), counts)
+        return ((x, self.series.decoded(side, x)) for _, x in self.series.batches(block, 4))
+
+    def _solved(self, loader: Loader, device: Device) -> Array:
         is_small = math.prod(self.series.shape) * len(self.series.data) <= _MOST_KEPT
-        kept = {block: list(batches(block, True)) for block in self._blocks if is_small}
+        kept = {block: list(self._batches(loader, block)) for block in self._blocks if is_small}
 
         def sums_at(at: Array, is_last: bool = False) -> Array:
             def of_block(block: Region) -> Array:
                 total = np.zeros(())
-                for some, data in kept.get(block) or batches(block, is_last):
+                for some, data in kept.get(block) or self._batches(loader, block):
                     rows = sums_of_lanes(device, self.problem, list(at), data)
                     total = total + (self._by_cluster(some, rows) if is_last else rows.sum(-1))
                 return total

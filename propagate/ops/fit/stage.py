@@ -85,6 +85,9 @@ class Fitted(Derived, Folded):
     def judged(self, reference: Reference, pixels: Region, claimed: Array) -> Array:
         """Those quantities as far as the reference agrees, and else its own."""
 
+    def count_inputs(self, loader: Loader) -> None:
+        """Report the cases among its inputs, if `solved` does not."""
+
     # What they share
 
     @cached_property
@@ -233,6 +236,7 @@ class _Solving(Fold[Portion, Loader]):
     def add(self, piece: Portion, side: Loader) -> None:
         values = self._stage.solved(side, self._device, _within(self._pixels, piece.window))
         self._values[(slice(None), *piece.window)] = values
+        self._stage.count_inputs(side)
         side.tally(self._stage.counted(values))
 
     def merge(self, piece: Portion, share: None) -> None:
