@@ -201,9 +201,11 @@ def test_infinite_pixels_are_not_valid_and_float32_is_not_blamed():
 
 def test_float32_is_blamed_where_only_the_output_has_no_room():
     result = propagate.calc(
-        "a * 1e300", a=propagate.open(write("a.tif", np.ones((1, 3), "f4"))), dtype="float64"
+        "a * 1e300 + 1",
+        a=propagate.open(write("a.tif", np.array([[0, 1, 2]], "f4"))),
+        dtype="float64",
     )
-    with pytest.warns(PropagateWarning, match="3 pixels are infinite.*float32 ends at"):
+    with pytest.warns(PropagateWarning, match="2 pixels are infinite.*float32 ends at"):
         propagate.save(result, "o.tif")
     assert propagate.save(result, "wide.tif", dtype="float64").valid == 3
 
