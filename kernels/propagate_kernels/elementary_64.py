@@ -68,10 +68,10 @@ def exp(x: Expr, tail: Expr | float = 0.0) -> Expr:
 
 
 def expm1(x: Expr) -> Expr:
-    k, r, rest = _reduced(x.clamp(-40.0, 710.0))
+    k, r, rest = _reduced(x.clamp(-746.0, 710.0))  # as in `exp`, so that the two share it
     half_scale = _power_of_two(k + 1022)  # 2**k itself overflows just before the result does
     scaled = half_scale.fma(rest, half_scale.fma(r, half_scale - 0.5)) * 2.0
-    return scaled.replace(abs(x) < 2.0**-54, x)
+    return scaled.replace(abs(x) < 2.0**-54, x).replace(x < -40.0, -1.0)
 
 
 def _from_one(x: Expr) -> Split:
