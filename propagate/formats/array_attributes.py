@@ -7,7 +7,6 @@ A scale in `attrs` is still to be applied, and one in `encoding` has been. Arith
 from __future__ import annotations
 
 import os
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -22,6 +21,7 @@ from propagate.conventions.spec import FileSpec
 from propagate.conventions.valid_range import VALID_RANGE_TAGS
 from propagate.errors import PropagateError
 from propagate.formats.gdal.vrt_bands import declarations_through_vrts
+from propagate.formats.joined_arrays import require_one_packing
 from propagate.numerics.arrays import DType, on_host
 from propagate.numerics.encoding import Encoding, Range, codes_within
 
@@ -48,13 +48,8 @@ def array_decodings(array: xr.DataArray, name: str, keys: FileSpec) -> tuple[DTy
     if "dtype" not in encoding and "source" not in encoding:
         attrs, warnings = _without_stale_attributes(array, attrs, name)
     is_given = keys.scale is not None and (keys.offset is not None or "add_offset" not in attrs)
-    if _is_scaled(attrs) and not is_given and _joins_files(array):
-        warnings.append(
-            f"{name} joins several files that are still packed, and xarray has kept the scale and "
-            "offset of the first alone. If the others' differ, their values are wrong. Open them "
-            "with propagate.open, or with mask_and_scale=True. If they agree, give that scale and "
-            "offset to propagate.open."
-        )
+    if not is_given:
+        require_one_packing(array, name, _is_scaled(attrs))
     declared = BandMetadata(array.dtype, attrs, cf=True)
     step = 1 + array.size // 2**16
     sample = None if array.chunks else lambda: on_host(array.data.ravel()[::step])
@@ -98,15 +93,6 @@ def _with_keys(of_array: Decoding, dtype: DType, keys: FileSpec, name: str) -> D
 def _is_scaled(described: Mapping[str, Any]) -> bool:
     per_band = "scales" in described or "offsets" in described
     return per_band or (described.get("scale_factor", 1), described.get("add_offset", 0)) != (1, 0)
-
-
-def _joins_files(array: xr.DataArray) -> bool:
-    """Whether `open_mfdataset` or `concat` made it. Only a Dask graph's names still show that."""
-    layers = getattr(array.data.dask, "layers", ()) if array.chunks else ()
-    # A layer's name ends in a token. Before that, xarray's has the name of the variable.
-    kinds = Counter(str(layer).rpartition("-")[0] for layer in layers)
-    reads = [n for kind, n in kinds.items() if kind.startswith(("open_dataset", "open_rasterio"))]
-    return "concatenate" in kinds and max(reads, default=0) > 1
 
 
 def _without_stale_attributes(

@@ -220,23 +220,64 @@ def test_single_pixels_and_stacked_dimensions():
     assert_close(result.sel(y=opened.y).values, np.exp(-0.2 * read("a.tif")))
 
 
-def test_packed_files_that_xarray_has_joined_warn_that_one_packing_is_left():
+def write_packed_days():
     for day, offset in ((1, 260.0), (2, 290.0)):
         packing = {"dtype": "i2", "scale_factor": 0.5, "add_offset": offset, "_FillValue": -1}
-        one = xr.DataArray([[[offset + 1]]], {"time": [day]}, ("time", "y", "x"), name="t")
+        labels = {"time": [day], "x": [0, 1, 2]}
+        one = xr.DataArray([[[offset + 1] * 3]], labels, ("time", "y", "x"), name="t")
         one.to_netcdf(f"{day}.nc", encoding={"t": packing})
+        write(f"{day}.tif", np.ones((2, 3), "i2"), edit={"scales": [day / 10]})
+
+
+def still_packed():
+    return [xr.load_dataset(f"{day}.nc", mask_and_scale=False).t for day in (1, 2)]
+
+
+def by_rioxarray(**options):
+    return [rioxarray.open_rasterio(f"{day}.tif", **options) for day in (1, 2)]
+
+
+def with_floats_first():
+    xr.load_dataset("1.nc").drop_encoding().assign(time=[0]).to_netcdf("0.nc")
+    return xr.open_mfdataset("?.nc", mask_and_scale=False).t
+
+
+@pytest.mark.parametrize(
+    "join",
+    [
+        lambda: xr.open_mfdataset("?.nc", mask_and_scale=False).t.isel(time=1),
+        lambda: xr.open_mfdataset("?.nc", mask_and_scale=False).t.load(),
+        lambda: xr.open_mfdataset("?.nc", mask_and_scale=False).t.persist(),
+        lambda: xr.concat(still_packed(), "time").isel(x=[0]),
+        lambda: xr.concat([day.isel(time=0, drop=True) for day in still_packed()], "member"),
+        lambda: xr.concat(by_rioxarray(), "time").squeeze(),
+        lambda: xr.concat(by_rioxarray(), "band"),
+        lambda: xr.concat(by_rioxarray(chunks=True), "time"),
+        with_floats_first,
+    ],
+)
+def test_packed_files_that_xarray_has_joined_are_refused(join):
+    write_packed_days()
+    with pytest.raises(PropagateError, match="offset of the first alone"):
+        values_of(join())
+
+
+def test_packed_files_can_be_joined_as_that_error_says_or_used_alone():
+    write_packed_days()
+    assert_close(
+        values_of(xr.concat(by_rioxarray(mask_and_scale=True), "time"))[:, 0, 0], [0.1, 0.2]
+    )
+    assert_close(values_of(by_rioxarray()[1].stack(z=("y", "x"))), [0.2] * 6)
     with xr.open_mfdataset("?.nc", mask_and_scale=False) as joined:
-        with pytest.warns(PropagateWarning, match="offset of the first alone"):
-            values_of(joined.t)
-        assert_close(values_of(propagate.open(joined.t, scale=0.5, offset=260)), [261, 261])
+        assert_close(values_of(propagate.open(joined.t, scale=0.5, offset=260)), [[261] * 3] * 2)
     with xr.open_mfdataset("?.nc") as joined:
-        assert_close(values_of(joined.t), [261, 291])
+        assert_close(values_of(joined.t)[:, 0], [261, 291])
     with xr.open_mfdataset("2.nc", mask_and_scale=False) as alone:
-        assert values_of(alone.t) == 291
+        assert_close(values_of(alone.t), [291] * 3)
     xr.load_dataset("2.nc", mask_and_scale=False).assign(flag=lambda d: d.t * 0).to_netcdf("b.nc")
     with xr.open_dataset("b.nc", mask_and_scale=False, chunks={}) as both:
         rolled = both.t.where(both.flag == 0, 0).roll(x=1)
-        assert values_of(rolled.assign_attrs(both.t.attrs)) == 291
+        assert_close(values_of(rolled.assign_attrs(both.t.attrs)), [291] * 3)
 
 
 def test_attributes_whose_names_are_no_texts_are_passed_over():

@@ -1,0 +1,54 @@
+"""Notice packed files that `open_mfdataset` or `concat` has joined into one DataArray.
+
+xarray joins their codes, and keeps the first file's scale and offset. The others' are lost.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from typing import TYPE_CHECKING
+
+from propagate.errors import PropagateError
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+
+def require_one_packing(array: xr.DataArray, name: str, is_scaled: bool) -> None:
+    """`is_scaled` says that its attrs have a scale that is still to be applied."""
+    steps = _steps_of_its_graph(array)
+    reads = [n for step, n in steps.items() if step.startswith(("open_dataset", "open_rasterio"))]
+    joins_reads = "concatenate" in steps and max(reads, default=0) > 1
+    # Where the first file has floats, nothing is left of the others' packing but their conversion.
+    hides_codes = "astype" in steps and "_FillValue" in array.attrs and "source" in array.encoding
+    if (joins_reads and (is_scaled or hides_codes)) or (is_scaled and _outgrows_its_file(array)):
+        raise PropagateError(
+            f"{name} joins several files that are still packed, and xarray has kept the scale and "
+            "offset of the first alone. Open them with mask_and_scale=True, or as a pattern with "
+            "propagate.open. If you know that all agree, say so with "
+            "propagate.open(array, scale=..., offset=...)."
+        )
+
+
+def _steps_of_its_graph(array: xr.DataArray) -> Counter[str]:
+    """The names of its Dask layers without their tokens. xarray's have the variable's name."""
+    layers = getattr(array.data.dask, "layers", ()) if array.chunks else ()
+    return Counter(re.sub("-[0-9a-f]{32}", "", str(layer)) for layer in layers)
+
+
+def _outgrows_its_file(array: xr.DataArray) -> bool:
+    """By what its encoding still says of the first file."""
+    long = {dim: size for dim, size in array.sizes.items() if size > 1}
+    if "rasterio_dtype" in array.encoding:
+        in_file = array.encoding.get("preferred_chunks", long)
+        is_stacked = {dim for dim, index in array.indexes.items() if index.nlevels > 1}
+        repeats_bands = "band" in array.indexes and not array.indexes["band"].is_unique
+        return repeats_bands or bool(long.keys() - in_file.keys() - is_stacked)
+    shape = array.encoding.get("original_shape", array.shape)
+    lengths = {
+        dim: array[dim].encoding.get("original_shape", (size,))[0] for dim, size in long.items()
+    }
+    has_longer_axis = any(long[dim] > length for dim, length in lengths.items())
+    return has_longer_axis or len(long) > len(shape) or array.size > math.prod(shape)
