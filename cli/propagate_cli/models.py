@@ -13,10 +13,50 @@ from propagate.workflows.options import RUN_OPTIONS, RunOptions
 from propagate_cli import console, options
 
 # Python and job files do not have these, so they are not declared with the run options.
-_ONLY_OF_COMMANDS = {"--scheduler", "--workers", "--dry-run", "--quiet", "--verbose", "--help"}
+_ONLY_OF_COMMANDS = {
+    "--scheduler",
+    "--workers",
+    "--dry-run",
+    "--quiet",
+    "--verbose",
+    "-h",
+    "--help",
+}
 
 
 class GroupedCommand(click.Command):
+    """`-h` shows what to compute from, and an example. `--help` shows everything."""
+
+    def __init__(self, *args: Any, example: str, has_operands: bool = True, **options: Any) -> None:
+        self.example, self.has_operands = console.example(example), has_operands
+        super().__init__(*args, **options)
+        self.epilog = (_OPERANDS if has_operands else "") + self.example
+        self.params.append(
+            click.Option(
+                ["-h"],
+                is_flag=True,
+                is_eager=True,
+                expose_value=False,
+                callback=self._show_briefly,
+                help="Show only the operands and an example.",
+            )
+        )
+
+    def _show_briefly(self, ctx: click.Context, _: click.Parameter, is_given: bool) -> None:
+        if not is_given:
+            return
+        formatter = ctx.make_formatter()
+        self.format_usage(ctx, formatter)
+        self.format_help_text(ctx, formatter)
+        shown = [option for option in self.params if _is_essential(option)]
+        with formatter.section("Main options"):
+            formatter.write_dl([row for option in shown if (row := option.get_help_record(ctx))])
+        formatter.write_paragraph()
+        brief = _OPERANDS_BRIEFLY if self.has_operands else ""
+        formatter.write_text(f"{brief}{self.example}\n\n--help shows every option.")
+        console.echo(formatter.getvalue().rstrip())
+        ctx.exit()
+
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         options = [param for param in self.get_params(ctx) if isinstance(param, click.Option)]
         for group in typing.get_args(Group):
@@ -24,6 +64,14 @@ class GroupedCommand(click.Command):
             if rows := [row for member in members if (row := member.get_help_record(ctx))]:
                 with formatter.section(group.title()):
                     formatter.write_dl(rows)
+
+
+def _is_essential(option: click.Parameter) -> bool:
+    """A model's own, what a fit cannot do without, and the output."""
+    is_own = isinstance(option, click.Option) and _group_of(option) == "model"
+    return option.name in ("free", "observed", "output") or (
+        is_own and option.name not in RUN_OPTIONS
+    )
 
 
 def _group_of(option: click.Option) -> Group:
@@ -39,6 +87,11 @@ nodata, valid, recode, clip, units, bits, keep, time, resampling, match, max_gap
 PATH with *, ? or {date:%Y%m%d}, in quotes, is many files. It may also be a formula of the other
 operands and of the names from --let: "=0.1*path,units=m". `propagate info OPERAND` shows how one
 is read.
+
+"""
+_OPERANDS_BRIEFLY = """\
+An OPERAND is a number (0.3dB/m), a file (height.tif,units=m), a pattern ('lai/{date:%Y%m%d}.tif')
+or a formula ('=0.1*path').
 
 """
 _CALC_EXAMPLE = 'calc "exp(-2*b*lai)" b=0.15 lai=lai.tif -o t.tif'
@@ -64,8 +117,8 @@ def command_for(model: Model, is_a_fit: bool = False) -> click.Command:
         ],
         help=model.doc,
         short_help=model.doc.partition("\n")[0],
-        epilog=(_OPERANDS if has_operands else "")
-        + console.example(FIT_EXAMPLE if is_a_fit else f"{model.name} {model.example}"),
+        example=FIT_EXAMPLE if is_a_fit else f"{model.name} {model.example}",
+        has_operands=has_operands,
     )
     @console.handles_errors
     def command(**given: Any) -> None:
@@ -129,7 +182,7 @@ def command_for_calc(is_a_fit: bool = False) -> click.Command:
         help="Your own formula, fused and verified like the models.\n\n"
         f"It may use {formula_functions(with_constants=True)}. Units are not "
         "converted, and angles are in radians. Nodata in any operand is nodata in the result.",
-        epilog=_OPERANDS + console.example(FIT_EXAMPLE if is_a_fit else _CALC_EXAMPLE),
+        example=FIT_EXAMPLE if is_a_fit else _CALC_EXAMPLE,
     )
     @click.argument("formula")
     @click.argument("operands", nargs=-1, metavar="NAME=OPERAND...", callback=options.assignments)

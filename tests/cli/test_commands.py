@@ -59,6 +59,17 @@ def test_each_commands_help_has_an_example(name):
     assert f"Example:\n    propagate {name}" in command(f"{name} --help")
 
 
+@pytest.mark.parametrize("name", [*COMMANDS, "calc", "fit correct"])
+def test_the_short_help_has_the_operands_and_an_example_but_no_options_of_a_run(name):
+    text = command(f"{name} -h")
+    assert f"Example:\n  propagate {name.split()[0]}" in text
+    assert "--output" in text
+    assert "--chunks" not in text
+    assert len(text.splitlines()) < len(command(f"{name} --help").splitlines()) / 2
+    if name == "fit correct":
+        assert all(f"  {option} " in text for option in ("--signal", "--kappa", "--free"))
+
+
 @pytest.mark.parametrize("name", [*COMMANDS, "calc"])
 def test_help_lists_each_option_once_under_a_heading(name):
     _, *parts = re.split(r"^(\w+):\n", command(f"{name} --help"), flags=re.MULTILINE)
@@ -67,7 +78,8 @@ def test_help_lists_each_option_once_under_a_heading(name):
         for heading, text in zip(parts[::2], parts[1::2], strict=True)
     }
     assert list(groups) == ["Model", "Selection", "Output", "Running"]
-    options = [max(one.opts, key=len) for one in cli.commands[name].params if "-" in one.opts[0]]
+    options = [max(one.opts, key=len) for one in cli.commands[name].params]
+    options = [option for option in options if option.startswith("--")]
     assert sorted(one for group in groups.values() for one in group) == sorted([*options, "--help"])
     expected = {"Model": "--let", "Selection": "--aoi", "Output": "--report", "Running": "--help"}
     assert all(option in groups[heading] for heading, option in expected.items())
