@@ -6,7 +6,7 @@ import html
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
@@ -70,6 +70,16 @@ def as_stored(report: Any) -> dict[str, Any]:
 def _aligned(rows: list[tuple[str, str]]) -> str:
     width = max(len(name) for name, _ in rows)
     return "\n".join(f"{name:<{width}}  {text}" for name, text in rows)
+
+
+def html_table(rows: Iterable[Sequence[str]], heads: Sequence[str] = ()) -> str:
+    """For a notebook. A row's first cell is its heading."""
+
+    def cells(tag: str, texts: Sequence[str]) -> str:
+        return "".join(f'<{tag} style="text-align:left">{html.escape(x)}</{tag}>' for x in texts)
+
+    lines = [cells("th", heads), *(cells("th", row[:1]) + cells("td", row[1:]) for row in rows)]
+    return f"<table>{''.join(f'<tr>{line}</tr>' for line in lines if line)}</table>"
 
 
 def as_typed(inputs: Mapping[str, str]) -> list[tuple[str, str]]:
@@ -169,9 +179,7 @@ class Report:
         return _aligned(self._rows())
 
     def _repr_html_(self) -> str:
-        row = '<tr><th style="text-align:left">{}</th><td style="text-align:left">{}</td></tr>'
-        body = "".join(row.format(*map(html.escape, cells)) for cells in self._rows())
-        return f"<table>{body}</table>"
+        return html_table(self._rows())
 
 
 @dataclass(frozen=True, repr=False)
@@ -223,16 +231,18 @@ class DatasetReport(Mapping[str, Report]):
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=2, allow_nan=False) + "\n"
 
-    def __repr__(self) -> str:
+    def _sections(self) -> Iterator[tuple[str, list[tuple[str, str]]]]:
         """What the variables have in common is shown once, with the first."""
-        shown, parts = set[tuple[str, str]](), []
+        shown = set[tuple[str, str]]()
         for name, report in self.items():
             rows = [row for row in report._rows() if row not in shown or row[0] == "verification"]
             shown.update(rows)
-            parts.append(f"{name}\n{_aligned(rows)}")
-        return "\n\n".join(parts)
+            yield name, rows
+
+    def __repr__(self) -> str:
+        return "\n\n".join(f"{name}\n{_aligned(rows)}" for name, rows in self._sections())
 
     def _repr_html_(self) -> str:
         return "".join(
-            f"<h4>{html.escape(name)}</h4>{report._repr_html_()}" for name, report in self.items()
+            f"<h4>{html.escape(name)}</h4>{html_table(rows)}" for name, rows in self._sections()
         )

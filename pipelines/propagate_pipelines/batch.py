@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from propagate.paths import PathLike
 from propagate.redaction import redact
-from propagate.report import REPORT_FORMAT, Report, Verification, as_stored
+from propagate.report import REPORT_FORMAT, Report, Verification, as_stored, html_table
 from propagate.version import __version__
 from propagate.workflows.job_checks import StorageOptions, reserve_report, using_storage_options
 from propagate.workflows.scenes import SceneOutcome, Status, run_scenes
@@ -47,13 +47,16 @@ class SceneReport:
     verification: Verification | None = None
     report: Report | None = None
 
-    def __str__(self) -> str:
+    def _row(self) -> tuple[str, str, str]:
         verdict = self.verification.status if self.verification else ""
         details = [self.cause] if self.status == "failed" else [self.cause, verdict]
         details += self.report.warnings if self.report else []
         status = {"skipped": "up to date", "pending": "would run"}.get(self.status, self.status)
-        text = "; ".join(filter(None, details)).replace("\n", "\n    ")
-        return redact(f"{status:<10}  {self.output}" + (f"  ({text})" if text else ""))
+        return status, redact(self.output), redact("; ".join(filter(None, details)))
+
+    def __str__(self) -> str:
+        status, output, text = self._row()
+        return f"{status:<10}  {output}" + (f"  ({text})".replace("\n", "\n    ") if text else "")
 
 
 @dataclass(frozen=True, repr=False)
@@ -109,7 +112,8 @@ class BatchReport:
         return "\n".join([*map(str, self.scenes), self.totals()])
 
     def _repr_html_(self) -> str:
-        return f"<pre>{html.escape(repr(self))}</pre>"
+        table = html_table([scene._row() for scene in self.scenes], ["status", "output", "details"])
+        return f"{table}<p>{html.escape(self.totals())}</p>"
 
 
 def run_batch(

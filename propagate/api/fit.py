@@ -53,7 +53,7 @@ def fit(
     starts
         From how many places to search. The best is kept.
     """
-    import xarray as xr
+    from propagate.api.fit_table import FitDataset  # it imports xarray
 
     if (model := model_result(result)) is None:
         raise PropagateError(
@@ -71,4 +71,4 @@ def fit(
         matrix, side = Covariance.of(stage), len(stage.coefficients)
         values = deferred(Plan.of([matrix])) if plan.is_deferred else stack[-side * side :]
         arrays["covariance"] = as_dataarray(matrix, values.reshape(side, side))
-    return xr.Dataset(arrays)
+    return FitDataset(arrays)

@@ -11,6 +11,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from propagate.engine.positions import Indices, held_at_indices
 from propagate.engine.reference import Evaluated, Form, Reference
 from propagate.engine.stage import Loader, Operands, Part, Placed, Stage
+from propagate.executors.progress import progress_within_an_item
 from propagate.executors.threads import in_order
 from propagate.numerics.arrays import Array
 from propagate.numerics.functions import Value
@@ -37,8 +38,10 @@ class Fold(ABC, Generic[Piece, Side]):
 
     def run(self, pieces: Sequence[Piece], side: Side, threads: int) -> Any:
         shares = in_order(partial(self.add, side=side), pieces, min(threads, len(pieces)))
-        for piece, share in zip(pieces, shares, strict=True):
-            self.merge(piece, share)
+        with progress_within_an_item() as show:
+            for done, (piece, share) in enumerate(zip(pieces, shares, strict=True), 1):
+                self.merge(piece, share)
+                show(done / len(pieces))
         return self.finish()
 
 

@@ -1,40 +1,78 @@
 """A progress bar that is safe to pipe."""
 
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TextIO
 
 _WIDTH = 30
 _REDRAW_SECONDS = 0.1
+
+
+class _Bar:
+    def __init__(self, total: int, what: str, stream: TextIO) -> None:
+        self._total, self._what, self._stream = total, what, stream
+        self._done, self._filled, self._drawn = 0, 0, 0.0
+        self._begun: dict[int, float] = {}
+        """By thread, the share that is done of the item that it works on."""
+        self._lock = threading.Lock()
+
+    def advance(self, items: int = 1) -> None:
+        with self._lock:
+            self._done += items
+            self._draw()
+
+    def advance_within(self, share: float) -> None:
+        with self._lock:
+            self._begun[threading.get_ident()] = share % 1
+            self._draw()
+
+    def _draw(self) -> None:
+        if self._done == self._total or time.monotonic() - self._drawn > _REDRAW_SECONDS:
+            share = min(1, (self._done + sum(self._begun.values())) / max(self._total, 1))
+            self._filled = max(self._filled, int(_WIDTH * share))
+            line = (
+                f"[{'#' * self._filled:<{_WIDTH}}] {self._done:,} of {self._total:,} {self._what}"
+            )
+            print(f"\r{line}", end="", file=self._stream, flush=True)
+            self._drawn = time.monotonic()
+
+
+_BAR: ContextVar[_Bar | None] = ContextVar("bar", default=None)
+
+
+@contextmanager
+def _as_the_bar(bar: _Bar | None) -> Iterator[None]:
+    token = _BAR.set(bar)
+    try:
+        yield
+    finally:
+        _BAR.reset(token)
 
 
 @contextmanager
 def progress_bar(total: int, what: str, show: bool | None) -> Iterator[Callable[[], None]]:
     """Yields the function that advances it. `show=None` draws on a terminal and in a notebook."""
     is_in_notebook = "ipykernel" in type(sys.stderr).__module__
-    if show is None:
-        show = sys.stderr.isatty() or is_in_notebook
-    stream = sys.stdout if is_in_notebook else sys.stderr
-    done, drawn = 0, 0.0
-
-    def draw() -> None:
-        nonlocal drawn
-        if show and (done == total or time.monotonic() - drawn > _REDRAW_SECONDS):
-            bar = "#" * (_WIDTH * done // max(total, 1))
-            print(
-                f"\r[{bar:<{_WIDTH}}] {done:,} of {total:,} {what}", end="", file=stream, flush=True
-            )
-            drawn = time.monotonic()
-
-    def advance() -> None:
-        nonlocal done
-        done += 1
-        draw()
-
-    draw()
+    if not (sys.stderr.isatty() or is_in_notebook if show is None else show):
+        with _as_the_bar(None):
+            yield lambda: None
+        return
+    bar = _Bar(total, what, stream := sys.stdout if is_in_notebook else sys.stderr)
+    bar.advance(0)
     try:
-        yield advance
+        with _as_the_bar(bar):
+            yield bar.advance
     finally:
-        if show:
-            print(file=stream)
+        print(file=stream)
+
+
+@contextmanager
+def progress_within_an_item() -> Iterator[Callable[[float], None]]:
+    """Yields a function for the share that is done. One chunk may be a whole run, as of a mean."""
+    bar = _BAR.get()
+    with _as_the_bar(None):  # what is nested in this has no say
+        yield bar.advance_within if bar else lambda share: None

@@ -39,7 +39,7 @@ from propagate.raster.pairing import map_dims
 MOST_FREE, MOST_STARTS, LONGEST_SERIES = 8, 100, 2**22
 QUANTITY = "quantity"
 _BLOCKS_ALONG_A_MAP = 8
-_STATUS = "0 converged, 1 on a bound, 2 not identifiable, 3 not converged, 4 too few values"
+STATUSES = "converged", "on a bound", "not identifiable", "not converged", "too few values"
 
 Bounds = tuple[float, float]
 
@@ -247,7 +247,7 @@ def quantities(stage: Fitted) -> list[Stage]:
         *((f"standard error of {x.name}", units.of_a_difference(x.units)) for x in free),
         ("root mean square of the residuals", of_residuals[stage.loss]),
         ("number of values", "1"),
-        (f"status: {_STATUS}", None),
+        ("status: " + ", ".join(f"{k} {text}" for k, text in enumerate(STATUSES)), None),
     ]
     whole, frame, stages = View.whole(stage.frame.shape), stage.frame.without(QUANTITY), []
     for place, name in enumerate(stage.names):
