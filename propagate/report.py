@@ -14,6 +14,8 @@ from propagate.redaction import redact, redacted
 from propagate.version import __version__
 
 REPORT_FORMAT = 1
+FIT_STATUSES = "converged", "on a bound", "not identifiable", "not converged", "too few values"
+FIT_LEGEND = ", ".join(f"{number} {text}" for number, text in enumerate(FIT_STATUSES))
 
 
 @dataclass(frozen=True)
@@ -151,19 +153,21 @@ class Report:
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=2, allow_nan=False) + "\n"
 
+    def _span(self, spread: str = "") -> str:
+        units = "" if self.units in (None, "1") else f" {self.units}"
+        if self.min is None:
+            return "no finite value"
+        lowest = "" if self.pixels == 1 else f"{self.min:.6g} to "
+        return f"{lowest}{self.max:.6g}{spread}{units}"
+
     def _rows(self) -> list[tuple[str, str]]:
         share = f" ({self.valid / self.pixels:.1%})" if self.pixels else ""
-        units = "" if self.units in (None, "1") else f" {self.units}"
-        span = "no finite value" if self.min is None else f"{self.min:.6g} to {self.max:.6g}{units}"
         is_one = self.pixels == self.valid == 1
         rows = [
             *as_typed(self.inputs),
             ("back end", f"{self.backend}, {self.seconds:.2f} s"),
             ("valid", f"{self.valid:,} of {self.pixels:,} pixels{share}"),
-            (
-                "value" if is_one else "range",
-                f"{span.split(' to ')[-1] if is_one else span} ({self.quantity})",
-            ),
+            ("value" if is_one else "range", f"{self._span()} ({self.quantity})"),
             ("verification", str(self.verification)),
             *(("warning", warning) for warning in self.warnings),
             *([("output", self.output)] if self.output else []),
@@ -233,14 +237,37 @@ class DatasetReport(Mapping[str, Report]):
 
     def _sections(self) -> Iterator[tuple[str, list[tuple[str, str]]]]:
         """What the variables have in common is shown once, with the first."""
+        if "status" in self and any(f"{name}_se" in self for name in self):
+            yield "", self._rows_of_a_fit()
+            return
         shown = set[tuple[str, str]]()
         for name, report in self.items():
             rows = [row for row in report._rows() if row not in shown or row[0] == "verification"]
             shown.update(rows)
             yield name, rows
 
+    def _rows_of_a_fit(self) -> list[tuple[str, str]]:
+        """Its quantities were made and checked together."""
+        first, verification = next(iter(self.values())), self.verification
+        rows = [*as_typed(first.inputs), ("back end", f"{first.backend}, {first.seconds:.2f} s")]
+        for name, report in self.items():
+            if error := self.get(f"{name}_se"):
+                spread = f" ± {error.max:.2g}" if error.pixels == error.valid == 1 else ""
+                rows.append((f"fitted {name}", report._span(spread)))
+            elif name in ("rmse", "count", "status"):
+                rows.append(
+                    (name, report._span() + (f" ({FIT_LEGEND})" if name == "status" else ""))
+                )
+        if first.pixels > 1:
+            rows.append(("valid", f"{first.valid:,} of {first.pixels:,} fits"))
+        is_one_pass = first.pixels == 1 and verification.status == "passed"
+        verdict = f"passed on all values; {verification.detail}" if is_one_pass else verification
+        rows += [("verification", str(verdict)), *(("warning", text) for text in self.warnings)]
+        rows += [("output", first.output)] if first.output else []
+        return [(name, redact(text)) for name, text in rows]
+
     def __repr__(self) -> str:
-        return "\n\n".join(f"{name}\n{_aligned(rows)}" for name, rows in self._sections())
+        return "\n\n".join(f"{name}\n{_aligned(rows)}".lstrip() for name, rows in self._sections())
 
     def _repr_html_(self) -> str:
         return "".join(

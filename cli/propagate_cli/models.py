@@ -155,6 +155,9 @@ class _Operands(GroupedCommand):
     allow_extra_args = True  # so that they can be refused with a hint
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if any(word.startswith("--coefficients") for word in args):  # they may stand in for any
+            for option in self.params:
+                option.required &= option.name in RUN_OPTIONS
         if extra := super().parse_args(ctx, args):
             raise click.UsageError(
                 f"Got unexpected extra arguments ({' '.join(extra)}). An operand is one word: "

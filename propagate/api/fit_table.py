@@ -3,8 +3,7 @@
 import numpy as np
 import xarray as xr
 
-from propagate.ops.fit.fitting import STATUSES
-from propagate.report import html_table
+from propagate.report import FIT_STATUSES, html_table
 
 
 class FitDataset(xr.Dataset):  # type: ignore[no-untyped-call]
@@ -36,7 +35,7 @@ class FitDataset(xr.Dataset):  # type: ignore[no-untyped-call]
             for name in ("rmse", "count")
             if name in self
         ]
-        counts = {text: int((status == number).sum()) for number, text in enumerate(STATUSES)}
+        counts = {text: int((status == number).sum()) for number, text in enumerate(FIT_STATUSES)}
         found = [f"{n:,} {text}" if status.ndim else text for text, n in counts.items() if n]
         return html_table([*rows, ("status", ", ".join(found), "", "")], ["", *heads, "unit"])
 

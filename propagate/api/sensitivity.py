@@ -5,6 +5,7 @@ from typing import Any
 
 from propagate.api.call import plan_call
 from propagate.api.results import model_result, result_of
+from propagate.conventions.spec import Constant
 from propagate.engine.plan import Plan
 from propagate.engine.stage import Stage
 from propagate.errors import PropagateError, warn
@@ -15,7 +16,8 @@ from propagate.numerics.arrays import is_dataset
 from propagate.ops.declaration import Operand, model_of
 from propagate.ops.opening import Opening
 from propagate.ops.sensitivity.stages import gradient_of, uncertainty_of
-from propagate.ops.sensitivity.varied import operands_in
+from propagate.ops.sensitivity.varied import find_varied, operands_in
+from propagate.units import is_same
 
 
 def gradient(model: Operand, operand: str, /, **arguments: Operand) -> Any:
@@ -49,7 +51,7 @@ def uncertainty(model: Operand, sigmas: Mapping[str, Operand], /, **arguments: O
     sigmas
         By operand, its standard deviation: a number, a file or an array. With no unit that is in
         its operand's, and in °C it takes no offset. Or the Dataset of a fit over all values,
-        for the covariance of those of its coefficients that the chain has.
+        for the covariance of its coefficients, whose fitted values the chain must have.
     **arguments
         For a model: its operands and options.
     """
@@ -59,17 +61,39 @@ def uncertainty(model: Operand, sigmas: Mapping[str, Operand], /, **arguments: O
     result = _subject(model, arguments)
     operands = {use.own_name: use.operand for use in reversed(list(operands_in(result)))}
     scope = Scope(operands, NO_NAMES, Opening(backend=result.backend or "auto"))
-    correlations = []
+    correlations: list[list[float]] = []
     if is_dataset(sigmas):
-        from propagate.formats.table.coefficients import Coefficients
-
-        if "covariance" not in sigmas:
-            raise PropagateError('a Dataset of sigmas must be that of a fit with over="all".')
-        of_fit = Coefficients.of({}, sigmas["covariance"].to_pandas().to_dict())
-        sigmas = {name: error for name, error in of_fit.errors.items() if name in operands}
-        correlations = matrix_of(of_fit.correlations, list(sigmas))
+        sigmas, correlations = _errors_of_a_fit(sigmas, result)
     sigma = uncertainty_of(result, resolve_sigmas(sigmas or {}, scope), correlations)
     return _result_with_own_warnings(sigma, result)
+
+
+def _errors_of_a_fit(fit: Any, result: Stage) -> tuple[dict[str, float], list[list[float]]]:
+    """Of the coefficients that the result has, which must be the fitted ones; and their matrix."""
+    from propagate.formats.table.coefficients import Coefficients
+
+    if "covariance" not in fit:
+        raise PropagateError('a Dataset of sigmas must be that of a fit with over="all".')
+    fit, paths = fit.compute(), [use.name.split(".") for use in operands_in(result)]
+    endings = {"_".join(x[k:]): ".".join(x[k:]) for x in paths for k in range(len(x))}
+    _, errors, correlations = Coefficients.of({}, fit["covariance"].to_pandas().to_dict())
+    used = [name for name in errors if name in endings]
+    for name in used:
+        given = find_varied(result, endings[name]).operand
+        value, unit = float(fit[name]), fit[name].attrs.get("units")
+        room = max(errors[name], 1e-3 * abs(value))  # it may have been typed with fewer digits
+        if not (
+            isinstance(given, Constant)
+            and given.is_scalar
+            and abs(given.number - value) <= room
+            and (None in (given.units, unit) or is_same(given.units or "", unit))
+        ):
+            fitted = Constant(value, unit)
+            raise PropagateError(
+                f"the errors are those of {name} = {fitted}, and the result has another. Call the "
+                f'model again, with {name}="{fitted}".'
+            )
+    return {endings[name]: errors[name] for name in used}, matrix_of(correlations, used)
 
 
 def _result_with_own_warnings(derived: Stage, subject: Stage) -> Any:

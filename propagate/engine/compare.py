@@ -333,9 +333,8 @@ class Strip:
         allowed = "" if np.isnan(span[0]) else f" (allowed: {low} to {high})"
         return (
             f"The worst is at {', '.join(index) or 'the only pixel'} (from 0): "
-            f"{given}, where float64 gives {exact}{allowed}. "
-            f"Its inputs: {'; '.join(dict.fromkeys(inputs))}."
-        )
+            f"{given}, where float64 gives {exact}{allowed}."
+        ) + (f" Its inputs: {'; '.join(dict.fromkeys(inputs))}." if inputs else "")
 
 
 def _spread_of(values: Array) -> float:

@@ -59,7 +59,7 @@ class Summary:
             self.counts[INFINITE] += infinite
 
 
-_MAY_BE_ZERO = ("status", "rmse")
+_MAY_BE_ZERO = ("status", "rmse", "fit")
 _OFF_SHARE = 1e-3
 _INFINITE = (
     "{} pixels are infinite, and do not count as valid. Look for a logarithm of 0, a division by "

@@ -143,7 +143,7 @@ def read_json(path: str, name: str) -> Any:
     except RecursionError:
         raise _too_deep(name) from None
     except (OSError, ValueError) as error:
-        raise PropagateError(f"cannot read {name} as GeoJSON: {error}.") from None
+        raise PropagateError(f"cannot read {name} as JSON: {error}.") from None
 
 
 def read_layer(

@@ -29,6 +29,10 @@ if TYPE_CHECKING:
 Attributes = Mapping[str, Any]
 
 
+BAND_UNITS = "quantity_units"
+"""A band's tag. With units of GDAL's that differ, the bands could not be opened together."""
+
+
 @dataclass(frozen=True)
 class Variable:
     """A product as its writer sees it."""
@@ -46,6 +50,8 @@ class Variable:
     is_categorical: bool = False
     attrs: Attributes = field(default_factory=dict)
     """The user's own attributes."""
+    band_units: tuple[str | None, ...] = ()
+    """Where each band is a quantity of its own, as of a fit."""
 
     @property
     def nodata(self) -> float:

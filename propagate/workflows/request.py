@@ -134,7 +134,7 @@ class Request:
         if not (options := self.options).coefficients:
             return self._prepare(job, narrows_patterns, options.sigma or None, {})
         from propagate.formats.table.coefficients import Coefficients
-        from propagate.workflows.fits import with_coefficients
+        from propagate.workflows.coefficients import with_coefficients
 
         path = locate(options.coefficients, self.base)
         if real_path(path) in map(real_path, self.output_paths()):
@@ -146,7 +146,10 @@ class Request:
         request = replace(
             self, arguments=arguments, steps=steps, options=replace(options, let=lets)
         )
-        sigmas = {**{name: errors[name] for name in used}, **(options.sigma or {})}
+        sigmas = {**{used[name]: errors[name] for name in used}, **(options.sigma or {})}
+        correlations = {
+            (used[a], used[b]): x for (a, b), x in correlations.items() if {a, b} <= {*used}
+        }
         return request._prepare(
             job, narrows_patterns, sigmas if self._has_sigma else None, correlations
         )

@@ -49,6 +49,10 @@ def merged(outputs: Sequence[Expr]) -> list[Expr]:
     return _rebuilt(outputs, change)
 
 
+def has_roots(output: Expr) -> bool:
+    return any(node.op in ("sqrt", "power") for node in _in_order([output]))
+
+
 def invariants(outputs: Sequence[Expr], moving: Sequence[Expr]) -> list[Expr]:
     """The last steps that depend on none of the `moving` ones, and are dear enough to keep."""
     moves, is_dear, kept = {node.payload for node in moving}, set[Expr](), dict[Expr, None]()

@@ -97,8 +97,8 @@ def _stepping(device: Device, problem: Problem, state: Array) -> Callable[[], No
 
 
 def _outcome(device: Device, problem: Problem, state: Array) -> Array:
-    key = problem.rules, problem.starts[0]
-    call = call_for(partial(step.outcome, *key), (tuple(state),), key)
+    key = problem.rules, step.outcome
+    call = call_for(partial(step.outcome, problem.rules), (tuple(state),), key)
     rows = list(map(device.fetch, launch_on(device, call, state.shape[1:])[0]))
     device.wait()
     return np.concatenate(rows)

@@ -22,6 +22,8 @@ CONVERGED, ON_A_BOUND, NOT_IDENTIFIABLE, NOT_CONVERGED, TOO_FEW = range(5)
 
 _ROUNDING = 1e-10
 """Once progress slows, a step that moves the model by less than this share counts as rounding."""
+_NOTHING = 1e-8
+"""In a fit to zeros, the share of its start that a coefficient has for rounding, to end at last."""
 _RIDGE = 1e-14
 _MOST_INFLATED = 1e11
 """A variance that the other coefficients inflate more than this is no longer known."""
@@ -37,6 +39,8 @@ Matrix = dict[tuple[int, int], Lanes]
 
 class Rules(NamedTuple):
     bounds: tuple[tuple[float, float], ...]
+    start: tuple[float, ...]
+    """The user's, which says what size of each coefficient is to be expected."""
     loss: str
     spare: int
     """How many more values than coefficients it needs."""
@@ -130,10 +134,15 @@ def _effects(best: Sequence[Lanes], sums: Sums) -> list[Lanes]:
     return [value * value * entry for value, entry in zip(best, _diagonal(sums), strict=True)]
 
 
+def _reaches(rules: Rules, best: Sequence[Lanes], share: Lanes) -> list[Lanes]:
+    return [np.maximum(abs(x), share * abs(y)) for x, y in zip(best, rules.start, strict=True)]
+
+
 def _least_gain(rules: Rules, best: Sequence[Lanes], sums: Sums, is_falling: Lanes) -> Lanes:
     """A step that would lower the cost by less moves no coefficient by more than the tolerance."""
     rounding = np.where(is_falling, 2.0**-52, _ROUNDING)
-    floor = rounding * rounding * sum(_effects(best, sums), sums.size)
+    share = np.where(sums.squares == sums.size, _NOTHING, 0.0)  # where only zeros are observed
+    floor = rounding * rounding * sum(_effects(_reaches(rules, best, share), sums), sums.size)
     return rules.tolerance**2 * _variance(sums) + floor
 
 
@@ -177,7 +186,10 @@ def _with_the_factor_solved(
     is_a_factor: Sequence[Lanes],
     steps: Sequence[Lanes],
 ) -> list[Lanes]:
-    """The others' derivatives grow with the factor. They wait if they change its step much."""
+    """The others' derivatives grow with the factor, so their steps shrink by that growth.
+
+    They wait for a turn if they would change it by half, or if the factor nearly vanishes.
+    """
     alone = [slope / entry for slope, entry in zip(sums.gradient, _diagonal(sums), strict=True)]
     growth_alone, growth = (
         1
@@ -229,13 +241,13 @@ def _proposed(
     return trial
 
 
-def outcome(rules: Rules, start: Sequence[float], rows: Sequence[Expr]) -> Graph:
+def outcome(rules: Rules, rows: Sequence[Expr]) -> Graph:
     """The coefficients, their standard errors, the RMSE, the count, the status and the cost."""
     unknowns = len(rules.bounds)
     status, _, _, best, sums, _, _ = State.of(precise(rows), unknowns)
     scales, factor = _factored(sums, [np.False_] * unknowns, _RIDGE)
     inflations = [sum(x * x for x in _forwards(factor, unit)) for unit in np.eye(unknowns).tolist()]
-    reaches = [np.maximum(abs(x), abs(first)) for x, first in zip(best, start, strict=True)]
+    reaches = _reaches(rules, best, 1)
     is_unknown = [
         (entry == 0)
         | (inflation > _MOST_INFLATED)

@@ -81,6 +81,8 @@ def _added(
     model: Model, loss: str, sums: Sequence[Expr], trial: Sequence[Expr], data: Sequence[Expr]
 ) -> Graph:
     observed, modelled, slopes = model(precise(data), precise(trial))
+    if graphs.has_roots(as_number(modelled, F64)):  # sqrt(a·x) at x = 0 has the slope 0·∞, or 0
+        slopes = [np.where(slope == slope, slope, 0.0) for slope in slopes]
     residual, size = observed - modelled, modelled
     if loss != "linear":
         size, inverse = _DB_PER_NEPER if loss == "db" else 1.0, 1 / modelled

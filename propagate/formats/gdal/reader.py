@@ -39,6 +39,7 @@ from propagate.formats.gdal.vrt_bands import declarations_through_vrts
 from propagate.formats.geotiff import tiles as tiff_tiles
 from propagate.formats.handles import drop_from_thread, per_thread
 from propagate.formats.identity import Files, Identity
+from propagate.formats.variable import BAND_UNITS
 from propagate.numerics.arrays import Array
 from propagate.numerics.encoding import Encoding
 from propagate.paths import is_local
@@ -348,8 +349,9 @@ def _units(
 ) -> tuple[str | None, list[str]]:
     """The unit that all bands share, and any warning."""
     stated = {tagged_units(metadata.tags) for metadata in declared}
+    of_quantities = {metadata.tags.get(BAND_UNITS) for metadata in declared}
     if len(stated) == 1:
-        return stated.pop(), []
+        return stated.pop() or (of_quantities.pop() if len(of_quantities) == 1 else None), []
     problem = f"the bands of {name} are in different units ({', '.join(sorted(map(str, stated)))})."
     if dataset.driver == "GRIB":
         return None, [f"{problem} Choose an element with var=: {', '.join(grib_names(dataset))}."]

@@ -22,7 +22,7 @@ from rasterio.io import DatasetReader
 
 from propagate.errors import PropagateError
 from propagate.formats.geotiff.deflating import c_functions, deflated, own_streams, suits_own
-from propagate.formats.variable import Tags, Variable, as_tags, pixel_checksum, tiles_in
+from propagate.formats.variable import BAND_UNITS, Tags, Variable, as_tags, pixel_checksum, tiles_in
 from propagate.limits import LIMITS
 from propagate.numerics.arrays import Array, DType
 from propagate.raster.frame import Frame
@@ -238,6 +238,8 @@ def create_empty(path: str, variable: Variable, compressed: bool, bigtiff: bool)
             dataset.descriptions = descriptions
         if variable.units:
             dataset.units = [variable.units] * dataset.count
+        for band, units in enumerate(variable.band_units, 1):
+            dataset.update_tags(band, **({BAND_UNITS: units} if units else {}))
         if variable.packing:
             dataset.scales = [variable.packing.scale] * dataset.count
             dataset.offsets = [variable.packing.offset] * dataset.count

@@ -15,7 +15,7 @@ from propagate.numerics.arrays import Array
 from propagate.ops.fit import exact
 from propagate.ops.fit.stage import Fitted
 from propagate.ops.scattered import runs_of, unit_of, within_memory
-from propagate.raster.indexing import Region, Shape, grow
+from propagate.raster.indexing import Region, Shape, Window, grow
 from propagate_kernels.device import Device
 from propagate_kernels.fitting.search import fit_each
 from propagate_kernels.fitting.step import Rules
@@ -29,7 +29,14 @@ class FittedEach(Fitted):
 
     @property
     def rules(self) -> Rules:
-        return Rules(self.bounds, self.loss, int(bool(self.over)), tolerance=0.01, most_turns=200)
+        return Rules(
+            self.bounds,
+            self.first_start,
+            self.loss,
+            int(bool(self.over)),
+            tolerance=0.01,
+            most_turns=200,
+        )
 
     def is_blank(self, first: int | None = None) -> bool:
         """A single value says nothing of its own error."""
@@ -53,14 +60,17 @@ class FittedEach(Fitted):
         if device.name == "cuda":
             scale = _BATCHES_AT_ONCE_ON_A_GPU
         places = np.arange(math.prod(shape)).reshape(shape)
-        batches = (
-            (self.series.decoded(loader, some), np.ravel(places[window]))
-            for window, some in self.series.batches(pixels, scale)
-        )
+
+        def batch(window: Window, some: Region) -> tuple[list[Array], Array]:
+            data = self.series.decoded(loader, some)
+            self.count_left_out(loader, data)
+            return data, np.ravel(places[window])
+
+        batches = itertools.starmap(batch, self.series.batches(pixels, scale))
         return fit_each(device, self.problem, batches, places.size).reshape(-1, *shape)
 
     def judged(self, reference: Reference, pixels: Region, claimed: Array) -> Array:
-        values, start = claimed.copy(), self.problem.starts[0]
+        values, start = claimed.copy(), self.first_start
         for window, some in self.series.batches(pixels, 1 / 8):  # NumPy has many temporaries
             part = values[(slice(None), *window)]
             flat, data = part.reshape(len(part), -1), self.series.exact(reference, some)

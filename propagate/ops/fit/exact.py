@@ -16,6 +16,9 @@ _STATIONARY = 0.05
 """In standard errors, the longest Gauss-Newton step that may be left."""
 _NUDGE = 1e-6
 """The share of a coefficient by which it is moved, to take differences."""
+_NOTHING = 1e-8
+"""The share of its start that a coefficient counts for in rounding, in a fit to zeros."""
+_ON_A_BOUND, _NOT_CONVERGED, _TOO_FEW = 1, 3, 4
 
 
 class Equations(NamedTuple):
@@ -33,6 +36,10 @@ def _slopes(function: Any, data: Sequence[Array], at: Array, scales: Array) -> l
     _, middle, claimed = function(data, list(at))
     slopes = []
     for moved, (slope, scale) in enumerate(zip(claimed, scales, strict=True)):
+        slope = np.where(np.isnan(slope), 0, slope)
+        # A date or a position is large, and yet a little of it changes the whole model.
+        reach = np.sqrt(np.nansum(middle**2, 0) / np.nansum(slope**2 + 0 * middle, 0))
+        scale = np.fmax(np.fmin(scale, 10 * reach), 1e-6 * scale)
         nudge, sides = _NUDGE * np.where(scale > 0, scale, 1e-3), []
         for sign in (-1, 1):
             beside = list(at)
@@ -64,10 +71,11 @@ def equations(
         np.where(counts, x, 0) for x in (residual, modelled * weight, *slopes)
     )
     jacobian = np.array(slopes)
+    at_zero = np.einsum("j,jnp->p", np.square(_NOTHING * np.array(start)), jacobian**2)
     return Equations(
         counts.sum(0),
         (residual**2).sum(0),
-        (size**2).sum(0),
+        (size**2).sum(0) + np.where((counts & (observed != 0)).any(0), 0, at_zero),
         np.einsum("jnp,np->pj", jacobian, residual),
         np.einsum("jnp,knp->pjk", jacobian, jacobian),
     )
@@ -120,7 +128,7 @@ def judged(
         ((at <= lows) | (at >= highs)).any(1),
     ]
     # Of a search that was given up, only whether it had enough values can be known.
-    has_few = sums.values < m + spare
-    given_up = [*[np.full(len(at), np.nan)] * (2 * m + 1), count, np.where(has_few, status, 3)]
-    given_up[-1] = np.where(status == 4, given_up[-1], status)
-    return np.where(status < 2, found, given_up)
+    is_refuted = (status == _TOO_FEW) & (sums.values >= m + spare)
+    nothing = [np.full(len(at), np.nan)] * (2 * m + 1)
+    given_up = [*nothing, count, np.where(is_refuted, _NOT_CONVERGED, status)]
+    return np.where(status <= _ON_A_BOUND, found, given_up)

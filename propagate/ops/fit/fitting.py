@@ -19,11 +19,11 @@ from propagate.engine.stage import Builder, Input, Stage, require_at_hand, with_
 from propagate.errors import PropagateError, unknown
 from propagate.meaning import Label
 from propagate.node import Node
-from propagate.numerics.arrays import Array
 from propagate.ops.declaration import Product, Setup
+from propagate.ops.fit.clusters import clusters_of
 from propagate.ops.fit.each import FittedEach
 from propagate.ops.fit.function import OBSERVED
-from propagate.ops.fit.overall import FEWEST_CLUSTERS, FittedOverall
+from propagate.ops.fit.overall import FittedOverall
 from propagate.ops.fit.stage import Coefficient, Fitted, names_of
 from propagate.ops.formula.apply import formula_stage
 from propagate.ops.formula.stage import ModelCall
@@ -32,14 +32,13 @@ from propagate.ops.reduce.reduction import Reduction, dimensions_of, frame_witho
 from propagate.ops.sensitivity.stages import unchanged
 from propagate.ops.sensitivity.varied import find_varied
 from propagate.parameters import LOSSES
+from propagate.raster.broadcast import broadcast
 from propagate.raster.dates import time_axis
-from propagate.raster.frame import DESCRIPTION, IS_ID, Coordinate, Frame
-from propagate.raster.pairing import map_dims
+from propagate.raster.frame import DESCRIPTION, Coordinate, Frame
+from propagate.report import FIT_LEGEND
 
 MOST_FREE, MOST_STARTS, LONGEST_SERIES = 8, 100, 2**22
 QUANTITY = "quantity"
-_BLOCKS_ALONG_A_MAP = 8
-STATUSES = "converged", "on a bound", "not identifiable", "not converged", "too few values"
 
 Bounds = tuple[float, float]
 
@@ -59,7 +58,7 @@ class Fit(NamedTuple):
             raise PropagateError(f"`free` names 1 to {MOST_FREE} numbers, not {len(self.free)}.")
         if self.loss not in LOSSES:
             raise unknown("loss", self.loss, LOSSES)
-        if type(self.starts) is not int or not 0 < self.starts <= MOST_STARTS:
+        if not isinstance(self.starts, int | np.integer) or not 0 < self.starts <= MOST_STARTS:
             raise PropagateError(f"`starts` is from 1 to {MOST_STARTS}, not {self.starts!r}.")
         if self.over == "none" and len(self.free) > 1:
             raise PropagateError("with `over` none, each value gives one unknown. Free only one.")
@@ -102,6 +101,8 @@ def fitted(result: Stage, observed: Input, fit: Fit) -> Fitted:
     fit.require_valid()
     if not isinstance(observed, Stage):
         raise PropagateError("`observed` is a number, and must be a raster, an array or a column.")
+    if not (result.is_bare or observed.is_bare):
+        _require_one_frame(result, observed)
     product = Product(unchanged, ("", OBSERVED), "fit", "fit", masks_nodata=False)
     operands = {"": result, OBSERVED: observed}
     pair: Stage = formula_stage(
@@ -119,7 +120,7 @@ def fitted(result: Stage, observed: Input, fit: Fit) -> Fitted:
     )
     over: list[str] = []
     if not (is_overall or fit.over == "none"):
-        over = dimensions_of(pair, Reduction("", fit.over), time_axis(frame))  # type: ignore[arg-type]
+        over = _dimensions_over(pair, fit.over)
         is_overall = len(over) == len(frame.dims)
     if not frame.dims or 0 in frame.shape:
         raise PropagateError(f"there is nothing to fit: the values have the shape {frame.shape}.")
@@ -133,11 +134,11 @@ def fitted(result: Stage, observed: Input, fit: Fit) -> Fitted:
         "source": pair,
         "coefficients": coefficients,
         "loss": fit.loss,
-        "starts": fit.starts,
+        "starts": int(fit.starts),
     }
     stage: Fitted
     if is_overall:
-        over, clusters, errors = _clusters(frame, len(coefficients))
+        over, clusters, errors = clusters_of(frame, len(coefficients))
         stage = FittedOverall(
             frame=_with_quantities(Frame({}), names + ["covariance"] * len(coefficients) ** 2),
             over=tuple(map(frame.dims.index, over)),
@@ -163,6 +164,24 @@ def fitted(result: Stage, observed: Input, fit: Fit) -> Fitted:
             f"{LONGEST_SERIES:,}. Choose a smaller area or period, or `over` all."
         )
     return replace(stage, warnings=tuple(x for free in stage.function.free for x in free.warnings))
+
+
+def _require_one_frame(result: Stage, observed: Stage) -> None:
+    """Here an error can still name the model. A single date goes with any."""
+    frames = {"the model": result.frame, OBSERVED: observed.frame}
+    if all(size > 1 for frame in frames.values() for size in frame.shape):
+        broadcast(frames)
+
+
+def _dimensions_over(pair: Stage, over: Any) -> list[str]:
+    try:
+        return dimensions_of(pair, Reduction("", over), time_axis(pair.frame))
+    except PropagateError:
+        raise PropagateError(
+            f"there is no {over or 'time or stack of bands'} to fit over. `over` takes all, for "
+            f"one set of coefficients; none, to solve at each value; "
+            f"or {', '.join(pair.frame.dims)}."
+        ) from None
 
 
 def _coefficients(pair: Stage, fit: Fit, of_prefactor: str | None) -> tuple[Coefficient, ...]:
@@ -210,28 +229,6 @@ def _unit_for_a_prefactor(result: Stage, observed: Stage, fit: Fit) -> str | Non
     )
 
 
-def _clusters(frame: Frame, unknowns: int) -> tuple[list[str], tuple[Array, ...], str]:
-    """The dimensions that lie within a cluster, the clusters along the others, and some words."""
-    ids = next((x for x in frame.coords.values() if IS_ID in x.attrs and len(x.dims) == 1), None)
-    along, numbers, words = frame.dims[-2:], list[Array](), ""
-    if ids is not None:
-        along, numbers = ids.dims, [np.unique(ids.values, return_inverse=True)[1]]
-        words = "by id"
-    elif plane := map_dims(frame):
-        along, words = tuple(dim for dim in frame.dims if dim in plane), "by blocks of the map"
-        sides = [min(_BLOCKS_ALONG_A_MAP, frame.sizes[dim]) for dim in along]
-        down, across = (
-            np.arange(frame.sizes[x]) * n // frame.sizes[x]
-            for x, n in zip(along, sides, strict=True)
-        )
-        numbers = [down * sides[1], across]
-    count = 1 + sum(int(x.max()) for x in numbers)
-    within = [dim for dim in frame.dims if dim not in along]
-    if max(FEWEST_CLUSTERS, unknowns + 1) <= count < math.prod(frame.shape):
-        return within, tuple(numbers), f"with errors clustered {words} ({count:,})"
-    return within, (), "whose errors are taken as independent"
-
-
 def _with_quantities(frame: Frame, names: Sequence[str]) -> Frame:
     coords = {key: coord for key, coord in frame.coords.items() if key != DESCRIPTION}
     coords[DESCRIPTION] = Coordinate((QUANTITY,), np.array(names))
@@ -247,12 +244,13 @@ def quantities(stage: Fitted) -> list[Stage]:
         *((f"standard error of {x.name}", units.of_a_difference(x.units)) for x in free),
         ("root mean square of the residuals", of_residuals[stage.loss]),
         ("number of values", "1"),
-        ("status: " + ", ".join(f"{k} {text}" for k, text in enumerate(STATUSES)), None),
+        (f"status: {FIT_LEGEND}", None),
     ]
     whole, frame, stages = View.whole(stage.frame.shape), stage.frame.without(QUANTITY), []
     for place, name in enumerate(stage.names):
         one = labelled_like(select(stage, whole.indexed([place, *whole.picks[1:]])), frame, None)
-        stages.append(replace(one, label=Label(name, *texts[place])))
+        label = Label(name, *texts[place], nodata_hint="The status says why.")
+        stages.append(replace(one, label=label))
     return stages
 
 

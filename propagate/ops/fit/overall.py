@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -18,7 +17,7 @@ from propagate.engine.reference import Reference
 from propagate.engine.stage import Loader
 from propagate.executors.threads import in_order
 from propagate.numerics.arrays import Array
-from propagate.ops.fit import exact
+from propagate.ops.fit import clusters, exact
 from propagate.ops.fit.stage import Fitted
 from propagate.ops.scattered import within_memory
 from propagate.raster.indexing import Region, Shape, as_positions, grow, windows
@@ -59,7 +58,7 @@ class FittedOverall(Fitted):
 
     @property
     def rules(self) -> Rules:
-        return Rules(self.bounds, self.loss, 1, tolerance=0.001, most_turns=2000)
+        return Rules(self.bounds, self.first_start, self.loss, 1, tolerance=0.001, most_turns=2000)
 
     def portions(self, picks: Region, values: int) -> list[Portion]:
         return [Portion((), ())]
@@ -87,11 +86,21 @@ class FittedOverall(Fitted):
         return np.array([np.bincount(of_pixels, row, count) for row in rows])
 
     def solved(self, loader: Loader, device: Device, pixels: Region) -> Array:
-        return self.once.get("solved", partial(self._solved, loader, device))
+        found = self.once.get("solved", partial(self._solved, loader, device))
+        quantities, cases = np.split(found, self.frame.shape)
+        loader.tally(
+            {(self.key, x): 1 for x, k in zip(clusters.WARNINGS, cases, strict=False) if k}
+        )
+        return quantities
+
+    @property
+    def case_warnings(self) -> Mapping[str, str]:
+        return {**super().case_warnings, **clusters.WARNINGS}
 
     def count_inputs(self, loader: Loader) -> None:
         for block in self._blocks:
-            deque(self._batches(loader, block, counts=True), maxlen=0)
+            for _, data in self._batches(loader, block, counts=True):
+                self.count_left_out(loader, data)
 
     def _batches(
         self, loader: Loader, block: Region, counts: bool = False
@@ -122,11 +131,11 @@ class FittedOverall(Fitted):
         for (j, k), entries in zip(pairs(m), sums.curvature, strict=True):
             curvature[:, j, k] = curvature[:, k, j] = entries
         gradient = np.transpose(sums.gradient)
-        matrix = covariance(
+        matrix, cases = clusters.covariance(
             exact.Equations(sums.values, sums.squares, sums.size, gradient, curvature)
         )
         found[m : 2 * m] = np.sqrt(matrix.diagonal())
-        return np.append(found, matrix)
+        return np.concatenate([found, matrix.ravel(), cases])
 
     def judged(self, reference: Reference, pixels: Region, claimed: Array) -> Array:
         return self.once.get(claimed.tobytes(), partial(self._judged, reference, claimed))
@@ -134,7 +143,7 @@ class FittedOverall(Fitted):
     def _judged(self, reference: Reference, claimed: Array) -> Array:
         m, total = len(self.coefficients), np.zeros(())
         usual, claimed_matrix = claimed[: -m * m, None], claimed[-m * m :].reshape(m, m)
-        at, start = self.where_judged(usual), self.problem.starts[0]
+        at, start = self.where_judged(usual), self.first_start
         for block in self._blocks:
             side = Reference(self.program.read_parts(self.series.parts(block)))
             for _, some in self.series.batches(block):
@@ -147,7 +156,7 @@ class FittedOverall(Fitted):
             values, squares, size, gradient.T, curvature.T.reshape(-1, m, m)
         )
         sums = exact.Equations(*(x.sum(0, keepdims=True) for x in by_cluster))
-        matrix = covariance(by_cluster) if np.isfinite(usual[0]) else claimed_matrix
+        matrix = clusters.covariance(by_cluster)[0] if np.isfinite(usual[0]) else claimed_matrix
         found = exact.judged(usual, sums, self.bounds, 1, self.rounding, lambda _: matrix[None])
         sizes = np.sqrt(np.outer(matrix.diagonal(), matrix.diagonal()))
         is_exact = (
@@ -176,24 +185,3 @@ class FittedOverall(Fitted):
     @property
     def values_per_pixel(self) -> int:
         return 1
-
-
-FEWEST_CLUSTERS = 5
-
-
-def covariance(clusters: exact.Equations) -> Array:
-    """By a jackknife: how far the coefficients would move without each cluster in turn.
-
-    With too few that have values, it is the usual one, for independent errors.
-    """
-    has_values, m = clusters.values > 0, clusters.gradient.shape[1]
-    curvature, count = clusters.curvature.sum(0), int(has_values.sum())
-    if count < max(FEWEST_CLUSTERS, m + 1):
-        variance = clusters.squares.sum() / (clusters.values.sum() - m)
-        return np.asarray(variance * exact.inverse(curvature))
-    others = clusters.gradient.sum(0) - clusters.gradient[has_values]
-    moves = np.einsum(
-        "gjk,gk->gj", exact.inverse(curvature - clusters.curvature[has_values]), others
-    )
-    moves -= moves.mean(0)
-    return np.asarray(np.einsum("gj,gk->jk", moves, moves) * (count - 1) / count)

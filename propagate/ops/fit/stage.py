@@ -38,6 +38,10 @@ _WARNINGS = {
     "the observation nor the model at its start is nodata.",
     "uncertain": "in {} fits, a standard error exceeds its coefficient.",
 }
+_NOT_POSITIVE = {
+    "not_positive": "{} observed values are 0 or less, and this loss leaves them out. Unless they "
+    "are nodata, that biases the fit upwards: use the loss linear."
+}
 
 
 class Coefficient(NamedTuple):
@@ -112,6 +116,10 @@ class Fitted(Derived, Folded):
     def bounds(self) -> tuple[tuple[float, float], ...]:
         return tuple((each.low, each.high) for each in self.coefficients)
 
+    @property
+    def first_start(self) -> tuple[float, ...]:
+        return tuple(each.start for each in self.coefficients)
+
     @cached_property
     def problem(self) -> Problem:
         starts = [
@@ -129,7 +137,7 @@ class Fitted(Derived, Folded):
     def where_judged(self, claimed: Array) -> Array:
         """The claimed coefficients, or the start where there are none."""
         found = claimed[: len(self.coefficients)]
-        return np.where(np.isnan(found), np.array(self.problem.starts[0])[:, None], found)
+        return np.where(np.isnan(found), np.array(self.first_start)[:, None], found)
 
     def widened(self, picks: Region) -> Region:
         return range(self.frame.shape[0]), *picks[1:]
@@ -162,6 +170,11 @@ class Fitted(Derived, Folded):
             reference.round_result(values, "float64" if form == "float64" else "float32")
         )
 
+    def count_left_out(self, loader: Loader, data: Sequence[Array]) -> None:
+        if self.loss != "linear":
+            count = int(np.count_nonzero(self.function.observed(data) <= 0))
+            loader.tally({(self.key, case): count for case in _NOT_POSITIVE})
+
     def counted(self, values: Array) -> dict[tuple[str, str], int]:
         m, status = len(self.coefficients), values[2 * len(self.coefficients) + 2]
         is_uncertain = (values[m : 2 * m] > abs(values[:m])).any(0)
@@ -170,11 +183,11 @@ class Fitted(Derived, Folded):
 
     @property
     def case_warnings(self) -> Mapping[str, str]:
-        return _WARNINGS
+        return _WARNINGS | _NOT_POSITIVE
 
     @property
     def not_covered(self) -> str:
-        return "that the fit is the best one, and not only stationary"
+        return "whether another start fits better"
 
     @property
     def operands(self) -> Mapping[str, Input]:

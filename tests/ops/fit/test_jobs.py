@@ -1,6 +1,7 @@
 """Fits from files to files, and from probes to each field's soil moisture."""
 
 import json
+import re
 from pathlib import Path
 
 import geopandas as gpd
@@ -188,3 +189,67 @@ def test_from_probes_to_each_fields_moisture_with_its_error_in_two_commands():
     stored["values"]["wet"] += 1
     Path("wcm.json").write_text(json.dumps(stored))
     assert "1 done" in command("batch moisture.toml")
+
+
+TWO_MEDIA = """
+model = "calc"
+formula = "canopy * air"
+steps.canopy.model = "transmittance"
+steps.canopy.inputs = {{kappa = {}, path = "lai/{{date:%Y%m%d}}.tif"}}
+steps.air = {{model = "transmittance", inputs = {{kappa = 0.001, path = 10}}}}
+"""
+
+
+def run_job(text, status=0):
+    Path("job.toml").write_text(text)
+    return command("batch job.toml --overwrite", status)
+
+
+@pytest.mark.parametrize(
+    ("chain", "free"),
+    [
+        (TWO_MEDIA.format(0.1), "canopy.kappa"),
+        (TWO_MEDIA.format('"=kappa"') + "let.kappa = 0.1\n", "kappa"),
+    ],
+)
+def test_coefficients_go_back_where_they_were_fitted_and_nowhere_else(chain, free):
+    lai = np.random.default_rng(0).uniform(0.5, 4, (16, 20, 30))
+    expected = np.exp(-2 * 0.3 * lai - 0.02)
+    write_series("lai", lai)
+    write_series("gaps", expected + 1e-4 * np.sin(99 * lai))
+    fitting = f'fit = {{observed = "gaps/{{date:%Y%m%d}}.tif", free = ["{free}"], over = "all"}}'
+    run_job(f'{chain}output = "fit.json"\n{fitting}')
+    applying = 'coefficients = "fit.json"\noutput = "t.nc"\nsigma_output = "s.nc"'
+    run_job(chain + applying)
+    assert_close(propagate.open("t.nc").values, expected, 1e-4)
+    (error,) = json.loads(Path("fit.json").read_text())["standard_errors"].values()
+    assert_close(propagate.open("s.nc").values, 2 * lai * expected * error, 1e-3)
+    if free == "kappa":
+        assert "could replace several numbers" in run_job(TWO_MEDIA.format(0.1) + applying, 1)
+
+
+def test_coefficients_stand_in_for_a_required_operand():
+    kelvins = np.linspace(272, 300, 600).reshape(20, 30)
+    write("t.tif", kelvins, edit={"units": ["K"]})
+    write("flux.tif", np.exp(-9000 * (1 / kelvins - 1 / 288.15)))
+    rate = "boltzmann --temperature t.tif --reference-temperature 15degC"
+    printed = command(
+        f"fit {rate} --energy 7000K --observed flux.tif --free energy --over all -o e.json"
+    )
+    assert re.search(r"^fitted energy +9000 ± \S+ K$", printed, re.MULTILINE)
+    assert printed.count("verification") == 1
+    assert "warning" not in command("verify e.json")
+    command(f"{rate} --coefficients e.json -o rate.tif")
+    assert_close(read("rate.tif"), read("flux.tif"), 1e-5)
+
+
+def test_a_band_of_coefficients_keeps_its_unit(kappa):
+    in_metres = GAPS.replace("0.1", "0.4dB/m").replace(".tif' --free", ".tif,units=m' --free")
+    command(f"{in_metres} -o k.tif")
+    assert propagate.open("k.tif", band="kappa").units == "dB/m"
+    assert "units" not in propagate.open("k.tif").attrs
+    assert verify("k.tif").passed
+
+
+def test_a_fit_is_not_packed(kappa):
+    assert "only float32 or float64" in command(f"{GAPS} -o k.tif -t int16 --output-range 0:1", 1)

@@ -221,3 +221,93 @@ def test_the_covariance_goes_into_an_uncertainty():
     jacobian = np.c_[x, np.ones(50)]
     exact = np.sqrt(np.einsum("nj,jk,nk->n", jacobian, fitted.covariance, jacobian))
     assert_close(propagate.uncertainty(line, fitted), exact, 1e-8)
+
+
+def series(values):
+    return xr.DataArray(values, dims="time")
+
+
+@pytest.mark.parametrize(("formula", "free"), [("a*x + b", ["a", "b"]), ("a*x + 0*b", {"a": "0:"})])
+def test_zeros_are_fitted_and_pass(formula, free):
+    x = np.linspace(1, 10, 30)
+    fitted = fit(calc(formula, x=series(x), a=1, b=0.1), 0 * x, free)
+    assert fitted.status <= 1
+    assert abs(fitted.a) < 1e-20
+    assert verify(fitted).passed
+
+
+def test_an_inverse_finds_a_root_at_zero():
+    fitted = fit(calc("a*x", a=1, x=series(np.ones(3))), np.array([0, 1e-3, 5]), "a", over="none")
+    assert fitted.a.values == pytest.approx([0, 1e-3, 5], abs=1e-20, rel=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("formula", "model"),
+    [
+        ("sqrt(a*x) * (1 + 0*b)", lambda x: np.sqrt(3 * x)),
+        ("1 - exp(-(x/a)**b)", lambda x: 1 - np.exp(-((x / 3) ** 0.7))),
+    ],
+)
+def test_a_root_of_zero_in_the_series_has_no_slope(formula, model):
+    x = np.linspace(0, 9, 30)
+    fitted = fit(calc(formula, x=series(x), a=2, b=0.7), model(x), "a")
+    assert (float(fitted.a), fitted.status) == (pytest.approx(3), 0)
+    assert verify(fitted).passed
+
+
+def test_a_peak_at_a_julian_day_passes():
+    random = np.random.default_rng(0)
+    days = xr.DataArray(random.uniform(0, 5, (30, 200)), dims=("time", "x"))
+    peak = calc("a*exp(-((x - c)/w)**2)", x=days + 2_460_000, a=0.8, c=2_460_002, w=1)
+    observed = np.exp(-((days - 2.2) ** 2)) + random.normal(0, 0.05, days.shape)
+    fitted = fit(peak, observed, ["a", "c", "w"], over="time")
+    assert float(fitted.c.median()) == pytest.approx(2_460_002.2, abs=0.01)
+    assert verify(fitted).passed
+
+
+def test_observations_that_a_loss_of_powers_leaves_out_are_counted():
+    x = np.linspace(1, 10, 30)
+    with pytest.warns(propagate.PropagateWarning, match="observed values are 0 or less"):
+        fitted = fit(calc("a*x", x=series(x), a=1), np.r_[0, -1, -1, 2 * x[3:]], "a", loss="gamma")
+    assert fitted["count"] == 27
+
+
+def on_a_map(values):
+    return xr.DataArray(values, {"y": -np.arange(32.0), "x": np.arange(32.0)}, ("time", "y", "x"))
+
+
+def test_a_coefficient_that_one_block_decides_keeps_its_usual_error():
+    random = np.random.default_rng(0)
+    x, is_irrigated = random.uniform(0, 5, (10, 32, 32)), np.zeros((10, 32, 32))
+    is_irrigated[:, :3, :3] = 1
+    model = calc("a*x + b*m", x=on_a_map(x), m=on_a_map(is_irrigated), a=1, b=1)
+    observed = on_a_map(2 * x + 0.5 * is_irrigated + random.normal(size=x.shape))
+    with pytest.warns(propagate.PropagateWarning, match="alone decides a coefficient"):
+        fitted = fit(model, observed, ["a", "b"], over="all")
+    assert float(fitted.b_se) == pytest.approx(90**-0.5, rel=0.05)
+
+
+def test_too_few_clusters_with_values_are_reported():
+    random = np.random.default_rng(0)
+    x = random.uniform(0, 5, (10, 32, 32))
+    observed = 2 * x + random.normal(size=x.shape)
+    observed[:, 4:], observed[..., 8:] = np.nan, np.nan
+    with pytest.warns(propagate.PropagateWarning, match="errors are taken as independent"):
+        fit(calc("a*x", x=on_a_map(x), a=1), on_a_map(observed), "a", over="all")
+
+
+@pytest.mark.parametrize("energy", ["0.65 eV", "77.19 kJ/mol", "0.8 kJ/mol"])
+def test_a_fits_errors_go_only_with_its_own_values_and_units(energy):
+    kelvins = series(np.linspace(272, 300, 40))
+    flux = np.exp(-0.8 / K_EV * (1 / kelvins - 1 / 288.15)) + 0.001 * np.sin(9 * kelvins)
+    fitted = fit(rate(kelvins), flux, "energy")
+    options = {"temperature": (kelvins, "K"), "reference_temperature": "15 degC"}
+    assert propagate.uncertainty(boltzmann("0.8 eV", **options), fitted).max() > 0
+    with pytest.raises(PropagateError, match=r'again, with energy="0.(8|79).* eV"'):
+        propagate.uncertainty(boltzmann(energy, **options), fitted)
+
+
+def test_a_mismatch_of_grids_names_the_model():
+    ones = on_a_map(np.ones((3, 32, 32)))
+    with pytest.raises(PropagateError, match="the model"):
+        fit(calc("a*x", x=ones, a=1), ones.assign_coords(x=ones.x + 5), "a")
