@@ -25,6 +25,10 @@ class PropagateError(Exception):
         super().__init__(redact(message))
 
 
+class NoTargetError(PropagateError):
+    """An operand has a method of resampling, and there is no grid to put it on."""
+
+
 class GridError(PropagateError):
     """Two operands are on different grids."""
 

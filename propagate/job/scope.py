@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from propagate.conventions.spec import NO_KEYS, Constant, FileSpec, file_spec
 from propagate.engine.stage import MAX_DEPTH, Input, Stage
-from propagate.errors import GridError, PropagateError, unknown
+from propagate.errors import GridError, NoTargetError, PropagateError, unknown
 from propagate.formats.file_set import FileSet, narrowed, open_file_set
 from propagate.job.names import Names, as_formula, find_call
 from propagate.ops.dates import within_period
@@ -51,6 +51,8 @@ class Scope:
         self._resolved: dict[tuple[str, str], Input] = {}
         self._resolving: list[tuple[int, str, str]] = outer._resolving if outer else []
         """The scope, kind and name of all that is being resolved now, to find cycles."""
+        self._open_steps: list[Scope] = []
+        """The scopes of the steps that it is resolving now."""
         self._used: set[str] = outer._used if outer else set()
         if twice := names.lets.keys() & names.steps.keys():
             raise PropagateError(f"{min(twice)} is both a name and a step. Rename one of them.")
@@ -177,6 +179,13 @@ class Scope:
         """The dates for `match`: those of the first operand, name or step that has its own."""
         if self._dates_of_rows:
             return self._dates_of_rows
+        # A name with `match` that a step uses may have only that step's dates to go by.
+        axes = self._own_dates() or [x for step in self._open_steps for x in step._own_dates()]
+        if not axes and self._outer is not None:
+            return self._outer.dates()
+        return min(axes, key=lambda axis: axis.dim is None, default=None)
+
+    def _own_dates(self) -> list[TimeAxis]:
         given = {**self._names.lets, **self._operands} if self._outer is None else self._operands
         names = [*self._operands, *(self._names.defined if self._outer is None else ())]
         busy = {name for _, _, name in self._resolving}
@@ -187,9 +196,7 @@ class Scope:
             operand = self.operand(name) if name in self._operands else self.named(name)
             if isinstance(operand, Stage) and (axis := time_axis(operand.frame)):
                 axes.append(axis)
-        if not axes and self._outer is not None:
-            return self._outer.dates()
-        return min(axes, key=lambda axis: axis.dim is None, default=None)
+        return axes
 
     @property
     def _dates_of_rows(self) -> TimeAxis | None:
@@ -286,20 +293,28 @@ class Scope:
     def _step(self, name: str) -> Input:
         """A step's result. It is computed on its own inputs' grid, and then put on the job's.
 
-        At points it is computed there alone, as the job's own model is.
+        At points it is computed there alone, as the job's own model is. So it is on the job's grid,
+        if one of its operands has a method of resampling.
         """
         step, opening = self._names.steps[name], self._opening
         model, arguments, names = find_call(step.model, step.formula, step.arguments, self._names)
         operands, options = model.bind(arguments)
         if name in self._masks or (opening.like and not (self._points and operands)):
-            result = self._without_masks_of(name).named(name, asker=name)
-            return self._prepared(result, NO_KEYS, name)
+            try:
+                result = self._without_masks_of(name).named(name, asker=name)
+                return self._prepared(result, NO_KEYS, name)
+            except NoTargetError:
+                if opening.like is None:
+                    raise
         helpers = {key: value for key, value in names.lets.items() if key not in self._names.lets}
         scope = Scope({**operands, **helpers}, self._names, opening, self)
-        (stage,) = apply_model(
-            model, {key: scope.operand(key) for key in operands}, options, opening
-        )
-        return stage
+        self._open_steps.append(scope)
+        try:
+            inputs = {key: scope.operand(key) for key in operands}
+        finally:
+            self._open_steps.pop()
+        (stage,) = apply_model(model, inputs, options, opening)
+        return self._prepared(stage, NO_KEYS, name) if name in self._masks else stage
 
     def _once(self, kind: str, name: str, make: Callable[[], Input]) -> Input:
         """What `make` gives, which is kept for the next time that this name is asked for."""
@@ -339,6 +354,7 @@ class Scope:
             if isinstance(error, GridError):
                 raise GridError(f"{name}: {error.difference.removeprefix(f'{name}: ')}") from error
             message = str(error).removeprefix(f"{name}: ")
-            raise PropagateError(f"{name}: {message}") from error
+            kind_of_error = NoTargetError if isinstance(error, NoTargetError) else PropagateError
+            raise kind_of_error(f"{name}: {message}") from error
         finally:
             self._resolving.pop()

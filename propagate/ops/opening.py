@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from propagate.engine.stage import Builder, Input, RecipeWriter, Stage, is_too_large
-from propagate.errors import PropagateError, unknown
+from propagate.errors import NoTargetError, PropagateError, unknown
 from propagate.node import Json, Node
 from propagate.parameters import Precision
 from propagate.raster.dates import TimeAxis
@@ -154,9 +154,9 @@ class Opening:
 
     def resampling_for(self, own_method: str | None) -> Resampling | None:
         if self.like is None and own_method:
-            raise PropagateError(
-                "resampling= needs a target: `like`, `crs`, `res` or `at`. Within a step for a "
-                "grid, or a formula that has a method of its own, operands stay on their own grid."
+            raise NoTargetError(
+                "resampling= needs a target: `like`, `crs`, `res` or `at`. Within a formula that "
+                "has a method of its own, operands stay on their own grid."
             )
         return self.like and Resampling(self.like, own_method or self.resampling)
 

@@ -297,3 +297,27 @@ def test_every_model_takes_a_resolution_without_a_file(line):
     write("a.tif", np.full((2, 4, 4), 0.5, "f4"))
     assert "passed" in command(f"{line} --res 20 -o o.tif")
     assert grid_of("o.tif")[2] == (2, 2)
+
+
+@pytest.mark.parametrize("mask", ["", 'mask = "t=keep.tif,keep=1"'])
+def test_a_step_whose_operand_has_a_method_is_computed_on_the_jobs_grid(mask):
+    heights = np.random.default_rng(0).random((8, 8), "f4")
+    coarse = {"transform": Affine(20, 0, 500_000, 0, -20, 5_000_000)}
+    write("h.tif", heights)
+    write("k.tif", np.full((4, 4), 0.5, "f4"), **coarse)
+    write("keep.tif", np.tri(4, dtype="u1"), **coarse)
+    Path("job.toml").write_text(f"""
+        model = "calc"
+        formula = "x"
+        inputs.x = "=3 * t"
+        output = "o.tif"
+        steps.t.model = "transmittance"
+        steps.t.inputs = {{kappa = "k.tif", path = "h.tif,resampling=average"}}
+        [options]
+        like = "k.tif"
+        {mask}
+    """)
+    command("batch job.toml")
+    expected = 3 * np.exp(-heights.reshape(4, 2, 4, 2).mean((1, 3), float))
+    assert_close(read("o.tif"), np.where(np.tri(4), expected, np.nan) if mask else expected)
+    assert "passed" in command("verify o.tif")
