@@ -29,7 +29,9 @@ class _Kept(Generic[T]):
 class KernelCache(Generic[T]):
     """A kernel that is dropped lives on for as long as a thread is running it."""
 
-    def __init__(self) -> None:
+    def __init__(self, multiple: int = 1) -> None:
+        self._multiple = multiple
+        """Of `MOST_KERNELS`, which it keeps."""
         self._kernels: dict[Hashable, _Kept[T]] = {}
         self._uses = itertools.count()
         self._making = threading.Lock()
@@ -44,7 +46,7 @@ class KernelCache(Generic[T]):
         with self._making:
             if (kept := self._kernels.get(key)) is None:
                 kept = self._kernels[key] = _Kept(make(), next(self._uses))
-            if len(self._kernels) > MOST_KERNELS:
+            if len(self._kernels) > self._multiple * MOST_KERNELS:
                 del self._kernels[min(self._kernels.items(), key=lambda item: item[1].last_use)[0]]
         return kept
 
@@ -82,7 +84,8 @@ class Call(NamedTuple):
         return cls(*flatten(graph.outputs, list(graph.counters.values())), tuple(graph.counters))
 
 
-_calls: KernelCache[Call] = KernelCache()
+_calls: KernelCache[Call] = KernelCache(4)
+"""Each file of a stack has calls of its own, though they share their machine code."""
 
 
 def call_for(trace: Callable[..., Graph], inputs: tuple[Any, ...], key: Hashable = None) -> Call:

@@ -226,9 +226,10 @@ class Mosaic(Stage):
 
     def _asked_of_sheets(self, indices: Indices) -> Iterator[tuple[Sheet, Indices, Index]]:
         """Each sheet that has any of the indices, with those in its own terms, and their places."""
-        dates = set(indices.positions[0].tolist())
+        distinct, date_of = np.unique(indices.positions[0], return_inverse=True)
+        dates = distinct.tolist()
         for sheet in self.sheets:
-            if sheet.steps is not None and dates.isdisjoint(sheet.steps):
+            if sheet.steps is not None and sheet.steps.keys().isdisjoint(dates):
                 continue
             has: dict[int | None, Array] = {}  # along each axis, which indices lie in the sheet
             on_sheet = []
@@ -236,7 +237,7 @@ class Mosaic(Stage):
                 zip(indices.positions, indices.axes, strict=True)
             ):
                 if dim == 0 and sheet.steps is not None:
-                    on_sheet.append(np.array([sheet.steps.get(k, -1) for k in positions.tolist()]))
+                    on_sheet.append(np.array([sheet.steps.get(k, -1) for k in dates])[date_of])
                     is_there = on_sheet[-1] >= 0
                 else:
                     on_sheet.append(positions - sheet.corner[dim])

@@ -69,11 +69,25 @@ class SourcePixels:
         """
         if self.geometry.is_separable:
             return self.evaluate(with_plane(indices, rows.ravel(), columns.ravel()))
-        shape = indices.shape
+        shape, others = (
+            indices.shape,
+            Indices(indices.positions[:-2], indices.axes[:-2], indices.ndim),
+        )
+        if math.prod(others.shape) > 1 and {*others.axes}.isdisjoint({*indices.axes[-2:]} - {None}):
+            return self._in_every_map(others, *np.broadcast_arrays(rows, columns))
         along = (*map(indices.along, range(len(indices.axes) - 2)), rows, columns)
         flat = tuple([_spread(position, shape).ravel() for position in along])
         evaluated = self.evaluate(Indices(flat, (-1,) * len(flat), 1))
         return mapped(evaluated, lambda array: _spread(array, flat[0].shape).reshape(shape))
+
+    def _in_every_map(self, maps: Indices, rows: Array, columns: Array) -> Any:
+        """The same pixels of many maps. Each is asked for once, though a finer grid repeats it."""
+        width = self.geometry.source.width
+        pixels, places = np.unique(rows * width + columns, return_inverse=True)
+        axes = (*(axis and axis - 1 for axis in maps.axes), -1, -1)
+        asked = Indices((*maps.positions, *divmod(pixels, width)), axes, maps.ndim + 1)
+        index = (*np.indices(maps.shape, sparse=True), places.reshape(rows.shape))
+        return mapped(self.evaluate(asked), lambda array: _spread(array, asked.shape)[index])
 
 
 def _spread(array: Array, shape: Shape) -> Array:
