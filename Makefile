@@ -5,9 +5,9 @@ STORES ?= $(VENV)/stores
 EXTRAS := cloud cluster lidar netcdf plot vector zarr
 INSTALL ?= $(BIN)/python -m pip install --quiet
 
-.PHONY: demo test test-quick test-stores test-lowest lint docs wheel-check bench bench-batches bench-gpu-overhead bench-gpu clean
+.PHONY: demo test test-quick test-stores test-lowest test-arm test-windows lint docs wheel-check bench bench-batches bench-gpu-overhead bench-gpu clean
 
-demo: $(VENV)/.plot
+demo: $(VENV)/.plot $(VENV)/.vector
 	$(BIN)/propagate demo
 
 test: $(VENV)/.test
@@ -30,6 +30,14 @@ test-lowest: $(VENV)/.test
 	$(BIN)/uv pip install --quiet --python "$$scratch/venv" --resolution lowest-direct \
 		--requirements pyproject.toml $(addprefix --extra ,$(EXTRAS)) . && \
 	cd "$$scratch" && venv/bin/python $(CURDIR)/tests/lowest_versions.py $(abspath $(BIN))/moto_server
+
+# On other systems, in emulation. See tests/other_system.sh for what they need.
+ANYWHERE = $(addprefix tests/,kernels formats/test_deflate.py formats/test_writers.py \
+	workflows/test_save.py ops/test_mosaic.py formats/test_dates_and_names.py \
+	pipelines/test_batch.py pipelines/test_placeholders.py release)
+test-arm test-windows: test-%: $(VENV)/.test
+	PATH="$(abspath $(BIN)):$$PATH" tests/other_system.sh $* $(VENV)/$* \
+		-m pytest --numprocesses auto --maxprocesses 4 $(ANYWHERE)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -77,6 +85,6 @@ $(STORES)/.installed:
 	touch $@
 
 # Each of these marks one extra as installed.
-$(addprefix $(VENV)/., plot test stores lint docs bench gpu): $(VENV)/.%: pyproject.toml | $(BIN)/python
+$(addprefix $(VENV)/., plot vector test stores lint docs bench gpu): $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(INSTALL) --editable '.[$*]'
 	touch $@

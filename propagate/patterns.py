@@ -120,13 +120,22 @@ def as_expression(pattern: str) -> str:
     by_kind = {"*": f"[^{_SEPARATORS}]*?", "?": f"[^{_SEPARATORS}]"}
     by_kind["**"] = f"(?:[^{_SEPARATORS}]+[{_SEPARATORS}])*"
     return "".join(
-        _DIRECTIVES[text] if kind == "directive" else by_kind.get(kind) or re.escape(text)
+        _DIRECTIVES[text] if kind == "directive" else by_kind.get(kind) or _as_literal(text)
         for kind, text in _tokens(pattern)
     )
 
 
+def _as_literal(text: str) -> str:
+    return re.escape(_with_slashes(text)).replace("/", f"[{_SEPARATORS}]")
+
+
 def is_match(pattern: str, path: str) -> bool:
     return re.fullmatch(as_expression(pattern), path) is not None
+
+
+def _with_slashes(text: str) -> str:
+    """On Windows either may be typed, and a listing gives backslashes."""
+    return text.replace(os.sep, "/")
 
 
 def first_that_would_match(patterns: Iterable[str], paths: Iterable[str]) -> str | None:
@@ -257,7 +266,7 @@ def _readings(tokens: tuple[_Token, ...], path: str, start: int, strictly: bool)
     elif kind == "?":
         yield from _readings(rest, path, start + 1, strictly)
     elif kind == "text":
-        if path.startswith(text, start):
+        if _with_slashes(path).startswith(_with_slashes(text), start):
             yield from _readings(rest, path, start + len(text), strictly)
     elif match := re.compile(_DIRECTIVES[text]).match(path, start):
         for parts in _readings(rest, path, match.end(), strictly):

@@ -19,7 +19,9 @@ ROOT = Path(__file__).parent.parent
 UTM = {"crs": "EPSG:32633", "transform": Affine(10, 0, 500_000, 0, -10, 5_000_000)}
 CHILD_ENV = {"PYTHONPATH": str(ROOT), "PYTHONDONTWRITEBYTECODE": "1"}
 
-posix_only = pytest.mark.skipif(sys.platform == "win32", reason="uses signals or resource limits")
+posix_only = pytest.mark.skipif(
+    sys.platform == "win32", reason="uses signals, links, owners or resource limits"
+)
 
 
 def write(path, data, *, tags=None, mask=None, edit=None, **profile):

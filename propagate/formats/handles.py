@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 import sys
 import threading
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 _CACHE_BYTES = 32 * 2**20
 
@@ -50,12 +51,25 @@ T = TypeVar("T")
 
 _HANDLES_PER_THREAD = 8
 
+
+class _Handles:
+    def __init__(self) -> None:
+        self.by_key: OrderedDict[Hashable, Any] = OrderedDict()
+
+
 _thread = threading.local()
+_of_all_threads: weakref.WeakValueDictionary[int, _Handles] = weakref.WeakValueDictionary()
+
+
+def _own_handles() -> OrderedDict[Hashable, Any]:
+    if not hasattr(_thread, "handles"):
+        _thread.handles = _of_all_threads[threading.get_ident()] = _Handles()
+    return cast(_Handles, _thread.handles).by_key
 
 
 def per_thread(key: Hashable, make: Callable[[], T]) -> T:
     """This thread's own object for a key. It closes when it is evicted or the thread ends."""
-    cache: OrderedDict[Hashable, T] = _thread.__dict__.setdefault("handles", OrderedDict())
+    cache: OrderedDict[Hashable, T] = _own_handles()
     if key not in cache:
         cache[key] = make()
         if len(cache) > _HANDLES_PER_THREAD:
@@ -65,7 +79,14 @@ def per_thread(key: Hashable, make: Callable[[], T]) -> T:
 
 
 def drop_from_thread(key: Hashable) -> None:
-    _thread.__dict__.get("handles", {}).pop(key, None)
+    _own_handles().pop(key, None)
+
+
+def drop_from_all_threads() -> None:
+    """Windows replaces no file that is open, and Dask's threads outlive what they have read."""
+    for reference in _of_all_threads.valuerefs():
+        if handles := reference():
+            handles.by_key = OrderedDict()
 
 
 class _KeptOpen:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from propagate.errors import PropagateError
+from propagate.formats.handles import drop_from_all_threads
 from propagate.formats.identity import Identity
 from propagate.formats.target import Target, output_path
 from propagate.formats.variable import Contents
@@ -176,6 +178,8 @@ def publish_together(outputs: Sequence[Finished]) -> None:
 def _rename_together(outputs: Sequence[Finished]) -> None:
     """The old files of the later outputs are withdrawn before the first output is replaced."""
     (first, first_target), *later = outputs
+    if sys.platform == "win32":
+        drop_from_all_threads()
     with holding_signals():
         with ExitStack() as stack:
             for draft, target in later:

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from isal import isal_zlib
 
-from propagate.formats.geotiff.deflating import c_functions
+from propagate.formats.geotiff.deflating import adler32_address, own_streams
 from propagate.formats.geotiff.writer import TileEncoder
 from propagate_kernels.cpu.deflate import huffman_streams
 from propagate_kernels.cpu.predictors import copying
@@ -20,7 +20,7 @@ INFLATERS = zlib.decompress, isal_zlib.decompress, imagecodecs.deflate_decode
 
 
 def streams_of(tiles, step=1):
-    return huffman_streams(list(tiles), copying(), c_functions().adler32, step)
+    return huffman_streams(list(tiles), copying(), adler32_address(), step)
 
 
 def assert_inflates_to(stream, tile):
@@ -122,3 +122,11 @@ def test_gdal_reads_what_it_wrote(limit, options):
         assert file.read(4) == b"\x78\x01\xed\xe1"  # our counts of symbols, distances and lengths
     np.testing.assert_array_equal(read("t.tif"), values)
     assert "passed" in command("verify t.tif")
+
+
+def test_the_checksum_through_python_gives_the_same_streams(monkeypatch):
+    tile = np.random.default_rng(0).integers(0, 60, (64, 256), "u1")
+    (usual,) = own_streams([tile], copying(), 1)
+    monkeypatch.setattr("propagate.formats.geotiff.deflating.c_functions", lambda: None)
+    (other,) = own_streams([tile], copying(), 1)
+    assert zlib.decompress(other) == zlib.decompress(usual) == tile.tobytes()

@@ -178,7 +178,9 @@ def test_stores_have_cf_metadata_and_their_dates(name, dtype):
     values = store("a.nc")
     for _ in range(2):
         command(f"transmittance --kappa 0.1 --path a.nc,var=depth -t {dtype} -o {name} --overwrite")
-    with xr.open_dataset(name, decode_coords="all") as dataset:
+    with xr.open_dataset(
+        name, engine="zarr" if "zarr" in name else None, decode_coords="all"
+    ) as dataset:
         result = dataset["transmittance"]
         np.testing.assert_allclose(result, np.exp(-0.2 * values), atol=1e-5)
         np.testing.assert_array_equal(result.time, DAYS)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from propagate_kernels.cpu import code_cache, compiler
+from tests.support import posix_only
 
 
 @pytest.fixture
@@ -49,6 +50,7 @@ def test_another_kernels_file_of_the_same_name_is_not_run(folder):
     assert result_of_storing(8) == 8
 
 
+@posix_only
 def test_another_users_file_is_not_trusted(folder, monkeypatch):
     code_cache.save_code(b"kernel", b"code")
     assert code_cache.saved_code(b"kernel") == b"code"

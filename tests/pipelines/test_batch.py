@@ -98,7 +98,7 @@ def test_one_bad_scene_does_not_stop_the_rest():
     assert "2 done" in command("batch job/job.toml --report r.json", 1)
     scenes = json.loads(Path("r.json").read_text())["scenes"]
     assert [scene["status"] for scene in scenes] == ["failed", "done", "done"]
-    assert "cannot read job/height/a.tif" in scenes[0]["cause"]
+    assert f"cannot read {Path('job/height/a.tif')}" in scenes[0]["cause"]
     assert scenes[1]["verification"]["status"] == "passed"
 
 

@@ -3,6 +3,7 @@
 import json
 import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -76,6 +77,10 @@ def assert_same_values(output, release):
         elif output in OF_UNEQUAL_CELLS:
             assert now.shape == then.shape
             assert (now.values != then.values).any()
+        elif "laea" in name and sys.platform == "win32":
+            # GDAL warps this one, and its build for Windows places the pixels a little otherwise.
+            assert "not covered" in str(propagate.verify(name).verification)
+            assert_close(now.values, then.values, rtol=1e-4)
         elif is_bilinear(output):
             last_place = np.spacing(np.nanmax(abs(then.values)))
             np.testing.assert_allclose(now.values, then.values, rtol=0, atol=4 * last_place)

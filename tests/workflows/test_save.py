@@ -131,7 +131,13 @@ def test_an_unwritable_folder_is_found_before_computing(earlier, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "output", ["path.tif", "./link.tif", "hard.tif", "u.tif --report path.tif"]
+    "output",
+    [
+        "path.tif",
+        pytest.param("./link.tif", marks=posix_only),
+        "hard.tif",
+        "u.tif --report path.tif",
+    ],
 )
 def test_an_output_that_is_also_an_input_is_refused(output):
     packed_scene()
@@ -296,6 +302,7 @@ def interruptible():
 
 
 @pytest.mark.usefixtures("interruptible")
+@posix_only
 @pytest.mark.parametrize("output", ["t.tif --co COMPRESS=LZW", "t.tif -f COG", "t.nc", "t.zarr"])
 def test_no_thread_of_ours_outlives_an_interrupted_run(output, monkeypatch):
     packed_scene((600, 600))

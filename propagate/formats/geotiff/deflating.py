@@ -5,10 +5,10 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
-from isal import igzip_lib
+from isal import igzip_lib, isal_zlib
 
 from propagate.numerics.arrays import Array
 from propagate_kernels.cpu.compiler import Step
@@ -48,6 +48,20 @@ def c_functions() -> CFunctions | None:
     return CFunctions(*(ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names))
 
 
+def _adler32(start: int, address: int, size: int) -> int:
+    return isal_zlib.adler32((ctypes.c_char * size).from_address(address), start)
+
+
+_CHECKSUM = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_uint32, ctypes.c_void_p, ctypes.c_uint64)
+_adler32_through_python = _CHECKSUM(_adler32)
+
+
+def adler32_address() -> int:
+    if functions := c_functions():
+        return functions.adler32
+    return ctypes.cast(_adler32_through_python, ctypes.c_void_p).value or 0
+
+
 def suits_own(tiles: Sequence[Array], predictor: Predictor) -> bool:
     """Whether a sample of these square tiles of float32 comes out about as small as by ISA-L."""
     # Each slab is from another tile, and from another part of it.
@@ -67,11 +81,10 @@ def own_streams(
     """None for a tile that is left to ISA-L."""
     from propagate_kernels.cpu.deflate import huffman_streams
 
-    return huffman_streams(tiles, predictor, cast(CFunctions, c_functions()).adler32, step)
+    return huffman_streams(tiles, predictor, adler32_address(), step)
 
 
 def own_step(predicted: Array, ends: Array, number: Array) -> Step:
     from propagate_kernels.cpu.deflate import huffman_step
 
-    adler32 = cast(CFunctions, c_functions()).adler32
-    return huffman_step(predicted, adler32, _ROWS_FOR_ONE, ends, number)
+    return huffman_step(predicted, adler32_address(), _ROWS_FOR_ONE, ends, number)

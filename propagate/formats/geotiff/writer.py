@@ -21,7 +21,7 @@ import tifffile
 from rasterio.io import DatasetReader
 
 from propagate.errors import PropagateError
-from propagate.formats.geotiff.deflating import c_functions, deflated, own_streams, suits_own
+from propagate.formats.geotiff.deflating import deflated, own_streams, suits_own
 from propagate.formats.variable import BAND_UNITS, Tags, Variable, as_tags, pixel_checksum, tiles_in
 from propagate.limits import LIMITS
 from propagate.numerics.arrays import Array, DType
@@ -88,7 +88,7 @@ class TileEncoder:
 
     def may_use_own(self, dtype: DType) -> bool:
         is_large = math.prod(self.shape) >= LIMITS.get().own_deflate
-        return is_large and dtype == np.float32 and c_functions() is not None
+        return is_large and dtype == np.float32
 
     def _deflated(self, tiles: list[Array]) -> list[Any]:
         dtype, streams = tiles[0].dtype, list[Any]([None] * len(tiles))

@@ -52,7 +52,9 @@ def test_a_map_of_coefficients_goes_to_every_format_from_one_search(kappa, monke
         with rasterio.open(output) as file:
             assert file.descriptions == ("kappa", "kappa_se", "rmse", "count", "status")
     readers = {"k.tif": lambda x: read(x)[0], "k.csv": lambda x: pd.read_csv(x).kappa.values}
-    found = readers.get(output, lambda x: xr.load_dataset(x).kappa.values)(output)
+    found = readers.get(
+        output, lambda x: xr.load_dataset(x, engine="zarr" if "zarr" in x else None).kappa.values
+    )(output)
     assert_close(found.reshape(20, 30), kappa, 0.01)
 
 
