@@ -220,6 +220,10 @@ class DatasetReport(Mapping[str, Report]):
         """Of all its variables, each once."""
         return list(dict.fromkeys(text for report in self.values() for text in report.warnings))
 
+    @property
+    def is_of_a_fit(self) -> bool:
+        return "status" in self and any(f"{name}_se" in self for name in self)
+
     def leaving_out(self, names: Iterable[str]) -> DatasetReport:
         """With a warning that these variables were not checked."""
         texts = [
@@ -237,7 +241,7 @@ class DatasetReport(Mapping[str, Report]):
 
     def _sections(self) -> Iterator[tuple[str, list[tuple[str, str]]]]:
         """What the variables have in common is shown once, with the first."""
-        if "status" in self and any(f"{name}_se" in self for name in self):
+        if self.is_of_a_fit:
             yield "", self._rows_of_a_fit()
             return
         shown = set[tuple[str, str]]()
@@ -254,10 +258,19 @@ class DatasetReport(Mapping[str, Report]):
             if error := self.get(f"{name}_se"):
                 spread = f" ± {error.max:.2g}" if error.pixels == error.valid == 1 else ""
                 rows.append((f"fitted {name}", report._span(spread)))
-            elif name in ("rmse", "count", "status"):
+            elif name in ("rmse", "count"):
                 rows.append(
-                    (name, report._span() + (f" ({FIT_LEGEND})" if name == "status" else ""))
+                    (
+                        name,
+                        report._span().split(" to ")[-1]
+                        if report.min == report.max
+                        else report._span(),
+                    )
                 )
+        status = self["status"]
+        is_alike = status.min == status.max and status.min in range(len(FIT_STATUSES))
+        mixed = f"{status._span()} ({FIT_LEGEND})"
+        rows.append(("status", FIT_STATUSES[int(status.min or 0)] if is_alike else mixed))
         if first.pixels > 1:
             rows.append(("valid", f"{first.valid:,} of {first.pixels:,} fits"))
         is_one_pass = first.pixels == 1 and verification.status == "passed"

@@ -14,8 +14,9 @@ from propagate_cli import console
 def demo(folder: str, verbose: bool) -> None:
     """Write a small synthetic scene, process it and verify it.
 
-    The inputs are extinction in dB/m and canopy height in m, packed as uint16 and uint8. DIR is
-    propagate-demo by default.
+    The inputs are extinction in dB/m and canopy height in m, packed as uint16 and uint8. Beside
+    them go some measured plots to fit to, and three stands for a table. DIR is propagate-demo by
+    default.
     """
     from propagate.workflows.demo import write_scene
 

@@ -32,11 +32,14 @@ def verify(
     The recipe is in the file's tags, with the paths of the inputs relative to it. Exits 3 if pixels
     differ, and 1 if an input has changed or only Python can rebuild the result.
     """
+    from propagate.report import DatasetReport, Report
     from propagate.workflows.verify import verify_file
 
     progress = False if quiet else None
     verified = verify_file(output, num_threads, progress, report, trust)
-    reports = verified if isinstance(verified, Mapping) else {"": verified}
+    reports: Mapping[str, Report | DatasetReport] = {"": verified}
+    if isinstance(verified, DatasetReport) and not verified.is_of_a_fit:
+        reports = verified
     for name, variable_report in reports.items():
         if name and not (quiet and variable_report.passed and not variable_report.warnings):
             console.echo(f"variable {name}", err=quiet)

@@ -120,7 +120,7 @@ def small_array_from(record: Mapping[str, Any]) -> Stored:
 FORMAT = 3
 
 Recipe = dict[str, Any]
-"""Parsed JSON, with the keys that docs/outputs.md lists."""
+"""Parsed JSON, with the keys that docs/formats.md lists."""
 
 _INCIDENTAL = ("propagate", "job", "backend", "key_count", "stored_format")
 """The keys of a recipe that change no pixel."""

@@ -36,7 +36,8 @@ _SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86_400, "day": 86_400, "days": 86
 
 def is_dates(values: Array) -> bool:
     """Whether these are dates: NumPy's, or cftime's on another calendar."""
-    return values.dtype.kind == "M" or any(hasattr(value, "calendar") for value in values.flat[:1])
+    firsts = values.flat[:1] if isinstance(values, np.ndarray) else ()  # lazy labels stay lazy
+    return values.dtype.kind == "M" or any(hasattr(value, "calendar") for value in firsts)
 
 
 def calendar_of(dates: Array) -> str:

@@ -1,4 +1,4 @@
-"""The JSON file of a fit over all values. docs/fits.md has its format."""
+"""The JSON file of a fit over all values. docs/formats.md has its format."""
 
 from __future__ import annotations
 
