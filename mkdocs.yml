@@ -40,22 +40,19 @@ plugins:
 nav:
   - index.md
   - Tutorials:
+      - install.md
       - tutorials/index.md
       - tutorials/sentinel1.md
-      - tutorials/lidar.md
       - tutorials/era5.md
       - tutorials/aerosol.md
+      - tutorials/lidar.md
       - tutorials/shallow_water.md
-  - Guides:
+  - Tasks:
       - products.md
       - xarray.md
-      - troubleshooting.md
-  - Topics:
-      - physics.md
-      - inputs.md
-      - conventions.md
-      - regridding.md
       - jobs.md
+      - regridding.md
+      - reductions.md
       - tables.md
       - fits.md
       - chains.md
@@ -65,13 +62,21 @@ nav:
       - cloud.md
       - gpu.md
       - tuning.md
+      - troubleshooting.md
   - Reference:
+      - physics.md
+      - inputs.md
+      - conventions.md
       - api.md
       - reference.md
       - commands.md
-      - glossary.md
-      - CHANGELOG.md
-  - How it works:
       - accuracy.md
       - performance.md
+      - CHANGELOG.md
+  - Internals:
       - architecture.md
+      - glossary.md
+      - verification.md
+      - formats.md
+      - storage.md
+      - cuda.md

@@ -1,14 +1,24 @@
 """Write a made-up input for the aerosol tutorial into the current folder.
 
 Aerosol optical depth at two wavelengths on a winter afternoon, packed into 16 bits with the names
-of a CAMS download. A plume of smoke lies over a clean background.
+of a CAMS download. A plume of smoke lies over a clean background. Five stations have measured the
+direct beam.
 """
+
+from pathlib import Path
 
 import numpy as np
 import xarray as xr
 
 LATITUDES, LONGITUDES = np.linspace(66, 36, 76), np.linspace(-10, 30, 101)
 TIME = np.datetime64("2021-01-15T14:00", "ns")
+STATIONS = """station,lat,lon,measured
+Madrid,40.45,-3.72,0.90
+Paris,48.85,2.36,0.31
+Lille,50.61,3.14,0.42
+Leipzig,51.35,12.44,0.35
+Helsinki,60.20,24.96,
+"""
 
 
 def optical_depth(wavelength_nm):
@@ -18,6 +28,7 @@ def optical_depth(wavelength_nm):
 
 
 def main():
+    Path("stations.csv").write_text(STATIONS)
     coords = {
         "valid_time": [TIME],
         "latitude": ("latitude", LATITUDES.astype("f4"), {"units": "degrees_north"}),

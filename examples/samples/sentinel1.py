@@ -113,15 +113,19 @@ def write_modis(random):
 
 def write_fields_and_probes(random):
     to_degrees = Transformer.from_crs(UTM, "EPSG:4326", always_xy=True)
-    features, lines = [], ["time,x,y,moisture"]
+    features, lines = [], ["probe,date,lon,lat,moisture"]
     for field, (west, north, east, south) in FIELDS.items():
         corners = [(west, north), (west, south), (east, south), (east, north), (west, north)]
         ring = [to_degrees.transform(*in_utm(*corner)) for corner in corners]
         outline = {"type": "Polygon", "coordinates": [ring]}
         features.append({"type": "Feature", "properties": {"name": field}, "geometry": outline})
-        for _ in range(15):
-            x, y = in_utm(*random.uniform((west + 0.1, north + 0.1), (east - 0.1, south - 0.1)))
-            lines += [f"{day},{x:.0f},{y:.0f},{moisture(field, day):.3f}" for day in RADAR_DATES]
+        for number in range(1, 16):
+            place = random.uniform((west + 0.1, north + 0.1), (east - 0.1, south - 0.1))
+            lon, lat = to_degrees.transform(*in_utm(*place))
+            lines += [
+                f"{field} {number},{day},{lon:.5f},{lat:.5f},{moisture(field, day):.3f}"
+                for day in RADAR_DATES
+            ]
     collection = {"type": "FeatureCollection", "features": features}
     Path("fields.geojson").write_text(json.dumps(collection))
     Path("probes.csv").write_text("\n".join(lines) + "\n")

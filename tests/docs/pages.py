@@ -4,6 +4,7 @@ import contextlib
 import io
 import re
 import runpy
+from pathlib import Path
 from typing import NamedTuple
 
 import matplotlib
@@ -12,7 +13,7 @@ import matplotlib.pyplot
 from tests.support import ROOT, command
 
 _BLOCK = re.compile(r"^```(\w+)\n(.*?)^```\n(?:\n```text\n(.*?)^```\n)?", re.DOTALL | re.MULTILINE)
-_DURATION_OR_ERROR = re.compile(r"(?<=, )[\d.]+ s$|(?<=relative error )[\d.e+-]+", re.MULTILINE)
+_DURATION_OR_ERROR = re.compile(r"(?<= )[\d.]+ s$|(?<=relative error )[\d.e+-]+", re.MULTILINE)
 
 
 class Step(NamedTuple):
@@ -42,6 +43,12 @@ def run_page(page, variables):
                 print("".join(map(command, commands_in(code))), end="")
             elif language == "python":
                 exec(code, variables)
+            elif saved := re.match(r"# (\w+\.toml)\n", code):
+                Path(saved[1]).write_text(code, encoding="utf-8")
+            elif code.startswith("make demo"):
+                command("demo .")
+            elif shown_file := re.fullmatch(r"head (\S+)\n", code):
+                print(*Path(shown_file[1]).read_text().splitlines()[:10], sep="\n")
             elif sample := re.search(r"(?:\$SAMPLES|examples/samples)/(\w+\.py)", code):
                 runpy.run_path(str(ROOT / "examples/samples" / sample[1]), run_name="__main__")
         steps.append(Step(printed.getvalue(), shown, found.span(3)))

@@ -98,6 +98,13 @@ def test_the_python_runs(name, output, products):
     assert propagate.verify(output).passed
 
 
+def test_the_page_on_reductions_runs(products):
+    Path("era5.nc").rename("t2m_2020.nc")
+    with pytest.warns(propagate.PropagateWarning, match="partly|only"):
+        exec("\n".join(blocks(ROOT / "docs/reductions.md", "python")), {})
+    assert propagate.verify("rate.zarr").passed
+
+
 def test_the_page_on_tables_runs():
     for folder in ("lai", "aod"):
         write_days(folder + "/{:%Y%m%d}.tif", days("2021-04-03", "2021-04-20"))

@@ -1,5 +1,6 @@
 """The tutorials run, print what they show, and find what their samples were made of."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +11,10 @@ from pvlib import atmosphere, solarposition
 from scipy import constants
 
 import propagate
-from examples.samples import aerosol, lidar, sentinel1, shallow_water
+from examples.samples import aerosol, era5, lidar, sentinel1, shallow_water
 from tests.docs.pages import assert_prints_what_it_shows, run_page
 from tests.storage.servers import S3Server
-from tests.support import ROOT, assert_close, assert_same_bits, read
+from tests.support import ROOT, assert_close, read
 
 
 def follow(name):
@@ -24,44 +25,24 @@ def follow(name):
     return variables
 
 
-def true_soil_db(field, month):
-    days = [day for day in sentinel1.RADAR_DATES if day.month == month]
-    return 10 * np.log10(np.mean([10 ** (sentinel1.soil_db(field, day) / 10) for day in days]))
-
-
-def corrected_db(field, month, a, b):
-    """What these coefficients make of the field's backscatter, with no speckle and the true LAI."""
-    west, north, east, south = sentinel1.FIELDS[field]
-    east_km, south_km = np.meshgrid(np.linspace(west, east, 60), np.linspace(north, south, 60))
-    secant, means = 1 / np.cos(np.radians(38 + 0.07 * east_km)), []
-    for day in (day for day in sentinel1.RADAR_DATES if day.month == month):
-        lai = sentinel1.leaf_area(east_km, south_km, day)
-        true, fitted = (np.exp(-2 * kappa * lai * secant) for kappa in (sentinel1.B, b))
-        seen = 10 ** (sentinel1.soil_db(field, day) / 10) * true + sentinel1.A * lai * (1 - true)
-        means.append(np.mean((seen - a * lai * (1 - fitted)) / fitted))
-    return 10 * np.log10(np.mean(means))
-
-
-def test_the_readmes_job_finds_the_soil():
+def test_the_readme_finds_the_extinction_of_the_demo():
     assert_prints_what_it_shows(run_page(ROOT / "README.md", {}))
-    brook = np.nanmean(read("soil.tif")[:, :120, :120], axis=(1, 2))
-    expected = [true_soil_db("Brook", month) for month in range(4, 10)]
-    assert 10 * np.log10(brook) == pytest.approx(expected, abs=0.15)
-    assert Path("soil.png").exists()
+    fit = json.loads(Path("fit.json").read_text())
+    assert fit["values"]["kappa"] == pytest.approx(0.15, abs=2 * fit["standard_errors"]["kappa"])
+    north = np.nanmean(read("t.tif")[50:330, 100:900])
+    assert pd.read_csv("by_stand.csv")["mean"][0] == pytest.approx(north, rel=0.005)
 
 
 def test_sentinel1():
-    page = follow("sentinel1")
-    truth = sentinel1.A, sentinel1.B, sentinel1.DRY_SOIL_DB, sentinel1.DB_PER_MOISTURE
-    assert page["fit"].x == pytest.approx(truth, rel=0.05)
-    a, b = page["fit"].x[:2].round(3)
-    text = (ROOT / "docs/tutorials/sentinel1.md").read_text(encoding="utf-8")
-    assert f"--kappa {b} " in text
-    assert f"'={a}*path'" in text
-    for field in sentinel1.FIELDS:
-        expected = [corrected_db(field, month, a, b) for month in range(4, 10)]
-        assert page["soil_db"][field].values == pytest.approx(expected, abs=0.15)
-        assert abs(page["seen_db"][field] - expected).max() > 1.5
+    follow("sentinel1")
+    fit = json.loads(Path("wcm.json").read_text())
+    truth = sentinel1.B, sentinel1.A, sentinel1.DRY_SOIL_DB, sentinel1.DB_PER_MOISTURE
+    for name, value in zip(("kappa", "a", "dry", "wet"), truth, strict=True):
+        assert fit["values"][name] == pytest.approx(value, abs=2 * fit["standard_errors"][name])
+    table = pd.read_csv("moisture.csv", parse_dates=["time"])
+    expected = [sentinel1.moisture(row["name"], row.time.date()) for _, row in table.iterrows()]
+    assert len(table) == 4 * 17
+    assert table.moisture.values == pytest.approx(expected, abs=0.012)
 
 
 def test_lidar():
@@ -86,22 +67,26 @@ def test_lidar():
 
 def test_era5():
     follow("era5")
-    months = [
-        xr.load_dataset(path).t2m[:, 2:-2].astype(float) for path in sorted(Path().glob("t2m*"))
-    ]
+    with xr.open_mfdataset("t2m_*.nc") as months:
+        kelvins = (
+            months.t2m.sel(latitude=slice(61, 55), longitude=slice(5, 25)).load().astype(float)
+        )
+    rate = np.exp(-0.65 * constants.eV / constants.k * (1 / kelvins - 1 / 288.15))
+    # The region's edges run through the centres of the outermost cells.
+    shares = np.outer(*(np.r_[0.5, np.ones(size - 2), 0.5] for size in rate.shape[1:]))
+    weights = xr.DataArray(shares, dims=rate.dims[1:]) * np.cos(np.radians(rate.latitude))
+    expected = rate.groupby("valid_time.season").mean().weighted(weights).mean(weights.dims)
+    table = pd.read_csv("seasons.csv")
+    assert_close(table.rate[table.name == "North"], expected, 1e-3)
+    pd.testing.assert_frame_equal(pd.read_csv("by_command.csv"), table)
 
-    def rate(kelvin):
-        return np.exp(-0.65 * constants.eV / constants.k * (1 / kelvin - 1 / 288.15))
-
-    rates = xr.load_dataset("rates.nc")
-    assert list(rates.valid_time.values) == list(pd.date_range("2020", periods=12, freq="MS"))
-    assert_close(rates.mean_rate, [rate(month).mean("valid_time") for month in months])
-    assert_close(rates.rate_of_mean, [rate(month.mean("valid_time")) for month in months], 3e-6)
-    assert_same_bits(xr.load_dataset("mean_rate.nc").rate, rates.mean_rate)
+    fitted = xr.load_dataset("energy.nc")
+    is_covered = abs(fitted.energy - era5.activation_energy()) < 2 * fitted.energy_se
+    assert 0.92 < is_covered.mean() < 0.98
 
 
 def test_aerosol():
-    page = follow("aerosol")
+    follow("aerosol")
     latitude, longitude = np.meshgrid(aerosol.LATITUDES, aerosol.LONGITUDES, indexing="ij")
     hour_angle = solarposition.hour_angle(
         pd.DatetimeIndex([aerosol.TIME], tz="UTC"),
@@ -117,9 +102,11 @@ def test_aerosol():
     depth = atmosphere.angstrom_aod_at_lambda(stored.aod550.values, 550, alpha.values, 700)
     assert_close(read("direct.tif"), np.exp(-depth * air_mass), 2e-5)
     assert_close(depth, aerosol.optical_depth(700), 0.01)
-    share = (page["flat"] / page["transmittance"]).values
-    assert share[np.degrees(zenith) < 70] == pytest.approx(1, abs=0.01)
-    assert np.nanmax(share[np.degrees(zenith) > 88]) < 0.7
+    paris = xr.DataArray(read("direct.tif"), stored.aod550.coords, stored.aod550.dims)
+    paris = paris.interp(latitude=48.85, longitude=2.36)
+    modelled = pd.read_csv("beam.csv", index_col="station").modelled
+    assert modelled["Paris"] == pytest.approx(float(paris), rel=1e-4)
+    assert np.isnan(modelled["Helsinki"])
 
 
 def test_shallow_water(monkeypatch):
