@@ -59,7 +59,7 @@ Span = tuple[Given, ...]
 """One code, or the two ends of an inclusive range."""
 
 
-class Rules(NamedTuple):
+class DecodingRules(NamedTuple):
     """All the numbers that decode some codes, as a kernel's arguments."""
 
     is_half: bool = False
@@ -73,7 +73,7 @@ class Rules(NamedTuple):
     bits: tuple[int, int] | None = None
 
     @classmethod
-    def of(cls, rules: Quantization, source: np.dtype[Any], dtype: str) -> Rules:
+    def of(cls, rules: Quantization, source: np.dtype[Any], dtype: str) -> DecodingRules:
         """A number beyond a type's range overflows, as NumPy warns."""
         stored = _with_portable_type(np.empty(0, source)).dtype
         is_half = source.kind == "f" and source.itemsize == 2
@@ -101,7 +101,7 @@ class Coded(NamedTuple):
     dtype: str
     """Of the values: float32, float64 or `INTEGER`."""
     mask: Given | None = None
-    rules: Any = Rules()
+    rules: Any = DecodingRules()
     """They may be `Fixed`, except while they are traced."""
 
     @classmethod
@@ -111,7 +111,7 @@ class Coded(NamedTuple):
         if dtype == INTEGER:
             return cls(codes, dtype)
         if (fixed := rules.for_kernels.get((source, dtype))) is None:
-            fixed = rules.for_kernels[source, dtype] = Fixed(Rules.of(rules, source, dtype))
+            fixed = rules.for_kernels[source, dtype] = Fixed(DecodingRules.of(rules, source, dtype))
         return cls(codes, dtype, None if mask is None else mask.view("u1"), fixed)
 
     def as_tables(self) -> Coded:

@@ -15,7 +15,7 @@ from propagate_kernels.graph import F64, DeviceArray, Expr, constant
 from propagate_kernels.quantization import Coded
 
 
-class Statistic(NamedTuple):
+class Accumulator(NamedTuple):
     """What a pixel keeps besides its count."""
 
     starts: tuple[float, ...]
@@ -54,32 +54,34 @@ def _pooled(first: Sequence[Expr], second: Sequence[Expr]) -> list[Expr]:
 
 
 STATISTICS = {
-    "count": Statistic((), lambda x, w, n: [], _added, lambda n: n, fewest=0),
-    "sum": Statistic((0.0,), lambda x, w, n, s: [s + x], _added, lambda n, s: s, fewest=0),
-    "mean": Statistic((0.0,), lambda x, w, n, s: [s + x], _added, lambda n, s: s / n),
-    "min": Statistic(
+    "count": Accumulator((), lambda x, w, n: [], _added, lambda n: n, fewest=0),
+    "sum": Accumulator((0.0,), lambda x, w, n, s: [s + x], _added, lambda n, s: s, fewest=0),
+    "mean": Accumulator((0.0,), lambda x, w, n, s: [s + x], _added, lambda n, s: s / n),
+    "min": Accumulator(
         (math.inf,),
         lambda x, w, n, s: _lesser(s, x),
         lambda a, b: _lesser(a[1], b[1]),
         lambda n, s: s,
     ),
-    "max": Statistic(
+    "max": Accumulator(
         (-math.inf,),
         lambda x, w, n, s: _greater(s, x),
         lambda a, b: _greater(a[1], b[1]),
         lambda n, s: s,
     ),
-    "std": Statistic((0.0, 0.0), _welford, _pooled, lambda n, mean, squares: (squares / n).sqrt()),
-    "weighted sum": Statistic(
+    "std": Accumulator(
+        (0.0, 0.0), _welford, _pooled, lambda n, mean, squares: (squares / n).sqrt()
+    ),
+    "weighted sum": Accumulator(
         (0.0,), lambda x, w, n, s: [s + x * w], _added, lambda n, s: s, fewest=0
     ),
-    "weighted mean": Statistic(
+    "weighted mean": Accumulator(
         (0.0, 0.0),
         lambda x, w, n, total, s: [total + w, s + x * w],
         _added,
         lambda n, total, s: s / total,
     ),
-    "weighted std": Statistic(
+    "weighted std": Accumulator(
         (0.0, 0.0, 0.0),
         lambda x, w, n, total, *rest: [total + w, *_welford(x, w, total + w, *rest)],
         lambda a, b: [a[1] + b[1], *_pooled(a, b)],

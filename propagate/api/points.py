@@ -19,7 +19,7 @@ from propagate.executors.threads import usable_cores
 from propagate.numerics.arrays import is_lazy, where_it_is
 from propagate_kernels.device import is_on_gpu
 from propagate_kernels.evaluation import choose_device, falling_back, noting_fallbacks
-from propagate_kernels.points.pool import Problem, pool_on_cpu
+from propagate_kernels.points.pool import Pooling, pool_on_cpu
 
 _BACKENDS = ("auto", "cpu", "cuda")
 _STEPS_PER_POINT = 25_000
@@ -74,7 +74,7 @@ def radius_max(
         points, queries = points[None], queries[None]
     with where_it_is(features):
         rows = features.astype(dtype, copy=False).reshape(math.prod(points.shape[:2]), shape[-1])
-    problem = Problem(points, queries, rows, radius, empty)
+    problem = Pooling(points, queries, rows, radius, empty)
     backend, _ = decide(backend, partial(_effort_of, problem), on_gpu is not None)
 
     def pooled_on(chosen: str) -> Any:
@@ -95,7 +95,7 @@ def radius_max(
     return result
 
 
-def _effort_of(problem: Problem) -> Effort:
+def _effort_of(problem: Pooling) -> Effort:
     points, queries = (math.prod(array.shape[:2]) for array in problem[:2])
     size = sum(array.nbytes for array in problem[:3]) + 4 * math.prod(problem.shape)
     return Effort(_STEPS_PER_POINT * (points + queries), size)

@@ -42,7 +42,7 @@ from propagate.raster.indexing import (
 )
 from propagate_kernels.calls import Graph, call_for
 from propagate_kernels.cpu import deflate, predictors
-from propagate_kernels.cpu.compiler import Step, with_subnormals
+from propagate_kernels.cpu.compiler import BoundKernel, with_subnormals
 from propagate_kernels.cpu.launch import RunningExtremes, step_of
 from propagate_kernels.cpu.steps import TileWalk
 from propagate_kernels.device import Extremes
@@ -164,10 +164,10 @@ def _fills_among(codes: Expr, fills: tuple[float, ...], nodata: tuple[Range, ...
 class _Walks(NamedTuple):
     """A loaded call, as walks through a chunk's tiles."""
 
-    computing: Step
-    with_encoding: list[Step]
+    computing: BoundKernel
+    with_encoding: list[BoundKernel]
     """By ISA-L, and by our own encoder if that may be used."""
-    kernel: Step
+    kernel: BoundKernel
     labels: Sequence[Any]
     """Of the kernel's counts."""
 

@@ -142,14 +142,14 @@ def _filled(
 _ENDS = np.minimum, np.maximum
 
 
-class Step(NamedTuple):
+class Spacing(NamedTuple):
     """In seconds. The two differ for months."""
 
     least: float
     most: float
 
 
-def usual_step(axis: TimeAxis) -> Step | None:
+def usual_step(axis: TimeAxis) -> Spacing | None:
     """The length of its steps, or else their distance, if three quarters are about the same."""
     lengths = axis.durations
     if lengths is None or axis.has_overlaps:
@@ -157,7 +157,7 @@ def usual_step(axis: TimeAxis) -> Step | None:
     usual = lengths[abs(lengths / np.median(lengths) - 1) <= 0.11] if lengths.size else lengths
     if not usual.size or usual.size < 0.75 * lengths.size:
         return None
-    return Step(usual.min(), 31 * _DAY if _are_months(usual) else usual.max())
+    return Spacing(usual.min(), 31 * _DAY if _are_months(usual) else usual.max())
 
 
 def _are_months(seconds: Array) -> bool:

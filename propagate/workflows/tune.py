@@ -178,7 +178,7 @@ def tune_radius_max(
 ) -> list[Finding]:
     """Tune the radius max-pool on a GPU, with random points. Its CPU loops have no shapes."""
     from propagate_kernels.cuda.availability import require
-    from propagate_kernels.points.pool import Problem
+    from propagate_kernels.points.pool import Pooling
 
     random = np.random.default_rng(0)
     points, queries = (random.random((count, ndim)) for count in (point_count, query_count))
@@ -202,7 +202,7 @@ def tune_radius_max(
         device = CudaDevice(resident=False)
         with device.session():
             trial = PoolTrial(
-                device, Problem(points[None], queries[None], features, radius, -np.inf)
+                device, Pooling(points[None], queries[None], features, radius, -np.inf)
             )
             return [tuner.of_trial(f"radius_max in {ndim} dimensions, float32", trial, screen)]
 

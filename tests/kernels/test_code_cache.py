@@ -19,7 +19,7 @@ def folder(monkeypatch, tmp_path):
 
 def result_of_storing(number):
     source = f"define void @kernel(ptr %table) {{ store i64 {number}, ptr %table\n ret void }}"
-    (step := compiler.Step(compiler._compile(source, None), [], None, counts=1)).run()
+    (step := compiler.BoundKernel(compiler._compile(source, None), [], None, counts=1)).run()
     return step.take_counts()[0]
 
 

@@ -88,7 +88,7 @@ class Kernel(NamedTuple):
     address: int
 
 
-class Step:
+class BoundKernel:
     """A kernel with its table, to be run many times. It `keeps` alive what that points to."""
 
     def __init__(

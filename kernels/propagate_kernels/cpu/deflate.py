@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from propagate_kernels.cpu.compiler import Step
+from propagate_kernels.cpu.compiler import BoundKernel
 from propagate_kernels.cpu.loops import Buffer, Code, Number, Operand, compiled_loops
 from propagate_kernels.cpu.predictors import Predictor, with_whole_rows
 from propagate_kernels.graph import Array
@@ -79,7 +79,9 @@ def huffman_streams(
     return [streams[start:end] if end > start else None for start, end in places]
 
 
-def huffman_step(predicted: Array, adler32: int, step: int, ends: Array, number: Array) -> Step:
+def huffman_step(
+    predicted: Array, adler32: int, step: int, ends: Array, number: Array
+) -> BoundKernel:
     """For one tile, whose stream begins at the address `ends[number[0]]`. It sets the next."""
     return _encode.step(
         None, None, adler32, predicted.view("u1"), step, ends, number, _new_tables()

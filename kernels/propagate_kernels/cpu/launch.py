@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 import numpy as np
 
 from propagate_kernels.calls import Call, Graph, call_for
-from propagate_kernels.cpu.compiler import Step, compiled, compiler_version, host
+from propagate_kernels.cpu.compiler import BoundKernel, compiled, compiler_version, host
 from propagate_kernels.cpu.emitter import Access, emit
 from propagate_kernels.device import Choice, Chooser, Extremes, LaunchShape, to_host
 from propagate_kernels.elementary import FUNCTIONS
@@ -186,7 +186,7 @@ def _choice(signature: _Signature) -> Choice:
 
 def step_of(
     call: Call, outs: Sequence[Array], shape: tuple[int, ...], chooser: Chooser | None = None
-) -> Step:
+) -> BoundKernel:
     """A call with a loop for each axis. An output that broadcasts is written in order."""
     operands = [*arguments_of(call), *outs]
     return _step(call.listing, operands, loops_over(operands, shape), chooser)
@@ -194,7 +194,7 @@ def step_of(
 
 def _step(
     listing: Listing, operands: Sequence[Array | Table], loops: list[Axis], chooser: Chooser | None
-) -> Step:
+) -> BoundKernel:
     """The last loop is vectorised. With no chooser, its shape is the quickest to compile."""
     # A NumPy scalar has no address that lasts.
     operands = [
@@ -204,7 +204,7 @@ def _step(
     shape = chooser(_choice(signature)) if chooser else (host().lanes, 1)
     _, accesses, ndim = signature
     kernel = compiled((signature, shape), lambda: emit(lower(listing), accesses, ndim, *shape))
-    return Step(kernel, layout, operands, len(listing.counters))
+    return BoundKernel(kernel, layout, operands, len(listing.counters))
 
 
 class RunningExtremes:

@@ -17,7 +17,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from llvmlite import ir
 
-from propagate_kernels.cpu.compiler import Step, compiled
+from propagate_kernels.cpu.compiler import BoundKernel, compiled
 from propagate_kernels.graph import Array
 
 _INTEGER, _FLOAT, _BYTE = ir.IntType(64), ir.DoubleType(), ir.IntType(8)
@@ -238,7 +238,7 @@ class compiled_loops:
     def __call__(self, *arguments: Any, **constants: Hashable) -> None:
         self.step(*arguments, **constants).run()
 
-    def step(self, *arguments: Any, **constants: Hashable) -> Step:
+    def step(self, *arguments: Any, **constants: Hashable) -> BoundKernel:
         write, words = self._write, list[int]()
         kind = _signature_of(arguments, words), tuple(constants.items())
         kernel = compiled(
@@ -248,7 +248,7 @@ class compiled_loops:
                 (write.__name__, kind, _text_of(inspect.getfile(write)), _text_of(__file__))
             ),
         )
-        return Step(kernel, words, arguments)
+        return BoundKernel(kernel, words, arguments)
 
 
 def _text_of(module: str) -> bytes:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from propagate_kernels.calls import Graph, call_for
-from propagate_kernels.cpu.compiler import Kernel, Step, compiled
+from propagate_kernels.cpu.compiler import BoundKernel, Kernel, compiled
 from propagate_kernels.cpu.launch import compute_into, step_of
 from propagate_kernels.device import read_buffer
 from propagate_kernels.graph import Array, Expr
@@ -119,7 +119,7 @@ class Predictor(NamedTuple):
         """Read one or more tiles, and write each into another array of its shape."""
         self.step(list(map(with_whole_rows, tiles)), outs).run()
 
-    def step(self, tiles: Sequence[Array], outs: Sequence[Array]) -> Step:
+    def step(self, tiles: Sequence[Array], outs: Sequence[Array]) -> BoundKernel:
         table = [len(tiles)]
         for tile, out in zip(tiles, outs, strict=True):
             is_alike = (tile.shape, tile.itemsize) == (out.shape, out.itemsize)
@@ -132,7 +132,7 @@ class Predictor(NamedTuple):
                 out.ctypes.data,
                 out.strides[0],
             )
-        return Step(self.kernel, table, (tiles, outs))
+        return BoundKernel(self.kernel, table, (tiles, outs))
 
 
 def with_whole_rows(tile: Array) -> Array:
@@ -167,7 +167,7 @@ def undo_byte_planes(tiles: Sequence[Array], outs: Sequence[Array]) -> None:
         joining_byte_planes(summed[..., 0], out[..., 0]).run()
 
 
-def joining_byte_planes(rows: Array, out: Array) -> Step:
+def joining_byte_planes(rows: Array, out: Array) -> BoundKernel:
     """Each row has the highest bytes of its values first, and then the next highest."""
     planes = np.moveaxis(rows.reshape(*out.shape[:-1], out.itemsize, -1), -2, 0)
     return step_of(

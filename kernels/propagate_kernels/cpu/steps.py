@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from propagate_kernels.calls import Call
-from propagate_kernels.cpu.compiler import Step
+from propagate_kernels.cpu.compiler import BoundKernel
 from propagate_kernels.cpu.launch import arguments_of, step_of
 from propagate_kernels.cpu.loops import Buffer, Code, Number, compiled_loops
 from propagate_kernels.device import Chooser
@@ -31,7 +31,7 @@ class TileWalk:
         self._course = np.zeros(6, np.int64)
         """The window's first and last rows and columns, and the tiles to take."""
 
-    def through(self, steps: Sequence[Step], cut: Sequence[Step] = ()) -> Step:
+    def through(self, steps: Sequence[BoundKernel], cut: Sequence[BoundKernel] = ()) -> BoundKernel:
         """The steps that are `cut` are graphs' kernels, and leave out what lies past the window.
 
         The tile then has nodata there.
@@ -42,7 +42,7 @@ class TileWalk:
         walk.keeps = walk.keeps, steps
         return walk
 
-    def take(self, window: Sequence[slice], numbers: range, through: Step) -> None:
+    def take(self, window: Sequence[slice], numbers: range, through: BoundKernel) -> None:
         rows, columns = window
         self._course[:] = (
             rows.start,
@@ -56,7 +56,7 @@ class TileWalk:
 
     def kernel(
         self, call: Call, shape: tuple[int, ...], tiles: Sequence[Array], chooser: Chooser | None
-    ) -> list[Step]:
+    ) -> list[BoundKernel]:
         """Steps that fill the tile from a call, of which the last is the kernel itself.
 
         Its arrays broadcast to the window's `shape`, except for those that lie in the `tiles`.
@@ -77,7 +77,7 @@ class TileWalk:
             return [step]
         return [_move.step(self._course, self.at, step.address, np.array(moving)), step]
 
-    def keeping(self, rows: Array, tile: Array, kept: Array) -> Step:
+    def keeping(self, rows: Array, tile: Array, kept: Array) -> BoundKernel:
         """A step that copies those of the raster's `rows` that a tile has, each into `kept`."""
         return _keep.step(self._course, self.at, rows, tile.view("i8"), kept.view("i8"))
 

@@ -45,7 +45,7 @@ class Variant(NamedTuple):
         return [k for k, layout in arguments if layout in _OF_ARRAYS and k not in self.states]
 
 
-class Launch(NamedTuple):
+class CudaLaunch(NamedTuple):
     variant: Variant
     operands: list[DeviceArray]
     """The arguments and then the outputs. All arrays among them have one shape."""
@@ -59,21 +59,23 @@ class Launch(NamedTuple):
                 return False
         return True
 
-    def shaped(self, shape: LaunchShape) -> Launch:
+    def shaped(self, shape: LaunchShape) -> CudaLaunch:
         return self._replace(variant=self.variant._replace(shape=shape))
 
 
-def arrange(listing: Listing, args: Sequence[DeviceArray], outs: Sequence[DeviceArray]) -> Launch:
+def arrange(
+    listing: Listing, args: Sequence[DeviceArray], outs: Sequence[DeviceArray]
+) -> CudaLaunch:
     """The usual launch for these operands."""
     operands, arrays, layouts = _laid_out([*args, *outs], outs[0].shape)
     has_codes = min([x.itemsize for x in arrays]) <= 2
     shape = _WORDS if has_codes and _takes_words(arrays, WORD_PIXELS) else _PLAIN
-    return Launch(Variant(listing, shape, arrays[0].ndim, layouts), operands)
+    return CudaLaunch(Variant(listing, shape, arrays[0].ndim, layouts), operands)
 
 
 def in_order(
     listing: Listing, args: Sequence[DeviceArray], states: Sequence[DeviceArray], count: int
-) -> Launch:
+) -> CudaLaunch:
     """The launch for `Device.update`."""
     fed_back = tuple([[arg is state for arg in args].index(True) for state in states])
     *outer, _, last = states[0].shape
@@ -84,7 +86,7 @@ def in_order(
     first_layer = [x[..., 0, :] if _is_array(x) else x for x in (*args, *states)]
     operands, arrays, layouts = _laid_out(first_layer, (*outer, last))
     variant = Variant(listing, _PLAIN, arrays[0].ndim, layouts, fed_back)
-    return Launch(variant, operands, (count, *[args[k].strides[-2] for k in variant.layered]))
+    return CudaLaunch(variant, operands, (count, *[args[k].strides[-2] for k in variant.layered]))
 
 
 def _laid_out(
@@ -102,7 +104,7 @@ def _laid_out(
     return operands, [operands[k] for k in places], tuple(layouts)
 
 
-def choice_of(usual: Launch) -> Choice:
+def choice_of(usual: CudaLaunch) -> Choice:
     variant, arrays = usual.variant, list(filter(_is_array, usual.operands))
     depths = [pixels for pixels in _PIXELS if pixels == 1 or _takes_words(arrays, pixels)]
     shapes = tuple(LaunchShape(threads, depth) for depth in depths for threads in THREADS)
@@ -127,7 +129,7 @@ def _layout(operand: DeviceArray) -> str:
     return "table" if isinstance(operand, Table) else "scalar"
 
 
-def _without_tables(launch: Launch) -> list[DeviceArray]:
+def _without_tables(launch: CudaLaunch) -> list[DeviceArray]:
     """The operands as CuPy takes them."""
     if "table" not in launch.variant.layouts:
         return launch.operands
@@ -151,7 +153,7 @@ class CudaKernel:
         # Merging axes would let CuPy compile further code that the probe has not seen.
         self._kernel = cupy.ElementwiseKernel(**source._asdict(), reduce_dims=False)
 
-    def __call__(self, launch: Launch, counts: DeviceArray | None) -> None:
+    def __call__(self, launch: CudaLaunch, counts: DeviceArray | None) -> None:
         """Launch on the current stream, and add to the `counts` on the device."""
         arrays = _without_tables(launch)
         args, outs = arrays[: self._arguments], arrays[self._arguments :]
@@ -180,7 +182,7 @@ def is_narrow(array: DeviceArray) -> bool:
     return bool(array._index_32_bits)
 
 
-def in_pieces(launch: Launch) -> list[Launch]:
+def in_pieces(launch: CudaLaunch) -> list[CudaLaunch]:
     if launch.is_narrow:
         return [launch]
     variant, count = launch.variant, len(launch.variant.listing.outputs)
@@ -188,7 +190,7 @@ def in_pieces(launch: Launch) -> list[Launch]:
     if not variant.states:
         return [arrange(variant.listing, piece[:-count], piece[-count:]) for piece in pieces]
     return [
-        Launch(variant._replace(layouts=tuple(map(_layout, piece))), piece, launch.layers)
+        CudaLaunch(variant._replace(layouts=tuple(map(_layout, piece))), piece, launch.layers)
         for piece in pieces
     ]
 

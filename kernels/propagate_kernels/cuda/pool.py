@@ -22,7 +22,7 @@ from propagate_kernels.cuda.streaming import CudaDevice, cuda_errors
 from propagate_kernels.device import Choice, Chooser, LaunchShape, usual_shape
 from propagate_kernels.evaluation import launch_on
 from propagate_kernels.graph import F64, DeviceArray, Expr
-from propagate_kernels.points.pool import FARTHEST, Cells, Problem, bits_of, limits_of, pool_on_cpu
+from propagate_kernels.points.pool import FARTHEST, Cells, Pooling, bits_of, limits_of, pool_on_cpu
 from propagate_kernels.sweep import Results, junk_array
 
 _MOST_THREADS = 2**25
@@ -99,18 +99,18 @@ KernelsFor = Callable[[bool], _Kernels]
 """Gives those for small arrays, or for huge ones."""
 
 
-def pool_on_gpu(problem: Problem, resident: bool, chooser: Chooser | None = None) -> DeviceArray:
+def pool_on_gpu(problem: Pooling, resident: bool, chooser: Chooser | None = None) -> DeviceArray:
     """As `pool_on_cpu`. With `resident`, the result stays on the GPU."""
     threads = (chooser or usual_shape)(_choice(problem)).width
     return _launched(_trusted_for(problem), problem, resident, threads)
 
 
-def _trusted_for(problem: Problem) -> KernelsFor:
+def _trusted_for(problem: Pooling) -> KernelsFor:
     gpu, ndim = cupy.cuda.runtime.getDevice(), problem.points.shape[-1]
     return functools.partial(_trusted, gpu, ndim, problem.features.dtype)
 
 
-def _choice(problem: Problem) -> Choice:
+def _choice(problem: Pooling) -> Choice:
     kernel = "radius_max", problem.points.shape[-1], problem.features.dtype.name
     shapes = tuple(LaunchShape(threads, 1) for threads in THREADS)
     return Choice("cuda", current_gpu(), versions(), kernel, LaunchShape(USUAL_THREADS, 1), shapes)
@@ -133,7 +133,7 @@ class _Binned:
     def __init__(
         self,
         device: CudaDevice,
-        problem: Problem,
+        problem: Pooling,
         kernels_for: KernelsFor,
         as_if_huge: bool = False,
     ) -> None:
@@ -167,7 +167,7 @@ class _Binned:
 
 def _launched(
     kernels_for: KernelsFor,
-    problem: Problem,
+    problem: Pooling,
     resident: bool,
     threads: int = USUAL_THREADS,
     as_if_huge: bool = False,
@@ -183,7 +183,7 @@ def _launched(
 class PoolTrial:
     """For a sweep, within the device's session."""
 
-    def __init__(self, device: CudaDevice, problem: Problem) -> None:
+    def __init__(self, device: CudaDevice, problem: Pooling) -> None:
         self.choice, self._device, self._dtype = _choice(problem), device, problem.features.dtype
         self._binned = _Binned(device, problem, _trusted_for(problem))
 
@@ -219,7 +219,7 @@ def _trusted(gpu: int, ndim: int, dtype: np.dtype[Any], is_huge: bool) -> _Kerne
     features = random.choice([*special, *-random.random(30)], (600, 5)).astype(dtype)
     for step, origin in ((0.1, 0.0), (1.0, 2.0**40)):  # ties that round, and ties beyond float32
         points, queries = random.integers(0, 200 // ndim**2, (2, 2, 300, ndim)) * step + origin
-        problem = Problem(points, queries, features, 3 * step, 7.0)
+        problem = Pooling(points, queries, features, 3 * step, 7.0)
         pooled = _launched(lambda _: kernels, problem, False, as_if_huge=is_huge)
         wrong = bits_of(pooled) != bits_of(pool_on_cpu(problem, threads=1))
         if wrong.any():

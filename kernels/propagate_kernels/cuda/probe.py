@@ -11,7 +11,7 @@ import numpy as np
 from propagate_kernels.calls import KernelCache
 from propagate_kernels.cpu.launch import CpuDevice
 from propagate_kernels.cuda.availability import versions
-from propagate_kernels.cuda.kernels import CudaKernel, Launch, Variant
+from propagate_kernels.cuda.kernels import CudaKernel, CudaLaunch, Variant
 from propagate_kernels.device import Disagreement
 from propagate_kernels.graph import DeviceArray, Table
 
@@ -23,7 +23,7 @@ _LAYERS = 5
 _trusted: KernelCache[CudaKernel] = KernelCache()
 
 
-def trusted_kernel(launch: Launch) -> CudaKernel:
+def trusted_kernel(launch: CudaLaunch) -> CudaKernel:
     """The kernel for a launch, probed with its scalars if it is new."""
     variant, operands, _ = launch
 
@@ -110,7 +110,7 @@ def _probe(kernel: CudaKernel, scalars: dict[int, DeviceArray]) -> None:
     operands = list(map(_upload, [*args, *outs], layouts))
     layers = (_LAYERS, *(operands[k].strides[0] for k in layered)) if states else ()
     counters = cupy.zeros(len(listing.counters), "u8") if listing.counters else None
-    kernel(Launch(kernel.variant, _layer(operands, layered, 0), layers), counters)
+    kernel(CudaLaunch(kernel.variant, _layer(operands, layered, 0), layers), counters)
     cupy.cuda.get_current_stream().synchronize()
     results = list(map(_download, operands[len(args) :], layouts[len(args) :]))
     counts = [] if counters is None else counters.get().tolist()

@@ -12,7 +12,7 @@ import numpy as np
 
 from propagate_kernels.cuda import extremes, pinned
 from propagate_kernels.cuda.availability import chosen_gpu
-from propagate_kernels.cuda.kernels import Launch, arrange, choice_of, in_order, in_pieces
+from propagate_kernels.cuda.kernels import CudaLaunch, arrange, choice_of, in_order, in_pieces
 from propagate_kernels.cuda.probe import trusted_kernel
 from propagate_kernels.device import (
     Choice,
@@ -239,7 +239,7 @@ class CudaDevice:
 
         return queue
 
-    def _queue(self, launches: Sequence[Launch], counters: int) -> list[int]:
+    def _queue(self, launches: Sequence[CudaLaunch], counters: int) -> list[int]:
         try:
             with self._lock:
                 counts, on_device = self._take_counters(counters)

@@ -20,7 +20,7 @@ from propagate_kernels.device import to_host
 from propagate_kernels.graph import Array
 
 
-class Problem(NamedTuple):
+class Pooling(NamedTuple):
     """Each feature's maximum within the radius of each query, or else `empty`."""
 
     points: Array
@@ -166,7 +166,7 @@ def limits_of(dtype: np.dtype[Any]) -> tuple[int, int]:
     return 2 ** (8 * dtype.itemsize - 1) - 1, int(bits_of(np.array(np.inf, dtype)))
 
 
-def pool_on_cpu(problem: Problem, threads: int) -> Array:
+def pool_on_cpu(problem: Pooling, threads: int) -> Array:
     points_at, queries_at, features = map(to_host, problem[:3])
     search = Search.of(points_at, queries_at, problem.radius)
     out = np.full(problem.shape, problem.empty, features.dtype)

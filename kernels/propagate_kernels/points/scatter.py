@@ -28,7 +28,7 @@ class StoredAxis(NamedTuple):
     ticks: Any
 
 
-class Points(NamedTuple):
+class StoredPoints(NamedTuple):
     x: StoredAxis
     y: StoredAxis
     z: StoredAxis
@@ -64,7 +64,7 @@ class Axis(NamedTuple):
 
 
 def _within(
-    code: Code, points: Points, box: Extent
+    code: Code, points: StoredPoints, box: Extent
 ) -> Iterator[tuple[Number, Number, Number, Number]]:
     """A loop over the number, x, y and z of each point that counts."""
     for number in code.range(0, points.weights.shape[0]):
@@ -110,7 +110,7 @@ def _height(ground: Lattice | None, x: Number, y: Number, z: Number) -> Number:
 
 
 @compiled_loops
-def add_to_cells(code: Code, points: Points, box: Extent, sums: Lattice) -> None:
+def add_to_cells(code: Code, points: StoredPoints, box: Extent, sums: Lattice) -> None:
     """Add each point to its cell's count, and to its sums of x and y from its corner and of z."""
     for _, x, y, z in _within(code, points, box):
         (row, up), (column, across) = _divided(y, sums.side), _divided(x, sums.side)
@@ -121,7 +121,7 @@ def add_to_cells(code: Code, points: Points, box: Extent, sums: Lattice) -> None
 @compiled_loops
 def keep_highest(
     code: Code,
-    points: Points,
+    points: StoredPoints,
     box: Extent,
     ground: Lattice | None,
     rows: Axis,
@@ -155,7 +155,7 @@ def keep_highest(
 @compiled_loops
 def add_counts(
     code: Code,
-    points: Points,
+    points: StoredPoints,
     box: Extent,
     ground: Lattice | None,
     rows: Axis,

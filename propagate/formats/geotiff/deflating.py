@@ -11,7 +11,7 @@ import numpy as np
 from isal import igzip_lib, isal_zlib
 
 from propagate.numerics.arrays import Array
-from propagate_kernels.cpu.compiler import Step
+from propagate_kernels.cpu.compiler import BoundKernel
 from propagate_kernels.cpu.predictors import Predictor
 
 _FEWEST_SLABS, _SLAB_ROWS = 4, 10
@@ -84,7 +84,7 @@ def own_streams(
     return huffman_streams(tiles, predictor, adler32_address(), step)
 
 
-def own_step(predicted: Array, ends: Array, number: Array) -> Step:
+def own_step(predicted: Array, ends: Array, number: Array) -> BoundKernel:
     from propagate_kernels.cpu.deflate import huffman_step
 
     return huffman_step(predicted, adler32_address(), _ROWS_FOR_ONE, ends, number)

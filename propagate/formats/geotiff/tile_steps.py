@@ -15,7 +15,7 @@ import numpy as np
 from propagate.formats.geotiff.deflating import CFunctions, c_functions
 from propagate.numerics.arrays import Array
 from propagate_kernels.cpu import predictors
-from propagate_kernels.cpu.compiler import Step
+from propagate_kernels.cpu.compiler import BoundKernel
 from propagate_kernels.cpu.loops import Buffer, Code, Number, compiled_loops
 
 _HEADER, _CHECKSUM = 2, 4
@@ -121,7 +121,7 @@ def _inflate(
     return is_zlib & is_full & ((status | mismatch) & _LOW_HALF).equals(0)
 
 
-def deflating(predicted: Array, room: int, ends: Array, number: Array) -> Step:
+def deflating(predicted: Array, room: int, ends: Array, number: Array) -> BoundKernel:
     """A step that compresses a tile to the address `ends[number[0]]`, and sets the next.
 
     It does nothing if that has been done already.

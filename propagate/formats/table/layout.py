@@ -21,7 +21,7 @@ MOST_ROWS = 2**25
 STARTS_A_FORMULA = ("=", "+", "-", "@", "\t", "\r")
 
 
-class Label(NamedTuple):
+class LabelColumn(NamedTuple):
     dim: str
     values: Array
 
@@ -31,7 +31,7 @@ class Rows(NamedTuple):
 
     frame: Frame
     dims: tuple[str, ...]
-    labels: dict[str, Label]
+    labels: dict[str, LabelColumn]
     """By their headings."""
 
     @classmethod
@@ -44,7 +44,7 @@ class Rows(NamedTuple):
             )
         coords = spelt_out(frame).coords
         labels = {
-            str(coord.attrs[COLUMN]): Label(coord.dims[0], np.asarray(coord.values))
+            str(coord.attrs[COLUMN]): LabelColumn(coord.dims[0], np.asarray(coord.values))
             for coord in coords.values()
             if COLUMN in coord.attrs and len(coord.dims) == 1
         }
@@ -56,11 +56,11 @@ class Rows(NamedTuple):
                 name, values = "time" if time.name == DESCRIPTION else time.name, time.dates
             elif DESCRIPTION in coords and coords[DESCRIPTION].dims == (dim,):
                 values = coords[DESCRIPTION].values if all(coords[DESCRIPTION].values) else values
-            labels[unused(name, labels)] = Label(dim, np.asarray(values))
+            labels[unused(name, labels)] = LabelColumn(dim, np.asarray(values))
         for name, variable in (others or {}).items():
             if len(variable.dims) != 1 or variable.dims[0] not in dims:
                 raise PropagateError(f"{name} cannot be a column. Drop it, or make it floats.")
-            labels[unused(name, labels)] = Label(variable.dims[0], variable.values)
+            labels[unused(name, labels)] = LabelColumn(variable.dims[0], variable.values)
         return cls(frame, dims, labels)
 
     def entries(self, start: int, stop: int) -> dict[str, Array]:

@@ -41,7 +41,7 @@ class _Step(NamedTuple):
 
 
 @dataclass
-class Function:
+class FittedFunction:
     """Each side calls it with its own kind of values."""
 
     free: Sequence[VariedOperand]
@@ -51,7 +51,7 @@ class Function:
     """The last has those two as its operands."""
 
     @classmethod
-    def of(cls, pair: Stage, free: Sequence[VariedOperand]) -> Function:
+    def of(cls, pair: Stage, free: Sequence[VariedOperand]) -> FittedFunction:
         function = cls(free)
         function._term_of(Plan.of([pair]).placed[0], {})
         used = {term for step in function.steps for term in step.operands.values()}

@@ -19,7 +19,7 @@ _MOST_VALUES, _MOST_LANES = 2**19, 2**13
 """Of one operand in a batch, and its pixels. The sums of that many stay in a processor's cache."""
 
 
-class Series(NamedTuple):
+class FitSeries(NamedTuple):
     """Pixels are given by their entries along the dimensions that are not fitted over."""
 
     data: Sequence[Placed]

@@ -19,8 +19,8 @@ from propagate.engine.reference import Evaluated, Form, Reference
 from propagate.engine.stage import Derived, Input, Loader, RecipeWriter, Stage, stages_of
 from propagate.node import Node
 from propagate.numerics.arrays import Array
-from propagate.ops.fit.function import OBSERVED, Function
-from propagate.ops.fit.series import Series
+from propagate.ops.fit.function import OBSERVED, FittedFunction
+from propagate.ops.fit.series import FitSeries
 from propagate.ops.opening import Resampled
 from propagate.ops.sensitivity.varied import find_varied
 from propagate.raster.indexing import Region, as_picks, as_positions
@@ -95,13 +95,13 @@ class Fitted(Derived, Folded):
     # What they share
 
     @cached_property
-    def function(self) -> Function:
+    def function(self) -> FittedFunction:
         free = [find_varied(self.source, each.operand) for each in self.coefficients]
-        return Function.of(self.source, free)
+        return FittedFunction.of(self.source, free)
 
     @cached_property
-    def series(self) -> Series:
-        return Series(self.function.data, self.source.frame.shape, self.over)
+    def series(self) -> FitSeries:
+        return FitSeries(self.function.data, self.source.frame.shape, self.over)
 
     @property
     def observed(self) -> Stage:

@@ -19,7 +19,7 @@ from propagate.ops.points import gridding
 from propagate.ops.points.gridding import NO_GROUND, NOTHING_BELOW, REACHES, Gridding
 from propagate_kernels.points import scatter
 from propagate_kernels.points.ground import fitted
-from propagate_kernels.points.scatter import Axis, Extent, Lattice, Points, StoredAxis
+from propagate_kernels.points.scatter import Axis, Extent, Lattice, StoredAxis, StoredPoints
 
 _WHOLE_PULSE = 360_360
 """A weight that any number of returns divides."""
@@ -122,13 +122,13 @@ def tallest(asked: Gridding) -> float:
 # The points, and the ground under them
 
 
-def _points(block: PointBlock, records: Records, weights: Array) -> Points:
+def _points(block: PointBlock, records: Records, weights: Array) -> StoredPoints:
     file = block.file
     x, y, z = (
         StoredAxis(records[name], file.scales[k], file.offsets[k], ticks_of(file, k))
         for k, name in enumerate("XYZ")
     )
-    return Points(x, y, z, weights)
+    return StoredPoints(x, y, z, weights)
 
 
 def _is_among(records: Records, classes: Array) -> Array:
@@ -152,7 +152,7 @@ def _weights(asked: Gridding, block: PointBlock, records: Records) -> Array:
 
 def _over_the_ground(
     asked: Gridding, box: Extent
-) -> Iterator[tuple[Records, Points, Extent, Lattice | None]]:
+) -> Iterator[tuple[Records, StoredPoints, Extent, Lattice | None]]:
     """Each block, with a part of the box in which to take its points, and the ground there."""
     for patch in _patches(asked, box) if asked.ground_classes else [box]:
         blocks, ground = asked.cloud.blocks_in(*patch), None

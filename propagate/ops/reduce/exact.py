@@ -214,7 +214,7 @@ class _Checked(Fold[Portion, Reference]):
         raise NotImplementedError
 
 
-class Totals(_Checked):
+class CheckedTotals(_Checked):
     def __init__(self, terms: Terms, picks: Region, places: Sequence[Array]) -> None:
         super().__init__(terms, picks, places)
         self._running = {
@@ -231,7 +231,7 @@ class Totals(_Checked):
         return {group: total.result(self.terms.min_count) for group, total in self._running.items()}
 
 
-class Ranks(_Checked):
+class CheckedRanks(_Checked):
     def __init__(self, terms: Terms, picks: Region, places: Sequence[Array]) -> None:
         super().__init__(terms, picks, places)
         percent, self._place_of = (

@@ -99,7 +99,7 @@ class Reduced(Derived, Folded):
         return Ranks(self._terms, picks)
 
     def start_exact(self, picks: Region, places: Sequence[Array]) -> Fold[Portion, Reference]:
-        kind = exact.Totals if self._terms.statistic.running else exact.Ranks
+        kind = exact.CheckedTotals if self._terms.statistic.running else exact.CheckedRanks
         return kind(self._terms, picks, places)
 
     def exactly(self, reference: Reference, indices: Indices) -> Evaluated:

@@ -16,7 +16,7 @@ from propagate.numerics.arrays import Array
 from propagate.numerics.interval import Interval, as_interval
 from propagate.ops.regrid.exact.points import SourcePixels
 from propagate.ops.regrid.geometry import NUDGE
-from propagate.ops.sampling.places import Places
+from propagate.ops.sampling.places import PointPlaces
 from propagate.raster.indexing import Region, as_positions
 
 _POSITION_ERROR = 1e-7
@@ -37,7 +37,7 @@ class Sampling(NamedTuple):
 
     source: Stage
     source_dims: tuple[int, ...]
-    places: Places
+    places: PointPlaces
     steps: Array | None
     interpolates: bool
     form: Form
@@ -110,7 +110,7 @@ def at(sampling: Sampling, reference: Reference, indices: Indices) -> Any:
     return Interval(low - slack, high + slack, is_open, in_float64=True)
 
 
-class Checked(Fold[Portion, Reference]):
+class CheckedPoints(Fold[Portion, Reference]):
     """The values that will be checked. It takes from each portion what it finds there."""
 
     def __init__(self, sampling: Sampling, picks: Region, places: Sequence[Array]) -> None:

@@ -22,7 +22,7 @@ _REACH = 0.75
 """In pixels. Where there is no map grid, a point is this near to some centre, or else outside."""
 
 
-class Places(NamedTuple):
+class PointPlaces(NamedTuple):
     dims: tuple[str, ...]
     """The raster's rows and columns."""
     shape: tuple[int, int]
@@ -47,7 +47,7 @@ class Places(NamedTuple):
         return warnings_about_datums(self.geometry, name) if self.geometry else []
 
 
-def places_of(points: Points, frame: Frame, are_swapped: bool = False) -> Places:
+def places_of(points: Points, frame: Frame, are_swapped: bool = False) -> PointPlaces:
     x, y = (points.y, points.x) if are_swapped else (points.x, points.y)
     geometry, positions = None, Positions.of(frame)
     with np.errstate(invalid="ignore"):
@@ -65,7 +65,7 @@ def places_of(points: Points, frame: Frame, are_swapped: bool = False) -> Places
         abs(columns - width / 2) <= width / 2 + NUDGE
     )
     rows, columns = (np.where(is_inside, along, np.nan) for along in (rows, columns))
-    return Places(dims, (math.ceil(height), math.ceil(width)), rows, columns, geometry, x, y)
+    return PointPlaces(dims, (math.ceil(height), math.ceil(width)), rows, columns, geometry, x, y)
 
 
 def _among_centres(positions: Positions, x: Array, y: Array, crs: str) -> tuple[Array, Array]:

@@ -17,7 +17,7 @@ from propagate.formats.points import POINT, Points
 from propagate.node import Node
 from propagate.numerics.arrays import Array
 from propagate.ops.opening import Resampling
-from propagate.ops.sampling.places import Places, places_of
+from propagate.ops.sampling.places import PointPlaces, places_of
 from propagate.ops.sampling.stage import Sampled
 from propagate.raster.crs import full_turn
 from propagate.raster.dates import TimeAxis, fields_of, of_one_type, time_axis
@@ -63,7 +63,7 @@ def _all_dates(axes: Sequence[TimeAxis]) -> TimeAxis:
 def _sampled(
     stage: Stage,
     asked: Resampling,
-    places: Places,
+    places: PointPlaces,
     dates: TimeAxis | None,
     warnings: tuple[str, ...],
 ) -> Sampled:

@@ -20,7 +20,7 @@ from propagate.numerics.arrays import Array, DType
 from propagate.ops.opening import Resampled, TargetGrid
 from propagate.ops.regrid.geometry import NUDGE
 from propagate.ops.sampling import exact
-from propagate.ops.sampling.places import Places
+from propagate.ops.sampling.places import PointPlaces
 from propagate.ops.scattered import Blocks, runs_of, unit_of
 from propagate.raster.dates import TimeAxis
 from propagate.raster.indexing import Picks, Region, Shape, as_picks, as_positions
@@ -46,7 +46,7 @@ class Sampled(Folded, Resampled):
 
     source_dims: tuple[int, ...]
     """The source's dimension for each of its own but the last, and then those that are paired."""
-    places: Places
+    places: PointPlaces
     dates: TimeAxis | None = None
     """Of the whole operand, if they are paired with the points."""
     steps: Array | None = None
@@ -126,7 +126,7 @@ class Sampled(Folded, Resampled):
         )
 
     def start_exact(self, picks: Region, places: Sequence[Array]) -> Fold[Portion, Reference]:
-        return exact.Checked(self._sampling, picks, places)
+        return exact.CheckedPoints(self._sampling, picks, places)
 
     def exactly(self, reference: Reference, indices: Indices) -> Evaluated:
         return Evaluated(exact.at(self._sampling, reference, indices))

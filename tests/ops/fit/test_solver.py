@@ -10,7 +10,7 @@ from scipy.optimize import least_squares
 import propagate
 from propagate import PropagateError, VerificationError, boltzmann, calc, fit, verify
 from propagate.numerics import dual
-from propagate.ops.fit.series import Series
+from propagate.ops.fit.series import FitSeries
 from tests.ops.fit.nist import fit_set
 from tests.support import assert_close, assert_same_bits
 
@@ -161,8 +161,8 @@ def lose_a_term(monkeypatch):
 
 
 def change_data(monkeypatch, change):
-    real = Series.decoded
-    monkeypatch.setattr(Series, "decoded", lambda *args: change(*real(*args)))
+    real = FitSeries.decoded
+    monkeypatch.setattr(FitSeries, "decoded", lambda *args: change(*real(*args)))
 
 
 FAULTS = {

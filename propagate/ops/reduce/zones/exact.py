@@ -178,7 +178,7 @@ class _Share(NamedTuple):
     weights: Array
 
 
-class Checked(Fold[Portion, Reference]):
+class CheckedZones(Fold[Portion, Reference]):
     """The statistic of the zones that will be checked.
 
     It knows their areas, so a window that the kernel's side leaves out or takes twice shows.

@@ -20,7 +20,7 @@ from propagate.numerics.arrays import Array
 from propagate.ops.reduce.ranks import percentiles
 from propagate.ops.reduce.series import Piece, Series
 from propagate.ops.reduce.terms import Terms
-from propagate.ops.reduce.zones.pieces import Patch
+from propagate.ops.reduce.zones.pieces import ZoneWindow
 from propagate.raster.indexing import Region, Window, as_index, as_positions
 from propagate_kernels import statistics
 from propagate_kernels.cpu.coverage import Weights, states_within
@@ -29,10 +29,10 @@ from propagate_kernels.cpu.launch import CpuDevice
 _MERGED_AS = {"mean": "weighted mean", "std": "weighted std", "count": "sum"}
 
 
-class Visit(NamedTuple):
+class ZonePortion(NamedTuple):
     """What a portion is to a fold by zones."""
 
-    patch: Patch
+    patch: ZoneWindow
     owners: Array
     """For every piece of every patch, its zone's place."""
     is_last: bool
@@ -75,7 +75,7 @@ class _ByZones(Fold[Portion, Loader]):
         return np.moveaxis(values[..., [self._place_of[group] for group in self._asked]], -1, 1)
 
 
-class Totals(_ByZones):
+class ZoneTotals(_ByZones):
     def __init__(self, terms: Terms, picks: Region) -> None:
         super().__init__(terms, picks)
         self._name = _MERGED_AS.get(terms.statistic.running, terms.statistic.running)
@@ -133,7 +133,7 @@ class Totals(_ByZones):
         return self.as_asked(np.moveaxis(values[..., 0, :], -1, 0))
 
 
-class Ranks(_ByZones):
+class ZoneRanks(_ByZones):
     """Of all the pixels that a zone touches. Those of a zone in several portions are kept."""
 
     def __init__(self, terms: Terms, picks: Region) -> None:

@@ -28,7 +28,7 @@ class Cover(NamedTuple):
 
 
 @dataclass(eq=False)
-class Patch:
+class ZoneWindow:
     """A window, with its pieces. Their coverage is found once, for all the layers."""
 
     outlines: Outlines
@@ -64,7 +64,7 @@ def _areas(terms: Terms, rows: range, columns: range) -> Array | None:
     return np.broadcast_to(math.prod(factors[1:], start=factors[0]), (len(rows), len(columns)))
 
 
-def pieces_of(outlines: Outlines, zones: Array, blocks: Blocks) -> tuple[Array, list[Patch]]:
+def pieces_of(outlines: Outlines, zones: Array, blocks: Blocks) -> tuple[Array, list[ZoneWindow]]:
     """Each piece's place among these zones, and the patches. A zone's pieces follow each other."""
     side = np.array(blocks.side * 2)
     boxes = outlines.boxes[zones]
@@ -81,5 +81,5 @@ def pieces_of(outlines: Outlines, zones: Array, blocks: Blocks) -> tuple[Array, 
     for at in blocks.windows(rows, columns):
         at = at[np.lexsort((boxes[at, 1], boxes[at, 0] // 64))]  # neighbours share cache lines
         window = blocks.window_around(boxes[at, :2].min(0).tolist(), boxes[at, 2:].max(0).tolist())
-        patches.append(Patch(outlines, at, zones[owners[at]], boxes[at], window))
+        patches.append(ZoneWindow(outlines, at, zones[owners[at]], boxes[at], window))
     return owners, patches

@@ -56,15 +56,17 @@ class Zonal(Reduced):
                 as_picks(list(wanted[k][at])) if k == terms.grouped else wanted[k][at]
                 for k, at in enumerate(window)
             )
-            visit = folds.Visit(patch, owners, spans is layers[-1])
+            visit = folds.ZonePortion(patch, owners, spans is layers[-1])
             portions.append(Portion(terms.parts(entries), window, visit))
         return portions
 
     def start(self, picks: Region, device: Device) -> Fold[Portion, Loader]:
-        return (folds.Totals if self._terms.statistic.running else folds.Ranks)(self._terms, picks)
+        return (folds.ZoneTotals if self._terms.statistic.running else folds.ZoneRanks)(
+            self._terms, picks
+        )
 
     def start_exact(self, picks: Region, places: Sequence[Array]) -> Fold[Portion, Reference]:
-        return exact.Checked(self._terms, self.outlines, picks, places)
+        return exact.CheckedZones(self._terms, self.outlines, picks, places)
 
     def exactly(self, reference: Reference, indices: Indices) -> Evaluated:
         value = exact.at(self._terms, self.outlines, reference, indices)
