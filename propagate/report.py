@@ -222,7 +222,9 @@ class DatasetReport(Mapping[str, Report]):
 
     @property
     def is_of_a_fit(self) -> bool:
-        return "status" in self and any(f"{name}_se" in self for name in self)
+        return {"rmse", "count", "status"} <= self.keys() and any(
+            f"{name}_se" in self for name in self
+        )
 
     def leaving_out(self, names: Iterable[str]) -> DatasetReport:
         """With a warning that these variables were not checked."""
@@ -258,15 +260,10 @@ class DatasetReport(Mapping[str, Report]):
             if error := self.get(f"{name}_se"):
                 spread = f" ± {error.max:.2g}" if error.pixels == error.valid == 1 else ""
                 rows.append((f"fitted {name}", report._span(spread)))
-            elif name in ("rmse", "count"):
-                rows.append(
-                    (
-                        name,
-                        report._span().split(" to ")[-1]
-                        if report.min == report.max
-                        else report._span(),
-                    )
-                )
+        counts = dict.fromkeys(
+            f"{x:,.0f}" for x in (self["count"].min or 0, self["count"].max or 0)
+        )
+        rows += [("rmse", self["rmse"]._span()), ("count", " to ".join(counts))]
         status = self["status"]
         is_alike = status.min == status.max and status.min in range(len(FIT_STATUSES))
         mixed = f"{status._span()} ({FIT_LEGEND})"
@@ -284,5 +281,6 @@ class DatasetReport(Mapping[str, Report]):
 
     def _repr_html_(self) -> str:
         return "".join(
-            f"<h4>{html.escape(name)}</h4>{html_table(rows)}" for name, rows in self._sections()
+            f"<h4>{html.escape(name)}</h4>" * bool(name) + html_table(rows)
+            for name, rows in self._sections()
         )

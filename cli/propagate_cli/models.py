@@ -38,7 +38,7 @@ class GroupedCommand(click.Command):
                 is_eager=True,
                 expose_value=False,
                 callback=self._show_briefly,
-                help="Show only the operands and an example.",
+                help="Show only the model's own options, and an example.",
             )
         )
 
@@ -48,7 +48,9 @@ class GroupedCommand(click.Command):
         formatter = ctx.make_formatter()
         self.format_usage(ctx, formatter)
         self.format_help_text(ctx, formatter)
-        shown = [option for option in self.params if _is_essential(option)]
+        is_a_fit = any(option.name == "free" for option in self.params)
+        wanted = ("output", *(("free", "observed", "over", "at") if is_a_fit else ()))
+        shown = [x for x in self.params if _is_of_the_model(x) or x.name in wanted]
         with formatter.section("Main options"):
             formatter.write_dl([row for option in shown if (row := option.get_help_record(ctx))])
         formatter.write_paragraph()
@@ -66,12 +68,9 @@ class GroupedCommand(click.Command):
                     formatter.write_dl(rows)
 
 
-def _is_essential(option: click.Parameter) -> bool:
-    """A model's own, what a fit cannot do without, and the output."""
-    is_own = isinstance(option, click.Option) and _group_of(option) == "model"
-    return option.name in ("free", "observed", "output") or (
-        is_own and option.name not in RUN_OPTIONS
-    )
+def _is_of_the_model(option: click.Parameter) -> bool:
+    is_grouped = isinstance(option, click.Option) and _group_of(option) == "model"
+    return is_grouped and option.name not in RUN_OPTIONS
 
 
 def _group_of(option: click.Option) -> Group:
@@ -117,7 +116,7 @@ def command_for(model: Model, is_a_fit: bool = False) -> click.Command:
         ],
         help=model.doc,
         short_help=model.doc.partition("\n")[0],
-        example=FIT_EXAMPLE if is_a_fit else f"{model.name} {model.example}",
+        example=_example_of_a_fit(model) if is_a_fit else f"{model.name} {model.example}",
         has_operands=has_operands,
     )
     @console.handles_errors
@@ -130,6 +129,15 @@ def command_for(model: Model, is_a_fit: bool = False) -> click.Command:
         _run(model.name, arguments, is_a_fit, **given)
 
     return command
+
+
+def _example_of_a_fit(model: Model) -> str:
+    if not (free := re.search(r"--(kappa|energy) \d", model.example)):
+        return FIT_EXAMPLE
+    operands = model.example.rpartition(" -o ")[0]
+    return (
+        f"fit {model.name} {operands} --observed seen.tif --free {free[1]} --over all -o fit.json"
+    )
 
 
 def _shares_its_name(parameter: Parameter) -> bool:

@@ -26,12 +26,12 @@ class FitDataset(xr.Dataset):  # type: ignore[no-untyped-call]
                 name,
                 _typical(self[name]),
                 _typical(self[f"{name}_se"]),
-                self[name].attrs.get("units", ""),
+                _unit(self[name]),
             )
             for name in names
         ]
         rows += [
-            (name, _typical(self[name]), "", self[name].attrs.get("units", ""))
+            (name, _typical(self[name]), "", _unit(self[name]))
             for name in ("rmse", "count")
             if name in self
         ]
@@ -44,3 +44,7 @@ def _typical(quantity: xr.DataArray) -> str:
     values = quantity.to_numpy()
     values = values[np.isfinite(values)]
     return f"{np.median(values):.6g}" if values.size else "none"
+
+
+def _unit(quantity: xr.DataArray) -> str:
+    return "" if (unit := quantity.attrs.get("units", "1")) == "1" else str(unit)

@@ -76,7 +76,7 @@ def _errors_of_a_fit(fit: Any, result: Stage) -> tuple[dict[str, float], list[li
         raise PropagateError('a Dataset of sigmas must be that of a fit with over="all".')
     fit, paths = fit.compute(), [use.name.split(".") for use in operands_in(result)]
     endings = {"_".join(x[k:]): ".".join(x[k:]) for x in paths for k in range(len(x))}
-    _, errors, correlations = Coefficients.of({}, fit["covariance"].to_pandas().to_dict())
+    _, errors, correlations, _ = Coefficients.of({}, fit["covariance"].to_pandas().to_dict())
     used = [name for name in errors if name in endings]
     for name in used:
         given = find_varied(result, endings[name]).operand

@@ -40,6 +40,8 @@ def array_decodings(array: xr.DataArray, name: str, keys: FileSpec) -> tuple[DTy
     if _is_scaled(encoding):
         of_array = _of_unpacked(array, attrs, stored, name)
         return array.dtype, [_with_keys(of_array, array.dtype, keys, name)]
+    if keys.scale is None or (keys.offset is None and "add_offset" in attrs):
+        require_one_packing(array, name, _is_scaled(attrs))
     if was_integer and "scales" not in attrs and "offsets" not in attrs:
         ranged = _with_valid_range(array, stored, attrs, name, is_scaled=False, scale=keys.scale)
         return array.dtype, [_with_keys(ranged, array.dtype, keys, name)]
@@ -47,9 +49,6 @@ def array_decodings(array: xr.DataArray, name: str, keys: FileSpec) -> tuple[DTy
     warnings: list[str] = []
     if "dtype" not in encoding and "source" not in encoding:
         attrs, warnings = _without_stale_attributes(array, attrs, name)
-    is_given = keys.scale is not None and (keys.offset is not None or "add_offset" not in attrs)
-    if not is_given:
-        require_one_packing(array, name, _is_scaled(attrs))
     declared = BandMetadata(array.dtype, attrs, cf=True)
     step = 1 + array.size // 2**16
     sample = None if array.chunks else lambda: on_host(array.data.ravel()[::step])

@@ -6,6 +6,7 @@ xarray joins their codes, and keeps the first file's scale and offset. The other
 from __future__ import annotations
 
 import math
+import os
 import re
 from collections import Counter
 from typing import TYPE_CHECKING
@@ -23,7 +24,9 @@ def require_one_packing(array: xr.DataArray, name: str, is_scaled: bool) -> None
     joins_reads = "concatenate" in steps and max(reads, default=0) > 1
     # Where the first file has floats, nothing is left of the others' packing but their conversion.
     hides_codes = "astype" in steps and "_FillValue" in array.attrs and "source" in array.encoding
-    if (joins_reads and (is_scaled or hides_codes)) or (is_scaled and _outgrows_its_file(array)):
+    if (joins_reads and (is_scaled or hides_codes)) or (
+        is_scaled and (_outgrows_its_file(array) or _has_other_dates(array))
+    ):
         raise PropagateError(
             f"{name} joins several files that are still packed, and xarray has kept the scale and "
             "offset of the first alone. Open them with mask_and_scale=True, or as a pattern with "
@@ -52,3 +55,15 @@ def _outgrows_its_file(array: xr.DataArray) -> bool:
     }
     has_longer_axis = any(long[dim] > length for dim, length in lengths.items())
     return has_longer_axis or len(long) > len(shape) or array.size > math.prod(shape)
+
+
+def _has_other_dates(array: xr.DataArray) -> bool:
+    """Whether it has dates that the first file lacks, as a loaded part of many files has."""
+    import xarray as xr
+
+    source = array.encoding.get("source", "")
+    dates = [x for x in array.coords.values() if x.dtype.kind == "M" and "source" in x.encoding]
+    if not (dates and os.path.isfile(source) and "original_shape" in array.encoding):
+        return False
+    with xr.open_dataset(source, decode_timedelta=False) as file:
+        return not all(x.isin(file[x.name].values).all() for x in dates if x.name in file)

@@ -155,8 +155,8 @@ class Opening:
     def resampling_for(self, own_method: str | None) -> Resampling | None:
         if self.like is None and own_method:
             raise NoTargetError(
-                "resampling= needs a target: `like`, `crs`, `res` or `at`. Within a formula that "
-                "has a method of its own, operands stay on their own grid."
+                "resampling= needs a target: `like`, `crs`, `res` or `at`. There is none within a "
+                "formula or a step whose own result is resampled: save that result first."
             )
         return self.like and Resampling(self.like, own_method or self.resampling)
 

@@ -6,7 +6,9 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from propagate.conventions.spec import parse_constant
 from propagate.errors import PropagateError
+from propagate.formats.table.coefficients import Coefficients
 from propagate.job.names import Step, as_formula
 from propagate.workflows.declarations import parameters_of
 
@@ -20,18 +22,19 @@ class WithCoefficients(NamedTuple):
 
 
 def with_coefficients(
-    values: Mapping[str, str], steps: Mapping[str, Step], lets: Mapping[str, object], others: object
+    fit: Coefficients, steps: Mapping[str, Step], lets: Mapping[str, object], others: object
 ) -> WithCoefficients:
     """`others` is any further operand, whose formula may use them too."""
-    job = WithCoefficients(dict(steps), dict(lets), {})
+    job, values = WithCoefficients(dict(steps), dict(lets), {}), fit.values
     names = {*lets, *_undefined_in_formulas(steps, [*lets.values(), others])}
     for name, value in values.items():
         if name in names:
             job.lets[name], job.used[name] = value, name
         elif places := _operands_meant_by(name, steps):
             for step, operand in places:
-                arguments = {**job.steps[step].arguments, operand: value}
-                job.steps[step] = job.steps[step]._replace(arguments=arguments)
+                job.steps[step] = _with_value(job.steps[step], operand, value)
+                if operand == "prefactor" and fit.reference_temperature:
+                    job.steps[step] = _at_reference(job.steps[step], fit.reference_temperature)
                 job.used[name] = name if name == operand else f"{step}.{operand}"
         else:
             _refuse_if_nested(
@@ -42,20 +45,42 @@ def with_coefficients(
     return job
 
 
+def _with_value(step: Step, operand: str, value: str) -> Step:
+    """`calc` takes no units. Whoever gave it a plain number there has allowed for the unit."""
+    value = value.split()[0] if step.formula else value
+    return step._replace(arguments={**step.arguments, operand: value})
+
+
+def _at_reference(step: Step, fitted_at: str) -> Step:
+    given = _given(step).get("reference_temperature", fitted_at)
+    if parse_constant(str(given)) != parse_constant(fitted_at):
+        raise PropagateError(
+            f"the prefactor was fitted as the rate at {fitted_at}, and not at {given}. Leave out "
+            "`reference_temperature`, and that of the fit is used."
+        )
+    return _with_value(step, "reference_temperature", fitted_at)
+
+
 def _given(step: Step) -> dict[str, object]:
     return {name: value for name, value in step.arguments.items() if value is not None}
 
 
 def _undefined_in_formulas(steps: Mapping[str, Step], others: list[object]) -> set[str]:
-    """The words that are no step, and no operand of the main step or of the formula's own."""
-    words = set[str]()
+    """The words that are no step and no other operand. In `kappa = "=kappa"`, kappa is one."""
+
+    def words_in(formula: str | None) -> set[str]:
+        return set(re.findall(r"\w+", formula or ""))
+
+    of_main = {name for name, x in _given(steps[""]).items() if as_formula(x) != (name, [])}
+    formulas = (written.formula for value in others if (written := as_formula(value)))
+    words = words_in(" ".join(formulas))
     for step in steps.values():
-        values = [*_given(step).values(), *(others if step is steps[""] else ())]
-        formulas = [written.formula for value in values if (written := as_formula(value))]
-        words |= set(re.findall(r"\w+", " ".join([step.formula or "", *formulas]))) - {
-            *_given(step)
-        }
-    return words - steps.keys() - _given(steps[""]).keys()
+        given = _given(step)
+        words |= words_in(step.formula) - given.keys()
+        for name, value in given.items():
+            if written := as_formula(value):
+                words |= words_in(written.formula) - (given.keys() - {name})
+    return words - steps.keys() - of_main
 
 
 def _operands_meant_by(name: str, steps: Mapping[str, Step]) -> list[tuple[str, str]]:

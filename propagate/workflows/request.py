@@ -139,20 +139,25 @@ class Request:
         path = locate(options.coefficients, self.base)
         if real_path(path) in map(real_path, self.output_paths()):
             raise PropagateError(f"{options.coefficients} is an input. Choose another output.")
-        values, errors, correlations = Coefficients.open(path)
+        fit = Coefficients.open(path)
         steps = {"": self._main_step, **self.steps}
-        steps, lets, used = with_coefficients(values, steps, options.let or {}, options.observed)
+        steps, lets, used = with_coefficients(fit, steps, options.let or {}, options.observed)
         arguments = steps.pop("").arguments
         request = replace(
             self, arguments=arguments, steps=steps, options=replace(options, let=lets)
         )
-        sigmas = {**{used[name]: errors[name] for name in used}, **(options.sigma or {})}
+        sigmas = {**{used[name]: fit.errors[name] for name in used}, **(options.sigma or {})}
         correlations = {
-            (used[a], used[b]): x for (a, b), x in correlations.items() if {a, b} <= {*used}
+            (used[a], used[b]): x for (a, b), x in fit.correlations.items() if {a, b} <= {*used}
         }
-        return request._prepare(
+        save = request._prepare(
             job, narrows_patterns, sigmas if self._has_sigma else None, correlations
         )
+        unused = ", ".join(name for name in fit.values if name not in used)
+        warning = (
+            f"the job has nothing that is called {unused}, so that part of the fit is not used."
+        )
+        return replace(save, warnings=(warning,)) if unused else save
 
     @property
     def _has_sigma(self) -> bool:

@@ -120,6 +120,8 @@ class Save:
     """Inputs that give no pixels, such as the file that gave the grid."""
     draw: Callable[[str, Contents], bytes] | None = None
     """Makes its quicklook from the finished draft, in place of the usual one."""
+    warnings: tuple[str, ...] = ()
+    """About the request, besides those of its results."""
 
     @cached_property
     def _sources(self) -> list[Identity]:
@@ -224,7 +226,11 @@ class Save:
         ]
         reports = run(step.plan, self.options.verify, execution, destinations, tile=step.tile)
         for index, (result, slot) in enumerate(zip(step.plan.results, step.slots, strict=True)):
-            warnings = [*reports[index].warnings, *_without_crs(result.frame, slot.target)]
+            warnings = [
+                *self.warnings,
+                *reports[index].warnings,
+                *_without_crs(result.frame, slot.target),
+            ]
             warnings += _without_bounds(result.frame, slot.target)
             has_way = isinstance(result, Stored) and result.has_verified_way
             if _is_past_its_model(result) and has_way and self.options.verify != "off":

@@ -223,7 +223,7 @@ def test_single_pixels_and_stacked_dimensions():
 def write_packed_days():
     for day, offset in ((1, 260.0), (2, 290.0)):
         packing = {"dtype": "i2", "scale_factor": 0.5, "add_offset": offset, "_FillValue": -1}
-        labels = {"time": [day], "x": [0, 1, 2]}
+        labels = {"time": [np.datetime64(f"2020-01-0{day}", "ns")], "x": [0, 1, 2]}
         one = xr.DataArray([[[offset + 1] * 3]], labels, ("time", "y", "x"), name="t")
         one.to_netcdf(f"{day}.nc", encoding={"t": packing})
         write(f"{day}.tif", np.ones((2, 3), "i2"), edit={"scales": [day / 10]})
@@ -238,7 +238,9 @@ def by_rioxarray(**options):
 
 
 def with_floats_first():
-    xr.load_dataset("1.nc").drop_encoding().assign(time=[0]).to_netcdf("0.nc")
+    xr.load_dataset("1.nc").drop_encoding().assign(
+        time=[np.datetime64("2019-12-31", "ns")]
+    ).to_netcdf("0.nc")
     return xr.open_mfdataset("?.nc", mask_and_scale=False).t
 
 
@@ -253,6 +255,8 @@ def with_floats_first():
         lambda: xr.concat(by_rioxarray(), "time").squeeze(),
         lambda: xr.concat(by_rioxarray(), "band"),
         lambda: xr.concat(by_rioxarray(chunks=True), "time"),
+        lambda: xr.concat(by_rioxarray(masked=True), "band"),
+        lambda: xr.open_mfdataset("?.nc", mask_and_scale=False).t.isel(time=[1]).load(),
         with_floats_first,
     ],
 )

@@ -58,11 +58,22 @@ def read_quantity(path: str, name: str) -> Array:
     return np.array(numbers[name], float)
 
 
+def _reference_temperature(document: Mapping[str, Any]) -> str | None:
+    """From the recipe of a fitted prefactor, if it has one such number."""
+    column = document.get("columns", {}).get("prefactor", {})
+    nodes = column.get("propagate_recipe", {}).get("nodes", [])
+    places = {node.get("inputs", {}).get("reference_temperature") for node in nodes} - {None}
+    numbers = [nodes[place] for place in places if nodes[place]["kind"] == "number"]
+    return str(numbers[0]["value"]) if len(numbers) == 1 else None
+
+
 class Coefficients(NamedTuple):
     values: Mapping[str, str]
     """Each as an operand, with its unit."""
     errors: Mapping[str, float]
     correlations: Mapping[tuple[str, str], float]
+    reference_temperature: str | None = None
+    """At which a fitted prefactor is the rate."""
 
     @classmethod
     def open(cls, path: str) -> Coefficients:
@@ -78,7 +89,8 @@ class Coefficients(NamedTuple):
             values = {
                 x: f"{float(n)} {units[x] or ''}".strip() for x, n in document["values"].items()
             }
-            return cls.of(values, document["covariance"])
+            fitted = cls.of(values, document["covariance"])
+            return fitted._replace(reference_temperature=_reference_temperature(document))
         except (LookupError, TypeError, ValueError, AttributeError):
             raise PropagateError(
                 f"{name} is not the JSON of a fit, with format, values, units and covariance."

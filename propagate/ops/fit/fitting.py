@@ -158,6 +158,7 @@ def fitted(result: Stage, observed: Input, fit: Fit) -> Fitted:
             summary=f"{what}, {f'over {along}' if over else 'at each value'}",
             **fields,
         )
+    _require_observed_along(stage, frame.dims if is_overall else over)
     if stage.series.length > LONGEST_SERIES:
         raise PropagateError(
             f"each fit would take {stage.series.length:,} values, and the limit is "
@@ -171,6 +172,18 @@ def _require_one_frame(result: Stage, observed: Stage) -> None:
     frames = {"the model": result.frame, OBSERVED: observed.frame}
     if all(size > 1 for frame in frames.values() for size in frame.shape):
         broadcast(frames)
+
+
+def _require_observed_along(stage: Fitted, dims: Sequence[str]) -> None:
+    """Else one observation would be set against the model's value on every date."""
+    frame, observed = stage.source.frame, stage.function.observed(stage.function.data)
+    own = {frame.dims[x.axis] for x in observed.placement.dims if x.axis is not None}
+    if lacking := [dim for dim in dims if dim not in own and frame.sizes[dim] > 1]:
+        raise PropagateError(
+            f"the model has {frame.sizes[lacking[0]]:,} values along {lacking[0]}, and `observed` "
+            "has no such dimension. If that is a table's column, name its column of dates with "
+            "time=. Otherwise select or reduce the model's inputs first."
+        )
 
 
 def _dimensions_over(pair: Stage, over: Any) -> list[str]:

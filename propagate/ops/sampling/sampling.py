@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from propagate.conventions.screening import PRESUMED_FILL
 from propagate.engine.stage import Builder, RecipeWriter, Stage, require_at_hand
 from propagate.engine.stored import Stored
 from propagate.errors import PropagateError
@@ -152,10 +153,22 @@ def columns_of(points: Points) -> dict[str, Stage]:
 
 
 def _column(points: Points, heading: str) -> Stage:
-    field = replace(from_bare(points.columns[heading], heading, None), frame=points.frame)
+    values, warnings = points.columns[heading], list[str]()
+    if gaps := np.count_nonzero(values == PRESUMED_FILL):
+        values = np.where(values == PRESUMED_FILL, np.nan, values)
+        warnings.append(
+            f"the column {heading} has {PRESUMED_FILL} in {gaps:,} rows, which is taken for a gap."
+        )
+    field = replace(from_bare(values, heading, None), frame=points.frame)
     label, key = Stored.of(field).label, f"{points.key} {heading}"
     return _Column(
-        frame=points.frame, label=label, key=key, field=field, points=points, heading=heading
+        frame=points.frame,
+        label=label,
+        key=key,
+        field=field,
+        points=points,
+        heading=heading,
+        warnings=tuple(warnings),
     )
 
 

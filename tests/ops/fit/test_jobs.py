@@ -255,3 +255,59 @@ def test_a_band_of_coefficients_keeps_its_unit(kappa):
 
 def test_a_fit_is_not_packed(kappa):
     assert "only float32 or float64" in command(f"{GAPS} -o k.tif -t int16 --output-range 0:1", 1)
+
+
+@pytest.fixture
+def towers():
+    """Rates of 3·exp(-9000 K · …) at 15 °C, on each date at three places, with one gap."""
+    kelvins = np.random.default_rng(0).uniform(272, 300, (16, 4, 4)).astype("f4")
+    write_series("t", kelvins)
+    rows = [
+        (
+            500_005 + 10 * k,
+            4_999_995,
+            f"{date:%Y-%m-%d}",
+            3 * np.exp(-9000 * (1 / float(t[0, k]) - 1 / 288.15)),
+        )
+        for k in range(3)
+        for date, t in zip(DATES, kelvins, strict=True)
+    ]
+    table = pd.DataFrame(rows, columns=["x", "y", "begins", "flux"])
+    table.loc[5, "flux"] = -9999
+    table.to_csv("towers.csv", index=False)
+    rate = "boltzmann --temperature 't/{date:%Y%m%d}.tif,units=K'"
+    fitting = (
+        f"fit {rate} --energy 7000K --prefactor 1 --reference-temperature 15degC --free energy "
+        "--free prefactor --observed =flux -o f.json --at towers.csv,crs=EPSG:32633"
+    )
+    return rate, fitting, kelvins
+
+
+def test_a_table_without_its_dates_is_refused_and_its_gap_code_is_no_value(towers):
+    _, fitting, _ = towers
+    assert "name its column of dates with time=" in command(fitting, 1)
+    assert "-9999 in 1 rows" in command(f"{fitting},time=begins")
+    fitted = json.loads(Path("f.json").read_text())
+    assert (fitted["count"], fitted["values"]["energy"]) == (47, pytest.approx(9000))
+
+
+def test_a_prefactor_keeps_its_reference_temperature(towers):
+    rate, fitting, kelvins = towers
+    command(f"{fitting},time=begins")
+    applying = f"{rate} --coefficients f.json -o r.nc --overwrite"
+    for same in ("", "--reference-temperature 15degC"):
+        command(f"{applying} {same}")
+        expected = 3 * np.exp(-9000 * (1 / kelvins.astype(float) - 1 / 288.15))
+        assert_close(propagate.open("r.nc").values, expected, 1e-5)
+    assert "rate at 15.0 degC" in command(f"{applying} --reference-temperature 10degC", 1)
+
+
+def test_coefficients_go_where_the_errors_say_and_unused_ones_are_named(towers):
+    command(f"{towers[1]},time=begins")
+    write("x.tif", np.ones((2, 2), "f4"))
+    printed = command("calc 'energy * x' x=x.tif energy=1 --coefficients f.json -o a.tif")
+    assert "nothing that is called prefactor" in printed
+    assert_close(read("a.tif"), np.full((2, 2), 9000), 1e-5)
+    temperature = "--temperature x.tif,units=K,offset=299"
+    command(f"boltzmann --energy =energy {temperature} --coefficients f.json -o b.tif")
+    assert_close(read("b.tif"), np.full((2, 2), 3 * np.exp(-9000 * (1 / 300 - 1 / 288.15))), 1e-4)
