@@ -64,7 +64,7 @@ def run(
         threads=1 if execution.client else ceil_div(execution.thread_count, max(1, total)),
         gpu=None if execution.client else gpu_for(plan),
     )
-    if plan.backend != "reference":
+    if plan.backend != "reference" and not execution.client:
         host()  # loads the compiler, which every thread would else wait for within its first chunk
     work: Callable[[Window, ArrayChunks], ChunkResult] = task
     is_a_large_map = len(chunk) == 2 and math.prod(plan.frame.shape) >= LIMITS.get().own_deflate
