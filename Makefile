@@ -36,7 +36,7 @@ ANYWHERE = $(addprefix tests/,kernels formats/test_deflate.py formats/test_write
 	workflows/test_save.py ops/test_mosaic.py formats/test_dates_and_names.py \
 	pipelines/test_batch.py pipelines/test_placeholders.py release)
 test-arm test-windows: test-%: $(VENV)/.test
-	PATH="$(abspath $(BIN)):$$PATH" tests/other_system.sh $* $(VENV)/$* \
+	PATH="$(abspath $(BIN)):$$PATH" tests/other_system.sh $* $(VENV)/systems/$* \
 		-m pytest --numprocesses auto --maxprocesses 4 $(ANYWHERE)
 
 lint: $(VENV)/.lint
