@@ -212,8 +212,7 @@ class DatasetReport(Mapping[str, Report]):
     @property
     def verification(self) -> Verification:
         """The worst of its variables'."""
-        statuses = "failed", "unverified", "passed"
-        return min((x.verification for x in self.values()), key=lambda x: statuses.index(x.status))
+        return worst_of(self.values()).verification
 
     @property
     def warnings(self) -> list[str]:
@@ -284,3 +283,9 @@ class DatasetReport(Mapping[str, Report]):
             f"<h4>{html.escape(name)}</h4>" * bool(name) + html_table(rows)
             for name, rows in self._sections()
         )
+
+
+def worst_of(reports: Iterable[Report]) -> Report:
+    """The first that failed, or else the first that is unverified, or else the first."""
+    worst_first = "failed", "unverified", "passed"
+    return min(reports, key=lambda report: worst_first.index(report.verification.status))

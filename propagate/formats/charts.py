@@ -48,7 +48,7 @@ def draw_chart(figure: Figure, variable: Variable, values: Array, name: str) -> 
     remarks = [
         f"{dim} {label_text(along[dim].values[0])}" for dim in others if frame.sizes[dim] > 1
     ]
-    label = _titled(textwrap.shorten(variable.long_name, 60), variable.units)
+    label = with_units(textwrap.shorten(variable.long_name, 60), variable.units)
     first, *second = [along[dim] for dim in shown] or [_Axis("", np.array([""]), False)]
     if second and first.is_a_scale and second[0].is_a_scale:
         _draw_curtain(axes, first, second[0], values, label)
@@ -70,7 +70,7 @@ def draw_chart(figure: Figure, variable: Variable, values: Array, name: str) -> 
         _draw_lines(axes, first, "", [("", first.values, values.ravel())], label)
     if first.title == "year":
         axes.ticklabel_format(axis="x", useOffset=False)
-    figure.suptitle(_plain(", ".join([name, *remarks])))
+    figure.suptitle(plain_text(", ".join([name, *remarks])))
 
 
 def _own_columns(frame: Frame, dim: str | None = None) -> list[tuple[str, Array]]:
@@ -113,7 +113,7 @@ def _axis_of(frame: Frame, dim: str) -> _Axis:
     is_a_scale = values.dtype.kind in "iuf" and coord.binding and not _is_own(frame, dim)
     is_a_period = dim in ("season", "month", "dayofyear", "hour")
     runs_downwards = coord.attrs.get("positive") == "down" or units in _OF_PRESSURE
-    return _Axis(_titled(dim, units), values, is_a_scale, is_a_period, runs_downwards)
+    return _Axis(with_units(dim, units), values, is_a_scale, is_a_period, runs_downwards)
 
 
 def _draw_lines(
@@ -133,11 +133,11 @@ def _draw_lines(
     if not across.is_a_scale:
         ticks = range(0, len(across.values), ceil_div(len(across.values), _MOST_TICKS))
         axes.set_xticks(ticks, [_name(across.values[k]) for k in ticks], rotation=45, ha="right")
-    axes.set(xlabel=_plain(across.title), ylabel=_plain(label))
+    axes.set(xlabel=plain_text(across.title), ylabel=plain_text(label))
     axes.spines[["top", "right"]].set_visible(False)
     if len(lines) > 1 or str(lines[0][0]):
         names = [_name(name) for name, _, _ in lines[:_MOST_LINES]]
-        axes.legend(drawn, names, title=_plain(title), loc="upper left", bbox_to_anchor=(1, 1))
+        axes.legend(drawn, names, title=plain_text(title), loc="upper left", bbox_to_anchor=(1, 1))
     return [f"the first {_MOST_LINES} of {len(lines):,}"] if len(lines) > _MOST_LINES else []
 
 
@@ -149,19 +149,19 @@ def _draw_curtain(axes: Axes, across: _Axis, up: _Axis, values: Array, label: st
     finite = values[np.isfinite(values)]
     low, high = np.percentile(finite, [0.5, 99.5]) if finite.size else (0.0, 1.0)
     mesh = axes.pcolormesh(across.values[columns], up.values[rows], values.T, vmin=low, vmax=high)
-    axes.set(xlabel=_plain(across.title), ylabel=_plain(up.title), facecolor="0.85")
+    axes.set(xlabel=plain_text(across.title), ylabel=plain_text(up.title), facecolor="0.85")
     axes.yaxis.set_inverted(up.runs_downwards)
-    axes.figure.colorbar(mesh, label=_plain(label), extend="both")
+    axes.figure.colorbar(mesh, label=plain_text(label), extend="both")
 
 
-def _titled(name: str, units: object) -> str:
+def with_units(name: str, units: object) -> str:
     return name if units in (None, "1") else f"{name} [{units}]"
 
 
 def _name(value: object) -> str:
-    return _plain(label_text(value)[:24])
+    return plain_text(label_text(value)[:24])
 
 
-def _plain(text: str) -> str:
+def plain_text(text: str) -> str:
     """Matplotlib would take what lies between dollar signs for a formula."""
     return text.replace("$", r"\$")

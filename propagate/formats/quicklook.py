@@ -14,7 +14,7 @@ from rasterio.crs import CRS
 
 from propagate.conventions.spec import FileSpec
 from propagate.errors import PropagateError, optional_module
-from propagate.formats.charts import draw_chart
+from propagate.formats.charts import draw_chart, plain_text, with_units
 from propagate.formats.field import Field
 from propagate.formats.file_set import open_file
 from propagate.formats.handles import small_cache
@@ -77,10 +77,8 @@ def draw_agreement(observed: Array, modelled: Array, units: str | None, title: s
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(6, 6), dpi=100, layout="constrained")
-    axes, unit = (
-        figure.subplots(),
-        "" if units in (None, "1") else f" [{units}]".replace("$", r"\$"),
-    )
+    axes = figure.subplots()
+    unit = plain_text(with_units("", units))
     axes.plot(modelled, observed, ".", markersize=4, alpha=0.5)
     low, high = min(*axes.get_xlim(), *axes.get_ylim()), max(*axes.get_xlim(), *axes.get_ylim())
     axes.plot((low, high), (low, high), color="0.3", linewidth=1)
@@ -99,8 +97,7 @@ def _draw_map(figure: Figure, field: Field, output: str, band: int) -> None:
     """With a colour bar and a histogram."""
     values = _thumbnail(field, output, band)
     finite = values[np.isfinite(values)]
-    label = textwrap.shorten(field.long_name or "value", 60).replace("$", r"\$")
-    label += "" if field.units in (None, "1") else f" [{field.units}]"
+    label = with_units(plain_text(textwrap.shorten(field.long_name or "value", 60)), field.units)
     low, high = np.percentile(finite, [0.5, 99.5]) if finite.size else (0.0, 1.0)
 
     picture, histogram = figure.subplots(1, 2, width_ratios=(3, 2))
@@ -121,7 +118,7 @@ def _draw_map(figure: Figure, field: Field, output: str, band: int) -> None:
             title += f" ({textwrap.shorten(description, 50)})"
     if finite.size < values.size:
         title += ", grey is nodata"
-    figure.suptitle(title.replace("$", r"\$"))
+    figure.suptitle(plain_text(title))
 
 
 def is_quicklook(path: str) -> bool:

@@ -34,7 +34,7 @@ from propagate.paths import display_name, is_address, is_local, locate, split_fo
 from propagate.raster.dates import PERIOD_WORD, date_in_description
 from propagate.raster.frame import Coordinate, Frame, changed_labels, is_same
 from propagate.raster.indexing import Shape, Window, extent
-from propagate.report import DatasetReport, Report, Verification
+from propagate.report import DatasetReport, Report, Verification, worst_of
 from propagate.storage.settings import trusting
 from propagate.storage.side_files import (
     require_apart,
@@ -43,13 +43,11 @@ from propagate.storage.side_files import (
 )
 from propagate.units import kinds_of
 
-_WORST_FIRST = ("failed", "unverified", "passed")
-
 
 def verify_plan(plan: Plan) -> Report:
     """Compare every pixel of a plan with float64, and give the report of its worst result."""
     reports = run(plan, "full", Execution(progress=None).as_dask_is_set_up())
-    return min(reports, key=lambda report: _WORST_FIRST.index(report.verification.status))
+    return worst_of(reports)
 
 
 def verify_file(
