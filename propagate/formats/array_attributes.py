@@ -48,7 +48,7 @@ def array_decodings(array: xr.DataArray, name: str, keys: FileSpec) -> tuple[DTy
 
     warnings: list[str] = []
     if "dtype" not in encoding and "source" not in encoding:
-        attrs, warnings = _without_stale_attributes(array, attrs, name)
+        attrs, warnings = _without_stale_attributes(array, attrs, keys, name)
     declared = BandMetadata(array.dtype, attrs, cf=True)
     step = 1 + array.size // 2**16
     sample = None if array.chunks else lambda: on_host(array.data.ravel()[::step])
@@ -95,18 +95,23 @@ def _is_scaled(described: Mapping[str, Any]) -> bool:
 
 
 def _without_stale_attributes(
-    array: xr.DataArray, attrs: dict[str, Any], name: str
+    array: xr.DataArray, attrs: dict[str, Any], keys: FileSpec, name: str
 ) -> tuple[dict[str, Any], list[str]]:
     """For an array that has lost its encoding: the attributes to go by, and any warning."""
     label = f"{name} {array.name!r}" if array.name else name
     advice = "To be sure, use propagate.open."
     is_float = array.dtype.kind == "f"
     if _is_scaled(attrs):
-        warning = (
-            f"{label} holds floats and has a scale in its attrs, which was applied. If you have "
-            f"applied it already, remove it. {advice}"
-        )
-        return attrs, [warning] if is_float else []
+        if is_float and keys.scale is None:
+            scale, offset = attrs.get("scale_factor", 1), attrs.get("add_offset", 0)
+            raise PropagateError(
+                f"{label} holds floats that were computed from packed values, and its attrs still "
+                "have their scale, which may or may not have been applied. Open the file with "
+                "mask_and_scale=True. Or say which it is: "
+                f"propagate.open(array, scale={scale}, offset={offset}) applies it, and "
+                "scale=1, offset=0 takes the values as they are."
+            )
+        return attrs, []
     if "scale_factor_err" in attrs:
         warning = f"{label} has a scale_factor_err but no scale, and was used as it is. {advice}"
         return attrs, [warning]

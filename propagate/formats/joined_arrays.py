@@ -1,4 +1,4 @@
-"""Notice packed files that `open_mfdataset` or `concat` has joined into one DataArray.
+"""Notice packed files that `open_mfdataset`, `concat` or `merge_arrays` made one DataArray of.
 
 xarray joins their codes, and keeps the first file's scale and offset. The others' are lost.
 """
@@ -10,6 +10,9 @@ import os
 import re
 from collections import Counter
 from typing import TYPE_CHECKING
+
+import numpy as np
+import rasterio
 
 from propagate.errors import PropagateError
 
@@ -24,8 +27,9 @@ def require_one_packing(array: xr.DataArray, name: str, is_scaled: bool) -> None
     joins_reads = "concatenate" in steps and max(reads, default=0) > 1
     # Where the first file has floats, nothing is left of the others' packing but their conversion.
     hides_codes = "astype" in steps and "_FillValue" in array.attrs and "source" in array.encoding
+    signs = _outgrows_its_file, _has_other_dates, _is_cut_from_a_join, _has_values_beside_its_file
     if (joins_reads and (is_scaled or hides_codes)) or (
-        is_scaled and (_outgrows_its_file(array) or _has_other_dates(array))
+        is_scaled and any(shows_a_join(array) for shows_a_join in signs)
     ):
         raise PropagateError(
             f"{name} joins several files that are still packed, and xarray has kept the scale and "
@@ -67,3 +71,40 @@ def _has_other_dates(array: xr.DataArray) -> bool:
         return False
     with xr.open_dataset(source, decode_timedelta=False) as file:
         return not all(x.isin(file[x.name].values).all() for x in dates if x.name in file)
+
+
+def _is_cut_from_a_join(array: xr.DataArray) -> bool:
+    """Whether it is a view of memory that holds more maps than its file does."""
+    whole, source = getattr(array.data, "base", None), array.encoding.get("source", "")
+    if not isinstance(whole, np.ndarray):
+        return False
+    if "rasterio_dtype" in array.encoding and os.path.isfile(source):
+        with rasterio.open(source) as file:
+            shape = file.count, *file.shape
+    else:
+        shape = array.encoding.get("original_shape", whole.shape)
+    return whole.shape[-2:] == tuple(shape[-2:]) and whole.size > math.prod(shape)
+
+
+def _has_values_beside_its_file(array: xr.DataArray) -> bool:
+    """Whether it has values outside its file's bounds, as merged tiles have."""
+    source = array.encoding.get("source", "")
+    is_of_rioxarray = "rasterio_dtype" in array.encoding and hasattr(array, "rio")
+    if array.chunks or not (is_of_rioxarray and os.path.isfile(source)):
+        return False
+    with rasterio.open(source) as file:
+        if file.crs != array.rio.crs or not (file.crs and file.transform.is_rectilinear):
+            return False
+        left, bottom, right, top = file.bounds
+    for dim, edges in {"x": (left, right), "y": (bottom, top)}.items():
+        if array.sizes.get(dim, 0) < 2 or dim not in array.coords:
+            continue
+        centres = array[dim].values
+        margin = max(abs(centres[1] - centres[0]), *file.res)  # a resampling may reach that far
+        distances = centres - min(edges) + margin
+        distances = distances % 360 if file.crs.is_geographic else distances
+        is_outside = (distances < 0) | (distances > np.ptp(edges) + 2 * margin)
+        outside = array.isel({dim: is_outside})
+        if (outside.notnull() & (outside != array.attrs.get("_FillValue", np.nan))).any():
+            return True
+    return False

@@ -97,7 +97,7 @@ def _draw_map(figure: Figure, field: Field, output: str, band: int) -> None:
     """With a colour bar and a histogram."""
     values = _thumbnail(field, output, band)
     finite = values[np.isfinite(values)]
-    label = with_units(plain_text(textwrap.shorten(field.long_name or "value", 60)), field.units)
+    label = plain_text(with_units(textwrap.shorten(field.long_name or "value", 60), field.units))
     low, high = np.percentile(finite, [0.5, 99.5]) if finite.size else (0.0, 1.0)
 
     picture, histogram = figure.subplots(1, 2, width_ratios=(3, 2))

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import rioxarray
 import xarray as xr
+from rioxarray.merge import merge_arrays
 
 import propagate
 from propagate import PropagateError, PropagateWarning
@@ -167,7 +168,6 @@ def test_what_is_no_operand_is_named(path, words):
 @pytest.mark.parametrize(
     ("tags", "edit", "words"),
     [
-        ({}, {"scales": [0.1]}, "applied it already"),
         ({"scale_factor": 0.1, "scale_factor_err": 0}, {}, "scale_factor_err but no scale"),
         ({"scaling_factor": 0.1}, {}, "scaling_factor=0.1, which was not applied"),
     ],
@@ -176,6 +176,18 @@ def test_a_scale_that_arithmetic_may_have_made_stale_warns(tags, edit, words):
     raw = rioxarray.open_rasterio(write("a.tif", CODES, tags=tags, edit=edit))
     with pytest.warns(PropagateWarning, match=words):
         values_of(raw.where(raw < 200))
+
+
+@pytest.mark.parametrize("options", [{}, {"chunks": True}])
+def test_floats_that_may_or_may_not_have_been_scaled_are_refused_until_one_says(options):
+    path = write("a.tif", np.array([[10, 20]], "u1"), edit={"scales": [0.1], "offsets": [1]})
+    raw = rioxarray.open_rasterio(path, **options)
+    codes, scaled = raw.where(raw < 200), (raw * 0.1 + 1).assign_attrs(raw.attrs)
+    for array in (codes, scaled, raw.astype("f4")):
+        with pytest.raises(PropagateError, match=r"open\(array, scale=0.1, offset=1.0\)"):
+            values_of(array)
+    assert_close(values_of(propagate.open(codes, scale=0.1, offset=1.0)), [2, 3])
+    assert_close(values_of(propagate.open(scaled, scale=1, offset=0)), [2, 3])
 
 
 def test_a_range_in_codes_is_not_applied_to_values_that_have_lost_their_packing():
@@ -237,6 +249,11 @@ def by_rioxarray(**options):
     return [rioxarray.open_rasterio(f"{day}.tif", **options) for day in (1, 2)]
 
 
+def side_by_side():
+    first, second = by_rioxarray()
+    return [first, second.assign_coords(x=second.x + 3 * second.rio.resolution()[0])]
+
+
 def with_floats_first():
     xr.load_dataset("1.nc").drop_encoding().assign(
         time=[np.datetime64("2019-12-31", "ns")]
@@ -258,6 +275,10 @@ def with_floats_first():
         lambda: xr.concat(by_rioxarray(masked=True), "band"),
         lambda: xr.open_mfdataset("?.nc", mask_and_scale=False).t.isel(time=[1]).load(),
         with_floats_first,
+        lambda: xr.concat(by_rioxarray(), "time").isel(time=1),
+        lambda: xr.concat(still_packed(), "time").isel(time=1, drop=True),
+        lambda: merge_arrays(side_by_side()),
+        lambda: xr.concat(side_by_side(), "x"),
     ],
 )
 def test_packed_files_that_xarray_has_joined_are_refused(join):
@@ -282,6 +303,16 @@ def test_packed_files_can_be_joined_as_that_error_says_or_used_alone():
     with xr.open_dataset("b.nc", mask_and_scale=False, chunks={}) as both:
         rolled = both.t.where(both.flag == 0, 0).roll(x=1)
         assert_close(values_of(rolled.assign_attrs(both.t.attrs)), [291] * 3)
+
+
+def test_one_packed_file_may_be_padded_reprojected_or_cut():
+    write("a.tif", np.ones((2, 6, 6), "i2"), nodata=-1, edit={"scales": [0.1, 0.1]})
+    raw = rioxarray.open_rasterio("a.tif").load()
+    padded = raw.rio.pad_box(*np.add(raw.rio.bounds(), [-100, -100, 100, 100]))
+    finer = raw.rio.reproject(raw.rio.crs, shape=(18, 18))
+    for array in (padded, finer[1], raw.rio.reproject(4326), raw[1, 2:], raw.transpose()):
+        values = values_of(array)
+        assert_close(np.unique(values[~np.isnan(values)]), [0.1])
 
 
 def test_attributes_whose_names_are_no_texts_are_passed_over():
