@@ -5,9 +5,8 @@ Opening reads all the points once, because a header's bounds can be wrong and it
 
 from __future__ import annotations
 
-import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -43,6 +42,8 @@ class PointBlock(NamedTuple):
     squares: Array | None
     """If it is very wide, as with a stray point: the corners of the squares that have points."""
     has_dropped: bool
+    copies: Array | None = None
+    """As packed bits, the points that an earlier file has too. They are read as withheld."""
 
     def reaches(self, low: tuple[float, float], high: tuple[float, float]) -> bool:
         if not all(self.low[k] <= high[k] and self.high[k] >= low[k] for k in (0, 1)):
@@ -52,7 +53,12 @@ class PointBlock(NamedTuple):
         return bool(((self.squares <= high) & (self.squares + _SQUARE >= low)).all(axis=1).any())
 
     def read(self) -> Records:
-        return self.file.read(self.run)
+        records = self.file.read(self.run)
+        if self.copies is not None:
+            records = type(records)(records.array.copy(), records.point_format)
+            is_copy = np.unpackbits(self.copies, count=len(records))
+            records["withheld"] = np.asarray(records["withheld"]) | is_copy
+        return records
 
 
 def ticks_of(file: LasFile, axis: int) -> float:
@@ -88,9 +94,8 @@ class Cloud:
 
     def ends(self, axis: int) -> tuple[float, float]:
         """The least and the greatest x, y or z, in ticks."""
-        return min(block.low[axis] for block in self.blocks), max(
-            block.high[axis] for block in self.blocks
-        )
+        lowest = min(block.low[axis] for block in self.blocks)
+        return lowest, max(block.high[axis] for block in self.blocks)
 
     def blocks_in(self, *box: float, margin: float = 0) -> list[PointBlock]:
         """The blocks that may have a point in a box of west, south, east and north, in ticks."""
@@ -103,9 +108,11 @@ class Cloud:
         parts = [
             *files,
             f"{self.classes.total():,} points",
-            *(f"Z in {unit.name} ({unit.said_by})" for unit in units),
+            *(f"Z in {unit.name} ({unit.stated_by})" for unit in units),
             "dropped {withheld:,} withheld and {noise:,} of noise".format(**self.dropped),
         ]
+        if copies := self.dropped.get("copied"):
+            parts.append(f"{copies:,} that lie in two files counted once")
         return f"{self.name}: {', '.join(parts)}"
 
 
@@ -203,57 +210,3 @@ def _survey(file: LasFile, run: Run) -> _Survey:
     return _Survey(
         PointBlock(file, run, tuple(low), tuple(high), squares, has_dropped), by_class, withheld
     )
-
-
-_PAIRS_OF_FILES, _PAIRS_OF_BLOCKS = 3, 2
-"""Only those that overlap most are read. Flight lines overlap too, but share no points."""
-_TICKS_APART = 1e3
-_BY_CHANCE = 1e-3
-"""The share of the points in an overlap that may coincide without being copies."""
-
-
-def files_that_share_points(cloud: Cloud) -> tuple[str, str] | None:
-    files = [
-        list(of_file)
-        for _, of_file in itertools.groupby(cloud.blocks, lambda block: block.file.path)
-    ]
-    boxes = [_boxes(blocks) for blocks in files]
-    whole = np.array([[box[:, 0].min(axis=0), box[:, 1].max(axis=0)] for box in boxes])
-    overlaps = [(_areas(whole[k], whole[:k]), k) for k in range(1, len(files))]
-    pairs = sorted(((areas.max(), int(areas.argmax()), k) for areas, k in overlaps), reverse=True)
-    for _, first, second in pairs[:_PAIRS_OF_FILES]:
-        areas = np.array([_areas(box, boxes[second]) for box in boxes[first]])
-        for place in np.argsort(-areas, None)[:_PAIRS_OF_BLOCKS].tolist():
-            mine, theirs = (
-                files[first][place // areas.shape[1]],
-                files[second][place % areas.shape[1]],
-            )
-            if areas.flat[place] and _share_points(mine, theirs):
-                return display_name(mine.file.path), display_name(theirs.file.path)
-    return None
-
-
-def _boxes(blocks: Sequence[PointBlock]) -> Array:
-    return np.array([[block.low[:2], block.high[:2]] for block in blocks])
-
-
-def _areas(box: Array, others: Array) -> Array:
-    sides = np.minimum(box[1], others[:, 1]) - np.maximum(box[0], others[:, 0])
-    return np.asarray(sides.clip(0).prod(axis=1))
-
-
-def _share_points(first: PointBlock, second: PointBlock) -> bool:
-    mine, theirs = _points_within(first, second), _points_within(second, first)
-    return np.intersect1d(mine, theirs).size > _BY_CHANCE * min(mine.size, theirs.size)
-
-
-def _points_within(block: PointBlock, other: PointBlock) -> Array:
-    """A number for each of a block's points within another's box, which stands for its position."""
-    records = block.read()
-    x, y, z = (in_ticks(block.file, k, np.asarray(records[name])) for k, name in enumerate("XYZ"))
-    is_wanted = (
-        (x >= other.low[0]) & (x <= other.high[0]) & (y >= other.low[1]) & (y <= other.high[1])
-    )
-    is_wanted &= np.asarray(records["withheld"]) == 0
-    steps = [np.rint(coordinate[is_wanted] / _TICKS_APART).astype("i8") for coordinate in (x, y, z)]
-    return np.asarray((steps[0] * 2**24 + steps[1]) * 2**20 + steps[2])

@@ -224,7 +224,7 @@ def _runs_of_laz(source: File, name: str, header: Any, compression: bytes) -> li
     if compression[0] == _UNCHUNKED_LAZ:
         raise PropagateError(
             f"{name} is a LAZ of the earliest kind, which cannot be read in parts. "
-            "Compress it again, for one with `pdal translate`."
+            "Compress it again, for example with `pdal translate`."
         )
     layout = lazrs.LazVlr(compression)
     with open_binary(source) as file:

@@ -36,7 +36,7 @@ class Length(NamedTuple):
 
     name: str
     metres: float
-    said_by: str
+    stated_by: str
 
 
 class System(NamedTuple):
@@ -91,7 +91,7 @@ def _map_of(
     if not crs.is_projected:
         raise PropagateError(
             f"{name} is in {crs_name(crs.to_wkt())}, whose degrees or axes give no distances on a "
-            "map. Project it first, for one with PDAL's filters.reprojection."
+            "map. Project it first, for example with PDAL's filters.reprojection."
         )
     maps = [system for system in of_header if system.is_projected]
     units = [*map(_unit_of, maps), *units]
@@ -134,7 +134,7 @@ def _z_unit(name: str, stated: list[Length], of_the_map: Length) -> Length:
             f"{name} has X and Y in {of_the_map.name}, and does not say what Z is in. Give that "
             "with `z_units`, such as m or ft."
         )
-    return of_the_map._replace(said_by="not stated, so as X and Y")
+    return of_the_map._replace(stated_by="not stated, so as X and Y")
 
 
 def _are_alike(first: Length, second: Length) -> bool:
@@ -147,7 +147,7 @@ def _require_one(name: str, what: str, stated: list[Length], option: str) -> Non
         if not _are_alike(stated[0], other):
             raise PropagateError(
                 f"{name} states the units of {what} twice and differently: {stated[0].name} "
-                f"({stated[0].said_by}) and {other.name} ({other.said_by}). Say what is right "
+                f"({stated[0].stated_by}) and {other.name} ({other.stated_by}). Say what is right "
                 f"with `{option}`."
             )
 

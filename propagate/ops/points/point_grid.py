@@ -24,11 +24,11 @@ from propagate.formats.clouds.cloud import (
     NOISE,
     TICKS,
     Cloud,
-    files_that_share_points,
     identity_of,
     open_files,
     survey_cloud,
 )
+from propagate.formats.clouds.copies import without_copies
 from propagate.formats.clouds.las import LasFile, Reading
 from propagate.formats.identity import Identity
 from propagate.meaning import Label
@@ -107,7 +107,9 @@ class Gridded(Folded):
 
     def node(self, recipe: RecipeWriter) -> Node:
         dims = (self.natural_frame or self.frame).spatial
-        settings = {"options": self.options, "onto": self.gridding.grid.to_dict(), "dims": dims}
+        onto = self.gridding.grid.to_dict()
+        settings: Json = {"options": self.options, "onto": onto, "dims": dims}
+        settings |= {"without_copies": True} if "copied" in self.gridding.cloud.dropped else {}
         return Node(
             "grid", settings, {"clouds": recipe.files("clouds", self.gridding.cloud.origin)}
         )
@@ -199,7 +201,7 @@ def gridded(options: Options, opening: Opening) -> Stage:
     area = Area.of(options["bounds"], options["bounds_crs"], options["aoi"], opening.base)
     target, also_read = _like(options, files[0], area, opening.base)
     cloud = cloud_of(spec, files)
-    target = target or TargetGrid(_own_grid(cloud, options, area))
+    target = target or TargetGrid(_grid_over(cloud, options, area))
     stage = replace(on_grid(cloud, options, target, opening.backend), also_read=tuple(also_read))
     return within_polygons(stage, area.polygons if area else None)
 
@@ -215,6 +217,8 @@ def cloud_of(spec: FileSpec, files: tuple[LasFile, ...]) -> Cloud:
 
 def on_grid(cloud: Cloud, options: Options, target: TargetGrid, backend: str) -> Gridded:
     grid, dims, coords, _ = target
+    if options["quantity"] in BY_COUNTS:  # a highest return is the same however often it is there
+        cloud = without_copies(cloud)
     asked, normalized = _gridding(cloud, options, grid), options["normalized"]
     sizes = dict(zip(dims, (grid.height, grid.width), strict=True))
     if asked.quantity == "extinction":
@@ -240,11 +244,6 @@ def _warnings(asked: Gridding, is_normalized: bool) -> Iterator[str]:
     datums = sorted(filter(None, {file.system.vertical_datum for file in cloud.files}))
     if len(datums) > 1 and not is_normalized:
         yield f"{cloud.name} has Z above {' and '.join(datums)}, and no shift was applied."
-    if asked.quantity in BY_COUNTS and (tiles := files_that_share_points(cloud)):
-        yield (
-            f"{tiles[0]} and {tiles[1]} overlap and hold the same points, which were counted "
-            "twice. Use tiles without buffers, or flag the buffers' points as withheld."
-        )
     unclassified = [
         display_name(path)
         for path, of_file in cloud.classes_by_file.items()
@@ -307,7 +306,7 @@ def _require_ground(cloud: Cloud, classes: tuple[int, ...]) -> None:
     if cloud.classes.keys().isdisjoint(classes):
         raise PropagateError(
             f"{cloud.name} has no ground: no point is of class {' or '.join(map(str, classes))}, "
-            f"only of {', '.join(map(str, sorted(cloud.classes)))}. Classify it first, for one "
+            f"only of {', '.join(map(str, sorted(cloud.classes)))}. Classify it first, for example "
             "with PDAL's filters.smrf; or name its classes with `ground`; or, if Z is above the "
             "ground already, add `normalized=True`. The quantity surface needs no ground."
         )
@@ -341,7 +340,7 @@ def _like(
     return target, also_read
 
 
-def _own_grid(cloud: Cloud, options: Options, area: Area | None) -> Grid:
+def _grid_over(cloud: Cloud, options: Options, area: Area | None) -> Grid:
     """A north-up grid over the cloud or the area, with its origin on a multiple of `res`."""
     is_counted = options["quantity"] in BY_COUNTS
     res = options["res"]
@@ -374,4 +373,7 @@ def from_node(node: Node, builder: Builder, name: str) -> Stage:
         files = files_of(spec, options)
     builder.compare(node.inputs["clouds"], identity_of(spec, files))
     target = TargetGrid(Grid.from_dict(node.settings["onto"]), tuple(node.settings["dims"]))
-    return on_grid(cloud_of(spec, files), options, target, "reference")
+    stage = on_grid(cloud_of(spec, files), options, target, "reference")
+    if "copied" in stage.gridding.cloud.dropped:
+        builder.require_revision(1 + ("without_copies" in node.settings), "overlapping tiles", 2)
+    return stage

@@ -254,14 +254,31 @@ def test_an_area_a_dry_run_and_workers():
     assert "passed" in command("verify h.tif")
 
 
-def test_tiles_that_share_points_are_named_where_points_are_counted():
-    line = "grid west.las east.las --res 20m --overwrite -o t.tif --quantity"
-    write_forest("west.las", keep=slice(0, None, 2))
-    write_forest("east.las", keep=slice(1, None, 2))  # as two flight lines
-    assert "warning" not in command(f"{line} gap-fraction")
-    write_forest("east.las", keep=slice(1000, None))
-    assert "counted twice" in command(f"{line} gap-fraction")
-    assert "warning" not in command(f"{line} height")
+def test_flight_lines_that_overlap_keep_all_their_points():
+    write_forest("whole.las")
+    write_forest("even.las", keep=slice(0, None, 2))
+    write_forest("odd.las", keep=slice(1, None, 2))
+    command("grid whole.las --quantity gap-fraction -o whole.tif")
+    assert "counted once" not in command("grid even.las odd.las --quantity gap-fraction -o t.tif")
+    assert_same_bits(read("t.tif"), read("whole.tif"))
+
+
+@pytest.mark.parametrize(("ending", "form"), [("las", 1), ("laz", 6)])
+@pytest.mark.parametrize("quantity", ["gap-fraction", "extinction"])
+def test_the_points_in_the_buffers_of_tiles_count_once(quantity, ending, form):
+    points, _ = write_forest("whole.las")
+    tiles = {
+        "a": lambda x, y, z: x < 35,
+        "b": lambda x, y, z: (x >= 25) & (y < 25),
+        "c": lambda x, y, z: (x >= 25) & (y >= 15),
+    }
+    held = [write_forest(f"t_{x}.{ending}", keep, {"form": form})[0] for x, keep in tiles.items()]
+    copies = sum(map(len, held)) - len(points)
+    command(f"grid whole.las --quantity {quantity} -o whole.tif")
+    summary = command(f"grid 't_*.{ending}' --quantity {quantity} -o t.tif")
+    assert f"{copies:,} that lie in two files counted once" in summary
+    assert_same_bits(read("t.tif"), read("whole.tif"))
+    assert "passed" in command("verify t.tif")
 
 
 def test_a_buffer_that_is_withheld_counts_once():
