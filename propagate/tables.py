@@ -151,6 +151,7 @@ def _is_spelt_otherwise(cell: str) -> bool:
 def _date(text: str, is_day_first: bool) -> datetime.datetime:
     text = re.sub(r"(?i)(UTC|GMT)\s*(?=[+-])", "", text)  # dateutil takes UTC+2 for the west
     text = re.sub(r"^(\d{8})(\d{4}|\d{6})$", r"\1T\2", text)  # as flux towers write it
+    text, days = re.subn(r"(?<=[T ])24:00(?![:.\d]*[1-9])", "00:00", text)  # a day's end
     try:
         date = datetime.datetime.fromisoformat(text)
     except ValueError:
@@ -164,6 +165,7 @@ def _date(text: str, is_day_first: bool) -> datetime.datetime:
         )
         if date.year == unstated.year or _NUMBER.fullmatch(text):
             raise ValueError(text) from None
+    date += datetime.timedelta(days)
     return date.astimezone(datetime.UTC).replace(tzinfo=None) if date.tzinfo else date
 
 

@@ -337,6 +337,13 @@ def test_zones_of_time_count_eastwards(time):
     assert results("calc a+1 a=a.tif", "time") == ["2020-01-02T10:00:00"]
 
 
+@pytest.mark.parametrize("time", ["2020-12-31 24:00", "2020-12-31T24:00:00", "31.12.2020 24:00"])
+def test_the_hour_24_is_the_end_of_its_day(time):
+    write("a.tif", np.ones((3, 4)))
+    points_at([0.5], [0.5], time=[time])
+    assert results("calc a+1 a=a.tif", "time") == ["2021-01-01"]
+
+
 def test_a_point_beside_decimal_commas_is_refused_if_it_may_mark_thousands():
     write("a.tif", np.ones((3, 4)))
     Path("p.csv").write_text("lon;lat;elev\n15,0;45,1;1.250\n15,0;45,1;980\n")
