@@ -92,7 +92,7 @@ def matches(pattern: str) -> list[Match]:
         if not path.endswith(_SIDECARS) and (match := match_of(pattern, path))
     ]
     if not matched:
-        hint = f" The date does not fit {os.path.basename(near[0])}, for one." if near else ""
+        hint = f" For example, the date does not fit {os.path.basename(near[0])}." if near else ""
         raise PropagateError(f"no file matches {display_name(pattern)}.{hint}")
     return matched
 
@@ -255,13 +255,8 @@ def _readings(tokens: tuple[_Token, ...], path: str, start: int, strictly: bool)
             if not (is_before_date and end > start and path[end - 1].isdigit()):
                 yield from _readings(rest, path, end, strictly)
     elif kind == "**":
-        for end in (
-            start,
-            *(
-                separator.end()
-                for separator in re.compile(f"[{_SEPARATORS}]").finditer(path, start)
-            ),
-        ):
+        separators = re.compile(f"[{_SEPARATORS}]").finditer(path, start)
+        for end in (start, *(separator.end() for separator in separators)):
             yield from _readings(rest, path, end, strictly)
     elif kind == "?":
         yield from _readings(rest, path, start + 1, strictly)
@@ -276,15 +271,15 @@ def _readings(tokens: tuple[_Token, ...], path: str, start: int, strictly: bool)
 def _dates_in(parts: Parts) -> list[tuple[int, ...]]:
     """The date by the first of each directive, and by the last. Empty if either is no date."""
     dates = []
-    for said in (dict(parts), dict(reversed(parts))):
+    for texts in (dict(parts), dict(reversed(parts))):
         try:
             date = datetime.datetime.strptime(
-                " ".join(said.values()), " ".join(f"%{k}" for k in said)
+                " ".join(texts.values()), " ".join(f"%{k}" for k in texts)
             )
         except ValueError:
             return []
-        if "j" in said and int(said["j"]) != date.timetuple().tm_yday:  # 366 in a common year
+        if "j" in texts and int(texts["j"]) != date.timetuple().tm_yday:  # 366 in a common year
             return []
-        count = max(k for k, names in enumerate(_FIELDS_OF_A_DATE, 1) if said.keys() & set(names))
+        count = max(k for k, names in enumerate(_FIELDS_OF_A_DATE, 1) if texts.keys() & set(names))
         dates.append(tuple(date.timetuple())[:count])
     return dates

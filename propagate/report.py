@@ -49,14 +49,18 @@ class Verification:
     detail: str = ""
 
     def __str__(self) -> str:
+        return self.describe("pixels")
+
+    def describe(self, entries: str) -> str:
+        """`entries` is the word for what was counted, such as pixels or rows."""
         if self.status == "unverified":
             return f"unverified: {self.detail}"
         if self.status == "failed":
-            return f"failed at {self.failed:,} pixels. {self.detail}"
+            return f"failed at {self.failed:,} {entries}. {self.detail}"
         doubtful = f", {self.inconclusive:,} inconclusive" if self.inconclusive else ""
         gaps = f"; {self.detail}" if self.detail else ""
         return (
-            f"passed ({self.mode}): {self.checked:,} pixels against float64{doubtful}, "
+            f"passed ({self.mode}): {self.checked:,} {entries} against float64{doubtful}, "
             f"largest relative error {self.max_rel_error:.2g}{gaps}"
         )
 
@@ -69,7 +73,7 @@ def as_stored(report: Any) -> dict[str, Any]:
     return dict(redacted(fields))
 
 
-def _aligned(rows: list[tuple[str, str]]) -> str:
+def aligned(rows: Sequence[tuple[str, str]]) -> str:
     width = max(len(name) for name, _ in rows)
     return "\n".join(f"{name:<{width}}  {text}" for name, text in rows)
 
@@ -163,12 +167,13 @@ class Report:
     def _rows(self) -> list[tuple[str, str]]:
         share = f" ({self.valid / self.pixels:.1%})" if self.pixels else ""
         is_one = self.pixels == self.valid == 1
+        entries = "rows" if (self.output or "").endswith((".csv", ".parquet")) else "pixels"
         rows = [
             *as_typed(self.inputs),
             ("back end", f"{self.backend}, {self.seconds:.2f} s"),
-            ("valid", f"{self.valid:,} of {self.pixels:,} pixels{share}"),
+            ("valid", f"{self.valid:,} of {self.pixels:,} {entries}{share}"),
             ("value" if is_one else "range", f"{self._span()} ({self.quantity})"),
-            ("verification", str(self.verification)),
+            ("verification", self.verification.describe(entries)),
             *(("warning", warning) for warning in self.warnings),
             *([("output", self.output)] if self.output else []),
         ]
@@ -180,7 +185,7 @@ class Report:
         return [(name, redact(text)) for name, text in rows]
 
     def __repr__(self) -> str:
-        return _aligned(self._rows())
+        return aligned(self._rows())
 
     def _repr_html_(self) -> str:
         return html_table(self._rows())
@@ -276,7 +281,7 @@ class DatasetReport(Mapping[str, Report]):
         return [(name, redact(text)) for name, text in rows]
 
     def __repr__(self) -> str:
-        return "\n\n".join(f"{name}\n{_aligned(rows)}".lstrip() for name, rows in self._sections())
+        return "\n\n".join(f"{name}\n{aligned(rows)}".lstrip() for name, rows in self._sections())
 
     def _repr_html_(self) -> str:
         return "".join(

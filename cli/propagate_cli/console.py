@@ -69,9 +69,9 @@ def respelt(text: str) -> str:
 
 
 def show_rows(rows: Sequence[tuple[str, str]]) -> None:
-    width = max(len(name) for name, _ in rows)
-    for name, text in rows:
-        echo(respelt(f"{name:<{width}}  {text}"))
+    from propagate.report import aligned
+
+    echo(respelt(aligned(rows)))
 
 
 def show_report(

@@ -36,8 +36,8 @@ class FitDataset(xr.Dataset):  # type: ignore[no-untyped-call]
             if name in self
         ]
         counts = {text: int((status == number).sum()) for number, text in enumerate(FIT_STATUSES)}
-        found = [f"{n:,} {text}" if status.ndim else text for text, n in counts.items() if n]
-        return html_table([*rows, ("status", ", ".join(found), "", "")], ["", *heads, "unit"])
+        statuses = [f"{n:,} {text}" if status.ndim else text for text, n in counts.items() if n]
+        return html_table([*rows, ("status", ", ".join(statuses), "", "")], ["", *heads, "unit"])
 
 
 def _typical(quantity: xr.DataArray) -> str:

@@ -191,14 +191,14 @@ def open(
         if times is not None and spec.match is None:
             raise PropagateError("`times` needs `match`, to say how: nearest, previous or linear.")
 
-        def own_frames() -> list[tuple[str, list[Frame]]]:
+        def source_frames() -> list[tuple[str, list[Frame]]]:
             return [
                 (spec.name, frames_of(source) if isinstance(source, FileSet) else [source.frame])
             ]
 
         area = Area.of(bounds, bounds_crs, aoi)
         target = find_target(
-            None if like is None else frames_of_like(like)[0], own_frames, crs, res, area
+            None if like is None else frames_of_like(like)[0], source_frames, crs, res, area
         )
         if at is not None:
             if target or area:
@@ -210,8 +210,8 @@ def open(
             warn(["`resampling` does nothing without `like`, `crs` or `res`."])
         spec = replace(spec, resampling=spec.resampling or (resampling if target else None))
         masks = [] if mask is None else mask if isinstance(mask, list) else [mask]
-        own_masks = [_mask(mask_name(number), condition) for number, condition in enumerate(masks)]
-        stage = prepared(source, spec, Opening(like=target), own_masks, partial(_dates, times))
+        as_masks = [_mask(mask_name(number), condition) for number, condition in enumerate(masks)]
+        stage = prepared(source, spec, Opening(like=target), as_masks, partial(_dates, times))
         if area is not None:
             stage = within_area(stage, area, is_cut_already=target is not None)
     label = stage.label._replace(name=str(name or "values"))
@@ -256,9 +256,8 @@ def _of_array(array: xr.DataArray, keys: FileSpec, opening: Opening) -> Stage:
 
 def _spec(path: object, keys: Mapping[str, object]) -> FileSpec:
     """A string may carry keys as it does on the command line."""
-    if isinstance(path, list | tuple) and isinstance(
-        listed := as_written(list(path), ""), FileSpec
-    ):
+    listed = as_written(list(path), "") if isinstance(path, list | tuple) else None
+    if isinstance(listed, FileSpec):
         return replace(file_spec_from_keywords(listed.path, keys), other_paths=listed.other_paths)
     if not isinstance(path, str | os.PathLike):
         raise PropagateError(

@@ -73,7 +73,7 @@ def stage_of(result: Operand) -> Input:
     plan = Plan.of([stage.claimed])
     (again,) = computed(task_for(plan), plan.user_arrays(), warns=False)
     now, then = on_host(stage.field.array), on_host(again)
-    is_unchanged = (now == then).all() or np.array_equal(now, then, equal_nan=True)  # that is slow
+    is_unchanged = (now == then).all() or np.array_equal(now, then, equal_nan=True)  # quick first
     return stage.claimed if is_unchanged else stage
 
 

@@ -35,7 +35,7 @@ def gradient(model: Operand, operand: str, /, **arguments: Operand) -> Any:
         For a model: its operands and options.
     """
     result = _subject(model, arguments)
-    return _result_with_own_warnings(gradient_of(result, operand), result)
+    return _result_with_new_warnings(gradient_of(result, operand), result)
 
 
 def uncertainty(model: Operand, sigmas: Mapping[str, Operand], /, **arguments: Operand) -> Any:
@@ -65,7 +65,7 @@ def uncertainty(model: Operand, sigmas: Mapping[str, Operand], /, **arguments: O
     if is_dataset(sigmas):
         sigmas, correlations = _errors_of_a_fit(sigmas, result)
     sigma = uncertainty_of(result, resolve_sigmas(sigmas or {}, scope), correlations)
-    return _result_with_own_warnings(sigma, result)
+    return _result_with_new_warnings(sigma, result)
 
 
 def _errors_of_a_fit(fit: Any, result: Stage) -> tuple[dict[str, float], list[list[float]]]:
@@ -96,7 +96,7 @@ def _errors_of_a_fit(fit: Any, result: Stage) -> tuple[dict[str, float], list[li
     return {endings[name]: errors[name] for name in used}, matrix_of(correlations, used)
 
 
-def _result_with_own_warnings(derived: Stage, subject: Stage) -> Any:
+def _result_with_new_warnings(derived: Stage, subject: Stage) -> Any:
     plan, already_shown = checked_plan([derived]), Plan.of([subject]).warnings
     warn(text for text in plan.warnings if text not in already_shown)
     return result_of(plan)

@@ -37,7 +37,11 @@ def draw_chart(figure: Figure, variable: Variable, values: Array, name: str) -> 
     along = {dim: _axis_of(frame, dim) for dim in frame.dims}
     ranked = sorted(
         along,
-        key=lambda dim: (frame.sizes[dim] == 1, not along[dim].is_time, not _is_own(frame, dim)),
+        key=lambda dim: (
+            frame.sizes[dim] == 1,
+            not along[dim].is_time,
+            not _is_of_rows(frame, dim),
+        ),
     )
     shown, others = (
         [dim for dim in ranked[:2] if dim == ranked[0] or frame.sizes[dim] > 1],
@@ -73,7 +77,7 @@ def draw_chart(figure: Figure, variable: Variable, values: Array, name: str) -> 
     figure.suptitle(plain_text(", ".join([name, *remarks])))
 
 
-def _own_columns(frame: Frame, dim: str | None = None) -> list[tuple[str, Array]]:
+def _table_columns(frame: Frame, dim: str | None = None) -> list[tuple[str, Array]]:
     return [
         (str(coord.attrs[COLUMN]), np.asarray(coord.values))
         for coord in frame.coords.values()
@@ -81,9 +85,9 @@ def _own_columns(frame: Frame, dim: str | None = None) -> list[tuple[str, Array]
     ]
 
 
-def _is_own(frame: Frame, dim: str) -> bool:
+def _is_of_rows(frame: Frame, dim: str) -> bool:
     """Whether it is the rows of the user's table."""
-    return bool(_own_columns(frame, dim))
+    return bool(_table_columns(frame, dim))
 
 
 def _has_names(frame: Frame) -> bool:
@@ -91,7 +95,7 @@ def _has_names(frame: Frame) -> bool:
 
 
 def _times_of_rows(frame: Frame) -> _Axis | None:
-    dates = (_Axis(name, x, True, True) for name, x in _own_columns(frame) if x.dtype.kind == "M")
+    dates = (_Axis(name, x, True, True) for name, x in _table_columns(frame) if x.dtype.kind == "M")
     return next(dates, None)
 
 
@@ -108,9 +112,9 @@ def _axis_of(frame: Frame, dim: str) -> _Axis:
         if IS_ID in ids.attrs and ids.dims == (dim,):
             return _Axis(str(ids.attrs[COLUMN]), np.asarray(ids.values), False)
     if coord is None or is_dates(coord.values):
-        return _Axis(dim, np.arange(frame.sizes[dim]), not _is_own(frame, dim))
+        return _Axis(dim, np.arange(frame.sizes[dim]), not _is_of_rows(frame, dim))
     values, units = np.asarray(coord.values), coord.attrs.get("units")
-    is_a_scale = values.dtype.kind in "iuf" and coord.binding and not _is_own(frame, dim)
+    is_a_scale = values.dtype.kind in "iuf" and coord.binding and not _is_of_rows(frame, dim)
     is_a_period = dim in ("season", "month", "dayofyear", "hour")
     runs_downwards = coord.attrs.get("positive") == "down" or units in _OF_PRESSURE
     return _Axis(with_units(dim, units), values, is_a_scale, is_a_period, runs_downwards)

@@ -82,8 +82,8 @@ def _is_cut_from_a_join(array: xr.DataArray) -> bool:
         with rasterio.open(source) as file:
             shape = file.count, *file.shape
     else:
-        shape = array.encoding.get("original_shape", whole.shape)
-    return whole.shape[-2:] == tuple(shape[-2:]) and whole.size > math.prod(shape)
+        shape = tuple(array.encoding.get("original_shape") or whole.shape)
+    return whole.shape[-2:] == shape[-2:] and whole.size > math.prod(shape)
 
 
 def _has_values_beside_its_file(array: xr.DataArray) -> bool:

@@ -26,7 +26,7 @@ _USUAL = {"x": (*_LONGITUDES, "x", "easting"), "y": (*_LATITUDES, "y", "northing
 _IDS = ("id", "name", "station", "site")
 _TIMES = ("time", "datetime", "date_time", "timestamp", "date")
 _OF_A_CODE = re.compile(r"[+-]?0\d+|\+\d+|\d{16,}|\d+[eE]\d+")
-"""What is written like a number, and would not be the same as one."""
+"""A code such as 007, which looks like a number and would lose digits as one."""
 _TIME_OF_DAY = re.compile(r"\d\d?:\d\d(:[\d.]+)?\s*([ap]m|z|utc|[+-][\d:]+)?", re.IGNORECASE)
 
 
@@ -100,8 +100,8 @@ class Points:
 
     def require_numbers(self, name: str) -> None:
         """Raise if a name in a formula is that of a column which is not all numbers."""
-        for own_name, heading in self.headings.items():
-            if name in (own_name, own_name.lower()) and self.columns[heading].dtype.kind == "U":
+        for known_name, heading in self.headings.items():
+            if name in (known_name, known_name.lower()) and self.columns[heading].dtype.kind == "U":
                 _as_text(self.features, heading).numbers()
                 raise PropagateError(f"{heading} of {self.features.name} holds codes, such as 007.")
 

@@ -54,6 +54,8 @@ def array_as_stage(value: Operand, opening: Opening) -> Stage:
             return _without_names(tree)
         return _with_its_precision(bare_stage(value), opening)
     hint = " Choose one of its variables." if hasattr(value, "data_vars") else ""
+    if hasattr(value, "iloc"):
+        hint = " If its rows are in the order of the other operands', pass its .to_numpy()."
     raise PropagateError(
         f"expected a number, a file or an array, not {type(value).__name__}.{hint}"
     )

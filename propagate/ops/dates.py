@@ -171,7 +171,9 @@ def _warnings(
 ) -> tuple[str, ...]:
     missing = _listed(wanted.dates, is_unmatched)
     if method == "exact" and missing:
-        raise PropagateError(f"{name} lacks the dates {missing}. Add match=nearest to it, for one.")
+        raise PropagateError(
+            f"{name} lacks the dates {missing}. Add match=nearest to it, for example."
+        )
     if is_unmatched.all():
         raise PropagateError(
             f"{name} has no match ({method}) for any of the dates {missing}. Its own are "
@@ -183,11 +185,11 @@ def _warnings(
     return *warnings, *warnings_about_calendars(name, of_operand.dates, wanted.dates)
 
 
-def warnings_about_calendars(name: str, own: Array, wanted: Array) -> list[str]:
-    if calendar_of(own) == calendar_of(wanted):
+def warnings_about_calendars(name: str, known: Array, wanted: Array) -> list[str]:
+    if calendar_of(known) == calendar_of(wanted):
         return []
     return [
-        f"{name} has the calendar {calendar_of(own)}, and was matched to dates of the calendar "
+        f"{name} has the calendar {calendar_of(known)}, and was matched to dates of the calendar "
         f"{calendar_of(wanted)} by their year, month and day."
     ]
 

@@ -260,7 +260,7 @@ def _warnings_about_overlaps(stage: Stage, mask: Stage, name: str) -> list[str]:
 def masked_where_it_lies(stage: Stage, mask: Mask, condition: Stage, counted_as: str = "") -> Stage:
     """The stage under a mask, which is first put on the stage's grid and dates.
 
-    `own` has the mask's pixels: its whole source as one stage, or just one of its files.
+    `condition` has the mask's pixels: its whole source as one stage, or just one of its files.
     """
     grid = stage.frame.grid
     if (

@@ -75,7 +75,7 @@ class Matched(Derived):
     """The dimension of time, here and in the source."""
     known: Array
     wanted: Array
-    """In seconds: where each of the source's steps starts and ends, and its own moments or NaN."""
+    """In seconds: where each of the source's steps starts and ends, and the wanted times or NaN."""
     method: str
     max_gap: float = math.inf
     dates_record: Json
@@ -93,16 +93,16 @@ class Matched(Derived):
     def place_inputs(self, placement: Placement) -> Mapping[str, Placement]:
         along, placements = placement.dims[self.axis], {}
         for name in self.inputs:
-            own = as_positions(along.picks)
-            steps, is_used = (numbers[own] for numbers in self._entries_of(name))
-            picks = as_picks(self.in_source(steps, own, is_used).tolist())
+            entries = as_positions(along.picks)
+            steps, is_used = (numbers[entries] for numbers in self._entries_of(name))
+            picks = as_picks(self.in_source(steps, entries, is_used).tolist())
             dims = list(placement.dims)
             dims[self.axis] = along._replace(picks=picks)
             placements[name] = placement.with_dims(dims)
         return placements
 
-    def in_source(self, steps: Array, own: Array, is_used: Array) -> Array:
-        """Where the source has these steps, for these of its own entries. One unused may be any."""
+    def in_source(self, steps: Array, entries: Array, is_used: Array) -> Array:
+        """The source's positions of these steps, one for each entry. Unused ones do not matter."""
         return steps
 
     def _entries_of(self, name: str) -> tuple[Array, Array]:
@@ -156,8 +156,8 @@ class Matched(Derived):
     def _at(
         self, reference: Reference, indices: Indices, form: Form, steps: Array, is_used: Array
     ) -> Evaluated:
-        positions, own = list(indices.positions), indices.positions[self.axis]
-        positions[self.axis] = self.in_source(steps.astype(np.intp), own, is_used.ravel())
+        positions, entries = list(indices.positions), indices.positions[self.axis]
+        positions[self.axis] = self.in_source(steps.astype(np.intp), entries, is_used.ravel())
         return reference.evaluate(self.source, indices._replace(positions=tuple(positions)), form)
 
     def _dates_for(self, time: float) -> tuple[int, int, float]:

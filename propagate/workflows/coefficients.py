@@ -103,7 +103,7 @@ def _operands_meant_by(name: str, steps: Mapping[str, Step]) -> list[tuple[str, 
 
 
 def _refuse_if_nested(name: str, known: set[str]) -> None:
-    """A coefficient that the job does not have is passed over, and this one may be none such."""
+    """Refuse to pass over a name like `soil_kappa`, whose two parts the job does have."""
     if any(name == f"{outer}_{inner}" for outer in known for inner in known):
         raise PropagateError(
             f"nothing says which number of this job the coefficient {name} is. Write it as "

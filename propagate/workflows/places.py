@@ -16,7 +16,15 @@ from propagate.formats.identity import Identity
 from propagate.formats.target import Target, output_path
 from propagate.formats.variable import Contents
 from propagate.parameters import STORES
-from propagate.paths import PathLike, display_name, files_under, is_address, real_path, split_folder
+from propagate.paths import (
+    PathLike,
+    display_name,
+    files_under,
+    is_address,
+    real_path,
+    split_folder,
+    with_suffix,
+)
 from propagate.report import DatasetReport, Report
 from propagate.storage import lookup
 from propagate.storage.disk import require_writable, writing
@@ -84,7 +92,7 @@ class Places:
             require_no_input_among([target.path, *stale_sidecars(target.path)], target.name, inputs)
         taken = [path for identity in inputs for path in identity.paths]
         taken += [target.path for target in targets]
-        taken += [f"{target.path}.json" for target in targets if target.format == "CSV"]
+        taken += [with_suffix(target.path, ".json") for target in targets if target.format == "CSV"]
         for path in self.side_files:
             require_apart(path, taken)
             require_no_input_among([path], display_name(path), inputs)
@@ -115,14 +123,14 @@ class Places:
             write_side_file(self.report, report.to_json().encode())
 
     def draw_picture(
-        self, draft: str, contents: Contents, own_way: Callable[[str, Contents], bytes] | None
+        self, draft: str, contents: Contents, draw_instead: Callable[[str, Contents], bytes] | None
     ) -> bytes:
         """The quicklook, if one is wanted, of a finished draft. The output may be remote."""
         if not self.quicklook:
             return b""
         from propagate.formats.quicklook import draw
 
-        return (own_way or draw)(draft, contents)
+        return (draw_instead or draw)(draft, contents)
 
     def write_picture(self, picture: bytes) -> None:
         if self.quicklook:

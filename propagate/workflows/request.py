@@ -61,13 +61,13 @@ class Request:
         from propagate.ops.sampling.sampling import columns_of
 
         steps = self._main_step, *self.steps.values()
-        is_own = (
+        operand_names = (
             x
             for step in steps
             for x, value in step.arguments.items()
             if as_formula(value) != (x, [])
         )
-        taken = {*lets, *self.steps, *is_own}
+        taken = {*lets, *self.steps, *operand_names}
         columns = {name: x for name, x in columns_of(self._points).items() if name not in taken}
         values = (
             self.options.observed,
@@ -90,7 +90,7 @@ class Request:
         return remembered(("at", *given), lambda: Points.open(*given))
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        """Without what it has read."""
+        """Pickle only the fields, and not the tables that it has read."""
         return Request, tuple(getattr(self, declared.name) for declared in fields(self))
 
     @property
@@ -99,20 +99,10 @@ class Request:
 
     def check(self) -> None:
         """Raise for any mistake that can be found without opening a raster."""
-        if self.options.coefficients:  # another job may be about to write them
-            return
         if self._fit is not None:
             self._fit.require_valid()
-        for name, step in {"": self._main_step, **self.steps}.items():
-            is_main = not name
-            try:
-                masks = self.mask_operands if is_main else ()
-                model, arguments, _ = find_call(
-                    step.model, step.formula, step.arguments, self.names, masks
-                )
-                model.bind(arguments)
-            except PropagateError as error:
-                raise PropagateError(str(error) if is_main else f"step {name}: {error}") from error
+        if not self.options.coefficients:  # they complete the calls, and may not be written yet
+            self._require_valid_calls()
         if self.options.resampling:
             require_method(self.options.resampling)
         if self._reduction is not None:
@@ -124,6 +114,18 @@ class Request:
         self._require_units_only_of_calc()
         asked_for(self.options.attributes)
         Places.of(self.options, self.base)
+
+    def _require_valid_calls(self) -> None:
+        for name, step in {"": self._main_step, **self.steps}.items():
+            is_main = not name
+            try:
+                masks = self.mask_operands if is_main else ()
+                model, arguments, _ = find_call(
+                    step.model, step.formula, step.arguments, self.names, masks
+                )
+                model.bind(arguments)
+            except PropagateError as error:
+                raise PropagateError(str(error) if is_main else f"step {name}: {error}") from error
 
     def _require_units_only_of_calc(self) -> None:
         if self.options.units is not None and self.model != "calc":
@@ -190,13 +192,12 @@ class Request:
 
             area = Area.of(options.bounds, options.bounds_crs, options.aoi, self.base)
         target, also_read = self._target_grid(area)
+        is_float64 = Places.of(options, self.base).targets[0].dtype == "float64"
         opening = Opening(
             self.base,
             target,
             options.resampling or "nearest",
-            dtype="float64"
-            if Places.of(options, self.base).targets[0].dtype == "float64"
-            else None,
+            dtype="float64" if is_float64 else None,
             narrows_patterns=narrows_patterns,
         )
         reduction = self._reduction
@@ -265,7 +266,7 @@ class Request:
 
     @property
     def mask_operands(self) -> list[object]:
-        """And any weights or observations, which likewise are operands that no model takes."""
+        """The operands that no model takes: masks, weights and observations."""
         (of_operands, of_result), reduction = self._masks(), self._reduction
         weights = [reduction.weights] if reduction and reduction.has_own_weights else []
         masks = [*of_result, *(mask for masks in of_operands.values() for mask in masks)]
@@ -289,15 +290,10 @@ class Request:
         from propagate.ops.reduce.reduction import Reduction
 
         min_count = 1 if options.min_count is None else options.min_count
+        names = options.reduce
+        statistics = names if isinstance(names, str) else ",".join(map(str, names))
         return Reduction(
-            options.reduce
-            if isinstance(options.reduce, str)
-            else ",".join(map(str, options.reduce)),
-            options.over,
-            options.by,
-            min_count,
-            options.weights,
-            options.per,
+            statistics, options.over, options.by, min_count, options.weights, options.per
         )
 
     def output_paths(self) -> list[str]:

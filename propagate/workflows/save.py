@@ -326,9 +326,11 @@ def prepare_save(
         is_sigma, name = number >= count, result.label.name
         if options.name:
             name = f"{options.name}_{name}" if count > 1 else options.name + "_sigma" * is_sigma
-        own = {key: x for key, x in attrs.items() if not (is_sigma and key in _NOT_FOR_A_SIGMA)}
+        its_attrs = {
+            key: x for key, x in attrs.items() if not (is_sigma and key in _NOT_FOR_A_SIGMA)
+        }
         file = len(places.targets) - 1 if is_sigma else 0
-        variable = variable_of(result, plan.frame, places.targets[file], tile, name, own)
+        variable = variable_of(result, plan.frame, places.targets[file], tile, name, its_attrs)
         position = sum(slot.file == file for slot in slots)
         slots.append(OutputSlot(variable, places.targets[file], file, position))
     companions = None

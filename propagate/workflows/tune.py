@@ -29,12 +29,14 @@ from propagate_kernels.device import describe
 from propagate_kernels.evaluation import noting_fallbacks, uses_gpu
 from propagate_kernels.sweep import Clock
 
-# The built-in models on synthetic files that are stored as real products usually are.
-# A kernel depends on its operands' types, and on whether each has a scale, an offset and nodata. It
-# does not depend on what those numbers are.
-
 
 class _File(NamedTuple):
+    """A synthetic input, stored as real products usually are.
+
+    A kernel depends on its operands' types, and on whether each has a scale, an offset and nodata.
+    It does not depend on what those numbers are.
+    """
+
     dtype: str
     low: float
     high: float
@@ -93,10 +95,8 @@ def write_usual_jobs(folder: str) -> dict[str, Request]:
 
 
 def _write(folder: str, name: str, file: _File) -> str:
-    random, shape = (
-        np.random.default_rng(list(name.encode())),
-        (file.bands, *LIMITS.get().tuned_raster),
-    )
+    random = np.random.default_rng(list(name.encode()))
+    shape = file.bands, *LIMITS.get().tuned_raster
     values = file.low + (file.high - file.low) * random.random(shape, "f4")
     nodata = np.nan if file.dtype == "float32" else np.iinfo(file.dtype).max
     codes = ((values - file.offset) / file.scale).astype(file.dtype)

@@ -105,7 +105,7 @@ def as_variable_name(name: object) -> str:
 def store_attrs(
     of_user: Attributes, results: Sequence[Stage], variables: Sequence[Variable]
 ) -> Attributes:
-    """A store's global attributes: the user's `own`, with a title and a history.
+    """A store's global attributes: the user's, with a title and a history.
 
     The history goes on from the user's, or else from that of the first input that has one.
     """

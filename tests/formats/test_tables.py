@@ -204,6 +204,18 @@ def test_a_quicklook_of_series_has_lines_and_a_legend(fields, drawn):
     assert [len(line.get_xdata()) for line in drawn().lines] == [2, 1]
 
 
+def test_a_maps_unit_is_drawn_as_text_and_not_as_a_formula(drawn):
+    write("a.tif", np.ones((3, 4), "f4"))
+    command("calc a a=a.tif --units '$^^$/ha' -o t.tif --quicklook q.png")
+    assert drawn().figure.axes[1].get_xlabel().endswith(r"[\$^^\$/ha]")
+
+
+def test_a_summary_counts_a_tables_rows(fields):
+    summary = command(f"{ZONES} -o t.csv")
+    assert "4 of 4 rows" in summary
+    assert "rows against float64" in summary
+
+
 def test_a_quicklook_of_time_and_height_is_a_curtain_with_true_axes(drawn):
     heights = ("height", [100.0, 200, 400, 800], {"units": "m"})
     coords = {"time": days("2021-04-03", "2021-04-04", "2021-04-09"), "height": heights}

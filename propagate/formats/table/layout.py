@@ -48,9 +48,12 @@ class Rows(NamedTuple):
             for coord in coords.values()
             if COLUMN in coord.attrs and len(coord.dims) == 1
         }
-        own = tuple(dict.fromkeys(label.dim for label in labels.values()))
-        dims, time = (*own, *(dim for dim in frame.dims if dim not in own)), time_axis(frame)
-        for dim in dims[len(own) :]:
+        row_dims = tuple(dict.fromkeys(label.dim for label in labels.values()))
+        dims, time = (
+            (*row_dims, *(dim for dim in frame.dims if dim not in row_dims)),
+            time_axis(frame),
+        )
+        for dim in dims[len(row_dims) :]:
             name, values = dim, coords[dim].values if dim in coords else np.arange(frame.sizes[dim])
             if time and time.dim == dim:
                 name, values = "time" if time.name == DESCRIPTION else time.name, time.dates
@@ -111,9 +114,8 @@ def _with_fewest_digits(values: Array) -> Array:
             powers = 10.0 ** (digits - 1 - exponents)
             decimals = np.rint(exact * powers) / powers
             shortest = np.where(decimals.astype("f4") == values, decimals, shortest)
-    are_far = (exact != 0) & (
-        (exponents < -13) | (exponents > 5)
-    )  # where those powers of ten are not exact
+    # Here the powers of ten above are not exact.
+    are_far = (exact != 0) & ((exponents < -13) | (exponents > 5))
     shortest[are_far] = values[are_far].astype(str).astype(float)
     return shortest
 

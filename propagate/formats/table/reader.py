@@ -17,7 +17,7 @@ from propagate.formats.polygons import on_this_disk
 from propagate.formats.table.coefficients import read_quantity
 from propagate.formats.table.layout import Rows, as_text, as_texts
 from propagate.numerics.arrays import Array
-from propagate.paths import display_name, split_query
+from propagate.paths import display_name, with_suffix
 from propagate.raster.frame import Frame
 from propagate.storage import lookup
 
@@ -27,8 +27,7 @@ METADATA_KEY = b"propagate"
 
 def sidecar_of(path: str) -> str:
     """Where a CSV file's metadata is."""
-    bare, query = split_query(path)
-    return f"{bare}.json{query}"
+    return with_suffix(path, ".json")
 
 
 @contextmanager
@@ -94,11 +93,8 @@ def _read_csv(path: str, heading: str) -> tuple[Array, dict[str, Array]]:
     with open(path, encoding="utf-8", newline="") as file:
         rows = csv.reader(file)
         header, distinct = next(rows), dict[str, str]()
-        place, values, columns = (
-            header.index(as_text(heading)),
-            array("d"),
-            [list[str]() for _ in header],
-        )
+        place, values = header.index(as_text(heading)), array("d")
+        columns = [list[str]() for _ in header]
         for row in rows:
             values.append(float(row[place] or "nan"))
             for cells, cell in zip(columns, row, strict=True):

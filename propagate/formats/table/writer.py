@@ -61,13 +61,15 @@ class TableWriter:
         if self._missing:
             raise OSError(f"{self._missing} of its values never arrived")
         columns, described = dict[str, Array](), {}
-        for variable, array, own in zip(self._contents.variables, self._arrays, tags, strict=True):
+        for variable, array, its_tags in zip(
+            self._contents.variables, self._arrays, tags, strict=True
+        ):
             heading = unused(variable.name, {**self._rows.labels, **columns})
             columns[heading] = array if self._format == "JSON" else self._rows.as_column(array)
             texts = {key: getattr(variable, key) for key in ("long_name", "units", "cell_methods")}
             attrs = {key: as_builtin(value) for key, value in variable.attrs.items()}
             described[heading] = (
-                texts | attrs | {key: json.loads(text) for key, text in own.items()}
+                texts | attrs | {key: json.loads(text) for key, text in its_tags.items()}
             )
         attrs = {key: as_builtin(value) for key, value in self._contents.attrs.items()}
         document = {"format": FORMAT, "attrs": attrs, "columns": described}

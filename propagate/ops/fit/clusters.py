@@ -24,7 +24,7 @@ WARNINGS = {
 
 
 def clusters_of(frame: Frame, unknowns: int) -> tuple[list[str], tuple[Array, ...], str]:
-    """The dimensions that lie within a cluster, the clusters along the others, and some words."""
+    """The dimensions within a cluster, the cluster numbers along the others, and a summary."""
     ids = next((x for x in frame.coords.values() if IS_ID in x.attrs and len(x.dims) == 1), None)
     along, numbers, words = frame.dims[-2:], list[Array](), ""
     if ids is not None:
@@ -68,11 +68,13 @@ def covariance(clusters: Equations) -> tuple[Array, list[bool]]:
     shares = axes.T @ clusters.curvature[has_values] @ axes
     others = (clusters.gradient.sum(0) - clusters.gradient[has_values]) @ axes
 
-    # Where one cluster has all the say, nothing is known of a move without it.
-    says, along = np.linalg.eigh(shares)
-    gains = np.where(says > _DECIDING_SHARE, 0, 1 / (1 - np.minimum(says, _DECIDING_SHARE)))
+    # Along a direction that one cluster alone decides, leaving it out gives no estimate.
+    leverages, along = np.linalg.eigh(shares)
+    gains = np.where(
+        leverages > _DECIDING_SHARE, 0, 1 / (1 - np.minimum(leverages, _DECIDING_SHARE))
+    )
     moves = np.einsum("gja,ga,gka,gk->gj", along, gains, along, others)
     moves -= moves.mean(0)
     spreads, turned = np.linalg.eigh(moves.T @ moves * (count - 1) / count)
     root = axes @ turned * np.sqrt(np.maximum(spreads, variance))
-    return root @ root.T, [False, bool(says.max() > _DECIDING_SHARE)]
+    return root @ root.T, [False, bool(leverages.max() > _DECIDING_SHARE)]

@@ -71,12 +71,12 @@ class FittedEach(Fitted):
 
     def judged(self, reference: Reference, pixels: Region, claimed: Array) -> Array:
         values, start = claimed.copy(), self.first_start
-        for window, some in self.series.batches(pixels, 1 / 8):  # NumPy has many temporaries
+        for window, batch in self.series.batches(pixels, 1 / 8):  # NumPy has many temporaries
             part = values[(slice(None), *window)]
-            flat, data = part.reshape(len(part), -1), self.series.exact(reference, some)
+            flat, data = part.reshape(len(part), -1), self.series.exact(reference, batch)
             sums = exact.equations(self.function, self.loss, data, self.where_judged(flat), start)
-            found = exact.judged(flat, sums, self.bounds, self.rules.spare, self.rounding)
-            part[...] = found.reshape(part.shape)
+            judged = exact.judged(flat, sums, self.bounds, self.rules.spare, self.rounding)
+            part[...] = judged.reshape(part.shape)
         return values
 
     @property

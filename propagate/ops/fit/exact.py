@@ -110,20 +110,20 @@ def judged(
     step, of_all = np.einsum("pjk,pk->pj", of_free, sums.gradient), inverse(sums.curvature)
     variance = np.where(sums.values > m, sums.squares / (sums.values - m), np.nan)
     usual = variance[:, None, None] * of_all
-    own_errors, usual_errors = (
+    exact_errors, usual_errors = (
         np.sqrt(np.einsum("pjj->pj", x)) for x in (covariance(usual), usual)
     )
     noise = rounding * np.sqrt(sums.size + np.einsum("pj,pjj->p", at**2, sums.curvature))
     floor = noise[:, None] * np.sqrt(np.einsum("pjj->pj", of_all))
 
     is_still = abs(step) <= _STATIONARY * np.nan_to_num(usual_errors) + floor
-    is_alike = abs(errors - own_errors) <= 0.01 * own_errors + floor
-    own_rmse = np.sqrt(sums.squares / sums.values)
-    is_close = abs(rmse - own_rmse) <= 1e-6 * own_rmse + noise / np.sqrt(sums.values)
-    found = [
+    is_alike = abs(errors - exact_errors) <= 0.01 * exact_errors + floor
+    exact_rmse = np.sqrt(sums.squares / sums.values)
+    is_close = abs(rmse - exact_rmse) <= 1e-6 * exact_rmse + noise / np.sqrt(sums.values)
+    judged_rows = [
         *np.where(is_still & (at >= lows) & (at <= highs), at, np.clip(at + step, lows, highs)).T,
-        *np.where(is_alike, errors, own_errors).T,
-        np.where(is_close, rmse, own_rmse),
+        *np.where(is_alike, errors, exact_errors).T,
+        np.where(is_close, rmse, exact_rmse),
         sums.values,
         ((at <= lows) | (at >= highs)).any(1),
     ]
@@ -131,4 +131,4 @@ def judged(
     is_refuted = (status == _TOO_FEW) & (sums.values >= m + spare)
     nothing = [np.full(len(at), np.nan)] * (2 * m + 1)
     given_up = [*nothing, count, np.where(is_refuted, _NOT_CONVERGED, status)]
-    return np.where(status <= _ON_A_BOUND, found, given_up)
+    return np.where(status <= _ON_A_BOUND, judged_rows, given_up)

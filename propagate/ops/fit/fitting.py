@@ -114,10 +114,8 @@ def fitted(result: Stage, observed: Input, fit: Fit) -> Fitted:
     require_at_hand(pair, "fit")
     precision, (pair,) = pair.precision, with_precision([pair], "float64")
     coefficients = _coefficients(pair, fit, _unit_for_a_prefactor(result, observed, fit))
-    frame, is_overall = (
-        pair.frame,
-        fit.over == "all" or (fit.over is None and len(pair.frame.dims) == 1),
-    )
+    frame = pair.frame
+    is_overall = fit.over == "all" or (fit.over is None and len(frame.dims) == 1)
     over: list[str] = []
     if not (is_overall or fit.over == "none"):
         over = _dimensions_over(pair, fit.over)
@@ -168,17 +166,17 @@ def fitted(result: Stage, observed: Input, fit: Fit) -> Fitted:
 
 
 def _require_one_frame(result: Stage, observed: Stage) -> None:
-    """Here an error can still name the model. A single date goes with any."""
+    """Refuse grids or dates that differ, in a message that calls the two sides by name."""
     frames = {"the model": result.frame, OBSERVED: observed.frame}
     if all(size > 1 for frame in frames.values() for size in frame.shape):
         broadcast(frames)
 
 
 def _require_observed_along(stage: Fitted, dims: Sequence[str]) -> None:
-    """Else one observation would be set against the model's value on every date."""
+    """Refuse to compare one observation with the model's value on every date."""
     frame, observed = stage.source.frame, stage.function.observed(stage.function.data)
-    own = {frame.dims[x.axis] for x in observed.placement.dims if x.axis is not None}
-    if lacking := [dim for dim in dims if dim not in own and frame.sizes[dim] > 1]:
+    observed_dims = {frame.dims[x.axis] for x in observed.placement.dims if x.axis is not None}
+    if lacking := [dim for dim in dims if dim not in observed_dims and frame.sizes[dim] > 1]:
         raise PropagateError(
             f"the model has {frame.sizes[lacking[0]]:,} values along {lacking[0]}, and `observed` "
             "has no such dimension. If that is a table's column, name its column of dates with "
@@ -198,18 +196,18 @@ def _dimensions_over(pair: Stage, over: Any) -> list[str]:
 
 
 def _coefficients(pair: Stage, fit: Fit, of_prefactor: str | None) -> tuple[Coefficient, ...]:
-    found = {name: find_varied(pair, fit.operands.get(name, name)) for name in fit.free}
-    for (first, a), (second, b) in itertools.combinations(found.items(), 2):
+    varied = {name: find_varied(pair, fit.operands.get(name, name)) for name in fit.free}
+    for (first, a), (second, b) in itertools.combinations(varied.items(), 2):
         if a.is_used_as(b.user, b.own_name, b.operand):
             raise PropagateError(f"{first} and {second} are one quantity. Free it once.")
     coefficients = []
     for name, (low, high) in fit.free.items():
-        start = found[name].operand
+        start = varied[name].operand
         if not (isinstance(start, Constant) and start.is_scalar and math.isfinite(start.number)):
             raise PropagateError(f"{name} is free, so give it one number, to start from.")
         if not low <= start.number <= high:
             raise PropagateError(f"{name} starts at {start}, outside its bounds {low:g}:{high:g}.")
-        unit = start.units or (of_prefactor if found[name].own_name == "prefactor" else None)
+        unit = start.units or (of_prefactor if varied[name].own_name == "prefactor" else None)
         coefficients.append(
             Coefficient(name, fit.operands.get(name, name), start.number, low, high, unit)
         )
@@ -261,9 +259,11 @@ def quantities(stage: Fitted) -> list[Stage]:
     ]
     whole, frame, stages = View.whole(stage.frame.shape), stage.frame.without(QUANTITY), []
     for place, name in enumerate(stage.names):
-        one = labelled_like(select(stage, whole.indexed([place, *whole.picks[1:]])), frame, None)
+        selected = labelled_like(
+            select(stage, whole.indexed([place, *whole.picks[1:]])), frame, None
+        )
         label = Label(name, *texts[place], nodata_hint="The status says why.")
-        stages.append(replace(one, label=label))
+        stages.append(replace(selected, label=label))
     return stages
 
 

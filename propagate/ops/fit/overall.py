@@ -86,8 +86,8 @@ class FittedOverall(Fitted):
         return np.array([np.bincount(of_pixels, row, count) for row in rows])
 
     def solved(self, loader: Loader, device: Device, pixels: Region) -> Array:
-        found = self.once.get("solved", partial(self._solved, loader, device))
-        quantities, cases = np.split(found, self.frame.shape)
+        solution = self.once.get("solved", partial(self._solved, loader, device))
+        quantities, cases = np.split(solution, self.frame.shape)
         loader.tally(
             {(self.key, x): 1 for x, k in zip(clusters.WARNINGS, cases, strict=False) if k}
         )
@@ -115,18 +115,18 @@ class FittedOverall(Fitted):
         def sums_at(at: Array, is_last: bool = False) -> Array:
             def of_block(block: Region) -> Array:
                 total = np.zeros(())
-                for some, data in kept.get(block) or self._batches(loader, block):
+                for pixels, data in kept.get(block) or self._batches(loader, block):
                     rows = sums_of_lanes(device, self.problem, list(at), data)
-                    total = total + (self._by_cluster(some, rows) if is_last else rows.sum(-1))
+                    total = total + (self._by_cluster(pixels, rows) if is_last else rows.sum(-1))
                 return total
 
             threads = min(loader.threads, len(self._blocks))
             return sum(in_order(of_block, self._blocks, threads), np.zeros(()))
 
-        found, m = fit_once(self.problem, sums_at), len(self.coefficients)
-        if np.isnan(found[0]):
-            return np.append(found, np.full(m * m, np.nan))
-        sums = Sums.of(list(sums_at(found[:m], is_last=True)), m)
+        solution, m = fit_once(self.problem, sums_at), len(self.coefficients)
+        if np.isnan(solution[0]):
+            return np.append(solution, np.full(m * m, np.nan))
+        sums = Sums.of(list(sums_at(solution[:m], is_last=True)), m)
         curvature = np.empty((len(sums.values), m, m))
         for (j, k), entries in zip(pairs(m), sums.curvature, strict=True):
             curvature[:, j, k] = curvature[:, k, j] = entries
@@ -134,8 +134,8 @@ class FittedOverall(Fitted):
         matrix, cases = clusters.covariance(
             exact.Equations(sums.values, sums.squares, sums.size, gradient, curvature)
         )
-        found[m : 2 * m] = np.sqrt(matrix.diagonal())
-        return np.concatenate([found, matrix.ravel(), cases])
+        solution[m : 2 * m] = np.sqrt(matrix.diagonal())
+        return np.concatenate([solution, matrix.ravel(), cases])
 
     def judged(self, reference: Reference, pixels: Region, claimed: Array) -> Array:
         return self.once.get(claimed.tobytes(), partial(self._judged, reference, claimed))
@@ -146,24 +146,22 @@ class FittedOverall(Fitted):
         at, start = self.where_judged(usual), self.first_start
         for block in self._blocks:
             side = Reference(self.program.read_parts(self.series.parts(block)))
-            for _, some in self.series.batches(block):
-                data = self.series.exact(side, some)
+            for _, pixels in self.series.batches(block):
+                data = self.series.exact(side, pixels)
                 of_lanes = exact.equations(self.function, self.loss, data, at, start)
                 rows = np.hstack([x.reshape(len(x), -1) for x in of_lanes]).T
-                total = total + self._by_cluster(some, rows)
+                total = total + self._by_cluster(pixels, rows)
         (values, squares, size), gradient, curvature = np.split(total, [3, 3 + m])
         by_cluster = exact.Equations(
             values, squares, size, gradient.T, curvature.T.reshape(-1, m, m)
         )
         sums = exact.Equations(*(x.sum(0, keepdims=True) for x in by_cluster))
         matrix = clusters.covariance(by_cluster)[0] if np.isfinite(usual[0]) else claimed_matrix
-        found = exact.judged(usual, sums, self.bounds, 1, self.rounding, lambda _: matrix[None])
+        judged = exact.judged(usual, sums, self.bounds, 1, self.rounding, lambda _: matrix[None])
         sizes = np.sqrt(np.outer(matrix.diagonal(), matrix.diagonal()))
-        is_exact = (
-            sums.squares <= 1e4 * self.rounding**2 * sums.size
-        )  # the errors are only rounding
-        is_alike = is_exact | (abs(matrix - claimed_matrix) <= 0.02 * sizes)
-        return np.append(found, np.where(is_alike, claimed_matrix, matrix))
+        has_only_rounding = sums.squares <= 1e4 * self.rounding**2 * sums.size
+        is_alike = has_only_rounding | (abs(matrix - claimed_matrix) <= 0.02 * sizes)
+        return np.append(judged, np.where(is_alike, claimed_matrix, matrix))
 
     def sample(self, most: int) -> tuple[Array, Array]:
         """About so many observed values, evenly spread, and the fitted model's."""

@@ -53,7 +53,7 @@ class FitSeries(NamedTuple):
             yield window, tuple(x[span] for x, span in zip(pixels, window, strict=True))
 
     def decoded(self, loader: Loader, pixels: Region) -> list[Array]:
-        """By the kernels, in float32 if that is exact."""
+        """The data of these pixels as the kernels decode them, in float32 if that is exact."""
         arrays = []
         for placed, part in zip(self.data, self.parts(pixels), strict=True):
             is_narrow = (field := part.stage.stored_field) is not None and fits_float32(field)
@@ -65,12 +65,14 @@ class FitSeries(NamedTuple):
         return arrays
 
     def exact(self, reference: Reference, pixels: Region) -> list[Array]:
-        """By the reference."""
+        """The same data as the reference decodes them."""
         positions, arrays = list(map(as_positions, self._region(pixels))), []
         for placed in self.data:
             dims = placed.placement.dims
-            own = [as_positions(x)[[0] if axis is None else positions[axis]] for x, axis, _ in dims]
-            indices = Indices(tuple(own), tuple(along.axis for along in dims), len(self.shape))
+            entries = [
+                as_positions(x)[[0] if axis is None else positions[axis]] for x, axis, _ in dims
+            ]
+            indices = Indices(tuple(entries), tuple(along.axis for along in dims), len(self.shape))
             value, _ = reference.afresh().evaluate(placed.stage, indices, "float64")
             arrays.append(self._as_lanes(np.asarray(value, float), pixels))
         return arrays

@@ -56,8 +56,8 @@ class Coefficient(NamedTuple):
 
 
 def names_of(coefficients: Sequence[Coefficient]) -> list[str]:
-    own = [each.name.replace(".", "_") for each in coefficients]
-    return [*own, *(f"{name}_se" for name in own), "rmse", "count", "status"]
+    names = [each.name.replace(".", "_") for each in coefficients]
+    return [*names, *(f"{name}_se" for name in names), "rmse", "count", "status"]
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -87,7 +87,7 @@ class Fitted(Derived, Folded):
 
     @abstractmethod
     def judged(self, reference: Reference, pixels: Region, claimed: Array) -> Array:
-        """Those quantities as far as the reference agrees, and else its own."""
+        """The claimed quantities where the reference agrees, and its values where it does not."""
 
     def count_inputs(self, loader: Loader) -> None:
         """Report the cases among its inputs, if `solved` does not."""
@@ -136,8 +136,8 @@ class Fitted(Derived, Folded):
 
     def where_judged(self, claimed: Array) -> Array:
         """The claimed coefficients, or the start where there are none."""
-        found = claimed[: len(self.coefficients)]
-        return np.where(np.isnan(found), np.array(self.first_start)[:, None], found)
+        coefficients = claimed[: len(self.coefficients)]
+        return np.where(np.isnan(coefficients), np.array(self.first_start)[:, None], coefficients)
 
     def widened(self, picks: Region) -> Region:
         return range(self.frame.shape[0]), *picks[1:]
@@ -230,9 +230,8 @@ def _start(coefficient: Coefficient, place: int, number: int) -> float:
     if math.isfinite(high - low):
         return low + share * (high - low)
     origin = next(filter(math.isfinite, (low, high)), 0.0)
-    return origin + (first - origin or (-1.0 if origin == high else 1.0)) * math.pow(
-        100, share - 0.5
-    )
+    distance = first - origin or (-1.0 if origin == high else 1.0)
+    return origin + distance * math.pow(100, share - 0.5)
 
 
 def _within(picks: Region, window: Sequence[slice]) -> Region:

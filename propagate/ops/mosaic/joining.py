@@ -1,6 +1,6 @@
 """Join the files of a pattern or a list into one operand: mask, lay out and resample them.
 
-`mosaic_layout.py` decides where each file lies, by place and by date.
+`layout.py` decides where each file lies, by place and by date.
 """
 
 from __future__ import annotations

@@ -50,9 +50,8 @@ def rasters_of(files: FileSet) -> list[DatedRaster]:
 
 
 def stage_of(member: Member) -> Stage:
-    return replace(
-        Stored.of(member.field), warnings=()
-    )  # a set of files gives its warnings together
+    """Without its warnings, which a set of files gives together."""
+    return replace(Stored.of(member.field), warnings=())
 
 
 def as_raster(name: str, stage: Stage) -> DatedRaster:
@@ -87,7 +86,7 @@ def by_lattice(rasters: Sequence[DatedRaster]) -> list[list[DatedRaster]]:
 
 
 def _corner(raster: DatedRaster, first: DatedRaster) -> tuple[int, int] | None:
-    """The row and column at which `one` begins, in the pixels of `first`. None off its lattice."""
+    """The row and column where a raster begins, in the pixels of `first`. None off its lattice."""
     grid, lattice = raster.stage.frame.grid, first.stage.frame.grid
     if grid is None or lattice is None:
         return (0, 0) if grid is lattice else None

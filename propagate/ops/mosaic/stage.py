@@ -200,19 +200,19 @@ class Mosaic(Stage):
         )
         cases: dict[CaseKey, Array] = {}
         is_bare_zero = np.zeros(indices.shape, bool)
-        for sheet, own_indices, index in asked:
-            value, own_cases = reference.afresh().evaluate(sheet.stage, own_indices, sheet_form)
+        for sheet, on_sheet, index in asked:
+            value, sheet_cases = reference.afresh().evaluate(sheet.stage, on_sheet, sheet_form)
             bounds, was_open = as_interval(value), is_open[index]
             low[index] = np.where(was_open, np.fmin(low[index], bounds.low), low[index])
             high[index] = np.where(was_open, np.fmax(high[index], bounds.high), high[index])
             if form == "integer":
-                exact: Any = reference.afresh().evaluate(sheet.stage, own_indices, form).value
+                exact: Any = reference.afresh().evaluate(sheet.stage, on_sheet, form).value
                 codes[index] = np.where(was_open, exact.codes.astype(codes.dtype), codes[index])
                 is_nodata_unsure = bounds.maybe_nan & ~np.isnan(bounds.low)
                 is_unsure[index] |= was_open & (exact.is_open | is_nodata_unsure)
             for holds in cases.values():
                 holds[index] &= ~(was_open & ~bounds.maybe_nan)
-            for key, case in own_cases.items():
+            for key, case in sheet_cases.items():
                 cases.setdefault(key, np.zeros(indices.shape, bool))[index] |= case & was_open
             if reference.is_backend and self.case_warnings:
                 hides = is_bare_zero[index] & (abs(bounds.low - low[index]) > 0)
@@ -269,10 +269,8 @@ class Mosaic(Stage):
 
     @cached_property
     def case_warnings(self) -> Mapping[str, str]:
-        if not (
-            not np.isnan([_bare_zero(sheet.stage) for sheet in self.sheets]).all()
-            and self.has_overlaps
-        ):
+        all_declare_nodata = np.isnan([_bare_zero(sheet.stage) for sheet in self.sheets]).all()
+        if all_declare_nodata or not self.has_overlaps:
             return {}
         return {
             _HIDDEN: "a tile that declares no nodata has 0 at {} pixels where a later one has a "

@@ -29,11 +29,12 @@ class _Corners(NamedTuple):
     positions: list[Array]
     """Along the source's dimensions that pair up: any of dates, and the rows and the columns."""
     weights: Array
-    is_own: Array
+    is_home: Array
+    """Whether it is the pixel that holds the point."""
 
 
 class Sampling(NamedTuple):
-    """As `Sampled` has these."""
+    """The fields of `Sampled` that the reference needs."""
 
     source: Stage
     source_dims: tuple[int, ...]
@@ -56,29 +57,29 @@ class Sampling(NamedTuple):
         for axis, (position, size) in enumerate(zip((rows, columns), places.shape, strict=True)):
             is_there &= (position >= -NUDGE) & (position <= extent[axis] + NUDGE)
             position = np.nan_to_num(position).clip(0, size)
-            own = np.minimum(position + NUDGE, size - 1).astype(np.intp)
+            home = np.minimum(position + NUDGE, size - 1).astype(np.intp)
             before = np.floor(position - 0.5).astype(np.intp)
             sides = []
-            for pixel in (before, before + 1) if self.interpolates else (own,):
+            for pixel in (before, before + 1) if self.interpolates else (home,):
                 weight = 1 - abs(position - 0.5 - pixel) * self.interpolates
                 turned = pixel % places.cycle if axis and places.cycle else pixel
-                sides.append((turned, weight * ((turned >= 0) & (turned < size)), pixel == own))
+                sides.append((turned, weight * ((turned >= 0) & (turned < size)), pixel == home))
             along.append(sides)
         corners = [
             (*steps, row, column, down * across * is_there, is_row & is_column)
             for (row, down, is_row), (column, across, is_column) in itertools.product(*along)
         ]
-        *positions, weights, is_own = map(np.array, zip(*corners, strict=True))
-        return _Corners(positions, weights, is_own)
+        *positions, weights, is_home = map(np.array, zip(*corners, strict=True))
+        return _Corners(positions, weights, is_home)
 
-    def evaluated(self, reference: Reference, at: Indices, is_own: Array) -> Array:
+    def evaluated(self, reference: Reference, at: Indices, is_home: Array) -> Array:
         """The source's low and high bounds, and whether each may be nodata, on a first axis."""
         order = np.argsort(self.source_dims).tolist()
         positions, axes = tuple(at.positions[k] for k in order), tuple(at.axes[k] for k in order)
-        own = Indices(positions, axes, at.ndim)
-        value, cases = reference.afresh().evaluate(self.source, own, self.form)
+        in_source = Indices(positions, axes, at.ndim)
+        value, cases = reference.afresh().evaluate(self.source, in_source, self.form)
         holds = {key: np.broadcast_to(np.asarray(x), at.shape) for key, x in cases.items()}
-        reference.tally({key: int((x & is_own).sum()) for key, x in holds.items()})
+        reference.tally({key: int((x & is_home).sum()) for key, x in holds.items()})
         bounds = as_interval(value)
         return np.array(
             [np.broadcast_to(x, at.shape) for x in (bounds.low, bounds.high, bounds.maybe_nan)]
@@ -89,7 +90,7 @@ def _weighted(values: Array, corners: _Corners) -> Array:
     """`values` end in the corners and the points. It is nodata where a point's own pixel is."""
     weights = np.where(np.isnan(values), 0, corners.weights)
     means = np.where(weights > 0, values * weights, 0).sum(axis=-2) / weights.sum(axis=-2)
-    return np.where((np.isnan(values) & corners.is_own).any(axis=-2), np.nan, means)
+    return np.where((np.isnan(values) & corners.is_home).any(axis=-2), np.nan, means)
 
 
 def at(sampling: Sampling, reference: Reference, indices: Indices) -> Any:
@@ -100,7 +101,7 @@ def at(sampling: Sampling, reference: Reference, indices: Indices) -> Any:
     if is_needed.any():
         spread = np.broadcast_arrays(*stack, *corners.positions)
         pixels = Indices(tuple(x[is_needed] for x in spread), (-1,) * len(spread), 1)
-        ends[:, is_needed] = sampling.evaluated(reference, pixels, corners.is_own[is_needed])
+        ends[:, is_needed] = sampling.evaluated(reference, pixels, corners.is_home[is_needed])
     low, high = (_weighted(end, corners).reshape(indices.shape) for end in ends[:2])
     if not reference.gives_bounds:
         return low
@@ -136,8 +137,8 @@ class CheckedPoints(Fold[Portion, Reference]):
         if all(pixels.shape):
             slots = self._slots[near]
             index: Any = (*window, slots)
-            is_own = self._corners.is_own.ravel()[slots]
-            self._values[index] = self._sampling.evaluated(side, pixels, is_own)[0]
+            is_home = self._corners.is_home.ravel()[slots]
+            self._values[index] = self._sampling.evaluated(side, pixels, is_home)[0]
             self._is_taken[index] = True
 
     def merge(self, piece: Portion, share: None) -> None:

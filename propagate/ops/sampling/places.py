@@ -80,7 +80,7 @@ def _among_centres(positions: Positions, x: Array, y: Array, crs: str) -> tuple[
     order = np.argsort(centres[:, 2])
     heights = centres[order, 2]
     distinct, place_of = np.unique(np.c_[y, x], axis=0, return_inverse=True)
-    found = np.full(distinct.shape, np.nan)
+    places = np.full(distinct.shape, np.nan)
     for number, point in enumerate(sphere.points(*np.radians(distinct).T)):
         near = order[slice(*np.searchsorted(heights, (point[2] - reach, point[2] + reach)))]
         nearest = near[np.argsort(-(centres[near] @ point))[:1]]
@@ -88,6 +88,6 @@ def _among_centres(positions: Positions, x: Array, y: Array, crs: str) -> tuple[
             away = point - centres[nearest[0]]
             offset = np.linalg.lstsq(steps[nearest[0]], away)[0]
             if abs(offset).max() <= _REACH and np.linalg.norm(away) <= reach:
-                found[number] = np.add(divmod(nearest[0], width), 0.5) + offset
-    rows, columns = found[place_of.ravel()].T
+                places[number] = np.add(divmod(nearest[0], width), 0.5) + offset
+    rows, columns = places[place_of.ravel()].T
     return rows, columns

@@ -43,9 +43,9 @@ class _ByRow(Matched):
     match: str | None
     """As the user wrote it."""
 
-    def in_source(self, steps: Array, own: Array, is_used: Array) -> Array:
-        """Unused rows lie after the last date, where nothing is read. A single map has no such."""
-        places = np.where(is_used, steps, len(self.known)) * len(self.wanted) + own
+    def in_source(self, steps: Array, entries: Array, is_used: Array) -> Array:
+        """Unused rows lie after the last date, where nothing is read, unless there is one map."""
+        places = np.where(is_used, steps, len(self.known)) * len(self.wanted) + entries
         return np.asarray(places % self.source.frame.shape[self.axis])
 
     def node(self, recipe: RecipeWriter) -> Node:
@@ -100,7 +100,7 @@ def on_times_of_rows(
         key=f"{stage.key} by row {match} {max_gap} {skips_nodata}",
         source=stage,
         axis=frame.dims.index(POINT),
-        known=reaches_of(dates, match) if match else _own_spans(dates, wanted[has_time], name),
+        known=reaches_of(dates, match) if match else _spans_of_steps(dates, wanted[has_time], name),
         wanted=wanted,
         method=match or "previous",
         max_gap=math.inf if gap is None else gap,
@@ -118,7 +118,7 @@ def on_times_of_rows(
     return replace(by_row, warnings=tuple(warnings))
 
 
-def _own_spans(dates: TimeAxis, wanted: Array, name: str) -> Array:
+def _spans_of_steps(dates: TimeAxis, wanted: Array, name: str) -> Array:
     """In seconds, when each step holds: its interval, or else the nearest part of its day."""
     middles = seconds_since(dates.middles, dates.dates)
     midnights = dates_from([date[:3] for date in fields_of(dates.middles)], dates.dates)

@@ -72,10 +72,10 @@ def _sampled(
     points, frame, steps = asked.target.points, stage.frame, None
     assert points is not None
     paired, rows = places.dims, points.frame
-    if dates is not None and (own := time_axis(frame)) and own.dim:
-        step_of = {date: step for step, date in enumerate(fields_of(own.dates))}
+    if dates is not None and (axis := time_axis(frame)) and axis.dim:
+        step_of = {date: step for step, date in enumerate(fields_of(axis.dates))}
         steps = np.array([step_of.get(date, -1) for date in (*fields_of(dates.dates), ())])
-        paired, rows = (own.dim, *paired), Frame({POINT: len(steps) * len(points)})
+        paired, rows = (axis.dim, *paired), Frame({POINT: len(steps) * len(points)})
     elif dates is not None and dates.dates.size == 1:  # it is no dimension
         rows = Frame({POINT: len(points)})
     stack = {dim: size for dim, size in frame.sizes.items() if dim not in paired}

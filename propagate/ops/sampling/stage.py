@@ -28,7 +28,7 @@ from propagate_kernels.device import Device
 
 
 class _Needs(NamedTuple):
-    """The pixels that some points draw on. Each array has a row for each, the point's own first."""
+    """The pixels that some points draw on. Each array has a row for each, the nearest first."""
 
     positions: tuple[Array, ...]
     """Along any dimension of dates that is paired with the points, the rows and the columns."""
@@ -74,11 +74,11 @@ class Sampled(Folded, Resampled):
         is_there, along = places.is_inside[points], []
         for axis, position in enumerate((places.rows[points], places.columns[points])):
             position, size = np.nan_to_num(position), places.shape[axis]
-            own = np.minimum(np.floor(position + NUDGE), size - 1).clip(0).astype(np.intp)
-            other = own + np.where(position > own + 0.5, 1, -1)
-            other = other % places.cycle if axis and places.cycle else other
-            share = abs(position - own - 0.5) * ((other >= 0) & (other < size))
-            sides = [(own, 1 - share), (other, share)] if self.blends else [(own, 1.0)]
+            home = np.minimum(np.floor(position + NUDGE), size - 1).clip(0).astype(np.intp)
+            neighbour = home + np.where(position > home + 0.5, 1, -1)
+            neighbour = neighbour % places.cycle if axis and places.cycle else neighbour
+            share = abs(position - home - 0.5) * ((neighbour >= 0) & (neighbour < size))
+            sides = [(home, 1 - share), (neighbour, share)] if self.blends else [(home, 1.0)]
             along.append(sides)
         steps = () if self.steps is None else (self.steps[dates],)
         is_there = is_there & (steps[0] >= 0) if steps else is_there
@@ -188,8 +188,8 @@ class _Gathered(Fold[Portion, Loader]):
     def add(self, piece: Portion, side: Loader) -> None:
         (part,), (slots, index) = piece.parts, piece.detail
         self._pixels[(*piece.window, slots)], cases = side.picked(part, self._form, index)
-        is_own = slots < self._weights.shape[1]
-        side.tally({case: int(holds[..., is_own].sum()) for case, holds in cases.items()})
+        is_home = slots < self._weights.shape[1]
+        side.tally({case: int(holds[..., is_home].sum()) for case, holds in cases.items()})
 
     def merge(self, piece: Portion, share: None) -> None:
         pass
@@ -197,9 +197,9 @@ class _Gathered(Fold[Portion, Loader]):
     def finish(self) -> Array:
         """Where a neighbour has no value, the others make up for it."""
         pixels = self._pixels.reshape(*self._pixels.shape[:-1], *self._weights.shape)
-        own, *others = np.moveaxis(pixels, -2, 0)
+        home, *neighbours = np.moveaxis(pixels, -2, 0)
         change, total = np.zeros(()), self._weights[0]
-        for value, weight in zip(others, self._weights[1:], strict=True):
-            change = change + np.where(np.isnan(value), 0, (value - own) * weight)
+        for value, weight in zip(neighbours, self._weights[1:], strict=True):
+            change = change + np.where(np.isnan(value), 0, (value - home) * weight)
             total = total + ~np.isnan(value) * weight
-        return np.asarray(np.where(np.isinf(own), own, own + change / total))
+        return np.asarray(np.where(np.isinf(home), home, home + change / total))
