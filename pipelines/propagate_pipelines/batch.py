@@ -7,12 +7,20 @@ import json
 import os
 import time
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from propagate.paths import PathLike
 from propagate.redaction import redact
-from propagate.report import REPORT_FORMAT, Report, Verification, as_stored, html_table
+from propagate.report import (
+    REPORT_FORMAT,
+    DatasetReport,
+    Report,
+    Verification,
+    as_stored,
+    html_table,
+)
 from propagate.version import __version__
 from propagate.workflows.job_checks import StorageOptions, reserve_report, using_storage_options
 from propagate.workflows.scenes import SceneOutcome, Status, run_scenes
@@ -50,13 +58,24 @@ class SceneReport:
     def _row(self) -> tuple[str, str, str]:
         verdict = self.verification.status if self.verification else ""
         details = [self.cause] if self.status == "failed" else [self.cause, verdict]
-        details += self.report.warnings if self.report else []
+        details += [*_fitted_values(self.report), *self.report.warnings] if self.report else []
         status = {"skipped": "up to date", "pending": "would run"}.get(self.status, self.status)
         return status, redact(self.output), redact("; ".join(filter(None, details)))
 
     def __str__(self) -> str:
         status, output, text = self._row()
         return f"{status:<10}  {output}" + (f"  ({text})".replace("\n", "\n    ") if text else "")
+
+
+def _fitted_values(report: Report | DatasetReport) -> Iterator[str]:
+    """Each coefficient of a fit over all values, with its standard error."""
+    if not (isinstance(report, DatasetReport) and report.is_of_a_fit):
+        return
+    for name, value in report.items():
+        if (error := report.get(f"{name}_se")) and value.pixels == value.valid == 1:
+            spread = f" ± {error.max:.2g}" if error.valid else ""
+            units = "" if value.units in (None, "1") else f" {value.units}"
+            yield f"fitted {name} {value.max:.6g}{spread}{units}"
 
 
 @dataclass(frozen=True, repr=False)

@@ -84,6 +84,22 @@ free = {kappa = [0, inf]}
     assert "1 skipped" in command("batch job.toml")
 
 
+def test_a_batch_prints_each_scenes_fit_over_all_values():
+    lai = np.random.default_rng(0).uniform(0.5, 4, (20, 30)).astype("f4")
+    write("lai.tif", lai)
+    for scene, kappa in (("north", 0.25), ("south", 0.5)):
+        write(f"{scene}_gaps.tif", np.exp(-2 * kappa * lai))
+    Path("job.toml").write_text("""
+model = "transmittance"
+output = "{scene}.json"
+inputs = {kappa = 0.1, path = "lai.tif"}
+fit = {observed = "{scene}_gaps.tif", free = {kappa = [0, inf]}, over = "all"}
+""")
+    north, south, _ = command("batch job.toml").splitlines()
+    assert "fitted kappa 0.25 ± " in north
+    assert "fitted kappa 0.5 ± " in south
+
+
 @pytest.mark.parametrize("output", ["k.json", "k.nc", "k.csv"])
 def test_one_fit_over_a_raster_is_the_same_when_each_pass_reads_again(kappa, monkeypatch, output):
     assert "blocks of the map" in command(f"{GAPS} --over all -o {output} --quicklook k.png")
