@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from propagate.errors import PropagateError
 from propagate.paths import real_path
@@ -64,6 +64,8 @@ Dates = dict[str, datetime.datetime]
 _DATE = re.compile(r"\{date:([^{}]*)\}")
 _TIME_KEY = re.compile(r",\s*time\s*=([^,]*)")
 _NAMED_BY_DATE = "output", "sigma_output", "quicklook"
+_OPTIONS_WITH_OPERANDS = "let", "sigma", "observed", "weights"
+"""Masks are not among them, since they follow the dates of what they mask."""
 
 
 def by_date(scene: Scene) -> list[Scene]:
@@ -111,19 +113,19 @@ def _gives_dates(operand: object) -> bool:
 def _on_date(request: Request, date: str, moment: datetime.datetime) -> Request:
     """The request with its dated inputs cut to one date, and its outputs named for that."""
 
-    def restricted(operands: Mapping[str, object]) -> dict[str, object]:
-        return {
-            name: f"{_TIME_KEY.sub('', str(operand))},time="
-            + narrowed_period(date, _TIME_KEY.findall(str(operand)))
-            if _gives_dates(operand)
-            else operand
-            for name, operand in operands.items()
-        }
+    def restricted(operand: Any) -> Any:
+        if isinstance(operand, Mapping):
+            return {name: restricted(value) for name, value in operand.items()}
+        if not _gives_dates(operand):
+            return operand
+        period = narrowed_period(date, _TIME_KEY.findall(operand))
+        return f"{_TIME_KEY.sub('', operand)},time={period}"
 
-    options = replace(request.options, let=restricted(request.options.let or {}))
+    changes = {key: restricted(getattr(request.options, key)) for key in _OPTIONS_WITH_OPERANDS}
     for key in _NAMED_BY_DATE:
-        if path := getattr(options, key):
-            options = replace(options, **{key: _named(path, moment)})  # type: ignore[arg-type]
+        if path := getattr(request.options, key):
+            changes[key] = _named(path, moment)
+    options = replace(request.options, **changes)
     steps = {
         name: step._replace(arguments=restricted(step.arguments))
         for name, step in request.steps.items()

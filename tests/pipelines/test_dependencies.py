@@ -67,6 +67,27 @@ def test_the_results_mask_has_only_its_own_date():
     assert redone() == ["30"]
 
 
+def test_sigmas_observations_and_weights_have_only_the_scenes_date():
+    for day in (1, 2):
+        write(f"v/2021060{day}.tif", ONES)
+        write(f"extra/2021060{day}.tif", ONES * day)
+
+    def run(suffix, more):
+        Path("job.toml").write_text(
+            f'model="calc"\nformula="k*v"\noutput="out/{DATED}.{suffix}"\n'
+            f'inputs={{k=3, v="v/{DATED}.tif"}}\n{more}'
+        )
+        return [scene.report for scene in run_batch("job.toml", overwrite=True).scenes]
+
+    extra = f'"extra/{DATED}.tif"'
+    reports = run("tif", f'sigma.v={extra}\nsigma_output="sigma/{DATED}.tif"')
+    assert [(report.sigma.min, report.sigma.max) for report in reports] == [(3, 3), (6, 6)]
+    reports = run("json", f'fit={{observed={extra}, free={{k=[0, 9]}}, over="all"}}')
+    assert_close([report["k"].max for report in reports], [1, 2])
+    reports = run("nc", f'options={{reduce="mean", over="space", weights={extra}}}')
+    assert [report.max for report in reports] == [3, 3]
+
+
 def test_files_with_their_own_time_axes_count_by_those():
     def month(number):
         days = np.array([f"2021-{number:02}-{day:02}" for day in (1, 28)], "M8[ns]")
