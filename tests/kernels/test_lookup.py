@@ -39,3 +39,10 @@ def test_it_has_the_bits_and_counts_of_small_chunks(tables, dtype, stored_as):
         assert len(tables) == before + 1
         assert (looked_up.counts, looked_up.warnings) == (direct.counts, direct.warnings)
         assert_same_bits(*(propagate.open(name).values for name in ("direct.nc", "table.nc")))
+
+
+def test_operands_that_change_places_do_not_share_a_table(tables):
+    threes, two = np.full((300, 300), 3, "u1"), np.array(2, "u1")
+    assert (propagate.calc("a**b", a=threes, b=two) == 9).all()
+    assert (propagate.calc("a**b", a=two, b=threes) == 8).all()
+    assert len(tables) == 2

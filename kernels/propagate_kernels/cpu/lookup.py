@@ -43,7 +43,7 @@ def tabulated(call: Call, codes: Array) -> Call:
         isinstance(number, np.ndarray | np.generic) and number.size == 1 for number in numbers
     ):
         return call
-    key = call.listing, *[number.tobytes() for number in numbers]
+    key = call.listing, *[None if x is codes else x.tobytes() for x in arguments]
     lookup = _lookups.get(key, partial(_lookup_of, call.listing, arguments, codes))
     return call_for(_looked_up, (codes, lookup, tuple(call.labels)))
 
