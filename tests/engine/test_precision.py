@@ -287,3 +287,19 @@ def test_a_resampled_float32_result_does_not_claim_more_digits():
     for dtype in ("float32", "float64"):
         t = transmittance("kappa.tif", "path.tif", dtype=dtype)
         assert propagate.open(t, like="fine.tif").dtype == dtype
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ({"nodata": -9999.9}, [0.1, np.nan, 0.7]),
+        ({"keep": 0.1}, [0.1, np.nan, np.nan]),
+        ({"recode": {0.1: 5}}, [5, -9999.9, 0.7]),
+        ({"valid": (0.1, 0.7)}, [0.1, np.nan, 0.7]),
+    ],
+)
+def test_keys_find_their_numbers_in_a_result_of_either_precision(dtype, keys, expected):
+    x = xr.DataArray([[0.1, -9999.9, 0.7]], dims=("y", "x")).chunk()
+    opened = propagate.open(calc("x * 1", x=x, dtype=dtype), **keys)
+    assert_same_bits(opened.values, np.array([expected], dtype))

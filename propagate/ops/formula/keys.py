@@ -63,10 +63,24 @@ def decode_model(keys: list[str]) -> Model:
     spec = file_spec("the result", keys)
     decoded = decoding(BandMetadata(np.dtype("f4")), spec, "the result")
     notes = [*decoded.notes, *([] if spec.fill is None else [f"nodata filled with {spec.fill:g}"])]
-    formula = partial(_decoded, decoded.encoding, spec.fill)
+    formula = partial(_decoded, _in_either_precision(decoded.encoding, spec), spec.fill)
     product = Product(formula, ("values",), "values", ", ".join(notes), masks_nodata=False)
     setup = Setup((product,), in_float64=True)
     return Model("decode", (Parameter("values"),), lambda *_: setup, recipe={"keys": keys})
+
+
+def _in_either_precision(narrow: Encoding, spec: FileSpec) -> Encoding:
+    """Add the keys' codes in float64 to those in float32: a save may still choose either type.
+
+    `valid=` is left out, since its ends in float64 would mask their own roundings to float32.
+    """
+    wide = decoding(BandMetadata(np.dtype("f8")), replace(spec, valid=None), "the result").encoding
+    return replace(
+        narrow,
+        masked=tuple(dict.fromkeys(narrow.masked + wide.masked)),
+        recode=tuple(dict.fromkeys(narrow.recode + wide.recode)),
+        keep=narrow.keep and tuple(dict.fromkeys(narrow.keep + (wide.keep or ()))),
+    )
 
 
 def _decoded(encoding: Encoding, fill: float | None, values: Values, layers: object) -> Outcome:
