@@ -27,22 +27,21 @@ class _Kept(Generic[T]):
 
 
 class KernelCache(Generic[T]):
-    """A kernel that is dropped lives on for as long as a thread is running it."""
+    """Keeps the `multiple · MOST_KERNELS` last used. One that is dropped lives on while it runs."""
 
     def __init__(self, multiple: int = 1) -> None:
         self._multiple = multiple
-        """Of `MOST_KERNELS`, which it keeps."""
         self._kernels: dict[Hashable, _Kept[T]] = {}
         self._uses = itertools.count()
         self._making = threading.Lock()
 
     def get(self, key: Hashable, make: Callable[[], T]) -> T:
-        """Each is made once. Those that are there do not wait for one that is being made."""
-        kept = self._kernels.get(key) or self._made(key, make)
+        """Make each kernel once. A hit does not wait while another kernel is being made."""
+        kept = self._kernels.get(key) or self._add(key, make)
         kept.last_use = next(self._uses)
         return kept.kernel
 
-    def _made(self, key: Hashable, make: Callable[[], T]) -> _Kept[T]:
+    def _add(self, key: Hashable, make: Callable[[], T]) -> _Kept[T]:
         with self._making:
             if (kept := self._kernels.get(key)) is None:
                 kept = self._kernels[key] = _Kept(make(), next(self._uses))
@@ -56,7 +55,7 @@ Given: TypeAlias = Any
 
 
 class Fixed:
-    """Inputs that many launches share. They are looked through once."""
+    """Inputs that many launches share, so that their kind and arrays are collected only once."""
 
     def __init__(self, inputs: tuple[Any, ...]) -> None:
         self.inputs, self.arrays = inputs, list[DeviceArray]()
@@ -75,7 +74,7 @@ class Call(NamedTuple):
     listing: Listing
     arguments: Sequence[Expr]
     labels: Sequence[Any]
-    """Of the listing's counters."""
+    """The label of each of the listing's counters."""
     arrays: Sequence[DeviceArray] = ()
     """What the arguments that are slots stand for."""
 

@@ -28,7 +28,7 @@ class GpuFailure(KernelError):
 
 
 class GpuOutOfMemory(GpuFailure):
-    """Other work, or this work later, may still fit."""
+    """The GPU is full but not broken: other work, or this work later, may still fit."""
 
 
 class LaunchShape(NamedTuple):
@@ -100,22 +100,22 @@ class Device(Protocol):
     def updating(
         self, listing: Listing, args: Sequence[Array], states: Sequence[Array], count: int
     ) -> Callable[[], None]:
-        """The same, made ready to be done many times."""
+        """A function that does an `update`, for when the same one is done many times."""
 
     def extremes(self, values: Array, nodata: int | None, take: Callable[[Extremes], None]) -> None:
-        """Give `take` those of floats, or of integers with this code for nodata."""
+        """Give `take` the extremes of floats, or of integers with this code for nodata."""
 
     def choice_for(self, listing: Listing, args: Sequence[Array], outs: Sequence[Array]) -> Choice:
-        """What that launch would ask its chooser."""
+        """What a `launch` with these operands would ask its chooser."""
 
     def fetch(self, array: Array) -> Array:
-        """One of its arrays on the host."""
+        """Bring one of the device's arrays to the host."""
 
     def then(self, action: Callable[[], None]) -> None:
         """Call this once all that is queued has ended, and before a `wait` returns."""
 
     def wait(self) -> None:
-        """Until all that is queued has ended."""
+        """Block until all that is queued has ended."""
 
 
 Allocator = Callable[[tuple[int, ...], npt.DTypeLike], Array]

@@ -197,7 +197,7 @@ def floor(x: Expr) -> Expr:
 
 
 def floored_quotient(x: Expr, y: Expr) -> Expr:
-    """In float64, whose division of two float32s never rounds up to a whole number below 2²⁹."""
+    """floor(x / y) in float64, where no quotient of float32s below 2²⁹ rounds up to a whole."""
     quotient = floor(x / y)
     have_other_signs = ((x < 0.0) & (y > 0.0)) | ((x > 0.0) & (y < 0.0))
     quotient = quotient.replace(abs(y).equals(math.inf) & have_other_signs, -1.0)
@@ -209,7 +209,7 @@ def floor_divide(x: Expr, y: Expr) -> Expr:
 
 
 def remainder(dividend: Expr, divisor: Expr) -> Expr:
-    """It has the divisor's sign. NaN where the quotient is too large to give it exactly."""
+    """x % y, with the divisor's sign. NaN where the quotient is too large to give it exactly."""
     x, y = dividend.to(F64), divisor.to(F64)
     quotient = floored_quotient(x, y)
     rest = (x - quotient * y).replace(quotient.equals(0.0), x)

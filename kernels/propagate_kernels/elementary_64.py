@@ -35,7 +35,7 @@ def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
 
 
 def _sum(larger: Expr, smaller: Expr) -> Split:
-    """It is exact too if `larger` is 0."""
+    """The rounded sum and its error. Exact if `larger` is the larger in size, or is 0."""
     head = larger + smaller
     return head, (larger - head) + smaller
 
@@ -117,9 +117,9 @@ def log10(x: Expr) -> Expr:
 
 
 def power(base: Expr, exponent: Expr) -> Expr:
-    logarithm, its_tail = _split_log(abs(base))
+    logarithm, log_tail = _split_log(abs(base))
     head, tail = _product(logarithm, exponent)
-    tail = constant(0, F64).replace(abs(head) < 746.0, its_tail.fma(exponent, tail))
+    tail = constant(0, F64).replace(abs(head) < 746.0, log_tail.fma(exponent, tail))
     return with_cases_of_pow(exp(head, tail), base, exponent)
 
 
@@ -206,7 +206,7 @@ FUNCTIONS: dict[str, Callable[..., Expr]] = {
 
 
 def floor_divide(x: Expr, y: Expr) -> Expr:
-    """The division may round up to a whole number, as that of 1 by 0.1 does."""
+    """x // y, corrected where the division rounds up to a whole number, as 1 / 0.1 does."""
     quotient = floored_quotient(x, y)
     rest = (-quotient).fma(y, x)
     is_over = ((rest < 0.0) & (y > 0.0)) | ((rest > 0.0) & (y < 0.0))
@@ -214,7 +214,7 @@ def floor_divide(x: Expr, y: Expr) -> Expr:
 
 
 def remainder(x: Expr, y: Expr) -> Expr:
-    """It has the divisor's sign. NaN where the quotient is too large to give it exactly."""
+    """x % y, with the divisor's sign. NaN where the quotient is too large to give it exactly."""
     quotient = floor_divide(x, y)
     rest = (-quotient).fma(y, x).replace(quotient.equals(0.0), x)
     rest = rest.replace(rest.equals(0.0), constant(0.0, F64).replace(y < 0.0, -0.0))

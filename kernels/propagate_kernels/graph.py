@@ -6,7 +6,7 @@ contracted on the way to machine code, which is why all back ends give the same 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -188,6 +188,27 @@ def _at_most(number: Expr, limit: Expr) -> Expr:
     return limit.replace(number.to(U32) < limit, number.to(U32))
 
 
+def in_order(outputs: Sequence[Expr]) -> Iterator[Expr]:
+    """Each node of a graph once, after its arguments."""
+    seen, pending = set[Expr](), list(outputs)
+    while pending:
+        node = pending.pop()
+        if waiting := [arg for arg in node.args if arg not in seen]:
+            pending += [node, *waiting]
+        elif node not in seen:
+            seen.add(node)
+            yield node
+
+
+def rebuilt(outputs: Sequence[Expr], change: Callable[[Expr, Expr], Expr]) -> list[Expr]:
+    """A graph with each node replaced by `change(node, its copy with the new arguments)`."""
+    done: dict[Expr, Expr] = {}
+    for node in in_order(outputs):
+        args = tuple(done[arg] for arg in node.args)
+        done[node] = change(node, Expr(node.op, node.dtype, args) if args else node)
+    return [done[node] for node in outputs]
+
+
 GIVEN = ("argument", "table")
 """The steps whose data the caller gives."""
 
@@ -212,8 +233,8 @@ class Listing(NamedTuple):
 
     @property
     def argument_dtypes(self) -> list[str]:
-        given = sorted((step.literal, step.dtype) for step in self.steps if step.op in GIVEN)
-        return [dtype for _, dtype in given]
+        inputs = sorted((step.literal, step.dtype) for step in self.steps if step.op in GIVEN)
+        return [dtype for _, dtype in inputs]
 
     @property
     def tables(self) -> set[int]:

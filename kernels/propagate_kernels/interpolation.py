@@ -59,7 +59,7 @@ def _sign_of(offset: Expr) -> Expr:
     return offset.to(F32).view(I32) >> 31
 
 
-def _own_first(pair: Sequence[Expr], offset: Expr) -> tuple[Expr, Expr]:
+def _nearer_first(pair: Sequence[Expr], offset: Expr) -> tuple[Expr, Expr]:
     """Of two values along an axis, that from which the offset is taken, and then the other."""
     is_second = _sign_of(offset) < 0
     return pair[0].replace(is_second, pair[1]), pair[1].replace(is_second, pair[0])
@@ -67,7 +67,7 @@ def _own_first(pair: Sequence[Expr], offset: Expr) -> tuple[Expr, Expr]:
 
 def _linear(pair: Sequence[Expr], offset: Expr) -> Expr:
     """A step from the nearer value, so that an even field stays exactly even."""
-    return _own_first(pair, offset)[0] + (pair[1] - pair[0]) * offset
+    return _nearer_first(pair, offset)[0] + (pair[1] - pair[0]) * offset
 
 
 def bilinear(corners: Sequence[Expr], down: Expr, across: Expr) -> Expr:
@@ -77,17 +77,17 @@ def bilinear(corners: Sequence[Expr], down: Expr, across: Expr) -> Expr:
     """
     rows = corners[:2], corners[2:]
     value = _linear([_linear(row, across) for row in rows], down)
-    columns = zip(*(_own_first(row, across) for row in rows), strict=True)
-    nearest, *neighbours = (pixel for column in columns for pixel in _own_first(column, down))
+    columns = zip(*(_nearer_first(row, across) for row in rows), strict=True)
+    nearest, *neighbours = (pixel for column in columns for pixel in _nearer_first(column, down))
     with_gaps = _with_gaps(nearest, neighbours, abs(down), abs(across))
     return value.detour(~(abs(value) < math.inf), with_gaps).staged()
 
 
 def _with_gaps(nearest: Expr, neighbours: Sequence[Expr], down: Expr, across: Expr) -> Expr:
-    """The neighbours lie above or below, beside, and diagonally. The shares are theirs."""
-    own_row, own_column = -down + 1.0, -across + 1.0
-    weights = down * own_column, own_row * across, down * across
-    change, total = constant(0, nearest.dtype), own_row * own_column
+    """Interpolate, skipping NaN. The neighbours lie above or below, beside, and diagonally."""
+    near_row, near_column = -down + 1.0, -across + 1.0
+    weights = down * near_column, near_row * across, down * across
+    change, total = constant(0, nearest.dtype), near_row * near_column
     for value, weight in zip(neighbours, weights, strict=True):
         is_counted = value.equals(value) & (weight > 0.0)
         change = change + constant(0, nearest.dtype).replace(is_counted, (value - nearest) * weight)

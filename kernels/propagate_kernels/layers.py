@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from propagate_kernels.device import Device
-from propagate_kernels.graph import F64, Array, Expr, Listing, argument, constant, flatten
+from propagate_kernels.graph import F64, Array, Expr, Listing, argument, constant, flatten, rebuilt
 
 Resolve = Callable[[Sequence[Expr]], list[Array]]
 """Gives arguments' data on the device."""
@@ -21,21 +21,13 @@ LayerIndex = int | range | tuple[int, ...]
 
 def on_layers(nodes: Sequence[Expr], axis: int, layers: LayerIndex) -> list[Expr]:
     """The same graph on those layers of every argument. Its steps work pixel by pixel."""
-    taken: dict[Expr, Expr] = {}
-    pending = list(nodes)
-    while pending:
-        node = pending.pop()
-        if node in taken:
-            continue
-        if waiting := [arg for arg in node.args if arg not in taken]:
-            pending += [node, *waiting]
-        elif node.op == "argument" and getattr(node.payload, "ndim", None) != 0:
-            taken[node] = Expr("argument", node.dtype, payload=SomeLayers(node, axis, layers))
-        elif node.args:
-            taken[node] = Expr(node.op, node.dtype, tuple(taken[arg] for arg in node.args))
-        else:
-            taken[node] = node
-    return [taken[node] for node in nodes]
+
+    def change(_: Expr, node: Expr) -> Expr:
+        if node.op == "argument" and getattr(node.payload, "ndim", None) != 0:
+            return Expr("argument", node.dtype, payload=SomeLayers(node, axis, layers))
+        return node
+
+    return rebuilt(nodes, change)
 
 
 @dataclass(frozen=True)

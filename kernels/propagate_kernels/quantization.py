@@ -74,7 +74,7 @@ class DecodingRules(NamedTuple):
 
     @classmethod
     def of(cls, rules: Quantization, source: np.dtype[Any], dtype: str) -> DecodingRules:
-        """A number beyond a type's range overflows, as NumPy warns."""
+        """The rules for codes of the type `source`. NumPy warns of a number that overflows it."""
         stored = _with_portable_type(np.empty(0, source)).dtype
         is_half = source.kind == "f" and source.itemsize == 2
         exact = F32 if is_half else I32 if stored.itemsize < 4 else stored.str[1:]
@@ -99,10 +99,10 @@ class Coded(NamedTuple):
 
     codes: Given
     dtype: str
-    """Of the values: float32, float64 or `INTEGER`."""
+    """The type of the values: float32, float64 or `INTEGER`."""
     mask: Given | None = None
     rules: Any = DecodingRules()
-    """They may be `Fixed`, except while they are traced."""
+    """`DecodingRules`, which may be wrapped in `Fixed` except while they are traced."""
 
     @classmethod
     def of(cls, codes: Array, mask: Array | None, rules: Quantization, dtype: str) -> Coded:

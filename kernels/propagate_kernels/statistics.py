@@ -26,11 +26,11 @@ class Accumulator(NamedTuple):
     finish: Callable[..., Expr]
     """From the count and the running values."""
     fewest: int = 1
-    """With fewer values than this it has none."""
+    """With fewer values than this, the statistic is nodata."""
 
 
 def _added(first: Sequence[Expr], second: Sequence[Expr]) -> list[Expr]:
-    return [mine + theirs for mine, theirs in zip(first[1:], second[1:], strict=True)]
+    return [a + b for a, b in zip(first[1:], second[1:], strict=True)]
 
 
 def _lesser(first: Expr, second: Expr) -> list[Expr]:
@@ -42,15 +42,15 @@ def _greater(first: Expr, second: Expr) -> list[Expr]:
 
 
 def _welford(value: Expr, weight: Expr, total: Expr, mean: Expr, squares: Expr) -> list[Expr]:
-    """`total` is all the weight, with this one. Sums of the values' own squares would cancel."""
+    """Welford's update, as plain sums of squares would cancel. `total` includes this weight."""
     moved = (mean + (value - mean) * weight / total).replace(total.equals(weight), value)
     return [moved, squares + (value - mean) * weight * (value - moved)]
 
 
 def _pooled(first: Sequence[Expr], second: Sequence[Expr]) -> list[Expr]:
-    """Each ends with its weight, its mean and its squares."""
-    (weight, mean, squares), (more, their_mean, their_squares) = first[-3:], second[-3:]
-    return _welford(their_mean, more, weight + more, mean, squares + their_squares)
+    """The mean and the squares of two states, which end with their weight, mean and squares."""
+    (weight, mean, squares), (weight_2, mean_2, squares_2) = first[-3:], second[-3:]
+    return _welford(mean_2, weight_2, weight + weight_2, mean, squares + squares_2)
 
 
 STATISTICS = {

@@ -48,7 +48,7 @@ class Trial(Protocol):
 class Verdict(NamedTuple):
     choice: Choice
     status: Literal["faster", "default", "wrong"]
-    """`wrong` means that the default is, so that no other shape can be held to its bits."""
+    """`wrong`: the default shape is wrong, so no other can be compared with its bits."""
     shape: LaunchShape
     """The fastest of those that are right, or the default."""
     gain: float
@@ -80,7 +80,7 @@ def sweep(trial: Trial, screen: Screen, clock: Clock, deadline: float = math.inf
             refused.setdefault(shape, fault)
     if default in refused:
         return Verdict(choice, "wrong", default, 1.0, 0.0, refused)
-    rivals = [trial for trial in tried if trial not in refused and trial != default]
+    rivals = [shape for shape in tried if shape not in refused and shape != default]
     untried = tuple(candidate for candidate in choice.candidates if candidate not in tried)
     if not rivals:
         return Verdict(choice, "default", default, 1.0, 0.0, refused, untried)
@@ -155,11 +155,7 @@ def trial_of(call: Call, size: tuple[int, ...], backend: str) -> Iterator[Trial]
 
 class _ElementwiseTrial:
     def __init__(
-        self,
-        device: Device,
-        listing: Listing,
-        args: list[DeviceArray],
-        size: tuple[int, ...],
+        self, device: Device, listing: Listing, args: list[DeviceArray], size: tuple[int, ...]
     ) -> None:
         self._device, self._listing, self._args, self._size = device, listing, args, size
         self._outs = [device.empty(size, dtype) for dtype in listing.output_dtypes]

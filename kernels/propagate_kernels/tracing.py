@@ -109,7 +109,7 @@ class TracedInteger:
 
     node: Expr
     precision: str = F32
-    """That of the numbers that are made of it."""
+    """The precision of the floats that are made of it."""
 
     @property
     def is_signed(self) -> bool:
@@ -172,16 +172,13 @@ def _is_condition(value: Any) -> bool:
     return np.asarray(value).dtype == bool
 
 
-def _has_float64(values: tuple[Any, ...]) -> bool:
-    return any(isinstance(value, Traced) and value.node.dtype == F64 for value in values)
-
-
 def _precision_of(values: tuple[Any, ...]) -> str:
     return F64 if any(getattr(value, "precision", F32) == F64 for value in values) else F32
 
 
 def _numbers(values: tuple[Any, ...], precision: str) -> list[Expr]:
-    return [as_number(value, F64 if _has_float64(values) else precision) for value in values]
+    has_float64 = any(isinstance(value, Traced) and value.node.dtype == F64 for value in values)
+    return [as_number(value, F64 if has_float64 else precision) for value in values]
 
 
 def _apply(name: str, args: tuple[Any, ...]) -> Expr:

@@ -19,7 +19,7 @@ def cache_folder(name: str) -> str:
 
 
 def replace_file(path: str, content: bytes, mode: int) -> None:
-    """It appears by rename, so that machines can share the folder."""
+    """Write a file by renaming a draft, so that machines can share the folder."""
     os.makedirs(os.path.dirname(path), exist_ok=True)
     descriptor, draft = tempfile.mkstemp(".partial", ".", os.path.dirname(path))
     try:

@@ -58,11 +58,11 @@ def with_subnormals() -> AbstractContextManager[None]:
 @contextmanager
 def _in_the_usual_mode() -> Iterator[None]:
     swap, usual = _swapper()
-    theirs = swap(usual)
+    previous = swap(usual)
     try:
         yield
     finally:
-        swap(theirs)
+        swap(previous)
 
 
 @functools.cache
@@ -89,7 +89,7 @@ class Kernel(NamedTuple):
 
 
 class BoundKernel:
-    """A kernel with its table, to be run many times. It `keeps` alive what that points to."""
+    """A kernel with its table of arguments, to be run many times. `keeps` owns their memory."""
 
     def __init__(
         self, kernel: Kernel, words: Sequence[int], keeps: object, counts: int = 0
@@ -99,7 +99,7 @@ class BoundKernel:
         self.address = self._table.buffer_info()[0]
 
     def run(self) -> None:
-        """ctypes releases the GIL for the call."""
+        """ctypes releases the GIL for the call. `flushes_subnormals` is inlined for speed."""
         if sys.float_info.min / 2 * 2 == sys.float_info.min:
             self.kernel.function(self.address)
         else:
@@ -149,10 +149,10 @@ def host() -> Host:
 def compiled(
     signature: Hashable, source: Callable[[], str], origin: Callable[[], str] | None = None
 ) -> Kernel:
-    """The function `kernel` of the IR that `source` writes, with its own vectors and registers.
+    """Compile the function `kernel` in the IR that `source` writes, once for each signature.
 
-    IR that has not is slow to write and must be optimised. It comes with an `origin`: a text of all
-    that decides it, by which it is found on the disk.
+    IR with no explicit vectors and registers is slow to write and must be optimised. For that, give
+    an `origin`: a text of all that decides the IR, by which its saved machine code is found.
     """
     return _compiled.get(
         signature, lambda: _compile(origin(), source) if origin else _compile(source(), None)
@@ -168,7 +168,7 @@ def compiler_version() -> str:
 
 
 def _compile(text: str, to_optimise: Callable[[], str] | None) -> Kernel:
-    """`text` is the IR, or else the origin of that which `to_optimise` writes."""
+    """`text` is the IR itself. If `to_optimise` writes the IR, `text` only identifies it."""
     import llvmlite.binding as llvm
 
     processor = host()

@@ -36,10 +36,10 @@ class Runs(NamedTuple):
 
 
 def covered(edges: Array, spans: Array, boxes: Array, least: Array) -> Runs:
-    """The runs of some pieces of polygons.
+    """The runs of pixels that some pieces of polygons cover.
 
-    Each has its polygon's first edge and the one after its last, a box of pixels as its top, left,
-    bottom and right, and the least share that counts.
+    For each piece, `spans` has its polygon's range of edges, `boxes` its top, left, bottom and
+    right in pixels, and `least` the least share that counts.
     """
     heights, widths = (boxes[:, 2:] - boxes[:, :2]).T
     changes = np.zeros((heights.max(initial=1), widths.max(initial=1) + 1))
@@ -93,13 +93,7 @@ def _scan(
         runs.ends[piece + 1] = count.value
 
 
-def _add_edge(
-    code: Code,
-    changes: Buffer,
-    height: Number,
-    width: Number,
-    *ends: Number,
-) -> None:
+def _add_edge(code: Code, changes: Buffer, height: Number, width: Number, *ends: Number) -> None:
     x0, y0, x1, y1 = ends
     low, high = code.max(code.min(y0, y1), 0.0), code.min(code.max(y0, y1), height)
     with code.when(low < high):
@@ -108,23 +102,23 @@ def _add_edge(
             upper, lower = code.max(low, row), code.min(high, row + 1)
             first, second = (x0 + (y - y0) * slope for y in (upper, lower))
             west, east = code.min(first, second), code.max(first, second)
-            start = _within(code, west.floor(), width).index()
-            stop = _within(code, east.floor() + 1.0, width).index()
+            start = _clamped(code, west.floor(), width).index()
+            stop = _clamped(code, east.floor() + 1.0, width).index()
             rise, before = (lower - upper) * sign, code.variable(0.0)
             for column in code.range(start, stop):
-                share = _mean_within(code, column + 1 - east, column + 1 - west)
+                share = _mean_clamped(code, column + 1 - east, column + 1 - west)
                 changes[row, column] += rise * (share - before.value)
                 before.value = share
             changes[row, stop] += rise - rise * before.value
 
 
-def _within(code: Code, number: Number, most: Number | float) -> Number:
+def _clamped(code: Code, number: Number, most: Number | float) -> Number:
     return code.min(code.max(number, 0.0), most)
 
 
-def _mean_within(code: Code, least: Number, most: Number) -> Number:
+def _mean_clamped(code: Code, least: Number, most: Number) -> Number:
     """The mean of a width that grows evenly, and is held between 0 and 1."""
-    first, last = _within(code, least, 1.0), _within(code, most, 1.0)
+    first, last = _clamped(code, least, 1.0), _clamped(code, most, 1.0)
     beyond = code.max(most, 1.0) - code.max(least, 1.0)
     mean = ((last - first) * (last + first) * 0.5 + beyond) / (most - least)
     return code.where(most > least, mean, first)
@@ -178,7 +172,7 @@ def _add_up(
                             first.value = code.where(count.value > 0.0, first.value, value)
                             value -= first.value
                             squares.value += value * weight * value
-                        if start:
+                        if statistic in ("min", "max"):
                             choose = code.min if statistic == "min" else code.max
                             total.value = choose(value, total.value)
                         else:

@@ -24,7 +24,7 @@ _LONGEST_CODE = 13
 _LONGEST_RUN = 32
 """In words of eight zeros. It is written as one zero and a match, which is at most 258 long."""
 _FURTHER_BITS = 5
-"""About how many follow the symbol of a match."""
+"""About how many bits follow the symbol of a match."""
 _HEADER_BYTES = 160
 
 
@@ -65,16 +65,8 @@ def huffman_streams(
     )
     streams = np.empty(len(tiles) * room_for(predicted), np.uint8)
     ends = np.full(len(tiles) + 1, streams.ctypes.data)
-    _encode(
-        jobs,
-        predictor.address,
-        adler32,
-        predicted,
-        step,
-        ends,
-        np.zeros(1, np.int64),
-        _new_tables(),
-    )
+    first = np.zeros(1, np.int64)
+    _encode(jobs, predictor.address, adler32, predicted, step, ends, first, _new_tables())
     places = itertools.pairwise((ends - ends[0]).tolist())
     return [streams[start:end] if end > start else None for start, end in places]
 
@@ -82,7 +74,7 @@ def huffman_streams(
 def huffman_step(
     predicted: Array, adler32: int, step: int, ends: Array, number: Array
 ) -> BoundKernel:
-    """For one tile, whose stream begins at the address `ends[number[0]]`. It sets the next."""
+    """Encodes one tile from the address `ends[number[0]]`, and puts its end in the next entry."""
     return _encode.step(
         None, None, adler32, predicted.view("u1"), step, ends, number, _new_tables()
     )
@@ -93,7 +85,7 @@ def _new_tables() -> _Tables:
 
 
 def room_for(tile: Array) -> int:
-    """A tile is given up once it has outgrown itself, and a row at most doubles."""
+    """The most bytes of a stream: it is given up at the tile's size, and a row at most doubles."""
     return _HEADER_BYTES + tile.nbytes + 3 * tile.nbytes // len(tile) + 32
 
 
@@ -110,7 +102,7 @@ class _Bits:
     def put(self, *codes: Number) -> None:
         """Up to 52 bits in all."""
         joined = length = codes[0]
-        for entry in codes[1:]:  # apart from the earlier ones, which it need then not wait for
+        for entry in codes[1:]:  # joined first, so as not to wait for the earlier bits
             joined, length = joined >> (entry & 63) | entry, length + entry
         latest, count = self._latest.value >> (length & 63) | joined, self._count.value + length
         self._code.store(self.end.value, latest >> (count * -1 & 63))
@@ -142,8 +134,8 @@ def _encode(
         _choose_lengths(code, symbols, _count_symbols(code, predicted, sampled_rows, step, tables))
         cost = code.variable(0)
         for symbol in code.range(0, _SYMBOLS):
-            each = symbols[_LENGTHS, symbol] + code.where(symbol > _END_OF_BLOCK, _FURTHER_BITS, 0)
-            cost.value += (symbols[_COUNTS, symbol] - 1) * each
+            size = symbols[_LENGTHS, symbol] + code.where(symbol > _END_OF_BLOCK, _FURTHER_BITS, 0)
+            cost.value += (symbols[_COUNTS, symbol] - 1) * size
         _assign_codes(code, tables)
         bits = _Bits(code, ends[tile])
         _put_header(code, bits, tables)
@@ -224,7 +216,7 @@ def _choose_lengths(code: Code, symbols: Buffer, total: Number) -> None:
 
 
 def _assign_codes(code: Code, tables: _Tables) -> None:
-    """The canonical codes."""
+    """Give each symbol the canonical Huffman code of its length."""
     symbols, taken = tables.symbols, code.variable(0)
     for length in code.range(1, _LONGEST_CODE + 1):
         for symbol in code.range(0, _SYMBOLS):
@@ -236,7 +228,7 @@ def _assign_codes(code: Code, tables: _Tables) -> None:
 
 
 def _put_header(code: Code, bits: _Bits, tables: _Tables) -> None:
-    """zlib's, and that of a last block with its own codes, whose lengths take four bits each."""
+    """Write the headers of zlib and of a last block with its own codes, of 4 bits to a length."""
     counts = (_SYMBOLS - 257) | (2 - 1) << 5 | (19 - 4) << 10  # of symbols, distances and lengths
     fours = int("100" * 8, 2), 24
     for value, length in ((0x0178, 16), (0b101, 3), (counts, 14), (0, 9), fours, fours):

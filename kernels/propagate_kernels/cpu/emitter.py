@@ -23,7 +23,6 @@ class Access(NamedTuple):
     """Whether its bytes are in the other order than the machine's."""
 
 
-_FLOAT_OPS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
 _INTRINSICS = {"fma": "fma", "sqrt": "sqrt", "abs": "fabs"}
 _COMPARISONS = {
     "f": {"lt": "fcmp olt", "le": "fcmp ole", "eq": "fcmp oeq"},
@@ -214,7 +213,7 @@ class _Emitter:
                 self.count(index, values[position])
 
     def fill_in(self, computed: Computed, wanted: Sequence[int]) -> None:
-        """Add the steps that the wanted ones always need."""
+        """Compute the wanted steps and all that they need, except for the rare side of a detour."""
         steps, needed = self.listing.steps, set(wanted)
         known = next(iter(computed.values()))
         for position in reversed(range(len(steps))):
@@ -358,7 +357,7 @@ class _Emitter:
         if op in ("lt", "le", "eq"):
             return self.let(f"{_COMPARISONS[source[0]][op]} {operands}")
         if source[0] == "f":
-            return self.let(f"{'fneg' if op == 'neg' else _FLOAT_OPS[op]} {operands}")
+            return self.let(f"f{op} {operands}")
         if op == "shr":
             return self.let(f"{'ashr' if source[0] == 'i' else 'lshr'} {operands}")
         return self.let(f"{op} {operands}")

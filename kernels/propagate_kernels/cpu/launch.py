@@ -17,7 +17,7 @@ from propagate_kernels.lowering import lower
 _USUAL_NDIM = 3  # shorter loop nests are padded to this, so that they share a compilation
 _SHORT_ROW = 8
 _COLUMNS = 1024
-"""So many running extremes stay in the first cache."""
+"""The length of a row of running extremes, which then stays in the first-level cache."""
 _PIXELS_IN_FLIGHT = 32
 """Enough to hide the latency of a polynomial's chain of multiplications."""
 _ON_HOST = np.ndarray, np.generic, Table
@@ -83,7 +83,8 @@ class CpuDevice:
     ) -> Callable[[], None]:
         (*outer, _, last), operands = states[0].shape, [*args, *states]
         is_long = count > 1 and any(step.op in FUNCTIONS for step in listing.steps)
-        chooser = (lambda _: LaunchShape(host().lanes, 2)) if is_long else None  # they overlap
+        # Two vectors at a time overlap their long chains of dependent steps.
+        chooser = (lambda _: LaunchShape(host().lanes, 2)) if is_long else None
         return _step(listing, operands, loops_over(operands, (*outer, count, last)), chooser).run
 
     def extremes(self, values: Array, nodata: int | None, take: Callable[[Extremes], None]) -> None:
@@ -187,7 +188,7 @@ def _choice(signature: _Signature) -> Choice:
 def step_of(
     call: Call, outs: Sequence[Array], shape: tuple[int, ...], chooser: Chooser | None = None
 ) -> BoundKernel:
-    """A call with a loop for each axis. An output that broadcasts is written in order."""
+    """Bind a call, with one loop for each axis. An output that broadcasts is written in order."""
     operands = [*arguments_of(call), *outs]
     return _step(call.listing, operands, loops_over(operands, shape), chooser)
 
@@ -208,23 +209,23 @@ def _step(
 
 
 class RunningExtremes:
-    """Of all the values that these `rows` have held whenever the step was run."""
+    """Each run of `step` takes what the buffer `rows` now holds into the extremes."""
 
     def __init__(self, rows: Array, nodata: int | None) -> None:
         self._ends = np.empty((2, 1, rows.shape[1]), F64 if rows.dtype == F64 else F32)
         self._ends[0], self._ends[1] = math.inf, -math.inf
         code, ends = None if nodata is None else self._ends.dtype.type(nodata), tuple(self._ends)
-        self.step = step_of(call_for(_widened, (ends, rows, code)), ends, rows.shape)
+        self.step = step_of(call_for(_widen_extremes, (ends, rows, code)), ends, rows.shape)
 
     def take(self) -> Extremes:
-        """Since they were last taken."""
+        """Give the extremes so far, and start afresh."""
         (valid, infinite), (lows, highs) = self.step.take_counts(), self._ends
         low, high = float(lows.min()), float(highs.max())
         lows[:], highs[:] = math.inf, -math.inf
         return low, high, valid, infinite
 
 
-def _widened(ends: Sequence[Expr], values: Expr, nodata: Expr | None) -> Graph:
+def _widen_extremes(ends: Sequence[Expr], values: Expr, nodata: Expr | None) -> Graph:
     low, high = ends
     value = (values if values.dtype in (F32, F64) else values.to(I32)).to(low.dtype)
     is_valid = abs(value) < math.inf if nodata is None else ~value.equals(nodata)

@@ -34,8 +34,8 @@ def tabulated(call: Call, codes: Array) -> Call:
     is_small_integer = codes.dtype.kind in "iu" and codes.itemsize <= 2
     if not (isinstance(codes, np.ndarray) and is_small_integer):
         return call
-    is_dear = not FUNCTIONS.keys().isdisjoint([step.op for step in call.listing.steps])
-    if not is_dear or codes.size < _FEWEST_USES * 256**codes.itemsize:
+    is_costly = not FUNCTIONS.keys().isdisjoint([step.op for step in call.listing.steps])
+    if not is_costly or codes.size < _FEWEST_USES * 256**codes.itemsize:
         return call
     arguments = arguments_of(call)
     numbers = [argument for argument in arguments if argument is not codes]
@@ -57,8 +57,8 @@ def _lookup_of(listing: Listing, arguments: list[Array], codes: Array) -> _Looku
     steps = (*listing.steps, *[Instruction("constant", "u1", (), bit) for bit in (0, 1)], *flags)
     with_flags = Listing(steps, (*listing.outputs, *range(first_flag, len(steps))), ())
     tables = [np.empty(every_code.shape, dtype) for dtype in with_flags.output_dtypes]
-    given = [every_code if argument is codes else argument.reshape(()) for argument in arguments]
-    CpuDevice().launch(with_flags, given, tables)
+    inputs = [every_code if argument is codes else argument.reshape(()) for argument in arguments]
+    CpuDevice().launch(with_flags, inputs, tables)
     count = len(listing.outputs)
     counters = [Table(table) if table.any() else None for table in tables[count:]]
     return _Lookup(tuple(map(Table, tables[:count])), tuple(counters))

@@ -47,7 +47,7 @@ def _comparison(symbol: str) -> Callable[[Number, Operand], Number]:
 
 
 class Number:
-    """Stands in for an int64, a float64 or a condition. An integer that meets a float is one."""
+    """Stands in for an int64, a float64 or a condition. An integer with a float gives a float."""
 
     def __init__(self, code: Code, value: Any) -> None:
         self.code, self.value = code, value
@@ -159,12 +159,9 @@ class Code:
     def alike(self, *numbers: Operand) -> list[Any]:
         """LLVM's values for these, all as floats if any is one."""
         values = list(map(self.lifted, numbers))
-        if all(operand.type != _FLOAT for operand in values):
+        if all(x.type != _FLOAT for x in values):
             return values
-        return [
-            operand if operand.type == _FLOAT else self.builder.sitofp(operand, _FLOAT)
-            for operand in values
-        ]
+        return [x if x.type == _FLOAT else self.builder.sitofp(x, _FLOAT) for x in values]
 
     def number(self, constant: float) -> Number:
         return Number(self, self.lifted(constant))
@@ -176,7 +173,7 @@ class Code:
         return Number(self, self.builder.call(function, list(map(self.lifted, arguments))))
 
     def store(self, address: Number, word: Number) -> None:
-        """Eight bytes, anywhere."""
+        """Write eight bytes at an address, which need not be aligned."""
         pointer = self.builder.inttoptr(address.value, _INTEGER.as_pointer())
         self.builder.store(word.value, pointer, align=1)
 
@@ -228,8 +225,8 @@ class compiled_loops:
     """Compiles a function, which gets a `Code` and then a stand-in for each argument.
 
     Arguments are arrays, numbers, None, or named tuples of those. Keywords are fixed at compile
-    time. A call releases the GIL. The function may draw on nothing outside its own module, whose
-    text says whether saved code is still its own.
+    time. A call releases the GIL. Saved machine code is found by the text of the function's module,
+    so the function must use nothing from another module.
     """
 
     def __init__(self, write: Callable[..., None]) -> None:
@@ -257,7 +254,7 @@ def _text_of(module: str) -> bytes:
 
 
 def _signature_of(arguments: tuple[Any, ...], words: list[int]) -> Hashable:
-    """All about them that the compiled code depends on. The rest is added to `words`, as int64."""
+    """The arguments' types, for which code is compiled. Their values go to `words`, as int64."""
     signature: list[Hashable] = []
     for argument in arguments:
         if isinstance(argument, tuple):

@@ -63,8 +63,8 @@ entry:
   br label %tile
 tile:
   %t = phi i64 [0, %entry], [%t.next, %tile.end]
-  %own.fields = getelementptr [6 x i64], ptr %first.fields, i64 %t
-  %fields = load <6 x i64>, ptr %own.fields, align 8
+  %tile.fields = getelementptr [6 x i64], ptr %first.fields, i64 %t
+  %fields = load <6 x i64>, ptr %tile.fields, align 8
   %rows = extractelement <6 x i64> %fields, i32 0
   %width = extractelement <6 x i64> %fields, i32 1
   %source.first = extractelement <6 x i64> %fields, i32 2
@@ -125,13 +125,8 @@ class Predictor(NamedTuple):
             is_alike = (tile.shape, tile.itemsize) == (out.shape, out.itemsize)
             if not (is_alike and out[0].flags.c_contiguous):
                 raise ValueError(f"cannot write rows of shape {tile.shape} into {out.shape}")
-            table += (
-                *tile.shape[:2],
-                tile.ctypes.data,
-                tile.strides[0],
-                out.ctypes.data,
-                out.strides[0],
-            )
+            table += *tile.shape[:2], tile.ctypes.data, tile.strides[0]
+            table += out.ctypes.data, out.strides[0]
         return BoundKernel(self.kernel, table, (tiles, outs))
 
 
@@ -180,82 +175,75 @@ def _on_rows(source: Callable[..., str], *variant: int) -> Predictor:
     return Predictor(compiled((source, variant), partial(source, *variant)))
 
 
-def _copies() -> str:
-    vector = f"<{_LANES} x i8>"
-    body = f"store {vector} %value, ptr %to, align 1"
+def _row_loop(
+    lanes: int,
+    size: int,
+    body: Sequence[str],
+    carried: str,
+    *,
+    samples: int = 1,
+    start: Sequence[str] = (),
+    initial: str = "zeroinitializer",
+) -> str:
+    """IR that runs `body` on each %value of a row: `lanes` pixels, with samples of `size` bytes.
+
+    Its %carry is `initial`, which `start` may compute, and then the last turn's `carried`.
+    """
     return _ROWS.format(
-        vector=vector, start="", initial="undef", carried="undef", size=1, step=_LANES, body=body
+        vector=f"<{lanes * samples} x i{8 * size}>",
+        size=size * samples,
+        step=lanes,
+        start="\n  ".join(start),
+        body="\n  ".join(body),
+        initial=initial,
+        carried=carried,
     )
+
+
+def _copies() -> str:
+    return _row_loop(_LANES, 1, [f"store <{_LANES} x i8> %value, ptr %to, align 1"], "undef")
 
 
 def _running_sums(size: int, samples: int) -> str:
     """IR that adds each pixel to the one before, for samples of `size` bytes."""
     pixel = f"<{samples} x i{8 * size}>"
-    body = f"%sum = add {pixel} %carry, %value\n  store {pixel} %sum, ptr %to, align 1"
-    return _ROWS.format(
-        vector=pixel,
-        start="",
-        initial="zeroinitializer",
-        carried="%sum",
-        size=size * samples,
-        step=1,
-        body=body,
-    )
+    body = [f"%sum = add {pixel} %carry, %value", f"store {pixel} %sum, ptr %to, align 1"]
+    return _row_loop(1, size, body, "%sum", samples=samples)
 
 
 def _vector_sums(size: int) -> str:
-    """IR for the same, a vector at a time: it adds the lanes 1, 2, 4 and 8 places to the left."""
+    """IR for running sums by vectors: it adds the lanes 1, 2, 4 and 8 places to the left."""
     vector = f"<{_LANES} x i{8 * size}>"
 
-    def shuffled(name: str, source: str, lanes: Iterable[int]) -> str:
+    def shuffle(name: str, source: str, lanes: Iterable[int]) -> str:
         picks = f"<{_LANES} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
         return f"{name} = shufflevector {vector} zeroinitializer, {vector} {source}, {picks}"
 
     lines, total = [], "%value"
     for shift in (1, 2, 4, 8):
-        lines.append(shuffled(f"%left{shift}", total, range(_LANES - shift, 2 * _LANES - shift)))
+        lines.append(shuffle(f"%left{shift}", total, range(_LANES - shift, 2 * _LANES - shift)))
         lines.append(f"%sum{shift} = add {vector} {total}, %left{shift}")
         total = f"%sum{shift}"
     lines += [
         f"%sum = add {vector} {total}, %carry",
         f"store {vector} %sum, ptr %to, align 1",
-        shuffled("%last", total, [2 * _LANES - 1] * _LANES),
+        shuffle("%last", total, [2 * _LANES - 1] * _LANES),
         f"%onward = add {vector} %carry, %last",
     ]
-    return _ROWS.format(
-        vector=vector,
-        start="",
-        initial="zeroinitializer",
-        carried="%onward",
-        size=size,
-        step=_LANES,
-        body="\n  ".join(lines),
-    )
+    return _row_loop(_LANES, size, lines, "%onward")
 
 
-def _against_previous(size: int, lines: list[str], start: list[str], initial: str) -> str:
-    """IR whose `lines` see a vector of pixels as %value, and their left neighbours as %previous."""
-    vector = f"<{_LANES} x i{8 * size}>"
+def _left_neighbours(vector: str) -> str:
+    """The instruction that makes %previous, which has the pixel to the left of each in %value."""
     lanes = ", ".join(f"i32 {_LANES - 1 + k}" for k in range(_LANES))
-    shuffle = (
-        f"%previous = shufflevector {vector} %carry, {vector} %value, <{_LANES} x i32> <{lanes}>"
-    )
-    return _ROWS.format(
-        vector=vector,
-        start="\n  ".join(start),
-        initial=initial,
-        carried="%value",
-        size=size,
-        step=_LANES,
-        body="\n  ".join([shuffle, *lines]),
-    )
+    return f"%previous = shufflevector {vector} %carry, {vector} %value, <{_LANES} x i32> <{lanes}>"
 
 
 def _differences(size: int) -> str:
     """IR for predictor 2: each pixel less the one before."""
     vector = f"<{_LANES} x i{8 * size}>"
     lines = [f"%step = sub {vector} %value, %previous", f"store {vector} %step, ptr %to, align 1"]
-    return _against_previous(size, lines, [], "zeroinitializer")
+    return _row_loop(_LANES, size, [_left_neighbours(vector), *lines], "%value")
 
 
 def _byte_planes(size: int) -> str:
@@ -274,6 +262,7 @@ def _byte_planes(size: int) -> str:
         f"%initial = insertelement {vector} zeroinitializer, {word} %above, i32 {_LANES - 1}",
     ]
     lines = [
+        _left_neighbours(vector),
         f"%a = bitcast {vector} %value to {octets}",
         f"%b = bitcast {vector} %previous to {octets}",
         f"%steps = sub {octets} %a, %b",
@@ -288,4 +277,4 @@ def _byte_planes(size: int) -> str:
             f"%to{k} = getelementptr i8, ptr %here, i64 %skip{k}",
             f"store {plane} %plane{k}, ptr %to{k}, align 1",
         ]
-    return _against_previous(size, lines, start, "%initial")
+    return _row_loop(_LANES, size, lines, "%value", start=start, initial="%initial")

@@ -16,7 +16,7 @@ from propagate_kernels.graph import Array, argument
 
 _TOP, _LEFT, _NUMBER = range(3)
 _ROWS, _COLUMNS, _ADDRESSES = 1, 2, 3
-"""Where the table of a graph's kernel has those, for a tile. Every fourth word is an address."""
+"""Words of a graph kernel's table: the tile's size, and the first of addresses 4 words apart."""
 
 
 class TileWalk:
@@ -24,17 +24,17 @@ class TileWalk:
 
     def __init__(self, tile: Array, nodata: float) -> None:
         self.at = np.zeros(3, np.int64)
-        """The first row and column of the tile that is at hand."""
+        """The first row, the first column and the number of the current tile."""
         self.number = self.at[_NUMBER:]
-        """Its place within the window."""
+        """A view of that number, which counts the tiles of the window."""
         self._result, self._blank = tile, np.full(tile.shape[1], nodata, tile.dtype)
         self._course = np.zeros(6, np.int64)
-        """The window's first and last rows and columns, and the tiles to take."""
+        """The start and stop of the window's rows, of its columns, and of the tiles to take."""
 
     def through(self, steps: Sequence[BoundKernel], cut: Sequence[BoundKernel] = ()) -> BoundKernel:
-        """The steps that are `cut` are graphs' kernels, and leave out what lies past the window.
+        """A walk that runs the steps on each tile.
 
-        The tile then has nodata there.
+        Those in `cut` are graphs' kernels, and skip what lies past the window, which is nodata.
         """
         calls = np.array([(step.kernel.address, step.address, step in cut) for step in steps])
         tile, blank = self._result.view("u1"), self._blank.view("u1")
@@ -44,14 +44,8 @@ class TileWalk:
 
     def take(self, window: Sequence[slice], numbers: range, through: BoundKernel) -> None:
         rows, columns = window
-        self._course[:] = (
-            rows.start,
-            rows.stop,
-            columns.start,
-            columns.stop,
-            numbers.start,
-            numbers.stop,
-        )
+        self._course[:4] = rows.start, rows.stop, columns.start, columns.stop
+        self._course[4:] = numbers.start, numbers.stop
         through.run()
 
     def kernel(
@@ -63,16 +57,13 @@ class TileWalk:
         """
         arguments, moving = arguments_of(call), []
         for place, array in enumerate(arguments):
-            if (
-                array.ndim
-                and array.size > 1
-                and not any(np.may_share_memory(array, t) for t in tiles)
-            ):
+            is_raster = array.ndim and array.size > 1
+            if is_raster and not any(np.may_share_memory(array, tile) for tile in tiles):
                 strides = np.broadcast_to(array, shape).strides
                 arguments[place] = as_strided(array, self._result.shape, strides)
                 moving.append((_ADDRESSES + 4 * place, array.ctypes.data, *strides))
-        given = call._replace(arguments=list(map(argument, arguments)))
-        step = step_of(given, [self._result], self._result.shape, chooser)
+        on_tile = call._replace(arguments=list(map(argument, arguments)))
+        step = step_of(on_tile, [self._result], self._result.shape, chooser)
         if not moving:
             return [step]
         return [_move.step(self._course, self.at, step.address, np.array(moving)), step]

@@ -87,7 +87,7 @@ def _has_driver() -> bool:
 
 
 def may_be_in_use() -> bool:
-    """By this thread. Nothing is started to find out, so a fork can still have the GPU."""
+    """Whether this thread may have a CUDA context. Asking starts none, which would bar forks."""
     if "cupy" not in sys.modules or _is_fork_of_started:
         return False
     driver, context = _driver(), ctypes.c_void_p()
@@ -95,7 +95,7 @@ def may_be_in_use() -> bool:
 
 
 def may_have_gpu() -> bool:
-    """As far as can be told without the import of CuPy."""
+    """Whether there may be a GPU, as far as can be told without importing CuPy."""
     return _has_driver() or ("cupy" in sys.modules and not isinstance(why_unavailable(), _Absent))
 
 
@@ -110,7 +110,7 @@ def is_usable() -> bool:
 
 
 def why_not_working() -> str | None:
-    """Of the current GPU. Counting GPUs succeeds even if another process has this one to itself."""
+    """Why the current GPU cannot run. It is tried, since another process may have it to itself."""
     if reason := why_unavailable():
         return reason
     import cupy
@@ -129,7 +129,7 @@ def why_not_working() -> str | None:
 
 
 def give_up_if_broken(reason: str) -> None:
-    """After some errors, CUDA fails every later call of the process. It is asked if it will."""
+    """Stop using the current GPU if CUDA now fails every call, as it does after some errors."""
     runtime = sys.modules["cupy"].cuda.runtime
     with contextlib.suppress(RuntimeError):
         number = runtime.getDevice()
@@ -198,23 +198,23 @@ def versions() -> str:
 class CallersGpu(NamedTuple):
     number: int
     process: str
-    """A worker elsewhere has a GPU of its own."""
+    """The process in which that number holds. A worker elsewhere has a GPU of its own."""
 
 
 chosen_gpu: ContextVar[tuple[int, Any] | None] = ContextVar("chosen GPU", default=None)
-"""Its number, and any stream."""
+"""The number of the GPU that new threads adopt, and the session's stream if there is one."""
 _MARK = uuid.uuid4().hex
 
 
 def _this_process() -> str:
-    """Its id alone is often that of a worker in another container."""
+    """A unique name. The pid alone is often also that of a worker in another container."""
     return f"{_MARK} {os.getpid()}"
 
 
 def callers_gpu(arrays: Sequence[object] = ()) -> CallersGpu | None:
-    """That of these arrays, or else the current one. All that this thread has queued is finished.
+    """The GPU of these arrays, or else the current one. None if a new thread needs no telling.
 
-    Another thread's stream would not wait for that. None if a new thread is as good as this one.
+    It waits for all that this thread has queued, since another thread's stream would not.
     """
     has_operand_there = any(map(is_on_gpu, arrays))
     if not has_operand_there and not may_be_in_use():
@@ -257,7 +257,7 @@ def on_gpu(gpu: CallersGpu | None, arrays: Iterable[object] = ()) -> Iterator[No
 
 
 def adopt_gpu() -> None:
-    """For a new thread that has the context of one within `on_gpu`, or within a session."""
+    """Make a new thread use the GPU and the stream of the thread whose context it has copied."""
     if (chosen := chosen_gpu.get()) is not None:
         number, stream = chosen
         sys.modules["cupy"].cuda.Device(number).use()

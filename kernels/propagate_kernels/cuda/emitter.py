@@ -12,9 +12,6 @@ import numpy as np
 
 from propagate_kernels.graph import BOOL, Instruction, Listing
 
-WORD_PIXELS = 4
-"""Pixels per thread of the word kernel by default: a float32 result is then one 16-byte store."""
-
 _C_TYPES = {
     BOOL: "bool",
     "i1": "signed char",
@@ -40,6 +37,7 @@ _OPERATORS = {
     "shr": ">>",
 }
 _COMPARISONS = {"lt": "<", "le": "<=", "eq": "=="}
+_ONLY_MOVE_BITS = "argument", "constant", "select", "detour", "staged", "view"
 _WORD = """
 template <class T> struct alignas({0} * sizeof(T) < 16 ? {0} * sizeof(T) : 16) Word {{
   T lane[{0}];
@@ -68,9 +66,7 @@ def emit_plain(listing: Listing) -> KernelSource:
     )
 
 
-def emit_words(
-    listing: Listing, is_array: Sequence[bool], per_thread: int = WORD_PIXELS
-) -> KernelSource:
+def emit_words(listing: Listing, is_array: Sequence[bool], per_thread: int) -> KernelSource:
     """Whole words per thread, for contiguous and aligned arrays of `pixels` elements.
 
     The last thread finishes an odd length one pixel at a time, so that one launch does it all.
@@ -144,11 +140,11 @@ def _table_names(listing: Listing) -> set[str]:
 
 
 def _call(listing: Listing, elements: Mapping[str, str]) -> str:
-    """Of the pixel function. `elements` says how to index the operands that CuPy does not."""
+    """A call of the pixel function. `elements` indexes the operands that CuPy does not."""
     args, outs = _names(listing)
     tables = {name: f"&{name}[0], {name}.size() - 1" for name in _table_names(listing)}
     operands = [{**elements, **tables}.get(name, name) for name in (*args, *outs)]
-    return f"pixel({', '.join([*operands, 'found'])});"
+    return f"pixel({', '.join([*operands, 'tally'])});"
 
 
 def _in_params(listing: Listing, indexed_here: Iterable[str]) -> list[str]:
@@ -168,10 +164,10 @@ def _out_params(listing: Listing, prefix: str) -> str:
 
 def _counted(listing: Listing, body: str) -> str:
     additions = [
-        f"if (found[{k}]) atomicAdd(&counts[{k}], (unsigned long long)found[{k}]);"
+        f"if (tally[{k}]) atomicAdd(&counts[{k}], (unsigned long long)tally[{k}]);"
         for k in range(len(listing.counters))
     ]
-    return "\n".join([f"int found[{len(additions) or 1}] = {{}};", body, *additions])
+    return "\n".join([f"int tally[{len(additions) or 1}] = {{}};", body, *additions])
 
 
 def _pixel_function(listing: Listing) -> str:
@@ -185,10 +181,10 @@ def _pixel_function(listing: Listing) -> str:
     params += [f"{_C_TYPES[dtype]}& {name}" for name, dtype in outs.items()]
     lines = [_statement(f"v{k}", step, listing) for k, step in enumerate(listing.steps)]
     lines += [f"{name} = v{k};" for name, k in zip(outs, listing.outputs, strict=True)]
-    lines += [f"found[{index}] += v{k};" for index, k in enumerate(listing.counters)]
+    lines += [f"tally[{index}] += v{k};" for index, k in enumerate(listing.counters)]
     body = "\n  ".join(lines)
     return (
-        f"__device__ __forceinline__ void pixel({', '.join(params)}, int* found) {{\n  {body}\n}}\n"
+        f"__device__ __forceinline__ void pixel({', '.join(params)}, int* tally) {{\n  {body}\n}}\n"
     )
 
 
@@ -223,14 +219,7 @@ def _instruction(step: Instruction, source: str) -> str | None:
     if step.op == "convert" and step.dtype[0] == "f":
         rounding = "" if source == "f4" else ".rn"
         return f"cvt{rounding}.{_ptx_type(step.dtype)}.{_ptx_type(source)}"
-    if source[0] != "f" or step.op in (
-        "argument",
-        "constant",
-        "select",
-        "detour",
-        "staged",
-        "view",
-    ):
+    if source[0] != "f" or step.op in _ONLY_MOVE_BITS:
         return None
     if step.op in _COMPARISONS:
         return f"set.{step.op}.u32.{_ptx_type(source)}"

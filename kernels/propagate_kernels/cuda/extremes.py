@@ -20,7 +20,7 @@ from propagate_kernels.points.pool import bits_of, limits_of
 
 COUNTERS = 4
 _THREADS = 2**15
-"""Each ends with up to four atomic operations."""
+"""There are no more, since each thread ends with up to four atomic operations."""
 _SIGN = 2**63
 
 _PARAMETERS = "raw T values, int64 size, int64 threads, int64 magnitude, int64 limit"
@@ -82,6 +82,6 @@ def _trusted(gpu: int, dtype: np.dtype[Any]) -> Any:
         counts, expected = cupy.zeros(COUNTERS, "u8"), list[Extremes]()
         _launch(kernel, cupy.asarray(values), nodata, counts)
         CpuDevice().extremes(values, nodata, expected.append)
-        if [found := from_counts(counts.get().tolist(), dtype)] != expected:
-            refuse(f"of {dtype}, the GPU found the extremes {found} and the CPU {expected[0]}")
+        if [on_gpu := from_counts(counts.get().tolist(), dtype)] != expected:
+            refuse(f"of {dtype}, the GPU found the extremes {on_gpu} and the CPU {expected[0]}")
     return kernel

@@ -10,7 +10,7 @@ import cupy
 import numpy as np
 
 from propagate_kernels.cuda.availability import current_gpu, versions
-from propagate_kernels.cuda.emitter import WORD_PIXELS, emit_in_order, emit_plain, emit_words
+from propagate_kernels.cuda.emitter import emit_in_order, emit_plain, emit_words
 from propagate_kernels.device import Choice, LaunchShape
 from propagate_kernels.graph import DeviceArray, Listing, Table
 from propagate_kernels.lowering import lower
@@ -18,7 +18,9 @@ from propagate_kernels.lowering import lower
 USUAL_THREADS = 128
 THREADS = (64, 128, 256, 512)
 _PIXELS = (1, 2, 4, 8)
-_PLAIN, _WORDS = LaunchShape(USUAL_THREADS, 1), LaunchShape(USUAL_THREADS, WORD_PIXELS)
+_WORD_PIXELS = 4
+"""Pixels per thread of the word kernel by default: a float32 result is then one 16-byte store."""
+_PLAIN, _WORDS = LaunchShape(USUAL_THREADS, 1), LaunchShape(USUAL_THREADS, _WORD_PIXELS)
 _OF_ARRAYS = ("contiguous", "strided")
 _LAYOUTS = dict.fromkeys(np.ScalarType, "scalar")
 
@@ -50,7 +52,7 @@ class CudaLaunch(NamedTuple):
     operands: list[DeviceArray]
     """The arguments and then the outputs. All arrays among them have one shape."""
     layers: tuple[int, ...] = ()
-    """How many there are, and the step in bytes of each argument that is layered."""
+    """The number of layers, and the step in bytes of each argument that is layered."""
 
     @property
     def is_narrow(self) -> bool:
@@ -69,7 +71,7 @@ def arrange(
     """The usual launch for these operands."""
     operands, arrays, layouts = _laid_out([*args, *outs], outs[0].shape)
     has_codes = min([x.itemsize for x in arrays]) <= 2
-    shape = _WORDS if has_codes and _takes_words(arrays, WORD_PIXELS) else _PLAIN
+    shape = _WORDS if has_codes and _takes_words(arrays, _WORD_PIXELS) else _PLAIN
     return CudaLaunch(Variant(listing, shape, arrays[0].ndim, layouts), operands)
 
 
@@ -99,8 +101,9 @@ def _laid_out(
         if operands[k].shape != shape:
             operands[k] = cupy.broadcast_to(operands[k], shape)
             layouts[k] = _layout(operands[k])
-    for k in places if "strided" not in layouts else ():
-        operands[k] = operands[k].ravel()
+    if "strided" not in layouts:
+        for k in places:
+            operands[k] = operands[k].ravel()
     return operands, [operands[k] for k in places], tuple(layouts)
 
 
@@ -217,7 +220,7 @@ def _reach(array: DeviceArray) -> int:
 
 
 def narrowed(operand: DeviceArray) -> DeviceArray:
-    """A view takes the flag over from its base, and a new array on the same memory does not."""
+    """The same memory, indexed with 32 bits. A view of a huge array would inherit its 64."""
     if isinstance(operand, Table):
         return Table(narrowed(operand.entries))
     if not isinstance(operand, cupy.ndarray) or is_narrow(operand):

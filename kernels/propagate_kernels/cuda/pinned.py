@@ -36,12 +36,12 @@ def _lease_type(size: int) -> Any:
 
 
 class PinnedPool:
-    """Beyond its limits it gives ordinary memory, which the driver copies more slowly."""
+    """Gives pinned arrays, and beyond its limits ordinary ones, which are copied more slowly."""
 
     def __init__(self, most_bytes: int = 2**30, largest_block: int = LARGEST_BLOCK) -> None:
         self._room, self._largest_block = most_bytes, largest_block
         self._free: dict[int, list[Any]] = defaultdict(list)
-        """By their size, which is a power of two."""
+        """The free blocks by their size, which is a power of two."""
         self._lock = threading.Lock()
 
     def empty(self, shape: tuple[int, ...], dtype: npt.DTypeLike) -> Array:

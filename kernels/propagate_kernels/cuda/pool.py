@@ -96,7 +96,7 @@ class _Kernels(NamedTuple):
 
 
 KernelsFor = Callable[[bool], _Kernels]
-"""Gives those for small arrays, or for huge ones."""
+"""Gives the kernels for huge arrays if its argument is true, and else those for small ones."""
 
 
 def pool_on_gpu(problem: Pooling, resident: bool, chooser: Chooser | None = None) -> DeviceArray:
@@ -131,11 +131,7 @@ class _Binned:
     """A problem on the device, with its points in their lists, and room for its result."""
 
     def __init__(
-        self,
-        device: CudaDevice,
-        problem: Pooling,
-        kernels_for: KernelsFor,
-        as_if_huge: bool = False,
+        self, device: CudaDevice, problem: Pooling, kernels_for: KernelsFor, as_if_huge: bool
     ) -> None:
         self._problem, (batches, count, _) = problem, problem.points.shape
         cells, lists = Cells.around(problem.points, problem.radius), 2 << count.bit_length()
@@ -158,11 +154,11 @@ class _Binned:
     def pool(self, threads: int) -> None:
         problem, (queries, channels) = self._problem, self.out.shape
         out = widened(self.out.ravel()) if self._is_huge else self.out.ravel()
-        given = *self._arrays, *self._cells, problem.queries.shape[1]
+        inputs = *self._arrays, *self._cells, problem.queries.shape[1]
         numbers = channels, problem.radius * problem.radius, self._empty
         for first in range(0, queries, at_once := max(1, _MOST_THREADS // channels)):
             size = min(at_once, queries - first) * channels
-            self._kernels.pool(*given, first, *numbers, out, size=size, block_size=threads)
+            self._kernels.pool(*inputs, first, *numbers, out, size=size, block_size=threads)
 
 
 def _launched(
@@ -181,11 +177,11 @@ def _launched(
 
 
 class PoolTrial:
-    """For a sweep, within the device's session."""
+    """The max-pool as a sweep's `Trial`. Use it within the device's session."""
 
     def __init__(self, device: CudaDevice, problem: Pooling) -> None:
         self.choice, self._device, self._dtype = _choice(problem), device, problem.features.dtype
-        self._binned = _Binned(device, problem, _trusted_for(problem))
+        self._binned = _Binned(device, problem, _trusted_for(problem), as_if_huge=False)
 
     def results(self, shape: LaunchShape, junk: int) -> Results:
         out = self._binned.out
@@ -204,10 +200,8 @@ class PoolTrial:
 @functools.cache
 def _trusted(gpu: int, ndim: int, dtype: np.dtype[Any], is_huge: bool) -> _Kernels:
     """The kernels, once they have given the CPU's bits on ties, gaps and special values."""
-    (magnitude, infinity), preamble = (
-        limits_of(dtype),
-        _PREAMBLE.format(ndim=ndim, farthest=FARTHEST),
-    )
+    magnitude, infinity = limits_of(dtype)
+    preamble = _PREAMBLE.format(ndim=ndim, farthest=FARTHEST)
     body = BODY.format(ndim=ndim, around=3**ndim, magnitude=magnitude, infinity=infinity)
     binning = _BIN.replace("NDIM", str(ndim))
     kernels = _Kernels(

@@ -56,7 +56,7 @@ class _Lane:
         return view
 
     def finish(self, stream: Any, counters: int) -> list[int]:
-        """Wait for a stream, and give so many counts. Their counters are zero again."""
+        """Wait for a stream, give the values of the first `counters`, and set those to zero."""
         if counters:
             self.counters.data.copy_to_host_async(self._on_host.ptr, 8 * counters, stream)
             self.counters.data.memset_async(0, 8 * counters, stream)
@@ -65,7 +65,7 @@ class _Lane:
 
 
 _idle_lanes: dict[int, list[_Lane]] = defaultdict(list)
-"""By GPU."""
+"""The lanes that no session is using, by the number of their GPU."""
 
 
 def _idle_lane(gpu: int) -> _Lane:
@@ -76,7 +76,7 @@ def _idle_lane(gpu: int) -> _Lane:
 
 
 def _raise_as_failure(error: BaseException) -> None:
-    """If it is one of CUDA's."""
+    """Raise an error of CUDA's as a `GpuFailure`, and return for any other."""
     if isinstance(error, cupy.cuda.memory.OutOfMemoryError):
         raise GpuOutOfMemory(
             f"the GPU ran out of memory ({error}) Use smaller `chunks` or a lower "
@@ -110,13 +110,13 @@ class CudaDevice:
         self._is_busy = False
         self._actions: list[Callable[[], None]] = []
         self._counts: list[tuple[int, list[int]]] = []
-        """Those that are still to be filled in, each with the first of its counters."""
+        """The lists that the next wait fills in, each with the first of its counters."""
         self._counters_in_use = 0
         self._batch: list[Array] = []
         """Host arrays that the stream may still use, and that must not be reused meanwhile."""
         self._batch_bytes = 0
         self._earlier_batches: deque[tuple[Any, list[Array]]] = deque()
-        """Each with the event that marks its end."""
+        """The batches that may be under way, each with the event that marks its end."""
 
     @contextmanager
     def session(self) -> Iterator[None]:
@@ -179,7 +179,7 @@ class CudaDevice:
         return loaded
 
     def _end_batch(self) -> None:
-        """Then wait for the one before it. The stream does not run dry meanwhile."""
+        """Close this batch and wait for the one before it, so that the stream stays busy."""
         with self._lock:
             end = self._stream.record(cupy.cuda.Event(disable_timing=True))
             self._earlier_batches.append((end, self._batch))

@@ -22,15 +22,15 @@ from propagate_kernels.fitting.sums import Model, Sums, ahead, count_sums, with_
 from propagate_kernels.graph import Array
 
 _FEW = 128
-"""Lanes whose turn takes less time than Python does to launch it."""
+"""With so few lanes, a turn takes less time than Python does to launch it."""
 
 
 class Problem(NamedTuple):
     model: Model
     operands: int
-    """How many arrays of data it takes. Any after those are what has been made of them ahead."""
+    """How many arrays of data the model takes. Any further ones were computed from them ahead."""
     key: Hashable
-    """Stands for the model."""
+    """Identifies the model in the cache of graphs."""
     rules: Rules
     starts: tuple[tuple[float, ...], ...]
 
@@ -47,7 +47,7 @@ class _Batch(NamedTuple):
     data: Data
     state: Array
     places: Array
-    """Of its lanes, among the outcomes."""
+    """The column of the outcomes that each lane fills."""
 
     def only(self, lanes: Array) -> _Batch:
         is_alone = len(self.places) == 1
@@ -66,7 +66,7 @@ def _joined(batches: Sequence[_Batch]) -> _Batch:
     return _Batch(joined, np.concatenate(states, -1), np.concatenate(places))
 
 
-def _begun(problem: Problem, start: Sequence[float], lanes: int) -> Array:
+def _first_state(problem: Problem, start: Sequence[float], lanes: int) -> Array:
     nothing = Sums.of([0.0] * count_sums(problem.unknowns), problem.unknowns)
     rows = State(step.SEARCHING, 0, 0, start, nothing, start, nothing).rows
     padded = lanes | 8  # rows that lie a power of two apart would evict each other from the cache
@@ -74,11 +74,11 @@ def _begun(problem: Problem, start: Sequence[float], lanes: int) -> Array:
 
 
 def _adding(device: Device, problem: Problem, state: Array, data: Data) -> Callable[[], None]:
-    """Adds the data to the sums at the trial."""
+    """A function that adds the data to the sums at the trial."""
     *_, trial, at_trial = State.of(list(state), problem.unknowns)
-    given = tuple(data[: problem.operands]), tuple(data[problem.operands :])
+    inputs = tuple(data[: problem.operands]), tuple(data[problem.operands :])
     trace, sums = partial(with_one_more, problem.model, problem.rules.loss), at_trial.rows
-    call = call_for(trace, (tuple(sums), tuple(trial), *given), problem.key)
+    call = call_for(trace, (tuple(sums), tuple(trial), *inputs), problem.key)
     return device.updating(call.listing, arguments_on(device, call), sums, max(map(len, data)))
 
 
@@ -105,7 +105,7 @@ def _outcome(device: Device, problem: Problem, state: Array) -> Array:
 
 
 def _best_of(outcomes: Array) -> Array:
-    """Of the starts along the second axis: the least cost, or with none the lowest status."""
+    """Pick among the starts on the second axis: most values, least cost, then lowest status."""
     if outcomes.shape[1] == 1:
         return outcomes[:-1, 0]
     *_, count, status, cost = outcomes
@@ -133,11 +133,11 @@ def fit_each(
         waiting.clear()
         run(batch)
 
-    for given, places in batches:
+    for operands, places in batches:
         # On a GPU, moving more arrays would take longer than the arithmetic that they save.
-        data = [*given, *(_made_ahead(problem, given) if device.name == "cpu" else ())]
+        data = [*operands, *(_made_ahead(problem, operands) if device.name == "cpu" else ())]
         for number, start in enumerate(problem.starts):
-            run(_Batch(data, _begun(problem, start, len(places)), places + number * lanes))
+            run(_Batch(data, _first_state(problem, start, len(places)), places + number * lanes))
             if sum(len(batch.places) for batch in waiting) > len(places) // 2:
                 resume()
     while waiting:
@@ -175,7 +175,7 @@ def fit_once(problem: Problem, sums_at: Callable[[Array], Array]) -> Array:
     """As `fit_each`, for one problem whose sums come from a pass over all of its data."""
     device, outcomes = CpuDevice(), []
     for start in problem.starts:
-        state = _begun(problem, start, 1)
+        state = _first_state(problem, start, 1)
         advance, rows = _stepping(device, problem, state), state[:, 0, 0]
         while rows[0] == step.SEARCHING:
             sums = sums_at(np.array(State.of(list(rows), problem.unknowns).trial))

@@ -23,7 +23,7 @@ CONVERGED, ON_A_BOUND, NOT_IDENTIFIABLE, NOT_CONVERGED, TOO_FEW = range(5)
 _ROUNDING = 1e-10
 """Once progress slows, a step that moves the model by less than this share counts as rounding."""
 _NOTHING = 1e-8
-"""In a fit to zeros, the share of its start that a coefficient has for rounding, to end at last."""
+"""In a fit to zeros, a coefficient counts as at least this share of its start, so that it ends."""
 _RIDGE = 1e-14
 _MOST_INFLATED = 1e11
 """A variance that the other coefficients inflate more than this is no longer known."""
@@ -40,7 +40,7 @@ Matrix = dict[tuple[int, int], Lanes]
 class Rules(NamedTuple):
     bounds: tuple[tuple[float, float], ...]
     start: tuple[float, ...]
-    """The user's, which says what size of each coefficient is to be expected."""
+    """The user's starting values, which say what size to expect of each coefficient."""
     loss: str
     spare: int
     """How many more values than coefficients it needs."""
@@ -108,7 +108,7 @@ def next_state(rules: Rules, rows: Sequence[Expr]) -> Graph:
 
 
 def _is_better(new: Sums, old: Sums) -> Lanes:
-    """A trial that makes nodata of some values has not lowered the cost by that."""
+    """Whether a trial fits more values, or as many at no higher cost. Losing values is no gain."""
     is_usable = reduce(and_, [abs(total) < math.inf for total in (new.cost, *new.curvature)])
     is_lower = (new.values == old.values) & (new.cost <= old.cost * (1 + 1e-14))
     return is_usable & (is_lower | (new.values > old.values))
@@ -124,7 +124,7 @@ def _diagonal(sums: Sums) -> list[Lanes]:
 
 
 def _variance(sums: Sums) -> Lanes:
-    """Of one value. With no value to spare it is 0, so that only an exact solution will do."""
+    """The residuals' variance. With no value to spare it is 0, so only an exact fit converges."""
     spare = sums.values - len(sums.gradient)
     return np.where(spare > 0, sums.squares / spare, 0.0)
 
@@ -161,11 +161,12 @@ def _factored(sums: Sums, is_held: Sequence[Lanes], ridge: Lanes) -> tuple[list[
     return scales, factor
 
 
-def _forwards(factor: Matrix, given: Sequence[Lanes]) -> list[Lanes]:
-    found: list[Lanes] = []
-    for k, value in enumerate(given):
-        found.append((value - sum(factor[j, k] * found[j] for j in range(k))) * factor[k, k])
-    return found
+def _forwards(factor: Matrix, right_side: Sequence[Lanes]) -> list[Lanes]:
+    """Solve Rᵀx = `right_side` by forward substitution."""
+    x: list[Lanes] = []
+    for k, value in enumerate(right_side):
+        x.append((value - sum(factor[j, k] * x[j] for j in range(k))) * factor[k, k])
+    return x
 
 
 def _solved(sums: Sums, is_held: Sequence[Lanes], ridge: Lanes) -> tuple[list[Lanes], Lanes]:
@@ -183,27 +184,26 @@ def _with_the_factor_solved(
     loss: str,
     best: Sequence[Lanes],
     sums: Sums,
-    is_a_factor: Sequence[Lanes],
+    are_factors: Sequence[Lanes],
     steps: Sequence[Lanes],
 ) -> list[Lanes]:
-    """The others' derivatives grow with the factor, so their steps shrink by that growth.
+    """The first steps, if one coefficient is a factor of the whole model and is solved for.
 
-    They wait for a turn if they would change it by half, or if the factor nearly vanishes.
+    The others' derivatives grow with the factor, so their steps shrink by that growth. They wait
+    for a turn if they would change the growth by half, or if the factor nearly vanishes.
     """
     alone = [slope / entry for slope, entry in zip(sums.gradient, _diagonal(sums), strict=True)]
-    growth_alone, growth = (
-        1
-        + sum(
-            _chosen(is_one, [x / value], [0.0])[0]
-            for is_one, x, value in zip(is_a_factor, moves, best, strict=True)
-        )
-        for moves in (alone, steps)
-    )
+
+    def growth_by(moves: Sequence[Lanes]) -> Lanes:
+        shares = [x / value for x, value in zip(moves, best, strict=True)]
+        return 1 + sum(np.where(*pair, 0.0) for pair in zip(are_factors, shares, strict=True))
+
+    growth_alone, growth = growth_by(alone), growth_by(steps)
     goes_together = (abs(growth / growth_alone - 1) < 0.5) & (loss != "db") & (abs(growth) > 0.1)
     together = [
-        np.where(is_one, x, x / growth) for is_one, x in zip(is_a_factor, steps, strict=True)
+        np.where(is_factor, x, x / growth) for is_factor, x in zip(are_factors, steps, strict=True)
     ]
-    apart = [np.where(is_one, x, 0.0) for is_one, x in zip(is_a_factor, alone, strict=True)]
+    apart = [np.where(is_factor, x, 0.0) for is_factor, x in zip(are_factors, alone, strict=True)]
     return _chosen(goes_together, together, apart)
 
 
@@ -216,22 +216,22 @@ def _proposed(
     is_first: Lanes,
 ) -> list[Lanes]:
     """A factor of the whole model is solved for at first, and then moves by its logarithm."""
-    is_a_factor = [
+    are_factors = [
         (abs(effect - sums.size) < 1e-9 * sums.size) & ~held
         for effect, held in zip(_effects(best, sums), is_held, strict=True)
     ]
     steps, _ = _solved(sums, is_held, damping)
-    scaling = _with_the_factor_solved(rules.loss, best, sums, is_a_factor, steps)
-    steps = _chosen(is_first & reduce(or_, is_a_factor), scaling, steps)
+    scaling = _with_the_factor_solved(rules.loss, best, sums, are_factors, steps)
+    steps = _chosen(is_first & reduce(or_, are_factors), scaling, steps)
     near = 1e-4 * sums.squares / sums.values
     trial = []
-    for value, step, is_one, entry, (low, high) in zip(
-        best, steps, is_a_factor, _diagonal(sums), rules.bounds, strict=True
+    for value, step, is_factor, entry, (low, high) in zip(
+        best, steps, are_factors, _diagonal(sums), rules.bounds, strict=True
     ):
-        by_logarithm = is_one if rules.loss == "db" else is_one & ~is_first
+        by_logarithm = is_factor if rules.loss == "db" else is_factor & ~is_first
         moved = np.where(by_logarithm, value * np.exp(step / value), value + step)
         # A factor that is far too large would cancel to nothing.
-        moved = np.where(is_one & (abs(moved) < 1e-12 * abs(value)), 1e-12 * value, moved)
+        moved = np.where(is_factor & (abs(moved) < 1e-12 * abs(value)), 1e-12 * value, moved)
         for bound, limit in ((low, np.maximum), (high, np.minimum)):
             if math.isfinite(bound):
                 room = bound - value
@@ -259,9 +259,9 @@ def outcome(rules: Rules, rows: Sequence[Expr]) -> Graph:
     on_a_bound = [
         (x <= low) | (x >= high) for x, (low, high) in zip(best, rules.bounds, strict=True)
     ]
-    found = np.where(reduce(or_, on_a_bound), ON_A_BOUND, CONVERGED)
-    found = np.where(reduce(or_, is_unknown), NOT_IDENTIFIABLE, found)
-    status = np.where(status == CONVERGED, found, status)
+    ending = np.where(reduce(or_, on_a_bound), ON_A_BOUND, CONVERGED)
+    ending = np.where(reduce(or_, is_unknown), NOT_IDENTIFIABLE, ending)
+    status = np.where(status == CONVERGED, ending, status)
     variance = np.where(sums.values > unknowns, _variance(sums), math.nan)
     errors = [np.sqrt(variance * x) * scale for x, scale in zip(inflations, scales, strict=True)]
     numbers = *best, *errors, np.sqrt(sums.squares / sums.values), sums.cost

@@ -10,7 +10,7 @@ import numpy as np
 
 from propagate_kernels.calls import Graph
 from propagate_kernels.fitting import graphs
-from propagate_kernels.graph import F64, Expr
+from propagate_kernels.graph import F64, Expr, rebuilt
 from propagate_kernels.tracing import Traced, as_number
 
 Lanes = Any
@@ -26,12 +26,12 @@ class Sums(NamedTuple):
     """Residuals and derivatives are in the loss's own terms: as they are, in dB, or relative."""
 
     values: Lanes
-    """How many count."""
+    """How many values are in the sums."""
     cost: Lanes
     squares: Lanes
-    """Of the residuals. They are the cost, unless the loss is `gamma`."""
+    """The sum of the squared residuals. It is the cost, unless the loss is `gamma`."""
     size: Lanes
-    """The squares of the model's values."""
+    """The sum of the squares of the model's values."""
     gradient: Sequence[Lanes]
     """For each coefficient, its derivatives times the residuals."""
     curvature: Sequence[Lanes]
@@ -73,8 +73,8 @@ def with_one_more(
 ) -> Graph:
     """The sums with the next value of the series, unless that is nodata on either side."""
     outputs = _added(model, loss, sums, trial, data).outputs
-    given = zip(graphs.invariants(outputs, [*sums, *trial]), made_ahead, strict=False)
-    return Graph(graphs.with_given(outputs, dict(given)))
+    known = dict(zip(graphs.invariants(outputs, [*sums, *trial]), made_ahead, strict=False))
+    return Graph(rebuilt(outputs, known.get))
 
 
 def _added(
@@ -89,16 +89,16 @@ def _added(
         ratio = np.where((observed > 0) & (modelled > 0), observed * inverse, np.nan)
         residual = size * np.log(ratio) if loss == "db" else ratio - 1
         slopes = [slope * (size * inverse) for slope in slopes]
-    counts = (residual == residual) & (abs(observed) < np.inf)
-    one, residual, size, *slopes = (
-        np.where(counts, x, 0.0) for x in (1.0, residual, size, *slopes)
+    is_counted = (residual == residual) & (abs(observed) < np.inf)
+    count, residual, size, *slopes = (
+        np.where(is_counted, x, 0.0) for x in (1.0, residual, size, *slopes)
     )
     cost: Lanes = residual, residual
     if loss == "gamma":  # its deviance, by a series where the logarithm would cancel
         series = residual * residual * (1 - residual * (2 / 3 - residual / 2))
         cost = np.where(abs(residual) < 1e-3, series, 2 * (residual - np.log(ratio))), 1.0
     products = Sums(
-        (one, 1.0),
+        (count, 1.0),
         cost,
         (residual, residual),
         (size, size),

@@ -95,7 +95,7 @@ def _plane(
                 z = z - base.value
                 spread = x * x + y * y + 0.25
                 terms: list[Operand] = [1.0, x, y, z, x * x, x * y, y * y, x * z, y * z]
-                weight = Number(code, code.lifted(1.0)) / (spread * spread)
+                weight = code.number(1.0) / (spread * spread)
                 for total, term in zip(sums, terms, strict=True):
                     total.value += weight * term
     # The weighted means; from them the covariances; and from those the slopes, by Cramer's rule.

@@ -25,7 +25,7 @@ class Pooling(NamedTuple):
 
     points: Array
     queries: Array
-    """Both are batches, points and coordinates."""
+    """The axes of both are batches, points and coordinates."""
     features: Array
     """Floats, with a row for each point of each batch."""
     radius: float
@@ -33,7 +33,7 @@ class Pooling(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, int]:
-        """Of the result."""
+        """The result's shape: queries of all batches, and channels."""
         return math.prod(self.queries.shape[:2]), self.features.shape[1]
 
 
@@ -141,7 +141,7 @@ class Search(NamedTuple):
         return [slice(start, start + size) for start in range(0, count, size)]
 
     def queries_in(self, part: slice) -> Queries:
-        keys, positions, rows = (query[part] for query in self.queries)
+        keys, positions, rows = (array[part] for array in self.queries)
         return Queries(positions, rows, self.cells.runs(self.points, keys))
 
 

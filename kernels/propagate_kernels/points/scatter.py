@@ -69,8 +69,8 @@ def _within(
     """A loop over the number, x, y and z of each point that counts."""
     for number in code.range(0, points.weights.shape[0]):
         x, y, z = (
-            ((point.codes[number] * point.scale + point.offset) * point.ticks).rint()
-            for point in points[:3]
+            ((axis.codes[number] * axis.scale + axis.offset) * axis.ticks).rint()
+            for axis in points[:3]
         )
         is_inside = (x >= box.west) & (x < box.east) & (y >= box.south) & (y < box.north)
         with code.when(is_inside & (points.weights[number] > 0)):
