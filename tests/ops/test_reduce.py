@@ -161,3 +161,8 @@ def test_a_single_number_is_saved_and_verified():
     write("a.tif", np.arange(6, dtype="f4").reshape(2, 3))
     total = propagate.reduce(propagate.reduce("a.tif", "sum", over="x"), "sum", over="y")
     assert checked(total) == 15
+
+
+def test_an_empty_list_of_dimensions_is_shown_as_it_was_given():
+    with pytest.raises(PropagateError, match=r"nothing along \[\] to reduce"):
+        reduce(np.ones((2, 3)), "mean", over=[])

@@ -38,8 +38,8 @@ from propagate.raster.grid import TOLERANCE, Grid
 from propagate.raster.indexing import Picks, as_picks
 from propagate.raster.longitudes import unwrapped
 
-_MOST_CENTRES = 100
-"""A polygon whose box has more centres is taken to hold one."""
+_MOST_CENTRES_TESTED = 100
+"""A polygon with more corners, or more pixels in its box, is assumed to hold a pixel's centre."""
 
 
 class Area(NamedTuple):
@@ -114,6 +114,7 @@ def extent_in(area: Area, crs: str | None) -> list[tuple[float, float]]:
 
 
 def cropped_target(target: TargetGrid, area: Area) -> TargetGrid:
+    """The part of a target grid that an area touches."""
     spans = window_of(Georeference(target.grid, target.dims), area)
     coords = {
         dim: coord._replace(values=coord.values[span.start : span.stop], bounds=None)
@@ -137,6 +138,7 @@ def within_area(stage: Stage, area: Area, is_cut_already: bool) -> Stage:
 
 
 def _cropped(stage: Stage, area: Area) -> Stage:
+    """The stage cut to an area's bounding box, which may cross the seam of a global grid."""
     source = placed_georeference(stage.frame, area.outline.name)
     rows, columns = window_of(source, area)
     if columns.start >= 0 and columns.stop <= source.grid.width:
@@ -170,13 +172,9 @@ def inside(frame: Frame, polygons: Polygons) -> Stage:
     """A stage that says whether each pixel's centre lies within the polygons."""
     label, key = Label("aoi"), uuid.uuid4().hex
     if (positions := Positions.of(frame)) is not None:
-        flags_frame, flags = (
-            Frame({dim: frame.sizes[dim] for dim in positions.dims}),
-            positions.within(polygons),
-        )
-        return InsideByPositions(
-            frame=flags_frame, label=label, key=key, area=polygons, flags=flags
-        )
+        plane = Frame({dim: frame.sizes[dim] for dim in positions.dims})
+        flags = positions.within(polygons)
+        return InsideByPositions(frame=plane, label=label, key=key, area=polygons, flags=flags)
     source = placed_georeference(frame, polygons.name)
     geometry, shapes = _geometry(source, polygons), []
     for rings in in_pixels(geometry, polygons):
@@ -192,17 +190,10 @@ def inside(frame: Frame, polygons: Polygons) -> Stage:
         for key, coord in frame.coords.items()
         if coord.dims and set(coord.dims) <= set(source.dims)
     }
-    flags_frame = Frame(
-        {dim: frame.sizes[dim] for dim in source.dims}, coords, frame.grid, frame.spatial
-    )
+    plane = Frame({dim: frame.sizes[dim] for dim in source.dims}, coords, frame.grid, frame.spatial)
     warnings = _warnings_about_sizes(shapes, polygons)
     return Inside(
-        frame=flags_frame,
-        label=label,
-        key=key,
-        warnings=warnings,
-        polygons=tuple(shapes),
-        area=polygons,
+        frame=plane, label=label, key=key, warnings=warnings, polygons=tuple(shapes), area=polygons
     )
 
 
@@ -220,7 +211,9 @@ def _warnings_about_sizes(shapes: Sequence[Polygon], polygons: Polygons) -> tupl
 def _holds_no_centre(rings: Polygon) -> bool:
     corners = np.concatenate(rings) - 0.5
     (left, top), (right, bottom) = np.ceil(corners.min(axis=0)), corners.max(axis=0)
-    if (right - left) * (bottom - top) > _MOST_CENTRES or len(corners) > _MOST_CENTRES:
+    if (right - left) * (bottom - top) > _MOST_CENTRES_TESTED or len(
+        corners
+    ) > _MOST_CENTRES_TESTED:
         return False
     x, y = np.meshgrid(np.arange(left, right) + 0.5, np.arange(top, bottom) + 0.5)
     return not points_within(x.ravel(), y.ravel(), [rings], None).any()

@@ -36,7 +36,7 @@ class Inside(Stage):
     """The polygons as the user gave them. None within a task."""
 
     def load(self, loader: Loader, placed: Placed, form: Form) -> Loaded:
-        is_inside = self._burnt(*placed.placement.within(loader.region))
+        is_inside = self._rasterized(*placed.placement.within(loader.region))
         return Loaded(plain(placed.placement.arranged(is_inside), form))
 
     @cached_property
@@ -45,27 +45,24 @@ class Inside(Stage):
         corners = map(np.concatenate, self.polygons)
         return np.array([[*corner.min(axis=0), *corner.max(axis=0)] for corner in corners])
 
-    def _burnt(self, rows: Picks, columns: Picks) -> Array:
+    def _rasterized(self, rows: Picks, columns: Picks) -> Array:
         """The kernel's side: GDAL draws the polygons over the window that these pixels span."""
         from rasterio.features import rasterize  # it is slow to import
 
         corner, end = np.array([min(columns), min(rows)]), np.array([max(columns), max(rows)]) + 1
         touches = ((self._boxes[:, :2] < end) & (self._boxes[:, 2:] > corner)).all(axis=1)
         shapes = [
-            {
-                "type": "Polygon",
-                "coordinates": [(ring - corner).tolist() for ring in self.polygons[k]],
-            }
-            for k in np.flatnonzero(touches)
+            {"type": "Polygon", "coordinates": [(ring - corner).tolist() for ring in rings]}
+            for rings in (self.polygons[k] for k in np.flatnonzero(touches))
         ]
-        burnt = np.zeros((end - corner)[::-1], "u1")
+        flags = np.zeros((end - corner)[::-1], "u1")
         if shapes:
-            rasterize(shapes, out=burnt)
+            rasterize(shapes, out=flags)
         within = (
             as_picks([k - start for k in pick])
             for pick, start in zip((rows, columns), corner[::-1], strict=True)
         )
-        return outer_index(burnt, tuple(within))
+        return outer_index(flags, tuple(within))
 
     @cached_property
     def _edges(self) -> Array:
@@ -79,11 +76,9 @@ class Inside(Stage):
         ).T
 
     def in_float64(self, reference: Reference, indices: Indices, form: Form) -> Evaluated:
-        """Along a row, each polygon's edges lead in and out by turns."""
-        rows, columns = (
-            along.ravel() for along in np.broadcast_arrays(indices.along(0), indices.along(1))
-        )
-        shape = np.broadcast_shapes(indices.along(0).shape, indices.along(1).shape)
+        """Find where edges cross each row: they enter and leave their polygon alternately."""
+        rows, columns = np.broadcast_arrays(indices.along(0), indices.along(1))
+        shape, rows, columns = rows.shape, rows.ravel(), columns.ravel()
         is_inside, order = np.zeros(len(rows)), np.argsort(rows, kind="stable")
         by_row = np.split(order, np.flatnonzero(np.diff(rows[order])) + 1) if rows.size else []
         for group in by_row:
@@ -121,7 +116,7 @@ class InsideByPositions(Inside):
 
     flags: Array
 
-    def _burnt(self, rows: Picks, columns: Picks) -> Array:
+    def _rasterized(self, rows: Picks, columns: Picks) -> Array:
         return outer_index(self.flags, (rows, columns)).astype("u1")
 
     def in_float64(self, reference: Reference, indices: Indices, form: Form) -> Evaluated:
@@ -130,6 +125,8 @@ class InsideByPositions(Inside):
 
 
 class Positions(NamedTuple):
+    """The longitude and latitude of each pixel of a swath or a curvilinear grid."""
+
     dims: tuple[str, ...]
     longitudes: Array
     latitudes: Array
@@ -146,19 +143,24 @@ class Positions(NamedTuple):
         y = y if tables["y"].dims == tables["x"].dims else y.T
         return cls(tables["x"].dims, x, np.where(abs(y) <= 90, y, np.nan))
 
-    def within(self, polygons: Polygons) -> Array:
-        """Whether each pixel's position lies within the polygons, of which one must."""
+    def in_crs(self, crs: str) -> tuple[Array, Array]:
+        """The x and y of all pixels, as flat arrays."""
         x, y = self.longitudes.ravel(), self.latitudes.ravel()
-        if (turn := full_turn(polygons.crs)) != 360:
-            x, y = transformer(parse_crs("OGC:CRS84"), polygons.crs).transform(x, y)
-        is_inside = points_within(x, y, polygons.shapes, turn)
+        if full_turn(crs) != 360:
+            x, y = transformer(parse_crs("OGC:CRS84"), crs).transform(x, y)
+        return x, y
+
+    def within(self, polygons: Polygons) -> Array:
+        """Whether each pixel lies within the polygons. Raises if none does."""
+        x, y = self.in_crs(polygons.crs)
+        is_inside = points_within(x, y, polygons.shapes, full_turn(polygons.crs))
         if not is_inside.any():
             raise PropagateError(f"no pixel's latitude and longitude lie within {polygons.name}.")
         return is_inside.reshape(self.longitudes.shape)
 
 
 def as_plain_polygons(polygons: Polygons) -> Polygons:
-    """Bounds as any other polygon. With no CRS of their own, they are in degrees."""
+    """Turn `bounds` into an ordinary polygon, which is in degrees if they have no CRS."""
     if not polygons.is_box:
         return polygons
     crs = polygons.crs or parse_crs("OGC:CRS84")
@@ -168,20 +170,20 @@ def as_plain_polygons(polygons: Polygons) -> Polygons:
 
 
 def points_within(x: Array, y: Array, shapes: Sequence[Polygon], turn: float | None) -> Array:
-    """A point is inside a polygon if an odd number of its edges pass east of it."""
+    """Whether each point is in any polygon: an odd number of its edges then pass east of it."""
     order = np.argsort(y)
     x, y, is_inside = x[order], y[order], np.zeros(len(y), bool)
     for rings in shapes:
         corners = np.concatenate(rings)
         (west, south), north = corners.min(axis=0), corners[:, 1].max()
         first, last = np.searchsorted(y, south), np.searchsorted(y, north)
-        own_x, own_y = x[first:last], y[first:last]
-        own_x = (own_x - west) % turn + west if turn else own_x
+        near_x, near_y = x[first:last], y[first:last]
+        near_x = (near_x - west) % turn + west if turn else near_x
         is_odd = np.zeros(last - first, bool)
         for ring in rings:
-            ends = np.searchsorted(own_y, ring[:, 1])
+            ends = np.searchsorted(near_y, ring[:, 1])
             for k in np.flatnonzero(np.diff(ends)):
                 (x0, y0), (x1, y1), span = ring[k], ring[k + 1], slice(*sorted(ends[k : k + 2]))
-                is_odd[span] ^= own_x[span] < x0 + (own_y[span] - y0) * (x1 - x0) / (y1 - y0)
+                is_odd[span] ^= near_x[span] < x0 + (near_y[span] - y0) * (x1 - x0) / (y1 - y0)
         is_inside[order[first:last]] |= is_odd
     return is_inside

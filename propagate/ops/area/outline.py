@@ -51,15 +51,15 @@ def in_pixels(geometry: Geometry, polygons: Polygons, is_on_a_raster: bool = Tru
     in_pixel_units = [tuple(next(placed) for _ in rings) for rings in shapes]
     first = in_pixel_units[0][0][0, 0]
     return [
-        _around_its_pole(rings, given, geometry)
+        _around_its_pole(rings, original, geometry)
         if _goes_round(rings[0], geometry)
         else tuple(ring + _shift_towards(rings[0], first, geometry) for ring in rings)
-        for rings, given in zip(in_pixel_units, shapes, strict=True)
+        for rings, original in zip(in_pixel_units, shapes, strict=True)
     ]
 
 
 def corners_of(shapes: Sequence[Polygon]) -> Array:
-    """Those of every ring. Files have rings that are no holes, and lie outside the first."""
+    """The corners of all rings, since in some files a later ring lies outside the first."""
     return np.concatenate([ring for rings in shapes for ring in rings])
 
 
@@ -73,12 +73,12 @@ def _goes_round(ring: Array, geometry: Geometry) -> bool:
     return geometry.period is not None and abs(ring[-1, 0] - ring[0, 0]) > geometry.period / 2
 
 
-def _around_its_pole(rings: Polygon, given: Polygon, geometry: Geometry) -> Polygon:
+def _around_its_pole(rings: Polygon, original: Polygon, geometry: Geometry) -> Polygon:
     """A polygon around a pole, unrolled over several turns so that its ends lie off the raster."""
     period, full_circle = geometry.period or 0, geometry.turn or 0
-    to_given = transformer(geometry.source.crs or "", geometry.target.crs or "")
-    poles = np.array([to_given.transform(0, sign * full_circle / 4) for sign in (1, -1)])
-    x, y = poles[np.nanargmin(np.hypot(*(poles - given[0].mean(axis=0)).T))]
+    to_original = transformer(geometry.source.crs or "", geometry.target.crs or "")
+    poles = np.array([to_original.transform(0, sign * full_circle / 4) for sign in (1, -1)])
+    x, y = poles[np.nanargmin(np.hypot(*(poles - original[0].mean(axis=0)).T))]
     pole_row = in_source(geometry, np.array([y]), np.array([x]), of_areas=True)[0][0]
     unrolled = []
     for ring in rings:
@@ -94,7 +94,7 @@ def _around_its_pole(rings: Polygon, given: Polygon, geometry: Geometry) -> Poly
 
 
 def eastwards(ring: Array, crs: str | None) -> Array:
-    """Bounds whose west lies east of their east go across the antimeridian."""
+    """The ring of `bounds`. If its west lies east of its east, it crosses the antimeridian."""
     if ring[0, 0] < ring[1, 0]:
         return ring
     if (turn := full_turn(crs)) is None:
@@ -102,19 +102,19 @@ def eastwards(ring: Array, crs: str | None) -> Array:
     return np.asarray(ring + np.outer([0, 1, 1, 0, 0], (turn, 0)))
 
 
-Limits = list[tuple[int, float, float]]
-"""Each is an axis, with the lowest and the highest coordinate along it."""
+ClipBox = list[tuple[int, float, float]]
+"""For each axis that is limited: its number, and the lowest and highest coordinate to keep."""
 
 
 def _near_the_raster(shapes: list[Polygon], geometry: Geometry) -> list[Polygon]:
-    if (boxes := surroundings(geometry)) is None:
+    if (boxes := clip_boxes(geometry)) is None:
         return shapes
     clipped = ([_clipped(ring, box) for ring in rings] for rings in shapes for box in boxes)
     return [tuple(ring for ring in rings if len(ring)) for rings in clipped if any(map(len, rings))]
 
 
-def surroundings(geometry: Geometry) -> list[Limits] | None:
-    """Those of a projected raster, in the polygons' degrees. None where they need no clipping.
+def clip_boxes(geometry: Geometry) -> list[ClipBox] | None:
+    """Boxes around a projected raster, in the polygons' degrees. None if they need no clipping.
 
     Longitudes and latitudes that are far from a projection's area could land anywhere on its map.
     """
@@ -135,7 +135,7 @@ def surroundings(geometry: Geometry) -> list[Limits] | None:
     return [[*limits, (0, west - margin + k * turn, east + margin + k * turn)] for k in (-1, 0, 1)]
 
 
-def _clipped(ring: Array, limits: Limits) -> Array:
+def _clipped(ring: Array, limits: ClipBox) -> Array:
     """The part of a ring within limits, by Sutherland and Hodgman's method. It may be empty."""
     for axis, low, high in limits:
         for limit, sign in ((low, 1), (high, -1)):
@@ -167,27 +167,19 @@ def _without_map_grid(area_name: str) -> PropagateError:
 
 
 def placed_georeference(frame: Frame, name: str) -> Georeference:
-    """Axes that are only named as longitudes and latitudes go round the globe too."""
+    """A frame's georeference. With no CRS, an axis called lon is taken for longitudes."""
     try:
         georeference = georeference_of(frame, "the result")
     except PropagateError:
         raise _without_map_grid(name) from None
-    is_named_so = (
-        georeference.dims[1].lower() in ("lon", "longitude")
-        and georeference.dims[1] in frame.coords
-    )
-    if (
-        georeference.grid.crs
-        or not is_named_so
-        or abs(frame.coords[georeference.dims[1]].values).max() > 360
-    ):
+    dim = georeference.dims[1]
+    is_lon = dim.lower() in ("lon", "longitude") and dim in frame.coords
+    if georeference.grid.crs or not is_lon or abs(frame.coords[dim].values).max() > 360:
         return georeference
     if georeference.uneven is None:
         return georeference._replace(grid=replace(georeference.grid, crs=parse_crs("EPSG:4326")))
-    longitudes = frame.coords[georeference.dims[1]]._replace(attrs={"units": "degrees_east"})
-    return georeference_of(
-        replace(frame, coords={**frame.coords, georeference.dims[1]: longitudes}), "the result"
-    )
+    longitudes = frame.coords[dim]._replace(attrs={"units": "degrees_east"})
+    return georeference_of(replace(frame, coords={**frame.coords, dim: longitudes}), "the result")
 
 
 def geometry_for(source: Georeference, crs: str | None, name: str) -> Geometry:

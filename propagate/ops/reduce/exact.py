@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -26,7 +27,7 @@ _STRIP = 2**17
 
 
 def _entries_of(terms: Terms, group: int) -> list[Array]:
-    """Along each reduced dimension, those that go into a group."""
+    """The entries that go into a group, along each reduced dimension."""
     shape = terms.source.frame.shape
     return [
         np.flatnonzero(terms.group_of == group) if dim == terms.grouped else np.arange(shape[dim])
@@ -50,19 +51,16 @@ def terms_at(terms: Terms, reference: Reference, at: Indices) -> tuple[Any, Any]
 
     def evaluated(stage: Stage, indices: Indices, form: Form) -> Any:
         value, cases = reference.afresh().evaluate(stage, indices, form)
-        counts = {
-            key: np.broadcast_to(np.asarray(case), indices.shape)
-            for key, case in cases.items()
-            if reference.is_backend
-        }
-        reference.tally({key: int(holds.sum()) for key, holds in counts.items()})
+        if reference.is_backend:
+            holds = {key: np.broadcast_to(np.asarray(x), indices.shape) for key, x in cases.items()}
+            reference.tally({key: int(pixels.sum()) for key, pixels in holds.items()})
         return value
 
     values, weights = evaluated(terms.source, at, terms.form), None
     if terms.weights is not None:
         weights = evaluated(terms.weights, at.of_input(terms.weights_dims), "float64")
-    for own_dims, sizes in terms.sizes:
-        factor = sizes.at(*map(at.along, own_dims))
+    for dims, sizes in terms.sizes:
+        factor = sizes.at(*map(at.along, dims))
         weights = factor if weights is None else weights * factor
     return _spread(values, at.shape), None if weights is None else _spread(weights, at.shape)
 
@@ -83,7 +81,7 @@ def at(terms: Terms, reference: Reference, indices: Indices) -> Any:
     values: Any = np.full(indices.shape, np.nan)
     for group in np.unique(group_at).tolist():
         result = of_group(terms, reference, _entries_of(terms, group), pixels)
-        values = _chosen(group_at == group, result, values)
+        values = _where(group_at == group, result, values)
     return values
 
 
@@ -101,27 +99,24 @@ def _total_at(terms: Terms, reference: Reference, entries: list[Array], pixels: 
 def _percentile_at(
     terms: Terms, reference: Reference, entries: list[Array], pixels: Indices
 ) -> Any:
-    length, in_a_row = math.prod(map(len, entries)), pixels.one_by_one()
+    length, flat = math.prod(map(len, entries)), pixels.one_by_one()
     count, ends = math.prod(pixels.shape), np.full((3, math.prod(pixels.shape)), np.nan)
-    options = terms.statistic.percent or 0, terms.min_count
+    options = terms.statistic.percent, terms.min_count
     for start in range(0, count, step := max(1, 16 * _STRIP // length)):
-        some = in_a_row._replace(
-            positions=tuple(x[start : start + step] for x in in_a_row.positions)
-        )
-        values, _ = _terms_at(terms, reference, entries, some)
+        span = slice(start, start + step)
+        batch = flat._replace(positions=tuple(along[span] for along in flat.positions))
+        values, _ = _terms_at(terms, reference, entries, batch)
         if reference.gives_bounds:
             rows = as_interval(values).map(lambda array: array.reshape(length, -1).T)
             bounds = running.percentile_bounds(rows, *options)
-            ends[:, start : start + step] = bounds.low, bounds.high, bounds.maybe_nan
+            ends[:, span] = bounds.low, bounds.high, bounds.maybe_nan
         else:
-            ends[0, start : start + step] = running.percentile(
-                values.reshape(length, -1).T, *options
-            )
+            ends[0, span] = running.percentile(values.reshape(length, -1).T, *options)
     low, high, maybe_nan = (end.reshape(pixels.shape) for end in ends)
     return Interval(low, high, maybe_nan > 0) if reference.gives_bounds else low
 
 
-def _chosen(is_here: Array, new: Array | Interval, old: Array | Interval) -> Array | Interval:
+def _where(is_here: Array, new: Array | Interval, old: Array | Interval) -> Array | Interval:
     """As `np.where`, for values or for bounds."""
     if not isinstance(new, Interval):
         return np.where(is_here, new, np.asarray(old))
@@ -135,7 +130,7 @@ class _Share(NamedTuple):
 
     group: int
     window: Window
-    """Among all that the group takes."""
+    """Where it lies among all the values that the group takes."""
     values: Array
     weights: Array | None
 
@@ -151,10 +146,8 @@ class _Checked(Fold[Portion, Reference]):
         positions = [as_positions(pick)[at] for pick, at in zip(picks, places, strict=True)]
         first_kept = len(picks) - len(terms.kept)
         self.terms, self._places = terms, places[first_kept:]
-        self.groups, self._positions = (
-            positions[0].tolist() if first_kept else [0],
-            positions[first_kept:],
-        )
+        self.groups = positions[0].tolist() if first_kept else [0]
+        self._positions = positions[first_kept:]
         self.shape = tuple(map(len, self._places))
         self.entries = {group: _entries_of(terms, group) for group in self.groups}
         self._taken: set[str] = set()
@@ -165,21 +158,17 @@ class _Checked(Fold[Portion, Reference]):
         pairs = zip(self._places, (piece.window[dim] for dim in terms.kept), strict=True)
         pixels = [slice(*np.searchsorted(at, (span.start, span.stop))) for at, span in pairs]
         ends = [(picks[dim][0], picks[dim][-1] + 1) for dim in terms.over]
-        groups = (
-            [0] if terms.grouped is None else terms.group_of[as_positions(picks[terms.grouped])]
-        )
+        dim = terms.grouped
+        groups = [0] if dim is None else terms.group_of[as_positions(picks[dim])]
         shares: list[_Share] = []
         for group in self.entries.keys() & set(groups):
-            spans = [
-                slice(*np.searchsorted(*pair))
-                for pair in zip(self.entries[group], ends, strict=True)
-            ]
+            spans = [slice(*at) for at in map(np.searchsorted, self.entries[group], ends)]
             shares += self._shares(side, group, (*spans, *pixels))
         return shares
 
     def _shares(self, reference: Reference, group: int, window: Window) -> Iterator[_Share]:
-        every, count = (*self.entries[group], *self._positions), len(self.terms.over)
-        positions = [along[span] for along, span in zip(every, window, strict=True)]
+        wanted, count = (*self.entries[group], *self._positions), len(self.terms.over)
+        positions = [along[span] for along, span in zip(wanted, window, strict=True)]
         shape, axes = tuple(map(len, positions)), tuple(range(-len(self.shape), 0))
         if not math.prod(shape):
             return
@@ -187,9 +176,9 @@ class _Checked(Fold[Portion, Reference]):
         for strip in windows(shape, grow((1,) * len(shape), shape, (), _STRIP)):
             in_strip = [along[span] for along, span in zip(positions, strip, strict=True)]
             pixels = Indices(tuple(in_strip[count:]), axes, len(axes))
-            values[strip], its_weights = _terms_at(self.terms, reference, in_strip[:count], pixels)
+            values[strip], factors = _terms_at(self.terms, reference, in_strip[:count], pixels)
             if weights is not None:
-                weights[strip] = its_weights
+                weights[strip] = factors
         yield _Share(group, window, values, weights)
 
     def merge(self, piece: Portion, share: list[_Share]) -> None:
@@ -207,20 +196,19 @@ class _Checked(Fold[Portion, Reference]):
         maps = np.array([results[group] for group in self.groups])
         return maps if self.terms.grouped is not None else np.asarray(maps[0])
 
-    def take(self, share: _Share) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def take(self, share: _Share) -> None: ...
 
-    def results(self) -> dict[int, Array]:
-        raise NotImplementedError
+    @abstractmethod
+    def results(self) -> dict[int, Array]: ...
 
 
 class CheckedTotals(_Checked):
     def __init__(self, terms: Terms, picks: Region, places: Sequence[Array]) -> None:
         super().__init__(terms, picks, places)
+        statistic = terms.statistic.running
         self._running = {
-            group: running.Running(
-                terms.statistic.running, (*map(len, inner), *self.shape), len(inner)
-            )
+            group: running.Running(statistic, (*map(len, inner), *self.shape), len(inner))
             for group, (_, *inner) in self.entries.items()
         }
 
@@ -234,10 +222,8 @@ class CheckedTotals(_Checked):
 class CheckedRanks(_Checked):
     def __init__(self, terms: Terms, picks: Region, places: Sequence[Array]) -> None:
         super().__init__(terms, picks, places)
-        percent, self._place_of = (
-            terms.statistic.percent or 0,
-            {g: k for k, g in enumerate(self.entries)},
-        )
+        self._place_of = {group: place for place, group in enumerate(self.entries)}
+        percent = terms.statistic.percent
         summarise = partial(running.percentile, percent=percent, min_count=terms.min_count)
         self._series = Series((len(self.entries), *self.shape), float, summarise)
 

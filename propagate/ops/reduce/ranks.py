@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import partial
 
 import numpy as np
@@ -9,16 +10,16 @@ import numpy as np
 from propagate.engine.folds import Fold, Portion
 from propagate.engine.stage import Loader
 from propagate.numerics.arrays import Array
-from propagate.ops.reduce.series import Piece, Series, by_pixel
+from propagate.ops.reduce.series import Piece, Series
 from propagate.ops.reduce.terms import Terms
-from propagate.raster.indexing import Region, as_positions
+from propagate.ops.reduce.totals import GroupSlots
+from propagate.raster.indexing import Region
 
 
 class Ranks(Fold[Portion, Loader]):
     def __init__(self, terms: Terms, picks: Region) -> None:
-        self._terms, self._asked = terms, list(terms.groups_in(picks))
-        self._place_of = {group: k for k, group in enumerate(dict.fromkeys(self._asked))}
-        shape = len(self._place_of), *map(len, picks[len(picks) - len(terms.kept) :])
+        self._terms, self._slots = terms, GroupSlots(terms, picks)
+        shape = self._slots.count, *map(len, picks[len(picks) - len(terms.kept) :])
         self._series = Series(shape, terms.form, partial(percentiles, terms))
 
     def add(self, piece: Portion, side: Loader) -> list[Piece]:
@@ -27,15 +28,11 @@ class Ranks(Fold[Portion, Loader]):
         side.tally(counts)
         self._series.threads, window = side.threads, tuple(piece.window[k] for k in terms.kept)
         if terms.grouped is None:
-            return [Piece(0, window, by_pixel(block.codes, terms.kept))]
-        groups = terms.group_of[as_positions(part.picks[terms.grouped])]
+            return [Piece(0, window, _by_pixel(block.codes, terms.kept))]
+        before = (slice(None),) * terms.grouped
         return [
-            Piece(
-                self._place_of[group],
-                window,
-                by_pixel(block.codes.compress(groups == group, terms.grouped), terms.kept),
-            )
-            for group in np.unique(groups).tolist()
+            Piece(slot, window, _by_pixel(block.codes[(*before, steps)], terms.kept))
+            for slot, steps in self._slots.among(part.picks)
         ]
 
     def merge(self, piece: Portion, share: list[Piece]) -> None:
@@ -44,22 +41,26 @@ class Ranks(Fold[Portion, Loader]):
 
     def finish(self) -> Array:
         values = self._series.finish()
-        if self._terms.grouped is None:
-            return values[0, ...]
-        return values[[self._place_of[group] for group in self._asked]]
+        return values[0, ...] if self._terms.grouped is None else values[self._slots.asked]
+
+
+def _by_pixel(values: Array, kept: tuple[int, ...]) -> Array:
+    """A row for each combination of the kept axes."""
+    rows = np.moveaxis(values, kept, range(len(kept)))
+    return rows.reshape(math.prod(rows.shape[: len(kept)]), -1)
 
 
 def percentiles(terms: Terms, rows: Array) -> Array:
-    """On the line between the two nearest ranks, as NumPy's default has it."""
+    """Each row's percentile, between its two nearest ranks as in NumPy. Sorts the rows in place."""
     rows.sort()  # NaN goes last
     counts = np.full(len(rows), rows.shape[1])
     has_gaps = np.isnan(rows[:, -1])
     counts[has_gaps] -= np.count_nonzero(np.isnan(rows[has_gaps]), axis=1)
-    rank = np.maximum(counts - 1, 0) * (terms.statistic.percent or 0) / 100
+    rank = np.maximum(counts - 1, 0) * terms.statistic.percent / 100
     starts = np.arange(0, rows.size, rows.shape[1])
     low, high = (
-        rows.take(starts + way(rank).astype(np.intp)).astype(float) + 0.0  # no negative zero
-        for way in (np.floor, np.ceil)
+        rows.take(starts + rounding(rank).astype(np.intp)).astype(float) + 0.0  # no negative zero
+        for rounding in (np.floor, np.ceil)
     )
     with np.errstate(invalid="ignore"):
         values = np.where(low == high, low, low * (1 - rank % 1) + high * (rank % 1))

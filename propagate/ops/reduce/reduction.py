@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from propagate.engine.stage import Builder, Input, Stage, require_at_hand
+from propagate.engine.stage import Builder, Stage, require_at_hand
 from propagate.errors import PropagateError, unknown
 from propagate.meaning import Label
 from propagate.node import Node
@@ -37,12 +37,12 @@ NO_WEIGHTS = "none"
 
 class Reduction(NamedTuple):
     statistic: str
-    """One, or several with commas between them."""
+    """One statistic's name, or several with commas between them."""
     over: str | int | Sequence[str | int] | None = None
     by: str | None = None
     min_count: int = 1
     weights: Any = None
-    """None for the cells' own, `NO_WEIGHTS`, or an operand."""
+    """An operand, `NO_WEIGHTS`, or None for the cells' durations and areas."""
     per: str | None = None
     zones: Zones | None = None
 
@@ -85,13 +85,13 @@ def reduced(stage: Stage, reduction: Reduction) -> tuple[Reduced, ...]:
         outlines = outlines_of(reduction.zones, stage.frame)
     for name in reduction.statistics:
         weighed = statistic_named(name).weights
-        own = reduction._replace(
+        of_statistic = reduction._replace(
             statistic=name,
             weights=reduction.weights if weighed == "relative" else None,
             per=reduction.per if weighed == "sizes" else None,
             min_count=0 if outlines and name == "count" else reduction.min_count,
         )
-        result = _reduced(stage, own, outlines, siblings)
+        result = _reduced(stage, of_statistic, outlines, siblings)
         is_a_column = outlines or len(reduction.statistics) > 1
         stages.append(
             replace(result, label=result.label._replace(name=name)) if is_a_column else result
@@ -115,22 +115,20 @@ def _reduced(
     if reduction.per and not time:
         raise PropagateError("`per` is for an integral over time.")
     groups = time and grouped(time, by, time.dim if time.dim == time.name else "time")
+    order = over if outlines else _in_order_of_work(frame, over, time, groups)
     terms = Terms(
         stage,
         statistic,
         int(reduction.min_count),
-        tuple(
-            map(
-                frame.dims.index, over if outlines else _in_order_of_work(frame, over, time, groups)
-            )
-        ),
+        tuple(map(frame.dims.index, order)),
         frame.dims.index(time.dim) if time and time.dim and by else None,
         groups.group_of if groups else np.zeros(0, np.intp),
     )
     _require_short_series(terms, outlines)
     terms, cells = _weighted(terms, reduction, over, time)
     settings = reduction._replace(over=over[0] if len(over) == 1 else over, zones=None)._asdict()
-    settings |= {"min_count": terms.min_count, "weights": _kind_of_weights(reduction)}
+    weights = "given" if reduction.has_own_weights else reduction.weights and NO_WEIGHTS
+    settings |= {"min_count": terms.min_count, "weights": weights}
     label = _label(stage.label, statistic, _names_in_cf(frame, over, time), cells.units)
     knows_cells = terms.is_weighted or by or (time and time.intervals is not None)
     is_a_difference = statistic.running == "std" and label.units != stage.label.units
@@ -181,14 +179,14 @@ def _require_short_series(terms: Terms, outlines: Outlines | None) -> None:
 
 
 def dimensions_of(
-    stage: Stage, reduction: Reduction, dates: TimeAxis | None, of_zones: tuple[str, ...] = ()
+    stage: Stage, reduction: Reduction, dates: TimeAxis | None, zone_dims: tuple[str, ...] = ()
 ) -> list[str]:
-    """Those to reduce, in the stage's order, and then any of zones. `by` adds that of the dates."""
-    frame, given = stage.frame, of_zones if of_zones and reduction.over is None else reduction.over
-    if isinstance(given, str) and given not in frame.dims:
-        given = re.split(r"\s*,\s*", given.strip())
-    names = list(given) if isinstance(given, list | tuple) else [given]
-    dims = {*of_zones, *(dim for name in names for dim in _named(stage, name, dates))}
+    """The dimensions to reduce, in the stage's order but with `zone_dims` last. `by` adds time."""
+    frame, over = stage.frame, zone_dims if zone_dims and reduction.over is None else reduction.over
+    if isinstance(over, str) and over not in frame.dims:
+        over = re.split(r"\s*,\s*", over.strip())
+    names = list(over) if isinstance(over, list | tuple) else [over]
+    dims = {*zone_dims, *(dim for name in names for dim in _dims_named(stage, name, dates))}
     if reduction.by and dates and dates.dim and (dates.dim in dims or len(dims) > 1):
         dims.add(dates.dim)
     elif reduction.by:
@@ -196,16 +194,16 @@ def dimensions_of(
             f"`by` needs dates along {min(dims, default='time')!r}. Take them from the names of "
             "files, with a pattern such as 'lai_{date:%Y%m%d}.tif'."
         )
-    if empty := [dim for dim in dims if not frame.sizes[dim]] or not dims:
+    if (empty := [dim for dim in dims if not frame.sizes[dim]]) or not dims:
         raise PropagateError(f"there is nothing along {reduction.over or empty!r} to reduce.")
-    others = [dim for dim in frame.dims if dim in dims and dim not in of_zones]
-    if of_zones and len(others) > 1:
+    others = [dim for dim in frame.dims if dim in dims and dim not in zone_dims]
+    if zone_dims and len(others) > 1:
         raise PropagateError(f"`zones` go with one more dimension at most, and not with {others}.")
-    return [*others, *of_zones]
+    return [*others, *zone_dims]
 
 
-def _named(stage: Stage, over: object, dates: TimeAxis | None) -> tuple[str, ...]:
-    """What one name or number stands for. None stands for time, or else for the bands."""
+def _dims_named(stage: Stage, over: object, dates: TimeAxis | None) -> tuple[str, ...]:
+    """The dimensions that one name or number stands for. None is time, or else the bands."""
     frame = stage.frame
     if isinstance(over, int):
         if not -len(frame.dims) <= over < len(frame.dims):
@@ -236,7 +234,10 @@ def _named(stage: Stage, over: object, dates: TimeAxis | None) -> tuple[str, ...
 def _in_order_of_work(
     frame: Frame, over: list[str], time: TimeAxis | None, groups: Groups | None
 ) -> list[str]:
-    """The longest first, which leaves the least to hold. The last dimension stays in vectors."""
+    """Reduce the longest dimension first, which leaves the least to hold.
+
+    The frame's last dimension goes first only if it is alone, since vectors run along it.
+    """
     lengths = {dim: float(frame.sizes[dim]) for dim in over}
     if time and time.dim and groups:
         lengths[time.dim] /= groups.group_of.max() + 1
@@ -249,27 +250,21 @@ def _weighted(
 ) -> tuple[Terms, weighing.CellWeights]:
     frame, cells = terms.source.frame, weighing.CellWeights([], "")
     if reduction.has_own_weights:
-        weights, dims = weighing.of_the_user(terms.source, reduction.weights)
-        return replace(terms, weights=weights, weights_dims=dims), cells._replace(
-            words="by `weights` alone"
-        )
+        weights, dims = weighing.laid_out_like(terms.source, reduction.weights)
+        terms = replace(terms, weights=weights, weights_dims=dims)
+        return terms, cells._replace(words="by `weights` alone")
     if terms.statistic.weights == "sizes":
         cells = weighing.for_an_integral(frame, over, time, reduction.per or "s", reduction.by)
+    elif reduction.weights:  # NO_WEIGHTS
+        cells = cells._replace(words="equally")
     elif terms.statistic.weights == "relative":
-        cells = (
-            cells._replace(words="equally")
-            if reduction.weights
-            else weighing.by_cells(frame, over, time)
-        )
+        cells = weighing.for_a_mean(frame, over, time)
     sizes = tuple((tuple(map(frame.dims.index, factor.dims)), factor) for factor in cells.factors)
     return replace(terms, sizes=sizes), cells
 
 
-def _kind_of_weights(reduction: Reduction) -> str | None:
-    return "given" if reduction.has_own_weights else reduction.weights and NO_WEIGHTS
-
-
 def frame_without(frame: Frame, over: list[str], groups: Groups | None = None) -> Frame:
+    """The frame of a reduction's result: without the reduced dimensions, and with any groups."""
     if len(set(frame.spatial) - set(over)) == 1 and frame.grid and frame.grid.is_rectilinear:
         from propagate.raster.dataarray import spelt_out
 
@@ -298,14 +293,13 @@ def _names_in_cf(frame: Frame, over: list[str], time: TimeAxis | None) -> list[s
     return names
 
 
-def _label(label: Label, statistic: Statistic, dims: list[str], of_sizes: str) -> Label:
+def _label(label: Label, statistic: Statistic, dims: list[str], units_of_sizes: str) -> Label:
     is_count, units = statistic.running == "count", label.units
     if statistic.running == "std":
         units = of_a_difference(units)
-    elif of_sizes and units:
-        units = (
-            of_sizes if units == "1" else f"{f'({units})' if '/' in units else units} {of_sizes}"
-        )
+    elif units_of_sizes and units:
+        factor = f"({units})" if "/" in units else units
+        units = units_of_sizes if units == "1" else f"{factor} {units_of_sizes}"
     method = f"{': '.join(dims)}: {statistic.cell_method}"
     return Label(
         "count" if is_count else label.name,
@@ -338,13 +332,10 @@ def _warnings(label: Label, terms: Terms) -> list[str]:
 
 
 def from_node(node: Node, builder: Builder, name: str) -> Stage:
-    given = {key: node.settings[key] for key in Reduction._fields if key in node.settings}
-    reduction = Reduction(**given)
-    if "weights" in node.inputs:
-        weights: Input = builder.build(node.inputs["weights"], "weights")
-        reduction = reduction._replace(weights=weights)
-    if "zones" in node.inputs:
-        reduction = reduction._replace(zones=builder.build(node.inputs["zones"], "zones"))
-    (stage,) = reduced(builder.values(node, name), reduction)
+    fields = {key: node.settings[key] for key in Reduction._fields if key in node.settings}
+    for key in ("weights", "zones"):
+        if key in node.inputs:
+            fields[key] = builder.build(node.inputs[key], key)
+    (stage,) = reduced(builder.values(node, name), Reduction(**fields))
     builder.require_revision(node.revision, "reduce", stage.revision)
     return stage

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable
@@ -40,9 +39,10 @@ class Series:
         summarise: Callable[[Array], Array],
         is_in_order: bool = True,
     ) -> None:
-        """`shape` has the groups first. `summarise` gets a row for each pixel, to keep.
+        """`shape` has the groups first. `summarise` gets a row for each pixel, and may change it.
 
-        If all pieces of one window come before any of the next, only those are kept.
+        `is_in_order` says that all pieces of one window come before any of the next. Only one
+        window's are then kept at a time.
         """
         self.results, self._summarise = np.full(shape, np.nan, dtype), summarise
         self._window: Window = ()
@@ -95,9 +95,3 @@ class Series:
         by_entry = np.concatenate([part.T for part in parts])  # faster than a column at a time
         parts.clear()
         return self._summarise(np.ascontiguousarray(by_entry.T))
-
-
-def by_pixel(values: Array, kept: tuple[int, ...]) -> Array:
-    """A row for each combination of the kept axes."""
-    rows = np.moveaxis(values, kept, range(len(kept)))
-    return rows.reshape(math.prod(rows.shape[: len(kept)]), -1)

@@ -25,7 +25,7 @@ from propagate.ops.reduce import exact
 from propagate.ops.reduce.terms import Terms
 from propagate.ops.reduce.totals import Totals
 from propagate.ops.scattered import runs_of, unit_of, within_memory
-from propagate.raster.indexing import Region, Shape, as_picks, ceil_div, grow
+from propagate.raster.indexing import Region, Shape, ceil_div, grow
 from propagate_kernels.device import Device
 
 
@@ -38,12 +38,12 @@ class Reduced(Derived, Folded):
     """What was asked for, as a recipe has it."""
     revision: int
     siblings: str
-    """The same for all the statistics that were asked for together."""
+    """A key shared by the statistics that were asked for together, which read the source once."""
     summary: str
     weighing: str = ""
     """What a report says of the weights."""
     given_weights: Input | None = None
-    """As the user knows them."""
+    """The user's weights, before they were laid out like the source. A recipe has these."""
 
     @cached_property
     def _terms(self) -> Terms:
@@ -66,9 +66,9 @@ class Reduced(Derived, Folded):
         return replace(self, source=source, terms=terms, given_weights=given)
 
     def portions(self, picks: Region, values: int) -> list[Portion]:
-        """Whole tiles of the source, as far as the picks begin on one.
+        """Cut the work into whole tiles of the source, if the picks begin on a tile.
 
-        Those of the same pixels of the result come one after the other.
+        The portions for the same pixels of the result come one after the other.
         """
         terms, depth = self._terms, self.source.values_per_pixel
         wanted, axis = terms.wanted(picks), terms.over[0]
@@ -84,11 +84,7 @@ class Reduced(Derived, Folded):
         order, portions = [*terms.kept, *terms.over[1:], axis], []
         for spans in itertools.product(*(runs[dim] for dim in order)):
             window = tuple(spans[order.index(dim)] for dim in range(len(order)))
-            entries = tuple(
-                as_picks(list(wanted[k][at])) if k == terms.grouped else wanted[k][at]
-                for k, at in enumerate(window)
-            )
-            portions.append(Portion(terms.parts(entries), window))
+            portions.append(Portion(terms.parts(wanted, window), window))
         return portions
 
     def start(self, picks: Region, device: Device) -> Fold[Portion, Loader]:
@@ -123,7 +119,7 @@ class Reduced(Derived, Folded):
 
     @property
     def values_per_pixel(self) -> int:
-        """Its running sums, of which it has a set for each entry of the axes that come later."""
+        """Four running sums for each entry of the reduced dimensions after the first."""
         return 4 * math.prod(self._terms.lengths[1:])
 
     @property
@@ -135,7 +131,7 @@ class Reduced(Derived, Folded):
         return math.prod(self._terms.lengths)
 
     def node(self, recipe: RecipeWriter) -> Node:
-        inputs = {name or "values": recipe.node(given) for name, given in self.operands.items()}
+        inputs = {name or "values": recipe.node(operand) for name, operand in self.operands.items()}
         return Node("reduce", self.settings, inputs, self.revision)
 
     def describe(self) -> str:

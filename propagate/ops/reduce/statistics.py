@@ -9,11 +9,11 @@ from propagate.errors import PropagateError
 class Statistic(NamedTuple):
     word: str
     cell_method: str
-    """As CF has it."""
+    """Its name in CF's `cell_methods`."""
     running: str
     """The name of its running values in the kernels and the reference. A percentile has none."""
     weights: Literal["none", "relative", "sizes"] = "none"
-    """Relative ones may be the user's, or be left out. An integral needs the cells' own sizes."""
+    """`relative` weights may be the user's, or be left out. `sizes` are durations and areas."""
     is_linear: bool = False
     """Whether a derivative passes through it."""
     picks_a_value: bool = False
@@ -21,8 +21,9 @@ class Statistic(NamedTuple):
     is_of_its_kind: bool = False
     """Whether it is the same quantity as the values, as a mean transmittance is."""
     is_a_total: bool = False
-    """Whether what two steps both hold would be counted twice."""
-    percent: float | None = None
+    """Whether steps that overlap in time would be counted twice."""
+    percent: float = 0
+    """Which percentile it is, if it has no running values."""
 
 
 STATISTICS = {

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -14,7 +15,7 @@ from propagate.numerics.arrays import Array
 from propagate.ops.reduce.statistics import Statistic
 from propagate.parameters import Precision
 from propagate.raster.cells import Sizes
-from propagate.raster.indexing import Picks, Region, as_picks, as_positions, ceil_div
+from propagate.raster.indexing import Picks, Region, Window, as_picks, as_positions, ceil_div
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -25,18 +26,19 @@ class Terms:
     statistic: Statistic
     min_count: int
     over: tuple[int, ...]
-    """Values are taken in along the first. What that gives is merged along each other in turn."""
+    """The reduced dimensions. Values are added along the first, and then merged along the rest."""
     grouped: int | None
-    """The one of those that has groups."""
+    """The reduced dimension whose steps are grouped, if any is."""
     group_of: Array
     """The group of each of its steps."""
     sizes: tuple[tuple[tuple[int, ...], Sizes], ...] = ()
     """Factors of the weights, each with its dimensions."""
     weights: Stage | None = None
-    """The user's own."""
+    """The weights that the user gave."""
     weights_dims: tuple[int, ...] = ()
+    """The source's dimension for each of theirs."""
     precision: Precision = "float32"
-    """Of the result."""
+    """The result's precision."""
 
     @cached_property
     def kept(self) -> tuple[int, ...]:
@@ -55,17 +57,13 @@ class Terms:
 
     @property
     def form(self) -> Form:
-        """Sums of stored codes keep their digits at any precision."""
+        """The type to read the source in. Stored codes are summed in float64 at any precision."""
         is_summed = self.source.backend is None and self.statistic.running
         return "float64" if is_summed else self.source.precision
 
     @property
     def dtype(self) -> str:
         return np.dtype(self.precision).str[1:]
-
-    def groups_in(self, picks: Region) -> Picks:
-        """Of some pixels of the result. With no groups, all are in the first."""
-        return range(1) if self.grouped is None else picks[0]
 
     def wanted(self, picks: Region) -> list[Picks]:
         """The entries of the source that go into these pixels of the result."""
@@ -77,18 +75,22 @@ class Terms:
             wanted[self.grouped] = as_picks(steps.tolist())
         return wanted
 
-    def parts(self, entries: Region) -> list[Part]:
-        """Of the source, and of any weights of the user's, both on the source's axes."""
+    def parts(self, wanted: Sequence[Picks], window: Window) -> list[Part]:
+        """What to read for a window of the wanted entries: the source, and any given weights."""
+        entries = tuple(
+            as_picks(list(wanted[dim][span])) if dim == self.grouped else wanted[dim][span]
+            for dim, span in enumerate(window)
+        )
         dims = range(len(entries))
         parts = [Part(self.source, tuple(dims), entries)]
         if self.weights is not None:
-            own = [self.weights_dims.index(k) if k in self.weights_dims else None for k in dims]
-            picks = [range(1) if own[k] is None else entries[k] for k in dims]
-            parts.append(Part(self.weights, tuple(own), tuple(picks)))
+            axes = [self.weights_dims.index(k) if k in self.weights_dims else None for k in dims]
+            picks = [range(1) if axes[k] is None else entries[k] for k in dims]
+            parts.append(Part(self.weights, tuple(axes), tuple(picks)))
         return parts
 
     def most_in_a_series(self) -> int:
-        """The values that any one pixel of the result takes."""
+        """The most values that go into one pixel of the result."""
         shape = self.source.frame.shape
         steps = 1 if self.grouped is None else int(np.bincount(self.group_of).max())
         return steps * math.prod(shape[dim] for dim in self.over if dim != self.grouped)

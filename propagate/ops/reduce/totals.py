@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -19,8 +19,27 @@ from propagate_kernels import statistics
 from propagate_kernels.device import Device
 
 
+class GroupSlots:
+    """Where a fold of the kernel's side keeps each group. One that is asked for twice has one."""
+
+    def __init__(self, terms: Terms, picks: Region) -> None:
+        """`picks` are the result's, and begin with the groups if it has any."""
+        self._terms, groups = terms, [0] if terms.grouped is None else picks[0]
+        self._slot_of = {group: slot for slot, group in enumerate(dict.fromkeys(groups))}
+        self.count, self.asked = len(self._slot_of), [self._slot_of[group] for group in groups]
+
+    def among(self, entries: Sequence[Picks]) -> Iterator[tuple[int, slice | Array]]:
+        """The slot of each group in these entries of the source, and where its steps are there."""
+        if self._terms.grouped is None:
+            yield 0, slice(None)
+            return
+        groups = self._terms.group_of[as_positions(entries[self._terms.grouped])]
+        for group in np.unique(groups).tolist():
+            yield self._slot_of[group], as_index(np.flatnonzero(groups == group))
+
+
 class _Share(NamedTuple):
-    """All on the source's axes."""
+    """One portion's values and weights, all on the source's axes."""
 
     values: Block
     weights: list[Block]
@@ -32,16 +51,14 @@ class Totals(Fold[Portion, Loader]):
 
     def __init__(self, terms: Terms, picks: Region, device: Device) -> None:
         self._terms, self._device, self._wanted = terms, device, terms.wanted(picks)
-        self._asked = list(terms.groups_in(picks))
-        self._place_of = {group: k for k, group in enumerate(dict.fromkeys(self._asked))}
+        self._slots = GroupSlots(terms, picks)
         self._name = ("weighted " if terms.is_weighted else "") + terms.statistic.running
-        self._state = self._begun(tuple(map(len, self._wanted)), terms.over[0])
+        self._state = self._begin(tuple(map(len, self._wanted)), terms.over[0])
 
-    def _begun(self, shape: tuple[int, ...], axis: int) -> statistics.State:
-        groups = len(self._place_of) if axis == self._terms.grouped else 1
-        return statistics.begin(
-            self._device, self._name, (*shape[:axis], groups, *shape[axis + 1 :])
-        )
+    def _begin(self, shape: tuple[int, ...], axis: int) -> statistics.State:
+        groups = self._slots.count if axis == self._terms.grouped else 1
+        shape = (*shape[:axis], groups, *shape[axis + 1 :])
+        return statistics.begin(self._device, self._name, shape)
 
     def add(self, piece: Portion, side: Loader) -> _Share | None:
         terms, (part, *of_weights) = self._terms, piece.parts
@@ -60,8 +77,8 @@ class Totals(Fold[Portion, Loader]):
         if share is None:
             return
         axis = self._terms.over[0]
-        for place, steps in self._groups_along(axis, piece.parts[0].picks[axis]):
-            index = (*piece.window[:axis], slice(place, place + 1), *piece.window[axis + 1 :])
+        for slot, steps in self._groups_along(axis, piece.parts[0].picks):
+            index = (*piece.window[:axis], slice(slot, slot + 1), *piece.window[axis + 1 :])
             layers = partial(_as_layers, axis, steps)
             statistics.include(
                 self._device,
@@ -72,21 +89,17 @@ class Totals(Fold[Portion, Loader]):
                 *(plain(layers(sizes), "float64") for sizes in share.sizes),
             )
 
-    def _groups_along(self, axis: int, entries: Picks) -> Iterator[tuple[int, slice | Array]]:
-        """Each group's place in the state, and its places among some entries of an axis."""
-        if axis != self._terms.grouped:
-            yield 0, slice(None)
-            return
-        groups = self._terms.group_of[as_positions(entries)]
-        for group in np.unique(groups).tolist():
-            yield self._place_of[group], as_index(np.flatnonzero(groups == group))
+    def _groups_along(
+        self, axis: int, entries: Sequence[Picks]
+    ) -> Iterable[tuple[int, slice | Array]]:
+        return self._slots.among(entries) if axis == self._terms.grouped else [(0, slice(None))]
 
     def finish(self) -> Array:
         terms, device, state = self._terms, self._device, self._state
         for axis in terms.over[1:]:
-            merged = self._begun(state[0].shape, axis)
-            for place, steps in self._groups_along(axis, self._wanted[axis]):
-                totals = [_as_layers(axis, slice(place, place + 1), array) for array in merged]
+            merged = self._begin(state[0].shape, axis)
+            for slot, steps in self._groups_along(axis, self._wanted):
+                totals = [_as_layers(axis, slice(slot, slot + 1), array) for array in merged]
                 parts = [_as_layers(axis, steps, array) for array in state]
                 statistics.merge(device, self._name, totals, parts)
             state = merged
@@ -95,11 +108,11 @@ class Totals(Fold[Portion, Loader]):
         if terms.grouped is None:
             return values.reshape(shape)
         values = np.moveaxis(values, terms.grouped, 0).reshape(-1, *shape)
-        is_repeated = len(self._asked) > len(self._place_of)
-        return values[[self._place_of[group] for group in self._asked]] if is_repeated else values
+        is_repeated = len(self._slots.asked) > self._slots.count
+        return values[self._slots.asked] if is_repeated else values
 
 
 def _as_layers(axis: int, steps: slice | Array, array: Array) -> Array:
-    """Some entries of an axis, along the last but one. A single entry holds for all."""
+    """Move an axis to second last, and take some of its steps. A length of 1 broadcasts."""
     array = np.moveaxis(array if array.ndim > 1 else array[:, None], axis, -2)
     return array if array.shape[-2] == 1 else array[..., steps, :]

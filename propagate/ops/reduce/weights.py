@@ -25,14 +25,14 @@ _DAYS_IN_A_YEAR = {"360_day": 360, "noleap": 365, "365_day": 365, "all_leap": 36
 
 class CellWeights(NamedTuple):
     factors: list[Sizes]
-    """Without any that would make no difference."""
+    """Their product is the weight. For a mean, those that are equal everywhere are left out."""
     words: str
-    """For a report."""
+    """How a report describes them."""
     units: str = ""
 
 
-def by_cells(frame: Frame, over: list[str], time: TimeAxis | None) -> CellWeights:
-    """For a mean. `time` is the axis of dates, if that is reduced."""
+def for_a_mean(frame: Frame, over: list[str], time: TimeAxis | None) -> CellWeights:
+    """The durations and areas of the reduced cells. `time` is their axis of dates, if any."""
     factors: list[Sizes] = []
     words = []
     if time is not None and time.dim and (durations := time.durations) is not None:
@@ -81,16 +81,18 @@ def for_an_integral(
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class _NotNegative(Derived):
+    """Weights with nodata in place of any that is negative."""
+
     def place_inputs(self, placement: Placement) -> dict[str, Placement]:
         return {"": placement}
 
     def trace(self, loaded: None, operands: Operands, form: Form) -> Evaluated:
-        return self._of(operands["", form])
+        return self._checked(operands["", form])
 
     def in_float64(self, reference: Reference, indices: Indices, form: Form) -> Evaluated:
-        return self._of(reference.evaluate(self.source, indices, form))
+        return self._checked(reference.evaluate(self.source, indices, form))
 
-    def _of(self, weights: Evaluated) -> Evaluated:
+    def _checked(self, weights: Evaluated) -> Evaluated:
         is_negative: Any = weights.value < 0
         cases = merged_cases(weights.cases, {(self.key, "negative"): is_negative})
         return Evaluated(where(is_negative, math.nan, weights.value), cases)
@@ -100,12 +102,11 @@ class _NotNegative(Derived):
         return {"negative": "some are negative, and their values were left out."}
 
 
-def of_the_user(source: Stage, given: Input) -> tuple[Stage, tuple[int, ...]]:
-    """Weights as a stage, and the source's dimension for each of its own."""
-    laid_out = lay_out({"the values": source, "weights": given}, None, folds_numbers=False)
-    if math.prod(laid_out.frame.shape) != math.prod(source.frame.shape) or len(
-        laid_out.frame.dims
-    ) != len(source.frame.dims):
+def laid_out_like(source: Stage, operand: Input) -> tuple[Stage, tuple[int, ...]]:
+    """The user's weights as a stage, and the source's dimension for each of its dimensions."""
+    laid_out = lay_out({"the values": source, "weights": operand}, None, folds_numbers=False)
+    shape, wanted = laid_out.frame.shape, source.frame.shape
+    if (len(shape), math.prod(shape)) != (len(wanted), math.prod(wanted)):
         raise PropagateError(
             f"the weights have dimensions that the values lack: {laid_out.frame.dims}, against "
             f"{source.frame.dims}."

@@ -28,34 +28,33 @@ _STRIP = 2**17
 
 
 def shares_of(edges: Array, height: int, width: int) -> Array:
-    """What edges enclose of each pixel, from the origin on.
+    """The share of each pixel that the edges enclose, on a grid that begins at the origin.
 
-    They are cut at every line of the grid. Each cut adds what lies below it to its column.
+    Edges are cut at every line of the grid. Each cut adds the area below it to its column.
     """
     x0, y0, x1, y1 = edges.T
     is_above = (
         (np.maximum(x0, x1) > 0) & (np.minimum(x0, x1) < width) & (np.minimum(y0, y1) < height)
     )
     x0, y0, x1, y1 = edges[is_above].T
-    owners, ways = [np.arange(len(x0))] * 2, [np.zeros(len(x0)), np.ones(len(x0))]
+    owners, fractions = [np.arange(len(x0))] * 2, [np.zeros(len(x0)), np.ones(len(x0))]
     for start, end, size in ((x0, x1, width), (y0, y1, height)):
         first = np.maximum(np.floor(np.minimum(start, end)) + 1, 0)
         counts = (np.minimum(np.ceil(np.maximum(start, end)), size + 1) - first).clip(0).astype(int)
         owner = np.repeat(owners[0], counts)
         lines = first[owner] + np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]
         owners.append(owner)
-        ways.append((lines - start[owner]) / (end - start)[owner])
-    owner, way = np.concatenate(owners), np.concatenate(ways)
-    order = np.lexsort((way, owner))
-    owner, way = owner[order][1:], way[order]
-    middle, run = (way[1:] + way[:-1]) / 2, np.diff(way).clip(0) * (x1 - x0)[owner]
+        fractions.append((lines - start[owner]) / (end - start)[owner])
+    owner, fraction = np.concatenate(owners), np.concatenate(fractions)
+    order = np.lexsort((fraction, owner))
+    owner, fraction = owner[order][1:], fraction[order]
+    middle, run = (fraction[1:] + fraction[:-1]) / 2, np.diff(fraction).clip(0) * (x1 - x0)[owner]
     x, y = x0[owner] + middle * (x1 - x0)[owner], (y0[owner] + middle * (y1 - y0)[owner]).clip(0)
     counts = (x >= 0) & (x < width) & (y < height)
     x, y, run = x[counts], y[counts], run[counts]
     places, size = y.astype(int) * width + x.astype(int), (height + 1) * width
-    steps = np.bincount(places, run * (1 - y % 1), size) + np.bincount(
-        places + width, run * (y % 1), size
-    )
+    in_its_row = np.bincount(places, run * (1 - y % 1), size)
+    steps = in_its_row + np.bincount(places + width, run * (y % 1), size)
     return np.asarray(abs(steps.reshape(-1, width).cumsum(axis=0)[:-1]))
 
 
@@ -74,7 +73,7 @@ class _Pixels(NamedTuple):
 def _pixels_of(
     outlines: Outlines, zone: int, top: int, left: int, bottom: int, right: int
 ) -> _Pixels:
-    """Those of a zone within a box."""
+    """The pixels that a zone covers within a box."""
     edges = outlines.edges[slice(*outlines.spans[zone])] - (left, top, left, top)
     shares = shares_of(edges, bottom - top, right - left)
     rows, columns = np.nonzero(shares >= 1e-6 * min(outlines.areas[zone], 1))
@@ -107,12 +106,14 @@ def _terms_of(
     def arranged(array: Array) -> Array:
         return np.broadcast_to(array, at.shape).reshape(-1, *pixels.shares.shape[1:], *kept.shape)
 
-    return tuple(
+    values, weights = (
         x.map(arranged) if isinstance(x, Interval) else arranged(x) for x in (values, weights)
-    )  # type: ignore[return-value]
+    )
+    return values, weights
 
 
 def _running_of(terms: Terms) -> str:
+    """A zone's count is the sum of its pixels' shares."""
     return "sum" if terms.statistic.running == "count" else terms.statistic.running
 
 
@@ -162,7 +163,7 @@ def _summarised(
     bounds = list(map(as_interval, [nothing, *(values for values, _ in parts)]))
     ends = zip(*(np.broadcast_arrays(x.low, x.high, x.maybe_nan) for x in bounds), strict=True)
     low, high, maybe_nan = (np.concatenate(end).T for end in ends)
-    options = terms.statistic.percent or 0, terms.min_count
+    options = terms.statistic.percent, terms.min_count
     if as_bounds:
         return running.percentile_bounds(Interval(low, high, maybe_nan), *options)
     return running.percentile(low, *options)
@@ -202,7 +203,7 @@ class CheckedZones(Fold[Portion, Reference]):
             if terms.statistic.running:
                 self._results[group] = running.Running(_running_of(terms), shape)
             else:
-                percent, least = terms.statistic.percent or 0, terms.min_count
+                percent, least = terms.statistic.percent, terms.min_count
                 summarise = functools.partial(running.percentile, percent=percent, min_count=least)
                 self._results[group] = Series(shape, float, summarise, is_in_order=False)
 
@@ -216,10 +217,12 @@ class CheckedZones(Fold[Portion, Reference]):
         groups = 0 * steps if terms.grouped is None else terms.group_of[steps]
         shares = []
         for group in self._results.keys() & set(groups.tolist()) if math.prod(kept.shape) else ():
-            own = steps[groups == group]
+            taken = steps[groups == group]
             for zones, pixels in self._batches(*(picks[dim] for dim in terms.over[-2:])):
-                share = _Share(zones, group, window, *_terms_of(terms, side, own, pixels, kept))
-                shares.append((share, pixels.shares.sum(axis=0) * len(own) * math.prod(kept.shape)))
+                share = _Share(zones, group, window, *_terms_of(terms, side, taken, pixels, kept))
+                shares.append(
+                    (share, pixels.shares.sum(axis=0) * len(taken) * math.prod(kept.shape))
+                )
         return shares
 
     def merge(self, piece: Portion, share: list[tuple[_Share, Array]]) -> None:
@@ -244,30 +247,31 @@ class CheckedZones(Fold[Portion, Reference]):
         return maps[0] if terms.grouped is None else np.stack([maps[k] for k in self._groups], 1)
 
     def _area_of(self, zone: int) -> float:
-        """Within the raster. At its edge, that comes from the box as a single pixel."""
+        """A zone's area within the raster. At the edge, its box is measured as one large pixel."""
         top, left, bottom, right = self._outlines.boxes[zone]
         if top == bottom:
             return 0.0
         if min(top, left, *np.subtract(self._terms.lengths[-2:], (bottom, right))) > 1:
             return float(self._outlines.areas[zone])
         edges = self._outlines.edges[slice(*self._outlines.spans[zone])] - (left, top, left, top)
-        sides = right - left, bottom - top
-        return float(shares_of(edges / (sides * 2), 1, 1)[0, 0] * math.prod(sides))
+        width, height = right - left, bottom - top
+        share = shares_of(edges / (width, height, width, height), 1, 1)[0, 0]
+        return float(share * (width * height))
 
 
 def _batches(
     terms: Terms, outlines: Outlines, zones: Array, rows: range, columns: range
 ) -> list[tuple[Array, _Pixels]]:
-    """Places of the zones in a window, a few at a time, with a column of pixels for each."""
+    """The zones in a window, in batches: their places in `zones`, and a column of pixels each."""
     corners = rows.start, columns.start, rows.stop, columns.stop
     boxes = outlines.boxes[zones].clip(corners[:2] * 2, corners[2:] * 2)
     near = np.flatnonzero((boxes[:, 2:] > boxes[:, :2]).all(axis=1))
-    found = [(k, _pixels_of(outlines, zones[k], *boxes[k].tolist())) for k in near.tolist()]
-    found = sorted((x for x in found if len(x[1].rows)), key=lambda x: len(x[1].rows))
+    waiting = [(k, _pixels_of(outlines, zones[k], *boxes[k].tolist())) for k in near.tolist()]
+    waiting = sorted((x for x in waiting if len(x[1].rows)), key=lambda x: len(x[1].rows))
     batches = []
-    while found:
-        longest = len(found[-1][1].rows)
-        batch = [found.pop() for _ in range(min(len(found), max(1, _STRIP // longest)))]
+    while waiting:
+        longest = len(waiting[-1][1].rows)
+        batch = [waiting.pop() for _ in range(min(len(waiting), max(1, _STRIP // longest)))]
         padded = _Pixels(*(np.full((longest, len(batch)), x) for x in (*corners[:2], 0.0)))
         for number, (_, pixels) in enumerate(batch):
             for table, values in zip(padded[:3], pixels[:3], strict=True):

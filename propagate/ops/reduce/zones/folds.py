@@ -7,7 +7,7 @@ the pixels or the pieces.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -20,8 +20,9 @@ from propagate.numerics.arrays import Array
 from propagate.ops.reduce.ranks import percentiles
 from propagate.ops.reduce.series import Piece, Series
 from propagate.ops.reduce.terms import Terms
+from propagate.ops.reduce.totals import GroupSlots
 from propagate.ops.reduce.zones.pieces import ZoneWindow
-from propagate.raster.indexing import Region, Window, as_index, as_positions
+from propagate.raster.indexing import Region, Window, as_positions
 from propagate_kernels import statistics
 from propagate_kernels.cpu.coverage import Weights, states_within
 from propagate_kernels.cpu.launch import CpuDevice
@@ -30,101 +31,89 @@ _MERGED_AS = {"mean": "weighted mean", "std": "weighted std", "count": "sum"}
 
 
 class ZonePortion(NamedTuple):
-    """What a portion is to a fold by zones."""
+    """The `detail` of a portion of a statistic by zones."""
 
-    patch: ZoneWindow
+    zone_window: ZoneWindow
     owners: Array
-    """For every piece of every patch, its zone's place."""
+    """For every piece of every window, its zone's place."""
     is_last: bool
-    """Whether no later portion has this patch."""
+    """Whether no later portion has this window."""
 
 
 class _ByZones(Fold[Portion, Loader]):
     def __init__(self, terms: Terms, picks: Region) -> None:
-        self.terms, self._asked = terms, list(terms.groups_in(picks[1:]))
-        self._place_of = {group: k for k, group in enumerate(dict.fromkeys(self._asked))}
+        self.terms, self._slots = terms, GroupSlots(terms, picks[1:])
         kept = map(len, picks[len(picks) - len(terms.kept) :])
-        self.shape, self.zones = (*kept, len(self._place_of)), len(picks[0])
+        self.shape, self.zones = (*kept, self._slots.count), len(picks[0])
 
     def read(self, part: Part, side: Loader, form: Form) -> Array:
+        """A part's values, along the kept dimensions, the steps, the rows and the columns."""
         block, counts = side.block_of(part, form, decoded=True)
         side.tally(counts)
-        return self.arranged(block.codes)
-
-    def arranged(self, array: Array) -> Array:
-        """From the source's axes."""
-        array = array.transpose(*self.terms.kept, *self.terms.over)
+        array = block.codes.transpose(*self.terms.kept, *self.terms.over)
         return array if len(self.terms.over) > 2 else array[..., None, :, :]
 
     def groups_in(self, piece: Portion) -> Iterator[tuple[Window, slice | Array]]:
         """Each group's window among the results, and its places among the portion's steps."""
-        terms = self.terms
-        window = tuple(piece.window[dim] for dim in terms.kept)
-        if terms.grouped is None:
-            yield (*window, slice(0, 1)), slice(None)
-            return
-        groups = terms.group_of[as_positions(piece.parts[0].picks[terms.grouped])]
-        for group in np.unique(groups).tolist():
-            place = self._place_of[group]
-            yield (*window, slice(place, place + 1)), as_index(np.flatnonzero(groups == group))
+        window = tuple(piece.window[dim] for dim in self.terms.kept)
+        for slot, steps in self._slots.among(piece.parts[0].picks):
+            yield (*window, slice(slot, slot + 1)), steps
 
     def as_asked(self, values: Array) -> Array:
-        """`values` has the zones first."""
+        """Results that have the zones first and the groups last, on the stage's dimensions."""
         if self.terms.grouped is None:
             return values[..., 0]
-        return np.moveaxis(values[..., [self._place_of[group] for group in self._asked]], -1, 1)
+        return np.moveaxis(values[..., self._slots.asked], -1, 1)
 
 
 class ZoneTotals(_ByZones):
     def __init__(self, terms: Terms, picks: Region) -> None:
         super().__init__(terms, picks)
         self._name = _MERGED_AS.get(terms.statistic.running, terms.statistic.running)
-        self._owners, self._state = np.zeros(0, int), self._begun(0)
+        self._owners, self._state = np.zeros(0, int), self._begin(0)
 
-    def _begun(self, count: int) -> statistics.State:
-        """With an axis for the steps, which are taken in one by one."""
+    def _begin(self, count: int) -> statistics.State:
+        """Running values for so many pieces, after an axis of 1 along which steps are merged."""
         shape = (*self.shape, 1, count)
         return [np.full(shape, start) for start in (0.0, *statistics.STATISTICS[self._name].starts)]
 
     def add(self, piece: Portion, side: Loader) -> list[Array]:
         terms, (part, *of_weights) = self.terms, piece.parts
         values = self.read(part, side, terms.form)
-        (runs, areas), layers = piece.detail.patch.cover(terms), values.shape[:-2]
+        (runs, areas), layers = piece.detail.zone_window.cover(terms), values.shape[:-2]
         weights = Weights(of_pixels=areas)
         for (dim, *_), sizes in terms.sizes:
             if dim not in terms.over[-2:]:
                 durations = np.broadcast_to(sizes.at(as_positions(part.picks[dim])), layers)
                 weights = weights._replace(of_layers=durations.astype(float).ravel())
-        for given in of_weights:
-            spread = np.broadcast_to(self.read(given, side, "float64"), values.shape)
+        for weights_part in of_weights:
+            spread = np.broadcast_to(self.read(weights_part, side, "float64"), values.shape)
             weights = weights._replace(of_values=spread.reshape(-1, *values.shape[-2:]))
         values = values.reshape(-1, *values.shape[-2:])
         states = states_within(runs, values, weights, terms.statistic.running)
         return [array.reshape(*layers, -1) for array in states]
 
     def merge(self, piece: Portion, share: list[Array]) -> None:
-        patch, owners, is_last = piece.detail
+        zone_window, owners, is_last = piece.detail
         if len(self._owners) != len(owners):
-            self._owners, self._state = owners, self._begun(len(owners))
+            self._owners, self._state = owners, self._begin(len(owners))
         for window, steps in self.groups_in(piece):
             views = [array[window][..., 0, :, :] for array in self._state]
-            state = [view[..., patch.numbers] for view in views]
-            self._merge(state, [array[..., steps, :] for array in share])
+            state = [view[..., zone_window.numbers] for view in views]
+            layers = [array[..., steps, :] for array in share]
+            statistics.merge(CpuDevice(), self._name, state, layers)
             for view, array in zip(views, state, strict=True):
-                view[..., patch.numbers] = array
+                view[..., zone_window.numbers] = array
         if is_last:
-            patch.forget()
-
-    def _merge(self, state: Sequence[Array], layers: Sequence[Array]) -> None:
-        statistics.merge(CpuDevice(), self._name, state, layers)
+            zone_window.forget()
 
     def finish(self) -> Array:
-        totals, counts = self._begun(self.zones), np.bincount(self._owners, minlength=self.zones)
+        totals, counts = (self._begin(self.zones), np.bincount(self._owners, minlength=self.zones))
         for count in np.unique(counts[counts > 0]).tolist():  # zones with as many pieces together
             zones = np.flatnonzero(counts == count)
             pieces = np.searchsorted(self._owners, zones) + np.arange(count)[:, None]
-            state = self._begun(len(zones))
-            self._merge(state, [array[..., 0, pieces] for array in self._state])
+            state, layers = self._begin(len(zones)), [x[..., 0, pieces] for x in self._state]
+            statistics.merge(CpuDevice(), self._name, state, layers)
             for total, array in zip(totals, state, strict=True):
                 total[..., zones] = array
         values = statistics.finish(
@@ -134,7 +123,10 @@ class ZoneTotals(_ByZones):
 
 
 class ZoneRanks(_ByZones):
-    """Of all the pixels that a zone touches. Those of a zone in several portions are kept."""
+    """A percentile of all the pixels that each zone touches.
+
+    A zone that lies in one portion is done at once. The values of any other are kept to the end.
+    """
 
     def __init__(self, terms: Terms, picks: Region) -> None:
         super().__init__(terms, picks)
@@ -144,33 +136,34 @@ class ZoneRanks(_ByZones):
         )
 
     def add(self, piece: Portion, side: Loader) -> list[Piece]:
-        patch, owners, _ = piece.detail
+        zone_window, owners, _ = piece.detail
         values = self.read(piece.parts[0], side, self.terms.form)
-        rows, columns, ends = patch.cover(self.terms).runs.pixels()
-        values, zones, sizes = values[..., rows, columns], owners[patch.numbers], np.diff(ends)
+        rows, columns, ends = zone_window.cover(self.terms).runs.pixels()
+        values = values[..., rows, columns]
+        zones, sizes = owners[zone_window.numbers], np.diff(ends)
         is_whole = (np.bincount(owners)[zones] == 1) & (len(self.terms.over) == 2) & (sizes > 0)
         pieces = []
         for window, steps in self.groups_in(piece):
             for k in np.flatnonzero(~is_whole & (sizes > 0)):
                 series = values[..., steps, ends[k] : ends[k + 1]]
-                pieces.append(
-                    Piece(zones[k], window, series.reshape(math.prod(series.shape[:-2]), -1))
-                )
+                series = series.reshape(math.prod(series.shape[:-2]), -1)
+                pieces.append(Piece(zones[k], window, series))
             classes = np.ceil(2 * np.log2(np.maximum(sizes, 1)))
             for alike in np.unique(classes[is_whole]):  # of about one size, and so sorted together
                 at = np.flatnonzero(is_whole & (classes == alike))
                 places = np.arange(sizes[at].max())
                 series = values.take(ends[at, None] + places, -1, mode="clip")
                 series[..., places >= sizes[at, None]] = np.nan
-                found = self._summarise(series.reshape(-1, len(places))).reshape(series.shape[:-1])
-                self._series.results[(zones[at], *window)] = np.moveaxis(found, -1, 0)
+                results = self._summarise(series.reshape(-1, len(places)))
+                results = results.reshape(series.shape[:-1])
+                self._series.results[(zones[at], *window)] = np.moveaxis(results, -1, 0)
         return pieces
 
     def merge(self, piece: Portion, share: list[Piece]) -> None:
-        for of_a_zone in share:
-            self._series.add(of_a_zone)
+        for zone_piece in share:
+            self._series.add(zone_piece)
         if piece.detail.is_last:
-            piece.detail.patch.forget()
+            piece.detail.zone_window.forget()
 
     def finish(self) -> Array:
         return self.as_asked(self._series.finish())

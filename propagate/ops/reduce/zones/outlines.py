@@ -12,11 +12,11 @@ from propagate.formats.polygons import Polygon, Polygons
 from propagate.formats.zones import Zones, listed
 from propagate.numerics.arrays import Array
 from propagate.ops.area.inside import Positions, points_within
-from propagate.ops.area.outline import geometry_for, in_pixels, placed_georeference, surroundings
+from propagate.ops.area.outline import clip_boxes, geometry_for, in_pixels, placed_georeference
 from propagate.ops.regrid.geometry import SLIVER, Geometry
 from propagate.ops.regrid.positions import in_source, turns_between
 from propagate.ops.regrid.survey import warnings_about_datums
-from propagate.raster.crs import full_turn, parse_crs, transformer
+from propagate.raster.crs import full_turn
 from propagate.raster.frame import Frame
 
 _STRAIGHT = 2000
@@ -30,18 +30,18 @@ class Outlines:
     dims: tuple[str, ...]
     """The raster's rows and columns."""
     edges: Array
-    """A row for each, of x and y at both its ends. Holes run the other way round."""
+    """A row for each edge, with x and y at both its ends. Holes run the other way round."""
     spans: Array
     """For each zone, its first edge and the one after its last."""
     boxes: Array
     """The pixels that each zone may cover, as their top, left, bottom and right."""
     areas: Array
-    """In pixels, with any part that lies outside."""
+    """Each zone's area in pixels, including any part outside the raster."""
     warnings: tuple[str, ...]
 
     @property
     def least_shares(self) -> Array:
-        """For each zone. Any smaller share of a pixel comes from rounding."""
+        """The least share of a pixel that counts, for each zone. Any less comes from rounding."""
         return np.asarray(SLIVER * np.minimum(self.areas, 1))
 
 
@@ -50,10 +50,10 @@ class _Rings(NamedTuple):
 
     corners: Array
     ring_of: Array
-    """For each corner. They rise."""
+    """The ring of each corner, in rising order."""
     zone_of: Array
+    """The zone of each ring."""
     is_hole: Array
-    """For each ring."""
 
     @classmethod
     def of(cls, polygons: Array, zone_of: Array) -> _Rings:
@@ -62,19 +62,17 @@ class _Rings(NamedTuple):
         return cls(corners, ring_of, zone_of[polygon_of], np.diff(polygon_of, prepend=-1) == 0)
 
     def edges(self) -> tuple[Array, Array]:
-        """Those of the rings, turned the right way round, and the zone of each."""
+        """The rings' edges, with holes running against outer rings, and the zone of each edge."""
         is_edge = self.ring_of[1:] == self.ring_of[:-1]
-        edges, ring_of = (
-            np.c_[self.corners[:-1], self.corners[1:]][is_edge],
-            self.ring_of[1:][is_edge],
-        )
+        edges = np.c_[self.corners[:-1], self.corners[1:]][is_edge]
+        ring_of = self.ring_of[1:][is_edge]
         is_reversed = (_areas(edges, ring_of, len(self.zone_of)) < 0) != self.is_hole
         edges[is_reversed[ring_of]] = edges[is_reversed[ring_of]][:, [2, 3, 0, 1]]
         return edges, self.zone_of[ring_of]
 
 
 def _areas(edges: Array, owner: Array, count: int) -> Array:
-    """Within the edges of each owner, with a sign. The owners rise."""
+    """The signed area within each owner's edges. `owner` must be in rising order."""
     x0, y0, x1, y1 = edges.T
     origin = x0[np.searchsorted(owner, owner)]
     return np.bincount(owner, (x0 - origin + (x1 - origin)) * (y1 - y0) / 2, count)
@@ -97,20 +95,20 @@ def outlines_of(zones: Zones, frame: Frame) -> Outlines:
     edges, zone_of = edges[order], zone_of[order]
     ends = np.searchsorted(zone_of, np.arange(len(zones) + 1))
     boxes, has_edges = np.zeros((len(zones), 4), int), np.diff(ends) > 0
-    for half, way, to_whole in ((0, np.minimum, np.floor), (2, np.maximum, np.ceil)):
-        corners = way(edges[:, 1::-1], edges[:, :1:-1])
-        sides = to_whole(way.reduceat(corners, ends[:-1][has_edges]))
+    for half, extreme, to_whole in ((0, np.minimum, np.floor), (2, np.maximum, np.ceil)):
+        corners = extreme(edges[:, 1::-1], edges[:, :1:-1])
+        sides = to_whole(extreme.reduceat(corners, ends[:-1][has_edges]))
         boxes[has_edges, half : half + 2] = sides.clip(0, np.ceil(extent))
     is_outside = (boxes[:, 2:] <= boxes[:, :2]).any(axis=1)
     boxes[is_outside] = 0
-    for is_meant, words in (
+    for is_affected, words in (
         (is_outside, "no pixel, and so no value"),
         (is_cut & ~is_outside, "a part beyond the raster, which is left out"),
     ):
-        if is_meant.any():
+        if is_affected.any():
             warnings.append(
-                f"{is_meant.sum():,} of the {len(zones):,} zones of {name} have {words}: "
-                f"{listed(zones.ids.values[is_meant])}."
+                f"{is_affected.sum():,} of the {len(zones):,} zones of {name} have {words}: "
+                f"{listed(zones.ids.values[is_affected])}."
             )
     areas = _areas(edges, zone_of, len(zones))
     return Outlines(dims, edges, np.c_[ends[:-1], ends[1:]], boxes, areas, tuple(warnings))
@@ -118,20 +116,18 @@ def outlines_of(zones: Zones, frame: Frame) -> Outlines:
 
 def _on_the_grid(zones: Zones, geometry: Geometry) -> tuple[list[tuple[Array, Array]], Array]:
     """Edges with their zones, and whether each zone reaches beyond the raster."""
-    is_plain, is_near = _by_distance(zones.polygons, geometry)
-    plain, is_torn = _moved_as_they_are(zones, is_plain, geometry)
+    is_within, is_near = _within_clip_boxes(zones.polygons, geometry)
+    plain, is_torn = _placed_unclipped(zones, is_within, geometry)
     all_rings, is_cut = [plain], np.zeros(len(zones), bool)
-    is_cut[zones.zone_of[~is_plain]] = True
-    for number in np.flatnonzero((is_near & ~is_plain) | is_torn):
-        given = Polygons(
-            zones.features.name, (_rings(zones.polygons[number]),), geometry.target.crs or ""
-        )
-        for rings in in_pixels(geometry, given):
+    is_cut[zones.zone_of[~is_within]] = True
+    for number in np.flatnonzero((is_near & ~is_within) | is_torn):
+        shapes = (_rings(zones.polygons[number]),)
+        polygon = Polygons(zones.features.name, shapes, geometry.target.crs or "")
+        for rings in in_pixels(geometry, polygon):
             numbers, zone = np.arange(len(rings)), zones.zone_of[number]
             ring_of = np.repeat(numbers, list(map(len, rings)))
-            all_rings.append(
-                _Rings(np.concatenate(rings), ring_of, 0 * numbers + zone, numbers > 0)
-            )
+            zone_of = np.full(len(rings), zone)
+            all_rings.append(_Rings(np.concatenate(rings), ring_of, zone_of, numbers > 0))
     parts, (height, width) = [], geometry.extent
     for rings in (rings for rings in all_rings if len(rings.corners)):
         columns, rows = rings.corners.T
@@ -148,9 +144,9 @@ def _on_the_grid(zones: Zones, geometry: Geometry) -> tuple[list[tuple[Array, Ar
     return parts, is_cut
 
 
-def _by_distance(polygons: Array, geometry: Geometry) -> tuple[Array, Array]:
-    """Whether each lies wholly within the raster's surroundings, and whether any of it does."""
-    bounds, boxes = shapely.bounds(polygons), surroundings(geometry)
+def _within_clip_boxes(polygons: Array, geometry: Geometry) -> tuple[Array, Array]:
+    """Whether each polygon lies wholly within the boxes around the raster, and whether in part."""
+    bounds, boxes = shapely.bounds(polygons), clip_boxes(geometry)
     is_within, is_near = np.full((2, len(polygons)), boxes is None)
     for limits in boxes or ():
         is_within |= np.all(
@@ -160,31 +156,32 @@ def _by_distance(polygons: Array, geometry: Geometry) -> tuple[Array, Array]:
     return is_within, is_near
 
 
-def _moved_as_they_are(zones: Zones, is_plain: Array, geometry: Geometry) -> tuple[_Rings, Array]:
-    """The plain polygons, all at once. Also says which are left out, as their longitudes jump."""
-    polygons, turn = zones.polygons[is_plain], full_turn(geometry.target.crs)
+def _placed_unclipped(zones: Zones, is_within: Array, geometry: Geometry) -> tuple[_Rings, Array]:
+    """Put the polygons that need no clipping into pixels, all at once.
+
+    Also gives which were left out as torn: their longitudes jump, or a corner has no position.
+    """
+    polygons, turn = zones.polygons[is_within], full_turn(geometry.target.crs)
     if not geometry.is_one_system or geometry.uneven:
         west, south, east, north = shapely.bounds(polygons).T
         shortest = _STRAIGHT * (turn / 4e7 if turn else 1)
         polygons = shapely.segmentize(
             polygons, np.maximum(shortest, np.maximum(east - west, north - south) / _PIECES)
         )
-    rings = _Rings.of(polygons, np.flatnonzero(is_plain))
+    rings = _Rings.of(polygons, np.flatnonzero(is_within))
     rows, columns = in_source(geometry, rings.corners[:, 1], rings.corners[:, 0], of_areas=True)
-    is_torn, polygon_of = np.zeros(len(is_plain), bool), rings.zone_of[rings.ring_of]
+    is_torn, polygon_of = np.zeros(len(is_within), bool), rings.zone_of[rings.ring_of]
     if geometry.period and not geometry.is_one_system:
         jumps = (abs(np.diff(columns)) > geometry.period / 2) & (np.diff(polygon_of) == 0)
         is_torn[polygon_of[1:][jumps]] = True
     is_torn[polygon_of[np.isnan(rows + columns)]] = True
     is_kept = ~is_torn[polygon_of]
-    corners = np.c_[columns, rows][is_kept]
-    return _Rings(
-        corners, rings.ring_of[is_kept], zones.zone_of[rings.zone_of], rings.is_hole
-    ), is_torn
+    corners, zone_of = np.c_[columns, rows][is_kept], zones.zone_of[rings.zone_of]
+    return _Rings(corners, rings.ring_of[is_kept], zone_of, rings.is_hole), is_torn
 
 
 def _in_each_turn(rings: _Rings, geometry: Geometry) -> list[tuple[Array, Array]]:
-    """The rings wherever they meet the raster, as their longitudes go round the globe."""
+    """The rings' edges and zones, once for each turn of the globe in which they meet the raster."""
     columns, period = rings.corners[:, 0], geometry.period
     if period is None or np.ptp(columns) > 3 * period:  # or they are unrolled around a pole
         return [rings.edges()]
@@ -194,10 +191,8 @@ def _in_each_turn(rings: _Rings, geometry: Geometry) -> list[tuple[Array, Array]
     for turn in turns_between(geometry, left.min(), right.max()):
         meets = (right > turn) & (left < geometry.extent[1] + turn)
         meets = np.repeat(meets, np.diff(starts, append=len(columns)))
-        moved = rings._replace(
-            corners=rings.corners[meets] - (turn, 0), ring_of=rings.ring_of[meets]
-        )
-        parts.append(moved.edges())
+        corners = rings.corners[meets] - (turn, 0)
+        parts.append(rings._replace(corners=corners, ring_of=rings.ring_of[meets]).edges())
     return parts
 
 
@@ -207,9 +202,7 @@ def _rings(polygon: shapely.Polygon) -> Polygon:
 
 def _around_centres(zones: Zones, positions: Positions) -> list[tuple[Array, Array]]:
     """With no map grid, a zone is the pixels whose centres it holds. Each run of them is a box."""
-    x, y, crs = positions.longitudes.ravel(), positions.latitudes.ravel(), zones.features.crs or ""
-    if (turn := full_turn(crs)) != 360:
-        x, y = transformer(parse_crs("OGC:CRS84"), crs).transform(x, y)
+    (x, y), turn = positions.in_crs(zones.features.crs or ""), full_turn(zones.features.crs)
     order, parts = np.argsort(y), []
     rising, width = y[order], positions.latitudes.shape[1]
     for polygon, zone in zip(zones.polygons, zones.zone_of, strict=True):

@@ -24,7 +24,7 @@ class Cover(NamedTuple):
     runs: Runs
     """In the window's own rows and columns."""
     areas: Array | None
-    """Of the window's pixels, if they count."""
+    """The areas of the window's pixels, if the statistic is weighted by them."""
 
 
 @dataclass(eq=False)
@@ -33,7 +33,7 @@ class ZoneWindow:
 
     outlines: Outlines
     numbers: Array
-    """Of its pieces, among all."""
+    """The numbers of its pieces among those of all windows."""
     zones: Array
     boxes: Array
     window: tuple[range, ...]
@@ -65,7 +65,7 @@ def _areas(terms: Terms, rows: range, columns: range) -> Array | None:
 
 
 def pieces_of(outlines: Outlines, zones: Array, blocks: Blocks) -> tuple[Array, list[ZoneWindow]]:
-    """Each piece's place among these zones, and the patches. A zone's pieces follow each other."""
+    """Cut zones into pieces. Gives each piece's place in `zones`, rising, and the windows."""
     side = np.array(blocks.side * 2)
     boxes = outlines.boxes[zones]
     in_blocks = np.c_[boxes[:, :2] // side[:2], -(-boxes[:, 2:] // side[:2])]
@@ -77,9 +77,9 @@ def pieces_of(outlines: Outlines, zones: Array, blocks: Blocks) -> tuple[Array, 
     boxes = np.c_[
         np.maximum(corners, boxes[owners, :2]), np.minimum(corners + side[:2], boxes[owners, 2:])
     ]
-    patches = []
+    zone_windows = []
     for at in blocks.windows(rows, columns):
         at = at[np.lexsort((boxes[at, 1], boxes[at, 0] // 64))]  # neighbours share cache lines
         window = blocks.window_around(boxes[at, :2].min(0).tolist(), boxes[at, 2:].max(0).tolist())
-        patches.append(ZoneWindow(outlines, at, zones[owners[at]], boxes[at], window))
-    return owners, patches
+        zone_windows.append(ZoneWindow(outlines, at, zones[owners[at]], boxes[at], window))
+    return owners, zone_windows

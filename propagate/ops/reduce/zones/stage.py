@@ -21,7 +21,7 @@ from propagate.ops.reduce.zones import exact, folds
 from propagate.ops.reduce.zones.outlines import Outlines
 from propagate.ops.reduce.zones.pieces import pieces_of
 from propagate.ops.scattered import Blocks, runs_of
-from propagate.raster.indexing import Region, Shape, as_picks, as_positions
+from propagate.raster.indexing import Region, Shape, as_positions
 from propagate_kernels.device import Device
 
 _PIXELS_TO_A_VALUE = 128
@@ -37,33 +37,29 @@ class Zonal(Reduced):
     """As the user gave them. None within a task."""
 
     def portions(self, picks: Region, values: int) -> list[Portion]:
-        """In the order of their steps, for two windows by turns, so that no thread waits for
-        another to find a window's coverage.
+        """Cut the work into windows of the map, each with a few steps at a time.
+
+        Two windows take turns, so that no thread waits for another to find a window's coverage.
         """
         terms, wanted = self._terms, self._terms.wanted(picks[1:])
         *stack, down, across = order = (*terms.kept, *terms.over)
         blocks = Blocks.of(self.source, order, values)
-        owners, patches = pieces_of(self.outlines, as_positions(picks[0]), blocks)
+        owners, zone_windows = pieces_of(self.outlines, as_positions(picks[0]), blocks)
         runs = (runs_of(wanted[dim], n) for dim, n in zip(stack, blocks.stack, strict=True))
         layers, portions = list(itertools.product(*runs)), []
-        pairs = (patches[start : start + 2] for start in range(0, len(patches), 2))
-        for spans, patch in (turn for pair in pairs for turn in itertools.product(layers, pair)):
-            wanted[down], wanted[across] = patch.window
-            window = tuple(
-                (*spans, slice(None), slice(None))[order.index(k)] for k in range(len(order))
-            )
-            entries = tuple(
-                as_picks(list(wanted[k][at])) if k == terms.grouped else wanted[k][at]
-                for k, at in enumerate(window)
-            )
-            visit = folds.ZonePortion(patch, owners, spans is layers[-1])
-            portions.append(Portion(terms.parts(entries), window, visit))
+        pairs = (zone_windows[start : start + 2] for start in range(0, len(zone_windows), 2))
+        turns = (turn for pair in pairs for turn in itertools.product(layers, pair))
+        for spans, zone_window in turns:
+            wanted[down], wanted[across] = zone_window.window
+            in_order = (*spans, slice(None), slice(None))
+            window = tuple(in_order[order.index(dim)] for dim in range(len(order)))
+            detail = folds.ZonePortion(zone_window, owners, spans is layers[-1])
+            portions.append(Portion(terms.parts(wanted, window), window, detail))
         return portions
 
     def start(self, picks: Region, device: Device) -> Fold[Portion, Loader]:
-        return (folds.ZoneTotals if self._terms.statistic.running else folds.ZoneRanks)(
-            self._terms, picks
-        )
+        kind = folds.ZoneTotals if self._terms.statistic.running else folds.ZoneRanks
+        return kind(self._terms, picks)
 
     def start_exact(self, picks: Region, places: Sequence[Array]) -> Fold[Portion, Reference]:
         return exact.CheckedZones(self._terms, self.outlines, picks, places)
