@@ -168,43 +168,32 @@ def run_batch(
     storage_options
         For the buckets that the job names, as fsspec takes them.
     """
-    with using_storage_options(storage_options):
-        return _run(job, client, overwrite, dry_run, report, num_threads, progress)
-
-
-def _run(
-    job: PathLike,
-    client: Client | None,
-    overwrite: bool,
-    dry_run: bool,
-    report: PathLike | None,
-    num_threads: int | None,
-    progress: bool | None,
-) -> BatchReport:
     started = time.perf_counter()
-    loaded = load_job(job)
-    requests = [scene.request for scene in loaded.scenes]
-    write_report = None
-    if report is not None:
-        write_report = reserve_report(report, loaded.files, requests, overwrite)
-    outcomes = [SceneOutcome("failed", "the batch was stopped") for _ in loaded.scenes]
-    try:
-        run_scenes(
-            requests,
-            loaded.path,
-            outcomes.__setitem__,
-            client=client,
-            overwrite=overwrite,
-            dry_run=dry_run,
-            num_threads=num_threads,
-            progress=progress,
-        )
-    finally:
-        scenes = [
-            SceneReport(scene.name, scene.output, *outcome)
-            for scene, outcome in zip(loaded.scenes, outcomes, strict=True)
-        ]
-        summary = BatchReport(os.path.basename(loaded.path), scenes, time.perf_counter() - started)
-        if write_report is not None:
-            write_report(summary.to_json())
+    with using_storage_options(storage_options):
+        loaded = load_job(job)
+        requests = [scene.request for scene in loaded.scenes]
+        write_report = None
+        if report is not None:
+            write_report = reserve_report(report, loaded.files, requests, overwrite)
+        outcomes = [SceneOutcome("failed", "the batch was stopped") for _ in loaded.scenes]
+        try:
+            run_scenes(
+                requests,
+                loaded.path,
+                outcomes.__setitem__,
+                client=client,
+                overwrite=overwrite,
+                dry_run=dry_run,
+                num_threads=num_threads,
+                progress=progress,
+            )
+        finally:
+            scenes = [
+                SceneReport(scene.name, scene.output, *outcome)
+                for scene, outcome in zip(loaded.scenes, outcomes, strict=True)
+            ]
+            seconds = time.perf_counter() - started
+            summary = BatchReport(os.path.basename(loaded.path), scenes, seconds)
+            if write_report is not None:
+                write_report(summary.to_json())
     return summary

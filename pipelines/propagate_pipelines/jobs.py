@@ -16,11 +16,7 @@ from propagate.parameters import VALUE_KINDS
 from propagate.paths import PathLike, locate, real_path, split_folder, within
 from propagate.tables import MAY_BE_MISSING
 from propagate.workflows.declarations import argument_kinds, parameters_of
-from propagate.workflows.job_checks import (
-    has_all_inputs,
-    require_operand,
-    vrt_sources,
-)
+from propagate.workflows.job_checks import has_all_inputs, require_operand
 from propagate.workflows.options import RUN_OPTIONS, RunOptions
 from propagate.workflows.request import Request, Step, input_paths
 from propagate.workflows.scenes import written_by
@@ -30,9 +26,8 @@ from propagate_pipelines.scene_table import read_local_text, read_scenes
 from propagate_pipelines.scenes import Scene, by_date, require_no_clash
 
 Table = dict[str, Any]
-"""As TOML gives it."""
 KeyTypes = Mapping[str, str]
-"""The kind of parameter that each key is."""
+"""The kind of parameter that each key is, as `VALUE_KINDS` names it."""
 
 _OPTION_TYPES = {
     name: option.kind
@@ -47,7 +42,7 @@ _TOP_LEVEL = {
     **dict.fromkeys(("inputs", "options", "sigma", "let", "steps", "fit"), "table"),
     "mask": "texts",
 }
-_NAMING_FILES = ("like", "aoi", "weights", "zones", "at", "coefficients")
+_OPTIONS_THAT_NAME_FILES = ("like", "aoi", "weights", "zones", "at", "coefficients")
 _STEP_KEYS = {key: _TOP_LEVEL[key] for key in ("model", "formula", "inputs", "options")}
 
 
@@ -56,7 +51,7 @@ class Job:
     path: str
     scenes: list[Scene]
     files: list[str]
-    """All that the job reads or writes."""
+    """Every file that the job reads or writes."""
 
 
 def load_job(path: PathLike) -> Job:
@@ -75,19 +70,16 @@ def load_job(path: PathLike) -> Job:
 
 
 def first_request(path: PathLike) -> Request:
-    job = load_job(path)
-    if not job.scenes:
-        raise PropagateError(f"{job.path} has no scene.")
-    return job.scenes[0].request
+    return load_job(path).scenes[0].request
 
 
 def _checked_keys(table: Table, what: str, known: KeyTypes) -> Table:
     """The table with its keys in their usual spelling. Raises for an unknown key or type."""
     checked: Table = {}
-    for spelt, value in table.items():
-        key = spelt.strip().lower().replace("-", "_")
+    for as_written, value in table.items():
+        key = as_written.strip().lower().replace("-", "_")
         if key not in known:
-            raise unknown(what, spelt, known)
+            raise unknown(what, as_written, known)
         if key in checked:
             raise PropagateError(f"{key} is given twice.")
         if not isinstance(value, (kind := VALUE_KINDS[known[key]]).in_toml):
@@ -115,18 +107,16 @@ def _job(document: Table, path: str) -> Job:
     template = _Template(main, steps, _merged(run_options, fit))
     template.require_dotted_names_quoted()
 
-    wanted = placeholders.names_in(template.texts())
+    texts, files = template.texts(), [path]
     if scene_table is None:
-        rows = placeholders.match_files(
-            template.paths(), wanted, base, _own_outputs(template, path)
-        )
+        wanted, is_output = placeholders.names_in(texts), _earlier_output_test(template, path)
+        rows = placeholders.match_files(template.paths(), wanted, base, is_output)
     else:
-        rows = read_scenes(locate(scene_table, base), template.texts())
+        files.append(locate(scene_table, base))
+        rows = read_scenes(files[-1], texts)
     scenes = []
     for fills in rows:
-        scene = Scene(
-            placeholders.shown(fills, template.texts()), template.request_for(fills, base)
-        )
+        scene = Scene(placeholders.without_secrets(fills, texts), template.request_for(fills, base))
         if scene_table is not None:
             _require_no_missing_value(scene, scene_table)
             for operand in template.operand_texts():
@@ -137,8 +127,7 @@ def _job(document: Table, path: str) -> Job:
         if isinstance(value, str):
             _require_readable_template(key, value, rows[0], base)
 
-    require_no_clash(scenes, vrt_sources)
-    files = [path] if scene_table is None else [path, locate(scene_table, base)]
+    require_no_clash(scenes)
     files += input_paths(scene.request for scene in scenes)
     files += [path for scene in scenes for path in scene.request.output_paths()]
     return Job(path, scenes, files)
@@ -169,22 +158,24 @@ class _Template:
                 raise PropagateError(f'put a name with a dot in quotes: "{dotted}" = ...')
 
     def operands(self) -> list[tuple[str, object]]:
-        """Each with its key in the job file."""
+        """Every operand of the job, with its key in the job file."""
         of_calls = [item for call in self._calls for item in _operands_of(call)]
         observed = [item for item in self.run_options.items() if item[0] == "observed"]
         return [*observed, *of_calls, *self._sigmas_and_lets]
 
     def texts(self) -> list[str]:
+        """Every text that may hold a placeholder."""
         of_calls = [[call.arguments, call.formula] for call in self._calls]
         return placeholders.texts_in([of_calls, self.run_options])
 
     def _inputs(self) -> list[str]:
         texts = [value for _, value in self.operands()]
-        texts += [self.run_options.get(name) for name in _NAMING_FILES]
+        texts += [self.run_options.get(name) for name in _OPTIONS_THAT_NAME_FILES]
         texts += [path for call in self._calls for path in _cloud_paths_of(call)]
         return [text for text in texts if isinstance(text, str)]
 
     def operand_texts(self) -> list[str]:
+        """The inputs, and the masks without any NAME= before them."""
         masks = placeholders.texts_in(self.run_options.get("mask"))
         return [*self._inputs(), *(re.sub(r"^\s*[\w-]+\s*=", "", mask) for mask in masks)]
 
@@ -201,8 +192,8 @@ class _Template:
         return Request(main.model, main.arguments, RunOptions(**options), main.formula, base, steps)
 
 
-def _own_outputs(template: _Template, job: str) -> Callable[[str], bool]:
-    """Tells the job's earlier outputs, which may match its inputs, and outlast their sources."""
+def _earlier_output_test(template: _Template, job: str) -> Callable[[str], bool]:
+    """A test of whether the job wrote a file. Such a file is no scene, even if it fits an input."""
     names = filter(None, map(template.run_options.get, ("output", "sigma_output")))
     expressions = []
     for name in names:
@@ -215,7 +206,7 @@ def _own_outputs(template: _Template, job: str) -> Callable[[str], bool]:
 
 
 def _require_no_missing_value(scene: Scene, table: str) -> None:
-    """NA may also be a name, so it is taken for a gap only if it leads to no file."""
+    """Refuse a cell such as NA, unless the scene's files exist: NA may also be a name."""
     for column, cell in scene.shown_fills.items():
         if cell.lower() in MAY_BE_MISSING and not has_all_inputs(scene.request):
             raise PropagateError(
@@ -248,9 +239,11 @@ def _take_call(table: Table, what: str, run_options: KeyTypes) -> tuple[Step, Ta
     options = _checked_keys(
         table.pop("options", {}), "option", {**kinds, **run_options, "formula": "text"}
     )
-    for name, _, _, _, choices, *_ in parameters_of(model):
+    for parameter in parameters_of(model):
+        # `column` and the run both have an `at`. It is the model's only if it is among its choices.
+        name, choices = parameter.name, parameter.choices
         if choices and name in run_options and options.get(name) not in choices:
-            del kinds[name]  # as with `at` of `column`, any other word is the run's
+            del kinds[name]
     arguments = _merged(inputs, {key: options.pop(key) for key in kinds if key in options})
     rest = _merged(table, options)
     if "formula" in rest and model != "calc":
@@ -263,10 +256,9 @@ def _operands_of(call: Step) -> list[tuple[str, object]]:
     return [(key, value) for key, value in call.arguments.items() if kinds[key] == "operand"]
 
 
-def _cloud_paths_of(call: Step) -> list[object]:
+def _cloud_paths_of(call: Step) -> list[str]:
     kinds = argument_kinds(call.model, call.arguments)
-    given = [value for key, value in call.arguments.items() if kinds[key] == "paths"]
-    return [path for entry in given for path in (entry if isinstance(entry, list) else [entry])]
+    return placeholders.texts_in([call.arguments[key] for key in kinds if kinds[key] == "paths"])
 
 
 def _filled(call: Step, fills: Fills) -> Step:
@@ -295,7 +287,7 @@ def _as_kind(key: str, value: object, kind: str) -> object:
 
 
 def _require_readable_template(key: str, template: str, fills: Fills, base: str) -> None:
-    """A mistake that no placeholder has a part in is one in every scene, and so stops the job."""
+    """Parse an operand whose keys have no placeholder. A mistake there would fail every scene."""
     keys = template.removeprefix(placeholders.path_of(template))
     may_be_any_operand = placeholders.names_in(template) and "," not in template
     if placeholders.names_in(keys) or may_be_any_operand:

@@ -17,7 +17,7 @@ Fills = dict[str, str]
 
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 _START_OF_A_FORMULA = re.compile(r"\s*(?:[\w-]+\s*=\s*)?=")
-"""In a mask, an operand's name may come first."""
+"""The = that begins a formula. In a mask, NAME= may come before it."""
 
 
 def texts_in(value: object) -> list[str]:
@@ -49,11 +49,10 @@ def fill(value: Any, fills: Fills) -> Any:
 
 
 def fill_formula(formula: str, fills: Fills) -> str:
-    """Each value is one term of the formula, so that {k}**2 with -3 is 9.
+    """Fill a formula, with each value in parentheses, so that {k}**2 with -3 is 9.
 
-    One that cannot be a term goes in as it is: an operator, or what directly follows another term.
+    An operator gets none, nor does a value that directly follows another term.
     """
-
     filled = ""
     for position, part in enumerate(_PLACEHOLDER.split(formula)):
         if position % 2:  # placeholders alternate with the text around them
@@ -90,7 +89,7 @@ def require_single_values(operand: str, fills: Fills, base: str) -> None:
             )
 
 
-def shown(fills: Fills, texts: Iterable[str]) -> Fills:
+def without_secrets(fills: Fills, texts: Iterable[str]) -> Fills:
     """The values without any that the texts put in an address's login or query."""
     visible = {name: redact(value) for name, value in fills.items()}
     for text in texts:
@@ -147,7 +146,7 @@ def _join(scene: Fills, matches: list[Fills]) -> list[Fills]:
 
 
 def _matches(template: str, base: str, is_own_output: Callable[[str], bool]) -> list[Fills]:
-    """The values in each file that fits. Its wildcards count only if no name has them as text."""
+    """The values in each file that fits. Wildcards count only if no name has them literally."""
     plain = _values_in(template, base, glob.escape, re.escape)
     candidates = plain or _values_in(template, base, patterns.as_glob, patterns.as_expression)
     if matches := [

@@ -1,14 +1,13 @@
 """The table that gives a job's placeholders their values, with a row for each scene."""
 
 import re
-from collections.abc import Sequence
 
 from propagate.errors import PropagateError
 from propagate.paths import is_address
 from propagate.tables import MISSING, Column, key_of, parse_table, read_text
 from propagate_pipelines.placeholders import Fills, names_in
 
-_AS_A_DATE = re.compile(r",\s*time\s*=[^,]*")
+_TIME_KEY = re.compile(r",\s*time\s*=[^,]*")
 
 
 def read_local_text(path: str) -> str:
@@ -17,9 +16,9 @@ def read_local_text(path: str) -> str:
     return read_text(path)
 
 
-def read_scenes(path: str, texts: Sequence[str]) -> list[Fills]:
+def read_scenes(path: str, texts: list[str]) -> list[Fills]:
     """For each row, the values of the placeholders in a job's texts."""
-    wanted = names_in(list(texts))
+    wanted = names_in(texts)
     columns = parse_table(read_local_text(path), path, wanted.issubset)
     keys = [key_of(column.heading) for column in columns]
     for name in sorted(wanted):
@@ -28,7 +27,7 @@ def read_scenes(path: str, texts: Sequence[str]) -> list[Fills]:
                 f"{path} needs exactly one column {name!r}, for the placeholder {{{name}}}. "
                 f"Its header has: {', '.join(keys)}."
             )
-    dates = names_in([key for text in texts for key in _AS_A_DATE.findall(text)])
+    dates = names_in([key for text in texts for key in _TIME_KEY.findall(text)])
     values = {
         key: _values_of(column, key in dates)
         for key, column in zip(keys, columns, strict=True)
@@ -39,7 +38,7 @@ def read_scenes(path: str, texts: Sequence[str]) -> list[Fills]:
 
 
 def _values_of(column: Column, is_a_date: bool) -> list[str]:
-    """Numbers get a decimal point, and dates that `time=` would not take become ISO's."""
+    """A column's cells, with decimal points, and with dates in a form that `time=` takes."""
     for row, cell in enumerate(column.cells):
         if cell.lower() in MISSING:
             raise column.refusal(row, "and so has no value.")

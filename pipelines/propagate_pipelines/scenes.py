@@ -6,7 +6,7 @@ import datetime
 import itertools
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from propagate.errors import PropagateError
 from propagate.paths import real_path
 from propagate.patterns import first_that_would_match
 from propagate.redaction import redact
-from propagate.workflows.job_checks import dates_in_names, narrowed_period
+from propagate.workflows.job_checks import dates_in_names, narrowed_period, vrt_sources
 from propagate.workflows.request import Request, input_paths
 from propagate_pipelines.placeholders import Fills
 
@@ -33,7 +33,7 @@ class Scene(NamedTuple):
         return ", ".join(self.shown_fills.values()) or os.path.basename(self.output)
 
 
-def require_no_clash(scenes: list[Scene], sources_of: Callable[[str], list[str]]) -> None:
+def require_no_clash(scenes: list[Scene]) -> None:
     """Refuse an output that is shared, or that any scene reads, or would read once it is there."""
     writers: dict[str, Scene] = {}
     for scene in scenes:
@@ -46,7 +46,7 @@ def require_no_clash(scenes: list[Scene], sources_of: Callable[[str], list[str]]
             writers[real] = scene
 
     inputs = input_paths(scene.request for scene in scenes)
-    inputs += [source for path in inputs for source in sources_of(path)]
+    inputs += [source for path in inputs for source in vrt_sources(path)]
     if clash := next((path for path in inputs if path in writers), None):
         raise PropagateError(f"{clash} is both an input and an output of this job.")
     patterns = (pattern for scene in scenes for pattern in scene.request.input_patterns())
@@ -59,7 +59,7 @@ def require_no_clash(scenes: list[Scene], sources_of: Callable[[str], list[str]]
 
 
 Dates = dict[str, datetime.datetime]
-"""What each is named for, under the text that selects it."""
+"""For each value of `time=` that makes a scene, the moment that goes into its outputs' names."""
 
 _DATE = re.compile(r"\{date:([^{}]*)\}")
 _TIME_KEY = re.compile(r",\s*time\s*=([^,]*)")
@@ -71,7 +71,7 @@ _OPTIONS_WITH_OPERANDS = "let", "sigma", "observed", "weights"
 def by_date(scene: Scene) -> list[Scene]:
     """A scene for each date of its first dated input, if its output is named by date.
 
-    A reduction has one for all the dates that give the same name.
+    With a reduction, all the dates that give the same name are one scene.
     """
     request = scene.request
     if not _DATE.search(str(request.options.output)):
@@ -92,20 +92,20 @@ def by_date(scene: Scene) -> list[Scene]:
 
 
 def _by_output(dates: Dates, output: str) -> Dates:
-    """Each run of dates that give one name, as a period with its first moment."""
+    """Join consecutive dates that give the same output into one period, FIRST/LAST."""
     periods = {}
-    for _, run in itertools.groupby(dates, lambda date: _named(output, dates[date])):
+    for _, run in itertools.groupby(dates, lambda date: _with_date(output, dates[date])):
         first, *others = run
         periods["/".join([first, *others[-1:]])] = dates[first]
     return periods
 
 
-def _named(path: str, moment: datetime.datetime) -> str:
+def _with_date(path: str, moment: datetime.datetime) -> str:
     return _DATE.sub(lambda directive: moment.strftime(directive[1]), path)
 
 
 def _gives_dates(operand: object) -> bool:
-    """Whether it is a pattern with dates of its own, which no match= pairs with another's."""
+    """Whether an operand is a pattern with {date:...} and no match=."""
     is_dated = isinstance(operand, str) and _DATE.search(operand)
     return bool(is_dated) and not re.search(r",\s*match\s*=", str(operand))
 
@@ -124,7 +124,7 @@ def _on_date(request: Request, date: str, moment: datetime.datetime) -> Request:
     changes = {key: restricted(getattr(request.options, key)) for key in _OPTIONS_WITH_OPERANDS}
     for key in _NAMED_BY_DATE:
         if path := getattr(request.options, key):
-            changes[key] = _named(path, moment)
+            changes[key] = _with_date(path, moment)
     options = replace(request.options, **changes)
     steps = {
         name: step._replace(arguments=restricted(step.arguments))

@@ -17,6 +17,7 @@ from propagate.raster.frame import (
     Coordinate,
     Frame,
     first_difference,
+    is_same,
 )
 from propagate.raster.grid import Grid
 from propagate.raster.pairing import paired, positions_of, require_one_raster
@@ -29,7 +30,7 @@ class Broadcast(NamedTuple):
     frame: Frame
     """What the operands broadcast to."""
     frames: dict[str, Frame]
-    """Each operand's own, with its rows and columns under the shared names."""
+    """Each operand's frame, with its dimensions under the shared names."""
     warnings: list[str]
 
 
@@ -50,12 +51,12 @@ def broadcast(frames: Mapping[str, Frame]) -> Broadcast:
     sizes, coords = _merge_dimensions(renamed, spatial)
     _require_one_stack(renamed, spatial)
     _require_one_crs(renamed)
-    warnings += _doubtful_pairings(renamed)
+    warnings += _warnings_about_bands(renamed)
     return Broadcast(Frame(sizes, coords, grid, spatial), renamed, warnings)
 
 
 def _with_dates_before_periods(frames: Mapping[str, Frame]) -> Mapping[str, Frame]:
-    """Scenes minus their mean have the scenes' dates, and not the period of the mean."""
+    """Drop a reduction's period if another operand has dates, as in scenes minus their mean."""
     plain = {name: without_period(frame) for name, frame in frames.items()}
     has_period = any(len(plain[name].coords) < len(frame.coords) for name, frame in frames.items())
     return plain if has_period and any(map(time_axis, plain.values())) else frames
@@ -96,16 +97,10 @@ def _merge_dimensions(
 
 def _agreed_bounds(key: str, coord: Coordinate, frames: Mapping[str, Frame]) -> Array | None:
     """A coordinate's bounds, or None if two operands mean different spans by one date."""
-    owns = [frame.coords[key] for frame in frames.values() if key in frame.coords]
-    stated = [
-        labelled.bounds
-        for labelled in owns
-        if labelled.bounds is not None and labelled.dims == coord.dims
-    ]
-    agree = stated and all(
-        bounds is stated[0] or np.array_equal(bounds, stated[0]) for bounds in stated
-    )
-    return stated[0] if agree else None
+    namesakes = [frame.coords[key] for frame in frames.values() if key in frame.coords]
+    stated = [c.bounds for c in namesakes if c.bounds is not None and c.dims == coord.dims]
+    agree = all(bounds is stated[0] or np.array_equal(bounds, stated[0]) for bounds in stated)
+    return stated[0] if stated and agree else None
 
 
 def _common_grid(grids: Mapping[str, Grid]) -> tuple[Grid | None, list[str]]:
@@ -128,19 +123,13 @@ def _common_grid(grids: Mapping[str, Grid]) -> tuple[Grid | None, list[str]]:
 
 
 def _require_on_grid(name: str, frame: Frame, owner: str, gridded: Frame) -> None:
-    """An operand with no grid of its own may still have coordinates that place it elsewhere."""
+    """Refuse an operand with no grid whose coordinates place it off the grid of `owner`."""
     tables = [id(coord) for coord in positions_of(frame).values()]
     for key, coord in frame.coords.items():
         is_an_axis = key in gridded.spatial or any(key.lower() in names for names in AXIS_NAMES)
         if not (coord.dims and (is_an_axis or id(coord) in tables)):
             continue
-        counterpart = gridded.coords.get(key)
-        is_comparable = (
-            counterpart
-            and counterpart.dims == coord.dims
-            and counterpart.values.shape == coord.values.shape
-        )
-        if counterpart and is_comparable and not first_difference(counterpart, coord):
+        if key in gridded.coords and is_same(gridded.coords[key], coord):
             continue
         if not gridded.is_labelled_by_centres(key, coord.values):
             raise PropagateError(
@@ -153,7 +142,7 @@ def _require_same_labels(key: str, a: Coordinate, b: Coordinate, first: str, sec
     if not (a.binding and b.binding and a.dims and sorted(a.dims) == sorted(b.dims)):
         return
     units = [str(coord.attrs.get("units", "")) for coord in (a, b)]
-    if all(units) and _are_other_units(*units):
+    if all(units) and _units_differ(*units):
         raise PropagateError(f"{first} counts {key!r} in {units[0]}, and {second} in {units[1]}.")
     if difference := first_difference(a, b):
         position, mine, theirs = difference
@@ -164,7 +153,7 @@ def _require_same_labels(key: str, a: Coordinate, b: Coordinate, first: str, sec
         )
 
 
-def _are_other_units(first: str, second: str) -> bool:
+def _units_differ(first: str, second: str) -> bool:
     """Whether two units certainly differ. Unknown ones, such as hPa and millibar, may be one."""
     if " since " in first and " since " in second:
         mine, theirs = (re.findall(r"^\w+|[1-9]\d*", text) for text in (first, second))
@@ -173,7 +162,7 @@ def _are_other_units(first: str, second: str) -> bool:
 
 
 def _is_unanimous(key: str, frames: Mapping[str, Frame], sizes: Mapping[str, int]) -> bool:
-    """A scalar label, such as a date, describes the result only if nothing disputes it."""
+    """Whether all operands agree on a scalar label, such as a date, and it is no dimension."""
     labels = {str(frame.coords[key].values) for frame in frames.values() if key in frame.coords}
     return len(labels) == 1 and key not in sizes
 
@@ -189,7 +178,7 @@ def _require_one_crs(frames: Mapping[str, Frame]) -> None:
             )
 
 
-def _doubtful_pairings(frames: Mapping[str, Frame]) -> list[str]:
+def _warnings_about_bands(frames: Mapping[str, Frame]) -> list[str]:
     """Warn if bands, which pair by position, are labelled with other dates or in another order."""
     warnings = []
     for key in ("band", DESCRIPTION):

@@ -38,7 +38,10 @@ class Ellipsoid(NamedTuple):
     squared_eccentricity: float = 0.0
 
     def band_areas(self, first: Array, second: Array) -> Array:
-        """Between latitudes, for a radian of longitude. A closed form cancels in thin bands."""
+        """The area between two latitudes [rad], for one radian of longitude [m²].
+
+        It is integrated numerically, since the closed form loses its digits in thin bands.
+        """
         first, second = (np.clip(end, -math.pi / 2, math.pi / 2) for end in (first, second))
         middle, half, total = (first + second) / 2, abs(second - first) / 2, np.zeros(())
         for node, weight in zip(*_gauss_points(), strict=True):
@@ -85,10 +88,12 @@ class Sizes(Protocol):
     @property
     def is_even(self) -> bool: ...
     def at(self, *positions: Array) -> Array:
-        """There is an array for each dimension, and they broadcast."""
+        """The sizes at these positions: one array for each dimension, which broadcast."""
 
 
 class Listed(NamedTuple):
+    """Sizes that are held for every cell."""
+
     dims: tuple[str, ...]
     values: Array
 
@@ -101,7 +106,7 @@ class Listed(NamedTuple):
 
 
 class _Interpolated(NamedTuple):
-    """Areas that change slowly, from those of every so many rows and columns."""
+    """Areas that change slowly, and so are interpolated between knots `steps` pixels apart."""
 
     knots: Listed
     steps: tuple[float, float]
@@ -146,10 +151,11 @@ class Areas(NamedTuple):
     factors: tuple[Sizes, ...]
     """Their product is in m², if they have both the rows and the columns among them."""
     remark: str = ""
+    """What a report adds about how they were found."""
 
 
 def areas_of(frame: Frame) -> Areas:
-    """With no factors, if nothing says how large the cells are."""
+    """The areas of a frame's cells. They have no factors if nothing says how large cells are."""
     grid = frame.grid
     if grid and grid.crs and grid.transform:
         if grid.turn and grid.is_rectilinear:
@@ -174,7 +180,7 @@ def _of_lonlat_grid(frame: Frame, grid: Grid, radians: float) -> Areas:
 
 
 def _of_map_grid(grid: Grid, dims: tuple[str, ...]) -> Sizes:
-    """Each cell is measured between the middles of its sides."""
+    """The areas on a projected or rotated grid, measured between the middles of a cell's sides."""
     import pyproj
 
     crs, shape = horizontal_part(pyproj.CRS(grid.crs)), (grid.height, grid.width)
@@ -198,19 +204,19 @@ def _of_map_grid(grid: Grid, dims: tuple[str, ...]) -> Sizes:
         return ellipsoid_of(grid.crs).points(latitudes * radians, longitudes * radians)
 
     with np.errstate(invalid="ignore"):
-        areas = _spanned(point(0.5, 0) - point(-0.5, 0), point(0, 0.5) - point(0, -0.5))
+        areas = _parallelogram_areas(point(0.5, 0) - point(-0.5, 0), point(0, 0.5) - point(0, -0.5))
     for _ in range(2):  # pixels at the Earth's limb lie beside knots that are in space
         around = np.lib.stride_tricks.sliding_window_view(np.pad(areas, 1, "edge"), (3, 3))
         areas = np.where(np.isnan(areas), np.fmax.reduce(around, (2, 3)), areas)
     return _Interpolated(Listed(dims, areas), (steps[0], steps[1]))
 
 
-def _spanned(first: Array, second: Array) -> Array:
+def _parallelogram_areas(first: Array, second: Array) -> Array:
     return np.asarray(np.linalg.norm(np.cross(first, second), axis=-1))
 
 
 def _of_positions(latitudes: Coordinate, longitudes: Coordinate) -> Areas:
-    """Of a curvilinear grid or a swath, on the sphere."""
+    """The areas of a curvilinear grid or a swath, on the sphere."""
     if metres_per_unit(latitudes.attrs) or latitudes.dims != longitudes.dims:
         return Areas(())
     if latitudes.bounds is None or longitudes.bounds is None:
@@ -218,7 +224,7 @@ def _of_positions(latitudes: Coordinate, longitudes: Coordinate) -> Areas:
             return Areas(())
         centres = (np.radians(np.asarray(along.values, float)) for along in (latitudes, longitudes))
         points = Ellipsoid().points(*centres)
-        areas = _spanned(half_spans(points, 0), half_spans(points, 1))
+        areas = _parallelogram_areas(half_spans(points, 0), half_spans(points, 1))
         return Areas((Listed(latitudes.dims, areas),), ", as far as their centres tell")
     corners = np.radians(np.array([latitudes.bounds, longitudes.bounds], float))
     first, *others = np.moveaxis(Ellipsoid(1.0).points(*corners), -2, 0)
@@ -231,7 +237,7 @@ def _of_positions(latitudes: Coordinate, longitudes: Coordinate) -> Areas:
 
 
 def half_spans(points: Array, axis: int) -> Array:
-    """From halfway to one neighbour to halfway to the other. One may be missing."""
+    """The vector across each cell, between the midpoints to its neighbours. One may be missing."""
     steps = np.diff(points, axis=axis, prepend=np.nan, append=np.nan)
     before, after = np.delete(steps, -1, axis), np.delete(steps, 0, axis)
     return np.asarray(
@@ -240,7 +246,7 @@ def half_spans(points: Array, axis: int) -> Array:
 
 
 def _of_axis(frame: Frame, dim: str) -> Listed | None:
-    """Of latitudes, of longitudes, or of the rows or columns of a map in metres."""
+    """The cells' sizes along an axis of latitudes, longitudes or lengths. None for any other."""
     coord, kind = frame.coords[dim], kind_of(frame, dim)
     if kind not in ("y", "x") or coord.values.dtype.kind not in "iuf":
         return None
@@ -268,7 +274,7 @@ def _of_axis(frame: Frame, dim: str) -> Listed | None:
 
 
 def stated_ends(coord: Coordinate | None) -> Array | None:
-    """An axis's bounds, unless they have missed a change to its labels."""
+    """An axis's bounds. None if its labels lie outside them, as after a shift of the labels."""
     if coord is None or coord.bounds is None or coord.bounds.shape != (len(coord.values), 2):
         return None
     ends = coord.bounds.astype(float)
@@ -277,7 +283,7 @@ def stated_ends(coord: Coordinate | None) -> Array | None:
 
 
 def _halfway(labels: Array, angle: str | None) -> Array | None:
-    """Cells that end halfway to their neighbours, and are not stretched over a gap."""
+    """Both ends of each cell: halfway to its neighbours, but not stretched over a gap."""
     centres, places = np.unique(labels.astype(float), return_inverse=True)
     if len(centres) < 2:
         return None

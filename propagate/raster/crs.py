@@ -1,4 +1,4 @@
-"""Coordinate systems: whether two are one, and the way from one to another."""
+"""Coordinate systems: whether two are one, and how to get from one to another."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ Points = tuple[tuple[float, ...], tuple[float, ...]]
 """All x, and all y."""
 
 
-def _as_gdals(wkt: str) -> Any:
+def _gdal_crs(wkt: str) -> Any:
     from rasterio.crs import CRS
 
     return CRS.from_wkt(wkt)
@@ -26,7 +26,7 @@ def _as_gdals(wkt: str) -> Any:
 
 @functools.lru_cache(maxsize=64)
 def same_crs(first: str, second: str) -> bool:
-    if first == second or _as_gdals(first) == _as_gdals(second):
+    if first == second or _gdal_crs(first) == _gdal_crs(second):
         return True
     import pyproj  # a raster's x is its easting or longitude, whatever order the CRS lists
 
@@ -34,7 +34,7 @@ def same_crs(first: str, second: str) -> bool:
 
 
 def crs_name(wkt: str) -> str:
-    crs = _as_gdals(wkt)
+    crs = _gdal_crs(wkt)
     authority = crs.to_authority(confidence_threshold=90)
     if authority:
         return ":".join(authority)
@@ -50,7 +50,7 @@ NO_DATUM = "No datum was stated."
 
 @functools.cache
 def assumed_lonlat() -> str:
-    """WGS 84, with a remark by which its cells are still known to lie on a sphere."""
+    """The CRS for longitudes with no datum: WGS 84, marked so that areas are taken on a sphere."""
     import pyproj
 
     return f'{pyproj.CRS("EPSG:4326").to_wkt()[:-1]},REMARK["{NO_DATUM}"]]'
@@ -69,8 +69,7 @@ def crs_difference(first: str, second: str, points: Points, tolerance: float) ->
         return None
     import pyproj
 
-    systems = [pyproj.CRS(wkt) for wkt in (first, second)]
-    a, b = map(_without_heights, systems)
+    a, b = (_without_heights(pyproj.CRS(wkt)) for wkt in (first, second))
     if a.equals(b, ignore_axis_order=True):
         return None
     shift = _largest_shift(a, b, points)
@@ -84,18 +83,17 @@ def crs_difference(first: str, second: str, points: Points, tolerance: float) ->
 
 
 def _largest_shift(a: pyproj.CRS, b: pyproj.CRS, points: Points) -> float | None:
-    """How far any of the points moves from one system to the other. None if PROJ knows no way."""
+    """How far any of the points moves from one system to the other. None if PROJ cannot tell."""
     import pyproj
 
     # PROJ's "ballpark" ignores the datums. That is fair only if one is no more than an ellipsoid.
-    facts = _facts(a), _facts(b)
-    is_unnamed = any(map(_has_no_datum, (a, b)))
-    may_ignore_datums = is_unnamed and facts[0].get("ellipsoid") == facts[1].get("ellipsoid")
+    is_one_ellipsoid = _facts(a).get("ellipsoid") == _facts(b).get("ellipsoid")
+    ballpark = is_one_ellipsoid and any(map(_has_no_datum, (a, b)))
     try:
-        way = pyproj.Transformer.from_crs(a, b, always_xy=True, allow_ballpark=may_ignore_datums)
+        transformation = pyproj.Transformer.from_crs(a, b, always_xy=True, allow_ballpark=ballpark)
     except pyproj.exceptions.ProjError:
         return None
-    shifts = np.hypot(*(np.array(way.transform(*points)) - points))
+    shifts = np.hypot(*(np.array(transformation.transform(*points)) - points))
     shifts = shifts[np.isfinite(shifts)]
     return float(shifts.max()) if shifts.size else None
 
@@ -166,7 +164,7 @@ def counts_depths(wkt: str) -> bool:
 @functools.lru_cache(maxsize=64)
 def full_turn(wkt: str | None) -> float | None:
     """360 degrees in the unit of a geographic CRS. None for any other, or for no CRS."""
-    crs = _as_gdals(wkt) if wkt else None
+    crs = _gdal_crs(wkt) if wkt else None
     return round(math.tau / crs.units_factor[1], 9) if crs and crs.is_geographic else None
 
 
@@ -175,6 +173,5 @@ def transformer(from_wkt: str, to_wkt: str) -> pyproj.Transformer:
     """From x and y in one system to those in another, without regard to heights."""
     import pyproj
 
-    systems = [pyproj.CRS(wkt) for wkt in (from_wkt, to_wkt)]
-    first, second = (crs.sub_crs_list[0] if crs.is_compound else crs for crs in systems)
+    first, second = (_without_heights(pyproj.CRS(wkt)) for wkt in (from_wkt, to_wkt))
     return pyproj.Transformer.from_crs(first, second, always_xy=True)

@@ -23,14 +23,14 @@ VALID_TIME = "valid_time"
 ONLY_SPANS_DATES = "bounds_are_first_and_last_date"
 """The attribute of a time axis whose bounds say nothing of how long its values hold."""
 LOST_BOUNDS = "bounds_were_lost"
-"""That of one whose array named bounds that could not be found."""
+"""The attribute of a time axis that named bounds which could not be found."""
 
 _START_OF_YEAR = (0, 1, 1, 0, 0, 0)
 _FIELD_SECONDS = (365 * 86_400, 30 * 86_400, 86_400, 3600, 60, 1)
 _LARGEST = (9999, 12, 31, 23, 59, 59)
 _ISO = re.compile(r"(\d{4})(?:-(\d\d?)(?:-(\d\d?)(?:[T ](\d\d?)(?::(\d\d)(?::(\d\d))?)?Z?)?)?)?")
 PERIOD_WORD = re.compile(r"\w*time=\d[^,/]*/\d[^,]*")
-"""In a band's description: what was reduced."""
+"""Finds the period that was reduced in a band's description, as time=2020-06/2020-08."""
 _SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86_400, "day": 86_400, "days": 86_400, "w": 604_800}
 
 
@@ -76,7 +76,7 @@ def dates_from(fields: list[Fields], like: Array | None = None) -> Array:
 
 
 def of_one_type(arrays: Sequence[Array]) -> tuple[Array, ...]:
-    """All as cftime's dates if any is, as those after 2262 are even on the usual calendar."""
+    """Convert all arrays to cftime's dates if any has those, as xarray gives them after 2262."""
     like = next((dates for dates in arrays if dates.dtype.kind == "O" and dates.size), None)
     return tuple(
         dates_from(fields_of(dates), like).reshape(dates.shape)
@@ -134,7 +134,7 @@ class TimeAxis(NamedTuple):
 
     @property
     def doubts(self) -> tuple[str, ...]:
-        """A warning for whatever selects, groups or matches its steps."""
+        """A warning if lost bounds could put its steps into the wrong periods."""
         if not self.has_lost_bounds or any(any(date[3:]) for date in fields_of(self.dates)):
             return ()
         return (
@@ -149,12 +149,12 @@ class TimeAxis(NamedTuple):
 
     @property
     def durations(self) -> Array | None:
-        """In seconds."""
+        """Each step's length in seconds, if it has intervals."""
         return None if self.intervals is None else np.diff(self._seconds)[:, 0]
 
     @property
     def has_overlaps(self) -> bool:
-        """As a forecast's accumulations have, or running means."""
+        """Whether its steps overlap, as a forecast's accumulations and running means do."""
         if self.intervals is None:
             return False
         starts, ends = np.unique(self._seconds, axis=0).T
@@ -162,12 +162,12 @@ class TimeAxis(NamedTuple):
 
     @property
     def cells(self) -> Array | None:
-        """The intervals, if no two hold the same moment. Else only their dates tell them apart."""
+        """The intervals, unless they overlap. Steps that do are told apart by their dates."""
         return None if self.has_overlaps else self.intervals
 
     @property
     def middles(self) -> Array:
-        """Of its cells, or else its dates."""
+        """The middles of its cells, or its dates if it has no cells."""
         if (cells := self.cells) is None:
             return self.dates
         return np.asarray(cells[:, 0] + (cells[:, 1] - cells[:, 0]) / 2).reshape(self.dates.shape)
@@ -226,7 +226,7 @@ def _dated_bands(frame: Frame) -> TimeAxis | None:
 
 
 def date_in_description(text: str) -> Fields | None:
-    """A band's only date. Any period beside it is that of a reduction which went into it."""
+    """The date in a band's description, if there is exactly one. Periods do not count."""
     words = [
         re.sub(r"^\w*time=", "", word)
         for word in text.split(", ")
@@ -239,7 +239,7 @@ def date_in_description(text: str) -> Fields | None:
 def without_period(frame: Frame) -> Frame:
     """The frame without the label that says which period was reduced to its one map.
 
-    Beside other dates it is no such label, but a forecast's start or the like.
+    If the frame has other dates too, that label is a forecast's start or the like, and is kept.
     """
 
     def is_period(name: str, coord: Coordinate) -> bool:
@@ -313,14 +313,14 @@ class Period:
         return cls(first, last)
 
     def holds(self, date: Fields) -> bool:
-        """A date that is only a month or a day is held if any part of it is."""
+        """Whether a date lies within it. A whole month or day does if any part of it does."""
         return date >= self.first[: len(date)] and date[: len(self.last)] <= self.last
 
     def choose(self, axis: TimeAxis) -> Array:
-        """The steps whose middles it holds.
+        """The positions of the steps whose middles lie within this period.
 
-        One that is far shorter than any step names the step that it lies in. A single day names any
-        that has it as its date.
+        A period that is far shorter than the steps chooses the step that it lies in. But a single
+        day chooses the steps that are dated on it, if there are any.
         """
         cells, by_date = axis.cells, np.flatnonzero(list(map(self.holds, fields_of(axis.dates))))
         if cells is None:

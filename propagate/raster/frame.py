@@ -21,7 +21,7 @@ GRID_MAPPING = "spatial_ref"
 COLUMN = "column"
 """The attribute of a coordinate that came from the user's table: its heading there."""
 IS_ID = "is_id"
-"""The attribute of that among them which names the rows."""
+"""The attribute of the table's column that names its rows."""
 INDEX_LEVELS = "levels of the index"
 """The attribute under which a coordinate lists the levels of a stacked (multi-)index."""
 PIXEL_UNITS = "pixel"
@@ -43,7 +43,10 @@ class Coordinate(NamedTuple):
 
     @property
     def is_a_period(self) -> bool:
-        """Whether it says what was reduced to one map. An accumulation is dated by its end."""
+        """Whether it is the period that was reduced to one map.
+
+        A single date at the end of its bounds is an accumulation's instead.
+        """
         if self.bounds is None or self.dims:
             return False
         return bool(self.values != self.bounds[1] or self.values == self.bounds[0])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypedDict
 
@@ -102,7 +101,7 @@ class Grid:
     @property
     def matrix(self) -> Array:
         """From a column, a row and 1, to x, y and 1."""
-        return np.array([*(self.transform or _IDENTITY), 0, 0, 1], float).reshape(3, 3)
+        return _matrix(self.transform or _IDENTITY)
 
     def to_world(self, rows: Any, columns: Any) -> tuple[Array, Array]:
         """The x and y of positions, which count pixels from the corner. Their arrays broadcast."""
@@ -198,9 +197,9 @@ class Grid:
         """How the two CRSs differ. None if both put this grid's pixels in the same places."""
         if not (self.crs and other.crs) or self.crs == other.crs:
             return None
-        a, b, _, d, e, _ = tuple(self.affine)[:6]
+        a, b, _, d, e, _ = self.transform or _IDENTITY
         tolerance = self.precision * min(math.hypot(a, d), math.hypot(b, e))
-        return crs_difference(self.crs, other.crs, self._mesh(), tolerance)
+        return crs_difference(self.crs, other.crs, self._sample_points(), tolerance)
 
     def difference(self, other: Grid) -> str | None:
         """Why the two are not one grid; None if they are."""
@@ -225,14 +224,13 @@ class Grid:
         is_one_system = not (self.crs and other.crs) or same_crs(self.crs, other.crs)
         return is_one_system and self.difference(other) is None
 
-    def _mesh(self) -> Points:
+    def _sample_points(self) -> Points:
         """The map coordinates of some points all over the raster."""
         if self.transform is None:
             return tuple(point[2] for point in self.gcps), tuple(point[3] for point in self.gcps)
-        shares = np.meshgrid(*[np.linspace(0.01, 0.99, 5)] * 2)
-        pixels = [shares[0].ravel() * self.width, shares[1].ravel() * self.height, np.ones(25)]
-        xs, ys, _ = (_matrix(self.transform) @ pixels).tolist()
-        return tuple(xs), tuple(ys)
+        shares = np.linspace(0.01, 0.99, 5)
+        x, y = self.to_world(shares[:, None] * self.height, shares * self.width)
+        return tuple(x.ravel().tolist()), tuple(y.ravel().tolist())
 
     def _tie_numbers(self) -> list[float]:
         """Every number in the ground control points and the RPCs."""
@@ -259,7 +257,7 @@ class Grid:
 
 
 def cycle_of(period: float | None, width: int) -> int:
-    """A period, if it is a whole number of columns and a grid has them all. Else 0."""
+    """The columns that go once round the globe, if that is a whole number within `width`, or 0."""
     return int(period) if period and period.is_integer() and period <= width else 0
 
 
@@ -268,8 +266,8 @@ def compose(outer: Transform, inner: Transform) -> Transform:
     return tuple((_matrix(outer) @ _matrix(inner))[:2].ravel().tolist())
 
 
-def _matrix(transform: Iterable[float]) -> Array:
-    return np.reshape([*tuple(transform)[:6], 0, 0, 1], (3, 3))
+def _matrix(transform: Transform) -> Array:
+    return np.array([*transform[:6], 0, 0, 1], float).reshape(3, 3)
 
 
 def _close(first: list[float], second: list[float]) -> bool:

@@ -32,7 +32,7 @@ def extent(window: Window) -> Shape:
 
 
 def shifted(part: Window, window: Window) -> Window:
-    """A window within another, in terms of the whole raster."""
+    """Where `part`, which counts from the corner of `window`, lies in the whole raster."""
     pairs = zip(part, window, strict=True)
     return tuple(slice(w.start + p.start, w.start + p.stop) for p, w in pairs)
 
@@ -71,8 +71,7 @@ def round_up(length: int, step: int) -> int:
 
 
 Picks: TypeAlias = range | tuple[int, ...]
-
-
+"""Some entries of one axis, in any order. They may repeat."""
 Region: TypeAlias = tuple[Picks, ...]
 """Picks along each axis."""
 

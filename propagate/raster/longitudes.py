@@ -12,7 +12,7 @@ def unwrapped(degrees: Array) -> Array:
 
 
 def without_jump(longitudes: Array, turn: float) -> Array:
-    """A raster's points, which go on past the antimeridian, and not the long way round."""
+    """A raster's longitudes, moved to 0 to `turn` if it lies across the antimeridian."""
     eastward = longitudes % turn
     spans = [np.nanmax(along) - np.nanmin(along) for along in (longitudes, eastward)]
     return eastward if spans[1] < min(spans[0], 0.9 * turn) - 1e-6 else longitudes

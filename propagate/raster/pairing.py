@@ -16,7 +16,7 @@ from propagate import units
 from propagate.errors import PropagateError
 from propagate.numerics.arrays import Array
 from propagate.raster.crs import horizontal_part
-from propagate.raster.dates import VALID_TIME
+from propagate.raster.dates import VALID_TIME, is_dates
 from propagate.raster.frame import AXIS_NAMES, Coordinate, Frame, first_difference
 
 CENTRE_OFFSET = "offset_to_centre"
@@ -26,18 +26,13 @@ Attrs = Mapping[str, Any]
 
 _DEGREES = {"y": r"degrees?[ _]?n(orth)?", "x": r"degrees?[ _]?e(ast)?"}
 _STANDARD_NAMES = {
-    "y": (
-        "latitude",
-        "grid_latitude",
-        "projection_y_coordinate",
-        "projection_y_angular_coordinate",
-    ),
-    "x": (
-        "longitude",
-        "grid_longitude",
-        "projection_x_coordinate",
-        "projection_x_angular_coordinate",
-    ),
+    xy: (
+        angle,
+        f"grid_{angle}",
+        f"projection_{xy}_coordinate",
+        f"projection_{xy}_angular_coordinate",
+    )
+    for xy, angle in (("y", "latitude"), ("x", "longitude"))
 }
 _UNIDATA_TYPES = {"y": ("Lat", "GeoY"), "x": ("Lon", "GeoX")}
 TIME_NAMES = ("time", VALID_TIME, "date")
@@ -70,9 +65,7 @@ def kind_of(frame: Frame, dim: str) -> str | None:
         return "yx"[frame.spatial.index(dim)]
     coord = frame.coords.get(dim)
     attrs = coord.attrs if coord else {}
-    has_dates = coord is not None and (
-        coord.values.dtype.kind == "M" or any(hasattr(x, "calendar") for x in coord.values[:1])
-    )
+    has_dates = coord is not None and is_dates(coord.values)
     if has_dates or " since " in str(attrs.get("units")) or dim.lower() in TIME_NAMES:
         return "time"
     if str(attrs.get("axis")) == "Z" or "positive" in attrs or dim.lower() in _LEVEL_NAMES:
@@ -145,12 +138,8 @@ def paired(frames: Mapping[str, Frame]) -> dict[str, Frame]:
         for dim, kind in kinds[name].items():
             names.setdefault(kind, dim)
     # An operand with two axes of a kind, such as a forecast's start and target, needs both.
-    twice = {
-        kind
-        for of_frame in kinds.values()
-        for kind, n in Counter(of_frame.values()).items()
-        if n > 1
-    }
+    counts = (Counter(of_frame.values()) for of_frame in kinds.values())
+    twice = {kind for count in counts for kind in count if count[kind] > 1}
     if "time" in names:
         _require_dates_on_their_axis(frames, names["time"])
     pairs = {}
@@ -176,11 +165,11 @@ def _require_dates_on_their_axis(frames: Mapping[str, Frame], time: str) -> None
         dates = frame.coords.get(key)
         if dates is None or len(dates.dims) != 1 or dates.values.size < 2:
             continue
-        # Under another name than a forecast's, they may be about something else, such as sites.
+        # Dates that are not called valid_time may describe something else, such as visits to sites.
         are_its_steps = key == VALID_TIME or any(
-            _have_the_same_labels(frame.coords[time].values, dates.values)
-            for frame in frames.values()
-            if time in frame.dims and time in frame.coords and dates.dims[0] not in frame.dims
+            _have_the_same_labels(timed.coords[time].values, dates.values)
+            for timed in frames.values()
+            if time in timed.dims and time in timed.coords and dates.dims[0] not in timed.dims
         )
         if are_its_steps and not any(kind_of(frame, dim) == "time" for dim in frame.dims):
             raise PropagateError(
@@ -190,12 +179,12 @@ def _require_dates_on_their_axis(frames: Mapping[str, Frame], time: str) -> None
 
 
 def _have_the_same_labels(first: Array, second: Array) -> bool:
-    """In any order, and if they are dates, on any calendars."""
+    """Whether two arrays hold the same labels, in any order and on any calendars."""
     return first.size == second.size and not first_difference(_in_order(first), _in_order(second))
 
 
 def _in_order(labels: Array) -> Coordinate:
-    """Dates become ISO texts, since those of two calendars cannot be compared."""
+    """Sorted labels. Dates become ISO texts, since those of two calendars cannot be compared."""
     if labels.dtype.kind == "M":
         labels = np.datetime_as_string(labels, "s")
     elif labels.dtype.kind == "O":
@@ -216,7 +205,7 @@ def positions_of(frame: Frame) -> dict[str, Coordinate]:
 
 
 def is_placed(frame: Frame, by_labels: bool = True) -> bool:
-    """Whether anything says where on Earth it lies. Only a store keeps such labels."""
+    """Whether a frame says where on Earth it lies. `by_labels` lets its longitudes count too."""
     if frame.crs or (frame.grid and frame.grid.rpcs):
         return True
     return by_labels and any(
@@ -238,7 +227,7 @@ def map_dims(frame: Frame) -> tuple[str, ...]:
 
 
 def require_one_raster(frames: Mapping[str, Frame]) -> None:
-    """Two rasters are not crossed with each other, and not joined if they lie in two places."""
+    """Refuse rasters whose rows and columns are different dimensions, or lie in other places."""
     maps = {name: map_dims(frame) for name, frame in frames.items()}
     for first, second in itertools.permutations(frames, 2):
         mine, theirs, other = maps[first], maps[second], frames[second]

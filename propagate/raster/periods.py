@@ -46,22 +46,22 @@ def _week(date: Any) -> Fields:
     return monday.year, monday.month, monday.day
 
 
-class _Period(NamedTuple):
+class _CalendarUnit(NamedTuple):
     start: Callable[[Any], Fields]
-    """Of the one that holds a date."""
+    """Gives the start of the period that holds a date."""
     longest: int
     """In days."""
 
 
 _PERIODS = {
-    "year": _Period(lambda date: (date.year,), 366),
-    "season": _Period(_season, 92),
-    "month": _Period(lambda date: (date.year, date.month), 31),
-    "dekad": _Period(
+    "year": _CalendarUnit(lambda date: (date.year,), 366),
+    "season": _CalendarUnit(_season, 92),
+    "month": _CalendarUnit(lambda date: (date.year, date.month), 31),
+    "dekad": _CalendarUnit(
         lambda date: (date.year, date.month, min(date.day - 1, 20) // 10 * 10 + 1), 11
     ),
-    "week": _Period(_week, 7),
-    "day": _Period(lambda date: (date.year, date.month, date.day), 1),
+    "week": _CalendarUnit(_week, 7),
+    "day": _CalendarUnit(lambda date: (date.year, date.month, date.day), 1),
 }
 _CLIMATOLOGIES: dict[str, Callable[[Any], int | str]] = {
     "time.season": lambda date: _SEASONS[date.month % 12 // 3],
@@ -78,15 +78,15 @@ def starts_of(dates: Array, by: str) -> list[Fields]:
 
 class Groups(NamedTuple):
     group_of: Array
-    """The number of each step's."""
+    """For each step, the number of its group."""
     name: str
     coordinate: Coordinate
-    """With no dimension, if all steps are one group."""
+    """The groups' labels. It has no dimension if all steps are one group."""
     warnings: tuple[str, ...] = ()
 
 
 def grouped(axis: TimeAxis, by: str | None, name: str) -> Groups:
-    """`name` is for the coordinate of dates."""
+    """Group the steps `by` a period, or all into one. `name` is for the groups' dates."""
     attrs = {"standard_name": "time"}
     if by is None:
         spans = axis.dates if axis.intervals is None else axis.intervals
@@ -102,7 +102,7 @@ def grouped(axis: TimeAxis, by: str | None, name: str) -> Groups:
     periods = starts_of(middles, by)
     number_of = {period: number for number, period in enumerate(sorted(set(periods)))}
     group_of, starts = np.array([number_of[k] for k in periods]), dates_from([*number_of], middles)
-    bounds, is_partial = _filled(axis, group_of, starts, _periods_around(starts, by)[:, 1])
+    bounds, is_partial = _coverage(axis, group_of, starts, _periods_around(starts, by)[:, 1])
     if axis.intervals is None and is_partial is None:
         attrs[ONLY_SPANS_DATES] = "true"
     partial = [] if is_partial is None else [*np.array(list(map(show_date, number_of)))[is_partial]]
@@ -110,7 +110,7 @@ def grouped(axis: TimeAxis, by: str | None, name: str) -> Groups:
     return Groups(group_of, name, coordinate, _warnings(by, partial) + axis.doubts)
 
 
-def _filled(
+def _coverage(
     axis: TimeAxis, group_of: Array, starts: Array, ends: Array
 ) -> tuple[Array, Array | None]:
     """The bounds of the data in each period, and whether a step is missing there, if that is known.
@@ -121,12 +121,14 @@ def _filled(
     start, end = seconds_since(starts, starts), seconds_since(ends, starts)
     order = np.lexsort((middles, group_of))
     firsts = np.searchsorted(group_of[order], np.arange(len(starts)))
-    first, last = (way.reduceat(middles[order], firsts) for way in (np.minimum, np.maximum))
+    first, last = (extreme.reduceat(middles[order], firsts) for extreme in (np.minimum, np.maximum))
     origin = np.repeat(starts[:1], len(starts))
     if intervals is not None:
-        low, high = (way.reduceat(intervals[order, k], firsts) for k, way in enumerate(_ENDS))
+        low, high = (
+            extreme.reduceat(intervals[order, k], firsts) for k, extreme in enumerate(_ENDS)
+        )
     elif step is None:
-        low, high = (way.reduceat(axis.dates[order], firsts) for way in _ENDS)
+        low, high = (extreme.reduceat(axis.dates[order], firsts) for extreme in _ENDS)
     else:
         low = _later(origin, np.where(first - start < step.least, start, first))
         high = _later(origin, np.minimum(last + step.most, end))
@@ -143,14 +145,14 @@ _ENDS = np.minimum, np.maximum
 
 
 class Spacing(NamedTuple):
-    """In seconds. The two differ for months."""
+    """The shortest and the longest step, in seconds. They differ for months."""
 
     least: float
     most: float
 
 
 def usual_step(axis: TimeAxis) -> Spacing | None:
-    """The length of its steps, or else their distance, if three quarters are about the same."""
+    """The steps' length, or else their distance. None unless three quarters are about alike."""
     lengths = axis.durations
     if lengths is None or axis.has_overlaps:
         lengths = np.diff(np.unique(seconds_since(axis.dates, axis.dates)))
@@ -174,8 +176,10 @@ def _warnings(by: str, partial: list[str]) -> tuple[str, ...]:
 
 
 def lengths_of(axis: TimeAxis, by: str | None) -> Array | None:
-    """The seconds that each step stands for: by its bounds, as its month or year, or by an even
-    spacing. Steps of several days with no bounds fit no period, and two dates show no spacing.
+    """The seconds that each step stands for: by its bounds, its month or year, or an even spacing.
+
+    A spacing of over a day counts only with three or more dates, and with no `by`, since such
+    steps would straddle its periods.
     """
     if (durations := axis.durations) is not None:
         return durations
@@ -189,22 +193,23 @@ def lengths_of(axis: TimeAxis, by: str | None) -> Array | None:
 
 
 def _period_of(seconds: Array) -> str | None:
-    """That of the calendar which steps of these lengths are."""
+    """Whether steps of these lengths are each a "month" or a "year". None if neither."""
     if _are_months(seconds):
         return "month"
     return "year" if 360 * _DAY <= seconds.min() <= seconds.max() <= 366 * _DAY else None
 
 
 def _periods_around(dates: Array, by: str) -> Array:
+    """The start and the end of the period that holds each date."""
     starts = dates_from(starts_of(dates, by), dates)
     ends = dates_from(starts_of(_later(starts, _PERIODS[by].longest * _DAY), by), starts)
     return np.stack([starts, ends], -1)
 
 
 def bounds_like(dates: Array, known: TimeAxis | None) -> Array | None:
-    """For dates that have lost their bounds: such as the `known` steps have, if those are alike.
+    """Guess lost bounds: each date gets those of the `known` steps, if they are all alike.
 
-    With none known, only dates in the middles of their months tell what they stand for.
+    With no known steps, monthly dates in the middles of their months get those months.
     """
     if known is None or known.cells is None or known.durations is None:
         are_middles = all(14 <= date[2] <= 17 for date in fields_of(dates))

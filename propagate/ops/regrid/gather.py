@@ -57,12 +57,12 @@ class _Axis(NamedTuple):
 
 
 class _Taps(NamedTuple):
-    """The pixels that each of the target's draws on: its own, or for `bilinear` the four around."""
+    """The source's pixels for each target pixel: the nearest, or for `bilinear` the four around."""
 
     down: _Axis
     across: _Axis
     steps: tuple[Given, ...]
-    """For `bilinear`, from the first row to the second, and from the first column: 1, or else 0."""
+    """For `bilinear`, the steps to the second row and column: 1, or 0 if there is only one."""
 
     def cells(self) -> list[Cell]:
         return [Cell.at(axis[0].traced(), NUDGE, *axis[1:]) for axis in (self.down, self.across)]
@@ -124,15 +124,15 @@ def _spans(request: TargetWindow) -> tuple[_Span, _Span]:
     rows, columns = as_positions(request.rows), as_positions(request.columns)
     if geometry.is_separable:
         down = along_axis(geometry, 0, rows + 0.5)[:, None]
-        return _listed(request, down, along_axis(geometry, 1, columns + 0.5)[None, :])
+        return _from_arrays(request, down, along_axis(geometry, 1, columns + 0.5)[None, :])
     patch, *others = patches_under(geometry, rows, columns)
     if not others and patch.is_outside:
-        return _listed(request, np.full((1, 1), np.nan), np.full((1, 1), np.nan))
+        return _from_arrays(request, np.full((1, 1), np.nan), np.full((1, 1), np.nan))
     if not others and patch.coefficients is not None:
         spans = _of_patch(request, patch, rows, columns)
         if spans is not None:
             return spans
-    return _listed(request, *positions_at(geometry, rows, columns))
+    return _from_arrays(request, *positions_at(geometry, rows, columns))
 
 
 def _of_patch(
@@ -153,7 +153,7 @@ def _of_patch(
     )
 
 
-def _listed(request: TargetWindow, rows: Array, columns: Array) -> tuple[_Span, _Span]:
+def _from_arrays(request: TargetWindow, rows: Array, columns: Array) -> tuple[_Span, _Span]:
     """Spans whose positions the kernel is given as arrays. Both of those are changed in place."""
     geometry = request.geometry
     height, width = geometry.source.height, math.ceil(geometry.extent[1])
@@ -238,14 +238,13 @@ def shifted(request: TargetWindow) -> Coded | _Within:
         mask = np.zeros(codes.shape, bool)
         mask[covered] = block.mask
     value = coded(Block(codes, mask, block.encoding).map(request.on_kernel_axes), request.form)
-    flags = (
-        request.on_kernel_axes(has_pixel.view("u1"))
-        for has_pixel in (has_row[:, None], has_column[None])
-    )
-    return _Within(value, *flags)
+    flags = has_row.view("u1")[:, None], has_column.view("u1")[None]
+    return _Within(value, *map(request.on_kernel_axes, flags))
 
 
 class _Within(NamedTuple):
+    """A moved window, with nodata in the rows and columns that the source lacks."""
+
     value: Coded
     has_row: Given
     has_column: Given

@@ -26,7 +26,7 @@ NUDGE = 1e-6
 SLIVER = 1e-6
 """A share of a pixel. An overlap that is smaller comes from rounding, and counts for nothing."""
 MOST_BEND = 0.25
-"""A cell whose centre is further from the middle of its corners, for its size, has no outline."""
+"""A cell is torn if its centre is further than this share of its size from its corners' mean."""
 INSET = 1e-5
 """In target pixels. A corner on the cut of the source's map is taken this far inside its cell."""
 
@@ -122,7 +122,7 @@ class Geometry:
         return self.turn is not None and (bool(self.uneven) or self.source.is_rectilinear)
 
     def latitudes(self, rows: Array) -> Array:
-        """Of positions along the source's rows, in radians."""
+        """The latitudes [rad] of positions along the source's rows."""
         if self.uneven:
             edges = self.uneven[0].edges * self.uneven[0].sign
             return np.asarray(np.interp(rows, np.arange(len(edges)), edges) * self._radians)
@@ -134,7 +134,7 @@ class Geometry:
         return math.tau / (self.turn or math.tau)
 
     def true_size(self, axis: int, low: Array, high: Array) -> Array:
-        """Between positions along the source's rows (0) or columns (1). A pixel's is about 1."""
+        """The true size between positions along rows (0) or columns (1), in mean pixels."""
         if axis == 0 and self.has_latitudes:
             ellipsoid = ellipsoid_of(self.source.crs)
             usual = np.ptp(self.latitudes(np.array([0, self.source.height]))) / self.source.height
@@ -147,8 +147,9 @@ class Geometry:
         return np.asarray((last - first) / np.diff(edges).mean())
 
     def sizes_of_rows(self, rows: Array, is_sum: bool) -> tuple[Array, Array]:
-        """True area to a pixel's area in the plane: in the middle of each row, and its change from
-        the row's top to its bottom. For a sum, both are relative to the first.
+        """The true size of a pixel in each row, and how that changes from its top to its bottom.
+
+        For a sum, both are divided by that size.
         """
         upper, lower = (self.true_size(0, rows + top, rows + top + 0.5) for top in (0.0, 0.5))
         unit = upper + lower if is_sum else 1
@@ -189,7 +190,7 @@ class Geometry:
 
 @functools.lru_cache(maxsize=32)
 def _rounded_projection(wkt: str) -> pyproj.Transformer | None:
-    """From longitudes and latitudes to a map. None for those, and for a cylinder, which wraps."""
+    """The projection of a map with a rounded edge. None if it is geographic or cylindrical."""
     import pyproj
 
     crs = horizontal_part(pyproj.CRS(wkt))

@@ -37,7 +37,7 @@ class Curve(NamedTuple):
     """Positions along one axis of the source, as a kernel works them out. All arrays broadcast."""
 
     coefficients: tuple[Given, ...]
-    """Of a polynomial, from the constant term up. A single one lists the positions."""
+    """A polynomial's, from the constant term up. If there is only one, it lists the positions."""
     variable: Given | None = None
     turn: Given | None = None
     """The columns to take off, for whole turns of the globe."""
@@ -63,7 +63,7 @@ class Patch(NamedTuple):
         return [Curve(tuple(by_column[:, axis]), across) for axis in range(2)]
 
     def box(self, rows: Array, columns: Array) -> Box:
-        """Around the positions of all that these pixels span."""
+        """A box around the source's positions of the rectangle that these pixels span."""
         down, across = (
             _scaled(span, pixels.min() + np.ptp(pixels) * (_CHECKS + 1) / 2)
             for span, pixels in ((self.rows, rows), (self.columns, columns))
@@ -89,9 +89,7 @@ def patches_under(geometry: Geometry, rows: Array, columns: Array) -> Iterator[P
             yield patch
         else:
             half = side // 2
-            waiting += [
-                (top + down, left + right, half) for down in (0, half) for right in (0, half)
-            ]
+            waiting += [(top + i, left + j, half) for i in (0, half) for j in (0, half)]
 
 
 def is_one_patch(geometry: Geometry) -> bool:
@@ -168,9 +166,9 @@ def _unscaled(span: range, scaled: Array) -> Array:
 
 
 def _along_the_rows(coefficients: Any, down: Array) -> Array:
-    """What is left in these rows: by powers of the column, and then for the source's two axes.
+    """Put these rows into the polynomials, which leaves a kernel few numbers along each row.
 
-    So a kernel has only a few numbers to keep at hand along each row.
+    The result's axes are the power of the column, the source's two axes, and those of `down`.
     """
     by_powers = coefficients.transpose(1, 2, 0)
     return np.asarray(polynomial(by_powers[(..., *[None] * down.ndim)], down))

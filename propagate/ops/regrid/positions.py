@@ -27,9 +27,8 @@ def in_source(
         x, y = np.where(is_nowhere, np.nan, x), np.where(is_nowhere, np.nan, y)
     if geometry.uneven:
         down, across = geometry.uneven
-        return _on_uneven_axis(down, y, None, of_areas), _on_uneven_axis(
-            across, x, geometry.turn, of_areas
-        )
+        row = _on_uneven_axis(down, y, None, of_areas)
+        return row, _on_uneven_axis(across, x, geometry.turn, of_areas)
     source = geometry.source
     if geometry.turn and geometry.period is None:  # rotated, so a turn is no number of columns
         middle, _ = source.to_world(source.height / 2, source.width / 2)
@@ -127,8 +126,8 @@ def margin(positions: Array, period: float | None) -> float:
         steps = np.diff(positions, axis=axis)
         if period:
             steps = steps - np.rint(steps / period) * period
-        doubts = 2 * steps if np.isnan(positions).any() else np.diff(steps, axis=axis)
-        largest = max(largest, float(np.fmax.reduce(abs(doubts), None, initial=0.0)))
+        errors = 2 * steps if np.isnan(positions).any() else np.diff(steps, axis=axis)
+        largest = max(largest, float(np.fmax.reduce(abs(errors), None, initial=0.0)))
     return largest
 
 

@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class _Power(Derived):
+    """The power of amplitudes, or of levels in dB."""
+
     of_levels: bool
 
     def place_inputs(self, placement: Placement) -> Mapping[str, Placement]:
@@ -54,8 +56,9 @@ class _Power(Derived):
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class _ResampledAsPower(Resampled):
+    """Amplitudes or levels again, from their resampled power."""
+
     power: Stage
-    """On the target's grid."""
     of_levels: bool
 
     @property
@@ -101,7 +104,7 @@ class _ResampledAsPower(Resampled):
 
 
 def resampled_as_power(operand: Stage) -> Stage:
-    """The operand with each resampling that blends it done on its power. A formula ends it."""
+    """Redo each blending resampling of an operand on its power. Those under a formula are kept."""
     of_levels = is_decibel(operand.label.units)
 
     def changed(stage: Stage) -> Stage:
@@ -109,10 +112,8 @@ def resampled_as_power(operand: Stage) -> Stage:
             return stage
         if isinstance(stage, Resampled) and stage.blends and stage.resampling.method != "rms":
             return _as_power(stage, changed(stage.source), of_levels)
-        is_filled = isinstance(stage, FormulaStage) and "fill=" in str(
-            stage.call.record.get("keys")
-        )
-        if not (is_filled or isinstance(stage, Derived | Resampled | Selection | Mosaic)):
+        keys = str(stage.call.record.get("keys")) if isinstance(stage, FormulaStage) else ""
+        if not ("fill=" in keys or isinstance(stage, Derived | Resampled | Selection | Mosaic)):
             return stage
         values = getattr(stage, "source", None)  # and not its mask, or its weights
         new = stage.map_inputs(lambda under: changed(under) if values in (None, under) else under)
@@ -124,14 +125,8 @@ def resampled_as_power(operand: Stage) -> Stage:
 
 
 def _as_power(stage: Resampled, source: Stage, of_levels: bool) -> Stage:
-    label = source.label._replace(units=None)
-    power = _Power(
-        frame=source.frame,
-        label=label,
-        key=f"power of {source.key}",
-        source=source,
-        of_levels=of_levels,
-    )
+    label, key = source.label._replace(units=None), f"power of {source.key}"
+    power = _Power(frame=source.frame, label=label, key=key, source=source, of_levels=of_levels)
     if stage.resampling.target.points:
         resampled: Stage = cast("Sampled", stage).of_another(power)
     else:

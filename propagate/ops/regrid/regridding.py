@@ -40,8 +40,8 @@ _SHRINKS_FROM = 1 / 0.95
 def regridded(stage: Stage, asked: Resampling, backend: str, is_own_method: bool = True) -> Stage:
     """The stage on the target grid.
 
-    `is_own_method` is false for a method that was given for all of a job's operands. Classes then
-    fall back to nearest with a warning, where a method of their own would be an error.
+    `is_own_method` is false if the method was given for all of a job's operands. Classes that it
+    would blend are then resampled by nearest with a warning, in place of an error.
     """
     (on_grid,) = regridded_together([stage], asked, backend, is_own_method, _name_of(stage))
     return on_grid
@@ -73,7 +73,7 @@ def regridded_together(
             f"  {name}: {sources[0].grid}\n  target: {target}"
         )
     share = covered_share(surveys)
-    gap = f"{name} covers {_shown(share)} of the target grid; the rest is nodata."
+    gap = f"{name} covers {_share_in_words(share)} of the target grid; the rest is nodata."
     operand = _WholeOperand(asked, backend, is_own_method, name, (gap,) if share < 1 else ())
     parts = zip(stages, sources, geometries, surveys, strict=True)
     return [
@@ -109,8 +109,8 @@ def _resampled(
         asked, more_warnings = _suited_to_values(stage, name, asked, is_own_method)
         warnings += more_warnings
         method = _method_for(asked.method, geometry, surveyed.factors)
-    own_dims = [dim for dim in stage.frame.dims if dim not in source.dims]
-    dims = tuple(stage.frame.dims.index(dim) for dim in (*own_dims, *source.dims))
+    stack_dims = [dim for dim in stage.frame.dims if dim not in source.dims]
+    dims = tuple(stage.frame.dims.index(dim) for dim in (*stack_dims, *source.dims))
     common: dict[str, Any] = {
         "frame": frame,
         "label": stage.label,
@@ -153,7 +153,7 @@ def _name_of(stage: Stage) -> str:
 
 
 def _frame_on_target(frame: Frame, plane: tuple[str, ...], asked: Resampling) -> Frame:
-    grid, dims, own_coords, _ = asked.target
+    grid, dims, target_coords, _ = asked.target
     sizes = {dim: size for dim, size in frame.sizes.items() if dim not in plane}
     if taken := sizes.keys() & set(dims):
         raise PropagateError(f"the target's dimension {min(taken)!r} means something else here.")
@@ -162,12 +162,11 @@ def _frame_on_target(frame: Frame, plane: tuple[str, ...], asked: Resampling) ->
         for key, coord in frame.coords.items()
         if set(coord.dims).isdisjoint(plane) and key not in (*dims, GRID_MAPPING)
     }
-    return Frame(
-        sizes | {dims[0]: grid.height, dims[1]: grid.width}, {**coords, **own_coords}, grid, dims
-    )
+    sizes |= {dims[0]: grid.height, dims[1]: grid.width}
+    return Frame(sizes, {**coords, **target_coords}, grid, dims)
 
 
-def _shown(share: float) -> str:
+def _share_in_words(share: float) -> str:
     if 0.01 <= share <= 0.99:
         return f"only about {share:.0%}"
     return "under 1%" if share < 0.01 else "not quite all"
@@ -232,6 +231,5 @@ def _areas_differ(geometry: Geometry, rows: float) -> bool:
 def from_node(node: Node, builder: Builder, name: str) -> Stage:
     backend = "reference" if node.settings.get("in_float64") else "cpu"
     source = builder.values(node, name, as_amounts=True)
-    return regridded(
-        source, Resampling.from_json(node.settings, node, [source.frame], builder), backend
-    )
+    resampling = Resampling.from_json(node.settings, node, [source.frame], builder)
+    return regridded(source, resampling, backend)

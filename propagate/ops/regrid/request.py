@@ -78,7 +78,7 @@ class Maps(NamedTuple):
 
 
 def nodata_outside(value: Expr, is_inside: Expr) -> Expr:
-    """NaN outside, or 0 for an integer: its formula is also given its value, which has the NaN."""
+    """NaN outside. An integer gets 0, since its formula also gets it as a float, with the NaN."""
     return constant(math.nan if value.dtype[0] == "f" else 0, value.dtype).replace(is_inside, value)
 
 

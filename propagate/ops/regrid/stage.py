@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -31,21 +31,19 @@ from propagate.ops.regrid.weights import area_weighted, outline_weighted, tent_w
 from propagate.raster.indexing import Picks, Shape, grow
 from propagate_kernels.graph import Expr
 
-T = TypeVar("T")
-
 Method = Literal["shift", "nearest", "bilinear", "tent", "average", "sum"]
 """`shift` is any method on one lattice, and `tent` is `bilinear` that shrinks."""
 
 
-class _WhereOwn(NamedTuple):
+class _MaskedByCentre(NamedTuple):
     """A mean, with nodata where the pixel that holds the centre has it."""
 
     mean: Any
-    own: Any
+    at_centre: Any
 
     def traced(self) -> Expr:
         mean: Expr = self.mean.traced()
-        return mean.replace(self.own.traced().isnan(), math.nan)
+        return mean.replace(self.at_centre.traced().isnan(), math.nan)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -77,16 +75,17 @@ class Regrid(Resampled):
     def load(self, loader: Loader, placed: Placed, form: Form) -> Loaded:
         *stack, rows, columns = placed.placement.within(loader.region)
         source_form: Form = form if self._only_picks or self.method == "bilinear" else "float64"
-        found_cases: set[CaseKey] = set()
+        source_cases: set[CaseKey] = set()
 
         def read(case: CaseKey | None, on_device: bool, rows: Picks, columns: Picks) -> Block:
             part = Part(self.source, self.source_dims, (*stack, rows, columns))
             block, cases = loader.block_of(part, source_form, case, on_device=on_device)
-            found_cases.update(cases)
+            source_cases.update(cases)
             return block
 
         def resampled(case: CaseKey | None, form: Form) -> Any:
             shape = tuple(map(len, stack))
+            depth = math.prod(shape) * self.source.values_per_pixel
             request = TargetWindow(
                 geometry=self.geometry,
                 stack=shape,
@@ -98,17 +97,15 @@ class Regrid(Resampled):
                 read=partial(read, case, False),
                 read_on_device=partial(read, case, True),
                 piece=self._pieces[0],
-                most_pixels=LIMITS.get().resampled_source
-                // (math.prod(shape) * self.source.values_per_pixel),
+                most_pixels=LIMITS.get().resampled_source // depth,
                 threads=loader.threads,
             )
             return self._resampled(request)
 
         value = resampled(None, form)
         # A pixel is counted in a case if it draws on a pixel of the source that is.
-        return Loaded(
-            value, tuple([(case, resampled(case, "float32")) for case in sorted(found_cases)])
-        )
+        cases = [(case, resampled(case, "float32")) for case in sorted(source_cases)]
+        return Loaded(value, tuple(cases))
 
     def _resampled(self, request: TargetWindow) -> Any:
         if self.method == "shift":
@@ -117,12 +114,9 @@ class Regrid(Resampled):
             return gathered(request, interpolates=self.method == "bilinear")
         if self.method == "tent":
             nearest = gathered(request, interpolates=False)
-            return _WhereOwn(tent_weighted(request, self.factors), nearest)
+            return _MaskedByCentre(tent_weighted(request, self.factors), nearest)
         weighted = area_weighted if self.geometry.is_separable else outline_weighted
         return weighted(request, is_sum=self.method == "sum")
-
-    def _in_source_order(self, items: Sequence[T]) -> tuple[T, ...]:
-        return tuple([items[self.source_dims.index(dim)] for dim in range(len(items))])
 
     def likely_needs(self, picks: tuple[Picks, ...]) -> list[Part]:
         is_smooth = not self.geometry.is_separable and is_one_patch(self.geometry)
@@ -133,11 +127,8 @@ class Regrid(Resampled):
         if self.method != "shift":
             box = box.grown(reach[0] + 3, reach[1] + 3)
         needed = (*picks[:-2], *picks_in(self.geometry, box))
-        is_small = (
-            0
-            < math.prod(map(len, needed)) * self.source.values_per_pixel
-            <= LIMITS.get().resampled_source
-        )
+        values = math.prod(map(len, needed)) * self.source.values_per_pixel
+        is_small = 0 < values <= LIMITS.get().resampled_source
         return [Part(self.source, self.source_dims, needed)] if is_small else []
 
     @cached_property
@@ -147,9 +138,8 @@ class Regrid(Resampled):
     @cached_property
     def _pieces(self) -> tuple[Shape, Shape]:
         """What the kernel's side reads at a time, and what the reference evaluates."""
-        return self._piece(LIMITS.get().resampled_piece), self._piece(
-            LIMITS.get().resampled_piece // 8
-        )
+        values = LIMITS.get().resampled_piece
+        return self._piece(values), self._piece(values // 8)
 
     def _piece(self, values: int) -> Shape:
         """Rows and columns for about this many values: whole tiles, unless one is too large."""
@@ -177,16 +167,14 @@ class Regrid(Resampled):
     # The reference's side
 
     def in_float64(self, reference: Reference, indices: Indices, form: Form) -> Evaluated:
-        found_cases: set[CaseKey] = set()
+        source_cases: set[CaseKey] = set()
         source_form: Form = form if self._only_picks else "float64"
         only_checks = not (reference.is_backend or reference.gives_bounds)
 
         def evaluate(case: CaseKey | None, at: Indices) -> Any:
-            at = Indices(
-                self._in_source_order(at.positions), self._in_source_order(at.axes), at.ndim
-            )
+            at = self._in_source_order(at)
             value, cases = reference.afresh().evaluate(self.source, at, source_form)
-            found_cases.update(key for key, holds in cases.items() if np.asarray(holds).any())
+            source_cases.update(key for key, holds in cases.items() if np.asarray(holds).any())
             return value if case is None else np.asarray(cases.get(case, False), float)
 
         def resampled(case: CaseKey | None) -> Any:
@@ -195,24 +183,20 @@ class Regrid(Resampled):
             )
             return self._exact(source, indices, reference.gives_bounds)
 
-        if not math.prod(indices.shape):
-            return reference.evaluate(self.source, self._nowhere(indices), form)
+        if not math.prod(indices.shape):  # the source gives an empty answer of the right kind
+            corner = points.with_plane(indices, *(0 * along for along in indices.positions[-2:]))
+            return reference.evaluate(self.source, self._in_source_order(corner), form)
         value = resampled(None)
         if isinstance(value, Interval):
             if self.precision == "float64" and not self._only_picks:
                 value = value.widened(2.0**-50 * abs(value.high))
             value = value.held_in_float64() if form == "float64" else value.rounded()
-        return Evaluated(value, {case: resampled(case) > 0 for case in sorted(found_cases)})
+        return Evaluated(value, {case: resampled(case) > 0 for case in sorted(source_cases)})
 
-    def _nowhere(self, indices: Indices) -> Indices:
-        """Empty indices as the source's, which then gives an empty answer of its own kind."""
-        positions = (
-            *indices.positions[:-2],
-            *(0 * position for position in indices.positions[-2:]),
-        )
-        return Indices(
-            self._in_source_order(positions), self._in_source_order(indices.axes), indices.ndim
-        )
+    def _in_source_order(self, indices: Indices) -> Indices:
+        order = [self.source_dims.index(dim) for dim in range(len(self.source_dims))]
+        positions = tuple([indices.positions[dim] for dim in order])
+        return Indices(positions, tuple([indices.axes[dim] for dim in order]), indices.ndim)
 
     def _exact(self, source: SourcePixels, indices: Indices, as_bounds: bool) -> Any:
         nearest: Callable[[SourcePixels, Indices], Any]

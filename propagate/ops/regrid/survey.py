@@ -49,7 +49,8 @@ def georeference_of(frame: Frame, name: str) -> Georeference:
         coord = frame.coords[dim]
         if coord.values.dtype.kind not in "iuf":
             raise without_map_grid(name, name)
-        centres = np.asarray(coord.values, float) * (factor_to_crs(coord.attrs, crs) or 1)
+        to_crs = factor_to_crs(coord.attrs, crs) or 1
+        centres = np.asarray(coord.values, float) * to_crs
         if turn and dim == dims[1]:
             centres = np.unwrap(centres, period=turn)
         steps = np.diff(centres)
@@ -62,7 +63,7 @@ def georeference_of(frame: Frame, name: str) -> Georeference:
         axis = _uneven_axis(centres, turn, is_longitude=dim == dims[1])
         if (ends := stated_ends(coord)) is not None and len(axis.centres) == len(ends):
             above = (ends * axis.sign).max(1) - coord.values * axis.sign
-            axis.edges[1:-1] = (axis.centres + above * (factor_to_crs(coord.attrs, crs) or 1))[:-1]
+            axis.edges[1:-1] = (axis.centres + above * to_crs)[:-1]
         axes.append(axis)
     return Georeference(grid, dims, (axes[0], axes[1]), remark, tuple(warnings))
 
@@ -147,7 +148,7 @@ class Survey(NamedTuple):
     covers: Array
     """Whether the source covers each of some of the target's pixels."""
     inner_count: int
-    """So many of those, the first, are spread evenly. The others are on its outline."""
+    """How many of those, from the first on, are spread evenly. The rest are on its outline."""
     overlaps: bool
     factors: tuple[float, float]
     """The source's rows and columns to one pixel of the target, typically."""
@@ -200,7 +201,7 @@ def covered_share(surveys: Sequence[Survey]) -> float:
 
 
 def _sample(height: int, width: int) -> tuple[Array, Array, int]:
-    """Centres of pixels: first the given number that are spread evenly, and then the outline."""
+    """Pixel centres spread evenly and then along the outline, and how many are spread evenly."""
 
     def spread(size: int, count: int) -> Array:
         return np.unique(((np.arange(count) + 0.5) * size / count).astype(int))

@@ -36,25 +36,27 @@ _BEYOND_ANY_MAP = 1e8
 _EQUATOR_METRES = 4e7
 
 
-def sample_points(source: Georeference, wkt: str | None) -> tuple[Array, Array]:
+def _sample_points(source: Georeference, wkt: str | None) -> tuple[Array, Array]:
     """The x and y, in the CRS `wkt`, of points all over a raster and out to its corners."""
     grid, shares = source.grid, np.linspace(0, 1, _SAMPLES)
     x, y = coordinates_in(
         source, *np.meshgrid(shares * grid.height, shares * grid.width, indexing="ij")
     )
-    if own_turn := full_turn(grid.crs):
-        y = np.clip(y, -own_turn / 4, own_turn / 4)
+    if source_turn := full_turn(grid.crs):
+        y = np.clip(y, -source_turn / 4, source_turn / 4)
     if not (wkt and grid.crs) or same_crs(wkt, grid.crs):
         return x, y
     project = transformer(grid.crs, wkt).transform
-    if own_turn and not (abs(np.array(project(x, y))) < _BEYOND_ANY_MAP).all():
+    if source_turn and not (abs(np.array(project(x, y))) < _BEYOND_ANY_MAP).all():
         y = np.clip(y, *_usable_latitudes(wkt))  # as a global source has, in Mercator
-    own_x, own_y = x, y
+    from_x, from_y = x, y
     x, y = np.array(project(x, y))
     x, y = (np.where(np.isfinite(x + y), along, np.nan) for along in (x, y))
-    if not full_turn(wkt):
-        _move_onto_cuts(project, own_x, own_y, x)
-    if (turn := full_turn(wkt)) and np.isfinite(x).any():
+    if np.isnan(x).all():
+        return x, y
+    if not (turn := full_turn(wkt)):
+        _move_onto_cuts(project, from_x, from_y, x)
+    else:
         x = without_jump(x, turn)
         for pole in (-turn / 4, turn / 4):
             if _holds_pole(source, wkt, pole):
@@ -70,16 +72,14 @@ def _usable_latitudes(wkt: str) -> tuple[float, float]:
     return (usable.south, usable.north) if usable else (-math.inf, math.inf)
 
 
-def _move_onto_cuts(project: Callable[..., Any], own_x: Array, own_y: Array, x: Array) -> None:
+def _move_onto_cuts(project: Callable[..., Any], from_x: Array, from_y: Array, x: Array) -> None:
     """Where the map's cut runs between two samples, move their `x` onto its two sides.
 
     The cut is found by bisection, and `x` is changed in place.
     """
-    if np.isnan(x).all():
-        return
     rows, columns = np.nonzero(abs(np.diff(x)) > (np.nanmax(x) - np.nanmin(x)) / 2)
     before, after = (
-        np.array([along[rows, k] for along in (own_x, own_y)]) for k in (columns, columns + 1)
+        np.array([along[rows, k] for along in (from_x, from_y)]) for k in (columns, columns + 1)
     )
     if not rows.size:
         return
@@ -99,26 +99,23 @@ def _holds_pole(source: Georeference, wkt: str, latitude: float) -> bool:
     return bool(0 < column < source.grid.width and 0 < row < source.grid.height)
 
 
-def ground_area(source: Georeference) -> float:
+def _ground_area(source: Georeference) -> float:
     """Roughly how much ground a raster covers [m²]."""
     grid = source.grid
     x, y = coordinates_in(source, np.array([0, 0, grid.height]), np.array([0, grid.width, 0]))
     area = abs(float((x[1] - x[0]) * (y[2] - y[0]) - (x[2] - x[0]) * (y[1] - y[0])))
     if turn := full_turn(grid.crs):
-        return (
-            area
-            * (_EQUATOR_METRES / turn) ** 2
-            * abs(math.cos(math.tau / turn * (y[0] + y[2]) / 2))
-        )
+        latitude = math.tau / turn * (y[0] + y[2]) / 2
+        return area * (_EQUATOR_METRES / turn) ** 2 * abs(math.cos(latitude))
     return area / (factor_to_crs({"units": "m"}, grid.crs) or 1) ** 2
 
 
-def own_resolution(
+def _resolution_of(
     source: Georeference, wkt: str | None, x: Array, y: Array
 ) -> tuple[float, float]:
     """A raster's pixel size; in another CRS, square pixels of the same area, to three digits.
 
-    `x` and `y` are its `sample_points` in that CRS.
+    `x` and `y` are its `_sample_points` in that CRS.
     """
     grid = source.grid
     if grid.is_rectilinear and (wkt == grid.crs or same_crs(wkt or "", grid.crs or "")):
@@ -139,10 +136,7 @@ NamedFrames = tuple[str, Sequence[Frame]]
 
 
 def target_around(
-    rasters: Sequence[NamedFrames],
-    crs: object,
-    res: object,
-    area: Area | None = None,
+    rasters: Sequence[NamedFrames], crs: object, res: object, area: Area | None = None
 ) -> TargetGrid:
     """A north-up grid from a CRS and a resolution, with its origin on a multiple of that.
 
@@ -157,17 +151,17 @@ def target_around(
     for name, parts in georeferences:
         if (crs is not None or len(georeferences) > 1) and not parts[0].grid.crs:
             raise PropagateError(f"{name} has no CRS, so it is not known where it lies.")
-    name, parts = min(georeferences, key=lambda operand: sum(map(ground_area, operand[1])))
+    name, parts = min(georeferences, key=lambda operand: sum(map(_ground_area, operand[1])))
     source = parts[0]
     wkt = source.grid.crs if crs is None else parse_crs(crs)
-    samples = [sample_points(part, wkt) for part in parts]
+    samples = [_sample_points(part, wkt) for part in parts]
     x, y = np.concatenate(samples, axis=1)
     if not np.isfinite(x + y).any():
         raise PropagateError(f"{name} lies outside the domain of {crs_name(wkt or '')}.")
     spans = [(float(np.nanmin(along)), float(np.nanmax(along))) for along in (x, y)]
     spans = spans if area is None else extent_in(area, wkt)
     steps = (
-        own_resolution(source, wkt, *samples[0]) if res is None else resolution_in(res, wkt, spans)
+        _resolution_of(source, wkt, *samples[0]) if res is None else resolution_in(res, wkt, spans)
     )
     grid = north_up_around(spans, steps, wkt)
     if (turn := full_turn(wkt)) and abs(turn / steps[0] - round(turn / steps[0])) < TOLERANCE:

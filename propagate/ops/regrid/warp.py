@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple, Self, cast
 
 import numpy as np
@@ -21,13 +21,13 @@ from propagate.formats.field import Field
 from propagate.formats.gdal.errors import reading
 from propagate.node import Node
 from propagate.numerics.arrays import Array, indexed, on_host
-from propagate.numerics.encoding import Block, decode
+from propagate.numerics.encoding import decode
 from propagate.ops.opening import INTERPOLATING, Resampled
 from propagate.ops.regrid.geometry import Geometry
 from propagate.ops.regrid.positions import Box, box_under, clipped, in_source, turns_between
-from propagate.ops.regrid.weights import outlines_of
+from propagate.ops.regrid.weights import cell_outlines
 from propagate.parameters import Precision
-from propagate.raster.grid import Grid, compose
+from propagate.raster.grid import compose
 from propagate.raster.indexing import Window, as_picks, extent, grow, overlap, windows
 
 PLANE = 'LOCAL_CS["plane",UNIT["unknown",1]]'
@@ -53,7 +53,7 @@ class Warped(Resampled, Stored):
         return self.own_precision or self.source.precision
 
     def at_precision(self, precision: Precision) -> Self:
-        """GDAL is given the source anew, whose precision has been set before."""
+        """Give GDAL the source again, since that has been set to the new precision by now."""
         if self.own_precision == precision or not self.is_checked:
             return replace(self, own_precision=precision)
         warp = cast(WarpSource, self.field.source)
@@ -93,7 +93,7 @@ def as_field(stage: Stage, name: str, backend: str) -> tuple[Field, bool]:
     return Field(name, stage.frame, dtype, ResultSource.of(plan)), is_checked
 
 
-class _Area(NamedTuple):
+class _Extract(NamedTuple):
     """A window that may reach past the source, where it is nodata or goes on round the globe."""
 
     rows: range
@@ -131,19 +131,19 @@ class WarpSource:
         *stack, rows, columns = window
         target, out = self.geometry.target, np.full(extent(window), np.nan)
         for (down, out_rows, tile_rows), (across, out_columns, tile_columns) in itertools.product(
-            tiles(rows, self.tile, target.height), tiles(columns, self.tile, target.width)
+            _tiles(rows, self.tile, target.height), _tiles(columns, self.tile, target.width)
         ):
-            for area in self._areas(down, across):
-                for index, values in self._maps(tuple(stack), area):
+            for extract in self._extracts(down, across):
+                for index, values in self._maps(tuple(stack), extract):
                     with reading("", self.field.name):
-                        tile = self._warp(values, area, down, across)
-                    if area.serves is not None:
-                        tile[~area.serves] = np.nan
+                        tile = self._warp(values, extract, down, across)
+                    if extract.serves is not None:
+                        tile[~extract.serves] = np.nan
                     part = indexed(out, *index, out_rows, out_columns)
                     np.copyto(part, tile[tile_rows, tile_columns], where=np.isnan(part))
         return out, None
 
-    def _areas(self, rows: slice, columns: slice) -> list[_Area]:
+    def _extracts(self, rows: slice, columns: slice) -> list[_Extract]:
         """The windows of the source that GDAL needs for one tile of the target."""
         geometry, (height, width) = self.geometry, self.geometry.extent
         down, across = np.arange(rows.start, rows.stop), np.arange(columns.start, columns.stop)
@@ -157,17 +157,17 @@ class WarpSource:
             return []
         # GDAL stretches an outermost pixel over a cell that overhangs, unless nodata lies beyond.
         padding = 0 if interpolates else 1
-        area_rows = _padded(box.top, box.bottom, height, padding)
+        source_rows = _padded(box.top, box.bottom, height, padding)
         if geometry.cycle:
-            return self._round_the_globe(area_rows, box, down, across)
+            return self._round_the_globe(source_rows, box, down, across)
 
         serves = None
         if box.is_torn and not interpolates:  # GDAL would take all that lies between the two sides
             serves = np.zeros((len(down), len(across)), bool)
-            serves.flat[outlines_of(geometry, down, across, inset=0.0)[0]] = True
-        areas = [
-            _Area(
-                area_rows,
+            serves.flat[cell_outlines(geometry, down, across, inset=0.0)[0]] = True
+        extracts = [
+            _Extract(
+                source_rows,
                 _padded(box.left - turn, box.right - turn, width, padding),
                 turn * geometry.source.affine.a,
                 serves,
@@ -175,31 +175,33 @@ class WarpSource:
             for turn in turns_between(geometry, box.left, box.right)
         ]
         if geometry.turn and geometry.is_one_system and not geometry.period:  # rotated, in degrees
-            return [area._replace(east=k * geometry.turn) for area in areas for k in (0, -1, 1)]
-        return areas
+            return [
+                extract._replace(east=k * geometry.turn) for extract in extracts for k in (0, -1, 1)
+            ]
+        return extracts
 
-    def _round_the_globe(self, rows: range, box: Box, down: Array, across: Array) -> list[_Area]:
-        """GDAL knows no seam. So around a pole, each half of the tile has it on the far side."""
+    def _round_the_globe(self, rows: range, box: Box, down: Array, across: Array) -> list[_Extract]:
+        """Windows of a global source. GDAL cannot cross their seam, so a pole needs two of them."""
         geometry, cycle = self.geometry, self.geometry.cycle
         if geometry.is_one_system or box.right - box.left < 0.7 * cycle:
-            return [_Area(rows, range(math.floor(box.left), math.ceil(box.right)))]
+            return [_Extract(rows, range(math.floor(box.left), math.ceil(box.right)))]
         _, column = in_source(geometry, down[:, None] + 0.5, across + 0.5)
         is_central = abs(column % cycle - cycle / 2) < cycle / 4
         return [
-            _Area(rows, range(start, start + cycle - 1), serves=serves)
+            _Extract(rows, range(start, start + cycle - 1), serves=serves)
             for start, serves in ((0, is_central), (cycle // 2, ~is_central))
         ]
 
-    def _maps(self, stack: Window, area: _Area) -> Iterator[tuple[tuple[int, ...], Array]]:
-        """Each map's decoded area. Many are read at once, as a file may store them together."""
+    def _maps(self, stack: Window, extract: _Extract) -> Iterator[tuple[tuple[int, ...], Array]]:
+        """Each map's decoded extract. Many are read at once, as a file may store them together."""
         geometry = self.geometry
-        rows = clipped(area.rows.start, area.rows.stop, geometry.source.height)
-        columns = clipped(area.columns.start, area.columns.stop, math.ceil(geometry.extent[1]))
-        if geometry.cycle:
-            columns = area.columns
+        rows = clipped(extract.rows.start, extract.rows.stop, geometry.source.height)
+        columns = extract.columns
+        if not geometry.cycle:
+            columns = clipped(columns.start, columns.stop, math.ceil(geometry.extent[1]))
         inside = tuple(
             slice(pick.start - whole.start, pick.stop - whole.start)
-            for pick, whole in ((rows, area.rows), (columns, area.columns))
+            for pick, whole in ((rows, extract.rows), (columns, extract.columns))
         )
         picked = as_picks([k % geometry.cycle for k in columns]) if geometry.cycle else columns
         shape = extent(stack)
@@ -213,20 +215,20 @@ class WarpSource:
             block = self.field.block_at(tuple(picks[dim] for dim in sorted(picks)))
             block = block.map(lambda array: on_host(array).transpose(self.dims))
             for index in np.ndindex(extent(batch)):
-                values = np.full((len(area.rows), len(area.columns)), np.nan)
-                values[inside] = decode(_one_map(block, index))
+                values = np.full((len(extract.rows), len(extract.columns)), np.nan)
+                values[inside] = decode(block.map(partial(_one_map, index)))
                 yield tuple(span.start + k for span, k in zip(batch, index, strict=True)), values
 
-    def _warp(self, values: Array, area: _Area, rows: slice, columns: slice) -> Array:
+    def _warp(self, values: Array, extract: _Extract, rows: slice, columns: slice) -> Array:
         from rasterio import warp  # it is slow to import
 
         geometry = self.geometry
         systems = (
             (PLANE, PLANE) if geometry.is_one_system else (geometry.source.crs, geometry.target.crs)
         )
-        corner, east = transform_at(geometry.source, area.rows.start, area.columns.start), area.east
+        corner, east = geometry.source.window(extract.rows, extract.columns).affine, extract.east
         if geometry.turn and not geometry.is_one_system:  # GDAL looks only one turn away
-            middle = corner.c + corner.a * len(area.columns) / 2
+            middle = corner.c + corner.a * len(extract.columns) / 2
             east = -geometry.turn * round(middle / geometry.turn)
         placed = Affine(*compose((1, 0, east, 0, 1, 0), tuple(corner)))
         # By these, GDAL also judges how far a cell may reach past the source.
@@ -238,7 +240,7 @@ class WarpSource:
             src_transform=placed,
             src_crs=systems[0],
             src_nodata=np.nan,
-            dst_transform=transform_at(geometry.target, rows.start, columns.start),
+            dst_transform=geometry.target.subset((1, 0, columns.start, 0, 1, rows.start)).affine,
             dst_crs=systems[1],
             dst_nodata=np.nan,
             resampling=enums.Resampling[self.method],
@@ -247,27 +249,18 @@ class WarpSource:
         return out
 
 
-def _one_map(block: Block, index: tuple[int, ...]) -> Block:
-    def cut(array: Array) -> Array:
-        return np.asarray(
-            array[tuple(k % size for k, size in zip(index, array.shape, strict=False))]
-        )
-
-    return block.map(cut)
+def _one_map(index: tuple[int, ...], array: Array) -> Array:
+    """One map of a stack. An axis with a length of 1 holds for all."""
+    return np.asarray(array[tuple(k % size for k, size in zip(index, array.shape, strict=False))])
 
 
 def _padded(low: float, high: float, size: float, padding: int) -> range:
     return range(max(-padding, math.floor(low)), min(math.ceil(size) + padding, math.ceil(high)))
 
 
-def tiles(wanted: slice, side: int, size: int) -> list[tuple[slice, slice, slice]]:
+def _tiles(wanted: slice, side: int, size: int) -> list[tuple[slice, slice, slice]]:
     """Each tile that a range touches, and their overlap within the range and within the tile."""
     return [
         (slice(start, min(start + side, size)), *overlap(wanted, start, side))
         for start in range(wanted.start - wanted.start % side, wanted.stop, side)
     ]
-
-
-def transform_at(grid: Grid, row: float, column: float) -> Affine:
-    """The transform of a window of the grid that begins at this row and column."""
-    return Affine(*compose(tuple(grid.affine), (1, 0, column, 0, 1, row)))

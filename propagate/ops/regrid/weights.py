@@ -52,7 +52,7 @@ class _Reach:
     def span(self) -> range:
         return clipped(self.low.min(), self.high.max(), math.ceil(self.size))
 
-    def less(self, turn: float) -> _Reach:
+    def shifted_back(self, turn: float) -> _Reach:
         return _Reach(self.low - turn, self.high - turn, self.size, self.weigh)
 
     def taps(self, piece: range) -> _Shares | None:
@@ -86,7 +86,7 @@ def tent_weighted(request: TargetWindow, factors: tuple[float, float]) -> Coded:
     return _weighted(request, reaches[0], reaches[1], is_sum=False)
 
 
-class WeightedSums(Fold[Piece, TargetWindow]):
+class _WeightedSums(Fold[Piece, TargetWindow]):
     """For each cell, the sums of weight times value and of weight, over pixels with a value."""
 
     def __init__(self, request: TargetWindow, is_sum: bool) -> None:
@@ -127,7 +127,7 @@ def _tent(low: Array, high: Array, pixels: Array) -> Array:
 def _weighted(request: TargetWindow, down: _Reach, across: _Reach, is_sum: bool) -> Coded:
     strips = []
     for turn in turns_between(request.geometry, across.low.min(), across.high.max()):
-        turned = across.less(turn)
+        turned = across.shifted_back(turn)
         for columns in pieces(turned.span, request.piece[1]):
             if taps := turned.taps(columns):
                 strips.append(_Strip(down, columns, taps))
@@ -143,7 +143,7 @@ class _Strip(NamedTuple):
     across: _Shares
 
 
-class _DownThenAcross(WeightedSums[_Strip]):
+class _DownThenAcross(_WeightedSums[_Strip]):
     def add(self, piece: _Strip, side: TargetWindow) -> Array:
         """Both sums, for each row of the target and each of these columns of the source."""
         down, columns, _ = piece
@@ -160,9 +160,7 @@ class _DownThenAcross(WeightedSums[_Strip]):
     def merge(self, piece: _Strip, share: Array) -> None:
         """Add the sums down the columns to the cells that take from those."""
         taps, (*outer, width) = piece.across, share.shape[1:]
-        starts = (np.arange(math.prod(outer), dtype=np.int32) * np.int32(width)).reshape(
-            *outer, 1, 1
-        )
+        starts = np.arange(math.prod(outer), dtype=np.int32).reshape(*outer, 1, 1) * np.int32(width)
         pixels, weight = np.ascontiguousarray(taps.pixels.T), np.ascontiguousarray(taps.weight.T)
         inputs = tuple(map(Table.of, share)), starts, pixels, weight
         _add_at(self.sums, (..., as_index(taps.cells)), taps, _across, inputs)
@@ -210,7 +208,7 @@ def outline_weighted(request: TargetWindow, is_sum: bool) -> Coded:
     return folded
 
 
-def outlines_of(
+def cell_outlines(
     geometry: Geometry, rows: Array, columns: Array, inset: float = INSET
 ) -> tuple[Array, Array, Array]:
     """The cells that have an outline, by number, and the source's positions of their corners."""
@@ -242,11 +240,11 @@ _Piece = tuple[float, range, range]
 """The columns that the globe has turned, and some of the source's rows and columns."""
 
 
-class _OverOutlines(WeightedSums[_Piece]):
+class _OverOutlines(_WeightedSums[_Piece]):
     def __init__(self, request: TargetWindow, is_sum: bool) -> None:
         super().__init__(request, is_sum)
         rows, columns = as_positions(request.rows), as_positions(request.columns)
-        self.cells, self.y, self.x = outlines_of(request.geometry, rows, columns)
+        self.cells, self.y, self.x = cell_outlines(request.geometry, rows, columns)
 
     def add(self, piece: _Piece, side: TargetWindow) -> tuple[Array, Array]:
         """Which outlines touch a piece of the source, and their two sums within it."""
@@ -259,16 +257,14 @@ class _OverOutlines(WeightedSums[_Piece]):
             return touching, sums
         y, x = y[:, touching], x[:, touching]
         (top, height), (left, width) = _boxes(y, rows), _boxes(x, columns)
-        down, across = np.divmod(
-            np.arange(height * width, dtype=np.int32)[:, None], np.int32(width)
-        )
+        down, across = np.indices((height, width), np.int32).reshape(2, -1, 1)
         whole = abs((x[2] - x[0]) * (y[3] - y[1]) - (x[3] - x[1]) * (y[2] - y[0])) / 2
         rise, run = np.roll(y, -1, 0) - y, np.roll(x, -1, 0) - x
         slopes = np.divide(run, rise, np.zeros_like(rise), where=rise != 0)
         update_in_order(
             list(sums),
             height * width,
-            _added,
+            _add_pixel,
             Maps.of(side.read(rows, columns), "float64", lambda array: array),
             tuple(zip(y, x, slopes, strict=True)),
             (top, down, np.int32(rows.start), np.int32(len(rows))),
@@ -289,7 +285,7 @@ def _sizes_of_rows(geometry: Geometry, rows: range, is_sum: bool) -> tuple[Table
     return tuple(map(Table.of, geometry.sizes_of_rows(as_positions(rows), is_sum)))
 
 
-def _added(
+def _add_pixel(
     sums: Sequence[Expr],
     maps: Maps,
     corners: Sequence[Sequence[Expr]],

@@ -18,7 +18,6 @@ from propagate.ops.formula.user import calc_model
 from propagate.ops.mask import masked
 from propagate.ops.opening import Opening, Resampled, Resampling, TargetGrid
 from propagate.ops.regrid.regridding import regridded
-from propagate.raster.grid import compose
 
 _MOST_MISSING = 0.0087
 """The share of a pixel's weights that may lack heights. Not round, so nested grids never tie."""
@@ -57,12 +56,7 @@ def _with_a_margin(stage: Stage, factors: tuple[float, float]) -> Stage:
         return stage
     rows = math.ceil(_WIDEST_REACH * max(1, *factors))
     columns = 0 if grid.cycle else rows
-    wider = replace(
-        grid,
-        height=grid.height + 2 * rows,
-        width=grid.width + 2 * columns,
-        transform=compose(grid.transform, (1, 0, -columns, 0, 1, -rows)),
-    )
+    wider = grid.window(range(-rows, grid.height + rows), range(-columns, grid.width + columns))
     return _quiet(regridded(stage, Resampling(TargetGrid(wider, stage.frame.spatial)), "auto"))
 
 

@@ -46,10 +46,8 @@ class Ground:
 
     @classmethod
     def of(cls, grid: Grid, metres_per_height: float) -> Ground:
-        earth, (_, middle) = (
-            _earth_of(grid.crs or ""),
-            grid.to_world(grid.height / 2, grid.width / 2),
-        )
+        earth = _earth_of(grid.crs or "")
+        _, middle = grid.to_world(grid.height / 2, grid.width / 2)
         if earth.to_angles is None and abs(middle) * earth.radians_per_angle > math.pi / 2:
             raise PropagateError(
                 f"dem lies at a latitude of {middle:g}, so it cannot be in "
@@ -89,11 +87,8 @@ class Ground:
 
         The columns lie along one axis. PROJ for each of them would take a quarter of a run.
         """
-        if (
-            self._varies_by_row_alone
-            or columns.size < 4 * _LINE
-            or np.ptp(columns) > 2 * columns.size
-        ):
+        is_a_long_run = columns.size >= 4 * _LINE and np.ptp(columns) <= 2 * columns.size
+        if self._varies_by_row_alone or not is_a_long_run:
             return self.exact(rows, columns)
         shape, first = [-1 if length > 1 else 1 for length in columns.shape], columns.min()
         lines, share = np.divmod((columns - first).ravel() / _LINE, 1)
@@ -157,7 +152,7 @@ class Curves(NamedTuple):
     """Factors as a polynomial down each column, so that a kernel needs no array of them."""
 
     coefficients: Array
-    """By power, and then on the axes of the factors, with a length of 1 where they do not vary."""
+    """Its axes are the power, and then those of the factors. Any may have a length of 1."""
     position: Array
     """The polynomial's variable for each row."""
 

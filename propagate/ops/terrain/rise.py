@@ -64,7 +64,7 @@ class _Around(NamedTuple):
     """What the kernel needs for both rises."""
 
     heights: tuple[Loaded, ...]
-    """One for each of the offsets. The pixel's own has the cases."""
+    """One for each of `_OFFSETS`. Only the centre carries the DEM's cases."""
     curves: tuple[tuple[tuple[Loaded, ...], ...], ...]
     """The coefficients of the ground's factors, by direction and then for columns and rows."""
     position: Loaded
@@ -77,10 +77,8 @@ class _Around(NamedTuple):
         position, *edges = (loaded.evaluated().value for loaded in (self.position, *self.edges))
 
         def factor(curve: tuple[Loaded, ...]) -> Value:
-            factor: Value = polynomial(
-                [coefficient.evaluated().value for coefficient in curve], position
-            )
-            return factor + (edges[0] + edges[1])
+            value: Value = polynomial([term.evaluated().value for term in curve], position)
+            return value + (edges[0] + edges[1])
 
         rises: Any = [
             steps[0] * factor(columns) + steps[1] * factor(rows) for columns, rows in self.curves
@@ -208,11 +206,11 @@ class Rise(Derived):
         return ["float32"]
 
     def trace(self, loaded: None, operands: Operands, form: Form) -> Evaluated:
-        value, cases = self._own(operands["", "float32"])
+        value, cases = self._in_its_direction(operands["", "float32"])
         return Evaluated(rounded(value, self.precision), cases)
 
     def in_float64(self, reference: Reference, indices: Indices, form: Form) -> Evaluated:
-        return self._own(reference.evaluate(self.source, indices, "float32"))
+        return self._in_its_direction(reference.evaluate(self.source, indices, "float32"))
 
-    def _own(self, both: Any) -> Evaluated:
+    def _in_its_direction(self, both: Any) -> Evaluated:
         return Evaluated(both.value[self.direction], both.cases)

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 _SMOOTH = ("bilinear", "cubic", "cubic_spline")
 _SMOOTH_FROM = 4
-"""Source pixels along one that is averaged, from which the steps between them hardly show."""
+"""An average over this many source pixels a side leaves hardly any steps in a slope."""
 
 
 def rises(inputs: Mapping[str, Input]) -> list[Stage]:

@@ -33,7 +33,7 @@ class Overlaps(NamedTuple):
     column: Array
     weight: Array
     moment: Array
-    """Of the shared area, about the middle of the pixel's row."""
+    """The first moment of the shared area, about the middle of the pixel's row."""
 
 
 def by_length(source: SourcePixels, axis: int, cells: Array, is_sum: bool) -> Pairs:
@@ -70,11 +70,11 @@ def _pixels_between(
         turns = period * np.arange(low.min() // period - 1, high.max() // period + 1)
     first = np.clip(np.floor(low[:, None] - turns), 0, math.ceil(size)).astype(np.intp).ravel()
     stop = np.clip(np.ceil(high[:, None] - turns), 0, math.ceil(size)).astype(np.intp).ravel()
-    run, step = _counted(stop - first)
+    run, step = _runs_and_places(stop - first)
     return run // len(turns), first[run] + step, turns[run % len(turns)]
 
 
-def _counted(lengths: Array) -> tuple[Array, Array]:
+def _runs_and_places(lengths: Array) -> tuple[Array, Array]:
     """For runs of these lengths, one after another: each entry's run, and its place in that."""
     run = np.repeat(np.arange(len(lengths)), lengths)
     return run, np.arange(len(run)) - (np.cumsum(lengths) - lengths)[run]
@@ -98,7 +98,7 @@ def by_area(source: SourcePixels, rows: Array, columns: Array) -> Iterator[Overl
     lengths = np.clip(np.ceil(y.max(0)), 0, height).astype(np.intp)[of_strip] - top
     batch = np.cumsum(lengths) // (math.prod(source.piece) // 8 + 1)
     for strips in np.split(np.arange(len(lengths)), np.flatnonzero(np.diff(batch)) + 1):
-        strip, step = _counted(lengths[strips])
+        strip, step = _runs_and_places(lengths[strips])
         strip = strips[strip]
         cell, row, column = of_strip[strip], top[strip] + step, strip_column[strip]
         weight, moment = _area_in_unit_square(
@@ -123,7 +123,10 @@ def _corners(
 
 
 def _area_in_unit_square(y: Array, x: Array) -> tuple[Array, Array]:
-    """With its moment. The outline is pressed into the square, where it bends only at its lines."""
+    """The area that each outline shares with the unit square, and its moment.
+
+    The outline is clamped to the square, and so bends only where it crosses the square's lines.
+    """
     area, moment = np.zeros((2, y.shape[1]))
     for start in range(4):
         y0, x0 = y[start], x[start]
@@ -179,7 +182,7 @@ def weighted(
 
 
 Summands = Callable[[Any], list[Array]]
-"""What to add up for each pixel: first 1 where it has a value."""
+"""Gives the arrays to add up for some values. The first is 1 where there is a value."""
 _SIZE = 4
 """The summand of bounds that is not weighted, but multiplied by the error of the weights."""
 
@@ -222,7 +225,7 @@ class _Piece(NamedTuple):
 
     pixels: Array
     cells: Array
-    """Each of those once."""
+    """The pixels and the cells of the pairs, each once."""
     pixel_of_pair: Array
     first_pair_of_cell: Array
     weight: Array
@@ -236,7 +239,7 @@ class _Piece(NamedTuple):
 def _by_piece(pairs: Pairs, length: int) -> list[_Piece]:
     pieces, numbers = [], pairs.pixel // length
     for number in np.unique(numbers):
-        cell, pixel, weight = (pair[numbers == number] for pair in pairs)
+        cell, pixel, weight = (column[numbers == number] for column in pairs)
         pixels, pixel_of_pair = np.unique(pixel, return_inverse=True)
         cells, first_pair_of_cell = np.unique(cell, return_index=True)
         pieces.append(_Piece(pixels, cells, pixel_of_pair, first_pair_of_cell, weight))

@@ -63,22 +63,20 @@ class SourcePixels:
         return np.asarray(position + turns * positions[-1])
 
     def at(self, indices: Indices, rows: Array, columns: Array) -> Any:
-        """Its values, with these of its own rows and columns in place of the indices'.
+        """The source's values at `indices`, with these rows and columns in place of theirs.
 
         In a separable geometry they lie along the same axes. Else there is a pair for each pixel.
         """
         if self.geometry.is_separable:
             return self.evaluate(with_plane(indices, rows.ravel(), columns.ravel()))
-        shape, others = (
-            indices.shape,
-            Indices(indices.positions[:-2], indices.axes[:-2], indices.ndim),
-        )
-        if math.prod(others.shape) > 1 and {*others.axes}.isdisjoint({*indices.axes[-2:]} - {None}):
-            return self._in_every_map(others, *np.broadcast_arrays(rows, columns))
+        shape = indices.shape
+        maps = Indices(indices.positions[:-2], indices.axes[:-2], indices.ndim)
+        if math.prod(maps.shape) > 1 and {*maps.axes}.isdisjoint({*indices.axes[-2:]} - {None}):
+            return self._in_every_map(maps, *np.broadcast_arrays(rows, columns))
         along = (*map(indices.along, range(len(indices.axes) - 2)), rows, columns)
         flat = tuple([_spread(position, shape).ravel() for position in along])
         evaluated = self.evaluate(Indices(flat, (-1,) * len(flat), 1))
-        return mapped(evaluated, lambda array: _spread(array, flat[0].shape).reshape(shape))
+        return _mapped(evaluated, lambda array: _spread(array, flat[0].shape).reshape(shape))
 
     def _in_every_map(self, maps: Indices, rows: Array, columns: Array) -> Any:
         """The same pixels of many maps. Each is asked for once, though a finer grid repeats it."""
@@ -87,7 +85,7 @@ class SourcePixels:
         axes = (*(axis and axis - 1 for axis in maps.axes), -1, -1)
         asked = Indices((*maps.positions, *divmod(pixels, width)), axes, maps.ndim + 1)
         index = (*np.indices(maps.shape, sparse=True), places.reshape(rows.shape))
-        return mapped(self.evaluate(asked), lambda array: _spread(array, asked.shape)[index])
+        return _mapped(self.evaluate(asked), lambda array: _spread(array, asked.shape)[index])
 
 
 def _spread(array: Array, shape: Shape) -> Array:
@@ -98,7 +96,7 @@ def with_plane(indices: Indices, rows: Array, columns: Array) -> Indices:
     return Indices((*indices.positions[:-2], rows, columns), indices.axes, indices.ndim)
 
 
-def mapped(value: Any, change: Callable[[Array], Array]) -> Any:
+def _mapped(value: Any, change: Callable[[Array], Array]) -> Any:
     """The same cut or reshaping, of an array or of all the arrays in a stand-in for one."""
     return value.map(change) if hasattr(value, "map") else change(np.asarray(value))
 
@@ -117,14 +115,14 @@ def nearest(source: SourcePixels, indices: Indices) -> Any:
 
 
 def bilinear(source: SourcePixels, indices: Indices) -> Array:
-    values, weights, is_own = _neighbours(source, indices, *_centres(source, indices))
+    values, weights, is_nearest = _neighbours(source, indices, *_centres(source, indices))
     total = np.asarray(reduce(np.add, map(np.multiply, values, weights)))
     if (has_gaps := ~np.isfinite(total)).any():
-        values, weights, is_own = (
+        values, weights, is_nearest = (
             [_spread(array, total.shape)[has_gaps] for array in four]
-            for four in (values, weights, is_own)
+            for four in (values, weights, is_nearest)
         )
-        has_no_value = reduce(np.logical_or, map(np.logical_and, is_own, map(np.isnan, values)))
+        has_no_value = reduce(np.logical_or, map(np.logical_and, is_nearest, map(np.isnan, values)))
         total[has_gaps] = np.where(has_no_value, np.nan, _weighted_mean(values, weights))
     return total
 
@@ -229,7 +227,7 @@ def _neighbours(
 
 
 class _Entries(NamedTuple):
-    """Rows or columns. In place of one that the source lacks is one that is needed anyway."""
+    """Rows or columns. Any that the source lacks is replaced by one that is read anyway."""
 
     pixels: Array
     is_there: Array
@@ -257,7 +255,7 @@ def _pixels(source: SourcePixels, indices: Indices, rows: _Entries, columns: _En
         low, high = (np.where(is_there, end, np.nan) for end in (values.low, values.high))
         return Interval(low, high, values.maybe_nan)
     missing = 0 if isinstance(values, ExactInteger) else np.nan
-    return mapped(values, lambda array: np.where(is_there, array, array.dtype.type(missing)))
+    return _mapped(values, lambda array: np.where(is_there, array, array.dtype.type(missing)))
 
 
 def _weighted_mean(values: list[Array], weights: list[Array]) -> Array:
