@@ -106,13 +106,13 @@ def _warnings_about_labels(conversions: Conversions) -> dict[str, str]:
     if not conversions.may_be_mislabelled:
         return {}
     is_celsius = conversions.offsets_to_kelvin["temperature"]
-    labelled, other, (low, high) = (
+    labelled, likely, (low, high) = (
         ("degC", "K", _AS_KELVINS) if is_celsius else ("K", "degC", _AS_CELSIUS)
     )
     return {
         _MISLABELLED: f"temperature is labelled {labelled}, but {{}} pixels lie between {low} and "
-        f"{high}, as is usual in {other}. Arithmetic leaves a label as it was. Say which is "
-        f"right with units={other} or units={labelled}."
+        f"{high}, as is usual in {likely}. Arithmetic leaves a label as it was. Say which is "
+        f"right with units={likely} or units={labelled}."
     }
 
 

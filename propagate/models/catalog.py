@@ -15,10 +15,10 @@ MODELS = {
     "grid": "lidar",
     "scaled_prod_exp": "scaled_prod_exp",
 }
-"""The file in this folder that declares each."""
+"""The file in this folder that declares each model."""
 
 COMMANDS = [name for name in MODELS if name != "scaled_prod_exp"]
-"""Those that commands and job files offer."""
+"""The models that commands and job files offer."""
 
 
 def model_named(name: str) -> Model:

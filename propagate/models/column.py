@@ -20,11 +20,11 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from propagate.errors import PropagateError
 from propagate.models.geometry import AirMass, Angle, RefractiveIndex
 from propagate.models.transmittance import (
+    QUANTITIES,
     Beam,
     Passes,
     Quantity,
     beam_of,
-    quantity_of,
     quantity_product,
 )
 from propagate.numerics.functions import Value, where
@@ -54,7 +54,7 @@ def _total(beam: Beam, quantity: str, values: Values, layers: "Layers") -> Outco
     for name, case in beam.geometry.cases(values).items():
         in_every_layer = where(case, 1.0, 0.0) + 0 * values["kappa"]  # which has the layers' axis
         cases[name] = layers.maximum(in_every_layer) > 0
-    return Outcome(quantity_of(_along_beam(beam, values, depth), quantity), cases)
+    return Outcome(QUANTITIES[quantity].of_depth(_along_beam(beam, values, depth)), cases)
 
 
 def _layer_depth(beam: Beam, values: Values) -> Value:
@@ -79,7 +79,7 @@ def _cumulative(
     elif at == "bottom":
         depth = depth + layer_depth
     tau = _along_beam(beam, values, depth)
-    return Outcome(quantity_of(tau, quantity), beam.cases(values))
+    return Outcome(QUANTITIES[quantity].of_depth(tau), beam.cases(values))
 
 
 def _set_up(units: Units, options: Options) -> Setup:

@@ -232,7 +232,7 @@ def formula_operands(units: Units) -> tuple[str, ...]:
 
 
 def terrain_operands(inputs: Mapping[str, "Input"]) -> Mapping[str, "Input"]:
-    """A DEM's rises, and any bearing that has gained a warning."""
+    """The operands to add or replace: a DEM's rises, and any bearing that has gained a warning."""
     if "azimuth" not in inputs:
         return {}
     from propagate.ops.terrain.slopes import checked_bearings, rises  # they need NumPy

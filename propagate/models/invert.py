@@ -91,26 +91,26 @@ def _sought(units: Units) -> _Sought:
     return _Sought("kappa", "one-way extinction", f"1/{path.require('length').symbol}")
 
 
-def _require_transmittance(given: Stated, passes: int, has_angle: bool) -> None:
-    if (given.text or "").strip().lower() in ("%", "percent"):
+def _require_transmittance(stated: Stated, passes: int, has_angle: bool) -> None:
+    if (stated.text or "").strip().lower() in ("%", "percent"):
         raise PropagateError("transmittance is in percent. Add scale=0.01,units=1 to it.")
-    if is_decibel(given.text):
+    if is_decibel(stated.text):
         raise PropagateError(
             "transmittance is in dB. Give it as a formula: =10**(-x/10) for a loss x, or "
             "=10**(x/10) for a level."
         )
-    if is_amplitude(given.text):
+    if is_amplitude(stated.text):
         raise PropagateError("transmittance is of power, not of amplitude. Square it: =x**2.")
-    given.require_plain()
-    if (made := given.meaning) is None:
+    stated.require_plain()
+    if (meaning := stated.meaning) is None:
         return
     overrule = "To overrule that, give it units=1."
-    if made.quantity != "transmittance":
-        raise PropagateError(f"transmittance was given a model's {made.quantity}. {overrule}")
-    if made.passes != passes:
-        raise PropagateError(f"transmittance was made with `passes={made.passes}`. {overrule}")
-    if made.is_slant != has_angle:
-        fix = "along a slant beam, so give its angle" if made.is_slant else "with no angle"
+    if meaning.quantity != "transmittance":
+        raise PropagateError(f"transmittance was given a model's {meaning.quantity}. {overrule}")
+    if meaning.passes != passes:
+        raise PropagateError(f"transmittance was made with `passes={meaning.passes}`. {overrule}")
+    if meaning.is_slant != has_angle:
+        fix = "along a slant beam, so give its angle" if meaning.is_slant else "with no angle"
         raise PropagateError(f"transmittance was made {fix}. {overrule}")
 
 

@@ -130,39 +130,33 @@ def _correct(
 
 
 def _powers_of(units: Units) -> Powers:
-    given = [units[name] for name in ("signal", "background") if name in units]
-    for power in given:
+    powers = [units[name] for name in ("signal", "background") if name in units]
+    for power in powers:
         if (text := power.as_given()) and find(text, "extinction") and "db" in text.lower():
             raise PropagateError(
                 f"{power.name} is in {power.text}, which is an extinction. Use dB."
             )
     # Plain dB and plain numbers are two forms of one ratio. Any other unit must be shared.
-    amplitudes = tuple(power.name for power in given if is_amplitude(power.text))
-    if amplitudes and any(power.text is None for power in given):
+    amplitudes = tuple(power.name for power in powers if is_amplitude(power.text))
+    if amplitudes and any(power.text is None for power in powers):
         raise PropagateError(
             f"{amplitudes[0]} is an amplitude, so give the other in amplitude, power or dB."
         )
     ratios = ("power", "intensity", "db") if amplitudes else ()
-    own_units = {normal_form(power.text or "") for power in given if not power.is_plain}
-    own_units -= {*ratios, *(normal_form(units[name].text or "") for name in amplitudes)}
-    if len(given) > 1 and any(power.is_plain for power in given) and own_units & {"%", "percent"}:
+    to_share = {normal_form(power.text or "") for power in powers if not power.is_plain}
+    to_share -= {*ratios, *(normal_form(units[name].text or "") for name in amplitudes)}
+    if len(powers) > 1 and any(power.is_plain for power in powers) and to_share & {"%", "percent"}:
         raise PropagateError(
             "only one of signal and background is in percent. Give both in one unit."
         )
-    if len(own_units) > (0 if amplitudes else 1):
+    if len(to_share) > (0 if amplitudes else 1):
         raise PropagateError(
-            f"signal is in {given[0].text} and background in {given[1].text}. "
+            f"signal is in {powers[0].text} and background in {powers[1].text}. "
             "Give both in one unit."
         )
-    return Powers(
-        in_decibels=tuple(power.name for power in given if is_decibel(power.text)),
-        linear=tuple(
-            power.name
-            for power in given
-            if not is_decibel(power.text) and power.name not in amplitudes
-        ),
-        amplitudes=amplitudes,
-    )
+    in_decibels = tuple(power.name for power in powers if is_decibel(power.text))
+    linear = tuple(power.name for power in powers if power.name not in in_decibels + amplitudes)
+    return Powers(in_decibels, linear, amplitudes)
 
 
 def _signal_setup(

@@ -32,7 +32,7 @@ from propagate.models.geometry import (
     geometry_of,
     terrain_operands,
 )
-from propagate.numerics.functions import Condition, Value, exp, expm1, multiply_all
+from propagate.numerics.functions import Condition, UnaryFunction, Value, exp, expm1, multiply_all
 from propagate.ops.declaration import (
     Formula,
     Help,
@@ -98,16 +98,23 @@ def loss_db(tau: Value) -> Value:
     return DB_PER_NEPER * tau
 
 
-def quantity_of(tau: Value, quantity: str) -> Value:
-    if quantity == "transmittance":
-        return transmitted(tau)
-    if quantity == "absorptance":
-        return absorbed(tau)
-    return loss_db(tau) if quantity == "loss-db" else tau
+class _Quantity(NamedTuple):
+    of_depth: UnaryFunction
+    noun: str
+    units: str = "1"
+    is_fraction: bool = False
+
+
+QUANTITIES = {
+    "transmittance": _Quantity(transmitted, "transmittance", is_fraction=True),
+    "absorptance": _Quantity(absorbed, "absorptance", is_fraction=True),
+    "total-optical-depth": _Quantity(lambda tau: tau, "optical depth"),
+    "loss-db": _Quantity(loss_db, "loss", "dB"),
+}
 
 
 def _formula(beam: Beam, quantity: str, values: Values, layers: object) -> Outcome:
-    return Outcome(quantity_of(beam.optical_depth(values), quantity), beam.cases(values))
+    return Outcome(QUANTITIES[quantity].of_depth(beam.optical_depth(values)), beam.cases(values))
 
 
 # The checks of the units
@@ -119,14 +126,12 @@ def beam_of(units: Units, options: Options, path: str = "path") -> Beam:
     if terms not in (("kappa", path), ("optical_depth",)):
         raise PropagateError("give both kappa and path, or optical_depth alone.")
     geometry = geometry_of(units, options)
-    if "optical_depth" in units:
-        units["optical_depth"].require_plain()
-        _require_counted_once(units["optical_depth"].meaning, options["passes"], "angle" in units)
-        unit_factor = 1.0
-    else:
-        unit_factor = _to_nepers(units["kappa"], units[path])
-    given_depth = units["optical_depth"].meaning if "optical_depth" in units else None
-    return Beam(terms, unit_factor, options["passes"], geometry, given_depth)
+    if "optical_depth" not in units:
+        return Beam(terms, _to_nepers(units["kappa"], units[path]), options["passes"], geometry)
+    depth = units["optical_depth"]
+    depth.require_plain()
+    _require_counted_once(depth.meaning, options["passes"], "angle" in units)
+    return Beam(terms, 1.0, options["passes"], geometry, depth.meaning)
 
 
 def _require_counted_once(depth: Meaning | None, passes: int, has_angle: bool) -> None:
@@ -174,18 +179,18 @@ def _to_nepers(kappa: Stated, length: Stated) -> float:
 
 def quantity_product(formula: Formula, units: Units, beam: Beam, quantity: str) -> Product:
     """The product of a formula that gives `quantity`, with its name, unit and meaning."""
-    given = beam.given_depth or Meaning(quantity, passes=1, is_slant=False)
-    meaning = Meaning(quantity, beam.passes * given.passes, given.is_slant or "angle" in units)
+    depth = beam.given_depth or Meaning(quantity, passes=1, is_slant=False)
+    meaning = Meaning(quantity, beam.passes * depth.passes, depth.is_slant or "angle" in units)
     ways = "one-way" if meaning.passes == 1 else "two-way"
-    noun = {"total-optical-depth": "optical depth", "loss-db": "loss"}.get(quantity, quantity)
+    _, noun, unit, is_fraction = QUANTITIES[quantity]
     return Product(
         formula,
         formula_operands(units),
         name=quantity.replace("-", "_"),
         long_name=f"{ways} {noun}",
-        units="dB" if quantity == "loss-db" else "1",
+        units=unit,
         warnings=beam.warnings(),
-        is_fraction=quantity in ("transmittance", "absorptance"),
+        is_fraction=is_fraction,
         nodata_hint=beam.geometry.nodata_hint,
         meaning=meaning,
     )

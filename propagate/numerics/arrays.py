@@ -30,7 +30,7 @@ def cut(array: Array, index: Index) -> Array:
 
 
 def indexed(array: Array, *index: object) -> Array:
-    """An array, also where the index leaves no axis."""
+    """`array[index]`, as an array even where the index leaves no axis."""
     keys: Index = (*index, ...)
     return array[keys]
 

@@ -106,7 +106,7 @@ class Encoding:
 
     @cached_property
     def for_kernels(self) -> dict[Any, Any]:
-        """Where the kernels keep its numbers, in each type that they have needed."""
+        """The kernels' cache of this encoding's numbers, by the types of the codes and values."""
         return {}
 
     def map_bands(self, change: Callable[[Array], Array]) -> Encoding:

@@ -97,7 +97,7 @@ class Function(NamedTuple):
 
     @property
     def ulps_64(self) -> float:
-        """The same in float64."""
+        """The bound on its error in float64, in units in the last place."""
         return self.ulps and max(self.ulps, 2)
 
     def __call__(self, *args: Value | Condition) -> Value:

@@ -47,7 +47,7 @@ class Interval(NDArrayOperatorsMixin):
         self.never_finite = never_finite
         """Where the value is infinite or NaN, though its sign is open: a division by exactly 0."""
         self.is_precise = is_precise
-        """Of a formula in float64, whose every step is that, also an elementary function."""
+        """Whether the whole formula is float64, so that its elementary functions are too."""
 
     def rounded(self) -> Interval:
         """The interval widened to the nearest float32 on each side."""
@@ -59,7 +59,7 @@ class Interval(NDArrayOperatorsMixin):
         return Interval(self.low, self.high, self.maybe_nan, True, self.never_finite, is_precise)
 
     def widened(self, slack: Ends) -> Interval:
-        """For sums in float64 that the kernel may take in another order."""
+        """With slack on both sides, for float64 sums that the kernel may take in another order."""
         slack = np.nan_to_num(slack, nan=0.0, posinf=0.0)
         low, high = self.low - slack, self.high + slack
         return Interval(low, high, self.maybe_nan, True, self.never_finite, self.is_precise)
@@ -107,7 +107,7 @@ class Interval(NDArrayOperatorsMixin):
         )
 
     def map(self, change: Callable[[npt.NDArray[Any]], npt.NDArray[Any]]) -> Interval:
-        """Apply the same cut to all that it holds."""
+        """Apply the same cut to the bounds and to the flags."""
         low, high, maybe_nan, never_finite = (
             change(array)
             for array in np.broadcast_arrays(self.low, self.high, self.maybe_nan, self.never_finite)

@@ -33,8 +33,8 @@ class Layers:
 
 def fold(term: Value, kind: FoldKind, axis: int, reverse: bool) -> Value:
     """A sum or a maximum along an axis. A type that stands in for arrays has its own `fold`."""
-    if own_fold := getattr(term, "fold", None):
-        folded: Value = own_fold(kind, axis, reverse)
+    if fold_method := getattr(term, "fold", None):
+        folded: Value = fold_method(kind, axis, reverse)
         return folded
     return fold_array(np.asarray(term), kind, axis, reverse)
 
@@ -70,7 +70,7 @@ def take_layers(term: Value, axis: int, layers: int | npt.NDArray[np.intp]) -> V
             return np.take_along_axis(array, np.asarray(layers), axis).squeeze(axis)
         return np.asarray(array.take(layers, axis))
 
-    if own_map := getattr(term, "map", None):
-        mapped: Value = own_map(taken)
+    if map_method := getattr(term, "map", None):
+        mapped: Value = map_method(taken)
         return mapped
     return taken(np.asarray(term))

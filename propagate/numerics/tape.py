@@ -55,9 +55,7 @@ class Tape:
     @property
     def integer_operands(self) -> tuple[str, ...]:
         """The operands whose bits it uses."""
-        return tuple(
-            dict.fromkeys(operand.name for operand in self._operands() if operand.as_integer)
-        )
+        return tuple(dict.fromkeys(term.name for term in self._operands() if term.as_integer))
 
     @property
     def numbers(self) -> tuple[float, ...]:

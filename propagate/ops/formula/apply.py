@@ -20,7 +20,7 @@ from propagate.ops.opening import Opening, Resampled
 from propagate.ops.operands import as_input, stated, with_units
 
 AS_POWER = "resampled_as_power"
-"""In a recipe: that an operand of the model was."""
+"""The recipe's key which says that an operand of the model was resampled as a power."""
 
 
 def apply_model(
@@ -34,17 +34,19 @@ def apply_model(
         is_nan = isinstance(source, Constant) and source.is_scalar and math.isnan(source.number)
         if is_nan and setup.folds_numbers:
             raise PropagateError(f"{name} is NaN, so every pixel would be nodata.")
-    given, inputs = inputs, _resampled_as_powers(inputs, setup.powers)
+    originals, inputs = inputs, _resampled_as_powers(inputs, setup.powers)
     known = {**inputs, **(setup.derive(inputs) if setup.derive else {})}
     for inner in setup.inner_calls:
         known[inner.name] = _inner_result(inner, known, opening)
     record = {"model": model.name, "revision": model.revision, **model.recipe, "options": options}
-    if any(inputs[name] is not given[name] for name in given):
+    if any(inputs[name] is not originals[name] for name in originals):
         record[AS_POWER] = True
     stages = []
     for product in setup.products:
         arguments = {name: known[name] for name in product.operands}
-        call = ModelCall(product.long_name, record, inputs, backend_for(opening.backend, arguments))
+        call = ModelCall(
+            product.long_name, record, inputs, _backend_for(opening.backend, arguments)
+        )
         stages.append(formula_stage(product, arguments, call, setup))
     return tuple(stages)
 
@@ -62,7 +64,7 @@ def _resampled_as_powers(inputs: Mapping[str, Input], names: tuple[str, ...]) ->
     return changed
 
 
-def backend_for(asked: str, operands: Mapping[str, Input]) -> str:
+def _backend_for(asked: str, operands: Mapping[str, Input]) -> str:
     """The back end of a chain, which is one kernel. "auto" takes what an operand was asked for."""
     if asked != "auto":
         return asked
@@ -96,7 +98,7 @@ def formula_stage(
         warnings=(
             *laid_out.warnings,
             *_warnings_about_classes(product, arguments),
-            *_futile_tests(product),
+            *_warnings_about_isnan(product),
             *bands_joined_apart(arguments),
             *_warnings_about_scaling(product, arguments),
         ),
@@ -116,9 +118,9 @@ def _chunks_of(laid_out: LaidOut) -> dict[int, tuple[int, ...]]:
     """The result's chunks: along each axis, those of the first operand that is chunked there."""
     chosen: dict[int, tuple[int, ...]] = {}
     for name, stage in laid_out.arrays.items():
-        for own_axis, axis in enumerate(laid_out.layout.axes[name]):
-            if axis is not None and own_axis in stage.chunks:
-                chosen.setdefault(axis, stage.chunks[own_axis])
+        for operand_axis, axis in enumerate(laid_out.layout.axes[name]):
+            if axis is not None and operand_axis in stage.chunks:
+                chosen.setdefault(axis, stage.chunks[operand_axis])
     layer_axis = laid_out.layout.layer_axis
     if layer_axis is not None and len(chosen.get(layer_axis, ())) > 1:
         return {}  # merging the layers would multiply the size of the user's chunks
@@ -135,7 +137,7 @@ def _warnings_about_classes(product: Product, arguments: Mapping[str, Input]) ->
     ]
 
 
-def _futile_tests(product: Product) -> list[str]:
+def _warnings_about_isnan(product: Product) -> list[str]:
     return [
         f"isnan({name}) does nothing, since nodata in an operand is nodata in the result. To give "
         f"those pixels a value, open {name} with fill=."
@@ -168,11 +170,8 @@ def _require_integers(product: Product, arguments: Mapping[str, Input]) -> None:
     for name in product.integer_operands:
         operand = arguments[name]
         if isinstance(operand, Constant):
-            if not (
-                isinstance(operand.value, float)
-                and operand.value.is_integer()
-                and abs(operand.value) < 2**53
-            ):
+            number = operand.value
+            if not (isinstance(number, float) and number.is_integer() and abs(number) < 2**53):
                 raise PropagateError(
                     f"{name} is used for its bits, so it must be one whole number below 2**53, not "
                     f"{operand}. Write a larger one in the formula itself."
@@ -186,9 +185,8 @@ def _require_integers(product: Product, arguments: Mapping[str, Input]) -> None:
             )
         else:
             dtypes.append(operand.integer_dtype)
-    if any(dtype.kind == "i" for dtype in dtypes) and any(
-        dtype.str[1:] == "u8" for dtype in dtypes
-    ):
+    has_signed = any(dtype.kind == "i" for dtype in dtypes)
+    if has_signed and any(dtype.str[1:] == "u8" for dtype in dtypes):
         raise PropagateError(
             "no integer type holds both uint64 and signed values, so bit operations cannot join "
             "them. Convert one of the operands."
@@ -218,7 +216,7 @@ def _inner_operand(operand: object, known: Mapping[str, Input], opening: Opening
         from propagate.ops.formula.user import product_of
 
         product = product_of(tape, tape.operands, "operand", "part of the formula", None)
-        call = ModelCall(product.long_name, {}, arguments, backend_for(opening.backend, arguments))
+        call = ModelCall(product.long_name, {}, arguments, _backend_for(opening.backend, arguments))
         inner = formula_stage(product, arguments, call, Setup((product,)))
     else:
         (inner,) = arguments.values()

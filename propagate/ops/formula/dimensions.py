@@ -37,11 +37,7 @@ def lay_out(inputs: Mapping[str, Input], layering: Layering | None, folds_number
     Labelled operands pair by the names of their dimensions. Bare arrays broadcast from the right,
     as in NumPy. Lists go along the bands or layers.
     """
-    labelled = {
-        k: source
-        for k, source in inputs.items()
-        if isinstance(source, Stage) and not source.is_bare
-    }
+    labelled = {name: x for name, x in inputs.items() if isinstance(x, Stage) and not x.is_bare}
     frames = {name: stage.frame for name, stage in labelled.items()}
     single_dates = _single_dates(labelled)
     frames |= {name: frames[name].without(dim) for name, dim in single_dates.items()}
@@ -90,10 +86,7 @@ def lay_out(inputs: Mapping[str, Input], layering: Layering | None, folds_number
 
 
 def _single_dates(operands: Mapping[str, Stage]) -> dict[str, str]:
-    """The operands whose one date goes with each of another's, and their dimensions of time.
-
-    A pattern that has found only one date has probably missed others, unless `time=` names it.
-    """
+    """The operands whose one date goes with each of another's, and their dimensions of time."""
     if not any(1 in operand.frame.shape for operand in operands.values()):
         return {}
     axes = {name: axis for name, operand in operands.items() if (axis := time_axis(operand.frame))}
@@ -102,24 +95,20 @@ def _single_dates(operands: Mapping[str, Stage]) -> dict[str, str]:
     return {
         name: axis.dim
         for name, axis in axes.items()
-        if axis.dim and _goes_with_any_date(operands[name], axis)
+        if axis.dim and axis.dates.size == 1 and not _may_have_missed_dates(operands[name], axis)
     }
 
 
-def _goes_with_any_date(operand: Stage, axis: TimeAxis) -> bool:
-    return axis.dates.size == 1 and not (axis.dim and _is_all_that_was_found(operand, axis))
-
-
-def _is_all_that_was_found(operand: Stage, axis: TimeAxis) -> bool:
+def _may_have_missed_dates(operand: Stage, axis: TimeAxis) -> bool:
+    """Whether a pattern has found only one date, and `time=` does not name that very date."""
     for _, stage in stages_of([operand]):
         if stage.origins and stage.frame.shape[0] == 1:
             period = stage.origins[0].spec.time
             if period is None or period.first != period.last:
                 return True
-            if len(period.first) < 3 and fields_of(dates_from([period.first])) != fields_of(
-                axis.dates
-            ):
-                return True  # a month or a year, of which this is just one day
+            is_month_or_year = len(period.first) < 3
+            if is_month_or_year and fields_of(dates_from([period.first])) != fields_of(axis.dates):
+                return True
     return False
 
 
@@ -225,7 +214,7 @@ def _require_layers(
 ) -> None:
     having = [name for name, frame in frames.items() if dim in frame.dims]
     if set(having).isdisjoint(layering.operands) or not frame.sizes[dim]:
-        if choices := [other for other in frame.dims if other not in (*frame.spatial, dim)]:
+        if choices := [name for name in frame.dims if name not in (*frame.spatial, dim)]:
             problem = unknown("dimension", dim, choices)
             raise PropagateError(f"{problem} Choose with `{layering.option}`.")
         raise PropagateError(

@@ -110,7 +110,7 @@ class FormulaStage(Stage):
 
     # The kernel's side
 
-    def _own_placement(self, placement: Placement) -> Placement:
+    def _with_all_layers(self, placement: Placement) -> Placement:
         """The placement with all the layers: on the result's axis for them, or a new first one."""
         layer_axis, dims = self.layout.layer_axis, list(placement.dims)
         if layer_axis is None:
@@ -125,7 +125,7 @@ class FormulaStage(Stage):
         return Placement(tuple(dims), ndim, is_summed=True)
 
     def place_inputs(self, placement: Placement) -> Mapping[str, Placement]:
-        whole = self._own_placement(placement)
+        whole = self._with_all_layers(placement)
         return {name: whole.of_input(axes) for name, axes in self.layout.axes.items()}
 
     def forms_of_input(self, name: str, form: Form) -> Sequence[Form]:
@@ -135,7 +135,7 @@ class FormulaStage(Stage):
     def load(self, loader: Loader, placed: Placed, form: Form) -> _WantedLayers | None:
         if (layer_axis := self.layout.layer_axis) is None:
             return None
-        whole, wanted = self._own_placement(placed.placement), None
+        whole, wanted = self._with_all_layers(placed.placement), None
         if not self._reduces:
             wanted = placed.placement.within(loader.region)[layer_axis]
         is_single = wanted is None or placed.placement.dims[layer_axis].axis is None
@@ -238,7 +238,7 @@ class FormulaStage(Stage):
                 values[integer_name(name)] = int(operand.number)
             else:
                 values[integer_name(name)] = evaluate(name, "integer").value
-        value, own_cases = self.product.formula(values, layers)
+        value, formula_cases = self.product.formula(values, layers)
         value = round_result(value, self.precision)
 
         # Along an axis, NaN alone says which layers a missing one reaches.
@@ -251,15 +251,15 @@ class FormulaStage(Stage):
             return Evaluated(value)
 
         cases = merged_cases(
-            *(self._at_own_pixels(source.cases, layers) for source in inputs.values())
+            *(self._at_result_pixels(source.cases, layers) for source in inputs.values())
         )
-        for name, case in own_cases.items():
+        for name, case in formula_cases.items():
             if case is not np.False_:  # as that of a plain number mostly is
                 present = case if nodata is None else logical_and(case, logical_not(nodata))
                 cases[self.key, name] = present
         return Evaluated(value, cases)
 
-    def _at_own_pixels(
+    def _at_result_pixels(
         self, cases: Mapping[CaseKey, Condition], layers: Layers
     ) -> Mapping[CaseKey, Condition]:
         """An input's cases. Where the layers are lost, one holds if it does in any layer."""

@@ -114,7 +114,7 @@ def _require_no_units(operand: Stated) -> None:
 def require_numbers_in_unit(formula: str, operands: Sequence[Stated], result: str | None) -> None:
     """Refuse a number with a unit in an operand's formula, unless the formula is in that unit.
 
-    It is if the result or a raster has that unit, and nothing has another one of its kind.
+    That is so if the result or a raster has the unit, and nothing has another unit of its kind.
     """
     for number in operands:
         if number.form != "number" or number.text is None or number.is_plain:
@@ -126,8 +126,8 @@ def require_numbers_in_unit(formula: str, operands: Sequence[Stated], result: st
         )
         if (peers or is_checked_angle) and all(is_same(number.text, text) for text in peers):
             continue
-        other = next((text for text in peers if not is_same(number.text, text)), None)
-        fix = f"Give it in {other}, or as" if other else "Give it as"
+        rival = next((text for text in peers if not is_same(number.text, text)), None)
+        fix = f"Give it in {rival}, or as" if rival else "Give it as"
         raise PropagateError(
             f"{number.name} has the unit {number.text!r}, but a formula converts no units. "
             f"{fix} the plain number that the formula expects."
@@ -136,17 +136,19 @@ def require_numbers_in_unit(formula: str, operands: Sequence[Stated], result: st
 
 def _require_angles_converted(tape: Tape, operand: Stated) -> None:
     """Refuse an angle that reaches a function in the wrong unit, as degrees do in sin(x)."""
-    unit = find(operand.text or operand.angle_unit or "", "angle")
-    for function, factor in tape.factors_at(operand.name) if unit else ():
+    if not (unit := find(operand.text or operand.angle_unit or "", "angle")):
+        return
+    for function, factor in tape.factors_at(operand.name):
         expected = _ANGLE_UNITS.get(function)
-        # As by pi/180 or its inverse, and not by 2 or 1/2.
-        is_converted = factor < 0.1 if unit and unit.symbol == "deg" else not 0.1 <= factor <= 10
-        if unit and expected not in (None, unit.symbol) and not is_converted:
-            needs_radians = unit.symbol == "deg" and function in ("sin", "cos", "tan")
-            fix = f"{function}(radians({operand.name}))" if needs_radians else None
+        # A factor such as pi/180 or its inverse converts the unit, and one such as 2 does not.
+        is_converted = factor < 0.1 if unit.symbol == "deg" else not 0.1 <= factor <= 10
+        if expected not in (None, unit.symbol) and not is_converted:
+            fix = "A formula gets it as it was given."
+            if unit.symbol == "deg" and function in ("sin", "cos", "tan"):
+                fix = f"Write {function}(radians({operand.name}))."
             raise PropagateError(
                 f"{operand.name} is in {operand.text or unit.symbol}, but {function} takes "
-                f"{expected}. " + (f"Write {fix}." if fix else "A formula gets it as it was given.")
+                f"{expected}. {fix}"
             )
 
 
@@ -157,8 +159,7 @@ def _angle_unit_kept(tape: Tape, units: Units) -> str | None:
     """
     for name, operand in units.items():
         unit = find(operand.text or operand.angle_unit or "", "angle")
-        factor = dict(tape.factors_at(name)).get("", 0) if unit else 0
-        if unit and unit.symbol != "cos" and 0.1 <= factor <= 10:
+        if unit and unit.symbol != "cos" and 0.1 <= dict(tape.factors_at(name)).get("", 0) <= 10:
             return unit.symbol
     return None
 
@@ -207,11 +208,11 @@ def _set_up(
 
     names = [name] if len(tapes) == 1 else [f"{name}_{index}" for index in range(len(tapes))]
     products = (
-        product_of(tape, operands, own_name, long_name, unit)._replace(
+        product_of(tape, operands, product_name, long_name, unit)._replace(
             angle_unit=_angle_unit_kept(tape, units),
             holds_decibels=unit is None and _keeps_decibels(tape, units),
         )
-        for tape, own_name in zip(tapes, names, strict=True)
+        for tape, product_name in zip(tapes, names, strict=True)
     )
     return Setup(tuple(products), inner_calls=tuple(recording.calls))
 

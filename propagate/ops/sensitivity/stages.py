@@ -52,7 +52,7 @@ def sigma_name(operand: str) -> str:
     return f"sigma {operand}"
 
 
-def slope_name(operand: str) -> str:
+def _slope_name(operand: str) -> str:
     return f"slope of {operand}"
 
 
@@ -69,7 +69,7 @@ def _derivative(
     return where(isnan(value_of(result)), math.nan, derivative_of(result))
 
 
-def slope_formula(
+def _slope_formula(
     formula: Formula,
     moved: tuple[str, ...],
     dependent: tuple[str, ...],
@@ -90,11 +90,11 @@ def slope_formula(
         of, factor = sigma
         step = values[sigma_name(of)] * factor
         cases[f"negative_sigma_{of}"] = layers.maximum(-step) > 0 if reduces else step < 0
-    slopes = dict.fromkeys(moved, step) | {name: values[slope_name(name)] for name in dependent}
+    slopes = dict.fromkeys(moved, step) | {name: values[_slope_name(name)] for name in dependent}
     return Outcome(_derivative(formula, values, slopes, layers), cases)
 
 
-def pointwise_sigma(
+def _pointwise_sigma(
     formula: Formula, sigmas: Mapping[str, tuple[str, float]], values: Values, layers: Layers
 ) -> Outcome:
     """The standard deviation of one formula. `sigmas` has a name and a factor for each operand."""
@@ -103,10 +103,10 @@ def pointwise_sigma(
         slope = _derivative(formula, values, {name: np.float64(1)}, layers)
         terms[name] = slope * (values[sigma_name(of)] * factor)
         cases[f"negative_sigma_{of}"] = values[sigma_name(of)] < 0
-    return Outcome(in_quadrature(terms, layers).value, cases)
+    return Outcome(_in_quadrature(terms, layers).value, cases)
 
 
-def in_quadrature(terms: Values, layers: object) -> Outcome:
+def _in_quadrature(terms: Values, layers: object) -> Outcome:
     """sqrt(Σ term²)."""
     sizes = [abs(term) for term in terms.values()]
     if len(sizes) == 1:
@@ -117,7 +117,7 @@ def in_quadrature(terms: Values, layers: object) -> Outcome:
     return Outcome(where((largest == 0) | (largest == math.inf), largest, total))
 
 
-def correlated(factor: Sequence[Sequence[float]], terms: Values, layers: object) -> Outcome:
+def _correlated(factor: Sequence[Sequence[float]], terms: Values, layers: object) -> Outcome:
     """The terms are mixed into independent ones, by the factor of their correlations."""
     mixed = {
         name: reduce(
@@ -125,7 +125,7 @@ def correlated(factor: Sequence[Sequence[float]], terms: Values, layers: object)
         )
         for name, row in zip(terms, factor, strict=True)
     }
-    return in_quadrature(mixed, layers)
+    return _in_quadrature(mixed, layers)
 
 
 def _cholesky(matrix: Sequence[Sequence[float]]) -> list[list[float]]:
@@ -140,7 +140,7 @@ def _cholesky(matrix: Sequence[Sequence[float]]) -> list[list[float]]:
     return rows
 
 
-DERIVED_MODELS = ("gradient", "uncertainty")
+_DERIVED_MODELS = ("gradient", "uncertainty")
 
 
 class _Sigma(NamedTuple):
@@ -165,27 +165,27 @@ def gradient_of(result: Stage, by: str) -> Stage:
 
 
 def uncertainty_of(
-    result: Stage, given: Mapping[str, Input], correlations: Sequence[Sequence[float]] = ()
+    result: Stage, deviations: Mapping[str, Input], correlations: Sequence[Sequence[float]] = ()
 ) -> Stage:
     """A result's standard deviation, sqrt(Σ (∂f/∂xᵢ · σᵢ)²), given each σᵢ by its operand's name.
 
     The errors of different operands are independent, unless there is a matrix of `correlations`.
     One operand's is shared by its layers, and by all that is reduced.
     """
-    if not given:
+    if not deviations:
         raise PropagateError("give the standard deviation of at least one operand.")
-    varied = {name: find_varied(result, name) for name in given}
+    varied = {name: find_varied(result, name) for name in deviations}
     for (first, a), (second, b) in itertools.combinations(varied.items(), 2):
         if a.is_used_as(b.user, b.own_name, b.operand):
             raise PropagateError(f"{first} and {second} are one quantity. Give it one sigma.")
     sigmas = [
         _Sigma(name, sigma, _sigma_factor(stated(name, varied[name].operand), stated(name, sigma)))
-        for name, sigma in given.items()
+        for name, sigma in deviations.items()
     ]
     for sigma in sigmas:
         if isinstance(sigma.operand, Constant) and np.isnan(sigma.operand.value).all():
             raise PropagateError(f"{sigma_name(sigma.of)} is NaN, so every pixel would be nodata.")
-    label, operands = result.label, {sigma_name(name): sigma for name, sigma in given.items()}
+    label, operands = result.label, {sigma_name(name): sigma for name, sigma in deviations.items()}
     long_name = f"standard deviation of {label.long_name}"
     if any(isinstance(stage, Reduced) for _, stage in stages_of([result])):
         long_name += (
@@ -193,7 +193,7 @@ def uncertainty_of(
         )
     unit = units.of_a_difference(label.units)
     product = Product(unchanged, (), f"{label.name}_sigma", long_name, unit)
-    options = {"of": list(given), **({"correlations": correlations} if correlations else {})}
+    options = {"of": list(deviations), **({"correlations": correlations} if correlations else {})}
     call = _call(product, result, "uncertainty", options, operands)
 
     if (
@@ -202,10 +202,10 @@ def uncertainty_of(
         and _is_one_pointwise_step(result, varied)
     ):
         # Each sigma is applied last, in the formula's own precision, and may add dimensions.
-        by_name = {varied[sigma.of].own_name: sigma for sigma in sigmas}
+        factors = {varied[sigma.of].own_name: (sigma.of, sigma.factor) for sigma in sigmas}
         product = product._replace(
-            formula=partial(pointwise_sigma, result.product.formula, _factors(by_name)),
-            warnings=_negative_sigma_warnings(given),
+            formula=partial(_pointwise_sigma, result.product.formula, factors),
+            warnings=_negative_sigma_warnings(deviations),
             integer_operands=result.product.integer_operands,
             masks_nodata=result.product.masks_nodata,
         )
@@ -215,7 +215,7 @@ def uncertainty_of(
     terms = {
         f"by {sigma.of}": _Slopes(varied[sigma.of], sigma).of_result(result) for sigma in sigmas
     }
-    formula = partial(correlated, _cholesky(correlations)) if correlations else in_quadrature
+    formula = partial(_correlated, _cholesky(correlations)) if correlations else _in_quadrature
     product = product._replace(formula=formula)
     return _with_warnings_of(
         varied.values(), formula_stage(product, terms, call, Setup((product,)))
@@ -250,7 +250,7 @@ def _is_used_only_here(result: FormulaStage, varied: VariedOperand) -> bool:
 
 
 def is_derived(stage: Stage) -> bool:
-    return isinstance(stage, FormulaStage) and stage.call.record.get("model") in DERIVED_MODELS
+    return isinstance(stage, FormulaStage) and stage.call.record.get("model") in _DERIVED_MODELS
 
 
 def depends_on(stage: Stage, varied: VariedOperand) -> bool:
@@ -275,11 +275,6 @@ def _sigma_factor(operand: Stated, sigma: Stated) -> float:
             f"of {operand.name} ({operand.text or 'none'}). Give both in the same kind of unit."
         )
     return factor
-
-
-def _factors(sigmas: Mapping[str, _Sigma]) -> dict[str, tuple[str, float]]:
-    """For each operand, the user's name for it and the factor of its sigma."""
-    return {name: (sigma.of, sigma.factor) for name, sigma in sigmas.items()}
 
 
 def _negative_sigma_warnings(names: Iterable[str]) -> dict[str, str]:
@@ -337,8 +332,8 @@ class _Slopes:
                 f"{name} lies under a {stage.terms.statistic.word}. A derivative, and so `sigma`, "
                 "goes only through a mean, a sum or an integral."
             )
-        terms = _then(_infinite_if_unknown, slope, value=stage.source)
-        return _then(
+        terms = _applied_to_slope(_infinite_if_unknown, slope, value=stage.source)
+        return _applied_to_slope(
             _unknown_if_infinite, replace(stage, source=terms, key=uuid.uuid4().hex, warnings=())
         )
 
@@ -357,11 +352,11 @@ class _Slopes:
         step = None if sigma is None else (sigma.of, sigma.factor)
         reduces = stage.layering is not None and stage.layering.reduces
         formula = partial(
-            slope_formula, stage.product.formula, tuple(moved), tuple(slopes), step, reduces
+            _slope_formula, stage.product.formula, tuple(moved), tuple(slopes), step, reduces
         )
         warnings = _negative_sigma_warnings([] if sigma is None else [sigma.of])
-        named = {slope_name(name): slope for name, slope in slopes.items()}
-        axes = {slope_name(name): stage.layout.axes[name] for name in slopes}
+        named = {_slope_name(name): slope for name, slope in slopes.items()}
+        axes = {_slope_name(name): stage.layout.axes[name] for name in slopes}
         return replace(
             stage,
             key=uuid.uuid4().hex,
@@ -382,7 +377,7 @@ def _unknown_if_infinite(values: Values, layers: object) -> Outcome:
     return Outcome(where(abs(values[""]) < math.inf, values[""], math.nan))
 
 
-def _then(formula: Formula, slope: Stage, **others: Stage) -> Stage:
+def _applied_to_slope(formula: Formula, slope: Stage, **others: Stage) -> Stage:
     product = Product(formula, ("", *others), slope.label.name, "slope", masks_nodata=False)
     call = _call(product, slope, "gradient", {}, {})
     return formula_stage(product, {"": slope, **others}, call, Setup((product,)))
@@ -394,7 +389,7 @@ def _with_sigma(stage: FormulaStage, sigma: _Sigma, moved: list[str]) -> Formula
     if layering is not None and not set(moved).isdisjoint(layering.operands):
         layering = layering._replace(per_layer=(*layering.per_layer, name))
     arguments = {**stage.arguments, name: sigma.operand}
-    own_frame = lay_out(stage.arguments, stage.layering, stage.folds_numbers).frame
+    stage_frame = lay_out(stage.arguments, stage.layering, stage.folds_numbers).frame
     try:
         laid_out = lay_out(arguments, layering, stage.folds_numbers)
     except PropagateError as error:
@@ -403,14 +398,14 @@ def _with_sigma(stage: FormulaStage, sigma: _Sigma, moved: list[str]) -> Formula
         ) from error
     dims, layout = laid_out.frame.dims, laid_out.layout
     if all(array.is_bare for array in stage.arrays.values()):
-        own_frame = laid_out.frame if laid_out.frame.shape == own_frame.shape else own_frame
-    if dict(laid_out.frame.sizes) != dict(own_frame.sizes):
+        stage_frame = laid_out.frame if laid_out.frame.shape == stage_frame.shape else stage_frame
+    if dict(laid_out.frame.sizes) != dict(stage_frame.sizes):
         raise PropagateError(
             f"the sigma of {sigma.of} has dimensions that the step which takes {sigma.of} lacks. "
             "Within a chain or a column, a sigma lies where its operand does."
         )
     # The sigma may have set another order of the dimensions, and the stage keeps its own.
-    moves: dict[int | None, int] = {dims.index(dim): k for k, dim in enumerate(own_frame.dims)}
+    moves: dict[int | None, int] = {dims.index(dim): k for k, dim in enumerate(stage_frame.dims)}
     axes = {key: tuple(moves.get(k, k) for k in axis) for key, axis in layout.axes.items()}
     layer_axis = moves.get(layout.layer_axis, layout.layer_axis)
     return replace(

@@ -45,13 +45,13 @@ class Use(NamedTuple):
         if self.whole.key != other.whole.key:
             return _read_one_file(self.whole, other.whole)
         pairs = zip(self.dims, other.dims, strict=True)
-        return not any(set(mine.picks).isdisjoint(theirs.picks) for mine, theirs in pairs)
+        return not any(set(a.picks).isdisjoint(b.picks) for a, b in pairs)
 
 
-def uses_in(result: Stage) -> Iterator[Use]:
+def _uses_in(result: Stage) -> Iterator[Use]:
     for outer, placed in placed_in(Plan.of([result]).placed):
         if isinstance(placed.stage, Reduced):
-            inner = uses_in(placed.stage.source)
+            inner = _uses_in(placed.stage.source)
             yield from (use._replace(full_name=qualified(outer, use.full_name)) for use in inner)
         for name, operand in placed.inputs.items():
             whole = operand
@@ -66,22 +66,22 @@ def uses_in(result: Stage) -> Iterator[Use]:
 
 def share_a_file(first: Input, second: Input) -> bool:
     """Whether the two are computed, at any depth, from the same bands of some file."""
-    mine, theirs = (
+    first_stages, second_stages = (
         [part for _, part in walk([operand])] if isinstance(operand, Stage) else []
         for operand in (first, second)
     )
-    return any(_read_one_file(a, b) for a in mine for b in theirs)
+    return any(_read_one_file(a, b) for a in first_stages for b in second_stages)
 
 
 def _read_one_file(first: Input, second: Input) -> bool:
-    mine, theirs = _spec_of(first), _spec_of(second)
-    if mine is None or theirs is None or (mine.path, mine.var) != (theirs.path, theirs.var):
+    a, b = _spec_of(first), _spec_of(second)
+    if a is None or b is None or (a.path, a.var) != (b.path, b.var):
         return False
-    if mine.band is None or theirs.band is None:
+    if a.band is None or b.band is None:
         return True
-    if isinstance(mine.band, str) or isinstance(theirs.band, str):
-        return mine.band == theirs.band or type(mine.band) is not type(theirs.band)
-    return mine.band[0] <= theirs.band[1] and theirs.band[0] <= mine.band[1]
+    if isinstance(a.band, str) or isinstance(b.band, str):
+        return a.band == b.band or type(a.band) is not type(b.band)
+    return a.band[0] <= b.band[1] and b.band[0] <= a.band[1]
 
 
 def is_resampled_step(operand: Input) -> bool:
@@ -142,7 +142,7 @@ def find_varied(result: Stage, name: str) -> VariedOperand:
 
     It has a warning for each use that may depend on it, and is held still all the same.
     """
-    varied, uses = _named(result, name), list(uses_in(result))
+    varied, uses = _named(result, name), list(_uses_in(result))
     varied_uses = [use for use in uses if varied.is_used_as(use.user, use.name, use.operand)]
     others = [use for use in uses if use not in varied_uses and use.user.key != varied.user.key]
     apart = [
