@@ -170,14 +170,18 @@ def _of_geojson(document: Any, name: str) -> Features:
 
 
 def _typed(values: Array) -> Array:
-    """Python's objects as integers, as floats with NaN for a gap, or else as texts."""
+    """Python's objects as integers, as floats with NaN for a gap, or else as texts.
+
+    Integers that floats would round, such as the ids of S2 cells, become texts.
+    """
     if values.dtype.kind != "O":
         return values
     items = [None if str(item) in ("nan", "<NA>", "NaT") else item for item in values.tolist()]
     kinds = set(map(type, items))
     if kinds == {int} and max(map(abs, values)) < 2**63:
         return values.astype(np.int64)
-    if kinds <= {int, float, type(None)}:
+    fits_floats = all(abs(item) <= 2**53 for item in items if isinstance(item, int))
+    if kinds <= {int, float, type(None)} and fits_floats:
         return np.array(items, float)
     texts = [json.dumps(x) if isinstance(x, list | dict) else x for x in items]
     return np.array(["" if text is None else str(text) for text in texts], str)

@@ -119,6 +119,16 @@ def test_a_crs_is_found_wherever_an_array_states_it():
         calc("a", a=array.assign_attrs(grid_mapping="utm"))
 
 
+@pytest.mark.parametrize("kind", [list, np.array, lambda terms: ", ".join(map(str, terms))])
+def test_a_geotransform_may_be_numbers_as_well_as_a_text(kind):
+    mapping = {"crs_wkt": UTM.to_wkt(), "GeoTransform": kind([309e3, 2e3, 0, 281e3, 0, -2e3])}
+    array = xr.DataArray(VALUES, {"spatial_ref": ((), 0, mapping)}, ("y", "x"), "v")
+    array.to_netcdf("a.nc")
+    array.to_zarr("a.zarr", zarr_format=2)
+    for operand in (array, "a.nc", "a.zarr"):
+        assert_lies_at(operand, IN_UTM)
+
+
 def test_a_crs_is_found_in_a_zarr_store_that_gdal_wrote():
     rasterio.shutil.copy(write("a.tif", VALUES), "a.zarr", driver="Zarr")
     assert_lies_at("a.zarr", centres_by_gdal("a.tif"))

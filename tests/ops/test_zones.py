@@ -1,5 +1,6 @@
 """Statistics within polygons, against GEOS and exactextract."""
 
+import json
 from pathlib import Path
 
 import geopandas as gpd
@@ -157,6 +158,17 @@ def test_zones_in_another_crs_and_far_away():
     with pytest.warns(PropagateWarning, match="1 of the 27 zones of z.geojson have no pixel"):
         found = checked(reduce("a.tif", "mean", zones="z.geojson"))
     assert_close(found, np.r_[expected, np.nan, np.nanmean(read("a.tif"))], 1e-4)
+
+
+def test_ids_beyond_int64_keep_their_digits():
+    write("a.tif", np.ones((4, 4)), crs="EPSG:4326", transform=Affine(1, 0, 0, 0, -1, 4))
+    rows = [{"name": 2**63 + 1}, {"name": 2**63 + 2}]
+    geometry = shapely.box(0, 0, 2, 2).__geo_interface__
+    features = [{"type": "Feature", "properties": row, "geometry": geometry} for row in rows]
+    Path("z.geojson").write_text(json.dumps({"type": "FeatureCollection", "features": features}))
+    command("calc a a=a.tif --zones z.geojson,id=name --reduce mean -o t.csv")
+    _, *lines = Path("t.csv").read_text().splitlines()
+    assert [line.split(",")[0] for line in lines] == [str(row["name"]) for row in rows]
 
 
 def test_a_curvilinear_grid_counts_by_centres():

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from propagate.conventions.band_metadata import tag_numbers
 from propagate.formats.cf.grid_mapping import GridMapping, grid_mapping_of, is_grid_mapping
 from propagate.numerics.arrays import Array
 from propagate.raster.crs import assumed_lonlat, crs_name
@@ -248,8 +249,8 @@ def as_coordinate(
 
 def _stored_grid(height: int, width: int, mapping: Mapping[str, Any], crs: str | None) -> Grid:
     """The grid as the attributes give it. They do not follow a slice; the coordinates do."""
-    words = str(mapping.get("GeoTransform", "")).split()
-    c, a, b, f, d, e = map(float, words) if len(words) == 6 else (0, 1, 0, 0, 0, 1)
+    terms = tag_numbers(mapping.get("GeoTransform", "")) or []
+    c, a, b, f, d, e = map(float, terms) if len(terms) == 6 else (0, 1, 0, 0, 0, 1)
     points = mapping.get("gcps", {"features": []})
     features = (json.loads(points) if isinstance(points, str) else points)["features"]
     rpcs = mapping.get("rpcs")
