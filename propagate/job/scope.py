@@ -20,7 +20,7 @@ from propagate.ops.mask import Mask, are_bands_of_one_set, by_other_band, mask_n
 from propagate.ops.opening import Opening
 from propagate.ops.operands import as_written, stated
 from propagate.ops.preparation import as_mask, dates_of, opened, prepared, resolve
-from propagate.raster.dates import TimeAxis, time_axis
+from propagate.raster.dates import TimeAxis
 from propagate.units import ratio
 
 if TYPE_CHECKING:
@@ -48,6 +48,8 @@ class Scope:
         """The masks of each operand, name or step."""
         self._on_job_grid: Scope | None = None
         """In a scope from `_on_own_grids`: the one it was made from, which has the target grid."""
+        self._with_target: Scope | None = None
+        """In a scope from `_without_target`: the nearest that it came from that has a target."""
         self._resolved: dict[tuple[str, str], Input] = {}
         self._resolving: list[tuple[int, str, str]] = outer._resolving if outer else []
         """The scope, kind and name of all that is being resolved now, to find cycles."""
@@ -193,10 +195,18 @@ class Scope:
         for name in dict.fromkeys(names):
             if name in busy or (name in given and not self._may_give_dates(given[name])):
                 continue
-            operand = self.operand(name) if name in self._operands else self.named(name)
-            if isinstance(operand, Stage) and (axis := time_axis(operand.frame)):
+            if axis := self._dates_of(name):
                 axes.append(axis)
         return axes
+
+    def _dates_of(self, name: str) -> TimeAxis | None:
+        """An operand with `resampling=` gives its dates also to those that have no target."""
+        try:
+            return dates_of(self.operand(name) if name in self._operands else self.named(name))
+        except NoTargetError:
+            if self._with_target is None or self._with_target._dates_of_rows:
+                raise
+        return self._with_target._dates_of(name)
 
     @property
     def _dates_of_rows(self) -> TimeAxis | None:
@@ -272,10 +282,8 @@ class Scope:
         """This scope with no target grid, so that each operand stays on its own."""
         if self._opening.like is None:
             return self
-        opening = replace(self._opening, like=None)
-        outer = self._outer and self._outer._on_own_grids
-        scope = Scope(self._operands, self._names, opening, outer, self._masks)
-        scope._resolving, scope._used, scope._on_job_grid = self._resolving, self._used, self
+        scope = self._without_target(self._masks)
+        scope._on_job_grid = self
         return scope
 
     def _without_masks_of(self, name: str) -> Scope:
@@ -285,16 +293,20 @@ class Scope:
         """
         if name not in self._masks:
             return self._on_own_grids
-        masks = {key: value for key, value in self._masks.items() if key != name}
-        scope = Scope(self._operands, self._names, replace(self._opening, like=None), masks=masks)
+        return self._without_target({key: self._masks[key] for key in self._masks if key != name})
+
+    def _without_target(self, masks: Mapping[str, Sequence[object]]) -> Scope:
+        outer = self._outer and self._outer._on_own_grids
+        scope = Scope(self._operands, self._names, replace(self._opening, like=None), outer, masks)
         scope._resolving, scope._used = self._resolving, self._used
+        scope._with_target = self if self._opening.like else self._with_target
         return scope
 
     def _step(self, name: str) -> Input:
         """A step's result. It is computed on its own inputs' grid, and then put on the job's.
 
-        At points it is computed there alone, as the job's own model is. So it is on the job's grid,
-        if one of its operands has a method of resampling.
+        Its inputs are resampled instead at points, or if any of them has `resampling=`. That key
+        may lie behind formulas, names and other steps, so only resolving them shows it.
         """
         step, opening = self._names.steps[name], self._opening
         model, arguments, names = find_call(step.model, step.formula, step.arguments, self._names)

@@ -195,3 +195,28 @@ def test_what_is_easily_misread_is_refused(line, words):
 def test_a_formula_that_cannot_be_misread_is_computed(formula, expected):
     command(f"calc '{formula}' a={write('m.tif', LAI.astype('u1'))},units=deg -o o.tif")
     assert_close(read("o.tif"), expected(LAI.astype(int)).astype(float))
+
+
+@pytest.mark.parametrize("method", ["", ",resampling=average"])
+@pytest.mark.parametrize("mask", ["", 'mask = "t=keep.tif,keep=1"'])
+def test_the_method_of_the_operand_that_gives_the_dates_does_not_move_a_step(method, mask):
+    write("coarse.tif", np.ones((4, 5), "u1"), transform=Affine(20, 0, 5e5, 0, -20, 5e6))
+    write("keep.tif", np.ones(LAI.shape, "u1"))
+    for day in (1, 5):
+        write(f"signal/2020010{day}.tif", np.ones_like(LAI))
+        write(f"lai/2020010{day + 1}.tif", LAI)
+    Path("job.toml").write_text(f"""
+        model = "calc"
+        formula = "signal*t"
+        output = "o.tif"
+        inputs.signal = "signal/{{date:%Y%m%d}}.tif{method}"
+        steps.t.model = "transmittance"
+        steps.t.inputs.optical_depth = "lai/{{date:%Y%m%d}}.tif,match=nearest,max_gap=2d"
+        [options]
+        like = "coarse.tif"
+        resampling = "average"
+        {mask}
+    """)
+    command("batch job.toml")
+    mean_of_step = np.exp(-2.0 * LAI).reshape(4, 2, 5, 2).mean((1, 3))
+    assert_close(read("o.tif"), [mean_of_step] * 2, 1e-5)
