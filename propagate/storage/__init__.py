@@ -1,1 +1,1 @@
-"""Bytes on servers and in buckets: settings, requests that are tried again, and versions."""
+"""Bytes on disks, on servers and in buckets: settings, retries, versions, locks and drafts."""

@@ -18,7 +18,7 @@ _lock = threading.RLock()
 
 
 def local_copy(key: Hashable, fill: Callable[[IO[bytes]], None]) -> mmap.mmap:
-    """What `fill` has written, once for each key, to a file with no name that leaves no trace."""
+    """The copy for a key. The first time, `fill` writes it to a nameless temporary file."""
     with _lock:
         if key not in _copies:
             with tempfile.TemporaryFile() as file:
@@ -33,7 +33,7 @@ def local_copy(key: Hashable, fill: Callable[[IO[bytes]], None]) -> mmap.mmap:
 
 
 def append_to_copy(file: IO[bytes], content: bytes) -> None:
-    """Write to a temporary file. An `OSError` would be taken for one of the network."""
+    """Write to a copy. A failure is no `OSError`, which callers would take for the network's."""
     try:
         file.write(content)
         file.flush()

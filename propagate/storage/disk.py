@@ -15,6 +15,8 @@ _SYNC_BYTES = 2**24
 
 
 class EarlySync:
+    """Syncs a file in the background as it is written, so that the last sync has little left."""
+
     def __init__(self, descriptor: int) -> None:
         self._descriptor, self._unsynced = descriptor, 0
         self._pool = ThreadPoolExecutor(1, "propagate-sync")
@@ -28,7 +30,7 @@ class EarlySync:
             self._syncs.append(self._pool.submit(self._sync))
 
     def _sync(self) -> None:
-        """The pages that are then free serve the next writes, which is quicker than fresh ones."""
+        """Sync, and free the cached pages: the next writes are quicker in those than in new."""
         os.fsync(self._descriptor)
         if hasattr(os, "posix_fadvise"):
             os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_DONTNEED)

@@ -31,13 +31,9 @@ _NO_LOCKS_HERE = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP, e
 _TRIES = 50
 
 
-def is_part_of_lock(name: str) -> bool:
-    return name == _LOCK or name.startswith(lease.NAME.format(""))
-
-
 @contextlib.contextmanager
 def locked(folder: str, destination: str) -> Iterator[Callable[[], None]]:
-    """Makes the folder, and removes it if it ends up empty. Gives a check that the lock holds.
+    """Lock a folder, which is made and then removed if empty. Yields a check of the lock.
 
     The system frees its own lock when a process dies, however it dies. Where it has none, or a
     run on another machine has found none, a lease stands in.
@@ -176,15 +172,15 @@ class Draft:
         if not os.path.lexists(self.destination):
             yield
             return
-        for_good = os.path.join(self.scratch, "withdrawn")
-        aside = os.path.join(self.scratch, _PREVIOUS) if also_after_a_kill else for_good
+        to_discard = os.path.join(self.scratch, "withdrawn")
+        aside = os.path.join(self.scratch, _PREVIOUS) if also_after_a_kill else to_discard
         os.replace(self.destination, aside)
         try:
             yield
         except BaseException:
             os.replace(aside, self.destination)
             raise
-        os.replace(aside, for_good)
+        os.replace(aside, to_discard)
 
     def publish(self, overwrite: bool) -> None:
         """Replace the destination, and drop the sidecars that describe an earlier file."""
@@ -259,9 +255,10 @@ def drafted(destination: str) -> Iterator[Draft]:
             require_writable(destination)
             hidden = _hidden_folder(destination)
             require_lock = stack.enter_context(locked(hidden, destination))
-            _restore_previous(destination)
+            if stores := _previous_stores(destination):
+                os.replace(stores[0], destination)
             for leftover in os.listdir(hidden):
-                if not is_part_of_lock(leftover):
+                if leftover != _LOCK and not leftover.startswith(lease.NAME.format("")):
                     _discard(os.path.join(hidden, leftover))
             scratch = tempfile.mkdtemp(dir=hidden)
             stack.callback(_discard, scratch)
@@ -279,15 +276,9 @@ def _discard(scratch: str) -> None:
 
 def _previous_stores(destination: str) -> list[str]:
     """What a run had put aside when it was killed between the two renames that replace a store."""
-    if is_address(destination):
+    if is_address(destination) or os.path.lexists(destination):
         return []
-    pattern = os.path.join(glob.escape(_hidden_folder(destination)), "*", _PREVIOUS)
-    return [] if os.path.lexists(destination) else glob.glob(pattern)
-
-
-def _restore_previous(destination: str) -> None:
-    if stores := _previous_stores(destination):
-        os.replace(stores[0], destination)
+    return glob.glob(os.path.join(glob.escape(_hidden_folder(destination)), "*", _PREVIOUS))
 
 
 def has_store_aside(destination: str) -> bool:

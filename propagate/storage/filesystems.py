@@ -70,7 +70,7 @@ class FsspecService:
         return self._retried("read", address, fetch)
 
     def listing(self, folder: str, start: str, deep: bool, most: int | None) -> Listing | None:
-        def look(filesystem: Any, path: str) -> Listing:
+        def list_entries(filesystem: Any, path: str) -> Listing:
             filesystem.invalidate_cache()
             try:
                 if deep:
@@ -89,7 +89,7 @@ class FsspecService:
                 if name and name.startswith(start)
             }
 
-        return self._retried("list", folder, look)
+        return self._retried("list", folder, list_entries)
 
     def write(
         self, address: str, source: str | bytes, overwrite: bool, before_commit: Callable[[], None]
@@ -106,7 +106,7 @@ class FsspecService:
     def _write_and_rename(
         self, address: str, source: str | bytes, overwrite: bool, before_commit: Callable[[], None]
     ) -> None:
-        """Write under a hidden name first, where a half-written file would be seen."""
+        """Write under a hidden name and rename, for a server that would show half a file."""
         folder, name = split_folder(address)
         hidden = f".{name}.{uuid.uuid4().hex}.partial"
 
@@ -166,7 +166,7 @@ class FsspecService:
 
 
 def _azure_login(settings: Settings) -> dict[str, Any]:
-    """adlfs reads its own variables, but not GDAL's, nor those that have travelled to a worker."""
+    """The login as options: adlfs sees neither GDAL's variables nor a worker's `Settings`."""
     login = {option: text for key, option in _AZURE_LOGINS.items() if (text := settings.text(key))}
     return {**login, "anon": True} if settings.is_on("AZURE_NO_SIGN_REQUEST") else login
 

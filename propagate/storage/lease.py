@@ -26,7 +26,7 @@ from propagate.storage.waiting import cleaning_up, letting_requests_land, pause,
 
 RENEW_SECONDS, EXPIRY_SECONDS = 1.0, 20.0
 NAME = "lease-{}"
-"""Of each file in the series, by its number. The highest belongs to the holder."""
+"""The name of each file in the series, by its number. The highest belongs to the holder."""
 
 
 class Busy(PropagateError):

@@ -110,7 +110,7 @@ class GdalFile(io.RawIOBase):
 
 
 def gdal_errors() -> tuple[type[Exception], ...]:
-    """For an `except`, which evaluates it only once something has been raised."""
+    """The errors that a call into GDAL may raise. In an `except`, it imports only on an error."""
     from rasterio._err import CPLE_BaseError  # what rasterio.shutil and rasterio.warp raise
     from rasterio.errors import RasterioError
 

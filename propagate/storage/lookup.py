@@ -50,24 +50,16 @@ def staging_folder(address: str) -> str:
     settings = current_settings()
     options = settings.options_for(address)
     endpoints = [
-        *(
-            keywords.get("endpoint_url")
-            for keywords in (options, options.get("client_kwargs") or {})
-        ),
+        options.get("endpoint_url"),
+        (options.get("client_kwargs") or {}).get("endpoint_url"),
         *map(settings.text, ("AWS_S3_ENDPOINT", "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL")),
     ]
     key = repr((real_path(address), next(filter(None, endpoints), None)))
     return os.path.join(root, hashlib.sha256(key.encode(errors="replace")).hexdigest()[:32])
 
 
-def hidden_folder(address: str) -> str:
-    """Where an output's lease, journal and earlier objects lie while it is replaced."""
-    folder, name = split_folder(address)
-    return within(folder, f".{name}.partial")
-
-
 def require_listing(address: str, deep: bool = False) -> Listing:
-    """What is in a folder. Unlike `lookup.listing`, this raises the server's refusal."""
+    """What is in a folder. Unlike `listing`, this raises the server's refusal."""
     return service_for(address).listing(address, "", deep, None) or {}
 
 
@@ -125,7 +117,7 @@ def existing_beside(path: str, names: list[str]) -> set[str]:
         return set(filter(os.path.lexists, names))
     folder, name = split_folder(path)
     start = f"{name.rpartition('.')[0]}." if "." in name else name
-    # Other services list a whole folder, to find the names with one start.
+    # Only S3 lists by a prefix. Other services would list the whole folder.
     listed = listing(folder, start, most=_ONE_PAGE) if path.startswith("s3") else None
     return set(present(names)) if listed is None else listed.keys() & set(names)
 
@@ -170,11 +162,11 @@ def _entries_matching(pattern: str, folders: list[str]) -> list[tuple[str, Objec
     """The address and state of all in these folders whose name matches one step of a pattern."""
     children = []
     for entries in concurrently(partial(_candidates_for, pattern), folders):
-        by_name = {split_folder(address)[1]: address for address in entries}
-        for name, address in by_name.items():
+        for address, state in entries.items():
+            name = split_folder(address)[1]
             is_hidden = name.startswith(".") and not pattern.startswith(".")
             if fnmatch.fnmatchcase(name, pattern) and not is_hidden:
-                children.append((address, entries[address]))
+                children.append((address, state))
     return children
 
 

@@ -58,7 +58,7 @@ class S3Service:
         self._has_conditional_writes = True
 
     def state(self, address: str) -> ObjectState:
-        head = self._request("read", address, "head_object", **_bucket_and_key(address))
+        head = self._head("read", address)
         return ObjectState(head["ContentLength"], head["ETag"].strip('"'))
 
     def read(self, address: str, span: Span | None, expected: ObjectState | None) -> bytes:
@@ -76,9 +76,7 @@ class S3Service:
                 answer["Body"].close()
 
         try:
-            content: bytes = self._retried(
-                "read", address, lambda files: sync(files.loop, fetch, files)
-            )
+            content: bytes = self._retried("read", address, lambda s3: sync(s3.loop, fetch, s3))
         except StorageError as error:
             if error.status == PAST_THE_END:
                 raise Changed.of(address) from None
@@ -124,7 +122,7 @@ class S3Service:
         def commit(method: str, **arguments: Any) -> None:
             before_commit()
             try:
-                self._commit(address, overwrite, method, **place, **arguments)
+                self._commit(address, overwrite, method, **arguments)
             except StorageError as error:
                 # An earlier try may have got through, with only its answer lost.
                 if error.status is not None and self._has_mark(address, mark):
@@ -137,18 +135,18 @@ class S3Service:
             begun = self._request(
                 "write", address, "create_multipart_upload", **place, Metadata=mark
             )
-            upload = {"UploadId": begun["UploadId"]}
+            upload = {**place, "UploadId": begun["UploadId"]}
             try:
                 parts = self._send_parts(address, path, upload)
                 commit("complete_multipart_upload", **upload, MultipartUpload={"Parts": parts})
             except BaseException:
                 with cleaning_up():
-                    self._request("write", address, "abort_multipart_upload", **place, **upload)
+                    self._request("write", address, "abort_multipart_upload", **upload)
                 raise
 
         if isinstance(source, bytes) or os.path.getsize(source) <= PART_BYTES:
             body = source if isinstance(source, bytes) else _part_of(source, 0, PART_BYTES)
-            commit("put_object", **_with_checksum(body, address), Metadata=mark)
+            commit("put_object", **place, **_with_checksum(body, address), Metadata=mark)
             return
         for tries_left in reversed(range(_MOST_UPLOADS)):
             try:
@@ -175,7 +173,7 @@ class S3Service:
 
     def _exists(self, address: str) -> bool:
         try:
-            self._request("write", address, "head_object", **_bucket_and_key(address))
+            self._head("write", address)
         except StorageError as error:
             if not error.is_not_found:
                 raise
@@ -188,42 +186,31 @@ class S3Service:
 
         def send(start: int) -> dict[str, Any]:
             part = {"PartNumber": start // step + 1}
-            body = _part_of(path, start, step)
-            sent = self._request(
-                "write",
-                address,
-                "upload_part",
-                **_bucket_and_key(address),
-                **upload,
-                **part,
-                **_with_checksum(body, address),
-            )
+            body = _with_checksum(_part_of(path, start, step), address)
+            sent = self._request("write", address, "upload_part", **upload, **part, **body)
             return part | {"ETag": sent["ETag"]}
 
         return concurrently(send, range(0, size, step), _PARTS_AT_ONCE)
 
     def _has_mark(self, address: str, mark: dict[str, str]) -> bool:
         with cleaning_up():
-            stored = self._request("write", address, "head_object", **_bucket_and_key(address))[
-                "Metadata"
-            ]
-            return mark[_UPLOAD_MARK] in stored.values()
+            return mark[_UPLOAD_MARK] in self._head("write", address)["Metadata"].values()
         return False
 
     def copy(self, source: str, target: str, size: int) -> bool:
+        if size > _LARGEST_COPY:
+            return False
         places = {"CopySource": _bucket_and_key(source), **_bucket_and_key(target)}
-        is_small = size <= _LARGEST_COPY
-        return is_small and "CopyObjectResult" in self._request(
-            "write", target, "copy_object", **places
-        )
+        return "CopyObjectResult" in self._request("write", target, "copy_object", **places)
 
     def delete(self, address: str) -> None:
         self._request("delete", address, "delete_object", **_bucket_and_key(address))
 
+    def _head(self, action: str, address: str) -> Any:
+        return self._request(action, address, "head_object", **_bucket_and_key(address))
+
     def _request(self, action: str, address: str, method: str, **arguments: Any) -> Any:
-        return self._retried(
-            action, address, lambda file: file.call_s3(method, file.req_kw, **arguments)
-        )
+        return self._retried(action, address, lambda s3: s3.call_s3(method, s3.req_kw, **arguments))
 
     def _retried(self, action: str, address: str, call: Callable[[Any], Result]) -> Result:
         """Make a call with retries. A read that is forbidden unsigned is made again, signed."""
@@ -258,7 +245,7 @@ def _part_of(path: str, start: int, length: int) -> bytes:
 
 
 def _with_checksum(body: bytes, address: str) -> dict[str, Any]:
-    """Object Lock needs a checksum, and all stores but directory buckets take MD5."""
+    """A body with its MD5, which Object Lock needs. Only directory buckets refuse that."""
     if _bucket_and_key(address)["Bucket"].endswith("--x-s3"):
         return {"Body": body}
     md5 = hashlib.md5(body, usedforsecurity=False).digest()

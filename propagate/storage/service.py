@@ -90,7 +90,7 @@ class Taken(PropagateError):
 
 
 class Service(Protocol):
-    """Makes the requests for one protocol. Each raises `StorageError` once tried in vain."""
+    """Makes the requests for one protocol. Each raises `StorageError` after its last try."""
 
     def state(self, address: str) -> ObjectState: ...
 

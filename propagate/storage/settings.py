@@ -17,13 +17,14 @@ from typing import Any
 from propagate.errors import PropagateError
 from propagate.paths import display_name, is_address, is_on_the_web, locate, protocol_of
 from propagate.storage.libgdal import options_set_in_gdal
+from propagate.storage.waiting import with_value
 
 _WITHOUT_WEB_CREDENTIALS = {
     **dict.fromkeys(("GDAL_HTTP_BEARER", "GDAL_HTTP_USERPWD", "GDAL_HTTP_COOKIE"), ""),
     **dict.fromkeys(("GDAL_HTTP_HEADERS", "VSICURL_QUERY_STRING"), ""),
     "GDAL_HTTP_HEADER_FILE": os.devnull,
 }
-"""Settings that go to any web server. Each is overridden, since GDAL reads the environment too."""
+"""A blank for each credential that GDAL sends to any server. It hides the environment's."""
 _BUCKETS = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "memory")
 """An address of these names a bucket. The user's own settings say which host has it."""
 
@@ -60,11 +61,8 @@ def settings_toward(name: str, settings: Settings) -> Settings:
         return settings
     host, held_back = _host_of(address), trust.credentials
     if not trust.hosts.isdisjoint({host, host.rpartition(":")[0]}):
-        gdal, storage = (
-            {**settings.gdal, **held_back.gdal},
-            {**settings.storage, **held_back.storage},
-        )
-        return Settings(gdal, storage, trust)
+        gdal = {**settings.gdal, **held_back.gdal}
+        return Settings(gdal, {**settings.storage, **held_back.storage}, trust)
     if is_on_the_web(address) or protocol_of(address) == "ftp":
         if held_back.gdal or held_back.storage:
             trust.withheld_from.add(host)
@@ -97,7 +95,7 @@ def _host_of(address: str) -> str:
 
 
 StorageOptions = Mapping[str, Any]
-"""As fsspec takes them."""
+"""The keywords for a file system, as fsspec takes them."""
 
 ANY_STORE = "*"
 """In place of a protocol, for options that go to any bucket but to no web server."""
@@ -206,11 +204,11 @@ def current_settings() -> Settings:
     of_gdal: dict[str, Any] = {k: os.environ[k] for k in os.environ if k.startswith(_GDAL_PREFIXES)}
     of_gdal |= options_set_in_gdal()
     of_gdal |= rasterio.env.getenv() if rasterio.env.hasenv() else {}
-    users = {key: value for key, value in of_gdal.items() if key not in _SPECIFIC_TO_A_MACHINE}
+    portable = {key: value for key, value in of_gdal.items() if key not in _SPECIFIC_TO_A_MACHINE}
     storage = _configured_in_fsspec()
     for protocol, options in (_storage_options.get() or {}).items():
         storage[protocol] = {**storage.get(protocol, {}), **options}
-    return Settings(_DEFAULTS | users | _FIXED, storage, _trust.get())
+    return Settings(_DEFAULTS | portable | _FIXED, storage, _trust.get())
 
 
 def _configured_in_fsspec() -> dict[str, StorageOptions]:
@@ -233,7 +231,11 @@ def configured(settings: Settings) -> Iterator[None]:
     """Put settings in force within the block, as on a thread or worker that has been sent them."""
     import rasterio.env
 
-    with rasterio.Env(), _set(_storage_options, settings.storage), _set(_trust, settings.trust):
+    with (
+        rasterio.Env(),
+        with_value(_storage_options, settings.storage),
+        with_value(_trust, settings.trust),
+    ):
         rasterio.env.setenv(**settings.gdal)  # Env itself refuses AWS keys
         yield
 
@@ -261,14 +263,5 @@ def using_storage_options(options: StorageOptions | None, subject: object = None
         by_protocol = {_usual_name(protocol_of(address)): options}
     else:
         by_protocol = {ANY_STORE: options}
-    with _set(_storage_options, {**(_storage_options.get() or {}), **by_protocol}):
+    with with_value(_storage_options, {**(_storage_options.get() or {}), **by_protocol}):
         yield
-
-
-@contextmanager
-def _set(variable: ContextVar[Any], value: object) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)

@@ -10,6 +10,7 @@ from propagate.storage import lookup
 from propagate.storage.disk import require_writable, writing
 from propagate.storage.draft import drafted
 from propagate.storage.protocols import service_for
+from propagate.storage.service import Taken
 from propagate.storage.snapshot import Snapshot, open_binary
 
 
@@ -23,10 +24,9 @@ def require_side_file_replaceable(
         return
     require_writable(path)
     if not overwrite and lookup.is_file(path) and not is_report(path):
-        fix = (
-            "Add `overwrite=True` to replace it" if has_overwrite_option else "Choose another name"
-        )
-        raise PropagateError(f"{display_name(path)} exists. {fix}.")
+        if has_overwrite_option:
+            raise Taken.of(path)
+        raise PropagateError(f"{display_name(path)} exists. Choose another name.")
 
 
 def require_apart(path: str, others: Iterable[str]) -> None:

@@ -135,7 +135,7 @@ class RemoteObject:
     address: str = field(repr=False)
     state: ObjectState
     token: str
-    """Stands for one opening. Nothing that was read is kept for another."""
+    """The snapshot's token, so that blocks cached for one opening are not served to another."""
     settings: Settings = field(compare=False)
 
     def read(self, span: Span) -> bytes:
@@ -154,7 +154,7 @@ class RemoteObject:
             raise
 
     def copy_to(self, file: IO[bytes]) -> None:
-        if not self.state.comes_in_parts:  # which only a web server does
+        if not self.state.comes_in_parts:  # only a web server ignores spans
             service = cast("WebService", service_for(self.address, self.settings))
             service.download(self.address, self.state, file)
             return

@@ -22,14 +22,13 @@ from propagate.errors import PropagateError
 from propagate.paths import display_name, split_folder, within
 from propagate.storage import lookup
 from propagate.storage.lease import BucketFolder, Lease
-from propagate.storage.lookup import hidden_folder, require_listing
 from propagate.storage.protocols import service_for
 from propagate.storage.snapshot import File, Snapshot, open_binary, size_of
 from propagate.storage.waiting import Interrupted, cleaning_up, concurrently, letting_requests_land
 
 _JOURNAL, _OLD = "journal.json", "old"
 _METADATA_IN_ORDER = (".zattrs", ".zarray", ".zmetadata", ".zgroup", "zarr.json")
-"""A store opens once the last is there."""
+"""A store's metadata, in the order to write it. The store opens once the last is there."""
 _AT_ONCE = 8
 _LANDING_SECONDS = 60
 _SAMPLED_BYTES = 2**16
@@ -53,13 +52,19 @@ class _Journal:
     old: Marks
     new: Marks
     is_last: bool
-    """False for a result whose sigma follows, and which is no finished swap without that."""
+    """Whether this output completes its swap. False if another, such as its sigma, follows."""
+
+
+def _hidden_folder(address: str) -> str:
+    """Where an output's lease, journal and earlier objects lie while it is replaced."""
+    folder, name = split_folder(address)
+    return within(folder, f".{name}.partial")
 
 
 @contextmanager
 def leased(address: str) -> Iterator[Callable[[], None]]:
     """Keep other machines from publishing to an address. Gives a check that this still holds."""
-    lease = Lease(BucketFolder(hidden_folder(address)), address)
+    lease = Lease(BucketFolder(_hidden_folder(address)), address)
     lease.acquire()
     try:
         yield lease.require_held
@@ -69,11 +74,11 @@ def leased(address: str) -> Iterator[Callable[[], None]]:
 
 def has_leftovers(address: str) -> bool:
     """Whether a run is swapping this output, or was cut off while it did."""
-    return bool(lookup.listing(hidden_folder(address)))
+    return bool(lookup.listing(_hidden_folder(address)))
 
 
 def has_journal(address: str) -> bool:
-    return lookup.is_file(within(hidden_folder(address), _JOURNAL))
+    return lookup.is_file(within(_hidden_folder(address), _JOURNAL))
 
 
 def settle(addresses: Iterable[str]) -> None:
@@ -160,8 +165,8 @@ class _Place:
     def __post_init__(self) -> None:
         self._folder, self._name = split_folder(self.address)
         self._service = service_for(self.address)
-        self._journal_address = within(hidden_folder(self.address), _JOURNAL)
-        self.old_folder = within(hidden_folder(self.address), _OLD)
+        self._journal_address = within(_hidden_folder(self.address), _JOURNAL)
+        self.old_folder = within(_hidden_folder(self.address), _OLD)
 
     @property
     def has_old(self) -> bool:
@@ -223,7 +228,7 @@ class _Place:
                 f"{display_name(self.address)} was written by another program, after a run was "
                 "cut off while replacing it. The earlier result is in "
                 f"{display_name(self.old_folder)}. Keep what you need of that, and delete "
-                f"{display_name(hidden_folder(self.address))}."
+                f"{display_name(_hidden_folder(self.address))}."
             )
         return False
 
@@ -240,25 +245,25 @@ class _Place:
 
     def drop_copies(self) -> None:
         self.require_lease()
-        concurrently(self._service.delete, require_listing(self.old_folder, deep=True))
+        concurrently(self._service.delete, lookup.require_listing(self.old_folder, deep=True))
 
     def _marks_now(self, names: Iterable[str]) -> Marks:
         """The marks of those of these objects that exist, and of all else within a store."""
         snapshot, names = Snapshot(), set(names)
         if any("/" in name for name in names):
-            snapshot.states |= (listed := require_listing(self.address, deep=True))
+            snapshot.states |= (listed := lookup.require_listing(self.address, deep=True))
             names = {self._name + path.removeprefix(self.address) for path in listed}
 
         def mark(name: str) -> tuple[int, int] | None:
-            marker = snapshot.find(within(self._folder, name))
-            return None if marker is None else self._mark(name, marker)
+            remote = snapshot.find(within(self._folder, name))
+            return None if remote is None else self._mark(name, remote)
 
         marks = zip(names, concurrently(mark, names), strict=True)
         return {name: mark for name, mark in marks if mark}
 
     @staticmethod
     def _mark(name: str, file: File) -> tuple[int, int]:
-        """A chunk is known by its size. All else by its two ends too, which hold any recipe."""
+        """The size and, except for a chunk, a checksum of the two ends, which hold any recipe."""
         size = size_of(file)
         if _is_chunk(name):
             return size, 0
@@ -273,8 +278,8 @@ class _Place:
         # Azure may answer before its copy is whole.
         if self._service.copy(source, target, size) and self._service.state(target).size == size:
             return
-        with tempfile.TemporaryDirectory() as here:
-            with open(path := os.path.join(here, "object"), "wb") as file:
+        with tempfile.TemporaryDirectory() as scratch:
+            with open(path := os.path.join(scratch, "object"), "wb") as file:
                 Snapshot().require(source).copy_to(file)
             self._service.write(target, path, True, self.require_lease)
 

@@ -13,7 +13,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, TypeVar
 
 from propagate.errors import PropagateError
@@ -28,8 +28,6 @@ _AT_ONCE = 16
 _reasons_to_stop: contextvars.ContextVar[tuple[Callable[[], bool], ...]] = contextvars.ContextVar(
     "reasons to stop", default=()
 )
-
-
 _left_behind: contextvars.ContextVar[list[Future[Any]] | None] = contextvars.ContextVar(
     "left behind", default=None
 )
@@ -40,19 +38,22 @@ class Interrupted(PropagateError):
 
 
 @contextmanager
-def _stopping_when(*reasons: Callable[[], bool]) -> Iterator[None]:
-    token = _reasons_to_stop.set(reasons)
+def with_value(variable: contextvars.ContextVar[Item], value: Item) -> Iterator[None]:
+    """Set a context variable within the block."""
+    token = variable.set(value)
     try:
         yield
     finally:
-        _reasons_to_stop.reset(token)
+        variable.reset(token)
 
 
-@contextmanager
-def stopped_by(*events: threading.Event) -> Iterator[None]:
+def _also_stopping_when(*reasons: Callable[[], bool]) -> AbstractContextManager[None]:
+    return with_value(_reasons_to_stop, (*_reasons_to_stop.get(), *reasons))
+
+
+def stopped_by(*events: threading.Event) -> AbstractContextManager[None]:
     """Within the block, a wait for a server raises `Interrupted` once any event is set."""
-    with _stopping_when(*_reasons_to_stop.get(), *(event.is_set for event in events)):
-        yield
+    return _also_stopping_when(*(event.is_set for event in events))
 
 
 @contextmanager
@@ -63,7 +64,7 @@ def cleaning_up(briefly: bool = True) -> Iterator[None]:
     """
     deadline = time.monotonic() + _CLEAN_UP_SECONDS
     reasons = (lambda: time.monotonic() > deadline,) if briefly else _reasons_to_stop.get()
-    with suppress(PropagateError), _stopping_when(*reasons):
+    with suppress(PropagateError), with_value(_reasons_to_stop, reasons):
         yield
 
 
@@ -98,7 +99,7 @@ def stopped_by_signals() -> Iterator[None]:
     """
     with (
         holding_signals(only_if_handled=True) as received,
-        _stopping_when(*_reasons_to_stop.get(), lambda: bool(received)),
+        _also_stopping_when(lambda: bool(received)),
     ):
         yield
 
@@ -110,11 +111,10 @@ def letting_requests_land() -> Iterator[list[Future[Any]]]:
     Yields the list of those.
     """
     requests: list[Future[Any]] = []
-    token = _left_behind.set(requests)
     try:
-        yield requests
+        with with_value(_left_behind, requests):
+            yield requests
     finally:
-        _left_behind.reset(token)
         wait(requests, _CLEAN_UP_SECONDS)
 
 

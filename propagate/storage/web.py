@@ -211,14 +211,14 @@ def _part_of_whole(response: requests.Response, span: Span) -> bytes:
 class _Session(requests.Session):
     """Sends the user's own headers after a redirect within one server, and to no other."""
 
-    def __init__(self, own_headers: dict[str, str]) -> None:
+    def __init__(self, user_headers: dict[str, str]) -> None:
         super().__init__()
-        self._own_names = list(own_headers)
+        self._header_names = list(user_headers)
 
     def rebuild_auth(self, prepared_request: Any, response: Any) -> None:
         earlier = response.request
         is_elsewhere = self.should_strip_auth(earlier.url, prepared_request.url)  # type: ignore[no-untyped-call]
-        for name in self._own_names:
+        for name in self._header_names:
             if is_elsewhere:
                 prepared_request.headers.pop(name, None)
             elif name in earlier.headers:
@@ -231,18 +231,18 @@ def _session(settings: Settings, headers: dict[str, str]) -> requests.Session:
 
     requests itself reads .netrc, and the usual variables for proxies.
     """
-    text, own_headers = settings.text, {}
+    text, user_headers = settings.text, {}
     if text("GDAL_HTTP_BEARER"):
-        own_headers["Authorization"] = f"Bearer {text('GDAL_HTTP_BEARER')}"
+        user_headers["Authorization"] = f"Bearer {text('GDAL_HTTP_BEARER')}"
     if text("GDAL_HTTP_COOKIE"):
-        own_headers["Cookie"] = text("GDAL_HTTP_COOKIE")
-    own_headers |= _headers_for_gdal(settings) | headers
-    session = _Session(own_headers)
+        user_headers["Cookie"] = text("GDAL_HTTP_COOKIE")
+    user_headers |= _headers_for_gdal(settings) | headers
+    session = _Session(user_headers)
     for scheme in ("http", "https"):
         session.mount(f"{scheme}://", requests.adapters.HTTPAdapter(pool_maxsize=_CONNECTIONS))
     session.headers["Accept-Encoding"] = "identity"
     session.headers["User-Agent"] = text("GDAL_HTTP_USERAGENT") or f"propagate/{__version__}"
-    session.headers.update(own_headers)
+    session.headers.update(user_headers)
     if text("GDAL_HTTP_USERPWD"):
         user, _, password = text("GDAL_HTTP_USERPWD").partition(":")
         session.auth = user, password
@@ -287,13 +287,12 @@ def _trusted_certificates(settings: Settings) -> str | bool:
         for name in _CERTIFICATE_VARIABLES
     )
     # Importing rasterio sets one of them to the bundle that is the default anyway.
-    return next(
-        (path for path in paths if path and path != requests.utils.DEFAULT_CA_BUNDLE_PATH), True
-    )
+    default = requests.utils.DEFAULT_CA_BUNDLE_PATH
+    return next((path for path in paths if path and path != default), True)
 
 
 def _headers_for_gdal(settings: Settings) -> dict[str, str]:
-    given, lines = settings.text("GDAL_HTTP_HEADERS"), []
+    listed, lines = settings.text("GDAL_HTTP_HEADERS"), []
     if path := settings.text("GDAL_HTTP_HEADER_FILE"):
         try:
             with open(path, encoding="utf-8") as file:
@@ -303,6 +302,6 @@ def _headers_for_gdal(settings: Settings) -> dict[str, str]:
                 f"cannot read GDAL_HTTP_HEADER_FILE, {path}: {error.strerror}."
             ) from None
     # A comma parts two headers only where a name and a colon follow it.
-    lines += [header.strip('" ') for header in re.split(r'\r?\n|,(?=\s*"?[\w-]+:(?!//))', given)]
+    lines += [header.strip('" ') for header in re.split(r'\r?\n|,(?=\s*"?[\w-]+:(?!//))', listed)]
     pairs = (line.partition(":") for line in lines)
     return {name.strip(): value.strip() for name, colon, value in pairs if colon}
