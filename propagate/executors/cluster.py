@@ -59,10 +59,8 @@ def _entry_point() -> Callable[..., Answer]:
             from propagate.errors import PropagateError
             from propagate.version import __version__
         except ImportError:
-            return (
-                False,
-                f"{worker} cannot import propagate. Install propagate-raster {version} there.",
-            )
+            fix = f"Install propagate-raster {version} there."
+            return False, f"{worker} cannot import propagate. {fix}"
         if __version__ != version:
             return False, f"{worker} has propagate {__version__}. Install {version} there, as here."
         try:
@@ -73,17 +71,6 @@ def _entry_point() -> Callable[..., Answer]:
             return False, f"{worker} failed:\n{traceback.format_exc(-2)}"
 
     return propagate_task
-
-
-def run_on_cluster(
-    client: distributed.Client,
-    task: Callable[[Item, ArrayChunks], Result],
-    items: Sequence[tuple[Item, ArrayChunks]],
-    collect: Callable[[Result], None],
-    on_lost: Callable[[Item, str], Result] | None,
-) -> None:
-    """Do what `execute` does, on the client's cluster."""
-    _Feed(client, task, items, collect, on_lost).run()
 
 
 @dataclass
@@ -98,8 +85,8 @@ class _Attempt:
     has_copy: bool = False
 
 
-class _Feed(Generic[Item, Result]):
-    """Keeps a few tasks running for each of the cluster's threads, and collects their results."""
+class Feed(Generic[Item, Result]):
+    """`execute` on a cluster: keeps a few tasks running for each thread, and collects results."""
 
     def __init__(
         self,
@@ -179,7 +166,7 @@ class _Feed(Generic[Item, Result]):
             with talking_to(self._client):
                 succeeded, result = future.result(silence_seconds())
         except TimeoutError:
-            if future.status == "error":  # an operand's own
+            if future.status == "error":  # the task of an operand raised it
                 raise
             self._workers.look()
             self._rescue()
@@ -191,10 +178,9 @@ class _Feed(Generic[Item, Result]):
             succeeded, result = True, self._on_lost(self._items[attempt.number][0], cause)
         if not succeeded:
             raise PropagateError(result)
-        for twin in [
-            future for future, its in self._running.items() if its.number == attempt.number
-        ]:
-            self._forget(twin)
+        for running, twin in list(self._running.items()):
+            if twin.number == attempt.number:
+                self._forget(running)
         self._graph.done(attempt.number)
         if attempt.allowed is None:
             seconds = time.monotonic() - attempt.started
@@ -216,11 +202,11 @@ class _Feed(Generic[Item, Result]):
         }
         if not (late and self._workers.working):
             return
-        places, has_moved_any = self._places(list(late)), False
+        worker_of, has_moved_any = self._workers_of(list(late)), False
         for future, attempt in late.items():
-            place = places.get(str(future.key))
-            if not self._is_stranded(attempt, place):
-                self._copy_if_overdue(attempt, place)
+            worker = worker_of.get(str(future.key))
+            if not self._is_stranded(attempt, worker):
+                self._copy_if_overdue(attempt, worker)
             elif self._has_lazy_operands(attempt):
                 self._back_off()
                 self._begin_again()
@@ -236,28 +222,28 @@ class _Feed(Generic[Item, Result]):
         _, arrays = self._items[attempt.number]
         return bool(lazy_among(arrays))
 
-    def _is_stranded(self, attempt: _Attempt, place: str | None) -> bool:
-        """Whether it may be waiting on a worker that is frozen or gone. `place` is its own."""
+    def _is_stranded(self, attempt: _Attempt, worker: str | None) -> bool:
+        """Whether it may be waiting on a worker that is frozen or gone. `worker` runs it."""
         allowed, silent = attempt.allowed, self._workers.silent
         if allowed is not None and allowed.isdisjoint(self._workers.working):
             return True
         if self._has_lazy_operands(attempt):
             # A task of its operands may be on any worker, as may what an earlier one made.
             return bool(silent if allowed is None else silent & allowed)
-        return place in silent
+        return worker in silent
 
-    def _copy_if_overdue(self, attempt: _Attempt, place: str | None) -> None:
-        """A worker that answers may still have a thread that hangs, as on a disk that is gone."""
+    def _copy_if_overdue(self, attempt: _Attempt, worker: str | None) -> None:
+        """Run a slow task elsewhere too. Its thread may hang, as on a disk that is gone."""
         usual = silence_seconds() if self._slowest_seconds is None else self._slowest_seconds
         is_overdue = time.monotonic() - attempt.started > LIMITS.get().overdue * usual
         may_run_twice = self._on_lost is None
-        has_other_worker = place and self._workers.working - {place}
+        has_other_worker = worker and self._workers.working - {worker}
         if is_overdue and may_run_twice and has_other_worker and not attempt.has_copy:
-            copy = self._submit(attempt.number, avoiding=place)
+            copy = self._submit(attempt.number, avoiding=worker)
             attempt.has_copy = copy.has_copy = True
 
     def _back_off(self) -> None:
-        """A task that holds the GIL silences its worker too, and would do so wherever it went."""
+        """Wait longer next time: a task that holds the GIL would silence any worker it went to."""
         self._late_after_seconds *= _BACKOFF
         print("\nA worker has stopped answering. Its work goes to the others.", file=sys.stderr)
 
@@ -269,9 +255,9 @@ class _Feed(Generic[Item, Result]):
         items, arrays = zip(*(self._items[number] for number in sorted(numbers)), strict=True)
         self._queue(list(zip(items, under_new_keys(arrays), strict=True)))
 
-    def _places(self, futures: list[distributed.Future[Answer]]) -> dict[str, str]:
+    def _workers_of(self, futures: list[distributed.Future[Answer]]) -> dict[str, str]:
         """The worker that runs each, or that holds its result."""
         holders = ask(self._client, "who_has", keys=[future.key for future in futures])
         runners = ask(self._client, "processing", workers=None)
-        places = {str(key): worker for worker, keys in runners.items() for key in keys}
-        return places | {str(key): workers[0] for key, workers in holders.items() if workers}
+        running = {str(key): worker for worker, keys in runners.items() for key in keys}
+        return running | {str(key): workers[0] for key, workers in holders.items() if workers}

@@ -35,7 +35,7 @@ def delayed_blocks(arrays: Mapping[str, dask.array.Array]) -> dict[str, Array]:
     else:
         layers = dict.fromkeys(arrays, f"operands-{uuid.uuid4().hex}")
         optimized = dict(dask.array.optimize(whole, wanted))
-        if "distributed" in sys.modules:  # it has left only their keys
+        if "distributed" in sys.modules:  # optimizing has left only the keys of any futures
             futures = sys.modules["distributed"].futures_of(list(arrays.values()))
             optimized |= {future.key: future for future in futures}
         graph = HighLevelGraph.from_collections(next(iter(layers.values())), optimized, ())
@@ -66,7 +66,8 @@ def task_on_blocks(function: Callable[[Any], Any], arrays: Mapping[str, Any]) ->
 
 def under_new_keys(all_arrays: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     """The same blocks, as tasks that a scheduler does not take for any that it has begun."""
-    blocks, mark = [lazy for arrays in all_arrays for lazy in lazy_among(arrays)], uuid.uuid4().hex
+    blocks = [lazy for arrays in all_arrays for lazy in lazy_among(arrays)]
+    suffix = uuid.uuid4().hex
     (old,) = {id(block.dask): block.dask for block in blocks}.values()
     tasks = dict(old)
     # What was persisted has no task to run again, and the tasks of a shuffle know their own keys.
@@ -74,7 +75,7 @@ def under_new_keys(all_arrays: Sequence[Mapping[str, Any]]) -> list[dict[str, An
     stay = {key for key, task in tasks.items() if has_shuffle or hasattr(task, "client")}
 
     def renamed(key: Key) -> Key:
-        return key if key in stay or key not in tasks else f"{key}-{mark}"
+        return key if key in stay or key not in tasks else f"{key}-{suffix}"
 
     layers = {}
     for name, layer in old.layers.items():
@@ -103,8 +104,8 @@ def as_task(value: object) -> tuple[Any, ...]:
 
 def _run_one(key: Key, task: Any, needs: list[Key], *values: Any) -> Any:
     """Run a task under its old key, given the values of the old keys that it needs."""
-    given = {name: as_task(value) for name, value in zip(needs, values, strict=True)}
-    return dask.core.get(given | {key: task}, [key])[0]
+    inputs = {name: as_task(value) for name, value in zip(needs, values, strict=True)}
+    return dask.core.get(inputs | {key: task}, [key])[0]
 
 
 class SplitGraph:
@@ -124,19 +125,19 @@ class SplitGraph:
             if layer.annotations
             for key in layer
         }
-        self._own: list[list[Key]] = []
+        self._keys_of_part: list[list[Key]] = []
         self._borrowed: list[set[Key]] = []
         owners: dict[Key, int] = {}
         for number, blocks in enumerate(needs):
-            private, borrowed, waiting = [], set(), [block.key for block in blocks]
+            first_needed, borrowed, waiting = [], set(), [block.key for block in blocks]
             while waiting:
                 if (key := waiting.pop()) not in owners and key in self._tasks:
                     owners[key] = number
-                    private.append(key)
+                    first_needed.append(key)
                     waiting += get_dependencies(self._tasks, key)
                 elif owners.get(key, number) != number:
                     borrowed.add(key)
-            self._own.append(private)
+            self._keys_of_part.append(first_needed)
             self._borrowed.append(borrowed)
         self._borrowers = Counter(key for keys in self._borrowed for key in keys)
         self._held: dict[Key, Any] = {}
@@ -145,7 +146,7 @@ class SplitGraph:
         """The graph of one part, with `more` tasks that may refer to its blocks."""
         plain = {key: self._held[key] for key in self._borrowed[number]} | dict(more)
         by_layer: dict[int, dict[Key, Any]] = defaultdict(dict)
-        for key in self._own[number]:
+        for key in self._keys_of_part[number]:
             layer = self._annotated.get(key)
             (by_layer[id(layer)] if layer else plain)[key] = self._tasks[key]
         layers = {"part": MaterializedLayer(plain)}
@@ -156,7 +157,7 @@ class SplitGraph:
 
     def wanted_later(self, number: int) -> list[Key]:
         """The keys of this part whose values are to be held for later ones."""
-        return [key for key in self._own[number] if self._borrowers[key]]
+        return [key for key in self._keys_of_part[number] if self._borrowers[key]]
 
     def hold(self, keys: Sequence[Key], values: Sequence[Any]) -> None:
         self._held.update(zip(keys, values, strict=True))
@@ -183,10 +184,8 @@ def with_summaries_computed(
     graph = array.dask
     widest: dict[str, int] = {}  # for each layer, the most tasks of any layer under it
     for name in dask.core.toposort(graph.dependencies, graph.dependencies):
-        below = (
-            max(widest[needed], len(graph.layers[needed])) for needed in graph.dependencies[name]
-        )
-        widest[name] = max(below, default=0)
+        below = graph.dependencies[name]
+        widest[name] = max((max(widest[k], len(graph.layers[k])) for k in below), default=0)
 
     def is_summary(name: str) -> bool:
         layer = graph.layers[name]
@@ -211,9 +210,8 @@ def with_summaries_computed(
     for name, of_layer in keys.items():
         layers[name] = MaterializedLayer({key: values[str(key)] for key in of_layer})
         below_each[name] = set()
-    return dask.array.Array(
-        HighLevelGraph(layers, below_each), array.name, array.chunks, meta=array._meta
-    )
+    pruned = HighLevelGraph(layers, below_each)
+    return dask.array.Array(pruned, array.name, array.chunks, meta=array._meta)
 
 
 def _layers_down_to(is_last: Callable[[str], bool], array: Any) -> set[str]:

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TextIO
 
+from propagate.storage.waiting import with_value
+
 _WIDTH = 30
 _REDRAW_SECONDS = 0.1
 
@@ -34,10 +36,10 @@ class _Bar:
         if self._done == self._total or time.monotonic() - self._drawn > _REDRAW_SECONDS:
             share = min(1, (self._done + sum(self._begun.values())) / max(self._total, 1))
             self._filled = max(self._filled, int(_WIDTH * share))
-            line = (
-                f"[{'#' * self._filled:<{_WIDTH}}] {self._done:,} of {self._total:,} {self._what}"
+            count = f"{self._done:,} of {self._total:,} {self._what}"
+            print(
+                f"\r[{'#' * self._filled:<{_WIDTH}}] {count}", end="", file=self._stream, flush=True
             )
-            print(f"\r{line}", end="", file=self._stream, flush=True)
             self._drawn = time.monotonic()
 
 
@@ -45,26 +47,17 @@ _BAR: ContextVar[_Bar | None] = ContextVar("bar", default=None)
 
 
 @contextmanager
-def _as_the_bar(bar: _Bar | None) -> Iterator[None]:
-    token = _BAR.set(bar)
-    try:
-        yield
-    finally:
-        _BAR.reset(token)
-
-
-@contextmanager
 def progress_bar(total: int, what: str, show: bool | None) -> Iterator[Callable[[], None]]:
     """Yields the function that advances it. `show=None` draws on a terminal and in a notebook."""
     is_in_notebook = "ipykernel" in type(sys.stderr).__module__
     if not (sys.stderr.isatty() or is_in_notebook if show is None else show):
-        with _as_the_bar(None):
+        with with_value(_BAR, None):
             yield lambda: None
         return
     bar = _Bar(total, what, stream := sys.stdout if is_in_notebook else sys.stderr)
     bar.advance(0)
     try:
-        with _as_the_bar(bar):
+        with with_value(_BAR, bar):
             yield bar.advance
     finally:
         print(file=stream)
@@ -72,7 +65,7 @@ def progress_bar(total: int, what: str, show: bool | None) -> Iterator[Callable[
 
 @contextmanager
 def progress_within_an_item() -> Iterator[Callable[[float], None]]:
-    """Yields a function for the share that is done. One chunk may be a whole run, as of a mean."""
+    """Yields a function that shows the share done of one chunk, which may be a whole run."""
     bar = _BAR.get()
-    with _as_the_bar(None):  # what is nested in this has no say
+    with with_value(_BAR, None):  # work nested in this must not move the bar too
         yield bar.advance_within if bar else lambda share: None

@@ -81,7 +81,7 @@ class Workers:
         self._address = getattr(client.scheduler, "address", "ADDRESS")
         self._threads: dict[str, int] = {}
         self._heartbeats: dict[str, tuple[float, float]] = {}
-        """Each worker's last, by the scheduler's clock, and by ours when it was first seen."""
+        """Each worker's last heartbeat by the scheduler's clock, and when we first saw that."""
         self._counted_at = self._listened_at = -float("inf")
         self._none_since: float | None = None
         self._has_had_some = self._has_announced_wait = False
@@ -112,7 +112,7 @@ class Workers:
             self._none_since, self._has_had_some, self._has_announced_wait = None, True, False
             return
         self._none_since = self._none_since or time.monotonic()
-        self._wait_on(time.monotonic() - self._none_since)
+        self._announce_or_give_up(time.monotonic() - self._none_since)
 
     def _listen(self) -> None:
         """Find the silent workers: those whose last heartbeat has stayed the same for too long."""
@@ -124,17 +124,15 @@ class Workers:
         before, self._heartbeats = self._heartbeats, {}
         for address, worker in workers.items():
             beat, since = before.get(address, (None, now))
-            self._heartbeats[address] = (
-                worker["last_seen"],
-                since if beat == worker["last_seen"] else now,
-            )
+            last_seen = worker["last_seen"]
+            self._heartbeats[address] = last_seen, since if beat == last_seen else now
         self.silent = {
             address
             for address, (_, since) in self._heartbeats.items()
             if now - since > silence_seconds()
         }
 
-    def _wait_on(self, waited: float) -> None:
+    def _announce_or_give_up(self, waited: float) -> None:
         """After `waited` seconds with no worker: say so once, and in the end give up."""
         cluster, limit = self._client.cluster, timeout_seconds(_QUEUE_SECONDS)
         requested = getattr(cluster, "requested", None)
@@ -158,11 +156,6 @@ class Workers:
             )
 
 
-# Let a cluster that scales itself see the work that has not been sent to it yet.
-# It grows by the tasks that its scheduler knows, and it is given only a few at a time. So the rest
-# have stand-ins there. These need a resource that no worker has, and so never run. They share the
-# real tasks' name, by which the scheduler estimates their duration.
-
 _MOST_SHOWN = 5000
 _MOST_COLLECTING_SHARE = 0.8
 """More workers are no help if this share of the time goes on collecting their results."""
@@ -173,6 +166,13 @@ def new_key() -> str:
 
 
 class Backlog:
+    """Lets a cluster that scales itself see the work that has not been sent to it yet.
+
+    It grows by the tasks that its scheduler knows, and it is given only a few at a time. So the
+    rest have stand-ins there. These need a resource that no worker has, and so never run. They
+    share the real tasks' name, by which the scheduler estimates their duration.
+    """
+
     def __init__(self, client: distributed.Client, workers: Workers) -> None:
         self._client, self._workers = client, workers
         self._stand_ins: list[distributed.Future[int]] = []

@@ -38,10 +38,10 @@ def _quotas(root: Path) -> list[int]:
     """The limits, in whole cores, of this process's cgroups and their parents, v1 or v2."""
     quotas = []
     for line in _words(root / "proc/self/cgroup"):
-        controllers, _, own_group = line.partition(":")[2].partition(":")
+        controllers, _, path = line.partition(":")[2].partition(":")
         if controllers and "cpu" not in controllers.split(","):
             continue
-        group = Path(own_group.lstrip("/"))
+        group = Path(path.lstrip("/"))
         for level in (group, *group.parents):
             folder = root / "sys/fs/cgroup" / ("cpu" if controllers else "") / level
             limit = _words(folder / "cpu.max") or [
@@ -74,7 +74,7 @@ class Execution:
     progress: bool | None = False
     """None shows it on a terminal and in a notebook."""
     scheduler: Callable[..., Any] | None = None
-    """Dask's function for the one that the user has chosen, if that is not threads or a cluster."""
+    """The `get` of the Dask scheduler that the user chose, unless it is threads or a cluster."""
     interrupted: threading.Event = field(default_factory=threading.Event)
     """Shared by runs within a run, whose threads never see the signal themselves."""
 
@@ -137,9 +137,9 @@ def execute(
     lazy = [array for array in first_arrays.values() if is_lazy(array)]
     with _client_for(lazy, execution) as client:
         if client is not None:
-            from propagate.executors.cluster import run_on_cluster
+            from propagate.executors.cluster import Feed
 
-            run_on_cluster(client, task, pairs, collect, on_lost)
+            Feed(client, task, pairs, collect, on_lost).run()
             return
 
     lock = threading.Lock()
@@ -154,7 +154,6 @@ def execute(
         with lock:
             collect(result)
 
-    steps = [(partial(step, item), arrays) for item, arrays in pairs]
     is_synchronous = _is_synchronous(execution.scheduler)
     # No task may outlive the run: it would write to files that are being cleared away.
     with thread_pool(
@@ -164,10 +163,10 @@ def execute(
             if lazy and execution.scheduler and not is_synchronous:
                 _run_in_rounds(task, pairs, collect, execution.scheduler)
             elif lazy:
-                _run_in_dask_graph(steps, None if is_synchronous else pool)
+                _run_in_dask_graph(step, pairs, None if is_synchronous else pool)
             elif is_synchronous and execution.thread_count == 1:
-                for run_step, arrays in steps:
-                    run_step(arrays)
+                for item, arrays in pairs:
+                    step(item, arrays)
             else:  # these depend on nothing, and importing Dask would slow a command's start
                 tasks = [partial(unless_interrupted, *pair) for pair in pairs]
                 _run_on_threads(tasks, collect, pool, execution.thread_count + 1)
@@ -177,7 +176,7 @@ def execute(
 
 
 def _client_for(lazy: list[Array], execution: Execution) -> AbstractContextManager[Client | None]:
-    """Within a task, only the cluster can give what was persisted on it."""
+    """The client to run on, if any. Within a task, a persisted operand needs the worker's."""
     if execution.client is None and lazy and _is_within_a_task():
         import distributed
 
@@ -208,16 +207,13 @@ def _result_of(future: Future[Result]) -> Result:
     return future.result()
 
 
-_Step = tuple[Callable[[ArrayChunks], None], ArrayChunks]
-
-
 def _run_on_threads(
     tasks: Sequence[Callable[[], Result]],
     collect: Callable[[Result], None],
     pool: ThreadPoolExecutor,
     most_ahead: int,
 ) -> None:
-    """This thread collects, so that the others compute while it waits for the disk."""
+    """Run the tasks on the pool, and collect here, so that a slow disk holds up no thread."""
     finished: queue.SimpleQueue[Future[Result]] = queue.SimpleQueue()
     for number in range(len(tasks) + most_ahead):
         if number >= most_ahead:
@@ -226,12 +222,16 @@ def _run_on_threads(
             pool.submit(tasks[number]).add_done_callback(finished.put)
 
 
-def _run_in_dask_graph(steps: Iterable[_Step], pool: ThreadPoolExecutor | None) -> None:
+def _run_in_dask_graph(
+    step: Callable[[Item, ArrayChunks], None],
+    pairs: Sequence[tuple[Item, ArrayChunks]],
+    pool: ThreadPoolExecutor | None,
+) -> None:
     """Run each step once Dask has computed its arrays: on the pool, or else on this thread."""
     from dask.base import compute
     from dask.delayed import delayed
 
-    tasks = (delayed(step)(arrays) for step, arrays in steps)
+    tasks = (delayed(partial(step, item))(arrays) for item, arrays in pairs)
     compute(*tasks, scheduler="threads" if pool else "synchronous", pool=pool)
 
 
@@ -247,10 +247,8 @@ def _run_in_rounds(
     """
     from propagate.executors.dask_graphs import SplitGraph, as_task, lazy_among, task_on_blocks
 
-    rounds = [
-        pairs[start : start + LIMITS.get().scheduler_round]
-        for start in range(0, len(pairs), LIMITS.get().scheduler_round)
-    ]
+    size = LIMITS.get().scheduler_round
+    rounds = [pairs[start : start + size] for start in range(0, len(pairs), size)]
     graph = SplitGraph(
         [[block for _, arrays in batch for block in lazy_among(arrays)] for batch in rounds]
     )
