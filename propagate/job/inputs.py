@@ -1,4 +1,4 @@
-"""Build the nodes of a job's inputs, and of its calls of models, formulas and derivatives."""
+"""Rebuild a recipe's inputs, and its calls of models. `KINDS` in `node.py` names each function."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ def files(node: Node, builder: Builder, name: str) -> FileSet:
 
 
 def clouds(node: Node, builder: Builder, name: str) -> FileSpec:
-    """Only their paths. How they are opened depends on what is made of them."""
+    """The paths of point clouds, unopened: how they are opened depends on what is made of them."""
     return _spec(node, builder)
 
 
@@ -118,10 +118,10 @@ def call(node: Node, builder: Builder, name: str) -> Stage:
     if kind == "uncertainty":
         sigmas = {key: inputs[sigma_name(key)] for key in options["of"]}
         return uncertainty_of(inputs["of"], sigmas, options.get("correlations", ()))
-    with _as_refused(builder.output):
+    with _blaming_the_recipe(builder.output):
         model = _model_of(node.settings, inputs)
     builder.require_revision(node.revision, kind, model.revision)
-    with _as_refused(builder.output):
+    with _blaming_the_recipe(builder.output):
         _, checked = model.bind(inputs | options)
         if checked.keys() - _LATER_OPTIONS != options.keys() - _LATER_OPTIONS:
             raise KeyError("an option is missing")
@@ -136,15 +136,13 @@ def call(node: Node, builder: Builder, name: str) -> Stage:
 def _model_of(settings: Mapping[str, Any], inputs: Mapping[str, Input]) -> Model:
     if settings["model"] == "calc":
         return calc_model(settings["formula"], inputs, settings.get("as_operand", False))
-    return (
-        decode_model(settings["keys"])
-        if settings["model"] == "decode"
-        else model_named(settings["model"])
-    )
+    if settings["model"] == "decode":
+        return decode_model(settings["keys"])
+    return model_named(settings["model"])
 
 
 @contextmanager
-def _as_refused(output: str) -> Iterator[None]:
+def _blaming_the_recipe(output: str) -> Iterator[None]:
     try:
         yield
     except PropagateError as error:

@@ -91,12 +91,10 @@ def from_format_2(recipe: Json) -> Json:
         elif kind == "join":
             inputs["files"] = Node("files", settings.pop("joined"), {}, 1)
             for place, mask in enumerate(settings["masks"]):
-                condition = (
-                    Node("files", mask["files"], {}, 1)
-                    if "files" in mask
-                    else node_of(mask["stage"])
-                )
-                inputs[f"mask {place}"] = condition
+                if "files" in mask:
+                    inputs[f"mask {place}"] = Node("files", mask["files"], {}, 1)
+                else:
+                    inputs[f"mask {place}"] = node_of(mask["stage"])
             settings["masks"] = [
                 {key: mask[key] for key in ("name", "keys")} for mask in settings["masks"]
             ]
@@ -107,11 +105,6 @@ def from_format_2(recipe: Json) -> Json:
     header = {key: recipe[key] for key in _HEADER if key in recipe}
     result = node_of({key: value for key, value in recipe.items() if key not in _HEADER})
     return {**header, "format": 3, "nodes": result.to_json()}
-
-
-# The checksum by which a recipe of format 1 knows an input's files.
-# It covers a whole store, or else the files that GDAL lists for the input itself. So it misses what
-# lies behind a nested VRT, and a change there shows as wrong pixels.
 
 
 def _listed_files(path: str) -> list[str]:
@@ -126,6 +119,11 @@ def _listed_files(path: str) -> list[str]:
 
 
 def fingerprint(input_path: str) -> str | None:
+    """The checksum by which a recipe of format 1 knows an input's files.
+
+    It covers a whole store, or else the files that GDAL lists for the input itself. So it misses
+    what lies behind a nested VRT, and a change there shows as wrong pixels.
+    """
     if not (paths := _listed_files(input_path)):
         return None
     files = [file for path in paths for file in files_under(path, follow_links=False)]

@@ -14,7 +14,7 @@ from propagate.paths import locate
 
 
 class Step(NamedTuple):
-    """A model of its own in a job file."""
+    """A further model in a job file, whose result formulas use by its name."""
 
     model: str
     arguments: Mapping[str, object]
@@ -92,14 +92,11 @@ def find_call(
     texts = [
         written.formula for value in (*arguments.values(), *masks) if (written := as_formula(value))
     ]
-    used_elsewhere = {other for text in texts for other in names_used(text, known)}
+    used_elsewhere = {key for text in texts for key in names_used(text, known)}
     helpers = {k: v for k, v in arguments.items() if k in used_elsewhere and k not in used}
     of_call = {key: value for key, value in arguments.items() if key not in helpers}
     of_call |= {key: f"={key}" for key in used if key in names.defined and key not in arguments}
     if twice := helpers.keys() & names.defined:
         raise PropagateError(f"{min(twice)} is both an operand and a name. Rename one of them.")
-    return (
-        calc_model(formula, of_call, units=units),
-        of_call,
-        names._replace(lets={**names.lets, **helpers}),
-    )
+    model = calc_model(formula, of_call, units=units)
+    return model, of_call, names._replace(lets={**names.lets, **helpers})

@@ -38,7 +38,7 @@ class Extras(NamedTuple):
     reduction: Reduction | None = None
     fit: Fit | None = None
     correlations: Mapping[tuple[str, str], float] = {}
-    """Between the errors that the sigmas are of."""
+    """The correlation between the errors of each pair of operands that have sigmas."""
 
 
 NO_EXTRAS = Extras()
@@ -126,14 +126,15 @@ def _masked_and_cut(
 def _fit(
     result: Stage, fit: Fit, scope: Scope, names: Names, extras: Extras, opening: Opening
 ) -> Stage:
-    """The result's masks go on the observations, since a value counts only if both have it."""
+    """Fit the result to the observations. Its masks go on those, since a pair needs both."""
     from propagate.ops.fit.fitting import fitted, require_kernel
     from propagate.ops.sensitivity.varied import name_of
 
     require_kernel(opening.backend)
     if isinstance(observed := scope.operand("observed"), Stage):
         (observed,) = _masked_and_cut((observed,), scope, extras, opening)
-    operands = {x: name_of(scope.named(x, x), x, result) for x in fit.free if x in names.defined}
+    free_names = [name for name in fit.free if name in names.defined]
+    operands = {name: name_of(scope.named(name, name), name, result) for name in free_names}
     result = _within_area(result, extras, opening) if map_dims(result.frame) else result
     return fitted(result, observed, fit._replace(operands=operands))
 
@@ -145,23 +146,23 @@ def _uncertainty(
     from propagate.ops.sensitivity.stages import uncertainty_of
     from propagate.ops.sensitivity.varied import name_of
 
-    given = resolve_sigmas(sigmas, scope)
+    resolved = resolve_sigmas(sigmas, scope)
     # A name that only stands for an operand, as in `path = "=height"`, is that operand.
     typed_as: dict[str, str] = {}
-    for name in given:
+    for name in resolved:
         full = name_of(scope.named(name, name), name, result) if name in names.defined else name
         if typed_as.setdefault(full, name) != name:
             raise PropagateError(
                 f"{typed_as[full]} and {name} are one quantity. Give it one sigma."
             )
-    by_full_name = {full: given[name] for full, name in typed_as.items()}
-    return uncertainty_of(result, by_full_name, matrix_of(extras.correlations, list(given)))
+    by_full_name = {full: resolved[name] for full, name in typed_as.items()}
+    return uncertainty_of(result, by_full_name, matrix_of(extras.correlations, list(resolved)))
 
 
 def matrix_of(
     correlations: Mapping[tuple[str, str], float], names: Sequence[str]
 ) -> list[list[float]]:
-    """Empty if the errors are independent."""
+    """The matrix of the correlations between these operands. Empty if there are none."""
     rows = [[correlations.get((a, b), float(a == b)) for b in names] for a in names]
     return rows if correlations else []
 

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 MOST_VALUES = 1024
 """The largest array that a recipe keeps. A coordinate may have four times as many labels."""
 _MOST_OF_SHAPES = 2**20
-"""Characters of a GeoDataFrame's shapes that it keeps, at 32 to a vertex."""
+"""The most characters of a GeoDataFrame's shapes that a recipe keeps, at 32 to a vertex."""
 
 
 def array_record(array: Array) -> Json | None:
@@ -81,28 +81,6 @@ def with_labels(frame: Frame, labels: Mapping[str, Json | None]) -> Frame:
                 tuple(label["dims"]), array_from(label), label["attrs"], label["binding"]
             )
     return replace(frame, coords=coords)
-
-
-def small_array_record(stage: Stage, field: Field) -> Json:
-    """The decoded values of the user's array and its frame. Nothing if that is too much."""
-    frame, array = stage.frame, field.array
-    if array is None or is_lazy(array) or array.size > MOST_VALUES:
-        return {}
-    block = field.block_at(tuple(map(range, array.shape)), array)
-    values = decode(block)
-    if field.is_plain_integer and not np.isnan(values).any():  # its bits may be needed
-        values = on_host(block.codes)
-    labels = labels_record(frame.coords)
-    if labels is None:
-        return {}
-    return {
-        "kept": array_record(values),
-        "dims": None if stage.is_bare else frame.dims,
-        "is_list": stage.is_list,
-        "coords": labels,
-        "grid": frame.grid.to_dict() if frame.grid else None,
-        "spatial": frame.spatial,
-    }
 
 
 def small_array_from(record: Mapping[str, Any]) -> Stored:
@@ -168,16 +146,16 @@ class _Writer:
         is_file = isinstance(operand, Stored) and operand.field.origin is not None
         key = id(operand) if is_file else operand.key  # a file is known again by its path
         if key not in self._written:
-            node = (
-                Node("number", {"value": str(operand)})
-                if isinstance(operand, Constant)
-                else operand.node(self)
-            )
+            if isinstance(operand, Constant):
+                node = Node("number", {"value": str(operand)})
+            else:
+                node = operand.node(self)
             self._written[key] = operand, node.with_settings(self._labels(operand))
         first, node = self._written[key]
         if operand is first:
             return node
-        return Node("copy", {"units": _units(operand), **self._labels(operand)}, {"values": node})
+        units = operand.units if isinstance(operand, Constant) else operand.label.units
+        return Node("copy", {"units": units, **self._labels(operand)}, {"values": node})
 
     def _labels(self, operand: Input) -> Json:
         """The units, the precision, and any coordinates that the user has changed."""
@@ -218,10 +196,10 @@ class _Writer:
 
     def features(self, kind: str, features: Features) -> Node:
         if features not in self._features:
-            self._features[features] = self._node_of(kind, features)
+            self._features[features] = self._features_node(kind, features)
         return self._features[features]
 
-    def _node_of(self, kind: str, features: Features) -> Node:
+    def _features_node(self, kind: str, features: Features) -> Node:
         if (identity := features.identity) is not None:
             file = ",".join([self._path(identity.path), *map("=".join, features.keys.items())])
             return Node(kind, {"file": file, "identity": identity.record()})
@@ -237,11 +215,25 @@ class _Writer:
         return Node(kind, {**settings, "given": dict(features.keys)})
 
     def small_array(self, stage: Stage, field: Field) -> Json:
-        return small_array_record(stage, field)
-
-
-def _units(operand: Input) -> str | None:
-    return operand.units if isinstance(operand, Constant) else operand.label.units
+        """The decoded values of the user's array and its frame. Nothing if that is too much."""
+        frame, array = stage.frame, field.array
+        if array is None or is_lazy(array) or array.size > MOST_VALUES:
+            return {}
+        block = field.block_at(tuple(map(range, array.shape)), array)
+        values = decode(block)
+        if field.is_plain_integer and not np.isnan(values).any():  # its bits may be needed
+            values = on_host(block.codes)
+        labels = labels_record(frame.coords)
+        if labels is None:
+            return {}
+        return {
+            "kept": array_record(values),
+            "dims": None if stage.is_bare else frame.dims,
+            "is_list": stage.is_list,
+            "coords": labels,
+            "grid": frame.grid.to_dict() if frame.grid else None,
+            "spatial": frame.spatial,
+        }
 
 
 def damaged(name: str) -> PropagateError:

@@ -51,9 +51,8 @@ def replay(recipe: Recipe, folder: str, name: str) -> Replayed:
         dtype = output["dtype"]
         packing = Packing(dtype, *output["range"]) if dtype in CODES else None
         has_own_method = any(re.search("RESAMPLING|OVERVIEW", option) for option in output["co"])
-        has_means = output["format"] == "COG" and not (
-            has_own_method or result.label.is_categorical
-        )
+        is_averaged = not (has_own_method or result.label.is_categorical)
+        has_means = output["format"] == "COG" and is_averaged
         return Replayed(result, output["format"], dtype, packing, has_means)
 
 
@@ -83,7 +82,7 @@ class _Builder:
             if revision is not None:
                 self.require_revision(node.revision, node.kind, revision)
             built = pkgutil.resolve_name(f"propagate.{built_by}")(node, self, name)
-            self._built[node] = built, _with_labels(built, node.settings)
+            self._built[node] = built, _as_used(built, node.settings)
         plain, labelled = self._built[node]
         return labelled if with_labels else plain
 
@@ -94,11 +93,9 @@ class _Builder:
 
     def values(self, node: Node, name: str, as_amounts: bool = False) -> Stage:
         stage = self.stage(node.inputs["values"], name)
-        return (
-            replace(stage, label=stage.label._replace(is_categorical=False))
-            if as_amounts
-            else stage
-        )
+        if as_amounts:
+            return replace(stage, label=stage.label._replace(is_categorical=False))
+        return stage
 
     def require_revision(self, made_with: int | None, what: str, revision: int) -> None:
         if made_with != revision:
@@ -116,17 +113,19 @@ class _Builder:
             ) from error
 
     def compare(self, node: Node, identity: Identity) -> list[str]:
-        then, now, name = node.settings["identity"], identity.record(), display_name(identity.path)
-        if "fingerprint" in then:  # of format 1, which recorded nothing else but the encoding
-            is_same = then["fingerprint"] == fingerprint(identity.path)
-            changed, is_known = None if is_same else ITS_FILES, then["fingerprint"] is not None
-            if is_same and then["encoding"] != now["encoding"]:
+        recorded, current = node.settings["identity"], identity.record()
+        name = display_name(identity.path)
+        if "fingerprint" in recorded:  # of format 1, which recorded nothing else but the encoding
+            is_same = recorded["fingerprint"] == fingerprint(identity.path)
+            changed, is_known = None if is_same else ITS_FILES, recorded["fingerprint"] is not None
+            if is_same and recorded["encoding"] != current["encoding"]:
                 return [
                     f"{name} is not read as it was for {self.output}, in its scale, offset, masks "
                     "or units. Where that changes a value, it shows as wrong pixels."
                 ]
         else:
-            changed, is_known = what_changed(then, now), can_compare_files(then, now)
+            changed = what_changed(recorded, current)
+            is_known = can_compare_files(recorded, current)
         if changed and changed != ITS_FILES and self._is_migrated:
             raise Outdated(
                 f"this release, or a sidecar that was edited, changes {name} in {changed}"
@@ -143,7 +142,8 @@ class _Builder:
         return [] if is_known else [unknown]
 
 
-def _with_labels(operand: Any, entry: Mapping[str, Any]) -> Any:
+def _as_used(operand: Any, entry: Mapping[str, Any]) -> Any:
+    """An operand with the units, precision and coordinates that its node recorded."""
     if isinstance(operand, Constant):
         return replace(operand, units=entry["units"]) if "units" in entry else operand
     if not isinstance(operand, Stage):

@@ -42,7 +42,7 @@ class Scope:
         outer: Scope | None = None,
         masks: Mapping[str, Sequence[object]] | None = None,
     ) -> None:
-        """A step has an `outer` scope, in which it finds whatever is not its own."""
+        """A step's scope has an `outer` one, which resolves the names that the step lacks."""
         self._operands, self._names, self._opening, self._outer = operands, names, opening, outer
         self._masks = masks or {}
         """The masks of each operand, name or step."""
@@ -110,27 +110,25 @@ class Scope:
         return narrowed(spec, wanted) if wanted and self._opening.narrows_patterns else spec
 
     def _masks_by_other_bands(self, spec: FileSpec, name: str, files: FileSet) -> list[Mask]:
-        """Where files overlap, a pixel comes from the first that has all of its operands."""
+        """Masks by which, where files overlap, a pixel comes from the first with all its bands."""
         from propagate.ops.mosaic.joining import files_overlap
 
         base, masks = self._opening.base, []
-        others = {
-            other: as_written(value, base)
-            for other, value in {**self._names.lets, **self._operands}.items()
-            if other != name and as_formula(value, base) is None
-        }
         siblings = {
-            other: theirs
-            for other, theirs in others.items()
-            if isinstance(theirs, FileSpec)
-            and are_bands_of_one_set(spec, theirs)
-            and theirs.fill is None
+            sibling: keys
+            for sibling, value in {**self._names.lets, **self._operands}.items()
+            if sibling != name
+            and as_formula(value, base) is None
+            and isinstance(keys := as_written(value, base), FileSpec)
+            and are_bands_of_one_set(spec, keys)
+            and keys.fill is None
         }
         if not (siblings and files_overlap(files)):
             return []
-        for other, theirs in siblings.items():
-            bands = open_file_set(self._narrowed(theirs, self.dates()) if theirs.match else theirs)
-            masks += by_other_band(other, files, bands, self._masks_of(other, bands, True))
+        for sibling, keys in siblings.items():
+            bands = open_file_set(self._narrowed(keys, self.dates()) if keys.match else keys)
+            sibling_masks = self._masks_of(sibling, bands, only_patterns=True)
+            masks += by_other_band(sibling, files, bands, sibling_masks)
         return masks
 
     def _masks_of(
@@ -188,12 +186,12 @@ class Scope:
         return min(axes, key=lambda axis: axis.dim is None, default=None)
 
     def _own_dates(self) -> list[TimeAxis]:
-        given = {**self._names.lets, **self._operands} if self._outer is None else self._operands
+        values = {**self._names.lets, **self._operands} if self._outer is None else self._operands
         names = [*self._operands, *(self._names.defined if self._outer is None else ())]
         busy = {name for _, _, name in self._resolving}
         axes = []
         for name in dict.fromkeys(names):
-            if name in busy or (name in given and not self._may_give_dates(given[name])):
+            if name in busy or (name in values and not self._may_give_dates(values[name])):
                 continue
             if axis := self._dates_of(name):
                 axes.append(axis)
@@ -266,9 +264,8 @@ class Scope:
     def require_all_used(self) -> None:
         if strangers := self._masks.keys() - self._known():
             raise unknown("operand to mask", min(strangers), self._known())
-        if unused := [
-            name for name in self._names.defined if name not in self._used | self._names.optional
-        ]:
+        accepted = self._used | self._names.optional
+        if unused := [name for name in self._names.defined if name not in accepted]:
             raise PropagateError(f"no formula uses {', '.join(unused)}. Use it or leave it out.")
 
     def _defined(self) -> list[str]:
@@ -352,7 +349,7 @@ class Scope:
         """While a name is resolved: refuse a cycle, and put the name in front of any error."""
         place = id(self), kind, name
         if place in self._resolving:
-            circle = [each for _, _, each in self._resolving[self._resolving.index(place) :]]
+            circle = [link for _, _, link in self._resolving[self._resolving.index(place) :]]
             path = " -> ".join(link for link, _ in itertools.groupby(circle))
             raise _NameError(f"{name} depends on itself, in a cycle: {path} -> {name}.")
         if len(self._resolving) > 2 * MAX_DEPTH:
@@ -362,9 +359,9 @@ class Scope:
             yield
         except _NameError:
             raise
+        except GridError as error:
+            raise GridError(f"{name}: {error.difference.removeprefix(f'{name}: ')}") from error
         except PropagateError as error:
-            if isinstance(error, GridError):
-                raise GridError(f"{name}: {error.difference.removeprefix(f'{name}: ')}") from error
             message = str(error).removeprefix(f"{name}: ")
             kind_of_error = NoTargetError if isinstance(error, NoTargetError) else PropagateError
             raise kind_of_error(f"{name}: {message}") from error

@@ -23,7 +23,7 @@ def tags_for(report: Report, recipe: Recipe | None) -> dict[str, str]:
 
 
 def tags_by_variable(path: str) -> dict[str, dict[str, str]]:
-    """Those of each result of a table or of a saved Dataset. Empty for any other file."""
+    """The tags of each result of a table or a saved Dataset. Empty for any other file."""
     if file_format := table_format(path):
         from propagate.formats.table.reader import read_metadata
 
@@ -53,12 +53,12 @@ def recipes_by_variable(path: str) -> dict[str, Recipe | None]:
 
 
 def tags_of_results(path: str) -> list[dict[str, str]]:
-    """Of any output, whether it has one result or several."""
+    """The tags of each result of any output, whether it has one or several."""
     return list(tags_by_variable(path).values()) or [read_tags(path)]
 
 
 def read_recipe(path: str) -> Recipe:
-    """That of its first result."""
+    """The recipe of an output's first result."""
     return parse_recipe(tags_of_results(path)[0].get(RECIPE_TAG), display_name(path))
 
 
@@ -70,10 +70,9 @@ def read_tags(path: str) -> dict[str, str]:
         from propagate.formats.cf.containers import read_attributes
 
         return {name.lower(): value for name, value in read_attributes(path).items()}
+    from propagate.formats.gdal.errors import reading
     from propagate.formats.gdal.remote import Visit
 
     visit = Visit(Snapshot())
-    from propagate.formats.gdal.errors import reading
-
     with reading(path, display_name(path)), visit.watched(), visit.open(path) as dataset:
         return {name.lower(): value for name, value in dataset.tags().items()}
