@@ -31,18 +31,21 @@ from propagate_kernels.device import is_on_gpu
 
 
 def computed(task: ChunkTask, arrays: ArrayChunks, warns: bool = True) -> list[Array]:
-    """Every result of operands in memory. Large ones take all cores, unless Dask is using those."""
+    """Compute the results at once. Large ones take all cores, unless Dask is using those."""
     plan = task.plan
-    size = max([math.prod(plan.frame.shape), *(x.size for x in (*arrays.values(), *plan.arrays))])
+    operands = *arrays.values(), *plan.arrays
+    size = max([math.prod(plan.frame.shape), *(operand.size for operand in operands)])
     if size > 2 * LIMITS.get().chunk and not task.resident(arrays):
         threads = 1 if is_within_dask() else Execution().as_dask_is_set_up().thread_count
-        results = _on_threads(task, arrays, threads, warns)
+        results = _compute_on_threads(task, arrays, threads, warns)
     else:
-        results = _run(task, plan.whole, arrays, warns)
+        results = _compute_window(task, plan.whole, arrays, warns)
     return [array[()] for array in results]
 
 
-def _on_threads(task: ChunkTask, arrays: ArrayChunks, threads: int, warns: bool) -> list[Array]:
+def _compute_on_threads(
+    task: ChunkTask, arrays: ArrayChunks, threads: int, warns: bool
+) -> list[Array]:
     plan = task.plan
     parts = list(windows(plan.frame.shape, chunks.launch_shape(plan)))
     task = copy.copy(task)
@@ -61,7 +64,7 @@ def _on_threads(task: ChunkTask, arrays: ArrayChunks, threads: int, warns: bool)
     for summaries in in_order(fill, parts, min(threads, len(parts))):
         for total, summary in zip(totals, summaries, strict=True):
             total.add(summary)
-    _report(task, totals, warns)
+    _raise_or_warn(task, totals, warns)
     return results
 
 
@@ -147,18 +150,20 @@ def _can_be_verified(plan: Plan) -> bool:
 
 def task_for(plan: Plan, verify: VerifyMode = "off") -> ChunkTask:
     """The task that hands back a plan's arrays, when it is given its `user_arrays`."""
-    deliveries = tuple(Delivery(encoder=_as_it_is) for _ in plan.results)
+    deliveries = tuple(Delivery(encoder=_unencoded) for _ in plan.results)
     return ChunkTask(plan.for_tasks(), deliveries, verify, for_report=False)
 
 
-def _as_it_is(array: Array, window: Window) -> Array:
+def _unencoded(array: Array, window: Window) -> Array:
     return array
 
 
-def _run(task: ChunkTask, window: Window, arrays: ArrayChunks, warns: bool = True) -> list[Array]:
-    """The results, on the GPU if an operand is there."""
+def _compute_window(
+    task: ChunkTask, window: Window, arrays: ArrayChunks, warns: bool = True
+) -> list[Array]:
+    """The results in one window. They are on the GPU if an operand is."""
     result = task(window, arrays)
-    _report(task, result.summaries, warns)
+    _raise_or_warn(task, result.summaries, warns)
     results = [array for (array,) in result.payloads]
     on_gpu = next(iter(task.resident(arrays)), None)
     if on_gpu is None:  # a GPU's results lie in pinned memory, which is needed again
@@ -167,8 +172,8 @@ def _run(task: ChunkTask, window: Window, arrays: ArrayChunks, warns: bool = Tru
         return [x if is_on_gpu(x) else np.asarray(x, like=on_gpu) for x in results]
 
 
-def _report(task: ChunkTask, summaries: list[Summary], warns: bool) -> None:
-    """With no report to hold them, findings become warnings."""
+def _raise_or_warn(task: ChunkTask, summaries: list[Summary], warns: bool) -> None:
+    """Raise if a result failed its check. Warn of the rest, since no report is returned."""
     plan = task.plan
     for index, summary in enumerate(summaries):
         comparison = summary.comparison
@@ -205,7 +210,7 @@ class _DaskBlock:
             slice(int(along[0]), int(along[-1]) + 1) if len(along) else slice(0, 0)
             for along in positions
         )
-        (values,) = _run(self._task, window, arrays)
+        (values,) = _compute_window(self._task, window, arrays)
         return values.astype(self._dtype, copy=False)
 
     def __dask_tokenize__(self) -> str:
@@ -214,7 +219,7 @@ class _DaskBlock:
 
 @dataclass(frozen=True)
 class ResultSource:
-    """Reads a model's result as if it were stored. Each window is computed and checked in full."""
+    """A `Source` for a model's result. Each window that is read is computed and fully checked."""
 
     task: ChunkTask
     arrays: ArrayChunks
@@ -230,4 +235,4 @@ class ResultSource:
             name: part.compute(scheduler="synchronous") if is_lazy(part) else part
             for name, part in parts.items()
         }
-        return on_host(_run(self.task, window, arrays)[0]), None
+        return on_host(_compute_window(self.task, window, arrays)[0]), None

@@ -17,7 +17,7 @@ from propagate_kernels.cuda import availability
 
 _CORE_SECONDS_PER_STEP = 3e-11
 _BUS_SECONDS_PER_BYTE = 1e-10
-"""That of PCIe 3, which is slower than most."""
+"""The speed of PCIe 3, which is slower than most buses."""
 _START_SECONDS = 3.0
 _RUN_SECONDS = 0.005
 
@@ -29,10 +29,10 @@ class Decision(NamedTuple):
 
 
 def decide(backend: str, effort: Callable[[], Effort], is_resident: bool) -> Decision:
-    """`effort` gives that of the whole job. CuPy is not imported unless a GPU would be faster."""
+    """Choose the back end for a whole job. CuPy is not imported unless a GPU would be faster."""
     if backend != "auto":
         return Decision(backend, "it was asked for")
-    if is_resident:  # what lies on a GPU that has failed cannot be had back either
+    if is_resident:  # the CPU is no fallback, since a failed GPU cannot return the operand
         return Decision("cuda", "an operand is on the GPU")
     if not availability.may_have_gpu():
         return Decision("cpu", "there is no NVIDIA driver")

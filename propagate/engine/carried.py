@@ -1,4 +1,4 @@
-"""What the user's arrays still say about the stages that they came from."""
+"""Marks on the arrays that the user gets back, by which a later call finds their stages."""
 
 from __future__ import annotations
 
@@ -71,7 +71,7 @@ class _NameOfModel(str):
     """A result's `long_name`. xarray's arithmetic keeps this very object, and drops the mark."""
 
     labels: AbstractSet[object] = frozenset()
-    """Those of the result, as `_labels_of` gives them."""
+    """The result's dimensions, with their sizes, and the names of its coordinates."""
 
 
 def _labels_of(array: xr.DataArray) -> AbstractSet[object]:
@@ -79,10 +79,9 @@ def _labels_of(array: xr.DataArray) -> AbstractSet[object]:
 
 
 def has_labels_of_model(array: xr.DataArray) -> bool:
-    """Whether arithmetic or a reduction can have made it of a result. A `groupby` adds labels."""
-    return is_marked(array) or _labels_of(array) <= getattr(
-        array.attrs.get("long_name"), "labels", set()
-    )
+    """Whether it has no label that its model's result lacked, as it would after a `groupby`."""
+    of_result: AbstractSet[object] = getattr(array.attrs.get("long_name"), "labels", set())
+    return is_marked(array) or _labels_of(array) <= of_result
 
 
 def has_only_steps_like_ours(lazy: Any) -> bool:
@@ -115,7 +114,7 @@ def _glimpse(data: Array) -> Glimpse:
 
 
 def mark_result(array: xr.DataArray, stage: Stage, tree: Callable[[], Stage] | None = None) -> None:
-    """Note on an array which stage it came from. With `tree`, that stage only has its like."""
+    """Note on an array which stage it came from. `tree` makes it, if `stage` is a stand-in."""
     data, meaning, is_of_a_model = array.data, stage.label.meaning, stage.backend is not None
     if is_lazy(data):
         mark = Mark(meaning, is_of_a_model, dask_name=data.name)
@@ -132,7 +131,7 @@ def is_marked(array: xr.DataArray) -> bool:
 
 
 def mark_of(array: xr.DataArray) -> Mark | None:
-    """An array's mark, if it has one. An edit takes its meaning away."""
+    """An array's mark, if it has one. That of an edited array has no `meaning`."""
     mark = array.encoding.get(_MARK)
     if not isinstance(mark, Mark):
         return None
@@ -140,7 +139,7 @@ def mark_of(array: xr.DataArray) -> Mark | None:
 
 
 def tree_of(array: object) -> Stage | None:
-    """The stage that a lazy array is, under the labels that its inputs give it."""
+    """The stage that a lazy array stands for, without any labels that the user has changed."""
     module = sys.modules.get("propagate.engine.tree_array")  # no array has a tree before its import
     if module is None or not isinstance(array, module.TreeArray) or (tree := array.tree()) is None:
         return None
@@ -151,7 +150,7 @@ def labelled_like(stage: Stage, frame: Frame, units: str | None) -> Stage:
     """The stage with the coordinates and units that its array has now."""
     natural = stage.natural_frame or stage.frame
     is_natural = frame.places_like(natural) and not changed_labels(natural, frame)
-    bounded = {  # a DataArray has no place for them
+    bounded = {  # a DataArray cannot hold the bounds of its coordinates
         key: frame.coords[key]._replace(bounds=coord.bounds)
         for key, coord in stage.frame.coords.items()
         if coord.bounds is not None and key in frame.coords and is_same(coord, frame.coords[key])

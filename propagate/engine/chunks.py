@@ -19,7 +19,7 @@ TILE = 512
 
 _WHOLE_MAP = 2**20
 """The pixels of the largest map that a store compresses as one."""
-_MOST_READ = 2**25
+_MOST_VALUES_READ = 2**25
 """Values that one chunk may grow to, so as not to split what a file compresses as one."""
 _MOST_LAYERED = 2**24
 """Values in one tile through all the layers."""
@@ -27,10 +27,9 @@ _MOST_LAYERED = 2**24
 
 def tile_side(plan: Plan) -> int:
     """512, or less where a tile through all the layers would take too much memory."""
-    whole, hidden_layers = plan.layering
-    shape = plan.frame.shape
-    depth = hidden_layers * math.prod(shape[axis] for axis in whole)
-    sides = [shape[axis] for axis in _plane(plan) if axis not in whole]
+    shape, summed = plan.frame.shape, plan.summed_axes
+    depth = plan.hidden_layers * math.prod(shape[axis] for axis in summed)
+    sides = [shape[axis] for axis in _plane(plan) if axis not in summed]
     tile = TILE
     while tile > 16 and depth * math.prod(min(tile, side) for side in sides) > _MOST_LAYERED:
         tile //= 2
@@ -44,7 +43,7 @@ def tile_side(plan: Plan) -> int:
 
 def _pixels_within(plan: Plan, values: int) -> int:
     """How many pixels of the result take this many values to compute."""
-    return max(1, values // plan.layering[1])
+    return max(1, values // plan.hidden_layers)
 
 
 def _usual_pixels(plan: Plan) -> int:
@@ -88,7 +87,10 @@ def chunk_shape(plan: Plan, side: int | None = None, tile: Shape | None = None) 
         return tuple(chunk)
     bands_first = sorted(range(len(chunk)), key=lambda axis: axis in plane)
     for axis in bands_first:
-        while math.prod(chunk) > _pixels_within(plan, _MOST_READ) and chunk[axis] > one_tile[axis]:
+        while (
+            math.prod(chunk) > _pixels_within(plan, _MOST_VALUES_READ)
+            and chunk[axis] > one_tile[axis]
+        ):
             chunk[axis] = round_up(chunk[axis], 2 * one_tile[axis]) // 2
     return grow(tuple(chunk), shape, plane, _usual_pixels(plan))
 
@@ -127,7 +129,7 @@ def _square(plan: Plan, side: int) -> Shape:
     shape, lengths = plan.frame.shape, [1 for _ in plan.frame.dims]
     for axis in _plane(plan):
         lengths[axis] = min(side, shape[axis])
-    for axis in plan.layering[0]:
+    for axis in plan.summed_axes:
         lengths[axis] = shape[axis]
     return tuple(max(1, length) for length in lengths)
 

@@ -23,12 +23,12 @@ from propagate.raster.indexing import Shape, Window, ceil_div, extent, grow, shi
 
 _STRIP_PIXELS = 2**17
 _MOST_DEPTH = 4
-"""A stage that takes many values for each pixel goes through them in batches of its own."""
+"""Strips shrink no further than for this many values to a pixel. A deeper stage has batches."""
 _SAMPLE_EVERY = 64
 _FEWEST_ROWS = 4
 
 
-def row_axis(ndim: int) -> int:
+def _row_axis(ndim: int) -> int:
     return max(ndim - 2, 0)
 
 
@@ -36,7 +36,7 @@ def places_to_check(window: Window, sampled: bool) -> list[Array]:
     """The places to compare along each axis of a window, as far as they are known beforehand."""
     places = list(map(np.arange, extent(window)))
     if sampled and window and all(place.size for place in places):
-        axis = row_axis(len(window))
+        axis = _row_axis(len(window))
         places[axis] = _spread_rows(window, axis)
     return places
 
@@ -59,20 +59,20 @@ def has_value(array: Array, packing: Packing | None) -> Array:
     return np.isfinite(array) if packing is None else array != packing.nodata
 
 
-def sample_rows(
+def _sample_rows(
     actual: Array, axis: int, packing: Packing | None, window: Window
 ) -> tuple[Array, Array]:
     """Evenly spread rows with the first and the last, and one with a value if they have none.
 
-    Gives their numbers, and their pixels on the host. The rest stays where it is, if it can.
+    Gives their numbers, and their pixels on the host. From a GPU, usually only those are fetched.
     """
     rows = _spread_rows(window, axis)
     sample = on_host(actual.take(rows, axis))
     if has_value(sample, packing).any():
         return rows, sample
     actual = on_host(actual)
-    others = tuple(k for k in range(actual.ndim) if k != axis)
-    fullest = int(has_value(actual, packing).sum(others).argmax())
+    other_axes = tuple(k for k in range(actual.ndim) if k != axis)
+    fullest = int(has_value(actual, packing).sum(other_axes).argmax())
     rows = np.array(sorted({*rows.tolist(), fullest}))
     return rows, actual.take(rows, axis)
 
@@ -84,22 +84,6 @@ class Bounds(NamedTuple):
     high: Array
     maybe_nan: Array
     never_finite: Array
-
-
-def bounds_at(
-    plan: Plan, result: Stage, held: Sequence[Held], indices: Indices, wanted: Array
-) -> Bounds:
-    """The bounds of a result at those of the indices where `wanted` is true."""
-    # Under a sum along an axis, a pixel depends on the others, and so all are computed.
-    is_pointwise = not any(leaf.placement.is_summed for leaf in plan.leaves)
-    indices = indices.one_by_one(wanted) if is_pointwise else indices
-    with np.errstate(all="ignore"):
-        form = plan.precision_of(result)
-        interval = as_interval(_Tolerance(held).evaluate(result, indices, form).value)
-    ends = interval.low, interval.high, interval.maybe_nan, interval.never_finite
-    if is_pointwise:
-        return Bounds(*(np.broadcast_to(end, int(wanted.sum())) for end in ends))
-    return Bounds(*(np.broadcast_to(end, wanted.shape)[wanted] for end in ends))
 
 
 class _Tolerance(Reference):
@@ -135,9 +119,9 @@ class _Tolerance(Reference):
         return bounds.held_in_float64() if precision == "float64" else bounds.rounded()
 
 
-CLOSE_ENOUGH = {"float32": 1e-6, "float64": 1e-14}
+_CLOSE_ENOUGH = {"float32": 1e-6, "float64": 1e-14}
 """A relative error that needs no bound. Nearly all pixels are within it, which saves the time."""
-TOO_WIDE = 1e-3
+_TOO_WIDE = 1e-3
 """A bound wider than this share of the value vouches for nothing."""
 
 _CODES_OFF = 1.5
@@ -157,7 +141,7 @@ class Comparison:
     """Describes the worst pixel that failed."""
     worst_error: float = -1.0
     off: int = 0
-    """Inconclusive pixels whose measured error matters, beside their value and the spread."""
+    """Inconclusive pixels whose error is large, against both their value and the spread."""
 
     def add(self, other: Comparison) -> None:
         self.checked += other.checked
@@ -178,13 +162,13 @@ def compare(
     packing: Packing | None,
     sampled: bool,
 ) -> Comparison:
-    """`actual` is what the kernel gave for this window of the result, on the host or a GPU."""
+    """Compare a window of a result with float64. `actual` may be on the host or on a GPU."""
     positions = [np.arange(part.start, part.stop) for part in window]
     if not actual.size:
         return Comparison()
     if sampled and actual.ndim:
-        axis = row_axis(actual.ndim)
-        rows, actual = sample_rows(actual, axis, packing, window)
+        axis = _row_axis(actual.ndim)
+        rows, actual = _sample_rows(actual, axis, packing, window)
         positions[axis] = positions[axis][rows]
     return compare_at(plan, result, held, positions, on_host(actual), packing)
 
@@ -197,17 +181,17 @@ def compare_at(
     actual: Array,
     packing: Packing | None,
 ) -> Comparison:
-    """`actual` has the pixels at every combination of the positions."""
+    """Compare with float64 the pixels at every combination of the positions."""
     total = Comparison()
     with np.errstate(all="ignore"):
-        for strip in strips(plan, actual.shape):
+        for strip in _strips(plan, actual.shape):
             where = [along[part] for along, part in zip(positions, strip, strict=True)]
             total.add(Strip(plan, result, held, where, packing).compare(indexed(actual, *strip)))
     return total
 
 
 def _all_close(actual: Array, expected: Array, enough: float) -> Comparison | None:
-    """The usual case in few passes. None if any pixel needs a closer look."""
+    """A quick comparison, for when all pixels are close. None if any needs a closer look."""
     error = np.array(actual, np.float64)
     error -= expected
     error /= expected
@@ -244,24 +228,34 @@ class Strip:
         return self._expected
 
     def _bounds_at(self, doubtful: Array) -> Bounds:
-        """The last are kept, since a sweep's candidates mostly have the same doubtful pixels."""
-        if self._bounds is None or not np.array_equal(self._bounds[0], doubtful):
-            bounds = bounds_at(self.plan, self.result, self.held, self.indices, doubtful)
-            self._bounds = doubtful, bounds
-        return self._bounds[1]
+        """The doubtful pixels' bounds. They are kept, since a sweep mostly asks for the same."""
+        if self._bounds is not None and np.array_equal(self._bounds[0], doubtful):
+            return self._bounds[1]
+        # Under a sum along an axis, a pixel depends on the others, and so all are computed.
+        is_pointwise = not any(leaf.placement.is_summed for leaf in self.plan.leaves)
+        indices = self.indices.one_by_one(doubtful) if is_pointwise else self.indices
+        form = self.plan.precision_of(self.result)
+        interval = as_interval(_Tolerance(self.held).evaluate(self.result, indices, form).value)
+        ends = interval.low, interval.high, interval.maybe_nan, interval.never_finite
+        if is_pointwise:
+            bounds = Bounds(*(np.broadcast_to(end, int(doubtful.sum())) for end in ends))
+        else:
+            bounds = Bounds(*(np.broadcast_to(end, doubtful.shape)[doubtful] for end in ends))
+        self._bounds = doubtful, bounds
+        return bounds
 
-    def compare(self, given: Array) -> Comparison:
+    def compare(self, output: Array) -> Comparison:
         """Judge what the kernel gave for these pixels: values, or the codes of a packed result."""
         expected, packing, floor = self.expected, self.packing, self.result.label.error_floor
         precision = self.plan.precision_of(self.result)
-        enough = CLOSE_ENOUGH[precision]
-        if packing is None and not floor and (comparison := _all_close(given, expected, enough)):
+        enough = _CLOSE_ENOUGH[precision]
+        if packing is None and not floor and (comparison := _all_close(output, expected, enough)):
             return comparison
         if packing is None:
-            actual = given
+            actual = output
             size = np.maximum(abs(expected), max(floor, float(np.finfo(precision).smallest_normal)))
         else:  # errors are shares of the packed range
-            actual = packing.unpack(given)
+            actual = packing.unpack(output)
             expected = np.clip(expected, packing.low, packing.high)
             size = np.broadcast_to(packing.high - packing.low, expected.shape)
             enough = _CODES_OFF * packing.scale / (packing.high - packing.low)
@@ -298,11 +292,11 @@ class Strip:
         else:  # an infinity is stored as an end of the range
             is_within &= ~never_finite | (got <= low + slack) | (got >= high - slack)
         allowed = np.where(np.isnan(got), maybe_nan, is_within)
-        conclusive = allowed & (high - low <= TOO_WIDE * size) & np.isfinite(error)
+        conclusive = allowed & (high - low <= _TOO_WIDE * size) & np.isfinite(error)
         comparison.checked += int(np.count_nonzero(conclusive))
         if (is_open := allowed & ~conclusive).any():
             comparison.inconclusive += int(np.count_nonzero(is_open))
-            is_slight = error * size <= TOO_WIDE * np.maximum(size, _spread_of(expected))
+            is_slight = error * size <= _TOO_WIDE * np.maximum(size, _spread_of(expected))
             comparison.off += int(np.count_nonzero(is_open & ~is_slight))
         comparison.failed += int(np.count_nonzero(~allowed))
         counted = (conclusive | ~allowed) & np.isfinite(error)
@@ -325,20 +319,20 @@ class Strip:
         for operands in reversed(reference.operands):
             for name, value in operands.items():
                 numbers = np.asarray(value).ravel()
-                shown = ", ".join(map(_shown, numbers[:4])) + (", …" if numbers.size > 4 else "")
-                inputs.append(f"{name} = {shown}")
+                listed = ", ".join(map(_shown, numbers[:4])) + (", …" if numbers.size > 4 else "")
+                inputs.append(f"{name} = {listed}")
         index = [f"{dim}={k}" for dim, (k,) in zip(self.plan.frame.dims, pixel, strict=True)]
         digits = 17 if self.plan.precision_of(self.result) == "float64" else 9
-        given, exact, low, high = (_shown(x, digits) for x in (got, expected, *span))
+        shown, exact, low, high = (_shown(x, digits) for x in (got, expected, *span))
         allowed = "" if np.isnan(span[0]) else f" (allowed: {low} to {high})"
         return (
             f"The worst is at {', '.join(index) or 'the only pixel'} (from 0): "
-            f"{given}, where float64 gives {exact}{allowed}."
+            f"{shown}, where float64 gives {exact}{allowed}."
         ) + (f" Its inputs: {'; '.join(dict.fromkeys(inputs))}." if inputs else "")
 
 
 def _spread_of(values: Array) -> float:
-    """Without the outer tenths, since it is where a formula cancels that it gives outliers."""
+    """The range without the outer tenths, since a formula that cancels gives outliers."""
     finite = values[np.isfinite(values)]
     return float(np.ptp(np.percentile(finite, (10, 90)))) if finite.size else 0.0
 
@@ -347,11 +341,11 @@ def _shown(value: float, digits: int = 9) -> str:
     return "nodata" if np.isnan(value) else f"{value:.{digits}g}"
 
 
-def strips(plan: Plan, shape: Shape) -> Iterator[Window]:
+def _strips(plan: Plan, shape: Shape) -> Iterator[Window]:
     """Parts of a window that are small enough to keep float64 temporaries in the cache."""
-    whole, hidden_layers = plan.layering
-    unit = tuple([max(1, size) if axis in whole else 1 for axis, size in enumerate(shape)])
-    pixels = _STRIP_PIXELS // (hidden_layers * min(plan.values_per_pixel, _MOST_DEPTH))
+    summed = plan.summed_axes
+    unit = tuple([max(1, size) if axis in summed else 1 for axis, size in enumerate(shape)])
+    pixels = _STRIP_PIXELS // (plan.hidden_layers * min(plan.values_per_pixel, _MOST_DEPTH))
     return windows(shape, grow(unit, shape, (), pixels))
 
 
@@ -366,7 +360,7 @@ def compute_in_float64(
     shape = extent(window)
     arrays = [np.empty(shape, packing.dtype if packing else float) for packing in packings]
     counts: list[Counter[str]] = [Counter() for _ in packings]
-    for strip in strips(plan, shape):
+    for strip in _strips(plan, shape):
         reference = Reference(held, tallies)
         positions = [np.arange(part.start, part.stop) for part in shifted(strip, window)]
         for index, (result, packing) in enumerate(zip(plan.results, packings, strict=True)):

@@ -27,7 +27,7 @@ class Fold(ABC, Generic[Piece, Side]):
 
     @abstractmethod
     def add(self, piece: Piece, side: Side) -> Any:
-        """A piece's share, from what `side` gives. Any thread may call it, in any order."""
+        """Compute a piece's share from the values that `side` gives. Any thread may call this."""
 
     @abstractmethod
     def merge(self, piece: Piece, share: Any) -> None:
@@ -53,7 +53,7 @@ class Portion(NamedTuple):
     window: Window
     """Where it lies, among all that is wanted."""
     detail: Any = None
-    """Whatever else the kernel's fold is to know of it."""
+    """Anything more that the stage passes to the kernel's fold."""
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -65,7 +65,7 @@ class Folded(Stage):
 
     @abstractmethod
     def portions(self, picks: Region, values: int) -> Sequence[Portion]:
-        """The work for these of its entries, in order, with about so many values in each."""
+        """Split the work for these entries into ordered portions of about `values` values."""
 
     @abstractmethod
     def start(self, picks: Region, device: Device) -> Fold[Portion, Loader]:
@@ -73,19 +73,19 @@ class Folded(Stage):
 
     @abstractmethod
     def start_exact(self, picks: Region, places: Sequence[Array]) -> Fold[Portion, Reference]:
-        """The reference's, for these places among the picks. It gives None if it has missed any."""
+        """The reference's fold, for these places among the picks. It gives None if it lacks any."""
 
     @abstractmethod
     def exactly(self, reference: Reference, indices: Indices) -> Evaluated:
-        """For pixels that the reference's fold did not take, and for bounds."""
+        """Its pixels in float64 with no fold: for bounds, and for pixels that the fold missed."""
 
     @property
     def reading(self) -> str:
-        """Stages with the same take their portions together, so that those are read once."""
+        """Stages with an equal `reading` are folded together, so that inputs are read once."""
         return self.key
 
     def widened(self, picks: Region) -> Region:
-        """All that comes of folding these entries. It is folded once for all who want a part."""
+        """All the entries that folding these gives. Stages that need any of them share a fold."""
         return picks
 
     def of_folded(self, value: Value) -> Evaluated:
@@ -99,7 +99,7 @@ class Folded(Stage):
         return self.of_folded(loaded.evaluated().value)
 
     def in_float64(self, reference: Reference, indices: Indices, form: Form) -> Evaluated:
-        known = (
-            None if reference.gives_bounds else held_at_indices(reference.held, self.key, indices)
-        )
-        return self.exactly(reference, indices) if known is None else self.of_folded(known.codes)
+        if reference.gives_bounds:
+            return self.exactly(reference, indices)
+        folded = held_at_indices(reference.held, self.key, indices)
+        return self.exactly(reference, indices) if folded is None else self.of_folded(folded.codes)

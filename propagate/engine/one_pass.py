@@ -52,20 +52,21 @@ from propagate_kernels.graph import F32, I32, Expr
 _PARTS = 3
 """How many of the usual chunks lie under each other in one of these."""
 _TILES_AT_ONCE = 3
-"""A payload takes room for so many at a time."""
+"""Memory for a payload is allocated for this many tiles at a time."""
 
 
 @dataclass(frozen=True)
 class OnePassTask:
     usual: ChunkTask
+    """The task that it replaces, and falls back on."""
     part: Shape
-    """The usual chunk."""
+    """That task's chunk."""
     encoder: TileEncoder
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     @classmethod
     def of(cls, usual: ChunkTask, part: Shape) -> OnePassTask | None:
-        """None unless each of the plan's reads is a band whose tiles make up the one result's."""
+        """None unless each operand is one band of a TIFF whose tiles divide the output's."""
         plan, encoder = usual.plan, usual.deliveries[0].encoder
         if not (isinstance(encoder, TileEncoder) and encoder.compressed and len(plan.results) == 1):
             return None
@@ -91,7 +92,7 @@ class OnePassTask:
 
     @property
     def chunk(self) -> Shape:
-        """What an unfused stage loads is held for the whole chunk, so that must be little."""
+        """Several parts high, unless unfused stages load much, which a whole chunk would hold."""
         plan = self.usual.plan
         held = sum(leaf.stage.effort.bytes for leaf in plan.unfused)
         is_light = plan.values_per_pixel == 1 and held <= 1
@@ -100,15 +101,15 @@ class OnePassTask:
     def __call__(self, window: Window, arrays: ArrayChunks) -> ChunkResult:
         parts = [shifted(part, window) for part in windows(extent(window), self.part)]
         with many_reads(), kernel_errors(), with_subnormals():
-            line = per_thread(self.token, lambda: _Line(self))
-            if line.is_in_use and (done := line.run(window, parts)) is not None:
+            pipeline = per_thread(self.token, lambda: _Pipeline(self))
+            if pipeline.is_in_use and (done := pipeline.run(window, parts)) is not None:
                 return done
-        line.is_in_use = False  # the next chunk would probably be in vain too
+        pipeline.is_in_use = False  # the next chunk would probably fall back too
         summary, payloads = Summary(), []
         for part in parts:
-            (its_summary,), (its_payloads,) = self.usual(part, arrays)
-            summary.add(its_summary)
-            payloads += its_payloads
+            (part_summary,), (part_payloads,) = self.usual(part, arrays)
+            summary.add(part_summary)
+            payloads += part_payloads
         return ChunkResult([summary], [payloads])
 
 
@@ -121,10 +122,8 @@ class _Operand:
         *self._band, _, _ = (along.picks for along in read.placement.dims)
         layout: Any = self.source.tile_layout()
         screen = read.field.screen
-        tile, self._kept = (
-            np.empty((side, side), layout.dtype),
-            np.empty((len(rows), width), layout.dtype),
-        )
+        tile = np.empty((side, side), layout.dtype)
+        self._kept = np.empty((len(rows), width), layout.dtype)
         self.block = self._block_of(tile)
         band = self.source.bands[self._band[0][0] if self._band else 0]
         self.inflating = tile_steps.Inflating(layout, band, walk.at, tile)
@@ -135,11 +134,9 @@ class _Operand:
         self._fills, self.counting = fills, [step_of(call, [], (side, side))] if fills else []
 
     def _block_of(self, codes: Array) -> Block:
-        """With the field's own dimensions."""
-        picks = *self._band, *map(range, codes.shape)
-        return replace(self.read.field, source=None).block_at(
-            picks, codes[(None,) * len(self._band)]
-        )
+        """Rows and columns of codes as a block, with the field's other dimensions added."""
+        picks, with_band = (*self._band, *map(range, codes.shape)), codes[(None,) * len(self._band)]
+        return replace(self.read.field, source=None).block_at(picks, with_band)
 
     def kept(self, rows: tuple[int, ...], columns: range) -> Held:
         block = self._block_of(self._kept[: len(rows), : len(columns)])
@@ -151,7 +148,7 @@ class _Operand:
 
 
 def _fills_among(codes: Expr, fills: tuple[float, ...], nodata: tuple[Range, ...]) -> Graph:
-    """An infinity stands for all that is huge, and is not declared as nodata."""
+    """A graph that counts each fill. Infinity stands for any huge code that is not nodata."""
     number = codes if codes.dtype[0] == "f" or codes.dtype[1] == "4" else codes.to(I32)
     counters = {fill: number.equals(fill) for fill in fills if fill != math.inf}
     if math.inf in fills:
@@ -169,10 +166,10 @@ class _Walks(NamedTuple):
     """By ISA-L, and by our own encoder if that may be used."""
     kernel: BoundKernel
     labels: Sequence[Any]
-    """Of the kernel's counts."""
+    """What each of the kernel's counters counts."""
 
 
-class _Line:
+class _Pipeline:
     """One thread's buffers and steps, which serve all its chunks."""
 
     def __init__(self, task: OnePassTask) -> None:
@@ -189,14 +186,12 @@ class _Line:
             _Operand(read, self._walk, self._rows, side, round_up(width, side))
             for read in self._task.plan.reads
         ]
-        self._extremes = RunningExtremes(
-            self._tile, self._packing.nodata if self._packing else None
-        )
+        nodata = self._packing.nodata if self._packing else None
+        self._extremes = RunningExtremes(self._tile, nodata)
         self._predictor = predictors.applying(self._tile.dtype, side)
-        self._ends, self._room = (
-            np.zeros(window_count(task.chunk, (side, side)) + 1, np.int64),
-            deflate.room_for(self._tile),
-        )
+        self._ends = np.zeros(window_count(task.chunk, (side, side)) + 1, np.int64)
+        """The address at which each compressed tile begins, and that at which the last ends."""
+        self._room = deflate.room_for(self._tile)
         predicting = self._predictor.step([self._tile], [self._predicted])
         general = tile_steps.deflating(self._predicted, self._room, self._ends, self._walk.number)
         self._encodings = [[predicting, general]]
@@ -223,6 +218,7 @@ class _Line:
         return walks
 
     def run(self, window: Window, parts: list[Window]) -> ChunkResult | None:
+        """None if the chunk is unusual, and must be done again by `ChunkTask`."""
         region = region_of(window)
         work = Workspace(self._task.program.read_ahead(region), Tallies())
         walks = self._for_any_chunk or self._load(region, work)
@@ -234,24 +230,22 @@ class _Line:
                 stack.enter_context(operand.source.watched())
                 stack.enter_context(operand.inflating.of_file(operand.source.spec.path))
             tiles, extremes = self._encoded(window, parts, walks)
-        if not all(tiles.lengths) or any(
-            operand.inflating.has_failed for operand in self._operands
-        ):
+        is_corrupt = any(operand.inflating.has_failed for operand in self._operands)
+        if is_corrupt or not all(tiles.lengths):
             return None
         columns, summary = range(window[1].start, window[1].stop), self._summary(walks, extremes)
         if self._has_met_a_likely_fill(rows, columns, work):
             return None
-        self._task.note(summary, 0, work.tallies)
-        if self._task.verify != "off" and not self._compare(
-            summary, samples, columns, extremes, work
-        ):
+        self._task.add_tallies(summary, 0, work.tallies)
+        is_verified = self._task.verify != "off"
+        if is_verified and not self._compare(summary, samples, columns, extremes, work):
             return None
         return ChunkResult([summary], [[tiles]])
 
     def _encoded(
         self, window: Window, parts: list[Window], walks: _Walks
     ) -> tuple[Tiles, list[Extremes]]:
-        """With each part's extremes. The first tile decides whether all are for our own encoder."""
+        """The compressed tiles, and each part's extremes. The first tile picks the encoder."""
         walk, ends, (height, width) = self._walk, self._ends, extent(window)
         walk.take(window, range(1), walks.computing)
         checksum = pixel_checksum(self._tile[:height, :width])
@@ -286,7 +280,7 @@ class _Line:
         return summary
 
     def _has_met_a_likely_fill(self, rows: Array, columns: range, work: Workspace) -> bool:
-        """The kept rows are too few to tell of one. They are added to `work`, and screened."""
+        """Add the kept rows to `work`, and say whether a fill was met that they make suspect."""
         findings = work.tallies.findings
         for operand in self._operands:
             work.held.append(kept := operand.kept(tuple(rows.tolist()), columns))
@@ -303,7 +297,7 @@ class _Line:
         extremes: list[Extremes],
         work: Workspace,
     ) -> bool:
-        """False if a part has values and its sample has none, and so would vouch for nothing."""
+        """Compare the kept rows. False if a part has values and its sample has none."""
         plan, packing, kept = self._task.plan, self._packing, self._kept[:, : len(columns)]
         for rows, (_, _, valid, _) in zip(samples, extremes, strict=True):
             actual, kept = kept[: len(rows)], kept[len(rows) :]

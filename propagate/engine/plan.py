@@ -66,15 +66,14 @@ class Plan:
     @classmethod
     def of(cls, results: Sequence[Stage], backend: str | None = None) -> Plan:
         """A plan on the frame of the last result, since a sigma may have more dimensions."""
-        frame, alike = results[-1].frame, []
+        frame, renamed = results[-1].frame, []
         for result in results:
             if not set(result.frame.dims) <= set(frame.dims):  # lat and lon, say, beside y and x
                 names = dict(zip(result.frame.spatial, frame.spatial, strict=True))
                 result = replace(result, frame=result.frame.renamed(names))
-            alike.append(result)
-        return cls(
-            tuple(alike), frame, backend or results[0].backend or "auto", alike[-1].precision
-        )
+            renamed.append(result)
+        backend = backend or results[0].backend or "auto"
+        return cls(tuple(renamed), frame, backend, results[-1].precision)
 
     @property
     def is_of_a_model(self) -> bool:
@@ -128,17 +127,15 @@ class Plan:
 
     @cached_property
     def cases(self) -> tuple[dict[CaseKey, Case], ...]:
-        """For each result, all that it and the stages under it count."""
+        """For each result, the cases that it and the stages under it count."""
         all_cases = []
         for result in self.results:
             cases: dict[CaseKey, Case] = {}
             for operand, stage in stages_of([result], computed_only=True):
                 for name, text in stage.case_warnings.items():
-                    warning = (
-                        f"in {operand.replace('.values', '')}, {text}" if operand and text else text
-                    )
-                    case = Case(qualified(operand, name), warning)
-                    cases.setdefault((stage.case_owner, name), case)
+                    if operand and text:
+                        text = f"in {operand.replace('.values', '')}, {text}"
+                    cases.setdefault((stage.case_owner, name), Case(qualified(operand, name), text))
             all_cases.append(cases)
         return tuple(all_cases)
 
@@ -149,13 +146,13 @@ class Plan:
 
     @cached_property
     def arrays(self) -> list[Array]:
-        """The user's arrays, wherever in its trees. For a lazy one, what its blocks are like."""
+        """All the user's arrays. A lazy one is given as an empty array of its blocks' type."""
         arrays = (stage.array for _, stage in stages_of(self.results, computed_only=True))
         return [getattr(array, "_meta", array) for array in arrays if array is not None]
 
     @cached_property
     def effort(self) -> Effort:
-        """For all its pixels. Its results share their reads, and each has four bytes."""
+        """The effort of all its pixels. Results share their reads, and each writes four bytes."""
         steps, size = map(max, zip(*(result.effort for result in self.results), strict=True))
         pixels = math.prod(self.frame.shape)
         return Effort(steps * pixels, (size + 4 * len(self.results)) * pixels)
@@ -166,21 +163,14 @@ class Plan:
         return tuple(dict.fromkeys(texts))
 
     def identities(self) -> list[Identity]:
-        """The identity of each input that the plan reads, but for members of another."""
-        of_stages = [
-            identity for _, stage in stages_of(self.results) for identity in stage.identities()
-        ]
-        in_a_set = {id(member.files) for identity in of_stages for member in identity.members}
-        return list(
-            {
-                id(identity.files): identity
-                for identity in of_stages
-                if id(identity.files) not in in_a_set
-            }.values()
-        )
+        """The identity of each input, except for files that are members of a set among them."""
+        stages = (stage for _, stage in stages_of(self.results))
+        by_files = {id(entry.files): entry for stage in stages for entry in stage.identities()}
+        members = {id(member.files) for entry in by_files.values() for member in entry.members}
+        return [identity for files, identity in by_files.items() if files not in members]
 
     def for_tasks(self) -> Plan:
-        """A light copy to send to tasks: no labels, nor arrays of which each gets its window."""
+        """A light copy for tasks: no labels, and no arrays that come to them cut to a window."""
         under = [source for leaf in self.unfused for source in leaf.stage.inputs.values()]
         read_by_tasks = {stage.key for _, stage in stages_of(under)}
 
@@ -191,7 +181,7 @@ class Plan:
         return replace(self, results=results, frame=Frame(self.frame.sizes))
 
     def user_arrays(self) -> dict[str, Array]:
-        """For each read of the user's own array, all that the plan needs of it."""
+        """The entries that the plan needs of each of the user's arrays, by the read's name."""
         arrays = {}
         for read in self.reads:
             if (array := read.field.array) is not None:
@@ -216,17 +206,17 @@ class Plan:
         return Indices(tuple(map(positions.__getitem__, result_axes)), axes, len(dims))
 
     @cached_property
-    def layering(self) -> tuple[set[int], int]:
-        """The result's axes that a formula sums along, and the most layers behind any one pixel.
+    def summed_axes(self) -> set[int]:
+        """The result's axes that a formula sums along. A chunk holds all of such an axis."""
+        ndim = len(self.frame.dims)
+        return {ndim + axis for leaf in self.leaves for axis, _ in _sums(leaf) if axis >= -ndim}
 
-        A chunk holds all of such an axis. Those layers are the ones that the result no longer has.
-        """
-        ndim, whole, hidden_layers = len(self.frame.dims), set(), 1
-        for leaf in self.leaves:
-            summed = [(k.axis or 0, len(k.picks)) for k in leaf.placement.dims if k.is_whole]
-            whole |= {ndim + axis for axis, _ in summed if axis >= -ndim}
-            hidden_layers = max(hidden_layers, math.prod(n for axis, n in summed if axis < -ndim))
-        return whole, hidden_layers
+    @cached_property
+    def hidden_layers(self) -> int:
+        """The most layers behind any one pixel, along summed axes that the result no longer has."""
+        ndim = len(self.frame.dims)
+        depths = (math.prod(n for axis, n in _sums(leaf) if axis < -ndim) for leaf in self.leaves)
+        return max([1, *depths])
 
     @cached_property
     def values_per_pixel(self) -> int:
@@ -236,6 +226,11 @@ class Plan:
     def in_file_order(self) -> Plan:
         """The same plan, with rows and columns as its last axes."""
         return replace(self, frame=self.frame.spatial_last())
+
+
+def _sums(leaf: Placed) -> list[tuple[int, int]]:
+    """The axis and the length of each of its dimensions that a formula sums along."""
+    return [(along.axis or 0, len(along.picks)) for along in leaf.placement.dims if along.is_whole]
 
 
 class _Placer:

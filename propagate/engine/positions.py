@@ -6,6 +6,7 @@ ends up in the reads. The reference does without: it asks for `Indices`.
 
 from __future__ import annotations
 
+import math
 import operator
 import threading
 from collections import ChainMap, Counter
@@ -28,7 +29,7 @@ class Along(NamedTuple):
     """How one dimension of a stage lies in the kernel's arrays."""
 
     picks: Picks
-    """The stage's own entries, for all of the result."""
+    """The entries of the dimension that the whole result needs."""
     axis: int | None
     """Negative, so that axes can be put in front. None for a single entry, which has no axis."""
     is_whole: bool = False
@@ -167,7 +168,7 @@ CaseKey = tuple[str, str]
 
 
 class Tallies:
-    """The cases that stages count among their inputs, and what those hold, from any thread."""
+    """Counts of cases, and likely fills, that any thread has met among the stages' inputs."""
 
     def __init__(self) -> None:
         self.findings: dict[str, screening.Findings] = {}
@@ -178,27 +179,27 @@ class Tallies:
         with self._lock:
             self.counts.update({key: count for key, count in counts.items() if count})
 
-    def add_once(self, others: Sequence[Tallies]) -> None:
-        """Take in those of several passes over the same pixels."""
-        self.add(reduce(operator.or_, (other.counts for other in others)))
+    def add_once(self, passes: Sequence[Tallies]) -> None:
+        """Add the tallies of several passes over the same pixels, counting each pixel once."""
+        self.add(reduce(operator.or_, (tallies.counts for tallies in passes)))
         with self._lock:
-            screening.merge(self.findings, ChainMap(*(other.findings for other in others)))
+            screening.merge(self.findings, ChainMap(*(tallies.findings for tallies in passes)))
 
     def screen(self, key: str, field: Field, block: Block, part: Hashable) -> None:
-        """Look through a part of a stored stage's codes."""
+        """Look through a part of a stored stage's codes for likely fills."""
         if field.screen.is_needed:
             findings = screening.screened(field.name, field.screen, block, hash(part))
             with self._lock:
                 screening.merge(self.findings, {key: findings})
 
 
-_Found = tuple[Block, list[Array | range]]
+_Located = tuple[Block, list[Array | range]]
 """A block, and along each of its axes the places of the entries that are wanted."""
 
 
 def block_at_picks(held: Sequence[Held], key: str, field: Field, picks: Sequence[Picks]) -> Block:
     """A field's codes for every combination of the picks, in its own order of axes."""
-    located = _among(held, key, picks)
+    located = _locate(held, key, picks)
     if located is None:
         return field.block_at(tuple(picks))
     block, index = located
@@ -212,14 +213,14 @@ def part_of(held: Held, picks: Sequence[Picks]) -> Block:
     """Every combination of some of the entries that are held."""
     if picks == held.picks:
         return held.block
-    located = _among([held], held.key, picks)
+    located = _locate([held], held.key, picks)
     assert located is not None
     return held.block.map(partial(_taken, located[1]))
 
 
 def block_at_indices(held: Sequence[Held], key: str, field: Field, indices: Indices) -> Block:
     """A field's codes at the indices, on their axes."""
-    located = _among(held, key, indices.positions)
+    located = _locate(held, key, indices.positions)
     if located is None and field.source is None and field.array is None:
         # The kernel was not handed the pixels that are meant, as the comparison will show.
         return Block(np.zeros(indices.shape, field.dtype), np.ones(indices.shape, bool), Encoding())
@@ -228,7 +229,7 @@ def block_at_indices(held: Sequence[Held], key: str, field: Field, indices: Indi
 
 def held_at_indices(held: Sequence[Held], key: str, indices: Indices) -> Block | None:
     """As `block_at_indices`, but None where that would have to read."""
-    located = _among(held, key, indices.positions)
+    located = _locate(held, key, indices.positions)
     return None if located is None else _on_axes(indices, *located)
 
 
@@ -239,13 +240,13 @@ def _on_axes(indices: Indices, block: Block, index: list[Array | range]) -> Bloc
     return block.map(partial(_arranged, indices, index))
 
 
-def _among(held: Sequence[Held], key: str, positions: Sequence[Array | Picks]) -> _Found | None:
+def _locate(held: Sequence[Held], key: str, positions: Sequence[Array | Picks]) -> _Located | None:
     """The first of the held blocks of a stage that has all these positions."""
     for candidate in held:
         if candidate.key == key:
             index: list[Any] = []
             for picks, wanted in zip(candidate.picks, positions, strict=True):
-                if (places := _find(picks, wanted)) is None:
+                if (places := _places_among(picks, wanted)) is None:
                     break
                 index.append(places)
             else:
@@ -253,22 +254,19 @@ def _among(held: Sequence[Held], key: str, positions: Sequence[Array | Picks]) -
     return None
 
 
-def _read(field: Field, indices: Indices) -> _Found:
+def _read(field: Field, indices: Indices) -> _Located:
     """Read the indices from the field itself, each of their entries once."""
     unique = [np.unique(along, return_inverse=True) for along in indices.positions]
     picks = [as_picks(entries.tolist()) for entries, _ in unique]
     index: list[Array | range] = [places for _, places in unique]
-    by_length = sorted(range(len(picks)), key=lambda dim: len(picks[dim]))
-    if (
-        not indices.has_pairs
-        or np.prod(list(map(len, picks)), dtype=float) <= LIMITS.get().scattered_block
-    ):
+    values = math.prod(map(len, picks))
+    if not indices.has_pairs or values <= LIMITS.get().scattered_block:
         return field.block_at(tuple(picks)), index
-    first, second = sorted(by_length[-2:])
+    first, second = sorted(sorted(range(len(picks)), key=lambda dim: len(picks[dim]))[-2:])
     if indices.axes[first] != indices.axes[second]:
         return field.block_at(tuple(picks)), index
 
-    # Every one of these rows with every one of these columns would be too many.
+    # Its two longest dimensions pair up as points, whose rows by columns would be too many.
     def read(rows: Picks, columns: Picks) -> Block:
         chosen = dict(enumerate(picks)) | {first: rows, second: columns}
         block = field.block_at(tuple(chosen.values()))
@@ -280,7 +278,7 @@ def _read(field: Field, indices: Indices) -> _Found:
     return block.map(lambda array: np.moveaxis(array, (-2, -1), (first, second))), index
 
 
-def _find(held: Picks, wanted: Array | Picks) -> Array | range | None:
+def _places_among(held: Picks, wanted: Array | Picks) -> Array | range | None:
     """Where each wanted entry lies among those that are held. None if one is not there."""
     if not isinstance(wanted, np.ndarray):
         if wanted == held:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -41,8 +41,8 @@ from propagate_kernels.tracing import Traced, TracedInteger, as_condition, as_nu
 
 DTYPES: Mapping[Form, str] = {"float32": F32, "float64": F64, "integer": INTEGER}
 AS_STORED = Encoding()
-_Known = dict[tuple[str, Region], Held]
-"""What has just been read, by its stage's key and its picks."""
+_ReadSoFar = dict[tuple[str, Region], Held]
+"""The codes that have just been read, by their stage's key and their picks."""
 _MOST_PARTS = 256
 """How many programs of its unfused inputs a program keeps. A mosaic has one for each file."""
 
@@ -74,7 +74,7 @@ def rounded(value: Value, precision: Precision = "float32") -> Value:
 
 
 def to_compute_with(operand: Any, precision: Precision) -> Any:
-    """A value or an integer in the graph, whose every step is to have this precision."""
+    """The same traced operand, set to take each further step at this precision."""
     return type(operand)(operand.node, DTYPES[precision])
 
 
@@ -115,10 +115,13 @@ class _Evaluation(NamedTuple):
     placed: Placed
     form: Form
     inputs: Mapping[tuple[str, Form], int]
-    """The earlier step that gives each."""
+    """For each input in each form, the number of the earlier step that gives it."""
 
 
 class Program:
+    gives_values = True
+    """False for a program that gives only a case or stored integers. Those are not tuned."""
+
     def __init__(self, plan: Plan, packings: Sequence[Packing | None]) -> None:
         self.plan, self.packings = plan, packings
         self._key: Hashable = uuid.uuid4().hex
@@ -132,15 +135,17 @@ class Program:
     def _add_step(self, placed: Placed, form: Form, numbers: dict[tuple[str, Form], int]) -> int:
         if (placed.name, form) not in numbers:
             inputs = {
-                (name, own_form): self._add_step(source, own_form, numbers)
+                (name, input_form): self._add_step(source, input_form, numbers)
                 for name, source in placed.inputs.items()
-                for own_form in placed.stage.forms_of_input(name, form)
+                for input_form in placed.stage.forms_of_input(name, form)
             }
             numbers[placed.name, form] = len(self._steps)
             self._steps.append(_Evaluation(placed, form, inputs))
         return numbers[placed.name, form]
 
-    def read(self, region: Region, arrays: ArrayChunks, known: _Known | None = None) -> list[Held]:
+    def read(
+        self, region: Region, arrays: ArrayChunks, known: _ReadSoFar | None = None
+    ) -> list[Held]:
         """The codes for each of the plan's reads, and then what its unfused stages will ask for."""
         held, known = [], {} if known is None else known
         for name, key, field, placement in self.plan.reads:
@@ -150,13 +155,13 @@ class Program:
             held.append(known[key, picks])
         return held + self.read_ahead(region, known)
 
-    def read_ahead(self, region: Region, known: _Known | None = None) -> list[Held]:
+    def read_ahead(self, region: Region, known: _ReadSoFar | None = None) -> list[Held]:
         held = []
         for leaf in self.plan.unfused if all(region) else ():
             held += self.read_parts(leaf.stage.likely_needs(leaf.placement.within(region)), known)
         return held
 
-    def read_parts(self, parts: Sequence[Part], known: _Known | None = None) -> list[Held]:
+    def read_parts(self, parts: Sequence[Part], known: _ReadSoFar | None = None) -> list[Held]:
         known = {} if known is None else known
         return [held for part in parts for held in self.of_part(part).read(part.picks, {}, known)]
 
@@ -173,37 +178,16 @@ class Program:
     def fold(
         self, region: Region, work: Workspace, checked: Sequence[Array] | None, has_kernel: bool
     ) -> dict[str, Block]:
-        """The kernel's values of each folded stage, if it `has_kernel`.
+        """Run the folded stages, and give the kernel's values of each if it `has_kernel`.
 
         The reference's, for the `checked` places along the region's axes, go to `work.held`.
         """
-        blocks, limits, is_gpu = {}, LIMITS.get(), work.device.name == "cuda"
-        most_values = limits.reduced_block_on_gpu if is_gpu else limits.reduced_block
-        together: dict[Hashable, list[_Folding]] = defaultdict(list)
-        wanted: dict[tuple[str, Region], list[Placed]] = defaultdict(list)
-        for placed, stage in self.folds if all(region) else ():
-            picks = stage.widened(own := placed.placement.within(region))
-            if (sharing := wanted[stage.key, picks]) and picks != own:
-                sharing.append(placed)
-                continue
-            sharing = wanted[stage.key, picks] = [placed]
-            places = None
-            if checked is not None:
-                of_own = zip(_places(placed.placement, own, checked), own, picks, strict=True)
-                places = [at if x == wide else np.arange(len(wide)) for at, x, wide in of_own]
-            portions = stage.portions(picks, most_values)
-            reading = (
-                stage.reading,
-                *(portion.parts[0].picks for portion in portions if portion.parts),
-            )
-            together[reading].append(_Folding(sharing, stage, picks, places, portions))
-        for foldings in together.values():
-            sides = _AllSides(self, foldings, work, has_kernel)
-            for (sharing, stage, picks, places, _), (values, exact) in zip(
-                foldings,
-                sides.run(range(len(foldings[0].portions)), work, work.threads),
-                strict=True,
-            ):
+        blocks = {}
+        for foldings in self._foldings_by_reading(region, work.device, checked):
+            numbers = range(len(foldings[0].portions))
+            folded = _BothSides(self, foldings, work, has_kernel).run(numbers, work, work.threads)
+            for folding, (values, exact) in zip(foldings, folded, strict=True):
+                sharing, stage, picks, places, _ = folding
                 for placed in sharing if values is not None else ():
                     whole = Held(stage.key, picks, Block(values, None, AS_STORED))
                     blocks[placed.name] = part_of(whole, placed.placement.within(region))
@@ -212,6 +196,27 @@ class Program:
                     positions = tuple(as_picks(entry.tolist()) for entry in entries)
                     work.held.append(Held(stage.key, positions, Block(exact, None, AS_STORED)))
         return blocks
+
+    def _foldings_by_reading(
+        self, region: Region, device: Device, checked: Sequence[Array] | None
+    ) -> Iterable[list[_Folding]]:
+        """The folded stages' work for a region, in groups that read the same portions."""
+        limits = LIMITS.get()
+        most_values = limits.reduced_block_on_gpu if device.name == "cuda" else limits.reduced_block
+        groups: dict[Hashable, list[_Folding]] = defaultdict(list)
+        sharers: dict[tuple[str, Region], list[Placed]] = {}
+        for placed, stage in self.folds if all(region) else ():
+            needed = placed.placement.within(region)
+            picks = stage.widened(needed)
+            if picks != needed and (stage.key, picks) in sharers:
+                sharers[stage.key, picks].append(placed)
+                continue
+            sharing = sharers[stage.key, picks] = [placed]
+            places = None if checked is None else _places(placed.placement, needed, picks, checked)
+            portions = stage.portions(picks, most_values)
+            reads = (portion.parts[0].picks for portion in portions if portion.parts)
+            groups[stage.reading, *reads].append(_Folding(sharing, stage, picks, places, portions))
+        return groups.values()
 
     def compute(
         self,
@@ -226,9 +231,8 @@ class Program:
             dtypes = [
                 packing.dtype if packing else DTYPES[self.plan.form] for packing in self.packings
             ]
-            return Computed(
-                [np.empty(shape, dtype) for dtype in dtypes], [{} for _ in dtypes], "cpu"
-            )
+            empty = [np.empty(shape, dtype) for dtype in dtypes]
+            return Computed(empty, [{} for _ in empty], "cpu")
         call, device = self.call_for(blocks, region, work), work.device
         if device.name == "cpu" and len(rasters := [x for x in call.arrays if x.ndim]) == 1:
             from propagate_kernels.cpu.lookup import tabulated
@@ -250,10 +254,6 @@ class Program:
     @cached_property
     def chooser(self) -> Chooser | None:
         return tuned.chooser(math.prod(self.plan.frame.shape))
-
-    @property
-    def gives_values(self) -> bool:
-        return True
 
     def _trace(self, *loaded: Any) -> Graph:
         traced: list[Evaluated] = []
@@ -295,15 +295,12 @@ def _fill_in(counts: list[dict[Any, int]], labels: Sequence[Any], numbers: list[
 
 
 class _PartProgram(Program):
-    """Gives any part of an unfused input, or of one of its cases. It counts them by their keys."""
+    """Computes a part of an unfused input, or where one case holds. It counts cases by key."""
 
     def __init__(self, plan: Plan, case: CaseKey | None) -> None:
         super().__init__(plan, [None])
         self._case = case
-
-    @property
-    def gives_values(self) -> bool:
-        return self._case is None and self.plan.form != "integer"
+        self.gives_values = case is None and plan.form != "integer"
 
     def _output(self, number: int, result: Evaluated) -> tuple[Expr, Mapping[Any, Expr]]:
         value, cases = result
@@ -327,9 +324,8 @@ class _Loader:
 
     def given(self, placed: Placed, form: Form) -> Loaded:
         block, placement = self._blocks[placed.name], placed.placement
-        return Loaded(
-            coded(block if placement.is_arranged else block.map(placement.arranged), form)
-        )
+        block = block if placement.is_arranged else block.map(placement.arranged)
+        return Loaded(coded(block, form))
 
     def block_of(
         self,
@@ -390,29 +386,34 @@ class _Loader:
 
 
 def loader_on_cpu(program: Program, held: Sequence[Held]) -> Loader:
-    """For kernels that run apart from any chunk's own. What they count is not reported."""
+    """A loader for kernels that run outside a chunk's task. Their counts are not reported."""
     return _Loader(program, {}, (), Workspace(list(held), Tallies()))
 
 
-def _places(placement: Placement, picks: Region, checked: Sequence[Array]) -> list[Array]:
-    """Along each of a stage's dimensions, the places that go with those along the result's axes."""
-    pairs = zip(placement.cutting_axes, picks, strict=True)
-    return [np.arange(len(pick)) if axis is None else checked[axis] for axis, pick in pairs]
+def _places(
+    placement: Placement, needed: Region, widened: Region, checked: Sequence[Array]
+) -> list[Array]:
+    """The places to check along each of a stage's dimensions: all, if it is uncut or widened."""
+    return [
+        np.arange(len(wide)) if axis is None or picks != wide else checked[axis]
+        for axis, picks, wide in zip(placement.cutting_axes, needed, widened, strict=True)
+    ]
 
 
 class _Folding(NamedTuple):
     """One folded stage's work for a region."""
 
     sharing: list[Placed]
+    """The uses of the stage that each take a part of its result."""
     stage: Folded
     picks: Region
     places: list[Array] | None
-    """Those that the reference is to give, if any."""
+    """The places among the picks that the reference is to give, if it checks any."""
     portions: Sequence[Portion]
 
 
-class _AllSides(Fold[int, Workspace]):
-    """The kernel's folds and the reference's, as far as they are wanted, from one reading.
+class _BothSides(Fold[int, Workspace]):
+    """Reads each portion once, and adds it to the kernel's folds and to the reference's.
 
     Its pieces are the numbers of the portions.
     """
@@ -440,17 +441,16 @@ class _AllSides(Fold[int, Workspace]):
             if is_exact:
                 is_backend = program.plan.backend == "reference"
                 return fold.add(portion, Reference(held, tallies if is_backend else None))
-            return fold.add(
-                portion, _Loader(program, {}, (), side._replace(held=held, tallies=tallies))
-            )
+            work = side._replace(held=held, tallies=tallies)
+            return fold.add(portion, _Loader(program, {}, (), work))
 
-        is_alone = len(self._foldings[0].portions) == 1  # and so cannot keep the threads busy
+        is_alone = len(self._foldings[0].portions) == 1  # then the folds share the idle threads
         threads = min(side.threads, len(self._folds)) if is_alone else 1
         return list(in_order(share_of, list(self._folds), threads))
 
     def merge(self, piece: int, share: list[Any]) -> None:
-        for ((number, _), fold), its_share in zip(self._folds.items(), share, strict=True):
-            fold.merge(self._foldings[number].portions[piece], its_share)
+        for ((number, _), fold), fold_share in zip(self._folds.items(), share, strict=True):
+            fold.merge(self._foldings[number].portions[piece], fold_share)
 
     def finish(self) -> list[list[Array | None]]:
         results = {key: fold.finish() for key, fold in self._folds.items()}

@@ -64,7 +64,7 @@ class Reference:
 
     def evaluate(self, stage: _Stage, indices: Indices, form: Form) -> Evaluated:
         """An input's `in_float64`, which is computed once however often it is asked for."""
-        # Many positions are known by their array, which takes no time, and is kept alive here.
+        # A long array of positions is keyed by its id, which is quick. The cache keeps it alive.
         positions = [id(at) if at.size > _MOST_HASHED else at.tobytes() for at in indices.positions]
         key = stage.key, indices.axes, indices.ndim, form, *positions
         if key not in self._evaluated:
@@ -72,16 +72,15 @@ class Reference:
         return self._evaluated[key][0]
 
     def afresh(self) -> Reference:
-        """One that keeps none of this one's results, for a stage that asks for many in turn."""
+        """A copy with an empty cache, so that a stage which asks for many parts holds few."""
         return type(self)(self.held, self._tallies)
 
     def decode(self, key: str, field: Field, indices: Indices, form: Form) -> Any:
         """The values of a stored stage's codes at the indices."""
         block = block_at_indices(self.held, key, field, indices)
         if self._tallies is not None:
-            places = (
-                int(position.sum()) for position in indices.positions
-            )  # the same in every process
+            # These sums name the part alike in every process, as a hash of bytes would not.
+            places = (int(position.sum()) for position in indices.positions)
             self._tallies.screen(key, field, block, (indices.shape, *places))
         if form == "integer":
             return self.integers(block.codes)
@@ -102,7 +101,7 @@ class Reference:
         return exact
 
     def to_compute_with(self, operand: Any, precision: Precision) -> Any:
-        """Bounds follow the precision of the kernel's steps. Plain values stay in float64."""
+        """Have bounds follow the precision of the kernel's steps. Plain values are unchanged."""
         return operand
 
     def round_result(self, value: Value, precision: Precision = "float32") -> Value:

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from propagate.conventions import screening
-from propagate.conventions.screening import warnings_of
 from propagate.conventions.spec import Constant
 from propagate.engine.compare import Comparison
 from propagate.engine.plan import Plan
@@ -33,7 +32,7 @@ class Summary:
     fallbacks: set[str] = field(default_factory=set)
     """Warnings that the CPU has stood in for a GPU."""
     findings: dict[str, screening.Findings] = field(default_factory=dict)
-    """What its inputs hold, by their keys."""
+    """The likely fills and the like in its inputs' codes, by the inputs' keys."""
 
     def add(self, other: Summary) -> None:
         self.valid += other.valid
@@ -45,23 +44,21 @@ class Summary:
         screening.merge(self.findings, other.findings)
         self.comparison.add(other.comparison)
 
-    def add_extremes(self, of_values: Extremes, packing: Packing | None) -> None:
-        low, high, valid, infinite = of_values
+    def add_extremes(self, extremes: Extremes, packing: Packing | None) -> None:
+        low, high, valid, infinite = extremes
         low, high = low + 0.0, high + 0.0  # which zero was met first differs between back ends
         if packing is not None and valid:
             low, high = low * packing.scale + packing.offset, high * packing.scale + packing.offset
-        self.valid, self.low, self.high = (
-            self.valid + valid,
-            min(self.low, low),
-            max(self.high, high),
-        )
+        self.valid += valid
+        self.low, self.high = min(self.low, low), max(self.high, high)
         if infinite:
             self.counts[INFINITE] += infinite
 
 
 _MAY_BE_ZERO = ("status", "rmse", "fit")
 _OFF_SHARE = 1e-3
-_INFINITE = (
+"""More inconclusive pixels with large errors than this share of those checked get a warning."""
+_INFINITE_WARNING = (
     "{} pixels are infinite, and do not count as valid. Look for a logarithm of 0, a division by "
     "0, or an exponent that is far too large."
 )
@@ -156,10 +153,10 @@ def report_of(
         verification,
         [
             *plan.warnings,
-            *warnings_of(summary.findings.values()),
+            *screening.warnings_of(summary.findings.values()),
             *sorted(summary.fallbacks),
             *_case_warnings(case_warnings, summary, packing, is_narrowed),
-            *_warnings(result, summary, plan.precision_of(result)),
+            *_warnings_about_values(result, summary, plan.precision_of(result)),
         ],
         dict.fromkeys(case_warnings, 0) | dict(summary.counts) | input_counts,
         inputs,
@@ -171,7 +168,7 @@ def report_of(
 def _case_warnings(
     texts: dict[str, str], summary: Summary, packing: Packing | None, is_narrowed: bool
 ) -> list[str]:
-    texts = texts | {INFINITE: _INFINITE}
+    texts = texts | {INFINITE: _INFINITE_WARNING}
     if is_narrowed:
         texts[INFINITE] += " The output's float32 ends at 3.4e38: `dtype` float64 holds more."
     if packing is not None:
@@ -187,7 +184,7 @@ def _case_warnings(
     ]
 
 
-def _warnings(result: Stage, summary: Summary, precision: Precision) -> list[str]:
+def _warnings_about_values(result: Stage, summary: Summary, precision: Precision) -> list[str]:
     """Warnings about a result that looks like a mistake, or that rounding serves badly."""
     warnings, label = [], result.label
     advice = "Look at each input with `propagate info`."

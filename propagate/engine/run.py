@@ -43,7 +43,7 @@ def run(
     read_saved: Callable[[Window], Array] | None = None,
     tile: Shape | None = None,
 ) -> list[Report]:
-    """One report per result. With `read_saved`, a finished result is checked and none is made.
+    """Compute and report on each result. With `read_saved`, only check a finished one.
 
     Encoders get whole multiples of `tile`, unless those reach past the result's edge.
     """
@@ -57,7 +57,7 @@ def run(
         _with_summaries_computed(plan.for_tasks(), execution),
         tuple(destination.delivery for destination in destinations),
         "off" if why_unverified else verify,
-        # An encoder needs whole tiles. The user's side may cut those, and its chunk never does.
+        # An encoder needs whole tiles. A launch of the user's side may cut them, unlike a chunk.
         part=chunk if side else chunks.launch_shape(plan, tile=tile),
         launch=chunks.launch_shape(plan, side, tile),
         read_saved=read_saved,
@@ -123,23 +123,23 @@ def _with_summaries_computed(plan: Plan, execution: Execution) -> Plan:
     most_bytes = _SUMMARY_BYTES if execution.client is None else _SUMMARY_BYTES // 16
 
     def compute(blocks: ArrayChunks) -> ArrayChunks:
-        with_arrays: list[ArrayChunks] = []
-        execute(_handed_back, [(None, blocks)], with_arrays.append, execution)
-        return with_arrays[0]
+        computed: list[ArrayChunks] = []
+        execute(_return_arrays, [(None, blocks)], computed.append, execution)
+        return computed[0]
 
-    settled: dict[str, Array] = {}
+    by_key: dict[str, Array] = {}
 
     def change(stage: Stage) -> Stage:
         if stage.array is None or not is_lazy(stage.array):
             return stage
-        if stage.key not in settled:
-            settled[stage.key] = with_summaries_computed(stage.array, most_bytes, compute)
-        return stage.with_array(settled[stage.key])
+        if stage.key not in by_key:
+            by_key[stage.key] = with_summaries_computed(stage.array, most_bytes, compute)
+        return stage.with_array(by_key[stage.key])
 
     return replace(plan, results=rewritten(plan.results, change))
 
 
-def _handed_back(item: None, arrays: ArrayChunks) -> ArrayChunks:
+def _return_arrays(item: None, arrays: ArrayChunks) -> ArrayChunks:
     return arrays
 
 

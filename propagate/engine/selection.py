@@ -24,7 +24,7 @@ class View(NamedTuple):
     picks: tuple[int | Picks, ...]
     """For each axis of the whole. A single number drops its axis."""
     order: tuple[int, ...]
-    """For each axis of the part, that of the whole."""
+    """For each axis of the part, the axis of the whole that it comes from."""
 
     @classmethod
     def whole(cls, shape: Shape) -> View:
@@ -62,19 +62,15 @@ def select(whole: Stage, view: View) -> Stage:
     return Selection(
         frame=_selected_frame(whole, view),
         label=whole.label,
-        key=selection_key(whole, view),
+        key=hashlib.sha256(repr((whole.key, view)).encode()).hexdigest(),
         is_bare=whole.is_bare,
         whole=whole,
         view=view,
     )
 
 
-def selection_key(whole: Stage, view: View) -> str:
-    return hashlib.sha256(repr((whole.key, view)).encode()).hexdigest()
-
-
 def _selected_frame(whole: Stage, view: View) -> Frame:
-    """A view's frame. Its grid is found from the labels that are left, as that of the user's is."""
+    """A view's frame. Its grid is found from the remaining labels, as for a user's array."""
     if whole.is_bare:
         return unnamed_frame(tuple(len(view.along(axis)) for axis in view.order))
     if (window := _window_of_grid(whole.frame, view)) is not None:
@@ -83,18 +79,16 @@ def _selected_frame(whole: Stage, view: View) -> Frame:
     from propagate.raster.dataarray import spelt_out
 
     frame = whole.frame
-    selected = spelt_out(frame).selected(
-        {
-            dim: as_slice(picks)
-            if isinstance(picks, range)
-            else picks
-            if isinstance(picks, int)
-            else np.array(picks, np.intp)
-            for dim, picks in zip(frame.dims, view.picks, strict=True)
-        }
-    )
+    index = dict(zip(frame.dims, map(_as_index, view.picks), strict=True))
+    selected = spelt_out(frame).selected(index)
     sizes = {frame.dims[axis]: selected.sizes[frame.dims[axis]] for axis in view.order}
     return locate(replace(selected, sizes=sizes), {}, []).frame
+
+
+def _as_index(picks: int | Picks) -> int | slice | Array:
+    if isinstance(picks, range):
+        return as_slice(picks)
+    return picks if isinstance(picks, int) else np.array(picks, np.intp)
 
 
 def _window_of_grid(frame: Frame, view: View) -> Frame | None:
@@ -148,9 +142,8 @@ class Selection(Stage):
             else:
                 positions.append(np.array(picks, np.intp)[wanted])
             axes.append(indices.axes[source_axis])
-        return reference.evaluate(
-            self.whole, Indices(tuple(positions), tuple(axes), indices.ndim), form
-        )
+        in_whole = Indices(tuple(positions), tuple(axes), indices.ndim)
+        return reference.evaluate(self.whole, in_whole, form)
 
     def node(self, recipe: RecipeWriter) -> Node:
         picks = [
@@ -159,11 +152,8 @@ class Selection(Stage):
             else pick
             for pick in self.view.picks
         ]
-        return Node(
-            "select",
-            {"select": picks, "order": self.view.order},
-            {"values": recipe.node(self.whole)},
-        )
+        settings = {"select": picks, "order": self.view.order}
+        return Node("select", settings, {"values": recipe.node(self.whole)})
 
     def describe(self) -> str:
         shown = []

@@ -40,12 +40,12 @@ Operands = Mapping[tuple[str, Form], Evaluated]
 
 
 class Effort(NamedTuple):
-    """Roughly what some pixels take. `auto` weighs the one against the other."""
+    """Roughly what some pixels cost. `auto` weighs their arithmetic against their transfer."""
 
     steps: float
-    """Of arithmetic."""
+    """Steps of arithmetic."""
     bytes: float
-    """That are read or written."""
+    """Bytes that are read or written."""
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -69,9 +69,9 @@ class Stage(ABC):
     """The frame that its inputs would give it, if the user has since changed its coordinates."""
     warnings: tuple[str, ...] = ()
     origins: tuple[Origin, ...] = ()
-    """If it joins many files: where they came from, and then those that mask them one by one."""
+    """For a mosaic: the origin of its files, and then that of each set of files that masks them."""
     own_precision: Precision | None = None
-    """With none, it has that of its inputs."""
+    """None if it takes its precision from its inputs."""
 
     @cached_property
     def precision(self) -> Precision:
@@ -81,7 +81,7 @@ class Stage(ABC):
         return self.own_precision or ("float64" if is_wide else "float32")
 
     def at_precision(self, precision: Precision) -> Self:
-        """The same step at another precision. `with_precision` sees to those under it."""
+        """This stage alone at another precision. `with_precision` changes a whole tree."""
         if self.own_precision == precision:
             return self
         return replace(self, own_precision=precision, key=f"{self.key} {precision}")
@@ -123,7 +123,7 @@ class Stage(ABC):
     def trace(self, loaded: Any, operands: Operands, form: Form) -> Evaluated:
         """Its part of the kernel's graph. It is called once for each kind of what was `loaded`.
 
-        That has stand-ins in place of its arrays, and by default traces itself.
+        `loaded` has stand-ins in place of its arrays. By default it is a `Loaded`.
         """
         evaluated: Evaluated = loaded.evaluated()
         return evaluated
@@ -163,9 +163,8 @@ class Stage(ABC):
     @property
     def is_computed(self) -> bool:
         """Whether a kernel has a part in its values, so that there is something to verify."""
-        return self.backend is not None or any(
-            source.is_computed for source in self.inputs.values()
-        )
+        sources = self.inputs.values()
+        return self.backend is not None or any(source.is_computed for source in sources)
 
     @property
     @abstractmethod
@@ -189,7 +188,7 @@ class Stage(ABC):
 
     @cached_property
     def effort(self) -> Effort:
-        """For one pixel, with all that lies under it."""
+        """The effort of one pixel, including that of all the stages under it."""
         inputs = {source.key: source.effort for source in self.inputs.values()}.values()
         own_bytes = self.stored_field.dtype.itemsize if self.stored_field else 0
         return Effort(
@@ -247,7 +246,7 @@ class Stage(ABC):
 
     @property
     def case_owner(self) -> str:
-        """The first half of its cases' keys."""
+        """The key under which its cases are counted: the first half of each `CaseKey`."""
         return self.key
 
     def is_blank(self, first: int | None = None) -> bool:
@@ -354,7 +353,7 @@ class Loader(Protocol):
     region: Region
     """The pixels of the plan's result that the launch is for."""
     threads: int
-    """Those that the chunks leave idle."""
+    """How many threads it may use. More than one only where there are few chunks."""
 
     def given(self, placed: Placed, form: Form) -> Any:
         """What the program has read for a stored stage, or has folded for a folded one."""
@@ -375,13 +374,13 @@ class Loader(Protocol):
         """
 
     def tallied_block_of(self, part: Part, form: Form) -> Block:
-        """The same on the device, with its cases tallied, and so with no wait for their counts."""
+        """`block_of` on the device. Its cases are tallied later, so there is no wait for them."""
 
     def picked(self, part: Part, form: Form, index: Index) -> tuple[Array, dict[CaseKey, Array]]:
         """Some of a part's values, on the host, and for each case whether it holds there."""
 
     def reading(self, parts: Sequence[Part], counts: bool = True) -> Loader:
-        """One that holds the codes of these parts, and only if it `counts` reports their cases."""
+        """A loader that has read these parts. It reports their cases only if it `counts`."""
 
     def tally(self, counts: Mapping[CaseKey, int]) -> None:
         """Report cases that are counted among a stage's inputs, and not among its own pixels."""
@@ -395,7 +394,7 @@ class RecipeWriter(Protocol):
     def polygons(self, area: Polygons) -> Node: ...
     def features(self, kind: str, features: Features) -> Node: ...
     def small_array(self, stage: Stage, field: Field) -> Json:
-        """Its values, if they are few enough to keep, and else nothing."""
+        """The settings that keep a user's array in the recipe. Empty if it is too large."""
 
 
 class Builder(Protocol):
@@ -416,7 +415,7 @@ class Builder(Protocol):
         """What a node stands for, with the units and labels that it had when it was used."""
 
     def values(self, node: Node, name: str, as_amounts: bool = False) -> Stage:
-        """A node's input `values`. As amounts, no method that was once accepted is refused."""
+        """Build a node's input `values`. With `as_amounts`, it is not taken for classes."""
 
     def needing(self, name: str) -> AbstractContextManager[None]:
         """Within it, an error says which input of the output it is that cannot be opened."""
@@ -446,7 +445,7 @@ def nearest_first(
         if identity(item) not in seen:
             seen.add(identity(item))
             yield name, item
-            waiting += [(qualified(name, own_name), inner) for own_name, inner in under(item)]
+            waiting += [(qualified(name, inner_name), inner) for inner_name, inner in under(item)]
 
 
 def users_in(roots: Iterable[Stage]) -> Iterator[tuple[str, Stage]]:
@@ -462,8 +461,8 @@ def walk(roots: Sequence[Stage]) -> Iterator[tuple[str, Input]]:
     """The roots, and then every use of an operand."""
     yield from (("", root) for root in roots)
     for name, stage in users_in(roots):
-        for own_name, operand in stage.operands.items():
-            yield qualified(name, own_name), operand
+        for operand_name, operand in stage.operands.items():
+            yield qualified(name, operand_name), operand
 
 
 def qualified(outer: str, inner: str) -> str:
@@ -496,7 +495,7 @@ def rewritten(roots: Iterable[Stage], change: Callable[[Stage], Stage]) -> tuple
 
 
 def with_precision(results: Sequence[Stage], asked: Precision | None = None) -> tuple[Stage, ...]:
-    """Results at one precision: that which is asked for, or else the widest of theirs.
+    """The results at the precision that is asked for, or else at the widest of theirs.
 
     All that lies under a float64 result is float64 too. Nothing under a float32 one is narrowed.
     """

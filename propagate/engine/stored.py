@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import uuid
 import weakref
 from dataclasses import dataclass, replace
@@ -32,7 +33,7 @@ class Stored(Stage):
     is_from_model: bool = False
     """Whether the user's array is known to have been computed from a model's result."""
     has_verified_way: bool = False
-    """If so, whether that was by steps that a formula or a reduction could take too."""
+    """Whether a formula or a reduction, which are verified, could have computed it from that."""
     claimed: Stage | None = None
     """The tree that an array in memory came from, unless the user has edited either since."""
     is_as_returned: bool = False
@@ -72,7 +73,7 @@ class Stored(Stage):
         return replace(self, field=field, key=key, is_own_copy=True, claimed=None)
 
     def at_precision(self, precision: Precision) -> Self:
-        """Its codes are the same, and so is its key."""
+        """Stored codes do not depend on the precision, so the key stays the same."""
         return replace(self, own_precision=precision)
 
     def load(self, loader: Loader, placed: Placed, form: Form) -> Any:
@@ -130,10 +131,8 @@ class Stored(Stage):
         return "computed from a model's result outside this chain" if self.is_from_model else None
 
     def identities(self) -> list[Identity]:
-        behind = [
-            identity for _, stage in stages_of(self.made_from) for identity in stage.identities()
-        ]
-        return [*self.field.identities(), *behind]
+        behind = (stage.identities() for _, stage in stages_of(self.made_from))
+        return list(itertools.chain(self.field.identities(), *behind))
 
 
 def _key(field: Field) -> str:

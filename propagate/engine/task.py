@@ -27,14 +27,7 @@ from propagate.formats.handles import many_reads
 from propagate.numerics.arrays import Array, ArrayChunks, cut
 from propagate.numerics.encoding import INFINITE, Block, Packing
 from propagate.parameters import VerifyMode
-from propagate.raster.indexing import (
-    Shape,
-    Window,
-    extent,
-    region_of,
-    shifted,
-    windows,
-)
+from propagate.raster.indexing import Shape, Window, extent, region_of, shifted, windows
 from propagate_kernels.cpu.compiler import with_subnormals
 from propagate_kernels.cpu.launch import CpuDevice
 from propagate_kernels.cuda.availability import CallersGpu, callers_gpu, on_gpu
@@ -54,7 +47,7 @@ def gpu_for(plan: Plan | None = None) -> CallersGpu | None:
 
 @contextmanager
 def using_gpu(gpu: CallersGpu | None, arrays: Iterable[object] = ()) -> Iterator[None]:
-    """As `on_gpu`, with a failure to get there raised as a `PropagateError`."""
+    """As `on_gpu`, but a failure to select the GPU is raised as a `PropagateError`."""
     with ExitStack() as stack:
         with kernel_errors():
             stack.enter_context(on_gpu(gpu, arrays))
@@ -109,7 +102,7 @@ class ChunkTask:
         self._placements = {leaf.name: leaf.placement for leaf in plan.leaves}
 
     def decision(self, is_resident: bool = False) -> Decision:
-        """It is made in the process that computes."""
+        """The back end, chosen in the process that computes, since a worker's GPU may differ."""
         if self.read_saved is not None:
             return Decision("cpu", "")
         return decide(self.plan.backend, lambda: self.plan.effort, is_resident)
@@ -121,7 +114,7 @@ class ChunkTask:
     def __call__(
         self, window: Window, arrays: ArrayChunks, into: Sequence[Array] = ()
     ) -> ChunkResult:
-        """If the chunk is one launch on the CPU, that fills the arrays `into`, if there are any."""
+        """Do one chunk. If it is a single launch on the CPU, that writes to any arrays `into`."""
         resident = self.resident(arrays)
         backend, reason = self.decision(bool(resident))
         with (
@@ -131,9 +124,8 @@ class ChunkTask:
             with_subnormals(),  # the reference would take them for 0 too
             noting_fallbacks() as fallbacks,
         ):
-            gathered = falling_back(
-                backend, partial(self._run, window, arrays, into, bool(resident))
-            )
+            run_on = partial(self._run, window, arrays, into, bool(resident))
+            gathered = falling_back(backend, run_on)
         for summary in gathered.summaries:
             summary.fallbacks, summary.backend_reason = fallbacks, reason
         return gathered
@@ -152,7 +144,7 @@ class ChunkTask:
         if device.name == "cuda":
             into = ()
             launch = launch or (None if is_resident else self._launch_from_host)
-        stays = is_resident and not self.for_report
+        stays_on_gpu = is_resident and not self.for_report
         threads = 1 if is_resident else self.threads  # the caller's stream may be its thread's own
         with device.session():
             held, parts = self._read(window, arrays, tallies)
@@ -160,7 +152,7 @@ class ChunkTask:
                 part, blocks = parts.pop(0)
                 work = Workspace(list(held) if parts else held, tallies, device, threads)
                 computed = self._compute(part, blocks, work, launch, into)
-                results = self._checked(gathered.summaries, part, computed, work, stays)
+                results = self._checked(gathered.summaries, part, computed, work, stays_on_gpu)
                 work.held.clear()  # the last codes make room for what is encoded
                 del blocks, computed
                 for payloads, (_, encoder), result in zip(
@@ -169,7 +161,7 @@ class ChunkTask:
                     if encoder is not None:
                         payloads.append(encoder(result, part))
         for index, summary in enumerate(gathered.summaries):
-            self.note(summary, index, tallies)
+            self.add_tallies(summary, index, tallies)
         return gathered
 
     @cached_property
@@ -177,7 +169,7 @@ class ChunkTask:
         """Arrays of any size on the host go through a GPU a part at a time."""
         return launch_shape(self.plan)
 
-    def note(self, summary: Summary, index: int, tallies: Tallies) -> None:
+    def add_tallies(self, summary: Summary, index: int, tallies: Tallies) -> None:
         """Add what was found among a chunk's inputs to the summary of one of its results."""
         summary.findings = copy.deepcopy(tallies.findings) if index else tallies.findings
         cases = self.plan.cases[index]
@@ -216,9 +208,9 @@ class ChunkTask:
         window: Window,
         computed: Computed,
         work: Workspace,
-        stays: bool,
+        stays_on_gpu: bool,
     ) -> list[Array]:
-        """A part's results, summarised and compared. They are on the host, unless each `stays`."""
+        """Summarise and compare a part's results, and give them, by default on the host."""
         arrays = []
         for array, summary, (packing, _) in zip(
             computed.arrays, summaries, self.deliveries, strict=True
@@ -227,7 +219,7 @@ class ChunkTask:
             if self.for_report:
                 take = partial(summary.add_extremes, packing=packing)
                 device.extremes(array, packing.nodata if packing else None, take)
-            arrays.append(array if stays else device.fetch(array))
+            arrays.append(array if stays_on_gpu else device.fetch(array))
         work.device.wait()
         for index, result in enumerate(self.plan.results):
             summary, counts = summaries[index], computed.counts[index]
@@ -251,15 +243,15 @@ class ChunkTask:
         into: Sequence[Array],
     ) -> Computed:
         """A part's results: from the saved file, from the reference, or from the kernel."""
-        program, is_exact = self.program, self.plan.backend == "reference"
+        program, is_reference = self.program, self.plan.backend == "reference"
         if program.folds:
-            is_checked = is_exact or self.verify != "off"
-            has_kernel = not (is_exact or self.read_saved)
+            is_checked = is_reference or self.verify != "off"
+            has_kernel = not (is_reference or self.read_saved)
             checked = places_to_check(window, self.verify == "sample") if is_checked else None
             blocks = {**blocks, **program.fold(region_of(window), work, checked, has_kernel)}
         if self.read_saved is not None:
             return Computed([self.read_saved(window)], [{}], "stored")
-        if is_exact:
+        if is_reference:
             return compute_in_float64(self.plan, work.held, window, program.packings, work.tallies)
 
         launches = self._cut(window, blocks, launch)

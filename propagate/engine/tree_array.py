@@ -51,8 +51,8 @@ class TreeArray(DaskArray, metaclass=_PassesForDask):
         return self._keeping_tree(super().__getitem__(index), indexed)
 
     def transpose(self, *axes: Any) -> DaskArray:
-        given = axes[0] if len(axes) == 1 and not isinstance(axes[0], numbers.Integral) else axes
-        order = range(self.ndim)[::-1] if given is None or len(given) == 0 else given
+        listed = axes[0] if len(axes) == 1 and not isinstance(axes[0], numbers.Integral) else axes
+        order = range(self.ndim)[::-1] if listed is None or len(listed) == 0 else listed
         return self._keeping_tree(super().transpose(*axes), lambda view: view.transposed(order))
 
     def rechunk(self, *args: Any, **options: Any) -> DaskArray:

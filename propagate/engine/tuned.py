@@ -73,7 +73,7 @@ def _digest(value: object) -> str:
 
 
 def chooser(pixels: int = 0) -> Chooser | None:
-    """What picks the shapes for a run. None for a small one with none saved."""
+    """What picks the launch shapes for a run. None for a small run, if no shape is saved."""
     if saved_shapes():
         return _saved_shape
     return usual_shape if pixels >= LIMITS.get().unrolled else None
@@ -150,5 +150,5 @@ def _rates_in(path: str) -> Rates | None:
 
 
 def _rates_path(path: str) -> str:
-    """A GPU cannot be named without starting it, so a machine is known by its cores."""
+    """The file for this machine. It is named for the CPU, since naming a GPU would start it."""
     return os.path.join(path, f"rates-{_digest([__version__, host().name, usable_cores()])}.json")

@@ -36,16 +36,16 @@ from propagate_kernels.sweep import Clock, Screen, Trial, Verdict, sweep, trial_
 
 WINDOW_PIXELS = 2**14
 _PLACES = (0.0, 0.25, 0.5, 0.75, 1.0)
-"""Along the diagonal. The last has the ends of rows, which a kernel finishes in another way."""
+"""Where the windows lie along the diagonal. The last has the ends of rows, whose code differs."""
 
 
 class Oracle:
-    """Judges a launch's results. Operands are cut to the windows before any is copied or cast."""
+    """Judges each candidate's results against float64, in a few windows of one launch."""
 
     def __init__(self, launch: Launch, around: Shape | None = None) -> None:
-        """With `around`, there is one more window, which has that pixel."""
+        """With `around`, one more window is judged, which holds that pixel."""
         plan, packings = launch.program.plan, launch.program.packings
-        parts = _windows(_size(launch), around)
+        parts = _windows(_shape_of(launch), around)
         self._strips: list[tuple[int, Window, Strip]] = []
         for number, (result, packing) in enumerate(zip(plan.results, packings, strict=True)):
             for part in parts:
@@ -91,7 +91,7 @@ def _positions(part: Window, region: Region) -> list[Array]:
     return [as_positions(picks[span]) for span, picks in zip(part, region, strict=True)]
 
 
-def _size(launch: Launch) -> Shape:
+def _shape_of(launch: Launch) -> Shape:
     return tuple(map(len, launch.region))
 
 
@@ -141,13 +141,11 @@ class Tuner:
         backend = decide(plan.backend, lambda: plan.effort, is_resident=False).backend
         findings: dict[Listing, Finding | None] = {}
         with many_reads(), with_subnormals(), kernel_errors():
-            for window in _places_to_try(plan, tile):
+            for window in _windows_to_try(plan, tile):
                 for listing, launch in _launches(program, window).items():
                     if listing not in findings or _lacks_pixels(findings[listing]):
-                        kernel_name = (
-                            name if launch.program is program else f"{name}, an inner step"
-                        )
-                        findings[listing] = self._of_launch(kernel_name, launch, backend)
+                        suffix = "" if launch.program is program else ", an inner step"
+                        findings[listing] = self._of_launch(name + suffix, launch, backend)
                 if not any(map(_lacks_pixels, findings.values())):
                     break
         judged = [finding for finding in findings.values() if finding is not None]
@@ -158,7 +156,7 @@ class Tuner:
         """Sweep one launch's kernel. None if it has been swept already."""
         if not self.has_time:
             return Finding(name, remark=NO_TIME)
-        with trial_of(launch.call, _size(launch), backend) as trial:
+        with trial_of(launch.call, _shape_of(launch), backend) as trial:
             if tuned.key_of(trial.choice) in self._swept:
                 return None
             oracle = Oracle(launch)
@@ -169,12 +167,12 @@ class Tuner:
             verdict = sweep(trial, oracle, self._clock, self._deadline)
         if not oracle.has_judged and verdict.status != "wrong":
             return Finding(name, remark=INCONCLUSIVE)
-        return self._settled(name, verdict)
+        return self._record(name, verdict)
 
     def of_trial(self, name: str, trial: Trial, screen: Screen) -> Finding:
-        return self._settled(name, sweep(trial, screen, self._clock, self._deadline))
+        return self._record(name, sweep(trial, screen, self._clock, self._deadline))
 
-    def _settled(self, name: str, verdict: Verdict) -> Finding:
+    def _record(self, name: str, verdict: Verdict) -> Finding:
         """Put a verdict into the cache: save its winner, or else go back to the default."""
         key = tuned.key_of(verdict.choice)
         self._swept.add(key)
@@ -194,7 +192,7 @@ class Tuner:
 
 def _first_value(launch: Launch) -> tuple[int, ...] | None:
     """The first pixel for which the default kernel has a value, as a hint where to look."""
-    values = evaluate(launch.call, _size(launch), "cpu").arrays[0]
+    values = evaluate(launch.call, _shape_of(launch), "cpu").arrays[0]
     is_valid = has_value(values, launch.program.packings[0])
     if not is_valid.any():
         return None
@@ -205,12 +203,12 @@ def _lacks_pixels(finding: Finding | None) -> bool:
     return finding is not None and finding.remark == NO_PIXEL
 
 
-def _places_to_try(plan: Plan, tile: Shape | None) -> list[Window]:
+def _windows_to_try(plan: Plan, tile: Shape | None) -> list[Window]:
     """A few windows across the result. The middle is first, since corners are often empty."""
     every = list(windows(plan.frame.shape, chunks.launch_shape(plan, tile=tile)))
     if not every:
         return []
-    full_sized = [kernel for kernel in every if extent(kernel) == extent(every[0])]
+    full_sized = [window for window in every if extent(window) == extent(every[0])]
     return [full_sized[len(full_sized) // 2], *every[:: ceil_div(len(every), _CHUNKS_TRIED)]]
 
 

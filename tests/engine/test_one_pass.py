@@ -35,9 +35,9 @@ def save(limit, monkeypatch):
     def in_both_ways(result, **options):
         limit(chunk=2**18)
         usual = propagate.save(result, "usual.tif", **options)
-        finished, real = [], one_pass._Line.run
+        finished, real = [], one_pass._Pipeline.run
         monkeypatch.setattr(
-            one_pass._Line, "run", lambda *given: finished.append(real(*given)) or finished[-1]
+            one_pass._Pipeline, "run", lambda *given: finished.append(real(*given)) or finished[-1]
         )
         limit(chunk=2**18, unrolled=1, own_deflate=1)
         report = propagate.save(result, "once.tif", **options)
