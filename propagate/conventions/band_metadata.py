@@ -16,13 +16,14 @@ from propagate.numerics.arrays import Array, DType
 from propagate.numerics.encoding import codes_within
 from propagate.units import is_of_classes
 
+FILL_TAGS = ("_FillValue", "missing_value")
 _LOOKS_LIKE_SCALE = re.compile(
     r".*(scale|scaling)(factor|value)?|.*quantificationvalue|.*multiplier|gain|slope"
 )
 
 
 def tag_numbers(value: object) -> list[float] | None:
-    """The numbers in an attribute or in a tag such as `{0, 100}`; None if it holds more."""
+    """The numbers in an attribute or in a tag such as `{0, 100}`; None if it has other text."""
     if not isinstance(value, str):
         array = np.asarray(value).ravel()
         return list(array.tolist()) if array.dtype.kind in "iuf" and array.size else None
@@ -58,7 +59,7 @@ def tagged_units(tags: Mapping[str, object]) -> str | None:
 
 
 def meaning_of_file(tags: Mapping[str, object], spec: FileSpec) -> Meaning | None:
-    """What a file is, if a model wrote it. The user's own scale or unit overrules that."""
+    """The meaning in a file's recipe. None if it has none, or the user gives a scale or unit."""
     recipes = [text for name, text in tags.items() if str(name).lower() == RECIPE_TAG]
     return meaning_in_recipe(recipes[0]) if recipes and not spec.changes_meaning else None
 
@@ -103,29 +104,30 @@ class BandMetadata:
     """What the data says of one band."""
 
     dtype: DType
-    """As stored, before `_Unsigned`."""
+    """The stored type, before `_Unsigned` is applied."""
     tags: Mapping[str, Any] = field(default_factory=dict)
     scale: float = 1.0
     offset: float = 0.0
     nodata: float | None = None
     outer_tags: Mapping[str, Any] = field(default_factory=dict)
-    """Those of the groups around a variable, which may be meant for another, and are only named."""
+    """The tags of the groups around a variable. They are warned of, and never applied."""
     default_fill: float | None = None
     """What the format leaves in cells that were never written, if no nodata is declared."""
     is_of_a_file: bool = False
+    """Only a file's codes are searched for undeclared fills, and not those of an array."""
     cf: bool = False
     """Whether the tags are CF attributes, whose scale applies to floats too."""
     packing_source: str = "the band's own"
     """Where the scale and offset were found, for a note."""
     offset_is_in_codes: bool = False
-    """Whether the file adds its offset before scaling, so that it follows the scale."""
+    """Whether the file adds its offset before scaling, so that another scale changes it too."""
     is_grib_in_kelvins: bool = False
     is_made_from_grib_kelvins: bool = False
-    """Whether a VRT has rescaled such a band, or computed on it."""
+    """Whether a VRT has rescaled a GRIB temperature, or computed on one."""
     code_shift: float = 0.0
     """Added to every code before any scale, also the user's."""
     more_nodata: tuple[tuple[float, str], ...] = ()
-    """Further codes, each with where it was found."""
+    """Further nodata codes, each with where it was found."""
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     """Each is to follow the name of the file."""
@@ -138,7 +140,7 @@ class BandMetadata:
         return replace(self, warnings=(*self.warnings, warning))
 
     def without_tags(self, pattern: str) -> BandMetadata:
-        """A copy without the tags that a regular expression finds, once those are dealt with."""
+        """A copy without the tags whose names a regular expression finds."""
         tags = {key: value for key, value in self.tags.items() if not re.search(pattern, str(key))}
         return replace(self, tags=tags)
 

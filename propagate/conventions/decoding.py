@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from propagate.conventions.band_metadata import (
+    FILL_TAGS,
     LEAST_DIVISOR,
     BandMetadata,
     Sample,
@@ -21,7 +22,7 @@ from propagate.conventions.band_metadata import (
 from propagate.conventions.products import unused_tag_warnings, with_conventions
 from propagate.conventions.screening import PRESUMED_FILL, Screen
 from propagate.conventions.spec import FileSpec, show_range
-from propagate.conventions.valid_range import ValidRange, tagged_valid_range
+from propagate.conventions.valid_range import VALID_RANGE_TAGS, ValidRange, tagged_valid_range
 from propagate.errors import PropagateError
 from propagate.numerics.arrays import DType
 from propagate.numerics.encoding import Encoding, Range, codes_outside, codes_within, nodata_codes
@@ -33,20 +34,12 @@ OTHER_NODATA = (
 """Other libraries' names for the nodata code, on an array or in a store."""
 PACKING_ATTRIBUTES = (
     *OTHER_NODATA,
-    "scale_factor",
-    "add_offset",
-    "_FillValue",
-    "missing_value",
-    "nodata",
-    "valid_range",
-    "valid_min",
-    "valid_max",
-    "_Unsigned",
+    *("scale_factor", "add_offset", *FILL_TAGS, "nodata", *VALID_RANGE_TAGS, "_Unsigned"),
 )
 """The attributes by which an array's numbers are codes that need decoding."""
 _DEFAULT_FILL = "the format's default"
 _MOST_LISTED = 256
-"""A range in `keep=` of up to so many codes is a list of them."""
+"""A range in `keep=` of up to this many codes names each of them, even a nodata code."""
 
 
 @dataclass(frozen=True)
@@ -84,33 +77,34 @@ def decoding(
     """A band's encoding, in which the user's keys come before what the file says.
 
     `name` is for messages. `sample` settles what the tags leave open, such as whether a valid
-    range is of codes or of values. `keeping` has the `keep=` and `bits=`, if `spec` lacks them.
+    range is of codes or of values. `keeping` is for `_bits_decoding`, which takes `keep=` and
+    `bits=` out of `spec`, though they still decide which nodata codes are kept.
     """
     if spec.bits is not None:
-        return _of_bits(declared, spec, name)
+        return _bits_decoding(declared, spec, spec.bits, name)
     declared = with_conventions(declared, spec)
     sample = None if sample is None else cache(sample)
     parts = _EncodingParts(declared, spec, name)
 
-    of_file = parts.own_scaling()
-    scale, offset = parts.scale_and_offset(of_file)
+    file_scaling = parts.file_scaling()
+    scale, offset = parts.scale_and_offset(file_scaling)
     if spec.scale is None and sample is not None:
-        parts.warnings += _warn_if_floats_are_codes(declared, name, sample)
+        parts.warnings += _warnings_of_packed_floats(declared, name, sample)
     if declared.code_shift:
         offset += declared.code_shift * scale
 
     nodata = parts.nodata(keeping or spec)
-    valid = parts.valid_range(of_file, nodata, sample)
+    valid = parts.valid_range(file_scaling, nodata, sample)
     masked = nodata + ([] if valid is None else codes_outside(valid, declared.code_dtype))
     recode = tuple(parts.recoded(code, value) for code, value in spec.recode)
     settled = (*(nodata if spec.valid is None else masked), *((code, code) for code, _ in recode))
     screen = Screen(
         for_fills=declared.is_of_a_file and not (None in spec.nodata or spec.valid or spec.keep),
-        presumes_fill=parts.presumes_fill(of_file, [*masked, *settled]),
+        presumes_fill=parts.presumes_fill(file_scaling, [*masked, *settled]),
         nodata=settled,
         valid=valid if spec.valid is None else None,
         is_undeclared=declared.is_of_a_file and not (spec.nodata or valid or parts.states_nodata),
-        is_packed=(of_file.scale, of_file.offset) != (1, 0),
+        is_packed=file_scaling.is_packed,
     )
     if screen.presumes_fill:
         masked.append((PRESUMED_FILL, PRESUMED_FILL))
@@ -125,9 +119,11 @@ def decoding(
     return Decoding(encoding, (*parts.notes, *declared.notes), warnings, screen)
 
 
-def _require_bits(spec: FileSpec, dtype: DType, name: str) -> None:
-    assert spec.bits is not None
-    first, last = spec.bits
+def _bits_decoding(
+    declared: BandMetadata, spec: FileSpec, bits: tuple[int, int], name: str
+) -> Decoding:
+    """The decoding for `bits=`, which takes a field of flags out of the unscaled codes."""
+    (first, last), dtype = bits, declared.code_dtype
     if dtype.kind not in "iu" or last >= 8 * dtype.itemsize:
         cause = f"has no bit {last}" if dtype.kind in "iu" else "has no bits to take"
         raise PropagateError(
@@ -136,23 +132,16 @@ def _require_bits(spec: FileSpec, dtype: DType, name: str) -> None:
     largest = 2 ** (last + 1 - first) - 1
     if beyond := [span for span in spec.keep if span[0] > largest]:
         raise PropagateError(
-            f"{name}: bits {show_range(spec.bits)} give 0 to {largest}, and never the "
+            f"{name}: bits {show_range(bits)} give 0 to {largest}, and never the "
             f"{show_range(beyond[0])} of keep=. They are shifted down before they are compared."
         )
-
-
-def _of_bits(declared: BandMetadata, spec: FileSpec, name: str) -> Decoding:
-    """The decoding for `bits=`, which takes a field of flags out of the unscaled codes."""
-    assert spec.bits is not None
-    _require_bits(spec, declared.code_dtype, name)
-    largest = 2 ** (spec.bits[1] + 1 - spec.bits[0]) - 1
     within_field = tuple((low, min(high, largest)) for low, high in spec.keep)
     keep = _codes_to_keep(within_field, np.dtype("u8"), name)
-    of_codes = replace(spec, bits=None, keep=(), scale=1.0, offset=0.0)
-    codes = decoding(replace(declared, is_of_a_file=False), of_codes, name, keeping=spec)
+    unscaled = replace(spec, bits=None, keep=(), scale=1.0, offset=0.0)
+    codes = decoding(replace(declared, is_of_a_file=False), unscaled, name, keeping=spec)
     notes = [note for note in codes.notes if not note.startswith(("scale", "offset"))]
-    notes += [f"bits {show_range(spec.bits)}", *_notes_on_keep(spec)]
-    encoding = replace(codes.encoding, offset=0.0, bits=spec.bits, keep=keep)
+    notes += [f"bits {show_range(bits)}", *_notes_on_keep(spec)]
+    encoding = replace(codes.encoding, offset=0.0, bits=bits, keep=keep)
     return Decoding(encoding, tuple(notes), codes.warnings)
 
 
@@ -183,8 +172,8 @@ def _notes_on_keep(spec: FileSpec) -> list[str]:
     return [f"only {' and '.join(map(show_range, spec.keep))} kept"] if spec.keep else []
 
 
-def _warn_if_floats_are_codes(declared: BandMetadata, name: str, sample: Sample) -> list[str]:
-    """Changing a packed file's type alone leaves codes in floats, and their scale holds."""
+def _warnings_of_packed_floats(declared: BandMetadata, name: str, sample: Sample) -> list[str]:
+    """Warn of whole floats with a scale tag: they may be codes that were only cast to floats."""
     scale = declared.number("scale_factor") or 1
     if scale == 1 or declared.cf or declared.dtype.kind != "f" or declared.scale != 1:
         return []
@@ -204,6 +193,10 @@ class _Scaling(NamedTuple):
     source: str
     """Where the file states them, for a note."""
 
+    @property
+    def is_packed(self) -> bool:
+        return (self.scale, self.offset) != (1, 0)
+
 
 class _EncodingParts:
     """Works out each part of one band's encoding, and gathers the notes and warnings on them."""
@@ -214,17 +207,15 @@ class _EncodingParts:
         self.notes: list[str] = []
         self.warnings: list[str] = []
 
-    def own_scaling(self) -> _Scaling:
+    def file_scaling(self) -> _Scaling:
         """The file's scale and offset: the band's own, or else those in its tags."""
         declared, spec = self.declared, self.spec
         if declared.is_scaled:
             return _Scaling(declared.scale, declared.offset, declared.packing_source)
         if self.dtype.kind == "f" and not declared.cf:
-            for tag, neutral, given in (
-                ("scale_factor", 1, spec.scale),
-                ("add_offset", 0, spec.offset),
-            ):
-                if tag_numbers(declared.tags.get(tag, neutral)) != [neutral] and given is None:
+            parts = ("scale_factor", 1, spec.scale), ("add_offset", 0, spec.offset)
+            for tag, neutral, by_user in parts:
+                if tag_numbers(declared.tags.get(tag, neutral)) != [neutral] and by_user is None:
                     self.notes.append(f"tag {tag} not applied to floats")
             return _Scaling(1.0, 0.0, "")
         scale = self._tagged("scale_factor", "scale=", spec.scale, neutral=1)
@@ -232,12 +223,12 @@ class _EncodingParts:
             self._refuse_other_scales()
         return _Scaling(scale, self._tagged("add_offset", "offset=", spec.offset, neutral=0), "tag")
 
-    def _tagged(self, tag: str, key: str, given: float | None, neutral: float) -> float:
+    def _tagged(self, tag: str, key: str, by_user: float | None, neutral: float) -> float:
         """The number in a tag. One that cannot be read is no error if the user has replaced it."""
         try:
             numbers = self.declared.require_numbers(tag, 1, self.name, key)
         except PropagateError:
-            if given is None:
+            if by_user is None:
                 raise
             return neutral
         return float(numbers[0] if numbers else neutral)
@@ -251,16 +242,15 @@ class _EncodingParts:
                 "(on an array, set attrs['scale_factor'] and remove that tag)."
             )
 
-    def scale_and_offset(self, of_file: _Scaling) -> tuple[float, float]:
-        """Those to apply: each is the user's if given, and else the file's."""
+    def scale_and_offset(self, file_scaling: _Scaling) -> tuple[float, float]:
+        """The scale and offset to apply: each is the user's if given, and else the file's."""
         spec, name = self.spec, self.name
-        scale = of_file.scale if spec.scale is None else spec.scale
-        offset = of_file.offset if spec.offset is None else spec.offset
+        scale = file_scaling.scale if spec.scale is None else spec.scale
+        offset = file_scaling.offset if spec.offset is None else spec.offset
         gives_scale_alone = spec.scale is not None and spec.offset is None
         if self.declared.offset_is_in_codes and offset and gives_scale_alone:
-            offset = (
-                0 if scale == 1 else offset / of_file.scale * scale
-            )  # scale=1 asks for the codes
+            # scale=1 asks for the codes.
+            offset = 0 if scale == 1 else offset / file_scaling.scale * scale
             if offset:
                 self.warnings.append(
                     f"{name} has an offset of its own, which was applied with your scale as "
@@ -272,10 +262,10 @@ class _EncodingParts:
                 "Replace them with scale= and offset=."
             )
         if scale != 1 or spec.scale is not None:
-            source = of_file.source if spec.scale is None else "given"
+            source = file_scaling.source if spec.scale is None else "given"
             self.notes.append(f"scale {scale:.9g} ({source})")
         if offset != 0 or spec.offset is not None:
-            source = of_file.source if spec.offset is None else "given"
+            source = file_scaling.source if spec.offset is None else "given"
             self.notes.append(f"offset {offset:.9g} ({source})")
         if abs(scale) >= LEAST_DIVISOR and spec.scale is None:
             self.warnings.append(
@@ -289,7 +279,7 @@ class _EncodingParts:
         masked = []
         if None not in self.spec.nodata:
             distinct: dict[str, tuple[float, str]] = {}
-            for code, source in self._own_nodata():
+            for code, source in self._file_nodata():
                 distinct.setdefault(show_range((code, code)), (code, source))
             for code, source in distinct.values():
                 if _is_named_by_keep(code, keeping):
@@ -300,17 +290,14 @@ class _EncodingParts:
             masked += self._codes_in(span, "given")
         return masked
 
-    def _own_nodata(self) -> Iterator[tuple[float, str]]:
+    def _file_nodata(self) -> Iterator[tuple[float, str]]:
         """Each nodata code that the file states, with where it does."""
         declared = self.declared
         if declared.nodata is not None:
             yield declared.as_code(declared.nodata), "the band's own"
         if declared.default_fill is not None:
             yield declared.default_fill, _DEFAULT_FILL
-        tags = ["_FillValue", "missing_value"]
-        if declared.cf:
-            tags.append("nodata")
-        for tag in tags:
+        for tag in (*FILL_TAGS, "nodata") if declared.cf else FILL_TAGS:
             for code in declared.require_codes(tag, None, self.name, "nodata=none,nodata=CODE"):
                 yield code, f"tag {tag}"
         if declared.cf:
@@ -333,33 +320,28 @@ class _EncodingParts:
 
     @property
     def states_nodata(self) -> bool:
-        return any(source != _DEFAULT_FILL for _, source in self._own_nodata())
+        return any(source != _DEFAULT_FILL for _, source in self._file_nodata())
 
-    def presumes_fill(self, of_file: _Scaling, settled: list[Range]) -> bool:
+    def presumes_fill(self, file_scaling: _Scaling, settled: list[Range]) -> bool:
         """Whether -9999 is nodata without anyone having said so."""
-        declared, fill = self.declared, PRESUMED_FILL
+        fill = PRESUMED_FILL
         return (
-            declared.is_of_a_file
+            self.declared.is_of_a_file
             and codes_within((fill, fill), self.dtype) == (fill, fill)
-            and not (
-                None in self.spec.nodata
-                or self.states_nodata
-                or of_file.scale != 1
-                or of_file.offset
-            )
+            and not (None in self.spec.nodata or self.states_nodata or file_scaling.is_packed)
             and not any(low <= fill <= high for low, high in settled)
             and not _is_named_by_keep(fill, self.spec)
         )
 
     def valid_range(
-        self, of_file: _Scaling, masked: list[Range], sample: Sample | None
+        self, file_scaling: _Scaling, masked: list[Range], sample: Sample | None
     ) -> Range | None:
         """The user's range of valid codes, or else the file's."""
         if self.spec.valid is not None:
             valid = ValidRange(self.spec.valid, "given")
         else:
             valid = tagged_valid_range(
-                self.declared, self.name, of_file.scale, of_file.offset, masked, sample
+                self.declared, self.name, file_scaling.scale, file_scaling.offset, masked, sample
             )
         self.warnings += valid.warnings
         if valid.codes is not None:

@@ -21,7 +21,7 @@ from propagate.conventions.valid_range import VALID_RANGE_TAGS
 from propagate.numerics.encoding import Encoding, nodata_codes
 from propagate.units import find
 
-FREEZING = 273.15
+_FREEZING = 273.15
 """In kelvins."""
 _OFFSET_FOR_KELVINS = -200
 """An offset below this, such as -273.15 or -459.67, cannot have been meant for °C."""
@@ -32,6 +32,7 @@ HDF4_TAGS = ("calibrated_nt", "scale_factor_err", "add_offset_err")
 
 
 def with_conventions(band: BandMetadata, spec: FileSpec) -> BandMetadata:
+    """Turn a product's own tags into the band's scale, offset and nodata codes."""
     for convention in (_sentinel_2, _hdf4, _envi, _grib, _mrms):
         band = convention(band, spec)
     return band
@@ -47,7 +48,7 @@ def _sentinel_2(band: BandMetadata, spec: FileSpec) -> BandMetadata:
     is_reflectance = re.fullmatch(r"B\d+A?", name) is not None
     if not is_reflectance:  # aerosol and water vapour have their own; classes have none
         divisor = band.number(f"{name}_QUANTIFICATION_VALUE")
-    if not divisor or band.dtype.itemsize == 1:  # or it is the true-colour picture
+    if not divisor or band.dtype.itemsize == 1:  # bytes are the true-colour picture
         return rest
     offset: float = 0
     if is_reflectance:
@@ -57,8 +58,7 @@ def _sentinel_2(band: BandMetadata, spec: FileSpec) -> BandMetadata:
             "holds floats with Sentinel-2's tags, which were not applied. If they are still codes, "
             f"add scale={1 / divisor:g},offset={offset / divisor:g},nodata=0; if not, scale=1."
         )
-        is_settled = spec.scale == 1 or (spec.scale is not None and spec.offset is not None)
-        return rest if is_settled else rest.with_warning(warning)
+        return rest if spec.settles_scaling else rest.with_warning(warning)
     special = {tag: band.number(tag) for tag in band.tags if "SPECIAL_VALUE" in tag}
     codes = [(code, f"tag {tag}") for tag, code in special.items() if code is not None]
     rest = replace(rest, more_nodata=(*band.more_nodata, *codes))
@@ -93,17 +93,17 @@ def _hdf4(band: BandMetadata, spec: FileSpec) -> BandMetadata:
     readings = {"scale·(stored - offset)": -scale * offset, "scale·stored + offset": offset}
     if not any(math.isclose(band.offset, known, rel_tol=1e-6) for known in (0, *readings.values())):
         return band  # the band's own offset has been set by hand
-    taken, other = readings
+    taken, rejected = readings
     if offset % 1 != 0 or scale == 1:
-        taken, other = other, taken
+        taken, rejected = rejected, taken
     band = replace(band, scale=scale, offset=readings[taken], packing_source=f"tags, as {taken}")
     band = replace(band, offset_is_in_codes=readings[taken] != offset)
     if spec.offset is not None:
         return band
     return band.with_warning(
         f"comes from HDF4, whose products differ in what add_offset means. It was read as {taken}, "
-        f"which offset={readings[taken]:.9g} confirms. For {other}, add "
-        f"offset={readings[other]:.9g}."
+        f"which offset={readings[taken]:.9g} confirms. For {rejected}, add "
+        f"offset={readings[rejected]:.9g}."
     )
 
 
@@ -131,10 +131,10 @@ def _grib(band: BandMetadata, spec: FileSpec) -> BandMetadata:
         return band
     unit = find(spec.units or tagged_units(band.tags) or "", "temperature")
     offset = band.offset if spec.offset is None else spec.offset
-    wants_celsius = unit and unit.offset and not math.isclose(offset, -FREEZING, abs_tol=0.2)
+    wants_celsius = unit and unit.offset and not math.isclose(offset, -_FREEZING, abs_tol=0.2)
     if wants_celsius:
         return replace(
-            band, code_shift=-FREEZING, notes=(*band.notes, "GRIB's kelvins as °C first")
+            band, code_shift=-_FREEZING, notes=(*band.notes, "GRIB's kelvins as °C first")
         )
     scale = band.scale if spec.scale is None else spec.scale
     if (scale, offset) != (1, 0) and offset > _OFFSET_FOR_KELVINS:
@@ -160,9 +160,8 @@ def _mrms(band: BandMetadata, spec: FileSpec) -> BandMetadata:
     return replace(band, more_nodata=(*band.more_nodata, *((code, "MRMS's") for code in codes)))
 
 
-_READ_ELSEWHERE = ("scale_factor", "add_offset", "scales", "offsets")
-_APPLIED_ALREADY = ("GRIB_missingValue",)
-"""cfgrib has put NaN in its place, and only keeps the tag."""
+_APPLIED_ELSEWHERE = ("scale_factor", "add_offset", "scales", "offsets", "GRIB_missingValue")
+"""cfgrib has put NaN in place of the last, and only keeps the tag."""
 _SCALE = re.compile(
     r".*(scal(e|ing)(factor|value)?|gain(value)?|multiplier|quantification(value)?|mult(band)?)s?|slope"
 )
@@ -173,12 +172,12 @@ _OF_SOMETHING_ELSE = re.compile(
     r"#|time|utc|date|header|line|samp|pixel|row|col|map|node|percent|count|number|gap|lat|lon"
     r"|(^|_)[xy](_|$|offset|scale)|statistics|gr[ae]y|bandpass",
 )
-"""GDAL lists another variable's attribute as `lat#scale_factor`."""
+"""Tags that scale a time or a position, and GDAL's `lat#scale_factor` for another variable's."""
 
 
 def unused_tag_warnings(band: BandMetadata, encoding: Encoding, spec: FileSpec) -> list[str]:
     """At most one warning for each part of the encoding, and none if the user gave that part."""
-    by_tag = {}
+    by_key = {}
     for tag, numbers, word in _numeric_tags(band):
         shown = (
             f"has the tag {tag}={', '.join(f'{x:g}' for x in numbers[:3])}, which was not applied."
@@ -186,7 +185,7 @@ def unused_tag_warnings(band: BandMetadata, encoding: Encoding, spec: FileSpec) 
         first = numbers[0]
         if _SCALE.fullmatch(word) and spec.scale is None and encoding.scale == 1:
             if first not in (0, 1) and math.isfinite(first):
-                by_tag["scale"] = (
+                by_key["scale"] = (
                     f"{shown} Add scale={first:.9g} to multiply, scale={1 / first:.9g} to "
                     "divide, or scale=1 if the values are right as they are."
                 )
@@ -195,25 +194,26 @@ def unused_tag_warnings(band: BandMetadata, encoding: Encoding, spec: FileSpec) 
                 before = ""
                 if encoding.scale != 1:
                     before = f"offset={first * encoding.scale:.9g} before it, "
-                by_tag["offset"] = (
+                by_key["offset"] = (
                     f"{shown} Give offset={first:.9g} to add it after the scale, {before}or "
                     "offset=0 if the values are right as they are."
                 )
         elif _NODATA.fullmatch(word) and not spec.nodata:
             for code in numbers:
                 if not _is_masked(code, band, encoding):
-                    by_tag["nodata"] = f"{shown} If those pixels are nodata, add nodata={code:.9g}."
+                    by_key["nodata"] = f"{shown} If those pixels are nodata, add nodata={code:.9g}."
     limits = [tag for tag in band.outer_tags if _VALID.fullmatch(letters_of(tag))]
     if limits and spec.valid is None and band.tags.keys().isdisjoint(VALID_RANGE_TAGS):
         shown = " and ".join(f"{tag}={band.outer_tags[tag]}" for tag in limits)
-        by_tag["valid"] = (
+        by_key["valid"] = (
             f"has {shown} in a group around it, which was not applied. If that holds for it, add "
             "valid=LO:HI; if not, valid=:."
         )
-    return list(by_tag.values())
+    return list(by_key.values())
 
 
 def speaks_of_packing(tag: str) -> bool:
+    """Whether a tag's name suggests a scale, an offset or a nodata code of the values."""
     word = letters_of(tag)
     speaks = any(pattern.fullmatch(word) for pattern in (_SCALE, _OFFSET, _NODATA))
     return speaks and not _OF_SOMETHING_ELSE.search(tag.lower())
@@ -221,11 +221,7 @@ def speaks_of_packing(tag: str) -> bool:
 
 def _numeric_tags(band: BandMetadata) -> Iterator[tuple[str, list[float], str]]:
     """The tags that speak of packing, each with its numbers and the letters of its name."""
-    of_band = {
-        tag: text
-        for tag, text in band.tags.items()
-        if tag not in (*_READ_ELSEWHERE, *_APPLIED_ALREADY)
-    }
+    of_band = {tag: text for tag, text in band.tags.items() if tag not in _APPLIED_ELSEWHERE}
     outer = {tag: text for tag, text in band.outer_tags.items() if tag not in band.tags}
     for tag, value in (outer | of_band).items():
         if speaks_of_packing(str(tag)) and (numbers := tag_numbers(value)):
@@ -241,11 +237,11 @@ def _is_masked(code: float, band: BandMetadata, encoding: Encoding) -> bool:
 
 
 LANDSAT_SCALES = {"SR": (2.75e-05, -0.2), "ST": (0.00341802, 149.0)}
-"""The scale and offset of all scenes so far. They only serve as advice."""
+"""The scale and offset of Landsat's Level 2 products. They are suggested, and never applied."""
 
 
 def scales_among(numbers: Iterable[float]) -> list[float]:
-    """Landsat's scales, as far as a formula with these numbers seems to apply them."""
+    """Those of Landsat's scales that a formula with these numbers seems to apply."""
     return [
         scale
         for number in numbers

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
@@ -36,7 +36,9 @@ class Screen(NamedTuple):
     """What to look for in one input."""
 
     for_fills: bool = False
+    """Whether to warn of codes that look like undeclared nodata."""
     presumes_fill: bool = False
+    """Whether `PRESUMED_FILL` is masked without being declared, and so must be counted."""
     nodata: tuple[Range, ...] = ()
     """The codes that are known to be no values."""
     valid: Range | None = None
@@ -71,16 +73,16 @@ class Findings:
     """How often each possible fill occurs, by the part that was read. A part may be read twice."""
     low: float = math.inf
     high: float = -math.inf
-    """The extremes of the other values: exact in those parts, and of a sample elsewhere."""
+    """The extremes of the ordinary values: exact in parts with a suspect, and else of a sample."""
     inside: int = 0
     outside: int = 0
     """Of the sampled values, how many the valid range keeps and masks."""
 
-    def add(self, other: Findings) -> None:
-        self.suspects |= other.suspects
-        self.low, self.high = min(self.low, other.low), max(self.high, other.high)
-        self.inside += other.inside
-        self.outside += other.outside
+    def add(self, more: Findings) -> None:
+        self.suspects |= more.suspects
+        self.low, self.high = min(self.low, more.low), max(self.high, more.high)
+        self.inside += more.inside
+        self.outside += more.outside
 
     def widen(self, values: Array) -> None:
         if values.size:
@@ -129,10 +131,11 @@ def screened(name: str, screen: Screen, block: Block, part: int) -> Findings:
         is_code = codes == code if mask is None else (codes == code) & ~mask
         if not is_code.any():
             continue
-        # Its own rows mostly show that it is a value like any other, for a fraction of the cost.
-        for part_to_see in (is_code.any(axis=-1), ...) if not findings.presumes(code) else ():
+        # The rows that hold the code mostly show that it is an ordinary value, so the whole block
+        # is looked at only after those.
+        for index in () if findings.presumes(code) else (is_code.any(axis=-1), ...):
             if findings.stands_apart(code):
-                values = _ordinary(codes, mask, part_to_see, screen)
+                values = _ordinary(codes, mask, index, screen)
                 findings.widen(values[_within(values, screen.valid)])
         if findings.presumes(code) or findings.stands_apart(code):
             findings.suspects.setdefault(part, Counter())[code] = int(np.count_nonzero(is_code))
@@ -141,7 +144,7 @@ def screened(name: str, screen: Screen, block: Block, part: int) -> Findings:
 
 @lru_cache(maxsize=64)
 def _sample_of(shape: tuple[int, ...]) -> tuple[slice, ...]:
-    """Every so many entries along each axis."""
+    """Strided slices that pick about `_SAMPLE_SIZE` values, evenly along each axis."""
     picks, room = [slice(None)] * len(shape), _SAMPLE_SIZE
     for done, axis in enumerate(sorted(range(len(shape)), key=shape.__getitem__)):
         count = min(shape[axis], max(1, int(room ** (1 / (len(shape) - done)))))
@@ -183,13 +186,14 @@ def _possible_fills(codes: Array, findings: Findings) -> set[float]:
         return set()
     low = 0 if codes.dtype.kind == "u" else np.fmin.reduce(codes, None).item()
     high = np.fmax.reduce(codes, None).item()
-    possible = set()
-    for code in (*_fills_of(codes.dtype), *[end for end in (low, high) if abs(end) >= HUGE]):
-        if not low <= code <= high or _is_masked(code, screen, codes.dtype):
-            continue
-        if findings.suspects_of(code):
-            possible.add(code)
-    return possible
+    huge = [end for end in (low, high) if abs(end) >= HUGE]
+    return {
+        code
+        for code in (*_fills_of(codes.dtype), *huge)
+        if low <= code <= high
+        and not _is_masked(code, screen, codes.dtype)
+        and findings.suspects_of(code)
+    }
 
 
 def fills_to_count(screen: Screen, dtype: DType) -> tuple[float, ...]:
@@ -202,11 +206,11 @@ def fills_to_count(screen: Screen, dtype: DType) -> tuple[float, ...]:
 
 def _is_masked(code: float, screen: Screen, dtype: DType) -> bool:
     masked = (*screen.nodata, *(codes_outside(screen.valid, dtype) if screen.valid else ()))
-    return (code, code) in masked or any(first <= code <= last for first, last in masked)
+    return any(first <= code <= last for first, last in masked)
 
 
 def merge(into: dict[str, Findings], more: Mapping[str, Findings]) -> None:
-    """Those that are new are taken over, and not copied."""
+    """Add findings to those of the same input. A new input's are taken over without a copy."""
     for key, added in more.items():
         if into.setdefault(key, added) is not added:
             into[key].add(added)
@@ -214,21 +218,18 @@ def merge(into: dict[str, Findings], more: Mapping[str, Findings]) -> None:
 
 def warnings_of(all_findings: Iterable[Findings], with_counts: bool = True) -> list[str]:
     """One warning for each kind of finding, however many files have it."""
-    counts: dict[str, Counter[str]] = {}
+    counts: dict[str, Counter[str]] = defaultdict(Counter)
     for findings in all_findings:
         for code, count in findings.fills():
-            counts.setdefault(_text_on(code, findings.presumes(code)), Counter())[
-                findings.name
-            ] += count
-        if findings.screen.valid and findings.outside > _NEARLY_ALL * (
-            findings.inside + findings.outside
-        ):
+            counts[_fill_warning(code, findings.presumes(code))][findings.name] += count
+        sampled = findings.inside + findings.outside
+        if findings.screen.valid and findings.outside > _NEARLY_ALL * sampled:
             text = (
                 f"the valid range {show_range(findings.screen.valid)} masks nearly all values. If "
                 "it is left from before some arithmetic, replace it with valid=LO:HI, or remove it "
                 "from the attributes."
             )
-            counts.setdefault(text, Counter())[findings.name] += 1
+            counts[text][findings.name] += 1
     warnings = []
     for text, by_name in sorted(counts.items()):
         more = f" and {len(by_name) - 1:,} more" if len(by_name) > 1 else ""
@@ -237,7 +238,8 @@ def warnings_of(all_findings: Iterable[Findings], with_counts: bool = True) -> l
     return warnings
 
 
-def _text_on(code: float, is_presumed: bool) -> str:
+def _fill_warning(code: float, is_presumed: bool) -> str:
+    """The warning of a fill, with `{}` in place of its count."""
     shown = show_range((code, code))
     if is_presumed:
         return (

@@ -20,10 +20,10 @@ from propagate.units import require_no_arithmetic
 
 NUMBER = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
 
-DECIMAL_COMMA = "{!r} seems to have a decimal comma. Write numbers with a point, as in 0.05."
+_DECIMAL_COMMA = "{!r} seems to have a decimal comma. Write numbers with a point, as in 0.05."
 
 
-def parse_number(value: object) -> float:
+def _parse_number(value: object) -> float:
     """A number or its text. A whole one stays an int, so that a 64-bit code keeps its digits."""
     if isinstance(value, numbers.Integral) or re.fullmatch(r"\s*[+-]?[0-9]{1,20}\s*", str(value)):
         whole = int(value) if isinstance(value, numbers.Integral) else int(str(value))
@@ -38,22 +38,22 @@ def parse_number(value: object) -> float:
 
 
 def parse_finite(value: object) -> float:
-    if not math.isfinite(number := parse_number(value)):
+    if not math.isfinite(number := _parse_number(value)):
         raise PropagateError(f"{value!r} is not a finite number.")
     return number
 
 
 def parse_range(value: object) -> Range:
     """A range from `lo:hi` or a pair, either of whose ends may be left open."""
-    first, last = parse_pair(value, "a range such as 0:100 or 0:")
-    low = -math.inf if first in ("", None) else parse_number(first)
-    high = math.inf if last in ("", None) else parse_number(last)
+    first, last = _parse_pair(value, "a range such as 0:100 or 0:")
+    low = -math.inf if first in ("", None) else _parse_number(first)
+    high = math.inf if last in ("", None) else _parse_number(last)
     if not low <= high:
         raise PropagateError(f"the range {value!r} is empty; put the lower end first.")
     return low, high
 
 
-def parse_pair(value: object, expected: str) -> tuple[object, object]:
+def _parse_pair(value: object, expected: str) -> tuple[object, object]:
     ends = [end.strip() for end in value.split(":")] if isinstance(value, str) else value
     if not isinstance(ends, tuple | list) or len(ends) != 2:
         raise PropagateError(f"expected {expected}, not {value!r}.")
@@ -66,11 +66,11 @@ def show_range(span: Range) -> str:
     return ends[0] if ends[0] == ends[1] else ":".join(ends)
 
 
-def is_pair(value: object) -> bool:
+def _is_pair(value: object) -> bool:
     return isinstance(value, tuple | list) or (isinstance(value, str) and ":" in value)
 
 
-MATCHES = ("nearest", "previous", "linear")
+_MATCHES = ("nearest", "previous", "linear")
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class FileSpec:
 
     path: str = field(repr=False)
     band: tuple[int, int] | str | None = None
-    """The first and the last, or a description."""
+    """The numbers of the first and the last band, or one band's description."""
     var: str | None = None
     scale: float | None = None
     offset: float | None = None
@@ -95,7 +95,7 @@ class FileSpec:
     resampling: str | None = None
     match: str | None = None
     max_gap: float | None = None
-    """In seconds."""
+    """How far apart matched dates may be, in seconds."""
     skip: str | None = None
     fill: float | None = None
     other_paths: tuple[str, ...] = field(default=(), repr=False)
@@ -132,7 +132,7 @@ class FileSpec:
 
     @property
     def changes_values(self) -> bool:
-        """Whether any key bears on what a number is, as opposed to which numbers are meant."""
+        """Whether any key changes or masks the numbers, and does not only select or label them."""
         rest = replace(self.for_reading, band=None, var=None, units=None, other_paths=())
         return rest != FileSpec(self.path)
 
@@ -141,8 +141,13 @@ class FileSpec:
         """Whether the user says that the values are something else than their maker did."""
         return (self.scale, self.offset, self.units) != (None, None, None)
 
+    @property
+    def settles_scaling(self) -> bool:
+        """Whether the user gives both scale and offset, or asks for the codes with `scale=1`."""
+        return self.scale == 1 or None not in (self.scale, self.offset)
+
     def band_range(self, descriptions: Sequence[str]) -> tuple[int, int]:
-        """The first and last number that `band` stands for, among bands described so."""
+        """The first and last number that `band` stands for, given each band's description."""
         assert self.band is not None
         if not isinstance(self.band, str):
             return self.band
@@ -160,13 +165,15 @@ class FileSpec:
 
     def keys(self) -> list[str]:
         """The `key=value` items that `file_spec` reads back."""
-        items = [(key, getattr(self, key)) for key in _KEYS]
         return [
-            f"{key}={_written(value, key)}"
-            for key, given in items
-            if given is not None
-            for value in (given if key in _REPEATABLE else [given])
+            f"{key}={_as_text(value, key)}"
+            for key in _KEYS
+            if (setting := getattr(self, key)) is not None
+            for value in (setting if key in _REPEATABLE else [setting])
         ]
+
+
+NO_KEYS = FileSpec("")
 
 
 def split_keys(text: str, base: str = "") -> tuple[str, list[str]]:
@@ -192,7 +199,7 @@ def file_spec(path: str, items: list[str]) -> FileSpec:
         key, equals, value = (part.strip() for part in item.partition("="))
         if not equals and re.match(r"[0-9]", key) and previous[-1:].isdigit():
             raise PropagateError(
-                DECIMAL_COMMA.format(f"{previous},{item}") + " A range is written 2:4."
+                _DECIMAL_COMMA.format(f"{previous},{item}") + " A range is written 2:4."
             )
         if not equals:
             raise PropagateError(f"{path}: expected key=value after the comma, not {item!r}.")
@@ -227,8 +234,8 @@ def _repeats(value: object) -> list[object]:
 
 
 def _first_and_last(value: object, example: str) -> tuple[float, float]:
-    first, last = parse_pair(value, example) if is_pair(value) else (value, value)
-    return parse_number(first), parse_number(last)
+    first, last = _parse_pair(value, example) if _is_pair(value) else (value, value)
+    return _parse_number(first), _parse_number(last)
 
 
 def _scale(value: object) -> float:
@@ -247,9 +254,7 @@ def _band(value: object) -> tuple[int, int] | str:
 
 
 def _nodata(value: object) -> Range | None:
-    if isinstance(value, str) and value.lower() == "none":
-        return None
-    return _values(value)
+    return None if str(value).lower() == "none" else _number_or_range(value)
 
 
 def _bits(value: object) -> tuple[int, int]:
@@ -261,13 +266,13 @@ def _bits(value: object) -> tuple[int, int]:
     return first, last
 
 
-def _values(value: object) -> Range:
-    return parse_range(value) if is_pair(value) else (parse_number(value), parse_number(value))
+def _number_or_range(value: object) -> Range:
+    return parse_range(value) if _is_pair(value) else (_parse_number(value), _parse_number(value))
 
 
 def _match(value: object) -> str:
-    if value not in MATCHES:
-        raise unknown("way to match dates", value, MATCHES)
+    if value not in _MATCHES:
+        raise unknown("way to match dates", value, _MATCHES)
     return str(value)
 
 
@@ -278,17 +283,17 @@ def _skip(value: object) -> str:
 
 
 def _recode(value: object) -> tuple[float, float]:
-    code, replacement = parse_pair(value, "CODE:VALUE, such as 253:0")
-    return parse_number(code), parse_finite(replacement)
+    code, replacement = _parse_pair(value, "CODE:VALUE, such as 253:0")
+    return _parse_number(code), parse_finite(replacement)
 
 
-def _text(value: object) -> str:
+def _name(value: object) -> str:
     if not isinstance(value, str) or not value.strip():
         raise PropagateError(f"expected a name, not {value!r}.")
     return value.strip()
 
 
-def _written(value: object, key: str) -> str:
+def _as_text(value: object, key: str) -> str:
     if key == "max_gap" and isinstance(value, float):
         return show_duration(value)
     if not isinstance(value, tuple):
@@ -299,18 +304,18 @@ def _written(value: object, key: str) -> str:
 
 _KEYS: dict[str, Callable[[object], object]] = {
     "band": _band,
-    "var": _text,
+    "var": _name,
     "scale": _scale,
     "offset": lambda value: float(parse_finite(value)),
     "nodata": _nodata,
     "valid": parse_range,
     "recode": _recode,
     "clip": parse_range,
-    "units": lambda value: "1" if value == 1 else _text(value),
+    "units": lambda value: "1" if value == 1 else _name(value),
     "bits": _bits,
-    "keep": _values,
+    "keep": _number_or_range,
     "time": Period.parse,
-    "resampling": _text,
+    "resampling": _name,
     "match": _match,
     "max_gap": parse_duration,
     "skip": _skip,
@@ -356,7 +361,7 @@ def parse_constant(text: str) -> Constant | None:
     if _EXTENSION_OR_KEY.search(_EXPONENT_AFTER_POINT.sub("0", text)):
         return None
     if re.match(r"[+-]?[0-9]*,[0-9]", text):
-        raise PropagateError(DECIMAL_COMMA.format(text))
+        raise PropagateError(_DECIMAL_COMMA.format(text))
     if text.startswith("["):
         return _parse_list(text)
     if re.fullmatch(r"[+-]?(nan|inf|infinity)", text, re.IGNORECASE):
@@ -373,7 +378,7 @@ def _parse_list(text: str) -> Constant:
     has_leading_zero = re.search(r",0[0-9]", items)  # [0,05]
     has_two_separators = re.search(r"\d,\d", items) and re.search("[ ;]", items)  # [0,5; 0,8]
     if has_leading_zero or has_two_separators:
-        raise PropagateError(DECIMAL_COMMA.format(text))
+        raise PropagateError(_DECIMAL_COMMA.format(text))
     numbers = tuple(float(parse_finite(item)) for item in items.split(","))
     return Constant(numbers, units.strip() or None)
 
@@ -392,6 +397,3 @@ def _parse_quantity(text: str) -> Constant | None:
         return None
     require_no_arithmetic(units.strip(), text)
     return Constant(float(number), units.strip() or None)
-
-
-NO_KEYS = FileSpec("")

@@ -103,7 +103,7 @@ def _range_of_floats(
 def _is_physical(
     stated: Range, converted: Range, dtype: DType, masked: list[Range], sample: Sample | None
 ) -> bool:
-    """Whether packed integers have their range in physical units. `converted` is it in codes."""
+    """Whether packed integers have their range in physical units. `converted` is it as codes."""
     if any(end % 1 for end in _finite_ends(stated)):
         return True
     stated_fits, converted_fits = _fits(stated, dtype), _fits(converted, dtype)

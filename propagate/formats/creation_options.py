@@ -42,24 +42,24 @@ def _cog_tile_side(variable: Variable) -> int:
 
 def creation_options_for(target: Target, variable: Variable, threads: int) -> dict[str, str]:
     """The user's creation options, over those of our defaults that suit them."""
-    given = target.creation_options
+    by_user = target.creation_options
     if target.format == "GTiff":
         defaults = gtiff_defaults(variable)
-        if given.get("TILED", "YES").upper() in ("NO", "FALSE", "OFF"):
+        if by_user.get("TILED", "YES").upper() in ("NO", "FALSE", "OFF"):
             del defaults["BLOCKXSIZE"], defaults["BLOCKYSIZE"]
     elif target.format == "COG":
         defaults = COG_DEFAULTS | {"BLOCKSIZE": str(_cog_tile_side(variable))}
         if variable.is_categorical:
             defaults["RESAMPLING"] = "NEAREST"
     else:
-        return dict(given)
-    codec = given.get("COMPRESS", "DEFLATE").upper()
+        return dict(by_user)
+    codec = by_user.get("COMPRESS", "DEFLATE").upper()
     if codec != "DEFLATE":
         defaults.pop("ZLEVEL", None)
         defaults.pop("LEVEL", None)
     if codec not in ("DEFLATE", "LZW", "ZSTD"):
         del defaults["PREDICTOR"]
-    return defaults | {"BIGTIFF": "IF_SAFER", "NUM_THREADS": str(threads)} | dict(given)
+    return defaults | {"BIGTIFF": "IF_SAFER", "NUM_THREADS": str(threads)} | dict(by_user)
 
 
 def try_options(target: Target, variable: Variable) -> None:
@@ -73,22 +73,15 @@ def try_options(target: Target, variable: Variable) -> None:
 
     driver = driver_named(target.format)
     complaints, logger = _Complaints(), logging.getLogger("rasterio")
-    profile = {
-        "width": 16,
-        "height": 16,
-        "count": min(variable.frame.bands, 5),
-        "dtype": variable.dtype,
-    }
+    options, bands = creation_options_for(target, variable, 1), min(variable.frame.bands, 5)
     with tempfile.TemporaryDirectory() as scratch:
         source = os.path.join(scratch, "source")
         trial = os.path.join(scratch, os.path.basename(target.path))
         grid = {"crs": "EPSG:4326", "transform": Affine(1, 0, 0, 0, -1, 16)}
-        rasterio.open(source, "w", "GTiff", **grid, **profile).close()
+        rasterio.open(source, "w", "GTiff", 16, 16, bands, dtype=variable.dtype, **grid).close()
         logger.addHandler(complaints)
         try:
-            rasterio.shutil.copy(
-                source, trial, driver, strict=True, **creation_options_for(target, variable, 1)
-            )
+            rasterio.shutil.copy(source, trial, driver, strict=True, **options)
         except gdal_errors() as error:
             complaints.messages.append(gdal_reason(error))
         finally:
@@ -123,6 +116,5 @@ class _Complaints(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.thread == self._thread:
-            self.messages.append(
-                record.getMessage().partition(" in ")[2].rstrip(".") or record.getMessage()
-            )
+            text = record.getMessage()  # as in "CPLE_NotSupported in ..."
+            self.messages.append(text.partition(" in ")[2].rstrip(".") or text)

@@ -26,7 +26,7 @@ from propagate.raster.crs import parse_crs
 from propagate.tables import MOST_ROWS, Column, key_of, parse_table, read_text
 
 MOST_VERTICES = 10_000_000
-_OF_TEXTS = (".csv", ".tsv", ".txt", ".dat")
+_TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".dat")
 _KEY = re.compile(r",\s*(\w+)\s*=")
 
 
@@ -55,7 +55,7 @@ class Features:
             )
 
     def heading_for(self, key: str, usual: Sequence[str] = ()) -> str | None:
-        """That of the column which a key names, or else the first of its usual ones."""
+        """The heading of the column that the user's key names, or else the first `usual` one."""
         if (asked := self.keys.get(key)) in self.columns:
             return asked
         for name in [key_of(asked)] if asked else usual:
@@ -68,7 +68,7 @@ class Features:
 
 
 def without_unit(key: str) -> str:
-    """As in "latitude (deg)" or "Site_Latitude(Degrees)"."""
+    """A column's key without the unit and prefix of "site_latitude(degrees)" and the like."""
     return re.sub(r"^(site|station)_|_*[(\[](deg|°|utc|m\b|dd|hh|yy).*", "", key)
 
 
@@ -80,7 +80,7 @@ def path_and_keys(text: str | os.PathLike[str], base: str) -> tuple[str, dict[st
 
 
 def open_features(
-    given: Any,
+    table: Any,
     base: str,
     option: str,
     known_keys: Sequence[str],
@@ -88,16 +88,16 @@ def open_features(
 ) -> Features:
     """A file with its keys, GeoJSON as a dict, or a DataFrame or GeoDataFrame.
 
-    `is_header` knows a CSV file's header, given the keys. With none, the rows must have shapes.
+    `is_header` tells by the keys whether a CSV row is the header. Without it, rows need shapes.
     """
-    if not isinstance(given, str | os.PathLike):
-        return _in_memory(given, f"`{option}`", needs_ids=is_header is None)
-    path, keys = path_and_keys(given, base)
+    if not isinstance(table, str | os.PathLike):
+        return _in_memory(table, f"`{option}`", needs_ids=is_header is None)
+    path, keys = path_and_keys(table, base)
     name = display_name(path)
-    if strangers := keys.keys() - set(known_keys):
-        raise PropagateError(f"{name}: {unknown('key', min(strangers), known_keys)}")
+    if unknown_keys := keys.keys() - set(known_keys):
+        raise PropagateError(f"{name}: {unknown('key', min(unknown_keys), known_keys)}")
     with on_this_disk(path, with_attributes=True) as (local, files):
-        if is_header and split_query(path)[0].lower().endswith(_OF_TEXTS):
+        if is_header and split_query(path)[0].lower().endswith(_TEXT_SUFFIXES):
             columns = parse_table(read_text(local), name, lambda row: is_header(keys, row))
             features = Features(name, _by_heading(columns))
         elif is_geojson(path) and "layer" not in keys:
@@ -118,7 +118,10 @@ def _by_heading(columns: Sequence[Column]) -> dict[str, Column]:
 
 
 def _in_memory(table: Any, name: str, needs_ids: bool) -> Features:
-    """The index is the id, unless it only counts the rows. Points may have their times in it."""
+    """The features of a DataFrame, a GeoSeries or a dict of GeoJSON.
+
+    An index becomes the ids, unless it only counts the rows, or holds the times of points.
+    """
     if hasattr(table, "to_frame"):
         table = table.to_frame("geometry")
     if not hasattr(table, "columns"):

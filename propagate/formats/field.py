@@ -20,13 +20,11 @@ from propagate.numerics.encoding import Block, Encoding, stack
 from propagate.raster.frame import Frame
 from propagate.raster.indexing import Picks, Shape, Window, as_positions, outer_index
 
-ReadWindow = Callable[[Window], tuple[Array, "Array | None"]]
 
-
-def read_picks(
-    read: ReadWindow, picks: tuple[Picks, ...], dtype: DType
+def _read_picks(
+    source: Source, picks: tuple[Picks, ...], dtype: DType
 ) -> tuple[Array, Array | None]:
-    """The codes and any mask at the picks along every axis. `dtype` is for when there are none."""
+    """The codes and any mask at the picks along every axis. `dtype` is for an empty result."""
     shape = tuple(map(len, picks))
     if not math.prod(shape):
         return np.empty(shape, dtype), None
@@ -36,13 +34,13 @@ def read_picks(
             window.append(slice(min(pick[0], pick[-1]), max(pick[0], pick[-1]) + 1))
             flips.append(slice(None, None, -1 if pick[0] > pick[-1] else 1))
     if len(window) == len(picks):
-        codes, mask = read(tuple(window))
+        codes, mask = source.read(tuple(window))
         index: Index = (*flips, ...)
         return codes[index], None if mask is None else mask[index]
     runs = [_runs(as_positions(pick), axis >= len(picks) - 2) for axis, pick in enumerate(picks)]
     all_codes = all_masks = None
     for run in itertools.product(*runs):
-        codes, mask = read(tuple(span for span, _, _ in run))
+        codes, mask = source.read(tuple(span for span, _, _ in run))
         wanted = np.ix_(*(within for _, within, _ in run))
         places = np.ix_(*(place for _, _, place in run))
         if all_codes is None:
@@ -96,7 +94,7 @@ class Source(Protocol):
     """Reads stored codes. It is small when pickled, and safe to call from any thread."""
 
     def read(self, window: Window) -> tuple[Array, Array | None]:
-        """The codes, and a mask that is true at nodata if the data has one besides."""
+        """The codes, and a mask that is true at nodata if the file has a separate one."""
 
 
 @dataclass(frozen=True)
@@ -132,11 +130,11 @@ class Field:
     """Its name within a store."""
     history: str | None = None
     is_categorical: bool = False
-    """Whether its numbers are classes or flags, between which there is nothing."""
+    """Whether its numbers are classes or flags, which must not be interpolated."""
     counts_downwards: bool = False
     """Whether its attributes say that it is a depth."""
     has_valid_times: bool = False
-    """Whether its dates are a forecast's targets, where its name may have the start."""
+    """Whether its dates are those that a forecast is for. Its name may have the run's date."""
     origin: Origin | None = None
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
@@ -149,14 +147,14 @@ class Field:
     def block_at(self, picks: tuple[Picks, ...], array: Array | None = None) -> Block:
         """The stored data at some entries of each dimension.
 
-        A field with no source is mostly handed that part of the user's array.
+        For a field with no source, `array` is that part of the user's array, if the task has it.
         """
         mask: Array | None = None
         if array is None and self.array is not None:
             part: Any = outer_index(self.array, picks)
             array = part.compute(scheduler="synchronous") if is_lazy(part) else part
         if self.source is not None:
-            codes, mask = read_picks(self.source.read, picks, self.dtype)
+            codes, mask = _read_picks(self.source, picks, self.dtype)
         elif array is None:
             raise ValueError(f"{self.name} has no source, and was given no array")
         elif type(array) is np.ndarray:  # which spares the import of numpy.ma

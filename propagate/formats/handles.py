@@ -53,6 +53,8 @@ _HANDLES_PER_THREAD = 8
 
 
 class _Handles:
+    """A thread's open objects. `drop_from_all_threads` swaps the dict, which may be in use."""
+
     def __init__(self) -> None:
         self.by_key: OrderedDict[Hashable, Any] = OrderedDict()
 
@@ -61,7 +63,7 @@ _thread = threading.local()
 _of_all_threads: weakref.WeakValueDictionary[int, _Handles] = weakref.WeakValueDictionary()
 
 
-def _own_handles() -> OrderedDict[Hashable, Any]:
+def _handles_of_thread() -> OrderedDict[Hashable, Any]:
     if not hasattr(_thread, "handles"):
         _thread.handles = _of_all_threads[threading.get_ident()] = _Handles()
     return cast(_Handles, _thread.handles).by_key
@@ -69,7 +71,7 @@ def _own_handles() -> OrderedDict[Hashable, Any]:
 
 def per_thread(key: Hashable, make: Callable[[], T]) -> T:
     """This thread's own object for a key. It closes when it is evicted or the thread ends."""
-    cache: OrderedDict[Hashable, T] = _own_handles()
+    cache: OrderedDict[Hashable, T] = _handles_of_thread()
     if key not in cache:
         cache[key] = make()
         if len(cache) > _HANDLES_PER_THREAD:
@@ -79,11 +81,11 @@ def per_thread(key: Hashable, make: Callable[[], T]) -> T:
 
 
 def drop_from_thread(key: Hashable) -> None:
-    _own_handles().pop(key, None)
+    _handles_of_thread().pop(key, None)
 
 
 def drop_from_all_threads() -> None:
-    """Windows replaces no file that is open, and Dask's threads outlive what they have read."""
+    """Close every thread's files: Windows replaces none that is open, and Dask's threads last."""
     for reference in _of_all_threads.valuerefs():
         if handles := reference():
             handles.by_key = OrderedDict()
@@ -119,7 +121,7 @@ class _KeptOpen:
 kept_open = _KeptOpen()
 
 
-class RecentBytes:
+class _RecentBytes:
     """A cache for all threads, up to a total size. It holds nothing outside `kept_open`."""
 
     def __init__(self, most_bytes: int) -> None:
@@ -152,7 +154,7 @@ class RecentBytes:
             self._size = 0
 
 
-partly_used = RecentBytes(32 * 2**20)
+partly_used = _RecentBytes(32 * 2**20)
 """Tiles that a window cut. The window beside it, or the reference, is likely to want them too."""
 
 

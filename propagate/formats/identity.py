@@ -1,6 +1,7 @@
 """What an input consists of, and so whether it has changed.
 
-The one answer for a run, a rerun and `verify`, and to "is this output an input?".
+A run, a rerun and `verify` all ask this module. It also tells whether an output would replace an
+input.
 """
 
 from __future__ import annotations
@@ -46,20 +47,22 @@ _SIGNATURE = re.compile(
 
 @dataclass(frozen=True)
 class RemoteFiles:
+    """An input's remote objects with their versions, and the settings that reach them."""
+
     states: Mapping[str, ObjectState] = field(repr=False)
     folders: tuple[str, ...] = field(repr=False)
-    """Those whose whole listing is among the states."""
+    """The folders whose whole listing is among the states."""
     settings: Settings = field(compare=False)
 
     @classmethod
     def seen_in(cls, snapshot: Snapshot, folders: Iterable[str] = ()) -> tuple[RemoteFiles, ...]:
-        """All that a snapshot has found, as one of these; or as none, if it has found nothing."""
+        """The objects that a snapshot has found, for `Files.remote`. Empty if there are none."""
         states = {key: state for key, state in sorted(snapshot.states.items()) if state is not None}
         return (cls(states, tuple(folders), snapshot.settings),) if states else ()
 
     @classmethod
     def merged(cls, parts: Sequence[RemoteFiles]) -> tuple[RemoteFiles, ...]:
-        """One of these for each set of settings among the parts."""
+        """Join the parts that have the same settings."""
         alike: dict[str, list[RemoteFiles]] = {}
         for part in parts:
             alike.setdefault(part.settings.fingerprint, []).append(part)
@@ -80,13 +83,8 @@ class RemoteFiles:
         """What identifies the content. It survives a new signature, and a move."""
         folder = split_folder(next(iter(self.states)))[0]
         return [
-            (
-                relative_path(address, folder),
-                _query_without_signature(address),
-                state.size,
-                state.version,
-            )
-            for address, state in self.states.items()
+            (relative_path(name, folder), _unsigned_query(name), state.size, state.version)
+            for name, state in self.states.items()
         ]
 
     def require_unchanged(self) -> None:
@@ -112,7 +110,7 @@ class RemoteFiles:
             return None
 
 
-def _query_without_signature(address: str) -> str:
+def _unsigned_query(address: str) -> str:
     items = split_query(address)[1].lstrip("?").split("&")
     return "&".join(item for item in items if not _SIGNATURE.fullmatch(item.partition("=")[0]))
 
@@ -128,7 +126,7 @@ class FileState(NamedTuple):
 
 
 States = Mapping[str, FileState | str]
-"""By path. A sidecar that viewers write to has what it states in place of its size and time."""
+"""By path. Viewers write statistics to a PAM file, so its state is a digest of what else it has."""
 
 
 class IdentityRecord(TypedDict):
@@ -145,7 +143,7 @@ class Files:
     """The files that an input's pixels come from, as they were when it was opened."""
 
     paths: tuple[str, ...]
-    """The local ones. A folder stands for all that is in it."""
+    """The local files. A folder stands for all that is in it."""
     states: States
     is_complete: bool = True
     """False if some of the pixels come from where no change can be seen, such as a WMS."""
@@ -285,18 +283,16 @@ class Identity:
     members: tuple[Identity, ...] = ()
     """If the input is many files, the identity of each."""
     patterns: tuple[str, ...] = ()
-    """Those that found its files, and would find a new one."""
+    """The patterns that found its files. An output that matched one would join the input."""
 
     @property
     def paths(self) -> tuple[str, ...]:
         """All that no output may replace, also the sidecars that `files` leaves out."""
         if self.members:
             return tuple(path for member in self.members for path in member.paths)
-        own_sidecars = (
-            with_suffix(self.path, suffix) for suffix in (signatures.PAM, signatures.OVERVIEWS)
-        )
+        sidecars = (with_suffix(self.path, end) for end in (signatures.PAM, signatures.OVERVIEWS))
         files = self.files
-        return (self.path, *own_sidecars, *files.paths, *files.subfolders(), *files.addresses)
+        return (self.path, *sidecars, *files.paths, *files.subfolders(), *files.addresses)
 
     def includes(self, path: str) -> bool:
         """Whether writing to this path would destroy a part of the input, or add one."""
@@ -317,7 +313,7 @@ class Identity:
 def taking_checksums(identities: Sequence[Identity]) -> Iterator[None]:
     """Take the inputs' checksums on a thread of its own, while the block runs.
 
-    One that fails does so again when it is asked for.
+    An error is dropped here, and is raised again when that checksum is asked for.
     """
     with thread_pool(1, "propagate-checksums") as pool:
         for identity in identities:

@@ -25,13 +25,13 @@ from propagate.storage.snapshot import Snapshot
 
 _LONGEST_EDGE = 270
 """In degrees. An edge up to this long is always taken as it is."""
-_SCENE = 20, 20
-"""The width and height of the largest footprint."""
-_WORLD = 2, 30
-"""A band that leaves at most so much open, and is at least so high, goes round the globe."""
+_LARGEST_SCENE = 20
+"""In degrees: the width and the height of the largest satellite footprint."""
+_WORLD_GAP, _WORLD_HEIGHT = 2, 30
+"""In degrees. A ring that leaves no wider a gap, and is at least this high, spans the globe."""
 
 
-def the_short_way(ring: Array) -> Array | None:
+def _the_short_way(ring: Array) -> Array | None:
     """The ring with longitudes that do not jump. None if it may mean either way.
 
     GeoJSON's standard has an edge go the long way round, and many footprints mean the short way.
@@ -43,12 +43,12 @@ def the_short_way(ring: Array) -> Array | None:
     gap, (width, height) = 360 - lengths[lengths > _LONGEST_EDGE].min(), np.ptp(short, axis=0)
     closes = abs(short[-1, 0] - short[0, 0]) < 180
     is_a_box = len(np.unique(ring[:, 0])) == 2  # which may as well be a band of latitudes
-    is_a_scene = not is_a_box and width <= _SCENE[0] and height <= _SCENE[1]
-    is_drawn_finely = gap <= _SCENE[1] and 2 * gap < width < 180
+    is_a_scene = not is_a_box and max(width, height) <= _LARGEST_SCENE
+    is_drawn_finely = gap <= _LARGEST_SCENE and 2 * gap < width < 180
     if closes and (is_a_scene or is_drawn_finely):
         short[-1] = short[0]
         return short
-    return ring if gap < 1e-2 or (gap <= _WORLD[0] and height >= _WORLD[1]) else None
+    return ring if gap < 1e-2 or (gap <= _WORLD_GAP and height >= _WORLD_HEIGHT) else None
 
 
 Polygon = tuple[Array, ...]
@@ -89,7 +89,7 @@ def open_polygons(area: object, base: str = "") -> Polygons:
     if not isinstance(area, str | os.PathLike):
         document = getattr(area, "__geo_interface__", area)
         return from_geojson(document, "the area", getattr(area, "crs", None))
-    path, layer = path_and_layer(area, base)
+    path, layer = _path_and_layer(area, base)
     name = display_name(path)
     with on_this_disk(path) as (local, files):
         if is_geojson(path) and layer is None:
@@ -106,7 +106,7 @@ def is_geojson(path: str) -> bool:
     return split_query(path)[0].lower().endswith((".geojson", ".json"))
 
 
-def path_and_layer(area: PathLike, base: str) -> tuple[str, str | None]:
+def _path_and_layer(area: PathLike, base: str) -> tuple[str, str | None]:
     """The parts of `fields.gpkg,layer=2021`. A layer's name may have commas."""
     path, *layer = re.split(r",\s*layer\s*=", os.fsdecode(area), maxsplit=1)
     return locate(path, base), layer[0].strip() if layer else None
@@ -149,7 +149,7 @@ def read_json(path: str, name: str) -> Any:
 def read_layer(
     path: str, name: str, wanted: str | None, with_attributes: bool = False
 ) -> tuple[Array, dict[str, Array], str]:
-    """Its shapes, any attributes by their names, and its CRS."""
+    """A vector file's shapes, any attributes by their names, and its CRS."""
     pyogrio = optional_module("pyogrio", "vector", f"reading {name}")
     shapely = optional_module("shapely", "vector", f"reading {name}")
     settings = current_settings()
@@ -190,7 +190,7 @@ def read_layer(
 
 
 def crs_of_geojson(document: Any, name: str, points: Array) -> str:
-    """With none, it is in degrees, as the standard has it."""
+    """The CRS that a document names, or else longitude and latitude, as the standard has it."""
     stated = (document.get("crs") or {}).get("properties", {}).get("name")
     if not stated and (abs(points) > (360, 90)).any():
         raise PropagateError(
@@ -220,13 +220,13 @@ def from_geojson(document: Any, name: str, crs: object = None) -> Polygons:
 def _without_jumps(polygons: Polygons) -> Polygons:
     shapes = []
     for rings in polygons.shapes:
-        short = [ring for ring in map(the_short_way, rings) if ring is not None]
+        short = [ring for ring in map(_the_short_way, rings) if ring is not None]
         if len(short) < len(rings):
             return replace(polygons, may_go_either_way=True)
-        first, *others = short
-        if first is not rings[0]:  # a hole goes with it
-            others = [hole + np.rint((first[0] - hole[0]) / 360) * (360, 0) for hole in others]
-        shapes.append((first, *others))
+        outline, *holes = short
+        if outline is not rings[0]:  # it was unwrapped, and its holes must follow
+            holes = [hole + np.rint((outline[0] - hole[0]) / 360) * (360, 0) for hole in holes]
+        shapes.append((outline, *holes))
     return replace(polygons, shapes=tuple(shapes))
 
 

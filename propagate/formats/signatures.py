@@ -12,7 +12,7 @@ from propagate.storage.snapshot import Snapshot
 
 _NETCDF_SUFFIXES = (".nc", ".nc4", ".cdf", ".netcdf")
 _HDF5_OF_GDAL = (".grd", ".kea", ".bag")
-"""GDAL has drivers of their own for these, which know where they lie."""
+"""HDF5 files for which GDAL has a special driver, which reads their georeferencing."""
 _SUFFIXES_OF_GDAL = (".tif", ".tiff", ".vrt", ".jp2")
 ZARR_MARKS = ("zarr.json", ".zgroup", ".zarray")
 _FIRST_BYTES = 512
@@ -39,11 +39,10 @@ def advice_on_format(path: str) -> str | None:
     start = lookup.first_bytes(path, _FIRST_BYTES)
     if start[257:262] == b"ustar":
         return f"it is a tar archive. {_UNPACK}"
-    starts = start, start.lstrip().lower()
-    return next(
-        (text for mark, text in _ADVICE.items() if any(start.startswith(mark) for start in starts)),
-        None,
-    )
+    for mark, advice in _ADVICE.items():
+        if start.startswith(mark) or start.lstrip().lower().startswith(mark):
+            return advice
+    return None
 
 
 def is_zarr(path: str) -> bool:
@@ -58,7 +57,7 @@ def is_store(path: str) -> bool:
     """Whether it is NetCDF or Zarr, which GDAL is not asked to read."""
     name = split_query(path)[0].lower()
     if is_address(path):
-        if name.endswith(_SUFFIXES_OF_GDAL) or not is_remote(path):  # the first saves requests
+        if name.endswith(_SUFFIXES_OF_GDAL) or not is_remote(path):  # the suffix saves requests
             return False
         if is_remote_zarr(path):
             return True

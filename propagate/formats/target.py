@@ -95,7 +95,7 @@ class Target:
     def require_replaceable(self) -> None:
         """Raise unless the path is free, or holds a file or a store that may be overwritten."""
         if self._is_amid_a_swap():
-            return  # what is there is known only once that swap is settled, before the next
+            return  # the path is checked again once the interrupted swap has been settled
         if self._is_folder():
             if not (self.format == "Zarr" and is_zarr(self.path)):
                 raise PropagateError(
@@ -109,7 +109,7 @@ class Target:
             raise Taken.of(self.path)
 
     def _is_folder(self) -> bool:
-        """A store cannot be replaced without listing it, so for one a refusal is an error."""
+        """A remote Zarr store cannot be replaced without listing it, so that must be allowed."""
         if self.format == "Zarr" and is_address(self.path):
             return bool(lookup.require_listing(self.path))
         return lookup.is_folder(self.path)
@@ -119,7 +119,7 @@ class Target:
 
     @property
     def exists(self) -> bool:
-        """Not while a swap is unsettled, when it may be half written."""
+        """Whether the output is there. One amid a swap may be half written, and does not count."""
         return lookup.exists(self.path) and not self._is_amid_a_swap()
 
     def _is_amid_a_swap(self) -> bool:
@@ -138,11 +138,11 @@ def output_path(path: PathLike, base: str = "") -> str:
     return located
 
 
-def _creation_options(given: CreationOptions) -> dict[str, str]:
-    if isinstance(given, Mapping):
+def _creation_options(co: CreationOptions) -> dict[str, str]:
+    if isinstance(co, Mapping):
         words = {True: "YES", False: "NO"}
-        return {k.upper(): words[v] if isinstance(v, bool) else str(v) for k, v in given.items()}
-    pairs = [str(item).partition("=") for item in ([given] if isinstance(given, str) else given)]
+        return {k.upper(): words[v] if isinstance(v, bool) else str(v) for k, v in co.items()}
+    pairs = [str(item).partition("=") for item in ([co] if isinstance(co, str) else co)]
     for name, _, value in pairs:
         if not (name and value):
             raise PropagateError(f"`co` takes NAME=VALUE, not {name!r}.")

@@ -30,7 +30,7 @@ Attributes = Mapping[str, Any]
 
 
 BAND_UNITS = "quantity_units"
-"""A band's tag. With units of GDAL's that differ, the bands could not be opened together."""
+"""The tag for a band's own unit. Bands whose GDAL units differ could not be opened together."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Variable:
     attrs: Attributes = field(default_factory=dict)
     """The user's own attributes."""
     band_units: tuple[str | None, ...] = ()
-    """Where each band is a quantity of its own, as of a fit."""
+    """Each band's unit, if the bands are different quantities, such as a fit's parameters."""
 
     @property
     def nodata(self) -> float:
@@ -96,7 +96,7 @@ GLOBAL = ("title", "history", "Conventions")
 """The attributes that CF gives to a whole file, and not to a variable."""
 
 
-def is_stale(name: str, value: object) -> bool:
+def _is_stale(name: str, value: object) -> bool:
     """Whether an attribute would say something wrong, or a second time, in a new file."""
     if _OF_THE_STORAGE.fullmatch(name):
         return True
@@ -107,7 +107,7 @@ def is_stale(name: str, value: object) -> bool:
 def still_valid(attrs: Mapping[Any, object]) -> dict[str, Any]:
     """Those of an array's or a Dataset's attributes that still hold in a new file."""
     return storable(
-        {name: value for name, value in attrs.items() if not is_stale(str(name), value)}
+        {name: value for name, value in attrs.items() if not _is_stale(str(name), value)}
     )
 
 
@@ -116,10 +116,10 @@ def storable(attrs: Mapping[Any, object]) -> dict[str, Any]:
     return {_as_name(name): _as_value(value) for name, value in attrs.items() if value is not None}
 
 
-def asked_for(given: Mapping[str, object]) -> dict[str, Any]:
+def asked_for(attrs: Mapping[str, object]) -> dict[str, Any]:
     """The attributes that the option `attr` gives. Raises for one that may not be set."""
-    for name, value in given.items():
-        if is_stale(name, value):
+    for name, value in attrs.items():
+        if _is_stale(name, value):
             is_a_unit = name.lower() in ("unit", "units")
             raise PropagateError(
                 f"`attr` cannot set {name}, which would change how the output is read."
@@ -129,7 +129,7 @@ def asked_for(given: Mapping[str, object]) -> dict[str, Any]:
             raise PropagateError(
                 f"{name!r} cannot be the name of an attribute. {_as_name(name)!r} can."
             )
-    return storable(given)
+    return storable(attrs)
 
 
 def _as_name(name: object) -> str:
@@ -187,12 +187,12 @@ def appended_history(earlier: object, made: str) -> str:
 
 
 def tiles_in(array: Array, window: Window, shape: Shape, nodata: float) -> dict[Shape, Array]:
-    """The pixels of each tile of `array`, by its index. That is this window of the whole.
+    """Cut `array`, which is this window of a variable, into tiles, each under its index.
 
     The window begins on a tile. A tile that reaches past its end is filled with nodata.
     """
     indices = itertools.product(
-        *[range(at.start // n, -(-at.stop // n)) for at, n in zip(window, shape, strict=True)]
+        *[range(at.start // n, ceil_div(at.stop, n)) for at, n in zip(window, shape, strict=True)]
     )
     tiles = {}
     for index, part in zip(indices, windows(array.shape, shape), strict=True):

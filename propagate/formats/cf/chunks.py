@@ -1,7 +1,7 @@
 """Read a window of a store's variable straight from its chunks, within the task that needs it.
 
-Only the usual codecs are understood. For anything else, also a chunk that is missing, there is no
-answer here, and the store's own library has the last word.
+Only the usual codecs are understood. Any other, and a window with a missing chunk, is left to the
+store's own library.
 """
 
 from __future__ import annotations
@@ -39,13 +39,13 @@ class ChunkLayout(Protocol):
 
 
 class ChunkedVariable(Hashable, Protocol):
-    """It is small when pickled, and differs for each opening of a store."""
+    """A variable as a cache's key: it is small when pickled, and differs for each opening."""
 
     def layout(self) -> ChunkLayout | None: ...
 
 
 Selection = tuple[int | slice, ...]
-"""The part of a variable that windows are within."""
+"""An index along each axis of a stored variable, for the part that `band=` has chosen."""
 
 
 def in_whole(window: Window, selection: Selection, shape: Shape) -> Window:
@@ -66,15 +66,12 @@ class DirectReader:
 
     variable: ChunkedVariable
     shape: Shape
-    """As the library gives it."""
     dtype: DType
+    """Both as the library gives them. A layout that disagrees is not used."""
 
     def read(self, window: Window) -> Array | None:
         layout = self.variable.layout()
-        if layout is None or (layout.shape, layout.dtype.newbyteorder("=")) != (
-            self.shape,
-            self.dtype,
-        ):
+        if not layout or layout.shape != self.shape or layout.dtype.newbyteorder("=") != self.dtype:
             return None
         along_axes = [
             [

@@ -37,7 +37,7 @@ _COARSEST = 0.1
 """In pixels. Labels that are less precise than this make no grid."""
 
 
-class Spacing(NamedTuple):
+class _Spacing(NamedTuple):
     step: float
     edge: float
     """Where the first pixel begins."""
@@ -45,10 +45,10 @@ class Spacing(NamedTuple):
     """In pixels."""
 
 
-def spacing_of(
+def _spacing_of(
     labels: Array, attrs: Mapping[str, Any], usual_step: float | None, is_longitude: bool
-) -> Spacing | None:
-    """The spacing of an axis, or None if it is uneven. `usual_step` is for one of one entry."""
+) -> _Spacing | None:
+    """The spacing of an axis, or None if it is uneven. An axis of one entry gets `usual_step`."""
     if labels.dtype.kind not in "iuf" or not np.isfinite(labels).all():
         return None
     exact = labels.astype(float)
@@ -66,7 +66,7 @@ def spacing_of(
             precision = max(TOLERANCE, min(rounding / abs(step), _COARSEST))
             if error <= precision * abs(step):
                 first = centres[0] + float(attrs.get(CENTRE_OFFSET, 0))
-                return Spacing(float(step), float(first - step / 2), precision)
+                return _Spacing(float(step), float(first - step / 2), precision)
     return None
 
 
@@ -100,10 +100,10 @@ class Located(NamedTuple):
     """Each is to follow the name of the array or file."""
 
 
-def locate(labelled: Frame, of_array: Mapping[str, Any], named: Sequence[str]) -> Located:
+def locate(labelled: Frame, array_attrs: Mapping[str, Any], named: Sequence[str]) -> Located:
     """The frame with its grid, and notes and warnings on how that was found.
 
-    `of_array` are the array's attributes, and `named` the grid mappings that it names.
+    `array_attrs` are the array's attributes, and `named` the grid mappings that it names.
     """
     sizes = labelled.sizes
     coords = {
@@ -113,16 +113,14 @@ def locate(labelled: Frame, of_array: Mapping[str, Any], named: Sequence[str]) -
     }
     spatial = _spatial_dims(Frame(sizes, coords))
     axes = [coords[dim] for dim in spatial if dim in coords]
-    mapping = grid_mapping_of(
-        labelled.coords, of_array, named, (metres_per_unit(axes[-1].attrs) if axes else None) or 1
-    )
-    mapping = _checked_against(axes, mapping)
+    x_unit = (metres_per_unit(axes[-1].attrs) if axes else None) or 1
+    mapping = _checked_against(axes, grid_mapping_of(labelled.coords, array_attrs, named, x_unit))
     grid, warnings = None, mapping.warnings
     if len(spatial) == 2 and 0 not in labelled.shape:
         if len(axes) == 2:
             axes, more_warnings = _with_likely_units(axes, mapping)
             warnings += more_warnings
-            edge_labels, more_warnings = _marked_if_on_edges(axes, of_array)
+            edge_labels, more_warnings = _marked_if_on_edges(axes, array_attrs)
             coords |= dict(zip(spatial, edge_labels, strict=True))
             warnings += more_warnings
         grid = _grid(Frame(sizes, coords), spatial, mapping)
@@ -189,10 +187,8 @@ def _with_likely_units(
         and factor_to_crs({"units": "rad"}, mapping.crs)
         and "eostationary" in mapping.crs  # with either a G or a g
     ):
-        units, warning = (
-            "rad",
-            "has geostationary coordinates below 1, which were taken as radians.",
-        )
+        units = "rad"
+        warning = "has geostationary coordinates below 1, which were taken as radians."
     else:
         return axes, ()
     return [axis._replace(attrs={**axis.attrs, "units": units}) for axis in axes], (warning,)
@@ -231,7 +227,7 @@ def _marked_if_on_edges(
             return marked, ()
     elif all(len(along) < 2 or abs(abs(np.diff(along)) - 1).max() < TOLERANCE for along in pixels):
         return axes, ()
-    if "spec" not in attrs:  # stackstac's own
+    if "spec" not in attrs:  # only stackstac sets that
         return axes, ()
     warning = (
         "may have coordinates at its pixels' corners, and they were taken as centres. Make it with "
@@ -280,12 +276,10 @@ def _grid(frame: Frame, dims: tuple[str, ...], mapping: GridMapping) -> Grid | N
     hint = stored.transform if stored.is_rectilinear and not in_pixels else None
     down, across = (factor_to_crs(axis.attrs, stored.crs) or 1.0 for axis in (y, x))
     lone_step = 1.0 if in_pixels else None
-    is_lonlat = stored.crs is not None and stored.crs.startswith("GEOG")
-    is_longitude = (
-        is_lonlat or is_in_degrees(x.attrs, "x") or dims[1].lower() in ("lon", "longitude")
-    )
-    rows = spacing_of(y.values, y.attrs, hint[4] / down if hint else lone_step, is_longitude=False)
-    columns = spacing_of(x.values, x.attrs, hint[0] / across if hint else lone_step, is_longitude)
+    is_longitude = is_in_degrees(x.attrs, "x") or dims[1].lower() in ("lon", "longitude")
+    is_longitude |= (stored.crs or "").startswith("GEOG")
+    rows = _spacing_of(y.values, y.attrs, hint[4] / down if hint else lone_step, is_longitude=False)
+    columns = _spacing_of(x.values, x.attrs, hint[0] / across if hint else lone_step, is_longitude)
     if rows is None or columns is None:
         return None
     coefficients = (columns.step, 0.0, columns.edge, 0.0, rows.step, rows.edge)

@@ -42,20 +42,20 @@ def mapping_names(text: object, dims: tuple[object, ...]) -> list[str]:
 
 
 def is_grid_mapping(name: str, coord: Coordinate, named: Sequence[str]) -> bool:
-    """`named` are those of the array's own attribute."""
+    """Whether a coordinate is a grid mapping. `named` are those that the array names."""
     if not coord.dims and (name in named or _holds_a_crs(coord)):
         return True
     return any(key in coord.attrs for key in _MARKS)
 
 
 def _holds_a_crs(coord: Coordinate) -> bool:
-    """As satpy's coordinate `crs` does."""
+    """Whether its value is a pyproj object, as in satpy's coordinate `crs`."""
     return coord.values.dtype.kind == "O" and isinstance(coord.values.item(), pyproj.CRS)
 
 
 def grid_mapping_of(
     coords: Mapping[str, Coordinate],
-    of_array: Mapping[str, Any],
+    array_attrs: Mapping[str, Any],
     named: Sequence[str],
     metres_per_unit: float,
 ) -> GridMapping:
@@ -66,30 +66,28 @@ def grid_mapping_of(
     mappings = [name for name, coord in coords.items() if is_grid_mapping(name, coord, named)]
     mappings.sort(key=lambda name: (name not in named[:1], not coords[name].attrs))
     attrs = dict(coords[mappings[0]].attrs) if mappings else {}
-    if "AREA_OR_POINT" in of_array:
-        attrs.setdefault("AREA_OR_POINT", of_array["AREA_OR_POINT"])
-    statements = _other_statements(coords, of_array, attrs)
+    if "AREA_OR_POINT" in array_attrs:
+        attrs.setdefault("AREA_OR_POINT", array_attrs["AREA_OR_POINT"])
+    statements = _other_statements(coords, array_attrs, attrs)
+    readable = filter(None, (_as_wkt(value) for _, value in statements))
     try:
-        if crs := _by_cf(attrs, metres_per_unit):
-            return GridMapping(attrs, crs)
+        crs = _by_cf(attrs, metres_per_unit)
     except (pyproj.exceptions.CRSError, KeyError, ValueError) as error:
-        if not any(_as_wkt(value) for _, value in statements):
+        if not (crs := next(readable, None)):
             raise PropagateError(f"the coordinate system cannot be read: {error}") from None
-    for _, value in statements:
-        if crs := _as_wkt(value):
-            return GridMapping(attrs, crs)
-    if unread := [
-        f"{key}={value!r:.60}" for key, value in statements if str(value) not in ("None", "")
-    ]:
+    if crs := crs or next(readable, None):
+        return GridMapping(attrs, crs)
+    unread = [f"{key}={value!r:.60}" for key, value in statements if str(value) not in ("None", "")]
+    if unread:
         return GridMapping(attrs, None, (f"has no CRS, since {unread[0]} cannot be read as one.",))
-    if "grid_mapping" in of_array and named and "GeoTransform" not in attrs:
+    if "grid_mapping" in array_attrs and named and "GeoTransform" not in attrs:
         problem = f"has no CRS, since its grid mapping {named[0]!r} is missing or states none."
         return GridMapping(attrs, None, (problem,))
     return GridMapping(attrs, None)
 
 
 def _other_statements(
-    coords: Mapping[str, Coordinate], of_array: Mapping[str, Any], mapping: Mapping[str, Any]
+    coords: Mapping[str, Coordinate], array_attrs: Mapping[str, Any], mapping: Mapping[str, Any]
 ) -> list[tuple[str, object]]:
     """All besides CF's attributes that may state a CRS, each with its name."""
     scalars = {k: c.values.item() for k, c in coords.items() if k in CRS_KEYS and not c.dims}
@@ -97,12 +95,12 @@ def _other_statements(
         del scalars["crs"]
     statements = [
         (key, place[key])
-        for place in (mapping, of_array, scalars)
+        for place in (mapping, array_attrs, scalars)
         for key in CRS_KEYS
         if key in place
     ]
-    if hasattr(of_array.get("area"), "crs"):  # satpy's
-        statements.append(("area", of_array["area"].crs))
+    if hasattr(array_attrs.get("area"), "crs"):  # satpy's
+        statements.append(("area", array_attrs["area"].crs))
     return statements
 
 

@@ -10,16 +10,14 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from propagate.conventions.band_metadata import FILL_TAGS
 from propagate.formats.cf.times import as_dates
 from propagate.numerics.arrays import Array, DType
 from propagate.raster.dates import is_dates, of_one_type
 from propagate.raster.indexing import Shape
 
-FILL_KEYS = ("_FillValue", "missing_value")
-
-
 _corners: WeakValueDictionary[object, Array] = WeakValueDictionary()
-"""They are large, and the files of one grid all have the same."""
+"""The corners of curvilinear cells by content, so that the files of one grid share an array."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +27,7 @@ class CfVariable:
     """Whatever has a shape and a dtype, and can be indexed. A store's is read only then."""
     attrs: Mapping[str, Any] = field(default_factory=dict)
     tile: Shape = ()
-    """What its store compresses as one, if anything."""
+    """The shape of its chunks, if it has any."""
 
     @property
     def shape(self) -> Shape:
@@ -57,14 +55,14 @@ class Group(NamedTuple):
     variables: Mapping[str, CfVariable]
     attrs: Mapping[str, Any] = {}
     is_decoded: bool = False
-    """As the user's own Dataset is, as far as they wanted."""
+    """True for the user's own Dataset, which xarray has decoded as far as they wanted."""
 
     @property
     def sizes(self) -> dict[str, int]:
         return {dim: n for variable in self.variables.values() for dim, n in variable.sizes.items()}
 
     def coordinate_names(self) -> list[str]:
-        """Those of its axes, and of all that it or any variable lists as coordinates."""
+        """The names of its axes, and of all that it or any variable lists as coordinates."""
         named = {*self.sizes, *str(self.attrs.get("coordinates", "")).split()}
         named.update(*(variable.names_in("coordinates") for variable in self.variables.values()))
         return [name for name in self.variables if name in named]
@@ -125,13 +123,15 @@ class Group(NamedTuple):
 
     def bounds_of(self, name: str) -> Array | None:
         bounds = self.name_of_bounds(name)
-        if bounds is None or (ends := self._ends(name, bounds)).shape[-1] == 2:
-            return None if bounds is None or ends.ndim > 2 else ends
+        if bounds is None:
+            return None
+        if (ends := self._ends(name, bounds)).shape[-1] == 2:
+            return None if ends.ndim > 2 else ends
         key = ends.shape, hashlib.sha256(np.ascontiguousarray(ends).data).digest()
         return _corners.setdefault(key, ends)
 
     def _ends(self, name: str, bounds: str) -> Array:
-        """Bounds need not repeat how their coordinate counts time."""
+        """Decoded bounds. Those of dates may take their units and calendar from the coordinate."""
         attrs = self.variables[name].attrs
         keys = ("units", "calendar") if attrs.get("bounds") == bounds else ("calendar",)
         return self.decoded(bounds, {key: attrs[key] for key in keys if key in attrs}).values
@@ -141,8 +141,8 @@ class Group(NamedTuple):
 
 
 def _unpacked(codes: Array, attrs: dict[str, Any]) -> Array:
-    """In the types that xarray gives. The attributes that it applies are taken out of `attrs`."""
-    fills = [fill for key in FILL_KEYS for fill in np.ravel(attrs.pop(key, ())) if fill == fill]
+    """Decode numbers to the types that xarray gives, and take the attributes used from `attrs`."""
+    fills = [fill for key in FILL_TAGS for fill in np.ravel(attrs.pop(key, ())) if fill == fill]
     is_missing = np.isin(codes, [fill for fill in fills if not isinstance(fill, str | bytes)])
     kind = {"true": "u", "false": "i"}.get(attrs.pop("_Unsigned", None))
     if kind and codes.dtype.kind != "f":
@@ -153,9 +153,8 @@ def _unpacked(codes: Array, attrs: dict[str, Any]) -> Array:
     values = codes
     if packing:
         is_single = all(number.dtype == "f4" for number in packing.values())
-        needs_digits = "add_offset" in packing and (
-            len(packing) == 1 or codes.dtype in ("i4", "u4")
-        )
+        is_wide = codes.dtype in ("i4", "u4")
+        needs_digits = "add_offset" in packing and (is_wide or "scale_factor" not in packing)
         values = codes.astype("f4" if is_single and not needs_digits else "f8")
         values *= packing.get("scale_factor", 1)
         values += packing.get("add_offset", 0)
@@ -167,8 +166,6 @@ def _unpacked(codes: Array, attrs: dict[str, Any]) -> Array:
             return dates
     if attrs.get("dtype") == "bool":  # xarray's way to store those
         return values.astype(attrs.pop("dtype"))
-    return (
-        np.where(is_missing, np.nan, values.astype(np.result_type(values, "f4")))
-        if fills
-        else values
-    )
+    if not fills:
+        return values
+    return np.where(is_missing, np.nan, values.astype(np.result_type(values, "f4")))

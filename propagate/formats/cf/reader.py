@@ -38,10 +38,6 @@ from propagate.raster.indexing import Window
 _SAMPLE_SIDE = 256
 
 
-Access = Callable[[], AbstractContextManager[None]]
-"""Gives the context within which a store's arrays may be read."""
-
-
 @dataclass(frozen=True)
 class StoreSource:
     """Reads a variable's codes: straight from its chunks if it can, and else by its library."""
@@ -50,7 +46,8 @@ class StoreSource:
     selection: Selection
     name: str
     files: Files
-    access: Access
+    access: Callable[[], AbstractContextManager[None]]
+    """Gives the context within which the store's library may be called."""
     direct: DirectReader | None
     files_by_window: FilesByWindow | None
     """None for a store that is one file, or remote."""
@@ -69,9 +66,9 @@ class StoreSource:
 
 def open_store(spec: FileSpec, direct: bool = True) -> Field:
     """Read a variable's metadata. `direct=False` leaves all its chunks to the store's library."""
-    named = Files.before_opening(spec.path)
+    file_before = Files.before_opening(spec.path)
     container, wanted = container_at(spec.path, spec.name), spec
-    with named.watched(), reading_store(spec.name), container.access():
+    with file_before.watched(), reading_store(spec.name), container.access():
         if isinstance(container, ZarrStore) and (parent := container.in_its_group()):
             container, wanted = parent[0], replace(spec, var=parent[1])
         chosen = choose_variable(container, wanted)
@@ -90,12 +87,12 @@ def open_store(spec: FileSpec, direct: bool = True) -> Field:
         chunked: ChunkedVariable | None
         if isinstance(container, ZarrStore):
             by_window, chunked = container.files_by_window(path), container.chunks_of(path)
-            files = container.files_of(chosen.paths)
+            files, chunk_warnings = container.files_of(chosen.paths)
             declared = container.with_fill_value(declared, path, spec)
-            chosen.warnings.extend(container.warnings)
+            chosen.warnings.extend(chunk_warnings)
         else:
             by_window, chunked = None, Hdf5Variable(container, path) if variable.tile else None
-            files = named if named.paths else Files.of_one(container.file)
+            files = file_before if file_before.paths else Files.of_one(container.file)
             declared = replace(declared, default_fill=_default_fill(variable))
 
     reader = DirectReader(chunked, variable.shape, variable.dtype) if chunked and direct else None
@@ -104,6 +101,7 @@ def open_store(spec: FileSpec, direct: bool = True) -> Field:
         declared, spec, spec.name, lambda: source.read(_sample_window(labelled.shape))[0]
     )
     units = spec.units or tagged_units(attrs)
+    identity = Identity(spec.path, files, (decoded.as_stated,), units, located.frame.grid)
     warnings = [f"{spec.name} {text}" for text in (*chosen.warnings, *located.warnings)]
     return Field(
         spec.name,
@@ -120,9 +118,7 @@ def open_store(spec: FileSpec, direct: bool = True) -> Field:
         history=history_in(chosen.global_attrs),
         is_categorical=holds_classes(attrs, spec),
         counts_downwards=counts_downwards(attrs),
-        origin=Origin(
-            spec, Identity(spec.path, files, (decoded.as_stated,), units, located.frame.grid)
-        ),
+        origin=Origin(spec, identity),
         notes=(f"variable {path}", *decoded.notes, *located.notes, *files.notes),
         warnings=(*decoded.warnings, *warnings),
     )

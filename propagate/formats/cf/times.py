@@ -23,7 +23,7 @@ _UNITS = {
     "nanoseconds": "ns",
 }
 """With NumPy's names for them."""
-_OUR_CALENDARS = ("standard", "gregorian", "proleptic_gregorian")
+_GREGORIAN = ("standard", "gregorian", "proleptic_gregorian")
 _NO_TIME = np.iinfo(np.int64).min
 
 
@@ -34,8 +34,9 @@ def as_dates(numbers: Array, is_missing: Array, units: str, calendar: str) -> Ar
     since = re.sub(r"(:[\d.]+) (\d\d?:\d\d)$", r"\1 +\2", since)  # a time zone with no sign
     is_missing = is_missing | (numbers != numbers) | (numbers == _NO_TIME)
     numbers = np.where(is_missing, 0, numbers).astype("f8" if numbers.dtype.kind == "f" else "i8")
-    is_ours, code = calendar.lower() in _OUR_CALENDARS, _UNITS.get(unit.lower().rstrip("s") + "s")
-    if is_ours and code and (origin := _nanoseconds_at(since)) is not None:
+    is_gregorian = calendar.lower() in _GREGORIAN
+    code = _UNITS.get(unit.lower().rstrip("s") + "s")
+    if is_gregorian and code and (origin := _nanoseconds_at(since)) is not None:
         step = np.array(1, f"m8[{code}]").astype("m8[ns]").item()
         spans = [float(end) * step for end in (numbers.min(initial=0), numbers.max(initial=0))]
         if all(max(abs(span), abs(origin + span)) < 2**63 for span in spans):
@@ -48,14 +49,14 @@ def as_dates(numbers: Array, is_missing: Array, units: str, calendar: str) -> Ar
         dates = np.asarray(cftime.num2date(numbers, f"{unit} since {since}", calendar))
     except (ValueError, OverflowError, TypeError, KeyError):
         return None
-    if not (is_ours and fits_nanoseconds(fields_of(dates[~is_missing]))):
+    if not (is_gregorian and fits_nanoseconds(fields_of(dates[~is_missing]))):
         return None if is_missing.any() else dates
     texts = np.reshape([date.isoformat() for date in dates.flat], dates.shape)
     return np.where(is_missing, "NaT", texts).astype("M8[ns]")
 
 
 def _nanoseconds_at(text: str) -> int | None:
-    """Since 1970, in UTC. None if the text is no date."""
+    """A date as nanoseconds since 1970, in UTC. None if the text is no date."""
     from dateutil.parser import parse
 
     try:
@@ -95,7 +96,7 @@ def as_numbers(*arrays: Array) -> tuple[list[Array], dict[str, str]]:
 
 
 def _largest_unit(times: Array) -> str:
-    """Of which all these dates or durations are whole numbers."""
+    """The largest unit in which all these dates or durations are whole numbers."""
     known, kind = times[~np.isnat(times)], times.dtype.kind
     return next(
         unit for unit, code in _UNITS.items() if (known.astype(f"{kind}8[{code}]") == known).all()

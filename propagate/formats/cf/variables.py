@@ -10,22 +10,25 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from propagate.conventions.band_metadata import FILL_TAGS
 from propagate.conventions.screening import PRESUMED_FILL
 from propagate.conventions.spec import FileSpec
 from propagate.errors import PropagateError, unknown
 from propagate.formats.cf.containers import Container
 from propagate.formats.cf.coordinates import as_coordinate
 from propagate.formats.cf.grid_mapping import CRS_KEYS, mapping_names
-from propagate.formats.cf.group import FILL_KEYS, CfVariable, Group
+from propagate.formats.cf.group import CfVariable, Group
 from propagate.numerics.arrays import Array
 from propagate.raster.cells import stated_ends
 from propagate.raster.frame import Coordinate, Frame
 from propagate.raster.pairing import horizontal_kind, is_in_degrees, metres_per_unit
 
-_NO_LABELS = (*FILL_KEYS, "coordinates")
+_NO_LABELS = (*FILL_TAGS, "coordinates")
 
 
 class Chosen(NamedTuple):
+    """The variable to read, with its labels and the attributes around it."""
+
     variable: CfVariable
     """With its codes as they are stored."""
     path: str
@@ -48,14 +51,14 @@ def choose_variable(container: Container, spec: FileSpec) -> Chosen:
     variable, coords = group.variables[name], {}
     for key in group.coordinate_names():
         if set(group.dims_of(key)) <= set(variable.dims):
-            coords[key] = _labels(group, key, None in spec.nodata, warnings)
+            coords[key] = _coordinate(group, key, None in spec.nodata, warnings)
     named = mapping_names(variable.attrs.get("grid_mapping"), variable.dims)[:1]
     for key in (*named, "crs", "spatial_ref"):
         if key in group.variables:
             attrs = {k: v for k, v in group.variables[key].attrs.items() if k not in _NO_LABELS}
             coords[key] = Coordinate((), np.array(0), attrs)
             break
-    global_attrs = {**groups.raw("").attrs, **group.attrs}
+    global_attrs = {**groups.at("").attrs, **group.attrs}
     attrs = {key: global_attrs[key] for key in CRS_KEYS if key in global_attrs}
     attrs |= {key: value for key, value in variable.attrs.items() if key != "coordinates"}
     above = [name for name in groups.names() if f"{place}/".startswith(f"{name}/") or not name]
@@ -65,12 +68,13 @@ def choose_variable(container: Container, spec: FileSpec) -> Chosen:
         Frame(variable.sizes, coords),
         [path, *(paths.get(key, posixpath.join(place, key)) for key in sorted(coords))],
         global_attrs,
-        {key: value for name in above for key, value in groups.raw(name).attrs.items()},
+        {key: value for name in above for key, value in groups.at(name).attrs.items()},
         warnings,
     )
 
 
-def _labels(group: Group, name: str, keeps_fills: bool, warnings: list[str]) -> Coordinate:
+def _coordinate(group: Group, name: str, keeps_fills: bool, warnings: list[str]) -> Coordinate:
+    """A decoded coordinate with its bounds. Undeclared fills among positions become NaN."""
     decoded = group.decoded(name)
     coord = as_coordinate(name, decoded.dims, decoded.values, decoded.attrs)
     coord = coord._replace(bounds=group.bounds_of(name))
@@ -80,7 +84,7 @@ def _labels(group: Group, name: str, keeps_fills: bool, warnings: list[str]) -> 
         is_named = decoded.attrs.get("bounds") in group.variables
         coord = coord._replace(values=_centres(coord.values, coord.bounds)) if is_named else coord
         return coord if stated_ends(coord) is not None else coord._replace(bounds=None)
-    is_declared = group.variables[name].attrs.keys() & {*FILL_KEYS, "scale_factor"}
+    is_declared = group.variables[name].attrs.keys() & {*FILL_TAGS, "scale_factor"}
     if len(coord.dims) < 2 or keeps_fills or is_declared or metres_per_unit(coord.attrs):
         return coord
     if not (count := np.count_nonzero(coord.values == PRESUMED_FILL)):
@@ -111,11 +115,11 @@ class _Groups:
     """A container's groups, each of which is opened only once."""
 
     def __init__(self, container: Container) -> None:
-        self.raw, self.names = cache(container.open_group), cache(container.groups)
+        self.at, self.names = cache(container.open_group), cache(container.groups)
 
     def variable(self, path: str) -> CfVariable | None:
         group, name = posixpath.split(path)
-        return self.raw(group).variables.get(name) if not group or group in self.names() else None
+        return self.at(group).variables.get(name) if not group or group in self.names() else None
 
     def find(self, reference: str, group: str) -> str | None:
         """The path that a reference leads to: by CF, a bare name is the nearest here or above."""
@@ -126,15 +130,15 @@ class _Groups:
             places = ["/".join([*parts[:count], reference]) for count in range(len(parts), -1, -1)]
         return next((path for path in places if self.variable(path) is not None), None)
 
-    def positions_for(self, of_values: CfVariable, group: str) -> dict[str, CfVariable]:
+    def positions_for(self, swath: CfVariable, group: str) -> dict[str, CfVariable]:
         """A swath's latitudes and longitudes that nothing refers to: the nearest of its shape."""
         positions: dict[str, CfVariable] = {}
         for kind, word in (("y", "lat"), ("x", "lon")):
             tables = {
-                posixpath.join(other, name): variable
-                for other in self.names()
-                for name, variable in self.raw(other).variables.items()
-                if _dims_within(variable, of_values)
+                posixpath.join(place, name): variable
+                for place in self.names()
+                for name, variable in self.at(place).variables.items()
+                if _dims_within(variable, swath)
                 if is_in_degrees(variable.attrs, kind)
                 or re.fullmatch(rf"(?i)(\w+_)?{word}(g?itude)?", name)
             }
@@ -149,7 +153,7 @@ class _Groups:
 
     def rasters(self, least_dims: int) -> list[str]:
         """The variables with enough dimensions that are not texts, coordinates or bounds."""
-        groups = {place: self.raw(place) for place in self.names()}
+        groups = {place: self.at(place) for place in self.names()}
         variables = [variable for group in groups.values() for variable in group.variables.values()]
         auxiliary = {
             posixpath.basename(word)
@@ -198,7 +202,7 @@ def _with_what_it_refers_to(groups: _Groups, place: str, name: str) -> tuple[Gro
 
     Also gives their paths.
     """
-    group = groups.raw(place)
+    group = groups.at(place)
     variable = group.variables[name]
     mappings = mapping_names(variable.attrs.get("grid_mapping"), variable.dims)
     coordinates = variable.names_in("coordinates")

@@ -62,9 +62,8 @@ class CfLayout:
         on_the_grid_first = sorted(frames, key=lambda name: frames[name].grid is None)
         coordinates = _merged({name: by_variable[name] for name in on_the_grid_first})
         if contents.companions is not None:
-            coordinates = _with_companions(
-                coordinates, contents.companions, frames[on_the_grid_first[0]]
-            )
+            frame = frames[on_the_grid_first[0]]
+            coordinates = _with_companions(coordinates, contents.companions, frame)
         variables = []
         for variable in contents.variables:
             is_taken = variable.name in (*coordinates, *variable.frame.dims)
@@ -86,15 +85,15 @@ def _conventions(contents: Contents) -> str:
     """The attribute `Conventions`: our version of CF, and then any others that the user names."""
     packs_unsigned = any(variable.dtype.startswith("uint") for variable in contents.variables)
     version = "1.11" if packs_unsigned else "1.10"  # the first to allow that
-    given = re.findall(r"[^\s,]+", str(contents.attrs.get("Conventions", "")))
-    others = [name for name in given if not name.upper().startswith("CF")]
+    stated = re.findall(r"[^\s,]+", str(contents.attrs.get("Conventions", "")))
+    others = [name for name in stated if not name.upper().startswith("CF")]
     return " ".join([f"CF-{version}", *others])
 
 
 def _require_one_grid(frames: Mapping[str, Frame]) -> None:
-    for (first, mine), (second, theirs) in itertools.combinations(frames.items(), 2):
-        are_apart = mine.grid and theirs.grid and not mine.grid.is_same(theirs.grid)
-        if are_apart or (mine.crs and theirs.crs and not same_crs(mine.crs, theirs.crs)):
+    for (first, a), (second, b) in itertools.combinations(frames.items(), 2):
+        are_apart = a.grid and b.grid and not a.grid.is_same(b.grid)
+        if are_apart or (a.crs and b.crs and not same_crs(a.crs, b.crs)):
             raise PropagateError(
                 f"{first} and {second} are on different grids, and a store gets only one. Save "
                 "them apart, or put them on one with propagate.open(..., like=)."
@@ -142,9 +141,9 @@ def _as_stored(variables: Variables) -> Variables:
     """Dates become numbers, in the same unit as their bounds."""
     stored: Variables = {}
     for name, variable in variables.items():
-        values, attrs = variable.values, dict(variable.attrs)
-        if name in stored:
+        if name in stored:  # as another's bounds
             continue
+        values, attrs = variable.values, dict(variable.attrs)
         if is_dates(values) or values.dtype.kind == "m":
             bounds = [key for key in variable.names_in("bounds") if key in variables]
             (values, *ends), counting = as_numbers(values, *(variables[k].values for k in bounds))
@@ -173,7 +172,7 @@ def storing_coordinates() -> Iterator[None]:
 
 
 def _coordinates_of(frame: Frame) -> Variables:
-    """With a variable of bounds for each that has some."""
+    """A frame's coordinates as variables, and one more for the bounds of each that has some."""
     coordinates = {}
     for name, coord in spelt_out(frame).coords.items():
         if name == GRID_MAPPING and frame.grid and _is_given_by_its_axes(frame.grid):
@@ -195,9 +194,7 @@ def _is_given_by_its_axes(grid: Grid) -> bool:
 
 def _coordinate_attrs(name: str, coord: Coordinate, frame: Frame) -> dict[Any, Any]:
     """A coordinate's attributes. CF knows an axis by those, where xarray's users go by its name."""
-    attrs = storable(
-        {key: value for key, value in coord.attrs.items() if key not in _STALE_ON_AN_AXIS}
-    )
+    attrs = storable({k: v for k, v in coord.attrs.items() if k not in _STALE_ON_AN_AXIS})
     if name == GRID_MAPPING:
         return {"long_name": "coordinate reference system"} | attrs
     if "standard_name" in attrs:
@@ -216,7 +213,7 @@ def _variable_attrs(variable: Variable, coordinates: Variables, stored: Variable
     attrs: dict[str, Any] = {"long_name": variable.long_name}
     if variable.units:
         attrs["units"] = variable.units
-    bounds = {variable.attrs.get("bounds") for variable in coordinates.values()}
+    bounds = {coord.attrs.get("bounds") for coord in coordinates.values()}
     auxiliary = [
         name
         for name, coord in coordinates.items()
@@ -244,7 +241,7 @@ class CompressedChunks(NamedTuple):
     data: dict[Shape, bytes]
     """By their index, which counts chunks along each axis."""
     checksum: int
-    """Of the first chunk's pixels, for `Arrivals.read_back`."""
+    """The CRC of the first chunk's pixels, for `Arrivals.read_back`."""
 
 
 @dataclass(frozen=True)

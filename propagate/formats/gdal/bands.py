@@ -6,8 +6,10 @@ import functools
 import os
 import re
 import zlib
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from xml.etree import ElementTree
 
 import numpy as np
 import rasterio
@@ -15,10 +17,9 @@ from rasterio.io import DatasetReader
 
 from propagate.conventions.band_metadata import BandMetadata, tag_numbers
 from propagate.conventions.spec import FileSpec
-from propagate.errors import PropagateError, unknown
+from propagate.errors import PropagateError
 from propagate.formats.gdal.headers import with_snap_header
 from propagate.formats.gdal.remote import PREFIX, file_named
-from propagate.numerics.arrays import Array
 from propagate.paths import display_name, is_local
 from propagate.storage.snapshot import size_of
 
@@ -27,17 +28,20 @@ _MEMBER = re.compile(
 )
 
 
-def require_intact_member(name: str) -> None:
+def _require_intact_member(name: str) -> None:
     """Raise if GDAL's name leads into a ZIP or a gzipped file, and that part of it is damaged."""
     if (match := _MEMBER.fullmatch(name)) and os.path.isfile(match[1]):
         status = os.stat(match[1])
         member = "" if match[1].lower().endswith("gz") else match[2]
-        _read_through(match[1], member, (status.st_ino, status.st_size, status.st_mtime_ns))
+        _test_checksum(match[1], member, (status.st_ino, status.st_size, status.st_mtime_ns))
 
 
 @functools.lru_cache(maxsize=4096)
-def _read_through(path: str, member: str | None, version: object) -> None:
-    """Each library tests the checksum once it reaches the end. An empty `member` means gzip."""
+def _test_checksum(path: str, member: str | None, version: object) -> None:
+    """Read a member to its end, where its library tests the checksum.
+
+    An empty `member` means gzip. `version` only keeps a replaced file out of the cache.
+    """
     import gzip
     import zipfile
 
@@ -82,12 +86,12 @@ def declarations(dataset: DatasetReader, bands: Sequence[int]) -> list[BandMetad
     declared = []
     for band in bands:
         tags = shared | dataset.tags(band)
-        # The label is true only in the GRIB file itself, and as it is opened here.
-        own_unit = tags.get("GRIB_UNIT", "").strip("[]") if dataset.driver == "GRIB" else None
-        if unit := own_unit or units[band - 1]:
+        # A copy of a GRIB may keep this tag, though GDAL has converted its kelvins to °C.
+        grib_unit = tags.get("GRIB_UNIT", "").strip("[]") if dataset.driver == "GRIB" else None
+        if unit := grib_unit or units[band - 1]:
             tags = {"units": unit} | {k: v for k, v in tags.items() if k != "units"}
         metadata = BandMetadata(dtype, tags, scales[band - 1], offsets[band - 1], nodata[band - 1])
-        metadata = replace(metadata, is_of_a_file=True, is_grib_in_kelvins=own_unit == "K")
+        metadata = replace(metadata, is_of_a_file=True, is_grib_in_kelvins=grib_unit == "K")
         declared.append(_with_nodata_in_half_precision(metadata) if is_half else metadata)
     return with_snap_header(dataset, bands, declared)
 
@@ -112,8 +116,6 @@ def _nodata_as_written(dataset: DatasetReader) -> list[float | None]:
 
     rasterio rounds a 64-bit code, and drops one just past its type's end.
     """
-    from xml.etree import ElementTree
-
     from rasterio import shutil
 
     with rasterio.MemoryFile(ext=".vrt") as description:
@@ -128,13 +130,12 @@ def require_whole(dataset: DatasetReader, name: str) -> None:
     """Refuse a damaged archive, and a raw file whose missing end GDAL would read as zeros."""
     if not (is_local(dataset.name) or PREFIX in dataset.name):
         for path in dataset.files:
-            require_intact_member(path)
+            _require_intact_member(path)
     if dataset.driver not in _RAW_DRIVERS:
         return
     header = dataset.tags(ns="ENVI")
-    local_path = (
-        dataset.name if is_local(dataset.name) else dataset.files[0]
-    )  # GDAL's name for zip://
+    # For a name such as zip://a.zip!b.bil, the list has GDAL's own.
+    local_path = dataset.name if is_local(dataset.name) else dataset.files[0]
     path = next((file for file in dataset.files if file.lower().endswith(".gri")), local_path)
     path = os.path.splitext(path)[0] if dataset.driver == "ERS" else path
     if header.get("file_compression", "0") != "0":
@@ -149,7 +150,7 @@ def require_whole(dataset: DatasetReader, name: str) -> None:
 
 
 def require_size(path: str, needed: int, name: str) -> None:
-    require_intact_member(path)
+    _require_intact_member(path)
     if (file := file_named(path)) is not None and (size := size_of(file)) < needed:
         raise PropagateError(
             f"{name} has {size:,} bytes, and its header says {needed:,}. It is truncated, or the "
@@ -160,17 +161,14 @@ def require_size(path: str, needed: int, name: str) -> None:
 def subdataset(dataset: DatasetReader, spec: FileSpec) -> str:
     """GDAL's name for the subdataset that `var=` means: any part of it that no other has."""
     words = {path: _words(path) for path in dataset.subdatasets}
-    every = [word for of_path in words.values() for word in of_path]
-    names = {
-        path: [word for word in of_path if every.count(word) == 1]
-        for path, of_path in words.items()
-    }
+    counts = Counter(word for of_path in words.values() for word in of_path)
+    names = {path: [word for word in words[path] if counts[word] == 1] for path in words}
     for path, name in names.items():
         if spec.var in name:
             return str(path)
     choices = ", ".join(name[0] for name in names.values() if name)
     listed = f"Choose with var=: {choices}." if choices else "It has bands, not variables."
-    is_unknown = spec.var and spec.var not in every
+    is_unknown = spec.var and spec.var not in counts
     problem = f"has no variable {spec.var!r}" if is_unknown else "holds several rasters"
     raise PropagateError(f"{spec.name} {problem}. {listed}")
 
@@ -182,53 +180,3 @@ def _words(path: str) -> list[str]:
     parts = [part.strip('"/') for part in path.split(":")[2:] or path.split(":")[-1:]]
     ends = [":".join(parts[-count:]) for count in range(2, len(parts) + 1)]
     return list(dict.fromkeys([*parts[::-1], *ends, parts[-1].rpartition("/")[2]]))
-
-
-def grib_bands(dataset: DatasetReader, spec: FileSpec) -> tuple[int, ...]:
-    """The bands for `var=TMP`, or for `var=TMP:85000-ISBL` if TMP is on several levels."""
-    names = {band: _grib_name(dataset, band) for band in dataset.indexes}
-    wanted = (spec.var or "").lower()
-    bands = [k for k, name in names.items() if wanted in (name.lower(), name.lower().split(":")[0])]
-    if not bands:
-        raise PropagateError(
-            f"{spec.name}: {unknown('element', spec.var or '', grib_names(dataset))}"
-        )
-    if len(levels := dict.fromkeys(names[band] for band in bands)) > 1:
-        raise PropagateError(
-            f"{spec.name} has {spec.var} on several levels. Choose with var=: {', '.join(levels)}."
-        )
-    return tuple(bands)
-
-
-def grib_names(dataset: DatasetReader) -> list[str]:
-    """The choices for `var=`: each element, with its level if it has several."""
-    names = list(dict.fromkeys(_grib_name(dataset, band) for band in dataset.indexes))
-    elements = [name.split(":")[0] for name in names]
-    return [e if elements.count(e) == 1 else name for e, name in zip(elements, names, strict=True)]
-
-
-def _grib_name(dataset: DatasetReader, band: int) -> str:
-    tags = dataset.tags(band)
-    return f"{tags.get('GRIB_ELEMENT')}:{tags.get('GRIB_SHORT_NAME')}"
-
-
-def grib_times(dataset: DatasetReader, bands: Sequence[int], ranges: Sequence[int]) -> Array:
-    """For each field, the time at which it begins, and that at which it ends and is valid.
-
-    `ranges` has each message's length in seconds, where GDAL does not give it.
-    """
-
-    def times_of(band: int) -> list[int | None]:
-        tags = dataset.tags(band)
-        numbers = (re.search(r"-?\d+", tags.get(f"GRIB_{name}", "")) for name in _GRIB_TIMES)
-        valid, run, lead = (int(number[0]) if number else None for number in numbers)
-        if valid is None or run is None or lead is None:
-            return [valid, valid]
-        if "GRIB_PDS_PDTN" in tags:
-            return [min(valid, run + lead), valid]
-        return [valid - (ranges[band - 1] if len(ranges) == dataset.count else 0), valid]
-
-    return np.array(list(map(times_of, bands)), "datetime64[s]").astype("datetime64[ns]")
-
-
-_GRIB_TIMES = ("VALID_TIME", "REF_TIME", "FORECAST_SECONDS")

@@ -25,7 +25,7 @@ def reading(path: str, name: str) -> Iterator[None]:
         if "is a grib file" in reason:
             from propagate.formats.gdal import grib
 
-            grib.definitions_in(Snapshot().file(path), name)  # which may name the cause
+            grib.definitions_in(Snapshot().file(path), name)  # raises for a grid with no rows
         if "not recognized as" in reason and (advice := advice_on_format(path)):
             raise PropagateError(f"cannot read {name}: {advice}") from None
         hint = " The file may be truncated or damaged."

@@ -13,16 +13,10 @@ from propagate.conventions.spec import FileSpec
 from propagate.formats import signatures
 from propagate.formats.gdal.headers import header_beside
 from propagate.formats.gdal.remote import PREFIX, real_name, sidecars_to_ask_for
-from propagate.formats.gdal.vrt_bands import source_path
+from propagate.formats.gdal.vrt_bands import source_path, vrt_root
 from propagate.formats.gdal.vrt_text import is_vrt
 from propagate.formats.identity import Files, RemoteFiles
-from propagate.paths import (
-    as_address,
-    display_name,
-    is_address,
-    is_local,
-    names_a_server,
-)
+from propagate.paths import as_address, display_name, is_address, is_local, names_a_server
 from propagate.storage.libgdal import gdal_errors
 from propagate.storage.protocols import why_left_to_gdal
 from propagate.storage.snapshot import Snapshot
@@ -30,13 +24,13 @@ from propagate.storage.snapshot import Snapshot
 _HIDE_THEIR_SOURCES = {"GTI", "STACIT", "STACTA", "WMS", "WMTS", "WCS", "OGCAPI", "HTTP", "MRF"}
 """Drivers that list a file which only describes where the pixels are."""
 
-_ZARR_METADATA = (".zarray", ".zgroup", ".zmetadata", "zarr.json")
+_ZARR_METADATA = (*signatures.ZARR_MARKS, ".zmetadata")
 _MOST_REMOTE_SOURCES = 1000
 """Of a VRT with more, it would take too long to ask for the version of each."""
 
 
-OWN = ""
-"""In place of a source's name: the files that every read draws on."""
+EVERY_READ = ""
+"""The key, among those of a VRT's sources, for the files that every read draws on."""
 
 
 class DatasetFiles(NamedTuple):
@@ -50,12 +44,9 @@ def files_of(dataset: DatasetReader, spec: FileSpec, snapshot: Snapshot) -> Data
     """All of a dataset's files, and a warning if GDAL itself fetches any of them."""
     search = _Search()
     # The effect of its own PAM file is in its encoding and grid, and its overviews are not read.
-    listed = [
-        file
-        for file in _listed(dataset)
-        if not file.endswith((signatures.PAM, signatures.OVERVIEWS))
-    ]
-    search.add_dataset(dataset, listed, OWN)
+    unused = signatures.PAM, signatures.OVERVIEWS
+    listed = [file for file in _listed(dataset) if not file.endswith(unused)]
+    search.add_dataset(dataset, listed, EVERY_READ)
     if len(search.addresses) <= _MOST_REMOTE_SOURCES:
         beside = (sidecars_to_ask_for(address, snapshot.settings) for address in search.addresses)
         snapshot.find_all([*search.addresses, *(name for names in beside for name in names)])
@@ -77,13 +68,10 @@ def source_key(name: str) -> str:
 
 
 def _listed(dataset: DatasetReader) -> list[str]:
-    """The files that a dataset lists. A remote VRT's are read from its text.
-
-    GDAL would ask the server for each in turn.
-    """
+    """A dataset's files. A remote VRT's are taken from its text, since GDAL would request each."""
     if dataset.driver != "VRT" or not dataset.name.startswith(PREFIX):
         return list(dataset.files)
-    root = ElementTree.fromstring(dataset.tags(ns="xml:VRT")["xml:VRT"])
+    root = vrt_root(dataset)
     sources = (*root.iter("SourceFilename"), *root.iter("SourceDataset"))
     return [dataset.name, *(source_path(source, dataset.name) for source in sources)]
 
@@ -93,7 +81,7 @@ class _Search:
 
     def __init__(self) -> None:
         self.paths: list[str] = []
-        self.by_source: dict[str, list[str]] = {OWN: []}
+        self.by_source: dict[str, list[str]] = {EVERY_READ: []}
         self.addresses: set[str] = set()
         self.elsewhere: list[str] = []
         """Names that lead to no file here, nor to an address that is read here."""
@@ -109,10 +97,10 @@ class _Search:
         if dataset.driver == "ENVI" and (header := header_beside(dataset.name)):
             self._add_name(header, owner)
         has_sources = dataset.driver in ("VRT", "DERIVED")
-        root = ElementTree.fromstring(dataset.tags(ns="xml:VRT").get("xml:VRT", "<none/>"))
+        root = vrt_root(dataset)
         masks = _sources_in(root, ".//MaskBand//", dataset.name)  # GDAL does not list these
         placed = set()
-        if dataset.driver == "VRT" and (owner == OWN or is_vrt(real_name(dataset.name))):
+        if dataset.driver == "VRT" and (owner == EVERY_READ or is_vrt(real_name(dataset.name))):
             placed = set(map(source_key, _sources_in(root, ".//*[DstRect]/", dataset.name)))
         for name in (*names, *masks):
             holder = source_key(name) if source_key(name) in placed else owner
@@ -143,11 +131,9 @@ class _Search:
         """Add a source's sidecars and its own sources, neither of which a VRT lists."""
         key = os.path.realpath(name) if is_local(name) else name, owner
         is_remote = name.startswith(PREFIX)
-        if (
-            key in self._opened
-            or signatures.is_pam(name)
-            or not (is_remote or _files_named_in(name))
-        ):
+        if key in self._opened or signatures.is_pam(name):
+            return
+        if not (is_remote or _files_named_in(name)):
             return
         self._opened.add(key)
         if is_remote and (signatures.is_tiff(name) or len(self.addresses) > _MOST_REMOTE_SOURCES):

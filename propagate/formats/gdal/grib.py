@@ -1,18 +1,21 @@
-"""Where a GRIB's points lie, by its own grid definitions.
+"""A GRIB's elements, their dates, and where its points lie.
 
-GDAL takes Gaussian latitudes for even ones, believes a stated increment over the last point, and
-puts every message on the grid of the first.
+The grid is read from the file's own definitions. GDAL takes Gaussian latitudes for even ones,
+believes a stated increment over the last point, and puts every message on the grid of the first.
 """
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
+from rasterio.io import DatasetReader
 
-from propagate.errors import PropagateError
+from propagate.conventions.spec import FileSpec
+from propagate.errors import PropagateError, unknown
 from propagate.numerics.arrays import Array
 from propagate.raster.frame import GRID_MAPPING, Coordinate, Frame
 from propagate.raster.grid import Grid
@@ -26,6 +29,7 @@ _KINDS = {
 _UNIT_SECONDS = {0: 60, 1: 3600, 2: 86_400, 10: 10_800, 11: 21_600, 12: 43_200, 254: 1}
 _OF_A_RANGE = (2, 3, 4)
 """In the first edition: valid over a range of time, a mean over it, and an accumulation."""
+_TIME_TAGS = ("GRIB_VALID_TIME", "GRIB_REF_TIME", "GRIB_FORECAST_SECONDS")
 _HEAD_BYTES = 4096
 _SLACK = 0.05
 """In pixels. An increment with few digits leaves the last point this far off."""
@@ -36,6 +40,7 @@ class Definition(NamedTuple):
 
     kind: str
     octets: bytes
+    """The bytes of the definition that are equal in messages on one grid."""
     first: tuple[float, float] = (0, 0)
     last: tuple[float, float] = (0, 0)
     parallels: int = 0
@@ -46,13 +51,17 @@ class Definition(NamedTuple):
 
 
 def definitions_in(file: File | None, name: str) -> list[Definition]:
-    """Those of all messages. Raises if the first is no raster."""
+    """The grid definition of each message. Raises if the first has no rows and columns."""
     if file is None:
         return []
     with open_binary(file) as opened:
         definitions = list(_definitions(opened))
-    if definitions:
-        _require_raster(definitions[0], name)
+    if definitions and (kind := definitions[0].kind) not in ("", "regular", "Gaussian"):
+        raise PropagateError(
+            f"{name} is a GRIB whose grid is {kind}, and so has no rows and columns. "
+            "Ask its provider for a regular grid, or make one, as with `cdo setgridtype,regular` "
+            "from a reduced grid, `cdo sp2gp` from harmonics, or `cdo remapcon` from any other."
+        )
     return definitions
 
 
@@ -82,7 +91,7 @@ def _definitions(file: BinaryIO) -> Iterator[Definition]:
 
 
 def _signed(octets: bytes) -> int:
-    """The first bit is the sign."""
+    """An integer as GRIB stores it: a sign bit, and then the magnitude."""
     sign, size = divmod(int.from_bytes(octets), 1 << (8 * len(octets) - 1))
     return -size if sign else size
 
@@ -97,8 +106,8 @@ def _of_edition_1(octets: bytes) -> Definition:
     octets = octets.ljust(32, b"\0")
     lat1, lon1, lat2, lon2 = (_signed(octets[at : at + 3]) / 1e3 for at in (10, 13, 17, 20))
     kind, parallels = _kind(1, octets[5], octets[6:8]), int.from_bytes(octets[25:27])
-    same_if = octets[5:16] + octets[17:23]
-    return Definition(kind, same_if, (lat1, lon1), (lat2, lon2), parallels, octets[27] >= 0x80)
+    identifying = octets[5:16] + octets[17:23]
+    return Definition(kind, identifying, (lat1, lon1), (lat2, lon2), parallels, octets[27] >= 0x80)
 
 
 def _of_edition_2(octets: bytes) -> Definition:
@@ -107,23 +116,92 @@ def _of_edition_2(octets: bytes) -> Definition:
     unit = angle / parts if angle and parts else 1e-6
     lat1, lon1, lat2, lon2 = (_signed(octets[at : at + 4]) * unit for at in (46, 50, 55, 59))
     kind = _kind(2, int.from_bytes(octets[12:14]), octets[30:34])
-    same_if = (
+    identifying = (
         octets[30:38] + octets[46:54] + octets[55:63] if kind else octets[12:14] + octets[30:46]
     )
     parallels = int.from_bytes(octets[67:71])
-    return Definition(kind, same_if, (lat1, lon1), (lat2, lon2), parallels, octets[71] >= 0x80)
+    return Definition(kind, identifying, (lat1, lon1), (lat2, lon2), parallels, octets[71] >= 0x80)
 
 
-def _require_raster(definition: Definition, name: str) -> None:
-    if definition.kind not in ("", "regular", "Gaussian"):
+def bands_of(dataset: DatasetReader, spec: FileSpec) -> tuple[int, ...]:
+    """The bands for `var=TMP`, or for `var=TMP:85000-ISBL` if TMP is on several levels."""
+    if spec.var is None:
+        return tuple(dataset.indexes)
+    names = {band: _element_and_level(dataset, band) for band in dataset.indexes}
+    wanted = spec.var.lower()
+    bands = [k for k, name in names.items() if wanted in (name.lower(), name.lower().split(":")[0])]
+    if not bands:
+        raise PropagateError(f"{spec.name}: {unknown('element', spec.var, element_names(dataset))}")
+    if len(levels := dict.fromkeys(names[band] for band in bands)) > 1:
         raise PropagateError(
-            f"{name} is a GRIB whose grid is {definition.kind}, and so has no rows and columns. "
-            "Ask its provider for a regular grid, or make one, as with `cdo setgridtype,regular` "
-            "from a reduced grid, `cdo sp2gp` from harmonics, or `cdo remapcon` from any other."
+            f"{spec.name} has {spec.var} on several levels. Choose with var=: {', '.join(levels)}."
         )
+    return tuple(bands)
 
 
-def placed(
+def element_names(dataset: DatasetReader) -> list[str]:
+    """The choices for `var=`: each element, with its level if it has several."""
+    names = list(dict.fromkeys(_element_and_level(dataset, band) for band in dataset.indexes))
+    elements = [name.split(":")[0] for name in names]
+    return [e if elements.count(e) == 1 else name for e, name in zip(elements, names, strict=True)]
+
+
+def _element_and_level(dataset: DatasetReader, band: int) -> str:
+    tags = dataset.tags(band)
+    return f"{tags.get('GRIB_ELEMENT')}:{tags.get('GRIB_SHORT_NAME')}"
+
+
+def dated_and_placed(
+    frame: Frame,
+    dataset: DatasetReader,
+    definitions: Sequence[Definition],
+    bands: Sequence[int],
+    spec: FileSpec,
+) -> Frame:
+    """GDAL's frame of some bands, with their dates, and on the grid that the file defines."""
+    times = _times(dataset, bands, [definition.seconds for definition in definitions])
+    frame = _dated(frame, times, is_one_element=spec.var is not None)
+    return _placed(frame, definitions, bands, dataset.count, spec.name)
+
+
+def _times(dataset: DatasetReader, bands: Sequence[int], ranges: Sequence[int]) -> Array:
+    """For each field, the time at which it begins, and that at which it ends and is valid.
+
+    `ranges` has each message's length in seconds, where GDAL does not give it.
+    """
+
+    def times_of(band: int) -> list[int | None]:
+        tags = dataset.tags(band)
+        numbers = (re.search(r"-?\d+", tags.get(tag, "")) for tag in _TIME_TAGS)
+        valid, run, lead = (int(number[0]) if number else None for number in numbers)
+        if valid is None or run is None or lead is None:
+            return [valid, valid]
+        if "GRIB_PDS_PDTN" in tags:
+            return [min(valid, run + lead), valid]
+        return [valid - (ranges[band - 1] if len(ranges) == dataset.count else 0), valid]
+
+    return np.array(list(map(times_of, bands)), "datetime64[s]").astype("datetime64[ns]")
+
+
+def _dated(frame: Frame, times: Array, is_one_element: bool) -> Frame:
+    """An element's bands with one date each become a time axis. Any others stay bands."""
+    dates, bounds = times[:, 1], times if (times[:, 0] < times[:, 1]).any() else None
+    each = Coordinate(("band",), dates, bounds=bounds)
+    has_one_span = bounds is not None and len(np.unique(bounds[:, 0])) == 1
+    only = Coordinate((), dates[:1].reshape(()), bounds=times[0] if has_one_span else None)
+    if not is_one_element:
+        distinct = np.unique(dates)
+        if np.isnat(dates).any() or len(distinct) not in (1, len(dates)):
+            return frame
+        return replace(frame, coords={**frame.coords, "time": each if len(distinct) > 1 else only})
+    if "band" not in frame.dims:
+        return replace(frame, coords={"time": only})
+    if len(set(dates.tolist())) < len(dates):
+        return replace(frame, coords={**frame.coords, "time": each})
+    return replace(frame, coords={"band": each}).renamed({"band": "time"})
+
+
+def _placed(
     frame: Frame, definitions: Sequence[Definition], bands: Sequence[int], count: int, name: str
 ) -> Frame:
     """The frame of some of a GRIB's `count` bands, from the one that GDAL gives them."""
@@ -132,7 +210,7 @@ def placed(
     first = definitions[0]
     is_one_each = len(definitions) == count  # else some messages hold several fields
     used = [definitions[k - 1] for k in bands] if is_one_each else definitions[: max(bands)]
-    if any(not _is_same(definition, first) for definition in used):
+    if any(not _is_same_grid(definition, first) for definition in used):
         raise PropagateError(
             f"{name} has messages on several grids, and only those on the first one's can be read. "
             "Choose among those with var= or band=, or split the file, as with grib_copy."
@@ -145,10 +223,9 @@ def placed(
     import pyproj
 
     latitudes = _gaussian_rows(first, grid.height, name)
+    attrs = {"units": "degrees_north", "long_name": "Gaussian latitude"}
     coords = {
-        "y": Coordinate(
-            ("y",), latitudes, {"units": "degrees_north", "long_name": "Gaussian latitude"}
-        ),
+        "y": Coordinate(("y",), latitudes, attrs),
         "x": Coordinate(("x",), grid.centres(1)[0], {"units": "degrees_east"}),
     }
     mapping = pyproj.CRS(grid.crs).to_cf() | {"crs_wkt": grid.crs}
@@ -156,21 +233,19 @@ def placed(
     return Frame(frame.sizes, {**frame.coords, **coords})
 
 
-def _is_same(first: Definition, other: Definition) -> bool:
-    """A file may mix editions, which spell one grid in two ways."""
-    apart = (np.subtract([first.first, first.last], [other.first, other.last]) + 180) % 360 - 180
-    is_of_other_edition = len(first.octets) != len(other.octets) and first.kind == other.kind
-    return first.octets == other.octets or bool(is_of_other_edition and abs(apart).max() < 2e-3)
+def _is_same_grid(a: Definition, b: Definition) -> bool:
+    """Compared by their bytes, or by their corners if they are of different editions."""
+    apart = (np.subtract([a.first, a.last], [b.first, b.last]) + 180) % 360 - 180
+    mixes_editions = len(a.octets) != len(b.octets) and a.kind == b.kind
+    return a.octets == b.octets or bool(mixes_editions and abs(apart).max() < 2e-3)
 
 
 def _up_to_last_point(grid: Grid, definition: Definition, name: str) -> Grid:
-    """The grid with the steps that lead from the first point to the last, if it has others."""
+    """GDAL's grid, with its steps corrected to lead from the first point to the last."""
     a, _, c, _, e, f = tuple(grid.affine)[:6]
-    west, east = (
-        (definition.last[1], definition.first[1])
-        if definition.runs_westwards
-        else (definition.first[1], definition.last[1])
-    )
+    west, east = definition.first[1], definition.last[1]
+    if definition.runs_westwards:
+        west, east = east, west
     south, north = sorted((definition.first[0], definition.last[0]))
     if definition.runs_westwards and abs((c + a / 2 - east + 180) % 360 - 180) < _SLACK * a:
         c -= (east - west) % 360  # GDAL turns the rows round, and still begins at the first point
@@ -212,9 +287,7 @@ def _gaussian_latitudes(count: int) -> Array:
     for _ in range(4):
         before, value = np.ones(count), sines
         for degree in range(2, count + 1):
-            before, value = (
-                value,
-                ((2 * degree - 1) * sines * value - (degree - 1) * before) / degree,
-            )
+            following = ((2 * degree - 1) * sines * value - (degree - 1) * before) / degree
+            before, value = value, following
         sines = sines - value * (sines**2 - 1) / (count * (sines * value - before))
     return np.asarray(np.degrees(np.arcsin(sines)))

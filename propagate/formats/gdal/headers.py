@@ -15,43 +15,44 @@ from propagate.conventions.band_metadata import BandMetadata, ScaleError
 from propagate.conventions.products import LANDSAT_SCALES
 from propagate.conventions.spec import FileSpec
 from propagate.errors import PropagateError
-from propagate.formats.gdal.remote import file_named, real_name
+from propagate.formats.gdal.remote import file_named, shown_name
 from propagate.formats.geotiff.tiles import open_tiff
-from propagate.paths import display_name, is_local
+from propagate.paths import is_local
 from propagate.storage.snapshot import open_binary
 
 _BAND = re.compile(
     r"(?P<scene>L[COTEM]\d\d_L[12][A-Z]{2}_\d{6}_\d{8}_\d{8}_0[2-9]_[A-Z0-9]{2})"
     r"_(?:(?P<product>SR|ST)_)?B(?P<band>\d+(?:_VCID_\d)?)\.(?:TIFF?|tiff?)$"
 )
-_LAYERS = {
+_LAYER_SCALES = {
     **dict.fromkeys(("ATRAN", "EMIS", "EMSD"), 1e-4),
     **dict.fromkeys(("TRAD", "URAD", "DRAD"), 1e-3),
     **dict.fromkeys(("QA", "CDIST"), 1e-2),
 }
-"""The scales of what surface temperature was made from."""
+"""The scales of the auxiliary layers of Landsat's surface temperature product."""
+
+_LEVEL_1_QUANTITIES = {
+    "RADIANCE": "radiance",
+    "REFLECTANCE": "reflectance times the sine of the sun's elevation",
+}
+_SNAP_TIFF_TAG = 65000
 
 Groups = Mapping[str, Mapping[str, str]]
+"""The values in an MTL file, by group and key."""
 
 
 def with_mtl(path: str, band: BandMetadata, spec: FileSpec) -> BandMetadata:
     """A band's metadata, with what the MTL beside it says. `path` is GDAL's name for it."""
-    layer = re.search(r"_L2SP_\w+_ST_([A-Z]+)\.TIF$", path)
-    if (
-        layer
-        and layer[1] in _LAYERS
-        and band.dtype.kind == "i"
-        and not (band.is_scaled or spec.scale)
-    ):
+    layer = re.search(rf"_L2SP_\w+_ST_({'|'.join(_LAYER_SCALES)})\.TIF$", path)
+    if layer and band.dtype.kind == "i" and not (band.is_scaled or spec.scale):
         return band.with_warning(
             f"is named as Landsat's ST_{layer[1]}, whose scale is in no file. Add "
-            f"scale={_LAYERS[layer[1]]:g}; for its codes, scale=1."
+            f"scale={_LAYER_SCALES[layer[1]]:g}; for its codes, scale=1."
         )
     named = _BAND.search(path)
-    is_settled = spec.scale == 1 or (spec.scale is not None and spec.offset is not None)
-    if named is None or band.dtype.kind != "u" or band.is_scaled or is_settled:
+    if named is None or band.dtype.kind != "u" or band.is_scaled or spec.settles_scaling:
         return band
-    groups, product, number = _mtl(path[: named.end("scene")]), named["product"], named["band"]
+    groups, product, number = _read_mtl(path[: named.end("scene")]), named["product"], named["band"]
     if product is None:
         return band if spec.scale else _with_level_1_advice(band, groups, number)
     if product == "SR":
@@ -78,18 +79,10 @@ def with_mtl(path: str, band: BandMetadata, spec: FileSpec) -> BandMetadata:
 
 def _with_level_1_advice(band: BandMetadata, groups: Groups, number: str) -> BandMetadata:
     """Level 1 has a scale for each of two quantities, and only the user knows which is meant."""
-    choices = [
-        f"scale={scaling[0]:g},offset={scaling[1]:g} for {what}"
-        for name, what in (
-            ("RADIANCE", "radiance"),
-            ("REFLECTANCE", "reflectance times the sine of the sun's elevation"),
-        )
-        if (
-            scaling := _scaling(
-                groups, "LEVEL1_RADIOMETRIC_RESCALING", f"{name}_{{}}_BAND_{number}"
-            )
-        )
-    ]
+    choices = []
+    for key, quantity in _LEVEL_1_QUANTITIES.items():
+        if scaling := _scaling(groups, "LEVEL1_RADIOMETRIC_RESCALING", f"{key}_{{}}_BAND_{number}"):
+            choices.append(f"scale={scaling[0]:g},offset={scaling[1]:g} for {quantity}")
     if not choices:
         return band
     return band.with_warning(
@@ -99,13 +92,14 @@ def _with_level_1_advice(band: BandMetadata, groups: Groups, number: str) -> Ban
 
 
 def _scaling(groups: Groups, group: str, key: str) -> tuple[float, float] | None:
+    """A scale and offset, whose keys have MULT and ADD in place of the `{}` in `key`."""
     try:
         return float(groups[group][key.format("MULT")]), float(groups[group][key.format("ADD")])
     except (KeyError, ValueError):  # a band that was not measured has NULL
         return None
 
 
-def _mtl(scene: str) -> Groups:
+def _read_mtl(scene: str) -> Groups:
     for suffix, parse in (("txt", _from_text), ("xml", _from_xml), ("json", _from_json)):
         if (file := file_named(name := f"{scene}_MTL.{suffix}")) is None:
             continue
@@ -115,7 +109,7 @@ def _mtl(scene: str) -> Groups:
             return parse(content)
         except (ValueError, KeyError, ElementTree.ParseError) as error:
             raise ScaleError(
-                f"cannot read {display_name(real_name(name))}: {error}. Fetch it again, or give "
+                f"cannot read {shown_name(name)}: {error}. Fetch it again, or give "
                 "the band's scale= and offset=."
             ) from None
     return {}
@@ -136,9 +130,6 @@ def _from_json(content: bytes) -> Groups:
     return dict(json.loads(content)["LANDSAT_METADATA_FILE"])
 
 
-_TIFF_TAG = 65000
-
-
 def header_beside(path: str) -> str | None:
     """`scene.dim`, for a band that is stored as `scene.data/Sigma0_VV.img`."""
     stem, suffix = os.path.splitext(
@@ -151,7 +142,7 @@ def with_snap_header(
     dataset: DatasetReader, bands: Sequence[int], declared: list[BandMetadata]
 ) -> list[BandMetadata]:
     """The bands' metadata, with what SNAP's header says of them if they have one."""
-    text = _header(dataset)
+    text = _snap_header(dataset)
     if b"<Dimap_Document" not in text:
         return declared
     try:
@@ -165,7 +156,7 @@ def with_snap_header(
             entries = [entry for entry in entries if entry.get("BAND_NAME") == name]
         if len(entries) == dataset.count:
             return [
-                _applied(entries[k - 1], metadata)
+                _with_snap_entry(entries[k - 1], metadata)
                 for k, metadata in zip(bands, declared, strict=True)
             ]
     except (ElementTree.ParseError, ValueError):
@@ -176,7 +167,7 @@ def with_snap_header(
     return [metadata.with_warning(warning) for metadata in declared]
 
 
-def _header(dataset: DatasetReader) -> bytes:
+def _snap_header(dataset: DatasetReader) -> bytes:
     name = header_beside(dataset.name) if dataset.driver == "ENVI" else dataset.name
     path = file_named(name) if name and dataset.driver in ("ENVI", "GTiff") else None
     if path is None:
@@ -186,7 +177,7 @@ def _header(dataset: DatasetReader) -> bytes:
             return file.read()
     try:
         with open_tiff(path) as tiff:
-            text = tiff.pages.first.tags.valueof(_TIFF_TAG, "")
+            text = tiff.pages.first.tags.valueof(_SNAP_TIFF_TAG, "")
     except PropagateError:
         raise
     except Exception:  # GDAL has opened it, and will say so if it cannot be read
@@ -194,7 +185,7 @@ def _header(dataset: DatasetReader) -> bytes:
     return text.encode("latin-1", "replace") if isinstance(text, str) else b""
 
 
-def _applied(entry: dict[str, str], band: BandMetadata) -> BandMetadata:
+def _with_snap_entry(entry: dict[str, str], band: BandMetadata) -> BandMetadata:
     if unit := entry.get("PHYSICAL_UNIT"):
         band = replace(band, tags={**band.tags, "unit": unit})
     if entry.get("NO_DATA_VALUE_USED") == "true":

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -25,15 +25,9 @@ from propagate.conventions.screening import Screen
 from propagate.conventions.spec import FileSpec
 from propagate.errors import PropagateError
 from propagate.formats.field import Field, Origin
-from propagate.formats.gdal.bands import (
-    grib_bands,
-    grib_names,
-    grib_times,
-    require_whole,
-    subdataset,
-)
+from propagate.formats.gdal.bands import require_whole, subdataset
 from propagate.formats.gdal.errors import reading
-from propagate.formats.gdal.files import OWN, files_of, source_key
+from propagate.formats.gdal.files import EVERY_READ, files_of, source_key
 from propagate.formats.gdal.remote import Visit, file_named, settings_for_gdal, sidecars_to_ask_for
 from propagate.formats.gdal.vrt_bands import declarations_through_vrts
 from propagate.formats.geotiff import tiles as tiff_tiles
@@ -55,7 +49,7 @@ if TYPE_CHECKING:
 _SAMPLE_SIDE = 512
 _THE_FILE = "\0"
 """Stands for the file in a subdataset's name, since each visit has its own name for that."""
-_MASKS_OF_NO_BAND = {MaskFlags.all_valid, MaskFlags.nodata, MaskFlags.alpha}
+_FLAGS_WITHOUT_MASK_BAND = {MaskFlags.all_valid, MaskFlags.nodata, MaskFlags.alpha}
 """A band with none of these flags has a mask band, in the file or beside it."""
 
 
@@ -71,7 +65,7 @@ class GdalSource:
     has_mask: bool
     spec: FileSpec
     name: str
-    """As the user knows it. A worker may have another working folder."""
+    """For messages. It is fixed at opening, since a worker may have another working folder."""
     files: Files
     files_by_source: Mapping[str, Sequence[str]]
     snapshot: Snapshot
@@ -89,12 +83,15 @@ class GdalSource:
 
     @contextmanager
     def watched(self) -> Iterator[None]:
-        """Around any reading of its file."""
-        with self.files.watched(self.files_by_source[OWN]), reading(self.spec.path, self.name):
+        """Wrap a read: raise if the file has changed, and report GDAL's errors as ours."""
+        with (
+            self.files.watched(self.files_by_source[EVERY_READ]),
+            reading(self.spec.path, self.name),
+        ):
             yield
 
     def tile_layout(self) -> tiff_tiles.Layout | None:
-        """If compiled steps can read all that it has."""
+        """The TIFF's layout, if compiled steps can read its tiles and it has no mask or alpha."""
         tiff = None if self.alpha or self.has_mask or not self.direct else self._tiff
         return tiff_tiles.compiled_layout(tiff, self.snapshot.token) if tiff else None
 
@@ -188,9 +185,9 @@ class _Handle(NamedTuple):
 def open_gdal(spec: FileSpec, direct: bool = True) -> Field:
     """Read a raster's metadata. `direct=False` leaves all its tiles to GDAL."""
     visit = Visit(Snapshot())
-    named = Files.before_opening(spec.path)
+    file_before = Files.before_opening(spec.path)
     with (
-        named.watched(),
+        file_before.watched(),
         reading(spec.path, spec.name),
         configured(settings_for_gdal(spec.path, visit.snapshot.settings)),
         visit.watched(),
@@ -208,20 +205,21 @@ def open_gdal(spec: FileSpec, direct: bool = True) -> Field:
 def _field(
     dataset: DatasetReader, spec: FileSpec, part: str | None, snapshot: Snapshot, direct: bool
 ) -> Field:
+    """The field of an open dataset. `part` is `GdalSource.subdataset`."""
     grid, is_grib = Grid.of(dataset), dataset.driver == "GRIB"
-    definitions = []
     if is_grib:
         from propagate.formats.gdal import grib
 
         definitions = grib.definitions_in(file_named(dataset.name), spec.name)
     require_supported(spec.name, dataset.count, grid)
     require_whole(dataset, spec.name)
-    bands, alpha = _choose_bands(dataset, spec)
+    candidates = grib.bands_of(dataset, spec) if is_grib else tuple(dataset.indexes)
+    bands, alpha = _choose_bands(dataset, candidates, spec)
     dtypes, flags = dataset.dtypes, dataset.mask_flag_enums
     if len({dtypes[band - 1] for band in bands}) > 1:
         raise PropagateError(f"{spec.name} has bands of different types. Choose some with band=.")
     require_real(dtypes[bands[0] - 1], spec.name)
-    has_mask = any(_MASKS_OF_NO_BAND.isdisjoint(flags[band - 1]) for band in bands)
+    has_mask = any(_FLAGS_WITHOUT_MASK_BAND.isdisjoint(flags[band - 1]) for band in bands)
     files, files_by_source, network_warnings = files_of(dataset, spec, snapshot)
 
     declared = declarations_through_vrts(dataset, bands, spec)
@@ -229,8 +227,8 @@ def _field(
         decoding(metadata, spec, spec.name, partial(_sample, dataset, band))
         for band, metadata in zip(bands, declared, strict=True)
     ]
-    encodings = _one_if_alike([decoding.encoding for decoding in decodings])
-    as_stated = _one_if_alike([decoding.as_stated for decoding in decodings])
+    encodings = _one_if_alike([decoded.encoding for decoded in decodings])
+    as_stated = _one_if_alike([decoded.as_stated for decoded in decodings])
     is_replaced = spec.units and not is_grib
     units, warnings = (None, []) if is_replaced else _units(dataset, declared, spec.name)
     units = spec.units or units
@@ -239,6 +237,7 @@ def _field(
             f"{spec.name} has several pages, and the first was read. Choose with var=1."
         )
     warnings += network_warnings
+    all_warnings = [text for decoded in decodings for text in (*decoded.warnings, *warnings)]
     descriptions = dataset.descriptions
     labels = tuple(descriptions[band - 1] or "" for band in bands)
 
@@ -253,11 +252,7 @@ def _field(
     notes += _notes_on_files(files, snapshot)
     frame = _frame(bands, labels, grid)
     if is_grib:
-        times = grib_times(dataset, bands, [definition.seconds for definition in definitions])
-        frame = _dated(frame, times, is_one_element=spec.var is not None)
-        from propagate.formats.gdal import grib
-
-        frame = grib.placed(frame, definitions, bands, dataset.count, spec.name)
+        frame = grib.dated_and_placed(frame, dataset, definitions, bands, spec)
     has_palette = dataset.colorinterp[bands[0] - 1] == ColorInterp.palette
     is_plain = (encodings[0].scale, encodings[0].offset, encodings[0].recode) == (1, 0, ())
     is_a_legend = has_palette and is_plain and not units
@@ -283,7 +278,7 @@ def _field(
         declared[0].code_dtype,
         source,
         encodings=encodings,
-        screen=Screen.of_bands([decoding.screen for decoding in decodings]),
+        screen=Screen.of_bands([decoded.screen for decoded in decodings]),
         units=units,
         long_name=declared[0].tags.get("long_name"),
         tile_shape={"band": len(bands) if interleaved else 1, "y": rows, "x": columns},
@@ -293,11 +288,7 @@ def _field(
         has_valid_times=is_grib,
         origin=Origin(spec, Identity(spec.path, files, as_stated, units, frame.grid, labels)),
         notes=tuple(notes),
-        warnings=tuple(
-            dict.fromkeys(
-                text for decoding in decodings for text in (*decoding.warnings, *warnings)
-            )
-        ),
+        warnings=tuple(dict.fromkeys(all_warnings)),
     )
 
 
@@ -314,10 +305,10 @@ def _notes_on_files(files: Files, snapshot: Snapshot) -> list[str]:
     return notes + files.notes
 
 
-def _choose_bands(dataset: DatasetReader, spec: FileSpec) -> tuple[tuple[int, ...], int | None]:
-    """The bands, and any alpha that masks them. Alpha that is asked for by number is data."""
-    is_element = dataset.driver == "GRIB" and spec.var is not None
-    bands = grib_bands(dataset, spec) if is_element else tuple(dataset.indexes)
+def _choose_bands(
+    dataset: DatasetReader, bands: tuple[int, ...], spec: FileSpec
+) -> tuple[tuple[int, ...], int | None]:
+    """The bands for `band=`, and any alpha that masks them. Alpha that is asked for is data."""
     roles = dict(zip(dataset.indexes, dataset.colorinterp, strict=True))
     alphas = [band for band, role in roles.items() if role == ColorInterp.alpha]
     if spec.band is None:
@@ -329,11 +320,9 @@ def _choose_bands(dataset: DatasetReader, spec: FileSpec) -> tuple[tuple[int, ..
             raise PropagateError(f"{spec.name} has no band {last}; it has {len(bands)}.")
         bands = bands[first - 1 : last]
     if not bands:
-        cause = (
-            f"band {alphas[0]} is alpha; to read it, add band={alphas[0]}"
-            if alphas
-            else "it has no bands"
-        )
+        cause = "it has no bands"
+        if alphas:
+            cause = f"band {alphas[0]} is alpha; to read it, add band={alphas[0]}"
         raise PropagateError(f"{spec.name} has no data there: {cause}.")
     return bands, alphas[0] if alphas and set(alphas).isdisjoint(bands) else None
 
@@ -354,7 +343,10 @@ def _units(
         return stated.pop() or (of_quantities.pop() if len(of_quantities) == 1 else None), []
     problem = f"the bands of {name} are in different units ({', '.join(sorted(map(str, stated)))})."
     if dataset.driver == "GRIB":
-        return None, [f"{problem} Choose an element with var=: {', '.join(grib_names(dataset))}."]
+        from propagate.formats.gdal.grib import element_names
+
+        choices = ", ".join(element_names(dataset))
+        return None, [f"{problem} Choose an element with var=: {choices}."]
     raise PropagateError(f"{problem} Choose some with band=, or replace the units with units=.")
 
 
@@ -368,21 +360,3 @@ def _frame(bands: Sequence[int], descriptions: Sequence[str], grid: Grid) -> Fra
         texts = np.array(descriptions).reshape(tuple(stack.values()))
         coords[DESCRIPTION] = Coordinate(tuple(stack), texts, binding=False)
     return Frame(stack | {"y": grid.height, "x": grid.width}, coords, grid, ("y", "x"))
-
-
-def _dated(frame: Frame, times: Array, is_one_element: bool) -> Frame:
-    """An element's bands with one date each become a time axis. Any others stay bands."""
-    dates, bounds = times[:, 1], times if (times[:, 0] < times[:, 1]).any() else None
-    each = Coordinate(("band",), dates, bounds=bounds)
-    has_one_span = bounds is not None and len(np.unique(bounds[:, 0])) == 1
-    only = Coordinate((), dates[:1].reshape(()), bounds=times[0] if has_one_span else None)
-    if not is_one_element:
-        distinct = np.unique(dates)
-        if np.isnat(dates).any() or len(distinct) not in (1, len(dates)):
-            return frame
-        return replace(frame, coords={**frame.coords, "time": each if len(distinct) > 1 else only})
-    if "band" not in frame.dims:
-        return replace(frame, coords={"time": only})
-    if len(set(dates.tolist())) < len(dates):
-        return replace(frame, coords={**frame.coords, "time": each})
-    return replace(frame, coords={"band": each}).renamed({"band": "time"})

@@ -1,6 +1,10 @@
 """GDAL reads remote objects through the storage services, and not with its own client.
 
-Its own takes a failed request for a file that is absent, checks no ETag, and cannot be stopped.
+That client takes a failed request for a file that is absent, checks no ETag, and cannot be stopped.
+
+A `Visit` gives GDAL names under `PREFIX`, a virtual file system whose callbacks lead back to it.
+That is installed once. rasterio's `opener` would change GDAL's table of file systems at each
+opening, which is not safe among threads.
 """
 
 from __future__ import annotations
@@ -17,7 +21,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_size_t, c_uint64, c_void_p
-from typing import BinaryIO, Protocol, TypeVar
+from typing import BinaryIO, TypeVar
 
 import rasterio
 from rasterio.errors import RasterioError
@@ -27,6 +31,7 @@ from propagate.formats import signatures
 from propagate.formats.gdal import vrt_text
 from propagate.paths import (
     as_address,
+    display_name,
     is_address,
     names_a_server,
     split_folder,
@@ -40,31 +45,10 @@ from propagate.storage.settings import Settings, settings_toward
 from propagate.storage.snapshot import File, RemoteObject, Snapshot, open_binary
 from propagate.storage.waiting import stopped_by_signals
 
-# Let GDAL read Python files, as one of its virtual file systems.
-# rasterio's own `opener` changes GDAL's table of file systems at each opening, which is not safe
-# among threads. This is installed once.
-
 PREFIX = "/vsipropagate/"
 
 _EMPTY_FILE = b"/vsimem/propagate-empty"
 _FAILED = -1
-
-
-class Reader(Protocol):
-    """An open file. It gives None for a failure and never raises, as GDAL would not hear of it."""
-
-    size: int
-
-    def read(self, spans: Sequence[Span]) -> list[bytes] | None: ...
-
-
-class FileSystem(Protocol):
-    """What GDAL sees under `PREFIX`. Its names come without that, and it never raises."""
-
-    def open(self, name: str) -> Reader | None: ...
-
-    def siblings(self, name: str) -> list[str] | None:
-        """The only files beside it that GDAL need look at. None leaves GDAL to ask for each."""
 
 
 _Stat = CFUNCTYPE(c_int, c_void_p, c_char_p, c_void_p, c_int)
@@ -92,16 +76,16 @@ class _Callbacks(ctypes.Structure):
 
 
 class _Plugin:
-    """The callbacks that GDAL is given.
+    """The callbacks that GDAL is given. None may raise, since GDAL would not hear of it.
 
     A handle is an empty file in GDAL's memory, which keeps the position, so that GDAL closes it
     with no call into Python. It closes a VRT's sources under a lock, for which another thread may
     be waiting with the GIL; and some files only once Python has ended.
     """
 
-    def __init__(self, gdal: ctypes.CDLL, files: FileSystem) -> None:
-        self._gdal, self._files = gdal, files
-        self._readers: dict[int, Reader] = {}
+    def __init__(self, gdal: ctypes.CDLL) -> None:
+        self._gdal = gdal
+        self._readers: dict[int, _Reader] = {}
         """By handle. An entry stays until GDAL uses that address for another."""
         self._at_end: set[int] = set()
         gdal.VSIAllocFilesystemPluginCallbacksStruct.restype = POINTER(_Callbacks)
@@ -125,7 +109,7 @@ class _Plugin:
         gdal.VSIInstallPluginHandler(self._prefix, callbacks)
 
     def _stat(self, _: int, name: bytes, status: int, flags: int) -> int:
-        if (reader := self._files.open(name.decode(errors="replace"))) is None:
+        if (reader := _ask_visit(name, Visit.reader)) is None:
             return _FAILED
         # Each system lays `struct stat` out in its own way, so GDAL is made to fill it in.
         stand_in = b"/vsisubfile/0_%d,%s" % (reader.size, _EMPTY_FILE)
@@ -133,7 +117,7 @@ class _Plugin:
 
     def _open(self, _: int, name: bytes, mode: bytes) -> int | None:
         is_for_reading = mode.startswith(b"r") and b"+" not in mode
-        reader = self._files.open(name.decode(errors="replace")) if is_for_reading else None
+        reader = _ask_visit(name, Visit.reader) if is_for_reading else None
         if reader is None:
             return None
         handle: int = self._gdal.VSIFOpenL(_EMPTY_FILE, b"rb")
@@ -173,20 +157,13 @@ class _Plugin:
 
     def _siblings(self, _: int, name: bytes) -> int | None:
         listed = None
-        for sibling in self._files.siblings(name.decode(errors="replace")) or ():
+        for sibling in _ask_visit(name, Visit.siblings) or ():
             listed = self._gdal.CSLAddString(listed, sibling.encode())
         return listed
 
 
 _lock = threading.Lock()
 _installed: list[_Plugin] = []
-
-
-def install(make_files: Callable[[], FileSystem]) -> None:
-    """Give GDAL the file system. Only the first call counts."""
-    with _lock:
-        if not _installed and (gdal := libgdal()) is not None:
-            _installed.append(_Plugin(gdal, make_files()))
 
 
 Result = TypeVar("Result")
@@ -204,7 +181,7 @@ class Visit:
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot, self._token = snapshot, uuid.uuid4().hex
         self._queries = [""]
-        """A name has a query's number, so that no credential reaches GDAL or its messages."""
+        """A name has only its query's number in this list, so that GDAL sees no credential."""
         self._vrts: dict[str, bytes] = {}
         self._failure: BaseException | None = None
         self._context = contextvars.copy_context()
@@ -221,10 +198,10 @@ class Visit:
             try:
                 yield
             except RasterioError as error:
-                self._require_what_gdal_missed(error)
+                self._raise_for_missing_source(error)
                 raise
             finally:
-                if self._failure is not None:  # for good, since GDAL remembers what it concluded
+                if self._failure is not None:  # each time, since GDAL remembers a file as absent
                     raise self._failure from None
 
     def _prepare_for_callbacks(self) -> None:
@@ -233,11 +210,11 @@ class Visit:
             self._stack.enter_context(stopped_by_signals())
             self._context, self._is_prepared = contextvars.copy_context(), True
 
-    def _require_what_gdal_missed(self, error: BaseException) -> None:
+    def _raise_for_missing_source(self, error: BaseException) -> None:
         """Ask again for a VRT's missing source, so that the error has the server's answer."""
-        said = with_real_names(f"{error} {error.__cause__} ")
+        message = with_real_names(f"{error} {error.__cause__} ")
         for address, state in self.snapshot.states.copy().items():
-            if state is None and re.search(rf"{re.escape(split_query(address)[0])}:?\s", said):
+            if state is None and re.search(rf"{re.escape(split_query(address)[0])}:?\s", message):
                 self.snapshot.require(address)
 
     def open(self, path: str) -> DatasetReader:
@@ -265,7 +242,9 @@ class Visit:
         return is_remote(as_address(name), self.snapshot.settings)
 
     def _name(self, query: str, rest: str) -> str:
-        install(_Files)
+        with _lock:
+            if not _installed and (gdal := libgdal()) is not None:
+                _installed.append(_Plugin(gdal))
         _visits[self._token] = self
         self._prepare_for_callbacks()
         if query not in self._queries:
@@ -283,7 +262,7 @@ class Visit:
     def file(self, path: str) -> File | None:
         if is_address(path):
             is_known = self.snapshot.states.get(path) is not None
-            may_ask = is_known or has_allowed_ending(path, self.snapshot.settings)
+            may_ask = is_known or _has_allowed_ending(path, self.snapshot.settings)
             return self.snapshot.find(path) if may_ask else None
         return path if os.path.isfile(path) else None
 
@@ -300,27 +279,26 @@ class Visit:
         if (file := self.file(path)) is None:
             return None
         if not vrt_text.is_vrt(path):
-            return _Reader(
-                self, open_binary(file), file if isinstance(file, RemoteObject) else None
-            )
+            remote = file if isinstance(file, RemoteObject) else None
+            return _Reader(self, open_binary(file), remote)
         if path not in self._vrts:
             with open_binary(file) as opened:
                 self._vrts[path] = vrt_text.with_sources_renamed(opened.read(), path, self.name_for)
         return _Reader(self, io.BytesIO(self._vrts[path]), None)
 
     def siblings(self, name: str) -> list[str] | None:
-        """The files beside a TIFF. GDAL would otherwise ask for dozens of names in turn."""
+        """The files beside a TIFF. With None, GDAL asks for dozens of names in turn."""
         path = self.path_of(name)
         settings = self.snapshot.settings
-        if wants_no_sidecars(settings) or self._looks_for_all_sidecars or not is_address(path):
+        if _wants_no_sidecars(settings) or self._looks_for_all_sidecars or not is_address(path):
             return None
-        own_name = split_folder(path)[1]
-        if own_name.endswith((signatures.MASK, signatures.OVERVIEWS)):
-            return [own_name]
-        if not signatures.is_tiff(own_name):
+        file_name = split_folder(path)[1]
+        if file_name.endswith((signatures.MASK, signatures.OVERVIEWS)):
+            return [file_name]
+        if not signatures.is_tiff(file_name):
             return None
         sidecars = self.snapshot.find_all(sidecars_to_ask_for(path, settings))
-        return [own_name, *(split_folder(sidecar.address)[1] for sidecar in sidecars)]
+        return [file_name, *(split_folder(sidecar.address)[1] for sidecar in sidecars)]
 
 
 def settings_for_gdal(path: str, settings: Settings) -> Settings:
@@ -345,11 +323,11 @@ def settings_for_gdal(path: str, settings: Settings) -> Settings:
     return toward_each[0] if is_safe else settings
 
 
-def wants_no_sidecars(settings: Settings) -> bool:
+def _wants_no_sidecars(settings: Settings) -> bool:
     return settings.text("GDAL_DISABLE_READDIR_ON_OPEN").upper() == "EMPTY_DIR"
 
 
-def has_allowed_ending(address: str, settings: Settings) -> bool:
+def _has_allowed_ending(address: str, settings: Settings) -> bool:
     """Whether GDAL's setting for the endings of remote files lets a server be asked for this."""
     endings = settings.text("CPL_VSIL_CURL_ALLOWED_EXTENSIONS").lower().replace(",", " ").split()
     name = split_folder(address)[1].lower()
@@ -363,11 +341,13 @@ def sidecars_to_ask_for(address: str, settings: Settings) -> list[str]:
     names = (
         signatures.of_remote_tiff(address) if is_tiff else [with_suffix(address, signatures.PAM)]
     )
-    allowed = [name for name in names if has_allowed_ending(name, settings)]
-    return [] if wants_no_sidecars(settings) else allowed
+    allowed = [name for name in names if _has_allowed_ending(name, settings)]
+    return [] if _wants_no_sidecars(settings) else allowed
 
 
 class _Reader:
+    """A file that GDAL has opened. A read that fails gives None, and the visit keeps the error."""
+
     def __init__(self, visit: Visit, file: BinaryIO, remote: RemoteObject | None) -> None:
         self._visit, self._file, self._remote = weakref.ref(visit), file, remote
         self.size = file.seek(0, io.SEEK_END)
@@ -386,16 +366,11 @@ class _Reader:
         return contents
 
 
-class _Files:
-    """The file system that GDAL sees. A name says which visit it belongs to."""
-
-    def open(self, name: str) -> _Reader | None:
-        visit = _visit_of(PREFIX + name)
-        return None if visit is None else visit.guarded(lambda: visit.reader(name))
-
-    def siblings(self, name: str) -> list[str] | None:
-        visit = _visit_of(PREFIX + name)
-        return None if visit is None else visit.guarded(lambda: visit.siblings(name))
+def _ask_visit(name: bytes, ask: Callable[[Visit, str], Result]) -> Result | None:
+    """Pass a call of GDAL's to the visit that gave the name, which comes without `PREFIX`."""
+    text = name.decode(errors="replace")
+    visit = _visit_of(PREFIX + text)
+    return None if visit is None else visit.guarded(lambda: ask(visit, text))
 
 
 def _visit_of(name: str) -> Visit | None:
@@ -410,6 +385,11 @@ def real_name(name: str) -> str:
     return visit.path_of(name) if visit else name
 
 
+def shown_name(name: str) -> str:
+    """A name of GDAL's as a message shows it."""
+    return display_name(real_name(name))
+
+
 def with_real_names(text: str) -> str:
     return _NAME.sub(lambda match: split_query(real_name(match[0]))[0], text)
 
@@ -419,6 +399,6 @@ def file_named(name: str) -> File | None:
     if (visit := _visit_of(name)) is None:
         return name if os.path.isfile(name) or virtual_file_exists(name) else None
     is_sidecar = name.endswith((signatures.MASK, signatures.OVERVIEWS))
-    if is_sidecar and wants_no_sidecars(visit.snapshot.settings):
+    if is_sidecar and _wants_no_sidecars(visit.snapshot.settings):
         return None
     return visit.file(visit.path_of(name))

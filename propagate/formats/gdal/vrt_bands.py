@@ -1,4 +1,4 @@
-"""A VRT passes on its sources' codes, but not the tags that say what those mean."""
+"""Find what a VRT's codes mean in its sources' tags, which GDAL does not pass on."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ import rasterio
 from rasterio.io import DatasetReader
 
 from propagate.conventions.band_metadata import (
+    FILL_TAGS,
     BandMetadata,
     ScaleError,
     doubtful_scales,
@@ -22,14 +23,14 @@ from propagate.conventions.band_metadata import (
     tagged_units,
 )
 from propagate.conventions.products import with_conventions
-from propagate.conventions.spec import FileSpec
+from propagate.conventions.spec import NO_KEYS, FileSpec
 from propagate.conventions.valid_range import VALID_RANGE_TAGS
 from propagate.errors import PropagateError
 from propagate.formats.gdal.bands import declarations, require_size, require_whole
 from propagate.formats.gdal.headers import with_mtl
-from propagate.formats.gdal.remote import real_name
+from propagate.formats.gdal.remote import shown_name
 from propagate.formats.gdal.vrt_text import DEEPEST_NESTING, beside
-from propagate.paths import display_name, is_local
+from propagate.paths import is_local
 from propagate.raster.indexing import ceil_div
 from propagate.storage.libgdal import gdal_errors
 from propagate.units import is_same
@@ -37,11 +38,15 @@ from propagate.units import is_same
 _MOST_SOURCES = 64
 """Of a band's sources, the most whose tags are read as it is opened. A mosaic may have a hundred
 thousand, so the others are compared with these when a chunk first reads them."""
-_FILL_TAGS = ("_FillValue", "missing_value")
-_MASK_TAGS = (*_FILL_TAGS, *VALID_RANGE_TAGS)
+_MASK_TAGS = (*FILL_TAGS, *VALID_RANGE_TAGS)
 _CHANGE_THE_VALUES = ("ScaleRatio", "ScaleOffset", "LUT", "Exponent", "ColorTableComponent")
 
 SourceBand = tuple[str, int]
+
+
+def vrt_root(dataset: DatasetReader) -> ElementTree.Element:
+    """A VRT's XML, as GDAL has understood it. Any other dataset gives an empty element."""
+    return ElementTree.fromstring(dataset.tags(ns="xml:VRT").get("xml:VRT", "<none/>"))
 
 
 def declarations_through_vrts(
@@ -49,10 +54,8 @@ def declarations_through_vrts(
 ) -> list[BandMetadata]:
     """What a dataset says of each of these bands, and if it is a VRT, what their sources say."""
     declared = [with_mtl(dataset.name, metadata, spec) for metadata in declarations(dataset, bands)]
-    text = dataset.tags(ns="xml:VRT").get("xml:VRT") if dataset.driver == "VRT" else None
-    if not text or depth > DEEPEST_NESTING:
+    if dataset.driver != "VRT" or depth > DEEPEST_NESTING or not len(root := vrt_root(dataset)):
         return declared
-    root = ElementTree.fromstring(text)
     elements, merged = root.findall("VRTRasterBand"), []
     for band, metadata in zip(bands, declared, strict=True):
         element = elements[band - 1]
@@ -61,10 +64,10 @@ def declarations_through_vrts(
         sources = {
             name: of_source
             for name in _sample(names)
-            if (of_source := _declared(name, spec, depth))
+            if (of_source := _source_metadata(name, spec, depth))
         }
         is_computed = element.find("PixelFunctionType") is not None
-        changed = [_declared(rescaled[0], spec, depth)] if rescaled else []
+        changed = [_source_metadata(rescaled[0], spec, depth)] if rescaled else []
         changed += sources.values() if is_computed else []
         if any(of_source is not None and of_source.has_grib_temperature for of_source in changed):
             metadata = replace(metadata, is_made_from_grib_kelvins=True).with_warning(
@@ -87,39 +90,33 @@ class LaterSources:
         self._sample, self._plain = _sample(plain), set(plain)
         self._unseen = {*plain, *rescaled} - set(self._sample)
         self._has_nodata = element.find("NoDataValue") is not None
-        self._seen: list[dict[str, Any]] | None = None
+        self._sampled: list[dict[str, Any]] | None = None
 
     def require_alike(self, source: SourceBand, spec: FileSpec) -> None:
-        """Raise if a source is cut short, or says of its codes what none of those did."""
+        """Raise if a source is cut short, or decodes unlike all that were sampled at opening."""
         if source not in self._unseen:
             return
-        if (declared := _declared(source, spec, 1)) is not None and source in self._plain:
-            if self._seen is None:
-                sampled = (_declared(name, spec, 1) for name in self._sample)
-                self._seen = [self._statements(metadata) for metadata in sampled if metadata]
+        if (declared := _source_metadata(source, spec, 1)) is not None and source in self._plain:
+            if self._sampled is None:
+                sampled = (_source_metadata(name, spec, 1) for name in self._sample)
+                self._sampled = [self._statements(metadata) for metadata in sampled if metadata]
             for key, stated in self._statements(declared).items():
-                is_replaced = getattr(spec, key) not in (None, ())
+                if stated is None or getattr(spec, key) not in (None, ()):
+                    continue
                 is_alike = is_same if key == "units" else operator.eq
-                if not (
-                    is_replaced
-                    or stated is None
-                    or any(is_alike(stated, seen[key]) for seen in self._seen)
-                ):
+                if not any(is_alike(stated, statements[key]) for statements in self._sampled):
                     raise PropagateError(
-                        f"{spec.name} has a source, {display_name(real_name(source[0]))}, that "
-                        f"differs from the others in its {key}. Give the files as a pattern, which "
-                        f"decodes each by its own tags, or say what holds for all with {key}=."
+                        f"{spec.name} has a source, {shown_name(source[0])}, that differs from "
+                        f"the others in its {key}. Give the files as a pattern, which decodes "
+                        f"each by its own tags, or say what holds for all with {key}=."
                     )
         self._unseen.remove(source)
 
     def _statements(self, band: BandMetadata) -> dict[str, Any]:
         """What a source says of its codes, by the key that would replace that."""
-        fills = [tag_numbers(band.tags.get(tag, "")) or [] for tag in _FILL_TAGS]
-        fills += [
-            [code for code, _ in band.more_nodata],
-            [] if band.nodata is None else [band.nodata],
-        ]
-        codes = {code for some in fills for code in some if not math.isnan(code)}
+        fills = [code for tag in FILL_TAGS for code in tag_numbers(band.tags.get(tag, "")) or ()]
+        fills += [code for code, _ in band.more_nodata]
+        codes = {code for code in (*fills, band.nodata) if not (code is None or math.isnan(code))}
         limits = [tag_numbers(band.tags.get(tag, "")) for tag in VALID_RANGE_TAGS]
         return {
             "scale": (_packing(band), doubtful_scales(band.tags)),
@@ -139,10 +136,10 @@ def _require_whole_if_raw_band(
         )
         last = start + max(0, across * (dataset.width - 1)) + max(0, down * (dataset.height - 1))
         path = source_path(name, dataset.name)
-        require_size(path, last + band.dtype.itemsize, display_name(real_name(path)))
+        require_size(path, last + band.dtype.itemsize, shown_name(path))
 
 
-def _masks_and_hints(band: BandMetadata) -> str:
+def _tags_as_text(band: BandMetadata) -> str:
     """A text that is the same for sources whose tags for nodata, range and scale agree."""
     tags = {tag: tag_numbers(band.tags.get(tag, "")) for tag in _MASK_TAGS}
     return repr((tags, [code for code, _ in band.more_nodata], doubtful_scales(band.tags)))
@@ -176,20 +173,20 @@ def source_path(element: ElementTree.Element, vrt: str) -> str:
     return beside(name, folder)
 
 
-def _declared(source: SourceBand, spec: FileSpec, depth: int) -> BandMetadata | None:
+def _source_metadata(source: SourceBand, spec: FileSpec, depth: int) -> BandMetadata | None:
     path, band = source
     try:
         with rasterio.open(path, sharing=False) as dataset:
             if band > dataset.count or "complex" in dataset.dtypes[band - 1]:
                 return None
-            require_whole(dataset, display_name(real_name(path)))
+            require_whole(dataset, shown_name(path))
             return declarations_through_vrts(dataset, [band], spec, depth + 1)[0]
     except gdal_errors():
         return None  # reading its pixels will say why
 
 
 def _packing(band: BandMetadata) -> tuple[float, float]:
-    band = with_conventions(band, FileSpec(""))
+    band = with_conventions(band, NO_KEYS)
     if band.is_scaled or band.dtype.kind == "f":
         return band.scale, band.offset
     return band.number("scale_factor") or 1, band.number("add_offset") or 0
@@ -200,9 +197,7 @@ def _merged(
 ) -> BandMetadata:
     """A VRT band's metadata together with its sources'. What the VRT states itself comes first."""
     first = next(iter(sources.values()))
-    packings = {
-        _packing(source): display_name(real_name(path)) for (path, _), source in sources.items()
-    }
+    packings = {_packing(source): shown_name(path) for (path, _), source in sources.items()}
     listed = " and ".join(f"{path} ({s:g}, {o:g})" for (s, o), path in list(packings.items())[:2])
     if is_computed:
         if spec.scale is None and _packing(of_vrt) == (1, 0) and set(packings) != {(1, 0)}:
@@ -220,14 +215,11 @@ def _merged(
         of_vrt = of_vrt.with_warning(
             f"joins sources that differ in scale and offset, and all got yours: {listed}."
         )
-    facts = {
-        _masks_and_hints(source): display_name(real_name(path))
-        for (path, _), source in sources.items()
-    }
-    if len(facts) > 1:
+    by_tags = {_tags_as_text(source): shown_name(path) for (path, _), source in sources.items()}
+    if len(by_tags) > 1:
         of_vrt = of_vrt.with_warning(
             f"joins sources whose tags for nodata, range or scale differ, such as "
-            f"{' and '.join([*facts.values()][:2])}. The first one's were used for all; to avoid "
+            f"{' and '.join([*by_tags.values()][:2])}. The first one's were used for all; to avoid "
             "that, unpack each with propagate calc."
         )
     units = {tagged_units(source.tags) for source in sources.values()} - {None}
@@ -235,17 +227,15 @@ def _merged(
         of_vrt = of_vrt.with_warning(
             f"joins sources in different units: {', '.join(sorted(map(str, units)))}."
         )
+    is_from_kelvins = of_vrt.is_made_from_grib_kelvins or first.is_made_from_grib_kelvins
+    source_warnings = [text for source in sources.values() for text in source.warnings]
     merged = replace(
         of_vrt,
         tags={**first.tags, **of_vrt.tags},
         is_grib_in_kelvins=first.is_grib_in_kelvins,
-        is_made_from_grib_kelvins=of_vrt.is_made_from_grib_kelvins
-        or first.is_made_from_grib_kelvins,
+        is_made_from_grib_kelvins=is_from_kelvins,
         more_nodata=(*of_vrt.more_nodata, *first.more_nodata),
-        warnings=(
-            *of_vrt.warnings,
-            *(text for source in sources.values() for text in source.warnings),
-        ),
+        warnings=(*of_vrt.warnings, *source_warnings),
     )
     holds_codes_as_floats = of_vrt.dtype.kind == "f" and first.dtype.kind != "f"
     if _packing(of_vrt) == (1, 0) and (holds_codes_as_floats or first.is_scaled):

@@ -60,7 +60,7 @@ def _unescaped(text: str) -> str:
 
 
 def beside(name: str, folder: str) -> str:
-    """A source's name that is relative to its VRT, made whole."""
+    """The full name of a source that is relative to its VRT's folder."""
     if '"' in name:  # as in NETCDF:"a.nc":t2m
         return re.sub(r'"(.*?)"', lambda file: f'"{os.path.join(folder, file[1])}"', name, count=1)
     return name if is_address(name) else os.path.join(folder, name)

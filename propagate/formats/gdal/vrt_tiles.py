@@ -17,17 +17,14 @@ from rasterio.warp import transform_bounds
 
 from propagate.conventions.spec import FileSpec
 from propagate.formats.gdal import vrt_text
-from propagate.formats.gdal.remote import file_named, real_name
-from propagate.formats.gdal.vrt_bands import LaterSources, source_path
+from propagate.formats.gdal.remote import file_named, real_name, shown_name
+from propagate.formats.gdal.vrt_bands import LaterSources, source_path, vrt_root
 from propagate.formats.geotiff import checks as tiff_checks
 from propagate.formats.geotiff import tiles as tiff_tiles
+from propagate.formats.geotiff.checks import Area
 from propagate.numerics.arrays import Array, DType
-from propagate.paths import display_name
 from propagate.storage.libgdal import gdal_errors
 from propagate_kernels.device import read_buffer
-
-Area = tuple[slice, slice]
-"""Rows and columns."""
 
 _MOST_INNER_VRTS = 64
 _MARGIN = 4
@@ -68,8 +65,9 @@ class _Source(NamedTuple):
         )
 
 
-def _behind(part: slice, at: float, length: float, start: float, own_length: float) -> slice:
-    ratio = own_length / length
+def _behind(part: slice, at: float, length: float, start: float, source_length: float) -> slice:
+    """Along one axis: the source's pixels under a part of the VRT, in which it begins `at`."""
+    ratio = source_length / length
     first, last = max(part.start, at) - at, min(part.stop, at + length) - at
     return slice(math.floor(start + first * ratio), math.ceil(start + last * ratio))
 
@@ -81,7 +79,7 @@ class _Band:
     boxes: Array
     """Where each is placed, to find those of an area quickly."""
     background: float | None
-    """None unless the band is no more than its sources, side by side."""
+    """The code where no source lies. None if the band does more than lay sources side by side."""
     later_sources: LaterSources
 
     def sources_in(self, area: Area) -> list[_Source]:
@@ -100,11 +98,11 @@ class SourcePart(NamedTuple):
     area: Area
     with_mask: bool
     shrunk_by: float
-    siblings: LaterSources | None
+    later_sources: LaterSources | None
 
     def require_alike(self, spec: FileSpec) -> None:
-        if self.siblings and self.bands:
-            self.siblings.require_alike((self.name, self.bands[0]), spec)
+        if self.later_sources and self.bands:
+            self.later_sources.require_alike((self.name, self.bands[0]), spec)
 
     def require_intact(self) -> None:
         with _naming(self.name):
@@ -123,12 +121,12 @@ class VrtTiles:
 
     def __init__(self, dataset: DatasetReader, token: str, depth: int = 0) -> None:
         self._dataset, self._token, self._depth = dataset, token, depth
-        root = ElementTree.fromstring(dataset.tags(ns="xml:VRT").get("xml:VRT", "<none/>"))
+        root = vrt_root(dataset)
         self._bands = [_band_of(band, root, dataset) for band in root.findall("VRTRasterBand")]
         self._masks = [_band_of(band, root, dataset) for band in root.findall(".//MaskBand/*")]
         warped = root.find("GDALWarpOptions/SourceDataset")
         self._warped = None if warped is None else source_path(warped, dataset.name)
-        self._inner: dict[str, VrtTiles | None] = {}
+        self._inner: dict[str, VrtTiles] = {}
         self._warp_source: DatasetReader | None = None
 
     def read(self, bands: Sequence[int], area: Area) -> Array | None:
@@ -208,22 +206,18 @@ class VrtTiles:
                     slice(math.floor(min(along)), math.ceil(max(along)))
                     for along in np.transpose(corners)
                 )
-                behind, shrunk_by = (
-                    _widened((rows, columns)),
-                    (columns.stop - columns.start) / window.width,
-                )
+                behind = _widened((rows, columns))
+                shrunk_by = (columns.stop - columns.start) / window.width
         return SourcePart(name, self._token, list(source.indexes), behind, True, shrunk_by, None)
 
     def _vrt_named(self, name: str) -> VrtTiles | None:
+        if self._depth >= vrt_text.DEEPEST_NESTING:
+            return None
         if name not in self._inner:
             if len(self._inner) > _MOST_INNER_VRTS:
                 self._inner.clear()
-            dataset = (
-                rasterio.open(name, sharing=False)
-                if self._depth < vrt_text.DEEPEST_NESTING
-                else None
-            )
-            self._inner[name] = dataset and VrtTiles(dataset, self._token, self._depth + 1)
+            dataset = rasterio.open(name, sharing=False)
+            self._inner[name] = VrtTiles(dataset, self._token, self._depth + 1)
         return self._inner[name]
 
 
@@ -237,7 +231,7 @@ def _naming(source: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise OSError(f"in {display_name(real_name(source))}, {error}") from None
+        raise OSError(f"in {shown_name(source)}, {error}") from None
 
 
 def _is_nodata(codes: Array, nodata: float) -> Array:
@@ -253,9 +247,8 @@ def _is_nodata(codes: Array, nodata: float) -> Array:
 def _band_of(
     element: ElementTree.Element, root: ElementTree.Element, dataset: DatasetReader
 ) -> _Band:
-    dtype = np.dtype(
-        dataset.dtypes[int(element.get("band", "1")) - 1].replace("complex_int16", "F")
-    )
+    number = int(element.get("band", "1"))
+    dtype = np.dtype(dataset.dtypes[number - 1].replace("complex_int16", "F"))
     parts = [child for child in element if child.find("SourceFilename") is not None]
     sources = [_source_of(part, dataset, dtype) for part in parts]
     sources = [source for source in sources if min(*source.taken.size, *source.placed.size) > 0]

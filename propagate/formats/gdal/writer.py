@@ -104,10 +104,8 @@ def _what_changed(source_path: str, copy_path: str) -> str | None:
         masks_alike = str(source.nodata) == str(copy.nodata)
         masks_alike &= source.mask_flag_enums == copy.mask_flag_enums
         for part in _parts(copy):
-            mine, theirs = (
-                _read(dataset, part, masked=not masks_alike) for dataset in (source, copy)
-            )
-            if not np.array_equal(mine, theirs, equal_nan=True):
+            before, after = (_read(dataset, part, not masks_alike) for dataset in (source, copy))
+            if not np.array_equal(before, after, equal_nan=True):
                 return "values or their mask"
     return None
 

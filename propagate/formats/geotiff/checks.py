@@ -10,7 +10,7 @@ import itertools
 import math
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from isal import igzip_lib
@@ -64,19 +64,16 @@ def require_intact(
     size = images[0].size
     pixels = [image for image in images if not image.is_mask]
     if shrunk_by * _COARSEST_THAT_SERVES >= 2 and len(pixels) == 1:
-        pixels += [
-            image for image in _images_in(name + signatures.OVERVIEWS, token) if not image.is_mask
-        ]
+        external = _images_in(name + signatures.OVERVIEWS, token)
+        pixels += [image for image in external if not image.is_mask]
     for image in _serving(pixels, size, shrunk_by) if bands else ():
         _require_tiles(image, bands, area, size)
     if with_mask:
-        masks = [image for image in images if image.is_mask] or _images_in(
-            name + signatures.MASK, token
-        )
+        internal = [image for image in images if image.is_mask]
+        masks = internal or _images_in(name + signatures.MASK, token)
         for image in _serving(masks, size, shrunk_by):
-            _require_tiles(
-                image._replace(is_mask=True), range(1, len(image.is_checked) + 1), area, size
-            )
+            planes = range(1, len(image.is_checked) + 1)
+            _require_tiles(image._replace(is_mask=True), planes, area, size)
 
 
 def _images_in(name: str, token: str, page: int = 0) -> Sequence[_Image]:
@@ -90,13 +87,14 @@ def _images_of(file: File, token: str, page: int) -> Sequence[_Image]:
     images = []
     try:
         with open_tiff(file) as tiff:
+            directory: Any
             for number, directory in enumerate(itertools.islice(tiff.pages, page, None)):
-                if number and not (directory.is_mask or directory.is_reduced):  # type: ignore[union-attr]
+                if number and not (directory.is_mask or directory.is_reduced):
                     break
                 layout = layout_of(directory, tiff.byteorder)
-                is_checked = np.zeros(layout.counts.shape if layout else 0, bool)
-                size = directory.imagelength, directory.imagewidth  # type: ignore[union-attr]
-                images.append(_Image(file, size, directory.is_mask, layout, is_checked))  # type: ignore[union-attr]
+                is_checked = np.zeros(layout.lengths.shape if layout else 0, bool)
+                size = directory.imagelength, directory.imagewidth
+                images.append(_Image(file, size, directory.is_mask, layout, is_checked))
     except PropagateError:
         raise
     except Exception:  # whatever tifffile makes of an odd header, GDAL has the last word on it
@@ -120,14 +118,13 @@ def _require_tiles(image: _Image, bands: Sequence[int], area: Area, size: tuple[
         for part, length, full in zip(area, image.size, size, strict=True)
     )
     touched = dict.fromkeys(layout.tiles_in(bands, rows, columns))
-    tiles = [index for index in touched if layout.counts[index] and not image.is_checked[index]]
+    tiles = [index for index in touched if layout.lengths[index] and not image.is_checked[index]]
     with stored_tiles(image.file, layout, tiles) as stored:
         for index in tiles:
             if not _inflates(stored(index), layout.tile_bytes):
-                kind = "" if image.size == size else " of an overview"
-                raise OSError(
-                    f"{tile_name(index)}{' of the mask' * image.is_mask}{kind} is corrupt"
-                )
+                overview = "" if image.size == size else " of an overview"
+                mask = " of the mask" if image.is_mask else ""
+                raise OSError(f"{tile_name(index)}{mask}{overview} is corrupt")
             image.is_checked[index] = True
 
 

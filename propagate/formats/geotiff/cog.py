@@ -1,7 +1,10 @@
 """Write a Cloud Optimized GeoTIFF from tiles and overviews that the tasks have compressed.
 
 They are kept in a scratch file as they arrive. At the end, the overviews that span several tasks
-are made from it, and all tiles are copied behind the header in the order that a COG prescribes.
+are made from it, and all tiles are copied behind a header whose tags GDAL has made.
+
+The order is that of GDAL's COG driver: a notice of the layout, each image's directory, their tables
+of tiles, and then the tiles, from the smallest overview's on.
 """
 
 from __future__ import annotations
@@ -29,12 +32,8 @@ from propagate.storage.disk import EarlySync
 from propagate.storage.draft import Draft
 from propagate_kernels.cpu import predictors
 
-# The bytes of a COG that are not pixels. GDAL has made the tags, and they are only moved.
-# The order is that of GDAL's COG driver: a notice of the layout, each image's directory, their
-# tables of tiles, and then the tiles, from the smallest overview's on.
-
-FRAME_BYTES = 8
-"""What `framed` adds to each tile."""
+_FRAME_BYTES = 8
+"""Each tile lies between its length and a repeat of its last 4 bytes, as `_NOTICE` promises."""
 
 _LAYOUT = (
     b"LAYOUT=IFDS_BEFORE_DATA\nBLOCK_ORDER=ROW_MAJOR\nBLOCK_LEADER=SIZE_AS_UINT4\n"
@@ -65,16 +64,11 @@ class _Tag(NamedTuple):
     content: bytes
 
 
-def framed(tile: bytes) -> tuple[bytes, ...]:
-    """A tile between its length and a repeat of its last bytes, as the notice promises."""
-    return struct.pack("<I", len(tile)), tile, tile[-4:]
-
-
-def header_of(empty: str, images: Sequence[Image], bigtiff: bool) -> bytes:
+def _header(empty: str, images: Sequence[Image], bigtiff: bool) -> bytes:
     """All that precedes the tiles. `empty` is the path of a GeoTIFF with the first image's tags."""
     tags = _tags_of(empty)
     size = len(_serialised(_directories(tags, images, 0, True), True))
-    size += sum(int(lengths.sum()) + FRAME_BYTES * lengths.size for _, lengths in images)
+    size += sum(int(lengths.sum()) + _FRAME_BYTES * lengths.size for _, lengths in images)
     bigtiff = bigtiff or size >= 2**32
     start = len(_serialised(_directories(tags, images, 0, bigtiff), bigtiff))
     return _serialised(_directories(tags, images, start, bigtiff), bigtiff)
@@ -102,12 +96,14 @@ def _directories(
     of_overviews[_SUBFILE_TYPE] = _numbers(1)
     directories = []
     for number, ((height, width), lengths) in reversed(list(enumerate(images))):
-        ends = start + np.cumsum(lengths + FRAME_BYTES)
+        ends = start + np.cumsum(lengths + _FRAME_BYTES)
         start = int(ends[-1])
         level_tags = {
             _WIDTH: _numbers(width),
             _HEIGHT: _numbers(height),
-            _TILE_OFFSETS: _numbers(ends - lengths - FRAME_BYTES // 2, "<u8" if bigtiff else "<u4"),
+            _TILE_OFFSETS: _numbers(
+                ends - lengths - _FRAME_BYTES // 2, "<u8" if bigtiff else "<u4"
+            ),
             _TILE_LENGTHS: _numbers(lengths),
         }
         directories.append({**(of_overviews if number else tags), **level_tags})
@@ -155,13 +151,12 @@ _TILES_TOGETHER = 2
 
 
 class CogWriter:
+    """A `Writer` whose payloads hold tiles of the full image and of its first overviews."""
+
     def __init__(self, draft: Draft, variable: Variable, bigtiff: bool, threads: int) -> None:
         self._path, self._variable = draft.path, variable
         self._bigtiff, self._threads = bigtiff, threads
-        full = TileEncoder(
-            variable.frame.shape, variable.tile[-1], variable.nodata, compressed=True
-        )
-        pyramid = PyramidEncoder.of(full)
+        pyramid = PyramidEncoder.of(TileEncoder.of(variable, compressed=True))
         self.encoders = [pyramid]
         self._logs = list(map(TileLog, pyramid.levels))
         create_empty(self._path, variable, compressed=True, bigtiff=False)
@@ -191,11 +186,7 @@ class CogWriter:
     def _overview_tiles(self, finer: TileLog, level: TileEncoder, wanted: Window) -> Tiles:
         """Make a window of an overview, from the finer level's tiles in the scratch file."""
         shape, side = finer.encoder.shape, level.side
-        window = (
-            *wanted[:-2],
-            pixels_under(wanted[-2], shape[-2]),
-            pixels_under(wanted[-1], shape[-1]),
-        )
+        window = *wanted[:-2], *map(pixels_under, wanted[-2:], shape[-2:])
         pixels = np.empty(extent(window), self._variable.dtype)
         band = [part.start for part in wanted[:-2]]
         spans = [range(part.start // side, ceil_div(part.stop, side)) for part in window[-2:]]
@@ -223,10 +214,10 @@ class CogWriter:
     def _lay_out(self) -> None:
         """Write the COG in place of the empty file, whose tags it takes."""
         images = [(log.encoder.shape[-2:], log.lengths) for log in self._logs]
-        header = header_of(self._path, images, self._bigtiff)
+        header = _header(self._path, images, self._bigtiff)
         offsets = np.concatenate([log.offsets for log in reversed(self._logs)])
         lengths = np.concatenate([log.lengths for log in reversed(self._logs)])
-        places = len(header) + np.cumsum(lengths + FRAME_BYTES) - lengths - FRAME_BYTES
+        places = len(header) + np.cumsum(lengths + _FRAME_BYTES) - lengths - _FRAME_BYTES
         breaks = np.flatnonzero(np.diff(places // _BYTES_COPIED_TOGETHER)) + 1
         batches = np.split(np.c_[places, offsets, lengths], breaks)
         with open(self._path, "wb") as file, contextlib.closing(EarlySync(file.fileno())) as sync:
@@ -249,7 +240,8 @@ class CogWriter:
             file.seek(batch[0, 0])
             for _, offset, length in batch.tolist():
                 scratch.seek(offset)
-                file.writelines(framed(scratch.read(length)))
+                tile = scratch.read(length)
+                file.writelines((struct.pack("<I", len(tile)), tile, tile[-4:]))
         return int(batch[:, 2].sum())
 
     def close(self) -> None:
@@ -258,7 +250,7 @@ class CogWriter:
 
 
 def _still_missing(log: TileLog) -> Iterator[Window]:
-    """Windows of a few tiles of one band, of which some have not come."""
+    """Windows of a few tiles of one band, in which a tile has not been written yet."""
     level = log.encoder
     has_come = (log.lengths > 0).reshape(level.tile_counts)
     bands = [1] * (len(level.shape) - 2)

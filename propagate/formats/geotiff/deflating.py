@@ -17,10 +17,11 @@ from propagate_kernels.cpu.predictors import Predictor
 _FEWEST_SLABS, _SLAB_ROWS = 4, 10
 """A sample of tiles. Rows that follow each other show ISA-L what an enlarged raster repeats."""
 _MOST_LOSS = 1.025
+"""Our encoder is used if its sample is at most this many times the size of ISA-L's."""
 _LEAST_SIZE = 0.4
-"""As a share of the raw one. ISA-L is quick on what shrinks more, and a sample misjudges it."""
-_ROWS_FOR_ONE = 17
-"""A tile's code is made from one row in so many."""
+"""What shrinks below this share is left to ISA-L, which is quick on it. A sample misjudges it."""
+_ROW_STEP = 17
+"""A tile's Huffman code is made from one row in this many."""
 
 
 def deflated(content: Array, level: int = 1) -> bytes:
@@ -28,7 +29,7 @@ def deflated(content: Array, level: int = 1) -> bytes:
 
 
 class CFunctions(NamedTuple):
-    """Their addresses, for compiled loops that go through many tiles without Python."""
+    """The addresses of ISA-L's functions and `pread`, for compiled loops over many tiles."""
 
     pread: int
     inflate: int
@@ -39,7 +40,7 @@ class CFunctions(NamedTuple):
 
 @functools.cache
 def c_functions() -> CFunctions | None:
-    """None where ISA-L's are hidden, as on Windows."""
+    """None where ISA-L's library does not export its functions, as on Windows."""
     library = ctypes.CDLL(igzip_lib.__file__)
     deflate = "isal_deflate_stateless"
     names = "pread", "isal_inflate_stateless", "isal_adler32", f"{deflate}_init", deflate
@@ -69,22 +70,23 @@ def suits_own(tiles: Sequence[Array], predictor: Predictor) -> bool:
     slabs = [tiles[k % len(tiles)][k * side // count :][:_SLAB_ROWS] for k in range(count)]
     sample = np.concatenate(slabs)
     predictor([sample], [predicted := np.empty_like(sample)])
-    if (general := len(deflated(predicted))) < _LEAST_SIZE * sample.nbytes:
+    if (by_isal := len(deflated(predicted))) < _LEAST_SIZE * sample.nbytes:
         return False
     (ours,) = own_streams([sample], predictor, 1)
-    return ours is not None and len(ours) <= _MOST_LOSS * general
+    return ours is not None and len(ours) <= _MOST_LOSS * by_isal
 
 
 def own_streams(
-    tiles: Sequence[Array], predictor: Predictor, step: int = _ROWS_FOR_ONE
+    tiles: Sequence[Array], predictor: Predictor, step: int = _ROW_STEP
 ) -> list[Array | None]:
-    """None for a tile that is left to ISA-L."""
+    """Compress tiles with our own encoder. None stands for a tile that is left to ISA-L."""
     from propagate_kernels.cpu.deflate import huffman_streams
 
     return huffman_streams(tiles, predictor, adler32_address(), step)
 
 
 def own_step(predicted: Array, ends: Array, number: Array) -> BoundKernel:
+    """Our own encoder as a compiled step, with the arguments of `tile_steps.deflating`."""
     from propagate_kernels.cpu.deflate import huffman_step
 
-    return huffman_step(predicted, adler32_address(), _ROWS_FOR_ONE, ends, number)
+    return huffman_step(predicted, adler32_address(), _ROW_STEP, ends, number)

@@ -26,6 +26,9 @@ from propagate.storage.snapshot import Snapshot
 from propagate_kernels.cpu.weighted import mean_of
 
 _LONGEST_SIDE_OF_THE_LAST = 512
+_CHECKED_SIDE = 512
+_ROUNDING = 1e-5
+"""How far a mean may lie beyond the values that it was made from, relative to their size."""
 
 
 @dataclass(frozen=True)
@@ -100,10 +103,6 @@ def _taps(wanted: slice, first_held: int, size: int) -> list[tuple[slice, Array]
     ]
 
 
-_SIDE = 512
-_ROUNDING = 1e-5
-
-
 def require_whole_overviews(path: str, name: str, are_means: bool) -> None:
     """Raise unless each overview can be read, and if they `are_means`, fits the level under it."""
     visit, token = Visit(Snapshot()), uuid.uuid4().hex
@@ -112,7 +111,7 @@ def require_whole_overviews(path: str, name: str, are_means: bool) -> None:
         for number in range(len(full.overviews(1))):
             level = rasterio.open(full.name, overview_level=number, sharing=False)
             factor = full.width / level.width
-            for part in windows((level.count, *level.shape), (1, _SIDE, _SIDE)):
+            for part in windows((level.count, *level.shape), (1, _CHECKED_SIDE, _CHECKED_SIDE)):
                 rows, columns = (
                     slice(int(span.start * factor), int(span.stop * factor)) for span in part[1:]
                 )

@@ -1,7 +1,7 @@
 """Inflate and deflate a TIFF's tiles as compiled steps, which call ISA-L without Python.
 
-They work in buffers that stay in the cache. Of a tile that is not just as it should be they only
-say so, and `tiles.py` finds out what is wrong.
+They work in buffers that stay in the cache. They only count the tiles that they cannot read;
+`tiles.py` then reads those again, and names the fault.
 """
 
 from __future__ import annotations
@@ -21,19 +21,22 @@ from propagate_kernels.cpu.loops import Buffer, Code, Number, compiled_loops
 _HEADER, _CHECKSUM = 2, 4
 """The bytes that zlib puts before and after a stream."""
 _STATE_WORDS = 2**14
-"""Room for ISA-L's `inflate_state` or `isal_zstream`, each under 90 kB. Both begin with:"""
+"""Room for ISA-L's `inflate_state` or `isal_zstream`, each under 90 kB, in words of 8 bytes."""
+# Both begin with a buffer, its available and total bytes in one word, and another buffer. The first
+# is the output when inflating, and the input when deflating.
 _FIRST_BUFFER, _ITS_COUNTS, _SECOND_BUFFER = range(3)
+# Further words of `inflate_state`, and then of `isal_zstream`.
 _AVAILABLE_IN = 4
 _ROOM_AND_TOTAL_OUT, _, _LEVEL, _LEVEL_BUFFER, _FLAGS = range(3, 8)
 _WHOLE_ZLIB_STREAM = 1 | 3 << 32
 _LEVEL_BYTES = 2**19 + 2**15
 _JOB, _DESCRIPTOR, _FAILURES = _STATE_WORDS - 9, _STATE_WORDS - 2, _STATE_WORDS - 1
-"""Our own words at its end. The first seven are the predictor's table."""
+"""Our own words at the state's end. The seven from `_JOB` on are the predictor's arguments."""
 _LOW_HALF = 2**32 - 1
 
 
 class Inflating:
-    """Steps that fill `out` with the whole tiles from the pixel whose row and column `at` holds."""
+    """Steps that fill `out` with whole tiles. `at` holds the row and column of its first pixel."""
 
     def __init__(self, layout: Any, band: int, at: Array, out: Array) -> None:
         (height, width), size = layout.tile, layout.dtype.itemsize
@@ -47,17 +50,9 @@ class Inflating:
         scratch = np.empty(3 * layout.tile_bytes, "u1")
         summed = (np.empty_like(out) if layout.has_byte_planes else out).view("u1")
         spans, tile = layout.spans[:, band - 1], (height, width, width * size, width * size // unit)
+        undo = self._predictor.address
         self.steps = [
-            _read.step(
-                c_functions(),
-                spans,
-                at,
-                *tile,
-                scratch,
-                self._state,
-                self._predictor.address,
-                summed,
-            )
+            _read.step(c_functions(), spans, at, *tile, scratch, self._state, undo, summed)
         ]
         if layout.has_byte_planes:
             self.steps.append(predictors.joining_byte_planes(summed, out.reshape(-1, width)))
@@ -88,7 +83,10 @@ def _read(
     predictor: Number,
     out: Buffer,
 ) -> None:
-    """`units` are the samples that the predictor counts in a row."""
+    """Read and inflate each tile, and undo its predictor.
+
+    `units` are the samples that the predictor counts in a row.
+    """
     size, top, left = height * row_bytes, at[0] // height, at[1] // width
     for row in code.range(0, code.min(out.shape[0] // height, spans.shape[1] - top)):
         for column in code.range(0, code.min(out.shape[1] // row_bytes, spans.shape[2] - left)):
@@ -108,7 +106,7 @@ def _read(
 def _inflate(
     code: Code, c: CFunctions, scratch: Buffer, size: Number, length: Number, state: Buffer
 ) -> Number:
-    """Whether the bytes from `size` on are a zlib stream that gives just so many before them."""
+    """Inflate the zlib stream at `scratch[size:]` into `scratch[:size]`. True if it was sound."""
     header = scratch[size] << 8 | scratch[size + 1]
     is_zlib = (header & 0x8F20).equals(0x0800) & (header // 31 * 31).equals(header)
     state[_FIRST_BUFFER], state[_ITS_COUNTS] = scratch.address(0), size
@@ -124,7 +122,7 @@ def _inflate(
 def deflating(predicted: Array, room: int, ends: Array, number: Array) -> BoundKernel:
     """A step that compresses a tile to the address `ends[number[0]]`, and sets the next.
 
-    It does nothing if that has been done already.
+    It does nothing if that next address is set already, as by our own encoder.
     """
     state, tables = np.empty(_STATE_WORDS, "i8"), np.empty(_LEVEL_BYTES, "u1")
     return _deflate.step(c_functions(), predicted.view("u1"), room, ends, number, state, tables)

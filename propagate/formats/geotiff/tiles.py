@@ -36,10 +36,10 @@ if TYPE_CHECKING:
 
 _SIGNATURES = (b"II", b"MM")
 
-_is_ours: ContextVar[bool] = ContextVar("is ours", default=False)
+_is_silenced: ContextVar[bool] = ContextVar("is silenced", default=False)
 
-# It complains of tags that only GDAL is asked about, such as a nodata of 32767 in int16.
-logging.getLogger("tifffile").addFilter(lambda record: not _is_ours.get())
+# tifffile logs complaints about tags that we take from GDAL, such as a nodata of 32767 in int16.
+logging.getLogger("tifffile").addFilter(lambda record: not _is_silenced.get())
 
 
 @contextmanager
@@ -50,12 +50,12 @@ def open_tiff(path: File) -> Iterator[tifffile.TiffFile]:
         import tifffile
 
         file.seek(0)
-        token = _is_ours.set(True)
+        token = _is_silenced.set(True)
         try:
             with tifffile.TiffFile(file, is_shaped=False, is_ome=False) as tiff:
                 yield tiff
         finally:
-            _is_ours.reset(token)
+            _is_silenced.reset(token)
 
 
 # TIFF's numbers for compressions, predictors and kinds of colour.
@@ -67,6 +67,7 @@ _LARGEST_TILE = 2**26
 """In bytes."""
 _MOST_SAMPLES = 512
 _RUN_BYTES, _BATCH_BYTES = 2**19, 2**21
+"""Strips are joined into runs of the first size, and decoded in batches of the second."""
 
 Index = tuple[int, int, int]
 """A tile's plane, row and column."""
@@ -87,8 +88,8 @@ class Layout:
     is_simple: bool
     """Whether its pixels can be decoded here."""
     offsets: Array
-    counts: Array
-    """Like the offsets, in bytes, and indexed by plane, row of tiles and column of tiles."""
+    lengths: Array
+    """Both are in bytes, and are indexed by plane, row of tiles and column of tiles."""
 
     @functools.cached_property
     def tile_bytes(self) -> int:
@@ -104,7 +105,7 @@ class Layout:
 
     @functools.cached_property
     def spans(self) -> Array:
-        return np.array([self.offsets, self.counts])
+        return np.array([self.offsets, self.lengths])
 
     def tiles_in(self, bands: Sequence[int], rows: slice, columns: slice) -> list[Index]:
         """The tiles that a window touches. It may reach beyond the image."""
@@ -114,7 +115,7 @@ class Layout:
                 (rows, columns), self.tile, (self.height, self.width), strict=True
             )
         )
-        planes = [band - 1 for band in bands if band <= len(self.counts)]
+        planes = [band - 1 for band in bands if band <= len(self.lengths)]
         return list(itertools.product(planes if self.samples == 1 else [0], down, across))
 
 
@@ -163,7 +164,7 @@ def layout_of(page: Any, byte_order: str) -> Layout | None:
         predictor=int(page.predictor),
         is_simple=is_simple,
         offsets=np.array(page.dataoffsets, np.int64).reshape(shape),
-        counts=np.array(page.databytecounts, np.int64).reshape(shape),
+        lengths=np.array(page.databytecounts, np.int64).reshape(shape),
     )
 
 
@@ -174,7 +175,7 @@ def has_window(
     if (layout := _layout(path, token)) is None or layout.dtype != dtype:
         return False
     is_inside = rows.stop <= layout.height and columns.stop <= layout.width
-    has_band = 1 <= band <= len(layout.counts) * layout.samples
+    has_band = 1 <= band <= len(layout.lengths) * layout.samples
     return has_band and is_inside and min(rows.start, columns.start) >= 0
 
 
@@ -183,10 +184,10 @@ def stored_tiles(
     path: File, layout: Layout, wanted: Sequence[Index]
 ) -> Iterator[Callable[[Index], bytes]]:
     """Yield a function that gives a tile's stored bytes. A server's are fetched together."""
-    offsets, counts = layout.offsets, layout.counts
+    offsets, lengths = layout.offsets, layout.lengths
     longest = 2 * max(_LARGEST_TILE, layout.tile_bytes)
     if not isinstance(path, str):
-        spans = [(int(offsets[k]), int(offsets[k] + min(counts[k], longest))) for k in wanted]
+        spans = [(int(offsets[k]), int(offsets[k] + min(lengths[k], longest))) for k in wanted]
         yield dict(zip(wanted, path.read_all(spans), strict=True)).pop
         return
     # An archive's member is kept open, since it is otherwise inflated from its start each time.
@@ -195,7 +196,7 @@ def stored_tiles(
 
         def from_disk(index: Index) -> bytes:
             file.seek(int(offsets[index]))
-            return file.read(int(min(counts[index], longest)))
+            return file.read(int(min(lengths[index], longest)))
 
         yield from_disk
 
@@ -204,17 +205,16 @@ def read(path: File, token: str, bands: Sequence[int], rows: slice, columns: sli
     """A window of some bands, or None if GDAL must read it. `token` stands for one opening."""
     if (layout := _layout(path, token)) is None or not layout.is_simple:
         return None
-    if (
-        compiled_layout(path, token)
-        and (whole := _at_once(str(path), layout, bands, rows, columns)) is not None
-    ):
-        return whole
+    if compiled_layout(path, token):
+        whole = _read_whole_tiles(str(path), layout, bands, rows, columns)
+        if whole is not None:
+            return whole
     height, width = layout.tile
     down = range(rows.start // height, ceil_div(rows.stop, height))
     across = range(columns.start // width, ceil_div(columns.stop, width))
     indices = [band - 1 for band in bands]
     planes = indices if layout.samples == 1 else [0]
-    if 0 in layout.counts[planes, down.start : down.stop, across.start : across.stop]:
+    if 0 in layout.lengths[planes, down.start : down.stop, across.start : across.stop]:
         return None
     if layout.samples > 1 and indices != list(range(indices[0], indices[-1] + 1)):
         return None
@@ -223,9 +223,10 @@ def read(path: File, token: str, bands: Sequence[int], rows: slice, columns: sli
     # Strips are often a single row, so several are decoded together.
     together = 1 if layout.tiled else max(1, _RUN_BYTES // layout.tile_bytes)
     runs = [down[start : start + together] for start in range(0, len(down), together)]
+    # A key stands for one run of tiles: the opening, the file, its plane, its rows and its column.
     keys = list(itertools.product([token], [path], planes, runs, across))
-    at_hand = partly_used.take_all(keys)
-    missing = [key for key in keys if key not in at_hand]
+    cached = partly_used.take_all(keys)
+    missing = [key for key in keys if key not in cached]
     wanted = [(plane, row, column) for _, _, plane, run, column in missing for row in run]
     places = itertools.product(
         range(len(planes)),
@@ -233,14 +234,14 @@ def read(path: File, token: str, bands: Sequence[int], rows: slice, columns: sli
         [overlap(columns, column * width, width) for column in across],
     )
     placed = list(zip(keys, places, strict=True))
-    at_once = max(1, _BATCH_BYTES // (together * layout.tile_bytes))
+    batch_size = max(1, _BATCH_BYTES // (together * layout.tile_bytes))
     with stored_tiles(path, layout, wanted) as stored_tile:
-        rows_of = functools.partial(_rows_of, stored_tile, layout)
-        for start in range(0, len(placed), at_once):
-            batch = placed[start : start + at_once]
+        inflated = functools.partial(_inflated_rows, stored_tile, layout)
+        for start in range(0, len(placed), batch_size):
+            batch = placed[start : start + batch_size]
             contents = [
-                at_hand.pop(key, b"")
-                or b"".join(map(rows_of, itertools.product(key[2:3], key[3], key[4:])))
+                cached.pop(key, b"")
+                or b"".join(map(inflated, itertools.product(key[2:3], key[3], key[4:])))
                 for key, _ in batch
             ]
             _decode(layout, batch, contents, indices, out)
@@ -248,21 +249,21 @@ def read(path: File, token: str, bands: Sequence[int], rows: slice, columns: sli
 
 
 def compiled_layout(path: File, token: str) -> Layout | None:
-    """That of a large file on a disk, if `tile_steps.py` can read its tiles."""
+    """The layout of a large local file whose tiles `tile_steps.py` can read, and else None."""
     layout = _layout(path, token)
-    if not (
-        layout and layout.is_simple and layout.tiled and layout.deflated and layout.samples == 1
-    ):
+    if not (layout and layout.is_simple and layout.tiled and layout.deflated):
         return None
-    is_large = len(layout.counts) * layout.height * layout.width >= LIMITS.get().unrolled
-    is_at_hand = is_large and isinstance(path, str) and not is_virtual(path) and c_functions()
-    return layout if is_at_hand and layout.tile[1] % 16 == 0 else None
+    if layout.samples > 1 or layout.tile[1] % 16:
+        return None
+    is_large = len(layout.lengths) * layout.height * layout.width >= LIMITS.get().unrolled
+    is_worthwhile = is_large and isinstance(path, str) and not is_virtual(path)
+    return layout if is_worthwhile and c_functions() else None
 
 
-def _at_once(
+def _read_whole_tiles(
     path: str, layout: Layout, bands: Sequence[int], rows: slice, columns: slice
 ) -> Array | None:
-    """A window that is made of whole tiles, which are all sound."""
+    """Read a window by compiled steps. None if it cuts a tile, or one of them is not sound."""
     (height, width), shape = layout.tile, extent((rows, columns))
     cuts = rows.start % height, rows.stop % layout.height % height
     if any((*cuts, columns.start % width, columns.stop % layout.width % width)):
@@ -283,7 +284,10 @@ def _at_once(
 def _decode(
     layout: Layout, batch: Sequence[Any], contents: Sequence[Any], bands: list[int], out: Array
 ) -> None:
-    """Undo the predictor of some inflated tiles, each of which has its key and its place."""
+    """Undo the predictor of some inflated runs of tiles, and put their pixels into `out`.
+
+    `batch` has each run's key and its place in the window. A run that the window cuts is cached.
+    """
     width, tiles, targets, to_copy = layout.tile[1], [], [], []
     for (key, place), content in zip(batch, contents, strict=True):
         k, (rows, tile_rows), (columns, tile_columns) = place
@@ -291,7 +295,8 @@ def _decode(
         corner = len(tile), min(width, layout.width - key[-1] * width)
         if (tile_rows.stop, tile_columns.stop) != corner:
             partly_used.keep(key, content)
-        elif tile_rows.start or tile_columns.start:  # a run goes to the right, and then down
+        elif tile_rows.start or tile_columns.start:
+            # Chunks are taken to the right and downwards, so its other part is probably done.
             partly_used.keep(key, content, goes_first=True)
         tiles.append(tile[tile_rows])
         if layout.samples == 1 and tile_columns == slice(0, width):
@@ -316,7 +321,7 @@ def _decode(
             out[:, row, columns] = pixels.T  # a row stays in the cache
 
 
-def _rows_of(stored_tile: Callable[[Index], bytes], layout: Layout, index: Index) -> bytes:
+def _inflated_rows(stored_tile: Callable[[Index], bytes], layout: Layout, index: Index) -> bytes:
     """The inflated bytes of those rows of a tile that lie within the image."""
     content = stored_tile(index)
     if layout.deflated:

@@ -44,7 +44,7 @@ class Tiles(NamedTuple):
     """Bytes or arrays of them, which hold the tiles one after another."""
     lengths: list[int]
     checksum: int
-    """Of the first tile's pixels, to be found again through GDAL."""
+    """The CRC of the first tile's pixels, which `TileLog.read_back` compares with GDAL's."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,10 @@ class TileEncoder:
     nodata: float
     compressed: bool
 
+    @classmethod
+    def of(cls, variable: Variable, compressed: bool) -> TileEncoder:
+        return cls(variable.frame.shape, variable.tile[-1], variable.nodata, compressed)
+
     @cached_property
     def tile_counts(self) -> Shape:
         """Tiles along each dimension."""
@@ -64,19 +68,14 @@ class TileEncoder:
     def __call__(self, array: Array, window: Window) -> Tiles:
         side, band_axes = self.side, array.ndim - 2
         first_band, tile_shape = (0,) * band_axes, (1,) * band_axes + (side, side)
-        pixels = [
-            tile[first_band] for tile in tiles_in(array, window, tile_shape, self.nodata).values()
-        ]
+        tiles = tiles_in(array, window, tile_shape, self.nodata)
+        pixels = [tile[first_band] for tile in tiles.values()]
         data = self._deflated(pixels) if self.compressed else [tile.tobytes() for tile in pixels]
-        return Tiles(
-            self.numbers_in(window),
-            data,
-            list(map(len, data)),
-            pixel_checksum(array[first_band][:side, :side]),
-        )
+        checksum = pixel_checksum(array[first_band][:side, :side])
+        return Tiles(self.numbers_in(window), data, list(map(len, data)), checksum)
 
     def numbers_in(self, window: Window) -> list[int]:
-        """Of a window's tiles, in C order."""
+        """The positions of a window's tiles in the file's table of tiles, in C order."""
         *bands, rows, columns = window
         plane = [
             slice(at.start // self.side, ceil_div(at.stop, self.side)) for at in (rows, columns)
@@ -87,6 +86,7 @@ class TileEncoder:
         return numbers
 
     def may_use_own(self, dtype: DType) -> bool:
+        """Whether our own DEFLATE encoder takes this type, and is worth compiling for the image."""
         is_large = math.prod(self.shape) >= LIMITS.get().own_deflate
         return is_large and dtype == np.float32
 
@@ -140,7 +140,7 @@ class TileLog:
 
 
 _CLASSIC_LIMIT = 3.4e9
-"""Of raw bytes: DEFLATE can expand noise, and a classic TIFF ends at 4 GiB."""
+"""More raw bytes go into a BigTIFF: DEFLATE can expand noise, and a classic TIFF ends at 4 GiB."""
 
 
 def grid_for_gdal(frame: Frame, name: str) -> Grid:
@@ -165,12 +165,10 @@ class GeoTiffWriter:
     def __init__(
         self, path: str, variable: Variable, bigtiff: bool = False, final: bool = True
     ) -> None:
-        """A file that is not `final` is only converted, which is quicker uncompressed."""
+        """A file that is not `final` is only for GDAL to convert, and is left uncompressed."""
         self._path, self._final = path, final
         side = variable.tile[-1]
-        self._log = TileLog(
-            TileEncoder(variable.frame.shape, side, variable.nodata, compressed=final)
-        )
+        self._log = TileLog(TileEncoder.of(variable, compressed=final))
         self.encoders = [self._log.encoder]
         raw_bytes = self._log.lengths.size * side**2 * np.dtype(variable.dtype).itemsize
         self._big = bigtiff or raw_bytes > _CLASSIC_LIMIT
@@ -190,9 +188,8 @@ class GeoTiffWriter:
         log.require_all()
         with tifffile.TiffFile(self._path, mode="r+", is_shaped=False) as file:
             for name, values in (("TileOffsets", log.offsets), ("TileByteCounts", log.lengths)):
-                file.pages.first.tags[name].overwrite(
-                    values.tolist(), dtype="Q" if self._big else "I"
-                )
+                tag = file.pages.first.tags[name]
+                tag.overwrite(values.tolist(), dtype="Q" if self._big else "I")
         with rasterio.open(self._path, "r+", driver="GTiff") as dataset:
             dataset.update_tags(**tags[0])
         with rasterio.open(self._path, driver="GTiff") as dataset:

@@ -75,7 +75,7 @@ def _layout(variable: Hdf5Variable) -> _Layout | None:
         h5py = optional_module("h5py", "netcdf", "reading NetCDF-4")
         try:
             with exclusive(variable.file.xarray_lock), h5py.File(file, "r") as root:
-                # So netCDF stores a variable that has a dimension's name, and is not its axis.
+                # netCDF renames a variable that has a dimension's name and is not its axis.
                 renamed = posixpath.join(group, f"_nc4_non_coord_{name}")
                 dataset = root[renamed if renamed in root else variable.name]
                 return _layout_of(dataset, path) if dataset.file == root else None

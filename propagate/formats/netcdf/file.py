@@ -37,17 +37,21 @@ if TYPE_CHECKING:
 Lock = AbstractContextManager[object]
 
 _MOST_OPEN_FILES = 16
+_MOST_REMOTE_FILES = 1000
 _SMALL_FILE = 2**22
+_CLASSIC = b"CDF"
 
 _lock = threading.Lock()
 _open_files: OrderedDict[str, netCDF4.Dataset] = OrderedDict()
+_remote_files: dict[str, RemoteFile] = {}
+"""Both are by token, and are used only under the lock."""
 
 
 class XarrayLock(NamedTuple):
     """The lock under which xarray reads the user's own arrays, if it has been imported."""
 
     carried: Lock | None = None
-    """It travels to a worker as the lock of those arrays does, and so stays the same one."""
+    """On a worker, the lock that was pickled with this. The user's arrays bring the same one."""
 
     def get(self) -> Lock | None:
         module = sys.modules.get("xarray.backends.netCDF4_")
@@ -78,31 +82,31 @@ class NetcdfFile:
             kept_open.close_at_end(__name__, partial(_close_all, self.xarray_lock))
             yield
 
-    def acquire(self) -> netCDF4.Dataset:
+    def root(self) -> netCDF4.Dataset:
         if self.token not in _open_files:
             if len(_open_files) >= _MOST_OPEN_FILES:
                 _open_files.popitem(last=False)[1].close()
-            _open_files[self.token] = self.opened()
+            _open_files[self.token] = self._open_root()
         _open_files.move_to_end(self.token)
         return _open_files[self.token]
 
-    def opened(self) -> netCDF4.Dataset:
+    def _open_root(self) -> netCDF4.Dataset:
         import netCDF4
 
         return netCDF4.Dataset(str(self.file))
 
     def groups(self) -> list[str]:
-        return [path for path, _ in groups_in(self.acquire())]
+        return [path for path, _ in _groups_in(self.root())]
 
     def member(self, path: str) -> Any:
         """A group or a variable, as the library has it."""
-        return self.acquire()[path] if path else self.acquire()
+        return self.root()[path] if path else self.root()
 
     def open_group(self, path: str) -> Group:
-        """Without ragged variables, which are no rasters."""
+        """A group's attributes and variables, except for ragged ones, which are no rasters."""
         if isinstance(self.file, str):
             with open(self.file, "rb") as file:
-                require_whole(file)
+                _require_whole(file)
         group, variables = self.member(path), {}
         for name, variable in group.variables.items():
             dtype: Any = np.dtype(object if variable.dtype is str else variable.dtype)
@@ -138,17 +142,10 @@ def _attrs(member: Any) -> dict[str, Any]:
     }
 
 
-def groups_in(root: netCDF4.Dataset, path: str = "") -> Iterator[tuple[str, netCDF4.Dataset]]:
+def _groups_in(root: netCDF4.Dataset, path: str = "") -> Iterator[tuple[str, netCDF4.Dataset]]:
     yield path, root
     for name, group in root.groups.items():
-        yield from groups_in(group, posixpath.join(path, name))
-
-
-def forget(token: str) -> None:
-    """Close a file that has failed, so that it is opened anew. To be called under the lock."""
-    if token in _open_files:
-        with suppress(Exception):
-            _open_files.pop(token).close()
+        yield from _groups_in(group, posixpath.join(path, name))
 
 
 def _close_all(xarray_lock: XarrayLock) -> None:
@@ -157,13 +154,13 @@ def _close_all(xarray_lock: XarrayLock) -> None:
             _open_files.popitem()[1].close()
 
 
-def require_whole(file: IO[bytes]) -> None:
+def _require_whole(file: IO[bytes]) -> None:
     """Raise `OSError` for a classic file that is cut short.
 
     netCDF reads the missing end as zeros, unless the file is opened from memory.
     """
     file.seek(0)
-    if file.read(3) != b"CDF":
+    if file.read(3) != _CLASSIC:
         return
     content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     try:
@@ -190,13 +187,6 @@ def _last_values(content: memoryview) -> list[bytes]:
         return [
             np.asarray(variable[(-1,) * variable.ndim or ...]).tobytes() for variable in variables
         ]
-
-
-_CLASSIC = b"CDF"
-_MOST_BEING_READ = 1000
-
-_being_read: dict[str, RemoteFile] = {}
-"""By token. It is used only under netCDF's lock."""
 
 
 def netcdf_at(path: str) -> NetcdfFile:
@@ -236,7 +226,7 @@ def _has_texts(path: str) -> bool:
 
 @dataclass(frozen=True)
 class _ThroughH5netcdf(NetcdfFile):
-    def opened(self) -> Any:
+    def _open_root(self) -> Any:
         # HDF5 shares nothing between openings whose drivers differ.
         return self._open(self.file, driver="stdio")
 
@@ -258,16 +248,17 @@ class _RemoteHdf5(_ThroughH5netcdf):
                 yield
             finally:
                 # HDF5 may take a failed read for an attribute that is not there.
-                if self.token in _being_read and (failure := _being_read[self.token].failure):
-                    forget(self.token)
-                    del _being_read[self.token]
+                if self.token in _remote_files and (failure := _remote_files[self.token].failure):
+                    with suppress(Exception):  # it is opened anew when it is next read
+                        _open_files.pop(self.token).close()
+                    del _remote_files[self.token]
                     raise failure from None
 
-    def opened(self) -> Any:
-        if len(_being_read) > _MOST_BEING_READ:
-            del _being_read[next(iter(_being_read))]
-        _being_read[self.token] = RemoteFile(self.file)
-        return self._open(_being_read[self.token])
+    def _open_root(self) -> Any:
+        if len(_remote_files) > _MOST_REMOTE_FILES:
+            del _remote_files[next(iter(_remote_files))]
+        _remote_files[self.token] = RemoteFile(self.file)
+        return self._open(_remote_files[self.token])
 
 
 @dataclass(frozen=True)
@@ -276,12 +267,12 @@ class _RemoteClassic(NetcdfFile):
 
     file: RemoteObject = field(repr=False)
 
-    def opened(self) -> Any:
+    def _open_root(self) -> Any:
         import netCDF4
 
         def fill(copy: IO[bytes]) -> None:
             self.file.copy_to(copy)
-            require_whole(copy)
+            _require_whole(copy)
             copy.truncate(2 * self.file.state.size + 2**16)  # netCDF reads a header in large blocks
 
         content = local_copy((self.file, "padded"), fill)
@@ -298,7 +289,7 @@ def has_cf_positions(path: str) -> bool:
             return any(
                 "grid_mapping" in _attrs(variable)
                 or (variable.dimensions == (name,) and is_in_degrees(_attrs(variable), "x"))
-                for _, group in groups_in(file.acquire())
+                for _, group in _groups_in(file.root())
                 for name, variable in group.variables.items()
             )
     except (OSError, RuntimeError, AttributeError, ValueError):

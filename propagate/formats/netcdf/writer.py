@@ -33,7 +33,7 @@ _ISAL_LEVEL = 2
 
 
 class NetcdfWriter:
-    """A `Writer`."""
+    """A `Writer` of one or more variables."""
 
     def __init__(self, path: str, contents: Contents) -> None:
         self._netcdf4 = optional_module("netCDF4", "netcdf", "writing NetCDF")
@@ -137,7 +137,7 @@ def _create_variable(dataset: Any, variable: Variable) -> None:
 
 
 def _compressed(chunk: Array) -> bytes:
-    """A single number has no chunks, and so no filters."""
+    """A chunk as HDF5's shuffle and deflate filters store it. A single number has no filters."""
     return deflated(shuffled(chunk), _ISAL_LEVEL) if chunk.ndim else chunk.tobytes()
 
 

@@ -22,7 +22,7 @@ from propagate.storage import lookup
 from propagate.storage.service import Changed, StorageError
 from propagate.storage.snapshot import Snapshot
 
-METADATA = ("zarr.json", ".zarray", ".zattrs", ".zgroup", ".zmetadata")
+_METADATA = ("zarr.json", ".zarray", ".zattrs", ".zgroup", ".zmetadata")
 
 
 class RemoteZarr(Store):
@@ -34,7 +34,6 @@ class RemoteZarr(Store):
         self.address, self.snapshot = address, snapshot
         self._metadata: dict[str, bytes | None] = {}
         self._names: dict[str, list[str]] = {}
-        self.refused_chunks = 0
 
     def __reduce__(self) -> tuple[type, tuple[str, Snapshot]]:
         return type(self), (self.address, self.snapshot)
@@ -73,7 +72,7 @@ class RemoteZarr(Store):
                     "metadata to say what is in it. Its owner can add that with "
                     "zarr.consolidate_metadata."
                 )
-            self._names[group] = sorted(set(names) - set(METADATA))
+            self._names[group] = sorted(set(names) - set(_METADATA))
         return self._names[group]
 
     def _consolidated(self, group: str) -> list[str]:
@@ -83,10 +82,10 @@ class RemoteZarr(Store):
             root = json.loads(self.metadata("zarr.json") or "{}")
             paths = list((root.get("consolidated_metadata") or {}).get("metadata", ()))
         names = [name for folder, name in map(posixpath.split, paths) if name and folder == group]
-        return names or ([".zgroup"] if paths else [])
+        return names or ([".zgroup"] if paths else [])  # an empty group is known to be so
 
     def _linked_from(self, folder: str) -> list[str]:
-        """The folders in the page that many web servers make of one."""
+        """The subfolders that a web server's index page of a folder links to."""
         if not is_on_the_web(folder):
             return []
         bare, query = split_query(folder)
@@ -96,7 +95,7 @@ class RemoteZarr(Store):
     def _bytes(self, key: str, part: ByteRequest | None) -> bytes | None:
         address = within(self.address, key)
         if part is None:
-            is_metadata = posixpath.basename(key) in METADATA
+            is_metadata = posixpath.basename(key) in _METADATA
             return self.metadata(key) if is_metadata else self.snapshot.content(address)
         if address in self.snapshot.states and self.snapshot.states[address] is None:
             return None

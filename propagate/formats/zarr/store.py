@@ -37,10 +37,13 @@ if TYPE_CHECKING:
 
 _COMPRESSORS = ("blosc", "zstd", "zlib", "gzip", "lz4")
 """Their streams say all that is needed to decompress them."""
+_ARRAY_METADATA = ("zarr.json", ".zarray", ".zattrs")
 
 
 @dataclass(frozen=True)
 class ZarrVariable:
+    """An array whose chunks are read without Zarr: a `ChunkedVariable`, and its own layout."""
+
     folder: str = field(repr=False)
     shape: Shape
     chunk: Shape
@@ -50,7 +53,7 @@ class ZarrVariable:
     separator: str
     """A chunk's name is the prefix and its index, joined by this."""
     snapshot: Snapshot | None = field(default=None, compare=False)
-    """Of a remote store."""
+    """None for a local store."""
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     @classmethod
@@ -145,7 +148,7 @@ class FilesByWindow(NamedTuple):
             for part, step in zip(window, self.chunk, strict=True)
         )
         chunks = map(self.metadata.encode_chunk_key, itertools.product(*spans))
-        names = ("zarr.json", ".zarray", ".zattrs", *chunks)
+        names = (*_ARRAY_METADATA, *chunks)
         return [os.path.normpath(os.path.join(self.folder, name)) for name in names]
 
 
@@ -225,12 +228,12 @@ class ZarrStore:
     def folder_of(self, variable: str) -> str:
         return self.path if self.is_one_array else within(self.path, variable)
 
-    def files_of(self, variables: Sequence[str]) -> Files:
-        """The files of these arrays alone, since the store's others may be huge."""
+    def files_of(self, variables: Sequence[str]) -> tuple[Files, list[str]]:
+        """The files of these arrays alone, since the others may be huge, and any warning."""
         folders = {self.folder_of(name): name for name in variables}
         if self.remote is None:
-            return Files.of(folders)
-        snapshot, listed, is_complete = self.remote.snapshot, [], True
+            return Files.of(folders), []
+        snapshot, listed, is_complete, forbidden = self.remote.snapshot, [], True, 0
         for folder, name in folders.items():
             contents = lookup.listing(folder, "", True, _MOST_LISTED, snapshot.settings)
             if contents is not None:
@@ -240,23 +243,18 @@ class ZarrStore:
                 continue
             chunks = self._chunk_names(name)
             is_complete &= chunks is not None
-            keys = ("zarr.json", ".zarray", ".zattrs", *(chunks or ()))
+            keys = (*_ARRAY_METADATA, *(chunks or ()))
             snapshot.find_all(within(folder, key) for key in keys)
             refused = [key for key in chunks or () if within(folder, key) in snapshot.forbidden]
             if refused and split_query(folder)[1]:  # a signature that fits its metadata has expired
                 snapshot.require(within(folder, refused[0]))
-            self.remote.refused_chunks += len(refused)
-        return Files.of([], is_complete, RemoteFiles.seen_in(snapshot, listed))
-
-    @property
-    def warnings(self) -> list[str]:
-        """Warnings of what `files_of` has met."""
-        count = 0 if self.remote is None else self.remote.refused_chunks
-        text = (
-            f'has {count:,} chunks that are "forbidden", as is all that its server lacks. They '
+            forbidden += len(refused)
+        warning = (
+            f'has {forbidden:,} chunks that are "forbidden", as is all that its server lacks. They '
             "were taken to hold the fill value."
         )
-        return [text] if count else []
+        files = Files.of([], is_complete, RemoteFiles.seen_in(snapshot, listed))
+        return files, [warning] if forbidden else []
 
     def _chunk_names(self, variable: str) -> list[str] | None:
         """The name of every chunk that an array may have. None if there are too many."""
@@ -281,7 +279,8 @@ class ZarrStore:
     def with_fill_value(self, band: BandMetadata, variable: str, spec: FileSpec) -> BandMetadata:
         """Add the fill value as nodata, since chunks that were never written hold it.
 
-        Libraries default to 0, which is data too.
+        Libraries default to 0, which may be data. So in format 3 a 0 is not taken, and in format 2,
+        where xarray takes it, there is a warning.
         """
         node = self._array(variable)
         if node.fill_value is None or "_FillValue" in node.attrs or band.dtype.kind == "b":
