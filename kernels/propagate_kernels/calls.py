@@ -50,7 +50,7 @@ class KernelCache(Generic[T]):
         return kept
 
 
-Given: TypeAlias = Any
+KernelInput: TypeAlias = Any
 """An array or a `Table` among the inputs, and its `Expr` while they are traced."""
 
 

@@ -209,7 +209,7 @@ def rebuilt(outputs: Sequence[Expr], change: Callable[[Expr, Expr], Expr]) -> li
     return [done[node] for node in outputs]
 
 
-GIVEN = ("argument", "table")
+INPUT_OPS = ("argument", "table")
 """The steps whose data the caller gives."""
 
 
@@ -233,7 +233,7 @@ class Listing(NamedTuple):
 
     @property
     def argument_dtypes(self) -> list[str]:
-        inputs = sorted((step.literal, step.dtype) for step in self.steps if step.op in GIVEN)
+        inputs = sorted((step.literal, step.dtype) for step in self.steps if step.op in INPUT_OPS)
         return [dtype for _, dtype in inputs]
 
     @property
@@ -260,7 +260,7 @@ def flatten(outputs: Sequence[Expr], counters: Sequence[Expr] = ()) -> tuple[Lis
             pending += [node, *reversed(waiting)]
             continue
         literal = node.payload if node.op == "constant" else 0
-        if node.op in GIVEN:
+        if node.op in INPUT_OPS:
             literal = len(arguments)
             arguments.append(node)
         step = Instruction(node.op, node.dtype, tuple(positions[arg] for arg in node.args), literal)

@@ -1,7 +1,7 @@
 """From a listing as it was traced to one that has only the IEEE primitives."""
 
 from propagate_kernels import elementary, elementary_64
-from propagate_kernels.graph import F64, GIVEN, Expr, Listing, flatten
+from propagate_kernels.graph import F64, INPUT_OPS, Expr, Listing, flatten
 
 
 def lower(listing: Listing) -> Listing:
@@ -20,7 +20,7 @@ def lower(listing: Listing) -> Listing:
     )
     # Expansion may meet the arguments in another order; callers know them by the first.
     steps = tuple(
-        step._replace(literal=arguments[step.literal].payload) if step.op in GIVEN else step
+        step._replace(literal=arguments[step.literal].payload) if step.op in INPUT_OPS else step
         for step in lowered.steps
     )
     return lowered._replace(steps=steps)

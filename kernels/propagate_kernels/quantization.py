@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from propagate_kernels.calls import Fixed, Given
+from propagate_kernels.calls import Fixed, KernelInput
 from propagate_kernels.device import KernelError
 from propagate_kernels.elementary import ROUNDER_64
 from propagate_kernels.graph import (
@@ -55,7 +55,7 @@ class Quantization(Protocol):
     def for_kernels(self) -> dict[Any, Any]: ...
 
 
-Span = tuple[Given, ...]
+Span = tuple[KernelInput, ...]
 """One code, or the two ends of an inclusive range."""
 
 
@@ -63,12 +63,12 @@ class DecodingRules(NamedTuple):
     """All the numbers that decode some codes, as a kernel's arguments."""
 
     is_half: bool = False
-    scaling: tuple[Given, ...] = ()
+    scaling: tuple[KernelInput, ...] = ()
     """A scale and an offset in float64, or a scale in two parts of float32."""
-    clip: tuple[Given, ...] = ()
+    clip: tuple[KernelInput, ...] = ()
     masked: tuple[Span, ...] = ()
     keep: tuple[Span, ...] | None = None
-    recode: tuple[tuple[Given | None, Given], ...] = ()
+    recode: tuple[tuple[KernelInput | None, KernelInput], ...] = ()
     """Each code, or None for NaN, and its value."""
     bits: tuple[int, int] | None = None
 
@@ -97,10 +97,10 @@ class DecodingRules(NamedTuple):
 class Coded(NamedTuple):
     """Codes, with what decodes them."""
 
-    codes: Given
+    codes: KernelInput
     dtype: str
     """The type of the values: float32, float64 or `INTEGER`."""
-    mask: Given | None = None
+    mask: KernelInput | None = None
     rules: Any = DecodingRules()
     """`DecodingRules`, which may be wrapped in `Fixed` except while they are traced."""
 

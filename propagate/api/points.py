@@ -16,7 +16,7 @@ from propagate.engine.stage import Effort
 from propagate.engine.task import using_gpu
 from propagate.errors import PropagateError, unknown, warn
 from propagate.executors.threads import usable_cores
-from propagate.numerics.arrays import is_lazy, where_it_is
+from propagate.numerics.arrays import is_lazy, on_its_gpu
 from propagate_kernels.device import is_on_gpu
 from propagate_kernels.evaluation import choose_device, falling_back, noting_fallbacks
 from propagate_kernels.points.pool import Pooling, pool_on_cpu
@@ -72,7 +72,7 @@ def radius_max(
     shape = (*queries.shape[:-1], features.shape[-1])
     if points.ndim == 2:
         points, queries = points[None], queries[None]
-    with where_it_is(features):
+    with on_its_gpu(features):
         rows = features.astype(dtype, copy=False).reshape(math.prod(points.shape[:2]), shape[-1])
     problem = Pooling(points, queries, rows, radius, empty)
     backend, _ = decide(backend, partial(_effort_of, problem), on_gpu is not None)

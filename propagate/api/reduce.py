@@ -70,7 +70,7 @@ def reduce(
     reduction = Reduction(names, over, by, min_count, weights, per)
     if zones is not None:
         reduction = reduction._replace(zones=Zones.open(zones))
-    if reduction.has_own_weights:
+    if reduction.has_user_weights:
         reduction = reduction._replace(weights=resolve(weights, Opening()))
     plan = Plan.of(with_precision(reduced(stage, reduction), opening.dtype))
     warn_of_what_is_new(plan, [result, weights])

@@ -17,7 +17,7 @@ from propagate.engine.plan import Plan
 from propagate.engine.stage import Stage
 from propagate.errors import PropagateError, warn
 from propagate.executors.threads import Execution
-from propagate.formats.variable import still_valid
+from propagate.formats.variable import without_stale_attrs
 from propagate.numerics.arrays import is_dataset, is_labelled
 from propagate.ops.declaration import Operand
 from propagate.parameters import VerifyMode
@@ -144,7 +144,9 @@ def _stage_of(result: Operand) -> Stage:
 
 def _attrs_of(array: xr.DataArray) -> dict[str, Any]:
     """All that are kept but `long_name`, which `_stage_of` takes."""
-    return still_valid({key: value for key, value in array.attrs.items() if key != "long_name"})
+    return without_stale_attrs(
+        {key: value for key, value in array.attrs.items() if key != "long_name"}
+    )
 
 
 def _references_within(dataset: xr.Dataset, array: xr.DataArray) -> dict[str, str]:

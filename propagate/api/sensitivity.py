@@ -10,7 +10,7 @@ from propagate.engine.plan import Plan
 from propagate.engine.stage import Stage
 from propagate.errors import PropagateError, warn
 from propagate.job.names import NO_NAMES
-from propagate.job.planner import checked_plan, matrix_of, only_result, resolve_sigmas
+from propagate.job.planner import checked_plan, correlation_matrix, only_result, resolve_sigmas
 from propagate.job.scope import Scope
 from propagate.numerics.arrays import is_dataset
 from propagate.ops.declaration import Operand, model_of
@@ -59,7 +59,7 @@ def uncertainty(model: Operand, sigmas: Mapping[str, Operand], /, **arguments: O
         plan = plan_call(model_of(model), arguments, sigmas=sigmas or {})
         return result_of(Plan.of(plan.results[-1:]))
     result = _subject(model, arguments)
-    operands = {use.own_name: use.operand for use in reversed(list(operands_in(result)))}
+    operands = {use.short_name: use.operand for use in reversed(list(operands_in(result)))}
     scope = Scope(operands, NO_NAMES, Opening(backend=result.backend or "auto"))
     correlations: list[list[float]] = []
     if is_dataset(sigmas):
@@ -93,7 +93,7 @@ def _errors_of_a_fit(fit: Any, result: Stage) -> tuple[dict[str, float], list[li
                 f"the errors are those of {name} = {fitted}, and the result has another. Call the "
                 f'model again, with {name}="{fitted}".'
             )
-    return {endings[name]: errors[name] for name in used}, matrix_of(correlations, used)
+    return {endings[name]: errors[name] for name in used}, correlation_matrix(correlations, used)
 
 
 def _result_with_new_warnings(derived: Stage, subject: Stage) -> Any:

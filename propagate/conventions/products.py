@@ -240,7 +240,7 @@ LANDSAT_SCALES = {"SR": (2.75e-05, -0.2), "ST": (0.00341802, 149.0)}
 """The scale and offset of Landsat's Level 2 products. They are suggested, and never applied."""
 
 
-def scales_among(numbers: Iterable[float]) -> list[float]:
+def landsat_scales_among(numbers: Iterable[float]) -> list[float]:
     """Those of Landsat's scales that a formula with these numbers seems to apply."""
     return [
         scale

@@ -102,7 +102,7 @@ class Findings:
             if is_likely or self.presumes(code):
                 yield code, count
 
-    def suspects_of(self, code: float) -> bool:
+    def is_suspect(self, code: float) -> bool:
         """Whether a code that occurs is worth counting."""
         return self.presumes(code) or (self.screen.for_fills and self.stands_apart(code))
 
@@ -192,7 +192,7 @@ def _possible_fills(codes: Array, findings: Findings) -> set[float]:
         for code in (*_fills_of(codes.dtype), *huge)
         if low <= code <= high
         and not _is_masked(code, screen, codes.dtype)
-        and findings.suspects_of(code)
+        and findings.is_suspect(code)
     }
 
 

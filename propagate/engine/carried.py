@@ -14,7 +14,7 @@ import numpy as np
 from propagate.engine.selection import select
 from propagate.engine.stage import Stage
 from propagate.meaning import Meaning
-from propagate.numerics.arrays import Array, is_lazy, on_host, where_it_is
+from propagate.numerics.arrays import Array, is_lazy, on_host, on_its_gpu
 from propagate.raster.frame import Frame, changed_labels, is_same
 
 if TYPE_CHECKING:
@@ -108,7 +108,7 @@ def has_name_of_model(array: xr.DataArray) -> bool:
 def _glimpse(data: Array) -> Glimpse:
     count = min(data.size, 256)
     positions = np.arange(count) * (data.size - 1) // max(1, count - 1)
-    with where_it_is(data):
+    with on_its_gpu(data):
         sample = data[np.unravel_index(positions, data.shape)] if data.ndim and data.size else data
         return data.shape, on_host(sample).tobytes()
 

@@ -109,7 +109,7 @@ class _Tolerance(Reference):
             return operand
         if isinstance(operand, ExactInteger):
             return replace(operand, lift=self._precise_numbers)
-        return as_interval(operand).held_in_float64(is_precise=True)
+        return as_interval(operand).held_in_float64(is_all_float64=True)
 
     def _precise_numbers(self, exact: Array, is_open: Array) -> Value:
         return as_interval(self.numbers(exact, "float64", is_open)).held_in_float64(True)

@@ -76,7 +76,7 @@ class Folded(Stage):
         """The reference's fold, for these places among the picks. It gives None if it lacks any."""
 
     @abstractmethod
-    def exactly(self, reference: Reference, indices: Indices) -> Evaluated:
+    def unfolded_in_float64(self, reference: Reference, indices: Indices) -> Evaluated:
         """Its pixels in float64 with no fold: for bounds, and for pixels that the fold missed."""
 
     @property
@@ -93,13 +93,17 @@ class Folded(Stage):
         return Evaluated(value)
 
     def load(self, loader: Loader, placed: Placed, form: Form) -> Any:
-        return loader.given(placed, form)
+        return loader.stored_or_folded(placed, form)
 
     def trace(self, loaded: Any, operands: Operands, form: Form) -> Evaluated:
         return self.of_folded(loaded.evaluated().value)
 
     def in_float64(self, reference: Reference, indices: Indices, form: Form) -> Evaluated:
         if reference.gives_bounds:
-            return self.exactly(reference, indices)
+            return self.unfolded_in_float64(reference, indices)
         folded = held_at_indices(reference.held, self.key, indices)
-        return self.exactly(reference, indices) if folded is None else self.of_folded(folded.codes)
+        return (
+            self.unfolded_in_float64(reference, indices)
+            if folded is None
+            else self.of_folded(folded.codes)
+        )

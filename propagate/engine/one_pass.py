@@ -43,7 +43,7 @@ from propagate.raster.indexing import (
 from propagate_kernels.calls import Graph, call_for
 from propagate_kernels.cpu import deflate, predictors
 from propagate_kernels.cpu.compiler import BoundKernel, with_subnormals
-from propagate_kernels.cpu.launch import RunningExtremes, step_of
+from propagate_kernels.cpu.launch import RunningExtremes, bind_call
 from propagate_kernels.cpu.steps import TileWalk
 from propagate_kernels.device import Extremes
 from propagate_kernels.evaluation import noting_fallbacks, uses_gpu
@@ -131,7 +131,7 @@ class _Operand:
         codes = self.block.codes.reshape(side, side)
         fills = screening.fills_to_count(screen, codes.dtype)
         call = call_for(_fills_among, (codes, fills, screen.nodata))
-        self._fills, self.counting = fills, [step_of(call, [], (side, side))] if fills else []
+        self._fills, self.counting = fills, [bind_call(call, [], (side, side))] if fills else []
 
     def _block_of(self, codes: Array) -> Block:
         """Rows and columns of codes as a block, with the field's other dimensions added."""
@@ -195,8 +195,8 @@ class _Pipeline:
         predicting = self._predictor.step([self._tile], [self._predicted])
         general = tile_steps.deflating(self._predicted, self._room, self._ends, self._walk.number)
         self._encodings = [[predicting, general]]
-        if self._encoder.may_use_own(self._tile.dtype):
-            own = deflating.own_step(self._predicted, self._ends, self._walk.number)
+        if self._encoder.may_use_huffman(self._tile.dtype):
+            own = deflating.huffman_step(self._predicted, self._ends, self._walk.number)
             self._encodings.append([predicting, own, general])
         self._encoding = list(map(self._walk.through, self._encodings))
         self._for_any_chunk: _Walks | None = None
@@ -249,7 +249,7 @@ class _Pipeline:
         walk, ends, (height, width) = self._walk, self._ends, extent(window)
         walk.take(window, range(1), walks.computing)
         checksum = pixel_checksum(self._tile[:height, :width])
-        is_own = len(self._encoding) > 1 and deflating.suits_own([self._tile], self._predictor)
+        is_own = len(self._encoding) > 1 and deflating.suits_huffman([self._tile], self._predictor)
         data, lengths, extremes, free = [], list[int](), [], np.empty(0, np.uint8)
         ends[:] = 0
         for part in parts:
@@ -285,7 +285,7 @@ class _Pipeline:
         for operand in self._operands:
             work.held.append(kept := operand.kept(tuple(rows.tolist()), columns))
             work.tallies.screen(kept.key, operand.read.field, kept.block, kept.picks)
-            if any(findings[kept.key].suspects_of(fill) for fill in operand.fills_met()):
+            if any(findings[kept.key].is_suspect(fill) for fill in operand.fills_met()):
                 return True
         return False
 

@@ -22,7 +22,7 @@ from propagate.engine.stage import (
 )
 from propagate.formats.field import Field
 from propagate.formats.identity import Identity
-from propagate.numerics.arrays import Array, ArrayChunks, indexed, where_it_is
+from propagate.numerics.arrays import Array, ArrayChunks, indexed, on_its_gpu
 from propagate.parameters import Precision
 from propagate.raster.frame import Frame
 from propagate.raster.indexing import Window, outer_index
@@ -185,7 +185,7 @@ class Plan:
         arrays = {}
         for read in self.reads:
             if (array := read.field.array) is not None:
-                with where_it_is(array):
+                with on_its_gpu(array):
                     picks = tuple(dim.picks for dim in read.placement.dims)
                     arrays[read.name] = outer_index(array, picks)
         return arrays

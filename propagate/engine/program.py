@@ -322,7 +322,7 @@ class _Loader:
         self._program, self._blocks, self._work = program, blocks, work
         self.region, self.threads = region, work.threads
 
-    def given(self, placed: Placed, form: Form) -> Loaded:
+    def stored_or_folded(self, placed: Placed, form: Form) -> Loaded:
         block, placement = self._blocks[placed.name], placed.placement
         block = block if placement.is_arranged else block.map(placement.arranged)
         return Loaded(coded(block, form))
@@ -355,7 +355,7 @@ class _Loader:
         cases = {case: self.block_of(part, "float32", case)[0].codes[index] > 0 for case in counts}
         return block.codes[index], cases
 
-    def reading(self, parts: Sequence[Part], counts: bool = True) -> _Loader:
+    def with_parts_read(self, parts: Sequence[Part], counts: bool = True) -> _Loader:
         tallies = self._work.tallies if counts else Tallies()
         work = self._work._replace(held=self._program.read_parts(parts), tallies=tallies)
         return _Loader(self._program, {}, (), work)

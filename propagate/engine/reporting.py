@@ -111,7 +111,7 @@ def describe_operands(results: Sequence[Stage]) -> dict[str, str]:
             )
             shown.add(operand.key)
         if isinstance(operand, Stage):
-            for input_name, text in operand.own_inputs.items():
+            for input_name, text in operand.report_rows.items():
                 if text not in descriptions.values():
                     descriptions[qualified(name, input_name)] = text
     return descriptions

@@ -75,14 +75,14 @@ def _selected_frame(whole: Stage, view: View) -> Frame:
         return unnamed_frame(tuple(len(view.along(axis)) for axis in view.order))
     if (window := _window_of_grid(whole.frame, view)) is not None:
         return window
-    from propagate.formats.cf.coordinates import locate
-    from propagate.raster.dataarray import spelt_out
+    from propagate.formats.cf.coordinates import locate_grid
+    from propagate.raster.dataarray import with_cf_coordinates
 
     frame = whole.frame
     index = dict(zip(frame.dims, map(_as_index, view.picks), strict=True))
-    selected = spelt_out(frame).selected(index)
+    selected = with_cf_coordinates(frame).selected(index)
     sizes = {frame.dims[axis]: selected.sizes[frame.dims[axis]] for axis in view.order}
-    return locate(replace(selected, sizes=sizes), {}, []).frame
+    return locate_grid(replace(selected, sizes=sizes), {}, []).frame
 
 
 def _as_index(picks: int | Picks) -> int | slice | Array:

@@ -235,7 +235,7 @@ class Stage(ABC):
         return False
 
     @property
-    def own_inputs(self) -> Mapping[str, str]:
+    def report_rows(self) -> Mapping[str, str]:
         """Further rows for a report, as on the files that it reads by itself."""
         return {}
 
@@ -355,7 +355,7 @@ class Loader(Protocol):
     threads: int
     """How many threads it may use. More than one only where there are few chunks."""
 
-    def given(self, placed: Placed, form: Form) -> Any:
+    def stored_or_folded(self, placed: Placed, form: Form) -> Any:
         """What the program has read for a stored stage, or has folded for a folded one."""
 
     def block_of(
@@ -379,7 +379,7 @@ class Loader(Protocol):
     def picked(self, part: Part, form: Form, index: Index) -> tuple[Array, dict[CaseKey, Array]]:
         """Some of a part's values, on the host, and for each case whether it holds there."""
 
-    def reading(self, parts: Sequence[Part], counts: bool = True) -> Loader:
+    def with_parts_read(self, parts: Sequence[Part], counts: bool = True) -> Loader:
         """A loader that has read these parts. It reports their cases only if it `counts`."""
 
     def tally(self, counts: Mapping[CaseKey, int]) -> None:
@@ -420,7 +420,7 @@ class Builder(Protocol):
     def needing(self, name: str) -> AbstractContextManager[None]:
         """Within it, an error says which input of the output it is that cannot be opened."""
 
-    def compare(self, node: Node, identity: Identity) -> list[str]:
+    def require_unchanged(self, node: Node, identity: Identity) -> list[str]:
         """Raise if an input is not what the node recorded. Gives a warning if that is unknown."""
 
     def require_revision(self, made_with: int | None, what: str, revision: int) -> None: ...
@@ -448,7 +448,7 @@ def nearest_first(
             waiting += [(qualified(name, inner_name), inner) for inner_name, inner in under(item)]
 
 
-def users_in(roots: Iterable[Stage]) -> Iterator[tuple[str, Stage]]:
+def stages_as_named(roots: Iterable[Stage]) -> Iterator[tuple[str, Stage]]:
     """The stages as the user knows them. Those with one key come once."""
     return nearest_first(roots, lambda stage: _stages_among(stage.operands), attrgetter("key"))
 
@@ -460,7 +460,7 @@ def _stages_among(operands: Mapping[str, Input]) -> list[tuple[str, Stage]]:
 def walk(roots: Sequence[Stage]) -> Iterator[tuple[str, Input]]:
     """The roots, and then every use of an operand."""
     yield from (("", root) for root in roots)
-    for name, stage in users_in(roots):
+    for name, stage in stages_as_named(roots):
         for operand_name, operand in stage.operands.items():
             yield qualified(name, operand_name), operand
 

@@ -19,7 +19,7 @@ from propagate.formats.field import Field
 from propagate.formats.identity import Identity
 from propagate.meaning import Label
 from propagate.node import Node
-from propagate.numerics.arrays import Array, DType, is_lazy, where_it_is
+from propagate.numerics.arrays import Array, DType, is_lazy, on_its_gpu
 from propagate.parameters import Precision
 from propagate.raster.frame import Frame
 from propagate.raster.indexing import Shape
@@ -67,7 +67,7 @@ class Stored(Stage):
         array = self.field.array
         if array is None or is_lazy(array) or self.is_own_copy or self.is_constant:
             return self
-        with where_it_is(array):
+        with on_its_gpu(array):
             copy = array.copy(order="C")
         field, key = replace(self.field, array=copy), f"{self.key} {_content_token(copy)}"
         return replace(self, field=field, key=key, is_own_copy=True, claimed=None)
@@ -77,7 +77,7 @@ class Stored(Stage):
         return replace(self, own_precision=precision)
 
     def load(self, loader: Loader, placed: Placed, form: Form) -> Any:
-        return loader.given(placed, form)
+        return loader.stored_or_folded(placed, form)
 
     def in_float64(self, reference: Reference, indices: Indices, form: Form) -> Evaluated:
         return Evaluated(reference.decode(self.key, self.field, indices, form))

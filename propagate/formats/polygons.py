@@ -54,7 +54,7 @@ def _the_short_way(ring: Array) -> Array | None:
 Polygon = tuple[Array, ...]
 """Its outline and then any holes, each as rows of x and y."""
 
-MAX_NESTING = 32
+_MOST_NESTED = 32
 _MEMBERS_OF_COLLECTIONS = {"FeatureCollection": "features", "GeometryCollection": "geometries"}
 
 
@@ -231,7 +231,7 @@ def _without_jumps(polygons: Polygons) -> Polygons:
 
 
 def _features_in(item: Mapping[str, Any], name: str, depth: int = 0) -> Iterator[list[Polygon]]:
-    if depth > MAX_NESTING:
+    if depth > _MOST_NESTED:
         raise _too_deep(name)
     kind = item["type"]
     if kind in _MEMBERS_OF_COLLECTIONS:
@@ -249,7 +249,7 @@ def _features_in(item: Mapping[str, Any], name: str, depth: int = 0) -> Iterator
 
 def _too_deep(name: str) -> PropagateError:
     return PropagateError(
-        f"{name} nests collections over {MAX_NESTING} deep. List its polygons in one."
+        f"{name} nests collections over {_MOST_NESTED} deep. List its polygons in one."
     )
 
 

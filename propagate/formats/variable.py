@@ -104,7 +104,7 @@ def _is_stale(name: str, value: object) -> bool:
     return not is_prose and (name in _OF_A_GRID or speaks_of_packing(name))
 
 
-def still_valid(attrs: Mapping[Any, object]) -> dict[str, Any]:
+def without_stale_attrs(attrs: Mapping[Any, object]) -> dict[str, Any]:
     """Those of an array's or a Dataset's attributes that still hold in a new file."""
     return storable(
         {name: value for name, value in attrs.items() if not _is_stale(str(name), value)}
@@ -116,7 +116,7 @@ def storable(attrs: Mapping[Any, object]) -> dict[str, Any]:
     return {_as_name(name): _as_value(value) for name, value in attrs.items() if value is not None}
 
 
-def asked_for(attrs: Mapping[str, object]) -> dict[str, Any]:
+def attrs_of_option(attrs: Mapping[str, object]) -> dict[str, Any]:
     """The attributes that the option `attr` gives. Raises for one that may not be set."""
     for name, value in attrs.items():
         if _is_stale(name, value):

@@ -45,7 +45,9 @@ def array(node: Node, builder: Builder, name: str) -> Stage:
 def file(node: Node, builder: Builder, name: str) -> Stage:
     with builder.needing(name):
         stage = Stored.of(open_file(_spec(node, builder), direct=False))
-    return replace(stage, warnings=(*stage.warnings, *builder.compare(node, *stage.identities())))
+    return replace(
+        stage, warnings=(*stage.warnings, *builder.require_unchanged(node, *stage.identities()))
+    )
 
 
 def files(node: Node, builder: Builder, name: str) -> FileSet:
@@ -53,7 +55,7 @@ def files(node: Node, builder: Builder, name: str) -> FileSet:
         file_set = open_file_set(_spec(node, builder), direct=False)
     if file_set.origin.is_by_intervals:
         builder.require_revision(1 + ("by_intervals" in node.settings), "time= by bounds", 2)
-    builder.compare(node, file_set.origin.identity)
+    builder.require_unchanged(node, file_set.origin.identity)
     return file_set
 
 
@@ -68,7 +70,7 @@ def polygons(node: Node, builder: Builder, name: str) -> Polygons:
     with builder.needing("aoi"):
         area = open_polygons(node.settings["file"], builder.folder)
     assert area.identity is not None
-    builder.compare(node, area.identity)
+    builder.require_unchanged(node, area.identity)
     return area
 
 
@@ -86,7 +88,7 @@ def _of_features(kind: type[Rows], node: Node, builder: Builder) -> Rows:
         with builder.needing(node.kind):
             rows = kind.open(settings["file"], builder.folder)
         assert rows.features.identity is not None
-        builder.compare(node, rows.features.identity)
+        builder.require_unchanged(node, rows.features.identity)
         return rows
     columns = {name: array_from(record) for name, record in settings["columns"].items()}
     shapes = settings["shapes"]

@@ -97,7 +97,7 @@ def _plan(
     if reduction is not None:
         from propagate.ops.reduce.reduction import reduced
 
-        if reduction.has_own_weights:
+        if reduction.has_user_weights:
             weights = scope.resolve(reduction.weights)
             if isinstance(weights, Stage) and map_dims(weights.frame):
                 weights = _within_area(weights, extras, opening)
@@ -128,13 +128,13 @@ def _fit(
 ) -> Stage:
     """Fit the result to the observations. Its masks go on those, since a pair needs both."""
     from propagate.ops.fit.fitting import fitted, require_kernel
-    from propagate.ops.sensitivity.varied import name_of
+    from propagate.ops.sensitivity.varied import full_name_of
 
     require_kernel(opening.backend)
     if isinstance(observed := scope.operand("observed"), Stage):
         (observed,) = _masked_and_cut((observed,), scope, extras, opening)
     free_names = [name for name in fit.free if name in names.defined]
-    operands = {name: name_of(scope.named(name, name), name, result) for name in free_names}
+    operands = {name: full_name_of(scope.named(name, name), name, result) for name in free_names}
     result = _within_area(result, extras, opening) if map_dims(result.frame) else result
     return fitted(result, observed, fit._replace(operands=operands))
 
@@ -144,22 +144,26 @@ def _uncertainty(
 ) -> Stage:
     """The result's standard deviation. A sigma may be for an operand, or for one of the `names`."""
     from propagate.ops.sensitivity.stages import uncertainty_of
-    from propagate.ops.sensitivity.varied import name_of
+    from propagate.ops.sensitivity.varied import full_name_of
 
     resolved = resolve_sigmas(sigmas, scope)
     # A name that only stands for an operand, as in `path = "=height"`, is that operand.
     typed_as: dict[str, str] = {}
     for name in resolved:
-        full = name_of(scope.named(name, name), name, result) if name in names.defined else name
+        full = (
+            full_name_of(scope.named(name, name), name, result) if name in names.defined else name
+        )
         if typed_as.setdefault(full, name) != name:
             raise PropagateError(
                 f"{typed_as[full]} and {name} are one quantity. Give it one sigma."
             )
     by_full_name = {full: resolved[name] for full, name in typed_as.items()}
-    return uncertainty_of(result, by_full_name, matrix_of(extras.correlations, list(resolved)))
+    return uncertainty_of(
+        result, by_full_name, correlation_matrix(extras.correlations, list(resolved))
+    )
 
 
-def matrix_of(
+def correlation_matrix(
     correlations: Mapping[tuple[str, str], float], names: Sequence[str]
 ) -> list[list[float]]:
     """The matrix of the correlations between these operands. Empty if there are none."""

@@ -112,7 +112,7 @@ class _Builder:
                 f"cannot verify {self.output} without its input {name}. {error}"
             ) from error
 
-    def compare(self, node: Node, identity: Identity) -> list[str]:
+    def require_unchanged(self, node: Node, identity: Identity) -> list[str]:
         recorded, current = node.settings["identity"], identity.record()
         name = display_name(identity.path)
         if "fingerprint" in recorded:  # of format 1, which recorded nothing else but the encoding

@@ -41,7 +41,7 @@ def on_host(array: Array) -> Array:
     return array if download is None else np.asarray(download())
 
 
-def where_it_is(array: Any) -> AbstractContextManager[object]:
+def on_its_gpu(array: Any) -> AbstractContextManager[object]:
     """Makes a CuPy array's GPU the current one. CuPy works there, and waits for no other."""
     gpu: Any = getattr(array, "device", None)
     return type(gpu)(gpu.id) if hasattr(gpu, "use") else nullcontext()

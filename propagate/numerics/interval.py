@@ -38,7 +38,7 @@ class Interval(NDArrayOperatorsMixin):
         maybe_nan: Flags = _NOWHERE,
         in_float64: bool = False,
         never_finite: Flags = _NOWHERE,
-        is_precise: bool = False,
+        is_all_float64: bool = False,
     ) -> None:
         self.low, self.high = low, high
         self.maybe_nan = maybe_nan | np.isnan(low)
@@ -46,7 +46,7 @@ class Interval(NDArrayOperatorsMixin):
         """Held in float64 by the kernel, whose steps then round as NumPy's do."""
         self.never_finite = never_finite
         """Where the value is infinite or NaN, though its sign is open: a division by exactly 0."""
-        self.is_precise = is_precise
+        self.is_all_float64 = is_all_float64
         """Whether the whole formula is float64, so that its elementary functions are too."""
 
     def rounded(self) -> Interval:
@@ -55,20 +55,22 @@ class Interval(NDArrayOperatorsMixin):
             -_round_up(-self.low), _round_up(self.high), self.maybe_nan, False, self.never_finite
         )
 
-    def held_in_float64(self, is_precise: bool = False) -> Interval:
-        return Interval(self.low, self.high, self.maybe_nan, True, self.never_finite, is_precise)
+    def held_in_float64(self, is_all_float64: bool = False) -> Interval:
+        return Interval(
+            self.low, self.high, self.maybe_nan, True, self.never_finite, is_all_float64
+        )
 
     def widened(self, slack: Ends) -> Interval:
         """With slack on both sides, for float64 sums that the kernel may take in another order."""
         slack = np.nan_to_num(slack, nan=0.0, posinf=0.0)
         low, high = self.low - slack, self.high + slack
-        return Interval(low, high, self.maybe_nan, True, self.never_finite, self.is_precise)
+        return Interval(low, high, self.maybe_nan, True, self.never_finite, self.is_all_float64)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         if any(getattr(arg, "wraps_formula_values", False) for arg in args):
             return NotImplemented
         result = self._step(BY_ANY_NAME[ufunc.__name__].name, args)
-        return result.held_in_float64(is_precise=True) if _are_precise(args) else result
+        return result.held_in_float64(is_all_float64=True) if _are_precise(args) else result
 
     @staticmethod
     def _step(name: str, args: tuple[Any, ...]) -> Interval:
@@ -95,15 +97,15 @@ class Interval(NDArrayOperatorsMixin):
         if function is not np.where:
             return NotImplemented
         certain, possible = _truth(as_interval(args[0]))
-        is_precise = _are_precise(args)
-        (x, y), in_float64 = _operands(args[1:], is_precise)
+        is_all_float64 = _are_precise(args)
+        (x, y), in_float64 = _operands(args[1:], is_all_float64)
         return Interval(
             np.fmin(np.where(possible, x.low, np.nan), np.where(certain, np.nan, y.low)),
             np.fmax(np.where(possible, x.high, np.nan), np.where(certain, np.nan, y.high)),
             (possible & x.maybe_nan) | (~certain & y.maybe_nan),
             in_float64,
             (~possible | x.never_finite) & (certain | y.never_finite),
-            is_precise,
+            is_all_float64,
         )
 
     def map(self, change: Callable[[npt.NDArray[Any]], npt.NDArray[Any]]) -> Interval:
@@ -112,14 +114,14 @@ class Interval(NDArrayOperatorsMixin):
             change(array)
             for array in np.broadcast_arrays(self.low, self.high, self.maybe_nan, self.never_finite)
         )
-        return Interval(low, high, maybe_nan, self.in_float64, never_finite, self.is_precise)
+        return Interval(low, high, maybe_nan, self.in_float64, never_finite, self.is_all_float64)
 
     def fold(self, kind: FoldKind, axis: int, reverse: bool) -> Interval:
         """Sums and maxima along an axis rise with each term, and are kept in float64."""
         low, high = (fold_array(end, kind, axis, reverse) for end in (self.low, self.high))
         doubt = fold_array(np.where(self.maybe_nan, np.nan, 0.0), kind, axis, reverse)
-        folded = Interval(low, high, np.isnan(doubt), True, is_precise=self.is_precise)
-        if kind != "total" or not self.is_precise:
+        folded = Interval(low, high, np.isnan(doubt), True, is_all_float64=self.is_all_float64)
+        if kind != "total" or not self.is_all_float64:
             return folded
         sizes = _absolute(self).high
         return folded.widened(sizes.shape[axis] * 2.0**-52 * sizes.sum(axis, keepdims=True))
@@ -146,7 +148,7 @@ def _round_up(x: Ends) -> Ends:
 
 
 def _are_precise(args: Iterable[object]) -> bool:
-    return any(isinstance(arg, Interval) and arg.is_precise for arg in args)
+    return any(isinstance(arg, Interval) and arg.is_all_float64 for arg in args)
 
 
 def _operands(args: tuple[object, ...], in_float64: bool = False) -> tuple[list[Interval], bool]:
@@ -272,7 +274,7 @@ def _contains(x: Interval, phase: float, period: float) -> Flags:
 
 
 def _is_past_the_limit(angle: Interval) -> Flags:
-    return _absolute(angle).high > LARGEST_ANGLE["float64" if angle.is_precise else "float32"]
+    return _absolute(angle).high > LARGEST_ANGLE["float64" if angle.is_all_float64 else "float32"]
 
 
 def _wave(function: np.ufunc, crest: float, x: Interval) -> _Bounds:
@@ -334,11 +336,13 @@ _ELEMENTARY: dict[str, Callable[..., _Bounds]] = {
 
 def _elementary(name: str, operands: list[Interval]) -> Interval:
     """The bounds of a function that is not exactly rounded, widened by its error in ulps."""
-    is_precise = _are_precise(operands)
-    if name in ("log", "log10", "power") and not is_precise:  # these narrow their arguments first
+    is_all_float64 = _are_precise(operands)
+    if (
+        name in ("log", "log10", "power") and not is_all_float64
+    ):  # these narrow their arguments first
         operands = [x.rounded() for x in operands]
     low, high, invalid = _ELEMENTARY[name](*operands)
-    if is_precise:
+    if is_all_float64:
         ulps, spacing, smallest = FUNCTIONS[name].ulps_64 + _NUMPYS_ULPS, 2.0**-52, 2.0**-1074
     else:  # a float64 argument is rounded once more, after its reduction
         ulps, spacing, smallest = FUNCTIONS[name].ulps + operands[0].in_float64, 2.0**-23, 2.0**-149
@@ -349,7 +353,7 @@ def _elementary(name: str, operands: list[Interval]) -> Interval:
 
     maybe_nan = reduce(np.logical_or, [x.maybe_nan for x in operands], invalid)
     bounds = Interval(loosened(low, -1), loosened(high, 1), maybe_nan)
-    return bounds if is_precise else bounds.rounded()
+    return bounds if is_all_float64 else bounds.rounded()
 
 
 Truth = tuple[Flags, Flags]

@@ -56,7 +56,7 @@ def within_period(stage: Stage, period: Period | None, name: str) -> Stage:
         for dim, n in stage.frame.sizes.items()
     ]
     chosen = select(stage, View.whole(stage.frame.shape).indexed(index))
-    return replace(chosen, warnings=(*chosen.warnings, *axis.doubts)) if axis.doubts else chosen
+    return replace(chosen, warnings=(*chosen.warnings, *axis.warnings)) if axis.warnings else chosen
 
 
 def on_dates_of(stage: Stage, other: Frame, keys: FileSpec, name: str) -> Stage:
@@ -179,7 +179,7 @@ def _warnings(
             f"{name} has no match ({method}) for any of the dates {missing}. Its own are "
             f"{show_span(of_operand.dates)}."
         )
-    warnings = list(of_operand.doubts)
+    warnings = list(of_operand.warnings)
     if missing:
         warnings.append(f"{name} has no match ({method}) for {missing}, and so no values then.")
     return *warnings, *warnings_about_calendars(name, of_operand.dates, wanted.dates)

@@ -53,12 +53,12 @@ def prepared(
     dates: Dates = lambda: None,
 ) -> Stage:
     """An opened operand: masked, joined, resampled, matched and filled, as far as is asked."""
-    is_own_method = keys.resampling is not None
+    is_operands_method = keys.resampling is not None
     asked = opening.resampling_for(keys.resampling)
     if isinstance(source, FileSet) or masks:
         from propagate.ops.mosaic.joining import joined
     if isinstance(source, FileSet):
-        stage = joined(source, masks, asked, opening.backend, is_own_method)
+        stage = joined(source, masks, asked, opening.backend, is_operands_method)
     else:
         stage = source
         for mask in masks:
@@ -67,7 +67,7 @@ def prepared(
         if asked is not None:
             from propagate.ops.regrid.regridding import regridded
 
-            stage = regridded(stage, asked, opening.backend, is_own_method=is_own_method)
+            stage = regridded(stage, asked, opening.backend, is_operands_method=is_operands_method)
     if opening.like and opening.like.dates:
         from propagate.ops.sampling.rows import on_times_of_rows
 

@@ -20,7 +20,7 @@ from propagate.raster.frame import (
     is_same,
 )
 from propagate.raster.grid import Grid
-from propagate.raster.pairing import paired, positions_of, require_one_raster
+from propagate.raster.pairing import lonlat_tables_of, paired, require_one_raster
 from propagate.units import find, ratio
 
 _DATE = re.compile(r"\d{4}-\d\d-\d\d[T0-9:]*")
@@ -124,7 +124,7 @@ def _common_grid(grids: Mapping[str, Grid]) -> tuple[Grid | None, list[str]]:
 
 def _require_on_grid(name: str, frame: Frame, owner: str, gridded: Frame) -> None:
     """Refuse an operand with no grid whose coordinates place it off the grid of `owner`."""
-    tables = [id(coord) for coord in positions_of(frame).values()]
+    tables = [id(coord) for coord in lonlat_tables_of(frame).values()]
     for key, coord in frame.coords.items():
         is_an_axis = key in gridded.spatial or any(key.lower() in names for names in AXIS_NAMES)
         if not (coord.dims and (is_an_axis or id(coord) in tables)):

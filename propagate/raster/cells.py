@@ -20,9 +20,9 @@ from propagate.raster.pairing import (
     first_map,
     is_in_degrees,
     kind_of,
+    lonlat_tables_of,
     map_dims,
     metres_per_unit,
-    positions_of,
 )
 
 _MOST_KNOTS = 257
@@ -161,7 +161,7 @@ def areas_of(frame: Frame) -> Areas:
         if grid.turn and grid.is_rectilinear:
             return _of_lonlat_grid(frame, grid, math.tau / grid.turn)
         return Areas((_of_map_grid(grid, frame.spatial),))
-    if len(positions := positions_of(frame)) == 2:
+    if len(positions := lonlat_tables_of(frame)) == 2:
         return _of_positions(first_map(positions["y"]), first_map(positions["x"]))
     factors = (_of_axis(frame, dim) for dim in frame.dims if dim in frame.coords)
     return Areas(tuple(factor for factor in factors if factor is not None))

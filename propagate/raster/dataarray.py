@@ -35,7 +35,7 @@ def to_xarray(frame: Frame, data: Array, attrs: Mapping[str, object], name: str)
     }
     coords = {
         key: xr.Variable(coord.dims, coord.values, coord.attrs)
-        for key, coord in spelt_out(frame).coords.items()
+        for key, coord in with_cf_coordinates(frame).coords.items()
         if key not in stacked
     }
     if (grid := frame.grid) and grid.transform and not grid.is_rectilinear:
@@ -48,7 +48,7 @@ def to_xarray(frame: Frame, data: Array, attrs: Mapping[str, object], name: str)
     return array
 
 
-def spelt_out(frame: Frame) -> Frame:
+def with_cf_coordinates(frame: Frame) -> Frame:
     """The frame with axes and a grid mapping in place of its grid."""
     coords = {key: c._replace(attrs=_label_attrs(key, c)) for key, c in frame.coords.items()}
     if (grid := frame.grid) is not None:

@@ -133,7 +133,7 @@ class TimeAxis(NamedTuple):
     has_lost_bounds: bool = False
 
     @property
-    def doubts(self) -> tuple[str, ...]:
+    def warnings(self) -> tuple[str, ...]:
         """A warning if lost bounds could put its steps into the wrong periods."""
         if not self.has_lost_bounds or any(any(date[3:]) for date in fields_of(self.dates)):
             return ()

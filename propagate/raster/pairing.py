@@ -194,7 +194,7 @@ def _in_order(labels: Array) -> Coordinate:
     return Coordinate(("label",), np.sort(labels))
 
 
-def positions_of(frame: Frame) -> dict[str, Coordinate]:
+def lonlat_tables_of(frame: Frame) -> dict[str, Coordinate]:
     """The latitudes ("y") and longitudes ("x") of a curvilinear grid or a swath."""
     tables = {name: coord for name, coord in frame.coords.items() if len(coord.dims) > 1}
     kinds = {
@@ -209,7 +209,7 @@ def is_placed(frame: Frame, by_labels: bool = True) -> bool:
     if frame.crs or (frame.grid and frame.grid.rpcs):
         return True
     return by_labels and any(
-        is_in_degrees(coord.attrs, "x") or len(positions_of(frame)) == 2
+        is_in_degrees(coord.attrs, "x") or len(lonlat_tables_of(frame)) == 2
         for coord in frame.coords.values()
     )
 
@@ -218,7 +218,7 @@ def map_dims(frame: Frame) -> tuple[str, ...]:
     """The dimensions of the rows and columns, if the frame is known to be a raster."""
     if frame.spatial:
         return frame.spatial
-    for coord in positions_of(frame).values():
+    for coord in lonlat_tables_of(frame).values():
         return coord.dims[-2:]
     by_kind = {kind_of(frame, dim): dim for dim in frame.dims}
     if "y" in by_kind and "x" in by_kind:
@@ -246,7 +246,7 @@ def require_one_raster(frames: Mapping[str, Frame]) -> None:
 
 
 def _require_same_positions(first: str, second: str, frames: Mapping[str, Frame]) -> None:
-    mine, theirs = positions_of(frames[first]), positions_of(frames[second])
+    mine, theirs = lonlat_tables_of(frames[first]), lonlat_tables_of(frames[second])
     for kind in sorted(mine.keys() & theirs.keys()):
         a, b = first_map(mine[kind]), first_map(theirs[kind])
         if sorted(a.values.shape) == sorted(b.values.shape) and (

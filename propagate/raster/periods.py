@@ -98,7 +98,7 @@ def grouped(axis: TimeAxis, by: str | None, name: str) -> Groups:
         name = by.removeprefix("time.")
         labels = list(map(_CLIMATOLOGIES[by], _listed(middles)))
         values, group_of = np.unique(labels, return_inverse=True)
-        return Groups(group_of, name, Coordinate((name,), values), axis.doubts)
+        return Groups(group_of, name, Coordinate((name,), values), axis.warnings)
     periods = starts_of(middles, by)
     number_of = {period: number for number, period in enumerate(sorted(set(periods)))}
     group_of, starts = np.array([number_of[k] for k in periods]), dates_from([*number_of], middles)
@@ -107,7 +107,7 @@ def grouped(axis: TimeAxis, by: str | None, name: str) -> Groups:
         attrs[ONLY_SPANS_DATES] = "true"
     partial = [] if is_partial is None else [*np.array(list(map(show_date, number_of)))[is_partial]]
     coordinate = Coordinate((name,), starts, attrs, bounds=bounds)
-    return Groups(group_of, name, coordinate, _warnings(by, partial) + axis.doubts)
+    return Groups(group_of, name, coordinate, _warnings(by, partial) + axis.warnings)
 
 
 def _coverage(

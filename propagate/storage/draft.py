@@ -167,7 +167,7 @@ class Draft:
             raise Taken.of(replaced[-1])
 
     @contextlib.contextmanager
-    def old_one_withdrawn(self, also_after_a_kill: bool = False) -> Iterator[None]:
+    def previous_withdrawn(self, also_after_a_kill: bool = False) -> Iterator[None]:
         """Move the earlier output out of the destination. It is put back if the block fails."""
         if not os.path.lexists(self.destination):
             yield

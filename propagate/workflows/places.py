@@ -172,7 +172,7 @@ def publish_together(outputs: Sequence[Finished]) -> None:
         with ExitStack() as aside:
             for draft, target in local:
                 with writing(target.name):
-                    aside.enter_context(draft.old_one_withdrawn(also_after_a_kill=True))
+                    aside.enter_context(draft.previous_withdrawn(also_after_a_kill=True))
             from propagate.storage import swap
 
             with swap.swapping(
@@ -192,7 +192,7 @@ def _rename_together(outputs: Sequence[Finished]) -> None:
         with ExitStack() as stack:
             for draft, target in later:
                 stack.enter_context(writing(target.name))
-                stack.enter_context(draft.old_one_withdrawn())
+                stack.enter_context(draft.previous_withdrawn())
             with writing(first_target.name):
                 first.publish(first_target.overwrite)
         for draft, target in later:

@@ -14,7 +14,7 @@ from propagate.conventions.spec import FileSpec, split_keys
 from propagate.errors import PropagateError
 from propagate.formats.file_set import paths_of
 from propagate.formats.identity import Identity
-from propagate.formats.variable import asked_for
+from propagate.formats.variable import attrs_of_option
 from propagate.job.names import Names, Step, as_formula, find_call
 from propagate.job.planner import Extras, make_plan
 from propagate.memory import remembered
@@ -112,7 +112,7 @@ class Request:
 
             parse_bounds(self.options.bounds)
         self._require_units_only_of_calc()
-        asked_for(self.options.attributes)
+        attrs_of_option(self.options.attributes)
         Places.of(self.options, self.base)
 
     def _require_valid_calls(self) -> None:
@@ -231,12 +231,12 @@ class Request:
             return TargetGrid.of(self._points), [identity] if identity else []
         if not options.has_target_grid:
             return None, []
-        from propagate.ops.regrid.target_grid import find_target, frames_in, frames_of_like
+        from propagate.ops.regrid.target_grid import find_target, frames_of_file, frames_of_like
 
         like, also_read = frames_of_like(options.like, self.base) if options.like else (None, [])
 
         def operands() -> list[tuple[str, list[Frame]]]:
-            return [frames_in(spec)[0] for spec in self._file_specs(with_masks=False)]
+            return [frames_of_file(spec)[0] for spec in self._file_specs(with_masks=False)]
 
         return find_target(like, operands, options.crs, options.res, area), also_read
 
@@ -268,7 +268,7 @@ class Request:
     def mask_operands(self) -> list[object]:
         """The operands that no model takes: masks, weights and observations."""
         (of_operands, of_result), reduction = self._masks(), self._reduction
-        weights = [reduction.weights] if reduction and reduction.has_own_weights else []
+        weights = [reduction.weights] if reduction and reduction.has_user_weights else []
         masks = [*of_result, *(mask for masks in of_operands.values() for mask in masks)]
         return [*masks, *weights, *filter(None, [self.options.observed])]
 

@@ -31,8 +31,8 @@ from propagate.formats.variable import (
     Variable,
     appended_history,
     as_tags,
-    asked_for,
-    still_valid,
+    attrs_of_option,
+    without_stale_attrs,
 )
 from propagate.job.recipe import Recipe, make_recipe
 from propagate.job.tags import tags_for
@@ -142,7 +142,7 @@ class Save:
     def recipes(self) -> list[Recipe | None]:
         """One for each result, pass after pass."""
         options = self.options
-        tags = as_tags(asked_for(options.attributes))
+        tags = as_tags(attrs_of_option(options.attributes))
         given = {"name": options.name, "attr": tags, "chunks": options.chunk_lengths}
         recorded = {key: value for key, value in given.items() if value}
         return [
@@ -319,7 +319,7 @@ def prepare_save(
     plan = for_its_files(plan, places.targets[0].dtype)
     require_dimensions(options.chunk_lengths, [plan])
     tile = tile_for(plan, places.targets, options.chunk_lengths)
-    attrs = {**(own_attrs or {}), **asked_for(options.attributes)}
+    attrs = {**(own_attrs or {}), **attrs_of_option(options.attributes)}
     global_attrs = {key: attrs.pop(key) for key in GLOBAL if key in attrs}
     count, slots = len(plan.results) - sigmas, list[OutputSlot]()
     for number, result in enumerate(plan.results):
@@ -388,7 +388,7 @@ def prepare_dataset(
             slots[name] = OutputSlot(variable, targets[name], 0, list(members).index(name))
         passes.append(Pass(plan, tuple(slots[name] for name in names)))
     variables = tuple(slots[name].variable for name in members)
-    attrs = still_valid(companions.attrs) | asked_for(options.attributes)
+    attrs = without_stale_attrs(companions.attrs) | attrs_of_option(options.attributes)
     attrs = store_attrs(attrs, [member.stage for member in members.values()], variables)
     return Save(
         tuple(passes), (Contents(variables, attrs, companions),), places, options, job, also_read

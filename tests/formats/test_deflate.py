@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from isal import isal_zlib
 
-from propagate.formats.geotiff.deflating import adler32_address, own_streams
+from propagate.formats.geotiff.deflating import adler32_address, huffman_tiles
 from propagate.formats.geotiff.writer import TileEncoder
 from propagate_kernels.cpu.deflate import huffman_streams
 from propagate_kernels.cpu.predictors import copying
@@ -126,7 +126,7 @@ def test_gdal_reads_what_it_wrote(limit, options):
 
 def test_the_checksum_through_python_gives_the_same_streams(monkeypatch):
     tile = np.random.default_rng(0).integers(0, 60, (64, 256), "u1")
-    (usual,) = own_streams([tile], copying(), 1)
+    (usual,) = huffman_tiles([tile], copying(), 1)
     monkeypatch.setattr("propagate.formats.geotiff.deflating.c_functions", lambda: None)
-    (other,) = own_streams([tile], copying(), 1)
+    (other,) = huffman_tiles([tile], copying(), 1)
     assert zlib.decompress(other) == zlib.decompress(usual) == tile.tobytes()

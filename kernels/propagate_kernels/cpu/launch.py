@@ -185,7 +185,7 @@ def _choice(signature: _Signature) -> Choice:
     return Choice("cpu", cpu.name, compiler_version(), signature, default, CANDIDATES)
 
 
-def step_of(
+def bind_call(
     call: Call, outs: Sequence[Array], shape: tuple[int, ...], chooser: Chooser | None = None
 ) -> BoundKernel:
     """Bind a call, with one loop for each axis. An output that broadcasts is written in order."""
@@ -215,7 +215,7 @@ class RunningExtremes:
         self._ends = np.empty((2, 1, rows.shape[1]), F64 if rows.dtype == F64 else F32)
         self._ends[0], self._ends[1] = math.inf, -math.inf
         code, ends = None if nodata is None else self._ends.dtype.type(nodata), tuple(self._ends)
-        self.step = step_of(call_for(_widen_extremes, (ends, rows, code)), ends, rows.shape)
+        self.step = bind_call(call_for(_widen_extremes, (ends, rows, code)), ends, rows.shape)
 
     def take(self) -> Extremes:
         """Give the extremes so far, and start afresh."""

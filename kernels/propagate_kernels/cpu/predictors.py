@@ -14,7 +14,7 @@ import numpy as np
 
 from propagate_kernels.calls import Graph, call_for
 from propagate_kernels.cpu.compiler import BoundKernel, Kernel, compiled
-from propagate_kernels.cpu.launch import compute_into, step_of
+from propagate_kernels.cpu.launch import bind_call, compute_into
 from propagate_kernels.device import read_buffer
 from propagate_kernels.graph import Array, Expr
 
@@ -165,7 +165,7 @@ def undo_byte_planes(tiles: Sequence[Array], outs: Sequence[Array]) -> None:
 def joining_byte_planes(rows: Array, out: Array) -> BoundKernel:
     """Each row has the highest bytes of its values first, and then the next highest."""
     planes = np.moveaxis(rows.reshape(*out.shape[:-1], out.itemsize, -1), -2, 0)
-    return step_of(
+    return bind_call(
         call_for(words_from, tuple(planes[::-1])), [out.view(f"u{out.itemsize}")], out.shape
     )
 

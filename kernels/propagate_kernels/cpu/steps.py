@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from propagate_kernels.calls import Call
 from propagate_kernels.cpu.compiler import BoundKernel
-from propagate_kernels.cpu.launch import arguments_of, step_of
+from propagate_kernels.cpu.launch import arguments_of, bind_call
 from propagate_kernels.cpu.loops import Buffer, Code, Number, compiled_loops
 from propagate_kernels.device import Chooser
 from propagate_kernels.graph import Array, argument
@@ -63,7 +63,7 @@ class TileWalk:
                 arguments[place] = as_strided(array, self._result.shape, strides)
                 moving.append((_ADDRESSES + 4 * place, array.ctypes.data, *strides))
         on_tile = call._replace(arguments=list(map(argument, arguments)))
-        step = step_of(on_tile, [self._result], self._result.shape, chooser)
+        step = bind_call(on_tile, [self._result], self._result.shape, chooser)
         if not moving:
             return [step]
         return [_move.step(self._course, self.at, step.address, np.array(moving)), step]

@@ -100,7 +100,7 @@ class Located(NamedTuple):
     """Each is to follow the name of the array or file."""
 
 
-def locate(labelled: Frame, array_attrs: Mapping[str, Any], named: Sequence[str]) -> Located:
+def locate_grid(labelled: Frame, array_attrs: Mapping[str, Any], named: Sequence[str]) -> Located:
     """The frame with its grid, and notes and warnings on how that was found.
 
     `array_attrs` are the array's attributes, and `named` the grid mappings that it names.

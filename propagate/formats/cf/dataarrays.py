@@ -13,7 +13,7 @@ import rasterio
 from propagate.conventions.decoding import PACKING_ATTRIBUTES
 from propagate.errors import PropagateError
 from propagate.formats.cf.containers import opened_store
-from propagate.formats.cf.coordinates import Located, as_coordinate, locate
+from propagate.formats.cf.coordinates import Located, as_coordinate, locate_grid
 from propagate.formats.cf.grid_mapping import is_grid_mapping, mapping_names
 from propagate.formats.cf.group import CfVariable, Group
 from propagate.formats.signatures import is_local_store
@@ -41,7 +41,7 @@ def locate_array(array: xr.DataArray) -> Located:
     if named and "grid_mapping" in array.attrs and not has_mapping and (path := _store_of(array)):
         mapping = Coordinate((), np.array(0), _mapping_left_in(path, labelled, named[0]))
         labelled = replace(labelled, coords={**labelled.coords, named[0]: mapping})
-    located = locate(labelled, array.attrs, named)
+    located = locate_grid(labelled, array.attrs, named)
     if located.frame.grid and labelled.coords.keys().isdisjoint((*located.frame.spatial, "xc")):
         _require_unsliced(array, located.frame)
     return located

@@ -22,7 +22,7 @@ from propagate.conventions.spec import FileSpec
 from propagate.errors import PropagateError
 from propagate.formats.cf.chunks import ChunkedVariable, DirectReader, Selection, in_whole
 from propagate.formats.cf.containers import container_at, reading_store
-from propagate.formats.cf.coordinates import locate
+from propagate.formats.cf.coordinates import locate_grid
 from propagate.formats.cf.grid_mapping import mapping_names
 from propagate.formats.cf.group import CfVariable
 from propagate.formats.cf.variables import choose_variable
@@ -80,7 +80,7 @@ def open_store(spec: FileSpec, direct: bool = True) -> Field:
         labelled = chosen.labelled.selected(bands)
         *_, height, width = (1, 1, *labelled.shape)
         require_supported(spec.name, labelled.bands, Grid(height, width))
-        located = locate(labelled, attrs, named_mappings)
+        located = locate_grid(labelled, attrs, named_mappings)
         declared = BandMetadata(
             variable.dtype, dict(attrs), outer_tags=chosen.group_attrs, is_of_a_file=True, cf=True
         )
@@ -145,7 +145,7 @@ def band_index(labelled: Frame, attrs: Mapping[str, Any], spec: FileSpec) -> dic
     if spec.band is None:
         return {}
     named = mapping_names(attrs.get("grid_mapping"), labelled.dims)
-    spatial = locate(labelled, attrs, named).frame.spatial or labelled.dims[-2:]
+    spatial = locate_grid(labelled, attrs, named).frame.spatial or labelled.dims[-2:]
     others = [dim for dim in labelled.dims if dim not in spatial]
     stacks = [dim for dim in others if labelled.sizes[dim] > 1] or others[:1]
     if len(stacks) > 1:

@@ -27,7 +27,7 @@ from propagate.formats.variable import (
 )
 from propagate.numerics.arrays import Array, indexed
 from propagate.raster.crs import same_crs
-from propagate.raster.dataarray import spelt_out
+from propagate.raster.dataarray import with_cf_coordinates
 from propagate.raster.dates import is_dates
 from propagate.raster.frame import GRID_MAPPING, Coordinate, Frame
 from propagate.raster.grid import Grid
@@ -174,7 +174,7 @@ def storing_coordinates() -> Iterator[None]:
 def _coordinates_of(frame: Frame) -> Variables:
     """A frame's coordinates as variables, and one more for the bounds of each that has some."""
     coordinates = {}
-    for name, coord in spelt_out(frame).coords.items():
+    for name, coord in with_cf_coordinates(frame).coords.items():
         if name == GRID_MAPPING and frame.grid and _is_given_by_its_axes(frame.grid):
             continue
         attrs = _coordinate_attrs(name, coord, frame)

@@ -90,7 +90,7 @@ class GdalSource:
         ):
             yield
 
-    def tile_layout(self) -> tiff_tiles.Layout | None:
+    def tile_layout(self) -> tiff_tiles.TiffLayout | None:
         """The TIFF's layout, if compiled steps can read its tiles and it has no mask or alpha."""
         tiff = None if self.alpha or self.has_mask or not self.direct else self._tiff
         return tiff_tiles.compiled_layout(tiff, self.snapshot.token) if tiff else None

@@ -18,7 +18,13 @@ from isal import igzip_lib
 from propagate.errors import PropagateError
 from propagate.formats import signatures
 from propagate.formats.gdal.remote import file_named
-from propagate.formats.geotiff.tiles import Layout, layout_of, open_tiff, stored_tiles, tile_name
+from propagate.formats.geotiff.tiles import (
+    TiffLayout,
+    layout_of,
+    open_tiff,
+    stored_tiles,
+    tile_name,
+)
 from propagate.numerics.arrays import Array
 from propagate.storage.snapshot import File
 
@@ -37,7 +43,7 @@ class _Image(NamedTuple):
     file: File
     size: tuple[int, int]
     is_mask: bool
-    layout: Layout | None
+    layout: TiffLayout | None
     is_checked: Array
     """For each tile, so that one which many windows touch is inflated once."""
 

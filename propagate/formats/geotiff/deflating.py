@@ -63,7 +63,7 @@ def adler32_address() -> int:
     return ctypes.cast(_adler32_through_python, ctypes.c_void_p).value or 0
 
 
-def suits_own(tiles: Sequence[Array], predictor: Predictor) -> bool:
+def suits_huffman(tiles: Sequence[Array], predictor: Predictor) -> bool:
     """Whether a sample of these square tiles of float32 comes out about as small as by ISA-L."""
     # Each slab is from another tile, and from another part of it.
     count, side = max(_FEWEST_SLABS, len(tiles)), len(tiles[0])
@@ -72,11 +72,11 @@ def suits_own(tiles: Sequence[Array], predictor: Predictor) -> bool:
     predictor([sample], [predicted := np.empty_like(sample)])
     if (by_isal := len(deflated(predicted))) < _LEAST_SIZE * sample.nbytes:
         return False
-    (ours,) = own_streams([sample], predictor, 1)
+    (ours,) = huffman_tiles([sample], predictor, 1)
     return ours is not None and len(ours) <= _MOST_LOSS * by_isal
 
 
-def own_streams(
+def huffman_tiles(
     tiles: Sequence[Array], predictor: Predictor, step: int = _ROW_STEP
 ) -> list[Array | None]:
     """Compress tiles with our own encoder. None stands for a tile that is left to ISA-L."""
@@ -85,7 +85,7 @@ def own_streams(
     return huffman_streams(tiles, predictor, adler32_address(), step)
 
 
-def own_step(predicted: Array, ends: Array, number: Array) -> BoundKernel:
+def huffman_step(predicted: Array, ends: Array, number: Array) -> BoundKernel:
     """Our own encoder as a compiled step, with the arguments of `tile_steps.deflating`."""
     from propagate_kernels.cpu.deflate import huffman_step
 

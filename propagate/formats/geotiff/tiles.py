@@ -74,7 +74,7 @@ Index = tuple[int, int, int]
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class TiffLayout:
     dtype: DType
     height: int
     width: int
@@ -120,7 +120,7 @@ class Layout:
 
 
 @functools.lru_cache(maxsize=128)
-def _layout(path: File, token: str) -> Layout | None:
+def _layout(path: File, token: str) -> TiffLayout | None:
     """A TIFF's layout, or None if it is left to GDAL. `token` keeps each opening's apart."""
     try:
         with open_tiff(path) as tiff:
@@ -131,7 +131,7 @@ def _layout(path: File, token: str) -> Layout | None:
         return None
 
 
-def layout_of(page: Any, byte_order: str) -> Layout | None:
+def layout_of(page: Any, byte_order: str) -> TiffLayout | None:
     tile = (page.tilelength, page.tilewidth) if page.is_tiled else None
     tile = tile or (min(page.rowsperstrip, page.imagelength), page.imagewidth)
     samples = page.samplesperpixel if page.planarconfig == 1 else 1
@@ -153,7 +153,7 @@ def layout_of(page: Any, byte_order: str) -> Layout | None:
     )
     down, across = ceil_div(page.imagelength, tile[0]), ceil_div(page.imagewidth, tile[1])
     shape = page.samplesperpixel // samples, down, across
-    return Layout(
+    return TiffLayout(
         dtype=dtype,
         height=page.imagelength,
         width=page.imagewidth,
@@ -181,7 +181,7 @@ def has_window(
 
 @contextmanager
 def stored_tiles(
-    path: File, layout: Layout, wanted: Sequence[Index]
+    path: File, layout: TiffLayout, wanted: Sequence[Index]
 ) -> Iterator[Callable[[Index], bytes]]:
     """Yield a function that gives a tile's stored bytes. A server's are fetched together."""
     offsets, lengths = layout.offsets, layout.lengths
@@ -248,7 +248,7 @@ def read(path: File, token: str, bands: Sequence[int], rows: slice, columns: sli
     return out
 
 
-def compiled_layout(path: File, token: str) -> Layout | None:
+def compiled_layout(path: File, token: str) -> TiffLayout | None:
     """The layout of a large local file whose tiles `tile_steps.py` can read, and else None."""
     layout = _layout(path, token)
     if not (layout and layout.is_simple and layout.tiled and layout.deflated):
@@ -261,7 +261,7 @@ def compiled_layout(path: File, token: str) -> Layout | None:
 
 
 def _read_whole_tiles(
-    path: str, layout: Layout, bands: Sequence[int], rows: slice, columns: slice
+    path: str, layout: TiffLayout, bands: Sequence[int], rows: slice, columns: slice
 ) -> Array | None:
     """Read a window by compiled steps. None if it cuts a tile, or one of them is not sound."""
     (height, width), shape = layout.tile, extent((rows, columns))
@@ -282,7 +282,7 @@ def _read_whole_tiles(
 
 
 def _decode(
-    layout: Layout, batch: Sequence[Any], contents: Sequence[Any], bands: list[int], out: Array
+    layout: TiffLayout, batch: Sequence[Any], contents: Sequence[Any], bands: list[int], out: Array
 ) -> None:
     """Undo the predictor of some inflated runs of tiles, and put their pixels into `out`.
 
@@ -321,7 +321,9 @@ def _decode(
             out[:, row, columns] = pixels.T  # a row stays in the cache
 
 
-def _inflated_rows(stored_tile: Callable[[Index], bytes], layout: Layout, index: Index) -> bytes:
+def _inflated_rows(
+    stored_tile: Callable[[Index], bytes], layout: TiffLayout, index: Index
+) -> bytes:
     """The inflated bytes of those rows of a tile that lie within the image."""
     content = stored_tile(index)
     if layout.deflated:

@@ -21,7 +21,7 @@ import tifffile
 from rasterio.io import DatasetReader
 
 from propagate.errors import PropagateError
-from propagate.formats.geotiff.deflating import deflated, own_streams, suits_own
+from propagate.formats.geotiff.deflating import deflated, huffman_tiles, suits_huffman
 from propagate.formats.variable import BAND_UNITS, Tags, Variable, as_tags, pixel_checksum, tiles_in
 from propagate.limits import LIMITS
 from propagate.numerics.arrays import Array, DType
@@ -85,7 +85,7 @@ class TileEncoder:
             numbers = [outer * count + k for outer in numbers for k in range(at.start, at.stop)]
         return numbers
 
-    def may_use_own(self, dtype: DType) -> bool:
+    def may_use_huffman(self, dtype: DType) -> bool:
         """Whether our own DEFLATE encoder takes this type, and is worth compiling for the image."""
         is_large = math.prod(self.shape) >= LIMITS.get().own_deflate
         return is_large and dtype == np.float32
@@ -93,8 +93,8 @@ class TileEncoder:
     def _deflated(self, tiles: list[Array]) -> list[Any]:
         dtype, streams = tiles[0].dtype, list[Any]([None] * len(tiles))
         predictor = predictors.applying(dtype, self.side)
-        if self.may_use_own(dtype) and suits_own(tiles, predictor):
-            streams = own_streams(tiles, predictor)
+        if self.may_use_huffman(dtype) and suits_huffman(tiles, predictor):
+            streams = huffman_tiles(tiles, predictor)
         left = [number for number, stream in enumerate(streams) if stream is None]
         for start in range(0, len(left), _TOGETHER):
             numbers = left[start : start + _TOGETHER]

@@ -10,7 +10,7 @@ import numpy as np
 
 from propagate.errors import PropagateError
 from propagate.numerics.arrays import Array
-from propagate.raster.dataarray import spelt_out
+from propagate.raster.dataarray import with_cf_coordinates
 from propagate.raster.dates import fields_of, is_dates, show_date, time_axis
 from propagate.raster.frame import COLUMN, DESCRIPTION, Frame
 
@@ -42,7 +42,7 @@ class Rows(NamedTuple):
                 f"this table would have {count:,} rows, and the limit is {MOST_ROWS:,}. Use "
                 "`zones`, `at` or `reduce`, or write .nc."
             )
-        coords = spelt_out(frame).coords
+        coords = with_cf_coordinates(frame).coords
         labels = {
             str(coord.attrs[COLUMN]): LabelColumn(coord.dims[0], np.asarray(coord.values))
             for coord in coords.values()

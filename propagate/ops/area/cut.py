@@ -22,7 +22,7 @@ from propagate.ops.area.inside import (
     NUDGE,
     Inside,
     InsideByPositions,
-    Positions,
+    LonLatTables,
     as_plain_polygons,
     points_within,
 )
@@ -77,7 +77,7 @@ def parse_bounds(bounds: object) -> tuple[float, ...]:
     return west, south, east, north
 
 
-def window_of(source: Georeference, area: Area) -> tuple[range, range]:
+def pixels_touched(source: Georeference, area: Area) -> tuple[range, range]:
     """The rows and columns that an area touches. On a global grid they may go past its seam."""
     geometry = _geometry(source, area.outline)
     if not (shapes := in_pixels(geometry, area.outline)):
@@ -115,7 +115,7 @@ def extent_in(area: Area, crs: str | None) -> list[tuple[float, float]]:
 
 def cropped_target(target: TargetGrid, area: Area) -> TargetGrid:
     """The part of a target grid that an area touches."""
-    spans = window_of(Georeference(target.grid, target.dims), area)
+    spans = pixels_touched(Georeference(target.grid, target.dims), area)
     coords = {
         dim: coord._replace(values=coord.values[span.start : span.stop], bounds=None)
         for dim, span in zip(target.dims, spans, strict=True)
@@ -128,7 +128,7 @@ def within_area(stage: Stage, area: Area, is_cut_already: bool) -> Stage:
     """The stage cut to the bounding box of an area, with nodata outside its polygons."""
     if is_cut_already:
         return within_polygons(stage, area.polygons)
-    if (positions := Positions.of(stage.frame)) is None:
+    if (positions := LonLatTables.of(stage.frame)) is None:
         return within_polygons(_cropped(stage, area), area.polygons)
     outline = as_plain_polygons(area.outline)
     spans = [range(along.min(), along.max() + 1) for along in np.nonzero(positions.within(outline))]
@@ -140,7 +140,7 @@ def within_area(stage: Stage, area: Area, is_cut_already: bool) -> Stage:
 def _cropped(stage: Stage, area: Area) -> Stage:
     """The stage cut to an area's bounding box, which may cross the seam of a global grid."""
     source = placed_georeference(stage.frame, area.outline.name)
-    rows, columns = window_of(source, area)
+    rows, columns = pixels_touched(source, area)
     if columns.start >= 0 and columns.stop <= source.grid.width:
         return _selected(stage, dict(zip(source.dims, (rows, columns), strict=True)))
     if stage.frame.grid is not None and stage.frame.grid.crs:
@@ -171,7 +171,7 @@ def within_polygons(stage: Stage, polygons: Polygons | None, name: str = "aoi") 
 def inside(frame: Frame, polygons: Polygons) -> Stage:
     """A stage that says whether each pixel's centre lies within the polygons."""
     label, key = Label("aoi"), uuid.uuid4().hex
-    if (positions := Positions.of(frame)) is not None:
+    if (positions := LonLatTables.of(frame)) is not None:
         plane = Frame({dim: frame.sizes[dim] for dim in positions.dims})
         flags = positions.within(polygons)
         return InsideByPositions(frame=plane, label=label, key=key, area=polygons, flags=flags)

@@ -22,7 +22,7 @@ from propagate.ops.area.outline import eastwards
 from propagate.raster.crs import full_turn, parse_crs, transformer
 from propagate.raster.frame import Frame
 from propagate.raster.indexing import Picks, Shape, as_picks, outer_index
-from propagate.raster.pairing import first_map, positions_of
+from propagate.raster.pairing import first_map, lonlat_tables_of
 
 NUDGE = np.array([1e-6, -1.414e-6])
 """Moves the polygons, so that a centre on an edge is on one side of it, as it is for GDAL."""
@@ -124,7 +124,7 @@ class InsideByPositions(Inside):
         return Evaluated(reference.numbers(flags.astype(float), form))
 
 
-class Positions(NamedTuple):
+class LonLatTables(NamedTuple):
     """The longitude and latitude of each pixel of a swath or a curvilinear grid."""
 
     dims: tuple[str, ...]
@@ -132,9 +132,9 @@ class Positions(NamedTuple):
     latitudes: Array
 
     @classmethod
-    def of(cls, frame: Frame) -> Positions | None:
+    def of(cls, frame: Frame) -> LonLatTables | None:
         """None for a frame that has no such tables, or that has a map grid too."""
-        tables = {kind: first_map(position) for kind, position in positions_of(frame).items()}
+        tables = {kind: first_map(position) for kind, position in lonlat_tables_of(frame).items()}
         if len(tables) < 2 or (frame.grid and frame.grid.crs and frame.grid.transform):
             return None
         x, y = (np.asarray(tables[kind].values, float) for kind in "xy")

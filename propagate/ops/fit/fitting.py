@@ -198,7 +198,7 @@ def _dimensions_over(pair: Stage, over: Any) -> list[str]:
 def _coefficients(pair: Stage, fit: Fit, of_prefactor: str | None) -> tuple[Coefficient, ...]:
     varied = {name: find_varied(pair, fit.operands.get(name, name)) for name in fit.free}
     for (first, a), (second, b) in itertools.combinations(varied.items(), 2):
-        if a.is_used_as(b.user, b.own_name, b.operand):
+        if a.is_used_as(b.user, b.short_name, b.operand):
             raise PropagateError(f"{first} and {second} are one quantity. Free it once.")
     coefficients = []
     for name, (low, high) in fit.free.items():
@@ -207,7 +207,7 @@ def _coefficients(pair: Stage, fit: Fit, of_prefactor: str | None) -> tuple[Coef
             raise PropagateError(f"{name} is free, so give it one number, to start from.")
         if not low <= start.number <= high:
             raise PropagateError(f"{name} starts at {start}, outside its bounds {low:g}:{high:g}.")
-        unit = start.units or (of_prefactor if varied[name].own_name == "prefactor" else None)
+        unit = start.units or (of_prefactor if varied[name].short_name == "prefactor" else None)
         coefficients.append(
             Coefficient(name, fit.operands.get(name, name), start.number, low, high, unit)
         )

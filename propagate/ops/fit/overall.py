@@ -105,7 +105,7 @@ class FittedOverall(Fitted):
     def _batches(
         self, loader: Loader, block: Region, counts: bool = False
     ) -> Iterator[tuple[Region, list[Array]]]:
-        side = loader.reading(self.series.parts(block), counts)
+        side = loader.with_parts_read(self.series.parts(block), counts)
         return ((x, self.series.decoded(side, x)) for _, x in self.series.batches(block, 4))
 
     def _solved(self, loader: Loader, device: Device) -> Array:

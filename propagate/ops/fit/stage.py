@@ -157,7 +157,7 @@ class Fitted(Derived, Folded):
         claimed = self.solved(loader_on_cpu(self.program, reference.held), CpuDevice(), pixels)
         return self.judged(Reference(reference.held), pixels, claimed)
 
-    def exactly(self, reference: Reference, indices: Indices) -> Evaluated:
+    def unfolded_in_float64(self, reference: Reference, indices: Indices) -> Evaluated:
         wanted = [np.unique(positions) for positions in indices.positions[1:]]
         values = self.checked(reference, tuple(as_picks(x.tolist()) for x in wanted))
         places = (np.searchsorted(x, indices.along(dim)) for dim, x in enumerate(wanted, 1))
@@ -165,7 +165,9 @@ class Fitted(Derived, Folded):
 
     def in_float64(self, reference: Reference, indices: Indices, form: Form) -> Evaluated:
         known = held_at_indices(reference.held, self.key, indices)
-        values = self.exactly(reference, indices).value if known is None else known.codes
+        values = (
+            self.unfolded_in_float64(reference, indices).value if known is None else known.codes
+        )
         return Evaluated(
             reference.round_result(values, "float64" if form == "float64" else "float32")
         )
@@ -217,7 +219,7 @@ class Fitted(Derived, Folded):
         return self.summary
 
     @property
-    def own_inputs(self) -> Mapping[str, str]:
+    def report_rows(self) -> Mapping[str, str]:
         return {"fit": self.summary}
 
 

@@ -6,7 +6,7 @@ import math
 import uuid
 from collections.abc import Mapping
 
-from propagate.conventions.products import scales_among
+from propagate.conventions.products import landsat_scales_among
 from propagate.conventions.spec import Constant
 from propagate.engine.stage import Input, Stage, stages_of
 from propagate.engine.stored import Stored
@@ -152,7 +152,7 @@ def _warnings_about_scaling(product: Product, arguments: Mapping[str, Input]) ->
         for argument in arguments.values()
         if isinstance(argument, Constant) and argument.is_scalar
     )
-    if not (scales := scales_among([*product.numbers, *named])):
+    if not (scales := landsat_scales_among([*product.numbers, *named])):
         return []
     stages = stages_of([argument for argument in arguments.values() if isinstance(argument, Stage)])
     fields = (stored.field for _, stored in stages if isinstance(stored, Stored))

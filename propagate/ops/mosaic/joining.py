@@ -41,11 +41,11 @@ def joined(
     masks: Sequence[Mask] = (),
     resampling: Resampling | None = None,
     backend: str = "auto",
-    is_own_method: bool = True,
+    is_operands_method: bool = True,
 ) -> Stage:
     """All the files as one stage: masked, and then on the target grid if there is one.
 
-    `is_own_method` is false for a resampling method that was given for all of a job's operands.
+    `is_operands_method` is false if the resampling method was given for all of a job's operands.
     """
     rasters = rasters_of(files)
     warnings = _warnings(files, rasters)
@@ -56,7 +56,7 @@ def joined(
 
         # A mosaic above it would keep the two sides from sharing what is read.
         return regridded_together(
-            [joined(files, masks)], resampling, backend, is_own_method, files.name
+            [joined(files, masks)], resampling, backend, is_operands_method, files.name
         )[0]
     if resampling is None:
         _require_one_lattice(files, groups)
@@ -66,7 +66,7 @@ def joined(
     if resampling is not None:
         from propagate.ops.regrid.regridding import regridded_together
 
-        stages = regridded_together(stages, resampling, backend, is_own_method, files.name)
+        stages = regridded_together(stages, resampling, backend, is_operands_method, files.name)
         is_resampled = any(
             isinstance(stage, Resampled) and not stage.only_moves for stage in stages
         )
@@ -270,4 +270,4 @@ def from_node(node: Node, builder: Builder, name: str) -> Stage:
     ]
     files, onto = builder.build(node.inputs["files"], name), node.settings["onto"]
     onto = onto and Resampling.from_json(onto, node, files.frames, builder)
-    return joined(files, masks, onto, "cpu", is_own_method=False)
+    return joined(files, masks, onto, "cpu", is_operands_method=False)

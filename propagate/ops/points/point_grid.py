@@ -95,7 +95,7 @@ class Gridded(Folded):
         cases = {(self.key, name): holds[name] for name in self.case_warnings}
         return Evaluated(where(abs(value) < math.inf, value, math.nan), cases)
 
-    def exactly(self, reference: Reference, indices: Indices) -> Evaluated:
+    def unfolded_in_float64(self, reference: Reference, indices: Indices) -> Evaluated:
         along = [indices.along(dim) for dim in range(len(indices.axes))]
         evaluated: Any = self.of_folded(_values_at(self.gridding, exact.values_at, along))
         value, cases = evaluated
@@ -145,7 +145,7 @@ class Gridded(Folded):
         return warnings
 
     @property
-    def own_inputs(self) -> Mapping[str, str]:
+    def report_rows(self) -> Mapping[str, str]:
         return {"clouds": str(self.gridding.cloud)}
 
     @property
@@ -371,7 +371,7 @@ def from_node(node: Node, builder: Builder, name: str) -> Stage:
     spec, options = builder.build(node.inputs["clouds"], name), node.settings["options"]
     with builder.needing("clouds"):
         files = files_of(spec, options)
-    builder.compare(node.inputs["clouds"], identity_of(spec, files))
+    builder.require_unchanged(node.inputs["clouds"], identity_of(spec, files))
     target = TargetGrid(Grid.from_dict(node.settings["onto"]), tuple(node.settings["dims"]))
     stage = on_grid(cloud_of(spec, files), options, target, "reference")
     if "copied" in stage.gridding.cloud.dropped:

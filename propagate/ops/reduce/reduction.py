@@ -55,7 +55,7 @@ class Reduction(NamedTuple):
         return any(statistic_named(name).is_linear for name in self.statistics)
 
     @property
-    def has_own_weights(self) -> bool:
+    def has_user_weights(self) -> bool:
         is_none = isinstance(self.weights, str) and self.weights.strip().lower() == NO_WEIGHTS
         return self.weights is not None and not is_none
 
@@ -65,7 +65,7 @@ class Reduction(NamedTuple):
             raise unknown("period", self.by, PERIODS)
         if not isinstance(self.min_count, int | np.integer) or self.min_count < 0:
             raise PropagateError(f"`min_count` must be a whole number, not {self.min_count!r}.")
-        is_weighted = self.has_own_weights or (self.weights and "sizes" in weighed)
+        is_weighted = self.has_user_weights or (self.weights and "sizes" in weighed)
         if is_weighted and "relative" not in weighed:
             raise PropagateError(f"`weights` are for mean and std, and not for {self.statistic}.")
         if self.per is not None and "sizes" not in weighed:
@@ -127,7 +127,7 @@ def _reduced(
     _require_short_series(terms, outlines)
     terms, cells = _weighted(terms, reduction, over, time)
     settings = reduction._replace(over=over[0] if len(over) == 1 else over, zones=None)._asdict()
-    weights = "given" if reduction.has_own_weights else reduction.weights and NO_WEIGHTS
+    weights = "given" if reduction.has_user_weights else reduction.weights and NO_WEIGHTS
     settings |= {"min_count": terms.min_count, "weights": weights}
     label = _label(stage.label, statistic, _names_in_cf(frame, over, time), cells.units)
     knows_cells = terms.is_weighted or by or (time and time.intervals is not None)
@@ -146,7 +146,7 @@ def _reduced(
         "siblings": siblings,
         "summary": f"{reduction.statistic} over {along}" + (f", by {by}" if by else ""),
         "weighing": cells.words,
-        "given_weights": reduction.weights if reduction.has_own_weights else None,
+        "given_weights": reduction.weights if reduction.has_user_weights else None,
     }
     if outlines is None or reduction.zones is None:
         return Reduced(**fields)
@@ -249,7 +249,7 @@ def _weighted(
     terms: Terms, reduction: Reduction, over: list[str], time: TimeAxis | None
 ) -> tuple[Terms, weighing.CellWeights]:
     frame, cells = terms.source.frame, weighing.CellWeights([], "")
-    if reduction.has_own_weights:
+    if reduction.has_user_weights:
         weights, dims = weighing.laid_out_like(terms.source, reduction.weights)
         terms = replace(terms, weights=weights, weights_dims=dims)
         return terms, cells._replace(words="by `weights` alone")
@@ -266,9 +266,11 @@ def _weighted(
 def frame_without(frame: Frame, over: list[str], groups: Groups | None = None) -> Frame:
     """The frame of a reduction's result: without the reduced dimensions, and with any groups."""
     if len(set(frame.spatial) - set(over)) == 1 and frame.grid and frame.grid.is_rectilinear:
-        from propagate.raster.dataarray import spelt_out
+        from propagate.raster.dataarray import with_cf_coordinates
 
-        coords = {key: x for key, x in spelt_out(frame).coords.items() if key != GRID_MAPPING}
+        coords = {
+            key: x for key, x in with_cf_coordinates(frame).coords.items() if key != GRID_MAPPING
+        }
         frame = replace(frame, coords=coords)  # the axis that is left keeps its place
     for dim in over:
         frame = frame.without(dim)

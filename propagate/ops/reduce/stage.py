@@ -98,7 +98,7 @@ class Reduced(Derived, Folded):
         kind = exact.CheckedTotals if self._terms.statistic.running else exact.CheckedRanks
         return kind(self._terms, picks, places)
 
-    def exactly(self, reference: Reference, indices: Indices) -> Evaluated:
+    def unfolded_in_float64(self, reference: Reference, indices: Indices) -> Evaluated:
         value = exact.at(self._terms, reference, indices)
         return Evaluated(reference.round_result(value, self.precision))
 
@@ -138,5 +138,5 @@ class Reduced(Derived, Folded):
         return f"{self.source.describe()}; {self.summary}"
 
     @property
-    def own_inputs(self) -> Mapping[str, str]:
+    def report_rows(self) -> Mapping[str, str]:
         return {"weighted": self.weighing} if self.weighing else {}

@@ -18,7 +18,7 @@ from propagate.ops.regrid.positions import along_axis, clipped, turns_of
 from propagate.ops.regrid.request import Maps, TargetWindow, nodata_outside
 from propagate.raster.indexing import Picks, as_outer_index, as_picks, as_positions
 from propagate.raster.longitudes import shortest_arc
-from propagate_kernels.calls import Given, Graph
+from propagate_kernels.calls import Graph, KernelInput
 from propagate_kernels.cpu.launch import compute_into
 from propagate_kernels.graph import F32, I32, Expr, Shift, constant
 from propagate_kernels.interpolation import Cell, bilinear
@@ -51,9 +51,9 @@ class _Axis(NamedTuple):
     """A span as a kernel's arguments."""
 
     positions: Curve
-    first: Given
-    last: Given
-    cycle: Given | None
+    first: KernelInput
+    last: KernelInput
+    cycle: KernelInput | None
 
 
 class _Taps(NamedTuple):
@@ -61,7 +61,7 @@ class _Taps(NamedTuple):
 
     down: _Axis
     across: _Axis
-    steps: tuple[Given, ...]
+    steps: tuple[KernelInput, ...]
     """For `bilinear`, the steps to the second row and column: 1, or 0 if there is only one."""
 
     def cells(self) -> list[Cell]:
@@ -81,9 +81,9 @@ class _Taps(NamedTuple):
 class _Gathered(NamedTuple):
     taps: _Taps
     source: Maps
-    shifts: tuple[Given, ...] = ()
+    shifts: tuple[KernelInput, ...] = ()
     """How far each tap lies beyond the first, in a source that has the whole window."""
-    places: tuple[Given, ...] = ()
+    places: tuple[KernelInput, ...] = ()
     """Where each lies instead, in a source that has only those pixels."""
 
     def traced(self) -> Expr:
@@ -246,8 +246,8 @@ class _Within(NamedTuple):
     """A moved window, with nodata in the rows and columns that the source lacks."""
 
     value: Coded
-    has_row: Given
-    has_column: Given
+    has_row: KernelInput
+    has_column: KernelInput
 
     def traced(self) -> Expr:
         is_inside = ~self.has_row.equals(0) & ~self.has_column.equals(0)

@@ -18,7 +18,7 @@ from propagate.numerics.arrays import Array, polynomial
 from propagate.ops.regrid.geometry import Geometry
 from propagate.ops.regrid.positions import Box, in_source, margin, near, picks_in
 from propagate.raster.indexing import as_outer_index
-from propagate_kernels.calls import Given, Graph
+from propagate_kernels.calls import Graph, KernelInput
 from propagate_kernels.cpu.launch import compute_into
 from propagate_kernels.graph import Expr
 
@@ -36,10 +36,10 @@ _CHECKS = np.linspace(-1, 1, 25)
 class Curve(NamedTuple):
     """Positions along one axis of the source, as a kernel works them out. All arrays broadcast."""
 
-    coefficients: tuple[Given, ...]
+    coefficients: tuple[KernelInput, ...]
     """A polynomial's, from the constant term up. If there is only one, it lists the positions."""
-    variable: Given | None = None
-    turn: Given | None = None
+    variable: KernelInput | None = None
+    turn: KernelInput | None = None
     """The columns to take off, for whole turns of the globe."""
 
     def traced(self) -> Expr:

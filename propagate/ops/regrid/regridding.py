@@ -37,18 +37,20 @@ _SHRINKS_FROM = 1 / 0.95
 """Source pixels to a target pixel, from which GDAL's bilinear takes more than four."""
 
 
-def regridded(stage: Stage, asked: Resampling, backend: str, is_own_method: bool = True) -> Stage:
+def regridded(
+    stage: Stage, asked: Resampling, backend: str, is_operands_method: bool = True
+) -> Stage:
     """The stage on the target grid.
 
-    `is_own_method` is false if the method was given for all of a job's operands. Classes that it
-    would blend are then resampled by nearest with a warning, in place of an error.
+    `is_operands_method` is false if the method was given for all of a job's operands. Classes that
+    it would blend are then resampled by nearest with a warning, in place of an error.
     """
-    (on_grid,) = regridded_together([stage], asked, backend, is_own_method, _name_of(stage))
+    (on_grid,) = regridded_together([stage], asked, backend, is_operands_method, _name_of(stage))
     return on_grid
 
 
 def regridded_together(
-    stages: Sequence[Stage], asked: Resampling, backend: str, is_own_method: bool, name: str
+    stages: Sequence[Stage], asked: Resampling, backend: str, is_operands_method: bool, name: str
 ) -> list[Stage]:
     """The parts of one operand on the target grid, without those that lie outside it."""
     require_method(asked.method)
@@ -58,7 +60,7 @@ def regridded_together(
     if asked.target.points is not None:
         from propagate.ops.sampling.sampling import sampled_together
 
-        asked, warnings = _suited_to_values(first, name, asked, is_own_method)
+        asked, warnings = _suited_to_values(first, name, asked, is_operands_method)
         return sampled_together(stages, asked, name, warnings)
     sources = [georeference_of(stage.frame, name) for stage in stages]
     if target.transform is None and all(source.grid.is_same(target) for source in sources):
@@ -74,7 +76,7 @@ def regridded_together(
         )
     share = covered_share(surveys)
     gap = f"{name} covers {_share_in_words(share)} of the target grid; the rest is nodata."
-    operand = _WholeOperand(asked, backend, is_own_method, name, (gap,) if share < 1 else ())
+    operand = _WholeOperand(asked, backend, is_operands_method, name, (gap,) if share < 1 else ())
     parts = zip(stages, sources, geometries, surveys, strict=True)
     return [
         _resampled(operand, stage, source, geometry, surveyed)
@@ -88,7 +90,7 @@ class _WholeOperand(NamedTuple):
 
     asked: Resampling
     backend: str
-    is_own_method: bool
+    is_operands_method: bool
     name: str
     warnings: tuple[str, ...]
 
@@ -96,7 +98,7 @@ class _WholeOperand(NamedTuple):
 def _resampled(
     operand: _WholeOperand, stage: Stage, source: Georeference, geometry: Geometry, surveyed: Survey
 ) -> Stage:
-    asked, backend, is_own_method, name, _ = operand
+    asked, backend, is_operands_method, name, _ = operand
     require_at_hand(stage, "resample")
     frame = _frame_on_target(stage.frame, source.dims, asked)
     warnings = [*source.warnings, *warnings_about_datums(geometry, name), *operand.warnings]
@@ -106,7 +108,7 @@ def _resampled(
         )
     method: Method | None = "shift"
     if not is_on_one_lattice(geometry):
-        asked, more_warnings = _suited_to_values(stage, name, asked, is_own_method)
+        asked, more_warnings = _suited_to_values(stage, name, asked, is_operands_method)
         warnings += more_warnings
         method = _method_for(asked.method, geometry, surveyed.factors)
     stack_dims = [dim for dim in stage.frame.dims if dim not in source.dims]
@@ -173,7 +175,7 @@ def _share_in_words(share: float) -> str:
 
 
 def _suited_to_values(
-    stage: Stage, name: str, asked: Resampling, is_own_method: bool
+    stage: Stage, name: str, asked: Resampling, is_operands_method: bool
 ) -> tuple[Resampling, list[str]]:
     """The resampling to use, with any warnings, since classes and decibels do not blend."""
     method, units = asked.method, stage.label.units
@@ -182,7 +184,7 @@ def _suited_to_values(
     if stage.label.is_categorical:
         problem = f"{name} holds classes or flags, and {method} resampling would make up new ones."
         if_amounts = "if they are amounts after all, add units=1."
-        if is_own_method:
+        if is_operands_method:
             raise PropagateError(f"{problem} Use nearest or mode; or, {if_amounts}")
         advice = (
             f"It was resampled by nearest. To choose, add resampling=nearest or mode; {if_amounts}"

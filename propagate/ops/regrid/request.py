@@ -16,7 +16,7 @@ from propagate.numerics.arrays import Array, DType
 from propagate.numerics.encoding import Block
 from propagate.ops.regrid.geometry import Geometry
 from propagate.raster.indexing import Picks, Shape
-from propagate_kernels.calls import Given
+from propagate_kernels.calls import KernelInput
 from propagate_kernels.graph import Expr, Shift, constant
 from propagate_kernels.quantization import Coded
 
@@ -61,7 +61,7 @@ class Maps(NamedTuple):
     """A block whose pixels the kernel decodes wherever it points."""
 
     tables: Coded
-    first: Given
+    first: KernelInput
     """Where each map of the stack begins."""
 
     @classmethod

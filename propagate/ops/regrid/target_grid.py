@@ -233,7 +233,7 @@ def frames_of_like(like: Any, base: str = "") -> tuple[tuple[str, list[Frame]], 
         spec = file_spec(locate(path, base), keys)
         if spec.resampling:
             raise PropagateError("`like` only gives the grid. Give the method with `resampling`.")
-        return frames_in(spec)
+        return frames_of_file(spec)
     from propagate.formats.cf.dataarrays import frame_of
 
     if not is_labelled(like) or (frame := frame_of(like)).grid is None:
@@ -243,7 +243,7 @@ def frames_of_like(like: Any, base: str = "") -> tuple[tuple[str, list[Frame]], 
     return ("`like`", [frame]), []
 
 
-def frames_in(spec: FileSpec) -> tuple[tuple[str, list[Frame]], list[Identity]]:
+def frames_of_file(spec: FileSpec) -> tuple[tuple[str, list[Frame]], list[Identity]]:
     """The name and frames of a file or a pattern; and the files that were read for them.
 
     Only the grid matters here, so nothing that is wrong with the values is an error.

@@ -9,7 +9,7 @@ import numpy as np
 
 from propagate.formats.points import Points
 from propagate.numerics.arrays import Array
-from propagate.ops.area.inside import Positions
+from propagate.ops.area.inside import LonLatTables
 from propagate.ops.area.outline import geometry_for, placed_georeference
 from propagate.ops.regrid.geometry import NUDGE, Geometry
 from propagate.ops.regrid.positions import in_source, turns_of
@@ -49,7 +49,7 @@ class PointPlaces(NamedTuple):
 
 def places_of(points: Points, frame: Frame, are_swapped: bool = False) -> PointPlaces:
     x, y = (points.y, points.x) if are_swapped else (points.x, points.y)
-    geometry, positions = None, Positions.of(frame)
+    geometry, positions = None, LonLatTables.of(frame)
     with np.errstate(invalid="ignore"):
         if positions is not None:
             dims, extent = positions.dims, positions.latitudes.shape
@@ -68,7 +68,7 @@ def places_of(points: Points, frame: Frame, are_swapped: bool = False) -> PointP
     return PointPlaces(dims, (math.ceil(height), math.ceil(width)), rows, columns, geometry, x, y)
 
 
-def _among_centres(positions: Positions, x: Array, y: Array, crs: str) -> tuple[Array, Array]:
+def _among_centres(positions: LonLatTables, x: Array, y: Array, crs: str) -> tuple[Array, Array]:
     """From the nearest centre, by the steps to that centre's neighbours."""
     if full_turn(crs) != 360:
         x, y = transformer(crs, parse_crs("OGC:CRS84")).transform(x, y)

@@ -114,7 +114,9 @@ class Sampled(Folded, Resampled):
     def load(self, loader: Loader, placed: Placed, form: Form) -> Any:
         if form != "integer":
             return super().load(loader, placed, form)
-        values = loader.given(placed, "float64").value.codes  # the formula gets any NaN apart
+        values = loader.stored_or_folded(
+            placed, "float64"
+        ).value.codes  # the formula gets any NaN apart
         return Loaded(plain(np.nan_to_num(values).astype(self.integer_dtype), form))
 
     # The reference's side
@@ -128,7 +130,7 @@ class Sampled(Folded, Resampled):
     def start_exact(self, picks: Region, places: Sequence[Array]) -> Fold[Portion, Reference]:
         return exact.CheckedPoints(self._sampling, picks, places)
 
-    def exactly(self, reference: Reference, indices: Indices) -> Evaluated:
+    def unfolded_in_float64(self, reference: Reference, indices: Indices) -> Evaluated:
         return Evaluated(exact.at(self._sampling, reference, indices))
 
     def in_float64(self, reference: Reference, indices: Indices, form: Form) -> Evaluated:
@@ -165,7 +167,7 @@ class Sampled(Folded, Resampled):
         return None if self.blends else self.source.integer_dtype
 
     @property
-    def own_inputs(self) -> Mapping[str, str]:
+    def report_rows(self) -> Mapping[str, str]:
         points = self.resampling.target.points
         return {} if points is None else {"at": str(points)}
 

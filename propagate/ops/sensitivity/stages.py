@@ -176,7 +176,7 @@ def uncertainty_of(
         raise PropagateError("give the standard deviation of at least one operand.")
     varied = {name: find_varied(result, name) for name in deviations}
     for (first, a), (second, b) in itertools.combinations(varied.items(), 2):
-        if a.is_used_as(b.user, b.own_name, b.operand):
+        if a.is_used_as(b.user, b.short_name, b.operand):
             raise PropagateError(f"{first} and {second} are one quantity. Give it one sigma.")
     sigmas = [
         _Sigma(name, sigma, _sigma_factor(stated(name, varied[name].operand), stated(name, sigma)))
@@ -202,7 +202,7 @@ def uncertainty_of(
         and _is_one_pointwise_step(result, varied)
     ):
         # Each sigma is applied last, in the formula's own precision, and may add dimensions.
-        factors = {varied[sigma.of].own_name: (sigma.of, sigma.factor) for sigma in sigmas}
+        factors = {varied[sigma.of].short_name: (sigma.of, sigma.factor) for sigma in sigmas}
         product = product._replace(
             formula=partial(_pointwise_sigma, result.product.formula, factors),
             warnings=_negative_sigma_warnings(deviations),
@@ -246,7 +246,7 @@ def _is_used_only_here(result: FormulaStage, varied: VariedOperand) -> bool:
         name for name, argument in arguments.items() if varied.is_used_as(result, name, argument)
     ]
     stages = [argument for argument in arguments.values() if isinstance(argument, Stage)]
-    return names == [varied.own_name] and not any(depends_on(stage, varied) for stage in stages)
+    return names == [varied.short_name] and not any(depends_on(stage, varied) for stage in stages)
 
 
 def is_derived(stage: Stage) -> bool:
@@ -255,7 +255,7 @@ def is_derived(stage: Stage) -> bool:
 
 def depends_on(stage: Stage, varied: VariedOperand) -> bool:
     """Whether a stage uses the operand, or reads its file in a step that is then resampled."""
-    if any(varied.is_used_as(use.user, use.own_name, use.operand) for use in operands_in(stage)):
+    if any(varied.is_used_as(use.user, use.short_name, use.operand) for use in operands_in(stage)):
         return True
     steps = (part for _, part in walk([stage]) if is_resampled_step(part))
     return any(share_a_file(part, varied.operand) for part in steps)

@@ -14,7 +14,7 @@ from propagate.conventions.spec import Constant, FileSpec
 from propagate.engine.plan import Plan
 from propagate.engine.positions import Along
 from propagate.engine.selection import Selection
-from propagate.engine.stage import Input, Stage, placed_in, qualified, users_in, walk
+from propagate.engine.stage import Input, Stage, placed_in, qualified, stages_as_named, walk
 from propagate.engine.stored import Stored
 from propagate.errors import PropagateError, unknown
 from propagate.ops.opening import Resampled
@@ -113,28 +113,28 @@ class VariedOperand(NamedTuple):
     warnings: tuple[str, ...] = ()
 
     @property
-    def own_name(self) -> str:
+    def short_name(self) -> str:
         return self.name.rpartition(".")[2]
 
     def is_used_as(self, user: Stage, name: str, operand: Input) -> bool:
         """Whether another operand is this same quantity, and so varies with it."""
         if operand is self.operand or (user.key, name) in self.also_used_as:
             return True
-        if user.key == self.user.key and name != self.own_name:
+        if user.key == self.user.key and name != self.short_name:
             return False  # one call's operands are apart, even if they hold the same values
         if operand.key == self.operand.key:
             return True
         # A number that was asked for by its short name varies in each model that has it so named.
-        is_namesake = name == self.own_name and self.name == self.own_name
+        is_namesake = name == self.short_name and self.name == self.short_name
         return is_namesake and isinstance(operand, Constant) and operand == self.operand
 
 
 def operands_in(result: Stage) -> Iterator[VariedOperand]:
     """Every operand of every stage in a chain, those nearest to the result first."""
-    for name, stage in users_in([result]):
-        for own_name, operand in stage.operands.items():
-            if own_name:
-                yield VariedOperand(qualified(name, own_name), operand, stage)
+    for name, stage in stages_as_named([result]):
+        for short_name, operand in stage.operands.items():
+            if short_name:
+                yield VariedOperand(qualified(name, short_name), operand, stage)
 
 
 def find_varied(result: Stage, name: str) -> VariedOperand:
@@ -176,14 +176,14 @@ def _named(result: Stage, name: str) -> VariedOperand:
     matches = [operand for operand in operands if operand.name.endswith(f".{name}")]
     if not matches:
         raise unknown("operand of this call", name, [operand.name for operand in operands])
-    first = matches[0]._replace(name=matches[0].own_name)
-    if not all(first.is_used_as(match.user, match.own_name, match.operand) for match in matches):
+    first = matches[0]._replace(name=matches[0].short_name)
+    if not all(first.is_used_as(match.user, match.short_name, match.operand) for match in matches):
         choices = ", ".join(match.name for match in matches)
         raise PropagateError(f"{name} means several operands of this chain. Choose: {choices}.")
     return first
 
 
-def name_of(operand: Input, given_name: str, result: Stage) -> str:
+def full_name_of(operand: Input, given_name: str, result: Stage) -> str:
     """The full name, within the chain, of what a `let` or a step stands for."""
     operands = list(operands_in(result))
     uses = [use for use in operands if use.operand is operand]

@@ -11,7 +11,7 @@ import shapely
 from propagate.formats.polygons import Polygon, Polygons
 from propagate.formats.zones import Zones, listed
 from propagate.numerics.arrays import Array
-from propagate.ops.area.inside import Positions, points_within
+from propagate.ops.area.inside import LonLatTables, points_within
 from propagate.ops.area.outline import clip_boxes, geometry_for, in_pixels, placed_georeference
 from propagate.ops.regrid.geometry import SLIVER, Geometry
 from propagate.ops.regrid.positions import in_source, turns_between
@@ -80,7 +80,7 @@ def _areas(edges: Array, owner: Array, count: int) -> Array:
 
 def outlines_of(zones: Zones, frame: Frame) -> Outlines:
     name, warnings = zones.features.name, list(zones.warnings)
-    if (positions := Positions.of(frame)) is not None:
+    if (positions := LonLatTables.of(frame)) is not None:
         dims, extent, is_cut = positions.dims, positions.latitudes.shape, np.zeros(len(zones), bool)
         parts = _around_centres(zones, positions)
     else:
@@ -200,7 +200,7 @@ def _rings(polygon: shapely.Polygon) -> Polygon:
     return tuple(map(shapely.get_coordinates, shapely.get_rings(polygon)))
 
 
-def _around_centres(zones: Zones, positions: Positions) -> list[tuple[Array, Array]]:
+def _around_centres(zones: Zones, positions: LonLatTables) -> list[tuple[Array, Array]]:
     """With no map grid, a zone is the pixels whose centres it holds. Each run of them is a box."""
     (x, y), turn = positions.in_crs(zones.features.crs or ""), full_turn(zones.features.crs)
     order, parts = np.argsort(y), []

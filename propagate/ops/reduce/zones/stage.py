@@ -64,7 +64,7 @@ class Zonal(Reduced):
     def start_exact(self, picks: Region, places: Sequence[Array]) -> Fold[Portion, Reference]:
         return exact.CheckedZones(self._terms, self.outlines, picks, places)
 
-    def exactly(self, reference: Reference, indices: Indices) -> Evaluated:
+    def unfolded_in_float64(self, reference: Reference, indices: Indices) -> Evaluated:
         value = exact.at(self._terms, self.outlines, reference, indices)
         return Evaluated(reference.round_result(value, self.precision))
 
@@ -94,8 +94,8 @@ class Zonal(Reduced):
         return replace(super().for_tasks(), zones=None)
 
     @property
-    def own_inputs(self) -> Mapping[str, str]:
-        return {"zones": str(self.zones), **super().own_inputs}
+    def report_rows(self) -> Mapping[str, str]:
+        return {"zones": str(self.zones), **super().report_rows}
 
     def identities(self) -> list[Identity]:
         identity = self.zones and self.zones.features.identity
