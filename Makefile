@@ -59,7 +59,7 @@ wheel-check: $(BIN)/python
 	venv/bin/propagate demo && venv/bin/propagate verify propagate-demo/synthetic_transmittance.tif
 
 bench: $(VENV)/.bench
-	missed=0; for name in kernels overhead files chains regridding formats tables fits terrain points; do \
+	missed=0; for name in kernels overhead files chains regridding formats tables retrieval fits terrain points; do \
 		$(BIN)/python -m benchmarks.$$name || missed=1; done; exit $$missed
 
 bench-batches: $(VENV)/.bench

@@ -30,6 +30,10 @@ class Limits(NamedTuple):
     """Values that a reduction computes at a time, unless one of its source's tiles has more."""
     reduced_block_on_gpu: int = 2**23
     """The same on a GPU, for which Python would take longer than the bus at that size."""
+    reused_bytes: int = 2**26
+    """Of the parts of operands that a chunk keeps, because it needs them more than once."""
+    fit_values: int = 2**23
+    """Decoded values that a fit keeps from one pass to the next. With more, it reads again."""
     series_bytes: int = 2**25
     """Of a percentile's series, in each task. Any more goes to a temporary file."""
     resampled_source: int = 5 * 2**22
@@ -54,6 +58,8 @@ class Limits(NamedTuple):
     """A run that is over sooner could gain nothing from a cluster that is scaled from elsewhere."""
     quiet_wait_seconds: float = 2.0
     """A longer wait for a cluster's first worker is announced."""
+    redraw_seconds: float = 0.1
+    """Between two drawings of a progress bar."""
     least_silence_seconds: float = 3.0
     """However short the timeout, a worker may be silent for this long."""
     overdue: int = 10

@@ -11,6 +11,7 @@ import shapely
 import xarray as xr
 
 import propagate
+from propagate.engine.stage import Part
 from propagate.ops import mask as masked
 from propagate.ops import matching as matched
 from propagate.ops.mosaic import stage as mosaic
@@ -131,17 +132,13 @@ def a_burst_on_the_wrong_date(patch):
 
 
 def another_tile_s_scale(patch):
-    real = mosaic._part_of
+    def part_of(stage, dims, picks):
+        if "IW2" in stage.describe() and hasattr(stage, "field"):
+            encodings = (replace(stage.field.encodings[0], scale=0.01),)
+            stage = replace(stage, field=replace(stage.field, encodings=encodings), key="other")
+        return Part(stage, dims, picks)
 
-    def part_of(tile, entries):
-        if "IW2" in tile.stage.describe() and hasattr(tile.stage, "field"):
-            field = replace(
-                tile.stage.field, encodings=(replace(tile.stage.field.encodings[0], scale=0.01),)
-            )
-            tile = tile._replace(stage=replace(tile.stage, field=field, key="other"))
-        return real(tile, entries)
-
-    patch.setattr(mosaic, "_part_of", part_of)
+    patch.setattr(mosaic, "Part", part_of)
 
 
 def dropping(name):

@@ -185,6 +185,16 @@ class Tallies:
         with self._lock:
             screening.merge(self.findings, ChainMap(*(tallies.findings for tallies in passes)))
 
+    def add_copy(self, other: Tallies) -> None:
+        """Take in those of a part that may be used again, and so must stay as they are."""
+        self.add(other.counts)
+        copies = {
+            key: replace(findings, suspects=dict(findings.suspects))
+            for key, findings in other.findings.items()
+        }
+        with self._lock:
+            screening.merge(self.findings, copies)
+
     def screen(self, key: str, field: Field, block: Block, part: Hashable) -> None:
         """Look through a part of a stored stage's codes for likely fills."""
         if field.screen.is_needed:

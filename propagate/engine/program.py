@@ -21,6 +21,7 @@ from propagate.engine.folds import Fold, Folded, Portion
 from propagate.engine.plan import Computed, Plan
 from propagate.engine.positions import CaseKey, Held, Placement, Tallies, block_at_picks, part_of
 from propagate.engine.reference import Evaluated, Form, Reference
+from propagate.engine.reuse import Reuse
 from propagate.engine.stage import Loader, Part, Placed
 from propagate.errors import PropagateError
 from propagate.executors.threads import in_order
@@ -41,8 +42,8 @@ from propagate_kernels.tracing import Traced, TracedInteger, as_condition, as_nu
 
 DTYPES: Mapping[Form, str] = {"float32": F32, "float64": F64, "integer": INTEGER}
 AS_STORED = Encoding()
-_ReadSoFar = dict[tuple[str, Region], Held]
-"""The codes that have just been read, by their stage's key and their picks."""
+_ReadSoFar = dict[tuple[str, Region], Held | None]
+"""What has just been read, by its stage's key and its picks. None: the parts under that stage."""
 _MOST_PARTS = 256
 """How many programs of its unfused inputs a program keeps. A mosaic has one for each file."""
 
@@ -109,6 +110,7 @@ class Workspace(NamedTuple):
     threads: int = 1
     on_launch: Callable[[Launch], None] | None = None
     """Called with each kernel that gives a stage's values, before it runs. Tuning uses it."""
+    reuse: Reuse | None = None
 
 
 class _Evaluation(NamedTuple):
@@ -150,15 +152,18 @@ class Program:
         held, known = [], {} if known is None else known
         for name, key, field, placement in self.plan.reads:
             picks = placement.within(region)
-            if name in arrays or (key, picks) not in known:
-                known[key, picks] = Held(key, picks, field.block_at(picks, arrays.get(name)))
-            held.append(known[key, picks])
+            if name in arrays or (codes := known.get((key, picks))) is None:
+                block = field.block_at(picks, arrays.get(name))
+                codes = known[key, picks] = Held(key, picks, block)
+            held.append(codes)
         return held + self.read_ahead(region, known)
 
     def read_ahead(self, region: Region, known: _ReadSoFar | None = None) -> list[Held]:
-        held = []
+        held, known = [], {} if known is None else known
         for leaf in self.plan.unfused if all(region) else ():
-            held += self.read_parts(leaf.stage.likely_needs(leaf.placement.within(region)), known)
+            if (leaf.stage.key, picks := leaf.placement.within(region)) not in known:
+                known[leaf.stage.key, picks] = None
+                held += self.read_parts(leaf.stage.likely_needs(picks), known)
         return held
 
     def read_parts(self, parts: Sequence[Part], known: _ReadSoFar | None = None) -> list[Held]:
@@ -367,8 +372,24 @@ class _Loader:
         self, part: Part, form: Form, case: CaseKey | None, decoded: bool
     ) -> tuple[Block, Mapping[CaseKey, int]]:
         """A block wherever it is, and counts that the device's next wait fills in."""
-        program, blocks = self._program.of_part(part, form, case), {}
         work = self._work._replace(threads=1)
+        if work.reuse is None or (part.stage.is_stored and not decoded):
+            return self._launched(part, form, case, decoded, work)
+
+        def with_tallies() -> tuple[Block, Mapping[CaseKey, int], Tallies]:
+            apart = work._replace(tallies=Tallies())
+            return *self._launched(part, form, case, decoded, apart), apart.tallies
+
+        size = math.prod(map(len, part.picks)) * (4 if form == "float32" else 8)
+        request = part.dims, part.picks, form, case
+        block, counts, tallies = work.reuse.get(part.stage.key, request, size, with_tallies)
+        work.tallies.add_copy(tallies)
+        return block, counts
+
+    def _launched(
+        self, part: Part, form: Form, case: CaseKey | None, decoded: bool, work: Workspace
+    ) -> tuple[Block, Mapping[CaseKey, int]]:
+        program, blocks = self._program.of_part(part, form, case), {}
         for name, key, field, placement in program.plan.reads:
             picks = placement.within(part.picks)
             blocks[name] = block_at_picks(work.held, key, field, picks)
@@ -440,7 +461,8 @@ class _BothSides(Fold[int, Workspace]):
             portion, tallies = portions[number], self._tallies[number]
             if is_exact:
                 is_backend = program.plan.backend == "reference"
-                return fold.add(portion, Reference(held, tallies if is_backend else None))
+                reference = Reference(held, tallies if is_backend else None, side.reuse)
+                return fold.add(portion, reference)
             work = side._replace(held=held, tallies=tallies)
             return fold.add(portion, _Loader(program, {}, (), work))
 

@@ -6,12 +6,16 @@ So it does not rest on the kernel's idea of which window a stage needs.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple, Protocol
+import hashlib
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from propagate.engine.positions import CaseKey, Held, Indices, Tallies, block_at_indices
+from propagate.engine.reuse import Reuse
 from propagate.formats.field import Field
 from propagate.numerics.arrays import Array
 from propagate.numerics.bits import ExactInteger
@@ -22,6 +26,8 @@ from propagate.raster.indexing import Shape
 
 Form = Literal["float32", "float64", "integer"]
 """How a formula takes an operand. Only stored integers with no scale come as "integer"."""
+
+T = TypeVar("T")
 
 _MOST_HASHED = 2**13
 
@@ -37,6 +43,8 @@ class Evaluated(NamedTuple):
 class _Stage(Protocol):
     @property
     def key(self) -> str: ...
+    @property
+    def is_costly(self) -> bool: ...
     def in_float64(self, reference: Reference, indices: Indices, form: Form) -> Evaluated: ...
 
 
@@ -46,9 +54,11 @@ class Reference:
     gives_bounds = False
     """Whether values are intervals: all that a correct kernel could give."""
 
-    def __init__(self, held: Sequence[Held], tallies: Tallies | None = None) -> None:
+    def __init__(
+        self, held: Sequence[Held], tallies: Tallies | None = None, reuse: Reuse | None = None
+    ) -> None:
         """With `tallies`, the reference is the back end, and counts cases into them."""
-        self.held, self._tallies = held, tallies
+        self.held, self._tallies, self._reuse = held, tallies, reuse or Reuse()
         self.is_backend = tallies is not None
         """Whether its values are the result, and not only a check of the kernel's."""
         self.operands: list[Mapping[str, Value]] = []
@@ -68,12 +78,22 @@ class Reference:
         positions = [id(at) if at.size > _MOST_HASHED else at.tobytes() for at in indices.positions]
         key = stage.key, indices.axes, indices.ndim, form, *positions
         if key not in self._evaluated:
-            self._evaluated[key] = stage.in_float64(self, indices, form), indices
+            compute = partial(stage.in_float64, self, indices, form)
+            if stage.is_costly and not self.is_backend:  # a back end counts as it goes
+                name = repr((stage.key, indices.axes, indices.ndim, form, self.gives_bounds))
+                size = math.prod(indices.shape) * (17 if self.gives_bounds else 8)
+                compute = partial(self.reused, name, indices.positions, size, compute)
+            self._evaluated[key] = compute(), indices
         return self._evaluated[key][0]
+
+    def reused(self, name: str, arrays: Sequence[Array], size: int, compute: Callable[[], T]) -> T:
+        """What `compute` makes of some arrays, kept beyond this copy if it is asked for again."""
+        digests = [(x.shape, hashlib.sha1(np.ravel(x).data).digest()) for x in arrays]
+        return self._reuse.get(name, tuple(digests), size, compute)
 
     def afresh(self) -> Reference:
         """A copy with an empty cache, so that a stage which asks for many parts holds few."""
-        return type(self)(self.held, self._tallies)
+        return type(self)(self.held, self._tallies, self._reuse)
 
     def decode(self, key: str, field: Field, indices: Indices, form: Form) -> Any:
         """The values of a stored stage's codes at the indices."""

@@ -14,7 +14,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self, TypeVar
 
 from propagate.conventions.spec import Constant
 from propagate.engine.positions import CaseKey, Indices, Placement
@@ -72,6 +72,8 @@ class Stage(ABC):
     """For a mosaic: the origin of its files, and then that of each set of files that masks them."""
     own_precision: Precision | None = None
     """None if it takes its precision from its inputs."""
+    is_costly: ClassVar[bool] = False
+    """Whether the reference keeps its results, if a chunk asks for them again. See `Reuse`."""
 
     @cached_property
     def precision(self) -> Precision:

@@ -23,6 +23,7 @@ from propagate.engine.plan import Computed, Plan
 from propagate.engine.positions import Held, Tallies
 from propagate.engine.program import Program, Workspace, kernel_errors
 from propagate.engine.reporting import Summary
+from propagate.engine.reuse import Reuse
 from propagate.formats.handles import many_reads
 from propagate.numerics.arrays import Array, ArrayChunks, cut
 from propagate.numerics.encoding import INFINITE, Block, Packing
@@ -151,6 +152,8 @@ class ChunkTask:
             while parts:
                 part, blocks = parts.pop(0)
                 work = Workspace(list(held) if parts else held, tallies, device, threads)
+                if device.name == "cpu":  # a GPU fills in its counts later, and has less memory
+                    work = work._replace(reuse=Reuse())
                 computed = self._compute(part, blocks, work, launch, into)
                 results = self._checked(gathered.summaries, part, computed, work, stays_on_gpu)
                 work.held.clear()  # the last codes make room for what is encoded

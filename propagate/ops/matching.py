@@ -81,6 +81,7 @@ class Matched(Derived):
     dates_record: Json
     """The wanted dates, as a recipe has them."""
     is_by_intervals: bool = False
+    is_costly = True
 
     @cached_property
     def paired(self) -> Pairing:
@@ -247,6 +248,10 @@ class MatchedByPixel(Matched):
     @property
     def inputs(self) -> Mapping[str, Stage]:
         return dict.fromkeys(self._names, self.source)
+
+    @property
+    def values_per_pixel(self) -> int:
+        return len(self._names) * self.source.values_per_pixel
 
     def _entries_of(self, name: str) -> tuple[Array, Array]:
         side, rank = self._names[name]

@@ -130,10 +130,10 @@ def outer_index(array: Array, picks: tuple[Picks, ...]) -> Array:
     return array
 
 
-def as_index(places: Array) -> slice | Array:
+def as_index(places: Array | range) -> slice | Array:
     """Rising places as a slice if they are consecutive, since that indexes without a copy."""
     is_a_run = places[-1] - places[0] < len(places)
-    return slice(places[0], places[-1] + 1) if is_a_run else places
+    return slice(places[0], places[-1] + 1) if is_a_run else np.asarray(places)
 
 
 def as_outer_index(rows: Array, columns: Array) -> Index:

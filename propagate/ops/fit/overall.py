@@ -16,6 +16,7 @@ from propagate.engine.program import loader_on_cpu
 from propagate.engine.reference import Reference
 from propagate.engine.stage import Loader
 from propagate.executors.threads import in_order
+from propagate.limits import LIMITS
 from propagate.numerics.arrays import Array
 from propagate.ops.fit import clusters, exact
 from propagate.ops.fit.stage import Fitted
@@ -27,8 +28,6 @@ from propagate_kernels.fitting.search import fit_once, sums_of_lanes
 from propagate_kernels.fitting.step import Rules
 from propagate_kernels.fitting.sums import Sums, pairs
 
-_MOST_KEPT = 2**23
-"""Decoded values that are kept from one pass to the next. With more, each pass reads again."""
 _READ_AT_ONCE = 2**21
 
 
@@ -109,7 +108,7 @@ class FittedOverall(Fitted):
         return ((x, self.series.decoded(side, x)) for _, x in self.series.batches(block, 4))
 
     def _solved(self, loader: Loader, device: Device) -> Array:
-        is_small = math.prod(self.series.shape) * len(self.series.data) <= _MOST_KEPT
+        is_small = math.prod(self.series.shape) * len(self.series.data) <= LIMITS.get().fit_values
         kept = {block: list(self._batches(loader, block)) for block in self._blocks if is_small}
 
         def sums_at(at: Array, is_last: bool = False) -> Array:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -20,8 +20,9 @@ from propagate.node import Node
 from propagate.numerics.arrays import Array, DType, Index
 from propagate.numerics.encoding import Block, Encoding
 from propagate.numerics.interval import Interval, as_interval
-from propagate.raster.indexing import Picks, Shape, as_index, as_positions, picks_of
+from propagate.raster.indexing import Picks, Shape, as_index, as_picks, as_positions, picks_of
 
+_Places = Array | range
 _HIDDEN = "hidden_by_zeros"
 _MOST_HELD = 2**25
 """The most values of its sheets that are read ahead for one chunk."""
@@ -49,6 +50,7 @@ class Mosaic(Stage):
     """A recipe names the files by their pattern, and not one by one."""
     masks: Mapping[str, Stage]
     """The masks that its sheets have, each as a whole, for the report."""
+    is_costly = True
 
     @cached_property
     def inputs(self) -> Mapping[str, Stage]:
@@ -91,24 +93,18 @@ class Mosaic(Stage):
                     return True
         return False
 
-    def _touched(self, picks: tuple[Picks, ...]) -> Iterator[tuple[Part, list[Array]]]:
+    def _touched(self, picks: tuple[Picks, ...]) -> Iterator[tuple[Part, list[_Places]]]:
         """What each sheet has of these entries, and where among them that lies."""
-        wanted, (starts, stops) = list(map(as_positions, picks)), self._boxes
-        lows, highs = [along.min() for along in wanted], [along.max() for along in wanted]
-        for number in np.flatnonzero(((starts <= highs) & (stops > lows)).all(axis=1)):
+        (starts, stops), (lows, highs) = self._boxes, zip(*map(_ends_of, picks), strict=True)
+        for number in np.flatnonzero(((starts <= highs) & (stops > lows)).all(axis=1)).tolist():
             sheet = self.sheets[number]
-            entries = [along - start for along, start in zip(wanted, starts[number], strict=True)]
-            sizes = stops[number] - starts[number]
-            if sheet.steps is not None:
-                entries[0] = np.array([sheet.steps.get(step, -1) for step in picks[0]])
-                sizes[0] = entries[0].max() + 1
-            places = [
-                np.flatnonzero((entry >= 0) & (entry < n))
-                for entry, n in zip(entries, sizes, strict=True)
-            ]
-            if all(place.size for place in places):
-                on_sheet = [entry[at] for entry, at in zip(entries, places, strict=True)]
-                yield _part_of(sheet, on_sheet), places
+            spans = list(map(_within, picks, starts[number].tolist(), stops[number].tolist()))
+            if (steps := sheet.steps) is not None:
+                dates = [place for place, step in enumerate(picks[0]) if step in steps]
+                spans[0] = as_picks([steps[picks[0][place]] for place in dates]), np.array(dates)
+            on_sheet, places = zip(*spans, strict=True)
+            if all(on_sheet):
+                yield Part(sheet.stage, sheet.dims, on_sheet), list(places)
 
     def likely_needs(self, picks: tuple[Picks, ...]) -> list[Part]:
         parts = [part for part, _ in self._touched(picks)]
@@ -131,7 +127,7 @@ class Mosaic(Stage):
         return Loaded(coded(block.map(arranged), form), cases)
 
     def _pasted(
-        self, loader: Loader, touched: list[tuple[Part, list[Array]]], shape: Shape, form: Form
+        self, loader: Loader, touched: list[tuple[Part, list[_Places]]], shape: Shape, form: Form
     ) -> tuple[Block, dict[CaseKey, Array]]:
         """The sheets' values in one block, and where each case holds.
 
@@ -306,12 +302,22 @@ def _bare_zero(sheet: Stage) -> float:
     return math.nan
 
 
-def _part_of(sheet: Sheet, entries: list[Array]) -> Part:
-    """These entries of a sheet, on the mosaic's dimensions."""
-    return Part(sheet.stage, sheet.dims, tuple(map(picks_of, entries)))
+def _ends_of(picks: Picks) -> tuple[int, int]:
+    ends = (picks[0], picks[-1]) if isinstance(picks, range) else picks
+    return min(ends), max(ends)
 
 
-def _index(places: list[Array]) -> Index:
+def _within(picks: Picks, start: int, stop: int) -> tuple[Picks, _Places]:
+    """The picks that lie from start to stop, counted from start, and their places among all."""
+    if isinstance(picks, range) and picks.step == 1:
+        low, high = max(picks.start, start), min(picks.stop, stop)
+        return range(low - start, high - start), range(low - picks.start, high - picks.start)
+    entries = as_positions(picks)
+    places = np.flatnonzero((entries >= start) & (entries < stop))
+    return picks_of(entries[places] - start), places
+
+
+def _index(places: Sequence[_Places]) -> Index:
     """An index of every combination of these rising places. Consecutive ones give a view."""
     parts = list(map(as_index, places))
     return (*parts, ...) if all(isinstance(part, slice) for part in parts) else np.ix_(*places)

@@ -52,6 +52,7 @@ class Regrid(Resampled):
     """The source's dimension for each of its own."""
     geometry: Geometry
     method: Method
+    is_costly = True
 
     @property
     def only_moves(self) -> bool:
@@ -178,8 +179,9 @@ class Regrid(Resampled):
             return value if case is None else np.asarray(cases.get(case, False), float)
 
         def resampled(case: CaseKey | None) -> Any:
+            reused = partial(reference.reused, f"positions of {self.key}")
             source = SourcePixels(
-                self.geometry, partial(evaluate, case), self._pieces[1], only_checks
+                self.geometry, partial(evaluate, case), self._pieces[1], only_checks, reused
             )
             return self._exact(source, indices, reference.gives_bounds)
 

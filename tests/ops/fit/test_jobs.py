@@ -14,7 +14,7 @@ import xarray as xr
 
 import propagate
 from propagate import calc, fit, verify
-from propagate.ops.fit import each, overall
+from propagate.ops.fit import each
 from tests.support import UTM, assert_close, assert_same_bits, command, read, write
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fits")
@@ -101,9 +101,9 @@ fit = {observed = "{scene}_gaps.tif", free = {kappa = [0, inf]}, over = "all"}
 
 
 @pytest.mark.parametrize("output", ["k.json", "k.nc", "k.csv"])
-def test_one_fit_over_a_raster_is_the_same_when_each_pass_reads_again(kappa, monkeypatch, output):
+def test_one_fit_over_a_raster_is_the_same_when_each_pass_reads_again(kappa, limit, output):
     assert "blocks of the map" in command(f"{GAPS} --over all -o {output} --quicklook k.png")
-    monkeypatch.setattr(overall, "_MOST_KEPT", 0)
+    limit(fit_values=0)
     assert verify(output).passed
     assert "is no map" in command(f"{GAPS} --over all -o k.tif", 1)
     assert "`over` all" in command(f"{GAPS} -o each.json", 1).replace("--over", "`over`")

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +28,8 @@ class SourcePixels:
     """The rows and columns to evaluate at once, where there are many."""
     only_checks: bool = False
     """Whether its values are only compared. Any pixel in doubt is then asked of PROJ again."""
+    reused: Callable[..., Any] = lambda arrays, size, compute: compute()
+    """Keeps what is the same for all the source's maps. See `Reference.reused`."""
 
     def position(self, row: Array, column: Array, of_areas: bool = False) -> tuple[Array, Array]:
         """Where a point of the target lies in the source, or NaN. A longitude is as PROJ's."""
@@ -71,21 +73,29 @@ class SourcePixels:
             return self.evaluate(with_plane(indices, rows.ravel(), columns.ravel()))
         shape = indices.shape
         maps = Indices(indices.positions[:-2], indices.axes[:-2], indices.ndim)
-        if math.prod(maps.shape) > 1 and {*maps.axes}.isdisjoint({*indices.axes[-2:]} - {None}):
-            return self._in_every_map(maps, *np.broadcast_arrays(rows, columns))
+        rows, columns = np.broadcast_arrays(rows, columns)
+        if {*maps.axes}.isdisjoint({*indices.axes[-2:]} - {None}) and rows.size:
+            top, left = rows.min(), columns.min()
+            height, width = rows.max() + 1 - top, columns.max() + 1 - left
+            if height * width <= rows.size // 4:  # a finer grid has many pixels in each
+                down, across = divmod(np.arange(height * width), width)
+                places = (rows - top) * width + (columns - left)
+                return self._in_every_map(maps, down + top, across + left, places)
+            if math.prod(maps.shape) > 1:
+                width = self.geometry.source.width
+                pixels, places = np.unique(rows * width + columns, return_inverse=True)
+                return self._in_every_map(maps, *divmod(pixels, width), places.reshape(rows.shape))
         along = (*map(indices.along, range(len(indices.axes) - 2)), rows, columns)
         flat = tuple([_spread(position, shape).ravel() for position in along])
         evaluated = self.evaluate(Indices(flat, (-1,) * len(flat), 1))
         return _mapped(evaluated, lambda array: _spread(array, flat[0].shape).reshape(shape))
 
-    def _in_every_map(self, maps: Indices, rows: Array, columns: Array) -> Any:
-        """The same pixels of many maps. Each is asked for once, though a finer grid repeats it."""
-        width = self.geometry.source.width
-        pixels, places = np.unique(rows * width + columns, return_inverse=True)
+    def _in_every_map(self, maps: Indices, rows: Array, columns: Array, places: Array) -> Any:
+        """Ask each map for these pixels once, and give those at the `places` among them."""
         axes = (*(axis and axis - 1 for axis in maps.axes), -1, -1)
-        asked = Indices((*maps.positions, *divmod(pixels, width)), axes, maps.ndim + 1)
-        index = (*np.indices(maps.shape, sparse=True), places.reshape(rows.shape))
-        return _mapped(self.evaluate(asked), lambda array: _spread(array, asked.shape)[index])
+        asked = Indices((*maps.positions, rows, columns), axes, maps.ndim + 1)
+        flat = np.arange(math.prod(maps.shape)).reshape(maps.shape) * len(rows) + places
+        return _mapped(self.evaluate(asked), lambda array: _spread(array, asked.shape).take(flat))
 
 
 def _spread(array: Array, shape: Shape) -> Array:
@@ -141,24 +151,38 @@ def nearest_bounds(source: SourcePixels, indices: Indices) -> Interval | ExactIn
 
 
 def bilinear_bounds(source: SourcePixels, indices: Indices) -> Interval:
+    """Within the mesh's error of a pixel's edge or centre, the pixels on either side are right."""
+    centres, error = _centres(source, indices), _ROOM * source.geometry.position_error
+    bounds = _bounds_near(source, indices, *centres)
+    positions = centres[0], _within_one_turn(source, centres[1])
+    are_near = [abs(2 * x - np.rint(2 * x)) <= 2 * (error + NUDGE) for x in positions]
+    is_near = _spread(are_near[0] | are_near[1], indices.shape)
+    if not is_near.any():
+        return bounds
+    near = indices.one_by_one(is_near)
+    around = _hull([_bounds_near(source, near, *point) for point in _around_centres(source, near)])
+    ends = [_spread(x, indices.shape).copy() for x in (bounds.low, bounds.high, bounds.maybe_nan)]
+    for end, wider in zip(ends, (around.low, around.high, around.maybe_nan), strict=True):
+        end[is_near] = wider
+    return Interval(ends[0], ends[1], ends[2])
+
+
+def _bounds_near(source: SourcePixels, indices: Indices, row: Array, column: Array) -> Interval:
+    """For any position within the mesh's error that has the same four neighbours."""
     # A weight moves by no more than the position, and the weights that count sum to at least 1/4.
     share_of_spread = 8 * _ROOM * source.geometry.position_error
-    candidates = []
-    for row, column in _around_centres(source, indices):
-        values, weights, _ = _neighbours(source, indices, row, column)
-        taps = list(map(as_interval, values))
-        nearest = as_interval(_nearest_to(source, indices, row, column))
-        lowest, highest = _hull(taps).low, _hull(taps).high
-        slack = np.nan_to_num(share_of_spread * (highest - lowest), nan=0.0, posinf=0.0)
-        low = _weighted_mean([tap.low for tap in taps], weights) - slack
-        high = _weighted_mean([tap.high for tap in taps], weights) + slack
-        is_unsure = reduce(np.logical_or, [tap.maybe_nan & ~np.isnan(tap.low) for tap in taps])
-        has_infinity = np.isinf(lowest) | np.isinf(highest)
-        is_open = is_unsure | has_infinity
-        ends = np.where(is_open, lowest, low), np.where(is_open, highest, high)
-        low, high = (np.where(np.isnan(nearest.low), np.nan, end) for end in ends)
-        candidates.append(Interval(low, high, nearest.maybe_nan | has_infinity))
-    return _hull(candidates)
+    values, weights, _ = _neighbours(source, indices, row, column)
+    taps, nearest = list(map(as_interval, values)), _nearest_to(source, indices, row, column)
+    nearest, spread = as_interval(nearest), _hull(taps)
+    slack = np.nan_to_num(share_of_spread * (spread.high - spread.low), nan=0.0, posinf=0.0)
+    low = _weighted_mean([tap.low for tap in taps], weights) - slack
+    high = _weighted_mean([tap.high for tap in taps], weights) + slack
+    is_unsure = reduce(np.logical_or, [tap.maybe_nan & ~np.isnan(tap.low) for tap in taps])
+    has_infinity = np.isinf(spread.low) | np.isinf(spread.high)
+    is_open = is_unsure | has_infinity
+    ends = np.where(is_open, spread.low, low), np.where(is_open, spread.high, high)
+    low, high = (np.where(np.isnan(nearest.low), np.nan, end) for end in ends)
+    return Interval(low, high, nearest.maybe_nan | has_infinity)
 
 
 def _centres(source: SourcePixels, indices: Indices) -> tuple[Array, Array]:
@@ -168,7 +192,11 @@ def _centres(source: SourcePixels, indices: Indices) -> tuple[Array, Array]:
     is_a_row = 8 * _KNOT_STEP < column.size == column.shape[-1] and row.shape[-1:] == (1,)
     if source.only_checks and is_a_row and (np.diff(column) == 1).all():
         return _between_knots(source, row, column.ravel())
-    return source.position(row, column)
+    size = 16 * np.broadcast(row, column).size
+    positions: tuple[Array, Array] = source.reused(
+        [row, column], size, partial(source.position, row, column)
+    )
+    return positions
 
 
 def _between_knots(source: SourcePixels, row: Array, columns: Array) -> tuple[Array, Array]:
