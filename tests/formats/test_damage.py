@@ -83,6 +83,17 @@ def test_a_raw_file_that_is_cut_short_in_an_archive(pack):
     assert "truncated" in command(f"calc a a={pack(name, name.replace('img', 'hdr'))} -o t.tif", 1)
 
 
+@pytest.mark.parametrize(
+    ("driver", "name", "pixels"),
+    [("ISIS3", "a.cub", "a.cub"), ("VICAR", "a.vic", "a.vic"), ("PDS4", "a.xml", "a.img")],
+)
+def test_a_labelled_raw_file_that_is_cut_short(driver, name, pixels):
+    rasterio.shutil.copy(write("a.tif", np.ones((64, 64), "f4")), name, driver=driver)
+    assert "4,096 of 4,096 pixels" in command(f"calc a a={name} -o whole.tif")
+    os.truncate(pixels, os.path.getsize(pixels) - 4000)
+    assert "truncated" in command(f"calc a a={name} -o t.tif", 1)
+
+
 @pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, "gzip"])
 def test_an_archive_that_fails_its_own_checksum(method):
     name = write(f"{method}.tif", CODES)

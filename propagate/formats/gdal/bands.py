@@ -64,6 +64,8 @@ def _test_checksum(path: str, member: str | None, version: object) -> None:
 
 _RAW_DRIVERS = ("ENVI", "EHdr", "ERS", "GenBin", "GTX", "ISCE", "PAux", "ROI_PAC", "RRASTER")
 _GTX_HEADER_BYTES = 40
+_LABELLED_RAW_DRIVERS = ("ISIS2", "ISIS3", "PDS", "PDS4", "VICAR")
+"""Only GDAL knows where the pixels of these begin, after a label."""
 
 
 def declarations(dataset: DatasetReader, bands: Sequence[int]) -> list[BandMetadata]:
@@ -131,6 +133,8 @@ def require_whole(dataset: DatasetReader, name: str) -> None:
     if not (is_local(dataset.name) or PREFIX in dataset.name):
         for path in dataset.files:
             _require_intact_member(path)
+    if dataset.driver in _LABELLED_RAW_DRIVERS and dataset.count:
+        _require_last_row(dataset, name)
     if dataset.driver not in _RAW_DRIVERS:
         return
     header = dataset.tags(ns="ENVI")
@@ -147,6 +151,18 @@ def require_whole(dataset: DatasetReader, name: str) -> None:
     )
     needed = int(header.get("header_offset", 0)) + dataset.width * dataset.height * bits // 8
     require_size(path, needed + (_GTX_HEADER_BYTES if dataset.driver == "GTX" else 0), name)
+
+
+def _require_last_row(dataset: DatasetReader, name: str) -> None:
+    """GDAL notices the end of such a file only when it reads row by row."""
+    last_row = (dataset.height - 1, dataset.height), (0, dataset.width)
+    try:
+        with rasterio.Env(GDAL_ONE_BIG_READ="NO"):
+            dataset.read(dataset.count, window=last_row)
+    except rasterio.RasterioIOError:
+        raise PropagateError(
+            f"{name} ends before its last row. It is truncated: fetch it again."
+        ) from None
 
 
 def require_size(path: str, needed: int, name: str) -> None:

@@ -201,7 +201,8 @@ class VrtTiles:
                 west, south, east, north = transform_bounds(
                     warped.crs, source.crs, *warped.window_bounds(window)
                 )
-                corners = [~source.transform * (x, y) for x in (west, east) for y in (south, north)]
+                corners = [(x, y) for x in (west, east) for y in (south, north)]
+                (~source.transform).itransform(corners)
                 columns, rows = (
                     slice(math.floor(min(along)), math.ceil(max(along)))
                     for along in np.transpose(corners)
