@@ -34,6 +34,8 @@ class Label(NamedTuple):
     """How it says what to keep, if it can be used as a mask."""
     is_categorical: bool = False
     """Whether its numbers are classes or flags, between which there is nothing."""
+    is_of_a_fit: bool = False
+    """Such values may be all 0 or all nodata, and the fit's own warnings say why."""
 
 
 def meaning_in_recipe(text: object) -> Meaning | None:

@@ -178,9 +178,9 @@ class Report:
             *([("output", self.output)] if self.output else []),
         ]
         if self.sigma is not None:
-            of_sigma = [
-                row for row in self.sigma._rows() if row not in rows or row[0] == "verification"
-            ]
+            sigmas = {k: x for k, x in self.sigma.inputs.items() if k.startswith("sigma ")}
+            of_sigma = replace(self.sigma, inputs=sigmas)._rows()
+            of_sigma = [row for row in of_sigma if row not in rows or row[0] == "verification"]
             rows += [(f"sigma {name.removeprefix('sigma ')}", text) for name, text in of_sigma]
         return [(name, redact(text)) for name, text in rows]
 
@@ -256,14 +256,18 @@ class DatasetReport(Mapping[str, Report]):
             shown.update(rows)
             yield name, rows
 
+    def fitted_rows(self) -> Iterator[tuple[str, str]]:
+        """Each coefficient of a fit: its value and standard error, or the range of its map."""
+        for name, report in self.items():
+            if error := self.get(f"{name}_se"):
+                spread = f" ± {error.max:.2g}" if error.pixels == error.valid == 1 else ""
+                yield f"fitted {name}", report._span(spread)
+
     def _rows_of_a_fit(self) -> list[tuple[str, str]]:
         """Its quantities were made and checked together."""
         first, verification = next(iter(self.values())), self.verification
         rows = [*as_typed(first.inputs), ("back end", f"{first.backend}, {first.seconds:.2f} s")]
-        for name, report in self.items():
-            if error := self.get(f"{name}_se"):
-                spread = f" ± {error.max:.2g}" if error.pixels == error.valid == 1 else ""
-                rows.append((f"fitted {name}", report._span(spread)))
+        rows += self.fitted_rows()
         counts = dict.fromkeys(
             f"{x:,.0f}" for x in (self["count"].min or 0, self["count"].max or 0)
         )

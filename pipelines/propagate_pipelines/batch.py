@@ -7,7 +7,6 @@ import json
 import os
 import time
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -67,15 +66,11 @@ class SceneReport:
         return f"{status:<10}  {output}" + (f"  ({text})".replace("\n", "\n    ") if text else "")
 
 
-def _fitted_values(report: Report | DatasetReport) -> Iterator[str]:
+def _fitted_values(report: Report | DatasetReport) -> list[str]:
     """Each coefficient of a fit over all values, with its standard error."""
-    if not (isinstance(report, DatasetReport) and report.is_of_a_fit):
-        return
-    for name, value in report.items():
-        if (error := report.get(f"{name}_se")) and value.pixels == value.valid == 1:
-            spread = f" ± {error.max:.2g}" if error.valid else ""
-            units = "" if value.units in (None, "1") else f" {value.units}"
-            yield f"fitted {name} {value.max:.6g}{spread}{units}"
+    if isinstance(report, DatasetReport) and report.is_of_a_fit and report["status"].pixels == 1:
+        return [" ".join(row) for row in report.fitted_rows()]
+    return []
 
 
 @dataclass(frozen=True, repr=False)

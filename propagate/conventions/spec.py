@@ -389,9 +389,8 @@ def _parse_quantity(text: str) -> Constant | None:
         return None
     number, units = match.groups()
     if units.startswith("/") and re.search(r"[0-9.]1$", number):
-        raise PropagateError(
-            f"{text!r} is ambiguous. Write '{number[:-1]} 1{units}' or '{number} 1{units}'."
-        )
+        shorter = "" if number.endswith(".1") else f"'{number[:-1]} 1{units}' or "
+        raise PropagateError(f"{text!r} is ambiguous. Write {shorter}'{number} 1{units}'.")
     is_unit_with_a_one = re.match(r"\s+1\s*(/|$)", units)  # 1/m, or 1 alone
     if re.match(r"\s*[-+._,0-9]", units) and not is_unit_with_a_one:
         return None

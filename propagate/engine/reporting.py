@@ -55,7 +55,6 @@ class Summary:
             self.counts[INFINITE] += infinite
 
 
-_MAY_BE_ZERO = ("status", "rmse", "fit")
 _OFF_SHARE = 1e-3
 """More inconclusive pixels with large errors than this share of those checked get a warning."""
 _INFINITE_WARNING = (
@@ -188,11 +187,11 @@ def _warnings_about_values(result: Stage, summary: Summary, precision: Precision
     """Warnings about a result that looks like a mistake, or that rounding serves badly."""
     warnings, label = [], result.label
     advice = "Look at each input with `propagate info`."
-    if not (summary.valid or result.is_blank()):
+    if not (summary.valid or result.is_blank() or label.is_of_a_fit):
         state = "nodata or infinite" if summary.counts[INFINITE] else "nodata"
         hint = f" {label.nodata_hint}" if label.nodata_hint else ""
         warnings.append(f"every pixel of the result is {state}.{hint} {advice}")
-    elif summary.low == summary.high == 0 and label.name not in _MAY_BE_ZERO:
+    elif summary.low == summary.high == 0 and not label.is_of_a_fit:
         warnings.append(
             f"every valid pixel of the result is 0; a scale or unit may be missing. {advice}"
         )

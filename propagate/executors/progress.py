@@ -8,16 +8,16 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TextIO
 
+from propagate.limits import LIMITS
 from propagate.storage.waiting import with_value
 
 _WIDTH = 30
-_REDRAW_SECONDS = 0.1
 
 
 class _Bar:
     def __init__(self, total: int, what: str, stream: TextIO) -> None:
         self._total, self._what, self._stream = total, what, stream
-        self._done, self._filled, self._drawn = 0, 0, 0.0
+        self._done, self._share, self._drawn = 0, 0.0, 0.0
         self._begun: dict[int, float] = {}
         """By thread, the share that is done of the item that it works on."""
         self._lock = threading.Lock()
@@ -33,13 +33,13 @@ class _Bar:
             self._draw()
 
     def _draw(self) -> None:
-        if self._done == self._total or time.monotonic() - self._drawn > _REDRAW_SECONDS:
+        is_due = time.monotonic() - self._drawn > LIMITS.get().redraw_seconds
+        if is_due or self._done == self._total:
             share = min(1, (self._done + sum(self._begun.values())) / max(self._total, 1))
-            self._filled = max(self._filled, int(_WIDTH * share))
+            self._share = max(self._share, share)
+            bar = f"[{'#' * int(_WIDTH * self._share):<{_WIDTH}}] {int(100 * self._share):3}%"
             count = f"{self._done:,} of {self._total:,} {self._what}"
-            print(
-                f"\r[{'#' * self._filled:<{_WIDTH}}] {count}", end="", file=self._stream, flush=True
-            )
+            print(f"\r{bar}, {count}", end="", file=self._stream, flush=True)
             self._drawn = time.monotonic()
 
 

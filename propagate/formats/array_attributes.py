@@ -112,7 +112,13 @@ def _without_stale_attributes(
                 "scale=1, offset=0 takes the values as they are."
             )
         return attrs, []
-    if "scale_factor_err" in attrs:
+    if "scale_factor_err" in attrs and "scale_factor" in attrs and keys.scale is None:
+        raise PropagateError(
+            f"{label} has a scale_factor_err, so its file has a scale, which rioxarray has "
+            "overwritten with 1. Open the file with propagate.open, or give the scale with "
+            "propagate.open(array, scale=...)."
+        )
+    if "scale_factor_err" in attrs and keys.scale is None:
         warning = f"{label} has a scale_factor_err but no scale, and was used as it is. {advice}"
         return attrs, [warning]
     ranges = [key for key in VALID_RANGE_TAGS if key in attrs and _are_integers(attrs[key])]

@@ -118,6 +118,7 @@ def on_this_disk(path: str, with_attributes: bool = False) -> Iterator[tuple[str
     bare, query = split_query(path)
     stem, suffix = os.path.splitext(bare)
     ends = (".shx", ".prj", *((".dbf", ".cpg") if with_attributes else ()))
+    ends += tuple(map(str.upper, ends)) if suffix.isupper() and with_attributes else ()
     parts = [stem + end + query for end in ends if suffix.lower() == ".shp"]
     if not is_address(path):
         if not os.path.exists(path):

@@ -60,12 +60,11 @@ def test_a_batch_is_a_table_in_which_names_stay_text():
     assert output.endswith("a&amp;b.tif")
 
 
-def test_the_bar_fills_within_the_one_chunk_of_a_mean(capsys, limit, monkeypatch):
+def test_the_bar_fills_within_the_one_chunk_of_a_mean(capsys, limit):
     packed_scene((30, 20, 20), interleave="band")
-    limit(reduced_block=400)
-    monkeypatch.setattr("propagate.executors.progress._REDRAW_SECONDS", -1)
+    limit(reduced_block=400, redraw_seconds=-1)
     mean = propagate.reduce(propagate.transmittance("kappa.tif", "path.tif"), "mean")
     propagate.save(mean, "mean.tif", progress=True)
-    filled = [len(bar) for bar in re.findall(r"\[(#*) *\] 0 of 1 chunks", capsys.readouterr().err)]
+    filled = list(map(int, re.findall(r"(\d+)%, 0 of 1 chunks", capsys.readouterr().err)))
     assert filled == sorted(filled)
     assert len(set(filled)) > 10

@@ -116,7 +116,7 @@ def test_a_terminal_gets_a_progress_bar():
     reader, terminal = os.openpty()
     try:
         finish(start(f"{SCENE} -o t.tif", stderr=terminal))
-        assert b"#] 1 of 1 chunks" in os.read(reader, 10_000)
+        assert b"#] 100%, 1 of 1 chunks" in os.read(reader, 10_000)
     finally:
         os.close(reader)
         os.close(terminal)

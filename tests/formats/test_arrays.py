@@ -166,16 +166,24 @@ def test_what_is_no_operand_is_named(path, words):
 
 
 @pytest.mark.parametrize(
-    ("tags", "edit", "words"),
+    ("tags", "options", "words"),
     [
-        ({"scale_factor": 0.1, "scale_factor_err": 0}, {}, "scale_factor_err but no scale"),
+        ({"scale_factor": 0.1, "scale_factor_err": 0}, {"mask_and_scale": True}, "but no scale"),
         ({"scaling_factor": 0.1}, {}, "scaling_factor=0.1, which was not applied"),
     ],
 )
-def test_a_scale_that_arithmetic_may_have_made_stale_warns(tags, edit, words):
-    raw = rioxarray.open_rasterio(write("a.tif", CODES, tags=tags, edit=edit))
+def test_a_scale_that_arithmetic_may_have_made_stale_warns(tags, options, words):
+    raw = rioxarray.open_rasterio(write("a.tif", CODES, tags=tags), **options)
     with pytest.warns(PropagateWarning, match=words):
         values_of(raw.where(raw < 200))
+
+
+def test_a_modis_scale_that_rioxarray_has_overwritten_is_asked_for():
+    path = write("a.tif", CODES, tags={"scale_factor": 0.1, "scale_factor_err": 0})
+    codes = (raw := rioxarray.open_rasterio(path)).where(raw <= 100)
+    with pytest.raises(PropagateError, match="overwritten with 1"):
+        values_of(codes)
+    assert_close(values_of(propagate.open(codes, scale=0.1)), VALUES[0] - 1)
 
 
 @pytest.mark.parametrize("options", [{}, {"chunks": True}])

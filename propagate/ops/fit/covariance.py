@@ -28,7 +28,7 @@ class Covariance(Derived):
         coords = {dim: Coordinate((dim,), names) for dim in ("cov_i", "cov_j")}
         return cls(
             frame=Frame(dict.fromkeys(coords, len(names)), coords),
-            label=Label("covariance", "covariance of the coefficients"),
+            label=Label("covariance", "covariance of the coefficients", is_of_a_fit=True),
             key=f"covariance of {fit.key}",
             source=fit,
         )

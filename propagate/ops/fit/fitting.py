@@ -127,7 +127,9 @@ def fitted(result: Stage, observed: Input, fit: Fit) -> Fitted:
         raise PropagateError(f"a fit gives {min(twice)} itself. Rename that coefficient.")
     what = f"{', '.join(x.name for x in coefficients)} by the loss {fit.loss}"
     fields: dict[str, Any] = {
-        "label": Label("fit", f"fit of {result.label.long_name or result.label.name}"),
+        "label": Label(
+            "fit", f"fit of {result.label.long_name or result.label.name}", is_of_a_fit=True
+        ),
         "key": uuid.uuid4().hex,
         "source": pair,
         "coefficients": coefficients,
@@ -262,7 +264,7 @@ def quantities(stage: Fitted) -> list[Stage]:
         selected = labelled_like(
             select(stage, whole.indexed([place, *whole.picks[1:]])), frame, None
         )
-        label = Label(name, *texts[place], nodata_hint="The status says why.")
+        label = Label(name, *texts[place], is_of_a_fit=True)
         stages.append(replace(selected, label=label))
     return stages
 
