@@ -93,13 +93,15 @@ def matched(
     if method == "exact":
         of_stage, wanted = of_stage._replace(intervals=None), wanted._replace(intervals=None)
     record, kind = dates_record(wanted), MatchedByPixel if skips_nodata else Matched
+    known = reaches_of(of_stage, method)  # a stage keeps its key when its dates are changed
+    named_by = stage.key, known.tobytes(), fields_of(of_stage.dates), record, method, max_gap, kind
     on_dates = kind(
         frame=_frame_with(stage.frame, dim, wanted),
         label=stage.label,
-        key=hashlib.sha256(repr((stage.key, record, method, max_gap, kind)).encode()).hexdigest(),
+        key=hashlib.sha256(repr(named_by).encode()).hexdigest(),
         source=stage,
         axis=stage.frame.dims.index(dim),
-        known=reaches_of(of_stage, method),
+        known=known,
         wanted=seconds_since(wanted.middles, of_stage.dates),
         is_by_intervals=of_stage.cells is not None,
         method=method,

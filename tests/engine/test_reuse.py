@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from affine import Affine
 import propagate
 from propagate.engine.reuse import Reuse
 from propagate.ops.regrid.stage import Regrid
-from tests.support import assert_same_bits, command, read, write
+from tests.support import assert_close, assert_same_bits, command, read, write
 
 JOB = (
     "calc 'k*a*b' k=2 'a=a{date:%Y%m%d}.tif' --like a20210105.tif --overwrite --verify full "
@@ -76,3 +77,24 @@ def test_nothing_is_kept_of_a_stage_until_it_is_asked_twice_and_then_only_so_muc
     for part in "abab" + "ab" + "cdef" + "fa":
         assert reuse.get("stage", part, 100, lambda x=part: computed.append(x) or x) == part
     assert "".join(computed) == "abab" + "cdef" + "a"
+
+
+@pytest.mark.parametrize("is_lazy", [True, False])
+@pytest.mark.parametrize("step", ["match", "regrid", "points"])
+def test_the_same_values_under_other_coordinates_are_not_taken_for_one(stacks, step, is_lazy):
+    stack = propagate.open("a{date:%Y%m%d}.tif")
+    stack = stack if is_lazy else stack.compute()
+    moved = stack.assign_coords(x=stack.x + 20)
+    if step == "match":
+        moved = stack.assign_coords(time=stack.time + np.timedelta64(3, "D"))
+        options = {"times": ["2021-01-11"], "match": "nearest"}
+        expected = stack.values[2] - stack.values[1]
+    elif step == "regrid":
+        options = {"like": stack[0, :, 2:].drop_vars("time")}
+        expected = stack.values[..., 2:] - stack.values[..., :-2]
+    else:
+        Path("p.csv").write_text("x,y\n500055,4999995\n")
+        options = {"at": "p.csv,crs=EPSG:32633"}
+        expected = stack.values[:, 0, 5] - stack.values[:, 0, 3]
+    a, b = (propagate.open(array, **options) for array in (stack, moved))
+    assert_close(propagate.calc("a - b", a=a, b=b).values.squeeze(), expected)

@@ -116,7 +116,7 @@ def _resampled(
     common: dict[str, Any] = {
         "frame": frame,
         "label": stage.label,
-        "key": hashlib.sha256(repr((stage.key, asked.key)).encode()).hexdigest(),
+        "key": hashlib.sha256(repr((stage.key, dims, source.key, asked.key)).encode()).hexdigest(),
         "warnings": tuple(warnings),
         "source": stage,
         "factors": surveyed.factors,

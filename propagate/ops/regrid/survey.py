@@ -31,6 +31,12 @@ class Georeference(NamedTuple):
     remark: str = ""
     warnings: tuple[str, ...] = ()
 
+    @property
+    def key(self) -> object:
+        """Equal for equal places. A stage keeps its own key when its coordinates are changed."""
+        axes = [(x.centres.tobytes(), x.edges.tobytes(), x.sign) for x in self.uneven or ()]
+        return self.grid.to_dict(), axes
+
 
 def georeference_of(frame: Frame, name: str) -> Georeference:
     """A frame's grid, or else its uneven axes. `name` is the operand's, for messages."""

@@ -89,10 +89,14 @@ def _sampled(
         for key, coord in frame.coords.items()
         if set(coord.dims).isdisjoint(paired) and key not in replaced
     }
+    # A stage keeps its key when its coordinates are changed, so these must tell two apart.
+    where = places.rows.tobytes(), places.columns.tobytes(), paired
+    when = dates and (fields_of(dates.dates), None if steps is None else steps.tobytes())
+    named_by = stage.key, points.key, asked.method, where, when
     return Sampled(
         frame=Frame({**stack, **rows.sizes}, {**coords, **rows.coords}),
         label=stage.label,
-        key=hashlib.sha256(repr((stage.key, points.key, asked.method, dates)).encode()).hexdigest(),
+        key=hashlib.sha256(repr(named_by).encode()).hexdigest(),
         warnings=warnings,
         source=stage,
         resampling=asked,
