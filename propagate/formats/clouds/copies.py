@@ -16,12 +16,17 @@ _PAIRS_OF_FILES, _PAIRS_OF_BLOCKS = 3, 2
 _TICKS_APART = 1e3
 _BY_CHANCE = 1e-3
 """The share of the points in an overlap that may coincide without being copies."""
+_BY_HEIGHT, _BY_RETURN = "Z", "return_number"
+"""What must agree besides x and y. Heights show if there are copies: few agree by chance."""
 
 Blocks = Sequence[PointBlock]
 
 
 def without_copies(cloud: Cloud) -> Cloud:
-    """The cloud with each point withheld that an earlier file has at the same millimetre."""
+    """The cloud with each point withheld that an earlier file has too.
+
+    A copy has the same x, y and return number. Its z may differ, if each tile was normalized alone.
+    """
     by_file = itertools.groupby(cloud.blocks, lambda block: block.file.path)
     files = [list(blocks) for _, blocks in by_file]
     boxes = np.array([_box_around(blocks) for blocks in files])
@@ -30,9 +35,9 @@ def without_copies(cloud: Cloud) -> Cloud:
     blocks, count = list[PointBlock](), 0
     for number, (file, box) in enumerate(zip(files, boxes, strict=True)):
         neighbours = np.flatnonzero(_overlaps(box, boxes[:number]) >= 0)
-        earlier = _positions_within([x for k in neighbours for x in files[k]], box)
+        earlier = _positions_within([x for k in neighbours for x in files[k]], box, _BY_RETURN)
         for block in file:
-            positions, is_copy = _positions(block, box)
+            positions, is_copy = _positions(block, box, _BY_RETURN)
             is_copy &= np.isin(positions, earlier)
             if is_copy.any():
                 block = block._replace(has_dropped=True, copies=np.packbits(is_copy))
@@ -55,8 +60,8 @@ def _has_copies(files: Sequence[Blocks], boxes: Array) -> bool:
 
 
 def _share_points(first: PointBlock, second: PointBlock) -> bool:
-    of_first = _positions_within([first], _box_around([second]))
-    of_second = _positions_within([second], _box_around([first]))
+    of_first = _positions_within([first], _box_around([second]), _BY_HEIGHT)
+    of_second = _positions_within([second], _box_around([first]), _BY_HEIGHT)
     shared = np.intersect1d(of_first, of_second).size
     return shared > _BY_CHANCE * min(of_first.size, of_second.size)
 
@@ -73,15 +78,16 @@ def _overlaps(box: Array, others: Array) -> Array:
     return np.where((sides >= 0).all(axis=1), sides.prod(axis=1), -1)
 
 
-def _positions_within(blocks: Blocks, box: Array) -> Array:
-    read = (_positions(block, box) for block in blocks if block.reaches(*box.tolist()))
+def _positions_within(blocks: Blocks, box: Array, field: str) -> Array:
+    read = (_positions(block, box, field) for block in blocks if block.reaches(*box.tolist()))
     return np.concatenate([np.empty(0, "i8"), *(numbers[counts] for numbers, counts in read)])
 
 
-def _positions(block: PointBlock, box: Array) -> tuple[Array, Array]:
-    """Each point's position as one number, and whether it lies in the box and is not withheld."""
+def _positions(block: PointBlock, box: Array, field: str) -> tuple[Array, Array]:
+    """Each point's x, y and that field as one number, and whether it counts within the box."""
     records, ((west, south), (east, north)) = block.read(), box
     x, y, z = (in_ticks(block.file, k, np.asarray(records[name])) for k, name in enumerate("XYZ"))
     counts = (x >= west) & (x <= east) & (y >= south) & (y <= north)
     x, y, z = (np.rint(ticks / _TICKS_APART).astype("i8") for ticks in (x, y, z))
-    return (x * 2**24 + y) * 2**20 + z, counts & (np.asarray(records["withheld"]) == 0)
+    last = z if field == _BY_HEIGHT else np.asarray(records[field])
+    return (x * 2**24 + y) * 2**20 + last, counts & (np.asarray(records["withheld"]) == 0)

@@ -17,7 +17,7 @@ from propagate.formats.clouds import las
 from propagate.formats.clouds.las import Spool
 from propagate.ops.points import compiled
 from propagate_pipelines import run_batch
-from tests.ops.points.clouds import SOUTH, WEST, write_cloud, write_forest
+from tests.ops.points.clouds import SOUTH, WEST, forest, write_cloud, write_forest
 from tests.ops.seasons import checked
 from tests.support import assert_close, assert_same_bits, command, listing, read, write
 
@@ -279,6 +279,18 @@ def test_the_points_in_the_buffers_of_tiles_count_once(quantity, ending, form):
     assert f"{copies:,} that lie in two files counted once" in summary
     assert_same_bits(read("t.tif"), read("whole.tif"))
     assert "passed" in command("verify t.tif")
+
+
+def test_copies_count_once_where_each_tile_was_normalized_alone():
+    points, fields = forest(terrain=lambda x, y: 0 * x)
+    points[:, 2] = np.where(abs(points[:, 2] - 2) < 0.1, 3, points[:, 2])
+    write_cloud("whole.las", points, **fields)
+    for name, keep, error in (("a", points[:, 0] < 35, 0), ("b", points[:, 0] >= 25, 0.02)):
+        own = points + np.outer(points[:, 2] > 0, [0, 0, error])
+        write_cloud(f"{name}.las", own[keep], **{key: x[keep] for key, x in fields.items()})
+    command("grid whole.las --normalized --quantity gap-fraction -o whole.tif")
+    command("grid a.las b.las --normalized --quantity gap-fraction -o t.tif")
+    assert_same_bits(read("t.tif"), read("whole.tif"))
 
 
 def test_a_buffer_that_is_withheld_counts_once():
