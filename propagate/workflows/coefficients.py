@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from propagate.conventions.spec import parse_constant
 from propagate.errors import PropagateError
 from propagate.formats.table.coefficients import Coefficients
 from propagate.job.names import Step, as_formula
+from propagate.units import find
 from propagate.workflows.declarations import parameters_of
 
 
@@ -31,15 +33,20 @@ def with_coefficients(
         if name in names:
             job.lets[name], job.used[name] = value, name
         elif places := _operands_meant_by(name, steps):
-            for step, operand in places:
-                job.steps[step] = _with_value(job.steps[step], operand, value)
-                if operand == "prefactor" and fit.reference_temperature:
-                    job.steps[step] = _at_reference(job.steps[step], fit.reference_temperature)
-                job.used[name] = name if name == operand else f"{step}.{operand}"
+            for label, operand in places:
+                job.steps[label] = _with_value(job.steps[label], operand, value)
+                job.used[name] = name if name == operand else f"{label}.{operand}"
         else:
             _refuse_if_nested(
                 name, {*names, *steps, *(x for y in steps.values() for x in _given(y))}
             )
+    for name, fitted_at in fit.reference_temperatures.items():
+        for label, step in job.steps.items():
+            formula = as_formula(step.arguments.get("prefactor"))
+            is_replaced = job.used.get(name) in ("prefactor", f"{label}.prefactor")
+            is_named = formula and name in re.findall(r"\w+", formula.formula)
+            if step.model == "boltzmann" and (is_replaced or is_named):
+                job.steps[label] = _at_reference(step, fitted_at)
     if not job.used:
         raise PropagateError(f"the job uses none of the `coefficients`: {', '.join(values)}.")
     return job
@@ -52,13 +59,22 @@ def _with_value(step: Step, operand: str, value: str) -> Step:
 
 
 def _at_reference(step: Step, fitted_at: str) -> Step:
-    given = _given(step).get("reference_temperature", fitted_at)
-    if parse_constant(str(given)) != parse_constant(fitted_at):
+    """A prefactor is the rate at its reference temperature, and so holds only with that."""
+    given = str(_given(step).get("reference_temperature", fitted_at))
+    if given != fitted_at and not math.isclose(_kelvins(given), _kelvins(fitted_at)):
+        how = "with no reference" if fitted_at == "none" else f"as the rate at {fitted_at}"
         raise PropagateError(
-            f"the prefactor was fitted as the rate at {fitted_at}, and not at {given}. Leave out "
+            f"the prefactor was fitted {how}, and not at {given}. Leave out "
             "`reference_temperature`, and that of the fit is used."
         )
-    return _with_value(step, "reference_temperature", fitted_at)
+    return step if fitted_at == "none" else _with_value(step, "reference_temperature", fitted_at)
+
+
+def _kelvins(text: str) -> float:
+    """NaN if it is not one temperature."""
+    constant = parse_constant(text)
+    unit = constant and constant.is_scalar and find(constant.units or "", "temperature")
+    return constant.number * unit.factor + unit.offset if constant and unit else math.nan
 
 
 def _given(step: Step) -> dict[str, object]:

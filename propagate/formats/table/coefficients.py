@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -58,13 +59,11 @@ def read_quantity(path: str, name: str) -> Array:
     return np.array(numbers[name], float)
 
 
-def _reference_temperature(document: Mapping[str, Any]) -> str | None:
-    """From the recipe of a fitted prefactor, if it has one such number."""
-    column = document.get("columns", {}).get("prefactor", {})
-    nodes = column.get("propagate_recipe", {}).get("nodes", [])
-    places = {node.get("inputs", {}).get("reference_temperature") for node in nodes} - {None}
-    numbers = [nodes[place] for place in places if nodes[place]["kind"] == "number"]
-    return str(numbers[0]["value"]) if len(numbers) == 1 else None
+def _reference_temperatures(document: Mapping[str, Any]) -> dict[str, str]:
+    """From the long names, which a fit keeps even if it was computed before it was saved."""
+    long_names = {name: x.get("long_name", "") for name, x in document.get("columns", {}).items()}
+    pattern = re.compile(r"\(reference temperature: (.+)\)")
+    return {name: match[1] for name, text in long_names.items() if (match := pattern.search(text))}
 
 
 class Coefficients(NamedTuple):
@@ -72,8 +71,8 @@ class Coefficients(NamedTuple):
     """Each as an operand, with its unit."""
     errors: Mapping[str, float]
     correlations: Mapping[tuple[str, str], float]
-    reference_temperature: str | None = None
-    """At which a fitted prefactor is the rate."""
+    reference_temperatures: Mapping[str, str] = {}
+    """For each coefficient in a Boltzmann prefactor, that of its fit, or "none"."""
 
     @classmethod
     def open(cls, path: str) -> Coefficients:
@@ -90,7 +89,7 @@ class Coefficients(NamedTuple):
                 x: f"{float(n)} {units[x] or ''}".strip() for x, n in document["values"].items()
             }
             fitted = cls.of(values, document["covariance"])
-            return fitted._replace(reference_temperature=_reference_temperature(document))
+            return fitted._replace(reference_temperatures=_reference_temperatures(document))
         except (LookupError, TypeError, ValueError, AttributeError):
             raise PropagateError(
                 f"{name} is not the JSON of a fit, with format, values, units and covariance."

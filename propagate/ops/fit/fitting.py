@@ -29,8 +29,8 @@ from propagate.ops.formula.apply import formula_stage
 from propagate.ops.formula.stage import ModelCall
 from propagate.ops.operands import stated
 from propagate.ops.reduce.reduction import Reduction, dimensions_of, frame_without
-from propagate.ops.sensitivity.stages import unchanged
-from propagate.ops.sensitivity.varied import find_varied
+from propagate.ops.sensitivity.stages import depends_on, unchanged
+from propagate.ops.sensitivity.varied import find_varied, operands_in
 from propagate.parameters import LOSSES
 from propagate.raster.broadcast import broadcast
 from propagate.raster.dates import time_axis
@@ -253,7 +253,7 @@ def quantities(stage: Fitted) -> list[Stage]:
     observed, free = stage.observed, stage.coefficients
     of_residuals = {"linear": units.of_a_difference(observed.label.units), "db": "dB", "gamma": "1"}
     texts = [
-        *((f"fitted {x.name}", x.units) for x in free),
+        *((f"fitted {x.name}{_as_a_rate(stage, x)}", x.units) for x in free),
         *((f"standard error of {x.name}", units.of_a_difference(x.units)) for x in free),
         ("root mean square of the residuals", of_residuals[stage.loss]),
         ("number of values", "1"),
@@ -267,6 +267,18 @@ def quantities(stage: Fitted) -> list[Stage]:
         label = Label(name, *texts[place], is_of_a_fit=True)
         stages.append(replace(selected, label=label))
     return stages
+
+
+def _as_a_rate(stage: Fitted, coefficient: Coefficient) -> str:
+    """What a coefficient within a Boltzmann prefactor refers to. `Coefficients` reads it back."""
+    varied, texts = find_varied(stage.source, coefficient.operand), set()
+    for use in operands_in(stage.source):
+        is_within = isinstance(use.operand, Stage) and depends_on(use.operand, varied)
+        is_itself = varied.is_used_as(use.user, use.short_name, use.operand)
+        if use.short_name == "prefactor" and (is_within or is_itself):
+            texts.add(use.user.operands.get("reference_temperature", "none"))
+    is_known = len(texts) == 1 and not isinstance(reference := texts.pop(), Stage)
+    return f" (reference temperature: {reference})" if is_known else ""
 
 
 def from_node(node: Node, builder: Builder, name: str) -> Stage:

@@ -46,7 +46,8 @@ def test_a_map_of_coefficients_goes_to_every_format_from_one_search(kappa, monke
     searches, real = [], each.fit_each
     monkeypatch.setattr(each, "fit_each", lambda *args: searches.append(args[-1]) or real(*args))
     assert "passed" in command(f"{GAPS} -o {output} --quicklook k.png")
-    assert searches[0] == 600 > sum(searches[1:])
+    *of_the_check, whole = sorted(searches)  # the two sides run side by side
+    assert whole == 600 > sum(of_the_check)
     assert verify(output).passed
     if output == "k.tif":
         with rasterio.open(output) as file:
@@ -311,11 +312,42 @@ def test_a_prefactor_keeps_its_reference_temperature(towers):
     rate, fitting, kelvins = towers
     command(f"{fitting},time=begins")
     applying = f"{rate} --coefficients f.json -o r.nc --overwrite"
-    for same in ("", "--reference-temperature 15degC"):
+    for same in ("", "--reference-temperature 15degC", "--reference-temperature 288.15K"):
         command(f"{applying} {same}")
         expected = 3 * np.exp(-9000 * (1 / kelvins.astype(float) - 1 / 288.15))
         assert_close(propagate.open("r.nc").values, expected, 1e-5)
     assert "rate at 15.0 degC" in command(f"{applying} --reference-temperature 10degC", 1)
+
+
+@pytest.mark.parametrize("way", ["computed", "named", "in a formula"])
+def test_the_reference_temperature_is_kept_however_the_prefactor_was_fitted(towers, way):
+    rate, fitting, kelvins = towers
+    expected = 3 * np.exp(-9000 * (1 / kelvins.astype(float) - 1 / 288.15))
+    prefactor = {"named": "--prefactor =r0", "in a formula": "--prefactor =2*r0"}.get(way, "")
+    if way == "computed":
+        t = propagate.open("t/{date:%Y%m%d}.tif", units="K")
+        model = propagate.boltzmann(
+            "7000 K", temperature=t, reference_temperature="15 degC", prefactor=1
+        )
+        fitted = fit(model, t.copy(data=expected), ["energy", "prefactor"], over="all").compute()
+        with pytest.warns(propagate.PropagateWarning, match="unverified"):
+            propagate.save(fitted, "f.json")
+    else:
+        fitting = fitting.replace("--prefactor 1", f"{prefactor} --let r0=1")
+        command(f"{fitting.replace('--free prefactor', '--free r0')},time=begins")
+    applying = f"{rate} {prefactor} --coefficients f.json -o r.nc"
+    assert "rate at 15.0 degC" in command(f"{applying} --reference-temperature 25degC", 1)
+    command(applying)
+    assert_close(propagate.open("r.nc").values, expected, 1e-5)
+
+
+def test_a_prefactor_that_was_fitted_with_no_reference_takes_none(towers):
+    rate, fitting, _ = towers
+    fitting = fitting.replace("--prefactor 1 --reference-temperature 15degC", "--prefactor 1e11")
+    command(f"{fitting},time=begins")
+    applying = f"{rate} --coefficients f.json -o r.nc"
+    assert "with no reference" in command(f"{applying} --reference-temperature 15degC", 1)
+    command(applying)
 
 
 def test_coefficients_go_where_the_errors_say_and_unused_ones_are_named(towers):
