@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from propagate.conventions.valid_range import VALID_RANGE_TAGS
 from propagate.errors import PropagateError
 from propagate.formats.gdal.vrt_bands import declarations_through_vrts
 from propagate.formats.joined_arrays import require_one_packing
-from propagate.numerics.arrays import DType, on_host
+from propagate.numerics.arrays import Array, DType, on_host
 from propagate.numerics.encoding import Encoding, Range, codes_within
 
 if TYPE_CHECKING:
@@ -34,6 +35,8 @@ _MASKS_LEFT_BY_XARRAY = (*VALID_RANGE_TAGS, "nodata", *OTHER_NODATA)
 
 def array_decodings(array: xr.DataArray, name: str, keys: FileSpec) -> tuple[DType, list[Decoding]]:
     """The type of the codes, and one decoding for all or one per band."""
+    if array.dtype == bool:  # a comparison keeps the attributes of what was compared
+        array = array.drop_attrs(deep=False).drop_encoding()
     attrs, encoding = array.attrs | _tags_lost_by_rioxarray(array), array.encoding
     stored = np.dtype(encoding.get("dtype", array.dtype))
     was_integer = array.dtype.kind == "f" and stored.kind in "iu"
@@ -42,16 +45,24 @@ def array_decodings(array: xr.DataArray, name: str, keys: FileSpec) -> tuple[DTy
         return array.dtype, [_with_keys(of_array, array.dtype, keys, name)]
     if keys.scale is None or (keys.offset is None and "add_offset" in attrs):
         require_one_packing(array, name, _is_scaled(attrs))
+    if keys.scale is None and _is_scaled(attrs) and _may_be_computed(array, stored):
+        raise PropagateError(
+            f"{name} was computed from packed values, and its attrs still have their scale, which "
+            "may or may not have been applied. Open the file with mask_and_scale=True. Or give "
+            "propagate.open the array with its scale= and offset=, or with scale=1, offset=0 to "
+            "take its values as they are."
+        )
+    if keys.scale == 1 and _is_scaled(attrs) and _may_be_computed(array, stored):
+        attrs = {key: x for key, x in attrs.items() if key not in VALID_RANGE_TAGS}  # of codes
     if was_integer and "scales" not in attrs and "offsets" not in attrs:
         ranged = _with_valid_range(array, stored, attrs, name, is_scaled=False, scale=keys.scale)
         return array.dtype, [_with_keys(ranged, array.dtype, keys, name)]
 
     warnings: list[str] = []
-    if "dtype" not in encoding and "source" not in encoding:
+    if _has_lost_its_encoding(array) and not _is_scaled(attrs):
         attrs, warnings = _without_stale_attributes(array, attrs, keys, name)
     declared = BandMetadata(array.dtype, attrs, cf=True)
-    step = 1 + array.size // 2**16
-    sample = None if array.chunks else lambda: on_host(array.data.ravel()[::step])
+    sample = None if array.chunks else partial(_sample_of, array)
     decodings = [decoding(band, keys, name, sample) for band in _by_band(array, declared, name)]
     return declared.code_dtype, [
         replace(of_band, warnings=(*of_band.warnings, *warnings)) for of_band in decodings
@@ -94,38 +105,48 @@ def _is_scaled(described: Mapping[str, Any]) -> bool:
     return per_band or (described.get("scale_factor", 1), described.get("add_offset", 0)) != (1, 0)
 
 
+def has_scale_to_apply(array: xr.DataArray) -> bool:
+    return _is_scaled(array.attrs)
+
+
+def _has_lost_its_encoding(array: xr.DataArray) -> bool:
+    return "dtype" not in array.encoding and "source" not in array.encoding
+
+
+def _sample_of(array: xr.DataArray) -> Array:
+    return on_host(array.data.ravel()[:: 1 + array.size // 2**16])
+
+
+def _may_be_computed(array: xr.DataArray, stored: DType) -> bool:
+    """Whether its values may no longer be the codes that its attributes speak of."""
+    is_float = array.dtype.kind == "f"
+    if _has_lost_its_encoding(array):  # integers may also be codes that the user has labelled
+        has_coords_of_a_file = any("source" in x.encoding for x in array.coords.values())
+        return is_float or has_coords_of_a_file or "AREA_OR_POINT" in array.attrs
+    was_integer = "int" in array.encoding.get("rasterio_dtype", stored.name)
+    # Arithmetic in place keeps the encoding.
+    return is_float and was_integer and not array.chunks and bool((_sample_of(array) % 1 > 0).any())
+
+
 def _without_stale_attributes(
     array: xr.DataArray, attrs: dict[str, Any], keys: FileSpec, name: str
 ) -> tuple[dict[str, Any], list[str]]:
     """For an array that has lost its encoding: the attributes to go by, and any warning."""
     label = f"{name} {array.name!r}" if array.name else name
-    advice = "To be sure, use propagate.open."
-    is_float = array.dtype.kind == "f"
-    if _is_scaled(attrs):
-        if is_float and keys.scale is None:
-            scale, offset = attrs.get("scale_factor", 1), attrs.get("add_offset", 0)
-            raise PropagateError(
-                f"{label} holds floats that were computed from packed values, and its attrs still "
-                "have their scale, which may or may not have been applied. Open the file with "
-                "mask_and_scale=True. Or say which it is: "
-                f"propagate.open(array, scale={scale}, offset={offset}) applies it, and "
-                "scale=1, offset=0 takes the values as they are."
-            )
-        return attrs, []
     if "scale_factor_err" in attrs and "scale_factor" in attrs and keys.scale is None:
         raise PropagateError(
             f"{label} has a scale_factor_err, so its file has a scale, which rioxarray has "
             "overwritten with 1. Open the file with propagate.open, or give the scale with "
             "propagate.open(array, scale=...)."
         )
+    warnings = []
     if "scale_factor_err" in attrs and keys.scale is None:
-        warning = f"{label} has a scale_factor_err but no scale, and was used as it is. {advice}"
-        return attrs, [warning]
+        warnings.append(f"{label} has a scale_factor_err but no scale, and was used as it is.")
     ranges = [key for key in VALID_RANGE_TAGS if key in attrs and _are_integers(attrs[key])]
-    if ranges and is_float and "scale_factor" not in attrs:  # they may be ranges of codes
-        warning = f"{label} holds floats, so its {ranges[0]} of integers was not applied. {advice}"
-        return {key: value for key, value in attrs.items() if key not in ranges}, [warning]
-    return attrs, []
+    if ranges and array.dtype.kind == "f" and "scale_factor" not in attrs:  # they may be of codes
+        warnings.append(f"{label} holds floats, so its {ranges[0]} of integers was not applied.")
+        attrs = {key: value for key, value in attrs.items() if key not in ranges}
+    return attrs, [f"{text} To be sure, use propagate.open." for text in warnings]
 
 
 def _are_integers(attribute: object) -> bool:

@@ -21,7 +21,7 @@ from propagate.conventions.decoding import require_real
 from propagate.conventions.screening import Screen
 from propagate.conventions.spec import FileSpec
 from propagate.errors import PropagateError
-from propagate.formats.array_attributes import array_decodings
+from propagate.formats.array_attributes import array_decodings, has_scale_to_apply
 from propagate.formats.field import Field
 from propagate.formats.signatures import is_local_store
 from propagate.meaning import RECIPE_TAG, Meaning
@@ -73,6 +73,8 @@ def labels_of(array: xr.DataArray) -> bytes | None:
 
     None if that is much, or is lazy. Some of it may come from the array's file.
     """
+    if array.dtype.kind == "f" and has_scale_to_apply(array):  # its values show if they are codes
+        return None
     variable, size = array.variable, 0
     labels = [array.name, variable.dims, variable.attrs, variable.encoding]
     if isinstance(source := variable.encoding.get("source"), str) and os.path.exists(source):

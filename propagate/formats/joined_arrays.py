@@ -9,10 +9,12 @@ import math
 import os
 import re
 from collections import Counter
+from collections.abc import Hashable, Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
 import rasterio
+from rasterio.warp import transform_bounds
 
 from propagate.errors import PropagateError
 
@@ -32,7 +34,7 @@ def require_one_packing(array: xr.DataArray, name: str, is_scaled: bool) -> None
         is_scaled and any(shows_a_join(array) for shows_a_join in signs)
     ):
         raise PropagateError(
-            f"{name} joins several files that are still packed, and xarray has kept the scale and "
+            f"{name} seems to join several files that are still packed, and has the scale and "
             "offset of the first alone. Open them with mask_and_scale=True, or as a pattern with "
             "propagate.open. If you know that all agree, say so with "
             "propagate.open(array, scale=..., offset=...)."
@@ -49,16 +51,33 @@ def _outgrows_its_file(array: xr.DataArray) -> bool:
     """By what its encoding still says of the first file."""
     long = {dim: size for dim, size in array.sizes.items() if size > 1}
     if "rasterio_dtype" in array.encoding:
-        in_file = array.encoding.get("preferred_chunks", long)
-        is_stacked = {dim for dim, index in array.indexes.items() if index.nlevels > 1}
         repeats_bands = "band" in array.indexes and not array.indexes["band"].is_unique
-        return repeats_bands or bool(long.keys() - in_file.keys() - is_stacked)
+        return repeats_bands or _has_new_dimension(array, long)
     shape = array.encoding.get("original_shape", array.shape)
     lengths = {
         dim: array[dim].encoding.get("original_shape", (size,))[0] for dim, size in long.items()
     }
     has_longer_axis = any(long[dim] > length for dim, length in lengths.items())
     return has_longer_axis or len(long) > len(shape) or array.size > math.prod(shape)
+
+
+def _has_new_dimension(array: xr.DataArray, long: Mapping[Hashable, int]) -> bool:
+    """Whether it has one that stands for none of its GeoTIFF's, be they renamed or stacked."""
+    in_file = array.encoding.get("preferred_chunks", long)
+    new = [size for dim, size in long.items() if dim not in in_file]
+    selected = {name for name, coord in array.coords.items() if not coord.ndim}
+    gone = in_file.keys() - array.dims - selected
+    if "band" in gone and (bands := _shape_of_its_file(array)[:1]) and bands[0] in new:
+        new.remove(bands[0])
+    return len(new) > len(gone - {"band"})
+
+
+def _shape_of_its_file(array: xr.DataArray) -> tuple[int, ...]:
+    """Empty if that is not known."""
+    if "rasterio_dtype" in array.encoding and os.path.isfile(array.encoding.get("source", "")):
+        with rasterio.open(array.encoding["source"]) as file:
+            return file.count, *file.shape
+    return tuple(array.encoding.get("original_shape", ()))
 
 
 def _has_other_dates(array: xr.DataArray) -> bool:
@@ -75,14 +94,9 @@ def _has_other_dates(array: xr.DataArray) -> bool:
 
 def _is_cut_from_a_join(array: xr.DataArray) -> bool:
     """Whether it is a view of memory that holds more maps than its file does."""
-    whole, source = getattr(array.data, "base", None), array.encoding.get("source", "")
-    if not isinstance(whole, np.ndarray):
+    if not isinstance(whole := getattr(array.data, "base", None), np.ndarray):
         return False
-    if "rasterio_dtype" in array.encoding and os.path.isfile(source):
-        with rasterio.open(source) as file:
-            shape = file.count, *file.shape
-    else:
-        shape = tuple(array.encoding.get("original_shape") or whole.shape)
+    shape = _shape_of_its_file(array) or whole.shape
     return whole.shape[-2:] == shape[-2:] and whole.size > math.prod(shape)
 
 
@@ -90,21 +104,23 @@ def _has_values_beside_its_file(array: xr.DataArray) -> bool:
     """Whether it has values outside its file's bounds, as merged tiles have."""
     source = array.encoding.get("source", "")
     is_of_rioxarray = "rasterio_dtype" in array.encoding and hasattr(array, "rio")
-    if array.chunks or not (is_of_rioxarray and os.path.isfile(source)):
+    if not (is_of_rioxarray and os.path.isfile(source) and (crs := array.rio.crs)):
         return False
     with rasterio.open(source) as file:
-        if file.crs != array.rio.crs or not (file.crs and file.transform.is_rectilinear):
+        if not (file.crs and file.transform.is_rectilinear):
             return False
-        left, bottom, right, top = file.bounds
-    for dim, edges in {"x": (left, right), "y": (bottom, top)}.items():
+        left, bottom, right, top = transform_bounds(file.crs, crs, *file.bounds)
+        right += 360 * (crs.is_geographic and right < left)
+        spans = {"x": (left, right, file.width), "y": (bottom, top, file.height)}
+    for dim, (*edges, pixels) in spans.items():
         if array.sizes.get(dim, 0) < 2 or dim not in array.coords:
             continue
-        centres = array[dim].values
-        margin = max(abs(centres[1] - centres[0]), *file.res)  # a resampling may reach that far
+        centres, length = array[dim].values, np.ptp(edges)
+        margin = max(abs(centres[1] - centres[0]), length / pixels)  # a resampling reaches so far
         distances = centres - min(edges) + margin
-        distances = distances % 360 if file.crs.is_geographic else distances
-        is_outside = (distances < 0) | (distances > np.ptp(edges) + 2 * margin)
-        outside = array.isel({dim: is_outside})
-        if (outside.notnull() & (outside != array.attrs.get("_FillValue", np.nan))).any():
-            return True
+        distances = distances % 360 if crs.is_geographic else distances
+        if (is_outside := (distances < 0) | (distances > length + 2 * margin)).any():
+            outside = array.isel({dim: is_outside})
+            if (outside.notnull() & (outside != array.attrs.get("_FillValue", np.nan))).any():
+                return True
     return False

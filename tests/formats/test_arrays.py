@@ -191,11 +191,33 @@ def test_floats_that_may_or_may_not_have_been_scaled_are_refused_until_one_says(
     path = write("a.tif", np.array([[10, 20]], "u1"), edit={"scales": [0.1], "offsets": [1]})
     raw = rioxarray.open_rasterio(path, **options)
     codes, scaled = raw.where(raw < 200), (raw * 0.1 + 1).assign_attrs(raw.attrs)
-    for array in (codes, scaled, raw.astype("f4")):
-        with pytest.raises(PropagateError, match=r"open\(array, scale=0.1, offset=1.0\)"):
+    for array in (codes, scaled, raw.astype("f4"), raw & 3, raw - raw):
+        with pytest.raises(PropagateError, match="may or may not"):
             values_of(array)
     assert_close(values_of(propagate.open(codes, scale=0.1, offset=1.0)), [2, 3])
     assert_close(values_of(propagate.open(scaled, scale=1, offset=0)), [2, 3])
+
+
+def test_a_scale_that_was_applied_in_place_is_not_applied_again():
+    tags = {"valid_range": "7500, 65535"}
+    write("a.tif", np.array([[14_751, 0]], "u2"), nodata=0, tags=tags, edit={"scales": [0.02]})
+    array = rioxarray.open_rasterio("a.tif", masked=True).load()
+    for _ in range(3):
+        assert_close(values_of(array), [295.02, np.nan])
+    apart = array * 0.02
+    array *= 0.02
+    for scaled in (array, apart):
+        with pytest.raises(PropagateError, match="may or may not"):
+            values_of(scaled)
+        assert_close(values_of(propagate.open(scaled, scale=1, offset=0)), [295.02, np.nan])
+
+
+def test_a_comparison_of_packed_values_is_true_or_false():
+    edit = {"scales": [0.1], "offsets": [-2]}
+    write("a.tif", np.array([[10, 50]], "u2"), nodata=0, edit=edit)
+    is_high = rioxarray.open_rasterio("a.tif", masked=True).squeeze("band", drop=True) > 20
+    assert_close(values_of(is_high), [0, 1])
+    assert_close(values_of(propagate.open("a.tif", mask=is_high)), [np.nan, 3])
 
 
 def test_a_range_in_codes_is_not_applied_to_values_that_have_lost_their_packing():
@@ -287,6 +309,9 @@ def with_floats_first():
         lambda: xr.concat(still_packed(), "time").isel(time=1, drop=True),
         lambda: merge_arrays(side_by_side()),
         lambda: xr.concat(side_by_side(), "x"),
+        lambda: merge_arrays(side_by_side()).chunk(),
+        lambda: merge_arrays(side_by_side()).rio.reproject(4326),
+        lambda: xr.concat(by_rioxarray(), "time").isel(band=0, x=0, y=0).copy(),
     ],
 )
 def test_packed_files_that_xarray_has_joined_are_refused(join):
@@ -309,8 +334,9 @@ def test_packed_files_can_be_joined_as_that_error_says_or_used_alone():
         assert_close(values_of(alone.t), [291] * 3)
     xr.load_dataset("2.nc", mask_and_scale=False).assign(flag=lambda d: d.t * 0).to_netcdf("b.nc")
     with xr.open_dataset("b.nc", mask_and_scale=False, chunks={}) as both:
-        rolled = both.t.where(both.flag == 0, 0).roll(x=1)
-        assert_close(values_of(rolled.assign_attrs(both.t.attrs)), [291] * 3)
+        assert_close(values_of(both.t.roll(x=1)), [291] * 3)
+        masked = both.t.where(both.flag == 0, 0)
+        assert_close(values_of(propagate.open(masked, scale=0.5, offset=290)), [291] * 3)
 
 
 def test_one_packed_file_may_be_padded_reprojected_or_cut():
@@ -318,7 +344,10 @@ def test_one_packed_file_may_be_padded_reprojected_or_cut():
     raw = rioxarray.open_rasterio("a.tif").load()
     padded = raw.rio.pad_box(*np.add(raw.rio.bounds(), [-100, -100, 100, 100]))
     finer = raw.rio.reproject(raw.rio.crs, shape=(18, 18))
-    for array in (padded, finer[1], raw.rio.reproject(4326), raw[1, 2:], raw.transpose()):
+    lazy, points = rioxarray.open_rasterio("a.tif"), xr.DataArray([1, 3], dims="point")
+    renamed = raw.rename(x="easting", y="northing", band="layer")
+    others = lazy.transpose("y", "x", "band"), renamed, raw.isel(x=points, y=points)
+    for array in (padded, finer[1], raw.rio.reproject(4326), raw[1, 2:], *others):
         values = values_of(array)
         assert_close(np.unique(values[~np.isnan(values)]), [0.1])
 
