@@ -191,7 +191,7 @@ def _warnings_about_values(result: Stage, summary: Summary, precision: Precision
         state = "nodata or infinite" if summary.counts[INFINITE] else "nodata"
         hint = f" {label.nodata_hint}" if label.nodata_hint else ""
         warnings.append(f"every pixel of the result is {state}.{hint} {advice}")
-    elif summary.low == summary.high == 0 and not label.is_of_a_fit:
+    elif summary.low == summary.high == 0 and result.is_computed and not label.is_of_a_fit:
         warnings.append(
             f"every valid pixel of the result is 0; a scale or unit may be missing. {advice}"
         )
