@@ -64,11 +64,12 @@ def _outgrows_its_file(array: xr.DataArray) -> bool:
 def _has_new_dimension(array: xr.DataArray, long: Mapping[Hashable, int]) -> bool:
     """Whether it has one that stands for none of its GeoTIFF's, be they renamed or stacked."""
     in_file = array.encoding.get("preferred_chunks", long)
-    new = [size for dim, size in long.items() if dim not in in_file]
+    new = long.keys() - in_file.keys()
     selected = {name for name, coord in array.coords.items() if not coord.ndim}
     gone = in_file.keys() - array.dims - selected
-    if "band" in gone and (bands := _shape_of_its_file(array)[:1]) and bands[0] in new:
-        new.remove(bands[0])
+    if new and "band" in gone and (shape := _shape_of_its_file(array)):
+        numbers = list(range(1, shape[0] + 1))  # renamed bands keep these as their labels
+        new = {dim for dim in new if array[dim].values.tolist() != numbers}
     return len(new) > len(gone - {"band"})
 
 

@@ -339,6 +339,13 @@ def test_packed_files_can_be_joined_as_that_error_says_or_used_alone():
         assert_close(values_of(propagate.open(masked, scale=0.5, offset=290)), [291] * 3)
 
 
+def test_a_join_of_as_many_files_as_each_has_bands_is_not_taken_for_renamed_bands():
+    paths = [write(f"{k}.tif", np.ones((2, 3, 3), "i2"), edit={"scales": [k, k]}) for k in (2, 3)]
+    maps = [rioxarray.open_rasterio(path).isel(band=0, drop=True) for path in paths]
+    with pytest.raises(PropagateError, match="offset of the first alone"):
+        values_of(xr.concat(maps, "time"))
+
+
 def test_one_packed_file_may_be_padded_reprojected_or_cut():
     write("a.tif", np.ones((2, 6, 6), "i2"), nodata=-1, edit={"scales": [0.1, 0.1]})
     raw = rioxarray.open_rasterio("a.tif").load()
